@@ -1,0 +1,216 @@
+//! Takes the host's requests in order, and starts what each asks for.
+
+use std::collections::HashMap;
+use std::fs;
+use std::rc::{Rc, Weak};
+
+use anyhow::{Context, Result, ensure};
+use hotcell_protocol::guest::Responder;
+use hotcell_protocol::{Channel, Claim, ExportOptions, Renewal, Reply, Request, RequestId};
+use rustix::mount::mount_bind;
+use rustix::time::{ClockId, clock_settime};
+use tokio::sync::mpsc::UnboundedReceiver;
+use tokio::task::{spawn_blocking, spawn_local, yield_now};
+
+use crate::artifacts::Artifacts;
+use crate::blocking::BlockingStream;
+use crate::boot::PRIVATE_DIR;
+use crate::control::Control;
+use crate::drive_errors::DriveErrors;
+use crate::reaper::Reaper;
+use crate::workspace::Workspace;
+use crate::{cgroup, exec, files, layer, ports, sys};
+
+pub struct Agent {
+    reaper: Reaper,
+    artifacts: Artifacts,
+    workspace: Option<Workspace>,
+    drive_errors: DriveErrors,
+    controls: HashMap<RequestId, Weak<Control>>,
+    frozen: Option<cgroup::Frozen>,
+}
+
+impl Agent {
+    pub fn start() -> Result<Self> {
+        // The kernel's own boot id is the same in every clone, so a file of ours covers it.
+        fs::write(boot_id_path(), "")?;
+        mount_bind(boot_id_path(), "/proc/sys/kernel/random/boot_id")?;
+        Ok(Self {
+            reaper: Reaper::start()?,
+            artifacts: Artifacts::start()?,
+            workspace: None,
+            drive_errors: DriveErrors::watch()?,
+            controls: HashMap::new(),
+            frozen: None,
+        })
+    }
+
+    pub async fn work_through(mut self, mut queue: UnboundedReceiver<(Request, Responder)>) {
+        while let Some((request, responder)) = queue.recv().await {
+            self.handle(request, responder).await;
+        }
+    }
+
+    async fn handle(&mut self, request: Request, responder: Responder) {
+        match request {
+            Request::Ping => responder.reply(Reply::Done),
+            Request::Claim(claim) => {
+                responder.reply(done(self.claim(&claim)));
+                // Lets the reply leave before the next request blocks this thread.
+                yield_now().await;
+            }
+            // A template's service starts before there is one.
+            Request::Exec(command)
+                if self.workspace.is_none() && !command.directory.starts_with(b"/") =>
+            {
+                responder.reply(no_workspace())
+            }
+            Request::Exec(command) => {
+                let id = responder.id();
+                self.remember(id, &exec::start(command, responder, &self.reaper));
+            }
+            Request::File(request) => match files::start(request, &responder) {
+                Ok(control) => self.remember(responder.id(), &control),
+                Err(error) => responder.reply(Reply::Failed(error.to_string())),
+            },
+            Request::Input { exec, offset, bytes, end } => {
+                let Some(control) = self.control(exec) else { return responder.reply(Reply::Done) };
+                spawn_local(async move {
+                    tokio::select! {
+                        biased;
+                        reply = control.feed(offset, &bytes, end) => responder.reply(reply),
+                        () = responder.released() => {}
+                    }
+                });
+            }
+            Request::Signal { exec, signal } => {
+                self.control(exec).inspect(|control| control.signal(signal));
+                responder.reply(Reply::Done);
+            }
+            Request::Resize { exec, size } => {
+                self.control(exec).inspect(|control| control.resize(size));
+                responder.reply(Reply::Done);
+            }
+            Request::WatchArtifacts { max_bytes } => {
+                self.artifacts
+                    .send_to(BlockingStream::buffered(responder.stream(Channel::Main)), max_bytes);
+            }
+            Request::Finish { sync } => {
+                let finished = done(self.finish(sync).await);
+                responder.reply(self.unless_a_drive_failed(finished));
+            }
+            Request::Export(options) => {
+                let exported = self.export(options, &responder).await;
+                let exported = exported.unwrap_or_else(|error| done(Err(error)));
+                responder.reply(self.unless_a_drive_failed(exported));
+            }
+            Request::Freeze => {
+                let frozen = done(self.freeze().await);
+                responder.reply(self.unless_a_drive_failed(frozen));
+            }
+            Request::Thaw(renewal) => {
+                responder.reply(done(renew(&renewal)));
+                self.frozen = None;
+            }
+            Request::ExportRoot => {
+                let stream = BlockingStream::buffered(responder.stream(Channel::Main));
+                let exported = spawn_blocking(move || layer::export(stream)).await;
+                responder.reply(
+                    self.unless_a_drive_failed(done(exported.map_err(Into::into).flatten())),
+                );
+            }
+            Request::Connect { port } => {
+                let id = responder.id();
+                if let Some(control) = ports::connect(port, responder).await {
+                    self.remember(id, &control);
+                }
+            }
+            Request::Reset => responder.reply(done(self.reset().await)),
+            Request::Unmount => {
+                responder.reply(done(self.workspace.take().map_or(Ok(()), Workspace::unmount)));
+            }
+        }
+    }
+
+    fn remember(&mut self, id: RequestId, control: &Rc<Control>) {
+        self.controls.retain(|_, control| control.strong_count() > 0);
+        self.controls.insert(id, Rc::downgrade(control));
+    }
+
+    fn control(&self, id: RequestId) -> Option<Rc<Control>> {
+        self.controls.get(&id)?.upgrade()
+    }
+
+    fn unless_a_drive_failed(&self, reply: Reply) -> Reply {
+        if self.drive_errors.any() { Reply::DriveFailed } else { reply }
+    }
+
+    fn claim(&mut self, claim: &Claim) -> Result<()> {
+        ensure!(self.workspace.is_none(), "the guest already has a workspace");
+        renew(&claim.renewal)?;
+        self.workspace = Some(Workspace::mount(claim)?);
+        Ok(())
+    }
+
+    async fn freeze(&mut self) -> Result<()> {
+        if self.frozen.is_none() {
+            self.frozen = cgroup::freeze_commands().await.context("cannot freeze the commands")?;
+        }
+        let workspace = self.workspace.clone();
+        spawn_blocking(move || workspace.map_or(Ok(()), |workspace| workspace.sync())).await?
+    }
+
+    async fn finish(&self, sync: bool) -> Result<()> {
+        self.reaper.kill_all().await;
+        let (artifacts, workspace) = (self.artifacts.clone(), self.workspace.clone());
+        spawn_blocking(move || {
+            artifacts.finish();
+            workspace.filter(|_| sync).map_or(Ok(()), |workspace| workspace.sync())
+        })
+        .await?
+    }
+
+    async fn export(&self, options: ExportOptions, responder: &Responder) -> Result<Reply> {
+        let mut stream = BlockingStream::buffered(responder.stream(Channel::Main));
+        let Some(workspace) = self.workspace.clone() else { return Ok(no_workspace()) };
+        let _frozen = cgroup::freeze_commands().await.context("cannot freeze the commands")?;
+        let export = spawn_blocking(move || {
+            let _held = files::hold_changes();
+            workspace.export(&options, &mut stream)
+        });
+        Ok(match export.await? {
+            Ok(()) => Reply::Done,
+            Err(hotcell_overlay::Error::Limit(reason)) => Reply::Refused(reason),
+            Err(error) => Reply::Failed(error.to_string()),
+        })
+    }
+
+    async fn reset(&self) -> Result<()> {
+        let workspace = self.workspace.clone().context("the guest has no workspace")?;
+        self.reaper.kill_all().await;
+        spawn_blocking(move || {
+            let _held = files::hold_changes();
+            workspace.reset()
+        })
+        .await?
+    }
+}
+
+fn renew(renewal: &Renewal) -> Result<()> {
+    clock_settime(ClockId::Realtime, renewal.unix_time.try_into()?)
+        .context("cannot set the clock")?;
+    sys::reseed(renewal.entropy).context("cannot reseed the random generator")?;
+    Ok(renewal.boot_id.iter().try_for_each(|id| fs::write(boot_id_path(), format!("{id}\n")))?)
+}
+
+fn boot_id_path() -> String {
+    format!("{PRIVATE_DIR}/boot_id")
+}
+
+fn done(result: Result<()>) -> Reply {
+    result.map_or_else(|error| Reply::Failed(format!("{error:#}")), |()| Reply::Done)
+}
+
+fn no_workspace() -> Reply {
+    Reply::Failed("the guest has no workspace".into())
+}

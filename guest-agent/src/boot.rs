@@ -1,0 +1,112 @@
+//! From the initramfs to a machine that can run commands. It happens once, before the snapshot.
+
+use std::ffi::CString;
+use std::fs::{self, File, Permissions};
+use std::io::{Seek, SeekFrom};
+use std::os::unix::fs::{PermissionsExt, chown, chroot, symlink};
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use hotcell_protocol::{Slot, WORKSPACE_DIR, WORKSPACE_OWNER};
+use rustix::mount::{MountFlags, mount_bind, mount_move};
+use rustix::process::{Resource, Rlimit, setrlimit};
+
+use crate::{artifacts, cgroup, layer, sys, workspace};
+
+/// The agent's own mounts, out of reach of commands that are not root.
+pub const PRIVATE_DIR: &str = "/run/hotcell";
+const NEW_ROOT: &str = "/mnt/root";
+
+pub fn prepare_machine() -> Result<()> {
+    mount("devtmpfs", "/dev", "devtmpfs", MountFlags::NOSUID, "")?;
+    load_modules()?;
+    switch_root()?;
+
+    let hardened = MountFlags::NOSUID | MountFlags::NODEV;
+    mount("proc", "/proc", "proc", hardened, "")?;
+    mount("sysfs", "/sys", "sysfs", hardened, "")?;
+    // Without `favordynmods`, each move into a cgroup waits for an RCU grace period.
+    mount("cgroup2", "/sys/fs/cgroup", "cgroup2", hardened, "favordynmods")?;
+    mount("devpts", "/dev/pts", "devpts", MountFlags::NOSUID, "mode=620,gid=5,ptmxmode=666")?;
+    mount("tmpfs", "/dev/shm", "tmpfs", hardened, "mode=1777")?;
+    mount("tmpfs", "/run", "tmpfs", hardened, "mode=755")?;
+    symlink("/proc/self/fd", "/dev/fd")?;
+    for (descriptor, name) in ["stdin", "stdout", "stderr"].into_iter().enumerate() {
+        symlink(format!("/proc/self/fd/{descriptor}"), format!("/dev/{name}"))?;
+    }
+    for (directory, mode) in [(PRIVATE_DIR, 0o700), ("/tmp", 0o1777), (WORKSPACE_DIR, 0o755)] {
+        fs::create_dir_all(directory)?;
+        fs::set_permissions(directory, Permissions::from_mode(mode))?;
+    }
+    workspace::prepare()?;
+    // A mount of its own, so that one fanotify mark covers all of it and nothing else.
+    fs::create_dir_all(artifacts::DIR)?;
+    chown(artifacts::DIR, Some(WORKSPACE_OWNER), Some(WORKSPACE_OWNER))?;
+    mount_bind(artifacts::DIR, artifacts::DIR)?;
+
+    // A container's runtime would provide it, so images leave it out.
+    if fs::metadata("/etc/hosts").map_or(true, |hosts| hosts.len() == 0) {
+        let hosts = "127.0.0.1 localhost hotcell\n::1 localhost\n";
+        let _ = fs::create_dir_all("/etc").and_then(|()| fs::write("/etc/hosts", hosts));
+    }
+    rustix::system::sethostname(b"hotcell")?;
+    sys::bring_loopback_up().context("cannot bring up the loopback interface")?;
+    setrlimit(Resource::Nofile, Rlimit { current: Some(65_536), maximum: Some(524_288) })?;
+    // The default of 256 bytes makes renaming a deep directory fail with EXDEV.
+    fs::write("/sys/module/overlay/parameters/redirect_max", "4096")?;
+    cgroup::prepare().context("cannot set up cgroups")?;
+    // Otherwise every clone of the snapshot would write these pages back by itself.
+    rustix::fs::sync();
+    Ok(())
+}
+
+/// The names in `/modules` sort in the order of their dependencies.
+fn load_modules() -> Result<()> {
+    let modules = fs::read_dir("/modules")?.map(|entry| entry.map(|entry| entry.path()));
+    let mut modules = modules.collect::<Result<Vec<_>, _>>()?;
+    modules.sort();
+    for module in modules {
+        rustix::system::finit_module(File::open(&module)?, c"", 0)
+            .with_context(|| format!("cannot load {}", module.display()))?;
+        fs::remove_file(module)?;
+    }
+    Ok(())
+}
+
+/// The root becomes an overlay of the template's image and this VM's scratch drive.
+fn switch_root() -> Result<()> {
+    let read_only = MountFlags::RDONLY | MountFlags::NOATIME;
+    mount(&Slot::Root.device(), "/mnt/template", "ext4", read_only, "")?;
+    mount(&Slot::Scratch.device(), "/mnt/scratch", "ext4", MountFlags::NOATIME, "noinit_itable")?;
+    let (upper, work) = (Path::new("/mnt/scratch/upper"), Path::new("/mnt/scratch/work"));
+    for directory in [upper, work, Path::new(NEW_ROOT)] {
+        fs::create_dir(directory)?;
+    }
+    let mut template = vec![Path::new("/mnt/template")];
+    fs::create_dir("/mnt/steps")?;
+    if File::open(Slot::Steps.device())?.seek(SeekFrom::End(0))? > 0 {
+        mount(&Slot::Steps.device(), "/mnt/steps", "ext4", read_only, "")?;
+        template.insert(0, Path::new("/mnt/steps"));
+    }
+    layer::remember_layers(upper, Path::new("/mnt/steps"))?;
+    hotcell_overlay::mount_workspace(&template, upper, work, Path::new(NEW_ROOT), false)
+        .context("cannot mount the root overlay")?;
+    fs::create_dir_all(format!("{NEW_ROOT}/dev"))?;
+    mount_move("/dev", format!("{NEW_ROOT}/dev"))?;
+    std::env::set_current_dir(NEW_ROOT)?;
+    mount_move(".", "/")?;
+    chroot(".")?;
+    Ok(std::env::set_current_dir("/")?)
+}
+
+pub fn mount(
+    source: &str,
+    target: &str,
+    filesystem: &str,
+    flags: MountFlags,
+    options: &str,
+) -> Result<()> {
+    fs::create_dir_all(target)?;
+    rustix::mount::mount(source, target, filesystem, flags, CString::new(options)?.as_c_str())
+        .with_context(|| format!("cannot mount {source} on {target}"))
+}

@@ -1,0 +1,37 @@
+//! Notices writes that the host could not take, as when its disk is full. The kernel tells nobody
+//! of a failed write-back, and a later read may then give other bytes than were written.
+
+use std::cell::Cell;
+use std::fs::{File, OpenOptions};
+use std::io::{self, ErrorKind, Read, Seek, SeekFrom};
+use std::os::unix::fs::OpenOptionsExt;
+
+pub struct DriveErrors {
+    kernel_log: File,
+    seen: Cell<bool>,
+}
+
+impl DriveErrors {
+    pub fn watch() -> io::Result<Self> {
+        let mut kernel_log =
+            OpenOptions::new().read(true).custom_flags(libc::O_NONBLOCK).open("/dev/kmsg")?;
+        kernel_log.seek(SeekFrom::End(0))?;
+        Ok(Self { kernel_log, seen: Cell::new(false) })
+    }
+
+    pub fn any(&self) -> bool {
+        let mut record = [0; 8192];
+        while !self.seen.get() {
+            match (&self.kernel_log).read(&mut record) {
+                Ok(length) => {
+                    let text = String::from_utf8_lossy(&record[..length]);
+                    self.seen.set(text.contains("error, dev vd") && text.contains("(WRITE)"));
+                }
+                // Older records were overwritten; the next read goes on with the newer ones.
+                Err(error) if error.kind() == ErrorKind::BrokenPipe => {}
+                Err(_) => break,
+            }
+        }
+        self.seen.get()
+    }
+}

@@ -1,0 +1,230 @@
+//! Runs one command, from its spawn to its end.
+
+use std::ffi::OsStr;
+use std::io;
+use std::os::fd::OwnedFd;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::fchown;
+use std::path::Path;
+use std::process::{self, Stdio};
+use std::rc::Rc;
+use std::time::Duration;
+
+use hotcell_protocol::guest::{Responder, Stream};
+use hotcell_protocol::{Channel, Command, Exit, Reply, Status, WORKSPACE_DIR, escape};
+use rustix::pipe::{PipeFlags, pipe_with};
+use tokio::net::unix::pipe;
+use tokio::sync::{oneshot, watch};
+use tokio::task::spawn_local;
+
+use crate::cgroup::{Cgroup, Refusals};
+use crate::control::Control;
+use crate::reaper::Reaper;
+use crate::user::User;
+use crate::{sys, terminal, workspace};
+
+const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+/// More than a terminal can hold.
+const TERMINAL_BYTES: usize = 128 << 10;
+const KILLED: Status = Status::Signal(hotcell_protocol::SIGKILL);
+
+struct Running {
+    cgroup: Cgroup,
+    status: oneshot::Receiver<Status>,
+    control: Rc<Control>,
+    /// Stdout and stderr, or the terminal alone.
+    output: Vec<pipe::Receiver>,
+}
+
+/// Our ends of a command's standard streams.
+struct Ends {
+    stdin: Option<pipe::Sender>,
+    output: Vec<pipe::Receiver>,
+    terminal: Option<OwnedFd>,
+}
+
+enum NotStarted {
+    Refused(String),
+    /// The program cannot be run, which a shell reports with 126 or 127.
+    Program(io::Error),
+    Failed(io::Error),
+}
+
+impl From<io::Error> for NotStarted {
+    fn from(error: io::Error) -> Self {
+        Self::Failed(error)
+    }
+}
+
+/// Starts the command and answers the request when it has ended.
+pub fn start(command: Command, responder: Responder, reaper: &Reaper) -> Rc<Control> {
+    let streams = Channel::BOTH.map(|channel| responder.stream(channel));
+    let before = Refusals::count();
+    let spawned = spawn(&command, &responder, reaper);
+    let control = spawned.as_ref().map(|running| running.control.clone()).unwrap_or_default();
+    if let Err(NotStarted::Refused(reason)) = spawned {
+        // At once, so that the host has it before the reply to any later request.
+        responder.reply(Reply::Refused(reason));
+        return control;
+    }
+    spawn_local(async move {
+        let ended = match spawned {
+            Ok(running) => supervise(running, &command, streams).await,
+            Err(NotStarted::Program(error)) => Ok(report_program(&command, &error, streams).await),
+            Err(NotStarted::Refused(reason)) => Err(io::Error::other(reason)),
+            Err(NotStarted::Failed(error)) => Err(error),
+        };
+        let after = Refusals::count();
+        responder.reply(match ended {
+            Ok((status, timed_out)) => Reply::Exited(Exit {
+                status,
+                timed_out,
+                // Where commands share the guest, the victim may have been another's.
+                out_of_memory: after.out_of_memory_kills > before.out_of_memory_kills
+                    && (!command.leave_descendants || matches!(status, KILLED | Status::Code(137))),
+                hit_process_limit: after.forks > before.forks,
+                workspace_full: workspace::is_full(WORKSPACE_DIR),
+                root_full: workspace::is_full("/"),
+            }),
+            Err(error) => Reply::Failed(format!("cannot run the command: {error}")),
+        });
+    });
+    control
+}
+
+fn spawn(command: &Command, responder: &Responder, reaper: &Reaper) -> Result<Running, NotStarted> {
+    let user = User::find(&command.user).map_err(NotStarted::Refused)?;
+    let directory = Path::new(WORKSPACE_DIR).join(OsStr::from_bytes(&command.directory));
+    if !directory.is_dir() {
+        return Err(NotStarted::Refused(format!(
+            "the working directory \"{}\" is not in the guest; name one of the repository",
+            escape(&command.directory)
+        )));
+    }
+    let mut argv = command.argv.iter().map(|argument| OsStr::from_bytes(argument));
+    let mut child = process::Command::new(argv.next().unwrap_or_default());
+    child.args(argv).current_dir(directory).env_clear();
+    child.envs([("PATH", PATH), ("LANG", "C.UTF-8"), ("HOME", &user.home)]);
+    child.envs([("USER", &user.name), ("LOGNAME", &user.name)]);
+    child.envs(command.terminal.map(|_| ("TERM", "xterm-256color")));
+    for (name, value) in &command.env {
+        child.env(OsStr::from_bytes(name), OsStr::from_bytes(value));
+    }
+
+    let Ends { stdin, output, terminal } = connect(&mut child, command, &user)?;
+    let cgroup = Cgroup::create(responder.id(), command.max_processes)?;
+    sys::confine(&mut child, cgroup.procs()?, &user, terminal.is_some());
+    let pid = child.spawn().map_err(NotStarted::Program)?.id();
+    let control = Rc::new(Control::new(stdin, Some(pid), terminal));
+    Ok(Running { cgroup, status: reaper.watch(pid), control, output })
+}
+
+fn connect(child: &mut process::Command, command: &Command, user: &User) -> io::Result<Ends> {
+    if let Some(size) = command.terminal {
+        let (master, peer) = terminal::open(size, user)?;
+        child.stdin(peer.try_clone()?).stdout(peer.try_clone()?).stderr(peer);
+        // Tokio's pipes only read and write the descriptor.
+        return Ok(Ends {
+            stdin: Some(pipe::Sender::from_owned_fd_unchecked(master.try_clone()?)?),
+            output: vec![pipe::Receiver::from_owned_fd_unchecked(master.try_clone()?)?],
+            terminal: Some(master),
+        });
+    }
+    let (stdout, child_stdout) = pipe_for(user)?;
+    let (stderr, child_stderr) = pipe_for(user)?;
+    child.stdin(Stdio::null()).stdout(child_stdout).stderr(child_stderr);
+    let mut stdin = None;
+    if command.stdin {
+        let (child_stdin, ours) = pipe_for(user)?;
+        child.stdin(child_stdin);
+        stdin = Some(pipe::Sender::from_owned_fd(ours)?);
+    }
+    let output =
+        vec![pipe::Receiver::from_owned_fd(stdout)?, pipe::Receiver::from_owned_fd(stderr)?];
+    Ok(Ends { stdin, output, terminal: None })
+}
+
+/// A pipe that `user` may open again, as `/dev/stdout` does.
+fn pipe_for(user: &User) -> io::Result<(OwnedFd, OwnedFd)> {
+    let (reader, writer) = pipe_with(PipeFlags::CLOEXEC)?;
+    fchown(&reader, Some(user.uid), Some(user.gid))?;
+    Ok((reader, writer))
+}
+
+/// Returns the status, and whether the timeout caused it.
+async fn supervise(
+    running: Running,
+    command: &Command,
+    streams: [Stream; 2],
+) -> io::Result<(Status, bool)> {
+    let Running { cgroup, mut status, output, control } = running;
+    // Dropping it tells the pumps that the command is over.
+    let (_alive, over) = watch::channel(());
+    for (pipe, stream) in output.into_iter().zip(streams) {
+        spawn_local(pump(pipe, stream, over.clone(), command.terminal.is_some()));
+    }
+    let (status, timed_out, was_stopped) = tokio::select! {
+        biased;
+        status = &mut status => (status.unwrap_or(KILLED), false, false),
+        () = tokio::time::sleep(command.timeout.unwrap_or(Duration::MAX)) => (KILLED, true, true),
+        () = control.killed.notified() => (KILLED, false, true),
+    };
+    if was_stopped || !command.leave_descendants {
+        cgroup.clear().await?;
+    } else {
+        spawn_local(async move { cgroup.emptied().await });
+    }
+    Ok((status, timed_out))
+}
+
+/// Copies a pipe to its stream. Once the command is over it takes only what the pipe holds, so a
+/// stray process that keeps the pipe open delays nothing.
+async fn pump(
+    mut pipe: pipe::Receiver,
+    stream: Stream,
+    mut over: watch::Receiver<()>,
+    is_terminal: bool,
+) {
+    let mut buffer = Vec::with_capacity(64 << 10);
+    loop {
+        tokio::select! {
+            biased;
+            _ = over.changed() => break,
+            _ = pipe.readable() => {}
+        }
+        buffer.clear();
+        match pipe.try_read_buf(&mut buffer) {
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
+            Ok(0) | Err(_) => return,
+            // If the host has stopped listening, the command still must not block.
+            Ok(_) => drop(stream.write(&buffer).await),
+        }
+    }
+    // A terminal does not count what is still on its way through the kernel.
+    let held =
+        if is_terminal { Ok(TERMINAL_BYTES as u64) } else { rustix::io::ioctl_fionread(&pipe) };
+    let (mut rest, mut length) = (vec![0; held.unwrap_or(0) as usize], 0);
+    while length < rest.len()
+        && let Ok(count @ 1..) = rustix::io::read(&pipe, &mut rest[length..])
+    {
+        length += count;
+    }
+    let _ = stream.write(&rest[..length]).await;
+    drop((stream, rest, buffer));
+    // What a descendant writes from now on goes nowhere, but must not kill it.
+    let _ = tokio::io::copy(&mut pipe, &mut tokio::io::sink()).await;
+}
+
+async fn report_program(
+    command: &Command,
+    error: &io::Error,
+    [_, stderr]: [Stream; 2],
+) -> (Status, bool) {
+    let (code, problem) = match error.kind() {
+        io::ErrorKind::NotFound => (127, "command not found".into()),
+        _ => (126, format!("cannot execute: {error}")),
+    };
+    let program = escape(command.argv.first().map_or(&[], Vec::as_slice));
+    let _ = stderr.write(format!("hotcell: {program}: {problem}\n").as_bytes()).await;
+    (Status::Code(code), false)
+}

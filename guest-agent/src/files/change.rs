@@ -1,0 +1,108 @@
+//! The file requests that change something. Each makes the directories that it needs.
+
+use std::ffi::OsStr;
+use std::fs::{self, OpenOptions, Permissions};
+use std::io::{self, ErrorKind, Read};
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt};
+use std::path::Path;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::{PoisonError, RwLock, RwLockWriteGuard};
+
+use rustix::fs::{AtFlags, CWD, linkat};
+
+const NEW_FILE_MODE: u32 = 0o644;
+
+static CHANGING: RwLock<()> = RwLock::new(());
+
+/// Waits for the changes under way, and holds further ones back.
+pub fn hold_changes() -> RwLockWriteGuard<'static, ()> {
+    CHANGING.write().unwrap_or_else(PoisonError::into_inner)
+}
+
+fn changing<T>(change: impl FnOnce() -> T) -> T {
+    let _no_diff = CHANGING.read().unwrap_or_else(PoisonError::into_inner);
+    change()
+}
+
+/// The file has no name until it is whole, so a write that is given up leaves nothing.
+pub fn write(
+    path: &Path,
+    mode: Option<u32>,
+    mut content: impl Read,
+    content_ended: &AtomicBool,
+) -> io::Result<()> {
+    let existing = fs::symlink_metadata(path).ok();
+    if existing.as_ref().is_some_and(fs::Metadata::is_dir) {
+        return Err(ErrorKind::IsADirectory.into());
+    }
+    let mut options = OpenOptions::new();
+    options.write(true).mode(0o600).custom_flags(libc::O_TMPFILE);
+    let mut file = changing(|| options.open(make_parent(path)?))?;
+    io::copy(&mut content, &mut file)?;
+    if !content_ended.load(Ordering::SeqCst) {
+        return Err(ErrorKind::UnexpectedEof.into());
+    }
+    let kept = existing.filter(fs::Metadata::is_file).map(|old| old.mode() & 0o777);
+    file.set_permissions(Permissions::from_mode(mode.or(kept).unwrap_or(NEW_FILE_MODE)))?;
+    let nameless = format!("/proc/self/fd/{}", file.as_raw_fd());
+    replace(path, |at| Ok(linkat(CWD, &nameless, CWD, at, AtFlags::SYMLINK_FOLLOW)?))
+}
+
+pub fn symlink(target: &OsStr, path: &Path) -> io::Result<()> {
+    changing(|| make_parent(path))?;
+    replace(path, |at| std::os::unix::fs::symlink(target, at))
+}
+
+pub fn make_directory(path: &Path) -> io::Result<()> {
+    changing(|| fs::create_dir_all(path))
+}
+
+pub fn rename(from: &Path, to: &Path) -> io::Result<()> {
+    changing(|| {
+        fs::symlink_metadata(from)?;
+        make_parent(to)?;
+        fs::rename(from, to)
+    })
+}
+
+pub fn copy(from: &Path, to: &Path) -> io::Result<()> {
+    let metadata = fs::symlink_metadata(from)?;
+    if metadata.is_symlink() {
+        symlink(fs::read_link(from)?.as_os_str(), to)
+    } else if metadata.is_dir() {
+        make_directory(to)?;
+        fs::read_dir(from)?.try_for_each(|entry| {
+            entry.and_then(|entry| copy(&entry.path(), &to.join(entry.file_name())))
+        })
+    } else {
+        write(to, Some(metadata.mode() & 0o777), fs::File::open(from)?, &AtomicBool::new(true))
+    }
+}
+
+pub fn remove(path: &Path, recursive: bool) -> io::Result<()> {
+    changing(|| match fs::symlink_metadata(path)?.is_dir() {
+        true if recursive => fs::remove_dir_all(path),
+        true => fs::remove_dir(path),
+        false => fs::remove_file(path),
+    })
+}
+
+fn make_parent(path: &Path) -> io::Result<&Path> {
+    let parent = path.parent().ok_or(ErrorKind::IsADirectory)?;
+    fs::create_dir_all(parent).map(|()| parent)
+}
+
+/// Puts what `make` makes at `path`, in one step.
+fn replace(path: &Path, make: impl Fn(&Path) -> io::Result<()>) -> io::Result<()> {
+    static COUNT: AtomicU64 = AtomicU64::new(0);
+    changing(|| match make(path) {
+        Err(error) if error.kind() == ErrorKind::AlreadyExists => {
+            let count = COUNT.fetch_add(1, Ordering::Relaxed);
+            let beside = path.with_file_name(format!(".hotcell-write-{count}"));
+            make(&beside)?;
+            fs::rename(&beside, path).inspect_err(|_| drop(fs::remove_file(&beside)))
+        }
+        made => made,
+    })
+}

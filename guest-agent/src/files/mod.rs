@@ -1,0 +1,112 @@
+//! File requests. Each runs in a thread that has become the user, so the kernel checks every path.
+
+mod change;
+mod list;
+mod watch;
+
+use std::ffi::OsStr;
+use std::fs::OpenOptions;
+use std::io::{self, ErrorKind, PipeReader, Write};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+use std::rc::Rc;
+use std::sync::atomic::AtomicBool;
+
+use hotcell_protocol::files::{FileFault, FileOperation, FileRequest};
+use hotcell_protocol::guest::Responder;
+use hotcell_protocol::{Channel, Reply, WORKSPACE_DIR};
+use rustix::thread::{Gid, Uid, set_thread_groups, set_thread_res_gid, set_thread_res_uid};
+use tokio::net::unix::pipe;
+use tokio::task::spawn_local;
+
+pub use self::change::hold_changes;
+use crate::blocking::BlockingStream;
+use crate::control::Control;
+use crate::user::User;
+
+/// Returns the way to feed a write.
+pub fn start(request: FileRequest, responder: &Responder) -> io::Result<Rc<Control>> {
+    // It carries the content of a write. Its end tells a thread that the host has lost interest.
+    let (input, feeder) = io::pipe()?;
+    let feeder = pipe::Sender::from_owned_fd(feeder.into())?;
+    let control = Rc::new(Control::new(Some(feeder), None, None));
+    let mut output = BlockingStream::buffered(responder.stream(Channel::Main));
+    let (answer, input_ended) = (responder.clone(), control.input_ended.clone());
+    std::thread::Builder::new().spawn(move || {
+        let reply = match User::find(&request.user) {
+            Err(reason) => Reply::Refused(reason),
+            Ok(user) => act_as(&user)
+                .and_then(|()| perform(&request, input, &input_ended, &mut output))
+                .unwrap_or_else(|error| Reply::FileFailed(fault(&error), error.to_string())),
+        };
+        drop(output);
+        answer.reply(reply);
+    })?;
+    let (responder, held) = (responder.clone(), control.clone());
+    spawn_local(async move {
+        responder.released().await;
+        drop(held);
+    });
+    Ok(control)
+}
+
+/// For this thread alone. The real and saved ids stay root's, so the user cannot signal it.
+fn act_as(user: &User) -> io::Result<()> {
+    set_thread_groups(&user.groups.iter().copied().map(Gid::from_raw).collect::<Vec<_>>())?;
+    set_thread_res_gid(Gid::ROOT, Gid::from_raw(user.gid), Gid::ROOT)?;
+    Ok(set_thread_res_uid(Uid::ROOT, Uid::from_raw(user.uid), Uid::ROOT)?)
+}
+
+fn perform(
+    request: &FileRequest,
+    input: PipeReader,
+    input_ended: &AtomicBool,
+    output: &mut impl Write,
+) -> io::Result<Reply> {
+    let path = resolve(&request.path);
+    match &request.operation {
+        FileOperation::Stat => {}
+        FileOperation::List { after, limit } => return list::directory(&path, after, *limit),
+        FileOperation::Read => return read(&path, output).map(|()| Reply::Done),
+        FileOperation::Watch { recursive } => {
+            return watch::run(&path, *recursive, &input, output).map(|()| Reply::Done);
+        }
+        FileOperation::Remove { recursive } => {
+            return change::remove(&path, *recursive).map(|()| Reply::Done);
+        }
+        FileOperation::Move { to } => {
+            change::rename(&path, &resolve(to))?;
+            return list::one(&resolve(to));
+        }
+        FileOperation::Write { mode } => change::write(&path, *mode, input, input_ended)?,
+        FileOperation::Copy { to } => change::copy(&path, &resolve(to))?,
+        FileOperation::MakeDirectory => change::make_directory(&path)?,
+        FileOperation::Symlink { target } => change::symlink(OsStr::from_bytes(target), &path)?,
+    }
+    list::one(&path)
+}
+
+fn resolve(path: &[u8]) -> PathBuf {
+    Path::new(WORKSPACE_DIR).join(OsStr::from_bytes(path))
+}
+
+fn read(path: &Path, output: &mut impl Write) -> io::Result<()> {
+    // Opening a FIFO must not wait for a writer.
+    let flags = libc::O_NONBLOCK | libc::O_NOCTTY;
+    let mut file = OpenOptions::new().read(true).custom_flags(flags).open(path)?;
+    if !file.metadata()?.is_file() {
+        return Err(io::Error::other("it is no regular file"));
+    }
+    io::copy(&mut file, output)?;
+    output.flush()
+}
+
+fn fault(error: &io::Error) -> FileFault {
+    match error.kind() {
+        ErrorKind::NotFound => FileFault::NotFound,
+        ErrorKind::PermissionDenied | ErrorKind::ReadOnlyFilesystem => FileFault::Denied,
+        ErrorKind::StorageFull | ErrorKind::FileTooLarge => FileFault::NoRoom,
+        _ => FileFault::Conflict,
+    }
+}

@@ -1,0 +1,60 @@
+//! Connections from the host to TCP ports on the guest's loopback.
+
+use std::io;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::os::fd::AsFd;
+use std::rc::Rc;
+use std::time::Duration;
+
+use hotcell_protocol::guest::Responder;
+use hotcell_protocol::{Channel, Reply};
+use tokio::io::AsyncReadExt;
+use tokio::net::TcpStream;
+use tokio::task::spawn_local;
+use tokio::time::timeout;
+
+use crate::control::Control;
+
+/// On loopback, only a listener whose backlog is full makes a connection wait.
+const PATIENCE: Duration = Duration::from_secs(2);
+
+pub async fn connect(port: u16, responder: Responder) -> Option<Rc<Control>> {
+    let (mut socket, control) = match open(port).await {
+        Ok(opened) => opened,
+        Err(error) => {
+            responder.reply(Reply::Refused(error.to_string()));
+            return None;
+        }
+    };
+    drop(responder.stream(Channel::Stderr));
+    let held = control.clone();
+    spawn_local(async move {
+        let pump = async {
+            let (stream, mut buffer) =
+                (responder.stream(Channel::Main), Vec::with_capacity(32 << 10));
+            while matches!(socket.read_buf(&mut buffer).await, Ok(1..))
+                && stream.write(&buffer).await.is_ok()
+            {
+                buffer.clear();
+            }
+            drop(stream);
+            // The host may still have something to send.
+            std::future::pending::<()>().await;
+        };
+        tokio::select! { () = pump => {} () = responder.released() => {} }
+        drop(held);
+    });
+    Some(control)
+}
+
+async fn open(port: u16) -> io::Result<(TcpStream, Rc<Control>)> {
+    let dial =
+        async |address: IpAddr| timeout(PATIENCE, TcpStream::connect((address, port))).await?;
+    let socket = match dial(Ipv4Addr::LOCALHOST.into()).await {
+        Ok(socket) => socket,
+        Err(error) => dial(Ipv6Addr::LOCALHOST.into()).await.map_err(|_| error)?,
+    };
+    socket.set_nodelay(true)?;
+    let control = Control::of_socket(socket.as_fd().try_clone_to_owned()?)?;
+    Ok((socket, Rc::new(control)))
+}

@@ -1,0 +1,92 @@
+//! Finds users in the image's own files: a static binary cannot use the C library's lookup.
+
+use std::fs;
+
+use hotcell_protocol::{WORKSPACE_OWNER, escape};
+
+#[derive(Debug, PartialEq, Eq)]
+pub struct User {
+    pub name: String,
+    pub uid: u32,
+    pub gid: u32,
+    pub groups: Vec<u32>,
+    pub home: String,
+}
+
+impl User {
+    /// `wanted` is `USER[:GROUP]`, each a name or a number.
+    pub fn find(wanted: &str) -> Result<Self, String> {
+        let read = |path| String::from_utf8_lossy(&fs::read(path).unwrap_or_default()).into_owned();
+        Self::find_in(wanted, &read("/etc/passwd"), &read("/etc/group")).ok_or_else(|| {
+            format!(
+                "the template has no user \"{}\"; use \"user\", \"root\" or a number",
+                escape(wanted.as_bytes())
+            )
+        })
+    }
+
+    fn find_in(wanted: &str, passwd: &str, group: &str) -> Option<Self> {
+        let (who, gid) = match wanted.split_once(':') {
+            Some((who, name)) => {
+                let line = group.lines().find(|line| line.split(':').next() == Some(name));
+                (who, Some(parse_id(line.and_then(|line| line.split(':').nth(2)).unwrap_or(name))?))
+            }
+            None => (wanted, None),
+        };
+        let listed = passwd
+            .lines()
+            .filter_map(Self::parse)
+            .find(|user| user.name == who || Some(user.uid) == parse_id(who));
+        let mut user = listed.or_else(|| {
+            let uid = match who {
+                "root" => 0,
+                "user" => WORKSPACE_OWNER,
+                number => parse_id(number)?,
+            };
+            Some(Self { name: who.into(), uid, gid: uid, groups: Vec::new(), home: "/tmp".into() })
+        })?;
+        user.gid = gid.unwrap_or(user.gid);
+        user.groups = group
+            .lines()
+            .filter_map(|line| {
+                let [_, _, gid, members] = line.split(':').collect::<Vec<_>>().try_into().ok()?;
+                parse_id(gid).filter(|_| members.split(',').any(|member| member == user.name))
+            })
+            .collect();
+        Some(user)
+    }
+
+    fn parse(line: &str) -> Option<Self> {
+        let [name, _, uid, gid, _, home, _] =
+            line.split(':').collect::<Vec<_>>().try_into().ok()?;
+        let (uid, gid) = (parse_id(uid)?, parse_id(gid)?);
+        Some(Self { name: name.into(), uid, gid, groups: Vec::new(), home: home.into() })
+    }
+}
+
+/// The largest id means "leave unchanged" to the kernel.
+fn parse_id(text: &str) -> Option<u32> {
+    text.parse().ok().filter(|&id| id != u32::MAX)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn users_are_found_by_name_or_number_even_in_an_image_that_lists_none() {
+        let passwd = "broken\nuser:x:1000:1000::/home/user:/bin/bash\n";
+        let ids = |wanted, passwd| {
+            User::find_in(wanted, passwd, "sudo:x:27:other,user\n")
+                .map(|user| (user.uid, user.gid, user.groups, user.home))
+        };
+        assert_eq!(ids("user", passwd), Some((1000, 1000, vec![27], "/home/user".into())));
+        assert_eq!(ids("1000:5", passwd), Some((1000, 5, vec![27], "/home/user".into())));
+        assert_eq!(ids("user:sudo", passwd).unwrap().1, 27);
+        assert_eq!(ids("root", ""), Some((0, 0, vec![], "/tmp".into())));
+        assert_eq!(ids("42", ""), Some((42, 42, vec![], "/tmp".into())));
+        for unknown in ["nobody", "", "4294967295", "user:x"] {
+            assert_eq!(ids(unknown, passwd), None, "{unknown}");
+        }
+    }
+}

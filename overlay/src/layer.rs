@@ -1,0 +1,123 @@
+//! Reads one directory tree by paths below its root, never through a symlink.
+
+use std::fs::File;
+use std::io::Read;
+use std::os::fd::OwnedFd;
+use std::path::Path;
+
+use hotcell_protocol::limits::MAX_PATH_BYTES;
+use hotcell_protocol::{TreePath, escape, is_git_dir};
+use rustix::fs::{self, AtFlags, Dir, FileType, Mode, OFlags, ResolveFlags, Stat};
+use rustix::io::Errno;
+
+use crate::Error;
+
+/// Git reads ignore files far larger than any real one; the agent's memory is small.
+const MAX_IGNORE_FILE_BYTES: u64 = 4 << 20;
+
+pub(crate) struct Layer(OwnedFd);
+
+/// An open directory of a layer.
+pub(crate) struct Directory {
+    descriptor: OwnedFd,
+    /// `None` for the root.
+    pub path: Option<TreePath>,
+}
+
+impl Layer {
+    pub fn open(root: &Path) -> Result<Self, Error> {
+        let flags = OFlags::DIRECTORY | OFlags::CLOEXEC;
+        let descriptor = fs::open(root, flags, Mode::empty());
+        descriptor.map(Self).map_err(|errno| unreadable(root.as_os_str().as_encoded_bytes(), errno))
+    }
+
+    /// `None` if there is no directory at `path`.
+    pub fn directory(&self, path: Option<TreePath>) -> Result<Option<Directory>, Error> {
+        let bytes = path.as_ref().map_or(b".".as_slice(), TreePath::as_bytes);
+        match open_below(&self.0, bytes, OFlags::DIRECTORY) {
+            Ok(descriptor) => Ok(Some(Directory { descriptor, path })),
+            Err(Errno::NOENT | Errno::NOTDIR | Errno::LOOP) => Ok(None),
+            Err(errno) => Err(unreadable(bytes, errno)),
+        }
+    }
+
+    pub fn open_file(&self, path: &TreePath) -> Result<File, Error> {
+        let descriptor = open_below(&self.0, path.as_bytes(), OFlags::NONBLOCK);
+        descriptor.map(File::from).map_err(|errno| unreadable(path.as_bytes(), errno))
+    }
+}
+
+impl Directory {
+    /// Every name but `.git`.
+    pub fn names(&self) -> Result<Vec<Vec<u8>>, Error> {
+        let mut names = Vec::new();
+        for entry in Dir::read_from(&self.descriptor).map_err(|errno| self.error(b"", errno))? {
+            let entry = entry.map_err(|errno| self.error(b"", errno))?;
+            let name = entry.file_name().to_bytes();
+            if !matches!(name, b"." | b"..") && !is_git_dir(name) {
+                names.push(name.to_vec());
+            }
+        }
+        Ok(names)
+    }
+
+    pub fn stat(&self, name: &[u8]) -> Result<Option<Stat>, Error> {
+        match fs::statat(&self.descriptor, name, AtFlags::SYMLINK_NOFOLLOW) {
+            Ok(stat) => Ok(Some(stat)),
+            Err(Errno::NOENT) => Ok(None),
+            Err(errno) => Err(self.error(name, errno)),
+        }
+    }
+
+    pub fn symlink_target(&self, name: &[u8]) -> Result<Vec<u8>, Error> {
+        let target = fs::readlinkat(&self.descriptor, name, Vec::new());
+        target.map(|target| target.into_bytes()).map_err(|errno| self.error(name, errno))
+    }
+
+    /// The content of `name` if it is a regular file; git reads no ignore file through a symlink.
+    pub fn ignore_file(&self, name: &[u8]) -> Result<Vec<u8>, Error> {
+        let mut bytes = Vec::new();
+        if self.stat(name)?.is_some_and(|stat| file_type(&stat) == FileType::RegularFile) {
+            let descriptor = open_below(&self.descriptor, name, OFlags::NONBLOCK)
+                .map_err(|errno| self.error(name, errno))?;
+            File::from(descriptor)
+                .take(MAX_IGNORE_FILE_BYTES)
+                .read_to_end(&mut bytes)
+                .map_err(|cause| self.error(name, cause))?;
+        }
+        Ok(bytes)
+    }
+
+    /// One of overlayfs's own attributes, such as `trusted.overlay.opaque`.
+    pub fn attribute(&self, name: &str) -> Result<Option<Vec<u8>>, Error> {
+        let mut value = [0; MAX_PATH_BYTES + 1];
+        match fs::fgetxattr(&self.descriptor, name, &mut value) {
+            Ok(length) => Ok(Some(value[..length].to_vec())),
+            Err(Errno::NODATA) => Ok(None),
+            Err(errno) => Err(self.error(b"", errno)),
+        }
+    }
+
+    fn error(&self, name: &[u8], cause: impl Into<std::io::Error>) -> Error {
+        let directory = self.path.as_ref().map_or(b".".as_slice(), TreePath::as_bytes);
+        unreadable(&[directory, b"/", name].concat(), cause)
+    }
+}
+
+pub(crate) fn file_type(stat: &Stat) -> FileType {
+    FileType::from_raw_mode(stat.st_mode)
+}
+
+/// How overlayfs records that a name of the base is gone.
+pub(crate) fn is_whiteout(stat: &Stat) -> bool {
+    file_type(stat) == FileType::CharacterDevice && stat.st_rdev == 0
+}
+
+fn open_below(root: &OwnedFd, path: &[u8], flags: OFlags) -> rustix::io::Result<OwnedFd> {
+    let resolve = ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS;
+    fs::openat2(root, path, flags | OFlags::CLOEXEC, Mode::empty(), resolve)
+}
+
+fn unreadable(path: &[u8], cause: impl Into<std::io::Error>) -> Error {
+    Error::Read { path: escape(path), cause: cause.into() }
+}

@@ -1,0 +1,38 @@
+use std::ffi::CString;
+use std::io;
+use std::path::Path;
+
+use rustix::mount::{MountFlags, mount};
+
+/// Mounts a read-only view of `layers`, topmost first.
+pub fn mount_layers(layers: &[&Path], target: &Path) -> io::Result<()> {
+    mount_overlay(target, MountFlags::RDONLY, format!("lowerdir={}", joined(layers)))
+}
+
+/// Mounts `layers`, topmost first, below the writable `upper`. `work` is overlayfs's own.
+pub fn mount_workspace(
+    layers: &[&Path],
+    upper: &Path,
+    work: &Path,
+    target: &Path,
+    read_only: bool,
+) -> io::Result<()> {
+    // Without redirects, renaming a directory of the base fails with EXDEV. With `metacopy` or
+    // `index`, an upper file could lack its content.
+    let options = format!(
+        "lowerdir={},upperdir={},workdir={},redirect_dir=on,metacopy=off,index=off",
+        joined(layers),
+        upper.display(),
+        work.display()
+    );
+    mount_overlay(target, if read_only { MountFlags::RDONLY } else { MountFlags::empty() }, options)
+}
+
+fn joined(layers: &[&Path]) -> String {
+    layers.iter().map(|layer| layer.to_string_lossy()).collect::<Vec<_>>().join(":")
+}
+
+fn mount_overlay(target: &Path, flags: MountFlags, options: String) -> io::Result<()> {
+    let flags = flags | MountFlags::NOATIME | MountFlags::NODEV;
+    Ok(mount("overlay", target, "overlay", flags, CString::new(options)?.as_c_str())?)
+}

@@ -1,0 +1,65 @@
+//! Git's ignore rules, as a stack that follows a walk down and up the tree.
+
+use gix_ignore::glob::Pattern;
+use gix_ignore::glob::pattern::Case;
+use gix_ignore::glob::wildmatch::Mode;
+use hotcell_protocol::{OuterIgnoreRules, TreePath};
+
+struct File {
+    /// The file's directory in the repository, ending in a slash unless it is the root.
+    prefix: Vec<u8>,
+    patterns: Vec<Pattern>,
+}
+
+pub(crate) struct Rules {
+    tree_prefix: Vec<u8>,
+    files: Vec<File>,
+}
+
+impl Rules {
+    pub fn new(outer: &OuterIgnoreRules) -> Self {
+        let files = outer.files.iter().map(|file| File {
+            prefix: with_slash(file.directory.as_bytes()),
+            patterns: parse(file.patterns.as_bytes()),
+        });
+        Self { tree_prefix: with_slash(outer.subdirectory.as_bytes()), files: files.collect() }
+    }
+
+    /// Adds the `.gitignore` of a directory, until [`Rules::leave`].
+    pub fn enter(&mut self, directory: Option<&TreePath>, gitignore: &[u8]) {
+        let directory = with_slash(directory.map_or(&[], TreePath::as_bytes));
+        let prefix = [self.tree_prefix.as_slice(), &directory].concat();
+        self.files.push(File { prefix, patterns: parse(gitignore) });
+    }
+
+    pub fn leave(&mut self) {
+        self.files.pop();
+    }
+
+    /// Whether the last pattern that matches `path` itself ignores it. Its parents are not asked.
+    pub fn ignores(&self, path: &TreePath, is_directory: bool) -> bool {
+        let path = [&self.tree_prefix, path.as_bytes()].concat();
+        let verdict = self.files.iter().rev().find_map(|file| {
+            let relative = path.strip_prefix(file.prefix.as_slice())?;
+            let name_start = relative.iter().rposition(|&byte| byte == b'/').map(|slash| slash + 1);
+            file.patterns.iter().rev().find(|pattern| {
+                pattern.matches_repo_relative_path(
+                    relative.into(),
+                    name_start,
+                    Some(is_directory),
+                    Case::Sensitive,
+                    Mode::NO_MATCH_SLASH_LITERAL,
+                )
+            })
+        });
+        verdict.is_some_and(|pattern| !pattern.is_negative())
+    }
+}
+
+fn parse(text: &[u8]) -> Vec<Pattern> {
+    gix_ignore::parse(text, false).map(|(pattern, ..)| pattern).collect()
+}
+
+fn with_slash(directory: &[u8]) -> Vec<u8> {
+    if directory.is_empty() { Vec::new() } else { [directory, b"/"].concat() }
+}

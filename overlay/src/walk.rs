@@ -1,0 +1,276 @@
+//! Turns an upper directory into a manifest.
+//!
+//! Each directory of the workspace has up to three parts: its `upper` half; the `lower` directory
+//! of the base that shows through it, which a rename can make any directory and a deletion none;
+//! and the directory that the base has at the same path, `before`. Where `lower` is `before`, only
+//! the upper names are read. Elsewhere the directory is listed whole.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use hotcell_protocol::export::{Entry, SpecialKind};
+use hotcell_protocol::limits::{MAX_CHANGED_PATHS, MAX_MANIFEST_BYTES};
+use hotcell_protocol::{ExportOptions, TreePath};
+use rustix::fs::{FileType, Stat};
+
+use crate::Error;
+use crate::layer::{Directory, Layer, file_type, is_whiteout};
+use crate::rules::Rules;
+
+const GITIGNORE: &[u8] = b".gitignore";
+/// The most that an entry takes on the wire besides its paths.
+const ENTRY_OVERHEAD_BYTES: usize = 32;
+
+pub(crate) fn manifest(
+    upper: &Layer,
+    base: &Layer,
+    options: &ExportOptions,
+) -> Result<Vec<Entry>, Error> {
+    let mut walk = Walk {
+        upper,
+        base,
+        include_ignored: options.include_ignored,
+        rules: Rules::new(&options.outer_rules),
+        base_rules: Rules::new(&options.outer_rules),
+        entries: Vec::new(),
+        manifest_bytes: 0,
+        ignored: BTreeMap::new(),
+        left_out: 0,
+    };
+    let root = Place {
+        path: None,
+        upper: upper.directory(None)?,
+        lower: base.directory(None)?,
+        before: base.directory(None)?,
+        fresh: false,
+        ignored: Ignored::default(),
+    };
+    walk.visit_directory(&root)?;
+    for (top, (files, bytes)) in std::mem::take(&mut walk.ignored) {
+        walk.push(&top, 0, Entry::Ignored { top: top.clone(), files, bytes })?;
+    }
+    Ok(walk.entries)
+}
+
+struct Walk<'a> {
+    upper: &'a Layer,
+    base: &'a Layer,
+    include_ignored: bool,
+    rules: Rules,
+    /// The rules as they were before the task.
+    base_rules: Rules,
+    entries: Vec<Entry>,
+    manifest_bytes: usize,
+    /// Files and bytes for each entry of the root.
+    ignored: BTreeMap<TreePath, (u64, u64)>,
+    left_out: u64,
+}
+
+struct Place {
+    path: Option<TreePath>,
+    upper: Option<Directory>,
+    lower: Option<Directory>,
+    before: Option<Directory>,
+    /// Whether it is listed whole. Everything inside such a directory is too.
+    fresh: bool,
+    ignored: Ignored,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Ignored {
+    now: bool,
+    by_base_rules: bool,
+}
+
+/// One name as the workspace shows it.
+struct Found<'a> {
+    stat: Stat,
+    /// The half that holds it.
+    directory: &'a Directory,
+    in_upper: bool,
+}
+
+impl Place {
+    fn names(&self) -> Result<BTreeSet<Vec<u8>>, Error> {
+        let mut names = BTreeSet::new();
+        for half in self.upper.iter().chain(self.lower.iter().filter(|_| self.fresh)) {
+            names.extend(half.names()?);
+        }
+        Ok(names)
+    }
+
+    fn find(&self, name: &[u8]) -> Result<Option<Found<'_>>, Error> {
+        for (half, in_upper) in [(&self.upper, true), (&self.lower, false)] {
+            if let Some(directory) = half
+                && let Some(stat) = directory.stat(name)?
+            {
+                return Ok((!is_whiteout(&stat)).then_some(Found { stat, directory, in_upper }));
+            }
+        }
+        Ok(None)
+    }
+}
+
+impl Walk<'_> {
+    fn visit_directory(&mut self, place: &Place) -> Result<(), Error> {
+        let names = place.names()?;
+        if names.is_empty() {
+            return Ok(());
+        }
+        let now = place.find(GITIGNORE)?.map(|found| found.directory);
+        for (rules, half) in [(&mut self.rules, now), (&mut self.base_rules, place.before.as_ref())]
+        {
+            let text = half.map(|directory| directory.ignore_file(GITIGNORE)).transpose()?;
+            rules.enter(place.path.as_ref(), &text.unwrap_or_default());
+        }
+        for name in names {
+            self.visit_name(place, &name)?;
+        }
+        self.rules.leave();
+        self.base_rules.leave();
+        Ok(())
+    }
+
+    fn visit_name(&mut self, place: &Place, name: &[u8]) -> Result<(), Error> {
+        let path = TreePath::child(place.path.as_ref(), name)?;
+        let before = place.before.as_ref().map(|before| before.stat(name)).transpose()?.flatten();
+        let Some(found) = place.find(name)? else {
+            return self.delete(place, &path, before);
+        };
+        let is_directory = file_type(&found.stat) == FileType::Directory;
+        let ignored = Ignored {
+            now: !self.include_ignored
+                && (place.ignored.now || self.rules.ignores(&path, is_directory)),
+            by_base_rules: place.ignored.by_base_rules
+                || self.base_rules.ignores(&path, is_directory),
+        };
+        // What the base has always counts. A file in place of a directory, or the reverse, is new.
+        let in_base =
+            before.is_some_and(|stat| (file_type(&stat) == FileType::Directory) == is_directory);
+        if ignored.now && !in_base {
+            self.left_out += 1;
+            if !ignored.by_base_rules {
+                self.push(&path, 0, Entry::HiddenByTask { path: path.clone() })?;
+            }
+            self.count_ignored(place, &path, &found)?;
+            return self.delete(place, &path, before);
+        }
+        if !is_directory {
+            return self.visit_leaf(&path, &found);
+        }
+
+        let child = self.open_child(place, &path, &found, ignored)?;
+        let (start, left_out) = (self.entries.len(), self.left_out);
+        self.push(&path, 0, Entry::Directory { path: path.clone(), fresh: child.fresh })?;
+        self.visit_directory(&child)?;
+        // A new directory that holds only ignored things, such as `__pycache__`, is one of them.
+        let holds_nothing = self.entries[start + 1..]
+            .iter()
+            .all(|entry| matches!(entry, Entry::HiddenByTask { .. }));
+        if !in_base && holds_nothing && self.left_out > left_out {
+            self.entries.remove(start);
+            self.delete(place, &path, before)?;
+        }
+        Ok(())
+    }
+
+    fn visit_leaf(&mut self, path: &TreePath, found: &Found<'_>) -> Result<(), Error> {
+        let special = |kind| (0, Entry::Special { path: path.clone(), kind });
+        let (extra_bytes, entry) = match file_type(&found.stat) {
+            _ if !found.in_upper => {
+                let from = TreePath::child(found.directory.path.as_ref(), path.name())?;
+                (from.as_bytes().len(), Entry::Moved { path: path.clone(), from })
+            }
+            FileType::RegularFile => {
+                let executable = found.stat.st_mode & 0o100 != 0;
+                let size = found.stat.st_size.cast_unsigned();
+                (0, Entry::File { path: path.clone(), executable, size })
+            }
+            FileType::Symlink => {
+                let target = found.directory.symlink_target(path.name())?;
+                (target.len(), Entry::Symlink { path: path.clone(), target })
+            }
+            FileType::Socket => special(SpecialKind::Socket),
+            FileType::Fifo => special(SpecialKind::Fifo),
+            _ => special(SpecialKind::Device),
+        };
+        self.push(path, extra_bytes, entry)
+    }
+
+    fn delete(
+        &mut self,
+        place: &Place,
+        path: &TreePath,
+        before: Option<Stat>,
+    ) -> Result<(), Error> {
+        if before.is_some() && !place.fresh {
+            self.push(path, 0, Entry::Deleted { path: path.clone() })?;
+        }
+        Ok(())
+    }
+
+    fn open_child(
+        &self,
+        parent: &Place,
+        path: &TreePath,
+        found: &Found<'_>,
+        ignored: Ignored,
+    ) -> Result<Place, Error> {
+        let upper = if found.in_upper { self.upper.directory(Some(path.clone()))? } else { None };
+        let attribute = |name| upper.as_ref().map_or(Ok(None), |upper| upper.attribute(name));
+        let beside = |name: &[u8]| TreePath::child(parent.lower.as_ref()?.path.as_ref(), name).ok();
+        // A redirect that is no `TreePath` leads into a `.git`, of which nothing is exported.
+        let lower_path = if attribute("trusted.overlay.opaque")?.is_some_and(|flag| flag == b"y") {
+            None
+        } else {
+            match attribute("trusted.overlay.redirect")?.as_deref() {
+                Some([b'/', from_root @ ..]) => TreePath::new(from_root).ok(),
+                Some(old_name) => beside(old_name),
+                None => beside(path.name()),
+            }
+        };
+        let in_base =
+            |path: Option<TreePath>| path.map_or(Ok(None), |path| self.base.directory(Some(path)));
+        let lower = in_base(lower_path)?;
+        let before = in_base(parent.before.as_ref().map(|_| path.clone()))?;
+        let in_place = lower.as_ref().is_some_and(|lower| lower.path.as_ref() == Some(path));
+        let fresh = parent.fresh || !in_place;
+        Ok(Place { path: Some(path.clone()), upper, lower, before, fresh, ignored })
+    }
+
+    /// Adds up what is left out, without opening a file. What lies past the limits on a path is
+    /// not counted: ignored output must not fail a diff.
+    fn count_ignored(
+        &mut self,
+        parent: &Place,
+        path: &TreePath,
+        found: &Found<'_>,
+    ) -> Result<(), Error> {
+        let (files, bytes) = self.ignored.entry(path.top()).or_default();
+        if file_type(&found.stat) != FileType::Directory {
+            *files += 1;
+            *bytes = bytes.saturating_add(found.stat.st_size.cast_unsigned());
+            return Ok(());
+        }
+        let place = self.open_child(parent, path, found, parent.ignored)?;
+        for name in place.names()? {
+            if let (Ok(path), Some(found)) =
+                (TreePath::child(Some(path), &name), place.find(&name)?)
+            {
+                self.count_ignored(&place, &path, &found)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn push(&mut self, path: &TreePath, extra_bytes: usize, entry: Entry) -> Result<(), Error> {
+        self.manifest_bytes += ENTRY_OVERHEAD_BYTES + path.as_bytes().len() + extra_bytes;
+        if self.entries.len() >= MAX_CHANGED_PATHS || self.manifest_bytes > MAX_MANIFEST_BYTES {
+            return Err(Error::Limit(format!(
+                "the changes pass the limit of {MAX_CHANGED_PATHS} paths or {MAX_MANIFEST_BYTES} \
+                 bytes of names at \"{path}\""
+            )));
+        }
+        self.entries.push(entry);
+        Ok(())
+    }
+}
