@@ -1,0 +1,166 @@
+//! Decides what git sees in one directory of a working tree: what the index tracks, and what no
+//! rule ignores.
+
+use std::borrow::Cow;
+use std::collections::HashSet;
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+use std::rc::Rc;
+
+use gix::bstr::ByteSlice;
+use gix::index::entry::Mode;
+use hotcell_protocol::OuterIgnoreRules;
+
+use crate::error::Result;
+use crate::git::ignore::{self, Rules};
+use crate::git::repository::{GitContext, Location, open_if_present};
+use crate::notices::Notices;
+
+/// What the index says of a directory.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Verdict {
+    HoldsTrackedFiles,
+    Submodule,
+    Untracked,
+}
+
+#[derive(Clone)]
+pub(super) struct GitView {
+    tracked: Rc<Tracked>,
+    rules: Rules,
+    /// The directory's path in its repository, with a final slash; empty at the top.
+    prefix: Vec<u8>,
+    /// No rule can bring back what lies below an ignored directory.
+    ignored: bool,
+}
+
+impl GitView {
+    /// The view of the repository whose top is `top`, if there is one.
+    // An open repository takes kilobytes of stack, which must stay out of the recursive scan.
+    #[inline(never)]
+    pub fn of_nested(top: &Path) -> Result<Option<Self>> {
+        open_if_present(&top.join(".git"))?.map(|nested| Self::at_top(&nested, top)).transpose()
+    }
+
+    fn at_top(repository: &gix::Repository, top: &Path) -> Result<Self> {
+        let rules = Rules::of_repository(repository, top)?;
+        let tracked = Rc::new(Tracked::read(repository, top, rules.ignores_case())?);
+        Ok(Self { tracked, rules, prefix: Vec::new(), ignored: false })
+    }
+
+    /// The view of `path`, which `location` describes. `None` if git sees nothing there.
+    pub fn at(location: &Location, path: &Path) -> Result<Option<Self>> {
+        let mut directory = location.top.as_deref().unwrap_or(path).to_owned();
+        let mut view = Self::at_top(&location.repository, &directory)?;
+        for name in &location.subdirectory {
+            let file = directory.join(ignore::FILE_NAME);
+            // As in git, a `.gitignore` that is a symlink does not count.
+            if !file.is_symlink() {
+                view.add_rules(ignore::read(&file)?);
+            }
+            match view.enter(name.as_bytes()) {
+                None | Some((_, Verdict::Submodule)) => return Ok(None),
+                Some((inner, _)) => view = inner,
+            }
+            directory.push(name);
+        }
+        Ok(Some(view))
+    }
+
+    pub fn outer_rules(&self, notices: &mut Notices) -> OuterIgnoreRules {
+        self.rules.to_outer(&self.prefix, notices)
+    }
+
+    pub fn is_ignored(&self) -> bool {
+        self.ignored
+    }
+
+    /// Adds this directory's `.gitignore`.
+    pub fn add_rules(&mut self, patterns: Vec<u8>) {
+        self.rules.push(&self.prefix, patterns);
+    }
+
+    pub fn includes_file(&self, name: &[u8]) -> bool {
+        let path = [&self.prefix, name].concat();
+        self.tracked.entries.contains(&*self.tracked.key(&path))
+            || !(self.ignored || self.rules.ignore(&path, false))
+    }
+
+    /// The view of a subdirectory. `None` if it is ignored and nothing in it is tracked.
+    pub fn enter(&self, name: &[u8]) -> Option<(Self, Verdict)> {
+        let mut path = [&self.prefix, name].concat();
+        let ignored = self.ignored || self.rules.ignore(&path, true);
+        let verdict = self.tracked.verdict(&path);
+        if ignored && verdict == Verdict::Untracked {
+            return None;
+        }
+        path.push(b'/');
+        let (tracked, rules) = (self.tracked.clone(), self.rules.clone());
+        Some((Self { tracked, rules, prefix: path, ignored }, verdict))
+    }
+}
+
+/// The paths in an index.
+#[derive(Default)]
+struct Tracked {
+    ignore_case: bool,
+    entries: HashSet<Vec<u8>>,
+    submodules: HashSet<Vec<u8>>,
+    directories: HashSet<Vec<u8>>,
+}
+
+impl Tracked {
+    fn read(repository: &gix::Repository, top: &Path, ignore_case: bool) -> Result<Self> {
+        // Not `repository.index()`, which obeys GIT_INDEX_FILE even in a submodule.
+        let (file, hash) = (repository.git_dir().join("index"), repository.object_hash());
+        let index = gix::index::File::at_or_default(file, hash, false, Default::default())
+            .reading(repository, "the index")?;
+        let mut tracked = Self { ignore_case, ..Self::default() };
+        tracked.entries.reserve(index.entries().len());
+        for entry in index.entries() {
+            let path = entry.path(&index);
+            if !entry.mode.is_sparse() {
+                tracked.insert(path, entry.mode);
+            } else if top.join(OsStr::from_bytes(path)).is_dir() {
+                // A sparse index has one entry for a whole directory that should be absent.
+                let inner =
+                    repository.index_from_tree(&entry.id).reading(repository, "the index")?;
+                for entry in inner.entries() {
+                    tracked.insert(&[path.as_bytes(), entry.path(&inner)].concat(), entry.mode);
+                }
+            }
+        }
+        Ok(tracked)
+    }
+
+    fn insert(&mut self, path: &[u8], mode: Mode) {
+        let path = self.key(path).into_owned();
+        let mut rest = path.as_slice();
+        while let Some((parent, _)) = rest.rsplit_once_str("/")
+            && !self.directories.contains(parent)
+        {
+            self.directories.insert(parent.to_vec());
+            rest = parent;
+        }
+        if mode.is_submodule() {
+            self.submodules.insert(path.clone());
+        }
+        self.entries.insert(path);
+    }
+
+    fn verdict(&self, directory: &[u8]) -> Verdict {
+        let key = self.key(directory);
+        if self.directories.contains(&*key) {
+            Verdict::HoldsTrackedFiles
+        } else if self.submodules.contains(&*key) {
+            Verdict::Submodule
+        } else {
+            Verdict::Untracked
+        }
+    }
+
+    fn key<'a>(&self, path: &'a [u8]) -> Cow<'a, [u8]> {
+        if self.ignore_case { path.to_ascii_lowercase().into() } else { path.into() }
+    }
+}

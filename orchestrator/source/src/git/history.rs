@@ -1,0 +1,169 @@
+//! Chooses the commits and tags that `git describe`, with or without `--tags`, needs.
+//!
+//! It counts the commits that a tag does not reach. So the walk goes back by date, as git's does,
+//! until every open line of history is reached from every tag that could be the nearest. Cutting
+//! the history there changes no count.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet, BinaryHeap, HashMap};
+
+use gix::ObjectId;
+use gix::bstr::BString;
+
+use super::repository::GitContext;
+use crate::error::Result;
+
+/// How far back a tag is looked for.
+pub(super) const MAX_COMMITS: usize = 5000;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum TagKind {
+    Lightweight,
+    Annotated,
+}
+
+pub(super) struct History {
+    /// The head comes first.
+    pub commits: Vec<ObjectId>,
+    /// Those of `commits` whose parents are left out.
+    pub shallow: BTreeSet<ObjectId>,
+    /// Full reference names, and the tag object or commit that each names.
+    pub tags: BTreeMap<BString, ObjectId>,
+    /// The best kind among `tags`.
+    pub reaches: Option<TagKind>,
+    /// The walk met the end of a shallow clone, where more history could change the result.
+    pub met_shallow_end: bool,
+    /// The walk stopped at [`MAX_COMMITS`].
+    pub gave_up: bool,
+}
+
+/// The tags of each tagged commit.
+type Tags = HashMap<ObjectId, Vec<(BString, ObjectId)>>;
+/// One bit for each candidate: a tagged commit that could be the nearest.
+type Marks = u128;
+
+struct Visit {
+    id: ObjectId,
+    parents: Vec<ObjectId>,
+    reached_from: Marks,
+    /// The step of the walk that went on to its parents.
+    expanded_at: Option<usize>,
+}
+
+struct Walk<'a> {
+    repository: &'a gix::Repository,
+    visits: Vec<Visit>,
+    positions: HashMap<ObjectId, usize>,
+    /// The newest commit first; among equals, the one that was found first.
+    queue: BinaryHeap<(i64, Reverse<usize>)>,
+}
+
+/// A point of the walk at which the history can be cut.
+#[derive(Clone, Copy)]
+struct Cut {
+    step: usize,
+    visits: usize,
+    candidates: usize,
+}
+
+pub(super) fn select(repository: &gix::Repository, head: ObjectId) -> Result<History> {
+    let all_tags = tags_by_commit(repository)?;
+    let best_kind = all_tags.keys().filter_map(|&commit| kind_at(&all_tags, commit)).max();
+    let ends = repository.shallow_commits().reading(repository, "the shallow commits")?;
+    let ends: BTreeSet<ObjectId> = ends.iter().flat_map(|ends| ends.iter().copied()).collect();
+
+    let mut walk =
+        Walk { repository, visits: vec![], positions: HashMap::new(), queue: BinaryHeap::new() };
+    walk.discover(head, 0)?;
+    let mut candidates = Vec::new();
+    let (mut all, mut annotated): (Marks, Marks) = (0, 0);
+    let mut cut = Cut { step: 0, visits: 1, candidates: 0 };
+    let (mut met_shallow_end, mut gave_up) = (false, false);
+    let mut step = 0;
+    while let Some((_, Reverse(position))) = best_kind.and_then(|_| walk.queue.pop()) {
+        let visit = &mut walk.visits[position];
+        // A tag behind another that is as good is never the nearest.
+        if let Some(kind) = kind_at(&all_tags, visit.id)
+            && visit.reached_from & (if kind == TagKind::Annotated { annotated } else { all }) == 0
+            && let Some(mark) = Marks::checked_shl(1, all.count_ones())
+        {
+            candidates.push(visit.id);
+            visit.reached_from |= mark;
+            all |= mark;
+            annotated |= if kind == TagKind::Annotated { mark } else { 0 };
+        }
+        let (id, marks, parents) = (visit.id, visit.reached_from, visit.parents.clone());
+        let mut open = walk.queue.iter().map(|(_, Reverse(other))| &walk.visits[*other]);
+        let settled = marks == all && open.all(|other| other.reached_from == all);
+        if settled && candidates.len() > cut.candidates {
+            cut = Cut { step, visits: walk.visits.len(), candidates: candidates.len() };
+            if settled && (annotated != 0 || best_kind == Some(TagKind::Lightweight)) {
+                break;
+            }
+        }
+        if walk.visits.len() > MAX_COMMITS {
+            gave_up = true;
+            break;
+        }
+        if ends.contains(&id) {
+            met_shallow_end = true;
+        } else {
+            walk.visits[position].expanded_at = Some(step);
+            parents.into_iter().try_for_each(|parent| walk.discover(parent, marks))?;
+        }
+        step += 1;
+        // Unrelated roots and misleading dates can keep a walk from settling before its end.
+        if walk.queue.is_empty() && candidates.len() > cut.candidates {
+            cut = Cut { step, visits: walk.visits.len(), candidates: candidates.len() };
+        }
+    }
+
+    let (kept, candidates) = (&walk.visits[..cut.visits], &candidates[..cut.candidates]);
+    let is_shallow = |visit: &&Visit| {
+        !visit.parents.is_empty() && visit.expanded_at.is_none_or(|step| step >= cut.step)
+    };
+    Ok(History {
+        commits: kept.iter().map(|visit| visit.id).collect(),
+        shallow: kept.iter().filter(is_shallow).map(|visit| visit.id).collect(),
+        tags: candidates.iter().filter_map(|id| all_tags.get(id)).flatten().cloned().collect(),
+        reaches: candidates.iter().filter_map(|&id| kind_at(&all_tags, id)).max(),
+        met_shallow_end,
+        gave_up,
+    })
+}
+
+impl Walk<'_> {
+    fn discover(&mut self, id: ObjectId, marks: Marks) -> Result<()> {
+        if let Some(&position) = self.positions.get(&id) {
+            self.visits[position].reached_from |= marks;
+            return Ok(());
+        }
+        let commit = self.repository.find_commit(id).reading(self.repository, "a commit")?;
+        let parents = commit.parent_ids().map(gix::Id::detach).collect();
+        let position = self.visits.len();
+        self.queue.push((commit.time().map_or(0, |time| time.seconds), Reverse(position)));
+        self.positions.insert(id, position);
+        self.visits.push(Visit { id, parents, reached_from: marks, expanded_at: None });
+        Ok(())
+    }
+}
+
+fn kind_at(tags: &Tags, commit: ObjectId) -> Option<TagKind> {
+    let annotated = tags.get(&commit)?.iter().any(|(_, target)| *target != commit);
+    Some(if annotated { TagKind::Annotated } else { TagKind::Lightweight })
+}
+
+/// Broken tags are passed over, as git does.
+fn tags_by_commit(repository: &gix::Repository) -> Result<Tags> {
+    let references = repository.references().reading(repository, "the tags")?;
+    let mut tags = Tags::new();
+    for mut reference in references.tags().reading(repository, "the tags")?.flatten() {
+        let name = reference.name().as_bstr().to_owned();
+        if let Some(target) = reference.try_id()
+            && let Ok(peeled) = reference.peel_to_id()
+        {
+            tags.entry(peeled.detach()).or_default().push((name, target.detach()));
+        }
+    }
+    Ok(tags)
+}

@@ -1,0 +1,203 @@
+//! Fetches one commit into a temporary bare repository. This runs the `git` binary, so that the
+//! user's credentials, proxies and SSH settings apply.
+
+use std::fs::Permissions;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+
+use gix::bstr::{BString, ByteSlice};
+use hotcell_protocol::escape;
+
+use super::git_dir::GitDir;
+use super::history::{self, MAX_COMMITS, TagKind};
+use super::redact::redact;
+use super::repository::{self, Location};
+use super::revision;
+use crate::error::{Error, Result};
+use crate::{Capture, Options};
+
+const FETCHED: &str = "refs/hotcell/fetched";
+/// The depths that are tried in turn, until the history reaches a tag.
+const DEPTHS_FOR_TAGS: [usize; 3] = [32, 512, MAX_COMMITS];
+const MAX_SHOWN_CHARACTERS: usize = 1000;
+const SETTINGS: [&str; 6] = [
+    "core.hooksPath=/dev/null",
+    "core.fsmonitor=false",
+    "protocol.ext.allow=never",
+    "protocol.fd.allow=never",
+    "maintenance.auto=false",
+    "gc.auto=0",
+];
+/// Set inside a git hook, these would turn git to the user's repository.
+const REPOSITORY_VARIABLES: [&str; 10] = [
+    "GIT_ALTERNATE_OBJECT_DIRECTORIES",
+    "GIT_COMMON_DIR",
+    "GIT_DIR",
+    "GIT_GRAFT_FILE",
+    "GIT_INDEX_FILE",
+    "GIT_NAMESPACE",
+    "GIT_OBJECT_DIRECTORY",
+    "GIT_QUARANTINE_PATH",
+    "GIT_SHALLOW_FILE",
+    "GIT_WORK_TREE",
+];
+
+pub(crate) fn read(url: &str, revision: Option<&str>, options: &Options) -> Result<Capture> {
+    let revision = revision.unwrap_or("HEAD");
+    check(url, revision)?;
+    let temporary = tempfile::Builder::new()
+        .prefix("hotcell-fetch-")
+        .permissions(Permissions::from_mode(0o700))
+        .tempdir()
+        .map_err(Error::Temporary)?;
+    let mut fetcher = Fetcher { url, revision, git_dir: temporary.path().join("sha1") };
+    let tags = if options.with_git { Tags::Follow } else { Tags::Skip };
+    fetcher.init(&[])?;
+    if let Err(error) = fetcher.fetch(1, tags) {
+        // Only a clone takes on the remote's hash function, and a clone cannot ask for a commit.
+        if !error.to_string().contains("mismatched algorithms") {
+            return Err(error);
+        }
+        fetcher.git_dir = temporary.path().join("sha256");
+        fetcher.init(&["--object-format=sha256"])?;
+        fetcher.fetch(1, tags)?;
+    }
+    let branch = if options.with_git { fetcher.prepare_git_dir()? } else { None };
+
+    let location =
+        Location { repository: fetcher.open()?, top: None, subdirectory: PathBuf::new() };
+    let repository = &location.repository;
+    let commit = repository::resolve(repository, FETCHED)?;
+    let git_dir = options.with_git.then_some(GitDir { repository, commit, branch });
+    revision::capture(&location, commit, git_dir, Some(temporary))
+}
+
+fn check(url: &str, revision: &str) -> Result<()> {
+    if url.is_empty() || url.starts_with('-') || url.starts_with("ext::") || url.starts_with("fd::")
+    {
+        return Err(Error::Invalid(format!(
+            "\"{}\" is refused as a git URL; use one such as https://HOST/PATH or USER@HOST:PATH",
+            escape(redact(url, url).as_bytes())
+        )));
+    }
+    // Anything else could be read as an option or as a refspec.
+    if revision.starts_with(['-', '+'])
+        || gix::validate::reference::name_partial(revision.into()).is_err()
+    {
+        return Err(Error::Invalid(format!(
+            "\"{}\" cannot be fetched; name a branch, a tag or a full commit id",
+            escape(revision.as_bytes())
+        )));
+    }
+    Ok(())
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Tags {
+    Skip,
+    /// Also fetch the tags of the fetched commits.
+    Follow,
+}
+
+struct Fetcher<'a> {
+    url: &'a str,
+    revision: &'a str,
+    git_dir: PathBuf,
+}
+
+impl Fetcher<'_> {
+    fn init(&self, options: &[&str]) -> Result<()> {
+        self.git(&[&["init", "--quiet", "--bare", "--template="], options].concat()).map(drop)
+    }
+
+    fn fetch(&self, depth: usize, tags: Tags) -> Result<()> {
+        let depth = format!("--depth={depth}");
+        let refspec = format!("+{}:{FETCHED}", self.revision);
+        let mut arguments = vec!["fetch", "--quiet", "--no-recurse-submodules", &depth];
+        if tags == Tags::Skip {
+            arguments.push("--no-tags");
+        }
+        arguments.extend(["--", self.url, &refspec]);
+        self.git(&arguments).map(drop)
+    }
+
+    /// Fetches back to the nearest tag, and returns the branch that the revision is, if any.
+    fn prepare_git_dir(&self) -> Result<Option<BString>> {
+        let listed =
+            self.git(&["ls-remote", "--symref", "--", self.url, self.revision, "refs/tags/*"])?;
+        let references: Vec<_> = listed.lines().filter_map(|l| l.split_once_str("\t")).collect();
+        let tags = references.iter().filter(|(_, name)| name.starts_with(b"refs/tags/"));
+        let wanted = tags
+            .map(|(_, name)| name.ends_with(b"^{}"))
+            .map(|peeled| if peeled { TagKind::Annotated } else { TagKind::Lightweight })
+            .max();
+        for depth in DEPTHS_FOR_TAGS {
+            let repository = self.open()?;
+            let history = history::select(&repository, repository::resolve(&repository, FETCHED)?)?;
+            let enough = history.reaches >= wanted && !history.met_shallow_end;
+            if enough || history.gave_up || !self.git_dir.join("shallow").exists() {
+                break;
+            }
+            self.fetch(depth, Tags::Follow)?;
+        }
+
+        // The order in which git tries a short name.
+        let branch = ["", "refs/", "refs/tags/", "refs/heads/"].into_iter().find_map(|prefix| {
+            let full = format!("{prefix}{}", self.revision);
+            let (value, name) = references.iter().find(|(_, name)| *name == full.as_bytes())?;
+            Some(BString::from(value.strip_prefix(b"ref: ").unwrap_or(name)))
+        });
+        Ok(branch.filter(|name| {
+            name.starts_with(b"refs/heads/")
+                && gix::validate::reference::name(name.as_ref()).is_ok()
+        }))
+    }
+
+    fn open(&self) -> Result<gix::Repository> {
+        repository::open_if_present(&self.git_dir)?.ok_or_else(|| self.failure("nothing arrived"))
+    }
+
+    fn git(&self, arguments: &[&str]) -> Result<Vec<u8>> {
+        let output = git_command(&self.git_dir).args(arguments).output().map_err(|cause| {
+            Error::Git(format!("cannot run git, which --git needs: {cause}; install git"))
+        })?;
+        if output.status.success() {
+            return Ok(output.stdout);
+        }
+        let complaint = output.stderr.trim().to_str_lossy();
+        Err(self.failure(&if complaint.is_empty() {
+            output.status.to_string().into()
+        } else {
+            complaint
+        }))
+    }
+
+    fn failure(&self, cause: &str) -> Error {
+        let cause = redact(cause, self.url).split_whitespace().collect::<Vec<_>>().join(" ");
+        let cause: String = cause.chars().take(MAX_SHOWN_CHARACTERS).collect();
+        Error::Git(format!(
+            "cannot fetch \"{}\" from \"{}\": {}; check the URL and your access with \
+             `git ls-remote`, and name a branch, a tag or a full commit id",
+            escape(self.revision.as_bytes()),
+            escape(redact(self.url, self.url).as_bytes()),
+            escape(cause.as_bytes())
+        ))
+    }
+}
+
+fn git_command(git_dir: &Path) -> Command {
+    let mut command = Command::new("git");
+    for variable in REPOSITORY_VARIABLES {
+        command.env_remove(variable);
+    }
+    command.envs([
+        ("LC_ALL", "C"),
+        ("GIT_DEFAULT_HASH", "sha1"),
+        ("GIT_DEFAULT_REF_FORMAT", "files"),
+    ]);
+    command.args(SETTINGS.iter().flat_map(|setting| ["-c", setting]));
+    // Standard input belongs to the task; git asks for passwords on the terminal itself.
+    command.arg("--git-dir").arg(git_dir).stdin(Stdio::null());
+    command
+}

@@ -1,0 +1,102 @@
+//! The objects of a capture: its nodes, and for each blob the place where it can be read again.
+
+use std::collections::HashMap;
+use std::io::{self, Read, Write};
+use std::sync::Arc;
+
+use hotcell_protocol::TreePath;
+use hotcell_store::{Digest, Item, Kind, Node};
+
+use crate::directory::Root;
+use crate::draft::{Draft, Listing};
+use crate::error::{Error, Result};
+use crate::git::database::Database;
+use crate::spool::Spool;
+
+const CHUNK_BYTES: u64 = 128 << 10;
+
+pub(crate) enum Origin {
+    Memory(Vec<u8>),
+    File { root: Arc<Root>, path: TreePath },
+    Spool { spool: Arc<Spool>, offset: u64 },
+    Git { database: Arc<Database>, id: gix::ObjectId },
+}
+
+pub(crate) enum Object {
+    Tree(Node),
+    Blob { size: u64, origin: Origin },
+}
+
+#[derive(Default)]
+pub(crate) struct Objects(HashMap<Digest, Object>);
+
+impl Objects {
+    pub fn get(&self, digest: Digest) -> Result<&Object> {
+        Ok(self.0.get(&digest).ok_or(hotcell_store::Error::Missing(digest))?)
+    }
+
+    pub fn contains(&self, digest: Digest) -> bool {
+        self.0.contains_key(&digest)
+    }
+
+    pub fn add_blob(&mut self, item: Item, origin: Origin) -> Item {
+        self.0.entry(item.digest).or_insert(Object::Blob { size: item.size, origin });
+        item
+    }
+
+    pub fn add_bytes(&mut self, kind: Kind, bytes: Vec<u8>) -> Item {
+        let item = Item { kind, size: bytes.len() as u64, digest: Digest::of_blob(&bytes) };
+        self.add_blob(item, Origin::Memory(bytes))
+    }
+
+    /// Adds the nodes of `listing`. `add_leaf` adds each blob.
+    pub fn add_tree<L>(
+        &mut self,
+        listing: Listing<L>,
+        add_leaf: &mut impl FnMut(&mut Self, L) -> Result<Item>,
+    ) -> Result<Digest> {
+        let entries = listing.into_iter().map(|(name, draft)| {
+            let item = match draft {
+                Draft::Leaf(leaf) => add_leaf(self, leaf)?,
+                Draft::Directory(inner) => Item::directory(self.add_tree(inner, add_leaf)?),
+            };
+            Ok((name, item))
+        });
+        let node = Node::new(entries.collect::<Result<_>>()?)?;
+        let digest = node.digest();
+        self.0.insert(digest, Object::Tree(node));
+        Ok(digest)
+    }
+}
+
+impl Origin {
+    /// Writes the blob to `out`, and fails unless it still has this size and digest.
+    pub fn send(&self, digest: Digest, size: u64, out: &mut impl Write) -> Result<()> {
+        let mut write = |chunk: &[u8]| out.write_all(chunk).map_err(Error::Send);
+        match self {
+            Self::Memory(bytes) => write(bytes),
+            Self::File { root, path } => root.send(path, digest, size, write),
+            Self::Spool { spool, offset } => spool.send(*offset, digest, size, write),
+            Self::Git { database, id } => database.send(*id, digest, write),
+        }
+    }
+}
+
+/// Hashes the next `size` bytes in flat memory, and hands each chunk to `consume`. `read_failed`
+/// gets `UnexpectedEof` if there are fewer.
+pub(crate) fn hash_stream(
+    mut source: impl Read,
+    size: u64,
+    read_failed: impl Fn(io::Error) -> Error,
+    mut consume: impl FnMut(&[u8]) -> Result<()>,
+) -> Result<Digest> {
+    let mut hasher = blake3::Hasher::new();
+    let mut buffer = vec![0; size.min(CHUNK_BYTES) as usize];
+    while hasher.count() < size {
+        let chunk = &mut buffer[..(size - hasher.count()).min(CHUNK_BYTES) as usize];
+        source.read_exact(chunk).map_err(&read_failed)?;
+        hasher.update(chunk);
+        consume(chunk)?;
+    }
+    Ok(hasher.finalize().into())
+}

@@ -1,0 +1,218 @@
+//! Compares the target with the changes, and decides what is left to do. It writes nothing.
+
+use std::collections::HashSet;
+use std::os::fd::BorrowedFd;
+use std::{fmt, io, iter};
+
+use hotcell_protocol::{TreePath, escape};
+use rustix::fs::{AtFlags, FileType, readlinkat, statat};
+use rustix::io::Errno;
+
+use super::cursor::{Cursor, Reached, list_names, open_directory, open_file};
+use super::list::{ChangeList, is_directory, is_within};
+use super::names::is_reserved;
+use crate::objects::copy_hashing;
+use crate::{Change, Digest, Error, IoContext, Item, Kind, Result};
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Conflict {
+    pub path: TreePath,
+    pub reason: Reason,
+}
+
+/// As text, each completes a sentence that starts with the path.
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+pub enum Reason {
+    #[error("exists already, with other content")]
+    Exists,
+    #[error("is missing")]
+    Missing,
+    #[error("differs from the base in content, type or executable bit")]
+    Modified,
+    #[error("lies below \"{0}\", which is no directory here")]
+    Blocked(TreePath),
+    #[error("must make way for a file or symlink, but holds \"{}\", which is not in the base", escape(.0))]
+    Occupied(Vec<u8>),
+    #[error("has a name that is never written, because it may stand for .git or .hotcell-apply")]
+    ReservedName,
+}
+
+impl fmt::Display for Conflict {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "\"{}\" {}", self.path, self.reason)
+    }
+}
+
+pub(super) struct Step {
+    /// What the check met at the path.
+    pub found: Option<Found>,
+    /// False if the path is in its new state already.
+    pub pending: bool,
+}
+
+impl Step {
+    pub fn leaf_to_write(&self, change: &Change) -> Option<Item> {
+        change.after.filter(|item| self.pending && !item.is_directory())
+    }
+}
+
+/// Enough of `lstat` to notice an edit.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) struct Found {
+    pub mode: u32,
+    pub owner: (u32, u32),
+    size: u64,
+    inode: (u64, u64),
+    changed_at: (i64, u64),
+}
+
+impl Found {
+    fn at(parent: BorrowedFd<'_>, name: &[u8]) -> io::Result<Option<Self>> {
+        match statat(parent, name, AtFlags::SYMLINK_NOFOLLOW) {
+            Ok(stat) => Ok(Some(Self {
+                mode: stat.st_mode,
+                owner: (stat.st_uid, stat.st_gid),
+                size: stat.st_size.cast_unsigned(),
+                inode: (stat.st_dev, stat.st_ino),
+                changed_at: (stat.st_ctime, stat.st_ctime_nsec),
+            })),
+            Err(Errno::NOENT) => Ok(None),
+            Err(error) => Err(error.into()),
+        }
+    }
+
+    /// `None` for a socket, FIFO or device.
+    pub fn kind(&self) -> Option<Kind> {
+        match FileType::from_raw_mode(self.mode) {
+            FileType::RegularFile => Some(Kind::file(self.mode & 0o100 != 0)),
+            FileType::Symlink => Some(Kind::Symlink),
+            FileType::Directory => Some(Kind::Directory),
+            _ => None,
+        }
+    }
+
+    pub fn is_directory(&self) -> bool {
+        self.kind() == Some(Kind::Directory)
+    }
+}
+
+/// One step for each change, or all the conflicts.
+pub(super) fn check(
+    root: BorrowedFd<'_>,
+    changes: &ChangeList,
+) -> Result<Result<Vec<Step>, Vec<Conflict>>> {
+    let mut cursor = Cursor::new(root);
+    let (mut steps, mut conflicts) = (Vec::with_capacity(changes.len()), Vec::new());
+    let mut replaced_directory: Option<&TreePath> = None;
+    for change in changes.iter() {
+        if is_directory(change.before) && change.after.is_some() {
+            replaced_directory = Some(&change.path);
+        }
+        let must_vanish = replaced_directory.is_some_and(|top| is_within(&change.path, top));
+        let verdict = judge(&mut cursor, changes, change, must_vanish);
+        match verdict.cannot(|| format!("check \"{}\"", change.path))? {
+            Ok(step) => steps.push(step),
+            Err(reason) => conflicts.push(Conflict { path: change.path.clone(), reason }),
+        }
+    }
+    if !conflicts.is_empty() {
+        return Ok(Err(conflicts));
+    }
+    rewrite_aliases(changes, &mut steps);
+    Ok(Ok(steps))
+}
+
+fn judge(
+    cursor: &mut Cursor<'_>,
+    changes: &ChangeList,
+    change: &Change,
+    must_vanish: bool,
+) -> io::Result<Result<Step, Reason>> {
+    let Change { path, before, after } = change;
+    if path.names().any(is_reserved) {
+        return Ok(Err(Reason::ReservedName));
+    }
+    let parent = match cursor.parent(path)? {
+        Reached::Directory(parent) => parent,
+        Reached::Missing => return Ok(judge_absent(change)),
+        Reached::Blocked(depth) => {
+            let ancestors = iter::successors(path.parent(), TreePath::parent);
+            let mut blocker = ancestors.filter(|above| above.names().count() == depth + 1);
+            // One that is listed gets a verdict of its own.
+            return Ok(match blocker.find(|blocker| !changes.contains(blocker)) {
+                Some(unlisted) => Err(Reason::Blocked(unlisted)),
+                None => judge_absent(change),
+            });
+        }
+    };
+    let Some(found) = Found::at(parent, path.name())? else { return Ok(judge_absent(change)) };
+    let pending = !holds(parent, path.name(), &found, *after)?;
+    if pending && !holds(parent, path.name(), &found, *before)? {
+        return Ok(Err(if before.is_some() { Reason::Modified } else { Reason::Exists }));
+    }
+    if must_vanish && found.is_directory() {
+        let is_listed =
+            |name: &[u8]| TreePath::child(Some(path), name).is_ok_and(|it| changes.contains(&it));
+        let names = list_names(open_directory(parent, path.name())?)?;
+        if let Some(stranger) = names.into_iter().filter(|name| !is_listed(name)).min() {
+            return Ok(Err(Reason::Occupied(stranger)));
+        }
+    }
+    Ok(Ok(Step { found: Some(found), pending }))
+}
+
+fn judge_absent(change: &Change) -> Result<Step, Reason> {
+    match (change.before, change.after) {
+        // No rename swaps a file and a directory, so an interrupted swap may have left neither.
+        (Some(old), Some(new)) if old.is_directory() == new.is_directory() => Err(Reason::Missing),
+        (_, after) => Ok(Step { found: None, pending: after.is_some() }),
+    }
+}
+
+fn holds(
+    parent: BorrowedFd<'_>,
+    name: &[u8],
+    found: &Found,
+    side: Option<Item>,
+) -> io::Result<bool> {
+    let Some(item) = side.filter(|item| found.kind() == Some(item.kind)) else { return Ok(false) };
+    Ok(match item.kind {
+        Kind::Directory => true,
+        Kind::Symlink => Digest::of_blob(readlinkat(parent, name, [])?.as_bytes()) == item.digest,
+        Kind::File | Kind::Executable => {
+            found.size == item.size
+                && copy_hashing(&mut open_file(parent, name)?, &mut io::sink())?.0 == item.digest
+        }
+    })
+}
+
+/// Where case is folded, renaming `a` to `A` looks half done, and deleting `a` would lose both.
+fn rewrite_aliases(changes: &ChangeList, steps: &mut [Step]) {
+    let deleted: HashSet<(u64, u64)> = iter::zip(changes.iter(), steps.iter())
+        .filter(|(change, _)| change.after.is_none())
+        .filter_map(|(_, step)| Some(step.found?.inode))
+        .collect();
+    for step in steps {
+        step.pending |=
+            step.found.is_some_and(|found| !found.is_directory() && deleted.contains(&found.inode));
+    }
+}
+
+/// Receiving the blobs takes time, and an edit made meanwhile must not be overwritten.
+pub(super) fn confirm(root: BorrowedFd<'_>, changes: &ChangeList, steps: &[Step]) -> Result<()> {
+    let mut cursor = Cursor::new(root);
+    for (Change { path, .. }, step) in iter::zip(changes.iter(), steps) {
+        let checking = || format!("check \"{path}\"");
+        let now = match cursor.parent(path).cannot(checking)? {
+            Reached::Directory(parent) => Found::at(parent, path.name()).cannot(checking)?,
+            _ => None,
+        };
+        let is_directory = |found: Option<Found>| found.is_some_and(|found| found.is_directory());
+        if now != step.found && !(is_directory(now) && is_directory(step.found)) {
+            return Err(Error::Invalid(format!(
+                "\"{path}\" was edited after it was checked; nothing was changed, so try again"
+            )));
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,288 @@
+//! One tenant's objects. Small ones are rows of an SQLite database, so that many share one
+//! `fsync`; large ones are files beside it. A tree is stored only after all that it names.
+
+use std::fs::{self, File};
+use std::io::{self, Cursor, Read, Seek, Write};
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use rusqlite::{Connection, OptionalExtension, Row};
+
+use crate::{Batch, Digest, Error, IoContext, Node, Nodes, Result, Totals};
+
+const FORMAT_VERSION: u32 = 1;
+const SCHEMA: &str = "
+    CREATE TABLE objects (
+        digest BLOB PRIMARY KEY,
+        is_tree INTEGER NOT NULL,
+        size INTEGER NOT NULL,
+        written_at_ms INTEGER NOT NULL,
+        -- 0 once it, or something that it names, was found damaged: it may then be sent again.
+        sound INTEGER NOT NULL,
+        entries INTEGER NOT NULL,
+        bytes INTEGER NOT NULL,
+        depth INTEGER NOT NULL,
+        longest_path INTEGER NOT NULL,
+        -- The row of `contents`, or NULL for a blob that is a file.
+        content INTEGER
+    ) WITHOUT ROWID;
+    CREATE TABLE contents (id INTEGER PRIMARY KEY, bytes BLOB NOT NULL);
+";
+
+pub struct Store {
+    dir: PathBuf,
+    database: Mutex<Connection>,
+    /// While garbage is collected, what batches have written since the collector last looked.
+    /// Locked after `database`.
+    recent_writes: Mutex<Option<Vec<Digest>>>,
+    /// Held throughout by `collect` and by `fsck`. Locked before `database`.
+    maintenance: Mutex<()>,
+    /// Changed while `database` is locked.
+    pub(crate) stored_bytes: AtomicU64,
+}
+
+/// An object's row, without its content.
+#[derive(Clone, Copy)]
+pub(crate) struct Header {
+    pub is_tree: bool,
+    pub size: u64,
+    pub sound: bool,
+    pub totals: Totals,
+}
+
+impl Header {
+    /// From the columns is_tree, size, sound, entries, bytes, depth and longest_path.
+    pub fn from_row(row: &Row<'_>) -> rusqlite::Result<Self> {
+        let count = |column: usize| row.get(column).map(i64::cast_unsigned);
+        Ok(Self {
+            is_tree: row.get(0)?,
+            size: count(1)?,
+            sound: row.get(2)?,
+            totals: Totals {
+                entries: count(3)?,
+                bytes: count(4)?,
+                depth: count(5)?,
+                longest_path: count(6)?,
+            },
+        })
+    }
+}
+
+impl Store {
+    /// What an object costs besides its content.
+    pub const OBJECT_OVERHEAD_BYTES: u64 = 128;
+
+    /// Opens the store in `dir`, or makes it. One process at a time may do so.
+    pub fn open(dir: &Path) -> Result<Self> {
+        let store_dir = || format!("prepare the store in {}", dir.display());
+        fs::create_dir_all(dir.join("large")).cannot(store_dir)?;
+
+        let database = Connection::open(dir.join("objects.db"))?;
+        database.execute_batch(
+            "PRAGMA locking_mode = EXCLUSIVE; PRAGMA auto_vacuum = INCREMENTAL;
+             PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL;
+             PRAGMA journal_size_limit = 8388608; PRAGMA secure_delete = FAST;",
+        )?;
+        match database.pragma_query_value(None, "user_version", |row| row.get(0))? {
+            0 => database.execute_batch(&format!(
+                "BEGIN; {SCHEMA} PRAGMA user_version = {FORMAT_VERSION}; COMMIT;"
+            ))?,
+            FORMAT_VERSION => {}
+            newer => {
+                return Err(Error::Invalid(format!(
+                    "the store in {} has format {newer}, and this Hotcell reads up to \
+                     {FORMAT_VERSION}; upgrade Hotcell",
+                    dir.display()
+                )));
+            }
+        }
+        // Only now that the database is locked: the files could be another process's uploads.
+        let staging = dir.join("staging");
+        if staging.exists() {
+            fs::remove_dir_all(&staging).cannot(store_dir)?;
+        }
+        fs::create_dir_all(&staging).cannot(store_dir)?;
+        let store = Self {
+            dir: dir.to_owned(),
+            database: Mutex::new(database),
+            recent_writes: Mutex::default(),
+            maintenance: Mutex::default(),
+            stored_bytes: AtomicU64::new(0),
+        };
+        store.count_stored_bytes()?;
+        if !store.missing(&[Node::empty_digest()])?.is_empty() {
+            let mut batch = store.batch();
+            batch.put_node(Node::default())?;
+            batch.commit()?;
+        }
+        Ok(store)
+    }
+
+    /// The sizes of all objects, each with its overhead.
+    pub fn stored_bytes(&self) -> u64 {
+        self.stored_bytes.load(Ordering::Relaxed)
+    }
+
+    pub(crate) fn count_stored_bytes(&self) -> Result<()> {
+        let (database, overhead) = (self.database(), Self::OBJECT_OVERHEAD_BYTES.cast_signed());
+        let sum = "SELECT COALESCE(SUM(size + ?1), 0) FROM objects";
+        let bytes: i64 = database.query_row(sum, [overhead], |row| row.get(0))?;
+        self.stored_bytes.store(bytes.cast_unsigned(), Ordering::Relaxed);
+        Ok(())
+    }
+
+    pub fn batch(&self) -> Batch<'_> {
+        Batch::new(self)
+    }
+
+    /// Those of `digests` that must be sent. For a tree that is not among them, nothing below it
+    /// is missing either.
+    pub fn missing(&self, digests: &[Digest]) -> Result<Vec<Digest>> {
+        let mut database = self.database();
+        let transaction = database.transaction()?;
+        let mut missing = Vec::new();
+        for &digest in digests {
+            if !header(&transaction, digest)?.is_some_and(|header| header.sound) {
+                missing.push(digest);
+            }
+        }
+        Ok(missing)
+    }
+
+    pub fn totals(&self, tree: Digest) -> Result<Totals> {
+        let header = header(&self.database(), tree)?.filter(|header| header.is_tree);
+        Ok(header.ok_or(Error::Missing(tree))?.totals)
+    }
+
+    /// A blob's size and content, checked against its digest before the first byte is given out.
+    pub fn blob(&self, digest: Digest) -> Result<(u64, Box<dyn Read + Send>)> {
+        if let Some(bytes) = self.checked_row(digest, false)? {
+            return Ok((bytes.len() as u64, Box::new(Cursor::new(bytes))));
+        }
+        let mut file = self.open_large(digest)?;
+        let size = copy_checked(digest, &mut file, &mut io::sink())?;
+        file.rewind().cannot(|| format!("read {digest}"))?;
+        Ok((size, Box::new(file)))
+    }
+
+    /// Copies a blob in one pass. After an error, what reached `target` must be thrown away.
+    pub fn copy_blob(&self, digest: Digest, target: &mut impl Write) -> Result<()> {
+        match self.checked_row(digest, false)? {
+            Some(bytes) => target.write_all(&bytes).cannot(|| format!("copy {digest}")),
+            None => copy_checked(digest, &mut self.open_large(digest)?, target).map(drop),
+        }
+    }
+
+    pub(crate) fn database(&self) -> MutexGuard<'_, Connection> {
+        // A panic rolls its transaction back, so the connection is still good.
+        self.database.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub(crate) fn recent_writes(&self) -> MutexGuard<'_, Option<Vec<Digest>>> {
+        self.recent_writes.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub(crate) fn maintenance(&self) -> MutexGuard<'_, ()> {
+        self.maintenance.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub(crate) fn staging_dir(&self) -> PathBuf {
+        self.dir.join("staging")
+    }
+
+    pub(crate) fn large_dir(&self) -> PathBuf {
+        self.dir.join("large")
+    }
+
+    pub(crate) fn large_path(&self, digest: Digest) -> PathBuf {
+        self.large_dir().join(digest.hex())
+    }
+
+    fn open_large(&self, digest: Digest) -> Result<File> {
+        match File::open(self.large_path(digest)) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => {
+                // If the row is gone too, it was collected since it was looked up.
+                header(&self.database(), digest)?.ok_or(Error::Missing(digest))?;
+                Err(Error::Damaged(digest))
+            }
+            opened => opened.cannot(|| format!("open {digest}")),
+        }
+    }
+
+    /// `None` if the content is a file.
+    fn checked_row(&self, digest: Digest, is_tree: bool) -> Result<Option<Vec<u8>>> {
+        let row = read_row(&self.database(), digest, is_tree)?;
+        check_row(row, digest, is_tree)
+    }
+}
+
+impl Nodes for Store {
+    fn node(&self, digest: Digest) -> Result<Node> {
+        if digest == Node::empty_digest() {
+            return Ok(Node::default());
+        }
+        Node::decode(&self.checked_row(digest, true)?.ok_or(Error::Damaged(digest))?)
+    }
+}
+
+/// For callers that hold the database. `None` if the node is damaged or missing.
+pub(crate) fn readable_node(database: &Connection, digest: Digest) -> Result<Option<Node>> {
+    match read_row(database, digest, true).and_then(|row| check_row(row, digest, true)) {
+        Ok(encoding) => Ok(encoding.and_then(|encoding| Node::decode(&encoding).ok())),
+        Err(Error::Damaged(_) | Error::Missing(_)) => Ok(None),
+        Err(error) => Err(error),
+    }
+}
+
+fn read_row(database: &Connection, digest: Digest, is_tree: bool) -> Result<Option<Vec<u8>>> {
+    database
+        .prepare_cached(
+            "SELECT CAST(contents.bytes AS BLOB) FROM objects LEFT JOIN contents ON id = content
+             WHERE digest = ?1 AND is_tree = ?2",
+        )?
+        .query_row((digest.0, is_tree), |row| row.get(0))
+        .optional()?
+        .ok_or(Error::Missing(digest))
+}
+
+fn check_row(row: Option<Vec<u8>>, digest: Digest, is_tree: bool) -> Result<Option<Vec<u8>>> {
+    let hash = if is_tree { Node::digest_of_encoding } else { Digest::of_blob };
+    match row {
+        Some(bytes) if hash(&bytes) != digest => Err(Error::Damaged(digest)),
+        content => Ok(content),
+    }
+}
+
+pub(crate) fn header(database: &Connection, digest: Digest) -> Result<Option<Header>> {
+    let mut statement = database.prepare_cached(
+        "SELECT is_tree, size, sound, entries, bytes, depth, longest_path
+         FROM objects WHERE digest = ?1",
+    )?;
+    Ok(statement.query_row([digest.0], Header::from_row).optional()?)
+}
+
+fn copy_checked(digest: Digest, source: &mut File, target: &mut impl Write) -> Result<u64> {
+    let (found, size) = copy_hashing(source, target).cannot(|| format!("copy {digest}"))?;
+    if found == digest { Ok(size) } else { Err(Error::Damaged(digest)) }
+}
+
+/// Copies everything, and returns its digest and size.
+pub(crate) fn copy_hashing(
+    source: &mut impl Read,
+    target: &mut impl Write,
+) -> io::Result<(Digest, u64)> {
+    let mut hasher = blake3::Hasher::new();
+    let mut buffer = vec![0; 128 << 10];
+    loop {
+        match source.read(&mut buffer) {
+            Ok(0) => return Ok((hasher.finalize().into(), hasher.count())),
+            Ok(length) => {
+                hasher.update(&buffer[..length]);
+                target.write_all(&buffer[..length])?;
+            }
+            Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+            Err(error) => return Err(error),
+        }
+    }
+}

@@ -1,0 +1,83 @@
+//! One side of a pair: held in memory if it may be text, streamed from the store otherwise.
+
+use std::io::{self, Write};
+
+use sha1::{Digest as _, Sha1};
+
+use super::writing;
+use crate::{IoContext, Item, Result, Store};
+
+/// Larger files count as binary, because a line diff holds both sides in memory.
+pub const MAX_TEXT_BYTES: u64 = 8 << 20;
+/// How far git looks for the NUL that makes a file binary.
+const SNIFFED_BYTES: usize = 8000;
+
+pub(super) enum Content {
+    Absent,
+    Loaded(Vec<u8>),
+    Large(Item),
+}
+
+impl Content {
+    pub fn load(store: &Store, side: Option<Item>) -> Result<Self> {
+        match side {
+            None => Ok(Self::Absent),
+            Some(item) if item.size > MAX_TEXT_BYTES => Ok(Self::Large(item)),
+            Some(item) => {
+                let mut bytes = Vec::with_capacity(item.size as usize);
+                store.copy_blob(item.digest, &mut bytes)?;
+                Ok(Self::Loaded(bytes))
+            }
+        }
+    }
+
+    pub fn size(&self) -> u64 {
+        match self {
+            Self::Absent => 0,
+            Self::Loaded(bytes) => bytes.len() as u64,
+            Self::Large(item) => item.size,
+        }
+    }
+
+    /// `None` if it is binary.
+    pub fn text(&self) -> Option<&[u8]> {
+        match self {
+            Self::Absent => Some(&[]),
+            Self::Loaded(bytes) if !bytes[..bytes.len().min(SNIFFED_BYTES)].contains(&0) => {
+                Some(bytes)
+            }
+            _ => None,
+        }
+    }
+
+    pub fn copy_to(&self, store: &Store, target: &mut impl Write) -> Result<()> {
+        match self {
+            Self::Absent => Ok(()),
+            Self::Loaded(bytes) => target.write_all(bytes).cannot(writing),
+            Self::Large(item) => store.copy_blob(item.digest, target),
+        }
+    }
+
+    /// Git's name for the blob. This reads it all, so damage shows before any of it is written.
+    pub fn git_id(&self, store: &Store) -> Result<String> {
+        if matches!(self, Self::Absent) {
+            return Ok("0".repeat(40));
+        }
+        let mut hasher = Sha1Writer(Sha1::new_with_prefix(format!("blob {}\0", self.size())));
+        self.copy_to(store, &mut hasher)?;
+        Ok(hasher.0.finalize().iter().map(|byte| format!("{byte:02x}")).collect())
+    }
+}
+
+struct Sha1Writer(Sha1);
+
+impl Write for Sha1Writer {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.0.update(bytes);
+        Ok(bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}

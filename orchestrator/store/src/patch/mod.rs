@@ -1,0 +1,99 @@
+//! Changes as a patch in git's format, and as text for people. `docs/store.md` has the rules.
+
+mod binary;
+mod content;
+mod hunks;
+mod pairs;
+mod quote;
+mod stat;
+mod terminal;
+
+use std::io::{self, Write};
+
+use content::Content;
+pub use content::MAX_TEXT_BYTES;
+use pairs::Pair;
+use quote::quote;
+pub use stat::{Delta, FileStat, stat, write_stat};
+pub use terminal::write_for_terminal;
+
+use crate::{Change, IoContext, Item, Kind, Result, Store};
+
+/// Writes what `git diff --binary --full-index -M100%` would. `out` should be buffered.
+pub fn write(store: &Store, changes: &[Change], out: &mut impl Write) -> Result<()> {
+    for pair in pairs::pair_up(changes) {
+        if pair.changes_type() {
+            write_pair(store, &Pair { before: pair.before, after: None, ..pair }, out)?;
+            write_pair(store, &Pair { before: None, after: pair.after, ..pair }, out)?;
+        } else {
+            write_pair(store, &pair, out)?;
+        }
+    }
+    Ok(())
+}
+
+fn write_pair(store: &Store, pair: &Pair<'_>, out: &mut impl Write) -> Result<()> {
+    if pair.keeps_content() {
+        return write_header(pair, out).cannot(writing);
+    }
+    let (old, new) = (Content::load(store, pair.before)?, Content::load(store, pair.after)?);
+    let (old_id, new_id) = (old.git_id(store)?, new.git_id(store)?);
+    let common_mode = match (pair.before, pair.after) {
+        (Some(before), Some(after)) if before.kind == after.kind => format!(" {}", mode(after)),
+        _ => String::new(),
+    };
+    write_header(pair, out).cannot(writing)?;
+    writeln!(out, "index {old_id}..{new_id}{common_mode}").cannot(writing)?;
+    match (old.text(), new.text()) {
+        (Some([]), Some([])) => Ok(()),
+        (Some(old), Some(new)) => {
+            write_labels(pair, out).and_then(|()| hunks::write(old, new, out)).cannot(writing)
+        }
+        _ => {
+            writeln!(out, "GIT binary patch").cannot(writing)?;
+            binary::write_literal(store, &new, out)?;
+            // The second hunk lets `git apply --reverse` work.
+            binary::write_literal(store, &old, out)
+        }
+    }
+}
+
+fn write_header(pair: &Pair<'_>, out: &mut impl Write) -> io::Result<()> {
+    writeln!(out, "diff --git {} {}", quote("a/", pair.old_path), quote("b/", pair.path))?;
+    match (pair.before, pair.after) {
+        (None, Some(after)) => writeln!(out, "new file mode {}", mode(after))?,
+        (Some(before), None) => writeln!(out, "deleted file mode {}", mode(before))?,
+        (Some(before), Some(after)) if before.kind != after.kind => {
+            writeln!(out, "old mode {}\nnew mode {}", mode(before), mode(after))?;
+        }
+        _ => {}
+    }
+    if pair.is_rename() {
+        let (from, to) = (quote("", pair.old_path), quote("", pair.path));
+        writeln!(out, "similarity index 100%\nrename from {from}\nrename to {to}")?;
+    }
+    Ok(())
+}
+
+fn write_labels(pair: &Pair<'_>, out: &mut impl Write) -> io::Result<()> {
+    for (marker, prefix, side) in [("---", "a/", pair.before), ("+++", "b/", pair.after)] {
+        let label = side.map_or_else(|| "/dev/null".into(), |_| quote(prefix, pair.path));
+        // The tab tells patch(1) where a name with spaces ends.
+        let end = if label.contains(' ') { "\t" } else { "" };
+        writeln!(out, "{marker} {label}{end}")?;
+    }
+    Ok(())
+}
+
+fn mode(item: Item) -> &'static str {
+    match item.kind {
+        Kind::File => "100644",
+        Kind::Executable => "100755",
+        Kind::Symlink => "120000",
+        Kind::Directory => "040000",
+    }
+}
+
+fn writing() -> &'static str {
+    "write the patch"
+}

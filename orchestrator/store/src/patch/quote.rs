@@ -1,0 +1,17 @@
+//! Names as git writes them with `core.quotePath` on.
+
+use hotcell_protocol::TreePath;
+
+/// The result is printable ASCII.
+pub(super) fn quote(prefix: &str, path: &TreePath) -> String {
+    let mut text = String::from(prefix);
+    for &byte in path.as_bytes() {
+        match byte {
+            b'"' | b'\\' => text.extend(['\\', char::from(byte)]),
+            0x07..=0x0d => text.extend(['\\', char::from(b"abtnvfr"[usize::from(byte - 0x07)])]),
+            b' '..=b'~' => text.push(char::from(byte)),
+            _ => text.push_str(&format!("\\{byte:03o}")),
+        }
+    }
+    if text.contains('\\') { format!("\"{text}\"") } else { text }
+}
