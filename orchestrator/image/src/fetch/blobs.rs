@@ -1,0 +1,122 @@
+//! Reads blobs from any source, bounded by their size and checked against their digest.
+
+use std::io::{ErrorKind, Read, Seek, Write};
+use std::path::Path;
+
+use super::{FetchError, Layer, Progress};
+use crate::digest::Hasher;
+use crate::{Compression, Digest, Limits};
+
+const MAX_DOCUMENT_BYTES: u64 = 8 << 20;
+
+/// A registry serves manifests and indexes apart from other blobs.
+#[derive(Clone, Copy)]
+pub enum BlobKind {
+    Manifest,
+    Other,
+}
+
+pub trait Blobs {
+    fn open(&mut self, kind: BlobKind, digest: &Digest) -> Result<Box<dyn Read + '_>, FetchError>;
+}
+
+/// What a blob must turn out to be.
+pub struct Expected {
+    pub digest: Option<Digest>,
+    pub size: u64,
+}
+
+impl Expected {
+    fn check(&self, what: &str, found: &Digest, size: u64) -> Result<(), FetchError> {
+        if size != self.size {
+            return Err(FetchError::WrongSize { what: what.to_owned(), expected: self.size });
+        }
+        self.digest.as_ref().map_or(Ok(()), |expected| check_digest(what, expected, found))
+    }
+
+    fn hasher(&self) -> Hasher {
+        self.digest.as_ref().map_or_else(Hasher::sha256, Digest::hasher)
+    }
+
+    /// One byte more than is due shows that a blob is too long.
+    fn bound(&self, blob: impl Read) -> impl Read {
+        blob.take(self.size.saturating_add(1))
+    }
+
+    pub fn document(&self, what: &str, blob: impl Read) -> Result<Vec<u8>, FetchError> {
+        let bytes = document(what, self.bound(blob))?;
+        self.check(what, &self.hasher().digest_of(&bytes), bytes.len() as u64)?;
+        Ok(bytes)
+    }
+}
+
+pub fn check_digest(what: &str, expected: &Digest, found: &Digest) -> Result<(), FetchError> {
+    if expected == found {
+        return Ok(());
+    }
+    let (expected, found) = (expected.clone(), found.clone());
+    Err(FetchError::WrongDigest { what: what.to_owned(), expected, found })
+}
+
+/// Reads something small into memory.
+pub fn document(what: &str, blob: impl Read) -> Result<Vec<u8>, FetchError> {
+    let mut bytes = Vec::new();
+    let read = blob.take(MAX_DOCUMENT_BYTES + 1).read_to_end(&mut bytes);
+    let size = read.map_err(|error| FetchError::read(what, &error))?;
+    within(what, size as u64, MAX_DOCUMENT_BYTES, "bytes")?;
+    Ok(bytes)
+}
+
+/// Refuses, before anything is copied, what could not be unpacked anyway.
+pub fn check_layer_sizes(sizes: impl ExactSizeIterator<Item = u64>) -> Result<(), FetchError> {
+    let limits = Limits::default();
+    within("the image", sizes.len() as u64, limits.layers as u64, "layers")?;
+    within("the image", sizes.fold(0, u64::saturating_add), limits.bytes, "bytes")
+}
+
+pub fn within(what: &str, amount: u64, limit: u64, unit: &'static str) -> Result<(), FetchError> {
+    if amount > limit {
+        return Err(FetchError::Limit { what: what.to_owned(), limit, unit });
+    }
+    Ok(())
+}
+
+pub struct Scratch<'a> {
+    pub dir: &'a Path,
+    pub progress: &'a mut dyn FnMut(Progress),
+}
+
+impl Scratch<'_> {
+    /// Copies the layer at `index` of those that `diff_ids` lists.
+    pub fn layer(
+        &mut self,
+        blob: impl Read,
+        expected: &Expected,
+        index: usize,
+        diff_ids: &[Digest],
+    ) -> Result<Layer, FetchError> {
+        let what = &format!("layer {}", index + 1);
+        let mut file = tempfile::tempfile_in(self.dir).map_err(FetchError::Scratch)?;
+        let (mut blob, mut hasher) = (expected.bound(blob), expected.hasher());
+        let mut buffer = vec![0; 128 << 10];
+        let (layers, size) = (diff_ids.len(), expected.size);
+        let mut bytes = 0;
+        loop {
+            (self.progress)(Progress { layer: index + 1, layers, bytes: size.min(bytes), size });
+            let chunk = match blob.read(&mut buffer) {
+                Ok(0) => break,
+                Ok(read) => &buffer[..read],
+                Err(error) if error.kind() == ErrorKind::Interrupted => continue,
+                Err(error) => return Err(FetchError::read(what, &error)),
+            };
+            hasher.update(chunk);
+            file.write_all(chunk).map_err(FetchError::Scratch)?;
+            bytes += chunk.len() as u64;
+        }
+        let digest = hasher.finish();
+        expected.check(what, &digest, bytes)?;
+        file.rewind().map_err(FetchError::Scratch)?;
+        let compression = Compression::of(&file).map_err(FetchError::Scratch)?;
+        Ok(Layer { file, size, compression, digest, diff_id: diff_ids[index].clone() })
+    }
+}

@@ -1,0 +1,116 @@
+//! Where a request may go, and what it may carry there.
+
+use std::net::IpAddr;
+use std::time::Duration;
+
+use reqwest::blocking::{Client, Response};
+use reqwest::header::{ACCEPT, AUTHORIZATION, HeaderValue, LOCATION};
+use reqwest::{Url, redirect};
+
+use super::FetchError;
+use super::error::root_cause;
+use crate::shown;
+
+const MAX_REDIRECTS: usize = 10;
+/// For each step of a request, so a long download only has to keep moving.
+const TIMEOUT: Duration = Duration::from_secs(60);
+
+pub struct Http {
+    client: Client,
+    is_local: bool,
+}
+
+impl Http {
+    pub fn new(registry: &Url) -> Result<Self, FetchError> {
+        // This fails only if the process has chosen a provider already.
+        #[allow(deprecated, reason = "ring lacks post-quantum key exchange, but builds quickly")]
+        let _ = rustls::crypto::ring::default_provider().install_default();
+        let is_local = is_loopback(registry);
+        let builder = Client::builder()
+            .user_agent(concat!("hotcell/", env!("CARGO_PKG_VERSION")))
+            .redirect(redirect::Policy::none())
+            .timeout(TIMEOUT);
+        // A proxy would see plain HTTP, and has another loopback anyway.
+        let client =
+            if is_local { builder.no_proxy() } else { builder }.build().map_err(|error| {
+                FetchError::Registry(format!("cannot set up TLS: {}", root_cause(&error)))
+            })?;
+        Ok(Self { client, is_local })
+    }
+
+    /// Whether `registry` is on loopback and does not speak TLS. A bad certificate is not that.
+    pub fn is_plain(&self, registry: &Url) -> bool {
+        let probe = || self.client.get(registry.clone()).send().err();
+        self.is_local && probe().is_some_and(|error| !root_cause(&error).contains("certificate"))
+    }
+
+    /// Follows redirects. `authorization` is dropped for good at the first one to another scheme,
+    /// host or port.
+    pub fn get(
+        &self,
+        mut url: Url,
+        accept: &str,
+        mut authorization: Option<&HeaderValue>,
+    ) -> Result<Response, FetchError> {
+        for _ in 0..=MAX_REDIRECTS {
+            check_destination(&url, self.is_local)?;
+            let mut request = self.client.get(url.clone()).header(ACCEPT, accept);
+            if let Some(authorization) = authorization {
+                request = request.header(AUTHORIZATION, authorization);
+            }
+            let response = request.send().map_err(|error| {
+                let cause = root_cause(&error.without_url());
+                FetchError::Registry(format!("cannot reach {}: {cause}", origin(&url)))
+            })?;
+            let location = response.headers().get(LOCATION).and_then(|to| to.to_str().ok());
+            let next = location.and_then(|to| url.join(to).ok());
+            let Some(next) = next.filter(|_| response.status().is_redirection()) else {
+                return Ok(response);
+            };
+            authorization = authorization.filter(|_| next.origin() == url.origin());
+            url = next;
+        }
+        Err(FetchError::Registry(format!("{} redirects too often", origin(&url))))
+    }
+}
+
+/// All of a URL that a message may show, because the rest can hold a signature.
+pub fn origin(url: &Url) -> String {
+    shown(url.origin().ascii_serialization())
+}
+
+fn check_destination(url: &Url, registry_is_local: bool) -> Result<(), FetchError> {
+    let why = match (url.scheme(), is_loopback(url)) {
+        (_, true) if !registry_is_local => "only a registry on loopback may lead there",
+        ("https", _) | ("http", true) => return Ok(()),
+        _ => "only loopback may do without HTTPS",
+    };
+    Err(FetchError::Registry(format!("the registry leads to {}, but {why}", origin(url))))
+}
+
+fn is_loopback(url: &Url) -> bool {
+    let host = url.host_str().unwrap_or_default().trim_matches(['[', ']']);
+    host == "localhost" || host.parse::<IpAddr>().is_ok_and(|ip| ip.to_canonical().is_loopback())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn plain_http_is_only_for_loopback_and_only_from_there() {
+        for (url, from_local, from_remote) in [
+            ("https://a.test/", true, true),
+            ("http://a.test/", false, false),
+            ("http://localhost.a.test/", false, false),
+            ("http://127.0.0.1@a.test/", false, false),
+            ("http://localhost:1/", true, false),
+            ("http://127.0.0.2/", true, false),
+            ("https://[::1]/", true, false),
+            ("ftp://localhost/", false, false),
+        ] {
+            let allowed = |local| check_destination(&url.parse().unwrap(), local).is_ok();
+            assert_eq!((allowed(true), allowed(false)), (from_local, from_remote), "{url}");
+        }
+    }
+}

@@ -1,0 +1,175 @@
+//! The pulling half of the distribution protocol, with basic and token authentication.
+//!
+//! A refusal's text is never shown, because a server can echo credentials in it.
+
+use std::io::Read;
+use std::path::Path;
+
+use oci_spec::distribution::Reference;
+use reqwest::blocking::Response;
+use reqwest::header::{HeaderValue, WWW_AUTHENTICATE};
+use reqwest::{StatusCode, Url};
+use serde_json::Value;
+
+use super::blobs::{self, BlobKind, Blobs, Scratch};
+use super::challenge::Challenge;
+use super::credentials::{self, Credentials};
+use super::http::{Http, origin};
+use super::{FetchError, Image, manifest};
+use crate::{Digest, shown};
+
+const MANIFEST_TYPES: &str = "application/vnd.oci.image.index.v1+json, \
+    application/vnd.oci.image.manifest.v1+json, \
+    application/vnd.docker.distribution.manifest.list.v2+json, \
+    application/vnd.docker.distribution.manifest.v2+json";
+
+struct Registry<'a> {
+    http: Http,
+    base: Url,
+    reference: &'a Reference,
+    credential_file: Option<&'a Path>,
+    /// Read when the registry first asks.
+    credentials: Credentials,
+    authorization: Option<HeaderValue>,
+}
+
+pub fn fetch(
+    reference: &Reference,
+    credential_file: Option<&Path>,
+    scratch: &mut Scratch<'_>,
+) -> Result<Image, FetchError> {
+    let pinned: Option<Digest> = reference.digest().map(str::parse).transpose()?;
+    let mut registry = Registry::connect(reference, credential_file)?;
+    let name = reference.digest().or(reference.tag()).unwrap_or("latest");
+    let bytes = blobs::document("the manifest", registry.get(BlobKind::Manifest, name)?)?;
+    let digest = match pinned {
+        Some(pinned) => {
+            blobs::check_digest("the manifest", &pinned, &pinned.hasher().digest_of(&bytes))?;
+            pinned
+        }
+        None => Digest::sha256(&bytes),
+    };
+    manifest::image(&mut registry, digest, bytes, scratch)
+}
+
+impl Blobs for Registry<'_> {
+    fn open(&mut self, kind: BlobKind, digest: &Digest) -> Result<Box<dyn Read + '_>, FetchError> {
+        Ok(Box::new(self.get(kind, &digest.to_string())?))
+    }
+}
+
+impl<'a> Registry<'a> {
+    fn connect(
+        reference: &'a Reference,
+        credential_file: Option<&'a Path>,
+    ) -> Result<Self, FetchError> {
+        let base = |scheme| {
+            Url::parse(&format!("{scheme}://{}/v2/", reference.resolve_registry()))
+                .map_err(|error| FetchError::BadSource(error.to_string()))
+        };
+        let secure = base("https")?;
+        let http = Http::new(&secure)?;
+        let base = if http.is_plain(&secure) { base("http")? } else { secure };
+        let credentials = Credentials::None;
+        Ok(Self { http, base, reference, credential_file, credentials, authorization: None })
+    }
+
+    fn get(&mut self, kind: BlobKind, name: &str) -> Result<Response, FetchError> {
+        let (route, accept) = match kind {
+            BlobKind::Manifest => ("manifests", MANIFEST_TYPES),
+            BlobKind::Other => ("blobs", "*/*"),
+        };
+        let mut url = self.base.clone();
+        url.set_path(&format!("/v2/{}/{route}/{name}", self.reference.repository()));
+        let mut response = self.http.get(url.clone(), accept, self.authorization.as_ref())?;
+        // A token can expire between two layers, so any request may be challenged. A host that we
+        // were redirected to has no say in where credentials go.
+        if response.status() == StatusCode::UNAUTHORIZED && response.url().origin() == url.origin()
+        {
+            self.authorization = Some(self.authenticate(&response)?);
+            response = self.http.get(url, accept, self.authorization.as_ref())?;
+        }
+        if response.status() == StatusCode::NOT_FOUND {
+            let (registry, repository) = (self.reference.registry(), self.reference.repository());
+            return Err(FetchError::NotFound(format!(
+                "{registry} has no `{}` in {repository}; check the image's name and tag",
+                shown(name)
+            )));
+        }
+        self.successful(response)
+    }
+
+    fn authenticate(&mut self, refusal: &Response) -> Result<HeaderValue, FetchError> {
+        if let Some(file) = self.credential_file {
+            self.credentials = credentials::find(file, self.reference.registry())?;
+        }
+        let basic = match &self.credentials {
+            Credentials::Basic(login) => Some(header("Basic", login).ok_or_else(|| self.denied())?),
+            _ => None,
+        };
+        let mut challenges = refusal.headers().get_all(WWW_AUTHENTICATE).iter();
+        match challenges.find_map(|value| Challenge::parse(value.to_str().ok()?)) {
+            Some(Challenge::Bearer { realm, service }) => self.token(&realm, service, basic),
+            Some(Challenge::Basic) => basic.ok_or_else(|| self.denied()),
+            None => Err(self.misbehaves("asks for neither basic nor token authentication")),
+        }
+    }
+
+    fn token(
+        &self,
+        realm: &str,
+        service: Option<String>,
+        basic: Option<HeaderValue>,
+    ) -> Result<HeaderValue, FetchError> {
+        let mut url = Url::parse(realm).map_err(|_| self.misbehaves("names no token service"))?;
+        url.query_pairs_mut()
+            .extend_pairs(service.map(|service| ("service", service)))
+            .append_pair("scope", &format!("repository:{}:pull", self.reference.repository()));
+        let response =
+            self.successful(self.http.get(url, "application/json", basic.as_ref())?)?;
+        let reply = blobs::document("the token", response)?;
+        let reply: Value = serde_json::from_slice(&reply).unwrap_or_default();
+        let field = |name| reply[name].as_str().filter(|token| !token.is_empty());
+        let token = field("token").or_else(|| field("access_token"));
+        token
+            .and_then(|token| header("Bearer", token))
+            .ok_or_else(|| self.misbehaves("gave no token"))
+    }
+
+    fn successful(&self, response: Response) -> Result<Response, FetchError> {
+        let next_step = match response.status() {
+            StatusCode::OK => return Ok(response),
+            StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN => return Err(self.denied()),
+            StatusCode::TOO_MANY_REQUESTS => "log in, or try again later",
+            _ => "check that it is a registry, or try again later",
+        };
+        let (server, status) = (origin(response.url()), response.status());
+        Err(FetchError::Registry(format!("{server} answered {status}; {next_step}")))
+    }
+
+    fn denied(&self) -> FetchError {
+        let (registry, repository) = (self.reference.registry(), self.reference.repository());
+        let why = match self.credentials {
+            Credentials::None => "without credentials; check the name, or run `docker login`",
+            Credentials::Basic(_) => {
+                "with your credentials; check the name, or run `docker login` again"
+            }
+            Credentials::Unsupported => {
+                "without credentials, and Hotcell uses no credential helper or identity token; \
+                 set DOCKER_CONFIG to a directory whose config.json holds a password, or import \
+                 what `docker save` writes"
+            }
+        };
+        FetchError::Denied(format!("{registry} refuses access to {repository} {why}"))
+    }
+
+    fn misbehaves(&self, how: &str) -> FetchError {
+        FetchError::Registry(format!("{} {how}", self.reference.registry()))
+    }
+}
+
+fn header(scheme: &str, secret: &str) -> Option<HeaderValue> {
+    let mut value = HeaderValue::from_str(&format!("{scheme} {secret}")).ok()?;
+    value.set_sensitive(true);
+    Some(value)
+}

@@ -1,0 +1,23 @@
+//! Turns an OCI image into an ext4 root image, in two halves for two processes.
+//!
+//! [`fetch`] runs in the client, which has the paths, the network and the credentials. [`unpack`]
+//! needs only open descriptors, so it can run confined and without privilege.
+
+mod compression;
+mod digest;
+mod fetch;
+mod unpack;
+mod window;
+
+pub use self::compression::Compression;
+pub use self::digest::{Digest, Hasher};
+pub use self::fetch::{Config, FetchError, Image, Layer, Progress, Source, fetch, fetch_with};
+pub use self::unpack::{LayerError, Limits, Summary, UnpackError, unpack, unpack_overlay};
+
+/// Text from an image or a registry, made fit for a message.
+fn shown(text: impl AsRef<[u8]>) -> String {
+    const LIMIT: usize = 300;
+    let text = text.as_ref();
+    hotcell_protocol::escape(&text[..text.len().min(LIMIT)])
+        + if text.len() > LIMIT { "..." } else { "" }
+}

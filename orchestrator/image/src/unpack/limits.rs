@@ -1,0 +1,63 @@
+//! What an image may cost in disk, memory and time.
+
+use hotcell_protocol::limits::MAX_DEPTH;
+use serde::{Deserialize, Serialize};
+
+use super::LayerError;
+
+/// Each counts over all layers, so also what a later layer removes.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Limits {
+    pub layers: usize,
+    /// Of the layers, decompressed.
+    pub bytes: u64,
+    /// With whiteouts, and with parents that have no entry of their own.
+    pub entries: u64,
+    /// Of paths, link targets and extended attributes. A symlink counts again each time that it is
+    /// followed, so this bounds time as well as memory.
+    pub metadata_bytes: u64,
+    pub depth: usize,
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        Self {
+            layers: 256,
+            bytes: 32 << 30,
+            entries: 2_000_000,
+            metadata_bytes: 256 << 20,
+            depth: MAX_DEPTH,
+        }
+    }
+}
+
+pub struct Budget {
+    limits: Limits,
+    entries: u64,
+    metadata_bytes: u64,
+}
+
+impl Budget {
+    pub fn new(limits: Limits) -> Self {
+        Self { limits, entries: 0, metadata_bytes: 0 }
+    }
+
+    pub fn spend_entry(&mut self, metadata_bytes: usize) -> Result<(), LayerError> {
+        self.entries += 1;
+        within(self.entries, self.limits.entries, "entries")?;
+        self.spend_metadata(metadata_bytes)
+    }
+
+    pub fn spend_metadata(&mut self, bytes: usize) -> Result<(), LayerError> {
+        self.metadata_bytes += bytes as u64;
+        within(self.metadata_bytes, self.limits.metadata_bytes, "bytes of names and attributes")
+    }
+
+    pub fn check_depth(&self, depth: usize) -> Result<(), LayerError> {
+        within(depth as u64, self.limits.depth as u64, "levels of directories")
+    }
+}
+
+pub fn within(amount: u64, limit: u64, of: &'static str) -> Result<(), LayerError> {
+    if amount > limit { Err(LayerError::Limit { limit, of }) } else { Ok(()) }
+}

@@ -1,0 +1,208 @@
+//! Applies layers to a tree in memory, and writes that as an ext4 image. Contents wait in a scratch
+//! file, so memory grows only with the metadata.
+
+mod entries;
+mod error;
+mod limits;
+mod pax;
+mod sparse;
+mod stream;
+mod tree;
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::{BufWriter, Read, Write};
+use std::time::Duration;
+
+use hotcell_ext4::{Attributes, Inode, Kind, Plan, Xattrs};
+use hotcell_protocol::limits::{MAX_FILE_BYTES, MAX_PATH_BYTES};
+use serde::{Deserialize, Serialize};
+
+use self::entries::{Entry, EntryKind};
+pub use self::error::{LayerError, UnpackError};
+pub use self::limits::Limits;
+use self::limits::{Budget, within};
+use self::sparse::Sparse;
+use self::stream::Stream;
+use self::tree::{Content, Tree};
+use crate::window::Window;
+use crate::{Compression, Digest, shown};
+
+const BUFFER_BYTES: usize = 128 << 10;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Summary {
+    /// The size of the ext4 image.
+    pub image_bytes: u64,
+    /// The size of all layers, decompressed.
+    pub layer_bytes: u64,
+    pub inodes: u64,
+    /// Extended attributes that were left out, because they mean nothing or harm in a guest.
+    pub dropped_xattrs: u64,
+}
+
+/// Applies `layers`, lowest first and each with its diff id, and writes the image to `target`. The
+/// same layers give the same bytes.
+///
+/// `scratch` is open for reading and writing. It and `target` are emptied first, and after an error
+/// neither holds anything of use. No descriptor's position matters or changes.
+pub fn unpack(
+    layers: &[(File, Compression, Digest)],
+    limits: &Limits,
+    scratch: &File,
+    target: &File,
+) -> Result<Summary, UnpackError> {
+    unpack_as(false, layers, limits, scratch, target)
+}
+
+/// The same for an image that will lie on another, whose directories it may mark as opaque.
+pub fn unpack_overlay(
+    layers: &[(File, Compression, Digest)],
+    limits: &Limits,
+    scratch: &File,
+    target: &File,
+) -> Result<Summary, UnpackError> {
+    unpack_as(true, layers, limits, scratch, target)
+}
+
+fn unpack_as(
+    is_overlay: bool,
+    layers: &[(File, Compression, Digest)],
+    limits: &Limits,
+    scratch: &File,
+    target: &File,
+) -> Result<Summary, UnpackError> {
+    if layers.len() > limits.layers {
+        return Err(UnpackError::TooManyLayers { found: layers.len(), limit: limits.layers });
+    }
+    let mut image = BufWriter::with_capacity(BUFFER_BYTES, Sparse::new(target)?);
+    let mut unpacker = Unpacker {
+        tree: Tree::new(Budget::new(*limits)),
+        spool: Sparse::new(scratch)?,
+        buffer: vec![0; BUFFER_BYTES],
+        layer_bytes: 0,
+        dropped_xattrs: 0,
+        is_overlay,
+    };
+    for (number, (file, compression, diff_id)) in (1..).zip(layers) {
+        let layer = compression.decode(file)?;
+        let stream = Stream::new(layer, diff_id, unpacker.layer_bytes, limits.bytes);
+        unpacker.apply_layer(stream).map_err(|cause| UnpackError::Layer { number, cause })?;
+    }
+
+    let Unpacker { tree, spool, mut buffer, layer_bytes, dropped_xattrs, .. } = unpacker;
+    scratch.set_len(spool.offset())?;
+    let inodes = tree.finish();
+    let plan = Plan::new(&inodes)?;
+    plan.write(&mut image, uuid(layers), Duration::ZERO, |content, image| match *content {
+        Content::Target(ref target) => image.write_all(target),
+        Content::Spooled { offset, size } => {
+            let mut content = Window::new(scratch, offset, size);
+            loop {
+                match content.read(&mut buffer)? {
+                    0 => return Ok(()),
+                    read => image.write_all(&buffer[..read])?,
+                }
+            }
+        }
+    })?;
+    image.flush()?;
+    target.set_len(plan.bytes())?;
+    Ok(Summary { image_bytes: plan.bytes(), layer_bytes, inodes: plan.inodes(), dropped_xattrs })
+}
+
+struct Unpacker<'a> {
+    tree: Tree,
+    spool: Sparse<'a>,
+    buffer: Vec<u8>,
+    layer_bytes: u64,
+    dropped_xattrs: u64,
+    is_overlay: bool,
+}
+
+impl Unpacker<'_> {
+    fn apply_layer(&mut self, mut stream: Stream<'_>) -> Result<(), LayerError> {
+        self.tree.begin_layer();
+        while let Some(entry) = entries::next(&mut stream)? {
+            self.apply(&entry, &mut stream).map_err(|cause| LayerError::Entry {
+                path: shown(&entry.path),
+                cause: Box::new(cause),
+            })?;
+        }
+        self.layer_bytes = stream.finish()?;
+        Ok(())
+    }
+
+    fn apply(&mut self, entry: &Entry, stream: &mut Stream<'_>) -> Result<(), LayerError> {
+        let path = self.tree.clean(&entry.path)?;
+        let mut attributes = Attributes {
+            mode: entry.mode,
+            uid: entry.uid,
+            gid: entry.gid,
+            time: Some(entry.time),
+            xattrs: self.xattrs(&entry.xattrs)?,
+        };
+        self.tree.budget.spend_entry(entry.path.len() + attributes.xattrs.bytes())?;
+        // A whiteout is known by its name, whatever its kind and content.
+        if tree::is_whiteout(&path) {
+            if let EntryKind::File { size } = entry.kind {
+                self.spool(size, stream)?;
+            }
+            return self.tree.white_out(&path);
+        }
+        let kind = match entry.kind {
+            EntryKind::File { size } => Kind::File { size, content: self.spool(size, stream)? },
+            EntryKind::HardLink(ref target) => return self.tree.link(&path, target),
+            EntryKind::Symlink(ref target) => {
+                if target.is_empty() || target.len() > MAX_PATH_BYTES || target.contains(&0) {
+                    return Err(LayerError::Malformed(
+                        "a symlink's target is none that Linux takes",
+                    ));
+                }
+                self.tree.budget.spend_metadata(target.len())?;
+                attributes.mode = 0o777;
+                Kind::Symlink {
+                    size: target.len() as u64,
+                    content: Content::Target(target.clone()),
+                }
+            }
+            EntryKind::Directory => Kind::Directory(BTreeMap::new()),
+            EntryKind::CharacterDevice(device) => Kind::CharacterDevice(device),
+            EntryKind::BlockDevice(device) => Kind::BlockDevice(device),
+            EntryKind::Fifo => Kind::Fifo,
+        };
+        self.tree.insert(&path, Inode { kind, attributes })
+    }
+
+    fn spool(&mut self, size: u64, stream: &mut Stream<'_>) -> Result<Content, LayerError> {
+        // The header's word is enough to refuse a bomb, before any of it is decompressed.
+        stream.expect(size)?;
+        within(size, MAX_FILE_BYTES, "bytes in a file")?;
+        let offset = self.spool.offset();
+        for start in (0..size).step_by(BUFFER_BYTES) {
+            let chunk = &mut self.buffer[..BUFFER_BYTES.min((size - start) as usize)];
+            stream.read_exact(chunk)?;
+            self.spool.write_all(chunk).map_err(LayerError::Scratch)?;
+        }
+        Ok(Content::Spooled { offset, size })
+    }
+
+    fn xattrs(&mut self, all: &BTreeMap<Vec<u8>, Vec<u8>>) -> Result<Xattrs, LayerError> {
+        let mut kept = all.clone();
+        // The guest mounts an overlay on the image, and a label belongs to the host that built it.
+        kept.retain(|name, _| {
+            Xattrs::supports(name)
+                && (!name.starts_with(b"trusted.overlay.")
+                    || (self.is_overlay && name == b"trusted.overlay.opaque"))
+                && name != b"security.selinux"
+        });
+        self.dropped_xattrs += (all.len() - kept.len()) as u64;
+        Xattrs::new(&kept).map_err(|error| LayerError::Unsupported(error.to_string()))
+    }
+}
+
+fn uuid(layers: &[(File, Compression, Digest)]) -> [u8; 16] {
+    let diff_ids: String = layers.iter().map(|(.., diff_id)| diff_id.to_string()).collect();
+    let hash = ring::digest::digest(&ring::digest::SHA256, diff_ids.as_bytes());
+    std::array::from_fn(|index| hash.as_ref()[index])
+}

@@ -1,0 +1,37 @@
+//! Fills a file from its start, and leaves holes for zeros, so that a bomb of them takes no disk.
+
+use std::fs::File;
+use std::io::{self, Write};
+use std::os::unix::fs::FileExt;
+
+pub struct Sparse<'a> {
+    file: &'a File,
+    offset: u64,
+}
+
+impl<'a> Sparse<'a> {
+    /// Empties `file`. The caller sets its length at the end, for a hole there.
+    pub fn new(file: &'a File) -> io::Result<Self> {
+        file.set_len(0)?;
+        Ok(Self { file, offset: 0 })
+    }
+
+    pub fn offset(&self) -> u64 {
+        self.offset
+    }
+}
+
+impl Write for Sparse<'_> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        const ZEROS: &[u8] = &[0; 4096];
+        if !bytes.chunks(ZEROS.len()).all(|chunk| ZEROS.starts_with(chunk)) {
+            self.file.write_all_at(bytes, self.offset)?;
+        }
+        self.offset += bytes.len() as u64;
+        Ok(bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}

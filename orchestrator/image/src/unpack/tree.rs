@@ -1,0 +1,238 @@
+//! The image's tree, and what a layer's entries do to it. No path here reaches the host.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use hotcell_ext4::{Attributes, Inode, Kind, ROOT};
+use hotcell_protocol::limits::{MAX_NAME_BYTES, MAX_PATH_BYTES};
+
+use super::LayerError::{self, LeavesRoot, Malformed};
+use super::limits::{Budget, within};
+use crate::shown;
+
+const WHITEOUT: &[u8] = b".wh.";
+const OPAQUE: &[u8] = b".wh..wh..opq";
+/// As in Linux.
+const MAX_FOLLOWED_SYMLINKS: u64 = 40;
+
+pub enum Content {
+    Spooled { offset: u64, size: u64 },
+    Target(Vec<u8>),
+}
+
+pub struct Tree {
+    pub budget: Budget,
+    /// What is removed stays here without a name, and the writer leaves it out.
+    inodes: Vec<Inode<Content>>,
+    /// The names that this layer wrote or wrote below, by directory. Its whiteouts spare them.
+    written: BTreeMap<usize, BTreeSet<Vec<u8>>>,
+    /// The directories with nothing of lower layers left, so that none is searched twice.
+    cleared: BTreeSet<usize>,
+}
+
+/// A name on a path without symlinks, and its inode if it exists.
+struct Step {
+    name: Vec<u8>,
+    inode: Option<usize>,
+}
+
+pub fn is_whiteout(path: &[&[u8]]) -> bool {
+    path.last().is_some_and(|name| name.starts_with(WHITEOUT))
+}
+
+impl Tree {
+    pub fn new(budget: Budget) -> Self {
+        let inodes = vec![directory(0o755)];
+        Self { budget, inodes, written: BTreeMap::new(), cleared: BTreeSet::new() }
+    }
+
+    pub fn begin_layer(&mut self) {
+        self.written.clear();
+        self.cleared.clear();
+    }
+
+    pub fn finish(mut self) -> Vec<Inode<Content>> {
+        // e2fsck counts its absence as damage.
+        if self.child(ROOT, b"lost+found").is_none() {
+            self.create(ROOT, b"lost+found", directory(0o700));
+        }
+        self.inodes
+    }
+
+    /// The names of a path from an archive. An absolute one starts at the image's root.
+    pub fn clean<'a>(&self, path: &'a [u8]) -> Result<Vec<&'a [u8]>, LayerError> {
+        within(path.len() as u64, MAX_PATH_BYTES as u64, "bytes in a path")?;
+        if path.contains(&0) {
+            return Err(Malformed("a path holds a NUL byte"));
+        }
+        let mut clean = Vec::new();
+        for name in names(path) {
+            if name != b".." {
+                clean.push(name);
+            } else if clean.pop().is_none() {
+                return Err(LeavesRoot(format!("the path `{}`", shown(path))));
+            }
+        }
+        self.budget.check_depth(clean.len())?;
+        Ok(clean)
+    }
+
+    /// A directory on a directory keeps its children. Anything else replaces what was there.
+    pub fn insert(&mut self, path: &[&[u8]], inode: Inode<Content>) -> Result<(), LayerError> {
+        let Some((name, parents)) = path.split_last() else {
+            inode.children().ok_or(Malformed("the root is no directory"))?;
+            self.inodes[ROOT].attributes = inode.attributes;
+            return Ok(());
+        };
+        let parent = self.make_room(parents, name)?;
+        match self.child(parent, name) {
+            Some(old) if self.is_directory(old) && inode.children().is_some() => {
+                self.inodes[old].attributes = inode.attributes;
+            }
+            _ => drop(self.create(parent, name, inode)),
+        }
+        Ok(())
+    }
+
+    /// The link shares all with its target, so its own attributes do not count.
+    pub fn link(&mut self, path: &[&[u8]], target: &[u8]) -> Result<(), LayerError> {
+        let (name, parents) = path.split_last().ok_or(Malformed("the root is no directory"))?;
+        self.budget.spend_metadata(target.len())?;
+        let found = match self.clean(target)?.split_last() {
+            Some((name, parents)) => self.find(parents)?.and_then(|at| self.child(at, name)),
+            None => None,
+        };
+        let inode = found.filter(|&inode| !self.is_directory(inode));
+        let inode = inode.ok_or_else(|| LayerError::BadLink(shown(target)))?;
+        let parent = self.make_room(parents, name)?;
+        self.bind(parent, name, inode);
+        Ok(())
+    }
+
+    /// Removes only what lower layers made, so its place among this layer's entries is free.
+    pub fn white_out(&mut self, path: &[&[u8]]) -> Result<(), LayerError> {
+        let Some((&marker, parents)) = path.split_last() else { return Ok(()) };
+        let name = marker.strip_prefix(WHITEOUT).unwrap_or_default();
+        if matches!(name, b"" | b"." | b"..") {
+            return Err(Malformed("a whiteout names no file"));
+        }
+        let Some(parent) = self.find(parents)? else { return Ok(()) };
+        if marker == OPAQUE {
+            self.clear(parent);
+        } else if self.written.get(&parent).is_some_and(|names| names.contains(name)) {
+            self.child(parent, name).into_iter().for_each(|child| self.clear(child));
+        } else if let Some(children) = self.inodes[parent].children_mut() {
+            children.remove(name);
+        }
+        Ok(())
+    }
+
+    /// Removes all that lower layers made below `top`.
+    fn clear(&mut self, top: usize) {
+        let mut pending = vec![top];
+        while let Some(index) = pending.pop() {
+            if let Some(children) = self.inodes[index].children_mut()
+                && self.cleared.insert(index)
+            {
+                let written = self.written.get(&index);
+                children.retain(|name, _| written.is_some_and(|names| names.contains(name)));
+                pending.extend(children.values());
+            }
+        }
+    }
+
+    /// Gives the directory for a new `name`, and makes it and its parents if they are missing.
+    fn make_room(&mut self, parents: &[&[u8]], name: &[u8]) -> Result<usize, LayerError> {
+        let steps = self.resolve(parents)?;
+        self.budget.check_depth(steps.len() + 1)?;
+        let mut parent = ROOT;
+        for step in steps {
+            self.mark_written(parent, &step.name)?;
+            parent = match step.inode {
+                Some(inode) if self.is_directory(inode) => inode,
+                Some(_) => return Err(Malformed("a parent is no directory")),
+                None => {
+                    self.budget.spend_entry(step.name.len())?;
+                    self.create(parent, &step.name, directory(0o755))
+                }
+            };
+        }
+        self.mark_written(parent, name)?;
+        Ok(parent)
+    }
+
+    fn mark_written(&mut self, parent: usize, name: &[u8]) -> Result<(), LayerError> {
+        within(name.len() as u64, MAX_NAME_BYTES as u64, "bytes in a name")?;
+        let names = self.written.entry(parent).or_default();
+        if !names.contains(name) {
+            names.insert(name.to_vec());
+        }
+        Ok(())
+    }
+
+    fn find(&mut self, path: &[&[u8]]) -> Result<Option<usize>, LayerError> {
+        Ok(end_of(&self.resolve(path)?))
+    }
+
+    /// Follows symlinks as a process in the image would, but refuses one that climbs out of it.
+    fn resolve(&mut self, path: &[&[u8]]) -> Result<Vec<Step>, LayerError> {
+        let mut pending: Vec<&[u8]> = path.iter().rev().copied().collect();
+        let (mut steps, mut followed, mut last_target) = (Vec::new(), 0, &[][..]);
+        while let Some(name) = pending.pop() {
+            if name == b".." {
+                let leaves = || LeavesRoot(format!("a parent's link to `{}`", shown(last_target)));
+                steps.pop().ok_or_else(leaves)?;
+                continue;
+            }
+            let inode = end_of(&steps).and_then(|parent| self.child(parent, name));
+            if let Some(Kind::Symlink { content: Content::Target(target), .. }) =
+                inode.map(|inode| &self.inodes[inode].kind)
+            {
+                followed += 1;
+                within(followed, MAX_FOLLOWED_SYMLINKS, "symlinks on one path")?;
+                self.budget.spend_metadata(target.len())?;
+                if target.starts_with(b"/") {
+                    steps.clear();
+                }
+                pending.extend(names(target).rev());
+                last_target = target;
+            } else {
+                steps.push(Step { name: name.to_vec(), inode });
+            }
+        }
+        Ok(steps)
+    }
+
+    fn create(&mut self, parent: usize, name: &[u8], inode: Inode<Content>) -> usize {
+        let index = self.inodes.len();
+        self.inodes.push(inode);
+        self.bind(parent, name, index);
+        index
+    }
+
+    fn bind(&mut self, parent: usize, name: &[u8], inode: usize) {
+        if let Some(children) = self.inodes[parent].children_mut() {
+            children.insert(name.to_vec(), inode);
+        }
+    }
+
+    fn child(&self, parent: usize, name: &[u8]) -> Option<usize> {
+        self.inodes[parent].children()?.get(name).copied()
+    }
+
+    fn is_directory(&self, index: usize) -> bool {
+        self.inodes[index].children().is_some()
+    }
+}
+
+fn end_of(steps: &[Step]) -> Option<usize> {
+    steps.last().map_or(Some(ROOT), |step| step.inode)
+}
+
+fn names(path: &[u8]) -> impl DoubleEndedIterator<Item = &[u8]> {
+    path.split(|&byte| byte == b'/').filter(|name| !matches!(*name, b"" | b"."))
+}
+
+fn directory(mode: u16) -> Inode<Content> {
+    let attributes = Attributes { mode, ..Attributes::default() };
+    Inode { kind: Kind::Directory(BTreeMap::new()), attributes }
+}
