@@ -1,0 +1,159 @@
+//! What `hotcell setup` fetches and builds. Each asset is a directory of files that never change,
+//! with a stamp that is written last; any number of homes can share them.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::io::ErrorKind;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail};
+use serde::{Deserialize, Serialize};
+
+use crate::host::{Finding, is_emulated, version_numbers};
+
+pub const FIRECRACKER: &str = "firecracker";
+pub const GUEST_KERNEL: &str = "guest-kernel";
+pub const TEMPLATES: &str = "templates";
+pub const STAMP_FILE: &str = "asset.json";
+pub const STAMP_FORMAT: u32 = 1;
+
+/// Upstream mends its two newest minor releases, and each for at least six months.
+const OLDEST_SUPPORTED: [u32; 2] = [1, 16];
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Stamp {
+    pub format: u32,
+    /// A fingerprint of what it was built from: when that changes, `setup` builds it again.
+    pub recipe: String,
+    /// New for each build.
+    pub id: String,
+    pub version: String,
+    /// Binaries of uncertain origin, which may run only inside the emulated host.
+    #[serde(default)]
+    pub emulated_only: bool,
+    /// The BLAKE3 of each file, in hex.
+    #[serde(default)]
+    pub digests: BTreeMap<String, String>,
+}
+
+#[derive(Debug, Clone)]
+pub struct Asset {
+    pub dir: PathBuf,
+    pub stamp: Stamp,
+}
+
+#[derive(Debug, Clone)]
+pub struct Assets(pub PathBuf);
+
+impl Assets {
+    /// `None` if it has not been built, or not in a form that this version reads.
+    pub fn find(&self, name: &str) -> Result<Option<Asset>> {
+        let dir = self.0.join(name);
+        let bytes = match fs::read(dir.join(STAMP_FILE)) {
+            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
+            read => read.with_context(|| format!("cannot read the asset {}", dir.display()))?,
+        };
+        let stamp = serde_json::from_slice::<Stamp>(&bytes).ok();
+        Ok(stamp.filter(|stamp| stamp.format == STAMP_FORMAT).map(|stamp| Asset { dir, stamp }))
+    }
+
+    pub fn require(&self, name: &str) -> Result<Asset> {
+        match self.find(name)? {
+            Some(asset) => Ok(asset),
+            None => bail!("{name} is missing from {}; run `hotcell setup`", self.0.display()),
+        }
+    }
+
+    /// The names of the templates, in order.
+    pub fn templates(&self) -> Result<Vec<String>> {
+        let mut names = Vec::new();
+        for entry in fs::read_dir(self.0.join(TEMPLATES)).into_iter().flatten() {
+            if let Ok(name) = entry?.file_name().into_string()
+                && self.find(&template(&name))?.is_some()
+            {
+                names.push(name);
+            }
+        }
+        names.sort();
+        Ok(names)
+    }
+}
+
+/// The asset that holds a template.
+pub fn template(name: &str) -> String {
+    format!("{TEMPLATES}/{name}")
+}
+
+/// Whether this Firecracker may run, on this host or, with `in_emulator`, in the emulated one.
+pub fn judge_firecracker(stamp: &Stamp, in_emulator: bool) -> Finding {
+    let (check, version) = ("firecracker", &stamp.version);
+    let fix = "run `hotcell setup --firecracker official`, or name the directory of a newer one";
+    let numbers = version_numbers(version);
+    if stamp.emulated_only && !in_emulator && !is_emulated() {
+        Finding::error(check, format!("Firecracker {version} was set up for emulation only"), fix)
+    } else if numbers < vec![1, 12, 1] || numbers == [1, 16, 0] {
+        Finding::error(check, format!("Firecracker {version} has faults that break Hotcell"), fix)
+    } else if numbers < OLDEST_SUPPORTED.to_vec() {
+        Finding::warning(check, format!("Firecracker {version} is past upstream support"), fix)
+    } else {
+        Finding::ok(check, format!("Firecracker {version}"))
+    }
+}
+
+impl Asset {
+    /// Gives the daemon its own name for one file, on the filesystem of the jails, so that a later
+    /// `setup` changes nothing under a running VM. It is a hard link if only root can alter the
+    /// file, and otherwise a copy.
+    pub(crate) fn import(&self, file: &str, images: &Path) -> Result<PathBuf> {
+        use std::os::unix::fs::{MetadataExt, PermissionsExt};
+        let (source, dir) = (self.dir.join(file), images.join(&self.stamp.id));
+        let target = dir.join(file);
+        let import = || -> Result<()> {
+            fs::create_dir_all(&dir)?;
+            let metadata = fs::symlink_metadata(&source)?;
+            let shareable =
+                metadata.is_file() && metadata.uid() == 0 && metadata.mode() & 0o026 == 4;
+            if !shareable || fs::hard_link(&source, &target).is_err() {
+                let copy = tempfile::NamedTempFile::new_in(&dir)?;
+                crate::drive::copy_sparse(&fs::File::open(&source)?, copy.as_file())?;
+                copy.as_file().set_permissions(fs::Permissions::from_mode(0o555))?;
+                copy.as_file().sync_all()?;
+                copy.persist(&target)?;
+            }
+            Ok(())
+        };
+        if !target.exists() {
+            import().with_context(|| format!("cannot import {}", source.display()))?;
+        }
+        Ok(target)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::host::Severity;
+
+    #[test]
+    fn firecracker_versions_are_judged() {
+        for (version, expected) in [
+            ("1.9.0", Severity::Error),
+            ("1.12.0", Severity::Error),
+            ("1.12.1", Severity::Warning),
+            ("1.16.0", Severity::Error),
+            ("1.16.1", Severity::Ok),
+            ("1.18.0-dev", Severity::Ok),
+        ] {
+            let (recipe, id, version) = (String::new(), String::new(), version.to_owned());
+            let stamp = Stamp {
+                digests: BTreeMap::new(),
+                format: STAMP_FORMAT,
+                recipe,
+                id,
+                version,
+                emulated_only: false,
+            };
+            assert_eq!(judge_firecracker(&stamp, false).severity, expected, "{}", stamp.version);
+        }
+    }
+}

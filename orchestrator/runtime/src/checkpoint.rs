@@ -1,0 +1,237 @@
+//! A running VM as a directory. It has a hard link to all that the VM depends on, from the template's
+//! memory to the Firecracker binary, so no rebuild, upgrade or collection can take any of it away.
+
+use std::fs::{self, File};
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, OnceLock};
+
+use anyhow::{Context, Result, ensure};
+use hotcell_protocol::Slot;
+use hotcell_protocol::host::Link;
+use serde::{Deserialize, Serialize};
+
+use crate::drive::copy_sparse;
+use crate::host::version_numbers;
+use crate::jail::{Binaries, Jail};
+use crate::memory::{LINEAGE_FILE, Lineage, keeps_exact_holes, new_layer_name};
+use crate::pager::{self, WORKING_SET_FILE};
+use crate::seal::make_immutable;
+use crate::snapshot::{MEMORY_FILE, STATE_FILE};
+use crate::vm::drive_file;
+use crate::{Priority, Runtime, Vm, blocking, remove_path};
+
+const FORMAT: u32 = 1;
+const FIRST_WORK: std::time::Duration = std::time::Duration::from_secs(3);
+const ABOUT_FILE: &str = "checkpoint.json";
+const BINARIES: [&str; 2] = ["firecracker", "jailer"];
+/// Before Firecracker 1.14.2, a diff snapshot of more memory is corrupt.
+const MAX_EARLY_DIFF_MIB: u32 = 3 << 10;
+
+#[derive(Debug, Clone)]
+pub struct Checkpoint {
+    pub dir: PathBuf,
+}
+
+#[derive(Serialize, Deserialize)]
+struct About {
+    format: u32,
+    host: String,
+    vcpus: u8,
+    memory_mib: u32,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Memory {
+    /// Only the dirty pages, where that is possible.
+    Diff,
+    Full,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Drives {
+    Copy,
+    /// The VM will not run again, unless the checkpoint is thrown away.
+    Take,
+}
+
+impl Vm {
+    /// Leaves the VM standing still, also if it fails: see [`Vm::go_on`]. Returns the bytes that the
+    /// checkpoint holds beyond its template. It is durable only after [`Checkpoint::sync`].
+    pub async fn checkpoint(
+        &self,
+        target: &Checkpoint,
+        (vcpus, memory_mib): (u8, u32),
+        memory: Memory,
+        drives: Drives,
+    ) -> Result<u64> {
+        static EXACT_HOLES: OnceLock<bool> = OnceLock::new();
+        let (jail, runtime) = (self.jail.clone(), self.runtime().clone());
+        let is_sound = memory_mib <= MAX_EARLY_DIFF_MIB
+            || version_numbers(&self.version().await?) >= vec![1, 14, 2];
+        let dir = jail.dir();
+        let lineage = blocking(move || {
+            let may_diff = memory == Memory::Diff
+                && is_sound
+                && *EXACT_HOLES.get_or_init(|| keeps_exact_holes(&dir));
+            let lineage = Lineage::load(&dir).ok().filter(|_| may_diff);
+            // A snapshot forgets which pages were dirty. If this one is lost, the next must be full.
+            remove_path(&dir.join(LINEAGE_FILE)).map(|()| lineage)
+        });
+        let (lineage, file) = (lineage.await?, new_layer_name()?);
+        self.stand_still().await?;
+        let written =
+            self.write_snapshot(&file, if lineage.is_some() { "Diff" } else { "Full" }).await;
+
+        let (target, about) = (
+            target.clone(),
+            About { format: FORMAT, host: runtime.host_fingerprint.clone(), vcpus, memory_mib },
+        );
+        blocking(move || {
+            remove_path(&jail.root().join(&file))?;
+            written.or_else(|error| remove_path(&jail.dir().join(&file)).and(Err(error)))?;
+            let lineage = extend(&jail.dir(), lineage, file)?;
+            target
+                .fill(&jail, &lineage, drives, &about)
+                .inspect_err(|_| _ = remove_path(&target.dir))
+        })
+        .await
+        .context("cannot store the VM")
+    }
+
+    /// Starts a VM where the checkpoint left off, on `link`. The checkpoint stays as it is, and so
+    /// does the link unless the VM has started.
+    pub async fn thaw(runtime: &Arc<Runtime>, checkpoint: &Checkpoint, link: Link) -> Result<Self> {
+        let (shared, source) = (runtime.clone(), checkpoint.clone());
+        let (jail, process) = blocking(move || {
+            let about = source.about(&shared)?;
+            let [firecracker, jailer] = BINARIES.map(|name| source.dir.join(name));
+            let weight = Priority::Serving.cpu_weight(shared.jails.config());
+            shared.jails.launch(
+                &Binaries { firecracker, jailer },
+                (about.vcpus, about.memory_mib),
+                weight,
+                |jail| source.furnish(jail),
+            )
+        })
+        .await?;
+        let has_pager = jail.dir().join(WORKING_SET_FILE).exists();
+        let mut vm = Self::of(runtime, jail, process);
+        let loaded =
+            if has_pager { vm.load("Uffd", pager::SOCKET) } else { vm.load("File", MEMORY_FILE) }
+                .await;
+        if loaded.is_ok() {
+            vm.link = link;
+        }
+        vm.await_agent(loaded).await
+    }
+
+    /// Gives up the link without closing it, for the VM that [`Vm::thaw`] will start.
+    pub fn spare_link(&self) {
+        self.spares_link.store(true, std::sync::atomic::Ordering::SeqCst);
+    }
+
+    /// Tells later VMs of the checkpoint that this one came from which pages to fetch first: now
+    /// what it needed to start, and in a moment what it needed for its first work too.
+    pub fn share_working_set(&self, checkpoint: &Checkpoint) -> impl Future<Output = ()> + use<> {
+        let [target, partial] = [WORKING_SET_FILE, self.id()].map(|name| checkpoint.dir.join(name));
+        let source = self.jail.dir().join(WORKING_SET_FILE);
+        let share =
+            move || _ = fs::copy(&source, &partial).and_then(|_| fs::rename(&partial, &target));
+        share();
+        async move {
+            tokio::time::sleep(FIRST_WORK).await;
+            share();
+        }
+    }
+}
+
+/// Makes `file` the newest of the memory in a jail's directory.
+fn extend(dir: &Path, lineage: Option<Lineage>, file: String) -> Result<Lineage> {
+    let lineage = match lineage {
+        Some(mut lineage) => lineage.add(dir, file).map(|()| lineage)?,
+        None => {
+            make_immutable(&dir.join(&file))?;
+            fs::rename(dir.join(file), dir.join(MEMORY_FILE))?;
+            Lineage { has_own_image: true, ..Lineage::default() }
+        }
+    };
+    make_immutable(&dir.join(STATE_FILE))?;
+    lineage.save(dir).map(|()| lineage)
+}
+
+impl Checkpoint {
+    pub fn sync(&self) -> Result<()> {
+        for entry in fs::read_dir(&self.dir)? {
+            File::open(entry?.path())?.sync_all()?;
+        }
+        Ok(self
+            .dir
+            .ancestors()
+            .take(3)
+            .try_for_each(|directory| File::open(directory)?.sync_all())?)
+    }
+
+    fn about(&self, runtime: &Runtime) -> Result<About> {
+        let about: About = serde_json::from_slice(&fs::read(self.dir.join(ABOUT_FILE))?)?;
+        ensure!(about.format == FORMAT, "a newer Hotcell wrote it");
+        ensure!(about.host == runtime.host_fingerprint, "the host's CPU or kernel has changed");
+        Ok(about)
+    }
+
+    fn fill(&self, jail: &Jail, lineage: &Lineage, drives: Drives, about: &About) -> Result<u64> {
+        fs::create_dir_all(&self.dir)?;
+        let link = |name: &str| fs::hard_link(jail.dir().join(name), self.dir.join(name));
+        lineage.files().chain(BINARIES).chain([STATE_FILE, LINEAGE_FILE]).try_for_each(link)?;
+        for (slot, name) in Slot::ALL.map(|slot| (slot, drive_file(slot))) {
+            match File::open(jail.dir().join(&name)) {
+                Ok(drive) if slot.is_writable() && drives == Drives::Copy => {
+                    copy_sparse(&drive, &File::create_new(self.dir.join(name))?)?
+                }
+                Ok(_) => link(&name)?,
+                Err(error) if error.kind() == std::io::ErrorKind::NotFound => {}
+                Err(error) => return Err(error.into()),
+            }
+        }
+        if jail.dir().join(WORKING_SET_FILE).exists() {
+            fs::copy(jail.dir().join(WORKING_SET_FILE), self.dir.join(WORKING_SET_FILE))?;
+        }
+        fs::write(self.dir.join(ABOUT_FILE), serde_json::to_vec(about)?)?;
+        let own = lineage
+            .files()
+            .skip(usize::from(!lineage.has_own_image))
+            .map(String::from)
+            .chain([Slot::Scratch, Slot::Workspace].map(drive_file));
+        own.map(|name| Ok(fs::metadata(self.dir.join(name))?.blocks() * 512)).sum()
+    }
+
+    fn furnish(&self, jail: &Jail) -> Result<()> {
+        let lineage = Lineage::load(&self.dir)?;
+        lineage
+            .files()
+            .chain([LINEAGE_FILE])
+            .try_for_each(|name| jail.keep(&self.dir.join(name), name))?;
+        jail.link(&self.dir.join(STATE_FILE), STATE_FILE)?;
+        if lineage.layers.is_empty() {
+            jail.link(&self.dir.join(MEMORY_FILE), MEMORY_FILE)?;
+        } else {
+            fs::write(
+                jail.dir().join(WORKING_SET_FILE),
+                fs::read(self.dir.join(WORKING_SET_FILE)).unwrap_or_default(),
+            )?;
+        }
+        jail.create_file("empty")?;
+        Slot::ALL.into_iter().try_for_each(|slot| {
+            let name = drive_file(slot);
+            let source = self.dir.join(&name);
+            if slot.is_writable() {
+                copy_sparse(&File::open(source)?, &jail.create_file(&name)?)?;
+                jail.link(&jail.dir().join(&name), &name)
+            } else if source.exists() {
+                jail.provide(&source, &name)
+            } else {
+                jail.link(&jail.dir().join("empty"), &name)
+            }
+        })
+    }
+}

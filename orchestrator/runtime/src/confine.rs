@@ -1,0 +1,36 @@
+//! The daemon's helpers: this same program, which opens its files as root and then gives up all else.
+
+use std::fs;
+use std::os::unix::process::CommandExt;
+use std::path::Path;
+use std::process::Command;
+
+use anyhow::{Context, Result};
+use nix::sched::{CloneFlags, unshare};
+use nix::unistd::{Gid, Uid, setgroups, setresgid, setresuid};
+use rustix::process::{DumpableBehavior, Resource, Rlimit, set_dumpable_behavior, setrlimit};
+
+/// A helper that starts in `directory`. It is the running program, even after an upgrade.
+pub fn command(name: &str, directory: &Path) -> Command {
+    let mut command = Command::new("/proc/self/exe");
+    command.arg0("hotcell").arg(name).current_dir(directory).env_clear();
+    command
+}
+
+/// Leaves the process its descriptors, and no file, network, privilege or child. It has one thread.
+pub fn enter(uid: u32) -> Result<()> {
+    let confine = || -> Result<()> {
+        unshare(CloneFlags::CLONE_NEWNET | CloneFlags::CLONE_NEWIPC)?;
+        fs::create_dir_all("void")?;
+        std::os::unix::fs::chroot("void")?;
+        std::env::set_current_dir("/")?;
+        let (uid, gid) = (Uid::from_raw(uid), Gid::from_raw(uid));
+        setgroups(&[])?;
+        setresgid(gid, gid, gid)?;
+        setresuid(uid, uid, uid)?;
+        rustix::thread::set_no_new_privs(true)?;
+        set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
+        Ok(setrlimit(Resource::Nproc, Rlimit { current: Some(0), maximum: Some(0) })?)
+    };
+    confine().context("cannot give up the daemon's privileges")
+}

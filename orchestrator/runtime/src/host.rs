@@ -1,0 +1,252 @@
+//! What this machine can do, as findings that each name a fix.
+
+use std::fs::{self, OpenOptions};
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, bail};
+use rustix::fs::StatVfsMountFlags;
+use serde::Serialize;
+
+pub(crate) const CGROUP_ROOT: &str = "/sys/fs/cgroup";
+pub(crate) const CONTROLLERS: [&str; 3] = ["cpu", "memory", "pids"];
+const USE_EMULATION: &str = "or try Hotcell, slowly, with `hotcell up --emulate`";
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Severity {
+    Ok,
+    Warning,
+    Error,
+}
+
+#[derive(Debug, Clone, Serialize)]
+pub struct Finding {
+    pub check: &'static str,
+    pub severity: Severity,
+    pub message: String,
+    pub fix: Option<String>,
+}
+
+impl Finding {
+    pub fn ok(check: &'static str, message: impl Into<String>) -> Self {
+        Self { check, severity: Severity::Ok, message: message.into(), fix: None }
+    }
+
+    pub fn error(check: &'static str, message: impl Into<String>, fix: impl Into<String>) -> Self {
+        Self { check, severity: Severity::Error, message: message.into(), fix: Some(fix.into()) }
+    }
+
+    pub fn warning(
+        check: &'static str,
+        message: impl Into<String>,
+        fix: impl Into<String>,
+    ) -> Self {
+        Self { severity: Severity::Warning, ..Self::error(check, message, fix) }
+    }
+
+    pub fn require(self) -> Result<()> {
+        if self.severity == Severity::Error {
+            bail!("{}; {}", self.message, self.fix.unwrap_or_default());
+        }
+        Ok(())
+    }
+}
+
+/// Whether QEMU emulates this CPU. The CPU itself is asked, so nobody can forget to say so.
+pub fn is_emulated() -> bool {
+    let hypervisor = std::arch::x86_64::__cpuid(0x4000_0000);
+    [hypervisor.ebx, hypervisor.ecx, hypervisor.edx].map(u32::to_le_bytes).as_flattened()
+        == b"TCGTCGTCGTCG"
+}
+
+/// The first value of a field of `/proc/cpuinfo`.
+pub(crate) fn cpu_field(name: &str) -> String {
+    let text = fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
+    let mut fields = text.lines().filter_map(|line| line.split_once(':'));
+    let value = fields.find(|(key, _)| key.trim() == name).map(|(_, value)| value.trim());
+    value.unwrap_or_default().to_owned()
+}
+
+pub fn memory_bytes() -> u64 {
+    let system = rustix::system::sysinfo();
+    system.totalram * u64::from(system.mem_unit)
+}
+
+/// What the kernel could give a new process without swapping.
+pub fn available_memory_bytes() -> Option<u64> {
+    let report = std::fs::read_to_string("/proc/meminfo").ok()?;
+    let line = report.lines().find_map(|line| line.strip_prefix("MemAvailable:"))?;
+    Some(line.split_whitespace().next()?.parse::<u64>().ok()? << 10)
+}
+
+/// It changes when the host starts, and with it all that was not flushed to disk may be gone.
+pub fn boot_id() -> std::io::Result<String> {
+    Ok(std::fs::read_to_string("/proc/sys/kernel/random/boot_id")?.trim().to_owned())
+}
+
+/// What may still be written on the filesystem that has, or would have, `path`.
+pub fn free_bytes(path: &Path) -> u64 {
+    let space = path.ancestors().find_map(|path| rustix::fs::statvfs(path).ok());
+    space.map_or(0, |space| space.f_bavail * space.f_frsize)
+}
+
+/// Refuses at once what would fill the disk under other tasks, and then fail anyway.
+pub fn require_room(path: &Path, bytes: u64) -> std::io::Result<()> {
+    const RESERVED_BYTES: u64 = 256 << 20;
+    if free_bytes(path) < bytes.saturating_add(RESERVED_BYTES) {
+        let needed = format!("{} is needed", bytesize::ByteSize(bytes));
+        return Err(std::io::Error::new(std::io::ErrorKind::StorageFull, needed));
+    }
+    Ok(())
+}
+
+/// Some machines have a `/dev/kvm` that opens but cannot run a stock guest, so the CPU decides too.
+pub fn virtualisation() -> Finding {
+    let check = "virtualisation";
+    if !cpu_field("flags").split(' ').any(|flag| matches!(flag, "vmx" | "svm")) {
+        let message = "this machine has no hardware virtualisation (no vmx or svm CPU flag)";
+        Finding::error(check, message, format!("enable it in the firmware, {USE_EMULATION}"))
+    } else if !Path::new("/dev/kvm").exists() {
+        let fix = format!("load the kvm_intel or kvm_amd module, {USE_EMULATION}");
+        Finding::error(check, "/dev/kvm is missing", fix)
+    } else {
+        Finding::ok(check, if is_emulated() { "KVM on an emulated CPU" } else { "KVM" })
+    }
+}
+
+/// All that the daemon needs of the host, the most basic first.
+pub fn daemon_findings(home: &Path) -> Vec<Finding> {
+    vec![
+        virtualisation(),
+        privileges(),
+        kernel(),
+        cgroups(),
+        tun(),
+        home_directory(home),
+        tool("mke2fs"),
+    ]
+}
+
+fn privileges() -> Finding {
+    if rustix::process::geteuid().is_root() {
+        return Finding::ok("privileges", "root");
+    }
+    let fix = format!("run it with sudo, {USE_EMULATION}");
+    Finding::error("privileges", "the daemon must be root, for the jailer", fix)
+}
+
+fn kernel() -> Finding {
+    let release = rustix::system::uname().release().to_string_lossy().into_owned();
+    if version_numbers(&release) >= vec![5, 14] {
+        return Finding::ok("kernel", format!("Linux {release}"));
+    }
+    Finding::error("kernel", format!("Linux {release} cannot kill a cgroup"), "boot 5.14 or later")
+}
+
+/// `[1, 12, 1]` for "1.12.1-dev".
+pub fn version_numbers(version: &str) -> Vec<u32> {
+    version.split(['.', '-', '+']).map_while(|number| number.parse().ok()).collect()
+}
+
+fn cgroups() -> Finding {
+    let offered = fs::read_to_string(format!("{CGROUP_ROOT}/cgroup.controllers"));
+    let offered = offered.unwrap_or_default();
+    if CONTROLLERS.iter().all(|needed| offered.split_whitespace().any(|name| name == *needed)) {
+        return Finding::ok("cgroups", "version 2");
+    }
+    Finding::error(
+        "cgroups",
+        format!("{CGROUP_ROOT} is not cgroup version 2 with the cpu, memory and pids controllers"),
+        format!("boot with systemd.unified_cgroup_hierarchy=1, {USE_EMULATION}"),
+    )
+}
+
+fn tun() -> Finding {
+    match OpenOptions::new().read(true).write(true).open("/dev/net/tun") {
+        Ok(_) => Finding::ok("tun", "/dev/net/tun"),
+        Err(error) => Finding::error(
+            "tun",
+            format!("cannot open /dev/net/tun: {error}"),
+            "run `modprobe tun`",
+        ),
+    }
+}
+
+/// Each jail holds device nodes and a copy of Firecracker.
+fn home_directory(home: &Path) -> Finding {
+    let forbidden =
+        StatVfsMountFlags::NODEV | StatVfsMountFlags::NOEXEC | StatVfsMountFlags::RDONLY;
+    let mount = home.ancestors().find_map(|path| rustix::fs::statvfs(path).ok());
+    if mount.is_some_and(|mount| mount.f_flag.intersects(forbidden)) {
+        let message = format!("{} is on a nodev, noexec or read-only mount", home.display());
+        return Finding::error("home", message, "set HOTCELL_HOME to a directory elsewhere");
+    }
+    // Root runs programs from there. Whoever used sudo could be root anyway.
+    let invoker = std::env::var("SUDO_UID").ok().and_then(|uid| uid.parse().ok());
+    if let Ok(found) = fs::metadata(home)
+        && (found.mode() & 0o002 != 0 || (found.uid() != 0 && Some(found.uid()) != invoker))
+    {
+        let message = format!("others than root can write {}", home.display());
+        return Finding::error(
+            "home",
+            message,
+            "give it to root, or set HOTCELL_HOME to a new directory",
+        );
+    }
+    Finding::ok("home", home.display().to_string())
+}
+
+/// Finds a program. An ordinary user's `PATH` lacks `sbin`, whose tools work for them too.
+pub fn find_tool(name: &str) -> Result<PathBuf> {
+    let path = std::env::var_os("PATH").unwrap_or_default();
+    let sbin = std::env::split_paths(&path).map(|directory| directory.with_file_name("sbin"));
+    let mut candidates =
+        std::env::split_paths(&path).chain(sbin).map(|directory| directory.join(name));
+    match candidates.find(|candidate| candidate.is_absolute() && candidate.is_file()) {
+        Some(found) => Ok(found),
+        None => bail!("{name} is not on the PATH; {}", install_hint(name)),
+    }
+}
+
+pub fn tool(name: &'static str) -> Finding {
+    match find_tool(name) {
+        Ok(path) => Finding::ok(name, path.display().to_string()),
+        Err(_) => Finding::error(name, format!("{name} is not on the PATH"), install_hint(name)),
+    }
+}
+
+fn install_hint(tool: &str) -> String {
+    let package = match tool {
+        "mke2fs" => "e2fsprogs",
+        "depmod" | "modprobe" => "kmod",
+        "xz" => "xz-utils",
+        "sha256sum" => "coreutils",
+        "qemu-system-x86_64" => "qemu-system-x86",
+        same => same,
+    };
+    format!("install it with `sudo apt-get install {package}`")
+}
+
+/// Runs a program to its end and returns its stdout, or fails with the end of its stderr.
+pub fn run_tool(command: &mut std::process::Command) -> Result<Vec<u8>> {
+    use anyhow::Context;
+    let name = command.get_program().to_string_lossy().into_owned();
+    let output = command.output().with_context(|| format!("cannot run {name}"))?;
+    if !output.status.success() {
+        bail!("{name} failed ({}):\n{}", output.status, last_lines(&output.stderr, 15));
+    }
+    Ok(output.stdout)
+}
+
+/// The end of foreign output, indented and escaped for an error message.
+pub fn last_lines(output: &[u8], count: usize) -> String {
+    const LINE_BYTES: usize = 300;
+    let lines = output.split(|&byte| byte == b'\n').map(<[u8]>::trim_ascii);
+    let lines = lines.rev().filter(|line| !line.is_empty()).take(count);
+    let mut shown: Vec<String> = lines
+        .map(|line| format!("  {}", hotcell_protocol::escape_start(line, LINE_BYTES)))
+        .collect();
+    shown.reverse();
+    shown.join("\n")
+}

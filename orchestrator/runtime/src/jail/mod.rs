@@ -1,0 +1,264 @@
+//! The host resources of one VM: a directory, a uid, a cgroup, a namespace and a process.
+//!
+//! The directory is made first and removed last, and its name gives the names of the rest. So it is
+//! the written undo: after any crash, the directories of a home lead to all that the home made, and
+//! to nothing else.
+
+mod cgroup;
+mod config;
+mod process;
+pub(crate) mod sys;
+
+use std::collections::HashSet;
+use std::fs::{self, DirBuilder, File, OpenOptions};
+use std::io::ErrorKind;
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, fchown, symlink};
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, PoisonError, RwLock};
+
+use anyhow::{Context, Result, bail, ensure};
+use rustix::fs::{Mode, OFlags};
+use tokio::net::UnixStream;
+
+use self::cgroup::Cgroup;
+pub use self::config::JailConfig;
+pub use self::process::Process;
+use crate::{fingerprint, random_bytes, random_hex, remove_path};
+
+pub const API_SOCKET: &str = "api.sock";
+pub const TAP_NAME: &str = "tap0";
+/// Links from each uid in use to its jail. All homes share it, so no two VMs share a uid.
+const UID_LEASES: &str = "/run/hotcell/uids";
+
+#[derive(Debug, Clone)]
+pub struct Binaries {
+    pub firecracker: PathBuf,
+    pub jailer: PathBuf,
+}
+
+/// The jails of one home. Its caller holds the home's lock.
+pub struct Jails {
+    base: PathBuf,
+    cgroup: Cgroup,
+    config: JailConfig,
+    /// Read while a jail is made, so that closing waits for it.
+    open: RwLock<bool>,
+}
+
+impl Jails {
+    pub fn new(home: &Path, config: JailConfig) -> Result<Arc<Self>> {
+        let home =
+            home.canonicalize().with_context(|| format!("cannot find {}", home.display()))?;
+        let name =
+            format!("hotcell-{}", &fingerprint(&[home.as_os_str().as_encoded_bytes()])[..12]);
+        let (base, cgroup) = (home.join("jails"), Cgroup { name });
+        Ok(Arc::new(Self { base, cgroup, config, open: RwLock::new(false) }))
+    }
+
+    pub fn config(&self) -> &JailConfig {
+        &self.config
+    }
+
+    /// Removes what an earlier daemon left, except the jails in `kept`, and allows new jails.
+    pub fn open(self: &Arc<Self>, kept: &HashSet<String>) -> Result<()> {
+        self.sweep(kept)?;
+        for directory in [self.directory(), UID_LEASES.into()] {
+            DirBuilder::new()
+                .recursive(true)
+                .mode(0o700)
+                .create(&directory)
+                .with_context(|| format!("cannot make {}", directory.display()))?;
+        }
+        self.cgroup.create_parent()?;
+        *self.open.write().unwrap_or_else(PoisonError::into_inner) = true;
+        Ok(())
+    }
+
+    /// Refuses new jails, and removes every one that there is.
+    pub fn close(self: &Arc<Self>) -> Result<()> {
+        *self.open.write().unwrap_or_else(PoisonError::into_inner) = false;
+        self.sweep(&HashSet::new())?;
+        self.cgroup.remove()?;
+        remove_path(&self.base)
+    }
+
+    pub(crate) fn find(self: &Arc<Self>, id: &str) -> Option<Jail> {
+        let uid = id.split('-').next()?.parse().ok()?;
+        Some(Jail { jails: self.clone(), id: id.to_owned(), uid })
+            .filter(|jail| jail.dir().exists())
+    }
+
+    fn sweep(self: &Arc<Self>, kept: &HashSet<String>) -> Result<()> {
+        let kept: Vec<_> = kept.iter().filter_map(|id| self.find(id)).collect();
+        // Cgroups first, in case somebody has deleted the directories under running VMs.
+        for cgroup in self.cgroup.children() {
+            if !kept.iter().any(|jail| jail.cgroup().name == cgroup.name) {
+                cgroup.remove()?;
+            }
+        }
+        for entry in fs::read_dir(self.directory()).into_iter().flatten() {
+            if let Some(jail) = self.find(&entry?.file_name().to_string_lossy())
+                && !kept.iter().any(|kept| kept.id == jail.id)
+            {
+                jail.remove()?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Makes a jail, lets `furnish` put files in it, and starts Firecracker there.
+    pub(crate) fn launch(
+        self: &Arc<Self>,
+        binaries: &Binaries,
+        (vcpus, memory_mib): (u8, u32),
+        cpu_weight: u16,
+        furnish: impl FnOnce(&Jail) -> Result<()>,
+    ) -> Result<(Jail, Process)> {
+        let open = self.open.read().unwrap_or_else(PoisonError::into_inner);
+        ensure!(*open, "the daemon is stopping");
+        let jail = self.reserve()?;
+        let start = || {
+            jail.cgroup().create_for_vm(vcpus, memory_mib, &self.config)?;
+            jail.set_cpu_weight(cpu_weight)?;
+            fs::create_dir(jail.root())?;
+            jail.keep(&binaries.firecracker, "firecracker")?;
+            jail.keep(&binaries.jailer, "jailer")?;
+            furnish(&jail)?;
+            Process::start(&jail, binaries)
+        };
+        match start() {
+            Ok(process) => Ok((jail, process)),
+            Err(error) => match jail.remove() {
+                Ok(()) => Err(error),
+                Err(undo) => Err(error.context(format!("{undo:#}, after the start failed"))),
+            },
+        }
+    }
+
+    fn reserve(self: &Arc<Self>) -> Result<Jail> {
+        let JailConfig { first_uid, uid_count, .. } = self.config;
+        let start = u32::from_le_bytes(random_bytes()?) % uid_count;
+        for offset in (start..uid_count).chain(0..start) {
+            let uid = first_uid + offset;
+            let jail =
+                Jail { jails: self.clone(), id: format!("{uid}-{}", random_hex::<4>()?), uid };
+            fs::create_dir(jail.dir()).context("cannot make a jail")?;
+            let Err(error) = symlink(jail.dir(), jail.lease()) else { return Ok(jail) };
+            fs::remove_dir(jail.dir())?;
+            ensure!(error.kind() == ErrorKind::AlreadyExists, "cannot lease a uid: {error}");
+        }
+        bail!("all {uid_count} uids for VMs are in use; raise uid_count under [jail]")
+    }
+
+    /// The jailer puts each jail below the name of the program that it runs.
+    fn directory(&self) -> PathBuf {
+        self.base.join("firecracker")
+    }
+}
+
+#[derive(Clone)]
+pub struct Jail {
+    jails: Arc<Jails>,
+    id: String,
+    uid: u32,
+}
+
+impl Jail {
+    pub fn id(&self) -> &str {
+        &self.id
+    }
+
+    pub fn config(&self) -> &JailConfig {
+        &self.jails.config
+    }
+
+    /// Ours alone: Firecracker sees only `root` below it.
+    pub fn dir(&self) -> PathBuf {
+        self.jails.directory().join(&self.id)
+    }
+
+    /// Firecracker's root. It owns this directory, so we follow no link in it.
+    pub fn root(&self) -> PathBuf {
+        self.dir().join("root")
+    }
+
+    /// Shows Firecracker a file under `name`, in place of any other. A hard link shares its owner,
+    /// so a shared image stays root's and is readable by all, in directories that are not.
+    pub fn link(&self, source: &Path, name: &str) -> Result<()> {
+        let target = self.root().join(name);
+        remove_path(&target)?;
+        fs::hard_link(source, &target)
+            .with_context(|| format!("cannot link {} into jail {}", source.display(), self.id))
+    }
+
+    /// Gives a file a name in [`Jail::dir`], where a checkpoint finds all that the VM depends on.
+    pub fn keep(&self, source: &Path, name: &str) -> Result<()> {
+        let target = self.dir().join(name);
+        if source != target {
+            remove_path(&target)?;
+            fs::hard_link(source, &target).with_context(|| {
+                format!("cannot link {} into jail {}", source.display(), self.id)
+            })?;
+        }
+        Ok(())
+    }
+
+    /// Both [`Jail::keep`] and [`Jail::link`].
+    pub fn provide(&self, source: &Path, name: &str) -> Result<()> {
+        self.keep(source, name).and_then(|()| self.link(source, name))
+    }
+
+    /// Makes a file in [`Jail::dir`] that Firecracker may write once it is linked.
+    pub fn create_file(&self, name: &str) -> Result<File> {
+        let path = self.dir().join(name);
+        remove_path(&path)?;
+        let file =
+            OpenOptions::new().read(true).write(true).create_new(true).mode(0o600).open(&path);
+        let file = file.with_context(|| format!("cannot make {}", path.display()))?;
+        self.give(&file)?;
+        Ok(file)
+    }
+
+    pub fn give(&self, file: &File) -> Result<()> {
+        Ok(fchown(file, Some(self.uid), Some(self.uid))?)
+    }
+
+    /// Connects to a socket in the root. Going through a descriptor follows no link, and avoids
+    /// the limit of 107 bytes on a socket's path.
+    pub async fn connect(&self, name: &str) -> std::io::Result<UnixStream> {
+        let flags = OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+        let socket = rustix::fs::open(self.root().join(name), flags, Mode::empty())?;
+        UnixStream::connect(format!("/proc/self/fd/{}", socket.as_raw_fd())).await
+    }
+
+    pub fn set_cpu_weight(&self, weight: u16) -> Result<()> {
+        self.cgroup().set("cpu.weight", weight)
+    }
+
+    pub fn was_out_of_memory(&self) -> bool {
+        self.cgroup().was_out_of_memory()
+    }
+
+    /// Kills Firecracker and waits for it. The files stay.
+    pub fn stop(&self) -> Result<()> {
+        self.cgroup().remove()
+    }
+
+    /// Removes everything. Doing so twice is harmless.
+    pub fn remove(&self) -> Result<()> {
+        self.stop()?;
+        if fs::read_link(self.lease()).is_ok_and(|holder| holder == self.dir()) {
+            remove_path(&self.lease())?;
+        }
+        remove_path(&self.dir())
+    }
+
+    fn cgroup(&self) -> Cgroup {
+        self.jails.cgroup.child(&self.id)
+    }
+
+    fn lease(&self) -> PathBuf {
+        Path::new(UID_LEASES).join(self.uid.to_string())
+    }
+}

@@ -1,0 +1,210 @@
+//! Starts Firecracker through the jailer. The process holds no pipe of ours, so it outlives us.
+
+use std::fs::{self, File};
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::unix::fs::{FileExt, OpenOptionsExt};
+use std::os::unix::net::UnixListener;
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use nix::sched::{CloneFlags, unshare};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, fcntl_get_seals, memfd_create};
+use rustix::process::{Pid, PidfdFlags, pidfd_open};
+
+use super::{API_SOCKET, Binaries, Jail, TAP_NAME, sys};
+use crate::host::last_lines;
+use crate::{confine, pager};
+
+#[derive(Default)]
+pub struct Process {
+    pid: i32,
+    /// `None` if it had ended before we looked for it.
+    pidfd: Option<OwnedFd>,
+    console: Option<Console>,
+    /// The page server, if the VM has one; `Some(None)` if that had ended before we looked for it.
+    pager: Option<Option<OwnedFd>>,
+    /// The namespace has no name and no mount: it ends with this descriptor and the process.
+    _network: Option<File>,
+}
+
+impl Process {
+    pub(super) fn start(jail: &Jail, binaries: &Binaries) -> Result<Self> {
+        let config = &jail.jails.config;
+        let network = network_namespace(jail.uid).context("cannot make a network namespace")?;
+        let console = Console::new(config.console_size.0).context("cannot make a console")?;
+        let has_pager = jail.dir().join(pager::WORKING_SET_FILE).exists();
+        let pager = has_pager.then(|| start_pager(jail, &console).map(Some)).transpose()?;
+        let uid = jail.uid.to_string();
+        let network_path = format!("/proc/{}/fd/{}", std::process::id(), network.as_raw_fd());
+        let mut jailer = Command::new(&binaries.jailer);
+        jailer
+            .args(["--id", &jail.id, "--uid", &uid, "--gid", &uid, "--new-pid-ns"])
+            .args(["--cgroup-version", "2", "--parent-cgroup", &jail.cgroup().name])
+            .args(["--netns", &network_path])
+            .args(["--resource-limit", &format!("no-file={}", config.max_open_files)])
+            .args(["--resource-limit", &format!("fsize={}", config.max_file_size.0)])
+            .arg("--exec-file")
+            .arg(&binaries.firecracker)
+            .arg("--chroot-base-dir")
+            .arg(&jail.jails.base)
+            .args(["--", "--api-sock", API_SOCKET, "--level", "Error"])
+            .env_clear()
+            .stdin(Stdio::null())
+            .stdout(console.0.try_clone()?)
+            .stderr(console.0.try_clone()?);
+        sys::start_in_cgroup(&mut jailer, jail.cgroup().procs()?);
+        let status = jailer.status().context("cannot run the jailer")?;
+        ensure!(status.success(), "the jailer failed ({status}):\n{}", console.tail());
+
+        let pid = fs::read_to_string(jail.root().join("firecracker.pid"))?.trim().parse()?;
+        let pidfd = Pid::from_raw(pid).and_then(|pid| pidfd_open(pid, PidfdFlags::empty()).ok());
+        let pidfd =
+            pidfd.ok_or_else(|| anyhow!("Firecracker ended at once:\n{}", console.tail()))?;
+        Ok(Self { pid, pidfd: Some(pidfd), console: Some(console), pager, _network: Some(network) })
+    }
+
+    /// The process that an earlier daemon started. The cgroup names it, and not the jail's pid
+    /// file, which Firecracker could have changed.
+    pub(crate) fn find(jail: &Jail) -> Self {
+        // Only Firecracker has a PID namespace of its own.
+        let namespace = |pid: &str| fs::read_link(format!("/proc/{pid}/ns/pid")).ok();
+        let is_jailed = |pid: &i32| namespace(&pid.to_string()) != namespace("self");
+        let open = |wanted: bool| {
+            let pid = jail.cgroup().processes().into_iter().find(|pid| is_jailed(pid) == wanted)?;
+            let pidfd = pidfd_open(Pid::from_raw(pid)?, PidfdFlags::empty()).ok()?;
+            let console = Console::of(pid, jail.config().console_size.0);
+            let network = File::open(format!("/proc/{pid}/ns/net")).ok();
+            // Still there, so the pid has not passed to another process meanwhile.
+            jail.cgroup().processes().contains(&pid).then_some(Self {
+                pid,
+                pidfd: Some(pidfd),
+                console,
+                pager: None,
+                _network: network,
+            })
+        };
+        let pager = jail
+            .dir()
+            .join(pager::WORKING_SET_FILE)
+            .exists()
+            .then(|| open(false).and_then(|it| it.pidfd));
+        Self { pager, ..open(true).unwrap_or_default() }
+    }
+
+    pub fn has_ended(&self) -> bool {
+        has_ended(self.pidfd.as_ref()) || self.has_lost_its_pager()
+    }
+
+    pub fn has_lost_its_pager(&self) -> bool {
+        self.pager.as_ref().is_some_and(|pidfd| has_ended(pidfd.as_ref()))
+    }
+
+    /// Without its page server, a VM would hang at its next fault. It never returns for one that has none.
+    pub async fn pager_lost(&self) {
+        let Some(pager) = &self.pager else { return std::future::pending().await };
+        if let Some(Ok(pidfd)) = pager.as_ref().map(|pidfd| pidfd.try_clone().and_then(sys::watch))
+        {
+            let _ = pidfd.readable().await;
+        }
+    }
+
+    pub fn console_tail(&self) -> String {
+        self.console.as_ref().map(Console::tail).unwrap_or_default()
+    }
+
+    pub fn has_panicked(&self) -> bool {
+        self.console.as_ref().is_some_and(|console| end_of_panic_line(&console.text()).is_some())
+    }
+
+    /// The resident memory that this process shares with no other.
+    pub fn private_bytes(&self) -> Option<u64> {
+        let rollup = fs::read_to_string(format!("/proc/{}/smaps_rollup", self.pid)).ok()?;
+        let private = rollup.lines().filter(|line| line.starts_with("Private_"));
+        private.map(|line| Some(line.split_whitespace().nth(1)?.parse::<u64>().ok()? << 10)).sum()
+    }
+}
+
+fn has_ended(pidfd: Option<&OwnedFd>) -> bool {
+    pidfd.is_none_or(|pidfd| {
+        let mut descriptors = [PollFd::new(pidfd, PollFlags::IN)];
+        poll(&mut descriptors, Some(&Timespec::default())).is_ok_and(|ready| ready > 0)
+    })
+}
+
+/// It shares the VM's cgroup, and so its limits and its end. Its stdin is the socket that
+/// Firecracker will connect to.
+fn start_pager(jail: &Jail, console: &Console) -> Result<OwnedFd> {
+    let root = File::open(jail.root())?;
+    let listener =
+        UnixListener::bind(format!("/proc/self/fd/{}/{}", root.as_raw_fd(), pager::SOCKET))?;
+    std::os::unix::fs::chown(jail.root().join(pager::SOCKET), Some(jail.uid), None)?;
+    let mut command = confine::command(pager::COMMAND, &jail.dir());
+    command
+        .arg(jail.uid.to_string())
+        .stdin(OwnedFd::from(listener))
+        .stdout(Stdio::null())
+        .stderr(console.0.try_clone()?);
+    sys::start_in_cgroup(&mut command, jail.cgroup().procs()?);
+    let mut child = command.spawn().context("cannot start the page server")?;
+    let pidfd = pidfd_open(Pid::from_child(&child), PidfdFlags::empty());
+    std::thread::Builder::new().stack_size(64 << 10).spawn(move || child.wait())?;
+    Ok(pidfd?)
+}
+
+/// A namespace with nothing in it but the guest's TAP device, which is down.
+fn network_namespace(owner: u32) -> Result<File> {
+    // Namespaces belong to threads, so one that ends here does the moving.
+    let thread = std::thread::spawn(move || -> Result<File> {
+        unshare(CloneFlags::CLONE_NEWNET)?;
+        sys::create_tap(TAP_NAME, owner)?;
+        Ok(File::open("/proc/thread-self/ns/net")?)
+    });
+    thread.join().map_err(|_| anyhow!("its thread panicked"))?
+}
+
+/// The guest's serial output and Firecracker's errors, in a memory file that is sealed against
+/// growth. The kernel enforces the limit, so it holds while no daemon runs.
+struct Console(File);
+
+impl Console {
+    fn new(capacity: u64) -> Result<Self> {
+        let file =
+            File::from(memfd_create("console", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?);
+        file.set_len(capacity)?;
+        fcntl_add_seals(&file, SealFlags::GROW | SealFlags::SHRINK | SealFlags::SEAL)?;
+        Ok(Self(file))
+    }
+
+    /// Firecracker could have put anything in its place, so only a sealed file of the size will do.
+    fn of(pid: i32, capacity: u64) -> Option<Self> {
+        let mut options = fs::OpenOptions::new();
+        options.read(true).custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY);
+        let file = options.open(format!("/proc/{pid}/fd/1")).ok()?;
+        let is_sealed = fcntl_get_seals(&file).ok()?.contains(SealFlags::GROW);
+        (is_sealed && file.metadata().ok()?.len() <= capacity).then_some(Self(file))
+    }
+
+    /// The last lines that say something, escaped. A panic's stack and registers are left out.
+    fn tail(&self) -> String {
+        let mut text = self.text();
+        if let Some(end_of_line) = end_of_panic_line(&text) {
+            text.truncate(end_of_line);
+        }
+        last_lines(&text, 12)
+    }
+
+    fn text(&self) -> Vec<u8> {
+        let mut text = vec![0; self.0.metadata().map_or(0, |file| file.len() as usize)];
+        let _ = self.0.read_exact_at(&mut text, 0);
+        text.retain(|&byte| byte != 0);
+        text
+    }
+}
+
+fn end_of_panic_line(text: &[u8]) -> Option<usize> {
+    const MARK: &[u8] = b"Kernel panic - not syncing";
+    let start = text.windows(MARK.len()).position(|window| window == MARK)?;
+    let length = text[start..].iter().take_while(|&&byte| byte != b'\n').count();
+    Some(start + length)
+}

@@ -1,0 +1,72 @@
+//! The system calls that no library wraps safely. All of the host's `unsafe` is here.
+#![allow(unsafe_code)]
+
+use std::fs::{File, OpenOptions};
+use std::io;
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+
+use nix::errno::Errno;
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
+use vm_memory::VolatileSlice;
+
+const UFFDIO_COPY: libc::Ioctl = 0xc028_aa03;
+
+/// Makes a TAP device in this thread's network namespace that `owner` may open.
+pub fn create_tap(name: &str, owner: u32) -> io::Result<()> {
+    let tun = OpenOptions::new().read(true).write(true).open("/dev/net/tun")?;
+    let mut ifr_name = [0; libc::IFNAMSIZ];
+    for (slot, byte) in ifr_name[..libc::IFNAMSIZ - 1].iter_mut().zip(name.bytes()) {
+        *slot = byte.cast_signed();
+    }
+    let ifru_flags = (libc::IFF_TAP | libc::IFF_NO_PI | libc::IFF_VNET_HDR) as libc::c_short;
+    let ifr_ifru = libc::__c_anonymous_ifr_ifru { ifru_flags };
+    let mut request = libc::ifreq { ifr_name, ifr_ifru };
+    // SAFETY: TUNSETIFF reads and writes one `ifreq`, which `request` is, for the whole call.
+    Errno::result(unsafe { libc::ioctl(tun.as_raw_fd(), libc::TUNSETIFF, &raw mut request) })?;
+    for (setting, value) in [(libc::TUNSETOWNER, owner), (libc::TUNSETPERSIST, 1)] {
+        // SAFETY: both take their argument by value, so the kernel touches none of our memory.
+        Errno::result(unsafe {
+            libc::ioctl(tun.as_raw_fd(), setting, libc::c_ulong::from(value))
+        })?;
+    }
+    Ok(())
+}
+
+/// Makes the child join the cgroup of `procs` before it execs. Until then it shares the lock on
+/// the home, so no later daemon can sweep while a process of ours is outside every cgroup.
+pub fn start_in_cgroup(command: &mut Command, procs: File) {
+    let enter = move || {
+        rustix::io::write(&procs, b"0")?;
+        rustix::process::setsid()?;
+        Ok(())
+    };
+    // SAFETY: between fork and exec the closure makes two system calls. It allocates nothing and
+    // takes no lock that another thread could have held at the fork.
+    unsafe { command.pre_exec(enter) };
+}
+
+/// Lets the runtime wait until a descriptor is readable.
+pub fn watch(descriptor: OwnedFd) -> io::Result<AsyncFd<OwnedFd>> {
+    // SAFETY: the `AsyncFd` owns the descriptor, so it stays open and the same while registered.
+    Ok(unsafe { AsyncFd::register_with_interest(descriptor, Interest::READABLE) }?)
+}
+
+/// Fills missing pages at `address` of the process that made `faults`, and wakes whoever waits for
+/// them. Returns how many bytes it filled, which may be fewer.
+pub fn fill_pages(
+    faults: &OwnedFd,
+    address: u64,
+    source: &VolatileSlice<'_>,
+) -> Result<u64, Errno> {
+    let pinned = source.ptr_guard();
+    // The fields of `struct uffdio_copy`: dst, src, len, mode and copy.
+    let mut request = [address, pinned.as_ptr() as u64, source.len() as u64, 0, 0];
+    // SAFETY: the kernel reads `len` bytes at `src`, which `source` keeps mapped, and of our memory
+    // writes only the last field of `request`.
+    let result =
+        Errno::result(unsafe { libc::ioctl(faults.as_raw_fd(), UFFDIO_COPY, &raw mut request) });
+    if request[4].cast_signed() > 0 { Ok(request[4]) } else { result.and(Err(Errno::EINVAL)) }
+}

@@ -1,0 +1,70 @@
+//! Everything that touches the host to run a microVM: jails, Firecracker, snapshots and drives.
+
+pub mod assets;
+mod checkpoint;
+pub mod confine;
+mod connection;
+pub mod drive;
+mod firecracker;
+pub mod host;
+pub mod initramfs;
+mod jail;
+mod machine;
+mod memory;
+pub mod pager;
+mod rehearsal;
+pub mod seal;
+mod service;
+mod snapshot;
+mod vm;
+
+pub use checkpoint::{Checkpoint, Drives, Memory};
+pub use jail::{JailConfig, Jails};
+pub use machine::{DriveRate, Machine, Runtime};
+pub use service::{Readiness, Service, ServiceError, connect, run_to_end};
+pub use snapshot::Snapshot;
+pub use vm::{Attachment, Priority, Vm, expect_done, renewal, shown};
+
+use anyhow::Result;
+
+/// Runs file work off the async threads.
+pub async fn blocking<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T> + Send + 'static,
+) -> Result<T> {
+    tokio::task::spawn_blocking(work).await?
+}
+
+/// Random bytes from the kernel.
+pub fn random_bytes<const N: usize>() -> Result<[u8; N]> {
+    let mut bytes = [0; N];
+    getrandom::fill(&mut bytes).map_err(|error| anyhow::anyhow!("no randomness: {error}"))?;
+    Ok(bytes)
+}
+
+/// `N` random bytes in hex.
+pub fn random_hex<const N: usize>() -> Result<String> {
+    Ok(random_bytes::<N>()?.iter().map(|byte| format!("{byte:02x}")).collect())
+}
+
+/// A short name for a list of inputs, which changes when any of them does.
+pub fn fingerprint(inputs: &[&[u8]]) -> String {
+    let mut hasher = blake3::Hasher::new();
+    for input in inputs {
+        hasher.update(&(input.len() as u64).to_le_bytes()).update(input);
+    }
+    hasher.finalize().to_hex()[..24].to_owned()
+}
+
+/// Removes a file or a whole directory. One that is not there counts as removed.
+pub fn remove_path(path: &std::path::Path) -> Result<()> {
+    use anyhow::Context;
+    use std::io::ErrorKind;
+    let removed = match std::fs::remove_file(path) {
+        Err(error) if error.kind() == ErrorKind::IsADirectory => std::fs::remove_dir_all(path),
+        removed => removed,
+    };
+    match removed {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
+        removed => removed.with_context(|| format!("cannot remove {}", path.display())),
+    }
+}

@@ -1,0 +1,108 @@
+//! A guest's memory as files: a whole image, and on it layers of the pages that were written later.
+//! A layer is as long as the image, and has holes where it has no page.
+
+use std::fs::{self, File};
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use serde::{Deserialize, Serialize};
+
+use crate::drive::{copy_run, data_runs};
+use crate::seal::make_immutable;
+use crate::snapshot::MEMORY_FILE;
+use crate::{random_hex, remove_path};
+
+pub const PAGE_BYTES: u64 = 4096;
+/// A jail has it only while its VM's dirty pages are counted from these very files.
+pub const LINEAGE_FILE: &str = "memory.json";
+/// More are merged into one.
+const MAX_LAYERS: usize = 4;
+
+#[derive(Default, Serialize, Deserialize)]
+pub struct Lineage {
+    /// The image is a full snapshot of this guest, and not the template's.
+    pub has_own_image: bool,
+    /// Oldest first.
+    pub layers: Vec<Layer>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Layer {
+    pub file: String,
+    /// Its bytes. They are written down, because a copy or a backup may move a file's holes.
+    pub runs: Vec<Range<u64>>,
+}
+
+impl Lineage {
+    pub fn load(dir: &Path) -> Result<Self> {
+        Ok(serde_json::from_slice(&fs::read(dir.join(LINEAGE_FILE))?)?)
+    }
+
+    /// The file may have other names, so it is never written in place.
+    pub fn save(&self, dir: &Path) -> Result<()> {
+        let partial = dir.join(LINEAGE_FILE).with_extension("partial");
+        fs::write(&partial, serde_json::to_vec(self)?)?;
+        Ok(fs::rename(partial, dir.join(LINEAGE_FILE))?)
+    }
+
+    /// The image, then the layers.
+    pub fn files(&self) -> impl Iterator<Item = &str> {
+        [MEMORY_FILE].into_iter().chain(self.layers.iter().map(|layer| layer.file.as_str()))
+    }
+
+    /// Puts on top a diff snapshot that Firecracker has just written.
+    pub fn add(&mut self, dir: &Path, file: String) -> Result<()> {
+        let layer = make_immutable(&dir.join(&file))?;
+        let length = fs::metadata(dir.join(MEMORY_FILE))?.len();
+        ensure!(layer.metadata()?.len() == length, "Firecracker wrote a snapshot of another size");
+        self.layers.push(Layer { runs: data_runs(&layer)?, file });
+        if self.layers.len() > MAX_LAYERS {
+            self.merge(dir, length).context("cannot merge the layers of memory")?;
+        }
+        Ok(())
+    }
+
+    fn merge(&mut self, dir: &Path, length: u64) -> Result<()> {
+        let file = new_layer_name()?;
+        let merged = File::create_new(dir.join(&file))?;
+        merged.set_len(length)?;
+        for layer in self.layers.drain(..) {
+            let source = File::open(dir.join(&layer.file))?;
+            layer.runs.into_iter().try_for_each(|run| copy_run(&source, &merged, run))?;
+            remove_path(&dir.join(layer.file))?;
+        }
+        self.layers.push(Layer { runs: data_runs(&make_immutable(&dir.join(&file))?)?, file });
+        Ok(())
+    }
+
+    /// For each page, the index in [`Lineage::files`] of its newest content.
+    pub fn owners(&self, pages: usize) -> Result<Vec<u8>> {
+        let mut owners = vec![0; pages];
+        for (layer, index) in self.layers.iter().zip(1..) {
+            for run in &layer.runs {
+                let run = (run.start / PAGE_BYTES) as usize..run.end.div_ceil(PAGE_BYTES) as usize;
+                owners.get_mut(run).context("a layer is longer than the memory")?.fill(index);
+            }
+        }
+        Ok(owners)
+    }
+}
+
+pub fn new_layer_name() -> Result<String> {
+    Ok(format!("{MEMORY_FILE}-{}", random_hex::<6>()?))
+}
+
+/// Whether this filesystem tells a written page, even of zeros, from one that was not. Those with
+/// large or compressed records do not.
+pub fn keeps_exact_holes(dir: &Path) -> bool {
+    let probe = || -> Result<bool> {
+        let (file, page) = (tempfile::tempfile_in(dir)?, 257 * PAGE_BYTES..258 * PAGE_BYTES);
+        file.set_len(4 << 20)?;
+        file.write_all_at(&[0; PAGE_BYTES as usize], page.start)?;
+        file.sync_data()?;
+        Ok(data_runs(&file)? == [page])
+    };
+    probe().unwrap_or(false)
+}

@@ -1,0 +1,171 @@
+//! The page server: it gives a restored VM its memory, from layers, as the VM touches it. It is a
+//! confined process in that VM's cgroup, so it outlives the daemon and ends with the VM.
+
+use std::fs::{self, File};
+use std::io::{IoSliceMut, Write};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::net::UnixListener;
+use std::path::Path;
+
+use anyhow::{Context, Result, bail};
+use nix::errno::Errno;
+use rustix::event::{PollFd, PollFlags, poll};
+use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, recvmsg};
+use serde::Deserialize;
+use vm_memory::{FileOffset, MmapRegion, VolatileMemory};
+
+use crate::confine;
+use crate::jail::sys::fill_pages;
+use crate::memory::{Lineage, PAGE_BYTES};
+
+pub const COMMAND: &str = "serve-pages";
+pub(crate) const SOCKET: &str = "pages.sock";
+/// The runs that a VM needed first, in order, each a little-endian `u32`. The server fetches those
+/// that it finds there before they are asked for, and adds its own. Only a VM with a server has it.
+pub(crate) const WORKING_SET_FILE: &str = "working-set";
+/// A fault costs far more than a page, so each is answered with this many.
+const RUN_PAGES: usize = 16;
+/// 32 MiB.
+const MAX_WORKING_SET: usize = 512;
+const MESSAGE_BYTES: usize = 32;
+const PAGE_FAULT: u8 = 0x12;
+
+/// As Firecracker describes it.
+#[derive(Deserialize)]
+struct Region {
+    base_host_virt_addr: u64,
+    size: u64,
+    offset: u64,
+}
+
+struct Server {
+    faults: OwnedFd,
+    regions: Vec<Region>,
+    files: Vec<MmapRegion>,
+    owners: Vec<u8>,
+    /// For each run.
+    is_served: Vec<bool>,
+}
+
+/// Runs in the jail's directory, with the listening socket as stdin.
+pub fn serve(uid: u32) -> Result<()> {
+    let lineage = Lineage::load(Path::new("."))?;
+    let files = lineage.files().map(map).collect::<Result<Vec<_>>>()?;
+    let owners = lineage.owners(files.first().map_or(0, MmapRegion::size) / PAGE_BYTES as usize)?;
+    let known = fs::read(WORKING_SET_FILE)?;
+    let mut record = File::options().append(true).open(WORKING_SET_FILE)?;
+    confine::enter(uid)?;
+
+    let (faults, regions) = meet_firecracker()?;
+    let mut server = Server {
+        faults,
+        regions,
+        files,
+        is_served: vec![false; owners.len().div_ceil(RUN_PAGES)],
+        owners,
+    };
+    let mut room = MAX_WORKING_SET.saturating_sub(known.len() / 4);
+    for run in known.as_chunks().0.iter().take(MAX_WORKING_SET) {
+        server.serve_run(u32::from_le_bytes(*run) as usize)?;
+    }
+    loop {
+        for run in server.next_faults()? {
+            if server.serve_run(run)? && room > 0 {
+                room -= 1;
+                // It is only a hint, which a full disk may lose.
+                let _ = record.write(&(run as u32).to_le_bytes());
+            }
+        }
+    }
+}
+
+fn map(name: &str) -> Result<MmapRegion> {
+    let file = File::open(name).with_context(|| format!("cannot open {name}"))?;
+    let size = file.metadata()?.len().try_into()?;
+    Ok(MmapRegion::build(Some(FileOffset::new(file, 0)), size, libc::PROT_READ, libc::MAP_SHARED)?)
+}
+
+fn meet_firecracker() -> Result<(OwnedFd, Vec<Region>)> {
+    let (socket, _) =
+        UnixListener::from(std::io::stdin().as_fd().try_clone_to_owned()?).accept()?;
+    let (mut text, mut space) =
+        ([0; 4096], [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))]);
+    let mut control = RecvAncillaryBuffer::new(&mut space);
+    let length =
+        recvmsg(&socket, &mut [IoSliceMut::new(&mut text)], &mut control, RecvFlags::empty())?
+            .bytes;
+    let Some(RecvAncillaryMessage::ScmRights(mut descriptors)) = control.drain().next() else {
+        bail!("Firecracker sent no userfaultfd");
+    };
+    Ok((
+        descriptors.next().context("Firecracker sent no userfaultfd")?,
+        serde_json::from_slice(&text[..length])?,
+    ))
+}
+
+impl Server {
+    /// Waits for faults, and returns their runs. A VM has no balloon, so no other event comes.
+    fn next_faults(&self) -> Result<Vec<usize>> {
+        let mut messages = [0; 16 * MESSAGE_BYTES];
+        let length = loop {
+            match poll(&mut [PollFd::new(&self.faults, PollFlags::IN)], None)
+                .and_then(|_| rustix::io::read(&self.faults, &mut messages))
+            {
+                Err(rustix::io::Errno::AGAIN | rustix::io::Errno::INTR) => {}
+                read => break read?,
+            }
+        };
+        let run_of = |message: &[u8; MESSAGE_BYTES]| {
+            let address = u64::from_le_bytes(*message[16..].first_chunk()?);
+            let offset = self.regions.iter().find_map(|region| {
+                address
+                    .checked_sub(region.base_host_virt_addr)
+                    .filter(|&inside| inside < region.size)?
+                    .checked_add(region.offset)
+            });
+            offset
+                .filter(|_| message[0] == PAGE_FAULT)
+                .map(|offset| (offset / PAGE_BYTES) as usize / RUN_PAGES)
+        };
+        messages[..length]
+            .as_chunks()
+            .0
+            .iter()
+            .map(run_of)
+            .collect::<Option<_>>()
+            .context("an event is no fault in the guest's memory")
+    }
+
+    /// Returns whether it was still missing. Regions are whole runs.
+    fn serve_run(&mut self, run: usize) -> Result<bool> {
+        if self.is_served.get_mut(run).is_none_or(|is_served| std::mem::replace(is_served, true)) {
+            return Ok(false);
+        }
+        let mut offset = (run * RUN_PAGES) as u64 * PAGE_BYTES;
+        let owners = &self.owners[run * RUN_PAGES..self.owners.len().min((run + 1) * RUN_PAGES)];
+        for pages in owners.chunk_by(u8::eq) {
+            let end = offset + pages.len() as u64 * PAGE_BYTES;
+            while offset < end {
+                offset += self.fill(&self.files[usize::from(pages[0])], offset, end)?;
+            }
+        }
+        Ok(true)
+    }
+
+    /// Returns how far it came.
+    fn fill(&self, file: &MmapRegion, offset: u64, end: u64) -> Result<u64> {
+        let address = self.regions.iter().find_map(|region| {
+            offset
+                .checked_sub(region.offset)
+                .filter(|&inside| inside < region.size)?
+                .checked_add(region.base_host_virt_addr)
+        });
+        let source = file.get_slice(offset as usize, (end - offset) as usize)?;
+        match fill_pages(&self.faults, address.context("a page is in no region")?, &source) {
+            Err(Errno::EEXIST) => Ok(PAGE_BYTES),
+            Err(Errno::EAGAIN) => Ok(0),
+            filled => filled.context("cannot fill the guest's memory"),
+        }
+    }
+}

@@ -1,0 +1,83 @@
+//! A trusted dummy task. After it, the pages of the hot path are mapped and its caches are warm.
+
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use hotcell_protocol::{Access, Channel, Command, ExportOptions, Reply, Request, TreePath};
+use tokio::sync::OnceCell;
+use tokio::time::timeout;
+
+use crate::drive::{Drive, Image, ImageEntry};
+use crate::{Attachment, Vm, blocking, expect_done, shown};
+
+const WORKSPACE_BYTES: u64 = 64 << 20;
+/// It runs at the lowest priority, so on a busy host it may wait long for a core.
+const PATIENCE: Duration = Duration::from_secs(600);
+
+/// It is written when it is first needed, so that a daemon can start on a full disk.
+pub(crate) struct Repository {
+    path: PathBuf,
+    drive: OnceCell<Drive>,
+}
+
+impl Repository {
+    pub fn at(path: PathBuf) -> Self {
+        Self { path, drive: OnceCell::new() }
+    }
+
+    async fn drive(&self) -> Result<Drive> {
+        let path = self.path.clone();
+        self.drive.get_or_try_init(|| blocking(move || write_repository(&path))).await.cloned()
+    }
+}
+
+fn write_repository(path: &Path) -> Result<Drive> {
+    let mut image = Image::default();
+    for (name, content) in [(".gitignore", "*.o\n"), ("src/file", "rehearsal\n")] {
+        let file = ImageEntry::File { executable: false, size: content.len() as u64, content };
+        image.add(&TreePath::new(name)?, file);
+    }
+    image.write(path, |content, target| Ok(target.write_all(content.as_bytes())?))
+}
+
+impl Vm {
+    pub async fn rehearse(&mut self) -> Result<()> {
+        let rehearsal = timeout(PATIENCE, self.run_dummy_task()).await;
+        rehearsal.context("no answer").flatten().context("the VM failed its rehearsal")
+    }
+
+    async fn run_dummy_task(&mut self) -> Result<()> {
+        self.prepare_workspace(WORKSPACE_BYTES).await?;
+        let repository = self.runtime().rehearsal.drive().await?;
+        let attachment = Attachment { repository, delta: None, access: Access::ReadWrite };
+        let claim = self.claim(&attachment).await?;
+        let link = self.link();
+        // `Finish` would kill the template's service.
+        let artifacts =
+            (!self.has_service()).then(|| link.call(Request::WatchArtifacts { max_bytes: 0 }));
+        let exec = link.call(Request::Exec(Command {
+            argv: ["sh", "-c", "cat src/file; echo edit >> src/file"].map(Vec::from).to_vec(),
+            env: Vec::new(),
+            directory: Vec::new(),
+            user: "user".into(),
+            stdin: false,
+            terminal: None,
+            timeout: Some(PATIENCE),
+            leave_descendants: false,
+            max_processes: 1 << 16,
+        }));
+        expect_done(&claim).await?;
+        // Any exit will do: an image need not have a shell.
+        if let Reply::Failed(reason) | Reply::Refused(reason) = exec.reply().await? {
+            bail!("{}", shown(&reason));
+        }
+        if artifacts.is_some() {
+            expect_done(&link.call(Request::Finish { sync: false })).await?;
+        }
+        let export = link.call(Request::Export(ExportOptions::default()));
+        while export.read(Channel::Main).await?.is_some() {}
+        expect_done(&export).await?;
+        expect_done(&link.call(Request::Unmount)).await
+    }
+}

@@ -1,0 +1,106 @@
+//! Files that never change, and the check that they have not.
+
+use std::fs::{self, File, Permissions};
+use std::os::unix::fs::{FileExt, MetadataExt, PermissionsExt, fchown};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+
+use crate::fingerprint;
+
+/// A note here says that a file was right when it was last written. All homes share them, and
+/// none outlives a boot, so a disk that decays is noticed at the next.
+const VERIFIED: &str = "/run/hotcell/verified";
+const BLOCK_BYTES: usize = 64 << 10;
+
+#[derive(Debug, Clone)]
+pub struct Sealed {
+    pub path: PathBuf,
+    /// In hex: the BLAKE3 of the length, and of each block that is not all zeros with its offset.
+    /// So a hole costs nothing, and a copy that has none is still the same.
+    pub digest: String,
+}
+
+impl Sealed {
+    pub fn of(path: PathBuf) -> Result<Self> {
+        let sealed = Self {
+            digest: hash(&path).with_context(|| format!("cannot read {}", path.display()))?,
+            path,
+        };
+        sealed.note_as_verified();
+        Ok(sealed)
+    }
+
+    pub fn verify(&self) -> Result<()> {
+        if !self.note().is_ok_and(|note| note.exists()) {
+            let found = Self::of(self.path.clone())?;
+            ensure!(
+                found.digest == self.digest,
+                "{} is damaged: it does not match its digest",
+                self.path.display()
+            );
+        }
+        Ok(())
+    }
+
+    fn note(&self) -> std::io::Result<PathBuf> {
+        let file = fs::metadata(&self.path)?;
+        let identity =
+            format!("{:?}", (file.dev(), file.ino(), file.len(), file.modified()?, &self.digest));
+        Ok(Path::new(VERIFIED).join(fingerprint(&[identity.as_bytes()])))
+    }
+
+    /// Without the note, the file is only read again.
+    fn note_as_verified(&self) {
+        let _ = fs::create_dir_all(VERIFIED).and_then(|()| File::create(self.note()?));
+    }
+}
+
+fn hash(path: &Path) -> Result<String> {
+    let (file, mut hasher) = (File::open(path)?, blake3::Hasher::new());
+    let (length, mut next, zeros) = (file.metadata()?.len(), 0, vec![0; BLOCK_BYTES]);
+    let mut buffer = zeros.clone();
+    hasher.update(&length.to_le_bytes());
+    for run in crate::drive::data_runs(&file)? {
+        for offset in
+            (next.max(run.start - run.start % BLOCK_BYTES as u64)..run.end).step_by(BLOCK_BYTES)
+        {
+            let block = &mut buffer[..(length - offset).min(BLOCK_BYTES as u64) as usize];
+            file.read_exact_at(block, offset)?;
+            if *block != zeros[..block.len()] {
+                hasher.update(&offset.to_le_bytes()).update(blake3::hash(block).as_bytes());
+            }
+            next = offset + BLOCK_BYTES as u64;
+        }
+    }
+    Ok(hasher.finalize().to_hex().to_string())
+}
+
+/// Makes it root's, and readable in every jail that it is linked into.
+pub fn make_immutable(path: &Path) -> Result<File> {
+    let file = File::open(path)?;
+    fchown(&file, Some(0), Some(0))?;
+    file.set_permissions(Permissions::from_mode(0o444))?;
+    Ok(file)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn holes_change_nothing_and_a_byte_or_the_length_does() {
+        let dir = tempfile::tempdir().unwrap();
+        let digest = |length: usize, offset: usize, is_sparse: bool| {
+            let path = dir.path().join("file");
+            fs::write(&path, vec![0; if is_sparse { 0 } else { length }]).unwrap();
+            let file = File::options().write(true).open(&path).unwrap();
+            file.set_len(length as u64).unwrap();
+            [offset, 300_000].iter().for_each(|&at| file.write_all_at(b"x", at as u64).unwrap());
+            hash(&path).unwrap()
+        };
+        assert_eq!(digest(500_000, 270_000, true), digest(500_000, 270_000, false));
+        assert_ne!(digest(500_000, 270_000, true), digest(500_000, 270_001, true));
+        assert_ne!(digest(500_000, 270_000, true), digest(500_001, 270_000, true));
+    }
+}

@@ -1,0 +1,189 @@
+//! What a template runs before its snapshot, so that every clone has it running.
+
+use std::future::ready;
+use std::time::Duration;
+
+use anyhow::{Result, bail};
+use hotcell_protocol::files::{FileOperation, FileRequest};
+use hotcell_protocol::host::{Call, Link};
+use hotcell_protocol::{Channel, Command, LinkError, Reply, Request, Status};
+use serde::Serialize;
+use tokio::time::{sleep, timeout};
+
+use crate::host::last_lines;
+use crate::shown;
+
+const POLL: Duration = Duration::from_millis(100);
+const TAIL_BYTES: usize = 8 << 10;
+const TAIL_LINES: usize = 20;
+
+#[derive(Debug, Clone, Default, Serialize)]
+pub struct Service {
+    /// It is made if the image lacks it.
+    pub directory: Option<String>,
+    pub start: Option<Command>,
+    /// All of them must pass.
+    pub ready: Vec<Readiness>,
+    pub patience: Duration,
+}
+
+#[derive(Debug, Clone, Serialize)]
+pub enum Readiness {
+    Port(u16),
+    Command(Command),
+}
+
+/// The fault is the template's, and the message has its output.
+#[derive(Debug)]
+pub struct ServiceError(pub String);
+
+impl std::fmt::Display for ServiceError {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        formatter.write_str(&self.0)
+    }
+}
+
+impl std::error::Error for ServiceError {}
+
+/// The end of some output.
+#[derive(Default)]
+struct Tail(Vec<u8>);
+
+impl Tail {
+    fn add(&mut self, bytes: &[u8]) {
+        self.0.extend(bytes);
+        self.0.drain(..self.0.len().saturating_sub(TAIL_BYTES));
+    }
+
+    fn after(&self, words: String) -> ServiceError {
+        ServiceError(match self.0.is_empty() {
+            true => format!("{words}, without output"),
+            false => format!("{words}; its output ends:\n{}", last_lines(&self.0, TAIL_LINES)),
+        })
+    }
+}
+
+impl Service {
+    /// Returns once it is ready. What it writes from then on goes nowhere.
+    pub async fn start(&self, link: &Link) -> Result<()> {
+        if let Some(directory) = &self.directory {
+            let request = FileRequest {
+                user: "root".into(),
+                path: directory.clone().into(),
+                operation: FileOperation::MakeDirectory,
+            };
+            // A command that needs it says what is wrong with it.
+            timeout(self.patience, link.call(Request::File(request)).reply()).await??;
+        }
+        let Some(start) = &self.start else { return Ok(()) };
+        let (call, mut output, mut complaint) =
+            (link.call(Request::Exec(start.clone())), Tail::default(), String::new());
+        let failed = async {
+            match follow(&call, |bytes| {
+                output.add(&bytes);
+                ready(())
+            })
+            .await?
+            {
+                // It may have left a daemon behind.
+                None => std::future::pending().await,
+                Some(failure) => anyhow::Ok(failure),
+            }
+        };
+        let checked = timeout(self.patience, self.await_readiness(link, &mut complaint));
+        let words = tokio::select! {
+                   biased;
+                   failure = failed => format!("the start command {}", failure?),
+                   checked = checked => match checked {
+        Ok(checked) => return checked,
+                       Err(_) => format!("the service was not ready within {:?} (ready.timeout): {complaint}\nThe start command runs", self.patience),
+                   },
+               };
+        Err(output.after(words).into())
+    }
+
+    async fn await_readiness(&self, link: &Link, complaint: &mut String) -> Result<()> {
+        *complaint = "the check has not ended".into();
+        for check in &self.ready {
+            loop {
+                *complaint = match check {
+                    Readiness::Port(port) => match connect(link, *port).await? {
+                        Ok(_) => break,
+                        Err(reason) => format!("port {port}: {reason}"),
+                    },
+                    Readiness::Command(command) => {
+                        match run_to_end(link, "the check", command.clone(), |_| ready(())).await {
+                            Ok(()) => break,
+                            Err(error) => error.downcast::<ServiceError>()?.0,
+                        }
+                    }
+                };
+                sleep(POLL).await;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Fails with a [`ServiceError`] unless the command exits with 0.
+pub async fn run_to_end<F: Future<Output = ()>>(
+    link: &Link,
+    title: &str,
+    command: Command,
+    mut show: impl FnMut(Vec<u8>) -> F,
+) -> Result<()> {
+    let (call, mut output) = (link.call(Request::Exec(command)), Tail::default());
+    let take = |bytes: Vec<u8>| {
+        output.add(&bytes);
+        show(bytes)
+    };
+    match follow(&call, take).await? {
+        None => Ok(()),
+        Some(failure) => Err(output.after(format!("{title} {failure}")).into()),
+    }
+}
+
+/// Passes on both streams, and then says how the command failed, if it did.
+async fn follow<F: Future<Output = ()>>(
+    call: &Call,
+    mut take: impl FnMut(Vec<u8>) -> F,
+) -> Result<Option<String>> {
+    let mut is_open = [true; 2];
+    while is_open != [false; 2] {
+        let (index, bytes) = tokio::select! {
+            bytes = call.read(Channel::Main), if is_open[0] => (0, bytes?),
+            bytes = call.read(Channel::Stderr), if is_open[1] => (1, bytes?),
+        };
+        match bytes {
+            Some(bytes) => take(bytes).await,
+            None => is_open[index] = false,
+        }
+    }
+    Ok(match call.reply().await? {
+        Reply::Exited(exit) => match exit.status {
+            _ if exit.timed_out => Some("timed out".into()),
+            Status::Code(0) => None,
+            _ if exit.out_of_memory => Some("ran out of memory".into()),
+            Status::Code(code) => Some(format!("exited with {code}")),
+            Status::Signal(signal) => Some(format!("was killed by signal {signal}")),
+        },
+        Reply::Refused(reason) | Reply::Failed(reason) => {
+            Some(format!("cannot run: {}", shown(&reason)))
+        }
+        _ => bail!(LinkError::Violation("a reply fits no request".into())),
+    })
+}
+
+/// A connection to a port in the guest, or why there is none.
+pub async fn connect(link: &Link, port: u16) -> Result<Result<Call, String>, LinkError> {
+    let call = link.call_in_turn(Request::Connect { port }).await;
+    let refusal = tokio::select! {
+        reply = call.reply() => Some(reply?),
+        connected = call.read(Channel::Stderr) => connected.map(|_| None)?,
+    };
+    match refusal {
+        None => Ok(Ok(call)),
+        Some(Reply::Refused(reason)) => Ok(Err(shown(&reason))),
+        Some(_) => Err(LinkError::Violation("a reply fits no request".into())),
+    }
+}

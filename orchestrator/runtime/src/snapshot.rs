@@ -1,0 +1,121 @@
+//! A machine, booted once and frozen. Its files never change: clones map its memory privately, and
+//! each gets a copy of the scratch drive as it was at that instant.
+
+use std::collections::BTreeMap;
+use std::fs::{self, File};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use hotcell_protocol::Slot;
+
+use crate::seal::{Sealed, make_immutable};
+use crate::vm::{BOOT_ARGUMENTS, drive_file};
+use crate::{Machine, Runtime, Vm, blocking, fingerprint, remove_path};
+
+pub(crate) const STATE_FILE: &str = "state";
+pub(crate) const MEMORY_FILE: &str = "memory";
+const DIGESTS_FILE: &str = "digests.json";
+/// Raised when a VM gets other devices, or its jail other file names.
+const LAYOUT_VERSION: u8 = 2;
+
+#[derive(Debug, Clone)]
+pub struct Snapshot {
+    pub(crate) dir: PathBuf,
+    pub(crate) machine: Machine,
+}
+
+/// Named by all that it depends on, so a changed input means a new snapshot.
+pub(crate) fn directory(runtime: &Runtime, machine: &Machine) -> PathBuf {
+    runtime.snapshots.join(fingerprint(&[
+        &[LAYOUT_VERSION, machine.vcpus],
+        runtime.fingerprint.as_bytes(),
+        BOOT_ARGUMENTS.as_bytes(),
+        &machine.memory_mib.to_le_bytes(),
+        &machine.scratch_bytes.to_le_bytes(),
+        &machine.drive_rate.bytes.to_le_bytes(),
+        &machine.drive_rate.operations.to_le_bytes(),
+        machine.root_image.digest.as_bytes(),
+        machine.steps_image.as_ref().map_or(&[], |image| image.digest.as_bytes()),
+        &serde_json::to_vec(&machine.service).unwrap_or_default(),
+        machine.owner.as_bytes(),
+    ]))
+}
+
+impl Snapshot {
+    /// Finds the machine's snapshot, or builds it, and checks all that it is made of. One caller at a
+    /// time for each machine.
+    pub async fn ensure(runtime: &Arc<Runtime>, machine: &Machine) -> Result<Self> {
+        let snapshot = Self { dir: directory(runtime, machine), machine: machine.clone() };
+        let found = snapshot.clone();
+        blocking(move || {
+            [&found.machine.root_image]
+                .into_iter()
+                .chain(&found.machine.steps_image)
+                .try_for_each(Sealed::verify)?;
+            if found.dir.exists()
+                && let Err(error) = found.verify()
+            {
+                tracing::warn!("building a snapshot again: {error:#}");
+                found.discard()?;
+            }
+            Ok(())
+        })
+        .await?;
+        if !snapshot.dir.exists() {
+            let mut vm = Vm::boot(runtime, machine).await?;
+            let built = snapshot.take(&mut vm).await;
+            vm.destroy().await;
+            built?;
+        }
+        Ok(snapshot)
+    }
+
+    fn verify(&self) -> Result<()> {
+        let digests: BTreeMap<String, String> =
+            serde_json::from_slice(&fs::read(self.dir.join(DIGESTS_FILE))?)?;
+        digests
+            .into_iter()
+            .try_for_each(|(name, digest)| Sealed { path: self.dir.join(name), digest }.verify())
+    }
+
+    /// Throws the files away, so that the next [`Snapshot::ensure`] builds them again. Running
+    /// clones keep their own links.
+    pub fn discard(&self) -> Result<()> {
+        discard(&self.dir)
+    }
+
+    async fn take(&self, vm: &mut Vm) -> Result<()> {
+        // What this loads from the root image is then in the pages that all clones share.
+        vm.rehearse().await?;
+        self.machine.service.start(vm.link()).await?;
+        let jail = vm.freeze_into_files().await?;
+        let (dir, partial) = (self.dir.clone(), self.dir.with_extension("partial"));
+        blocking(move || {
+            // The source never runs again, or the scratch drive would drift from the memory.
+            jail.stop()?;
+            remove_path(&partial)?;
+            fs::create_dir(&partial)?;
+            let mut digests = BTreeMap::new();
+            for name in [STATE_FILE, MEMORY_FILE, &drive_file(Slot::Scratch)] {
+                fs::rename(jail.dir().join(name), partial.join(name))?;
+                make_immutable(&partial.join(name))?.sync_all()?;
+                digests.insert(name.to_owned(), Sealed::of(partial.join(name))?.digest);
+            }
+            fs::write(partial.join(DIGESTS_FILE), serde_json::to_vec(&digests)?)?;
+            File::open(&partial)?.sync_all()?;
+            Ok(fs::rename(&partial, &dir)?)
+        })
+        .await
+        .context("cannot store the snapshot")
+    }
+}
+
+pub(crate) fn discard(dir: &Path) -> Result<()> {
+    let doomed = dir.with_extension("partial");
+    remove_path(&doomed)?;
+    if dir.exists() {
+        fs::rename(dir, &doomed)?;
+    }
+    remove_path(&doomed)
+}

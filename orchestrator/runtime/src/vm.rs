@@ -1,0 +1,443 @@
+//! One jailed Firecracker process, and the link to the agent inside it.
+
+use std::fs::File;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use anyhow::{Context, Result, anyhow, bail};
+use hotcell_protocol::host::{Call, Link};
+use hotcell_protocol::{
+    Access, Claim, DriveIdentity, LinkError, Renewal, Reply, Request, Slot, escape_start,
+};
+use serde_json::json;
+use tokio::sync::{MappedMutexGuard, Mutex, MutexGuard};
+use tokio::task::JoinHandle;
+use tokio::time::{sleep, timeout};
+
+use crate::connection::{VSOCK_SOCKET, stay_connected};
+use crate::drive::{Drive, Journal, copy_sparse};
+use crate::firecracker::Api;
+use crate::jail::{API_SOCKET, Jail, Process, TAP_NAME};
+use crate::snapshot::{MEMORY_FILE, STATE_FILE};
+use crate::{Checkpoint, Machine, Runtime, Snapshot, blocking, memory, random_bytes};
+
+/// Firecracker's defaults, with modules and a quiet console allowed. A panic reboots at once, which
+/// ends the process.
+pub(crate) const BOOT_ARGUMENTS: &str = "reboot=k panic=-1 i8042.noaux i8042.nomux i8042.dumbkbd \
+    swiotlb=noforce pci=off console=ttyS0 quiet loglevel=3 nowatchdog";
+/// It covers a boot under emulation, and a restore at the lowest priority on a busy host.
+const START_PATIENCE: Duration = Duration::from_secs(300);
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Priority {
+    Refill,
+    Serving,
+}
+
+/// The read-only drives of a claim, and what the guest may do with the workspace.
+#[derive(Debug, Clone)]
+pub struct Attachment {
+    pub repository: Drive,
+    pub delta: Option<Drive>,
+    pub access: Access,
+}
+
+/// End it with [`Vm::destroy`]. One that is merely dropped runs on until its home is swept.
+pub struct Vm {
+    runtime: Arc<Runtime>,
+    pub(crate) jail: Jail,
+    process: Arc<Process>,
+    api: Mutex<Option<Api>>,
+    pub(crate) link: Link,
+    connector: Mutex<Option<JoinHandle<()>>>,
+    has_service: bool,
+    pub(crate) spares_link: AtomicBool,
+    /// The workspace drive that waits in the jail's directory.
+    workspace: Option<DriveIdentity>,
+}
+
+pub(crate) fn drive_file(slot: Slot) -> String {
+    format!("{}.img", slot.name())
+}
+
+impl Vm {
+    pub async fn boot(runtime: &Arc<Runtime>, machine: &Machine) -> Result<Self> {
+        let (shared, scratch_bytes) = (runtime.clone(), machine.scratch_bytes);
+        let vm = Self::launch(runtime, machine, Priority::Serving, move |jail, scratch| {
+            jail.link(&shared.kernel, "vmlinux")?;
+            jail.link(&shared.initramfs, "initramfs")?;
+            shared.blanks.format(scratch, scratch_bytes, Journal::Without).map(drop)
+        })
+        .await?;
+        let started = vm.configure_and_start(machine).await;
+        vm.await_agent(started).await.context("cannot boot a VM")
+    }
+
+    pub async fn restore(
+        runtime: &Arc<Runtime>,
+        snapshot: &Snapshot,
+        priority: Priority,
+    ) -> Result<Self> {
+        let dir = snapshot.dir.clone();
+        let mut vm = Self::launch(runtime, &snapshot.machine, priority, move |jail, scratch| {
+            jail.link(&dir.join(STATE_FILE), STATE_FILE)?;
+            jail.provide(&dir.join(MEMORY_FILE), MEMORY_FILE)?;
+            memory::Lineage::default().save(&jail.dir())?;
+            copy_sparse(&File::open(dir.join(drive_file(Slot::Scratch)))?, scratch)
+        })
+        .await?;
+        vm.has_service = snapshot.machine.service.start.is_some();
+        let started = vm.load("File", MEMORY_FILE).await;
+        vm.await_agent(started).await.context("cannot restore a VM")
+    }
+
+    /// Takes over a VM that an earlier daemon started, if its jail is there. If the VM has ended,
+    /// its link closes with the reason, and its drives can still be taken.
+    pub fn adopt(runtime: &Arc<Runtime>, id: &str) -> Option<Self> {
+        let jail = runtime.jails.find(id)?;
+        let process = Process::find(&jail);
+        let mut vm = Self::of(runtime, jail, process);
+        vm.link = Link::adopting();
+        *vm.connector.get_mut() = Some(vm.start_connector());
+        Some(vm)
+    }
+
+    pub(crate) fn of(runtime: &Arc<Runtime>, jail: Jail, process: Process) -> Self {
+        let (api, connector, spares_link) = Default::default();
+        Self {
+            runtime: runtime.clone(),
+            jail,
+            process: process.into(),
+            api,
+            link: Link::default(),
+            connector,
+            has_service: false,
+            spares_link,
+            workspace: None,
+        }
+    }
+
+    pub(crate) fn has_service(&self) -> bool {
+        self.has_service
+    }
+
+    pub fn id(&self) -> &str {
+        self.jail.id()
+    }
+
+    pub fn link(&self) -> &Link {
+        &self.link
+    }
+
+    pub fn is_alive(&self) -> bool {
+        !self.link.is_closed() && !self.process.has_ended()
+    }
+
+    pub fn private_bytes(&self) -> Option<u64> {
+        self.process.private_bytes()
+    }
+
+    pub fn set_priority(&self, priority: Priority) -> Result<()> {
+        self.jail.set_cpu_weight(priority.cpu_weight(self.jail.config()))
+    }
+
+    /// Has a blank workspace drive of this size ready for the next claim.
+    pub async fn prepare_workspace(&mut self, bytes: u64) -> Result<DriveIdentity> {
+        if let Some(ready) = self.workspace.filter(|ready| ready.bytes == bytes) {
+            return Ok(ready);
+        }
+        let (runtime, jail) = (self.runtime.clone(), self.jail.clone());
+        let format = move || {
+            let file = jail.create_file(&drive_file(Slot::Workspace))?;
+            runtime.blanks.format(&file, bytes, Journal::With)
+        };
+        Ok(*self.workspace.insert(blocking(format).await?))
+    }
+
+    /// Stops `other` and takes its workspace drive for the next claim. The host reads no byte of it.
+    pub async fn take_workspace_of(&mut self, other: &Self, drive: DriveIdentity) -> Result<()> {
+        let (from, to) = (other.jail.clone(), self.jail.clone());
+        blocking(move || {
+            from.stop()?;
+            let name = drive_file(Slot::Workspace);
+            // Both keep a name, so a daemon that dies now can start over.
+            to.keep(&from.dir().join(&name), &name)?;
+            to.give(&File::open(to.dir().join(&name))?)
+        })
+        .await
+        .context("cannot move the workspace drive")?;
+        self.workspace = Some(drive);
+        Ok(())
+    }
+
+    /// Takes a copy of a checkpoint's workspace drive for the next claim.
+    pub async fn copy_workspace_of(
+        &mut self,
+        checkpoint: &Checkpoint,
+        drive: DriveIdentity,
+    ) -> Result<()> {
+        let (name, jail) = (drive_file(Slot::Workspace), self.jail.clone());
+        let source = checkpoint.dir.join(&name);
+        blocking(move || copy_sparse(&File::open(source)?, &jail.create_file(&name)?))
+            .await
+            .context("cannot copy the workspace drive")?;
+        self.workspace = Some(drive);
+        Ok(())
+    }
+
+    /// Hot-attaches the drives and sends the claim. Requests may follow before its reply.
+    pub async fn claim(&mut self, attachment: &Attachment) -> Result<Call> {
+        let workspace = self.workspace.take().context("the VM has no workspace drive")?;
+        let workspace_path = self.jail.dir().join(drive_file(Slot::Workspace));
+        let delta = attachment.delta.as_ref();
+        let drives = [
+            Some((Slot::Repository, &attachment.repository.path)),
+            delta.map(|delta| (Slot::Delta, &delta.path)),
+            Some((Slot::Workspace, &workspace_path)),
+        ];
+        for (slot, path) in drives.into_iter().flatten() {
+            // The name stays the same, so a snapshot records the same path whatever was attached.
+            self.jail.provide(path, &drive_file(slot))?;
+            let body = json!({ "drive_id": slot.name(), "path_on_host": drive_file(slot) });
+            self.api().await?.patch(&format!("/drives/{}", slot.name()), body).await?;
+        }
+        Ok(self.link.call(Request::Claim(Claim {
+            renewal: renewal(true)?,
+            repository: attachment.repository.identity,
+            delta: delta.map(|delta| delta.identity),
+            workspace,
+            access: attachment.access,
+        })))
+    }
+
+    /// Kills the VM and removes all that it had. A failure is logged; the next sweep tries again.
+    pub async fn destroy(self) {
+        self.disconnect().await;
+        if !self.spares_link.load(Ordering::SeqCst) {
+            self.link.close(LinkError::Closed("the VM was stopped".into()));
+        }
+        let jail = self.jail.clone();
+        if let Err(error) = blocking(move || jail.remove()).await {
+            tracing::error!(vm = self.id(), "cannot remove the VM: {error:#}");
+        }
+    }
+
+    pub(crate) fn runtime(&self) -> &Arc<Runtime> {
+        &self.runtime
+    }
+
+    /// Pauses the VM for good, and writes its state and memory to the jail's directory.
+    pub(crate) async fn freeze_into_files(&mut self) -> Result<Jail> {
+        self.stand_still().await?;
+        self.write_snapshot(MEMORY_FILE, "Full").await?;
+        Ok(self.jail.clone())
+    }
+
+    pub(crate) async fn stand_still(&self) -> Result<()> {
+        // A snapshot resets vsock, and what the link has taken must be no more than it records.
+        self.disconnect().await;
+        sleep(Duration::from_millis(10)).await;
+        self.api().await?.patch("/vm", json!({ "state": "Paused" })).await
+    }
+
+    /// Lets a VM run that stands still, and leaves one that runs as it is.
+    pub async fn go_on(&self) -> Result<()> {
+        // In some versions, to resume a VM that runs breaks its vsock.
+        let resumed = async {
+            let mut api = self.api().await?;
+            match api.get("/").await?["state"] == "Paused" {
+                true => api.patch("/vm", json!({ "state": "Resumed" })).await,
+                false => Ok(()),
+            }
+        };
+        let resumed = resumed.await;
+        self.connector.lock().await.get_or_insert_with(|| self.start_connector());
+        resumed
+    }
+
+    /// Of its own Firecracker, which an upgrade does not replace.
+    pub(crate) async fn version(&self) -> Result<String> {
+        Ok(self.api().await?.get("/").await?["vmm_version"].as_str().unwrap_or_default().into())
+    }
+
+    /// To two new files in the jail's directory.
+    pub(crate) async fn write_snapshot(&self, memory_file: &str, kind: &str) -> Result<()> {
+        for name in [STATE_FILE, memory_file] {
+            self.jail.create_file(name)?;
+            self.jail.link(&self.jail.dir().join(name), name)?;
+        }
+        let files = json!({ "snapshot_type": kind, "snapshot_path": STATE_FILE, "mem_file_path": memory_file });
+        self.api().await?.put("/snapshot/create", files).await
+    }
+
+    pub(crate) async fn load(&self, backend: &str, path: &str) -> Result<()> {
+        let load = json!({
+            "snapshot_path": STATE_FILE,
+            "mem_backend": { "backend_type": backend, "backend_path": path },
+            // The name that every version takes for tracking dirty pages.
+            "enable_diff_snapshots": true,
+            "resume_vm": true,
+        });
+        let loaded = async { self.api().await?.put("/snapshot/load", load).await };
+        tokio::select! {
+            loaded = loaded => loaded,
+            () = self.process.pager_lost() => bail!("the page server has died"),
+        }
+    }
+
+    /// Puts a new connection under the link, which loses nothing.
+    pub async fn reconnect(&self) {
+        tracing::warn!(vm = self.id(), "the guest is mute; connecting again");
+        self.disconnect().await;
+        self.connector.lock().await.get_or_insert_with(|| self.start_connector());
+    }
+
+    pub(crate) async fn disconnect(&self) {
+        if let Some(connector) = self.connector.lock().await.take() {
+            connector.abort();
+            let _ = connector.await;
+        }
+    }
+
+    fn start_connector(&self) -> JoinHandle<()> {
+        tokio::spawn(stay_connected(self.jail.clone(), self.process.clone(), self.link.clone()))
+    }
+
+    /// `furnish` adds what differs between a boot and a restore, and fills the scratch drive.
+    async fn launch(
+        runtime: &Arc<Runtime>,
+        machine: &Machine,
+        priority: Priority,
+        furnish: impl FnOnce(&Jail, &File) -> Result<()> + Send + 'static,
+    ) -> Result<Self> {
+        let (shared, machine) = (runtime.clone(), machine.clone());
+        let weight = priority.cpu_weight(runtime.jails.config());
+        let (jail, process) = blocking(move || {
+            shared.jails.launch(
+                &shared.binaries,
+                (machine.vcpus, machine.memory_mib),
+                weight,
+                |jail| {
+                    let scratch = drive_file(Slot::Scratch);
+                    furnish(jail, &jail.create_file(&scratch)?)?;
+                    jail.create_file("empty")?;
+                    Slot::ALL.into_iter().try_for_each(|slot| {
+                        let source = match (slot, &machine.steps_image) {
+                            (Slot::Root, _) => machine.root_image.path.clone(),
+                            (Slot::Steps, Some(image)) => image.path.clone(),
+                            (Slot::Scratch, _) => jail.dir().join(&scratch),
+                            _ => return jail.link(&jail.dir().join("empty"), &drive_file(slot)),
+                        };
+                        jail.provide(&source, &drive_file(slot))
+                    })
+                },
+            )
+        })
+        .await?;
+        Ok(Self::of(runtime, jail, process))
+    }
+
+    async fn api(&self) -> Result<MappedMutexGuard<'_, Api>> {
+        let slot = match MutexGuard::try_map(self.api.lock().await, Option::as_mut) {
+            Ok(api) => return Ok(api),
+            Err(empty) => empty,
+        };
+        let connect = async {
+            loop {
+                match self.jail.connect(API_SOCKET).await {
+                    Ok(socket) => return Api::over(socket).await,
+                    Err(_) if self.process.has_ended() => bail!("Firecracker has ended"),
+                    Err(_) => sleep(Duration::from_millis(2)).await,
+                }
+            }
+        };
+        let api =
+            timeout(START_PATIENCE, connect).await.context("Firecracker does not listen")??;
+        Ok(MutexGuard::map(slot, |slot| slot.insert(api)))
+    }
+
+    async fn configure_and_start(&self, machine: &Machine) -> Result<()> {
+        let mut api = self.api().await?;
+        let size = json!({ "vcpu_count": machine.vcpus, "mem_size_mib": machine.memory_mib });
+        api.put("/machine-config", size).await?;
+        let kernel = json!({
+            "kernel_image_path": "vmlinux", "initrd_path": "initramfs", "boot_args": BOOT_ARGUMENTS,
+        });
+        api.put("/boot-source", kernel).await?;
+        for slot in Slot::ALL {
+            let drive = json!({
+                "drive_id": slot.name(),
+                "path_on_host": drive_file(slot),
+                "is_root_device": false,
+                "is_read_only": !slot.is_writable(),
+                "rate_limiter": {
+                    "bandwidth": { "size": machine.drive_rate.bytes, "refill_time": 1000 },
+                    "ops": { "size": machine.drive_rate.operations, "refill_time": 1000 },
+                },
+            });
+            api.put(&format!("/drives/{}", slot.name()), drive).await?;
+        }
+        let interface = json!({ "iface_id": "eth0", "host_dev_name": TAP_NAME });
+        api.put("/network-interfaces/eth0", interface).await?;
+        api.put("/vsock", json!({ "guest_cid": 3, "uds_path": VSOCK_SOCKET })).await?;
+        api.put("/actions", json!({ "action_type": "InstanceStart" })).await
+    }
+
+    /// Waits for the agent's first answer. On any failure the VM is destroyed.
+    pub(crate) async fn await_agent(mut self, started: Result<()>) -> Result<Self> {
+        let with_console = |error: anyhow::Error, process: &Process| {
+            anyhow!("{error:#}; its console:\n{}", process.console_tail())
+        };
+        let error = match started {
+            Err(error) => with_console(error, &self.process),
+            Ok(()) => {
+                *self.connector.get_mut() = Some(self.start_connector());
+                match timeout(START_PATIENCE, self.link.connected()).await {
+                    Ok(Ok(())) => return Ok(self),
+                    Ok(Err(error)) => error.into(),
+                    Err(_) => with_console(anyhow!("the agent does not answer"), &self.process),
+                }
+            }
+        };
+        self.destroy().await;
+        Err(error)
+    }
+}
+
+impl Priority {
+    pub(crate) fn cpu_weight(self, config: &crate::JailConfig) -> u16 {
+        match self {
+            Self::Refill => config.refill_cpu_weight,
+            Self::Serving => config.cpu_weight,
+        }
+    }
+}
+
+pub fn renewal(is_clone: bool) -> Result<Renewal> {
+    let boot_id = is_clone.then(|| uuid::Uuid::new_v4().to_string());
+    Ok(Renewal {
+        entropy: random_bytes()?,
+        boot_id,
+        unix_time: SystemTime::now().duration_since(UNIX_EPOCH)?,
+    })
+}
+
+/// Waits for the reply to a request that has nothing to say but that it is done.
+pub async fn expect_done(call: &Call) -> Result<()> {
+    match call.reply().await? {
+        Reply::Done => Ok(()),
+        Reply::Refused(reason) | Reply::Failed(reason) => {
+            bail!("{}", shown(&reason))
+        }
+        Reply::DriveFailed => {
+            bail!("the host failed a write to the guest's drives; is its disk full?")
+        }
+        _ => Err(LinkError::Violation("a reply fits no request".into()).into()),
+    }
+}
+
+/// A guest's own words, short and harmless.
+pub fn shown(text: &str) -> String {
+    escape_start(text.as_bytes(), 1000)
+}
