@@ -1,0 +1,61 @@
+//! The two figures of `hotcell bench` that a task cannot give.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use hotcell_protocol::{Reply, Request, Status};
+
+use crate::guest::{Guest, Plan, Workspace, plan_command, wire_command};
+use crate::model::{BareExecReport, BareExecRequest, milliseconds};
+use crate::{Code, Engine, Result, Tenant};
+
+/// For all runs together.
+const PATIENCE: Duration = Duration::from_mins(5);
+
+impl Engine {
+    /// Runs a command again and again in one guest.
+    pub async fn bare_exec(
+        self: &Arc<Self>,
+        tenant: &Arc<Tenant>,
+        request: BareExecRequest,
+    ) -> Result<BareExecReport> {
+        let plan = Plan::new(self, tenant, &request.task.sandbox)?;
+        let limits = &self.config.tasks;
+        let command = wire_command(
+            &plan_command(
+                plan.settings.complete(request.task.command),
+                limits,
+                Some(limits.timeout),
+            )?,
+            limits,
+            false,
+        )?;
+        self.require_open_for(tenant)?;
+        let trees = plan.take_hold(tenant).await?;
+        let mut ticket = self.admission.request(tenant, plan.load(self, tenant)?, 1)?;
+        ticket.admitted().await;
+        let (engine, owner) = (self.clone(), tenant.clone());
+        let measure = self.to_its_end(tenant, async move {
+            let _held = (trees, ticket);
+            let pooled_private_bytes = engine.pool_for(&owner, &plan)?.private_bytes();
+            let guest = Guest::open_sandbox(&engine, &owner, &plan, Workspace::Blank).await?;
+            let (mut samples_ms, deadline) = (Vec::new(), tokio::time::Instant::now() + PATIENCE);
+            // The first run is not counted: the guest is to have run the command already.
+            for _ in 0..=request.runs {
+                let started = Instant::now();
+                let exec = guest.link().call(Request::Exec(command.clone()));
+                match tokio::time::timeout_at(deadline, exec.reply()).await {
+                    Ok(Ok(Reply::Exited(exit))) if exit.status == Status::Code(0) => {}
+                    _ => {
+                        return Err(Code::InvalidRequest
+                            .because("the command failed, or the runs took over five minutes"));
+                    }
+                }
+                samples_ms.push(milliseconds(started.elapsed()));
+            }
+            samples_ms.remove(0);
+            Ok(BareExecReport { samples_ms, pooled_private_bytes })
+        });
+        measure.await
+    }
+}

@@ -1,0 +1,298 @@
+//! Starts the engine, and holds what its parts share.
+
+use std::collections::{BTreeMap, HashMap};
+use std::io::Read;
+use std::sync::Arc;
+use std::time::Duration;
+
+use hotcell_runtime::assets::Assets;
+use hotcell_runtime::{Jails, Runtime, host};
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+
+use crate::admission::Admission;
+use crate::config::Config;
+use crate::disk::Disk;
+use crate::drives::{DriveCache, Layers};
+use crate::guest::Plan;
+use crate::home::{Home, create_dir};
+use crate::metrics::Metrics;
+use crate::model::{Command, PoolStatus, Sandbox, Status, Task};
+use crate::records::{Records, Survives, Tables};
+use crate::sandbox::{self, LiveSandbox};
+use crate::template::Catalog;
+use crate::tenancy::{Keys, Tenants};
+use crate::{Caller, Code, Error, Result, Tenant, blocking, lock, task};
+
+const SMALL_SCRATCH_BYTES: u64 = 8 << 20;
+const HOST_CHECK: Duration = Duration::from_secs(1);
+
+pub struct Engine {
+    pub config: Config,
+    pub(crate) home: Home,
+    pub(crate) emulated: bool,
+    pub(crate) host_boot: String,
+    pub(crate) records: Records,
+    pub(crate) tenants: Tenants,
+    pub(crate) keys: Keys,
+    pub(crate) admission: Arc<Admission>,
+    pub(crate) disk: Arc<Disk>,
+    pub(crate) drives: DriveCache,
+    pub(crate) metrics: Metrics,
+    pub(crate) runtime: Arc<Runtime>,
+    pub(crate) catalog: Catalog,
+    /// Tasks, sandboxes and whatever else a drain waits for.
+    pub(crate) work: TaskTracker,
+    /// VMs that are being prepared or torn down.
+    pub(crate) background: TaskTracker,
+    /// The three steps of stopping: new work is refused; running work is cut short; the pools rest.
+    pub(crate) draining: CancellationToken,
+    pub(crate) stopping: CancellationToken,
+    pub(crate) halted: CancellationToken,
+}
+
+impl Engine {
+    /// Takes over the work of an earlier daemon, removes the rest of what that left, and starts
+    /// filling the pools. If it fails, no guest is harmed. The caller holds the home's lock. It
+    /// blocks, and needs a Tokio runtime.
+    pub fn start(
+        home: &Home,
+        config: Config,
+        assets: &Assets,
+        agent: &[u8],
+    ) -> anyhow::Result<Arc<Self>> {
+        create_dir(&home.data(), 0o700)?;
+        create_dir(&home.cache(), 0o700)?;
+        let device =
+            |path| std::fs::metadata(path).map(|found| std::os::unix::fs::MetadataExt::dev(&found));
+        let [top, data, cache] = [home.0.clone(), home.data(), home.cache()].map(device);
+        let top = top?;
+        anyhow::ensure!(
+            top == data? && top == cache?,
+            "jails are made of hard links, so all of {} must be on one filesystem",
+            home.0.display()
+        );
+        let disk = Arc::new(Disk::new(home, config.host.min_free_disk));
+        disk.tend_ballast();
+        let jails = Jails::new(&home.0, config.jail()?)?;
+        let runtime = Arc::new(Runtime::open(jails, assets, &home.cache(), agent)?);
+        let records = Records::open(&home.data().join("records.db"))?;
+        let tenants = Tenants::open(home, &records, config.quotas.quota())?;
+        let engine = Arc::new(Self {
+            home: home.clone(),
+            emulated: host::is_emulated(),
+            host_boot: host::boot_id()?,
+            keys: Keys::load(&records, &tenants)?,
+            records,
+            tenants,
+            admission: Admission::new(&config.host, disk.clone()),
+            disk,
+            drives: DriveCache::open(&home.cache().join("drives"), config.drives.clone())?,
+            metrics: Metrics::new()?,
+            runtime,
+            catalog: Catalog::default(),
+            work: TaskTracker::new(),
+            background: TaskTracker::new(),
+            draining: CancellationToken::new(),
+            stopping: CancellationToken::new(),
+            halted: CancellationToken::new(),
+            config,
+        });
+        engine.load_templates()?;
+        engine.take_over()?;
+        engine.fill_pools();
+        engine.until_halted(engine.clone().collect_regularly());
+        engine.until_halted(engine.clone().watch_host());
+        Ok(engine)
+    }
+
+    /// Only the host's own tenant sees the work of others counted.
+    pub fn status(&self, caller: &Caller) -> Status {
+        let templates = self.templates(Some(&caller.tenant));
+        let pools: BTreeMap<_, _> =
+            templates.iter().map(|template| (template.digest, template.pool)).collect();
+        let tenants =
+            if caller.belongs_to_host() { self.tenants.all() } else { vec![caller.tenant.clone()] };
+        Status {
+            version: env!("CARGO_PKG_VERSION").into(),
+            emulated: self.emulated,
+            firecracker: self.runtime.firecracker_version.clone(),
+            tenant: caller.tenant.name.clone(),
+            scope: caller.scope,
+            draining: self.draining.is_cancelled(),
+            pool: PoolStatus {
+                ready: pools.values().map(|pool| pool.ready).sum(),
+                target: pools.values().map(|pool| pool.target).sum(),
+            },
+            templates,
+            active_tasks: tenants.iter().map(|tenant| lock(&tenant.tasks).len()).sum(),
+            active_sandboxes: tenants.iter().map(|tenant| lock(&tenant.sandboxes).len()).sum(),
+            background_work: if caller.belongs_to_host() { self.background.len() } else { 0 },
+        }
+    }
+
+    /// Fails with the reason why new work would fail.
+    pub fn readiness(&self) -> Result<()> {
+        if self.draining.is_cancelled() {
+            return Err(Error::stopping());
+        }
+        self.disk.require_room(0)?;
+        let errors: Option<Vec<_>> =
+            self.templates(None).into_iter().map(|template| template.error).collect();
+        errors.map_or(Ok(()), |errors| Err(Code::TemplateBroken.because(errors.join("\n"))))
+    }
+
+    /// Stores a pack, and returns the number of its objects.
+    pub async fn upload(
+        &self,
+        tenant: &Arc<Tenant>,
+        pack: impl Read + Send + 'static,
+    ) -> Result<u64> {
+        self.require_room_for(tenant)?;
+        let (turn, tenant, disk) = (tenant.upload_turn().await, tenant.clone(), self.disk.clone());
+        blocking(move || {
+            let _turn = turn;
+            tenant.import(&disk, pack)
+        })
+        .await
+    }
+
+    /// Fails if the host's disk has no room for a temporary file. Small ones may use the reserve, so
+    /// that results can be read while new work is refused.
+    pub fn require_scratch(&self, bytes: u64) -> Result<()> {
+        if bytes <= SMALL_SCRATCH_BYTES { Ok(()) } else { self.disk.require_room(bytes) }
+    }
+
+    pub(crate) fn require_room_for(&self, tenant: &Tenant) -> Result<()> {
+        self.disk.require_room(0)?;
+        tenant.require_storage(tenant.stored_bytes())
+    }
+
+    /// Fails unless the tenant may start something new.
+    pub(crate) fn require_open_for(&self, tenant: &Tenant) -> Result<()> {
+        if self.draining.is_cancelled() {
+            return Err(Error::stopping());
+        }
+        self.require_room_for(tenant)
+    }
+
+    /// A drain waits for it, and so does the deletion of the tenant.
+    pub(crate) fn spawn<T: Send + 'static>(
+        &self,
+        tenant: &Tenant,
+        work: impl Future<Output = T> + Send + 'static,
+    ) -> tokio::task::JoinHandle<T> {
+        self.work.spawn(tenant.work.track_future(work))
+    }
+
+    /// Runs `work` to its end, so that a caller who leaves strands nothing half done.
+    pub(crate) async fn to_its_end<T: Send + 'static>(
+        &self,
+        tenant: &Tenant,
+        work: impl Future<Output = Result<T>> + Send + 'static,
+    ) -> Result<T> {
+        let deleted = tenant.deleted.clone();
+        let unless_deleted = async move {
+            match deleted.is_cancelled() {
+                true => Err(Code::Unauthenticated.because("the tenant has been deleted")),
+                false => work.await,
+            }
+        };
+        self.spawn(tenant, unless_deleted).await.map_err(anyhow::Error::from)?
+    }
+
+    /// For a write that accepted work cannot do without: it is tried until it succeeds.
+    pub(crate) async fn persist(
+        &self,
+        survives: Survives,
+        change: impl Fn(&Tables<'_>) -> Result<()> + Send + Sync + 'static,
+    ) {
+        let change = Arc::new(change);
+        for attempt in 0_u64.. {
+            let change = change.clone();
+            let Err(error) = self.records.write(survives, move |tables| change(tables)).await
+            else {
+                return;
+            };
+            if attempt.is_multiple_of(60) {
+                tracing::error!(%error, "cannot write a record; trying on");
+            }
+            self.disk.make_room().await;
+        }
+    }
+
+    pub(crate) async fn layers(
+        self: &Arc<Self>,
+        tenant: &Arc<Tenant>,
+        plan: &Plan,
+        may_borrow: bool,
+    ) -> Result<Layers> {
+        let (engine, tenant, base, git_dir) =
+            (self.clone(), tenant.clone(), plan.base, plan.git_dir);
+        blocking(move || match engine.drives.layers(&tenant, base, git_dir, may_borrow) {
+            // A collection has taken the tree that it meant to borrow.
+            Err(error) if may_borrow && error.code == Code::ObjectsMissing => {
+                engine.drives.layers(&tenant, base, git_dir, false)
+            }
+            layers => layers,
+        })
+        .await
+    }
+
+    /// All that can fail comes first: a guest that is dropped is destroyed.
+    fn take_over(self: &Arc<Self>) -> anyhow::Result<()> {
+        let (sandboxes, commands, mut tasks, cancelled) = self.records.read_now(|tables| {
+            Ok((
+                tables.unfinished::<Sandbox, sandbox::Job>()?,
+                tables.unfinished::<Command, sandbox::CommandJob>()?,
+                tables.unfinished::<Task, task::Job>()?,
+                tables.cancelled_tasks()?,
+            ))
+        })?;
+        let placements = tasks.iter().flat_map(|task| &task.job.placement);
+        let placements = placements.chain(
+            sandboxes
+                .iter()
+                .filter(|sandbox| sandbox.job.paused.is_none())
+                .map(|sandbox| &sandbox.job.placement),
+        );
+        let alive = placements.filter(|placement| placement.is_of_this_boot(&self.host_boot));
+        self.runtime.jails.open(&alive.map(|placement| placement.vm.clone()).collect())?;
+
+        tracing::info!(sandboxes = sandboxes.len(), tasks = tasks.len(), "taking over");
+        let mut commands_of = HashMap::<_, Vec<_>>::new();
+        for command in commands {
+            commands_of
+                .entry(command.record.sandbox.clone())
+                .or_default()
+                .push((command.record, command.job));
+        }
+        for sandbox in sandboxes {
+            let commands = commands_of.remove(&sandbox.record.sandbox).unwrap_or_default();
+            if let Some(tenant) = self.tenants.with_id(&sandbox.tenant) {
+                LiveSandbox::adopt(self, &tenant, sandbox.record, sandbox.job, commands);
+            }
+        }
+        // Those that run take their room before the queue asks for any.
+        tasks.sort_by_key(|task| task.job.placement.is_none());
+        for task in tasks {
+            if let Some(tenant) = self.tenants.with_id(&task.tenant) {
+                let is_cancelled = cancelled.contains(&task.record.task);
+                task::Life::resume(self, &tenant, task.record, task.job, is_cancelled);
+            }
+        }
+        Ok(())
+    }
+
+    async fn watch_host(self: Arc<Self>) {
+        loop {
+            tokio::time::sleep(HOST_CHECK).await;
+            self.disk.tend_ballast();
+            self.admission.look_again();
+        }
+    }
+
+    pub(crate) fn until_halted(&self, work: impl Future<Output = ()> + Send + 'static) {
+        tokio::spawn(self.halted.clone().run_until_cancelled_owned(work));
+    }
+}

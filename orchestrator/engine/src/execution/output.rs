@@ -1,0 +1,163 @@
+//! A command's output, from the guest to its logs, where any number of clients follow it. The guest
+//! keeps what is not in a log yet, so the daemon's death loses none of it.
+
+use std::collections::HashMap;
+use std::fs::File;
+use std::io::ErrorKind;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use hotcell_protocol::Channel;
+use hotcell_protocol::host::Call;
+use tokio::sync::watch;
+
+use super::log::{Extent, Log};
+use crate::model::{OutputStream, Run};
+use crate::{Code, Engine, Error, Result, Tenant, blocking};
+
+/// Past a log's limit, a command that is this far ahead of a follower waits for it.
+const LEAD_BYTES: u64 = 1 << 20;
+
+pub struct Output {
+    stem: PathBuf,
+    pub(super) state: watch::Sender<State>,
+}
+
+#[derive(Default)]
+pub(super) struct State {
+    pub extents: [Extent; 2],
+    /// Nothing more will come.
+    pub is_closed: bool,
+    /// Once the command has ended, no follower may delay its result.
+    is_unleashed: bool,
+    brakes: HashMap<u64, [u64; 2]>,
+    last_brake: u64,
+    /// Counts the writes that met a full disk.
+    stalls: u64,
+}
+
+/// The place of a follower for whom the command waits.
+pub struct Brake {
+    output: Arc<Output>,
+    id: u64,
+}
+
+impl Output {
+    /// Takes over what is on disk under the names that start with `stem`.
+    pub fn open(stem: PathBuf, run: &Run) -> Arc<Self> {
+        let lengths = [run.stdout_bytes, run.stderr_bytes];
+        let extents = OutputStream::BOTH
+            .map(|stream| Log::new(&stem, stream).extent(lengths[stream as usize]));
+        Arc::new(Self { stem, state: watch::Sender::new(State { extents, ..State::default() }) })
+    }
+
+    pub(super) fn log(&self, stream: OutputStream) -> Log {
+        Log::new(&self.stem, stream)
+    }
+
+    /// The start of a stream; `None` if that is nothing.
+    pub fn head(&self, stream: OutputStream) -> Result<Option<File>> {
+        match File::open(&self.log(stream).paths()[0]) {
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+            file => Ok(Some(file?)),
+        }
+    }
+
+    pub fn describe(&self, run: &mut Run) {
+        let extents = self.state.borrow().extents;
+        [run.stdout_bytes, run.stderr_bytes] = extents.map(|extent| extent.length);
+        let [stdout, stderr] = extents.map(|extent| extent.length > extent.head);
+        run.stdout_truncated |= stdout;
+        run.stderr_truncated |= stderr;
+    }
+
+    /// Copies a stream to its end, or until the link closes.
+    pub(super) async fn pump(
+        &self,
+        engine: &Engine,
+        tenant: &Tenant,
+        stream: OutputStream,
+        exec: &Call,
+    ) -> Result<()> {
+        let (index, channel) = (stream as usize, Channel::BOTH[stream as usize]);
+        let (mut log, mut offset) = (self.log(stream), exec.position(channel));
+        let mut extent = self.state.borrow().extents[index];
+        extent.length = extent.length.max(offset);
+        self.state.send_modify(|state| state.extents[index] = extent);
+        // The ring starts where the head ends, so a limit that has changed must not move that.
+        let limit = if log.has_wrapped() { 0 } else { engine.config.tasks.stored_output.0 };
+        let mut changes = self.state.subscribe();
+        while let Ok(Some(bytes)) = exec.read(channel).await {
+            let before = extent;
+            // It writes to the page cache, which is too quick to be worth another thread.
+            extent = loop {
+                match log.write(before, limit, offset, &bytes).map_err(Error::from) {
+                    Err(error) if error.code == Code::HostDiskFull => {
+                        self.state.send_modify(|state| state.stalls += 1);
+                        engine.disk.make_room().await;
+                    }
+                    written => break written?,
+                }
+            };
+            offset += bytes.len() as u64;
+            tenant.count_bytes(extent.bytes_on_disk() - before.bytes_on_disk());
+            self.state.send_modify(|state| state.extents[index] = extent);
+            let is_near = |place: &[u64; 2]| {
+                extent.length.saturating_sub(place[index].max(extent.head)) <= LEAD_BYTES
+            };
+            let _ = changes
+                .wait_for(|state| state.is_unleashed || state.brakes.values().all(is_near))
+                .await;
+        }
+        Ok(())
+    }
+
+    pub(super) fn unleash(&self) {
+        self.state.send_modify(|state| state.is_unleashed = true);
+    }
+
+    pub(super) fn stalls(&self) -> u64 {
+        self.state.borrow().stalls
+    }
+
+    pub fn brake(self: &Arc<Self>, offsets: [u64; 2]) -> Brake {
+        let mut id = 0;
+        self.state.send_modify(|state| {
+            state.last_brake += 1;
+            id = state.last_brake;
+            state.brakes.insert(id, offsets);
+        });
+        Brake { output: self.clone(), id }
+    }
+
+    pub fn is_followed(&self) -> bool {
+        !self.state.borrow().brakes.is_empty()
+    }
+
+    pub async fn make_durable(&self) -> Result<()> {
+        if self.state.borrow().extents == [Extent::default(); 2] {
+            return Ok(());
+        }
+        let mut paths: Vec<_> = OutputStream::BOTH
+            .iter()
+            .flat_map(|&stream| self.log(stream).paths().clone())
+            .collect();
+        paths.push(self.stem.with_file_name("."));
+        blocking(move || {
+            Ok(paths.iter().flat_map(File::open).try_for_each(|file| file.sync_all())?)
+        })
+        .await
+    }
+}
+
+impl Brake {
+    pub(super) fn advance(&self, offsets: [u64; 2]) {
+        self.output.state.send_modify(|state| _ = state.brakes.insert(self.id, offsets));
+    }
+}
+
+impl Drop for Brake {
+    fn drop(&mut self) {
+        self.output.state.send_modify(|state| _ = state.brakes.remove(&self.id));
+    }
+}

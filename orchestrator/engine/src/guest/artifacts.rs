@@ -1,0 +1,109 @@
+//! A task's artifacts. They go to a spool file as they arrive, so that they survive whatever the
+//! guest or the daemon does next, and from there to the store when the task ends.
+
+use std::collections::HashMap;
+use std::fs::{File, OpenOptions};
+use std::io::{BufReader, ErrorKind, Read};
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use bytesize::ByteSize;
+use hotcell_protocol::host::Call;
+use hotcell_protocol::limits::{MAX_ARTIFACTS, MAX_FILE_BYTES, MAX_MANIFEST_BYTES};
+use hotcell_protocol::{Channel, TreePath, export};
+use hotcell_store::Store;
+
+use super::reader::{guest_fault, store_content};
+use crate::disk::Disk;
+use crate::model::Artifact;
+use crate::{Code, Error, Result};
+
+#[derive(Default)]
+pub struct Collected {
+    pub artifacts: Vec<Artifact>,
+    /// The first file whose close did not fit the allowance.
+    pub deferred: Option<TreePath>,
+    /// Why there may have been more.
+    pub stopped_by: Option<Error>,
+}
+
+/// `stem` is that of the task's logs.
+pub fn spool_file(stem: &Path) -> PathBuf {
+    stem.with_extension("artifacts")
+}
+
+/// Ends with the stream, when the link closes, or past all that a task may send.
+pub async fn spool(disk: Arc<Disk>, path: PathBuf, call: Call, max_bytes: u64) -> Result<()> {
+    let (mut offset, mut file) = (call.position(Channel::Main), None);
+    while offset <= 2 * max_bytes + MAX_MANIFEST_BYTES as u64
+        && let Ok(Some(bytes)) = call.read(Channel::Main).await
+    {
+        let mut write = || {
+            let open = || OpenOptions::new().write(true).create(true).truncate(false).open(&path);
+            let opened = file.take().map_or_else(open, Ok)?;
+            Ok(file.insert(opened).write_all_at(&bytes, offset)?)
+        };
+        disk.despite_fullness(|| std::future::ready(write())).await?;
+        offset += bytes.len() as u64;
+    }
+    Ok(())
+}
+
+/// It fails only for a full disk.
+pub fn collect(store: &Store, spool: &Path, max_bytes: u64) -> Result<Collected> {
+    let mut collected = Collected::default();
+    let received = match File::open(spool) {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
+        Err(error) => Err(error.into()),
+        Ok(file) => receive(store, BufReader::new(file), max_bytes, &mut collected),
+    };
+    match received {
+        Err(error) if error.code == Code::HostDiskFull => Err(error),
+        received => Ok(Collected { stopped_by: received.err(), ..collected }),
+    }
+}
+
+fn receive(
+    store: &Store,
+    mut stream: impl Read,
+    max_bytes: u64,
+    collected: &mut Collected,
+) -> Result<()> {
+    let mut latest = HashMap::new();
+    // One allowance for files as they are closed, and one for those at the end.
+    let (max_count, max_bytes) = (2 * MAX_ARTIFACTS, 2 * max_bytes);
+    let (mut count, mut room) = (0, max_bytes);
+    while let Some((record, _)) = export::read_record(&mut stream).map_err(guest_fault)? {
+        let (path, size) = match record {
+            export::Artifact::File { path, size } => (path, size),
+            export::Artifact::Deferred { path } => {
+                collected.deferred.get_or_insert(path);
+                continue;
+            }
+        };
+        count += 1;
+        if count > max_count || size > room.min(MAX_FILE_BYTES) {
+            return Err(Code::LimitExceeded.because(format!(
+                "at \"{path}\" they pass the limit of {max_count} versions, {} in all or {} for one",
+                ByteSize(max_bytes),
+                ByteSize(MAX_FILE_BYTES)
+            )));
+        }
+        room -= size;
+        let mut batch = store.batch();
+        let digest = store_content(&mut batch, &mut stream, size)?;
+        batch.commit()?;
+        let (version, last_digest) = latest.entry(path.clone()).or_insert((0, None));
+        if last_digest.replace(digest) != Some(digest) {
+            *version += 1;
+            collected.artifacts.push(Artifact {
+                path: (&path).into(),
+                version: *version,
+                size,
+                digest,
+            });
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,105 @@
+//! A guest to a checkpoint, and back.
+
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use hotcell_protocol::Request;
+use hotcell_protocol::host::Link;
+use hotcell_runtime::{Checkpoint, Drives, Memory, Vm, renewal};
+use tokio::time::timeout;
+
+use super::{Guest, Placement, Plan, ask, expect_done, patiently, run_claim_command};
+use crate::model::Start;
+use crate::pool::Lease;
+use crate::{Code, Engine, Result, Tenant};
+
+/// The reset of vsock that a snapshot brings can overtake the next connection, and leave it mute.
+const MUTE_PATIENCE: Duration = Duration::from_secs(3);
+
+impl Guest {
+    /// Its workspace drive is flushed first, so that is whole even without the memory. Call
+    /// [`Guest::go_on`] or [`Guest::spare_link`] next, also if it fails.
+    pub async fn checkpoint(
+        &self,
+        target: &Checkpoint,
+        memory: Memory,
+        drives: Drives,
+    ) -> Result<u64> {
+        expect_done(ask(self.link(), Request::Freeze).await?)?;
+        let size = self.placement.size;
+        Ok(self.vm.checkpoint(target, (size.vcpus, size.memory_mib), memory, drives).await?)
+    }
+
+    /// Its commands stay frozen until [`Guest::go_on`].
+    pub async fn thaw(
+        engine: &Arc<Engine>,
+        tenant: &Arc<Tenant>,
+        plan: &Plan,
+        checkpoint: &Checkpoint,
+        earlier: &Placement,
+        link: Link,
+    ) -> Result<Self> {
+        let vm = Vm::thaw(&engine.runtime, checkpoint, link).await.map_err(|error| {
+            let unfit = || {
+                Code::SnapshotUnfit.because(format!(
+                    "the sandbox's memory cannot be restored on this host: {error:#}"
+                ))
+            };
+            engine.disk.require_room(0).err().unwrap_or_else(unfit)
+        })?;
+        let (host_boot, claimed_at) = (engine.host_boot.clone(), SystemTime::now());
+        let placement = Placement {
+            vm: vm.id().into(),
+            start: Start::Restore,
+            claimed_at,
+            host_boot,
+            ..earlier.clone()
+        };
+        let (vm, engine, tenant, plan) = (
+            Lease::of(vm, Start::Restore, &engine.background),
+            engine.clone(),
+            tenant.clone(),
+            plan.clone(),
+        );
+        Ok(Self { vm, engine, tenant, plan, placement, attach_time: Duration::ZERO, _layers: None })
+    }
+
+    /// Lets the VM and its commands run, with the right time and new entropy. A guest that cannot
+    /// is given up.
+    pub async fn go_on(&self, is_clone: bool) -> Result<()> {
+        let thawed = async {
+            self.vm.go_on().await?;
+            self.await_connection().await?;
+            let thaw = self.link().call(Request::Thaw(renewal(is_clone)?));
+            let answered = async {
+                loop {
+                    match timeout(MUTE_PATIENCE, thaw.reply()).await {
+                        Ok(reply) => return reply,
+                        Err(_) => self.vm.reconnect().await,
+                    }
+                }
+            };
+            expect_done(patiently(answered).await?)
+        };
+        if let Err(error) = thawed.await {
+            // If the VM has died, the link is about to close with a better reason.
+            let _ = timeout(Duration::from_secs(1), self.link().closed()).await;
+            self.link().close(hotcell_protocol::LinkError::Closed(error.message.clone()));
+            return Err(error);
+        }
+        if is_clone {
+            run_claim_command(&self.engine, &self.plan, self.link()).await
+        } else {
+            Ok(())
+        }
+    }
+
+    /// The link outlives this guest, for the one that [`Guest::thaw`] will make.
+    pub fn spare_link(&self) {
+        self.vm.spare_link();
+    }
+
+    pub fn share_working_set(&self, checkpoint: &Checkpoint) {
+        tokio::spawn(self.vm.share_working_set(checkpoint));
+    }
+}

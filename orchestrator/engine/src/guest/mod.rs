@@ -1,0 +1,359 @@
+//! One VM with one workspace, as tasks and sandboxes both have. It serves one owner, once.
+
+pub mod artifacts;
+mod checkpoint;
+mod import;
+mod plan;
+mod reader;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant, SystemTime};
+
+use hotcell_protocol::host::{Call, Link};
+use hotcell_protocol::{Access, Channel, DriveIdentity, LinkError, Reply, Request};
+use hotcell_runtime::{Attachment, Checkpoint, Vm, run_to_end, shown};
+use serde::{Deserialize, Serialize};
+use tokio::time::timeout;
+
+pub use self::import::{Exported, MAX_NOTES, import};
+pub use self::plan::{Plan, Size, check_env, is_unprivileged, plan_command, wire_command};
+use self::reader::StreamReader;
+pub use self::reader::guest_fault;
+use crate::drives::Layers;
+use crate::model::Start;
+use crate::pool::Lease;
+use crate::{Code, Engine, Error, Result, Tenant, blocking};
+
+/// How long the guest gets to do what takes it no time when it is well.
+pub const GRACE: Duration = Duration::from_secs(15);
+/// How long it gets for a request that may have to wait behind others.
+pub const PATIENCE: Duration = Duration::from_mins(2);
+/// A pooled VM can die or freeze unnoticed just before its claim. Another then takes its place.
+const CLAIM_ATTEMPTS: u32 = 3;
+
+/// What a later daemon needs to take a guest over.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Placement {
+    pub vm: String,
+    pub size: Size,
+    pub start: Start,
+    pub claimed_at: SystemTime,
+    /// The drives are not flushed, so they are worth nothing once the host has restarted.
+    host_boot: String,
+    workspace: DriveIdentity,
+}
+
+pub struct Guest {
+    vm: Lease,
+    engine: Arc<Engine>,
+    tenant: Arc<Tenant>,
+    plan: Plan,
+    pub placement: Placement,
+    /// How long the drives took to attach and mount.
+    pub attach_time: Duration,
+    _layers: Option<Layers>,
+}
+
+/// Where a new guest's workspace drive comes from.
+#[derive(Clone, Copy)]
+pub enum Workspace<'a> {
+    Blank,
+    /// A copy of a checkpoint's.
+    Saved(&'a Checkpoint, &'a Placement),
+    /// The same in a clean VM, only to be exported.
+    Inspected(&'a Checkpoint, &'a Placement),
+}
+
+impl Placement {
+    pub fn is_of_this_boot(&self, engine_boot: &str) -> bool {
+        self.host_boot == engine_boot
+    }
+}
+
+impl Guest {
+    /// Claims a VM, lets `record` write down where it is, and mounts the workspace. `follow` sends
+    /// the requests that go out together with the claim, which saves them a round trip. Both are
+    /// called again if another VM is needed.
+    pub async fn open<T, F: Future<Output = Result<()>>>(
+        engine: &Arc<Engine>,
+        tenant: &Arc<Tenant>,
+        plan: &Plan,
+        (layers, workspace): (Layers, Workspace<'_>),
+        mut record: impl FnMut(Placement) -> F,
+        mut follow: impl FnMut(&Link) -> T,
+    ) -> Result<(Self, T)> {
+        let (pool, access) = match workspace {
+            Workspace::Inspected(..) => (engine.clean_pool()?, Access::Inspect),
+            _ => (
+                engine.pool_for(tenant, plan)?,
+                if plan.read_only { Access::ReadOnly } else { Access::ReadWrite },
+            ),
+        };
+        let has_claim_command = plan.settings.on_claim.is_some() && access != Access::Inspect;
+        let mut attempt = 1;
+        loop {
+            let mut vm = pool.claim(plan.start).await?;
+            engine
+                .metrics
+                .count_claim(plan.own_template.map_or(&plan.template, |_| "of a tenant"), vm.start);
+            let claimed = Instant::now();
+            let placement = Placement {
+                workspace: match workspace {
+                    Workspace::Blank => vm.prepare_workspace(plan.disk_bytes).await?,
+                    Workspace::Saved(checkpoint, earlier)
+                    | Workspace::Inspected(checkpoint, earlier) => vm
+                        .copy_workspace_of(checkpoint, earlier.workspace)
+                        .await
+                        .map(|()| earlier.workspace)?,
+                },
+                vm: vm.id().to_owned(),
+                size: Size::of(&pool.machine),
+                start: vm.start,
+                claimed_at: SystemTime::now(),
+                host_boot: engine.host_boot.clone(),
+            };
+            record(placement.clone()).await?;
+            match attach(&mut vm, &layers, access, |link| {
+                (!has_claim_command).then(|| follow(link))
+            })
+            .await
+            {
+                Ok(followed) => {
+                    let followed = match followed {
+                        Some(followed) => followed,
+                        None => run_claim_command(engine, plan, vm.link())
+                            .await
+                            .map(|()| follow(vm.link()))?,
+                    };
+                    let (engine, tenant, plan) = (engine.clone(), tenant.clone(), plan.clone());
+                    let (attach_time, _layers) = (claimed.elapsed(), Some(layers));
+                    return Ok((
+                        Self { vm, engine, tenant, plan, placement, attach_time, _layers },
+                        followed,
+                    ));
+                }
+                Err(error) if attempt == CLAIM_ATTEMPTS => return Err(error),
+                Err(error) => tracing::warn!(vm = vm.id(), %error, "taking another VM"),
+            }
+            attempt += 1;
+        }
+    }
+
+    /// One that will run for long, and is recorded once it runs.
+    pub async fn open_sandbox(
+        engine: &Arc<Engine>,
+        tenant: &Arc<Tenant>,
+        plan: &Plan,
+        workspace: Workspace<'_>,
+    ) -> Result<Self> {
+        // Any of its commands may be root's, so its drives hold nothing of another tree.
+        let layers = engine.layers(tenant, plan, false).await?;
+        let unrecorded = |_| std::future::ready(Ok(()));
+        let (mut guest, ()) =
+            Self::open(engine, tenant, plan, (layers, workspace), unrecorded, |_| ()).await?;
+        guest.vm.settle();
+        Ok(guest)
+    }
+
+    /// Takes over the VM of an earlier daemon, alive or dead. Call [`Guest::reconnect`] next.
+    pub fn adopt(
+        engine: &Arc<Engine>,
+        tenant: &Arc<Tenant>,
+        plan: &Plan,
+        placement: &Placement,
+    ) -> Result<Self> {
+        let vm = placement
+            .is_of_this_boot(&engine.host_boot)
+            .then(|| Vm::adopt(&engine.runtime, &placement.vm));
+        let vm = vm.flatten();
+        engine.metrics.count_adoption(vm.as_ref().is_some_and(Vm::is_alive));
+        let lost = "its VM was lost while no daemon ran, as when the host restarts; start it again";
+        Ok(Self {
+            vm: Lease::of(
+                vm.ok_or_else(|| Code::Interrupted.because(lost))?,
+                placement.start,
+                &engine.background,
+            ),
+            engine: engine.clone(),
+            tenant: tenant.clone(),
+            plan: plan.clone(),
+            placement: placement.clone(),
+            attach_time: Duration::ZERO,
+            _layers: None,
+        })
+    }
+
+    /// The calls that the earlier daemon had named, and that the guest has seen.
+    pub async fn reconnect(&self) -> Result<BTreeMap<String, Call>> {
+        self.await_connection().await.map(|()| self.link().adopted_calls())
+    }
+
+    async fn await_connection(&self) -> Result<()> {
+        if timeout(PATIENCE, self.link().connected()).await.is_err() {
+            self.link().close(LinkError::Closed("the guest did not answer the new daemon".into()));
+        }
+        Ok(self.link().connected().await?)
+    }
+
+    pub fn link(&self) -> &Link {
+        self.vm.link()
+    }
+
+    /// Fails every call, and lets no more be made.
+    pub fn hang_up(&self) {
+        self.link().close(LinkError::Closed("the VM was stopped".into()));
+    }
+
+    /// Exports the changes, with every command frozen meanwhile.
+    pub async fn export(&self) -> Result<Exported> {
+        self.within_diff_timeout(
+            self.link(),
+            self.export_from(self.link(), self.request_export(self.link())),
+        )
+        .await
+    }
+
+    /// Kills every process, then exports the changes. With `sync` the drive is flushed first.
+    pub async fn finish(&self, sync: bool) -> Result<Exported> {
+        let finish = self.link().call(Request::Finish { sync });
+        let export = self.request_export(self.link());
+        let exported = async {
+            expect_done(finish.reply().await?)?;
+            self.export_from(self.link(), export).await
+        };
+        self.within_diff_timeout(self.link(), exported).await
+    }
+
+    /// Stops this VM, and has a fresh one that never ran its code export the workspace drive.
+    pub async fn export_in_clean_room(&self) -> Result<Exported> {
+        self.hang_up();
+        let (engine, pool) = (&self.engine, self.engine.clean_pool()?);
+        let attempt = || async {
+            let layers = engine.layers(&self.tenant, &self.plan, true).await?;
+            let mut clean = pool.claim(Start::Pool).await?;
+            clean.take_workspace_of(&self.vm, self.placement.workspace).await?;
+            let export =
+                attach(&mut clean, &layers, Access::Inspect, |link| self.request_export(link))
+                    .await?;
+            self.within_diff_timeout(clean.link(), self.export_from(clean.link(), export)).await
+        };
+        let patient = timeout(
+            2 * engine.config.tasks.diff_timeout + PATIENCE,
+            engine.disk.despite_fullness(attempt),
+        );
+        patient.await.unwrap_or_else(|_| {
+            Err(Code::HostDiskFull.because("the host's disk stayed full; free some space"))
+        })
+    }
+
+    /// `None` where nothing can have changed.
+    fn request_export(&self, link: &Link) -> Option<Call> {
+        (!self.plan.read_only).then(|| link.call(Request::Export(self.plan.export.clone())))
+    }
+
+    /// A full disk loses nothing: the guest is asked again.
+    async fn export_from(&self, link: &Link, mut asked: Option<Call>) -> Result<Exported> {
+        let attempt = || self.receive_export(asked.take().or_else(|| self.request_export(link)));
+        self.engine.disk.despite_fullness(attempt).await
+    }
+
+    async fn receive_export(&self, export: Option<Call>) -> Result<Exported> {
+        let (tenant, base, max_bytes) = (self.tenant.clone(), self.plan.base, self.plan.disk_bytes);
+        let Some(export) = export.map(Arc::new) else {
+            return Ok(Exported { tree: base, notes: Default::default() });
+        };
+        let Some(first_bytes) = export.read(Channel::Main).await? else {
+            return Err(match export.reply().await? {
+                Reply::Refused(problem) => import::refused(&shown(&problem)),
+                reply => expect_done(reply)
+                    .err()
+                    .unwrap_or_else(|| reader::malformed(&"an empty export")),
+            });
+        };
+        let stream = StreamReader::new(export.clone(), first_bytes);
+        let exported =
+            blocking(move || import::import(&tenant.store, base, max_bytes, stream)).await?;
+        expect_done(export.reply().await?).map(|()| exported)
+    }
+
+    async fn within_diff_timeout<T>(
+        &self,
+        link: &Link,
+        work: impl Future<Output = Result<T>>,
+    ) -> Result<T> {
+        let limit = self.engine.config.tasks.diff_timeout;
+        timeout(limit, work).await.unwrap_or_else(|_| {
+            self.engine.disk.require_room(0)?;
+            let limit = humantime::format_duration(limit);
+            let reason =
+                format!("the guest did not deliver its diff in {limit} (tasks.diff_timeout)");
+            link.close(LinkError::Closed(reason.clone()));
+            Err(Code::GuestFailed.because(reason))
+        })
+    }
+}
+
+async fn attach<T>(
+    vm: &mut Lease,
+    layers: &Layers,
+    access: Access,
+    follow: impl FnOnce(&Link) -> T,
+) -> Result<T> {
+    let (repository, delta) = (layers.repository.clone(), layers.delta.clone());
+    let attached = timeout(PATIENCE, async {
+        let claim = vm.claim(&Attachment { repository, delta, access }).await?;
+        let followed = follow(vm.link());
+        expect_done(claim.reply().await?)?;
+        Ok(followed)
+    });
+    attached
+        .await
+        .unwrap_or_else(|_| Err(Code::GuestFailed.because("the guest did not mount its drives")))
+}
+
+async fn run_claim_command(engine: &Engine, plan: &Plan, link: &Link) -> Result<()> {
+    let Some(command) = plan.settings.claim_command(&engine.config.tasks)? else { return Ok(()) };
+    let ran = timeout(
+        PATIENCE,
+        run_to_end(link, "the template's on_claim command", command, |_| std::future::ready(())),
+    );
+    Ok(ran.await.map_err(|_| {
+        Code::GuestFailed.because("the guest hung in the template's on_claim command")
+    })??)
+}
+
+/// Gives the guest a while to do its part of `work`.
+pub async fn patiently<T>(work: impl Future<Output = Result<T, LinkError>>) -> Result<T> {
+    let silent = |_| {
+        let limit = humantime::format_duration(PATIENCE);
+        Code::GuestFailed.because(format!(
+            "the guest has not answered for {limit}; try again, or remove the sandbox"
+        ))
+    };
+    Ok(timeout(PATIENCE, work).await.map_err(silent)??)
+}
+
+pub async fn ask(link: &Link, request: Request) -> Result<Reply> {
+    patiently(async { link.call_in_turn(request).await.reply().await }).await
+}
+
+/// For a request that has nothing to say but that it is done.
+pub fn expect_done(reply: Reply) -> Result<()> {
+    match reply {
+        Reply::Done => Ok(()),
+        other => Err(unexpected(other)),
+    }
+}
+
+/// What it means that a request got another reply than the one it hoped for.
+pub fn unexpected(reply: Reply) -> Error {
+    match reply {
+        Reply::Refused(reason) => Code::InvalidRequest.because(shown(&reason)),
+        Reply::Failed(reason) => Code::GuestFailed.because(shown(&reason)),
+        Reply::DriveFailed => Code::GuestFailed.because(
+            "the host failed a write to the guest's drives, so its files cannot be trusted; is the host's disk full?",
+        ),
+        _ => Error::violation("a reply fits no request"),
+    }
+}

@@ -1,0 +1,51 @@
+//! The daemon without its front: tenants, the queue, the pool, sandboxes, tasks and their records.
+
+mod admission;
+mod bench;
+pub mod config;
+mod disk;
+mod drives;
+mod engine;
+mod error;
+mod execution;
+mod guest;
+pub mod home;
+mod maintenance;
+mod metrics;
+pub mod model;
+mod pool;
+mod records;
+mod sandbox;
+mod shutdown;
+mod task;
+mod template;
+mod tenancy;
+
+pub use engine::Engine;
+pub use error::{Code, Error, Result};
+pub use execution::{Execution, Follower, MAX_INPUT_BYTES};
+pub use guest::{Exported, import};
+pub use records::Paging;
+pub use sandbox::{FileReader, FileWriter, Files, Watcher};
+pub use task::{MAX_IDEMPOTENCY_KEY_BYTES, Submitted};
+pub use template::unpack;
+pub use tenancy::{Caller, DEFAULT_TENANT, KEY_PREFIX, Tenant, check_name, new_key};
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+/// Runs file and database work off the async threads.
+pub async fn blocking<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T> + Send + 'static,
+) -> Result<T> {
+    tokio::task::spawn_blocking(work).await.map_err(anyhow::Error::from)?
+}
+
+/// Our mutexes guard plain collections, which a panic elsewhere leaves usable.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// An id that nobody can guess, which starts with a letter for its kind.
+fn new_id(kind: char) -> Result<String> {
+    Ok(format!("{kind}{}", hotcell_runtime::random_hex::<8>()?))
+}

@@ -1,0 +1,268 @@
+//! Deletion, garbage collection and the check of the store.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use hotcell_runtime::remove_path;
+use hotcell_store::{Digest, Retention};
+
+use crate::execution::Log;
+use crate::guest::artifacts::spool_file;
+use crate::model::{Diff, FsckReport, GcReport, GcRequest, OutputStream, Sandbox, Task, timestamp};
+use crate::records::{Survives, Tables};
+use crate::tenancy::bytes_below;
+use crate::{Caller, Engine, Result, Tenant, blocking, lock};
+
+/// How long an upload may wait for its task.
+const UPLOAD_PATIENCE: Duration = Duration::from_hours(1);
+
+/// A task or a sandbox, with the objects that its records name.
+struct Work {
+    id: String,
+    is_task: bool,
+    finished_at: Option<String>,
+    roots: Vec<Digest>,
+}
+
+impl Engine {
+    /// Removes finished tasks and ended sandboxes that are too old or past the size budget, oldest
+    /// first, and then the objects that nothing needs. A tenant's new work waits meanwhile.
+    pub async fn gc(self: &Arc<Self>, caller: &Caller, request: GcRequest) -> Result<GcReport> {
+        let report = self.collect_all(self.administered_by(caller), request).await?;
+        if report.tasks_removed + report.sandboxes_removed + report.objects_removed > 0 {
+            self.audit_aside(caller, "gc", serde_json::to_string(&report)?).await;
+        }
+        Ok(report)
+    }
+
+    /// Hashes every object again. Damaged ones are marked, so that uploads replace them.
+    pub async fn fsck(self: &Arc<Self>, caller: &Caller) -> Result<FsckReport> {
+        let mut report = FsckReport::default();
+        for tenant in self.administered_by(caller) {
+            let (engine, owner) = (self.clone(), tenant.clone());
+            let check = self.to_its_end(&tenant, async move {
+                let (_maintaining, owner) = (owner.maintaining.lock().await, owner.clone());
+                blocking(move || engine.check(&owner, report)).await
+            });
+            report = check.await?;
+        }
+        Ok(report)
+    }
+
+    /// Cancels the task, and deletes its record, its logs and the objects that only it needs.
+    pub async fn delete_task(self: &Arc<Self>, caller: &Caller, id: &str) -> Result<()> {
+        let execution = self.task(&caller.tenant, id).await?;
+        execution.cancel.cancel();
+        let (id, actor) = (execution.wait(Duration::MAX).await.task, caller.clone());
+        self.while_collecting(&caller.tenant, move |engine, tenant| {
+            let choose = |all: &[Work]| Ok(all.iter().map(|work| work.id == id).collect());
+            let audit = |tables: &Tables<'_>| {
+                actor.audit(tables, "task.delete", (&tenant.id, &tenant.name), &id)
+            };
+            engine.collect(tenant, choose, audit).map(drop)
+        })
+        .await
+    }
+
+    /// Its objects go with the next collection, which is too slow to run for every sandbox.
+    pub(crate) fn forget_sandbox(&self, tenant: &Tenant, id: &str) -> Result<()> {
+        let Some(sandbox) = self.records.read_now(|tables| tables.find(&tenant.id, id))? else {
+            return Ok(());
+        };
+        let work = self.work_of_sandbox(tenant, sandbox)?;
+        tenant.discount_bytes(remove_logs(tenant, id)?);
+        self.records.write_now(Survives::PowerLoss, |tables| tables.delete_work(&tenant.id, id))?;
+        lock(&tenant.released).extend(work.roots);
+        Ok(())
+    }
+
+    pub(crate) async fn collect_regularly(self: Arc<Self>) {
+        loop {
+            tokio::time::sleep(self.config.gc.interval).await;
+            match self.collect_all(self.tenants.all(), GcRequest::default()).await {
+                Ok(report) => tracing::info!(?report, "collected garbage"),
+                Err(error) => tracing::error!(%error, "cannot collect garbage"),
+            }
+        }
+    }
+
+    fn administered_by(&self, caller: &Caller) -> Vec<Arc<Tenant>> {
+        if caller.is_operator() { self.tenants.all() } else { vec![caller.tenant.clone()] }
+    }
+
+    /// One tenant's failure keeps no other from its collection.
+    async fn collect_all(
+        self: &Arc<Self>,
+        tenants: Vec<Arc<Tenant>>,
+        request: GcRequest,
+    ) -> Result<GcReport> {
+        let (mut total, mut failure) = (GcReport::default(), None);
+        for tenant in tenants {
+            let collected = self.while_collecting(&tenant, move |engine, tenant| {
+                let steps =
+                    engine.collect_steps(tenant, request.max_age_ms.map(Duration::from_millis))?;
+                // A build may hold the lock for long, and the next collection will do.
+                let templates = tenant
+                    .naming
+                    .try_lock()
+                    .map_or(Ok(0), |_alone| engine.collect_templates(tenant))?;
+                let report = engine.collect(
+                    tenant,
+                    |all| engine.choose_old(tenant, all, request),
+                    |_| Ok(()),
+                )?;
+                Ok(GcReport { bytes_freed: report.bytes_freed + steps + templates, ..report })
+            });
+            match collected.await {
+                Ok(report) => {
+                    total.tasks_removed += report.tasks_removed;
+                    total.sandboxes_removed += report.sandboxes_removed;
+                    total.objects_removed += report.objects_removed;
+                    total.bytes_freed += report.bytes_freed;
+                }
+                Err(error) if !tenant.deleted.is_cancelled() => failure = Some(error),
+                Err(_) => {}
+            }
+        }
+        failure.map_or(Ok(total), Err)
+    }
+
+    async fn while_collecting<T: Send + 'static>(
+        self: &Arc<Self>,
+        tenant: &Arc<Tenant>,
+        work: impl FnOnce(&Self, &Tenant) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let (engine, owner) = (self.clone(), tenant.clone());
+        self.to_its_end(tenant, async move {
+            let _maintaining = owner.maintaining.lock().await;
+            let (_collecting, owner) = (owner.collecting.write().await, owner.clone());
+            blocking(move || work(&engine, &owner)).await
+        })
+        .await
+    }
+
+    fn choose_old(&self, tenant: &Tenant, all: &[Work], request: GcRequest) -> Result<Vec<bool>> {
+        let oldest = timestamp(ago(request
+            .max_age_ms
+            .map_or(self.config.gc.max_age, Duration::from_millis)));
+        let roots_if_over =
+            |work: &Work| work.finished_at.iter().flat_map(|_| work.roots.clone()).collect();
+        let sizes =
+            tenant.store.marginal_bytes(&all.iter().map(roots_if_over).collect::<Vec<_>>())?;
+        let mut room = Some(request.max_bytes.unwrap_or(self.config.gc.max_size.0));
+        let is_old = |(work, bytes): (&Work, u64)| {
+            let Some(finished_at) = &work.finished_at else { return false };
+            let log_bytes: u64 =
+                log_paths(tenant, &work.id).iter().map(|path| bytes_below(path)).sum();
+            room = room.and_then(|room| room.checked_sub(bytes + log_bytes));
+            room.is_none() || *finished_at < oldest
+        };
+        Ok(all.iter().zip(sizes).map(is_old).collect())
+    }
+
+    /// Deletes the work that `choose` marks, with `audit` in the same transaction.
+    fn collect(
+        &self,
+        tenant: &Tenant,
+        choose: impl FnOnce(&[Work]) -> Result<Vec<bool>>,
+        audit: impl FnOnce(&Tables<'_>) -> Result<()>,
+    ) -> Result<GcReport> {
+        // Before the records: a hold is let go only after a record has taken its place.
+        let (keep, written_before) = tenant.held();
+        let released = std::mem::take(&mut *lock(&tenant.released));
+        let mut retention =
+            Retention { keep, released, written_before, abandoned_before: ago(UPLOAD_PATIENCE) };
+        let all = self.work_of(tenant)?;
+        let (mut doomed, mut report) = (Vec::new(), GcReport::default());
+        for (is_doomed, work) in choose(&all)?.into_iter().zip(all) {
+            if is_doomed {
+                report.bytes_freed += remove_logs(tenant, &work.id)?;
+                *if work.is_task {
+                    &mut report.tasks_removed
+                } else {
+                    &mut report.sandboxes_removed
+                } += 1;
+                retention.released.extend(work.roots);
+                doomed.push(work.id);
+            } else {
+                retention.keep.extend(work.roots);
+            }
+        }
+        self.records.write_now(Survives::PowerLoss, |tables| {
+            doomed.iter().try_for_each(|id| tables.delete_work(&tenant.id, id))?;
+            audit(tables)
+        })?;
+        if !doomed.is_empty() {
+            self.records.read_now(|tables| tables.forget_deleted())?;
+        }
+        let collected = tenant.store.collect(&retention)?;
+        tenant.count_other_bytes(&self.records)?;
+        report.objects_removed = collected.objects;
+        report.bytes_freed += collected.bytes + self.drives.forget_lost_trees(tenant)?;
+        Ok(report)
+    }
+
+    fn check(&self, tenant: &Tenant, mut report: FsckReport) -> Result<FsckReport> {
+        let found = tenant.store.fsck()?;
+        report.objects += found.objects;
+        report.bytes += found.bytes;
+        report.damaged.extend(found.damaged);
+        for work in self.work_of(tenant)? {
+            if !tenant.store.missing(&work.roots)?.is_empty() {
+                if work.is_task {
+                    &mut report.affected_tasks
+                } else {
+                    &mut report.affected_sandboxes
+                }
+                .push(work.id);
+            }
+        }
+        Ok(report)
+    }
+
+    /// What finished last comes first.
+    fn work_of(&self, tenant: &Tenant) -> Result<Vec<Work>> {
+        let tasks = self.records.all(Some(&tenant.id), "").map(|task| {
+            let Task { task: id, run, base, result, artifacts, .. } = task?;
+            let artifacts = artifacts.iter().map(|artifact| artifact.digest);
+            let roots = [base].into_iter().chain(result).chain(artifacts).collect();
+            Ok(Work { id, is_task: true, finished_at: run.finished_at, roots })
+        });
+        let sandboxes = self
+            .records
+            .all(Some(&tenant.id), "")
+            .map(|sandbox| self.work_of_sandbox(tenant, sandbox?));
+        let mut all = tasks.chain(sandboxes).collect::<Result<Vec<_>>>()?;
+        all.sort_by(|one, other| other.finished_at.cmp(&one.finished_at));
+        Ok(all)
+    }
+
+    fn work_of_sandbox(&self, tenant: &Tenant, sandbox: Sandbox) -> Result<Work> {
+        let diffs = self.records.all::<Diff>(Some(&tenant.id), &sandbox.sandbox);
+        let roots =
+            diffs.map(|diff| Ok(diff?.result)).chain([Ok(sandbox.base)]).collect::<Result<_>>()?;
+        Ok(Work { id: sandbox.sandbox, is_task: false, finished_at: sandbox.ended_at, roots })
+    }
+}
+
+fn ago(age: Duration) -> SystemTime {
+    SystemTime::now().checked_sub(age).unwrap_or(UNIX_EPOCH)
+}
+
+fn log_paths(tenant: &Tenant, id: &str) -> Vec<PathBuf> {
+    let stem = tenant.logs_of(id);
+    let logs = OutputStream::BOTH.map(|stream| Log::new(&stem, stream).paths().clone());
+    logs.into_iter().flatten().chain([spool_file(&stem), stem]).collect()
+}
+
+/// Returns their bytes.
+fn remove_logs(tenant: &Tenant, id: &str) -> Result<u64> {
+    // The daemon may have died just as the sandbox ended.
+    remove_path(&tenant.checkpoints_of(id))?;
+    let remove = |path: PathBuf| {
+        let bytes = bytes_below(&path);
+        Ok(remove_path(&path).map(|()| bytes)?)
+    };
+    log_paths(tenant, id).into_iter().map(remove).sum()
+}

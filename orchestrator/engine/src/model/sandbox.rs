@@ -1,0 +1,239 @@
+use std::collections::BTreeMap;
+
+use hotcell_protocol::OuterIgnoreRules;
+use hotcell_store::Digest;
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use super::{Change, DiffNotes, Run, Runs, SandboxSpec, Start};
+use crate::Error;
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct SandboxRequest {
+    pub sandbox: SandboxSpec,
+    /// From now. By default `sandboxes.lifetime`.
+    #[schema(minimum = 1)]
+    pub lifetime_ms: Option<u64>,
+    pub labels: BTreeMap<String, String>,
+    /// Variables for every command.
+    pub env: BTreeMap<String, String>,
+    /// Pause it when no request has used it, and no client has been attached, for this long.
+    #[schema(minimum = 1000)]
+    pub pause_after_idle_ms: Option<u64>,
+    /// Resume it for a request that needs its guest. By default, if it pauses when idle.
+    pub resume_on_use: Option<bool>,
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct SandboxUpdate {
+    /// From now; it may also shorten the sandbox's life.
+    #[schema(minimum = 1)]
+    pub lifetime_ms: Option<u64>,
+    /// Labels to set or, with null, to remove. The others stay.
+    pub labels: BTreeMap<String, Option<String>>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum SandboxState {
+    Running,
+    Paused,
+    Ended,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum EndReason {
+    Expired,
+    Stopped,
+    /// The daemon was stopped for good.
+    Shutdown,
+    /// See `error`.
+    Failed,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct Sandbox {
+    pub sandbox: String,
+    pub state: SandboxState,
+    pub end_reason: Option<EndReason>,
+    /// Why it failed, or why its final diff did.
+    pub error: Option<Error>,
+    pub labels: BTreeMap<String, String>,
+    pub profile: String,
+    pub emulated: bool,
+    pub template: String,
+    #[serde(default)]
+    #[schema(value_type = Option<String>)]
+    pub template_digest: Option<Digest>,
+    pub vcpus: u8,
+    pub memory_mib: u32,
+    pub start: Start,
+    pub created_at: String,
+    /// A pause puts it off by as long as the pause lasts.
+    pub expires_at: String,
+    #[serde(default)]
+    pub paused_at: Option<String>,
+    pub ended_at: Option<String>,
+    #[serde(default)]
+    pub pause_after_idle_ms: Option<u64>,
+    #[serde(default)]
+    pub resume_on_use: bool,
+    #[serde(default)]
+    pub forked_from: Option<String>,
+    /// Oldest first.
+    #[serde(default)]
+    pub checkpoints: Vec<CheckpointEntry>,
+    #[serde(default)]
+    pub ports: Vec<ExposedPort>,
+    /// Of its checkpoints and its pause.
+    #[serde(default)]
+    pub stored_bytes: u64,
+    #[schema(value_type = String)]
+    pub base: Digest,
+    #[serde(default, skip_serializing_if = "OuterIgnoreRules::is_empty")]
+    #[schema(value_type = Object)]
+    pub ignore_rules: OuterIgnoreRules,
+    /// The number of its newest diff. Ending takes one.
+    pub last_diff: Option<u32>,
+    /// The tree of that diff.
+    #[schema(value_type = Option<String>)]
+    pub result: Option<Digest>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
+pub struct SandboxPage {
+    /// Newest first.
+    pub sandboxes: Vec<Sandbox>,
+    pub next_cursor: Option<String>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct Command {
+    pub command: String,
+    pub sandbox: String,
+    #[serde(flatten)]
+    pub run: Run,
+}
+
+impl Runs for Command {
+    fn id(&self) -> &str {
+        &self.command
+    }
+
+    fn run(&self) -> &Run {
+        &self.run
+    }
+
+    fn run_mut(&mut self) -> &mut Run {
+        &mut self.run
+    }
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
+pub struct CommandPage {
+    /// Newest first.
+    pub commands: Vec<Command>,
+    pub next_cursor: Option<String>,
+}
+
+/// A sandbox's workspace at one moment.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct Diff {
+    /// Counts from 1 in each sandbox.
+    pub diff: u32,
+    pub sandbox: String,
+    pub created_at: String,
+    /// The tree that `changes` start from: the sandbox's base, or the result of the diff `since`.
+    #[schema(value_type = String)]
+    pub base: Digest,
+    #[schema(value_type = String)]
+    pub result: Digest,
+    /// Absent in lists.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub changes: Option<Vec<Change>>,
+    #[serde(flatten)]
+    pub notes: DiffNotes,
+    /// The guest failed, and this is what had reached its drive.
+    pub salvaged: bool,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
+pub struct DiffPage {
+    /// Newest first.
+    pub diffs: Vec<Diff>,
+    pub next_cursor: Option<String>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct CheckpointEntry {
+    pub name: String,
+    pub created_at: String,
+    pub bytes: u64,
+}
+
+/// How memory is saved. `full` is slower, and is there to be measured.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum SnapshotKind {
+    #[default]
+    Diff,
+    Full,
+}
+
+#[derive(Debug, Clone, Copy, Default, Serialize, Deserialize, ToSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct SaveRequest {
+    pub snapshot: SnapshotKind,
+}
+
+#[derive(Debug, Clone, Copy, Default, Serialize, Deserialize, ToSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct ResumeRequest {
+    /// Give the workspace a new guest, without the processes and the other files of the old one.
+    pub cold: bool,
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct ForkRequest {
+    /// By default 1.
+    #[schema(minimum = 1, maximum = 64)]
+    pub count: Option<u32>,
+    /// Copy this checkpoint, in place of the sandbox as it is.
+    pub checkpoint: Option<String>,
+    #[schema(minimum = 1)]
+    pub lifetime_ms: Option<u64>,
+    /// Besides the sandbox's own.
+    pub labels: BTreeMap<String, String>,
+    pub snapshot: SnapshotKind,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
+pub struct Forks {
+    pub sandboxes: Vec<Sandbox>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct ExposedPort {
+    pub port: u16,
+    pub public: bool,
+}
+
+#[derive(Debug, Clone, Copy, Default, Serialize, Deserialize, ToSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct ExposeRequest {
+    /// Anybody who knows the host name may use it.
+    pub public: bool,
+}
+
+#[derive(Clone, Serialize, Deserialize, ToSchema)]
+pub struct Exposure {
+    pub port: u16,
+    /// An HTTP request to the daemon with this `Host` goes to the port.
+    pub host: String,
+    /// Only its hash is kept, so it is never shown again.
+    pub token: Option<String>,
+}

@@ -1,0 +1,357 @@
+//! The warm VMs of one template. A VM leaves the pool once and never returns.
+
+mod target;
+
+use std::collections::VecDeque;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use hotcell_runtime::{Machine, Priority, Runtime, Snapshot, Vm};
+use tokio::sync::{Notify, watch};
+use tokio::time::{sleep, timeout};
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+
+pub use self::target::Target;
+use crate::config::drive_bytes;
+use crate::disk::Disk;
+use crate::model::{PoolStatus, Start};
+use crate::template::Template;
+use crate::{Code, Engine, Error, Result, lock};
+
+const LONGEST_BACKOFF: Duration = Duration::from_mins(5);
+/// After so many failed restores in a row, the snapshot itself is suspected and built again.
+const RESTORE_ATTEMPTS: u32 = 3;
+/// How long a refill yields to tasks that have just started, while VMs remain.
+const REFILL_YIELD: Duration = Duration::from_millis(500);
+
+pub struct Pool {
+    pub template: Arc<Template>,
+    pub machine: Machine,
+    target: Mutex<Target>,
+    workspace_bytes: u64,
+    runtime: Arc<Runtime>,
+    disk: Arc<Disk>,
+    background: TaskTracker,
+    ready: Mutex<VecDeque<Vm>>,
+    /// Held while the snapshot is built, so that it is built once.
+    snapshot: tokio::sync::Mutex<Option<Arc<Snapshot>>>,
+    backoff: Mutex<Option<Backoff>>,
+    shrunk: Notify,
+    retired: CancellationToken,
+    /// It has one receiver for each VM that is out on a task.
+    in_use: watch::Sender<()>,
+}
+
+#[derive(Default)]
+pub struct State {
+    pub status: PoolStatus,
+    pub least: usize,
+    pub most: usize,
+    pub error: Option<Error>,
+}
+
+#[derive(Clone)]
+struct Backoff {
+    error: Error,
+    pause: Duration,
+    until: Instant,
+}
+
+/// A VM that is ours alone. Dropping the lease destroys it, off the caller's path.
+pub struct Lease {
+    vm: Option<Vm>,
+    pub start: Start,
+    background: TaskTracker,
+    in_use: Option<watch::Receiver<()>>,
+}
+
+impl Pool {
+    /// It has no warm VMs until [`Pool::retarget`].
+    pub fn new(engine: &Engine, template: Arc<Template>, machine: Machine) -> Arc<Self> {
+        Arc::new(Self {
+            template,
+            machine,
+            target: Mutex::new(Target::new(0, 0, engine.config.host.pool_idle)),
+            workspace_bytes: drive_bytes(engine.config.tasks.disk.0),
+            runtime: engine.runtime.clone(),
+            disk: engine.disk.clone(),
+            background: engine.background.clone(),
+            retired: CancellationToken::new(),
+            ready: Mutex::default(),
+            snapshot: tokio::sync::Mutex::default(),
+            backoff: Mutex::default(),
+            shrunk: Notify::new(),
+            in_use: watch::Sender::new(()),
+        })
+    }
+
+    /// Run it to its end: a VM that is half started is removed only by the next sweep.
+    pub async fn claim(&self, wanted: Start) -> Result<Lease> {
+        let in_use = self.in_use.subscribe();
+        let pooled = if wanted == Start::Pool { self.take_ready() } else { None };
+        let (vm, start) = match pooled {
+            Some(vm) => (vm, Start::Pool),
+            None if wanted == Start::Boot => {
+                (Vm::boot(&self.runtime, &self.machine).await?, wanted)
+            }
+            None => (self.restore(Priority::Serving).await?, Start::Restore),
+        };
+        let mut lease = Lease::of(vm, start, &self.background);
+        lease.in_use = Some(in_use);
+        lease.set_priority(Priority::Serving)?;
+        if start == Start::Boot {
+            self.machine.service.start(lease.link()).await?;
+        }
+        Ok(lease)
+    }
+
+    pub fn state(&self) -> State {
+        let ready = lock(&self.ready).iter().filter(|vm| vm.is_alive()).count();
+        let error = lock(&self.backoff).as_ref().map(|backoff| backoff.error.clone());
+        let target = lock(&self.target);
+        State {
+            status: PoolStatus { ready, target: target.now },
+            least: target.least,
+            most: target.most,
+            error,
+        }
+    }
+
+    pub fn retarget(&self, target: Target) {
+        *lock(&self.target) = target;
+        self.shrunk.notify_one();
+    }
+
+    /// Its warm VMs and its snapshot go. A claim that is under way may still get a VM.
+    pub fn retire(&self) {
+        self.retired.cancel();
+        self.retarget(Target::new(0, 0, Duration::ZERO));
+    }
+
+    /// Makes sure of the snapshot now, and says why there can be none.
+    pub async fn prove(&self) -> Result<()> {
+        let mut slot = self.snapshot.lock().await;
+        *slot = Some(
+            Snapshot::ensure(&self.runtime, &self.machine)
+                .await
+                .map_err(|error| self.blame(error))?
+                .into(),
+        );
+        *lock(&self.backoff) = None;
+        Ok(())
+    }
+
+    pub fn private_bytes(&self) -> Vec<u64> {
+        lock(&self.ready).iter().filter_map(Vm::private_bytes).collect()
+    }
+
+    /// Keeps the pool at its target, one VM at a time, until it is retired.
+    pub async fn keep_filled(self: Arc<Self>) {
+        while !self.retired.is_cancelled() {
+            self.remove_dead();
+            let most = lock(&self.target).most;
+            self.keep_only(most);
+            let ready = lock(&self.ready).len();
+            if ready >= lock(&self.target).now {
+                self.shrunk.notified().await;
+                continue;
+            }
+            if ready > 0 {
+                let _ = timeout(REFILL_YIELD, self.in_use.closed()).await;
+            }
+            if let Err(error) = self.background.track_future(self.add_one()).await {
+                let until = self.back_off(error).until;
+                self.retired
+                    .run_until_cancelled(sleep(until.saturating_duration_since(Instant::now())))
+                    .await;
+            }
+        }
+        self.empty();
+        *self.snapshot.lock().await = None;
+        if let Err(error) = self.runtime.discard_snapshot(&self.machine) {
+            tracing::error!("cannot remove a snapshot: {error:#}");
+        }
+    }
+
+    pub async fn shrink_when_idle(self: Arc<Self>) {
+        let period = lock(&self.target).period;
+        while self.retired.run_until_cancelled(sleep(period)).await.is_some() {
+            lock(&self.target).end_period();
+            let kept = lock(&self.target).now;
+            self.keep_only(kept);
+        }
+    }
+
+    pub fn empty(&self) {
+        self.keep_only(0);
+    }
+
+    fn keep_only(&self, count: usize) {
+        let mut ready = lock(&self.ready);
+        let surplus = ready.len().saturating_sub(count);
+        for vm in ready.drain(..surplus) {
+            self.background.spawn(vm.destroy());
+        }
+    }
+
+    async fn add_one(self: &Arc<Self>) -> Result<()> {
+        let mut vm = self.restore(Priority::Refill).await?;
+        let prepared = async {
+            vm.rehearse().await?;
+            vm.prepare_workspace(self.workspace_bytes).await
+        };
+        if let Err(error) = prepared.await {
+            let error = self.blame(error);
+            vm.destroy().await;
+            return Err(error);
+        }
+        let (pool, link) = (self.clone(), vm.link().clone());
+        tokio::spawn(async move {
+            link.closed().await;
+            pool.shrunk.notify_one();
+        });
+        lock(&self.ready).push_back(vm);
+        *lock(&self.backoff) = None;
+        Ok(())
+    }
+
+    fn take_ready(&self) -> Option<Vm> {
+        self.remove_dead();
+        let (found, vm) = {
+            let mut ready = lock(&self.ready);
+            (ready.len(), ready.pop_front())
+        };
+        lock(&self.target).note_claim(found);
+        self.shrunk.notify_one();
+        vm
+    }
+
+    fn remove_dead(&self) {
+        let mut ready = lock(&self.ready);
+        for vm in std::mem::take(&mut *ready) {
+            if vm.is_alive() {
+                ready.push_back(vm);
+            } else {
+                tracing::warn!(
+                    template = self.template.title(),
+                    vm = vm.id(),
+                    "replacing a dead pooled VM"
+                );
+                self.background.spawn(vm.destroy());
+            }
+        }
+    }
+
+    async fn restore(&self, priority: Priority) -> Result<Vm> {
+        let mut failures = 0;
+        loop {
+            let snapshot = self.snapshot().await?;
+            let error = match Vm::restore(&self.runtime, &snapshot, priority).await {
+                Ok(vm) => return Ok(vm),
+                Err(error) => self.blame(error),
+            };
+            failures += 1;
+            if failures > RESTORE_ATTEMPTS
+                || error.code == Code::HostDiskFull
+                || self.background.is_closed()
+            {
+                return Err(error);
+            }
+            tracing::warn!(template = self.template.title(), %error, "a restore failed");
+            if failures == RESTORE_ATTEMPTS {
+                // Another caller may have built a new one already.
+                let mut slot = self.snapshot.lock().await;
+                if slot.take_if(|current| Arc::ptr_eq(current, &snapshot)).is_some() {
+                    snapshot.discard()?;
+                }
+            }
+        }
+    }
+
+    /// While the template backs off, callers get its last error at once.
+    async fn snapshot(&self) -> Result<Arc<Snapshot>> {
+        let mut slot = self.snapshot.lock().await;
+        if let Some(snapshot) = &*slot {
+            return Ok(snapshot.clone());
+        }
+        if let Some(backoff) = lock(&self.backoff).as_ref().filter(|it| Instant::now() < it.until) {
+            return Err(backoff.error.clone());
+        }
+        match Snapshot::ensure(&self.runtime, &self.machine).await {
+            Ok(snapshot) => {
+                *lock(&self.backoff) = None;
+                Ok(slot.insert(Arc::new(snapshot)).clone())
+            }
+            Err(error) => Err(self.back_off(self.blame(error)).error),
+        }
+    }
+
+    /// The jailer and a guest do not say when a full disk is why they failed.
+    fn blame(&self, error: anyhow::Error) -> Error {
+        self.disk.require_room(0).err().unwrap_or_else(|| error.into())
+    }
+
+    /// Notes a failure, and doubles the pause unless one is running.
+    fn back_off(&self, mut error: Error) -> Backoff {
+        let mut slot = lock(&self.backoff);
+        if let Some(running) = slot.as_ref().filter(|backoff| Instant::now() < backoff.until) {
+            return running.clone();
+        }
+        let pause = slot.as_ref().map_or(Duration::from_secs(2), |last| last.pause * 2);
+        // A full disk is no fault of the template, which should serve as soon as there is room.
+        let pause = if error.code == Code::HostDiskFull {
+            Duration::from_secs(2)
+        } else {
+            pause.min(LONGEST_BACKOFF)
+        };
+        if !matches!(error.code, Code::HostDiskFull | Code::TemplateBroken) {
+            let advice = match self.template.is_built_in() {
+                true => {
+                    "check it with `hotcell doctor`, or build it again with `hotcell setup --refresh`"
+                }
+                false => "build or import it again",
+            };
+            let name = self.template.title();
+            error = Code::TemplateBroken.because(format!(
+                "the template \"{name}\" does not start, and rests for {pause:?}; {advice}: {error}"
+            ));
+        }
+        tracing::error!(template = self.template.title(), %error, "the template rests");
+        slot.insert(Backoff { error, pause, until: Instant::now() + pause }).clone()
+    }
+}
+
+impl Lease {
+    pub fn of(vm: Vm, start: Start, background: &TaskTracker) -> Self {
+        Self { vm: Some(vm), start, background: background.clone(), in_use: None }
+    }
+
+    /// From now on, refills do not yield to it.
+    pub fn settle(&mut self) {
+        self.in_use = None;
+    }
+}
+
+impl std::ops::Deref for Lease {
+    type Target = Vm;
+
+    fn deref(&self) -> &Vm {
+        self.vm.as_ref().expect("a lease has its VM until it is dropped")
+    }
+}
+
+impl std::ops::DerefMut for Lease {
+    fn deref_mut(&mut self) -> &mut Vm {
+        self.vm.as_mut().expect("a lease has its VM until it is dropped")
+    }
+}
+
+impl Drop for Lease {
+    /// The engine awaits its background work when it stops, and sweeps after that.
+    fn drop(&mut self) {
+        if let Some(vm) = self.vm.take() {
+            self.background.spawn(vm.destroy());
+        }
+    }
+}

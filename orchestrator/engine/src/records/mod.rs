@@ -1,0 +1,265 @@
+//! The database. Every table has the same columns: a record's JSON, and what finds it.
+
+mod kinds;
+mod schema;
+
+use std::path::Path;
+use std::sync::{Arc, Mutex};
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use rusqlite::{Connection, OptionalExtension, Params};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::{Code, Result, blocking, lock};
+
+/// A page ends early once its records are this large.
+const PAGE_BYTES: usize = 4 << 20;
+
+pub trait Record: Serialize + DeserializeOwned + Send + 'static {
+    const TABLE: &str;
+
+    fn key(&self) -> String;
+
+    /// The sandbox that it belongs to.
+    fn parent(&self) -> &str {
+        ""
+    }
+
+    /// A daemon that starts takes up the records that are not.
+    fn is_finished(&self) -> bool {
+        true
+    }
+}
+
+/// What a write survives once it has returned.
+#[derive(Clone, Copy)]
+pub enum Survives {
+    PowerLoss,
+    /// Enough for what describes a running VM, and it waits for no disk.
+    DaemonsDeath,
+}
+
+/// Which page of a list.
+#[derive(Debug, Clone, Copy)]
+pub struct Paging {
+    before: i64,
+    limit: usize,
+}
+
+impl Paging {
+    pub const MAX_LIMIT: u32 = 1000;
+
+    pub fn new(cursor: Option<&str>, limit: Option<u32>) -> Result<Self> {
+        let before = cursor.map_or(Ok(i64::MAX), str::parse).map_err(|_| Self::bad_cursor())?;
+        Ok(Self { before, limit: Self::limit(limit)? as usize })
+    }
+
+    pub(crate) fn limit(wanted: Option<u32>) -> Result<u32> {
+        match wanted.unwrap_or(100) {
+            limit @ 1..=Self::MAX_LIMIT => Ok(limit),
+            _ => Err(Code::InvalidRequest
+                .because(format!("limit must be from 1 to {}", Self::MAX_LIMIT))),
+        }
+    }
+
+    pub(crate) fn bad_cursor() -> crate::Error {
+        Code::InvalidRequest.because("cursor: pass the next_cursor of the page before")
+    }
+}
+
+/// A record that is not finished, with what is needed to go on with it.
+pub struct Unfinished<R, J> {
+    pub tenant: String,
+    pub record: R,
+    pub job: J,
+}
+
+#[derive(Clone)]
+pub struct Records(Arc<Mutex<Connection>>);
+
+impl Records {
+    pub fn open(path: &Path) -> Result<Self> {
+        let database = Connection::open(path)?;
+        // A job holds its command's variables, which must not linger in free pages.
+        database.execute_batch(
+            "PRAGMA locking_mode = EXCLUSIVE; PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL;
+             PRAGMA secure_delete = ON;",
+        )?;
+        database.set_prepared_statement_cache_capacity(64);
+        schema::migrate(&database, path)?;
+        Ok(Self(Arc::new(Mutex::new(database))))
+    }
+
+    /// All of `change` happens, or none of it.
+    pub fn write_now<T>(
+        &self,
+        survives: Survives,
+        change: impl FnOnce(&Tables<'_>) -> Result<T>,
+    ) -> Result<T> {
+        let mut database = lock(&self.0);
+        database.execute_batch(match survives {
+            Survives::PowerLoss => "PRAGMA synchronous = FULL",
+            Survives::DaemonsDeath => "PRAGMA synchronous = NORMAL",
+        })?;
+        let transaction = database.transaction()?;
+        let value = change(&Tables(&transaction))?;
+        transaction.commit()?;
+        Ok(value)
+    }
+
+    pub fn read_now<T>(&self, look: impl FnOnce(&Tables<'_>) -> Result<T>) -> Result<T> {
+        look(&Tables(&lock(&self.0)))
+    }
+
+    pub async fn write<T: Send + 'static>(
+        &self,
+        survives: Survives,
+        change: impl FnOnce(&Tables<'_>) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let records = self.clone();
+        blocking(move || records.write_now(survives, change)).await
+    }
+
+    pub async fn find<R: Record>(&self, tenant: &str, key: &str) -> Result<Option<R>> {
+        let (records, tenant, key) = (self.clone(), tenant.to_owned(), key.to_owned());
+        blocking(move || records.read_now(|tables| tables.find(&tenant, &key))).await
+    }
+
+    /// Those that `wanted` takes, newest first, and the next cursor. Without a tenant, those of all.
+    pub async fn page<R: Record>(
+        &self,
+        tenant: Option<&str>,
+        parent: &str,
+        paging: Paging,
+        wanted: impl Fn(&R) -> bool + Send + 'static,
+    ) -> Result<(Vec<R>, Option<String>)> {
+        let (records, tenant, parent) =
+            (self.clone(), tenant.map(str::to_owned), parent.to_owned());
+        blocking(move || {
+            let (mut page, mut bytes, mut last) = (Vec::new(), 0, 0);
+            for row in records.scan(tenant.as_deref(), &parent, paging.before) {
+                let (position, length, record) = row?;
+                if !wanted(&record) {
+                    continue;
+                }
+                if page.len() == paging.limit || bytes > PAGE_BYTES {
+                    return Ok((page, Some(last.to_string())));
+                }
+                page.push(record);
+                (bytes, last) = (bytes + length, position);
+            }
+            Ok((page, None))
+        })
+        .await
+    }
+
+    /// Newest first. It blocks, but holds the database for one record at a time.
+    pub fn all<R: Record>(
+        &self,
+        tenant: Option<&str>,
+        parent: &str,
+    ) -> impl Iterator<Item = Result<R>> {
+        self.scan(tenant, parent, i64::MAX).map(|row| row.map(|(_, _, record)| record))
+    }
+
+    /// Each record with its position and its length.
+    fn scan<R: Record>(
+        &self,
+        tenant: Option<&str>,
+        parent: &str,
+        before: i64,
+    ) -> impl Iterator<Item = Result<(i64, usize, R)>> {
+        let owner = if tenant.is_some() { "tenant = ?1" } else { "?1 IS NULL" };
+        let query = format!(
+            "SELECT sequence, record FROM {} WHERE {owner} AND parent = ?2 AND sequence < ?3
+             ORDER BY sequence DESC LIMIT 1",
+            R::TABLE
+        );
+        let mut before = Some(before);
+        std::iter::from_fn(move || {
+            let values = (tenant, parent, before.take()?);
+            let row =
+                self.read_now(|tables| tables.row::<(i64, String)>(&query, values)).transpose()?;
+            Some(row.and_then(|(position, text)| {
+                before = Some(position);
+                Ok((position, text.len(), serde_json::from_str(&text)?))
+            }))
+        })
+    }
+}
+
+/// Each `tenant` here is a tenant's id, which no later tenant of the same name has.
+pub struct Tables<'a>(&'a Connection);
+
+impl Tables<'_> {
+    /// Returns the size of the record. Its position is the time, which tells nobody how much other
+    /// tenants have done.
+    pub fn insert<R: Record>(&self, tenant: &str, record: &R, job: &impl Serialize) -> Result<u64> {
+        let (table, text) = (R::TABLE, serde_json::to_string(record)?);
+        let now =
+            SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_micros() as i64;
+        self.execute(
+            &format!(
+                "INSERT INTO {table} (sequence, id, tenant, parent, finished, record, job)
+                 VALUES (MAX(?, (SELECT COALESCE(MAX(sequence), 0) + 1 FROM {table})), ?, ?, ?, ?, ?, ?)"
+            ),
+            (now, record.key(), tenant, record.parent(), record.is_finished(), &text, serde_json::to_string(job)?),
+        )?;
+        Ok(text.len() as u64)
+    }
+
+    /// A record that is finished loses its job.
+    pub fn update<R: Record>(&self, record: &R) -> Result<()> {
+        self.execute(
+            &format!(
+                "UPDATE {} SET record = ?2, finished = ?3, job = IIF(?3, NULL, job) WHERE id = ?1",
+                R::TABLE
+            ),
+            (record.key(), serde_json::to_string(record)?, record.is_finished()),
+        )
+    }
+
+    pub fn update_job<R: Record>(&self, record: &R, job: &impl Serialize) -> Result<()> {
+        self.execute(
+            &format!("UPDATE {} SET record = ?2, job = ?3 WHERE id = ?1", R::TABLE),
+            (record.key(), serde_json::to_string(record)?, serde_json::to_string(job)?),
+        )
+    }
+
+    pub fn find<R: Record>(&self, tenant: &str, key: &str) -> Result<Option<R>> {
+        let query = format!("SELECT record FROM {} WHERE id = ?1 AND tenant = ?2", R::TABLE);
+        let row = self.row::<(String,)>(&query, (key, tenant))?;
+        Ok(row.map(|(text,)| serde_json::from_str(&text)).transpose()?)
+    }
+
+    /// Oldest first.
+    pub fn unfinished<R: Record, J: DeserializeOwned>(&self) -> Result<Vec<Unfinished<R, J>>> {
+        let query = format!(
+            "SELECT tenant, record, job FROM {} WHERE NOT finished ORDER BY sequence",
+            R::TABLE
+        );
+        let mut statement = self.0.prepare(&query)?;
+        let rows = statement.query([])?.and_then(|row| {
+            let (tenant, record, job): (String, String, String) = row.try_into()?;
+            Ok(Unfinished {
+                tenant,
+                record: serde_json::from_str(&record)?,
+                job: serde_json::from_str(&job)?,
+            })
+        });
+        rows.collect()
+    }
+
+    fn execute(&self, statement: &str, values: impl Params) -> Result<()> {
+        self.0.prepare_cached(statement)?.execute(values)?;
+        Ok(())
+    }
+
+    fn row<T>(&self, query: &str, values: impl Params) -> Result<Option<T>>
+    where
+        T: for<'a> TryFrom<&'a rusqlite::Row<'a>, Error = rusqlite::Error>,
+    {
+        Ok(self.0.prepare_cached(query)?.query_row(values, |row| row.try_into()).optional()?)
+    }
+}

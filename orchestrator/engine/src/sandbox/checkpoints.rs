@@ -1,0 +1,200 @@
+//! A sandbox's checkpoints on disk, and those that have names.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use hotcell_protocol::host::Link;
+use hotcell_runtime::{Checkpoint, Drives, Memory, random_hex, remove_path};
+use serde::{Deserialize, Serialize};
+
+use super::{Job, LiveSandbox};
+use crate::guest::Guest;
+use crate::model::{CheckpointEntry, Sandbox, SnapshotKind, timestamp};
+use crate::tenancy::check_name;
+use crate::{Code, Engine, Error, Result, Tenant, blocking, lock};
+
+const MAX_CHECKPOINTS: usize = 32;
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Saved {
+    directory: String,
+    pub(super) bytes: u64,
+}
+
+impl Job {
+    /// The bytes of each directory that is needed.
+    pub(super) fn saved(&self) -> BTreeMap<String, u64> {
+        self.checkpoints
+            .values()
+            .chain(&self.paused)
+            .map(|saved| (saved.directory.clone(), saved.bytes))
+            .collect()
+    }
+}
+
+impl Engine {
+    /// It takes the place of one of that name. The sandbox runs on, or stays paused.
+    pub async fn take_checkpoint(
+        self: &Arc<Self>,
+        tenant: &Arc<Tenant>,
+        id: &str,
+        name: String,
+        kind: SnapshotKind,
+    ) -> Result<Sandbox> {
+        let live = self.live_sandbox(tenant, id).await?;
+        check_name("checkpoint", &name)?;
+        self.to_its_end(tenant, async move {
+            let _alone = live.workspace.write().await;
+            if lock(&live.job).checkpoints.keys().filter(|other| **other != name).count()
+                >= MAX_CHECKPOINTS
+            {
+                return Err(Code::LimitExceeded.because(format!(
+                    "a sandbox can have at most {MAX_CHECKPOINTS} checkpoints; remove one"
+                )));
+            }
+            let taken = async {
+                let saved = live.save_now(kind.into()).await?;
+                live.make_durable(&saved).await?;
+                let edited = live.edit(|record, job| {
+                    record.checkpoints.retain(|other| other.name != name);
+                    record.checkpoints.push(CheckpointEntry {
+                        name: name.clone(),
+                        created_at: timestamp(SystemTime::now()),
+                        bytes: saved.bytes,
+                    });
+                    job.checkpoints.insert(name, saved);
+                    Ok(())
+                });
+                edited.await
+            };
+            let taken = taken.await;
+            live.sweep_checkpoints().await;
+            taken
+        })
+        .await
+    }
+
+    pub async fn remove_checkpoint(
+        self: &Arc<Self>,
+        tenant: &Arc<Tenant>,
+        id: &str,
+        name: String,
+    ) -> Result<()> {
+        let live = self.live_sandbox(tenant, id).await?;
+        self.to_its_end(tenant, async move {
+            let _alone = live.workspace.write().await;
+            live.named(&name)?;
+            let edited = live.edit(|record, job| {
+                record.checkpoints.retain(|other| other.name != name);
+                job.checkpoints.remove(&name);
+                Ok(())
+            });
+            edited.await?;
+            live.sweep_checkpoints().await;
+            Ok(())
+        })
+        .await
+    }
+
+    /// Memory, processes and drives are as they were then. If it fails, the sandbox is as it was.
+    pub async fn roll_back(
+        self: &Arc<Self>,
+        tenant: &Arc<Tenant>,
+        id: &str,
+        name: String,
+    ) -> Result<Sandbox> {
+        let live = self.live_sandbox(tenant, id).await?;
+        self.to_its_end(tenant, async move {
+            let _alone = live.workspace.write().await;
+            live.require_not_ending()?;
+            let (engine, saved, placement) =
+                (&live.engine, live.named(&name)?, lock(&live.job).placement.clone());
+            engine.disk.require_room(saved.bytes)?;
+            let ticket = match live.is_paused() {
+                true => engine.admit(&live.tenant, placement.size.load()).await?,
+                // In the place of the guest that it is about to end.
+                false => engine.admission.occupy(&live.tenant, placement.size.load()),
+            };
+            let guest = live.clone_of(&saved).await?;
+            live.go_on_with(guest, ticket, Some("the sandbox was rolled back")).await
+        })
+        .await
+    }
+}
+
+impl LiveSandbox {
+    pub(super) fn checkpoint(&self, saved: &Saved) -> Checkpoint {
+        Checkpoint { dir: self.tenant.checkpoints_of(&self.id).join(&saved.directory) }
+    }
+
+    pub(super) fn named(&self, name: &str) -> Result<Saved> {
+        let saved = lock(&self.job).checkpoints.get(name).cloned();
+        saved.ok_or_else(|| {
+            Error::absent("checkpoint", name, &format!("hotcell sandbox checkpoint {}", self.id))
+        })
+    }
+
+    /// The guest is left standing still, also if it fails.
+    pub(super) async fn save(
+        &self,
+        guest: &Guest,
+        memory: Memory,
+        drives: Drives,
+    ) -> Result<Saved> {
+        self.engine.require_room_for(&self.tenant)?;
+        // What may be written at worst, before the drives.
+        self.engine.disk.require_room(guest.placement.size.load().memory_bytes)?;
+        let mut saved = Saved { directory: random_hex::<8>()?, bytes: 0 };
+        saved.bytes = guest.checkpoint(&self.checkpoint(&saved), memory, drives).await?;
+        Ok(saved)
+    }
+
+    /// The sandbox as it is, running or paused. The caller holds `workspace`, and then sweeps.
+    pub(super) async fn save_now(&self, memory: Memory) -> Result<Saved> {
+        self.require_not_ending()?;
+        if let Some(paused) = lock(&self.job).paused.clone() {
+            return Ok(paused);
+        }
+        let guest = self.guest()?;
+        let saved = self.save(&guest, memory, Drives::Copy).await;
+        guest.go_on(false).await.and(saved)
+    }
+
+    pub(super) async fn make_durable(&self, saved: &Saved) -> Result<()> {
+        let checkpoint = self.checkpoint(saved);
+        blocking(move || Ok(checkpoint.sync()?)).await
+    }
+
+    /// A new guest that runs on from a checkpoint, with entropy and an identity of its own.
+    pub(super) async fn clone_of(&self, saved: &Saved) -> Result<Guest> {
+        let (checkpoint, placement) = (self.checkpoint(saved), lock(&self.job).placement.clone());
+        let guest = Guest::thaw(
+            &self.engine,
+            &self.tenant,
+            &self.plan,
+            &checkpoint,
+            &placement,
+            Link::default(),
+        )
+        .await?;
+        guest.go_on(true).await?;
+        guest.share_working_set(&checkpoint);
+        Ok(guest)
+    }
+
+    /// Removes those that the job does not name. The caller holds `workspace`.
+    pub(super) async fn sweep_checkpoints(&self) {
+        let (root, needed) = (self.tenant.checkpoints_of(&self.id), lock(&self.job).saved());
+        let swept = blocking(move || {
+            let entries = std::fs::read_dir(root).into_iter().flatten().flatten();
+            let mut unneeded = entries.filter(|entry| {
+                entry.file_name().to_str().is_none_or(|name| !needed.contains_key(name))
+            });
+            Ok(unneeded.try_for_each(|entry| remove_path(&entry.path()))?)
+        });
+        if let Err(error) = swept.await {
+            tracing::error!(sandbox = self.id, %error, "cannot remove a checkpoint");
+        }
+    }
+}

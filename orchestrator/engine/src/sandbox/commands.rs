@@ -1,0 +1,175 @@
+//! The commands of a sandbox. Each runs on, whether or not a client is attached.
+
+use std::sync::Arc;
+
+use hotcell_protocol::host::{Call, Link};
+use hotcell_protocol::{Reply, Request};
+use serde::{Deserialize, Serialize};
+use tokio_util::sync::CancellationToken;
+
+use super::LiveSandbox;
+use crate::execution::{Circumstances, Ending, Execution};
+use crate::guest::{ask, plan_command, unexpected, wire_command};
+use crate::model::{Command, CommandPage, CommandSpec, Run, RunState};
+use crate::records::{Paging, Survives};
+use crate::{Code, Engine, Error, Follower, Result, Tenant, lock, new_id};
+
+const MAX_RUNNING_COMMANDS: usize = 128;
+
+/// What a later daemon needs to go on with a command.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct CommandJob {
+    timeout_ms: Option<u64>,
+}
+
+impl Engine {
+    /// Returns once the command has started. With `attach`, its follower misses no output.
+    pub async fn start_command(
+        self: &Arc<Self>,
+        tenant: &Arc<Tenant>,
+        sandbox: &str,
+        mut spec: CommandSpec,
+        attach: bool,
+    ) -> Result<(Command, Option<Follower<Command>>)> {
+        let live = self.live_sandbox(tenant, sandbox).await?;
+        spec.env = lock(&live.job).env.clone().into_iter().chain(spec.env).collect();
+        let spec = plan_command(live.plan.settings.complete(spec), &self.config.tasks, None)?;
+        self.require_open_for(tenant)?;
+        self.to_its_end(tenant, live.start_command(spec, attach)).await
+    }
+
+    pub async fn command(
+        &self,
+        tenant: &Tenant,
+        sandbox: &str,
+        id: &str,
+    ) -> Result<Arc<Execution<Command>>> {
+        let live = lock(&tenant.sandboxes).get(sandbox).cloned();
+        if let Some(running) = live.and_then(|live| lock(&live.commands).get(id).cloned()) {
+            return Ok(running);
+        }
+        let sandbox = self.sandbox(tenant, sandbox).await?.sandbox;
+        let command = self
+            .records
+            .find::<Command>(&tenant.id, id)
+            .await?
+            .filter(|found| found.sandbox == sandbox);
+        let command = command.ok_or_else(|| {
+            Error::absent("command", id, &format!("hotcell sandbox ps {sandbox}"))
+        })?;
+        let stem = tenant.logs_of(&sandbox).join(&command.command);
+        Ok(Execution::past(command, stem))
+    }
+
+    /// For input or a signal, which need the guest.
+    pub async fn wake_sandbox(&self, tenant: &Tenant, sandbox: &str) -> Result<()> {
+        self.live_sandbox(tenant, sandbox).await?.wake().await.map(drop)
+    }
+
+    pub async fn commands(
+        &self,
+        tenant: &Tenant,
+        sandbox: &str,
+        state: Option<RunState>,
+        paging: Paging,
+    ) -> Result<CommandPage> {
+        self.sandbox(tenant, sandbox).await?;
+        let wanted = move |command: &Command| state.is_none_or(|state| state == command.run.state);
+        let (commands, next_cursor) =
+            self.records.page(Some(&tenant.id), sandbox, paging, wanted).await?;
+        Ok(CommandPage { commands, next_cursor })
+    }
+}
+
+impl LiveSandbox {
+    async fn start_command(
+        self: Arc<Self>,
+        spec: CommandSpec,
+        attach: bool,
+    ) -> Result<(Command, Option<Follower<Command>>)> {
+        let request = Request::Exec(wire_command(&spec, &self.engine.config.tasks, true)?);
+        let _in_use = self.wake().await?;
+        let starting = self.workspace.read().await;
+        let link = &self.guest()?.link().clone();
+        let (id, job) = (new_id('c')?, CommandJob { timeout_ms: spec.timeout_ms });
+        let record = Command {
+            command: id.clone(),
+            sandbox: self.id.clone(),
+            run: Run::new(RunState::Running, &spec),
+        };
+        let execution = self.enter_command(record.clone());
+        let recorded = match lock(&self.commands).len() {
+            ..=MAX_RUNNING_COMMANDS => Ok((self.tenant.id.clone(), record.clone())),
+            _ => Err(Code::Busy.because(format!(
+                "{MAX_RUNNING_COMMANDS} commands run in this sandbox; wait for one, or kill it"
+            ))),
+        };
+        let recorded = self.engine.records.write(Survives::DaemonsDeath, move |tables| {
+            recorded.and_then(|(tenant, record)| tables.insert(&tenant, &record, &job))
+        });
+        self.tenant
+            .count_bytes(recorded.await.inspect_err(|_| drop(lock(&self.commands).remove(&id)))?);
+
+        let follower = attach.then(|| execution.follow([0, 0], true));
+        let (exec, running) = (link.call_named(&id, request), self.running.token());
+        drop(starting);
+        // The agent works in order: by this answer, it has started the command or refused it.
+        let _ = ask(link, Request::Ping).await;
+        let refusal =
+            exec.reply_now().filter(|reply| matches!(reply, Reply::Refused(_))).map(unexpected);
+        self.running.spawn(self.clone().see_through(execution, job, link.clone(), Ok(exec)));
+        drop(running);
+        refusal.map_or(Ok((record, follower)), Err)
+    }
+
+    pub(super) fn enter_command(&self, record: Command) -> Arc<Execution<Command>> {
+        let (id, stem) =
+            (record.command.clone(), self.tenant.logs_of(&self.id).join(&record.command));
+        let execution = Execution::new(record, stem, CancellationToken::new());
+        lock(&self.commands).insert(id, execution.clone());
+        execution
+    }
+
+    /// The guest keeps the command's status until that is durable here.
+    pub(super) async fn see_through(
+        self: Arc<Self>,
+        execution: Arc<Execution<Command>>,
+        job: CommandJob,
+        link: Link,
+        exec: Result<Call>,
+    ) {
+        let mut record = execution.record();
+        let supervised = async {
+            let exec = exec.as_ref().map_err(Error::clone)?;
+            let ending = execution.supervise(&self.engine, &self.tenant, &link, exec, None).await?;
+            let Ending::Replied(reply) = ending else {
+                return Err(Code::GuestFailed.because("the guest hung"));
+            };
+            let circumstances = Circumstances {
+                cancelled: false,
+                timeout_ms: job.timeout_ms,
+                plan: &self.plan,
+                size: lock(&self.job).placement.size,
+                max_processes: self.engine.config.tasks.max_processes,
+            };
+            record.run.record_reply(reply, &circumstances)
+        };
+        match supervised.await.and(execution.seal_output(&mut record).await) {
+            Err(_) if self.keeps_diff.get() == Some(&false) => {
+                record.run.fail(Code::Interrupted.because("the sandbox was removed"));
+            }
+            Err(error) => record.run.fail(error),
+            Ok(()) if self.ending.is_cancelled() => {
+                record.run.notices.push("the sandbox has ended".into())
+            }
+            Ok(()) => {}
+        }
+        record.run.mark_finished();
+        let saved = record.clone();
+        self.engine.persist(Survives::PowerLoss, move |tables| tables.update(&saved)).await;
+        self.engine.metrics.count_run(&self.tenant, "command", &record.run);
+        lock(&self.commands).remove(&record.command);
+        execution.publish(record);
+        execution.close();
+    }
+}

@@ -1,0 +1,121 @@
+//! The diffs of a sandbox. Each is a whole tree, so any two can be compared.
+
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use hotcell_store::Digest;
+
+use super::LiveSandbox;
+use crate::guest::Exported;
+use crate::model::{Diff, DiffPage, Sandbox, timestamp};
+use crate::records::{Paging, Survives};
+use crate::{Code, Engine, Result, Tenant, blocking};
+
+impl Engine {
+    /// Takes a new diff, and lists its changes since the diff `since`, or else the base.
+    pub async fn take_diff(
+        self: &Arc<Self>,
+        tenant: &Arc<Tenant>,
+        sandbox: &str,
+        since: Option<u32>,
+    ) -> Result<Diff> {
+        let live = self.live_sandbox(tenant, sandbox).await?;
+        let base = self.tree_of(tenant, sandbox, since).await?;
+        self.require_room_for(tenant)?;
+        describe(tenant, self.to_its_end(tenant, live.take_diff()).await?, base).await
+    }
+
+    pub async fn diff(
+        &self,
+        tenant: &Arc<Tenant>,
+        sandbox: &str,
+        number: u32,
+        since: Option<u32>,
+    ) -> Result<Diff> {
+        let diff = self.recorded_diff(tenant, sandbox, number).await?;
+        describe(tenant, diff, self.tree_of(tenant, sandbox, since).await?).await
+    }
+
+    pub async fn diffs(&self, tenant: &Tenant, sandbox: &str, paging: Paging) -> Result<DiffPage> {
+        self.sandbox(tenant, sandbox).await?;
+        let (diffs, next_cursor) =
+            self.records.page(Some(&tenant.id), sandbox, paging, |_| true).await?;
+        Ok(DiffPage { diffs, next_cursor })
+    }
+
+    async fn tree_of(
+        &self,
+        tenant: &Tenant,
+        sandbox: &str,
+        diff: Option<u32>,
+    ) -> Result<Option<Digest>> {
+        let Some(number) = diff else { return Ok(None) };
+        Ok(Some(self.recorded_diff(tenant, sandbox, number).await?.result))
+    }
+
+    async fn recorded_diff(&self, tenant: &Tenant, sandbox: &str, number: u32) -> Result<Diff> {
+        let count = self.sandbox(tenant, sandbox).await?.last_diff.unwrap_or(0);
+        let diff = self.records.find(&tenant.id, &Diff::key_of(sandbox, number)).await?;
+        diff.ok_or_else(|| {
+            Code::NotFound.because(format!(
+                "the sandbox has no diff {number}; it has {count}, counted from 1"
+            ))
+        })
+    }
+}
+
+async fn describe(tenant: &Arc<Tenant>, mut diff: Diff, base: Option<Digest>) -> Result<Diff> {
+    let tenant = tenant.clone();
+    blocking(move || {
+        diff.base = base.unwrap_or(diff.base);
+        diff.changes = Some(diff.notes.describe(&tenant.store, diff.base, diff.result)?);
+        Ok(diff)
+    })
+    .await
+}
+
+impl LiveSandbox {
+    pub(super) async fn take_diff(self: Arc<Self>) -> Result<Diff> {
+        let _alone = self.workspace.write().await;
+        let _writes = self.tenant.hold_writes();
+        self.require_not_ending()?;
+        let exported = if self.is_paused() {
+            self.export_paused().await?
+        } else {
+            self.guest()?.export().await?
+        };
+        self.record_diff(exported, false).await
+    }
+
+    pub(super) async fn record_diff(&self, exported: Exported, salvaged: bool) -> Result<Diff> {
+        let _editing = self.editing.lock().await;
+        let mut record = self.record();
+        let diff = record.next_diff(exported, salvaged);
+        let (tenant, saved) = (self.tenant.id.clone(), (diff.clone(), record.clone()));
+        let bytes = self.engine.records.write(Survives::PowerLoss, move |tables| {
+            tables.update(&saved.1)?;
+            tables.insert(&tenant, &saved.0, &())
+        });
+        self.tenant.count_bytes(bytes.await?);
+        self.record.send_replace(record);
+        Ok(diff)
+    }
+}
+
+impl Sandbox {
+    /// Makes it the last diff.
+    pub(super) fn next_diff(&mut self, Exported { tree, notes }: Exported, salvaged: bool) -> Diff {
+        let number = self.last_diff.unwrap_or(0) + 1;
+        (self.last_diff, self.result) = (Some(number), Some(tree));
+        Diff {
+            diff: number,
+            sandbox: self.sandbox.clone(),
+            created_at: timestamp(SystemTime::now()),
+            base: self.base,
+            result: tree,
+            changes: None,
+            notes,
+            salvaged,
+        }
+    }
+}

@@ -1,0 +1,265 @@
+//! The files of a running sandbox. Content passes through in pieces, and none of it is stored here.
+
+use std::collections::VecDeque;
+use std::time::{Duration, UNIX_EPOCH};
+
+use base64::Engine as _;
+use base64::prelude::BASE64_URL_SAFE_NO_PAD as CURSOR;
+use hotcell_protocol::export::take_record;
+use hotcell_protocol::files::{FileEvent, FileFault, FileInfo, FileOperation, FileRequest};
+use hotcell_protocol::host::{Call, Link};
+use hotcell_protocol::limits::{MAX_NAME_BYTES, MAX_PATH_BYTES};
+use hotcell_protocol::{Channel, Reply, Request, escape_start};
+use hotcell_runtime::shown;
+
+use crate::guest::{ask, guest_fault, patiently, unexpected};
+use crate::model::{
+    FileChange, FileEntry, FileKind, FilePage, JsonPath, text_and_base64, timestamp,
+};
+use crate::records::Paging;
+use crate::{Code, Engine, Error, MAX_INPUT_BYTES, Result, Tenant};
+
+/// The end of the year 9999, past which a time has no RFC 3339 form.
+const LAST_UNIX_MS: i64 = 253_402_300_799_999;
+
+/// One path of a sandbox, as one user sees it.
+pub struct Files {
+    _in_use: super::live::Use,
+    link: Link,
+    user: String,
+    path: Vec<u8>,
+}
+
+pub struct FileReader {
+    files: Files,
+    call: Call,
+    first: Option<Vec<u8>>,
+}
+
+/// Dropping it leaves the path as it was.
+pub struct FileWriter {
+    files: Files,
+    call: Call,
+}
+
+pub struct Watcher {
+    files: Files,
+    call: Call,
+    buffer: VecDeque<u8>,
+}
+
+impl Engine {
+    pub async fn files(
+        &self,
+        tenant: &Tenant,
+        sandbox: &str,
+        user: Option<String>,
+        path: Vec<u8>,
+    ) -> Result<Files> {
+        let live = self.live_sandbox(tenant, sandbox).await?;
+        let user = user.or(live.plan.settings.user.clone()).unwrap_or_else(|| "user".into());
+        check_path("user", user.as_bytes())?;
+        check_path("path", &path)?;
+        Ok(Files { _in_use: live.wake().await?, link: live.link(), user, path })
+    }
+}
+
+fn check_path(field: &str, path: &[u8]) -> Result<()> {
+    if (1..=MAX_PATH_BYTES).contains(&path.len()) && !path.contains(&0) {
+        return Ok(());
+    }
+    Err(Code::InvalidRequest
+        .because(format!("{field} must have from 1 to {MAX_PATH_BYTES} bytes, and no NUL")))
+}
+
+impl Files {
+    pub async fn stat(&self) -> Result<FileEntry> {
+        self.entry_of(self.ask(FileOperation::Stat).await?)
+    }
+
+    pub async fn list(&self, cursor: Option<&str>, limit: Option<u32>) -> Result<FilePage> {
+        let after = CURSOR
+            .decode(cursor.unwrap_or_default())
+            .ok()
+            .filter(|name| name.len() <= MAX_NAME_BYTES);
+        let (mut last, limit) = (after.ok_or_else(Paging::bad_cursor)?, Paging::limit(limit)?);
+        let (entries, has_more) =
+            match self.ask(FileOperation::List { after: last.clone(), limit }).await? {
+                Reply::Files { entries, has_more } if entries.len() <= limit as usize => {
+                    (entries, has_more)
+                }
+                other => return Err(self.failure(other)),
+            };
+        for entry in &entries {
+            // In order, so that no guest can lead a client in circles.
+            if entry.name <= last {
+                return Err(Error::violation("a listing is out of order"));
+            }
+            last.clone_from(&entry.name);
+        }
+        let next_cursor = (has_more && !entries.is_empty()).then(|| CURSOR.encode(last));
+        Ok(FilePage {
+            entries: entries.into_iter().map(describe).collect::<Result<_>>()?,
+            next_cursor,
+        })
+    }
+
+    pub async fn make_directory(&self) -> Result<FileEntry> {
+        self.entry_of(self.ask(FileOperation::MakeDirectory).await?)
+    }
+
+    pub async fn symlink(&self, target: Vec<u8>) -> Result<FileEntry> {
+        check_path("target", &target)?;
+        self.entry_of(self.ask(FileOperation::Symlink { target }).await?)
+    }
+
+    pub async fn rename(&self, to: Vec<u8>) -> Result<FileEntry> {
+        check_path("to", &to)?;
+        self.entry_of(self.ask(FileOperation::Move { to }).await?)
+    }
+
+    pub async fn remove(&self, recursive: bool) -> Result<()> {
+        self.done(self.ask(FileOperation::Remove { recursive }).await?)
+    }
+
+    /// It fails now if the file cannot be opened.
+    pub async fn read(self) -> Result<FileReader> {
+        let mut reader =
+            FileReader { call: self.start(FileOperation::Read).await?, files: self, first: None };
+        reader.first = reader.next().await?;
+        Ok(reader)
+    }
+
+    pub async fn write(self, mode: Option<u32>) -> Result<FileWriter> {
+        Ok(FileWriter { call: self.start(FileOperation::Write { mode }).await?, files: self })
+    }
+
+    /// Returns once changes are seen.
+    pub async fn watch(self, recursive: bool) -> Result<Watcher> {
+        let call = self.start(FileOperation::Watch { recursive }).await?;
+        match patiently(call.read(Channel::Main)).await? {
+            Some(first) => Ok(Watcher { files: self, call, buffer: first.into() }),
+            None => Err(self.failure(patiently(call.reply()).await?)),
+        }
+    }
+
+    fn request(&self, operation: FileOperation) -> Request {
+        Request::File(FileRequest { user: self.user.clone(), path: self.path.clone(), operation })
+    }
+
+    async fn ask(&self, operation: FileOperation) -> Result<Reply> {
+        ask(&self.link, self.request(operation)).await
+    }
+
+    async fn start(&self, operation: FileOperation) -> Result<Call> {
+        patiently(async { Ok(self.link.call_in_turn(self.request(operation)).await) }).await
+    }
+
+    fn done(&self, reply: Reply) -> Result<()> {
+        if reply == Reply::Done { Ok(()) } else { Err(self.failure(reply)) }
+    }
+
+    fn entry_of(&self, reply: Reply) -> Result<FileEntry> {
+        match reply {
+            Reply::Files { mut entries, .. } if entries.len() == 1 => describe(entries.remove(0)),
+            other => Err(self.failure(other)),
+        }
+    }
+
+    fn failure(&self, reply: Reply) -> Error {
+        let Reply::FileFailed(fault, cause) = reply else { return unexpected(reply) };
+        let (code, advice) = match fault {
+            FileFault::NotFound => (Code::FileNotFound, "; a relative path starts in /workspace"),
+            FileFault::Denied => (Code::FileDenied, "; choose another path or user"),
+            FileFault::Conflict => (Code::Conflict, ""),
+            FileFault::NoRoom => {
+                (Code::LimitExceeded, "; delete files, or make a sandbox with a larger disk")
+            }
+        };
+        code.because(format!("\"{}\": {}{advice}", escape_start(&self.path, 300), shown(&cause)))
+    }
+}
+
+fn describe(file: FileInfo) -> Result<FileEntry> {
+    let name = file.name.as_slice();
+    if name.len() > MAX_NAME_BYTES
+        || name.contains(&b'/')
+        || name.contains(&0)
+        || matches!(name, b"." | b"..")
+    {
+        return Err(Error::violation("a file has an impossible name"));
+    }
+    let (name, name_base64) = text_and_base64(name);
+    let modified =
+        Duration::from_millis(file.modified_unix_ms.clamp(0, LAST_UNIX_MS).cast_unsigned());
+    Ok(FileEntry {
+        name,
+        name_base64,
+        kind: match rustix::fs::FileType::from_raw_mode(file.mode) {
+            rustix::fs::FileType::RegularFile => FileKind::File,
+            rustix::fs::FileType::Directory => FileKind::Directory,
+            rustix::fs::FileType::Symlink => FileKind::Symlink,
+            _ => FileKind::Other,
+        },
+        size: file.size,
+        mode: file.mode & 0o7777,
+        uid: file.uid,
+        gid: file.gid,
+        modified_at: timestamp(UNIX_EPOCH + modified),
+        target: file.symlink_target.as_deref().map(JsonPath::of_bytes),
+    })
+}
+
+impl FileReader {
+    /// `None` once the guest has said that this was all.
+    pub async fn next(&mut self) -> Result<Option<Vec<u8>>> {
+        match self.first.take() {
+            Some(first) => Ok(Some(first)),
+            None => match patiently(self.call.read(Channel::Main)).await? {
+                None => self.files.done(patiently(self.call.reply()).await?).map(|()| None),
+                bytes => Ok(bytes),
+            },
+        }
+    }
+}
+
+impl FileWriter {
+    pub async fn write(&self, bytes: &[u8]) -> Result<()> {
+        for piece in bytes.chunks(MAX_INPUT_BYTES) {
+            self.send(piece.to_vec(), false).await?;
+            if let Some(early) = self.call.reply_now() {
+                return Err(self.files.failure(early));
+            }
+        }
+        Ok(())
+    }
+
+    pub async fn finish(self, last: Vec<u8>) -> Result<FileEntry> {
+        let (before, last) = last.split_at(last.len().saturating_sub(MAX_INPUT_BYTES));
+        self.write(before).await?;
+        self.send(last.to_vec(), true).await?;
+        self.files.entry_of(patiently(self.call.reply()).await?)
+    }
+
+    async fn send(&self, bytes: Vec<u8>, end: bool) -> Result<()> {
+        let input = Request::Input { exec: self.call.id(), offset: None, bytes, end };
+        self.files.done(ask(&self.files.link, input).await?)
+    }
+}
+
+impl Watcher {
+    /// `None` once the directory is gone. Safe to cancel.
+    pub async fn next(&mut self) -> Result<Option<FileChange>> {
+        loop {
+            if let Some(FileEvent { kind, path }) =
+                take_record(&mut self.buffer).map_err(guest_fault)?
+            {
+                return Ok(Some(FileChange { event: kind, path: JsonPath::of_bytes(&path) }));
+            }
+            match self.call.read(Channel::Main).await? {
+                Some(bytes) => self.buffer.extend(bytes),
+                None => return self.files.done(patiently(self.call.reply()).await?).map(|()| None),
+            }
+        }
+    }
+}

@@ -1,0 +1,70 @@
+//! Running copies of a sandbox.
+
+use std::sync::Arc;
+
+use super::{Job, LiveSandbox, Unclaimed, labels};
+use crate::admission::Ticket;
+use crate::model::{ForkRequest, Sandbox};
+use crate::{Code, Engine, Result, Tenant, lock};
+
+const MAX_COPIES: u32 = 64;
+
+impl Engine {
+    /// All of them are made, or none.
+    pub async fn fork_sandbox(
+        self: &Arc<Self>,
+        tenant: &Arc<Tenant>,
+        id: &str,
+        request: ForkRequest,
+    ) -> Result<Vec<Sandbox>> {
+        let (live, count) = (self.live_sandbox(tenant, id).await?, request.count.unwrap_or(1));
+        if !(1..=MAX_COPIES).contains(&count) {
+            return Err(
+                Code::LimitExceeded.because(format!("count must be from 1 to {MAX_COPIES}"))
+            );
+        }
+        self.require_open_for(tenant)?;
+        let (mut tickets, load) = (Vec::new(), lock(&live.job).placement.size.load());
+        for _ in 0..count {
+            tickets.push(self.admit(tenant, load).await?);
+        }
+        let made = self.to_its_end(tenant, async move {
+            let _alone = live.workspace.write().await;
+            let made = live.fork(request, tickets).await;
+            live.sweep_checkpoints().await;
+            made
+        });
+        Ok(made.await?.into_iter().filter_map(Unclaimed::claim).collect())
+    }
+}
+
+impl LiveSandbox {
+    async fn fork(&self, request: ForkRequest, tickets: Vec<Ticket>) -> Result<Vec<Unclaimed>> {
+        let (engine, source, mut made) = (&self.engine, self.record(), Vec::new());
+        let (lifetime, labels) = (
+            engine.lifetime(request.lifetime_ms)?,
+            source.labels.into_iter().chain(request.labels).collect(),
+        );
+        labels::check(&labels)?;
+        self.require_not_ending()?;
+        let saved = match &request.checkpoint {
+            Some(name) => self.named(name)?,
+            None => self.save_now(request.snapshot.into()).await?,
+        };
+        for ticket in tickets {
+            engine.disk.require_room(saved.bytes)?;
+            let guest = self.clone_of(&saved).await?;
+            let job =
+                Job::new(self.plan.clone(), lock(&self.job).env.clone(), guest.placement.clone());
+            let record = Sandbox {
+                labels: labels.clone(),
+                forked_from: Some(self.id.clone()),
+                pause_after_idle_ms: source.pause_after_idle_ms,
+                resume_on_use: source.resume_on_use,
+                ..engine.new_sandbox(&job, lifetime)?
+            };
+            made.push(engine.enrol_sandbox(&self.tenant, record, job, guest, ticket).await?);
+        }
+        Ok(made)
+    }
+}

@@ -1,0 +1,235 @@
+//! The life of one sandbox: its adoption after a restart, the wait for its end, and that end.
+
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use hotcell_protocol::host::Link;
+use hotcell_runtime::Memory;
+use tokio::time::{sleep, timeout};
+
+use super::live::Body;
+use super::{CommandJob, Job, LiveSandbox};
+use crate::guest::{Exported, GRACE, Guest};
+use crate::model::{Command, EndReason, Sandbox, SandboxState, time_until, timestamp, word};
+use crate::records::Survives;
+use crate::{Code, Engine, Error, Tenant, lock};
+
+/// The wall clock can jump, so no wait for an expiry is longer than this.
+const CLOCK_CHECK: Duration = Duration::from_secs(30);
+const DRAIN_POLL: Duration = Duration::from_millis(100);
+
+impl LiveSandbox {
+    /// Goes on with a sandbox of an earlier daemon, and with its unfinished commands.
+    pub fn adopt(
+        engine: &Arc<Engine>,
+        tenant: &Arc<Tenant>,
+        record: Sandbox,
+        job: Job,
+        commands: Vec<(Command, CommandJob)>,
+    ) {
+        let live = Self::enter(engine, tenant, record, job.clone());
+        match job.paused.is_none().then(|| Guest::adopt(engine, tenant, &job.plan, &job.placement))
+        {
+            Some(Ok(guest)) => {
+                live.embody(guest, engine.admission.occupy(tenant, job.placement.size.load()))
+            }
+            Some(Err(lost)) => {
+                live.hang_up(&lost.message);
+                lock(&live.body).lost = Some(lost);
+            }
+            None => lock(&live.body).link = Link::adopting(),
+        }
+        let commands: Vec<_> =
+            commands.into_iter().map(|(command, job)| (live.enter_command(command), job)).collect();
+        let (adopter, link, lost) = (live.clone(), live.link(), lock(&live.body).lost.clone());
+        // For a paused sandbox, this waits until it is resumed.
+        live.running.spawn(async move {
+            let mut calls = link
+                .connected()
+                .await
+                .map(|()| link.adopted_calls())
+                .map_err(|error| lost.unwrap_or(error.into()));
+            for (execution, job) in commands {
+                let unsent = || {
+                    Code::Interrupted
+                        .because("the daemon died before the command started; run it again")
+                };
+                let call = match &mut calls {
+                    Ok(calls) => calls.remove(&execution.record().command).ok_or_else(unsent),
+                    Err(error) => Err(error.clone()),
+                };
+                execution.await_clients();
+                adopter.running.spawn(adopter.clone().see_through(
+                    execution,
+                    job,
+                    link.clone(),
+                    call,
+                ));
+            }
+        });
+        engine.spawn(tenant, async move {
+            if let Ok(guest) = live.guest() {
+                // The daemon may have died in the middle of a checkpoint. A guest that fails here
+                // has closed its link.
+                let _ = guest.go_on(false).await;
+            }
+            live.sweep_checkpoints().await;
+            live.ready.cancel();
+            live.live().await;
+        });
+    }
+
+    pub(super) async fn live(self: Arc<Self>) {
+        let (reason, error) = loop {
+            let (reason, error) = self.await_end().await;
+            match (reason, &error) {
+                (EndReason::Failed, Some(error)) if self.fall_back(error).await => {}
+                (EndReason::Shutdown, _) if self.rest().await => return self.ended.cancel(),
+                _ => break (reason, error),
+            }
+        };
+        self.conclude(reason, error).await;
+    }
+
+    /// Whether it is left paused for the next daemon. One that has asked for pauses, or has
+    /// checkpoints to lose, is paused now.
+    async fn rest(self: &Arc<Self>) -> bool {
+        let record = self.record();
+        if (record.pause_after_idle_ms.is_some() || !record.checkpoints.is_empty())
+            && let Err(error) = self.clone().pause(Memory::Diff, false).await
+        {
+            self.fall_back(&error).await;
+        }
+        // A resume may be under way.
+        let _settled = self.workspace.write().await;
+        self.is_paused()
+    }
+
+    async fn conclude(&self, reason: EndReason, mut error: Option<Error>) {
+        self.ending.cancel();
+        if self.tenant.deleted.is_cancelled() {
+            self.hang_up("the VM was stopped");
+        }
+        let _alone = self.workspace.write().await;
+        let _writes = self.tenant.hold_writes();
+        let mut last = None;
+        if self.keeps_diff.get() != Some(&false) && !self.tenant.deleted.is_cancelled() {
+            last = self.final_export(&mut error).await;
+        }
+        self.running.close();
+        if !self.is_paused() {
+            // The commands have been killed, and their last output is on its way.
+            let _ = timeout(GRACE, self.running.wait()).await;
+        }
+        self.hang_up("the sandbox has ended");
+        self.running.wait().await;
+
+        let _editing = self.editing.lock().await;
+        let mut record = Sandbox {
+            checkpoints: Vec::new(),
+            ports: Vec::new(),
+            paused_at: None,
+            ..self.record()
+        };
+        let diff = last.map(|(exported, salvaged)| record.next_diff(exported, salvaged));
+        (record.state, record.ended_at) = (SandboxState::Ended, Some(timestamp(SystemTime::now())));
+        (record.end_reason, record.error) = (Some(reason), error);
+        self.tenant.discount_bytes(std::mem::take(&mut record.stored_bytes));
+        let (tenant_id, saved) = (self.tenant.id.clone(), record.clone());
+        let save = self.engine.persist(Survives::PowerLoss, move |tables| {
+            diff.iter().try_for_each(|diff| tables.insert(&tenant_id, diff, &()).map(drop))?;
+            tables.update(&saved)
+        });
+        save.await;
+        record.error.iter().for_each(|error| self.engine.metrics.count_failure("sandbox", error));
+        tracing::info!(
+            sandbox = self.id,
+            tenant = self.tenant.name,
+            reason = word(reason),
+            "sandbox ended"
+        );
+        let directory = self.tenant.checkpoints_of(&self.id);
+        let _ = crate::blocking(move || Ok(hotcell_runtime::remove_path(&directory)?)).await;
+        let link = self.link();
+        *lock(&self.body) = Body { link, ..Body::default() };
+        *lock(&self.trees) = None;
+        self.record.send_replace(record);
+        lock(&self.tenant.sandboxes).remove(&self.id);
+        self.ended.cancel();
+    }
+
+    async fn await_end(self: &Arc<Self>) -> (EndReason, Option<Error>) {
+        tokio::select! {
+            biased;
+            () = self.ending.cancelled() => (EndReason::Stopped, None),
+            () = self.tenant.deleted.cancelled() => (EndReason::Stopped, None),
+            error = self.failed() => (EndReason::Failed, Some(error)),
+            () = self.expired() => (EndReason::Expired, None),
+            () = self.drained() => (EndReason::Shutdown, None),
+            never = self.pause_when_idle() => match never {},
+        }
+    }
+
+    /// A roll-back closes one link and brings another.
+    async fn failed(&self) -> Error {
+        loop {
+            let error = self.link().closed().await;
+            let _settled = self.workspace.read().await;
+            if self.link().is_closed() {
+                return lock(&self.body).lost.clone().unwrap_or(error.into());
+            }
+        }
+    }
+
+    async fn expired(&self) {
+        let mut record = self.record.subscribe();
+        loop {
+            // With the lock, so that an extension which is reported has counted.
+            let editing = self.editing.lock().await;
+            let left = Some(record.borrow_and_update())
+                .filter(|it| it.paused_at.is_none())
+                .map_or(CLOCK_CHECK, |it| time_until(&it.expires_at));
+            if left.is_zero() {
+                return self.ending.cancel();
+            }
+            drop(editing);
+            let _ = timeout(left.min(CLOCK_CHECK), record.changed()).await;
+        }
+    }
+
+    /// A daemon that drains waits for the commands that a client is attached to.
+    async fn drained(&self) {
+        self.engine.draining.cancelled().await;
+        while !self.engine.stopping.is_cancelled() && !self.is_paused() && self.is_followed() {
+            sleep(DRAIN_POLL).await;
+        }
+    }
+
+    pub(super) fn is_followed(&self) -> bool {
+        lock(&self.commands).values().any(|command| command.is_followed())
+    }
+
+    /// The workspace as it is left, and whether a clean VM had to salvage it.
+    pub(super) async fn final_export(&self, error: &mut Option<Error>) -> Option<(Exported, bool)> {
+        if self.is_paused() {
+            return self
+                .export_paused()
+                .await
+                .map_err(|failure| *error = Some(failure))
+                .ok()
+                .map(|exported| (exported, false));
+        }
+        let guest = lock(&self.body).guest.clone()?;
+        let failure = match guest.finish(false).await {
+            Ok(exported) => return Some((exported, false)),
+            Err(failure) => failure,
+        };
+        let can_salvage =
+            failure.code == Code::GuestFailed && self.keeps_diff.get() != Some(&false);
+        error.get_or_insert(failure);
+        match can_salvage {
+            true => guest.export_in_clean_room().await.ok().map(|exported| (exported, true)),
+            false => None,
+        }
+    }
+}

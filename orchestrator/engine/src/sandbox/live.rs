@@ -1,0 +1,224 @@
+//! A sandbox that has not ended. It has a guest while it runs, and a checkpoint while it is paused.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::{Arc, Mutex, OnceLock};
+use std::time::Instant;
+
+use hotcell_protocol::LinkError;
+use hotcell_protocol::host::Link;
+use serde::{Deserialize, Serialize};
+use tokio::sync::{RwLock, watch};
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+
+use super::checkpoints::Saved;
+use super::has_ended;
+use super::ports::Gates;
+use crate::admission::Ticket;
+use crate::execution::Execution;
+use crate::guest::{Guest, Placement, Plan};
+use crate::model::{Command, Sandbox};
+use crate::records::Survives;
+use crate::tenancy::Hold;
+use crate::{Code, Engine, Error, Result, Tenant, lock};
+
+/// What a later daemon needs to go on with a sandbox. It is stored until the sandbox ends.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Job {
+    pub(super) plan: Plan,
+    pub(super) env: BTreeMap<String, String>,
+    /// Of its last guest.
+    pub placement: Placement,
+    #[serde(default)]
+    pub(crate) paused: Option<Saved>,
+    #[serde(default)]
+    pub(super) checkpoints: BTreeMap<String, Saved>,
+    /// For each exposed port that is not public, the hash of its token.
+    #[serde(default)]
+    pub(super) tokens: BTreeMap<u16, String>,
+}
+
+impl Job {
+    pub(super) fn new(plan: Plan, env: BTreeMap<String, String>, placement: Placement) -> Self {
+        Self {
+            plan,
+            env,
+            placement,
+            paused: None,
+            checkpoints: BTreeMap::new(),
+            tokens: BTreeMap::new(),
+        }
+    }
+}
+
+pub struct LiveSandbox {
+    pub(super) engine: Arc<Engine>,
+    pub(super) tenant: Arc<Tenant>,
+    pub(super) id: String,
+    pub(super) plan: Plan,
+    pub(super) job: Mutex<Job>,
+    pub(super) body: Mutex<Body>,
+    pub(super) record: watch::Sender<Sandbox>,
+    /// Held while the record changes.
+    pub(super) editing: tokio::sync::Mutex<()>,
+    /// Written by a diff, a reset, a checkpoint, a change of guest and the end; read while a command starts.
+    pub(super) workspace: RwLock<()>,
+    pub(super) commands: Mutex<HashMap<String, Arc<Execution<Command>>>>,
+    pub(super) running: TaskTracker,
+    /// When it was last used. It has a receiver for each use that goes on.
+    pub(super) activity: watch::Sender<Instant>,
+    pub(super) gates: Gates,
+    /// It can be asked things: it is new, or its adoption is over.
+    pub(super) ready: CancellationToken,
+    /// Set before `ending` by a caller: whether to take a final diff.
+    pub(super) keeps_diff: OnceLock<bool>,
+    pub(super) ending: CancellationToken,
+    /// This daemon is done with it.
+    pub(super) ended: CancellationToken,
+    pub(super) trees: Mutex<Option<Hold>>,
+}
+
+#[derive(Default)]
+pub(super) struct Body {
+    /// It lasts through a pause, and so do the calls on it.
+    pub link: Link,
+    pub guest: Option<Arc<Guest>>,
+    pub _ticket: Option<Ticket>,
+    /// Why there was no guest to adopt.
+    pub lost: Option<Error>,
+}
+
+/// Keeps a sandbox from counting as idle.
+pub struct Use {
+    activity: watch::Sender<Instant>,
+    _counted: watch::Receiver<Instant>,
+}
+
+impl Drop for Use {
+    fn drop(&mut self) {
+        self.activity.send_replace(Instant::now());
+    }
+}
+
+impl LiveSandbox {
+    /// Puts it in its tenant's table.
+    pub(super) fn enter(
+        engine: &Arc<Engine>,
+        tenant: &Arc<Tenant>,
+        record: Sandbox,
+        job: Job,
+    ) -> Arc<Self> {
+        let live = Arc::new(Self {
+            engine: engine.clone(),
+            tenant: tenant.clone(),
+            id: record.sandbox.clone(),
+            plan: job.plan.clone(),
+            trees: Mutex::new(Some(tenant.hold_trees(job.plan.trees()))),
+            job: Mutex::new(job),
+            body: Mutex::default(),
+            record: watch::Sender::new(record),
+            editing: tokio::sync::Mutex::default(),
+            workspace: RwLock::default(),
+            commands: Mutex::default(),
+            running: TaskTracker::new(),
+            activity: watch::Sender::new(Instant::now()),
+            gates: Gates::default(),
+            ready: CancellationToken::new(),
+            keeps_diff: OnceLock::new(),
+            ending: CancellationToken::new(),
+            ended: CancellationToken::new(),
+        });
+        lock(&tenant.sandboxes).insert(live.id.clone(), live.clone());
+        live
+    }
+
+    pub(super) fn record(&self) -> Sandbox {
+        self.record.borrow().clone()
+    }
+
+    pub(super) fn link(&self) -> Link {
+        lock(&self.body).link.clone()
+    }
+
+    pub(super) fn is_paused(&self) -> bool {
+        lock(&self.job).paused.is_some()
+    }
+
+    pub(super) fn embody(&self, guest: Guest, ticket: Ticket) {
+        *lock(&self.body) = Body {
+            link: guest.link().clone(),
+            guest: Some(guest.into()),
+            _ticket: Some(ticket),
+            lost: None,
+        };
+        self.activity.send_replace(Instant::now());
+    }
+
+    /// Fails the commands that run.
+    pub(super) fn hang_up(&self, reason: &str) {
+        self.link().close(LinkError::Closed(reason.into()));
+    }
+
+    pub(super) fn require_not_ending(&self) -> Result<()> {
+        if self.ending.is_cancelled() { Err(has_ended(&self.id)) } else { Ok(()) }
+    }
+
+    pub(super) fn guest(&self) -> Result<Arc<Guest>> {
+        self.require_not_ending()?;
+        let (guest, id) = (lock(&self.body).guest.clone(), &self.id);
+        guest.ok_or_else(|| match self.is_paused() {
+            true => Code::SandboxPaused
+                .because(format!("the sandbox is paused; run `hotcell sandbox resume {id}`")),
+            false => has_ended(id),
+        })
+    }
+
+    /// Fails unless it runs, or can be resumed for this use.
+    pub(super) async fn wake(self: &Arc<Self>) -> Result<Use> {
+        let in_use = Use { activity: self.activity.clone(), _counted: self.activity.subscribe() };
+        if self.record.borrow().resume_on_use {
+            // A pause may be under way.
+            drop(self.workspace.read().await);
+            if self.is_paused() {
+                self.engine.to_its_end(&self.tenant, self.clone().resume(false)).await?;
+            }
+        }
+        self.guest().map(|_| in_use)
+    }
+
+    /// Changes the record and the job, durably or not at all. Run it to its end.
+    pub(super) async fn edit(
+        &self,
+        change: impl FnOnce(&mut Sandbox, &mut Job) -> Result<()>,
+    ) -> Result<Sandbox> {
+        let _editing = self.editing.lock().await;
+        let (mut record, mut job) = (self.record(), lock(&self.job).clone());
+        if self.ended.is_cancelled() {
+            return Err(has_ended(&self.id));
+        }
+        change(&mut record, &mut job)?;
+        let before = std::mem::replace(&mut record.stored_bytes, job.saved().values().sum());
+        let saved = (record.clone(), job.clone());
+        self.engine
+            .records
+            .write(Survives::PowerLoss, move |tables| tables.update_job(&saved.0, &saved.1))
+            .await?;
+        self.tenant.count_bytes(record.stored_bytes);
+        self.tenant.discount_bytes(before);
+        *lock(&self.job) = job;
+        self.record.send_replace(record.clone());
+        Ok(record)
+    }
+
+    pub(super) async fn end(&self, keep_diff: bool) -> Result<()> {
+        self.keeps_diff.get_or_init(|| keep_diff);
+        self.ending.cancel();
+        if !keep_diff {
+            // Nothing that the guest is busy with is wanted any more.
+            self.hang_up("the VM was stopped");
+        }
+        self.ended.cancelled().await;
+        // It was left paused, for the next daemon.
+        if self.record.borrow().ended_at.is_none() { Err(Error::stopping()) } else { Ok(()) }
+    }
+}

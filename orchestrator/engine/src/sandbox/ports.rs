@@ -1,0 +1,193 @@
+//! Connections into a sandbox. They pass through its agent, so the guest gets no network.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use hotcell_protocol::host::{Call, Link};
+use hotcell_protocol::{Channel, Request};
+use tokio::io::{AsyncReadExt, AsyncWriteExt, DuplexStream, duplex, split};
+use tokio::sync::Semaphore;
+use tokio::time::{sleep, timeout};
+use tokio_util::sync::CancellationToken;
+
+use super::LiveSandbox;
+use crate::guest::{GRACE, patiently};
+use crate::model::{ExposedPort, Exposure};
+use crate::{Code, Engine, Error, Result, Tenant, lock};
+
+const QUIET_CHECK: Duration = Duration::from_secs(5);
+const MAX_PORTS: usize = 32;
+const MAX_CONNECTIONS: usize = 128;
+const BUFFER_BYTES: usize = 64 << 10;
+
+pub(super) struct Gates {
+    room: Arc<Semaphore>,
+    /// What came through an exposed port ends when that is closed, or gets a new token.
+    exposed: Mutex<HashMap<u16, CancellationToken>>,
+}
+
+impl Default for Gates {
+    fn default() -> Self {
+        Self { room: Arc::new(Semaphore::new(MAX_CONNECTIONS)), exposed: Mutex::default() }
+    }
+}
+
+fn hash(token: &str) -> String {
+    blake3::hash(token.as_bytes()).to_hex().to_string()
+}
+
+impl Engine {
+    /// Each call makes a new token, in place of the last.
+    pub async fn expose_port(
+        self: &Arc<Self>,
+        tenant: &Arc<Tenant>,
+        id: &str,
+        port: u16,
+        public: bool,
+    ) -> Result<Exposure> {
+        let live = self.live_sandbox(tenant, id).await?;
+        if port == 0 {
+            return Err(Code::InvalidRequest.because("a port is from 1 to 65535"));
+        }
+        let token = (!public).then(hotcell_runtime::random_hex::<24>).transpose()?;
+        let host = format!("{port}-{}.{}", live.id, self.config.server.sandbox_domain);
+        self.to_its_end(tenant, live.set_port(port, Some(token.clone()))).await?;
+        Ok(Exposure { port, host, token })
+    }
+
+    pub async fn close_port(
+        self: &Arc<Self>,
+        tenant: &Arc<Tenant>,
+        id: &str,
+        port: u16,
+    ) -> Result<()> {
+        self.to_its_end(tenant, self.live_sandbox(tenant, id).await?.set_port(port, None)).await
+    }
+
+    /// For one who may run commands there anyway. It ends with `revoked`.
+    pub async fn connect(
+        &self,
+        tenant: &Tenant,
+        id: &str,
+        port: u16,
+        revoked: CancellationToken,
+    ) -> Result<DuplexStream> {
+        self.live_sandbox(tenant, id).await?.connect(port, revoked).await
+    }
+
+    /// For anybody. A port that is not exposed to them looks like one of no sandbox.
+    pub async fn connect_exposed(
+        &self,
+        id: &str,
+        port: u16,
+        token: Option<&str>,
+    ) -> Result<DuplexStream> {
+        let live =
+            self.tenants.all().iter().find_map(|tenant| lock(&tenant.sandboxes).get(id).cloned());
+        let admitted = live.and_then(|live| {
+            // Taken first, so that a change meanwhile ends this connection too.
+            let is_exposed =
+                || live.record.borrow().ports.iter().any(|exposed| exposed.port == port);
+            let closed =
+                is_exposed().then(|| lock(&live.gates.exposed).entry(port).or_default().clone())?;
+            let fits = lock(&live.job)
+                .tokens
+                .get(&port)
+                .is_none_or(|wanted| token.map(hash).as_ref() == Some(wanted));
+            (fits && is_exposed()).then_some((live, closed))
+        });
+        let (live, closed) = admitted.ok_or_else(|| {
+            Code::Unauthenticated.because(
+                "this needs the token of an exposed port; `hotcell sandbox expose` makes one",
+            )
+        })?;
+        live.ready.cancelled().await;
+        live.connect(port, closed).await
+    }
+}
+
+impl LiveSandbox {
+    /// `None` closes it, and `Some(None)` makes it public.
+    async fn set_port(self: Arc<Self>, port: u16, token: Option<Option<String>>) -> Result<()> {
+        let edited = self.edit(|record, job| {
+            self.require_not_ending()?;
+            record.ports.retain(|exposed| exposed.port != port);
+            record
+                .ports
+                .extend(token.as_ref().map(|token| ExposedPort { port, public: token.is_none() }));
+            job.tokens.remove(&port);
+            job.tokens.extend(token.flatten().map(|token| (port, hash(&token))));
+            match record.ports.len() {
+                ..=MAX_PORTS => Ok(()),
+                _ => Err(Code::LimitExceeded
+                    .because(format!("a sandbox can expose at most {MAX_PORTS} ports; close one"))),
+            }
+        });
+        edited.await?;
+        lock(&self.gates.exposed).remove(&port).inspect(CancellationToken::cancel);
+        Ok(())
+    }
+
+    async fn connect(self: Arc<Self>, port: u16, cut: CancellationToken) -> Result<DuplexStream> {
+        let busy = |_| {
+            Code::Busy.because(format!("the sandbox has {MAX_CONNECTIONS} connections; close one"))
+        };
+        let room = self.gates.room.clone().try_acquire_owned().map_err(busy)?;
+        let (in_use, link) = (self.wake().await?, self.link());
+        let call = patiently(hotcell_runtime::connect(&link, port)).await?.map_err(|reason| {
+            Code::PortClosed
+                .because(format!("nothing in the sandbox answers on port {port}: {reason}"))
+        })?;
+        let (ours, theirs) = duplex(BUFFER_BYTES);
+        tokio::spawn(async move {
+            let _held = (room, in_use);
+            cut.run_until_cancelled(relay(ours, &link, &call)).await
+        });
+        Ok(theirs)
+    }
+}
+
+/// Each direction ends by itself, so a half-closed connection works.
+async fn relay(stream: DuplexStream, link: &Link, call: &Call) -> Result<()> {
+    let (mut reader, mut writer) = split(stream);
+    let inward = async {
+        loop {
+            let mut bytes = Vec::with_capacity(BUFFER_BYTES);
+            let end = reader.read_buf(&mut bytes).await? == 0;
+            link.call_in_turn(Request::Input { exec: call.id(), offset: None, bytes, end })
+                .await
+                .reply()
+                .await?;
+            if end {
+                return Ok::<(), Error>(());
+            }
+        }
+    };
+    let outward = async {
+        loop {
+            match timeout(QUIET_CHECK, call.read(Channel::Main)).await {
+                Ok(bytes) => match bytes? {
+                    Some(bytes) => writer.write_all(&bytes).await?,
+                    None => return Ok::<(), Error>(writer.shutdown().await?),
+                },
+                // It fails if the client has gone, and has not merely closed its half.
+                Err(_) => _ = writer.write(&[]).await?,
+            }
+        }
+    };
+    // What a client sent before it left still gets a while to arrive.
+    let abandoned = async {
+        let has_failed = outward.await.is_err();
+        sleep(if has_failed { GRACE } else { Duration::ZERO }).await;
+        has_failed
+    };
+    let (mut inward, mut abandoned) = (std::pin::pin!(inward), std::pin::pin!(abandoned));
+    tokio::select! {
+        sent = &mut inward => {
+            abandoned.await;
+            sent
+        }
+        has_failed = &mut abandoned => if has_failed { Ok(()) } else { inward.await },
+    }
+}

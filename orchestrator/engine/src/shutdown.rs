@@ -1,0 +1,64 @@
+//! The two ways to stop: drain and leave nothing, or leave every guest to the next daemon.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::time::{sleep, timeout};
+
+use crate::guest::PATIENCE;
+use crate::{Caller, Engine, Result, blocking};
+
+/// What is not torn down by then is swept by the next daemon.
+const POOL_PATIENCE: Duration = Duration::from_secs(5);
+
+impl Engine {
+    /// Refuses new work from now on. What still runs after `patience` is cut short, and keeps its
+    /// diff; what is still queued then waits for the next daemon. Asking again can hasten that.
+    pub async fn begin_drain(self: &Arc<Self>, caller: &Caller, patience: Option<Duration>) {
+        let patience = patience.unwrap_or(self.config.server.drain_timeout);
+        let detail = format!("drain for up to {}", humantime::format_duration(patience));
+        self.audit_aside(caller, "daemon.stop", detail).await;
+        self.draining.cancel();
+        let stopping = self.stopping.clone();
+        tokio::spawn(async move {
+            sleep(patience).await;
+            stopping.cancel();
+        });
+    }
+
+    /// Waits for a drain to begin and to end, and then removes every VM.
+    pub async fn drained(&self) -> Result<()> {
+        self.draining.cancelled().await;
+        self.work.close();
+        let overdue = async {
+            self.stopping.cancelled().await;
+            sleep(self.config.tasks.diff_timeout + PATIENCE).await;
+        };
+        tokio::select! {
+            () = self.work.wait() => {}
+            () = overdue => tracing::error!("some work did not end, and is given up"),
+        }
+        self.halted.cancel();
+        self.background.close();
+        let close = || {
+            let jails = self.runtime.jails.clone();
+            blocking(move || Ok(jails.close()?))
+        };
+        if let Err(error) = close().await {
+            tracing::warn!(%error, "cannot remove every VM at once");
+        }
+        self.background.wait().await;
+        // Again, for what the teardown was doing to its jails meanwhile.
+        close().await
+    }
+
+    /// Removes the pooled VMs. The caller then exits without unwinding, as if it were killed: to
+    /// drop a guest or a call would end what the next daemon is to take over.
+    pub async fn hand_over(&self, caller: &Caller) {
+        self.audit_aside(caller, "daemon.stop", "hand over to the next daemon".into()).await;
+        self.halted.cancel();
+        self.catalog.pools().iter().for_each(|pool| pool.empty());
+        self.background.close();
+        let _ = timeout(POOL_PATIENCE, self.background.wait()).await;
+    }
+}

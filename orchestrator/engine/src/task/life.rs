@@ -1,0 +1,427 @@
+//! The life of one task, from the queue to its durable result. A daemon can die at any line here:
+//! the next one finds the job, and the guest still holds the command's output and its status.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant, SystemTime};
+
+use hotcell_protocol::Request;
+use hotcell_protocol::host::{Call, Link};
+use hotcell_runtime::remove_path;
+use tokio::task::JoinHandle;
+use tokio::time::timeout;
+
+use super::{CleanRoom, Job};
+use crate::admission::Ticket;
+use crate::execution::{Circumstances, Ending, Execution};
+use crate::guest::{self, Exported, GRACE, Guest, Placement, Workspace, artifacts, wire_command};
+use crate::model::{Outcome, RunState, Task, age_of, milliseconds, word};
+use crate::records::Survives;
+use crate::tenancy::Hold;
+use crate::{Code, Engine, Result, Tenant, blocking, lock};
+
+/// The names of the calls that a later daemon takes over.
+const COMMAND: &str = "command";
+const ARTIFACTS: &str = "artifacts";
+
+pub struct Life {
+    engine: Arc<Engine>,
+    tenant: Arc<Tenant>,
+    pub execution: Arc<Execution<Task>>,
+    task: Task,
+    job: Job,
+    ticket: Option<Ticket>,
+    holds: Vec<Hold>,
+    accepted: Instant,
+    /// Both are let go only after the result is durable.
+    exec: Option<Call>,
+    guest: Option<Arc<Guest>>,
+}
+
+/// A guest that has the command.
+struct Started {
+    guest: Arc<Guest>,
+    exec: Result<Call>,
+    artifacts: Option<Call>,
+}
+
+impl Life {
+    pub(super) fn new(
+        engine: &Arc<Engine>,
+        tenant: &Arc<Tenant>,
+        task: Task,
+        job: Job,
+        ticket: Ticket,
+        trees: Hold,
+        accepted: Instant,
+    ) -> Self {
+        let execution =
+            Execution::new(task.clone(), tenant.logs_of(&task.task), tenant.deleted.child_token());
+        lock(&tenant.tasks).insert(task.task.clone(), execution.clone());
+        let (engine, tenant, ticket) = (engine.clone(), tenant.clone(), Some(ticket));
+        Self {
+            engine,
+            tenant,
+            execution,
+            task,
+            job,
+            ticket,
+            holds: vec![trees],
+            accepted,
+            exec: None,
+            guest: None,
+        }
+    }
+
+    /// Goes on with a task of an earlier daemon.
+    pub fn resume(
+        engine: &Arc<Engine>,
+        tenant: &Arc<Tenant>,
+        task: Task,
+        job: Job,
+        is_cancelled: bool,
+    ) {
+        let ticket = match &job.placement {
+            Some(placement) => engine.admission.occupy(tenant, placement.size.load()),
+            // If its template is gone, it learns of that when its turn comes.
+            None => engine.admission.requeue(
+                tenant,
+                job.plan.load(engine, tenant).unwrap_or_default(),
+                job.places,
+            ),
+        };
+        let reported =
+            job.clean_room.iter().flat_map(|room| &room.reported).map(|reported| reported.tree);
+        let trees = tenant.hold_trees(job.plan.trees().into_iter().chain(reported).collect());
+        let accepted =
+            Instant::now().checked_sub(age_of(&task.run.created_at)).unwrap_or_else(Instant::now);
+        let life = Self::new(engine, tenant, task, job, ticket, trees, accepted);
+        if is_cancelled {
+            life.execution.cancel.cancel();
+        }
+        life.execution.await_clients();
+        life.start();
+    }
+
+    pub fn start(self) {
+        self.note_step("queued");
+        self.engine.clone().spawn(&self.tenant.clone(), self.live());
+    }
+
+    pub(super) fn note_step(&self, step: &str) {
+        tracing::debug!(task = self.task.task, step, "task step");
+    }
+
+    async fn live(mut self) {
+        let (cancel, stopping) = (self.execution.cancel.clone(), self.engine.stopping.clone());
+        if let Some(ticket) = &mut self.ticket {
+            let was_placed = self.job.placement.is_some();
+            tokio::select! {
+                biased;
+                () = cancel.cancelled(), if !was_placed => {}
+                // It stays on record, for the next daemon.
+                () = stopping.cancelled(), if !was_placed => return,
+                () = ticket.admitted() => {}
+            }
+        }
+        let cut_short = async {
+            stopping.cancelled().await;
+            cancel.cancel();
+            std::future::pending().await
+        };
+        let executed =
+            tokio::select! { executed = self.execute() => executed, never = cut_short => never };
+        if let Err(error) = executed {
+            self.task.run.fail(error);
+        }
+        if self.task.run.outcome == Some(Outcome::Cancelled) && stopping.is_cancelled() {
+            self.task
+                .run
+                .notices
+                .push("the daemon was stopped before the command had ended".into());
+        }
+        self.conclude().await;
+    }
+
+    async fn execute(&mut self) -> Result<()> {
+        let mut started = None;
+        if let Some(placement) = self.job.placement.clone() {
+            let guest = match Guest::adopt(&self.engine, &self.tenant, &self.job.plan, &placement) {
+                Ok(guest) => self.guest.insert(Arc::new(guest)).clone(),
+                Err(lost) => return self.store_artifacts(false).await.and(Err(lost)),
+            };
+            if let Some(CleanRoom { reported }) = self.job.clean_room.clone() {
+                self.holds.push(self.tenant.hold_writes());
+                return self.settle_in_clean_room(&guest, reported).await;
+            }
+            started = match guest.reconnect().await {
+                Err(error) => Some(Started { guest, exec: Err(error), artifacts: None }),
+                // Without this call, the guest never got the command, and a new one can.
+                Ok(mut calls) => calls.remove(COMMAND).map(|exec| Started {
+                    guest,
+                    exec: Ok(exec),
+                    artifacts: calls.remove(ARTIFACTS),
+                }),
+            };
+        }
+        loop {
+            if let Some(started) = started {
+                return self.see_through(started).await;
+            }
+            self.guest = None;
+            if self.execution.cancel.is_cancelled() {
+                self.task.run.end_as(Outcome::Cancelled);
+                return Ok(());
+            }
+            started = match self.launch().await {
+                Err(error) if error.code == Code::HostDiskFull && !self.engine.disk.has_room() => {
+                    self.engine.disk.make_room().await;
+                    None
+                }
+                launched => launched?,
+            };
+        }
+    }
+
+    /// `None` if it was cancelled meanwhile.
+    async fn launch(&mut self) -> Result<Option<Started>> {
+        let mut clock = self.accepted;
+        let mut lap = || milliseconds(std::mem::replace(&mut clock, Instant::now()).elapsed());
+        self.task.timings_ms.queue = lap();
+        self.note_step("admitted");
+        let (engine, plan) = (&self.engine, &self.job.plan);
+        let layers =
+            engine.layers(&self.tenant, plan, guest::is_unprivileged(&self.job.command)).await?;
+        self.task.timings_ms.drive = lap();
+        self.note_step("drive_ready");
+        if self.execution.cancel.is_cancelled() {
+            return Ok(None);
+        }
+
+        self.task.run.state = RunState::Running;
+        let command = wire_command(&self.job.command, &engine.config.tasks, false)?;
+        let record = |placement: Placement| {
+            self.note_step("claimed");
+            let task = Task { start: Some(placement.start), ..self.task.clone() };
+            let job = Job { placement: Some(placement), ..self.job.clone() };
+            engine
+                .records
+                .write(Survives::DaemonsDeath, move |tables| tables.update_job(&task, &job))
+        };
+        let follow = |link: &Link| {
+            self.note_step("placed");
+            let watch =
+                link.call_named(ARTIFACTS, Request::WatchArtifacts { max_bytes: plan.disk_bytes });
+            (watch, link.call_named(COMMAND, Request::Exec(command.clone())))
+        };
+        let (guest, (watch, exec)) =
+            Guest::open(engine, &self.tenant, plan, (layers, Workspace::Blank), record, follow)
+                .await?;
+        self.job.placement = Some(guest.placement.clone());
+        self.task.start = Some(guest.placement.start);
+        let timings = &mut self.task.timings_ms;
+        timings.attach = milliseconds(guest.attach_time);
+        timings.claim = ((lap() - timings.attach) * 1000.0).round().max(0.0) / 1000.0;
+        self.execution.publish(self.task.clone());
+        self.note_step("started");
+        let guest = self.guest.insert(Arc::new(guest)).clone();
+        Ok(Some(Started { guest, exec: Ok(exec), artifacts: Some(watch) }))
+    }
+
+    async fn see_through(&mut self, Started { guest, exec, artifacts }: Started) -> Result<()> {
+        let (engine, spool) = (self.engine.clone(), self.spool_file());
+        let spooler = artifacts.map(|call| {
+            tokio::spawn(artifacts::spool(
+                engine.disk.clone(),
+                spool,
+                call,
+                self.job.plan.disk_bytes,
+            ))
+        });
+        let since_claim =
+            || SystemTime::now().duration_since(guest.placement.claimed_at).unwrap_or_default();
+        let running_for = || since_claim().saturating_sub(guest.attach_time);
+        let limit = Duration::from_millis(self.job.command.timeout_ms.unwrap_or_default());
+        let deadline = tokio::time::Instant::now() + limit.saturating_sub(running_for()) + GRACE;
+        let ending = match exec {
+            Ok(exec) => {
+                let exec = self.exec.insert(exec);
+                self.execution
+                    .supervise(&engine, &self.tenant, guest.link(), exec, Some(deadline))
+                    .await
+            }
+            Err(error) => Err(error),
+        };
+        self.task.timings_ms.exec = milliseconds(running_for());
+
+        self.note_step("ended");
+        let ended = Instant::now();
+        self.holds.push(self.tenant.hold_writes());
+        let reported = self.report(&guest, ending).await;
+        self.note_step("exported");
+        let guest_is_well = matches!(reported, Ok(Some(_)));
+        self.await_spooler(&guest, spooler, guest_is_well).await;
+        self.store_artifacts(guest_is_well).await?;
+        let settled = self.settle_diff(&guest, reported).await;
+        self.task.timings_ms.diff = milliseconds(ended.elapsed());
+        settled
+    }
+
+    /// Notes how the command ended, and takes the diff that the guest reports, if it can.
+    async fn report(&mut self, guest: &Guest, ending: Result<Ending>) -> Result<Option<Exported>> {
+        let cancelled = self.execution.cancel.is_cancelled();
+        let Ending::Replied(reply) = ending? else {
+            self.task.run.end_as(if cancelled { Outcome::Cancelled } else { Outcome::TimedOut });
+            self.task.run.notices.push("the guest hung, and was stopped".into());
+            return Ok(None);
+        };
+        let circumstances = Circumstances {
+            cancelled,
+            timeout_ms: self.job.command.timeout_ms,
+            plan: &self.job.plan,
+            size: guest.placement.size,
+            max_processes: self.engine.config.tasks.max_processes,
+        };
+        self.task.run.record_reply(reply, &circumstances)?;
+        if self.tenant.deleted.is_cancelled() {
+            return Err(Code::Interrupted.because("the tenant was deleted"));
+        }
+        guest.finish(self.job.verify_diff).await.map(Some)
+    }
+
+    async fn await_spooler(
+        &mut self,
+        guest: &Guest,
+        spooler: Option<JoinHandle<Result<()>>>,
+        guest_is_well: bool,
+    ) {
+        let Some(mut spooler) = spooler else { return };
+        let patience = if guest_is_well { GRACE } else { Duration::ZERO };
+        let spooled = match timeout(patience, &mut spooler).await {
+            Ok(spooled) => spooled,
+            Err(_) => {
+                guest.hang_up();
+                spooler.await
+            }
+        };
+        if let Ok(Err(error)) = spooled {
+            self.task.run.notices.push(format!("some artifacts were not exported: {error}"));
+        }
+    }
+
+    async fn store_artifacts(&mut self, guest_is_well: bool) -> Result<()> {
+        let (spool, max_bytes) = (self.spool_file(), self.job.plan.disk_bytes);
+        // Most tasks have no artifact, and need no thread for them.
+        if !spool.exists() || self.job.clean_room.is_some() {
+            return Ok(());
+        }
+        self.holds.push(self.tenant.hold_writes());
+        let collect = || {
+            let (tenant, spool) = (self.tenant.clone(), spool.clone());
+            blocking(move || artifacts::collect(&tenant.store, &spool, max_bytes))
+        };
+        let artifacts::Collected { artifacts, deferred, stopped_by } =
+            self.engine.disk.despite_fullness(collect).await?;
+        self.task.artifacts = artifacts;
+        let notices = &mut self.task.run.notices;
+        notices.extend(deferred.map(|path| {
+            format!("from \"{path}\" on, some artifacts were too many or too large to send as they were closed, and waited for the end")
+        }));
+        if let Some(error) =
+            stopped_by.filter(|error| guest_is_well || error.code != Code::GuestFailed)
+        {
+            notices.push(format!("some artifacts were not exported: {error}"));
+        }
+        Ok(())
+    }
+
+    /// Takes the diff that the guest reported, or has a clean VM read the drive: to verify that
+    /// diff, or for want of one.
+    async fn settle_diff(
+        &mut self,
+        guest: &Guest,
+        reported: Result<Option<Exported>>,
+    ) -> Result<()> {
+        let reported = match reported {
+            Err(error) if error.code == Code::GuestFailed => {
+                self.task.run.fail(error);
+                None
+            }
+            reported => reported?,
+        };
+        if let Some(reported) = reported.clone().filter(|_| !self.job.verify_diff) {
+            (self.task.result, self.task.notes) = (Some(reported.tree), reported.notes);
+            return Ok(());
+        }
+        self.job.clean_room = Some(CleanRoom { reported: reported.clone() });
+        self.execution.seal_output(&mut self.task).await?;
+        let (task, job) = (self.task.clone(), self.job.clone());
+        self.engine
+            .persist(Survives::DaemonsDeath, move |tables| tables.update_job(&task, &job))
+            .await;
+        self.settle_in_clean_room(guest, reported).await
+    }
+
+    async fn settle_in_clean_room(
+        &mut self,
+        guest: &Guest,
+        reported: Option<Exported>,
+    ) -> Result<()> {
+        self.note_step("clean_room");
+        let task = &mut self.task;
+        task.diff_verified = self.job.verify_diff.then_some(false);
+        let clean = match guest.export_in_clean_room().await {
+            Err(error) if reported.is_none() => {
+                task.run.notices.push(format!("no change could be salvaged: {error}"));
+                return Ok(());
+            }
+            clean => clean?,
+        };
+        task.salvaged = reported.is_none();
+        task.diff_verified = self.job.verify_diff.then(|| reported.as_ref() == Some(&clean));
+        (task.result, task.notes) = (Some(clean.tree), clean.notes);
+        Ok(())
+    }
+
+    /// Makes the final record durable, and only then lets anybody see it.
+    async fn conclude(&mut self) {
+        self.note_step("settled");
+        let mut task = self.task.clone();
+        if let Err(error) = self.execution.seal_output(&mut task).await {
+            task.run.fail(error);
+        }
+        task.timings_ms.total = milliseconds(self.accepted.elapsed());
+        task.run.mark_finished();
+        let (tenant, mut described) = (self.tenant.clone(), task.clone());
+        match blocking(move || described.describe_changes(&tenant).map(|()| described)).await {
+            Ok(described) => task = described,
+            Err(error) => {
+                task.result = None;
+                task.run.fail(error);
+            }
+        }
+        let changes = task.changes.take();
+        let saved = task.clone();
+        self.engine.persist(Survives::PowerLoss, move |tables| tables.update(&saved)).await;
+        let _ = remove_path(&self.spool_file());
+        self.engine.metrics.count_run(&self.tenant, "task", &task.run);
+        self.engine.metrics.time_phases(&task);
+        let (outcome, code) =
+            (word(task.run.outcome), task.run.error.as_ref().map(|error| word(error.code)));
+        tracing::info!(task = task.task, tenant = self.tenant.name, outcome, code, "task finished");
+        self.execution.publish(Task { changes, ..task });
+    }
+
+    fn spool_file(&self) -> std::path::PathBuf {
+        artifacts::spool_file(&self.tenant.logs_of(&self.task.task))
+    }
+}
+
+impl Drop for Life {
+    /// Whoever learns of the end finds the tenant's room free again.
+    fn drop(&mut self) {
+        self.ticket = None;
+        self.holds.clear();
+        lock(&self.tenant.tasks).remove(&self.task.task);
+        self.execution.close();
+    }
+}

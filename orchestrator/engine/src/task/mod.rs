@@ -1,0 +1,222 @@
+//! Tasks: a guest that runs one command. This is what callers can do with them.
+
+mod life;
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use serde::{Deserialize, Serialize};
+
+pub(crate) use self::life::Life;
+use crate::execution::Execution;
+use crate::guest::{Exported, Placement, Plan, plan_command};
+use crate::model::{CommandSpec, Run, RunState, Task, TaskPage, TaskRequest};
+use crate::records::{Paging, Survives};
+use crate::{Code, Engine, Error, Follower, Result, Tenant, blocking, lock, new_id};
+
+pub const MAX_IDEMPOTENCY_KEY_BYTES: usize = 255;
+/// A request takes one more place in the queue for each of these, which bounds the queue's memory.
+const BYTES_PER_PLACE: usize = 32 << 10;
+
+/// What a daemon needs to run a task, or to go on with it. It is stored until the task finishes.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Job {
+    plan: Plan,
+    command: CommandSpec,
+    verify_diff: bool,
+    places: u64,
+    /// Written before the guest gets the command.
+    pub placement: Option<Placement>,
+    /// Written before the guest is stopped for the clean room.
+    clean_room: Option<CleanRoom>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+struct CleanRoom {
+    reported: Option<Exported>,
+}
+
+/// A task that is on record.
+pub struct Submitted {
+    pub task: Arc<Execution<Task>>,
+    /// It has seen the output from its first byte.
+    pub follower: Option<Follower<Task>>,
+    /// An earlier request with the same idempotency key made it.
+    pub is_replay: bool,
+}
+
+impl Engine {
+    /// With `attach`, the task ends if its follower is dropped.
+    pub async fn submit(
+        self: &Arc<Self>,
+        tenant: &Arc<Tenant>,
+        request: TaskRequest,
+        idempotency_key: Option<String>,
+        attach: bool,
+    ) -> Result<Submitted> {
+        let (accepted, engine, owner) = (Instant::now(), self.clone(), tenant.clone());
+        self.to_its_end(tenant, async move {
+            let text = serde_json::to_vec(&request)?;
+            let (mut idempotency, mut _deduplicating) = (None, None);
+            if let Some(key) = idempotency_key {
+                _deduplicating = Some(owner.deduplicating.lock().await);
+                let hash = blake3::hash(&text).to_hex().to_string();
+                if let Some(task) = engine.earlier_task(&owner, &key, &hash).await? {
+                    return Ok(Submitted {
+                        follower: attach.then(|| owning(&task)),
+                        task,
+                        is_replay: true,
+                    });
+                }
+                idempotency = Some((key, hash));
+            }
+            let plan = Plan::new(&engine, &owner, &request.sandbox)?;
+            let command = plan.settings.complete(request.command);
+            let job = Job {
+                plan,
+                command: plan_command(
+                    command,
+                    &engine.config.tasks,
+                    Some(engine.config.tasks.timeout),
+                )?,
+                verify_diff: request.verify_diff,
+                places: 1 + (text.len() / BYTES_PER_PLACE) as u64,
+                placement: None,
+                clean_room: None,
+            };
+            let life = engine.enrol(&owner, job, idempotency, accepted).await?;
+            let task = life.execution.clone();
+            let follower = attach.then(|| owning(&task));
+            life.start();
+            Ok(Submitted { task, follower, is_replay: false })
+        })
+        .await
+    }
+
+    pub async fn task(&self, tenant: &Arc<Tenant>, id: &str) -> Result<Arc<Execution<Task>>> {
+        if let Some(live) = lock(&tenant.tasks).get(id) {
+            return Ok(live.clone());
+        }
+        let task: Option<Task> = self.records.find(&tenant.id, id).await?;
+        let task = task.ok_or_else(|| Error::absent("task", id, "hotcell tasks"))?;
+        let stem = tenant.logs_of(&task.task);
+        Ok(Execution::past(task, stem))
+    }
+
+    /// Records hold the two trees; the changes between them are worked out when they are wanted.
+    pub async fn task_with_changes(
+        &self,
+        tenant: &Arc<Tenant>,
+        id: &str,
+    ) -> Result<Arc<Execution<Task>>> {
+        let execution = self.task(tenant, id).await?;
+        let mut task = execution.record();
+        if task.changes.is_none() && task.result.is_some() {
+            let tenant = tenant.clone();
+            execution
+                .publish(blocking(move || task.describe_changes(&tenant).map(|()| task)).await?);
+        }
+        Ok(execution)
+    }
+
+    pub async fn tasks(
+        &self,
+        tenant: &Tenant,
+        state: Option<RunState>,
+        paging: Paging,
+    ) -> Result<TaskPage> {
+        let wanted = move |task: &Task| state.is_none_or(|state| state == task.run.state);
+        let (tasks, next_cursor) = self.records.page(Some(&tenant.id), "", paging, wanted).await?;
+        Ok(TaskPage { tasks, next_cursor })
+    }
+
+    /// Kills the command. The task still returns its diff. For a finished task it does nothing.
+    pub async fn cancel(&self, tenant: &Arc<Tenant>, id: &str) -> Result<Arc<Execution<Task>>> {
+        let (execution, id) = (self.task_with_changes(tenant, id).await?, id.to_owned());
+        execution.cancel.cancel();
+        if execution.record().run.state != RunState::Finished {
+            self.records
+                .write(Survives::PowerLoss, move |tables| tables.mark_cancelled(&id))
+                .await?;
+        }
+        Ok(execution)
+    }
+
+    async fn earlier_task(
+        &self,
+        tenant: &Arc<Tenant>,
+        key: &str,
+        hash: &str,
+    ) -> Result<Option<Arc<Execution<Task>>>> {
+        let (records, owner, key) = (self.records.clone(), tenant.id.clone(), key.to_owned());
+        match blocking(move || records.read_now(|tables| tables.task_of_idempotency_key(&owner, &key))).await? {
+            None => Ok(None),
+            Some((task, earlier)) if earlier == hash => self.task_with_changes(tenant, &task).await.map(Some),
+            Some((task, _)) => Err(Code::Conflict.because(format!(
+                "Idempotency-Key: the task {task} was made with this key and another request; choose a new key"
+            ))),
+        }
+    }
+
+    async fn enrol(
+        self: &Arc<Self>,
+        tenant: &Arc<Tenant>,
+        job: Job,
+        idempotency: Option<(String, String)>,
+        accepted: Instant,
+    ) -> Result<Life> {
+        self.require_open_for(tenant)?;
+        let trees = job.plan.take_hold(tenant).await?;
+        let ticket = self.admission.request(tenant, job.plan.load(self, tenant)?, job.places)?;
+        let task = self.new_task(&job)?;
+        // In the table before it is on record, so that nobody takes it for one that is over.
+        let life = Life::new(self, tenant, task.clone(), job.clone(), ticket, trees, accepted);
+        life.note_step("received");
+        let owner = tenant.id.clone();
+        let recorded = self.records.write(Survives::PowerLoss, move |tables| {
+            let bytes = tables.insert(&owner, &task, &job)?;
+            if let Some((key, hash)) = idempotency {
+                tables.set_idempotency_key(&task.task, &key, &hash)?;
+            }
+            Ok(bytes)
+        });
+        tenant.count_bytes(recorded.await?);
+        Ok(life)
+    }
+
+    fn new_task(&self, Job { plan, command, .. }: &Job) -> Result<Task> {
+        Ok(Task {
+            task: new_id('t')?,
+            run: Run::new(RunState::Queued, command),
+            profile: "microvm".into(),
+            emulated: self.emulated,
+            template: plan.template.clone(),
+            template_digest: plan.template_digest,
+            base: plan.base,
+            ignore_rules: plan.export.outer_rules.clone(),
+            result: None,
+            changes: None,
+            notes: Default::default(),
+            diff_verified: None,
+            salvaged: false,
+            artifacts: Vec::new(),
+            start: None,
+            timings_ms: Default::default(),
+        })
+    }
+}
+
+fn owning(task: &Arc<Execution<Task>>) -> Follower<Task> {
+    let mut follower = task.follow([0, 0], true);
+    follower.cancel_on_drop(true);
+    follower
+}
+
+impl Task {
+    fn describe_changes(&mut self, tenant: &Tenant) -> Result<()> {
+        if let Some(result) = self.result {
+            self.changes = Some(self.notes.describe(&tenant.store, self.base, result)?);
+        }
+        Ok(())
+    }
+}

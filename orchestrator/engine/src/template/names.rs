@@ -1,0 +1,177 @@
+//! Names move from one template to another, and a template without a name is collected.
+
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use hotcell_runtime::remove_path;
+
+use super::{Manifest, Template, TemplateRecord};
+use crate::model::{NameRequest, TemplateStatus, age_of, timestamp};
+use crate::records::Survives;
+use crate::tenancy::check_name;
+use crate::{Caller, Code, Engine, Result, Tenant, blocking, lock};
+
+/// How long a template without a name is kept, to be signed, named, or gone back to.
+const GRACE: Duration = Duration::from_hours(1);
+const MAX_NAMES: usize = 32;
+
+impl TemplateRecord {
+    pub(super) fn new(
+        owner: &str,
+        manifest: Manifest,
+        source: String,
+        stored_bytes: u64,
+    ) -> Result<Self> {
+        let (digest, touched_at) = (manifest.digest()?, timestamp(SystemTime::now()));
+        let (names, signatures) = Default::default();
+        Ok(Self {
+            owner: owner.into(),
+            digest,
+            manifest,
+            source,
+            touched_at,
+            stored_bytes,
+            names,
+            signatures,
+        })
+    }
+
+    fn without_name(mut self, name: &str) -> Self {
+        self.names.remove(name);
+        Self { touched_at: timestamp(SystemTime::now()), ..self }
+    }
+}
+
+impl Engine {
+    /// New work gets the new template at once. Guests of the old one live on, and its pool empties.
+    pub async fn name_template(
+        self: &Arc<Self>,
+        caller: &Caller,
+        name: String,
+        request: NameRequest,
+    ) -> Result<TemplateStatus> {
+        check_name("template", &name)?;
+        let (engine, caller) = (self.clone(), caller.clone());
+        self.to_its_end(&caller.tenant.clone(), async move {
+            let tenant = &caller.tenant;
+            let _alone = tenant.naming.lock().await;
+            let new = engine.own_template(tenant, &request.template)?;
+            engine.require_trust(&new)?;
+            let old = engine
+                .find_template(tenant, &name)
+                .is_ok()
+                .then(|| engine.own_template(tenant, &name))
+                .transpose()?;
+            let pool = request
+                .pool
+                .or(old.as_ref().and_then(|old| lock(&old.record).names.get(&name).copied()))
+                .unwrap_or(1);
+            engine.require_room_for_pool(tenant, &name, &new, pool)?;
+            let mut record = lock(&new.record).clone();
+            record.names.insert(name.clone(), pool);
+            let detail = format!("{name} is {}", new.digest);
+            let old = old
+                .filter(|old| old.digest != new.digest)
+                .map(|old| (old.clone(), lock(&old.record).clone().without_name(&name)));
+            engine
+                .save_templates(
+                    &caller,
+                    "template.name",
+                    detail,
+                    [(new, record)].into_iter().chain(old).collect(),
+                )
+                .await?;
+            engine.template(tenant, &name)
+        })
+        .await
+    }
+
+    /// Takes the name away or, for a digest, every name. A template without names then goes, once
+    /// no task or sandbox needs it.
+    pub async fn remove_template(self: &Arc<Self>, caller: &Caller, name: String) -> Result<()> {
+        let (engine, caller) = (self.clone(), caller.clone());
+        self.to_its_end(&caller.tenant.clone(), async move {
+            let _alone = caller.tenant.naming.lock().await;
+            let template = engine.own_template(&caller.tenant, &name)?;
+            let mut record = lock(&template.record).clone().without_name(&name);
+            record.names.retain(|_, _| name != template.digest.to_string());
+            record.touched_at = timestamp(SystemTime::UNIX_EPOCH);
+            engine
+                .save_templates(&caller, "template.remove", name, vec![(template, record)])
+                .await?;
+            let tenant = caller.tenant.clone();
+            blocking(move || engine.collect_templates(&tenant).map(drop)).await
+        })
+        .await
+    }
+
+    /// The caller holds the tenant's `naming`. Returns the bytes freed.
+    pub(crate) fn collect_templates(&self, tenant: &Tenant) -> Result<u64> {
+        let (in_use, mut freed) =
+            (self.records.read_now(|tables| tables.templates_in_use(&tenant.id))?, 0);
+        for template in self.catalog.of(&tenant.id) {
+            let record = lock(&template.record).clone();
+            if record.names.is_empty()
+                && age_of(&record.touched_at) > GRACE
+                && !in_use.contains(&record.digest.to_string())
+            {
+                self.records.write_now(Survives::PowerLoss, |tables| tables.delete(&record))?;
+                self.catalog.forget(&template);
+                remove_path(template.directory())?;
+                tenant.discount_bytes(record.stored_bytes);
+                freed += record.stored_bytes;
+            }
+        }
+        Ok(freed)
+    }
+
+    pub(super) async fn save_templates(
+        &self,
+        caller: &Caller,
+        action: &'static str,
+        detail: String,
+        changes: Vec<(Arc<Template>, TemplateRecord)>,
+    ) -> Result<()> {
+        let (actor, records): (_, Vec<_>) =
+            (caller.clone(), changes.iter().map(|(_, record)| record.clone()).collect());
+        let saved = self.records.write(Survives::PowerLoss, move |tables| {
+            records.iter().try_for_each(|record| tables.update(record))?;
+            actor.audit(tables, action, (&actor.tenant.id, &actor.tenant.name), &detail)
+        });
+        saved.await?;
+        for (template, record) in changes {
+            *lock(&template.record) = record;
+            self.resize_pool(&template);
+        }
+        Ok(())
+    }
+
+    /// A tenant's warm VMs together may be as many as its running ones.
+    fn require_room_for_pool(
+        &self,
+        tenant: &Tenant,
+        name: &str,
+        template: &Template,
+        pool: u16,
+    ) -> Result<()> {
+        let others: Vec<_> = self
+            .templates(Some(tenant))
+            .into_iter()
+            .filter(|it| !it.built_in && it.name != name && !it.name.contains(':'))
+            .collect();
+        if others.len() >= MAX_NAMES {
+            return Err(Code::LimitExceeded.because(format!(
+                "a tenant can have at most {MAX_NAMES} names of templates; remove one"
+            )));
+        }
+        let pools = others.iter().map(|other| (other.min_pool as u64, other.memory_mib));
+        let pools = pools.chain([(pool.into(), self.size_of(template, None, None).memory_mib)]);
+        let (vms, memory) = pools.fold((0, 0), |(vms, memory), (count, mib)| {
+            (vms + count, memory + count * (u64::from(mib) << 20))
+        });
+        if vms > tenant.quota().sandboxes || memory > tenant.quota().memory_bytes {
+            return Err(Code::LimitExceeded.because("the tenant's pools together would pass its quota of sandboxes or memory; choose a smaller pool"));
+        }
+        Ok(())
+    }
+}

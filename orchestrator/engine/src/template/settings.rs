@@ -1,0 +1,111 @@
+//! What a template's settings mean for the commands that run in it.
+
+use std::time::Duration;
+
+use hotcell_protocol::Command;
+use hotcell_runtime::{Readiness, Service};
+
+use crate::config::Tasks;
+use crate::guest::{check_env, plan_command, wire_command};
+use crate::model::{CommandSpec, TemplateSettings};
+use crate::{Code, Result};
+
+const MAX_SETTINGS_BYTES: usize = 32 << 10;
+const DEFAULT_PATIENCE: Duration = Duration::from_mins(1);
+const MAX_READY_PATIENCE: Duration = Duration::from_mins(30);
+
+pub fn check_size(vcpus: Option<u8>, memory_mib: Option<u32>) -> Result<()> {
+    if vcpus.is_some_and(|vcpus| !(1..=32).contains(&vcpus))
+        || memory_mib.is_some_and(|mib| !(192..=1 << 20).contains(&mib))
+    {
+        return Err(Code::LimitExceeded
+            .because("a guest has from 1 to 32 vCPUs, and from 192 MiB to 1 TiB of memory"));
+    }
+    Ok(())
+}
+
+impl TemplateSettings {
+    pub(super) fn over(self, parent: &Self) -> Self {
+        let parent = parent.clone();
+        // A new service is not ready when the old one is.
+        let ready = self.ready.or(parent.ready.filter(|_| self.start.is_none()));
+        Self {
+            vcpus: self.vcpus.or(parent.vcpus),
+            memory_mib: self.memory_mib.or(parent.memory_mib),
+            env: parent.env.into_iter().chain(self.env).collect(),
+            user: self.user.or(parent.user),
+            directory: self.directory.or(parent.directory),
+            start: self.start.or(parent.start),
+            ready,
+            on_claim: self.on_claim.or(parent.on_claim),
+        }
+    }
+
+    pub(super) fn check(&self, limits: &Tasks) -> Result<()> {
+        let refuse = |words: &str| Err(Code::InvalidRequest.because(words));
+        check_size(self.vcpus, self.memory_mib)?;
+        check_env(&self.env)?;
+        if serde_json::to_vec(self)?.len() > MAX_SETTINGS_BYTES {
+            return Err(Code::LimitExceeded.because(format!(
+                "a template's settings pass the limit of {MAX_SETTINGS_BYTES} bytes"
+            )));
+        }
+        if self.directory.as_ref().is_some_and(|directory| !directory.starts_with('/')) {
+            return refuse("a template's working directory must be absolute");
+        }
+        let has_check = self
+            .ready
+            .as_ref()
+            .is_some_and(|ready| ready.port.is_some() || ready.command.is_some());
+        if self.start.is_some() != has_check || self.ready.is_some() != has_check {
+            return refuse("start and ready go together, and ready needs a port or a command");
+        }
+        if self.service(limits)?.patience > MAX_READY_PATIENCE {
+            return refuse("ready.timeout must be at most 30m");
+        }
+        // The user and the directory, for a template without any command.
+        self.command(&["true".into()], None, limits)?;
+        self.claim_command(limits).map(drop)
+    }
+
+    /// Gives a command the template's variables, user and directory, where it has none.
+    pub(crate) fn complete(&self, mut spec: CommandSpec) -> CommandSpec {
+        spec.env = self.env.clone().into_iter().chain(spec.env).collect();
+        spec.user = spec.user.or(self.user.clone());
+        spec.directory = spec.directory.or(self.directory.clone());
+        spec
+    }
+
+    pub(crate) fn service(&self, limits: &Tasks) -> Result<Service> {
+        let ready = self.ready.clone().unwrap_or_default();
+        let check = ready.command.map(|argv| self.command(&argv, None, limits)).transpose()?;
+        Ok(Service {
+            directory: self.directory.clone(),
+            start: self.start.as_ref().map(|argv| self.command(argv, None, limits)).transpose()?,
+            ready: ready
+                .port
+                .map(Readiness::Port)
+                .into_iter()
+                .chain(check.map(Readiness::Command))
+                .collect(),
+            patience: ready.timeout_ms.map_or(DEFAULT_PATIENCE, Duration::from_millis),
+        })
+    }
+
+    pub(crate) fn claim_command(&self, limits: &Tasks) -> Result<Option<Command>> {
+        let timeout = Some(DEFAULT_PATIENCE.min(limits.max_timeout));
+        self.on_claim.as_ref().map(|argv| self.command(argv, timeout, limits)).transpose()
+    }
+
+    /// One of the template's own, which needs no workspace.
+    pub(super) fn command(
+        &self,
+        argv: &[String],
+        timeout: Option<Duration>,
+        limits: &Tasks,
+    ) -> Result<Command> {
+        let mut spec = self.complete(CommandSpec { argv: argv.to_vec(), ..CommandSpec::default() });
+        spec.directory.get_or_insert_with(|| "/".into());
+        wire_command(&plan_command(spec, limits, timeout)?, limits, true)
+    }
+}

@@ -1,0 +1,225 @@
+//! The steps of a build. Each runs in a VM of its own, and leaves it as a layer, which is cached by
+//! all that led to it.
+
+use std::fs::{self, File};
+use std::io::Write;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, SystemTime};
+
+use hotcell_protocol::files::{FileOperation, FileRequest};
+use hotcell_protocol::host::Link;
+use hotcell_protocol::{Access, Channel, Command, Reply, Request, escape_start};
+use hotcell_runtime::{Attachment, Vm, fingerprint, remove_path, run_to_end, shown};
+use tokio::time::timeout;
+
+use super::build::Build;
+use super::{ROOT_FILE, Template, TemplateRecord, layer_file};
+use crate::config::{MIN_DISK, Tasks};
+use crate::guest::{GRACE, ask, expect_done, patiently};
+use crate::home::create_dir;
+use crate::model::{BuildEvent, CopyStep, Start, Step, TemplateSettings, to_base64};
+use crate::pool::Lease;
+use crate::{Code, Engine, Result, Tenant, blocking};
+
+/// A cached step that no build has used for this long is collected.
+const CACHE_LIFE: Duration = Duration::from_hours(7 * 24);
+
+impl Step {
+    pub(super) fn check(&self, settings: &TemplateSettings, limits: &Tasks) -> Result<()> {
+        let is_path = |path: &str| (1..4096).contains(&path.len()) && !path.contains('\0');
+        match (&self.run, &self.copy) {
+            (Some(_), None) => self.command(settings, limits).map(drop),
+            (None, Some(copy))
+                if is_path(&copy.path) && is_path(&copy.to) && copy.to.starts_with('/') =>
+            {
+                let hidden = ["/workspace", "/artifacts", "/run", "/dev", "/proc", "/sys"]
+                    .into_iter()
+                    .find(|top| Path::new(&copy.to).starts_with(top));
+                hidden.map_or_else(
+                    || self.command(settings, limits).map(drop),
+                    |top| {
+                        Err(Code::InvalidRequest.because(format!(
+                            "a template keeps nothing in {top}; copy to a place such as /opt"
+                        )))
+                    },
+                )
+            }
+            (None, Some(_)) => Err(Code::InvalidRequest.because("copy to an absolute path")),
+            _ => Err(Code::InvalidRequest.because("give it either run or copy")),
+        }
+    }
+
+    fn command(&self, settings: &TemplateSettings, limits: &Tasks) -> Result<Command> {
+        let settings = TemplateSettings {
+            user: Some(self.user.clone().unwrap_or_else(|| "root".into())),
+            ..settings.clone()
+        };
+        let timeout = self.timeout_ms.map_or(limits.timeout, Duration::from_millis);
+        settings.command(self.run.as_deref().unwrap_or(&["copy".into()]), Some(timeout), limits)
+    }
+
+    fn title(&self, number: usize) -> String {
+        let what = match (self.run.as_deref().unwrap_or_default(), &self.copy) {
+            (_, Some(copy)) => format!("copy to {}", copy.to),
+            ([_, flag, script], _) if flag.starts_with('-') && flag.ends_with('c') => {
+                script.trim().replace('\n', "; ")
+            }
+            (argv, _) => argv.join(" "),
+        };
+        format!("step {number} ({})", escape_start(what.as_bytes(), 100))
+    }
+}
+
+impl Engine {
+    /// Returns the bytes freed.
+    pub(crate) fn collect_steps(&self, tenant: &Tenant, max_age: Option<Duration>) -> Result<u64> {
+        let mut freed = 0;
+        for entry in fs::read_dir(tenant.cached_steps()).into_iter().flatten().flatten() {
+            let file = entry.metadata()?;
+            if file.modified()?.elapsed().is_ok_and(|age| age > max_age.unwrap_or(CACHE_LIFE)) {
+                remove_path(&entry.path())?;
+                freed += file.len();
+            }
+        }
+        Ok(freed)
+    }
+}
+
+impl Build {
+    pub async fn run_steps(&mut self, steps: &[Step], no_cache: bool) -> Result<()> {
+        let mut is_unpacked = true;
+        for (step, number) in steps.iter().zip(1..) {
+            let (manifest, title) = (&self.manifest, step.title(number));
+            let inputs = (
+                &manifest.root,
+                &manifest.layers,
+                &manifest.settings.env,
+                &manifest.settings.directory,
+                &step.run,
+                &step.copy,
+                &step.user,
+            );
+            let key = fingerprint(&[&serde_json::to_vec(&inputs)?]);
+            let cached = self.cached(&key).filter(|_| !no_cache);
+            self.announce(title.clone(), cached.is_some()).await?;
+            let (path, layer) = match cached {
+                Some(cached) => cached,
+                None => {
+                    if !is_unpacked {
+                        self.unpack_steps().await?;
+                    }
+                    self.run_step(step, &title, &key).await?
+                }
+            };
+            let name = self.draft().join(layer_file(&layer));
+            remove_path(&name)?;
+            fs::hard_link(&path, name)?;
+            File::open(path)?.set_modified(SystemTime::now())?;
+            self.manifest.layers.push(layer);
+            is_unpacked = false;
+        }
+        if is_unpacked { Ok(()) } else { self.unpack_steps().await }
+    }
+
+    /// Its file is named by the key and its own digest.
+    fn cached(&self, key: &str) -> Option<(PathBuf, hotcell_image::Digest)> {
+        fs::read_dir(self.tenant.cached_steps()).ok()?.flatten().find_map(|entry| {
+            Some((entry.path(), entry.file_name().to_str()?.strip_prefix(key)?.parse().ok()?))
+        })
+    }
+
+    async fn run_step(
+        &self,
+        step: &Step,
+        title: &str,
+        key: &str,
+    ) -> Result<(PathBuf, hotcell_image::Digest)> {
+        let engine = &self.engine;
+        let so_far = Template::new(
+            TemplateRecord::new(&self.tenant.id, self.manifest.clone(), String::new(), 0)?,
+            self.draft().join(ROOT_FILE),
+        );
+        let mut machine = engine.machine(&so_far, self.size)?;
+        machine.service.start = None;
+        let mut vm =
+            Lease::of(Vm::boot(&engine.runtime, &machine).await?, Start::Boot, &engine.background);
+        let command = step.command(&self.manifest.settings, &engine.config.tasks)?;
+        let patience =
+            command.timeout.unwrap_or_default() + GRACE + engine.config.tasks.diff_timeout;
+        let work = async {
+            machine.service.start(vm.link()).await?;
+            match &step.copy {
+                Some(copy) => self.copy(&mut vm, copy, command.user, title).await?,
+                None => {
+                    let events = self.events.clone();
+                    let show = move |bytes: Vec<u8>| {
+                        let events = events.clone();
+                        async move {
+                            drop(
+                                events
+                                    .send(BuildEvent::Output { data_base64: to_base64(&bytes) })
+                                    .await,
+                            )
+                        }
+                    };
+                    run_to_end(vm.link(), title, command, show).await?;
+                }
+            }
+            expect_done(ask(vm.link(), Request::Finish { sync: false }).await?)?;
+            self.receive_layer(vm.link(), title).await
+        };
+        let hung = |_| Code::BuildFailed.because(format!("{title} did not end, as its guest hung"));
+        let layer =
+            self.unless_given_up(async { timeout(patience, work).await.map_err(hung)? }).await?;
+        create_dir(&self.tenant.cached_steps(), 0o700)?;
+        self.cached(key).into_iter().try_for_each(|(earlier, _)| remove_path(&earlier))?;
+        let path = self.tenant.cached_steps().join(format!("{key}{layer}"));
+        fs::rename(self.work.path().join("layer"), &path)?;
+        self.tenant.count_bytes(fs::metadata(&path)?.len());
+        Ok((path, layer))
+    }
+
+    async fn copy(&self, vm: &mut Vm, copy: &CopyStep, user: String, title: &str) -> Result<()> {
+        let (engine, tenant, tree) = (self.engine.clone(), self.tenant.clone(), copy.tree);
+        let layers = blocking(move || engine.drives.layers(&tenant, tree, None, false)).await?;
+        vm.prepare_workspace(MIN_DISK.0).await?;
+        let attachment = Attachment {
+            repository: layers.repository.clone(),
+            delta: None,
+            access: Access::ReadOnly,
+        };
+        expect_done(vm.claim(&attachment).await?.reply().await?)?;
+        let request = FileRequest {
+            user,
+            path: copy.path.clone().into(),
+            operation: FileOperation::Copy { to: copy.to.clone().into() },
+        };
+        match vm.link().call(Request::File(request)).reply().await? {
+            Reply::FileFailed(_, cause) | Reply::Refused(cause) => {
+                Err(Code::BuildFailed.because(format!("{title} failed: {}", shown(&cause))))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// The bytes are only counted and hashed here. The confined unpacker is what reads them.
+    async fn receive_layer(&self, link: &Link, title: &str) -> Result<hotcell_image::Digest> {
+        let (export, mut file) =
+            (link.call(Request::ExportRoot), File::create(self.work.path().join("layer"))?);
+        let (mut hasher, mut room) =
+            (hotcell_image::Hasher::sha256(), self.room().min(2 * self.size.root_disk_bytes));
+        while let Some(bytes) = patiently(export.read(Channel::Main)).await? {
+            let too_large = || {
+                Code::LimitExceeded.because(format!(
+                    "what {title} wrote passes the tenant's quota, or the room on the host"
+                ))
+            };
+            room = room.checked_sub(bytes.len() as u64).ok_or_else(too_large)?;
+            hasher.update(&bytes);
+            file.write_all(&bytes)?;
+        }
+        expect_done(patiently(export.reply()).await?)?;
+        blocking(move || Ok(file.sync_all()?)).await?;
+        Ok(hasher.finish())
+    }
+}

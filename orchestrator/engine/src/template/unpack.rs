@@ -1,0 +1,93 @@
+//! Turns layers into an image. They come from a tenant or a guest, so a confined child reads them.
+
+use std::fs::{self, File};
+use std::path::{Path, PathBuf};
+use std::process::{Child, Stdio};
+use std::time::Duration;
+
+use hotcell_image::{Compression, Digest, Limits, unpack, unpack_overlay};
+use hotcell_runtime::seal::{Sealed, make_immutable};
+use hotcell_runtime::{confine, remove_path, shown};
+use rustix::process::{Resource, Rlimit, setrlimit};
+use serde::{Deserialize, Serialize};
+use tokio::time::{sleep, timeout};
+
+use crate::{Code, Result, blocking};
+
+pub const COMMAND: &str = "unpack-layers";
+const JOB_FILE: &str = "job.json";
+const COMPLAINT_FILE: &str = "complaint";
+const NOBODY: u32 = 65_534;
+const MAX_MEMORY_BYTES: u64 = 2 << 30;
+const PATIENCE: Duration = Duration::from_hours(1);
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct Job {
+    pub layers: Vec<(PathBuf, Compression, Digest)>,
+    pub is_overlay: bool,
+    pub limits: Limits,
+    pub target: PathBuf,
+}
+
+/// The child's part.
+pub fn run_confined() -> anyhow::Result<()> {
+    let Job { layers, is_overlay, limits, target } = serde_json::from_slice(&fs::read(JOB_FILE)?)?;
+    let open = |(path, compression, diff_id)| Ok((File::open(path)?, compression, diff_id));
+    let layers = layers.into_iter().map(open).collect::<std::io::Result<Vec<_>>>()?;
+    let (scratch, target) = (tempfile::tempfile_in(".")?, File::create_new(target)?);
+    setrlimit(
+        Resource::As,
+        Rlimit { current: Some(MAX_MEMORY_BYTES), maximum: Some(MAX_MEMORY_BYTES) },
+    )?;
+    confine::enter(NOBODY)?;
+    rustix::process::set_parent_process_death_signal(Some(rustix::process::Signal::KILL))?;
+    (if is_overlay { unpack_overlay } else { unpack })(&layers, &limits, &scratch, &target)?;
+    Ok(())
+}
+
+struct Killed(Child);
+
+impl Drop for Killed {
+    fn drop(&mut self) {
+        let _ = self.0.kill().and_then(|()| self.0.wait());
+    }
+}
+
+impl Job {
+    /// Safe to cancel. `directory` is the caller's own.
+    pub async fn run(self, directory: &Path) -> Result<Sealed> {
+        remove_path(&self.target)?;
+        fs::write(directory.join(JOB_FILE), serde_json::to_vec(&self)?)?;
+        let mut command = confine::command(COMMAND, directory);
+        command
+            .stdin(Stdio::null())
+            .stdout(Stdio::null())
+            .stderr(File::create(directory.join(COMPLAINT_FILE))?);
+        // The kernel kills it when the thread that started it ends, and this one lasts.
+        let mut child = Killed(command.spawn()?);
+        let ended = timeout(PATIENCE, async {
+            loop {
+                match child.0.try_wait().transpose() {
+                    Some(status) => return status,
+                    None => sleep(Duration::from_millis(20)).await,
+                }
+            }
+        });
+        let status = ended.await.map_err(|_| {
+            Code::LimitExceeded.because("the layers took more than an hour to unpack")
+        })??;
+        if !status.success() {
+            let complaint = fs::read_to_string(directory.join(COMPLAINT_FILE)).unwrap_or_default();
+            let complaint = complaint
+                .trim()
+                .strip_prefix("hotcell: ")
+                .map_or(format!("the unpacker ended with {status}"), shown);
+            return Err(Code::BuildFailed.because(complaint));
+        }
+        blocking(move || {
+            make_immutable(&self.target)?;
+            Ok(Sealed::of(self.target)?)
+        })
+        .await
+    }
+}

@@ -1,0 +1,14 @@
+//! Tenants, their keys, and the log of what administrators do to them.
+
+mod audit;
+mod keys;
+mod registry;
+mod tenant;
+mod throttle;
+
+pub use self::keys::{Caller, KEY_PREFIX, Keys, new_key};
+pub use self::registry::{Tenants, check_name};
+pub use self::tenant::{Hold, Tenant, bytes_below};
+
+/// The tenant of whoever may open the daemon's socket. Its administrators operate the host.
+pub const DEFAULT_TENANT: &str = "default";

@@ -1,0 +1,233 @@
+//! Makes, finds and deletes tenants.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex};
+use std::time::SystemTime;
+
+use hotcell_runtime::{random_hex, remove_path};
+
+use super::DEFAULT_TENANT;
+use super::tenant::TenantRecord;
+use crate::home::Home;
+use crate::model::{Quota, QuotaOverrides, TenantPage, TenantReport, timestamp};
+use crate::records::{Paging, Records, Survives};
+use crate::{Caller, Code, Engine, Error, Result, Tenant, blocking, lock};
+
+const MAX_NAME_BYTES: usize = 63;
+
+pub struct Tenants {
+    pub default: Arc<Tenant>,
+    by_name: Mutex<BTreeMap<String, Arc<Tenant>>>,
+    /// Held while tenants or keys change.
+    changing: Mutex<()>,
+}
+
+impl Tenants {
+    /// Also completes each deletion that an earlier daemon began.
+    pub fn open(home: &Home, records: &Records, quota: Quota) -> Result<Self> {
+        let mut by_name = BTreeMap::new();
+        for record in records.all::<TenantRecord>(None, "") {
+            let record = record?;
+            if record.is_being_deleted {
+                erase(home, records, &record.id)?;
+            } else {
+                by_name.insert(
+                    record.name.clone(),
+                    Arc::new(Tenant::open(home, records, record, quota)?),
+                );
+            }
+        }
+        let default = match by_name.get(DEFAULT_TENANT) {
+            Some(default) => default.clone(),
+            None => {
+                let record = new_record(DEFAULT_TENANT.into(), DEFAULT_TENANT);
+                records.write_now(Survives::PowerLoss, |tables| {
+                    tables.insert(&record.id, &record, &())
+                })?;
+                Arc::new(Tenant::open(home, records, record, quota)?)
+            }
+        };
+        by_name.insert(DEFAULT_TENANT.into(), default.clone());
+        Ok(Self { default, by_name: Mutex::new(by_name), changing: Mutex::default() })
+    }
+
+    pub fn all(&self) -> Vec<Arc<Tenant>> {
+        lock(&self.by_name).values().cloned().collect()
+    }
+
+    pub fn with_id(&self, id: &str) -> Option<Arc<Tenant>> {
+        self.named(id.split('.').next()?).filter(|tenant| tenant.id == id)
+    }
+
+    fn named(&self, name: &str) -> Option<Arc<Tenant>> {
+        lock(&self.by_name).get(name).cloned()
+    }
+}
+
+fn new_record(id: String, name: &str) -> TenantRecord {
+    let (created_at, overrides) = (timestamp(SystemTime::now()), QuotaOverrides::default());
+    TenantRecord { id, name: name.into(), created_at, overrides, is_being_deleted: false }
+}
+
+fn erase(home: &Home, records: &Records, id: &str) -> Result<()> {
+    remove_path(&Tenant::directory(home, id))?;
+    records.write_now(Survives::PowerLoss, |tables| {
+        tables.empty_tenant(id)?;
+        tables.delete_tenant(id)
+    })?;
+    records.read_now(|tables| tables.forget_deleted())
+}
+
+pub fn check_name(kind: &str, name: &str) -> Result<()> {
+    let is_allowed = |byte: u8| byte.is_ascii_lowercase() || byte.is_ascii_digit() || byte == b'-';
+    if (1..=MAX_NAME_BYTES).contains(&name.len())
+        && name.bytes().all(is_allowed)
+        && !name.starts_with('-')
+    {
+        return Ok(());
+    }
+    Err(Code::InvalidRequest.because(format!(
+        "{kind}: a name has up to {MAX_NAME_BYTES} of a-z, 0-9 and \"-\", and does not start with \"-\""
+    )))
+}
+
+impl Engine {
+    pub fn tenant(&self, caller: &Caller, name: &str) -> Result<TenantReport> {
+        Ok(self.report(&*self.visible_tenant(caller, name)?))
+    }
+
+    /// All for an operator, and otherwise the caller's own.
+    pub async fn tenants(&self, caller: &Caller, paging: Paging) -> Result<TenantPage> {
+        let (records, next_cursor) =
+            self.records.page(caller.reach(), "", paging, |_| true).await?;
+        let report = |record: TenantRecord| Some(self.report(&*self.tenants.with_id(&record.id)?));
+        Ok(TenantPage { tenants: records.into_iter().filter_map(report).collect(), next_cursor })
+    }
+
+    /// Makes the tenant if there is none. A lower quota ends nothing that runs.
+    pub async fn set_tenant(
+        self: &Arc<Self>,
+        caller: &Caller,
+        name: String,
+        overrides: QuotaOverrides,
+    ) -> Result<TenantReport> {
+        let (engine, caller) = (self.clone(), caller.clone());
+        self.administer(move || {
+            let tenant = engine.ensure_tenant(&caller, &name)?;
+            let record = TenantRecord { overrides, ..lock(&tenant.record).clone() };
+            engine.records.write_now(Survives::PowerLoss, |tables| {
+                tables.update(&record)?;
+                caller.audit(
+                    tables,
+                    "tenant.set",
+                    (&tenant.id, &name),
+                    &serde_json::to_string(&overrides)?,
+                )
+            })?;
+            *lock(&tenant.record) = record;
+            engine.admission.note_quota(&tenant);
+            Ok(engine.report(&tenant))
+        })
+        .await
+    }
+
+    /// Returns once its keys, guests, records and objects are gone. Its audit log stays.
+    pub async fn delete_tenant(self: &Arc<Self>, caller: &Caller, name: String) -> Result<()> {
+        if name == DEFAULT_TENANT {
+            return Err(Code::Conflict
+                .because("the tenant \"default\" operates the host, and cannot be deleted"));
+        }
+        let (engine, caller) = (self.clone(), caller.clone());
+        let deletion = self.work.spawn(async move {
+            let doomer = engine.clone();
+            let tenant = engine.administer(move || doomer.doom(&caller, &name)).await?;
+            tenant.work.close();
+            tenant.work.wait().await;
+            engine.admission.forget(&tenant);
+            engine.catalog.forget_tenant(&tenant);
+            let eraser = engine.clone();
+            let erased = engine.administer(move || {
+                eraser.drives.forget_tenant(&tenant)?;
+                erase(&eraser.home, &eraser.records, &tenant.id)?;
+                lock(&eraser.tenants.by_name).remove(&tenant.name);
+                Ok(())
+            });
+            erased.await
+        });
+        deletion.await.map_err(anyhow::Error::from)?
+    }
+
+    /// One change at a time, and each to its end even if its caller leaves.
+    pub(super) async fn administer<T: Send + 'static>(
+        self: &Arc<Self>,
+        change: impl FnOnce() -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let engine = self.clone();
+        blocking(move || {
+            let _alone = lock(&engine.tenants.changing);
+            change()
+        })
+        .await
+    }
+
+    /// To anybody but an operator, another tenant looks like one that does not exist.
+    pub(super) fn visible_tenant(&self, caller: &Caller, name: &str) -> Result<Arc<Tenant>> {
+        let tenant = self.tenants.named(name).filter(|tenant| !tenant.deleted.is_cancelled());
+        tenant
+            .filter(|tenant| caller.reach().is_none_or(|own| own == tenant.id))
+            .ok_or_else(|| Error::absent("tenant", name, "hotcell tenant list"))
+    }
+
+    pub(super) fn ensure_tenant(&self, caller: &Caller, name: &str) -> Result<Arc<Tenant>> {
+        check_name("tenant", name)?;
+        match self.tenants.named(name) {
+            Some(tenant) if tenant.deleted.is_cancelled() => {
+                return Err(Code::Conflict
+                    .because("that tenant is being deleted; try again when it is gone"));
+            }
+            Some(tenant) => return Ok(tenant),
+            None => self.disk.require_room(0)?,
+        }
+        let record = new_record(format!("{name}.{}", random_hex::<6>()?), name);
+        let directory = Tenant::directory(&self.home, &record.id);
+        let made =
+            Tenant::open(&self.home, &self.records, record.clone(), self.config.quotas.quota())
+                .and_then(|tenant| {
+                    self.records.write_now(Survives::PowerLoss, |tables| {
+                        tables.insert(&record.id, &record, &())?;
+                        caller.audit(tables, "tenant.create", (&record.id, name), "")
+                    })?;
+                    Ok(Arc::new(tenant))
+                });
+        let tenant = made.inspect_err(|_| drop(remove_path(&directory)))?;
+        lock(&self.tenants.by_name).insert(name.to_owned(), tenant.clone());
+        Ok(tenant)
+    }
+
+    /// From here on the deletion happens, even if the daemon dies. It may be asked for again.
+    fn doom(&self, caller: &Caller, name: &str) -> Result<Arc<Tenant>> {
+        let tenant = self
+            .tenants
+            .named(name)
+            .ok_or_else(|| Error::absent("tenant", name, "hotcell tenant list"))?;
+        let record = TenantRecord { is_being_deleted: true, ..lock(&tenant.record).clone() };
+        self.records.write_now(Survives::PowerLoss, |tables| {
+            tables.update(&record)?;
+            caller.audit(tables, "tenant.delete", (&tenant.id, name), "")
+        })?;
+        tenant.deleted.cancel();
+        self.keys.revoke_where(|caller| caller.tenant.id == tenant.id);
+        Ok(tenant)
+    }
+
+    fn report(&self, tenant: &Tenant) -> TenantReport {
+        let TenantRecord { name, created_at, overrides, .. } = lock(&tenant.record).clone();
+        TenantReport {
+            name,
+            created_at,
+            overrides,
+            quota: tenant.quota(),
+            usage: self.admission.usage(tenant),
+        }
+    }
+}

@@ -1,0 +1,277 @@
+//! All that one tenant has. Tenants share no object and no table in memory, so a digest or an id
+//! gives nobody anything.
+
+use std::collections::HashMap;
+use std::io::Read;
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, Weak};
+use std::time::{Instant, SystemTime};
+use std::{fs, io};
+
+use bytesize::ByteSize;
+use hotcell_store::{Digest, Store, pack};
+use serde::{Deserialize, Serialize};
+use tokio::sync::{OwnedSemaphorePermit, RwLock, Semaphore};
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+
+use super::throttle::Throttle;
+use crate::disk::Disk;
+use crate::execution::Execution;
+use crate::home::{Home, create_dir};
+use crate::metrics::Meters;
+use crate::model::{Quota, QuotaOverrides, Task};
+use crate::records::{Record, Records};
+use crate::sandbox::LiveSandbox;
+use crate::{Code, Result, lock};
+
+/// Each holds memory and a connection, which other tenants need too.
+const MAX_OPEN_REQUESTS: usize = 512;
+/// Each holds a thread at its client's pace.
+const MAX_UPLOADS: usize = 8;
+/// The free space is looked at again after this many bytes of an upload.
+const ROOM_CHECK_BYTES: u64 = 1 << 20;
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct TenantRecord {
+    pub id: String,
+    pub name: String,
+    pub created_at: String,
+    pub overrides: QuotaOverrides,
+    pub is_being_deleted: bool,
+}
+
+impl Record for TenantRecord {
+    const TABLE: &str = "tenants";
+
+    fn key(&self) -> String {
+        self.name.clone()
+    }
+}
+
+pub struct Tenant {
+    pub name: String,
+    pub store: Store,
+    /// Names its rows and directories. A later tenant of the same name has another.
+    pub(crate) id: String,
+    pub(crate) record: Mutex<TenantRecord>,
+    pub(crate) tasks: Mutex<HashMap<String, Arc<Execution<Task>>>>,
+    pub(crate) sandboxes: Mutex<HashMap<String, Arc<LiveSandbox>>>,
+    pub(crate) work: TaskTracker,
+    pub(crate) deleted: CancellationToken,
+    pub(crate) meters: Meters,
+    /// Written by a garbage collection; read while new work takes hold of its trees.
+    pub(crate) collecting: RwLock<()>,
+    /// Taken before `collecting`, so that new work never waits for a check of the store.
+    pub(crate) maintaining: tokio::sync::Mutex<()>,
+    /// Held from the look at an idempotency key until its task is on record.
+    pub(crate) deduplicating: tokio::sync::Mutex<()>,
+    /// Held while its templates change.
+    pub(crate) naming: tokio::sync::Mutex<()>,
+    /// Held while a VM, which no quota counts, reads the drive of a paused sandbox.
+    pub(crate) inspecting: tokio::sync::Mutex<()>,
+    /// Trees of removed sandboxes, which the next collection need not take for uploads.
+    pub(crate) released: Mutex<Vec<Digest>>,
+    default_quota: Quota,
+    logs: PathBuf,
+    holds: Mutex<Vec<Weak<Held>>>,
+    /// Of logs and records.
+    other_bytes: AtomicU64,
+    /// What the uploads under way have announced.
+    incoming_bytes: AtomicU64,
+    throttle: Mutex<Throttle>,
+    open_requests: Arc<Semaphore>,
+    uploads: Arc<Semaphore>,
+}
+
+/// Keeps objects from the garbage collector for as long as it lives.
+pub struct Hold {
+    _held: Arc<Held>,
+}
+
+struct Held {
+    trees: Vec<Digest>,
+    written_since: Option<SystemTime>,
+}
+
+impl Tenant {
+    pub(crate) fn directory(home: &Home, id: &str) -> PathBuf {
+        home.data().join("tenants").join(id)
+    }
+
+    pub(crate) fn open(
+        home: &Home,
+        records: &Records,
+        record: TenantRecord,
+        default_quota: Quota,
+    ) -> Result<Self> {
+        let dir = Self::directory(home, &record.id);
+        let logs = dir.join("logs");
+        create_dir(&logs, 0o700)?;
+        let tenant = Self {
+            name: record.name.clone(),
+            store: Store::open(&dir.join("store"))?,
+            id: record.id.clone(),
+            meters: Meters::new(&record.name)?,
+            record: Mutex::new(record),
+            tasks: Mutex::default(),
+            sandboxes: Mutex::default(),
+            work: TaskTracker::new(),
+            deleted: CancellationToken::new(),
+            collecting: RwLock::default(),
+            maintaining: tokio::sync::Mutex::default(),
+            deduplicating: tokio::sync::Mutex::default(),
+            naming: tokio::sync::Mutex::default(),
+            inspecting: tokio::sync::Mutex::default(),
+            released: Mutex::default(),
+            default_quota,
+            logs,
+            holds: Mutex::default(),
+            other_bytes: AtomicU64::new(0),
+            incoming_bytes: AtomicU64::new(0),
+            throttle: Mutex::new(Throttle::new(Instant::now())),
+            open_requests: Arc::new(Semaphore::new(MAX_OPEN_REQUESTS)),
+            uploads: Arc::new(Semaphore::new(MAX_UPLOADS)),
+        };
+        tenant.count_other_bytes(records)?;
+        Ok(tenant)
+    }
+
+    pub(crate) fn quota(&self) -> Quota {
+        lock(&self.record).overrides.over(self.default_quota)
+    }
+
+    /// Counts a request against the quota. It is open while the permit lives.
+    pub fn admit_request(&self) -> Result<OwnedSemaphorePermit> {
+        let rate = self.quota().requests_per_second;
+        let refused = |limit| {
+            Code::RateLimited.because(format!("the tenant may have {limit}; try again later"))
+        };
+        if !lock(&self.throttle).allows(Instant::now(), rate) {
+            return Err(refused(format!("{rate} requests a second")));
+        }
+        let permit = self.open_requests.clone().try_acquire_owned();
+        permit.map_err(|_| refused(format!("{MAX_OPEN_REQUESTS} requests open at once")))
+    }
+
+    /// Where the files of a task, or the directory of a sandbox's commands, start their names.
+    pub(crate) fn logs_of(&self, id: &str) -> PathBuf {
+        self.logs.join(id)
+    }
+
+    pub(crate) fn checkpoints_of(&self, sandbox: &str) -> PathBuf {
+        self.logs.with_file_name("checkpoints").join(sandbox)
+    }
+
+    pub(crate) fn cached_steps(&self) -> PathBuf {
+        self.logs.with_file_name("steps")
+    }
+
+    pub(crate) fn stored_bytes(&self) -> u64 {
+        self.store.stored_bytes() + self.other_bytes.load(Ordering::Relaxed)
+    }
+
+    pub(crate) fn count_bytes(&self, bytes: u64) {
+        self.other_bytes.fetch_add(bytes, Ordering::Relaxed);
+    }
+
+    pub(crate) fn discount_bytes(&self, bytes: u64) {
+        let less = |counted: u64| Some(counted.saturating_sub(bytes));
+        let _ = self.other_bytes.fetch_update(Ordering::Relaxed, Ordering::Relaxed, less);
+    }
+
+    pub(crate) fn count_other_bytes(&self, records: &Records) -> Result<()> {
+        let bytes = records.read_now(|tables| tables.record_bytes(&self.id))?
+            + bytes_below(&self.logs)
+            + bytes_below(&self.cached_steps());
+        self.other_bytes.store(bytes, Ordering::Relaxed);
+        Ok(())
+    }
+
+    /// Fails if `stored` is past the quota.
+    pub(crate) fn require_storage(&self, stored: u64) -> Result<()> {
+        match self.quota().stored_bytes {
+            limit if stored <= limit => Ok(()),
+            limit => Err(Code::QuotaExceeded.because(format!(
+                "this passes the tenant's quota of {} stored; delete tasks or sandboxes, and run `hotcell gc`",
+                ByteSize(limit)
+            ))),
+        }
+    }
+
+    pub(crate) async fn upload_turn(&self) -> Option<OwnedSemaphorePermit> {
+        self.uploads.clone().acquire_owned().await.ok()
+    }
+
+    /// Refuses each object that would pass the quota or fill the disk, before its bytes are read.
+    pub(crate) fn import(&self, disk: &Disk, pack: impl Read) -> Result<u64> {
+        let (before, mut announced, mut checked) = (self.stored_bytes(), 0, 0);
+        let imported = pack::import(&self.store, pack, |size| {
+            let size = size.min(1 << 48);
+            announced += size;
+            let incoming = self.incoming_bytes.fetch_add(size, Ordering::Relaxed) + size;
+            // Both counts are too low: the first lacks what is under way, the second what has ended.
+            self.require_storage((self.stored_bytes() + size).max(before + incoming))
+                .map_err(io::Error::other)?;
+            if announced - checked >= ROOM_CHECK_BYTES {
+                checked = announced;
+                disk.require_room(size).map_err(io::Error::other)?;
+            }
+            Ok(())
+        });
+        self.incoming_bytes.fetch_sub(announced, Ordering::Relaxed);
+        Ok(imported?)
+    }
+
+    pub(crate) fn hold_trees(&self, trees: Vec<Digest>) -> Hold {
+        self.hold(Held { trees, written_since: None })
+    }
+
+    /// For what is written from now on, until a record names it.
+    pub(crate) fn hold_writes(&self) -> Hold {
+        self.hold(Held { trees: Vec::new(), written_since: Some(SystemTime::now()) })
+    }
+
+    /// The trees that are held, and the time since when all writes are.
+    pub(crate) fn held(&self) -> (Vec<Digest>, SystemTime) {
+        let now = SystemTime::now();
+        let holds: Vec<_> = lock(&self.holds).iter().filter_map(Weak::upgrade).collect();
+        let trees = holds.iter().flat_map(|held| held.trees.clone()).collect();
+        (trees, holds.iter().filter_map(|held| held.written_since).fold(now, SystemTime::min))
+    }
+
+    fn hold(&self, held: Held) -> Hold {
+        let (held, mut holds) = (Arc::new(held), lock(&self.holds));
+        holds.retain(|held| held.strong_count() > 0);
+        holds.push(Arc::downgrade(&held));
+        Hold { _held: held }
+    }
+
+    /// Also fails if `fsck` has found damage in it, so that the client sends that part again.
+    pub(crate) fn require_sound_tree(&self, field: &str, digest: Digest) -> Result<()> {
+        self.require_tree(field, digest)?;
+        if !self.store.missing(&[digest])?.is_empty() {
+            let advice = format!("{field}: part of the tree {digest} is damaged; upload it again");
+            return Err(Code::ObjectsMissing.because(advice));
+        }
+        Ok(())
+    }
+
+    /// Fails unless `digest` is a stored tree.
+    pub fn require_tree(&self, field: &str, digest: Digest) -> Result<()> {
+        match self.store.totals(digest) {
+            Err(hotcell_store::Error::Missing(_)) => Err(Code::ObjectsMissing
+                .because(format!("{field}: no tree {digest} is stored; upload it first"))),
+            totals => Ok(totals.map(drop)?),
+        }
+    }
+}
+
+/// Of a file, or of all files below a directory.
+pub fn bytes_below(path: &Path) -> u64 {
+    match fs::read_dir(path) {
+        Ok(entries) => entries.flatten().map(|entry| bytes_below(&entry.path())).sum(),
+        Err(_) => path.metadata().map_or(0, |file| file.len()),
+    }
+}
