@@ -1,0 +1,124 @@
+//! Who is calling, and what they may do. The gate is around the whole router, so nothing is open by
+//! accident.
+
+use std::io;
+
+use axum::Extension;
+use axum::body::{Body, HttpBody};
+use axum::extract::{Request, State};
+use axum::http::header::AUTHORIZATION;
+use axum::http::request::Parts;
+use axum::middleware::Next;
+use axum::response::{IntoResponse, Response};
+use futures_util::{StreamExt, stream};
+use hotcell_engine::model::Scope;
+use hotcell_engine::{Caller, Code, DEFAULT_TENANT, Error};
+
+use crate::{App, Problem};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Transport {
+    /// The file's mode has already decided who may connect.
+    Socket,
+    Tcp,
+}
+
+/// Who may use a route.
+#[derive(Clone, Copy)]
+pub struct Access {
+    pub scope: Scope,
+    /// It concerns the whole host, so only the tenant `default` may.
+    pub is_of_host: bool,
+}
+
+impl Access {
+    pub const READ: Self = Self { scope: Scope::Read, is_of_host: false };
+    pub const RUN: Self = Self { scope: Scope::Run, is_of_host: false };
+    pub const ADMIN: Self = Self { scope: Scope::Admin, is_of_host: false };
+    pub const MONITOR: Self = Self { scope: Scope::Read, is_of_host: true };
+    pub const OPERATE: Self = Self { scope: Scope::Admin, is_of_host: true };
+}
+
+pub async fn authorize(
+    State(access): State<Access>,
+    Extension(caller): Extension<Caller>,
+    request: Request,
+    next: Next,
+) -> Result<Response, Problem> {
+    if caller.scope >= access.scope && (caller.belongs_to_host() || !access.is_of_host) {
+        return Ok(next.run(request).await);
+    }
+    let of_host = if access.is_of_host {
+        format!(" in the tenant \"{DEFAULT_TENANT}\"")
+    } else {
+        String::new()
+    };
+    Err(Code::Forbidden
+        .because(format!("this needs a key with the scope {}{of_host}", access.scope.name()))
+        .into())
+}
+
+/// Puts the [`Caller`] in the request for its route, and in the response for the log.
+pub async fn authenticate(
+    State(app): State<App>,
+    mut request: Request,
+    next: Next,
+) -> Result<Response, Problem> {
+    let caller = identify(&app, &request).ok_or_else(no_key)?;
+    request.extensions_mut().insert(caller.clone());
+    let mut response = answer(&caller, request, next).await.into_response();
+    response.extensions_mut().insert(caller);
+    Ok(response)
+}
+
+pub fn caller_of(parts: &Parts) -> Result<Caller, Error> {
+    parts.extensions.get().cloned().ok_or_else(no_key)
+}
+
+fn identify(app: &App, request: &Request) -> Option<Caller> {
+    let Some(header) = request.headers().get(AUTHORIZATION) else {
+        return (request.extensions().get() == Some(&Transport::Socket))
+            .then(|| app.engine.owner());
+    };
+    let (scheme, key) = header.as_bytes().split_at_checked("Bearer ".len())?;
+    let key = scheme.eq_ignore_ascii_case(b"Bearer ").then(|| key.trim_ascii())?;
+    // Hashes compare in constant time.
+    if app.owner_key == Some(blake3::hash(key)) {
+        return Some(app.engine.owner());
+    }
+    app.engine.authenticate(key)
+}
+
+fn no_key() -> Error {
+    Code::Unauthenticated
+        .because("this needs a valid key: set HOTCELL_KEY, or send `Authorization: Bearer KEY`")
+}
+
+/// A request counts against its tenant until its last byte, and ends if its key is revoked.
+async fn answer(caller: &Caller, request: Request, next: Next) -> Result<Response, Problem> {
+    if caller.key.is_none() {
+        return Ok(next.run(request).await);
+    }
+    let (open, revoked) = (caller.tenant.admit_request()?, caller.revoked.clone());
+    let response = revoked.run_until_cancelled(next.run(request)).await;
+    let response =
+        response.ok_or_else(|| Code::Unauthenticated.because("the key has just been revoked"))?;
+    if response.body().size_hint().exact().is_some() {
+        return Ok(response);
+    }
+    Ok(response.map(|body| {
+        let held = (body.into_data_stream(), open, revoked);
+        Body::from_stream(stream::try_unfold(held, |(mut chunks, open, revoked)| async move {
+            let chunk = revoked
+                .run_until_cancelled(chunks.next())
+                .await
+                .ok_or(io::ErrorKind::PermissionDenied)?;
+            io::Result::Ok(
+                chunk
+                    .transpose()
+                    .map_err(io::Error::other)?
+                    .map(|chunk| (chunk, (chunks, open, revoked))),
+            )
+        }))
+    }))
+}

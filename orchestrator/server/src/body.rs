@@ -1,0 +1,146 @@
+//! Request and response bodies of any size, in flat memory.
+
+use std::fs::File;
+use std::io::{self, BufWriter, Read, Seek};
+use std::time::Duration;
+
+use axum::body::{Body, BodyDataStream, HttpBody};
+use axum::extract::{FromRequest, Request};
+use axum::http::{HeaderName, StatusCode, header};
+use axum::response::{IntoResponse, Response};
+use bytes::Bytes;
+use futures_util::{Stream, StreamExt, stream};
+use hotcell_engine::{Code, Error, blocking};
+use serde::Serialize;
+use tempfile::{SpooledData, SpooledTempFile};
+use tokio::io::AsyncReadExt;
+use tokio::time::{Instant, timeout};
+use tokio_util::io::{ReaderStream, StreamReader, SyncIoBridge};
+
+use crate::{App, Problem};
+
+pub const CHUNK_BYTES: usize = 256 << 10;
+pub const OCTETS: &str = "application/octet-stream";
+const LEAST_BYTES_PER_SECOND: u32 = 1024;
+/// How often a quiet stream says something, so that proxies keep it and a dead client is noticed.
+const KEEPALIVE: Duration = Duration::from_secs(30);
+
+/// A request's body, which may neither pause nor trickle for long.
+pub struct Incoming {
+    stream: BodyDataStream,
+    announced: u64,
+    patience: Duration,
+    /// Waiting spends it, and bytes earn it back.
+    credit: Duration,
+}
+
+impl FromRequest<App> for Incoming {
+    type Rejection = Problem;
+
+    async fn from_request(request: Request, app: &App) -> Result<Self, Problem> {
+        let (body, patience) = (request.into_body(), app.engine.config.server.request_timeout);
+        let announced = body.size_hint().lower();
+        Ok(Self { stream: body.into_data_stream(), announced, patience, credit: patience })
+    }
+}
+
+impl Incoming {
+    pub async fn next(&mut self) -> Result<Option<Bytes>, Error> {
+        let started = Instant::now();
+        let chunk = timeout(self.credit, self.stream.next()).await.map_err(|_| {
+            Code::RequestTimeout.because(format!(
+                "the body paused, or came at under {LEAST_BYTES_PER_SECOND} bytes a second, for {} (server.request_timeout)",
+                humantime::format_duration(self.patience)
+            ))
+        })?;
+        let chunk = chunk
+            .transpose()
+            .map_err(|_| Code::InvalidRequest.because("the request's body is cut short"))?;
+        let earned = Duration::from_secs(chunk.as_ref().map_or(0, Bytes::len) as u64)
+            / LEAST_BYTES_PER_SECOND;
+        self.credit = (self.credit.saturating_sub(started.elapsed()) + earned).min(self.patience);
+        Ok(chunk)
+    }
+
+    pub async fn read(mut self, limit: usize) -> Result<Vec<u8>, Problem> {
+        let mut bytes = Vec::new();
+        while self.announced.max(bytes.len() as u64) <= limit as u64 {
+            match self.next().await? {
+                Some(chunk) => bytes.extend(chunk),
+                None => return Ok(bytes),
+            }
+        }
+        let error =
+            Code::LimitExceeded.because(format!("the body is past the limit of {limit} bytes"));
+        Err(Problem::with_status(StatusCode::PAYLOAD_TOO_LARGE, error))
+    }
+
+    /// For a blocking thread. Its errors wrap an [`Error`].
+    pub fn reader(self) -> impl Read + Send + 'static {
+        let chunks = stream::try_unfold(self, |mut body| async move {
+            body.next().await.map(|chunk| Some((chunk?, body))).map_err(io::Error::other)
+        });
+        io::BufReader::with_capacity(
+            CHUNK_BYTES,
+            SyncIoBridge::new(StreamReader::new(Box::pin(chunks))),
+        )
+    }
+}
+
+/// An error cuts the connection, so that no client takes a part for the whole.
+pub fn of_stream(
+    content_type: &'static str,
+    chunks: impl Stream<Item = Result<Vec<u8>, Error>> + Send + 'static,
+) -> Response {
+    (typed(content_type), Body::from_stream(chunks)).into_response()
+}
+
+/// One JSON object a line.
+pub fn of_events<T: Serialize>(
+    events: impl Stream<Item = Result<T, Error>> + Send + 'static,
+) -> Response {
+    let lines = stream::unfold(Box::pin(events), |mut events| async move {
+        let line = match timeout(KEEPALIVE, events.next()).await {
+            Ok(event) => event?.and_then(|event| Ok(serde_json::to_string(&event)?)),
+            Err(_) => Ok(r#"{"event":"keepalive"}"#.into()),
+        };
+        Some((line.map(|line| (line + "\n").into()), events))
+    });
+    of_stream("application/x-ndjson", lines)
+}
+
+/// Sends the rest of a file, as long as it is now.
+pub fn of_file(mut file: File, content_type: &'static str) -> Result<Response, Error> {
+    let length = file.metadata()?.len().saturating_sub(file.stream_position()?);
+    let content = tokio::fs::File::from_std(file).take(length);
+    let body = Body::from_stream(ReaderStream::with_capacity(content, CHUNK_BYTES));
+    Ok((typed(content_type), [(header::CONTENT_LENGTH, length)], body).into_response())
+}
+
+/// Writes a response out first, to a temporary file if it is large. So a failure, such as a damaged
+/// blob, is an error and not a body cut short, and a slow client holds no thread.
+pub async fn spooled(
+    app: &App,
+    content_type: &'static str,
+    write: impl FnOnce(&mut BufWriter<SpooledTempFile>) -> Result<(), Error> + Send + 'static,
+) -> Result<Response, Problem> {
+    let mut spool = BufWriter::with_capacity(
+        CHUNK_BYTES,
+        SpooledTempFile::new_in(CHUNK_BYTES, app.home.cache()),
+    );
+    let written = blocking(move || {
+        write(&mut spool)?;
+        let mut spool = spool.into_inner().map_err(io::IntoInnerError::into_error)?;
+        spool.rewind()?;
+        Ok(spool.into_inner())
+    });
+    Ok(match written.await? {
+        SpooledData::InMemory(bytes) => (typed(content_type), bytes.into_inner()).into_response(),
+        SpooledData::OnDisk(file) => of_file(file, content_type)?,
+    })
+}
+
+/// Browsers must not guess another type: the content is a guest's.
+pub fn typed(content_type: &'static str) -> [(HeaderName, &'static str); 2] {
+    [(header::CONTENT_TYPE, content_type), (header::X_CONTENT_TYPE_OPTIONS, "nosniff")]
+}

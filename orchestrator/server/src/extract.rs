@@ -1,0 +1,85 @@
+//! Axum's extractors, with our limits and our shape of error.
+
+use std::fmt::Display;
+
+use axum::extract::{FromRequest, FromRequestParts, Request};
+use axum::http::request::Parts;
+use hotcell_engine::Code;
+use hotcell_protocol::escape_start;
+use percent_encoding::percent_decode_str;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+
+use crate::body::Incoming;
+use crate::{App, Problem};
+
+const MAX_JSON_BYTES: usize = 4 << 20;
+
+/// No body counts as an empty object.
+pub struct JsonBody<T>(pub T);
+
+impl<T: DeserializeOwned + Serialize> FromRequest<App> for JsonBody<T> {
+    type Rejection = Problem;
+
+    async fn from_request(request: Request, app: &App) -> Result<Self, Problem> {
+        let bytes = Incoming::from_request(request, app).await?.read(MAX_JSON_BYTES).await?;
+        let text = if bytes.is_empty() { b"{}".as_slice() } else { &bytes };
+        let axum::Json(parsed) =
+            axum::Json::from_bytes(text).map_err(|error| invalid(&error.body_text()))?;
+        let shapes = serde_json::from_slice(text).ok().zip(serde_json::to_value(&parsed).ok());
+        match shapes.and_then(|(sent, understood)| misplaced_array(&sent, &understood)) {
+            Some(field) => Err(invalid(&format!("body{field} must be an object"))),
+            None => Ok(Self(parsed)),
+        }
+    }
+}
+
+/// Serde also takes an array for a struct, which would make the order of its fields part of the API.
+fn misplaced_array(sent: &Value, understood: &Value) -> Option<String> {
+    let below = |name: &dyn Display, sent, understood| {
+        Some(format!(".{name}{}", misplaced_array(sent, understood)?))
+    };
+    match sent {
+        Value::Array(_) if understood.is_object() => Some(String::new()),
+        Value::Array(items) => items
+            .iter()
+            .enumerate()
+            .find_map(|(index, item)| below(&index, item, &understood[index])),
+        Value::Object(fields) => {
+            fields.iter().find_map(|(name, field)| below(name, field, &understood[name]))
+        }
+        _ => None,
+    }
+}
+
+pub struct Query<T>(pub T);
+
+impl<S: Sync, T: DeserializeOwned> FromRequestParts<S> for Query<T> {
+    type Rejection = Problem;
+
+    async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self, Problem> {
+        // The parser would put other characters in their place, and so name another file.
+        if percent_decode_str(parts.uri.query().unwrap_or_default()).decode_utf8().is_err() {
+            return Err(invalid("the query is not UTF-8; give such bytes in a _base64 parameter"));
+        }
+        let parsed = axum::extract::Query::try_from_uri(&parts.uri);
+        Ok(Self(parsed.map_err(|error| invalid(&error.body_text()))?.0))
+    }
+}
+
+pub struct Path<T>(pub T);
+
+impl<S: Send + Sync, T: DeserializeOwned + Send> FromRequestParts<S> for Path<T> {
+    type Rejection = Problem;
+
+    async fn from_request_parts(parts: &mut Parts, state: &S) -> Result<Self, Problem> {
+        let parsed = axum::extract::Path::from_request_parts(parts, state).await;
+        Ok(Self(parsed.map_err(|error| invalid(&error.body_text()))?.0))
+    }
+}
+
+/// The parsers quote what they were sent.
+fn invalid(complaint: &str) -> Problem {
+    Code::InvalidRequest.because(escape_start(complaint.as_bytes(), 600)).into()
+}

@@ -1,0 +1,139 @@
+//! The daemon's front: HTTP in, engine calls out. `docs/api.md` describes the routes.
+
+mod auth;
+mod body;
+mod connection;
+pub mod endpoint;
+mod exposed;
+mod extract;
+mod listen;
+mod log;
+mod problem;
+mod routes;
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use hotcell_engine::config::{self, Config};
+use hotcell_engine::home::Home;
+use hotcell_engine::{Caller, Engine};
+use hotcell_runtime::assets::Assets;
+use hotcell_runtime::host;
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::mpsc;
+use tokio::time::timeout;
+use tokio_util::sync::CancellationToken;
+
+use crate::endpoint::Endpoint;
+use crate::listen::Listeners;
+pub use crate::problem::Problem;
+pub use crate::routes::MAX_DIGESTS;
+
+/// How long the last answers get to reach their clients when the daemon stops.
+const FLUSH_PATIENCE: Duration = Duration::from_secs(2);
+/// Shorter, as streams go on until the end, and the next daemon is waiting.
+const HAND_OVER_PATIENCE: Duration = Duration::from_millis(200);
+
+#[derive(Clone)]
+struct App {
+    engine: Arc<Engine>,
+    home: Home,
+    owner_key: Option<blake3::Hash>,
+    hand_over: mpsc::Sender<Caller>,
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct Options {
+    /// It takes the place of `server.listen`.
+    pub listen: Option<SocketAddr>,
+    /// The home's owner is outside this machine, and comes over TCP with the key in the home.
+    pub for_outer_owner: bool,
+}
+
+/// Runs the daemon until a signal or a request stops it.
+pub fn serve(home: &Home, assets: &Assets, agent: &[u8], options: Options) -> Result<()> {
+    host::daemon_findings(&home.0).into_iter().try_for_each(host::Finding::require)?;
+    let mut config = Config::load(&home.config_file())?;
+    config.server.listen = options.listen.or(config.server.listen);
+    if !options.for_outer_owner {
+        require_secrecy(&config.server)?;
+    }
+    let _lock = home.lock()?;
+    let home = Home(home.0.canonicalize()?);
+    log::start(config.log);
+    Endpoint::of_socket(&home).publish(&home)?;
+    let runtime = tokio::runtime::Builder::new_multi_thread().enable_all().build()?;
+    let served = runtime.block_on(run(&home, config, assets, agent, options));
+    runtime.shutdown_timeout(FLUSH_PATIENCE);
+    served.and(endpoint::withdraw(&home))
+}
+
+fn require_secrecy(server: &config::Server) -> Result<()> {
+    let stays_here = server.listen.is_none_or(|address| address.ip().is_loopback());
+    ensure!(
+        stays_here || server.tls.is_some() || server.allow_plain_http,
+        "keys would cross the network in the clear; set server.tls or, behind a proxy that has TLS, server.allow_plain_http"
+    );
+    Ok(())
+}
+
+async fn run(
+    home: &Home,
+    config: Config,
+    assets: &Assets,
+    agent: &[u8],
+    options: Options,
+) -> Result<()> {
+    // The usual 1024 descriptors are enough for about a hundred VMs.
+    let (_, descriptors) = getrlimit(Resource::RLIMIT_NOFILE)?;
+    setrlimit(Resource::RLIMIT_NOFILE, descriptors, descriptors)?;
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut interrupt = signal(SignalKind::interrupt())?;
+    let mut restart = signal(SignalKind::user_defined2())?;
+    let listeners = Listeners::bind(home, config.server.listen, config.server.tls.as_ref()).await?;
+    let owner_key = options.for_outer_owner.then(|| endpoint::owner_key(home)).transpose()?;
+    let owner_key = owner_key.map(|key| blake3::hash(key.as_bytes()));
+    let (hand_over, mut asked_to_hand_over) = mpsc::channel(1);
+    let routes = routes::Table::complete()?;
+    // Nothing may fail from here on: to unwind would destroy the guests that were adopted.
+    let engine = Engine::start(home, config, assets, agent)?;
+    let router = routes.into_router(App {
+        engine: engine.clone(),
+        home: home.clone(),
+        owner_key,
+        hand_over,
+    });
+    let stop_listening = CancellationToken::new();
+    let connections = listeners.serve(
+        &router,
+        descriptors,
+        engine.config.server.request_timeout,
+        &stop_listening,
+    );
+    tracing::info!(home = %home.0.display(), version = env!("CARGO_PKG_VERSION"), "serving");
+
+    let mut drained = std::pin::pin!(engine.drained());
+    // A second signal cuts the drain short.
+    let mut patience = [None].into_iter().chain(std::iter::repeat(Some(Duration::ZERO)));
+    let leaver = loop {
+        tokio::select! {
+            _ = terminate.recv() => {}
+            _ = interrupt.recv() => {}
+            _ = restart.recv() => break engine.owner(),
+            Some(caller) = asked_to_hand_over.recv() => break caller,
+            drained = &mut drained => {
+                stop_listening.cancel();
+                let _ = timeout(FLUSH_PATIENCE, connections.wait()).await;
+                return drained.context("cannot remove every VM");
+            }
+        }
+        engine.begin_drain(&engine.owner(), patience.next().flatten()).await;
+    };
+    engine.hand_over(&leaver).await;
+    stop_listening.cancel();
+    let _ = timeout(HAND_OVER_PATIENCE, connections.wait()).await;
+    std::process::exit(0)
+}

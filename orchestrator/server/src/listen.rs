@@ -1,0 +1,163 @@
+//! The sockets that the daemon listens on.
+
+use std::fs::{self, Permissions};
+use std::io;
+use std::net::SocketAddr;
+use std::os::unix::fs::{PermissionsExt, chown};
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use axum::{Extension, Router};
+use hotcell_engine::config::Tls;
+use hotcell_engine::home::Home;
+use nix::unistd::Group;
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::net::{TcpListener, UnixListener};
+use tokio::sync::Semaphore;
+use tokio::time::{sleep, timeout};
+use tokio_rustls::TlsAcceptor;
+use tokio_rustls::rustls::ServerConfig;
+use tokio_rustls::rustls::pki_types::pem::PemObject;
+use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+
+use crate::auth::Transport;
+use crate::connection;
+use crate::endpoint::{short_socket_path, socket_file};
+
+const GROUP: &str = "hotcell";
+const MAX_CONNECTIONS: u64 = 4096;
+
+pub struct Listeners {
+    unix: UnixListener,
+    tcp: Option<TcpListener>,
+    tls: Option<TlsAcceptor>,
+}
+
+impl Listeners {
+    pub async fn bind(home: &Home, address: Option<SocketAddr>, tls: Option<&Tls>) -> Result<Self> {
+        let tls = tls
+            .map(|files| load_tls(home, files).context("correct server.tls in config.toml"))
+            .transpose()?;
+        let tcp = match address {
+            Some(address) => Some(TcpListener::bind(address).await.with_context(|| {
+                format!("cannot listen on {address}; change server.listen in config.toml")
+            })?),
+            None => None,
+        };
+        let unix = bind_unix(home).context("cannot make the API's socket")?;
+        Ok(Self { unix, tcp, tls })
+    }
+
+    /// Serves until `stop`. The tracker then waits for the open connections. Each listener may use
+    /// a quarter of the process's `descriptors`, so that clients cannot starve the VMs of them.
+    pub fn serve(
+        self,
+        router: &Router,
+        descriptors: u64,
+        patience: Duration,
+        stop: &CancellationToken,
+    ) -> TaskTracker {
+        let connections = TaskTracker::new();
+        let acceptor = |transport, tls| Acceptor {
+            router: router.clone().layer(Extension(transport)),
+            tls,
+            patience,
+            stop: stop.clone(),
+            connections: connections.clone(),
+            room: Arc::new(Semaphore::new((descriptors / 4).min(MAX_CONNECTIONS) as usize)),
+        };
+        let (unix, local) = (self.unix, acceptor(Transport::Socket, None));
+        connections.spawn(async move {
+            while let Some(accepted) = local.stop.run_until_cancelled(unix.accept()).await {
+                local.handle(accepted.map(|(stream, _)| stream)).await;
+            }
+        });
+        if let Some(tcp) = self.tcp {
+            let remote = acceptor(Transport::Tcp, self.tls);
+            connections.spawn(async move {
+                while let Some(accepted) = remote.stop.run_until_cancelled(tcp.accept()).await {
+                    let stream =
+                        accepted.and_then(|(stream, _)| stream.set_nodelay(true).map(|()| stream));
+                    remote.handle(stream).await;
+                }
+            });
+        }
+        connections.close();
+        connections
+    }
+}
+
+fn load_tls(home: &Home, files: &Tls) -> Result<TlsAcceptor> {
+    let (certificate, private_key) =
+        (home.0.join(&files.certificate), home.0.join(&files.private_key));
+    let chain = CertificateDer::pem_file_iter(&certificate)
+        .and_then(Iterator::collect::<Result<Vec<_>, _>>);
+    let chain = chain
+        .with_context(|| format!("cannot read PEM certificates from {}", certificate.display()))?;
+    let key = PrivateKeyDer::from_pem_file(&private_key)
+        .with_context(|| format!("cannot read a PEM private key from {}", private_key.display()))?;
+    #[expect(deprecated, reason = "ring lacks post-quantum key exchange, but builds in seconds")]
+    let provider = Arc::new(tokio_rustls::rustls::crypto::ring::default_provider());
+    let config = ServerConfig::builder_with_provider(provider)
+        .with_safe_default_protocol_versions()?
+        .with_no_client_auth()
+        .with_single_cert(chain, key);
+    Ok(Arc::new(config.context("the certificate and the private key are no pair")?).into())
+}
+
+/// Only root and the group may open it. It gets its mode where nobody else can reach it.
+fn bind_unix(home: &Home) -> Result<UnixListener> {
+    let private = tempfile::Builder::new()
+        .permissions(Permissions::from_mode(0o700))
+        .tempdir_in(home.run())?;
+    let staged = private.path().join("socket");
+    let (_directory, short_path) = short_socket_path(&staged)?;
+    let listener = UnixListener::bind(short_path)?;
+    let group = Group::from_name(GROUP).ok().flatten().map(|group| group.gid.as_raw());
+    chown(&staged, None, group)?;
+    fs::set_permissions(
+        &staged,
+        Permissions::from_mode(if group.is_some() { 0o660 } else { 0o600 }),
+    )?;
+    fs::rename(staged, socket_file(home))?;
+    Ok(listener)
+}
+
+struct Acceptor {
+    router: Router,
+    tls: Option<TlsAcceptor>,
+    patience: Duration,
+    stop: CancellationToken,
+    connections: TaskTracker,
+    room: Arc<Semaphore>,
+}
+
+impl Acceptor {
+    async fn handle(
+        &self,
+        accepted: io::Result<impl AsyncRead + AsyncWrite + Unpin + Send + 'static>,
+    ) {
+        let stream = match accepted {
+            Ok(stream) => stream,
+            Err(error) => {
+                tracing::warn!(%error, "cannot accept a connection");
+                return sleep(Duration::from_millis(100)).await;
+            }
+        };
+        let room = self.room.clone().acquire_owned().await;
+        let (router, tls, patience, stop) =
+            (self.router.clone(), self.tls.clone(), self.patience, self.stop.clone());
+        self.connections.spawn(async move {
+            let _room = room;
+            let Some(tls) = tls else {
+                return connection::serve(stream, router, patience, stop).await;
+            };
+            if let Ok(Ok(stream)) = timeout(patience, tls.accept(stream)).await {
+                connection::serve(stream, router, patience, stop).await;
+            }
+        });
+    }
+}

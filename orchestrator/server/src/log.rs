@@ -1,0 +1,89 @@
+//! The daemon's log, and what it notes of each request.
+
+use std::io::{self, Write};
+use std::time::Instant;
+
+use axum::extract::{MatchedPath, Request, State};
+use axum::middleware::Next;
+use axum::response::Response;
+use hotcell_engine::config::{Log, LogFormat, LogLevel};
+use hotcell_engine::model::milliseconds;
+use hotcell_engine::{Caller, KEY_PREFIX};
+use tracing::Level;
+
+use crate::App;
+
+pub fn start(config: Log) {
+    let level = match config.level {
+        LogLevel::Error => Level::ERROR,
+        LogLevel::Warn => Level::WARN,
+        LogLevel::Info => Level::INFO,
+        LogLevel::Debug => Level::DEBUG,
+    };
+    // On a full disk, its complaint about a lost line would panic.
+    let log = tracing_subscriber::fmt()
+        .with_writer(|| Redacting)
+        .with_max_level(level)
+        .log_internal_errors(false)
+        .with_target(false);
+    match config.format {
+        LogFormat::Json => log.json().flatten_event(true).init(),
+        LogFormat::Text => log.init(),
+    }
+}
+
+/// Nothing that the client wrote is noted: a route is its pattern.
+pub async fn observe(State(app): State<App>, request: Request, next: Next) -> Response {
+    let (started, matched) = (Instant::now(), request.extensions().get::<MatchedPath>().cloned());
+    let known = ["GET", "HEAD", "POST", "PUT", "PATCH", "DELETE"];
+    let method = known.into_iter().find(|name| request.method() == *name).unwrap_or("other");
+    let response = next.run(request).await;
+    let (route, status) =
+        (matched.as_ref().map_or("none", MatchedPath::as_str), response.status().as_u16());
+    app.engine.count_request(method, route, status, started.elapsed());
+    let caller = response.extensions().get::<Caller>();
+    let (tenant, key) =
+        (caller.map(|caller| caller.tenant.name.as_str()), caller.map(Caller::actor));
+    tracing::debug!(
+        method,
+        route,
+        status,
+        tenant,
+        key,
+        ms = milliseconds(started.elapsed()),
+        "request"
+    );
+    response
+}
+
+/// No key is logged on purpose. This is for one that a client puts where it does not belong. Each
+/// write is one whole line.
+struct Redacting;
+
+impl Write for Redacting {
+    fn write(&mut self, line: &[u8]) -> io::Result<usize> {
+        io::stderr()
+            .write_all(redact(&String::from_utf8_lossy(line)).as_bytes())
+            .map(|()| line.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+fn redact(line: &str) -> String {
+    let mut parts = line.split(KEY_PREFIX);
+    let start = parts.next().unwrap_or_default().to_owned();
+    parts.fold(start, |done, part| {
+        done + "[key]" + part.trim_start_matches(|it: char| it.is_ascii_hexdigit())
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn every_key_in_a_line_is_hidden() {
+        assert_eq!(super::redact(r#"e2b_0f "a":"xe2b_12ab"}"#), r#"[key] "a":"x[key]"}"#);
+    }
+}

@@ -1,0 +1,72 @@
+use axum::http::{HeaderValue, StatusCode, header};
+use axum::response::{IntoResponse, Response};
+use hotcell_engine::{Code, Error};
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+pub const PROBLEM_JSON: &str = "application/problem+json";
+
+/// The one shape of every error, as RFC 9457 gives it.
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema, thiserror::Error)]
+#[error("{detail}")]
+pub struct Problem {
+    pub title: String,
+    pub status: u16,
+    pub code: Code,
+    /// The cause and the next step.
+    pub detail: String,
+}
+
+impl Problem {
+    pub(crate) fn with_status(status: StatusCode, Error { code, message }: Error) -> Self {
+        let title = status.canonical_reason().unwrap_or_default().to_owned();
+        Self { title, status: status.as_u16(), code, detail: message }
+    }
+}
+
+impl From<Error> for Problem {
+    fn from(error: Error) -> Self {
+        let status = match error.code {
+            Code::InvalidRequest => StatusCode::BAD_REQUEST,
+            Code::RequestTimeout => StatusCode::REQUEST_TIMEOUT,
+            Code::Unauthenticated => StatusCode::UNAUTHORIZED,
+            Code::Forbidden | Code::FileDenied | Code::Untrusted => StatusCode::FORBIDDEN,
+            Code::NotFound | Code::FileNotFound | Code::UnknownTemplate | Code::ObjectsMissing => {
+                StatusCode::NOT_FOUND
+            }
+            Code::Conflict | Code::SandboxPaused | Code::SnapshotUnfit => StatusCode::CONFLICT,
+            Code::LimitExceeded | Code::BuildFailed => StatusCode::UNPROCESSABLE_ENTITY,
+            Code::TemplateBroken | Code::Interrupted => StatusCode::SERVICE_UNAVAILABLE,
+            Code::Busy | Code::RateLimited | Code::QuotaExceeded => StatusCode::TOO_MANY_REQUESTS,
+            Code::GuestFailed | Code::PortClosed => StatusCode::BAD_GATEWAY,
+            Code::HostDiskFull => StatusCode::INSUFFICIENT_STORAGE,
+            Code::ObjectDamaged | Code::Internal => StatusCode::INTERNAL_SERVER_ERROR,
+        };
+        Self::with_status(status, error)
+    }
+}
+
+impl IntoResponse for Problem {
+    fn into_response(self) -> Response {
+        let status = StatusCode::from_u16(self.status).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR);
+        if status == StatusCode::INTERNAL_SERVER_ERROR {
+            tracing::error!(detail = self.detail, "a request failed");
+        }
+        let seconds_to_wait = match self.code {
+            Code::RateLimited => Some(1),
+            Code::Busy | Code::Interrupted => Some(5),
+            Code::QuotaExceeded => Some(30),
+            _ => None,
+        };
+        let mut response = (status, axum::Json(self)).into_response();
+        let headers = response.headers_mut();
+        headers.insert(header::CONTENT_TYPE, HeaderValue::from_static(PROBLEM_JSON));
+        headers.extend(seconds_to_wait.map(|seconds: u16| (header::RETRY_AFTER, seconds.into())));
+        if status == StatusCode::UNAUTHORIZED {
+            headers.insert(header::WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
+            // A stranger keeps no connection.
+            headers.insert(header::CONNECTION, HeaderValue::from_static("close"));
+        }
+        response
+    }
+}

@@ -1,0 +1,158 @@
+//! The commands of a sandbox.
+
+use std::sync::Arc;
+
+use axum::extract::{FromRequestParts, State};
+use axum::http::request::Parts;
+use axum::http::{Method, StatusCode};
+use axum::response::{IntoResponse, Response};
+use axum::{Extension, Json};
+use hotcell_engine::model::{
+    Command, CommandPage, CommandSpec, Event, OutputStream, SignalRequest, TerminalSize,
+};
+use hotcell_engine::{Caller, Execution};
+use serde::Deserialize;
+use utoipa::IntoParams;
+
+use super::runs::{self, Attach, InState, Input, Offsets, Wait};
+use super::sandboxes::SandboxId;
+use super::{Page, Reply};
+use crate::auth::caller_of;
+use crate::body::Incoming;
+use crate::extract::{JsonBody, Path, Query};
+use crate::{App, Problem};
+
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Path)]
+struct CommandId {
+    sandbox: String,
+    command: String,
+}
+
+/// The caller's command that the path names.
+pub struct Named(Arc<Execution<Command>>);
+
+impl FromRequestParts<App> for Named {
+    type Rejection = Problem;
+
+    async fn from_request_parts(parts: &mut Parts, app: &App) -> Result<Self, Problem> {
+        let Path(CommandId { sandbox, command }) = Path::from_request_parts(parts, app).await?;
+        let tenant = caller_of(parts)?.tenant;
+        let command = app.engine.command(&tenant, &sandbox, &command).await?;
+        // Input, signals and sizes need the guest.
+        if parts.method == Method::POST {
+            app.engine.wake_sandbox(&tenant, &sandbox).await?;
+        }
+        Ok(Self(command))
+    }
+}
+
+/// Start a command. It runs on, whether or not a client is attached.
+#[utoipa::path(
+    post, path = "/v1/sandboxes/{sandbox}/commands", params(SandboxId, Attach), request_body = CommandSpec,
+    responses(
+        (status = CREATED, body = Command),
+        (status = OK, body = Event<Command>, content_type = "application/x-ndjson"),
+    ),
+)]
+pub async fn start_command(
+    State(app): State<App>,
+    Extension(caller): Extension<Caller>,
+    Path(id): Path<SandboxId>,
+    Query(query): Query<Attach>,
+    JsonBody(spec): JsonBody<CommandSpec>,
+) -> Result<Response, Problem> {
+    Ok(match app.engine.start_command(&caller.tenant, &id.sandbox, spec, query.attach).await? {
+        (_, Some(follower)) => runs::events(follower),
+        (command, None) => (StatusCode::CREATED, Json(command)).into_response(),
+    })
+}
+
+/// The sandbox's commands, newest first.
+#[utoipa::path(
+    get, path = "/v1/sandboxes/{sandbox}/commands", params(SandboxId, Page, InState),
+    responses((status = OK, body = CommandPage)),
+)]
+pub async fn list_commands(
+    State(app): State<App>,
+    Extension(caller): Extension<Caller>,
+    Path(id): Path<SandboxId>,
+    Query(page): Query<Page>,
+    Query(filter): Query<InState>,
+) -> Reply<CommandPage> {
+    Ok(Json(app.engine.commands(&caller.tenant, &id.sandbox, filter.state, page.paging()?).await?))
+}
+
+/// One command.
+#[utoipa::path(
+    get, path = "/v1/sandboxes/{sandbox}/commands/{command}", params(CommandId, Wait),
+    responses((status = OK, body = Command)),
+)]
+pub async fn get_command(Named(command): Named, Query(wait): Query<Wait>) -> Json<Command> {
+    Json(command.wait(wait.patience()).await)
+}
+
+/// The command's output from the offsets on, and then its result.
+#[utoipa::path(
+    get, path = "/v1/sandboxes/{sandbox}/commands/{command}/events", params(CommandId, Offsets),
+    responses((status = OK, body = Event<Command>, content_type = "application/x-ndjson")),
+)]
+pub async fn follow_command(
+    Extension(caller): Extension<Caller>,
+    Named(command): Named,
+    Query(offsets): Query<Offsets>,
+) -> Response {
+    runs::events(offsets.follow(&command, &caller))
+}
+
+/// Send up to 1 MiB to the command's stdin. It waits while the command is not reading.
+#[utoipa::path(
+    post, path = "/v1/sandboxes/{sandbox}/commands/{command}/stdin", params(CommandId, Input),
+    request_body(content_type = "application/octet-stream"), responses((status = NO_CONTENT)),
+)]
+pub async fn send_command_input(
+    Named(command): Named,
+    Query(input): Query<Input>,
+    body: Incoming,
+) -> Result<StatusCode, Problem> {
+    input.send(&command, body).await
+}
+
+/// Send the command a signal.
+#[utoipa::path(
+    post, path = "/v1/sandboxes/{sandbox}/commands/{command}/signal", params(CommandId),
+    request_body = SignalRequest, responses((status = NO_CONTENT)),
+)]
+pub async fn signal_command(
+    Named(command): Named,
+    JsonBody(request): JsonBody<SignalRequest>,
+) -> Result<StatusCode, Problem> {
+    command.signal(&request.signal).await?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+/// Change the size of the command's terminal.
+#[utoipa::path(
+    post, path = "/v1/sandboxes/{sandbox}/commands/{command}/resize", params(CommandId),
+    request_body = TerminalSize, responses((status = NO_CONTENT)),
+)]
+pub async fn resize_command(
+    Named(command): Named,
+    JsonBody(size): JsonBody<TerminalSize>,
+) -> Result<StatusCode, Problem> {
+    command.resize(size).await?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+/// What is stored so far of the command's stdout or stderr.
+#[utoipa::path(
+    get, path = "/v1/sandboxes/{sandbox}/commands/{command}/logs/{stream}",
+    params(CommandId, ("stream" = inline(OutputStream), Path)),
+    responses((status = OK, content_type = "application/octet-stream")),
+)]
+pub async fn get_command_log(
+    Named(command): Named,
+    Path((_, _, stream)): Path<(String, String, OutputStream)>,
+) -> Result<Response, Problem> {
+    runs::log(&command, stream)
+}

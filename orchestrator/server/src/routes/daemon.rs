@@ -1,0 +1,105 @@
+//! The daemon as a whole.
+
+use std::time::Duration;
+
+use axum::extract::State;
+use axum::http::StatusCode;
+use axum::response::IntoResponse;
+use axum::{Extension, Json};
+use hotcell_engine::model::{
+    BareExecReport, BareExecRequest, FsckReport, GcReport, GcRequest, ShutdownRequest, Status,
+};
+use hotcell_engine::{Caller, blocking};
+
+use super::Reply;
+use super::table::Document;
+use crate::body::typed;
+use crate::extract::JsonBody;
+use crate::{App, Problem};
+
+/// The daemon and its pools.
+#[utoipa::path(get, path = "/v1/status", responses((status = OK, body = Status)))]
+pub async fn get_status(
+    State(app): State<App>,
+    Extension(caller): Extension<Caller>,
+) -> Json<Status> {
+    Json(app.engine.status(&caller))
+}
+
+/// Whether the daemon answers.
+#[utoipa::path(get, path = "/v1/health", responses((status = NO_CONTENT)))]
+pub async fn get_health() -> StatusCode {
+    StatusCode::NO_CONTENT
+}
+
+/// Whether it takes new work. If not, the answer is 503 and says why.
+#[utoipa::path(get, path = "/v1/ready", responses((status = NO_CONTENT)))]
+pub async fn get_readiness(State(app): State<App>) -> Result<StatusCode, Problem> {
+    app.engine
+        .readiness()
+        .map_err(|reason| Problem::with_status(StatusCode::SERVICE_UNAVAILABLE, reason))?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+/// This document.
+#[utoipa::path(get, path = "/v1/openapi.json", responses((status = OK, body = Object)))]
+pub async fn get_openapi(Extension(document): Extension<Document>) -> impl IntoResponse {
+    (typed("application/json"), document.0)
+}
+
+/// Metrics, in Prometheus's text format.
+#[utoipa::path(get, path = "/metrics", responses((status = OK, body = String)))]
+pub async fn get_metrics(State(app): State<App>) -> Result<impl IntoResponse, Problem> {
+    Ok((
+        typed("text/plain; version=0.0.4; charset=utf-8"),
+        blocking(move || app.engine.metrics()).await?,
+    ))
+}
+
+/// Drain and stop the daemon, or stop it at once and leave its guests to the next one.
+#[utoipa::path(post, path = "/v1/shutdown", request_body = ShutdownRequest, responses((status = ACCEPTED)))]
+pub async fn shut_down(
+    State(app): State<App>,
+    Extension(caller): Extension<Caller>,
+    JsonBody(request): JsonBody<ShutdownRequest>,
+) -> StatusCode {
+    if request.keep_running {
+        // If the channel is full, somebody else has asked already.
+        let _ = app.hand_over.try_send(caller);
+    } else {
+        app.engine.begin_drain(&caller, request.timeout_ms.map(Duration::from_millis)).await;
+    }
+    StatusCode::ACCEPTED
+}
+
+/// Remove old tasks and sandboxes, and the objects that nothing needs.
+#[utoipa::path(post, path = "/v1/gc", request_body = GcRequest, responses((status = OK, body = GcReport)))]
+pub async fn collect_garbage(
+    State(app): State<App>,
+    Extension(caller): Extension<Caller>,
+    JsonBody(request): JsonBody<GcRequest>,
+) -> Reply<GcReport> {
+    Ok(Json(app.engine.gc(&caller, request).await?))
+}
+
+/// Check every stored object against its digest.
+#[utoipa::path(post, path = "/v1/fsck", responses((status = OK, body = FsckReport)))]
+pub async fn check_store(
+    State(app): State<App>,
+    Extension(caller): Extension<Caller>,
+) -> Reply<FsckReport> {
+    Ok(Json(app.engine.fsck(&caller).await?))
+}
+
+/// Time a command in a guest that is already running.
+#[utoipa::path(
+    post, path = "/v1/bench/exec", request_body = BareExecRequest,
+    responses((status = OK, body = BareExecReport)),
+)]
+pub async fn time_command(
+    State(app): State<App>,
+    Extension(caller): Extension<Caller>,
+    JsonBody(request): JsonBody<BareExecRequest>,
+) -> Reply<BareExecReport> {
+    Ok(Json(app.engine.bare_exec(&caller.tenant, request).await?))
+}

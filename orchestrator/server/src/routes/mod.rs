@@ -1,0 +1,138 @@
+//! The route table. The router, its guards and the OpenAPI document are all made from it.
+
+mod checkpoints;
+mod commands;
+mod daemon;
+mod files;
+mod objects;
+mod ports;
+mod runs;
+mod sandboxes;
+mod table;
+mod tasks;
+mod templates;
+mod tenancy;
+
+use hotcell_engine::Paging;
+use serde::Deserialize;
+use utoipa::IntoParams;
+use utoipa_axum::routes;
+
+pub use self::objects::MAX_DIGESTS;
+pub use self::table::Table;
+use crate::Problem;
+use crate::auth::Access;
+
+type Reply<T> = Result<axum::Json<T>, Problem>;
+
+impl Table {
+    pub fn complete() -> anyhow::Result<Self> {
+        let mut table = Self::default();
+        table.add(
+            Access::READ,
+            [
+                routes!(daemon::get_status),
+                routes!(daemon::get_health),
+                routes!(daemon::get_readiness),
+                routes!(daemon::get_openapi),
+                routes!(templates::list_templates),
+                routes!(templates::get_template),
+                routes!(objects::find_missing_objects),
+                routes!(objects::download_blobs),
+                routes!(objects::get_blob),
+                routes!(objects::get_tree_changes),
+                routes!(objects::get_tree_patch),
+                routes!(objects::get_tree_stat),
+                routes!(tasks::list_tasks),
+                routes!(tasks::get_task),
+                routes!(tasks::follow_task),
+                routes!(tasks::get_task_log),
+                routes!(sandboxes::list_sandboxes),
+                routes!(sandboxes::get_sandbox),
+                routes!(sandboxes::list_diffs),
+                routes!(sandboxes::get_diff),
+                routes!(commands::list_commands),
+                routes!(commands::get_command),
+                routes!(commands::follow_command),
+                routes!(commands::get_command_log),
+                routes!(files::read_file),
+                routes!(files::stat_file),
+                routes!(files::list_files),
+                routes!(files::watch_files),
+                routes!(tenancy::list_tenants),
+                routes!(tenancy::get_tenant),
+            ],
+        );
+        table.add(
+            Access::RUN,
+            [
+                routes!(objects::upload_objects),
+                routes!(tasks::submit_task),
+                routes!(tasks::cancel_task),
+                routes!(tasks::send_task_input),
+                routes!(tasks::signal_task),
+                routes!(tasks::resize_task),
+                routes!(sandboxes::create_sandbox),
+                routes!(sandboxes::update_sandbox, sandboxes::remove_sandbox),
+                routes!(sandboxes::stop_sandbox),
+                routes!(sandboxes::reset_sandbox),
+                routes!(sandboxes::take_diff),
+                routes!(commands::start_command),
+                routes!(commands::send_command_input),
+                routes!(commands::signal_command),
+                routes!(commands::resize_command),
+                routes!(files::write_file, files::remove_file),
+                routes!(files::make_directory),
+                routes!(files::make_symlink),
+                routes!(files::move_file),
+                routes!(checkpoints::pause_sandbox),
+                routes!(checkpoints::resume_sandbox),
+                routes!(checkpoints::fork_sandbox),
+                routes!(checkpoints::take_checkpoint, checkpoints::remove_checkpoint),
+                routes!(checkpoints::roll_back),
+                routes!(ports::expose_port, ports::close_port),
+                routes!(ports::connect_to_port),
+            ],
+        );
+        table.add(
+            Access::ADMIN,
+            [
+                routes!(tasks::delete_task),
+                routes!(templates::build_template),
+                routes!(templates::name_template, templates::remove_template),
+                routes!(templates::sign_template),
+                routes!(tenancy::create_key, tenancy::list_keys),
+                routes!(tenancy::revoke_key),
+                routes!(tenancy::list_audit_entries),
+                routes!(daemon::collect_garbage),
+                routes!(daemon::check_store),
+            ],
+        );
+        table.add(Access::MONITOR, [routes!(daemon::get_metrics)]);
+        table.add(
+            Access::OPERATE,
+            [
+                routes!(tenancy::set_tenant, tenancy::delete_tenant),
+                routes!(daemon::time_command),
+                routes!(daemon::shut_down),
+            ],
+        );
+        table.described()
+    }
+}
+
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+pub struct Page {
+    /// By default 100. A page may be shorter, and still not be the last.
+    #[param(minimum = 1, maximum = 1000)]
+    limit: Option<u32>,
+    /// The `next_cursor` of the page before.
+    cursor: Option<String>,
+}
+
+impl Page {
+    fn paging(&self) -> hotcell_engine::Result<Paging> {
+        Paging::new(self.cursor.as_deref(), self.limit)
+    }
+}

@@ -1,0 +1,94 @@
+//! What the routes of tasks and of commands share.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::http::StatusCode;
+use axum::response::{IntoResponse, Response};
+use futures_util::stream;
+use hotcell_engine::model::{OutputStream, RunState, Runs, Scope};
+use hotcell_engine::{Caller, Execution, Follower, MAX_INPUT_BYTES};
+use serde::{Deserialize, Serialize};
+use utoipa::IntoParams;
+
+use crate::Problem;
+use crate::body::{self, Incoming, OCTETS};
+
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+pub struct Attach {
+    /// Answer with the events, from the first byte of output.
+    #[serde(default)]
+    pub attach: bool,
+}
+
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+pub struct InState {
+    pub state: Option<RunState>,
+}
+
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+pub struct Wait {
+    /// Wait up to this long for its end.
+    #[serde(default)]
+    wait_ms: u32,
+}
+
+impl Wait {
+    pub fn patience(&self) -> Duration {
+        Duration::from_millis(self.wait_ms.into())
+    }
+}
+
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+pub struct Offsets {
+    /// How many bytes of the stream to leave out.
+    #[serde(default)]
+    stdout_offset: u64,
+    #[serde(default)]
+    stderr_offset: u64,
+}
+
+impl Offsets {
+    /// One who may only read cannot hold a command back.
+    pub fn follow<R: Runs>(&self, execution: &Arc<Execution<R>>, caller: &Caller) -> Follower<R> {
+        execution.follow([self.stdout_offset, self.stderr_offset], caller.scope >= Scope::Run)
+    }
+}
+
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+pub struct Input {
+    /// Where in all of stdin these bytes start. With it, to send them again is harmless.
+    offset: Option<u64>,
+    /// Close stdin after these bytes.
+    #[serde(default)]
+    end: bool,
+}
+
+impl Input {
+    pub async fn send(
+        &self,
+        execution: &Execution<impl Runs>,
+        body: Incoming,
+    ) -> Result<StatusCode, Problem> {
+        execution.send_input(self.offset, body.read(MAX_INPUT_BYTES).await?, self.end).await?;
+        Ok(StatusCode::NO_CONTENT)
+    }
+}
+
+pub fn events(follower: Follower<impl Runs + Serialize>) -> Response {
+    body::of_events(stream::try_unfold(follower, |mut follower| async move {
+        Ok(follower.next().await?.map(|event| (event, follower)))
+    }))
+}
+
+pub fn log(execution: &Execution<impl Runs>, stream: OutputStream) -> Result<Response, Problem> {
+    match execution.log(stream)? {
+        Some(file) => Ok(body::of_file(file, OCTETS)?),
+        None => Ok(body::typed(OCTETS).into_response()),
+    }
+}

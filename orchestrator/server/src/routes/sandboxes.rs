@@ -1,0 +1,174 @@
+//! A sandbox as a whole, and its diffs.
+
+use axum::extract::State;
+use axum::http::StatusCode;
+use axum::{Extension, Json};
+use hotcell_engine::Caller;
+use hotcell_engine::model::{
+    Diff, DiffPage, Sandbox, SandboxPage, SandboxRequest, SandboxState, SandboxUpdate,
+};
+use serde::Deserialize;
+use utoipa::IntoParams;
+
+use super::{Page, Reply};
+use crate::extract::{JsonBody, Path, Query};
+use crate::{App, Problem};
+
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Path)]
+pub struct SandboxId {
+    pub sandbox: String,
+}
+
+/// Start a sandbox. It answers once that runs.
+#[utoipa::path(post, path = "/v1/sandboxes", request_body = SandboxRequest, responses((status = CREATED, body = Sandbox)))]
+pub async fn create_sandbox(
+    State(app): State<App>,
+    Extension(caller): Extension<Caller>,
+    JsonBody(request): JsonBody<SandboxRequest>,
+) -> Result<(StatusCode, Json<Sandbox>), Problem> {
+    Ok((StatusCode::CREATED, Json(app.engine.create_sandbox(&caller.tenant, request).await?)))
+}
+
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+pub struct InState {
+    state: Option<SandboxState>,
+    /// Only those that have ended, or that have not.
+    ended: Option<bool>,
+}
+
+/// Sandboxes, newest first.
+#[utoipa::path(
+    get, path = "/v1/sandboxes",
+    params(Page, InState, (
+        "label" = Option<Vec<String>>, Query, description = "`NAME=VALUE`, or `NAME` for any value. All must match.",
+    )),
+    responses((status = OK, body = SandboxPage)),
+)]
+pub async fn list_sandboxes(
+    State(app): State<App>,
+    Extension(caller): Extension<Caller>,
+    Query(page): Query<Page>,
+    Query(filter): Query<InState>,
+    Query(pairs): Query<Vec<(String, String)>>,
+) -> Reply<SandboxPage> {
+    let labels =
+        pairs.into_iter().filter(|(name, _)| name == "label").map(|(_, label)| label).collect();
+    let is_wanted = |state: &SandboxState| {
+        filter.state.is_none_or(|wanted| wanted == *state)
+            && filter.ended.is_none_or(|ended| ended == (*state == SandboxState::Ended))
+    };
+    let states = [SandboxState::Running, SandboxState::Paused, SandboxState::Ended]
+        .into_iter()
+        .filter(is_wanted)
+        .collect();
+    Ok(Json(app.engine.sandboxes(&caller.tenant, states, labels, page.paging()?).await?))
+}
+
+/// One sandbox.
+#[utoipa::path(get, path = "/v1/sandboxes/{sandbox}", params(SandboxId), responses((status = OK, body = Sandbox)))]
+pub async fn get_sandbox(
+    State(app): State<App>,
+    Extension(caller): Extension<Caller>,
+    Path(id): Path<SandboxId>,
+) -> Reply<Sandbox> {
+    Ok(Json(app.engine.sandbox(&caller.tenant, &id.sandbox).await?))
+}
+
+/// Change its lifetime or its labels.
+#[utoipa::path(
+    patch, path = "/v1/sandboxes/{sandbox}", params(SandboxId), request_body = SandboxUpdate,
+    responses((status = OK, body = Sandbox)),
+)]
+pub async fn update_sandbox(
+    State(app): State<App>,
+    Extension(caller): Extension<Caller>,
+    Path(id): Path<SandboxId>,
+    JsonBody(update): JsonBody<SandboxUpdate>,
+) -> Reply<Sandbox> {
+    Ok(Json(app.engine.update_sandbox(&caller.tenant, &id.sandbox, update).await?))
+}
+
+/// End it, and delete its record, output and diffs.
+#[utoipa::path(delete, path = "/v1/sandboxes/{sandbox}", params(SandboxId), responses((status = NO_CONTENT)))]
+pub async fn remove_sandbox(
+    State(app): State<App>,
+    Extension(caller): Extension<Caller>,
+    Path(id): Path<SandboxId>,
+) -> Result<StatusCode, Problem> {
+    app.engine.remove_sandbox(&caller.tenant, &id.sandbox).await?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+/// End it, and keep a last diff.
+#[utoipa::path(post, path = "/v1/sandboxes/{sandbox}/stop", params(SandboxId), responses((status = OK, body = Sandbox)))]
+pub async fn stop_sandbox(
+    State(app): State<App>,
+    Extension(caller): Extension<Caller>,
+    Path(id): Path<SandboxId>,
+) -> Reply<Sandbox> {
+    Ok(Json(app.engine.stop_sandbox(&caller.tenant, &id.sandbox).await?))
+}
+
+/// Kill every process, and make the workspace its base again.
+#[utoipa::path(post, path = "/v1/sandboxes/{sandbox}/reset", params(SandboxId), responses((status = OK, body = Sandbox)))]
+pub async fn reset_sandbox(
+    State(app): State<App>,
+    Extension(caller): Extension<Caller>,
+    Path(id): Path<SandboxId>,
+) -> Reply<Sandbox> {
+    Ok(Json(app.engine.reset_sandbox(&caller.tenant, &id.sandbox).await?))
+}
+
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+pub struct Since {
+    /// List the changes since this earlier diff, in place of the base.
+    since: Option<u32>,
+}
+
+/// Take a diff. Every process is frozen meanwhile.
+#[utoipa::path(
+    post, path = "/v1/sandboxes/{sandbox}/diffs", params(SandboxId, Since),
+    responses((status = CREATED, body = Diff)),
+)]
+pub async fn take_diff(
+    State(app): State<App>,
+    Extension(caller): Extension<Caller>,
+    Path(id): Path<SandboxId>,
+    Query(query): Query<Since>,
+) -> Result<(StatusCode, Json<Diff>), Problem> {
+    Ok((
+        StatusCode::CREATED,
+        Json(app.engine.take_diff(&caller.tenant, &id.sandbox, query.since).await?),
+    ))
+}
+
+/// The diffs taken so far, newest first.
+#[utoipa::path(
+    get, path = "/v1/sandboxes/{sandbox}/diffs", params(SandboxId, Page),
+    responses((status = OK, body = DiffPage)),
+)]
+pub async fn list_diffs(
+    State(app): State<App>,
+    Extension(caller): Extension<Caller>,
+    Path(id): Path<SandboxId>,
+    Query(page): Query<Page>,
+) -> Reply<DiffPage> {
+    Ok(Json(app.engine.diffs(&caller.tenant, &id.sandbox, page.paging()?).await?))
+}
+
+/// One diff, with its changes.
+#[utoipa::path(
+    get, path = "/v1/sandboxes/{sandbox}/diffs/{diff}", params(SandboxId, ("diff" = u32, Path), Since),
+    responses((status = OK, body = Diff)),
+)]
+pub async fn get_diff(
+    State(app): State<App>,
+    Extension(caller): Extension<Caller>,
+    Path((sandbox, number)): Path<(String, u32)>,
+    Query(query): Query<Since>,
+) -> Reply<Diff> {
+    Ok(Json(app.engine.diff(&caller.tenant, &sandbox, number, query.since).await?))
+}

@@ -1,0 +1,196 @@
+use axum::extract::State;
+use axum::http::{HeaderMap, StatusCode};
+use axum::response::{IntoResponse, Response};
+use axum::{Extension, Json};
+use hotcell_engine::model::{
+    Event, OutputStream, Scope, SignalRequest, Task, TaskPage, TaskRequest, TerminalSize,
+};
+use hotcell_engine::{Caller, Code, Error, MAX_IDEMPOTENCY_KEY_BYTES, Submitted};
+use serde::Deserialize;
+use utoipa::IntoParams;
+
+use super::runs::{self, Attach, InState, Input, Offsets, Wait};
+use super::{Page, Reply};
+use crate::body::Incoming;
+use crate::extract::{JsonBody, Path, Query};
+use crate::{App, Problem};
+
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Path)]
+pub struct TaskId {
+    task: String,
+}
+
+/// Run a command in a fresh VM. With `attach`, closing the connection cancels the task.
+#[utoipa::path(
+    post, path = "/v1/tasks", request_body = TaskRequest,
+    params(Attach, (
+        "Idempotency-Key" = Option<String>, Header, nullable = false, min_length = 1, max_length = 255,
+        description = "The same request with the same key gives the same task, for as long as that is stored.",
+    )),
+    responses(
+        (status = ACCEPTED, body = Task),
+        (status = OK, body = Event<Task>, content_type = "application/x-ndjson"),
+    ),
+)]
+pub async fn submit_task(
+    State(app): State<App>,
+    Extension(caller): Extension<Caller>,
+    Query(query): Query<Attach>,
+    headers: HeaderMap,
+    JsonBody(request): JsonBody<TaskRequest>,
+) -> Result<Response, Problem> {
+    let Submitted { task, follower, is_replay } = app
+        .engine
+        .submit(&caller.tenant, request, idempotency_key(&headers)?, query.attach)
+        .await?;
+    let replayed = is_replay.then_some([("idempotent-replayed", "true")]);
+    Ok(match follower {
+        Some(follower) => (replayed, runs::events(follower)).into_response(),
+        None => (StatusCode::ACCEPTED, replayed, Json(task.record())).into_response(),
+    })
+}
+
+fn idempotency_key(headers: &HeaderMap) -> Result<Option<String>, Error> {
+    let Some(header) = headers.get("idempotency-key") else { return Ok(None) };
+    match header.to_str() {
+        Ok(key) if (1..=MAX_IDEMPOTENCY_KEY_BYTES).contains(&key.len()) => Ok(Some(key.to_owned())),
+        _ => Err(Code::InvalidRequest.because(format!(
+            "Idempotency-Key must have 1 to {MAX_IDEMPOTENCY_KEY_BYTES} ASCII characters"
+        ))),
+    }
+}
+
+/// Tasks, newest first.
+#[utoipa::path(get, path = "/v1/tasks", params(Page, InState), responses((status = OK, body = TaskPage)))]
+pub async fn list_tasks(
+    State(app): State<App>,
+    Extension(caller): Extension<Caller>,
+    Query(page): Query<Page>,
+    Query(filter): Query<InState>,
+) -> Reply<TaskPage> {
+    Ok(Json(app.engine.tasks(&caller.tenant, filter.state, page.paging()?).await?))
+}
+
+/// One task, with its changes once it has a result.
+#[utoipa::path(get, path = "/v1/tasks/{task}", params(TaskId, Wait), responses((status = OK, body = Task)))]
+pub async fn get_task(
+    State(app): State<App>,
+    Extension(caller): Extension<Caller>,
+    Path(id): Path<TaskId>,
+    Query(wait): Query<Wait>,
+) -> Reply<Task> {
+    Ok(Json(
+        app.engine.task_with_changes(&caller.tenant, &id.task).await?.wait(wait.patience()).await,
+    ))
+}
+
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+pub struct Ownership {
+    /// Cancel the task if this connection closes. It needs the scope `run`.
+    #[serde(default)]
+    cancel_on_disconnect: bool,
+}
+
+/// The task's output from the offsets on, and then its result.
+#[utoipa::path(
+    get, path = "/v1/tasks/{task}/events", params(TaskId, Offsets, Ownership),
+    responses((status = OK, body = Event<Task>, content_type = "application/x-ndjson")),
+)]
+pub async fn follow_task(
+    State(app): State<App>,
+    Extension(caller): Extension<Caller>,
+    Path(id): Path<TaskId>,
+    Query(offsets): Query<Offsets>,
+    Query(Ownership { cancel_on_disconnect }): Query<Ownership>,
+) -> Result<Response, Problem> {
+    if cancel_on_disconnect && caller.scope < Scope::Run {
+        return Err(Code::Forbidden
+            .because("cancel_on_disconnect needs a key with the scope run")
+            .into());
+    }
+    let mut follower =
+        offsets.follow(&app.engine.task_with_changes(&caller.tenant, &id.task).await?, &caller);
+    follower.cancel_on_drop(cancel_on_disconnect);
+    Ok(runs::events(follower))
+}
+
+/// Kill the command. The task still returns its diff.
+#[utoipa::path(post, path = "/v1/tasks/{task}/cancel", params(TaskId), responses((status = OK, body = Task)))]
+pub async fn cancel_task(
+    State(app): State<App>,
+    Extension(caller): Extension<Caller>,
+    Path(id): Path<TaskId>,
+) -> Reply<Task> {
+    Ok(Json(app.engine.cancel(&caller.tenant, &id.task).await?.record()))
+}
+
+/// Cancel the task, and delete its record, its output and the objects that only it needs.
+#[utoipa::path(delete, path = "/v1/tasks/{task}", params(TaskId), responses((status = NO_CONTENT)))]
+pub async fn delete_task(
+    State(app): State<App>,
+    Extension(caller): Extension<Caller>,
+    Path(id): Path<TaskId>,
+) -> Result<StatusCode, Problem> {
+    app.engine.delete_task(&caller, &id.task).await?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+/// Send up to 1 MiB to the command's stdin. It waits while the command is not reading.
+#[utoipa::path(
+    post, path = "/v1/tasks/{task}/stdin", params(TaskId, Input),
+    request_body(content_type = "application/octet-stream"), responses((status = NO_CONTENT)),
+)]
+pub async fn send_task_input(
+    State(app): State<App>,
+    Extension(caller): Extension<Caller>,
+    Path(id): Path<TaskId>,
+    Query(input): Query<Input>,
+    body: Incoming,
+) -> Result<StatusCode, Problem> {
+    input.send(&*app.engine.task(&caller.tenant, &id.task).await?, body).await
+}
+
+/// Send the command a signal.
+#[utoipa::path(
+    post, path = "/v1/tasks/{task}/signal", params(TaskId), request_body = SignalRequest,
+    responses((status = NO_CONTENT)),
+)]
+pub async fn signal_task(
+    State(app): State<App>,
+    Extension(caller): Extension<Caller>,
+    Path(id): Path<TaskId>,
+    JsonBody(request): JsonBody<SignalRequest>,
+) -> Result<StatusCode, Problem> {
+    app.engine.task(&caller.tenant, &id.task).await?.signal(&request.signal).await?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+/// Change the size of the command's terminal.
+#[utoipa::path(
+    post, path = "/v1/tasks/{task}/resize", params(TaskId), request_body = TerminalSize,
+    responses((status = NO_CONTENT)),
+)]
+pub async fn resize_task(
+    State(app): State<App>,
+    Extension(caller): Extension<Caller>,
+    Path(id): Path<TaskId>,
+    JsonBody(size): JsonBody<TerminalSize>,
+) -> Result<StatusCode, Problem> {
+    app.engine.task(&caller.tenant, &id.task).await?.resize(size).await?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+/// What is stored so far of the command's stdout or stderr.
+#[utoipa::path(
+    get, path = "/v1/tasks/{task}/logs/{stream}", params(TaskId, ("stream" = inline(OutputStream), Path)),
+    responses((status = OK, content_type = "application/octet-stream")),
+)]
+pub async fn get_task_log(
+    State(app): State<App>,
+    Extension(caller): Extension<Caller>,
+    Path((task, stream)): Path<(String, OutputStream)>,
+) -> Result<Response, Problem> {
+    runs::log(&*app.engine.task(&caller.tenant, &task).await?, stream)
+}

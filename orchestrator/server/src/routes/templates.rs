@@ -1,0 +1,98 @@
+//! Templates. Wherever one is named, its digest will do too.
+
+use axum::extract::State;
+use axum::http::StatusCode;
+use axum::response::Response;
+use axum::{Extension, Json};
+use futures_util::stream;
+use hotcell_engine::Caller;
+use hotcell_engine::model::{
+    BuildEvent, NameRequest, Signature, TemplatePage, TemplateRequest, TemplateStatus,
+};
+use serde::Deserialize;
+use utoipa::IntoParams;
+
+use super::{Page, Reply};
+use crate::extract::{JsonBody, Path, Query};
+use crate::{App, Problem, body};
+
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Path)]
+pub struct Name {
+    template: String,
+}
+
+/// The tenant's templates, and the built-in ones.
+#[utoipa::path(get, path = "/v1/templates", params(Page), responses((status = OK, body = TemplatePage)))]
+pub async fn list_templates(
+    State(app): State<App>,
+    Extension(caller): Extension<Caller>,
+    Query(page): Query<Page>,
+) -> Reply<TemplatePage> {
+    Ok(Json(app.engine.template_page(&caller.tenant, page.cursor.as_deref(), page.limit)?))
+}
+
+/// One template.
+#[utoipa::path(get, path = "/v1/templates/{template}", params(Name), responses((status = OK, body = TemplateStatus)))]
+pub async fn get_template(
+    State(app): State<App>,
+    Extension(caller): Extension<Caller>,
+    Path(name): Path<Name>,
+) -> Reply<TemplateStatus> {
+    Ok(Json(app.engine.template(&caller.tenant, &name.template)?))
+}
+
+/// Make a template, which has no name yet. Closing the connection ends the build.
+#[utoipa::path(
+    post, path = "/v1/templates", request_body = TemplateRequest,
+    responses((status = OK, body = BuildEvent, content_type = "application/x-ndjson")),
+)]
+pub async fn build_template(
+    State(app): State<App>,
+    Extension(caller): Extension<Caller>,
+    JsonBody(request): JsonBody<TemplateRequest>,
+) -> Result<Response, Problem> {
+    let mut events = app.engine.build_template(&caller, request).await?;
+    Ok(body::of_events(stream::poll_fn(move |context| {
+        events.poll_recv(context).map(|event| event.map(Ok))
+    })))
+}
+
+/// Give this name to a template. Guests of the one that had it live on, and the pool rolls over.
+#[utoipa::path(
+    put, path = "/v1/templates/{template}", params(Name), request_body = NameRequest,
+    responses((status = OK, body = TemplateStatus)),
+)]
+pub async fn name_template(
+    State(app): State<App>,
+    Extension(caller): Extension<Caller>,
+    Path(name): Path<Name>,
+    JsonBody(request): JsonBody<NameRequest>,
+) -> Reply<TemplateStatus> {
+    Ok(Json(app.engine.name_template(&caller, name.template, request).await?))
+}
+
+/// Remove a name. A template without names goes, once no task or sandbox needs it.
+#[utoipa::path(delete, path = "/v1/templates/{template}", params(Name), responses((status = NO_CONTENT)))]
+pub async fn remove_template(
+    State(app): State<App>,
+    Extension(caller): Extension<Caller>,
+    Path(name): Path<Name>,
+) -> Result<StatusCode, Problem> {
+    app.engine.remove_template(&caller, name.template).await?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+/// Add a signature.
+#[utoipa::path(
+    post, path = "/v1/templates/{template}/signatures", params(Name), request_body = Signature,
+    responses((status = OK, body = TemplateStatus)),
+)]
+pub async fn sign_template(
+    State(app): State<App>,
+    Extension(caller): Extension<Caller>,
+    Path(name): Path<Name>,
+    JsonBody(signature): JsonBody<Signature>,
+) -> Reply<TemplateStatus> {
+    Ok(Json(app.engine.sign_template(&caller, &name.template, signature).await?))
+}

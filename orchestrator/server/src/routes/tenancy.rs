@@ -1,0 +1,112 @@
+//! Tenants, keys and the audit log. An operator reaches all tenants, and anybody else their own.
+
+use axum::extract::State;
+use axum::http::{StatusCode, header};
+use axum::response::IntoResponse;
+use axum::{Extension, Json};
+use hotcell_engine::Caller;
+use hotcell_engine::model::{
+    AuditPage, Key, KeyPage, KeyRequest, NewKey, TenantPage, TenantReport, TenantRequest,
+};
+use serde::Deserialize;
+use utoipa::IntoParams;
+
+use super::{Page, Reply};
+use crate::extract::{JsonBody, Path, Query};
+use crate::{App, Problem};
+
+/// Make a key. This answer is the only place where it is shown.
+#[utoipa::path(post, path = "/v1/keys", request_body = KeyRequest, responses((status = CREATED, body = NewKey)))]
+pub async fn create_key(
+    State(app): State<App>,
+    Extension(caller): Extension<Caller>,
+    JsonBody(request): JsonBody<KeyRequest>,
+) -> Result<impl IntoResponse, Problem> {
+    let key = app.engine.create_key(&caller, request).await?;
+    Ok((StatusCode::CREATED, [(header::CACHE_CONTROL, "no-store")], Json(key)))
+}
+
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+pub struct OfTenant {
+    tenant: Option<String>,
+}
+
+/// Keys, newest first, without their secrets.
+#[utoipa::path(get, path = "/v1/keys", params(Page, OfTenant), responses((status = OK, body = KeyPage)))]
+pub async fn list_keys(
+    State(app): State<App>,
+    Extension(caller): Extension<Caller>,
+    Query(page): Query<Page>,
+    Query(filter): Query<OfTenant>,
+) -> Reply<KeyPage> {
+    Ok(Json(app.engine.keys(&caller, filter.tenant, page.paging()?).await?))
+}
+
+/// Revoke a key by its id. Its open requests end too.
+#[utoipa::path(post, path = "/v1/keys/{key}/revoke", params(("key" = String, Path)), responses((status = OK, body = Key)))]
+pub async fn revoke_key(
+    State(app): State<App>,
+    Extension(caller): Extension<Caller>,
+    Path(id): Path<String>,
+) -> Reply<Key> {
+    Ok(Json(app.engine.revoke_key(&caller, id).await?))
+}
+
+/// Tenants, newest first.
+#[utoipa::path(get, path = "/v1/tenants", params(Page), responses((status = OK, body = TenantPage)))]
+pub async fn list_tenants(
+    State(app): State<App>,
+    Extension(caller): Extension<Caller>,
+    Query(page): Query<Page>,
+) -> Reply<TenantPage> {
+    Ok(Json(app.engine.tenants(&caller, page.paging()?).await?))
+}
+
+/// One tenant, with its quota and its usage.
+#[utoipa::path(
+    get, path = "/v1/tenants/{tenant}", params(("tenant" = String, Path)),
+    responses((status = OK, body = TenantReport)),
+)]
+pub async fn get_tenant(
+    State(app): State<App>,
+    Extension(caller): Extension<Caller>,
+    Path(name): Path<String>,
+) -> Reply<TenantReport> {
+    Ok(Json(app.engine.tenant(&caller, &name)?))
+}
+
+/// Set a tenant's quota. One that does not exist is made.
+#[utoipa::path(
+    put, path = "/v1/tenants/{tenant}", params(("tenant" = String, Path)), request_body = TenantRequest,
+    responses((status = OK, body = TenantReport)),
+)]
+pub async fn set_tenant(
+    State(app): State<App>,
+    Extension(caller): Extension<Caller>,
+    Path(name): Path<String>,
+    JsonBody(request): JsonBody<TenantRequest>,
+) -> Reply<TenantReport> {
+    Ok(Json(app.engine.set_tenant(&caller, name, request.overrides).await?))
+}
+
+/// Delete a tenant with its keys, guests and data. Its entries in the audit log stay.
+#[utoipa::path(delete, path = "/v1/tenants/{tenant}", params(("tenant" = String, Path)), responses((status = NO_CONTENT)))]
+pub async fn delete_tenant(
+    State(app): State<App>,
+    Extension(caller): Extension<Caller>,
+    Path(name): Path<String>,
+) -> Result<StatusCode, Problem> {
+    app.engine.delete_tenant(&caller, name).await?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+/// What administrators have done, newest first.
+#[utoipa::path(get, path = "/v1/audit", params(Page), responses((status = OK, body = AuditPage)))]
+pub async fn list_audit_entries(
+    State(app): State<App>,
+    Extension(caller): Extension<Caller>,
+    Query(page): Query<Page>,
+) -> Reply<AuditPage> {
+    Ok(Json(app.engine.audit_log(&caller, page.paging()?).await?))
+}
