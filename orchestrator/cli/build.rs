@@ -1,0 +1,34 @@
+//! Builds the guest agent, statically linked, so that the binary can carry it. A nested build does
+//! it because `cargo install --git` ignores `.cargo/config.toml`, and one build has one set of flags.
+
+use std::error::Error;
+use std::path::PathBuf;
+use std::process::Command;
+use std::{env, fs};
+
+const TARGET: &str = "x86_64-unknown-linux-gnu";
+
+fn main() -> Result<(), Box<dyn Error>> {
+    let workspace = PathBuf::from(env::var("CARGO_MANIFEST_DIR")?).join("../..");
+    for input in ["guest-agent", "overlay", "protocol", "Cargo.toml", "Cargo.lock"] {
+        println!("cargo::rerun-if-changed={}", workspace.join(input).display());
+    }
+    let out_dir = PathBuf::from(env::var("OUT_DIR")?);
+    // Beside the outer build's profiles, so that debug, release and clippy share one agent.
+    let shared = out_dir.ancestors().find(|dir| dir.join("CACHEDIR.TAG").exists());
+    let target_dir = shared.unwrap_or(&out_dir).join("guest");
+    let status = Command::new(env::var("CARGO")?)
+        .current_dir(&workspace)
+        .args(["build", "--locked", "--package", "hotcell-agent", "--profile", "agent"])
+        .args(["--target", TARGET, "--target-dir"])
+        .arg(&target_dir)
+        .env("CARGO_ENCODED_RUSTFLAGS", "-Ctarget-feature=+crt-static")
+        .env_remove("CARGO_BUILD_BUILD_DIR")
+        .env_remove("RUSTC_WORKSPACE_WRAPPER")
+        .status()?;
+    if !status.success() {
+        return Err("the guest agent did not build".into());
+    }
+    fs::copy(target_dir.join(TARGET).join("agent/hotcell-agent"), out_dir.join("agent"))?;
+    Ok(())
+}

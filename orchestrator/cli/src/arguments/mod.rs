@@ -1,0 +1,285 @@
+//! The command line.
+
+mod sandbox;
+mod template;
+mod tenancy;
+
+use std::ffi::OsString;
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use bytesize::ByteSize;
+use clap::{ArgGroup, Args, Parser, Subcommand};
+
+pub use self::sandbox::*;
+pub use self::template::*;
+pub use self::tenancy::*;
+
+const ENVIRONMENT: &str = "\
+Environment:
+  HOTCELL_HOME    The state directory; two homes are two independent instances
+  HOTCELL_ASSETS  Where `setup` keeps Firecracker, kernels and templates
+  HOTCELL_URL     A daemon elsewhere, such as https://cells.example:7070
+  HOTCELL_KEY     The key to act with
+  HOTCELL_CA      A PEM file of the certificates to trust there, in place of the system's";
+
+/// Run untrusted commands on a repository in jailed Firecracker microVMs, and get the diff.
+#[derive(Parser)]
+#[command(name = "hotcell", version, after_help = ENVIRONMENT)]
+pub struct Arguments {
+    #[command(subcommand)]
+    pub command: Command,
+    /// Report as JSON
+    #[arg(long, global = true)]
+    pub json: bool,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Run a command on a repository in a fresh microVM
+    #[command(override_usage = "hotcell run [OPTIONS] -- <COMMAND>...")]
+    Run(Box<Run>),
+    /// Keep a microVM for many commands
+    #[command(subcommand)]
+    Sandbox(SandboxCommand),
+    /// List tasks, newest first
+    Tasks(Limit),
+    /// Print a task's stored stdout and stderr
+    Logs { task: String },
+    /// Show what a task or a sandbox changed
+    Diff {
+        task: String,
+        #[command(flatten)]
+        form: DiffForm,
+    },
+    /// Make a task's or a sandbox's changes in a directory; on a conflict change nothing and exit 1
+    Apply { task: String, directory: PathBuf },
+    /// Write the whole result of a task or a sandbox, or a tree by its digest, to a new or empty directory
+    Checkout { task: String, directory: PathBuf },
+    /// List what a task put in /artifacts, or download it to a directory
+    Artifacts { task: String, directory: Option<PathBuf> },
+    /// Kill a task's command; its diff still comes back
+    Cancel { task: String },
+    /// Delete a task with its output and its result
+    Delete { task: String },
+    /// Make, list and revoke API keys
+    #[command(subcommand)]
+    Key(KeyCommand),
+    /// Show tenants, set their quotas, or delete one
+    #[command(subcommand)]
+    Tenant(TenantCommand),
+    /// Show what administrators have done, newest first
+    Audit(Limit),
+    /// Import, build, sign and list templates
+    #[command(subcommand)]
+    Template(TemplateCommand),
+    /// Fetch and build Firecracker, the guest kernel and the base template
+    Setup(Setup),
+    /// Check this machine, and name a fix for each finding
+    Doctor,
+    /// Start the daemon in the background, and return once it is ready
+    Up {
+        /// Run it in an emulated host: slow, for machines without hardware virtualisation
+        #[arg(long)]
+        emulate: bool,
+    },
+    /// Let running work end, then stop the daemon and remove its VMs
+    Down(Down),
+    /// Show the daemon and its pool
+    Status,
+    /// Run the daemon in the foreground
+    Serve {
+        /// Also listen on this TCP address, in place of server.listen
+        #[arg(long, value_name = "ADDRESS:PORT")]
+        listen: Option<SocketAddr>,
+        #[arg(long, hide = true)]
+        for_outer_owner: bool,
+    },
+    /// Run a command as root in a fresh emulated host, where plain `hotcell up` works
+    Emulate {
+        /// Show this directory too, read-only, besides the current one
+        #[arg(long, value_name = "DIR")]
+        share: Vec<PathBuf>,
+        #[arg(required = true, trailing_var_arg = true)]
+        command: Vec<OsString>,
+    },
+    /// Remove old tasks and sandboxes, and the objects that nothing needs
+    Gc {
+        /// Remove tasks that finished longer ago [default: gc.max_age]
+        #[arg(long, value_name = "DURATION", value_parser = duration)]
+        max_age: Option<Duration>,
+        /// Keep only the newest tasks that fit [default: gc.max_size]
+        #[arg(long, value_name = "SIZE", value_parser = size)]
+        max_size: Option<ByteSize>,
+    },
+    /// Check every stored object; exit 1 if one is damaged
+    Fsck,
+    /// Measure tasks on this host
+    Bench(Bench),
+    #[command(name = hotcell_runtime::pager::COMMAND, hide = true)]
+    ServePages { uid: u32 },
+    #[command(name = hotcell_engine::unpack::COMMAND, hide = true)]
+    UnpackLayers,
+}
+
+#[derive(Args)]
+pub struct Limit {
+    /// How many
+    #[arg(long, default_value_t = 20, value_parser = clap::value_parser!(u32).range(1..))]
+    pub limit: u32,
+}
+
+#[derive(Args)]
+pub struct DiffForm {
+    /// The exact patch for `git apply`, also on a terminal
+    #[arg(long, conflicts_with_all = ["stat", "json"])]
+    pub patch: bool,
+    /// Only count the lines of each file
+    #[arg(long)]
+    pub stat: bool,
+}
+
+#[derive(Args, Default)]
+pub struct Down {
+    /// Cut short what still runs after this long; it keeps its diff [default: server.drain_timeout]
+    #[arg(long, value_name = "DURATION", value_parser = duration)]
+    pub timeout: Option<Duration>,
+    /// Stop at once, and leave tasks and sandboxes running for the next daemon
+    #[arg(long, conflicts_with = "timeout")]
+    pub keep_running: bool,
+}
+
+#[derive(Args)]
+pub struct Run {
+    #[command(flatten)]
+    pub workspace: Workspace,
+    #[command(flatten)]
+    pub process: Process,
+    /// Write the changes to FILE, as a patch for `git apply`
+    #[arg(long, value_name = "FILE", help_heading = "Result")]
+    pub patch: Option<PathBuf>,
+    /// Make the changes in the repository, if the command succeeds
+    #[arg(long, conflicts_with_all = ["git", "tar", "from", "read_only"], help_heading = "Result")]
+    pub apply: bool,
+    /// Download what the command put in /artifacts to DIR
+    #[arg(long, value_name = "DIR", help_heading = "Result")]
+    pub artifacts: Option<PathBuf>,
+    /// Have a fresh microVM compute the diff again from the finished drive
+    #[arg(long, help_heading = "Result")]
+    pub verify_diff: bool,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Workspace", group = ArgGroup::new("input").args(["repo", "git", "tar", "from"]))]
+pub struct Workspace {
+    /// A git working tree, read as git sees it, or any other directory [default: .]
+    #[arg(long, value_name = "DIR")]
+    pub repo: Option<PathBuf>,
+    /// A commit of --repo or --git, in place of the working tree
+    #[arg(long, conflicts_with_all = ["tar", "from"])]
+    pub rev: Option<String>,
+    /// A remote repository
+    #[arg(long, value_name = "URL")]
+    pub git: Option<String>,
+    /// A tar archive, plain or gzipped
+    #[arg(long, value_name = "FILE")]
+    pub tar: Option<PathBuf>,
+    /// The result of a task or a sandbox, or a stored tree
+    #[arg(long, value_name = "ID|DIGEST")]
+    pub from: Option<String>,
+    /// Give the guest a clean, shallow .git
+    #[arg(long, conflicts_with_all = ["tar", "from"])]
+    pub with_git: bool,
+    /// Also export new paths that git would ignore
+    #[arg(long)]
+    pub include_ignored: bool,
+    /// Let the command read the workspace but not change it
+    #[arg(long)]
+    pub read_only: bool,
+    /// Room for the workspace's changes [default: 10GiB]
+    #[arg(long, value_name = "SIZE", value_parser = size)]
+    pub disk: Option<ByteSize>,
+    /// The machine to run on [default: base]
+    #[arg(long, value_name = "NAME|DIGEST")]
+    pub template: Option<String>,
+    #[command(flatten)]
+    pub machine: Machine,
+}
+
+#[derive(Args, Default)]
+#[command(next_help_heading = "Command")]
+pub struct Process {
+    /// Kill the command after this long, such as 30s or 5m [default: 30m for a task]
+    #[arg(long, value_name = "DURATION", value_parser = duration)]
+    pub timeout: Option<Duration>,
+    /// Set a variable; NAME alone passes on its value here
+    #[arg(short, long, value_name = "NAME[=VALUE]", value_parser = variable)]
+    pub env: Vec<(String, String)>,
+    /// Run as this user, such as root [default: the template's, or user]
+    #[arg(long, value_name = "NAME|UID[:GID]")]
+    pub user: Option<String>,
+    /// Start in this directory, relative to /workspace
+    #[arg(long, value_name = "DIR")]
+    pub workdir: Option<String>,
+    /// Forward stdin
+    #[arg(short, long)]
+    pub interactive: bool,
+    /// Run on a terminal, which also forwards stdin
+    #[arg(short, long, conflicts_with = "json")]
+    pub tty: bool,
+    /// The program and its arguments; no shell is involved
+    #[arg(required = true, trailing_var_arg = true)]
+    pub command: Vec<OsString>,
+}
+
+#[derive(Args)]
+pub struct Setup {
+    /// Take `firecracker` and `jailer` from DIR from now on; "official" goes back to the release
+    #[arg(long, value_name = "DIR")]
+    pub firecracker: Option<PathBuf>,
+    /// Run those binaries only inside the emulated host, and so take their version on trust
+    #[arg(long, value_name = "VERSION", requires = "firecracker")]
+    pub emulated_only: Option<String>,
+    /// Build the kernels and the template again, with Debian's newest packages
+    #[arg(long)]
+    pub refresh: bool,
+}
+
+#[derive(Args)]
+pub struct Bench {
+    /// Samples of the quick measures; the slow ones take a fraction of that
+    #[arg(long, default_value_t = 30, value_parser = clap::value_parser!(u16).range(1..))]
+    pub runs: u16,
+    /// Measure this template [default: base]
+    #[arg(long, value_name = "NAME")]
+    pub template: Option<String>,
+}
+
+fn duration(text: &str) -> Result<Duration, String> {
+    humantime::parse_duration(text).map_err(|_| "write a duration such as 30s, 5m or 1h30m".into())
+}
+
+fn size(text: &str) -> Result<ByteSize, String> {
+    text.parse().map_err(|_| "write a size such as 512MiB or 10GB".into())
+}
+
+fn variable(text: &str) -> Result<(String, String), String> {
+    match text.split_once('=') {
+        Some((name, value)) => Ok((name.into(), value.into())),
+        None => match std::env::var(text) {
+            Ok(value) => Ok((text.into(), value)),
+            Err(_) => Err("no such variable is set here; write NAME=VALUE".into()),
+        },
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::CommandFactory;
+
+    #[test]
+    fn the_definitions_agree_with_each_other() {
+        super::Arguments::command().debug_assert();
+    }
+}

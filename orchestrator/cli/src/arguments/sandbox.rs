@@ -1,0 +1,238 @@
+//! The command line of `hotcell sandbox`.
+
+use std::ffi::OsString;
+use std::net::{Ipv4Addr, SocketAddr};
+use std::time::Duration;
+
+use clap::{Args, Subcommand};
+
+use super::{DiffForm, Limit, Process, Workspace, duration, variable};
+
+#[derive(Subcommand)]
+pub enum SandboxCommand {
+    /// Start a sandbox on a repository, and print its id
+    Create(Box<Create>),
+    /// Run a command in it, and exit with that command's status
+    #[command(override_usage = "hotcell sandbox exec [OPTIONS] <SANDBOX> -- <COMMAND>...")]
+    Exec {
+        sandbox: String,
+        /// Only start it, and print its id; with -i or -t it takes input from `attach`
+        #[arg(short = 'd', long)]
+        background: bool,
+        #[command(flatten)]
+        process: Process,
+    },
+    /// Open a shell in it, on a terminal
+    Shell {
+        sandbox: String,
+        #[command(flatten)]
+        user: User,
+    },
+    /// List its running commands
+    Ps {
+        sandbox: String,
+        /// Also those that have finished
+        #[arg(short, long)]
+        all: bool,
+        #[command(flatten)]
+        shown: Limit,
+    },
+    /// Follow a command's output, and exit with its status
+    Attach(Attach),
+    /// Print what is stored of a command's output
+    Logs { sandbox: String, command: String },
+    /// Send a command a signal
+    Kill {
+        sandbox: String,
+        command: String,
+        /// SIGKILL reaches all its descendants, and the others its process group
+        #[arg(short, long, default_value = "SIGKILL")]
+        signal: String,
+    },
+    /// Copy a file or a directory in or out; one side is SANDBOX:PATH, and "-" is stdin or stdout
+    Cp {
+        from: OsString,
+        to: OsString,
+        #[command(flatten)]
+        user: User,
+    },
+    /// List a directory
+    Ls {
+        #[arg(value_name = "SANDBOX[:PATH]")]
+        place: OsString,
+        #[command(flatten)]
+        user: User,
+    },
+    /// Move a file or a directory within a sandbox
+    Mv {
+        #[arg(value_name = "SANDBOX:PATH")]
+        from: OsString,
+        #[arg(value_name = "NEW_PATH")]
+        to: OsString,
+        #[command(flatten)]
+        user: User,
+    },
+    /// Print the changes below a directory as they happen
+    Watch {
+        #[arg(value_name = "SANDBOX[:PATH]")]
+        place: OsString,
+        #[command(flatten)]
+        user: User,
+    },
+    /// Take a diff and show it; SANDBOX@N shows an earlier one
+    Diff {
+        #[arg(value_name = "SANDBOX[@N]")]
+        sandbox: String,
+        /// Compare with the sandbox's diff N, in place of its base
+        #[arg(long, value_name = "N")]
+        since: Option<u32>,
+        #[command(flatten)]
+        form: DiffForm,
+    },
+    /// Kill its processes, and make its workspace the base again
+    Reset { sandbox: String },
+    /// Store it with its processes, and free its memory
+    Pause { sandbox: String },
+    /// Let a paused sandbox go on
+    Resume {
+        sandbox: String,
+        /// Give only its workspace a new guest, where its memory no longer fits the host
+        #[arg(long)]
+        cold: bool,
+    },
+    /// Make running copies, and print their ids
+    Fork {
+        sandbox: String,
+        /// How many
+        #[arg(long, value_name = "N", default_value_t = 1)]
+        count: u32,
+        /// Copy this checkpoint, in place of the sandbox as it is
+        #[arg(long, value_name = "NAME")]
+        checkpoint: Option<String>,
+        /// End each after this long [default: 1h]
+        #[arg(long, value_name = "DURATION", value_parser = duration)]
+        lifetime: Option<Duration>,
+        /// A label besides the sandbox's own
+        #[arg(long, value_name = "NAME=VALUE", value_parser = label)]
+        label: Vec<(String, String)>,
+    },
+    /// Take a named checkpoint of memory, processes and files; without a name, list them
+    Checkpoint {
+        sandbox: String,
+        name: Option<String>,
+        /// Remove it instead
+        #[arg(long, requires = "name")]
+        remove: bool,
+    },
+    /// Go back to a checkpoint
+    Rollback { sandbox: String, checkpoint: String },
+    /// Print a URL for HTTP and WebSocket to a port, or forward a local port to it
+    Expose(Expose),
+    /// Let it live this long from now
+    Extend {
+        sandbox: String,
+        #[arg(value_name = "DURATION", value_parser = duration)]
+        lifetime: Duration,
+    },
+    /// Set labels, or remove them by name
+    Label {
+        sandbox: String,
+        #[arg(value_name = "NAME=VALUE", value_parser = label, required_unless_present = "remove")]
+        labels: Vec<(String, String)>,
+        /// Remove this label
+        #[arg(long, value_name = "NAME")]
+        remove: Vec<String>,
+    },
+    /// Show one sandbox
+    Show { sandbox: String },
+    /// List running and paused sandboxes, newest first
+    List {
+        /// Also those that have ended
+        #[arg(short, long)]
+        all: bool,
+        /// Only those with this label
+        #[arg(long, value_name = "NAME[=VALUE]")]
+        label: Vec<String>,
+        /// How many
+        #[arg(long, default_value_t = 1000, value_parser = clap::value_parser!(u32).range(1..))]
+        limit: u32,
+    },
+    /// End it, and keep a last diff
+    Stop { sandbox: String },
+    /// End sandboxes, and delete their output and diffs
+    Rm {
+        #[arg(required = true)]
+        sandboxes: Vec<String>,
+    },
+}
+
+#[derive(Args)]
+pub struct Create {
+    /// End it after this long, with a last diff [default: 1h]
+    #[arg(long, value_name = "DURATION", value_parser = duration)]
+    pub lifetime: Option<Duration>,
+    /// Pause it when it has not been used for this long, and resume it when it is
+    #[arg(long, value_name = "DURATION", value_parser = duration)]
+    pub pause_after_idle: Option<Duration>,
+    /// Whether a use resumes it [default: true with --pause-after-idle]
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    pub resume_on_use: Option<bool>,
+    /// A label to find it by
+    #[arg(long, value_name = "NAME=VALUE", value_parser = label)]
+    pub label: Vec<(String, String)>,
+    /// Set a variable for every command; NAME alone passes on its value here
+    #[arg(short, long, value_name = "NAME[=VALUE]", value_parser = variable)]
+    pub env: Vec<(String, String)>,
+    #[command(flatten)]
+    pub workspace: Workspace,
+}
+
+#[derive(Args)]
+pub struct Attach {
+    pub sandbox: String,
+    pub command: String,
+    /// Leave out this many bytes of stdout
+    #[arg(long, value_name = "BYTES", default_value_t = 0)]
+    pub stdout_offset: u64,
+    /// Leave out this many bytes of stderr
+    #[arg(long, value_name = "BYTES", default_value_t = 0)]
+    pub stderr_offset: u64,
+    /// Forward stdin
+    #[arg(short, long)]
+    pub interactive: bool,
+}
+
+#[derive(Args)]
+pub struct Expose {
+    pub sandbox: String,
+    #[arg(value_parser = clap::value_parser!(u16).range(1..))]
+    pub port: u16,
+    /// The URL needs no token
+    #[arg(long, group = "way")]
+    pub public: bool,
+    /// Stay, and forward plain TCP from this port of this machine; 0 picks one
+    #[arg(long, value_name = "[ADDRESS:]PORT", value_parser = local_address, group = "way")]
+    pub listen: Option<SocketAddr>,
+    /// Take the URL back
+    #[arg(long, group = "way")]
+    pub close: bool,
+}
+
+#[derive(Args)]
+pub struct User {
+    /// Act as this user, such as root [default: the template's, or user]
+    #[arg(long, value_name = "NAME|UID[:GID]")]
+    pub user: Option<String>,
+}
+
+fn label(text: &str) -> Result<(String, String), String> {
+    let (name, value) = text.split_once('=').ok_or("write NAME=VALUE")?;
+    Ok((name.into(), value.into()))
+}
+
+fn local_address(text: &str) -> Result<SocketAddr, String> {
+    let on_loopback = text.parse::<u16>().map(|port| (Ipv4Addr::LOCALHOST, port).into());
+    on_loopback
+        .or_else(|_| text.parse())
+        .map_err(|_| "write a port, or an address such as 127.0.0.1:8000".into())
+}

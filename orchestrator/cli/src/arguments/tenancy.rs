@@ -1,0 +1,75 @@
+//! The command lines of `hotcell key` and `hotcell tenant`.
+
+use bytesize::ByteSize;
+use clap::{Args, Subcommand};
+use hotcell_engine::model::Scope;
+
+use super::size;
+
+#[derive(Subcommand)]
+pub enum KeyCommand {
+    /// Make a key and print it, this once
+    Create {
+        /// Its tenant, which is made if it does not exist
+        #[arg(long, value_name = "NAME")]
+        tenant: String,
+        /// What it may do: read, run or admin
+        #[arg(long, default_value = "run", value_parser = scope)]
+        scope: Scope,
+        /// What it is for
+        #[arg(long, value_name = "TEXT")]
+        description: Option<String>,
+    },
+    /// List keys by their ids
+    List {
+        /// Only those of this tenant
+        #[arg(long, value_name = "NAME")]
+        tenant: Option<String>,
+    },
+    /// Revoke a key by its id, and end its open requests
+    Revoke { id: String },
+}
+
+#[derive(Subcommand)]
+pub enum TenantCommand {
+    /// List tenants, with what they use and what they may
+    List,
+    /// Make a tenant, or change its quota; what is not named stays
+    Set {
+        name: String,
+        /// First go back to [quotas] of the configuration
+        #[arg(long)]
+        defaults: bool,
+        #[command(flatten)]
+        quota: Quota,
+    },
+    /// Delete a tenant with all its keys, sandboxes, tasks and objects
+    Delete { name: String },
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Quota")]
+pub struct Quota {
+    /// Sandboxes and tasks that run at once
+    #[arg(long, value_name = "N")]
+    pub sandboxes: Option<u64>,
+    /// Their vCPUs together
+    #[arg(long, value_name = "N")]
+    pub vcpus: Option<u64>,
+    /// Their memory together
+    #[arg(long, value_name = "SIZE", value_parser = size)]
+    pub memory: Option<ByteSize>,
+    /// Objects, output and records
+    #[arg(long, value_name = "SIZE", value_parser = size)]
+    pub stored: Option<ByteSize>,
+    /// Requests of all its keys together
+    #[arg(long, value_name = "N")]
+    pub requests_per_second: Option<u64>,
+    /// Places in the queue
+    #[arg(long, value_name = "N")]
+    pub queued: Option<u64>,
+}
+
+fn scope(text: &str) -> Result<Scope, String> {
+    serde_json::from_value(text.into()).map_err(|_| "write read, run or admin".into())
+}

@@ -1,0 +1,136 @@
+//! Follows a task or a command to its end, across lost connections and restarts of the daemon.
+
+use std::io::{BufRead, BufReader};
+use std::thread::sleep;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use hotcell_engine::model::{Event, OutputStream, Task, TaskRequest, from_base64};
+use reqwest::Method;
+use reqwest::blocking::Response;
+use serde::de::DeserializeOwned;
+
+use super::{Client, PATIENCE, RETRY_PAUSE, Unanswered};
+use crate::terminal::note;
+
+/// A stream that lasts this long shows that the daemon is back.
+const STEADY: Duration = Duration::from_secs(2);
+
+pub enum Progress<'a> {
+    /// It has this route.
+    Accepted(&'a [&'a str]),
+    Output(OutputStream, &'a [u8]),
+}
+
+pub struct Subscription<'a> {
+    /// The route of the list that it is in.
+    pub collection: &'a [&'a str],
+    pub offsets: [u64; 2],
+    /// A task is to end with this client.
+    pub owns: bool,
+}
+
+impl Client {
+    /// Runs a task once, even if the request has to be repeated.
+    pub fn run_task(
+        &self,
+        request: &TaskRequest,
+        handle: impl FnMut(Progress<'_>) -> Result<()>,
+    ) -> Result<Task> {
+        let key = hotcell_runtime::random_hex::<16>()?;
+        let submit = |client: &Self| {
+            client
+                .request(Method::POST, &["tasks"], &[("attach", "true")])
+                .header("idempotency-key", &key)
+                .json(request)
+        };
+        let first = match self.send(submit(self)) {
+            Err(error) if error.downcast_ref::<Unanswered>().is_some_and(|it| it.was_sent) => {
+                self.insist(submit)?
+            }
+            answer => answer?,
+        };
+        let subscription = Subscription { collection: &["tasks"], offsets: [0, 0], owns: true };
+        subscription.follow(self, first, || self.insist(submit), handle)
+    }
+}
+
+impl Subscription<'_> {
+    /// `again` is for a stream that is cut before it has named its subject.
+    pub fn follow<R: DeserializeOwned>(
+        mut self,
+        client: &Client,
+        mut response: Response,
+        again: impl Fn() -> Result<Response>,
+        mut handle: impl FnMut(Progress<'_>) -> Result<()>,
+    ) -> Result<R> {
+        let (mut id, mut lost_at) = (None, None);
+        loop {
+            let opened = Instant::now();
+            if let Some(result) = self.read(response, &mut id, &mut handle)? {
+                return Ok(result);
+            }
+            let gone = format!(
+                "the daemon went away; {} may go on when it is back",
+                id.as_deref().unwrap_or("the command")
+            );
+            if lost_at.is_none() || opened.elapsed() > STEADY {
+                note("lost the daemon; waiting for it to come back");
+                lost_at = Some(Instant::now());
+            }
+            ensure!(lost_at.is_some_and(|at| at.elapsed() < PATIENCE), gone);
+            sleep(RETRY_PAUSE);
+            response =
+                id.as_ref().map_or_else(&again, |id| self.reopen(client, id)).context(gone)?;
+        }
+    }
+
+    pub fn reopen(&self, client: &Client, id: &str) -> Result<Response> {
+        let [stdout, stderr] = self.offsets.map(|offset| offset.to_string());
+        let mut query = vec![("stdout_offset", stdout.as_str()), ("stderr_offset", &stderr)];
+        query.extend(self.owns.then_some(("cancel_on_disconnect", "true")));
+        client.insist(|client| {
+            client.request(Method::GET, &[self.collection, &[id, "events"]].concat(), &query)
+        })
+    }
+
+    /// `None` if the stream was cut.
+    fn read<R: DeserializeOwned>(
+        &mut self,
+        response: Response,
+        known_id: &mut Option<String>,
+        handle: &mut impl FnMut(Progress<'_>) -> Result<()>,
+    ) -> Result<Option<R>> {
+        for line in BufReader::with_capacity(256 << 10, response).lines().map_while(Result::ok) {
+            let (stream, offset, data) =
+                match serde_json::from_str(&line).context("the daemon sent a malformed event")? {
+                    Event::Finished { result } => return Ok(Some(result)),
+                    Event::Stdout { offset, data_base64 } => {
+                        (OutputStream::Stdout, offset, data_base64)
+                    }
+                    Event::Stderr { offset, data_base64 } => {
+                        (OutputStream::Stderr, offset, data_base64)
+                    }
+                    Event::Accepted { id } if known_id.is_none() => {
+                        handle(Progress::Accepted(
+                            &[self.collection, &[known_id.insert(id)]].concat(),
+                        ))?;
+                        continue;
+                    }
+                    Event::Accepted { .. } | Event::Keepalive => continue,
+                };
+            let (bytes, expected) =
+                (from_base64("output", &data)?, &mut self.offsets[stream as usize]);
+            if offset > *expected {
+                note(format_args!(
+                    "{} bytes of {} are not kept (tasks.stored_output)",
+                    offset - *expected,
+                    stream.name()
+                ));
+            }
+            *expected = offset.saturating_add(bytes.len() as u64);
+            handle(Progress::Output(stream, &bytes))?;
+        }
+        Ok(None)
+    }
+}

@@ -1,0 +1,50 @@
+//! Plain TCP through the API.
+
+use anyhow::Result;
+use reqwest::{Method, StatusCode, header};
+use tokio::io::copy_bidirectional;
+use tokio::net::{TcpListener, TcpStream};
+
+use super::{Client, transport};
+use crate::terminal::note;
+
+impl Client {
+    /// Joins each connection that comes to one that `route` upgrades. It returns only if it fails.
+    pub fn forward(&self, listener: std::net::TcpListener, route: &[&str]) -> Result<()> {
+        let (builder, _, _socket_dir) = transport(&self.url)?;
+        listener.set_nonblocking(true)?;
+        tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
+            let (http, listener) = (builder.build()?, TcpListener::from_std(listener)?);
+            loop {
+                let (stream, _) = listener.accept().await?;
+                anyhow::ensure!(
+                    self.renewed()?.url == self.url,
+                    "the daemon has moved; run this again"
+                );
+                let request = Self::checked(self.request(Method::POST, route, &[]))?;
+                let upgrade = http.post(request.url().clone()).headers(request.headers().clone());
+                let (client, upgrade) = (
+                    self.clone(),
+                    upgrade.header(header::CONNECTION, "upgrade").header(header::UPGRADE, "tcp"),
+                );
+                tokio::spawn(async move {
+                    client
+                        .join(stream, upgrade)
+                        .await
+                        .map_err(|error| note(format_args!("{error:#}")))
+                });
+            }
+        })
+    }
+
+    async fn join(&self, mut stream: TcpStream, upgrade: reqwest::RequestBuilder) -> Result<()> {
+        let response = upgrade.send().await.map_err(|error| self.no_answer(error))?;
+        if response.status() != StatusCode::SWITCHING_PROTOCOLS {
+            return Err(self.refusal(response.status(), response.json().await));
+        }
+        stream.set_nodelay(true)?;
+        // How a connection ends is for its two programs to judge.
+        let _ = copy_bidirectional(&mut stream, &mut response.upgrade().await?).await;
+        Ok(())
+    }
+}

@@ -1,0 +1,223 @@
+//! Starts and stops the daemon of a home.
+
+use std::fs::{File, OpenOptions};
+use std::io::{Read, Seek, SeekFrom};
+use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Stdio};
+use std::thread::sleep;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail, ensure};
+use hotcell_engine::config::Config;
+use hotcell_engine::home::{Home, create_dir};
+use hotcell_engine::model::{ShutdownRequest, Status};
+use hotcell_runtime::assets::{self, Assets};
+use hotcell_runtime::host::{self, Finding};
+use hotcell_runtime::{JailConfig, Jails};
+use hotcell_server::endpoint::{self, Endpoint};
+use reqwest::Method;
+use rustix::process::{Pid, Signal, kill_process};
+
+use super::status::show;
+use super::whole_milliseconds;
+use crate::arguments::Down;
+use crate::client::Client;
+use crate::terminal::{count, note, step};
+use crate::{emulator, places};
+
+const AGENT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/agent"));
+const START_PATIENCE: Duration = Duration::from_mins(6);
+/// For a daemon that does not answer. One that does ends its drain by itself.
+const STOP_PATIENCE: Duration = Duration::from_secs(90);
+const POLL: Duration = Duration::from_millis(100);
+/// Past this size, the log makes way for a new one when the daemon starts.
+const LOG_BYTES: u64 = 16 << 20;
+
+pub fn serve(options: hotcell_server::Options) -> Result<u8> {
+    hotcell_server::serve(&places::home()?, &places::assets()?, AGENT, options)?;
+    Ok(0)
+}
+
+pub fn up(emulate: bool, json: bool) -> Result<u8> {
+    let home = places::home()?;
+    let status = start(&home, &places::assets()?, emulate)?;
+    show(&Client::of_home(&home)?, &status, json)?;
+    let can_run_tasks = status.templates.iter().any(|template| template.error.is_none());
+    ensure!(can_run_tasks, "the daemon runs and keeps trying, but none of its templates starts");
+    Ok(0)
+}
+
+/// Starts the daemon unless it runs, and waits until its pools are full or have failed.
+pub fn start(home: &Home, assets: &Assets, emulate: bool) -> Result<Status> {
+    if home.is_locked() {
+        return await_ready(home, None);
+    }
+    if !emulate {
+        host::daemon_findings(&home.0).into_iter().try_for_each(Finding::require)?;
+    }
+    let config = Config::load(&home.config_file())?;
+    assets::judge_firecracker(&assets.require(assets::FIRECRACKER)?.stamp, emulate).require()?;
+    let parts = emulate.then(|| emulator::prepare(assets)).transpose()?;
+    let log = open_log(home)?;
+    let log_start = log.metadata()?.len();
+    let child = if let Some(parts) = parts {
+        emulator::start_daemon(home, &config, &parts, &log)?
+    } else {
+        let mut serve = Command::new(std::env::current_exe()?);
+        serve.arg("serve").env("HOTCELL_HOME", &home.0).env("HOTCELL_ASSETS", &assets.0);
+        serve.current_dir("/").stdin(Stdio::null()).stdout(log.try_clone()?).stderr(log);
+        // In a group of its own, so that Ctrl-C in this terminal does not reach it.
+        serve.process_group(0).spawn().context("cannot start the daemon")?
+    };
+    let title =
+        if emulate { "starting the daemon in an emulated host" } else { "starting the daemon" };
+    step(title, |_| await_ready(home, Some((child, log_start))))
+}
+
+fn await_ready(home: &Home, mut started: Option<(Child, u64)>) -> Result<Status> {
+    let deadline = Instant::now() + START_PATIENCE;
+    while Instant::now() < deadline {
+        let status = Client::of_home(home).and_then(|client| client.status(Duration::from_secs(2)));
+        if let Ok(status) = status {
+            ensure!(!status.draining, "the daemon is stopping; let `hotcell down` return first");
+            let settled = |template: &hotcell_engine::model::TemplateStatus| {
+                template.error.is_some() || template.pool.ready >= template.min_pool
+            };
+            // Tasks of others can keep a pool from ever being full.
+            if status.templates.iter().all(settled) || status.active_tasks > 0 {
+                return Ok(status);
+            }
+            sleep(POLL * 2);
+        }
+        let has_ended =
+            started.as_mut().is_none_or(|(child, _)| !matches!(child.try_wait(), Ok(None)));
+        // If two were started at once, the other one has the lock.
+        if has_ended && !home.is_locked() {
+            bail!("{}", last_words(home, started.map_or(0, |(_, log_start)| log_start)));
+        }
+        sleep(POLL);
+    }
+    bail!("the daemon is not ready after {START_PATIENCE:?}; see {}", log_file(home).display())
+}
+
+/// Why the daemon did not start, in its own words if it had any.
+fn last_words(home: &Home, log_start: u64) -> String {
+    let mut bytes = Vec::new();
+    if let Ok(mut log) = File::open(log_file(home)) {
+        let _ = log.seek(SeekFrom::Start(log_start)).and_then(|_| log.read_to_end(&mut bytes));
+    }
+    bytes.extend(emulator::console(home));
+    match String::from_utf8_lossy(&bytes)
+        .lines()
+        .rev()
+        .find_map(|line| line.strip_prefix("hotcell: "))
+    {
+        Some(message) => message.to_owned(),
+        None => format!(
+            "the daemon ended; {} says:\n{}",
+            log_file(home).display(),
+            host::last_lines(&bytes, 12)
+        ),
+    }
+}
+
+pub fn down(options: &Down) -> Result<u8> {
+    let home = places::serving_home()?;
+    note(match (stop(&home, options)?, options.keep_running) {
+        (true, true) => "stopped; tasks and sandboxes run on, and `hotcell up` takes them over",
+        (true, false) => "stopped",
+        (false, _) => "no daemon was running",
+    });
+    Ok(0)
+}
+
+/// Stops the daemon, removes what a killed one left, and returns whether one was running.
+pub fn stop(home: &Home, options: &Down) -> Result<bool> {
+    if !home.run().exists() {
+        return Ok(false);
+    }
+    ensure!(
+        rustix::fs::access(home.run(), rustix::fs::Access::WRITE_OK).is_ok(),
+        "the daemon of {} belongs to another user; stop it with sudo",
+        home.0.display()
+    );
+    let was_running = home.is_locked();
+    let endpoint = Endpoint::read(home).filter(|_| was_running);
+    ensure!(
+        !options.keep_running
+            || endpoint.as_ref().is_none_or(|it| it.url.starts_with(endpoint::UNIX_SCHEME)),
+        "an emulated host ends with its daemon, so nothing can keep running; use plain `hotcell down`"
+    );
+    let process = endpoint.map(|it| format!("/proc/{}", it.pid));
+    await_stop(
+        home,
+        ShutdownRequest {
+            timeout_ms: options.timeout.map(whole_milliseconds),
+            keep_running: options.keep_running,
+        },
+    );
+    if home.is_locked() {
+        note("the daemon does not stop, so it is killed");
+        let pid =
+            Endpoint::read(home).and_then(|endpoint| Pid::from_raw(endpoint.pid.cast_signed()));
+        kill_process(pid.context("cannot tell which process it is")?, Signal::KILL)?;
+        sleep(POLL * 10);
+    }
+    // It lets go of the lock a moment before it is gone.
+    for _ in (0..20).take_while(|_| process.as_ref().is_some_and(|path| Path::new(path).exists())) {
+        sleep(POLL);
+    }
+    let _lock = home.lock()?;
+    if places::is_root() && !options.keep_running {
+        Jails::new(&home.0, JailConfig::with_overrides(toml::Table::new())?)?.close()?;
+    }
+    endpoint::withdraw(home)?;
+    Ok(was_running)
+}
+
+/// Returns when the daemon has gone, or has long been silent.
+fn await_stop(home: &Home, request: ShutdownRequest) {
+    let ask = || -> Result<()> {
+        let client = Client::of_home(home)?;
+        client
+            .send(
+                client.request(Method::POST, &["shutdown"], &[]).json(&request).timeout(POLL * 100),
+            )
+            .map(drop)
+    };
+    let (mut heard, mut asked, mut told) = (Instant::now(), false, false);
+    while home.is_locked() && heard.elapsed() < STOP_PATIENCE {
+        asked = asked || ask().is_ok();
+        sleep(POLL * 2);
+        let Ok(status) = Client::of_home(home).and_then(|client| client.status(POLL * 20)) else {
+            continue;
+        };
+        heard = Instant::now();
+        if status.draining
+            && status.active_tasks > 0
+            && request.timeout_ms.is_none()
+            && !std::mem::replace(&mut told, true)
+        {
+            let tasks = count(status.active_tasks, "task");
+            note(format_args!("waiting for {tasks}; `hotcell down --timeout 0s` cuts that short"));
+        }
+    }
+}
+
+fn log_file(home: &Home) -> PathBuf {
+    home.0.join("daemon.log")
+}
+
+fn open_log(home: &Home) -> Result<File> {
+    let path = log_file(home);
+    let open = || -> Result<File> {
+        create_dir(&home.0, 0o755)?;
+        if path.metadata().is_ok_and(|log| log.len() > LOG_BYTES) {
+            std::fs::rename(&path, path.with_extension("log.old"))?;
+        }
+        Ok(OpenOptions::new().create(true).append(true).mode(0o600).open(&path)?)
+    };
+    open().context("set HOTCELL_HOME to a directory that you can write")
+}

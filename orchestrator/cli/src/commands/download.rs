@@ -1,0 +1,168 @@
+//! Brings results from the daemon to this machine's disk.
+
+use std::fs::{self, File};
+use std::io::{self, BufReader};
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use hotcell_engine::model::{Artifact, ChangeList, DigestList, JsonPath};
+use hotcell_server::MAX_DIGESTS;
+use hotcell_store::apply::{Applied, Checked, Plan};
+use hotcell_store::pack::{self, Object};
+use hotcell_store::{Change, Digest, Error, Item, Kind, MemoryNodes, Node, TreeBuilder};
+use reqwest::Method;
+use reqwest::blocking::Response;
+use serde::Serialize;
+
+use crate::client::Client;
+use crate::terminal::{count, note};
+
+/// The exit status after a conflict.
+pub const CONFLICT: u8 = 1;
+
+#[derive(Default, Serialize)]
+pub struct Written {
+    pub added: u64,
+    pub modified: u64,
+    pub deleted: u64,
+    pub already_applied: u64,
+    pub escaping_symlinks: Vec<JsonPath>,
+    /// If there are any, nothing was changed.
+    pub conflicts: Vec<Conflict>,
+}
+
+#[derive(Serialize)]
+pub struct Conflict {
+    #[serde(flatten)]
+    path: JsonPath,
+    reason: String,
+}
+
+impl Written {
+    /// Says on stderr what happened, and returns the exit status.
+    pub fn report(&self, directory: &Path) -> u8 {
+        let Self { added, modified, deleted, already_applied, .. } = self;
+        let directory = directory.display();
+        if !self.conflicts.is_empty() {
+            for Conflict { path, reason } in &self.conflicts {
+                note(format_args!("conflict: {path} {reason}"));
+            }
+            let conflicts = count(self.conflicts.len(), "conflict");
+            note(format_args!(
+                "{conflicts}, so {directory} is unchanged; move those paths away and retry"
+            ));
+            return CONFLICT;
+        }
+        for path in &self.escaping_symlinks {
+            note(format_args!("warning: the symlink {path} leads out of {directory} or into .git"));
+        }
+        let earlier = match already_applied {
+            0 => String::new(),
+            count => format!(", {count} already there"),
+        };
+        note(format_args!(
+            "{directory}: {added} added, {modified} modified, {deleted} deleted{earlier}"
+        ));
+        0
+    }
+}
+
+pub fn patch(client: &Client, base: Digest, result: Digest) -> Result<Response> {
+    client.open(&["trees", &result.to_string(), "patch"], &[("base", &base.to_string())])
+}
+
+/// Fails early if `path` could not take a patch, and changes nothing.
+pub fn check_writable(path: &Path) -> Result<()> {
+    let directory = path.parent().filter(|parent| !parent.as_os_str().is_empty());
+    let checked = match fs::metadata(path) {
+        Ok(found) if found.is_dir() => Err(io::ErrorKind::IsADirectory.into()),
+        Ok(_) => rustix::fs::access(path, rustix::fs::Access::WRITE_OK).map_err(Into::into),
+        Err(_) => tempfile::tempfile_in(directory.unwrap_or(Path::new("."))).map(drop),
+    };
+    checked.with_context(|| {
+        format!("choose another file for --patch: cannot write {}", path.display())
+    })
+}
+
+pub fn save_patch(client: &Client, base: Digest, result: Digest, path: &Path) -> Result<()> {
+    let mut patch = patch(client, base, result)?;
+    File::create(path)
+        .and_then(|mut file| io::copy(&mut patch, &mut file).map(drop))
+        .with_context(|| format!("cannot write {}", path.display()))
+}
+
+/// Turns `directory` from `base` into `result`, or changes nothing.
+pub fn apply(client: &Client, base: Digest, result: Digest, directory: &Path) -> Result<Written> {
+    let list: ChangeList =
+        client.get(&["trees", &result.to_string(), "changes"], &[("base", &base.to_string())])?;
+    let changes =
+        list.changes.into_iter().map(|change| change.parse()).collect::<Result<_, _>>()?;
+    write(client, changes, directory)
+}
+
+/// Writes the newest version of each artifact, and overwrites nothing that differs.
+pub fn artifacts(client: &Client, artifacts: &[Artifact], directory: &Path) -> Result<Written> {
+    let (nothing, mut nodes) = (MemoryNodes::default(), MemoryNodes::default());
+    let mut tree = TreeBuilder::new(&nothing, Node::empty_digest());
+    for artifact in artifacts {
+        // A later artifact takes the place of an earlier file where it needs a directory.
+        let path = artifact.path.parse()?;
+        let parents: Vec<_> = std::iter::successors(path.parent(), |path| path.parent()).collect();
+        parents.iter().rev().try_for_each(|parent| tree.ensure_directory(parent))?;
+        tree.insert(
+            &path,
+            Item { kind: Kind::File, size: artifact.size, digest: artifact.digest },
+        )?;
+    }
+    let root = tree.finish(|node| Ok(nodes.insert(node)))?;
+    fs::create_dir_all(directory)
+        .with_context(|| format!("cannot make {}", directory.display()))?;
+    write(client, hotcell_store::diff(&nodes, Node::empty_digest(), root)?, directory)
+}
+
+fn write(client: &Client, changes: Vec<Change>, directory: &Path) -> Result<Written> {
+    write_staged(changes, directory, |plan| {
+        for digests in plan.needed().chunks(MAX_DIGESTS) {
+            let wanted = DigestList { digests: digests.to_vec() };
+            let blobs = client
+                .send(client.request(Method::POST, &["objects", "download"], &[]).json(&wanted))?;
+            pack::read(BufReader::with_capacity(256 << 10, blobs), |object| match object {
+                Object::Blob { size, content } => plan.stage(size, content),
+                Object::Tree(_) => Err(Error::Invalid("the daemon sent a tree for a blob".into())),
+            })?;
+        }
+        Ok(())
+    })
+}
+
+/// Makes the changes, with the blobs that `stage` gives the plan, or changes nothing.
+pub fn write_staged(
+    changes: Vec<Change>,
+    directory: &Path,
+    stage: impl FnOnce(&mut Plan) -> Result<()>,
+) -> Result<Written> {
+    let mut plan = match Plan::new(directory, changes)? {
+        Checked::Ready(plan) => plan,
+        Checked::Conflicts(conflicts) => {
+            let describe = |conflict: &hotcell_store::apply::Conflict| Conflict {
+                path: (&conflict.path).into(),
+                reason: conflict.reason.to_string(),
+            };
+            return Ok(Written {
+                conflicts: conflicts.iter().map(describe).collect(),
+                ..Written::default()
+            });
+        }
+    };
+    stage(&mut plan)?;
+    let Applied { added, modified, deleted, already_applied, escaping_symlinks } = plan.commit()?;
+    let escaping_symlinks = escaping_symlinks.iter().map(JsonPath::from).collect();
+    Ok(Written {
+        added,
+        modified,
+        deleted,
+        already_applied,
+        escaping_symlinks,
+        conflicts: Vec::new(),
+    })
+}

@@ -1,0 +1,141 @@
+//! Turns what the user names into a tree that the daemon has. The daemon never sees a host path.
+
+use std::io::pipe;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use hotcell_engine::Code;
+use hotcell_engine::model::{CommandSpec, DigestList, SandboxSpec, to_base64};
+use hotcell_source::{Capture, Options, Source};
+use reqwest::Method;
+
+use super::subject::stored_tree;
+use super::whole_milliseconds;
+use crate::arguments::{Process, Workspace};
+use crate::client::{Client, despite_rate_limit, has_code};
+use crate::{places, terminal};
+
+/// A garbage collection can remove what the daemon has just said that it has.
+const ATTEMPTS: u32 = 3;
+
+pub struct Input {
+    pub spec: SandboxSpec,
+    /// `None` if the tree is stored already.
+    capture: Option<Capture>,
+}
+
+impl Workspace {
+    pub fn directory(&self) -> PathBuf {
+        self.repo.clone().unwrap_or_else(|| ".".into())
+    }
+
+    fn source(&self) -> Source {
+        match (&self.git, &self.tar, self.rev.clone()) {
+            (Some(url), _, revision) => Source::Remote { url: url.clone(), revision },
+            (_, Some(archive), _) => Source::Archive(archive.clone()),
+            (_, _, Some(revision)) => Source::Revision { repository: self.directory(), revision },
+            _ => Source::Directory(self.directory()),
+        }
+    }
+}
+
+impl Process {
+    pub fn spec(&self) -> CommandSpec {
+        let is_text = self.command.iter().all(|word| word.to_str().is_some());
+        let exact = self.command.iter().map(|word| to_base64(word.as_bytes()));
+        let terminal_type =
+            std::env::var("TERM").ok().filter(|_| self.tty).map(|name| ("TERM".into(), name));
+        CommandSpec {
+            argv: self.command.iter().map(|word| word.to_string_lossy().into_owned()).collect(),
+            argv_base64: (!is_text).then(|| exact.collect()),
+            env: terminal_type.into_iter().chain(self.env.iter().cloned()).collect(),
+            directory: self.workdir.clone(),
+            user: self.user.clone(),
+            stdin: self.interactive,
+            terminal: self.tty.then(super::tty::size),
+            timeout_ms: self.timeout.map(whole_milliseconds),
+        }
+    }
+}
+
+impl Input {
+    pub fn read(client: &Client, workspace: &Workspace) -> Result<Self> {
+        let mut input = match &workspace.from {
+            Some(earlier) => {
+                let (tree, ignore_rules) = stored_tree(client, earlier)?;
+                let spec = SandboxSpec { base: Some(tree), ignore_rules, ..Default::default() };
+                Self { spec, capture: None }
+            }
+            None => Self::capture(&workspace.source(), places::stat_cache(), workspace.with_git)?,
+        };
+        input.spec.template = workspace.template.clone();
+        input.spec.vcpus = workspace.machine.cpus;
+        input.spec.memory_mib = workspace.machine.memory.map(super::whole_mebibytes);
+        input.spec.disk_bytes = workspace.disk.map(|size| size.0);
+        input.spec.read_only = workspace.read_only;
+        input.spec.include_ignored = workspace.include_ignored;
+        Ok(input)
+    }
+
+    pub fn of_directory(directory: &Path) -> Result<Self> {
+        Self::capture(&Source::Directory(directory.to_owned()), None, false)
+    }
+
+    fn capture(source: &Source, cache_dir: Option<PathBuf>, with_git: bool) -> Result<Self> {
+        let capture = hotcell_source::read(source, &Options { cache_dir, with_git })?;
+        capture.notices().iter().for_each(terminal::note);
+        let spec = SandboxSpec {
+            base: Some(capture.tree()),
+            git_dir: capture.git_dir(),
+            ignore_rules: capture.outer_ignore_rules().clone(),
+            ..Default::default()
+        };
+        Ok(Self { spec, capture: Some(capture) })
+    }
+
+    /// Makes sure that the daemon has the tree.
+    pub fn send(&self, client: &Client) -> Result<hotcell_store::Digest> {
+        self.capture
+            .iter()
+            .try_for_each(|capture| despite_rate_limit(|| upload(client, capture)))?;
+        Ok(self.spec.base.unwrap_or_else(hotcell_store::Node::empty_digest))
+    }
+
+    /// Calls `start`, and if the daemon lacks the tree, sends what is missing and calls it again.
+    /// So a tree that it has costs no extra request, and a refused request uploads nothing.
+    pub fn with_upload<T>(
+        &self,
+        client: &Client,
+        mut start: impl FnMut() -> Result<T>,
+    ) -> Result<T> {
+        let lacks_objects = |error: &anyhow::Error| has_code(error, Code::ObjectsMissing);
+        let mut outcome = start();
+        for _ in 0..ATTEMPTS {
+            match (&outcome, &self.capture) {
+                (Err(error), Some(capture)) if lacks_objects(error) => {
+                    outcome = despite_rate_limit(|| upload(client, capture)).and_then(|()| start());
+                }
+                _ => break,
+            }
+        }
+        outcome
+    }
+}
+
+fn upload(client: &Client, capture: &Capture) -> Result<()> {
+    let upload = capture.plan_upload(|digests| -> Result<_> {
+        let asked = DigestList { digests: digests.to_vec() };
+        Ok(client.post::<DigestList>(&["objects", "missing"], &asked)?.digests)
+    })?;
+    let (reader, writer) = pipe()?;
+    std::thread::scope(|scope| {
+        let packing = scope.spawn(|| upload.write_pack(writer));
+        let sent = client.upload(client.request(Method::POST, &["objects"], &[]), reader);
+        match packing.join() {
+            // The daemon then only knows that the pack was cut short.
+            Ok(Err(error)) if !matches!(error, hotcell_source::Error::Send(_)) => Err(error.into()),
+            _ => sent,
+        }
+    })
+}

@@ -1,0 +1,29 @@
+//! One module for each group of commands. Each command returns its exit status.
+
+mod attached;
+pub mod bench;
+pub mod daemon;
+pub mod doctor;
+mod download;
+mod input;
+mod interrupt;
+pub mod maintenance;
+pub mod results;
+pub mod run;
+pub mod sandbox;
+pub mod status;
+mod subject;
+mod summary;
+pub mod template;
+pub mod tenancy;
+mod tty;
+
+use std::time::Duration;
+
+fn whole_milliseconds(duration: Duration) -> u64 {
+    u64::try_from(duration.as_millis()).unwrap_or(u64::MAX)
+}
+
+fn whole_mebibytes(size: bytesize::ByteSize) -> u32 {
+    u32::try_from(size.0 >> 20).unwrap_or(u32::MAX)
+}

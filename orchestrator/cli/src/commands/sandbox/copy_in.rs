@@ -1,0 +1,79 @@
+//! `hotcell sandbox cp` into a sandbox.
+
+use std::fs::{self, File};
+use std::io::{self, Read};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::{FileExt, PermissionsExt};
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use hotcell_engine::model::JsonPath;
+use reqwest::Method;
+use serde_json::json;
+
+use super::files::{Place, ends_with_slash, own_name};
+use crate::client::despite_rate_limit;
+use crate::terminal::{note, print_json};
+
+pub fn run(from: &Path, to: &Place<'_>, json: bool) -> Result<u8> {
+    let copied = if from == Path::new("-") {
+        // A refused request can then be sent again.
+        let mut spool = tempfile::tempfile()?;
+        io::copy(&mut io::stdin(), &mut spool).context("cannot copy stdin to a temporary file")?;
+        write(&spool, to, &[]).map(|()| 1)?
+    } else {
+        let metadata =
+            fs::metadata(from).with_context(|| format!("cannot read {}", from.display()))?;
+        let goes_inside = ends_with_slash(&to.path) || to.is_directory()?;
+        copy(from, &metadata, &if goes_inside { to.join(own_name(from)) } else { to.clone() })?
+    };
+    json.then(|| print_json(&json!({ "copied": copied }))).transpose().map(|_| 0)
+}
+
+/// Returns the number of files and symlinks. Below the first path, no symlink is followed.
+fn copy(from: &Path, metadata: &fs::Metadata, to: &Place<'_>) -> Result<u64> {
+    let unreadable = || format!("cannot read {}", from.display());
+    if metadata.is_dir() {
+        let entries = fs::read_dir(from)
+            .and_then(Iterator::collect::<io::Result<Vec<_>>>)
+            .with_context(unreadable)?;
+        if entries.is_empty() {
+            // Without its last dot, which would need the directory to be there.
+            let mut plain = to.clone();
+            plain.path = to.path.components().collect();
+            to.client.send(plain.request(Method::POST, Some("mkdir"), &[]))?;
+        }
+        return entries
+            .iter()
+            .map(|entry| copy(&entry.path(), &entry.metadata()?, &to.join(entry.file_name())))
+            .sum();
+    }
+    if metadata.is_symlink() {
+        let target = JsonPath::of_bytes(
+            fs::read_link(from).with_context(unreadable)?.as_os_str().as_bytes(),
+        );
+        to.client.send(to.request(Method::POST, Some("symlink"), &[]).json(&target))?;
+    } else if metadata.is_file() {
+        let mode = format!("{:03o}", metadata.permissions().mode() & 0o777);
+        write(&File::open(from).with_context(unreadable)?, to, &[("mode", &mode)])?;
+    } else {
+        note(format_args!("left out {}, which is no file, directory or symlink", from.display()));
+        return Ok(0);
+    }
+    Ok(1)
+}
+
+fn write(content: &File, to: &Place<'_>, query: &[(&str, &str)]) -> Result<()> {
+    despite_rate_limit(|| {
+        to.client.upload(to.request(Method::PUT, None, query), Positioned(content.try_clone()?, 0))
+    })
+}
+
+/// It has a position of its own: the reader of a refused attempt may still be at work.
+struct Positioned(File, u64);
+
+impl Read for Positioned {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        self.0.read_at(buffer, self.1).inspect(|&length| self.1 += length as u64)
+    }
+}

@@ -1,0 +1,118 @@
+//! `hotcell sandbox cp` out of a sandbox. The guest chooses the names below a directory, so they are
+//! written as a diff is: never through a symlink, into a `.git`, or over something that differs.
+
+use std::collections::HashMap;
+use std::ffi::OsStr;
+use std::fs::{File, Permissions};
+use std::io::{self, Read, Seek, SeekFrom, Write};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use hotcell_engine::model::{FileEntry, FileKind, JsonPath};
+use hotcell_protocol::TreePath;
+use hotcell_store::{Digest, Item, Kind, MemoryNodes, Node, TreeBuilder};
+use reqwest::Method;
+use serde_json::json;
+
+use super::files::{Place, ends_with_slash, own_name};
+use crate::commands::download::write_staged;
+use crate::commands::results::conclude;
+use crate::terminal::{note, print_json};
+
+pub const MAX_ENTRIES: u32 = 1_000_000;
+
+pub fn run(from: &Place<'_>, to: &Path, json: bool) -> Result<u8> {
+    if to == Path::new("-") {
+        return fetch(from, &mut io::stdout()).map(|_| 0);
+    }
+    let inside = to.join(own_name(&from.path));
+    let to = if to.is_dir() || ends_with_slash(to) { &inside } else { to };
+    if from.is_directory()? {
+        return copy_directory(from, to, json);
+    }
+    let unwritable = || format!("cannot write {}", to.display());
+    if to.metadata().is_ok_and(|found| !found.is_file()) {
+        fetch(from, &mut File::create(to).with_context(unwritable)?)?;
+    } else {
+        let entry = from.stat()?;
+        let mode =
+            if entry.kind == FileKind::File && entry.mode & 0o100 != 0 { 0o777 } else { 0o666 };
+        let mut builder = tempfile::Builder::new();
+        let mut whole = builder
+            .permissions(Permissions::from_mode(mode))
+            .tempfile_in(to.with_file_name("."))
+            .with_context(unwritable)?;
+        fetch(from, &mut whole)?;
+        whole.persist(to).with_context(unwritable)?;
+    }
+    json.then(|| print_json(&json!({ "copied": 1 }))).transpose().map(|_| 0)
+}
+
+fn fetch(file: &Place<'_>, target: &mut impl Write) -> Result<u64> {
+    let mut content = file.client.send(file.request(Method::GET, None, &[]))?;
+    let size = io::copy(&mut content, target).and_then(|size| target.flush().map(|()| size));
+    size.with_context(|| format!("cannot copy {}", file.path.display()))
+}
+
+fn copy_directory(from: &Place<'_>, to: &Path, json: bool) -> Result<u8> {
+    let (nothing, mut nodes) = (MemoryNodes::default(), MemoryNodes::default());
+    let mut tree = TreeBuilder::new(&nothing, Node::empty_digest());
+    let mut spool = Spool { file: tempfile::tempfile()?, places: HashMap::new() };
+    let (mut pending, mut room) = (vec![Vec::new()], MAX_ENTRIES);
+    while let Some(prefix) = pending.pop() {
+        let entries = from.join(OsStr::from_bytes(&prefix)).entries(room)?;
+        room = room.saturating_sub(u32::try_from(entries.len())?);
+        ensure!(room > 0, "it has {MAX_ENTRIES} entries or more; copy a part, or an archive of it");
+        for entry in entries {
+            let name =
+                JsonPath { path: entry.name.clone(), path_base64: entry.name_base64.clone() }
+                    .bytes()?;
+            let relative = [prefix.as_slice(), &name].concat();
+            let file = from.join(OsStr::from_bytes(&relative));
+            if name.eq_ignore_ascii_case(b".git") || entry.kind == FileKind::Other {
+                note(format_args!("left out {}, as a diff would", file.path.display()));
+            } else if entry.kind == FileKind::Directory {
+                tree.ensure_directory(&TreePath::new(relative.clone())?)?;
+                pending.push([relative.as_slice(), b"/"].concat());
+            } else {
+                tree.insert(&TreePath::new(relative)?, spool.add(&file, &entry)?)?;
+            }
+        }
+    }
+    let root = tree.finish(|node| Ok(nodes.insert(node)))?;
+    let written =
+        write_staged(hotcell_store::diff(&nodes, Node::empty_digest(), root)?, to, |plan| {
+            for (start, size) in
+                plan.needed().iter().filter_map(|digest| spool.places.get(digest).copied())
+            {
+                spool.file.seek(SeekFrom::Start(start))?;
+                plan.stage(size, &mut (&spool.file).take(size))?;
+            }
+            Ok(())
+        })?;
+    conclude(&written, to, json)
+}
+
+/// Contents, one after another, each found by its digest.
+struct Spool {
+    file: File,
+    places: HashMap<Digest, (u64, u64)>,
+}
+
+impl Spool {
+    fn add(&mut self, file: &Place<'_>, entry: &FileEntry) -> Result<Item> {
+        let start = self.file.seek(SeekFrom::End(0))?;
+        let (kind, size) = match &entry.target {
+            Some(target) => {
+                (Kind::Symlink, io::copy(&mut target.bytes()?.as_slice(), &mut self.file)?)
+            }
+            None => (Kind::file(entry.mode & 0o100 != 0), fetch(file, &mut self.file)?),
+        };
+        self.file.seek(SeekFrom::Start(start))?;
+        let digest = blake3::Hasher::new().update_reader(&self.file)?.finalize().into();
+        self.places.insert(digest, (start, size));
+        Ok(Item { kind, size, digest })
+    }
+}

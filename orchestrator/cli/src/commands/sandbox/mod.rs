@@ -1,0 +1,183 @@
+//! `hotcell sandbox`: the commands about a sandbox as a whole.
+
+mod copy_in;
+mod copy_out;
+mod exec;
+mod files;
+mod ports;
+
+use anyhow::Result;
+use hotcell_engine::model::{
+    ForkRequest, Forks, ResumeRequest, Sandbox, SandboxRequest, SandboxUpdate,
+};
+use reqwest::Method;
+use serde_json::json;
+
+use self::files::Place;
+use super::input::Input;
+use super::{results, whole_milliseconds};
+use crate::FAILED;
+use crate::arguments::{Create, SandboxCommand};
+use crate::client::Client;
+use crate::terminal::{note, print_json, print_line, print_list, short_time, word};
+
+pub fn run(command: SandboxCommand, json: bool) -> Result<u8> {
+    use SandboxCommand::*;
+    let client = &Client::connect()?;
+    let act = |id: &str, action| show(client.post(&["sandboxes", id, action], &json!({}))?, json);
+    let update = |id: &str, update: SandboxUpdate| {
+        show(
+            client
+                .exchange(client.request(Method::PATCH, &["sandboxes", id], &[]).json(&update))?,
+            json,
+        )
+    };
+    match command {
+        Create(options) => create(client, *options, json),
+        Exec { sandbox, background, process } => {
+            exec::run(client, &sandbox, &process, background, json)
+        }
+        Shell { sandbox, user } => exec::shell(client, &sandbox, user.user),
+        Ps { sandbox, all, shown } => exec::list(client, &sandbox, all, shown.limit, json),
+        Attach(options) => exec::attach(client, &options, json),
+        Logs { sandbox, command } => exec::logs(client, &sandbox, &command, json),
+        Kill { sandbox, command, signal } => exec::kill(client, &sandbox, &command, &signal),
+        Cp { from, to, user } => files::copy(client, &from, &to, &user, json),
+        Ls { place, user } => files::list(&Place::of(client, &place, &user), json),
+        Mv { from, to, user } => files::rename(&Place::of(client, &from, &user), &to, json),
+        Watch { place, user } => files::watch(&Place::of(client, &place, &user), json),
+        Diff { sandbox, since, form } => results::diff(&sandbox, since, &form, json),
+        Reset { sandbox } => act(&sandbox, "reset"),
+        Pause { sandbox } => act(&sandbox, "pause"),
+        Resume { sandbox, cold } => {
+            show(client.post(&["sandboxes", &sandbox, "resume"], &ResumeRequest { cold })?, json)
+        }
+        Fork { sandbox, count, checkpoint, lifetime, label } => {
+            let (lifetime_ms, labels) =
+                (lifetime.map(whole_milliseconds), label.into_iter().collect());
+            fork(
+                client,
+                &sandbox,
+                &ForkRequest {
+                    count: Some(count),
+                    checkpoint,
+                    lifetime_ms,
+                    labels,
+                    ..Default::default()
+                },
+                json,
+            )
+        }
+        Checkpoint { sandbox, name: Some(name), remove: true } => {
+            client.delete(&["sandboxes", &sandbox, "checkpoints", &name]).map(|()| 0)
+        }
+        Checkpoint { sandbox, name, .. } => checkpoint(client, &sandbox, name.as_deref(), json),
+        Rollback { sandbox, checkpoint } => show(
+            client.post(
+                &["sandboxes", &sandbox, "checkpoints", &checkpoint, "rollback"],
+                &json!({}),
+            )?,
+            json,
+        ),
+        Expose(options) => ports::expose(client, &options, json),
+        Stop { sandbox } => act(&sandbox, "stop"),
+        Show { sandbox } => show(client.get(&["sandboxes", &sandbox], &[])?, json),
+        Extend { sandbox, lifetime } => update(
+            &sandbox,
+            SandboxUpdate { lifetime_ms: Some(whole_milliseconds(lifetime)), ..Default::default() },
+        ),
+        Label { sandbox, labels, remove } => {
+            let set = labels.into_iter().map(|(name, value)| (name, Some(value)));
+            let labels = remove.into_iter().map(|name| (name, None)).chain(set).collect();
+            update(&sandbox, SandboxUpdate { labels, lifetime_ms: None })
+        }
+        List { all, label, limit } => {
+            let labels = label.iter().map(|label| ("label", label.as_str()));
+            let query: Vec<_> = labels.chain((!all).then_some(("ended", "false"))).collect();
+            print_sandboxes(&client.list(&["sandboxes"], &query, "sandboxes", limit)?, json)
+        }
+        Rm { sandboxes } => {
+            let failures =
+                sandboxes.iter().filter_map(|id| client.delete(&["sandboxes", id]).err());
+            Ok(if failures.map(|error| note(format_args!("{error:#}"))).count() > 0 {
+                FAILED
+            } else {
+                0
+            })
+        }
+    }
+}
+
+fn create(client: &Client, options: Create, json: bool) -> Result<u8> {
+    let input = Input::read(client, &options.workspace)?;
+    let request = SandboxRequest {
+        sandbox: input.spec.clone(),
+        lifetime_ms: options.lifetime.map(whole_milliseconds),
+        labels: options.label.into_iter().collect(),
+        env: options.env.into_iter().collect(),
+        pause_after_idle_ms: options.pause_after_idle.map(whole_milliseconds),
+        resume_on_use: options.resume_on_use,
+    };
+    let sandbox: Sandbox = input.with_upload(client, || client.post(&["sandboxes"], &request))?;
+    if json { print_json(&sandbox) } else { print_line(&sandbox.sandbox) }.map(|()| 0)
+}
+
+fn fork(client: &Client, id: &str, request: &ForkRequest, json: bool) -> Result<u8> {
+    let Forks { sandboxes } = client.post(&["sandboxes", id, "fork"], request)?;
+    if json {
+        print_json(&sandboxes)
+    } else {
+        sandboxes.iter().try_for_each(|fork| print_line(&fork.sandbox))
+    }
+    .map(|()| 0)
+}
+
+fn checkpoint(client: &Client, id: &str, name: Option<&str>, json: bool) -> Result<u8> {
+    let sandbox: Sandbox = match name {
+        Some(name) => client.exchange(client.request(
+            Method::PUT,
+            &["sandboxes", id, "checkpoints", name],
+            &[],
+        ))?,
+        None => client.get(&["sandboxes", id], &[])?,
+    };
+    print_list(&sandbox.checkpoints, json, ["CHECKPOINT", "CREATED (UTC)", "SIZE"], |entry| {
+        [
+            entry.name.clone(),
+            short_time(&entry.created_at),
+            bytesize::ByteSize(entry.bytes).to_string(),
+        ]
+    })
+}
+
+fn show(sandbox: Sandbox, json: bool) -> Result<u8> {
+    if json {
+        return print_json(&sandbox).map(|()| 0);
+    }
+    sandbox.error.iter().for_each(note);
+    print_sandboxes(&[sandbox], false)
+}
+
+fn print_sandboxes(sandboxes: &[Sandbox], json: bool) -> Result<u8> {
+    print_list(
+        sandboxes,
+        json,
+        ["SANDBOX", "STATE", "CREATED (UTC)", "ENDS (UTC)", "DIFFS", "LABELS"],
+        |sandbox| {
+            let labels: Vec<_> =
+                sandbox.labels.iter().map(|(name, value)| format!("{name}={value}")).collect();
+            [
+                sandbox.sandbox.clone(),
+                sandbox.end_reason.map_or(word(sandbox.state), word),
+                short_time(&sandbox.created_at),
+                if sandbox.paused_at.is_some() {
+                    "-".into()
+                } else {
+                    short_time(sandbox.ended_at.as_ref().unwrap_or(&sandbox.expires_at))
+                },
+                sandbox.last_diff.unwrap_or(0).to_string(),
+                labels.join(" "),
+            ]
+        },
+    )
+}

@@ -1,0 +1,94 @@
+//! What the user names to get at changes: a task, a sandbox, or one diff of a sandbox.
+
+use anyhow::{Context, Result, bail};
+use hotcell_engine::Code;
+use hotcell_engine::model::{Diff, DiffNotes, RunState, Sandbox, Task};
+use hotcell_protocol::OuterIgnoreRules;
+use hotcell_store::Digest;
+use reqwest::Method;
+use serde::Serialize;
+
+use super::summary::describe_outcome;
+use crate::client::{Client, has_code};
+use crate::terminal::{count, note};
+
+#[derive(Serialize)]
+#[serde(untagged)]
+pub enum Subject {
+    Task(Box<Task>),
+    Diff(Box<Diff>),
+}
+
+impl Subject {
+    /// Of a running sandbox it takes a new diff, and of one that has ended it finds the last.
+    pub fn find(client: &Client, name: &str, since: Option<u32>) -> Result<Self> {
+        if !name.starts_with('s') && since.is_none() {
+            return Ok(Self::Task(client.task(name)?.into()));
+        }
+        let since = since.map(|number| number.to_string());
+        let query: Vec<_> = since.iter().map(|number| ("since", number.as_str())).collect();
+        let stored = |id, number: &str| client.get(&["sandboxes", id, "diffs", number], &query);
+        if let Some((id, number)) = name.split_once('@') {
+            return stored(id, number).map(Self::Diff);
+        }
+        match client.exchange(client.request(Method::POST, &["sandboxes", name, "diffs"], &query)) {
+            Err(error) if has_code(&error, Code::Conflict) => {
+                // It may still be taking that diff.
+                let sandbox: Sandbox =
+                    client.post(&["sandboxes", name, "stop"], &serde_json::json!({}))?;
+                sandbox.error.iter().for_each(note);
+                let last = sandbox
+                    .last_diff
+                    .with_context(|| format!("the sandbox {name} ended without a diff"))?;
+                stored(name, &last.to_string()).map(Self::Diff)
+            }
+            taken => taken.map(Self::Diff),
+        }
+    }
+
+    /// The base and the result.
+    pub fn trees(&self) -> Result<(Digest, Digest)> {
+        let task = match self {
+            Self::Diff(diff) => return Ok((diff.base, diff.result)),
+            Self::Task(task) => task,
+        };
+        let reason = match (task.result, &task.run.error) {
+            (Some(result), _) => return Ok((task.base, result)),
+            _ if task.run.state != RunState::Finished => "it is still running; wait for it".into(),
+            (_, Some(error)) => error.to_string(),
+            _ => format!("it was {} before its command ran", describe_outcome(&task.run)),
+        };
+        bail!("the task {} has no result: {reason}", task.task)
+    }
+
+    pub fn notes(&self) -> &DiffNotes {
+        match self {
+            Self::Task(task) => &task.notes,
+            Self::Diff(diff) => &diff.notes,
+        }
+    }
+
+    /// A sandbox's workspace moves on, so the user needs a name for this moment of it.
+    pub fn note_name(&self) {
+        if let Self::Diff(diff) = self {
+            let changes = count(diff.changes.as_ref().map_or(0, Vec::len), "change");
+            let salvaged = if diff.salvaged { ", salvaged from a failed guest" } else { "" };
+            note(format_args!("diff {}@{}: {changes}{salvaged}", diff.sandbox, diff.diff));
+        }
+    }
+}
+
+/// A tree by its digest, or a result with the outer rules that it had.
+pub fn stored_tree(client: &Client, name: &str) -> Result<(Digest, OuterIgnoreRules)> {
+    if name.contains(':') {
+        return Ok((name.parse()?, OuterIgnoreRules::default()));
+    }
+    let subject = Subject::find(client, name, None)?;
+    let (_, result) = subject.trees()?;
+    Ok(match subject {
+        Subject::Task(task) => (result, task.ignore_rules),
+        Subject::Diff(diff) => {
+            (result, client.get::<Sandbox>(&["sandboxes", &diff.sandbox], &[])?.ignore_rules)
+        }
+    })
+}

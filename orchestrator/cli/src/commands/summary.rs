@@ -1,0 +1,82 @@
+//! What is said on stderr about a finished task.
+
+use bytesize::ByteSize;
+use hotcell_engine::model::{DiffNotes, Outcome, Run, Task};
+
+use crate::terminal::{count, note, word};
+
+/// How many paths of a list are named.
+const SHOWN: usize = 5;
+
+pub fn describe_outcome(run: &Run) -> String {
+    let code = run.exit_code.unwrap_or_default();
+    match run.outcome {
+        None => word(run.state),
+        Some(Outcome::Exited) => format!("exited {code}"),
+        Some(Outcome::Signaled) => format!("killed by signal {}", code & 127),
+        Some(Outcome::TimedOut) => "timed out".into(),
+        Some(Outcome::OutOfMemory) => "out of memory".into(),
+        Some(Outcome::Cancelled) => "cancelled".into(),
+        Some(Outcome::Failed) => "failed".into(),
+    }
+}
+
+/// A command's first words, for a list.
+pub fn describe_command(run: &Run) -> String {
+    run.argv.join(" ").chars().take(60).collect()
+}
+
+pub fn note_troubles(run: &Run) {
+    run.error.iter().for_each(note);
+    run.notices.iter().for_each(note);
+}
+
+pub fn summarise(task: &Task) {
+    note_troubles(&task.run);
+    note_left_out(&task.notes);
+    if task.salvaged {
+        note("the changes are those that had reached the drive when the guest failed");
+    } else if task.diff_verified == Some(false) && task.result.is_some() {
+        note(
+            "warning: the guest misreported its changes; the diff is the one that a clean VM found",
+        );
+    }
+    let mut facts = vec![describe_outcome(&task.run)];
+    facts.extend(task.changes.as_ref().map(|changes| count(changes.len(), "change")));
+    facts.extend((task.diff_verified == Some(true)).then(|| "verified".into()));
+    facts.extend((!task.artifacts.is_empty()).then(|| count(task.artifacts.len(), "artifact")));
+    facts.push(format!("{:.0} ms", task.timings_ms.total));
+    facts.extend(task.emulated.then(|| "emulated".into()));
+    note(format_args!("task {}: {}", task.task, facts.join(", ")));
+}
+
+pub fn note_left_out(notes: &DiffNotes) {
+    note_list(
+        "left out, as git would ignore them (see --include-ignored)",
+        &notes.ignored,
+        |top| format!("{} ({}, {})", top.path, count(top.files, "file"), ByteSize(top.bytes)),
+    );
+    note_list(
+        "warning: hidden only by ignore rules that the task wrote",
+        &notes.hidden_by_task,
+        ToString::to_string,
+    );
+    note_list("left out, as a tree cannot hold them", &notes.special, |file| {
+        format!("{} ({})", file.path, word(file.kind))
+    });
+    note_list(
+        "warning: symlinks that leave the tree",
+        &notes.escaping_symlinks,
+        ToString::to_string,
+    );
+}
+
+fn note_list<T>(title: &str, items: &[T], describe: impl Fn(&T) -> String) {
+    let mut named: Vec<_> = items.iter().take(SHOWN).map(describe).collect();
+    if items.len() > SHOWN {
+        named.push(format!("and {} more", items.len() - SHOWN));
+    }
+    if !named.is_empty() {
+        note(format_args!("{title}: {}", named.join(", ")));
+    }
+}

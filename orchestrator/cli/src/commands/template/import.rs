@@ -1,0 +1,105 @@
+//! `hotcell template import`. Paths, the network and credentials stay here; the daemon gets layers.
+
+use std::io::{self, Seek};
+
+use anyhow::{Context, Result};
+use bytesize::ByteSize;
+use hotcell_engine::model::{DigestList, ImageLayer, TemplateRequest, TemplateSettings};
+use hotcell_image::{Config, Layer, Progress};
+use hotcell_store::{Digest, pack};
+use reqwest::Method;
+use reqwest::blocking::Response;
+
+use crate::arguments::Import;
+use crate::client::{Client, despite_rate_limit};
+use crate::commands::whole_mebibytes;
+use crate::terminal::{note, step};
+
+pub fn start(client: &Client, options: &Import) -> Result<Response> {
+    let source = options.source.parse()?;
+    let image = step("fetching the image", |spinner| {
+        let show = |Progress { layer, layers, bytes, size }| {
+            spinner.set_message(format!(
+                "layer {layer} of {layers}: {} of {}",
+                ByteSize(bytes),
+                ByteSize(size)
+            ))
+        };
+        Ok(hotcell_image::fetch(&source, &std::env::temp_dir(), show)?)
+    })?;
+    anyhow::ensure!(
+        !image.layers.is_empty(),
+        "the image has no layers, so nothing could run in it"
+    );
+    let layers = step("sending its layers", |_| {
+        image.layers.iter().map(|layer| send(client, layer)).collect()
+    })?;
+    let settings = settings(image.config, options);
+    let name: String = options.source.chars().take(400).collect();
+    super::submit(
+        client,
+        &TemplateRequest {
+            layers,
+            settings,
+            source: format!("{name} ({:.71})", image.digest.to_string()),
+            ..Default::default()
+        },
+    )
+}
+
+fn settings(config: Config, options: &Import) -> TemplateSettings {
+    let user = config.user.filter(|user| !user.is_empty() && options.user.is_none());
+    if let Some(user) = user
+        .as_deref()
+        .filter(|user| !matches!(user.split(':').next(), Some("0" | "root" | "1000")))
+    {
+        note(format_args!(
+            "commands will run as the image's user \"{user}\"; only uid 1000 and root can write /workspace, so see --user"
+        ));
+    }
+    // Builders write "/" where a Dockerfile names none.
+    let directory = config.working_dir.filter(|directory| {
+        directory.len() > 1 && directory.starts_with('/') && options.workdir.is_none()
+    });
+    if let Some(directory) = directory.as_deref().filter(|directory| *directory != "/workspace") {
+        note(format_args!(
+            "commands will start in the image's {directory}, and the repository is in /workspace; see --workdir"
+        ));
+    }
+    let variables = config.env.iter().filter_map(|variable| variable.split_once('='));
+    TemplateSettings {
+        vcpus: options.machine.cpus,
+        memory_mib: options.machine.memory.map(whole_mebibytes),
+        env: variables.map(|(name, value)| (name.into(), value.into())).collect(),
+        user: options.user.clone().or(user),
+        directory: options.workdir.clone().or(directory),
+        ..Default::default()
+    }
+}
+
+fn send(client: &Client, layer: &Layer) -> Result<ImageLayer> {
+    let mut file = &layer.file;
+    file.rewind()?;
+    let blob: Digest = blake3::Hasher::new().update_reader(file)?.finalize().into();
+    if !client
+        .post::<DigestList>(&["objects", "missing"], &DigestList { digests: vec![blob] })?
+        .digests
+        .is_empty()
+    {
+        despite_rate_limit(|| {
+            let (reader, writer) = io::pipe()?;
+            std::thread::scope(|scope| {
+                // If this fails, the daemon says that the pack was cut short.
+                scope.spawn(move || -> Result<()> {
+                    let mut pack = pack::Writer::new(writer)?;
+                    file.rewind()?;
+                    io::copy(&mut file, pack.blob(layer.size)?)?;
+                    Ok(pack.finish()?)
+                });
+                client.upload(client.request(Method::POST, &["objects"], &[]), reader)
+            })
+        })
+        .with_context(|| format!("cannot send the layer {}", layer.digest))?;
+    }
+    Ok(ImageLayer { blob, compression: layer.compression, diff_id: layer.diff_id.clone() })
+}

@@ -1,0 +1,139 @@
+//! `hotcell template`.
+
+mod file;
+mod import;
+mod signing;
+
+use std::io::{self, BufRead, BufReader, Write};
+
+use anyhow::{Context, Result, bail};
+use bytesize::ByteSize;
+use hotcell_engine::model::{
+    BuildEvent, NameRequest, TemplateRequest, TemplateStatus, from_base64,
+};
+use hotcell_protocol::escape;
+use reqwest::Method;
+use reqwest::blocking::Response;
+
+use self::signing::Signer;
+use crate::arguments::TemplateCommand;
+use crate::client::Client;
+use crate::terminal::{note, print_json, print_line, print_list};
+
+pub fn run(command: TemplateCommand, json: bool) -> Result<u8> {
+    let template = match command {
+        TemplateCommand::List => {
+            return list(
+                &Client::connect()?.list(&["templates"], &[], "templates", u32::MAX)?,
+                json,
+            );
+        }
+        TemplateCommand::Rm { template } => {
+            return Client::connect()?.delete(&["templates", &template]).map(|()| 0);
+        }
+        TemplateCommand::Sign { template, key } => {
+            let (signer, client) = (Signer::load(&key)?, Client::connect()?);
+            let signed = signer.sign(
+                &client,
+                client.get::<TemplateStatus>(&["templates", &template], &[])?.digest,
+            )?;
+            return if json { print_json(&signed) } else { print_line(signer.public_key()) }
+                .map(|()| 0);
+        }
+        TemplateCommand::Tag { name, template, pool } => {
+            tag(&Client::connect()?, &name, template, pool)?
+        }
+        TemplateCommand::Import(options) => {
+            hotcell_engine::check_name("template", &options.name)?;
+            let (signer, client) =
+                (options.sign.as_deref().map(Signer::load).transpose()?, Client::connect()?);
+            publish(
+                &client,
+                import::start(&client, &options)?,
+                signer,
+                &options.name,
+                options.pool,
+            )?
+        }
+        TemplateCommand::Build { file, name, no_cache, sign } => {
+            let (recipe, signer) =
+                (file::Recipe::load(&file, name)?, sign.as_deref().map(Signer::load).transpose()?);
+            let client = Client::connect()?;
+            publish(&client, recipe.start(&client, no_cache)?, signer, &recipe.name, recipe.pool)?
+        }
+    };
+    if json { print_json(&template).map(|()| 0) } else { list(&[template], false) }
+}
+
+fn submit(client: &Client, request: &TemplateRequest) -> Result<Response> {
+    client.send(client.request(Method::POST, &["templates"], &[]).json(request))
+}
+
+fn publish(
+    client: &Client,
+    events: Response,
+    signer: Option<Signer>,
+    name: &str,
+    pool: Option<u16>,
+) -> Result<TemplateStatus> {
+    let digest = follow(events)?.digest;
+    signer.map(|signer| signer.sign(client, digest)).transpose()?;
+    tag(client, name, digest.to_string(), pool).with_context(|| {
+        format!("it is built, and `hotcell template tag {name} {digest}` names it")
+    })
+}
+
+fn tag(client: &Client, name: &str, template: String, pool: Option<u16>) -> Result<TemplateStatus> {
+    client.exchange(
+        client
+            .request(Method::PUT, &["templates", name], &[])
+            .json(&NameRequest { template, pool }),
+    )
+}
+
+fn follow(events: Response) -> Result<TemplateStatus> {
+    for line in BufReader::new(events).lines().map_while(Result::ok) {
+        match serde_json::from_str(&line).context("the daemon sent a malformed event")? {
+            BuildEvent::Stage { title, cached } => {
+                note(format_args!("{title}{}", if cached { ": cached" } else { "" }))
+            }
+            BuildEvent::Output { data_base64 } => {
+                let lines: Vec<_> = from_base64("output", &data_base64)?
+                    .split(|&byte| byte == b'\n')
+                    .map(escape)
+                    .collect();
+                io::stderr().write_all(lines.join("\n").as_bytes())?;
+            }
+            BuildEvent::Finished { result } => return Ok(*result),
+            BuildEvent::Failed { error } => bail!(error),
+            BuildEvent::Keepalive => {}
+        }
+    }
+    bail!(
+        "the daemon went away during the build; run it again, and the steps that ended are cached"
+    )
+}
+
+fn list(templates: &[TemplateStatus], json: bool) -> Result<u8> {
+    let titles = ["TEMPLATE", "VCPUS", "MEMORY", "READY", "POOL", "STORED", "SIGNED", "DIGEST"];
+    print_list(templates, json, titles, |template| {
+        [
+            if template.name.contains(':') { "-".into() } else { template.name.clone() },
+            template.vcpus.to_string(),
+            format!("{} MiB", template.memory_mib),
+            if template.error.is_some() {
+                "broken".into()
+            } else {
+                template.pool.ready.to_string()
+            },
+            format!("{} to {}", template.min_pool, template.max_pool),
+            if template.built_in {
+                "built in".into()
+            } else {
+                ByteSize(template.stored_bytes).to_string()
+            },
+            if template.signed_by.is_empty() { "no" } else { "yes" }.into(),
+            template.digest.to_string(),
+        ]
+    })
+}

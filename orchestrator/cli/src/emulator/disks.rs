@@ -1,0 +1,83 @@
+//! The emulated host's disks. They are made outside it, at native speed.
+
+use std::fs::{self, File};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use hotcell_runtime::assets::{self, Asset, Assets};
+use hotcell_runtime::fingerprint;
+use hotcell_runtime::host::run_tool;
+
+use crate::setup::workshop::{Order, Workshop, tool};
+
+/// The files are sparse: they take only what is written.
+const DISK_BYTES: u64 = 256 << 30;
+const ROOT_FILE: &str = "root.ext4";
+/// Where root's `hotcell` looks for assets.
+const ASSETS_INSIDE: &str = "var/cache/hotcell";
+
+/// The root disk holds the assets, because jails need them on their own filesystem. Every emulated
+/// host starts from it and throws its writes away.
+pub fn ensure_root(assets: &Assets) -> Result<PathBuf> {
+    let templates = assets.templates()?.into_iter().map(|name| assets::template(&name));
+    let names =
+        [assets::FIRECRACKER, assets::GUEST_KERNEL].map(String::from).into_iter().chain(templates);
+    let held = names.map(|name| Ok((assets.require(&name)?, name))).collect::<Result<Vec<_>>>()?;
+    let ids: Vec<_> = held.iter().map(|(asset, _)| asset.stamp.id.as_bytes()).collect();
+    let title = "making the emulated host's disk";
+    let order =
+        Order { name: "emulator-disk", title, recipe: fingerprint(&ids), emulated_only: false };
+    let disk = Workshop { assets, refresh: false }.ensure(order, |bench| {
+        for (asset, name) in &held {
+            link_files(asset, &bench.scratch.join(ASSETS_INSIDE).join(name))?;
+        }
+        format(&bench.output.join(ROOT_FILE), |mke2fs| {
+            mke2fs.args(["-O", "^has_journal", "-d"]).arg(&bench.scratch);
+        })?;
+        Ok(String::new())
+    })?;
+    Ok(disk.dir.join(ROOT_FILE))
+}
+
+/// The disk that keeps the home from one emulated host to the next.
+pub fn ensure_data(path: &Path) -> Result<()> {
+    if !path.exists() {
+        let partial = path.with_extension("partial");
+        format(&partial, |mke2fs| {
+            mke2fs.args(["-J", "size=64"]);
+        })?;
+        File::open(&partial)?.sync_all()?;
+        fs::rename(partial, path)?;
+    }
+    Ok(())
+}
+
+fn link_files(asset: &Asset, target: &Path) -> Result<()> {
+    fs::create_dir_all(target)?;
+    for entry in fs::read_dir(&asset.dir)? {
+        let entry = entry?;
+        fs::hard_link(entry.path(), target.join(entry.file_name()))?;
+    }
+    Ok(())
+}
+
+fn format(path: &Path, customise: impl FnOnce(&mut std::process::Command)) -> Result<()> {
+    let file = File::create(path).with_context(|| format!("cannot write {}", path.display()))?;
+    file.set_len(DISK_BYTES)?;
+    let mut mke2fs = tool("mke2fs")?;
+    mke2fs.args([
+        "-q",
+        "-F",
+        "-t",
+        "ext4",
+        "-m",
+        "0",
+        "-i",
+        "65536",
+        "-O",
+        "sparse_super2,^resize_inode",
+    ]);
+    mke2fs.args(["-E", "lazy_itable_init=1,lazy_journal_init=1,num_backup_sb=0,root_owner=0:0"]);
+    customise(&mut mke2fs);
+    run_tool(mke2fs.arg(path)).map(drop)
+}

@@ -1,0 +1,155 @@
+//! The command line and initramfs of one emulated host.
+
+use std::ffi::{OsStr, OsString};
+use std::fs;
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, Result};
+use hotcell_runtime::host::{memory_bytes, run_tool, version_numbers};
+use hotcell_runtime::initramfs::Archive;
+
+use super::{Parts, QEMU};
+use crate::setup::workshop::tool;
+
+const INIT: &str = include_str!("../../../../rootfs/emulated-host/init");
+const PATH: &str = "/opt/hotcell/bin:/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin";
+/// What programs need of this machine. The user's home is not among them.
+const SYSTEM_SHARES: [&str; 2] = ["/usr", "/etc/alternatives"];
+const PORTS: [&str; 4] = ["stdin", "stdout", "stderr", "status"];
+
+/// What an emulated host runs, and what it gets for that.
+#[derive(Default)]
+pub struct Job {
+    pub argv: Vec<OsString>,
+    pub directory: PathBuf,
+    /// Absolute paths, which appear read-only at the same place.
+    pub shares: Vec<PathBuf>,
+    /// Files for the home inside, by their paths in it.
+    pub home_files: Vec<(&'static str, Vec<u8>)>,
+    /// Mounted as that home.
+    pub data_disk: Option<PathBuf>,
+    /// A port of the loopback interface here, and the port inside that it leads to.
+    pub forward: Option<(u16, u16)>,
+}
+
+impl Job {
+    /// `chardev` gives QEMU's character device for each of [`PORTS`]. Temporary files go to `dir`,
+    /// which also becomes QEMU's working directory.
+    pub fn command(
+        &self,
+        parts: &Parts,
+        dir: &Path,
+        chardev: impl Fn(&str) -> OsString,
+    ) -> Result<Command> {
+        let system = SYSTEM_SHARES.map(PathBuf::from).into_iter().filter(|path| path.is_dir());
+        let mut shares: Vec<_> = system.chain(self.shares.iter().cloned()).collect();
+        shares.sort();
+        shares.dedup_by(|inner, outer| inner.starts_with(outer));
+        fs::write(dir.join("initramfs"), self.initramfs(parts, &shares)?)
+            .with_context(|| format!("cannot write to {}", dir.display()))?;
+
+        let mut qemu = tool(QEMU)?;
+        qemu.current_dir(dir).env("TMPDIR", dir);
+        // With a second CPU, the emulated host's kernel crashes under nested guests.
+        qemu.args([
+            "-accel",
+            "tcg,tb-size=1024",
+            "-machine",
+            "q35",
+            "-smp",
+            "1",
+            "-cpu",
+            cpu_model()?,
+        ]);
+        qemu.args(["-m", &format!("{}M", (memory_bytes() >> 21).clamp(2048, 6144))]);
+        qemu.args(["-nodefaults", "-no-reboot", "-display", "none", "-serial", "file:console.log"]);
+        qemu.arg("-kernel").arg(&parts.kernel).args(["-initrd", "initramfs"]);
+        qemu.args(["-append", "console=ttyS0 quiet panic=-1 mitigations=off"]);
+        qemu.arg("-drive")
+            .arg(option("if=virtio,format=raw,snapshot=on,cache=unsafe,file=", &parts.root_disk));
+        if let Some(disk) = &self.data_disk {
+            qemu.arg("-drive").arg(option("if=virtio,format=raw,discard=unmap,file=", disk));
+        }
+        for (index, share) in shares.iter().enumerate() {
+            let settings = format!(
+                "local,mount_tag=s{index},security_model=none,readonly=on,multidevs=remap,path="
+            );
+            qemu.arg("-virtfs").arg(option(&settings, share));
+        }
+        let forward =
+            self.forward.map(|(here, inside)| format!(",hostfwd=tcp:127.0.0.1:{here}-:{inside}"));
+        qemu.args(["-netdev", &format!("user,id=net,restrict=on{}", forward.unwrap_or_default())]);
+        qemu.args([
+            "-device",
+            "virtio-net-pci,netdev=net,romfile=",
+            "-device",
+            "virtio-serial-pci",
+        ]);
+        for port in PORTS {
+            let mut device = chardev(port);
+            device.push(format!(",id={port}"));
+            qemu.arg("-chardev").arg(device);
+            qemu.args(["-device", &format!("virtserialport,chardev={port},name={port}")]);
+        }
+        Ok(qemu)
+    }
+
+    fn initramfs(&self, parts: &Parts, shares: &[PathBuf]) -> Result<Vec<u8>> {
+        let mut archive = Archive::default();
+        archive.file("init", INIT.as_bytes())?;
+        ["job", "job/bin"].into_iter().try_for_each(|directory| archive.directory(directory))?;
+        archive.file("job/bin/hotcell", &fs::read("/proc/self/exe")?)?;
+
+        let mut mounts = Vec::new();
+        if self.data_disk.is_some() {
+            mounts.extend(
+                b"mount -t ext4 -o noatime,noinit_itable,discard /dev/vdb /new/var/lib/hotcell\n",
+            );
+        }
+        for (index, (path, content)) in self.home_files.iter().enumerate() {
+            archive.file(&format!("home{index}"), content)?;
+            mounts.extend(format!("home_file /home{index} {path}\n").bytes());
+        }
+        for (index, share) in shares.iter().enumerate() {
+            mounts.extend(
+                [format!("share s{index} ").as_bytes(), &quoted(share.as_os_str()), b"\n"].concat(),
+            );
+        }
+        archive.file("job/mounts", &mounts)?;
+
+        let mut run =
+            [b"cd ".as_slice(), &quoted(self.directory.as_os_str()), b" || exit 125\n"].concat();
+        run.extend(format!("exec /usr/bin/env -i PATH={PATH} HOME=/root LANG=C.UTF-8").bytes());
+        for word in &self.argv {
+            run.push(b' ');
+            run.extend(quoted(word));
+        }
+        archive.file("job/run", &run)?;
+        Ok([fs::read(&parts.base_initramfs)?, archive.finish()?].concat())
+    }
+}
+
+/// A CPU with AMD-V. Before QEMU 10, `cmpxchg16b` corrupts the flags of nested guests.
+fn cpu_model() -> Result<&'static str> {
+    let printed = String::from_utf8(run_tool(tool(QEMU)?.arg("--version"))?)?;
+    let version = version_numbers(printed.split_whitespace().nth(3).unwrap_or_default());
+    Ok(if version >= vec![10] {
+        "EPYC,+svm,+npt,check=off"
+    } else {
+        "EPYC,+svm,+npt,check=off,-cx16"
+    })
+}
+
+/// QEMU's options are split at commas, unless they are doubled.
+pub fn option(settings: &str, path: &Path) -> OsString {
+    let parts: Vec<_> = path.as_os_str().as_bytes().split(|&byte| byte == b',').collect();
+    OsString::from_vec([settings.as_bytes(), &parts.join(b",,".as_slice())].concat())
+}
+
+/// One word for a shell, whatever its bytes.
+fn quoted(word: &OsStr) -> Vec<u8> {
+    let parts: Vec<_> = word.as_bytes().split(|&byte| byte == b'\'').collect();
+    [b"'".as_slice(), &parts.join(br"'\''".as_slice()), b"'"].concat()
+}

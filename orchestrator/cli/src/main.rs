@@ -1,0 +1,78 @@
+//! The `hotcell` command: a client of the daemon's API, plus set-up and the daemon itself.
+
+mod arguments;
+mod client;
+mod commands;
+mod emulator;
+mod places;
+mod setup;
+mod terminal;
+
+use std::io::ErrorKind;
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::Parser;
+
+use crate::arguments::{Arguments, Command};
+use crate::commands::{
+    bench, daemon, doctor, maintenance, results, run, sandbox, status, template, tenancy,
+};
+
+/// Hotcell itself failed or refused.
+const FAILED: u8 = 125;
+/// As if SIGPIPE had ended us, which is what a reader such as `head` expects.
+const READER_LEFT: u8 = 141;
+
+fn main() -> ExitCode {
+    let arguments = match Arguments::try_parse() {
+        Ok(arguments) => arguments,
+        Err(error) => {
+            let _ = error.print();
+            return ExitCode::from(if error.use_stderr() { FAILED } else { 0 });
+        }
+    };
+    ExitCode::from(dispatch(arguments).unwrap_or_else(|error| {
+        let io_error = error.downcast_ref::<std::io::Error>();
+        if io_error.is_some_and(|error| error.kind() == ErrorKind::BrokenPipe) {
+            return READER_LEFT;
+        }
+        terminal::note(format_args!("{error:#}"));
+        FAILED
+    }))
+}
+
+fn dispatch(Arguments { command, json }: Arguments) -> Result<u8> {
+    match command {
+        Command::Run(options) => run::run(&options, json),
+        Command::Sandbox(command) => sandbox::run(command, json),
+        Command::Tasks(shown) => results::tasks(shown.limit, json),
+        Command::Cancel { task } => results::cancel(&task, json),
+        Command::Delete { task } => results::delete(&task),
+        Command::Key(command) => tenancy::key(command, json),
+        Command::Tenant(command) => tenancy::tenant(command, json),
+        Command::Audit(shown) => tenancy::audit(shown.limit, json),
+        Command::Template(command) => template::run(command, json),
+        Command::ServePages { uid } => hotcell_runtime::pager::serve(uid).map(|()| 0),
+        Command::UnpackLayers => hotcell_engine::unpack::run_confined().map(|()| 0),
+        Command::Logs { task } => results::logs(&task, json),
+        Command::Diff { task, form } => results::diff(&task, None, &form, json),
+        Command::Apply { task, directory } => results::apply(&task, &directory, json),
+        Command::Checkout { task, directory } => results::checkout(&task, &directory, json),
+        Command::Artifacts { task, directory } => {
+            results::artifacts(&task, directory.as_deref(), json)
+        }
+        Command::Setup(options) => setup::run(&options, json),
+        Command::Doctor => doctor::run(json),
+        Command::Up { emulate } => daemon::up(emulate, json),
+        Command::Down(options) => daemon::down(&options),
+        Command::Status => status::run(json),
+        Command::Serve { listen, for_outer_owner } => {
+            daemon::serve(hotcell_server::Options { listen, for_outer_owner })
+        }
+        Command::Emulate { share, command } => emulator::run_command(&share, &command),
+        Command::Gc { max_age, max_size } => maintenance::gc(max_age, max_size, json),
+        Command::Fsck => maintenance::fsck(json),
+        Command::Bench(options) => bench::run(&options, json),
+    }
+}

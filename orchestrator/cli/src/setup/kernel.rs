@@ -1,0 +1,122 @@
+//! Debian's kernels, for guests and for the emulated host. The packages are unpacked, never installed.
+
+use std::fs::{self, File};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use hotcell_runtime::assets::{Asset, GUEST_KERNEL};
+use hotcell_runtime::fingerprint;
+use hotcell_runtime::host::run_tool;
+use hotcell_runtime::initramfs::Archive;
+use serde::Deserialize;
+
+use super::workshop::{Bench, Order, Workshop, tool};
+
+const GUEST_RECIPE: &str = include_str!("../../../../rootfs/guest-kernel.toml");
+const EMULATED_HOST_RECIPE: &str = include_str!("../../../../rootfs/emulated-host/kernel.toml");
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Recipe {
+    suite: String,
+    packages: Vec<String>,
+    modules: Vec<String>,
+}
+
+pub fn ensure_guest(workshop: &Workshop<'_>) -> Result<Asset> {
+    workshop.ensure(order(GUEST_KERNEL, "fetching the guest kernel", GUEST_RECIPE), |bench| {
+        let kernel = Unpacked::fetch(bench, GUEST_RECIPE)?;
+        let compressed = bench.scratch.join("vmlinux.zst");
+        fs::write(
+            &compressed,
+            payload(&fs::read(kernel.image())?).context("the kernel is no bzImage")?,
+        )?;
+        // Firecracker before 1.17 boots only the ELF file.
+        bench.run(
+            tool("zstd")?.arg("-qd").arg(compressed).arg("-o").arg(bench.output.join("vmlinux")),
+        )?;
+        fs::write(bench.output.join("modules.cpio"), kernel.modules()?.finish()?)?;
+        Ok(kernel.version)
+    })
+}
+
+pub fn ensure_emulated_host(workshop: &Workshop<'_>) -> Result<Asset> {
+    let title = "fetching the emulated host's kernel";
+    workshop.ensure(order("emulator-kernel", title, EMULATED_HOST_RECIPE), |bench| {
+        let kernel = Unpacked::fetch(bench, EMULATED_HOST_RECIPE)?;
+        fs::copy(kernel.image(), bench.output.join("vmlinuz"))?;
+        let mut archive = kernel.modules()?;
+        archive.file("busybox", &fs::read(kernel.root.join("bin/busybox"))?)?;
+        fs::write(bench.output.join("base.cpio"), archive.finish()?)?;
+        Ok(kernel.version)
+    })
+}
+
+fn order<'a>(name: &'a str, title: &'a str, recipe: &str) -> Order<'a> {
+    Order { name, title, recipe: fingerprint(&[recipe.as_bytes()]), emulated_only: false }
+}
+
+struct Unpacked {
+    root: PathBuf,
+    version: String,
+    modules: Vec<String>,
+}
+
+impl Unpacked {
+    fn fetch(bench: &Bench<'_>, recipe: &str) -> Result<Self> {
+        let Recipe { suite, packages, modules } = toml::from_str(recipe)?;
+        let root = bench.scratch.join("root");
+        // The variant `extract` runs no script of any package, so it needs no chroot and no root.
+        let mut mmdebstrap = tool("mmdebstrap")?;
+        mmdebstrap.args(["--mode=chrootless", "--skip=check/chrootless", "--variant=extract"]);
+        bench.run(
+            mmdebstrap.arg(format!("--include={}", packages.join(","))).arg(suite).arg(&root),
+        )?;
+        let installed =
+            fs::read_dir(root.join("lib/modules"))?.next().context("no kernel came")??;
+        let version = installed.file_name().to_string_lossy().into_owned();
+        bench.run(tool("depmod")?.arg("--basedir").arg(&root).arg(&version))?;
+        Ok(Self { root, version, modules })
+    }
+
+    fn image(&self) -> PathBuf {
+        self.root.join(format!("boot/vmlinuz-{}", self.version))
+    }
+
+    /// The modules, uncompressed, under names that sort in the order in which they load.
+    fn modules(&self) -> Result<Archive> {
+        let mut modprobe = tool("modprobe")?;
+        modprobe.args(["--config", "/dev/null", "--show-depends", "--set-version", &self.version]);
+        let listing =
+            run_tool(modprobe.arg("--dirname").arg(&self.root).arg("--all").args(&self.modules))?;
+        let listing = String::from_utf8(listing)?;
+        let mut paths = Vec::new();
+        for path in listing.lines().filter_map(|line| line.strip_prefix("insmod ")) {
+            if !paths.contains(&path.trim()) {
+                paths.push(path.trim());
+            }
+        }
+        let mut archive = Archive::default();
+        archive.directory("modules")?;
+        for (index, path) in paths.into_iter().map(Path::new).enumerate() {
+            ensure!(
+                path.extension().is_some_and(|it| it == "xz"),
+                "{} is not in xz",
+                path.display()
+            );
+            let module = run_tool(tool("xz")?.arg("--decompress").stdin(File::open(path)?))?;
+            let name = path.file_stem().unwrap_or_default().to_string_lossy();
+            archive.file(&format!("modules/{index:03}-{name}"), &module)?;
+        }
+        Ok(archive)
+    }
+}
+
+/// The compressed kernel inside a bzImage, as the x86 boot protocol locates it.
+fn payload(image: &[u8]) -> Option<&[u8]> {
+    let field =
+        |offset: usize| Some(u32::from_le_bytes(*image.get(offset..)?.first_chunk()?) as usize);
+    let start = (usize::from(*image.get(0x1f1)?) + 1) * 512 + field(0x248)?;
+    // Its last four bytes are the uncompressed size.
+    image.get(start..)?.get(..field(0x24c)?.checked_sub(4)?)
+}

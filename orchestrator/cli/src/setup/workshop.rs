@@ -1,0 +1,154 @@
+//! Builds one asset at a time. An asset appears whole or not at all, and slow downloads are kept
+//! until it does, so an interrupted `setup` goes on where it stopped.
+
+use std::collections::BTreeMap;
+use std::fs::{self, File, Permissions};
+use std::io::{BufRead, BufReader};
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, Result, ensure};
+use hotcell_engine::home::create_dir;
+use hotcell_runtime::assets::{Asset, Assets, STAMP_FILE, STAMP_FORMAT, Stamp, TEMPLATES};
+use hotcell_runtime::host::{find_tool, last_lines};
+use hotcell_runtime::seal::Sealed;
+use hotcell_runtime::{random_hex, remove_path};
+use indicatif::ProgressBar;
+
+use crate::terminal::{note, step};
+
+pub struct Workshop<'a> {
+    pub assets: &'a Assets,
+    /// Build even what is up to date.
+    pub refresh: bool,
+}
+
+pub struct Order<'a> {
+    pub name: &'a str,
+    pub title: &'a str,
+    /// A fingerprint of all that the asset is made from.
+    pub recipe: String,
+    pub emulated_only: bool,
+}
+
+pub struct Bench<'a> {
+    /// Becomes the asset.
+    pub output: PathBuf,
+    /// Survives an interruption.
+    pub downloads: PathBuf,
+    /// Empty at the start.
+    pub scratch: PathBuf,
+    progress: &'a ProgressBar,
+}
+
+impl Workshop<'_> {
+    /// `build` fills the bench's output, and returns a version for people to read.
+    pub fn ensure(
+        &self,
+        order: Order<'_>,
+        build: impl FnOnce(&Bench<'_>) -> Result<String>,
+    ) -> Result<Asset> {
+        let current = || -> Result<_> {
+            let fits = |asset: &Asset| asset.stamp.recipe == order.recipe && !self.refresh;
+            Ok(self.assets.find(order.name)?.filter(fits))
+        };
+        if let Some(asset) = current()? {
+            return Ok(asset);
+        }
+        let _lock = self.lock()?;
+        if let Some(asset) = current()? {
+            return Ok(asset);
+        }
+        let work = self.assets.0.join("work").join(&order.recipe);
+        step(order.title, |progress| {
+            let [output, downloads, scratch] =
+                ["output", "downloads", "scratch"].map(|name| work.join(name));
+            remove_path(&output)?;
+            remove_path(&scratch)?;
+            [&output, &downloads, &scratch]
+                .into_iter()
+                .try_for_each(|dir| create_dir(dir, 0o755))?;
+            let bench = Bench { output, downloads, scratch, progress };
+            let version = build(&bench)?;
+            self.publish(&order, version, &bench.output)
+        })
+        .with_context(|| format!("{} failed", order.title))?;
+        remove_path(&work)?;
+        self.assets.require(order.name)
+    }
+
+    fn lock(&self) -> Result<File> {
+        let open = || -> Result<File> {
+            create_dir(&self.assets.0, 0o755)?;
+            Ok(File::create(self.assets.0.join("lock"))?)
+        };
+        let file = open().context("use sudo, or set HOTCELL_ASSETS to a directory of your own")?;
+        if file.try_lock().is_err() {
+            note("waiting for another `hotcell setup`");
+            file.lock()?;
+        }
+        Ok(file)
+    }
+
+    fn publish(&self, order: &Order<'_>, version: String, output: &Path) -> Result<()> {
+        let mut digests = BTreeMap::new();
+        for entry in fs::read_dir(output)? {
+            let entry = entry?;
+            if order.name.starts_with(TEMPLATES) {
+                digests.insert(
+                    entry.file_name().to_string_lossy().into_owned(),
+                    Sealed::of(entry.path())?.digest,
+                );
+            }
+            let file = File::open(entry.path())?;
+            file.set_permissions(Permissions::from_mode(0o555))?;
+            file.sync_all()?;
+        }
+        let id = random_hex::<12>()?;
+        let (recipe, emulated_only) = (order.recipe.clone(), order.emulated_only);
+        let stamp = Stamp { format: STAMP_FORMAT, recipe, id, version, emulated_only, digests };
+        fs::write(output.join(STAMP_FILE), serde_json::to_vec(&stamp)?)?;
+        let target = self.assets.0.join(order.name);
+        create_dir(&target.with_file_name(""), 0o755)?;
+        remove_path(&target.join(STAMP_FILE))?;
+        remove_path(&target)?;
+        Ok(fs::rename(output, target)?)
+    }
+}
+
+impl Bench<'_> {
+    /// Runs a slow tool, and shows its last line as progress.
+    pub fn run(&self, command: &mut Command) -> Result<()> {
+        let name = command.get_program().to_string_lossy().into_owned();
+        let (reader, writer) = std::io::pipe()?;
+        command.stdin(Stdio::null()).stdout(writer.try_clone()?).stderr(writer);
+        let mut child = command.spawn().with_context(|| format!("cannot run {name}"))?;
+        // Lets go of the pipe, or it would never end.
+        command.stdout(Stdio::null()).stderr(Stdio::null());
+        let mut output = Vec::new();
+        for line in BufReader::new(reader).split(b'\n') {
+            let line = line?;
+            self.progress.set_message(last_lines(&line, 1));
+            output.extend(line.iter().chain(b"\n"));
+        }
+        let status = child.wait()?;
+        ensure!(status.success(), "{name} ended with {status}:\n{}", last_lines(&output, 15));
+        Ok(())
+    }
+
+    /// The download `name`, which `fetch` writes to the path that it is given unless it is there.
+    pub fn download(&self, name: &str, fetch: impl FnOnce(&Path) -> Result<()>) -> Result<PathBuf> {
+        let (path, partial) =
+            (self.downloads.join(name), self.downloads.join(format!("partial-{name}")));
+        if !path.exists() {
+            fetch(&partial)?;
+            fs::rename(partial, &path)?;
+        }
+        Ok(path)
+    }
+}
+
+pub fn tool(name: &str) -> Result<Command> {
+    find_tool(name).map(Command::new)
+}

@@ -1,0 +1,96 @@
+//! What Hotcell itself prints. A closed pipe is an error to return, never a panic.
+
+use std::fmt::Display;
+use std::io::{self, IsTerminal, Write};
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+pub use hotcell_engine::model::word;
+use hotcell_protocol::escape;
+use indicatif::{ProgressBar, ProgressStyle};
+use serde::Serialize;
+
+/// A message on stderr. Whatever foreign text is in it, the terminal only shows it.
+pub fn note(message: impl Display) {
+    let lines: Vec<_> =
+        message.to_string().split('\n').map(|line| escape(line.as_bytes())).collect();
+    let _ = writeln!(io::stderr(), "hotcell: {}", lines.join("\n"));
+}
+
+/// One line of a report on stdout.
+pub fn print_line(line: impl Display) -> Result<()> {
+    Ok(writeln!(io::stdout(), "{}", escape(line.to_string().as_bytes()))?)
+}
+
+pub fn print_json(value: &impl Serialize) -> Result<()> {
+    let mut text = serde_json::to_string(value)?;
+    // JSON may hold these raw, but some terminals obey them.
+    let is_risky = |character| matches!(character, '\u{7f}'..='\u{9f}');
+    if text.contains(is_risky) {
+        let escaped = |character: char| match is_risky(character) {
+            true => format!("\\u{:04x}", u32::from(character)),
+            false => character.to_string(),
+        };
+        text = text.chars().map(escaped).collect();
+    }
+    Ok(writeln!(io::stdout(), "{text}")?)
+}
+
+pub fn wants_colour() -> bool {
+    io::stdout().is_terminal() && std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty())
+}
+
+/// "1 file", "2 files".
+pub fn count(number: impl TryInto<u64>, noun: &str) -> String {
+    let number = number.try_into().unwrap_or(u64::MAX);
+    let plural = if noun.ends_with('x') { "es" } else { "s" };
+    format!("{number} {noun}{}", if number == 1 { "" } else { plural })
+}
+
+/// As JSON, or as a table whose columns fit their cells.
+pub fn print_list<T: Serialize, const N: usize>(
+    items: &[T],
+    json: bool,
+    titles: [&str; N],
+    row: impl Fn(&T) -> [String; N],
+) -> Result<u8> {
+    if json {
+        return print_json(&items).map(|()| 0);
+    }
+    let cells = items.iter().map(|item| row(item).map(|cell| escape(cell.as_bytes())));
+    let rows: Vec<_> = [titles.map(String::from)].into_iter().chain(cells).collect();
+    let widths: [_; N] = std::array::from_fn(|column| {
+        rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0)
+    });
+    for row in rows {
+        let padded: Vec<_> = row
+            .iter()
+            .zip(widths)
+            .map(|(cell, width)| format!("{cell:<width$}", width = width.min(200)))
+            .collect();
+        writeln!(io::stdout(), "{}", padded.join("  ").trim_end())?;
+    }
+    Ok(0)
+}
+
+/// A time of the API, to the second.
+pub fn short_time(timestamp: &str) -> String {
+    timestamp.replace('T', " ").chars().take(19).collect()
+}
+
+/// Shows that a slow step is under way: a spinner on a terminal, and two lines elsewhere.
+pub fn step<T>(title: &str, work: impl FnOnce(&ProgressBar) -> Result<T>) -> Result<T> {
+    let spinner = ProgressBar::new_spinner().with_prefix(title.to_owned());
+    spinner.set_style(ProgressStyle::with_template("{spinner} {prefix} ({elapsed}) {wide_msg}")?);
+    spinner.enable_steady_tick(Duration::from_millis(120));
+    if spinner.is_hidden() {
+        note(format_args!("{title}..."));
+    }
+    let started = Instant::now();
+    let result = work(&spinner);
+    spinner.finish_and_clear();
+    if result.is_ok() {
+        note(format_args!("{title}: done in {:.0?}", started.elapsed()));
+    }
+    result
+}
