@@ -1,0 +1,149 @@
+//! Warm services, pauses, forks and the page server, each beside its baseline.
+//! `benches/on-own-daemon` starts it, and `docs/performance.md` gives the method.
+//!
+//! Usage: `snapshots [RUNS]`, as root, under `tests/run`.
+
+use std::collections::BTreeMap;
+use std::time::Instant;
+
+use anyhow::{Context, Result, ensure};
+use hotcell_e2e::{Answer, Api, Directory, Events, Instance, text};
+use serde_json::json;
+
+const DIRTY: &str = "head -c 20M /dev/zero | tr '\\0' x > /dev/shm/dirty";
+/// Each measure, with its baseline.
+const PAIRS: [(&str, &str); 6] = [
+    ("service_warm", "service_boot"),
+    ("pause_diff", "pause_full"),
+    ("fork_diff", "fork_full"),
+    ("first_command_diff", "first_command_full"),
+    ("restore_and_command_diff", "restore_and_command_full"),
+    ("first_command_unrecorded_diff", "first_command_unrecorded_full"),
+];
+
+struct Bench {
+    instance: Instance,
+    api: Api,
+    samples: BTreeMap<String, Vec<f64>>,
+}
+
+fn main() -> Result<()> {
+    let runs: usize = std::env::args()
+        .nth(1)
+        .map_or(Ok(5), |runs| runs.parse())
+        .context("usage: snapshots [RUNS]")?;
+    let instance = Instance::start(
+        "snapshots",
+        "[templates.base]\npool = 1\nmax_pool = 1\nvcpus = 1\nmemory = '1 GiB'",
+    );
+    let example = Directory::with(&[
+        ("server.py", include_str!("../examples/web/server.py")),
+        ("template.toml", include_str!("../examples/web/template.toml")),
+    ]);
+    instance.hotcell(&["template", "build", &example.at("template.toml")]).ok();
+    let mut bench = Bench { api: instance.api(), instance, samples: BTreeMap::new() };
+    for _ in 0..runs {
+        bench.service("service_warm", "pool")?;
+        bench.service("service_boot", "boot")?;
+        for kind in ["diff", "full"] {
+            bench.snapshots(kind);
+        }
+    }
+    let median = |name: &str| {
+        let mut samples = bench.samples[name].clone();
+        samples.sort_by(f64::total_cmp);
+        samples[samples.len() / 2].round()
+    };
+    for (measure, baseline) in PAIRS {
+        let (took, other, emulated) =
+            (median(measure), median(baseline), &bench.instance.status()["emulated"]);
+        let ratio = (took / other * 1000.0).round() / 1000.0;
+        println!(
+            "{}",
+            json!({ "measure": measure, "p50_ms": took, "baseline": baseline, "baseline_p50_ms": other, "ratio": ratio, "runs": runs, "emulated": emulated })
+        );
+    }
+    Ok(())
+}
+
+impl Bench {
+    fn time<T>(&mut self, name: &str, work: impl FnOnce(&Api) -> T) -> T {
+        let (started, value) = (Instant::now(), work(&self.api));
+        self.samples.entry(name.into()).or_default().push(started.elapsed().as_secs_f64() * 1000.0);
+        value
+    }
+
+    fn remove(&self, sandbox: &str) {
+        self.api.send("DELETE", sandbox, "").ok();
+        self.instance.await_quiet();
+    }
+
+    fn service(&mut self, name: &str, start: &str) -> Result<()> {
+        self.instance.await_quiet();
+        let (sandbox, answer) =
+            self.time(name, |api| {
+                let made = api
+                    .post("sandboxes", json!({ "sandbox": { "template": "web", "start": start } }))
+                    .ok();
+                let sandbox = format!("sandboxes/{}", text(&made["sandbox"]));
+                let host = text(
+                    &api.send("PUT", &format!("{sandbox}/ports/8000"), r#"{"public": true}"#).ok()
+                        ["host"],
+                );
+                (sandbox, Answer::to(api.request("GET", "/").header("host", host)))
+            });
+        ensure!(answer?.text().starts_with("hello, "), "the service did not answer");
+        self.remove(&sandbox);
+        Ok(())
+    }
+
+    /// A diff is restored through the page server, and a full snapshot through the `File` back end.
+    fn snapshots(&mut self, kind: &str) {
+        let (how, name) =
+            (json!({ "snapshot": kind }), |measure: &str| format!("{measure}_{kind}"));
+        let fork = |api: &Api, source: &str, how| {
+            format!(
+                "sandboxes/{}",
+                text(&api.post(&format!("{source}/fork"), how).ok()["sandboxes"][0]["sandbox"])
+            )
+        };
+        let dirtied = |bench: &Self| {
+            let sandbox = bench.api.sandbox();
+            run(&bench.api, &sandbox, DIRTY);
+            bench.instance.await_quiet();
+            sandbox
+        };
+
+        let source = dirtied(self);
+        let copy = self.time(&name("fork"), |api| {
+            let copy = fork(api, &source, how.clone());
+            run(api, &copy, "true");
+            copy
+        });
+        [copy, source].iter().for_each(|sandbox| self.remove(sandbox));
+
+        let source = dirtied(self);
+        self.time(&name("pause"), |api| api.post(&format!("{source}/pause"), how.clone()).ok());
+        self.instance.await_quiet();
+        let copy = fork(&self.api, &source, json!({}));
+        self.time(&name("first_command_unrecorded"), |api| run(api, &copy, "true"));
+        // By now its working set is on record.
+        std::thread::sleep(std::time::Duration::from_secs(4));
+        self.remove(&copy);
+        let started = Instant::now();
+        let copy = fork(&self.api, &source, json!({}));
+        self.time(&name("first_command"), |api| run(api, &copy, "true"));
+        self.samples
+            .entry(name("restore_and_command"))
+            .or_default()
+            .push(started.elapsed().as_secs_f64() * 1000.0);
+        [copy, source].iter().for_each(|sandbox| self.remove(sandbox));
+    }
+}
+
+fn run(api: &Api, sandbox: &str, script: &str) {
+    let request = api
+        .request("POST", &format!("{sandbox}/commands?attach=true"))
+        .json(&json!({ "argv": ["sh", "-c", script] }));
+    assert_eq!(Events::of(request).finish().1["exit_code"], 0);
+}

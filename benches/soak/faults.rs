@@ -1,0 +1,97 @@
+//! What goes wrong during the soak.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::thread::sleep;
+use std::time::{Duration, Instant};
+
+use hotcell_e2e::{Instance, SmallDisk, eventually};
+use rustix::process::{Pid, Signal, kill_process};
+
+#[derive(Debug, Clone, Copy)]
+pub enum Fault {
+    KillVm,
+    FillDisk,
+    KillDaemon,
+    HandOver,
+}
+
+pub struct Faults<'a> {
+    instance: &'a Instance,
+    disk: &'a SmallDisk,
+    random: fastrand::Rng,
+    /// When a guest may have been harmed. A restart must harm none.
+    harmful: Vec<Range<Instant>>,
+    peak_kib: u32,
+    pub counts: BTreeMap<String, usize>,
+}
+
+impl<'a> Faults<'a> {
+    pub fn new(instance: &'a Instance, disk: &'a SmallDisk, seed: u64) -> Self {
+        Self {
+            instance,
+            disk,
+            random: fastrand::Rng::with_seed(seed),
+            harmful: Vec::new(),
+            peak_kib: 0,
+            counts: BTreeMap::new(),
+        }
+    }
+
+    /// In a random order, spread over a round of `tasks` of which `done` have ended.
+    pub fn inflict(&mut self, mut plan: Vec<Fault>, tasks: usize, done: &AtomicUsize) {
+        self.random.shuffle(&mut plan);
+        for (index, fault) in plan.iter().enumerate() {
+            let due = tasks.saturating_sub(crate::AT_A_TIME / 2) * index / plan.len();
+            eventually("tasks get done", || (done.load(Ordering::SeqCst) >= due).then_some(()));
+            sleep(Duration::from_millis(self.random.u64(..1000)));
+            let (started, instance) = (Instant::now(), self.instance);
+            self.peak_mib();
+            match fault {
+                Fault::KillVm => self.kill_a_vm(),
+                Fault::FillDisk => self.fill_the_disk(),
+                Fault::KillDaemon => instance.kill_daemon(),
+                Fault::HandOver => _ = instance.hotcell(&["down", "--keep-running"]).ok(),
+            }
+            match fault {
+                Fault::KillVm | Fault::FillDisk => self.harmful.push(started..Instant::now()),
+                Fault::KillDaemon | Fault::HandOver => _ = instance.hotcell(&["up"]).ok(),
+            }
+            *self.counts.entry(format!("{fault:?}")).or_default() += 1;
+        }
+    }
+
+    pub fn can_explain(&self, lifetime: Range<Instant>) -> bool {
+        self.harmful.iter().any(|fault| fault.start <= lifetime.end && lifetime.start <= fault.end)
+    }
+
+    /// The most that any of the daemons has had resident.
+    pub fn peak_mib(&mut self) -> f64 {
+        let status =
+            std::fs::read_to_string(format!("/proc/{}/status", self.instance.daemon_pid()))
+                .expect("the daemon lives");
+        let peak = status.lines().find_map(|line| {
+            line.strip_prefix("VmHWM:")?.trim_end_matches("kB").trim().parse().ok()
+        });
+        self.peak_kib = self.peak_kib.max(peak.expect("it has a peak"));
+        (f64::from(self.peak_kib) / 102.4).round() / 10.0
+    }
+
+    fn kill_a_vm(&mut self) {
+        eventually("a VM is there to kill", || {
+            let running: Vec<_> =
+                self.instance.vms().into_iter().filter(|vm| vm.is_running()).collect();
+            kill_process(Pid::from_raw(self.random.choice(running)?.pid)?, Signal::KILL).ok()
+        });
+    }
+
+    /// To the last byte, and again as room comes free.
+    fn fill_the_disk(&self) {
+        for _ in 0..10 {
+            self.disk.fill();
+            sleep(Duration::from_millis(500));
+        }
+        self.disk.free();
+    }
+}

@@ -1,0 +1,131 @@
+//! Runs tasks from several tenants while VMs are killed, the disk fills and the daemon dies.
+//! `benches/on-own-daemon` starts it, and `docs/performance.md` gives the method.
+//!
+//! Usage: `soak [TASKS [SEED]]`, as root, under `tests/run`.
+
+mod faults;
+mod work;
+
+use std::fs;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Instant;
+
+use anyhow::{Context, Result, ensure};
+use hotcell_e2e::{Instance, SmallDisk, eventually};
+use serde_json::json;
+
+use crate::faults::{Fault, Faults};
+use crate::work::Tenant;
+
+const TENANTS: usize = 4;
+const AT_A_TIME: usize = 8;
+const POOL: usize = 2;
+const MEMORY_LIMIT_MIB: f64 = 100.0;
+
+fn main() -> Result<()> {
+    let mut arguments =
+        std::env::args().skip(1).map(|word| word.parse().context("usage: soak [TASKS [SEED]]"));
+    let (tasks, seed): (usize, usize) =
+        (arguments.next().unwrap_or(Ok(1000))?, arguments.next().unwrap_or(Ok(1))?);
+    let instance = Instance::new(
+        "soak",
+        &Instance::small_config(POOL as u32, "[host]\nmin_free_disk = '64 MiB'"),
+    );
+    let disk = SmallDisk::under(&instance.home);
+    instance.hotcell(&["up"]).ok();
+    let tenants: Vec<_> = (0..TENANTS).map(|number| Tenant::new(&instance, number)).collect();
+    let mut faults = Faults::new(&instance, &disk, seed as u64);
+
+    // A restart would hide a leak, so the last daemon serves half of the rounds.
+    let (rounds, started) = ((tasks / 100).max(4), Instant::now());
+    let (mut reports, mut descriptors) = (Vec::new(), Vec::new());
+    for round in 0..rounds {
+        let (first, end) = (tasks * round / rounds, tasks * (round + 1) / rounds);
+        let restarts = round < rounds / 2;
+        let mut plan = vec![Fault::FillDisk];
+        plan.extend(vec![Fault::KillVm; ((end - first) / 12).max(2)]);
+        plan.extend([Fault::KillDaemon, Fault::HandOver].into_iter().filter(|_| restarts));
+        let (next, done) = (AtomicUsize::new(first), AtomicUsize::new(0));
+        let work = || {
+            let numbers = std::iter::repeat_with(|| next.fetch_add(1, Ordering::SeqCst))
+                .take_while(|&number| number < end);
+            let reports = numbers.map(|number| tenants[number % TENANTS].run(number));
+            let reports = reports.inspect(|report| {
+                report.as_ref().err().iter().for_each(|error| eprintln!("{error}"))
+            });
+            reports.inspect(|_| _ = done.fetch_add(1, Ordering::SeqCst)).collect::<Vec<_>>()
+        };
+        std::thread::scope(|scope| {
+            let workers = [(); AT_A_TIME].map(|()| scope.spawn(work));
+            faults.inflict(plan, end - first, &done);
+            reports.extend(
+                workers.into_iter().flat_map(|worker| worker.join().expect("a worker ends")),
+            );
+        });
+        let open = settle(&instance);
+        descriptors.extend((round + 1 >= rounds / 2).then_some(open));
+        eprintln!("{end} of {tasks} tasks, {open} descriptors, {:.0?}", started.elapsed());
+    }
+
+    let reports = reports.into_iter().collect::<Result<Vec<_>>>()?;
+    let failed = reports.iter().filter(|report| report.failed).count();
+    for report in reports.iter().filter(|report| report.failed) {
+        ensure!(faults.can_explain(report.lifetime.clone()), "no fault explains {}", report.task);
+    }
+    tenants.iter().enumerate().try_for_each(|(number, tenant)| {
+        tenant.check_records(reports.iter().filter(|report| report.number % TENANTS == number))
+    })?;
+    instance.hotcell(&["fsck"]).ok();
+    let peak_mib = faults.peak_mib();
+    let summary = json!({
+        "emulated": instance.status()["emulated"], "seed": seed, "seconds": started.elapsed().as_secs(),
+        "tasks": reports.len(), "right": reports.len() - failed, "failed_by_a_fault": failed,
+        "faults": faults.counts, "idle_descriptors": descriptors, "daemon_peak_mib": peak_mib,
+    });
+    println!("{summary}");
+    ensure!(failed * 2 < tasks, "most tasks failed, so the run shows little");
+    ensure!(descriptors.iter().all(|&open| open <= descriptors[0]), "the daemon leaks descriptors");
+    ensure!(peak_mib < MEMORY_LIMIT_MIB, "the daemon needed more than {MEMORY_LIMIT_MIB} MiB");
+
+    let cgroup = instance.vms()[0].cgroup();
+    instance.hotcell(&["down"]).ok();
+    ensure!(
+        cgroup.parent().is_some_and(|parent| !parent.exists()) && leases(&instance) == 0,
+        "a VM is left"
+    );
+    Ok(())
+}
+
+/// Waits until all that the daemon has on the host is its pool's, and counts its descriptors.
+fn settle(instance: &Instance) -> usize {
+    instance.await_quiet();
+    eventually("only the pool's jails, cgroups and uids are left", || {
+        let cgroup = instance.vms().into_iter().find(|vm| vm.is_running())?.cgroup();
+        let directories = |path| {
+            fs::read_dir(path)
+                .into_iter()
+                .flatten()
+                .flatten()
+                .filter(|it| it.path().is_dir())
+                .count()
+        };
+        let counts = [
+            directories(instance.home.join("jails/firecracker")),
+            directories(cgroup.parent()?.into()),
+            leases(instance),
+        ];
+        (counts == [POOL; 3]).then_some(())
+    });
+    instance.await_quiet();
+    std::thread::sleep(std::time::Duration::from_secs(1));
+    instance.descriptors()
+}
+
+fn leases(instance: &Instance) -> usize {
+    let leases = fs::read_dir("/run/hotcell/uids").into_iter().flatten().flatten();
+    leases
+        .filter(|lease| {
+            fs::read_link(lease.path()).is_ok_and(|jail| jail.starts_with(&instance.home))
+        })
+        .count()
+}

@@ -1,0 +1,109 @@
+# shellcheck shell=bash
+# What quickstart and test share: Debian's packages, the build and the set-up.
+
+cd -P "$(dirname "${BASH_SOURCE[0]}")/.." || exit
+PATH=$PATH:/usr/sbin:/sbin
+hotcell=$(realpath -m "${CARGO_TARGET_DIR:-target}")/release/hotcell
+
+say() {
+    printf '\n== %s\n' "$*" >&2
+}
+
+as_root() {
+    if [ "$(id -u)" = 0 ]; then "$@"; else sudo --preserve-env=HOTCELL_HOME,HOTCELL_ASSETS "$@"; fi
+}
+
+has_virtualisation() {
+    grep -qwE 'vmx|svm' /proc/cpuinfo && [ -e /dev/kvm ]
+}
+
+# The daemon needs root on a KVM host, and none under emulation.
+as_daemon_owner() {
+    if has_virtualisation; then as_root "$@"; else "$@"; fi
+}
+
+# Runs a command as root where Firecracker works: here, or in an emulated host.
+on_a_kvm_host() {
+    if has_virtualisation; then
+        as_root "$@"
+    else
+        "$hotcell" emulate --share "$(dirname "$hotcell")/.." -- "$@" </dev/null
+    fi
+}
+
+is_installed() {
+    [ "$(dpkg-query --show --showformat='${db:Status-Status}' "$1" 2>/dev/null)" = installed ]
+}
+
+apt_install() {
+    as_root env DEBIAN_FRONTEND=noninteractive apt-get install --quiet --yes --no-install-recommends "$@"
+}
+
+apt_update() {
+    # One unreachable source of somebody else's must not stop us.
+    as_root apt-get update --quiet || true
+}
+
+install_packages() {
+    local package missing=()
+    for package; do is_installed "$package" || missing+=("$package"); done
+    [ ${#missing[@]} = 0 ] && return
+    say "Installing ${missing[*]}"
+    apt_update
+    apt_install "${missing[@]}"
+}
+
+# QEMU 10 from the backports starts processes in a guest more than twice as fast as Debian 12's own.
+install_qemu() {
+    command -v qemu-system-x86_64 >/dev/null && return
+    say "Installing QEMU, from bookworm-backports if possible"
+    apt_update
+    local mirror list=/etc/apt/sources.list.d/hotcell-backports.list
+    # shellcheck disable=SC2016 # The variable is apt's.
+    mirror=$(apt-get indextargets --format '$(REPO_URI)' 'Codename: bookworm' | sed -n 1p)
+    if [ -n "$mirror" ] && [ -z "$(apt-get indextargets 'Codename: bookworm-backports')" ]; then
+        echo "deb $mirror bookworm-backports main" | as_root tee "$list"
+        apt_update
+    fi
+    apt_install --target-release bookworm-backports qemu-system-x86 && return
+    as_root rm -f "$list"
+    apt_install qemu-system-x86
+}
+
+# Puts the linters and judges on the PATH. Debian's are only unpacked: to install them would start
+# servers, or replace the system's own busybox.
+install_test_tools() {
+    local tools=${XDG_CACHE_HOME:-$HOME/.cache}/hotcell/test-tools-2 package
+    if [ ! -e "$tools/complete" ]; then
+        install_packages python3-venv
+        say "Installing the tests' tools in $tools"
+        python3 -m venv --clear "$tools"
+        "$tools/bin/pip" install --quiet mypy==1.18.2 ruff==0.14.0 schemathesis==4.32.5
+        apt_update
+        (cd "$tools" && apt-get download busybox-static docker-registry prometheus)
+        for package in "$tools"/*.deb; do dpkg-deb --extract "$package" "$tools/unpacked"; done
+        find "$tools/unpacked" -path '*/bin/*' \( -name busybox -o -name docker-registry -o -name promtool \) \
+            -exec mv {} "$tools/bin/" \;
+        rm -r "$tools/unpacked" "$tools"/*.deb
+        touch "$tools/complete"
+    fi
+    PATH=$tools/bin:$PATH
+}
+
+build_and_set_up() {
+    install_packages build-essential ca-certificates curl e2fsprogs fakeroot git kmod mmdebstrap \
+        uidmap xz-utils zstd
+    if ! has_virtualisation; then
+        say "This machine has no hardware virtualisation, so Hotcell runs in an emulated host: slowly"
+        install_qemu
+    fi
+    say "Building"
+    cargo build --release --locked --package hotcell
+    say "Setting up"
+    as_daemon_owner "$hotcell" setup && return
+    if has_virtualisation || [[ $("$hotcell" doctor) != *"firecracker is not set up"* ]]; then
+        return 1
+    fi
+    python3 -m pip --version >/dev/null 2>&1 || install_packages python3-pip
+    scripts/fallback-firecracker "$hotcell"
+}

@@ -1,0 +1,43 @@
+use std::fs::{self, File};
+use std::io::Write;
+use std::path::{Path, PathBuf};
+
+use rustix::fs::{FallocateFlags, fallocate, statvfs};
+use rustix::mount::{MountFlags, UnmountFlags, mount, unmount};
+
+/// A filesystem of its own under a home, which can be filled without harm to anything else.
+pub struct SmallDisk(PathBuf);
+
+impl SmallDisk {
+    /// It keeps the home's configuration. The template's image and its snapshot take half of it.
+    pub fn under(home: &Path) -> Self {
+        let config = fs::read(home.join("config.toml")).unwrap();
+        mount("tmpfs", home, "tmpfs", MountFlags::empty(), c"size=1800m,mode=755").unwrap();
+        fs::write(home.join("config.toml"), config).unwrap();
+        Self(home.to_owned())
+    }
+
+    /// Takes the last byte, and may be called again for what has come free.
+    pub fn fill(&self) {
+        let mut filler =
+            File::options().create(true).append(true).open(self.0.join("filler")).unwrap();
+        let free = statvfs(&self.0).map(|disk| disk.f_bavail * disk.f_frsize).unwrap();
+        let _ = fallocate(
+            &filler,
+            FallocateFlags::empty(),
+            filler.metadata().unwrap().len(),
+            free.saturating_sub(8 << 20),
+        );
+        while filler.write_all(&[0; 64 << 10]).is_ok() {}
+    }
+
+    pub fn free(&self) {
+        fs::remove_file(self.0.join("filler")).unwrap();
+    }
+}
+
+impl Drop for SmallDisk {
+    fn drop(&mut self) {
+        let _ = unmount(&self.0, UnmountFlags::DETACH);
+    }
+}

@@ -1,0 +1,92 @@
+use std::process::{Command, Output};
+
+use serde_json::Value;
+
+/// A finished process.
+pub struct Outcome {
+    pub status: i32,
+    pub stdout: Vec<u8>,
+    pub stderr: Vec<u8>,
+}
+
+pub trait Run {
+    fn run(&mut self) -> Outcome;
+}
+
+impl Run for Command {
+    fn run(&mut self) -> Outcome {
+        self.output().unwrap_or_else(|error| panic!("cannot run {self:?}: {error}")).into()
+    }
+}
+
+impl From<Output> for Outcome {
+    fn from(Output { status, stdout, stderr }: Output) -> Self {
+        Self { status: status.code().unwrap_or(-1), stdout, stderr }
+    }
+}
+
+impl Outcome {
+    #[track_caller]
+    pub fn exits(self, expected: i32) -> Self {
+        assert_eq!(self.status, expected, "{}", self.both());
+        self
+    }
+
+    #[track_caller]
+    pub fn ok(self) -> Self {
+        self.exits(0)
+    }
+
+    /// Checks stderr.
+    #[track_caller]
+    pub fn says(self, words: &str) -> Self {
+        assert!(self.err().contains(words), "{words:?} is not on stderr\n{}", self.both());
+        self
+    }
+
+    /// Hotcell refused, with a message that has all these words.
+    #[track_caller]
+    pub fn refuses(self, words: &[&str]) -> Self {
+        assert!(!self.err().contains("panicked at"), "{}", self.both());
+        words.iter().fold(self.exits(125), |outcome, words| outcome.says(words))
+    }
+
+    pub fn out(&self) -> String {
+        String::from_utf8_lossy(&self.stdout).into_owned()
+    }
+
+    pub fn err(&self) -> String {
+        String::from_utf8_lossy(&self.stderr).into_owned()
+    }
+
+    #[track_caller]
+    pub fn json(&self) -> Value {
+        serde_json::from_slice(&self.stdout)
+            .unwrap_or_else(|error| panic!("{error}\n{}", self.both()))
+    }
+
+    /// The id in the summary of `hotcell run`.
+    #[track_caller]
+    pub fn task(&self) -> String {
+        let err = self.err();
+        let summary = err.lines().rev().find_map(|line| line.split_once("hotcell: task "));
+        summary.and_then(|(_, rest)| rest.split(':').next()).expect("a summary").to_owned()
+    }
+
+    fn both(&self) -> String {
+        let end = |text: String| {
+            text[text.floor_char_boundary(text.len().saturating_sub(3000))..].to_owned()
+        };
+        format!("stdout: {}\nstderr: {}", end(self.out()), end(self.err()))
+    }
+}
+
+/// A result's changes, as "added a.txt".
+pub fn changes(result: &Value) -> Vec<String> {
+    let changes = result["changes"].as_array().unwrap_or_else(|| panic!("no changes in {result}"));
+    let word = |change: &Value, field: &str| change[field].as_str().unwrap().to_owned();
+    changes
+        .iter()
+        .map(|change| format!("{} {}", word(change, "change"), word(change, "path")))
+        .collect()
+}

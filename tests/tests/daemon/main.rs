@@ -1,0 +1,11 @@
+//! The daemon itself: its jails, pool, restarts and store. Each test has a home of its own.
+
+mod adoption;
+mod full_disk;
+mod http;
+mod jail;
+mod pool;
+mod quotas;
+mod restarts;
+mod storage;
+mod systemd;

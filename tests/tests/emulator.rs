@@ -1,0 +1,119 @@
+//! Set-up and the emulated host, from outside. These run on the machine itself, without root.
+
+use std::fs;
+use std::io::Write;
+use std::process::Stdio;
+
+use hotcell_e2e::{Directory, Instance, Run, Running, noise};
+
+#[test]
+fn emulate_passes_stdio_and_status_and_shows_only_what_is_shared() {
+    let instance = Instance::new("emulate", "");
+    let [current, shared, private] =
+        ["here", "shared", "private"].map(|text| Directory::with(&[("a, 'b'/file", text)]));
+    let script = r#"cat file "$0/file" >&2; cat; [ "$(id -u)" = 0 ] && [ ! -e "$1" ] && ! touch new 2> /dev/null && exit 7"#;
+    let (share, input) = (shared.at("a, 'b'"), noise(1, 1_000_000));
+    let mut command = instance.command(&[
+        "emulate",
+        "--share",
+        &share,
+        "--",
+        "sh",
+        "-c",
+        script,
+        &share,
+        &private.at(""),
+    ]);
+    let mut running =
+        Running::start(command.current_dir(current.at("a, 'b'")).stdin(Stdio::piped()));
+    let mut stdin = running.child.stdin.take().unwrap();
+    // Nothing is read until all is written and the machine has had time to power off.
+    stdin.write_all(&input).unwrap();
+    drop(stdin);
+    std::thread::sleep(std::time::Duration::from_secs(5));
+    let outcome = running.finish().exits(7);
+    assert_eq!(outcome.err(), "hereshared");
+    assert!(outcome.stdout == input);
+    instance
+        .hotcell(&["emulate", "--share", "/no/such", "--", "true"])
+        .refuses(&["/no/such is no directory"]);
+}
+
+#[test]
+fn an_emulated_daemon_needs_its_key_and_keeps_its_data() {
+    let instance = Instance::new("emulated, with a comma", &Instance::small_config(1, ""));
+    let first = instance.hotcell(&["up", "--emulate", "--json"]).ok().json();
+    assert_eq!((&first["emulated"], &first["pool"]["ready"]), (&true.into(), &1.into()));
+    let (url, qemu) = (first["url"].as_str().unwrap(), instance.daemon_pid());
+    assert_eq!(instance.hotcell(&["up", "--emulate", "--json"]).ok().json()["url"], url);
+
+    let repository = Directory::empty();
+    let task = instance.sh(&repository, &[], "echo kept > file").ok().says("emulated").task();
+    let remote = |key: &str| {
+        instance.command(&["tasks"]).env("HOTCELL_URL", url).env("HOTCELL_KEY", key).run()
+    };
+    remote("").refuses(&["HOTCELL_KEY"]);
+    remote("e2b_00").refuses(&["valid key"]);
+    assert!(
+        remote(&fs::read_to_string(instance.home.join("run/key")).unwrap())
+            .ok()
+            .out()
+            .contains(&task)
+    );
+
+    let report = instance.hotcell(&["bench", "--json", "--runs", "2"]).ok().json();
+    for measure in ["bare_exec", "warm_task", "restore_task", "cold_task"] {
+        let figure = |name: &str| report[measure][name].as_f64().unwrap();
+        assert!(0.0 < figure("p50_ms") && figure("p50_ms") <= figure("p99_ms"), "{report}");
+    }
+
+    // A reported result survives even the loss of the whole machine.
+    instance.kill_daemon();
+    instance.hotcell(&["status"]).refuses(&["no daemon"]);
+    fs::write(instance.home.join("config.toml"), Instance::small_config(0, "")).unwrap();
+    instance.hotcell(&["up", "--emulate"]).ok();
+    assert!(instance.hotcell(&["diff", &task]).ok().out().ends_with("+kept\n"));
+    let second = instance.daemon_pid();
+    instance.hotcell(&["down"]).ok();
+    assert!(
+        [qemu, second]
+            .iter()
+            .all(|pid| fs::read(format!("/proc/{pid}/cmdline")).unwrap_or_default().is_empty())
+    );
+}
+
+#[test]
+fn plain_up_names_emulation_where_it_is_needed() {
+    let instance = Instance::new("plain", "[templates.base]\npool = 0");
+    let doctor = instance.hotcell(&["doctor", "--json"]).json();
+    for finding in doctor["findings"].as_array().unwrap() {
+        assert_eq!(finding["fix"].is_string(), finding["severity"] != "ok", "{finding}");
+    }
+    let up = instance.hotcell(&["up"]);
+    if doctor["needs_emulation"] == false && rustix::process::geteuid().is_root() {
+        up.ok();
+    } else {
+        up.refuses(&["hotcell up --emulate"]);
+        assert_eq!(instance.files("").len(), 1);
+    }
+}
+
+#[test]
+fn setup_does_nothing_twice_and_names_what_it_lacks() {
+    let mut instance = Instance::new("setup", "");
+    assert_eq!(instance.hotcell(&["setup"]).ok().says("ready").err().lines().count(), 1);
+
+    let (assets, only_hotcell) = (Directory::empty(), Directory::empty());
+    only_hotcell.sh("ln -s \"$(command -v hotcell)\" .");
+    instance.assets = Some(assets.path().into());
+    instance
+        .command(&["setup"])
+        .env("PATH", only_hotcell.path())
+        .run()
+        .refuses(&["apt-get install curl"]);
+    instance
+        .hotcell(&["setup", "--firecracker", &only_hotcell.at("")])
+        .refuses(&["has no firecracker"]);
+    assert!(assets.snapshot().is_empty());
+    assert!(instance.hotcell(&["doctor"]).exits(1).out().contains("fix: run `hotcell setup`"));
+}

@@ -1,0 +1,80 @@
+//! The API and the metrics, judged by other people's tools. These run on the machine itself.
+
+use std::fs;
+use std::process::{Command, Stdio};
+
+use hotcell_e2e::{Directory, Instance, Run};
+
+#[test]
+fn schemathesis_and_promtool_find_no_fault() {
+    // Or a case at the edge of the schema would boot 32 vCPUs.
+    let config = "[quotas]\nsandboxes = 2\nvcpus = 2\nqueued = 2\n[tasks]\ntimeout = '10s'";
+    let instance = Instance::new("judged", &Instance::small_config(1, config));
+    let url = instance.hotcell(&["up", "--emulate", "--json"]).ok().json()["url"]
+        .as_str()
+        .unwrap()
+        .to_owned();
+    let header = format!(
+        "Authorization: Bearer {}",
+        fs::read_to_string(instance.home.join("run/key")).unwrap()
+    );
+
+    // With real things to name, so that the answers of success are checked too.
+    let repository = Directory::with(&[("file", "text")]);
+    let task = instance.result(&repository, &[], "echo new | tee file /artifacts/a", 0);
+    let sandbox = instance.sandbox(&repository, &["--label", "a=b"]);
+    let command =
+        instance.exec(&sandbox, &["--json"], "ln -s file link; echo text").run().ok().json();
+    instance.hotcell(&["sandbox", "diff", &sandbox]).ok();
+    let key = instance.hotcell(&["key", "create", "--tenant", "judged", "--json"]).ok().json();
+    let (task, tree, blob, command, key) = (
+        &task["task"],
+        &task["result"],
+        &task["changes"][0]["digest"],
+        &command["command"],
+        &key["id"],
+    );
+    let settings = format!(
+        "{}
+        [[operations]]
+        include-operation-id = 'get_blob'
+        parameters = {{ 'path.digest' = {blob} }}
+        [[operations]]
+        exclude-operation-id = ['delete_task', 'remove_sandbox', 'stop_sandbox', 'update_sandbox', 'watch_files', 'start_command', 'get_blob', 'delete_tenant', 'pause_sandbox']
+        parameters = {{ 'path.task' = {task}, 'path.digest' = {tree}, 'path.sandbox' = '{sandbox}', 'path.command' = {command}, 'path.key' = {key}, 'path.diff' = 1, 'path.template' = 'base', 'path.tenant' = 'judged' }}",
+        include_str!("../schemathesis.toml")
+    );
+    let scratch = Directory::with(&[("schemathesis.toml", &settings)]);
+    let mut schemathesis = Command::new("schemathesis");
+    schemathesis
+        .args(["run", &format!("{url}/v1/openapi.json"), "--header", &header])
+        .current_dir(scratch.path());
+    let judged = schemathesis.env("NO_PROXY", "*").run();
+    assert!(
+        judged.status == 0 && judged.out().contains(" passed"),
+        "{}{}",
+        judged.out(),
+        judged.err()
+    );
+    assert!(!instance.log().contains("ERROR") && !instance.log().contains("panicked"));
+
+    let metrics = Command::new("curl")
+        .args(["--fail", "--noproxy", "*", "--header", &header, &format!("{url}/metrics")])
+        .run()
+        .ok()
+        .out();
+    scratch.write("metrics", &metrics);
+    Command::new("promtool")
+        .args(["check", "metrics"])
+        .stdin(Stdio::from(fs::File::open(scratch.at("metrics")).unwrap()))
+        .run()
+        .ok();
+    for series in [
+        "hotcell_pool_target{template=\"base\"} 1",
+        "hotcell_tenant_queued{tenant=\"default\"} ",
+        "hotcell_task_phase_seconds_count{phase=\"diff\"}",
+        "hotcell_tenant_runs_total{kind=\"command\",outcome=\"exited\",tenant=\"default\"} ",
+    ] {
+        assert!(metrics.contains(series), "{series} is not in\n{metrics}");
+    }
+}

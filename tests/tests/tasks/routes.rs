@@ -1,0 +1,227 @@
+//! Every route of the table that the daemon serves, tried by those who must not use it. A new route
+//! is tried without a change here, and one with a new kind of parameter fails until it has a value.
+
+use std::collections::BTreeMap;
+
+use hotcell_e2e::{Answer, Api, digest, text};
+use serde_json::{Value, json};
+
+use crate::daemon;
+
+struct Route {
+    method: String,
+    path: String,
+    operation: Value,
+}
+
+fn routes() -> Vec<Route> {
+    let (document, mut routes) = (daemon().api().get("openapi.json").ok(), Vec::new());
+    for (path, item) in document["paths"].as_object().unwrap() {
+        for (method, operation) in item.as_object().unwrap() {
+            routes.push(Route {
+                method: method.clone(),
+                path: path.clone(),
+                operation: operation.clone(),
+            });
+        }
+    }
+    assert!(routes.len() > 50);
+    routes
+}
+
+/// A value for each kind of thing that a request can name.
+type Names = BTreeMap<&'static str, String>;
+
+fn absent_names() -> Names {
+    let id = |kind| format!("{kind}0123456789abcdef");
+    let ids = [("task", id('t')), ("sandbox", id('s')), ("command", id('c')), ("key", id('k'))];
+    let others = [
+        ("tenant", "nobody-has-it".into()),
+        ("template", "nobodys".into()),
+        ("tree", digest("no tree")),
+        ("blob", digest("no blob")),
+    ];
+    ids.into_iter().chain(others).collect()
+}
+
+impl Route {
+    /// The request, with the names wherever it can take them.
+    fn call(&self, api: &Api, names: &Names) -> Answer {
+        let value = |parameter: &str| match parameter {
+            "{digest}" => names[if self.path.contains("blobs") { "blob" } else { "tree" }].clone(),
+            "{stream}" => "stdout".into(),
+            "{diff}" => "1".into(),
+            "{port}" => "8000".into(),
+            "{checkpoint}" => "saved".into(),
+            _ if parameter.starts_with('{') => names[parameter.trim_matches(['{', '}'])].clone(),
+            literal => literal.into(),
+        };
+        let path: Vec<_> = self.path.split('/').map(value).collect();
+        let query = format!("path=secret&base={}&tenant={}", names["tree"], names["tenant"]);
+        let (command, sandbox) = (json!({ "argv": ["true"] }), json!({ "base": names["tree"] }));
+        let schema = self.operation.pointer("/requestBody/content/application~1json/schema/$ref");
+        let body = match schema.and_then(|schema| schema.as_str()?.rsplit('/').next()) {
+            None
+            | Some(
+                "GcRequest" | "SandboxUpdate" | "ShutdownRequest" | "TenantRequest" | "SaveRequest"
+                | "ResumeRequest" | "ForkRequest" | "ExposeRequest",
+            ) => {
+                json!({})
+            }
+            Some("TaskRequest") => json!({ "command": command, "sandbox": sandbox }),
+            Some("BareExecRequest") => {
+                json!({ "task": { "command": command, "sandbox": sandbox }, "runs": 1 })
+            }
+            Some("SandboxRequest") => json!({ "sandbox": sandbox }),
+            Some("TemplateRequest") => json!({ "parent": names["template"] }),
+            Some("NameRequest") => json!({ "template": names["template"] }),
+            Some("Signature") => json!({ "public_key": "", "signature_base64": "" }),
+            Some("CommandSpec") => command,
+            Some("DigestList") => json!({ "digests": [names["blob"], names["tree"]] }),
+            Some("KeyRequest") => json!({ "tenant": names["tenant"] }),
+            Some("SignalRequest") => json!({ "signal": "SIGKILL" }),
+            Some("TerminalSize") => json!({ "columns": 1, "rows": 1 }),
+            Some("JsonPath") => json!({ "path": "elsewhere" }),
+            Some(other) => panic!("give {other} a value"),
+        };
+        api.send(&self.method, &format!("{}?{query}", path.join("/")), body.to_string())
+    }
+}
+
+#[test]
+fn each_route_needs_a_key_with_its_scope() {
+    let (names, scopes) = (absent_names(), ["read", "run", "admin"]);
+    let keys = scopes.map(|scope| daemon().tenant("scoped", scope));
+    let hosts = ["read", "run"].map(|scope| daemon().tenant("default", scope));
+    let stranger = daemon().api().with_key("e2b_0123");
+    for route in routes() {
+        let name = format!("{} {}", route.method, route.path);
+        route.call(&stranger, &names).problem(401, "unauthenticated", "key");
+        let needed = scopes.iter().position(|scope| route.operation["x-scope"] == *scope).unwrap();
+        let is_of_host = route.operation["x-default-tenant-only"] == true;
+        // Whatever the table says, reading changes nothing.
+        assert!(
+            needed > 0 || route.method == "get" || route.path.starts_with("/v1/objects/"),
+            "{name}"
+        );
+        for (rank, api) in keys.iter().enumerate() {
+            let answer = route.call(api, &names);
+            let is_barred = answer.text().contains("this needs a key with the scope");
+            assert_eq!(
+                is_barred,
+                rank < needed || is_of_host,
+                "{name} with {}: {}",
+                scopes[rank],
+                answer.text()
+            );
+            assert!(
+                answer.status < 500 && (answer.status == 403 || !is_barred),
+                "{name}: {}",
+                answer.text()
+            );
+        }
+        for api in hosts.iter().take(needed) {
+            route.call(api, &names).problem(403, "forbidden", scopes[needed]);
+        }
+    }
+    for (method, route) in [
+        ("POST", "shutdown"),
+        ("PUT", "tenants/scoped"),
+        ("DELETE", "tenants/scoped"),
+        ("GET", "/metrics"),
+    ] {
+        keys[2].send(method, route, "").problem(403, "forbidden", "default");
+    }
+    stranger.get("no/such/route").problem(401, "unauthenticated", "key");
+}
+
+#[test]
+fn what_another_tenant_has_looks_like_nothing() {
+    let (owner, prier) = (daemon().tenant("holder", "admin"), daemon().tenant("prier", "admin"));
+    let task = owner.finished(&owner.submit("echo private | tee secret"));
+    let sandbox = owner.sandbox();
+    let command = owner.start(&sandbox, "echo private | tee secret; sleep 3000");
+    owner.events(&format!("{command}/events")).until("private\n");
+    owner.post(&format!("{sandbox}/diffs"), json!({})).ok();
+    owner.send("PUT", &format!("{sandbox}/checkpoints/saved"), "").ok();
+    let built = hotcell_e2e::Events::of(
+        owner.request("POST", "templates").json(&json!({ "settings": { "memory_mib": 192 } })),
+    )
+    .finish()
+    .1;
+    owner
+        .send(
+            "PUT",
+            "templates/its-template",
+            json!({ "template": built["digest"], "pool": 0 }).to_string(),
+        )
+        .ok();
+    let last_part = |route: &str| route.rsplit('/').next().unwrap().to_owned();
+    let real = Names::from([
+        ("task", text(&task["task"])),
+        ("sandbox", last_part(&sandbox)),
+        ("command", last_part(&command)),
+        ("key", text(&owner.get("keys").ok()["keys"][0]["id"])),
+        ("tenant", "holder".into()),
+        ("template", "its-template".into()),
+        ("tree", text(&task["result"])),
+        ("blob", digest("private\n")),
+    ]);
+    // Also for a command that is named below a sandbox of the prier's own.
+    let own = prier.sandbox();
+    let below_own = |names: &Names| {
+        Names::from_iter(names.clone().into_iter().chain([("sandbox", last_part(&own))]))
+    };
+
+    let absent = absent_names();
+    let mut seen_by_owner = 0;
+    for route in routes() {
+        let name = format!("{} {}", route.method, route.path);
+        let mut pairs = vec![[real.clone(), absent.clone()]];
+        pairs.extend(
+            route.path.contains("{command}").then(|| [below_own(&real), below_own(&absent)]),
+        );
+        for pair in pairs {
+            let [of_real, of_absent] = pair.map(|names| {
+                let answer = route.call(&prier, &names);
+                (
+                    answer.status,
+                    names.iter().fold(answer.text(), |body, (kind, name)| body.replace(name, kind)),
+                )
+            });
+            // These name nothing, and count what is going on meanwhile.
+            if route.path == "/v1/status"
+                || (route.path == "/v1/templates" && route.method == "get")
+            {
+                continue;
+            }
+            assert_eq!(of_real, of_absent, "{name}");
+        }
+        if !route.path.contains('{') {
+            let listing = route.call(&prier, &absent).text();
+            assert!(real.values().all(|name| !listing.contains(name)), "{name}: {listing}");
+        } else if route.method == "get"
+            && !route.path.ends_with("events")
+            && !route.path.ends_with("watch")
+            && !route.path.ends_with("list")
+        {
+            route.call(&owner, &real).ok();
+            seen_by_owner += 1;
+        }
+    }
+    assert!(seen_by_owner > 10);
+    assert_eq!(owner.get(&command).ok()["state"], "running");
+    assert_eq!(owner.get(&format!("{sandbox}/files?path=secret")).text(), "private\n");
+    assert_eq!(prier.get("tenants").ok()["tenants"].as_array().unwrap().len(), 1);
+    assert!(
+        prier.get("audit").ok()["entries"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .all(|entry| entry["tenant"] == "prier")
+    );
+    assert_eq!(prier.get("status").ok()["active_sandboxes"], 1);
+    for name in ["holder", "prier"] {
+        daemon().hotcell(&["tenant", "delete", name]).ok();
+    }
+}
