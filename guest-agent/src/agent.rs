@@ -2,11 +2,15 @@
 
 use std::collections::HashMap;
 use std::fs;
+use std::io::BufWriter;
+use std::path::Path;
 use std::rc::{Rc, Weak};
 
 use anyhow::{Context, Result, ensure};
 use hotcell_protocol::guest::Responder;
-use hotcell_protocol::{Channel, Claim, ExportOptions, Renewal, Reply, Request, RequestId};
+use hotcell_protocol::{
+    Channel, Claim, ExportOptions, Renewal, Reply, Request, RequestId, SECRETS_DIR, WORKSPACE_DIR,
+};
 use rustix::mount::mount_bind;
 use rustix::time::{ClockId, clock_settime};
 use tokio::sync::mpsc::UnboundedReceiver;
@@ -15,8 +19,11 @@ use tokio::task::{spawn_blocking, spawn_local, yield_now};
 use crate::artifacts::Artifacts;
 use crate::blocking::BlockingStream;
 use crate::boot::PRIVATE_DIR;
+use crate::caches::BadPath;
 use crate::control::Control;
 use crate::drive_errors::DriveErrors;
+use crate::equipment::Equipped;
+use crate::observer::Observer;
 use crate::reaper::Reaper;
 use crate::workspace::Workspace;
 use crate::{cgroup, exec, files, layer, ports, sys};
@@ -24,7 +31,10 @@ use crate::{cgroup, exec, files, layer, ports, sys};
 pub struct Agent {
     reaper: Reaper,
     artifacts: Artifacts,
+    observer: Observer,
     workspace: Option<Workspace>,
+    equipped: Equipped,
+    has_failed_claim: bool,
     drive_errors: DriveErrors,
     controls: HashMap<RequestId, Weak<Control>>,
     frozen: Option<cgroup::Frozen>,
@@ -38,7 +48,10 @@ impl Agent {
         Ok(Self {
             reaper: Reaper::start()?,
             artifacts: Artifacts::start()?,
+            observer: Observer::start()?,
             workspace: None,
+            equipped: Equipped::default(),
+            has_failed_claim: false,
             drive_errors: DriveErrors::watch()?,
             controls: HashMap::new(),
             frozen: None,
@@ -55,19 +68,26 @@ impl Agent {
         match request {
             Request::Ping => responder.reply(Reply::Done),
             Request::Claim(claim) => {
-                responder.reply(done(self.claim(&claim)));
+                let claimed = self.claim(&claim);
+                self.has_failed_claim = claimed.is_err();
+                responder.reply(match claimed {
+                    Err(error) if error.is::<BadPath>() => Reply::Refused(format!("{error:#}")),
+                    claimed => done(claimed),
+                });
                 // Lets the reply leave before the next request blocks this thread.
                 yield_now().await;
             }
             // A template's service starts before there is one.
             Request::Exec(command)
-                if self.workspace.is_none() && !command.directory.starts_with(b"/") =>
+                if self.has_failed_claim
+                    || (self.workspace.is_none() && !command.directory.starts_with(b"/")) =>
             {
                 responder.reply(no_workspace())
             }
-            Request::Exec(command) => {
-                let id = responder.id();
-                self.remember(id, &exec::start(command, responder, &self.reaper));
+            Request::Exec(mut command) => {
+                let (id, variables) = (responder.id(), self.equipped.variables.iter().cloned());
+                command.env.splice(..0, variables.map(|(name, value)| (name.into(), value.into())));
+                self.remember(id, &exec::start(command, responder, &self.reaper, &self.observer));
             }
             Request::File(request) => match files::start(request, &responder) {
                 Ok(control) => self.remember(responder.id(), &control),
@@ -112,12 +132,18 @@ impl Agent {
                 responder.reply(done(renew(&renewal)));
                 self.frozen = None;
             }
-            Request::ExportRoot => {
+            Request::ExportRoot => self.send_archive(responder, layer::export).await,
+            Request::ExportCache { index } => {
+                let cache = self.equipped.caches.get(usize::from(index)).cloned();
+                self.send_archive(responder, |stream| {
+                    cache.context("there is no such cache")?.export(stream)
+                })
+                .await;
+            }
+            Request::Observe => {
                 let stream = BlockingStream::buffered(responder.stream(Channel::Main));
-                let exported = spawn_blocking(move || layer::export(stream)).await;
-                responder.reply(
-                    self.unless_a_drive_failed(done(exported.map_err(Into::into).flatten())),
-                );
+                responder
+                    .reply(done(self.observer.send_to(stream).and_then(|()| self.watch_files())));
             }
             Request::Connect { port } => {
                 let id = responder.id();
@@ -126,10 +152,34 @@ impl Agent {
                 }
             }
             Request::Reset => responder.reply(done(self.reset().await)),
-            Request::Unmount => {
-                responder.reply(done(self.workspace.take().map_or(Ok(()), Workspace::unmount)));
-            }
+            Request::Unmount => responder.reply(done(self.unmount().await)),
         }
+    }
+
+    async fn send_archive(
+        &self,
+        responder: Responder,
+        write: impl FnOnce(BufWriter<BlockingStream>) -> Result<()> + Send + 'static,
+    ) {
+        let stream = BlockingStream::buffered(responder.stream(Channel::Main));
+        let sent = spawn_blocking(move || write(stream)).await;
+        responder.reply(self.unless_a_drive_failed(done(sent.map_err(Into::into).flatten())));
+    }
+
+    fn watch_files(&self) -> Result<()> {
+        let secrets = self.equipped.has_secrets.then_some(SECRETS_DIR);
+        let read: Vec<_> = [WORKSPACE_DIR].into_iter().chain(secrets).map(Path::new).collect();
+        let caches = self.equipped.caches.iter().map(|cache| cache.path.as_path());
+        let written: Vec<_> =
+            ["/", "/dev/shm", "/run"].map(Path::new).into_iter().chain(caches).collect();
+        self.observer.watch_files(&read, &written)
+    }
+
+    async fn unmount(&mut self) -> Result<()> {
+        // An event that waits holds its file, and so its mount.
+        let observer = self.observer.clone();
+        spawn_blocking(move || observer.stop()).await??;
+        self.workspace.take().map_or(Ok(()), Workspace::unmount)
     }
 
     fn remember(&mut self, id: RequestId, control: &Rc<Control>) {
@@ -149,6 +199,8 @@ impl Agent {
         ensure!(self.workspace.is_none(), "the guest already has a workspace");
         renew(&claim.renewal)?;
         self.workspace = Some(Workspace::mount(claim)?);
+        self.equipped =
+            claim.equipment.as_ref().map(Equipped::with).transpose()?.unwrap_or_default();
         Ok(())
     }
 
@@ -156,15 +208,22 @@ impl Agent {
         if self.frozen.is_none() {
             self.frozen = cgroup::freeze_commands().await.context("cannot freeze the commands")?;
         }
-        let workspace = self.workspace.clone();
-        spawn_blocking(move || workspace.map_or(Ok(()), |workspace| workspace.sync())).await?
+        let (observer, workspace) = (self.observer.clone(), self.workspace.clone());
+        spawn_blocking(move || {
+            observer.flush();
+            workspace.map_or(Ok(()), |workspace| workspace.sync())
+        })
+        .await?
     }
 
     async fn finish(&self, sync: bool) -> Result<()> {
         self.reaper.kill_all().await;
         let (artifacts, workspace) = (self.artifacts.clone(), self.workspace.clone());
+        let (observer, equipped) = (self.observer.clone(), self.equipped.clone());
         spawn_blocking(move || {
             artifacts.finish();
+            observer.finish();
+            equipped.withdraw();
             workspace.filter(|_| sync).map_or(Ok(()), |workspace| workspace.sync())
         })
         .await?
@@ -188,11 +247,13 @@ impl Agent {
     async fn reset(&self) -> Result<()> {
         let workspace = self.workspace.clone().context("the guest has no workspace")?;
         self.reaper.kill_all().await;
-        spawn_blocking(move || {
+        let observer = self.observer.clone();
+        let reset = spawn_blocking(move || {
+            observer.flush();
             let _held = files::hold_changes();
             workspace.reset()
-        })
-        .await?
+        });
+        reset.await?.and_then(|()| self.watch_files())
     }
 }
 

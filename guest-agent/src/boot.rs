@@ -11,7 +11,7 @@ use hotcell_protocol::{Slot, WORKSPACE_DIR, WORKSPACE_OWNER};
 use rustix::mount::{MountFlags, mount_bind, mount_move};
 use rustix::process::{Resource, Rlimit, setrlimit};
 
-use crate::{artifacts, cgroup, layer, sys, workspace};
+use crate::{artifacts, cgroup, layer, network, workspace};
 
 /// The agent's own mounts, out of reach of commands that are not root.
 pub const PRIVATE_DIR: &str = "/run/hotcell";
@@ -50,7 +50,7 @@ pub fn prepare_machine() -> Result<()> {
         let _ = fs::create_dir_all("/etc").and_then(|()| fs::write("/etc/hosts", hosts));
     }
     rustix::system::sethostname(b"hotcell")?;
-    sys::bring_loopback_up().context("cannot bring up the loopback interface")?;
+    network::prepare().context("cannot set up the network")?;
     setrlimit(Resource::Nofile, Rlimit { current: Some(65_536), maximum: Some(524_288) })?;
     // The default of 256 bytes makes renaming a deep directory fail with EXDEV.
     fs::write("/sys/module/overlay/parameters/redirect_max", "4096")?;

@@ -82,6 +82,11 @@ impl Cgroup {
         Ok(OpenOptions::new().write(true).open(self.0.join("cgroup.procs"))?.into())
     }
 
+    pub fn processes(&self) -> Vec<u32> {
+        let listed = fs::read_to_string(self.0.join("cgroup.procs")).unwrap_or_default();
+        listed.lines().filter_map(|pid| pid.parse().ok()).collect()
+    }
+
     /// Kills every process, and waits until they are gone.
     pub async fn clear(&self) -> io::Result<()> {
         let events = Events::of(&self.0)?;

@@ -15,10 +15,11 @@ use hotcell_protocol::{Channel, Command, Exit, Reply, Status, WORKSPACE_DIR, esc
 use rustix::pipe::{PipeFlags, pipe_with};
 use tokio::net::unix::pipe;
 use tokio::sync::{oneshot, watch};
-use tokio::task::spawn_local;
+use tokio::task::{spawn_blocking, spawn_local};
 
 use crate::cgroup::{Cgroup, Refusals};
 use crate::control::Control;
+use crate::observer::Observer;
 use crate::reaper::Reaper;
 use crate::user::User;
 use crate::{sys, terminal, workspace};
@@ -57,7 +58,12 @@ impl From<io::Error> for NotStarted {
 }
 
 /// Starts the command and answers the request when it has ended.
-pub fn start(command: Command, responder: Responder, reaper: &Reaper) -> Rc<Control> {
+pub fn start(
+    command: Command,
+    responder: Responder,
+    reaper: &Reaper,
+    observer: &Observer,
+) -> Rc<Control> {
     let streams = Channel::BOTH.map(|channel| responder.stream(channel));
     let before = Refusals::count();
     let spawned = spawn(&command, &responder, reaper);
@@ -67,14 +73,19 @@ pub fn start(command: Command, responder: Responder, reaper: &Reaper) -> Rc<Cont
         responder.reply(Reply::Refused(reason));
         return control;
     }
+    let observer = observer.clone();
     spawn_local(async move {
         let ended = match spawned {
-            Ok(running) => supervise(running, &command, streams).await,
+            Ok(running) => supervise(running, &command, streams, &observer).await,
             Err(NotStarted::Program(error)) => Ok(report_program(&command, &error, streams).await),
             Err(NotStarted::Refused(reason)) => Err(io::Error::other(reason)),
             Err(NotStarted::Failed(error)) => Err(error),
         };
         let after = Refusals::count();
+        // No `Finish` follows such a command, and its result is to list what it was refused.
+        if command.leave_descendants {
+            let _ = spawn_blocking(move || observer.flush()).await;
+        }
         responder.reply(match ended {
             Ok((status, timed_out)) => Reply::Exited(Exit {
                 status,
@@ -156,6 +167,7 @@ async fn supervise(
     running: Running,
     command: &Command,
     streams: [Stream; 2],
+    observer: &Observer,
 ) -> io::Result<(Status, bool)> {
     let Running { cgroup, mut status, output, control } = running;
     // Dropping it tells the pumps that the command is over.
@@ -169,6 +181,9 @@ async fn supervise(
         () = tokio::time::sleep(command.timeout.unwrap_or(Duration::MAX)) => (KILLED, true, true),
         () = control.killed.notified() => (KILLED, false, true),
     };
+    if !was_stopped {
+        observer.note_outlived(cgroup.processes());
+    }
     if was_stopped || !command.leave_descendants {
         cgroup.clear().await?;
     } else {

@@ -30,20 +30,31 @@ pub fn remember_layers(upper: &Path, steps: &Path) -> io::Result<()> {
     Ok(())
 }
 
+/// The upper directory, and the earlier steps.
+pub fn root_layers() -> Result<[PathBuf; 2]> {
+    let layers = LAYERS.get().context("the root has no layers")?.each_ref();
+    Ok(layers.map(|layer| PathBuf::from(format!("/proc/self/fd/{}/", layer.as_raw_fd()))))
+}
+
 pub fn export(target: impl Write) -> Result<()> {
-    let [upper, steps] = LAYERS
-        .get()
-        .context("the root has no layers")?
-        .each_ref()
-        .map(|layer| PathBuf::from(format!("/proc/self/fd/{}/", layer.as_raw_fd())));
+    let [upper, steps] = root_layers()?;
+    archive(&upper, Some(steps), target)
+}
+
+/// All of a directory, as a layer that lies on nothing.
+pub fn export_directory(directory: &Path, target: impl Write) -> Result<()> {
+    archive(directory, None, target)
+}
+
+fn archive(root: &Path, steps: Option<PathBuf>, target: impl Write) -> Result<()> {
     let mut exporter = Exporter { archive: Builder::new(target), steps, links: HashMap::new() };
-    exporter.add_children(&upper, Path::new(""))?;
+    exporter.add_children(root, Path::new(""))?;
     Ok(exporter.archive.into_inner()?.flush()?)
 }
 
 struct Exporter<W: Write> {
     archive: Builder<W>,
-    steps: PathBuf,
+    steps: Option<PathBuf>,
     /// The first name of each file that has several.
     links: HashMap<(u64, u64), PathBuf>,
 }
@@ -64,7 +75,8 @@ impl<W: Write> Exporter<W> {
     }
 
     fn add(&mut self, root: &Path, path: &Path) -> Result<()> {
-        let (source, earlier) = (root.join(path), self.steps.join(path));
+        let (source, earlier) =
+            (root.join(path), self.steps.as_ref().map(|steps| steps.join(path)));
         let metadata = fs::symlink_metadata(&source)
             .with_context(|| format!("cannot read /{}", path.display()))?;
         if !metadata.is_dir() {
@@ -73,8 +85,9 @@ impl<W: Write> Exporter<W> {
         // A renamed directory has its content elsewhere, so it is read as the guest sees it.
         let is_renamed = xattr(&source, REDIRECT.as_bytes()).is_some();
         let replaces = is_renamed || is_opaque(&source);
-        let hid_the_image = fs::symlink_metadata(&earlier)
-            .is_ok_and(|found| !found.is_dir() || is_opaque(&earlier));
+        let hid_the_image = earlier.is_some_and(|earlier| {
+            fs::symlink_metadata(&earlier).is_ok_and(|found| !found.is_dir() || is_opaque(&earlier))
+        });
         self.write(&source, path, &metadata, replaces || hid_the_image)?;
         if replaces {
             self.append(Header::new_ustar(), &path.join(".wh..wh..opq"), Vec::new(), io::empty())?;

@@ -9,7 +9,6 @@ use std::process::Command;
 
 use nix::errno::Errno;
 use nix::unistd::{Gid, Uid, setgid, setgroups, setuid};
-use rustix::net::{AddressFamily, SocketType, socket};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
@@ -47,19 +46,6 @@ pub fn reseed(entropy: [u8; 32]) -> io::Result<()> {
     Errno::result(unsafe { libc::ioctl(random.as_raw_fd(), RNDADDENTROPY, &raw const info) })?;
     // SAFETY: RNDRESEEDCRNG takes no argument.
     Errno::result(unsafe { libc::ioctl(random.as_raw_fd(), RNDRESEEDCRNG, 0) })?;
-    Ok(())
-}
-
-pub fn bring_loopback_up() -> io::Result<()> {
-    let socket = socket(AddressFamily::INET, SocketType::DGRAM, None)?;
-    let mut name = [0; libc::IFNAMSIZ];
-    name[..2].copy_from_slice(&[b'l'.cast_signed(), b'o'.cast_signed()]);
-    let flags = libc::__c_anonymous_ifr_ifru { ifru_flags: libc::IFF_UP as libc::c_short };
-    let request = libc::ifreq { ifr_name: name, ifr_ifru: flags };
-    // SAFETY: SIOCSIFFLAGS reads one `ifreq`, of which it uses the name and the flags.
-    Errno::result(unsafe {
-        libc::ioctl(socket.as_raw_fd(), libc::SIOCSIFFLAGS, &raw const request)
-    })?;
     Ok(())
 }
 

@@ -21,7 +21,7 @@ const REPOSITORY_TREE: &str = "/run/hotcell/repository/tree";
 const DELTA_TREE: &str = "/run/hotcell/delta/tree";
 /// The repository with its delta on top.
 const BASE: &str = "/run/hotcell/base";
-const DRIVE: &str = "/run/hotcell/drive";
+pub const DRIVE: &str = "/run/hotcell/drive";
 const UPPER: &str = "/run/hotcell/drive/upper";
 const WORK: &str = "/run/hotcell/drive/work";
 const DISCARDED: &str = "/run/hotcell/drive/discarded";
@@ -121,18 +121,22 @@ impl Workspace {
         drive: DriveIdentity,
         target: &'static str,
     ) -> Result<()> {
-        await_drive(slot, drive)?;
-        // A sparse drive reads as zeros, so its inode tables need no clearing. Nobody needs its
-        // writes on the host's disk, so it needs no barriers either.
-        let (access, options) = match slot.is_writable() {
-            true => (MountFlags::empty(), c"noinit_itable,nobarrier,no_prefetch_block_bitmaps"),
-            false => (MountFlags::RDONLY, c"noblock_validity,no_prefetch_block_bitmaps"),
-        };
-        mount(slot.device(), target, "ext4", access | MountFlags::NOATIME, options)
-            .with_context(|| format!("cannot mount the {} drive", slot.name()))?;
+        mount_drive(slot, drive, Path::new(target))?;
         self.mounts.push(target);
         Ok(())
     }
+}
+
+pub fn mount_drive(slot: Slot, drive: DriveIdentity, target: &Path) -> Result<()> {
+    await_drive(slot, drive)?;
+    // A sparse drive reads as zeros, so its inode tables need no clearing. Nobody needs its
+    // writes on the host's disk, so it needs no barriers either.
+    let (access, options) = match slot.is_writable() {
+        true => (MountFlags::empty(), c"noinit_itable,nobarrier,no_prefetch_block_bitmaps"),
+        false => (MountFlags::RDONLY, c"noblock_validity,no_prefetch_block_bitmaps"),
+    };
+    mount(slot.device(), target, "ext4", access | MountFlags::NOATIME, options)
+        .with_context(|| format!("cannot mount the {} drive", slot.name()))
 }
 
 /// The guest learns of a swapped drive some time after the host has swapped it, and keeps what it

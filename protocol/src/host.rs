@@ -281,12 +281,21 @@ impl Call {
     /// The next bytes of a stream, or `None` at its end. Asking for more acknowledges what was
     /// read before, so a reader that pauses pauses the writer. Safe to cancel.
     pub async fn read(&self, channel: Channel) -> Result<Option<Vec<u8>>, LinkError> {
+        self.read_keeping(channel, 0).await
+    }
+
+    /// The same, but a later host gets the last `kept` bytes again: up to half a window.
+    pub async fn read_keeping(
+        &self,
+        channel: Channel,
+        kept: usize,
+    ) -> Result<Option<Vec<u8>>, LinkError> {
         let id = self.id;
         self.link.0.update(|state| {
             let Some(pending) = state.calls.get_mut(&id) else { return };
             let stream = &mut pending.streams[channel as usize];
-            if stream.taken - stream.acknowledged >= WINDOW_BYTES as u64 / 4 {
-                let offset = stream.taken;
+            let offset = stream.taken.saturating_sub(kept.min(WINDOW_BYTES / 2) as u64);
+            if offset.saturating_sub(stream.acknowledged) >= WINDOW_BYTES as u64 / 4 {
                 stream.acknowledged = offset;
                 frame::encode(&HostFrame::Ack { id, channel, offset }, &mut state.outbox);
             }

@@ -8,7 +8,9 @@ pub mod host;
 mod ignore;
 pub mod limits;
 mod message;
+pub mod network;
 mod path;
+pub mod report;
 mod shared;
 
 pub use frame::{Channel, LinkError, RequestId};
@@ -21,3 +23,4 @@ pub const AGENT_PORT: u32 = 52;
 /// The uid and gid of `user`, who owns the workspace.
 pub const WORKSPACE_OWNER: u32 = 1000;
 pub const WORKSPACE_DIR: &str = "/workspace";
+pub const SECRETS_DIR: &str = "/run/secrets";

@@ -15,7 +15,7 @@ pub const SIGKILL: u8 = 9;
 pub enum Request {
     Ping,
     /// Renews what clones of a snapshot share, and mounts the workspace.
-    Claim(Claim),
+    Claim(Box<Claim>),
     /// Streams stdout on `Main` and stderr on `Stderr`, and replies with the [`Exit`].
     Exec(Command),
     /// Replies once a command's stdin, or a file that is being written, has taken the bytes. With
@@ -64,6 +64,12 @@ pub enum Request {
     Connect {
         port: u16,
     },
+    /// Streams what processes do, until `Finish`: see [`crate::report`].
+    Observe,
+    /// Streams all that a cache of the claim holds as a tar archive, or nothing if it is unchanged.
+    ExportCache {
+        index: u8,
+    },
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -75,7 +81,7 @@ pub struct Renewal {
 }
 
 /// The guest's drives, in the order in which a VM gets them: `/dev/vda`, `/dev/vdb` and so on.
-/// A snapshot fixes the set, so the cache slots exist before anything uses them.
+/// A snapshot fixes the set.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Slot {
     Root,
@@ -100,6 +106,8 @@ impl Slot {
         Self::Workspace,
         Self::Steps,
     ];
+
+    pub const CACHES: [Self; 2] = [Self::FirstCache, Self::SecondCache];
 
     pub fn name(self) -> &'static str {
         match self {
@@ -142,6 +150,35 @@ pub struct Claim {
     pub delta: Option<DriveIdentity>,
     pub workspace: DriveIdentity,
     pub access: Access,
+    /// Only a guest that has it gets a route to the proxy.
+    pub equipment: Option<Equipment>,
+}
+
+/// What a claim gives commands besides the workspace.
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Equipment {
+    /// In the order of [`Slot::CACHES`].
+    pub caches: Vec<CacheMount>,
+    /// The names and contents of the files in [`crate::SECRETS_DIR`].
+    pub secrets: Vec<(String, Vec<u8>)>,
+    /// For every command.
+    pub variables: Vec<(String, String)>,
+    /// A certificate for TLS clients to trust, in PEM.
+    pub authority: Option<String>,
+}
+
+impl std::fmt::Debug for Equipment {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Equipment").field("caches", &self.caches).finish_non_exhaustive()
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct CacheMount {
+    /// Absolute.
+    pub path: String,
+    /// Without one, it starts empty.
+    pub drive: Option<DriveIdentity>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]

@@ -16,7 +16,8 @@ use clap::Parser;
 
 use crate::arguments::{Arguments, Command};
 use crate::commands::{
-    bench, daemon, doctor, maintenance, results, run, sandbox, status, template, tenancy,
+    bench, daemon, doctor, evidence, maintenance, report, results, run, sandbox, status, template,
+    tenancy,
 };
 
 /// Hotcell itself failed or refused.
@@ -55,6 +56,12 @@ fn dispatch(Arguments { command, json }: Arguments) -> Result<u8> {
         Command::Template(command) => template::run(command, json),
         Command::ServePages { uid } => hotcell_runtime::pager::serve(uid).map(|()| 0),
         Command::UnpackLayers => hotcell_engine::unpack::run_confined().map(|()| 0),
+        Command::ServeEgress { uid } => hotcell_engine::serve_egress(uid).map(|()| 0),
+        Command::Ledger(options) => evidence::ledger(&options, json),
+        Command::Receipt(options) => evidence::receipt(&options, json),
+        Command::Verify(options) => evidence::verify(&options, json),
+        Command::Replay { task, secrets } => evidence::replay(&task, &secrets, json),
+        Command::Report { task, output } => report::write(&task, &output, json),
         Command::Logs { task } => results::logs(&task, json),
         Command::Diff { task, form } => results::diff(&task, None, &form, json),
         Command::Apply { task, directory } => results::apply(&task, &directory, json),

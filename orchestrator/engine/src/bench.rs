@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 
 use hotcell_protocol::{Reply, Request, Status};
 
+use crate::containment::Witness;
 use crate::guest::{Guest, Plan, Workspace, plan_command, wire_command};
 use crate::model::{BareExecReport, BareExecRequest, milliseconds};
 use crate::{Code, Engine, Result, Tenant};
@@ -38,7 +39,8 @@ impl Engine {
         let measure = self.to_its_end(tenant, async move {
             let _held = (trees, ticket);
             let pooled_private_bytes = engine.pool_for(&owner, &plan)?.private_bytes();
-            let guest = Guest::open_sandbox(&engine, &owner, &plan, Workspace::Blank).await?;
+            let witness = Witness::unrecorded(&engine, &owner, &plan);
+            let guest = Guest::open_sandbox(&witness, &plan, Workspace::Blank).await?;
             let (mut samples_ms, deadline) = (Vec::new(), tokio::time::Instant::now() + PATIENCE);
             // The first run is not counted: the guest is to have run the command already.
             for _ in 0..=request.runs {

@@ -29,6 +29,8 @@ pub struct Config {
     pub sandboxes: Sandboxes,
     pub templates: BTreeMap<String, Template>,
     pub trust: Trust,
+    pub egress: Egress,
+    pub ledger: Ledger,
     pub drives: Drives,
     pub gc: Gc,
     jail: toml::Table,
@@ -65,6 +67,41 @@ impl Default for Server {
 pub struct Trust {
     pub require_signatures: bool,
     pub keys: Vec<String>,
+}
+
+#[derive(Debug, Clone, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Egress {
+    pub enabled: bool,
+    pub connections: usize,
+    pub bytes_per_second: ByteSize,
+    pub upstream_proxy: Option<hotcell_egress::Upstream>,
+    pub upstream_resolves: bool,
+}
+
+impl Default for Egress {
+    fn default() -> Self {
+        Self {
+            enabled: true,
+            connections: 256,
+            bytes_per_second: ByteSize::mib(100),
+            upstream_proxy: None,
+            upstream_resolves: false,
+        }
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Ledger {
+    pub guest_events: bool,
+    pub class_size: ByteSize,
+}
+
+impl Default for Ledger {
+    fn default() -> Self {
+        Self { guest_events: true, class_size: ByteSize::mib(8) }
+    }
 }
 
 /// PEM files, absolute or relative to the home.
@@ -309,6 +346,17 @@ impl Config {
         within("host.sandboxes", self.host.sandboxes, 1, 1 << 16)?;
         within("host.pool_idle", self.host.pool_idle, second, LONGEST_DURATION)?;
         within("host.min_free_disk", self.host.min_free_disk, ByteSize::mib(64), ByteSize::pib(1))?;
+        within("egress.connections", self.egress.connections, 1, 4096)?;
+        within("ledger.class_size", self.ledger.class_size, ByteSize::kib(16), ByteSize::mib(256))?;
+        ensure!(
+            self.egress.bytes_per_second.0 == 0
+                || self.egress.bytes_per_second >= ByteSize::kib(64),
+            "egress.bytes_per_second must be at least 64 KiB, or 0 for no limit"
+        );
+        ensure!(
+            self.egress.upstream_proxy.is_some() || !self.egress.upstream_resolves,
+            "egress.upstream_resolves needs egress.upstream_proxy"
+        );
         // Zero is no limit. A lower one would keep a guest from booting.
         if self.drives.bytes_per_second.0 > 0 {
             within(

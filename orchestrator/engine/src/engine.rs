@@ -5,6 +5,8 @@ use std::io::Read;
 use std::sync::Arc;
 use std::time::Duration;
 
+use anyhow::Context;
+use hotcell_evidence::HostKeys;
 use hotcell_runtime::assets::Assets;
 use hotcell_runtime::{Jails, Runtime, host};
 use tokio_util::sync::CancellationToken;
@@ -35,6 +37,7 @@ pub struct Engine {
     pub(crate) records: Records,
     pub(crate) tenants: Tenants,
     pub(crate) keys: Keys,
+    pub(crate) host_keys: HostKeys,
     pub(crate) admission: Arc<Admission>,
     pub(crate) disk: Arc<Disk>,
     pub(crate) drives: DriveCache,
@@ -78,7 +81,10 @@ impl Engine {
         let runtime = Arc::new(Runtime::open(jails, assets, &home.cache(), agent)?);
         let records = Records::open(&home.data().join("records.db"))?;
         let tenants = Tenants::open(home, &records, config.quotas.quota())?;
+        let key_file = home.data().join("host-keys.json");
         let engine = Arc::new(Self {
+            host_keys: HostKeys::open(&key_file)
+                .with_context(|| format!("cannot use {}", key_file.display()))?,
             home: home.clone(),
             emulated: host::is_emulated(),
             host_boot: host::boot_id()?,
@@ -166,6 +172,13 @@ impl Engine {
     pub(crate) fn require_room_for(&self, tenant: &Tenant) -> Result<()> {
         self.disk.require_room(0)?;
         tenant.require_storage(tenant.stored_bytes())
+    }
+
+    /// How many bytes of layers the tenant's quota and the disk have room for: once as they wait,
+    /// and once in the image.
+    pub(crate) fn room_for_layers(&self, tenant: &Tenant) -> u64 {
+        let quota = tenant.quota().stored_bytes.saturating_sub(tenant.stored_bytes());
+        quota.min(self.disk.spare_bytes() / 2).min(hotcell_image::Limits::default().bytes)
     }
 
     /// Fails unless the tenant may start something new.

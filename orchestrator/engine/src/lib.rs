@@ -2,11 +2,14 @@
 
 mod admission;
 mod bench;
+mod caches;
 pub mod config;
+mod containment;
 mod disk;
 mod drives;
 mod engine;
 mod error;
+mod evidence;
 mod execution;
 mod guest;
 pub mod home;
@@ -21,8 +24,10 @@ mod task;
 mod template;
 mod tenancy;
 
+pub use containment::serve_egress;
 pub use engine::Engine;
 pub use error::{Code, Error, Result};
+pub use evidence::Search;
 pub use execution::{Execution, Follower, MAX_INPUT_BYTES};
 pub use guest::{Exported, import};
 pub use records::Paging;

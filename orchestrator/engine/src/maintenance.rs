@@ -1,6 +1,6 @@
 //! Deletion, garbage collection and the check of the store.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
@@ -100,8 +100,10 @@ impl Engine {
         let (mut total, mut failure) = (GcReport::default(), None);
         for tenant in tenants {
             let collected = self.while_collecting(&tenant, move |engine, tenant| {
-                let steps =
-                    engine.collect_steps(tenant, request.max_age_ms.map(Duration::from_millis))?;
+                let max_age =
+                    request.max_age_ms.map_or(crate::caches::UNUSED_LIFE, Duration::from_millis);
+                let cached = remove_unused(&tenant.cached_steps(), max_age)?
+                    + remove_unused(&tenant.caches(), max_age)?;
                 // A build may hold the lock for long, and the next collection will do.
                 let templates = tenant
                     .naming
@@ -112,7 +114,7 @@ impl Engine {
                     |all| engine.choose_old(tenant, all, request),
                     |_| Ok(()),
                 )?;
-                Ok(GcReport { bytes_freed: report.bytes_freed + steps + templates, ..report })
+                Ok(GcReport { bytes_freed: report.bytes_freed + cached + templates, ..report })
             });
             match collected.await {
                 Ok(report) => {
@@ -224,9 +226,9 @@ impl Engine {
     /// What finished last comes first.
     fn work_of(&self, tenant: &Tenant) -> Result<Vec<Work>> {
         let tasks = self.records.all(Some(&tenant.id), "").map(|task| {
-            let Task { task: id, run, base, result, artifacts, .. } = task?;
+            let Task { task: id, run, base, git_dir, result, artifacts, .. } = task?;
             let artifacts = artifacts.iter().map(|artifact| artifact.digest);
-            let roots = [base].into_iter().chain(result).chain(artifacts).collect();
+            let roots = [base].into_iter().chain(git_dir).chain(result).chain(artifacts).collect();
             Ok(Work { id, is_task: true, finished_at: run.finished_at, roots })
         });
         let sandboxes = self
@@ -250,10 +252,24 @@ fn ago(age: Duration) -> SystemTime {
     SystemTime::now().checked_sub(age).unwrap_or(UNIX_EPOCH)
 }
 
+/// Each use of a cached step or a cache renews its file's time. Returns the bytes freed.
+fn remove_unused(directory: &Path, max_age: Duration) -> Result<u64> {
+    let mut freed = 0;
+    for entry in std::fs::read_dir(directory).into_iter().flatten().flatten() {
+        if let Ok(file) = entry.metadata()
+            && file.modified()? < ago(max_age)
+        {
+            remove_path(&entry.path())?;
+            freed += file.len();
+        }
+    }
+    Ok(freed)
+}
+
 fn log_paths(tenant: &Tenant, id: &str) -> Vec<PathBuf> {
     let stem = tenant.logs_of(id);
     let logs = OutputStream::BOTH.map(|stream| Log::new(&stem, stream).paths().clone());
-    logs.into_iter().flatten().chain([spool_file(&stem), stem]).collect()
+    logs.into_iter().flatten().chain([spool_file(&stem), tenant.ledger_of(id), stem]).collect()
 }
 
 /// Returns their bytes.

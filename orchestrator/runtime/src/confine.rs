@@ -19,8 +19,14 @@ pub fn command(name: &str, directory: &Path) -> Command {
 
 /// Leaves the process its descriptors, and no file, network, privilege or child. It has one thread.
 pub fn enter(uid: u32) -> Result<()> {
+    unshare(CloneFlags::CLONE_NEWNET).context("cannot give up the network")?;
+    enter_with_network(uid)
+}
+
+/// The same, but it can still make connections.
+pub fn enter_with_network(uid: u32) -> Result<()> {
     let confine = || -> Result<()> {
-        unshare(CloneFlags::CLONE_NEWNET | CloneFlags::CLONE_NEWIPC)?;
+        unshare(CloneFlags::CLONE_NEWIPC)?;
         fs::create_dir_all("void")?;
         std::os::unix::fs::chroot("void")?;
         std::env::set_current_dir("/")?;

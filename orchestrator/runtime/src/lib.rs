@@ -19,7 +19,7 @@ mod snapshot;
 mod vm;
 
 pub use checkpoint::{Checkpoint, Drives, Memory};
-pub use jail::{JailConfig, Jails};
+pub use jail::{JailConfig, Jails, Network};
 pub use machine::{DriveRate, Machine, Runtime};
 pub use service::{Readiness, Service, ServiceError, connect, run_to_end};
 pub use snapshot::Snapshot;

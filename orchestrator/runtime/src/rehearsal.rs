@@ -50,9 +50,9 @@ impl Vm {
     async fn run_dummy_task(&mut self) -> Result<()> {
         self.prepare_workspace(WORKSPACE_BYTES).await?;
         let repository = self.runtime().rehearsal.drive().await?;
-        let attachment = Attachment { repository, delta: None, access: Access::ReadWrite };
-        let claim = self.claim(&attachment).await?;
+        let claim = self.claim(&Attachment::of(repository, Access::ReadWrite)).await?;
         let link = self.link();
+        let observation = link.call(Request::Observe);
         // `Finish` would kill the template's service.
         let artifacts =
             (!self.has_service()).then(|| link.call(Request::WatchArtifacts { max_bytes: 0 }));
@@ -68,6 +68,7 @@ impl Vm {
             max_processes: 1 << 16,
         }));
         expect_done(&claim).await?;
+        expect_done(&observation).await?;
         // Any exit will do: an image need not have a shell.
         if let Reply::Failed(reason) | Reply::Refused(reason) = exec.reply().await? {
             bail!("{}", shown(&reason));
@@ -78,6 +79,7 @@ impl Vm {
         let export = link.call(Request::Export(ExportOptions::default()));
         while export.read(Channel::Main).await?.is_some() {}
         expect_done(&export).await?;
+        drop(observation);
         expect_done(&link.call(Request::Unmount)).await
     }
 }

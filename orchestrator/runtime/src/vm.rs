@@ -1,6 +1,7 @@
 //! One jailed Firecracker process, and the link to the agent inside it.
 
 use std::fs::File;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
@@ -8,7 +9,7 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 use anyhow::{Context, Result, anyhow, bail};
 use hotcell_protocol::host::{Call, Link};
 use hotcell_protocol::{
-    Access, Claim, DriveIdentity, LinkError, Renewal, Reply, Request, Slot, escape_start,
+    Access, Claim, DriveIdentity, Equipment, LinkError, Renewal, Reply, Request, Slot, escape_start,
 };
 use serde_json::json;
 use tokio::sync::{MappedMutexGuard, Mutex, MutexGuard};
@@ -18,7 +19,7 @@ use tokio::time::{sleep, timeout};
 use crate::connection::{VSOCK_SOCKET, stay_connected};
 use crate::drive::{Drive, Journal, copy_sparse};
 use crate::firecracker::Api;
-use crate::jail::{API_SOCKET, Jail, Process, TAP_NAME};
+use crate::jail::{API_SOCKET, Jail, Network, Process, TAP_NAME};
 use crate::snapshot::{MEMORY_FILE, STATE_FILE};
 use crate::{Checkpoint, Machine, Runtime, Snapshot, blocking, memory, random_bytes};
 
@@ -41,6 +42,15 @@ pub struct Attachment {
     pub repository: Drive,
     pub delta: Option<Drive>,
     pub access: Access,
+    /// The drive, if there is one, of each cache of the equipment.
+    pub caches: Vec<Option<PathBuf>>,
+    pub equipment: Option<Equipment>,
+}
+
+impl Attachment {
+    pub fn of(repository: Drive, access: Access) -> Self {
+        Self { repository, delta: None, access, caches: Vec::new(), equipment: None }
+    }
 }
 
 /// End it with [`Vm::destroy`]. One that is merely dropped runs on until its home is swept.
@@ -130,6 +140,15 @@ impl Vm {
         &self.link
     }
 
+    /// `None` if the VM had ended before its adoption.
+    pub fn network(&self) -> Option<Arc<Network>> {
+        self.process.network.clone()
+    }
+
+    pub fn uid(&self) -> u32 {
+        self.jail.uid()
+    }
+
     pub fn is_alive(&self) -> bool {
         !self.link.is_closed() && !self.process.has_ended()
     }
@@ -196,19 +215,24 @@ impl Vm {
             delta.map(|delta| (Slot::Delta, &delta.path)),
             Some((Slot::Workspace, &workspace_path)),
         ];
-        for (slot, path) in drives.into_iter().flatten() {
+        let caches = Slot::CACHES
+            .into_iter()
+            .zip(&attachment.caches)
+            .map(|(slot, path)| Some((slot, path.as_ref()?)));
+        for (slot, path) in drives.into_iter().chain(caches).flatten().collect::<Vec<_>>() {
             // The name stays the same, so a snapshot records the same path whatever was attached.
             self.jail.provide(path, &drive_file(slot))?;
             let body = json!({ "drive_id": slot.name(), "path_on_host": drive_file(slot) });
             self.api().await?.patch(&format!("/drives/{}", slot.name()), body).await?;
         }
-        Ok(self.link.call(Request::Claim(Claim {
+        Ok(self.link.call(Request::Claim(Box::new(Claim {
             renewal: renewal(true)?,
             repository: attachment.repository.identity,
             delta: delta.map(|delta| delta.identity),
             workspace,
             access: attachment.access,
-        })))
+            equipment: attachment.equipment.clone(),
+        }))))
     }
 
     /// Kills the VM and removes all that it had. A failure is logged; the next sweep tries again.

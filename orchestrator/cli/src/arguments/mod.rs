@@ -1,5 +1,6 @@
 //! The command line.
 
+mod containment;
 mod sandbox;
 mod template;
 mod tenancy;
@@ -12,6 +13,7 @@ use std::time::Duration;
 use bytesize::ByteSize;
 use clap::{ArgGroup, Args, Parser, Subcommand};
 
+pub use self::containment::*;
 pub use self::sandbox::*;
 pub use self::template::*;
 pub use self::tenancy::*;
@@ -59,6 +61,24 @@ pub enum Command {
     Checkout { task: String, directory: PathBuf },
     /// List what a task put in /artifacts, or download it to a directory
     Artifacts { task: String, directory: Option<PathBuf> },
+    /// Print what a task or a sandbox did, or search all ledgers
+    Ledger(Ledger),
+    /// Print a task's signed receipt
+    Receipt(Receipt),
+    /// Check a receipt; exit 1 if it does not hold
+    Verify(Verify),
+    /// Write one HTML page about a task, for a reviewer
+    Report {
+        task: String,
+        #[arg(short, long, value_name = "FILE")]
+        output: PathBuf,
+    },
+    /// Run a task's inputs again; exit 1 if the result differs
+    Replay {
+        task: String,
+        #[command(flatten)]
+        secrets: Secrets,
+    },
     /// Kill a task's command; its diff still comes back
     Cancel { task: String },
     /// Delete a task with its output and its result
@@ -121,6 +141,8 @@ pub enum Command {
     ServePages { uid: u32 },
     #[command(name = hotcell_engine::unpack::COMMAND, hide = true)]
     UnpackLayers,
+    #[command(name = hotcell_egress::control::COMMAND, hide = true)]
+    ServeEgress { uid: u32 },
 }
 
 #[derive(Args)]
@@ -205,6 +227,8 @@ pub struct Workspace {
     pub template: Option<String>,
     #[command(flatten)]
     pub machine: Machine,
+    #[command(flatten)]
+    pub containment: Containment,
 }
 
 #[derive(Args, Default)]

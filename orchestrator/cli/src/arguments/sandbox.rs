@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use clap::{Args, Subcommand};
 
-use super::{DiffForm, Limit, Process, Workspace, duration, variable};
+use super::{DiffForm, Limit, Process, Rules, Workspace, duration, variable};
 
 #[derive(Subcommand)]
 pub enum SandboxCommand {
@@ -92,7 +92,11 @@ pub enum SandboxCommand {
     /// Kill its processes, and make its workspace the base again
     Reset { sandbox: String },
     /// Store it with its processes, and free its memory
-    Pause { sandbox: String },
+    Pause {
+        sandbox: String,
+        #[command(flatten)]
+        leave: Leave,
+    },
     /// Let a paused sandbox go on
     Resume {
         sandbox: String,
@@ -115,6 +119,8 @@ pub enum SandboxCommand {
         /// A label besides the sandbox's own
         #[arg(long, value_name = "NAME=VALUE", value_parser = label)]
         label: Vec<(String, String)>,
+        #[command(flatten)]
+        leave: Leave,
     },
     /// Take a named checkpoint of memory, processes and files; without a name, list them
     Checkpoint {
@@ -123,11 +129,22 @@ pub enum SandboxCommand {
         /// Remove it instead
         #[arg(long, requires = "name")]
         remove: bool,
+        #[command(flatten)]
+        leave: Leave,
     },
     /// Go back to a checkpoint
     Rollback { sandbox: String, checkpoint: String },
     /// Print a URL for HTTP and WebSocket to a port, or forward a local port to it
     Expose(Expose),
+    /// Give it these rules for the network in place of all that it had, or show them
+    Network {
+        sandbox: String,
+        #[command(flatten)]
+        rules: Rules,
+        /// Close its network
+        #[arg(long, conflicts_with_all = ["allow", "policy"])]
+        none: bool,
+    },
     /// Let it live this long from now
     Extend {
         sandbox: String,
@@ -184,7 +201,16 @@ pub struct Create {
     #[arg(short, long, value_name = "NAME[=VALUE]", value_parser = variable)]
     pub env: Vec<(String, String)>,
     #[command(flatten)]
+    pub leave: Leave,
+    #[command(flatten)]
     pub workspace: Workspace,
+}
+
+#[derive(Args)]
+pub struct Leave {
+    /// Let a pause, a checkpoint or a fork store the secrets in its memory
+    #[arg(long)]
+    pub allow_secrets: bool,
 }
 
 #[derive(Args)]

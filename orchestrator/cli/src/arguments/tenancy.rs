@@ -2,8 +2,9 @@
 
 use bytesize::ByteSize;
 use clap::{Args, Subcommand};
-use hotcell_engine::model::Scope;
+use hotcell_engine::model::{Rule, Scope, Trust};
 
+use super::containment::trust;
 use super::size;
 
 #[derive(Subcommand)]
@@ -16,6 +17,9 @@ pub enum KeyCommand {
         /// What it may do: read, run or admin
         #[arg(long, default_value = "run", value_parser = scope)]
         scope: Scope,
+        /// The highest that its tasks may claim: internal, semi or external
+        #[arg(long, default_value = "external", value_parser = trust)]
+        trust: Trust,
         /// What it is for
         #[arg(long, value_name = "TEXT")]
         description: Option<String>,
@@ -34,12 +38,18 @@ pub enum KeyCommand {
 pub enum TenantCommand {
     /// List tenants, with what they use and what they may
     List,
-    /// Make a tenant, or change its quota; what is not named stays
+    /// Make a tenant, or change its quota or its ceiling; what is not named stays
     Set {
         name: String,
-        /// First go back to [quotas] of the configuration
+        /// First go back to [quotas] of the configuration, and to the ceiling *:*
         #[arg(long)]
         defaults: bool,
+        /// Add a rule to its ceiling, which is the most that its guests may be allowed
+        #[arg(long, value_name = "HOST[:PORT]")]
+        allow: Vec<Rule>,
+        /// Take a rule out of its ceiling, which starts as *:*, any public address
+        #[arg(long, value_name = "HOST[:PORT]")]
+        disallow: Vec<Rule>,
         #[command(flatten)]
         quota: Quota,
     },

@@ -61,6 +61,8 @@ impl Process {
 
 impl Input {
     pub fn read(client: &Client, workspace: &Workspace) -> Result<Self> {
+        let SandboxSpec { network, secrets, trust, project, caches, .. } =
+            workspace.containment.spec()?;
         let mut input = match &workspace.from {
             Some(earlier) => {
                 let (tree, ignore_rules) = stored_tree(client, earlier)?;
@@ -69,6 +71,7 @@ impl Input {
             }
             None => Self::capture(&workspace.source(), places::stat_cache(), workspace.with_git)?,
         };
+        input.spec = SandboxSpec { network, secrets, trust, project, caches, ..input.spec };
         input.spec.template = workspace.template.clone();
         input.spec.vcpus = workspace.machine.cpus;
         input.spec.memory_mib = workspace.machine.memory.map(super::whole_mebibytes);

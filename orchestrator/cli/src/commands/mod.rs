@@ -2,12 +2,15 @@
 
 mod attached;
 pub mod bench;
+mod containment;
 pub mod daemon;
 pub mod doctor;
 mod download;
+pub mod evidence;
 mod input;
 mod interrupt;
 pub mod maintenance;
+pub mod report;
 pub mod results;
 pub mod run;
 pub mod sandbox;

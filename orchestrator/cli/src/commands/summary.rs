@@ -1,7 +1,7 @@
 //! What is said on stderr about a finished task.
 
 use bytesize::ByteSize;
-use hotcell_engine::model::{DiffNotes, Outcome, Run, Task};
+use hotcell_engine::model::{DenialKind, DiffNotes, Outcome, Run, Task};
 
 use crate::terminal::{count, note, word};
 
@@ -29,6 +29,17 @@ pub fn describe_command(run: &Run) -> String {
 pub fn note_troubles(run: &Run) {
     run.error.iter().for_each(note);
     run.notices.iter().for_each(note);
+    // A limit is among the notices or is the error.
+    for kind in [DenialKind::Connection, DenialKind::Mount, DenialKind::Path] {
+        let denials: Vec<_> = run.denials.iter().filter(|denial| denial.kind == kind).collect();
+        denials.iter().take(SHOWN).for_each(|denial| note(format_args!("denied {denial}")));
+        if denials.len() > SHOWN {
+            note(format_args!(
+                "and {} more; `hotcell ledger ID --kind denied` lists them",
+                denials.len() - SHOWN
+            ));
+        }
+    }
 }
 
 pub fn summarise(task: &Task) {
@@ -45,12 +56,21 @@ pub fn summarise(task: &Task) {
     facts.extend(task.changes.as_ref().map(|changes| count(changes.len(), "change")));
     facts.extend((task.diff_verified == Some(true)).then(|| "verified".into()));
     facts.extend((!task.artifacts.is_empty()).then(|| count(task.artifacts.len(), "artifact")));
+    facts.extend((!task.run.denials.is_empty()).then(|| count(task.run.denials.len(), "denial")));
+    let cached = task.caches.iter().flat_map(|cache| {
+        [cache.read.map(|_| "read"), cache.published.then_some("published")]
+            .map(|done| Some((done?, &cache.path)))
+    });
+    facts.extend(cached.flatten().map(|(done, path)| format!("{done} the cache {path}")));
     facts.push(format!("{:.0} ms", task.timings_ms.total));
     facts.extend(task.emulated.then(|| "emulated".into()));
     note(format_args!("task {}: {}", task.task, facts.join(", ")));
 }
 
 pub fn note_left_out(notes: &DiffNotes) {
+    note_list("withheld, as they hold a secret", &notes.withheld, |file| {
+        format!("{}{}", if file.artifact { "/artifacts/" } else { "" }, file.path)
+    });
     note_list(
         "left out, as git would ignore them (see --include-ignored)",
         &notes.ignored,

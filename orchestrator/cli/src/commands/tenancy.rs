@@ -3,22 +3,23 @@
 use anyhow::{Result, ensure};
 use bytesize::ByteSize;
 use hotcell_engine::model::{
-    AuditEntry, Key, KeyRequest, NewKey, QuotaOverrides, TenantReport, TenantRequest,
+    AuditEntry, Key, KeyRequest, NewKey, QuotaOverrides, Rule, TenantReport, TenantRequest,
 };
 use hotcell_engine::{Code, DEFAULT_TENANT, KEY_PREFIX};
 use reqwest::Method;
 
 use crate::arguments::{KeyCommand, Quota, TenantCommand};
 use crate::client::{Client, has_code};
-use crate::terminal::{note, print_json, print_line, print_list, short_time};
+use crate::terminal::{note, print_json, print_line, print_list, short_time, word};
 
 pub fn key(command: KeyCommand, json: bool) -> Result<u8> {
     let client = Client::connect()?;
     match command {
-        KeyCommand::Create { tenant, scope, description } => {
+        KeyCommand::Create { tenant, scope, trust, description } => {
             let request = KeyRequest {
                 tenant: Some(tenant),
                 scope,
+                trust,
                 description: description.unwrap_or_default(),
             };
             let new: NewKey = client.post(&["keys"], &request)?;
@@ -53,13 +54,14 @@ fn print_keys(keys: &[Key], json: bool) -> Result<u8> {
     print_list(
         keys,
         json,
-        ["KEY", "TENANT", "SCOPE", "CREATED (UTC)", "REVOKED", "DESCRIPTION"],
+        ["KEY", "TENANT", "SCOPE", "TRUST", "CREATED (UTC)", "REVOKED", "DESCRIPTION"],
         |key| {
             let revoked = key.revoked_at.as_deref().map_or("no".into(), short_time);
             [
                 key.id.clone(),
                 key.tenant.clone(),
                 key.scope.name().into(),
+                word(key.trust),
                 short_time(&key.created_at),
                 revoked,
                 key.description.clone(),
@@ -74,13 +76,24 @@ pub fn tenant(command: TenantCommand, json: bool) -> Result<u8> {
         TenantCommand::List => {
             print_tenants(&client.list(&["tenants"], &[], "tenants", u32::MAX)?, json)
         }
-        TenantCommand::Set { name, defaults, quota } => {
-            let before = match client.get::<TenantReport>(&["tenants", &name], &[]) {
+        TenantCommand::Set { name, defaults, allow, disallow, quota } => {
+            let (before, mut ceiling) = match client.get::<TenantReport>(&["tenants", &name], &[]) {
                 Err(error) if !has_code(&error, Code::NotFound) => return Err(error),
-                Ok(tenant) if !defaults => tenant.overrides,
-                _ => QuotaOverrides::default(),
+                Ok(tenant) if !defaults => (tenant.overrides, tenant.ceiling),
+                _ => (QuotaOverrides::default(), vec![Rule::PUBLIC]),
             };
-            let request = TenantRequest { overrides: quota.over(before) };
+            for rule in disallow {
+                ensure!(
+                    ceiling.contains(&rule),
+                    "the ceiling has no rule {rule}; `hotcell tenant list` shows those that it has"
+                );
+                ceiling.retain(|kept| *kept != rule);
+            }
+            ceiling.retain(|kept| !allow.contains(kept));
+            let request = TenantRequest {
+                overrides: quota.over(before),
+                ceiling: Some([ceiling, allow].concat()),
+            };
             let tenant = client
                 .exchange(client.request(Method::PUT, &["tenants", &name], &[]).json(&request))?;
             if json { print_json(&tenant).map(|()| 0) } else { print_tenants(&[tenant], false) }
@@ -103,8 +116,9 @@ impl Quota {
 }
 
 fn print_tenants(tenants: &[TenantReport], json: bool) -> Result<u8> {
-    let titles = ["TENANT", "SANDBOXES", "VCPUS", "MEMORY", "STORED", "QUEUED", "REQUESTS/S"];
-    print_list(tenants, json, titles, |TenantReport { name, usage, quota, .. }| {
+    let titles =
+        ["TENANT", "SANDBOXES", "VCPUS", "MEMORY", "STORED", "QUEUED", "REQUESTS/S", "CEILING"];
+    print_list(tenants, json, titles, |TenantReport { name, usage, quota, ceiling, .. }| {
         [
             name.clone(),
             format!("{} / {}", usage.sandboxes, quota.sandboxes),
@@ -113,6 +127,7 @@ fn print_tenants(tenants: &[TenantReport], json: bool) -> Result<u8> {
             format!("{} / {}", ByteSize(usage.stored_bytes), ByteSize(quota.stored_bytes)),
             format!("{} / {}", usage.queued, quota.queued),
             quota.requests_per_second.to_string(),
+            ceiling.iter().map(ToString::to_string).collect::<Vec<_>>().join(" "),
         ]
     })
 }

@@ -77,6 +77,7 @@ pub fn start_daemon(home: &Home, config: &Config, parts: &Parts, log: &File) -> 
         ],
         data_disk: Some(dir.join("home.ext4")),
         forward: Some((port, PORT_INSIDE)),
+        has_uplink: config.egress.enabled,
         ..Job::default()
     };
     let mut qemu = job.command(parts, &dir, |port| match port {

@@ -32,6 +32,8 @@ pub struct Job {
     pub data_disk: Option<PathBuf>,
     /// A port of the loopback interface here, and the port inside that it leads to.
     pub forward: Option<(u16, u16)>,
+    /// It can connect to what this machine can, and trusts the same certificates.
+    pub has_uplink: bool,
 }
 
 impl Job {
@@ -43,7 +45,8 @@ impl Job {
         dir: &Path,
         chardev: impl Fn(&str) -> OsString,
     ) -> Result<Command> {
-        let system = SYSTEM_SHARES.map(PathBuf::from).into_iter().filter(|path| path.is_dir());
+        let system = SYSTEM_SHARES.into_iter().chain(self.has_uplink.then_some("/etc/ssl/certs"));
+        let system = system.map(PathBuf::from).filter(|path| path.is_dir());
         let mut shares: Vec<_> = system.chain(self.shares.iter().cloned()).collect();
         shares.sort();
         shares.dedup_by(|inner, outer| inner.starts_with(outer));
@@ -80,7 +83,11 @@ impl Job {
         }
         let forward =
             self.forward.map(|(here, inside)| format!(",hostfwd=tcp:127.0.0.1:{here}-:{inside}"));
-        qemu.args(["-netdev", &format!("user,id=net,restrict=on{}", forward.unwrap_or_default())]);
+        let restrict = if self.has_uplink { "off" } else { "on" };
+        qemu.args([
+            "-netdev",
+            &format!("user,id=net,restrict={restrict}{}", forward.unwrap_or_default()),
+        ]);
         qemu.args([
             "-device",
             "virtio-net-pci,netdev=net,romfile=",

@@ -20,9 +20,10 @@ pub use self::follower::Follower;
 pub(crate) use self::log::Log;
 pub(crate) use self::outcome::Circumstances;
 use self::output::Output;
+use crate::containment::Witness;
 use crate::guest::{GRACE, ask, expect_done};
 use crate::model::{OutputStream, Runs, TerminalSize};
-use crate::{Code, Engine, Error, Result, Tenant, lock};
+use crate::{Code, Error, Result, lock};
 
 pub const MAX_INPUT_BYTES: usize = 1 << 20;
 /// How long a command that was adopted waits for its clients, rather than write what they would miss.
@@ -158,14 +159,13 @@ impl<R: Runs> Execution<R> {
     /// that has not ended it by then, or soon after a cancellation, counts as hung and is given up.
     pub(crate) async fn supervise(
         &self,
-        engine: &Engine,
-        tenant: &Tenant,
+        witness: &Witness,
         link: &Link,
         exec: &Call,
         deadline: Option<Instant>,
     ) -> Result<Ending> {
         self.stage.send_replace(Stage::Running(link.clone(), exec.id()));
-        let pump = |stream| self.output.pump(engine, tenant, stream, exec);
+        let pump = |stream| self.output.pump(witness, stream, exec);
         let output =
             async { tokio::try_join!(pump(OutputStream::Stdout), pump(OutputStream::Stderr)) };
         let mut output = std::pin::pin!(output);

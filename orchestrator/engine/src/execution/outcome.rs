@@ -6,8 +6,8 @@ use bytesize::ByteSize;
 use hotcell_protocol::{Reply, Status};
 
 use crate::guest::{Plan, Size, unexpected};
-use crate::model::{CommandSpec, Outcome, Run, RunState, timestamp};
-use crate::{Error, Result};
+use crate::model::{CommandSpec, Denial, DenialKind, Outcome, Run, RunState, timestamp};
+use crate::{Code, Error, Result};
 
 const TIMED_OUT: u8 = 124;
 const FAILED: u8 = 125;
@@ -40,6 +40,7 @@ impl Run {
             stdout_truncated: false,
             stderr_truncated: false,
             notices: Vec::new(),
+            denials: Vec::new(),
         }
     }
 
@@ -84,42 +85,65 @@ impl Run {
             natural => natural,
         });
 
-        let template = &plan.template;
-        let mut notice = |applies: bool, text: std::fmt::Arguments<'_>| {
-            self.notices.extend(applies.then(|| text.to_string()));
-        };
+        let in_template = |key| format!("{key} under [templates.{}]", plan.template);
         let limit =
             humantime::format_duration(Duration::from_millis(timeout_ms.unwrap_or_default()));
-        notice(
-            exit.timed_out,
-            format_args!("the command timed out after {limit}; raise --timeout"),
-        );
-        notice(
-            exit.out_of_memory,
-            format_args!(
-                "the guest ran out of its {} MiB of memory and killed a process; raise memory \
-                 under [templates.{template}]",
-                size.memory_mib
+        let (disk, root_disk, memory) =
+            (ByteSize(plan.disk_bytes), ByteSize(size.root_disk_bytes), size.memory_mib);
+        let limits = [
+            (
+                exit.timed_out,
+                "time",
+                format!("the command timed out after {limit}"),
+                "--timeout".into(),
             ),
-        );
-        notice(
-            exit.hit_process_limit,
-            format_args!(
-                "the command reached the limit of {max_processes} processes and threads; raise \
-                 tasks.max_processes"
+            (
+                exit.out_of_memory,
+                "memory",
+                format!("the guest ran out of its {memory} MiB of memory and killed a process"),
+                format!("--memory, or {}", in_template("memory")),
             ),
-        );
-        let (disk, root_disk) = (ByteSize(plan.disk_bytes), ByteSize(size.root_disk_bytes));
-        notice(
-            exit.workspace_full,
-            format_args!("the workspace disk of {disk} is full; raise --disk"),
-        );
-        notice(
-            exit.root_full,
-            format_args!(
-                "the root disk of {root_disk} is full; raise root_disk under [templates.{template}]"
+            (
+                exit.hit_process_limit,
+                "processes",
+                format!("the command reached the limit of {max_processes} processes and threads"),
+                "tasks.max_processes".into(),
             ),
-        );
+            (
+                exit.workspace_full,
+                "workspace disk",
+                format!("the workspace disk of {disk} is full"),
+                "--disk".into(),
+            ),
+            (
+                exit.root_full,
+                "root disk",
+                format!("the root disk of {root_disk} is full"),
+                in_template("root_disk"),
+            ),
+        ];
+        for (_, subject, rule, setting) in limits.into_iter().filter(|limit| limit.0) {
+            self.notices.push(format!("{rule}; raise {setting}"));
+            self.denials.push(Denial::new(
+                DenialKind::Limit,
+                subject,
+                rule,
+                Some(format!("raise {setting}")),
+            ));
+        }
         Ok(())
+    }
+
+    /// A result that was too large is a refusal like any other.
+    pub(crate) fn note_refusing_limit(&mut self) {
+        if let Some(error) = self.error.as_ref().filter(|error| error.code == Code::LimitExceeded) {
+            let (rule, advice) = error
+                .message
+                .rsplit_once("; ")
+                .map_or((error.message.as_str(), None), |(rule, advice)| {
+                    (rule, Some(advice.into()))
+                });
+            self.denials.push(Denial::new(DenialKind::Limit, "result", rule, advice));
+        }
     }
 }

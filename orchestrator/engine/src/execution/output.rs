@@ -7,13 +7,16 @@ use std::io::ErrorKind;
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use hotcell_evidence::MaskStream;
 use hotcell_protocol::Channel;
 use hotcell_protocol::host::Call;
 use tokio::sync::watch;
+use tokio::time::sleep;
 
 use super::log::{Extent, Log};
+use crate::containment::Witness;
 use crate::model::{OutputStream, Run};
-use crate::{Code, Engine, Error, Result, Tenant, blocking};
+use crate::{Code, Error, Result, blocking};
 
 /// Past a log's limit, a command that is this far ahead of a follower waits for it.
 const LEAD_BYTES: u64 = 1 << 20;
@@ -74,8 +77,7 @@ impl Output {
     /// Copies a stream to its end, or until the link closes.
     pub(super) async fn pump(
         &self,
-        engine: &Engine,
-        tenant: &Tenant,
+        Witness { engine, tenant, masker, .. }: &Witness,
         stream: OutputStream,
         exec: &Call,
     ) -> Result<()> {
@@ -87,7 +89,22 @@ impl Output {
         // The ring starts where the head ends, so a limit that has changed must not move that.
         let limit = if log.has_wrapped() { 0 } else { engine.config.tasks.stored_output.0 };
         let mut changes = self.state.subscribe();
-        while let Ok(Some(bytes)) = exec.read(channel).await {
+        let (mut mask, mut is_open) = (masker.stream(), true);
+        while is_open {
+            let bytes = tokio::select! {
+                biased;
+                read = exec.read_keeping(channel, mask.retained()) => match read {
+                    Ok(Some(bytes)) => mask.push(bytes),
+                    _ => {
+                        is_open = false;
+                        mask.release()
+                    }
+                },
+                () = sleep(MaskStream::PATIENCE), if mask.holds_little() => mask.release(),
+            };
+            if bytes.is_empty() {
+                continue;
+            }
             let before = extent;
             // It writes to the page cache, which is too quick to be worth another thread.
             extent = loop {

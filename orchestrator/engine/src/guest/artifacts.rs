@@ -9,6 +9,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use bytesize::ByteSize;
+use hotcell_evidence::Masker;
 use hotcell_protocol::host::Call;
 use hotcell_protocol::limits::{MAX_ARTIFACTS, MAX_FILE_BYTES, MAX_MANIFEST_BYTES};
 use hotcell_protocol::{Channel, TreePath, export};
@@ -16,12 +17,13 @@ use hotcell_store::Store;
 
 use super::reader::{guest_fault, store_content};
 use crate::disk::Disk;
-use crate::model::Artifact;
+use crate::model::{Artifact, JsonPath, Withheld};
 use crate::{Code, Error, Result};
 
 #[derive(Default)]
 pub struct Collected {
     pub artifacts: Vec<Artifact>,
+    pub withheld: Vec<Withheld>,
     /// The first file whose close did not fit the allowance.
     pub deferred: Option<TreePath>,
     /// Why there may have been more.
@@ -51,12 +53,12 @@ pub async fn spool(disk: Arc<Disk>, path: PathBuf, call: Call, max_bytes: u64) -
 }
 
 /// It fails only for a full disk.
-pub fn collect(store: &Store, spool: &Path, max_bytes: u64) -> Result<Collected> {
+pub fn collect(store: &Store, spool: &Path, max_bytes: u64, masker: &Masker) -> Result<Collected> {
     let mut collected = Collected::default();
     let received = match File::open(spool) {
         Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
         Err(error) => Err(error.into()),
-        Ok(file) => receive(store, BufReader::new(file), max_bytes, &mut collected),
+        Ok(file) => receive(store, BufReader::new(file), max_bytes, masker, &mut collected),
     };
     match received {
         Err(error) if error.code == Code::HostDiskFull => Err(error),
@@ -68,6 +70,7 @@ fn receive(
     store: &Store,
     mut stream: impl Read,
     max_bytes: u64,
+    masker: &Masker,
     collected: &mut Collected,
 ) -> Result<()> {
     let mut latest = HashMap::new();
@@ -92,7 +95,14 @@ fn receive(
         }
         room -= size;
         let mut batch = store.batch();
-        let digest = store_content(&mut batch, &mut stream, size)?;
+        let Some(digest) = store_content(&mut batch, &mut stream, (path.as_bytes(), size), masker)?
+        else {
+            let file = Withheld { path: JsonPath::masked(&path, masker), artifact: true };
+            if !collected.withheld.contains(&file) {
+                super::import::note(&mut collected.withheld, file);
+            }
+            continue;
+        };
         batch.commit()?;
         let (version, last_digest) = latest.entry(path.clone()).or_insert((0, None));
         if last_digest.replace(digest) != Some(digest) {

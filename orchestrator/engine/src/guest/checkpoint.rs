@@ -9,9 +9,10 @@ use hotcell_runtime::{Checkpoint, Drives, Memory, Vm, renewal};
 use tokio::time::timeout;
 
 use super::{Guest, Placement, Plan, ask, expect_done, patiently, run_claim_command};
+use crate::containment::Witness;
 use crate::model::Start;
 use crate::pool::Lease;
-use crate::{Code, Engine, Result, Tenant};
+use crate::{Code, Result};
 
 /// The reset of vsock that a snapshot brings can overtake the next connection, and leave it mute.
 const MUTE_PATIENCE: Duration = Duration::from_secs(3);
@@ -32,13 +33,14 @@ impl Guest {
 
     /// Its commands stay frozen until [`Guest::go_on`].
     pub async fn thaw(
-        engine: &Arc<Engine>,
-        tenant: &Arc<Tenant>,
+        witness: &Arc<Witness>,
         plan: &Plan,
         checkpoint: &Checkpoint,
         earlier: &Placement,
         link: Link,
     ) -> Result<Self> {
+        let engine = &witness.engine;
+        witness.require_sound()?;
         let vm = Vm::thaw(&engine.runtime, checkpoint, link).await.map_err(|error| {
             let unfit = || {
                 Code::SnapshotUnfit.because(format!(
@@ -55,13 +57,9 @@ impl Guest {
             host_boot,
             ..earlier.clone()
         };
-        let (vm, engine, tenant, plan) = (
-            Lease::of(vm, Start::Restore, &engine.background),
-            engine.clone(),
-            tenant.clone(),
-            plan.clone(),
-        );
-        Ok(Self { vm, engine, tenant, plan, placement, attach_time: Duration::ZERO, _layers: None })
+        let vm = Lease::of(vm, Start::Restore, &engine.background);
+        let network = witness.serve_network(&vm)?;
+        Ok(Self::of(vm, witness, Some(network), plan, placement))
     }
 
     /// Lets the VM and its commands run, with the right time and new entropy. A guest that cannot
@@ -70,6 +68,9 @@ impl Guest {
         let thawed = async {
             self.vm.go_on().await?;
             self.await_connection().await?;
+            if is_clone {
+                self.witness.observe(self.link(), &self.plan, &self.placement.caches);
+            }
             let thaw = self.link().call(Request::Thaw(renewal(is_clone)?));
             let answered = async {
                 loop {

@@ -5,6 +5,7 @@ use std::collections::HashSet;
 use std::io::Read;
 
 use bytesize::ByteSize;
+use hotcell_evidence::Masker;
 use hotcell_protocol::TreePath;
 use hotcell_protocol::export::{Entry, read_record};
 use hotcell_protocol::limits::{MAX_CHANGED_PATHS, MAX_FILE_BYTES, MAX_MANIFEST_BYTES};
@@ -12,7 +13,7 @@ use hotcell_store::{Digest, Item, Kind, Store, TreeBuilder};
 use serde::{Deserialize, Serialize};
 
 use super::reader::{guest_fault, malformed, store_content};
-use crate::model::{DiffNotes, IgnoredFiles, SpecialFile};
+use crate::model::{DiffNotes, IgnoredFiles, JsonPath, SpecialFile, Withheld};
 use crate::{Code, Result};
 
 pub const MAX_NOTES: usize = 1000;
@@ -25,10 +26,16 @@ pub struct Exported {
 
 /// Returns once the result is durable. `max_bytes` bounds the content, which sparse files and hard
 /// links could otherwise make far larger than the drive that they came from.
-pub fn import(
+pub fn import(store: &Store, base: Digest, max_bytes: u64, stream: impl Read) -> Result<Exported> {
+    import_withholding(store, base, max_bytes, &Masker::default(), stream)
+}
+
+/// A path whose name or content holds a secret stays as the base has it.
+pub fn import_withholding(
     store: &Store,
     base: Digest,
     max_bytes: u64,
+    masker: &Masker,
     mut stream: impl Read,
 ) -> Result<Exported> {
     let manifest = read_manifest(&mut stream, max_bytes)?;
@@ -36,13 +43,30 @@ pub fn import(
     let mut tree = TreeBuilder::new(store, base);
     let mut batch = store.batch();
     let mut notes = DiffNotes::default();
+    let shown = |path: &TreePath| JsonPath::masked(path, masker);
     for entry in manifest {
+        let mut withhold = |path: &TreePath| {
+            note(&mut notes.withheld, Withheld { path: shown(path), artifact: false });
+            Ok(())
+        };
         let edited = match entry {
+            Entry::Directory { path, .. }
+            | Entry::Symlink { path, .. }
+            | Entry::Moved { path, .. }
+                if masker.finds(path.as_bytes()) =>
+            {
+                withhold(&path)
+            }
+            Entry::Symlink { path, target } if masker.finds(&target) => withhold(&path),
             Entry::Directory { path, fresh: true } => tree.insert(&path, Item::empty_directory()),
             Entry::Directory { path, fresh: false } => tree.ensure_directory(&path),
             Entry::File { path, executable, size } => {
-                let digest = store_content(&mut batch, &mut stream, size)?;
-                tree.insert(&path, Item { kind: Kind::file(executable), size, digest })
+                match store_content(&mut batch, &mut stream, (path.as_bytes(), size), masker)? {
+                    Some(digest) => {
+                        tree.insert(&path, Item { kind: Kind::file(executable), size, digest })
+                    }
+                    None => withhold(&path),
+                }
             }
             Entry::Symlink { path, target } => {
                 if target.contains(&0) {
@@ -58,15 +82,15 @@ pub fn import(
             }
             Entry::Deleted { path } => tree.remove(&path),
             Entry::Special { path, kind } => {
-                note(&mut notes.special, SpecialFile { path: (&path).into(), kind });
+                note(&mut notes.special, SpecialFile { path: shown(&path), kind });
                 tree.remove(&path)
             }
             Entry::Ignored { top, files, bytes } => {
-                note(&mut notes.ignored, IgnoredFiles { path: (&top).into(), files, bytes });
+                note(&mut notes.ignored, IgnoredFiles { path: shown(&top), files, bytes });
                 Ok(())
             }
             Entry::HiddenByTask { path } => {
-                note(&mut notes.hidden_by_task, (&path).into());
+                note(&mut notes.hidden_by_task, shown(&path));
                 Ok(())
             }
             Entry::End => Ok(()),
@@ -81,7 +105,7 @@ pub fn import(
     Ok(Exported { tree, notes })
 }
 
-fn note<T>(list: &mut Vec<T>, item: T) {
+pub fn note<T>(list: &mut Vec<T>, item: T) {
     if list.len() < MAX_NOTES {
         list.push(item);
     }

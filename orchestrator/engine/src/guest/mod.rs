@@ -1,5 +1,6 @@
 //! One VM with one workspace, as tasks and sandboxes both have. It serves one owner, once.
 
+pub mod archive;
 pub mod artifacts;
 mod checkpoint;
 mod import;
@@ -11,17 +12,21 @@ use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
 use hotcell_protocol::host::{Call, Link};
-use hotcell_protocol::{Access, Channel, DriveIdentity, LinkError, Reply, Request};
+use hotcell_protocol::{
+    Access, CacheMount, Channel, DriveIdentity, Equipment, LinkError, Reply, Request,
+};
 use hotcell_runtime::{Attachment, Checkpoint, Vm, run_to_end, shown};
 use serde::{Deserialize, Serialize};
 use tokio::time::timeout;
+use tokio_util::sync::DropGuard;
 
 pub use self::import::{Exported, MAX_NOTES, import};
 pub use self::plan::{Plan, Size, check_env, is_unprivileged, plan_command, wire_command};
 use self::reader::StreamReader;
 pub use self::reader::guest_fault;
+use crate::containment::Witness;
 use crate::drives::Layers;
-use crate::model::Start;
+use crate::model::{CacheUse, Start};
 use crate::pool::Lease;
 use crate::{Code, Engine, Error, Result, Tenant, blocking};
 
@@ -42,12 +47,16 @@ pub struct Placement {
     /// The drives are not flushed, so they are worth nothing once the host has restarted.
     host_boot: String,
     workspace: DriveIdentity,
+    #[serde(default)]
+    pub caches: Vec<CacheUse>,
 }
 
 pub struct Guest {
     vm: Lease,
     engine: Arc<Engine>,
     tenant: Arc<Tenant>,
+    witness: Arc<Witness>,
+    _network: Option<DropGuard>,
     plan: Plan,
     pub placement: Placement,
     /// How long the drives took to attach and mount.
@@ -76,13 +85,14 @@ impl Guest {
     /// the requests that go out together with the claim, which saves them a round trip. Both are
     /// called again if another VM is needed.
     pub async fn open<T, F: Future<Output = Result<()>>>(
-        engine: &Arc<Engine>,
-        tenant: &Arc<Tenant>,
+        witness: &Arc<Witness>,
         plan: &Plan,
         (layers, workspace): (Layers, Workspace<'_>),
         mut record: impl FnMut(Placement) -> F,
         mut follow: impl FnMut(&Link) -> T,
     ) -> Result<(Self, T)> {
+        let Witness { engine, tenant, .. } = &**witness;
+        witness.require_sound()?;
         let (pool, access) = match workspace {
             Workspace::Inspected(..) => (engine.clean_pool()?, Access::Inspect),
             _ => (
@@ -90,7 +100,23 @@ impl Guest {
                 if plan.read_only { Access::ReadOnly } else { Access::ReadWrite },
             ),
         };
-        let has_claim_command = plan.settings.on_claim.is_some() && access != Access::Inspect;
+        let runs_commands = access != Access::Inspect;
+        let has_claim_command = plan.settings.on_claim.is_some() && runs_commands;
+        let caches = if runs_commands {
+            engine.find_caches(tenant, plan).await?
+        } else {
+            Default::default()
+        };
+        let mounts = caches.uses.iter().zip(&caches.drives).map(|(cache, drive)| CacheMount {
+            path: cache.path.clone(),
+            drive: drive.as_ref().map(|drive| drive.identity),
+        });
+        let attachment = Attachment {
+            caches: caches.drives.iter().map(|drive| Some(drive.as_ref()?.path.clone())).collect(),
+            equipment: runs_commands
+                .then(|| Equipment { caches: mounts.collect(), ..witness.equipment() }),
+            ..attachment(&layers, access)
+        };
         let mut attempt = 1;
         loop {
             let mut vm = pool.claim(plan.start).await?;
@@ -112,13 +138,17 @@ impl Guest {
                 start: vm.start,
                 claimed_at: SystemTime::now(),
                 host_boot: engine.host_boot.clone(),
+                caches: caches.uses.clone(),
             };
             record(placement.clone()).await?;
-            match attach(&mut vm, &layers, access, |link| {
+            let network = runs_commands.then(|| witness.serve_network(&vm)).transpose()?;
+            let attached = attach(&mut vm, &attachment, |link| {
+                if runs_commands {
+                    witness.observe(link, plan, &caches.uses);
+                }
                 (!has_claim_command).then(|| follow(link))
-            })
-            .await
-            {
+            });
+            match attached.await {
                 Ok(followed) => {
                     let followed = match followed {
                         Some(followed) => followed,
@@ -126,67 +156,83 @@ impl Guest {
                             .await
                             .map(|()| follow(vm.link()))?,
                     };
-                    let (engine, tenant, plan) = (engine.clone(), tenant.clone(), plan.clone());
                     let (attach_time, _layers) = (claimed.elapsed(), Some(layers));
                     return Ok((
-                        Self { vm, engine, tenant, plan, placement, attach_time, _layers },
+                        Self {
+                            attach_time,
+                            _layers,
+                            ..Self::of(vm, witness, network, plan, placement)
+                        },
                         followed,
                     ));
                 }
-                Err(error) if attempt == CLAIM_ATTEMPTS => return Err(error),
+                Err(error) if attempt == CLAIM_ATTEMPTS || error.code == Code::InvalidRequest => {
+                    return Err(error);
+                }
                 Err(error) => tracing::warn!(vm = vm.id(), %error, "taking another VM"),
             }
             attempt += 1;
         }
     }
 
+    fn of(
+        vm: Lease,
+        witness: &Arc<Witness>,
+        _network: Option<DropGuard>,
+        plan: &Plan,
+        placement: Placement,
+    ) -> Self {
+        let (engine, tenant, witness, plan) =
+            (witness.engine.clone(), witness.tenant.clone(), witness.clone(), plan.clone());
+        Self {
+            vm,
+            engine,
+            tenant,
+            witness,
+            _network,
+            plan,
+            placement,
+            attach_time: Duration::ZERO,
+            _layers: None,
+        }
+    }
+
     /// One that will run for long, and is recorded once it runs.
     pub async fn open_sandbox(
-        engine: &Arc<Engine>,
-        tenant: &Arc<Tenant>,
+        witness: &Arc<Witness>,
         plan: &Plan,
         workspace: Workspace<'_>,
     ) -> Result<Self> {
         // Any of its commands may be root's, so its drives hold nothing of another tree.
-        let layers = engine.layers(tenant, plan, false).await?;
+        let layers = witness.engine.layers(&witness.tenant, plan, false).await?;
         let unrecorded = |_| std::future::ready(Ok(()));
         let (mut guest, ()) =
-            Self::open(engine, tenant, plan, (layers, workspace), unrecorded, |_| ()).await?;
+            Self::open(witness, plan, (layers, workspace), unrecorded, |_| ()).await?;
         guest.vm.settle();
         Ok(guest)
     }
 
     /// Takes over the VM of an earlier daemon, alive or dead. Call [`Guest::reconnect`] next.
-    pub fn adopt(
-        engine: &Arc<Engine>,
-        tenant: &Arc<Tenant>,
-        plan: &Plan,
-        placement: &Placement,
-    ) -> Result<Self> {
+    pub fn adopt(witness: &Arc<Witness>, plan: &Plan, placement: &Placement) -> Result<Self> {
+        let engine = &witness.engine;
         let vm = placement
             .is_of_this_boot(&engine.host_boot)
             .then(|| Vm::adopt(&engine.runtime, &placement.vm));
         let vm = vm.flatten();
         engine.metrics.count_adoption(vm.as_ref().is_some_and(Vm::is_alive));
         let lost = "its VM was lost while no daemon ran, as when the host restarts; start it again";
-        Ok(Self {
-            vm: Lease::of(
-                vm.ok_or_else(|| Code::Interrupted.because(lost))?,
-                placement.start,
-                &engine.background,
-            ),
-            engine: engine.clone(),
-            tenant: tenant.clone(),
-            plan: plan.clone(),
-            placement: placement.clone(),
-            attach_time: Duration::ZERO,
-            _layers: None,
-        })
+        let vm = Lease::of(
+            vm.ok_or_else(|| Code::Interrupted.because(lost))?,
+            placement.start,
+            &engine.background,
+        );
+        let network = witness.require_sound().and_then(|()| witness.serve_network(&vm))?;
+        Ok(Self::of(vm, witness, Some(network), plan, placement.clone()))
     }
 
     /// The calls that the earlier daemon had named, and that the guest has seen.
     pub async fn reconnect(&self) -> Result<BTreeMap<String, Call>> {
-        self.await_connection().await.map(|()| self.link().adopted_calls())
+        self.await_connection().await.map(|()| self.witness.take_over(self.link()))
     }
 
     async fn await_connection(&self) -> Result<()> {
@@ -220,7 +266,9 @@ impl Guest {
         let export = self.request_export(self.link());
         let exported = async {
             expect_done(finish.reply().await?)?;
-            self.export_from(self.link(), export).await
+            let exported = self.export_from(self.link(), export).await;
+            self.witness.await_last_report().await;
+            exported
         };
         self.within_diff_timeout(self.link(), exported).await
     }
@@ -233,9 +281,10 @@ impl Guest {
             let layers = engine.layers(&self.tenant, &self.plan, true).await?;
             let mut clean = pool.claim(Start::Pool).await?;
             clean.take_workspace_of(&self.vm, self.placement.workspace).await?;
-            let export =
-                attach(&mut clean, &layers, Access::Inspect, |link| self.request_export(link))
-                    .await?;
+            let export = attach(&mut clean, &attachment(&layers, Access::Inspect), |link| {
+                self.request_export(link)
+            })
+            .await?;
             self.within_diff_timeout(clean.link(), self.export_from(clean.link(), export)).await
         };
         let patient = timeout(
@@ -272,8 +321,11 @@ impl Guest {
             });
         };
         let stream = StreamReader::new(export.clone(), first_bytes);
-        let exported =
-            blocking(move || import::import(&tenant.store, base, max_bytes, stream)).await?;
+        let masker = self.witness.masker.clone();
+        let exported = blocking(move || {
+            import::import_withholding(&tenant.store, base, max_bytes, &masker, stream)
+        })
+        .await?;
         expect_done(export.reply().await?).map(|()| exported)
     }
 
@@ -294,15 +346,17 @@ impl Guest {
     }
 }
 
+fn attachment(layers: &Layers, access: Access) -> Attachment {
+    Attachment { delta: layers.delta.clone(), ..Attachment::of(layers.repository.clone(), access) }
+}
+
 async fn attach<T>(
     vm: &mut Lease,
-    layers: &Layers,
-    access: Access,
+    attachment: &Attachment,
     follow: impl FnOnce(&Link) -> T,
 ) -> Result<T> {
-    let (repository, delta) = (layers.repository.clone(), layers.delta.clone());
     let attached = timeout(PATIENCE, async {
-        let claim = vm.claim(&Attachment { repository, delta, access }).await?;
+        let claim = vm.claim(attachment).await?;
         let followed = follow(vm.link());
         expect_done(claim.reply().await?)?;
         Ok(followed)

@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::admission::Load;
 use crate::config::{self, MIN_DISK, drive_bytes};
+use crate::containment::Containment;
 use crate::model::{CommandSpec, SandboxSpec, Start, TemplateSettings, from_base64};
 use crate::template::{self, DEFAULT_TEMPLATE, Template};
 use crate::tenancy::Hold;
@@ -70,6 +71,8 @@ pub struct Plan {
     pub disk_bytes: u64,
     pub read_only: bool,
     pub export: ExportOptions,
+    #[serde(default)]
+    pub containment: Containment,
 }
 
 impl Plan {
@@ -90,6 +93,7 @@ impl Plan {
         let template = engine.find_template(tenant, name)?;
         engine.require_trust(&template)?;
         Ok(Self {
+            containment: Containment::new(engine, tenant, spec)?,
             template: if template.is_built_in() { template.title() } else { name.into() },
             template_digest: Some(template.digest),
             own_template: (!template.is_built_in()).then_some(template.digest),
@@ -106,6 +110,32 @@ impl Plan {
                 outer_rules: rules.compacted(),
             },
         })
+    }
+
+    /// What would make the same plan again, but for the secrets.
+    pub fn spec(&self) -> SandboxSpec {
+        let policy = self.containment.policy.clone();
+        SandboxSpec {
+            base: Some(self.base),
+            git_dir: self.git_dir,
+            template: Some(self.template_name()),
+            vcpus: self.vcpus,
+            memory_mib: self.memory_mib,
+            disk_bytes: Some(self.disk_bytes),
+            read_only: self.read_only,
+            include_ignored: self.export.include_ignored,
+            ignore_rules: self.export.outer_rules.clone(),
+            start: Start::Pool,
+            network: policy.network,
+            secrets: BTreeMap::new(),
+            trust: policy.trust,
+            project: Some(policy.project),
+            caches: policy.caches,
+        }
+    }
+
+    fn template_name(&self) -> String {
+        self.own_template.map_or(self.template.clone(), |digest| digest.to_string())
     }
 
     /// The stored trees that it needs.
@@ -128,10 +158,7 @@ impl Plan {
     }
 
     pub fn find_template(&self, engine: &Engine, tenant: &Tenant) -> Result<Arc<Template>> {
-        engine.find_template(
-            tenant,
-            &self.own_template.map_or(self.template.clone(), |digest| digest.to_string()),
-        )
+        engine.find_template(tenant, &self.template_name())
     }
 
     pub fn load(&self, engine: &Engine, tenant: &Tenant) -> Result<Load> {

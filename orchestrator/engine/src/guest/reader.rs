@@ -1,8 +1,10 @@
 use std::io::{self, Cursor, Read};
 use std::sync::Arc;
 
+use hotcell_evidence::{MaskStream, Masker};
 use hotcell_protocol::Channel;
 use hotcell_protocol::host::Call;
+use hotcell_store::{Batch, Digest};
 use tokio::runtime::Handle;
 
 use crate::{Code, Error};
@@ -42,16 +44,45 @@ pub fn malformed(what: &dyn std::fmt::Display) -> Error {
     Code::GuestFailed.because(format!("the guest sent something malformed: {what}"))
 }
 
-/// Hashes and stores the next `size` bytes of the stream.
+/// Hashes and stores the next `size` bytes of the stream. If they or `name` hold a secret, it skips
+/// them and returns `None`.
 pub fn store_content(
-    batch: &mut hotcell_store::Batch<'_>,
+    batch: &mut Batch<'_>,
     stream: &mut impl Read,
-    size: u64,
-) -> crate::Result<hotcell_store::Digest> {
-    batch.put_blob(stream, size).map_err(|error| match error {
-        hotcell_store::Error::Io { cause, .. } if cause.kind() == io::ErrorKind::UnexpectedEof => {
-            malformed(&"a file is cut short")
+    (name, size): (&[u8], u64),
+    masker: &Masker,
+) -> crate::Result<Option<Digest>> {
+    let mut content = Screened {
+        source: stream.take(size),
+        search: masker.stream(),
+        has_secret: masker.finds(name),
+    };
+    let stored = (!content.has_secret).then(|| batch.put_blob(&mut content, size));
+    match stored.filter(|_| !content.has_secret) {
+        None => match io::copy(&mut content.source, &mut io::sink()).map_err(guest_fault)? {
+            _ if content.source.limit() > 0 => Err(malformed(&"a file is cut short")),
+            _ => Ok(None),
+        },
+        Some(Err(hotcell_store::Error::Io { cause, .. }))
+            if cause.kind() == io::ErrorKind::UnexpectedEof =>
+        {
+            Err(malformed(&"a file is cut short"))
         }
-        other => other.into(),
-    })
+        Some(stored) => Ok(Some(stored?)),
+    }
+}
+
+/// Fails at the read that would complete a secret, so that the store never gets it.
+struct Screened<R> {
+    source: R,
+    search: MaskStream,
+    has_secret: bool,
+}
+
+impl<R: Read> Read for Screened<R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let length = self.source.read(buffer)?;
+        self.has_secret |= self.search.finds_in(&buffer[..length]);
+        if self.has_secret { Err(io::ErrorKind::PermissionDenied.into()) } else { Ok(length) }
+    }
 }

@@ -28,6 +28,10 @@ impl JsonPath {
         Self { path, path_base64 }
     }
 
+    pub(crate) fn masked(path: &TreePath, masker: &hotcell_evidence::Masker) -> Self {
+        Self::of_bytes(&masker.mask(path.as_bytes()))
+    }
+
     pub fn bytes(&self) -> Result<Vec<u8>> {
         match &self.path_base64 {
             Some(exact) => from_base64("path_base64", exact),
@@ -165,6 +169,15 @@ pub struct DiffNotes {
     pub special: Vec<SpecialFile>,
     /// Symlinks among the changes that lead out of the tree or into a `.git`.
     pub escaping_symlinks: Vec<JsonPath>,
+    /// Changes and artifacts that are left out, because they hold a secret.
+    pub withheld: Vec<Withheld>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct Withheld {
+    #[serde(flatten)]
+    pub path: JsonPath,
+    pub artifact: bool,
 }
 
 impl DiffNotes {

@@ -2,6 +2,7 @@
 
 mod admin;
 mod changes;
+mod containment;
 mod files;
 mod run;
 mod sandbox;
@@ -11,6 +12,7 @@ mod tenancy;
 
 pub use admin::*;
 pub use changes::*;
+pub use containment::*;
 pub use files::*;
 pub use run::*;
 pub use sandbox::*;

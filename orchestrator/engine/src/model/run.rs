@@ -101,6 +101,9 @@ pub struct Run {
     pub stderr_truncated: bool,
     /// What the user should know, such as a full disk.
     pub notices: Vec<String>,
+    /// What was refused while it ran: the first 50 of each kind.
+    #[serde(default)]
+    pub denials: Vec<super::Denial>,
 }
 
 /// A task or a command.

@@ -5,7 +5,7 @@ use hotcell_store::Digest;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::{Change, DiffNotes, Run, Runs, SandboxSpec, Start};
+use super::{Change, DiffNotes, Policy, Run, Runs, SandboxSpec, Start};
 use crate::Error;
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]
@@ -23,6 +23,8 @@ pub struct SandboxRequest {
     pub pause_after_idle_ms: Option<u64>,
     /// Resume it for a request that needs its guest. By default, if it pauses when idle.
     pub resume_on_use: Option<bool>,
+    /// Let it be paused and forked although its memory holds secrets.
+    pub allow_secrets: bool,
 }
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]
@@ -101,6 +103,11 @@ pub struct Sandbox {
     /// The tree of that diff.
     #[schema(value_type = Option<String>)]
     pub result: Option<Digest>,
+    #[serde(default)]
+    pub policy: Policy,
+    /// Once it has ended.
+    #[serde(default)]
+    pub ledger: Option<hotcell_evidence::ledger::Head>,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
@@ -187,6 +194,8 @@ pub enum SnapshotKind {
 #[serde(default, deny_unknown_fields)]
 pub struct SaveRequest {
     pub snapshot: SnapshotKind,
+    /// Even if its memory holds secrets, which then are on the host's disk in the clear.
+    pub allow_secrets: bool,
 }
 
 #[derive(Debug, Clone, Copy, Default, Serialize, Deserialize, ToSchema)]
@@ -209,6 +218,8 @@ pub struct ForkRequest {
     /// Besides the sandbox's own.
     pub labels: BTreeMap<String, String>,
     pub snapshot: SnapshotKind,
+    /// Even if its memory holds secrets, which each copy then has too.
+    pub allow_secrets: bool,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]

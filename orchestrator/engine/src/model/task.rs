@@ -1,9 +1,15 @@
+use std::collections::BTreeMap;
+
+use hotcell_evidence::ledger::Head;
 use hotcell_protocol::OuterIgnoreRules;
 use hotcell_store::Digest;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::{Change, CommandSpec, DiffNotes, JsonPath, Run, Runs};
+use super::{
+    CacheUse, Change, CommandSpec, DiffNotes, JsonPath, NetworkSpec, Policy, Run, Runs,
+    SecretValue, Trust,
+};
 
 /// The machine and the workspace that a command runs in.
 #[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]
@@ -30,6 +36,16 @@ pub struct SandboxSpec {
     #[schema(value_type = Object)]
     pub ignore_rules: OuterIgnoreRules,
     pub start: Start,
+    /// By default it can reach nothing.
+    pub network: NetworkSpec,
+    /// Each is a file in `/run/secrets`. That of a brokered one holds a placeholder.
+    pub secrets: BTreeMap<String, SecretValue>,
+    /// Up to that of the key.
+    pub trust: Trust,
+    /// Tasks of different projects share no cache.
+    pub project: Option<String>,
+    /// Up to two directories, absolute or relative to `/workspace`, that later tasks find again.
+    pub caches: Vec<String>,
 }
 
 /// Where the VM comes from. The slower ways are there to be measured.
@@ -87,6 +103,19 @@ pub struct Task {
     /// Where the VM came from in fact.
     pub start: Option<Start>,
     pub timings_ms: Timings,
+    #[serde(default)]
+    #[schema(value_type = Option<String>)]
+    pub git_dir: Option<Digest>,
+    #[serde(default)]
+    pub policy: Policy,
+    #[serde(default)]
+    pub caches: Vec<CacheUse>,
+    /// A process had root in the guest, and so could have forged the guest's events.
+    #[serde(default)]
+    pub root: bool,
+    /// Once it has finished.
+    #[serde(default)]
+    pub ledger: Option<Head>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, ToSchema)]

@@ -1,6 +1,8 @@
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
+use super::{Rule, Trust};
+
 /// What a key may do in its tenant. Each scope includes those before it.
 #[derive(
     Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, ToSchema,
@@ -30,6 +32,8 @@ pub struct KeyRequest {
     /// By default the caller's. One that does not exist is made.
     pub tenant: Option<String>,
     pub scope: Scope,
+    /// The highest that its tasks may claim.
+    pub trust: Trust,
     /// What the key is for.
     #[schema(max_length = 200)]
     pub description: String,
@@ -41,6 +45,8 @@ pub struct Key {
     pub id: String,
     pub tenant: String,
     pub scope: Scope,
+    #[serde(default)]
+    pub trust: Trust,
     pub description: String,
     pub created_at: String,
     pub revoked_at: Option<String>,
@@ -113,6 +119,9 @@ pub struct Usage {
 pub struct TenantRequest {
     /// They take the place of those that it had.
     pub overrides: QuotaOverrides,
+    /// The most that its guests may be allowed to reach. Left out, it stays as it is.
+    #[schema(value_type = Option<Vec<String>>)]
+    pub ceiling: Option<Vec<Rule>>,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
@@ -122,6 +131,8 @@ pub struct TenantReport {
     pub quota: Quota,
     pub overrides: QuotaOverrides,
     pub usage: Usage,
+    #[schema(value_type = Vec<String>)]
+    pub ceiling: Vec<Rule>,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]

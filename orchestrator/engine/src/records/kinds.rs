@@ -7,7 +7,8 @@ use crate::Result;
 use crate::model::{AuditEntry, Command, Diff, Key, RunState, Sandbox, SandboxState, Task};
 
 /// The tables whose records count as a tenant's stored bytes.
-const WORK: [&str; 4] = [Task::TABLE, Sandbox::TABLE, Command::TABLE, Diff::TABLE];
+const WORK: [&str; 5] =
+    [Task::TABLE, crate::evidence::Evidence::TABLE, Sandbox::TABLE, Command::TABLE, Diff::TABLE];
 const TEMPLATES: &str = crate::template::TemplateRecord::TABLE;
 
 impl Record for Task {
@@ -120,6 +121,17 @@ impl Tables<'_> {
         Ok(statement.query_map([], |row| row.get(0))?.collect::<Result<_, _>>()?)
     }
 
+    /// The newest task or sandbox from `position` down, with its own position.
+    pub fn work_at(&self, tenant: &str, position: i64) -> Result<Option<(i64, String)>> {
+        let newest = |table| {
+            let query = format!(
+                "SELECT sequence, id FROM {table} WHERE tenant = ?1 AND sequence <= ?2 ORDER BY sequence DESC LIMIT 1"
+            );
+            self.row(&query, (tenant, position))
+        };
+        Ok(newest(Task::TABLE)?.max(newest(Sandbox::TABLE)?))
+    }
+
     pub fn count_keys(&self, tenant: &str) -> Result<u32> {
         Ok(self
             .row("SELECT COUNT(*) FROM keys WHERE tenant = ?1", [tenant])?
@@ -160,12 +172,14 @@ impl Tables<'_> {
 
     /// A task, or a sandbox with its commands and diffs.
     pub fn delete_work(&self, tenant: &str, id: &str) -> Result<()> {
-        WORK.into_iter().zip(["id", "id", "parent", "parent"]).try_for_each(|(table, column)| {
-            self.execute(
-                &format!("DELETE FROM {table} WHERE tenant = ?1 AND {column} = ?2"),
-                (tenant, id),
-            )
-        })
+        WORK.into_iter().zip(["id", "id", "id", "parent", "parent"]).try_for_each(
+            |(table, column)| {
+                self.execute(
+                    &format!("DELETE FROM {table} WHERE tenant = ?1 AND {column} = ?2"),
+                    (tenant, id),
+                )
+            },
+        )
     }
 
     /// All but its own record and its audit log.

@@ -7,7 +7,7 @@ use rusqlite::Connection;
 
 use crate::{Code, Result};
 
-const MIGRATIONS: &[fn() -> String] = &[tasks, tenants_and_sandboxes, templates];
+const MIGRATIONS: &[fn() -> String] = &[tasks, tenants_and_sandboxes, templates, evidence];
 
 fn tasks() -> String {
     "CREATE TABLE tasks (
@@ -44,6 +44,10 @@ fn tenants_and_sandboxes() -> String {
 
 fn templates() -> String {
     table("templates")
+}
+
+fn evidence() -> String {
+    table("evidence")
 }
 
 fn table(name: &str) -> String {

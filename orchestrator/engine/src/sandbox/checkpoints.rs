@@ -9,8 +9,9 @@ use hotcell_runtime::{Checkpoint, Drives, Memory, random_hex, remove_path};
 use serde::{Deserialize, Serialize};
 
 use super::{Job, LiveSandbox};
+use crate::containment::Witness;
 use crate::guest::Guest;
-use crate::model::{CheckpointEntry, Sandbox, SnapshotKind, timestamp};
+use crate::model::{CheckpointEntry, Sandbox, SaveRequest, timestamp};
 use crate::tenancy::check_name;
 use crate::{Code, Engine, Error, Result, Tenant, blocking, lock};
 
@@ -40,10 +41,11 @@ impl Engine {
         tenant: &Arc<Tenant>,
         id: &str,
         name: String,
-        kind: SnapshotKind,
+        request: SaveRequest,
     ) -> Result<Sandbox> {
         let live = self.live_sandbox(tenant, id).await?;
         check_name("checkpoint", &name)?;
+        live.require_leave_to_save(request.allow_secrets)?;
         self.to_its_end(tenant, async move {
             let _alone = live.workspace.write().await;
             if lock(&live.job).checkpoints.keys().filter(|other| **other != name).count()
@@ -54,7 +56,7 @@ impl Engine {
                 )));
             }
             let taken = async {
-                let saved = live.save_now(kind.into()).await?;
+                let saved = live.save_now(request.snapshot.into()).await?;
                 live.make_durable(&saved).await?;
                 let edited = live.edit(|record, job| {
                     record.checkpoints.retain(|other| other.name != name);
@@ -116,7 +118,7 @@ impl Engine {
                 // In the place of the guest that it is about to end.
                 false => engine.admission.occupy(&live.tenant, placement.size.load()),
             };
-            let guest = live.clone_of(&saved).await?;
+            let guest = live.clone_of(&saved, &live.witness).await?;
             live.go_on_with(guest, ticket, Some("the sandbox was rolled back")).await
         })
         .await
@@ -167,17 +169,10 @@ impl LiveSandbox {
     }
 
     /// A new guest that runs on from a checkpoint, with entropy and an identity of its own.
-    pub(super) async fn clone_of(&self, saved: &Saved) -> Result<Guest> {
+    pub(super) async fn clone_of(&self, saved: &Saved, witness: &Arc<Witness>) -> Result<Guest> {
         let (checkpoint, placement) = (self.checkpoint(saved), lock(&self.job).placement.clone());
-        let guest = Guest::thaw(
-            &self.engine,
-            &self.tenant,
-            &self.plan,
-            &checkpoint,
-            &placement,
-            Link::default(),
-        )
-        .await?;
+        let guest =
+            Guest::thaw(witness, &self.plan, &checkpoint, &placement, Link::default()).await?;
         guest.go_on(true).await?;
         guest.share_working_set(&checkpoint);
         Ok(guest)

@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use tokio_util::sync::CancellationToken;
 
 use super::LiveSandbox;
+use crate::containment::Window;
 use crate::execution::{Circumstances, Ending, Execution};
 use crate::guest::{ask, plan_command, unexpected, wire_command};
 use crate::model::{Command, CommandPage, CommandSpec, Run, RunState};
@@ -34,6 +35,7 @@ impl Engine {
         let live = self.live_sandbox(tenant, sandbox).await?;
         spec.env = lock(&live.job).env.clone().into_iter().chain(spec.env).collect();
         let spec = plan_command(live.plan.settings.complete(spec), &self.config.tasks, None)?;
+        live.witness.require_no_secret_in(&spec)?;
         self.require_open_for(tenant)?;
         self.to_its_end(tenant, live.start_command(spec, attach)).await
     }
@@ -111,13 +113,19 @@ impl LiveSandbox {
             .count_bytes(recorded.await.inspect_err(|_| drop(lock(&self.commands).remove(&id)))?);
 
         let follower = attach.then(|| execution.follow([0, 0], true));
+        let troubles = self.witness.window();
         let (exec, running) = (link.call_named(&id, request), self.running.token());
         drop(starting);
         // The agent works in order: by this answer, it has started the command or refused it.
         let _ = ask(link, Request::Ping).await;
         let refusal =
             exec.reply_now().filter(|reply| matches!(reply, Reply::Refused(_))).map(unexpected);
-        self.running.spawn(self.clone().see_through(execution, job, link.clone(), Ok(exec)));
+        self.running.spawn(self.clone().see_through(
+            execution,
+            (job, troubles),
+            link.clone(),
+            Ok(exec),
+        ));
         drop(running);
         refusal.map_or(Ok((record, follower)), Err)
     }
@@ -134,14 +142,14 @@ impl LiveSandbox {
     pub(super) async fn see_through(
         self: Arc<Self>,
         execution: Arc<Execution<Command>>,
-        job: CommandJob,
+        (job, troubles): (CommandJob, Window),
         link: Link,
         exec: Result<Call>,
     ) {
         let mut record = execution.record();
         let supervised = async {
             let exec = exec.as_ref().map_err(Error::clone)?;
-            let ending = execution.supervise(&self.engine, &self.tenant, &link, exec, None).await?;
+            let ending = execution.supervise(&self.witness, &link, exec, None).await?;
             let Ending::Replied(reply) = ending else {
                 return Err(Code::GuestFailed.because("the guest hung"));
             };
@@ -164,6 +172,7 @@ impl LiveSandbox {
             }
             Ok(()) => {}
         }
+        self.witness.explain(&troubles, &mut record.run).await;
         record.run.mark_finished();
         let saved = record.clone();
         self.engine.persist(Survives::PowerLoss, move |tables| tables.update(&saved)).await;

@@ -17,7 +17,7 @@ use crate::model::{
     FileChange, FileEntry, FileKind, FilePage, JsonPath, text_and_base64, timestamp,
 };
 use crate::records::Paging;
-use crate::{Code, Engine, Error, MAX_INPUT_BYTES, Result, Tenant};
+use crate::{Caller, Code, Engine, Error, MAX_INPUT_BYTES, Result};
 
 /// The end of the year 9999, past which a time has no RFC 3339 form.
 const LAST_UNIX_MS: i64 = 253_402_300_799_999;
@@ -51,12 +51,18 @@ pub struct Watcher {
 impl Engine {
     pub async fn files(
         &self,
-        tenant: &Tenant,
+        caller: &Caller,
         sandbox: &str,
         user: Option<String>,
         path: Vec<u8>,
     ) -> Result<Files> {
-        let live = self.live_sandbox(tenant, sandbox).await?;
+        let live = self.live_sandbox(&caller.tenant, sandbox).await?;
+        // Files are not masked, and whoever may run commands could read the secrets anyway.
+        if caller.scope < crate::model::Scope::Run && live.plan.containment.policy.gives_secrets() {
+            return Err(Code::Forbidden.because(
+                "the sandbox holds secrets, so its files need a key that may run commands",
+            ));
+        }
         let user = user.or(live.plan.settings.user.clone()).unwrap_or_else(|| "user".into());
         check_path("user", user.as_bytes())?;
         check_path("path", &path)?;

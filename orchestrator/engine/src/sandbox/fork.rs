@@ -4,8 +4,9 @@ use std::sync::Arc;
 
 use super::{Job, LiveSandbox, Unclaimed, labels};
 use crate::admission::Ticket;
+use crate::containment::Witness;
 use crate::model::{ForkRequest, Sandbox};
-use crate::{Code, Engine, Result, Tenant, lock};
+use crate::{Code, Engine, Result, Tenant, lock, new_id};
 
 const MAX_COPIES: u32 = 64;
 
@@ -23,6 +24,7 @@ impl Engine {
                 Code::LimitExceeded.because(format!("count must be from 1 to {MAX_COPIES}"))
             );
         }
+        live.require_leave_to_save(request.allow_secrets)?;
         self.require_open_for(tenant)?;
         let (mut tickets, load) = (Vec::new(), lock(&live.job).placement.size.load());
         for _ in 0..count {
@@ -53,17 +55,21 @@ impl LiveSandbox {
         };
         for ticket in tickets {
             engine.disk.require_room(saved.bytes)?;
-            let guest = self.clone_of(&saved).await?;
-            let job =
-                Job::new(self.plan.clone(), lock(&self.job).env.clone(), guest.placement.clone());
-            let record = Sandbox {
-                labels: labels.clone(),
-                forked_from: Some(self.id.clone()),
-                pause_after_idle_ms: source.pause_after_idle_ms,
-                resume_on_use: source.resume_on_use,
-                ..engine.new_sandbox(&job, lifetime)?
+            let Job { plan, env, allow_secrets, .. } = lock(&self.job).clone();
+            let witness = Witness::new(engine, &self.tenant, &new_id('s')?, &plan);
+            let copy = async {
+                let guest = self.clone_of(&saved, &witness).await?;
+                let job = Job { allow_secrets, ..Job::new(plan, env, guest.placement.clone()) };
+                let record = Sandbox {
+                    labels: labels.clone(),
+                    forked_from: Some(self.id.clone()),
+                    pause_after_idle_ms: source.pause_after_idle_ms,
+                    resume_on_use: source.resume_on_use,
+                    ..engine.new_sandbox(&witness.id, &job, lifetime)
+                };
+                engine.enrol_sandbox(&witness, record, job, guest, ticket).await
             };
-            made.push(engine.enrol_sandbox(&self.tenant, record, job, guest, ticket).await?);
+            made.push(witness.discard_unless(copy).await?);
         }
         Ok(made)
     }

@@ -3,12 +3,14 @@
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
+use hotcell_evidence::ledger::Head;
 use hotcell_protocol::host::Link;
 use hotcell_runtime::Memory;
 use tokio::time::{sleep, timeout};
 
 use super::live::Body;
 use super::{CommandJob, Job, LiveSandbox};
+use crate::containment::Witness;
 use crate::guest::{Exported, GRACE, Guest};
 use crate::model::{Command, EndReason, Sandbox, SandboxState, time_until, timestamp, word};
 use crate::records::Survives;
@@ -27,9 +29,9 @@ impl LiveSandbox {
         job: Job,
         commands: Vec<(Command, CommandJob)>,
     ) {
-        let live = Self::enter(engine, tenant, record, job.clone());
-        match job.paused.is_none().then(|| Guest::adopt(engine, tenant, &job.plan, &job.placement))
-        {
+        let witness = Witness::resume(engine, tenant, &record.sandbox, &job.plan);
+        let live = Self::enter(&witness, record, job.clone());
+        match job.paused.is_none().then(|| Guest::adopt(&witness, &job.plan, &job.placement)) {
             Some(Ok(guest)) => {
                 live.embody(guest, engine.admission.occupy(tenant, job.placement.size.load()))
             }
@@ -47,7 +49,7 @@ impl LiveSandbox {
             let mut calls = link
                 .connected()
                 .await
-                .map(|()| link.adopted_calls())
+                .map(|()| witness.take_over(&link))
                 .map_err(|error| lost.unwrap_or(error.into()));
             for (execution, job) in commands {
                 let unsent = || {
@@ -61,7 +63,7 @@ impl LiveSandbox {
                 execution.await_clients();
                 adopter.running.spawn(adopter.clone().see_through(
                     execution,
-                    job,
+                    (job, witness.window()),
                     link.clone(),
                     call,
                 ));
@@ -123,12 +125,15 @@ impl LiveSandbox {
         }
         self.hang_up("the sandbox has ended");
         self.running.wait().await;
+        let ledger = self.close_ledger(last.clone().map(|(exported, _)| exported)).await;
+        let ledger = ledger.map_err(|failure| _ = error.get_or_insert(failure)).ok();
 
         let _editing = self.editing.lock().await;
         let mut record = Sandbox {
             checkpoints: Vec::new(),
             ports: Vec::new(),
             paused_at: None,
+            ledger,
             ..self.record()
         };
         let diff = last.map(|(exported, salvaged)| record.next_diff(exported, salvaged));
@@ -141,6 +146,7 @@ impl LiveSandbox {
             tables.update(&saved)
         });
         save.await;
+        self.engine.erase_secrets(&record.policy).await;
         record.error.iter().for_each(|error| self.engine.metrics.count_failure("sandbox", error));
         tracing::info!(
             sandbox = self.id,
@@ -156,6 +162,22 @@ impl LiveSandbox {
         self.record.send_replace(record);
         lock(&self.tenant.sandboxes).remove(&self.id);
         self.ended.cancel();
+    }
+
+    async fn close_ledger(&self, last: Option<Exported>) -> crate::Result<Head> {
+        let (witness, base) = (self.witness.clone(), self.plan.base);
+        let note_diff = move || {
+            let Some(Exported { tree, mut notes }) = last else { return Ok(()) };
+            witness.note_result(
+                &notes.describe(&witness.tenant.store, base, tree)?,
+                &[],
+                &notes.withheld,
+            );
+            Ok(())
+        };
+        let noted = crate::blocking(note_diff).await;
+        let (head, _) = self.witness.close().await?;
+        noted.map(|()| head)
     }
 
     async fn await_end(self: &Arc<Self>) -> (EndReason, Option<Error>) {

@@ -15,6 +15,7 @@ use super::checkpoints::Saved;
 use super::has_ended;
 use super::ports::Gates;
 use crate::admission::Ticket;
+use crate::containment::Witness;
 use crate::execution::Execution;
 use crate::guest::{Guest, Placement, Plan};
 use crate::model::{Command, Sandbox};
@@ -36,6 +37,8 @@ pub struct Job {
     /// For each exposed port that is not public, the hash of its token.
     #[serde(default)]
     pub(super) tokens: BTreeMap<u16, String>,
+    #[serde(default)]
+    pub(super) allow_secrets: bool,
 }
 
 impl Job {
@@ -47,6 +50,7 @@ impl Job {
             paused: None,
             checkpoints: BTreeMap::new(),
             tokens: BTreeMap::new(),
+            allow_secrets: false,
         }
     }
 }
@@ -55,12 +59,16 @@ pub struct LiveSandbox {
     pub(super) engine: Arc<Engine>,
     pub(super) tenant: Arc<Tenant>,
     pub(super) id: String,
+    /// Its rules for the network are those of the start. The job has the present ones.
     pub(super) plan: Plan,
+    pub(super) witness: Arc<Witness>,
     pub(super) job: Mutex<Job>,
     pub(super) body: Mutex<Body>,
     pub(super) record: watch::Sender<Sandbox>,
     /// Held while the record changes.
     pub(super) editing: tokio::sync::Mutex<()>,
+    /// Held until a change of its rules is enforced.
+    pub(super) rewiring: tokio::sync::Mutex<()>,
     /// Written by a diff, a reset, a checkpoint, a change of guest and the end; read while a command starts.
     pub(super) workspace: RwLock<()>,
     pub(super) commands: Mutex<HashMap<String, Arc<Execution<Command>>>>,
@@ -102,22 +110,20 @@ impl Drop for Use {
 
 impl LiveSandbox {
     /// Puts it in its tenant's table.
-    pub(super) fn enter(
-        engine: &Arc<Engine>,
-        tenant: &Arc<Tenant>,
-        record: Sandbox,
-        job: Job,
-    ) -> Arc<Self> {
+    pub(super) fn enter(witness: &Arc<Witness>, record: Sandbox, job: Job) -> Arc<Self> {
+        let Witness { engine, tenant, .. } = &**witness;
         let live = Arc::new(Self {
             engine: engine.clone(),
             tenant: tenant.clone(),
             id: record.sandbox.clone(),
             plan: job.plan.clone(),
+            witness: witness.clone(),
             trees: Mutex::new(Some(tenant.hold_trees(job.plan.trees()))),
             job: Mutex::new(job),
             body: Mutex::default(),
             record: watch::Sender::new(record),
             editing: tokio::sync::Mutex::default(),
+            rewiring: tokio::sync::Mutex::default(),
             workspace: RwLock::default(),
             commands: Mutex::default(),
             running: TaskTracker::new(),
@@ -161,6 +167,19 @@ impl LiveSandbox {
 
     pub(super) fn require_not_ending(&self) -> Result<()> {
         if self.ending.is_cancelled() { Err(has_ended(&self.id)) } else { Ok(()) }
+    }
+
+    /// A snapshot would write the secrets in its memory to the disk, and a fork would copy them.
+    pub(super) fn require_leave_to_save(&self, is_allowed: bool) -> Result<()> {
+        if is_allowed
+            || lock(&self.job).allow_secrets
+            || !self.plan.containment.policy.gives_secrets()
+        {
+            return Ok(());
+        }
+        Err(Code::Conflict.because(
+            "the sandbox holds secrets, which a snapshot would store in the clear; pass --allow-secrets, or broker them",
+        ))
     }
 
     pub(super) fn guest(&self) -> Result<Arc<Guest>> {

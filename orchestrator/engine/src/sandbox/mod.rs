@@ -21,9 +21,13 @@ pub(crate) use self::commands::CommandJob;
 pub use self::files::{FileReader, FileWriter, Files, Watcher};
 pub(crate) use self::live::{Job, LiveSandbox};
 use crate::admission::{Load, Ticket};
+use crate::containment::Witness;
 use crate::guest::{Guest, Plan, Workspace, check_env, expect_done};
 use crate::home::create_dir;
-use crate::model::{Sandbox, SandboxPage, SandboxRequest, SandboxState, SandboxUpdate, timestamp};
+use crate::model::{
+    CommandSpec, NetworkUpdate, Sandbox, SandboxPage, SandboxRequest, SandboxState, SandboxUpdate,
+    timestamp,
+};
 use crate::records::{Paging, Survives};
 use crate::{Code, Engine, Error, Result, Tenant, lock, new_id};
 
@@ -33,6 +37,27 @@ fn has_ended(id: &str) -> Error {
     Code::Conflict.because(format!(
         "the sandbox {id} has ended; `hotcell sandbox diff {id}` shows its last diff"
     ))
+}
+
+fn check_policy(plan: &Plan, request: &SandboxRequest) -> Result<()> {
+    let policy = &plan.containment.policy;
+    if policy
+        .caches
+        .iter()
+        .any(|path| std::path::Path::new(path).starts_with(hotcell_protocol::WORKSPACE_DIR))
+    {
+        Err(Code::InvalidRequest
+            .because("a sandbox's caches must be outside /workspace, which a reset replaces"))
+    } else if policy.gives_secrets()
+        && request.pause_after_idle_ms.is_some()
+        && !request.allow_secrets
+    {
+        Err(Code::InvalidRequest.because(
+            "a pause would store its secrets in the clear; pass --allow-secrets, or broker them",
+        ))
+    } else {
+        Ok(())
+    }
 }
 
 /// Removes a sandbox whose maker never learnt of it.
@@ -68,24 +93,36 @@ impl Engine {
             return Err(Code::InvalidRequest
                 .because("a sandbox can pause after a second of idleness at the earliest"));
         }
+        check_policy(&plan, &request)?;
         self.require_open_for(tenant)?;
+        let witness = Witness::new(self, tenant, &new_id('s')?, &plan);
+        witness.require_no_secret_in(&CommandSpec {
+            env: request.env.clone(),
+            ..Default::default()
+        })?;
         let trees = plan.take_hold(tenant).await?;
         let ticket = self.admit(tenant, plan.load(self, tenant)?).await?;
 
-        let (engine, owner) = (self.clone(), tenant.clone());
+        let engine = self.clone();
         let made = self.to_its_end(tenant, async move {
             let _trees = trees;
-            let guest = Guest::open_sandbox(&engine, &owner, &plan, Workspace::Blank).await?;
-            let job = Job::new(plan, request.env, guest.placement.clone());
-            let record = Sandbox {
-                labels: request.labels,
-                pause_after_idle_ms: request.pause_after_idle_ms,
-                resume_on_use: request
-                    .resume_on_use
-                    .unwrap_or(request.pause_after_idle_ms.is_some()),
-                ..engine.new_sandbox(&job, lifetime)?
+            let enrol = async {
+                let guest = Guest::open_sandbox(&witness, &plan, Workspace::Blank).await?;
+                let job = Job {
+                    allow_secrets: request.allow_secrets,
+                    ..Job::new(plan, request.env, guest.placement.clone())
+                };
+                let record = Sandbox {
+                    labels: request.labels,
+                    pause_after_idle_ms: request.pause_after_idle_ms,
+                    resume_on_use: request
+                        .resume_on_use
+                        .unwrap_or(request.pause_after_idle_ms.is_some()),
+                    ..engine.new_sandbox(&witness.id, &job, lifetime)
+                };
+                engine.enrol_sandbox(&witness, record, job, guest, ticket).await
             };
-            engine.enrol_sandbox(&owner, record, job, guest, ticket).await
+            witness.discard_unless(enrol).await
         });
         made.await?.claim().ok_or_else(Error::stopping)
     }
@@ -133,6 +170,30 @@ impl Engine {
                 labels::update(&mut record.labels, update.labels)
             });
             edited.await
+        })
+        .await
+    }
+
+    /// Returns once the new rules hold, also for connections that are open.
+    pub async fn set_network(
+        self: &Arc<Self>,
+        tenant: &Arc<Tenant>,
+        id: &str,
+        NetworkUpdate { allow }: NetworkUpdate,
+    ) -> Result<Sandbox> {
+        let live = self.live_sandbox(tenant, id).await?;
+        self.require_within_ceiling(tenant, &allow)?;
+        self.to_its_end(tenant, async move {
+            let _one_at_a_time = live.rewiring.lock().await;
+            let edited = live.edit(|record, job| {
+                live.require_not_ending()?;
+                record.policy.network.allow = allow.clone();
+                job.plan.containment.policy = record.policy.clone();
+                Ok(())
+            });
+            let record = edited.await?;
+            live.witness.set_rules(allow).await;
+            Ok(record)
         })
         .await
     }
@@ -219,15 +280,16 @@ impl Engine {
 
     async fn enrol_sandbox(
         self: &Arc<Self>,
-        tenant: &Arc<Tenant>,
+        witness: &Arc<Witness>,
         record: Sandbox,
         job: Job,
         guest: Guest,
         ticket: Ticket,
     ) -> Result<Unclaimed> {
+        let tenant = &witness.tenant;
         let (tenant_id, saved, vm) =
             (tenant.id.clone(), (record.clone(), job.clone()), job.placement.vm.clone());
-        let live = LiveSandbox::enter(self, tenant, record, job);
+        let live = LiveSandbox::enter(witness, record, job);
         live.embody(guest, ticket);
         let logs = tenant.logs_of(&live.id);
         let recorded = self.records.write(Survives::PowerLoss, move |tables| {
@@ -256,10 +318,10 @@ impl Engine {
         Ok(lifetime)
     }
 
-    fn new_sandbox(&self, job: &Job, lifetime: Duration) -> Result<Sandbox> {
+    fn new_sandbox(&self, id: &str, job: &Job, lifetime: Duration) -> Sandbox {
         let (Job { plan, placement, .. }, now) = (job, SystemTime::now());
-        Ok(Sandbox {
-            sandbox: new_id('s')?,
+        Sandbox {
+            sandbox: id.into(),
             state: SandboxState::Running,
             end_reason: None,
             error: None,
@@ -285,7 +347,9 @@ impl Engine {
             ignore_rules: plan.export.outer_rules.clone(),
             last_diff: None,
             result: None,
-        })
+            policy: plan.containment.policy.clone(),
+            ledger: None,
+        }
     }
 }
 

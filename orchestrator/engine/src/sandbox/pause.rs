@@ -13,7 +13,7 @@ use super::live::Body;
 use super::{Job, LiveSandbox};
 use crate::admission::Ticket;
 use crate::guest::{Exported, Guest, Workspace};
-use crate::model::{ResumeRequest, Sandbox, SandboxState, SnapshotKind, timestamp};
+use crate::model::{ResumeRequest, Sandbox, SandboxState, SaveRequest, SnapshotKind, timestamp};
 use crate::{Engine, Error, Result, Tenant, lock};
 
 /// After a pause on idleness has failed.
@@ -31,10 +31,11 @@ impl Engine {
         self: &Arc<Self>,
         tenant: &Arc<Tenant>,
         id: &str,
-        kind: SnapshotKind,
+        request: SaveRequest,
     ) -> Result<Sandbox> {
-        self.to_its_end(tenant, self.live_sandbox(tenant, id).await?.pause(kind.into(), false))
-            .await
+        let live = self.live_sandbox(tenant, id).await?;
+        live.require_leave_to_save(request.allow_secrets || live.is_paused())?;
+        self.to_its_end(tenant, live.pause(request.snapshot.into(), false)).await
     }
 
     /// For one that runs it does nothing.
@@ -92,8 +93,8 @@ impl LiveSandbox {
         engine.disk.require_room(saved.bytes)?;
         let ticket = engine.admit(&self.tenant, placement.size.load()).await?;
         let guest = match cold {
-            true => Guest::open_sandbox(engine, &self.tenant, &self.plan, Workspace::Saved(&checkpoint, &placement)).await?,
-            false => Guest::thaw(engine, &self.tenant, &self.plan, &checkpoint, &placement, self.link()).await.map_err(|error| match error.code {
+            true => Guest::open_sandbox(&self.witness, &self.plan, Workspace::Saved(&checkpoint, &placement)).await?,
+            false => Guest::thaw(&self.witness, &self.plan, &checkpoint, &placement, self.link()).await.map_err(|error| match error.code {
                 crate::Code::SnapshotUnfit => error.code.because(format!(
                     "{error}; its workspace is whole, and `hotcell sandbox resume --cold {}` gives that a new guest", self.id
                 )),
@@ -177,7 +178,7 @@ impl LiveSandbox {
         let checkpoint = self.checkpoint(&paused.ok_or_else(|| super::has_ended(&self.id))?);
         let _turn = self.tenant.inspecting.lock().await;
         let workspace = Workspace::Inspected(&checkpoint, &placement);
-        Guest::open_sandbox(&self.engine, &self.tenant, &self.plan, workspace).await?.export().await
+        Guest::open_sandbox(&self.witness, &self.plan, workspace).await?.export().await
     }
 
     pub(super) async fn pause_when_idle(self: &Arc<Self>) -> Infallible {

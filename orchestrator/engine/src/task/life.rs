@@ -12,9 +12,10 @@ use tokio::time::timeout;
 
 use super::{CleanRoom, Job};
 use crate::admission::Ticket;
+use crate::containment::{Window, Witness};
 use crate::execution::{Circumstances, Ending, Execution};
 use crate::guest::{self, Exported, GRACE, Guest, Placement, Workspace, artifacts, wire_command};
-use crate::model::{Outcome, RunState, Task, age_of, milliseconds, word};
+use crate::model::{Outcome, RunState, Task, Trust, age_of, milliseconds, word};
 use crate::records::Survives;
 use crate::tenancy::Hold;
 use crate::{Code, Engine, Result, Tenant, blocking, lock};
@@ -27,6 +28,8 @@ pub struct Life {
     engine: Arc<Engine>,
     tenant: Arc<Tenant>,
     pub execution: Arc<Execution<Task>>,
+    witness: Arc<Witness>,
+    troubles: Window,
     task: Task,
     job: Job,
     ticket: Option<Ticket>,
@@ -46,14 +49,14 @@ struct Started {
 
 impl Life {
     pub(super) fn new(
-        engine: &Arc<Engine>,
-        tenant: &Arc<Tenant>,
+        witness: Arc<Witness>,
         task: Task,
         job: Job,
         ticket: Ticket,
         trees: Hold,
         accepted: Instant,
     ) -> Self {
+        let Witness { engine, tenant, .. } = &*witness;
         let execution =
             Execution::new(task.clone(), tenant.logs_of(&task.task), tenant.deleted.child_token());
         lock(&tenant.tasks).insert(task.task.clone(), execution.clone());
@@ -61,6 +64,8 @@ impl Life {
         Self {
             engine,
             tenant,
+            troubles: witness.whole_window(),
+            witness,
             execution,
             task,
             job,
@@ -94,7 +99,8 @@ impl Life {
         let trees = tenant.hold_trees(job.plan.trees().into_iter().chain(reported).collect());
         let accepted =
             Instant::now().checked_sub(age_of(&task.run.created_at)).unwrap_or_else(Instant::now);
-        let life = Self::new(engine, tenant, task, job, ticket, trees, accepted);
+        let witness = Witness::resume(engine, tenant, &task.task, &job.plan);
+        let life = Self::new(witness, task, job, ticket, trees, accepted);
         if is_cancelled {
             life.execution.cancel.cancel();
         }
@@ -145,7 +151,7 @@ impl Life {
     async fn execute(&mut self) -> Result<()> {
         let mut started = None;
         if let Some(placement) = self.job.placement.clone() {
-            let guest = match Guest::adopt(&self.engine, &self.tenant, &self.job.plan, &placement) {
+            let guest = match Guest::adopt(&self.witness, &self.job.plan, &placement) {
                 Ok(guest) => self.guest.insert(Arc::new(guest)).clone(),
                 Err(lost) => return self.store_artifacts(false).await.and(Err(lost)),
             };
@@ -201,7 +207,11 @@ impl Life {
         let command = wire_command(&self.job.command, &engine.config.tasks, false)?;
         let record = |placement: Placement| {
             self.note_step("claimed");
-            let task = Task { start: Some(placement.start), ..self.task.clone() };
+            let task = Task {
+                start: Some(placement.start),
+                caches: placement.caches.clone(),
+                ..self.task.clone()
+            };
             let job = Job { placement: Some(placement), ..self.job.clone() };
             engine
                 .records
@@ -214,10 +224,10 @@ impl Life {
             (watch, link.call_named(COMMAND, Request::Exec(command.clone())))
         };
         let (guest, (watch, exec)) =
-            Guest::open(engine, &self.tenant, plan, (layers, Workspace::Blank), record, follow)
-                .await?;
+            Guest::open(&self.witness, plan, (layers, Workspace::Blank), record, follow).await?;
         self.job.placement = Some(guest.placement.clone());
         self.task.start = Some(guest.placement.start);
+        self.task.caches = guest.placement.caches.clone();
         let timings = &mut self.task.timings_ms;
         timings.attach = milliseconds(guest.attach_time);
         timings.claim = ((lap() - timings.attach) * 1000.0).round().max(0.0) / 1000.0;
@@ -245,9 +255,7 @@ impl Life {
         let ending = match exec {
             Ok(exec) => {
                 let exec = self.exec.insert(exec);
-                self.execution
-                    .supervise(&engine, &self.tenant, guest.link(), exec, Some(deadline))
-                    .await
+                self.execution.supervise(&self.witness, guest.link(), exec, Some(deadline)).await
             }
             Err(error) => Err(error),
         };
@@ -261,6 +269,9 @@ impl Life {
         let guest_is_well = matches!(reported, Ok(Some(_)));
         self.await_spooler(&guest, spooler, guest_is_well).await;
         self.store_artifacts(guest_is_well).await?;
+        if guest_is_well {
+            self.publish_caches(&guest).await;
+        }
         let settled = self.settle_diff(&guest, reported).await;
         self.task.timings_ms.diff = milliseconds(ended.elapsed());
         settled
@@ -286,6 +297,34 @@ impl Life {
             return Err(Code::Interrupted.because("the tenant was deleted"));
         }
         guest.finish(self.job.verify_diff).await.map(Some)
+    }
+
+    /// A cache that cannot be published fails no task.
+    async fn publish_caches(&mut self, guest: &Guest) {
+        let Task { run, policy, caches, .. } = &mut self.task;
+        if policy.trust == Trust::External
+            || (run.outcome, run.exit_code) != (Some(Outcome::Exited), Some(0))
+        {
+            return;
+        }
+        for (cache, index) in caches.iter_mut().zip(0..) {
+            let publish = self.engine.publish_cache(
+                &self.tenant,
+                &self.job.plan,
+                (index, cache),
+                guest.link(),
+                &self.witness.masker,
+            );
+            let slow =
+                |_| Err(Code::LimitExceeded.because("it took longer than tasks.diff_timeout"));
+            match timeout(self.engine.config.tasks.diff_timeout, publish).await.unwrap_or_else(slow)
+            {
+                Ok(published) => cache.published = published,
+                Err(error) => {
+                    run.notices.push(format!("the cache {} was not published: {error}", cache.path))
+                }
+            }
+        }
     }
 
     async fn await_spooler(
@@ -316,12 +355,15 @@ impl Life {
         }
         self.holds.push(self.tenant.hold_writes());
         let collect = || {
-            let (tenant, spool) = (self.tenant.clone(), spool.clone());
-            blocking(move || artifacts::collect(&tenant.store, &spool, max_bytes))
+            let (witness, spool) = (self.witness.clone(), spool.clone());
+            blocking(move || {
+                witness.require_sound()?;
+                artifacts::collect(&witness.tenant.store, &spool, max_bytes, &witness.masker)
+            })
         };
-        let artifacts::Collected { artifacts, deferred, stopped_by } =
+        let artifacts::Collected { artifacts, withheld, deferred, stopped_by } =
             self.engine.disk.despite_fullness(collect).await?;
-        self.task.artifacts = artifacts;
+        (self.task.artifacts, self.task.notes.withheld) = (artifacts, withheld);
         let notices = &mut self.task.run.notices;
         notices.extend(deferred.map(|path| {
             format!("from \"{path}\" on, some artifacts were too many or too large to send as they were closed, and waited for the end")
@@ -349,7 +391,7 @@ impl Life {
             reported => reported?,
         };
         if let Some(reported) = reported.clone().filter(|_| !self.job.verify_diff) {
-            (self.task.result, self.task.notes) = (Some(reported.tree), reported.notes);
+            self.task.take_diff(reported);
             return Ok(());
         }
         self.job.clean_room = Some(CleanRoom { reported: reported.clone() });
@@ -378,7 +420,7 @@ impl Life {
         };
         task.salvaged = reported.is_none();
         task.diff_verified = self.job.verify_diff.then(|| reported.as_ref() == Some(&clean));
-        (task.result, task.notes) = (Some(clean.tree), clean.notes);
+        task.take_diff(clean);
         Ok(())
     }
 
@@ -389,19 +431,46 @@ impl Life {
         if let Err(error) = self.execution.seal_output(&mut task).await {
             task.run.fail(error);
         }
-        task.timings_ms.total = milliseconds(self.accepted.elapsed());
-        task.run.mark_finished();
-        let (tenant, mut described) = (self.tenant.clone(), task.clone());
-        match blocking(move || described.describe_changes(&tenant).map(|()| described)).await {
+        self.witness.stop().await;
+        self.witness.explain(&self.troubles, &mut task.run).await;
+        let (witness, mut described) = (self.witness.clone(), task.clone());
+        let describe = move || {
+            described.describe_changes(&witness.tenant)?;
+            witness.note_result(
+                described.changes.as_deref().unwrap_or_default(),
+                &described.artifacts,
+                &described.notes.withheld,
+            );
+            Ok(described)
+        };
+        match blocking(describe).await {
             Ok(described) => task = described,
             Err(error) => {
                 task.result = None;
                 task.run.fail(error);
             }
         }
+        match self.witness.close().await {
+            Ok((head, had_root)) => (task.ledger, task.root) = (Some(head), task.root || had_root),
+            Err(error) => task.run.fail(error),
+        }
+        task.timings_ms.total = milliseconds(self.accepted.elapsed());
+        task.run.mark_finished();
+        let evidence =
+            self.job.evidence(&self.engine, &self.tenant, &task).unwrap_or_else(|error| {
+                task.run.fail(error);
+                None
+            });
         let changes = task.changes.take();
-        let saved = task.clone();
-        self.engine.persist(Survives::PowerLoss, move |tables| tables.update(&saved)).await;
+        let (saved, tenant) = (task.clone(), self.tenant.clone());
+        let save = self.engine.persist(Survives::PowerLoss, move |tables| {
+            tables.update(&saved)?;
+            evidence.iter().try_for_each(|evidence| {
+                tables.insert(&tenant.id, evidence, &()).map(|bytes| tenant.count_bytes(bytes))
+            })
+        });
+        save.await;
+        self.engine.erase_secrets(&task.policy).await;
         let _ = remove_path(&self.spool_file());
         self.engine.metrics.count_run(&self.tenant, "task", &task.run);
         self.engine.metrics.time_phases(&task);

@@ -1,6 +1,7 @@
 //! Tasks: a guest that runs one command. This is what callers can do with them.
 
 mod life;
+mod receipt;
 
 use std::sync::Arc;
 use std::time::Instant;
@@ -8,6 +9,7 @@ use std::time::Instant;
 use serde::{Deserialize, Serialize};
 
 pub(crate) use self::life::Life;
+use crate::containment::Witness;
 use crate::execution::Execution;
 use crate::guest::{Exported, Placement, Plan, plan_command};
 use crate::model::{CommandSpec, Run, RunState, Task, TaskPage, TaskRequest};
@@ -60,7 +62,8 @@ impl Engine {
             let (mut idempotency, mut _deduplicating) = (None, None);
             if let Some(key) = idempotency_key {
                 _deduplicating = Some(owner.deduplicating.lock().await);
-                let hash = blake3::hash(&text).to_hex().to_string();
+                // The request may hold secrets.
+                let hash = engine.host_keys.blind_hash(&text);
                 if let Some(task) = engine.earlier_task(&owner, &key, &hash).await? {
                     return Ok(Submitted {
                         follower: attach.then(|| owning(&task)),
@@ -166,11 +169,13 @@ impl Engine {
         accepted: Instant,
     ) -> Result<Life> {
         self.require_open_for(tenant)?;
+        let task = self.new_task(&job)?;
+        let witness = Witness::new(self, tenant, &task.task, &job.plan);
+        witness.require_no_secret_in(&job.command)?;
         let trees = job.plan.take_hold(tenant).await?;
         let ticket = self.admission.request(tenant, job.plan.load(self, tenant)?, job.places)?;
-        let task = self.new_task(&job)?;
         // In the table before it is on record, so that nobody takes it for one that is over.
-        let life = Life::new(self, tenant, task.clone(), job.clone(), ticket, trees, accepted);
+        let life = Life::new(witness, task.clone(), job.clone(), ticket, trees, accepted);
         life.note_step("received");
         let owner = tenant.id.clone();
         let recorded = self.records.write(Survives::PowerLoss, move |tables| {
@@ -202,6 +207,15 @@ impl Engine {
             artifacts: Vec::new(),
             start: None,
             timings_ms: Default::default(),
+            git_dir: plan.git_dir,
+            policy: plan.containment.policy.clone(),
+            caches: Vec::new(),
+            root: command
+                .user
+                .as_deref()
+                .and_then(|user| user.split(':').next())
+                .is_some_and(|user| user == "root" || user.parse() == Ok(0_u32)),
+            ledger: None,
         })
     }
 }
@@ -213,6 +227,11 @@ fn owning(task: &Arc<Execution<Task>>) -> Follower<Task> {
 }
 
 impl Task {
+    fn take_diff(&mut self, Exported { tree, mut notes }: Exported) {
+        notes.withheld.extend(self.notes.withheld.drain(..).filter(|file| file.artifact));
+        (self.result, self.notes) = (Some(tree), notes);
+    }
+
     fn describe_changes(&mut self, tenant: &Tenant) -> Result<()> {
         if let Some(result) = self.result {
             self.changes = Some(self.notes.describe(&tenant.store, self.base, result)?);

@@ -165,11 +165,8 @@ impl Build {
         .await
     }
 
-    /// How many bytes of layers the tenant's quota and the disk have room for: once as they wait,
-    /// and once in the image.
     pub fn room(&self) -> u64 {
-        let quota = self.tenant.quota().stored_bytes.saturating_sub(self.tenant.stored_bytes());
-        quota.min(self.engine.disk.spare_bytes() / 2).min(Limits::default().bytes)
+        self.engine.room_for_layers(&self.tenant)
     }
 
     /// Makes the image of the steps so far.

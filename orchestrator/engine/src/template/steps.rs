@@ -2,27 +2,22 @@
 //! all that led to it.
 
 use std::fs::{self, File};
-use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
 use hotcell_protocol::files::{FileOperation, FileRequest};
-use hotcell_protocol::host::Link;
-use hotcell_protocol::{Access, Channel, Command, Reply, Request, escape_start};
+use hotcell_protocol::{Access, Command, Reply, Request, escape_start};
 use hotcell_runtime::{Attachment, Vm, fingerprint, remove_path, run_to_end, shown};
 use tokio::time::timeout;
 
 use super::build::Build;
 use super::{ROOT_FILE, Template, TemplateRecord, layer_file};
 use crate::config::{MIN_DISK, Tasks};
-use crate::guest::{GRACE, ask, expect_done, patiently};
+use crate::guest::{GRACE, archive, ask, expect_done};
 use crate::home::create_dir;
 use crate::model::{BuildEvent, CopyStep, Start, Step, TemplateSettings, to_base64};
 use crate::pool::Lease;
-use crate::{Code, Engine, Result, Tenant, blocking};
-
-/// A cached step that no build has used for this long is collected.
-const CACHE_LIFE: Duration = Duration::from_hours(7 * 24);
+use crate::{Code, Result, blocking};
 
 impl Step {
     pub(super) fn check(&self, settings: &TemplateSettings, limits: &Tasks) -> Result<()> {
@@ -67,21 +62,6 @@ impl Step {
             (argv, _) => argv.join(" "),
         };
         format!("step {number} ({})", escape_start(what.as_bytes(), 100))
-    }
-}
-
-impl Engine {
-    /// Returns the bytes freed.
-    pub(crate) fn collect_steps(&self, tenant: &Tenant, max_age: Option<Duration>) -> Result<u64> {
-        let mut freed = 0;
-        for entry in fs::read_dir(tenant.cached_steps()).into_iter().flatten().flatten() {
-            let file = entry.metadata()?;
-            if file.modified()?.elapsed().is_ok_and(|age| age > max_age.unwrap_or(CACHE_LIFE)) {
-                remove_path(&entry.path())?;
-                freed += file.len();
-            }
-        }
-        Ok(freed)
     }
 }
 
@@ -166,7 +146,17 @@ impl Build {
                 }
             }
             expect_done(ask(vm.link(), Request::Finish { sync: false }).await?)?;
-            self.receive_layer(vm.link(), title).await
+            let (layer, room) =
+                (self.work.path().join("layer"), self.room().min(2 * self.size.root_disk_bytes));
+            let what = format!("what {title} wrote");
+            archive::receive(
+                &vm.link().call(Request::ExportRoot),
+                &layer,
+                room,
+                &what,
+                &Default::default(),
+            )
+            .await
         };
         let hung = |_| Code::BuildFailed.because(format!("{title} did not end, as its guest hung"));
         let layer =
@@ -183,11 +173,7 @@ impl Build {
         let (engine, tenant, tree) = (self.engine.clone(), self.tenant.clone(), copy.tree);
         let layers = blocking(move || engine.drives.layers(&tenant, tree, None, false)).await?;
         vm.prepare_workspace(MIN_DISK.0).await?;
-        let attachment = Attachment {
-            repository: layers.repository.clone(),
-            delta: None,
-            access: Access::ReadOnly,
-        };
+        let attachment = Attachment::of(layers.repository.clone(), Access::ReadOnly);
         expect_done(vm.claim(&attachment).await?.reply().await?)?;
         let request = FileRequest {
             user,
@@ -200,26 +186,5 @@ impl Build {
             }
             _ => Ok(()),
         }
-    }
-
-    /// The bytes are only counted and hashed here. The confined unpacker is what reads them.
-    async fn receive_layer(&self, link: &Link, title: &str) -> Result<hotcell_image::Digest> {
-        let (export, mut file) =
-            (link.call(Request::ExportRoot), File::create(self.work.path().join("layer"))?);
-        let (mut hasher, mut room) =
-            (hotcell_image::Hasher::sha256(), self.room().min(2 * self.size.root_disk_bytes));
-        while let Some(bytes) = patiently(export.read(Channel::Main)).await? {
-            let too_large = || {
-                Code::LimitExceeded.because(format!(
-                    "what {title} wrote passes the tenant's quota, or the room on the host"
-                ))
-            };
-            room = room.checked_sub(bytes.len() as u64).ok_or_else(too_large)?;
-            hasher.update(&bytes);
-            file.write_all(&bytes)?;
-        }
-        expect_done(patiently(export.reply()).await?)?;
-        blocking(move || Ok(file.sync_all()?)).await?;
-        Ok(hasher.finish())
     }
 }

@@ -22,7 +22,7 @@ const MAX_MEMORY_BYTES: u64 = 2 << 30;
 const PATIENCE: Duration = Duration::from_hours(1);
 
 #[derive(Serialize, Deserialize)]
-pub(super) struct Job {
+pub(crate) struct Job {
     pub layers: Vec<(PathBuf, Compression, Digest)>,
     pub is_overlay: bool,
     pub limits: Limits,

@@ -8,7 +8,7 @@ use hotcell_protocol::escape_start;
 use tokio_util::sync::CancellationToken;
 
 use super::{DEFAULT_TENANT, Tenants};
-use crate::model::{Key, KeyPage, KeyRequest, NewKey, Scope, timestamp};
+use crate::model::{Key, KeyPage, KeyRequest, NewKey, Scope, Trust, timestamp, word};
 use crate::records::{Paging, Records, Survives};
 use crate::{Code, Engine, Result, Tenant, lock, new_id};
 
@@ -27,6 +27,7 @@ pub fn new_key() -> anyhow::Result<String> {
 pub struct Caller {
     pub tenant: Arc<Tenant>,
     pub scope: Scope,
+    pub trust: Trust,
     /// The id of its key. The daemon's owner has none.
     pub key: Option<String>,
     /// What it has open must end with this.
@@ -45,6 +46,16 @@ impl Caller {
 
     pub fn is_operator(&self) -> bool {
         self.belongs_to_host() && self.scope == Scope::Admin
+    }
+
+    pub fn may_claim(&self, trust: Trust) -> Result<()> {
+        if trust <= self.trust {
+            return Ok(());
+        }
+        let (own, wanted) = (word(self.trust), word(trust));
+        Err(Code::Forbidden.because(format!(
+            "trust: this key may claim at most {own}; use one from `hotcell key create --trust {wanted}`"
+        )))
     }
 
     /// The id of the one tenant that it administers, or `None` for all.
@@ -75,8 +86,16 @@ impl Keys {
 
     fn add(&self, tenant: Arc<Tenant>, key: &Key, hash: String) {
         let revoked = tenant.deleted.child_token();
-        lock(&self.0)
-            .insert(hash, Caller { tenant, scope: key.scope, key: Some(key.id.clone()), revoked });
+        lock(&self.0).insert(
+            hash,
+            Caller {
+                tenant,
+                scope: key.scope,
+                trust: key.trust,
+                key: Some(key.id.clone()),
+                revoked,
+            },
+        );
     }
 }
 
@@ -88,7 +107,13 @@ impl Engine {
     /// Whoever may open the daemon's socket.
     pub fn owner(&self) -> Caller {
         let tenant = self.tenants.default.clone();
-        Caller { tenant, scope: Scope::Admin, key: None, revoked: CancellationToken::new() }
+        Caller {
+            tenant,
+            scope: Scope::Admin,
+            trust: Trust::Internal,
+            key: None,
+            revoked: CancellationToken::new(),
+        }
     }
 
     pub fn authenticate(&self, key: &[u8]) -> Option<Caller> {
@@ -100,7 +125,10 @@ impl Engine {
         caller: &Caller,
         request: KeyRequest,
     ) -> Result<NewKey> {
-        let KeyRequest { tenant, scope, description } = request;
+        let KeyRequest { tenant, scope, trust, description } = request;
+        if !caller.is_operator() {
+            caller.may_claim(trust)?;
+        }
         if description.chars().count() > MAX_DESCRIPTION_CHARACTERS {
             let limit =
                 format!("description: write at most {MAX_DESCRIPTION_CHARACTERS} characters");
@@ -123,6 +151,7 @@ impl Engine {
                 id: new_id('k')?,
                 tenant: name,
                 scope,
+                trust,
                 description,
                 created_at,
                 revoked_at: None,
@@ -133,7 +162,12 @@ impl Engine {
                         .because(format!("a tenant can be given at most {MAX_KEYS} keys")));
                 }
                 tables.insert(&tenant.id, &about, &hash(key.as_bytes()))?;
-                let detail = format!("{} with the scope {}", about.id, scope.name());
+                let detail = format!(
+                    "{} with the scope {} and the trust {}",
+                    about.id,
+                    scope.name(),
+                    word(trust)
+                );
                 caller.audit(tables, "key.create", (&tenant.id, &tenant.name), &detail)
             })?;
             engine.keys.add(tenant, &about, hash(key.as_bytes()));

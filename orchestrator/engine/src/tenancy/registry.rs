@@ -7,9 +7,9 @@ use std::time::SystemTime;
 use hotcell_runtime::{random_hex, remove_path};
 
 use super::DEFAULT_TENANT;
-use super::tenant::TenantRecord;
+use super::tenant::{TenantRecord, public};
 use crate::home::Home;
-use crate::model::{Quota, QuotaOverrides, TenantPage, TenantReport, timestamp};
+use crate::model::{Quota, QuotaOverrides, TenantPage, TenantReport, TenantRequest, timestamp};
 use crate::records::{Paging, Records, Survives};
 use crate::{Caller, Code, Engine, Error, Result, Tenant, blocking, lock};
 
@@ -66,7 +66,14 @@ impl Tenants {
 
 fn new_record(id: String, name: &str) -> TenantRecord {
     let (created_at, overrides) = (timestamp(SystemTime::now()), QuotaOverrides::default());
-    TenantRecord { id, name: name.into(), created_at, overrides, is_being_deleted: false }
+    TenantRecord {
+        id,
+        name: name.into(),
+        created_at,
+        overrides,
+        is_being_deleted: false,
+        ceiling: public(),
+    }
 }
 
 fn erase(home: &Home, records: &Records, id: &str) -> Result<()> {
@@ -109,21 +116,25 @@ impl Engine {
         self: &Arc<Self>,
         caller: &Caller,
         name: String,
-        overrides: QuotaOverrides,
+        request: TenantRequest,
     ) -> Result<TenantReport> {
+        request.ceiling.as_deref().map(crate::containment::check_rule_count).transpose()?;
         let (engine, caller) = (self.clone(), caller.clone());
         self.administer(move || {
             let tenant = engine.ensure_tenant(&caller, &name)?;
-            let record = TenantRecord { overrides, ..lock(&tenant.record).clone() };
+            let mut record =
+                TenantRecord { overrides: request.overrides, ..lock(&tenant.record).clone() };
+            record.ceiling = request.ceiling.clone().unwrap_or(record.ceiling);
             engine.records.write_now(Survives::PowerLoss, |tables| {
                 tables.update(&record)?;
                 caller.audit(
                     tables,
                     "tenant.set",
                     (&tenant.id, &name),
-                    &serde_json::to_string(&overrides)?,
+                    &serde_json::to_string(&request)?,
                 )
             })?;
+            tenant.ceiling.send_replace(record.ceiling.clone());
             *lock(&tenant.record) = record;
             engine.admission.note_quota(&tenant);
             Ok(engine.report(&tenant))
@@ -221,11 +232,13 @@ impl Engine {
     }
 
     fn report(&self, tenant: &Tenant) -> TenantReport {
-        let TenantRecord { name, created_at, overrides, .. } = lock(&tenant.record).clone();
+        let TenantRecord { name, created_at, overrides, ceiling, .. } =
+            lock(&tenant.record).clone();
         TenantReport {
             name,
             created_at,
             overrides,
+            ceiling,
             quota: tenant.quota(),
             usage: self.admission.usage(tenant),
         }

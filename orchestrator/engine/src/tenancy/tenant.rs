@@ -12,7 +12,7 @@ use std::{fs, io};
 use bytesize::ByteSize;
 use hotcell_store::{Digest, Store, pack};
 use serde::{Deserialize, Serialize};
-use tokio::sync::{OwnedSemaphorePermit, RwLock, Semaphore};
+use tokio::sync::{OwnedSemaphorePermit, RwLock, Semaphore, watch};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
@@ -21,7 +21,7 @@ use crate::disk::Disk;
 use crate::execution::Execution;
 use crate::home::{Home, create_dir};
 use crate::metrics::Meters;
-use crate::model::{Quota, QuotaOverrides, Task};
+use crate::model::{Quota, QuotaOverrides, Rule, Task};
 use crate::records::{Record, Records};
 use crate::sandbox::LiveSandbox;
 use crate::{Code, Result, lock};
@@ -40,6 +40,12 @@ pub struct TenantRecord {
     pub created_at: String,
     pub overrides: QuotaOverrides,
     pub is_being_deleted: bool,
+    #[serde(default = "public")]
+    pub ceiling: Vec<Rule>,
+}
+
+pub fn public() -> Vec<Rule> {
+    vec![Rule::PUBLIC]
 }
 
 impl Record for TenantRecord {
@@ -61,6 +67,8 @@ pub struct Tenant {
     pub(crate) work: TaskTracker,
     pub(crate) deleted: CancellationToken,
     pub(crate) meters: Meters,
+    /// As in its record, for the proxies of running guests to follow.
+    pub(crate) ceiling: watch::Sender<Vec<Rule>>,
     /// Written by a garbage collection; read while new work takes hold of its trees.
     pub(crate) collecting: RwLock<()>,
     /// Taken before `collecting`, so that new work never waits for a check of the store.
@@ -114,6 +122,7 @@ impl Tenant {
             store: Store::open(&dir.join("store"))?,
             id: record.id.clone(),
             meters: Meters::new(&record.name)?,
+            ceiling: watch::Sender::new(record.ceiling.clone()),
             record: Mutex::new(record),
             tasks: Mutex::default(),
             sandboxes: Mutex::default(),
@@ -168,6 +177,14 @@ impl Tenant {
         self.logs.with_file_name("steps")
     }
 
+    pub(crate) fn caches(&self) -> PathBuf {
+        self.logs.with_file_name("caches")
+    }
+
+    pub(crate) fn ledger_of(&self, id: &str) -> PathBuf {
+        self.logs_of(id).with_extension("ledger")
+    }
+
     pub(crate) fn stored_bytes(&self) -> u64 {
         self.store.stored_bytes() + self.other_bytes.load(Ordering::Relaxed)
     }
@@ -184,7 +201,8 @@ impl Tenant {
     pub(crate) fn count_other_bytes(&self, records: &Records) -> Result<()> {
         let bytes = records.read_now(|tables| tables.record_bytes(&self.id))?
             + bytes_below(&self.logs)
-            + bytes_below(&self.cached_steps());
+            + bytes_below(&self.cached_steps())
+            + bytes_below(&self.caches());
         self.other_bytes.store(bytes, Ordering::Relaxed);
         Ok(())
     }

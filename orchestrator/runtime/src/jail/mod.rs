@@ -6,6 +6,7 @@
 
 mod cgroup;
 mod config;
+mod network;
 mod process;
 pub(crate) mod sys;
 
@@ -23,6 +24,7 @@ use tokio::net::UnixStream;
 
 use self::cgroup::Cgroup;
 pub use self::config::JailConfig;
+pub use self::network::Network;
 pub use self::process::Process;
 use crate::{fingerprint, random_bytes, random_hex, remove_path};
 
@@ -167,6 +169,10 @@ pub struct Jail {
 impl Jail {
     pub fn id(&self) -> &str {
         &self.id
+    }
+
+    pub fn uid(&self) -> u32 {
+        self.uid
     }
 
     pub fn config(&self) -> &JailConfig {

@@ -5,14 +5,14 @@ use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::os::unix::net::UnixListener;
 use std::process::{Command, Stdio};
+use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use nix::sched::{CloneFlags, unshare};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, fcntl_get_seals, memfd_create};
 use rustix::process::{Pid, PidfdFlags, pidfd_open};
 
-use super::{API_SOCKET, Binaries, Jail, TAP_NAME, sys};
+use super::{API_SOCKET, Binaries, Jail, Network, sys};
 use crate::host::last_lines;
 use crate::{confine, pager};
 
@@ -24,19 +24,19 @@ pub struct Process {
     console: Option<Console>,
     /// The page server, if the VM has one; `Some(None)` if that had ended before we looked for it.
     pager: Option<Option<OwnedFd>>,
-    /// The namespace has no name and no mount: it ends with this descriptor and the process.
-    _network: Option<File>,
+    pub network: Option<Arc<Network>>,
 }
 
 impl Process {
     pub(super) fn start(jail: &Jail, binaries: &Binaries) -> Result<Self> {
         let config = &jail.jails.config;
-        let network = network_namespace(jail.uid).context("cannot make a network namespace")?;
+        let network = Network::create(jail.uid).context("cannot make a network namespace")?;
         let console = Console::new(config.console_size.0).context("cannot make a console")?;
         let has_pager = jail.dir().join(pager::WORKING_SET_FILE).exists();
         let pager = has_pager.then(|| start_pager(jail, &console).map(Some)).transpose()?;
         let uid = jail.uid.to_string();
-        let network_path = format!("/proc/{}/fd/{}", std::process::id(), network.as_raw_fd());
+        let network_path =
+            format!("/proc/{}/fd/{}", std::process::id(), network.namespace.as_raw_fd());
         let mut jailer = Command::new(&binaries.jailer);
         jailer
             .args(["--id", &jail.id, "--uid", &uid, "--gid", &uid, "--new-pid-ns"])
@@ -61,7 +61,13 @@ impl Process {
         let pidfd = Pid::from_raw(pid).and_then(|pid| pidfd_open(pid, PidfdFlags::empty()).ok());
         let pidfd =
             pidfd.ok_or_else(|| anyhow!("Firecracker ended at once:\n{}", console.tail()))?;
-        Ok(Self { pid, pidfd: Some(pidfd), console: Some(console), pager, _network: Some(network) })
+        Ok(Self {
+            pid,
+            pidfd: Some(pidfd),
+            console: Some(console),
+            pager,
+            network: Some(network.into()),
+        })
     }
 
     /// The process that an earlier daemon started. The cgroup names it, and not the jail's pid
@@ -74,14 +80,15 @@ impl Process {
             let pid = jail.cgroup().processes().into_iter().find(|pid| is_jailed(pid) == wanted)?;
             let pidfd = pidfd_open(Pid::from_raw(pid)?, PidfdFlags::empty()).ok()?;
             let console = Console::of(pid, jail.config().console_size.0);
-            let network = File::open(format!("/proc/{pid}/ns/net")).ok();
+            let namespace = File::open(format!("/proc/{pid}/ns/net")).ok().filter(|_| wanted);
             // Still there, so the pid has not passed to another process meanwhile.
-            jail.cgroup().processes().contains(&pid).then_some(Self {
-                pid,
-                pidfd: Some(pidfd),
-                console,
-                pager: None,
-                _network: network,
+            jail.cgroup().processes().contains(&pid).then(|| {
+                let network = namespace.map(Network::adopt).transpose();
+                let failed = |error: &anyhow::Error| {
+                    tracing::error!(vm = jail.id(), "the guest has lost its network: {error:#}")
+                };
+                let network = network.inspect_err(failed).ok().flatten().map(Arc::new);
+                Self { pid, pidfd: Some(pidfd), console, pager: None, network }
             })
         };
         let pager = jail
@@ -150,17 +157,6 @@ fn start_pager(jail: &Jail, console: &Console) -> Result<OwnedFd> {
     let pidfd = pidfd_open(Pid::from_child(&child), PidfdFlags::empty());
     std::thread::Builder::new().stack_size(64 << 10).spawn(move || child.wait())?;
     Ok(pidfd?)
-}
-
-/// A namespace with nothing in it but the guest's TAP device, which is down.
-fn network_namespace(owner: u32) -> Result<File> {
-    // Namespaces belong to threads, so one that ends here does the moving.
-    let thread = std::thread::spawn(move || -> Result<File> {
-        unshare(CloneFlags::CLONE_NEWNET)?;
-        sys::create_tap(TAP_NAME, owner)?;
-        Ok(File::open("/proc/thread-self/ns/net")?)
-    });
-    thread.join().map_err(|_| anyhow!("its thread panicked"))?
 }
 
 /// The guest's serial output and Firecracker's errors, in a memory file that is sealed against

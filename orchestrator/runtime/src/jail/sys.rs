@@ -3,7 +3,7 @@
 
 use std::fs::{File, OpenOptions};
 use std::io;
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
@@ -69,4 +69,71 @@ pub fn fill_pages(
     let result =
         Errno::result(unsafe { libc::ioctl(faults.as_raw_fd(), UFFDIO_COPY, &raw mut request) });
     if request[4].cast_signed() > 0 { Ok(request[4]) } else { result.and(Err(Errno::EINVAL)) }
+}
+
+/// A BPF map of this many sockets.
+pub fn create_socket_map(places: u32) -> io::Result<OwnedFd> {
+    const MAP_CREATE: u32 = 0;
+    const SOCKMAP: u32 = 15;
+    // SAFETY: the attributes hold no pointer, and the command returns a new descriptor.
+    unsafe {
+        bpf(MAP_CREATE, &[pair(SOCKMAP, 4), pair(8, places)]).map(|map| OwnedFd::from_raw_fd(map))
+    }
+}
+
+/// Puts a socket in a place of such a map, or empties the place.
+pub fn set_socket(map: &OwnedFd, place: u32, socket: Option<BorrowedFd<'_>>) -> io::Result<()> {
+    const UPDATE: u32 = 2;
+    const DELETE: u32 = 3;
+    let value = socket.map(|socket| socket.as_raw_fd() as u64);
+    let value_address = value.as_ref().map_or(0, |value| std::ptr::from_ref(value) as u64);
+    let attributes = [map.as_raw_fd() as u64, &raw const place as u64, value_address];
+    // SAFETY: the kernel reads a key of 4 bytes and a value of 8, as the map was made, from locals.
+    match unsafe { bpf(if socket.is_some() { UPDATE } else { DELETE }, &attributes) } {
+        // The place was empty already.
+        Err(error)
+            if socket.is_none()
+                && matches!(error.raw_os_error(), Some(libc::EINVAL | libc::ENOENT)) =>
+        {
+            Ok(())
+        }
+        done => done.map(drop),
+    }
+}
+
+/// Has `program` choose the socket for each packet in a namespace, while the descriptor is open.
+pub fn steer_lookups(namespace: &File, program: &[u64]) -> io::Result<OwnedFd> {
+    const PROG_LOAD: u32 = 5;
+    const LINK_CREATE: u32 = 28;
+    const PROGRAM_TYPE: u32 = 30;
+    const ATTACH_TYPE: u32 = 36;
+    let mut load = [0; 9];
+    load[..3].copy_from_slice(&[
+        pair(PROGRAM_TYPE, program.len() as u32),
+        program.as_ptr() as u64,
+        c"Apache-2.0".as_ptr() as u64,
+    ]);
+    load[8] = pair(0, ATTACH_TYPE);
+    // SAFETY: the kernel reads the instructions, whose count is given, and a C string. It verifies
+    // the program itself. The command returns a new descriptor.
+    let loaded = unsafe { OwnedFd::from_raw_fd(bpf(PROG_LOAD, &load)?) };
+    let link = [pair(loaded.as_raw_fd() as u32, namespace.as_raw_fd() as u32), ATTACH_TYPE.into()];
+    // SAFETY: the attributes hold no pointer, and the command returns a new descriptor.
+    unsafe { bpf(LINK_CREATE, &link).map(|link| OwnedFd::from_raw_fd(link)) }
+}
+
+/// Two 32-bit fields of `union bpf_attr`.
+fn pair(first: u32, second: u32) -> u64 {
+    u64::from(first) | u64::from(second) << 32
+}
+
+/// # Safety
+///
+/// Each field that `command` takes for a pointer must be valid for that use.
+unsafe fn bpf(command: u32, attributes: &[u64]) -> io::Result<RawFd> {
+    // SAFETY: the kernel reads the given size of the attributes; the caller vouches for the rest.
+    let result = unsafe {
+        libc::syscall(libc::SYS_bpf, command, attributes.as_ptr(), size_of_val(attributes))
+    };
+    Ok(Errno::result(result)? as RawFd)
 }

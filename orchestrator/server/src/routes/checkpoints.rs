@@ -31,7 +31,7 @@ pub async fn pause_sandbox(
     Path(id): Path<SandboxId>,
     JsonBody(request): JsonBody<SaveRequest>,
 ) -> Reply<Sandbox> {
-    Ok(Json(app.engine.pause_sandbox(&caller.tenant, &id.sandbox, request.snapshot).await?))
+    Ok(Json(app.engine.pause_sandbox(&caller.tenant, &id.sandbox, request).await?))
 }
 
 /// Let it go on where it was paused.
@@ -76,7 +76,7 @@ pub async fn take_checkpoint(
 ) -> Reply<Sandbox> {
     Ok(Json(
         app.engine
-            .take_checkpoint(&caller.tenant, &named.sandbox, named.checkpoint, request.snapshot)
+            .take_checkpoint(&caller.tenant, &named.sandbox, named.checkpoint, request)
             .await?,
     ))
 }

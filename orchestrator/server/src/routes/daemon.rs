@@ -101,5 +101,6 @@ pub async fn time_command(
     Extension(caller): Extension<Caller>,
     JsonBody(request): JsonBody<BareExecRequest>,
 ) -> Reply<BareExecReport> {
+    caller.may_claim(request.task.sandbox.trust)?;
     Ok(Json(app.engine.bare_exec(&caller.tenant, request).await?))
 }

@@ -3,6 +3,7 @@
 mod checkpoints;
 mod commands;
 mod daemon;
+mod evidence;
 mod files;
 mod objects;
 mod ports;
@@ -47,6 +48,11 @@ impl Table {
                 routes!(tasks::get_task),
                 routes!(tasks::follow_task),
                 routes!(tasks::get_task_log),
+                routes!(evidence::get_task_ledger),
+                routes!(evidence::get_sandbox_ledger),
+                routes!(evidence::search_ledgers),
+                routes!(evidence::get_receipt),
+                routes!(evidence::list_receipt_keys),
                 routes!(sandboxes::list_sandboxes),
                 routes!(sandboxes::get_sandbox),
                 routes!(sandboxes::list_diffs),
@@ -72,7 +78,9 @@ impl Table {
                 routes!(tasks::send_task_input),
                 routes!(tasks::signal_task),
                 routes!(tasks::resize_task),
+                routes!(evidence::replay_task),
                 routes!(sandboxes::create_sandbox),
+                routes!(sandboxes::set_network),
                 routes!(sandboxes::update_sandbox, sandboxes::remove_sandbox),
                 routes!(sandboxes::stop_sandbox),
                 routes!(sandboxes::reset_sandbox),

@@ -5,7 +5,8 @@ use axum::http::StatusCode;
 use axum::{Extension, Json};
 use hotcell_engine::Caller;
 use hotcell_engine::model::{
-    Diff, DiffPage, Sandbox, SandboxPage, SandboxRequest, SandboxState, SandboxUpdate,
+    Diff, DiffPage, NetworkUpdate, Sandbox, SandboxPage, SandboxRequest, SandboxState,
+    SandboxUpdate,
 };
 use serde::Deserialize;
 use utoipa::IntoParams;
@@ -27,6 +28,7 @@ pub async fn create_sandbox(
     Extension(caller): Extension<Caller>,
     JsonBody(request): JsonBody<SandboxRequest>,
 ) -> Result<(StatusCode, Json<Sandbox>), Problem> {
+    caller.may_claim(request.sandbox.trust)?;
     Ok((StatusCode::CREATED, Json(app.engine.create_sandbox(&caller.tenant, request).await?)))
 }
 
@@ -88,6 +90,20 @@ pub async fn update_sandbox(
     JsonBody(update): JsonBody<SandboxUpdate>,
 ) -> Reply<Sandbox> {
     Ok(Json(app.engine.update_sandbox(&caller.tenant, &id.sandbox, update).await?))
+}
+
+/// Change what it may reach. It answers once that holds.
+#[utoipa::path(
+    put, path = "/v1/sandboxes/{sandbox}/network", params(SandboxId), request_body = NetworkUpdate,
+    responses((status = OK, body = Sandbox)),
+)]
+pub async fn set_network(
+    State(app): State<App>,
+    Extension(caller): Extension<Caller>,
+    Path(id): Path<SandboxId>,
+    JsonBody(update): JsonBody<NetworkUpdate>,
+) -> Reply<Sandbox> {
+    Ok(Json(app.engine.set_network(&caller.tenant, &id.sandbox, update).await?))
 }
 
 /// End it, and delete its record, output and diffs.

@@ -18,7 +18,7 @@ use crate::{App, Problem};
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Path)]
 pub struct TaskId {
-    task: String,
+    pub task: String,
 }
 
 /// Run a command in a fresh VM. With `attach`, closing the connection cancels the task.
@@ -40,6 +40,7 @@ pub async fn submit_task(
     headers: HeaderMap,
     JsonBody(request): JsonBody<TaskRequest>,
 ) -> Result<Response, Problem> {
+    caller.may_claim(request.sandbox.trust)?;
     let Submitted { task, follower, is_replay } = app
         .engine
         .submit(&caller.tenant, request, idempotency_key(&headers)?, query.attach)

@@ -76,7 +76,7 @@ pub async fn get_tenant(
     Ok(Json(app.engine.tenant(&caller, &name)?))
 }
 
-/// Set a tenant's quota. One that does not exist is made.
+/// Set a tenant's quota and ceiling. One that does not exist is made.
 #[utoipa::path(
     put, path = "/v1/tenants/{tenant}", params(("tenant" = String, Path)), request_body = TenantRequest,
     responses((status = OK, body = TenantReport)),
@@ -87,7 +87,7 @@ pub async fn set_tenant(
     Path(name): Path<String>,
     JsonBody(request): JsonBody<TenantRequest>,
 ) -> Reply<TenantReport> {
-    Ok(Json(app.engine.set_tenant(&caller, name, request.overrides).await?))
+    Ok(Json(app.engine.set_tenant(&caller, name, request).await?))
 }
 
 /// Delete a tenant with its keys, guests and data. Its entries in the audit log stay.

@@ -8,7 +8,8 @@ mod ports;
 
 use anyhow::Result;
 use hotcell_engine::model::{
-    ForkRequest, Forks, ResumeRequest, Sandbox, SandboxRequest, SandboxUpdate,
+    ForkRequest, Forks, NetworkUpdate, ResumeRequest, Sandbox, SandboxRequest, SandboxUpdate,
+    SaveRequest,
 };
 use reqwest::Method;
 use serde_json::json;
@@ -17,7 +18,7 @@ use self::files::Place;
 use super::input::Input;
 use super::{results, whole_milliseconds};
 use crate::FAILED;
-use crate::arguments::{Create, SandboxCommand};
+use crate::arguments::{Create, Leave, Rules, SandboxCommand};
 use crate::client::Client;
 use crate::terminal::{note, print_json, print_line, print_list, short_time, word};
 
@@ -48,11 +49,14 @@ pub fn run(command: SandboxCommand, json: bool) -> Result<u8> {
         Watch { place, user } => files::watch(&Place::of(client, &place, &user), json),
         Diff { sandbox, since, form } => results::diff(&sandbox, since, &form, json),
         Reset { sandbox } => act(&sandbox, "reset"),
-        Pause { sandbox } => act(&sandbox, "pause"),
+        Pause { sandbox, leave } => {
+            show(client.post(&["sandboxes", &sandbox, "pause"], &save(&leave))?, json)
+        }
+        Network { sandbox, rules, none } => network(client, &sandbox, &rules, none, json),
         Resume { sandbox, cold } => {
             show(client.post(&["sandboxes", &sandbox, "resume"], &ResumeRequest { cold })?, json)
         }
-        Fork { sandbox, count, checkpoint, lifetime, label } => {
+        Fork { sandbox, count, checkpoint, lifetime, label, leave } => {
             let (lifetime_ms, labels) =
                 (lifetime.map(whole_milliseconds), label.into_iter().collect());
             fork(
@@ -63,15 +67,18 @@ pub fn run(command: SandboxCommand, json: bool) -> Result<u8> {
                     checkpoint,
                     lifetime_ms,
                     labels,
+                    allow_secrets: leave.allow_secrets,
                     ..Default::default()
                 },
                 json,
             )
         }
-        Checkpoint { sandbox, name: Some(name), remove: true } => {
+        Checkpoint { sandbox, name: Some(name), remove: true, .. } => {
             client.delete(&["sandboxes", &sandbox, "checkpoints", &name]).map(|()| 0)
         }
-        Checkpoint { sandbox, name, .. } => checkpoint(client, &sandbox, name.as_deref(), json),
+        Checkpoint { sandbox, name, leave, .. } => {
+            checkpoint(client, &sandbox, name.as_deref(), &leave, json)
+        }
         Rollback { sandbox, checkpoint } => show(
             client.post(
                 &["sandboxes", &sandbox, "checkpoints", &checkpoint, "rollback"],
@@ -117,6 +124,7 @@ fn create(client: &Client, options: Create, json: bool) -> Result<u8> {
         env: options.env.into_iter().collect(),
         pause_after_idle_ms: options.pause_after_idle.map(whole_milliseconds),
         resume_on_use: options.resume_on_use,
+        allow_secrets: options.leave.allow_secrets,
     };
     let sandbox: Sandbox = input.with_upload(client, || client.post(&["sandboxes"], &request))?;
     if json { print_json(&sandbox) } else { print_line(&sandbox.sandbox) }.map(|()| 0)
@@ -132,13 +140,47 @@ fn fork(client: &Client, id: &str, request: &ForkRequest, json: bool) -> Result<
     .map(|()| 0)
 }
 
-fn checkpoint(client: &Client, id: &str, name: Option<&str>, json: bool) -> Result<u8> {
+fn network(client: &Client, id: &str, rules: &Rules, closes: bool, json: bool) -> Result<u8> {
+    let wanted = rules.read()?;
+    let mut sandbox: Sandbox = client.get(&["sandboxes", id], &[])?;
+    if closes || rules.policy.is_some() || !rules.allow.is_empty() {
+        let mut update = NetworkUpdate { allow: wanted.allow };
+        for broker in &wanted.brokers {
+            anyhow::ensure!(
+                sandbox.policy.network.brokers.contains(broker),
+                "a sandbox keeps the brokers that it was made with; leave the others out"
+            );
+            update.allow.extend(broker.rule());
+        }
+        sandbox = client.exchange(
+            client.request(Method::PUT, &["sandboxes", id, "network"], &[]).json(&update),
+        )?;
+    }
+    match &sandbox.policy.network {
+        network if json => print_json(network),
+        network if network.allow.is_empty() => print_line("no network"),
+        network => network.allow.iter().try_for_each(print_line),
+    }
+    .map(|()| 0)
+}
+
+fn save(leave: &Leave) -> SaveRequest {
+    SaveRequest { allow_secrets: leave.allow_secrets, ..Default::default() }
+}
+
+fn checkpoint(
+    client: &Client,
+    id: &str,
+    name: Option<&str>,
+    leave: &Leave,
+    json: bool,
+) -> Result<u8> {
     let sandbox: Sandbox = match name {
-        Some(name) => client.exchange(client.request(
-            Method::PUT,
-            &["sandboxes", id, "checkpoints", name],
-            &[],
-        ))?,
+        Some(name) => client.exchange(
+            client
+                .request(Method::PUT, &["sandboxes", id, "checkpoints", name], &[])
+                .json(&save(leave)),
+        )?,
         None => client.get(&["sandboxes", id], &[])?,
     };
     print_list(&sandbox.checkpoints, json, ["CHECKPOINT", "CREATED (UTC)", "SIZE"], |entry| {

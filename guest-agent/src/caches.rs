@@ -1,0 +1,87 @@
+//! A cache is a read-only drive below a writable layer on the workspace drive.
+
+use std::fs;
+use std::io::{ErrorKind, Write};
+use std::os::unix::fs::chown;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use hotcell_protocol::{CacheMount, Slot, WORKSPACE_OWNER};
+use rustix::mount::{UnmountFlags, mount_bind, unmount};
+
+use crate::boot::PRIVATE_DIR;
+use crate::{layer, workspace};
+
+/// The path that the user chose will not do.
+#[derive(Debug)]
+pub struct BadPath(pub String);
+
+impl std::fmt::Display for BadPath {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(formatter, "no cache can be at {}; choose another path", self.0)
+    }
+}
+
+#[derive(Clone)]
+pub struct Cache {
+    pub path: PathBuf,
+    /// The same mount, where no command can cover it.
+    view: PathBuf,
+    upper: PathBuf,
+    /// The directories that were made for it, outermost first.
+    made: Vec<PathBuf>,
+}
+
+impl Cache {
+    pub fn mount(index: usize, cache: &CacheMount) -> Result<Self> {
+        let slot = *Slot::CACHES.get(index).context("there are too many caches")?;
+        let made = make_mount_point(Path::new(&cache.path))
+            .with_context(|| BadPath(cache.path.clone()))?;
+        let [lower, view] =
+            ["lower", "view"].map(|name| Path::new(PRIVATE_DIR).join(slot.name()).join(name));
+        let layer = Path::new(workspace::DRIVE).join(slot.name());
+        // A drive that comes from an earlier guest has a layer for another cache.
+        let _ = fs::remove_dir_all(&layer);
+        let [upper, work] = ["upper", "work"].map(|name| layer.join(name));
+        [&lower, &view, &upper, &work].into_iter().try_for_each(fs::create_dir_all)?;
+        chown(&upper, Some(WORKSPACE_OWNER), Some(WORKSPACE_OWNER))?;
+        if let Some(drive) = cache.drive {
+            workspace::mount_drive(slot, drive, &lower)?;
+        }
+        hotcell_overlay::mount_workspace(&[&lower], &upper, &work, &view, false)
+            .context("cannot mount a cache")?;
+        mount_bind(&view, &cache.path)?;
+        Ok(Self { path: cache.path.clone().into(), view, upper, made })
+    }
+
+    pub fn withdraw(&self) {
+        let _ = unmount(&self.path, UnmountFlags::DETACH | UnmountFlags::NOFOLLOW);
+        self.made.iter().rev().for_each(|directory| _ = fs::remove_dir(directory));
+    }
+
+    pub fn export(&self, target: impl Write) -> Result<()> {
+        match fs::read_dir(&self.upper)?.next() {
+            Some(_) => layer::export_directory(&self.view, target),
+            None => Ok(()),
+        }
+    }
+}
+
+/// A repository may have a symlink there, which would lead the mount anywhere.
+fn make_mount_point(path: &Path) -> Result<Vec<PathBuf>> {
+    let (mut made, mut directory) = (Vec::new(), PathBuf::new());
+    for name in path {
+        directory.push(name);
+        match fs::symlink_metadata(&directory) {
+            Err(error) if error.kind() == ErrorKind::NotFound => {
+                fs::create_dir(&directory)?;
+                chown(&directory, Some(WORKSPACE_OWNER), Some(WORKSPACE_OWNER))?;
+                made.push(directory.clone());
+            }
+            found => {
+                anyhow::ensure!(found?.is_dir(), "{} is a file or a symlink", directory.display())
+            }
+        }
+    }
+    Ok(made)
+}

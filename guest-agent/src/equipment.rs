@@ -1,0 +1,71 @@
+//! What a claim gives commands besides the workspace: a route, caches, variables and secrets.
+
+use std::fs;
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use hotcell_protocol::{Equipment, SECRETS_DIR};
+use rustix::mount::{MountFlags, UnmountFlags, mount_remount, unmount};
+
+use crate::caches::Cache;
+use crate::{boot, network};
+
+const AUTHORITY: &str = "/run/broker-authority.pem";
+const BUNDLE: &str = "/run/broker-bundle.pem";
+const SYSTEM_BUNDLES: [&str; 3] =
+    ["/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt", "/etc/ssl/cert.pem"];
+const BUNDLE_VARIABLES: [&str; 6] = [
+    "SSL_CERT_FILE",
+    "CURL_CA_BUNDLE",
+    "GIT_SSL_CAINFO",
+    "PIP_CERT",
+    "REQUESTS_CA_BUNDLE",
+    "CARGO_HTTP_CAINFO",
+];
+
+#[derive(Clone, Default)]
+pub struct Equipped {
+    pub caches: Vec<Cache>,
+    pub variables: Vec<(String, String)>,
+    pub has_secrets: bool,
+}
+
+impl Equipped {
+    pub fn with(equipment: &Equipment) -> Result<Self> {
+        network::open_route().context("cannot set the route")?;
+        let caches =
+            equipment.caches.iter().enumerate().map(|(index, cache)| Cache::mount(index, cache));
+        let (caches, mut variables) = (caches.collect::<Result<_>>()?, equipment.variables.clone());
+        if let Some(authority) = &equipment.authority {
+            let system =
+                SYSTEM_BUNDLES.iter().find_map(|path| fs::read(path).ok()).unwrap_or_default();
+            fs::write(AUTHORITY, authority)?;
+            fs::write(BUNDLE, [authority.as_bytes(), &system].concat())?;
+            variables.extend(BUNDLE_VARIABLES.map(|name| (name.into(), BUNDLE.into())));
+            variables.push(("NODE_EXTRA_CA_CERTS".into(), AUTHORITY.into()));
+        }
+        // Last, so that no other mount can lie over them or lead to them.
+        let has_secrets = !equipment.secrets.is_empty();
+        if has_secrets {
+            mount_secrets(&equipment.secrets).context("cannot mount the secrets")?;
+        }
+        Ok(Self { caches, variables, has_secrets })
+    }
+
+    /// Revokes the secrets, and leaves no trace of a cache in the workspace.
+    pub fn withdraw(&self) {
+        if self.has_secrets {
+            let _ = unmount(SECRETS_DIR, UnmountFlags::DETACH);
+        }
+        self.caches.iter().rev().for_each(Cache::withdraw);
+    }
+}
+
+fn mount_secrets(secrets: &[(String, Vec<u8>)]) -> Result<()> {
+    let hardened = MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC;
+    boot::mount("secrets", SECRETS_DIR, "tmpfs", hardened, "mode=555")?;
+    for (name, value) in secrets {
+        fs::write(Path::new(SECRETS_DIR).join(name), value)?;
+    }
+    Ok(mount_remount(SECRETS_DIR, hardened | MountFlags::RDONLY, "")?)
+}

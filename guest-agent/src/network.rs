@@ -1,0 +1,27 @@
+//! The guest's side of its link, whose other end is the proxy and nothing else.
+
+use std::{fs, io};
+
+use hotcell_netlink::Routes;
+use hotcell_protocol::network::{GATEWAY, GUEST, PREFIX, RESOLVER};
+
+const LINK: &str = "eth0";
+const RESOLVER_FILE: &str = "/etc/resolv.conf";
+
+pub fn prepare() -> io::Result<()> {
+    // Or every pooled VM would wake to look for routers.
+    let _ = fs::write(format!("/proc/sys/net/ipv6/conf/{LINK}/disable_ipv6"), "1");
+    let routes = Routes::open()?;
+    routes.bring_up("lo", None)?;
+    routes.bring_up(LINK, None)?;
+    routes.add_address(LINK, GUEST, PREFIX)?;
+    // An image may have a dangling link there, or no /etc that could hold it.
+    let _ = fs::remove_file(RESOLVER_FILE);
+    let _ = fs::write(RESOLVER_FILE, format!("nameserver {RESOLVER}\n"));
+    Ok(())
+}
+
+/// Before a claim nobody would answer, so until then a connection fails at once.
+pub fn open_route() -> io::Result<()> {
+    Routes::open()?.set_default_gateway(GATEWAY)
+}

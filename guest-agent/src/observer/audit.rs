@@ -1,0 +1,114 @@
+//! The kernel's audit log, for execs, mount calls and refused paths. It holds the arguments that the
+//! kernel really used, which a process could swap behind the back of a seccomp notification.
+
+use std::io;
+use std::time::{Duration, Instant};
+
+use hotcell_netlink::{Socket, words};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::net::netlink::AUDIT;
+
+pub const STATUS: u16 = 1000;
+const SET: u16 = 1001;
+const MARKER: u16 = 1005;
+const ADD_RULE: u16 = 1011;
+const MARKER_PATIENCE: Duration = Duration::from_secs(2);
+/// After so many records in one batch, some may have been lost.
+const CROWD: usize = 1000;
+
+/// A field, a comparison and a value.
+type Condition = [u32; 3];
+const EQUAL: u32 = 0x4000_0000;
+const NOT_THE_AGENT: Condition = [0, 0x3000_0000, 1];
+const X86_64: Condition = [11, EQUAL, 0xc000_003e];
+const I386: Condition = [11, EQUAL, 0x4000_0003];
+const SUCCEEDED: Condition = [104, EQUAL, 1];
+
+/// The name of each, and its number for 64 and for 32 bits.
+pub const MOUNT_CALLS: [(&str, u32, u32); 7] = [
+    ("mount", 165, 21),
+    ("umount", 166, 52),
+    ("umount", 166, 22),
+    ("pivot_root", 155, 217),
+    ("move_mount", 429, 429),
+    ("fsopen", 430, 430),
+    ("mount_setattr", 442, 442),
+];
+/// Those that open, make, link, rename or remove a path.
+const PATH_CALLS: [u32; 17] =
+    [2, 76, 82, 83, 84, 85, 86, 87, 88, 257, 258, 263, 264, 265, 266, 316, 437];
+
+pub struct Audit {
+    pub events: Socket,
+    /// Its answers do not mix with the events.
+    control: Socket,
+}
+
+impl Audit {
+    pub fn open() -> io::Result<Self> {
+        let audit =
+            Self { events: Socket::open(Some(AUDIT), 0)?, control: Socket::open(Some(AUDIT), 0)? };
+        super::enlarge(&audit.events)?;
+        // Fail silently, send to this socket, queue 8,192 records, and make no process wait.
+        audit.events.request(SET, 0, &words(&[0x36, 0, 0, 1, 0, 8192, 0, 0, 0, 0]))?;
+        audit.add_rule("exec", &[59, 322], &[X86_64, SUCCEEDED])?;
+        audit.add_rule("exec", &[11, 358], &[I386, SUCCEEDED])?;
+        audit.add_rule("mount", &MOUNT_CALLS.map(|call| call.1), &[X86_64, NOT_THE_AGENT])?;
+        audit.add_rule("mount", &MOUNT_CALLS.map(|call| call.2), &[I386])?;
+        for errno in [libc::EACCES, libc::EROFS] {
+            let failed_with = [103, EQUAL, (-errno).cast_unsigned()];
+            audit.add_rule("refused", &PATH_CALLS, &[failed_with, X86_64, NOT_THE_AGENT])?;
+        }
+        // Only a process that starts after auditing has been on once can ever be audited.
+        audit.enable(true).and_then(|()| audit.enable(false)).map(|()| audit)
+    }
+
+    pub fn enable(&self, is_on: bool) -> io::Result<()> {
+        self.control.request(SET, 0, &words(&[1, is_on.into()]))
+    }
+
+    /// A thread of the kernel's passes records on in its own time. So while auditing is on, this
+    /// sends a marker through the same queue, and reads up to that.
+    pub fn drain(&self, is_on: bool, mut take: impl FnMut(u16, &[u8])) {
+        let mut awaits_marker = is_on && self.control.send(MARKER, 0, b"marker\0").is_ok();
+        let (deadline, mut buffer, mut count) = (Instant::now() + MARKER_PATIENCE, [0; 9 << 10], 0);
+        while Instant::now() < deadline {
+            match self.events.receive(&mut buffer) {
+                // One that came late from an earlier batch is followed by the right one.
+                Ok(Some((MARKER, _))) => awaits_marker = false,
+                Ok(Some((kind, text))) => {
+                    count += 1;
+                    take(kind, text);
+                }
+                Ok(None) if !awaits_marker => break,
+                Ok(None) => {
+                    let pause = Timespec { tv_sec: 0, tv_nsec: 50_000_000 };
+                    let _ = poll(&mut [PollFd::new(&self.events, PollFlags::IN)], Some(&pause));
+                }
+                Err(_) => count = CROWD,
+            }
+        }
+        if count >= CROWD {
+            let _ = self.events.send(STATUS, 0, &[]);
+        }
+    }
+
+    /// As `struct audit_rule_data`: always log these calls at their exit, under `key`.
+    fn add_rule(&self, key: &str, calls: &[u32], conditions: &[Condition]) -> io::Result<()> {
+        let conditions = [conditions, &[[210, EQUAL, key.len() as u32]]].concat();
+        let [mut mask, mut fields, mut values, mut comparisons] = [[0; 64]; 4];
+        calls.iter().for_each(|call| mask[*call as usize / 32] |= 1 << (call % 32));
+        for (index, condition) in conditions.iter().enumerate() {
+            [fields[index], comparisons[index], values[index]] = *condition;
+        }
+        let rule = [
+            &[4, 2, conditions.len() as u32][..],
+            &mask,
+            &fields,
+            &values,
+            &comparisons,
+            &[key.len() as u32],
+        ];
+        self.control.request(ADD_RULE, 0, &[&words(&rule.concat()), key.as_bytes()].concat())
+    }
+}

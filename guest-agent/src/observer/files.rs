@@ -1,0 +1,146 @@
+//! Reads and writes from fanotify, the mount table, and what the root overlay shows.
+
+use std::fs;
+use std::os::fd::AsRawFd;
+use std::os::unix::ffi::OsStringExt;
+use std::os::unix::fs::{FileTypeExt, MetadataExt};
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use hotcell_protocol::SECRETS_DIR;
+use hotcell_protocol::report::{Report, Seen};
+use nix::errno::Errno;
+use nix::fcntl::AT_FDCWD;
+use nix::sys::fanotify::{EventFFlags, Fanotify, InitFlags, MarkFlags, MaskFlags};
+use rustix::time::Timespec;
+
+use super::records::cut;
+use super::report;
+use crate::layer;
+
+/// The length of the kernel's queue.
+const MAX_BATCH: usize = 16_384;
+const MAX_WALKED: usize = 100_000;
+
+pub struct Opens(pub Fanotify);
+
+impl Opens {
+    pub fn open() -> Result<Self> {
+        let flags = InitFlags::FAN_CLASS_NOTIF | InitFlags::FAN_CLOEXEC | InitFlags::FAN_NONBLOCK;
+        let file_flags =
+            EventFFlags::O_CLOEXEC | EventFFlags::O_LARGEFILE | EventFFlags::O_NONBLOCK;
+        Ok(Self(Fanotify::init(flags, file_flags)?))
+    }
+
+    /// Marks are on filesystems, because a process can get new mounts in a namespace of its own.
+    /// Only a close says whether the open was for writing.
+    pub fn watch(&self, read: &[&Path], written: &[&Path]) -> Result<()> {
+        let mark = |path: &Path, mask| {
+            self.0.mark(
+                MarkFlags::FAN_MARK_ADD | MarkFlags::FAN_MARK_FILESYSTEM,
+                mask,
+                AT_FDCWD,
+                Some(path),
+            )
+        };
+        for &path in read {
+            // Whoever holds a secret open may never close it.
+            mark(
+                path,
+                if path == SECRETS_DIR { MaskFlags::FAN_OPEN } else { MaskFlags::FAN_CLOSE },
+            )?;
+        }
+        Ok(written.iter().try_for_each(|path| mark(path, MaskFlags::FAN_CLOSE_WRITE))?)
+    }
+
+    pub fn forget(&self) -> Result<()> {
+        let flags = MarkFlags::FAN_MARK_FLUSH | MarkFlags::FAN_MARK_FILESYSTEM;
+        Ok(self.0.mark(flags, MaskFlags::empty(), AT_FDCWD, Some("/"))?)
+    }
+
+    pub fn drain(&self, reports: &mut Vec<Report>) {
+        let lost = || report(None, Seen::Lost { of_files: true, count: 1 });
+        let limit = reports.len() + 2 * MAX_BATCH;
+        while reports.len() < limit {
+            let events = match self.0.read_events() {
+                Ok(events) => events,
+                Err(Errno::EAGAIN) => return,
+                // The file could not be opened for us.
+                Err(_) => {
+                    reports.push(lost());
+                    continue;
+                }
+            };
+            for event in events {
+                let link = event.fd().and_then(|file| {
+                    fs::read_link(format!("/proc/self/fd/{}", file.as_raw_fd())).ok()
+                });
+                let Some(path) = link.map(|link| link.into_os_string().into_vec()) else {
+                    reports.push(lost());
+                    continue;
+                };
+                let is_gone = || {
+                    event
+                        .fd()
+                        .and_then(|file| rustix::fs::fstat(file).ok())
+                        .is_some_and(|file| file.st_nlink == 0)
+                };
+                let path = cut(path
+                    .strip_suffix(b" (deleted)")
+                    .filter(|_| is_gone())
+                    .unwrap_or(&path)
+                    .into());
+                let pid = Some(event.pid().cast_unsigned());
+                if event.mask().intersects(MaskFlags::FAN_OPEN | MaskFlags::FAN_CLOSE_NOWRITE) {
+                    reports.push(report(pid, Seen::Read { path: path.clone() }));
+                }
+                if event.mask().contains(MaskFlags::FAN_CLOSE_WRITE) {
+                    reports.push(report(pid, Seen::Wrote { path }));
+                }
+            }
+        }
+    }
+}
+
+/// Without the agent's own, which no command but root's can reach.
+pub fn mount_table() -> Result<Vec<Seen>> {
+    let describe = |line: &str| {
+        let [_, path, filesystem, options, ..] = line.split(' ').collect::<Vec<_>>()[..] else {
+            return None;
+        };
+        let description = format!("{filesystem} {}", options.split(',').next()?);
+        let seen = Seen::Mounted { path: cut(path.replace("\\040", " ").into()), description };
+        (!path.starts_with("/run/hotcell/")).then_some(seen)
+    };
+    Ok(String::from_utf8_lossy(&fs::read("/proc/self/mounts")?)
+        .lines()
+        .filter_map(describe)
+        .collect())
+}
+
+/// A deletion, a rename or a symlink opens no file.
+pub fn root_changes(since: Timespec) -> Vec<Seen> {
+    let Ok([upper, _]) = layer::root_layers() else { return Vec::new() };
+    let (mut changes, mut pending, mut walked) = (Vec::new(), vec![PathBuf::new()], 0);
+    while let Some(directory) = pending.pop() {
+        for entry in fs::read_dir(upper.join(&directory)).into_iter().flatten().flatten() {
+            walked += 1;
+            if walked > MAX_WALKED {
+                changes.push(Seen::Lost { of_files: true, count: 1 });
+                return changes;
+            }
+            let Ok(found) = entry.metadata() else { continue };
+            let path = directory.join(entry.file_name());
+            if found.is_dir() {
+                pending.push(path);
+            } else if (found.ctime(), found.ctime_nsec()) >= (since.tv_sec, since.tv_nsec) {
+                let is_deleted = found.file_type().is_char_device() && found.rdev() == 0;
+                changes.push(Seen::Changed {
+                    path: cut(Path::new("/").join(path).into_os_string().into_vec()),
+                    is_deleted,
+                });
+            }
+        }
+    }
+    changes
+}

@@ -1,0 +1,215 @@
+//! Tells the host what processes do. The kernel queues the events, and a thread takes them in
+//! batches, so that no process waits for it.
+
+mod audit;
+mod files;
+mod processes;
+mod records;
+
+use std::collections::HashSet;
+use std::hash::{BuildHasher, RandomState};
+use std::io::{BufWriter, Write};
+use std::path::Path;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, SystemTime};
+
+use anyhow::{Context, Result};
+use hotcell_protocol::export::write_record;
+use hotcell_protocol::report::{Report, Seen};
+use rustix::event::{PollFd, PollFlags, poll};
+use rustix::time::{ClockId, Timespec, clock_gettime};
+
+use self::audit::Audit;
+use self::files::Opens;
+use self::processes::{Lifecycle, Table};
+use crate::blocking::BlockingStream;
+
+const BATCH: Duration = Duration::from_millis(100);
+/// Past this, repeats are reported again.
+const MAX_REMEMBERED: usize = 200_000;
+
+#[derive(Clone)]
+pub struct Observer(Arc<Watch>);
+
+struct Watch {
+    audit: Audit,
+    lifecycle: Lifecycle,
+    opens: Opens,
+    /// From the agent's main thread, which must never wait for the collector.
+    inbox: Mutex<Inbox>,
+    collector: Mutex<Collector>,
+}
+
+#[derive(Default)]
+struct Inbox {
+    is_watching: bool,
+    sink: Option<Sink>,
+    reports: Vec<Report>,
+}
+
+#[derive(Default)]
+struct Collector {
+    sink: Option<Sink>,
+    table: Table,
+    records: records::Assembler,
+}
+
+struct Sink {
+    stream: BufWriter<BlockingStream>,
+    since: Timespec,
+    count: u64,
+    reported: HashSet<u64>,
+    hasher: RandomState,
+}
+
+impl Observer {
+    pub fn start() -> Result<Self> {
+        let watch = Arc::new(Watch {
+            audit: Audit::open().context("cannot start auditing")?,
+            lifecycle: Lifecycle::open().context("cannot watch processes")?,
+            opens: Opens::open().context("cannot watch files")?,
+            inbox: Mutex::default(),
+            collector: Mutex::default(),
+        });
+        let background = watch.clone();
+        std::thread::spawn(move || {
+            let Watch { audit, lifecycle, opens, .. } = &*background;
+            loop {
+                let readable = PollFlags::IN;
+                let mut sources = [
+                    PollFd::new(&audit.events, readable),
+                    PollFd::new(&lifecycle.0, readable),
+                    PollFd::new(&opens.0, readable),
+                ];
+                let _ = poll(&mut sources, None);
+                std::thread::sleep(BATCH);
+                drop(background.collect());
+            }
+        });
+        Ok(Self(watch))
+    }
+
+    /// In place of any earlier stream.
+    pub fn send_to(&self, stream: BufWriter<BlockingStream>) -> Result<()> {
+        let mut inbox = lock(&self.0.inbox);
+        if !std::mem::replace(&mut inbox.is_watching, true) {
+            self.0.audit.enable(true)?;
+            self.0.lifecycle.listen(true)?;
+        }
+        // File times come from this clock.
+        let since = clock_gettime(ClockId::RealtimeCoarse);
+        inbox.sink = Some(Sink {
+            stream,
+            since,
+            count: 0,
+            reported: HashSet::new(),
+            hasher: RandomState::new(),
+        });
+        inbox.reports = files::mount_table()?.into_iter().map(|seen| report(None, seen)).collect();
+        Ok(())
+    }
+
+    /// Each path stands for its whole filesystem.
+    pub fn watch_files(&self, read: &[&Path], written: &[&Path]) -> Result<()> {
+        if lock(&self.0.inbox).is_watching { self.0.opens.watch(read, written) } else { Ok(()) }
+    }
+
+    pub fn note_outlived(&self, pids: Vec<u32>) {
+        lock(&self.0.inbox)
+            .reports
+            .extend(pids.into_iter().map(|pid| report(Some(pid), Seen::Outlived)));
+    }
+
+    /// Sends all that has happened so far. It blocks.
+    pub fn flush(&self) {
+        drop(self.0.collect());
+    }
+
+    /// The same, with what has changed outside the workspace, and ends the stream.
+    pub fn finish(&self) {
+        let Some(mut sink) = self.0.collect().sink.take() else { return };
+        let changes = files::root_changes(sink.since);
+        let _ = sink.send(changes.into_iter().map(|seen| report(None, seen)));
+    }
+
+    /// After a rehearsal, so that a guest which nobody observes pays nothing. It blocks.
+    pub fn stop(&self) -> Result<()> {
+        self.0.opens.forget()?;
+        let mut collector = self.0.collect();
+        *collector = Collector::default();
+        if std::mem::take(&mut lock(&self.0.inbox).is_watching) {
+            self.0.audit.enable(false)?;
+            self.0.lifecycle.listen(false)?;
+        }
+        Ok(())
+    }
+}
+
+impl Watch {
+    /// The order matters: the fork and the exec of whatever opens a file or exits must be known.
+    fn collect(&self) -> MutexGuard<'_, Collector> {
+        let mut collector = lock(&self.collector);
+        let Collector { sink, table, records } = &mut *collector;
+        let (mut reports, is_watching) = {
+            let mut inbox = lock(&self.inbox);
+            *sink = inbox.sink.take().or(sink.take());
+            (std::mem::take(&mut inbox.reports), inbox.is_watching)
+        };
+        let noted = reports.len();
+        self.lifecycle.drain(table);
+        let exits = table.take_exits();
+        self.opens.drain(&mut reports);
+        self.audit.drain(is_watching, |kind, text| reports.extend(records.add(kind, text)));
+        self.lifecycle.drain(table);
+        table.complete(&mut reports, noted, exits);
+        reports
+            .sort_by_key(|report| (!matches!(report.seen, Seen::Mounted { .. }), report.unix_ms));
+        sink.take_if(|sink| sink.send(reports).is_err());
+        collector
+    }
+}
+
+impl Sink {
+    fn send(&mut self, reports: impl IntoIterator<Item = Report>) -> std::io::Result<()> {
+        for report in reports {
+            if self.is_news(&report) {
+                self.count += 1;
+                write_record(&mut self.stream, &Report { number: self.count, ..report })?;
+            }
+        }
+        self.stream.flush()
+    }
+
+    /// What one program does to one path is told once.
+    fn is_news(&mut self, report: &Report) -> bool {
+        if self.reported.len() > MAX_REMEMBERED {
+            self.reported.clear();
+        }
+        let mut is_new = |program: Option<&[u8]>, path: &[u8], act: u8| {
+            self.reported.insert(self.hasher.hash_one((program, path, act)))
+        };
+        match (&report.seen, report.program.as_deref()) {
+            (Seen::Read { path }, program) => is_new(program, path, 0),
+            (Seen::Wrote { path }, program) => is_new(program, path, 1) | is_new(None, path, 2),
+            (Seen::Changed { path, is_deleted }, _) => *is_deleted || is_new(None, path, 2),
+            _ => true,
+        }
+    }
+}
+
+fn report(pid: Option<u32>, seen: Seen) -> Report {
+    Report { number: 0, unix_ms: unix_ms(), pid, program: None, seen }
+}
+
+fn unix_ms() -> u64 {
+    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Room for the events of a busy batch.
+fn enlarge(socket: &hotcell_netlink::Socket) -> std::io::Result<()> {
+    Ok(rustix::net::sockopt::set_socket_recv_buffer_size_force(socket, 4 << 20)?)
+}

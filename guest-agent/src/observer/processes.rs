@@ -1,0 +1,123 @@
+//! Forks and exits, from the kernel's process connector. They tie a program to the one that started
+//! it, through any number of subshells.
+
+use std::collections::HashMap;
+use std::io;
+use std::time::Duration;
+
+use hotcell_netlink::{Socket, words};
+use hotcell_protocol::report::{Report, Seen};
+use rustix::net::netlink::CONNECTOR;
+use rustix::time::{ClockId, clock_gettime};
+
+const FORK: u32 = 1;
+const EXEC: u32 = 2;
+const EXIT: u32 = 1 << 31;
+/// A fork bomb must not keep the collector from its other work.
+const MAX_BATCH: usize = 20_000;
+
+pub struct Lifecycle(pub Socket);
+
+#[derive(Default)]
+pub struct Table {
+    processes: HashMap<u32, Process>,
+    exits: Vec<Report>,
+}
+
+#[derive(Default)]
+struct Process {
+    /// The nearest ancestor that has started a program.
+    parent: Option<u32>,
+    has_exec: bool,
+    program: Option<Vec<u8>>,
+}
+
+impl Lifecycle {
+    pub fn open() -> io::Result<Self> {
+        let socket = Socket::open(Some(CONNECTOR), 1)?;
+        super::enlarge(&socket).map(|()| Self(socket))
+    }
+
+    pub fn listen(&self, is_on: bool) -> io::Result<()> {
+        // `struct cn_msg` for the process connector, and its four bytes of data.
+        self.0.send(3, 0, &words(&[1, 1, 0, 0, 4, if is_on { 1 } else { 2 }]))
+    }
+
+    pub fn drain(&self, table: &mut Table) {
+        let uptime = Duration::try_from(clock_gettime(ClockId::Monotonic)).unwrap_or_default();
+        let (booted_ms, mut buffer) =
+            (super::unix_ms().saturating_sub(uptime.as_millis() as u64), [0; 256]);
+        for _ in 0..MAX_BATCH {
+            match self.0.receive(&mut buffer) {
+                Ok(Some((_, message))) => table.take(message, booted_ms),
+                Ok(None) => return,
+                Err(_) => {
+                    table.exits.push(super::report(None, Seen::Lost { of_files: false, count: 1 }))
+                }
+            }
+        }
+    }
+}
+
+impl Table {
+    /// After `struct cn_msg` come the kind, the CPU, the time, and a pid and tgid for each party.
+    fn take(&mut self, message: &[u8], booted_ms: u64) {
+        let Some(event) = message.as_chunks().0.get(5..13).and_then(<[_]>::first_chunk::<8>) else {
+            return;
+        };
+        let [kind, _, low, high, thread, pid, third, fourth] = event.map(u32::from_ne_bytes);
+        match kind {
+            FORK if third == fourth => {
+                let subshell = self.processes.get(&pid).filter(|parent| !parent.has_exec);
+                let parent = subshell.and_then(|subshell| subshell.parent).or(Some(pid));
+                self.processes.insert(third, Process { parent, ..Process::default() });
+            }
+            EXEC => self.processes.entry(pid).or_default().has_exec = true,
+            EXIT if thread == pid => {
+                let status = match third & 0x7f {
+                    0 => (third >> 8) as u8,
+                    signal => signal as u8 | 128,
+                };
+                let unix_ms = booted_ms + (u64::from(high) << 32 | u64::from(low)) / 1_000_000;
+                self.exits
+                    .push(Report { unix_ms, ..super::report(Some(pid), Seen::Exit { status }) });
+            }
+            _ => {}
+        }
+    }
+
+    pub fn take_exits(&mut self) -> Vec<Report> {
+        std::mem::take(&mut self.exits)
+    }
+
+    /// Gives each report its program, and adds the exits of those that had one of their own. The
+    /// first `noted` reports already have their time.
+    pub fn complete(&mut self, reports: &mut Vec<Report>, noted: usize, exits: Vec<Report>) {
+        for report in reports.iter_mut() {
+            if let (Some(pid), Seen::Exec { parent, .. }) = (report.pid, &mut report.seen) {
+                let process = self.processes.entry(pid).or_default();
+                (*parent, process.program) =
+                    (process.parent.unwrap_or(*parent), report.program.clone());
+            }
+        }
+        let ends: HashMap<_, _> = exits.iter().map(|exit| (exit.pid, exit.unix_ms)).collect();
+        for (index, report) in reports.iter_mut().enumerate() {
+            report.program = report.program.take().or_else(|| self.program_of(report.pid?));
+            // An open has only the time at which it was collected.
+            if let Some(&end) = ends.get(&report.pid).filter(|_| index >= noted) {
+                report.unix_ms = report.unix_ms.min(end);
+            }
+        }
+        for exit in exits {
+            let program = exit.pid.and_then(|pid| self.processes.remove(&pid)?.program);
+            reports.extend(
+                (program.is_some() || exit.pid.is_none()).then_some(Report { program, ..exit }),
+            );
+        }
+    }
+
+    fn program_of(&self, pid: u32) -> Option<Vec<u8>> {
+        let process = self.processes.get(&pid)?;
+        process.program.clone().or_else(|| self.processes.get(&process.parent?)?.program.clone())
+    }
+}

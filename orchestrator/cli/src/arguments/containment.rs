@@ -1,0 +1,102 @@
+//! The flags for what a guest may reach and is given, and the commands for its evidence.
+
+use std::path::PathBuf;
+
+use clap::Args;
+use hotcell_engine::model::{Broker, Rule, Trust};
+use hotcell_evidence::Kind;
+
+#[derive(Args)]
+#[command(next_help_heading = "Containment")]
+pub struct Containment {
+    #[command(flatten)]
+    pub rules: Rules,
+    #[command(flatten)]
+    pub secrets: Secrets,
+    /// Give the guest only a placeholder for this secret, and put its value into requests to HOST
+    #[arg(long, value_name = "NAME=[METHODS ]HOST[/PATH]")]
+    pub broker: Vec<Broker>,
+    /// How far the code is trusted: internal, semi or external
+    #[arg(long, default_value = "external", value_parser = trust)]
+    pub trust: Trust,
+    /// Keep this directory of the guest for later tasks, if this one is trusted and succeeds
+    #[arg(long, value_name = "PATH")]
+    pub cache: Vec<String>,
+    /// Only tasks of one project share caches [default: default]
+    #[arg(long, value_name = "NAME")]
+    pub project: Option<String>,
+}
+
+#[derive(Args)]
+pub struct Rules {
+    /// Let it reach a name, *.DOMAIN, an address, a range or *; without a port, on 80 and 443
+    #[arg(long, value_name = "HOST[:PORT]")]
+    pub allow: Vec<Rule>,
+    /// A TOML file of more rules, and of brokers
+    #[arg(long, value_name = "FILE")]
+    pub policy: Option<PathBuf>,
+}
+
+#[derive(Args)]
+pub struct Secrets {
+    /// Put a secret at /run/secrets/NAME, from a file or a variable here
+    // A parser's complaint would print a value that was given by mistake.
+    #[arg(long, value_name = "NAME=@FILE|NAME=env:VAR")]
+    pub secret: Vec<String>,
+}
+
+#[derive(Args)]
+pub struct Ledger {
+    /// A task or a sandbox [default: all]
+    #[arg(required_unless_present_any = ["kind", "path", "host", "program"])]
+    pub task: Option<String>,
+    /// Only mount, exec, exit, read, write, network, denied, secret or artifact
+    #[arg(long, value_parser = kind)]
+    pub kind: Option<Kind>,
+    /// Only events whose path has this in it
+    #[arg(long, value_name = "TEXT")]
+    pub path: Option<String>,
+    /// Only events of this host, of one below this domain, or of this address
+    #[arg(long)]
+    pub host: Option<String>,
+    /// Only events of this program, by its name or its path
+    #[arg(long, value_name = "NAME")]
+    pub program: Option<String>,
+    /// How many events a search gives at most
+    #[arg(long, default_value_t = 1000, value_parser = clap::value_parser!(u32).range(1..))]
+    pub limit: u32,
+}
+
+#[derive(Args)]
+pub struct Receipt {
+    #[arg(required_unless_present = "public_key")]
+    pub task: Option<String>,
+    /// Print the key that verifies this daemon's receipts instead
+    #[arg(long, conflicts_with = "task")]
+    pub public_key: bool,
+    /// Write it to FILE
+    #[arg(short, long, value_name = "FILE")]
+    pub output: Option<PathBuf>,
+}
+
+#[derive(Args)]
+pub struct Verify {
+    /// A receipt
+    pub file: PathBuf,
+    /// The signer's public key, or a file of it; with it no daemon is asked [default: the daemon's]
+    #[arg(long, value_name = "FILE|ed25519:BASE64")]
+    pub key: Option<String>,
+    /// Also check that this is the task's whole ledger
+    #[arg(long, value_name = "FILE")]
+    pub ledger: Option<PathBuf>,
+}
+
+pub(super) fn trust(text: &str) -> Result<Trust, String> {
+    serde_json::from_value(text.into()).map_err(|_| "write internal, semi or external".into())
+}
+
+fn kind(text: &str) -> Result<Kind, String> {
+    serde_json::from_value(text.into()).map_err(|_| {
+        "write mount, exec, exit, read, write, network, denied, secret or artifact".into()
+    })
+}

@@ -1,0 +1,152 @@
+//! Reads policy files and secrets. The daemon gets neither a path nor the name of a variable.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::Read;
+use std::os::unix::ffi::OsStringExt;
+use std::path::Path;
+
+use anyhow::{Context, Result, bail, ensure};
+use hotcell_engine::config::read_toml;
+use hotcell_engine::model::{Broker, NetworkSpec, Rule, SandboxSpec, SecretValue, to_base64};
+use serde::Deserialize;
+
+use crate::arguments::{Containment, Rules, Secrets};
+
+const FORMAT_VERSION: u32 = 1;
+/// Past any limit of the daemon's, and little enough to read from a device that never ends.
+const MAX_FILE_BYTES: u64 = 1 << 20;
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct PolicyFile {
+    version: Option<u32>,
+    allow: Vec<toml::Spanned<String>>,
+    broker: Vec<toml::Spanned<Broker>>,
+}
+
+impl Containment {
+    pub fn spec(&self) -> Result<SandboxSpec> {
+        let mut network = self.rules.read()?;
+        network.brokers.extend(self.broker.iter().cloned());
+        let (trust, project, caches) = (self.trust, self.project.clone(), self.cache.clone());
+        Ok(SandboxSpec {
+            network,
+            secrets: self.secrets.read()?,
+            trust,
+            project,
+            caches,
+            ..Default::default()
+        })
+    }
+}
+
+impl Rules {
+    pub fn read(&self) -> Result<NetworkSpec> {
+        let mut network = match &self.policy {
+            Some(path) => parse_policy(read_small(path)?)
+                .with_context(|| format!("correct {}", path.display()))?,
+            None => NetworkSpec::default(),
+        };
+        network.allow.extend(self.allow.iter().cloned());
+        Ok(network)
+    }
+}
+
+fn parse_policy(bytes: Vec<u8>) -> Result<NetworkSpec> {
+    let PolicyFile { version, allow, broker } = read_toml(bytes.clone())?;
+    ensure!(
+        version.is_none_or(|version| version == FORMAT_VERSION),
+        "this Hotcell reads only version = {FORMAT_VERSION}"
+    );
+    let at = |place: usize, problem: String| {
+        anyhow::anyhow!(
+            "line {}: {problem}",
+            bytes.iter().take(place).filter(|byte| **byte == b'\n').count() + 1
+        )
+    };
+    let allow = allow.iter().map(|text| {
+        text.get_ref().parse::<Rule>().map_err(|problem| at(text.span().start, problem))
+    });
+    let brokers = broker.iter().map(|one| {
+        one.get_ref()
+            .rule()
+            .map(|_| one.get_ref().clone())
+            .map_err(|problem| at(one.span().start, problem))
+    });
+    Ok(NetworkSpec {
+        allow: allow.collect::<Result<_>>()?,
+        brokers: brokers.collect::<Result<_>>()?,
+    })
+}
+
+impl Secrets {
+    pub fn read(&self) -> Result<BTreeMap<String, SecretValue>> {
+        let mut secrets = BTreeMap::new();
+        for given in &self.secret {
+            let (name, source) = given.split_once('=').unwrap_or_default();
+            let bytes = match (source.strip_prefix('@'), source.strip_prefix("env:")) {
+                (Some(path), _) => read_small(Path::new(path))?,
+                (_, Some(variable)) => std::env::var_os(variable)
+                    .with_context(|| {
+                        format!("the secret {name}: no such variable is set here; export it")
+                    })?
+                    .into_vec(),
+                _ => bail!(
+                    "write --secret NAME=@FILE or NAME=env:VAR; a value on the command line would be visible to every process"
+                ),
+            };
+            let value = SecretValue { value: None, value_base64: Some(to_base64(&bytes)) };
+            ensure!(
+                secrets.insert(name.to_owned(), value).is_none(),
+                "the secret {name} is given twice; leave one out"
+            );
+        }
+        Ok(secrets)
+    }
+}
+
+pub fn read_small(path: &Path) -> Result<Vec<u8>> {
+    read_up_to(path, MAX_FILE_BYTES)
+}
+
+pub fn read_up_to(path: &Path, limit: u64) -> Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    File::open(path)
+        .and_then(|file| file.take(limit + 1).read_to_end(&mut bytes))
+        .with_context(|| format!("cannot read {}", path.display()))?;
+    ensure!(
+        bytes.len() as u64 <= limit,
+        "{} is past the limit of {}; is it the right file?",
+        path.display(),
+        bytesize::ByteSize(limit)
+    );
+    Ok(bytes)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_example_parses_and_a_mistake_names_its_line() {
+        let example =
+            parse_policy(include_bytes!("../../../../examples/policy.toml").into()).unwrap();
+        assert_eq!((example.allow.len(), example.brokers.len()), (3, 1));
+        for (text, expected) in [
+            ("allow = [\n'a.example',\n'a b',\n]", "line 3: \"a b\" is no rule"),
+            ("\nalow = []", "line 2: unknown field `alow`"),
+            (
+                "\n[[broker]]\nsecret = 'A'\nhost = '*.example'",
+                "line 2: a secret is brokered to one host",
+            ),
+            (
+                "[[broker]]\nsecret = 'A'\nhost = 'a.example'\nmethod = []",
+                "line 4: unknown field `method`",
+            ),
+        ] {
+            let message = parse_policy(text.into()).unwrap_err().to_string();
+            assert!(message.starts_with(expected), "{message}");
+        }
+    }
+}

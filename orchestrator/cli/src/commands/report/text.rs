@@ -1,0 +1,64 @@
+//! Makes what a task wrote fit to be shown. The templates escape its markup.
+
+use std::sync::LazyLock;
+
+use hotcell_protocol::escape;
+use regex::{Captures, Regex};
+
+/// Hotcell masks the secrets that it was given. These are the shapes of those that it was not.
+static CREDENTIALS: LazyLock<Regex> = LazyLock::new(|| {
+    let shapes = [
+        r"-----BEGIN [A-Z ]*PRIVATE KEY[A-Z ]*-----(?s:.*?)(?:-----END [A-Z ]*-----|\z)",
+        r"(?:AKIA|ASIA)[A-Z0-9]{16}",
+        r"(?:gh[pousr]_|github_pat_|glpat-|npm_|hf_|e2b_|dop_v1_)[A-Za-z0-9_-]*[A-Za-z0-9]{20}[A-Za-z0-9_-]*",
+        r"glpat-[A-Za-z0-9_-]{20,}",
+        r"pypi-AgE[A-Za-z0-9_-]{20,}",
+        r"xox[abeprs]-[A-Za-z0-9-]{10,}",
+        r"[sr]k_(?:live|test)_[A-Za-z0-9]{16,}",
+        r"(?-u:\b)sk-[A-Za-z0-9_-]{20,}",
+        r"AIza[A-Za-z0-9_-]{35}",
+        r"eyJ[A-Za-z0-9_-]{8,}\.eyJ[A-Za-z0-9_-]{8,}\.[A-Za-z0-9_-]*",
+        r#"(://[^/ \t\n:@]*:)[^/ \t\n@'"]+(@)"#,
+        r#"((?i-u:authorization: *(?:bearer|basic|token) +|aws_secret_access_key["' ]*[=:]["' ]*))[A-Za-z0-9+/=._-]{8,}"#,
+    ];
+    Regex::new(&shapes.join("|")).expect("a test compiles them")
+});
+
+/// Control characters and those that reorder text are spelled out. Lines and tabs stay.
+pub fn shown(text: &str) -> String {
+    let masked = CREDENTIALS.replace_all(text, |found: &Captures<'_>| {
+        let kept = |group| found.get(group).map_or("", |kept| kept.as_str());
+        format!("{}{}[masked]{}", kept(1), kept(3), kept(2))
+    });
+    let line = |line: &str| {
+        line.split('\t').map(|part| escape(part.as_bytes())).collect::<Vec<_>>().join("\t")
+    };
+    masked.split('\n').map(line).collect::<Vec<_>>().join("\n")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::shown;
+
+    #[test]
+    fn credentials_are_masked_and_ordinary_words_are_not() {
+        let (key, tail) = ("PRIVATE KEY-----", "a1B2".repeat(9));
+        for (text, expected) in [
+            (format!("x ghp_{tail} y"), "x [masked] y"),
+            (format!("AKIA{}", "A".repeat(16)), "[masked]"),
+            (format!("https://me:{tail}@git.example/a"), "https://me:[masked]@git.example/a"),
+            (format!("Authorization: Bearer {tail}"), "Authorization: Bearer [masked]"),
+            (
+                format!("+-----BEGIN RSA {key}\n+{tail}\n+-----END RSA {key}\n+next"),
+                "+[masked]\n+next",
+            ),
+            (
+                "npm_config_user_agent_string task-with-a-very-long-name".into(),
+                "npm_config_user_agent_string task-with-a-very-long-name",
+            ),
+        ] {
+            assert_eq!(shown(&text), expected);
+        }
+        assert!(shown("a\u{202e}b\u{1b}").bytes().all(|byte| byte.is_ascii_graphic()));
+    }
+}

@@ -1,0 +1,105 @@
+//! What the daemon and a proxy say to each other, as JSON lines on a Unix socket. The proxy ends when
+//! that closes. Both are the same program, so this has no version.
+
+use std::io::{self, IoSlice, IoSliceMut};
+use std::mem::MaybeUninit;
+use std::net::IpAddr;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+
+use hotcell_evidence::Event;
+use rustix::net::{
+    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
+    SendAncillaryMessage, SendFlags, recvmsg, sendmsg,
+};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use tokio::io::{AsyncBufRead, AsyncBufReadExt, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+
+use crate::{Broker, Identity, Policy, Upstream};
+
+/// The hidden command that runs a proxy.
+pub const COMMAND: &str = "serve-egress";
+const MAX_LINE_BYTES: u64 = 4 << 20;
+
+/// The first message.
+#[derive(Serialize, Deserialize)]
+pub struct Setup {
+    pub policy: Policy,
+    pub brokered: Vec<Brokered>,
+    pub identity: Option<Identity>,
+    pub connections: usize,
+    /// Zero is no limit.
+    pub bytes_per_second: u64,
+    pub upstream: Option<Upstream>,
+    pub upstream_resolves: bool,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Brokered {
+    pub broker: Broker,
+    pub placeholder: String,
+    pub value: Vec<u8>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum Order {
+    Enforce(Policy),
+    Resolved {
+        id: u64,
+        addresses: Vec<IpAddr>,
+    },
+    /// Answered once all that the guest has tried so far is reported.
+    Settle,
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum Notice {
+    Seen(Box<Event>),
+    /// The proxy has no files, and so no resolver.
+    Resolve {
+        id: u64,
+        name: String,
+    },
+    Settled,
+}
+
+pub async fn send(
+    target: &mut (impl AsyncWrite + Unpin),
+    message: &impl Serialize,
+) -> io::Result<()> {
+    let mut line = serde_json::to_vec(message)?;
+    line.push(b'\n');
+    target.write_all(&line).await
+}
+
+/// `None` at the end. `line` holds what has come so far, which makes it safe to cancel.
+pub async fn receive<T: DeserializeOwned>(
+    source: &mut (impl AsyncBufRead + Unpin),
+    line: &mut Vec<u8>,
+) -> io::Result<Option<T>> {
+    source.take(MAX_LINE_BYTES - line.len() as u64).read_until(b'\n', line).await?;
+    let line = std::mem::take(line);
+    Ok((!line.is_empty()).then(|| serde_json::from_slice(&line)).transpose()?)
+}
+
+/// The guest's connections, its datagrams, and the first packet of each connection that it tries.
+pub type Sockets<T> = [T; 3];
+
+/// They go before the [`Setup`].
+pub fn send_sockets(channel: impl AsFd, sockets: Sockets<BorrowedFd<'_>>) -> io::Result<()> {
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(3))];
+    let mut rights = SendAncillaryBuffer::new(&mut space);
+    rights.push(SendAncillaryMessage::ScmRights(&sockets));
+    Ok(sendmsg(channel, &[IoSlice::new(&[0])], &mut rights, SendFlags::NOSIGNAL).map(drop)?)
+}
+
+pub(crate) fn receive_sockets(channel: impl AsFd) -> io::Result<Sockets<OwnedFd>> {
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(3))];
+    let mut rights = RecvAncillaryBuffer::new(&mut space);
+    recvmsg(channel, &mut [IoSliceMut::new(&mut [0])], &mut rights, RecvFlags::CMSG_CLOEXEC)?;
+    let sockets: Vec<_> = match rights.drain().next() {
+        Some(RecvAncillaryMessage::ScmRights(sockets)) => sockets.collect(),
+        _ => Vec::new(),
+    };
+    sockets.try_into().map_err(|_| io::Error::other("the daemon sent no sockets"))
+}

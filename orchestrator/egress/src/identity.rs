@@ -1,0 +1,34 @@
+//! What the proxy shows a guest in place of a brokered host's certificate.
+
+use rcgen::{
+    BasicConstraints, CertificateParams, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer, KeyPair,
+    KeyUsagePurpose,
+};
+use serde::{Deserialize, Serialize};
+
+/// All in PEM. Each task has an authority of its own, whose key signs once and is thrown away.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Identity {
+    pub authority: String,
+    pub(crate) certificate: String,
+    pub(crate) key: String,
+}
+
+impl Identity {
+    pub fn of(hosts: Vec<String>) -> anyhow::Result<Self> {
+        let mut about = CertificateParams::default();
+        about.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
+        about.distinguished_name.push(DnType::CommonName, "Hotcell broker");
+        about.key_usages = vec![KeyUsagePurpose::KeyCertSign];
+        let signer = KeyPair::generate()?;
+        let authority = about.self_signed(&signer)?.pem();
+
+        let (mut leaf, key) = (CertificateParams::new(hosts)?, KeyPair::generate()?);
+        leaf.distinguished_name.push(DnType::CommonName, "Hotcell proxy");
+        leaf.use_authority_key_identifier_extension = true;
+        leaf.key_usages = vec![KeyUsagePurpose::DigitalSignature];
+        leaf.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
+        let certificate = leaf.signed_by(&key, &Issuer::new(about, signer))?.pem();
+        Ok(Self { authority, certificate, key: key.serialize_pem() })
+    }
+}

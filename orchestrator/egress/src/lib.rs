@@ -1,0 +1,29 @@
+//! A guest's only way out: rules, the decisions that follow from them, and the proxy that enforces
+//! those. `docs/network.md` describes it for users.
+
+mod address;
+mod broker;
+pub mod control;
+mod identity;
+mod policy;
+pub mod proxy;
+mod rule;
+mod upstream;
+
+pub use broker::Broker;
+pub use identity::Identity;
+pub use policy::{Policy, Refusal};
+pub use rule::Rule;
+pub use upstream::Upstream;
+
+/// Seeded, so that a failure can be repeated.
+#[cfg(test)]
+fn cases(cases: u32) -> proptest::test_runner::Config {
+    let rng_seed = proptest::test_runner::RngSeed::Fixed(11);
+    proptest::test_runner::Config {
+        cases,
+        rng_seed,
+        failure_persistence: None,
+        ..Default::default()
+    }
+}

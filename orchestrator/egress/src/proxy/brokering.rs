@@ -1,0 +1,231 @@
+//! Terminates TLS for the hosts of brokered secrets: puts the real value into requests, and takes it
+//! out of replies. A redirect goes back to the guest, which has only the placeholder to carry on.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
+use futures_util::stream;
+use hotcell_evidence::{Event, Kind, MaskStream, Masker, Source};
+use hotcell_protocol::escape_start;
+use http_body_util::{BodyExt, StreamBody};
+use hyper::body::{Frame, Incoming};
+use hyper::header::{
+    ACCEPT_ENCODING, CONTENT_ENCODING, HeaderValue, IF_RANGE, RANGE, TE, TRANSFER_ENCODING,
+};
+use hyper::{Request, Response};
+use tokio::net::TcpStream;
+use tokio::time::{sleep, timeout};
+use tokio_rustls::rustls::crypto::CryptoProvider;
+use tokio_rustls::rustls::pki_types::pem::PemObject;
+use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName};
+use tokio_rustls::rustls::{ClientConfig, RootCertStore, ServerConfig};
+use tokio_rustls::{TlsAcceptor, TlsConnector};
+
+use super::connection::{Connection, Stop};
+use super::http::{self, Body};
+use super::meter::Metered;
+use crate::control::Brokered;
+use crate::{Identity, Refusal};
+
+const HANDSHAKE_PATIENCE: Duration = Duration::from_mins(1);
+/// With these, a server would act on another method or path than the one that was checked.
+const OVERRIDES: [&str; 5] = [
+    "x-http-method-override",
+    "x-http-method",
+    "x-method-override",
+    "x-original-url",
+    "x-rewrite-url",
+];
+
+pub struct Brokers {
+    all: Vec<((String, u16), Brokered)>,
+    masker: Masker,
+    acceptor: TlsAcceptor,
+    connector: TlsConnector,
+}
+
+pub fn provider() -> Arc<CryptoProvider> {
+    #[expect(deprecated, reason = "the daemon has the same provider")]
+    Arc::new(tokio_rustls::rustls::crypto::ring::default_provider())
+}
+
+impl Brokers {
+    /// It reads the host's certificates.
+    pub fn new(identity: &Identity, brokered: &[Brokered]) -> anyhow::Result<Self> {
+        let mut roots = RootCertStore::empty();
+        roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
+        let client = ClientConfig::builder_with_provider(provider())
+            .with_safe_default_protocol_versions()?;
+        let server = ServerConfig::builder_with_provider(provider())
+            .with_safe_default_protocol_versions()?;
+        let chain = vec![CertificateDer::from_pem_slice(identity.certificate.as_bytes())?];
+        let server = server
+            .with_no_client_auth()
+            .with_single_cert(chain, PrivateKeyDer::from_pem_slice(identity.key.as_bytes())?)?;
+        Ok(Self {
+            all: brokered
+                .iter()
+                .filter_map(|one| Some((one.broker.target().ok()?, one.clone())))
+                .collect(),
+            masker: Masker::new(brokered.iter().map(|one| one.value.as_slice()))?,
+            acceptor: Arc::new(server).into(),
+            connector: Arc::new(client.with_root_certificates(roots).with_no_client_auth()).into(),
+        })
+    }
+
+    pub fn serve(&self, name: &str, port: u16) -> bool {
+        self.of(name, port).next().is_some()
+    }
+
+    fn of(&self, name: &str, port: u16) -> impl Iterator<Item = &Brokered> {
+        self.all
+            .iter()
+            .filter(move |(target, _)| target.0 == name && target.1 == port)
+            .map(|(_, brokered)| brokered)
+    }
+
+    pub async fn intercept(
+        &self,
+        connection: &Connection,
+        name: &str,
+        guest: Metered,
+        upstream: TcpStream,
+    ) -> Result<(), Stop> {
+        let handshakes = async {
+            let name = ServerName::try_from(name.to_owned())
+                .map_err(|error| Stop::Failed(error.to_string()))?;
+            let unproven = |error| {
+                Refusal::for_good(format!(
+                    "a secret goes only to a server that the host can verify ({error})"
+                ))
+            };
+            let upstream = self.connector.connect(name, upstream).await.map_err(unproven)?;
+            let distrustful = |error| {
+                Stop::Failed(format!(
+                    "the guest's client did not accept the broker's certificate: {error}"
+                ))
+            };
+            Ok::<_, Stop>((self.acceptor.accept(guest).await.map_err(distrustful)?, upstream))
+        };
+        let (guest, upstream) = timeout(HANDSHAKE_PATIENCE, handshakes)
+            .await
+            .map_err(|_| Stop::Failed("TLS timed out".into()))??;
+        http::relay(connection, guest, upstream, Some(self)).await
+    }
+
+    pub fn prepare(
+        &self,
+        connection: &Connection,
+        request: &mut Request<Incoming>,
+    ) -> Result<(), Refusal> {
+        let (name, method, path) = (
+            connection.name.as_deref().unwrap_or_default(),
+            request.method().clone(),
+            request.uri().path().to_owned(),
+        );
+        let permitted: Vec<_> = self
+            .of(name, connection.port)
+            .filter(|one| one.broker.permits(&method, &path))
+            .collect();
+        if permitted.is_empty() {
+            let asked = escape_start(format!("{method} {path}").as_bytes(), 200);
+            let allow_with = Some("add the method or the path to its --broker".into());
+            return Err(Refusal {
+                rule: format!("{asked} is outside the limits of its brokered secret"),
+                allow_with,
+            });
+        }
+        let headers = request.headers_mut();
+        for Brokered { broker, placeholder, value } in permitted {
+            for (_, header) in headers.iter_mut().filter(|(name, _)| broker.fills(name)) {
+                let Some(filled) =
+                    fill(header.as_bytes(), placeholder.as_bytes(), value.trim_ascii())
+                else {
+                    continue;
+                };
+                *header = filled;
+                let (name, path, detail) = (
+                    Some(broker.secret.clone()),
+                    Some(escape_start(path.as_bytes(), 1000)),
+                    Some(method.to_string()),
+                );
+                connection.report(Event {
+                    name,
+                    path,
+                    detail,
+                    ..Event::new(Kind::Secret, Source::Host, "broker")
+                });
+            }
+        }
+        // A reply that is compressed, or cut into ranges, could not be masked.
+        headers.insert(ACCEPT_ENCODING, HeaderValue::from_static("identity"));
+        for name in [RANGE.as_str(), IF_RANGE.as_str(), TE.as_str()].into_iter().chain(OVERRIDES) {
+            headers.remove(name);
+        }
+        Ok(())
+    }
+
+    pub fn mask(&self, response: Response<Incoming>) -> Result<Response<Body>, Refusal> {
+        let (head, body) = response.into_parts();
+        let is_only = |name, plain: &str| {
+            head.headers
+                .get_all(name)
+                .iter()
+                .all(|value| value.as_bytes().eq_ignore_ascii_case(plain.as_bytes()))
+        };
+        if !is_only(CONTENT_ENCODING, "identity") || !is_only(TRANSFER_ENCODING, "chunked") {
+            return Err(Refusal::for_good(
+                "the reply is compressed, so a secret in it could not be masked",
+            ));
+        }
+        // A new one, without the reason phrase and the trailers, where a secret could be too.
+        let pieces = stream::try_unfold(Some((body, self.masker.stream())), next_piece);
+        let mut masked = Response::new(StreamBody::new(pieces).boxed_unsync());
+        *masked.status_mut() = head.status;
+        for (name, value) in
+            head.headers.iter().filter(|(name, _)| !self.masker.finds(name.as_ref()))
+        {
+            if let Ok(value) = HeaderValue::from_bytes(&self.masker.mask(value.as_bytes())) {
+                masked.headers_mut().append(name, value);
+            }
+        }
+        Ok(masked)
+    }
+}
+
+type Rest = Option<(Incoming, MaskStream)>;
+
+async fn next_piece(rest: Rest) -> hyper::Result<Option<(Frame<bytes::Bytes>, Rest)>> {
+    let Some((mut body, mut mask)) = rest else { return Ok(None) };
+    let (piece, has_more) = tokio::select! {
+        frame = body.frame() => match frame.transpose()? {
+            Some(frame) => (mask.push(frame.into_data().unwrap_or_default().into()), true),
+            None => (mask.release(), false),
+        },
+        () = sleep(MaskStream::PATIENCE), if mask.holds_little() => (mask.release(), true),
+    };
+    Ok(Some((Frame::data(piece.into()), has_more.then_some((body, mask)))))
+}
+
+/// Git and pip send the placeholder inside basic authentication.
+fn fill(header: &[u8], placeholder: &[u8], value: &[u8]) -> Option<HeaderValue> {
+    let replace = |text: &[u8]| {
+        let start = text.windows(placeholder.len()).position(|window| window == placeholder)?;
+        Some([&text[..start], value, &text[start + placeholder.len()..]].concat())
+    };
+    let filled = replace(header).or_else(|| {
+        let (_, login) = header
+            .split_at_checked(6)
+            .filter(|(scheme, _)| scheme.eq_ignore_ascii_case(b"basic "))?;
+        Some(
+            format!(
+                "Basic {}",
+                BASE64_STANDARD.encode(replace(&BASE64_STANDARD.decode(login).ok()?)?)
+            )
+            .into(),
+        )
+    });
+    HeaderValue::from_bytes(&filled?).ok()
+}

@@ -1,0 +1,263 @@
+//! One TCP connection of the guest's, from its verdict to the count of its bytes.
+
+use std::cell::Cell;
+use std::io;
+use std::net::{IpAddr, SocketAddr};
+use std::rc::Rc;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use hotcell_evidence::{Event, Kind, Source, Verdict};
+use tokio::io::copy_bidirectional_with_sizes;
+use tokio::net::TcpStream;
+use tokio::time::timeout;
+
+use super::dns::Names;
+use super::greeting::{self, Greeting};
+use super::meter::{Counts, Metered};
+use super::{Proxy, denied, http};
+use crate::address::is_of_this_host;
+use crate::rule::WEB_PORTS;
+use crate::{Policy, Refusal};
+
+const DIAL_PATIENCE: Duration = Duration::from_secs(10);
+const GREETING_PATIENCE: Duration = Duration::from_mins(1);
+const BUFFER_BYTES: usize = 128 << 10;
+
+pub struct Connection {
+    pub proxy: Rc<Proxy>,
+    /// The one that the guest looked up.
+    pub name: Option<String>,
+    pub port: u16,
+    address: Cell<Option<IpAddr>>,
+    counts: Arc<Counts>,
+    is_open: Cell<bool>,
+}
+
+pub enum Stop {
+    Denied(Refusal),
+    Failed(String),
+}
+
+impl From<Refusal> for Stop {
+    fn from(refusal: Refusal) -> Self {
+        Self::Denied(refusal)
+    }
+}
+
+pub async fn serve(proxy: Rc<Proxy>, guest: TcpStream, has_room: bool) {
+    let Ok(SocketAddr::V4(target)) = guest.local_addr() else { return };
+    let name = proxy.names.borrow().name_of(*target.ip());
+    let address = name.is_none().then_some(IpAddr::V4(*target.ip())).into();
+    let connection = Connection {
+        proxy,
+        name,
+        port: target.port(),
+        address,
+        counts: Arc::default(),
+        is_open: false.into(),
+    };
+    if !has_room {
+        let rule = format!("the guest has {} connections open", connection.proxy.setup.connections);
+        let mut event = connection.refusal(
+            "connect",
+            Refusal { rule, allow_with: Some("raise egress.connections".into()) },
+        );
+        event
+            .denial
+            .iter_mut()
+            .for_each(|denial| denial.kind = hotcell_evidence::DenialKind::Limit);
+        return connection.report(event);
+    } else if connection.name.is_none() && Names::is_made_up(*target.ip()) {
+        return connection.report(connection.refusal(
+            "connect",
+            Refusal::for_good("no lookup has given this address; look the name up again"),
+        ));
+    }
+    let _ = guest.set_nodelay(true);
+    let guest = Metered::new(guest, connection.counts.clone(), connection.proxy.bandwidth.clone());
+    let mut policy = connection.proxy.policy.subscribe();
+    let revoked = async {
+        loop {
+            if policy.changed().await.is_ok()
+                && let Err(refusal) = connection.decide(&policy.borrow())
+            {
+                return Err(refusal.into());
+            }
+        }
+    };
+    let carried = tokio::select! { biased; revoked = revoked => revoked, carried = connection.carry(guest) => carried };
+    match carried {
+        Ok(()) => {}
+        Err(Stop::Denied(refusal)) => connection.report(connection.refusal("connect", refusal)),
+        Err(Stop::Failed(cause)) => connection.report(Event {
+            verdict: Some(Verdict::Failed),
+            detail: Some(cause),
+            ..network("connect")
+        }),
+    }
+}
+
+fn network(action: &str) -> Event {
+    Event::new(Kind::Network, Source::Host, action)
+}
+
+impl Connection {
+    pub fn report(&self, event: Event) {
+        let address = self.address.get().map(|address| address.to_string());
+        self.proxy.report(Event {
+            host: self.name.clone(),
+            address,
+            port: Some(self.port),
+            ..event
+        });
+    }
+
+    pub fn refusal(&self, action: &str, refusal: Refusal) -> Event {
+        denied(action, self.title(), refusal)
+    }
+
+    fn title(&self) -> String {
+        match (&self.name, self.address.get()) {
+            (None, Some(address)) => SocketAddr::new(address, self.port).to_string(),
+            (name, _) => format!("{}:{}", name.as_deref().unwrap_or_default(), self.port),
+        }
+    }
+
+    /// Returns the rule that allows it.
+    fn decide(&self, policy: &Policy) -> Result<String, Refusal> {
+        let target = self
+            .address
+            .get()
+            .map(|address| (SocketAddr::new(address, self.port), is_of_this_host(address)));
+        match (&self.name, target) {
+            (None, Some((target, is_of_host))) => policy.address(target, is_of_host),
+            (name, _) => {
+                target
+                    .map(|(target, is_of_host)| policy.resolved(target, is_of_host))
+                    .transpose()?;
+                policy.name(name.as_deref().unwrap_or_default(), self.port)
+            }
+        }
+        .map(ToString::to_string)
+    }
+
+    async fn carry(&self, mut guest: Metered) -> Result<(), Stop> {
+        let rule = self.decide(&self.proxy.policy.borrow())?;
+        let mut upstream = self.dial().await?;
+        self.report(Event {
+            verdict: Some(Verdict::Allowed),
+            rule: Some(rule),
+            ..network("connect")
+        });
+        self.is_open.set(true);
+        let Some(name) = &self.name else { return splice(guest, &mut upstream).await };
+        let brokers = self.proxy.brokers.as_ref().filter(|brokers| brokers.serve(name, self.port));
+        // Elsewhere, as with SSH or a database, the server may speak first, and nothing names a host.
+        let (is_strict, mut seen) =
+            (brokers.is_some() || WEB_PORTS.contains(&self.port), Vec::new());
+        let mut first_byte = [0];
+        let greeting = tokio::select! {
+            biased;
+            greeting = greeting::read(&mut guest, &mut seen) => greeting,
+            _ = upstream.peek(&mut first_byte), if !is_strict => Greeting::Other,
+            () = tokio::time::sleep(GREETING_PATIENCE), if is_strict => Greeting::Silent,
+        };
+        guest.unread = seen.into();
+        let refuse = |rule: String| Err(Refusal::for_good(rule).into());
+        match (greeting, brokers) {
+            (Greeting::Silent, _) if is_strict => Ok(()),
+            (Greeting::Malformed, _) => refuse("its TLS greeting is malformed".into()),
+            (Greeting::Tls { server_name }, _)
+                if server_name.as_ref().map(|named| named.trim_end_matches('.')) != Some(name) =>
+            {
+                refuse(format!(
+                    "its TLS greeting names {}",
+                    server_name.as_deref().unwrap_or("no host")
+                ))
+            }
+            (Greeting::Tls { .. }, Some(brokers)) => {
+                brokers.intercept(self, name, guest, upstream).await
+            }
+            (_, Some(_)) => refuse("a host with a brokered secret is reached only by TLS".into()),
+            (Greeting::Http, _) => http::relay(self, guest, upstream, None).await,
+            (Greeting::Other, _) if is_strict => http::relay(self, guest, upstream, None).await,
+            (Greeting::Tls { .. } | Greeting::Other | Greeting::Silent, _) => {
+                splice(guest, &mut upstream).await
+            }
+        }
+    }
+
+    /// It connects to the very address that it has judged, so a name cannot change in between.
+    async fn dial(&self) -> Result<TcpStream, Stop> {
+        let failed = |error: io::Error| Stop::Failed(error.to_string());
+        let candidates = match &self.name {
+            Some(_) if self.proxy.setup.upstream_resolves => {
+                return self.connect(None).await.map_err(failed);
+            }
+            Some(name) => self.proxy.resolve(name).await,
+            None => self.address.get().into_iter().collect(),
+        };
+        let mut stop = None;
+        for address in candidates {
+            self.address.set(Some(address));
+            let decision = self.decide(&self.proxy.policy.borrow());
+            stop = match decision {
+                Err(refusal) => stop.or(Some(refusal.into())),
+                Ok(_) => match self.connect(Some(address)).await {
+                    Ok(stream) => return Ok(stream),
+                    Err(error) => Some(failed(error)),
+                },
+            };
+        }
+        Err(stop.unwrap_or_else(|| Stop::Failed("the host cannot resolve the name".into())))
+    }
+
+    async fn connect(&self, address: Option<IpAddr>) -> io::Result<TcpStream> {
+        let target = address.map(|address| SocketAddr::new(address, self.port));
+        let connect = async {
+            let Some(upstream) = &self.proxy.setup.upstream else {
+                return TcpStream::connect(target.as_slice()).await;
+            };
+            let places: Vec<_> = self
+                .proxy
+                .resolve(&upstream.host)
+                .await
+                .into_iter()
+                .map(|found| SocketAddr::new(found, upstream.port))
+                .collect();
+            let unreachable =
+                |error| io::Error::other(format!("cannot reach the upstream proxy: {error}"));
+            let mut stream = TcpStream::connect(places.as_slice()).await.map_err(unreachable)?;
+            upstream
+                .tunnel(
+                    &mut stream,
+                    &target.map_or_else(|| self.title(), |target| target.to_string()),
+                )
+                .await
+                .map(|()| stream)
+        };
+        let stream = timeout(DIAL_PATIENCE, connect)
+            .await
+            .map_err(|_| io::Error::from(io::ErrorKind::TimedOut))??;
+        stream.set_nodelay(true).map(|()| stream)
+    }
+}
+
+/// How a connection breaks is for its two ends to notice.
+async fn splice(mut guest: Metered, upstream: &mut TcpStream) -> Result<(), Stop> {
+    let _ =
+        copy_bidirectional_with_sizes(&mut guest, upstream, BUFFER_BYTES / 2, BUFFER_BYTES).await;
+    Ok(())
+}
+
+impl Drop for Connection {
+    fn drop(&mut self) {
+        if self.is_open.get() {
+            let [sent, received] = [&self.counts.sent, &self.counts.received]
+                .map(|count| Some(count.load(Ordering::Relaxed)));
+            self.report(Event { sent, received, ..network("close") });
+        }
+    }
+}

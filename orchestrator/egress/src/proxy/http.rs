@@ -1,0 +1,183 @@
+//! Passes HTTP/1 on a request at a time, because each may name another host.
+
+use std::cell::RefCell;
+use std::pin::pin;
+
+use bytes::Bytes;
+use hotcell_protocol::escape_start;
+use http_body_util::combinators::UnsyncBoxBody;
+use http_body_util::{BodyExt, Full};
+use hyper::body::Incoming;
+use hyper::client::conn::http1::{self as client, SendRequest};
+use hyper::header::{CONNECTION, HOST, UPGRADE};
+use hyper::http::uri::Authority;
+use hyper::server::conn::http1 as server;
+use hyper::service::service_fn;
+use hyper::upgrade::{self, OnUpgrade};
+use hyper::{Method, Request, Response, StatusCode};
+use hyper_util::rt::TokioIo;
+use tokio::io::{AsyncRead, AsyncWrite, copy_bidirectional};
+use tokio::sync::Mutex;
+
+use super::brokering::Brokers;
+use super::connection::{Connection, Stop};
+use crate::Refusal;
+
+const BUFFER_BYTES: usize = 128 << 10;
+
+pub type Body = UnsyncBoxBody<Bytes, hyper::Error>;
+
+struct Relay<'a> {
+    connection: &'a Connection,
+    brokers: Option<&'a Brokers>,
+    sender: Mutex<SendRequest<Incoming>>,
+    /// The two ends of a WebSocket: the guest's from its request on, and then the server's.
+    upgrades: RefCell<Vec<OnUpgrade>>,
+}
+
+pub async fn relay(
+    connection: &Connection,
+    guest: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
+    upstream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
+    brokers: Option<&Brokers>,
+) -> Result<(), Stop> {
+    let handshake = client::Builder::new()
+        .preserve_header_case(true)
+        .max_buf_size(BUFFER_BYTES)
+        .handshake(TokioIo::new(upstream));
+    let (sender, upstream) = handshake.await.map_err(|error| Stop::Failed(error.to_string()))?;
+    let relay = Relay { connection, brokers, sender: sender.into(), upgrades: RefCell::default() };
+    let mut settings = server::Builder::new();
+    settings
+        .half_close(true)
+        .preserve_header_case(true)
+        .auto_date_header(false)
+        .max_buf_size(BUFFER_BYTES);
+    let served =
+        settings.serve_connection(TokioIo::new(guest), service_fn(|request| relay.answer(request)));
+    let (mut served, mut upstream) = (pin!(served.with_upgrades()), pin!(upstream.with_upgrades()));
+    let served = tokio::select! {
+        served = &mut served => {
+            if relay.upgrades.borrow().len() == 2 {
+                let _ = upstream.await;
+            }
+            served
+        }
+        _ = &mut upstream => {
+            if relay.upgrades.borrow().is_empty() {
+                served.as_mut().graceful_shutdown();
+            }
+            served.await
+        }
+    };
+    if served.is_err_and(|error| error.is_parse() && !error.is_user()) {
+        return Err(Refusal::for_good("it speaks neither TLS nor well-formed HTTP/1").into());
+    }
+    if let Ok([guest, upstream]) = <[_; 2]>::try_from(relay.upgrades.take())
+        && let Ok((guest, upstream)) = tokio::try_join!(guest, upstream)
+    {
+        let _ = copy_bidirectional(&mut TokioIo::new(guest), &mut TokioIo::new(upstream)).await;
+    }
+    Ok(())
+}
+
+impl Relay<'_> {
+    async fn answer(&self, mut request: Request<Incoming>) -> hyper::Result<Response<Body>> {
+        if let Err(rule) = check_host(&request, self.connection.name.as_deref().unwrap_or_default())
+        {
+            return Ok(self.refuse(Refusal::for_good(rule)));
+        }
+        // After another upgrade, such as to HTTP/2, requests could name any host. After any, a
+        // brokered secret could come back unmasked.
+        let wanted: Vec<_> = request.headers().get_all(UPGRADE).iter().collect();
+        if self.brokers.is_none()
+            && matches!(wanted[..], [one] if one.as_bytes().eq_ignore_ascii_case(b"websocket"))
+        {
+            self.upgrades.borrow_mut().push(upgrade::on(&mut request));
+        } else {
+            request.headers_mut().remove(UPGRADE);
+        }
+        if let Some(brokers) = self.brokers {
+            self.connection.proxy.attempts.ready().await;
+            self.connection.proxy.attempts.spend(1);
+            if let Err(refusal) = brokers.prepare(self.connection, &mut request) {
+                return Ok(self.refuse(refusal));
+            }
+        }
+        let mut sender = self.sender.lock().await;
+        sender.ready().await?;
+        let mut response = sender.send_request(request).await?;
+        if response.status() != StatusCode::SWITCHING_PROTOCOLS {
+            self.upgrades.take();
+        } else if self.upgrades.borrow().is_empty() {
+            return Ok(self.refuse(Refusal::for_good("the server changed the protocol unasked")));
+        } else {
+            self.upgrades.borrow_mut().push(upgrade::on(&mut response));
+        }
+        Ok(match self.brokers {
+            Some(brokers) => brokers.mask(response).unwrap_or_else(|refusal| self.refuse(refusal)),
+            None => response.map(BodyExt::boxed_unsync),
+        })
+    }
+
+    fn refuse(&self, refusal: Refusal) -> Response<Body> {
+        let text = Full::from(format!("hotcell: denied: {}\n", refusal.rule));
+        self.connection.report(self.connection.refusal("request", refusal));
+        let mut response = Response::new(text.map_err(|never| match never {}).boxed_unsync());
+        *response.status_mut() = StatusCode::FORBIDDEN;
+        response.headers_mut().insert(CONNECTION, hyper::header::HeaderValue::from_static("close"));
+        response
+    }
+}
+
+fn check_host<B>(request: &Request<B>, name: &str) -> Result<(), String> {
+    let [header] = request.headers().get_all(HOST).iter().collect::<Vec<_>>()[..] else {
+        return Err("a request must have one Host header".into());
+    };
+    let is_ours = |authority: &Authority| {
+        let rest = &authority.as_str()[authority.host().len()..];
+        authority.host().trim_end_matches('.').eq_ignore_ascii_case(name)
+            && !authority.as_str().contains('@')
+            && (rest.is_empty() || authority.port().is_some())
+    };
+    match request.uri().authority() {
+        _ if request.method() == Method::CONNECT => Err("CONNECT is not passed on".into()),
+        Some(other) if !is_ours(other) => {
+            Err(format!("its request names {}", escape_start(other.as_str().as_bytes(), 100)))
+        }
+        _ if Authority::try_from(header.as_bytes()).is_ok_and(|named| is_ours(&named)) => Ok(()),
+        _ => Err(format!("its Host header names {}", escape_start(header.as_bytes(), 100))),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    fn check(uri: &str, hosts: &[&str]) -> Result<(), String> {
+        let request =
+            hosts.iter().fold(Request::get(uri), |request, host| request.header(HOST, *host));
+        check_host(&request.body(()).unwrap(), "a.example")
+    }
+
+    #[test]
+    fn every_place_that_names_a_host_must_name_ours() {
+        assert_eq!(check("http://a.example/", &["A.Example.:8080"]), Ok(()));
+        assert!(check("http://b.example/", &["a.example"]).is_err());
+        assert!(check("/", &[]).is_err() && check("/", &["a.example", "b.example"]).is_err());
+    }
+
+    proptest! {
+        #![proptest_config(crate::cases(5000))]
+
+        #[test]
+        fn no_header_with_another_name_in_it_passes(
+            before in r"(a\.example|@|:|80|/| |,|\[|\]|\.){0,3}", after in r"(a\.example|@|:|80|/| |,|\[|\]|\.){0,3}",
+        ) {
+            let header = format!("{before}b.example{after}");
+            prop_assert!(check("/", &[&header]).is_err());
+        }
+    }
+}

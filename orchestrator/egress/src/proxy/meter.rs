@@ -1,0 +1,149 @@
+//! Counts a connection's bytes, and holds all connections of a guest to one rate.
+
+use std::io::{self, IoSlice};
+use std::pin::Pin;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, PoisonError};
+use std::task::{Context, Poll, ready};
+use std::time::Duration;
+
+use bytes::{Buf, Bytes};
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::net::TcpStream;
+use tokio::time::{Instant, Sleep, sleep_until};
+
+/// How much unused time can be saved up.
+const BURST: Duration = Duration::from_millis(100);
+
+#[derive(Clone)]
+pub struct Pace {
+    per_second: u64,
+    free_at: Arc<Mutex<Instant>>,
+}
+
+impl Pace {
+    /// Zero is no limit.
+    pub fn new(per_second: u64) -> Self {
+        Self { per_second, free_at: Arc::new(Mutex::new(Instant::now())) }
+    }
+
+    pub fn spend(&self, amount: usize) {
+        if let Some(nanoseconds) = (amount as u64 * 1_000_000_000).checked_div(self.per_second) {
+            let mut free_at = self.free_at.lock().unwrap_or_else(PoisonError::into_inner);
+            *free_at = Instant::now().max(*free_at) + Duration::from_nanos(nanoseconds);
+        }
+    }
+
+    pub async fn ready(&self) {
+        if let Some(pause) = self.pause() {
+            pause.await;
+        }
+    }
+
+    fn pause(&self) -> Option<Sleep> {
+        let free_at = *self.free_at.lock().unwrap_or_else(PoisonError::into_inner);
+        (free_at > Instant::now() + BURST).then(|| sleep_until(free_at - BURST))
+    }
+}
+
+#[derive(Default)]
+pub struct Counts {
+    pub sent: AtomicU64,
+    pub received: AtomicU64,
+}
+
+/// The guest's end of a connection.
+pub struct Metered {
+    stream: TcpStream,
+    /// What was looked at, and is to be read again.
+    pub unread: Bytes,
+    counts: Arc<Counts>,
+    pace: Pace,
+    pause: Option<Pin<Box<Sleep>>>,
+}
+
+impl Metered {
+    pub fn new(stream: TcpStream, counts: Arc<Counts>, pace: Pace) -> Self {
+        Self { stream, unread: Bytes::new(), counts, pace, pause: None }
+    }
+
+    fn poll_pace(&mut self, context: &mut Context<'_>) -> Poll<()> {
+        self.pause = self.pause.take().or_else(|| self.pace.pause().map(Box::pin));
+        if let Some(pause) = &mut self.pause {
+            ready!(pause.as_mut().poll(context));
+        }
+        self.pause = None;
+        Poll::Ready(())
+    }
+}
+
+impl AsyncRead for Metered {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        if !self.unread.is_empty() {
+            let count = self.unread.len().min(buffer.remaining());
+            buffer.put_slice(&self.unread[..count]);
+            self.unread.advance(count);
+            return Poll::Ready(Ok(()));
+        }
+        // First, so that an idle direction does not take the busy one's turn.
+        ready!(self.stream.poll_read_ready(context))?;
+        ready!(self.poll_pace(context));
+        let before = buffer.filled().len();
+        ready!(Pin::new(&mut self.stream).poll_read(context, buffer))?;
+        let count = buffer.filled().len() - before;
+        self.pace.spend(count);
+        self.counts.sent.fetch_add(count as u64, Ordering::Relaxed);
+        Poll::Ready(Ok(()))
+    }
+}
+
+impl AsyncWrite for Metered {
+    fn poll_write(
+        self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        self.poll_write_vectored(context, &[IoSlice::new(bytes)])
+    }
+
+    fn poll_write_vectored(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        pieces: &[IoSlice<'_>],
+    ) -> Poll<io::Result<usize>> {
+        ready!(self.poll_pace(context));
+        let count = ready!(Pin::new(&mut self.stream).poll_write_vectored(context, pieces))?;
+        self.pace.spend(count);
+        self.counts.received.fetch_add(count as u64, Ordering::Relaxed);
+        Poll::Ready(Ok(count))
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        true
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_flush(context)
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_shutdown(context)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn what_is_spent_must_be_waited_for_and_zero_is_no_limit() {
+        let (pace, unlimited, start) = (Pace::new(1000), Pace::new(0), Instant::now());
+        [&pace, &unlimited].into_iter().for_each(|pace| pace.spend(3_600_000));
+        assert!(pace.pause().unwrap().deadline() >= start + Duration::from_hours(1) - BURST);
+        assert!(unlimited.pause().is_none());
+    }
+}

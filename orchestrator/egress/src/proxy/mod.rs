@@ -1,0 +1,163 @@
+//! The proxy of one guest: a confined process with one thread, which holds sockets inside the guest's
+//! namespace and makes its own outside.
+
+mod brokering;
+mod connection;
+mod datagrams;
+mod dns;
+mod greeting;
+mod http;
+mod meter;
+
+use std::cell::{Cell, RefCell};
+use std::collections::HashMap;
+use std::net::IpAddr;
+use std::os::fd::{AsFd, OwnedFd};
+use std::rc::Rc;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use hotcell_evidence::{Denial, DenialKind, Event, Source};
+use tokio::io::BufReader;
+use tokio::net::{TcpListener, UnixStream};
+use tokio::sync::{mpsc, oneshot, watch};
+use tokio::task::{JoinSet, LocalSet, spawn_local};
+
+use self::brokering::Brokers;
+use self::datagrams::Datagrams;
+use self::meter::Pace;
+use crate::control::{self, Notice, Order, Setup, Sockets};
+use crate::{Policy, Refusal};
+
+/// Of lookups, connections and brokered requests together. It bounds the proxy's CPU and its reports.
+const ATTEMPTS_PER_SECOND: u64 = 1000;
+
+struct Proxy {
+    setup: Setup,
+    policy: watch::Sender<Policy>,
+    brokers: Option<Brokers>,
+    names: RefCell<dns::Names>,
+    bandwidth: Pace,
+    attempts: Pace,
+    notices: mpsc::UnboundedSender<Option<Notice>>,
+    resolving: RefCell<HashMap<u64, oneshot::Sender<Vec<IpAddr>>>>,
+    last_question: Cell<u64>,
+}
+
+/// Stdin is the socket to the daemon. `confine` is called before a byte of the guest's is read.
+pub fn run(confine: impl FnOnce() -> Result<()>) -> Result<()> {
+    let channel =
+        std::os::unix::net::UnixStream::from(std::io::stdin().as_fd().try_clone_to_owned()?);
+    let sockets = control::receive_sockets(&channel)?;
+    channel.set_nonblocking(true)?;
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    LocalSet::new()
+        .block_on(&runtime, async { serve(UnixStream::from_std(channel)?, sockets, confine).await })
+}
+
+async fn serve(
+    channel: UnixStream,
+    [listener, udp, syns]: Sockets<OwnedFd>,
+    confine: impl FnOnce() -> Result<()>,
+) -> Result<()> {
+    let (orders, mut daemon) = channel.into_split();
+    let (mut orders, mut line) = (BufReader::new(orders), Vec::new());
+    let setup: Setup =
+        control::receive(&mut orders, &mut line).await?.context("the daemon has left")?;
+    let (notices, mut outbox) = mpsc::unbounded_channel();
+    let proxy = Rc::new(Proxy {
+        policy: watch::Sender::new(setup.policy.clone()),
+        brokers: setup
+            .identity
+            .as_ref()
+            .map(|identity| Brokers::new(identity, &setup.brokered))
+            .transpose()?,
+        names: dns::Names::of(&setup.policy).into(),
+        bandwidth: Pace::new(setup.bytes_per_second),
+        attempts: Pace::new(ATTEMPTS_PER_SECOND),
+        notices,
+        resolving: RefCell::default(),
+        last_question: Cell::default(),
+        setup,
+    });
+    confine()?;
+    let reporter = spawn_local(async move {
+        while let Some(Some(notice)) = outbox.recv().await
+            && control::send(&mut daemon, &notice).await.is_ok()
+        {}
+    });
+    let (listener, datagrams) =
+        (TcpListener::from_std(listener.into())?, Datagrams::new(udp, syns)?);
+    let mut connections = JoinSet::new();
+    loop {
+        proxy.attempts.ready().await;
+        tokio::select! {
+            biased;
+            order = control::receive(&mut orders, &mut line) => match order {
+                Ok(Some(order)) => proxy.obey(order, &datagrams).await,
+                _ => break,
+            },
+            Some(_) = connections.join_next() => {}
+            accepted = listener.accept() => match accepted {
+                Ok((guest, _)) => {
+                    proxy.attempts.spend(1);
+                    let has_room = connections.len() < proxy.setup.connections;
+                    connections.spawn_local(connection::serve(proxy.clone(), guest, has_room));
+                    tokio::task::yield_now().await;
+                }
+                Err(_) => tokio::time::sleep(Duration::from_millis(10)).await,
+            },
+            () = datagrams.readable() => datagrams.drain(&proxy),
+        }
+    }
+    datagrams.drain(&proxy);
+    // Each reports its bytes as it is dropped.
+    connections.shutdown().await;
+    let _ = proxy.notices.send(None);
+    Ok(reporter.await?)
+}
+
+impl Proxy {
+    async fn obey(&self, order: Order, datagrams: &Datagrams) {
+        match order {
+            Order::Enforce(policy) => {
+                // What was tried before is judged by the rules of then.
+                datagrams.drain(self);
+                self.policy.send_replace(policy);
+            }
+            Order::Resolved { id, addresses } => {
+                let _ = self.resolving.borrow_mut().remove(&id).map(|asker| asker.send(addresses));
+            }
+            Order::Settle => {
+                datagrams.drain(self);
+                // Connections that a new policy forbids end first.
+                tokio::task::yield_now().await;
+                self.tell(Notice::Settled);
+            }
+        }
+    }
+
+    fn tell(&self, notice: Notice) {
+        let _ = self.notices.send(Some(notice));
+    }
+
+    fn report(&self, event: Event) {
+        self.tell(Notice::Seen(event.into()));
+    }
+
+    async fn resolve(&self, name: &str) -> Vec<IpAddr> {
+        let (id, (asker, answer)) = (self.last_question.get() + 1, oneshot::channel());
+        self.last_question.set(id);
+        self.resolving.borrow_mut().insert(id, asker);
+        self.tell(Notice::Resolve { id, name: name.into() });
+        answer.await.unwrap_or_default()
+    }
+}
+
+fn denied(action: &str, subject: String, Refusal { rule, allow_with }: Refusal) -> Event {
+    Event::denied(
+        Source::Host,
+        action,
+        Denial::new(DenialKind::Connection, subject, rule, allow_with),
+    )
+}

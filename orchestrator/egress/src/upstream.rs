@@ -1,0 +1,85 @@
+//! An HTTP proxy that stands between the host and the internet.
+
+use std::io;
+
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
+use percent_encoding::percent_decode_str;
+use serde::{Deserialize, Serialize};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::TcpStream;
+
+const MAX_ANSWER_BYTES: usize = 16 << 10;
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
+pub struct Upstream {
+    url: String,
+    pub host: String,
+    pub(crate) port: u16,
+    credentials: Option<String>,
+}
+
+impl Upstream {
+    /// Asks the proxy at the other end of `stream` for a tunnel to `target`.
+    pub(crate) async fn tunnel(&self, stream: &mut TcpStream, target: &str) -> io::Result<()> {
+        let login = self
+            .credentials
+            .iter()
+            .map(|text| format!("Proxy-Authorization: Basic {text}\r\n"))
+            .collect::<String>();
+        stream
+            .write_all(
+                format!("CONNECT {target} HTTP/1.1\r\nHost: {target}\r\n{login}\r\n").as_bytes(),
+            )
+            .await?;
+        // A byte at a time, because what follows belongs to the guest.
+        let mut answer = Vec::new();
+        while !answer.ends_with(b"\r\n\r\n") && answer.len() < MAX_ANSWER_BYTES {
+            answer.push(stream.read_u8().await?);
+        }
+        match answer.split(|byte| byte.is_ascii_whitespace()).nth(1).unwrap_or_default() {
+            [b'2', _, _] => Ok(()),
+            status => Err(io::Error::other(format!(
+                "the upstream proxy answered {}",
+                hotcell_protocol::escape_start(status, 10)
+            ))),
+        }
+    }
+}
+
+impl TryFrom<String> for Upstream {
+    type Error = &'static str;
+
+    fn try_from(url: String) -> Result<Self, Self::Error> {
+        let parse = || {
+            let uri = url
+                .parse::<hyper::Uri>()
+                .ok()
+                .filter(|uri| uri.scheme_str() == Some("http") && uri.path() == "/")?;
+            let login = uri.authority()?.as_str().rsplit_once('@').map(|(login, _)| login);
+            let credentials = login
+                .map(|login| BASE64_STANDARD.encode(percent_decode_str(login).collect::<Vec<_>>()));
+            Some(Self {
+                url: url.clone(),
+                host: uri.host()?.trim_matches(['[', ']']).into(),
+                port: uri.port_u16()?,
+                credentials,
+            })
+        };
+        parse().ok_or("write the upstream proxy as http://[USER:PASSWORD@]HOST:PORT")
+    }
+}
+
+impl From<Upstream> for String {
+    fn from(upstream: Upstream) -> Self {
+        upstream.url
+    }
+}
+
+/// Without the password.
+impl std::fmt::Debug for Upstream {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{}:{}", self.host, self.port)
+    }
+}

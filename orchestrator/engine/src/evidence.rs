@@ -1,0 +1,160 @@
+//! What callers can do with ledgers and receipts.
+
+use std::fs::File;
+use std::io::ErrorKind;
+use std::sync::Arc;
+
+use hotcell_evidence::receipt::Envelope;
+use hotcell_evidence::{Event, Filter, ledger};
+use serde::{Deserialize, Serialize};
+
+use crate::model::{
+    LedgerEntry, LedgerPage, ReceiptKeys, ReplayRequest, RunState, Task, TaskRequest,
+};
+use crate::records::{Paging, Record};
+use crate::{Caller, Code, Engine, Result, Tenant, blocking};
+
+/// A page of a search ends early once it has looked at this much. A ledger counts for at least 4 KiB.
+const SCAN_BYTES: usize = 16 << 20;
+
+/// What a finished task leaves beside its record.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Evidence {
+    pub task: String,
+    pub receipt: Envelope,
+    /// For a replay. It has the command's variables, and no secret.
+    pub sealed_request: String,
+}
+
+impl Record for Evidence {
+    const TABLE: &str = "evidence";
+
+    fn key(&self) -> String {
+        self.task.clone()
+    }
+}
+
+pub struct Search {
+    /// One task or sandbox. Otherwise all of the tenant's.
+    pub of: Option<String>,
+    pub filter: Filter,
+    pub cursor: Option<String>,
+    pub limit: Option<u32>,
+}
+
+impl Engine {
+    /// As far as it has come; `None` if that is nothing.
+    pub async fn ledger(&self, tenant: &Arc<Tenant>, id: &str) -> Result<Option<File>> {
+        match File::open(tenant.ledger_of(&self.work_id(tenant, id).await?)) {
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+            file => Ok(Some(file?)),
+        }
+    }
+
+    pub async fn search_ledgers(&self, tenant: &Arc<Tenant>, search: Search) -> Result<LedgerPage> {
+        let parse = |cursor: &str| {
+            cursor
+                .split_once('.')
+                .and_then(|(position, seen)| position.parse().ok().zip(seen.parse().ok()))
+        };
+        let start = search
+            .cursor
+            .as_deref()
+            .map_or(Some((i64::MAX, 0)), parse)
+            .ok_or_else(Paging::bad_cursor)?;
+        let (limit, records, owner) =
+            (Paging::limit(search.limit)? as usize, self.records.clone(), tenant.clone());
+        let only = match &search.of {
+            Some(id) => Some(self.work_id(tenant, id).await?),
+            None => None,
+        };
+        blocking(move || {
+            let ((mut below, mut skipped), mut events, mut scanned) = (start, Vec::new(), 0);
+            loop {
+                let next = match &only {
+                    Some(id) => (below >= 0).then(|| (0, id.clone())),
+                    None => records.read_now(|tables| tables.work_at(&owner.id, below))?,
+                };
+                let Some((position, id)) = next else {
+                    return Ok(LedgerPage { events, next_cursor: None });
+                };
+                // The cursor's own ledger may have been deleted since.
+                let seen = if position == below { std::mem::take(&mut skipped) } else { 0 };
+                scanned += 4 << 10;
+                for (seen, line) in ledger::read(&owner.ledger_of(&id))?.enumerate().skip(seen) {
+                    if events.len() == limit || scanned > SCAN_BYTES {
+                        return Ok(LedgerPage {
+                            events,
+                            next_cursor: Some(format!("{position}.{seen}")),
+                        });
+                    }
+                    let line = line?;
+                    scanned += line.len();
+                    let event = serde_json::from_slice::<Event>(&line)
+                        .ok()
+                        .filter(|event| search.filter.matches(event));
+                    events.extend(event.map(|event| LedgerEntry { of: id.clone(), event }));
+                }
+                (below, skipped) = (position - 1, 0);
+            }
+        })
+        .await
+    }
+
+    pub async fn receipt(&self, tenant: &Arc<Tenant>, task: &str) -> Result<Envelope> {
+        Ok(self.evidence(tenant, task).await?.1.receipt)
+    }
+
+    pub fn receipt_keys(&self) -> ReceiptKeys {
+        ReceiptKeys { keys: vec![self.host_keys.public_key().to_string()] }
+    }
+
+    /// Submits a new task with the inputs of a finished one.
+    pub async fn replay(
+        self: &Arc<Self>,
+        caller: &Caller,
+        task: &str,
+        given: ReplayRequest,
+    ) -> Result<Task> {
+        let (task, evidence) = self.evidence(&caller.tenant, task).await?;
+        caller.may_claim(task.policy.trust)?;
+        if task.run.stdin {
+            return Err(Code::Conflict.because(
+                "the task read stdin, which is not kept; run it again with `hotcell run`",
+            ));
+        } else if !given.secrets.keys().eq(&task.policy.secrets) {
+            let flags: String =
+                task.policy.secrets.iter().map(|name| format!(" --secret {name}=@FILE")).collect();
+            let needed = if flags.is_empty() {
+                "the task had no secrets".into()
+            } else {
+                format!("secrets are not kept; give exactly{flags}")
+            };
+            return Err(Code::InvalidRequest.because(needed));
+        }
+        let mut request: TaskRequest = self.unseal(&caller.tenant, &evidence.sealed_request)?;
+        request.sandbox.secrets = given.secrets;
+        Ok(self.submit(&caller.tenant, request, None, false).await?.task.record())
+    }
+
+    async fn evidence(&self, tenant: &Arc<Tenant>, id: &str) -> Result<(Task, Evidence)> {
+        let task = self.task(tenant, id).await?.record();
+        match self.records.find(&tenant.id, id).await? {
+            Some(evidence) => Ok((task, evidence)),
+            None if task.run.state != RunState::Finished => {
+                Err(Code::Conflict.because("the task has not finished; wait for it"))
+            }
+            None => Err(Code::Conflict
+                .because("the task ended without a ledger, and so has no receipt; run it again")),
+        }
+    }
+
+    /// Fails unless the tenant has such a task or sandbox.
+    async fn work_id(&self, tenant: &Arc<Tenant>, id: &str) -> Result<String> {
+        Ok(if id.starts_with('s') {
+            self.sandbox(tenant, id).await?.sandbox
+        } else {
+            self.task(tenant, id).await?.record().task
+        })
+    }
+}

@@ -1,0 +1,78 @@
+//! What a receipt says. `docs/evidence.md` lists it for users; fields may be added, and none may change.
+
+use hotcell_evidence::digest;
+use hotcell_evidence::receipt::{Envelope, Subject};
+use serde_json::json;
+
+use super::Job;
+use crate::evidence::Evidence;
+use crate::model::{Task, TaskRequest};
+use crate::{Engine, Result, Tenant};
+
+impl Job {
+    /// `None` for a task whose ledger could not be written.
+    pub(super) fn evidence(
+        &self,
+        engine: &Engine,
+        tenant: &Tenant,
+        task: &Task,
+    ) -> Result<Option<Evidence>> {
+        let (Self { plan, command, verify_diff, .. }, run) = (self, &task.run);
+        let Some(ledger) = &task.ledger else { return Ok(None) };
+        let result = task.result.map(|tree| Subject::new("result", &tree.to_string()));
+        let artifacts = task.artifacts.iter().map(|file| {
+            Subject::new(format!("artifacts/{}", file.path.path), &file.digest.to_string())
+        });
+        let subjects = result
+            .into_iter()
+            .chain([Subject::new("ledger", &ledger.head)])
+            .chain(artifacts)
+            .collect();
+        let predicate = json!({
+            "task": task.task,
+            "tenant": tenant.name,
+            "created_at": run.created_at,
+            "finished_at": run.finished_at,
+            "hotcell": env!("CARGO_PKG_VERSION"),
+            "template": { "name": task.template, "digest": task.template_digest },
+            "base": task.base,
+            "git_dir": task.git_dir,
+            "command": {
+                "argv": command.argv,
+                "argv_base64": command.argv_base64,
+                "directory": command.directory,
+                "user": command.user,
+                "stdin": run.stdin,
+                "timeout_ms": command.timeout_ms,
+                "env_names": command.env.keys().collect::<Vec<_>>(),
+                "env_digest": digest(&serde_json::to_vec(&command.env)?),
+            },
+            "policy": task.policy,
+            "read_only": plan.read_only,
+            "include_ignored": plan.export.include_ignored,
+            "caches": task.caches,
+            "profile": task.profile,
+            "emulated": task.emulated,
+            "root": task.root,
+            "guest_events": engine.config.ledger.guest_events,
+            "diff_verified": task.diff_verified,
+            "salvaged": task.salvaged,
+            "outcome": run.outcome,
+            "exit_code": run.exit_code,
+            "result": task.result,
+            "withheld": task.notes.withheld,
+            "artifacts": task.artifacts,
+            "ledger": ledger,
+        });
+        let request = TaskRequest {
+            command: command.clone(),
+            sandbox: plan.spec(),
+            verify_diff: *verify_diff,
+        };
+        Ok(Some(Evidence {
+            task: task.task.clone(),
+            receipt: Envelope::sign(&engine.host_keys, subjects, predicate),
+            sealed_request: engine.seal(tenant, &request)?,
+        }))
+    }
+}

@@ -1,0 +1,258 @@
+//! Finds secrets in bytes, and covers them with as many asterisks, so that no offset moves.
+//!
+//! Letter case and line breaks are ignored: `base64` wraps its lines, a terminal adds carriage
+//! returns, and DNS folds names.
+
+use std::sync::Arc;
+
+use aho_corasick::{AhoCorasick, BuildError};
+use base64::Engine;
+use base64::prelude::{BASE64_STANDARD, BASE64_STANDARD_NO_PAD, BASE64_URL_SAFE_NO_PAD};
+
+/// Only a run of line breaks within a secret can reach it.
+const MAX_RETAINED_BYTES: usize = 128 << 10;
+/// So little of a secret gives nothing away.
+const HARMLESS_BYTES: usize = 3;
+
+#[derive(Clone, Default)]
+pub struct Masker(Option<Arc<Forms>>);
+
+struct Forms {
+    /// Sorted.
+    all: Vec<Vec<u8>>,
+    longest: usize,
+    finder: AhoCorasick,
+}
+
+impl Masker {
+    pub fn new<'a>(secrets: impl IntoIterator<Item = &'a [u8]>) -> Result<Self, BuildError> {
+        let forms = secrets.into_iter().flat_map(|secret| forms_of(secret.trim_ascii()));
+        let mut all: Vec<_> =
+            forms.map(|form| fold(&form).0).filter(|form| !form.is_empty()).collect();
+        all.sort();
+        all.dedup();
+        let Some(longest) = all.iter().map(Vec::len).max() else { return Ok(Self(None)) };
+        // The default for few patterns is a full table, of many megabytes for a long secret.
+        let finder = AhoCorasick::builder()
+            .kind(Some(aho_corasick::AhoCorasickKind::ContiguousNFA))
+            .build(&all)?;
+        Ok(Self(Some(Arc::new(Forms { all, longest, finder }))))
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_none()
+    }
+
+    pub fn finds(&self, bytes: &[u8]) -> bool {
+        self.0.as_ref().is_some_and(|forms| forms.finder.is_match(&fold(bytes).0))
+    }
+
+    pub fn mask(&self, bytes: &[u8]) -> Vec<u8> {
+        let mut stream = self.stream();
+        [stream.push(bytes.to_vec()), stream.release()].concat()
+    }
+
+    /// For bytes that may have been cut short in the middle of a secret.
+    pub fn mask_cut(&self, bytes: &[u8]) -> Vec<u8> {
+        let mut stream = self.stream();
+        let mut masked = stream.push(bytes.to_vec());
+        if stream.holds_little() {
+            masked.extend(stream.release());
+        }
+        masked.resize(bytes.len(), b'*');
+        masked
+    }
+
+    pub fn mask_text(&self, text: &str) -> String {
+        String::from_utf8_lossy(&self.mask(text.as_bytes())).into_owned()
+    }
+
+    pub fn stream(&self) -> MaskStream {
+        MaskStream { masker: self.clone(), ..MaskStream::default() }
+    }
+}
+
+/// Masks across pieces. It holds back what may be the start of a secret.
+#[derive(Default)]
+pub struct MaskStream {
+    masker: Masker,
+    /// That start, as it came.
+    retained: Vec<u8>,
+    /// The end of it that has not been given out, masked so far.
+    held: Vec<u8>,
+    has_found: bool,
+}
+
+impl MaskStream {
+    /// How long a stream may be silent before a little that is held is released.
+    pub const PATIENCE: std::time::Duration = std::time::Duration::from_millis(250);
+
+    /// Returns what is now certain.
+    pub fn push(&mut self, bytes: Vec<u8>) -> Vec<u8> {
+        let Some(forms) = &self.masker.0 else { return bytes };
+        let given = self.retained.len() - self.held.len();
+        self.retained.extend(&bytes);
+        self.held.extend(bytes);
+        let (folded, places) = fold(&self.retained);
+        let mut covered = 0..0;
+        for found in forms.finder.find_overlapping_iter(&folded) {
+            // They come in the order of their ends, so most of a run of them is covered already.
+            let from = if covered.contains(&found.start()) { covered.end } else { found.start() };
+            covered = if from == found.start() { from } else { covered.start }..found.end();
+            for place in
+                places[from..found.end()].iter().filter_map(|place| place.checked_sub(given))
+            {
+                self.held[place] = b'*';
+            }
+            self.has_found = true;
+        }
+        let length = self.retained.len();
+        let undecided = (folded.len().saturating_sub(forms.longest)..folded.len())
+            .find(|&start| forms.goes_on_from(&folded[start..]))
+            .map_or(length, |start| places[start])
+            .max(length.saturating_sub(MAX_RETAINED_BYTES));
+        self.retained.drain(..undecided);
+        let held = self.held.split_off(undecided.saturating_sub(given));
+        std::mem::replace(&mut self.held, held)
+    }
+
+    /// Gives out what is held. If more follows and completes a secret, that rest is still masked.
+    pub fn release(&mut self) -> Vec<u8> {
+        std::mem::take(&mut self.held)
+    }
+
+    /// Whether something is held that a reader may be waiting for, and that is safe to release.
+    pub fn holds_little(&self) -> bool {
+        !self.held.is_empty() && fold(&self.retained).0.len() <= HARMLESS_BYTES
+    }
+
+    /// How many of the last bytes a new stream needs to go on from here.
+    pub fn retained(&self) -> usize {
+        self.retained.len()
+    }
+
+    /// For a stream that is only searched: whether it has held a secret, up to the end of `piece`.
+    pub fn finds_in(&mut self, piece: &[u8]) -> bool {
+        if !self.masker.is_empty() {
+            self.push(piece.into());
+        }
+        self.has_found
+    }
+}
+
+impl Forms {
+    fn goes_on_from(&self, start: &[u8]) -> bool {
+        let next = self.all.partition_point(|form| form.as_slice() <= start);
+        self.all.get(next).is_some_and(|form| form.starts_with(start))
+    }
+}
+
+/// The bytes that count, and where each was.
+fn fold(bytes: &[u8]) -> (Vec<u8>, Vec<usize>) {
+    let counted = bytes.iter().zip(0..).filter(|(byte, _)| !matches!(byte, b'\r' | b'\n'));
+    counted.map(|(byte, place)| (byte.to_ascii_lowercase(), place)).unzip()
+}
+
+fn forms_of(secret: &[u8]) -> Vec<Vec<u8>> {
+    let mut forms = vec![secret.to_vec(), BASE64_STANDARD.encode(secret).into()];
+    // Within a longer text, it starts at any of three places in a group of base64.
+    for (lead, shared) in [(0, 0), (1, 2), (2, 3)] {
+        let shifted = [&[0; 2][..lead], secret].concat();
+        for alphabet in [BASE64_STANDARD_NO_PAD, BASE64_URL_SAFE_NO_PAD] {
+            let text = alphabet.encode(&shifted);
+            forms.extend(text.get(shared..shifted.len() * 4 / 3).map(Vec::from));
+        }
+    }
+    // Encoders disagree on what they leave alone, and on spaces.
+    for (kept, space) in [
+        ("~", "%20"),
+        ("~/", "%20"),
+        ("~!*'()", "%20"),
+        ("~", "+"),
+        ("*", "+"),
+        ("", "+"),
+        ("", "%20"),
+    ] {
+        let encode = |&byte: &u8| match char::from(byte) {
+            ' ' => space.into(),
+            plain
+                if plain.is_ascii_alphanumeric()
+                    || "-_.".contains(plain)
+                    || kept.contains(plain) =>
+            {
+                plain.into()
+            }
+            _ => format!("%{byte:02x}"),
+        };
+        forms.push(secret.iter().map(encode).collect::<String>().into());
+    }
+    forms
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::collection::vec;
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    #[test]
+    fn each_form_is_covered_and_nothing_else() {
+        let masker = Masker::new([b"p@ss/w0rd 1?>\n".as_slice()]).unwrap();
+        for (text, expected) in [
+            ("x p@ss/w0rd 1?> y", "x ************* y"),
+            ("cEBzcy93MHJkIDE/Pg==", "********************"),
+            ("cEBzcy93\r\nMHJkIDE_Pgo", "********\r\n*********go"),
+            ("dXNlcjpwQHNzL3cwcmQgMT8+", "dXNlcjp*****************"),
+            ("?k=p%40ss%2Fw0rd+1%3F%3E&", "?k=*********************&"),
+            ("p%40ss/w0rd%201%3f%3e", "*********************"),
+            ("p@ss/w0rd 1? p@ss", "p@ss/w0rd 1? p@ss"),
+        ] {
+            assert_eq!(masker.mask_text(text), expected);
+            assert_eq!(masker.finds(text.as_bytes()), text != expected);
+        }
+        assert_eq!(masker.mask_cut(b"cut at p@ss/w"), b"cut at ******");
+    }
+
+    #[test]
+    fn a_start_that_was_released_still_gets_its_rest_masked() {
+        let mut stream = Masker::new([b"yellow-key".as_slice()]).unwrap().stream();
+        assert_eq!(stream.push(b"ready\n".into()), b"read");
+        assert!(stream.holds_little());
+        assert_eq!(stream.release(), b"y\n");
+        assert_eq!(stream.push(b"ellow".into()), b"");
+        assert!(!stream.holds_little());
+        assert_eq!(stream.push(b"-key!".into()), b"*********!");
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig {
+            cases: 300, rng_seed: RngSeed::Fixed(3), failure_persistence: None, ..ProptestConfig::default()
+        })]
+
+        #[test]
+        fn however_it_is_split_every_occurrence_is_covered(
+            secrets in vec("[xz]{3,7}", 1..3), pieces in vec("[xz-]{0,9}", 0..12),
+        ) {
+            let masker = Masker::new(secrets.iter().map(String::as_bytes)).unwrap();
+            let (text, mut stream) = (pieces.concat().into_bytes(), masker.stream());
+            let mut expected = text.clone();
+            for secret in &secrets {
+                for start in (0..text.len()).filter(|&start| text[start..].starts_with(secret.as_bytes())) {
+                    expected[start..start + secret.len()].fill(b'*');
+                }
+            }
+            let mut masked: Vec<_> = pieces.into_iter().flat_map(|piece| stream.push(piece.into())).collect();
+            masked.extend(stream.release());
+            prop_assert_eq!(stream.finds_in(b""), expected != text);
+            prop_assert_eq!(masked, expected);
+        }
+
+        #[test]
+        fn base64_is_found_at_any_offset(secret in "[!-~]{6,40}", before in "[ -~]{0,5}", after in "[ -~]{0,5}") {
+            let encoded = BASE64_STANDARD.encode([before, secret.clone(), after].concat());
+            prop_assert!(Masker::new([secret.as_bytes()]).unwrap().finds(encoded.as_bytes()));
+        }
+    }
+}

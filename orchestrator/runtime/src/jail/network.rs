@@ -1,0 +1,168 @@
+//! A VM's network namespace. It has no uplink: every address is its own, and whatever the guest sends
+//! ends in one of three sockets, which the proxy reads. So without a proxy, nothing leaves.
+
+use std::fs::{self, File};
+use std::net::{Ipv4Addr, SocketAddr};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+
+use anyhow::{Context, Result, anyhow};
+use hotcell_netlink::Routes;
+use hotcell_protocol::network::{GATEWAY, NAME_OCTETS, PREFIX, RESOLVER};
+use nix::sched::{CloneFlags, setns, unshare};
+use nix::sys::socket::{setsockopt, sockopt};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use socket2::{Domain, Protocol, SockFilter, Socket, Type};
+
+use super::{TAP_NAME, sys};
+
+/// The same in every namespace, because a snapshot remembers it.
+const TAP_ADDRESS: [u8; 6] = [0x06, 0, 0xc6, 0x12, 0, 1];
+/// The places in the map of sockets: two protocol numbers, and one for TCP to a bare address.
+const TO_ADDRESS: u32 = 0;
+const TCP: u32 = 6;
+const UDP: u32 = 17;
+
+pub struct Network {
+    /// It has no name and no mount: it ends with the last descriptor, socket and process in it.
+    pub(super) namespace: File,
+    listener: Socket,
+    datagrams: Socket,
+    syns: Socket,
+    sockets: OwnedFd,
+    _steering: OwnedFd,
+}
+
+impl Network {
+    pub(super) fn create(owner: u32) -> Result<Self> {
+        on_own_thread(move || {
+            unshare(CloneFlags::CLONE_NEWNET)?;
+            // These are this namespace's own. A host may have no IPv6 to turn off.
+            let _ = fs::write("/proc/sys/net/ipv6/conf/default/disable_ipv6", "1");
+            fs::write("/proc/sys/net/ipv4/icmp_echo_ignore_all", "1")?;
+            // The kernel makes no TAP device through rtnetlink.
+            sys::create_tap(TAP_NAME, owner)?;
+            let routes = Routes::open()?;
+            routes.bring_up("lo", None)?;
+            routes.bring_up(TAP_NAME, Some(TAP_ADDRESS))?;
+            routes.add_address(TAP_NAME, GATEWAY, PREFIX)?;
+            routes.add_address(TAP_NAME, RESOLVER, 32)?;
+            routes.deliver_all_locally()?;
+            Self::listen(File::open("/proc/thread-self/ns/net")?)
+        })
+    }
+
+    /// The sockets of an earlier daemon have ended with it.
+    pub(super) fn adopt(namespace: File) -> Result<Self> {
+        on_own_thread(move || {
+            setns(&namespace, CloneFlags::CLONE_NEWNET)?;
+            Self::listen(namespace)
+        })
+    }
+
+    /// The guest's connections, its datagrams, and the first packet of each connection that it tries.
+    pub fn sockets(&self) -> [BorrowedFd<'_>; 3] {
+        [&self.listener, &self.datagrams, &self.syns].map(AsFd::as_fd)
+    }
+
+    /// Whether the guest has sent something that nobody has read.
+    pub fn has_traffic(&self) -> bool {
+        let mut sockets =
+            self.sockets().map(|socket| PollFd::from_borrowed_fd(socket, PollFlags::IN));
+        poll(&mut sockets, Some(&Timespec::default())).is_ok_and(|ready| ready > 0)
+    }
+
+    pub async fn await_traffic(&self) -> Result<()> {
+        let [first, second, third] =
+            self.sockets().map(|socket| socket.try_clone_to_owned().and_then(sys::watch));
+        let (first, second, third) = (first?, second?, third?);
+        tokio::select! { _ = first.readable() => {} _ = second.readable() => {} _ = third.readable() => {} }
+        Ok(())
+    }
+
+    /// Without this, the kernel itself refuses a connection that follows no lookup.
+    pub fn accept_bare_addresses(&self, accepts: bool) -> Result<()> {
+        Ok(sys::set_socket(&self.sockets, TO_ADDRESS, accepts.then(|| self.listener.as_fd()))?)
+    }
+
+    fn listen(namespace: File) -> Result<Self> {
+        let open = |kind: Type, protocol| Socket::new(Domain::IPV4, kind.nonblocking(), protocol);
+        let (listener, datagrams, syns) = (
+            open(Type::STREAM, None)?,
+            open(Type::DGRAM, None)?,
+            open(Type::RAW, Some(Protocol::TCP))?,
+        );
+        listener.set_ip_transparent_v4(true)?;
+        listener.bind(&SocketAddr::from((Ipv4Addr::LOCALHOST, 0)).into())?;
+        listener.listen(256)?;
+        // The proxy of an earlier daemon may not have ended yet.
+        datagrams.set_reuse_address(true)?;
+        datagrams.bind(&SocketAddr::from((RESOLVER, 53)).into())?;
+        setsockopt(&datagrams, sockopt::Ipv4OrigDstAddr, &true)?;
+        syns.attach_filter(&ONLY_SYNS)?;
+        let steer = || {
+            let sockets = sys::create_socket_map(UDP + 1)?;
+            sys::set_socket(&sockets, TCP, Some(listener.as_fd()))?;
+            sys::set_socket(&sockets, UDP, Some(datagrams.as_fd()))?;
+            sys::steer_lookups(&namespace, &steering_program(&sockets))
+                .map(|steering| (sockets, steering))
+        };
+        let (sockets, _steering) =
+            steer().context("cannot load an sk_lookup program, which needs Linux 5.9 with BPF")?;
+        Ok(Self { namespace, listener, datagrams, syns, sockets, _steering })
+    }
+}
+
+/// Classic BPF: keep the headers of a TCP packet that has SYN and not ACK.
+const ONLY_SYNS: [SockFilter; 6] = [
+    SockFilter::new(0xb1, 0, 0, 0),    // x = the length of the IP header
+    SockFilter::new(0x50, 0, 0, 13),   // a = the TCP flags
+    SockFilter::new(0x54, 0, 0, 0x12), // a &= SYN | ACK
+    SockFilter::new(0x15, 0, 1, 0x02), // if a == SYN
+    SockFilter::new(0x06, 0, 0, 128),  //   keep 128 bytes
+    SockFilter::new(0x06, 0, 0, 0),    // else drop it
+];
+
+/// eBPF that gives every port of every address to one socket of the map. The other way to do that,
+/// a redirect in nftables, needs modules and connection tracking in each namespace.
+fn steering_program(sockets: &OwnedFd) -> [u64; 23] {
+    let op = |code: u8, target: u8, source: u8, offset: i16, value: i32| {
+        u64::from(code)
+            | u64::from(target | source << 4) << 8
+            | u64::from(offset.cast_unsigned()) << 16
+            | u64::from(value.cast_unsigned()) << 32
+    };
+    let (map, names) =
+        (std::os::fd::AsRawFd::as_raw_fd(sockets), u16::from_le_bytes(NAME_OCTETS).into());
+    [
+        op(0xbf, 6, 1, 0, 0),                 // r6 = the lookup
+        op(0x61, 2, 6, 12, 0),                // r2 = its protocol
+        op(0x55, 2, 0, 4, TCP as i32),        // if it is TCP,
+        op(0x61, 3, 6, 40, 0),                //   r3 = its destination
+        op(0x57, 3, 0, 0, 0xffff),            //   r3 = the first two octets of that
+        op(0x15, 3, 0, 1, names),             //   unless it stands for a name,
+        op(0xb7, 2, 0, 0, TO_ADDRESS as i32), //     r2 = TO_ADDRESS
+        op(0x63, 10, 2, -4, 0),               // key = r2
+        op(0x18, 1, 1, 0, map),               // r1 = the map
+        0,
+        op(0xbf, 2, 10, 0, 0), // r2 = &key
+        op(0x07, 2, 0, 0, -4),
+        op(0x85, 0, 0, 0, 1), // r0 = map_lookup_elem(r1, r2)
+        op(0x15, 0, 0, 7, 0), // if there is a socket,
+        op(0xbf, 7, 0, 0, 0),
+        op(0xbf, 1, 6, 0, 0),
+        op(0xbf, 2, 7, 0, 0),
+        op(0xb7, 3, 0, 0, 0),
+        op(0x85, 0, 0, 0, 124), //   sk_assign(the lookup, the socket, 0)
+        op(0xbf, 1, 7, 0, 0),
+        op(0x85, 0, 0, 0, 86), //   sk_release(the socket)
+        op(0xb7, 0, 0, 0, 1),  // return SK_PASS
+        op(0x95, 0, 0, 0, 0),
+    ]
+}
+
+/// Namespaces belong to threads, so one that ends here does the moving.
+fn on_own_thread<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T> + Send + 'static,
+) -> Result<T> {
+    std::thread::spawn(work).join().map_err(|_| anyhow!("its thread panicked"))?
+}

@@ -1,0 +1,109 @@
+//! Ledgers, receipts and replays.
+
+use axum::extract::State;
+use axum::http::StatusCode;
+use axum::response::{IntoResponse, Response};
+use axum::{Extension, Json};
+use hotcell_engine::model::{LedgerPage, ReceiptKeys, ReplayRequest, Task};
+use hotcell_engine::{Caller, Search};
+use hotcell_evidence::receipt::Envelope;
+use hotcell_evidence::{Event, Filter, Kind};
+use serde::Deserialize;
+use utoipa::IntoParams;
+
+use super::sandboxes::SandboxId;
+use super::tasks::TaskId;
+use super::{Page, Reply};
+use crate::extract::{JsonBody, Path, Query};
+use crate::{App, Problem, body};
+
+const LINES: &str = "application/x-ndjson";
+
+/// The exact bytes of the task's ledger, so far.
+#[utoipa::path(
+    get, path = "/v1/tasks/{task}/ledger", params(TaskId),
+    responses((status = OK, body = Event, content_type = "application/x-ndjson")),
+)]
+pub async fn get_task_ledger(
+    State(app): State<App>,
+    Extension(caller): Extension<Caller>,
+    Path(id): Path<TaskId>,
+) -> Result<Response, Problem> {
+    ledger(&app, &caller, &id.task).await
+}
+
+/// The exact bytes of the sandbox's ledger, so far.
+#[utoipa::path(
+    get, path = "/v1/sandboxes/{sandbox}/ledger", params(SandboxId),
+    responses((status = OK, body = Event, content_type = "application/x-ndjson")),
+)]
+pub async fn get_sandbox_ledger(
+    State(app): State<App>,
+    Extension(caller): Extension<Caller>,
+    Path(id): Path<SandboxId>,
+) -> Result<Response, Problem> {
+    ledger(&app, &caller, &id.sandbox).await
+}
+
+async fn ledger(app: &App, caller: &Caller, id: &str) -> Result<Response, Problem> {
+    match app.engine.ledger(&caller.tenant, id).await? {
+        Some(file) => Ok(body::of_file(file, LINES)?),
+        None => Ok(body::typed(LINES).into_response()),
+    }
+}
+
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+pub struct Wanted {
+    /// Only the ledger of this task or sandbox.
+    of: Option<String>,
+    kind: Option<Kind>,
+    /// A part of the path.
+    path: Option<String>,
+    /// The host, a domain above it, or the address.
+    host: Option<String>,
+    /// Its whole path, or its last name.
+    program: Option<String>,
+}
+
+/// The events that match, in all ledgers. A page may be empty, and still not be the last.
+#[utoipa::path(get, path = "/v1/ledger", params(Page, Wanted), responses((status = OK, body = LedgerPage)))]
+pub async fn search_ledgers(
+    State(app): State<App>,
+    Extension(caller): Extension<Caller>,
+    Query(Page { limit, cursor }): Query<Page>,
+    Query(Wanted { of, kind, path, host, program }): Query<Wanted>,
+) -> Reply<LedgerPage> {
+    let search = Search { of, filter: Filter { kind, path, host, program }, cursor, limit };
+    Ok(Json(app.engine.search_ledgers(&caller.tenant, search).await?))
+}
+
+/// The signed receipt of a finished task: an in-toto statement in a DSSE envelope.
+#[utoipa::path(get, path = "/v1/tasks/{task}/receipt", params(TaskId), responses((status = OK, body = Envelope)))]
+pub async fn get_receipt(
+    State(app): State<App>,
+    Extension(caller): Extension<Caller>,
+    Path(id): Path<TaskId>,
+) -> Reply<Envelope> {
+    Ok(Json(app.engine.receipt(&caller.tenant, &id.task).await?))
+}
+
+/// The public keys that receipts are signed with.
+#[utoipa::path(get, path = "/v1/receipt-keys", responses((status = OK, body = ReceiptKeys)))]
+pub async fn list_receipt_keys(State(app): State<App>) -> Json<ReceiptKeys> {
+    Json(app.engine.receipt_keys())
+}
+
+/// Submit a new task with the same inputs.
+#[utoipa::path(
+    post, path = "/v1/tasks/{task}/replay", params(TaskId), request_body = ReplayRequest,
+    responses((status = ACCEPTED, body = Task)),
+)]
+pub async fn replay_task(
+    State(app): State<App>,
+    Extension(caller): Extension<Caller>,
+    Path(id): Path<TaskId>,
+    JsonBody(request): JsonBody<ReplayRequest>,
+) -> Result<(StatusCode, Json<Task>), Problem> {
+    Ok((StatusCode::ACCEPTED, Json(app.engine.replay(&caller, &id.task, request).await?)))
+}
