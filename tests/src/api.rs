@@ -22,10 +22,15 @@ pub struct Answer {
     pub body: Vec<u8>,
 }
 
+/// reqwest wants a provider even without TLS.
+pub(crate) fn choose_cryptography() {
+    #[expect(deprecated, reason = "the daemon has the same provider")]
+    let _ = rustls::crypto::ring::default_provider().install_default();
+}
+
 impl Api {
     pub fn new(socket: &Path) -> Self {
-        #[expect(deprecated, reason = "reqwest wants a provider even without TLS")]
-        let _ = rustls::crypto::ring::default_provider().install_default();
+        choose_cryptography();
         // No connection is kept, so that the daemon's descriptors can be counted.
         let http = Client::builder()
             .unix_socket(socket)

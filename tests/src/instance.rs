@@ -50,6 +50,14 @@ impl Instance {
     /// With small guests. Their snapshot is built once, and shared by all such homes.
     #[track_caller]
     pub fn start_small(name: &str, pool: u32, more_config: &str) -> Self {
+        let instance = Self::small(name, pool, more_config);
+        instance.hotcell(&["up"]).ok();
+        instance
+    }
+
+    /// The same, not yet started.
+    #[track_caller]
+    pub fn small(name: &str, pool: u32, more_config: &str) -> Self {
         let instance = Self::new(name, &Self::small_config(pool, more_config));
         static MODEL: OnceLock<Instance> = OnceLock::new();
         let model = MODEL.get_or_init(|| {
@@ -63,7 +71,6 @@ impl Instance {
                 .and_then(|()| fs::hard_link(file, link))
                 .unwrap();
         }
-        instance.hotcell(&["up"]).ok();
         instance
     }
 
@@ -71,6 +78,11 @@ impl Instance {
         format!(
             "[templates.base]\npool = {pool}\nmax_pool = {pool}\nvcpus = 1\nmemory = '256 MiB'\nroot_disk = '64 MiB'\n{more_config}"
         )
+    }
+
+    /// For `up --emulate`, whose host would otherwise have a way out.
+    pub fn offline_config(pool: u32, more_config: &str) -> String {
+        Self::small_config(pool, &format!("[egress]\nenabled = false\n{more_config}"))
     }
 
     pub fn command(&self, arguments: &[&str]) -> Command {
@@ -138,6 +150,13 @@ impl Instance {
         self.command(
             &[&["sandbox", "exec", sandbox], options, &["--", "sh", "-c", script]].concat(),
         )
+    }
+
+    /// The events of a task or a sandbox.
+    #[track_caller]
+    pub fn ledger(&self, id: &str) -> Vec<Value> {
+        let lines = self.hotcell(&["ledger", id]).ok().out();
+        lines.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
     }
 
     pub fn log(&self) -> String {

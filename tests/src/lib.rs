@@ -5,6 +5,7 @@ mod api;
 mod directory;
 mod disk;
 mod instance;
+pub mod internet;
 pub mod operations;
 mod outcome;
 

@@ -41,7 +41,7 @@ fn emulate_passes_stdio_and_status_and_shows_only_what_is_shared() {
 
 #[test]
 fn an_emulated_daemon_needs_its_key_and_keeps_its_data() {
-    let instance = Instance::new("emulated, with a comma", &Instance::small_config(1, ""));
+    let instance = Instance::new("emulated, with a comma", &Instance::offline_config(1, ""));
     let first = instance.hotcell(&["up", "--emulate", "--json"]).ok().json();
     assert_eq!((&first["emulated"], &first["pool"]["ready"]), (&true.into(), &1.into()));
     let (url, qemu) = (first["url"].as_str().unwrap(), instance.daemon_pid());
@@ -70,7 +70,7 @@ fn an_emulated_daemon_needs_its_key_and_keeps_its_data() {
     // A reported result survives even the loss of the whole machine.
     instance.kill_daemon();
     instance.hotcell(&["status"]).refuses(&["no daemon"]);
-    fs::write(instance.home.join("config.toml"), Instance::small_config(0, "")).unwrap();
+    fs::write(instance.home.join("config.toml"), Instance::offline_config(0, "")).unwrap();
     instance.hotcell(&["up", "--emulate"]).ok();
     assert!(instance.hotcell(&["diff", &task]).ok().out().ends_with("+kept\n"));
     let second = instance.daemon_pid();

@@ -36,7 +36,7 @@ const MAKE_IMAGES: &str = r#"
 fn an_image_without_a_shell_runs_and_a_bad_one_changes_nothing() {
     let (work, instance) = (
         Directory::empty(),
-        Instance::new("images", &Instance::small_config(0, "[quotas]\nstored = '500 MiB'")),
+        Instance::new("images", &Instance::offline_config(0, "[quotas]\nstored = '500 MiB'")),
     );
     work.sh(MAKE_IMAGES);
     let address = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().to_string();

@@ -56,7 +56,10 @@ impl Assembler {
                 call.path = decode(field(fields, "name")?)?;
             }
             END => {
-                return self.calls.remove(&serial)?.into_report(time.replace('.', "").parse().ok()?);
+                return self
+                    .calls
+                    .remove(&serial)?
+                    .into_report(time.replace('.', "").parse().ok()?);
             }
             _ => {}
         }

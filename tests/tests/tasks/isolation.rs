@@ -46,9 +46,9 @@ fn a_vm_never_serves_twice() {
 }
 
 #[test]
-fn a_guest_has_no_route_and_cannot_write_a_shared_drive() {
-    let script = "cat /sys/class/net/eth0/operstate; wc -l < /proc/net/route; cat /sys/block/vd?/ro | tr -d '\\n'";
-    assert_eq!(daemon().sh(&Directory::empty(), &[], script).ok().out(), "down\n1\n10111101");
+fn a_guest_cannot_write_a_shared_drive() {
+    let script = "cat /sys/block/vd?/ro | tr -d '\\n'";
+    assert_eq!(daemon().sh(&Directory::empty(), &[], script).ok().out(), "10111101");
 }
 
 #[test]

@@ -64,7 +64,7 @@ impl Route {
             None
             | Some(
                 "GcRequest" | "SandboxUpdate" | "ShutdownRequest" | "TenantRequest" | "SaveRequest"
-                | "ResumeRequest" | "ForkRequest" | "ExposeRequest",
+                | "ResumeRequest" | "ForkRequest" | "ExposeRequest" | "ReplayRequest",
             ) => {
                 json!({})
             }
@@ -79,6 +79,7 @@ impl Route {
             Some("CommandSpec") => command,
             Some("DigestList") => json!({ "digests": [names["blob"], names["tree"]] }),
             Some("KeyRequest") => json!({ "tenant": names["tenant"] }),
+            Some("NetworkUpdate") => json!({ "allow": [] }),
             Some("SignalRequest") => json!({ "signal": "SIGKILL" }),
             Some("TerminalSize") => json!({ "columns": 1, "rows": 1 }),
             Some("JsonPath") => json!({ "path": "elsewhere" }),

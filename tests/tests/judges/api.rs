@@ -1,15 +1,13 @@
-//! The API and the metrics, judged by other people's tools. These run on the machine itself.
+//! The API and the metrics.
 
 use std::fs;
 use std::process::{Command, Stdio};
 
-use hotcell_e2e::{Directory, Instance, Run};
+use hotcell_e2e::{Directory, Run};
 
 #[test]
 fn schemathesis_and_promtool_find_no_fault() {
-    // Or a case at the edge of the schema would boot 32 vCPUs.
-    let config = "[quotas]\nsandboxes = 2\nvcpus = 2\nqueued = 2\n[tasks]\ntimeout = '10s'";
-    let instance = Instance::new("judged", &Instance::small_config(1, config));
+    let instance = crate::daemon();
     let url = instance.hotcell(&["up", "--emulate", "--json"]).ok().json()["url"]
         .as_str()
         .unwrap()
@@ -42,7 +40,7 @@ fn schemathesis_and_promtool_find_no_fault() {
         [[operations]]
         exclude-operation-id = ['delete_task', 'remove_sandbox', 'stop_sandbox', 'update_sandbox', 'watch_files', 'start_command', 'get_blob', 'delete_tenant', 'pause_sandbox']
         parameters = {{ 'path.task' = {task}, 'path.digest' = {tree}, 'path.sandbox' = '{sandbox}', 'path.command' = {command}, 'path.key' = {key}, 'path.diff' = 1, 'path.template' = 'base', 'path.tenant' = 'judged' }}",
-        include_str!("../schemathesis.toml")
+        include_str!("schemathesis.toml")
     );
     let scratch = Directory::with(&[("schemathesis.toml", &settings)]);
     let mut schemathesis = Command::new("schemathesis");

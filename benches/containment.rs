@@ -1,0 +1,81 @@
+//! The ledger and the proxy, each beside its baseline. `benches/on-own-daemon` starts it, and
+//! `docs/performance.md` gives the method.
+//!
+//! Usage: `containment [RUNS]`, as root, under `tests/run`.
+
+use std::time::Instant;
+
+use anyhow::{Context, Result, ensure};
+use hotcell_e2e::internet::Internet;
+use hotcell_e2e::{Directory, Instance, Run, text};
+use serde_json::json;
+
+const SOURCES: usize = 6;
+const MAKEFILE: &str =
+    "CFLAGS = -O1\nprogram: $(patsubst %.c,%.o,$(wildcard *.c))\n\tcc -o $@ $^\n";
+const DOWNLOAD_BYTES: usize = 64 << 20;
+
+fn main() -> Result<()> {
+    let runs = std::env::args().nth(1).map_or(Ok(7), |runs| runs.parse());
+    let runs = runs.context("usage: containment [RUNS]")?;
+    proxy(runs)?;
+    ledger(runs)
+}
+
+fn ledger(runs: usize) -> Result<()> {
+    let repository = Directory::with(&[("Makefile", MAKEFILE), ("main.c", "int main() {}")]);
+    for index in 0..SOURCES {
+        repository.write(format!("{index}.h"), format!("#include <stdio.h>\nvoid f{index}(int);"));
+        let source =
+            format!("#include \"{index}.h\"\nvoid f{index}(int n) {{ printf(\"%d\", n); }}");
+        repository.write(format!("{index}.c"), source);
+    }
+    let daemons = [true, false].map(|is_on| {
+        Instance::start_small(&is_on.to_string(), 1, &format!("[ledger]\nguest_events = {is_on}"))
+    });
+    compare(["build_with_ledger", "build_without"], runs, &daemons[0], |side| {
+        daemons.iter().for_each(Instance::await_quiet);
+        let started = Instant::now();
+        let result = daemons[side].result(&repository, &[], "make && ./program", 0);
+        let took = started.elapsed().as_secs_f64() * 1000.0;
+        let events = daemons[side].ledger(&text(&result["task"]));
+        let execs = events.iter().filter(|event| event["kind"] == "exec").count();
+        ensure!((execs > 3 * SOURCES) == (side == 0), "the ledger has {execs} programs");
+        Ok(took)
+    })
+}
+
+fn proxy(runs: usize) -> Result<()> {
+    let (internet, instance) = (Internet::start(), Instance::small("proxy", 0, ""));
+    internet.up(&instance);
+    let sandbox = instance.sandbox(&Directory::empty(), &["--allow", "web.test"]);
+    let direct = internet.link_directly(instance.vms().first().context("there is no VM")?.pid);
+    compare(["proxy_mb_per_s", "direct_mb_per_s"], runs, &instance, |side| {
+        let url = format!("http://{}/zeros/{DOWNLOAD_BYTES}", ["web.test", direct][side]);
+        let script = format!("curl -fsS -o /dev/null -w %{{speed_download}} {url}");
+        Ok(instance.exec(&sandbox, &[], &script).run().ok().out().parse::<f64>()? / 1e6)
+    })
+}
+
+/// Takes the two in turns, after a round that is not counted, and prints their medians.
+fn compare(
+    names: [&str; 2],
+    runs: usize,
+    daemon: &Instance,
+    measure: impl Fn(usize) -> Result<f64>,
+) -> Result<()> {
+    let mut samples = [Vec::new(), Vec::new()];
+    for round in 0..=runs {
+        for side in [round % 2, 1 - round % 2] {
+            samples[side].extend(Some(measure(side)?).filter(|_| round > 0));
+        }
+    }
+    samples.iter_mut().for_each(|samples| samples.sort_by(f64::total_cmp));
+    let [median, baseline] = samples.map(|samples| samples[samples.len() / 2]);
+    let round = |figure: f64| (figure * 100.0).round() / 100.0;
+    println!(
+        "{}",
+        json!({ "measure": names[0], "p50": round(median), "baseline": names[1], "baseline_p50": round(baseline), "ratio": round(median / baseline), "runs": runs, "emulated": daemon.status()["emulated"] })
+    );
+    Ok(())
+}

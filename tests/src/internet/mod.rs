@@ -1,0 +1,127 @@
+//! A small internet without a route out: a host's namespaces for the daemon, and a cable from there
+//! to the namespace of a web server.
+
+mod web;
+
+use std::fs::File;
+use std::net::TcpListener;
+use std::os::fd::AsFd;
+use std::process::{Child, Command, Stdio};
+use std::sync::Arc;
+
+use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
+
+pub use self::web::Web;
+use crate::{Directory, Instance, Run, Running};
+
+/// The server's two addresses. Neither leads anywhere but into its namespace.
+pub const PUBLIC: &str = "11.0.0.2";
+pub const PRIVATE: &str = "10.9.0.2";
+/// The host's end of the cable.
+pub const HOST: &str = "11.0.0.1";
+pub const PROXY_PORT: u16 = 3128;
+/// The server has a certificate for these. `forged.test` leads to it too.
+const NAMES: [&str; 3] = ["web.test", "api.test", "files.cdn.test"];
+
+pub struct Internet {
+    host: Holder,
+    server: Holder,
+    pub web: Arc<Web>,
+    settings: Directory,
+}
+
+/// A process that keeps namespaces alive until its stdin closes.
+struct Holder(Child);
+
+impl Holder {
+    fn start() -> Self {
+        let mut unshare = Command::new("unshare");
+        unshare.args(["--net", "--mount", "sh", "-c", "echo ready; exec cat"]);
+        Self(Running::until_ready(unshare.stdin(Stdio::piped())).child)
+    }
+
+    fn enter(&self) -> Command {
+        let mut nsenter = Command::new("nsenter");
+        nsenter.args(["--net", "--mount", "--target", &self.0.id().to_string()]);
+        nsenter
+    }
+
+    fn sh(&self, script: &str) {
+        self.enter().args(["sh", "-ec", script]).run().ok();
+    }
+}
+
+impl Internet {
+    pub fn start() -> Self {
+        let (host, server) = (Holder::start(), Holder::start());
+        let names = NAMES.join(" ");
+        let hosts = format!(
+            "127.0.0.1 localhost loopback.test\n{PUBLIC} {names} forged.test\n{PRIVATE} private.test\n{HOST} host.test\n"
+        );
+        let settings = Directory::with(&[("hosts", &hosts), ("nsswitch.conf", "hosts: files\n")]);
+        host.sh(&format!(
+            "ip link add cable type veth peer name cable netns {}
+            ip address add {HOST}/24 dev cable; ip address add 10.9.0.1/24 dev cable
+            ip link set lo up; ip link set cable up
+            for file in hosts nsswitch.conf; do [ ! -e /etc/$file ] || mount --bind {}$file /etc/$file; done",
+            server.0.id(),
+            settings.at(""),
+        ));
+        server.sh(&format!(
+            "ip address add {PUBLIC}/24 dev cable; ip address add {PRIVATE}/24 dev cable
+            ip link set lo up; ip link set cable up"
+        ));
+        let (web, certificate) = Web::new(&NAMES);
+        settings.write("authority.pem", certificate);
+        let internet = Self { host, server, web, settings };
+        for (port, is_tls) in [(80, false), (443, true), (8080, false), (PROXY_PORT, false)] {
+            internet.serve(&internet.server, port, is_tls);
+        }
+        // A service of the host's own, which no guest must find.
+        internet.serve(&internet.host, 80, false);
+        internet
+    }
+
+    /// Starts the daemon on the host, which trusts the server's certificate.
+    #[track_caller]
+    pub fn up(&self, instance: &Instance) {
+        let mut up = self.host.enter();
+        up.args(["hotcell", "up"]).env("HOTCELL_HOME", &instance.home);
+        up.env("SSL_CERT_FILE", self.settings.at("authority.pem")).run().ok();
+    }
+
+    pub fn authority(&self) -> String {
+        self.settings.read("authority.pem")
+    }
+
+    /// Lays a second cable, from the network namespace of a process straight to the server, and
+    /// routes a guest's packets for the address that it returns over that.
+    pub fn link_directly(&self, pid: i32) -> &'static str {
+        let script = format!(
+            "ip link add direct type veth peer name direct netns {}
+            ip address add 11.0.1.1/24 dev direct; ip link set direct up
+            ip route add throw 11.0.1.2 table local; echo 1 > /proc/sys/net/ipv4/ip_forward",
+            self.server.0.id()
+        );
+        let mut nsenter = Command::new("nsenter");
+        nsenter.args(["--net", "--target", &pid.to_string(), "sh", "-ec", &script]).run().ok();
+        self.server.sh("ip address add 11.0.1.2/24 dev direct; ip link set direct up
+            ip route add 198.18.0.0/30 via 11.0.1.1");
+        "11.0.1.2"
+    }
+
+    fn serve(&self, place: &Holder, port: u16, is_tls: bool) {
+        let namespace = File::open(format!("/proc/{}/ns/net", place.0.id())).unwrap();
+        let (web, (bound, is_bound)) = (self.web.clone(), std::sync::mpsc::channel());
+        std::thread::spawn(move || {
+            move_into_link_name_space(namespace.as_fd(), Some(LinkNameSpaceType::Network)).unwrap();
+            let listener = TcpListener::bind(("0.0.0.0", port)).unwrap();
+            bound.send(()).unwrap();
+            for stream in listener.incoming().flatten() {
+                let web = web.clone();
+                std::thread::spawn(move || web.serve(stream, is_tls));
+            }
+        });
+        is_bound.recv().unwrap();
+    }
+}

@@ -1,0 +1,20 @@
+//! What other people's tools make of Hotcell's output. These run on the machine itself.
+
+mod api;
+mod evidence;
+
+use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
+
+use hotcell_e2e::Instance;
+
+/// For one test at a time, since schemathesis collects the tasks of others. `scripts/test` stops it.
+fn daemon() -> MutexGuard<'static, Instance> {
+    static SHARED: LazyLock<Mutex<Instance>> = LazyLock::new(|| {
+        // Or a case at the edge of the schema would boot 32 vCPUs.
+        let config = "[quotas]\nsandboxes = 2\nvcpus = 2\nqueued = 2\n[tasks]\ntimeout = '10s'";
+        let instance = Instance::new("judged", &Instance::offline_config(1, config));
+        instance.hotcell(&["up", "--emulate"]).ok();
+        instance.into()
+    });
+    SHARED.lock().unwrap_or_else(PoisonError::into_inner)
+}
