@@ -27,7 +27,8 @@ impl Instance {
     pub fn shared() -> &'static Self {
         static SHARED: OnceLock<Instance> = OnceLock::new();
         SHARED.get_or_init(|| {
-            Self::start("shared", "[tasks]\nstored_output = '1 MiB'\nmax_processes = 64")
+            let tasks = "[tasks]\nstored_output = '1 MiB'\nmax_processes = 64";
+            Self::start("shared", &format!("{tasks}\n[templates.base]\nmemory = '256 MiB'"))
         })
     }
 

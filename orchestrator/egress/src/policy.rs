@@ -14,7 +14,7 @@ pub struct Policy {
     pub ceiling: Vec<Rule>,
     /// The tenant whose ceiling it is.
     pub tenant: String,
-    /// No rule opens this port of the host.
+    /// No rule opens this port of the host. Zero is a port that the kernel chose, and closes all.
     pub api_port: Option<u16>,
 }
 
@@ -58,7 +58,7 @@ impl Policy {
         let kind = kind_of(address, is_of_host);
         if kind == Some(RESERVED) {
             return Err(Refusal::for_good(format!("{address} is a reserved address")));
-        } else if is_of_host && self.api_port == Some(port) {
+        } else if is_of_host && self.api_port.is_some_and(|api| api == port || api == 0) {
             return Err(Refusal::for_good("no guest may reach Hotcell's API"));
         }
         let reason =

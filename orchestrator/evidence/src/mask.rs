@@ -186,6 +186,12 @@ fn forms_of(secret: &[u8]) -> Vec<Vec<u8>> {
         };
         forms.push(secret.iter().map(encode).collect::<String>().into());
     }
+    // As the proxy spells a name that was looked up.
+    let spell = |&byte: &u8| match byte.is_ascii_alphanumeric() || b"-_.".contains(&byte) {
+        true => char::from(byte).into(),
+        false => format!("\\x{byte:02x}"),
+    };
+    forms.push(secret.iter().map(spell).collect::<String>().into());
     forms
 }
 

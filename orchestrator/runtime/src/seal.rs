@@ -11,6 +11,9 @@ use crate::fingerprint;
 /// A note here says that a file was right when it was last written. All homes share them, and
 /// none outlives a boot, so a disk that decays is noticed at the next.
 const VERIFIED: &str = "/run/hotcell/verified";
+/// Hashing is very slow in the emulated host. So the disk with its built-in images is checked before
+/// it starts, and this file lists their digests.
+const VERIFIED_OUTSIDE: &str = "/opt/hotcell/verified";
 const BLOCK_BYTES: usize = 64 << 10;
 
 #[derive(Debug, Clone)]
@@ -32,7 +35,7 @@ impl Sealed {
     }
 
     pub fn verify(&self) -> Result<()> {
-        if !self.note().is_ok_and(|note| note.exists()) {
+        if !self.note().is_ok_and(|note| note.exists()) && !self.was_verified_outside() {
             let found = Self::of(self.path.clone())?;
             ensure!(
                 found.digest == self.digest,
@@ -41,6 +44,12 @@ impl Sealed {
             );
         }
         Ok(())
+    }
+
+    fn was_verified_outside(&self) -> bool {
+        crate::host::is_emulated()
+            && fs::read_to_string(VERIFIED_OUTSIDE)
+                .is_ok_and(|list| list.lines().any(|digest| digest == self.digest))
     }
 
     fn note(&self) -> std::io::Result<PathBuf> {

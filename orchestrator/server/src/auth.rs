@@ -5,7 +5,8 @@ use std::io;
 
 use axum::Extension;
 use axum::body::{Body, HttpBody};
-use axum::extract::{Request, State};
+use axum::extract::{FromRequestParts, MatchedPath, RawPathParams, Request, State};
+use axum::http::Method;
 use axum::http::header::AUTHORIZATION;
 use axum::http::request::Parts;
 use axum::middleware::Next;
@@ -56,6 +57,24 @@ pub async fn authorize(
     Err(Code::Forbidden
         .because(format!("this needs a key with the scope {}{of_host}", access.scope.name()))
         .into())
+}
+
+/// Whoever can steer a task or a sandbox has its trust, and so must be able to claim that.
+pub async fn require_trust(
+    State(app): State<App>,
+    Extension(caller): Extension<Caller>,
+    request: Request,
+    next: Next,
+) -> Result<Response, Problem> {
+    let (mut parts, body) = request.into_parts();
+    let route = parts.extensions.get::<MatchedPath>().map_or("", MatchedPath::as_str);
+    if (parts.method != Method::GET || route.contains("/files"))
+        && let Ok(names) = RawPathParams::from_request_parts(&mut parts, &()).await
+        && let Some((_, id)) = names.iter().find(|(name, _)| ["task", "sandbox"].contains(name))
+    {
+        app.engine.require_trust_of(&caller, id).await?;
+    }
+    Ok(next.run(Request::from_parts(parts, body)).await)
 }
 
 /// Puts the [`Caller`] in the request for its route, and in the response for the log.

@@ -2,10 +2,23 @@
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
-use hotcell_e2e::text;
+use hotcell_e2e::{Directory, Running, text};
+use rustix::process::Signal;
 use serde_json::json;
 
 use crate::{DAEMON, INTERNET, TOKEN, denials, find, run, trusting};
+
+/// Or the guest would learn, from what is held back, whether it has guessed the start of the value.
+#[test]
+fn output_that_starts_like_a_brokered_value_is_not_held_back() {
+    let options = ["--secret", "TOKEN=env:TOKEN", "--broker", "TOKEN=api.test", "--timeout", "5m"];
+    let (repository, script) = (Directory::empty(), format!("echo {}; sleep 999", &TOKEN[..9]));
+    let mut running =
+        Running::start(DAEMON.script(&repository, &options, &script).env("TOKEN", TOKEN));
+    assert_eq!(running.line(), &TOKEN[..9]);
+    running.signal(Signal::INT);
+    running.finish().exits(130);
+}
 
 #[test]
 fn the_value_goes_only_to_its_verified_host_and_does_not_come_back() {
@@ -38,7 +51,7 @@ fn the_value_goes_only_to_its_verified_host_and_does_not_come_back() {
     assert!(!redirected.contains(TOKEN) && !redirected.contains(&basic));
     assert_eq!(request("unasked"), "");
     let denials = denials(&result).join("\n");
-    for words in ["POST /echo is outside", "GET /echo/../other is", "that the host can verify"] {
+    for words in ["exclude POST /echo", "exclude GET /echo/../other", "that the host can verify"] {
         assert!(denials.contains(words), "{words} is not in\n{denials}");
     }
     let events = DAEMON.ledger(&text(&result["task"]));

@@ -31,7 +31,13 @@ fn trust_flows_only_down_and_a_cache_belongs_to_its_project_and_lock_files() {
     assert_eq!(found("one", "external", 0), "");
 
     let request = json!({ "command": { "argv": ["true"] }, "sandbox": { "trust": "semi" } });
-    DAEMON.tenant("default", "run").post("tasks", request).problem(403, "forbidden", "trust");
+    let outsider = DAEMON.tenant("default", "run");
+    outsider.post("tasks", request).problem(403, "forbidden", "trust");
+    let trusted = format!("sandboxes/{}", DAEMON.sandbox(&repository, &["--trust", "semi"]));
+    outsider.get(&trusted).ok();
+    outsider.get(&format!("{trusted}/files?path=deps.lock")).problem(403, "forbidden", "trust");
+    outsider.post(&format!("{trusted}/fork"), json!({})).problem(403, "forbidden", "trust");
+    DAEMON.api().send("DELETE", &trusted, "").ok();
     DAEMON.sh(&repository, &["--cache", "/proc/x"], "true").refuses(&["no cache can be at"]);
 }
 

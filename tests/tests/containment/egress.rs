@@ -83,6 +83,15 @@ fn tls_must_name_the_allowed_host_and_garbage_ends_only_its_own_connection() {
 }
 
 #[test]
+fn a_connection_is_on_record_even_if_the_task_ends_at_once() {
+    let script = format!(": <> /dev/tcp/{PRIVATE}/80; : <> /dev/tcp/11.0.0.9/80");
+    let result = run(&bash("brief", &script), &["--allow", "*"], "bash script");
+    let events = DAEMON.ledger(&text(&result["task"]));
+    find(&events, json!({ "address": PRIVATE, "verdict": "denied" }));
+    find(&events, json!({ "address": "11.0.0.9", "verdict": "failed" }));
+}
+
+#[test]
 fn a_private_address_needs_the_tenants_ceiling_and_a_rule_that_names_it() {
     let tenant = DAEMON.tenant("ceiled", "run");
     let submit = |allow: &[&str]| {
@@ -120,7 +129,7 @@ fn a_sandboxs_network_outlives_the_daemon_and_closes_on_command() {
         echo ready; get web.test 8080; cat <&4 > /dev/null; get web.test 8080";
     let mut holder = Running::until_ready(exec(hold).stdin(Stdio::null()));
     assert_eq!(holder.line(), "-");
-    instance.hotcell(&["sandbox", "network", &id]).ok();
+    instance.hotcell(&["sandbox", "network", &id, "--none"]).ok();
     assert_eq!(holder.finish().ok().says("raise egress.connections").out(), "-\n");
     instance.hotcell(&["sandbox", "network", &id, "--allow", "api.test"]).ok();
     assert_eq!(exec("get api.test 80; get web.test 8080").run().ok().out(), "200\n-\n");

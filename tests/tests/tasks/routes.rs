@@ -138,7 +138,7 @@ fn each_route_needs_a_key_with_its_scope() {
 
 #[test]
 fn what_another_tenant_has_looks_like_nothing() {
-    let (owner, prier) = (daemon().tenant("holder", "admin"), daemon().tenant("prier", "admin"));
+    let (owner, prier) = (daemon().tenant("possessor", "admin"), daemon().tenant("prier", "admin"));
     let task = owner.finished(&owner.submit("echo private | tee secret"));
     let sandbox = owner.sandbox();
     let command = owner.start(&sandbox, "echo private | tee secret; sleep 3000");
@@ -163,7 +163,7 @@ fn what_another_tenant_has_looks_like_nothing() {
         ("sandbox", last_part(&sandbox)),
         ("command", last_part(&command)),
         ("key", text(&owner.get("keys").ok()["keys"][0]["id"])),
-        ("tenant", "holder".into()),
+        ("tenant", "possessor".into()),
         ("template", "its-template".into()),
         ("tree", text(&task["result"])),
         ("blob", digest("private\n")),
@@ -222,7 +222,7 @@ fn what_another_tenant_has_looks_like_nothing() {
             .all(|entry| entry["tenant"] == "prier")
     );
     assert_eq!(prier.get("status").ok()["active_sandboxes"], 1);
-    for name in ["holder", "prier"] {
+    for name in ["possessor", "prier"] {
         daemon().hotcell(&["tenant", "delete", name]).ok();
     }
 }

@@ -29,9 +29,11 @@ pub fn describe_command(run: &Run) -> String {
 pub fn note_troubles(run: &Run) {
     run.error.iter().for_each(note);
     run.notices.iter().for_each(note);
-    // A limit is among the notices or is the error.
-    for kind in [DenialKind::Connection, DenialKind::Mount, DenialKind::Path] {
-        let denials: Vec<_> = run.denials.iter().filter(|denial| denial.kind == kind).collect();
+    let messages = || run.notices.iter().chain(run.error.iter().map(|error| &error.message));
+    let untold =
+        run.denials.iter().filter(|denial| !messages().any(|it| it.contains(&denial.rule)));
+    for kind in [DenialKind::Limit, DenialKind::Connection, DenialKind::Mount, DenialKind::Path] {
+        let denials: Vec<_> = untold.clone().filter(|denial| denial.kind == kind).collect();
         denials.iter().take(SHOWN).for_each(|denial| note(format_args!("denied {denial}")));
         if denials.len() > SHOWN {
             note(format_args!(

@@ -7,6 +7,7 @@ use anyhow::{Context, Result};
 use hotcell_runtime::assets::{self, Asset, Assets};
 use hotcell_runtime::fingerprint;
 use hotcell_runtime::host::run_tool;
+use hotcell_runtime::seal::Sealed;
 
 use crate::setup::workshop::{Order, Workshop, tool};
 
@@ -16,9 +17,15 @@ const ROOT_FILE: &str = "root.ext4";
 /// Where root's `hotcell` looks for assets.
 const ASSETS_INSIDE: &str = "var/cache/hotcell";
 
+pub struct Root {
+    pub path: PathBuf,
+    /// Of the images on it, one a line.
+    pub verified_digests: String,
+}
+
 /// The root disk holds the assets, because jails need them on their own filesystem. Every emulated
 /// host starts from it and throws its writes away.
-pub fn ensure_root(assets: &Assets) -> Result<PathBuf> {
+pub fn ensure_root(assets: &Assets) -> Result<Root> {
     let templates = assets.templates()?.into_iter().map(|name| assets::template(&name));
     let names =
         [assets::FIRECRACKER, assets::GUEST_KERNEL].map(String::from).into_iter().chain(templates);
@@ -36,7 +43,12 @@ pub fn ensure_root(assets: &Assets) -> Result<PathBuf> {
         })?;
         Ok(String::new())
     })?;
-    Ok(disk.dir.join(ROOT_FILE))
+    let digest = disk.stamp.digests.get(ROOT_FILE).cloned().unwrap_or_default();
+    let disk = Sealed { path: disk.dir.join(ROOT_FILE), digest };
+    disk.verify().context("run `hotcell setup --refresh`")?;
+    let digests = held.iter().flat_map(|(asset, _)| asset.stamp.digests.values());
+    let verified_digests = digests.map(|digest| format!("{digest}\n")).collect();
+    Ok(Root { path: disk.path, verified_digests })
 }
 
 /// The disk that keeps the home from one emulated host to the next.

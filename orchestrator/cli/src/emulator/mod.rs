@@ -29,7 +29,7 @@ const PORT_INSIDE: u16 = 7070;
 pub struct Parts {
     kernel: PathBuf,
     base_initramfs: PathBuf,
-    root_disk: PathBuf,
+    root_disk: disks::Root,
 }
 
 /// Finds what every emulated host needs, and builds what is missing.

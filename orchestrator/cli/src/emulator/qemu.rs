@@ -70,8 +70,10 @@ impl Job {
         qemu.args(["-nodefaults", "-no-reboot", "-display", "none", "-serial", "file:console.log"]);
         qemu.arg("-kernel").arg(&parts.kernel).args(["-initrd", "initramfs"]);
         qemu.args(["-append", "console=ttyS0 quiet panic=-1 mitigations=off"]);
-        qemu.arg("-drive")
-            .arg(option("if=virtio,format=raw,snapshot=on,cache=unsafe,file=", &parts.root_disk));
+        qemu.arg("-drive").arg(option(
+            "if=virtio,format=raw,snapshot=on,cache=unsafe,file=",
+            &parts.root_disk.path,
+        ));
         if let Some(disk) = &self.data_disk {
             qemu.arg("-drive").arg(option("if=virtio,format=raw,discard=unmap,file=", disk));
         }
@@ -108,6 +110,7 @@ impl Job {
         archive.file("init", INIT.as_bytes())?;
         ["job", "job/bin"].into_iter().try_for_each(|directory| archive.directory(directory))?;
         archive.file("job/bin/hotcell", &fs::read("/proc/self/exe")?)?;
+        archive.file("job/verified", parts.root_disk.verified_digests.as_bytes())?;
 
         let mut mounts = Vec::new();
         if self.data_disk.is_some() {

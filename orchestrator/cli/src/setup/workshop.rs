@@ -10,7 +10,7 @@ use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
 use hotcell_engine::home::create_dir;
-use hotcell_runtime::assets::{Asset, Assets, STAMP_FILE, STAMP_FORMAT, Stamp, TEMPLATES};
+use hotcell_runtime::assets::{Asset, Assets, STAMP_FILE, STAMP_FORMAT, Stamp};
 use hotcell_runtime::host::{find_tool, last_lines};
 use hotcell_runtime::seal::Sealed;
 use hotcell_runtime::{random_hex, remove_path};
@@ -95,7 +95,7 @@ impl Workshop<'_> {
         let mut digests = BTreeMap::new();
         for entry in fs::read_dir(output)? {
             let entry = entry?;
-            if order.name.starts_with(TEMPLATES) {
+            if entry.path().extension().is_some_and(|extension| extension == "ext4") {
                 digests.insert(
                     entry.file_name().to_string_lossy().into_owned(),
                     Sealed::of(entry.path())?.digest,

@@ -133,7 +133,7 @@ impl Brokers {
             let asked = escape_start(format!("{method} {path}").as_bytes(), 200);
             let allow_with = Some("add the method or the path to its --broker".into());
             return Err(Refusal {
-                rule: format!("{asked} is outside the limits of its brokered secret"),
+                rule: format!("the limits of its brokered secret exclude {asked}"),
                 allow_with,
             });
         }

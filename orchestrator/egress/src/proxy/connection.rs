@@ -32,6 +32,7 @@ pub struct Connection {
     pub port: u16,
     address: Cell<Option<IpAddr>>,
     counts: Arc<Counts>,
+    has_verdict: Cell<bool>,
     is_open: Cell<bool>,
 }
 
@@ -56,6 +57,7 @@ pub async fn serve(proxy: Rc<Proxy>, guest: TcpStream, has_room: bool) {
         port: target.port(),
         address,
         counts: Arc::default(),
+        has_verdict: false.into(),
         is_open: false.into(),
     };
     if !has_room {
@@ -105,6 +107,7 @@ fn network(action: &str) -> Event {
 
 impl Connection {
     pub fn report(&self, event: Event) {
+        self.has_verdict.set(true);
         let address = self.address.get().map(|address| address.to_string());
         self.proxy.report(Event {
             host: self.name.clone(),
@@ -258,6 +261,9 @@ impl Drop for Connection {
             let [sent, received] = [&self.counts.sent, &self.counts.received]
                 .map(|count| Some(count.load(Ordering::Relaxed)));
             self.report(Event { sent, received, ..network("close") });
+        } else if !self.has_verdict.get() {
+            let detail = Some("there was no answer before the end".into());
+            self.report(Event { verdict: Some(Verdict::Failed), detail, ..network("connect") });
         }
     }
 }

@@ -3,6 +3,7 @@
 
 mod brokering;
 mod connection;
+mod connections;
 mod datagrams;
 mod dns;
 mod greeting;
@@ -14,16 +15,16 @@ use std::collections::HashMap;
 use std::net::IpAddr;
 use std::os::fd::{AsFd, OwnedFd};
 use std::rc::Rc;
-use std::time::Duration;
 
 use anyhow::{Context, Result};
 use hotcell_evidence::{Denial, DenialKind, Event, Source};
 use tokio::io::BufReader;
-use tokio::net::{TcpListener, UnixStream};
+use tokio::net::UnixStream;
 use tokio::sync::{mpsc, oneshot, watch};
-use tokio::task::{JoinSet, LocalSet, spawn_local};
+use tokio::task::{LocalSet, spawn_local};
 
 use self::brokering::Brokers;
+use self::connections::Connections;
 use self::datagrams::Datagrams;
 use self::meter::Pace;
 use crate::control::{self, Notice, Order, Setup, Sockets};
@@ -86,43 +87,38 @@ async fn serve(
             && control::send(&mut daemon, &notice).await.is_ok()
         {}
     });
-    let (listener, datagrams) =
-        (TcpListener::from_std(listener.into())?, Datagrams::new(udp, syns)?);
-    let mut connections = JoinSet::new();
+    let (mut connections, datagrams) = (Connections::new(listener)?, Datagrams::new(udp, syns)?);
     loop {
         proxy.attempts.ready().await;
         tokio::select! {
             biased;
             order = control::receive(&mut orders, &mut line) => match order {
-                Ok(Some(order)) => proxy.obey(order, &datagrams).await,
+                Ok(Some(order)) => proxy.obey(order, &datagrams, &mut connections).await,
                 _ => break,
             },
-            Some(_) = connections.join_next() => {}
-            accepted = listener.accept() => match accepted {
-                Ok((guest, _)) => {
-                    proxy.attempts.spend(1);
-                    let has_room = connections.len() < proxy.setup.connections;
-                    connections.spawn_local(connection::serve(proxy.clone(), guest, has_room));
-                    tokio::task::yield_now().await;
-                }
-                Err(_) => tokio::time::sleep(Duration::from_millis(10)).await,
-            },
+            () = connections.waiting() => connections.admit(&proxy).await,
             () = datagrams.readable() => datagrams.drain(&proxy),
         }
     }
     datagrams.drain(&proxy);
-    // Each reports its bytes as it is dropped.
-    connections.shutdown().await;
+    connections.admit(&proxy).await;
+    connections.close().await;
     let _ = proxy.notices.send(None);
     Ok(reporter.await?)
 }
 
 impl Proxy {
-    async fn obey(&self, order: Order, datagrams: &Datagrams) {
+    async fn obey(
+        self: &Rc<Self>,
+        order: Order,
+        datagrams: &Datagrams,
+        connections: &mut Connections,
+    ) {
         match order {
             Order::Enforce(policy) => {
                 // What was tried before is judged by the rules of then.
                 datagrams.drain(self);
+                connections.admit(self).await;
                 self.policy.send_replace(policy);
             }
             Order::Resolved { id, addresses } => {
@@ -130,6 +126,7 @@ impl Proxy {
             }
             Order::Settle => {
                 datagrams.drain(self);
+                connections.admit(self).await;
                 // Connections that a new policy forbids end first.
                 tokio::task::yield_now().await;
                 self.tell(Notice::Settled);

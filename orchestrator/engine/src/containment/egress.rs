@@ -86,7 +86,8 @@ impl Witness {
         for text in denial
             .chain([&mut event.host, &mut event.path, &mut event.detail].into_iter().flatten())
         {
-            *text = self.masker.mask_text(text);
+            // What the guest said comes last, and may be cut short.
+            *text = String::from_utf8_lossy(&self.masker.mask_cut(text.as_bytes())).into_owned();
         }
         let is_its_own = matches!(event.kind, Kind::Network | Kind::Denied | Kind::Secret);
         self.record(is_its_own.then_some(Event { source: Source::Host, report: None, ..event }));

@@ -10,8 +10,8 @@ use serde::{Deserialize, Serialize};
 pub use self::egress::serve_egress;
 use self::secrets::Secrets;
 pub use self::witness::{Window, Witness};
-use crate::model::{NetworkSpec, Policy, Rule, SandboxSpec};
-use crate::{Code, Engine, Result, Tenant, caches};
+use crate::model::{NetworkSpec, Policy, Rule, SandboxSpec, Trust};
+use crate::{Caller, Code, Engine, Result, Tenant, caches};
 
 const MAX_RULES: usize = 256;
 const MAX_BROKERS: usize = 32;
@@ -64,6 +64,21 @@ pub fn check_rule_count(rules: &[Rule]) -> Result<()> {
 }
 
 impl Engine {
+    /// Whether there is such a task or sandbox is for the route to say.
+    pub async fn require_trust_of(&self, caller: &Caller, id: &str) -> Result<()> {
+        if caller.may_claim(Trust::Internal).is_ok() {
+            return Ok(());
+        }
+        let policy = match id.starts_with('s') {
+            true => self.sandbox(&caller.tenant, id).await.map(|sandbox| sandbox.policy),
+            false => self.task(&caller.tenant, id).await.map(|task| task.record().policy),
+        };
+        match policy {
+            Err(error) if error.code == Code::NotFound => Ok(()),
+            policy => caller.may_claim(policy?.trust),
+        }
+    }
+
     pub(crate) fn require_within_ceiling(&self, tenant: &Tenant, rules: &[Rule]) -> Result<()> {
         check_rule_count(rules)?;
         if !rules.is_empty() && !self.config.egress.enabled {

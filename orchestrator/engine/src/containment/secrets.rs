@@ -60,7 +60,15 @@ impl Secrets {
         Ok((!given.is_empty()).then_some(secrets))
     }
 
+    /// For all that a guest sends. It knows no brokered value: by seeing which of its bytes are held
+    /// back, a guest could guess one a byte at a time.
     pub fn masker(&self) -> Result<Masker> {
+        let given = self.values.iter().filter(|(name, _)| !self.placeholders.contains_key(*name));
+        Ok(Masker::new(given.map(|(_, value)| value.as_slice())).map_err(anyhow::Error::from)?)
+    }
+
+    /// For what a client sends.
+    pub fn masker_with_brokered(&self) -> Result<Masker> {
         Ok(Masker::new(self.values.values().map(Vec::as_slice)).map_err(anyhow::Error::from)?)
     }
 

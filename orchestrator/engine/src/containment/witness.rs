@@ -126,8 +126,9 @@ impl Witness {
             .iter()
             .chain(command.env.iter().flat_map(<[_; 2]>::from))
             .chain(&command.directory);
-        if self.masker.is_empty()
-            || !texts.cloned().map(Vec::from).chain(exact).any(|text| self.masker.finds(&text))
+        let masker = self.secrets.masker_with_brokered()?;
+        if masker.is_empty()
+            || !texts.cloned().map(Vec::from).chain(exact).any(|text| masker.finds(&text))
         {
             return Ok(());
         }

@@ -49,6 +49,9 @@ pub struct Placement {
     workspace: DriveIdentity,
     #[serde(default)]
     pub caches: Vec<CacheUse>,
+    /// It was asked for its reports.
+    #[serde(default)]
+    pub is_observed: bool,
 }
 
 pub struct Guest {
@@ -139,6 +142,7 @@ impl Guest {
                 claimed_at: SystemTime::now(),
                 host_boot: engine.host_boot.clone(),
                 caches: caches.uses.clone(),
+                is_observed: engine.config.ledger.guest_events,
             };
             record(placement.clone()).await?;
             let network = runs_commands.then(|| witness.serve_network(&vm)).transpose()?;

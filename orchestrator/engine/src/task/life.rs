@@ -194,6 +194,9 @@ impl Life {
         let mut lap = || milliseconds(std::mem::replace(&mut clock, Instant::now()).elapsed());
         self.task.timings_ms.queue = lap();
         self.note_step("admitted");
+        // A built-in template may have been set up anew while the task was queued.
+        let digest = Some(self.job.plan.find_template(&self.engine, &self.tenant)?.digest);
+        (self.job.plan.template_digest, self.task.template_digest) = (digest, digest);
         let (engine, plan) = (&self.engine, &self.job.plan);
         let layers =
             engine.layers(&self.tenant, plan, guest::is_unprivileged(&self.job.command)).await?;

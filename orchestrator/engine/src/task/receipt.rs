@@ -54,7 +54,7 @@ impl Job {
             "profile": task.profile,
             "emulated": task.emulated,
             "root": task.root,
-            "guest_events": engine.config.ledger.guest_events,
+            "guest_events": self.placement.as_ref().is_some_and(|placement| placement.is_observed),
             "diff_verified": task.diff_verified,
             "salvaged": task.salvaged,
             "outcome": run.outcome,

@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 use utoipa::OpenApi;
 use utoipa_axum::router::{OpenApiRouter, UtoipaMethodRouter};
 
-use crate::auth::{Access, authenticate, authorize};
+use crate::auth::{Access, authenticate, authorize, require_trust};
 use crate::problem::PROBLEM_JSON;
 use crate::{App, Problem, exposed, log};
 
@@ -99,6 +99,7 @@ impl Table {
     pub fn into_router(self, app: App) -> Router {
         let (router, _) = self.router.split_for_parts();
         router
+            .route_layer(from_fn_with_state(app.clone(), require_trust))
             .fallback(async || {
                 Problem::from(
                     Code::NotFound.because("there is no such route; /v1/openapi.json lists them"),

@@ -23,7 +23,7 @@ pub fn of(facts: &Facts) -> Vec<Finding> {
         paths.iter().map(|file| file.path.clone()).collect()
     };
     let dropped = task.ledger.as_ref().map_or(0, |head| head.dropped);
-    let misreported = task.diff_verified == Some(false) && !task.salvaged;
+    let misreported = task.diff_verified == Some(false) && !task.salvaged && task.result.is_some();
     let all: [(_, Vec<_>); 13] = [
         ("The evidence does not verify", facts.signer.clone().err().into_iter().collect()),
         ("Hotcell failed", task.run.error.iter().map(ToString::to_string).collect()),

@@ -8,7 +8,8 @@ use regex::{Captures, Regex};
 /// Hotcell masks the secrets that it was given. These are the shapes of those that it was not.
 static CREDENTIALS: LazyLock<Regex> = LazyLock::new(|| {
     let shapes = [
-        r"-----BEGIN [A-Z ]*PRIVATE KEY[A-Z ]*-----(?s:.*?)(?:-----END [A-Z ]*-----|\z)",
+        // Only base64 counts as its body, or a task could hide the rest of its diff behind a header.
+        r"-----BEGIN [A-Z ]*PRIVATE KEY[A-Z ]*-----(?:(?:[-+ \t\r\n]|\\n)+(?:[A-Za-z0-9+/]{40,}=*|(?:Proc-Type|DEK-Info): [A-Z0-9,-]+))*(?:(?:[-+ \t\r\n]|\\n)+[A-Za-z0-9+/=]*(?:[-+ \t\r\n]|\\n)*-----END [A-Z ]*-----)?",
         r"(?:AKIA|ASIA)[A-Z0-9]{16}",
         r"(?:gh[pousr]_|github_pat_|glpat-|npm_|hf_|e2b_|dop_v1_)[A-Za-z0-9_-]*[A-Za-z0-9]{20}[A-Za-z0-9_-]*",
         r"glpat-[A-Za-z0-9_-]{20,}",
@@ -52,6 +53,7 @@ mod tests {
                 format!("+-----BEGIN RSA {key}\n+{tail}\n+-----END RSA {key}\n+next"),
                 "+[masked]\n+next",
             ),
+            (format!("+-----BEGIN {key}\n+{tail}{tail}\n+evil()"), "+[masked]\n+evil()"),
             (
                 "npm_config_user_agent_string task-with-a-very-long-name".into(),
                 "npm_config_user_agent_string task-with-a-very-long-name",
