@@ -91,15 +91,21 @@ install_test_tools() {
     PATH=$tools/bin:$PATH
 }
 
-build_and_set_up() {
+install_host_packages() {
     install_packages build-essential ca-certificates curl e2fsprogs fakeroot git kmod mmdebstrap \
         uidmap xz-utils zstd
+}
+
+build() {
+    say "Building"
+    cargo build --release --locked --package hotcell
+}
+
+set_up() {
     if ! has_virtualisation; then
         say "This machine has no hardware virtualisation, so Hotcell runs in an emulated host: slowly"
         install_qemu
     fi
-    say "Building"
-    cargo build --release --locked --package hotcell
     say "Setting up"
     as_daemon_owner "$hotcell" setup && return
     if has_virtualisation || [[ $("$hotcell" doctor) != *"firecracker is not set up"* ]]; then
@@ -107,4 +113,10 @@ build_and_set_up() {
     fi
     python3 -m pip --version >/dev/null 2>&1 || install_packages python3-pip
     scripts/fallback-firecracker "$hotcell"
+}
+
+build_and_set_up() {
+    install_host_packages
+    build
+    set_up
 }

@@ -1,15 +1,15 @@
-use std::fs::{self, File};
+use std::fs;
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
+use std::process::Command;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-use hotcell_e2e::{Directory, Instance, eventually, signal};
+use hotcell_e2e::{Directory, Instance, Run, eventually, signal};
 use rustix::process::Signal;
 
-fn hashes(files: &[PathBuf]) -> Vec<blake3::Hash> {
-    let hash =
-        |path| blake3::Hasher::new().update_reader(File::open(path).unwrap()).unwrap().finalize();
-    files.iter().map(hash).collect()
+/// MD5, because vector instructions are slow to emulate.
+fn hashes(files: &[PathBuf]) -> String {
+    Command::new("md5sum").args(files).run().ok().out()
 }
 
 /// Returns where the task's VM came from.
@@ -60,7 +60,7 @@ fn twenty_clones_leave_their_snapshot_as_it_was() {
 
 #[test]
 fn the_pool_heals_and_follows_its_inputs() {
-    let instance = Instance::start("heals", &Instance::small_config(1, ""));
+    let instance = Instance::start_small("heals", 1, "");
     std::thread::sleep(Duration::from_secs(15));
     assert_eq!(assert_clock_is_right(&instance), "pool");
 

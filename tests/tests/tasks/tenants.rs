@@ -7,13 +7,13 @@ use serde_json::json;
 
 use crate::daemon;
 
-/// Whether any file of the daemon's records, stores, output or drives holds these bytes.
+/// Whether any file of the daemon's records, stores, output or drives holds these bytes. Only the
+/// ballast and the images of templates are larger.
 fn is_stored(bytes: &str) -> bool {
-    let grep = std::process::Command::new("grep")
-        .args(["-rqF", "--exclude=ballast", bytes, "data"])
-        .current_dir(&daemon().home)
-        .run();
-    grep.status == 0
+    let mut files = daemon().files("data");
+    files.retain(|path| path.metadata().is_ok_and(|file| file.len() < 24 << 20));
+    let mut grep = std::process::Command::new("grep");
+    grep.env("LC_ALL", "C").args(["-qsF", bytes]).args(files).run().status == 0
 }
 
 #[test]

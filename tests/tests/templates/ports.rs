@@ -4,10 +4,10 @@ use std::io::{BufRead, BufReader, Read, Write};
 use std::net::{Shutdown, TcpStream};
 use std::os::unix::net::UnixStream;
 
-use hotcell_e2e::{Answer, Directory, Running, noise, text};
+use hotcell_e2e::{Answer, Directory, Run, Running, noise, text};
 use rustix::process::Signal;
 
-use crate::{daemon, sandbox, sh};
+use crate::{daemon, sandbox};
 
 #[test]
 fn http_websocket_and_tcp_reach_a_loopback_listener() {
@@ -97,9 +97,7 @@ fn http_websocket_and_tcp_reach_a_loopback_listener() {
     forwarder.finish();
 
     // None of this has given the guest a way out.
-    assert_eq!(
-        sh(daemon(), &id, "cat /sys/class/net/eth0/operstate; tail -n +2 /proc/net/route"),
-        "down\n"
-    );
+    let mut connect = daemon().exec(&id, &[], "bash -c ': <> /dev/tcp/198.18.0.1/80'");
+    connect.run().exits(1).says("Connection refused");
     daemon().hotcell(&["sandbox", "rm", &id]).ok();
 }
