@@ -13,7 +13,7 @@ use crate::{Attachment, Vm, blocking, expect_done, shown};
 
 const WORKSPACE_BYTES: u64 = 64 << 20;
 /// It runs at the lowest priority, so on a busy host it may wait long for a core.
-const PATIENCE: Duration = Duration::from_secs(600);
+pub(crate) const PATIENCE: Duration = Duration::from_secs(600);
 
 /// It is written when it is first needed, so that a daemon can start on a full disk.
 pub(crate) struct Repository {

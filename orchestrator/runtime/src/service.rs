@@ -92,14 +92,25 @@ impl Service {
         };
         let checked = timeout(self.patience, self.await_readiness(link, &mut complaint));
         let words = tokio::select! {
-                   biased;
-                   failure = failed => format!("the start command {}", failure?),
-                   checked = checked => match checked {
-        Ok(checked) => return checked,
-                       Err(_) => format!("the service was not ready within {:?} (ready.timeout): {complaint}\nThe start command runs", self.patience),
-                   },
-               };
+            biased;
+            failure = failed => format!("the start command {}", failure?),
+            checked = checked => match checked {
+                Ok(checked) => return checked,
+                Err(_) => format!(
+                    "the service was not ready within {:?} (ready.timeout): {complaint}\nThe start command runs",
+                    self.patience
+                ),
+            },
+        };
         Err(output.after(words).into())
+    }
+
+    /// In a clone. That also maps the pages which the service needs to answer.
+    pub async fn check_again(&self, link: &Link) -> Result<()> {
+        let mut complaint = String::new();
+        let patience = self.patience.max(crate::rehearsal::PATIENCE);
+        let checked = timeout(patience, self.await_readiness(link, &mut complaint)).await;
+        checked.map_err(|_| ServiceError(format!("a clone's service is not ready: {complaint}")))?
     }
 
     async fn await_readiness(&self, link: &Link, complaint: &mut String) -> Result<()> {

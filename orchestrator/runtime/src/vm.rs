@@ -265,14 +265,14 @@ impl Vm {
         self.api().await?.patch("/vm", json!({ "state": "Paused" })).await
     }
 
-    /// Lets a VM run that stands still, and leaves one that runs as it is.
-    pub async fn go_on(&self) -> Result<()> {
+    /// Lets a VM run that stands still, and leaves one that runs as it is. Returns which it was.
+    pub async fn go_on(&self) -> Result<bool> {
         // In some versions, to resume a VM that runs breaks its vsock.
         let resumed = async {
             let mut api = self.api().await?;
             match api.get("/").await?["state"] == "Paused" {
-                true => api.patch("/vm", json!({ "state": "Resumed" })).await,
-                false => Ok(()),
+                true => api.patch("/vm", json!({ "state": "Resumed" })).await.map(|()| true),
+                false => Ok(false),
             }
         };
         let resumed = resumed.await;
@@ -312,7 +312,7 @@ impl Vm {
 
     /// Puts a new connection under the link, which loses nothing.
     pub async fn reconnect(&self) {
-        tracing::warn!(vm = self.id(), "the guest is mute; connecting again");
+        tracing::debug!(vm = self.id(), "the guest is mute; connecting again");
         self.disconnect().await;
         self.connector.lock().await.get_or_insert_with(|| self.start_connector());
     }

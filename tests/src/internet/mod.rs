@@ -100,7 +100,7 @@ impl Internet {
         let script = format!(
             "ip link add direct type veth peer name direct netns {}
             ip address add 11.0.1.1/24 dev direct; ip link set direct up
-            ip route add throw 11.0.1.2 table local; echo 1 > /proc/sys/net/ipv4/ip_forward",
+            ip route add 11.0.1.2 dev direct table local; echo 1 > /proc/sys/net/ipv4/ip_forward",
             self.server.0.id()
         );
         let mut nsenter = Command::new("nsenter");

@@ -52,7 +52,7 @@ fn securesystemslib_verifies_a_receipt_and_chromium_shows_a_hostile_report_as_te
         "{page}"
     );
     let section = |id: &str| {
-        let rest = page.split_once(&format!("<section id=\"{id}\"")).unwrap().1;
+        let rest = page.split_once(&format!(" id=\"{id}\"")).unwrap().1;
         rest.split_once("</section>").unwrap().0
     };
     for id in ["processes", "diff", "timeline", "output"] {

@@ -80,7 +80,9 @@ fn forward_stdin(socket: &Path, status: PathBuf) -> io::Result<()> {
         while !status.metadata().is_ok_and(|file| file.len() > 0) {
             thread::sleep(POLL);
         }
-        io::copy(&mut io::stdin(), &mut port).and(port.shutdown(Shutdown::Both))
+        io::copy(&mut io::stdin(), &mut port).and(port.shutdown(Shutdown::Write))?;
+        // When a socket hangs up, QEMU drops what it has not read yet. So it must close first.
+        io::copy(&mut port, &mut io::sink())
     });
     Ok(())
 }

@@ -23,7 +23,8 @@ use super::brokering::Brokers;
 use super::connection::{Connection, Stop};
 use crate::Refusal;
 
-const BUFFER_BYTES: usize = 128 << 10;
+/// At most; hyper grows its buffers as a connection gets busy.
+const BUFFER_BYTES: usize = 512 << 10;
 
 pub type Body = UnsyncBoxBody<Bytes, hyper::Error>;
 

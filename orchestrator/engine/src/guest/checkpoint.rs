@@ -15,7 +15,10 @@ use crate::pool::Lease;
 use crate::{Code, Result};
 
 /// The reset of vsock that a snapshot brings can overtake the next connection, and leave it mute.
-const MUTE_PATIENCE: Duration = Duration::from_secs(3);
+/// Another connection loses nothing, so the wait starts short, and doubles. A new VM is slower,
+/// because it has no page yet.
+const MUTE_PATIENCE: Duration = Duration::from_millis(150);
+const MUTE_PATIENCE_OF_NEW_VM: Duration = Duration::from_secs(1);
 
 impl Guest {
     /// Its workspace drive is flushed first, so that is whole even without the memory. Call
@@ -66,18 +69,20 @@ impl Guest {
     /// is given up.
     pub async fn go_on(&self, is_clone: bool) -> Result<()> {
         let thawed = async {
-            self.vm.go_on().await?;
+            let was_paused = self.vm.go_on().await?;
             self.await_connection().await?;
             if is_clone {
                 self.witness.observe(self.link(), &self.plan, &self.placement.caches);
             }
             let thaw = self.link().call(Request::Thaw(renewal(is_clone)?));
             let answered = async {
+                let mut patience = if was_paused { MUTE_PATIENCE } else { MUTE_PATIENCE_OF_NEW_VM };
                 loop {
-                    match timeout(MUTE_PATIENCE, thaw.reply()).await {
+                    match timeout(patience, thaw.reply()).await {
                         Ok(reply) => return reply,
                         Err(_) => self.vm.reconnect().await,
                     }
+                    patience *= 2;
                 }
             };
             expect_done(patiently(answered).await?)

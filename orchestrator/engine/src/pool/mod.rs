@@ -199,6 +199,7 @@ impl Pool {
         let mut vm = self.restore(Priority::Refill).await?;
         let prepared = async {
             vm.rehearse().await?;
+            self.machine.service.check_again(vm.link()).await?;
             vm.prepare_workspace(self.workspace_bytes).await
         };
         if let Err(error) = prepared.await {
