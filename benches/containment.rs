@@ -48,13 +48,22 @@ fn ledger(runs: usize) -> Result<()> {
 fn proxy(runs: usize) -> Result<()> {
     let (internet, instance) = (Internet::start(), Instance::small("proxy", 0, ""));
     internet.up(&instance);
-    let sandbox = instance.sandbox(&Directory::empty(), &["--allow", "web.test"]);
+    let repository = Directory::with(&[("ca.pem", &internet.authority())]);
+    let sandbox = instance.sandbox(&repository, &["--allow", "web.test"]);
     let direct = internet.link_directly(instance.vms().first().context("there is no VM")?.pid);
-    compare(["proxy_mb_per_s", "direct_mb_per_s"], runs, &instance, |side| {
-        let url = format!("http://{}/zeros/{DOWNLOAD_BYTES}", ["web.test", direct][side]);
-        let script = format!("curl -fsS -o /dev/null -w %{{speed_download}} {url}");
-        Ok(instance.exec(&sandbox, &[], &script).run().ok().out().parse::<f64>()? / 1e6)
-    })
+    // The guest's decryption is slow, so it gets less to do.
+    for (scheme, bytes) in [("https", DOWNLOAD_BYTES / 4), ("http", DOWNLOAD_BYTES)] {
+        let names = ["proxy", "direct"].map(|way| format!("{scheme}_{way}_mb_per_s"));
+        compare([&names[0], &names[1]], runs, &instance, |side| {
+            let script = format!(
+                "curl -fsS --cacert ca.pem -o /dev/null -w %{{speed_download}} \
+                 --connect-to ::{}: {scheme}://web.test/zeros/{bytes}",
+                ["web.test", direct][side]
+            );
+            Ok(instance.exec(&sandbox, &[], &script).run().ok().out().parse::<f64>()? / 1e6)
+        })?;
+    }
+    Ok(())
 }
 
 /// Takes the two in turns, after a round that is not counted, and prints their medians.
