@@ -83,7 +83,8 @@ fn main() -> Result<()> {
         "faults": faults.counts, "idle_descriptors": descriptors, "daemon_peak_mib": peak_mib,
     });
     println!("{summary}");
-    ensure!(failed * 2 < tasks, "most tasks failed, so the run shows little");
+    // One full disk can fail all that run, which in a short run is a whole round.
+    ensure!(failed < tasks * 7 / 8, "nearly all tasks failed, so the run shows little");
     ensure!(descriptors.iter().all(|&open| open <= descriptors[0]), "the daemon leaks descriptors");
     ensure!(peak_mib < MEMORY_LIMIT_MIB, "the daemon needed more than {MEMORY_LIMIT_MIB} MiB");
 

@@ -68,12 +68,14 @@ impl Agent {
         match request {
             Request::Ping => responder.reply(Reply::Done),
             Request::Claim(claim) => {
-                let claimed = self.claim(&claim);
-                self.has_failed_claim = claimed.is_err();
-                responder.reply(match claimed {
+                let claimed = match self.claim(&claim) {
                     Err(error) if error.is::<BadPath>() => Reply::Refused(format!("{error:#}")),
                     claimed => done(claimed),
-                });
+                };
+                // The host's disk may have been full while this guest waited in the pool.
+                let claimed = self.unless_a_drive_failed(claimed);
+                self.has_failed_claim = claimed != Reply::Done;
+                responder.reply(claimed);
                 // Lets the reply leave before the next request blocks this thread.
                 yield_now().await;
             }

@@ -53,6 +53,20 @@ impl Turnstile {
 }
 
 #[test]
+fn a_task_survives_a_daemon_that_dies_between_one_vm_and_the_next() {
+    let instance = Instance::start_small("between", 1, "[log]\nlevel = 'debug'");
+    let (repository, first) = (Directory::empty(), instance.vms().remove(0));
+    signal(first.pid, Signal::STOP);
+    let client = Running::start(&mut instance.script(&repository, &[], "echo ran"));
+    eventually("the task has its VM", || instance.log().contains("\"claimed\"").then_some(()));
+    signal(first.pid, Signal::KILL);
+    eventually("that VM is given up", || (!first.jail.exists()).then_some(()));
+    instance.kill_daemon();
+    instance.hotcell(&["up"]).ok();
+    assert_eq!(client.finish().ok().out(), "ran\n");
+}
+
+#[test]
 fn a_task_runs_exactly_once_whichever_step_the_daemon_is_killed_at() {
     let instance = Instance::start_small("steps", 0, "[log]\nlevel = 'debug'");
     let repository = Directory::with(&[("base", "text")]);

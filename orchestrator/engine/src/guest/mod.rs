@@ -86,12 +86,13 @@ impl Placement {
 impl Guest {
     /// Claims a VM, lets `record` write down where it is, and mounts the workspace. `follow` sends
     /// the requests that go out together with the claim, which saves them a round trip. Both are
-    /// called again if another VM is needed.
+    /// called again if another VM is needed. Before a VM is given up, `record` gets `None`: a later
+    /// daemon would take one that it cannot find for lost with its work.
     pub async fn open<T, F: Future<Output = Result<()>>>(
         witness: &Arc<Witness>,
         plan: &Plan,
         (layers, workspace): (Layers, Workspace<'_>),
-        mut record: impl FnMut(Placement) -> F,
+        mut record: impl FnMut(Option<Placement>) -> F,
         mut follow: impl FnMut(&Link) -> T,
     ) -> Result<(Self, T)> {
         let Witness { engine, tenant, .. } = &**witness;
@@ -144,37 +145,38 @@ impl Guest {
                 caches: caches.uses.clone(),
                 is_observed: engine.config.ledger.guest_events,
             };
-            record(placement.clone()).await?;
-            let network = runs_commands.then(|| witness.serve_network(&vm)).transpose()?;
-            let attached = attach(&mut vm, &attachment, |link| {
-                if runs_commands {
-                    witness.observe(link, plan, &caches.uses);
-                }
-                (!has_claim_command).then(|| follow(link))
-            });
-            match attached.await {
-                Ok(followed) => {
-                    let followed = match followed {
-                        Some(followed) => followed,
-                        None => run_claim_command(engine, plan, vm.link())
-                            .await
-                            .map(|()| follow(vm.link()))?,
-                    };
+            record(Some(placement.clone())).await?;
+            let opened = async {
+                let network = runs_commands.then(|| witness.serve_network(&vm)).transpose()?;
+                let attached = attach(&mut vm, &attachment, |link| {
+                    if runs_commands {
+                        witness.observe(link, plan, &caches.uses);
+                    }
+                    (!has_claim_command).then(|| follow(link))
+                });
+                let followed = match attached.await? {
+                    Some(followed) => followed,
+                    None => run_claim_command(engine, plan, vm.link())
+                        .await
+                        .map(|()| follow(vm.link()))?,
+                };
+                Ok::<_, Error>((network, followed))
+            };
+            let error = match opened.await {
+                Ok((network, followed)) => {
                     let (attach_time, _layers) = (claimed.elapsed(), Some(layers));
-                    return Ok((
-                        Self {
-                            attach_time,
-                            _layers,
-                            ..Self::of(vm, witness, network, plan, placement)
-                        },
-                        followed,
-                    ));
+                    let guest = Self::of(vm, witness, network, plan, placement);
+                    return Ok((Self { attach_time, _layers, ..guest }, followed));
                 }
-                Err(error) if attempt == CLAIM_ATTEMPTS || error.code == Code::InvalidRequest => {
-                    return Err(error);
-                }
-                Err(error) => tracing::warn!(vm = vm.id(), %error, "taking another VM"),
+                Err(error) => error,
+            };
+            engine.disk.despite_fullness(|| record(None)).await?;
+            if attempt == CLAIM_ATTEMPTS
+                || matches!(error.code, Code::InvalidRequest | Code::BuildFailed)
+            {
+                return Err(error);
             }
+            tracing::warn!(vm = vm.id(), %error, "taking another VM");
             attempt += 1;
         }
     }

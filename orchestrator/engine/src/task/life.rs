@@ -173,6 +173,9 @@ impl Life {
             if let Some(started) = started {
                 return self.see_through(started).await;
             }
+            if self.job.placement.take().is_some() {
+                self.save_job().await;
+            }
             self.guest = None;
             if self.execution.cancel.is_cancelled() {
                 self.task.run.end_as(Outcome::Cancelled);
@@ -208,14 +211,14 @@ impl Life {
 
         self.task.run.state = RunState::Running;
         let command = wire_command(&self.job.command, &engine.config.tasks, false)?;
-        let record = |placement: Placement| {
-            self.note_step("claimed");
+        let record = |placement: Option<Placement>| {
+            self.note_step(if placement.is_some() { "claimed" } else { "unplaced" });
             let task = Task {
-                start: Some(placement.start),
-                caches: placement.caches.clone(),
+                start: placement.as_ref().map(|placement| placement.start),
+                caches: placement.iter().flat_map(|placement| placement.caches.clone()).collect(),
                 ..self.task.clone()
             };
-            let job = Job { placement: Some(placement), ..self.job.clone() };
+            let job = Job { placement, ..self.job.clone() };
             engine
                 .records
                 .write(Survives::DaemonsDeath, move |tables| tables.update_job(&task, &job))
@@ -399,11 +402,15 @@ impl Life {
         }
         self.job.clean_room = Some(CleanRoom { reported: reported.clone() });
         self.execution.seal_output(&mut self.task).await?;
+        self.save_job().await;
+        self.settle_in_clean_room(guest, reported).await
+    }
+
+    async fn save_job(&self) {
         let (task, job) = (self.task.clone(), self.job.clone());
         self.engine
             .persist(Survives::DaemonsDeath, move |tables| tables.update_job(&task, &job))
             .await;
-        self.settle_in_clean_room(guest, reported).await
     }
 
     async fn settle_in_clean_room(
