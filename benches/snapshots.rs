@@ -4,19 +4,23 @@
 //! Usage: `snapshots [RUNS]`, as root, under `tests/run`.
 
 use std::collections::BTreeMap;
+use std::fs::File;
+use std::io;
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 use hotcell_e2e::{Answer, Api, Directory, Events, Instance, text};
+use rustix::fs::{Advice, fadvise};
 use serde_json::json;
 
 const DIRTY: &str = "head -c 20M /dev/zero | tr '\\0' x > /dev/shm/dirty";
 /// Each measure, with its baseline.
-const PAIRS: [(&str, &str); 6] = [
+const PAIRS: [(&str, &str); 7] = [
     ("service_warm", "service_boot"),
     ("pause_diff", "pause_full"),
     ("fork_diff", "fork_full"),
     ("first_command_diff", "first_command_full"),
+    ("first_command_diff", "first_command_reread_full"),
     ("restore_and_command_diff", "restore_and_command_full"),
     ("first_command_unrecorded_diff", "first_command_unrecorded_full"),
 ];
@@ -63,14 +67,20 @@ fn main() -> Result<()> {
             json!({ "measure": measure, "p50_ms": took, "baseline": baseline, "baseline_p50_ms": other, "ratio": ratio, "runs": runs, "emulated": emulated })
         );
     }
+    let [recorded, unrecorded] = ["faults_recorded", "faults_unrecorded"].map(median);
+    println!("{}", json!({ "faults_recorded": recorded, "faults_unrecorded": unrecorded }));
     Ok(())
 }
 
 impl Bench {
     fn time<T>(&mut self, name: &str, work: impl FnOnce(&Api) -> T) -> T {
         let (started, value) = (Instant::now(), work(&self.api));
-        self.samples.entry(name.into()).or_default().push(started.elapsed().as_secs_f64() * 1000.0);
+        self.note(name, started.elapsed().as_secs_f64() * 1000.0);
         value
+    }
+
+    fn note(&mut self, name: &str, sample: f64) {
+        self.samples.entry(name.into()).or_default().push(sample);
     }
 
     fn remove(&self, sandbox: &str) {
@@ -127,17 +137,45 @@ impl Bench {
         self.instance.await_quiet();
         let copy = fork(&self.api, &source, json!({}));
         self.time(&name("first_command_unrecorded"), |api| run(api, &copy, "true"));
+        if kind == "diff" {
+            self.note("faults_unrecorded", self.served_runs());
+        }
         // By now its working set is on record.
         std::thread::sleep(std::time::Duration::from_secs(4));
+        let recorded = self.served_runs();
         self.remove(&copy);
+        if kind == "full" {
+            let copy = fork(&self.api, &source, json!({}));
+            self.time(&name("first_command"), |api| run(api, &copy, "true"));
+            self.remove(&copy);
+            self.reread_memory();
+        }
         let started = Instant::now();
         let copy = fork(&self.api, &source, json!({}));
-        self.time(&name("first_command"), |api| run(api, &copy, "true"));
-        self.samples
-            .entry(name("restore_and_command"))
-            .or_default()
-            .push(started.elapsed().as_secs_f64() * 1000.0);
+        let measure = if kind == "full" { "first_command_reread" } else { "first_command" };
+        self.time(&name(measure), |api| run(api, &copy, "true"));
+        self.note(&name("restore_and_command"), started.elapsed().as_secs_f64() * 1000.0);
+        if kind == "diff" {
+            self.note("faults_recorded", self.served_runs() - recorded);
+        }
         [copy, source].iter().for_each(|sandbox| self.remove(sandbox));
+    }
+
+    /// How many runs of pages the one VM with a page server has been given.
+    fn served_runs(&self) -> f64 {
+        let files = self.instance.files("jails").into_iter();
+        let records = files.filter(|path| path.ends_with("working-set"));
+        records.flat_map(|path| path.metadata()).map(|record| record.len() as f64 / 4.0).sum()
+    }
+
+    /// Leaves a checkpoint's memory in the page cache as before, but in pages that were written anew.
+    /// An emulator keeps translated code by physical page, and only this makes it forget.
+    fn reread_memory(&self) {
+        for path in self.instance.files("data").iter().filter(|path| path.ends_with("memory")) {
+            let mut file = File::open(path).expect("the memory opens");
+            fadvise(&file, 0, None, Advice::DontNeed).expect("the advice is taken");
+            io::copy(&mut file, &mut io::sink()).expect("the memory is read");
+        }
     }
 }
 

@@ -5,6 +5,7 @@ use std::fs;
 use std::io::BufWriter;
 use std::path::Path;
 use std::rc::{Rc, Weak};
+use std::sync::RwLockWriteGuard;
 
 use anyhow::{Context, Result, ensure};
 use hotcell_protocol::guest::Responder;
@@ -26,35 +27,48 @@ use crate::equipment::Equipped;
 use crate::observer::Observer;
 use crate::reaper::Reaper;
 use crate::workspace::Workspace;
-use crate::{cgroup, exec, files, layer, ports, sys};
+use crate::{Platform, cgroup, exec, files, layer, ports, seccomp, sys};
 
 pub struct Agent {
+    platform: Platform,
     reaper: Reaper,
     artifacts: Artifacts,
     observer: Observer,
+    /// A container's is the host's to mount and to read.
     workspace: Option<Workspace>,
     equipped: Equipped,
     has_failed_claim: bool,
-    drive_errors: DriveErrors,
+    drive_errors: Option<DriveErrors>,
     controls: HashMap<RequestId, Weak<Control>>,
     frozen: Option<cgroup::Frozen>,
+    held_changes: Option<RwLockWriteGuard<'static, ()>>,
 }
 
 impl Agent {
-    pub fn start() -> Result<Self> {
-        // The kernel's own boot id is the same in every clone, so a file of ours covers it.
-        fs::write(boot_id_path(), "")?;
-        mount_bind(boot_id_path(), "/proc/sys/kernel/random/boot_id")?;
+    pub fn start(platform: Platform) -> Result<Self> {
+        let (artifacts, observer, drive_errors) = if platform == Platform::MicroVm {
+            // The kernel's own boot id is the same in every clone, so a file of ours covers it.
+            fs::write(boot_id_path(), "")?;
+            mount_bind(boot_id_path(), "/proc/sys/kernel/random/boot_id")?;
+            (Artifacts::of_machine()?, Observer::of_machine()?, Some(DriveErrors::watch()?))
+        } else {
+            // Before any other thread starts, so that the filter covers them all.
+            let listener = seccomp::install(platform == Platform::Runc)
+                .context("cannot install the seccomp filter")?;
+            (Artifacts::of_container()?, Observer::of_container(listener), None)
+        };
         Ok(Self {
+            platform,
             reaper: Reaper::start()?,
-            artifacts: Artifacts::start()?,
-            observer: Observer::start()?,
+            artifacts,
+            observer,
             workspace: None,
             equipped: Equipped::default(),
             has_failed_claim: false,
-            drive_errors: DriveErrors::watch()?,
+            drive_errors,
             controls: HashMap::new(),
             frozen: None,
+            held_changes: None,
         })
     }
 
@@ -79,17 +93,37 @@ impl Agent {
                 // Lets the reply leave before the next request blocks this thread.
                 yield_now().await;
             }
+            Request::Enter(equipment) => {
+                let entered =
+                    Equipped::in_container(&equipment).map(|equipped| self.equipped = equipped);
+                self.has_failed_claim = entered.is_err();
+                responder.reply(done(entered));
+            }
+            // The host freezes a container. Only a file request that is half done is ours to end.
+            Request::Freeze if self.is_container() => {
+                self.held_changes.get_or_insert_with(files::hold_changes);
+                responder.reply(Reply::Done);
+            }
+            Request::Thaw(_) if self.is_container() => {
+                self.held_changes = None;
+                responder.reply(Reply::Done);
+            }
             // A template's service starts before there is one.
             Request::Exec(command)
                 if self.has_failed_claim
-                    || (self.workspace.is_none() && !command.directory.starts_with(b"/")) =>
+                    || (self.workspace.is_none()
+                        && !self.is_container()
+                        && !command.directory.starts_with(b"/")) =>
             {
                 responder.reply(no_workspace())
             }
             Request::Exec(mut command) => {
                 let (id, variables) = (responder.id(), self.equipped.variables.iter().cloned());
                 command.env.splice(..0, variables.map(|(name, value)| (name.into(), value.into())));
-                self.remember(id, &exec::start(command, responder, &self.reaper, &self.observer));
+                self.remember(
+                    id,
+                    &exec::start(self.platform, command, responder, &self.reaper, &self.observer),
+                );
             }
             Request::File(request) => match files::start(request, &responder) {
                 Ok(control) => self.remember(responder.id(), &control),
@@ -168,6 +202,10 @@ impl Agent {
         responder.reply(self.unless_a_drive_failed(done(sent.map_err(Into::into).flatten())));
     }
 
+    fn is_container(&self) -> bool {
+        self.platform != Platform::MicroVm
+    }
+
     fn watch_files(&self) -> Result<()> {
         let secrets = self.equipped.has_secrets.then_some(SECRETS_DIR);
         let read: Vec<_> = [WORKSPACE_DIR].into_iter().chain(secrets).map(Path::new).collect();
@@ -194,7 +232,11 @@ impl Agent {
     }
 
     fn unless_a_drive_failed(&self, reply: Reply) -> Reply {
-        if self.drive_errors.any() { Reply::DriveFailed } else { reply }
+        if self.drive_errors.as_ref().is_some_and(DriveErrors::any) {
+            Reply::DriveFailed
+        } else {
+            reply
+        }
     }
 
     fn claim(&mut self, claim: &Claim) -> Result<()> {
@@ -202,7 +244,7 @@ impl Agent {
         renew(&claim.renewal)?;
         self.workspace = Some(Workspace::mount(claim)?);
         self.equipped =
-            claim.equipment.as_ref().map(Equipped::with).transpose()?.unwrap_or_default();
+            claim.equipment.as_ref().map(Equipped::in_machine).transpose()?.unwrap_or_default();
         Ok(())
     }
 
@@ -221,11 +263,12 @@ impl Agent {
     async fn finish(&self, sync: bool) -> Result<()> {
         self.reaper.kill_all().await;
         let (artifacts, workspace) = (self.artifacts.clone(), self.workspace.clone());
-        let (observer, equipped) = (self.observer.clone(), self.equipped.clone());
+        let equipped = (!self.is_container()).then(|| self.equipped.clone());
+        let observer = self.observer.clone();
         spawn_blocking(move || {
             artifacts.finish();
             observer.finish();
-            equipped.withdraw();
+            equipped.inspect(Equipped::withdraw);
             workspace.filter(|_| sync).map_or(Ok(()), |workspace| workspace.sync())
         })
         .await?

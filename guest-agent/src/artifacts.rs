@@ -2,7 +2,7 @@
 //!
 //! Fanotify hands over a descriptor of the closed file, so deleting it loses nothing. Opens in the
 //! directory wait for our permission, which comes only after earlier closes are sent, so
-//! overwriting it loses nothing either.
+//! overwriting it loses nothing either. A container has no fanotify, and sends what is there at the end.
 
 use std::collections::HashMap;
 use std::fs::{self, File, Metadata};
@@ -32,7 +32,7 @@ pub const DIR: &str = "/artifacts";
 pub struct Artifacts(Arc<Watch>);
 
 struct Watch {
-    events: Fanotify,
+    events: Option<Fanotify>,
     /// The same directory on an unmarked mount: our own opens must not wait for ourselves.
     unwatched: std::os::fd::OwnedFd,
     exporter: Mutex<Option<Exporter>>,
@@ -52,7 +52,12 @@ struct Exporter {
 type Version = (u64, u64, i64, i64);
 
 impl Artifacts {
-    pub fn start() -> Result<Self> {
+    pub fn of_container() -> Result<Self> {
+        let unwatched = File::open(DIR)?.into();
+        Ok(Self(Arc::new(Watch { events: None, unwatched, exporter: Mutex::new(None) })))
+    }
+
+    pub fn of_machine() -> Result<Self> {
         let flags = InitFlags::FAN_CLASS_CONTENT
             | InitFlags::FAN_CLOEXEC
             | InitFlags::FAN_NONBLOCK
@@ -69,11 +74,11 @@ impl Artifacts {
         )?;
         let clone = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC;
         let unwatched = open_tree(rustix::fs::CWD, DIR, clone)?;
-        let watch = Arc::new(Watch { events, unwatched, exporter: Mutex::new(None) });
+        let watch = Arc::new(Watch { events: Some(events), unwatched, exporter: Mutex::new(None) });
         let background = watch.clone();
         std::thread::spawn(move || {
-            loop {
-                let _ = poll(&mut [PollFd::new(&background.events, PollFlags::IN)], None);
+            while let Some(events) = &background.events {
+                let _ = poll(&mut [PollFd::new(events, PollFlags::IN)], None);
                 background.drain_events(&mut background.exporter());
             }
         });
@@ -109,13 +114,12 @@ impl Watch {
     }
 
     fn drain_events(&self, exporter: &mut Option<Exporter>) {
-        while let Ok(events) = self.events.read_events() {
+        let Some(queue) = &self.events else { return };
+        while let Ok(events) = queue.read_events() {
             for event in events {
                 let Some(file) = event.fd() else { continue };
                 if event.mask().contains(MaskFlags::FAN_OPEN_PERM) {
-                    let _ = self
-                        .events
-                        .write_response(FanotifyResponse::new(file, Response::FAN_ALLOW));
+                    let _ = queue.write_response(FanotifyResponse::new(file, Response::FAN_ALLOW));
                 } else if let Some(active) = exporter
                     && active.send_closed(file).is_err()
                 {

@@ -3,18 +3,20 @@
 use std::ffi::CString;
 use std::fs::{self, File, Permissions};
 use std::io::{Seek, SeekFrom};
-use std::os::unix::fs::{PermissionsExt, chown, chroot, symlink};
+use std::os::unix::fs::{DirBuilderExt, PermissionsExt, chown, chroot, symlink};
 use std::path::Path;
 
 use anyhow::{Context, Result};
+use hotcell_protocol::network::RESOLVER;
 use hotcell_protocol::{Slot, WORKSPACE_DIR, WORKSPACE_OWNER};
 use rustix::mount::{MountFlags, mount_bind, mount_move};
-use rustix::process::{Resource, Rlimit, setrlimit};
+use rustix::process::{DumpableBehavior, Resource, Rlimit, set_dumpable_behavior, setrlimit};
 
 use crate::{artifacts, cgroup, layer, network, workspace};
 
 /// The agent's own mounts, out of reach of commands that are not root.
 pub const PRIVATE_DIR: &str = "/run/hotcell";
+const RESOLVER_FILE: &str = "/etc/resolv.conf";
 const NEW_ROOT: &str = "/mnt/root";
 
 pub fn prepare_machine() -> Result<()> {
@@ -34,21 +36,12 @@ pub fn prepare_machine() -> Result<()> {
     for (descriptor, name) in ["stdin", "stdout", "stderr"].into_iter().enumerate() {
         symlink(format!("/proc/self/fd/{descriptor}"), format!("/dev/{name}"))?;
     }
-    for (directory, mode) in [(PRIVATE_DIR, 0o700), ("/tmp", 0o1777), (WORKSPACE_DIR, 0o755)] {
-        fs::create_dir_all(directory)?;
-        fs::set_permissions(directory, Permissions::from_mode(mode))?;
-    }
+    fs::DirBuilder::new().mode(0o700).create(PRIVATE_DIR)?;
+    fs::create_dir_all(WORKSPACE_DIR)?;
+    furnish_root()?;
     workspace::prepare()?;
     // A mount of its own, so that one fanotify mark covers all of it and nothing else.
-    fs::create_dir_all(artifacts::DIR)?;
-    chown(artifacts::DIR, Some(WORKSPACE_OWNER), Some(WORKSPACE_OWNER))?;
     mount_bind(artifacts::DIR, artifacts::DIR)?;
-
-    // A container's runtime would provide it, so images leave it out.
-    if fs::metadata("/etc/hosts").map_or(true, |hosts| hosts.len() == 0) {
-        let hosts = "127.0.0.1 localhost hotcell\n::1 localhost\n";
-        let _ = fs::create_dir_all("/etc").and_then(|()| fs::write("/etc/hosts", hosts));
-    }
     rustix::system::sethostname(b"hotcell")?;
     network::prepare().context("cannot set up the network")?;
     setrlimit(Resource::Nofile, Rlimit { current: Some(65_536), maximum: Some(524_288) })?;
@@ -57,6 +50,27 @@ pub fn prepare_machine() -> Result<()> {
     cgroup::prepare().context("cannot set up cgroups")?;
     // Otherwise every clone of the snapshot would write these pages back by itself.
     rustix::fs::sync();
+    Ok(())
+}
+
+/// The host and the OCI runtime have done the rest.
+pub fn prepare_container() -> Result<()> {
+    // Or a command that runs as root could look into us. gVisor asks for our capabilities anyway.
+    let _ = set_dumpable_behavior(DumpableBehavior::NotDumpable);
+    furnish_root()
+}
+
+fn furnish_root() -> Result<()> {
+    ["/tmp", artifacts::DIR].into_iter().try_for_each(fs::create_dir_all)?;
+    fs::set_permissions("/tmp", Permissions::from_mode(0o1777))?;
+    chown(artifacts::DIR, Some(WORKSPACE_OWNER), Some(WORKSPACE_OWNER))?;
+    // Images leave it out, or have a dangling link in place of the resolver's file.
+    if fs::metadata("/etc/hosts").map_or(true, |hosts| hosts.len() == 0) {
+        let hosts = "127.0.0.1 localhost hotcell\n::1 localhost\n";
+        let _ = fs::create_dir_all("/etc").and_then(|()| fs::write("/etc/hosts", hosts));
+    }
+    let _ = fs::remove_file(RESOLVER_FILE);
+    let _ = fs::write(RESOLVER_FILE, format!("nameserver {RESOLVER}\n"));
     Ok(())
 }
 

@@ -1,9 +1,11 @@
 //! A cache is a read-only drive below a writable layer on the workspace drive.
 
-use std::fs;
+use std::fs::{self, File};
 use std::io::{ErrorKind, Write};
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::chown;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use hotcell_protocol::{CacheMount, Slot, WORKSPACE_OWNER};
@@ -25,9 +27,10 @@ impl std::fmt::Display for BadPath {
 #[derive(Clone)]
 pub struct Cache {
     pub path: PathBuf,
-    /// The same mount, where no command can cover it.
-    view: PathBuf,
-    upper: PathBuf,
+    /// The same mount, where no command can cover or move it.
+    view: Arc<File>,
+    /// `None` if the host has mounted it.
+    upper: Option<PathBuf>,
     /// The directories that were made for it, outermost first.
     made: Vec<PathBuf>,
 }
@@ -51,7 +54,17 @@ impl Cache {
         hotcell_overlay::mount_workspace(&[&lower], &upper, &work, &view, false)
             .context("cannot mount a cache")?;
         mount_bind(&view, &cache.path)?;
-        Ok(Self { path: cache.path.clone().into(), view, upper, made })
+        Ok(Self {
+            path: cache.path.clone().into(),
+            view: File::open(view)?.into(),
+            upper: Some(upper),
+            made,
+        })
+    }
+
+    pub fn find(cache: &CacheMount) -> Result<Self> {
+        let view = File::open(&cache.path)?.into();
+        Ok(Self { path: cache.path.clone().into(), view, upper: None, made: Vec::new() })
     }
 
     pub fn withdraw(&self) {
@@ -60,10 +73,15 @@ impl Cache {
     }
 
     pub fn export(&self, target: impl Write) -> Result<()> {
-        match fs::read_dir(&self.upper)?.next() {
-            Some(_) => layer::export_directory(&self.view, target),
-            None => Ok(()),
+        if let Some(upper) = &self.upper
+            && fs::read_dir(upper)?.next().is_none()
+        {
+            return Ok(());
         }
+        layer::export_directory(
+            Path::new(&format!("/proc/self/fd/{}/", self.view.as_raw_fd())),
+            target,
+        )
     }
 }
 

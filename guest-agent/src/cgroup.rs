@@ -1,4 +1,4 @@
-//! One cgroup for each command. Neither `setsid` nor a double fork leaves it.
+//! In a microVM, one cgroup for each command.
 
 use std::fs::{self, File, OpenOptions};
 use std::io;
@@ -9,7 +9,7 @@ use std::time::Duration;
 use hotcell_protocol::RequestId;
 use tokio::io::Interest;
 
-use crate::sys;
+use crate::{Platform, sys};
 
 const COMMANDS: &str = "/sys/fs/cgroup/commands";
 /// Kept from commands, so that the agent can still report when they have used up the rest.
@@ -48,14 +48,18 @@ impl Drop for Frozen {
 }
 
 /// What the limits have refused so far, to all commands together.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub struct Refusals {
     pub out_of_memory_kills: u64,
     pub forks: u64,
 }
 
 impl Refusals {
-    pub fn count() -> Self {
+    /// Of a container, only the host knows.
+    pub fn count(platform: Platform) -> Self {
+        if platform != Platform::MicroVm {
+            return Self::default();
+        }
         let counter = |file: &str, key: &str| {
             let events = fs::read_to_string(format!("{COMMANDS}/{file}")).ok()?;
             events.lines().find_map(|line| line.strip_prefix(key)?.parse().ok())

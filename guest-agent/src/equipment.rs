@@ -31,11 +31,25 @@ pub struct Equipped {
 }
 
 impl Equipped {
-    pub fn with(equipment: &Equipment) -> Result<Self> {
+    pub fn in_machine(equipment: &Equipment) -> Result<Self> {
         network::open_route().context("cannot set the route")?;
         let caches =
             equipment.caches.iter().enumerate().map(|(index, cache)| Cache::mount(index, cache));
-        let (caches, mut variables) = (caches.collect::<Result<_>>()?, equipment.variables.clone());
+        let equipped = Self::with(equipment, caches.collect::<Result<_>>()?)?;
+        // Last, so that no other mount can lie over them or lead to them.
+        let has_secrets = !equipment.secrets.is_empty();
+        if has_secrets {
+            mount_secrets(&equipment.secrets).context("cannot mount the secrets")?;
+        }
+        Ok(Self { has_secrets, ..equipped })
+    }
+
+    pub fn in_container(equipment: &Equipment) -> Result<Self> {
+        Self::with(equipment, equipment.caches.iter().map(Cache::find).collect::<Result<_>>()?)
+    }
+
+    fn with(equipment: &Equipment, caches: Vec<Cache>) -> Result<Self> {
+        let mut variables = equipment.variables.clone();
         if let Some(authority) = &equipment.authority {
             let system =
                 SYSTEM_BUNDLES.iter().find_map(|path| fs::read(path).ok()).unwrap_or_default();
@@ -44,12 +58,7 @@ impl Equipped {
             variables.extend(BUNDLE_VARIABLES.map(|name| (name.into(), BUNDLE.into())));
             variables.push(("NODE_EXTRA_CA_CERTS".into(), AUTHORITY.into()));
         }
-        // Last, so that no other mount can lie over them or lead to them.
-        let has_secrets = !equipment.secrets.is_empty();
-        if has_secrets {
-            mount_secrets(&equipment.secrets).context("cannot mount the secrets")?;
-        }
-        Ok(Self { caches, variables, has_secrets })
+        Ok(Self { caches, variables, has_secrets: false })
     }
 
     /// Revokes the secrets, and leaves no trace of a cache in the workspace.

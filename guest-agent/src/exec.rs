@@ -10,6 +10,7 @@ use std::process::{self, Stdio};
 use std::rc::Rc;
 use std::time::Duration;
 
+use hotcell_protocol::container::USERS;
 use hotcell_protocol::guest::{Responder, Stream};
 use hotcell_protocol::{Channel, Command, Exit, Reply, Status, WORKSPACE_DIR, escape};
 use rustix::pipe::{PipeFlags, pipe_with};
@@ -17,12 +18,13 @@ use tokio::net::unix::pipe;
 use tokio::sync::{oneshot, watch};
 use tokio::task::{spawn_blocking, spawn_local};
 
-use crate::cgroup::{Cgroup, Refusals};
+use crate::cgroup::Refusals;
 use crate::control::Control;
+use crate::family::Family;
 use crate::observer::Observer;
 use crate::reaper::Reaper;
 use crate::user::User;
-use crate::{sys, terminal, workspace};
+use crate::{Platform, terminal, workspace};
 
 const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 /// More than a terminal can hold.
@@ -30,7 +32,7 @@ const TERMINAL_BYTES: usize = 128 << 10;
 const KILLED: Status = Status::Signal(hotcell_protocol::SIGKILL);
 
 struct Running {
-    cgroup: Cgroup,
+    family: Family,
     status: oneshot::Receiver<Status>,
     control: Rc<Control>,
     /// Stdout and stderr, or the terminal alone.
@@ -59,14 +61,15 @@ impl From<io::Error> for NotStarted {
 
 /// Starts the command and answers the request when it has ended.
 pub fn start(
+    platform: Platform,
     command: Command,
     responder: Responder,
     reaper: &Reaper,
     observer: &Observer,
 ) -> Rc<Control> {
     let streams = Channel::BOTH.map(|channel| responder.stream(channel));
-    let before = Refusals::count();
-    let spawned = spawn(&command, &responder, reaper);
+    let before = Refusals::count(platform);
+    let spawned = spawn(platform, &command, &responder, reaper);
     let control = spawned.as_ref().map(|running| running.control.clone()).unwrap_or_default();
     if let Err(NotStarted::Refused(reason)) = spawned {
         // At once, so that the host has it before the reply to any later request.
@@ -81,7 +84,7 @@ pub fn start(
             Err(NotStarted::Refused(reason)) => Err(io::Error::other(reason)),
             Err(NotStarted::Failed(error)) => Err(error),
         };
-        let after = Refusals::count();
+        let after = Refusals::count(platform);
         // No `Finish` follows such a command, and its result is to list what it was refused.
         if command.leave_descendants {
             let _ = spawn_blocking(move || observer.flush()).await;
@@ -103,8 +106,19 @@ pub fn start(
     control
 }
 
-fn spawn(command: &Command, responder: &Responder, reaper: &Reaper) -> Result<Running, NotStarted> {
+fn spawn(
+    platform: Platform,
+    command: &Command,
+    responder: &Responder,
+    reaper: &Reaper,
+) -> Result<Running, NotStarted> {
     let user = User::find(&command.user).map_err(NotStarted::Refused)?;
+    if platform != Platform::MicroVm && !USERS.contains(&user.uid.max(user.gid)) {
+        return Err(NotStarted::Refused(format!(
+            "a container's ids are below {}; choose another user",
+            USERS.end
+        )));
+    }
     let directory = Path::new(WORKSPACE_DIR).join(OsStr::from_bytes(&command.directory));
     if !directory.is_dir() {
         return Err(NotStarted::Refused(format!(
@@ -123,11 +137,10 @@ fn spawn(command: &Command, responder: &Responder, reaper: &Reaper) -> Result<Ru
     }
 
     let Ends { stdin, output, terminal } = connect(&mut child, command, &user)?;
-    let cgroup = Cgroup::create(responder.id(), command.max_processes)?;
-    sys::confine(&mut child, cgroup.procs()?, &user, terminal.is_some());
+    let family = Family::found(platform, (responder.id(), command), &mut child, &user)?;
     let pid = child.spawn().map_err(NotStarted::Program)?.id();
     let control = Rc::new(Control::new(stdin, Some(pid), terminal));
-    Ok(Running { cgroup, status: reaper.watch(pid), control, output })
+    Ok(Running { family, status: reaper.watch(pid), control, output })
 }
 
 fn connect(child: &mut process::Command, command: &Command, user: &User) -> io::Result<Ends> {
@@ -169,7 +182,7 @@ async fn supervise(
     streams: [Stream; 2],
     observer: &Observer,
 ) -> io::Result<(Status, bool)> {
-    let Running { cgroup, mut status, output, control } = running;
+    let Running { family, mut status, output, control } = running;
     // Dropping it tells the pumps that the command is over.
     let (_alive, over) = watch::channel(());
     for (pipe, stream) in output.into_iter().zip(streams) {
@@ -182,12 +195,12 @@ async fn supervise(
         () = control.killed.notified() => (KILLED, false, true),
     };
     if !was_stopped {
-        observer.note_outlived(cgroup.processes());
+        observer.note_outlived(family.processes());
     }
     if was_stopped || !command.leave_descendants {
-        cgroup.clear().await?;
+        family.clear().await?;
     } else {
-        spawn_local(async move { cgroup.emptied().await });
+        spawn_local(family.leave());
     }
     Ok((status, timed_out))
 }

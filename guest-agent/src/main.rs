@@ -10,48 +10,99 @@ mod control;
 mod drive_errors;
 mod equipment;
 mod exec;
+mod family;
 mod files;
 mod layer;
 mod network;
 mod observer;
 mod ports;
 mod reaper;
+mod seccomp;
 mod sys;
 mod terminal;
 mod user;
 mod vsock;
 mod workspace;
 
+use std::path::Path;
+use std::time::Duration;
+
 use anyhow::{Result, ensure};
-use hotcell_protocol::guest::Link;
+use hotcell_protocol::Request;
+use hotcell_protocol::container::{HOLD, LINK_DIR, SOCKET_FILE, UNDER_RUNC, UNDER_RUNSC};
+use hotcell_protocol::guest::{Link, Responder};
+use tokio::net::UnixStream;
 use tokio::sync::mpsc;
-use tokio::task::{LocalSet, spawn_local};
+use tokio::task::{LocalSet, spawn_blocking, spawn_local};
 
 use crate::agent::Agent;
 
-fn main() -> Result<()> {
-    ensure!(std::process::id() == 1, "the agent runs only as the first process of a Hotcell guest");
-    // When this returns the kernel panics, and the host reports the console with our error on it.
-    boot::prepare_machine()?;
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    LocalSet::new().block_on(&runtime, serve())
+const REDIAL_PAUSE: Duration = Duration::from_millis(100);
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Platform {
+    MicroVm,
+    Runc,
+    Runsc,
 }
 
-async fn serve() -> Result<()> {
+fn main() -> Result<()> {
+    // A kernel passes on the boot arguments that it does not know.
+    let platform = match std::env::args().nth(1).as_deref() {
+        Some(HOLD) => loop {
+            std::thread::park();
+        },
+        Some(UNDER_RUNC) => Platform::Runc,
+        Some(UNDER_RUNSC) => Platform::Runsc,
+        _ => Platform::MicroVm,
+    };
+    ensure!(std::process::id() == 1, "the agent runs only as the first process of a Hotcell guest");
+    // When this returns the guest ends, and the host reports the console with our error on it.
+    let mut runtime = tokio::runtime::Builder::new_current_thread();
+    if platform == Platform::MicroVm {
+        boot::prepare_machine()?;
+    } else {
+        boot::prepare_container()?;
+        // Commands share our limit of threads, so we keep those that we have.
+        runtime.thread_keep_alive(Duration::from_secs(u32::MAX.into()));
+    }
+    LocalSet::new().block_on(&runtime.enable_all().build()?, serve(platform))
+}
+
+async fn serve(platform: Platform) -> Result<()> {
     let (requests, queue) = mpsc::unbounded_channel();
-    spawn_local(Agent::start()?.work_through(queue));
-    let link = Link::default();
-    let listener = vsock::Listener::bind()?;
+    spawn_local(Agent::start(platform)?.work_through(queue));
+    let take = |request, responder| drop(requests.send((request, responder)));
+    match platform {
+        Platform::MicroVm => answer_host(&take).await,
+        Platform::Runc | Platform::Runsc => {
+            spawn_blocking(|| ());
+            dial_host(&take).await
+        }
+    }
+}
+
+async fn answer_host(take: &impl Fn(Request, Responder)) -> Result<()> {
+    let (link, listener) = (Link::default(), vsock::Listener::bind()?);
     let mut connection = listener.accept().await?;
     loop {
         let (reader, writer) = connection.split();
-        let serve = link.serve(reader, writer, |request, responder| {
-            let _ = requests.send((request, responder));
-        });
         // A new connection means that the host has given the old one up.
         connection = tokio::select! {
-            _ = serve => listener.accept().await?,
+            _ = link.serve(reader, writer, take) => listener.accept().await?,
             next = listener.accept() => next?,
         };
+    }
+}
+
+async fn dial_host(take: &impl Fn(Request, Responder)) -> Result<()> {
+    let link = Link::default();
+    loop {
+        if let Ok(mut connection) = UnixStream::connect(Path::new(LINK_DIR).join(SOCKET_FILE)).await
+        {
+            let (reader, writer) = connection.split();
+            let _ = link.serve(reader, writer, take).await;
+        }
+        tokio::time::sleep(REDIAL_PAUSE).await;
     }
 }

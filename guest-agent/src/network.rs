@@ -3,10 +3,9 @@
 use std::{fs, io};
 
 use hotcell_netlink::Routes;
-use hotcell_protocol::network::{GATEWAY, GUEST, PREFIX, RESOLVER};
+use hotcell_protocol::network::{GATEWAY, GUEST, PREFIX};
 
 const LINK: &str = "eth0";
-const RESOLVER_FILE: &str = "/etc/resolv.conf";
 
 pub fn prepare() -> io::Result<()> {
     // Or every pooled VM would wake to look for routers.
@@ -14,11 +13,7 @@ pub fn prepare() -> io::Result<()> {
     let routes = Routes::open()?;
     routes.bring_up("lo", None)?;
     routes.bring_up(LINK, None)?;
-    routes.add_address(LINK, GUEST, PREFIX)?;
-    // An image may have a dangling link there, or no /etc that could hold it.
-    let _ = fs::remove_file(RESOLVER_FILE);
-    let _ = fs::write(RESOLVER_FILE, format!("nameserver {RESOLVER}\n"));
-    Ok(())
+    routes.add_address(LINK, GUEST, PREFIX)
 }
 
 /// Before a claim nobody would answer, so until then a connection fails at once.

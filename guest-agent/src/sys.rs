@@ -3,12 +3,19 @@
 
 use std::fs::File;
 use std::io;
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
+use hotcell_protocol::container::USERS;
 use nix::errno::Errno;
 use nix::unistd::{Gid, Uid, setgid, setgroups, setuid};
+use rustix::fs::{Mode, OFlags};
+use rustix::process::{Resource, Rlimit, setrlimit};
+use rustix::thread::{
+    CapabilitySet, CapabilitySets, capabilities, remove_capability_from_bounding_set,
+    set_capabilities,
+};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
@@ -17,6 +24,8 @@ use crate::user::User;
 const BLKFLSBUF: libc::Ioctl = 0x1261;
 const RNDADDENTROPY: libc::Ioctl = 0x4008_5203;
 const RNDRESEEDCRNG: libc::Ioctl = 0x5207;
+const SECCOMP_NOTIF_RECV: libc::Ioctl = 0xc050_2100;
+const SECCOMP_NOTIF_SEND: libc::Ioctl = 0xc018_2101;
 
 /// Lets the runtime wait on a descriptor.
 pub fn watch(descriptor: OwnedFd, interest: Interest) -> io::Result<AsyncFd<OwnedFd>> {
@@ -49,22 +58,91 @@ pub fn reseed(entropy: [u8; 32]) -> io::Result<()> {
     Ok(())
 }
 
-/// Makes the child join the cgroup of `procs`, lead a session and become `user` before it execs.
-/// With `on_terminal`, its stdin becomes the session's terminal.
-pub fn confine(command: &mut Command, procs: OwnedFd, user: &User, on_terminal: bool) {
+pub enum Confinement {
+    /// Its `cgroup.procs`.
+    Cgroup(OwnedFd),
+    /// No capability, not even as root, and none to be had.
+    Powerless { tag: Option<u32>, max_processes: Option<u32> },
+}
+
+/// Makes the child lead a session and become `user` before it execs. With `on_terminal`, its stdin
+/// becomes the session's terminal.
+pub fn confine(command: &mut Command, confinement: Confinement, user: &User, on_terminal: bool) {
     let (uid, gid) = (Uid::from_raw(user.uid), Gid::from_raw(user.gid));
-    let groups: Vec<Gid> = user.groups.iter().copied().map(Gid::from_raw).collect();
+    let mut groups: Vec<Gid> = user.groups.iter().copied().map(Gid::from_raw).collect();
+    if let Confinement::Powerless { tag, .. } = confinement {
+        groups.retain(|group| USERS.contains(&group.as_raw()));
+        groups.extend(tag.map(Gid::from_raw));
+    }
     let enter = move || {
-        rustix::io::write(&procs, b"0")?;
+        match &confinement {
+            Confinement::Cgroup(procs) => drop(rustix::io::write(procs, b"0")?),
+            Confinement::Powerless { max_processes, .. } => limit(*max_processes)?,
+        }
         rustix::process::setsid()?;
         if on_terminal {
             rustix::process::ioctl_tiocsctty(rustix::stdio::stdin())?;
         }
         setgroups(&groups)?;
         setgid(gid)?;
-        Ok(setuid(uid)?)
+        setuid(uid)?;
+        if matches!(confinement, Confinement::Powerless { .. }) {
+            let none = CapabilitySet::empty();
+            set_capabilities(
+                None,
+                CapabilitySets { effective: none, permitted: none, inheritable: none },
+            )?;
+        }
+        Ok(())
     };
     // SAFETY: between fork and exec the closure makes system calls only. It allocates nothing and
     // takes no lock that another thread could have held at the fork.
     unsafe { command.pre_exec(enter) };
+}
+
+fn limit(max_processes: Option<u32>) -> io::Result<()> {
+    // When memory runs out, the kernel is to kill anything but the agent.
+    let score = rustix::fs::open(c"/proc/self/oom_score_adj", OFlags::WRONLY, Mode::empty());
+    let _ = score.and_then(|score| rustix::io::write(score, b"1000"));
+    if let Some(limit) = max_processes.map(u64::from) {
+        setrlimit(Resource::Nproc, Rlimit { current: Some(limit), maximum: Some(limit) })?;
+    }
+    Ok(capabilities(None)?.permitted.iter().try_for_each(remove_capability_from_bounding_set)?)
+}
+
+/// Puts this thread, and all that it starts from now on, under a filter. With `has_listener`, it
+/// returns the descriptor on which the filter's notifications arrive.
+pub fn install_filter(
+    program: &mut [libc::sock_filter],
+    has_listener: bool,
+) -> io::Result<Option<OwnedFd>> {
+    const LISTENER_THAT_ONLY_A_KILL_INTERRUPTS: libc::c_ulong = 1 << 3 | 1 << 5;
+    let flags = if has_listener { LISTENER_THAT_ONLY_A_KILL_INTERRUPTS } else { 0 };
+    let program = libc::sock_fprog { len: program.len() as u16, filter: program.as_mut_ptr() };
+    // SAFETY: the kernel reads `program`, and as many instructions as that gives.
+    let result = Errno::result(unsafe {
+        libc::syscall(libc::SYS_seccomp, libc::SECCOMP_SET_MODE_FILTER, flags, &raw const program)
+    })?;
+    // SAFETY: with that flag, the result is a new descriptor.
+    Ok(has_listener.then(|| unsafe { OwnedFd::from_raw_fd(result as RawFd) }))
+}
+
+/// Waits until a process makes a call that the filter wants us to decide.
+pub fn next_call(listener: &OwnedFd) -> io::Result<libc::seccomp_notif> {
+    let data = libc::seccomp_data { nr: 0, arch: 0, instruction_pointer: 0, args: [0; 6] };
+    let mut call = libc::seccomp_notif { id: 0, pid: 0, flags: 0, data };
+    // SAFETY: the request's number holds the size of `call`, which is all that the kernel writes.
+    Errno::result(unsafe { libc::ioctl(listener.as_raw_fd(), SECCOMP_NOTIF_RECV, &raw mut call) })?;
+    Ok(call)
+}
+
+/// Fails the call with `errno` or, without one, lets it go ahead.
+pub fn decide_call(listener: &OwnedFd, id: u64, errno: Option<Errno>) -> io::Result<()> {
+    let (error, flags) = errno.map_or((0, 1), |errno| (-(errno as i32), 0));
+    let answer = libc::seccomp_notif_resp { id, val: 0, error, flags };
+    // SAFETY: the request's number holds the size of `answer`, which the kernel only reads.
+    Errno::result(unsafe {
+        libc::ioctl(listener.as_raw_fd(), SECCOMP_NOTIF_SEND, &raw const answer)
+    })?;
+    Ok(())
 }

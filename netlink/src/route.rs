@@ -2,6 +2,7 @@
 
 use std::io;
 use std::net::Ipv4Addr;
+use std::os::fd::{AsRawFd, BorrowedFd};
 
 use crate::{Socket, words};
 
@@ -23,6 +24,24 @@ impl Routes {
         let mut body = words(&[0, self.index(link)?, UP, UP]);
         body.extend(hardware_address.iter().flat_map(|address| attribute(1, address)));
         self.0.request(NEW_LINK, 0, &body)
+    }
+
+    /// Makes a veth pair, whose other end `peer` is in another namespace.
+    pub fn add_cable(&self, link: &str, peer: &str, namespace: BorrowedFd<'_>) -> io::Result<()> {
+        const CREATE_NEW: u16 = 0x600;
+        const NAME: u16 = 3;
+        const INFO: u16 = 18;
+        const NAMESPACE: u16 = 28;
+        let named =
+            |name: &str| [words(&[0; 4]), attribute(NAME, format!("{name}\0").as_bytes())].concat();
+        let peer =
+            [named(peer), attribute(NAMESPACE, &namespace.as_raw_fd().to_ne_bytes())].concat();
+        let kind_and_data = [attribute(1, b"veth\0"), attribute(2, &attribute(1, &peer))].concat();
+        self.0.request(
+            NEW_LINK,
+            CREATE_NEW,
+            &[named(link), attribute(INFO, &kind_and_data)].concat(),
+        )
     }
 
     pub fn add_address(&self, link: &str, address: Ipv4Addr, prefix: u8) -> io::Result<()> {

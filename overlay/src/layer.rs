@@ -50,11 +50,15 @@ impl Layer {
 impl Directory {
     /// Every name but `.git`.
     pub fn names(&self) -> Result<Vec<Vec<u8>>, Error> {
+        Ok(self.all_names()?.into_iter().filter(|name| !is_git_dir(name)).collect())
+    }
+
+    pub fn all_names(&self) -> Result<Vec<Vec<u8>>, Error> {
         let mut names = Vec::new();
         for entry in Dir::read_from(&self.descriptor).map_err(|errno| self.error(b"", errno))? {
             let entry = entry.map_err(|errno| self.error(b"", errno))?;
             let name = entry.file_name().to_bytes();
-            if !matches!(name, b"." | b"..") && !is_git_dir(name) {
+            if !matches!(name, b"." | b"..") {
                 names.push(name.to_vec());
             }
         }

@@ -3,6 +3,7 @@
 
 mod layer;
 mod mount;
+mod recent;
 mod rules;
 mod walk;
 
@@ -14,6 +15,7 @@ use hotcell_protocol::{ExportOptions, PathError};
 
 use crate::layer::Layer;
 pub use crate::mount::{mount_layers, mount_workspace};
+pub use crate::recent::changed_since;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {

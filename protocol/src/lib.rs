@@ -1,5 +1,6 @@
 //! What the host and the guest agent say to each other. `docs/protocol.md` describes the wire.
 
+pub mod container;
 pub mod export;
 pub mod files;
 mod frame;

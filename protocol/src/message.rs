@@ -70,6 +70,8 @@ pub enum Request {
     ExportCache {
         index: u8,
     },
+    /// A container's `Claim`. The host has made the mounts, those of the secrets too.
+    Enter(Equipment),
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]

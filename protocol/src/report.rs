@@ -62,4 +62,8 @@ pub enum Seen {
         of_files: bool,
         count: u64,
     },
+    /// A container's seccomp filter has refused a system call.
+    Blocked {
+        call: String,
+    },
 }

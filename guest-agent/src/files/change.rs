@@ -2,10 +2,10 @@
 
 use std::ffi::OsStr;
 use std::fs::{self, OpenOptions, Permissions};
-use std::io::{self, ErrorKind, Read};
+use std::io::{self, ErrorKind, Read, Seek};
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{PoisonError, RwLock, RwLockWriteGuard};
 
@@ -37,14 +37,36 @@ pub fn write(
         return Err(ErrorKind::IsADirectory.into());
     }
     let mut options = OpenOptions::new();
-    options.write(true).mode(0o600).custom_flags(libc::O_TMPFILE);
-    let mut file = changing(|| options.open(make_parent(path)?))?;
+    options.read(true).write(true).mode(0o600);
+    let (mut file, can_be_named) = changing(|| {
+        match options.clone().custom_flags(libc::O_TMPFILE).open(make_parent(path)?) {
+            // As under gVisor.
+            Err(error) if error.raw_os_error() == Some(libc::EOPNOTSUPP) => {
+                let name = beside(path);
+                let file = options.clone().create_new(true).open(&name)?;
+                fs::remove_file(name).map(|()| (file, false))
+            }
+            opened => opened.map(|file| (file, true)),
+        }
+    })?;
     io::copy(&mut content, &mut file)?;
     if !content_ended.load(Ordering::SeqCst) {
         return Err(ErrorKind::UnexpectedEof.into());
     }
     let kept = existing.filter(fs::Metadata::is_file).map(|old| old.mode() & 0o777);
-    file.set_permissions(Permissions::from_mode(mode.or(kept).unwrap_or(NEW_FILE_MODE)))?;
+    let permissions = Permissions::from_mode(mode.or(kept).unwrap_or(NEW_FILE_MODE));
+    if !can_be_named {
+        file.rewind()?;
+        return changing(|| {
+            let name = beside(path);
+            let mut copy = options.create_new(true).open(&name)?;
+            io::copy(&mut file, &mut copy)
+                .and_then(|_| copy.set_permissions(permissions))
+                .and_then(|()| fs::rename(&name, path))
+                .inspect_err(|_| drop(fs::remove_file(&name)))
+        });
+    }
+    file.set_permissions(permissions)?;
     let nameless = format!("/proc/self/fd/{}", file.as_raw_fd());
     replace(path, |at| Ok(linkat(CWD, &nameless, CWD, at, AtFlags::SYMLINK_FOLLOW)?))
 }
@@ -95,14 +117,17 @@ fn make_parent(path: &Path) -> io::Result<&Path> {
 
 /// Puts what `make` makes at `path`, in one step.
 fn replace(path: &Path, make: impl Fn(&Path) -> io::Result<()>) -> io::Result<()> {
-    static COUNT: AtomicU64 = AtomicU64::new(0);
     changing(|| match make(path) {
         Err(error) if error.kind() == ErrorKind::AlreadyExists => {
-            let count = COUNT.fetch_add(1, Ordering::Relaxed);
-            let beside = path.with_file_name(format!(".hotcell-write-{count}"));
+            let beside = beside(path);
             make(&beside)?;
             fs::rename(&beside, path).inspect_err(|_| drop(fs::remove_file(&beside)))
         }
         made => made,
     })
+}
+
+fn beside(path: &Path) -> PathBuf {
+    static COUNT: AtomicU64 = AtomicU64::new(0);
+    path.with_file_name(format!(".hotcell-write-{}", COUNT.fetch_add(1, Ordering::Relaxed)))
 }

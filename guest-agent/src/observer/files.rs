@@ -3,8 +3,7 @@
 use std::fs;
 use std::os::fd::AsRawFd;
 use std::os::unix::ffi::OsStringExt;
-use std::os::unix::fs::{FileTypeExt, MetadataExt};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use anyhow::Result;
 use hotcell_protocol::SECRETS_DIR;
@@ -20,7 +19,6 @@ use crate::layer;
 
 /// The length of the kernel's queue.
 const MAX_BATCH: usize = 16_384;
-const MAX_WALKED: usize = 100_000;
 
 pub struct Opens(pub Fanotify);
 
@@ -121,26 +119,5 @@ pub fn mount_table() -> Result<Vec<Seen>> {
 /// A deletion, a rename or a symlink opens no file.
 pub fn root_changes(since: Timespec) -> Vec<Seen> {
     let Ok([upper, _]) = layer::root_layers() else { return Vec::new() };
-    let (mut changes, mut pending, mut walked) = (Vec::new(), vec![PathBuf::new()], 0);
-    while let Some(directory) = pending.pop() {
-        for entry in fs::read_dir(upper.join(&directory)).into_iter().flatten().flatten() {
-            walked += 1;
-            if walked > MAX_WALKED {
-                changes.push(Seen::Lost { of_files: true, count: 1 });
-                return changes;
-            }
-            let Ok(found) = entry.metadata() else { continue };
-            let path = directory.join(entry.file_name());
-            if found.is_dir() {
-                pending.push(path);
-            } else if (found.ctime(), found.ctime_nsec()) >= (since.tv_sec, since.tv_nsec) {
-                let is_deleted = found.file_type().is_char_device() && found.rdev() == 0;
-                changes.push(Seen::Changed {
-                    path: cut(Path::new("/").join(path).into_os_string().into_vec()),
-                    is_deleted,
-                });
-            }
-        }
-    }
-    changes
+    hotcell_overlay::changed_since(&upper, (since.tv_sec, since.tv_nsec))
 }

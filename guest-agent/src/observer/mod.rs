@@ -2,6 +2,7 @@
 //! batches, so that no process waits for it.
 
 mod audit;
+mod calls;
 mod files;
 mod processes;
 mod records;
@@ -9,6 +10,7 @@ mod records;
 use std::collections::HashSet;
 use std::hash::{BuildHasher, RandomState};
 use std::io::{BufWriter, Write};
+use std::os::fd::OwnedFd;
 use std::path::Path;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, SystemTime};
@@ -27,14 +29,21 @@ use crate::blocking::BlockingStream;
 const BATCH: Duration = Duration::from_millis(100);
 /// Past this, repeats are reported again.
 const MAX_REMEMBERED: usize = 200_000;
+const MAX_WAITING: usize = 4096;
 
 #[derive(Clone)]
 pub struct Observer(Arc<Watch>);
 
-struct Watch {
+/// What only the root of a kernel can ask of it.
+struct Kernel {
     audit: Audit,
     lifecycle: Lifecycle,
     opens: Opens,
+}
+
+#[derive(Default)]
+struct Watch {
+    kernel: Option<Kernel>,
     /// From the agent's main thread, which must never wait for the collector.
     inbox: Mutex<Inbox>,
     collector: Mutex<Collector>,
@@ -45,6 +54,7 @@ struct Inbox {
     is_watching: bool,
     sink: Option<Sink>,
     reports: Vec<Report>,
+    lost: u64,
 }
 
 #[derive(Default)]
@@ -63,18 +73,16 @@ struct Sink {
 }
 
 impl Observer {
-    pub fn start() -> Result<Self> {
-        let watch = Arc::new(Watch {
+    pub fn of_machine() -> Result<Self> {
+        let kernel = Kernel {
             audit: Audit::open().context("cannot start auditing")?,
             lifecycle: Lifecycle::open().context("cannot watch processes")?,
             opens: Opens::open().context("cannot watch files")?,
-            inbox: Mutex::default(),
-            collector: Mutex::default(),
-        });
+        };
+        let watch = Arc::new(Watch { kernel: Some(kernel), ..Watch::default() });
         let background = watch.clone();
         std::thread::spawn(move || {
-            let Watch { audit, lifecycle, opens, .. } = &*background;
-            loop {
+            while let Some(Kernel { audit, lifecycle, opens }) = &background.kernel {
                 let readable = PollFlags::IN;
                 let mut sources = [
                     PollFd::new(&audit.events, readable),
@@ -89,12 +97,37 @@ impl Observer {
         Ok(Self(watch))
     }
 
+    /// `listener` is that of the seccomp filter, if it has one.
+    pub fn of_container(listener: Option<OwnedFd>) -> Self {
+        let watch = Arc::<Watch>::default();
+        let Some(listener) = listener else { return Self(watch) };
+        let (sender, receiver) = (watch.clone(), watch.clone());
+        let sending = std::thread::spawn(move || {
+            loop {
+                std::thread::park();
+                std::thread::sleep(BATCH);
+                drop(sender.collect());
+            }
+        });
+        std::thread::spawn(move || {
+            calls::answer_for_ever(&listener, |report| {
+                let mut inbox = lock(&receiver.inbox);
+                match inbox.reports.len() {
+                    _ if !inbox.is_watching => return,
+                    ..MAX_WAITING => inbox.reports.push(report),
+                    _ => inbox.lost += 1,
+                }
+                sending.thread().unpark();
+            });
+        });
+        Self(watch)
+    }
+
     /// In place of any earlier stream.
     pub fn send_to(&self, stream: BufWriter<BlockingStream>) -> Result<()> {
         let mut inbox = lock(&self.0.inbox);
         if !std::mem::replace(&mut inbox.is_watching, true) {
-            self.0.audit.enable(true)?;
-            self.0.lifecycle.listen(true)?;
+            self.0.listen(true)?;
         }
         // File times come from this clock.
         let since = clock_gettime(ClockId::RealtimeCoarse);
@@ -111,13 +144,17 @@ impl Observer {
 
     /// Each path stands for its whole filesystem.
     pub fn watch_files(&self, read: &[&Path], written: &[&Path]) -> Result<()> {
-        if lock(&self.0.inbox).is_watching { self.0.opens.watch(read, written) } else { Ok(()) }
+        let kernel = self.0.kernel.as_ref().filter(|_| lock(&self.0.inbox).is_watching);
+        kernel.map_or(Ok(()), |kernel| kernel.opens.watch(read, written))
     }
 
     pub fn note_outlived(&self, pids: Vec<u32>) {
-        lock(&self.0.inbox)
-            .reports
-            .extend(pids.into_iter().map(|pid| report(Some(pid), Seen::Outlived)));
+        let describe = |pid| {
+            let program = self.0.kernel.is_none().then(|| calls::program_of(pid)).flatten();
+            Report { program, ..report(Some(pid), Seen::Outlived) }
+        };
+        let reports: Vec<_> = pids.into_iter().map(describe).collect();
+        lock(&self.0.inbox).reports.extend(reports);
     }
 
     /// Sends all that has happened so far. It blocks.
@@ -134,18 +171,24 @@ impl Observer {
 
     /// After a rehearsal, so that a guest which nobody observes pays nothing. It blocks.
     pub fn stop(&self) -> Result<()> {
-        self.0.opens.forget()?;
+        self.0.kernel.iter().try_for_each(|kernel| kernel.opens.forget())?;
         let mut collector = self.0.collect();
         *collector = Collector::default();
         if std::mem::take(&mut lock(&self.0.inbox).is_watching) {
-            self.0.audit.enable(false)?;
-            self.0.lifecycle.listen(false)?;
+            self.0.listen(false)?;
         }
         Ok(())
     }
 }
 
 impl Watch {
+    fn listen(&self, is_on: bool) -> std::io::Result<()> {
+        let switch = |kernel: &Kernel| {
+            kernel.audit.enable(is_on).and_then(|()| kernel.lifecycle.listen(is_on))
+        };
+        self.kernel.iter().try_for_each(switch)
+    }
+
     /// The order matters: the fork and the exec of whatever opens a file or exits must be known.
     fn collect(&self) -> MutexGuard<'_, Collector> {
         let mut collector = lock(&self.collector);
@@ -153,15 +196,20 @@ impl Watch {
         let (mut reports, is_watching) = {
             let mut inbox = lock(&self.inbox);
             *sink = inbox.sink.take().or(sink.take());
+            if let count @ 1.. = std::mem::take(&mut inbox.lost) {
+                inbox.reports.push(report(None, Seen::Lost { of_files: false, count }));
+            }
             (std::mem::take(&mut inbox.reports), inbox.is_watching)
         };
-        let noted = reports.len();
-        self.lifecycle.drain(table);
-        let exits = table.take_exits();
-        self.opens.drain(&mut reports);
-        self.audit.drain(is_watching, |kind, text| reports.extend(records.add(kind, text)));
-        self.lifecycle.drain(table);
-        table.complete(&mut reports, noted, exits);
+        if let Some(Kernel { audit, lifecycle, opens }) = &self.kernel {
+            let noted = reports.len();
+            lifecycle.drain(table);
+            let exits = table.take_exits();
+            opens.drain(&mut reports);
+            audit.drain(is_watching, |kind, text| reports.extend(records.add(kind, text)));
+            lifecycle.drain(table);
+            table.complete(&mut reports, noted, exits);
+        }
         reports
             .sort_by_key(|report| (!matches!(report.seen, Seen::Mounted { .. }), report.unix_ms));
         sink.take_if(|sink| sink.send(reports).is_err());

@@ -70,12 +70,16 @@ fn dispatch(Arguments { command, json }: Arguments) -> Result<u8> {
             results::artifacts(&task, directory.as_deref(), json)
         }
         Command::Setup(options) => setup::run(&options, json),
-        Command::Doctor => doctor::run(json),
-        Command::Up { emulate } => daemon::up(emulate, json),
+        Command::Doctor(profiles) => doctor::run(profiles, json),
+        Command::Up { emulate, profiles } => daemon::up(emulate, &profiles, json),
         Command::Down(options) => daemon::down(&options),
         Command::Status => status::run(json),
-        Command::Serve { listen, for_outer_owner } => {
-            daemon::serve(hotcell_server::Options { listen, for_outer_owner })
+        Command::Serve { listen, for_outer_owner, profiles } => {
+            daemon::serve(hotcell_server::Options {
+                listen,
+                for_outer_owner,
+                profiles: profiles.profiles,
+            })
         }
         Command::Emulate { share, command } => emulator::run_command(&share, &command),
         Command::Gc { max_age, max_size } => maintenance::gc(max_age, max_size, json),

@@ -20,7 +20,9 @@ impl Engine {
         tenant: &Arc<Tenant>,
         request: BareExecRequest,
     ) -> Result<BareExecReport> {
-        let plan = Plan::new(self, tenant, &request.task.sandbox)?;
+        let plan =
+            Plan::new(self, tenant, &request.task.sandbox, request.task.command.user.as_deref())
+                .await?;
         let limits = &self.config.tasks;
         let command = wire_command(
             &plan_command(

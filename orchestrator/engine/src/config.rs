@@ -11,7 +11,7 @@ use bytesize::ByteSize;
 use hotcell_runtime::JailConfig;
 use serde::Deserialize;
 
-use crate::model::Quota;
+use crate::model::{Profile, Quota};
 
 const FORMAT_VERSION: u32 = 1;
 pub const MIN_DISK: ByteSize = ByteSize::mib(16);
@@ -140,6 +140,7 @@ pub enum LogLevel {
 #[derive(Debug, Clone, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Host {
+    pub profiles: Option<Vec<Profile>>,
     pub sandboxes: u64,
     pub memory: Option<ByteSize>,
     pub queued: u64,
@@ -148,9 +149,18 @@ pub struct Host {
     pub pool_idle: Duration,
 }
 
+impl Host {
+    /// From the cheapest on.
+    pub fn warm_profiles(&self) -> Vec<Profile> {
+        let named = self.profiles.as_deref().unwrap_or(&[Profile::Microvm]);
+        Profile::ALL.into_iter().filter(|profile| named.contains(profile)).collect()
+    }
+}
+
 impl Default for Host {
     fn default() -> Self {
         Self {
+            profiles: None,
             sandboxes: 256,
             memory: None,
             queued: 2048,
@@ -343,6 +353,10 @@ impl Config {
         within("sandboxes.queue_timeout", sandboxes.queue_timeout, second, LONGEST_DURATION)?;
         within("server.request_timeout", server.request_timeout, second, Duration::from_hours(1))?;
         within("server.drain_timeout", server.drain_timeout, Duration::ZERO, LONGEST_DURATION)?;
+        ensure!(
+            !self.host.warm_profiles().is_empty(),
+            "host.profiles names none; name one, or leave the key out"
+        );
         within("host.sandboxes", self.host.sandboxes, 1, 1 << 16)?;
         within("host.pool_idle", self.host.pool_idle, second, LONGEST_DURATION)?;
         within("host.min_free_disk", self.host.min_free_disk, ByteSize::mib(64), ByteSize::pib(1))?;

@@ -19,8 +19,9 @@ use crate::drives::{DriveCache, Layers};
 use crate::guest::Plan;
 use crate::home::{Home, create_dir};
 use crate::metrics::Metrics;
-use crate::model::{Command, PoolStatus, Sandbox, Status, Task};
+use crate::model::{Command, PoolStatus, Profile, Sandbox, Status, Task};
 use crate::records::{Records, Survives, Tables};
+use crate::routing::Offer;
 use crate::sandbox::{self, LiveSandbox};
 use crate::template::Catalog;
 use crate::tenancy::{Keys, Tenants};
@@ -43,6 +44,7 @@ pub struct Engine {
     pub(crate) drives: DriveCache,
     pub(crate) metrics: Metrics,
     pub(crate) runtime: Arc<Runtime>,
+    pub(crate) offer: Offer,
     pub(crate) catalog: Catalog,
     /// Tasks, sandboxes and whatever else a drain waits for.
     pub(crate) work: TaskTracker,
@@ -78,7 +80,9 @@ impl Engine {
         let disk = Arc::new(Disk::new(home, config.host.min_free_disk));
         disk.tend_ballast();
         let jails = Jails::new(&home.0, config.jail()?)?;
-        let runtime = Arc::new(Runtime::open(jails, assets, &home.cache(), agent)?);
+        let offer = Offer::new(&config.host, &home.0);
+        let has_microvms = offer.strictest() == Profile::Microvm;
+        let runtime = Arc::new(Runtime::open(jails, assets, &home.cache(), agent, has_microvms)?);
         let records = Records::open(&home.data().join("records.db"))?;
         let tenants = Tenants::open(home, &records, config.quotas.quota())?;
         let key_file = home.data().join("host-keys.json");
@@ -96,6 +100,7 @@ impl Engine {
             drives: DriveCache::open(&home.cache().join("drives"), config.drives.clone())?,
             metrics: Metrics::new()?,
             runtime,
+            offer,
             catalog: Catalog::default(),
             work: TaskTracker::new(),
             background: TaskTracker::new(),
@@ -122,7 +127,8 @@ impl Engine {
         Status {
             version: env!("CARGO_PKG_VERSION").into(),
             emulated: self.emulated,
-            firecracker: self.runtime.firecracker_version.clone(),
+            firecracker: self.runtime.firecracker_version().into(),
+            profiles: self.offer.warm.clone(),
             tenant: caller.tenant.name.clone(),
             scope: caller.scope,
             draining: self.draining.is_cancelled(),
@@ -302,6 +308,8 @@ impl Engine {
             tokio::time::sleep(HOST_CHECK).await;
             self.disk.tend_ballast();
             self.admission.look_again();
+            let runtime = self.runtime.clone();
+            let _ = tokio::task::spawn_blocking(move || runtime.images.tend()).await;
         }
     }
 

@@ -43,6 +43,8 @@ pub enum Code {
     SandboxPaused,
     /// A checkpoint's memory cannot be restored on this host.
     SnapshotUnfit,
+    /// The host does not run the profile that the work needs, or the profile cannot do this.
+    ProfileUnavailable,
     /// Nothing in the sandbox listens there.
     PortClosed,
     /// The guest panicked, hung, was killed or broke the protocol.
@@ -154,6 +156,9 @@ impl From<anyhow::Error> for Error {
         }
         if error.is::<hotcell_runtime::ServiceError>() {
             return Code::BuildFailed.because(message);
+        }
+        if let Some(bad) = error.downcast_ref::<hotcell_runtime::BadMountPoint>() {
+            return Code::InvalidRequest.because(bad.to_string());
         }
         let full = error.chain().filter_map(|cause| cause.downcast_ref()).any(is_full);
         match error.downcast::<hotcell_store::Error>() {

@@ -18,6 +18,7 @@ mod metrics;
 pub mod model;
 mod pool;
 mod records;
+mod routing;
 mod sandbox;
 mod shutdown;
 mod task;

@@ -13,6 +13,7 @@ pub enum DenialKind {
     Path,
     Mount,
     Limit,
+    Syscall,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]

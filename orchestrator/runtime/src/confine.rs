@@ -1,13 +1,16 @@
 //! The daemon's helpers: this same program, which opens its files as root and then gives up all else.
 
 use std::fs;
+use std::net::Ipv4Addr;
 use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::Command;
 
 use anyhow::{Context, Result};
+use hotcell_netlink::Routes;
 use nix::sched::{CloneFlags, unshare};
 use nix::unistd::{Gid, Uid, setgroups, setresgid, setresuid};
+use rustix::mount::{MountPropagationFlags, mount_change};
 use rustix::process::{DumpableBehavior, Resource, Rlimit, set_dumpable_behavior, setrlimit};
 
 /// A helper that starts in `directory`. It is the running program, even after an upgrade.
@@ -15,6 +18,16 @@ pub fn command(name: &str, directory: &Path) -> Command {
     let mut command = Command::new("/proc/self/exe");
     command.arg0("hotcell").arg(name).current_dir(directory).env_clear();
     command
+}
+
+/// Gives this process, which has one thread, its own mounts and a network of only these addresses.
+pub fn leave_the_host(addresses: &[Ipv4Addr]) -> Result<()> {
+    unshare(CloneFlags::CLONE_NEWNET | CloneFlags::CLONE_NEWNS)
+        .context("cannot make namespaces")?;
+    mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)?;
+    let routes = Routes::open()?;
+    routes.bring_up("lo", None)?;
+    Ok(addresses.iter().try_for_each(|&address| routes.add_address("lo", address, 32))?)
 }
 
 /// Leaves the process its descriptors, and no file, network, privilege or child. It has one thread.

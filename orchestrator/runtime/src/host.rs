@@ -6,7 +6,10 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail};
 use rustix::fs::StatVfsMountFlags;
+use rustix::mount::{FsOpenFlags, fsopen};
 use serde::Serialize;
+
+use crate::OciRuntime;
 
 pub(crate) const CGROUP_ROOT: &str = "/sys/fs/cgroup";
 pub(crate) const CONTROLLERS: [&str; 3] = ["cpu", "memory", "pids"];
@@ -80,6 +83,13 @@ pub fn available_memory_bytes() -> Option<u64> {
     Some(line.split_whitespace().next()?.parse::<u64>().ok()? << 10)
 }
 
+/// The sum of the fields of a process's `smaps_rollup` that start with `kind`, in bytes.
+pub fn memory_of(pid: i32, kind: &str) -> Option<u64> {
+    let rollup = fs::read_to_string(format!("/proc/{pid}/smaps_rollup")).ok()?;
+    let fields = rollup.lines().filter(|line| line.starts_with(kind));
+    fields.map(|line| Some(line.split_whitespace().nth(1)?.parse::<u64>().ok()? << 10)).sum()
+}
+
 /// It changes when the host starts, and with it all that was not flushed to disk may be gone.
 pub fn boot_id() -> std::io::Result<String> {
     Ok(std::fs::read_to_string("/proc/sys/kernel/random/boot_id")?.trim().to_owned())
@@ -106,7 +116,13 @@ pub fn virtualisation() -> Finding {
     let check = "virtualisation";
     if !cpu_field("flags").split(' ').any(|flag| matches!(flag, "vmx" | "svm")) {
         let message = "this machine has no hardware virtualisation (no vmx or svm CPU flag)";
-        Finding::error(check, message, format!("enable it in the firmware, {USE_EMULATION}"))
+        Finding::error(
+            check,
+            message,
+            format!(
+                "enable it in the firmware, run only trusted code with `hotcell up --profiles container,gvisor`, {USE_EMULATION}"
+            ),
+        )
     } else if !Path::new("/dev/kvm").exists() {
         let fix = format!("load the kvm_intel or kvm_amd module, {USE_EMULATION}");
         Finding::error(check, "/dev/kvm is missing", fix)
@@ -115,33 +131,70 @@ pub fn virtualisation() -> Finding {
     }
 }
 
-/// All that the daemon needs of the host, the most basic first.
-pub fn daemon_findings(home: &Path) -> Vec<Finding> {
+/// All that a daemon needs of the host for microVMs, the most basic first.
+pub fn microvm_findings(home: &Path) -> Vec<Finding> {
     vec![
         virtualisation(),
-        privileges(),
-        kernel(),
-        cgroups(),
-        tun(),
+        privileges("for the jailer"),
+        kernel([5, 14], "kill a cgroup"),
+        cgroups(false),
+        device("tun", "/dev/net/tun"),
         home_directory(home),
         tool("mke2fs"),
     ]
 }
 
-fn privileges() -> Finding {
+/// The same for the containers of one runtime.
+pub fn container_findings(runtime: OciRuntime, home: &Path) -> Vec<Finding> {
+    let allows = |check, setting: &str| match fs::read_to_string(format!(
+        "/proc/sys/{}",
+        setting.replace('.', "/")
+    )) {
+        Ok(value) if value.trim() != "0" => Finding::ok(check, "available"),
+        Ok(_) => Finding::error(
+            check,
+            format!("{check} are turned off"),
+            format!("raise the sysctl {setting}"),
+        ),
+        Err(_) => Finding::error(
+            check,
+            format!("this kernel has no {check}"),
+            "boot a kernel that has them",
+        ),
+    };
+    vec![
+        tool(runtime.program()),
+        privileges("to mount a container's drives"),
+        kernel([5, 19], "map the owners of an overlay's layers"),
+        cgroups(true),
+        allows("user namespaces", "user.max_user_namespaces"),
+        allows("seccomp filters", "kernel.seccomp.actions_avail"),
+        device("loop", "/dev/loop-control"),
+        filesystem("overlay"),
+        filesystem("ext4"),
+        home_directory(home),
+        tool("mke2fs"),
+    ]
+}
+
+fn privileges(purpose: &str) -> Finding {
     if rustix::process::geteuid().is_root() {
         return Finding::ok("privileges", "root");
     }
     let fix = format!("run it with sudo, {USE_EMULATION}");
-    Finding::error("privileges", "the daemon must be root, for the jailer", fix)
+    Finding::error("privileges", format!("the daemon must be root, {purpose}"), fix)
 }
 
-fn kernel() -> Finding {
+fn kernel(least @ [major, minor]: [u32; 2], ability: &str) -> Finding {
     let release = rustix::system::uname().release().to_string_lossy().into_owned();
-    if version_numbers(&release) >= vec![5, 14] {
+    if version_numbers(&release) >= least.to_vec() {
         return Finding::ok("kernel", format!("Linux {release}"));
     }
-    Finding::error("kernel", format!("Linux {release} cannot kill a cgroup"), "boot 5.14 or later")
+    Finding::error(
+        "kernel",
+        format!("Linux {release} cannot {ability}"),
+        format!("boot {major}.{minor} or later"),
+    )
 }
 
 /// `[1, 12, 1]` for "1.12.1-dev".
@@ -149,7 +202,16 @@ pub fn version_numbers(version: &str) -> Vec<u32> {
     version.split(['.', '-', '+']).map_while(|number| number.parse().ok()).collect()
 }
 
-fn cgroups() -> Finding {
+/// Version 2 is mounted beside the controllers of version 1.
+pub(crate) fn has_hybrid_cgroups() -> bool {
+    let has = |name: &str| Path::new(CGROUP_ROOT).join(name).join("cgroup.procs").exists();
+    !has("") && has("unified") && CONTROLLERS.into_iter().all(has)
+}
+
+fn cgroups(may_be_hybrid: bool) -> Finding {
+    if may_be_hybrid && has_hybrid_cgroups() {
+        return Finding::ok("cgroups", "versions 1 and 2");
+    }
     let offered = fs::read_to_string(format!("{CGROUP_ROOT}/cgroup.controllers"));
     let offered = offered.unwrap_or_default();
     if CONTROLLERS.iter().all(|needed| offered.split_whitespace().any(|name| name == *needed)) {
@@ -162,13 +224,25 @@ fn cgroups() -> Finding {
     )
 }
 
-fn tun() -> Finding {
-    match OpenOptions::new().read(true).write(true).open("/dev/net/tun") {
-        Ok(_) => Finding::ok("tun", "/dev/net/tun"),
+fn device(module: &'static str, path: &str) -> Finding {
+    match OpenOptions::new().read(true).write(true).open(path) {
+        Ok(_) => Finding::ok(module, path),
         Err(error) => Finding::error(
-            "tun",
-            format!("cannot open /dev/net/tun: {error}"),
-            "run `modprobe tun`",
+            module,
+            format!("cannot open {path}: {error}"),
+            format!("run `modprobe {module}`"),
+        ),
+    }
+}
+
+/// Asking for it loads its module.
+fn filesystem(name: &'static str) -> Finding {
+    match fsopen(name, FsOpenFlags::FSOPEN_CLOEXEC) {
+        Ok(_) => Finding::ok(name, "available"),
+        Err(error) => Finding::error(
+            name,
+            format!("cannot use the {name} filesystem: {error}"),
+            format!("run `modprobe {name}`, outside any container"),
         ),
     }
 }

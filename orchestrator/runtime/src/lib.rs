@@ -1,9 +1,11 @@
-//! Everything that touches the host to run a microVM: jails, Firecracker, snapshots and drives.
+//! Everything that touches the host to run a guest: jails, Firecracker, snapshots, OCI runtimes and drives.
 
 pub mod assets;
+mod cell;
 mod checkpoint;
 pub mod confine;
 mod connection;
+mod container;
 pub mod drive;
 mod firecracker;
 pub mod host;
@@ -18,8 +20,11 @@ mod service;
 mod snapshot;
 mod vm;
 
+pub use cell::Cell;
 pub use checkpoint::{Checkpoint, Drives, Memory};
-pub use jail::{JailConfig, Jails, Network};
+pub use container::{BadMountPoint, Bare, Container, Images, OciRuntime, Workbench};
+pub use hotcell_overlay::Error as ExportError;
+pub use jail::{JailConfig, Jails, Network, Refusals};
 pub use machine::{DriveRate, Machine, Runtime};
 pub use service::{Readiness, Service, ServiceError, connect, run_to_end};
 pub use snapshot::Snapshot;

@@ -1,4 +1,4 @@
-//! What all VMs of a daemon share, and what makes one kind of VM.
+//! What all guests of a daemon share, and what makes one kind of guest.
 
 use std::collections::HashSet;
 use std::fs;
@@ -9,6 +9,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 
 use crate::assets::{self, Asset, Assets};
+use crate::container::Images;
 use crate::drive::Blanks;
 use crate::initramfs::Archive;
 use crate::jail::{Binaries, Jails};
@@ -39,6 +40,10 @@ pub struct DriveRate {
 }
 
 impl Machine {
+    pub fn verify_images(&self) -> Result<()> {
+        [&self.root_image].into_iter().chain(&self.steps_image).try_for_each(Sealed::verify)
+    }
+
     pub fn memory_bytes(&self) -> u64 {
         u64::from(self.memory_mib) << 20
     }
@@ -47,10 +52,10 @@ impl Machine {
 pub struct Runtime {
     pub jails: Arc<Jails>,
     pub blanks: Blanks,
-    pub firecracker_version: String,
-    pub(crate) binaries: Binaries,
-    pub(crate) kernel: PathBuf,
-    pub(crate) initramfs: PathBuf,
+    pub images: Images,
+    microvm: Option<MicroVmParts>,
+    /// For containers.
+    pub(crate) agent: PathBuf,
     pub(crate) rehearsal: rehearsal::Repository,
     pub(crate) snapshots: PathBuf,
     /// Covers all that a snapshot depends on, except its machine.
@@ -60,9 +65,24 @@ pub struct Runtime {
     templates: Vec<(String, Sealed)>,
 }
 
+pub(crate) struct MicroVmParts {
+    pub binaries: Binaries,
+    pub kernel: PathBuf,
+    pub initramfs: PathBuf,
+    version: String,
+    /// Of the two assets.
+    ids: String,
+}
+
 impl Runtime {
     /// `cache` is a directory beside the jails, for what can be made again.
-    pub fn open(jails: Arc<Jails>, assets: &Assets, cache: &Path, agent: &[u8]) -> Result<Self> {
+    pub fn open(
+        jails: Arc<Jails>,
+        assets: &Assets,
+        cache: &Path,
+        agent: &[u8],
+        has_microvms: bool,
+    ) -> Result<Self> {
         let (images, scratch) = (cache.join("images"), cache.join("scratch"));
         let snapshots = cache.join("snapshots");
         remove_path(&scratch)?;
@@ -72,18 +92,12 @@ impl Runtime {
             in_use.insert(images.join(&asset.stamp.id));
             asset.import(file, &images)
         };
-
-        let firecracker = assets.require(assets::FIRECRACKER)?;
-        assets::judge_firecracker(&firecracker.stamp, false).require()?;
-        let binaries = Binaries {
-            firecracker: import(&firecracker, "firecracker")?,
-            jailer: import(&firecracker, "jailer")?,
-        };
-        let guest = assets.require(assets::GUEST_KERNEL)?;
-        let kernel = import(&guest, "vmlinux")?;
-        let initramfs = scratch.join("initramfs");
-        write_initramfs(&import(&guest, "modules.cpio")?, agent, &initramfs)
-            .context("cannot write the guest's initramfs")?;
+        let microvm = has_microvms
+            .then(|| MicroVmParts::gather(assets, &scratch, agent, &mut import))
+            .transpose()?;
+        let agent_file = scratch.join("agent");
+        fs::write(&agent_file, agent).context("cannot write the guests' agent")?;
+        fs::set_permissions(&agent_file, fs::Permissions::from_mode(0o555))?;
         let mut templates = Vec::new();
         for name in assets.templates()? {
             let asset = assets.require(&assets::template(&name))?;
@@ -103,25 +117,28 @@ impl Runtime {
             host_kernel.release().to_bytes(),
             host_kernel.version().to_bytes(),
         ]);
-        let fingerprint = fingerprint(&[
-            firecracker.stamp.id.as_bytes(),
-            guest.stamp.id.as_bytes(),
-            agent,
-            host_fingerprint.as_bytes(),
-        ]);
+        let ids = microvm.as_ref().map_or("", |parts| &parts.ids);
         Ok(Self {
             jails,
             rehearsal: rehearsal::Repository::at(scratch.join("rehearsal")),
             blanks: Blanks::new(scratch),
-            firecracker_version: firecracker.stamp.version,
-            binaries,
-            kernel,
-            initramfs,
+            images: Images::default(),
+            fingerprint: fingerprint(&[ids.as_bytes(), agent, host_fingerprint.as_bytes()]),
+            microvm,
+            agent: agent_file,
             snapshots,
-            fingerprint,
             host_fingerprint,
             templates,
         })
+    }
+
+    /// Empty if it has no microVMs.
+    pub fn firecracker_version(&self) -> &str {
+        self.microvm.as_ref().map_or("", |parts| &parts.version)
+    }
+
+    pub(crate) fn microvm(&self) -> Result<&MicroVmParts> {
+        self.microvm.as_ref().context("this needs a microVM; start the daemon with that profile")
     }
 
     /// For temporary files on the filesystem of the jails. Each start empties it.
@@ -143,6 +160,33 @@ impl Runtime {
     pub fn keep_snapshots<'a>(&self, machines: impl Iterator<Item = &'a Machine>) -> Result<()> {
         let in_use = machines.map(|machine| crate::snapshot::directory(self, machine)).collect();
         remove_all_but(&self.snapshots, &in_use)
+    }
+}
+
+impl MicroVmParts {
+    fn gather(
+        assets: &Assets,
+        scratch: &Path,
+        agent: &[u8],
+        mut import: impl FnMut(&Asset, &str) -> Result<PathBuf>,
+    ) -> Result<Self> {
+        let firecracker = assets.require(assets::FIRECRACKER)?;
+        assets::judge_firecracker(&firecracker.stamp, false).require()?;
+        let binaries = Binaries {
+            firecracker: import(&firecracker, "firecracker")?,
+            jailer: import(&firecracker, "jailer")?,
+        };
+        let (guest, initramfs) = (assets.require(assets::GUEST_KERNEL)?, scratch.join("initramfs"));
+        write_initramfs(&import(&guest, "modules.cpio")?, agent, &initramfs)
+            .context("cannot write the guest's initramfs")?;
+        let ids = format!("{} {}", firecracker.stamp.id, guest.stamp.id);
+        Ok(Self {
+            binaries,
+            kernel: import(&guest, "vmlinux")?,
+            initramfs,
+            version: firecracker.stamp.version,
+            ids,
+        })
     }
 }
 

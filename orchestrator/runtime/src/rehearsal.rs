@@ -11,7 +11,7 @@ use tokio::time::timeout;
 use crate::drive::{Drive, Image, ImageEntry};
 use crate::{Attachment, Vm, blocking, expect_done, shown};
 
-const WORKSPACE_BYTES: u64 = 64 << 20;
+pub(crate) const WORKSPACE_BYTES: u64 = 64 << 20;
 /// It runs at the lowest priority, so on a busy host it may wait long for a core.
 pub(crate) const PATIENCE: Duration = Duration::from_secs(600);
 
@@ -26,7 +26,7 @@ impl Repository {
         Self { path, drive: OnceCell::new() }
     }
 
-    async fn drive(&self) -> Result<Drive> {
+    pub async fn drive(&self) -> Result<Drive> {
         let path = self.path.clone();
         self.drive.get_or_try_init(|| blocking(move || write_repository(&path))).await.cloned()
     }

@@ -49,10 +49,7 @@ impl Snapshot {
         let snapshot = Self { dir: directory(runtime, machine), machine: machine.clone() };
         let found = snapshot.clone();
         blocking(move || {
-            [&found.machine.root_image]
-                .into_iter()
-                .chain(&found.machine.steps_image)
-                .try_for_each(Sealed::verify)?;
+            found.machine.verify_images()?;
             if found.dir.exists()
                 && let Err(error) = found.verify()
             {

@@ -28,7 +28,7 @@ use crate::{Checkpoint, Machine, Runtime, Snapshot, blocking, memory, random_byt
 pub(crate) const BOOT_ARGUMENTS: &str = "reboot=k panic=-1 i8042.noaux i8042.nomux i8042.dumbkbd \
     swiotlb=noforce pci=off console=ttyS0 quiet loglevel=3 nowatchdog";
 /// It covers a boot under emulation, and a restore at the lowest priority on a busy host.
-const START_PATIENCE: Duration = Duration::from_secs(300);
+pub(crate) const START_PATIENCE: Duration = Duration::from_secs(300);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Priority {
@@ -75,8 +75,8 @@ impl Vm {
     pub async fn boot(runtime: &Arc<Runtime>, machine: &Machine) -> Result<Self> {
         let (shared, scratch_bytes) = (runtime.clone(), machine.scratch_bytes);
         let vm = Self::launch(runtime, machine, Priority::Serving, move |jail, scratch| {
-            jail.link(&shared.kernel, "vmlinux")?;
-            jail.link(&shared.initramfs, "initramfs")?;
+            jail.link(&shared.microvm()?.kernel, "vmlinux")?;
+            jail.link(&shared.microvm()?.initramfs, "initramfs")?;
             shared.blanks.format(scratch, scratch_bytes, Journal::Without).map(drop)
         })
         .await?;
@@ -102,15 +102,14 @@ impl Vm {
         vm.await_agent(started).await.context("cannot restore a VM")
     }
 
-    /// Takes over a VM that an earlier daemon started, if its jail is there. If the VM has ended,
+    /// Takes over a VM that an earlier daemon started. If the VM has ended,
     /// its link closes with the reason, and its drives can still be taken.
-    pub fn adopt(runtime: &Arc<Runtime>, id: &str) -> Option<Self> {
-        let jail = runtime.jails.find(id)?;
+    pub(crate) fn adopt(runtime: &Arc<Runtime>, jail: Jail) -> Self {
         let process = Process::find(&jail);
         let mut vm = Self::of(runtime, jail, process);
         vm.link = Link::adopting();
         *vm.connector.get_mut() = Some(vm.start_connector());
-        Some(vm)
+        vm
     }
 
     pub(crate) fn of(runtime: &Arc<Runtime>, jail: Jail, process: Process) -> Self {
@@ -145,20 +144,12 @@ impl Vm {
         self.process.network.clone()
     }
 
-    pub fn uid(&self) -> u32 {
-        self.jail.uid()
-    }
-
     pub fn is_alive(&self) -> bool {
         !self.link.is_closed() && !self.process.has_ended()
     }
 
     pub fn private_bytes(&self) -> Option<u64> {
         self.process.private_bytes()
-    }
-
-    pub fn set_priority(&self, priority: Priority) -> Result<()> {
-        self.jail.set_cpu_weight(priority.cpu_weight(self.jail.config()))
     }
 
     /// Has a blank workspace drive of this size ready for the next claim.
@@ -339,7 +330,7 @@ impl Vm {
         let weight = priority.cpu_weight(runtime.jails.config());
         let (jail, process) = blocking(move || {
             shared.jails.launch(
-                &shared.binaries,
+                &shared.microvm()?.binaries,
                 (machine.vcpus, machine.memory_mib),
                 weight,
                 |jail| {

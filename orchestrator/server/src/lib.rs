@@ -18,9 +18,9 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use hotcell_engine::config::{self, Config};
 use hotcell_engine::home::Home;
+use hotcell_engine::model::Profile;
 use hotcell_engine::{Caller, Engine};
 use hotcell_runtime::assets::Assets;
-use hotcell_runtime::host;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc;
@@ -45,8 +45,10 @@ struct App {
     hand_over: mpsc::Sender<Caller>,
 }
 
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Default)]
 pub struct Options {
+    /// They take the place of `host.profiles`.
+    pub profiles: Option<Vec<Profile>>,
     /// It takes the place of `server.listen`.
     pub listen: Option<SocketAddr>,
     /// The home's owner is outside this machine, and comes over TCP with the key in the home.
@@ -55,8 +57,9 @@ pub struct Options {
 
 /// Runs the daemon until a signal or a request stops it.
 pub fn serve(home: &Home, assets: &Assets, agent: &[u8], options: Options) -> Result<()> {
-    host::daemon_findings(&home.0).into_iter().try_for_each(host::Finding::require)?;
     let mut config = Config::load(&home.config_file())?;
+    config.host.profiles = options.profiles.clone().or(config.host.profiles);
+    config.host.warm_profiles().iter().try_for_each(|profile| profile.require_of_host(&home.0))?;
     config.server.listen = options.listen.or(config.server.listen);
     if !options.for_outer_owner {
         require_secrecy(&config.server)?;

@@ -34,7 +34,10 @@ impl From<Error> for Problem {
             Code::NotFound | Code::FileNotFound | Code::UnknownTemplate | Code::ObjectsMissing => {
                 StatusCode::NOT_FOUND
             }
-            Code::Conflict | Code::SandboxPaused | Code::SnapshotUnfit => StatusCode::CONFLICT,
+            Code::Conflict
+            | Code::SandboxPaused
+            | Code::SnapshotUnfit
+            | Code::ProfileUnavailable => StatusCode::CONFLICT,
             Code::LimitExceeded | Code::BuildFailed => StatusCode::UNPROCESSABLE_ENTITY,
             Code::TemplateBroken | Code::Interrupted => StatusCode::SERVICE_UNAVAILABLE,
             Code::Busy | Code::RateLimited | Code::QuotaExceeded => StatusCode::TOO_MANY_REQUESTS,

@@ -147,6 +147,21 @@ fn a_sandboxs_network_outlives_the_daemon_and_closes_on_command() {
     });
 }
 
+/// A slow host only makes it take longer, so no clock can fail it by chance.
+#[test]
+fn all_connections_of_a_guest_share_its_bandwidth() {
+    let instance = start("paced", "[egress]\nbytes_per_second = '128 KiB'");
+    let script = format!(
+        "curl -sZ --parallel-immediate -w '%{{size_download}} %{{time_total}}\\n' \
+         -o /dev/null http://web.test/zeros/400000 -o /dev/null http://{PUBLIC}/zeros/400000"
+    );
+    let options = ["--allow", "web.test", "--allow", PUBLIC];
+    let shown = instance.sh(&Directory::empty(), &options, &script).ok().out();
+    let seconds = shown.lines().map(|line| line.strip_prefix("400000 ").unwrap().parse().unwrap());
+    // Six seconds for both, less the last piece of each. Alone, each would need three.
+    assert!(seconds.fold(0.0, f64::max) > 4.0, "{shown}");
+}
+
 #[test]
 fn a_bad_rule_or_policy_is_refused_before_anything_runs() {
     let repository = Directory::with(&[("policy.toml", "allow = [\n'web.test',\n'a b',\n]")]);

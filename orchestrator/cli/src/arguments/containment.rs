@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use clap::Args;
-use hotcell_engine::model::{Broker, Rule, Trust};
+use hotcell_engine::model::{Broker, Profile, ProfileChoice, RiskSignal, Rule, Trust};
 use hotcell_evidence::Kind;
 
 #[derive(Args)]
@@ -19,12 +19,22 @@ pub struct Containment {
     /// How far the code is trusted: internal, semi or external
     #[arg(long, default_value = "external", value_parser = trust)]
     pub trust: Trust,
+    /// The boundary: microvm, gvisor, container, or auto for the cheapest that the policy allows
+    #[arg(long, default_value = "microvm", value_parser = profile_choice)]
+    pub profile: ProfileChoice,
     /// Keep this directory of the guest for later tasks, if this one is trusted and succeeds
     #[arg(long, value_name = "PATH")]
     pub cache: Vec<String>,
     /// Only tasks of one project share caches [default: default]
     #[arg(long, value_name = "NAME")]
     pub project: Option<String>,
+}
+
+#[derive(Args, Clone, Default)]
+pub struct Profiles {
+    /// Of microvm, gvisor and container, the ones to run, in place of host.profiles
+    #[arg(long, value_name = "NAME,...", value_delimiter = ',', value_parser = profile)]
+    pub profiles: Option<Vec<Profile>>,
 }
 
 #[derive(Args)]
@@ -93,6 +103,19 @@ pub struct Verify {
 
 pub(super) fn trust(text: &str) -> Result<Trust, String> {
     serde_json::from_value(text.into()).map_err(|_| "write internal, semi or external".into())
+}
+
+pub(super) fn profile(text: &str) -> Result<Profile, String> {
+    serde_json::from_value(text.into()).map_err(|_| "write microvm, gvisor or container".into())
+}
+
+fn profile_choice(text: &str) -> Result<ProfileChoice, String> {
+    serde_json::from_value(text.into())
+        .map_err(|_| "write microvm, gvisor, container or auto".into())
+}
+
+pub(super) fn risk_signal(text: &str) -> Result<RiskSignal, String> {
+    serde_json::from_value(text.into()).map_err(|_| "write secrets, native_code or root".into())
 }
 
 fn kind(text: &str) -> Result<Kind, String> {

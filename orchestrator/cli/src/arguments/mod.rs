@@ -97,12 +97,14 @@ pub enum Command {
     /// Fetch and build Firecracker, the guest kernel and the base template
     Setup(Setup),
     /// Check this machine, and name a fix for each finding
-    Doctor,
+    Doctor(Profiles),
     /// Start the daemon in the background, and return once it is ready
     Up {
         /// Run it in an emulated host: slow, for machines without hardware virtualisation
         #[arg(long)]
         emulate: bool,
+        #[command(flatten)]
+        profiles: Profiles,
     },
     /// Let running work end, then stop the daemon and remove its VMs
     Down(Down),
@@ -115,6 +117,8 @@ pub enum Command {
         listen: Option<SocketAddr>,
         #[arg(long, hide = true)]
         for_outer_owner: bool,
+        #[command(flatten)]
+        profiles: Profiles,
     },
     /// Run a command as root in a fresh emulated host, where plain `hotcell up` works
     Emulate {
@@ -190,6 +194,9 @@ pub struct Run {
     /// Have a fresh microVM compute the diff again from the finished drive
     #[arg(long, help_heading = "Result")]
     pub verify_diff: bool,
+    /// Show which profile it would get, and why, and run nothing
+    #[arg(long, conflicts_with_all = ["patch", "apply", "artifacts"], help_heading = "Result")]
+    pub dry_run: bool,
 }
 
 #[derive(Args)]
@@ -268,6 +275,8 @@ pub struct Setup {
     /// Build the kernels and the template again, with Debian's newest packages
     #[arg(long)]
     pub refresh: bool,
+    #[command(flatten)]
+    pub profiles: Profiles,
 }
 
 #[derive(Args)]

@@ -2,7 +2,7 @@
 
 use bytesize::ByteSize;
 use clap::{Args, Subcommand};
-use hotcell_engine::model::{Rule, Scope, Trust};
+use hotcell_engine::model::{Profile, RiskSignal, Rule, Scope, Trust};
 
 use super::containment::trust;
 use super::size;
@@ -38,10 +38,10 @@ pub enum KeyCommand {
 pub enum TenantCommand {
     /// List tenants, with what they use and what they may
     List,
-    /// Make a tenant, or change its quota or its ceiling; what is not named stays
+    /// Make a tenant, or change its quota, its ceiling or its floor; what is not named stays
     Set {
         name: String,
-        /// First go back to [quotas] of the configuration, and to the ceiling *:*
+        /// First go back to [quotas] of the configuration, the ceiling *:*, its first floor and no waivers
         #[arg(long)]
         defaults: bool,
         /// Add a rule to its ceiling, which is the most that its guests may be allowed
@@ -50,6 +50,12 @@ pub enum TenantCommand {
         /// Take a rule out of its ceiling, which starts as *:*, any public address
         #[arg(long, value_name = "HOST[:PORT]")]
         disallow: Vec<Rule>,
+        /// The weakest profile that its guests may have [at first: microvm]
+        #[arg(long, value_name = "PROFILE", value_parser = super::profile)]
+        floor: Option<Profile>,
+        /// Of secrets, native_code and root, the ones that do not raise the profile; alone, none
+        #[arg(long, value_name = "SIGNAL,...", num_args = 0..=1, value_delimiter = ',', value_parser = super::risk_signal)]
+        waive: Option<Vec<RiskSignal>>,
         #[command(flatten)]
         quota: Quota,
     },

@@ -34,6 +34,7 @@ impl Containment {
             network,
             secrets: self.secrets.read()?,
             trust,
+            profile: self.profile,
             project,
             caches,
             ..Default::default()

@@ -12,17 +12,17 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail, ensure};
 use hotcell_engine::config::Config;
 use hotcell_engine::home::{Home, create_dir};
-use hotcell_engine::model::{ShutdownRequest, Status};
+use hotcell_engine::model::{Profile, ShutdownRequest, Status};
 use hotcell_runtime::assets::{self, Assets};
-use hotcell_runtime::host::{self, Finding};
+use hotcell_runtime::host;
 use hotcell_runtime::{JailConfig, Jails};
 use hotcell_server::endpoint::{self, Endpoint};
 use reqwest::Method;
 use rustix::process::{Pid, Signal, kill_process};
 
-use super::status::show;
+use super::status::{profile_list, show};
 use super::whole_milliseconds;
-use crate::arguments::Down;
+use crate::arguments::{Down, Profiles};
 use crate::client::Client;
 use crate::terminal::{count, note, step};
 use crate::{emulator, places};
@@ -40,9 +40,9 @@ pub fn serve(options: hotcell_server::Options) -> Result<u8> {
     Ok(0)
 }
 
-pub fn up(emulate: bool, json: bool) -> Result<u8> {
+pub fn up(emulate: bool, profiles: &Profiles, json: bool) -> Result<u8> {
     let home = places::home()?;
-    let status = start(&home, &places::assets()?, emulate)?;
+    let status = start(&home, &places::assets()?, emulate, profiles)?;
     show(&Client::of_home(&home)?, &status, json)?;
     let can_run_tasks = status.templates.iter().any(|template| template.error.is_none());
     ensure!(can_run_tasks, "the daemon runs and keeps trying, but none of its templates starts");
@@ -50,23 +50,43 @@ pub fn up(emulate: bool, json: bool) -> Result<u8> {
 }
 
 /// Starts the daemon unless it runs, and waits until its pools are full or have failed.
-pub fn start(home: &Home, assets: &Assets, emulate: bool) -> Result<Status> {
+pub fn start(home: &Home, assets: &Assets, emulate: bool, profiles: &Profiles) -> Result<Status> {
     if home.is_locked() {
-        return await_ready(home, None);
+        let status = await_ready(home, None)?;
+        ensure!(
+            profiles.profiles.iter().flatten().all(|profile| status.profiles.contains(profile)),
+            "a daemon runs already, with the profiles {}; run `hotcell down` first",
+            profile_list(&status.profiles)
+        );
+        return Ok(status);
     }
+    let mut config = Config::load(&home.config_file())?;
+    config.host.profiles = profiles.profiles.clone().or(config.host.profiles);
+    let warm = config.host.warm_profiles();
     if !emulate {
-        host::daemon_findings(&home.0).into_iter().try_for_each(Finding::require)?;
+        warm.iter().try_for_each(|profile| profile.require_of_host(&home.0))?;
     }
-    let config = Config::load(&home.config_file())?;
-    assets::judge_firecracker(&assets.require(assets::FIRECRACKER)?.stamp, emulate).require()?;
+    if warm.contains(&Profile::Microvm) {
+        assets::judge_firecracker(&assets.require(assets::FIRECRACKER)?.stamp, emulate)
+            .require()?;
+    }
+    let flags: Vec<_> = profiles
+        .profiles
+        .iter()
+        .map(|named| format!("--profiles={}", profile_list(named)))
+        .collect();
     let parts = emulate.then(|| emulator::prepare(assets)).transpose()?;
     let log = open_log(home)?;
     let log_start = log.metadata()?.len();
     let child = if let Some(parts) = parts {
-        emulator::start_daemon(home, &config, &parts, &log)?
+        emulator::start_daemon(home, &config, &flags, &parts, &log)?
     } else {
         let mut serve = Command::new(std::env::current_exe()?);
-        serve.arg("serve").env("HOTCELL_HOME", &home.0).env("HOTCELL_ASSETS", &assets.0);
+        serve
+            .arg("serve")
+            .args(flags)
+            .env("HOTCELL_HOME", &home.0)
+            .env("HOTCELL_ASSETS", &assets.0);
         serve.current_dir("/").stdin(Stdio::null()).stdout(log.try_clone()?).stderr(log);
         // In a group of its own, so that Ctrl-C in this terminal does not reach it.
         serve.process_group(0).spawn().context("cannot start the daemon")?

@@ -7,23 +7,28 @@ use anyhow::Result;
 use bytesize::ByteSize;
 use hotcell_engine::config::Config;
 use hotcell_engine::home::Home;
+use hotcell_engine::model::{Profile, Status};
 use hotcell_runtime::assets::{self, Assets};
 use hotcell_runtime::host::{self, Finding, Severity};
 use serde_json::json;
 
+use crate::arguments::Profiles;
 use crate::client::Client;
 use crate::terminal::{print_json, print_line};
 use crate::{emulator, places, setup};
 
 /// Exits with 1 if something prevents tasks.
-pub fn run(json: bool) -> Result<u8> {
+pub fn run(Profiles { profiles }: Profiles, json: bool) -> Result<u8> {
     let (home, assets) = (places::serving_home()?, places::assets()?);
     let emulating = host::virtualisation().severity == Severity::Error;
     // A client of root's daemon needs nothing of its own.
     let is_own = home.0 == places::home()?.0;
-    let mut findings = if is_own { host_findings(&home, &assets, emulating)? } else { Vec::new() };
+    let status = Client::of_home(&home).and_then(|it| it.status(Duration::from_secs(5)));
+    let profiles = profiles.or_else(|| status.as_ref().ok().map(|status| status.profiles.clone()));
+    let mut findings =
+        if is_own { host_findings(&home, &assets, profiles, emulating)? } else { Vec::new() };
     findings.push(disk_space(&home));
-    findings.extend(daemon_findings(&home));
+    findings.extend(daemon_findings(status));
 
     let healthy = findings.iter().all(|finding| finding.severity != Severity::Error);
     if json {
@@ -42,15 +47,41 @@ pub fn run(json: bool) -> Result<u8> {
     Ok(u8::from(!healthy))
 }
 
-fn host_findings(home: &Home, assets: &Assets, emulating: bool) -> Result<Vec<Finding>> {
-    let mut findings = if emulating {
-        let virtualisation = Finding { severity: Severity::Warning, ..host::virtualisation() };
-        vec![virtualisation, host::tool(emulator::QEMU), host::tool("mke2fs")]
-    } else {
-        [host::daemon_findings(&home.0), tenant_separation()].concat()
+fn host_findings(
+    home: &Home,
+    assets: &Assets,
+    profiles: Option<Vec<Profile>>,
+    emulating: bool,
+) -> Result<Vec<Finding>> {
+    let config = Config::load(&home.config_file());
+    let configured = config.as_ref().map(|config| config.host.warm_profiles());
+    let wanted = profiles.unwrap_or(configured.unwrap_or(vec![Profile::Microvm]));
+    let has_microvms = wanted.contains(&Profile::Microvm);
+    let mut findings = match (has_microvms, emulating) {
+        (false, _) => Vec::new(),
+        (true, true) => {
+            let virtualisation = Finding { severity: Severity::Warning, ..host::virtualisation() };
+            vec![virtualisation, host::tool(emulator::QEMU), host::tool("mke2fs")]
+        }
+        (true, false) => [host::microvm_findings(&home.0), tenant_separation()].concat(),
     };
-    findings.extend(asset_findings(assets, emulating)?);
-    findings.push(match Config::load(&home.config_file()) {
+    for (check, profile) in
+        [("profile container", Profile::Container), ("profile gvisor", Profile::Gvisor)]
+    {
+        let severity = if wanted.contains(&profile) { Severity::Error } else { Severity::Warning };
+        let lacks =
+            profile.findings(&home.0).into_iter().filter(|it| it.severity == Severity::Error);
+        // One is enough to say of a profile that nobody has asked for.
+        let shown = lacks.take(if severity == Severity::Error { usize::MAX } else { 1 });
+        let shown: Vec<_> = shown.map(|lack| Finding { check, severity, ..lack }).collect();
+        findings.extend(if shown.is_empty() {
+            vec![Finding::ok(check, "available")]
+        } else {
+            shown
+        });
+    }
+    findings.extend(asset_findings(assets, has_microvms, emulating)?);
+    findings.push(match config {
         Ok(_) => Finding::ok("configuration", "valid"),
         Err(error) => {
             Finding::error("configuration", error.root_cause().to_string(), error.to_string())
@@ -59,7 +90,7 @@ fn host_findings(home: &Home, assets: &Assets, emulating: bool) -> Result<Vec<Fi
     Ok(findings)
 }
 
-fn asset_findings(assets: &Assets, emulating: bool) -> Result<Vec<Finding>> {
+fn asset_findings(assets: &Assets, has_microvms: bool, emulating: bool) -> Result<Vec<Finding>> {
     let mut findings = Vec::new();
     let base = assets::template("base");
     for (check, name) in [
@@ -67,6 +98,9 @@ fn asset_findings(assets: &Assets, emulating: bool) -> Result<Vec<Finding>> {
         ("guest kernel", assets::GUEST_KERNEL),
         ("template", &base),
     ] {
+        if !has_microvms && name != base {
+            continue;
+        }
         findings.push(match assets.find(name)? {
             None => Finding::error(check, format!("{name} is not set up"), "run `hotcell setup`"),
             Some(asset) if name == assets::FIRECRACKER => {
@@ -106,8 +140,8 @@ fn disk_space(home: &Home) -> Finding {
     Finding::ok("disk", format!("{free} free"))
 }
 
-fn daemon_findings(home: &Home) -> Vec<Finding> {
-    let status = match Client::of_home(home).and_then(|it| it.status(Duration::from_secs(5))) {
+fn daemon_findings(status: Result<Status>) -> Vec<Finding> {
+    let status = match status {
         Ok(status) => status,
         Err(error) => {
             let error = error.to_string();

@@ -61,7 +61,7 @@ impl Process {
 
 impl Input {
     pub fn read(client: &Client, workspace: &Workspace) -> Result<Self> {
-        let SandboxSpec { network, secrets, trust, project, caches, .. } =
+        let SandboxSpec { network, secrets, trust, project, caches, profile, .. } =
             workspace.containment.spec()?;
         let mut input = match &workspace.from {
             Some(earlier) => {
@@ -71,7 +71,8 @@ impl Input {
             }
             None => Self::capture(&workspace.source(), places::stat_cache(), workspace.with_git)?,
         };
-        input.spec = SandboxSpec { network, secrets, trust, project, caches, ..input.spec };
+        input.spec =
+            SandboxSpec { network, secrets, trust, project, caches, profile, ..input.spec };
         input.spec.template = workspace.template.clone();
         input.spec.vcpus = workspace.machine.cpus;
         input.spec.memory_mib = workspace.machine.memory.map(super::whole_mebibytes);

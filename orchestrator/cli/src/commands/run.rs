@@ -1,8 +1,9 @@
 //! `hotcell run`: the main job.
 
 use anyhow::{Context, Result};
-use hotcell_engine::model::{Task, TaskRequest};
+use hotcell_engine::model::{Routing, Task, TaskRequest};
 use serde::Serialize;
+use serde_json::json;
 
 use super::attached::{Console, OnInterrupt, Output};
 use super::download::{self, Written};
@@ -11,7 +12,7 @@ use super::summary::summarise;
 use crate::FAILED;
 use crate::arguments::Run;
 use crate::client::Client;
-use crate::terminal::{note, print_json};
+use crate::terminal::{note, print_json, print_line};
 
 #[derive(Serialize)]
 struct Report<'a> {
@@ -26,7 +27,20 @@ struct Report<'a> {
 pub fn run(options: &Run, json: bool) -> Result<u8> {
     options.patch.as_deref().map(download::check_writable).transpose()?;
     let client = Client::connect()?;
-    let mut task = start_and_follow(&client, options, json)?;
+    let input = Input::read(&client, &options.workspace)?;
+    let (command, sandbox) = (options.process.spec(), input.spec.clone());
+    let request = TaskRequest { command, sandbox, verify_diff: options.verify_diff };
+    if options.dry_run {
+        return show_routing(
+            &input.with_upload(&client, || client.post(&["routing"], &request))?,
+            json,
+        );
+    }
+    let (stdin, tty) = (options.process.interactive, options.process.tty);
+    let mut console = Console::new(&client, OnInterrupt::Cancel, stdin, tty, json);
+    let mut task = input
+        .with_upload(&client, || client.run_task(&request, |progress| console.show(progress)))?;
+    drop(console);
     if !json {
         summarise(&task);
     }
@@ -47,18 +61,13 @@ pub fn run(options: &Run, json: bool) -> Result<u8> {
     Ok(status)
 }
 
-fn start_and_follow(client: &Client, options: &Run, json: bool) -> Result<Task> {
-    let input = Input::read(client, &options.workspace)?;
-    let (command, sandbox) = (options.process.spec(), input.spec.clone());
-    let request = TaskRequest { command, sandbox, verify_diff: options.verify_diff };
-    let mut console = Console::new(
-        client,
-        OnInterrupt::Cancel,
-        options.process.interactive,
-        options.process.tty,
-        json,
-    );
-    input.with_upload(client, || client.run_task(&request, |progress| console.show(progress)))
+fn show_routing(routing: &Routing, json: bool) -> Result<u8> {
+    if json {
+        return print_json(&json!({ "profile": routing.profile, "routing": routing })).map(|()| 0);
+    }
+    print_line(routing.profile)?;
+    routing.reasons.iter().try_for_each(|reason| print_line(format_args!("  {reason}")))?;
+    Ok(0)
 }
 
 /// Writes what the options ask for, and returns the exit status.

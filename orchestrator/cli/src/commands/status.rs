@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::Result;
-use hotcell_engine::model::Status;
+use hotcell_engine::model::{Profile, Status};
 use serde::Serialize;
 
 use crate::client::Client;
@@ -25,7 +25,13 @@ pub fn show(client: &Client, status: &Status, json: bool) -> Result<u8> {
         return print_json(&Report { url: &client.url, status }).map(|()| 0);
     }
     let Status { version, firecracker, tenant, scope, .. } = status;
-    print_line(format_args!("Hotcell {version} with Firecracker {firecracker} at {}", client.url))?;
+    let with = if firecracker.is_empty() {
+        String::new()
+    } else {
+        format!(" with Firecracker {firecracker}")
+    };
+    print_line(format_args!("Hotcell {version}{with} at {}", client.url))?;
+    print_line(format_args!("warm profiles: {}", profile_list(&status.profiles)))?;
     print_line(format_args!("you act in the tenant {tenant}, with the scope {}", scope.name()))?;
     if status.emulated {
         print_line("emulated: slow, and no security boundary")?;
@@ -37,7 +43,7 @@ pub fn show(client: &Client, status: &Status, json: bool) -> Result<u8> {
         let (name, pool, vcpus) = (&template.name, template.pool, count(template.vcpus, "vCPU"));
         let (ready, target, memory) = (pool.ready, pool.target, template.memory_mib);
         print_line(format_args!(
-            "template {name} ({vcpus}, {memory} MiB): {ready} of {target} VMs ready"
+            "template {name} ({vcpus}, {memory} MiB): {ready} of {target} guests ready"
         ))?;
         template.error.iter().for_each(note);
     }
@@ -47,4 +53,9 @@ pub fn show(client: &Client, status: &Status, json: bool) -> Result<u8> {
         count(status.active_sandboxes, "sandbox")
     ))?;
     Ok(0)
+}
+
+/// As `--profiles` takes them.
+pub fn profile_list(profiles: &[Profile]) -> String {
+    profiles.iter().map(ToString::to_string).collect::<Vec<_>>().join(",")
 }

@@ -1,7 +1,7 @@
 //! What is said on stderr about a finished task.
 
 use bytesize::ByteSize;
-use hotcell_engine::model::{DenialKind, DiffNotes, Outcome, Run, Task};
+use hotcell_engine::model::{DenialKind, DiffNotes, Outcome, ProfileChoice, Run, Task};
 
 use crate::terminal::{count, note, word};
 
@@ -32,7 +32,13 @@ pub fn note_troubles(run: &Run) {
     let messages = || run.notices.iter().chain(run.error.iter().map(|error| &error.message));
     let untold =
         run.denials.iter().filter(|denial| !messages().any(|it| it.contains(&denial.rule)));
-    for kind in [DenialKind::Limit, DenialKind::Connection, DenialKind::Mount, DenialKind::Path] {
+    for kind in [
+        DenialKind::Limit,
+        DenialKind::Connection,
+        DenialKind::Mount,
+        DenialKind::Path,
+        DenialKind::Syscall,
+    ] {
         let denials: Vec<_> = untold.clone().filter(|denial| denial.kind == kind).collect();
         denials.iter().take(SHOWN).for_each(|denial| note(format_args!("denied {denial}")));
         if denials.len() > SHOWN {
@@ -64,6 +70,9 @@ pub fn summarise(task: &Task) {
             .map(|done| Some((done?, &cache.path)))
     });
     facts.extend(cached.flatten().map(|(done, path)| format!("{done} the cache {path}")));
+    facts.extend(
+        (task.routing.requested != ProfileChoice::Microvm).then(|| task.profile.to_string()),
+    );
     facts.push(format!("{:.0} ms", task.timings_ms.total));
     facts.extend(task.emulated.then(|| "emulated".into()));
     note(format_args!("task {}: {}", task.task, facts.join(", ")));

@@ -3,7 +3,7 @@
 use anyhow::{Result, ensure};
 use bytesize::ByteSize;
 use hotcell_engine::model::{
-    AuditEntry, Key, KeyRequest, NewKey, QuotaOverrides, Rule, TenantReport, TenantRequest,
+    AuditEntry, Key, KeyRequest, NewKey, Profile, QuotaOverrides, Rule, TenantReport, TenantRequest,
 };
 use hotcell_engine::{Code, DEFAULT_TENANT, KEY_PREFIX};
 use reqwest::Method;
@@ -76,7 +76,7 @@ pub fn tenant(command: TenantCommand, json: bool) -> Result<u8> {
         TenantCommand::List => {
             print_tenants(&client.list(&["tenants"], &[], "tenants", u32::MAX)?, json)
         }
-        TenantCommand::Set { name, defaults, allow, disallow, quota } => {
+        TenantCommand::Set { name, defaults, allow, disallow, floor, waive, quota } => {
             let (before, mut ceiling) = match client.get::<TenantReport>(&["tenants", &name], &[]) {
                 Err(error) if !has_code(&error, Code::NotFound) => return Err(error),
                 Ok(tenant) if !defaults => (tenant.overrides, tenant.ceiling),
@@ -93,6 +93,8 @@ pub fn tenant(command: TenantCommand, json: bool) -> Result<u8> {
             let request = TenantRequest {
                 overrides: quota.over(before),
                 ceiling: Some([ceiling, allow].concat()),
+                floor: floor.or(defaults.then(|| Profile::first_floor_of(&name))),
+                waived: waive.or(defaults.then(Vec::new)).map(FromIterator::from_iter),
             };
             let tenant = client
                 .exchange(client.request(Method::PUT, &["tenants", &name], &[]).json(&request))?;
@@ -116,20 +118,41 @@ impl Quota {
 }
 
 fn print_tenants(tenants: &[TenantReport], json: bool) -> Result<u8> {
-    let titles =
-        ["TENANT", "SANDBOXES", "VCPUS", "MEMORY", "STORED", "QUEUED", "REQUESTS/S", "CEILING"];
-    print_list(tenants, json, titles, |TenantReport { name, usage, quota, ceiling, .. }| {
-        [
-            name.clone(),
-            format!("{} / {}", usage.sandboxes, quota.sandboxes),
-            format!("{} / {}", usage.vcpus, quota.vcpus),
-            format!("{} / {}", ByteSize(usage.memory_bytes), ByteSize(quota.memory_bytes)),
-            format!("{} / {}", ByteSize(usage.stored_bytes), ByteSize(quota.stored_bytes)),
-            format!("{} / {}", usage.queued, quota.queued),
-            quota.requests_per_second.to_string(),
-            ceiling.iter().map(ToString::to_string).collect::<Vec<_>>().join(" "),
-        ]
-    })
+    let titles = [
+        "TENANT",
+        "SANDBOXES",
+        "VCPUS",
+        "MEMORY",
+        "STORED",
+        "QUEUED",
+        "REQUESTS/S",
+        "FLOOR",
+        "WAIVED",
+        "CEILING",
+    ];
+    print_list(
+        tenants,
+        json,
+        titles,
+        |TenantReport { name, usage, quota, ceiling, floor, waived, .. }| {
+            [
+                name.clone(),
+                format!("{} / {}", usage.sandboxes, quota.sandboxes),
+                format!("{} / {}", usage.vcpus, quota.vcpus),
+                format!("{} / {}", ByteSize(usage.memory_bytes), ByteSize(quota.memory_bytes)),
+                format!("{} / {}", ByteSize(usage.stored_bytes), ByteSize(quota.stored_bytes)),
+                format!("{} / {}", usage.queued, quota.queued),
+                quota.requests_per_second.to_string(),
+                floor.to_string(),
+                if waived.is_empty() {
+                    "-".into()
+                } else {
+                    waived.iter().map(word).collect::<Vec<_>>().join(",")
+                },
+                ceiling.iter().map(ToString::to_string).collect::<Vec<_>>().join(" "),
+            ]
+        },
+    )
 }
 
 pub fn audit(limit: u32, json: bool) -> Result<u8> {

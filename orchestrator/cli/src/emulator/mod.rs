@@ -45,7 +45,13 @@ pub fn prepare(assets: &Assets) -> Result<Parts> {
 }
 
 /// Starts an emulated host that runs the daemon of `home`, and ends when that does.
-pub fn start_daemon(home: &Home, config: &Config, parts: &Parts, log: &File) -> Result<Child> {
+pub fn start_daemon(
+    home: &Home,
+    config: &Config,
+    flags: &[String],
+    parts: &Parts,
+    log: &File,
+) -> Result<Child> {
     ensure!(
         config.server.tls.is_none(),
         "an emulated daemon listens only on loopback, without TLS; remove server.tls"
@@ -68,8 +74,10 @@ pub fn start_daemon(home: &Home, config: &Config, parts: &Parts, log: &File) -> 
             "--listen",
             &format!("0.0.0.0:{PORT_INSIDE}"),
         ]
+        .into_iter()
+        .chain(flags.iter().map(String::as_str))
         .map(Into::into)
-        .to_vec(),
+        .collect(),
         directory: "/".into(),
         home_files: vec![
             ("run/key", endpoint::owner_key(home)?.into()),

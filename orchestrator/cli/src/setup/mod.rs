@@ -7,15 +7,16 @@ pub mod workshop;
 
 use anyhow::{Result, ensure};
 use hotcell_engine::home::Home;
-use hotcell_engine::model::{CommandSpec, TaskRequest};
+use hotcell_engine::model::{CommandSpec, Profile, SandboxSpec, TaskRequest, Trust};
 use hotcell_runtime::assets::{self, Assets};
 use hotcell_runtime::{fingerprint, host, remove_path};
 use serde_json::json;
 
 use self::workshop::{Order, Workshop};
-use crate::arguments::{Down, Setup};
+use crate::arguments::{Down, Profiles, Setup};
 use crate::client::Client;
 use crate::commands::daemon;
+use crate::commands::status::profile_list;
 use crate::terminal::{note, print_json};
 use crate::{emulator, places};
 
@@ -25,7 +26,11 @@ pub const TOOLS: [&str; 9] =
 pub fn run(options: &Setup, json: bool) -> Result<u8> {
     let assets = places::assets()?;
     let workshop = Workshop { assets: &assets, refresh: options.refresh };
-    let obstacle = host::daemon_findings(&assets.0).into_iter().find_map(|it| it.require().err());
+    let named = options.profiles.profiles.as_deref();
+    if let Some(named) = named.filter(|named| !named.contains(&Profile::Microvm)) {
+        return without_microvms(&workshop, named, json);
+    }
+    let obstacle = host::microvm_findings(&assets.0).into_iter().find_map(|it| it.require().err());
     let emulate = options.emulated_only.is_some() || obstacle.is_some();
     if let Some(obstacle) = obstacle.filter(|_| host::virtualisation().require().is_ok()) {
         note(format_args!("setting up for emulation only, because {obstacle}"));
@@ -53,8 +58,9 @@ pub fn run(options: &Setup, json: bool) -> Result<u8> {
     let title = "running a first task, as a self-test";
     let order =
         Order { name: "self-test", title, recipe: fingerprint(&ids), emulated_only: emulate };
-    workshop
-        .ensure(order, |bench| self_test(&Home(bench.downloads.join("home")), &assets, emulate))?;
+    workshop.ensure(order, |bench| {
+        self_test(&Home(bench.downloads.join("home")), &assets, emulate, None)
+    })?;
 
     let (firecracker, kernel) = (firecracker.stamp.version, kernel.stamp.version);
     if json {
@@ -70,20 +76,56 @@ pub fn run(options: &Setup, json: bool) -> Result<u8> {
     Ok(0)
 }
 
-fn self_test(home: &Home, assets: &Assets, emulate: bool) -> Result<String> {
+/// Containers need only the template.
+fn without_microvms(workshop: &Workshop<'_>, profiles: &[Profile], json: bool) -> Result<u8> {
+    let assets = workshop.assets;
+    profiles.iter().try_for_each(|profile| profile.require_of_host(&assets.0))?;
+    if workshop.refresh || assets.find(&assets::template("base"))?.is_none() {
+        TOOLS.map(host::tool).into_iter().try_for_each(host::Finding::require)?;
+    }
+    let template = template::ensure_base(workshop)?;
+    for &profile in profiles {
+        let (name, title) =
+            (format!("self-test-{profile}"), format!("running a first task as {profile}"));
+        let recipe = fingerprint(&[template.stamp.id.as_bytes()]);
+        let order = Order { name: &name, title: &title, recipe, emulated_only: false };
+        workshop.ensure(order, |bench| {
+            self_test(&Home(bench.downloads.join("home")), assets, false, Some(profile))
+        })?;
+    }
+    if json {
+        print_json(&json!({ "assets": assets.0.to_string_lossy(), "emulated": false }))?;
+    }
+    note(format_args!("ready; next: `hotcell up --profiles {}`", profile_list(profiles)));
+    Ok(0)
+}
+
+fn self_test(
+    home: &Home,
+    assets: &Assets,
+    emulate: bool,
+    profile: Option<Profile>,
+) -> Result<String> {
     // An interrupted self-test has left its daemon here.
     daemon::stop(home, &Down::default())?;
     remove_path(&home.0)?;
     std::fs::create_dir(&home.0)?;
     std::fs::write(home.config_file(), "[templates.base]\npool = 1\n")?;
-    let task = daemon::start(home, assets, emulate).and_then(|_| {
-        let argv = ["sh", "-c", "git --version > version"].map(Into::into).to_vec();
-        let request = TaskRequest {
-            command: CommandSpec { argv, ..Default::default() },
-            ..Default::default()
-        };
-        Client::of_home(home)?.run_task(&request, |_| Ok(()))
-    });
+    let task =
+        daemon::start(home, assets, emulate, &Profiles { profiles: profile.map(|it| vec![it]) })
+            .and_then(|_| {
+                let argv = ["sh", "-c", "git --version > version"].map(Into::into).to_vec();
+                let request = TaskRequest {
+                    command: CommandSpec { argv, ..Default::default() },
+                    sandbox: SandboxSpec {
+                        profile: profile.unwrap_or_default().into(),
+                        trust: Trust::Internal,
+                        ..Default::default()
+                    },
+                    ..Default::default()
+                };
+                Client::of_home(home)?.run_task(&request, |_| Ok(()))
+            });
     daemon::stop(home, &Down::default())?;
     let task = task?;
     task.run.error.map_or(Ok(()), Err)?;

@@ -9,21 +9,19 @@ use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use hotcell_evidence::{Event, Kind, Source, Verdict};
-use tokio::io::copy_bidirectional_with_sizes;
 use tokio::net::TcpStream;
 use tokio::time::timeout;
 
 use super::dns::Names;
 use super::greeting::{self, Greeting};
 use super::meter::{Counts, Metered};
-use super::{Proxy, denied, http};
+use super::{Proxy, denied, http, tunnel};
 use crate::address::is_of_this_host;
 use crate::rule::WEB_PORTS;
 use crate::{Policy, Refusal};
 
 const DIAL_PATIENCE: Duration = Duration::from_secs(10);
 const GREETING_PATIENCE: Duration = Duration::from_mins(1);
-const BUFFER_BYTES: usize = 128 << 10;
 
 pub struct Connection {
     pub proxy: Rc<Proxy>,
@@ -148,14 +146,17 @@ impl Connection {
 
     async fn carry(&self, mut guest: Metered) -> Result<(), Stop> {
         let rule = self.decide(&self.proxy.policy.borrow())?;
-        let mut upstream = self.dial().await?;
+        let upstream = self.dial().await?;
         self.report(Event {
             verdict: Some(Verdict::Allowed),
             rule: Some(rule),
             ..network("connect")
         });
         self.is_open.set(true);
-        let Some(name) = &self.name else { return splice(guest, &mut upstream).await };
+        let Some(name) = &self.name else {
+            tunnel::both_ways(guest, upstream).await;
+            return Ok(());
+        };
         let brokers = self.proxy.brokers.as_ref().filter(|brokers| brokers.serve(name, self.port));
         // Elsewhere, as with SSH or a database, the server may speak first, and nothing names a host.
         let (is_strict, mut seen) =
@@ -187,7 +188,8 @@ impl Connection {
             (Greeting::Http, _) => http::relay(self, guest, upstream, None).await,
             (Greeting::Other, _) if is_strict => http::relay(self, guest, upstream, None).await,
             (Greeting::Tls { .. } | Greeting::Other | Greeting::Silent, _) => {
-                splice(guest, &mut upstream).await
+                tunnel::both_ways(guest, upstream).await;
+                Ok(())
             }
         }
     }
@@ -246,13 +248,6 @@ impl Connection {
             .map_err(|_| io::Error::from(io::ErrorKind::TimedOut))??;
         stream.set_nodelay(true).map(|()| stream)
     }
-}
-
-/// How a connection breaks is for its two ends to notice.
-async fn splice(mut guest: Metered, upstream: &mut TcpStream) -> Result<(), Stop> {
-    let _ =
-        copy_bidirectional_with_sizes(&mut guest, upstream, BUFFER_BYTES / 2, BUFFER_BYTES).await;
-    Ok(())
 }
 
 impl Drop for Connection {

@@ -8,7 +8,8 @@ use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use bytes::{Buf, Bytes};
-use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use rustix::net::{Shutdown, shutdown};
+use tokio::io::{AsyncRead, AsyncWrite, Interest, ReadBuf};
 use tokio::net::TcpStream;
 use tokio::time::{Instant, Sleep, sleep_until};
 
@@ -54,21 +55,59 @@ pub struct Counts {
 
 /// The guest's end of a connection.
 pub struct Metered {
-    stream: TcpStream,
+    inlet: Inlet,
     /// What was looked at, and is to be read again.
     pub unread: Bytes,
+    pause: Option<Pin<Box<Sleep>>>,
+}
+
+/// The way into that end, for a writer beside its reader.
+#[derive(Clone)]
+pub struct Inlet {
+    stream: Arc<TcpStream>,
     counts: Arc<Counts>,
     pace: Pace,
-    pause: Option<Pin<Box<Sleep>>>,
+}
+
+impl Inlet {
+    /// `write` does not block, and returns how many bytes the socket took.
+    pub async fn give(&self, write: impl Fn(&TcpStream) -> io::Result<usize>) -> io::Result<usize> {
+        self.pace.ready().await;
+        let count = self.stream.async_io(Interest::WRITABLE, || write(&self.stream)).await?;
+        self.count(&self.counts.received, count);
+        Ok(count)
+    }
+
+    /// The most to give at once, so that a low rate is not passed in bursts.
+    pub fn portion(&self, most: usize) -> usize {
+        Some(self.pace.per_second as usize / 10)
+            .filter(|&bytes| bytes > 0)
+            .unwrap_or(most)
+            .min(most)
+    }
+
+    pub fn close(&self) -> io::Result<()> {
+        Ok(shutdown(&self.stream, Shutdown::Write)?)
+    }
+
+    fn count(&self, direction: &AtomicU64, count: usize) {
+        self.pace.spend(count);
+        direction.fetch_add(count as u64, Ordering::Relaxed);
+    }
 }
 
 impl Metered {
     pub fn new(stream: TcpStream, counts: Arc<Counts>, pace: Pace) -> Self {
-        Self { stream, unread: Bytes::new(), counts, pace, pause: None }
+        let inlet = Inlet { stream: stream.into(), counts, pace };
+        Self { inlet, unread: Bytes::new(), pause: None }
+    }
+
+    pub fn inlet(&self) -> Inlet {
+        self.inlet.clone()
     }
 
     fn poll_pace(&mut self, context: &mut Context<'_>) -> Poll<()> {
-        self.pause = self.pause.take().or_else(|| self.pace.pause().map(Box::pin));
+        self.pause = self.pause.take().or_else(|| self.inlet.pace.pause().map(Box::pin));
         if let Some(pause) = &mut self.pause {
             ready!(pause.as_mut().poll(context));
         }
@@ -89,15 +128,15 @@ impl AsyncRead for Metered {
             self.unread.advance(count);
             return Poll::Ready(Ok(()));
         }
-        // First, so that an idle direction does not take the busy one's turn.
-        ready!(self.stream.poll_read_ready(context))?;
-        ready!(self.poll_pace(context));
-        let before = buffer.filled().len();
-        ready!(Pin::new(&mut self.stream).poll_read(context, buffer))?;
-        let count = buffer.filled().len() - before;
-        self.pace.spend(count);
-        self.counts.sent.fetch_add(count as u64, Ordering::Relaxed);
-        Poll::Ready(Ok(()))
+        loop {
+            // First, so that an idle direction does not take the busy one's turn.
+            ready!(self.inlet.stream.poll_read_ready(context))?;
+            ready!(self.poll_pace(context));
+            match self.inlet.stream.try_read_buf(buffer) {
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
+                read => return Poll::Ready(Ok(self.inlet.count(&self.inlet.counts.sent, read?))),
+            }
+        }
     }
 }
 
@@ -116,22 +155,29 @@ impl AsyncWrite for Metered {
         pieces: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
         ready!(self.poll_pace(context));
-        let count = ready!(Pin::new(&mut self.stream).poll_write_vectored(context, pieces))?;
-        self.pace.spend(count);
-        self.counts.received.fetch_add(count as u64, Ordering::Relaxed);
-        Poll::Ready(Ok(count))
+        loop {
+            ready!(self.inlet.stream.poll_write_ready(context))?;
+            match self.inlet.stream.try_write_vectored(pieces) {
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
+                written => {
+                    let count =
+                        |count: &usize| self.inlet.count(&self.inlet.counts.received, *count);
+                    return Poll::Ready(written.inspect(count));
+                }
+            }
+        }
     }
 
     fn is_write_vectored(&self) -> bool {
         true
     }
 
-    fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.stream).poll_flush(context)
+    fn poll_flush(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Poll::Ready(Ok(()))
     }
 
-    fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.stream).poll_shutdown(context)
+    fn poll_shutdown(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Poll::Ready(self.inlet.close())
     }
 }
 

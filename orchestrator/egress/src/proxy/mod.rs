@@ -9,6 +9,7 @@ mod dns;
 mod greeting;
 mod http;
 mod meter;
+mod tunnel;
 
 use std::cell::{Cell, RefCell};
 use std::collections::HashMap;

@@ -12,7 +12,7 @@ use anyhow::{Context, Result, bail};
 use hotcell_egress::Policy;
 use hotcell_egress::control::{self, Notice, Order, Setup};
 use hotcell_evidence::{Event, Kind, Source, Verdict};
-use hotcell_runtime::{Network, Vm, confine};
+use hotcell_runtime::{Cell, Network, confine};
 use rustix::process::{Resource, Rlimit, setrlimit};
 use tokio::io::{AsyncWriteExt, BufReader};
 use tokio::net::UnixStream;
@@ -58,7 +58,7 @@ struct Attendant {
 
 impl Witness {
     /// The VM has its network for as long as the guard lives.
-    pub fn serve_network(self: &Arc<Self>, vm: &Vm) -> crate::Result<DropGuard> {
+    pub fn serve_network(self: &Arc<Self>, vm: &Cell) -> crate::Result<DropGuard> {
         let stop = self.closing.child_token();
         if let Some(network) = vm.network() {
             let mut attendant = Attendant {

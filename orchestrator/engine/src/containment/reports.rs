@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
-use std::time::{Duration, UNIX_EPOCH};
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use hotcell_evidence::{Event, Kind, Source, Verdict};
 use hotcell_protocol::export::take_record;
@@ -53,8 +53,8 @@ impl Witness {
                         Err(_) => break None,
                     },
                     Some(settled) = requests.recv() => {
- let _ = settled.send(());
- }
+                        let _ = settled.send(());
+                    }
                 }
                 let mut reports = Vec::new();
                 let is_sound = loop {
@@ -72,6 +72,19 @@ impl Witness {
             witness.record(problem.map(|problem| Event { detail: Some(problem.into()), dropped: Some(1), ..Event::new(Kind::Exec, Source::Host, "lost") }));
             witness.reports_ended.send_replace(true);
         });
+    }
+
+    /// What the host has found in a container's root.
+    pub fn note_changes(&self, changes: Vec<Seen>) {
+        self.record(changes.into_iter().map(|seen| {
+            let report = Report { number: 0, unix_ms: 0, pid: None, program: None, seen };
+            Event {
+                at: timestamp(SystemTime::now()),
+                source: Source::Host,
+                report: None,
+                ..self.event_of(report)
+            }
+        }));
     }
 
     pub(super) fn mask_reported(&self, text: &[u8]) -> Vec<u8> {
@@ -166,6 +179,17 @@ impl Witness {
                     true => ("write", "its filesystem is read-only", None),
                 };
                 refused(DenialKind::Path, action, &path, rule, flag)
+            }
+            Seen::Blocked { call } => {
+                let call = escape_start(&self.mask_reported(call.as_bytes()), 60);
+                let rule = "a container's seccomp filter does not allow it";
+                let denial = Denial::new(
+                    DenialKind::Syscall,
+                    format!("the system call {call}"),
+                    rule,
+                    Some("--profile microvm".into()),
+                );
+                Event { name: Some(call), ..Event::denied(Source::Guest, "syscall", denial) }
             }
             Seen::Lost { of_files, count } => Event {
                 dropped: Some(count),

@@ -190,6 +190,12 @@ impl Witness {
             drive(&cache.path, cache.digest.clone(), detail)
         });
         self.record(drives.into_iter().chain(caches).chain(self.secret_events("grant")));
+        let absent = plan.routing.profile.absent_events();
+        self.record((!absent.is_empty()).then(|| Event {
+            name: Some(plan.routing.profile.to_string()),
+            detail: Some(format!("this profile cannot record {}", absent.join(", "))),
+            ..Event::new(Kind::Mount, Source::Host, "absent")
+        }));
         self.note_rules();
     }
 

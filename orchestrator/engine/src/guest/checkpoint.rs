@@ -5,7 +5,7 @@ use std::time::{Duration, SystemTime};
 
 use hotcell_protocol::Request;
 use hotcell_protocol::host::Link;
-use hotcell_runtime::{Checkpoint, Drives, Memory, Vm, renewal};
+use hotcell_runtime::{Cell, Checkpoint, Drives, Memory, Vm, renewal};
 use tokio::time::timeout;
 
 use super::{Guest, Placement, Plan, ask, expect_done, patiently, run_claim_command};
@@ -31,7 +31,7 @@ impl Guest {
     ) -> Result<u64> {
         expect_done(ask(self.link(), Request::Freeze).await?)?;
         let size = self.placement.size;
-        Ok(self.vm.checkpoint(target, (size.vcpus, size.memory_mib), memory, drives).await?)
+        Ok(self.vm.vm()?.checkpoint(target, (size.vcpus, size.memory_mib), memory, drives).await?)
     }
 
     /// Its commands stay frozen until [`Guest::go_on`].
@@ -60,7 +60,7 @@ impl Guest {
             host_boot,
             ..earlier.clone()
         };
-        let vm = Lease::of(vm, Start::Restore, &engine.background);
+        let vm = Lease::of(Cell::Vm(vm), Start::Restore, &engine.background);
         let network = witness.serve_network(&vm)?;
         Ok(Self::of(vm, witness, Some(network), plan, placement))
     }
@@ -69,7 +69,11 @@ impl Guest {
     /// is given up.
     pub async fn go_on(&self, is_clone: bool) -> Result<()> {
         let thawed = async {
-            let was_paused = self.vm.go_on().await?;
+            let Cell::Vm(vm) = &*self.vm else {
+                self.await_connection().await?;
+                return expect_done(ask(self.link(), Request::Thaw(renewal(false)?)).await?);
+            };
+            let was_paused = vm.go_on().await?;
             self.await_connection().await?;
             if is_clone {
                 self.witness.observe(self.link(), &self.plan, &self.placement.caches);
@@ -80,7 +84,7 @@ impl Guest {
                 loop {
                     match timeout(patience, thaw.reply()).await {
                         Ok(reply) => return reply,
-                        Err(_) => self.vm.reconnect().await,
+                        Err(_) => vm.reconnect().await,
                     }
                     patience *= 2;
                 }
@@ -102,10 +106,12 @@ impl Guest {
 
     /// The link outlives this guest, for the one that [`Guest::thaw`] will make.
     pub fn spare_link(&self) {
-        self.vm.spare_link();
+        self.vm.vm().into_iter().for_each(Vm::spare_link);
     }
 
     pub fn share_working_set(&self, checkpoint: &Checkpoint) {
-        tokio::spawn(self.vm.share_working_set(checkpoint));
+        if let Cell::Vm(vm) = &*self.vm {
+            tokio::spawn(vm.share_working_set(checkpoint));
+        }
     }
 }

@@ -1,8 +1,9 @@
-//! One VM with one workspace, as tasks and sandboxes both have. It serves one owner, once.
+//! One VM or container with one workspace, as tasks and sandboxes both have. It serves one owner, once.
 
 pub mod archive;
 pub mod artifacts;
 mod checkpoint;
+mod container;
 mod import;
 mod plan;
 mod reader;
@@ -15,13 +16,15 @@ use hotcell_protocol::host::{Call, Link};
 use hotcell_protocol::{
     Access, CacheMount, Channel, DriveIdentity, Equipment, LinkError, Reply, Request,
 };
-use hotcell_runtime::{Attachment, Checkpoint, Vm, run_to_end, shown};
+use hotcell_runtime::{Attachment, Cell, Checkpoint, run_to_end, shown};
 use serde::{Deserialize, Serialize};
 use tokio::time::timeout;
 use tokio_util::sync::DropGuard;
 
 pub use self::import::{Exported, MAX_NOTES, import};
-pub use self::plan::{Plan, Size, check_env, is_unprivileged, plan_command, wire_command};
+pub use self::plan::{
+    Plan, Size, check_env, is_unprivileged, may_be_root, plan_command, wire_command,
+};
 use self::reader::StreamReader;
 pub use self::reader::guest_fault;
 use crate::containment::Witness;
@@ -133,6 +136,7 @@ impl Guest {
                     Workspace::Blank => vm.prepare_workspace(plan.disk_bytes).await?,
                     Workspace::Saved(checkpoint, earlier)
                     | Workspace::Inspected(checkpoint, earlier) => vm
+                        .vm_mut()?
                         .copy_workspace_of(checkpoint, earlier.workspace)
                         .await
                         .map(|()| earlier.workspace)?,
@@ -223,9 +227,9 @@ impl Guest {
         let engine = &witness.engine;
         let vm = placement
             .is_of_this_boot(&engine.host_boot)
-            .then(|| Vm::adopt(&engine.runtime, &placement.vm));
+            .then(|| Cell::adopt(&engine.runtime, &placement.vm));
         let vm = vm.flatten();
-        engine.metrics.count_adoption(vm.as_ref().is_some_and(Vm::is_alive));
+        engine.metrics.count_adoption(vm.as_ref().is_some_and(Cell::is_alive));
         let lost = "its VM was lost while no daemon ran, as when the host restarts; start it again";
         let vm = Lease::of(
             vm.ok_or_else(|| Code::Interrupted.because(lost))?,
@@ -259,6 +263,9 @@ impl Guest {
 
     /// Exports the changes, with every command frozen meanwhile.
     pub async fn export(&self) -> Result<Exported> {
+        if let Some(container) = self.vm.container() {
+            return self.export_running(container).await;
+        }
         self.within_diff_timeout(
             self.link(),
             self.export_from(self.link(), self.request_export(self.link())),
@@ -268,6 +275,9 @@ impl Guest {
 
     /// Kills every process, then exports the changes. With `sync` the drive is flushed first.
     pub async fn finish(&self, sync: bool) -> Result<Exported> {
+        if let Some(container) = self.vm.container() {
+            return self.finish_container(container).await;
+        }
         let finish = self.link().call(Request::Finish { sync });
         let export = self.request_export(self.link());
         let exported = async {
@@ -282,11 +292,14 @@ impl Guest {
     /// Stops this VM, and has a fresh one that never ran its code export the workspace drive.
     pub async fn export_in_clean_room(&self) -> Result<Exported> {
         self.hang_up();
+        if let Some(container) = self.vm.container() {
+            return self.export_on_host(container).await;
+        }
         let (engine, pool) = (&self.engine, self.engine.clean_pool()?);
         let attempt = || async {
             let layers = engine.layers(&self.tenant, &self.plan, true).await?;
             let mut clean = pool.claim(Start::Pool).await?;
-            clean.take_workspace_of(&self.vm, self.placement.workspace).await?;
+            clean.vm_mut()?.take_workspace_of(self.vm.vm()?, self.placement.workspace).await?;
             let export = attach(&mut clean, &attachment(&layers, Access::Inspect), |link| {
                 self.request_export(link)
             })

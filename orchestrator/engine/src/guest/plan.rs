@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use crate::admission::Load;
 use crate::config::{self, MIN_DISK, drive_bytes};
 use crate::containment::Containment;
-use crate::model::{CommandSpec, SandboxSpec, Start, TemplateSettings, from_base64};
+use crate::model::{CommandSpec, Routing, SandboxSpec, Start, TemplateSettings, from_base64};
 use crate::template::{self, DEFAULT_TEMPLATE, Template};
 use crate::tenancy::Hold;
 use crate::{Code, Engine, Error, Result, Tenant, blocking};
@@ -73,10 +73,24 @@ pub struct Plan {
     pub export: ExportOptions,
     #[serde(default)]
     pub containment: Containment,
+    #[serde(default)]
+    pub routing: Routing,
 }
 
 impl Plan {
-    pub fn new(engine: &Engine, tenant: &Tenant, spec: &SandboxSpec) -> Result<Self> {
+    /// `user` is that of its command, if one is named.
+    pub async fn new(
+        engine: &Engine,
+        tenant: &Arc<Tenant>,
+        spec: &SandboxSpec,
+        user: Option<&str>,
+    ) -> Result<Self> {
+        let plan = Self::unrouted(engine, tenant, spec)?;
+        let root = may_be_root(user.or(plan.settings.user.as_deref()));
+        Ok(Self { routing: engine.route(tenant, &plan, spec.profile, root).await?, ..plan })
+    }
+
+    fn unrouted(engine: &Engine, tenant: &Tenant, spec: &SandboxSpec) -> Result<Self> {
         let limits = &engine.config.tasks;
         let disk_bytes = spec.disk_bytes.unwrap_or(limits.disk.0);
         if !(MIN_DISK.0..=limits.max_disk.0).contains(&disk_bytes) {
@@ -94,6 +108,7 @@ impl Plan {
         engine.require_trust(&template)?;
         Ok(Self {
             containment: Containment::new(engine, tenant, spec)?,
+            routing: Routing::default(),
             template: if template.is_built_in() { template.title() } else { name.into() },
             template_digest: Some(template.digest),
             own_template: (!template.is_built_in()).then_some(template.digest),
@@ -131,6 +146,7 @@ impl Plan {
             trust: policy.trust,
             project: Some(policy.project),
             caches: policy.caches,
+            profile: self.routing.profile.into(),
         }
     }
 
@@ -244,6 +260,12 @@ pub fn wire_command(
 /// Whether the command runs as the workspace's owner, who cannot read the drives themselves.
 pub fn is_unprivileged(command: &CommandSpec) -> bool {
     command.user.as_deref().is_none_or(|user| user == DEFAULT_USER)
+}
+
+/// As far as the host can tell, which does not read the template's `/etc/passwd`.
+pub fn may_be_root(user: Option<&str>) -> bool {
+    let name = user.and_then(|user| user.split(':').next());
+    name.is_some_and(|name| name == "root" || name.parse() == Ok(0_u32))
 }
 
 fn check_size(

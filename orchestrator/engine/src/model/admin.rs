@@ -2,13 +2,16 @@ use hotcell_store::Digest;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::{Scope, TaskRequest, TemplateStatus};
+use super::{Profile, Scope, TaskRequest, TemplateStatus};
 
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 pub struct Status {
     pub version: String,
     pub emulated: bool,
+    /// Empty if it runs no microVMs.
     pub firecracker: String,
+    /// Those that it keeps warm.
+    pub profiles: Vec<Profile>,
     /// Who asked.
     pub tenant: String,
     pub scope: Scope,

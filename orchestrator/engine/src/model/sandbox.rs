@@ -5,7 +5,7 @@ use hotcell_store::Digest;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::{Change, DiffNotes, Policy, Run, Runs, SandboxSpec, Start};
+use super::{Change, DiffNotes, Policy, Profile, Routing, Run, Runs, SandboxSpec, Start};
 use crate::Error;
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]
@@ -64,7 +64,9 @@ pub struct Sandbox {
     /// Why it failed, or why its final diff did.
     pub error: Option<Error>,
     pub labels: BTreeMap<String, String>,
-    pub profile: String,
+    pub profile: Profile,
+    #[serde(default)]
+    pub routing: Routing,
     pub emulated: bool,
     pub template: String,
     #[serde(default)]

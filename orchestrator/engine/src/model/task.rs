@@ -7,8 +7,8 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use super::{
-    CacheUse, Change, CommandSpec, DiffNotes, JsonPath, NetworkSpec, Policy, Run, Runs,
-    SecretValue, Trust,
+    CacheUse, Change, CommandSpec, DiffNotes, JsonPath, NetworkSpec, Policy, Profile,
+    ProfileChoice, Routing, Run, Runs, SecretValue, Trust,
 };
 
 /// The machine and the workspace that a command runs in.
@@ -46,6 +46,8 @@ pub struct SandboxSpec {
     pub project: Option<String>,
     /// Up to two directories, absolute or relative to `/workspace`, that later tasks find again.
     pub caches: Vec<String>,
+    /// It may be stricter than the policy asks, and never weaker.
+    pub profile: ProfileChoice,
 }
 
 /// Where the VM comes from. The slower ways are there to be measured.
@@ -75,7 +77,12 @@ pub struct Task {
     pub task: String,
     #[serde(flatten)]
     pub run: Run,
-    pub profile: String,
+    pub profile: Profile,
+    #[serde(default)]
+    pub routing: Routing,
+    /// What its profile cannot put in the ledger, each as `KIND` or `KIND.ACTION`.
+    #[serde(default)]
+    pub absent_events: Vec<String>,
     pub emulated: bool,
     pub template: String,
     #[serde(default)]

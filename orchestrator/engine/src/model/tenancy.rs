@@ -1,7 +1,9 @@
+use std::collections::BTreeSet;
+
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::{Rule, Trust};
+use super::{Profile, RiskSignal, Rule, Trust};
 
 /// What a key may do in its tenant. Each scope includes those before it.
 #[derive(
@@ -122,6 +124,11 @@ pub struct TenantRequest {
     /// The most that its guests may be allowed to reach. Left out, it stays as it is.
     #[schema(value_type = Option<Vec<String>>)]
     pub ceiling: Option<Vec<Rule>>,
+    /// The weakest profile that its guests may have. Left out, it stays as it is.
+    pub floor: Option<Profile>,
+    /// Signals that do not raise the profile of its guests. Left out, they stay as they are.
+    #[schema(value_type = Option<Vec<RiskSignal>>)]
+    pub waived: Option<BTreeSet<RiskSignal>>,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
@@ -133,6 +140,8 @@ pub struct TenantReport {
     pub usage: Usage,
     #[schema(value_type = Vec<String>)]
     pub ceiling: Vec<Rule>,
+    pub floor: Profile,
+    pub waived: BTreeSet<RiskSignal>,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]

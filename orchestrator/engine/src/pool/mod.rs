@@ -1,4 +1,4 @@
-//! The warm VMs of one template. A VM leaves the pool once and never returns.
+//! The warm guests of one template and profile. Each leaves the pool once and never returns.
 
 mod target;
 
@@ -6,7 +6,7 @@ use std::collections::VecDeque;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use hotcell_runtime::{Machine, Priority, Runtime, Snapshot, Vm};
+use hotcell_runtime::{Cell, Container, Machine, OciRuntime, Priority, Runtime, Snapshot, Vm};
 use tokio::sync::{Notify, watch};
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
@@ -15,7 +15,7 @@ use tokio_util::task::TaskTracker;
 pub use self::target::Target;
 use crate::config::drive_bytes;
 use crate::disk::Disk;
-use crate::model::{PoolStatus, Start};
+use crate::model::{PoolStatus, Profile, Start};
 use crate::template::Template;
 use crate::{Code, Engine, Error, Result, lock};
 
@@ -28,12 +28,14 @@ const REFILL_YIELD: Duration = Duration::from_millis(500);
 pub struct Pool {
     pub template: Arc<Template>,
     pub machine: Machine,
+    profile: Profile,
+    max_processes: u32,
     target: Mutex<Target>,
     workspace_bytes: u64,
     runtime: Arc<Runtime>,
     disk: Arc<Disk>,
     background: TaskTracker,
-    ready: Mutex<VecDeque<Vm>>,
+    ready: Mutex<VecDeque<Cell>>,
     /// Held while the snapshot is built, so that it is built once.
     snapshot: tokio::sync::Mutex<Option<Arc<Snapshot>>>,
     backoff: Mutex<Option<Backoff>>,
@@ -60,7 +62,7 @@ struct Backoff {
 
 /// A VM that is ours alone. Dropping the lease destroys it, off the caller's path.
 pub struct Lease {
-    vm: Option<Vm>,
+    vm: Option<Cell>,
     pub start: Start,
     background: TaskTracker,
     in_use: Option<watch::Receiver<()>>,
@@ -68,10 +70,17 @@ pub struct Lease {
 
 impl Pool {
     /// It has no warm VMs until [`Pool::retarget`].
-    pub fn new(engine: &Engine, template: Arc<Template>, machine: Machine) -> Arc<Self> {
+    pub fn new(
+        engine: &Engine,
+        template: Arc<Template>,
+        machine: Machine,
+        profile: Profile,
+    ) -> Arc<Self> {
         Arc::new(Self {
             template,
             machine,
+            profile,
+            max_processes: engine.config.tasks.max_processes,
             target: Mutex::new(Target::new(0, 0, engine.config.host.pool_idle)),
             workspace_bytes: drive_bytes(engine.config.tasks.disk.0),
             runtime: engine.runtime.clone(),
@@ -92,15 +101,18 @@ impl Pool {
         let pooled = if wanted == Start::Pool { self.take_ready() } else { None };
         let (vm, start) = match pooled {
             Some(vm) => (vm, Start::Pool),
-            None if wanted == Start::Boot => {
-                (Vm::boot(&self.runtime, &self.machine).await?, wanted)
+            None if self.profile != Profile::Microvm => {
+                (self.make(Priority::Serving).await?, Start::Boot)
             }
-            None => (self.restore(Priority::Serving).await?, Start::Restore),
+            None if wanted == Start::Boot => {
+                (Cell::Vm(Vm::boot(&self.runtime, &self.machine).await?), wanted)
+            }
+            None => (self.make(Priority::Serving).await?, Start::Restore),
         };
         let mut lease = Lease::of(vm, start, &self.background);
         lease.in_use = Some(in_use);
         lease.set_priority(Priority::Serving)?;
-        if start == Start::Boot {
+        if start == Start::Boot && self.profile == Profile::Microvm {
             self.machine.service.start(lease.link()).await?;
         }
         Ok(lease)
@@ -129,8 +141,11 @@ impl Pool {
         self.retarget(Target::new(0, 0, Duration::ZERO));
     }
 
-    /// Makes sure of the snapshot now, and says why there can be none.
+    /// Makes sure now that the template starts, and of a microVM's snapshot.
     pub async fn prove(&self) -> Result<()> {
+        if let Some(oci) = self.profile.oci_runtime() {
+            return Ok(self.prepare_container(oci, Priority::Serving).await?.prove().await?);
+        }
         let mut slot = self.snapshot.lock().await;
         *slot = Some(
             Snapshot::ensure(&self.runtime, &self.machine)
@@ -143,7 +158,7 @@ impl Pool {
     }
 
     pub fn private_bytes(&self) -> Vec<u64> {
-        lock(&self.ready).iter().filter_map(Vm::private_bytes).collect()
+        lock(&self.ready).iter().filter_map(Cell::private_bytes).collect()
     }
 
     /// Keeps the pool at its target, one VM at a time, until it is retired.
@@ -169,7 +184,9 @@ impl Pool {
         }
         self.empty();
         *self.snapshot.lock().await = None;
-        if let Err(error) = self.runtime.discard_snapshot(&self.machine) {
+        if self.profile == Profile::Microvm
+            && let Err(error) = self.runtime.discard_snapshot(&self.machine)
+        {
             tracing::error!("cannot remove a snapshot: {error:#}");
         }
     }
@@ -196,10 +213,12 @@ impl Pool {
     }
 
     async fn add_one(self: &Arc<Self>) -> Result<()> {
-        let mut vm = self.restore(Priority::Refill).await?;
+        let mut vm = self.make(Priority::Refill).await?;
         let prepared = async {
-            vm.rehearse().await?;
-            self.machine.service.check_again(vm.link()).await?;
+            if let Cell::Vm(restored) = &mut vm {
+                restored.rehearse().await?;
+                self.machine.service.check_again(restored.link()).await?;
+            }
             vm.prepare_workspace(self.workspace_bytes).await
         };
         if let Err(error) = prepared.await {
@@ -217,7 +236,7 @@ impl Pool {
         Ok(())
     }
 
-    fn take_ready(&self) -> Option<Vm> {
+    fn take_ready(&self) -> Option<Cell> {
         self.remove_dead();
         let (found, vm) = {
             let mut ready = lock(&self.ready);
@@ -242,6 +261,19 @@ impl Pool {
                 self.background.spawn(vm.destroy());
             }
         }
+    }
+
+    async fn make(&self, priority: Priority) -> Result<Cell> {
+        Ok(match self.profile.oci_runtime() {
+            Some(oci) => Cell::Container(self.prepare_container(oci, priority).await?.into()),
+            None => Cell::Vm(self.restore(priority).await?),
+        })
+    }
+
+    async fn prepare_container(&self, oci: OciRuntime, priority: Priority) -> Result<Container> {
+        let prepared =
+            Container::prepare(&self.runtime, oci, &self.machine, self.max_processes, priority);
+        prepared.await.map_err(|error| self.blame(error))
     }
 
     async fn restore(&self, priority: Priority) -> Result<Vm> {
@@ -324,7 +356,7 @@ impl Pool {
 }
 
 impl Lease {
-    pub fn of(vm: Vm, start: Start, background: &TaskTracker) -> Self {
+    pub fn of(vm: Cell, start: Start, background: &TaskTracker) -> Self {
         Self { vm: Some(vm), start, background: background.clone(), in_use: None }
     }
 
@@ -335,15 +367,15 @@ impl Lease {
 }
 
 impl std::ops::Deref for Lease {
-    type Target = Vm;
+    type Target = Cell;
 
-    fn deref(&self) -> &Vm {
+    fn deref(&self) -> &Cell {
         self.vm.as_ref().expect("a lease has its VM until it is dropped")
     }
 }
 
 impl std::ops::DerefMut for Lease {
-    fn deref_mut(&mut self) -> &mut Vm {
+    fn deref_mut(&mut self) -> &mut Cell {
         self.vm.as_mut().expect("a lease has its VM until it is dropped")
     }
 }

@@ -171,6 +171,7 @@ impl LiveSandbox {
 
     /// A snapshot would write the secrets in its memory to the disk, and a fork would copy them.
     pub(super) fn require_leave_to_save(&self, is_allowed: bool) -> Result<()> {
+        super::require_snapshots(&self.plan)?;
         if is_allowed
             || lock(&self.job).allow_secrets
             || !self.plan.containment.policy.gives_secrets()

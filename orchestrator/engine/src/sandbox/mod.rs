@@ -25,8 +25,8 @@ use crate::containment::Witness;
 use crate::guest::{Guest, Plan, Workspace, check_env, expect_done};
 use crate::home::create_dir;
 use crate::model::{
-    CommandSpec, NetworkUpdate, Sandbox, SandboxPage, SandboxRequest, SandboxState, SandboxUpdate,
-    timestamp,
+    CommandSpec, NetworkUpdate, Profile, Sandbox, SandboxPage, SandboxRequest, SandboxState,
+    SandboxUpdate, timestamp,
 };
 use crate::records::{Paging, Survives};
 use crate::{Code, Engine, Error, Result, Tenant, lock, new_id};
@@ -39,7 +39,17 @@ fn has_ended(id: &str) -> Error {
     ))
 }
 
+fn require_snapshots(plan: &Plan) -> Result<()> {
+    match plan.routing.profile {
+        Profile::Microvm => Ok(()),
+        profile => Err(Code::ProfileUnavailable.because(format!(
+            "the profile {profile} has no snapshots, so it cannot pause, fork or take a checkpoint; use --profile microvm"
+        ))),
+    }
+}
+
 fn check_policy(plan: &Plan, request: &SandboxRequest) -> Result<()> {
+    request.pause_after_idle_ms.map(|_| require_snapshots(plan)).transpose()?;
     let policy = &plan.containment.policy;
     if policy
         .caches
@@ -84,7 +94,7 @@ impl Engine {
         tenant: &Arc<Tenant>,
         request: SandboxRequest,
     ) -> Result<Sandbox> {
-        let plan = Plan::new(self, tenant, &request.sandbox)?;
+        let plan = Plan::new(self, tenant, &request.sandbox, None).await?;
         let lifetime = self.lifetime(request.lifetime_ms)?;
         labels::check(&request.labels)?;
         check_env(&request.env)?;
@@ -183,6 +193,11 @@ impl Engine {
     ) -> Result<Sandbox> {
         let live = self.live_sandbox(tenant, id).await?;
         self.require_within_ceiling(tenant, &allow)?;
+        if !allow.is_empty() {
+            let mut wider = live.plan.clone();
+            wider.containment.policy.network.allow = allow.clone();
+            self.require_fit(tenant, &wider, false).await?;
+        }
         self.to_its_end(tenant, async move {
             let _one_at_a_time = live.rewiring.lock().await;
             let edited = live.edit(|record, job| {
@@ -199,7 +214,7 @@ impl Engine {
     }
 
     /// Kills every process, makes the workspace its base again, and starts the template's service.
-    /// The rest of the guest stays.
+    /// The rest of a microVM stays. A container cannot remount its workspace, so a new one takes its place.
     pub async fn reset_sandbox(
         self: &Arc<Self>,
         tenant: &Arc<Tenant>,
@@ -209,6 +224,13 @@ impl Engine {
         self.to_its_end(tenant, async move {
             let _in_use = live.wake().await?;
             let _alone = live.workspace.write().await;
+            if live.plan.routing.profile != Profile::Microvm {
+                let ticket =
+                    live.engine.admission.occupy(&live.tenant, live.guest()?.placement.size.load());
+                let guest =
+                    Guest::open_sandbox(&live.witness, &live.plan, Workspace::Blank).await?;
+                return live.go_on_with(guest, ticket, Some("the sandbox was reset")).await;
+            }
             let (link, limits) = (live.guest()?.link().clone(), &live.engine.config.tasks);
             let slow = |_| {
                 Code::GuestFailed.because(
@@ -326,7 +348,8 @@ impl Engine {
             end_reason: None,
             error: None,
             labels: Default::default(),
-            profile: "microvm".into(),
+            profile: plan.routing.profile,
+            routing: plan.routing.clone(),
             emulated: self.emulated,
             template: plan.template.clone(),
             template_digest: plan.template_digest,

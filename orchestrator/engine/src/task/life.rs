@@ -298,7 +298,7 @@ impl Life {
             size: guest.placement.size,
             max_processes: self.engine.config.tasks.max_processes,
         };
-        self.task.run.record_reply(reply, &circumstances)?;
+        self.task.run.record_reply(guest.add_refusals(reply), &circumstances)?;
         if self.tenant.deleted.is_cancelled() {
             return Err(Code::Interrupted.because("the tenant was deleted"));
         }
@@ -314,6 +314,9 @@ impl Life {
             return;
         }
         for (cache, index) in caches.iter_mut().zip(0..) {
+            if !guest.may_have_changed_cache(index).await {
+                continue;
+            }
             let publish = self.engine.publish_cache(
                 &self.tenant,
                 &self.job.plan,

@@ -11,8 +11,8 @@ use serde::{Deserialize, Serialize};
 pub(crate) use self::life::Life;
 use crate::containment::Witness;
 use crate::execution::Execution;
-use crate::guest::{Exported, Placement, Plan, plan_command};
-use crate::model::{CommandSpec, Run, RunState, Task, TaskPage, TaskRequest};
+use crate::guest::{Exported, Placement, Plan, may_be_root, plan_command};
+use crate::model::{CommandSpec, Routing, Run, RunState, Task, TaskPage, TaskRequest};
 use crate::records::{Paging, Survives};
 use crate::{Code, Engine, Error, Follower, Result, Tenant, blocking, lock, new_id};
 
@@ -73,20 +73,7 @@ impl Engine {
                 }
                 idempotency = Some((key, hash));
             }
-            let plan = Plan::new(&engine, &owner, &request.sandbox)?;
-            let command = plan.settings.complete(request.command);
-            let job = Job {
-                plan,
-                command: plan_command(
-                    command,
-                    &engine.config.tasks,
-                    Some(engine.config.tasks.timeout),
-                )?,
-                verify_diff: request.verify_diff,
-                places: 1 + (text.len() / BYTES_PER_PLACE) as u64,
-                placement: None,
-                clean_room: None,
-            };
+            let job = engine.plan_task(&owner, request, text.len()).await?;
             let life = engine.enrol(&owner, job, idempotency, accepted).await?;
             let task = life.execution.clone();
             let follower = attach.then(|| owning(&task));
@@ -94,6 +81,34 @@ impl Engine {
             Ok(Submitted { task, follower, is_replay: false })
         })
         .await
+    }
+
+    /// What [`Engine::submit`] would choose. Nothing runs, and nothing is recorded.
+    pub async fn route_task(&self, tenant: &Arc<Tenant>, request: TaskRequest) -> Result<Routing> {
+        Ok(self.plan_task(tenant, request, 0).await?.plan.routing)
+    }
+
+    async fn plan_task(
+        &self,
+        tenant: &Arc<Tenant>,
+        request: TaskRequest,
+        bytes: usize,
+    ) -> Result<Job> {
+        let plan =
+            Plan::new(self, tenant, &request.sandbox, request.command.user.as_deref()).await?;
+        let limits = &self.config.tasks;
+        Ok(Job {
+            command: plan_command(
+                plan.settings.complete(request.command),
+                limits,
+                Some(limits.timeout),
+            )?,
+            plan,
+            verify_diff: request.verify_diff,
+            places: 1 + (bytes / BYTES_PER_PLACE) as u64,
+            placement: None,
+            clean_room: None,
+        })
     }
 
     pub async fn task(&self, tenant: &Arc<Tenant>, id: &str) -> Result<Arc<Execution<Task>>> {
@@ -193,7 +208,9 @@ impl Engine {
         Ok(Task {
             task: new_id('t')?,
             run: Run::new(RunState::Queued, command),
-            profile: "microvm".into(),
+            profile: plan.routing.profile,
+            routing: plan.routing.clone(),
+            absent_events: plan.routing.profile.absent_events(),
             emulated: self.emulated,
             template: plan.template.clone(),
             template_digest: plan.template_digest,
@@ -210,11 +227,7 @@ impl Engine {
             git_dir: plan.git_dir,
             policy: plan.containment.policy.clone(),
             caches: Vec::new(),
-            root: command
-                .user
-                .as_deref()
-                .and_then(|user| user.split(':').next())
-                .is_some_and(|user| user == "root" || user.parse() == Ok(0_u32)),
+            root: may_be_root(command.user.as_deref()),
             ledger: None,
         })
     }

@@ -52,6 +52,8 @@ impl Job {
             "include_ignored": plan.export.include_ignored,
             "caches": task.caches,
             "profile": task.profile,
+            "routing": task.routing,
+            "absent_events": task.absent_events,
             "emulated": task.emulated,
             "root": task.root,
             "guest_events": self.placement.as_ref().is_some_and(|placement| placement.is_observed),

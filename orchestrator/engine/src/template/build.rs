@@ -252,6 +252,8 @@ impl Build {
             "taking the snapshot"
         };
         self.announce(title.into(), known.is_some()).await?;
+        let profile = engine.offer.strictest();
+        tenant.require_within_floor(profile)?;
         let directory = engine.templates_directory(tenant).join(record.digest.hex());
         let (draft, target) = (self.draft(), directory.clone());
         if let Some(known) = known {
@@ -259,7 +261,7 @@ impl Build {
             blocking(move || store(&draft, &target)).await?;
             record =
                 TemplateRecord { touched_at: record.touched_at, ..lock(&known.record).clone() };
-            engine.pool(&known, self.size)?.prove().await?;
+            engine.pool(&known, self.size, profile)?.prove().await?;
             engine
                 .save_templates(
                     caller,
@@ -275,7 +277,7 @@ impl Build {
             (Arc::new(Template::new(record.clone(), directory.join(ROOT_FILE))), caller.clone());
         let published = async {
             blocking(move || store(&draft, &target)).await?;
-            engine.pool(&template, self.size)?.prove().await?;
+            engine.pool(&template, self.size, profile)?.prove().await?;
             let saved = engine.records.write(Survives::PowerLoss, move |tables| {
                 actor.audit(
                     tables,

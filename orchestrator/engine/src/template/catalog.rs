@@ -1,4 +1,4 @@
-//! The templates that there are, and a pool for each of them in each size that is used.
+//! The templates that there are, and a pool for each of them in each size and profile that is used.
 
 use std::collections::{BTreeMap, HashMap};
 use std::path::PathBuf;
@@ -13,8 +13,8 @@ use hotcell_store::Digest;
 use super::{MANIFEST_VERSION, Manifest, ROOT_FILE, Template, TemplateRecord};
 use crate::config::drive_bytes;
 use crate::guest::{Plan, Size};
-use crate::model::{TemplatePage, TemplateSettings, TemplateStatus};
-use crate::pool::{Pool, Target};
+use crate::model::{PoolStatus, Profile, TemplatePage, TemplateSettings, TemplateStatus};
+use crate::pool::{Pool, State, Target};
 use crate::{Code, Engine, Paging, Result, Tenant, lock};
 
 /// Each has a snapshot as large as its memory. Past this many, the one unused for longest goes.
@@ -26,7 +26,7 @@ type Key = (String, Digest);
 #[derive(Default)]
 pub struct Catalog {
     pub(super) templates: Mutex<BTreeMap<Key, Arc<Template>>>,
-    pools: Mutex<HashMap<(Key, Size), Pooled>>,
+    pools: Mutex<HashMap<(Key, Size, Profile), Pooled>>,
 }
 
 struct Pooled {
@@ -54,7 +54,7 @@ impl Catalog {
     pub(super) fn forget(&self, template: &Template) {
         lock(&self.templates).remove(&template.key());
         lock(&self.pools)
-            .extract_if(|(key, _), _| *key == template.key())
+            .extract_if(|(key, ..), _| *key == template.key())
             .for_each(|(_, entry)| entry.pool.retire());
     }
 
@@ -108,6 +108,9 @@ impl Engine {
         }
         lock(&self.catalog.templates)
             .extend(templates.into_iter().map(|template| (template.key(), Arc::new(template))));
+        if self.offer.strictest() != Profile::Microvm {
+            return Ok(());
+        }
         let named = lock(&self.catalog.templates)
             .values()
             .filter(|it| !lock(&it.record).names.is_empty())
@@ -122,6 +125,11 @@ impl Engine {
     pub(crate) fn fill_pools(&self) {
         let all: Vec<_> = lock(&self.catalog.templates).values().cloned().collect();
         all.iter().for_each(|template| self.resize_pool(template));
+    }
+
+    /// After its floor has changed.
+    pub(crate) fn resize_pools_of(&self, tenant: &Tenant) {
+        self.catalog.of(&tenant.id).iter().for_each(|template| self.resize_pool(template));
     }
 
     pub(super) fn templates_directory(&self, tenant: &Tenant) -> PathBuf {
@@ -207,7 +215,12 @@ impl Engine {
     pub(crate) fn pool_for(&self, tenant: &Tenant, plan: &Plan) -> Result<Arc<Pool>> {
         let template = plan.find_template(self, tenant)?;
         self.require_trust(&template)?;
-        self.pool(&template, self.size_of(&template, plan.vcpus, plan.memory_mib))
+        tenant.require_within_floor(plan.routing.profile)?;
+        self.pool(
+            &template,
+            self.size_of(&template, plan.vcpus, plan.memory_mib),
+            plan.routing.profile,
+        )
     }
 
     /// For VMs that must never have run a tenant's code.
@@ -219,12 +232,18 @@ impl Engine {
             .min_by_key(|template| template.title() != super::DEFAULT_TEMPLATE);
         let template =
             template.ok_or_else(|| Code::Internal.because("there is no built-in template"))?;
-        self.pool(&template, self.size_of(&template, None, None))
+        self.pool(&template, self.size_of(&template, None, None), Profile::Microvm)
     }
 
     /// A new one is empty, and makes its snapshot on its first claim.
-    pub(super) fn pool(&self, template: &Arc<Template>, size: Size) -> Result<Arc<Pool>> {
-        let (key, mut pools) = ((template.key(), size), lock(&self.catalog.pools));
+    pub(super) fn pool(
+        &self,
+        template: &Arc<Template>,
+        size: Size,
+        profile: Profile,
+    ) -> Result<Arc<Pool>> {
+        self.offer.require(profile)?;
+        let (key, mut pools) = ((template.key(), size, profile), lock(&self.catalog.pools));
         if let Some(entry) = pools.get_mut(&key) {
             entry.used_at = Instant::now();
             return Ok(entry.pool.clone());
@@ -244,7 +263,7 @@ impl Engine {
         {
             pools.remove(oldest).inspect(|entry| entry.pool.retire());
         }
-        let pool = Pool::new(self, template.clone(), self.machine(template, size)?);
+        let pool = Pool::new(self, template.clone(), self.machine(template, size)?, profile);
         self.until_halted(pool.clone().keep_filled());
         self.until_halted(pool.clone().shrink_when_idle());
         pools.insert(
@@ -254,7 +273,7 @@ impl Engine {
         Ok(pool)
     }
 
-    /// Gives its pool the size that its names ask for.
+    /// Gives its pools the size that its names ask for.
     pub(super) fn resize_pool(&self, template: &Arc<Template>) {
         let (usual, growth) = if self.emulated { (2, 2) } else { (4, 4) };
         let (least, most) = if template.is_built_in() {
@@ -264,22 +283,30 @@ impl Engine {
             let least = lock(&template.record).names.values().copied().max();
             (least.filter(|_| self.require_trust(template).is_ok()).unwrap_or(0), None)
         };
-        let target = Target::new(
-            least.into(),
-            most.map_or(usize::from(least) * growth, usize::from),
-            self.config.host.pool_idle,
-        );
-        let size = self.size_of(template, None, None);
-        let pool = if least > 0 || template.is_built_in() {
-            self.pool(template, size).ok()
-        } else {
-            self.existing_pool(template, size)
-        };
-        pool.inspect(|pool| pool.retarget(target));
+        let most = most.map_or(usize::from(least) * growth, usize::from);
+        // A tenant's template brings its code: a service, and a filesystem that a container's host mounts.
+        let floor = self.tenants.with_id(&template.owner).map(|tenant| tenant.floor());
+        let (size, idle) = (self.size_of(template, None, None), self.config.host.pool_idle);
+        for &profile in &self.offer.warm {
+            let (least, most) = if Some(profile) < floor { (0, 0) } else { (least.into(), most) };
+            let pool = if least > 0 || template.is_built_in() {
+                self.pool(template, size, profile).ok()
+            } else {
+                self.existing_pool(template, size, profile)
+            };
+            pool.inspect(|pool| pool.retarget(Target::new(least, most, idle)));
+        }
     }
 
-    fn existing_pool(&self, template: &Template, size: Size) -> Option<Arc<Pool>> {
-        lock(&self.catalog.pools).get(&(template.key(), size)).map(|entry| entry.pool.clone())
+    fn existing_pool(
+        &self,
+        template: &Template,
+        size: Size,
+        profile: Profile,
+    ) -> Option<Arc<Pool>> {
+        lock(&self.catalog.pools)
+            .get(&(template.key(), size, profile))
+            .map(|entry| entry.pool.clone())
     }
 
     pub fn template(&self, tenant: &Tenant, name: &str) -> Result<TemplateStatus> {
@@ -325,7 +352,13 @@ impl Engine {
     pub(super) fn describe(&self, template: &Template, name: String) -> TemplateStatus {
         let size = self.size_of(template, None, None);
         let record = lock(&template.record).clone();
-        let state = self.existing_pool(template, size).map(|pool| pool.state()).unwrap_or_default();
+        let pools = self
+            .offer
+            .warm
+            .iter()
+            .filter_map(|&profile| self.existing_pool(template, size, profile));
+        let states: Vec<_> = pools.map(|pool| pool.state()).collect();
+        let sum = |part: fn(&State) -> usize| states.iter().map(part).sum();
         TemplateStatus {
             name,
             digest: record.digest,
@@ -340,10 +373,17 @@ impl Engine {
             stored_bytes: record.stored_bytes,
             vcpus: size.vcpus,
             memory_mib: size.memory_mib,
-            pool: state.status,
-            min_pool: state.least,
-            max_pool: state.most,
-            error: self.require_trust(template).err().or(state.error).map(|error| error.message),
+            pool: PoolStatus {
+                ready: sum(|it| it.status.ready),
+                target: sum(|it| it.status.target),
+            },
+            min_pool: sum(|it| it.least),
+            max_pool: sum(|it| it.most),
+            error: self
+                .require_trust(template)
+                .err()
+                .or(states.into_iter().find_map(|it| it.error))
+                .map(|error| error.message),
         }
     }
 }

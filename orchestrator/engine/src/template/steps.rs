@@ -7,7 +7,7 @@ use std::time::{Duration, SystemTime};
 
 use hotcell_protocol::files::{FileOperation, FileRequest};
 use hotcell_protocol::{Access, Command, Reply, Request, escape_start};
-use hotcell_runtime::{Attachment, Vm, fingerprint, remove_path, run_to_end, shown};
+use hotcell_runtime::{Attachment, Cell, Vm, fingerprint, remove_path, run_to_end, shown};
 use tokio::time::timeout;
 
 use super::build::Build;
@@ -115,14 +115,20 @@ impl Build {
         key: &str,
     ) -> Result<(PathBuf, hotcell_image::Digest)> {
         let engine = &self.engine;
+        let needs_a_vm =
+            |lack: crate::Error| lack.code.because(format!("{title} needs a microVM, but {lack}"));
+        engine.offer.require(crate::model::Profile::Microvm).map_err(needs_a_vm)?;
         let so_far = Template::new(
             TemplateRecord::new(&self.tenant.id, self.manifest.clone(), String::new(), 0)?,
             self.draft().join(ROOT_FILE),
         );
         let mut machine = engine.machine(&so_far, self.size)?;
         machine.service.start = None;
-        let mut vm =
-            Lease::of(Vm::boot(&engine.runtime, &machine).await?, Start::Boot, &engine.background);
+        let mut vm = Lease::of(
+            Cell::Vm(Vm::boot(&engine.runtime, &machine).await?),
+            Start::Boot,
+            &engine.background,
+        );
         let command = step.command(&self.manifest.settings, &engine.config.tasks)?;
         let patience =
             command.timeout.unwrap_or_default() + GRACE + engine.config.tasks.diff_timeout;
@@ -169,7 +175,7 @@ impl Build {
         Ok((path, layer))
     }
 
-    async fn copy(&self, vm: &mut Vm, copy: &CopyStep, user: String, title: &str) -> Result<()> {
+    async fn copy(&self, vm: &mut Cell, copy: &CopyStep, user: String, title: &str) -> Result<()> {
         let (engine, tenant, tree) = (self.engine.clone(), self.tenant.clone(), copy.tree);
         let layers = blocking(move || engine.drives.layers(&tenant, tree, None, false)).await?;
         vm.prepare_workspace(MIN_DISK.0).await?;

@@ -73,6 +73,8 @@ fn new_record(id: String, name: &str) -> TenantRecord {
         overrides,
         is_being_deleted: false,
         ceiling: public(),
+        floor: None,
+        waived: Default::default(),
     }
 }
 
@@ -125,6 +127,8 @@ impl Engine {
             let mut record =
                 TenantRecord { overrides: request.overrides, ..lock(&tenant.record).clone() };
             record.ceiling = request.ceiling.clone().unwrap_or(record.ceiling);
+            record.floor = request.floor.or(record.floor);
+            record.waived = request.waived.clone().unwrap_or(record.waived);
             engine.records.write_now(Survives::PowerLoss, |tables| {
                 tables.update(&record)?;
                 caller.audit(
@@ -137,6 +141,7 @@ impl Engine {
             tenant.ceiling.send_replace(record.ceiling.clone());
             *lock(&tenant.record) = record;
             engine.admission.note_quota(&tenant);
+            engine.resize_pools_of(&tenant);
             Ok(engine.report(&tenant))
         })
         .await
@@ -232,13 +237,14 @@ impl Engine {
     }
 
     fn report(&self, tenant: &Tenant) -> TenantReport {
-        let TenantRecord { name, created_at, overrides, ceiling, .. } =
-            lock(&tenant.record).clone();
+        let record = lock(&tenant.record).clone();
         TenantReport {
-            name,
-            created_at,
-            overrides,
-            ceiling,
+            floor: record.floor(),
+            name: record.name,
+            created_at: record.created_at,
+            overrides: record.overrides,
+            ceiling: record.ceiling,
+            waived: record.waived,
             quota: tenant.quota(),
             usage: self.admission.usage(tenant),
         }

@@ -1,7 +1,7 @@
 //! All that one tenant has. Tenants share no object and no table in memory, so a digest or an id
 //! gives nobody anything.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -21,8 +21,9 @@ use crate::disk::Disk;
 use crate::execution::Execution;
 use crate::home::{Home, create_dir};
 use crate::metrics::Meters;
-use crate::model::{Quota, QuotaOverrides, Rule, Task};
+use crate::model::{Profile, Quota, QuotaOverrides, RiskSignal, Rule, Task};
 use crate::records::{Record, Records};
+use crate::routing::Scans;
 use crate::sandbox::LiveSandbox;
 use crate::{Code, Result, lock};
 
@@ -42,6 +43,17 @@ pub struct TenantRecord {
     pub is_being_deleted: bool,
     #[serde(default = "public")]
     pub ceiling: Vec<Rule>,
+    /// Until the operator sets one, see [`TenantRecord::floor`].
+    #[serde(default)]
+    pub floor: Option<Profile>,
+    #[serde(default)]
+    pub waived: BTreeSet<RiskSignal>,
+}
+
+impl TenantRecord {
+    pub fn floor(&self) -> Profile {
+        self.floor.unwrap_or_else(|| Profile::first_floor_of(&self.name))
+    }
 }
 
 pub fn public() -> Vec<Rule> {
@@ -81,6 +93,7 @@ pub struct Tenant {
     pub(crate) inspecting: tokio::sync::Mutex<()>,
     /// Trees of removed sandboxes, which the next collection need not take for uploads.
     pub(crate) released: Mutex<Vec<Digest>>,
+    pub(crate) scans: Scans,
     default_quota: Quota,
     logs: PathBuf,
     holds: Mutex<Vec<Weak<Held>>>,
@@ -133,6 +146,7 @@ impl Tenant {
             deduplicating: tokio::sync::Mutex::default(),
             naming: tokio::sync::Mutex::default(),
             inspecting: tokio::sync::Mutex::default(),
+            scans: Scans::default(),
             released: Mutex::default(),
             default_quota,
             logs,

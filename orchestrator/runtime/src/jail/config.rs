@@ -1,5 +1,6 @@
 use anyhow::{Context, Result, ensure};
 use bytesize::ByteSize;
+use hotcell_protocol::container::IDS;
 use serde::Deserialize;
 
 const DEFAULTS: &str = include_str!("../../../../jailer-config/jail.toml");
@@ -10,6 +11,8 @@ const DEFAULTS: &str = include_str!("../../../../jailer-config/jail.toml");
 pub struct JailConfig {
     pub first_uid: u32,
     pub uid_count: u32,
+    pub first_container_id: u32,
+    pub container_count: u32,
     pub memory_overhead: ByteSize,
     pub cpu_overhead_percent: u16,
     pub cpu_weight: u16,
@@ -29,6 +32,16 @@ impl JailConfig {
         ensure!(
             config.first_uid >= 65_536 && config.uid_count > 0 && last_uid.is_some(),
             "first_uid and uid_count must give a range between 65536 and 4294967294"
+        );
+        let first = config.first_container_id;
+        let end =
+            config.container_count.checked_mul(IDS).and_then(|count| count.checked_add(first));
+        ensure!(
+            first >= 65_536
+                && end.is_some_and(
+                    |end| end > first && (end <= config.first_uid || Some(first) >= last_uid)
+                ),
+            "first_container_id and container_count must give a range between 65536 and 4294967294, apart from that of first_uid"
         );
         for (key, value, range) in [
             ("cpu_weight", config.cpu_weight.into(), 1..=10_000),

@@ -1,4 +1,4 @@
-//! The host resources of one VM: a directory, a uid, a cgroup, a namespace and a process.
+//! The host resources of one guest: a directory, a uid, a cgroup, a namespace and a process.
 //!
 //! The directory is made first and removed last, and its name gives the names of the rest. So it is
 //! the written undo: after any crash, the directories of a home lead to all that the home made, and
@@ -6,6 +6,7 @@
 
 mod cgroup;
 mod config;
+mod console;
 mod network;
 mod process;
 pub(crate) mod sys;
@@ -16,15 +17,19 @@ use std::io::ErrorKind;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, fchown, symlink};
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, PoisonError, RwLock};
+use std::sync::{Arc, PoisonError, RwLock, RwLockReadGuard};
 
 use anyhow::{Context, Result, bail, ensure};
+use hotcell_protocol::container::IDS;
 use rustix::fs::{Mode, OFlags};
 use tokio::net::UnixStream;
 
-use self::cgroup::Cgroup;
+pub use self::cgroup::Refusals;
+pub(crate) use self::cgroup::{Cgroup, Limits};
 pub use self::config::JailConfig;
+pub(crate) use self::console::Console;
 pub use self::network::Network;
+pub(crate) use self::network::on_own_thread;
 pub use self::process::Process;
 use crate::{fingerprint, random_bytes, random_hex, remove_path};
 
@@ -37,6 +42,16 @@ const UID_LEASES: &str = "/run/hotcell/uids";
 pub struct Binaries {
     pub firecracker: PathBuf,
     pub jailer: PathBuf,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Inmate {
+    Firecracker,
+    Container,
+}
+
+impl Inmate {
+    const ALL: [Self; 2] = [Self::Firecracker, Self::Container];
 }
 
 /// The jails of one home. Its caller holds the home's lock.
@@ -62,10 +77,17 @@ impl Jails {
         &self.config
     }
 
+    /// Each jail's cgroup is a child of this one.
+    pub fn cgroup_name(&self) -> &str {
+        &self.cgroup.name
+    }
+
     /// Removes what an earlier daemon left, except the jails in `kept`, and allows new jails.
     pub fn open(self: &Arc<Self>, kept: &HashSet<String>) -> Result<()> {
         self.sweep(kept)?;
-        for directory in [self.directory(), UID_LEASES.into()] {
+        for directory in
+            Inmate::ALL.map(|inmate| self.directory(inmate)).into_iter().chain([UID_LEASES.into()])
+        {
             DirBuilder::new()
                 .recursive(true)
                 .mode(0o700)
@@ -87,8 +109,9 @@ impl Jails {
 
     pub(crate) fn find(self: &Arc<Self>, id: &str) -> Option<Jail> {
         let uid = id.split('-').next()?.parse().ok()?;
-        Some(Jail { jails: self.clone(), id: id.to_owned(), uid })
-            .filter(|jail| jail.dir().exists())
+        let candidates =
+            Inmate::ALL.map(|inmate| Jail { jails: self.clone(), id: id.to_owned(), uid, inmate });
+        candidates.into_iter().find(|jail| jail.dir().exists())
     }
 
     fn sweep(self: &Arc<Self>, kept: &HashSet<String>) -> Result<()> {
@@ -99,7 +122,11 @@ impl Jails {
                 cgroup.remove()?;
             }
         }
-        for entry in fs::read_dir(self.directory()).into_iter().flatten() {
+        for entry in Inmate::ALL
+            .into_iter()
+            .flat_map(|inmate| fs::read_dir(self.directory(inmate)))
+            .flatten()
+        {
             if let Some(jail) = self.find(&entry?.file_name().to_string_lossy())
                 && !kept.iter().any(|kept| kept.id == jail.id)
             {
@@ -117,20 +144,38 @@ impl Jails {
         cpu_weight: u16,
         furnish: impl FnOnce(&Jail) -> Result<()>,
     ) -> Result<(Jail, Process)> {
-        let open = self.open.read().unwrap_or_else(PoisonError::into_inner);
-        ensure!(*open, "the daemon is stopping");
-        let jail = self.reserve()?;
-        let start = || {
-            jail.cgroup().create_for_vm(vcpus, memory_mib, &self.config)?;
-            jail.set_cpu_weight(cpu_weight)?;
+        let limits = Limits {
+            cpu_percent: u64::from(vcpus) * 100 + u64::from(self.config.cpu_overhead_percent),
+            threads: u64::from(vcpus) + u64::from(self.config.max_threads),
+            memory_bytes: (u64::from(memory_mib) << 20) + self.config.memory_overhead.0,
+        };
+        self.occupy(Inmate::Firecracker, limits, cpu_weight, |jail| {
             fs::create_dir(jail.root())?;
             jail.keep(&binaries.firecracker, "firecracker")?;
             jail.keep(&binaries.jailer, "jailer")?;
-            furnish(&jail)?;
-            Process::start(&jail, binaries)
+            furnish(jail)?;
+            Process::start(jail, binaries)
+        })
+    }
+
+    /// Makes a jail with its cgroup, and removes it again if `start` fails.
+    pub(crate) fn occupy<T>(
+        self: &Arc<Self>,
+        inmate: Inmate,
+        limits: Limits,
+        cpu_weight: u16,
+        start: impl FnOnce(&Jail) -> Result<T>,
+    ) -> Result<(Jail, T)> {
+        let _open = self.hold_open()?;
+        let jail = self.reserve(inmate)?;
+        let start = || {
+            jail.cgroup().create()?;
+            jail.cgroup().limit(limits)?;
+            jail.set_cpu_weight(cpu_weight)?;
+            start(&jail)
         };
         match start() {
-            Ok(process) => Ok((jail, process)),
+            Ok(started) => Ok((jail, started)),
             Err(error) => match jail.remove() {
                 Ok(()) => Err(error),
                 Err(undo) => Err(error.context(format!("{undo:#}, after the start failed"))),
@@ -138,24 +183,41 @@ impl Jails {
         }
     }
 
-    fn reserve(self: &Arc<Self>) -> Result<Jail> {
-        let JailConfig { first_uid, uid_count, .. } = self.config;
-        let start = u32::from_le_bytes(random_bytes()?) % uid_count;
-        for offset in (start..uid_count).chain(0..start) {
-            let uid = first_uid + offset;
-            let jail =
-                Jail { jails: self.clone(), id: format!("{uid}-{}", random_hex::<4>()?), uid };
+    /// While something is started that closing must find.
+    pub(crate) fn hold_open(&self) -> Result<RwLockReadGuard<'_, bool>> {
+        let open = self.open.read().unwrap_or_else(PoisonError::into_inner);
+        ensure!(*open, "the daemon is stopping");
+        Ok(open)
+    }
+
+    fn reserve(self: &Arc<Self>, inmate: Inmate) -> Result<Jail> {
+        let config = &self.config;
+        let (first, count, stride, key) = match inmate {
+            Inmate::Firecracker => (config.first_uid, config.uid_count, 1, "uid_count"),
+            Inmate::Container => {
+                (config.first_container_id, config.container_count, IDS, "container_count")
+            }
+        };
+        let start = u32::from_le_bytes(random_bytes()?) % count;
+        for offset in (start..count).chain(0..start) {
+            let uid = first + offset * stride;
+            let jail = Jail {
+                jails: self.clone(),
+                id: format!("{uid}-{}", random_hex::<4>()?),
+                uid,
+                inmate,
+            };
             fs::create_dir(jail.dir()).context("cannot make a jail")?;
             let Err(error) = symlink(jail.dir(), jail.lease()) else { return Ok(jail) };
             fs::remove_dir(jail.dir())?;
             ensure!(error.kind() == ErrorKind::AlreadyExists, "cannot lease a uid: {error}");
         }
-        bail!("all {uid_count} uids for VMs are in use; raise uid_count under [jail]")
+        bail!("the ids for all {count} guests are in use; raise {key} under [jail]")
     }
 
     /// The jailer puts each jail below the name of the program that it runs.
-    fn directory(&self) -> PathBuf {
-        self.base.join("firecracker")
+    fn directory(&self, inmate: Inmate) -> PathBuf {
+        self.base.join(if inmate == Inmate::Firecracker { "firecracker" } else { "container" })
     }
 }
 
@@ -163,7 +225,9 @@ impl Jails {
 pub struct Jail {
     jails: Arc<Jails>,
     id: String,
+    /// Of a container, the first of its range.
     uid: u32,
+    pub(crate) inmate: Inmate,
 }
 
 impl Jail {
@@ -181,7 +245,7 @@ impl Jail {
 
     /// Ours alone: Firecracker sees only `root` below it.
     pub fn dir(&self) -> PathBuf {
-        self.jails.directory().join(&self.id)
+        self.jails.directory(self.inmate).join(&self.id)
     }
 
     /// Firecracker's root. It owns this directory, so we follow no link in it.
@@ -239,11 +303,11 @@ impl Jail {
     }
 
     pub fn set_cpu_weight(&self, weight: u16) -> Result<()> {
-        self.cgroup().set("cpu.weight", weight)
+        self.cgroup().set_cpu_weight(weight)
     }
 
     pub fn was_out_of_memory(&self) -> bool {
-        self.cgroup().was_out_of_memory()
+        self.cgroup().refusals().out_of_memory_kills > 0
     }
 
     /// Kills Firecracker and waits for it. The files stay.
@@ -260,7 +324,7 @@ impl Jail {
         remove_path(&self.dir())
     }
 
-    fn cgroup(&self) -> Cgroup {
+    pub(crate) fn cgroup(&self) -> Cgroup {
         self.jails.cgroup.child(&self.id)
     }
 

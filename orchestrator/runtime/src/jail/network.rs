@@ -1,4 +1,4 @@
-//! A VM's network namespace. It has no uplink: every address is its own, and whatever the guest sends
+//! The network namespace at the far end of a guest's link. It has no uplink: every address is its own, and whatever the guest sends
 //! ends in one of three sockets, which the proxy reads. So without a proxy, nothing leaves.
 
 use std::fs::{self, File};
@@ -7,7 +7,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use anyhow::{Context, Result, anyhow};
 use hotcell_netlink::Routes;
-use hotcell_protocol::network::{GATEWAY, NAME_OCTETS, PREFIX, RESOLVER};
+use hotcell_protocol::network::{GATEWAY, GUEST, NAME_OCTETS, PREFIX, RESOLVER};
 use nix::sched::{CloneFlags, setns, unshare};
 use nix::sys::socket::{setsockopt, sockopt};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
@@ -24,7 +24,7 @@ const UDP: u32 = 17;
 
 pub struct Network {
     /// It has no name and no mount: it ends with the last descriptor, socket and process in it.
-    pub(super) namespace: File,
+    pub(crate) namespace: File,
     listener: Socket,
     datagrams: Socket,
     syns: Socket,
@@ -33,15 +33,35 @@ pub struct Network {
 }
 
 impl Network {
-    pub(super) fn create(owner: u32) -> Result<Self> {
+    pub(super) fn with_tap(owner: u32) -> Result<Self> {
+        // The kernel makes no TAP device through rtnetlink.
+        Self::create(|_| sys::create_tap(TAP_NAME, owner))
+    }
+
+    /// Also returns a container's own namespace, with a link and without a route.
+    pub(crate) fn with_cable() -> Result<(Self, File, Routes)> {
+        let (inside, routes) = on_own_thread(|| {
+            unshare(CloneFlags::CLONE_NEWNET)?;
+            let _ = fs::write("/proc/sys/net/ipv6/conf/default/disable_ipv6", "1");
+            // Not even root has the capability for the low ones.
+            fs::write("/proc/sys/net/ipv4/ip_unprivileged_port_start", "0")?;
+            Ok((File::open("/proc/thread-self/ns/net")?, Routes::open()?))
+        })?;
+        let network = Self::create(|outside| outside.add_cable(TAP_NAME, "eth0", inside.as_fd()))?;
+        ["lo", "eth0"].into_iter().try_for_each(|link| routes.bring_up(link, None))?;
+        routes.add_address("eth0", GUEST, PREFIX)?;
+        Ok((network, inside, routes))
+    }
+
+    fn create(make_link: impl FnOnce(&Routes) -> std::io::Result<()> + Send) -> Result<Self> {
         on_own_thread(move || {
             unshare(CloneFlags::CLONE_NEWNET)?;
             // These are this namespace's own. A host may have no IPv6 to turn off.
             let _ = fs::write("/proc/sys/net/ipv6/conf/default/disable_ipv6", "1");
             fs::write("/proc/sys/net/ipv4/icmp_echo_ignore_all", "1")?;
-            // The kernel makes no TAP device through rtnetlink.
-            sys::create_tap(TAP_NAME, owner)?;
             let routes = Routes::open()?;
+            make_link(&routes)
+                .context("cannot make its link, which needs the tun or veth module")?;
             routes.bring_up("lo", None)?;
             routes.bring_up(TAP_NAME, Some(TAP_ADDRESS))?;
             routes.add_address(TAP_NAME, GATEWAY, PREFIX)?;
@@ -52,7 +72,7 @@ impl Network {
     }
 
     /// The sockets of an earlier daemon have ended with it.
-    pub(super) fn adopt(namespace: File) -> Result<Self> {
+    pub(crate) fn adopt(namespace: File) -> Result<Self> {
         on_own_thread(move || {
             setns(&namespace, CloneFlags::CLONE_NEWNET)?;
             Self::listen(namespace)
@@ -161,8 +181,9 @@ fn steering_program(sockets: &OwnedFd) -> [u64; 23] {
 }
 
 /// Namespaces belong to threads, so one that ends here does the moving.
-fn on_own_thread<T: Send + 'static>(
-    work: impl FnOnce() -> Result<T> + Send + 'static,
-) -> Result<T> {
-    std::thread::spawn(work).join().map_err(|_| anyhow!("its thread panicked"))?
+pub fn on_own_thread<T: Send>(work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
+    std::thread::scope(|scope| {
+        let thread = std::thread::Builder::new().spawn_scoped(scope, work)?;
+        thread.join().map_err(|_| anyhow!("its thread panicked"))?
+    })
 }

@@ -2,18 +2,15 @@
 
 use std::fs::{self, File};
 use std::os::fd::{AsRawFd, OwnedFd};
-use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::os::unix::net::UnixListener;
 use std::process::{Command, Stdio};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, fcntl_get_seals, memfd_create};
 use rustix::process::{Pid, PidfdFlags, pidfd_open};
 
-use super::{API_SOCKET, Binaries, Jail, Network, sys};
-use crate::host::last_lines;
+use super::{API_SOCKET, Binaries, Console, Jail, Network, sys};
 use crate::{confine, pager};
 
 #[derive(Default)]
@@ -30,7 +27,7 @@ pub struct Process {
 impl Process {
     pub(super) fn start(jail: &Jail, binaries: &Binaries) -> Result<Self> {
         let config = &jail.jails.config;
-        let network = Network::create(jail.uid).context("cannot make a network namespace")?;
+        let network = Network::with_tap(jail.uid).context("cannot make a network namespace")?;
         let console = Console::new(config.console_size.0).context("cannot make a console")?;
         let has_pager = jail.dir().join(pager::WORKING_SET_FILE).exists();
         let pager = has_pager.then(|| start_pager(jail, &console).map(Some)).transpose()?;
@@ -53,7 +50,7 @@ impl Process {
             .stdin(Stdio::null())
             .stdout(console.0.try_clone()?)
             .stderr(console.0.try_clone()?);
-        sys::start_in_cgroup(&mut jailer, jail.cgroup().procs()?);
+        sys::start_in_cgroup(&mut jailer, jail.cgroup().entrances()?);
         let status = jailer.status().context("cannot run the jailer")?;
         ensure!(status.success(), "the jailer failed ({status}):\n{}", console.tail());
 
@@ -121,14 +118,12 @@ impl Process {
     }
 
     pub fn has_panicked(&self) -> bool {
-        self.console.as_ref().is_some_and(|console| end_of_panic_line(&console.text()).is_some())
+        self.console.as_ref().is_some_and(Console::shows_panic)
     }
 
     /// The resident memory that this process shares with no other.
     pub fn private_bytes(&self) -> Option<u64> {
-        let rollup = fs::read_to_string(format!("/proc/{}/smaps_rollup", self.pid)).ok()?;
-        let private = rollup.lines().filter(|line| line.starts_with("Private_"));
-        private.map(|line| Some(line.split_whitespace().nth(1)?.parse::<u64>().ok()? << 10)).sum()
+        crate::host::memory_of(self.pid, "Private_")
     }
 }
 
@@ -152,55 +147,9 @@ fn start_pager(jail: &Jail, console: &Console) -> Result<OwnedFd> {
         .stdin(OwnedFd::from(listener))
         .stdout(Stdio::null())
         .stderr(console.0.try_clone()?);
-    sys::start_in_cgroup(&mut command, jail.cgroup().procs()?);
+    sys::start_in_cgroup(&mut command, jail.cgroup().entrances()?);
     let mut child = command.spawn().context("cannot start the page server")?;
     let pidfd = pidfd_open(Pid::from_child(&child), PidfdFlags::empty());
     std::thread::Builder::new().stack_size(64 << 10).spawn(move || child.wait())?;
     Ok(pidfd?)
-}
-
-/// The guest's serial output and Firecracker's errors, in a memory file that is sealed against
-/// growth. The kernel enforces the limit, so it holds while no daemon runs.
-struct Console(File);
-
-impl Console {
-    fn new(capacity: u64) -> Result<Self> {
-        let file =
-            File::from(memfd_create("console", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?);
-        file.set_len(capacity)?;
-        fcntl_add_seals(&file, SealFlags::GROW | SealFlags::SHRINK | SealFlags::SEAL)?;
-        Ok(Self(file))
-    }
-
-    /// Firecracker could have put anything in its place, so only a sealed file of the size will do.
-    fn of(pid: i32, capacity: u64) -> Option<Self> {
-        let mut options = fs::OpenOptions::new();
-        options.read(true).custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY);
-        let file = options.open(format!("/proc/{pid}/fd/1")).ok()?;
-        let is_sealed = fcntl_get_seals(&file).ok()?.contains(SealFlags::GROW);
-        (is_sealed && file.metadata().ok()?.len() <= capacity).then_some(Self(file))
-    }
-
-    /// The last lines that say something, escaped. A panic's stack and registers are left out.
-    fn tail(&self) -> String {
-        let mut text = self.text();
-        if let Some(end_of_line) = end_of_panic_line(&text) {
-            text.truncate(end_of_line);
-        }
-        last_lines(&text, 12)
-    }
-
-    fn text(&self) -> Vec<u8> {
-        let mut text = vec![0; self.0.metadata().map_or(0, |file| file.len() as usize)];
-        let _ = self.0.read_exact_at(&mut text, 0);
-        text.retain(|&byte| byte != 0);
-        text
-    }
-}
-
-fn end_of_panic_line(text: &[u8]) -> Option<usize> {
-    const MARK: &[u8] = b"Kernel panic - not syncing";
-    let start = text.windows(MARK.len()).position(|window| window == MARK)?;
-    let length = text[start..].iter().take_while(|&&byte| byte != b'\n').count();
-    Some(start + length)
 }

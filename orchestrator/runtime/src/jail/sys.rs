@@ -5,6 +5,7 @@ use std::fs::{File, OpenOptions};
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
 use std::process::Command;
 
 use nix::errno::Errno;
@@ -35,17 +36,68 @@ pub fn create_tap(name: &str, owner: u32) -> io::Result<()> {
     Ok(())
 }
 
-/// Makes the child join the cgroup of `procs` before it execs. Until then it shares the lock on
-/// the home, so no later daemon can sweep while a process of ours is outside every cgroup.
-pub fn start_in_cgroup(command: &mut Command, procs: File) {
+/// Makes the child join a cgroup before it execs. Until then it shares the lock on the home, so no
+/// later daemon can sweep while a process of ours is outside every cgroup.
+pub fn start_in_cgroup(command: &mut Command, entrances: Vec<File>) {
     let enter = move || {
-        rustix::io::write(&procs, b"0")?;
+        entrances.iter().try_for_each(|entrance| rustix::io::write(entrance, b"0").map(drop))?;
         rustix::process::setsid()?;
         Ok(())
     };
-    // SAFETY: between fork and exec the closure makes two system calls. It allocates nothing and
+    // SAFETY: between fork and exec the closure makes system calls only. It allocates nothing and
     // takes no lock that another thread could have held at the fork.
     unsafe { command.pre_exec(enter) };
+}
+
+pub fn start_in_new_user_namespace(command: &mut Command) {
+    let enter = || Ok(nix::sched::unshare(nix::sched::CloneFlags::CLONE_NEWUSER)?);
+    // SAFETY: between fork and exec the closure makes one system call.
+    unsafe { command.pre_exec(enter) };
+}
+
+/// Makes a free loop device show `image`, until nothing has that device open or mounted.
+pub fn attach_loop(image: &File) -> io::Result<(PathBuf, File)> {
+    const GET_FREE: libc::Ioctl = 0x4c82;
+    const CONFIGURE: libc::Ioctl = 0x4c0a;
+    const AUTOCLEAR: u32 = 4;
+    // The words of `struct loop_config`. Without write access to the image, the device has none.
+    let mut settings = [0_u32; 76];
+    (settings[0], settings[1], settings[15]) = (image.as_raw_fd().cast_unsigned(), 4096, AUTOCLEAR);
+    let control = File::open("/dev/loop-control")?;
+    loop {
+        // SAFETY: it takes no argument, so the kernel touches none of our memory.
+        let number = Errno::result(unsafe { libc::ioctl(control.as_raw_fd(), GET_FREE, 0) })?;
+        let path = PathBuf::from(format!("/dev/loop{number}"));
+        let device = OpenOptions::new().read(true).write(true).open(&path)?;
+        // SAFETY: the kernel reads one `struct loop_config`, which has the size of `settings`.
+        match Errno::result(unsafe {
+            libc::ioctl(device.as_raw_fd(), CONFIGURE, settings.as_ptr())
+        }) {
+            // Somebody else has just taken it.
+            Err(Errno::EBUSY) => {}
+            attached => return Ok(attached.map(|_| (path, device))?),
+        }
+    }
+}
+
+/// Makes a mount that is not yet attached show its files' owners as `users` maps them.
+pub fn map_owners(mount: &OwnedFd, users: &File) -> io::Result<()> {
+    const IDMAP: u64 = 0x10_0000;
+    // The fields of `struct mount_attr`: set, clear, propagation and the namespace.
+    let attributes = [IDMAP, 0, 0, users.as_raw_fd() as u64];
+    let (descriptor, size) = (mount.as_raw_fd(), size_of_val(&attributes));
+    // SAFETY: the kernel reads a C string, and the given size of the attributes.
+    Errno::result(unsafe {
+        libc::syscall(
+            libc::SYS_mount_setattr,
+            descriptor,
+            c"".as_ptr(),
+            libc::AT_EMPTY_PATH,
+            attributes.as_ptr(),
+            size,
+        )
+    })?;
+    Ok(())
 }
 
 /// Lets the runtime wait until a descriptor is readable.

@@ -74,6 +74,7 @@ impl Table {
             [
                 routes!(objects::upload_objects),
                 routes!(tasks::submit_task),
+                routes!(tasks::route_task),
                 routes!(tasks::cancel_task),
                 routes!(tasks::send_task_input),
                 routes!(tasks::signal_task),

@@ -3,7 +3,7 @@ use axum::http::{HeaderMap, StatusCode};
 use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json};
 use hotcell_engine::model::{
-    Event, OutputStream, Scope, SignalRequest, Task, TaskPage, TaskRequest, TerminalSize,
+    Event, OutputStream, Routing, Scope, SignalRequest, Task, TaskPage, TaskRequest, TerminalSize,
 };
 use hotcell_engine::{Caller, Code, Error, MAX_IDEMPOTENCY_KEY_BYTES, Submitted};
 use serde::Deserialize;
@@ -50,6 +50,17 @@ pub async fn submit_task(
         Some(follower) => (replayed, runs::events(follower)).into_response(),
         None => (StatusCode::ACCEPTED, replayed, Json(task.record())).into_response(),
     })
+}
+
+/// The profile that a task would get, and why. Nothing runs.
+#[utoipa::path(post, path = "/v1/routing", request_body = TaskRequest, responses((status = OK, body = Routing)))]
+pub async fn route_task(
+    State(app): State<App>,
+    Extension(caller): Extension<Caller>,
+    JsonBody(request): JsonBody<TaskRequest>,
+) -> Reply<Routing> {
+    caller.may_claim(request.sandbox.trust)?;
+    Ok(Json(app.engine.route_task(&caller.tenant, request).await?))
 }
 
 fn idempotency_key(headers: &HeaderMap) -> Result<Option<String>, Error> {

@@ -84,6 +84,14 @@ pub fn of(facts: &Facts) -> Vec<Finding> {
             [
                 flag(dropped > 0, &format!("At least {dropped} events were dropped.")),
                 flag(!facts.has_guest_events, "This host records no guest events."),
+                flag(
+                    !task.absent_events.is_empty(),
+                    &format!(
+                        "The profile {} cannot record {}.",
+                        task.profile,
+                        task.absent_events.join(", ")
+                    ),
+                ),
             ]
             .concat(),
         ),

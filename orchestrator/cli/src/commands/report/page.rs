@@ -79,6 +79,7 @@ fn summary(Facts { task, signer, .. }: &Facts) -> Markup {
                 }
             ),
         ),
+        ("Routing", task.routing.reasons.join("; ")),
         (
             "Template",
             format!(

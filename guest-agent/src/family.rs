@@ -1,0 +1,106 @@
+//! All the processes of one command. Neither `setsid` nor a double fork leaves them.
+
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::time::Duration;
+use std::{fs, io, process};
+
+use hotcell_protocol::container::TAGS;
+use hotcell_protocol::{Command, RequestId};
+use nix::sys::signal::{SIGKILL, kill, killpg};
+use nix::unistd::{Pid, getpgid};
+
+use crate::Platform;
+use crate::cgroup::Cgroup;
+use crate::sys::{self, Confinement};
+use crate::user::User;
+
+static TAGS_GIVEN: AtomicU32 = AtomicU32::new(0);
+
+pub enum Family {
+    Cgroup(Cgroup),
+    /// A container has no cgroups. There, each command that runs beside others gets a supplementary
+    /// group, which nothing without capabilities can shed. A task's has all processes without one.
+    Tagged(Option<u32>),
+}
+
+impl Family {
+    /// `child` will be its first process.
+    pub fn found(
+        platform: Platform,
+        (id, command): (RequestId, &Command),
+        child: &mut process::Command,
+        user: &User,
+    ) -> io::Result<Self> {
+        let (family, confinement) = if platform == Platform::MicroVm {
+            let cgroup = Cgroup::create(id, command.max_processes)?;
+            let procs = cgroup.procs()?;
+            (Self::Cgroup(cgroup), Confinement::Cgroup(procs))
+        } else {
+            let tag = command.leave_descendants.then(free_tag);
+            // Under runc the host's cgroup counts them, and can tell when it has refused one.
+            let max_processes = (platform == Platform::Runsc).then_some(command.max_processes);
+            (Self::Tagged(tag), Confinement::Powerless { tag, max_processes })
+        };
+        sys::confine(child, confinement, user, command.terminal.is_some());
+        Ok(family)
+    }
+
+    pub fn processes(&self) -> Vec<u32> {
+        match self {
+            Self::Cgroup(cgroup) => cgroup.processes(),
+            Self::Tagged(tag) => tagged(*tag),
+        }
+    }
+
+    /// Kills every process, and waits until they are gone.
+    pub async fn clear(&self) -> io::Result<()> {
+        if let Self::Cgroup(cgroup) = self {
+            return cgroup.clear().await;
+        }
+        loop {
+            // These two calls are atomic, so a fork bomb cannot outrun them as it could a list.
+            if TAGS_GIVEN.load(Ordering::Relaxed) == 0 {
+                let _ = kill(Pid::from_raw(-1), SIGKILL);
+            }
+            let processes = self.processes();
+            if processes.is_empty() {
+                return Ok(());
+            }
+            for pid in processes.into_iter().map(|pid| Pid::from_raw(pid.cast_signed())) {
+                let _ = getpgid(Some(pid)).and_then(|group| killpg(group, SIGKILL));
+            }
+            tokio::time::sleep(Duration::from_millis(1)).await;
+        }
+    }
+
+    /// Lets them run on.
+    pub async fn leave(self) {
+        if let Self::Cgroup(cgroup) = self {
+            let _ = cgroup.emptied().await;
+        }
+    }
+}
+
+fn free_tag() -> u32 {
+    loop {
+        let (given, count) = (TAGS_GIVEN.fetch_add(1, Ordering::Relaxed), TAGS.end - TAGS.start);
+        let tag = TAGS.start + given % count;
+        if given < count || tagged(Some(tag)).is_empty() {
+            return tag;
+        }
+    }
+}
+
+fn tagged(wanted: Option<u32>) -> Vec<u32> {
+    let has_it = |pid: &u32| {
+        let Ok(status) = fs::read(format!("/proc/{pid}/status")) else { return false };
+        // The first line has a name that the process chose.
+        let status = String::from_utf8_lossy(&status);
+        let groups = status.lines().rev().find_map(|line| line.strip_prefix("Groups:"));
+        let mut groups = groups.unwrap_or_default().split_whitespace().flat_map(str::parse);
+        groups.find(|group| TAGS.contains(group)) == wanted
+    };
+    let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
+    let pids = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
+    pids.filter(|&pid| pid != 1).filter(has_it).collect()
+}

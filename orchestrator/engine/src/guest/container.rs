@@ -1,0 +1,84 @@
+//! What the host reads of a container by itself, where a VM has to be asked.
+
+use std::io::{BufReader, BufWriter, pipe};
+
+use hotcell_protocol::{Reply, Request};
+use hotcell_runtime::{Container, ExportError, renewal};
+
+use super::{Exported, Guest, ask, expect_done, import};
+use crate::{Result, blocking};
+
+impl Guest {
+    /// The limits of a container are the host's, so its agent does not know which it has met.
+    pub fn add_refusals(&self, mut reply: Reply) -> Reply {
+        if let (Reply::Exited(exit), Some(container)) = (&mut reply, self.vm.container()) {
+            let refusals = container.new_refusals();
+            exit.out_of_memory |= refusals.out_of_memory_kills > 0;
+            exit.hit_process_limit |= refusals.forks > 0;
+        }
+        reply
+    }
+
+    /// A VM says so itself, when it is asked for the cache.
+    pub async fn may_have_changed_cache(&self, index: u8) -> bool {
+        let Some(workbench) = self.vm.container().map(Container::workbench) else { return true };
+        blocking(move || Ok(workbench.has_changed_cache(index)?)).await.unwrap_or(true)
+    }
+
+    /// The agent is told first, so that it is not caught in the middle of a change to a file.
+    pub(super) async fn export_running(&self, container: &Container) -> Result<Exported> {
+        expect_done(ask(self.link(), Request::Freeze).await?)?;
+        let exported = self.export_on_host(container).await;
+        expect_done(ask(self.link(), Request::Thaw(renewal(false)?)).await?).and(exported)
+    }
+
+    pub(super) async fn finish_container(&self, container: &Container) -> Result<Exported> {
+        let finish = self.link().call(Request::Finish { sync: false });
+        self.within_diff_timeout(self.link(), async { expect_done(finish.reply().await?) }).await?;
+        self.witness.await_last_report().await;
+        let (workbench, witness) = (container.workbench(), self.witness.clone());
+        let noted = blocking(move || {
+            Ok(workbench.root_changes().map(|changes| witness.note_changes(changes))?)
+        });
+        let (exported, noted) = tokio::join!(self.export_on_host(container), noted);
+        noted.and(exported)
+    }
+
+    pub(super) async fn export_on_host(&self, container: &Container) -> Result<Exported> {
+        if self.plan.read_only {
+            return Ok(Exported { tree: self.plan.base, notes: Default::default() });
+        }
+        let attempt = || {
+            let (workbench, witness, plan) =
+                (container.workbench(), self.witness.clone(), &self.plan);
+            let (options, base, max_bytes) = (plan.export.clone(), plan.base, plan.disk_bytes);
+            blocking(move || {
+                let (reader, writer) = pipe()?;
+                std::thread::scope(|scope| {
+                    let sending =
+                        scope.spawn(|| workbench.export(&options, BufWriter::new(writer)));
+                    let store = &witness.tenant.store;
+                    let imported = import::import_withholding(
+                        store,
+                        base,
+                        max_bytes,
+                        &witness.masker,
+                        BufReader::new(reader),
+                    );
+                    let Err(error) =
+                        sending.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+                    else {
+                        return imported;
+                    };
+                    match error.downcast_ref() {
+                        Some(ExportError::Limit(problem)) => Err(import::refused(problem)),
+                        // The reader has left, and knows why.
+                        Some(ExportError::Send(_)) if imported.is_err() => imported,
+                        _ => Err(error.into()),
+                    }
+                })
+            })
+        };
+        self.within_diff_timeout(self.link(), self.engine.disk.despite_fullness(attempt)).await
+    }
+}

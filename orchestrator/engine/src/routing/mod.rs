@@ -1,0 +1,111 @@
+//! Chooses the boundary for a task or a sandbox.
+
+mod offer;
+mod policy;
+mod scan;
+
+use std::sync::Arc;
+
+pub use self::offer::Offer;
+use self::policy::Risks;
+pub use self::scan::Scans;
+use crate::guest::Plan;
+use crate::model::{Profile, ProfileChoice, Routing, Trust};
+use crate::{Code, Engine, Error, Result, Tenant, blocking, lock};
+
+impl Engine {
+    /// Work that needs a profile which the host lacks is refused, and never gets a weaker one.
+    pub(crate) async fn route(
+        &self,
+        tenant: &Arc<Tenant>,
+        plan: &Plan,
+        requested: ProfileChoice,
+        root: bool,
+    ) -> Result<Routing> {
+        let (floor, mut reasons) = match requested {
+            ProfileChoice::Microvm if plan.containment.policy.trust != Trust::External => (
+                Profile::Microvm,
+                vec!["microvm was asked for, and no policy asks for more".into()],
+            ),
+            _ => floor_of(tenant, plan, root).await?,
+        };
+        let profile = match requested.named() {
+            Some(named) if named < floor => return Err(too_weak(named, floor, &reasons, plan)),
+            Some(named) => named,
+            None => {
+                let mut allowed = Profile::ALL.into_iter().filter(|profile| *profile >= floor);
+                allowed.find(|profile| self.offer.require(*profile).is_ok()).unwrap_or(floor)
+            }
+        };
+        if profile > floor {
+            reasons.push(match requested {
+                ProfileChoice::Auto => {
+                    format!("{profile} is the cheapest from there on that this host runs")
+                }
+                _ => format!("{profile} was asked for, which is stricter"),
+            });
+        }
+        self.offer
+            .require(profile)
+            .map_err(|lack| lack.code.because(format!("{}; but {lack}", reasons.join("; "))))?;
+        Ok(Routing { requested, profile, reasons })
+    }
+
+    /// For a sandbox that asks for more than it started with.
+    pub(crate) async fn require_fit(
+        &self,
+        tenant: &Arc<Tenant>,
+        plan: &Plan,
+        root: bool,
+    ) -> Result<()> {
+        self.route(tenant, plan, plan.routing.profile.into(), root).await.map(drop)
+    }
+}
+
+impl Tenant {
+    pub(crate) fn floor(&self) -> Profile {
+        lock(&self.record).floor()
+    }
+
+    /// For what runs later than its routing, or without one.
+    pub(crate) fn require_within_floor(&self, profile: Profile) -> Result<()> {
+        let floor = self.floor();
+        if profile >= floor {
+            return Ok(());
+        }
+        Err(Code::Forbidden.because(format!(
+            "the tenant's floor is {floor}, so nothing of it runs as {profile}; the operator can lower that with `hotcell tenant set --floor`"
+        )))
+    }
+}
+
+async fn floor_of(tenant: &Arc<Tenant>, plan: &Plan, root: bool) -> Result<(Profile, Vec<String>)> {
+    let policy = &plan.containment.policy;
+    let native_code = match (policy.trust, tenant.scans.known(plan.base)) {
+        (Trust::External, _) => None,
+        (_, Some(known)) => known,
+        (_, None) => {
+            let (held, owner, tree) = (plan.take_hold(tenant).await?, tenant.clone(), plan.base);
+            blocking(move || (owner.scans.find_sign(&owner.store, tree), held).0).await?
+        }
+    };
+    let risks = Risks {
+        trust: policy.trust,
+        writes: !plan.read_only,
+        network: !policy.network.allow.is_empty(),
+        secrets: !policy.secrets.is_empty(),
+        root,
+        native_code,
+    };
+    let record = lock(&tenant.record);
+    Ok(risks.floor(record.floor(), &record.waived))
+}
+
+fn too_weak(named: Profile, floor: Profile, reasons: &[String], plan: &Plan) -> Error {
+    let is_external = plan.containment.policy.trust == Trust::External;
+    Code::Forbidden.because(format!(
+        "the profile {named} is weaker than the policy allows: {}; use --profile {floor}{}",
+        reasons.join("; "),
+        if is_external { ", or --trust internal for code that you trust" } else { "" }
+    ))
+}

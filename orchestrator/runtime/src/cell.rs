@@ -1,0 +1,134 @@
+//! One guest, behind whichever boundary.
+
+use std::sync::Arc;
+
+use anyhow::{Result, bail};
+use hotcell_protocol::DriveIdentity;
+use hotcell_protocol::host::{Call, Link};
+
+use crate::jail::{Inmate, Jail};
+use crate::{Attachment, Container, Network, Priority, Runtime, Vm};
+
+const NEEDS_A_VM: &str = "only a microVM can do this";
+
+/// End it with [`Cell::destroy`]. One that is merely dropped runs on until its home is swept.
+pub enum Cell {
+    Vm(Vm),
+    Container(Box<Container>),
+}
+
+impl Cell {
+    /// Takes over what an earlier daemon started, alive or dead, if its jail is there.
+    pub fn adopt(runtime: &Arc<Runtime>, id: &str) -> Option<Self> {
+        let jail = runtime.jails.find(id)?;
+        match jail.inmate {
+            Inmate::Firecracker => Some(Self::Vm(Vm::adopt(runtime, jail))),
+            Inmate::Container => {
+                Container::adopt(runtime, jail).map(|it| Self::Container(it.into()))
+            }
+        }
+    }
+
+    /// For what only a VM can do.
+    pub fn vm(&self) -> Result<&Vm> {
+        match self {
+            Self::Vm(vm) => Ok(vm),
+            Self::Container(_) => bail!(NEEDS_A_VM),
+        }
+    }
+
+    pub fn vm_mut(&mut self) -> Result<&mut Vm> {
+        match self {
+            Self::Vm(vm) => Ok(vm),
+            Self::Container(_) => bail!(NEEDS_A_VM),
+        }
+    }
+
+    pub fn container(&self) -> Option<&Container> {
+        match self {
+            Self::Vm(_) => None,
+            Self::Container(container) => Some(container),
+        }
+    }
+
+    pub fn id(&self) -> &str {
+        self.jail().id()
+    }
+
+    pub fn link(&self) -> &Link {
+        match self {
+            Self::Vm(vm) => vm.link(),
+            Self::Container(container) => container.link(),
+        }
+    }
+
+    /// `None` if it had ended before its adoption.
+    pub fn network(&self) -> Option<Arc<Network>> {
+        match self {
+            Self::Vm(vm) => vm.network(),
+            Self::Container(container) => Some(container.network()),
+        }
+    }
+
+    /// For its proxy. No other guest has it.
+    pub fn uid(&self) -> u32 {
+        match self {
+            Self::Vm(_) => self.jail().uid(),
+            Self::Container(_) => self.jail().uid() + hotcell_protocol::container::LINK_OWNER,
+        }
+    }
+
+    pub fn is_alive(&self) -> bool {
+        match self {
+            Self::Vm(vm) => vm.is_alive(),
+            Self::Container(container) => container.is_alive(),
+        }
+    }
+
+    pub fn private_bytes(&self) -> Option<u64> {
+        match self {
+            Self::Vm(vm) => vm.private_bytes(),
+            Self::Container(_) => self
+                .jail()
+                .cgroup()
+                .processes()
+                .into_iter()
+                .map(|pid| crate::host::memory_of(pid, "Private_"))
+                .sum(),
+        }
+    }
+
+    pub fn set_priority(&self, priority: Priority) -> Result<()> {
+        self.jail().set_cpu_weight(priority.cpu_weight(self.jail().config()))
+    }
+
+    /// Has a blank workspace drive of this size ready for the claim.
+    pub async fn prepare_workspace(&mut self, bytes: u64) -> Result<DriveIdentity> {
+        match self {
+            Self::Vm(vm) => vm.prepare_workspace(bytes).await,
+            Self::Container(container) => container.prepare_workspace(bytes).await,
+        }
+    }
+
+    /// Gives it the drives, and tells its agent. Requests may follow before the reply.
+    pub async fn claim(&mut self, attachment: &Attachment) -> Result<Call> {
+        match self {
+            Self::Vm(vm) => vm.claim(attachment).await,
+            Self::Container(container) => container.claim(attachment).await,
+        }
+    }
+
+    pub async fn destroy(self) {
+        match self {
+            Self::Vm(vm) => vm.destroy().await,
+            Self::Container(container) => container.destroy().await,
+        }
+    }
+
+    fn jail(&self) -> &Jail {
+        match self {
+            Self::Vm(vm) => &vm.jail,
+            Self::Container(container) => container.jail(),
+        }
+    }
+}

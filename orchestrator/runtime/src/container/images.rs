@@ -1,0 +1,99 @@
+//! ext4 images as mounts. Those that never change stay mounted for a while, nowhere, so that all
+//! containers share their cached pages.
+
+use std::collections::HashMap;
+use std::fs::File;
+use std::os::fd::OwnedFd;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use rustix::mount::{
+    FsMountFlags, FsOpenFlags, MountAttrFlags, fsconfig_create, fsconfig_set_flag,
+    fsconfig_set_string, fsmount, fsopen,
+};
+
+use crate::jail::sys;
+
+const UNUSED_LIFE: Duration = Duration::from_mins(10);
+/// Each holds a loop device and two descriptors.
+const MAX_KEPT: usize = 32;
+
+/// By device and inode, which stay the same for as long as the file is open.
+type Kept = HashMap<(u64, u64), (Instant, Arc<Image>)>;
+
+#[derive(Default)]
+pub struct Images(Mutex<Kept>);
+
+struct Image {
+    file: File,
+    device: PathBuf,
+    _mount: OwnedFd,
+}
+
+impl Images {
+    /// A new read-only mount, not yet attached anywhere.
+    pub(super) fn mount(&self, path: &Path) -> Result<OwnedFd> {
+        let mount = || mount_device(&self.open(path)?.device, false);
+        mount().with_context(|| format!("cannot mount {}", path.display()))
+    }
+
+    /// Lets go of those that are deleted or long unused. Containers keep their own mounts.
+    pub fn tend(&self) {
+        let is_stale = |_: &_, (used_at, image): &mut (Instant, Arc<Image>)| {
+            used_at.elapsed() > UNUSED_LIFE
+                || image.file.metadata().is_ok_and(|file| file.nlink() == 0)
+        };
+        // To unmount takes a while, so the lock goes first.
+        let stale: Vec<_> = self.kept().extract_if(is_stale).collect();
+        drop(stale);
+    }
+
+    fn open(&self, path: &Path) -> Result<Arc<Image>> {
+        let file = File::open(path)?;
+        let key = file.metadata().map(|file| (file.dev(), file.ino()))?;
+        let known = self.kept().get(&key).map(|(_, image)| image.clone());
+        let image = match known {
+            Some(image) => image,
+            None => {
+                let (device, _open) = sys::attach_loop(&file)?;
+                Arc::new(Image { _mount: mount_device(&device, false)?, file, device })
+            }
+        };
+        let mut kept = self.kept();
+        kept.insert(key, (Instant::now(), image.clone()));
+        let oldest = kept.iter().min_by_key(|(_, (used_at, _))| *used_at).map(|(key, _)| *key);
+        let evicted = oldest.filter(|_| kept.len() > MAX_KEPT).and_then(|key| kept.remove(&key));
+        drop((kept, evicted));
+        Ok(image)
+    }
+
+    fn kept(&self) -> MutexGuard<'_, Kept> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+/// Only the host's kernel writes the image: no container sees a block device.
+pub(super) fn mount_writable(image: &File) -> Result<OwnedFd> {
+    let (device, _open) = sys::attach_loop(image).context("cannot attach a loop device")?;
+    mount_device(&device, true).context("cannot mount a blank drive")
+}
+
+fn mount_device(device: &Path, is_writable: bool) -> Result<OwnedFd> {
+    let context = fsopen("ext4", FsOpenFlags::FSOPEN_CLOEXEC)?;
+    fsconfig_set_string(&context, "source", device)?;
+    let mut attributes = MountAttrFlags::MOUNT_ATTR_NODEV
+        | MountAttrFlags::MOUNT_ATTR_NOSUID
+        | MountAttrFlags::MOUNT_ATTR_NOATIME;
+    attributes.set(MountAttrFlags::MOUNT_ATTR_RDONLY, !is_writable);
+    // A sparse drive reads as zeros, and nobody needs its writes on the host's disk.
+    let flags = if is_writable { &["noinit_itable", "nobarrier"][..] } else { &["ro"] };
+    flags
+        .iter()
+        .chain(&["no_prefetch_block_bitmaps"])
+        .try_for_each(|flag| fsconfig_set_flag(&context, *flag))?;
+    fsconfig_create(&context)?;
+    Ok(fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, attributes)?)
+}

@@ -1,0 +1,329 @@
+//! One container, under runc or under gVisor's runsc, and the link to the agent inside it.
+
+mod bare;
+mod images;
+mod mounts;
+mod oci;
+mod stage;
+mod workbench;
+
+use std::fs::{self, File, Permissions};
+use std::os::fd::OwnedFd;
+use std::os::unix::fs::PermissionsExt;
+use std::os::unix::net::UnixListener;
+use std::path::Path;
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow};
+use hotcell_netlink::Routes;
+use hotcell_protocol::container::SOCKET_FILE;
+use hotcell_protocol::host::{Call, Link};
+use hotcell_protocol::network::GATEWAY;
+use hotcell_protocol::{Access, DriveIdentity, Equipment, LinkError, Request, Slot};
+use rustix::process::{Pid, PidfdFlags, pidfd_open};
+use tokio::task::JoinHandle;
+use tokio::time::{sleep, timeout};
+
+pub use self::bare::Bare;
+pub use self::images::Images;
+use self::mounts::{DRIVE, LINK, Shown};
+pub use self::oci::OciRuntime;
+pub use self::stage::BadMountPoint;
+use self::stage::Stage;
+use self::workbench::READY_FILE;
+pub use self::workbench::Workbench;
+use crate::jail::{Console, Inmate, Jail, Limits, Network, Refusals, sys};
+use crate::vm::START_PATIENCE;
+use crate::{
+    Attachment, Machine, Priority, Runtime, Service, blocking, expect_done, rehearsal, remove_path,
+};
+
+const FIRST_PROCESS_FILE: &str = "first.pid";
+/// Those of the agent, the holder and runc.
+const OWN_THREADS: u64 = 16;
+/// gVisor limits its guest's processes itself, and needs several of the host's threads for each.
+const THREADS_PER_GVISOR_PROCESS: u64 = 16;
+/// File times move in steps of up to this.
+const CLOCK_TICK: Duration = Duration::from_millis(10);
+
+pub struct Container {
+    runtime: Arc<Runtime>,
+    stage: Arc<Stage>,
+    network: Arc<Network>,
+    link: Link,
+    /// Until it has started.
+    recipe: Option<Recipe>,
+    /// Those of its own network namespace, until it is claimed.
+    routes: Option<Routes>,
+    workspace: Option<DriveIdentity>,
+    connector: Option<JoinHandle<()>>,
+    told: Mutex<Refusals>,
+}
+
+struct Recipe {
+    oci: OciRuntime,
+    service: Service,
+    shown: Vec<Shown>,
+    network: File,
+}
+
+impl Container {
+    /// Under runc it runs from now on. gVisor takes no mounts after its start, so it waits for its claim.
+    pub async fn prepare(
+        runtime: &Arc<Runtime>,
+        oci: OciRuntime,
+        machine: &Machine,
+        max_processes: u32,
+        priority: Priority,
+    ) -> Result<Self> {
+        let config = runtime.jails.config();
+        let (threads, overhead) = match oci {
+            OciRuntime::Runc => (u64::from(max_processes) + OWN_THREADS, 0),
+            OciRuntime::Runsc => (
+                (u64::from(max_processes) + OWN_THREADS) * THREADS_PER_GVISOR_PROCESS,
+                config.memory_overhead.0,
+            ),
+        };
+        let limits = Limits {
+            cpu_percent: u64::from(machine.vcpus) * 100,
+            threads,
+            memory_bytes: machine.memory_bytes() + overhead,
+        };
+        let (shared, machine, weight) =
+            (runtime.clone(), machine.clone(), priority.cpu_weight(config));
+        let mut container = blocking(move || {
+            machine.verify_images()?;
+            let prepared = shared.jails.occupy(Inmate::Container, limits, weight, |jail| {
+                let (network, inside, routes) =
+                    Network::with_cable().context("cannot make a network namespace")?;
+                let stage = Stage::create(jail, &shared.agent, &network)?;
+                let shown = stage.within(|| stage.mount_root(&shared, &machine))?;
+                let recipe =
+                    Recipe { oci, service: machine.service.clone(), shown, network: inside };
+                Ok(Self {
+                    recipe: Some(recipe),
+                    routes: Some(routes),
+                    ..Self::of(&shared, stage, network, Link::default())
+                })
+            });
+            Ok(prepared?.1)
+        })
+        .await?;
+        if oci == OciRuntime::Runc {
+            if let Err(error) = container.start().await {
+                container.destroy().await;
+                return Err(error);
+            }
+            // So that a command's first write is later than the container's readiness.
+            sleep(CLOCK_TICK).await;
+        }
+        Ok(container)
+    }
+
+    /// If the container has ended, its link closes, and its workspace can still be read.
+    pub(crate) fn adopt(runtime: &Arc<Runtime>, jail: Jail) -> Option<Self> {
+        let adopt = || {
+            // The daemon may have died in the middle of a diff.
+            jail.cgroup().thaw();
+            let (stage, network) = Stage::find(&jail)?;
+            let mut container =
+                Self::of(runtime, stage, Network::adopt(network)?, Link::adopting());
+            let pid = fs::read_to_string(jail.dir().join(FIRST_PROCESS_FILE))
+                .ok()
+                .and_then(|pid| pid.parse().ok());
+            match pid {
+                Some(pid) => container.connect(container.stage.within(listen)?, pid, None)?,
+                // It never started, so it never had a command.
+                None => container.link.close(LinkError::Disconnected),
+            }
+            anyhow::Ok(container)
+        };
+        let forget = |error: &anyhow::Error| {
+            tracing::error!(container = jail.id(), "cannot adopt a container: {error:#}");
+            let _ = jail.remove();
+        };
+        adopt().inspect_err(forget).ok()
+    }
+
+    fn of(runtime: &Arc<Runtime>, stage: Stage, network: Network, link: Link) -> Self {
+        let (recipe, routes, workspace, connector, told) = Default::default();
+        Self {
+            runtime: runtime.clone(),
+            stage: stage.into(),
+            network: network.into(),
+            link,
+            recipe,
+            routes,
+            workspace,
+            connector,
+            told,
+        }
+    }
+
+    pub(crate) fn jail(&self) -> &Jail {
+        &self.stage.jail
+    }
+
+    pub(crate) fn link(&self) -> &Link {
+        &self.link
+    }
+
+    pub(crate) fn network(&self) -> Arc<Network> {
+        self.network.clone()
+    }
+
+    pub(crate) fn is_alive(&self) -> bool {
+        !self.link.is_closed()
+    }
+
+    pub fn workbench(&self) -> Workbench {
+        Workbench(self.stage.clone())
+    }
+
+    /// What its limits have refused since this was last asked.
+    pub fn new_refusals(&self) -> Refusals {
+        let now = self.jail().cgroup().refusals();
+        let told =
+            std::mem::replace(&mut *self.told.lock().unwrap_or_else(PoisonError::into_inner), now);
+        Refusals {
+            out_of_memory_kills: now.out_of_memory_kills.saturating_sub(told.out_of_memory_kills),
+            forks: now.forks.saturating_sub(told.forks),
+        }
+    }
+
+    pub(crate) async fn prepare_workspace(&mut self, bytes: u64) -> Result<DriveIdentity> {
+        if let Some(ready) = self.workspace.filter(|ready| ready.bytes == bytes) {
+            return Ok(ready);
+        }
+        let blank = self.on_stage(move |stage, runtime| {
+            stage.mount_blank(runtime, Slot::Workspace, bytes, DRIVE)
+        });
+        Ok(*self.workspace.insert(blank.await?))
+    }
+
+    pub(crate) async fn claim(&mut self, attachment: &Attachment) -> Result<Call> {
+        let routes = self.routes.take().context("the container has served already")?;
+        routes.set_default_gateway(GATEWAY)?;
+        let (attachment, equipment) =
+            (attachment.clone(), attachment.equipment.clone().unwrap_or_default());
+        let shown =
+            self.on_stage(move |stage, runtime| stage.mount_claim(runtime, &attachment)).await?;
+        if let Some(recipe) = &mut self.recipe {
+            recipe.shown.extend(shown);
+            self.start().await?;
+        }
+        Ok(self.link.call(Request::Enter(Equipment { secrets: Vec::new(), ..equipment })))
+    }
+
+    /// Shows that its template can serve, and uses it up.
+    pub async fn prove(mut self) -> Result<()> {
+        let proven = async {
+            self.prepare_workspace(rehearsal::WORKSPACE_BYTES).await?;
+            let repository = self.runtime.rehearsal.drive().await?;
+            expect_done(&self.claim(&Attachment::of(repository, Access::ReadWrite)).await?).await
+        };
+        let proven =
+            timeout(rehearsal::PATIENCE, proven).await.context("the container does not answer");
+        self.destroy().await;
+        proven?
+    }
+
+    /// A failure is logged; the next sweep tries again.
+    pub(crate) async fn destroy(mut self) {
+        self.connector.take().inspect(JoinHandle::abort);
+        self.link.close(LinkError::Closed("the container was stopped".into()));
+        let id = self.jail().id().to_owned();
+        // Whoever drops the last hold on its mounts waits for them to go.
+        if let Err(error) = blocking(move || self.jail().remove()).await {
+            tracing::error!(container = id, "cannot remove the container: {error:#}");
+        }
+    }
+
+    async fn start(&mut self) -> Result<()> {
+        let Recipe { oci, service, shown, network } =
+            self.recipe.take().context("it has started already")?;
+        let console = Arc::new(Console::new(self.jail().config().console_size.0)?);
+        let (outside, output) = (self.network.clone(), console.clone());
+        let started = self.on_stage(move |stage, runtime| {
+            let (_open, listener) = (runtime.jails.hold_open()?, listen()?);
+            let pid = oci.start(stage, &shown, (&outside, &network), &output)?;
+            fs::write(stage.jail.dir().join(FIRST_PROCESS_FILE), pid.to_string())?;
+            Ok((listener, pid))
+        });
+        let (listener, pid) = started.await?;
+        self.connect(listener, pid, Some(console.clone()))?;
+        let silent = |_| anyhow!("the agent does not answer; its console:\n{}", console.tail());
+        timeout(START_PATIENCE, self.link.connected()).await.map_err(silent)??;
+        service.start(&self.link).await?;
+        self.on_stage(|_, _| Ok(fs::write(READY_FILE, "")?)).await
+    }
+
+    fn connect(
+        &mut self,
+        listener: UnixListener,
+        pid: i32,
+        console: Option<Arc<Console>>,
+    ) -> Result<()> {
+        let (listener, jail, link) =
+            (tokio::net::UnixListener::from_std(listener)?, self.jail().clone(), self.link.clone());
+        let process = Pid::from_raw(pid).and_then(|pid| pidfd_open(pid, PidfdFlags::empty()).ok());
+        // Still there, so the pid has not passed to another process.
+        let process = process.filter(|_| jail.cgroup().processes().contains(&pid));
+        self.connector = Some(tokio::spawn(async move {
+            tokio::select! {
+                violation = serve(&listener, &link) => link.close(violation),
+                () = await_end(process) => link.close(LinkError::Closed(cause_of_death(&jail, console.as_deref()))),
+            }
+        }));
+        Ok(())
+    }
+
+    fn on_stage<T: Send + 'static, F: FnOnce(&Stage, &Runtime) -> Result<T> + Send + 'static>(
+        &self,
+        work: F,
+    ) -> impl Future<Output = Result<T>> + use<T, F> {
+        let (stage, runtime) = (self.stage.clone(), self.runtime.clone());
+        blocking(move || stage.within(|| work(&stage, &runtime)))
+    }
+}
+
+/// Within the stage. The socket's directory is what keeps commands away from it.
+fn listen() -> Result<UnixListener> {
+    let path = Path::new(LINK).join(SOCKET_FILE);
+    remove_path(&path)?;
+    let listener = UnixListener::bind(&path)?;
+    fs::set_permissions(path, Permissions::from_mode(0o666))?;
+    listener.set_nonblocking(true)?;
+    Ok(listener)
+}
+
+async fn serve(listener: &tokio::net::UnixListener, link: &Link) -> LinkError {
+    loop {
+        if let Ok((mut socket, _)) = listener.accept().await {
+            let (reader, writer) = socket.split();
+            match link.serve(reader, writer).await {
+                LinkError::Disconnected => {}
+                violation => return violation,
+            }
+        }
+        sleep(CLOCK_TICK).await;
+    }
+}
+
+async fn await_end(process: Option<OwnedFd>) {
+    if let Some(Ok(process)) = process.map(sys::watch) {
+        let _ = process.readable().await;
+    }
+}
+
+fn cause_of_death(jail: &Jail, console: Option<&Console>) -> String {
+    let cause = match jail.was_out_of_memory() {
+        true => "the host killed the container for passing its memory limit; raise --memory",
+        false => "the container stopped",
+    };
+    match console.map(Console::tail).unwrap_or_default() {
+        tail if tail.is_empty() => cause.to_owned(),
+        tail => format!("{cause}; its console:\n{tail}"),
+    }
+}

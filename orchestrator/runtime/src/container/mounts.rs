@@ -1,0 +1,170 @@
+//! The same mounts as a microVM's agent makes, made by the host.
+
+use std::fs::{self, File, Permissions};
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use hotcell_overlay::{mount_layers, mount_workspace};
+use hotcell_protocol::container::{AGENT_FILE, LINK_DIR, LINK_OWNER};
+use hotcell_protocol::{Access, DriveIdentity, SECRETS_DIR, Slot, WORKSPACE_DIR, WORKSPACE_OWNER};
+use rustix::mount::{
+    MountFlags, MountPropagationFlags, UnmountFlags, mount_bind, mount_change, mount_remount,
+    unmount,
+};
+
+use super::images::mount_writable;
+use super::stage::{DIR, ROOT, Stage, copy_of};
+use crate::drive::Journal;
+use crate::vm::drive_file;
+use crate::{Attachment, Machine, Runtime};
+
+/// Directories of the stage.
+pub const LINK: &str = "link";
+pub const SCRATCH: &str = "scratch";
+pub const DRIVE: &str = "drive";
+const BASE: &str = "base";
+const REPOSITORY_TREE: &str = "repository/tree";
+
+/// A directory of the stage, and its place in the container.
+pub struct Shown {
+    pub name: &'static str,
+    pub path: String,
+    pub is_read_only: bool,
+}
+
+impl Stage {
+    /// All that does not depend on the task.
+    pub fn mount_root(&self, runtime: &Runtime, machine: &Machine) -> Result<Vec<Shown>> {
+        let mut layers = Vec::new();
+        for (image, name) in
+            [(machine.steps_image.as_ref(), "steps"), (Some(&machine.root_image), "template")]
+        {
+            if let Some(image) = image {
+                layers.push(self.attach_image(runtime.images.mount(&image.path)?, name)?);
+            }
+        }
+        self.mount_blank(runtime, Slot::Scratch, machine.scratch_bytes, SCRATCH)?;
+        self.overlay(&layers, SCRATCH, ROOT, 0, false).context("cannot mount the root overlay")?;
+        // So what is mounted below it later reaches a container that runs.
+        mount_change(ROOT, MountPropagationFlags::SHARED)?;
+        self.find_in_root(WORKSPACE_DIR, 0)?;
+
+        self.attach_memory("run", MountFlags::empty(), "755", "64m")?;
+        let link = self.directory(LINK, LINK_OWNER)?;
+        fs::set_permissions(&link, Permissions::from_mode(0o700))?;
+        File::create(link.join(AGENT_FILE))?;
+        mount_bind(&runtime.agent, link.join(AGENT_FILE))?;
+        // Left to itself, gVisor would keep /tmp in memory.
+        self.attach(&copy_of(self.find_in_root("/tmp", 0)?, ".")?, "tmp")?;
+        mount_change("tmp", MountPropagationFlags::PRIVATE)?;
+        let tmp = Shown { name: "tmp", path: "/tmp".into(), is_read_only: false };
+        Ok(vec![tmp, self.shown("run", "/run", 0, false)?, self.shown(LINK, LINK_DIR, 0, false)?])
+    }
+
+    /// In place of any that is there.
+    pub fn mount_blank(
+        &self,
+        runtime: &Runtime,
+        slot: Slot,
+        bytes: u64,
+        name: &str,
+    ) -> Result<DriveIdentity> {
+        let _ = unmount(name, UnmountFlags::DETACH);
+        let file = self.jail.create_file(&drive_file(slot))?;
+        let identity = runtime.blanks.format(&file, bytes, Journal::Without)?;
+        self.attach(&mount_writable(&file)?, name).map(|_| identity)
+    }
+
+    pub fn mount_claim(&self, runtime: &Runtime, attachment: &Attachment) -> Result<Vec<Shown>> {
+        let image = |path: &Path, name| self.attach_image(runtime.images.mount(path)?, name);
+        let repository = image(&attachment.repository.path, "repository")?.join("tree");
+        if let Some(delta) = &attachment.delta {
+            let delta = image(&delta.path, "delta")?.join("tree");
+            mount_layers(&[&delta, &repository], &self.directory(BASE, 0)?)
+                .context("cannot lay the delta on the repository")?;
+        }
+        let equipment = attachment.equipment.clone().unwrap_or_default();
+        // A layer of their own keeps the places of caches out of the diff.
+        let places = self.directory("places", WORKSPACE_OWNER)?;
+        let inside = equipment
+            .caches
+            .iter()
+            .flat_map(|cache| Path::new(&cache.path).strip_prefix(WORKSPACE_DIR));
+        for place in inside.flat_map(Path::ancestors) {
+            self.directory(places.join(place), WORKSPACE_OWNER)?;
+        }
+        let is_read_only = attachment.access != Access::ReadWrite;
+        self.overlay(&[base(), places], DRIVE, "workspace", WORKSPACE_OWNER, is_read_only)
+            .context("cannot mount the workspace")?;
+        let mut shown = vec![self.shown("workspace", WORKSPACE_DIR, 0, is_read_only)?];
+
+        for ((slot, cache), drive) in
+            Slot::CACHES.into_iter().zip(&equipment.caches).zip(&attachment.caches)
+        {
+            let name = format!("{}-drive", slot.name());
+            let lower = match drive {
+                Some(path) => self.attach_image(runtime.images.mount(path)?, &name)?,
+                None => self.directory(name, 0)?,
+            };
+            self.overlay(&[lower], &cache_layer(slot), slot.name(), WORKSPACE_OWNER, false)
+                .context("cannot mount a cache")?;
+            shown.push(self.shown(slot.name(), &cache.path, WORKSPACE_OWNER, false)?);
+        }
+        // Last, so that no other mount can lie over them or lead to them.
+        if !equipment.secrets.is_empty() {
+            let directory = self.attach_memory("secrets", MountFlags::NOEXEC, "555", "1m")?;
+            equipment
+                .secrets
+                .iter()
+                .try_for_each(|(name, value)| fs::write(directory.join(name), value))?;
+            mount_remount(
+                directory,
+                MountFlags::RDONLY | MountFlags::NOEXEC | MountFlags::NODEV | MountFlags::NOSUID,
+                "",
+            )?;
+            shown.push(self.shown("secrets", SECRETS_DIR, 0, true)?);
+        }
+        Ok(shown)
+    }
+
+    /// Its writes go to `upper` in `layer`.
+    fn overlay(
+        &self,
+        lower: &[PathBuf],
+        layer: &str,
+        name: &str,
+        owner: u32,
+        is_read_only: bool,
+    ) -> Result<()> {
+        let (upper, work) = (
+            self.directory(upper_of(layer), owner)?,
+            self.directory(Path::new(layer).join("work"), 0)?,
+        );
+        let lower: Vec<_> = lower.iter().map(PathBuf::as_path).collect();
+        Ok(mount_workspace(&lower, &upper, &work, &self.directory(name, 0)?, is_read_only)?)
+    }
+
+    fn shown(
+        &self,
+        name: &'static str,
+        path: &str,
+        owner: u32,
+        is_read_only: bool,
+    ) -> Result<Shown> {
+        self.show(name, path, owner).map(|()| Shown { name, path: path.into(), is_read_only })
+    }
+}
+
+/// The tree that the workspace started as.
+pub fn base() -> PathBuf {
+    Path::new(DIR).join(if Path::new(BASE).exists() { BASE } else { REPOSITORY_TREE })
+}
+
+pub fn cache_layer(slot: Slot) -> String {
+    format!("{DRIVE}/{}", slot.name())
+}
+
+pub fn upper_of(layer: &str) -> PathBuf {
+    Path::new(layer).join("upper")
+}

@@ -1,0 +1,181 @@
+//! The private mount namespace in which the host puts one container together. A process that does
+//! nothing else holds it, so it outlives the daemon, and ends with the jail's cgroup: no mount or
+//! loop device is ever left to undo.
+
+use std::fs::{self, File};
+use std::os::fd::OwnedFd;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, Result, ensure};
+use hotcell_protocol::container::{HOLD, IDS};
+use nix::sched::{CloneFlags, setns, unshare};
+use rustix::fs::{AtFlags, CWD, Gid, Mode, OFlags, Uid, chownat, mkdirat, openat};
+use rustix::mount::{
+    MountFlags, MountPropagationFlags, MoveMountFlags, OpenTreeFlags, mount, mount_change,
+    move_mount, open_tree,
+};
+
+use crate::jail::{Cgroup, Jail, Network, on_own_thread, sys};
+
+/// In the namespace, a tmpfs covers it. Work there has it as its directory.
+pub const DIR: &str = "/run/hotcell";
+/// The container's root.
+pub const ROOT: &str = "root";
+const HOLDER_FILE: &str = "holder.pid";
+
+pub struct Stage {
+    pub jail: Jail,
+    mounts: File,
+    /// It maps ids as the container's own does.
+    users: File,
+}
+
+/// A path in the container that is a file or a symlink, and would lead a mount anywhere.
+#[derive(Debug)]
+pub struct BadMountPoint(String);
+
+impl std::fmt::Display for BadMountPoint {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(
+            formatter,
+            "nothing can be mounted at {}, as a file or a symlink is in the way; choose another path",
+            self.0
+        )
+    }
+}
+
+impl Stage {
+    /// The holder also keeps the far end of the container's link.
+    pub fn create(jail: &Jail, agent: &Path, network: &Network) -> Result<Self> {
+        helpers(jail).create()?;
+        let mut holder = Command::new(agent);
+        holder
+            .arg(HOLD)
+            .env_clear()
+            .stdin(Stdio::null())
+            .stdout(Stdio::null())
+            .stderr(Stdio::null());
+        sys::start_in_cgroup(&mut holder, helpers(jail).entrances()?);
+        sys::start_in_new_user_namespace(&mut holder);
+        let mut holder = on_own_thread(|| {
+            setns(&network.namespace, CloneFlags::CLONE_NEWNET)?;
+            unshare(CloneFlags::CLONE_NEWNS)?;
+            // What the host unmounts goes here too, and nothing goes the other way.
+            mount_change("/", MountPropagationFlags::DOWNSTREAM | MountPropagationFlags::REC)?;
+            mount("stage", DIR, "tmpfs", MountFlags::NODEV | MountFlags::NOSUID, c"mode=755")?;
+            holder.spawn().context("cannot make a user namespace")
+        })?;
+        let pid = holder.id();
+        std::thread::Builder::new().stack_size(64 << 10).spawn(move || holder.wait())?;
+        for map in ["uid_map", "gid_map"] {
+            fs::write(format!("/proc/{pid}/{map}"), format!("0 {} {IDS}", jail.uid()))?;
+        }
+        fs::write(jail.dir().join(HOLDER_FILE), pid.to_string())?;
+        Ok(Self::find(jail)?.0)
+    }
+
+    /// Also returns the holder's network namespace.
+    pub fn find(jail: &Jail) -> Result<(Self, File)> {
+        let pid: i32 = fs::read_to_string(jail.dir().join(HOLDER_FILE))?.parse()?;
+        let [mounts, users, network] =
+            ["mnt", "user", "net"].map(|name| File::open(format!("/proc/{pid}/ns/{name}")));
+        // Still there, so the pid has not passed to another process.
+        ensure!(helpers(jail).processes().contains(&pid), "the holder of its namespaces has ended");
+        Ok((Self { jail: jail.clone(), mounts: mounts?, users: users? }, network?))
+    }
+
+    /// It blocks. The methods below are for `work`.
+    pub fn within<T: Send>(&self, work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
+        on_own_thread(|| {
+            unshare(CloneFlags::CLONE_FS)?;
+            setns(&self.mounts, CloneFlags::CLONE_NEWNS)?;
+            rustix::process::umask(Mode::from_raw_mode(0o022));
+            std::env::set_current_dir(DIR)?;
+            work()
+        })
+    }
+
+    /// Makes a directory that belongs to this id of the container.
+    pub fn directory(&self, name: impl AsRef<Path>, owner: u32) -> Result<PathBuf> {
+        let (path, id) = (Path::new(DIR).join(name), Some(self.jail.uid() + owner));
+        fs::create_dir_all(&path)?;
+        std::os::unix::fs::chown(&path, id, id)?;
+        Ok(path)
+    }
+
+    pub fn attach(&self, mount: &OwnedFd, name: &str) -> Result<PathBuf> {
+        let path = self.directory(name, 0)?;
+        move_mount(mount, "", CWD, &path, MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH)?;
+        Ok(path)
+    }
+
+    /// Its files get the container's ids.
+    pub fn attach_image(&self, mount: OwnedFd, name: &str) -> Result<PathBuf> {
+        sys::map_owners(&mount, &self.users).context("cannot map the owners of an image")?;
+        self.attach(&mount, name)
+    }
+
+    /// `mode` and `size` are as tmpfs takes them.
+    pub fn attach_memory(
+        &self,
+        name: &str,
+        flags: MountFlags,
+        mode: &str,
+        size: &str,
+    ) -> Result<PathBuf> {
+        let (path, id) = (self.directory(name, 0)?, self.jail.uid());
+        let options = std::ffi::CString::new(format!(
+            "mode={mode},size={size},nr_inodes=16k,uid={id},gid={id}"
+        ))?;
+        mount(
+            "tmpfs",
+            &path,
+            "tmpfs",
+            flags | MountFlags::NODEV | MountFlags::NOSUID,
+            options.as_c_str(),
+        )?;
+        Ok(path)
+    }
+
+    /// Shows a directory of the stage at `path` in the container, also in one that runs.
+    pub fn show(&self, name: &str, path: &str, owner: u32) -> Result<()> {
+        let flags =
+            MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH | MoveMountFlags::MOVE_MOUNT_T_EMPTY_PATH;
+        Ok(move_mount(copy_of(CWD, name)?, "", self.find_in_root(path, owner)?, "", flags)?)
+    }
+
+    /// Opens a directory of the container without following a link, and makes what is missing of it.
+    pub fn find_in_root(&self, path: &str, owner: u32) -> Result<OwnedFd> {
+        let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+        let (id, mut directory) =
+            (self.jail.uid() + owner, openat(CWD, ROOT, flags, Mode::empty())?);
+        for name in path.split('/').filter(|name| !name.is_empty()) {
+            if mkdirat(&directory, name, Mode::from_raw_mode(0o755)).is_ok() {
+                chownat(
+                    &directory,
+                    name,
+                    Some(Uid::from_raw(id)),
+                    Some(Gid::from_raw(id)),
+                    AtFlags::SYMLINK_NOFOLLOW,
+                )?;
+            }
+            directory = openat(&directory, name, flags, Mode::empty())
+                .context(BadMountPoint(path.into()))?;
+        }
+        Ok(directory)
+    }
+}
+
+/// A new mount of a directory, with the mounts below it.
+pub fn copy_of(parent: impl std::os::fd::AsFd, name: &str) -> Result<OwnedFd> {
+    let flags = OpenTreeFlags::OPEN_TREE_CLONE
+        | OpenTreeFlags::OPEN_TREE_CLOEXEC
+        | OpenTreeFlags::AT_RECURSIVE;
+    Ok(open_tree(parent, name, flags)?)
+}
+
+/// The cgroup of the holder and of the OCI runtime's own processes.
+pub fn helpers(jail: &Jail) -> Cgroup {
+    jail.cgroup().child("helpers")
+}
