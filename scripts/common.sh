@@ -53,10 +53,8 @@ install_packages() {
     apt_install "${missing[@]}"
 }
 
-# QEMU 10 from the backports starts processes in a guest more than twice as fast as Debian 12's own.
-install_qemu() {
-    command -v qemu-system-x86_64 >/dev/null && return
-    say "Installing QEMU, from bookworm-backports if possible"
+install_backport() {
+    say "Installing $1 from bookworm-backports"
     apt_update
     local mirror list=/etc/apt/sources.list.d/hotcell-backports.list
     # shellcheck disable=SC2016 # The variable is apt's.
@@ -65,9 +63,20 @@ install_qemu() {
         echo "deb $mirror bookworm-backports main" | as_root tee "$list"
         apt_update
     fi
-    apt_install --target-release bookworm-backports qemu-system-x86 && return
+    apt_install --target-release bookworm-backports "$1" && return
     as_root rm -f "$list"
-    apt_install qemu-system-x86
+    apt_install "$1"
+}
+
+# QEMU 10 starts processes in a guest more than twice as fast as Debian 12's own.
+install_qemu() {
+    command -v qemu-system-x86_64 >/dev/null || install_backport qemu-system-x86
+}
+
+# Debian 12's own runsc is too old for Hotcell.
+install_container_runtimes() {
+    install_packages runc
+    [[ $(runsc --version 2>/dev/null) =~ 20(2[4-9]|[3-9][0-9])[0-9]{4} ]] || install_backport runsc
 }
 
 # Puts the linters and judges on the PATH. Debian's are only unpacked: to install them would start

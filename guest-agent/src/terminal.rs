@@ -5,7 +5,8 @@ use std::os::fd::OwnedFd;
 use std::os::unix::fs::fchown;
 
 use hotcell_protocol::TerminalSize;
-use rustix::pty::{OpenptFlags, ioctl_tiocgptpeer, openpt, unlockpt};
+use rustix::fs::Mode;
+use rustix::pty::{OpenptFlags, ioctl_tiocgptpeer, openpt, ptsname, unlockpt};
 use rustix::termios::{Winsize, tcsetwinsize};
 
 use crate::user::User;
@@ -15,7 +16,9 @@ pub fn open(size: TerminalSize, user: &User) -> io::Result<(OwnedFd, OwnedFd)> {
     let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
     let master = openpt(flags)?;
     unlockpt(&master)?;
-    let peer = ioctl_tiocgptpeer(&master, flags)?;
+    // gVisor knows it only by its name.
+    let by_name = |_| rustix::fs::open(ptsname(&master, Vec::new())?, flags.into(), Mode::empty());
+    let peer = ioctl_tiocgptpeer(&master, flags).or_else(by_name)?;
     fchown(&peer, Some(user.uid), None)?;
     resize(&master, size)?;
     rustix::io::ioctl_fionbio(&master, true)?;

@@ -2,6 +2,7 @@
 //! emulated one, with the `hotcell` under test on the `PATH`. Where they cannot run, they fail.
 
 mod api;
+pub mod conformance;
 mod directory;
 mod disk;
 mod instance;

@@ -14,10 +14,10 @@ use std::process::ExitCode;
 use anyhow::Result;
 use clap::Parser;
 
-use crate::arguments::{Arguments, Command};
+use crate::arguments::{Arguments, Command, Suite};
 use crate::commands::{
-    bench, daemon, doctor, evidence, maintenance, report, results, run, sandbox, status, template,
-    tenancy,
+    bench, daemon, doctor, evidence, maintenance, matrix, report, results, run, sandbox, status,
+    template, tenancy,
 };
 
 /// Hotcell itself failed or refused.
@@ -84,6 +84,9 @@ fn dispatch(Arguments { command, json }: Arguments) -> Result<u8> {
         Command::Emulate { share, command } => emulator::run_command(&share, &command),
         Command::Gc { max_age, max_size } => maintenance::gc(max_age, max_size, json),
         Command::Fsck => maintenance::fsck(json),
-        Command::Bench(options) => bench::run(&options, json),
+        Command::Bench(options) => match &options.suite {
+            Some(Suite::Matrix(options)) => matrix::run(options, json),
+            None => bench::run(&options, json),
+        },
     }
 }

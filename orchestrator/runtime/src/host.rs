@@ -163,7 +163,7 @@ pub fn container_findings(runtime: OciRuntime, home: &Path) -> Vec<Finding> {
         ),
     };
     vec![
-        tool(runtime.program()),
+        oci_runtime(runtime),
         privileges("to mount a container's drives"),
         kernel([5, 19], "map the owners of an overlay's layers"),
         cgroups(true),
@@ -175,6 +175,27 @@ pub fn container_findings(runtime: OciRuntime, home: &Path) -> Vec<Finding> {
         home_directory(home),
         tool("mke2fs"),
     ]
+}
+
+/// Under the runsc of Debian 12 itself, which is of 2022, even `ls -l` fails.
+fn oci_runtime(runtime: OciRuntime) -> Finding {
+    const OLDEST_RUNSC: u32 = 20_240_729;
+    let (name, found) = (runtime.program(), tool(runtime.program()));
+    if runtime == OciRuntime::Runc || found.severity != Severity::Ok {
+        return found;
+    }
+    let version = find_tool(name)
+        .and_then(|path| run_tool(std::process::Command::new(path).arg("--version")));
+    let version = String::from_utf8_lossy(&version.unwrap_or_default()).into_owned();
+    let date = version.split(|it: char| !it.is_ascii_digit()).find(|number| number.len() == 8);
+    match date.and_then(|date| date.parse::<u32>().ok()) {
+        Some(date) if date < OLDEST_RUNSC => Finding::error(
+            name,
+            format!("runsc {date} is older than {OLDEST_RUNSC}"),
+            install_hint(name),
+        ),
+        _ => found,
+    }
 }
 
 fn privileges(purpose: &str) -> Finding {
@@ -294,6 +315,7 @@ fn install_hint(tool: &str) -> String {
     let package = match tool {
         "mke2fs" => "e2fsprogs",
         "depmod" | "modprobe" => "kmod",
+        "runsc" => "runsc/bookworm-backports",
         "xz" => "xz-utils",
         "sha256sum" => "coreutils",
         "qemu-system-x86_64" => "qemu-system-x86",

@@ -4,6 +4,7 @@ mod brokers;
 mod caches;
 mod egress;
 mod evidence;
+mod profiles;
 mod secrets;
 
 use std::sync::LazyLock;

@@ -1,5 +1,6 @@
 //! The command line.
 
+mod bench;
 mod containment;
 mod sandbox;
 mod template;
@@ -13,6 +14,7 @@ use std::time::Duration;
 use bytesize::ByteSize;
 use clap::{ArgGroup, Args, Parser, Subcommand};
 
+pub use self::bench::*;
 pub use self::containment::*;
 pub use self::sandbox::*;
 pub use self::template::*;
@@ -277,16 +279,6 @@ pub struct Setup {
     pub refresh: bool,
     #[command(flatten)]
     pub profiles: Profiles,
-}
-
-#[derive(Args)]
-pub struct Bench {
-    /// Samples of the quick measures; the slow ones take a fraction of that
-    #[arg(long, default_value_t = 30, value_parser = clap::value_parser!(u16).range(1..))]
-    pub runs: u16,
-    /// Measure this template [default: base]
-    #[arg(long, value_name = "NAME")]
-    pub template: Option<String>,
 }
 
 fn duration(text: &str) -> Result<Duration, String> {

@@ -84,6 +84,10 @@ impl Client {
         Ok(Self { home: Some(home.clone()), ..client })
     }
 
+    pub fn with_key(&self, key: String) -> Self {
+        Self { key: Some(key), home: None, ..self.clone() }
+    }
+
     fn new(url: String, key: Option<String>) -> Result<Self> {
         let (builder, base, socket_dir) = transport(&url)?;
         let http = reqwest::blocking::ClientBuilder::from(builder).timeout(None).build();

@@ -131,7 +131,7 @@ fn measure_tasks(
 }
 
 /// Waits until the pools are full and nothing is being prepared or torn down.
-fn await_quiet(client: &Client) -> Result<Status> {
+pub fn await_quiet(client: &Client) -> Result<Status> {
     let deadline = Instant::now() + Duration::from_mins(5);
     while Instant::now() < deadline {
         sleep(Duration::from_millis(200));
@@ -157,7 +157,7 @@ impl Measure {
 }
 
 /// By nearest rank, so it is always one of the samples.
-fn percentile(samples: impl Iterator<Item = f64>, percent: usize) -> f64 {
+pub fn percentile(samples: impl Iterator<Item = f64>, percent: usize) -> f64 {
     let mut sorted: Vec<f64> = samples.collect();
     sorted.sort_by(f64::total_cmp);
     let rank = (sorted.len() * percent).div_ceil(100);

@@ -10,6 +10,7 @@ pub mod evidence;
 mod input;
 mod interrupt;
 pub mod maintenance;
+pub mod matrix;
 pub mod report;
 pub mod results;
 pub mod run;

@@ -34,7 +34,7 @@ impl Engine {
             Some(named) => named,
             None => {
                 let mut allowed = Profile::ALL.into_iter().filter(|profile| *profile >= floor);
-                allowed.find(|profile| self.offer.require(*profile).is_ok()).unwrap_or(floor)
+                allowed.find(|profile| self.offer.has(*profile)).unwrap_or(floor)
             }
         };
         if profile > floor {

@@ -49,6 +49,10 @@ impl Offer {
         self.warm.last().copied().unwrap_or_default()
     }
 
+    pub fn has(&self, profile: Profile) -> bool {
+        self.warm.contains(&profile) || (self.is_open && self.require(profile).is_ok())
+    }
+
     pub fn require(&self, profile: Profile) -> Result<()> {
         if lock(&self.proven).contains(&profile) {
             return Ok(());

@@ -55,6 +55,11 @@ impl Stage {
         fs::set_permissions(&link, Permissions::from_mode(0o700))?;
         File::create(link.join(AGENT_FILE))?;
         mount_bind(&runtime.agent, link.join(AGENT_FILE))?;
+        mount_remount(
+            link.join(AGENT_FILE),
+            MountFlags::BIND | MountFlags::RDONLY | MountFlags::NOSUID,
+            "",
+        )?;
         // Left to itself, gVisor would keep /tmp in memory.
         self.attach(&copy_of(self.find_in_root("/tmp", 0)?, ".")?, "tmp")?;
         mount_change("tmp", MountPropagationFlags::PRIVATE)?;

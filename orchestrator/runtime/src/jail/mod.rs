@@ -82,6 +82,16 @@ impl Jails {
         &self.cgroup.name
     }
 
+    /// The processes of each jail that has any.
+    pub fn processes(&self) -> Vec<Vec<i32>> {
+        self.cgroup
+            .children()
+            .iter()
+            .map(Cgroup::processes)
+            .filter(|pids| !pids.is_empty())
+            .collect()
+    }
+
     /// Removes what an earlier daemon left, except the jails in `kept`, and allows new jails.
     pub fn open(self: &Arc<Self>, kept: &HashSet<String>) -> Result<()> {
         self.sweep(kept)?;

@@ -3,7 +3,7 @@
 mod findings;
 mod page;
 mod processes;
-mod text;
+pub mod text;
 
 use std::io::Read;
 use std::path::Path;

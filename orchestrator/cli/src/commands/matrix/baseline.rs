@@ -1,0 +1,77 @@
+//! What a profile costs whatever the project: a small task beside the bare runtime, and memory.
+
+use std::fs;
+use std::time::Instant;
+
+use anyhow::{Result, ensure};
+use hotcell_engine::model::{Profile, Sandbox, SandboxRequest, milliseconds};
+use hotcell_runtime::{Bare, assets, host};
+
+use super::lab::Lab;
+use super::results::{Cost, Time};
+use crate::commands::input::Input;
+use crate::places;
+
+/// It writes a new text each time, so that no task's diff is in the store already.
+const SCRIPT: &str = "echo $$ $(date +%N) >> file";
+const SAMPLES_PER_RUN: u32 = 4;
+const SANDBOXES: u32 = 2;
+
+pub fn measure(lab: &Lab, profile: Profile, runs: u16) -> Result<Cost> {
+    let (client, scratch) = (&lab.client, lab.scratch()?);
+    let tree = scratch.path().join("tree");
+    fs::create_dir(&tree).and_then(|()| fs::write(tree.join("file"), "start\n"))?;
+    let input = Input::of_directory(&tree)?;
+    let request = lab.request(&input, profile.into(), SCRIPT);
+    let image = places::assets()?.require(&assets::template("base"))?.dir.join("root.ext4");
+    let bare = profile.oci_runtime().map(|it| {
+        Bare::new(it, scratch.path().join("bundle"), &image, &tree, &request.command.argv)
+    });
+    let bare = bare.transpose()?;
+    let run_task = || {
+        let task = input.with_upload(client, || client.run_task(&request, |_| Ok(())))?;
+        task.run.error.map_or(Ok(()), Err)?;
+        ensure!(
+            task.changes.is_some_and(|changes| changes.len() == 1),
+            "a small task as {profile} did not make its edit"
+        );
+        Ok(())
+    };
+    let timed = |work: &dyn Fn() -> Result<()>| {
+        lab.await_quiet()?;
+        let started = Instant::now();
+        work().map(|()| milliseconds(started.elapsed()))
+    };
+    let (mut tasks, mut bare_runs) = (Vec::new(), Vec::new());
+    // In turns, and without the first of each.
+    for _ in 0..=u32::from(runs) * SAMPLES_PER_RUN {
+        tasks.push(timed(&run_task)?);
+        bare_runs.extend(bare.as_ref().map(|bare| timed(&|| bare.run())).transpose()?);
+    }
+    let (task, bare) = (Time::of(&tasks[1..]), bare_runs.get(1..).map(Time::of));
+
+    let memory = || {
+        lab.await_quiet()?;
+        anyhow::Ok(
+            lab.jails
+                .processes()
+                .concat()
+                .into_iter()
+                .filter_map(|pid| host::memory_of(pid, "Pss:"))
+                .sum::<u64>(),
+        )
+    };
+    let (before, wanted) =
+        (memory()?, SandboxRequest { sandbox: request.sandbox.clone(), ..Default::default() });
+    let sandboxes: Vec<Sandbox> =
+        (0..SANDBOXES).map(|_| client.post(&["sandboxes"], &wanted)).collect::<Result<_>>()?;
+    let sandbox_bytes = memory()?.saturating_sub(before) / u64::from(SANDBOXES);
+    sandboxes.iter().try_for_each(|it| client.delete(&["sandboxes", &it.sandbox]))?;
+    Ok(Cost {
+        profile,
+        task_to_bare: bare.as_ref().map(|bare| task.p50_ms / bare.p50_ms),
+        task,
+        bare,
+        sandbox_bytes,
+    })
+}

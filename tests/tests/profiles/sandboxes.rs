@@ -1,0 +1,44 @@
+//! Sandboxes in containers.
+
+use hotcell_e2e::{Directory, Run, Running, changes};
+
+use crate::{BOTH, DAEMON, under};
+
+#[test]
+fn commands_files_terminals_diffs_and_resets_work() {
+    for profile in BOTH {
+        let repository = Directory::with(&[("a", "a\n")]);
+        let id = DAEMON.sandbox(&repository, &under(profile, &[]));
+        let exec = |options: &[&str], script: &str| DAEMON.exec(&id, options, script).run();
+        let diff = || changes(&DAEMON.hotcell(&["sandbox", "diff", &id, "--json"]).ok().json());
+        exec(&[], "echo b >> a; setsid sleep 777 > /dev/null 2>&1 &").ok();
+        exec(&["--timeout", "2s"], "setsid sleep 888 & sleep 100").exits(124);
+        assert_eq!(exec(&[], "pgrep -a -x sleep | cut -d' ' -f3").ok().out(), "777\n", "{profile}");
+        assert_eq!(exec(&["--tty"], "test -t 0 && echo terminal").ok().out(), "terminal\r\n");
+        DAEMON.api().send("PUT", &format!("sandboxes/{id}/files?path=sent"), "sent").ok();
+        assert_eq!(diff(), ["modified a", "added sent"]);
+        assert_eq!(exec(&[], "cat sent").ok().out(), "sent");
+
+        let waiting = Running::until_ready(&mut DAEMON.exec(&id, &[], "echo ready; sleep 100"));
+        DAEMON.hotcell(&["sandbox", "reset", &id]).ok();
+        waiting.finish().refuses(&["the sandbox was reset"]);
+        assert_eq!(exec(&[], "pgrep -x sleep; echo > last; ls").ok().out(), "a\nlast\n");
+        DAEMON.hotcell(&["sandbox", "stop", &id]).ok();
+        assert_eq!(diff(), ["added last"]);
+    }
+}
+
+#[test]
+fn what_needs_a_snapshot_is_refused() {
+    for profile in BOTH {
+        let (empty, words) = (Directory::empty(), ["has no snapshots", "--profile microvm"]);
+        let id = DAEMON.sandbox(&empty, &under(profile, &[]));
+        for command in [&["pause", &id][..], &["fork", &id], &["checkpoint", &id, "one"]] {
+            DAEMON.hotcell(&[&["sandbox"], command].concat()).refuses(&words);
+        }
+        let create = ["sandbox", "create", "--repo", &empty.at(""), "--pause-after-idle", "5s"];
+        DAEMON.hotcell(&[&create[..], &under(profile, &[])].concat()).refuses(&words);
+        DAEMON.exec(&id, &[], "true").run().ok();
+        DAEMON.hotcell(&["sandbox", "rm", &id]).ok();
+    }
+}
