@@ -106,7 +106,7 @@ fn the_proxy_and_the_caches_are_those_of_a_microvm() {
         let later = DAEMON.result(
             &repository,
             &under(profile, &["--cache", "deps", "--project", profile]),
-            "ls deps",
+            "cd deps; ls page",
             0,
         );
         assert_eq!(
