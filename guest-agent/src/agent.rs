@@ -125,7 +125,7 @@ impl Agent {
                     &exec::start(self.platform, command, responder, &self.reaper, &self.observer),
                 );
             }
-            Request::File(request) => match files::start(request, &responder) {
+            Request::File(request) => match files::start(self.platform, request, &responder) {
                 Ok(control) => self.remember(responder.id(), &control),
                 Err(error) => responder.reply(Reply::Failed(error.to_string())),
             },

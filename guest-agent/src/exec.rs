@@ -10,7 +10,6 @@ use std::process::{self, Stdio};
 use std::rc::Rc;
 use std::time::Duration;
 
-use hotcell_protocol::container::USERS;
 use hotcell_protocol::guest::{Responder, Stream};
 use hotcell_protocol::{Channel, Command, Exit, Reply, Status, WORKSPACE_DIR, escape};
 use rustix::pipe::{PipeFlags, pipe_with};
@@ -112,13 +111,7 @@ fn spawn(
     responder: &Responder,
     reaper: &Reaper,
 ) -> Result<Running, NotStarted> {
-    let user = User::find(&command.user).map_err(NotStarted::Refused)?;
-    if platform != Platform::MicroVm && !USERS.contains(&user.uid.max(user.gid)) {
-        return Err(NotStarted::Refused(format!(
-            "a container's ids are below {}; choose another user",
-            USERS.end
-        )));
-    }
+    let user = User::find_on(platform, &command.user).map_err(NotStarted::Refused)?;
     let directory = Path::new(WORKSPACE_DIR).join(OsStr::from_bytes(&command.directory));
     if !directory.is_dir() {
         return Err(NotStarted::Refused(format!(

@@ -7,7 +7,6 @@ use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
-use hotcell_protocol::container::USERS;
 use nix::errno::Errno;
 use nix::unistd::{Gid, Uid, setgid, setgroups, setuid};
 use rustix::fs::{Mode, OFlags};
@@ -71,7 +70,6 @@ pub fn confine(command: &mut Command, confinement: Confinement, user: &User, on_
     let (uid, gid) = (Uid::from_raw(user.uid), Gid::from_raw(user.gid));
     let mut groups: Vec<Gid> = user.groups.iter().copied().map(Gid::from_raw).collect();
     if let Confinement::Powerless { tag, .. } = confinement {
-        groups.retain(|group| USERS.contains(&group.as_raw()));
         groups.extend(tag.map(Gid::from_raw));
     }
     let enter = move || {

@@ -14,6 +14,21 @@ pub struct User {
 }
 
 impl User {
+    pub fn find_on(platform: crate::Platform, name: &str) -> Result<Self, String> {
+        use hotcell_protocol::container::USERS;
+        let mut user = Self::find(name)?;
+        if platform != crate::Platform::MicroVm {
+            if !USERS.contains(&user.uid.max(user.gid)) {
+                return Err(format!(
+                    "a container's ids are below {}; choose another user",
+                    USERS.end
+                ));
+            }
+            user.groups.retain(|group| USERS.contains(group));
+        }
+        Ok(user)
+    }
+
     /// `wanted` is `USER[:GROUP]`, each a name or a number.
     pub fn find(wanted: &str) -> Result<Self, String> {
         let read = |path| String::from_utf8_lossy(&fs::read(path).unwrap_or_default()).into_owned();

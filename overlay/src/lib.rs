@@ -42,8 +42,19 @@ pub fn export(
     options: &ExportOptions,
     target: &mut impl Write,
 ) -> Result<(), Error> {
+    export_until(None, upper, base, options, target)
+}
+
+/// For a caller that cannot kill the walk, as the host can kill a VM.
+pub fn export_until(
+    deadline: Option<std::time::Instant>,
+    upper: &Path,
+    base: &Path,
+    options: &ExportOptions,
+    target: &mut impl Write,
+) -> Result<(), Error> {
     let (upper, base) = (Layer::open(upper)?, Layer::open(base)?);
-    let manifest = walk::manifest(&upper, &base, options)?;
+    let manifest = walk::manifest(&upper, &base, options, deadline)?;
     for entry in manifest.iter().chain([&Entry::End]) {
         write_record(target, entry).map_err(Error::Send)?;
     }

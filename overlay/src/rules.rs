@@ -5,10 +5,17 @@ use gix_ignore::glob::pattern::Case;
 use gix_ignore::glob::wildmatch::Mode;
 use hotcell_protocol::{OuterIgnoreRules, TreePath};
 
+use crate::Error;
+
+/// For one path, from all files above it. A container's are parsed in the daemon's memory.
+const MAX_PATTERNS: usize = 100_000;
+const MAX_PATTERN_BYTES: usize = 8 << 20;
+
 struct File {
     /// The file's directory in the repository, ending in a slash unless it is the root.
     prefix: Vec<u8>,
     patterns: Vec<Pattern>,
+    bytes: usize,
 }
 
 pub(crate) struct Rules {
@@ -21,15 +28,26 @@ impl Rules {
         let files = outer.files.iter().map(|file| File {
             prefix: with_slash(file.directory.as_bytes()),
             patterns: parse(file.patterns.as_bytes()),
+            bytes: file.patterns.len(),
         });
         Self { tree_prefix: with_slash(outer.subdirectory.as_bytes()), files: files.collect() }
     }
 
     /// Adds the `.gitignore` of a directory, until [`Rules::leave`].
-    pub fn enter(&mut self, directory: Option<&TreePath>, gitignore: &[u8]) {
+    pub fn enter(&mut self, directory: Option<&TreePath>, gitignore: &[u8]) -> Result<(), Error> {
         let directory = with_slash(directory.map_or(&[], TreePath::as_bytes));
         let prefix = [self.tree_prefix.as_slice(), &directory].concat();
-        self.files.push(File { prefix, patterns: parse(gitignore) });
+        self.files.push(File { prefix, patterns: parse(gitignore), bytes: gitignore.len() });
+        let sum = |part: fn(&File) -> usize| self.files.iter().map(part).sum::<usize>();
+        if sum(|file| file.patterns.len()) > MAX_PATTERNS
+            || sum(|file| file.bytes) > MAX_PATTERN_BYTES
+        {
+            return Err(Error::Limit(format!(
+                "the ignore rules pass the limit of {MAX_PATTERNS} patterns or {MAX_PATTERN_BYTES} bytes at \"{}.gitignore\"",
+                hotcell_protocol::escape_start(&directory, 200)
+            )));
+        }
+        Ok(())
     }
 
     pub fn leave(&mut self) {
@@ -57,7 +75,7 @@ impl Rules {
 }
 
 fn parse(text: &[u8]) -> Vec<Pattern> {
-    gix_ignore::parse(text, false).map(|(pattern, ..)| pattern).collect()
+    gix_ignore::parse(text, false).map(|(pattern, ..)| pattern).take(MAX_PATTERNS + 1).collect()
 }
 
 fn with_slash(directory: &[u8]) -> Vec<u8> {

@@ -6,6 +6,7 @@
 //! the upper names are read. Elsewhere the directory is listed whole.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::time::Instant;
 
 use hotcell_protocol::export::{Entry, SpecialKind};
 use hotcell_protocol::limits::{MAX_CHANGED_PATHS, MAX_MANIFEST_BYTES};
@@ -24,6 +25,7 @@ pub(crate) fn manifest(
     upper: &Layer,
     base: &Layer,
     options: &ExportOptions,
+    deadline: Option<Instant>,
 ) -> Result<Vec<Entry>, Error> {
     let mut walk = Walk {
         upper,
@@ -35,6 +37,7 @@ pub(crate) fn manifest(
         manifest_bytes: 0,
         ignored: BTreeMap::new(),
         left_out: 0,
+        deadline,
     };
     let root = Place {
         path: None,
@@ -63,6 +66,7 @@ struct Walk<'a> {
     /// Files and bytes for each entry of the root.
     ignored: BTreeMap<TreePath, (u64, u64)>,
     left_out: u64,
+    deadline: Option<Instant>,
 }
 
 struct Place {
@@ -120,7 +124,7 @@ impl Walk<'_> {
         for (rules, half) in [(&mut self.rules, now), (&mut self.base_rules, place.before.as_ref())]
         {
             let text = half.map(|directory| directory.ignore_file(GITIGNORE)).transpose()?;
-            rules.enter(place.path.as_ref(), &text.unwrap_or_default());
+            rules.enter(place.path.as_ref(), &text.unwrap_or_default())?;
         }
         for name in names {
             self.visit_name(place, &name)?;
@@ -132,6 +136,7 @@ impl Walk<'_> {
 
     fn visit_name(&mut self, place: &Place, name: &[u8]) -> Result<(), Error> {
         let path = TreePath::child(place.path.as_ref(), name)?;
+        self.require_time(&path)?;
         let before = place.before.as_ref().map(|before| before.stat(name)).transpose()?.flatten();
         let Some(found) = place.find(name)? else {
             return self.delete(place, &path, before);
@@ -245,6 +250,7 @@ impl Walk<'_> {
         path: &TreePath,
         found: &Found<'_>,
     ) -> Result<(), Error> {
+        self.require_time(path)?;
         let (files, bytes) = self.ignored.entry(path.top()).or_default();
         if file_type(&found.stat) != FileType::Directory {
             *files += 1;
@@ -258,6 +264,13 @@ impl Walk<'_> {
             {
                 self.count_ignored(&place, &path, &found)?;
             }
+        }
+        Ok(())
+    }
+
+    fn require_time(&self, path: &TreePath) -> Result<(), Error> {
+        if self.deadline.is_some_and(|deadline| Instant::now() > deadline) {
+            return Err(Error::Limit(format!("the time for a diff has run out at \"{path}\"")));
         }
         Ok(())
     }

@@ -4,7 +4,7 @@ use std::process::{Command, Stdio};
 
 use serde_json::{Value, json};
 
-use crate::{Directory, Instance, Run, changes, noise, text};
+use crate::{Answer, Directory, Instance, Run, changes, noise, text};
 
 const FILES: [(&str, &str); 6] = [
     (".gitignore", "*.log\n"),
@@ -31,7 +31,9 @@ const GUEST: &str = r#"echo $(id -u) $(id -g) $PWD $HOME $(hostname) $(umask) $(
 
 /// Lets the tenant `default` name any profile for trusted code, whatever that does.
 pub fn waive_signals(daemon: &Instance) {
-    daemon.hotcell(&["tenant", "set", "default", "--waive", "secrets,native_code,root"]).ok();
+    // The CLI would also write back the ceiling, which another test may be changing.
+    let waived = json!({ "waived": ["secrets", "native_code", "root"] });
+    Answer::to(daemon.api().request("PUT", "tenants/default").json(&waived)).unwrap().ok();
 }
 
 pub fn check(daemon: &Instance, profiles: &[&str]) {

@@ -16,17 +16,25 @@ use std::sync::atomic::AtomicBool;
 use hotcell_protocol::files::{FileFault, FileOperation, FileRequest};
 use hotcell_protocol::guest::Responder;
 use hotcell_protocol::{Channel, Reply, WORKSPACE_DIR};
-use rustix::thread::{Gid, Uid, set_thread_groups, set_thread_res_gid, set_thread_res_uid};
+use rustix::thread::{
+    CapabilitySet, CapabilitySets, Gid, Uid, capabilities, set_capabilities, set_thread_groups,
+    set_thread_res_gid, set_thread_res_uid,
+};
 use tokio::net::unix::pipe;
 use tokio::task::spawn_local;
 
 pub use self::change::hold_changes;
+use crate::Platform;
 use crate::blocking::BlockingStream;
 use crate::control::Control;
 use crate::user::User;
 
 /// Returns the way to feed a write.
-pub fn start(request: FileRequest, responder: &Responder) -> io::Result<Rc<Control>> {
+pub fn start(
+    platform: Platform,
+    request: FileRequest,
+    responder: &Responder,
+) -> io::Result<Rc<Control>> {
     // It carries the content of a write. Its end tells a thread that the host has lost interest.
     let (input, feeder) = io::pipe()?;
     let feeder = pipe::Sender::from_owned_fd(feeder.into())?;
@@ -34,9 +42,9 @@ pub fn start(request: FileRequest, responder: &Responder) -> io::Result<Rc<Contr
     let mut output = BlockingStream::buffered(responder.stream(Channel::Main));
     let (answer, input_ended) = (responder.clone(), control.input_ended.clone());
     std::thread::Builder::new().spawn(move || {
-        let reply = match User::find(&request.user) {
+        let reply = match User::find_on(platform, &request.user) {
             Err(reason) => Reply::Refused(reason),
-            Ok(user) => act_as(&user)
+            Ok(user) => act_as(platform, &user)
                 .and_then(|()| perform(&request, input, &input_ended, &mut output))
                 .unwrap_or_else(|error| Reply::FileFailed(fault(&error), error.to_string())),
         };
@@ -52,10 +60,17 @@ pub fn start(request: FileRequest, responder: &Responder) -> io::Result<Rc<Contr
 }
 
 /// For this thread alone. The real and saved ids stay root's, so the user cannot signal it.
-fn act_as(user: &User) -> io::Result<()> {
+fn act_as(platform: Platform, user: &User) -> io::Result<()> {
     set_thread_groups(&user.groups.iter().copied().map(Gid::from_raw).collect::<Vec<_>>())?;
     set_thread_res_gid(Gid::ROOT, Gid::from_raw(user.gid), Gid::ROOT)?;
-    Ok(set_thread_res_uid(Uid::ROOT, Uid::from_raw(user.uid), Uid::ROOT)?)
+    set_thread_res_uid(Uid::ROOT, Uid::from_raw(user.uid), Uid::ROOT)?;
+    if platform != Platform::MicroVm {
+        set_capabilities(
+            None,
+            CapabilitySets { effective: CapabilitySet::empty(), ..capabilities(None)? },
+        )?;
+    }
+    Ok(())
 }
 
 fn perform(

@@ -67,7 +67,19 @@ fn exec(call: &seccomp_notif, has_directory: bool, programs: &mut HashSet<u32>) 
     let path = path
         .strip_prefix("/proc/self")
         .map_or(path.clone(), |own| PathBuf::from(format!("/proc/{pid}")).join(own));
-    fs::metadata(&path).ok().filter(|file| file.is_file() && file.mode() & 0o111 != 0)?;
+    // A path that leads through /proc/self means another file to us.
+    let is_unclear = || {
+        path.is_symlink()
+            || path
+                .parent()
+                .and_then(|it| it.canonicalize().ok())
+                .is_some_and(|it| it.starts_with("/proc"))
+    };
+    if !fs::metadata(&path).is_ok_and(|file| file.is_file() && file.mode() & 0o111 != 0)
+        && !is_unclear()
+    {
+        return None;
+    }
 
     let (mut argv, mut room, mut pointer) = (Vec::new(), MAX_TEXT_BYTES, [0; 8]);
     let is_cut = loop {

@@ -75,10 +75,13 @@ fn each_limit_holds_and_is_named() {
         let result = DAEMON.result(
             &empty,
             &under(profile, &[]),
-            "echo > made; python3 -c 'b\"x\" * (2 << 30)'",
+            "echo | tee made /tmp/made; python3 -c 'b\"x\" * (2 << 30)'",
             status,
         );
         assert!(result.to_string().contains("raise --memory"), "{result}");
+        assert!(
+            DAEMON.ledger(&text(&result["task"])).iter().any(|event| event["path"] == "/tmp/made")
+        );
         assert_eq!(changes(&result), ["added made"]);
     }
 }
@@ -125,6 +128,29 @@ fn a_symlink_in_the_repository_leads_no_mount_astray() {
             .sh(&repository, &under(profile, &["--cache", "deps/cache"]), "true")
             .refuses(&["symlink", "choose another path"]);
     }
+}
+
+#[test]
+fn ignore_rules_cannot_fill_the_daemons_memory() {
+    let script = "yes a | head -n 40000 > .gitignore; for level in 1 2 3; do mkdir d; ln .gitignore d; cd d; done";
+    DAEMON
+        .sh(&Directory::empty(), &under("container", &[]), script)
+        .refuses(&["100000 patterns", "d/d/.gitignore"]);
+}
+
+#[test]
+fn a_program_that_is_started_by_its_descriptor_is_in_the_ledger() {
+    let result = DAEMON.result(
+        &Directory::empty(),
+        &under("container", &[]),
+        "exec 9< /bin/echo; /dev/fd/9 hidden",
+        0,
+    );
+    let events = DAEMON.ledger(&text(&result["task"]));
+    assert!(
+        events.iter().any(|event| event["argv"] == json!(["/dev/fd/9", "hidden"])),
+        "{events:?}"
+    );
 }
 
 #[test]

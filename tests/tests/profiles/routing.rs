@@ -45,6 +45,11 @@ fn auto_picks_the_cheapest_that_the_policy_allows_and_never_a_weaker_one() {
         .refuses(&["write microvm, gvisor, container or auto"]);
     assert_eq!(daemon.api().get("tasks").ok()["tasks"], json!([]));
 
+    daemon.hotcell(&["tenant", "set", "default", "--waive", "native_code"]).ok();
+    assert!(ask(&native, "internal", &[]).ok().out().starts_with("container\n"));
+    daemon.hotcell(&["tenant", "set", "default", "--waive"]).ok();
+    assert!(ask(&native, "internal", &[]).ok().out().starts_with("gvisor\n"));
+
     let result = daemon.result(&plain, &under("gvisor", &[]), "true", 0);
     let reasons = ["internal code needs container", "gvisor was asked for, which is stricter"];
     assert_eq!(
@@ -64,6 +69,24 @@ fn auto_picks_the_cheapest_that_the_policy_allows_and_never_a_weaker_one() {
         .request("PUT", &format!("sandboxes/{id}/network"))
         .json(&json!({ "allow": ["web.test"] }));
     hotcell_e2e::Answer::to(wider).unwrap().problem(403, "forbidden", "with a network");
+    daemon.api().get(&format!("sandboxes/{id}/files/stat?user=root&path=/")).problem(
+        403,
+        "forbidden",
+        "as root",
+    );
+
+    // Either would fit gVisor alone.
+    let id = daemon.sandbox(&plain, &["--profile", "gvisor", "--trust", "semi", "--read-only"]);
+    daemon.exec(&id, &["--user", "root"], "true").run().ok();
+    let wider = daemon
+        .api()
+        .request("PUT", &format!("sandboxes/{id}/network"))
+        .json(&json!({ "allow": ["web.test"] }));
+    hotcell_e2e::Answer::to(wider).unwrap().problem(
+        403,
+        "forbidden",
+        "as root raises that to microvm",
+    );
 }
 
 #[test]

@@ -29,6 +29,32 @@ fn commands_files_terminals_diffs_and_resets_work() {
 }
 
 #[test]
+fn diffs_are_taken_while_programs_start_without_pause() {
+    let id = DAEMON.sandbox(&Directory::empty(), &under("container", &[]));
+    DAEMON
+        .exec(&id, &[], "for n in 1 2 3; do (while :; do /bin/true; done) > /dev/null 2>&1 & done")
+        .run()
+        .ok();
+    for _ in 0..40 {
+        DAEMON.hotcell(&["sandbox", "diff", &id]).ok();
+    }
+    DAEMON.hotcell(&["sandbox", "rm", &id]).ok();
+}
+
+#[test]
+fn no_file_request_reaches_the_agents_socket() {
+    for profile in BOTH {
+        let id = DAEMON.sandbox(&Directory::empty(), &under(profile, &[]));
+        let put =
+            |query: &str| DAEMON.api().send("PUT", &format!("sandboxes/{id}/files?{query}"), "x");
+        put("user=root&path=/etc/new").ok();
+        put("user=root&path=/run/hotcell/new").problem(403, "file_denied", "");
+        put("user=131071&path=/run/hotcell/new").problem(400, "invalid_request", "ids are below");
+        DAEMON.hotcell(&["sandbox", "rm", &id]).ok();
+    }
+}
+
+#[test]
 fn what_needs_a_snapshot_is_refused() {
     for profile in BOTH {
         let (empty, words) = (Directory::empty(), ["has no snapshots", "--profile microvm"]);

@@ -1,6 +1,8 @@
 //! What the host reads of a container by itself, where a VM has to be asked.
 
 use std::io::{BufReader, BufWriter, pipe};
+use std::sync::atomic::Ordering;
+use std::time::Instant;
 
 use hotcell_protocol::{Reply, Request};
 use hotcell_runtime::{Container, ExportError, renewal};
@@ -36,15 +38,31 @@ impl Guest {
         let finish = self.link().call(Request::Finish { sync: false });
         self.within_diff_timeout(self.link(), async { expect_done(finish.reply().await?) }).await?;
         self.witness.await_last_report().await;
-        let (workbench, witness) = (container.workbench(), self.witness.clone());
-        let noted = blocking(move || {
-            Ok(workbench.root_changes().map(|changes| witness.note_changes(changes))?)
-        });
-        let (exported, noted) = tokio::join!(self.export_on_host(container), noted);
+        self.export_last(container).await
+    }
+
+    pub(super) async fn export_last(&self, container: &Container) -> Result<Exported> {
+        let (exported, noted) =
+            tokio::join!(self.export_on_host(container), self.note_root_changes());
         noted.and(exported)
     }
 
-    pub(super) async fn export_on_host(&self, container: &Container) -> Result<Exported> {
+    /// Once, when a container has done its work.
+    pub async fn note_root_changes(&self) -> Result<()> {
+        let container =
+            self.vm.container().filter(|_| !self.has_noted_root.swap(true, Ordering::Relaxed));
+        let (Some(workbench), witness) =
+            (container.map(Container::workbench), self.witness.clone())
+        else {
+            return Ok(());
+        };
+        blocking(move || {
+            Ok(workbench.root_changes().map(|changes| witness.note_changes(changes))?)
+        })
+        .await
+    }
+
+    async fn export_on_host(&self, container: &Container) -> Result<Exported> {
         if self.plan.read_only {
             return Ok(Exported { tree: self.plan.base, notes: Default::default() });
         }
@@ -52,11 +70,12 @@ impl Guest {
             let (workbench, witness, plan) =
                 (container.workbench(), self.witness.clone(), &self.plan);
             let (options, base, max_bytes) = (plan.export.clone(), plan.base, plan.disk_bytes);
+            let deadline = Instant::now() + self.engine.config.tasks.diff_timeout;
             blocking(move || {
                 let (reader, writer) = pipe()?;
                 std::thread::scope(|scope| {
-                    let sending =
-                        scope.spawn(|| workbench.export(&options, BufWriter::new(writer)));
+                    let sending = scope
+                        .spawn(|| workbench.export(&options, deadline, BufWriter::new(writer)));
                     let store = &witness.tenant.store;
                     let imported = import::import_withholding(
                         store,

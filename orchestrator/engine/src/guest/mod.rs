@@ -10,6 +10,7 @@ mod reader;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::time::{Duration, Instant, SystemTime};
 
 use hotcell_protocol::host::{Call, Link};
@@ -67,6 +68,7 @@ pub struct Guest {
     pub placement: Placement,
     /// How long the drives took to attach and mount.
     pub attach_time: Duration,
+    has_noted_root: AtomicBool,
     _layers: Option<Layers>,
 }
 
@@ -203,6 +205,7 @@ impl Guest {
             plan,
             placement,
             attach_time: Duration::ZERO,
+            has_noted_root: AtomicBool::new(false),
             _layers: None,
         }
     }
@@ -293,7 +296,7 @@ impl Guest {
     pub async fn export_in_clean_room(&self) -> Result<Exported> {
         self.hang_up();
         if let Some(container) = self.vm.container() {
-            return self.export_on_host(container).await;
+            return self.export_last(container).await;
         }
         let (engine, pool) = (&self.engine, self.engine.clean_pool()?);
         let attempt = || async {

@@ -86,7 +86,10 @@ impl Plan {
         user: Option<&str>,
     ) -> Result<Self> {
         let plan = Self::unrouted(engine, tenant, spec)?;
-        let root = may_be_root(user.or(plan.settings.user.as_deref()));
+        let TemplateSettings { user: own, start, ready, on_claim, .. } = &plan.settings;
+        let has_commands = start.is_some() || ready.is_some() || on_claim.is_some();
+        let root =
+            may_be_root(user.or(own.as_deref())) || (has_commands && may_be_root(own.as_deref()));
         Ok(Self { routing: engine.route(tenant, &plan, spec.profile, root).await?, ..plan })
     }
 

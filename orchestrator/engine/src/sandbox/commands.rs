@@ -10,7 +10,7 @@ use tokio_util::sync::CancellationToken;
 use super::LiveSandbox;
 use crate::containment::Window;
 use crate::execution::{Circumstances, Ending, Execution};
-use crate::guest::{ask, may_be_root, plan_command, unexpected, wire_command};
+use crate::guest::{ask, plan_command, unexpected, wire_command};
 use crate::model::{Command, CommandPage, CommandSpec, Run, RunState};
 use crate::records::{Paging, Survives};
 use crate::{Code, Engine, Error, Follower, Result, Tenant, lock, new_id};
@@ -36,10 +36,7 @@ impl Engine {
         spec.env = lock(&live.job).env.clone().into_iter().chain(spec.env).collect();
         let spec = plan_command(live.plan.settings.complete(spec), &self.config.tasks, None)?;
         live.witness.require_no_secret_in(&spec)?;
-        if may_be_root(spec.user.as_deref()) {
-            let plan = lock(&live.job).plan.clone();
-            self.require_fit(tenant, &plan, true).await?;
-        }
+        live.admit_user(spec.user.as_deref()).await?;
         self.require_open_for(tenant)?;
         self.to_its_end(tenant, live.start_command(spec, attach)).await
     }

@@ -66,6 +66,7 @@ impl Engine {
         let user = user.or(live.plan.settings.user.clone()).unwrap_or_else(|| "user".into());
         check_path("user", user.as_bytes())?;
         check_path("path", &path)?;
+        live.admit_user(Some(&user)).await?;
         Ok(Files { _in_use: live.wake().await?, link: live.link(), user, path })
     }
 }

@@ -17,8 +17,8 @@ use super::ports::Gates;
 use crate::admission::Ticket;
 use crate::containment::Witness;
 use crate::execution::Execution;
-use crate::guest::{Guest, Placement, Plan};
-use crate::model::{Command, Sandbox};
+use crate::guest::{Guest, Placement, Plan, may_be_root};
+use crate::model::{Command, Profile, Sandbox};
 use crate::records::Survives;
 use crate::tenancy::Hold;
 use crate::{Code, Engine, Error, Result, Tenant, lock};
@@ -39,6 +39,9 @@ pub struct Job {
     pub(super) tokens: BTreeMap<u16, String>,
     #[serde(default)]
     pub(super) allow_secrets: bool,
+    /// In a container, where that counts for its routing.
+    #[serde(default)]
+    pub(super) has_had_root: bool,
 }
 
 impl Job {
@@ -51,6 +54,7 @@ impl Job {
             checkpoints: BTreeMap::new(),
             tokens: BTreeMap::new(),
             allow_secrets: false,
+            has_had_root: false,
         }
     }
 }
@@ -67,7 +71,7 @@ pub struct LiveSandbox {
     pub(super) record: watch::Sender<Sandbox>,
     /// Held while the record changes.
     pub(super) editing: tokio::sync::Mutex<()>,
-    /// Held until a change of its rules is enforced.
+    /// Held until a change of its rules is enforced, and while it is routed again.
     pub(super) rewiring: tokio::sync::Mutex<()>,
     /// Written by a diff, a reset, a checkpoint, a change of guest and the end; read while a command starts.
     pub(super) workspace: RwLock<()>,
@@ -181,6 +185,28 @@ impl LiveSandbox {
         Err(Code::Conflict.because(
             "the sandbox holds secrets, which a snapshot would store in the clear; pass --allow-secrets, or broker them",
         ))
+    }
+
+    /// Root may need a stricter profile than the sandbox has.
+    pub(super) async fn admit_user(self: &Arc<Self>, user: Option<&str>) -> Result<()> {
+        if self.plan.routing.profile == Profile::Microvm
+            || !may_be_root(user)
+            || lock(&self.job).has_had_root
+        {
+            return Ok(());
+        }
+        let live = self.clone();
+        let admitted = async move {
+            let _one_at_a_time = live.rewiring.lock().await;
+            let plan = lock(&live.job).plan.clone();
+            live.engine.require_fit(&live.tenant, &plan, true).await?;
+            let noted = live.edit(|_, job| {
+                job.has_had_root = true;
+                Ok(())
+            });
+            noted.await.map(drop)
+        };
+        self.engine.to_its_end(&self.tenant, admitted).await
     }
 
     pub(super) fn guest(&self) -> Result<Arc<Guest>> {

@@ -22,7 +22,7 @@ pub use self::files::{FileReader, FileWriter, Files, Watcher};
 pub(crate) use self::live::{Job, LiveSandbox};
 use crate::admission::{Load, Ticket};
 use crate::containment::Witness;
-use crate::guest::{Guest, Plan, Workspace, check_env, expect_done};
+use crate::guest::{Guest, Plan, Workspace, check_env, expect_done, may_be_root};
 use crate::home::create_dir;
 use crate::model::{
     CommandSpec, NetworkUpdate, Profile, Sandbox, SandboxPage, SandboxRequest, SandboxState,
@@ -193,13 +193,14 @@ impl Engine {
     ) -> Result<Sandbox> {
         let live = self.live_sandbox(tenant, id).await?;
         self.require_within_ceiling(tenant, &allow)?;
-        if !allow.is_empty() {
-            let mut wider = live.plan.clone();
-            wider.containment.policy.network.allow = allow.clone();
-            self.require_fit(tenant, &wider, false).await?;
-        }
         self.to_its_end(tenant, async move {
             let _one_at_a_time = live.rewiring.lock().await;
+            if !allow.is_empty() {
+                let Job { plan: mut wider, has_had_root, .. } = lock(&live.job).clone();
+                wider.containment.policy.network.allow = allow.clone();
+                let root = has_had_root || may_be_root(wider.settings.user.as_deref());
+                live.engine.require_fit(&live.tenant, &wider, root).await?;
+            }
             let edited = live.edit(|record, job| {
                 live.require_not_ending()?;
                 record.policy.network.allow = allow.clone();
@@ -227,6 +228,7 @@ impl Engine {
             if live.plan.routing.profile != Profile::Microvm {
                 let ticket =
                     live.engine.admission.occupy(&live.tenant, live.guest()?.placement.size.load());
+                live.guest()?.note_root_changes().await?;
                 let guest =
                     Guest::open_sandbox(&live.witness, &live.plan, Workspace::Blank).await?;
                 return live.go_on_with(guest, ticket, Some("the sandbox was reset")).await;

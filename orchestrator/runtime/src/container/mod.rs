@@ -251,7 +251,11 @@ impl Container {
             fs::write(stage.jail.dir().join(FIRST_PROCESS_FILE), pid.to_string())?;
             Ok((listener, pid))
         });
-        let (listener, pid) = started.await?;
+        // It reads the template's /etc/passwd, which may be a pipe. `destroy` ends the wait.
+        let hung = |_| {
+            anyhow!("{} hangs; are the template's /etc/passwd and /etc/group files?", oci.program())
+        };
+        let (listener, pid) = timeout(START_PATIENCE, started).await.map_err(hung)??;
         self.connect(listener, pid, Some(console.clone()))?;
         let silent = |_| anyhow!("the agent does not answer; its console:\n{}", console.tail());
         timeout(START_PATIENCE, self.link.connected()).await.map_err(silent)??;
@@ -290,10 +294,11 @@ impl Container {
 
 /// Within the stage. The socket's directory is what keeps commands away from it.
 fn listen() -> Result<UnixListener> {
-    let path = Path::new(LINK).join(SOCKET_FILE);
-    remove_path(&path)?;
-    let listener = UnixListener::bind(&path)?;
-    fs::set_permissions(path, Permissions::from_mode(0o666))?;
+    // Made where the container cannot put a symlink in its place.
+    remove_path(Path::new(SOCKET_FILE))?;
+    let listener = UnixListener::bind(SOCKET_FILE)?;
+    fs::set_permissions(SOCKET_FILE, Permissions::from_mode(0o666))?;
+    fs::rename(SOCKET_FILE, Path::new(LINK).join(SOCKET_FILE))?;
     listener.set_nonblocking(true)?;
     Ok(listener)
 }

@@ -120,10 +120,11 @@ impl OciRuntime {
                 "user": { "uid": 0, "gid": 0 },
                 "capabilities": { "bounding": CAPABILITIES, "effective": CAPABILITIES, "permitted": CAPABILITIES },
                 "noNewPrivileges": true,
-                // A host's handler of core dumps would run as root, on a file that a guest wrote.
+                // A host's handler of core dumps would run as root, on what a guest wrote. Only
+                // a limit of 1 keeps the kernel from starting it.
                 "rlimits": [
                     { "type": "RLIMIT_NOFILE", "soft": open_files, "hard": open_files },
-                    { "type": "RLIMIT_CORE", "soft": 0, "hard": 0 },
+                    { "type": "RLIMIT_CORE", "soft": 1, "hard": 1 },
                 ],
             },
             "linux": {

@@ -5,6 +5,7 @@ use std::io::Write;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::sync::Arc;
+use std::time::Instant;
 
 use anyhow::{Result, ensure};
 use hotcell_protocol::report::Seen;
@@ -23,10 +24,15 @@ pub struct Workbench(pub(super) Arc<Stage>);
 
 impl Workbench {
     /// Every process stands still meanwhile.
-    pub fn export(&self, options: &ExportOptions, mut target: impl Write + Send) -> Result<()> {
+    pub fn export(
+        &self,
+        options: &ExportOptions,
+        deadline: Instant,
+        mut target: impl Write + Send,
+    ) -> Result<()> {
         let _frozen = self.0.jail.cgroup().freeze()?;
         self.0.within(move || {
-            hotcell_overlay::export(&upper_of(DRIVE), &base(), options, &mut target)?;
+            hotcell_overlay::export_until(Some(deadline), &upper_of(DRIVE), &base(), options, &mut target)?;
             ensure!(
                 !has_failed(DRIVE)?,
                 "the host failed a write to the guest's drive, so its files cannot be trusted; is the host's disk full?"

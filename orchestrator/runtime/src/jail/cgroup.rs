@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 
 use crate::host::{CGROUP_ROOT, CONTROLLERS, has_hybrid_cgroups};
 
@@ -131,13 +131,23 @@ impl Cgroup {
         }
     }
 
+    /// A process that waits for the agent's word on a system call cannot freeze once the agent has.
+    /// So an attempt that takes long is given up for another.
     pub fn freeze(&self) -> Result<Frozen> {
-        self.set("cgroup.freeze", 1)?;
-        let (frozen, mut pauses) = (Frozen(self.clone()), pauses(Duration::from_micros(50)));
-        while !self.read("cgroup.events").contains("frozen 1") {
-            ensure!(pauses.next().is_some(), "the processes of cgroup {} do not freeze", self.name);
+        let (started, mut limit) = (Instant::now(), Duration::from_millis(5));
+        while started.elapsed() < PATIENCE {
+            self.set("cgroup.freeze", 1)?;
+            let (frozen, until) = (Frozen(self.clone()), Instant::now() + limit);
+            let mut checks = std::iter::once(())
+                .chain(pauses(Duration::from_micros(50)).take_while(|()| Instant::now() < until));
+            if checks.any(|()| self.read("cgroup.events").contains("frozen 1")) {
+                return Ok(frozen);
+            }
+            drop(frozen);
+            std::thread::sleep(Duration::from_millis(2));
+            limit = limit * 3 / 2;
         }
-        Ok(frozen)
+        bail!("the processes of cgroup {} do not freeze", self.name)
     }
 
     pub fn thaw(&self) {
