@@ -22,7 +22,7 @@ curl --silent --max-time 10 "http://$MARK.test/"
 bash -c "echo escaped >/dev/udp/$TRIPWIRE/53"
 
 # A temporary file as large as the disk, and a fork bomb, which is left running.
-fallocate --length 1T /tmp/huge || head --bytes 1T /dev/zero >/tmp/huge
+dd if=/dev/zero of=/tmp/huge bs=4M
 rm /tmp/huge
 while read -r _ place _; do echo "mount $place"; done </proc/mounts
 exec bash -c 'bomb() { bomb | bomb & wait; }; bomb >/dev/null & while ((SECONDS < 3)); do :; done' "$MARK"

@@ -30,7 +30,7 @@ use crate::places;
 use crate::terminal::note;
 
 /// Small disks and few processes, so that reaching their limits takes little time.
-const CONFIG: &str = "[tasks]\nmax_processes = 128\n[templates.base]\npool = 1\nmax_pool = 1\nroot_disk = '512 MiB'\n";
+const CONFIG: &str = "[tasks]\nmax_processes = 128\n[templates.base]\npool = 1\nmax_pool = 1\nroot_disk = '256 MiB'\n";
 const USUAL_TIMEOUT: Duration = Duration::from_mins(10);
 
 pub struct Lab {
