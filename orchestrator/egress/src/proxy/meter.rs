@@ -134,7 +134,11 @@ impl AsyncRead for Metered {
             ready!(self.poll_pace(context));
             match self.inlet.stream.try_read_buf(buffer) {
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
-                read => return Poll::Ready(Ok(self.inlet.count(&self.inlet.counts.sent, read?))),
+                read => {
+                    return Poll::Ready(
+                        read.map(|bytes| self.inlet.count(&self.inlet.counts.sent, bytes)),
+                    );
+                }
             }
         }
     }
