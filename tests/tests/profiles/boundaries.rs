@@ -120,6 +120,23 @@ fn the_proxy_and_the_caches_are_those_of_a_microvm() {
 }
 
 #[test]
+fn a_brokered_secret_reaches_its_host_and_not_the_guest() {
+    for profile in BOTH {
+        let options =
+            under(profile, &["--secret", "TOKEN=env:TOKEN", "--broker", "TOKEN=api.test"]);
+        let script = r#"rev /run/secrets/TOKEN; curl -fsS -H "Authorization: Bearer $TOKEN" https://api.test/echo | rev"#;
+        let value = format!("the-value-for-{profile}");
+        let shown = DAEMON
+            .script(&Directory::empty(), &options, script)
+            .env("TOKEN", &value)
+            .run()
+            .ok()
+            .out();
+        assert!(shown.contains("*** reraeB") && !shown.contains("eulav-eht"), "{shown}");
+    }
+}
+
+#[test]
 fn a_symlink_in_the_repository_leads_no_mount_astray() {
     let repository = Directory::with(&[("file", "")]);
     repository.sh("ln -s /etc deps");

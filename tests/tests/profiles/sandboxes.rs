@@ -1,6 +1,6 @@
 //! Sandboxes in containers.
 
-use hotcell_e2e::{Directory, Run, Running, changes};
+use hotcell_e2e::{Answer, Directory, Run, Running, changes, text};
 
 use crate::{BOTH, DAEMON, under};
 
@@ -50,6 +50,36 @@ fn no_file_request_reaches_the_agents_socket() {
         put("user=root&path=/etc/new").ok();
         put("user=root&path=/run/hotcell/new").problem(403, "file_denied", "");
         put("user=131071&path=/run/hotcell/new").problem(400, "invalid_request", "ids are below");
+        DAEMON.hotcell(&["sandbox", "rm", &id]).ok();
+    }
+}
+
+#[test]
+fn a_templates_service_runs_and_its_port_can_be_exposed_but_a_build_step_needs_a_microvm() {
+    let service = "parent = 'base'\nstart = 'exec python3 -m http.server -d /etc 8000'\nready = { port = 8000 }";
+    let files = Directory::with(&[
+        ("web.toml", service),
+        ("steps.toml", "parent = 'base'\nfiles = { 'web.toml' = '/' }"),
+    ]);
+    DAEMON
+        .hotcell(&["template", "build", "--name", "steps", &files.at("steps.toml")])
+        .refuses(&["needs a microVM"]);
+    DAEMON.hotcell(&["template", "build", "--name", "web", &files.at("web.toml")]).ok();
+    for profile in BOTH {
+        let id = DAEMON.sandbox(&files, &under(profile, &["--template", "web"]));
+        let token =
+            DAEMON.hotcell(&["sandbox", "expose", &id, "8000", "--json"]).ok().json()["token"]
+                .clone();
+        let request = DAEMON
+            .api()
+            .request("GET", "/debian_version")
+            .header("host", format!("8000-{id}.localhost"));
+        assert!(
+            Answer::to(request.header("hotcell-token", text(&token)))
+                .unwrap()
+                .text()
+                .starts_with("12.")
+        );
         DAEMON.hotcell(&["sandbox", "rm", &id]).ok();
     }
 }
