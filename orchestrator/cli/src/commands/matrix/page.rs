@@ -14,6 +14,9 @@ const STYLE: &str = concat!(
     .container { color: #0072b2; } .gvisor { color: #e69f00; } .microvm { color: #009e73; }",
 );
 
+/// A longer one may break.
+const SHORT_CELL: usize = 24;
+
 struct Bar {
     label: String,
     profile: Profile,
@@ -100,7 +103,7 @@ fn table<const N: usize>(titles: [&str; N], rows: impl Iterator<Item = [String; 
     html! {
         table {
             tr { @for title in titles { th { (title.to_lowercase()) } } }
-            @for row in rows { tr { @for cell in &row { td .text { (shown(cell)) } } } }
+            @for row in rows { tr { @for cell in &row { td .text[cell.len() > SHORT_CELL] { (shown(cell)) } } } }
         }
     }
 }
