@@ -44,7 +44,8 @@ fn on_an_overlay() {
             .for_each(|directory| fs::create_dir(directory).unwrap());
         hotcell_overlay::mount_workspace(&[base.path()], &upper, &work, &merged, false).unwrap();
         operations::perform(&merged, &operations::edits(seed));
-        unmount(&merged, UnmountFlags::empty()).unwrap();
+        // A child that another test has just forked may still hold one of our descriptors.
+        unmount(&merged, UnmountFlags::DETACH).unwrap();
 
         let mut stream = Vec::new();
         hotcell_overlay::export(&upper, base.path(), &ExportOptions::default(), &mut stream)
