@@ -40,6 +40,18 @@ fn emulate_passes_stdio_and_status_and_shows_only_what_is_shared() {
 }
 
 #[test]
+fn an_idle_emulated_host_gets_interrupts_that_need_no_timer() {
+    let script = r#"
+        device=$(basename /sys/bus/virtio/drivers/virtio_rng/virtio*)
+        beats() { grep "$device-input" /proc/interrupts | tr -s ' ' | cut -d ' ' -f 3; }
+        first=$(beats)
+        for _ in $(seq 60); do sleep 1; [ "$(beats)" -gt $((first + 8)) ] && exit; done
+        cat /proc/interrupts; exit 1"#;
+    let (instance, here) = (Instance::new("heartbeat", ""), Directory::empty());
+    instance.command(&["emulate", "--", "sh", "-c", script]).current_dir(here.path()).run().ok();
+}
+
+#[test]
 fn an_emulated_daemon_needs_its_key_and_keeps_its_data() {
     let instance = Instance::new("emulated, with a comma", &Instance::offline_config(1, ""));
     let first = instance.hotcell(&["up", "--emulate", "--json"]).ok().json();

@@ -96,6 +96,8 @@ impl Job {
             "-device",
             "virtio-serial-pci",
         ]);
+        // `init` reads it without end, for an interrupt every 250 ms that needs no timer inside.
+        qemu.args(["-device", "virtio-rng-pci,max-bytes=32,period=250"]);
         for port in PORTS {
             let mut device = chardev(port);
             device.push(format!(",id={port}"));
