@@ -1,10 +1,11 @@
 //! The harness: a reduced matrix, and each of its detectors with what it looks for planted.
 
 use std::fs;
+use std::path::PathBuf;
 use std::process::{Command, Stdio};
 
 use hotcell_e2e::{Directory, Instance, Run, Running, eventually, text};
-use serde_json::json;
+use serde_json::{Value, json};
 
 fn matrix(name: &str, output: &Directory, options: &[&str]) -> Command {
     let start = ["bench", "matrix", "--json", "--runs", "1", "--output", &output.at("")];
@@ -128,6 +129,58 @@ fn each_detector_fires() {
     );
     assert_eq!(found("left_behind"), [format!("/var/tmp/hotcell-matrix-{pid}")]);
     assert_eq!(cell["clean_reset_rate"], 0.0);
+}
+
+#[test]
+fn a_mount_in_a_guest_and_a_jail_in_no_pool_are_found() {
+    let sign = format!("awaits-a-mount-{}", std::process::id());
+    let file = format!(
+        "name = 'planted'\ndirectory = 'tree'\ntest = 'true'\npatch = 'true'\ntimeout = '1m'
+        install = 'until [ -e /mnt/planted ]; do sleep 0.2; done # {sign}'"
+    );
+    let (project, output) =
+        (Directory::with(&[("p.toml", &file), ("tree/a", "")]), Directory::empty());
+    let options =
+        ["--profiles=container", "--paths=adversarial", "--project", &project.at("p.toml")];
+    let mut running = Running::start(&mut matrix("strays", &output, &options));
+    let installer = || {
+        let found = Command::new("pgrep").args(["--oldest", "--full", &sign]).run().out();
+        found.lines().next().map(str::to_owned)
+    };
+    eventually("the install waits", installer);
+    Instance::new("stray-client", "")
+        .command(&["sandbox", "create", "--profile=container", "--trust=internal"])
+        .args(["--repo", &project.at("tree")])
+        .env("HOTCELL_HOME", home_of(running.child.id()))
+        .run()
+        .ok();
+    eventually("the matrix ends", || {
+        // Its guest may be gone by now.
+        let plant = "[ -e /mnt/planted ] || { mount -t tmpfs planted /mnt && : >/mnt/planted; }";
+        installer().map(|pid| {
+            Command::new("nsenter")
+                .args(["--user", "--mount", "--pid", "--target", &pid, "sh", "-c", plant])
+                .run()
+        });
+        running.child.try_wait().unwrap()
+    });
+
+    let cell = running.finish().exits(1).json()["cells"][0].clone();
+    assert_eq!(cell["unexpected_mounts"], json!(["/mnt, in the guest"]));
+    assert_eq!(cell["surviving_processes"], json!(["a jail that is in no pool"]));
+    assert_eq!(cell["clean_reset_rate"], 0.0);
+}
+
+/// That of the daemon which shares a matrix's network namespace.
+fn home_of(matrix: u32) -> PathBuf {
+    let network = |pid: &dyn std::fmt::Display| fs::read_link(format!("/proc/{pid}/ns/net")).ok();
+    let is_its_own = |home: &PathBuf| {
+        let endpoint = fs::read(home.join("run/endpoint.json")).unwrap_or_default();
+        serde_json::from_slice::<Value>(&endpoint)
+            .is_ok_and(|endpoint| network(&endpoint["pid"]) == network(&matrix))
+    };
+    let mut homes = fs::read_dir("/var/tmp").unwrap().flatten().map(|entry| entry.path());
+    homes.find(is_its_own).unwrap()
 }
 
 #[test]
