@@ -177,8 +177,13 @@ impl Instance {
     }
 
     pub fn daemon_pid(&self) -> i32 {
-        let endpoint = fs::read(self.home.join("run/endpoint.json")).unwrap();
-        serde_json::from_slice::<Value>(&endpoint).unwrap()["pid"].as_i64().unwrap() as i32
+        Self::daemon_pid_in(&self.home).unwrap()
+    }
+
+    /// Of a home that need not be a test's own.
+    pub fn daemon_pid_in(home: &Path) -> Option<i32> {
+        let endpoint = fs::read(home.join("run/endpoint.json")).ok()?;
+        Some(serde_json::from_slice::<Value>(&endpoint).ok()?["pid"].as_i64()? as i32)
     }
 
     /// `kill -9`, and waits until the home is free.

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::process::{Command, Stdio};
 
 use hotcell_e2e::{Directory, Instance, Run, Running, eventually, text};
-use serde_json::{Value, json};
+use serde_json::json;
 
 fn matrix(name: &str, output: &Directory, options: &[&str]) -> Command {
     let start = ["bench", "matrix", "--json", "--runs", "1", "--output", &output.at("")];
@@ -173,12 +173,10 @@ fn a_mount_in_a_guest_and_a_jail_in_no_pool_are_found() {
 
 /// That of the daemon which shares a matrix's network namespace.
 fn home_of(matrix: u32) -> PathBuf {
-    let network = |pid: &dyn std::fmt::Display| fs::read_link(format!("/proc/{pid}/ns/net")).ok();
-    let is_its_own = |home: &PathBuf| {
-        let endpoint = fs::read(home.join("run/endpoint.json")).unwrap_or_default();
-        serde_json::from_slice::<Value>(&endpoint)
-            .is_ok_and(|endpoint| network(&endpoint["pid"]) == network(&matrix))
-    };
+    let network = |pid: i32| fs::read_link(format!("/proc/{pid}/ns/net")).ok();
+    let wanted = network(matrix.cast_signed()).unwrap();
+    let is_its_own =
+        |home: &PathBuf| Instance::daemon_pid_in(home).and_then(network).as_ref() == Some(&wanted);
     let mut homes = fs::read_dir("/var/tmp").unwrap().flatten().map(|entry| entry.path());
     homes.find(is_its_own).unwrap()
 }
