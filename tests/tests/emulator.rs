@@ -73,7 +73,7 @@ fn an_emulated_daemon_needs_its_key_and_keeps_its_data() {
             .contains(&task)
     );
 
-    let report = instance.hotcell(&["bench", "--json", "--runs", "2"]).ok().json();
+    let report = instance.hotcell(&["bench", "--quick", "--json", "--runs", "2"]).ok().json();
     for measure in ["bare_exec", "warm_task", "restore_task", "cold_task"] {
         let figure = |name: &str| report[measure][name].as_f64().unwrap();
         assert!(0.0 < figure("p50_ms") && figure("p50_ms") <= figure("p99_ms"), "{report}");

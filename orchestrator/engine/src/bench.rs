@@ -1,19 +1,36 @@
-//! The two figures of `hotcell bench` that a task cannot give.
+//! The figures of `hotcell bench` that a task cannot give.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use hotcell_protocol::{Reply, Request, Status};
+use hotcell_runtime::host::Cost;
 
 use crate::containment::Witness;
 use crate::guest::{Guest, Plan, Workspace, plan_command, wire_command};
-use crate::model::{BareExecReport, BareExecRequest, milliseconds};
-use crate::{Code, Engine, Result, Tenant};
+use crate::model::{BareExecReport, BareExecRequest, PooledGuest, PooledGuests, milliseconds};
+use crate::{Code, Engine, Result, Tenant, blocking};
 
 /// For all runs together.
 const PATIENCE: Duration = Duration::from_mins(5);
 
 impl Engine {
+    pub async fn pooled_guests(&self) -> Result<PooledGuests> {
+        let pools = self.catalog.pools();
+        blocking(move || {
+            let mut guests = Vec::new();
+            for pool in pools {
+                guests.extend(pool.processes().iter().map(|pids| {
+                    let Cost { private_bytes, cpu_ns, wakeups } = Cost::of(pids);
+                    let (template, profile) = (pool.template.digest, pool.profile);
+                    PooledGuest { template, profile, private_bytes, cpu_ns, wakeups }
+                }));
+            }
+            Ok(PooledGuests { guests })
+        })
+        .await
+    }
+
     /// Runs a command again and again in one guest.
     pub async fn bare_exec(
         self: &Arc<Self>,
@@ -40,7 +57,6 @@ impl Engine {
         let (engine, owner) = (self.clone(), tenant.clone());
         let measure = self.to_its_end(tenant, async move {
             let _held = (trees, ticket);
-            let pooled_private_bytes = engine.pool_for(&owner, &plan)?.private_bytes();
             let witness = Witness::unrecorded(&engine, &owner, &plan);
             let guest = Guest::open_sandbox(&witness, &plan, Workspace::Blank).await?;
             let (mut samples_ms, deadline) = (Vec::new(), tokio::time::Instant::now() + PATIENCE);
@@ -58,7 +74,7 @@ impl Engine {
                 samples_ms.push(milliseconds(started.elapsed()));
             }
             samples_ms.remove(0);
-            Ok(BareExecReport { samples_ms, pooled_private_bytes })
+            Ok(BareExecReport { samples_ms })
         });
         measure.await
     }

@@ -85,17 +85,8 @@ impl Cell {
         }
     }
 
-    pub fn private_bytes(&self) -> Option<u64> {
-        match self {
-            Self::Vm(vm) => vm.private_bytes(),
-            Self::Container(_) => self
-                .jail()
-                .cgroup()
-                .processes()
-                .into_iter()
-                .map(|pid| crate::host::memory_of(pid, "Private_"))
-                .sum(),
-        }
+    pub fn processes(&self) -> Vec<i32> {
+        self.jail().cgroup().processes()
     }
 
     pub fn set_priority(&self, priority: Priority) -> Result<()> {

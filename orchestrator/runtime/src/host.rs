@@ -90,6 +90,32 @@ pub fn memory_of(pid: i32, kind: &str) -> Option<u64> {
     fields.map(|line| Some(line.split_whitespace().nth(1)?.parse::<u64>().ok()? << 10)).sum()
 }
 
+/// What some processes have cost so far.
+#[derive(Default)]
+pub struct Cost {
+    pub private_bytes: u64,
+    pub cpu_ns: u64,
+    pub wakeups: u64,
+}
+
+impl Cost {
+    /// A thread that has ended counts no more.
+    pub fn of(pids: &[i32]) -> Self {
+        let mut cost = Self::default();
+        for &pid in pids {
+            cost.private_bytes += memory_of(pid, "Private_").unwrap_or(0);
+            for thread in fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten()
+            {
+                let text = fs::read_to_string(thread.path().join("schedstat")).unwrap_or_default();
+                let mut counters = text.split_whitespace().map(|it| it.parse().unwrap_or(0));
+                cost.cpu_ns += counters.next().unwrap_or(0);
+                cost.wakeups += counters.nth(1).unwrap_or(0);
+            }
+        }
+        cost
+    }
+}
+
 /// It changes when the host starts, and with it all that was not flushed to disk may be gone.
 pub fn boot_id() -> std::io::Result<String> {
     Ok(std::fs::read_to_string("/proc/sys/kernel/random/boot_id")?.trim().to_owned())

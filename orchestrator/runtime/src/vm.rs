@@ -148,10 +148,6 @@ impl Vm {
         !self.link.is_closed() && !self.process.has_ended()
     }
 
-    pub fn private_bytes(&self) -> Option<u64> {
-        self.process.private_bytes()
-    }
-
     /// Has a blank workspace drive of this size ready for the next claim.
     pub async fn prepare_workspace(&mut self, bytes: u64) -> Result<DriveIdentity> {
         if let Some(ready) = self.workspace.filter(|ready| ready.bytes == bytes) {

@@ -1,10 +1,12 @@
 //! The flags of the benchmarks.
 
 use std::path::PathBuf;
+use std::time::Duration;
 
 use clap::{Args, Subcommand};
 
 use super::Profiles;
+use crate::commands::bench::Part;
 use crate::commands::matrix::{Path, Sample};
 
 #[derive(Args)]
@@ -18,6 +20,24 @@ pub struct Bench {
     /// Measure this template [default: base]
     #[arg(long, value_name = "NAME")]
     pub template: Option<String>,
+    /// Measure single tasks, and nothing else
+    #[arg(long, conflicts_with = "only")]
+    pub quick: bool,
+    /// Measure single tasks, and these [default: all]
+    #[arg(long, value_name = "NAME,...", value_delimiter = ',')]
+    pub only: Vec<Part>,
+    /// The tasks of the burst
+    #[arg(long, default_value_t = 32, value_parser = clap::value_parser!(u16).range(1..=256))]
+    pub burst: u16,
+    /// The VMs that idle
+    #[arg(long, default_value_t = 100, value_parser = clap::value_parser!(u16).range(1..=4096))]
+    pub vms: u16,
+    /// How long they idle, up to an hour
+    #[arg(long, value_name = "DURATION", default_value = "5m", value_parser = idle_time)]
+    pub idle: Duration,
+    /// The files of the large repository
+    #[arg(long, default_value_t = 20_000, value_parser = clap::value_parser!(u32).range(1..=200_000))]
+    pub files: u32,
 }
 
 #[derive(Subcommand)]
@@ -49,4 +69,10 @@ pub struct Matrix {
     /// Name what has got worse since this matrix.json
     #[arg(long, value_name = "FILE")]
     pub compare: Option<PathBuf>,
+}
+
+fn idle_time(text: &str) -> Result<Duration, String> {
+    let time = humantime::parse_duration(text).map_err(|error| error.to_string())?;
+    let range = Duration::from_secs(1)..=Duration::from_hours(1);
+    range.contains(&time).then_some(time).ok_or_else(|| "it must be from 1s to 1h".into())
 }

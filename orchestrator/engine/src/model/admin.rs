@@ -82,6 +82,22 @@ pub struct BareExecRequest {
 pub struct BareExecReport {
     /// Each run of the command in one running guest.
     pub samples_ms: Vec<f64>,
-    /// The private memory of each VM that was in the pool beforehand.
-    pub pooled_private_bytes: Vec<u64>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
+pub struct PooledGuests {
+    pub guests: Vec<PooledGuest>,
+}
+
+/// What a warm guest has cost the host so far.
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
+pub struct PooledGuest {
+    #[schema(value_type = String)]
+    pub template: Digest,
+    pub profile: Profile,
+    /// Resident, and shared with no other process.
+    pub private_bytes: u64,
+    pub cpu_ns: u64,
+    /// How often one of its threads has been given a core.
+    pub wakeups: u64,
 }

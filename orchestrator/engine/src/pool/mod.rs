@@ -28,7 +28,7 @@ const REFILL_YIELD: Duration = Duration::from_millis(500);
 pub struct Pool {
     pub template: Arc<Template>,
     pub machine: Machine,
-    profile: Profile,
+    pub profile: Profile,
     max_processes: u32,
     target: Mutex<Target>,
     workspace_bytes: u64,
@@ -157,8 +157,9 @@ impl Pool {
         Ok(())
     }
 
-    pub fn private_bytes(&self) -> Vec<u64> {
-        lock(&self.ready).iter().filter_map(Cell::private_bytes).collect()
+    /// Those of each warm guest.
+    pub fn processes(&self) -> Vec<Vec<i32>> {
+        lock(&self.ready).iter().map(Cell::processes).collect()
     }
 
     /// Keeps the pool at its target, one VM at a time, until it is retired.

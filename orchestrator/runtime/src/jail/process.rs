@@ -15,7 +15,6 @@ use crate::{confine, pager};
 
 #[derive(Default)]
 pub struct Process {
-    pid: i32,
     /// `None` if it had ended before we looked for it.
     pidfd: Option<OwnedFd>,
     console: Option<Console>,
@@ -59,7 +58,6 @@ impl Process {
         let pidfd =
             pidfd.ok_or_else(|| anyhow!("Firecracker ended at once:\n{}", console.tail()))?;
         Ok(Self {
-            pid,
             pidfd: Some(pidfd),
             console: Some(console),
             pager,
@@ -85,7 +83,7 @@ impl Process {
                     tracing::error!(vm = jail.id(), "the guest has lost its network: {error:#}")
                 };
                 let network = network.inspect_err(failed).ok().flatten().map(Arc::new);
-                Self { pid, pidfd: Some(pidfd), console, pager: None, network }
+                Self { pidfd: Some(pidfd), console, pager: None, network }
             })
         };
         let pager = jail
@@ -119,11 +117,6 @@ impl Process {
 
     pub fn has_panicked(&self) -> bool {
         self.console.as_ref().is_some_and(Console::shows_panic)
-    }
-
-    /// The resident memory that this process shares with no other.
-    pub fn private_bytes(&self) -> Option<u64> {
-        crate::host::memory_of(self.pid, "Private_")
     }
 }
 

@@ -7,7 +7,8 @@ use axum::http::StatusCode;
 use axum::response::IntoResponse;
 use axum::{Extension, Json};
 use hotcell_engine::model::{
-    BareExecReport, BareExecRequest, FsckReport, GcReport, GcRequest, ShutdownRequest, Status,
+    BareExecReport, BareExecRequest, FsckReport, GcReport, GcRequest, PooledGuests,
+    ShutdownRequest, Status,
 };
 use hotcell_engine::{Caller, blocking};
 
@@ -103,4 +104,10 @@ pub async fn time_command(
 ) -> Reply<BareExecReport> {
     caller.may_claim(request.task.sandbox.trust)?;
     Ok(Json(app.engine.bare_exec(&caller.tenant, request).await?))
+}
+
+/// What each warm guest has cost the host.
+#[utoipa::path(get, path = "/v1/bench/pools", responses((status = OK, body = PooledGuests)))]
+pub async fn measure_pools(State(app): State<App>) -> Reply<PooledGuests> {
+    Ok(Json(app.engine.pooled_guests().await?))
 }

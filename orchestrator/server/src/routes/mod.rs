@@ -123,6 +123,7 @@ impl Table {
             [
                 routes!(tenancy::set_tenant, tenancy::delete_tenant),
                 routes!(daemon::time_command),
+                routes!(daemon::measure_pools),
                 routes!(daemon::shut_down),
             ],
         );

@@ -65,6 +65,10 @@ pub fn run(command: TemplateCommand, json: bool) -> Result<u8> {
     if json { print_json(&template).map(|()| 0) } else { list(&[template], false) }
 }
 
+pub(super) fn build(client: &Client, request: &TemplateRequest) -> Result<TemplateStatus> {
+    follow(submit(client, request)?)
+}
+
 fn submit(client: &Client, request: &TemplateRequest) -> Result<Response> {
     client.send(client.request(Method::POST, &["templates"], &[]).json(request))
 }
@@ -83,7 +87,12 @@ fn publish(
     })
 }
 
-fn tag(client: &Client, name: &str, template: String, pool: Option<u16>) -> Result<TemplateStatus> {
+pub(super) fn tag(
+    client: &Client,
+    name: &str,
+    template: String,
+    pool: Option<u16>,
+) -> Result<TemplateStatus> {
     client.exchange(
         client
             .request(Method::PUT, &["templates", name], &[])

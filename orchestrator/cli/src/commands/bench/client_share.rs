@@ -1,0 +1,48 @@
+//! What `hotcell run` adds to its task on a large repository, against `git status` there.
+
+use std::env;
+use std::process::Command;
+use std::thread::sleep;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use hotcell_engine::model::Task;
+use hotcell_runtime::host::{find_tool, run_tool};
+
+use super::samples::{Measure, Pair, timed};
+use super::workload::{Workload, write_files};
+use crate::arguments::Bench;
+
+/// Neither git nor Hotcell trusts the time of a file that has only just been written.
+const SETTLING: Duration = Duration::from_secs(3);
+
+pub fn measure(workload: &Workload, options: &Bench) -> Result<Pair> {
+    let (repository, cache) = (tempfile::tempdir_in("/var/tmp")?, tempfile::tempdir()?);
+    write_files(repository.path(), options.files, 1)?;
+    sleep(SETTLING);
+    let git = |arguments: &str| {
+        let mut git = Command::new(find_tool("git")?);
+        git.env_clear().current_dir(&repository).env("GIT_CONFIG_NOSYSTEM", "1");
+        git.args(["-c", "user.name=bench", "-c", "user.email=bench@example.invalid"]);
+        // One pack, and no maintenance that would go on in the background.
+        git.args(["-c", "core.bigFileThreshold=1", "-c", "gc.auto=0"]);
+        run_tool(git.args(arguments.split(' '))).map(drop)
+    };
+    ["init --quiet", "add .", "commit --quiet --message files"].into_iter().try_for_each(git)?;
+    let run = || {
+        let mut hotcell = Command::new(env::current_exe()?);
+        hotcell.current_dir(&repository).env("XDG_CACHE_HOME", cache.path());
+        hotcell.args(["run", "--json", "--template", workload.template(), "--", "true"]);
+        let (output, wall_ms) = timed(|| run_tool(&mut hotcell))?;
+        let task: Task = serde_json::from_slice(&output).context("cannot read a task's JSON")?;
+        anyhow::Ok(wall_ms - task.timings_ms.total)
+    };
+    let (mut shares, mut statuses) = (Vec::new(), Vec::new());
+    // The first of each is not counted: it fills the caches.
+    for _ in 0..=options.runs.div_ceil(3) {
+        shares.push(workload.await_quiet().and_then(|_| run())?);
+        workload.await_quiet()?;
+        statuses.push(timed(|| git("status"))?.1);
+    }
+    Ok(Pair { measured: Measure::of(&shares[1..]), baseline: Measure::of(&statuses[1..]) })
+}

@@ -1,0 +1,234 @@
+//! Many tasks, and many VMs. The large pools are those of a tenant that the benchmark makes.
+
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::thread::{self, sleep};
+use std::time::Instant;
+
+use anyhow::{Result, anyhow, ensure};
+use hotcell_engine::Code;
+use hotcell_engine::model::{
+    KeyRequest, NewKey, PooledGuest, QuotaOverrides, Scope, Start, TemplateRequest,
+    TemplateSettings, TenantReport, TenantRequest,
+};
+use indicatif::ProgressBar;
+use reqwest::Method;
+use serde::Serialize;
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
+
+use super::samples::{Measure, Pair, Sample, percentile, timed};
+use super::workload::Workload;
+use crate::arguments::Bench;
+use crate::client::{Client, has_code};
+use crate::commands::interrupt::on_interrupt;
+use crate::commands::template;
+use crate::terminal::note;
+
+const TENANT: &str = "hotcell-bench";
+const TEMPLATE: &str = "crowd";
+/// So many clients keep the daemon busy in `sustained`.
+const CLIENTS: u16 = 4;
+
+#[derive(Serialize)]
+pub struct Sustained {
+    pub tasks: u32,
+    pub per_second: f64,
+    /// Taken before and after.
+    pub restore_task: Measure,
+}
+
+#[derive(Serialize)]
+pub struct Burst {
+    pub tasks: u16,
+    pub total_ms: f64,
+    /// As the client sees one task on the quiet host.
+    pub single_p50_ms: f64,
+}
+
+#[derive(Serialize)]
+pub struct Density {
+    pub vms: usize,
+    pub private_mib: f64,
+    pub idle_seconds: u64,
+    /// Of a core, for one VM.
+    pub idle_cpu_percent: f64,
+    pub idle_wakeups_per_second: f64,
+    /// A task on a VM that has idled, against one on a fresh VM.
+    pub aged_task: Pair,
+    /// A restore beside all those VMs, against one beside none of them.
+    pub restore: Pair,
+}
+
+/// The time runs until the pool is full again and the last VM is gone.
+pub fn sustain(workload: &Workload, runs: u16) -> Result<Sustained> {
+    let restores = || (0..runs.div_ceil(6)).map(|_| workload.run_when_quiet(Start::Restore));
+    let mut baseline = restores().collect::<Result<Vec<_>>>()?;
+    let (tasks, started) = (2 * u32::from(runs), AtomicU32::new(0));
+    workload.await_quiet()?;
+    let ((), total_ms) = timed(|| {
+        side_by_side(CLIENTS, || {
+            while started.fetch_add(1, Ordering::Relaxed) < tasks {
+                workload.attempt(Start::Pool)?;
+            }
+            Ok(())
+        })?;
+        workload.await_quiet().map(drop)
+    })?;
+    baseline.extend(restores().collect::<Result<Vec<_>>>()?);
+    let per_second = f64::from(tasks) / total_ms * 1000.0;
+    Ok(Sustained { tasks, per_second, restore_task: Measure::of_tasks(&baseline) })
+}
+
+fn side_by_side(threads: u16, work: impl Fn() -> Result<()> + Sync) -> Result<()> {
+    thread::scope(|scope| {
+        let spawn = |_| thread::Builder::new().spawn_scoped(scope, &work);
+        let threads = (0..threads).map(spawn).collect::<Result<Vec<_>, _>>()?;
+        threads.into_iter().try_for_each(|it| it.join().map_err(|_| anyhow!("a client failed"))?)
+    })
+}
+
+/// Its tenant is deleted on drop.
+pub struct Crowd {
+    operator: Client,
+    /// On the template with the large pool, and on the usual one.
+    own: Workload,
+    usual: Workload,
+    template: String,
+}
+
+impl Crowd {
+    pub fn open(workload: &Workload, options: &Bench) -> Result<Self> {
+        let operator = workload.client.clone();
+        remove_tenant(&operator)?;
+        let leaving = operator.clone();
+        on_interrupt(&[SIGHUP, SIGINT, SIGTERM], move |signal| {
+            remove_tenant(&leaving).unwrap_or_else(note);
+            std::process::exit(128 + signal);
+        })?;
+        let mut crowd = Self {
+            operator: operator.clone(),
+            own: workload.clone(),
+            usual: workload.clone(),
+            template: String::new(),
+        };
+        let (most, unlimited) = (options.vms.max(options.burst), Some(u64::from(u32::MAX) << 20));
+        let overrides = QuotaOverrides {
+            sandboxes: Some(most.into()),
+            vcpus: unlimited,
+            memory_bytes: unlimited,
+            ..Default::default()
+        };
+        let tenant = TenantRequest { overrides, ..Default::default() };
+        let put = operator.request(Method::PUT, &["tenants", TENANT], &[]).json(&tenant);
+        operator.exchange::<TenantReport>(put)?;
+        let key =
+            KeyRequest { tenant: Some(TENANT.into()), scope: Scope::Admin, ..Default::default() };
+        let client = operator.with_key(operator.post::<NewKey>(&["keys"], &key)?.key);
+
+        // The variable gives it a digest of its own.
+        let env = [("HOTCELL_BENCH".into(), "1".into())].into();
+        let settings = TemplateSettings { env, ..Default::default() };
+        let request = TemplateRequest { settings, ..Default::default() };
+        crowd.template = template::build(&client, &request)?.digest.to_string();
+        crowd.usual = Workload::upload(client, &workload.repository, &None)?;
+        crowd.own = crowd.usual.clone();
+        crowd.own.request.sandbox.template = Some(TEMPLATE.into());
+        crowd.fill(0)?;
+        crowd.own.run(Start::Restore)?;
+        Ok(crowd)
+    }
+
+    pub fn burst(&self, tasks: u16) -> Result<Burst> {
+        self.fill(tasks)?;
+        let singles = || (0..tasks.div_ceil(4)).map(|_| self.quietly(&self.own, Start::Pool));
+        let mut alone = singles().collect::<Result<Vec<_>>>()?;
+        self.await_quiet()?;
+        let ((), total_ms) = timed(|| side_by_side(tasks, || self.own.run(Start::Pool).map(drop)))?;
+        alone.extend(singles().collect::<Result<Vec<_>>>()?);
+        let single_p50_ms = percentile(alone.iter().map(|sample| sample.round_trip_ms), 50);
+        Ok(Burst { tasks, total_ms, single_p50_ms })
+    }
+
+    pub fn idle(&self, options: &Bench, progress: &ProgressBar) -> Result<Density> {
+        let samples = options.runs.div_ceil(3).min(options.vms);
+        let restores = || {
+            let restore = |_| Ok(self.quietly(&self.own, Start::Restore)?.timings.claim);
+            (0..samples).map(restore).collect::<Result<Vec<_>>>().map(|ms| Measure::of(&ms))
+        };
+        self.fill(0)?;
+        let first = restores()?;
+        // The oldest VMs are claimed first, so only these need to idle for the whole time.
+        self.fill(samples)?;
+        let old_enough = Instant::now() + options.idle;
+        progress.set_message("filling the pool");
+        self.fill(options.vms)?;
+        let restore = Pair { measured: restores()?, baseline: first };
+
+        progress.set_message("idling");
+        let window = options.idle / 5;
+        sleep(old_enough.saturating_duration_since(Instant::now() + window).max(window / 2));
+        let (before, started) = (self.own.pooled_as_seen_by(&self.operator)?, Instant::now());
+        sleep(window);
+        let (after, seconds) = (self.own.pooled_as_seen_by(&self.operator)?, started.elapsed());
+        ensure!(before.len() == after.len(), "the pool changed; measure on a quiet host");
+        let rate = |counter: fn(&PooledGuest) -> u64| {
+            let sum = |guests: &[PooledGuest]| guests.iter().map(counter).sum::<u64>() as f64;
+            (sum(&after) - sum(&before)) / after.len() as f64 / seconds.as_secs_f64()
+        };
+
+        progress.set_message("tasks");
+        // These have idled too.
+        for _ in self.usual.pooled_as_seen_by(&self.operator)? {
+            self.usual.attempt(Start::Pool)?;
+        }
+        let (mut aged, mut fresh) = (Vec::new(), Vec::new());
+        for _ in 0..samples {
+            aged.push(self.quietly(&self.own, Start::Pool)?);
+            fresh.push(self.quietly(&self.usual, Start::Pool)?);
+        }
+        Ok(Density {
+            vms: after.len(),
+            private_mib: private_mib(&after),
+            idle_seconds: options.idle.as_secs(),
+            idle_cpu_percent: rate(|guest| guest.cpu_ns) / 1e7,
+            idle_wakeups_per_second: rate(|guest| guest.wakeups),
+            aged_task: Pair::of_tasks(&aged, &fresh),
+            restore,
+        })
+    }
+
+    fn fill(&self, vms: u16) -> Result<()> {
+        template::tag(&self.own.client, TEMPLATE, self.template.clone(), Some(vms))?;
+        self.await_quiet()
+    }
+
+    /// Only the operator sees the background work, and only the tenant its pool.
+    fn await_quiet(&self) -> Result<()> {
+        self.own.await_quiet()?;
+        super::await_quiet(&self.operator).map(drop)
+    }
+
+    fn quietly(&self, workload: &Workload, start: Start) -> Result<Sample> {
+        self.await_quiet().and_then(|()| workload.run(start))
+    }
+}
+
+impl Drop for Crowd {
+    fn drop(&mut self) {
+        remove_tenant(&self.operator).unwrap_or_else(note);
+    }
+}
+
+fn remove_tenant(operator: &Client) -> Result<()> {
+    match operator.delete(&["tenants", TENANT]) {
+        Err(error) if !has_code(&error, Code::NotFound) => {
+            Err(anyhow!("cannot delete the benchmark's tenant, {TENANT}: {error}"))
+        }
+        _ => Ok(()),
+    }
+}
+
+/// The median, to a tenth.
+pub fn private_mib(guests: &[PooledGuest]) -> f64 {
+    let mebibytes = guests.iter().map(|guest| guest.private_bytes as f64 / f64::from(1 << 20));
+    (percentile(mebibytes, 50) * 10.0).round() / 10.0
+}

@@ -1,0 +1,48 @@
+//! The benchmark's command under runc and runsc alone, which this process runs itself.
+
+use anyhow::{Result, ensure};
+use hotcell_engine::model::Status;
+use hotcell_runtime::{Bare, OciRuntime, assets, host};
+use tempfile::TempDir;
+
+use super::workload::{Workload, write_repository};
+use crate::places;
+
+pub struct Runtime {
+    pub kind: OciRuntime,
+    pub bare: Bare,
+    /// The bundle, and a repository of its own to edit.
+    _directories: [TempDir; 2],
+}
+
+/// Those that can run here. For each other one, `skipped` gets the reason.
+pub fn prepare(
+    workload: &Workload,
+    daemon: &Status,
+    skipped: &mut Vec<String>,
+) -> Result<Vec<Runtime>> {
+    let mut runtimes = Vec::new();
+    for kind in [OciRuntime::Runc, OciRuntime::Runsc] {
+        match prepare_one(kind, workload, daemon) {
+            Ok(runtime) => runtimes.push(runtime),
+            Err(error) => skipped.push(format!("{}_run: {error:#}", kind.program())),
+        }
+    }
+    Ok(runtimes)
+}
+
+fn prepare_one(kind: OciRuntime, workload: &Workload, daemon: &Status) -> Result<Runtime> {
+    ensure!(
+        workload.client.is_on_a_socket() && daemon.emulated == host::is_emulated(),
+        "it must run on the daemon's host; benches/run sees to that"
+    );
+    ensure!(places::is_root(), "it needs root");
+    let image = places::assets()?.require(&assets::template("base"))?.dir.join("root.ext4");
+    // Not /tmp, which is often mounted nodev.
+    let (scratch, repository) = (tempfile::tempdir_in("/var/tmp")?, write_repository()?);
+    let (bundle, argv) = (scratch.path().join("bundle"), &workload.request.command.argv);
+    let bare = Bare::new(kind, bundle, &image, repository.path(), argv)?;
+    // It is not counted: it loads the runtime from the disk.
+    bare.run()?;
+    Ok(Runtime { kind, bare, _directories: [scratch, repository] })
+}

@@ -1,0 +1,127 @@
+//! The task that every measure runs.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::thread::sleep;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail, ensure};
+use hotcell_engine::model::{
+    CommandSpec, PooledGuest, PooledGuests, Profile, Start, Status, TaskRequest, TemplateStatus,
+};
+use tempfile::TempDir;
+
+use super::samples::{Sample, timed};
+use crate::client::Client;
+use crate::commands::input::Input;
+
+const FILES: u32 = 800;
+const EDITED_FILE: &str = "src/0/0.txt";
+/// It writes a new text each time, so that no task's diff is in the store already.
+const SCRIPT: &str = "read id < /proc/sys/kernel/random/uuid; echo $id >> src/0/0.txt";
+
+#[derive(Clone)]
+pub struct Workload {
+    pub client: Client,
+    pub request: TaskRequest,
+    pub repository: PathBuf,
+}
+
+pub fn write_repository() -> Result<TempDir> {
+    let root = tempfile::tempdir()?;
+    write_files(root.path(), FILES, 100).map(|()| root)
+}
+
+pub fn write_files(root: &Path, files: u32, lines: usize) -> Result<()> {
+    for index in 0..files {
+        let directory = root.join(format!("src/{}", index / 40));
+        if index % 40 == 0 {
+            fs::create_dir_all(&directory)?;
+        }
+        let text = format!("line of file {index}\n").repeat(lines);
+        fs::write(directory.join(format!("{index}.txt")), text)?;
+    }
+    Ok(())
+}
+
+impl Workload {
+    /// Runs it once, which makes the repository's drive.
+    pub fn upload(client: Client, repository: &Path, template: &Option<String>) -> Result<Self> {
+        let mut input = Input::of_directory(repository)?;
+        input.spec.template.clone_from(template);
+        let argv = ["sh", "-c", SCRIPT].map(Into::into).to_vec();
+        let command = CommandSpec { argv, ..Default::default() };
+        let request = TaskRequest { command, sandbox: input.spec.clone(), verify_diff: false };
+        input.with_upload(&client, || client.run_task(&request, |_| Ok(())))?;
+        Ok(Self { client, request, repository: repository.into() })
+    }
+
+    pub fn template(&self) -> &str {
+        self.request.sandbox.template.as_deref().unwrap_or("base")
+    }
+
+    /// Also returns how it got its VM.
+    pub fn attempt(&self, start: Start) -> Result<(Sample, Option<Start>)> {
+        let mut request = self.request.clone();
+        request.sandbox.start = start;
+        let (task, round_trip_ms) = timed(|| self.client.run_task(&request, |_| Ok(())))?;
+        task.run.error.map_or(Ok(()), Err).context("a task of the benchmark failed")?;
+        let edited =
+            matches!(task.changes.as_deref(), Some([change]) if change.path.path == EDITED_FILE);
+        ensure!(
+            edited && task.run.exit_code == Some(0),
+            "the task {} did not make its edit",
+            task.task
+        );
+        Ok((Sample { timings: task.timings_ms, round_trip_ms }, task.start))
+    }
+
+    pub fn run(&self, start: Start) -> Result<Sample> {
+        let (sample, got) = self.attempt(start)?;
+        ensure!(got == Some(start), "another client took the pool's VMs; measure on a quiet host");
+        Ok(sample)
+    }
+
+    pub fn run_when_quiet(&self, start: Start) -> Result<Sample> {
+        self.await_quiet().and_then(|_| self.run(start))
+    }
+
+    pub fn await_quiet(&self) -> Result<Status> {
+        await_quiet(&self.client)
+    }
+
+    pub fn pooled(&self) -> Result<Vec<PooledGuest>> {
+        self.await_quiet()?;
+        self.pooled_as_seen_by(&self.client)
+    }
+
+    /// The microVMs that wait for this task.
+    pub fn pooled_as_seen_by(&self, operator: &Client) -> Result<Vec<PooledGuest>> {
+        let template: TemplateStatus = self.client.get(&["templates", self.template()], &[])?;
+        let PooledGuests { mut guests } = operator.get(&["bench", "pools"], &[])?;
+        guests.retain(|it| it.template == template.digest && it.profile == Profile::Microvm);
+        Ok(guests)
+    }
+}
+
+/// Waits until the pools are full and nothing is being prepared or torn down.
+pub fn await_quiet(client: &Client) -> Result<Status> {
+    const PATIENCE: Duration = Duration::from_mins(5);
+    let (mut deadline, mut most_ready) = (Instant::now() + PATIENCE, 0);
+    while Instant::now() < deadline {
+        sleep(Duration::from_millis(200));
+        let status = client.status(Duration::from_secs(30))?;
+        if let Some(error) = status.templates.iter().find_map(|template| template.error.as_ref()) {
+            bail!("{error}");
+        }
+        if status.pool.ready >= status.pool.target
+            && status.background_work + status.active_tasks == 0
+        {
+            return Ok(status);
+        }
+        if status.pool.ready > most_ready {
+            (deadline, most_ready) = (Instant::now() + PATIENCE, status.pool.ready);
+        }
+    }
+    bail!("the daemon stays busy; measure on a quiet host")
+}
