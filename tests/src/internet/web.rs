@@ -9,8 +9,11 @@ use rustls::{ServerConfig, ServerConnection, StreamOwned};
 
 use crate::Directory;
 
+const KEEP_ALIVE: &str = "keep-alive";
+
 /// `/echo` answers with the request, `/redirect` leads to that of `web.test`, `/zeros/N` has so many
-/// bytes, and `/hold` never ends. Any other path is one of its files.
+/// bytes, `/cut` breaks off halfway, and `/hold` never ends. Any other path is one of its files. A plain
+/// connection stays open after a request with `keep-alive`.
 pub struct Web {
     pub files: Directory,
     requests: Mutex<Vec<String>>,
@@ -44,20 +47,27 @@ impl Web {
         if is_tls {
             let mut stream =
                 StreamOwned::new(ServerConnection::new(self.tls.clone()).unwrap(), stream);
-            self.answer(&self.read_head(&mut stream)?, &mut stream)?;
+            self.answer(&self.read_head(BufReader::new(&mut stream))?, &mut stream)?;
             stream.conn.send_close_notify();
             return stream.flush();
         }
-        let head = self.read_head(&stream)?;
-        match head.strip_prefix("CONNECT ").and_then(|rest| rest.split(' ').next()) {
-            Some(target) => tunnel(stream, TcpStream::connect(target)?),
-            None => self.answer(&head, &stream),
+        let mut requests = BufReader::new(&stream);
+        loop {
+            let head = self.read_head(&mut requests)?;
+            if let Some(target) = head.strip_prefix("CONNECT ").and_then(|it| it.split(' ').next())
+            {
+                return tunnel(stream, TcpStream::connect(target)?);
+            }
+            self.answer(&head, &stream)?;
+            if !head.contains(KEEP_ALIVE) {
+                return Ok(());
+            }
         }
     }
 
-    fn read_head(&self, stream: impl Read) -> io::Result<String> {
+    fn read_head(&self, stream: impl BufRead) -> io::Result<String> {
         let mut head = String::new();
-        for line in BufReader::new(stream).lines() {
+        for line in stream.lines() {
             match line? {
                 line if line.is_empty() => break,
                 line => head += &(line + "\n"),
@@ -70,8 +80,9 @@ impl Web {
     fn answer(&self, head: &str, mut stream: impl Read + Write) -> io::Result<()> {
         let path = head.split([' ', '?']).nth(1).unwrap_or_default();
         let mut start = |status: &str, length: usize| {
+            let fate = if head.contains(KEEP_ALIVE) { KEEP_ALIVE } else { "close" };
             let head = format!(
-                "HTTP/1.1 {status}\r\nConnection: close\r\nContent-Length: {length}\r\n\r\n"
+                "HTTP/1.1 {status}\r\nConnection: {fate}\r\nContent-Length: {length}\r\n\r\n"
             );
             stream.write_all(head.as_bytes()).and_then(|()| stream.flush())
         };
@@ -81,6 +92,9 @@ impl Web {
             let mut starts = (0..length).step_by(zeros.len());
             return starts
                 .try_for_each(|at| stream.write_all(&zeros[..zeros.len().min(length - at)]));
+        } else if path == "/cut" {
+            start("200 OK", 4 << 20)?;
+            return stream.write_all(&vec![0; 2 << 20]);
         } else if path == "/hold" {
             start("200 OK", 1)?;
             return stream.read_exact(&mut [0]);

@@ -62,6 +62,30 @@ fn a_rule_opens_its_names_and_ports_and_nothing_behind_them() {
 }
 
 #[test]
+fn long_replies_arrive_whole_and_the_requests_behind_them_are_still_judged() {
+    let long: String = (0..200_000).map(|line| format!("{line}\n")).collect();
+    INTERNET.web.files.write("long", &long);
+    let request = |path, host| {
+        format!("GET /{path} HTTP/1.1\r\nHost: {host}\r\nConnection: keep-alive\r\n\r\n")
+    };
+    let requests = ["long", "echo?between", "long"].map(|path| request(path, "web.test")).concat()
+        + &request("echo?smuggled", "api.test");
+    let repository = Directory::with(&[("requests", &requests)]);
+    let script = "bash -c 'exec 3<> /dev/tcp/web.test/80; cat requests >&3; cat <&3'
+        curl -s -o /dev/null -w 'cut after %{size_download}' http://web.test/cut; echo , $?";
+    let shown = DAEMON.sh(&repository, &["--allow", "web.test"], script).ok().out();
+    let replies = shown.split("HTTP/1.1 ").skip(1);
+    let bodies: Vec<_> = replies.map(|reply| reply.split_once("\r\n\r\n").unwrap().1).collect();
+    assert!(bodies.len() == 4 && bodies[0] == long && bodies[2] == long);
+    assert!(bodies[1].starts_with("GET /echo?between "));
+    assert_eq!(
+        bodies[3],
+        "hotcell: denied: its Host header names api.test\ncut after 2097152, 18\n"
+    );
+    assert!(INTERNET.web.requests("smuggled").is_empty());
+}
+
+#[test]
 fn tls_must_name_the_allowed_host_and_garbage_ends_only_its_own_connection() {
     let repository = trusting();
     repository.write(

@@ -112,7 +112,7 @@ impl Brokers {
         let (guest, upstream) = timeout(HANDSHAKE_PATIENCE, handshakes)
             .await
             .map_err(|_| Stop::Failed("TLS timed out".into()))??;
-        http::relay(connection, guest, upstream, Some(self)).await
+        http::relay(connection, guest, upstream, http::Replies::Masked(self)).await.map(drop)
     }
 
     pub fn prepare(

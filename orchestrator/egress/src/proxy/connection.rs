@@ -15,7 +15,7 @@ use tokio::time::timeout;
 use super::dns::Names;
 use super::greeting::{self, Greeting};
 use super::meter::{Counts, Metered};
-use super::{Proxy, denied, http, tunnel};
+use super::{Proxy, bypass, denied, tunnel};
 use crate::address::is_of_this_host;
 use crate::rule::WEB_PORTS;
 use crate::{Policy, Refusal};
@@ -185,8 +185,8 @@ impl Connection {
                 brokers.intercept(self, name, guest, upstream).await
             }
             (_, Some(_)) => refuse("a host with a brokered secret is reached only by TLS".into()),
-            (Greeting::Http, _) => http::relay(self, guest, upstream, None).await,
-            (Greeting::Other, _) if is_strict => http::relay(self, guest, upstream, None).await,
+            (Greeting::Http, _) => bypass::relay(self, guest, upstream).await,
+            (Greeting::Other, _) if is_strict => bypass::relay(self, guest, upstream).await,
             (Greeting::Tls { .. } | Greeting::Other | Greeting::Silent, _) => {
                 tunnel::both_ways(guest, upstream).await;
                 Ok(())

@@ -1,13 +1,13 @@
 //! Passes HTTP/1 on a request at a time, because each may name another host.
 
 use std::cell::RefCell;
-use std::pin::pin;
+use std::pin::{Pin, pin};
 
 use bytes::Bytes;
 use hotcell_protocol::escape_start;
 use http_body_util::combinators::UnsyncBoxBody;
 use http_body_util::{BodyExt, Full};
-use hyper::body::Incoming;
+use hyper::body::{Body as _, Incoming};
 use hyper::client::conn::http1::{self as client, SendRequest};
 use hyper::header::{CONNECTION, HOST, UPGRADE};
 use hyper::http::uri::Authority;
@@ -20,6 +20,7 @@ use tokio::io::{AsyncRead, AsyncWrite, copy_bidirectional};
 use tokio::sync::Mutex;
 
 use super::brokering::Brokers;
+use super::bypass::Bypass;
 use super::connection::{Connection, Stop};
 use crate::Refusal;
 
@@ -28,26 +29,33 @@ const BUFFER_BYTES: usize = 512 << 10;
 
 pub type Body = UnsyncBoxBody<Bytes, hyper::Error>;
 
+#[derive(Clone, Copy)]
+pub enum Replies<'a> {
+    Plain(&'a Bypass),
+    Masked(&'a Brokers),
+}
+
 struct Relay<'a> {
     connection: &'a Connection,
-    brokers: Option<&'a Brokers>,
+    replies: Replies<'a>,
     sender: Mutex<SendRequest<Incoming>>,
     /// The two ends of a WebSocket: the guest's from its request on, and then the server's.
     upgrades: RefCell<Vec<OnUpgrade>>,
 }
 
-pub async fn relay(
+/// If the bypass takes over, it returns the guest's end, with what it has read ahead of that.
+pub async fn relay<G: AsyncRead + AsyncWrite + Send + Unpin + 'static>(
     connection: &Connection,
-    guest: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
+    guest: G,
     upstream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
-    brokers: Option<&Brokers>,
-) -> Result<(), Stop> {
+    replies: Replies<'_>,
+) -> Result<Option<(G, Bytes)>, Stop> {
     let handshake = client::Builder::new()
         .preserve_header_case(true)
         .max_buf_size(BUFFER_BYTES)
         .handshake(TokioIo::new(upstream));
     let (sender, upstream) = handshake.await.map_err(|error| Stop::Failed(error.to_string()))?;
-    let relay = Relay { connection, brokers, sender: sender.into(), upgrades: RefCell::default() };
+    let relay = Relay { connection, replies, sender: sender.into(), upgrades: RefCell::default() };
     let mut settings = server::Builder::new();
     settings
         .half_close(true)
@@ -56,7 +64,7 @@ pub async fn relay(
         .max_buf_size(BUFFER_BYTES);
     let served =
         settings.serve_connection(TokioIo::new(guest), service_fn(|request| relay.answer(request)));
-    let (mut served, mut upstream) = (pin!(served.with_upgrades()), pin!(upstream.with_upgrades()));
+    let (mut served, mut upstream) = (served.with_upgrades(), pin!(upstream.with_upgrades()));
     let served = tokio::select! {
         served = &mut served => {
             if relay.upgrades.borrow().len() == 2 {
@@ -65,8 +73,14 @@ pub async fn relay(
             served
         }
         _ = &mut upstream => {
+            if let Replies::Plain(bypass) = replies && bypass.is_taken() {
+                return Ok(tokio::select! {
+                    _ = &mut served => None,
+                    () = bypass.takes_over() => served.into_parts().map(|it| (it.io.into_inner(), it.read_buf)),
+                });
+            }
             if relay.upgrades.borrow().is_empty() {
-                served.as_mut().graceful_shutdown();
+                Pin::new(&mut served).graceful_shutdown();
             }
             served.await
         }
@@ -79,7 +93,7 @@ pub async fn relay(
     {
         let _ = copy_bidirectional(&mut TokioIo::new(guest), &mut TokioIo::new(upstream)).await;
     }
-    Ok(())
+    Ok(None)
 }
 
 impl Relay<'_> {
@@ -91,20 +105,21 @@ impl Relay<'_> {
         // After another upgrade, such as to HTTP/2, requests could name any host. After any, a
         // brokered secret could come back unmasked.
         let wanted: Vec<_> = request.headers().get_all(UPGRADE).iter().collect();
-        if self.brokers.is_none()
+        if matches!(self.replies, Replies::Plain(_))
             && matches!(wanted[..], [one] if one.as_bytes().eq_ignore_ascii_case(b"websocket"))
         {
             self.upgrades.borrow_mut().push(upgrade::on(&mut request));
         } else {
             request.headers_mut().remove(UPGRADE);
         }
-        if let Some(brokers) = self.brokers {
+        if let Replies::Masked(brokers) = self.replies {
             self.connection.proxy.attempts.ready().await;
             self.connection.proxy.attempts.spend(1);
             if let Err(refusal) = brokers.prepare(self.connection, &mut request) {
                 return Ok(self.refuse(refusal));
             }
         }
+        let is_whole = request.body().is_end_stream();
         let mut sender = self.sender.lock().await;
         sender.ready().await?;
         let mut response = sender.send_request(request).await?;
@@ -115,9 +130,15 @@ impl Relay<'_> {
         } else {
             self.upgrades.borrow_mut().push(upgrade::on(&mut response));
         }
-        Ok(match self.brokers {
-            Some(brokers) => brokers.mask(response).unwrap_or_else(|refusal| self.refuse(refusal)),
-            None => response.map(BodyExt::boxed_unsync),
+        Ok(match self.replies {
+            Replies::Masked(brokers) => {
+                brokers.mask(response).unwrap_or_else(|refusal| self.refuse(refusal))
+            }
+            Replies::Plain(bypass) if is_whole => {
+                let (head, body) = response.into_parts();
+                Response::from_parts(head, bypass.shorten(body).await)
+            }
+            Replies::Plain(_) => response.map(BodyExt::boxed_unsync),
         })
     }
 

@@ -11,6 +11,7 @@ use bytes::{Buf, Bytes};
 use rustix::net::{Shutdown, shutdown};
 use tokio::io::{AsyncRead, AsyncWrite, Interest, ReadBuf};
 use tokio::net::TcpStream;
+use tokio::sync::Notify;
 use tokio::time::{Instant, Sleep, sleep_until};
 
 /// How much unused time can be saved up.
@@ -67,9 +68,15 @@ pub struct Inlet {
     stream: Arc<TcpStream>,
     counts: Arc<Counts>,
     pace: Pace,
+    flushes: Arc<Notify>,
 }
 
 impl Inlet {
+    /// Waits until the writer next says that it has nothing more to write.
+    pub async fn flushed(&self) {
+        self.flushes.notified().await;
+    }
+
     /// `write` does not block, and returns how many bytes the socket took.
     pub async fn give(&self, write: impl Fn(&TcpStream) -> io::Result<usize>) -> io::Result<usize> {
         self.pace.ready().await;
@@ -97,8 +104,8 @@ impl Inlet {
 }
 
 impl Metered {
-    pub fn new(stream: TcpStream, counts: Arc<Counts>, pace: Pace) -> Self {
-        let inlet = Inlet { stream: stream.into(), counts, pace };
+    pub fn new(stream: impl Into<Arc<TcpStream>>, counts: Arc<Counts>, pace: Pace) -> Self {
+        let inlet = Inlet { stream: stream.into(), counts, pace, flushes: Arc::default() };
         Self { inlet, unread: Bytes::new(), pause: None }
     }
 
@@ -177,6 +184,7 @@ impl AsyncWrite for Metered {
     }
 
     fn poll_flush(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
+        self.inlet.flushes.notify_waiters();
         Poll::Ready(Ok(()))
     }
 

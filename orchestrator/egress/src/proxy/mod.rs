@@ -2,6 +2,7 @@
 //! namespace and makes its own outside.
 
 mod brokering;
+mod bypass;
 mod connection;
 mod connections;
 mod datagrams;

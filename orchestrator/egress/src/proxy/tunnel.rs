@@ -18,24 +18,29 @@ pub async fn both_ways(guest: Metered, mut upstream: TcpStream) {
         copy_buf(&mut BufReader::with_capacity(BUFFER_BYTES, guest), &mut requests).await?;
         requests.shutdown().await
     };
-    let _ = tokio::try_join!(send, to_guest(replies.as_ref(), &inlet));
+    let receive =
+        async { to_guest(replies.as_ref(), &inlet, u64::MAX).await.and_then(|_| inlet.close()) };
+    let _ = tokio::try_join!(send, receive);
 }
 
-/// Until the server has no more to say, which the guest then learns too.
-pub async fn to_guest(upstream: &TcpStream, guest: &Inlet) -> io::Result<()> {
+/// Returns how many of the bytes that are `due` the server did not send before its end.
+pub async fn to_guest(upstream: &TcpStream, guest: &Inlet, mut due: u64) -> io::Result<u64> {
     let (held, hold) = pipe_with(PipeFlags::CLOEXEC | PipeFlags::NONBLOCK)?;
     // A user with many pipes gets only small ones.
     let _ = fcntl_setpipe_size(&hold, PIPE_BYTES);
     let flags = SpliceFlags::MOVE | SpliceFlags::NONBLOCK;
-    loop {
-        let take = || Ok(splice(upstream, None, &hold, None, guest.portion(PIPE_BYTES), flags)?);
+    while due > 0 {
+        let most = guest.portion(due.min(PIPE_BYTES as u64) as usize);
+        let take = || Ok(splice(upstream, None, &hold, None, most, flags)?);
         let mut left = upstream.async_io(Interest::READABLE, take).await?;
         if left == 0 {
-            return guest.close();
+            break;
         }
+        due -= left as u64;
         while left > 0 {
             left -=
                 guest.give(|socket| Ok(splice(&held, None, socket, None, left, flags)?)).await?;
         }
     }
+    Ok(due)
 }
