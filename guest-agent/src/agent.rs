@@ -26,7 +26,7 @@ use crate::drive_errors::DriveErrors;
 use crate::equipment::Equipped;
 use crate::observer::Observer;
 use crate::reaper::Reaper;
-use crate::workspace::Workspace;
+use crate::workspace::{Mounts, Workspace};
 use crate::{Platform, cgroup, exec, files, layer, ports, seccomp, sys};
 
 pub struct Agent {
@@ -36,6 +36,8 @@ pub struct Agent {
     observer: Observer,
     /// A container's is the host's to mount and to read.
     workspace: Option<Workspace>,
+    /// What is mounted ahead of a claim.
+    ahead: Mounts,
     equipped: Equipped,
     has_failed_claim: bool,
     drive_errors: Option<DriveErrors>,
@@ -63,6 +65,7 @@ impl Agent {
             artifacts,
             observer,
             workspace: None,
+            ahead: Mounts::default(),
             equipped: Equipped::default(),
             has_failed_claim: false,
             drive_errors,
@@ -188,7 +191,9 @@ impl Agent {
                 }
             }
             Request::Reset => responder.reply(done(self.reset().await)),
-            Request::Unmount => responder.reply(done(self.unmount().await)),
+            Request::Unmount => responder.reply(done(self.unclaim(Mounts::unmount).await)),
+            Request::StandBy => responder.reply(done(self.unclaim(Mounts::stand_by).await)),
+            Request::Expect(repository) => responder.reply(done(self.ahead.expect(repository))),
         }
     }
 
@@ -215,11 +220,14 @@ impl Agent {
         self.observer.watch_files(&read, &written)
     }
 
-    async fn unmount(&mut self) -> Result<()> {
-        // An event that waits holds its file, and so its mount.
-        let observer = self.observer.clone();
-        spawn_blocking(move || observer.stop()).await??;
-        self.workspace.take().map_or(Ok(()), Workspace::unmount)
+    async fn unclaim(&mut self, unmount: fn(&mut Mounts) -> Result<()>) -> Result<()> {
+        if let Some(workspace) = self.workspace.take() {
+            // An event that waits holds its file, and so its mount.
+            let observer = self.observer.clone();
+            spawn_blocking(move || observer.stop()).await??;
+            self.ahead = workspace.mounts;
+        }
+        unmount(&mut self.ahead)
     }
 
     fn remember(&mut self, id: RequestId, control: &Rc<Control>) {
@@ -242,7 +250,7 @@ impl Agent {
     fn claim(&mut self, claim: &Claim) -> Result<()> {
         ensure!(self.workspace.is_none(), "the guest already has a workspace");
         renew(&claim.renewal)?;
-        self.workspace = Some(Workspace::mount(claim)?);
+        self.workspace = Some(Workspace::mount(claim, std::mem::take(&mut self.ahead))?);
         self.equipped =
             claim.equipment.as_ref().map(Equipped::in_machine).transpose()?.unwrap_or_default();
         Ok(())

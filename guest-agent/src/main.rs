@@ -63,9 +63,9 @@ fn main() -> Result<()> {
         boot::prepare_machine()?;
     } else {
         boot::prepare_container()?;
-        // Commands share our limit of threads, so we keep those that we have.
-        runtime.thread_keep_alive(Duration::from_secs(u32::MAX.into()));
     }
+    // A new thread would cost a task page faults, and in a container commands share our limit.
+    runtime.thread_keep_alive(Duration::from_secs(u32::MAX.into()));
     LocalSet::new().block_on(&runtime.enable_all().build()?, serve(platform))
 }
 

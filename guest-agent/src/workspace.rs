@@ -6,7 +6,7 @@ use std::os::unix::fs::{FileExt, MetadataExt, chown};
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use hotcell_protocol::{
     Access, Claim, DriveIdentity, ExportOptions, Slot, WORKSPACE_DIR, WORKSPACE_OWNER,
 };
@@ -31,41 +31,93 @@ pub fn prepare() -> Result<()> {
     Ok([REPOSITORY, DELTA, BASE, DRIVE].into_iter().try_for_each(fs::create_dir)?)
 }
 
+/// In the order in which they were made. A pooled guest has some before its claim.
+#[derive(Clone, Default)]
+pub struct Mounts {
+    targets: Vec<&'static str>,
+    repository: Option<DriveIdentity>,
+}
+
 #[derive(Clone)]
 pub struct Workspace {
-    /// In the order in which they were mounted.
-    mounts: Vec<&'static str>,
+    pub mounts: Mounts,
     base: &'static str,
     /// Topmost first.
     layers: Vec<&'static Path>,
     read_only: bool,
 }
 
+impl Mounts {
+    /// Mounts what a claim needs that has this repository, no delta, and may write.
+    pub fn expect(&mut self, repository: DriveIdentity) -> Result<()> {
+        ensure!(self.targets == [DRIVE], "the guest does not stand by");
+        self.add_repository(repository)?;
+        self.add(WORKSPACE_DIR, || mount_overlay(&[Path::new(REPOSITORY_TREE)], false))
+    }
+
+    /// Leaves only the workspace drive, with nothing on it.
+    pub fn stand_by(&mut self) -> Result<()> {
+        self.unmount_after(1)?;
+        for directory in [UPPER, WORK] {
+            fs::remove_dir_all(directory)?;
+            fs::create_dir(directory)?;
+        }
+        Ok(())
+    }
+
+    pub fn unmount(&mut self) -> Result<()> {
+        self.unmount_after(0)
+    }
+
+    fn unmount_after(&mut self, kept: usize) -> Result<()> {
+        for target in self.targets.drain(kept.min(self.targets.len())..).rev() {
+            unmount(target, UnmountFlags::empty())
+                .with_context(|| format!("cannot unmount {target}"))?;
+        }
+        self.repository.take_if(|_| !self.targets.contains(&REPOSITORY));
+        Ok(())
+    }
+
+    fn add(&mut self, target: &'static str, mount: impl FnOnce() -> Result<()>) -> Result<()> {
+        if !self.targets.contains(&target) {
+            mount()?;
+            self.targets.push(target);
+        }
+        Ok(())
+    }
+
+    fn add_repository(&mut self, drive: DriveIdentity) -> Result<()> {
+        ensure!(*self.repository.get_or_insert(drive) == drive, "another repository is mounted");
+        self.add(REPOSITORY, || mount_drive(Slot::Repository, drive, Path::new(REPOSITORY)))
+    }
+}
+
 impl Workspace {
-    pub fn mount(claim: &Claim) -> Result<Self> {
-        let mut workspace = Self {
-            mounts: Vec::new(),
-            base: REPOSITORY_TREE,
-            layers: vec![Path::new(REPOSITORY_TREE)],
-            read_only: claim.access == Access::ReadOnly,
-        };
-        workspace.mount_drive(Slot::Repository, claim.repository, REPOSITORY)?;
+    pub fn mount(claim: &Claim, mut mounts: Mounts) -> Result<Self> {
+        mounts.add(DRIVE, || {
+            mount_drive(Slot::Workspace, claim.workspace, Path::new(DRIVE))?;
+            // After a crash, even these may not have reached the drive.
+            Ok([UPPER, WORK].into_iter().try_for_each(fs::create_dir_all)?)
+        })?;
+        mounts.add_repository(claim.repository)?;
+        if claim.delta.is_some() || claim.access != Access::ReadWrite {
+            mounts.unmount_after(2)?;
+        }
+        let (mut base, mut layers) = (REPOSITORY_TREE, vec![Path::new(REPOSITORY_TREE)]);
         if let Some(delta) = claim.delta {
-            workspace.mount_drive(Slot::Delta, delta, DELTA)?;
-            workspace.layers.insert(0, Path::new(DELTA_TREE));
-            hotcell_overlay::mount_layers(&workspace.layers, Path::new(BASE))
-                .context("cannot lay the delta on the repository")?;
-            workspace.mounts.push(BASE);
-            workspace.base = BASE;
+            mounts.add(DELTA, || mount_drive(Slot::Delta, delta, Path::new(DELTA)))?;
+            layers.insert(0, Path::new(DELTA_TREE));
+            mounts.add(BASE, || {
+                hotcell_overlay::mount_layers(&layers, Path::new(BASE))
+                    .context("cannot lay the delta on the repository")
+            })?;
+            base = BASE;
         }
-        workspace.mount_drive(Slot::Workspace, claim.workspace, DRIVE)?;
-        // After a crash, even these may not have reached the drive.
-        [UPPER, WORK].into_iter().try_for_each(fs::create_dir_all)?;
+        let read_only = claim.access == Access::ReadOnly;
         if claim.access != Access::Inspect {
-            workspace.mount_overlay()?;
-            workspace.mounts.push(WORKSPACE_DIR);
+            mounts.add(WORKSPACE_DIR, || mount_overlay(&layers, read_only))?;
         }
-        Ok(workspace)
+        Ok(Self { mounts, base, layers, read_only })
     }
 
     /// Throws every change away.
@@ -86,7 +138,7 @@ impl Workspace {
             fs::create_dir(directory)?;
         }
         let _ = fs::remove_dir_all(discarded);
-        self.mount_overlay()
+        mount_overlay(&self.layers, self.read_only)
     }
 
     pub fn export(
@@ -100,31 +152,13 @@ impl Workspace {
     pub fn sync(&self) -> Result<()> {
         rustix::fs::syncfs(File::open(DRIVE)?).context("cannot flush the workspace drive")
     }
+}
 
-    pub fn unmount(self) -> Result<()> {
-        self.mounts.iter().rev().try_for_each(|&target| {
-            unmount(target, UnmountFlags::empty())
-                .with_context(|| format!("cannot unmount {target}"))
-        })
-    }
-
-    fn mount_overlay(&self) -> Result<()> {
-        chown(UPPER, Some(WORKSPACE_OWNER), Some(WORKSPACE_OWNER))?;
-        let [upper, work, target] = [UPPER, WORK, WORKSPACE_DIR].map(Path::new);
-        hotcell_overlay::mount_workspace(&self.layers, upper, work, target, self.read_only)
-            .context("cannot mount the workspace")
-    }
-
-    fn mount_drive(
-        &mut self,
-        slot: Slot,
-        drive: DriveIdentity,
-        target: &'static str,
-    ) -> Result<()> {
-        mount_drive(slot, drive, Path::new(target))?;
-        self.mounts.push(target);
-        Ok(())
-    }
+fn mount_overlay(layers: &[&Path], read_only: bool) -> Result<()> {
+    chown(UPPER, Some(WORKSPACE_OWNER), Some(WORKSPACE_OWNER))?;
+    let [upper, work, target] = [UPPER, WORK, WORKSPACE_DIR].map(Path::new);
+    hotcell_overlay::mount_workspace(layers, upper, work, target, read_only)
+        .context("cannot mount the workspace")
 }
 
 pub fn mount_drive(slot: Slot, drive: DriveIdentity, target: &Path) -> Result<()> {

@@ -72,6 +72,10 @@ pub enum Request {
     },
     /// A container's `Claim`. The host has made the mounts, those of the secrets too.
     Enter(Equipment),
+    /// After a rehearsal: unmounts all but the workspace drive, and empties that for the next claim.
+    StandBy,
+    /// After `StandBy`: mounts the workspace on this repository, which the next claim must name.
+    Expect(DriveIdentity),
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]

@@ -202,6 +202,7 @@ impl Engine {
         tenant.count_other_bytes(&self.records)?;
         report.objects_removed = collected.objects;
         report.bytes_freed += collected.bytes + self.drives.forget_lost_trees(tenant)?;
+        self.catalog.pools().iter().for_each(|pool| pool.remove_stale());
         Ok(report)
     }
 

@@ -6,6 +6,7 @@ use anyhow::{Result, bail};
 use hotcell_protocol::DriveIdentity;
 use hotcell_protocol::host::{Call, Link};
 
+use crate::drive::Drive;
 use crate::jail::{Inmate, Jail};
 use crate::{Attachment, Container, Network, Priority, Runtime, Vm};
 
@@ -99,6 +100,11 @@ impl Cell {
             Self::Vm(vm) => vm.prepare_workspace(bytes).await,
             Self::Container(container) => container.prepare_workspace(bytes).await,
         }
+    }
+
+    /// The only repository that it can still be given, if it has seen one.
+    pub fn expected(&self) -> Option<&Drive> {
+        self.vm().ok()?.expected()
     }
 
     /// Gives it the drives, and tells its agent. Requests may follow before the reply.

@@ -1,6 +1,7 @@
 //! Everything that touches the host to run a guest: jails, Firecracker, snapshots, OCI runtimes and drives.
 
 pub mod assets;
+mod attachment;
 mod cell;
 mod checkpoint;
 pub mod confine;
@@ -20,6 +21,7 @@ mod service;
 mod snapshot;
 mod vm;
 
+pub use attachment::Attachment;
 pub use cell::Cell;
 pub use checkpoint::{Checkpoint, Drives, Memory};
 pub use container::{BadMountPoint, Bare, Container, Images, OciRuntime, Workbench};
@@ -28,7 +30,7 @@ pub use jail::{JailConfig, Jails, Network, Refusals};
 pub use machine::{DriveRate, Machine, Runtime};
 pub use service::{Readiness, Service, ServiceError, connect, run_to_end};
 pub use snapshot::Snapshot;
-pub use vm::{Attachment, Priority, Vm, expect_done, renewal, shown};
+pub use vm::{Priority, Vm, expect_done, renewal, shown};
 
 use anyhow::Result;
 

@@ -42,13 +42,14 @@ fn write_repository(path: &Path) -> Result<Drive> {
 }
 
 impl Vm {
-    pub async fn rehearse(&mut self) -> Result<()> {
-        let rehearsal = timeout(PATIENCE, self.run_dummy_task()).await;
+    /// It leaves a blank workspace drive of this size mounted.
+    pub async fn rehearse(&mut self, workspace_bytes: u64) -> Result<()> {
+        let rehearsal = timeout(PATIENCE, self.run_dummy_task(workspace_bytes)).await;
         rehearsal.context("no answer").flatten().context("the VM failed its rehearsal")
     }
 
-    async fn run_dummy_task(&mut self) -> Result<()> {
-        self.prepare_workspace(WORKSPACE_BYTES).await?;
+    async fn run_dummy_task(&mut self, workspace_bytes: u64) -> Result<()> {
+        let workspace = self.prepare_workspace(workspace_bytes).await?;
         let repository = self.runtime().rehearsal.drive().await?;
         let claim = self.claim(&Attachment::of(repository, Access::ReadWrite)).await?;
         let link = self.link();
@@ -80,6 +81,6 @@ impl Vm {
         while export.read(Channel::Main).await?.is_some() {}
         expect_done(&export).await?;
         drop(observation);
-        expect_done(&link.call(Request::Unmount)).await
+        self.stand_by(workspace).await
     }
 }

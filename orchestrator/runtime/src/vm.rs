@@ -1,27 +1,25 @@
 //! One jailed Firecracker process, and the link to the agent inside it.
 
 use std::fs::File;
-use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use anyhow::{Context, Result, anyhow, bail};
 use hotcell_protocol::host::{Call, Link};
-use hotcell_protocol::{
-    Access, Claim, DriveIdentity, Equipment, LinkError, Renewal, Reply, Request, Slot, escape_start,
-};
+use hotcell_protocol::{LinkError, Renewal, Reply, Slot, escape_start};
 use serde_json::json;
 use tokio::sync::{MappedMutexGuard, Mutex, MutexGuard};
 use tokio::task::JoinHandle;
 use tokio::time::{sleep, timeout};
 
+use crate::attachment::Readied;
 use crate::connection::{VSOCK_SOCKET, stay_connected};
-use crate::drive::{Drive, Journal, copy_sparse};
+use crate::drive::{Journal, copy_sparse};
 use crate::firecracker::Api;
 use crate::jail::{API_SOCKET, Jail, Network, Process, TAP_NAME};
 use crate::snapshot::{MEMORY_FILE, STATE_FILE};
-use crate::{Checkpoint, Machine, Runtime, Snapshot, blocking, memory, random_bytes};
+use crate::{Machine, Runtime, Snapshot, blocking, memory, random_bytes};
 
 /// Firecracker's defaults, with modules and a quiet console allowed. A panic reboots at once, which
 /// ends the process.
@@ -36,23 +34,6 @@ pub enum Priority {
     Serving,
 }
 
-/// The read-only drives of a claim, and what the guest may do with the workspace.
-#[derive(Debug, Clone)]
-pub struct Attachment {
-    pub repository: Drive,
-    pub delta: Option<Drive>,
-    pub access: Access,
-    /// The drive, if there is one, of each cache of the equipment.
-    pub caches: Vec<Option<PathBuf>>,
-    pub equipment: Option<Equipment>,
-}
-
-impl Attachment {
-    pub fn of(repository: Drive, access: Access) -> Self {
-        Self { repository, delta: None, access, caches: Vec::new(), equipment: None }
-    }
-}
-
 /// End it with [`Vm::destroy`]. One that is merely dropped runs on until its home is swept.
 pub struct Vm {
     runtime: Arc<Runtime>,
@@ -63,8 +44,7 @@ pub struct Vm {
     connector: Mutex<Option<JoinHandle<()>>>,
     has_service: bool,
     pub(crate) spares_link: AtomicBool,
-    /// The workspace drive that waits in the jail's directory.
-    workspace: Option<DriveIdentity>,
+    pub(crate) drives: Readied,
 }
 
 pub(crate) fn drive_file(slot: Slot) -> String {
@@ -123,7 +103,7 @@ impl Vm {
             connector,
             has_service: false,
             spares_link,
-            workspace: None,
+            drives: Readied::default(),
         }
     }
 
@@ -146,80 +126,6 @@ impl Vm {
 
     pub fn is_alive(&self) -> bool {
         !self.link.is_closed() && !self.process.has_ended()
-    }
-
-    /// Has a blank workspace drive of this size ready for the next claim.
-    pub async fn prepare_workspace(&mut self, bytes: u64) -> Result<DriveIdentity> {
-        if let Some(ready) = self.workspace.filter(|ready| ready.bytes == bytes) {
-            return Ok(ready);
-        }
-        let (runtime, jail) = (self.runtime.clone(), self.jail.clone());
-        let format = move || {
-            let file = jail.create_file(&drive_file(Slot::Workspace))?;
-            runtime.blanks.format(&file, bytes, Journal::With)
-        };
-        Ok(*self.workspace.insert(blocking(format).await?))
-    }
-
-    /// Stops `other` and takes its workspace drive for the next claim. The host reads no byte of it.
-    pub async fn take_workspace_of(&mut self, other: &Self, drive: DriveIdentity) -> Result<()> {
-        let (from, to) = (other.jail.clone(), self.jail.clone());
-        blocking(move || {
-            from.stop()?;
-            let name = drive_file(Slot::Workspace);
-            // Both keep a name, so a daemon that dies now can start over.
-            to.keep(&from.dir().join(&name), &name)?;
-            to.give(&File::open(to.dir().join(&name))?)
-        })
-        .await
-        .context("cannot move the workspace drive")?;
-        self.workspace = Some(drive);
-        Ok(())
-    }
-
-    /// Takes a copy of a checkpoint's workspace drive for the next claim.
-    pub async fn copy_workspace_of(
-        &mut self,
-        checkpoint: &Checkpoint,
-        drive: DriveIdentity,
-    ) -> Result<()> {
-        let (name, jail) = (drive_file(Slot::Workspace), self.jail.clone());
-        let source = checkpoint.dir.join(&name);
-        blocking(move || copy_sparse(&File::open(source)?, &jail.create_file(&name)?))
-            .await
-            .context("cannot copy the workspace drive")?;
-        self.workspace = Some(drive);
-        Ok(())
-    }
-
-    /// Hot-attaches the drives and sends the claim. Requests may follow before its reply.
-    pub async fn claim(&mut self, attachment: &Attachment) -> Result<Call> {
-        let workspace = self.workspace.take().context("the VM has no workspace drive")?;
-        let workspace_path = self.jail.dir().join(drive_file(Slot::Workspace));
-        let delta = attachment.delta.as_ref();
-        let drives = [
-            Some((Slot::Repository, &attachment.repository.path)),
-            delta.map(|delta| (Slot::Delta, &delta.path)),
-            Some((Slot::Workspace, &workspace_path)),
-        ];
-        let caches = Slot::CACHES
-            .into_iter()
-            .zip(&attachment.caches)
-            .map(|(slot, path)| Some((slot, path.as_ref()?)));
-        for (slot, path) in drives.into_iter().chain(caches).flatten().collect::<Vec<_>>() {
-            // The name stays the same, so a snapshot records the same path whatever was attached.
-            self.jail.provide(path, &drive_file(slot))?;
-            let body = json!({ "drive_id": slot.name(), "path_on_host": drive_file(slot) });
-            self.api().await?.patch(&format!("/drives/{}", slot.name()), body).await?;
-        }
-        Ok(self.link.call(Request::Claim(Box::new(Claim {
-            renewal: renewal(true)?,
-            repository: attachment.repository.identity,
-            delta: delta.map(|delta| delta.identity),
-            workspace,
-            access: attachment.access,
-            equipment: attachment.equipment.clone(),
-        }))))
     }
 
     /// Kills the VM and removes all that it had. A failure is logged; the next sweep tries again.
@@ -349,7 +255,7 @@ impl Vm {
         Ok(Self::of(runtime, jail, process))
     }
 
-    async fn api(&self) -> Result<MappedMutexGuard<'_, Api>> {
+    pub(crate) async fn api(&self) -> Result<MappedMutexGuard<'_, Api>> {
         let slot = match MutexGuard::try_map(self.api.lock().await, Option::as_mut) {
             Ok(api) => return Ok(api),
             Err(empty) => empty,

@@ -128,7 +128,7 @@ impl Guest {
         };
         let mut attempt = 1;
         loop {
-            let mut vm = pool.claim(plan.start).await?;
+            let mut vm = pool.claim(plan.start, &layers.repository).await?;
             engine
                 .metrics
                 .count_claim(plan.own_template.map_or(&plan.template, |_| "of a tenant"), vm.start);
@@ -301,7 +301,7 @@ impl Guest {
         let (engine, pool) = (&self.engine, self.engine.clean_pool()?);
         let attempt = || async {
             let layers = engine.layers(&self.tenant, &self.plan, true).await?;
-            let mut clean = pool.claim(Start::Pool).await?;
+            let mut clean = pool.claim(Start::Pool, &layers.repository).await?;
             clean.vm_mut()?.take_workspace_of(self.vm.vm()?, self.placement.workspace).await?;
             let export = attach(&mut clean, &attachment(&layers, Access::Inspect), |link| {
                 self.request_export(link)

@@ -1,17 +1,22 @@
 //! The warm guests of one template and profile. Each leaves the pool once and never returns.
 
+mod demand;
+mod lease;
 mod target;
 
 use std::collections::VecDeque;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
+use hotcell_runtime::drive::Drive;
 use hotcell_runtime::{Cell, Container, Machine, OciRuntime, Priority, Runtime, Snapshot, Vm};
 use tokio::sync::{Notify, watch};
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
+use self::demand::Demand;
+pub use self::lease::Lease;
 pub use self::target::Target;
 use crate::config::drive_bytes;
 use crate::disk::Disk;
@@ -31,6 +36,7 @@ pub struct Pool {
     pub profile: Profile,
     max_processes: u32,
     target: Mutex<Target>,
+    demand: Mutex<Demand<Drive>>,
     workspace_bytes: u64,
     runtime: Arc<Runtime>,
     disk: Arc<Disk>,
@@ -60,14 +66,6 @@ struct Backoff {
     until: Instant,
 }
 
-/// A VM that is ours alone. Dropping the lease destroys it, off the caller's path.
-pub struct Lease {
-    vm: Option<Cell>,
-    pub start: Start,
-    background: TaskTracker,
-    in_use: Option<watch::Receiver<()>>,
-}
-
 impl Pool {
     /// It has no warm VMs until [`Pool::retarget`].
     pub fn new(
@@ -88,6 +86,7 @@ impl Pool {
             background: engine.background.clone(),
             retired: CancellationToken::new(),
             ready: Mutex::default(),
+            demand: Mutex::default(),
             snapshot: tokio::sync::Mutex::default(),
             backoff: Mutex::default(),
             shrunk: Notify::new(),
@@ -96,9 +95,9 @@ impl Pool {
     }
 
     /// Run it to its end: a VM that is half started is removed only by the next sweep.
-    pub async fn claim(&self, wanted: Start) -> Result<Lease> {
+    pub async fn claim(&self, wanted: Start, repository: &Drive) -> Result<Lease> {
         let in_use = self.in_use.subscribe();
-        let pooled = if wanted == Start::Pool { self.take_ready() } else { None };
+        let pooled = if wanted == Start::Pool { self.take_ready(repository) } else { None };
         let (vm, start) = match pooled {
             Some(vm) => (vm, Start::Pool),
             None if self.profile != Profile::Microvm => {
@@ -166,6 +165,7 @@ impl Pool {
     pub async fn keep_filled(self: Arc<Self>) {
         while !self.retired.is_cancelled() {
             self.remove_dead();
+            self.remove_stale();
             let most = lock(&self.target).most;
             self.keep_only(most);
             let ready = lock(&self.ready).len();
@@ -198,6 +198,7 @@ impl Pool {
             lock(&self.target).end_period();
             let kept = lock(&self.target).now;
             self.keep_only(kept);
+            self.shrunk.notify_one();
         }
     }
 
@@ -217,8 +218,11 @@ impl Pool {
         let mut vm = self.make(Priority::Refill).await?;
         let prepared = async {
             if let Cell::Vm(restored) = &mut vm {
-                restored.rehearse().await?;
+                restored.rehearse(self.workspace_bytes).await?;
                 self.machine.service.check_again(restored.link()).await?;
+                if let Some(repository) = self.likely_repository() {
+                    restored.expect(repository).await?;
+                }
             }
             vm.prepare_workspace(self.workspace_bytes).await
         };
@@ -237,31 +241,59 @@ impl Pool {
         Ok(())
     }
 
-    fn take_ready(&self) -> Option<Cell> {
+    /// A template's service would see the workspace before anybody observes it.
+    fn likely_repository(&self) -> Option<Drive> {
+        let expected: Vec<_> =
+            lock(&self.ready).iter().filter_map(Cell::expected).cloned().collect();
+        let size = lock(&self.target).now;
+        let likely = lock(&self.demand).next(&expected, size);
+        likely.filter(|drive| self.machine.service.start.is_none() && drive.path.exists())
+    }
+
+    /// The oldest that expects this repository, or else the oldest that expects none.
+    fn take_ready(&self, repository: &Drive) -> Option<Cell> {
         self.remove_dead();
         let (found, vm) = {
             let mut ready = lock(&self.ready);
-            (ready.len(), ready.pop_front())
+            let oldest = |expected| ready.iter().position(|vm| vm.expected() == expected);
+            let chosen = oldest(Some(repository)).or_else(|| oldest(None));
+            (chosen.map_or(0, |_| ready.len()), chosen.and_then(|index| ready.remove(index)))
         };
-        lock(&self.target).note_claim(found);
+        let mut target = lock(&self.target);
+        target.note_claim(found);
+        lock(&self.demand).note_claim(repository.clone(), target.now);
         self.shrunk.notify_one();
         vm
     }
 
-    fn remove_dead(&self) {
-        let mut ready = lock(&self.ready);
-        for vm in std::mem::take(&mut *ready) {
-            if vm.is_alive() {
-                ready.push_back(vm);
-            } else {
-                tracing::warn!(
-                    template = self.template.title(),
-                    vm = vm.id(),
-                    "replacing a dead pooled VM"
-                );
-                self.background.spawn(vm.destroy());
-            }
+    /// Those whose repository is no longer asked for, or no longer cached.
+    pub fn remove_stale(&self) {
+        let is_stale = |vm: &Cell| {
+            vm.expected()
+                .is_some_and(|drive| !lock(&self.demand).remembers(drive) || !drive.path.exists())
+        };
+        if self.remove_where(is_stale) > 0 {
+            self.shrunk.notify_one();
         }
+    }
+
+    fn remove_dead(&self) {
+        self.remove_where(|vm| {
+            let is_dead = !vm.is_alive();
+            if is_dead {
+                let template = self.template.title();
+                tracing::warn!(template, vm = vm.id(), "replacing a dead pooled VM");
+            }
+            is_dead
+        });
+    }
+
+    /// Returns how many.
+    fn remove_where(&self, is_unfit: impl Fn(&Cell) -> bool) -> usize {
+        let mut ready = lock(&self.ready);
+        let (unfit, fit): (VecDeque<_>, _) = ready.drain(..).partition(is_unfit);
+        *ready = fit;
+        unfit.into_iter().map(|vm| self.background.spawn(vm.destroy())).count()
     }
 
     async fn make(&self, priority: Priority) -> Result<Cell> {
@@ -353,39 +385,5 @@ impl Pool {
         }
         tracing::error!(template = self.template.title(), %error, "the template rests");
         slot.insert(Backoff { error, pause, until: Instant::now() + pause }).clone()
-    }
-}
-
-impl Lease {
-    pub fn of(vm: Cell, start: Start, background: &TaskTracker) -> Self {
-        Self { vm: Some(vm), start, background: background.clone(), in_use: None }
-    }
-
-    /// From now on, refills do not yield to it.
-    pub fn settle(&mut self) {
-        self.in_use = None;
-    }
-}
-
-impl std::ops::Deref for Lease {
-    type Target = Cell;
-
-    fn deref(&self) -> &Cell {
-        self.vm.as_ref().expect("a lease has its VM until it is dropped")
-    }
-}
-
-impl std::ops::DerefMut for Lease {
-    fn deref_mut(&mut self) -> &mut Cell {
-        self.vm.as_mut().expect("a lease has its VM until it is dropped")
-    }
-}
-
-impl Drop for Lease {
-    /// The engine awaits its background work when it stops, and sweeps after that.
-    fn drop(&mut self) {
-        if let Some(vm) = self.vm.take() {
-            self.background.spawn(vm.destroy());
-        }
     }
 }

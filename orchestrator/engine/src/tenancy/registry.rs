@@ -164,6 +164,7 @@ impl Engine {
             let eraser = engine.clone();
             let erased = engine.administer(move || {
                 eraser.drives.forget_tenant(&tenant)?;
+                eraser.catalog.pools().iter().for_each(|pool| pool.remove_stale());
                 erase(&eraser.home, &eraser.records, &tenant.id)?;
                 lock(&eraser.tenants.by_name).remove(&tenant.name);
                 Ok(())

@@ -17,7 +17,7 @@ pub use self::blank::{Blanks, Journal};
 pub use self::image::{Image, ImageEntry};
 
 /// An image that we made and no guest can write.
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Drive {
     pub path: PathBuf,
     pub identity: DriveIdentity,

@@ -1,0 +1,60 @@
+//! Which repositories are claimed often enough to be mounted ahead. A VM that has one serves no
+//! other claim, so half of a pool always stays free for everybody.
+
+use std::collections::VecDeque;
+
+/// So many claims are remembered, or as many as the pool has VMs.
+const LEAST_MEMORY: usize = 8;
+
+/// The repositories of the last claims, newest first.
+pub struct Demand<R>(VecDeque<R>);
+
+impl<R> Default for Demand<R> {
+    fn default() -> Self {
+        Self(VecDeque::new())
+    }
+}
+
+impl<R: PartialEq + Clone> Demand<R> {
+    pub fn note_claim(&mut self, repository: R, pool_size: usize) {
+        self.0.push_front(repository);
+        self.0.truncate(pool_size.max(LEAST_MEMORY));
+    }
+
+    pub fn remembers(&self, repository: &R) -> bool {
+        self.0.contains(repository)
+    }
+
+    /// The one for a new VM to expect, beside what the others do. A repository gets a VM for each
+    /// claim after its first.
+    pub fn next(&self, expected: &[R], pool_size: usize) -> Option<R> {
+        let lacks_vms = |wanted: &&R| {
+            let is_it = |other: &&R| other == wanted;
+            self.0.iter().filter(is_it).count() > expected.iter().filter(is_it).count() + 1
+        };
+        (expected.len() < pool_size / 2).then(|| self.0.iter().find(lacks_vms).cloned())?
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn next(claims: &str, expected: &str, pool_size: usize) -> Option<char> {
+        let mut demand = Demand::default();
+        claims.chars().for_each(|claim| demand.note_claim(claim, pool_size));
+        demand.next(&expected.chars().collect::<Vec<_>>(), pool_size)
+    }
+
+    #[test]
+    fn only_a_repository_that_returns_gets_vms_and_never_more_than_half() {
+        assert_eq!(next("abc", "", 4), None);
+        assert_eq!(next("abac", "", 4), Some('a'));
+        assert_eq!(next("abac", "a", 4), None);
+        assert_eq!(next("aabb", "b", 4), Some('a'));
+        assert_eq!(next("aaaaaa", "a", 4), Some('a'));
+        assert_eq!(next("aaaaaa", "aa", 5), None);
+        assert_eq!(next("aaaaaa", "", 1), None);
+        assert_eq!(next("aabcdefgh", "", 4), None);
+    }
+}

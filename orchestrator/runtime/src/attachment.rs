@@ -1,0 +1,161 @@
+//! Gives a VM the drives of its claim. What can be attached and mounted while it waits in the pool
+//! costs its task nothing.
+
+use std::fs::File;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use hotcell_protocol::host::Call;
+use hotcell_protocol::{Access, Claim, DriveIdentity, Equipment, Request, Slot};
+use serde_json::json;
+use tokio::time::timeout;
+
+use crate::drive::{Drive, Journal, copy_sparse};
+use crate::vm::{START_PATIENCE, drive_file, renewal};
+use crate::{Checkpoint, Vm, blocking, expect_done};
+
+/// The read-only drives of a claim, and what the guest may do with the workspace.
+#[derive(Debug, Clone)]
+pub struct Attachment {
+    pub repository: Drive,
+    pub delta: Option<Drive>,
+    pub access: Access,
+    /// The drive, if there is one, of each cache of the equipment.
+    pub caches: Vec<Option<PathBuf>>,
+    pub equipment: Option<Equipment>,
+}
+
+impl Attachment {
+    pub fn of(repository: Drive, access: Access) -> Self {
+        Self { repository, delta: None, access, caches: Vec::new(), equipment: None }
+    }
+}
+
+/// What a VM has for its next claim.
+#[derive(Default)]
+pub(crate) struct Readied {
+    /// It is in the jail's directory.
+    workspace: Option<DriveIdentity>,
+    /// The guest has that mounted, and `expected` too.
+    is_mounted: bool,
+    /// The guest has seen this repository, so it never gets another.
+    expected: Option<Drive>,
+}
+
+impl Vm {
+    /// Has a blank workspace drive of this size ready for the next claim.
+    pub async fn prepare_workspace(&mut self, bytes: u64) -> Result<DriveIdentity> {
+        if let Some(ready) = self.drives.workspace.filter(|ready| ready.bytes == bytes) {
+            return Ok(ready);
+        }
+        self.unmount().await?;
+        let (runtime, jail) = (self.runtime().clone(), self.jail.clone());
+        let format = move || {
+            let file = jail.create_file(&drive_file(Slot::Workspace))?;
+            runtime.blanks.format(&file, bytes, Journal::With)
+        };
+        Ok(*self.drives.workspace.insert(blocking(format).await?))
+    }
+
+    /// Stops `other` and takes its workspace drive for the next claim. The host reads no byte of it.
+    pub async fn take_workspace_of(&mut self, other: &Self, drive: DriveIdentity) -> Result<()> {
+        self.unmount().await?;
+        let (from, to) = (other.jail.clone(), self.jail.clone());
+        blocking(move || {
+            from.stop()?;
+            let name = drive_file(Slot::Workspace);
+            // Both keep a name, so a daemon that dies now can start over.
+            to.keep(&from.dir().join(&name), &name)?;
+            to.give(&File::open(to.dir().join(&name))?)
+        })
+        .await
+        .context("cannot move the workspace drive")?;
+        self.drives.workspace = Some(drive);
+        Ok(())
+    }
+
+    /// Takes a copy of a checkpoint's workspace drive for the next claim.
+    pub async fn copy_workspace_of(
+        &mut self,
+        checkpoint: &Checkpoint,
+        drive: DriveIdentity,
+    ) -> Result<()> {
+        self.unmount().await?;
+        let (name, jail) = (drive_file(Slot::Workspace), self.jail.clone());
+        let source = checkpoint.dir.join(&name);
+        blocking(move || copy_sparse(&File::open(source)?, &jail.create_file(&name)?))
+            .await
+            .context("cannot copy the workspace drive")?;
+        self.drives.workspace = Some(drive);
+        Ok(())
+    }
+
+    /// Mounts the workspace of a claim that is likely to come. From now on it serves no other.
+    pub async fn expect(&mut self, repository: Drive) -> Result<()> {
+        let repository = self.drives.expected.insert(repository).clone();
+        self.attach(Slot::Repository, &repository.path).await?;
+        self.have_done(Request::Expect(repository.identity)).await
+    }
+
+    pub fn expected(&self) -> Option<&Drive> {
+        self.drives.expected.as_ref()
+    }
+
+    /// Hot-attaches the drives and sends the claim. Requests may follow before its reply.
+    pub async fn claim(&mut self, attachment: &Attachment) -> Result<Call> {
+        let Readied { workspace, is_mounted, expected } = std::mem::take(&mut self.drives);
+        let workspace = workspace.context("the VM has no workspace drive")?;
+        let Attachment { repository, delta, .. } = attachment;
+        ensure!(
+            expected.as_ref().is_none_or(|expected| expected == repository),
+            "the VM has seen another repository"
+        );
+        let workspace_path = self.jail.dir().join(drive_file(Slot::Workspace));
+        let drives = [
+            (Slot::Repository, (expected.is_none() || !is_mounted).then_some(&repository.path)),
+            (Slot::Delta, delta.as_ref().map(|delta| &delta.path)),
+            (Slot::Workspace, (!is_mounted).then_some(&workspace_path)),
+        ];
+        let caches = Slot::CACHES.into_iter().zip(attachment.caches.iter().map(Option::as_ref));
+        for (slot, path) in drives.into_iter().chain(caches).collect::<Vec<_>>() {
+            if let Some(path) = path {
+                self.attach(slot, path).await?;
+            }
+        }
+        Ok(self.link.call(Request::Claim(Box::new(Claim {
+            renewal: renewal(true)?,
+            repository: repository.identity,
+            delta: delta.as_ref().map(|delta| delta.identity),
+            workspace,
+            access: attachment.access,
+            equipment: attachment.equipment.clone(),
+        }))))
+    }
+
+    /// Ends a claim of our own, and keeps its `workspace` drive mounted, emptied, for the next.
+    pub(crate) async fn stand_by(&mut self, workspace: DriveIdentity) -> Result<()> {
+        self.drives = Readied { workspace: Some(workspace), is_mounted: true, expected: None };
+        expect_done(&self.link.call(Request::StandBy)).await
+    }
+
+    /// A drive must not be swapped under a guest that has it mounted.
+    pub(crate) async fn unmount(&mut self) -> Result<()> {
+        if self.drives.is_mounted {
+            self.have_done(Request::Unmount).await?;
+            (self.drives.workspace, self.drives.is_mounted) = (None, false);
+        }
+        Ok(())
+    }
+
+    async fn have_done(&self, request: Request) -> Result<()> {
+        let call = self.link.call(request);
+        timeout(START_PATIENCE, expect_done(&call)).await.context("the guest does not answer")?
+    }
+
+    /// The name stays the same, so a snapshot records the same path whatever was attached.
+    async fn attach(&self, slot: Slot, path: &Path) -> Result<()> {
+        self.jail.provide(path, &drive_file(slot))?;
+        let body = json!({ "drive_id": slot.name(), "path_on_host": drive_file(slot) });
+        self.api().await?.patch(&format!("/drives/{}", slot.name()), body).await
+    }
+}
