@@ -6,6 +6,7 @@ use std::io::BufWriter;
 use std::path::Path;
 use std::rc::{Rc, Weak};
 use std::sync::RwLockWriteGuard;
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use hotcell_protocol::guest::Responder;
@@ -15,6 +16,7 @@ use hotcell_protocol::{
 use rustix::mount::mount_bind;
 use rustix::time::{ClockId, clock_settime};
 use tokio::sync::mpsc::UnboundedReceiver;
+use tokio::sync::oneshot;
 use tokio::task::{spawn_blocking, spawn_local, yield_now};
 
 use crate::artifacts::Artifacts;
@@ -28,6 +30,8 @@ use crate::observer::Observer;
 use crate::reaper::Reaper;
 use crate::workspace::{Mounts, Workspace};
 use crate::{Platform, cgroup, exec, files, layer, ports, seccomp, sys};
+
+const GATHERING: Duration = Duration::from_millis(200);
 
 pub struct Agent {
     platform: Platform,
@@ -76,8 +80,13 @@ impl Agent {
     }
 
     pub async fn work_through(mut self, mut queue: UnboundedReceiver<(Request, Responder)>) {
+        let mut gathering = None;
         while let Some((request, responder)) = queue.recv().await {
+            if matches!(request, Request::Finish { .. }) {
+                gathering = Some(gather_answers(&responder));
+            }
             self.handle(request, responder).await;
+            gathering.take_if(|_| queue.is_empty());
         }
     }
 
@@ -181,8 +190,8 @@ impl Agent {
             }
             Request::Observe => {
                 let stream = BlockingStream::buffered(responder.stream(Channel::Main));
-                responder
-                    .reply(done(self.observer.send_to(stream).and_then(|()| self.watch_files())));
+                let observing = self.observer.send_to(stream).and_then(|()| self.watch_files());
+                responder.reply_in_passing(done(observing));
             }
             Request::Connect { port } => {
                 let id = responder.id();
@@ -308,6 +317,16 @@ impl Agent {
         });
         reset.await?.and_then(|()| self.watch_files())
     }
+}
+
+/// Until the result is dropped, and for a short time at most, answers wait to share a packet.
+fn gather_answers(responder: &Responder) -> oneshot::Sender<()> {
+    let (cork, (gathering, gathered)) = (responder.cork(), oneshot::channel());
+    spawn_local(async move {
+        let _ = tokio::time::timeout(GATHERING, gathered).await;
+        drop(cork);
+    });
+    gathering
 }
 
 fn renew(renewal: &Renewal) -> Result<()> {

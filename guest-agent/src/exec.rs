@@ -216,7 +216,8 @@ async fn pump(
         buffer.clear();
         match pipe.try_read_buf(&mut buffer) {
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
-            Ok(0) | Err(_) => return,
+            // The stream's end then shares a packet with the command's.
+            Ok(0) | Err(_) => return drop(over.changed().await),
             // If the host has stopped listening, the command still must not block.
             Ok(_) => drop(stream.write(&buffer).await),
         }

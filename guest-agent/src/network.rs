@@ -1,5 +1,6 @@
 //! The guest's side of its link, whose other end is the proxy and nothing else.
 
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::{fs, io};
 
 use hotcell_netlink::Routes;
@@ -16,7 +17,11 @@ pub fn prepare() -> io::Result<()> {
     routes.add_address(LINK, GUEST, PREFIX)
 }
 
-/// Before a claim nobody would answer, so until then a connection fails at once.
+/// Before a claim nobody would answer, so until then a service's connection fails at once.
 pub fn open_route() -> io::Result<()> {
+    static IS_OPEN: AtomicBool = AtomicBool::new(false);
+    if IS_OPEN.swap(true, Ordering::Relaxed) {
+        return Ok(());
+    }
     Routes::open()?.set_default_gateway(GATEWAY)
 }

@@ -25,6 +25,7 @@ pub struct Link(Arc<Shared<State>>);
 struct State {
     last_request: RequestId,
     held: BTreeMap<RequestId, Held>,
+    corks: usize,
 }
 
 #[derive(Default)]
@@ -32,6 +33,8 @@ struct Held {
     name: Option<String>,
     reply: Option<Reply>,
     reply_sent: bool,
+    /// The reply leaves only together with something else.
+    can_wait: bool,
     streams: BTreeMap<Channel, Outgoing>,
 }
 
@@ -119,8 +122,17 @@ impl State {
         None
     }
 
+    fn is_due(&self) -> bool {
+        let mut streams = self.held.values().flat_map(|held| held.streams.values());
+        if self.corks > 0 {
+            return streams.any(|it| it.buffer.len() - it.sent >= MAX_WRITE_BYTES);
+        }
+        streams.any(|it| it.buffer.len() > it.sent || it.ended != it.end_sent)
+            || self.held.values().any(|it| it.reply.is_some() && !it.reply_sent && !it.can_wait)
+    }
+
     fn unsent_frames(&mut self) -> Option<Vec<u8>> {
-        let mut frames = Vec::new();
+        let mut frames = self.is_due().then(Vec::new)?;
         for (&id, held) in &mut self.held {
             for (&channel, stream) in &mut held.streams {
                 let (start, stop) =
@@ -141,7 +153,7 @@ impl State {
                 held.reply_sent = true;
             }
         }
-        (!frames.is_empty()).then_some(frames)
+        Some(frames)
     }
 }
 
@@ -167,11 +179,35 @@ impl Responder {
     }
 
     pub fn reply(self, reply: Reply) {
+        self.set_reply(reply, false);
+    }
+
+    /// For one that the host does not wait for.
+    pub fn reply_in_passing(self, reply: Reply) {
+        self.set_reply(reply, true);
+    }
+
+    fn set_reply(self, reply: Reply, can_wait: bool) {
         self.link.0.update(|state| {
             if let Some(held) = state.held.get_mut(&self.id) {
-                held.reply = Some(reply);
+                (held.reply, held.can_wait) = (Some(reply), can_wait);
             }
         });
+    }
+
+    pub fn cork(&self) -> Cork {
+        self.link.0.update(|state| state.corks += 1);
+        Cork(self.link.clone())
+    }
+}
+
+/// While it lives, the link sends nothing until a stream can fill a packet. Each packet costs the VM
+/// several exits.
+pub struct Cork(Link);
+
+impl Drop for Cork {
+    fn drop(&mut self) {
+        self.0.0.update(|state| state.corks -= 1);
     }
 }
 

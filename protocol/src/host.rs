@@ -25,6 +25,8 @@ struct State {
     calls: BTreeMap<RequestId, Pending>,
     /// Frames for the present connection. The next connection starts it anew.
     outbox: Vec<u8>,
+    /// Releases that wait for the next request, if any may.
+    deferred: Option<Vec<u8>>,
     failure: Option<LinkError>,
 }
 
@@ -80,6 +82,12 @@ impl Link {
     pub fn adopted_calls(&self) -> BTreeMap<String, Call> {
         let adopted = self.0.update(|state| state.adopted.take()).unwrap_or_default();
         adopted.into_iter().map(|(name, id)| (name, Call { link: self.clone(), id })).collect()
+    }
+
+    /// From now on, the release of a call that has its reply leaves with the next request. It suits
+    /// a guest that will soon be destroyed, and saves it an interrupt for each.
+    pub fn defer_releases(&self) {
+        self.0.update(|state| _ = state.deferred.get_or_insert_default());
     }
 
     /// Waits for the first handshake.
@@ -145,6 +153,7 @@ impl State {
         let (id, name, mut pending) = (self.last_request, name.map(Into::into), Pending::default());
         if self.failure.is_none() {
             frame::encode(&HostFrame::Request { id, name, request }, &mut pending.frame);
+            self.deferred.iter_mut().for_each(|releases| self.outbox.append(releases));
             self.outbox.extend(&pending.frame);
         }
         self.calls.insert(id, pending);
@@ -320,8 +329,9 @@ impl Call {
 impl Drop for Call {
     fn drop(&mut self) {
         self.link.0.update(|state| {
-            state.calls.remove(&self.id);
-            frame::encode(&HostFrame::Release { id: self.id }, &mut state.outbox);
+            let has_reply = state.calls.remove(&self.id).is_some_and(|call| call.reply.is_some());
+            let frames = state.deferred.as_mut().filter(|_| has_reply).unwrap_or(&mut state.outbox);
+            frame::encode(&HostFrame::Release { id: self.id }, frames);
         });
     }
 }

@@ -78,7 +78,10 @@ pub fn memory_bytes() -> u64 {
 
 /// What the kernel could give a new process without swapping.
 pub fn available_memory_bytes() -> Option<u64> {
-    let report = std::fs::read_to_string("/proc/meminfo").ok()?;
+    // Every task waits for this, and one read gives the first lines.
+    let mut start = [0; 256];
+    let length = rustix::io::read(fs::File::open("/proc/meminfo").ok()?, &mut start).ok()?;
+    let report = String::from_utf8_lossy(&start[..length]);
     let line = report.lines().find_map(|line| line.strip_prefix("MemAvailable:"))?;
     Some(line.split_whitespace().next()?.parse::<u64>().ok()? << 10)
 }

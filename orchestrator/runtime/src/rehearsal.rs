@@ -4,7 +4,9 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
-use hotcell_protocol::{Access, Channel, Command, ExportOptions, Reply, Request, TreePath};
+use hotcell_protocol::{
+    Access, Channel, Command, Equipment, ExportOptions, Reply, Request, TreePath,
+};
 use tokio::sync::OnceCell;
 use tokio::time::timeout;
 
@@ -42,16 +44,34 @@ fn write_repository(path: &Path) -> Result<Drive> {
 }
 
 impl Vm {
-    /// It leaves a blank workspace drive of this size mounted.
+    /// It leaves a blank workspace drive of this size mounted and, unless a service runs, the route open.
     pub async fn rehearse(&mut self, workspace_bytes: u64) -> Result<()> {
-        let rehearsal = timeout(PATIENCE, self.run_dummy_task(workspace_bytes)).await;
+        self.rehearse_with(workspace_bytes, (!self.has_service()).then(Equipment::default)).await
+    }
+
+    pub(crate) async fn rehearse_for_snapshot(&mut self) -> Result<()> {
+        self.rehearse_with(WORKSPACE_BYTES, None).await?;
+        self.unmount().await
+    }
+
+    async fn rehearse_with(
+        &mut self,
+        workspace_bytes: u64,
+        equipment: Option<Equipment>,
+    ) -> Result<()> {
+        let rehearsal = timeout(PATIENCE, self.run_dummy_task(workspace_bytes, equipment)).await;
         rehearsal.context("no answer").flatten().context("the VM failed its rehearsal")
     }
 
-    async fn run_dummy_task(&mut self, workspace_bytes: u64) -> Result<()> {
+    async fn run_dummy_task(
+        &mut self,
+        workspace_bytes: u64,
+        equipment: Option<Equipment>,
+    ) -> Result<()> {
         let workspace = self.prepare_workspace(workspace_bytes).await?;
         let repository = self.runtime().rehearsal.drive().await?;
-        let claim = self.claim(&Attachment::of(repository, Access::ReadWrite)).await?;
+        let attachment = Attachment { equipment, ..Attachment::of(repository, Access::ReadWrite) };
+        let claim = self.claim(&attachment).await?;
         let link = self.link();
         let observation = link.call(Request::Observe);
         // `Finish` would kill the template's service.
@@ -69,18 +89,19 @@ impl Vm {
             max_processes: 1 << 16,
         }));
         expect_done(&claim).await?;
-        expect_done(&observation).await?;
         // Any exit will do: an image need not have a shell.
         if let Reply::Failed(reason) | Reply::Refused(reason) = exec.reply().await? {
             bail!("{}", shown(&reason));
         }
-        if artifacts.is_some() {
-            expect_done(&link.call(Request::Finish { sync: false })).await?;
-        }
+        expect_done(&observation).await?;
+        let finish = artifacts.is_some().then(|| link.call(Request::Finish { sync: false }));
         let export = link.call(Request::Export(ExportOptions::default()));
+        if let Some(finish) = &finish {
+            expect_done(finish).await?;
+        }
         while export.read(Channel::Main).await?.is_some() {}
         expect_done(&export).await?;
-        drop(observation);
+        drop((claim, observation, artifacts, exec, finish, export));
         self.stand_by(workspace).await
     }
 }

@@ -84,8 +84,7 @@ impl Snapshot {
 
     async fn take(&self, vm: &mut Vm) -> Result<()> {
         // What this loads from the root image is then in the pages that all clones share.
-        vm.rehearse(crate::rehearsal::WORKSPACE_BYTES).await?;
-        vm.unmount().await?;
+        vm.rehearse_for_snapshot().await?;
         self.machine.service.start(vm.link()).await?;
         let jail = vm.freeze_into_files().await?;
         let (dir, partial) = (self.dir.clone(), self.dir.with_extension("partial"));

@@ -1,7 +1,7 @@
 //! Passes HTTP/1 on a request at a time, because each may name another host.
 
 use std::cell::RefCell;
-use std::pin::{Pin, pin};
+use std::pin::pin;
 
 use bytes::Bytes;
 use hotcell_protocol::escape_start;
@@ -80,7 +80,7 @@ pub async fn relay<G: AsyncRead + AsyncWrite + Send + Unpin + 'static>(
                 });
             }
             if relay.upgrades.borrow().is_empty() {
-                Pin::new(&mut served).graceful_shutdown();
+                std::pin::Pin::new(&mut served).graceful_shutdown();
             }
             served.await
         }

@@ -145,7 +145,7 @@ impl Witness {
     /// Returns once the proxy enforces them.
     pub async fn set_rules(&self, rules: Vec<Rule>) {
         self.rules.send_replace(rules);
-        self.note_rules();
+        self.record([self.rules_event()]);
         self.settle().await;
     }
 
@@ -189,23 +189,20 @@ impl Witness {
             });
             drive(&cache.path, cache.digest.clone(), detail)
         });
-        self.record(drives.into_iter().chain(caches).chain(self.secret_events("grant")));
         let absent = plan.routing.profile.absent_events();
-        self.record((!absent.is_empty()).then(|| Event {
+        let absent = (!absent.is_empty()).then(|| Event {
             name: Some(plan.routing.profile.to_string()),
             detail: Some(format!("this profile cannot record {}", absent.join(", "))),
             ..Event::new(Kind::Mount, Source::Host, "absent")
-        }));
-        self.note_rules();
+        });
+        let given = drives.into_iter().chain(caches).chain(self.secret_events("grant"));
+        self.record(given.chain(absent).chain([self.rules_event()]));
     }
 
-    fn note_rules(&self) {
+    fn rules_event(&self) -> Event {
         let rules: Vec<_> = self.rules.borrow().iter().map(ToString::to_string).collect();
         let detail = if rules.is_empty() { "none".into() } else { rules.join(" ") };
-        self.record([Event {
-            detail: Some(detail),
-            ..Event::new(Kind::Network, Source::Host, "rules")
-        }]);
+        Event { detail: Some(detail), ..Event::new(Kind::Network, Source::Host, "rules") }
     }
 
     fn secret_events(&self, action: &str) -> impl Iterator<Item = Event> {

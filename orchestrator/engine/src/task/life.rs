@@ -225,6 +225,7 @@ impl Life {
         };
         let follow = |link: &Link| {
             self.note_step("placed");
+            link.defer_releases();
             let watch =
                 link.call_named(ARTIFACTS, Request::WatchArtifacts { max_bytes: plan.disk_bytes });
             (watch, link.call_named(COMMAND, Request::Exec(command.clone())))

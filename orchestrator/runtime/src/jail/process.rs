@@ -44,13 +44,9 @@ impl Process {
             .arg(&binaries.firecracker)
             .arg("--chroot-base-dir")
             .arg(&jail.jails.base)
-            .args(["--", "--api-sock", API_SOCKET, "--level", "Error"])
-            .env_clear()
-            .stdin(Stdio::null())
-            .stdout(console.0.try_clone()?)
-            .stderr(console.0.try_clone()?);
-        sys::start_in_cgroup(&mut jailer, jail.cgroup().entrances()?);
-        let status = jailer.status().context("cannot run the jailer")?;
+            .args(["--", "--api-sock", API_SOCKET, "--level", "Error"]);
+        let status = sys::run_in_cgroup(&jailer, &jail.cgroup().entrances()?, &console.0)
+            .context("cannot run the jailer")?;
         ensure!(status.success(), "the jailer failed ({status}):\n{}", console.tail());
 
         let pid = fs::read_to_string(jail.root().join("firecracker.pid"))?.trim().parse()?;

@@ -1,14 +1,21 @@
 //! The system calls that no library wraps safely. All of the host's `unsafe` is here.
 #![allow(unsafe_code)]
 
+use std::cell::Cell;
+use std::ffi::CString;
 use std::fs::{File, OpenOptions};
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
-use std::os::unix::process::CommandExt;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::PathBuf;
-use std::process::Command;
+use std::process::{Command, ExitStatus};
+use std::ptr;
 
 use nix::errno::Errno;
+use nix::sched::CloneFlags;
+use rustix::process::{Pid, WaitOptions, waitpid};
+use rustix::stdio::{dup2_stderr, dup2_stdin, dup2_stdout};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 use vm_memory::VolatileSlice;
@@ -39,18 +46,53 @@ pub fn create_tap(name: &str, owner: u32) -> io::Result<()> {
 /// Makes the child join a cgroup before it execs. Until then it shares the lock on the home, so no
 /// later daemon can sweep while a process of ours is outside every cgroup.
 pub fn start_in_cgroup(command: &mut Command, entrances: Vec<File>) {
-    let enter = move || {
-        entrances.iter().try_for_each(|entrance| rustix::io::write(entrance, b"0").map(drop))?;
-        rustix::process::setsid()?;
-        Ok(())
-    };
+    let enter = move || Ok(enter_cgroup(&entrances)?);
     // SAFETY: between fork and exec the closure makes system calls only. It allocates nothing and
     // takes no lock that another thread could have held at the fork.
     unsafe { command.pre_exec(enter) };
 }
 
+/// The same, to its end, for a command of which only the program and the arguments count. The child
+/// borrows our memory: after a fork, each page that a task then wrote would cost a fault.
+pub fn run_in_cgroup(
+    command: &Command,
+    entrances: &[File],
+    output: &File,
+) -> io::Result<ExitStatus> {
+    let words = [command.get_program()].into_iter().chain(command.get_args());
+    let words = words.map(|word| CString::new(word.as_bytes())).collect::<Result<Vec<_>, _>>()?;
+    let argv: Vec<_> = words.iter().map(|word| word.as_ptr()).chain([ptr::null()]).collect();
+    let (input, failure, mut stack) = (File::open("/dev/null")?, Cell::new(None), [0; 32 << 10]);
+    let start = || -> rustix::io::Result<()> {
+        enter_cgroup(entrances)?;
+        dup2_stdin(&input).and(dup2_stdout(output)).and(dup2_stderr(output))?;
+        // SAFETY: the child has signal actions of its own. Both lists are of C strings, and end with null.
+        unsafe {
+            libc::signal(libc::SIGPIPE, libc::SIG_DFL);
+            libc::execve(argv[0], argv.as_ptr(), [ptr::null()].as_ptr());
+        }
+        Err(rustix::io::Errno::from_raw_os_error(Errno::last_raw()))
+    };
+    let child = Box::new(|| {
+        failure.set(start().err());
+        127
+    });
+    let flags = CloneFlags::CLONE_VM | CloneFlags::CLONE_VFORK;
+    // SAFETY: this thread stands still until the child has exec'd or ended, so all that the child
+    // borrows lives. The child makes system calls only, on a stack of its own that is ample for them.
+    let pid = unsafe { nix::sched::clone(child, &mut stack, flags, Some(libc::SIGCHLD)) }?;
+    let wait = || waitpid(Pid::from_raw(pid.as_raw()), WaitOptions::empty());
+    let status = rustix::io::retry_on_intr(wait)?.ok_or(Errno::ECHILD)?.1;
+    failure.get().map_or(Ok(ExitStatus::from_raw(status.as_raw())), |errno| Err(errno.into()))
+}
+
+fn enter_cgroup(entrances: &[File]) -> rustix::io::Result<()> {
+    entrances.iter().try_for_each(|entrance| rustix::io::write(entrance, b"0").map(drop))?;
+    rustix::process::setsid().map(drop)
+}
+
 pub fn start_in_new_user_namespace(command: &mut Command) {
-    let enter = || Ok(nix::sched::unshare(nix::sched::CloneFlags::CLONE_NEWUSER)?);
+    let enter = || Ok(nix::sched::unshare(CloneFlags::CLONE_NEWUSER)?);
     // SAFETY: between fork and exec the closure makes one system call.
     unsafe { command.pre_exec(enter) };
 }
