@@ -1,9 +1,10 @@
 //! The hot-attached drives, and the overlay that they make.
 
+use std::collections::VecDeque;
 use std::fs::{self, File};
 use std::io::{Seek, SeekFrom, Write};
 use std::os::unix::fs::{FileExt, MetadataExt, chown};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
@@ -25,6 +26,8 @@ pub const DRIVE: &str = "/run/hotcell/drive";
 const UPPER: &str = "/run/hotcell/drive/upper";
 const WORK: &str = "/run/hotcell/drive/work";
 const DISCARDED: &str = "/run/hotcell/drive/discarded";
+const DIRECTORIES_READ_AHEAD: usize = 16;
+const ENTRIES_READ_AHEAD: usize = 256;
 const SWAP_PATIENCE: Duration = Duration::from_secs(30);
 
 pub fn prepare() -> Result<()> {
@@ -52,7 +55,9 @@ impl Mounts {
     pub fn expect(&mut self, repository: DriveIdentity) -> Result<()> {
         ensure!(self.targets == [DRIVE], "the guest does not stand by");
         self.add_repository(repository)?;
-        self.add(WORKSPACE_DIR, || mount_overlay(&[Path::new(REPOSITORY_TREE)], false))
+        self.add(WORKSPACE_DIR, || mount_overlay(&[Path::new(REPOSITORY_TREE)], false))?;
+        read_ahead();
+        Ok(())
     }
 
     /// Leaves only the workspace drive, with nothing on it.
@@ -151,6 +156,18 @@ impl Workspace {
 
     pub fn sync(&self) -> Result<()> {
         rustix::fs::syncfs(File::open(DRIVE)?).context("cannot flush the workspace drive")
+    }
+}
+
+/// Lists the topmost directories, so that a task finds their blocks in memory.
+fn read_ahead() {
+    let mut pending = VecDeque::from([PathBuf::from(REPOSITORY_TREE)]);
+    for _ in 0..DIRECTORIES_READ_AHEAD {
+        let Some(directory) = pending.pop_front() else { return };
+        let entries =
+            fs::read_dir(directory).into_iter().flatten().take(ENTRIES_READ_AHEAD).flatten();
+        let directories = entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()));
+        pending.extend(directories.map(|entry| entry.path()));
     }
 }
 

@@ -84,8 +84,8 @@ impl Link {
         adopted.into_iter().map(|(name, id)| (name, Call { link: self.clone(), id })).collect()
     }
 
-    /// From now on, the release of a call that has its reply leaves with the next request. It suits
-    /// a guest that will soon be destroyed, and saves it an interrupt for each.
+    /// From now on, the release of a call that has its reply, or the end of `Main`, leaves with the
+    /// next request. It suits a guest that will soon be destroyed, and saves it an interrupt for each.
     pub fn defer_releases(&self) {
         self.0.update(|state| _ = state.deferred.get_or_insert_default());
     }
@@ -329,8 +329,9 @@ impl Call {
 impl Drop for Call {
     fn drop(&mut self) {
         self.link.0.update(|state| {
-            let has_reply = state.calls.remove(&self.id).is_some_and(|call| call.reply.is_some());
-            let frames = state.deferred.as_mut().filter(|_| has_reply).unwrap_or(&mut state.outbox);
+            let is_over = |call: Pending| call.reply.is_some() || call.streams[0].ended;
+            let can_wait = state.calls.remove(&self.id).is_some_and(is_over);
+            let frames = state.deferred.as_mut().filter(|_| can_wait).unwrap_or(&mut state.outbox);
             frame::encode(&HostFrame::Release { id: self.id }, frames);
         });
     }

@@ -17,14 +17,15 @@ use crate::attachment::Readied;
 use crate::connection::{VSOCK_SOCKET, stay_connected};
 use crate::drive::{Journal, copy_sparse};
 use crate::firecracker::Api;
-use crate::jail::{API_SOCKET, Jail, Network, Process, TAP_NAME};
+use crate::jail::{API_SOCKET, Jail, KERNEL_FILE, Network, Process, TAP_NAME};
 use crate::snapshot::{MEMORY_FILE, STATE_FILE};
 use crate::{Machine, Runtime, Snapshot, blocking, memory, random_bytes};
 
 /// Firecracker's defaults, with modules and a quiet console allowed. A panic reboots at once, which
-/// ends the process.
+/// ends the process. The last line stops what would wake an idle guest.
 pub(crate) const BOOT_ARGUMENTS: &str = "reboot=k panic=-1 i8042.noaux i8042.nomux i8042.dumbkbd \
-    swiotlb=noforce pci=off console=ttyS0 quiet loglevel=3 nowatchdog";
+    swiotlb=noforce pci=off console=ttyS0 quiet loglevel=3 \
+    nowatchdog tsc=nowatchdog psi=0 sysctl.vm.compaction_proactiveness=0 sysctl.vm.stat_interval=30";
 /// It covers a boot under emulation, and a restore at the lowest priority on a busy host.
 pub(crate) const START_PATIENCE: Duration = Duration::from_secs(300);
 
@@ -55,7 +56,7 @@ impl Vm {
     pub async fn boot(runtime: &Arc<Runtime>, machine: &Machine) -> Result<Self> {
         let (shared, scratch_bytes) = (runtime.clone(), machine.scratch_bytes);
         let vm = Self::launch(runtime, machine, Priority::Serving, move |jail, scratch| {
-            jail.link(&shared.microvm()?.kernel, "vmlinux")?;
+            jail.link(&shared.microvm()?.kernel, KERNEL_FILE)?;
             jail.link(&shared.microvm()?.initramfs, "initramfs")?;
             shared.blanks.format(scratch, scratch_bytes, Journal::Without).map(drop)
         })
@@ -279,7 +280,7 @@ impl Vm {
         let size = json!({ "vcpu_count": machine.vcpus, "mem_size_mib": machine.memory_mib });
         api.put("/machine-config", size).await?;
         let kernel = json!({
-            "kernel_image_path": "vmlinux", "initrd_path": "initramfs", "boot_args": BOOT_ARGUMENTS,
+            "kernel_image_path": KERNEL_FILE, "initrd_path": "initramfs", "boot_args": BOOT_ARGUMENTS,
         });
         api.put("/boot-source", kernel).await?;
         for slot in Slot::ALL {

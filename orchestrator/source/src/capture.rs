@@ -34,6 +34,11 @@ impl Capture {
         &self.notices
     }
 
+    /// Drops it without freeing what it has read from a directory. Temporary files still vanish.
+    pub fn leak_memory(self) {
+        self.objects.leak_memory();
+    }
+
     /// Asks which objects are missing: from the roots down, level by level, at most 10,000
     /// digests a call. Below a tree that is present nothing is asked.
     pub fn plan_upload<E: From<Error>>(

@@ -31,6 +31,17 @@ pub(crate) enum Object {
 pub(crate) struct Objects(HashMap<Digest, Object>);
 
 impl Objects {
+    pub fn with_capacity(blobs: usize) -> Self {
+        Self(HashMap::with_capacity(blobs + blobs / 4))
+    }
+
+    pub fn leak_memory(self) {
+        let is_only_memory = |object: &Object| {
+            matches!(object, Object::Tree(_) | Object::Blob { origin: Origin::File { .. }, .. })
+        };
+        self.0.into_values().filter(is_only_memory).for_each(std::mem::forget);
+    }
+
     pub fn get(&self, digest: Digest) -> Result<&Object> {
         Ok(self.0.get(&digest).ok_or(hotcell_store::Error::Missing(digest))?)
     }

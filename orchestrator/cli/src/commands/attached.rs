@@ -5,7 +5,7 @@ use std::thread::{sleep, spawn};
 use std::time::Duration;
 
 use anyhow::Result;
-use hotcell_engine::model::{OutputStream, Run, text_and_base64};
+use hotcell_engine::model::{OutputStream, Run, RunState, text_and_base64};
 use hotcell_engine::{Code, MAX_INPUT_BYTES};
 use reqwest::Method;
 use reqwest::blocking::RequestBuilder;
@@ -172,22 +172,25 @@ pub struct Output {
 }
 
 impl Output {
-    pub fn fetch(client: &Client, route: &[&str]) -> Result<Self> {
-        let fetch = |stream| -> Result<_> {
+    pub fn fetch(client: &Client, route: &[&str], run: &Run) -> Result<Self> {
+        let fetch = |stream, length| -> Result<_> {
+            if length == 0 && run.state == RunState::Finished {
+                return Ok(Default::default());
+            }
             let log = client.insist(|client| {
                 client.request(Method::GET, &[route, &["logs", stream]].concat(), &[])
             })?;
             Ok(text_and_base64(&log.bytes()?))
         };
         let ((stdout, stdout_base64), (stderr, stderr_base64)) =
-            (fetch("stdout")?, fetch("stderr")?);
+            (fetch("stdout", run.stdout_bytes)?, fetch("stderr", run.stderr_bytes)?);
         Ok(Self { stdout, stdout_base64, stderr, stderr_base64 })
     }
 }
 
 pub fn print_logs(client: &Client, route: &[&str], run: &Run, json: bool) -> Result<u8> {
     if json {
-        print_json(&Output::fetch(client, route)?)?;
+        print_json(&Output::fetch(client, route, run)?)?;
     } else {
         let open = |stream| client.open(&[route, &["logs", stream]].concat(), &[]);
         io::copy(&mut open("stdout")?, &mut io::stdout())?;

@@ -98,6 +98,11 @@ impl Input {
         Ok(Self { spec, capture: Some(capture) })
     }
 
+    /// For a process that is about to end, which frees a large tree faster than we could.
+    pub fn leave_to_exit(self) {
+        self.capture.into_iter().for_each(Capture::leak_memory);
+    }
+
     /// Makes sure that the daemon has the tree.
     pub fn send(&self, client: &Client) -> Result<hotcell_store::Digest> {
         self.capture

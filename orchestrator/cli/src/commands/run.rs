@@ -53,11 +53,12 @@ pub fn run(options: &Run, json: bool) -> Result<u8> {
     if json {
         task.changes.get_or_insert_default();
         print_json(&Report {
-            output: Output::fetch(&client, &["tasks", &task.task])?,
+            output: Output::fetch(&client, &["tasks", &task.task], &task.run)?,
             task: &task,
             applied,
         })?;
     }
+    input.leave_to_exit();
     Ok(status)
 }
 

@@ -34,6 +34,8 @@ pub use self::process::Process;
 use crate::{fingerprint, random_bytes, random_hex, remove_path};
 
 pub const API_SOCKET: &str = "api.sock";
+/// Only the jail of a VM that boots has it.
+pub const KERNEL_FILE: &str = "vmlinux";
 pub const TAP_NAME: &str = "tap0";
 /// Links from each uid in use to its jail. All homes share it, so no two VMs share a uid.
 const UID_LEASES: &str = "/run/hotcell/uids";

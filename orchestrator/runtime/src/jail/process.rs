@@ -10,7 +10,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{Pid, PidfdFlags, pidfd_open};
 
-use super::{API_SOCKET, Binaries, Console, Jail, Network, sys};
+use super::{API_SOCKET, Binaries, Console, Jail, KERNEL_FILE, Network, sys};
 use crate::{confine, pager};
 
 #[derive(Default)]
@@ -45,8 +45,11 @@ impl Process {
             .arg("--chroot-base-dir")
             .arg(&jail.jails.base)
             .args(["--", "--api-sock", API_SOCKET, "--level", "Error"]);
-        let status = sys::run_in_cgroup(&jailer, &jail.cgroup().entrances()?, &console.0)
-            .context("cannot run the jailer")?;
+        // Huge pages speed up a boot. A clone's memory gets none, and each of its stacks a whole one.
+        let huge_pages = jail.root().join(KERNEL_FILE).exists();
+        let status =
+            sys::run_in_cgroup(&jailer, &jail.cgroup().entrances()?, &console.0, huge_pages)
+                .context("cannot run the jailer")?;
         ensure!(status.success(), "the jailer failed ({status}):\n{}", console.tail());
 
         let pid = fs::read_to_string(jail.root().join("firecracker.pid"))?.trim().parse()?;

@@ -11,9 +11,11 @@ use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::PathBuf;
 use std::process::{Command, ExitStatus};
 use std::ptr;
+use std::sync::Mutex;
 
 use nix::errno::Errno;
 use nix::sched::CloneFlags;
+use nix::sys::prctl::{get_thp_disable, set_thp_disable};
 use rustix::process::{Pid, WaitOptions, waitpid};
 use rustix::stdio::{dup2_stderr, dup2_stdin, dup2_stdout};
 use tokio::io::Interest;
@@ -58,6 +60,7 @@ pub fn run_in_cgroup(
     command: &Command,
     entrances: &[File],
     output: &File,
+    huge_pages: bool,
 ) -> io::Result<ExitStatus> {
     let words = [command.get_program()].into_iter().chain(command.get_args());
     let words = words.map(|word| CString::new(word.as_bytes())).collect::<Result<Vec<_>, _>>()?;
@@ -78,9 +81,16 @@ pub fn run_in_cgroup(
         127
     });
     let flags = CloneFlags::CLONE_VM | CloneFlags::CLONE_VFORK;
+    // A process hands this setting on with its memory, so it is ours until the child has its own.
+    static SETTING: Mutex<()> = Mutex::new(());
+    let (setting, was_disabled) = (SETTING.lock(), get_thp_disable()?);
+    set_thp_disable(was_disabled || !huge_pages)?;
     // SAFETY: this thread stands still until the child has exec'd or ended, so all that the child
     // borrows lives. The child makes system calls only, on a stack of its own that is ample for them.
-    let pid = unsafe { nix::sched::clone(child, &mut stack, flags, Some(libc::SIGCHLD)) }?;
+    let pid = unsafe { nix::sched::clone(child, &mut stack, flags, Some(libc::SIGCHLD)) };
+    let _ = set_thp_disable(was_disabled);
+    drop(setting);
+    let pid = pid?;
     let wait = || waitpid(Pid::from_raw(pid.as_raw()), WaitOptions::empty());
     let status = rustix::io::retry_on_intr(wait)?.ok_or(Errno::ECHILD)?.1;
     failure.get().map_or(Ok(ExitStatus::from_raw(status.as_raw())), |errno| Err(errno.into()))

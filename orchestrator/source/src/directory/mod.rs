@@ -59,7 +59,7 @@ pub(crate) fn read(path: &Path, options: &Options) -> Result<Capture> {
     let digests = digests_of(&root, &scan.files, &mut cache)?;
     cache.save();
 
-    let mut objects = Objects::default();
+    let mut objects = Objects::with_capacity(digests.len());
     let tree = objects.add_tree(scan.listing, &mut |objects, leaf| {
         Ok(match leaf {
             Leaf::Symlink(target) => objects.add_bytes(Kind::Symlink, target),

@@ -3,6 +3,7 @@
 //!
 //! The file is [`MAGIC`], records of a key and a digest, and the BLAKE3 of all that.
 
+use std::cell::OnceCell;
 use std::collections::HashMap;
 use std::fs::{self, DirBuilder, File};
 use std::io::{self, Read, Write};
@@ -30,7 +31,12 @@ pub(super) struct StatCache {
     file: Option<PathBuf>,
     /// When the reading began, in nanoseconds since the epoch.
     started: i128,
-    stored: HashMap<Key, Digest>,
+    /// In the order in which a scan meets the files, but for those that were new to the last one.
+    stored: Vec<(Key, Digest)>,
+    /// The record that is likely to be asked for next.
+    next: usize,
+    /// Made when a file is out of that order.
+    places: OnceCell<HashMap<Key, usize>>,
     current: Vec<(Key, Digest)>,
     grew: bool,
 }
@@ -47,13 +53,20 @@ impl StatCache {
     pub fn load(file: Option<PathBuf>, started: SystemTime) -> Self {
         let stored = file.as_deref().and_then(read_records).unwrap_or_default();
         let started = started.duration_since(UNIX_EPOCH).unwrap_or_default().as_nanos();
-        Self { file, started: started.cast_signed(), stored, current: Vec::new(), grew: false }
+        let (next, places, current, grew) =
+            (0, OnceCell::new(), Vec::with_capacity(stored.len()), false);
+        Self { file, started: started.cast_signed(), stored, next, places, current, grew }
     }
 
     /// Only what is looked up or inserted is saved again.
     pub fn get(&mut self, file: &FoundFile) -> Option<Digest> {
         let key = key(file);
-        let digest = *self.stored.get(&key)?;
+        if self.stored.get(self.next).is_none_or(|record| record.0 != key) {
+            let index = || self.stored.iter().map(|record| record.0).zip(0..).collect();
+            self.next = *self.places.get_or_init(index).get(&key)?;
+        }
+        let digest = self.stored[self.next].1;
+        self.next += 1;
         self.current.push((key, digest));
         Some(digest)
     }
@@ -88,7 +101,7 @@ fn key(file: &FoundFile) -> Key {
         .into()
 }
 
-fn read_records(path: &Path) -> Option<HashMap<Key, Digest>> {
+fn read_records(path: &Path) -> Option<Vec<(Key, Digest)>> {
     let mut file = File::open(path).ok()?;
     // Someone else's cache could name any content for a file.
     if file.metadata().ok()?.uid() != rustix::process::geteuid().as_raw() {

@@ -83,8 +83,7 @@ impl GitView {
 
     pub fn includes_file(&self, name: &[u8]) -> bool {
         let path = [&self.prefix, name].concat();
-        self.tracked.entries.contains(&*self.tracked.key(&path))
-            || !(self.ignored || self.rules.ignore(&path, false))
+        self.tracked.has(&path) || !(self.ignored || self.rules.ignore(&path, false))
     }
 
     /// The view of a subdirectory. `None` if it is ignored and nothing in it is tracked.
@@ -105,6 +104,9 @@ impl GitView {
 #[derive(Default)]
 struct Tracked {
     ignore_case: bool,
+    /// Searched in place, which is much quicker than to copy its paths.
+    index: Option<gix::index::File>,
+    /// The paths that such a search would not find.
     entries: HashSet<Vec<u8>>,
     submodules: HashSet<Vec<u8>>,
     directories: HashSet<Vec<u8>>,
@@ -117,11 +119,15 @@ impl Tracked {
         let index = gix::index::File::at_or_default(file, hash, false, Default::default())
             .reading(repository, "the index")?;
         let mut tracked = Self { ignore_case, ..Self::default() };
-        tracked.entries.reserve(index.entries().len());
+        let mut last_parent = None;
         for entry in index.entries() {
             let path = entry.path(&index);
             if !entry.mode.is_sparse() {
-                tracked.insert(path, entry.mode);
+                let parent = path.rfind_byte(b'/').map(|slash| &path[..slash]);
+                let is_new_parent = std::mem::replace(&mut last_parent, parent) != parent;
+                if ignore_case || is_new_parent || entry.mode.is_submodule() {
+                    tracked.insert(path, entry.mode);
+                }
             } else if top.join(OsStr::from_bytes(path)).is_dir() {
                 // A sparse index has one entry for a whole directory that should be absent.
                 let inner =
@@ -131,7 +137,12 @@ impl Tracked {
                 }
             }
         }
-        Ok(tracked)
+        Ok(Self { index: Some(index), ..tracked })
+    }
+
+    fn has(&self, path: &[u8]) -> bool {
+        self.index.as_ref().is_some_and(|index| index.entry_range(path.into()).is_some())
+            || self.entries.contains(&*self.key(path))
     }
 
     fn insert(&mut self, path: &[u8], mode: Mode) {

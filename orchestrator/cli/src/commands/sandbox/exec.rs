@@ -79,8 +79,11 @@ fn conclude(client: &Client, command: &Command, json: bool) -> Result<u8> {
         output: Output,
     }
     if json {
-        let output =
-            Output::fetch(client, &["sandboxes", &command.sandbox, "commands", &command.command])?;
+        let output = Output::fetch(
+            client,
+            &["sandboxes", &command.sandbox, "commands", &command.command],
+            &command.run,
+        )?;
         print_json(&Report { command, output })?;
     } else {
         note_troubles(&command.run);
