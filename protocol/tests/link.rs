@@ -1,6 +1,6 @@
 //! Both ends of the link, over connections that break, and the host's end against garbage.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 
 use hotcell_protocol::{Channel, LinkError, Reply, Request, guest, host};
@@ -145,5 +145,47 @@ fn a_reader_that_pauses_pauses_the_writer() {
             yield_now().await;
         }
         assert_eq!(written.get(), 256 << 10);
+    });
+}
+
+#[test]
+fn what_may_wait_leaves_with_the_next_thing_that_may_not() {
+    run(async {
+        let (host, held) = (host::Link::default(), Rc::new(RefCell::new(Vec::new())));
+        let responders = held.clone();
+        connect(&host, Vec::new(), move |_, responder| responders.borrow_mut().push(responder));
+        let settle = || async {
+            for _ in 0..100 {
+                yield_now().await;
+            }
+        };
+        let responder = |index: usize| held.borrow()[index].clone();
+        host.connected().await.unwrap();
+        host.defer_releases();
+        let [quiet, corked, long] = [(); 3].map(|()| host.call(Request::Ping));
+        settle().await;
+
+        responder(0).reply_in_passing(Reply::Done);
+        settle().await;
+        let cork = responder(1).cork();
+        responder(1).reply(Reply::Done);
+        settle().await;
+        assert_eq!([quiet.reply_now(), corked.reply_now()], [None, None]);
+        drop(cork);
+        settle().await;
+        assert_eq!([quiet.reply_now(), corked.reply_now()], [Some(Reply::Done), Some(Reply::Done)]);
+
+        let (_cork, stream) = (responder(2).cork(), responder(2).stream(Channel::Main));
+        stream.write(&pattern(40_000)).await.unwrap();
+        assert!(long.read(Channel::Main).await.unwrap().is_some());
+
+        let released =
+            [0, 2].map(responder).map(|it| spawn_local(async move { it.released().await }));
+        drop((quiet, long));
+        settle().await;
+        assert_eq!(released.each_ref().map(|it| it.is_finished()), [false, true]);
+        let _next = host.call(Request::Ping);
+        settle().await;
+        assert!(released[0].is_finished());
     });
 }

@@ -14,7 +14,7 @@ const NEEDS_A_VM: &str = "only a microVM can do this";
 
 /// End it with [`Cell::destroy`]. One that is merely dropped runs on until its home is swept.
 pub enum Cell {
-    Vm(Vm),
+    Vm(Box<Vm>),
     Container(Box<Container>),
 }
 
@@ -23,7 +23,7 @@ impl Cell {
     pub fn adopt(runtime: &Arc<Runtime>, id: &str) -> Option<Self> {
         let jail = runtime.jails.find(id)?;
         match jail.inmate {
-            Inmate::Firecracker => Some(Self::Vm(Vm::adopt(runtime, jail))),
+            Inmate::Firecracker => Some(Self::Vm(Vm::adopt(runtime, jail).into())),
             Inmate::Container => {
                 Container::adopt(runtime, jail).map(|it| Self::Container(it.into()))
             }

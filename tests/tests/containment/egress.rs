@@ -107,6 +107,20 @@ fn tls_must_name_the_allowed_host_and_garbage_ends_only_its_own_connection() {
 }
 
 #[test]
+fn a_sandbox_cannot_reach_its_neighbour() {
+    let server = DAEMON.sandbox(&bash("neighbour", "get 198.18.0.2 8080"), &["--allow", "*:*"]);
+    let serve = r#"perl -MIO::Socket -e '$s = IO::Socket::INET->new(LocalPort => 8080, Listen => 5) or die;
+        exit if fork; close STDOUT; close STDERR; print { $c = $s->accept } "HTTP/1.1 200 OK\n" while 1'
+        bash script"#;
+    assert_eq!(DAEMON.exec(&server, &[], serve).run().ok().out(), "200\n");
+    let script =
+        format!("get 198.18.0.2 8080; get 198.18.0.1 8080; get {HOST} 8080; get {PUBLIC} 8080");
+    let result = run(&bash("neighbour", &script), &["--allow", "*:*"], "bash script");
+    assert_eq!(result["stdout"], "-\n-\n-\n200\n");
+    DAEMON.hotcell(&["sandbox", "rm", &server]).ok();
+}
+
+#[test]
 fn a_connection_is_on_record_even_if_the_task_ends_at_once() {
     let script = format!(": <> /dev/tcp/{PRIVATE}/80; : <> /dev/tcp/11.0.0.9/80");
     let result = run(&bash("brief", &script), &["--allow", "*"], "bash script");

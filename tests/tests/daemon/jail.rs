@@ -31,6 +31,7 @@ fn each_vm_is_jailed_as_configured() {
             (field(vm, "Seccomp:").as_str(), field(vm, "CapEff:").as_str()),
             ("2", "0000000000000000")
         );
+        assert_eq!(field(vm, "THP_enabled:"), "0");
         let root = fs::metadata(format!("/proc/{}/root", vm.pid)).unwrap();
         assert_eq!(root.ino(), fs::metadata(vm.jail.join("root")).unwrap().ino());
         assert_eq!(fs::metadata(vm.jail.join("root/root.img")).unwrap().uid(), 0);

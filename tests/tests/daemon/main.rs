@@ -1,6 +1,8 @@
 //! The daemon itself: its jails, pool, restarts and store. Each test has a home of its own.
 
 mod adoption;
+mod bench;
+mod expected;
 mod full_disk;
 mod http;
 mod jail;

@@ -30,7 +30,7 @@ pub struct Bench {
     #[arg(long, default_value_t = 32, value_parser = clap::value_parser!(u16).range(1..=256))]
     pub burst: u16,
     /// The VMs that idle
-    #[arg(long, default_value_t = 100, value_parser = clap::value_parser!(u16).range(1..=4096))]
+    #[arg(long, default_value_t = 100, value_parser = clap::value_parser!(u16).range(2..=4096))]
     pub vms: u16,
     /// How long they idle, up to an hour
     #[arg(long, value_name = "DURATION", default_value = "5m", value_parser = idle_time)]

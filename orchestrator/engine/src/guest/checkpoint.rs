@@ -60,7 +60,7 @@ impl Guest {
             host_boot,
             ..earlier.clone()
         };
-        let vm = Lease::of(Cell::Vm(vm), Start::Restore, &engine.background);
+        let vm = Lease::of(Cell::Vm(vm.into()), Start::Restore, &engine.background);
         let network = witness.serve_network(&vm)?;
         Ok(Self::of(vm, witness, Some(network), plan, placement))
     }

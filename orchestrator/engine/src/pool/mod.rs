@@ -104,7 +104,7 @@ impl Pool {
                 (self.make(Priority::Serving).await?, Start::Boot)
             }
             None if wanted == Start::Boot => {
-                (Cell::Vm(Vm::boot(&self.runtime, &self.machine).await?), wanted)
+                (Cell::Vm(Vm::boot(&self.runtime, &self.machine).await?.into()), wanted)
             }
             None => (self.make(Priority::Serving).await?, Start::Restore),
         };
@@ -299,7 +299,7 @@ impl Pool {
     async fn make(&self, priority: Priority) -> Result<Cell> {
         Ok(match self.profile.oci_runtime() {
             Some(oci) => Cell::Container(self.prepare_container(oci, priority).await?.into()),
-            None => Cell::Vm(self.restore(priority).await?),
+            None => Cell::Vm(self.restore(priority).await?.into()),
         })
     }
 

@@ -125,7 +125,7 @@ impl Build {
         let mut machine = engine.machine(&so_far, self.size)?;
         machine.service.start = None;
         let mut vm = Lease::of(
-            Cell::Vm(Vm::boot(&engine.runtime, &machine).await?),
+            Cell::Vm(Vm::boot(&engine.runtime, &machine).await?.into()),
             Start::Boot,
             &engine.background,
         );

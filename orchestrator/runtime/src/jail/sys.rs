@@ -241,3 +241,21 @@ unsafe fn bpf(command: u32, attributes: &[u64]) -> io::Result<RawFd> {
     };
     Ok(Errno::result(result)? as RawFd)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_child_that_borrows_our_memory_gets_nothing_else_of_ours() {
+        let output = tempfile::NamedTempFile::new().unwrap();
+        let run = |command: &Command| run_in_cgroup(command, &[], output.as_file(), false);
+        let script = "cat; grep THP_enabled /proc/$$/status; echo ${HOME-none} >&2; kill -PIPE $$";
+        let before = get_thp_disable().unwrap();
+        let status = run(Command::new("/bin/sh").args(["-c", script])).unwrap();
+        assert_eq!(status.signal(), Some(libc::SIGPIPE));
+        assert_eq!(std::fs::read_to_string(&output).unwrap(), "THP_enabled:\t0\nnone\n");
+        assert_eq!(get_thp_disable().unwrap(), before);
+        assert_eq!(run(&Command::new("/absent")).unwrap_err().kind(), io::ErrorKind::NotFound);
+    }
+}

@@ -139,25 +139,25 @@ impl Crowd {
 
     pub fn burst(&self, tasks: u16) -> Result<Burst> {
         self.fill(tasks)?;
-        let singles = || (0..tasks.div_ceil(4)).map(|_| self.quietly(&self.own, Start::Pool));
-        let mut alone = singles().collect::<Result<Vec<_>>>()?;
+        let alone = self.singles(tasks / 2 + 1)?;
         self.await_quiet()?;
         let ((), total_ms) = timed(|| side_by_side(tasks, || self.own.run(Start::Pool).map(drop)))?;
-        alone.extend(singles().collect::<Result<Vec<_>>>()?);
         let single_p50_ms = percentile(alone.iter().map(|sample| sample.round_trip_ms), 50);
         Ok(Burst { tasks, total_ms, single_p50_ms })
     }
 
     pub fn idle(&self, options: &Bench, progress: &ProgressBar) -> Result<Density> {
-        let samples = options.runs.div_ceil(3).min(options.vms);
+        let samples = options.runs.div_ceil(3).min(options.vms / 2);
         let restores = || {
             let restore = |_| Ok(self.quietly(&self.own, Start::Restore)?.timings.claim);
             (0..samples).map(restore).collect::<Result<Vec<_>>>().map(|ms| Measure::of(&ms))
         };
         self.fill(0)?;
         let first = restores()?;
-        // The oldest VMs are claimed first, so only these need to idle for the whole time.
-        self.fill(samples)?;
+        // Half of these come to expect the repository. As the oldest that do, they are claimed first.
+        self.fill(2 * samples)?;
+        self.singles(samples + 1)?;
+        self.await_quiet()?;
         let old_enough = Instant::now() + options.idle;
         progress.set_message("filling the pool");
         self.fill(options.vms)?;
@@ -176,9 +176,9 @@ impl Crowd {
         };
 
         progress.set_message("tasks");
-        // These have idled too.
-        for _ in self.usual.pooled_as_seen_by(&self.operator)? {
-            self.usual.attempt(Start::Pool)?;
+        // Its VMs have idled too.
+        for _ in 0..=self.usual.pooled_as_seen_by(&self.operator)?.len() {
+            self.quietly(&self.usual, Start::Pool)?;
         }
         let (mut aged, mut fresh) = (Vec::new(), Vec::new());
         for _ in 0..samples {
@@ -194,6 +194,10 @@ impl Crowd {
             aged_task: Pair::of_tasks(&aged, &fresh),
             restore,
         })
+    }
+
+    fn singles(&self, count: u16) -> Result<Vec<Sample>> {
+        (0..count).map(|_| self.quietly(&self.own, Start::Pool)).collect()
     }
 
     fn fill(&self, vms: u16) -> Result<()> {

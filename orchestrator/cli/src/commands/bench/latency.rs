@@ -19,6 +19,8 @@ const STRIDE: u16 = 6;
 pub struct Tasks {
     pub bare_exec: Measure,
     pub warm_task: Measure,
+    /// On a pooled VM that does not have the repository mounted.
+    pub unexpected_task: Measure,
     pub restore_task: Measure,
     pub cold_task: Measure,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -29,6 +31,10 @@ pub struct Tasks {
 
 pub fn measure_tasks(workload: &Workload, runtimes: &[Runtime], runs: u16) -> Result<Tasks> {
     let (mut bare, mut warm, mut restored, mut cold) = (vec![], vec![], vec![], vec![]);
+    // In turns, each comes too seldom for a pool to expect it.
+    let (rare, mut unexpected) =
+        ([workload.with_other_files(1)?, workload.with_other_files(2)?], vec![]);
+    workload.make_expected()?;
     let mut contained = vec![Vec::new(); runtimes.len()];
     for round in 0..runs {
         if round % STRIDE == 0 {
@@ -37,6 +43,7 @@ pub fn measure_tasks(workload: &Workload, runtimes: &[Runtime], runs: u16) -> Re
                 BareExecRequest { task: workload.request.clone(), runs: STRIDE.min(runs - round) };
             let report: BareExecReport = workload.client.post(&["bench", "exec"], &request)?;
             bare.extend(report.samples_ms);
+            unexpected.push(rare[usize::from(round / STRIDE % 2)].run_when_quiet(Start::Pool)?);
         }
         if round % (2 * STRIDE) == 0 {
             cold.push(workload.run_when_quiet(Start::Boot)?);
@@ -57,6 +64,7 @@ pub fn measure_tasks(workload: &Workload, runtimes: &[Runtime], runs: u16) -> Re
     Ok(Tasks {
         bare_exec: Measure::of(&bare),
         warm_task: Measure::of_tasks(&warm),
+        unexpected_task: Measure::of_tasks(&unexpected),
         restore_task: Measure::of_tasks(&restored),
         cold_task: Measure::of_tasks(&cold),
         runc_run: under(OciRuntime::Runc),

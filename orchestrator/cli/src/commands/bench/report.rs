@@ -106,11 +106,19 @@ impl Report {
     }
 
     pub fn print(&self) -> Result<()> {
-        let Tasks { bare_exec, warm_task, restore_task, cold_task, runc_run, runsc_run } =
-            &self.tasks;
+        let Tasks {
+            bare_exec,
+            warm_task,
+            unexpected_task,
+            restore_task,
+            cold_task,
+            runc_run,
+            runsc_run,
+        } = &self.tasks;
         let measures = [
             ("bare_exec", Some(bare_exec)),
             ("warm_task", Some(warm_task)),
+            ("unexpected_task", Some(unexpected_task)),
             ("restore_task", Some(restore_task)),
             ("cold_task", Some(cold_task)),
             ("runc_run", runc_run.as_ref()),

@@ -16,6 +16,7 @@ use crate::client::Client;
 use crate::commands::input::Input;
 
 const FILES: u32 = 800;
+const LINES: usize = 100;
 const EDITED_FILE: &str = "src/0/0.txt";
 /// It writes a new text each time, so that no task's diff is in the store already.
 const SCRIPT: &str = "read id < /proc/sys/kernel/random/uuid; echo $id >> src/0/0.txt";
@@ -29,7 +30,7 @@ pub struct Workload {
 
 pub fn write_repository() -> Result<TempDir> {
     let root = tempfile::tempdir()?;
-    write_files(root.path(), FILES, 100).map(|()| root)
+    write_files(root.path(), FILES, LINES).map(|()| root)
 }
 
 pub fn write_files(root: &Path, files: u32, lines: usize) -> Result<()> {
@@ -52,8 +53,23 @@ impl Workload {
         let argv = ["sh", "-c", SCRIPT].map(Into::into).to_vec();
         let command = CommandSpec { argv, ..Default::default() };
         let request = TaskRequest { command, sandbox: input.spec.clone(), verify_diff: false };
-        input.with_upload(&client, || client.run_task(&request, |_| Ok(())))?;
+        let mut first = request.clone();
+        // So that no pool takes note of it.
+        first.sandbox.start = Start::Restore;
+        input.with_upload(&client, || client.run_task(&first, |_| Ok(())))?;
         Ok(Self { client, request, repository: repository.into() })
+    }
+
+    /// The same task on a repository of which every file differs.
+    pub fn with_other_files(&self, variant: usize) -> Result<Self> {
+        let root = tempfile::tempdir()?;
+        write_files(root.path(), FILES, LINES + variant)?;
+        Self::upload(self.client.clone(), root.path(), &self.request.sandbox.template)
+    }
+
+    /// A pool mounts a repository ahead once it has been claimed twice.
+    pub fn make_expected(&self) -> Result<()> {
+        (0..2).try_for_each(|_| self.run_when_quiet(Start::Pool).map(drop))
     }
 
     pub fn template(&self) -> &str {
