@@ -293,7 +293,11 @@ impl Pool {
         let mut ready = lock(&self.ready);
         let (unfit, fit): (VecDeque<_>, _) = ready.drain(..).partition(is_unfit);
         *ready = fit;
-        unfit.into_iter().map(|vm| self.background.spawn(vm.destroy())).count()
+        let removed = unfit.len();
+        for vm in unfit {
+            self.background.spawn(vm.destroy());
+        }
+        removed
     }
 
     async fn make(&self, priority: Priority) -> Result<Cell> {
