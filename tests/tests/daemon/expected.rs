@@ -3,8 +3,7 @@
 use std::fs;
 use std::path::PathBuf;
 
-use hotcell_e2e::{Directory, Instance, Run, eventually, text};
-use serde_json::Value;
+use hotcell_e2e::{Directory, Instance, Run, changes, eventually, text};
 
 const MARK: &str = "only in the repository that is in demand";
 
@@ -16,10 +15,6 @@ fn expecting(instance: &Instance) -> Vec<PathBuf> {
         String::from_utf8_lossy(&drive).contains(MARK)
     };
     instance.vms().into_iter().map(|vm| vm.jail).filter(has_mark).collect()
-}
-
-fn paths(result: &Value) -> Vec<String> {
-    result["changes"].as_array().unwrap().iter().map(|change| text(&change["path"])).collect()
 }
 
 #[test]
@@ -41,8 +36,8 @@ fn a_vm_that_has_a_repository_serves_every_claim_of_it_and_no_other() {
         let [jail] = expecting(&instance).try_into().unwrap();
         let result = instance.result(&repository, options, script, 0);
         assert_eq!(
-            (text(&result["stdout"]).as_str(), paths(&result)),
-            (output, vec!["file".into(); changed])
+            (text(&result["stdout"]).as_str(), changes(&result)),
+            (output, vec!["modified file".into(); changed])
         );
         assert!(!expecting(&instance).contains(&jail), "{options:?} got another VM");
     }
@@ -50,7 +45,7 @@ fn a_vm_that_has_a_repository_serves_every_claim_of_it_and_no_other() {
     let waiting = expecting(&instance);
     let other = instance.result(&Directory::empty(), &["--user", "root"], "ls -A; echo > new", 0);
     assert_eq!((&other["start"], &other["stdout"]), (&"pool".into(), &"".into()));
-    assert_eq!(paths(&other), ["new"]);
+    assert_eq!(changes(&other), ["added new"]);
     assert_eq!(expecting(&instance), waiting);
 }
 
