@@ -82,13 +82,13 @@ install_container_runtimes() {
 # Puts the linters and judges on the PATH. Debian's are only unpacked: to install them would start
 # servers, or replace the system's own busybox.
 install_test_tools() {
-    local tools=${XDG_CACHE_HOME:-$HOME/.cache}/hotcell/test-tools-3 package
+    local tools=${XDG_CACHE_HOME:-$HOME/.cache}/hotcell/test-tools-4 package
     if [ ! -e "$tools/complete" ]; then
         install_packages python3-venv
         say "Installing the tests' tools in $tools"
         python3 -m venv --clear "$tools"
         "$tools/bin/pip" install --quiet mypy==1.18.2 ruff==0.14.0 schemathesis==4.32.5 \
-            'securesystemslib[crypto]==1.3.1'
+            'securesystemslib[crypto]==1.3.1' e2b==2.68.0 mcp==2.4.1 playwright==1.66.1
         apt_update
         (cd "$tools" && apt-get download busybox-static docker-registry prometheus)
         for package in "$tools"/*.deb; do dpkg-deb --extract "$package" "$tools/unpacked"; done
