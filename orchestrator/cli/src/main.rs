@@ -16,8 +16,8 @@ use clap::Parser;
 
 use crate::arguments::{Arguments, Command, Suite};
 use crate::commands::{
-    bench, daemon, doctor, evidence, maintenance, matrix, report, results, run, sandbox, status,
-    template, tenancy,
+    bench, daemon, doctor, evidence, maintenance, manual, matrix, report, results, run, sandbox,
+    status, template, tenancy,
 };
 
 /// Hotcell itself failed or refused.
@@ -83,6 +83,8 @@ fn dispatch(Arguments { command, json }: Arguments) -> Result<u8> {
         }
         Command::Emulate { share, command } => emulator::run_command(&share, &command),
         Command::Gc { max_age, max_size } => maintenance::gc(max_age, max_size, json),
+        Command::Completions { shell } => manual::completions(shell),
+        Command::Manual { directory } => manual::write_pages(&directory),
         Command::Fsck => maintenance::fsck(json),
         Command::Bench(options) => match &options.suite {
             Some(Suite::Matrix(options)) => matrix::run(options, json),

@@ -43,6 +43,9 @@ pub struct Bench {
 #[derive(Subcommand)]
 pub enum Suite {
     /// Try projects behind each profile, on a daemon of its own; exit 1 if anything escapes
+    #[command(after_help = examples![
+        "sudo hotcell bench matrix -o results --profiles container,gvisor",
+    ])]
     Matrix(Matrix),
 }
 

@@ -1,5 +1,10 @@
 //! The command line.
 
+/// The end of a command's help. A test parses each line, and the manual makes a section of them.
+macro_rules! examples {
+    ($($line:literal),+ $(,)?) => { concat!("Examples:", $("\n  ", $line),+) };
+}
+
 mod bench;
 mod containment;
 mod sandbox;
@@ -12,7 +17,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use bytesize::ByteSize;
-use clap::{ArgGroup, Args, Parser, Subcommand};
+use clap::{ArgGroup, Args, Parser, Subcommand, ValueEnum};
 
 pub use self::bench::*;
 pub use self::containment::*;
@@ -20,17 +25,25 @@ pub use self::sandbox::*;
 pub use self::template::*;
 pub use self::tenancy::*;
 
-const ENVIRONMENT: &str = "\
+const AFTER_HELP: &str = concat!(
+    examples![
+        "hotcell up",
+        "hotcell run --patch out.patch -- make format",
+        "hotcell sandbox create --help",
+    ],
+    "
+
 Environment:
   HOTCELL_HOME    The state directory; two homes are two independent instances
   HOTCELL_ASSETS  Where `setup` keeps Firecracker, kernels and templates
   HOTCELL_URL     A daemon elsewhere, such as https://cells.example:7070
   HOTCELL_KEY     The key to act with
-  HOTCELL_CA      A PEM file of the certificates to trust there, in place of the system's";
+  HOTCELL_CA      A PEM file of the certificates to trust there, in place of the system's"
+);
 
 /// Run untrusted commands on a repository in jailed Firecracker microVMs, and get the diff.
 #[derive(Parser)]
-#[command(name = "hotcell", version, after_help = ENVIRONMENT)]
+#[command(name = "hotcell", version, after_help = AFTER_HELP)]
 pub struct Arguments {
     #[command(subcommand)]
     pub command: Command,
@@ -43,64 +56,115 @@ pub struct Arguments {
 pub enum Command {
     /// Run a command on a repository in a fresh microVM
     #[command(override_usage = "hotcell run [OPTIONS] -- <COMMAND>...")]
+    #[command(after_help = examples![
+        "hotcell run -- make test",
+        "hotcell run --patch out.patch -- sh -c 'make format && make test'",
+        "hotcell run --git https://git.example/fork.git --allow packages.example -- npm ci",
+    ])]
     Run(Box<Run>),
     /// Keep a microVM for many commands
     #[command(subcommand)]
+    #[command(after_help = examples![
+        "hotcell sandbox create --repo . --lifetime 2h",
+        "hotcell sandbox exec SANDBOX -- make test",
+        "hotcell sandbox diff SANDBOX",
+        "hotcell sandbox rm SANDBOX",
+    ])]
     Sandbox(SandboxCommand),
     /// List tasks, newest first
+    #[command(after_help = examples!["hotcell tasks --limit 5"])]
     Tasks(Limit),
     /// Print a task's stored stdout and stderr
+    #[command(after_help = examples!["hotcell logs TASK"])]
     Logs { task: String },
     /// Show what a task or a sandbox changed
+    #[command(after_help = examples!["hotcell diff TASK --stat", "hotcell diff TASK > out.patch"])]
     Diff {
         task: String,
         #[command(flatten)]
         form: DiffForm,
     },
     /// Make a task's or a sandbox's changes in a directory; on a conflict change nothing and exit 1
+    #[command(after_help = examples!["hotcell apply TASK .", "hotcell apply SANDBOX@2 ."])]
     Apply { task: String, directory: PathBuf },
     /// Write the whole result of a task or a sandbox, or a tree by its digest, to a new or empty directory
+    #[command(after_help = examples!["hotcell checkout TASK result"])]
     Checkout { task: String, directory: PathBuf },
     /// List what a task put in /artifacts, or download it to a directory
+    #[command(after_help = examples!["hotcell artifacts TASK", "hotcell artifacts TASK downloads"])]
     Artifacts { task: String, directory: Option<PathBuf> },
     /// Print what a task or a sandbox did, or search all ledgers
+    #[command(after_help = examples![
+        "hotcell ledger TASK > ledger.jsonl",
+        "hotcell ledger --kind network --host packages.example",
+    ])]
     Ledger(Ledger),
     /// Print a task's signed receipt
+    #[command(after_help = examples![
+        "hotcell receipt TASK -o receipt.json",
+        "hotcell receipt --public-key -o host.pem",
+    ])]
     Receipt(Receipt),
     /// Check a receipt; exit 1 if it does not hold
+    #[command(after_help = examples![
+        "hotcell verify receipt.json --key host.pem --ledger ledger.jsonl",
+    ])]
     Verify(Verify),
     /// Write one HTML page about a task, for a reviewer
+    #[command(after_help = examples!["hotcell report TASK -o report.html"])]
     Report {
         task: String,
         #[arg(short, long, value_name = "FILE")]
         output: PathBuf,
     },
     /// Run a task's inputs again; exit 1 if the result differs
+    #[command(after_help = examples![
+        "hotcell replay TASK",
+        "hotcell replay TASK --secret TOKEN=env:TOKEN",
+    ])]
     Replay {
         task: String,
         #[command(flatten)]
         secrets: Secrets,
     },
     /// Kill a task's command; its diff still comes back
+    #[command(after_help = examples!["hotcell cancel TASK"])]
     Cancel { task: String },
     /// Delete a task with its output and its result
+    #[command(after_help = examples!["hotcell delete TASK"])]
     Delete { task: String },
     /// Make, list and revoke API keys
     #[command(subcommand)]
+    #[command(after_help = examples!["hotcell key create --tenant acme", "hotcell key list"])]
     Key(KeyCommand),
     /// Show tenants, set their quotas, or delete one
     #[command(subcommand)]
+    #[command(after_help = examples![
+        "hotcell tenant set acme --sandboxes 100",
+        "hotcell tenant list",
+    ])]
     Tenant(TenantCommand),
     /// Show what administrators have done, newest first
+    #[command(after_help = examples!["hotcell audit --limit 50"])]
     Audit(Limit),
     /// Import, build, sign and list templates
     #[command(subcommand)]
+    #[command(after_help = examples![
+        "hotcell template import py python:3.13-slim",
+        "hotcell template list",
+    ])]
     Template(TemplateCommand),
     /// Fetch and build Firecracker, the guest kernel and the base template
+    #[command(after_help = examples![
+        "sudo hotcell setup",
+        "sudo hotcell setup --profiles container,gvisor",
+    ])]
     Setup(Setup),
     /// Check this machine, and name a fix for each finding
+    #[command(after_help = examples!["hotcell doctor"])]
     Doctor(Profiles),
     /// Start the daemon in the background, and return once it is ready
+    #[command(after_help = examples!["sudo hotcell up", "hotcell up --emulate"])]
     Up {
         /// Run it in an emulated host: slow, for machines without hardware virtualisation
         #[arg(long)]
@@ -109,10 +173,13 @@ pub enum Command {
         profiles: Profiles,
     },
     /// Let running work end, then stop the daemon and remove its VMs
+    #[command(after_help = examples!["hotcell down --timeout 1m", "hotcell down --keep-running"])]
     Down(Down),
     /// Show the daemon and its pool
+    #[command(after_help = examples!["hotcell status --json"])]
     Status,
     /// Run the daemon in the foreground
+    #[command(after_help = examples!["sudo hotcell serve --listen 127.0.0.1:7070"])]
     Serve {
         /// Also listen on this TCP address, in place of server.listen
         #[arg(long, value_name = "ADDRESS:PORT")]
@@ -123,6 +190,9 @@ pub enum Command {
         profiles: Profiles,
     },
     /// Run a command as root in a fresh emulated host, where plain `hotcell up` works
+    #[command(after_help = examples![
+        "hotcell emulate -- sh -c 'hotcell up && hotcell run -- uname -a'",
+    ])]
     Emulate {
         /// Show this directory too, read-only, besides the current one
         #[arg(long, value_name = "DIR")]
@@ -131,6 +201,7 @@ pub enum Command {
         command: Vec<OsString>,
     },
     /// Remove old tasks and sandboxes, and the objects that nothing needs
+    #[command(after_help = examples!["hotcell gc --max-age 7d --max-size 20GiB"])]
     Gc {
         /// Remove tasks that finished longer ago [default: gc.max_age]
         #[arg(long, value_name = "DURATION", value_parser = duration)]
@@ -140,15 +211,34 @@ pub enum Command {
         max_size: Option<ByteSize>,
     },
     /// Check every stored object; exit 1 if one is damaged
+    #[command(after_help = examples!["hotcell fsck"])]
     Fsck,
     /// Measure tasks on this host
+    #[command(after_help = examples!["hotcell bench --quick"])]
     Bench(Bench),
+    /// Print the script that completes these commands in a shell
+    #[command(after_help = examples![
+        "hotcell completions bash > ~/.local/share/bash-completion/completions/hotcell",
+        "hotcell completions zsh > ~/.zfunc/_hotcell",
+        "hotcell completions fish > ~/.config/fish/completions/hotcell.fish",
+    ])]
+    Completions { shell: Shell },
+    /// Write the man pages to a directory
+    #[command(hide = true)]
+    Manual { directory: PathBuf },
     #[command(name = hotcell_runtime::pager::COMMAND, hide = true)]
     ServePages { uid: u32 },
     #[command(name = hotcell_engine::unpack::COMMAND, hide = true)]
     UnpackLayers,
     #[command(name = hotcell_egress::control::COMMAND, hide = true)]
     ServeEgress { uid: u32 },
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum Shell {
+    Bash,
+    Zsh,
+    Fish,
 }
 
 #[derive(Args)]
@@ -301,10 +391,38 @@ fn variable(text: &str) -> Result<(String, String), String> {
 
 #[cfg(test)]
 mod tests {
-    use clap::CommandFactory;
+    use clap::error::ErrorKind;
+    use clap::{CommandFactory, Parser};
+
+    use super::Arguments;
 
     #[test]
     fn the_definitions_agree_with_each_other() {
-        super::Arguments::command().debug_assert();
+        Arguments::command().debug_assert();
+    }
+
+    #[test]
+    fn every_command_has_examples_of_itself_that_parse() {
+        let mut pending = vec![("hotcell".to_owned(), Arguments::command())];
+        while let Some((name, mut command)) = pending.pop() {
+            let help = command.render_long_help().to_string();
+            let section = help.lines().skip_while(|line| *line != "Examples:").skip(1);
+            let examples: Vec<_> = section.take_while(|line| !line.is_empty()).collect();
+            assert!(!examples.is_empty(), "`{name} --help` has no example");
+            for example in examples {
+                let words = shlex::split(example).unwrap().into_iter();
+                let words: Vec<_> = words
+                    .skip_while(|word| word == "sudo")
+                    .take_while(|word| word != ">")
+                    .collect();
+                assert!((words.join(" ") + " ").starts_with(&format!("{name} ")), "{example}");
+                if let Err(error) = Arguments::try_parse_from(words) {
+                    assert_eq!(error.kind(), ErrorKind::DisplayHelp, "{example}\n{error}");
+                }
+            }
+            let below = command.get_subcommands();
+            let visible = below.filter(|it| !it.is_hide_set() && it.get_name() != "help");
+            pending.extend(visible.map(|it| (format!("{name} {}", it.get_name()), it.clone())));
+        }
     }
 }

@@ -11,9 +11,16 @@ use super::{DiffForm, Limit, Process, Rules, Workspace, duration, variable};
 #[derive(Subcommand)]
 pub enum SandboxCommand {
     /// Start a sandbox on a repository, and print its id
+    #[command(after_help = examples![
+        "hotcell sandbox create --repo . --lifetime 2h --label ticket=812",
+    ])]
     Create(Box<Create>),
     /// Run a command in it, and exit with that command's status
     #[command(override_usage = "hotcell sandbox exec [OPTIONS] <SANDBOX> -- <COMMAND>...")]
+    #[command(after_help = examples![
+        "hotcell sandbox exec SANDBOX -- make test",
+        "hotcell sandbox exec --background SANDBOX -- python3 -m http.server",
+    ])]
     Exec {
         sandbox: String,
         /// Only start it, and print its id; with -i or -t it takes input from `attach`
@@ -23,12 +30,14 @@ pub enum SandboxCommand {
         process: Process,
     },
     /// Open a shell in it, on a terminal
+    #[command(after_help = examples!["hotcell sandbox shell SANDBOX --user root"])]
     Shell {
         sandbox: String,
         #[command(flatten)]
         user: User,
     },
     /// List its running commands
+    #[command(after_help = examples!["hotcell sandbox ps SANDBOX --all"])]
     Ps {
         sandbox: String,
         /// Also those that have finished
@@ -38,10 +47,13 @@ pub enum SandboxCommand {
         shown: Limit,
     },
     /// Follow a command's output, and exit with its status
+    #[command(after_help = examples!["hotcell sandbox attach SANDBOX COMMAND"])]
     Attach(Attach),
     /// Print what is stored of a command's output
+    #[command(after_help = examples!["hotcell sandbox logs SANDBOX COMMAND"])]
     Logs { sandbox: String, command: String },
     /// Send a command a signal
+    #[command(after_help = examples!["hotcell sandbox kill SANDBOX COMMAND --signal SIGTERM"])]
     Kill {
         sandbox: String,
         command: String,
@@ -50,6 +62,10 @@ pub enum SandboxCommand {
         signal: String,
     },
     /// Copy a file or a directory in or out; one side is SANDBOX:PATH, and "-" is stdin or stdout
+    #[command(after_help = examples![
+        "hotcell sandbox cp notes.txt SANDBOX:docs/",
+        "hotcell sandbox cp SANDBOX:build/. out",
+    ])]
     Cp {
         from: OsString,
         to: OsString,
@@ -57,6 +73,7 @@ pub enum SandboxCommand {
         user: User,
     },
     /// List a directory
+    #[command(after_help = examples!["hotcell sandbox ls SANDBOX:src"])]
     Ls {
         #[arg(value_name = "SANDBOX[:PATH]")]
         place: OsString,
@@ -64,6 +81,7 @@ pub enum SandboxCommand {
         user: User,
     },
     /// Move a file or a directory within a sandbox
+    #[command(after_help = examples!["hotcell sandbox mv SANDBOX:old.py new.py"])]
     Mv {
         #[arg(value_name = "SANDBOX:PATH")]
         from: OsString,
@@ -73,6 +91,7 @@ pub enum SandboxCommand {
         user: User,
     },
     /// Print the changes below a directory as they happen
+    #[command(after_help = examples!["hotcell sandbox watch SANDBOX:src"])]
     Watch {
         #[arg(value_name = "SANDBOX[:PATH]")]
         place: OsString,
@@ -80,6 +99,10 @@ pub enum SandboxCommand {
         user: User,
     },
     /// Take a diff and show it; SANDBOX@N shows an earlier one
+    #[command(after_help = examples![
+        "hotcell sandbox diff SANDBOX --stat",
+        "hotcell sandbox diff SANDBOX@3 --since 1",
+    ])]
     Diff {
         #[arg(value_name = "SANDBOX[@N]")]
         sandbox: String,
@@ -90,14 +113,17 @@ pub enum SandboxCommand {
         form: DiffForm,
     },
     /// Kill its processes, and make its workspace the base again
+    #[command(after_help = examples!["hotcell sandbox reset SANDBOX"])]
     Reset { sandbox: String },
     /// Store it with its processes, and free its memory
+    #[command(after_help = examples!["hotcell sandbox pause SANDBOX"])]
     Pause {
         sandbox: String,
         #[command(flatten)]
         leave: Leave,
     },
     /// Let a paused sandbox go on
+    #[command(after_help = examples!["hotcell sandbox resume SANDBOX"])]
     Resume {
         sandbox: String,
         /// Give only its workspace a new guest, where its memory no longer fits the host
@@ -105,6 +131,7 @@ pub enum SandboxCommand {
         cold: bool,
     },
     /// Make running copies, and print their ids
+    #[command(after_help = examples!["hotcell sandbox fork SANDBOX --count 3"])]
     Fork {
         sandbox: String,
         /// How many
@@ -123,6 +150,7 @@ pub enum SandboxCommand {
         leave: Leave,
     },
     /// Take a named checkpoint of memory, processes and files; without a name, list them
+    #[command(after_help = examples!["hotcell sandbox checkpoint SANDBOX installed"])]
     Checkpoint {
         sandbox: String,
         name: Option<String>,
@@ -133,10 +161,19 @@ pub enum SandboxCommand {
         leave: Leave,
     },
     /// Go back to a checkpoint
+    #[command(after_help = examples!["hotcell sandbox rollback SANDBOX installed"])]
     Rollback { sandbox: String, checkpoint: String },
     /// Print a URL for HTTP and WebSocket to a port, or forward a local port to it
+    #[command(after_help = examples![
+        "hotcell sandbox expose SANDBOX 8000",
+        "hotcell sandbox expose SANDBOX 5432 --listen 5432",
+    ])]
     Expose(Expose),
     /// Give it these rules for the network in place of all that it had, or show them
+    #[command(after_help = examples![
+        "hotcell sandbox network SANDBOX --allow packages.example",
+        "hotcell sandbox network SANDBOX --none",
+    ])]
     Network {
         sandbox: String,
         #[command(flatten)]
@@ -146,12 +183,14 @@ pub enum SandboxCommand {
         none: bool,
     },
     /// Let it live this long from now
+    #[command(after_help = examples!["hotcell sandbox extend SANDBOX 2h"])]
     Extend {
         sandbox: String,
         #[arg(value_name = "DURATION", value_parser = duration)]
         lifetime: Duration,
     },
     /// Set labels, or remove them by name
+    #[command(after_help = examples!["hotcell sandbox label SANDBOX ticket=812 --remove draft"])]
     Label {
         sandbox: String,
         #[arg(value_name = "NAME=VALUE", value_parser = label, required_unless_present = "remove")]
@@ -161,8 +200,10 @@ pub enum SandboxCommand {
         remove: Vec<String>,
     },
     /// Show one sandbox
+    #[command(after_help = examples!["hotcell sandbox show SANDBOX --json"])]
     Show { sandbox: String },
     /// List running and paused sandboxes, newest first
+    #[command(after_help = examples!["hotcell sandbox list --all --label ticket=812"])]
     List {
         /// Also those that have ended
         #[arg(short, long)]
@@ -175,8 +216,10 @@ pub enum SandboxCommand {
         limit: u32,
     },
     /// End it, and keep a last diff
+    #[command(after_help = examples!["hotcell sandbox stop SANDBOX"])]
     Stop { sandbox: String },
     /// End sandboxes, and delete their output and diffs
+    #[command(after_help = examples!["hotcell sandbox rm SANDBOX"])]
     Rm {
         #[arg(required = true)]
         sandboxes: Vec<String>,

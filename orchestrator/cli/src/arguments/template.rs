@@ -10,8 +10,10 @@ use super::size;
 #[derive(Subcommand)]
 pub enum TemplateCommand {
     /// Make a template of an OCI image
+    #[command(after_help = examples!["hotcell template import py python:3.13-slim --pool 2"])]
     Import(Import),
     /// Make a template by the steps of a TOML file
+    #[command(after_help = examples!["hotcell template build template.toml"])]
     Build {
         file: PathBuf,
         /// Name it so, in place of the file's `name`
@@ -25,8 +27,10 @@ pub enum TemplateCommand {
         sign: Option<PathBuf>,
     },
     /// List the templates with their pools
+    #[command(after_help = examples!["hotcell template list"])]
     List,
     /// Give a name to a template, or change its pool
+    #[command(after_help = examples!["hotcell template tag stable web --pool 4"])]
     Tag {
         name: String,
         #[arg(value_name = "DIGEST|NAME")]
@@ -36,6 +40,7 @@ pub enum TemplateCommand {
         pool: Option<u16>,
     },
     /// Sign a template, and print the public key for trust.keys
+    #[command(after_help = examples!["hotcell template sign web --key signer.pem"])]
     Sign {
         #[arg(value_name = "DIGEST|NAME")]
         template: String,
@@ -44,6 +49,7 @@ pub enum TemplateCommand {
         key: PathBuf,
     },
     /// Remove a name, and a template that then has none; its guests live on
+    #[command(after_help = examples!["hotcell template rm web"])]
     Rm {
         #[arg(value_name = "DIGEST|NAME")]
         template: String,

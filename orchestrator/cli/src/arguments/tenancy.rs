@@ -10,6 +10,7 @@ use super::size;
 #[derive(Subcommand)]
 pub enum KeyCommand {
     /// Make a key and print it, this once
+    #[command(after_help = examples!["hotcell key create --tenant acme --description CI"])]
     Create {
         /// Its tenant, which is made if it does not exist
         #[arg(long, value_name = "NAME")]
@@ -25,20 +26,27 @@ pub enum KeyCommand {
         description: Option<String>,
     },
     /// List keys by their ids
+    #[command(after_help = examples!["hotcell key list --tenant acme"])]
     List {
         /// Only those of this tenant
         #[arg(long, value_name = "NAME")]
         tenant: Option<String>,
     },
     /// Revoke a key by its id, and end its open requests
+    #[command(after_help = examples!["hotcell key revoke ID"])]
     Revoke { id: String },
 }
 
 #[derive(Subcommand)]
 pub enum TenantCommand {
     /// List tenants, with what they use and what they may
+    #[command(after_help = examples!["hotcell tenant list"])]
     List,
     /// Make a tenant, or change its quota, its ceiling or its floor; what is not named stays
+    #[command(after_help = examples![
+        "hotcell tenant set acme --sandboxes 100 --memory 128GiB",
+        "hotcell tenant set acme --disallow '*:*' --allow packages.example",
+    ])]
     Set {
         name: String,
         /// First go back to [quotas] of the configuration, the ceiling *:*, its first floor and no waivers
@@ -60,6 +68,7 @@ pub enum TenantCommand {
         quota: Quota,
     },
     /// Delete a tenant with all its keys, sandboxes, tasks and objects
+    #[command(after_help = examples!["hotcell tenant delete acme"])]
     Delete { name: String },
 }
 

@@ -10,6 +10,7 @@ pub mod evidence;
 mod input;
 mod interrupt;
 pub mod maintenance;
+pub mod manual;
 pub mod matrix;
 pub mod report;
 pub mod results;
