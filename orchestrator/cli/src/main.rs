@@ -16,8 +16,8 @@ use clap::Parser;
 
 use crate::arguments::{Arguments, Command, Suite};
 use crate::commands::{
-    bench, daemon, doctor, evidence, maintenance, manual, matrix, report, results, run, sandbox,
-    status, template, tenancy,
+    bench, daemon, doctor, evidence, maintenance, manual, matrix, mcp, report, results, run,
+    sandbox, status, template, tenancy,
 };
 
 /// Hotcell itself failed or refused.
@@ -47,6 +47,7 @@ fn dispatch(Arguments { command, json }: Arguments) -> Result<u8> {
     match command {
         Command::Run(options) => run::run(&options, json),
         Command::Sandbox(command) => sandbox::run(command, json),
+        Command::Mcp(options) => mcp::serve(*options),
         Command::Tasks(shown) => results::tasks(shown.limit, json),
         Command::Cancel { task } => results::cancel(&task, json),
         Command::Delete { task } => results::delete(&task),

@@ -71,6 +71,12 @@ pub enum Command {
         "hotcell sandbox rm SANDBOX",
     ])]
     Sandbox(SandboxCommand),
+    /// Give a model sandboxes on a repository, as an MCP server on stdin and stdout
+    #[command(after_help = examples![
+        "hotcell mcp --repo /src/app",
+        "hotcell mcp --template py --allow packages.example --lifetime 4h",
+    ])]
+    Mcp(Box<Mcp>),
     /// List tasks, newest first
     #[command(after_help = examples!["hotcell tasks --limit 5"])]
     Tasks(Limit),

@@ -1,4 +1,4 @@
-//! The command line of `hotcell sandbox`.
+//! The command lines of `hotcell sandbox` and `hotcell mcp`.
 
 use std::ffi::OsString;
 use std::net::{Ipv4Addr, SocketAddr};
@@ -247,6 +247,17 @@ pub struct Create {
     pub leave: Leave,
     #[command(flatten)]
     pub workspace: Workspace,
+}
+
+#[derive(Args)]
+pub struct Mcp {
+    /// How many sandboxes the model may have open at once
+    #[arg(long, value_name = "N", default_value_t = 8, value_parser = clap::value_parser!(u16).range(1..=64))]
+    pub max_sandboxes: u16,
+    #[command(flatten)]
+    pub user: User,
+    #[command(flatten)]
+    pub create: Create,
 }
 
 #[derive(Args)]

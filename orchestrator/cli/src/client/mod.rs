@@ -1,6 +1,7 @@
 //! The daemon's API, as blocking calls.
 
 mod events;
+mod output;
 mod tunnel;
 mod upload;
 

@@ -1,5 +1,6 @@
 //! Brings results from the daemon to this machine's disk.
 
+use std::fmt;
 use std::fs::{self, File};
 use std::io::{self, BufReader};
 use std::path::Path;
@@ -38,14 +39,20 @@ pub struct Conflict {
     reason: String,
 }
 
+impl fmt::Display for Conflict {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} {}", self.path, self.reason)
+    }
+}
+
 impl Written {
     /// Says on stderr what happened, and returns the exit status.
     pub fn report(&self, directory: &Path) -> u8 {
         let Self { added, modified, deleted, already_applied, .. } = self;
         let directory = directory.display();
         if !self.conflicts.is_empty() {
-            for Conflict { path, reason } in &self.conflicts {
-                note(format_args!("conflict: {path} {reason}"));
+            for conflict in &self.conflicts {
+                note(format_args!("conflict: {conflict}"));
             }
             let conflicts = count(self.conflicts.len(), "conflict");
             note(format_args!(

@@ -61,8 +61,16 @@ impl Process {
 
 impl Input {
     pub fn read(client: &Client, workspace: &Workspace) -> Result<Self> {
-        let SandboxSpec { network, secrets, trust, project, caches, profile, .. } =
-            workspace.containment.spec()?;
+        Self::read_under(client, workspace, workspace.containment.spec()?)
+    }
+
+    /// With the workspace's policy file and secrets read already.
+    pub fn read_under(
+        client: &Client,
+        workspace: &Workspace,
+        containment: SandboxSpec,
+    ) -> Result<Self> {
+        let SandboxSpec { network, secrets, trust, project, caches, profile, .. } = containment;
         let mut input = match &workspace.from {
             Some(earlier) => {
                 let (tree, ignore_rules) = stored_tree(client, earlier)?;

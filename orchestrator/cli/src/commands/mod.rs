@@ -12,6 +12,7 @@ mod interrupt;
 pub mod maintenance;
 pub mod manual;
 pub mod matrix;
+pub mod mcp;
 pub mod report;
 pub mod results;
 pub mod run;

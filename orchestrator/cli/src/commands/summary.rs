@@ -27,8 +27,12 @@ pub fn describe_command(run: &Run) -> String {
 }
 
 pub fn note_troubles(run: &Run) {
-    run.error.iter().for_each(note);
-    run.notices.iter().for_each(note);
+    troubles(run).iter().for_each(note);
+}
+
+pub fn troubles(run: &Run) -> Vec<String> {
+    let mut told: Vec<_> = run.error.iter().map(ToString::to_string).collect();
+    told.extend(run.notices.iter().cloned());
     let messages = || run.notices.iter().chain(run.error.iter().map(|error| &error.message));
     let untold =
         run.denials.iter().filter(|denial| !messages().any(|it| it.contains(&denial.rule)));
@@ -40,14 +44,15 @@ pub fn note_troubles(run: &Run) {
         DenialKind::Syscall,
     ] {
         let denials: Vec<_> = untold.clone().filter(|denial| denial.kind == kind).collect();
-        denials.iter().take(SHOWN).for_each(|denial| note(format_args!("denied {denial}")));
+        told.extend(denials.iter().take(SHOWN).map(|denial| format!("denied {denial}")));
         if denials.len() > SHOWN {
-            note(format_args!(
+            told.push(format!(
                 "and {} more; `hotcell ledger ID --kind denied` lists them",
                 denials.len() - SHOWN
             ));
         }
     }
+    told
 }
 
 pub fn summarise(task: &Task) {
@@ -79,35 +84,40 @@ pub fn summarise(task: &Task) {
 }
 
 pub fn note_left_out(notes: &DiffNotes) {
-    note_list("withheld, as they hold a secret", &notes.withheld, |file| {
-        format!("{}{}", if file.artifact { "/artifacts/" } else { "" }, file.path)
-    });
-    note_list(
-        "left out, as git would ignore them (see --include-ignored)",
-        &notes.ignored,
-        |top| format!("{} ({}, {})", top.path, count(top.files, "file"), ByteSize(top.bytes)),
-    );
-    note_list(
-        "warning: hidden only by ignore rules that the task wrote",
-        &notes.hidden_by_task,
-        ToString::to_string,
-    );
-    note_list("left out, as a tree cannot hold them", &notes.special, |file| {
-        format!("{} ({})", file.path, word(file.kind))
-    });
-    note_list(
-        "warning: symlinks that leave the tree",
-        &notes.escaping_symlinks,
-        ToString::to_string,
-    );
+    left_out(notes).iter().for_each(note);
 }
 
-fn note_list<T>(title: &str, items: &[T], describe: impl Fn(&T) -> String) {
+pub fn left_out(notes: &DiffNotes) -> Vec<String> {
+    let lists = [
+        titled_list("withheld, as they hold a secret", &notes.withheld, |file| {
+            format!("{}{}", if file.artifact { "/artifacts/" } else { "" }, file.path)
+        }),
+        titled_list(
+            "left out, as git would ignore them (see --include-ignored)",
+            &notes.ignored,
+            |top| format!("{} ({}, {})", top.path, count(top.files, "file"), ByteSize(top.bytes)),
+        ),
+        titled_list(
+            "warning: hidden only by ignore rules that the task wrote",
+            &notes.hidden_by_task,
+            ToString::to_string,
+        ),
+        titled_list("left out, as a tree cannot hold them", &notes.special, |file| {
+            format!("{} ({})", file.path, word(file.kind))
+        }),
+        titled_list(
+            "warning: symlinks that leave the tree",
+            &notes.escaping_symlinks,
+            ToString::to_string,
+        ),
+    ];
+    lists.into_iter().flatten().collect()
+}
+
+fn titled_list<T>(title: &str, items: &[T], describe: impl Fn(&T) -> String) -> Option<String> {
     let mut named: Vec<_> = items.iter().take(SHOWN).map(describe).collect();
     if items.len() > SHOWN {
         named.push(format!("and {} more", items.len() - SHOWN));
     }
-    if !named.is_empty() {
-        note(format_args!("{title}: {}", named.join(", ")));
-    }
+    (!named.is_empty()).then(|| format!("{title}: {}", named.join(", ")))
 }

@@ -125,6 +125,6 @@ pub fn kill(client: &Client, sandbox: &str, id: &str, signal: &str) -> Result<u8
     client.send(request.json(&json!({ "signal": signal }))).map(|_| 0)
 }
 
-fn find(client: &Client, sandbox: &str, id: &str) -> Result<Command> {
+pub fn find(client: &Client, sandbox: &str, id: &str) -> Result<Command> {
     client.get(&["sandboxes", sandbox, "commands", id], &[])
 }

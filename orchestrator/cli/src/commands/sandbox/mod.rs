@@ -2,8 +2,8 @@
 
 mod copy_in;
 mod copy_out;
-mod exec;
-mod files;
+pub(super) mod exec;
+pub(super) mod files;
 mod ports;
 
 use anyhow::Result;
@@ -34,7 +34,7 @@ pub fn run(command: SandboxCommand, json: bool) -> Result<u8> {
         )
     };
     match command {
-        Create(options) => create(client, *options, json),
+        Create(options) => create(client, &options, json),
         Exec { sandbox, background, process } => {
             exec::run(client, &sandbox, &process, background, json)
         }
@@ -115,17 +115,23 @@ pub fn run(command: SandboxCommand, json: bool) -> Result<u8> {
     }
 }
 
-fn create(client: &Client, options: Create, json: bool) -> Result<u8> {
+impl Create {
+    pub(super) fn request(&self, input: &Input) -> SandboxRequest {
+        SandboxRequest {
+            sandbox: input.spec.clone(),
+            lifetime_ms: self.lifetime.map(whole_milliseconds),
+            labels: self.label.iter().cloned().collect(),
+            env: self.env.iter().cloned().collect(),
+            pause_after_idle_ms: self.pause_after_idle.map(whole_milliseconds),
+            resume_on_use: self.resume_on_use,
+            allow_secrets: self.leave.allow_secrets,
+        }
+    }
+}
+
+fn create(client: &Client, options: &Create, json: bool) -> Result<u8> {
     let input = Input::read(client, &options.workspace)?;
-    let request = SandboxRequest {
-        sandbox: input.spec.clone(),
-        lifetime_ms: options.lifetime.map(whole_milliseconds),
-        labels: options.label.into_iter().collect(),
-        env: options.env.into_iter().collect(),
-        pause_after_idle_ms: options.pause_after_idle.map(whole_milliseconds),
-        resume_on_use: options.resume_on_use,
-        allow_secrets: options.leave.allow_secrets,
-    };
+    let request = options.request(&input);
     let sandbox: Sandbox = input.with_upload(client, || client.post(&["sandboxes"], &request))?;
     if json { print_json(&sandbox) } else { print_line(&sandbox.sandbox) }.map(|()| 0)
 }

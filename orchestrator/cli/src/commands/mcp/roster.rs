@@ -1,0 +1,129 @@
+//! The sandboxes that this server has made. It acts on no others, and leaves none running.
+
+use std::collections::BTreeSet;
+use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use anyhow::{Result, bail, ensure};
+use hotcell_engine::Code;
+use hotcell_engine::model::Sandbox;
+use reqwest::Method;
+
+use crate::client::{Client, has_code};
+use crate::terminal::note;
+
+/// How long the server's end waits for the daemon, which finishes what it has been asked anyway.
+const PARTING_PATIENCE: Duration = Duration::from_secs(30);
+
+pub struct Roster {
+    limit: usize,
+    state: Mutex<State>,
+    has_started: Condvar,
+}
+
+#[derive(Default)]
+struct State {
+    open: BTreeSet<String>,
+    /// Their diffs can still be read and applied.
+    closed: BTreeSet<String>,
+    starting: usize,
+    client_has_left: bool,
+}
+
+impl State {
+    fn list_open(&self) -> String {
+        let ids: Vec<_> = self.open.iter().map(String::as_str).collect();
+        if ids.is_empty() { "none".into() } else { ids.join(", ") }
+    }
+}
+
+impl Roster {
+    pub fn new(limit: usize) -> Self {
+        Self { limit, state: Mutex::default(), has_started: Condvar::new() }
+    }
+
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn require_own(&self, id: &str) -> Result<()> {
+        let state = self.state();
+        ensure!(
+            state.open.contains(id) || state.closed.contains(id),
+            "this server did not open that sandbox; call `open`, or name one that is open: {}",
+            state.list_open()
+        );
+        Ok(())
+    }
+
+    /// Takes in the `count` sandboxes that `start` makes, or removes them if nobody waits any more.
+    pub fn admit(
+        &self,
+        client: &Client,
+        count: usize,
+        is_cancelled: impl Fn() -> bool,
+        start: impl FnOnce() -> Result<Vec<Sandbox>>,
+    ) -> Result<Vec<Sandbox>> {
+        self.reserve(count)?;
+        let started = start();
+        let ids = || started.iter().flatten().map(|sandbox| sandbox.sandbox.clone());
+        let mut state = self.state();
+        let is_wanted = !state.client_has_left && !is_cancelled();
+        if is_wanted {
+            state.open.extend(ids());
+        } else {
+            drop(state);
+            ids().filter_map(|id| client.delete(&["sandboxes", &id]).err()).for_each(note);
+            state = self.state();
+        }
+        state.starting -= count;
+        self.has_started.notify_all();
+        ensure!(is_wanted, "the call was cancelled");
+        started
+    }
+
+    fn reserve(&self, count: usize) -> Result<()> {
+        let mut state = self.state();
+        ensure!(!state.client_has_left, "the server is ending");
+        if count > self.limit - state.open.len() - state.starting {
+            bail!(
+                "that would pass the limit of {} open sandboxes (--max-sandboxes); ask for fewer, or `close` one of: {}",
+                self.limit,
+                state.list_open()
+            );
+        }
+        state.starting += count;
+        Ok(())
+    }
+
+    /// Returns the number of its last diff.
+    pub fn stop(&self, client: &Client, id: &str, patience: Duration) -> Result<Option<u32>> {
+        let request = client.request(Method::POST, &["sandboxes", id, "stop"], &[]);
+        let last_diff = match client.exchange::<Sandbox>(request.timeout(patience)) {
+            Err(error) if has_code(&error, Code::NotFound) => None,
+            stopped => stopped?.last_diff,
+        };
+        let mut state = self.state();
+        state.open.remove(id);
+        state.closed.insert(id.into());
+        Ok(last_diff)
+    }
+
+    /// Side by side, since a client that has left kills its server within seconds.
+    pub fn stop_all(&self) {
+        let open = {
+            let mut state = self.state();
+            state.client_has_left = true;
+            state.open.clone()
+        };
+        let stop = |id: &str| match Client::connect()
+            .and_then(|client| self.stop(&client, id, PARTING_PATIENCE))
+        {
+            Ok(_) => note(format_args!("stopped {id}; `hotcell diff {id}` shows its changes")),
+            Err(error) => note(format_args!("{id} may still run: {error:#}")),
+        };
+        std::thread::scope(|scope| open.iter().for_each(|id| drop(scope.spawn(|| stop(id)))));
+        let is_starting = |state: &mut State| state.starting > 0;
+        drop(self.has_started.wait_timeout_while(self.state(), PARTING_PATIENCE, is_starting));
+    }
+}

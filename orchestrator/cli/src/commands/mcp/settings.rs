@@ -1,0 +1,52 @@
+//! What the person who started the server has chosen. No tool can change it.
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, ensure};
+use hotcell_engine::model::{SandboxSpec, from_base64};
+use hotcell_evidence::Masker;
+
+use crate::arguments::{Create, Mcp, User};
+
+pub struct Settings {
+    pub create: Create,
+    pub user: User,
+    /// Read once: an `apply` could rewrite a policy file, or make a secret's file another one.
+    pub containment: SandboxSpec,
+    /// The daemon masks output, but not files.
+    pub masker: Masker,
+    /// Where changes are applied. `None` if the workspace is no directory's, or cannot change.
+    pub target: Option<PathBuf>,
+}
+
+impl Settings {
+    pub fn read(Mcp { mut create, user, .. }: Mcp) -> Result<Self> {
+        let workspace = &mut create.workspace;
+        if workspace.git.is_none() && workspace.tar.is_none() && workspace.from.is_none() {
+            let named = workspace.directory();
+            let problem =
+                || format!("{} is no directory; name the repository with --repo", named.display());
+            let directory = named.canonicalize().with_context(problem)?;
+            ensure!(directory.is_dir(), problem());
+            workspace.repo = Some(directory);
+        }
+        let target = workspace.repo.clone().filter(|_| !workspace.read_only);
+        let containment = workspace.containment.spec()?;
+        Ok(Self { masker: masker(&containment)?, containment, target, create, user })
+    }
+
+    pub fn has_network(&self) -> bool {
+        let network = &self.containment.network;
+        !network.allow.is_empty() || !network.brokers.is_empty()
+    }
+}
+
+/// It leaves out brokered secrets: a guest never has them, and must not get to test its guesses.
+fn masker(spec: &SandboxSpec) -> Result<Masker> {
+    let is_brokered = |name| spec.network.brokers.iter().any(|broker| &broker.secret == name);
+    let given = spec.secrets.iter().filter(|(name, _)| !is_brokered(*name));
+    let values = given
+        .filter_map(|(name, secret)| Some(from_base64(name, secret.value_base64.as_ref()?)))
+        .collect::<Result<Vec<_>, _>>()?;
+    Ok(Masker::new(values.iter().map(Vec::as_slice))?)
+}

@@ -1,0 +1,133 @@
+//! What all tools have in common, and which of them a server offers.
+
+use anyhow::{Error, Result, anyhow, ensure};
+use hotcell_engine::Code;
+use hotcell_engine::model::{Sandbox, word};
+use rmcp::model::{JsonObject, ToolAnnotations};
+use rmcp::schemars::JsonSchema;
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+
+use super::settings::Settings;
+use super::{Session, changes, commands, files, sandboxes};
+use crate::client::{Client, has_code};
+
+/// A tool is the type of its arguments. One named `sandbox` is checked against the roster.
+pub trait Tool: DeserializeOwned + JsonSchema + 'static {
+    const NAME: &str;
+    const DESCRIPTION: &str;
+    const EFFECT: Effect;
+
+    /// Fields that are null or empty lists are left out of the answer.
+    fn call(self, call: &Call<'_>) -> Result<Value>;
+}
+
+#[derive(PartialEq)]
+pub enum Effect {
+    Reads,
+    /// It changes only what is in sandboxes.
+    Contained,
+    /// The same, unless the sandbox has a network.
+    RunsCode,
+    /// It discards a sandbox's work, or overwrites the user's.
+    Destroys,
+}
+
+pub struct Call<'a> {
+    pub session: &'a Session,
+    pub client: Client,
+    pub is_cancelled: &'a dyn Fn() -> bool,
+}
+
+impl Call<'_> {
+    pub fn require_wanted(&self) -> Result<()> {
+        ensure!(!(self.is_cancelled)(), "the call was cancelled");
+        Ok(())
+    }
+}
+
+type Invoke = fn(&Session, JsonObject, &dyn Fn() -> bool) -> Result<Value>;
+
+pub struct Offer {
+    pub definition: rmcp::model::Tool,
+    pub invoke: Invoke,
+}
+
+pub fn offers(settings: &Settings) -> Vec<Offer> {
+    let always = [
+        offer::<sandboxes::Open>,
+        offer::<commands::Run>,
+        offer::<commands::Output>,
+        offer::<commands::Kill>,
+        offer::<files::Read>,
+        offer::<files::Write>,
+        offer::<files::List>,
+        offer::<changes::Diff>,
+        offer::<sandboxes::Reset>,
+        offer::<sandboxes::Fork>,
+        offer::<sandboxes::Close>,
+    ];
+    let apply = settings.target.is_some().then(|| offer::<changes::Apply>(settings));
+    always.iter().map(|offer| offer(settings)).chain(apply).collect()
+}
+
+fn offer<T: Tool>(settings: &Settings) -> Offer {
+    let reaches_out = T::EFFECT == Effect::RunsCode && settings.has_network();
+    let annotations = ToolAnnotations::new()
+        .read_only(T::EFFECT == Effect::Reads)
+        .destructive(T::EFFECT == Effect::Destroys || reaches_out)
+        .open_world(reaches_out);
+    let definition = rmcp::model::Tool::new(T::NAME, T::DESCRIPTION, JsonObject::new())
+        .with_input_schema::<T>()
+        .with_annotations(annotations);
+    Offer { definition, invoke: invoke::<T> }
+}
+
+fn invoke<T: Tool>(
+    session: &Session,
+    arguments: JsonObject,
+    is_cancelled: &dyn Fn() -> bool,
+) -> Result<Value> {
+    let sandbox = arguments.get("sandbox").and_then(Value::as_str).map(str::to_owned);
+    let tool: T = serde_path_to_error::deserialize(Value::Object(arguments))
+        .map_err(|error| anyhow!("correct the arguments: {error}"))?;
+    sandbox.iter().try_for_each(|id| session.roster.require_own(id))?;
+    // Each time, since a daemon may start or move while the server runs.
+    let call = Call { session, client: Client::connect()?, is_cancelled };
+    call.require_wanted()?;
+    let mut answer = tool.call(&call).map_err(|error| advise(&call.client, sandbox, error))?;
+    drop_blanks(&mut answer);
+    Ok(answer)
+}
+
+/// The daemon's advice is for somebody who has the command line.
+fn advise(client: &Client, sandbox: Option<String>, error: Error) -> Error {
+    let is = |codes: &[Code]| codes.iter().any(|&code| has_code(&error, code));
+    if is(&[Code::ProfileUnavailable, Code::Forbidden, Code::UnknownTemplate, Code::Untrusted]) {
+        return anyhow!("{error:#}. Only the user can change that, where `hotcell mcp` is started");
+    }
+    let Some(id) = sandbox.filter(|_| is(&[Code::Conflict, Code::NotFound])) else { return error };
+    match client.get::<Sandbox>(&["sandboxes", &id], &[]) {
+        Ok(Sandbox { end_reason: Some(reason), error: cause, .. }) if is(&[Code::Conflict]) => {
+            let why = cause.map_or(word(reason), |cause| cause.message);
+            anyhow!(
+                "the sandbox has ended ({why}); `diff` still shows its changes, and `open` starts another"
+            )
+        }
+        Err(gone) if has_code(&gone, Code::NotFound) => {
+            anyhow!("the sandbox has been deleted; `close` it, and `open` another")
+        }
+        _ => error,
+    }
+}
+
+fn drop_blanks(value: &mut Value) {
+    match value {
+        Value::Object(fields) => {
+            fields.retain(|_, it| !it.is_null() && !it.as_array().is_some_and(Vec::is_empty));
+            fields.values_mut().for_each(drop_blanks);
+        }
+        Value::Array(items) => items.iter_mut().for_each(drop_blanks),
+        _ => {}
+    }
+}
