@@ -97,6 +97,7 @@ async def until(check):
 async def a_model_edits_reviews_and_applies():
     async with connect() as model:
         tools = await model.tools()
+        assert tools["open"].input_schema["properties"] == {}
         hints = {name: tool.annotations for name, tool in tools.items()}
         readers = {name for name, hint in hints.items() if hint.read_only_hint}
         assert readers == {"read", "list", "diff", "output"}
@@ -253,6 +254,7 @@ async def a_model_has_only_its_own_sandboxes_and_the_users_settings():
         await model.refused("run", ["timeout_seconds"], script="id", timeout_seconds=0)
         await model.refused("read", ["missing field `path`"])
         await model.refused("read", ["starts in /workspace"], path="absent")
+        await model.refused("read", ["no regular file", "`list`"], path=".")
         await model.refused("read", ["correct the arguments"], path="a", offset="9" * 100_000)
         await model.refused("output", ["nonesuch"], command="nonesuch")
         await model.refused("fork", ["no snapshots", "Only the user"])

@@ -30,7 +30,7 @@ pub struct Run {
     script: String,
     /// Absolute, or relative to /workspace.
     directory: Option<String>,
-    /// Kill it after this long; 600 by default, and never in the background.
+    /// Kill it after this long; by default 600, or no limit in the background.
     timeout_seconds: Option<NonZeroU32>,
     /// Return at once: for servers and long jobs. Follow it with `output`, end it with `kill`.
     #[serde(default)]

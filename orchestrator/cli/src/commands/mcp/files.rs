@@ -2,7 +2,8 @@
 
 use std::io::{BufRead, BufReader, Cursor, Write as _};
 
-use anyhow::Result;
+use anyhow::{Error, Result};
+use hotcell_engine::Code;
 use hotcell_engine::model::{FileEntry, FileKind, FilePage, JsonPath, from_base64};
 use hotcell_evidence::Masker;
 use hotcell_protocol::{escape, escape_start};
@@ -13,6 +14,7 @@ use serde_json::{Value, json};
 
 use super::page::{PAGE_BYTES, Page, Window};
 use super::tool::{Call, Effect, Tool};
+use crate::client::has_code;
 use crate::commands::sandbox::files::Place;
 
 const PAGE_ENTRIES: usize = 200;
@@ -20,6 +22,14 @@ const MAX_TARGET_BYTES: usize = 500;
 
 fn place<'a>(call: &'a Call<'_>, sandbox: &str, path: &str) -> Place<'a> {
     Place::of(&call.client, format!("{sandbox}:{path}").as_ref(), &call.session.settings.user)
+}
+
+/// The daemon names no next step for a path of the wrong kind.
+fn advise(error: Error) -> Error {
+    match has_code(&error, Code::Conflict) {
+        true => error.context("give `read` and `write` a file, and `list` a directory"),
+        false => error,
+    }
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -44,7 +54,8 @@ impl Tool for Read {
 
     fn call(self, call: &Call<'_>) -> Result<Value> {
         let request = place(call, &self.sandbox, &self.path).request(Method::GET, None, &[]);
-        let mut content = BufReader::with_capacity(64 << 10, call.client.send(request)?);
+        let mut content =
+            BufReader::with_capacity(64 << 10, call.client.send(request).map_err(advise)?);
         let bytes = Window::at(self.offset, call.is_cancelled, |window| {
             let mut masking = call.session.settings.masker.stream();
             while let piece @ [_, ..] = content.fill_buf()? {
@@ -85,7 +96,8 @@ impl Tool for Write {
         let mode = self.executable.map(|wanted| ("mode", if wanted { "755" } else { "644" }));
         let (file, length) = (place(call, &self.sandbox, &self.path), content.len());
         call.client
-            .upload(file.request(Method::PUT, None, mode.as_slice()), Cursor::new(content))?;
+            .upload(file.request(Method::PUT, None, mode.as_slice()), Cursor::new(content))
+            .map_err(advise)?;
         Ok(json!({ "written_bytes": length }))
     }
 }
@@ -113,8 +125,10 @@ impl Tool for List {
             let wanted = limit.to_string();
             let mut query = vec![("limit", wanted.as_str())];
             query.extend(self.cursor.as_deref().map(|cursor| ("cursor", cursor)));
-            let page: FilePage =
-                call.client.exchange(directory.request(Method::GET, Some("list"), &query))?;
+            let page: FilePage = call
+                .client
+                .exchange(directory.request(Method::GET, Some("list"), &query))
+                .map_err(advise)?;
             let masker = &call.session.settings.masker;
             let entries = page.entries.into_iter().map(|entry| describe(entry, masker));
             let entries = Value::from(entries.collect::<Result<Vec<_>>>()?);

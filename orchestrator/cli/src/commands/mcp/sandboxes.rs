@@ -18,6 +18,8 @@ const CLOSING_PATIENCE: Duration = Duration::from_mins(15);
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
+// Some models' APIs refuse a schema without it.
+#[schemars(extend("properties" = {}))]
 pub struct Open {}
 
 impl Tool for Open {
