@@ -70,7 +70,8 @@ fn guests_survive_a_restart_and_a_crash_and_a_stop_drains() {
     for way in ["restart", "crash"] {
         let before = instance.daemon_pid();
         if way == "restart" {
-            manager.tell(way)
+            // As an upgrade of the .deb does.
+            manager.tell("try-restart")
         } else {
             signal(before, Signal::KILL)
         }
