@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 pub use hotcell_engine::model::word;
 use hotcell_protocol::escape;
+pub use hotcell_report::count;
 use indicatif::{ProgressBar, ProgressStyle};
 use serde::Serialize;
 
@@ -38,13 +39,6 @@ pub fn print_json(value: &impl Serialize) -> Result<()> {
 
 pub fn wants_colour() -> bool {
     io::stdout().is_terminal() && std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty())
-}
-
-/// "1 file", "2 files".
-pub fn count(number: impl TryInto<u64>, noun: &str) -> String {
-    let number = number.try_into().unwrap_or(u64::MAX);
-    let plural = if noun.ends_with('x') { "es" } else { "s" };
-    format!("{number} {noun}{}", if number == 1 { "" } else { plural })
 }
 
 /// As JSON, or as a table whose columns fit their cells.

@@ -33,7 +33,7 @@ pub use execution::{Execution, Follower, MAX_INPUT_BYTES};
 pub use guest::{Exported, import};
 pub use records::Paging;
 pub use sandbox::{FileReader, FileWriter, Files, Watcher};
-pub use task::{MAX_IDEMPOTENCY_KEY_BYTES, Submitted};
+pub use task::{Latency, MAX_IDEMPOTENCY_KEY_BYTES, Submitted, TaskSearch};
 pub use template::unpack;
 pub use tenancy::{Caller, DEFAULT_TENANT, KEY_PREFIX, Tenant, check_name, new_key};
 

@@ -3,6 +3,7 @@
 mod auth;
 mod body;
 mod connection;
+mod dashboard;
 pub mod endpoint;
 mod exposed;
 mod extract;

@@ -1,1 +1,90 @@
+//! The dashboard in Chromium, and the routes that it stands on. Containers serve as well as microVMs.
 
+use std::net::TcpListener;
+use std::process::Command;
+
+use hotcell_e2e::{Api, Directory, Instance, Run, text};
+use serde_json::{Value, json};
+
+/// With the address of its TCP port.
+fn start(name: &str) -> (Instance, String) {
+    let address = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
+    let more = format!(
+        "[host]\nprofiles = ['container']\n[server]\nlisten = '{address}'\n[log]\nlevel = 'debug'"
+    );
+    (Instance::start(name, &Instance::offline_config(1, &more)), format!("http://{address}"))
+}
+
+fn finish(api: &Api, script: &str) -> Value {
+    let request = json!({
+        "command": { "argv": ["sh", "-c", script] },
+        "sandbox": { "profile": "container", "trust": "internal" },
+    });
+    api.finished(&text(&api.post("tasks", request).ok()["task"]))
+}
+
+#[test]
+fn an_operator_can_use_it_in_chromium() {
+    let (instance, url) = start("dashboard-browser");
+    let operator = json!({ "scope": "admin", "trust": "internal" });
+    let operator = text(&instance.api().post("keys", operator).ok()["key"]);
+    let mut python = Command::new("python3");
+    python.args(["-c", include_str!("dashboard.py")]);
+    python.env("HOTCELL_URL", url).env("HOTCELL_KEY", operator).env("NO_PROXY", "*").run().ok();
+    // The log would blank a key, and leave this in its place.
+    assert!(!instance.log().contains("[key]") && !instance.log().contains("ERROR"));
+}
+
+#[test]
+fn only_its_files_need_no_key_and_it_gets_what_the_cli_gets() {
+    let (instance, _) = start("dashboard-routes");
+    let (api, stranger) = (instance.api(), instance.api().with_key("e2b_0123"));
+    let shell = stranger.get("/dashboard/");
+    let policy = shell.headers["content-security-policy"].to_str().unwrap();
+    assert!(policy.starts_with("default-src 'none';") && policy.contains("frame-ancestors 'none'"));
+    assert!(!policy.contains("unsafe") && shell.text().contains("Sign in"));
+    for (method, route) in [("POST", "/dashboard/"), ("GET", "/dashboard/x.js"), ("GET", "latency")]
+    {
+        stranger.send(method, route, "").problem(401, "unauthenticated", "key");
+    }
+
+    let long = finish(&api, "seq 200000 > Numbers; seq 20000; ln -s /etc link");
+    let failed = finish(&api, "echo Größe; exit 3");
+    let found = |query: &str| {
+        let page = api.get(&format!("tasks?{query}")).ok();
+        page["tasks"].as_array().unwrap().iter().map(|it| text(&it["task"])).collect::<Vec<_>>()
+    };
+    let ids = [&failed, &long].map(|task| text(&task["task"]));
+    for (query, expected) in [
+        ("search=container+BASE&finished=true", &ids[..]),
+        ("search=GRÖßE", &ids[..1]),
+        ("succeeded=false", &ids[..1]),
+        ("search=numbers&succeeded=true", &ids[1..]),
+        (&format!("search={}", &ids[1][3..]), &ids[1..]),
+        ("search=numbers+echo", &[]),
+        ("search=%25", &[]),
+        ("finished=false", &[]),
+    ] {
+        assert_eq!(found(query), expected, "{query}");
+    }
+    api.get(&format!("tasks?search={}", "x".repeat(201))).problem(400, "invalid_request", "200");
+
+    let latency = api.get("latency").ok();
+    let mut totals = [&long, &failed].map(|task| task["timings_ms"]["total"].as_f64().unwrap());
+    totals.sort_by(f64::total_cmp);
+    assert_eq!(
+        latency["whole"]["timings_ms"]["total"],
+        json!({ "p50": totals[0], "p95": totals[1], "p99": totals[1] })
+    );
+    api.get("latency?window_ms=0").problem(400, "invalid_request", "a minute");
+
+    let files = Directory::empty();
+    let told =
+        instance.hotcell(&["report", &ids[1], "-o", &files.at("page"), "--json"]).ok().json();
+    assert_eq!(told["findings"][0], "Symlinks that leave the tree");
+    let report = api.get(&format!("tasks/{}/report", ids[1]));
+    assert!(report.text() == files.read("page"), "the two reports differ");
+    assert_eq!(report.text().matches("This is only the start").count(), 2);
+    assert!(report.text().contains("holds for this ledger"));
+    assert!(report.headers["content-security-policy"].to_str().unwrap().starts_with("sandbox;"));
+}

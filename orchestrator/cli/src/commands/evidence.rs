@@ -5,9 +5,9 @@ use std::io::{self, IsTerminal};
 
 use anyhow::{Context, Result};
 use hotcell_engine::model::{LedgerEntry, ReceiptKeys, ReplayRequest, RunState, Task};
-use hotcell_evidence::ledger::Head;
+use hotcell_evidence::Unverified;
 use hotcell_evidence::receipt::{Envelope, PublicKey, Statement};
-use hotcell_evidence::{Event, Unverified};
+use hotcell_report::{check_ledger, describe_event};
 use reqwest::Method;
 use serde_json::{Value, json};
 
@@ -60,7 +60,7 @@ pub fn ledger(options: &Ledger, json: bool) -> Result<u8> {
                     word(event.source),
                     word(event.kind),
                     pid,
-                    describe(event),
+                    describe_event(event),
                 ]
             },
         )?;
@@ -69,48 +69,6 @@ pub fn ledger(options: &Ledger, json: bool) -> Result<u8> {
         note("there may be more; raise --limit");
     }
     Ok(0)
-}
-
-/// One line of text, not yet escaped.
-pub fn describe(event: &Event) -> String {
-    if let Some(denial) = &event.denial {
-        return denial.to_string();
-    }
-    let place = event.host.as_ref().or(event.address.as_ref());
-    let words = [
-        Some(event.action.clone()).filter(|action| action != "start"),
-        event.argv.as_deref().map(command_line),
-        event.name.clone(),
-        place.map(|place| event.port.map_or(place.clone(), |port| format!("{place}:{port}"))),
-        event.path.clone(),
-        event.class.map(|class| format!("({})", word(class))),
-        event.verdict.map(word),
-        event.rule.as_ref().map(|rule| format!("by the rule {rule}")),
-        event.status.map(|status| status.to_string()),
-        event
-            .sent
-            .zip(event.received)
-            .map(|(sent, received)| format!("{sent} bytes sent, {received} received")),
-        event.dropped.map(|count| format!("{count} dropped")),
-        event.detail.as_ref().map(|detail| format!("({detail})")),
-        event
-            .program
-            .as_ref()
-            .filter(|_| event.argv.is_none())
-            .map(|program| format!("[{program}]")),
-    ];
-    words.into_iter().flatten().collect::<Vec<_>>().join(" ")
-}
-
-/// Quoted where a reader could not tell the arguments apart.
-pub fn command_line(argv: &[String]) -> String {
-    let quote = |word: &String| match word.is_empty()
-        || word.contains(|character: char| character.is_whitespace() || character == '\'')
-    {
-        true => format!("'{}'", word.replace('\'', r"'\''")),
-        false => word.clone(),
-    };
-    argv.iter().map(quote).collect::<Vec<_>>().join(" ")
 }
 
 pub fn receipt(options: &Receipt, json: bool) -> Result<u8> {
@@ -202,18 +160,6 @@ pub fn verify(options: &Verify, json: bool) -> Result<u8> {
         }
     }
     Ok(0)
-}
-
-pub fn check_ledger(
-    Statement { predicate, .. }: &Statement,
-    ledger: impl io::Read,
-) -> Result<(), Unverified> {
-    let head =
-        hotcell_evidence::ledger::verify(ledger, predicate["task"].as_str().unwrap_or_default())?;
-    match serde_json::from_value::<Head>(predicate["ledger"].clone()) {
-        Ok(signed) if signed == head => Ok(()),
-        _ => Err(Unverified("the ledger does not end where the receipt says".into())),
-    }
 }
 
 pub fn replay(id: &str, secrets: &Secrets, json: bool) -> Result<u8> {

@@ -1,25 +1,13 @@
 //! What is said on stderr about a finished task.
 
 use bytesize::ByteSize;
-use hotcell_engine::model::{DenialKind, DiffNotes, Outcome, ProfileChoice, Run, Task};
+use hotcell_engine::model::{DenialKind, DiffNotes, ProfileChoice, Run, Task};
+pub use hotcell_report::describe_outcome;
 
 use crate::terminal::{count, note, word};
 
 /// How many paths of a list are named.
 const SHOWN: usize = 5;
-
-pub fn describe_outcome(run: &Run) -> String {
-    let code = run.exit_code.unwrap_or_default();
-    match run.outcome {
-        None => word(run.state),
-        Some(Outcome::Exited) => format!("exited {code}"),
-        Some(Outcome::Signaled) => format!("killed by signal {}", code & 127),
-        Some(Outcome::TimedOut) => "timed out".into(),
-        Some(Outcome::OutOfMemory) => "out of memory".into(),
-        Some(Outcome::Cancelled) => "cancelled".into(),
-        Some(Outcome::Failed) => "failed".into(),
-    }
-}
 
 /// A command's first words, for a list.
 pub fn describe_command(run: &Run) -> String {

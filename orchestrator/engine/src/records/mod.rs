@@ -3,6 +3,7 @@
 mod kinds;
 mod schema;
 
+use std::collections::BTreeSet;
 use std::path::Path;
 use std::sync::{Arc, Mutex};
 use std::time::{SystemTime, UNIX_EPOCH};
@@ -40,11 +41,15 @@ pub enum Survives {
     DaemonsDeath,
 }
 
+/// A record with its position and its length.
+type Row<R> = (i64, usize, R);
+
 /// Which page of a list.
 #[derive(Debug, Clone, Copy)]
 pub struct Paging {
     before: i64,
     limit: usize,
+    scan_bytes: usize,
 }
 
 impl Paging {
@@ -52,7 +57,35 @@ impl Paging {
 
     pub fn new(cursor: Option<&str>, limit: Option<u32>) -> Result<Self> {
         let before = cursor.map_or(Ok(i64::MAX), str::parse).map_err(|_| Self::bad_cursor())?;
-        Ok(Self { before, limit: Self::limit(limit)? as usize })
+        Ok(Self { before, limit: Self::limit(limit)? as usize, scan_bytes: usize::MAX })
+    }
+
+    /// The page ends early once it has looked at this much.
+    pub(crate) fn scanning(self, scan_bytes: usize) -> Self {
+        Self { scan_bytes, ..self }
+    }
+
+    /// Those of `rows` that `wanted` takes, and the next cursor.
+    fn fill<R>(
+        self,
+        rows: impl Iterator<Item = Result<Row<R>>>,
+        wanted: impl Fn(&R) -> bool,
+    ) -> Result<(Vec<R>, Option<String>)> {
+        let (mut page, mut bytes, mut scanned, mut last) = (Vec::new(), 0, 0, 0);
+        for row in rows {
+            let (position, length, record) = row?;
+            let is_wanted = wanted(&record);
+            let is_full = page.len() == self.limit || bytes > PAGE_BYTES;
+            if (is_wanted && is_full) || scanned > self.scan_bytes {
+                return Ok((page, Some(last.to_string())));
+            }
+            if is_wanted {
+                page.push(record);
+                bytes += length;
+            }
+            (scanned, last) = (scanned + length, position);
+        }
+        Ok((page, None))
     }
 
     pub(crate) fn limit(wanted: Option<u32>) -> Result<u32> {
@@ -137,19 +170,33 @@ impl Records {
         let (records, tenant, parent) =
             (self.clone(), tenant.map(str::to_owned), parent.to_owned());
         blocking(move || {
-            let (mut page, mut bytes, mut last) = (Vec::new(), 0, 0);
-            for row in records.scan(tenant.as_deref(), &parent, paging.before) {
-                let (position, length, record) = row?;
-                if !wanted(&record) {
-                    continue;
-                }
-                if page.len() == paging.limit || bytes > PAGE_BYTES {
-                    return Ok((page, Some(last.to_string())));
-                }
-                page.push(record);
-                (bytes, last) = (bytes + length, position);
+            paging.fill(records.scan(tenant.as_deref(), &parent, paging.before), wanted)
+        })
+        .await
+    }
+
+    /// The same, for which only the records with these keys are read.
+    pub async fn page_among<R: Record>(
+        &self,
+        tenant: &str,
+        keys: Vec<String>,
+        paging: Paging,
+        wanted: impl Fn(&R) -> bool + Send + 'static,
+    ) -> Result<(Vec<R>, Option<String>)> {
+        let (records, tenant) = (self.clone(), tenant.to_owned());
+        blocking(move || {
+            let query = format!("SELECT sequence FROM {} WHERE id = ?1", R::TABLE);
+            let mut positions = BTreeSet::<i64>::new();
+            for key in keys {
+                let row = records.read_now(|tables| tables.row(&query, [key]))?;
+                positions.extend(row.map(|(position,): (i64,)| position));
             }
-            Ok((page, None))
+            let rows = positions.range(..paging.before).rev().filter_map(|&position| {
+                let row = records.scan(Some(&tenant), "", position + 1).next();
+                // It may have been deleted meanwhile.
+                row.filter(|row| !matches!(row, Ok((found, ..)) if *found != position))
+            });
+            paging.fill(rows, wanted)
         })
         .await
     }
@@ -163,13 +210,12 @@ impl Records {
         self.scan(tenant, parent, i64::MAX).map(|row| row.map(|(_, _, record)| record))
     }
 
-    /// Each record with its position and its length.
-    fn scan<R: Record>(
+    pub(crate) fn scan<R: Record>(
         &self,
         tenant: Option<&str>,
         parent: &str,
         before: i64,
-    ) -> impl Iterator<Item = Result<(i64, usize, R)>> {
+    ) -> impl Iterator<Item = Result<Row<R>>> {
         let owner = if tenant.is_some() { "tenant = ?1" } else { "?1 IS NULL" };
         let query = format!(
             "SELECT sequence, record FROM {} WHERE {owner} AND parent = ?2 AND sequence < ?3
@@ -261,5 +307,24 @@ impl Tables<'_> {
         T: for<'a> TryFrom<&'a rusqlite::Row<'a>, Error = rusqlite::Error>,
     {
         Ok(self.0.prepare_cached(query)?.query_row(values, |row| row.try_into()).optional()?)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn pages_that_end_early_miss_and_repeat_nothing() {
+        let (mut pages, mut cursor) = (Vec::new(), None::<String>);
+        loop {
+            let paging = Paging::new(cursor.as_deref(), Some(2)).unwrap().scanning(35);
+            let rows = (1..=12).rev().filter(|it| *it < paging.before).map(|it| Ok((it, 10, it)));
+            let (page, next) = paging.fill(rows, |it| [12, 11, 10, 1].contains(it)).unwrap();
+            pages.push(page);
+            let Some(next) = next else { break };
+            cursor = Some(next);
+        }
+        assert_eq!(pages, [vec![12, 11], vec![10], vec![], vec![1]]);
     }
 }

@@ -1,19 +1,23 @@
 //! Tasks: a guest that runs one command. This is what callers can do with them.
 
+mod latency;
 mod life;
 mod receipt;
+mod search;
 
 use std::sync::Arc;
 use std::time::Instant;
 
 use serde::{Deserialize, Serialize};
 
+pub use self::latency::Latency;
 pub(crate) use self::life::Life;
+pub use self::search::TaskSearch;
 use crate::containment::Witness;
 use crate::execution::Execution;
 use crate::guest::{Exported, Placement, Plan, may_be_root, plan_command};
-use crate::model::{CommandSpec, Routing, Run, RunState, Task, TaskPage, TaskRequest};
-use crate::records::{Paging, Survives};
+use crate::model::{CommandSpec, Routing, Run, RunState, Task, TaskRequest};
+use crate::records::Survives;
 use crate::{Code, Engine, Error, Follower, Result, Tenant, blocking, lock, new_id};
 
 pub const MAX_IDEMPOTENCY_KEY_BYTES: usize = 255;
@@ -135,17 +139,6 @@ impl Engine {
                 .publish(blocking(move || task.describe_changes(&tenant).map(|()| task)).await?);
         }
         Ok(execution)
-    }
-
-    pub async fn tasks(
-        &self,
-        tenant: &Tenant,
-        state: Option<RunState>,
-        paging: Paging,
-    ) -> Result<TaskPage> {
-        let wanted = move |task: &Task| state.is_none_or(|state| state == task.run.state);
-        let (tasks, next_cursor) = self.records.page(Some(&tenant.id), "", paging, wanted).await?;
-        Ok(TaskPage { tasks, next_cursor })
     }
 
     /// Kills the command. The task still returns its diff. For a finished task it does nothing.

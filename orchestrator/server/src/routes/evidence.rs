@@ -1,4 +1,4 @@
-//! Ledgers, receipts and replays.
+//! Ledgers, receipts, reports and replays.
 
 use axum::extract::State;
 use axum::http::StatusCode;
@@ -15,7 +15,7 @@ use super::sandboxes::SandboxId;
 use super::tasks::TaskId;
 use super::{Page, Reply};
 use crate::extract::{JsonBody, Path, Query};
-use crate::{App, Problem, body};
+use crate::{App, Problem, body, dashboard};
 
 const LINES: &str = "application/x-ndjson";
 
@@ -86,6 +86,19 @@ pub async fn get_receipt(
     Path(id): Path<TaskId>,
 ) -> Reply<Envelope> {
     Ok(Json(app.engine.receipt(&caller.tenant, &id.task).await?))
+}
+
+/// The report of a finished task: the page that `hotcell report` writes.
+#[utoipa::path(
+    get, path = "/v1/tasks/{task}/report", params(TaskId),
+    responses((status = OK, content_type = "text/html")),
+)]
+pub async fn get_report(
+    State(app): State<App>,
+    Extension(caller): Extension<Caller>,
+    Path(id): Path<TaskId>,
+) -> Result<Response, Problem> {
+    dashboard::report(app, caller.tenant, id.task).await
 }
 
 /// The public keys that receipts are signed with.

@@ -111,6 +111,7 @@ impl Table {
             })
             .layer(Extension(self.document))
             .layer(from_fn_with_state(app.clone(), authenticate))
+            .layer(axum::middleware::from_fn(crate::dashboard::serve))
             .layer(from_fn_with_state(app.clone(), log::observe))
             .layer(from_fn_with_state(app.clone(), exposed::divert))
             .with_state(app)

@@ -5,7 +5,9 @@ use axum::{Extension, Json};
 use hotcell_engine::model::{
     Event, OutputStream, Routing, Scope, SignalRequest, Task, TaskPage, TaskRequest, TerminalSize,
 };
-use hotcell_engine::{Caller, Code, Error, MAX_IDEMPOTENCY_KEY_BYTES, Submitted};
+use hotcell_engine::{
+    Caller, Code, Error, Latency, MAX_IDEMPOTENCY_KEY_BYTES, Submitted, TaskSearch,
+};
 use serde::Deserialize;
 use utoipa::IntoParams;
 
@@ -73,15 +75,48 @@ fn idempotency_key(headers: &HeaderMap) -> Result<Option<String>, Error> {
     }
 }
 
-/// Tasks, newest first.
-#[utoipa::path(get, path = "/v1/tasks", params(Page, InState), responses((status = OK, body = TaskPage)))]
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+pub struct Wanted {
+    /// Words, in any case, of which each is in the task's id, command, template, project, profile,
+    /// outcome or error, or in what it was denied.
+    #[param(max_length = 200)]
+    search: Option<String>,
+    /// With false, those that are queued or running.
+    finished: Option<bool>,
+    /// Of the finished ones, those whose `exit_code` is 0, or the others.
+    succeeded: Option<bool>,
+}
+
+/// Tasks, newest first. With `search` or `succeeded`, a page may be empty and not the last.
+#[utoipa::path(get, path = "/v1/tasks", params(Page, InState, Wanted), responses((status = OK, body = TaskPage)))]
 pub async fn list_tasks(
     State(app): State<App>,
     Extension(caller): Extension<Caller>,
     Query(page): Query<Page>,
-    Query(filter): Query<InState>,
+    Query(InState { state }): Query<InState>,
+    Query(Wanted { search, finished, succeeded }): Query<Wanted>,
 ) -> Reply<TaskPage> {
-    Ok(Json(app.engine.tasks(&caller.tenant, filter.state, page.paging()?).await?))
+    let search = TaskSearch { state, finished, succeeded, text: search.unwrap_or_default() };
+    Ok(Json(app.engine.tasks(&caller.tenant, search, page.paging()?).await?))
+}
+
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+pub struct Window {
+    /// How far back to look: from a minute to 366 days, and by default an hour.
+    #[param(minimum = 60000)]
+    window_ms: Option<u64>,
+}
+
+/// Percentiles of the timings of recent tasks, in all and over time.
+#[utoipa::path(get, path = "/v1/latency", params(Window), responses((status = OK, body = Latency)))]
+pub async fn get_latency(
+    State(app): State<App>,
+    Extension(caller): Extension<Caller>,
+    Query(Window { window_ms }): Query<Window>,
+) -> Reply<Latency> {
+    Ok(Json(app.engine.latency(&caller.tenant, window_ms.unwrap_or(3_600_000)).await?))
 }
 
 /// One task, with its changes once it has a result.

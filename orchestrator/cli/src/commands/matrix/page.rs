@@ -2,17 +2,15 @@
 
 use clap::ValueEnum;
 use hotcell_engine::model::{Profile, word};
+use hotcell_report::shown;
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 
 use super::paths::Path;
 use super::results::{Cell, Choice, Cost, Results};
-use crate::commands::report::text::shown;
 
-const STYLE: &str = concat!(
-    include_str!("../report/style.css"),
+const STYLE: &str =
     ".chart td { border: 0; width: 9em; } .chart .span { width: auto; } .chart .bar { opacity: 1; height: .8em; }
-    .container { color: #0072b2; } .gvisor { color: #e69f00; } .microvm { color: #009e73; }",
-);
+    .container { color: #0072b2; } .gvisor { color: #e69f00; } .microvm { color: #009e73; }";
 
 /// A longer one may break.
 const SHORT_CELL: usize = 24;
@@ -43,7 +41,7 @@ pub fn render(results: &Results) -> Markup {
                 meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'";
                 meta name="viewport" content="width=device-width, initial-scale=1";
                 title { "Hotcell's profile matrix" }
-                style { (PreEscaped(STYLE)) }
+                style { (PreEscaped(hotcell_report::STYLE)) (PreEscaped(STYLE)) }
             }
             body {
                 h1 { "Hotcell's profile matrix" }

@@ -31,10 +31,11 @@ pub fn shown(text: &str) -> String {
         let kept = |group| found.get(group).map_or("", |kept| kept.as_str());
         format!("{}{}[masked]{}", kept(1), kept(3), kept(2))
     });
-    let line = |line: &str| {
-        line.split('\t').map(|part| escape(part.as_bytes())).collect::<Vec<_>>().join("\t")
+    let piece = |piece: &str| {
+        let text = piece.trim_end_matches(['\n', '\t']);
+        escape(text.as_bytes()) + &piece[text.len()..]
     };
-    masked.split('\n').map(line).collect::<Vec<_>>().join("\n")
+    masked.split_inclusive(['\n', '\t']).map(piece).collect()
 }
 
 #[cfg(test)]

@@ -1,66 +1,99 @@
 //! The markup. All that comes from a task goes through [`shown`].
 
-use std::collections::BTreeMap;
+use std::io::{self, Write};
 
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
 use bytesize::ByteSize;
-use hotcell_evidence::{Event, Kind, PathClass, Verdict};
+use hotcell_engine::model::{Task, word};
+use hotcell_evidence::Event;
 use maud::{DOCTYPE, Markup, PreEscaped, html};
+use ring::digest::{SHA256, digest};
 
-use super::text::shown;
-use super::{Excerpt, Facts, findings, processes};
-use crate::commands::evidence::{command_line, describe};
-use crate::commands::summary::describe_outcome;
-use crate::terminal::{count, word};
+use crate::Facts;
+use crate::excerpt::Excerpt;
+use crate::findings::Finding;
+use crate::network::Destination;
+use crate::rows::MAX_ROWS;
+use crate::text::shown;
+use crate::timeline::is_grave;
+use crate::words::{command_line, count, describe_event, describe_outcome};
 
-const MAX_ROWS: usize = 1000;
+pub const STYLE: &str = include_str!("style.css");
 const MAX_DETAILS: usize = 20;
 const MAX_INDENT: usize = 24;
 
-pub fn render(facts: &Facts) -> Markup {
-    let (task, findings) = (&facts.task, findings::of(facts));
+/// How a content security policy names the page's style sheet. The page has no other style.
+pub fn style_source() -> String {
+    format!("'sha256-{}'", BASE64_STANDARD.encode(digest(&SHA256, STYLE.as_bytes())))
+}
+
+/// A section at a time, as escaping can make each many times the size of its text.
+pub fn write(facts: &Facts, findings: &[Finding], page: &mut impl Write) -> io::Result<()> {
+    let mut put = |markup: Markup| page.write_all(markup.0.as_bytes());
+    put(
+        html! { (DOCTYPE) (PreEscaped("<html lang=\"en\">")) (head(&facts.task)) (PreEscaped("<body>")) },
+    )?;
+    put(verdict(&facts.task, findings))?;
+    for (id, title, content) in [
+        ("network", "Network", network as fn(&Facts) -> Markup),
+        ("processes", "Processes", process_tree),
+        ("diff", "Diff", |facts| excerpt(&facts.patch, true)),
+        ("timeline", "Timeline", timeline),
+        ("output", "Stdout", output),
+        ("facts", "What ran", summary),
+    ] {
+        put(PreEscaped(format!("<section id=\"{id}\"><h2>{title}</h2>")))?;
+        put(content(facts))?;
+        put(PreEscaped("</section>".into()))?;
+    }
+    put(PreEscaped("</body></html>".into()))
+}
+
+fn head(task: &Task) -> Markup {
     html! {
-        (DOCTYPE)
-        html lang="en" {
-            head {
-                meta charset="utf-8";
-                meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'; base-uri 'none'; form-action 'none'";
-                meta name="viewport" content="width=device-width, initial-scale=1";
-                title { "Hotcell task " (task.task) }
-                style { (PreEscaped(include_str!("style.css"))) }
+        head {
+            meta charset="utf-8";
+            meta http-equiv="Content-Security-Policy" content={ "default-src 'none'; style-src " (style_source()) "; base-uri 'none'; form-action 'none'" };
+            meta name="viewport" content="width=device-width, initial-scale=1";
+            title { "Hotcell task " (task.task) }
+            style { (PreEscaped(STYLE)) }
+        }
+    }
+}
+
+fn verdict(task: &Task, findings: &[Finding]) -> Markup {
+    html! {
+        h1 { "Task " code { (task.task) } }
+        pre { (shown(&command_line(&task.run.argv))) }
+        section #verdict.attention[!findings.is_empty()] {
+            h2 {
+                @if findings.is_empty() { "Nothing stands out" } @else { "Review this: " (count(findings.len(), "finding")) }
+                small { (describe_outcome(&task.run)) ", " (count(task.changes.as_ref().map_or(0, Vec::len), "change")) }
             }
-            body {
-                h1 { "Task " code { (task.task) } }
-                pre { (shown(&command_line(&task.run.argv))) }
-                section #verdict.attention[!findings.is_empty()] {
-                    h2 {
-                        @if findings.is_empty() { "Nothing stands out" } @else { "Review this: " (count(findings.len(), "finding")) }
-                        small { (describe_outcome(&task.run)) ", " (count(task.changes.as_ref().map_or(0, Vec::len), "change")) }
-                    }
-                    dl {
-                        @for finding in &findings {
-                            dt { (finding.title) }
-                            dd {
-                                @for detail in finding.details.iter().take(MAX_DETAILS) { div { (shown(detail)) } }
-                                (more(finding.details.len(), MAX_DETAILS))
-                            }
-                        }
+            dl {
+                @for finding in findings {
+                    dt { (finding.title) }
+                    dd {
+                        @for detail in finding.details.iter().take(MAX_DETAILS) { div { (shown(detail)) } }
+                        @if finding.is_cut { (more_uncounted()) } @else { (more(finding.details.len(), MAX_DETAILS)) }
                     }
                 }
-                section #network { h2 { "Network" } (network(&facts.events)) }
-                section #processes { h2 { "Processes" } (process_tree(facts)) }
-                section #diff { h2 { "Diff" } (excerpt(&facts.patch, true)) }
-                section #timeline { h2 { "Timeline" } (timeline(facts)) }
-                section #output {
-                    @for (name, stream) in ["Stdout", "Stderr"].iter().zip(&facts.output) { h2 { (name) } (excerpt(stream, false)) }
-                }
-                section #facts { h2 { "What ran" } (summary(facts)) }
             }
         }
     }
 }
 
+fn output(Facts { output: [stdout, stderr], .. }: &Facts) -> Markup {
+    html! { (excerpt(stdout, false)) h2 { "Stderr" } (excerpt(stderr, false)) }
+}
+
 fn more(total: usize, limit: usize) -> Markup {
     html! { @if total > limit { p.dim { "and " (total - limit) " more in the ledger" } } }
+}
+
+fn more_uncounted() -> Markup {
+    html! { p.dim { "and more in the ledger" } }
 }
 
 fn summary(Facts { task, signer, .. }: &Facts) -> Markup {
@@ -143,39 +176,13 @@ fn summary(Facts { task, signer, .. }: &Facts) -> Markup {
     html! { dl { @for (name, value) in rows { dt { (name) } dd { (shown(&value)) } } } }
 }
 
-#[derive(Default)]
-struct Traffic {
-    lookups: u64,
-    connections: u64,
-    sent: u64,
-    received: u64,
-    reason: String,
-}
-
-fn network(events: &[Event]) -> Markup {
-    // What was denied sorts first.
-    let mut rows = BTreeMap::<_, Traffic>::new();
-    for event in events.iter().filter(|event| event.kind != Kind::Secret) {
-        let Some(host) = event.host.as_ref().or(event.address.as_ref()) else { continue };
-        let verdict = word(event.verdict.unwrap_or(Verdict::Allowed));
-        let row = rows.entry((event.denial.is_none(), host, verdict, event.port)).or_default();
-        row.lookups += u64::from(event.action == "lookup");
-        row.connections += u64::from(event.action != "lookup" && event.action != "close");
-        row.sent = row.sent.saturating_add(event.sent.unwrap_or(0));
-        row.received = row.received.saturating_add(event.received.unwrap_or(0));
-        let reason = event
-            .denial
-            .as_ref()
-            .map(|denial| &denial.rule)
-            .or(event.rule.as_ref())
-            .or(event.detail.as_ref());
-        reason.inspect(|reason| row.reason.clone_from(reason));
-    }
+fn network(facts: &Facts) -> Markup {
+    let rows = &facts.events.network.0;
     html! {
-        @if rows.is_empty() { p.dim { "No lookup and no connection." } } @else {
+        @if rows.kept.is_empty() { p.dim { "No lookup and no connection." } } @else {
             table {
                 tr { th { "Host" } th { "Port" } th { "Verdict" } th { "Rule" } th.number { "Times" } th.number { "Sent" } th.number { "Received" } }
-                @for ((is_allowed, host, verdict, port), row) in rows.iter().take(MAX_ROWS) {
+                @for (Destination { is_allowed, host, verdict, port }, row) in &rows.kept {
                     tr.bad[!is_allowed] {
                         td.text { (shown(host)) }
                         td { (port.map_or("lookup".into(), |port| port.to_string())) }
@@ -186,7 +193,7 @@ fn network(events: &[Event]) -> Markup {
                     }
                 }
             }
-            (more(rows.len(), MAX_ROWS))
+            @if rows.is_cut { (more_uncounted()) }
         }
     }
 }
@@ -201,64 +208,52 @@ fn seconds(facts: &Facts, event: &Event) -> f64 {
         .as_secs_f64()
 }
 
+fn indented(depth: usize, content: Markup) -> Markup {
+    (0..depth.min(MAX_INDENT)).fold(content, |inner, _| html! { div.child { (inner) } })
+}
+
 fn process_tree(facts: &Facts) -> Markup {
-    let (tree, whole) =
-        (processes::tree(&facts.events), facts.task.timings_ms.total.max(1.0) / 1000.0);
+    let (tree, whole) = (&facts.events.processes, facts.task.timings_ms.total.max(1.0) / 1000.0);
     let percent = |event: &Event| (100.0 * seconds(facts, event) / whole).min(99.5);
     html! {
         table {
             tr { th { "Command" } th.number { "Pid" } th.number { "Uid" } th { "End" } th.span { "Over " (format!("{whole:.1}")) " s" } }
-            @for process in tree.iter().take(MAX_ROWS) {
-                @let (from, to) = (percent(process.start), process.end.map_or(100.0, percent));
+            @for process in tree.ordered() {
+                @let (from, to) = (percent(&process.start), process.end.as_ref().map_or(100.0, percent));
                 tr.bad[process.outlived] {
-                    td.text style=(format!("padding-left: {}em", process.depth.min(MAX_INDENT))) title=[process.start.program.as_deref().map(shown)] {
-                        code { (shown(&command_line(process.start.argv.as_deref().unwrap_or_default()))) }
+                    td.text title=[process.start.program.as_deref().map(shown)] {
+                        (indented(process.depth, html! { code { (shown(&command_line(process.start.argv.as_deref().unwrap_or_default()))) } }))
                     }
                     td.number { (process.start.pid.unwrap_or(0)) }
                     td.number { (process.start.uid.unwrap_or(0)) }
                     td {
                         @if process.outlived { "outlived" }
-                        @else if let Some(end) = process.end { (end.status.map_or("replaced".into(), |status| format!("exit {status}"))) }
+                        @else if let Some(end) = &process.end { (end.status.map_or("replaced".into(), |status| format!("exit {status}"))) }
                     }
-                    td { div.bar style=(format!("margin-left: {from:.1}%; width: {:.1}%", (to - from).max(0.5))) {} }
+                    td { svg.lifetime { rect x=(format!("{from:.1}%")) width=(format!("{:.1}%", (to - from).max(0.5))) height="100%" rx="2" {} } }
                 }
             }
         }
-        (more(tree.len(), MAX_ROWS))
+        (more(tree.total, MAX_ROWS))
     }
 }
 
 fn timeline(facts: &Facts) -> Markup {
-    let is_routine = |event: &&Event| {
-        event.dropped.is_none()
-            && (event.kind == Kind::Read
-                || event.class == Some(PathClass::Cache)
-                || ["table", "exit"].contains(&event.action.as_str()))
-    };
-    let is_grave = |event: &Event| {
-        matches!(event.kind, Kind::Denied | Kind::Secret)
-            || event.class == Some(PathClass::Credential)
-    };
-    let (routine, mut rows): (Vec<_>, Vec<_>) = facts.events.iter().partition(is_routine);
-    let total = rows.len();
-    // A flood of harmless events must not push the grave ones off the page.
-    rows.sort_by_key(|event| !is_grave(event));
-    rows.truncate(MAX_ROWS);
-    rows.sort_by_key(|event| (&event.at, event.seq));
+    let timeline = &facts.events.timeline;
     html! {
         table {
             tr { th.number { "Seconds" } th { "Seen by" } th { "Kind" } th { "What" } }
-            @for event in rows {
+            @for event in timeline.rows() {
                 tr.bad[is_grave(event)] {
                     td.number { (format!("{:.2}", seconds(facts, event))) }
                     td { (word(event.source)) }
                     td { (word(event.kind)) }
-                    td.text { (shown(&describe(event))) }
+                    td.text { (shown(&describe_event(event))) }
                 }
             }
         }
-        (more(total, MAX_ROWS))
-        p.dim { "Left out: " (count(routine.len(), "event")) " for reads, exits, cache writes and the mount table." }
+        (more(timeline.total, MAX_ROWS))
+        p.dim { "Left out: " (count(timeline.routine, "event")) " for reads, exits, cache writes and the mount table." }
     }
 }
 
@@ -270,9 +265,16 @@ fn excerpt(Excerpt { text, is_cut }: &Excerpt, is_patch: bool) -> Markup {
         Some(b'@') => "dim",
         _ => "",
     };
+    let mut runs = Vec::<(_, String)>::new();
+    for line in shown(text).split_inclusive('\n') {
+        match runs.last_mut() {
+            Some((last, lines)) if *last == class(line) => lines.push_str(line),
+            _ => runs.push((class(line), line.into())),
+        }
+    }
     html! {
         @if text.is_empty() && !is_cut { p.dim { "Nothing." } } @else {
-            pre { @for line in shown(text).split_inclusive('\n') { span class=(class(line)) { (line) } } }
+            pre { @for (class, lines) in runs { span class=(class) { (lines) } } }
         }
         @if *is_cut { p.bad { "This is only the start. " code { @if is_patch { "hotcell diff" } @else { "hotcell logs" } } " has the rest." } }
     }

@@ -1,0 +1,68 @@
+//! Lists of tasks.
+
+use crate::model::{RunState, Task, TaskPage, word};
+use crate::records::Paging;
+use crate::{Code, Engine, Result, Tenant, lock};
+
+const MAX_SEARCH_CHARACTERS: usize = 200;
+/// A page of a search ends early once it has looked at this much.
+const SCAN_BYTES: usize = 16 << 20;
+
+/// A task must match all that is given.
+pub struct TaskSearch {
+    pub state: Option<RunState>,
+    pub finished: Option<bool>,
+    pub succeeded: Option<bool>,
+    /// Words, of which each must be somewhere in [`searchable`], in any case.
+    pub text: String,
+}
+
+impl Engine {
+    pub async fn tasks(
+        &self,
+        tenant: &Tenant,
+        TaskSearch { state, finished, succeeded, text }: TaskSearch,
+        paging: Paging,
+    ) -> Result<TaskPage> {
+        if text.chars().count() > MAX_SEARCH_CHARACTERS {
+            return Err(Code::InvalidRequest.because(format!(
+                "search has more than {MAX_SEARCH_CHARACTERS} characters; use fewer words"
+            )));
+        }
+        let words: Vec<_> = text.split_whitespace().map(str::to_lowercase).collect();
+        let is_search = !words.is_empty() || succeeded.is_some();
+        let paging = if is_search { paging.scanning(SCAN_BYTES) } else { paging };
+        let wanted = move |task: &Task| {
+            let is_finished = task.run.state == RunState::Finished;
+            let has_words = || {
+                let text = searchable(task);
+                words.iter().all(|word| text.contains(word))
+            };
+            state.is_none_or(|state| state == task.run.state)
+                && finished.is_none_or(|finished| finished == is_finished)
+                && succeeded.is_none_or(|it| is_finished && it == (task.run.exit_code == Some(0)))
+                && (words.is_empty() || has_words())
+        };
+        // Live tasks are polled for, which must not cost a walk through all past ones. A daemon
+        // that drains has let go of its queue.
+        let (tasks, next_cursor) = if finished == Some(false) && !self.draining.is_cancelled() {
+            let live = lock(&tenant.tasks).keys().cloned().collect();
+            self.records.page_among(&tenant.id, live, paging, wanted).await?
+        } else {
+            self.records.page(Some(&tenant.id), "", paging, wanted).await?
+        };
+        Ok(TaskPage { tasks, next_cursor })
+    }
+}
+
+fn searchable(task: &Task) -> String {
+    let Task { run, .. } = task;
+    let (profile, outcome) = (word(task.profile), run.outcome.map(word));
+    let texts = [&task.task, &task.template, &task.policy.project, &profile]
+        .into_iter()
+        .chain(&run.argv)
+        .chain(&outcome)
+        .chain(run.error.iter().map(|error| &error.message))
+        .chain(run.denials.iter().map(|denial| &denial.subject));
+    texts.map(|text| text.to_lowercase()).collect::<Vec<_>>().join("\n")
+}

@@ -1,0 +1,24 @@
+//! The start of a patch or of a stream.
+
+use std::io::{self, Read};
+
+pub const MAX_PATCH_BYTES: usize = 1 << 20;
+pub const MAX_OUTPUT_BYTES: usize = 64 << 10;
+
+pub struct Excerpt {
+    pub text: String,
+    pub is_cut: bool,
+}
+
+impl Excerpt {
+    /// It ends with a whole line where it can, so that no credential is cut out of its shape.
+    pub fn of(source: Option<impl Read>, limit: usize) -> io::Result<Self> {
+        let mut bytes = Vec::new();
+        source.map(|source| source.take(limit as u64 + 1).read_to_end(&mut bytes)).transpose()?;
+        let is_cut = bytes.len() > limit;
+        if is_cut {
+            bytes.truncate(bytes.iter().rposition(u8::is_ascii_whitespace).unwrap_or(0));
+        }
+        Ok(Self { text: String::from_utf8_lossy(&bytes).into_owned(), is_cut })
+    }
+}

@@ -1,0 +1,27 @@
+//! A sorted table that stays small, however much is put in.
+
+use std::collections::BTreeMap;
+
+pub const MAX_ROWS: usize = 1000;
+
+pub struct Rows<K, V> {
+    /// Those that sort first. Each has had every update for its key.
+    pub kept: BTreeMap<K, V>,
+    pub is_cut: bool,
+}
+
+impl<K, V> Default for Rows<K, V> {
+    fn default() -> Self {
+        Self { kept: BTreeMap::new(), is_cut: false }
+    }
+}
+
+impl<K: Ord, V: Default> Rows<K, V> {
+    pub fn update(&mut self, key: K, change: impl FnOnce(&mut V)) {
+        change(self.kept.entry(key).or_default());
+        if self.kept.len() > MAX_ROWS {
+            self.kept.pop_last();
+            self.is_cut = true;
+        }
+    }
+}

@@ -1,0 +1,19 @@
+//! Whether a receipt vouches for a ledger.
+
+use std::io;
+
+use hotcell_evidence::Unverified;
+use hotcell_evidence::ledger::Head;
+use hotcell_evidence::receipt::Statement;
+
+pub fn check_ledger(
+    Statement { predicate, .. }: &Statement,
+    ledger: impl io::Read,
+) -> Result<(), Unverified> {
+    let head =
+        hotcell_evidence::ledger::verify(ledger, predicate["task"].as_str().unwrap_or_default())?;
+    match serde_json::from_value::<Head>(predicate["ledger"].clone()) {
+        Ok(signed) if signed == head => Ok(()),
+        _ => Err(Unverified("the ledger does not end where the receipt says".into())),
+    }
+}

@@ -1,0 +1,47 @@
+//! The events that are worth a row of their own.
+
+use hotcell_evidence::{Event, Kind, PathClass};
+
+use crate::rows::MAX_ROWS;
+
+#[derive(Default)]
+pub struct Timeline {
+    /// Apart, as a flood of harmless events must not push them off the page.
+    grave: Vec<Event>,
+    harmless: Vec<Event>,
+    /// Of both, kept or not.
+    pub total: usize,
+    pub routine: usize,
+}
+
+impl Timeline {
+    pub fn note(&mut self, event: Event) {
+        if is_routine(&event) {
+            self.routine += 1;
+            return;
+        }
+        self.total += 1;
+        let kept = if is_grave(&event) { &mut self.grave } else { &mut self.harmless };
+        if kept.len() < MAX_ROWS {
+            kept.push(event);
+        }
+    }
+
+    /// In the order of time.
+    pub fn rows(&self) -> Vec<&Event> {
+        let mut rows: Vec<_> = self.grave.iter().chain(&self.harmless).take(MAX_ROWS).collect();
+        rows.sort_by_key(|event| (&event.at, event.seq));
+        rows
+    }
+}
+
+fn is_routine(event: &Event) -> bool {
+    event.dropped.is_none()
+        && (event.kind == Kind::Read
+            || event.class == Some(PathClass::Cache)
+            || ["table", "exit"].contains(&event.action.as_str()))
+}
+
+pub fn is_grave(event: &Event) -> bool {
+    matches!(event.kind, Kind::Denied | Kind::Secret) || event.class == Some(PathClass::Credential)
+}

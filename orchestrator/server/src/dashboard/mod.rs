@@ -1,0 +1,73 @@
+//! The dashboard's files. They are all that is served without a key, and hold nothing about the
+//! host: the page asks for a key, and calls `/v1` with it like any other client.
+
+mod report;
+
+use axum::extract::Request;
+use axum::http::Method;
+use axum::http::header::CONTENT_SECURITY_POLICY;
+use axum::middleware::Next;
+use axum::response::{IntoResponse, Redirect, Response};
+
+pub use self::report::report;
+use crate::body::typed;
+
+const HTML: &str = "text/html; charset=utf-8";
+const SCRIPT: &str = "text/javascript; charset=utf-8";
+
+/// By their paths below `/dashboard/`.
+const FILES: &[(&str, &str, &str)] = &[
+    ("", HTML, include_str!("page/index.html")),
+    ("icon.svg", "image/svg+xml", include_str!("page/icon.svg")),
+    ("style.css", "text/css; charset=utf-8", include_str!("page/style.css")),
+    ("api.js", SCRIPT, include_str!("page/api.js")),
+    ("dom.js", SCRIPT, include_str!("page/dom.js")),
+    ("format.js", SCRIPT, include_str!("page/format.js")),
+    ("host.js", SCRIPT, include_str!("page/host.js")),
+    ("latency.js", SCRIPT, include_str!("page/latency.js")),
+    ("lists.js", SCRIPT, include_str!("page/lists.js")),
+    ("main.js", SCRIPT, include_str!("page/main.js")),
+    ("poll.js", SCRIPT, include_str!("page/poll.js")),
+    ("task.js", SCRIPT, include_str!("page/task.js")),
+];
+
+/// Pages from exposed ports may be of the same site, and must get no hold on this one.
+const HEADERS: [(&str, &str); 6] = [
+    ("cross-origin-opener-policy", "same-origin"),
+    ("cross-origin-resource-policy", "same-origin"),
+    ("origin-agent-cluster", "?1"),
+    ("referrer-policy", "no-referrer"),
+    ("cache-control", "no-cache"),
+    // A stranger keeps no connection.
+    ("connection", "close"),
+];
+
+/// Any other request goes on to the gate.
+pub async fn serve(request: Request, next: Next) -> Response {
+    match file(request.uri().path()) {
+        Some(file) if [Method::GET, Method::HEAD].contains(request.method()) => {
+            (HEADERS, file).into_response()
+        }
+        _ => next.run(request).await,
+    }
+}
+
+fn file(path: &str) -> Option<Response> {
+    if ["/", "/dashboard"].contains(&path) {
+        // Relative, as is every address in the page, so a proxy may put a prefix before them.
+        return Some(Redirect::temporary("dashboard/").into_response());
+    }
+    let wanted = path.strip_prefix("/dashboard/")?;
+    let &(_, content_type, content) = FILES.iter().find(|(name, ..)| *name == wanted)?;
+    Some((typed(content_type), [(CONTENT_SECURITY_POLICY, policy())], content).into_response())
+}
+
+/// A report is framed as a blob, which inherits this. So its style sheet is named here.
+fn policy() -> String {
+    format!(
+        "default-src 'none'; script-src 'self'; style-src 'self' {}; img-src 'self'; \
+         connect-src 'self'; frame-src blob:; base-uri 'none'; form-action 'none'; \
+         frame-ancestors 'none'; require-trusted-types-for 'script'; trusted-types 'none'",
+        hotcell_report::style_source()
+    )
+}
