@@ -89,6 +89,11 @@ install_test_tools() {
         python3 -m venv --clear "$tools"
         "$tools/bin/pip" install --quiet mypy==1.18.2 ruff==0.14.0 schemathesis==4.32.5 \
             'securesystemslib[crypto]==1.3.1' e2b==2.68.0 mcp==2.4.1 playwright==1.66.1
+        command -v npm >/dev/null || install_packages npm
+        npm install --silent --prefix "$tools" --ignore-scripts e2b@2.52.0
+        # E2B's SDK needs a newer Node.js than Debian 12's, and Playwright has brought one.
+        [[ $(node --version) =~ ^v(2[0-9]|[3-9][0-9]) ]] ||
+            ln -s "$tools"/lib/python3*/site-packages/playwright/driver/node "$tools/bin/"
         apt_update
         (cd "$tools" && apt-get download busybox-static docker-registry prometheus)
         for package in "$tools"/*.deb; do dpkg-deb --extract "$package" "$tools/unpacked"; done
@@ -98,6 +103,7 @@ install_test_tools() {
         touch "$tools/complete"
     fi
     PATH=$tools/bin:$PATH
+    export NODE_PATH=$tools/node_modules
 }
 
 install_host_packages() {

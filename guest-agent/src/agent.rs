@@ -1,6 +1,6 @@
 //! Takes the host's requests in order, and starts what each asks for.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
 use std::fs;
 use std::io::BufWriter;
 use std::path::Path;
@@ -28,10 +28,13 @@ use crate::drive_errors::DriveErrors;
 use crate::equipment::Equipped;
 use crate::observer::Observer;
 use crate::reaper::Reaper;
+use crate::user::User;
 use crate::workspace::{Mounts, Workspace};
-use crate::{Platform, cgroup, exec, files, layer, ports, seccomp, sys};
+use crate::{Platform, cgroup, exec, files, layer, ports, seccomp, sys, usage};
 
 const GATHERING: Duration = Duration::from_millis(200);
+/// More than a host starts at one time.
+const REMEMBERED_PIDS: usize = 256;
 
 pub struct Agent {
     platform: Platform,
@@ -46,6 +49,7 @@ pub struct Agent {
     has_failed_claim: bool,
     drive_errors: Option<DriveErrors>,
     controls: HashMap<RequestId, Weak<Control>>,
+    pids: VecDeque<(RequestId, Option<u32>)>,
     frozen: Option<cgroup::Frozen>,
     held_changes: Option<RwLockWriteGuard<'static, ()>>,
 }
@@ -74,6 +78,7 @@ impl Agent {
             has_failed_claim: false,
             drive_errors,
             controls: HashMap::new(),
+            pids: VecDeque::new(),
             frozen: None,
             held_changes: None,
         })
@@ -132,10 +137,25 @@ impl Agent {
             Request::Exec(mut command) => {
                 let (id, variables) = (responder.id(), self.equipped.variables.iter().cloned());
                 command.env.splice(..0, variables.map(|(name, value)| (name.into(), value.into())));
-                self.remember(
-                    id,
-                    &exec::start(self.platform, command, responder, &self.reaper, &self.observer),
-                );
+                let control =
+                    exec::start(self.platform, command, responder, &self.reaper, &self.observer);
+                self.remember(id, &control);
+                self.pids.truncate(REMEMBERED_PIDS);
+                self.pids.push_front((id, control.leader()));
+            }
+            Request::Pid { exec } => {
+                let pid = self.pids.iter().find(|(id, _)| *id == exec).and_then(|(_, pid)| *pid);
+                responder.reply(pid.map_or(Reply::Done, Reply::Pid));
+            }
+            Request::Home(name) => responder.reply(
+                User::find_on(self.platform, &name)
+                    .map_or_else(Reply::Refused, |user| Reply::Home(user.home)),
+            ),
+            Request::Usage => responder
+                .reply(usage::measure().map_or_else(|error| done(Err(error.into())), Reply::Usage)),
+            Request::KillAll => {
+                self.reaper.kill_all().await;
+                responder.reply(Reply::Done);
             }
             Request::File(request) => match files::start(self.platform, request, &responder) {
                 Ok(control) => self.remember(responder.id(), &control),

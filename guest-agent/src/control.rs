@@ -50,6 +50,10 @@ impl Control {
         Ok(Self { socket: Some(socket), ..Self::new(Some(pipe), None, None) })
     }
 
+    pub fn leader(&self) -> Option<u32> {
+        self.group.map(|pid| pid.as_raw().cast_unsigned())
+    }
+
     /// Bytes before `offset` that have been taken already are skipped, so sending again is safe.
     /// Input that nobody reads any more is dropped, as in a shell's pipeline. Safe to cancel.
     pub async fn feed(&self, offset: Option<u64>, bytes: &[u8], end: bool) -> Reply {

@@ -20,6 +20,7 @@ mod reaper;
 mod seccomp;
 mod sys;
 mod terminal;
+mod usage;
 mod user;
 mod vsock;
 mod workspace;

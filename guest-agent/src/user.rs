@@ -2,6 +2,7 @@
 
 use std::fs;
 
+use hotcell_protocol::limits::MAX_NAME_BYTES;
 use hotcell_protocol::{WORKSPACE_OWNER, escape};
 
 #[derive(Debug, PartialEq, Eq)]
@@ -11,6 +12,33 @@ pub struct User {
     pub gid: u32,
     pub groups: Vec<u32>,
     pub home: String,
+}
+
+/// The names of users and groups, by their ids.
+pub struct Names {
+    passwd: String,
+    group: String,
+}
+
+impl Names {
+    pub fn read() -> Self {
+        Self { passwd: read("/etc/passwd"), group: read("/etc/group") }
+    }
+
+    /// An id without a name goes by its digits.
+    pub fn of(&self, uid: u32, gid: u32) -> (String, String) {
+        let name_in = |table: &str, id: u32| {
+            let mut rows = table.lines().map(|line| line.split(':').collect::<Vec<_>>());
+            let row = rows.find(|row| row.get(2).and_then(|text| parse_id(text)) == Some(id));
+            let name = row.map(|row| row[0]).filter(|name| name.len() <= MAX_NAME_BYTES);
+            name.map_or_else(|| id.to_string(), String::from)
+        };
+        (name_in(&self.passwd, uid), name_in(&self.group, gid))
+    }
+}
+
+fn read(path: &str) -> String {
+    String::from_utf8_lossy(&fs::read(path).unwrap_or_default()).into_owned()
 }
 
 impl User {
@@ -31,7 +59,6 @@ impl User {
 
     /// `wanted` is `USER[:GROUP]`, each a name or a number.
     pub fn find(wanted: &str) -> Result<Self, String> {
-        let read = |path| String::from_utf8_lossy(&fs::read(path).unwrap_or_default()).into_owned();
         Self::find_in(wanted, &read("/etc/passwd"), &read("/etc/group")).ok_or_else(|| {
             format!(
                 "the template has no user \"{}\"; use \"user\", \"root\" or a number",

@@ -1,11 +1,26 @@
 //! Files in a running guest. Paths are absolute, or relative to the workspace.
 
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Serialize};
+
+/// For the names and values of one file's metadata together. They fit one block of ext4.
+pub const MAX_METADATA_BYTES: usize = 3000;
+
+/// What a client has noted on a file.
+pub type Metadata = BTreeMap<String, String>;
+
+/// With what ext4 takes for each entry.
+pub fn metadata_bytes(metadata: &Metadata) -> usize {
+    metadata.iter().map(|(name, value)| name.len() + value.len() + 32).sum()
+}
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct FileRequest {
     /// Whose permissions apply, and who owns what is made.
     pub user: String,
+    /// In a microVM, root's permissions apply instead.
+    pub is_privileged: bool,
     pub path: Vec<u8>,
     pub operation: FileOperation,
 }
@@ -43,6 +58,10 @@ pub enum FileOperation {
     Copy {
         to: Vec<u8>,
     },
+    /// Like `Write`, but into the file that is there, also through a symlink.
+    Overwrite {
+        metadata: Metadata,
+    },
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -55,6 +74,12 @@ pub struct FileInfo {
     pub gid: u32,
     pub modified_unix_ms: i64,
     pub symlink_target: Option<Vec<u8>>,
+    /// Of what a symlink leads to, if that is there.
+    pub target_mode: Option<u32>,
+    /// The names of `uid` and `gid`, or their digits.
+    pub owner: String,
+    pub group: String,
+    pub metadata: Metadata,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]

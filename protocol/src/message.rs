@@ -76,6 +76,15 @@ pub enum Request {
     StandBy,
     /// After `StandBy`: mounts the workspace on this repository, which the next claim must name.
     Expect(DriveIdentity),
+    /// Right after an `Exec`: replies with the id of its process, or `Done` if it has none.
+    Pid {
+        exec: RequestId,
+    },
+    /// Replies with the home directory of this user.
+    Home(String),
+    Usage,
+    /// Kills every process, and leaves the files.
+    KillAll,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -240,6 +249,23 @@ pub enum Reply {
     FileFailed(FileFault, String),
     /// The host has failed a write to a drive, so what the guest holds cannot be trusted.
     DriveFailed,
+    Pid(u32),
+    Home(String),
+    Usage(Usage),
+}
+
+/// Of the whole guest.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Usage {
+    /// Since it booted, over all its CPUs.
+    pub busy_ticks: u64,
+    pub all_ticks: u64,
+    pub memory_bytes: u64,
+    pub used_memory_bytes: u64,
+    pub cached_bytes: u64,
+    /// Of the root filesystem.
+    pub disk_bytes: u64,
+    pub used_disk_bytes: u64,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]

@@ -82,7 +82,7 @@ fn an_image_without_a_shell_runs_and_a_bad_one_changes_nothing() {
     import("oci:oci:v1").refuses(&["digest"]);
     assert_eq!(
         instance.hotcell(&["template", "list", "--json"]).ok().json().as_array().unwrap().len(),
-        2
+        3
     );
 
     let repository = Directory::with(&[("file", "")]);

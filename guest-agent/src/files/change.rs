@@ -9,6 +9,7 @@ use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{PoisonError, RwLock, RwLockWriteGuard};
 
+use hotcell_protocol::files::Metadata;
 use rustix::fs::{AtFlags, CWD, linkat};
 
 const NEW_FILE_MODE: u32 = 0o644;
@@ -29,37 +30,21 @@ fn changing<T>(change: impl FnOnce() -> T) -> T {
 pub fn write(
     path: &Path,
     mode: Option<u32>,
-    mut content: impl Read,
+    content: impl Read,
     content_ended: &AtomicBool,
 ) -> io::Result<()> {
     let existing = fs::symlink_metadata(path).ok();
     if existing.as_ref().is_some_and(fs::Metadata::is_dir) {
         return Err(ErrorKind::IsADirectory.into());
     }
-    let mut options = OpenOptions::new();
-    options.read(true).write(true).mode(0o600);
-    let (mut file, can_be_named) = changing(|| {
-        match options.clone().custom_flags(libc::O_TMPFILE).open(make_parent(path)?) {
-            // As under gVisor.
-            Err(error) if error.raw_os_error() == Some(libc::EOPNOTSUPP) => {
-                let name = beside(path);
-                let file = options.clone().create_new(true).open(&name)?;
-                fs::remove_file(name).map(|()| (file, false))
-            }
-            opened => opened.map(|file| (file, true)),
-        }
-    })?;
-    io::copy(&mut content, &mut file)?;
-    if !content_ended.load(Ordering::SeqCst) {
-        return Err(ErrorKind::UnexpectedEof.into());
-    }
+    let (mut file, can_be_named) = spool(path, content, content_ended)?;
     let kept = existing.filter(fs::Metadata::is_file).map(|old| old.mode() & 0o777);
     let permissions = Permissions::from_mode(mode.or(kept).unwrap_or(NEW_FILE_MODE));
     if !can_be_named {
         file.rewind()?;
         return changing(|| {
             let name = beside(path);
-            let mut copy = options.create_new(true).open(&name)?;
+            let mut copy = private_file().create_new(true).open(&name)?;
             io::copy(&mut file, &mut copy)
                 .and_then(|_| copy.set_permissions(permissions))
                 .and_then(|()| fs::rename(&name, path))
@@ -69,6 +54,58 @@ pub fn write(
     file.set_permissions(permissions)?;
     let nameless = format!("/proc/self/fd/{}", file.as_raw_fd());
     replace(path, |at| Ok(linkat(CWD, &nameless, CWD, at, AtFlags::SYMLINK_FOLLOW)?))
+}
+
+/// The file keeps its inode, as after a shell's `>`. It is touched only once all content is here.
+pub fn overwrite(
+    path: &Path,
+    metadata: &Metadata,
+    content: impl Read,
+    content_ended: &AtomicBool,
+) -> io::Result<()> {
+    if path.is_dir() {
+        return Err(ErrorKind::IsADirectory.into());
+    }
+    let (mut whole, _) = spool(path, content, content_ended)?;
+    whole.rewind()?;
+    changing(|| {
+        let mut options = OpenOptions::new();
+        options.write(true).create(true).truncate(true).mode(NEW_FILE_MODE);
+        // Opening a FIFO must not wait for a reader.
+        let mut file = options.custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY).open(path)?;
+        io::copy(&mut whole, &mut file)?;
+        super::metadata::replace(path, metadata)
+    })
+}
+
+/// A nameless file beside `path` with all the content, and whether it can be given a name.
+fn spool(
+    path: &Path,
+    mut content: impl Read,
+    content_ended: &AtomicBool,
+) -> io::Result<(fs::File, bool)> {
+    let (mut file, can_be_named) = changing(|| {
+        match private_file().custom_flags(libc::O_TMPFILE).open(make_parent(path)?) {
+            // As under gVisor.
+            Err(error) if error.raw_os_error() == Some(libc::EOPNOTSUPP) => {
+                let name = beside(path);
+                let file = private_file().create_new(true).open(&name)?;
+                fs::remove_file(name).map(|()| (file, false))
+            }
+            opened => opened.map(|file| (file, true)),
+        }
+    })?;
+    io::copy(&mut content, &mut file)?;
+    if !content_ended.load(Ordering::SeqCst) {
+        return Err(ErrorKind::UnexpectedEof.into());
+    }
+    Ok((file, can_be_named))
+}
+
+fn private_file() -> OpenOptions {
+    let mut options = OpenOptions::new();
+    options.read(true).write(true).mode(0o600);
+    options
 }
 
 pub fn symlink(target: &OsStr, path: &Path) -> io::Result<()> {

@@ -6,13 +6,15 @@ use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use hotcell_protocol::Reply;
-use hotcell_protocol::files::FileInfo;
+use hotcell_protocol::files::{FileInfo, metadata_bytes};
 
-/// Long symlink targets could otherwise overfill a frame.
-const MAX_TARGET_BYTES: usize = 1 << 20;
+use crate::user::Names;
+
+/// Long symlink targets and metadata could otherwise overfill a frame.
+const MAX_EXTRA_BYTES: usize = 1 << 20;
 
 pub fn one(path: &Path) -> io::Result<Reply> {
-    Ok(Reply::Files { entries: vec![describe(path)?], has_more: false })
+    Ok(Reply::Files { entries: vec![describe(path, &Names::read())?], has_more: false })
 }
 
 pub fn directory(path: &Path, after: &[u8], limit: u32) -> io::Result<Reply> {
@@ -20,14 +22,16 @@ pub fn directory(path: &Path, after: &[u8], limit: u32) -> io::Result<Reply> {
     let mut names = names.collect::<io::Result<Vec<_>>>()?;
     names.retain(|name| name.as_slice() > after);
     names.sort_unstable();
-    let (mut entries, mut target_bytes, mut names) = (Vec::new(), 0, names.into_iter());
-    while entries.len() < limit as usize && target_bytes < MAX_TARGET_BYTES {
+    let (mut entries, mut extra_bytes, mut names) = (Vec::new(), 0, names.into_iter());
+    let owners = Names::read();
+    while entries.len() < limit as usize && extra_bytes < MAX_EXTRA_BYTES {
         let Some(name) = names.next() else { break };
-        match describe(&path.join(OsStr::from_bytes(&name))) {
+        match describe(&path.join(OsStr::from_bytes(&name)), &owners) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => {}
             described => {
                 let entry = described?;
-                target_bytes += entry.symlink_target.as_ref().map_or(0, Vec::len);
+                extra_bytes += entry.symlink_target.as_ref().map_or(0, Vec::len)
+                    + metadata_bytes(&entry.metadata);
                 entries.push(entry);
             }
         }
@@ -35,10 +39,15 @@ pub fn directory(path: &Path, after: &[u8], limit: u32) -> io::Result<Reply> {
     Ok(Reply::Files { entries, has_more: names.next().is_some() })
 }
 
-fn describe(path: &Path) -> io::Result<FileInfo> {
+fn describe(path: &Path, owners: &Names) -> io::Result<FileInfo> {
     let file = fs::symlink_metadata(path)?;
     let target = file.is_symlink().then(|| fs::read_link(path).unwrap_or_default());
+    let (owner, group) = owners.of(file.uid(), file.gid());
     Ok(FileInfo {
+        owner,
+        group,
+        target_mode: target.as_ref().and_then(|_| Some(fs::metadata(path).ok()?.mode())),
+        metadata: super::metadata::read(path),
         name: path.file_name().unwrap_or_default().as_bytes().to_vec(),
         mode: file.mode(),
         size: file.len(),

@@ -2,6 +2,7 @@
 
 mod change;
 mod list;
+mod metadata;
 mod watch;
 
 use std::ffi::OsStr;
@@ -44,7 +45,7 @@ pub fn start(
     std::thread::Builder::new().spawn(move || {
         let reply = match User::find_on(platform, &request.user) {
             Err(reason) => Reply::Refused(reason),
-            Ok(user) => act_as(platform, &user)
+            Ok(user) => act_as(platform, &user, request.is_privileged)
                 .and_then(|()| perform(&request, input, &input_ended, &mut output))
                 .unwrap_or_else(|error| Reply::FileFailed(fault(&error), error.to_string())),
         };
@@ -60,17 +61,17 @@ pub fn start(
 }
 
 /// For this thread alone. The real and saved ids stay root's, so the user cannot signal it.
-fn act_as(platform: Platform, user: &User) -> io::Result<()> {
+fn act_as(platform: Platform, user: &User, is_privileged: bool) -> io::Result<()> {
     set_thread_groups(&user.groups.iter().copied().map(Gid::from_raw).collect::<Vec<_>>())?;
     set_thread_res_gid(Gid::ROOT, Gid::from_raw(user.gid), Gid::ROOT)?;
     set_thread_res_uid(Uid::ROOT, Uid::from_raw(user.uid), Uid::ROOT)?;
-    if platform != Platform::MicroVm {
-        set_capabilities(
-            None,
-            CapabilitySets { effective: CapabilitySet::empty(), ..capabilities(None)? },
-        )?;
-    }
-    Ok(())
+    let held = capabilities(None)?;
+    let effective = match platform {
+        Platform::MicroVm if is_privileged => held.permitted,
+        Platform::MicroVm => return Ok(()),
+        _ => CapabilitySet::empty(),
+    };
+    Ok(set_capabilities(None, CapabilitySets { effective, ..held })?)
 }
 
 fn perform(
@@ -95,6 +96,9 @@ fn perform(
             return list::one(&resolve(to));
         }
         FileOperation::Write { mode } => change::write(&path, *mode, input, input_ended)?,
+        FileOperation::Overwrite { metadata } => {
+            change::overwrite(&path, metadata, input, input_ended)?;
+        }
         FileOperation::Copy { to } => change::copy(&path, &resolve(to))?,
         FileOperation::MakeDirectory => change::make_directory(&path)?,
         FileOperation::Symlink { target } => change::symlink(OsStr::from_bytes(target), &path)?,

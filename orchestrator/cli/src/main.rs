@@ -16,7 +16,7 @@ use clap::Parser;
 
 use crate::arguments::{Arguments, Command, Suite};
 use crate::commands::{
-    bench, daemon, doctor, evidence, maintenance, manual, matrix, mcp, report, results, run,
+    bench, daemon, doctor, evidence, input, maintenance, manual, matrix, mcp, report, results, run,
     sandbox, status, template, tenancy,
 };
 
@@ -48,6 +48,7 @@ fn dispatch(Arguments { command, json }: Arguments) -> Result<u8> {
         Command::Run(options) => run::run(&options, json),
         Command::Sandbox(command) => sandbox::run(command, json),
         Command::Mcp(options) => mcp::serve(*options),
+        Command::Upload { repo } => input::store(&repo, json),
         Command::Tasks(shown) => results::tasks(shown.limit, json),
         Command::Cancel { task } => results::cancel(&task, json),
         Command::Delete { task } => results::delete(&task),

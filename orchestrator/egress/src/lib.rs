@@ -4,6 +4,7 @@
 mod address;
 mod broker;
 pub mod control;
+mod headers;
 mod identity;
 mod policy;
 pub mod proxy;
@@ -11,7 +12,9 @@ mod rule;
 mod upstream;
 
 pub use broker::Broker;
+pub use headers::HeaderRules;
 pub use identity::Identity;
+pub use ipnet::IpNet;
 pub use policy::{Policy, Refusal};
 pub use rule::Rule;
 pub use upstream::Upstream;

@@ -2,15 +2,19 @@
 
 use std::net::{IpAddr, SocketAddr};
 
+use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
-use crate::Rule;
 use crate::address::{RESERVED, special_block, unwrapped};
 use crate::rule::is_host_name;
+use crate::{HeaderRules, Rule};
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Policy {
     pub rules: Vec<Rule>,
+    /// Addresses that no rule opens.
+    pub denied: Vec<IpNet>,
+    pub headers: HeaderRules,
     pub ceiling: Vec<Rule>,
     /// The tenant whose ceiling it is.
     pub tenant: String,
@@ -61,6 +65,7 @@ impl Policy {
         } else if is_of_host && self.api_port.is_some_and(|api| api == port || api == 0) {
             return Err(Refusal::for_good("no guest may reach Hotcell's API"));
         }
+        self.require_not_denied(address)?;
         let reason =
             kind.map(|kind| format!("{address} is a {kind} address, and no rule names it"));
         let fits = |rule: &Rule| rule.has_address(address, is_of_host) && rule.has_port(port);
@@ -69,8 +74,14 @@ impl Policy {
 
     /// For an address that an allowed name has led to.
     pub fn resolved(&self, target: SocketAddr, is_of_host: bool) -> Result<(), Refusal> {
-        kind_of(unwrapped(target.ip()), is_of_host)
-            .map_or(Ok(()), |_| self.address(target, is_of_host).map(drop))
+        let address = unwrapped(target.ip());
+        self.require_not_denied(address)?;
+        kind_of(address, is_of_host).map_or(Ok(()), |_| self.address(target, is_of_host).map(drop))
+    }
+
+    fn require_not_denied(&self, address: IpAddr) -> Result<(), Refusal> {
+        let range = self.denied.iter().find(|range| range.contains(&address));
+        range.map_or(Ok(()), |range| Err(Refusal::for_good(format!("{range} is denied"))))
     }
 
     fn decide(
@@ -122,11 +133,24 @@ mod tests {
             ceiling: parse(ceiling),
             tenant: "acme".into(),
             api_port: Some(7070),
+            ..Policy::default()
         }
     }
 
     fn target(address: &str, port: u16) -> SocketAddr {
         SocketAddr::new(address.parse().unwrap(), port)
+    }
+
+    #[test]
+    fn no_rule_opens_a_denied_address_directly_or_behind_a_name() {
+        let denied = vec!["8.8.8.0/24".parse().unwrap()];
+        let policy = Policy { denied, ..policy("*:* 8.8.8.8:*", "*:*") };
+        for (address, is_open) in
+            [("8.8.8.8", false), ("64:ff9b::808:808", false), ("8.8.9.8", true)]
+        {
+            assert_eq!(policy.address(target(address, 80), false).is_ok(), is_open, "{address}");
+            assert_eq!(policy.resolved(target(address, 80), false).is_ok(), is_open, "{address}");
+        }
     }
 
     #[test]

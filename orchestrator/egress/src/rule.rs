@@ -104,6 +104,30 @@ impl Rule {
         })
     }
 
+    /// Rules for all that both this and `ceiling` allow.
+    pub fn narrowed_to(&self, ceiling: &[Self]) -> Vec<Self> {
+        if self.is_within(ceiling) {
+            return vec![self.clone()];
+        }
+        let mut shared = Vec::new();
+        for other in ceiling {
+            let host = match (other.covers_host(&self.host), self.covers_host(&other.host)) {
+                (true, _) => &self.host,
+                (_, true) => &other.host,
+                _ => continue,
+            };
+            for own in self.port_ranges() {
+                let overlap = |it: RangeInclusive<u16>| {
+                    *it.start().max(own.start())..=*it.end().min(own.end())
+                };
+                let ports =
+                    other.port_ranges().into_iter().map(overlap).filter(|it| !it.is_empty());
+                shared.extend(ports.map(|ports| Self { host: host.clone(), ports: Some(ports) }));
+            }
+        }
+        shared
+    }
+
     fn port_ranges(&self) -> Vec<RangeInclusive<u16>> {
         self.ports
             .clone()
@@ -286,6 +310,19 @@ mod tests {
         ] {
             assert!(rules(within).iter().all(|rule| rule.is_within(&rules(ceiling))), "{ceiling}");
             assert!(!rules(beyond).iter().any(|rule| rule.is_within(&rules(ceiling))), "{ceiling}");
+        }
+    }
+
+    #[test]
+    fn a_rule_is_narrowed_to_what_its_ceiling_has_too() {
+        for (rule, ceiling, narrowed) in [
+            ("a.example", "*:*", "a.example"),
+            ("8.8.8.8:*", "*", "8.8.8.8:80 8.8.8.8:443"),
+            ("*.example", "a.example:443-500 b.test", "a.example:443"),
+            ("10.0.0.0/8:*", "*:* 10.1.0.0/16:5432", "10.1.0.0/16:5432"),
+            ("10.0.0.1:*", "*:*", ""),
+        ] {
+            assert_eq!(rules(rule)[0].narrowed_to(&rules(ceiling)), rules(narrowed), "{rule}");
         }
     }
 

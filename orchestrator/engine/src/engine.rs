@@ -110,6 +110,7 @@ impl Engine {
             config,
         });
         engine.load_templates()?;
+        engine.tenants.all().iter().try_for_each(|tenant| engine.sweep_snapshots(tenant))?;
         engine.take_over()?;
         engine.fill_pools();
         engine.until_halted(engine.clone().collect_regularly());
@@ -149,8 +150,8 @@ impl Engine {
             return Err(Error::stopping());
         }
         self.disk.require_room(0)?;
-        let errors: Option<Vec<_>> =
-            self.templates(None).into_iter().map(|template| template.error).collect();
+        let tried = self.templates(None).into_iter().filter(|template| template.is_tried());
+        let errors: Option<Vec<_>> = tried.map(|template| template.error).collect();
         errors.map_or(Ok(()), |errors| Err(Code::TemplateBroken.because(errors.join("\n"))))
     }
 

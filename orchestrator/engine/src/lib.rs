@@ -25,16 +25,19 @@ mod task;
 mod template;
 mod tenancy;
 
-pub use containment::serve_egress;
+pub use containment::{Filters, serve_egress};
 pub use engine::Engine;
 pub use error::{Code, Error, Result};
 pub use evidence::Search;
 pub use execution::{Execution, Follower, MAX_INPUT_BYTES};
 pub use guest::{Exported, import};
 pub use records::Paging;
-pub use sandbox::{FileReader, FileWriter, Files, Watcher};
+pub use sandbox::{
+    ExpiryPause, FileReader, FileWriter, Files, Manner, Order, RunningCommand, Sample, Snapshot,
+    Unended, Watcher, is_same,
+};
 pub use task::{Latency, MAX_IDEMPOTENCY_KEY_BYTES, Submitted, TaskSearch};
-pub use template::unpack;
+pub use template::{DEFAULT_TEMPLATE, E2B_TEMPLATE, unpack};
 pub use tenancy::{Caller, DEFAULT_TENANT, KEY_PREFIX, Tenant, check_name, new_key};
 
 use std::sync::{Mutex, MutexGuard, PoisonError};

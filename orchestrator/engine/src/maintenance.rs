@@ -12,7 +12,7 @@ use crate::guest::artifacts::spool_file;
 use crate::model::{Diff, FsckReport, GcReport, GcRequest, OutputStream, Sandbox, Task, timestamp};
 use crate::records::{Survives, Tables};
 use crate::tenancy::bytes_below;
-use crate::{Caller, Engine, Result, Tenant, blocking, lock};
+use crate::{Caller, Engine, Result, Snapshot, Tenant, blocking, lock};
 
 /// How long an upload may wait for its task.
 const UPLOAD_PATIENCE: Duration = Duration::from_hours(1);
@@ -176,6 +176,10 @@ impl Engine {
         let mut retention =
             Retention { keep, released, written_before, abandoned_before: ago(UPLOAD_PATIENCE) };
         let all = self.work_of(tenant)?;
+        // After the sandboxes, each of which holds its tree until its snapshot is on record.
+        for snapshot in self.records.all::<Snapshot>(Some(&tenant.id), "") {
+            retention.keep.push(snapshot?.base);
+        }
         let (mut doomed, mut report) = (Vec::new(), GcReport::default());
         for (is_doomed, work) in choose(&all)?.into_iter().zip(all) {
             if is_doomed {

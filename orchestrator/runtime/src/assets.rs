@@ -15,6 +15,10 @@ pub const FIRECRACKER: &str = "firecracker";
 pub const GUEST_KERNEL: &str = "guest-kernel";
 pub const TEMPLATES: &str = "templates";
 pub const STAMP_FILE: &str = "asset.json";
+/// A template's two images. Beside the second lie the layers that it was made of, named by digest.
+pub const ROOT_FILE: &str = "root.ext4";
+pub const STEPS_FILE: &str = "steps.ext4";
+pub const LAYER_PREFIX: &str = "sha256-";
 pub const STAMP_FORMAT: u32 = 1;
 
 /// Upstream mends its two newest minor releases, and each for at least six months.

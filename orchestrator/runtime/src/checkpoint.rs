@@ -172,6 +172,16 @@ impl Checkpoint {
             .try_for_each(|directory| File::open(directory)?.sync_all())?)
     }
 
+    /// A second directory with the same files, which is durable. Nothing writes to them.
+    pub fn link_as(&self, target: &Self) -> Result<()> {
+        fs::create_dir_all(&target.dir)?;
+        for entry in fs::read_dir(&self.dir)? {
+            let entry = entry?;
+            fs::hard_link(entry.path(), target.dir.join(entry.file_name()))?;
+        }
+        target.sync()
+    }
+
     fn about(&self, runtime: &Runtime) -> Result<About> {
         let about: About = serde_json::from_slice(&fs::read(self.dir.join(ABOUT_FILE))?)?;
         ensure!(about.format == FORMAT, "a newer Hotcell wrote it");

@@ -27,7 +27,7 @@ pub use checkpoint::{Checkpoint, Drives, Memory};
 pub use container::{BadMountPoint, Bare, Container, Images, OciRuntime, Workbench};
 pub use hotcell_overlay::Error as ExportError;
 pub use jail::{JailConfig, Jails, Network, Refusals};
-pub use machine::{DriveRate, Machine, Runtime};
+pub use machine::{BuiltIn, DriveRate, Machine, Runtime};
 pub use service::{Readiness, Service, ServiceError, connect, run_to_end};
 pub use snapshot::Snapshot;
 pub use vm::{Priority, Vm, expect_done, renewal, shown};

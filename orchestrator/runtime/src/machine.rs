@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 
-use crate::assets::{self, Asset, Assets};
+use crate::assets::{self, Asset, Assets, LAYER_PREFIX, ROOT_FILE, STEPS_FILE};
 use crate::container::Images;
 use crate::drive::Blanks;
 use crate::initramfs::Archive;
@@ -62,7 +62,16 @@ pub struct Runtime {
     pub(crate) fingerprint: String,
     /// Covers the CPU and the host's kernel, outside which no snapshot is sure to work.
     pub(crate) host_fingerprint: String,
-    templates: Vec<(String, Sealed)>,
+    templates: Vec<BuiltIn>,
+}
+
+/// A template of the host's. All its files are in one directory.
+pub struct BuiltIn {
+    pub name: String,
+    pub root: Sealed,
+    /// The seal of the image on that, and the files of its layers.
+    pub steps: Option<String>,
+    pub layers: Vec<String>,
 }
 
 pub(crate) struct MicroVmParts {
@@ -98,14 +107,29 @@ impl Runtime {
         let agent_file = scratch.join("agent");
         fs::write(&agent_file, agent).context("cannot write the guests' agent")?;
         fs::set_permissions(&agent_file, fs::Permissions::from_mode(0o555))?;
-        let mut templates = Vec::new();
+        let mut templates = Vec::<BuiltIn>::new();
         for name in assets.templates()? {
             let asset = assets.require(&assets::template(&name))?;
-            let digest = asset.stamp.digests.get("root.ext4").cloned();
+            let digest = asset.stamp.digests.get(ROOT_FILE).cloned();
             let digest = digest.with_context(|| {
                 format!("the template {name} has no digest; run `hotcell setup`")
             })?;
-            templates.push((name, Sealed { path: import(&asset, "root.ext4")?, digest }));
+            // Where an import is a copy, one is enough. The import mends what fails here.
+            if let Some(twin) = templates.iter().find(|it| it.root.digest == digest) {
+                let dir = images.join(&asset.stamp.id);
+                let _ = fs::create_dir_all(&dir)
+                    .and_then(|()| fs::hard_link(&twin.root.path, dir.join(ROOT_FILE)));
+            }
+            let root = Sealed { path: import(&asset, ROOT_FILE)?, digest };
+            let steps = asset.stamp.digests.get(STEPS_FILE).cloned();
+            let files =
+                fs::read_dir(&asset.dir)?.flatten().flat_map(|it| it.file_name().into_string());
+            let layers: Vec<_> = files.filter(|file| file.starts_with(LAYER_PREFIX)).collect();
+            for file in layers.iter().map(String::as_str).chain(steps.as_ref().map(|_| STEPS_FILE))
+            {
+                import(&asset, file)?;
+            }
+            templates.push(BuiltIn { name, root, steps, layers });
         }
         remove_all_but(&images, &in_use)?;
 
@@ -146,8 +170,7 @@ impl Runtime {
         self.snapshots.with_file_name("scratch")
     }
 
-    /// The name and root image of each template.
-    pub fn templates(&self) -> &[(String, Sealed)] {
+    pub fn templates(&self) -> &[BuiltIn] {
         &self.templates
     }
 

@@ -68,6 +68,7 @@ impl Service {
     pub async fn start(&self, link: &Link) -> Result<()> {
         if let Some(directory) = &self.directory {
             let request = FileRequest {
+                is_privileged: false,
                 user: "root".into(),
                 path: directory.clone().into(),
                 operation: FileOperation::MakeDirectory,

@@ -1,5 +1,5 @@
-//! Who is calling, and what they may do. The gate is around the whole router, so nothing is open by
-//! accident.
+//! Who is calling, and what they may do. The gate is around the whole route table, so nothing is open
+//! by accident.
 
 use std::io;
 
@@ -38,6 +38,19 @@ impl Access {
     pub const ADMIN: Self = Self { scope: Scope::Admin, is_of_host: false };
     pub const MONITOR: Self = Self { scope: Scope::Read, is_of_host: true };
     pub const OPERATE: Self = Self { scope: Scope::Admin, is_of_host: true };
+
+    pub fn require_of(self, caller: &Caller) -> Result<(), Error> {
+        if caller.scope >= self.scope && (caller.belongs_to_host() || !self.is_of_host) {
+            return Ok(());
+        }
+        let of_host = if self.is_of_host {
+            format!(" in the tenant \"{DEFAULT_TENANT}\"")
+        } else {
+            String::new()
+        };
+        let scope = self.scope.name();
+        Err(Code::Forbidden.because(format!("this needs a key with the scope {scope}{of_host}")))
+    }
 }
 
 pub async fn authorize(
@@ -46,17 +59,8 @@ pub async fn authorize(
     request: Request,
     next: Next,
 ) -> Result<Response, Problem> {
-    if caller.scope >= access.scope && (caller.belongs_to_host() || !access.is_of_host) {
-        return Ok(next.run(request).await);
-    }
-    let of_host = if access.is_of_host {
-        format!(" in the tenant \"{DEFAULT_TENANT}\"")
-    } else {
-        String::new()
-    };
-    Err(Code::Forbidden
-        .because(format!("this needs a key with the scope {}{of_host}", access.scope.name()))
-        .into())
+    access.require_of(&caller)?;
+    Ok(next.run(request).await)
 }
 
 /// Whoever can steer a task or a sandbox has its trust, and so must be able to claim that.
@@ -77,30 +81,38 @@ pub async fn require_trust(
     Ok(next.run(Request::from_parts(parts, body)).await)
 }
 
-/// Puts the [`Caller`] in the request for its route, and in the response for the log.
 pub async fn authenticate(
     State(app): State<App>,
-    mut request: Request,
+    request: Request,
     next: Next,
 ) -> Result<Response, Problem> {
     let caller = identify(&app, &request).ok_or_else(no_key)?;
+    Ok(serve(caller, request, next).await)
+}
+
+/// Puts the [`Caller`] in the request for its route, and in the response for the log.
+pub async fn serve(caller: Caller, mut request: Request, next: Next) -> Response {
     request.extensions_mut().insert(caller.clone());
     let mut response = answer(&caller, request, next).await.into_response();
     response.extensions_mut().insert(caller);
-    Ok(response)
+    response
 }
 
 pub fn caller_of(parts: &Parts) -> Result<Caller, Error> {
     parts.extensions.get().cloned().ok_or_else(no_key)
 }
 
-fn identify(app: &App, request: &Request) -> Option<Caller> {
+pub fn identify(app: &App, request: &Request) -> Option<Caller> {
     let Some(header) = request.headers().get(AUTHORIZATION) else {
         return (request.extensions().get() == Some(&Transport::Socket))
             .then(|| app.engine.owner());
     };
     let (scheme, key) = header.as_bytes().split_at_checked("Bearer ".len())?;
     let key = scheme.eq_ignore_ascii_case(b"Bearer ").then(|| key.trim_ascii())?;
+    holder_of_key(app, key)
+}
+
+pub fn holder_of_key(app: &App, key: &[u8]) -> Option<Caller> {
     // Hashes compare in constant time.
     if app.owner_key == Some(blake3::hash(key)) {
         return Some(app.engine.owner());

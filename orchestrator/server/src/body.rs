@@ -10,7 +10,7 @@ use axum::http::{HeaderName, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use bytes::Bytes;
 use futures_util::{Stream, StreamExt, stream};
-use hotcell_engine::{Code, Error, blocking};
+use hotcell_engine::{Code, Error, FileReader, blocking};
 use serde::Serialize;
 use tempfile::{SpooledData, SpooledTempFile};
 use tokio::io::AsyncReadExt;
@@ -45,6 +45,10 @@ impl FromRequest<App> for Incoming {
 }
 
 impl Incoming {
+    pub fn allow_pauses_of(&mut self, patience: Duration) {
+        (self.patience, self.credit) = (patience, patience);
+    }
+
     pub async fn next(&mut self) -> Result<Option<Bytes>, Error> {
         let started = Instant::now();
         let chunk = timeout(self.credit, self.stream.next()).await.map_err(|_| {
@@ -93,6 +97,13 @@ pub fn of_stream(
     chunks: impl Stream<Item = Result<Vec<u8>, Error>> + Send + 'static,
 ) -> Response {
     (typed(content_type), Body::from_stream(chunks)).into_response()
+}
+
+pub fn of_guest_file(file: FileReader) -> Response {
+    let chunks = stream::try_unfold(file, |mut reader| async move {
+        Ok(reader.next().await?.map(|chunk| (chunk, reader)))
+    });
+    of_stream(OCTETS, chunks)
 }
 
 /// One JSON object a line.

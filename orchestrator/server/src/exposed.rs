@@ -9,10 +9,10 @@ use axum::response::{IntoResponse, Response};
 use hotcell_engine::{Code, Error};
 use hyper::client::conn::http1;
 use hyper_util::rt::TokioIo;
-use tokio::io::copy_bidirectional;
+use tokio::io::{DuplexStream, copy_bidirectional};
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::{App, Problem};
+use crate::{App, Problem, e2b};
 
 const TOKEN_HEADER: HeaderName = HeaderName::from_static("hotcell-token");
 /// Of the query parameter and the cookie.
@@ -21,17 +21,24 @@ const HOP_BY_HOP: [&str; 4] = ["keep-alive", "proxy-authorization", "proxy-conne
 
 /// A request for any other host goes on to the API.
 pub async fn divert(State(app): State<App>, request: Request, next: Next) -> Response {
-    match target(&request, &app.engine.config.server.sandbox_domain) {
-        Some((sandbox, port)) => forward(&app, &sandbox, port, request).await.into_response(),
-        None => next.run(request).await,
+    let address = e2b::ports::address(&app, request.headers());
+    let is_for_e2b = e2b::has_sandbox_route(request.uri().path());
+    match address {
+        Some((sandbox, port)) if !(is_for_e2b && e2b::ports::is_envd(port)) => {
+            match e2b::ports::forward(&app, (&sandbox, port), request).await {
+                Ok(response) => response,
+                Err(request) => forward(&app, &sandbox, port, *request).await.into_response(),
+            }
+        }
+        _ => next.run(request).await,
     }
 }
 
 /// From `PORT-SANDBOX.DOMAIN`.
-fn target(request: &Request, domain: &str) -> Option<(String, u16)> {
-    let host =
-        request.headers().get(header::HOST)?.to_str().ok()?.split(':').next()?.to_ascii_lowercase();
-    let (port, sandbox) = host.strip_suffix(domain)?.strip_suffix('.')?.split_once('-')?;
+pub fn target(app: &App, headers: &HeaderMap) -> Option<(String, u16)> {
+    let host = headers.get(header::HOST)?.to_str().ok()?.split(':').next()?.to_ascii_lowercase();
+    let name = host.strip_suffix(&app.engine.config.server.sandbox_domain)?.strip_suffix('.')?;
+    let (port, sandbox) = name.split_once('-')?;
     Some((sandbox.to_owned(), port.parse().ok()?))
 }
 
@@ -58,6 +65,18 @@ async fn forward(
         let headers = [(header::SET_COOKIE, cookie), (header::LOCATION, request.uri().to_string())];
         return Ok((StatusCode::SEE_OTHER, headers).into_response());
     }
+    let mut response = relay(guest, port, request).await?;
+    if let Some(Ok(cookie)) = cookie.map(HeaderValue::try_from) {
+        response.headers_mut().append(header::SET_COOKIE, cookie);
+    }
+    Ok(response)
+}
+
+pub async fn relay(
+    guest: DuplexStream,
+    port: u16,
+    mut request: Request,
+) -> Result<Response, Error> {
     let no_http = |error: hyper::Error| {
         Code::PortClosed.because(format!("port {port} of the sandbox gave no HTTP answer: {error}"))
     };
@@ -82,9 +101,6 @@ async fn forward(
         });
     }
     confine_cookies(response.headers_mut());
-    if let Some(Ok(cookie)) = cookie.map(HeaderValue::try_from) {
-        response.headers_mut().append(header::SET_COOKIE, cookie);
-    }
     Ok(response.map(Body::new))
 }
 

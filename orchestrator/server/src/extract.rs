@@ -14,7 +14,7 @@ use serde_json::Value;
 use crate::body::Incoming;
 use crate::{App, Problem};
 
-const MAX_JSON_BYTES: usize = 4 << 20;
+pub const MAX_JSON_BYTES: usize = 4 << 20;
 
 /// No body counts as an empty object.
 pub struct JsonBody<T>(pub T);
@@ -80,6 +80,6 @@ impl<S: Send + Sync, T: DeserializeOwned + Send> FromRequestParts<S> for Path<T>
 }
 
 /// The parsers quote what they were sent.
-fn invalid(complaint: &str) -> Problem {
+pub fn invalid(complaint: &str) -> Problem {
     Code::InvalidRequest.because(escape_start(complaint.as_bytes(), 600)).into()
 }

@@ -4,6 +4,7 @@ mod auth;
 mod body;
 mod connection;
 mod dashboard;
+mod e2b;
 pub mod endpoint;
 mod exposed;
 mod extract;
@@ -44,6 +45,7 @@ struct App {
     home: Home,
     owner_key: Option<blake3::Hash>,
     hand_over: mpsc::Sender<Caller>,
+    e2b: e2b::Shared,
 }
 
 #[derive(Clone, Default)]
@@ -109,6 +111,7 @@ async fn run(
         home: home.clone(),
         owner_key,
         hand_over,
+        e2b: Arc::default(),
     });
     let stop_listening = CancellationToken::new();
     let connections = listeners.serve(

@@ -61,7 +61,9 @@ impl IntoResponse for Problem {
             Code::QuotaExceeded => Some(30),
             _ => None,
         };
-        let mut response = (status, axum::Json(self)).into_response();
+        let mut response = (status, axum::Json(&self)).into_response();
+        // For a front that has another shape of error.
+        response.extensions_mut().insert(self);
         let headers = response.headers_mut();
         headers.insert(header::CONTENT_TYPE, HeaderValue::from_static(PROBLEM_JSON));
         headers.extend(seconds_to_wait.map(|seconds: u16| (header::RETRY_AFTER, seconds.into())));

@@ -2,6 +2,7 @@
 
 mod brokers;
 mod caches;
+mod e2b;
 mod egress;
 mod evidence;
 mod profiles;

@@ -174,7 +174,7 @@ fn a_service_is_running_in_every_claim_and_a_failed_build_changes_nothing() {
         );
     }
     assert!(fetch().starts_with("hello, "));
-    assert_eq!(api.get("templates").ok()["templates"].as_array().unwrap().len(), 2);
+    assert_eq!(api.get("templates").ok()["templates"].as_array().unwrap().len(), 3);
     let images = daemon()
         .files("data")
         .into_iter()

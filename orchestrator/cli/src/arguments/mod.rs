@@ -77,6 +77,13 @@ pub enum Command {
         "hotcell mcp --template py --allow packages.example --lifetime 4h",
     ])]
     Mcp(Box<Mcp>),
+    /// Store a repository as `run` would see it, and print its digest; unused, it is kept for an hour
+    #[command(after_help = examples!["hotcell upload --repo ."])]
+    Upload {
+        /// A git working tree, read as git sees it, or any other directory
+        #[arg(long, value_name = "DIR", default_value = ".")]
+        repo: PathBuf,
+    },
     /// List tasks, newest first
     #[command(after_help = examples!["hotcell tasks --limit 5"])]
     Tasks(Limit),

@@ -44,7 +44,7 @@ pub fn up(emulate: bool, profiles: &Profiles, json: bool) -> Result<u8> {
     let home = places::home()?;
     let status = start(&home, &places::assets()?, emulate, profiles)?;
     show(&Client::of_home(&home)?, &status, json)?;
-    let can_run_tasks = status.templates.iter().any(|template| template.error.is_none());
+    let can_run_tasks = status.templates.iter().any(|it| it.is_tried() && it.error.is_none());
     ensure!(can_run_tasks, "the daemon runs and keeps trying, but none of its templates starts");
     Ok(0)
 }

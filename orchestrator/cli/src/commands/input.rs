@@ -140,6 +140,18 @@ impl Input {
     }
 }
 
+/// `hotcell upload`.
+pub fn store(directory: &Path, json: bool) -> Result<u8> {
+    let client = Client::connect()?;
+    let source = Source::Directory(directory.to_owned());
+    let tree = Input::capture(&source, places::stat_cache(), false)?.send(&client)?;
+    match json {
+        true => terminal::print_json(&serde_json::json!({ "tree": tree }))?,
+        false => terminal::print_line(tree)?,
+    }
+    Ok(0)
+}
+
 fn upload(client: &Client, capture: &Capture) -> Result<()> {
     let upload = capture.plan_upload(|digests| -> Result<_> {
         let asked = DigestList { digests: digests.to_vec() };

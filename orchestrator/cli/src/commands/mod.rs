@@ -7,7 +7,7 @@ pub mod daemon;
 pub mod doctor;
 mod download;
 pub mod evidence;
-mod input;
+pub mod input;
 mod interrupt;
 pub mod maintenance;
 pub mod manual;

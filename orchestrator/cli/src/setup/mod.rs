@@ -48,7 +48,7 @@ pub fn run(options: &Setup, json: bool) -> Result<u8> {
     )?;
     let emulate = emulate || (firecracker.stamp.emulated_only && !host::is_emulated());
     assets::judge_firecracker(&firecracker.stamp, emulate).require()?;
-    let (kernel, template) = (kernel::ensure_guest(&workshop)?, template::ensure_base(&workshop)?);
+    let (kernel, template) = (kernel::ensure_guest(&workshop)?, template::ensure_all(&workshop)?);
     if emulate {
         kernel::ensure_emulated_host(&workshop)?;
         emulator::prepare(&assets)?;
@@ -83,7 +83,7 @@ fn without_microvms(workshop: &Workshop<'_>, profiles: &[Profile], json: bool) -
     if workshop.refresh || assets.find(&assets::template("base"))?.is_none() {
         TOOLS.map(host::tool).into_iter().try_for_each(host::Finding::require)?;
     }
-    let template = template::ensure_base(workshop)?;
+    let template = template::ensure_all(workshop)?;
     for &profile in profiles {
         let (name, title) =
             (format!("self-test-{profile}"), format!("running a first task as {profile}"));

@@ -1,9 +1,12 @@
-//! The built-in template: Debian, as an ext4 image.
+//! The built-in templates: Debian as an ext4 image, and a layer on it for the users of E2B.
 
+use std::fs::{self, File};
 use std::path::Path;
 
 use anyhow::Result;
-use hotcell_runtime::assets::{self, Asset};
+use hotcell_engine::{DEFAULT_TEMPLATE, E2B_TEMPLATE};
+use hotcell_image::{Compression, Digest, Limits};
+use hotcell_runtime::assets::{self, Asset, ROOT_FILE, STEPS_FILE};
 use hotcell_runtime::fingerprint;
 use hotcell_runtime::host::find_tool;
 use serde::Deserialize;
@@ -11,6 +14,21 @@ use serde::Deserialize;
 use super::workshop::{Bench, Order, Workshop, tool};
 
 const BASE_RECIPE: &str = include_str!("../../../../rootfs/templates/base.toml");
+const E2B_RECIPE: &str = include_str!("../../../../rootfs/templates/e2b.toml");
+const LAYER_FILE: &str = "e2b.tar";
+/// Adds the layer's packages, archives what has changed, and purges them again: one bootstrap serves
+/// both templates. Each directory above a change comes along, for its owner and mode.
+const MAKE_LAYER: &str = r#"
+    touch "$1/tmp/before" && sleep 1
+    APT_CONFIG=$MMDEBSTRAP_APT_CONFIG apt-get --yes install --no-install-recommends \
+        -oDPkg::Chroot-Directory="$1" $LAYER_PACKAGES
+    chroot "$1" sh -ec "$LAYER_SCRIPT"
+    cd "$1"
+    find etc usr var -xdev \( -path var/cache -o -path var/log -o -path var/lib/apt/lists \) -prune \
+        -o -cnewer tmp/before -print | sed -n ':up; p; s|/[^/]*$||; t up' | sort -u > tmp/changed
+    tar --create --numeric-owner --no-recursion --files-from tmp/changed --file tmp/layer.tar
+    chroot . sh -ec "$LAYER_UNDO; SUDO_FORCE_REMOVE=yes apt-get purge --yes --autoremove $LAYER_PACKAGES"
+"#;
 /// Under `fakeroot`, files keep their owners in the image whoever builds it. The guest mounts its
 /// own /dev. The image gets a tenth more room than its files take.
 const MAKE_IMAGE: &str = r#"
@@ -31,11 +49,25 @@ struct Recipe {
     script: String,
 }
 
-pub fn ensure_base(workshop: &Workshop<'_>) -> Result<Asset> {
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct LayerRecipe {
+    packages: Vec<String>,
+    script: String,
+    undo: String,
+}
+
+/// Returns `base`.
+pub fn ensure_all(workshop: &Workshop<'_>) -> Result<Asset> {
+    let base = ensure_base(workshop)?;
+    ensure_e2b(workshop, &base).map(|_| base)
+}
+
+fn ensure_base(workshop: &Workshop<'_>) -> Result<Asset> {
     let order = Order {
-        name: &assets::template("base"),
+        name: &assets::template(DEFAULT_TEMPLATE),
         title: "building the base template, which takes a few minutes",
-        recipe: fingerprint(&[BASE_RECIPE.as_bytes(), MAKE_IMAGE.as_bytes(), b"with digests"]),
+        recipe: fingerprint(&[BASE_RECIPE, MAKE_IMAGE, E2B_RECIPE, MAKE_LAYER].map(str::as_bytes)),
         emulated_only: false,
     };
     workshop.ensure(order, |bench| {
@@ -43,8 +75,31 @@ pub fn ensure_base(workshop: &Workshop<'_>) -> Result<Asset> {
         let archive = bench.download("root.tar", |partial| bootstrap(bench, &recipe, partial))?;
         let mut make_image = tool("fakeroot")?;
         make_image.args(["sh", "-ec", MAKE_IMAGE, "sh"]).arg(archive).arg(&bench.scratch);
-        bench.run(make_image.arg(bench.output.join("root.ext4")).arg(find_tool("mke2fs")?))?;
+        bench.run(make_image.arg(bench.output.join(ROOT_FILE)).arg(find_tool("mke2fs")?))?;
+        fs::copy(bench.downloads.join(LAYER_FILE), bench.output.join(LAYER_FILE))?;
         Ok(format!("Debian {}", recipe.suite))
+    })
+}
+
+fn ensure_e2b(workshop: &Workshop<'_>, base: &Asset) -> Result<Asset> {
+    let order = Order {
+        name: &assets::template(E2B_TEMPLATE),
+        title: "building the template for E2B's SDKs",
+        recipe: fingerprint(&[E2B_TEMPLATE, &base.stamp.id].map(str::as_bytes)),
+        emulated_only: false,
+    };
+    workshop.ensure(order, |bench| {
+        let layer = base.dir.join(LAYER_FILE);
+        let digest = Digest::sha256(&fs::read(&layer)?);
+        fs::hard_link(&layer, bench.output.join(digest.to_string().replace(':', "-")))?;
+        fs::hard_link(base.dir.join(ROOT_FILE), bench.output.join(ROOT_FILE))?;
+        hotcell_image::unpack_overlay(
+            &[(File::open(layer)?, Compression::None, digest)],
+            &Limits::default(),
+            &tempfile::tempfile_in(&bench.scratch)?,
+            &File::create(bench.output.join(STEPS_FILE))?,
+        )?;
+        Ok(base.stamp.version.clone())
     })
 }
 
@@ -56,5 +111,10 @@ fn bootstrap(bench: &Bench<'_>, recipe: &Recipe, archive: &Path) -> Result<()> {
     mmdebstrap.args(recipe.exclude.iter().map(|glob| format!("--dpkgopt=path-exclude={glob}")));
     mmdebstrap.args(recipe.include.iter().map(|glob| format!("--dpkgopt=path-include={glob}")));
     mmdebstrap.arg(r#"--customize-hook=chroot "$1" sh -ec "$RECIPE_SCRIPT""#);
-    bench.run(mmdebstrap.env("RECIPE_SCRIPT", &recipe.script).arg(&recipe.suite).arg(archive))
+    let layer: LayerRecipe = toml::from_str(E2B_RECIPE)?;
+    mmdebstrap.arg(format!("--customize-hook=set -e; {MAKE_LAYER}"));
+    mmdebstrap.arg(format!("--customize-hook=download /tmp/layer.tar {LAYER_FILE}"));
+    mmdebstrap.envs([("RECIPE_SCRIPT", &recipe.script), ("LAYER_SCRIPT", &layer.script)]);
+    mmdebstrap.envs([("LAYER_PACKAGES", layer.packages.join(" ")), ("LAYER_UNDO", layer.undo)]);
+    bench.run(mmdebstrap.current_dir(&bench.downloads).arg(&recipe.suite).arg(archive))
 }

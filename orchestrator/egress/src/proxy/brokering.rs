@@ -93,6 +93,10 @@ impl Brokers {
         guest: Metered,
         upstream: TcpStream,
     ) -> Result<(), Stop> {
+        let replies = match self.serve(name, connection.port) {
+            true => http::Replies::Masked(self),
+            false => http::Replies::OfHeaderRule,
+        };
         let handshakes = async {
             let name = ServerName::try_from(name.to_owned())
                 .map_err(|error| Stop::Failed(error.to_string()))?;
@@ -112,7 +116,7 @@ impl Brokers {
         let (guest, upstream) = timeout(HANDSHAKE_PATIENCE, handshakes)
             .await
             .map_err(|_| Stop::Failed("TLS timed out".into()))??;
-        http::relay(connection, guest, upstream, http::Replies::Masked(self)).await.map(drop)
+        http::relay(connection, guest, upstream, replies).await.map(drop)
     }
 
     pub fn prepare(

@@ -170,7 +170,9 @@ impl Connection {
         };
         guest.unread = seen.into();
         let refuse = |rule: String| Err(Refusal::for_good(rule).into());
-        match (greeting, brokers) {
+        let sets_headers = matches!(greeting, Greeting::Tls { .. })
+            && self.proxy.policy.borrow().headers.of(name).is_some();
+        match (greeting, brokers.or(self.proxy.brokers.as_ref().filter(|_| sets_headers))) {
             (Greeting::Silent, _) if is_strict => Ok(()),
             (Greeting::Malformed, _) => refuse("its TLS greeting is malformed".into()),
             (Greeting::Tls { server_name }, _)

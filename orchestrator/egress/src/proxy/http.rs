@@ -33,6 +33,8 @@ pub type Body = UnsyncBoxBody<Bytes, hyper::Error>;
 pub enum Replies<'a> {
     Plain(&'a Bypass),
     Masked(&'a Brokers),
+    /// As they are, to requests that get the policy's headers.
+    OfHeaderRule,
 }
 
 struct Relay<'a> {
@@ -98,14 +100,14 @@ pub async fn relay<G: AsyncRead + AsyncWrite + Send + Unpin + 'static>(
 
 impl Relay<'_> {
     async fn answer(&self, mut request: Request<Incoming>) -> hyper::Result<Response<Body>> {
-        if let Err(rule) = check_host(&request, self.connection.name.as_deref().unwrap_or_default())
-        {
+        let name = self.connection.name.as_deref().unwrap_or_default();
+        if let Err(rule) = check_host(&request, name) {
             return Ok(self.refuse(Refusal::for_good(rule)));
         }
         // After another upgrade, such as to HTTP/2, requests could name any host. After any, a
         // brokered secret could come back unmasked.
         let wanted: Vec<_> = request.headers().get_all(UPGRADE).iter().collect();
-        if matches!(self.replies, Replies::Plain(_))
+        if !matches!(self.replies, Replies::Masked(_))
             && matches!(wanted[..], [one] if one.as_bytes().eq_ignore_ascii_case(b"websocket"))
         {
             self.upgrades.borrow_mut().push(upgrade::on(&mut request));
@@ -118,6 +120,9 @@ impl Relay<'_> {
             if let Err(refusal) = brokers.prepare(self.connection, &mut request) {
                 return Ok(self.refuse(refusal));
             }
+        }
+        if let Replies::OfHeaderRule = self.replies {
+            self.connection.proxy.policy.borrow().headers.apply(name, request.headers_mut());
         }
         let is_whole = request.body().is_end_stream();
         let mut sender = self.sender.lock().await;
@@ -138,7 +143,7 @@ impl Relay<'_> {
                 let (head, body) = response.into_parts();
                 Response::from_parts(head, bypass.shorten(body).await)
             }
-            Replies::Plain(_) => response.map(BodyExt::boxed_unsync),
+            Replies::Plain(_) | Replies::OfHeaderRule => response.map(BodyExt::boxed_unsync),
         })
     }
 

@@ -21,6 +21,7 @@ use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::{CancellationToken, DropGuard};
 
+use super::Reach;
 use super::witness::{Settled, Witness};
 use crate::guest::GRACE;
 use crate::model::Rule;
@@ -48,7 +49,7 @@ struct Attendant {
     network: Arc<Network>,
     uid: u32,
     enforced: Policy,
-    rules: watch::Receiver<Vec<Rule>>,
+    rules: watch::Receiver<Reach>,
     ceiling: watch::Receiver<Vec<Rule>>,
     requests: mpsc::UnboundedReceiver<Settled>,
     /// In the order in which the proxy will answer.
@@ -98,14 +99,11 @@ impl Attendant {
     /// Returns whether it has changed.
     fn renew_policy(&mut self) -> Result<bool> {
         let config = &self.witness.engine.config;
+        let Reach { allow, filters } = self.rules.borrow_and_update().clone();
         let policy = Policy {
-            rules: self
-                .rules
-                .borrow_and_update()
-                .iter()
-                .filter(|_| config.egress.enabled)
-                .cloned()
-                .collect(),
+            rules: if config.egress.enabled { allow } else { Vec::new() },
+            denied: filters.denied,
+            headers: filters.headers,
             ceiling: self.ceiling.borrow_and_update().clone(),
             tenant: self.witness.tenant.name.clone(),
             api_port: config.server.listen.map(|address| address.port()),

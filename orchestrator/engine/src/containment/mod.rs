@@ -1,6 +1,7 @@
 //! What a guest may reach and is given, and the record of what it does with that.
 
 mod egress;
+mod filters;
 mod reports;
 mod secrets;
 mod witness;
@@ -8,9 +9,11 @@ mod witness;
 use serde::{Deserialize, Serialize};
 
 pub use self::egress::serve_egress;
+pub use self::filters::Filters;
+use self::filters::Reach;
 use self::secrets::Secrets;
 pub use self::witness::{Window, Witness};
-use crate::model::{NetworkSpec, Policy, Rule, SandboxSpec, Trust};
+use crate::model::{IpNet, NetworkSpec, Policy, Rule, SandboxSpec, Trust};
 use crate::{Caller, Code, Engine, Result, Tenant, caches};
 
 const MAX_RULES: usize = 256;
@@ -22,6 +25,8 @@ pub struct Containment {
     pub policy: Policy,
     /// The secrets, encrypted.
     sealed: Option<String>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    denied: Vec<IpNet>,
 }
 
 impl Containment {
@@ -47,7 +52,7 @@ impl Containment {
         };
         let secrets = Secrets::new(&spec.secrets, &policy.network.brokers)?;
         let sealed = secrets.map(|secrets| engine.seal(tenant, &secrets)).transpose()?;
-        Ok(Self { policy, sealed })
+        Ok(Self { policy, sealed, denied: Vec::new() })
     }
 
     fn secrets(&self, engine: &Engine, tenant: &Tenant) -> Result<Secrets> {

@@ -9,7 +9,7 @@ use hotcell_protocol::{Equipment, escape_start};
 use hotcell_runtime::random_hex;
 use serde::{Deserialize, Serialize};
 
-use crate::model::{Broker, SecretValue, from_base64};
+use crate::model::{Broker, HeaderRules, SecretValue, from_base64};
 use crate::{Code, Error, Result};
 
 const MAX_SECRETS: usize = 32;
@@ -24,6 +24,11 @@ pub struct Secrets {
     values: BTreeMap<String, Vec<u8>>,
     placeholders: BTreeMap<String, String>,
     pub identity: Option<Identity>,
+    #[serde(default)]
+    pub headers: HeaderRules,
+    /// Those that the identity is good for, besides the brokers'.
+    #[serde(default)]
+    pub header_hosts: Vec<String>,
 }
 
 impl Secrets {
@@ -55,9 +60,15 @@ impl Secrets {
                 .placeholders
                 .insert(name.clone(), format!("hotcell_placeholder_{}", random_hex::<12>()?));
         }
-        let hosts: Vec<_> = brokers.iter().flat_map(Broker::target).map(|(host, _)| host).collect();
-        secrets.identity = (!hosts.is_empty()).then(|| Identity::of(hosts)).transpose()?;
+        secrets.certify(brokers)?;
         Ok((!given.is_empty()).then_some(secrets))
+    }
+
+    pub fn certify(&mut self, brokers: &[Broker]) -> Result<()> {
+        let brokered = brokers.iter().flat_map(Broker::target).map(|(host, _)| host);
+        let hosts: Vec<_> = brokered.chain(self.header_hosts.iter().cloned()).collect();
+        self.identity = (!hosts.is_empty()).then(|| Identity::of(hosts)).transpose()?;
+        Ok(())
     }
 
     /// For all that a guest sends. It knows no brokered value: by seeing which of its bytes are held

@@ -12,10 +12,10 @@ use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-use super::Secrets;
+use super::{Reach, Secrets};
 use crate::guest::{GRACE, Plan};
 use crate::model::{
-    Artifact, CacheUse, Change, CommandSpec, Policy, Rule, Run, Withheld, from_base64, word,
+    Artifact, CacheUse, Change, CommandSpec, Policy, Run, Withheld, from_base64, word,
 };
 use crate::{Code, Engine, Error, Result, Tenant, blocking, lock};
 
@@ -28,7 +28,7 @@ pub struct Witness {
     pub id: String,
     /// Its rules are those of the start.
     pub(super) policy: Policy,
-    pub(super) rules: watch::Sender<Vec<Rule>>,
+    pub(super) rules: watch::Sender<Reach>,
     pub(super) secrets: Secrets,
     pub masker: Masker,
     /// Why no guest may run: its secrets could not be masked, or its ledger not be continued.
@@ -91,16 +91,16 @@ impl Witness {
         let mut prepare = || {
             has_file.then(|| ledger.resume()).transpose()?;
             let secrets = plan.containment.secrets(engine, tenant)?;
-            Ok::<_, Error>((secrets.masker()?, secrets))
+            Ok::<_, Error>((secrets.masker()?, secrets, plan.containment.reach(engine, tenant)?))
         };
-        let ((masker, secrets), fault) =
+        let ((masker, secrets, reach), fault) =
             prepare().map_or_else(|error| (Default::default(), Some(error)), |parts| (parts, None));
         let policy = plan.containment.policy.clone();
         Arc::new(Self {
             engine: engine.clone(),
             tenant: tenant.clone(),
             id: id.into(),
-            rules: watch::Sender::new(policy.network.allow.clone()),
+            rules: watch::Sender::new(reach),
             policy,
             secrets,
             masker,
@@ -143,7 +143,7 @@ impl Witness {
     }
 
     /// Returns once the proxy enforces them.
-    pub async fn set_rules(&self, rules: Vec<Rule>) {
+    pub async fn set_rules(&self, rules: Reach) {
         self.rules.send_replace(rules);
         self.record([self.rules_event()]);
         self.settle().await;
@@ -200,7 +200,11 @@ impl Witness {
     }
 
     fn rules_event(&self) -> Event {
-        let rules: Vec<_> = self.rules.borrow().iter().map(ToString::to_string).collect();
+        let Reach { allow, filters } = &*self.rules.borrow();
+        let denied = filters.denied.iter().map(|range| format!("deny={range}"));
+        let headers = filters.headers.0.keys().map(|host| format!("headers={host}"));
+        let rules: Vec<_> =
+            allow.iter().map(ToString::to_string).chain(denied).chain(headers).collect();
         let detail = if rules.is_empty() { "none".into() } else { rules.join(" ") };
         Event { detail: Some(detail), ..Event::new(Kind::Network, Source::Host, "rules") }
     }

@@ -127,6 +127,11 @@ impl<R: Runs> Execution<R> {
         }
     }
 
+    /// Its record may not say so yet.
+    pub fn has_ended(&self) -> bool {
+        matches!(*self.stage.borrow(), Stage::Over)
+    }
+
     pub(crate) fn publish(&self, record: R) {
         *lock(&self.record) = record;
     }

@@ -65,6 +65,21 @@ impl Guest {
         Ok(Self::of(vm, witness, Some(network), plan, placement))
     }
 
+    /// A new guest that runs on from a checkpoint, with entropy and an identity of its own.
+    pub async fn clone_of(
+        witness: &Arc<Witness>,
+        plan: &Plan,
+        checkpoint: &Checkpoint,
+        earlier: &Placement,
+    ) -> Result<Self> {
+        let guest = Self::thaw(witness, plan, checkpoint, earlier, Link::default()).await?;
+        guest.go_on(true).await?;
+        if let Cell::Vm(vm) = &*guest.vm {
+            tokio::spawn(vm.share_working_set(checkpoint));
+        }
+        Ok(guest)
+    }
+
     /// Lets the VM and its commands run, with the right time and new entropy. A guest that cannot
     /// is given up.
     pub async fn go_on(&self, is_clone: bool) -> Result<()> {
@@ -107,11 +122,5 @@ impl Guest {
     /// The link outlives this guest, for the one that [`Guest::thaw`] will make.
     pub fn spare_link(&self) {
         self.vm.vm().into_iter().for_each(Vm::spare_link);
-    }
-
-    pub fn share_working_set(&self, checkpoint: &Checkpoint) {
-        if let Cell::Vm(vm) = &*self.vm {
-            tokio::spawn(vm.share_working_set(checkpoint));
-        }
     }
 }

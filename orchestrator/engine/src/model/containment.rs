@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-pub use hotcell_egress::{Broker, Rule};
+pub use hotcell_egress::{Broker, HeaderRules, IpNet, Rule};
 pub use hotcell_evidence::{Denial, DenialKind};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;

@@ -123,6 +123,9 @@ pub struct SandboxPage {
 pub struct Command {
     pub command: String,
     pub sandbox: String,
+    /// Of its first process, in the guest.
+    #[serde(default)]
+    pub pid: Option<u32>,
     #[serde(flatten)]
     pub run: Run,
 }

@@ -68,6 +68,13 @@ pub struct TemplateStatus {
     pub error: Option<String>,
 }
 
+impl TemplateStatus {
+    /// Without a pool, E2B's is not started until it is used, and so vouches for nothing.
+    pub fn is_tried(&self) -> bool {
+        self.name != crate::E2B_TEMPLATE || self.min_pool > 0
+    }
+}
+
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 pub struct TemplatePage {
     /// In the order of their names.

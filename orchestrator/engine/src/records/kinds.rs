@@ -10,6 +10,7 @@ use crate::model::{AuditEntry, Command, Diff, Key, RunState, Sandbox, SandboxSta
 const WORK: [&str; 5] =
     [Task::TABLE, crate::evidence::Evidence::TABLE, Sandbox::TABLE, Command::TABLE, Diff::TABLE];
 const TEMPLATES: &str = crate::template::TemplateRecord::TABLE;
+const SNAPSHOTS: &str = crate::Snapshot::TABLE;
 
 impl Record for Task {
     const TABLE: &str = "tasks";
@@ -151,7 +152,7 @@ impl Tables<'_> {
             )
         };
         let mut statement =
-            self.0.prepare(&[Task::TABLE, Sandbox::TABLE].map(of).join(" UNION "))?;
+            self.0.prepare(&[Task::TABLE, Sandbox::TABLE, SNAPSHOTS].map(of).join(" UNION "))?;
         Ok(statement.query_map([tenant], |row| row.get(0))?.collect::<Result<_, _>>()?)
     }
 
@@ -161,7 +162,7 @@ impl Tables<'_> {
 
     /// With the files of templates and checkpoints, which their records count.
     pub fn record_bytes(&self, tenant: &str) -> Result<u64> {
-        let bytes = WORK.into_iter().chain([TEMPLATES]).map(|table| {
+        let bytes = WORK.into_iter().chain([TEMPLATES, SNAPSHOTS]).map(|table| {
             let sum = format!(
                 "SELECT COALESCE(SUM(octet_length(record) + COALESCE(record ->> '$.stored_bytes', 0)), 0) FROM {table} WHERE tenant = ?1"
             );
@@ -184,7 +185,7 @@ impl Tables<'_> {
 
     /// All but its own record and its audit log.
     pub fn empty_tenant(&self, tenant: &str) -> Result<()> {
-        WORK.into_iter().chain([Key::TABLE, TEMPLATES]).try_for_each(|table| {
+        WORK.into_iter().chain([Key::TABLE, TEMPLATES, SNAPSHOTS]).try_for_each(|table| {
             self.execute(&format!("DELETE FROM {table} WHERE tenant = ?1"), [tenant])
         })
     }

@@ -88,7 +88,7 @@ impl Paging {
         Ok((page, None))
     }
 
-    pub(crate) fn limit(wanted: Option<u32>) -> Result<u32> {
+    pub fn limit(wanted: Option<u32>) -> Result<u32> {
         match wanted.unwrap_or(100) {
             limit @ 1..=Self::MAX_LIMIT => Ok(limit),
             _ => Err(Code::InvalidRequest
@@ -274,8 +274,25 @@ impl Tables<'_> {
     }
 
     pub fn find<R: Record>(&self, tenant: &str, key: &str) -> Result<Option<R>> {
-        let query = format!("SELECT record FROM {} WHERE id = ?1 AND tenant = ?2", R::TABLE);
-        let row = self.row::<(String,)>(&query, (key, tenant))?;
+        self.column(R::TABLE, "record", (key, tenant))
+    }
+
+    pub fn job<R: Record, J: DeserializeOwned>(
+        &self,
+        tenant: &str,
+        key: &str,
+    ) -> Result<Option<J>> {
+        self.column(R::TABLE, "job", (key, tenant))
+    }
+
+    fn column<T: DeserializeOwned>(
+        &self,
+        table: &str,
+        column: &str,
+        key_and_tenant: (&str, &str),
+    ) -> Result<Option<T>> {
+        let query = format!("SELECT {column} FROM {table} WHERE id = ?1 AND tenant = ?2");
+        let row = self.row::<(String,)>(&query, key_and_tenant)?;
         Ok(row.map(|(text,)| serde_json::from_str(&text)).transpose()?)
     }
 

@@ -7,7 +7,8 @@ use rusqlite::Connection;
 
 use crate::{Code, Result};
 
-const MIGRATIONS: &[fn() -> String] = &[tasks, tenants_and_sandboxes, templates, evidence];
+const MIGRATIONS: &[fn() -> String] =
+    &[tasks, tenants_and_sandboxes, templates, evidence, snapshots];
 
 fn tasks() -> String {
     "CREATE TABLE tasks (
@@ -48,6 +49,10 @@ fn templates() -> String {
 
 fn evidence() -> String {
     table("evidence")
+}
+
+fn snapshots() -> String {
+    table("snapshots")
 }
 
 fn table(name: &str) -> String {

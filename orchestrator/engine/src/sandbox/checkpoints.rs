@@ -4,7 +4,6 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use hotcell_protocol::host::Link;
 use hotcell_runtime::{Checkpoint, Drives, Memory, random_hex, remove_path};
 use serde::{Deserialize, Serialize};
 
@@ -168,14 +167,9 @@ impl LiveSandbox {
         blocking(move || Ok(checkpoint.sync()?)).await
     }
 
-    /// A new guest that runs on from a checkpoint, with entropy and an identity of its own.
     pub(super) async fn clone_of(&self, saved: &Saved, witness: &Arc<Witness>) -> Result<Guest> {
-        let (checkpoint, placement) = (self.checkpoint(saved), lock(&self.job).placement.clone());
-        let guest =
-            Guest::thaw(witness, &self.plan, &checkpoint, &placement, Link::default()).await?;
-        guest.go_on(true).await?;
-        guest.share_working_set(&checkpoint);
-        Ok(guest)
+        let placement = lock(&self.job).placement.clone();
+        Guest::clone_of(witness, &self.plan, &self.checkpoint(saved), &placement).await
     }
 
     /// Removes those that the job does not name. The caller holds `workspace`.

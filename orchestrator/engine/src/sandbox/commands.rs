@@ -1,5 +1,6 @@
 //! The commands of a sandbox. Each runs on, whether or not a client is attached.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use hotcell_protocol::host::{Call, Link};
@@ -18,9 +19,19 @@ use crate::{Code, Engine, Error, Follower, Result, Tenant, lock, new_id};
 const MAX_RUNNING_COMMANDS: usize = 128;
 
 /// What a later daemon needs to go on with a command.
-#[derive(Clone, Copy, Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
 pub struct CommandJob {
     timeout_ms: Option<u64>,
+    /// Its own, without the sandbox's and the template's.
+    pub env: BTreeMap<String, String>,
+    pub directory: Option<String>,
+}
+
+#[derive(Clone)]
+pub struct RunningCommand {
+    pub execution: Arc<Execution<Command>>,
+    pub job: Arc<CommandJob>,
 }
 
 impl Engine {
@@ -33,12 +44,23 @@ impl Engine {
         attach: bool,
     ) -> Result<(Command, Option<Follower<Command>>)> {
         let live = self.live_sandbox(tenant, sandbox).await?;
+        let CommandSpec { timeout_ms, env, directory, .. } = spec.clone();
         spec.env = lock(&live.job).env.clone().into_iter().chain(spec.env).collect();
         let spec = plan_command(live.plan.settings.complete(spec), &self.config.tasks, None)?;
         live.witness.require_no_secret_in(&spec)?;
         live.admit_user(spec.user.as_deref()).await?;
         self.require_open_for(tenant)?;
-        self.to_its_end(tenant, live.start_command(spec, attach)).await
+        let job = CommandJob { timeout_ms, env, directory };
+        self.to_its_end(tenant, live.start_command(spec, job.into(), attach)).await
+    }
+
+    pub async fn running_commands(
+        &self,
+        tenant: &Tenant,
+        sandbox: &str,
+    ) -> Result<Vec<RunningCommand>> {
+        let live = self.live_sandbox(tenant, sandbox).await?;
+        Ok(lock(&live.commands).values().cloned().collect())
     }
 
     pub async fn command(
@@ -49,7 +71,7 @@ impl Engine {
     ) -> Result<Arc<Execution<Command>>> {
         let live = lock(&tenant.sandboxes).get(sandbox).cloned();
         if let Some(running) = live.and_then(|live| lock(&live.commands).get(id).cloned()) {
-            return Ok(running);
+            return Ok(running.execution);
         }
         let sandbox = self.sandbox(tenant, sandbox).await?.sandbox;
         let command = self
@@ -88,27 +110,29 @@ impl LiveSandbox {
     async fn start_command(
         self: Arc<Self>,
         spec: CommandSpec,
+        job: Arc<CommandJob>,
         attach: bool,
     ) -> Result<(Command, Option<Follower<Command>>)> {
         let request = Request::Exec(wire_command(&spec, &self.engine.config.tasks, true)?);
         let _in_use = self.wake().await?;
         let starting = self.workspace.read().await;
         let link = &self.guest()?.link().clone();
-        let (id, job) = (new_id('c')?, CommandJob { timeout_ms: spec.timeout_ms });
-        let record = Command {
+        let id = new_id('c')?;
+        let mut record = Command {
+            pid: None,
             command: id.clone(),
             sandbox: self.id.clone(),
             run: Run::new(RunState::Running, &spec),
         };
-        let execution = self.enter_command(record.clone());
+        let execution = self.enter_command(record.clone(), job.clone());
         let recorded = match lock(&self.commands).len() {
-            ..=MAX_RUNNING_COMMANDS => Ok((self.tenant.id.clone(), record.clone())),
+            ..=MAX_RUNNING_COMMANDS => Ok((self.tenant.id.clone(), record.clone(), job.clone())),
             _ => Err(Code::Busy.because(format!(
                 "{MAX_RUNNING_COMMANDS} commands run in this sandbox; wait for one, or kill it"
             ))),
         };
         let recorded = self.engine.records.write(Survives::DaemonsDeath, move |tables| {
-            recorded.and_then(|(tenant, record)| tables.insert(&tenant, &record, &job))
+            recorded.and_then(|(tenant, record, job)| tables.insert(&tenant, &record, &*job))
         });
         self.tenant
             .count_bytes(recorded.await.inspect_err(|_| drop(lock(&self.commands).remove(&id)))?);
@@ -118,7 +142,17 @@ impl LiveSandbox {
         let (exec, running) = (link.call_named(&id, request), self.running.token());
         drop(starting);
         // The agent works in order: by this answer, it has started the command or refused it.
-        let _ = ask(link, Request::Ping).await;
+        if let Ok(Reply::Pid(pid)) = ask(link, Request::Pid { exec: exec.id() }).await {
+            record.pid = Some(pid);
+            execution.publish(record.clone());
+            let saved = record.clone();
+            // Without it, the command only goes by its id after a restart.
+            let _ = self
+                .engine
+                .records
+                .write(Survives::DaemonsDeath, move |it| it.update(&saved))
+                .await;
+        }
         let refusal =
             exec.reply_now().filter(|reply| matches!(reply, Reply::Refused(_))).map(unexpected);
         self.running.spawn(self.clone().see_through(
@@ -131,11 +165,15 @@ impl LiveSandbox {
         refusal.map_or(Ok((record, follower)), Err)
     }
 
-    pub(super) fn enter_command(&self, record: Command) -> Arc<Execution<Command>> {
+    pub(super) fn enter_command(
+        &self,
+        record: Command,
+        job: Arc<CommandJob>,
+    ) -> Arc<Execution<Command>> {
         let (id, stem) =
             (record.command.clone(), self.tenant.logs_of(&self.id).join(&record.command));
         let execution = Execution::new(record, stem, CancellationToken::new());
-        lock(&self.commands).insert(id, execution.clone());
+        lock(&self.commands).insert(id, RunningCommand { execution: execution.clone(), job });
         execution
     }
 
@@ -143,7 +181,7 @@ impl LiveSandbox {
     pub(super) async fn see_through(
         self: Arc<Self>,
         execution: Arc<Execution<Command>>,
-        (job, troubles): (CommandJob, Window),
+        (job, troubles): (Arc<CommandJob>, Window),
         link: Link,
         exec: Result<Call>,
     ) {

@@ -1,12 +1,16 @@
 //! The files of a running sandbox. Content passes through in pieces, and none of it is stored here.
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 use std::time::{Duration, UNIX_EPOCH};
 
 use base64::Engine as _;
 use base64::prelude::BASE64_URL_SAFE_NO_PAD as CURSOR;
 use hotcell_protocol::export::take_record;
-use hotcell_protocol::files::{FileEvent, FileFault, FileInfo, FileOperation, FileRequest};
+use hotcell_protocol::files::{
+    FileEvent, FileFault, FileInfo, FileOperation, FileRequest, MAX_METADATA_BYTES, Metadata,
+    metadata_bytes,
+};
 use hotcell_protocol::host::{Call, Link};
 use hotcell_protocol::limits::{MAX_NAME_BYTES, MAX_PATH_BYTES};
 use hotcell_protocol::{Channel, Reply, Request, escape_start};
@@ -23,10 +27,12 @@ use crate::{Caller, Code, Engine, Error, MAX_INPUT_BYTES, Result};
 const LAST_UNIX_MS: i64 = 253_402_300_799_999;
 
 /// One path of a sandbox, as one user sees it.
+#[derive(Clone)]
 pub struct Files {
-    _in_use: super::live::Use,
+    _in_use: Arc<super::live::Use>,
     link: Link,
     user: String,
+    is_privileged: bool,
     path: Vec<u8>,
 }
 
@@ -67,7 +73,8 @@ impl Engine {
         check_path("user", user.as_bytes())?;
         check_path("path", &path)?;
         live.admit_user(Some(&user)).await?;
-        Ok(Files { _in_use: live.wake().await?, link: live.link(), user, path })
+        let _in_use = live.wake().await?.into();
+        Ok(Files { _in_use, link: live.link(), user, is_privileged: false, path })
     }
 }
 
@@ -80,6 +87,25 @@ fn check_path(field: &str, path: &[u8]) -> Result<()> {
 }
 
 impl Files {
+    /// Another path, for the same user.
+    pub fn at(&self, path: Vec<u8>) -> Result<Self> {
+        check_path("path", &path).map(|()| Self { path, ..self.clone() })
+    }
+
+    /// In a microVM no permission then stands in the way, and the user still owns what is made.
+    pub fn privileged(self) -> Self {
+        Self { is_privileged: true, ..self }
+    }
+
+    /// `None` if the guest has no such user.
+    pub async fn home(&self) -> Result<Option<String>> {
+        match ask(&self.link, Request::Home(self.user.clone())).await? {
+            Reply::Home(home) => check_path("the home", home.as_bytes()).map(|()| Some(home)),
+            Reply::Refused(_) => Ok(None),
+            other => Err(unexpected(other)),
+        }
+    }
+
     pub async fn stat(&self) -> Result<FileEntry> {
         self.entry_of(self.ask(FileOperation::Stat).await?)
     }
@@ -141,6 +167,17 @@ impl Files {
         Ok(FileWriter { call: self.start(FileOperation::Write { mode }).await?, files: self })
     }
 
+    /// Writes into the file that is there, also through a symlink, once all its content has come.
+    pub async fn overwrite(self, metadata: Metadata) -> Result<FileWriter> {
+        if metadata_bytes(&metadata) > MAX_METADATA_BYTES {
+            return Err(Code::LimitExceeded.because(format!(
+                "a file's metadata can take {MAX_METADATA_BYTES} bytes, with 32 for each entry"
+            )));
+        }
+        let call = self.start(FileOperation::Overwrite { metadata }).await?;
+        Ok(FileWriter { call, files: self })
+    }
+
     /// Returns once changes are seen.
     pub async fn watch(self, recursive: bool) -> Result<Watcher> {
         let call = self.start(FileOperation::Watch { recursive }).await?;
@@ -151,7 +188,8 @@ impl Files {
     }
 
     fn request(&self, operation: FileOperation) -> Request {
-        Request::File(FileRequest { user: self.user.clone(), path: self.path.clone(), operation })
+        let Self { user, is_privileged, path, .. } = self.clone();
+        Request::File(FileRequest { user, is_privileged, path, operation })
     }
 
     async fn ask(&self, operation: FileOperation) -> Result<Reply> {
@@ -176,6 +214,7 @@ impl Files {
     fn failure(&self, reply: Reply) -> Error {
         let Reply::FileFailed(fault, cause) = reply else { return unexpected(reply) };
         let (code, advice) = match fault {
+            FileFault::NotFound if self.path.starts_with(b"/") => (Code::FileNotFound, ""),
             FileFault::NotFound => (Code::FileNotFound, "; a relative path starts in /workspace"),
             FileFault::Denied => (Code::FileDenied, "; choose another path or user"),
             FileFault::Conflict => (Code::Conflict, ""),
@@ -196,25 +235,38 @@ fn describe(file: FileInfo) -> Result<FileEntry> {
     {
         return Err(Error::violation("a file has an impossible name"));
     }
+    if file.owner.len().max(file.group.len()) > MAX_NAME_BYTES
+        || metadata_bytes(&file.metadata) > MAX_METADATA_BYTES
+    {
+        return Err(Error::violation("a file's description is too long"));
+    }
     let (name, name_base64) = text_and_base64(name);
     let modified =
         Duration::from_millis(file.modified_unix_ms.clamp(0, LAST_UNIX_MS).cast_unsigned());
     Ok(FileEntry {
         name,
         name_base64,
-        kind: match rustix::fs::FileType::from_raw_mode(file.mode) {
-            rustix::fs::FileType::RegularFile => FileKind::File,
-            rustix::fs::FileType::Directory => FileKind::Directory,
-            rustix::fs::FileType::Symlink => FileKind::Symlink,
-            _ => FileKind::Other,
-        },
+        kind: kind_of(file.mode),
         size: file.size,
         mode: file.mode & 0o7777,
         uid: file.uid,
         gid: file.gid,
+        owner: file.owner,
+        group: file.group,
+        target_kind: file.target_mode.map(kind_of),
+        metadata: file.metadata,
         modified_at: timestamp(UNIX_EPOCH + modified),
         target: file.symlink_target.as_deref().map(JsonPath::of_bytes),
     })
+}
+
+fn kind_of(mode: u32) -> FileKind {
+    match rustix::fs::FileType::from_raw_mode(mode) {
+        rustix::fs::FileType::RegularFile => FileKind::File,
+        rustix::fs::FileType::Directory => FileKind::Directory,
+        rustix::fs::FileType::Symlink => FileKind::Symlink,
+        _ => FileKind::Other,
+    }
 }
 
 impl FileReader {

@@ -55,11 +55,12 @@ impl LiveSandbox {
         };
         for ticket in tickets {
             engine.disk.require_room(saved.bytes)?;
-            let Job { plan, env, allow_secrets, .. } = lock(&self.job).clone();
+            let Job { plan, env, allow_secrets, manner, .. } = lock(&self.job).clone();
             let witness = Witness::new(engine, &self.tenant, &new_id('s')?, &plan);
             let copy = async {
                 let guest = self.clone_of(&saved, &witness).await?;
-                let job = Job { allow_secrets, ..Job::new(plan, env, guest.placement.clone()) };
+                let job =
+                    Job { allow_secrets, manner, ..Job::new(plan, env, guest.placement.clone()) };
                 let record = Sandbox {
                     labels: labels.clone(),
                     forked_from: Some(self.id.clone()),

@@ -41,8 +41,11 @@ impl LiveSandbox {
             }
             None => lock(&live.body).link = Link::adopting(),
         }
-        let commands: Vec<_> =
-            commands.into_iter().map(|(command, job)| (live.enter_command(command), job)).collect();
+        let commands: Vec<_> = commands
+            .into_iter()
+            .map(|(command, job)| (command, Arc::new(job)))
+            .map(|(command, job)| (live.enter_command(command, job.clone()), job))
+            .collect();
         let (adopter, link, lost) = (live.clone(), live.link(), lock(&live.body).lost.clone());
         // For a paused sandbox, this waits until it is resumed.
         live.running.spawn(async move {
@@ -97,7 +100,9 @@ impl LiveSandbox {
     /// checkpoints to lose, is paused now.
     async fn rest(self: &Arc<Self>) -> bool {
         let record = self.record();
-        if (record.pause_after_idle_ms.is_some() || !record.checkpoints.is_empty())
+        let pauses_itself = record.pause_after_idle_ms.is_some()
+            || lock(&self.job).manner.pause_on_expiry.is_some();
+        if (pauses_itself || !record.checkpoints.is_empty())
             && let Err(error) = self.clone().pause(Memory::Diff, false).await
         {
             self.fall_back(&error).await;
@@ -189,6 +194,7 @@ impl LiveSandbox {
             () = self.expired() => (EndReason::Expired, None),
             () = self.drained() => (EndReason::Shutdown, None),
             never = self.pause_when_idle() => match never {},
+            never = self.sample_regularly() => match never {},
         }
     }
 
@@ -203,18 +209,22 @@ impl LiveSandbox {
         }
     }
 
-    async fn expired(&self) {
-        let mut record = self.record.subscribe();
+    async fn expired(self: &Arc<Self>) {
+        let (mut record, mut may_pause) = (self.record.subscribe(), true);
         loop {
             // With the lock, so that an extension which is reported has counted.
             let editing = self.editing.lock().await;
             let left = Some(record.borrow_and_update())
                 .filter(|it| it.paused_at.is_none())
                 .map_or(CLOCK_CHECK, |it| time_until(&it.expires_at));
-            if left.is_zero() {
+            let pause = lock(&self.job).manner.pause_on_expiry.filter(|_| may_pause);
+            if left.is_zero() && pause.is_none() {
                 return self.ending.cancel();
             }
             drop(editing);
+            if let Some(pause) = pause.filter(|_| left.is_zero()) {
+                may_pause = self.pause_as_expired(pause).await;
+            }
             let _ = timeout(left.min(CLOCK_CHECK), record.changed()).await;
         }
     }
@@ -228,7 +238,7 @@ impl LiveSandbox {
     }
 
     pub(super) fn is_followed(&self) -> bool {
-        lock(&self.commands).values().any(|command| command.is_followed())
+        lock(&self.commands).values().any(|command| command.execution.is_followed())
     }
 
     /// The workspace as it is left, and whether a clean VM had to salvage it.

@@ -12,13 +12,13 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use super::checkpoints::Saved;
-use super::has_ended;
 use super::ports::Gates;
+use super::usage::Samples;
+use super::{Manner, RunningCommand, has_ended};
 use crate::admission::Ticket;
 use crate::containment::Witness;
-use crate::execution::Execution;
 use crate::guest::{Guest, Placement, Plan, may_be_root};
-use crate::model::{Command, Profile, Sandbox};
+use crate::model::{Profile, Sandbox};
 use crate::records::Survives;
 use crate::tenancy::Hold;
 use crate::{Code, Engine, Error, Result, Tenant, lock};
@@ -42,6 +42,8 @@ pub struct Job {
     /// In a container, where that counts for its routing.
     #[serde(default)]
     pub(super) has_had_root: bool,
+    #[serde(default)]
+    pub(super) manner: Manner,
 }
 
 impl Job {
@@ -55,6 +57,7 @@ impl Job {
             tokens: BTreeMap::new(),
             allow_secrets: false,
             has_had_root: false,
+            manner: Manner::default(),
         }
     }
 }
@@ -75,11 +78,12 @@ pub struct LiveSandbox {
     pub(super) rewiring: tokio::sync::Mutex<()>,
     /// Written by a diff, a reset, a checkpoint, a change of guest and the end; read while a command starts.
     pub(super) workspace: RwLock<()>,
-    pub(super) commands: Mutex<HashMap<String, Arc<Execution<Command>>>>,
+    pub(super) commands: Mutex<HashMap<String, RunningCommand>>,
     pub(super) running: TaskTracker,
     /// When it was last used. It has a receiver for each use that goes on.
     pub(super) activity: watch::Sender<Instant>,
     pub(super) gates: Gates,
+    pub(super) samples: Mutex<Samples>,
     /// It can be asked things: it is new, or its adoption is over.
     pub(super) ready: CancellationToken,
     /// Set before `ending` by a caller: whether to take a final diff.
@@ -133,6 +137,7 @@ impl LiveSandbox {
             running: TaskTracker::new(),
             activity: watch::Sender::new(Instant::now()),
             gates: Gates::default(),
+            samples: Mutex::default(),
             ready: CancellationToken::new(),
             keeps_diff: OnceLock::new(),
             ending: CancellationToken::new(),

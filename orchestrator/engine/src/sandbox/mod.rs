@@ -2,14 +2,19 @@
 
 mod checkpoints;
 mod commands;
+mod create;
 mod diffs;
 mod files;
 mod fork;
 mod labels;
 mod life;
 mod live;
+mod manner;
+mod passes;
 mod pause;
 mod ports;
+mod snapshots;
+mod usage;
 
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
@@ -18,20 +23,21 @@ use hotcell_protocol::Request;
 use tokio::time::timeout;
 
 pub(crate) use self::commands::CommandJob;
+pub use self::commands::RunningCommand;
+pub use self::create::Order;
+use self::create::Unclaimed;
 pub use self::files::{FileReader, FileWriter, Files, Watcher};
 pub(crate) use self::live::{Job, LiveSandbox};
+pub use self::manner::{ExpiryPause, Manner, Unended};
+pub use self::passes::is_same;
+pub use self::snapshots::Snapshot;
+pub use self::usage::Sample;
 use crate::admission::{Load, Ticket};
-use crate::containment::Witness;
-use crate::guest::{Guest, Plan, Workspace, check_env, expect_done, may_be_root};
-use crate::home::create_dir;
-use crate::model::{
-    CommandSpec, NetworkUpdate, Profile, Sandbox, SandboxPage, SandboxRequest, SandboxState,
-    SandboxUpdate, timestamp,
-};
-use crate::records::{Paging, Survives};
-use crate::{Code, Engine, Error, Result, Tenant, lock, new_id};
-
-const LEAST_IDLE: Duration = Duration::from_secs(1);
+use crate::containment::Filters;
+use crate::guest::{Guest, Plan, Workspace, expect_done, may_be_root};
+use crate::model::{Profile, Rule, Sandbox, SandboxPage, SandboxState, SandboxUpdate, timestamp};
+use crate::records::Paging;
+use crate::{Code, Engine, Error, Result, Tenant, lock};
 
 fn has_ended(id: &str) -> Error {
     Code::Conflict.because(format!(
@@ -48,95 +54,7 @@ fn require_snapshots(plan: &Plan) -> Result<()> {
     }
 }
 
-fn check_policy(plan: &Plan, request: &SandboxRequest) -> Result<()> {
-    request.pause_after_idle_ms.map(|_| require_snapshots(plan)).transpose()?;
-    let policy = &plan.containment.policy;
-    if policy
-        .caches
-        .iter()
-        .any(|path| std::path::Path::new(path).starts_with(hotcell_protocol::WORKSPACE_DIR))
-    {
-        Err(Code::InvalidRequest
-            .because("a sandbox's caches must be outside /workspace, which a reset replaces"))
-    } else if policy.gives_secrets()
-        && request.pause_after_idle_ms.is_some()
-        && !request.allow_secrets
-    {
-        Err(Code::InvalidRequest.because(
-            "a pause would store its secrets in the clear; pass --allow-secrets, or broker them",
-        ))
-    } else {
-        Ok(())
-    }
-}
-
-/// Removes a sandbox whose maker never learnt of it.
-struct Unclaimed(Option<Arc<LiveSandbox>>);
-
-impl Unclaimed {
-    fn claim(mut self) -> Option<Sandbox> {
-        self.0.take().map(|live| live.record())
-    }
-}
-
-impl Drop for Unclaimed {
-    fn drop(&mut self) {
-        if let Some(live) = self.0.take() {
-            tokio::spawn(async move { live.engine.remove_sandbox(&live.tenant, &live.id).await });
-        }
-    }
-}
-
 impl Engine {
-    /// Returns once it runs and is on record.
-    pub async fn create_sandbox(
-        self: &Arc<Self>,
-        tenant: &Arc<Tenant>,
-        request: SandboxRequest,
-    ) -> Result<Sandbox> {
-        let plan = Plan::new(self, tenant, &request.sandbox, None).await?;
-        let lifetime = self.lifetime(request.lifetime_ms)?;
-        labels::check(&request.labels)?;
-        check_env(&request.env)?;
-        if request.pause_after_idle_ms.is_some_and(|idle| Duration::from_millis(idle) < LEAST_IDLE)
-        {
-            return Err(Code::InvalidRequest
-                .because("a sandbox can pause after a second of idleness at the earliest"));
-        }
-        check_policy(&plan, &request)?;
-        self.require_open_for(tenant)?;
-        let witness = Witness::new(self, tenant, &new_id('s')?, &plan);
-        witness.require_no_secret_in(&CommandSpec {
-            env: request.env.clone(),
-            ..Default::default()
-        })?;
-        let trees = plan.take_hold(tenant).await?;
-        let ticket = self.admit(tenant, plan.load(self, tenant)?).await?;
-
-        let engine = self.clone();
-        let made = self.to_its_end(tenant, async move {
-            let _trees = trees;
-            let enrol = async {
-                let guest = Guest::open_sandbox(&witness, &plan, Workspace::Blank).await?;
-                let job = Job {
-                    allow_secrets: request.allow_secrets,
-                    ..Job::new(plan, request.env, guest.placement.clone())
-                };
-                let record = Sandbox {
-                    labels: request.labels,
-                    pause_after_idle_ms: request.pause_after_idle_ms,
-                    resume_on_use: request
-                        .resume_on_use
-                        .unwrap_or(request.pause_after_idle_ms.is_some()),
-                    ..engine.new_sandbox(&witness.id, &job, lifetime)
-                };
-                engine.enrol_sandbox(&witness, record, job, guest, ticket).await
-            };
-            witness.discard_unless(enrol).await
-        });
-        made.await?.claim().ok_or_else(Error::stopping)
-    }
-
     pub async fn sandbox(&self, tenant: &Tenant, id: &str) -> Result<Sandbox> {
         if let Some(live) = lock(&tenant.sandboxes).get(id) {
             return Ok(live.record());
@@ -184,12 +102,14 @@ impl Engine {
         .await
     }
 
-    /// Returns once the new rules hold, also for connections that are open.
+    /// Returns once the new rules hold, also for connections that are open. Without `filters`, it
+    /// keeps those that it has.
     pub async fn set_network(
         self: &Arc<Self>,
         tenant: &Arc<Tenant>,
         id: &str,
-        NetworkUpdate { allow }: NetworkUpdate,
+        allow: Vec<Rule>,
+        filters: Option<Filters>,
     ) -> Result<Sandbox> {
         let live = self.live_sandbox(tenant, id).await?;
         self.require_within_ceiling(tenant, &allow)?;
@@ -204,11 +124,15 @@ impl Engine {
             let edited = live.edit(|record, job| {
                 live.require_not_ending()?;
                 record.policy.network.allow = allow.clone();
-                job.plan.containment.policy = record.policy.clone();
-                Ok(())
+                let containment = &mut job.plan.containment;
+                containment.policy = record.policy.clone();
+                filters.map_or(Ok(()), |it| {
+                    containment.replace_filters(&live.engine, &live.tenant, it)
+                })
             });
             let record = edited.await?;
-            live.witness.set_rules(allow).await;
+            let reach = lock(&live.job).plan.containment.reach(&live.engine, &live.tenant)?;
+            live.witness.set_rules(reach).await;
             Ok(record)
         })
         .await
@@ -302,34 +226,6 @@ impl Engine {
         Ok(ticket)
     }
 
-    async fn enrol_sandbox(
-        self: &Arc<Self>,
-        witness: &Arc<Witness>,
-        record: Sandbox,
-        job: Job,
-        guest: Guest,
-        ticket: Ticket,
-    ) -> Result<Unclaimed> {
-        let tenant = &witness.tenant;
-        let (tenant_id, saved, vm) =
-            (tenant.id.clone(), (record.clone(), job.clone()), job.placement.vm.clone());
-        let live = LiveSandbox::enter(witness, record, job);
-        live.embody(guest, ticket);
-        let logs = tenant.logs_of(&live.id);
-        let recorded = self.records.write(Survives::PowerLoss, move |tables| {
-            let bytes = tables.insert(&tenant_id, &saved.0, &saved.1)?;
-            create_dir(&logs, 0o700)?;
-            Ok(bytes)
-        });
-        tenant.count_bytes(
-            recorded.await.inspect_err(|_| drop(lock(&tenant.sandboxes).remove(&live.id)))?,
-        );
-        live.ready.cancel();
-        self.spawn(tenant, live.clone().live());
-        tracing::info!(sandbox = live.id, tenant = tenant.name, vm, "sandbox created");
-        Ok(Unclaimed(Some(live)))
-    }
-
     fn lifetime(&self, wanted_ms: Option<u64>) -> Result<Duration> {
         let limits = &self.config.sandboxes;
         let lifetime = wanted_ms.map_or(limits.lifetime, Duration::from_millis);
@@ -340,41 +236,6 @@ impl Engine {
             )));
         }
         Ok(lifetime)
-    }
-
-    fn new_sandbox(&self, id: &str, job: &Job, lifetime: Duration) -> Sandbox {
-        let (Job { plan, placement, .. }, now) = (job, SystemTime::now());
-        Sandbox {
-            sandbox: id.into(),
-            state: SandboxState::Running,
-            end_reason: None,
-            error: None,
-            labels: Default::default(),
-            profile: plan.routing.profile,
-            routing: plan.routing.clone(),
-            emulated: self.emulated,
-            template: plan.template.clone(),
-            template_digest: plan.template_digest,
-            vcpus: placement.size.vcpus,
-            memory_mib: placement.size.memory_mib,
-            start: placement.start,
-            created_at: timestamp(now),
-            expires_at: timestamp(now + lifetime),
-            paused_at: None,
-            ended_at: None,
-            pause_after_idle_ms: None,
-            resume_on_use: false,
-            forked_from: None,
-            checkpoints: Vec::new(),
-            ports: Vec::new(),
-            stored_bytes: 0,
-            base: plan.base,
-            ignore_rules: plan.export.outer_rules.clone(),
-            last_diff: None,
-            result: None,
-            policy: plan.containment.policy.clone(),
-            ledger: None,
-        }
     }
 }
 

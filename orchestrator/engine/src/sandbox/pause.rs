@@ -10,10 +10,12 @@ use tokio::time::sleep;
 
 use super::checkpoints::Saved;
 use super::live::Body;
-use super::{Job, LiveSandbox};
+use super::{ExpiryPause, Job, LiveSandbox};
 use crate::admission::Ticket;
 use crate::guest::{Exported, Guest, Workspace};
-use crate::model::{ResumeRequest, Sandbox, SandboxState, SaveRequest, SnapshotKind, timestamp};
+use crate::model::{
+    ResumeRequest, Sandbox, SandboxState, SaveRequest, SnapshotKind, time_until, timestamp,
+};
 use crate::{Engine, Error, Result, Tenant, lock};
 
 /// After a pause on idleness has failed.
@@ -205,6 +207,20 @@ impl LiveSandbox {
         }
     }
 
+    /// Returns whether it could.
+    pub(super) async fn pause_as_expired(self: &Arc<Self>, how: ExpiryPause) -> bool {
+        let live = self.clone();
+        let paused = self.engine.to_its_end(&self.tenant, async move {
+            if !how.keeps_processes {
+                live.clone().restart_processes().await?;
+            }
+            live.pause(Memory::Diff, false).await
+        });
+        let Err(error) = paused.await else { return true };
+        tracing::warn!(sandbox = self.id, %error, "cannot pause an expired sandbox");
+        self.is_paused()
+    }
+
     fn is_in_use(&self) -> bool {
         self.activity.receiver_count() > 0 || self.is_followed()
     }
@@ -212,5 +228,10 @@ impl LiveSandbox {
 
 fn mark_paused(record: &mut Sandbox, job: &mut Job, saved: Saved) {
     record.paused_at.get_or_insert_with(|| timestamp(SystemTime::now()));
+    if let Some(pause) = job.manner.pause_on_expiry
+        && time_until(&record.expires_at).is_zero()
+    {
+        record.expires_at = timestamp(record.own_now() + pause.next_lifetime);
+    }
     (record.state, job.paused) = (SandboxState::Paused, Some(saved));
 }

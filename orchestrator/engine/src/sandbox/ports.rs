@@ -83,8 +83,7 @@ impl Engine {
         port: u16,
         token: Option<&str>,
     ) -> Result<DuplexStream> {
-        let live =
-            self.tenants.all().iter().find_map(|tenant| lock(&tenant.sandboxes).get(id).cloned());
+        let live = self.owner_of_sandbox(id).and_then(|it| lock(&it.sandboxes).get(id).cloned());
         let admitted = live.and_then(|live| {
             // Taken first, so that a change meanwhile ends this connection too.
             let is_exposed =

@@ -7,7 +7,7 @@ use std::time::Instant;
 
 use bytesize::ByteSize;
 use hotcell_protocol::escape_start;
-use hotcell_runtime::{DriveRate, Machine, remove_path};
+use hotcell_runtime::{BuiltIn, DriveRate, Machine, remove_path};
 use hotcell_store::Digest;
 
 use super::{MANIFEST_VERSION, Manifest, ROOT_FILE, Template, TemplateRecord};
@@ -67,20 +67,20 @@ impl Engine {
     /// Also removes what a build left that never got its record.
     pub(crate) fn load_templates(&self) -> anyhow::Result<()> {
         let mut templates = Vec::new();
-        for (name, image) in self.runtime.templates() {
-            let (root, settings) = (image.digest.clone(), TemplateSettings::default());
+        for BuiltIn { name, root, steps, layers } in self.runtime.templates() {
+            let layers = layers.iter().map(|file| file.replacen('-', ":", 1).parse());
             let manifest = Manifest {
                 version: MANIFEST_VERSION,
-                root,
-                steps: None,
-                layers: Vec::new(),
-                settings,
+                root: root.digest.clone(),
+                steps: steps.clone(),
+                layers: layers.collect::<Result<_, _>>().map_err(anyhow::Error::msg)?,
+                settings: TemplateSettings::default(),
             };
             let record = TemplateRecord {
                 names: [(name.clone(), 0)].into(),
                 ..TemplateRecord::new("", manifest, "built in".into(), 0)?
             };
-            templates.push(Template::new(record, image.path.clone()));
+            templates.push(Template::new(record, root.path.clone()));
         }
         anyhow::ensure!(!templates.is_empty(), "there is no template; run `hotcell setup`");
         if let Some(name) = self
@@ -188,11 +188,21 @@ impl Engine {
         }
     }
 
-    /// A tenant's template has the size of `base` unless it has its own.
+    /// Any other has the size of `base` unless it has its own, and no warm VMs until it is used.
     fn configured(&self, template: &Template) -> crate::config::Template {
-        let name =
-            if template.is_built_in() { template.title() } else { super::DEFAULT_TEMPLATE.into() };
-        self.config.templates.get(&name).cloned().unwrap_or_default()
+        let of = |name: &str| self.config.templates.get(name).cloned().unwrap_or_default();
+        let (base, title) = (of(super::DEFAULT_TEMPLATE), template.title());
+        if !template.is_built_in() || title == super::DEFAULT_TEMPLATE {
+            return base;
+        }
+        let own = of(&title);
+        crate::config::Template {
+            pool: own.pool.or(Some(0)),
+            max_pool: own.max_pool.or(base.max_pool.filter(|_| own.pool.is_none())),
+            vcpus: own.vcpus.or(base.vcpus),
+            memory: own.memory.or(base.memory),
+            root_disk: own.root_disk.or(base.root_disk),
+        }
     }
 
     pub(super) fn machine(&self, template: &Template, size: Size) -> Result<Machine> {
@@ -278,7 +288,9 @@ impl Engine {
         let (usual, growth) = if self.emulated { (2, 2) } else { (4, 4) };
         let (least, most) = if template.is_built_in() {
             let wanted = self.configured(template);
-            (wanted.pool.unwrap_or(wanted.max_pool.unwrap_or(usual).min(usual)), wanted.max_pool)
+            let least = wanted.pool.unwrap_or(wanted.max_pool.unwrap_or(usual).min(usual));
+            let waits_for_use = least == 0 && template.title() != super::DEFAULT_TEMPLATE;
+            (least, wanted.max_pool.or(waits_for_use.then_some(usual)))
         } else {
             let least = lock(&template.record).names.values().copied().max();
             (least.filter(|_| self.require_trust(template).is_ok()).unwrap_or(0), None)

@@ -12,6 +12,7 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 
+use hotcell_runtime::assets::{ROOT_FILE, STEPS_FILE};
 use hotcell_runtime::seal::Sealed;
 use hotcell_store::Digest;
 use serde::{Deserialize, Serialize};
@@ -24,9 +25,9 @@ use crate::records::Record;
 use crate::{Result, lock};
 
 pub const DEFAULT_TEMPLATE: &str = "base";
+/// `base`, with what the users of E2B expect.
+pub const E2B_TEMPLATE: &str = "e2b";
 const MANIFEST_VERSION: u32 = 1;
-const ROOT_FILE: &str = "root.ext4";
-const STEPS_FILE: &str = "steps.ext4";
 
 /// All that a template is. Its digest is that of this JSON, and is kept, not worked out again.
 #[derive(Clone, Serialize, Deserialize)]

@@ -182,6 +182,7 @@ impl Build {
         let attachment = Attachment::of(layers.repository.clone(), Access::ReadOnly);
         expect_done(vm.claim(&attachment).await?.reply().await?)?;
         let request = FileRequest {
+            is_privileged: false,
             user,
             path: copy.path.clone().into(),
             operation: FileOperation::Copy { to: copy.to.clone().into() },

@@ -120,6 +120,13 @@ impl Engine {
         lock(&self.keys.0).get(&hash(key)).filter(|caller| !caller.revoked.is_cancelled()).cloned()
     }
 
+    /// By its [`Caller::actor`].
+    pub(crate) fn caller_named(&self, actor: &str) -> Option<Caller> {
+        let keys = lock(&self.keys.0);
+        let of_key = keys.values().find(|it| it.actor() == actor && !it.revoked.is_cancelled());
+        of_key.cloned().or_else(|| Some(self.owner()).filter(|owner| owner.actor() == actor))
+    }
+
     pub async fn create_key(
         self: &Arc<Self>,
         caller: &Caller,

@@ -91,6 +91,8 @@ pub struct Tenant {
     pub(crate) naming: tokio::sync::Mutex<()>,
     /// Held while a VM, which no quota counts, reads the drive of a paused sandbox.
     pub(crate) inspecting: tokio::sync::Mutex<()>,
+    /// Written while its snapshots change; read while a sandbox starts from one.
+    pub(crate) snapshotting: Arc<RwLock<()>>,
     /// Trees of removed sandboxes, which the next collection need not take for uploads.
     pub(crate) released: Mutex<Vec<Digest>>,
     pub(crate) scans: Scans,
@@ -146,6 +148,7 @@ impl Tenant {
             deduplicating: tokio::sync::Mutex::default(),
             naming: tokio::sync::Mutex::default(),
             inspecting: tokio::sync::Mutex::default(),
+            snapshotting: Arc::default(),
             scans: Scans::default(),
             released: Mutex::default(),
             default_quota,
@@ -185,6 +188,10 @@ impl Tenant {
 
     pub(crate) fn checkpoints_of(&self, sandbox: &str) -> PathBuf {
         self.logs.with_file_name("checkpoints").join(sandbox)
+    }
+
+    pub(crate) fn snapshots(&self) -> PathBuf {
+        self.logs.with_file_name("snapshots")
     }
 
     pub(crate) fn cached_steps(&self) -> PathBuf {

@@ -14,7 +14,7 @@ use utoipa::IntoParams;
 use super::sandboxes::SandboxId;
 use super::{Page, Reply};
 use crate::auth::caller_of;
-use crate::body::{self, CHUNK_BYTES, Incoming, OCTETS};
+use crate::body::{self, CHUNK_BYTES, Incoming};
 use crate::extract::{JsonBody, Path, Query};
 use crate::{App, Problem};
 
@@ -83,10 +83,7 @@ impl Mode {
     responses((status = OK, content_type = "application/octet-stream")),
 )]
 pub async fn read_file(Named(file): Named) -> Result<Response, Problem> {
-    let chunks = stream::try_unfold(file.read().await?, |mut reader| async move {
-        Ok(reader.next().await?.map(|chunk| (chunk, reader)))
-    });
-    Ok(body::of_stream(OCTETS, chunks))
+    Ok(body::of_guest_file(file.read().await?))
 }
 
 /// Write a file, and make the directories that it needs. It appears whole or not at all.

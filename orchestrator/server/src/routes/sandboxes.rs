@@ -3,11 +3,11 @@
 use axum::extract::State;
 use axum::http::StatusCode;
 use axum::{Extension, Json};
-use hotcell_engine::Caller;
 use hotcell_engine::model::{
     Diff, DiffPage, NetworkUpdate, Sandbox, SandboxPage, SandboxRequest, SandboxState,
     SandboxUpdate,
 };
+use hotcell_engine::{Caller, Order};
 use serde::Deserialize;
 use utoipa::IntoParams;
 
@@ -29,7 +29,8 @@ pub async fn create_sandbox(
     JsonBody(request): JsonBody<SandboxRequest>,
 ) -> Result<(StatusCode, Json<Sandbox>), Problem> {
     caller.may_claim(request.sandbox.trust)?;
-    Ok((StatusCode::CREATED, Json(app.engine.create_sandbox(&caller.tenant, request).await?)))
+    let order = Order { request, ..Order::default() };
+    Ok((StatusCode::CREATED, Json(app.engine.create_sandbox(&caller.tenant, order).await?)))
 }
 
 #[derive(Deserialize, IntoParams)]
@@ -103,7 +104,7 @@ pub async fn set_network(
     Path(id): Path<SandboxId>,
     JsonBody(update): JsonBody<NetworkUpdate>,
 ) -> Reply<Sandbox> {
-    Ok(Json(app.engine.set_network(&caller.tenant, &id.sandbox, update).await?))
+    Ok(Json(app.engine.set_network(&caller.tenant, &id.sandbox, update.allow, None).await?))
 }
 
 /// End it, and delete its record, output and diffs.

@@ -15,7 +15,7 @@ use utoipa_axum::router::{OpenApiRouter, UtoipaMethodRouter};
 
 use crate::auth::{Access, authenticate, authorize, require_trust};
 use crate::problem::PROBLEM_JSON;
-use crate::{App, Problem, exposed, log};
+use crate::{App, Problem, e2b, exposed, log};
 
 #[derive(OpenApi)]
 #[openapi(
@@ -112,6 +112,7 @@ impl Table {
             .layer(Extension(self.document))
             .layer(from_fn_with_state(app.clone(), authenticate))
             .layer(axum::middleware::from_fn(crate::dashboard::serve))
+            .merge(e2b::router(&app))
             .layer(from_fn_with_state(app.clone(), log::observe))
             .layer(from_fn_with_state(app.clone(), exposed::divert))
             .with_state(app)

@@ -45,7 +45,7 @@ pub fn shell(client: &Client, sandbox: &str, user: Option<String>) -> Result<u8>
 }
 
 pub fn attach(client: &Client, options: &Attach, json: bool) -> Result<u8> {
-    let Command { command, sandbox, run } = find(client, &options.sandbox, &options.command)?;
+    let Command { command, sandbox, run, .. } = find(client, &options.sandbox, &options.command)?;
     if options.interactive && !run.stdin {
         bail!("the command was started without -i, so it takes no input; attach without -i");
     }

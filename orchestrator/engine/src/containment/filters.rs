@@ -1,0 +1,85 @@
+//! What narrows or changes a guest's traffic, beyond the rules that allow it.
+
+use super::{Containment, MAX_RULES};
+use crate::model::{HeaderRules, IpNet, Rule};
+use crate::{Code, Engine, Result, Tenant};
+
+#[derive(Clone, Default)]
+pub struct Filters {
+    /// Addresses that no rule opens, also not behind a name.
+    pub denied: Vec<IpNet>,
+    pub headers: HeaderRules,
+}
+
+/// All that a guest's proxy is told of it, and that can change.
+#[derive(Clone, Default)]
+pub struct Reach {
+    pub allow: Vec<Rule>,
+    pub filters: Filters,
+}
+
+impl Filters {
+    fn check(&self, engine: &Engine) -> Result<()> {
+        if self.denied.len() > MAX_RULES {
+            Err(Code::LimitExceeded.because(format!("at most {MAX_RULES} ranges can be denied")))
+        } else if !self.denied.is_empty() && engine.config.egress.upstream_resolves {
+            Err(Code::InvalidRequest.because(
+                "with egress.upstream_resolves no address can be denied; deny all, and allow some",
+            ))
+        } else {
+            self.headers.check().map_err(|problem| Code::InvalidRequest.because(problem))
+        }
+    }
+}
+
+impl Containment {
+    /// Before its first guest, which must trust the proxy for the hosts that get headers.
+    pub fn add_filters(
+        &mut self,
+        engine: &Engine,
+        tenant: &Tenant,
+        filters: Filters,
+    ) -> Result<()> {
+        filters.check(engine)?;
+        if !filters.headers.0.is_empty() {
+            let mut secrets = self.secrets(engine, tenant)?;
+            secrets.header_hosts = filters.headers.0.keys().cloned().collect();
+            secrets.certify(&self.policy.network.brokers)?;
+            self.sealed = Some(engine.seal(tenant, &secrets)?);
+        }
+        self.replace_filters(engine, tenant, filters)
+    }
+
+    pub fn replace_filters(
+        &mut self,
+        engine: &Engine,
+        tenant: &Tenant,
+        filters: Filters,
+    ) -> Result<()> {
+        filters.check(engine)?;
+        let mut secrets = self.secrets(engine, tenant)?;
+        if let Some(host) = filters.headers.0.keys().find(|it| !secrets.header_hosts.contains(it)) {
+            return Err(Code::InvalidRequest.because(format!(
+                "headers can be set only for hosts that had a rule when the sandbox was created, and {host} had none"
+            )));
+        }
+        if secrets.headers != filters.headers {
+            secrets.headers = filters.headers;
+            self.sealed = Some(engine.seal(tenant, &secrets)?);
+        }
+        self.denied = filters.denied;
+        Ok(())
+    }
+
+    pub fn reach(&self, engine: &Engine, tenant: &Tenant) -> Result<Reach> {
+        let (denied, headers) = (self.denied.clone(), self.secrets(engine, tenant)?.headers);
+        Ok(Reach { allow: self.policy.network.allow.clone(), filters: Filters { denied, headers } })
+    }
+}
+
+impl Engine {
+    /// All that the tenant's guests can be allowed.
+    pub fn ceiling(&self, tenant: &Tenant) -> Vec<Rule> {
+        if self.config.egress.enabled { tenant.ceiling.borrow().clone() } else { Vec::new() }
+    }
+}

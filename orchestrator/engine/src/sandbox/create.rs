@@ -1,0 +1,193 @@
+//! From a request to a sandbox that runs and is on record.
+
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use super::{Job, LiveSandbox, Manner, labels, require_snapshots};
+use crate::admission::{Load, Ticket};
+use crate::containment::{Filters, Witness};
+use crate::guest::{Guest, Plan, Workspace, check_env};
+use crate::home::create_dir;
+use crate::model::{CommandSpec, Sandbox, SandboxRequest, SandboxState, timestamp};
+use crate::records::Survives;
+use crate::{Code, Engine, Error, Result, Tenant, lock, new_id};
+
+const LEAST_IDLE: Duration = Duration::from_secs(1);
+
+/// A request, with what only the front for another API asks for.
+#[derive(Default)]
+pub struct Order {
+    pub request: SandboxRequest,
+    pub manner: Manner,
+    pub filters: Filters,
+}
+
+fn check_policy(plan: &Plan, request: &SandboxRequest) -> Result<()> {
+    request.pause_after_idle_ms.map(|_| require_snapshots(plan)).transpose()?;
+    let policy = &plan.containment.policy;
+    if policy
+        .caches
+        .iter()
+        .any(|path| std::path::Path::new(path).starts_with(hotcell_protocol::WORKSPACE_DIR))
+    {
+        Err(Code::InvalidRequest
+            .because("a sandbox's caches must be outside /workspace, which a reset replaces"))
+    } else if policy.gives_secrets()
+        && request.pause_after_idle_ms.is_some()
+        && !request.allow_secrets
+    {
+        Err(Code::InvalidRequest.because(
+            "a pause would store its secrets in the clear; pass --allow-secrets, or broker them",
+        ))
+    } else {
+        Ok(())
+    }
+}
+
+/// Removes a sandbox whose maker never learnt of it.
+pub(super) struct Unclaimed(pub Option<Arc<LiveSandbox>>);
+
+impl Unclaimed {
+    pub fn claim(mut self) -> Option<Sandbox> {
+        self.0.take().map(|live| live.record())
+    }
+}
+
+impl Drop for Unclaimed {
+    fn drop(&mut self) {
+        if let Some(live) = self.0.take() {
+            tokio::spawn(async move { live.engine.remove_sandbox(&live.tenant, &live.id).await });
+        }
+    }
+}
+
+impl Engine {
+    /// Returns once it runs and is on record.
+    pub async fn create_sandbox(
+        self: &Arc<Self>,
+        tenant: &Arc<Tenant>,
+        mut order: Order,
+    ) -> Result<Sandbox> {
+        let mut plan = Plan::new(self, tenant, &order.request.sandbox, None).await?;
+        plan.containment.add_filters(self, tenant, std::mem::take(&mut order.filters))?;
+        let load = plan.load(self, tenant)?;
+        let open = async |witness: Arc<Witness>, plan| {
+            Guest::open_sandbox(&witness, &plan, Workspace::Blank).await
+        };
+        let made = self.start_sandbox(tenant, (plan, load), order, open).await?;
+        made.claim().ok_or_else(Error::stopping)
+    }
+
+    pub(super) async fn start_sandbox<F: Future<Output = Result<Guest>> + Send>(
+        self: &Arc<Self>,
+        tenant: &Arc<Tenant>,
+        (plan, load): (Plan, Load),
+        Order { request, manner, .. }: Order,
+        open: impl FnOnce(Arc<Witness>, Plan) -> F + Send + 'static,
+    ) -> Result<Unclaimed> {
+        let lifetime = self.lifetime(request.lifetime_ms)?;
+        labels::check(&request.labels)?;
+        check_env(&request.env)?;
+        if request.pause_after_idle_ms.is_some_and(|idle| Duration::from_millis(idle) < LEAST_IDLE)
+        {
+            return Err(Code::InvalidRequest
+                .because("a sandbox can pause after a second of idleness at the earliest"));
+        }
+        check_policy(&plan, &request)?;
+        self.require_open_for(tenant)?;
+        let witness = Witness::new(self, tenant, &new_id('s')?, &plan);
+        witness.require_no_secret_in(&CommandSpec {
+            env: request.env.clone(),
+            ..Default::default()
+        })?;
+        let trees = plan.take_hold(tenant).await?;
+        let ticket = self.admit(tenant, load).await?;
+
+        let engine = self.clone();
+        self.to_its_end(tenant, async move {
+            let _trees = trees;
+            let enrol = async {
+                let guest = open(witness.clone(), plan.clone()).await?;
+                let job = Job {
+                    allow_secrets: request.allow_secrets,
+                    manner,
+                    ..Job::new(plan, request.env, guest.placement.clone())
+                };
+                let record = Sandbox {
+                    labels: request.labels,
+                    pause_after_idle_ms: request.pause_after_idle_ms,
+                    resume_on_use: request
+                        .resume_on_use
+                        .unwrap_or(request.pause_after_idle_ms.is_some()),
+                    ..engine.new_sandbox(&witness.id, &job, lifetime)
+                };
+                engine.enrol_sandbox(&witness, record, job, guest, ticket).await
+            };
+            witness.discard_unless(enrol).await
+        })
+        .await
+    }
+
+    pub(super) async fn enrol_sandbox(
+        self: &Arc<Self>,
+        witness: &Arc<Witness>,
+        record: Sandbox,
+        job: Job,
+        guest: Guest,
+        ticket: Ticket,
+    ) -> Result<Unclaimed> {
+        let tenant = &witness.tenant;
+        let (tenant_id, saved, vm) =
+            (tenant.id.clone(), (record.clone(), job.clone()), job.placement.vm.clone());
+        let live = LiveSandbox::enter(witness, record, job);
+        live.embody(guest, ticket);
+        let logs = tenant.logs_of(&live.id);
+        let recorded = self.records.write(Survives::PowerLoss, move |tables| {
+            let bytes = tables.insert(&tenant_id, &saved.0, &saved.1)?;
+            create_dir(&logs, 0o700)?;
+            Ok(bytes)
+        });
+        tenant.count_bytes(
+            recorded.await.inspect_err(|_| drop(lock(&tenant.sandboxes).remove(&live.id)))?,
+        );
+        live.ready.cancel();
+        self.spawn(tenant, live.clone().live());
+        tracing::info!(sandbox = live.id, tenant = tenant.name, vm, "sandbox created");
+        Ok(Unclaimed(Some(live)))
+    }
+
+    pub(super) fn new_sandbox(&self, id: &str, job: &Job, lifetime: Duration) -> Sandbox {
+        let (Job { plan, placement, .. }, now) = (job, SystemTime::now());
+        Sandbox {
+            sandbox: id.into(),
+            state: SandboxState::Running,
+            end_reason: None,
+            error: None,
+            labels: Default::default(),
+            profile: plan.routing.profile,
+            routing: plan.routing.clone(),
+            emulated: self.emulated,
+            template: plan.template.clone(),
+            template_digest: plan.template_digest,
+            vcpus: placement.size.vcpus,
+            memory_mib: placement.size.memory_mib,
+            start: placement.start,
+            created_at: timestamp(now),
+            expires_at: timestamp(now + lifetime),
+            paused_at: None,
+            ended_at: None,
+            pause_after_idle_ms: None,
+            resume_on_use: false,
+            forked_from: None,
+            checkpoints: Vec::new(),
+            ports: Vec::new(),
+            stored_bytes: 0,
+            base: plan.base,
+            ignore_rules: plan.export.outer_rules.clone(),
+            last_diff: None,
+            result: None,
+            policy: plan.containment.policy.clone(),
+            ledger: None,
+        }
+    }
+}

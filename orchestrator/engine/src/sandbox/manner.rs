@@ -1,0 +1,116 @@
+//! How a sandbox behaves for the clients of another API, which expect other things than ours do.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use hotcell_protocol::Request;
+use serde::{Deserialize, Serialize};
+
+use super::LiveSandbox;
+use crate::guest::{ask, expect_done};
+use crate::model::Sandbox;
+use crate::{Engine, Result, Tenant, lock};
+
+/// It is stored with the sandbox, and its forks have it too.
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Manner {
+    /// In place of ending when its lifetime has run out.
+    pub pause_on_expiry: Option<ExpiryPause>,
+    /// Its usage is measured regularly.
+    pub is_sampled: bool,
+    /// The keys that were given a pass, newest last.
+    pub pass_holders: Vec<String>,
+    /// The front's own.
+    pub notes: serde_json::Value,
+}
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct ExpiryPause {
+    pub keeps_processes: bool,
+    /// From its resumption on.
+    pub next_lifetime: Duration,
+}
+
+/// A sandbox that runs or is paused, and is not about to end.
+pub struct Unended {
+    pub sandbox: Sandbox,
+    pub manner: Manner,
+    pub root_disk_bytes: u64,
+    /// Where its template has commands start.
+    pub directory: Option<String>,
+}
+
+impl Tenant {
+    pub fn has_sandbox(&self, id: &str) -> bool {
+        lock(&self.sandboxes).contains_key(id)
+    }
+
+    pub fn unended(&self, id: &str) -> Option<Unended> {
+        let live = lock(&self.sandboxes).get(id).cloned();
+        live?.unended()
+    }
+
+    pub fn all_unended(&self) -> Vec<Unended> {
+        let all: Vec<_> = lock(&self.sandboxes).values().cloned().collect();
+        all.iter().filter_map(|live| live.unended()).collect()
+    }
+}
+
+impl Engine {
+    pub fn owner_of_sandbox(&self, id: &str) -> Option<Arc<Tenant>> {
+        self.tenants.all().into_iter().find(|tenant| tenant.has_sandbox(id))
+    }
+
+    pub async fn change_manner(
+        &self,
+        tenant: &Tenant,
+        id: &str,
+        change: impl FnOnce(&mut Manner) + Send + 'static,
+    ) -> Result<()> {
+        let live = self.live_sandbox(tenant, id).await?;
+        self.to_its_end(tenant, async move {
+            let edited = live.edit(|_, job| {
+                change(&mut job.manner);
+                Ok(())
+            });
+            edited.await.map(drop)
+        })
+        .await
+    }
+
+    /// Unlike a stop, it ends even a paused sandbox whose last diff cannot be taken.
+    pub async fn end_sandbox(&self, tenant: &Tenant, id: &str) -> Result<()> {
+        self.live_sandbox(tenant, id).await?.end(true).await
+    }
+
+    pub async fn require_pausable(&self, tenant: &Tenant, id: &str) -> Result<()> {
+        self.live_sandbox(tenant, id).await?.require_leave_to_save(false)?;
+        self.require_room_for(tenant)
+    }
+
+    /// Kills every process and starts the template's service again. All files stay.
+    pub async fn restart_processes(&self, tenant: &Tenant, id: &str) -> Result<()> {
+        self.to_its_end(tenant, self.live_sandbox(tenant, id).await?.restart_processes()).await
+    }
+}
+
+impl LiveSandbox {
+    fn unended(&self) -> Option<Unended> {
+        self.require_not_ending().ok()?;
+        let (sandbox, job) = (self.record(), lock(&self.job));
+        Some(Unended {
+            sandbox,
+            manner: job.manner.clone(),
+            root_disk_bytes: job.placement.size.root_disk_bytes,
+            directory: job.plan.settings.directory.clone(),
+        })
+    }
+
+    pub(super) async fn restart_processes(self: Arc<Self>) -> Result<()> {
+        let _alone = self.workspace.write().await;
+        let link = self.guest()?.link().clone();
+        expect_done(ask(&link, Request::KillAll).await?)?;
+        Ok(self.plan.settings.service(&self.engine.config.tasks)?.start(&link).await?)
+    }
+}

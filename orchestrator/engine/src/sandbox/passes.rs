@@ -1,0 +1,67 @@
+//! A pass stands for one key in one sandbox. It is worked out, never stored, so it holds through
+//! pauses and restarts, and ends with its key.
+
+use serde_json::{Value, json};
+
+use super::Manner;
+use crate::{Caller, Engine, Result, lock};
+
+const MAX_PASS_HOLDERS: usize = 16;
+
+impl Manner {
+    pub fn add_pass_holder(&mut self, caller: &Caller) {
+        self.pass_holders.retain(|holder| holder != caller.actor());
+        self.pass_holders.push(caller.actor().into());
+        self.pass_holders.drain(..self.pass_holders.len().saturating_sub(MAX_PASS_HOLDERS));
+    }
+}
+
+impl Engine {
+    /// From now on, [`Engine::find_pass`] knows it too.
+    pub async fn give_pass(&self, caller: &Caller, sandbox: &str) -> Result<String> {
+        let live = self.live_sandbox(&caller.tenant, sandbox).await?;
+        if !lock(&live.job).manner.pass_holders.iter().any(|holder| holder == caller.actor()) {
+            let holder = caller.clone();
+            let add = move |manner: &mut Manner| manner.add_pass_holder(&holder);
+            self.change_manner(&caller.tenant, sandbox, add).await?;
+        }
+        Ok(self.pass(caller.actor(), sandbox))
+    }
+
+    /// Whether there is such a sandbox makes no difference.
+    pub fn holder_of_pass(&self, sandbox: &str, pass: &[u8]) -> Option<Caller> {
+        let (actor, _) = str::from_utf8(pass).ok()?.split_once('_')?;
+        is_same(self.pass(actor, sandbox).as_bytes(), pass).then(|| self.caller_named(actor))?
+    }
+
+    /// The holder and the sandbox of the first pass that `fits`.
+    pub fn find_pass(&self, fits: impl Fn(&str) -> bool) -> Option<(Caller, String)> {
+        self.tenants.all().iter().find_map(|tenant| {
+            let all: Vec<_> = lock(&tenant.sandboxes).values().cloned().collect();
+            all.iter().find_map(|live| {
+                let holders = lock(&live.job).manner.pass_holders.clone();
+                let holder = holders.iter().find(|holder| fits(&self.pass(holder, &live.id)))?;
+                Some((self.caller_named(holder)?, live.id.clone()))
+            })
+        })
+    }
+
+    /// One for all the ports of a sandbox, which may be handed to its visitors.
+    pub fn visitors_token(&self, sandbox: &str) -> String {
+        self.blind_hash(&json!(["visitors", sandbox]))
+    }
+
+    /// Nobody without the host's key can make it, or test a guess against it.
+    pub fn blind_hash(&self, value: &Value) -> String {
+        self.host_keys.blind_hash(value.to_string().as_bytes())
+    }
+
+    fn pass(&self, actor: &str, sandbox: &str) -> String {
+        format!("{actor}_{}", self.blind_hash(&json!(["pass", actor, sandbox])))
+    }
+}
+
+/// Hashes compare in constant time.
+pub fn is_same(secret: &[u8], guess: &[u8]) -> bool {
+    blake3::hash(secret) == blake3::hash(guess)
+}

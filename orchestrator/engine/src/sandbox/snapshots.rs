@@ -1,0 +1,215 @@
+//! A snapshot is a checkpoint that outlives its sandbox. New sandboxes can start from it.
+
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use hotcell_runtime::{Checkpoint, Memory, remove_path};
+use hotcell_store::Digest;
+use serde::{Deserialize, Serialize};
+
+use super::{Job, LiveSandbox, Order};
+use crate::containment::Witness;
+use crate::guest::Guest;
+use crate::model::{Sandbox, timestamp};
+use crate::records::{Paging, Record, Survives};
+use crate::{Caller, Code, Engine, Result, Tenant, blocking, lock, new_id};
+
+const MAX_SNAPSHOTS: usize = 1000;
+const MAX_NAME_BYTES: usize = 128;
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Snapshot {
+    pub id: String,
+    pub name: Option<String>,
+    /// The one that it was taken of.
+    pub sandbox: String,
+    pub created_at: String,
+    keeps_processes: bool,
+    stored_bytes: u64,
+    pub(crate) base: Digest,
+}
+
+/// Its job is that of its sandbox.
+impl Record for Snapshot {
+    const TABLE: &str = "snapshots";
+
+    fn key(&self) -> String {
+        self.id.clone()
+    }
+
+    fn is_finished(&self) -> bool {
+        false
+    }
+}
+
+impl Snapshot {
+    pub fn goes_by(&self, name: &str) -> bool {
+        self.id == name || self.name.as_deref() == Some(name)
+    }
+
+    fn checkpoint(&self, tenant: &Tenant) -> Checkpoint {
+        Checkpoint { dir: tenant.snapshots().join(&self.id) }
+    }
+}
+
+impl Engine {
+    /// The sandbox runs on, or stays paused. A snapshot that had the name keeps only its id.
+    pub async fn take_snapshot(
+        &self,
+        tenant: &Tenant,
+        id: &str,
+        name: Option<String>,
+        keeps_processes: bool,
+    ) -> Result<Snapshot> {
+        let live = self.live_sandbox(tenant, id).await?;
+        name.as_deref().map(|name| self.check_snapshot_name(tenant, name)).transpose()?;
+        live.require_leave_to_save(false)?;
+        self.require_room_for(tenant)?;
+        self.to_its_end(tenant, async move {
+            let _alone = live.workspace.write().await;
+            let taken = live.take_snapshot(name, keeps_processes).await;
+            live.sweep_checkpoints().await;
+            taken
+        })
+        .await
+    }
+
+    /// Newest first, with the next cursor.
+    pub async fn snapshots(
+        &self,
+        tenant: &Tenant,
+        paging: Paging,
+        wanted: impl Fn(&Snapshot) -> bool + Send + 'static,
+    ) -> Result<(Vec<Snapshot>, Option<String>)> {
+        self.records.page(Some(&tenant.id), "", paging, wanted).await
+    }
+
+    /// By its id or its name.
+    pub async fn find_snapshot(&self, tenant: &Tenant, name: &str) -> Result<Option<Snapshot>> {
+        let (name, first) = (name.to_owned(), Paging::new(None, Some(1))?);
+        Ok(self.snapshots(tenant, first, move |snapshot| snapshot.goes_by(&name)).await?.0.pop())
+    }
+
+    /// Sandboxes that have started from it run on.
+    pub async fn remove_snapshot(&self, tenant: &Arc<Tenant>, snapshot: Snapshot) -> Result<()> {
+        let (records, owner) = (self.records.clone(), tenant.clone());
+        self.to_its_end(tenant, async move {
+            let (_alone, owner) = (owner.snapshotting.write().await, owner.clone());
+            blocking(move || {
+                if records.read_now(|it| it.find::<Snapshot>(&owner.id, &snapshot.id))?.is_some() {
+                    records.write_now(Survives::PowerLoss, |tables| tables.delete(&snapshot))?;
+                    owner.discount_bytes(snapshot.stored_bytes);
+                    lock(&owner.released).push(snapshot.base);
+                }
+                Ok(remove_path(&snapshot.checkpoint(&owner).dir)?)
+            })
+            .await
+        })
+        .await
+    }
+
+    /// The machine, the workspace and the processes are the snapshot's. Its network, lifetime and
+    /// labels are those of the order, whose variables are added.
+    pub async fn start_from_snapshot(
+        self: &Arc<Self>,
+        caller: &Caller,
+        snapshot: Snapshot,
+        mut order: Order,
+    ) -> Result<Sandbox> {
+        let tenant = &caller.tenant;
+        let kept = tenant.snapshotting.clone().read_owned().await;
+        let (records, keys) = (self.records.clone(), (tenant.id.clone(), snapshot.id.clone()));
+        let job =
+            blocking(move || records.read_now(|it| it.job::<Snapshot, Job>(&keys.0, &keys.1)));
+        let Job { mut plan, env, placement, .. } =
+            job.await?.ok_or_else(|| Code::NotFound.because("the snapshot has been deleted"))?;
+        caller.may_claim(plan.containment.policy.trust)?;
+        self.require_trust(&*plan.find_template(self, tenant)?)?;
+        let (wanted, size) = (&order.request.sandbox, placement.size);
+        if wanted.vcpus.is_some_and(|vcpus| vcpus != size.vcpus)
+            || wanted.memory_mib.is_some_and(|mib| mib != size.memory_mib)
+            || wanted.base.is_some_and(|base| base != plan.base)
+        {
+            return Err(Code::InvalidRequest
+                .because("a snapshot keeps its CPUs, memory and repository; leave those out"));
+        }
+        self.require_within_ceiling(tenant, &wanted.network.allow)?;
+        plan.containment.policy.network.allow = wanted.network.allow.clone();
+        plan.containment.replace_filters(self, tenant, std::mem::take(&mut order.filters))?;
+        order.request.env = env.into_iter().chain(order.request.env).collect();
+        self.disk.require_room(snapshot.stored_bytes)?;
+        let checkpoint = snapshot.checkpoint(tenant);
+        let open = async move |witness: Arc<Witness>, plan| {
+            let _kept = kept;
+            Guest::clone_of(&witness, &plan, &checkpoint, &placement).await
+        };
+        let made = self.start_sandbox(tenant, (plan, size.load()), order, open).await?;
+        if let Some(live) = made.0.clone().filter(|_| !snapshot.keeps_processes) {
+            self.to_its_end(tenant, live.restart_processes()).await?;
+        }
+        made.claim().ok_or_else(crate::Error::stopping)
+    }
+
+    /// Removes what a daemon that died has left without a record.
+    pub(crate) fn sweep_snapshots(&self, tenant: &Tenant) -> Result<()> {
+        for entry in std::fs::read_dir(tenant.snapshots()).into_iter().flatten().flatten() {
+            let id = entry.file_name().to_string_lossy().into_owned();
+            if self.records.read_now(|tables| tables.find::<Snapshot>(&tenant.id, &id))?.is_none() {
+                remove_path(&entry.path())?;
+            }
+        }
+        Ok(())
+    }
+
+    fn check_snapshot_name(&self, tenant: &Tenant, name: &str) -> Result<()> {
+        let is_allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"-_.:/".contains(&byte);
+        if !(1..=MAX_NAME_BYTES).contains(&name.len()) || !name.bytes().all(is_allowed) {
+            Err(Code::InvalidRequest.because(format!(
+                "a snapshot's name has up to {MAX_NAME_BYTES} letters, digits and -_.:/"
+            )))
+        } else if self.find_template(tenant, name).is_ok() {
+            Err(Code::Conflict.because("a template has that name; choose another"))
+        } else {
+            Ok(())
+        }
+    }
+}
+
+impl LiveSandbox {
+    async fn take_snapshot(&self, name: Option<String>, keeps_processes: bool) -> Result<Snapshot> {
+        let saved = self.save_now(Memory::Diff).await?;
+        let snapshot = Snapshot {
+            id: new_id('n')?,
+            name,
+            sandbox: self.id.clone(),
+            created_at: timestamp(SystemTime::now()),
+            keeps_processes,
+            stored_bytes: saved.bytes,
+            base: self.plan.base,
+        };
+        let Job { plan, env, placement, .. } = lock(&self.job).clone();
+        let (job, source) = (Job::new(plan, env, placement), self.checkpoint(&saved));
+        let (records, tenant) = (self.engine.records.clone(), self.tenant.clone());
+        let _alone = self.tenant.snapshotting.write().await;
+        blocking(move || {
+            let all = records.all(Some(&tenant.id), "").collect::<Result<Vec<Snapshot>>>()?;
+            if all.len() >= MAX_SNAPSHOTS {
+                return Err(Code::LimitExceeded.because(format!(
+                    "a tenant can have at most {MAX_SNAPSHOTS} snapshots; delete one"
+                )));
+            }
+            let namesake = all.into_iter().find(|it| it.name.is_some() && it.name == snapshot.name);
+            let target = snapshot.checkpoint(&tenant);
+            let stored = source.link_as(&target).map_err(Into::into).and_then(|()| {
+                records.write_now(Survives::PowerLoss, |tables| {
+                    namesake.map(|it| tables.update(&Snapshot { name: None, ..it })).transpose()?;
+                    tables.insert(&tenant.id, &snapshot, &job)
+                })
+            });
+            let bytes = stored.inspect_err(|_| drop(remove_path(&target.dir)))?;
+            tenant.count_bytes(bytes + snapshot.stored_bytes);
+            Ok(snapshot)
+        })
+        .await
+    }
+}

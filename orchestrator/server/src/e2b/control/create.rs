@@ -1,0 +1,209 @@
+//! A new sandbox, from a template or a snapshot.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::time::Duration;
+
+use axum::extract::State;
+use axum::http::{HeaderMap, HeaderValue, StatusCode};
+use axum::{Extension, Json};
+use hotcell_engine::model::{NetworkSpec, SandboxRequest, SandboxSpec};
+use hotcell_engine::{
+    Caller, Code, DEFAULT_TEMPLATE, E2B_TEMPLATE, Error, ExpiryPause, MAX_IDEMPOTENCY_KEY_BYTES,
+    Manner, Order,
+};
+use hotcell_store::Digest;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use super::describe::handle;
+use super::life::DEFAULT_TIMEOUT;
+use super::{Egress, Others, milliseconds};
+use crate::e2b::errors::unsupported;
+use crate::e2b::notes::Notes;
+use crate::extract::JsonBody;
+use crate::{App, Problem};
+
+/// The key of the metadata that names what `/workspace` starts as.
+const REPOSITORY: &str = "hotcell.repository";
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Wanted {
+    #[serde(rename = "templateID")]
+    template: String,
+    timeout: Option<u32>,
+    metadata: Option<BTreeMap<String, String>>,
+    env_vars: Option<BTreeMap<String, String>>,
+    cpu_count: Option<u8>,
+    #[serde(rename = "memoryMB")]
+    memory_mib: Option<u32>,
+    auto_pause: Option<bool>,
+    auto_pause_memory: Option<bool>,
+    auto_resume: Option<AutoResume>,
+    #[serde(rename = "allow_internet_access")]
+    allow_internet_access: Option<bool>,
+    network: Option<Network>,
+    /// Every sandbox needs its access token.
+    secure: Option<bool>,
+    #[serde(flatten)]
+    others: Others,
+}
+
+#[derive(Serialize, Deserialize)]
+struct AutoResume {
+    enabled: bool,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Network {
+    allow_public_traffic: Option<bool>,
+    mask_request_host: Option<String>,
+    expose_localhost_ports: Option<bool>,
+    #[serde(flatten)]
+    egress: Egress,
+    #[serde(flatten)]
+    others: Others,
+}
+
+/// A lock for each tenant's idempotency key that is in use.
+#[derive(Default)]
+pub struct Creations(Mutex<HashMap<(String, String), Weak<tokio::sync::Mutex<()>>>>);
+
+impl Creations {
+    fn lock_of(&self, caller: &Caller, key: &str) -> Arc<tokio::sync::Mutex<()>> {
+        let mut locks = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        locks.retain(|_, lock| lock.strong_count() > 0);
+        let slot = locks.entry((caller.tenant.name.clone(), key.into())).or_default();
+        let lock = slot.upgrade().unwrap_or_default();
+        *slot = Arc::downgrade(&lock);
+        lock
+    }
+}
+
+pub async fn create(
+    State(app): State<App>,
+    Extension(caller): Extension<Caller>,
+    headers: HeaderMap,
+    JsonBody(wanted): JsonBody<Wanted>,
+) -> Result<(StatusCode, Json<Value>), Problem> {
+    let key = headers.get("idempotency-key").map(idempotency_key).transpose()?;
+    let _alone = match &key {
+        Some(key) => Some(app.e2b.creations.lock_of(&caller, key).lock_owned().await),
+        None => None,
+    };
+    let creation = key.map(|key| (key, app.engine.blind_hash(&serde_json::json!(wanted))));
+    let id = match creation.as_ref().and_then(|creation| made_before(&caller, creation)) {
+        Some(id) => id?,
+        None => start(&app, &caller, wanted, creation).await?,
+    };
+    app.engine.require_trust_of(&caller, &id).await?;
+    Ok((StatusCode::CREATED, Json(handle(&app, &caller, &id, &headers).await?)))
+}
+
+fn idempotency_key(header: &HeaderValue) -> Result<String, Error> {
+    let key =
+        header.to_str().ok().filter(|key| (1..=MAX_IDEMPOTENCY_KEY_BYTES).contains(&key.len()));
+    key.map(Into::into).ok_or_else(|| {
+        Code::InvalidRequest.because(format!(
+            "an idempotency key has 1 to {MAX_IDEMPOTENCY_KEY_BYTES} ASCII characters"
+        ))
+    })
+}
+
+fn made_before(caller: &Caller, (key, hash): &(String, String)) -> Option<Result<String, Error>> {
+    let originals = caller.tenant.all_unended().into_iter();
+    originals.filter(|it| it.sandbox.forked_from.is_none()).find_map(|it| {
+        let (_, earlier) = Notes::of(&it.manner)?.creation.filter(|(earlier, _)| earlier == key)?;
+        Some((earlier == *hash).then_some(it.sandbox.sandbox).ok_or_else(|| {
+            Code::Conflict.because("another request had this idempotency key; use a new one")
+        }))
+    })
+}
+
+async fn start(
+    app: &App,
+    caller: &Caller,
+    wanted: Wanted,
+    creation: Option<(String, String)>,
+) -> Result<String, Error> {
+    let mut network = wanted.network.unwrap_or_default();
+    wanted.others.refuse("")?;
+    network.others.refuse("network.")?;
+    if network.expose_localhost_ports == Some(false) {
+        return Err(unsupported("network.exposeLocalhostPorts set to false"));
+    }
+    if network.mask_request_host.as_deref().is_some_and(|it| it.parse::<HeaderValue>().is_err()) {
+        return Err(Code::InvalidRequest.because("network.maskRequestHost must be a host name"));
+    }
+    network.egress.allow_internet_access = wanted.allow_internet_access;
+    let (allow, filters) = network.egress.translate(app, &caller.tenant)?;
+    let (labels, timeout) =
+        (wanted.metadata.unwrap_or_default(), wanted.timeout.unwrap_or(DEFAULT_TIMEOUT));
+    let base = match labels.get(REPOSITORY) {
+        Some(name) => Some(tree_of(app, caller, name).await?),
+        None => None,
+    };
+    let mut manner = Manner {
+        pause_on_expiry: wanted.auto_pause.unwrap_or(false).then(|| ExpiryPause {
+            keeps_processes: wanted.auto_pause_memory.unwrap_or(true),
+            next_lifetime: Duration::from_secs(timeout.max(DEFAULT_TIMEOUT).into())
+                .min(app.engine.config.sandboxes.max_lifetime),
+        }),
+        is_sampled: true,
+        ..Manner::default()
+    };
+    manner.add_pass_holder(caller);
+    let notes = Notes {
+        template: wanted.template.clone(),
+        egress: network.egress.without_values(),
+        has_public_ports: network.allow_public_traffic.unwrap_or(true),
+        masked_host: network.mask_request_host,
+        creation,
+    };
+    notes.put_in(&mut manner);
+    let template =
+        if wanted.template == DEFAULT_TEMPLATE { E2B_TEMPLATE } else { &wanted.template };
+    let request = SandboxRequest {
+        sandbox: SandboxSpec {
+            base,
+            template: Some(template.into()),
+            vcpus: wanted.cpu_count,
+            memory_mib: wanted.memory_mib,
+            network: NetworkSpec { allow, ..NetworkSpec::default() },
+            ..SandboxSpec::default()
+        },
+        lifetime_ms: Some(milliseconds(timeout)),
+        labels,
+        env: wanted.env_vars.unwrap_or_default(),
+        resume_on_use: wanted.auto_resume.map(|resume| resume.enabled),
+        ..SandboxRequest::default()
+    };
+    let order = Order { request, manner, filters };
+    let snapshot = match app.engine.template(&caller.tenant, template) {
+        Ok(_) => None,
+        Err(_) => app.engine.find_snapshot(&caller.tenant, template).await?,
+    };
+    let sandbox = match snapshot {
+        Some(snapshot) => app.engine.start_from_snapshot(caller, snapshot, order).await,
+        None => app.engine.create_sandbox(&caller.tenant, order).await,
+    };
+    Ok(sandbox?.sandbox)
+}
+
+/// A digest, or the result of a task or of a sandbox's last diff.
+async fn tree_of(app: &App, caller: &Caller, name: &str) -> Result<Digest, Error> {
+    let result = match name.parse() {
+        Ok(digest) => return Ok(digest),
+        Err(_) if name.starts_with('s') => {
+            app.engine.sandbox(&caller.tenant, name).await.map(|sandbox| sandbox.result)
+        }
+        Err(_) => app.engine.task(&caller.tenant, name).await.map(|task| task.record().result),
+    };
+    result.ok().flatten().ok_or_else(|| {
+        Code::InvalidRequest.because(format!(
+            "{REPOSITORY} takes a digest from `hotcell upload`, or the id of a task or a sandbox that has a diff"
+        ))
+    })
+}

@@ -1,0 +1,137 @@
+//! Connecting, pausing, forking and ending.
+
+use std::time::{Duration, SystemTime};
+
+use axum::Json;
+use axum::extract::State;
+use axum::http::{HeaderMap, StatusCode};
+use hotcell_engine::model::{ForkRequest, ResumeRequest, SandboxUpdate, SaveRequest, timestamp};
+use hotcell_engine::{Code, Error};
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use super::describe::handle;
+use super::{Others, milliseconds};
+use crate::e2b::gate::Target;
+use crate::extract::JsonBody;
+use crate::{App, Problem};
+
+/// In seconds.
+pub const DEFAULT_TIMEOUT: u32 = 300;
+
+#[derive(Serialize, Deserialize)]
+pub struct Connection {
+    timeout: Option<u32>,
+    memory: Option<bool>,
+    #[serde(flatten)]
+    others: Others,
+}
+
+pub async fn connect(
+    State(app): State<App>,
+    target: Target,
+    headers: HeaderMap,
+    JsonBody(wanted): JsonBody<Connection>,
+) -> Result<(StatusCode, Json<Value>), Problem> {
+    wanted.others.refuse("")?;
+    let Target { caller, id, unended } = &target;
+    let timeout = wanted.timeout.unwrap_or(DEFAULT_TIMEOUT);
+    let end = timestamp(SystemTime::now() + Duration::from_secs(timeout.into()));
+    if target.is_paused() || end > unended.sandbox.expires_at {
+        live_for(&app, &target, timeout).await?;
+    }
+    // Also for one that seems to run: a pause may be under way.
+    app.engine.resume_sandbox(&caller.tenant, id, ResumeRequest::default()).await?;
+    if target.is_paused() && wanted.memory == Some(false) {
+        app.engine.restart_processes(&caller.tenant, id).await?;
+    }
+    let status = if target.is_paused() { StatusCode::CREATED } else { StatusCode::OK };
+    Ok((status, Json(handle(&app, caller, id, &headers).await?)))
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Timeout {
+    timeout: u32,
+}
+
+pub async fn set_timeout(
+    State(app): State<App>,
+    target: Target,
+    JsonBody(Timeout { timeout }): JsonBody<Timeout>,
+) -> Result<StatusCode, Problem> {
+    live_for(&app, &target, timeout).await?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+async fn live_for(app: &App, target: &Target, seconds: u32) -> Result<(), Error> {
+    let update = SandboxUpdate { lifetime_ms: Some(milliseconds(seconds)), ..Default::default() };
+    app.engine.update_sandbox(&target.caller.tenant, &target.id, update).await.map(drop)
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Pause {
+    memory: Option<bool>,
+    /// A guest that does not answer is never paused.
+    #[serde(rename = "requireHealthyGuest")]
+    require_healthy_guest: Option<bool>,
+    #[serde(flatten)]
+    others: Others,
+}
+
+pub async fn pause(
+    State(app): State<App>,
+    target: Target,
+    JsonBody(wanted): JsonBody<Pause>,
+) -> Result<StatusCode, Problem> {
+    wanted.others.refuse("")?;
+    if target.is_paused() {
+        return Err(Code::Conflict.because("the sandbox is already paused").into());
+    }
+    let (tenant, id) = (&target.caller.tenant, &target.id);
+    // To the SDKs, any conflict means that it is paused.
+    let refusal = |error: Error| match error.code {
+        Code::Conflict if tenant.unended(id).is_some() => {
+            Code::InvalidRequest.because(error.message)
+        }
+        _ => error,
+    };
+    if wanted.memory == Some(false) {
+        app.engine.require_pausable(tenant, id).await.map_err(refusal)?;
+        app.engine.restart_processes(tenant, id).await?;
+    }
+    app.engine.pause_sandbox(tenant, id, SaveRequest::default()).await.map_err(refusal)?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Fork {
+    count: Option<u32>,
+    timeout: Option<u32>,
+    #[serde(flatten)]
+    others: Others,
+}
+
+pub async fn fork(
+    State(app): State<App>,
+    Target { caller, id, .. }: Target,
+    headers: HeaderMap,
+    JsonBody(wanted): JsonBody<Fork>,
+) -> Result<(StatusCode, Json<Vec<Value>>), Problem> {
+    wanted.others.refuse("")?;
+    let lifetime_ms = Some(milliseconds(wanted.timeout.unwrap_or(DEFAULT_TIMEOUT)));
+    let request = ForkRequest { count: wanted.count, lifetime_ms, ..ForkRequest::default() };
+    let mut results = Vec::new();
+    for fork in app.engine.fork_sandbox(&caller.tenant, &id, request).await? {
+        results.push(match handle(&app, &caller, &fork.sandbox, &headers).await {
+            Ok(sandbox) => json!({ "sandbox": sandbox }),
+            Err(error) => json!({ "error": { "code": 500, "message": error.message } }),
+        });
+    }
+    Ok((StatusCode::CREATED, Json(results)))
+}
+
+/// Its record, its ledger and a last diff stay.
+pub async fn kill(State(app): State<App>, target: Target) -> Result<StatusCode, Problem> {
+    app.engine.end_sandbox(&target.caller.tenant, &target.id).await?;
+    Ok(StatusCode::NO_CONTENT)
+}

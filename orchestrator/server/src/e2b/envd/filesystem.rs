@@ -1,0 +1,146 @@
+//! Describing, listing, moving and removing files.
+
+use axum::Json;
+use axum::http::StatusCode;
+use axum::response::{IntoResponse, Response};
+use hotcell_engine::model::{FileEntry, FileKind};
+use hotcell_engine::{Code, Error, Paging};
+use hotcell_protocol::escape_start;
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use super::place::{Place, View};
+use crate::Problem;
+use crate::e2b::errors::refused_call;
+use crate::extract::JsonBody;
+
+/// A listing is one message, so it is held whole.
+const MAX_LISTING_BYTES: usize = 16 << 20;
+
+pub type Answer = Result<Json<Value>, Problem>;
+
+pub fn describe(path: &str, entry: FileEntry) -> Value {
+    let (kind, letter) = (entry.target_kind.unwrap_or(entry.kind), letter_of(entry.kind));
+    let bit = |index: usize| {
+        if entry.mode & (0o400 >> index) == 0 { '-' } else { ['r', 'w', 'x'][index % 3] }
+    };
+    let mut described = json!({
+        "name": entry.name,
+        "path": path,
+        "type": if kind == FileKind::Directory { "FILE_TYPE_DIRECTORY" } else { "FILE_TYPE_FILE" },
+        "size": entry.size.min(i64::MAX.cast_unsigned()).to_string(),
+        "mode": entry.mode & 0o777,
+        "permissions": std::iter::once(letter).chain((0..9).map(bit)).collect::<String>(),
+        "owner": entry.owner,
+        "group": entry.group,
+        "modifiedTime": entry.modified_at,
+        "metadata": entry.metadata,
+    });
+    if let Some(target) = entry.target {
+        (described["isSymlink"], described["symlinkTarget"]) = (true.into(), target.path.into());
+    }
+    described
+}
+
+fn letter_of(kind: FileKind) -> char {
+    match kind {
+        FileKind::Directory => 'd',
+        FileKind::Symlink => 'L',
+        FileKind::File | FileKind::Other => '-',
+    }
+}
+
+/// `None` if nothing is there.
+pub async fn find(place: &Place) -> Result<Option<FileEntry>, Error> {
+    match place.files.stat().await {
+        // A conflict here is a file where the path has a directory.
+        Err(error) if matches!(error.code, Code::FileNotFound | Code::Conflict) => Ok(None),
+        found => found.map(Some),
+    }
+}
+
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct AtPath {
+    path: String,
+    depth: u32,
+}
+
+pub async fn stat(view: View, JsonBody(wanted): JsonBody<AtPath>) -> Answer {
+    let place = view.place(&wanted.path)?;
+    let path = escape_start(place.path.as_bytes(), 300);
+    let entry = find(&place).await?;
+    let entry = entry.ok_or_else(|| Code::FileNotFound.because(format!("there is no {path}")))?;
+    Ok(Json(json!({ "entry": describe(&place.path, entry) })))
+}
+
+pub async fn make_directory(
+    view: View,
+    JsonBody(wanted): JsonBody<AtPath>,
+) -> Result<Response, Problem> {
+    let place = view.place(&wanted.path)?;
+    if find(&place)
+        .await?
+        .is_some_and(|it| it.target_kind.unwrap_or(it.kind) == FileKind::Directory)
+    {
+        return Ok(refused_call(StatusCode::CONFLICT, "already_exists", "the directory exists"));
+    }
+    let entry = describe(&place.path, place.files.make_directory().await?);
+    Ok(Json(json!({ "entry": entry })).into_response())
+}
+
+/// Each directory is followed by what is in it.
+pub async fn list(view: View, JsonBody(wanted): JsonBody<AtPath>) -> Result<Response, Problem> {
+    let (mut entries, mut bytes) = (Vec::new(), 0);
+    let mut pending = vec![(view.place(&wanted.path)?, 1)];
+    while let Some((directory, depth)) = pending.pop() {
+        let mut cursor = None;
+        loop {
+            let page = match directory.files.list(cursor.as_deref(), Some(Paging::MAX_LIMIT)).await
+            {
+                Err(error) if depth > 1 && error.code == Code::FileNotFound => break,
+                page => page?,
+            };
+            for entry in page.entries {
+                let (child, goes_on) = (directory.child(&entry.name)?, depth < wanted.depth);
+                let (path, is_directory) = (child.path.clone(), entry.kind == FileKind::Directory);
+                pending.extend((goes_on && is_directory).then_some((child, depth + 1)));
+                let text = describe(&path, entry).to_string();
+                bytes += text.len();
+                entries.push((path.replace('/', "\0"), text));
+            }
+            if bytes > MAX_LISTING_BYTES {
+                let advice =
+                    "the listing is past the limit of 16 MiB; lower its depth, or run find";
+                return Err(Code::LimitExceeded.because(advice).into());
+            }
+            cursor = page.next_cursor;
+            if cursor.is_none() {
+                break;
+            }
+        }
+    }
+    entries.sort();
+    let entries: Vec<_> = entries.into_iter().map(|(_, text)| text).collect();
+    let body = format!(r#"{{"entries":[{}]}}"#, entries.join(","));
+    Ok((crate::body::typed("application/json"), body).into_response())
+}
+
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Move {
+    source: String,
+    destination: String,
+}
+
+pub async fn rename(view: View, JsonBody(wanted): JsonBody<Move>) -> Answer {
+    let (from, to) = (view.place(&wanted.source)?, view.place(&wanted.destination)?.path);
+    Ok(Json(json!({ "entry": describe(&to, from.files.rename(to.clone().into()).await?) })))
+}
+
+pub async fn remove(view: View, JsonBody(wanted): JsonBody<AtPath>) -> Answer {
+    match view.place(&wanted.path)?.files.remove(true).await {
+        Err(error) if error.code != Code::FileNotFound => Err(error.into()),
+        _ => Ok(Json(json!({}))),
+    }
+}

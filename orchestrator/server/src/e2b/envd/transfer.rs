@@ -1,0 +1,167 @@
+//! The content of files, out of a sandbox and into it, in flat memory.
+
+use std::io::Write;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use axum::Json;
+use axum::extract::State;
+use axum::http::{HeaderMap, header};
+use axum::response::{IntoResponse, Response};
+use flate2::write::MultiGzDecoder;
+use futures_util::stream;
+use hotcell_engine::{Code, Error, FileWriter};
+use hotcell_protocol::files::Metadata;
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::place::View;
+use crate::body::{self, CHUNK_BYTES, Incoming, OCTETS};
+use crate::e2b::errors::unsupported;
+use crate::e2b::gate::Target;
+use crate::extract::{Query, invalid};
+use crate::{App, Problem};
+
+/// The parser holds all that is no content until it finds a boundary.
+const MAX_UNPARSED_BYTES: usize = 4 << 20;
+const MAX_PARTS: usize = 10_000;
+/// It inflates to about a mebibyte at most.
+const GZIP_STEP_BYTES: usize = 1024;
+
+#[derive(Deserialize)]
+pub struct Named {
+    path: Option<String>,
+    username: Option<String>,
+}
+
+pub async fn download(
+    State(app): State<App>,
+    target: Target,
+    Query(named): Query<Named>,
+) -> Result<Response, Problem> {
+    let view = View::of(&app, &target, named.username).await?;
+    let file = view.place(&named.path.unwrap_or_default())?.files.read().await?;
+    // It is a guest's, and comes from the dashboard's origin.
+    let inert =
+        [(header::CONTENT_DISPOSITION, "attachment"), (header::CONTENT_SECURITY_POLICY, "sandbox")];
+    Ok((inert, body::of_guest_file(file)).into_response())
+}
+
+pub async fn upload(
+    State(app): State<App>,
+    target: Target,
+    Query(named): Query<Named>,
+    headers: HeaderMap,
+    mut body: Incoming,
+) -> Result<Json<Vec<Value>>, Problem> {
+    let (view, metadata) = (View::of(&app, &target, named.username).await?, metadata_in(&headers));
+    let path = named.path.filter(|path| !path.is_empty());
+    let text = |name| headers.get(name).and_then(|it| it.to_str().ok()).unwrap_or_default();
+    let is_gzip = match text(header::CONTENT_ENCODING) {
+        "" | "identity" => false,
+        "gzip" => true,
+        other => return Err(unsupported(&format!("the encoding {other}")).into()),
+    };
+    match multer::parse_boundary(text(header::CONTENT_TYPE)) {
+        Ok(_) if is_gzip => return Err(unsupported("gzip around a multipart body").into()),
+        Ok(boundary) => return parts(&view, path, &metadata, (body, boundary)).await.map(Json),
+        Err(_) if text(header::CONTENT_TYPE).starts_with(OCTETS) => {}
+        Err(_) => return Err(invalid(&format!("send multipart/form-data or {OCTETS}"))),
+    }
+    let path = path.ok_or_else(|| invalid("name the file in the query's path"))?;
+    let mut upload = Upload::start(&view, &path, &metadata).await?;
+    let mut inflater = is_gzip.then(|| MultiGzDecoder::new(Vec::new()));
+    let no_gzip = |error| invalid(&format!("the body is not whole gzip: {error}"));
+    while let Some(chunk) = body.next().await? {
+        let Some(inflater) = &mut inflater else {
+            upload.add(&chunk).await?;
+            continue;
+        };
+        for step in chunk.chunks(GZIP_STEP_BYTES) {
+            inflater.write_all(step).map_err(no_gzip)?;
+            upload.add(&std::mem::take(inflater.get_mut())).await?;
+        }
+    }
+    let rest = inflater.map(MultiGzDecoder::finish).transpose().map_err(no_gzip)?;
+    upload.add(&rest.unwrap_or_default()).await?;
+    Ok(Json(vec![upload.finish().await?]))
+}
+
+/// With a `path`, no part can choose another: a URL may be signed for that one alone.
+async fn parts(
+    view: &View,
+    path: Option<String>,
+    metadata: &Metadata,
+    (body, boundary): (Incoming, String),
+) -> Result<Vec<Value>, Problem> {
+    let unparsed = Arc::new(AtomicUsize::new(0));
+    let chunks = stream::try_unfold((body, unparsed.clone()), |(mut body, unparsed)| async move {
+        // Or the parser would take all that has come before it gives any of it out.
+        tokio::task::yield_now().await;
+        let Some(chunk) = body.next().await? else { return Ok(None) };
+        match unparsed.fetch_add(chunk.len(), Ordering::Relaxed) {
+            ..MAX_UNPARSED_BYTES => Ok(Some((chunk, (body, unparsed)))),
+            _ => Err(Code::InvalidRequest.because("it has no boundary where one must be")),
+        }
+    });
+    let malformed = |error: multer::Error| match error {
+        multer::Error::StreamReadFailed(cause) => invalid(&format!("the multipart body: {cause}")),
+        error => invalid(&format!("the multipart body: {error}")),
+    };
+    let (mut parts, mut written) = (multer::Multipart::new(chunks, boundary), Vec::new());
+    while let Some(mut part) = parts.next_field().await.map_err(malformed)? {
+        if part.name() != Some("file") {
+            continue;
+        } else if written.len() == MAX_PARTS {
+            return Err(invalid(&format!("one request can write at most {MAX_PARTS} files")));
+        }
+        let name = path.as_deref().or(part.file_name());
+        let name = name.ok_or_else(|| invalid("a part needs a filename"))?;
+        let mut upload = Upload::start(view, name, metadata).await?;
+        while let Some(chunk) = part.chunk().await.map_err(malformed)? {
+            unparsed.fetch_sub(chunk.len(), Ordering::Relaxed);
+            upload.add(&chunk).await?;
+        }
+        written.push(upload.finish().await?);
+    }
+    Ok(written)
+}
+
+fn metadata_in(headers: &HeaderMap) -> Metadata {
+    let entries = headers.iter().filter_map(|(name, value)| {
+        let name = name.as_str().strip_prefix("x-metadata-").filter(|name| !name.is_empty())?;
+        Some((name.into(), String::from_utf8_lossy(value.as_bytes()).into()))
+    });
+    entries.collect()
+}
+
+struct Upload {
+    writer: FileWriter,
+    path: String,
+    pending: Vec<u8>,
+}
+
+impl Upload {
+    async fn start(view: &View, path: &str, metadata: &Metadata) -> Result<Self, Error> {
+        let place = view.place(path)?;
+        let writer = place.files.overwrite(metadata.clone()).await?;
+        Ok(Self { writer, path: place.path, pending: Vec::new() })
+    }
+
+    async fn add(&mut self, bytes: &[u8]) -> Result<(), Error> {
+        if self.pending.len() >= CHUNK_BYTES {
+            self.writer.write(&std::mem::take(&mut self.pending)).await?;
+        }
+        self.pending.extend(bytes);
+        Ok(())
+    }
+
+    async fn finish(self) -> Result<Value, Error> {
+        let entry = self.writer.finish(self.pending).await?;
+        let mut written = json!({ "name": entry.name, "path": self.path, "type": "file" });
+        if !entry.metadata.is_empty() {
+            written["metadata"] = json!(entry.metadata);
+        }
+        Ok(written)
+    }
+}

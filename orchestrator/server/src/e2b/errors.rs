@@ -1,0 +1,109 @@
+//! Our errors, in the shapes and with the codes that make E2B's SDKs raise the right exception.
+
+use axum::Json;
+use axum::extract::Request;
+use axum::http::{HeaderValue, StatusCode, header};
+use axum::middleware::Next;
+use axum::response::{IntoResponse, Response};
+use hotcell_engine::{Code, Error};
+use hotcell_protocol::escape_start;
+use serde_json::{Value, json};
+
+use super::envd::frames;
+use crate::Problem;
+
+#[derive(Clone, Copy, PartialEq)]
+enum Dialect {
+    Control,
+    Files,
+    Call,
+    Stream,
+}
+
+/// The SDKs look for these words.
+pub fn gone(sandbox: &str) -> Error {
+    let id = escape_start(sandbox.as_bytes(), 100);
+    Code::SandboxPaused
+        .because(format!("the sandbox {id} was not found: it has ended, or is paused"))
+}
+
+pub fn unsupported(feature: &str) -> Error {
+    let feature = escape_start(feature.as_bytes(), 200);
+    Code::InvalidRequest.because(format!("Hotcell does not support {feature}; see docs/e2b.md"))
+}
+
+pub fn plain(status: StatusCode, message: &str) -> Response {
+    (status, Json(json!({ "code": status.as_u16(), "message": message }))).into_response()
+}
+
+/// A Connect error with a code that no error of ours has.
+pub fn refused_call(status: StatusCode, code: &str, message: &str) -> Response {
+    (status, Json(json!({ "code": code, "message": message }))).into_response()
+}
+
+pub fn of_call(Error { code, message }: &Error) -> Value {
+    json!({ "code": connect_code(*code).0, "message": message })
+}
+
+pub async fn reshape(request: Request, next: Next) -> Response {
+    let dialect = match request.uri().path() {
+        _ if frames::is_stream(request.headers()) => Dialect::Stream,
+        path if super::is_call(path) => Dialect::Call,
+        path if super::has_sandbox_route(path) => Dialect::Files,
+        _ => Dialect::Control,
+    };
+    let (mut old, body) = next.run(request).await.into_parts();
+    let Some(problem) = old.extensions.remove::<Problem>() else {
+        return Response::from_parts(old, body);
+    };
+    let mut response = translate(dialect, &problem);
+    for name in [header::RETRY_AFTER, header::CONNECTION] {
+        response.headers_mut().extend(old.headers.remove(&name).map(|value| (name, value)));
+    }
+    // A wait of some seconds will not help, and the SDKs would hide the reason meanwhile.
+    if matches!(problem.code, Code::QuotaExceeded | Code::TemplateBroken) {
+        response.headers_mut().insert("should-retry", HeaderValue::from_static("false"));
+    }
+    *response.extensions_mut() = old.extensions;
+    response
+}
+
+fn translate(dialect: Dialect, problem: &Problem) -> Response {
+    let error = problem.code.because(&problem.detail);
+    let status = match (dialect, problem.code) {
+        (Dialect::Control, Code::SandboxPaused) => StatusCode::CONFLICT,
+        // As E2B's proxy answers in the place of a sandbox that is not there.
+        (_, Code::SandboxPaused) => StatusCode::BAD_GATEWAY,
+        (Dialect::Call, code) => {
+            return (connect_code(code).1, Json(of_call(&error))).into_response();
+        }
+        (Dialect::Stream, _) => return frames::failed(&error),
+        (Dialect::Files, Code::LimitExceeded) if problem.detail.contains("larger disk") => {
+            StatusCode::INSUFFICIENT_STORAGE
+        }
+        (Dialect::Files, Code::Conflict) | (_, Code::LimitExceeded | Code::ProfileUnavailable) => {
+            StatusCode::BAD_REQUEST
+        }
+        // A 502 would read as a sandbox that has ended, or be tried again.
+        (_, Code::GuestFailed | Code::SnapshotUnfit) => StatusCode::INTERNAL_SERVER_ERROR,
+        _ => StatusCode::from_u16(problem.status).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR),
+    };
+    plain(status, &problem.detail)
+}
+
+fn connect_code(code: Code) -> (&'static str, StatusCode) {
+    match code {
+        Code::InvalidRequest | Code::LimitExceeded | Code::Conflict => {
+            ("invalid_argument", StatusCode::BAD_REQUEST)
+        }
+        Code::Unauthenticated => ("unauthenticated", StatusCode::UNAUTHORIZED),
+        Code::Forbidden | Code::FileDenied => ("permission_denied", StatusCode::FORBIDDEN),
+        Code::NotFound | Code::FileNotFound => ("not_found", StatusCode::NOT_FOUND),
+        Code::Busy | Code::RateLimited | Code::QuotaExceeded | Code::HostDiskFull => {
+            ("resource_exhausted", StatusCode::TOO_MANY_REQUESTS)
+        }
+        Code::RequestTimeout => ("deadline_exceeded", StatusCode::GATEWAY_TIMEOUT),
+        Code::SandboxPaused | Code::Interrupted => ("unavailable", StatusCode::SERVICE_UNAVAILABLE),
+        _ => ("internal", StatusCode::INTERNAL_SERVER_ERROR),
+    }
+}

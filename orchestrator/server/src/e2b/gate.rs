@@ -1,0 +1,169 @@
+//! Who is calling. The control plane takes a key. Routes into a sandbox take a pass, which E2B calls
+//! an access token, or a URL that is signed with one.
+
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use axum::extract::{FromRequestParts, RawPathParams, Request, State};
+use axum::http::request::Parts;
+use axum::http::{HeaderValue, Method, header};
+use axum::middleware::Next;
+use axum::response::{IntoResponse, Response};
+use base64::Engine as _;
+use base64::prelude::BASE64_STANDARD_NO_PAD;
+use hotcell_engine::model::{SandboxState, Scope};
+use hotcell_engine::{Caller, Code, Error, Unended, is_same};
+use hotcell_protocol::escape_start;
+use hotcell_protocol::limits::MAX_PATH_BYTES;
+use ring::digest::{SHA256, digest};
+use serde::Deserialize;
+
+use super::errors::gone;
+use super::ports::addressed_sandbox;
+use crate::auth::{self, Access, caller_of};
+use crate::extract::Query;
+use crate::{App, Problem};
+
+/// The sandbox that a request is for, which has not ended.
+pub struct Target {
+    pub caller: Caller,
+    pub id: String,
+    pub unended: Unended,
+}
+
+#[derive(Clone)]
+struct Named(String);
+
+impl<S: Sync> FromRequestParts<S> for Target {
+    type Rejection = Problem;
+
+    async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self, Problem> {
+        let caller = caller_of(parts)?;
+        let id = parts.extensions.get().map(|Named(id)| id.clone()).unwrap_or_default();
+        let unended = caller.tenant.unended(&id).ok_or_else(|| absent(&id))?;
+        Ok(Self { caller, id, unended })
+    }
+}
+
+impl Target {
+    pub fn is_paused(&self) -> bool {
+        self.unended.sandbox.state == SandboxState::Paused
+    }
+}
+
+/// It cannot be used without a `connect`.
+pub fn is_out_of_reach(caller: &Caller, id: &str) -> bool {
+    caller.tenant.unended(id).is_none_or(|Unended { sandbox, .. }| {
+        sandbox.state == SandboxState::Paused && !sandbox.resume_on_use
+    })
+}
+
+fn absent(id: &str) -> Error {
+    let id = escape_start(id.as_bytes(), 100);
+    Code::NotFound.because(format!("the sandbox {id} was not found; it may have ended"))
+}
+
+pub async fn by_key(
+    State(app): State<App>,
+    request: Request,
+    next: Next,
+) -> Result<Response, Problem> {
+    let caller = match request.headers().get("x-api-key") {
+        Some(key) => auth::holder_of_key(&app, key.as_bytes()),
+        None => auth::identify(&app, &request),
+    };
+    let caller = caller.ok_or_else(|| {
+        Code::Unauthenticated.because("set E2B_API_KEY to a key from `hotcell key create`")
+    })?;
+    let (mut parts, body) = request.into_parts();
+    let changes = parts.method != Method::GET;
+    (if changes { Access::RUN } else { Access::READ }).require_of(&caller)?;
+    let names = RawPathParams::from_request_parts(&mut parts, &()).await.ok();
+    let id =
+        names.iter().flatten().find(|(name, _)| *name == "sandbox").map(|(_, id)| id.to_owned());
+    if let Some(id) = id.as_ref().filter(|_| changes) {
+        app.engine.require_trust_of(&caller, id).await?;
+    }
+    parts.extensions.insert(Named(id.clone().unwrap_or_default()));
+    let response = auth::serve(caller.clone(), Request::from_parts(parts, body), next).await;
+    Ok(match id {
+        Some(id) if may_have_ended(&response) && caller.tenant.unended(&id).is_none() => {
+            Problem::from(absent(&id)).into_response()
+        }
+        _ => response,
+    })
+}
+
+pub async fn by_pass(
+    State(app): State<App>,
+    request: Request,
+    next: Next,
+) -> Result<Response, Problem> {
+    let (mut parts, body) = request.into_parts();
+    let pass = parts.headers.get("x-access-token");
+    let (holder, is_signed) = match addressed_sandbox(&app, &parts.headers).zip(pass) {
+        Some((id, pass)) => (app.engine.holder_of_pass(&id, pass.as_bytes()).zip(Some(id)), false),
+        None => (signer(&app, &mut parts).await?, true),
+    };
+    let (caller, id) = holder.filter(|(caller, _)| caller.scope >= Scope::Run).ok_or_else(|| {
+        Code::Unauthenticated.because(
+            "the access token or the signature is not valid, or its key is revoked; connect to the sandbox again",
+        )
+    })?;
+    if is_out_of_reach(&caller, &id) {
+        return Err(gone(&id).into());
+    }
+    parts.extensions.insert(Named(id.clone()));
+    let mut response = auth::serve(caller.clone(), Request::from_parts(parts, body), next).await;
+    if may_have_ended(&response) && is_out_of_reach(&caller, &id) {
+        return Err(gone(&id).into());
+    }
+    // A signed URL is made to be handed to a web page.
+    let anybody = is_signed.then_some(HeaderValue::from_static("*"));
+    response.headers_mut().extend(anybody.map(|it| (header::ACCESS_CONTROL_ALLOW_ORIGIN, it)));
+    Ok(response)
+}
+
+/// Whether it is an error that the end of the sandbox, meanwhile, would explain.
+fn may_have_ended(response: &Response) -> bool {
+    response.extensions().get::<Problem>().is_some_and(|problem| {
+        matches!(
+            problem.code,
+            Code::Conflict | Code::GuestFailed | Code::NotFound | Code::SandboxPaused
+        )
+    })
+}
+
+#[derive(Deserialize)]
+struct Signed {
+    #[serde(default)]
+    path: String,
+    #[serde(default)]
+    username: String,
+    signature: Option<String>,
+    signature_expiration: Option<u64>,
+}
+
+/// Such a URL names no sandbox, so each pass is tried.
+async fn signer(app: &App, parts: &mut Parts) -> Result<Option<(Caller, String)>, Problem> {
+    if parts.uri.path() != "/files" {
+        return Ok(None);
+    }
+    let Query(Signed { path, username, signature, signature_expiration }) =
+        Query::from_request_parts(parts, app).await?;
+    // With a colon in the user, the same text could stand for another path or operation.
+    let is_plain = path.len() + username.len() <= 2 * MAX_PATH_BYTES && !username.contains(':');
+    let Some(signature) = signature.filter(|_| is_plain) else { return Ok(None) };
+    let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs();
+    if signature_expiration.is_some_and(|expiry| expiry < now) {
+        return Err(Code::Unauthenticated.because("the signature is already expired").into());
+    }
+    let operation = if parts.method == Method::POST { "write" } else { "read" };
+    let expiry = signature_expiration.map(|expiry| format!(":{expiry}")).unwrap_or_default();
+    let (engine, signature) = (app.engine.clone(), signature.replace(' ', "+"));
+    let fits = move |pass: &str| {
+        let text = format!("{path}:{operation}:{username}:{pass}{expiry}");
+        let right = BASE64_STANDARD_NO_PAD.encode(digest(&SHA256, text.as_bytes()));
+        is_same(format!("v1_{right}").as_bytes(), signature.as_bytes())
+    };
+    Ok(hotcell_engine::blocking(move || Ok(engine.find_pass(fits))).await?)
+}

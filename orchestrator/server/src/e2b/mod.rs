@@ -1,0 +1,43 @@
+//! E2B's API, as a front on the engine. `docs/e2b.md` says what it has and lacks.
+
+mod control;
+mod envd;
+mod errors;
+mod gate;
+mod notes;
+pub mod ports;
+
+use std::sync::Arc;
+
+use axum::Router;
+use axum::middleware::{from_fn, from_fn_with_state};
+
+use crate::App;
+
+/// What the SDKs switch their features by. It must be plain `x.y.z`.
+const ENVD_VERSION: &str = "0.6.4";
+
+/// All of it may be lost in a restart.
+#[derive(Default)]
+pub struct Memory {
+    creations: control::Creations,
+    watchers: envd::Watchers,
+}
+
+pub type Shared = Arc<Memory>;
+
+/// Whether E2B's agent in a sandbox has such a path.
+pub fn has_sandbox_route(path: &str) -> bool {
+    matches!(path, "/files" | "/health") || is_call(path)
+}
+
+fn is_call(path: &str) -> bool {
+    path.starts_with("/process.Process/") || path.starts_with("/filesystem.Filesystem/")
+}
+
+/// No path of these is one of our own API's.
+pub fn router(app: &App) -> Router<App> {
+    let control = control::routes().layer(from_fn_with_state(app.clone(), gate::by_key));
+    let envd = envd::routes().layer(from_fn_with_state(app.clone(), gate::by_pass));
+    control.merge(envd).layer(from_fn(errors::reshape))
+}
