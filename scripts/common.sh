@@ -106,6 +106,26 @@ install_test_tools() {
     export NODE_PATH=$tools/node_modules
 }
 
+# Puts nats-server and SeaweedFS's weed on the PATH.
+install_fleet_services() {
+    local services=${XDG_CACHE_HOME:-$HOME/.cache}/hotcell/fleet-services-1
+    install_packages iproute2 jq nftables runc
+    if [ ! -e "$services/complete" ]; then
+        if ! command -v micromamba >/dev/null; then
+            say "The fleet's tests take SeaweedFS from conda-forge; install micromamba, and run this again"
+            return 1
+        fi
+        say "Installing NATS and SeaweedFS in $services"
+        rm -rf "$services"
+        micromamba create --yes --quiet --prefix "$services" --override-channels --channel conda-forge seaweedfs=4.18
+        apt_update
+        (cd "$services" && apt-get download nats-server && dpkg-deb --extract nats-server_*.deb unpacked)
+        mv "$services"/unpacked/usr/*bin/nats-server "$services/bin/"
+        touch "$services/complete"
+    fi
+    PATH=$services/bin:$PATH
+}
+
 install_host_packages() {
     install_packages build-essential ca-certificates curl e2fsprogs fakeroot git kmod mmdebstrap \
         uidmap xz-utils zstd

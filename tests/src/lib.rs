@@ -5,6 +5,7 @@ mod api;
 pub mod conformance;
 mod directory;
 mod disk;
+pub mod fleet;
 mod instance;
 pub mod internet;
 pub mod operations;

@@ -16,8 +16,8 @@ use clap::Parser;
 
 use crate::arguments::{Arguments, Command, Suite};
 use crate::commands::{
-    bench, daemon, doctor, evidence, input, maintenance, manual, matrix, mcp, report, results, run,
-    sandbox, status, template, tenancy,
+    bench, daemon, doctor, evidence, hosts, input, maintenance, manual, matrix, mcp, report,
+    results, run, sandbox, status, template, tenancy,
 };
 
 /// Hotcell itself failed or refused.
@@ -54,6 +54,7 @@ fn dispatch(Arguments { command, json }: Arguments) -> Result<u8> {
         Command::Delete { task } => results::delete(&task),
         Command::Key(command) => tenancy::key(command, json),
         Command::Tenant(command) => tenancy::tenant(command, json),
+        Command::Host(command) => hosts::run(command, json),
         Command::Audit(shown) => tenancy::audit(shown.limit, json),
         Command::Template(command) => template::run(command, json),
         Command::ServePages { uid } => hotcell_runtime::pager::serve(uid).map(|()| 0),
@@ -73,15 +74,11 @@ fn dispatch(Arguments { command, json }: Arguments) -> Result<u8> {
         }
         Command::Setup(options) => setup::run(&options, json),
         Command::Doctor(profiles) => doctor::run(profiles, json),
-        Command::Up { emulate, profiles } => daemon::up(emulate, &profiles, json),
+        Command::Up { emulate, profiles, fleet } => daemon::up(emulate, &profiles, &fleet, json),
         Command::Down(options) => daemon::down(&options),
         Command::Status => status::run(json),
-        Command::Serve { listen, for_outer_owner, profiles } => {
-            daemon::serve(hotcell_server::Options {
-                listen,
-                for_outer_owner,
-                profiles: profiles.profiles,
-            })
+        Command::Serve { listen, for_outer_owner, outer_peer_port, profiles, fleet } => {
+            daemon::serve(&profiles, &fleet, listen, (for_outer_owner, outer_peer_port))
         }
         Command::Emulate { share, command } => emulator::run_command(&share, &command),
         Command::Gc { max_age, max_size } => maintenance::gc(max_age, max_size, json),

@@ -172,9 +172,9 @@ impl Engine {
         blocking(move || {
             let (earlier, target) = (
                 stored(&tenant, &key, level),
-                tenant.caches().join(prefix(&key, level) + &drive.digest),
+                tenant.places.caches().join(prefix(&key, level) + &drive.digest),
             );
-            create_dir(&tenant.caches(), 0o700)?;
+            create_dir(&tenant.places.caches(), 0o700)?;
             File::open(&drive.path)?.sync_all()?;
             tenant.count_bytes(bytes_below(&drive.path));
             fs::rename(&drive.path, &target)?;
@@ -199,7 +199,12 @@ fn stored(tenant: &Tenant, key: &str, level: Trust) -> Vec<(PathBuf, String)> {
     let describe = |entry: fs::DirEntry| {
         Some((entry.path(), entry.file_name().to_str()?.strip_prefix(&prefix)?.to_owned()))
     };
-    fs::read_dir(tenant.caches()).into_iter().flatten().flatten().filter_map(describe).collect()
+    fs::read_dir(tenant.places.caches())
+        .into_iter()
+        .flatten()
+        .flatten()
+        .filter_map(describe)
+        .collect()
 }
 
 /// Of the paths and contents of the tree's lock files, at any depth.

@@ -1,7 +1,6 @@
 //! Starts the engine, and holds what its parts share.
 
 use std::collections::{BTreeMap, HashMap};
-use std::io::Read;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -12,15 +11,16 @@ use hotcell_runtime::{Jails, Runtime, host};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-use crate::admission::Admission;
+use crate::admission::{Admission, Load, Ticket};
 use crate::config::Config;
 use crate::disk::Disk;
 use crate::drives::{DriveCache, Layers};
+use crate::fleet::{Fleet, Joined, Outfit};
 use crate::guest::Plan;
 use crate::home::{Home, create_dir};
 use crate::metrics::Metrics;
 use crate::model::{Command, PoolStatus, Profile, Sandbox, Status, Task};
-use crate::records::{Records, Survives, Tables};
+use crate::records::{Kind, Records, Survives, Tables};
 use crate::routing::Offer;
 use crate::sandbox::{self, LiveSandbox};
 use crate::template::Catalog;
@@ -38,7 +38,8 @@ pub struct Engine {
     pub(crate) records: Records,
     pub(crate) tenants: Tenants,
     pub(crate) keys: Keys,
-    pub(crate) host_keys: HostKeys,
+    pub(crate) host_keys: Arc<HostKeys>,
+    pub(crate) fleet: Option<Arc<Fleet>>,
     pub(crate) admission: Arc<Admission>,
     pub(crate) disk: Arc<Disk>,
     pub(crate) drives: DriveCache,
@@ -59,8 +60,8 @@ pub struct Engine {
 impl Engine {
     /// Takes over the work of an earlier daemon, removes the rest of what that left, and starts
     /// filling the pools. If it fails, no guest is harmed. The caller holds the home's lock. It
-    /// blocks, and needs a Tokio runtime.
-    pub fn start(
+    /// also blocks.
+    pub async fn start(
         home: &Home,
         config: Config,
         assets: &Assets,
@@ -84,18 +85,26 @@ impl Engine {
         let has_microvms = offer.strictest() == Profile::Microvm;
         let runtime = Arc::new(Runtime::open(jails, assets, &home.cache(), agent, has_microvms)?);
         let records = Records::open(&home.data().join("records.db"))?;
-        let tenants = Tenants::open(home, &records, config.quotas.quota())?;
         let key_file = home.data().join("host-keys.json");
+        let host_keys = HostKeys::open(&key_file);
+        let mut host_keys =
+            Arc::new(host_keys.with_context(|| format!("cannot use {}", key_file.display()))?);
+        let admission = Admission::new(&config.host, disk.clone());
+        let (profiles, machine) = (offer.warm.clone(), runtime.host_fingerprint.clone());
+        let outfit = Outfit { profiles, machine, capacity: admission.capacity() };
+        let joined = Fleet::join(home, &config.fleet, &records, &mut host_keys, outfit).await?;
+        let fleet = joined.as_ref().map(|joined| joined.fleet.clone());
+        let tenants = Tenants::open(home, &records, config.quotas.quota(), &fleet)?;
         let engine = Arc::new(Self {
-            host_keys: HostKeys::open(&key_file)
-                .with_context(|| format!("cannot use {}", key_file.display()))?,
+            host_keys,
+            fleet,
             home: home.clone(),
             emulated: host::is_emulated(),
             host_boot: host::boot_id()?,
             keys: Keys::load(&records, &tenants)?,
             records,
             tenants,
-            admission: Admission::new(&config.host, disk.clone()),
+            admission,
             disk,
             drives: DriveCache::open(&home.cache().join("drives"), config.drives.clone())?,
             metrics: Metrics::new()?,
@@ -111,7 +120,13 @@ impl Engine {
         });
         engine.load_templates()?;
         engine.tenants.all().iter().try_for_each(|tenant| engine.sweep_snapshots(tenant))?;
-        engine.take_over()?;
+        if let Some(Joined { fleet, .. }) = &joined {
+            engine.tenants.all().iter().try_for_each(|tenant| engine.refresh_tenant(&tenant.id))?;
+            engine.take_over(joined.as_ref())?;
+            fleet.serve(&engine);
+        } else {
+            engine.take_over(None)?;
+        }
         engine.fill_pools();
         engine.until_halted(engine.clone().collect_regularly());
         engine.until_halted(engine.clone().watch_host());
@@ -130,6 +145,7 @@ impl Engine {
             emulated: self.emulated,
             firecracker: self.runtime.firecracker_version().into(),
             profiles: self.offer.warm.clone(),
+            host: self.host_name(),
             tenant: caller.tenant.name.clone(),
             scope: caller.scope,
             draining: self.draining.is_cancelled(),
@@ -144,30 +160,40 @@ impl Engine {
         }
     }
 
+    pub(crate) fn host_name(&self) -> Option<String> {
+        self.fleet.as_ref().map(|fleet| fleet.host.clone())
+    }
+
     /// Fails with the reason why new work would fail.
     pub fn readiness(&self) -> Result<()> {
         if self.draining.is_cancelled() {
             return Err(Error::stopping());
         }
         self.disk.require_room(0)?;
+        self.fleet.iter().try_for_each(|fleet| fleet.readiness())?;
         let tried = self.templates(None).into_iter().filter(|template| template.is_tried());
         let errors: Option<Vec<_>> = tried.map(|template| template.error).collect();
         errors.map_or(Ok(()), |errors| Err(Code::TemplateBroken.because(errors.join("\n"))))
     }
 
-    /// Stores a pack, and returns the number of its objects.
-    pub async fn upload(
-        &self,
-        tenant: &Arc<Tenant>,
-        pack: impl Read + Send + 'static,
-    ) -> Result<u64> {
-        self.require_room_for(tenant)?;
-        let (turn, tenant, disk) = (tenant.upload_turn().await, tenant.clone(), self.disk.clone());
-        blocking(move || {
-            let _turn = turn;
-            tenant.import(&disk, pack)
+    /// Returns once other hosts can know of the changes in a batch, if there are other hosts.
+    pub(crate) async fn settle(&self, batch: &str) -> Result<()> {
+        let Some(fleet) = &self.fleet else { return Ok(()) };
+        fleet.settle(batch).await.map_err(|error| {
+            error.code.because(format!(
+                "the change is made on this host, and waits there for the others: {error}"
+            ))
         })
-        .await
+    }
+
+    /// A place for a guest that must not wait for its tenant's others to end.
+    pub(crate) async fn ticket_within_quota(&self, tenant: &Tenant, load: Load) -> Result<Ticket> {
+        self.admission.require_quota(tenant, load)?;
+        let request = || self.admission.request(tenant, load, 1);
+        match &self.fleet {
+            Some(fleet) => fleet.reserve(tenant, load, request).await,
+            None => request(),
+        }
     }
 
     /// Fails if the host's disk has no room for a temporary file. Small ones may use the reserve, so
@@ -247,6 +273,7 @@ impl Engine {
         plan: &Plan,
         may_borrow: bool,
     ) -> Result<Layers> {
+        let _trees = tenant.gather_to_read(&plan.trees(), &[]).await?;
         let (engine, tenant, base, git_dir) =
             (self.clone(), tenant.clone(), plan.base, plan.git_dir);
         blocking(move || match engine.drives.layers(&tenant, base, git_dir, may_borrow) {
@@ -260,8 +287,8 @@ impl Engine {
     }
 
     /// All that can fail comes first: a guest that is dropped is destroyed.
-    fn take_over(self: &Arc<Self>) -> anyhow::Result<()> {
-        let (sandboxes, commands, mut tasks, cancelled) = self.records.read_now(|tables| {
+    fn take_over(self: &Arc<Self>, joined: Option<&Joined>) -> anyhow::Result<()> {
+        let (mut sandboxes, commands, mut tasks, cancelled) = self.records.read_now(|tables| {
             Ok((
                 tables.unfinished::<Sandbox, sandbox::Job>()?,
                 tables.unfinished::<Command, sandbox::CommandJob>()?,
@@ -269,6 +296,20 @@ impl Engine {
                 tables.cancelled_tasks()?,
             ))
         })?;
+        if let Some(Joined { fleet, is_rebuilt, .. }) = joined {
+            let holds =
+                |id: &str| fleet.board.get(id).is_some_and(|it| it.holder == self.host_name());
+            let is_unpublished = |id: &str| {
+                let standing = self.records.read_now(|tables| tables.standing(Kind::Sandbox, id));
+                standing.is_ok_and(|it| it.change.is_some() && it.holder == self.host_name())
+            };
+            sandboxes.retain(|it| holds(&it.record.sandbox) || is_unpublished(&it.record.sandbox));
+            // The others are settled like those of a lost host.
+            let has_survived = |job: &task::Job| {
+                job.placement.iter().all(|it| it.is_of_this_boot(&self.host_boot))
+            };
+            tasks.retain(|it| holds(&it.record.task) && has_survived(&it.job) && !is_rebuilt);
+        }
         let placements = tasks.iter().flat_map(|task| &task.job.placement);
         let placements = placements.chain(
             sandboxes
@@ -290,7 +331,7 @@ impl Engine {
         for sandbox in sandboxes {
             let commands = commands_of.remove(&sandbox.record.sandbox).unwrap_or_default();
             if let Some(tenant) = self.tenants.with_id(&sandbox.tenant) {
-                LiveSandbox::adopt(self, &tenant, sandbox.record, sandbox.job, commands);
+                LiveSandbox::adopt(self, &tenant, (sandbox.record, sandbox.job), commands, None);
             }
         }
         // Those that run take their room before the queue asks for any.

@@ -1,5 +1,6 @@
 use std::io;
 
+use hotcell_fleet::Unavailable;
 use hotcell_protocol::{LinkError, escape_start};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
@@ -52,6 +53,10 @@ pub enum Code {
     /// The daemon stopped before the work was done.
     Interrupted,
     HostDiskFull,
+    /// NATS, S3 or another host of the fleet is out of reach: try again later.
+    Unavailable,
+    /// The host that ran it died or was cut off.
+    HostLost,
     #[serde(other)]
     Internal,
 }
@@ -85,6 +90,10 @@ impl Error {
         LinkError::Violation(what.into()).into()
     }
 
+    pub(crate) fn is_outage(error: &io::Error) -> bool {
+        error.get_ref().is_some_and(|cause| cause.is::<Unavailable>())
+    }
+
     fn of_the_host(message: String, disk_is_full: bool) -> Self {
         // A tool that we run, such as mke2fs, can only say so in words.
         if disk_is_full || message.contains("No space left on device") {
@@ -101,7 +110,16 @@ fn is_full(error: &io::Error) -> bool {
 
 impl From<io::Error> for Error {
     fn from(error: io::Error) -> Self {
-        Self::of_the_host(error.to_string(), is_full(&error))
+        match error.downcast::<Unavailable>() {
+            Ok(outage) => outage.into(),
+            Err(error) => Self::of_the_host(error.to_string(), is_full(&error)),
+        }
+    }
+}
+
+impl From<Unavailable> for Error {
+    fn from(outage: Unavailable) -> Self {
+        Code::Unavailable.because(format!("{outage}; try again when it is back"))
     }
 }
 
@@ -141,6 +159,7 @@ impl From<hotcell_store::Error> for Error {
             Limit(_) => Code::LimitExceeded.because(message),
             Io { cause, .. } => match cause.downcast::<Self>() {
                 Ok(ours) => ours,
+                Err(cause) if Self::is_outage(&cause) => cause.into(),
                 Err(cause) => Self::of_the_host(message, is_full(&cause)),
             },
             Database(cause) => cause.into(),

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use crate::model::{
     LedgerEntry, LedgerPage, ReceiptKeys, ReplayRequest, RunState, Task, TaskRequest,
 };
-use crate::records::{Paging, Record};
+use crate::records::{Kind, Paging, Record};
 use crate::{Caller, Code, Engine, Result, Tenant, blocking};
 
 /// A page of a search ends early once it has looked at this much. A ledger counts for at least 4 KiB.
@@ -45,7 +45,9 @@ pub struct Search {
 impl Engine {
     /// As far as it has come; `None` if that is nothing.
     pub async fn ledger(&self, tenant: &Arc<Tenant>, id: &str) -> Result<Option<File>> {
-        match File::open(tenant.ledger_of(&self.work_id(tenant, id).await?)) {
+        let id = self.work_id(tenant, id).await?;
+        gather_ledger(tenant, &id).await?;
+        match File::open(tenant.places.ledger_of(&id)) {
             Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
             file => Ok(Some(file?)),
         }
@@ -81,7 +83,12 @@ impl Engine {
                 // The cursor's own ledger may have been deleted since.
                 let seen = if position == below { std::mem::take(&mut skipped) } else { 0 };
                 scanned += 4 << 10;
-                for (seen, line) in ledger::read(&owner.ledger_of(&id))?.enumerate().skip(seen) {
+                if owner.fleet.is_some() {
+                    tokio::runtime::Handle::current().block_on(gather_ledger(&owner, &id))?;
+                }
+                for (seen, line) in
+                    ledger::read(&owner.places.ledger_of(&id))?.enumerate().skip(seen)
+                {
                     if events.len() == limit || scanned > SCAN_BYTES {
                         return Ok(LedgerPage {
                             events,
@@ -106,7 +113,10 @@ impl Engine {
     }
 
     pub fn receipt_keys(&self) -> ReceiptKeys {
-        ReceiptKeys { keys: vec![self.host_keys.public_key().to_string()] }
+        let own = self.host_keys.public_key().to_string();
+        let others =
+            self.fleet.iter().flat_map(|fleet| fleet.receipt_keys()).filter(|key| *key != own);
+        ReceiptKeys { keys: [own.clone()].into_iter().chain(others).collect() }
     }
 
     /// Submits a new task with the inputs of a finished one.
@@ -157,4 +167,13 @@ impl Engine {
             self.task(tenant, id).await?.record().task
         })
     }
+}
+
+/// Of work that has finished on another host.
+async fn gather_ledger(tenant: &Tenant, id: &str) -> Result<()> {
+    if tenant.fleet.as_ref().is_some_and(|fleet| fleet.board.get(id).is_some()) {
+        return Ok(());
+    }
+    let kind = if id.starts_with('s') { Kind::Sandbox } else { Kind::Task };
+    tenant.gather_files(kind, id, &tenant.places.ledger_of(id)).await
 }

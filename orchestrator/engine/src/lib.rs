@@ -11,6 +11,7 @@ mod engine;
 mod error;
 mod evidence;
 mod execution;
+mod fleet;
 mod guest;
 pub mod home;
 mod maintenance;
@@ -24,21 +25,24 @@ mod shutdown;
 mod task;
 mod template;
 mod tenancy;
+mod turns;
 
 pub use containment::{Filters, serve_egress};
 pub use engine::Engine;
 pub use error::{Code, Error, Result};
 pub use evidence::Search;
 pub use execution::{Execution, Follower, MAX_INPUT_BYTES};
+pub use fleet::{Peer, reachable_url};
 pub use guest::{Exported, import};
 pub use records::Paging;
 pub use sandbox::{
     ExpiryPause, FileReader, FileWriter, Files, Manner, Order, RunningCommand, Sample, Snapshot,
     Unended, Watcher, is_same,
 };
-pub use task::{Latency, MAX_IDEMPOTENCY_KEY_BYTES, Submitted, TaskSearch};
+pub use task::{Latency, MAX_IDEMPOTENCY_KEY_BYTES, Submitted, TaskSearch, Tracker, Whereabouts};
 pub use template::{DEFAULT_TEMPLATE, E2B_TEMPLATE, unpack};
 pub use tenancy::{Caller, DEFAULT_TENANT, KEY_PREFIX, Tenant, check_name, new_key};
+pub use turns::{Turn, Turns};
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 

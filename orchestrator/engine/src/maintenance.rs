@@ -9,13 +9,15 @@ use hotcell_store::{Digest, Retention};
 
 use crate::execution::Log;
 use crate::guest::artifacts::spool_file;
-use crate::model::{Diff, FsckReport, GcReport, GcRequest, OutputStream, Sandbox, Task, timestamp};
+use crate::model::{Diff, FsckReport, GcReport, GcRequest, Sandbox, Task, timestamp};
 use crate::records::{Survives, Tables};
-use crate::tenancy::bytes_below;
+use crate::tenancy::{Places, bytes_below};
 use crate::{Caller, Engine, Result, Snapshot, Tenant, blocking, lock};
 
 /// How long an upload may wait for its task.
-const UPLOAD_PATIENCE: Duration = Duration::from_hours(1);
+pub const UPLOAD_PATIENCE: Duration = Duration::from_hours(1);
+/// How long a host of a fleet keeps its copy of the objects of finished work.
+const CACHE_LIFE: Duration = Duration::from_hours(24);
 
 /// A task or a sandbox, with the objects that its records name.
 struct Work {
@@ -50,8 +52,12 @@ impl Engine {
         Ok(report)
     }
 
-    /// Cancels the task, and deletes its record, its logs and the objects that only it needs.
+    /// Cancels the task, and deletes its record, its logs and the objects that only it needs. In a
+    /// fleet, the caller has cancelled it.
     pub async fn delete_task(self: &Arc<Self>, caller: &Caller, id: &str) -> Result<()> {
+        if let Some(mut tracker) = self.track_task(&caller.tenant, id) {
+            tracker.over().await;
+        }
         let execution = self.task(&caller.tenant, id).await?;
         execution.cancel.cancel();
         let (id, actor) = (execution.wait(Duration::MAX).await.task, caller.clone());
@@ -60,9 +66,11 @@ impl Engine {
             let audit = |tables: &Tables<'_>| {
                 actor.audit(tables, "task.delete", (&tenant.id, &tenant.name), &id)
             };
-            engine.collect(tenant, choose, audit).map(drop)
+            engine.collect(tenant, choose, audit)
         })
-        .await
+        .await?;
+        self.sweep_bucket(&caller.tenant, GcReport::default()).await?;
+        self.settle(crate::records::ADMINISTRATION).await
     }
 
     /// Its objects go with the next collection, which is too slow to run for every sandbox.
@@ -71,7 +79,7 @@ impl Engine {
             return Ok(());
         };
         let work = self.work_of_sandbox(tenant, sandbox)?;
-        tenant.discount_bytes(remove_logs(tenant, id)?);
+        tenant.discount_bytes(remove_logs(&tenant.places, id)?);
         self.records.write_now(Survives::PowerLoss, |tables| tables.delete_work(&tenant.id, id))?;
         lock(&tenant.released).extend(work.roots);
         Ok(())
@@ -80,6 +88,14 @@ impl Engine {
     pub(crate) async fn collect_regularly(self: Arc<Self>) {
         loop {
             tokio::time::sleep(self.config.gc.interval).await;
+            if let Some(fleet) = &self.fleet {
+                if let Err(error) = fleet.forget_old_marks().await {
+                    tracing::error!(%error, "cannot remove the marks of old deletions");
+                }
+                if !fleet.roster.is_steward() {
+                    continue;
+                }
+            }
             match self.collect_all(self.tenants.all(), GcRequest::default()).await {
                 Ok(report) => tracing::info!(?report, "collected garbage"),
                 Err(error) => tracing::error!(%error, "cannot collect garbage"),
@@ -102,20 +118,23 @@ impl Engine {
             let collected = self.while_collecting(&tenant, move |engine, tenant| {
                 let max_age =
                     request.max_age_ms.map_or(crate::caches::UNUSED_LIFE, Duration::from_millis);
-                let cached = remove_unused(&tenant.cached_steps(), max_age)?
-                    + remove_unused(&tenant.caches(), max_age)?;
-                // A build may hold the lock for long, and the next collection will do.
-                let templates = tenant
-                    .naming
-                    .try_lock()
-                    .map_or(Ok(0), |_alone| engine.collect_templates(tenant))?;
+                let cached = remove_unused_caches(tenant, max_age)?;
                 let report = engine.collect(
                     tenant,
                     |all| engine.choose_old(tenant, all, request),
                     |_| Ok(()),
                 )?;
-                Ok(GcReport { bytes_freed: report.bytes_freed + cached + templates, ..report })
+                Ok(GcReport { bytes_freed: report.bytes_freed + cached, ..report })
             });
+            let collected = async {
+                let templates = self.collect_idle_templates(&tenant).await?;
+                let report = collected.await?;
+                self.sweep_bucket(
+                    &tenant,
+                    GcReport { bytes_freed: report.bytes_freed + templates, ..report },
+                )
+                .await
+            };
             match collected.await {
                 Ok(report) => {
                     total.tasks_removed += report.tasks_removed;
@@ -128,6 +147,32 @@ impl Engine {
             }
         }
         failure.map_or(Ok(total), Err)
+    }
+
+    /// In a fleet, what counts is what has gone from S3.
+    async fn sweep_bucket(
+        self: &Arc<Self>,
+        tenant: &Arc<Tenant>,
+        report: GcReport,
+    ) -> Result<GcReport> {
+        let (Some(fleet), owner) = (self.fleet.clone(), tenant.clone()) else { return Ok(report) };
+        let (objects_removed, bytes_freed) =
+            self.to_its_end(tenant, async move { fleet.sweep(&owner).await }).await?;
+        Ok(GcReport { objects_removed, bytes_freed, ..report })
+    }
+
+    /// After any host's sweep. `begin` is called when its turn has come.
+    pub(crate) async fn collect_cache(
+        self: &Arc<Self>,
+        tenant: &Arc<Tenant>,
+        begin: impl FnOnce() + Send + 'static,
+    ) -> Result<()> {
+        self.while_collecting(tenant, |engine, tenant| {
+            begin();
+            remove_unused_caches(tenant, crate::caches::UNUSED_LIFE)?;
+            engine.collect(tenant, |all| Ok(vec![false; all.len()]), |_| Ok(())).map(drop)
+        })
+        .await
     }
 
     async fn while_collecting<T: Send + 'static>(
@@ -156,7 +201,7 @@ impl Engine {
         let is_old = |(work, bytes): (&Work, u64)| {
             let Some(finished_at) = &work.finished_at else { return false };
             let log_bytes: u64 =
-                log_paths(tenant, &work.id).iter().map(|path| bytes_below(path)).sum();
+                log_paths(&tenant.places, &work.id).iter().map(|path| bytes_below(path)).sum();
             room = room.and_then(|room| room.checked_sub(bytes + log_bytes));
             room.is_none() || *finished_at < oldest
         };
@@ -180,10 +225,13 @@ impl Engine {
         for snapshot in self.records.all::<Snapshot>(Some(&tenant.id), "") {
             retention.keep.push(snapshot?.base);
         }
+        let is_only_a_cache =
+            self.fleet.is_some() && self.records.read_now(|it| it.count_changes())? == 0;
+        let cached_since = is_only_a_cache.then(|| timestamp(ago(CACHE_LIFE)));
         let (mut doomed, mut report) = (Vec::new(), GcReport::default());
         for (is_doomed, work) in choose(&all)?.into_iter().zip(all) {
             if is_doomed {
-                report.bytes_freed += remove_logs(tenant, &work.id)?;
+                report.bytes_freed += remove_logs(&tenant.places, &work.id)?;
                 *if work.is_task {
                     &mut report.tasks_removed
                 } else {
@@ -191,7 +239,7 @@ impl Engine {
                 } += 1;
                 retention.released.extend(work.roots);
                 doomed.push(work.id);
-            } else {
+            } else if work.finished_at.is_none() || work.finished_at >= cached_since {
                 retention.keep.extend(work.roots);
             }
         }
@@ -216,7 +264,12 @@ impl Engine {
         report.bytes += found.bytes;
         report.damaged.extend(found.damaged);
         for work in self.work_of(tenant)? {
-            if !tenant.store.missing(&work.roots)?.is_empty() {
+            let mut missing = tenant.store.missing(&work.roots)?;
+            if let Some(fleet) = &self.fleet {
+                missing =
+                    tokio::runtime::Handle::current().block_on(fleet.missing(tenant, missing))?;
+            }
+            if !missing.is_empty() {
                 if work.is_task {
                     &mut report.affected_tasks
                 } else {
@@ -231,10 +284,13 @@ impl Engine {
     /// What finished last comes first.
     fn work_of(&self, tenant: &Tenant) -> Result<Vec<Work>> {
         let tasks = self.records.all(Some(&tenant.id), "").map(|task| {
-            let Task { task: id, run, base, git_dir, result, artifacts, .. } = task?;
-            let artifacts = artifacts.iter().map(|artifact| artifact.digest);
-            let roots = [base].into_iter().chain(git_dir).chain(result).chain(artifacts).collect();
-            Ok(Work { id, is_task: true, finished_at: run.finished_at, roots })
+            let task: Task = task?;
+            Ok(Work {
+                roots: task.roots(),
+                id: task.task,
+                is_task: true,
+                finished_at: task.run.finished_at,
+            })
         });
         let sandboxes = self
             .records
@@ -257,6 +313,11 @@ fn ago(age: Duration) -> SystemTime {
     SystemTime::now().checked_sub(age).unwrap_or(UNIX_EPOCH)
 }
 
+fn remove_unused_caches(tenant: &Tenant, max_age: Duration) -> Result<u64> {
+    let places = &tenant.places;
+    Ok(remove_unused(&places.cached_steps(), max_age)? + remove_unused(&places.caches(), max_age)?)
+}
+
 /// Each use of a cached step or a cache renews its file's time. Returns the bytes freed.
 fn remove_unused(directory: &Path, max_age: Duration) -> Result<u64> {
     let mut freed = 0;
@@ -271,19 +332,21 @@ fn remove_unused(directory: &Path, max_age: Duration) -> Result<u64> {
     Ok(freed)
 }
 
-fn log_paths(tenant: &Tenant, id: &str) -> Vec<PathBuf> {
-    let stem = tenant.logs_of(id);
-    let logs = OutputStream::BOTH.map(|stream| Log::new(&stem, stream).paths().clone());
-    logs.into_iter().flatten().chain([spool_file(&stem), tenant.ledger_of(id), stem]).collect()
+fn log_paths(places: &Places, id: &str) -> Vec<PathBuf> {
+    let stem = places.logs_of(id);
+    Log::all_paths(&stem)
+        .into_iter()
+        .chain([spool_file(&stem), places.ledger_of(id), stem])
+        .collect()
 }
 
 /// Returns their bytes.
-fn remove_logs(tenant: &Tenant, id: &str) -> Result<u64> {
+pub fn remove_logs(places: &Places, id: &str) -> Result<u64> {
     // The daemon may have died just as the sandbox ended.
-    remove_path(&tenant.checkpoints_of(id))?;
+    remove_path(&places.checkpoints_of(id))?;
     let remove = |path: PathBuf| {
         let bytes = bytes_below(&path);
         Ok(remove_path(&path).map(|()| bytes)?)
     };
-    log_paths(tenant, id).into_iter().map(remove).sum()
+    log_paths(places, id).into_iter().map(remove).sum()
 }

@@ -19,6 +19,7 @@ impl Engine {
         let detail = format!("drain for up to {}", humantime::format_duration(patience));
         self.audit_aside(caller, "daemon.stop", detail).await;
         self.draining.cancel();
+        self.fleet.iter().for_each(|fleet| fleet.announce());
         let stopping = self.stopping.clone();
         tokio::spawn(async move {
             sleep(patience).await;
@@ -39,6 +40,9 @@ impl Engine {
             () = overdue => tracing::error!("some work did not end, and is given up"),
         }
         self.halted.cancel();
+        if let Some(fleet) = &self.fleet {
+            fleet.leave().await;
+        }
         self.background.close();
         let close = || {
             let jails = self.runtime.jails.clone();

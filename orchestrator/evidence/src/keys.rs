@@ -23,6 +23,7 @@ struct Stored {
 
 pub struct HostKeys {
     pub(crate) signing: Ed25519KeyPair,
+    seed: [u8; 32],
     sealing: [u8; 32],
 }
 
@@ -37,9 +38,21 @@ impl HostKeys {
         if stored.format != FORMAT {
             return Err(io::Error::other("a newer Hotcell wrote it; upgrade Hotcell"));
         }
-        let signing =
-            Ed25519KeyPair::from_seed_unchecked(&stored.signing_seed).map_err(|_| failed())?;
-        Ok(Self { signing, sealing: stored.sealing_key })
+        Self::of(stored.signing_seed, stored.sealing_key)
+    }
+
+    fn of(seed: [u8; 32], sealing: [u8; 32]) -> io::Result<Self> {
+        let signing = Ed25519KeyPair::from_seed_unchecked(&seed).map_err(|_| failed())?;
+        Ok(Self { signing, seed, sealing })
+    }
+
+    /// The hosts of a fleet share the key that encrypts, and each signs with its own.
+    pub fn with_sealing_key(&self, key: [u8; 32]) -> io::Result<Self> {
+        Self::of(self.seed, key)
+    }
+
+    pub fn sealing_key(&self) -> [u8; 32] {
+        self.sealing
     }
 
     pub fn public_key(&self) -> PublicKey {
@@ -47,18 +60,25 @@ impl HostKeys {
     }
 
     /// It opens only for the same `owner`.
-    pub fn seal(&self, owner: &str, mut bytes: Vec<u8>) -> io::Result<String> {
+    pub fn seal(&self, owner: &str, bytes: Vec<u8>) -> io::Result<String> {
+        Ok(BASE64_STANDARD.encode(self.seal_bytes(owner, bytes)?))
+    }
+
+    pub fn unseal(&self, owner: &str, sealed: &str) -> io::Result<Vec<u8>> {
+        self.unseal_bytes(owner, BASE64_STANDARD.decode(sealed).unwrap_or_default())
+    }
+
+    pub fn seal_bytes(&self, owner: &str, mut bytes: Vec<u8>) -> io::Result<Vec<u8>> {
         let nonce = random::<NONCE_LEN>()?;
         let (cipher, owner) = (self.cipher()?, Aad::from(owner));
         cipher
             .seal_in_place_append_tag(Nonce::assume_unique_for_key(nonce), owner, &mut bytes)
             .map_err(|_| failed())?;
-        Ok(BASE64_STANDARD.encode([&nonce[..], &bytes].concat()))
+        Ok([&nonce[..], &bytes].concat())
     }
 
-    pub fn unseal(&self, owner: &str, sealed: &str) -> io::Result<Vec<u8>> {
-        let (mut bytes, cipher) =
-            (BASE64_STANDARD.decode(sealed).unwrap_or_default(), self.cipher()?);
+    pub fn unseal_bytes(&self, owner: &str, mut bytes: Vec<u8>) -> io::Result<Vec<u8>> {
+        let cipher = self.cipher()?;
         let opened = bytes.split_first_chunk_mut().and_then(|(nonce, rest)| {
             cipher.open_in_place(Nonce::assume_unique_for_key(*nonce), Aad::from(owner), rest).ok()
         });

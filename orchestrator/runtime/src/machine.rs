@@ -61,7 +61,7 @@ pub struct Runtime {
     /// Covers all that a snapshot depends on, except its machine.
     pub(crate) fingerprint: String,
     /// Covers the CPU and the host's kernel, outside which no snapshot is sure to work.
-    pub(crate) host_fingerprint: String,
+    pub host_fingerprint: String,
     templates: Vec<BuiltIn>,
 }
 

@@ -14,7 +14,7 @@ const VERIFIED: &str = "/run/hotcell/verified";
 /// Hashing is very slow in the emulated host. So the disk with its built-in images is checked before
 /// it starts, and this file lists their digests.
 const VERIFIED_OUTSIDE: &str = "/opt/hotcell/verified";
-const BLOCK_BYTES: usize = 64 << 10;
+pub const BLOCK_BYTES: usize = 64 << 10;
 
 #[derive(Debug, Clone)]
 pub struct Sealed {
@@ -66,18 +66,29 @@ impl Sealed {
 }
 
 fn hash(path: &Path) -> Result<String> {
-    let (file, mut hasher) = (File::open(path)?, blake3::Hasher::new());
-    let (length, mut next, zeros) = (file.metadata()?.len(), 0, vec![0; BLOCK_BYTES]);
+    let file = File::open(path)?;
+    read_blocks(&file, file.metadata()?.len(), |_, _| Ok(()))
+}
+
+/// Returns the digest of a file's first `length` bytes, and shows `visit` each block that counts for
+/// it, with its offset.
+pub fn read_blocks(
+    file: &File,
+    length: u64,
+    mut visit: impl FnMut(u64, &[u8]) -> std::io::Result<()>,
+) -> Result<String> {
+    let (mut hasher, mut next, zeros) = (blake3::Hasher::new(), 0, vec![0; BLOCK_BYTES]);
     let mut buffer = zeros.clone();
     hasher.update(&length.to_le_bytes());
-    for run in crate::drive::data_runs(&file)? {
-        for offset in
-            (next.max(run.start - run.start % BLOCK_BYTES as u64)..run.end).step_by(BLOCK_BYTES)
+    for run in crate::drive::data_runs(file)? {
+        for offset in (next.max(run.start - run.start % BLOCK_BYTES as u64)..run.end.min(length))
+            .step_by(BLOCK_BYTES)
         {
             let block = &mut buffer[..(length - offset).min(BLOCK_BYTES as u64) as usize];
             file.read_exact_at(block, offset)?;
             if *block != zeros[..block.len()] {
                 hasher.update(&offset.to_le_bytes()).update(blake3::hash(block).as_bytes());
+                visit(offset, block)?;
             }
             next = offset + BLOCK_BYTES as u64;
         }

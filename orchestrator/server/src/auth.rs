@@ -6,15 +6,16 @@ use std::io;
 use axum::Extension;
 use axum::body::{Body, HttpBody};
 use axum::extract::{FromRequestParts, MatchedPath, RawPathParams, Request, State};
-use axum::http::Method;
 use axum::http::header::AUTHORIZATION;
 use axum::http::request::Parts;
+use axum::http::{Extensions, HeaderMap, Method};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 use futures_util::{StreamExt, stream};
 use hotcell_engine::model::Scope;
 use hotcell_engine::{Caller, Code, DEFAULT_TENANT, Error};
 
+use crate::fleet::Vouched;
 use crate::{App, Problem};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -22,6 +23,8 @@ pub enum Transport {
     /// The file's mode has already decided who may connect.
     Socket,
     Tcp,
+    /// Its certificate shows that it is another host of the fleet.
+    Peer,
 }
 
 /// Who may use a route.
@@ -103,9 +106,15 @@ pub fn caller_of(parts: &Parts) -> Result<Caller, Error> {
 }
 
 pub fn identify(app: &App, request: &Request) -> Option<Caller> {
-    let Some(header) = request.headers().get(AUTHORIZATION) else {
-        return (request.extensions().get() == Some(&Transport::Socket))
-            .then(|| app.engine.owner());
+    identify_by(app, request.headers(), request.extensions())
+}
+
+pub fn identify_by(app: &App, headers: &HeaderMap, extensions: &Extensions) -> Option<Caller> {
+    if let Some(Vouched(voucher)) = extensions.get() {
+        return app.engine.caller_of_voucher(voucher);
+    }
+    let Some(header) = headers.get(AUTHORIZATION) else {
+        return (extensions.get() == Some(&Transport::Socket)).then(|| app.engine.owner());
     };
     let (scheme, key) = header.as_bytes().split_at_checked("Bearer ".len())?;
     let key = scheme.eq_ignore_ascii_case(b"Bearer ").then(|| key.trim_ascii())?;

@@ -8,6 +8,7 @@ use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 use hotcell_engine::{Code, Error};
 use hyper::client::conn::http1;
+use hyper::upgrade::OnUpgrade;
 use hyper_util::rt::TokioIo;
 use tokio::io::{DuplexStream, copy_bidirectional};
 use tokio_util::task::AbortOnDropHandle;
@@ -92,16 +93,16 @@ pub async fn relay(
     let mut response = sender.send_request(request).await.map_err(no_http)?;
     connection.detach();
     if response.status() == StatusCode::SWITCHING_PROTOCOLS {
-        let guest = hyper::upgrade::on(&mut response);
-        tokio::spawn(async move {
-            if let Ok((client, guest)) = tokio::try_join!(client, guest) {
-                let _ =
-                    copy_bidirectional(&mut TokioIo::new(client), &mut TokioIo::new(guest)).await;
-            }
-        });
+        tokio::spawn(join_upgrades(client, hyper::upgrade::on(&mut response)));
     }
     confine_cookies(response.headers_mut());
     Ok(response.map(Body::new))
+}
+
+pub async fn join_upgrades(client: OnUpgrade, server: OnUpgrade) {
+    if let Ok((client, server)) = tokio::try_join!(client, server) {
+        let _ = copy_bidirectional(&mut TokioIo::new(client), &mut TokioIo::new(server)).await;
+    }
 }
 
 /// The guest never sees the token.

@@ -8,19 +8,18 @@ mod e2b;
 pub mod endpoint;
 mod exposed;
 mod extract;
+mod fleet;
 mod listen;
 mod log;
 mod problem;
 mod routes;
 
-use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use hotcell_engine::config::{self, Config};
 use hotcell_engine::home::Home;
-use hotcell_engine::model::Profile;
 use hotcell_engine::{Caller, Engine};
 use hotcell_runtime::assets::Assets;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
@@ -46,24 +45,25 @@ struct App {
     owner_key: Option<blake3::Hash>,
     hand_over: mpsc::Sender<Caller>,
     e2b: e2b::Shared,
+    /// In a fleet.
+    peers: Option<fleet::Peers>,
 }
 
 #[derive(Clone, Default)]
 pub struct Options {
-    /// They take the place of `host.profiles`.
-    pub profiles: Option<Vec<Profile>>,
-    /// It takes the place of `server.listen`.
-    pub listen: Option<SocketAddr>,
     /// The home's owner is outside this machine, and comes over TCP with the key in the home.
     pub for_outer_owner: bool,
 }
 
 /// Runs the daemon until a signal or a request stops it.
-pub fn serve(home: &Home, assets: &Assets, agent: &[u8], options: Options) -> Result<()> {
-    let mut config = Config::load(&home.config_file())?;
-    config.host.profiles = options.profiles.clone().or(config.host.profiles);
+pub fn serve(
+    home: &Home,
+    assets: &Assets,
+    agent: &[u8],
+    config: Config,
+    options: Options,
+) -> Result<()> {
     config.host.warm_profiles().iter().try_for_each(|profile| profile.require_of_host(&home.0))?;
-    config.server.listen = options.listen.or(config.server.listen);
     if !options.for_outer_owner {
         require_secrecy(&config.server)?;
     }
@@ -99,19 +99,25 @@ async fn run(
     let mut terminate = signal(SignalKind::terminate())?;
     let mut interrupt = signal(SignalKind::interrupt())?;
     let mut restart = signal(SignalKind::user_defined2())?;
-    let listeners = Listeners::bind(home, config.server.listen, config.server.tls.as_ref()).await?;
+    let mut listeners =
+        Listeners::bind(home, config.server.listen, config.server.tls.as_ref()).await?;
     let owner_key = options.for_outer_owner.then(|| endpoint::owner_key(home)).transpose()?;
     let owner_key = owner_key.map(|key| blake3::hash(key.as_bytes()));
     let (hand_over, mut asked_to_hand_over) = mpsc::channel(1);
     let routes = routes::Table::complete()?;
     // Nothing may fail from here on: to unwind would destroy the guests that were adopted.
-    let engine = Engine::start(home, config, assets, agent)?;
+    let engine = Engine::start(home, config, assets, agent).await?;
+    let peers = engine.take_peer_listener().map(|(listener, identity)| {
+        listeners.peers = Some((listener, identity.acceptor.clone()));
+        fleet::Peers::new(identity, engine.config.server.request_timeout)
+    });
     let router = routes.into_router(App {
         engine: engine.clone(),
         home: home.clone(),
         owner_key,
         hand_over,
         e2b: Arc::default(),
+        peers,
     });
     let stop_listening = CancellationToken::new();
     let connections = listeners.serve(

@@ -34,6 +34,8 @@ pub struct Listeners {
     unix: UnixListener,
     tcp: Option<TcpListener>,
     tls: Option<TlsAcceptor>,
+    /// For the other hosts of a fleet.
+    pub peers: Option<(TcpListener, TlsAcceptor)>,
 }
 
 impl Listeners {
@@ -48,7 +50,7 @@ impl Listeners {
             None => None,
         };
         let unix = bind_unix(home).context("cannot make the API's socket")?;
-        Ok(Self { unix, tcp, tls })
+        Ok(Self { unix, tcp, tls, peers: None })
     }
 
     /// Serves until `stop`. The tracker then waits for the open connections. Each listener may use
@@ -75,8 +77,9 @@ impl Listeners {
                 local.handle(accepted.map(|(stream, _)| stream)).await;
             }
         });
-        if let Some(tcp) = self.tcp {
-            let remote = acceptor(Transport::Tcp, self.tls);
+        let clients = self.tcp.map(|tcp| (tcp, acceptor(Transport::Tcp, self.tls)));
+        let peers = self.peers.map(|(tcp, tls)| (tcp, acceptor(Transport::Peer, Some(tls))));
+        for (tcp, remote) in clients.into_iter().chain(peers) {
             connections.spawn(async move {
                 while let Some(accepted) = remote.stop.run_until_cancelled(tcp.accept()).await {
                     let stream =

@@ -39,9 +39,11 @@ impl From<Error> for Problem {
             | Code::SnapshotUnfit
             | Code::ProfileUnavailable => StatusCode::CONFLICT,
             Code::LimitExceeded | Code::BuildFailed => StatusCode::UNPROCESSABLE_ENTITY,
-            Code::TemplateBroken | Code::Interrupted => StatusCode::SERVICE_UNAVAILABLE,
+            Code::TemplateBroken | Code::Interrupted | Code::Unavailable => {
+                StatusCode::SERVICE_UNAVAILABLE
+            }
             Code::Busy | Code::RateLimited | Code::QuotaExceeded => StatusCode::TOO_MANY_REQUESTS,
-            Code::GuestFailed | Code::PortClosed => StatusCode::BAD_GATEWAY,
+            Code::GuestFailed | Code::PortClosed | Code::HostLost => StatusCode::BAD_GATEWAY,
             Code::HostDiskFull => StatusCode::INSUFFICIENT_STORAGE,
             Code::ObjectDamaged | Code::Internal => StatusCode::INTERNAL_SERVER_ERROR,
         };
@@ -57,7 +59,7 @@ impl IntoResponse for Problem {
         }
         let seconds_to_wait = match self.code {
             Code::RateLimited => Some(1),
-            Code::Busy | Code::Interrupted => Some(5),
+            Code::Busy | Code::Interrupted | Code::Unavailable => Some(5),
             Code::QuotaExceeded => Some(30),
             _ => None,
         };

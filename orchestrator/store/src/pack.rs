@@ -4,7 +4,7 @@
 use std::io::{self, Read, Write};
 
 use crate::tree::MAX_NODE_BYTES;
-use crate::{Error, IoContext, Node, Result, Store};
+use crate::{Digest, Error, IoContext, Node, Result, Store};
 
 const MAGIC: &[u8; 8] = b"hcpack1\n";
 const END: u8 = 0;
@@ -84,7 +84,17 @@ pub fn read(
 pub fn import(
     store: &Store,
     source: impl Read,
+    admit: impl FnMut(u64) -> io::Result<()>,
+) -> Result<u64> {
+    import_observed(store, source, admit, |_, _| Ok(()))
+}
+
+/// `observe` learns of each object, and of a tree before that is stored.
+pub fn import_observed(
+    store: &Store,
+    source: impl Read,
     mut admit: impl FnMut(u64) -> io::Result<()>,
+    mut observe: impl FnMut(Digest, Option<&Node>) -> io::Result<()>,
 ) -> Result<u64> {
     let mut batch = store.batch();
     let mut count = 0;
@@ -96,8 +106,13 @@ pub fn import(
         };
         admit(size.saturating_add(Store::OBJECT_OVERHEAD_BYTES)).cannot(receiving)?;
         match object {
-            Object::Blob { size, content } => batch.put_blob(content, size).map(drop),
-            Object::Tree(node) => batch.put_node(node).map(drop),
+            Object::Blob { size, content } => {
+                observe(batch.put_blob(content, size)?, None).cannot(receiving)
+            }
+            Object::Tree(node) => {
+                observe(node.digest(), Some(&node)).cannot(receiving)?;
+                batch.put_node(node).map(drop)
+            }
         }
     })?;
     batch.commit()?;

@@ -51,6 +51,7 @@ impl Route {
             "{digest}" => names[if self.path.contains("blobs") { "blob" } else { "tree" }].clone(),
             "{stream}" => "stdout".into(),
             "{diff}" => "1".into(),
+            "{host}" => "absent".into(),
             "{port}" => "8000".into(),
             "{checkpoint}" => "saved".into(),
             _ if parameter.starts_with('{') => names[parameter.trim_matches(['{', '}'])].clone(),
@@ -64,7 +65,8 @@ impl Route {
             None
             | Some(
                 "GcRequest" | "SandboxUpdate" | "ShutdownRequest" | "TenantRequest" | "SaveRequest"
-                | "ResumeRequest" | "ForkRequest" | "ExposeRequest" | "ReplayRequest",
+                | "ResumeRequest" | "ForkRequest" | "ExposeRequest" | "ReplayRequest"
+                | "DrainRequest",
             ) => {
                 json!({})
             }

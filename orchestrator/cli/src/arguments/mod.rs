@@ -7,6 +7,7 @@ macro_rules! examples {
 
 mod bench;
 mod containment;
+mod fleet;
 mod sandbox;
 mod template;
 mod tenancy;
@@ -21,6 +22,7 @@ use clap::{ArgGroup, Args, Parser, Subcommand, ValueEnum};
 
 pub use self::bench::*;
 pub use self::containment::*;
+pub use self::fleet::*;
 pub use self::sandbox::*;
 pub use self::template::*;
 pub use self::tenancy::*;
@@ -157,6 +159,10 @@ pub enum Command {
         "hotcell tenant list",
     ])]
     Tenant(TenantCommand),
+    /// List the hosts of a fleet, or drain one
+    #[command(subcommand)]
+    #[command(after_help = examples!["hotcell host list", "hotcell host drain HOST --wait"])]
+    Host(HostCommand),
     /// Show what administrators have done, newest first
     #[command(after_help = examples!["hotcell audit --limit 50"])]
     Audit(Limit),
@@ -177,13 +183,15 @@ pub enum Command {
     #[command(after_help = examples!["hotcell doctor"])]
     Doctor(Profiles),
     /// Start the daemon in the background, and return once it is ready
-    #[command(after_help = examples!["sudo hotcell up", "hotcell up --emulate"])]
+    #[command(after_help = examples!["sudo hotcell up", "hotcell up --emulate", "sudo -E hotcell up --nats nats://nats.example:4222 --s3 s3://cells"])]
     Up {
         /// Run it in an emulated host: slow, for machines without hardware virtualisation
         #[arg(long)]
         emulate: bool,
         #[command(flatten)]
         profiles: Profiles,
+        #[command(flatten)]
+        fleet: Fleet,
     },
     /// Let running work end, then stop the daemon and remove its VMs
     #[command(after_help = examples!["hotcell down --timeout 1m", "hotcell down --keep-running"])]
@@ -199,6 +207,11 @@ pub enum Command {
         listen: Option<SocketAddr>,
         #[arg(long, hide = true)]
         for_outer_owner: bool,
+        /// The port of the outer machine's loopback interface at which other hosts reach it
+        #[arg(long, hide = true)]
+        outer_peer_port: Option<u16>,
+        #[command(flatten)]
+        fleet: Fleet,
         #[command(flatten)]
         profiles: Profiles,
     },
@@ -299,6 +312,9 @@ pub struct Run {
     /// Have a fresh microVM compute the diff again from the finished drive
     #[arg(long, help_heading = "Result")]
     pub verify_diff: bool,
+    /// In a fleet, how often it may start again if its host is lost [default: 3, or 0 with network access]
+    #[arg(long, value_name = "COUNT", conflicts_with_all = ["interactive", "tty"], help_heading = "Result")]
+    pub retries: Option<u8>,
     /// Show which profile it would get, and why, and run nothing
     #[arg(long, conflicts_with_all = ["patch", "apply", "artifacts"], help_heading = "Result")]
     pub dry_run: bool,

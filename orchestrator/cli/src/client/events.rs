@@ -26,6 +26,8 @@ pub struct Subscription<'a> {
     /// The route of the list that it is in.
     pub collection: &'a [&'a str],
     pub offsets: [u64; 2],
+    /// Of a task: the attempt whose output those count.
+    pub attempt: Option<u32>,
     /// A task is to end with this client.
     pub owns: bool,
 }
@@ -50,7 +52,8 @@ impl Client {
             }
             answer => answer?,
         };
-        let subscription = Subscription { collection: &["tasks"], offsets: [0, 0], owns: true };
+        let subscription =
+            Subscription { collection: &["tasks"], offsets: [0, 0], attempt: Some(1), owns: true };
         subscription.follow(self, first, || self.insist(submit), handle)
     }
 }
@@ -88,6 +91,8 @@ impl Subscription<'_> {
     pub fn reopen(&self, client: &Client, id: &str) -> Result<Response> {
         let [stdout, stderr] = self.offsets.map(|offset| offset.to_string());
         let mut query = vec![("stdout_offset", stdout.as_str()), ("stderr_offset", &stderr)];
+        let attempt = self.attempt.map(|attempt| attempt.to_string());
+        query.extend(attempt.as_deref().map(|attempt| ("attempt", attempt)));
         query.extend(self.owns.then_some(("cancel_on_disconnect", "true")));
         client.insist(|client| {
             client.request(Method::GET, &[self.collection, &[id, "events"]].concat(), &query)
@@ -115,6 +120,13 @@ impl Subscription<'_> {
                         handle(Progress::Accepted(
                             &[self.collection, &[known_id.insert(id)]].concat(),
                         ))?;
+                        continue;
+                    }
+                    Event::Restarted { attempt } => {
+                        note(format_args!(
+                            "its host was lost; the task starts again, as attempt {attempt}"
+                        ));
+                        (self.attempt, self.offsets) = (Some(attempt), [0, 0]);
                         continue;
                     }
                     Event::Accepted { .. } | Event::Keepalive => continue,

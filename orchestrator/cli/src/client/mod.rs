@@ -170,11 +170,14 @@ impl Client {
         )
     }
 
-    /// For a request that is harmless to repeat. If it gets no answer, it waits for the next daemon.
+    /// For a request that is harmless to repeat. If it gets no answer, it waits for the next daemon,
+    /// or for the rest of the fleet.
     pub fn insist(&self, request: impl Fn(&Self) -> RequestBuilder) -> Result<Response> {
         let mut answer = self.renewed().and_then(|client| client.send(request(&client)));
         let deadline = Instant::now() + PATIENCE;
-        while answer.as_ref().is_err_and(|error| error.is::<Unanswered>())
+        while answer
+            .as_ref()
+            .is_err_and(|it| it.is::<Unanswered>() || has_code(it, Code::Unavailable))
             && Instant::now() < deadline
         {
             sleep(RETRY_PAUSE);

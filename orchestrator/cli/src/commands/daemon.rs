@@ -2,6 +2,7 @@
 
 use std::fs::{File, OpenOptions};
 use std::io::{Read, Seek, SeekFrom};
+use std::net::SocketAddr;
 use std::os::unix::fs::OpenOptionsExt;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
@@ -22,7 +23,7 @@ use rustix::process::{Pid, Signal, kill_process};
 
 use super::status::{profile_list, show};
 use super::whole_milliseconds;
-use crate::arguments::{Down, Profiles};
+use crate::arguments::{Down, Fleet, Profiles};
 use crate::client::Client;
 use crate::terminal::{count, note, step};
 use crate::{emulator, places};
@@ -35,14 +36,35 @@ const POLL: Duration = Duration::from_millis(100);
 /// Past this size, the log makes way for a new one when the daemon starts.
 const LOG_BYTES: u64 = 16 << 20;
 
-pub fn serve(options: hotcell_server::Options) -> Result<u8> {
-    hotcell_server::serve(&places::home()?, &places::assets()?, AGENT, options)?;
-    Ok(0)
+/// `outer` is for a daemon in an emulated host: whether it is one, and its port for other hosts.
+pub fn serve(
+    profiles: &Profiles,
+    fleet: &Fleet,
+    listen: Option<SocketAddr>,
+    (for_outer_owner, outer_peer_port): (bool, Option<u16>),
+) -> Result<u8> {
+    let home = places::home()?;
+    let mut config = configuration(&home, profiles, fleet)?;
+    config.server.listen = listen.or(config.server.listen);
+    if let Some(port) = outer_peer_port {
+        config.fleet.listen = Some(([0; 4], emulator::PEER_PORT_INSIDE).into());
+        config.fleet.advertise = Some(format!("127.0.0.1:{port}"));
+    }
+    let options = hotcell_server::Options { for_outer_owner };
+    hotcell_server::serve(&home, &places::assets()?, AGENT, config, options).map(|()| 0)
 }
 
-pub fn up(emulate: bool, profiles: &Profiles, json: bool) -> Result<u8> {
+fn configuration(home: &Home, profiles: &Profiles, fleet: &Fleet) -> Result<Config> {
+    let mut config = Config::load(&home.config_file())?;
+    config.host.profiles = profiles.profiles.clone().or(config.host.profiles);
+    fleet.put_in(&mut config);
+    config.fleet.services()?;
+    Ok(config)
+}
+
+pub fn up(emulate: bool, profiles: &Profiles, fleet: &Fleet, json: bool) -> Result<u8> {
     let home = places::home()?;
-    let status = start(&home, &places::assets()?, emulate, profiles)?;
+    let status = start(&home, &places::assets()?, emulate, (profiles, fleet))?;
     show(&Client::of_home(&home)?, &status, json)?;
     let can_run_tasks = status.templates.iter().any(|it| it.is_tried() && it.error.is_none());
     ensure!(can_run_tasks, "the daemon runs and keeps trying, but none of its templates starts");
@@ -50,7 +72,12 @@ pub fn up(emulate: bool, profiles: &Profiles, json: bool) -> Result<u8> {
 }
 
 /// Starts the daemon unless it runs, and waits until its pools are full or have failed.
-pub fn start(home: &Home, assets: &Assets, emulate: bool, profiles: &Profiles) -> Result<Status> {
+pub fn start(
+    home: &Home,
+    assets: &Assets,
+    emulate: bool,
+    (profiles, fleet): (&Profiles, &Fleet),
+) -> Result<Status> {
     if home.is_locked() {
         let status = await_ready(home, None)?;
         ensure!(
@@ -58,10 +85,13 @@ pub fn start(home: &Home, assets: &Assets, emulate: bool, profiles: &Profiles) -
             "a daemon runs already, with the profiles {}; run `hotcell down` first",
             profile_list(&status.profiles)
         );
+        ensure!(
+            status.host.is_some() || fleet.variables().iter().all(|(_, url)| url.is_empty()),
+            "a daemon runs already, in no fleet; run `hotcell down` first"
+        );
         return Ok(status);
     }
-    let mut config = Config::load(&home.config_file())?;
-    config.host.profiles = profiles.profiles.clone().or(config.host.profiles);
+    let config = configuration(home, profiles, fleet)?;
     let warm = config.host.warm_profiles();
     if !emulate {
         warm.iter().try_for_each(|profile| profile.require_of_host(&home.0))?;
@@ -79,12 +109,13 @@ pub fn start(home: &Home, assets: &Assets, emulate: bool, profiles: &Profiles) -
     let log = open_log(home)?;
     let log_start = log.metadata()?.len();
     let child = if let Some(parts) = parts {
-        emulator::start_daemon(home, &config, &flags, &parts, &log)?
+        emulator::start_daemon(home, &config, (&flags, fleet), &parts, &log)?
     } else {
         let mut serve = Command::new(std::env::current_exe()?);
         serve
             .arg("serve")
             .args(flags)
+            .envs(fleet.variables())
             .env("HOTCELL_HOME", &home.0)
             .env("HOTCELL_ASSETS", &assets.0);
         serve.current_dir("/").stdin(Stdio::null()).stdout(log.try_clone()?).stderr(log);

@@ -103,7 +103,12 @@ pub fn verify(options: &Verify, json: bool) -> Result<u8> {
     let keys = match options.key.as_deref() {
         Some(key) if key.starts_with("ed25519:") => vec![key.parse().context(advice)?],
         Some(path) => {
-            vec![String::from_utf8_lossy(&read_small(path.as_ref())?).parse().context(advice)?]
+            let text = String::from_utf8_lossy(&read_small(path.as_ref())?).into_owned();
+            // A fleet has a key for each host.
+            let keys = text.trim_end().split_inclusive("-----END PUBLIC KEY-----").map(str::parse);
+            let keys: Vec<_> = keys.collect::<Result<_, _>>().context(advice)?;
+            anyhow::ensure!(!keys.is_empty(), "{path} is empty; {advice}");
+            keys
         }
         None => Client::connect()
             .and_then(|client| daemon_keys(&client))

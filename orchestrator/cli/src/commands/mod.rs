@@ -7,6 +7,7 @@ pub mod daemon;
 pub mod doctor;
 mod download;
 pub mod evidence;
+pub mod hosts;
 pub mod input;
 mod interrupt;
 pub mod maintenance;

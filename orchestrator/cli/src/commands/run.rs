@@ -29,7 +29,12 @@ pub fn run(options: &Run, json: bool) -> Result<u8> {
     let client = Client::connect()?;
     let input = Input::read(&client, &options.workspace)?;
     let (command, sandbox) = (options.process.spec(), input.spec.clone());
-    let request = TaskRequest { command, sandbox, verify_diff: options.verify_diff };
+    let request = TaskRequest {
+        command,
+        sandbox,
+        verify_diff: options.verify_diff,
+        retries: options.retries,
+    };
     if options.dry_run {
         return show_routing(
             &input.with_upload(&client, || client.post(&["routing"], &request))?,

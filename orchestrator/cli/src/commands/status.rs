@@ -33,6 +33,9 @@ pub fn show(client: &Client, status: &Status, json: bool) -> Result<u8> {
     print_line(format_args!("Hotcell {version}{with} at {}", client.url))?;
     print_line(format_args!("warm profiles: {}", profile_list(&status.profiles)))?;
     print_line(format_args!("you act in the tenant {tenant}, with the scope {}", scope.name()))?;
+    if let Some(host) = &status.host {
+        print_line(format_args!("it is the host {host} of a fleet"))?;
+    }
     if status.emulated {
         print_line("emulated: slow, and no security boundary")?;
     }

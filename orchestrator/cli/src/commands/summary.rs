@@ -66,6 +66,7 @@ pub fn summarise(task: &Task) {
     facts.extend(
         (task.routing.requested != ProfileChoice::Microvm).then(|| task.profile.to_string()),
     );
+    facts.extend(task.host.iter().map(|host| format!("on {host}")));
     facts.push(format!("{:.0} ms", task.timings_ms.total));
     facts.extend(task.emulated.then(|| "emulated".into()));
     note(format_args!("task {}: {}", task.task, facts.join(", ")));

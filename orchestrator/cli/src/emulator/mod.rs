@@ -6,13 +6,14 @@ mod disks;
 mod qemu;
 
 use std::fs::{self, File};
-use std::net::TcpListener;
+use std::net::{SocketAddr, TcpListener};
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::Child;
 
 use anyhow::{Context, Result, ensure};
-use hotcell_engine::config::Config;
+use hotcell_engine::config::{self, Config};
 use hotcell_engine::home::{Home, create_dir};
 use hotcell_runtime::assets::Assets;
 use hotcell_runtime::host;
@@ -20,11 +21,13 @@ use hotcell_server::endpoint::{self, Endpoint};
 
 pub use self::command::run_command;
 use self::qemu::{Job, option};
+use crate::arguments::Fleet;
 use crate::setup::kernel::ensure_emulated_host;
 use crate::setup::workshop::Workshop;
 
 pub const QEMU: &str = "qemu-system-x86_64";
 const PORT_INSIDE: u16 = 7070;
+pub const PEER_PORT_INSIDE: u16 = 7071;
 
 pub struct Parts {
     kernel: PathBuf,
@@ -48,7 +51,7 @@ pub fn prepare(assets: &Assets) -> Result<Parts> {
 pub fn start_daemon(
     home: &Home,
     config: &Config,
-    flags: &[String],
+    (flags, fleet): (&[String], &Fleet),
     parts: &Parts,
     log: &File,
 ) -> Result<Child> {
@@ -56,16 +59,24 @@ pub fn start_daemon(
         config.server.tls.is_none(),
         "an emulated daemon listens only on loopback, without TLS; remove server.tls"
     );
+    let config::Fleet { nats_credentials, nats_ca, nats_tls, advertise, .. } = &config.fleet;
+    ensure!(
+        nats_credentials.is_none()
+            && nats_ca.is_none()
+            && nats_tls.is_none()
+            && advertise.is_none(),
+        "an emulated daemon sees no file of this machine, and only its loopback; remove fleet.advertise and fleet.nats_*"
+    );
     let lock = home.lock()?;
     endpoint::withdraw(home)?;
     let dir = home.0.join("emulator");
     create_dir(&dir, 0o700)?;
     disks::ensure_data(&dir.join("home.ext4"))?;
-    let wanted = config.server.listen.map_or(0, |address| address.port());
-    let port = TcpListener::bind(("127.0.0.1", wanted))
-        .context("cannot find a free port")?
-        .local_addr()?
-        .port();
+    let port = free_port(config.server.listen)?;
+    let peer_port = config.fleet.services()?.map(|_| free_port(config.fleet.listen)).transpose()?;
+    let peer_flag = peer_port.map(|port| format!("--outer-peer-port={port}"));
+    let for_s3 = std::env::vars_os()
+        .filter(|(name, _)| peer_port.is_some() && name.as_bytes().starts_with(b"AWS_"));
     let job = Job {
         argv: [
             "hotcell",
@@ -75,7 +86,7 @@ pub fn start_daemon(
             &format!("0.0.0.0:{PORT_INSIDE}"),
         ]
         .into_iter()
-        .chain(flags.iter().map(String::as_str))
+        .chain(flags.iter().chain(&peer_flag).map(String::as_str))
         .map(Into::into)
         .collect(),
         directory: "/".into(),
@@ -84,8 +95,14 @@ pub fn start_daemon(
             ("config.toml", fs::read(home.config_file()).unwrap_or_default()),
         ],
         data_disk: Some(dir.join("home.ext4")),
-        forward: Some((port, PORT_INSIDE)),
-        has_uplink: config.egress.enabled,
+        variables: for_s3
+            .chain(fleet.variables().map(|(name, url)| (name.into(), url.into())))
+            .collect(),
+        forwards: [(port, PORT_INSIDE)]
+            .into_iter()
+            .chain(peer_port.zip(Some(PEER_PORT_INSIDE)))
+            .collect(),
+        has_uplink: config.egress.enabled || peer_port.is_some(),
         ..Job::default()
     };
     let mut qemu = job.command(parts, &dir, |port| match port {
@@ -98,6 +115,12 @@ pub fn start_daemon(
     let child = qemu.spawn().context("cannot start QEMU")?;
     Endpoint { url: format!("http://127.0.0.1:{port}"), pid: child.id() }.publish(home)?;
     Ok(child)
+}
+
+/// Of the loopback interface: the one that is `wanted`, or any.
+fn free_port(wanted: Option<SocketAddr>) -> Result<u16> {
+    let listener = TcpListener::bind(("127.0.0.1", wanted.map_or(0, |address| address.port())));
+    Ok(listener.context("cannot find a free port")?.local_addr()?.port())
 }
 
 /// What the kernel of a home's emulated host has printed.

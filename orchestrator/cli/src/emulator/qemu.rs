@@ -30,8 +30,9 @@ pub struct Job {
     pub home_files: Vec<(&'static str, Vec<u8>)>,
     /// Mounted as that home.
     pub data_disk: Option<PathBuf>,
-    /// A port of the loopback interface here, and the port inside that it leads to.
-    pub forward: Option<(u16, u16)>,
+    pub variables: Vec<(OsString, OsString)>,
+    /// Ports of the loopback interface here, each with the port inside that it leads to.
+    pub forwards: Vec<(u16, u16)>,
     /// It can connect to what this machine can, and trusts the same certificates.
     pub has_uplink: bool,
 }
@@ -84,12 +85,10 @@ impl Job {
             qemu.arg("-virtfs").arg(option(&settings, share));
         }
         let forward =
-            self.forward.map(|(here, inside)| format!(",hostfwd=tcp:127.0.0.1:{here}-:{inside}"));
+            |(here, inside): &(u16, u16)| format!(",hostfwd=tcp:127.0.0.1:{here}-:{inside}");
+        let forwards: String = self.forwards.iter().map(forward).collect();
         let restrict = if self.has_uplink { "off" } else { "on" };
-        qemu.args([
-            "-netdev",
-            &format!("user,id=net,restrict={restrict}{}", forward.unwrap_or_default()),
-        ]);
+        qemu.args(["-netdev", &format!("user,id=net,restrict={restrict}{forwards}")]);
         qemu.args([
             "-device",
             "virtio-net-pci,netdev=net,romfile=",
@@ -134,7 +133,9 @@ impl Job {
         let mut run =
             [b"cd ".as_slice(), &quoted(self.directory.as_os_str()), b" || exit 125\n"].concat();
         run.extend(format!("exec /usr/bin/env -i PATH={PATH} HOME=/root LANG=C.UTF-8").bytes());
-        for word in &self.argv {
+        let variables =
+            self.variables.iter().map(|(name, value)| [name.as_os_str(), value].join("=".as_ref()));
+        for word in &variables.chain(self.argv.iter().cloned()).collect::<Vec<_>>() {
             run.push(b' ');
             run.extend(quoted(word));
         }

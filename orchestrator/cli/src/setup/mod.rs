@@ -111,21 +111,25 @@ fn self_test(
     remove_path(&home.0)?;
     std::fs::create_dir(&home.0)?;
     std::fs::write(home.config_file(), "[templates.base]\npool = 1\n")?;
-    let task =
-        daemon::start(home, assets, emulate, &Profiles { profiles: profile.map(|it| vec![it]) })
-            .and_then(|_| {
-                let argv = ["sh", "-c", "git --version > version"].map(Into::into).to_vec();
-                let request = TaskRequest {
-                    command: CommandSpec { argv, ..Default::default() },
-                    sandbox: SandboxSpec {
-                        profile: profile.unwrap_or_default().into(),
-                        trust: Trust::Internal,
-                        ..Default::default()
-                    },
-                    ..Default::default()
-                };
-                Client::of_home(home)?.run_task(&request, |_| Ok(()))
-            });
+    let task = daemon::start(
+        home,
+        assets,
+        emulate,
+        (&Profiles { profiles: profile.map(|it| vec![it]) }, &Default::default()),
+    )
+    .and_then(|_| {
+        let argv = ["sh", "-c", "git --version > version"].map(Into::into).to_vec();
+        let request = TaskRequest {
+            command: CommandSpec { argv, ..Default::default() },
+            sandbox: SandboxSpec {
+                profile: profile.unwrap_or_default().into(),
+                trust: Trust::Internal,
+                ..Default::default()
+            },
+            ..Default::default()
+        };
+        Client::of_home(home)?.run_task(&request, |_| Ok(()))
+    });
     daemon::stop(home, &Down::default())?;
     let task = task?;
     task.run.error.map_or(Ok(()), Err)?;

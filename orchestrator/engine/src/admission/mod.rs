@@ -2,24 +2,26 @@
 
 mod queue;
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
 use hotcell_runtime::host;
 use prometheus::Counter;
+use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
 
 pub use self::queue::Load;
 use self::queue::{Queue, TicketId};
 use crate::disk::Disk;
 use crate::model::Usage;
-use crate::{Code, Result, Tenant, config, lock};
+use crate::{Code, Error, Result, Tenant, config, lock};
 
 pub struct Admission {
     state: Mutex<State>,
     max_places: u64,
     disk: Arc<Disk>,
+    stirred: Notify,
 }
 
 #[derive(Default)]
@@ -27,6 +29,8 @@ struct State {
     queue: Queue,
     last_ticket: TicketId,
     waiting: HashMap<TicketId, CancellationToken>,
+    /// The tenants whose demand has changed since a fleet last asked.
+    changed: HashSet<String>,
 }
 
 /// A place in the queue, and then room on the host, for as long as it lives.
@@ -45,32 +49,40 @@ impl Admission {
         let memory_bytes = config.memory.map_or(host::memory_bytes() / 5 * 4, |memory| memory.0);
         let mut state = State::default();
         state.queue.limit = Load { sandboxes: config.sandboxes, vcpus: u64::MAX, memory_bytes };
-        Arc::new(Self { state: Mutex::new(state), max_places: config.queued, disk })
+        Arc::new(Self {
+            state: Mutex::new(state),
+            max_places: config.queued,
+            disk,
+            stirred: Notify::new(),
+        })
     }
 
-    /// Joins the queue, unless it is full or the guest could never run.
-    pub fn request(self: &Arc<Self>, tenant: &Tenant, load: Load, places: u64) -> Result<Ticket> {
-        let (quota, mut state) = (tenant.quota(), lock(&self.state));
-        if let Some((part, limit)) = load.excess(Load::allowed_by(&quota)) {
+    /// Fails if such a guest could never run.
+    pub fn require_possible(&self, tenant: &Tenant, load: Load) -> Result<()> {
+        if let Some((part, limit)) = load.excess(Load::allowed_by(&tenant.quota())) {
             return Err(Code::LimitExceeded.because(format!(
                 "one guest of this size passes the tenant's quota of {limit} {part}; ask its operator for more"
             )));
         }
-        if load.excess(state.queue.limit).is_some() {
+        if load.excess(self.capacity()).is_some() {
             let advice =
                 "one guest of this size needs more than host.memory; choose a smaller template";
             return Err(Code::LimitExceeded.because(advice));
         }
+        Ok(())
+    }
+
+    /// Joins the queue, unless it is full or the guest could never run.
+    pub fn request(self: &Arc<Self>, tenant: &Tenant, load: Load, places: u64) -> Result<Ticket> {
+        self.require_possible(tenant, load)?;
+        let (quota, mut state) = (tenant.quota(), lock(&self.state));
         let ticket = self.join(&mut state, tenant, load, places);
         let (all, own) = (state.queue.places, state.queue.lane(&tenant.id).places);
         drop(state);
         if ticket.admitted.is_cancelled() {
             Ok(ticket)
         } else if own > quota.queued {
-            let limit = quota.queued;
-            Err(Code::Busy.because(format!(
-                "the tenant's {limit} places in the queue are taken; try again later"
-            )))
+            Err(places_taken(quota.queued))
         // A tenant with nothing in the queue always gets a place, so floods lock nobody out.
         } else if all > self.max_places && own > places {
             Err(Code::Busy.because("the queue is full (host.queued); try again later"))
@@ -79,7 +91,7 @@ impl Admission {
         }
     }
 
-    /// For work that an earlier daemon accepted.
+    /// For work that an earlier daemon, or another host, accepted.
     pub fn requeue(self: &Arc<Self>, tenant: &Tenant, load: Load, places: u64) -> Ticket {
         self.join(&mut lock(&self.state), tenant, load, places)
     }
@@ -88,6 +100,7 @@ impl Admission {
     pub fn occupy(self: &Arc<Self>, tenant: &Tenant, load: Load) -> Ticket {
         let mut state = lock(&self.state);
         state.queue.occupy(&tenant.id, load);
+        self.mark_changed(&mut state, &tenant.id);
         let mut ticket = self.ticket(&mut state, tenant, load);
         ticket.running_since = Some(Instant::now());
         ticket.admitted.cancel();
@@ -97,20 +110,43 @@ impl Admission {
     /// Fails if the tenant's own guests leave no room for this one.
     pub fn require_quota(&self, tenant: &Tenant, load: Load) -> Result<()> {
         let running = lock(&self.state).queue.lane(&tenant.id).running;
-        match running.plus(load).excess(Load::allowed_by(&tenant.quota())) {
-            Some((part, limit)) if running.sandboxes > 0 => Err(Code::QuotaExceeded.because(format!(
-                "this would pass the tenant's quota of {limit} {part}; remove a sandbox, or wait for a task"
-            ))),
-            _ => Ok(()),
-        }
+        require_within_quota(tenant, running, load)
     }
 
-    pub fn usage(&self, tenant: &Tenant) -> Usage {
+    /// Whether such a guest would start at once, if its tenant's quota allowed.
+    pub fn has_room(&self, load: Load) -> bool {
         let state = lock(&self.state);
-        let lane = state.queue.lanes.get(&tenant.id);
-        let (running, queued) = lane.map(|lane| (lane.running, lane.places)).unwrap_or_default();
-        let Load { sandboxes, vcpus, memory_bytes } = running;
-        Usage { sandboxes, vcpus, memory_bytes, queued, stored_bytes: tenant.stored_bytes() }
+        state.waiting.is_empty()
+            && state.queue.running.takes(load, state.queue.limit)
+            && self.host_has_room(load)
+    }
+
+    pub fn running(&self) -> Load {
+        lock(&self.state).queue.running
+    }
+
+    pub fn demand(&self, tenant: &str) -> Load {
+        lock(&self.state).queue.lanes.get(tenant).map(|lane| lane.demand()).unwrap_or_default()
+    }
+
+    pub fn note_change(&self, tenant: &str) {
+        self.mark_changed(&mut lock(&self.state), tenant);
+    }
+
+    /// Waits until the demand of some has changed, and returns their ids.
+    pub async fn changed_tenants(&self) -> HashSet<String> {
+        self.stirred.notified().await;
+        std::mem::take(&mut lock(&self.state).changed)
+    }
+
+    /// In a fleet, on all hosts.
+    pub fn usage(&self, tenant: &Tenant) -> Usage {
+        let of_lane =
+            lock(&self.state).queue.lanes.get(&tenant.id).map(|it| (it.running, it.places));
+        let (Load { sandboxes, vcpus, memory_bytes }, queued) = of_lane.unwrap_or_default();
+        let own =
+            Usage { sandboxes, vcpus, memory_bytes, queued, stored_bytes: tenant.stored_bytes() };
+        tenant.fleet.iter().fold(own, |own, fleet| fleet.add_others(&tenant.id, own))
     }
 
     pub fn capacity(&self) -> Load {
@@ -123,7 +159,9 @@ impl Admission {
     }
 
     pub fn forget(&self, tenant: &Tenant) {
-        lock(&self.state).queue.lanes.remove(&tenant.id);
+        let mut state = lock(&self.state);
+        state.queue.lanes.remove(&tenant.id);
+        state.changed.remove(&tenant.id);
     }
 
     /// Memory and disk also come free without our knowing.
@@ -159,15 +197,36 @@ impl Admission {
         }
     }
 
+    fn mark_changed(&self, state: &mut State, tenant: &str) {
+        state.changed.insert(tenant.into());
+        self.stirred.notify_one();
+    }
+
+    fn host_has_room(&self, more: Load) -> bool {
+        host::available_memory_bytes().is_none_or(|available| available >= more.memory_bytes)
+            && self.disk.has_room()
+    }
+
     fn start_waiters(&self, state: &mut State) {
-        let host_has_room = |more: Load| {
-            host::available_memory_bytes().is_none_or(|available| available >= more.memory_bytes)
-                && self.disk.has_room()
-        };
-        while let Some(ticket) = state.queue.start_next(host_has_room) {
+        while let Some(ticket) = state.queue.start_next(|more| self.host_has_room(more)) {
             state.waiting.remove(&ticket).inspect(CancellationToken::cancel);
         }
     }
+}
+
+/// Fails if the guests that are `running` leave no room for one more.
+pub fn require_within_quota(tenant: &Tenant, running: Load, more: Load) -> Result<()> {
+    match running.plus(more).excess(Load::allowed_by(&tenant.quota())) {
+        Some((part, limit)) if running.sandboxes > 0 => Err(Code::QuotaExceeded.because(format!(
+            "this would pass the tenant's quota of {limit} {part}; remove a sandbox, or wait for a task"
+        ))),
+        _ => Ok(()),
+    }
+}
+
+pub fn places_taken(limit: u64) -> Error {
+    Code::Busy
+        .because(format!("the tenant's {limit} places in the queue are taken; try again later"))
 }
 
 impl Ticket {
@@ -186,5 +245,6 @@ impl Drop for Ticket {
         state.waiting.remove(&self.id);
         state.queue.leave(&self.tenant, self.id, self.load);
         self.admission.start_waiters(&mut state);
+        self.admission.mark_changed(&mut state, &self.tenant);
     }
 }

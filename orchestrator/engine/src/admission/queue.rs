@@ -2,12 +2,14 @@
 
 use std::collections::{BTreeMap, HashMap};
 
+use serde::{Deserialize, Serialize};
+
 use crate::model::Quota;
 
 pub type TicketId = u64;
 
 /// What running guests have, or may have.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Load {
     pub sandboxes: u64,
     pub vcpus: u64,
@@ -43,7 +45,7 @@ impl Load {
     }
 
     /// Alone, anything fits: a limit that was lowered must not strand work that was accepted.
-    fn takes(self, more: Self, limit: Self) -> bool {
+    pub fn takes(self, more: Self, limit: Self) -> bool {
         self.sandboxes == 0 || self.plus(more).excess(limit).is_none()
     }
 }
@@ -56,6 +58,13 @@ pub struct Lane {
     waiting: BTreeMap<TicketId, (Load, u64)>,
     pub places: u64,
     last_turn: u64,
+}
+
+impl Lane {
+    /// What runs, and what waits.
+    pub fn demand(&self) -> Load {
+        self.waiting.values().fold(self.running, |sum, (load, _)| sum.plus(*load))
+    }
 }
 
 #[derive(Default)]

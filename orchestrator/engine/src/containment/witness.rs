@@ -75,7 +75,7 @@ impl Witness {
         let enrolled = enrol.await;
         if enrolled.is_err() {
             self.stop().await;
-            let _ = hotcell_runtime::remove_path(&self.tenant.ledger_of(&self.id));
+            let _ = hotcell_runtime::remove_path(&self.tenant.places.ledger_of(&self.id));
         }
         enrolled
     }
@@ -87,7 +87,8 @@ impl Witness {
         plan: &Plan,
         has_file: bool,
     ) -> Arc<Self> {
-        let mut ledger = Ledger::new(tenant.ledger_of(id), id, engine.config.ledger.class_size.0);
+        let mut ledger =
+            Ledger::new(tenant.places.ledger_of(id), id, engine.config.ledger.class_size.0);
         let mut prepare = || {
             has_file.then(|| ledger.resume()).transpose()?;
             let secrets = plan.containment.secrets(engine, tenant)?;
@@ -337,7 +338,7 @@ impl Witness {
             let witness = self.clone();
             blocking(move || {
                 let (mut ledger, path) =
-                    (lock(&witness.ledger), witness.tenant.ledger_of(&witness.id));
+                    (lock(&witness.ledger), witness.tenant.places.ledger_of(&witness.id));
                 let head = ledger.summarise();
                 witness.tenant.count_bytes(ledger.flush()?);
                 if head.events > 0 {

@@ -48,6 +48,11 @@ impl Log {
         Self { paths, files: [None, None] }
     }
 
+    /// Of both streams.
+    pub fn all_paths(stem: &Path) -> Vec<PathBuf> {
+        OutputStream::BOTH.into_iter().flat_map(|stream| Self::new(stem, stream).paths).collect()
+    }
+
     pub fn paths(&self) -> &[PathBuf; 2] {
         &self.paths
     }

@@ -22,7 +22,7 @@ pub(crate) use self::outcome::Circumstances;
 use self::output::Output;
 use crate::containment::Witness;
 use crate::guest::{GRACE, ask, expect_done};
-use crate::model::{OutputStream, Runs, TerminalSize};
+use crate::model::{OutputStream, RunState, Runs, TerminalSize};
 use crate::{Code, Error, Result, lock};
 
 pub const MAX_INPUT_BYTES: usize = 1 << 20;
@@ -72,7 +72,10 @@ impl<R: Runs> Execution<R> {
 
     pub fn record(&self) -> R {
         let mut record = lock(&self.record).clone();
-        self.output.describe(record.run_mut());
+        // The logs of one that has finished on another host may not be here.
+        if record.run().state != RunState::Finished {
+            self.output.describe(record.run_mut());
+        }
         record
     }
 

@@ -155,10 +155,7 @@ impl Output {
         if self.state.borrow().extents == [Extent::default(); 2] {
             return Ok(());
         }
-        let mut paths: Vec<_> = OutputStream::BOTH
-            .iter()
-            .flat_map(|&stream| self.log(stream).paths().clone())
-            .collect();
+        let mut paths = Log::all_paths(&self.stem);
         paths.push(self.stem.with_file_name("."));
         blocking(move || {
             Ok(paths.iter().flat_map(File::open).try_for_each(|file| file.sync_all())?)

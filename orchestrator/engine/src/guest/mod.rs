@@ -102,6 +102,9 @@ impl Guest {
     ) -> Result<(Self, T)> {
         let Witness { engine, tenant, .. } = &**witness;
         witness.require_sound()?;
+        if !matches!(workspace, Workspace::Inspected(..)) {
+            engine.gather_template(tenant, &plan.find_template(engine, tenant)?).await?;
+        }
         let (pool, access) = match workspace {
             Workspace::Inspected(..) => (engine.clean_pool()?, Access::Inspect),
             _ => (

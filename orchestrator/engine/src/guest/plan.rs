@@ -164,9 +164,8 @@ impl Plan {
 
     /// Fails unless the tenant has those trees, and keeps them from the garbage collector.
     pub async fn take_hold(&self, tenant: &Arc<Tenant>) -> Result<Hold> {
-        // Either a collection sees the hold, or this sees what the collection has left.
-        let _no_collection = tenant.collecting.read().await;
-        let (hold, trees, tenant) = (tenant.hold_trees(self.trees()), self.trees(), tenant.clone());
+        let (hold, trees, tenant) =
+            (tenant.gather(&self.trees(), &[]).await?, self.trees(), tenant.clone());
         blocking(move || {
             let mut fields = ["base", "git_dir"].into_iter().zip(trees);
             fields

@@ -12,6 +12,9 @@ pub struct Status {
     pub firecracker: String,
     /// Those that it keeps warm.
     pub profiles: Vec<Profile>,
+    /// Its name in its fleet, if it is in one.
+    #[serde(default)]
+    pub host: Option<String>,
     /// Who asked.
     pub tenant: String,
     pub scope: Scope,

@@ -148,6 +148,10 @@ pub enum Event<R> {
         offset: u64,
         data_base64: String,
     },
+    /// The task's host was lost. Output starts again from offset 0.
+    Restarted {
+        attempt: u32,
+    },
     /// The last event. A stream that ends without it was cut: attach again.
     Finished {
         result: R,

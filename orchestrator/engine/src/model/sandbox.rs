@@ -68,6 +68,9 @@ pub struct Sandbox {
     #[serde(default)]
     pub routing: Routing,
     pub emulated: bool,
+    /// In a fleet: the host that holds it, or held it last.
+    #[serde(default)]
+    pub host: Option<String>,
     pub template: String,
     #[serde(default)]
     #[schema(value_type = Option<String>)]

@@ -70,6 +70,15 @@ pub struct TaskRequest {
     /// Have a fresh VM compute the diff again from the finished drive.
     #[serde(default)]
     pub verify_diff: bool,
+    /// In a fleet: how often it may start again when its host is lost. By default 3, and 0 if it has
+    /// network access. One that reads stdin never does.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schema(maximum = 255)]
+    pub retries: Option<u8>,
+}
+
+fn first_attempt() -> u32 {
+    1
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, ToSchema)]
@@ -84,6 +93,12 @@ pub struct Task {
     #[serde(default)]
     pub absent_events: Vec<String>,
     pub emulated: bool,
+    /// In a fleet: the host that runs it, or ran it.
+    #[serde(default)]
+    pub host: Option<String>,
+    /// More than 1 if it was started again after the loss of a host.
+    #[serde(default = "first_attempt")]
+    pub attempt: u32,
     pub template: String,
     #[serde(default)]
     #[schema(value_type = Option<String>)]

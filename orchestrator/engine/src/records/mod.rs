@@ -2,6 +2,7 @@
 
 mod kinds;
 mod schema;
+mod shared;
 
 use std::collections::BTreeSet;
 use std::path::Path;
@@ -11,7 +12,9 @@ use std::time::{SystemTime, UNIX_EPOCH};
 use rusqlite::{Connection, OptionalExtension, Params};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
+use tokio::sync::Notify;
 
+pub use self::shared::{ADMINISTRATION, Content, Kind, REMOVALS, Standing};
 use crate::{Code, Result, blocking, lock};
 
 /// A page ends early once its records are this large.
@@ -109,7 +112,7 @@ pub struct Unfinished<R, J> {
 }
 
 #[derive(Clone)]
-pub struct Records(Arc<Mutex<Connection>>);
+pub struct Records(Arc<Mutex<Connection>>, Arc<Notify>);
 
 impl Records {
     pub fn open(path: &Path) -> Result<Self> {
@@ -119,9 +122,9 @@ impl Records {
             "PRAGMA locking_mode = EXCLUSIVE; PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL;
              PRAGMA secure_delete = ON;",
         )?;
-        database.set_prepared_statement_cache_capacity(64);
+        database.set_prepared_statement_cache_capacity(192);
         schema::migrate(&database, path)?;
-        Ok(Self(Arc::new(Mutex::new(database))))
+        Ok(Self(Arc::new(Mutex::new(database)), Arc::default()))
     }
 
     /// All of `change` happens, or none of it.
@@ -138,7 +141,13 @@ impl Records {
         let transaction = database.transaction()?;
         let value = change(&Tables(&transaction))?;
         transaction.commit()?;
+        self.1.notify_one();
         Ok(value)
+    }
+
+    /// Returns when something has been written since the last call.
+    pub async fn committed(&self) {
+        self.1.notified().await;
     }
 
     pub fn read_now<T>(&self, look: impl FnOnce(&Tables<'_>) -> Result<T>) -> Result<T> {
@@ -268,7 +277,10 @@ impl Tables<'_> {
 
     pub fn update_job<R: Record>(&self, record: &R, job: &impl Serialize) -> Result<()> {
         self.execute(
-            &format!("UPDATE {} SET record = ?2, job = ?3 WHERE id = ?1", R::TABLE),
+            &format!(
+                "UPDATE {} SET record = ?2, job = ?3 WHERE id = ?1 AND NOT finished",
+                R::TABLE
+            ),
             (record.key(), serde_json::to_string(record)?, serde_json::to_string(job)?),
         )
     }
@@ -292,18 +304,26 @@ impl Tables<'_> {
         key_and_tenant: (&str, &str),
     ) -> Result<Option<T>> {
         let query = format!("SELECT {column} FROM {table} WHERE id = ?1 AND tenant = ?2");
-        let row = self.row::<(String,)>(&query, key_and_tenant)?;
-        Ok(row.map(|(text,)| serde_json::from_str(&text)).transpose()?)
+        let text = self.row::<(Option<String>,)>(&query, key_and_tenant)?.and_then(|(text,)| text);
+        Ok(text.map(|text| serde_json::from_str(&text)).transpose()?)
     }
 
     /// Oldest first.
     pub fn unfinished<R: Record, J: DeserializeOwned>(&self) -> Result<Vec<Unfinished<R, J>>> {
+        self.unfinished_of(None)
+    }
+
+    pub fn unfinished_of<R: Record, J: DeserializeOwned>(
+        &self,
+        tenant: Option<&str>,
+    ) -> Result<Vec<Unfinished<R, J>>> {
+        let owner = if tenant.is_some() { "tenant = ?1" } else { "?1 IS NULL" };
         let query = format!(
-            "SELECT tenant, record, job FROM {} WHERE NOT finished ORDER BY sequence",
+            "SELECT tenant, record, job FROM {} WHERE {owner} AND NOT finished ORDER BY sequence",
             R::TABLE
         );
         let mut statement = self.0.prepare(&query)?;
-        let rows = statement.query([])?.and_then(|row| {
+        let rows = statement.query([tenant])?.and_then(|row| {
             let (tenant, record, job): (String, String, String) = row.try_into()?;
             Ok(Unfinished {
                 tenant,
@@ -324,6 +344,14 @@ impl Tables<'_> {
         T: for<'a> TryFrom<&'a rusqlite::Row<'a>, Error = rusqlite::Error>,
     {
         Ok(self.0.prepare_cached(query)?.query_row(values, |row| row.try_into()).optional()?)
+    }
+
+    fn rows<T>(&self, query: &str, values: impl Params) -> Result<Vec<T>>
+    where
+        T: for<'a> TryFrom<&'a rusqlite::Row<'a>, Error = rusqlite::Error>,
+    {
+        let mut statement = self.0.prepare_cached(query)?;
+        Ok(statement.query_map(values, |row| row.try_into())?.collect::<Result<_, _>>()?)
     }
 }
 

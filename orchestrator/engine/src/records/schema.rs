@@ -8,7 +8,7 @@ use rusqlite::Connection;
 use crate::{Code, Result};
 
 const MIGRATIONS: &[fn() -> String] =
-    &[tasks, tenants_and_sandboxes, templates, evidence, snapshots];
+    &[tasks, tenants_and_sandboxes, templates, evidence, snapshots, fleet];
 
 fn tasks() -> String {
     "CREATE TABLE tasks (
@@ -53,6 +53,25 @@ fn evidence() -> String {
 
 fn snapshots() -> String {
     table("snapshots")
+}
+
+fn fleet() -> String {
+    "CREATE TABLE shared (
+        kind TEXT NOT NULL,
+        id TEXT NOT NULL,
+        tenant TEXT NOT NULL,
+        revision INTEGER NOT NULL,
+        holder TEXT,
+        about TEXT,
+        batch TEXT NOT NULL,
+        changed INTEGER NOT NULL,
+        noted_at INTEGER NOT NULL,
+        PRIMARY KEY (kind, id)
+    );
+    CREATE INDEX shared_of_tenant ON shared (tenant);
+    CREATE INDEX shared_changes ON shared (batch, changed) WHERE changed;
+    CREATE TABLE mirror (id INTEGER PRIMARY KEY, revision INTEGER NOT NULL);"
+        .into()
 }
 
 fn table(name: &str) -> String {

@@ -11,6 +11,7 @@ use super::{Job, LiveSandbox};
 use crate::containment::Witness;
 use crate::guest::Guest;
 use crate::model::{CheckpointEntry, Sandbox, SaveRequest, timestamp};
+use crate::records::Kind;
 use crate::tenancy::check_name;
 use crate::{Code, Engine, Error, Result, Tenant, blocking, lock};
 
@@ -126,7 +127,14 @@ impl Engine {
 
 impl LiveSandbox {
     pub(super) fn checkpoint(&self, saved: &Saved) -> Checkpoint {
-        Checkpoint { dir: self.tenant.checkpoints_of(&self.id).join(&saved.directory) }
+        Checkpoint { dir: self.tenant.places.checkpoints_of(&self.id).join(&saved.directory) }
+    }
+
+    /// One that another host has made is fetched, with the trees that its guest's diffs need.
+    pub(super) async fn gathered(&self, saved: &Saved) -> Result<Checkpoint> {
+        let checkpoint = self.checkpoint(saved);
+        self.tenant.gather_files(Kind::Sandbox, &self.id, &checkpoint.dir).await?;
+        self.tenant.gather_to_read(&self.plan.trees(), &[]).await.map(|_| checkpoint)
     }
 
     pub(super) fn named(&self, name: &str) -> Result<Saved> {
@@ -154,8 +162,9 @@ impl LiveSandbox {
     /// The sandbox as it is, running or paused. The caller holds `workspace`, and then sweeps.
     pub(super) async fn save_now(&self, memory: Memory) -> Result<Saved> {
         self.require_not_ending()?;
-        if let Some(paused) = lock(&self.job).paused.clone() {
-            return Ok(paused);
+        let paused = lock(&self.job).paused.clone();
+        if let Some(paused) = paused {
+            return self.gathered(&paused).await.map(|_| paused);
         }
         let guest = self.guest()?;
         let saved = self.save(&guest, memory, Drives::Copy).await;
@@ -169,12 +178,12 @@ impl LiveSandbox {
 
     pub(super) async fn clone_of(&self, saved: &Saved, witness: &Arc<Witness>) -> Result<Guest> {
         let placement = lock(&self.job).placement.clone();
-        Guest::clone_of(witness, &self.plan, &self.checkpoint(saved), &placement).await
+        Guest::clone_of(witness, &self.plan, &self.gathered(saved).await?, &placement).await
     }
 
     /// Removes those that the job does not name. The caller holds `workspace`.
     pub(super) async fn sweep_checkpoints(&self) {
-        let (root, needed) = (self.tenant.checkpoints_of(&self.id), lock(&self.job).saved());
+        let (root, needed) = (self.tenant.places.checkpoints_of(&self.id), lock(&self.job).saved());
         let swept = blocking(move || {
             let entries = std::fs::read_dir(root).into_iter().flatten().flatten();
             let mut unneeded = entries.filter(|entry| {

@@ -13,7 +13,7 @@ use crate::containment::Window;
 use crate::execution::{Circumstances, Ending, Execution};
 use crate::guest::{ask, plan_command, unexpected, wire_command};
 use crate::model::{Command, CommandPage, CommandSpec, Run, RunState};
-use crate::records::{Paging, Survives};
+use crate::records::{Kind, Paging, Survives};
 use crate::{Code, Engine, Error, Follower, Result, Tenant, lock, new_id};
 
 const MAX_RUNNING_COMMANDS: usize = 128;
@@ -82,7 +82,8 @@ impl Engine {
         let command = command.ok_or_else(|| {
             Error::absent("command", id, &format!("hotcell sandbox ps {sandbox}"))
         })?;
-        let stem = tenant.logs_of(&sandbox).join(&command.command);
+        let stem = tenant.places.logs_of(&sandbox).join(&command.command);
+        tenant.gather_files(Kind::Command, id, &tenant.places.logs()).await?;
         Ok(Execution::past(command, stem))
     }
 
@@ -171,7 +172,7 @@ impl LiveSandbox {
         job: Arc<CommandJob>,
     ) -> Arc<Execution<Command>> {
         let (id, stem) =
-            (record.command.clone(), self.tenant.logs_of(&self.id).join(&record.command));
+            (record.command.clone(), self.tenant.places.logs_of(&self.id).join(&record.command));
         let execution = Execution::new(record, stem, CancellationToken::new());
         lock(&self.commands).insert(id, RunningCommand { execution: execution.clone(), job });
         execution
@@ -221,7 +222,10 @@ impl LiveSandbox {
         self.engine.persist(Survives::PowerLoss, move |tables| tables.update(&saved)).await;
         self.engine.metrics.count_run(&self.tenant, "command", &record.run);
         lock(&self.commands).remove(&record.command);
-        execution.publish(record);
+        // Its clients find it again on its new host.
+        if !self.moved.is_cancelled() {
+            execution.publish(record);
+        }
         execution.close();
     }
 }

@@ -101,6 +101,10 @@ impl Engine {
             ..Default::default()
         })?;
         let trees = plan.take_hold(tenant).await?;
+        if let Some(fleet) = &self.fleet {
+            let _sharing = fleet.sharing(&tenant.id).await?;
+            fleet.require_trees(tenant, plan.trees()).await?;
+        }
         let ticket = self.admit(tenant, load).await?;
 
         let engine = self.clone();
@@ -141,7 +145,7 @@ impl Engine {
             (tenant.id.clone(), (record.clone(), job.clone()), job.placement.vm.clone());
         let live = LiveSandbox::enter(witness, record, job);
         live.embody(guest, ticket);
-        let logs = tenant.logs_of(&live.id);
+        let logs = tenant.places.logs_of(&live.id);
         let recorded = self.records.write(Survives::PowerLoss, move |tables| {
             let bytes = tables.insert(&tenant_id, &saved.0, &saved.1)?;
             create_dir(&logs, 0o700)?;
@@ -153,7 +157,8 @@ impl Engine {
         live.ready.cancel();
         self.spawn(tenant, live.clone().live());
         tracing::info!(sandbox = live.id, tenant = tenant.name, vm, "sandbox created");
-        Ok(Unclaimed(Some(live)))
+        let made = Unclaimed(Some(live.clone()));
+        live.tell_fleet().await.map(|()| made)
     }
 
     pub(super) fn new_sandbox(&self, id: &str, job: &Job, lifetime: Duration) -> Sandbox {
@@ -167,6 +172,7 @@ impl Engine {
             profile: plan.routing.profile,
             routing: plan.routing.clone(),
             emulated: self.emulated,
+            host: self.host_name(),
             template: plan.template.clone(),
             template_digest: plan.template_digest,
             vcpus: placement.size.vcpus,

@@ -65,9 +65,10 @@ impl Engine {
 }
 
 async fn describe(tenant: &Arc<Tenant>, mut diff: Diff, base: Option<Digest>) -> Result<Diff> {
-    let tenant = tenant.clone();
+    diff.base = base.unwrap_or(diff.base);
+    let (_trees, tenant) =
+        (tenant.gather_to_read(&[diff.base, diff.result], &[]).await?, tenant.clone());
     blocking(move || {
-        diff.base = base.unwrap_or(diff.base);
         diff.changes = Some(diff.notes.describe(&tenant.store, diff.base, diff.result)?);
         Ok(diff)
     })
@@ -98,6 +99,7 @@ impl LiveSandbox {
         });
         self.tenant.count_bytes(bytes.await?);
         self.record.send_replace(record);
+        let _ = self.tell_fleet().await;
         Ok(diff)
     }
 }

@@ -21,17 +21,19 @@ const CLOCK_CHECK: Duration = Duration::from_secs(30);
 const DRAIN_POLL: Duration = Duration::from_millis(100);
 
 impl LiveSandbox {
-    /// Goes on with a sandbox of an earlier daemon, and with its unfinished commands.
+    /// Goes on with a sandbox of an earlier daemon, and with its unfinished commands. For one of
+    /// another host, `lost` says why it has no guest.
     pub fn adopt(
         engine: &Arc<Engine>,
         tenant: &Arc<Tenant>,
-        record: Sandbox,
-        job: Job,
+        (record, job): (Sandbox, Job),
         commands: Vec<(Command, CommandJob)>,
+        lost: Option<Error>,
     ) {
         let witness = Witness::resume(engine, tenant, &record.sandbox, &job.plan);
         let live = Self::enter(&witness, record, job.clone());
-        match job.paused.is_none().then(|| Guest::adopt(&witness, &job.plan, &job.placement)) {
+        let adopt = || lost.map_or_else(|| Guest::adopt(&witness, &job.plan, &job.placement), Err);
+        match job.paused.is_none().then(adopt) {
             Some(Ok(guest)) => {
                 live.embody(guest, engine.admission.occupy(tenant, job.placement.size.load()))
             }
@@ -159,10 +161,14 @@ impl LiveSandbox {
             reason = word(reason),
             "sandbox ended"
         );
-        let directory = self.tenant.checkpoints_of(&self.id);
+        let directory = self.tenant.places.checkpoints_of(&self.id);
         let _ = crate::blocking(move || Ok(hotcell_runtime::remove_path(&directory)?)).await;
         let link = self.link();
         *lock(&self.body) = Body { link, ..Body::default() };
+        if self.moved.is_cancelled() {
+            let _ = crate::maintenance::remove_logs(&self.tenant.places, &self.id);
+        }
+        let _ = self.tell_fleet().await;
         *lock(&self.trees) = None;
         self.record.send_replace(record);
         lock(&self.tenant.sandboxes).remove(&self.id);

@@ -89,6 +89,8 @@ pub struct LiveSandbox {
     /// Set before `ending` by a caller: whether to take a final diff.
     pub(super) keeps_diff: OnceLock<bool>,
     pub(super) ending: CancellationToken,
+    /// Another host of the fleet has it now.
+    pub(super) moved: CancellationToken,
     /// This daemon is done with it.
     pub(super) ended: CancellationToken,
     pub(super) trees: Mutex<Option<Hold>>,
@@ -141,6 +143,7 @@ impl LiveSandbox {
             ready: CancellationToken::new(),
             keeps_diff: OnceLock::new(),
             ending: CancellationToken::new(),
+            moved: CancellationToken::new(),
             ended: CancellationToken::new(),
         });
         lock(&tenant.sandboxes).insert(live.id.clone(), live.clone());
@@ -175,7 +178,11 @@ impl LiveSandbox {
     }
 
     pub(super) fn require_not_ending(&self) -> Result<()> {
-        if self.ending.is_cancelled() { Err(has_ended(&self.id)) } else { Ok(()) }
+        match (self.moved.is_cancelled(), self.ending.is_cancelled()) {
+            (true, _) => Err(super::has_moved()),
+            (_, true) => Err(has_ended(&self.id)),
+            _ => Ok(()),
+        }
     }
 
     /// A snapshot would write the secrets in its memory to the disk, and a fork would copy them.
@@ -258,6 +265,7 @@ impl LiveSandbox {
         self.tenant.discount_bytes(before);
         *lock(&self.job) = job;
         self.record.send_replace(record.clone());
+        let _ = self.tell_fleet().await;
         Ok(record)
     }
 
@@ -269,6 +277,9 @@ impl LiveSandbox {
             self.hang_up("the VM was stopped");
         }
         self.ended.cancelled().await;
+        if self.moved.is_cancelled() {
+            return Err(super::has_moved());
+        }
         // It was left paused, for the next daemon.
         if self.record.borrow().ended_at.is_none() { Err(Error::stopping()) } else { Ok(()) }
     }

@@ -6,7 +6,7 @@ use std::time::Duration;
 use hotcell_protocol::Request;
 use serde::{Deserialize, Serialize};
 
-use super::LiveSandbox;
+use super::{Job, LiveSandbox};
 use crate::guest::{ask, expect_done};
 use crate::model::Sandbox;
 use crate::{Engine, Result, Tenant, lock};
@@ -41,6 +41,17 @@ pub struct Unended {
     pub directory: Option<String>,
 }
 
+impl Unended {
+    pub(super) fn of(sandbox: Sandbox, job: &Job) -> Self {
+        Self {
+            sandbox,
+            manner: job.manner.clone(),
+            root_disk_bytes: job.placement.size.root_disk_bytes,
+            directory: job.plan.settings.directory.clone(),
+        }
+    }
+}
+
 impl Tenant {
     pub fn has_sandbox(&self, id: &str) -> bool {
         lock(&self.sandboxes).contains_key(id)
@@ -48,12 +59,12 @@ impl Tenant {
 
     pub fn unended(&self, id: &str) -> Option<Unended> {
         let live = lock(&self.sandboxes).get(id).cloned();
-        live?.unended()
+        live.map_or_else(|| self.unended_elsewhere(Some(id)).pop(), |live| live.unended())
     }
 
     pub fn all_unended(&self) -> Vec<Unended> {
         let all: Vec<_> = lock(&self.sandboxes).values().cloned().collect();
-        all.iter().filter_map(|live| live.unended()).collect()
+        all.iter().filter_map(|live| live.unended()).chain(self.unended_elsewhere(None)).collect()
     }
 }
 
@@ -98,13 +109,7 @@ impl Engine {
 impl LiveSandbox {
     fn unended(&self) -> Option<Unended> {
         self.require_not_ending().ok()?;
-        let (sandbox, job) = (self.record(), lock(&self.job));
-        Some(Unended {
-            sandbox,
-            manner: job.manner.clone(),
-            root_disk_bytes: job.placement.size.root_disk_bytes,
-            directory: job.plan.settings.directory.clone(),
-        })
+        Some(Unended::of(self.record(), &lock(&self.job)))
     }
 
     pub(super) async fn restart_processes(self: Arc<Self>) -> Result<()> {

@@ -10,6 +10,7 @@ mod labels;
 mod life;
 mod live;
 mod manner;
+mod moving;
 mod passes;
 mod pause;
 mod ports;
@@ -29,6 +30,7 @@ use self::create::Unclaimed;
 pub use self::files::{FileReader, FileWriter, Files, Watcher};
 pub(crate) use self::live::{Job, LiveSandbox};
 pub use self::manner::{ExpiryPause, Manner, Unended};
+pub(crate) use self::moving::needs;
 pub use self::passes::is_same;
 pub use self::snapshots::Snapshot;
 pub use self::usage::Sample;
@@ -43,6 +45,10 @@ fn has_ended(id: &str) -> Error {
     Code::Conflict.because(format!(
         "the sandbox {id} has ended; `hotcell sandbox diff {id}` shows its last diff"
     ))
+}
+
+fn has_moved() -> Error {
+    Code::Unavailable.because("the sandbox has just gone to another host; try again")
 }
 
 fn require_snapshots(plan: &Plan) -> Result<()> {
@@ -189,14 +195,22 @@ impl Engine {
 
     /// Ends it, and deletes its record, logs and diffs.
     pub async fn remove_sandbox(self: &Arc<Self>, tenant: &Arc<Tenant>, id: &str) -> Result<()> {
-        let id = self.sandbox(tenant, id).await?.sandbox;
+        let Sandbox { sandbox: id, ended_at, .. } = self.sandbox(tenant, id).await?;
+        let is_elsewhere = |it: crate::fleet::Posted| it.holder != self.host_name();
+        if ended_at.is_none()
+            && self.fleet.as_ref().and_then(|it| it.board.get(&id)).is_some_and(is_elsewhere)
+        {
+            return Err(has_moved());
+        }
         let (engine, owner) = (self.clone(), tenant.clone());
         self.to_its_end(tenant, async move {
             let live = lock(&owner.sandboxes).get(&id).cloned();
             if let Some(live) = live {
                 live.end(false).await?;
             }
-            crate::blocking(move || engine.forget_sandbox(&owner, &id)).await
+            let forgetter = engine.clone();
+            crate::blocking(move || forgetter.forget_sandbox(&owner, &id)).await?;
+            engine.settle(crate::records::REMOVALS).await
         })
         .await
     }
@@ -208,14 +222,16 @@ impl Engine {
                 live.ready.cancelled().await;
                 Ok(live)
             }
-            None => Err(has_ended(&self.sandbox(tenant, id).await?.sandbox)),
+            None => match self.sandbox(tenant, id).await? {
+                Sandbox { ended_at: None, .. } if self.fleet.is_some() => Err(has_moved()),
+                Sandbox { sandbox, .. } => Err(has_ended(&sandbox)),
+            },
         }
     }
 
     /// Waits for room on the host, but not for the tenant's own guests to end.
     async fn admit(&self, tenant: &Tenant, load: Load) -> Result<Ticket> {
-        self.admission.require_quota(tenant, load)?;
-        let mut ticket = self.admission.request(tenant, load, 1)?;
+        let mut ticket = self.ticket_within_quota(tenant, load).await?;
         let admitted = self
             .draining
             .run_until_cancelled(timeout(self.config.sandboxes.queue_timeout, ticket.admitted()));

@@ -19,8 +19,9 @@ impl Manner {
 impl Engine {
     /// From now on, [`Engine::find_pass`] knows it too.
     pub async fn give_pass(&self, caller: &Caller, sandbox: &str) -> Result<String> {
-        let live = self.live_sandbox(&caller.tenant, sandbox).await?;
-        if !lock(&live.job).manner.pass_holders.iter().any(|holder| holder == caller.actor()) {
+        let holders =
+            caller.tenant.unended(sandbox).map(|it| it.manner.pass_holders).unwrap_or_default();
+        if !holders.iter().any(|holder| holder == caller.actor()) {
             let holder = caller.clone();
             let add = move |manner: &mut Manner| manner.add_pass_holder(&holder);
             self.change_manner(&caller.tenant, sandbox, add).await?;
@@ -36,13 +37,13 @@ impl Engine {
 
     /// The holder and the sandbox of the first pass that `fits`.
     pub fn find_pass(&self, fits: impl Fn(&str) -> bool) -> Option<(Caller, String)> {
-        self.tenants.all().iter().find_map(|tenant| {
-            let all: Vec<_> = lock(&tenant.sandboxes).values().cloned().collect();
-            all.iter().find_map(|live| {
-                let holders = lock(&live.job).manner.pass_holders.clone();
-                let holder = holders.iter().find(|holder| fits(&self.pass(holder, &live.id)))?;
-                Some((self.caller_named(holder)?, live.id.clone()))
-            })
+        let tenants = self.tenants.all();
+        let here =
+            tenants.iter().flat_map(|it| Vec::from_iter(lock(&it.sandboxes).values().cloned()));
+        let here = here.map(|live| (live.id.clone(), lock(&live.job).manner.pass_holders.clone()));
+        here.chain(self.passes_elsewhere()).find_map(|(sandbox, holders)| {
+            let holder = holders.iter().find(|holder| fits(&self.pass(holder, &sandbox)))?;
+            Some((self.caller_named(holder)?, sandbox))
         })
     }
 

@@ -37,7 +37,10 @@ impl Engine {
     ) -> Result<Sandbox> {
         let live = self.live_sandbox(tenant, id).await?;
         live.require_leave_to_save(request.allow_secrets || live.is_paused())?;
-        self.to_its_end(tenant, live.pause(request.snapshot.into(), false)).await
+        let paused =
+            self.to_its_end(tenant, live.clone().pause(request.snapshot.into(), false)).await?;
+        let _ = live.tell_fleet().await;
+        self.settle(id).await.map(|()| paused)
     }
 
     /// For one that runs it does nothing.
@@ -91,7 +94,7 @@ impl LiveSandbox {
         let Job { paused: Some(saved), placement, .. } = lock(&self.job).clone() else {
             return Ok(self.record());
         };
-        let (engine, checkpoint) = (&self.engine, self.checkpoint(&saved));
+        let (engine, checkpoint) = (&self.engine, self.gathered(&saved).await?);
         engine.disk.require_room(saved.bytes)?;
         let ticket = engine.admit(&self.tenant, placement.size.load()).await?;
         let guest = match cold {
@@ -177,7 +180,7 @@ impl LiveSandbox {
     /// A clean VM reads a copy of the drive, so this works even where the snapshot does not.
     pub(super) async fn export_paused(&self) -> Result<Exported> {
         let Job { paused, placement, .. } = lock(&self.job).clone();
-        let checkpoint = self.checkpoint(&paused.ok_or_else(|| super::has_ended(&self.id))?);
+        let checkpoint = self.gathered(&paused.ok_or_else(|| super::has_ended(&self.id))?).await?;
         let _turn = self.tenant.inspecting.lock().await;
         let workspace = Workspace::Inspected(&checkpoint, &placement);
         Guest::open_sandbox(&self.witness, &self.plan, workspace).await?.export().await

@@ -9,9 +9,10 @@ use serde::{Deserialize, Serialize};
 
 use super::{Job, LiveSandbox, Order};
 use crate::containment::Witness;
+use crate::fleet::Needs;
 use crate::guest::Guest;
 use crate::model::{Sandbox, timestamp};
-use crate::records::{Paging, Record, Survives};
+use crate::records::{Kind, Paging, Record, Survives};
 use crate::{Caller, Code, Engine, Result, Tenant, blocking, lock, new_id};
 
 const MAX_SNAPSHOTS: usize = 1000;
@@ -47,8 +48,13 @@ impl Snapshot {
         self.id == name || self.name.as_deref() == Some(name)
     }
 
+    pub(crate) fn needs(&self, tenant: &Tenant, job: Option<Job>) -> Needs {
+        let trees = job.map_or(vec![self.base], |job| job.plan.trees());
+        Needs { trees, fixed: vec![self.checkpoint(tenant).dir], ..Needs::default() }
+    }
+
     fn checkpoint(&self, tenant: &Tenant) -> Checkpoint {
-        Checkpoint { dir: tenant.snapshots().join(&self.id) }
+        Checkpoint { dir: tenant.places.snapshots().join(&self.id) }
     }
 }
 
@@ -66,10 +72,11 @@ impl Engine {
         live.require_leave_to_save(false)?;
         self.require_room_for(tenant)?;
         self.to_its_end(tenant, async move {
-            let _alone = live.workspace.write().await;
+            let alone = live.workspace.write().await;
             let taken = live.take_snapshot(name, keeps_processes).await;
             live.sweep_checkpoints().await;
-            taken
+            drop(alone);
+            live.engine.settle(&Kind::Snapshot.batch_of(&live.tenant.id)).await.and(taken)
         })
         .await
     }
@@ -105,7 +112,8 @@ impl Engine {
             })
             .await
         })
-        .await
+        .await?;
+        self.settle(&Kind::Snapshot.batch_of(&tenant.id)).await
     }
 
     /// The machine, the workspace and the processes are the snapshot's. Its network, lifetime and
@@ -139,6 +147,7 @@ impl Engine {
         order.request.env = env.into_iter().chain(order.request.env).collect();
         self.disk.require_room(snapshot.stored_bytes)?;
         let checkpoint = snapshot.checkpoint(tenant);
+        tenant.gather_files(Kind::Snapshot, &snapshot.id, &checkpoint.dir).await?;
         let open = async move |witness: Arc<Witness>, plan| {
             let _kept = kept;
             Guest::clone_of(&witness, &plan, &checkpoint, &placement).await
@@ -152,7 +161,7 @@ impl Engine {
 
     /// Removes what a daemon that died has left without a record.
     pub(crate) fn sweep_snapshots(&self, tenant: &Tenant) -> Result<()> {
-        for entry in std::fs::read_dir(tenant.snapshots()).into_iter().flatten().flatten() {
+        for entry in std::fs::read_dir(tenant.places.snapshots()).into_iter().flatten().flatten() {
             let id = entry.file_name().to_string_lossy().into_owned();
             if self.records.read_now(|tables| tables.find::<Snapshot>(&tenant.id, &id))?.is_none() {
                 remove_path(&entry.path())?;

@@ -10,11 +10,13 @@ use hotcell_runtime::remove_path;
 use tokio::task::JoinHandle;
 use tokio::time::timeout;
 
-use super::{CleanRoom, Job};
-use crate::admission::Ticket;
+use super::{CleanRoom, Job, Verdict};
+use crate::admission::{Load, Ticket};
 use crate::containment::{Window, Witness};
 use crate::execution::{Circumstances, Ending, Execution};
+use crate::fleet::Fleet;
 use crate::guest::{self, Exported, GRACE, Guest, Placement, Workspace, artifacts, wire_command};
+use crate::maintenance::remove_logs;
 use crate::model::{Outcome, RunState, Task, Trust, age_of, milliseconds, word};
 use crate::records::Survives;
 use crate::tenancy::Hold;
@@ -23,6 +25,7 @@ use crate::{Code, Engine, Result, Tenant, blocking, lock};
 /// The names of the calls that a later daemon takes over.
 const COMMAND: &str = "command";
 const ARTIFACTS: &str = "artifacts";
+const OUTAGE_PAUSE: Duration = Duration::from_secs(1);
 
 pub struct Life {
     engine: Arc<Engine>,
@@ -57,8 +60,11 @@ impl Life {
         accepted: Instant,
     ) -> Self {
         let Witness { engine, tenant, .. } = &*witness;
-        let execution =
-            Execution::new(task.clone(), tenant.logs_of(&task.task), tenant.deleted.child_token());
+        let execution = Execution::new(
+            task.clone(),
+            tenant.places.logs_of(&task.task),
+            tenant.deleted.child_token(),
+        );
         lock(&tenant.tasks).insert(task.task.clone(), execution.clone());
         let (engine, tenant, ticket) = (engine.clone(), tenant.clone(), Some(ticket));
         Self {
@@ -86,6 +92,7 @@ impl Life {
         is_cancelled: bool,
     ) {
         let ticket = match &job.placement {
+            _ if job.verdict.is_some() => engine.admission.occupy(tenant, Load::default()),
             Some(placement) => engine.admission.occupy(tenant, placement.size.load()),
             // If its template is gone, it learns of that when its turn comes.
             None => engine.admission.requeue(
@@ -94,9 +101,22 @@ impl Life {
                 job.places,
             ),
         };
+        Self::take_up(engine, tenant, (task, job), ticket, is_cancelled);
+    }
+
+    /// Starts one that is on record already, and whose clients have yet to find it.
+    pub(super) fn take_up(
+        engine: &Arc<Engine>,
+        tenant: &Arc<Tenant>,
+        (task, job): (Task, Job),
+        ticket: Ticket,
+        is_cancelled: bool,
+    ) {
         let reported =
             job.clean_room.iter().flat_map(|room| &room.reported).map(|reported| reported.tree);
-        let trees = tenant.hold_trees(job.plan.trees().into_iter().chain(reported).collect());
+        let finished = job.verdict.iter().flat_map(|verdict| verdict.task.roots());
+        let trees = tenant
+            .hold_trees(job.plan.trees().into_iter().chain(reported).chain(finished).collect());
         let accepted =
             Instant::now().checked_sub(age_of(&task.run.created_at)).unwrap_or_else(Instant::now);
         let witness = Witness::resume(engine, tenant, &task.task, &job.plan);
@@ -118,6 +138,9 @@ impl Life {
     }
 
     async fn live(mut self) {
+        if let Some(verdict) = self.job.verdict.clone() {
+            return self.record(*verdict).await;
+        }
         let (cancel, stopping) = (self.execution.cancel.clone(), self.engine.stopping.clone());
         if let Some(ticket) = &mut self.ticket {
             let was_placed = self.job.placement.is_some();
@@ -174,7 +197,7 @@ impl Life {
                 return self.see_through(started).await;
             }
             if self.job.placement.take().is_some() {
-                self.save_job().await;
+                self.save_job(Survives::DaemonsDeath).await;
             }
             self.guest = None;
             if self.execution.cancel.is_cancelled() {
@@ -184,6 +207,10 @@ impl Life {
             started = match self.launch().await {
                 Err(error) if error.code == Code::HostDiskFull && !self.engine.disk.has_room() => {
                     self.engine.disk.make_room().await;
+                    None
+                }
+                Err(error) if error.code == Code::Unavailable => {
+                    tokio::time::sleep(OUTAGE_PAUSE).await;
                     None
                 }
                 launched => launched?,
@@ -406,15 +433,13 @@ impl Life {
         }
         self.job.clean_room = Some(CleanRoom { reported: reported.clone() });
         self.execution.seal_output(&mut self.task).await?;
-        self.save_job().await;
+        self.save_job(Survives::DaemonsDeath).await;
         self.settle_in_clean_room(guest, reported).await
     }
 
-    async fn save_job(&self) {
+    async fn save_job(&self, survives: Survives) {
         let (task, job) = (self.task.clone(), self.job.clone());
-        self.engine
-            .persist(Survives::DaemonsDeath, move |tables| tables.update_job(&task, &job))
-            .await;
+        self.engine.persist(survives, move |tables| tables.update_job(&task, &job)).await;
     }
 
     async fn settle_in_clean_room(
@@ -475,15 +500,26 @@ impl Life {
                 task.run.fail(error);
                 None
             });
+        self.record(Verdict { task, evidence }).await;
+    }
+
+    async fn record(&mut self, verdict: Verdict) {
+        let Verdict { mut task, evidence } = verdict.clone();
         let changes = task.changes.take();
-        let (saved, tenant) = (task.clone(), self.tenant.clone());
-        let save = self.engine.persist(Survives::PowerLoss, move |tables| {
-            tables.update(&saved)?;
-            evidence.iter().try_for_each(|evidence| {
-                tables.insert(&tenant.id, evidence, &()).map(|bytes| tenant.count_bytes(bytes))
-            })
-        });
-        save.await;
+        if let Some(fleet) = self.engine.fleet.clone() {
+            if !self.record_in_fleet(&fleet, verdict).await {
+                return;
+            }
+        } else {
+            let (saved, tenant) = (task.clone(), self.tenant.clone());
+            let save = self.engine.persist(Survives::PowerLoss, move |tables| {
+                tables.update(&saved)?;
+                evidence.iter().try_for_each(|evidence| {
+                    tables.insert(&tenant.id, evidence, &()).map(|bytes| tenant.count_bytes(bytes))
+                })
+            });
+            save.await;
+        }
         self.engine.erase_secrets(&task.policy).await;
         let _ = remove_path(&self.spool_file());
         self.engine.metrics.count_run(&self.tenant, "task", &task.run);
@@ -494,8 +530,37 @@ impl Life {
         self.execution.publish(Task { changes, ..task });
     }
 
+    /// Returns whether it is the task's result. It waits on disk for as long as the fleet is away.
+    async fn record_in_fleet(&mut self, fleet: &Arc<Fleet>, verdict: Verdict) -> bool {
+        (self.job.verdict, self.job.placement) = (Some(verdict.clone().into()), None);
+        self.save_job(Survives::DaemonsDeath).await;
+        while !self.tenant.deleted.is_cancelled() {
+            let error = match verdict.publish(fleet, &self.tenant).await {
+                Ok(true) => return true,
+                Ok(false) => {
+                    tracing::warn!(
+                        task = self.task.task,
+                        "a result is dropped, as this host had lost the task"
+                    );
+                    let _ = remove_logs(&self.tenant.places, &self.task.task);
+                    break;
+                }
+                Err(error) => error,
+            };
+            if self.ticket.take().is_some() {
+                tracing::warn!(task = self.task.task, %error, "a result waits on disk");
+                self.save_job(Survives::PowerLoss).await;
+                (self.exec, self.guest) = (None, None);
+            }
+            if timeout(OUTAGE_PAUSE, self.engine.stopping.cancelled()).await.is_ok() {
+                break;
+            }
+        }
+        false
+    }
+
     fn spool_file(&self) -> std::path::PathBuf {
-        artifacts::spool_file(&self.tenant.logs_of(&self.task.task))
+        artifacts::spool_file(&self.tenant.places.logs_of(&self.task.task))
     }
 }
 

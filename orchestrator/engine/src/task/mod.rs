@@ -1,28 +1,35 @@
 //! Tasks: a guest that runs one command. This is what callers can do with them.
 
+mod holding;
 mod latency;
 mod life;
+mod queueing;
 mod receipt;
 mod search;
 
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 
+pub use self::holding::{Tracker, Whereabouts};
 pub use self::latency::Latency;
 pub(crate) use self::life::Life;
+pub(crate) use self::queueing::needs;
 pub use self::search::TaskSearch;
 use crate::containment::Witness;
+use crate::evidence::Evidence;
 use crate::execution::Execution;
 use crate::guest::{Exported, Placement, Plan, may_be_root, plan_command};
 use crate::model::{CommandSpec, Routing, Run, RunState, Task, TaskRequest};
-use crate::records::Survives;
+use crate::records::{Kind, Survives};
 use crate::{Code, Engine, Error, Follower, Result, Tenant, blocking, lock, new_id};
 
 pub const MAX_IDEMPOTENCY_KEY_BYTES: usize = 255;
 /// A request takes one more place in the queue for each of these, which bounds the queue's memory.
 const BYTES_PER_PLACE: usize = 32 << 10;
+/// For a task without network access, which can have had no effect.
+const USUAL_RETRIES: u8 = 3;
 
 /// What a daemon needs to run a task, or to go on with it. It is stored until the task finishes.
 #[derive(Clone, Serialize, Deserialize)]
@@ -35,6 +42,17 @@ pub(crate) struct Job {
     pub placement: Option<Placement>,
     /// Written before the guest is stopped for the clean room.
     clean_room: Option<CleanRoom>,
+    #[serde(default)]
+    retries: u8,
+    /// In a fleet, a result waits here until the fleet has it.
+    #[serde(default)]
+    verdict: Option<Box<Verdict>>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+struct Verdict {
+    task: Task,
+    evidence: Option<Evidence>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -45,7 +63,7 @@ struct CleanRoom {
 /// A task that is on record.
 pub struct Submitted {
     pub task: Arc<Execution<Task>>,
-    /// It has seen the output from its first byte.
+    /// It has seen the output from its first byte. In a fleet there is none: see [`Tracker`].
     pub follower: Option<Follower<Task>>,
     /// An earlier request with the same idempotency key made it.
     pub is_replay: bool,
@@ -70,7 +88,7 @@ impl Engine {
                 let hash = engine.host_keys.blind_hash(&text);
                 if let Some(task) = engine.earlier_task(&owner, &key, &hash).await? {
                     return Ok(Submitted {
-                        follower: attach.then(|| owning(&task)),
+                        follower: (attach && engine.fleet.is_none()).then(|| owning(&task)),
                         task,
                         is_replay: true,
                     });
@@ -78,6 +96,11 @@ impl Engine {
                 idempotency = Some((key, hash));
             }
             let job = engine.plan_task(&owner, request, text.len()).await?;
+            if let Some(fleet) = &engine.fleet {
+                // There, the record's id settles it.
+                drop(_deduplicating);
+                return engine.enqueue(fleet, &owner, job, idempotency).await;
+            }
             let life = engine.enrol(&owner, job, idempotency, accepted).await?;
             let task = life.execution.clone();
             let follower = attach.then(|| owning(&task));
@@ -101,7 +124,12 @@ impl Engine {
         let plan =
             Plan::new(self, tenant, &request.sandbox, request.command.user.as_deref()).await?;
         let limits = &self.config.tasks;
+        let is_offline = plan.containment.policy.network.allow.is_empty();
+        let retries = request.retries.unwrap_or(if is_offline { USUAL_RETRIES } else { 0 });
+        let takes_input = request.command.stdin || request.command.terminal.is_some();
         Ok(Job {
+            retries: if takes_input { 0 } else { retries },
+            verdict: None,
             command: plan_command(
                 plan.settings.complete(request.command),
                 limits,
@@ -119,10 +147,38 @@ impl Engine {
         if let Some(live) = lock(&tenant.tasks).get(id) {
             return Ok(live.clone());
         }
-        let task: Option<Task> = self.records.find(&tenant.id, id).await?;
-        let task = task.ok_or_else(|| Error::absent("task", id, "hotcell tasks"))?;
-        let stem = tenant.logs_of(&task.task);
+        let task = self.recorded_task(tenant, id).await?;
+        let stem = tenant.places.logs_of(&task.task);
         Ok(Execution::past(task, stem))
+    }
+
+    pub async fn recorded_task(&self, tenant: &Tenant, id: &str) -> Result<Task> {
+        let task = self.records.find(&tenant.id, id).await?;
+        task.ok_or_else(|| Error::absent("task", id, "hotcell tasks"))
+    }
+
+    /// With its changes, after waiting up to `patience` for its end on any host.
+    pub async fn await_task(
+        &self,
+        tenant: &Arc<Tenant>,
+        id: &str,
+        patience: Duration,
+    ) -> Result<Task> {
+        let started = Instant::now();
+        if let Some(mut tracker) = self.track_task(tenant, id) {
+            let _ = tokio::time::timeout(patience, tracker.over()).await;
+        }
+        let left = patience.saturating_sub(started.elapsed());
+        if self.fleet.is_some() {
+            // What still runs here may be an attempt that has been given up.
+            self.task(tenant, id).await?.wait(left).await;
+        }
+        Ok(self.task_with_changes(tenant, id).await?.wait(left).await)
+    }
+
+    /// Brings here what a task that has finished on another host has printed.
+    pub async fn gather_output(&self, tenant: &Tenant, id: &str) -> Result<()> {
+        tenant.gather_files(Kind::Task, id, &tenant.places.logs()).await
     }
 
     /// Records hold the two trees; the changes between them are worked out when they are wanted.
@@ -133,8 +189,11 @@ impl Engine {
     ) -> Result<Arc<Execution<Task>>> {
         let execution = self.task(tenant, id).await?;
         let mut task = execution.record();
-        if task.changes.is_none() && task.result.is_some() {
-            let tenant = tenant.clone();
+        if task.changes.is_none()
+            && let Some(result) = task.result
+        {
+            let (_trees, tenant) =
+                (tenant.gather_to_read(&[task.base, result], &[]).await?, tenant.clone());
             execution
                 .publish(blocking(move || task.describe_changes(&tenant).map(|()| task)).await?);
         }
@@ -146,9 +205,13 @@ impl Engine {
         let (execution, id) = (self.task_with_changes(tenant, id).await?, id.to_owned());
         execution.cancel.cancel();
         if execution.record().run.state != RunState::Finished {
+            let task = id.clone();
             self.records
-                .write(Survives::PowerLoss, move |tables| tables.mark_cancelled(&id))
+                .write(Survives::PowerLoss, move |tables| tables.mark_cancelled(&task))
                 .await?;
+            if let Some(fleet) = self.fleet.as_ref().filter(|fleet| !fleet.rows.table.is_down()) {
+                holding::note_cancellation(fleet, &id).await?;
+            }
         }
         Ok(execution)
     }
@@ -205,6 +268,8 @@ impl Engine {
             routing: plan.routing.clone(),
             absent_events: plan.routing.profile.absent_events(),
             emulated: self.emulated,
+            host: None,
+            attempt: 1,
             template: plan.template.clone(),
             template_digest: plan.template_digest,
             base: plan.base,
@@ -233,6 +298,12 @@ fn owning(task: &Arc<Execution<Task>>) -> Follower<Task> {
 }
 
 impl Task {
+    /// The objects that it names.
+    pub(crate) fn roots(&self) -> Vec<hotcell_store::Digest> {
+        let artifacts = self.artifacts.iter().map(|artifact| artifact.digest);
+        [self.base].into_iter().chain(self.git_dir).chain(self.result).chain(artifacts).collect()
+    }
+
     fn take_diff(&mut self, Exported { tree, mut notes }: Exported) {
         notes.withheld.extend(self.notes.withheld.drain(..).filter(|file| file.artifact));
         (self.result, self.notes) = (Some(tree), notes);

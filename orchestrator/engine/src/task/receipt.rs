@@ -55,6 +55,8 @@ impl Job {
             "routing": task.routing,
             "absent_events": task.absent_events,
             "emulated": task.emulated,
+            "host": task.host,
+            "attempt": task.attempt,
             "root": task.root,
             "guest_events": self.placement.as_ref().is_some_and(|placement| placement.is_observed),
             "diff_verified": task.diff_verified,
@@ -70,6 +72,7 @@ impl Job {
             command: command.clone(),
             sandbox: plan.spec(),
             verify_diff: *verify_diff,
+            retries: None,
         };
         Ok(Some(Evidence {
             task: task.task.clone(),

@@ -46,7 +46,12 @@ impl Engine {
         // Live tasks are polled for, which must not cost a walk through all past ones. A daemon
         // that drains has let go of its queue.
         let (tasks, next_cursor) = if finished == Some(false) && !self.draining.is_cancelled() {
-            let live = lock(&tenant.tasks).keys().cloned().collect();
+            let live = match &self.fleet {
+                Some(fleet) => {
+                    fleet.board.gather(|id, it| (it.tenant == tenant.id).then(|| id.into()))
+                }
+                None => lock(&tenant.tasks).keys().cloned().collect(),
+            };
             self.records.page_among(&tenant.id, live, paging, wanted).await?
         } else {
             self.records.page(Some(&tenant.id), "", paging, wanted).await?

@@ -73,8 +73,7 @@ impl Engine {
             None,
             None,
         );
-        self.admission.require_quota(tenant, size.load())?;
-        let mut ticket = self.admission.request(tenant, size.load(), 1)?;
+        let mut ticket = self.ticket_within_quota(tenant, size.load()).await?;
         let (events, receiver) = mpsc::channel(16);
         let work = tempfile::tempdir_in(self.runtime.scratch())?;
         let (mut build, caller) = (
@@ -89,7 +88,7 @@ impl Engine {
                         Ok(())
                     })
                     .await?;
-                build.make_images(parent.as_deref(), &request).await?;
+                build.make_images(parent.as_ref(), &request).await?;
                 build.publish(&caller, request.source).await
             };
             let last = built.await.map_or_else(
@@ -126,9 +125,7 @@ impl Engine {
         let trees: Vec<_> =
             request.steps.iter().flat_map(|step| &step.copy).map(|copy| copy.tree).collect();
         let blobs: Vec<_> = request.layers.iter().map(|layer| layer.blob).collect();
-        let _no_collection = tenant.collecting.read().await;
-        let (hold, tenant) =
-            (tenant.hold_trees([trees.clone(), blobs.clone()].concat()), tenant.clone());
+        let (hold, tenant) = (tenant.gather(&trees, &blobs).await?, tenant.clone());
         blocking(move || {
             trees.into_iter().try_for_each(|tree| tenant.require_sound_tree("copy", tree))?;
             let missing = tenant.store.missing(&blobs)?;
@@ -181,7 +178,7 @@ impl Build {
 
     async fn make_images(
         &mut self,
-        parent: Option<&Template>,
+        parent: Option<&Arc<Template>>,
         request: &TemplateRequest,
     ) -> Result<()> {
         create_dir(&self.draft(), 0o700)?;
@@ -192,7 +189,8 @@ impl Build {
         self.run_steps(&request.steps, request.no_cache).await
     }
 
-    async fn inherit(&mut self, parent: &Template) -> Result<()> {
+    async fn inherit(&mut self, parent: &Arc<Template>) -> Result<()> {
+        self.unless_given_up(self.engine.gather_template(&self.tenant, parent)).await?;
         let names = parent
             .manifest
             .layers
@@ -237,7 +235,7 @@ impl Build {
 
     async fn publish(&self, caller: &Caller, source: String) -> Result<TemplateStatus> {
         let (engine, tenant) = (&self.engine, &self.tenant);
-        let _alone = self.unless_given_up(async { Ok(tenant.naming.lock().await) }).await?;
+        let _alone = self.unless_given_up(engine.naming(tenant)).await?;
         let mut record = TemplateRecord::new(
             &tenant.id,
             self.manifest.clone(),
@@ -254,7 +252,7 @@ impl Build {
         self.announce(title.into(), known.is_some()).await?;
         let profile = engine.offer.strictest();
         tenant.require_within_floor(profile)?;
-        let directory = engine.templates_directory(tenant).join(record.digest.hex());
+        let directory = tenant.places.templates().join(record.digest.hex());
         let (draft, target) = (self.draft(), directory.clone());
         if let Some(known) = known {
             // The same bytes, unless the old ones have been damaged.
@@ -294,6 +292,10 @@ impl Build {
             let _ = remove_path(&directory);
         })?);
         lock(&engine.catalog.templates).insert(template.key(), template.clone());
+        if engine.fleet.is_some() {
+            let _ = self.announce("uploading it for the other hosts".into(), false).await;
+            engine.publish_templates(tenant).await?;
+        }
         Ok(engine.describe(&template, template.digest.to_string()))
     }
 }

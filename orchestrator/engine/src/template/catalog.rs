@@ -1,7 +1,6 @@
 //! The templates that there are, and a pool for each of them in each size and profile that is used.
 
 use std::collections::{BTreeMap, HashMap};
-use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
@@ -10,7 +9,7 @@ use hotcell_protocol::escape_start;
 use hotcell_runtime::{BuiltIn, DriveRate, Machine, remove_path};
 use hotcell_store::Digest;
 
-use super::{MANIFEST_VERSION, Manifest, ROOT_FILE, Template, TemplateRecord};
+use super::{MANIFEST_VERSION, Manifest, Template, TemplateRecord};
 use crate::config::drive_bytes;
 use crate::guest::{Plan, Size};
 use crate::model::{PoolStatus, Profile, TemplatePage, TemplateSettings, TemplateStatus};
@@ -94,11 +93,9 @@ impl Engine {
             );
         }
         for tenant in self.tenants.all() {
-            let root = self.templates_directory(&tenant);
+            let root = tenant.places.templates();
             for record in self.records.all::<TemplateRecord>(Some(&tenant.id), "") {
-                let record = record?;
-                let image = root.join(record.digest.hex()).join(ROOT_FILE);
-                templates.push(Template::new(record, image));
+                templates.push(Template::of(&tenant, record?));
             }
             let directories =
                 std::fs::read_dir(root).into_iter().flatten().flatten().map(|entry| entry.path());
@@ -130,10 +127,6 @@ impl Engine {
     /// After its floor has changed.
     pub(crate) fn resize_pools_of(&self, tenant: &Tenant) {
         self.catalog.of(&tenant.id).iter().for_each(|template| self.resize_pool(template));
-    }
-
-    pub(super) fn templates_directory(&self, tenant: &Tenant) -> PathBuf {
-        Tenant::directory(&self.home, &tenant.id).join("templates")
     }
 
     /// By a name or a digest. Another tenant's looks like one that does not exist.
@@ -293,7 +286,12 @@ impl Engine {
             (least, wanted.max_pool.or(waits_for_use.then_some(usual)))
         } else {
             let least = lock(&template.record).names.values().copied().max();
-            (least.filter(|_| self.require_trust(template).is_ok()).unwrap_or(0), None)
+            (
+                least
+                    .filter(|_| template.is_here() && self.require_trust(template).is_ok())
+                    .unwrap_or(0),
+                None,
+            )
         };
         let most = most.map_or(usize::from(least) * growth, usize::from);
         // A tenant's template brings its code: a service, and a filesystem that a container's host mounts.

@@ -4,6 +4,7 @@ mod build;
 mod catalog;
 mod names;
 mod settings;
+mod sharing;
 mod signatures;
 mod steps;
 pub mod unpack;
@@ -11,6 +12,7 @@ pub mod unpack;
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
+use std::sync::atomic::AtomicBool;
 
 use hotcell_runtime::assets::{ROOT_FILE, STEPS_FILE};
 use hotcell_runtime::seal::Sealed;
@@ -19,6 +21,7 @@ use serde::{Deserialize, Serialize};
 
 pub use self::catalog::Catalog;
 pub use self::settings::check_size;
+pub use self::sharing::needs;
 pub use self::signatures::parse_public_key;
 use crate::model::{Signature, TemplateSettings};
 use crate::records::Record;
@@ -69,6 +72,8 @@ pub struct Template {
     pub manifest: Manifest,
     owner: String,
     root_image: PathBuf,
+    /// Its images are on this host.
+    is_here: AtomicBool,
     record: Mutex<TemplateRecord>,
 }
 
@@ -81,7 +86,14 @@ impl Manifest {
 impl Template {
     fn new(record: TemplateRecord, root_image: PathBuf) -> Self {
         let TemplateRecord { digest, manifest, owner, .. } = record.clone();
-        Self { digest, manifest, owner, root_image, record: Mutex::new(record) }
+        Self {
+            digest,
+            manifest,
+            owner,
+            root_image,
+            is_here: true.into(),
+            record: Mutex::new(record),
+        }
     }
 
     pub fn is_built_in(&self) -> bool {

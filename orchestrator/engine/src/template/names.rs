@@ -14,6 +14,7 @@ use crate::{Caller, Code, Engine, Result, Tenant, blocking, lock};
 /// How long a template without a name is kept, to be signed, named, or gone back to.
 const GRACE: Duration = Duration::from_hours(1);
 const MAX_NAMES: usize = 32;
+const NAMING_PATIENCE: Duration = Duration::from_secs(1);
 
 impl TemplateRecord {
     pub(super) fn new(
@@ -54,7 +55,7 @@ impl Engine {
         let (engine, caller) = (self.clone(), caller.clone());
         self.to_its_end(&caller.tenant.clone(), async move {
             let tenant = &caller.tenant;
-            let _alone = tenant.naming.lock().await;
+            let _alone = engine.naming(tenant).await?;
             let new = engine.own_template(tenant, &request.template)?;
             engine.require_trust(&new)?;
             let old = engine
@@ -91,7 +92,7 @@ impl Engine {
     pub async fn remove_template(self: &Arc<Self>, caller: &Caller, name: String) -> Result<()> {
         let (engine, caller) = (self.clone(), caller.clone());
         self.to_its_end(&caller.tenant.clone(), async move {
-            let _alone = caller.tenant.naming.lock().await;
+            let _alone = engine.naming(&caller.tenant).await?;
             let template = engine.own_template(&caller.tenant, &name)?;
             let mut record = lock(&template.record).clone().without_name(&name);
             record.names.retain(|_, _| name != template.digest.to_string());
@@ -99,14 +100,36 @@ impl Engine {
             engine
                 .save_templates(&caller, "template.remove", name, vec![(template, record)])
                 .await?;
-            let tenant = caller.tenant.clone();
-            blocking(move || engine.collect_templates(&tenant).map(drop)).await
+            let (collector, tenant) = (engine.clone(), caller.tenant.clone());
+            blocking(move || collector.collect_templates(&tenant)).await?;
+            engine.publish_templates(&caller.tenant).await
+        })
+        .await
+    }
+
+    /// Unless a build holds the names, which may take long: the next collection will do.
+    pub(crate) async fn collect_idle_templates(
+        self: &Arc<Self>,
+        tenant: &Arc<Tenant>,
+    ) -> Result<u64> {
+        if self.catalog.of(&tenant.id).iter().all(|it| !lock(&it.record).names.is_empty()) {
+            return Ok(0);
+        }
+        let (engine, owner) = (self.clone(), tenant.clone());
+        self.to_its_end(tenant, async move {
+            let Ok(naming) = tokio::time::timeout(NAMING_PATIENCE, engine.naming(&owner)).await
+            else {
+                return Ok(0);
+            };
+            let (_alone, collector, tenant) = (naming?, engine.clone(), owner.clone());
+            let freed = blocking(move || collector.collect_templates(&tenant)).await?;
+            engine.publish_templates(&owner).await.map(|()| freed)
         })
         .await
     }
 
     /// The caller holds the tenant's `naming`. Returns the bytes freed.
-    pub(crate) fn collect_templates(&self, tenant: &Tenant) -> Result<u64> {
+    fn collect_templates(&self, tenant: &Tenant) -> Result<u64> {
         let (in_use, mut freed) =
             (self.records.read_now(|tables| tables.templates_in_use(&tenant.id))?, 0);
         for template in self.catalog.of(&tenant.id) {
@@ -143,7 +166,7 @@ impl Engine {
             *lock(&template.record) = record;
             self.resize_pool(&template);
         }
-        Ok(())
+        self.publish_templates(&caller.tenant).await
     }
 
     /// A tenant's warm VMs together may be as many as its running ones.

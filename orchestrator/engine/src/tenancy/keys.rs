@@ -1,6 +1,6 @@
 //! API keys. A key has 192 random bits, so one fast hash keeps it as safe as a slow one would.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, Mutex};
 use std::time::SystemTime;
 
@@ -37,6 +37,11 @@ pub struct Caller {
 impl Caller {
     pub fn actor(&self) -> &str {
         self.key.as_deref().unwrap_or("owner")
+    }
+
+    /// Tells another host of the fleet what it may do, once this one has checked and counted its key.
+    pub fn voucher(&self) -> String {
+        serde_json::json!([self.tenant.id, self.scope, self.trust]).to_string()
     }
 
     /// Whether it may see how the whole host is doing.
@@ -76,6 +81,20 @@ impl Keys {
             }
         }
         Ok(keys)
+    }
+
+    /// Makes a tenant's keys those that the index has.
+    pub fn refresh(&self, records: &Records, tenant: &Arc<Tenant>) -> Result<()> {
+        let unrevoked =
+            records.read_now(|tables| tables.unfinished_of::<Key, String>(Some(&tenant.id)))?;
+        let ids: HashSet<_> = unrevoked.iter().map(|key| key.record.id.as_str()).collect();
+        self.revoke_where(|caller| caller.tenant.id == tenant.id && !ids.contains(caller.actor()));
+        for key in unrevoked {
+            if !lock(&self.0).contains_key(&key.job) {
+                self.add(tenant.clone(), &key.record, key.job);
+            }
+        }
+        Ok(())
     }
 
     pub fn revoke_where(&self, is_doomed: impl Fn(&Caller) -> bool) {
@@ -118,6 +137,11 @@ impl Engine {
 
     pub fn authenticate(&self, key: &[u8]) -> Option<Caller> {
         lock(&self.keys.0).get(&hash(key)).filter(|caller| !caller.revoked.is_cancelled()).cloned()
+    }
+
+    pub fn caller_of_voucher(&self, voucher: &str) -> Option<Caller> {
+        let (tenant, scope, trust): (String, _, _) = serde_json::from_str(voucher).ok()?;
+        Some(Caller { tenant: self.tenants.with_id(&tenant)?, scope, trust, ..self.owner() })
     }
 
     /// By its [`Caller::actor`].

@@ -2,11 +2,14 @@
 
 mod audit;
 mod keys;
+mod objects;
+mod places;
 mod registry;
 mod tenant;
 mod throttle;
 
 pub use self::keys::{Caller, KEY_PREFIX, Keys, new_key};
+pub use self::places::Places;
 pub use self::registry::{Tenants, check_name};
 pub use self::tenant::{Hold, Tenant, bytes_below};
 

@@ -2,18 +2,20 @@
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use hotcell_runtime::{random_hex, remove_path};
 
-use super::DEFAULT_TENANT;
 use super::tenant::{TenantRecord, public};
+use super::{DEFAULT_TENANT, Places};
+use crate::fleet::Fleet;
 use crate::home::Home;
 use crate::model::{Quota, QuotaOverrides, TenantPage, TenantReport, TenantRequest, timestamp};
-use crate::records::{Paging, Records, Survives};
+use crate::records::{ADMINISTRATION, Kind, Paging, REMOVALS, Records, Survives};
 use crate::{Caller, Code, Engine, Error, Result, Tenant, blocking, lock};
 
 const MAX_NAME_BYTES: usize = 63;
+const ERASE_PAUSE: Duration = Duration::from_secs(5);
 
 pub struct Tenants {
     pub default: Arc<Tenant>,
@@ -23,18 +25,22 @@ pub struct Tenants {
 }
 
 impl Tenants {
-    /// Also completes each deletion that an earlier daemon began.
-    pub fn open(home: &Home, records: &Records, quota: Quota) -> Result<Self> {
+    /// Also completes each deletion that an earlier daemon began. In a fleet,
+    /// [`Engine::refresh_tenant`] does that.
+    pub fn open(
+        home: &Home,
+        records: &Records,
+        quota: Quota,
+        fleet: &Option<Arc<Fleet>>,
+    ) -> Result<Self> {
+        let open = |record| Tenant::open(home, records, record, quota, fleet.clone()).map(Arc::new);
         let mut by_name = BTreeMap::new();
         for record in records.all::<TenantRecord>(None, "") {
             let record = record?;
-            if record.is_being_deleted {
+            if record.is_being_deleted && fleet.is_none() {
                 erase(home, records, &record.id)?;
             } else {
-                by_name.insert(
-                    record.name.clone(),
-                    Arc::new(Tenant::open(home, records, record, quota)?),
-                );
+                by_name.insert(record.name.clone(), open(record)?);
             }
         }
         let default = match by_name.get(DEFAULT_TENANT) {
@@ -44,10 +50,18 @@ impl Tenants {
                 records.write_now(Survives::PowerLoss, |tables| {
                     tables.insert(&record.id, &record, &())
                 })?;
-                Arc::new(Tenant::open(home, records, record, quota)?)
+                open(record)?
             }
         };
         by_name.insert(DEFAULT_TENANT.into(), default.clone());
+        if fleet.is_some() {
+            // They were deleted while this host was away.
+            let directories =
+                std::fs::read_dir(Places::of(home, "").0)?.flatten().map(|it| it.path());
+            let mut unknown =
+                directories.filter(|path| by_name.values().all(|it| it.places.0 != *path));
+            unknown.try_for_each(|path| remove_path(&path))?;
+        }
         Ok(Self { default, by_name: Mutex::new(by_name), changing: Mutex::default() })
     }
 
@@ -79,7 +93,7 @@ fn new_record(id: String, name: &str) -> TenantRecord {
 }
 
 fn erase(home: &Home, records: &Records, id: &str) -> Result<()> {
-    remove_path(&Tenant::directory(home, id))?;
+    remove_path(&Places::of(home, id).0)?;
     records.write_now(Survives::PowerLoss, |tables| {
         tables.empty_tenant(id)?;
         tables.delete_tenant(id)
@@ -138,10 +152,7 @@ impl Engine {
                     &serde_json::to_string(&request)?,
                 )
             })?;
-            tenant.ceiling.send_replace(record.ceiling.clone());
-            *lock(&tenant.record) = record;
-            engine.admission.note_quota(&tenant);
-            engine.resize_pools_of(&tenant);
+            engine.take_record(&tenant, record);
             Ok(engine.report(&tenant))
         })
         .await
@@ -156,35 +167,126 @@ impl Engine {
         let (engine, caller) = (self.clone(), caller.clone());
         let deletion = self.work.spawn(async move {
             let doomer = engine.clone();
-            let tenant = engine.administer(move || doomer.doom(&caller, &name)).await?;
-            tenant.work.close();
-            tenant.work.wait().await;
-            engine.admission.forget(&tenant);
-            engine.catalog.forget_tenant(&tenant);
-            let eraser = engine.clone();
-            let erased = engine.administer(move || {
-                eraser.drives.forget_tenant(&tenant)?;
-                eraser.catalog.pools().iter().for_each(|pool| pool.remove_stale());
-                erase(&eraser.home, &eraser.records, &tenant.id)?;
-                lock(&eraser.tenants.by_name).remove(&tenant.name);
-                Ok(())
+            let (doomed, erased) = (name.clone(), async {
+                let tenant = engine.administer(move || doomer.doom(&caller, &name)).await?;
+                engine.erase_tenant(&tenant).await
             });
-            erased.await
+            erased.await.inspect_err(|_| {
+                let is_left = |it: &Arc<Tenant>| it.deleted.is_cancelled() && it.fleet.is_some();
+                if let Some(tenant) = engine.tenants.named(&doomed).filter(is_left) {
+                    engine.keep_erasing(tenant);
+                }
+            })
         });
         deletion.await.map_err(anyhow::Error::from)?
     }
 
-    /// One change at a time, and each to its end even if its caller leaves.
+    async fn erase_tenant(self: &Arc<Self>, tenant: &Arc<Tenant>) -> Result<()> {
+        tenant.work.close();
+        tenant.work.wait().await;
+        self.admission.forget(tenant);
+        self.catalog.forget_tenant(tenant);
+        if let Some(fleet) = &self.fleet {
+            fleet.erase_tenant(&tenant.id).await?;
+        }
+        let (engine, id, tenant) = (self.clone(), tenant.id.clone(), tenant.clone());
+        blocking(move || {
+            let _alone = lock(&engine.tenants.changing);
+            engine.drives.forget_tenant(&tenant)?;
+            engine.catalog.pools().iter().for_each(|pool| pool.remove_stale());
+            erase(&engine.home, &engine.records, &tenant.id)?;
+            lock(&engine.tenants.by_name).retain(|_, other| other.id != tenant.id);
+            Ok(())
+        })
+        .await?;
+        let [templates, snapshots] =
+            [Kind::Template, Kind::Snapshot].map(|kind| kind.batch_of(&id));
+        for batch in [REMOVALS, &templates, &snapshots, ADMINISTRATION] {
+            self.settle(batch).await?;
+        }
+        Ok(())
+    }
+
+    /// Each host of a fleet does, so that the last to write anything of the tenant's removes it.
+    fn keep_erasing(self: &Arc<Self>, tenant: Arc<Tenant>) {
+        let engine = self.clone();
+        self.until_halted(async move {
+            while let Err(error) = engine.erase_tenant(&tenant).await {
+                tracing::warn!(tenant = tenant.name, %error, "cannot erase a tenant; trying on");
+                tokio::time::sleep(ERASE_PAUSE).await;
+            }
+        });
+    }
+
+    /// Makes a tenant, its keys and its templates what the index says, after another host's change.
+    /// It blocks.
+    pub(crate) fn refresh_tenant(self: &Arc<Self>, id: &str) -> Result<()> {
+        let _alone = lock(&self.tenants.changing);
+        let name = id.split('.').next().unwrap_or_default();
+        let record = self.records.read_now(|tables| tables.find::<TenantRecord>(id, name))?;
+        let (known, record) = (self.tenants.with_id(id), record.filter(|it| !it.is_being_deleted));
+        let Some(record) = record else {
+            known.iter().for_each(|tenant| self.bury(tenant));
+            return Ok(());
+        };
+        let tenant = match known {
+            Some(tenant) => tenant,
+            None => {
+                let tenant = self.open_tenant(record.clone())?;
+                let namesake = lock(&self.tenants.by_name).insert(name.into(), tenant.clone());
+                namesake.iter().for_each(|namesake| self.bury(namesake));
+                tenant
+            }
+        };
+        self.take_record(&tenant, record);
+        self.keys.refresh(&self.records, &tenant)?;
+        self.refresh_templates(&tenant)
+    }
+
+    fn bury(self: &Arc<Self>, tenant: &Arc<Tenant>) {
+        if !tenant.deleted.is_cancelled() && tenant.name != DEFAULT_TENANT {
+            self.lock_out(tenant);
+            self.keep_erasing(tenant.clone());
+        }
+    }
+
+    fn lock_out(&self, tenant: &Tenant) {
+        tenant.deleted.cancel();
+        self.keys.revoke_where(|caller| caller.tenant.id == tenant.id);
+    }
+
+    fn open_tenant(&self, record: TenantRecord) -> Result<Arc<Tenant>> {
+        let (quota, fleet) = (self.config.quotas.quota(), self.fleet.clone());
+        Tenant::open(&self.home, &self.records, record, quota, fleet).map(Arc::new)
+    }
+
+    fn take_record(&self, tenant: &Tenant, record: TenantRecord) {
+        tenant.ceiling.send_replace(record.ceiling.clone());
+        *lock(&tenant.record) = record;
+        self.admission.note_quota(tenant);
+        self.resize_pools_of(tenant);
+    }
+
+    /// One change at a time in all of a fleet, and each to its end even if its caller leaves.
     pub(super) async fn administer<T: Send + 'static>(
         self: &Arc<Self>,
         change: impl FnOnce() -> Result<T> + Send + 'static,
     ) -> Result<T> {
         let engine = self.clone();
-        blocking(move || {
-            let _alone = lock(&engine.tenants.changing);
-            change()
-        })
-        .await
+        let administered = tokio::spawn(async move {
+            let _everywhere = match &engine.fleet {
+                Some(fleet) => Some(fleet.lock(ADMINISTRATION).await?),
+                None => None,
+            };
+            let here = engine.clone();
+            let changed = blocking(move || {
+                let _alone = lock(&here.tenants.changing);
+                change()
+            });
+            let changed = changed.await?;
+            engine.settle(ADMINISTRATION).await.map(|()| changed)
+        });
+        administered.await.map_err(anyhow::Error::from)?
     }
 
     /// To anybody but an operator, another tenant looks like one that does not exist.
@@ -206,16 +308,14 @@ impl Engine {
             None => self.disk.require_room(0)?,
         }
         let record = new_record(format!("{name}.{}", random_hex::<6>()?), name);
-        let directory = Tenant::directory(&self.home, &record.id);
-        let made =
-            Tenant::open(&self.home, &self.records, record.clone(), self.config.quotas.quota())
-                .and_then(|tenant| {
-                    self.records.write_now(Survives::PowerLoss, |tables| {
-                        tables.insert(&record.id, &record, &())?;
-                        caller.audit(tables, "tenant.create", (&record.id, name), "")
-                    })?;
-                    Ok(Arc::new(tenant))
-                });
+        let directory = Places::of(&self.home, &record.id).0;
+        let made = self.open_tenant(record.clone()).and_then(|tenant| {
+            self.records.write_now(Survives::PowerLoss, |tables| {
+                tables.insert(&record.id, &record, &())?;
+                caller.audit(tables, "tenant.create", (&record.id, name), "")
+            })?;
+            Ok(tenant)
+        });
         let tenant = made.inspect_err(|_| drop(remove_path(&directory)))?;
         lock(&self.tenants.by_name).insert(name.to_owned(), tenant.clone());
         Ok(tenant)
@@ -232,8 +332,7 @@ impl Engine {
             tables.update(&record)?;
             caller.audit(tables, "tenant.delete", (&tenant.id, name), "")
         })?;
-        tenant.deleted.cancel();
-        self.keys.revoke_where(|caller| caller.tenant.id == tenant.id);
+        self.lock_out(&tenant);
         Ok(tenant)
     }
 

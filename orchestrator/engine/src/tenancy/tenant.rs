@@ -2,23 +2,23 @@
 //! gives nobody anything.
 
 use std::collections::{BTreeSet, HashMap};
-use std::io::Read;
-use std::path::{Path, PathBuf};
+use std::fs;
+use std::path::Path;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, Weak};
 use std::time::{Instant, SystemTime};
-use std::{fs, io};
 
 use bytesize::ByteSize;
-use hotcell_store::{Digest, Store, pack};
+use hotcell_store::{Digest, Store};
 use serde::{Deserialize, Serialize};
 use tokio::sync::{OwnedSemaphorePermit, RwLock, Semaphore, watch};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
+use super::Places;
 use super::throttle::Throttle;
-use crate::disk::Disk;
 use crate::execution::Execution;
+use crate::fleet::Fleet;
 use crate::home::{Home, create_dir};
 use crate::metrics::Meters;
 use crate::model::{Profile, Quota, QuotaOverrides, RiskSignal, Rule, Task};
@@ -31,8 +31,6 @@ use crate::{Code, Result, lock};
 const MAX_OPEN_REQUESTS: usize = 512;
 /// Each holds a thread at its client's pace.
 const MAX_UPLOADS: usize = 8;
-/// The free space is looked at again after this many bytes of an upload.
-const ROOM_CHECK_BYTES: u64 = 1 << 20;
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct TenantRecord {
@@ -96,13 +94,14 @@ pub struct Tenant {
     /// Trees of removed sandboxes, which the next collection need not take for uploads.
     pub(crate) released: Mutex<Vec<Digest>>,
     pub(crate) scans: Scans,
+    pub(crate) places: Places,
+    pub(crate) fleet: Option<Arc<Fleet>>,
     default_quota: Quota,
-    logs: PathBuf,
     holds: Mutex<Vec<Weak<Held>>>,
     /// Of logs and records.
     other_bytes: AtomicU64,
     /// What the uploads under way have announced.
-    incoming_bytes: AtomicU64,
+    pub(super) incoming_bytes: AtomicU64,
     throttle: Mutex<Throttle>,
     open_requests: Arc<Semaphore>,
     uploads: Arc<Semaphore>,
@@ -119,22 +118,18 @@ struct Held {
 }
 
 impl Tenant {
-    pub(crate) fn directory(home: &Home, id: &str) -> PathBuf {
-        home.data().join("tenants").join(id)
-    }
-
     pub(crate) fn open(
         home: &Home,
         records: &Records,
         record: TenantRecord,
         default_quota: Quota,
+        fleet: Option<Arc<Fleet>>,
     ) -> Result<Self> {
-        let dir = Self::directory(home, &record.id);
-        let logs = dir.join("logs");
-        create_dir(&logs, 0o700)?;
+        let places = Places::of(home, &record.id);
+        create_dir(&places.logs(), 0o700)?;
         let tenant = Self {
             name: record.name.clone(),
-            store: Store::open(&dir.join("store"))?,
+            store: Store::open(&places.0.join("store"))?,
             id: record.id.clone(),
             meters: Meters::new(&record.name)?,
             ceiling: watch::Sender::new(record.ceiling.clone()),
@@ -152,7 +147,8 @@ impl Tenant {
             scans: Scans::default(),
             released: Mutex::default(),
             default_quota,
-            logs,
+            places,
+            fleet,
             holds: Mutex::default(),
             other_bytes: AtomicU64::new(0),
             incoming_bytes: AtomicU64::new(0),
@@ -171,43 +167,23 @@ impl Tenant {
     /// Counts a request against the quota. It is open while the permit lives.
     pub fn admit_request(&self) -> Result<OwnedSemaphorePermit> {
         let rate = self.quota().requests_per_second;
+        let own_rate = self.fleet.as_ref().map_or(rate, |fleet| fleet.request_rate(&self.id, rate));
         let refused = |limit| {
             Code::RateLimited.because(format!("the tenant may have {limit}; try again later"))
         };
-        if !lock(&self.throttle).allows(Instant::now(), rate) {
+        if !lock(&self.throttle).allows(Instant::now(), own_rate) {
             return Err(refused(format!("{rate} requests a second")));
         }
+        self.fleet.iter().for_each(|fleet| fleet.count_request(&self.id));
         let permit = self.open_requests.clone().try_acquire_owned();
         permit.map_err(|_| refused(format!("{MAX_OPEN_REQUESTS} requests open at once")))
     }
 
-    /// Where the files of a task, or the directory of a sandbox's commands, start their names.
-    pub(crate) fn logs_of(&self, id: &str) -> PathBuf {
-        self.logs.join(id)
-    }
-
-    pub(crate) fn checkpoints_of(&self, sandbox: &str) -> PathBuf {
-        self.logs.with_file_name("checkpoints").join(sandbox)
-    }
-
-    pub(crate) fn snapshots(&self) -> PathBuf {
-        self.logs.with_file_name("snapshots")
-    }
-
-    pub(crate) fn cached_steps(&self) -> PathBuf {
-        self.logs.with_file_name("steps")
-    }
-
-    pub(crate) fn caches(&self) -> PathBuf {
-        self.logs.with_file_name("caches")
-    }
-
-    pub(crate) fn ledger_of(&self, id: &str) -> PathBuf {
-        self.logs_of(id).with_extension("ledger")
-    }
-
     pub(crate) fn stored_bytes(&self) -> u64 {
-        self.store.stored_bytes() + self.other_bytes.load(Ordering::Relaxed)
+        match &self.fleet {
+            Some(fleet) => fleet.stored_bytes(&self.id),
+            None => self.store.stored_bytes() + self.other_bytes.load(Ordering::Relaxed),
+        }
     }
 
     pub(crate) fn count_bytes(&self, bytes: u64) {
@@ -221,9 +197,9 @@ impl Tenant {
 
     pub(crate) fn count_other_bytes(&self, records: &Records) -> Result<()> {
         let bytes = records.read_now(|tables| tables.record_bytes(&self.id))?
-            + bytes_below(&self.logs)
-            + bytes_below(&self.cached_steps())
-            + bytes_below(&self.caches());
+            + bytes_below(&self.places.logs())
+            + bytes_below(&self.places.cached_steps())
+            + bytes_below(&self.places.caches());
         self.other_bytes.store(bytes, Ordering::Relaxed);
         Ok(())
     }
@@ -241,26 +217,6 @@ impl Tenant {
 
     pub(crate) async fn upload_turn(&self) -> Option<OwnedSemaphorePermit> {
         self.uploads.clone().acquire_owned().await.ok()
-    }
-
-    /// Refuses each object that would pass the quota or fill the disk, before its bytes are read.
-    pub(crate) fn import(&self, disk: &Disk, pack: impl Read) -> Result<u64> {
-        let (before, mut announced, mut checked) = (self.stored_bytes(), 0, 0);
-        let imported = pack::import(&self.store, pack, |size| {
-            let size = size.min(1 << 48);
-            announced += size;
-            let incoming = self.incoming_bytes.fetch_add(size, Ordering::Relaxed) + size;
-            // Both counts are too low: the first lacks what is under way, the second what has ended.
-            self.require_storage((self.stored_bytes() + size).max(before + incoming))
-                .map_err(io::Error::other)?;
-            if announced - checked >= ROOM_CHECK_BYTES {
-                checked = announced;
-                disk.require_room(size).map_err(io::Error::other)?;
-            }
-            Ok(())
-        });
-        self.incoming_bytes.fetch_sub(announced, Ordering::Relaxed);
-        Ok(imported?)
     }
 
     pub(crate) fn hold_trees(&self, trees: Vec<Digest>) -> Hold {

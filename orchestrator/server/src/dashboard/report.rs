@@ -1,17 +1,16 @@
 //! A task's report, from what the daemon holds.
 
-use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::Cursor;
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 
 use axum::http::header::CONTENT_SECURITY_POLICY;
 use axum::response::{IntoResponse, Response};
 use hotcell_engine::model::{OutputStream, Task};
-use hotcell_engine::{Error, Tenant};
+use hotcell_engine::{Error, Tenant, Turns};
 use hotcell_report::{MAX_PATCH_BYTES, Sources, style_source};
 use hotcell_store::{Digest, patch};
-use tokio::sync::{Mutex, OwnedMutexGuard, Semaphore};
+use tokio::sync::Semaphore;
 
 use super::HTML;
 use crate::{App, Problem, body};
@@ -19,10 +18,10 @@ use crate::{App, Problem, body};
 /// Each holds the rows of a report, and one section of its page.
 static WORKERS: Semaphore = Semaphore::const_new(2);
 /// By the name of the tenant, which gets one worker at a time.
-static TURNS: Mutex<BTreeMap<String, Weak<Mutex<()>>>> = Mutex::const_new(BTreeMap::new());
+static TURNS: Turns = Turns::new();
 
 pub async fn report(app: App, tenant: Arc<Tenant>, id: String) -> Result<Response, Problem> {
-    let held = (turn_of(&tenant).await, WORKERS.acquire().await);
+    let held = (TURNS.take(&tenant.name).await, WORKERS.acquire().await);
     // The work goes on if its client leaves, and so must its hold.
     let work = tokio::spawn(async move {
         let _held = held;
@@ -36,17 +35,9 @@ pub async fn report(app: App, tenant: Arc<Tenant>, id: String) -> Result<Respons
     Ok(([(CONTENT_SECURITY_POLICY, policy)], page).into_response())
 }
 
-async fn turn_of(tenant: &Tenant) -> OwnedMutexGuard<()> {
-    let mut turns = TURNS.lock().await;
-    turns.retain(|_, turn| turn.strong_count() > 0);
-    let turn = turns.get(&tenant.name).and_then(Weak::upgrade).unwrap_or_default();
-    turns.insert(tenant.name.clone(), Arc::downgrade(&turn));
-    drop(turns);
-    turn.lock_owned().await
-}
-
 async fn make(app: &App, tenant: Arc<Tenant>, id: &str) -> Result<Response, Problem> {
     let receipt = app.engine.receipt(&tenant, id).await?;
+    app.engine.gather_output(&tenant, id).await?;
     let execution = app.engine.task_with_changes(&tenant, id).await?;
     let ledger = app.engine.ledger(&tenant, id).await?;
     let keys = app.engine.receipt_keys().keys.iter().filter_map(|key| key.parse().ok()).collect();

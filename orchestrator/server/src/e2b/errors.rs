@@ -45,18 +45,24 @@ pub fn of_call(Error { code, message }: &Error) -> Value {
     json!({ "code": connect_code(*code).0, "message": message })
 }
 
-pub async fn reshape(request: Request, next: Next) -> Response {
+/// Puts an error in the shape that the sender of this request expects.
+pub fn translator(request: &Request) -> impl Fn(&Problem) -> Response + use<> {
     let dialect = match request.uri().path() {
         _ if frames::is_stream(request.headers()) => Dialect::Stream,
         path if super::is_call(path) => Dialect::Call,
         path if super::has_sandbox_route(path) => Dialect::Files,
         _ => Dialect::Control,
     };
+    move |problem| translate(dialect, problem)
+}
+
+pub async fn reshape(request: Request, next: Next) -> Response {
+    let translate = translator(&request);
     let (mut old, body) = next.run(request).await.into_parts();
     let Some(problem) = old.extensions.remove::<Problem>() else {
         return Response::from_parts(old, body);
     };
-    let mut response = translate(dialect, &problem);
+    let mut response = translate(&problem);
     for name in [header::RETRY_AFTER, header::CONNECTION] {
         response.headers_mut().extend(old.headers.remove(&name).map(|value| (name, value)));
     }
@@ -103,7 +109,9 @@ fn connect_code(code: Code) -> (&'static str, StatusCode) {
             ("resource_exhausted", StatusCode::TOO_MANY_REQUESTS)
         }
         Code::RequestTimeout => ("deadline_exceeded", StatusCode::GATEWAY_TIMEOUT),
-        Code::SandboxPaused | Code::Interrupted => ("unavailable", StatusCode::SERVICE_UNAVAILABLE),
+        Code::SandboxPaused | Code::Interrupted | Code::Unavailable => {
+            ("unavailable", StatusCode::SERVICE_UNAVAILABLE)
+        }
         _ => ("internal", StatusCode::INTERNAL_SERVER_ERROR),
     }
 }

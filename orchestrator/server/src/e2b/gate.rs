@@ -67,7 +67,8 @@ pub async fn by_key(
     request: Request,
     next: Next,
 ) -> Result<Response, Problem> {
-    let caller = match request.headers().get("x-api-key") {
+    let is_vouched = request.extensions().get::<crate::fleet::Vouched>().is_some();
+    let caller = match request.headers().get("x-api-key").filter(|_| !is_vouched) {
         Some(key) => auth::holder_of_key(&app, key.as_bytes()),
         None => auth::identify(&app, &request),
     };
@@ -144,7 +145,7 @@ struct Signed {
 }
 
 /// Such a URL names no sandbox, so each pass is tried.
-async fn signer(app: &App, parts: &mut Parts) -> Result<Option<(Caller, String)>, Problem> {
+pub async fn signer(app: &App, parts: &mut Parts) -> Result<Option<(Caller, String)>, Problem> {
     if parts.uri.path() != "/files" {
         return Ok(None);
     }

@@ -12,6 +12,8 @@ use std::sync::Arc;
 use axum::Router;
 use axum::middleware::{from_fn, from_fn_with_state};
 
+pub use self::errors::translator;
+pub use self::gate::signer;
 use crate::App;
 
 /// What the SDKs switch their features by. It must be plain `x.y.z`.
@@ -20,7 +22,8 @@ const ENVD_VERSION: &str = "0.6.4";
 /// All of it may be lost in a restart.
 #[derive(Default)]
 pub struct Memory {
-    creations: control::Creations,
+    /// By tenant and idempotency key.
+    creations: hotcell_engine::Turns,
     watchers: envd::Watchers,
 }
 

@@ -5,6 +5,7 @@ mod commands;
 mod daemon;
 mod evidence;
 mod files;
+mod hosts;
 mod objects;
 mod ports;
 mod runs;
@@ -119,7 +120,7 @@ impl Table {
                 routes!(daemon::check_store),
             ],
         );
-        table.add(Access::MONITOR, [routes!(daemon::get_metrics)]);
+        table.add(Access::MONITOR, [routes!(daemon::get_metrics), routes!(hosts::list_hosts)]);
         table.add(
             Access::OPERATE,
             [
@@ -127,6 +128,7 @@ impl Table {
                 routes!(daemon::time_command),
                 routes!(daemon::measure_pools),
                 routes!(daemon::shut_down),
+                routes!(hosts::drain_host),
             ],
         );
         table.described()

@@ -35,8 +35,7 @@ pub async fn find_missing_objects(
     Extension(Caller { tenant, .. }): Extension<Caller>,
     JsonBody(list): JsonBody<DigestList>,
 ) -> Reply<DigestList> {
-    let digests = blocking(move || Ok(tenant.store.missing(&checked(list)?)?)).await?;
-    Ok(Json(DigestList { digests }))
+    Ok(Json(DigestList { digests: tenant.missing(checked(list)?).await? }))
 }
 
 /// Store a pack of blobs and trees.
@@ -65,7 +64,7 @@ pub async fn download_blobs(
     let mut digests = checked(list)?;
     let mut seen = std::collections::HashSet::new();
     digests.retain(|digest| seen.insert(*digest));
-    let engine = app.engine.clone();
+    let (engine, _held) = (app.engine.clone(), tenant.gather_to_read(&[], &digests).await?);
     body::spooled(&app, OCTETS, move |spool| {
         let mut pack = pack::Writer::new(spool)?;
         for digest in digests {
@@ -88,6 +87,7 @@ pub async fn get_blob(
     Extension(Caller { tenant, .. }): Extension<Caller>,
     Path(digest): Path<Digest>,
 ) -> Result<Response, Problem> {
+    let _held = tenant.gather_to_read(&[], &[digest]).await?;
     body::spooled(&app, OCTETS, move |spool| Ok(tenant.store.copy_blob(digest, spool)?)).await
 }
 
@@ -100,6 +100,10 @@ pub struct Since {
 }
 
 impl Since {
+    fn trees(&self, tree: Digest) -> Vec<Digest> {
+        self.base.into_iter().chain([tree]).collect()
+    }
+
     fn diff(&self, tenant: &Tenant, tree: Digest) -> Result<Vec<hotcell_store::Change>, Error> {
         let base = self.base.unwrap_or_else(Node::empty_digest);
         tenant.require_tree("base", base)?;
@@ -118,6 +122,7 @@ pub async fn get_tree_changes(
     Path(tree): Path<Digest>,
     Query(since): Query<Since>,
 ) -> Reply<ChangeList> {
+    let _held = tenant.gather_to_read(&since.trees(tree), &[]).await?;
     let changes = blocking(move || since.diff(&tenant, tree)).await?;
     Ok(Json(ChangeList { changes: changes.iter().filter_map(Change::new).collect() }))
 }
@@ -133,7 +138,8 @@ pub async fn get_tree_patch(
     Path(tree): Path<Digest>,
     Query(since): Query<Since>,
 ) -> Result<Response, Problem> {
-    let engine = app.engine.clone();
+    let (engine, _held) =
+        (app.engine.clone(), tenant.gather_to_read(&since.trees(tree), &[]).await?);
     body::spooled(&app, "text/x-diff", move |spool| {
         let changes = since.diff(&tenant, tree)?;
         // A tree can name one blob many times, so its patch can be far larger than the store.
@@ -154,6 +160,7 @@ pub async fn get_tree_stat(
     Path(tree): Path<Digest>,
     Query(since): Query<Since>,
 ) -> Reply<DiffStat> {
+    let _held = tenant.gather_to_read(&since.trees(tree), &[]).await?;
     let stats = blocking(move || Ok(patches::stat(&tenant.store, &since.diff(&tenant, tree)?)?));
     Ok(Json(DiffStat { files: stats.await?.iter().map(Into::into).collect() }))
 }

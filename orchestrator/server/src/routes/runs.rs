@@ -53,9 +53,13 @@ pub struct Offsets {
 }
 
 impl Offsets {
+    pub fn both(&self) -> [u64; 2] {
+        [self.stdout_offset, self.stderr_offset]
+    }
+
     /// One who may only read cannot hold a command back.
     pub fn follow<R: Runs>(&self, execution: &Arc<Execution<R>>, caller: &Caller) -> Follower<R> {
-        execution.follow([self.stdout_offset, self.stderr_offset], caller.scope >= Scope::Run)
+        execution.follow(self.both(), caller.scope >= Scope::Run)
     }
 }
 

@@ -115,6 +115,7 @@ impl Table {
             .merge(e2b::router(&app))
             .layer(from_fn_with_state(app.clone(), log::observe))
             .layer(from_fn_with_state(app.clone(), exposed::divert))
+            .layer(from_fn_with_state(app.clone(), crate::fleet::relay))
             .with_state(app)
     }
 }

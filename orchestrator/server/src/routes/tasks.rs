@@ -15,6 +15,7 @@ use super::runs::{self, Attach, InState, Input, Offsets, Wait};
 use super::{Page, Reply};
 use crate::body::Incoming;
 use crate::extract::{JsonBody, Path, Query};
+use crate::fleet::{self, Following};
 use crate::{App, Problem};
 
 #[derive(Deserialize, IntoParams)]
@@ -43,15 +44,23 @@ pub async fn submit_task(
     JsonBody(request): JsonBody<TaskRequest>,
 ) -> Result<Response, Problem> {
     caller.may_claim(request.sandbox.trust)?;
-    let Submitted { task, follower, is_replay } = app
-        .engine
-        .submit(&caller.tenant, request, idempotency_key(&headers)?, query.attach)
-        .await?;
-    let replayed = is_replay.then_some([("idempotent-replayed", "true")]);
-    Ok(match follower {
-        Some(follower) => (replayed, runs::events(follower)).into_response(),
-        None => (StatusCode::ACCEPTED, replayed, Json(task.record())).into_response(),
-    })
+    let key = idempotency_key(&headers)?;
+    // To its end, so that a task whose client has left is cancelled.
+    let answer = tokio::spawn(async move {
+        let Submitted { task, follower, is_replay } =
+            app.engine.submit(&caller.tenant, request, key, query.attach).await?;
+        let replayed = is_replay.then_some([("idempotent-replayed", "true")]);
+        Ok(match follower {
+            Some(follower) => (replayed, runs::events(follower)).into_response(),
+            None if query.attach => {
+                let following =
+                    Following::new(app, caller, task.record().task, (Some(1), [0, 0]), true);
+                (replayed, following.into_response()).into_response()
+            }
+            None => (StatusCode::ACCEPTED, replayed, Json(task.record())).into_response(),
+        })
+    });
+    answer.await.map_err(|error| Error::from(anyhow::Error::from(error)))?
 }
 
 /// The profile that a task would get, and why. Nothing runs.
@@ -127,9 +136,7 @@ pub async fn get_task(
     Path(id): Path<TaskId>,
     Query(wait): Query<Wait>,
 ) -> Reply<Task> {
-    Ok(Json(
-        app.engine.task_with_changes(&caller.tenant, &id.task).await?.wait(wait.patience()).await,
-    ))
+    Ok(Json(app.engine.await_task(&caller.tenant, &id.task, wait.patience()).await?))
 }
 
 #[derive(Deserialize, IntoParams)]
@@ -138,6 +145,8 @@ pub struct Ownership {
     /// Cancel the task if this connection closes. It needs the scope `run`.
     #[serde(default)]
     cancel_on_disconnect: bool,
+    /// The attempt whose output the offsets count. If the task is at another, `restarted` comes first.
+    attempt: Option<u32>,
 }
 
 /// The task's output from the offsets on, and then its result.
@@ -150,12 +159,24 @@ pub async fn follow_task(
     Extension(caller): Extension<Caller>,
     Path(id): Path<TaskId>,
     Query(offsets): Query<Offsets>,
-    Query(Ownership { cancel_on_disconnect }): Query<Ownership>,
+    Query(Ownership { cancel_on_disconnect, attempt }): Query<Ownership>,
 ) -> Result<Response, Problem> {
     if cancel_on_disconnect && caller.scope < Scope::Run {
         return Err(Code::Forbidden
             .because("cancel_on_disconnect needs a key with the scope run")
             .into());
+    }
+    if app.engine.is_in_fleet() {
+        let id = app.engine.recorded_task(&caller.tenant, &id.task).await?.task;
+        app.engine.gather_output(&caller.tenant, &id).await?;
+        return Ok(Following::new(
+            app,
+            caller,
+            id,
+            (attempt, offsets.both()),
+            cancel_on_disconnect,
+        )
+        .into_response());
     }
     let mut follower =
         offsets.follow(&app.engine.task_with_changes(&caller.tenant, &id.task).await?, &caller);
@@ -170,6 +191,7 @@ pub async fn cancel_task(
     Extension(caller): Extension<Caller>,
     Path(id): Path<TaskId>,
 ) -> Reply<Task> {
+    fleet::cancel(&app, &caller, &id.task).await?;
     Ok(Json(app.engine.cancel(&caller.tenant, &id.task).await?.record()))
 }
 
@@ -180,6 +202,7 @@ pub async fn delete_task(
     Extension(caller): Extension<Caller>,
     Path(id): Path<TaskId>,
 ) -> Result<StatusCode, Problem> {
+    fleet::cancel(&app, &caller, &id.task).await?;
     app.engine.delete_task(&caller, &id.task).await?;
     Ok(StatusCode::NO_CONTENT)
 }
@@ -239,5 +262,6 @@ pub async fn get_task_log(
     Extension(caller): Extension<Caller>,
     Path((task, stream)): Path<(String, OutputStream)>,
 ) -> Result<Response, Problem> {
+    app.engine.gather_output(&caller.tenant, &task).await?;
     runs::log(&*app.engine.task(&caller.tenant, &task).await?, stream)
 }

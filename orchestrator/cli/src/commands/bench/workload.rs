@@ -52,7 +52,7 @@ impl Workload {
         input.spec.template.clone_from(template);
         let argv = ["sh", "-c", SCRIPT].map(Into::into).to_vec();
         let command = CommandSpec { argv, ..Default::default() };
-        let request = TaskRequest { command, sandbox: input.spec.clone(), verify_diff: false };
+        let request = TaskRequest { command, sandbox: input.spec.clone(), ..Default::default() };
         let mut first = request.clone();
         // So that no pool takes note of it.
         first.sandbox.start = Start::Restore;

@@ -69,7 +69,12 @@ impl Lab {
         let daemon = Daemon(tempfile::Builder::new().prefix("hotcell-matrix.").tempdir_in(parent)?);
         let home = daemon.home();
         fs::write(home.config_file(), CONFIG)?;
-        daemon::start(&home, &assets, false, &Profiles { profiles: Some(profiles.to_vec()) })?;
+        daemon::start(
+            &home,
+            &assets,
+            false,
+            (&Profiles { profiles: Some(profiles.to_vec()) }, &Default::default()),
+        )?;
         Ok(Self {
             client: Client::of_home(&home)?,
             registry: Registry::start()?,
@@ -143,7 +148,7 @@ impl Lab {
             ..Default::default()
         };
         let sandbox = SandboxSpec { profile, trust: Trust::Internal, ..input.spec.clone() };
-        TaskRequest { command, sandbox, verify_diff: false }
+        TaskRequest { command, sandbox, ..Default::default() }
     }
 }
 

@@ -30,7 +30,7 @@ pub fn run(
     let unnamed = || bail!("look for it with `hotcell sandbox ps --all {sandbox}`");
     let mut console =
         Console::new(client, OnInterrupt::Forward, process.interactive, process.tty, json);
-    let subscription = Subscription { collection, offsets: [0, 0], owns: false };
+    let subscription = Subscription { collection, offsets: [0, 0], attempt: None, owns: false };
     conclude(
         client,
         &subscription.follow(client, first, unnamed, move |progress| console.show(progress))?,
@@ -51,6 +51,7 @@ pub fn attach(client: &Client, options: &Attach, json: bool) -> Result<u8> {
     }
     let collection = &["sandboxes", &sandbox, "commands"];
     let subscription = || Subscription {
+        attempt: None,
         collection,
         offsets: [options.stdout_offset, options.stderr_offset],
         owns: false,

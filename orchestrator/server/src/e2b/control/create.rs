@@ -1,7 +1,6 @@
 //! A new sandbox, from a template or a snapshot.
 
-use std::collections::{BTreeMap, HashMap};
-use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use axum::extract::State;
@@ -67,21 +66,6 @@ struct Network {
     others: Others,
 }
 
-/// A lock for each tenant's idempotency key that is in use.
-#[derive(Default)]
-pub struct Creations(Mutex<HashMap<(String, String), Weak<tokio::sync::Mutex<()>>>>);
-
-impl Creations {
-    fn lock_of(&self, caller: &Caller, key: &str) -> Arc<tokio::sync::Mutex<()>> {
-        let mut locks = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        locks.retain(|_, lock| lock.strong_count() > 0);
-        let slot = locks.entry((caller.tenant.name.clone(), key.into())).or_default();
-        let lock = slot.upgrade().unwrap_or_default();
-        *slot = Arc::downgrade(&lock);
-        lock
-    }
-}
-
 pub async fn create(
     State(app): State<App>,
     Extension(caller): Extension<Caller>,
@@ -90,7 +74,7 @@ pub async fn create(
 ) -> Result<(StatusCode, Json<Value>), Problem> {
     let key = headers.get("idempotency-key").map(idempotency_key).transpose()?;
     let _alone = match &key {
-        Some(key) => Some(app.e2b.creations.lock_of(&caller, key).lock_owned().await),
+        Some(key) => Some(app.e2b.creations.take(&format!("{} {key}", caller.tenant.name)).await),
         None => None,
     };
     let creation = key.map(|key| (key, app.engine.blind_hash(&serde_json::json!(wanted))));

@@ -17,7 +17,6 @@ use hotcell_engine::Error;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-pub use self::create::Creations;
 pub use self::network::Egress;
 use super::errors::{plain, unsupported};
 use crate::App;

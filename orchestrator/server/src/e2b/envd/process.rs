@@ -131,7 +131,7 @@ fn follow(target: Target, command: &Command, follower: Follower<Command>) -> Res
                 Some(Event::Stderr { data_base64, .. }) => {
                     json!({ "data": { "stderr": data_base64 } })
                 }
-                Some(Event::Keepalive) => json!({ "keepalive": {} }),
+                Some(Event::Keepalive | Event::Restarted { .. }) => json!({ "keepalive": {} }),
                 Some(Event::Finished { result }) => json!({ "end": end_of(&target, result.run)? }),
             };
             Ok(Some((json!({ "event": event }), (follower, target))))

@@ -1,5 +1,7 @@
 //! `config.toml`. `docs/config.toml` shows every key with its default, and a test keeps it true.
 
+mod fleet;
+
 use std::collections::BTreeMap;
 use std::io::ErrorKind;
 use std::net::SocketAddr;
@@ -11,6 +13,7 @@ use bytesize::ByteSize;
 use hotcell_runtime::JailConfig;
 use serde::Deserialize;
 
+pub use self::fleet::Fleet;
 use crate::model::{Profile, Quota};
 
 const FORMAT_VERSION: u32 = 1;
@@ -33,6 +36,7 @@ pub struct Config {
     pub ledger: Ledger,
     pub drives: Drives,
     pub gc: Gc,
+    pub fleet: Fleet,
     jail: toml::Table,
 }
 
@@ -338,6 +342,7 @@ impl Config {
             self.version.is_none_or(|version| version == FORMAT_VERSION),
             "this Hotcell reads only version = {FORMAT_VERSION}"
         );
+        self.fleet.check()?;
         let (tasks, largest_drive) = (&self.tasks, self.jail()?.max_file_size);
         let second = Duration::from_secs(1);
         within("tasks.max_timeout", tasks.max_timeout, second, LONGEST_DURATION)?;
@@ -458,7 +463,7 @@ mod tests {
 
     #[test]
     fn the_documented_values_are_the_defaults() {
-        let documented = Config::parse(include_str!("../../../docs/config.toml")).unwrap();
+        let documented = Config::parse(include_str!("../../../../docs/config.toml")).unwrap();
         let templates = [("base".to_owned(), Template::default())].into();
         assert_eq!(documented, Config { version: Some(1), templates, ..Config::default() });
     }
@@ -473,6 +478,8 @@ mod tests {
             ("[templates.base]\nvcpus = 0", "vcpus is 0"),
             ("[jail]\nfirst_uid = 0", "first_uid"),
             ("[jail]\nseccomp = false", "unknown field `seccomp`"),
+            ("[fleet]\nname = 'a.b'", "fleet.name"),
+            ("[fleet]\nadvertise = 'host'", "HOST:PORT"),
             ("version = 2", "version = 1"),
         ] {
             let message = format!("{:#}", Config::parse(text).unwrap_err());

@@ -1,0 +1,54 @@
+//! The command lines of a fleet.
+
+use clap::{Args, Subcommand};
+use hotcell_engine::config::Config;
+
+/// `up` hands both on in the environment, where no other user sees a password.
+#[derive(Args, Clone, Default)]
+pub struct Fleet {
+    /// Join or found a fleet on these NATS servers, in place of fleet.nats
+    #[arg(long, value_name = "URL,...", env = Self::NATS_VARIABLE, hide_env_values = true)]
+    pub nats: Option<String>,
+    /// The fleet's bucket, in place of fleet.s3; the AWS_* variables say how to reach it
+    #[arg(long, value_name = "s3://BUCKET", env = Self::S3_VARIABLE)]
+    pub s3: Option<String>,
+}
+
+impl Fleet {
+    const NATS_VARIABLE: &str = "HOTCELL_NATS";
+    const S3_VARIABLE: &str = "HOTCELL_S3";
+
+    /// For a daemon that is started with these. An empty one counts as none.
+    pub fn variables(&self) -> [(&str, String); 2] {
+        [(Self::NATS_VARIABLE, &self.nats), (Self::S3_VARIABLE, &self.s3)]
+            .map(|(name, it)| (name, it.clone().unwrap_or_default()))
+    }
+
+    pub fn put_in(&self, config: &mut Config) {
+        for (given, setting) in
+            [(&self.nats, &mut config.fleet.nats), (&self.s3, &mut config.fleet.s3)]
+        {
+            *setting = given.clone().filter(|url| !url.is_empty()).or(setting.take());
+        }
+    }
+}
+
+#[derive(Subcommand)]
+pub enum HostCommand {
+    /// List the hosts of the fleet
+    #[command(after_help = examples!["hotcell host list"])]
+    List,
+    /// Have a host take no new work and give up its paused sandboxes; what runs there runs on
+    #[command(after_help = examples!["hotcell host drain --wait && sudo hotcell down", "hotcell host drain HOST --undo"])]
+    Drain {
+        /// By default the one that answers
+        #[arg(value_name = "HOST")]
+        name: Option<String>,
+        /// Let it take work again
+        #[arg(long)]
+        undo: bool,
+        /// Return only when it holds nothing
+        #[arg(long, conflicts_with = "undo")]
+        wait: bool,
+    },
+}

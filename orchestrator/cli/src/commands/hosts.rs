@@ -1,0 +1,70 @@
+//! `hotcell host`.
+
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use hotcell_engine::model::{DrainRequest, Host, HostList};
+
+use super::status::profile_list;
+use crate::arguments::HostCommand;
+use crate::client::Client;
+use crate::terminal::{count, note, print_json, print_list, short_time, word};
+
+const POLL: Duration = Duration::from_millis(500);
+
+pub fn run(command: HostCommand, json: bool) -> Result<u8> {
+    let client = Client::connect()?;
+    let list = || -> Result<_> {
+        let HostList { hosts } = client.get(&["hosts"], &[])?;
+        ensure!(
+            !hosts.is_empty(),
+            "this daemon is in no fleet; `hotcell up --nats URL --s3 s3://BUCKET` joins one"
+        );
+        Ok(hosts)
+    };
+    let HostCommand::Drain { name, undo, wait } = command else {
+        return print_hosts(&list()?, json);
+    };
+    let own = list()?.into_iter().find(|host| host.is_this_host).map(|host| host.name);
+    let name = name.or(own).unwrap_or_default();
+    let mut host: Host = client.post(&["hosts", &name, "drain"], &DrainRequest { undo })?;
+    let is_busy = |host: &Host| host.tasks + host.sandboxes > 0 || host.unpublished > 0;
+    if !undo && is_busy(&host) {
+        let (tasks, sandboxes) = (count(host.tasks, "task"), count(host.sandboxes, "sandbox"));
+        note(format_args!("it takes no new work, and still holds {tasks} and {sandboxes}"));
+    }
+    while wait && is_busy(&host) {
+        let state = word(host.state);
+        ensure!(state == "draining", "the host is {state} now, and still holds work");
+        std::thread::sleep(POLL);
+        host = list()?.into_iter().find(|it| it.name == name).unwrap_or(host);
+    }
+    if json { print_json(&host).map(|()| 0) } else { print_hosts(&[host], false) }
+}
+
+fn print_hosts(hosts: &[Host], json: bool) -> Result<u8> {
+    let titles = [
+        "HOST",
+        "STATE",
+        "TASKS",
+        "SANDBOXES",
+        "UNPUBLISHED",
+        "PROFILES",
+        "ADDRESS",
+        "VERSION",
+        "HEARD (UTC)",
+    ];
+    print_list(hosts, json, titles, |host| {
+        [
+            format!("{}{}", host.name, if host.is_this_host { " (this)" } else { "" }),
+            word(host.state),
+            host.tasks.to_string(),
+            host.sandboxes.to_string(),
+            host.unpublished.to_string(),
+            profile_list(&host.profiles),
+            host.address.clone(),
+            host.version.clone(),
+            short_time(&host.heard_at),
+        ]
+    })
+}

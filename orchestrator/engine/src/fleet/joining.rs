@@ -1,0 +1,402 @@
+//! A daemon's start in a fleet: it founds one or joins it, and brings its index up to date.
+
+use std::io::{ErrorKind, Write};
+use std::net::SocketAddr;
+use std::ops::RangeInclusive;
+use std::path::Path;
+use std::sync::atomic::AtomicBool;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail, ensure};
+use hotcell_evidence::HostKeys;
+use hotcell_fleet::{Bucket, Nats, NatsSettings, PeerIdentity, Queue, Swap, Table, Watch};
+use hotcell_runtime::{host, random_hex};
+use serde::{Deserialize, Serialize};
+use tokio::net::TcpListener;
+
+use super::roster::{Beat, Roster};
+use super::{Fleet, sweep};
+use crate::admission::Load;
+use crate::home::Home;
+use crate::model::{Profile, Task};
+use crate::records::{Kind, Records, Survives};
+use crate::{DEFAULT_TENANT, Turn, config};
+
+/// Of what a fleet stores, and of the file that ties a home to it.
+const FORMAT: u32 = 1;
+/// Of what its hosts tell each other.
+const PROTOCOL: u32 = 1;
+const CHARTER_KEY: &str = "fleet";
+const FOUNDER_PATIENCE: Duration = Duration::from_mins(1);
+const CLOCK_SKEW: Duration = Duration::from_mins(1);
+/// Where an emulated host finds the loopback interface of the machine that it runs on.
+const OUTER_LOOPBACK: &str = "10.0.2.2";
+
+/// What a host has to offer.
+pub struct Outfit {
+    pub profiles: Vec<Profile>,
+    pub machine: String,
+    pub capacity: Load,
+}
+
+pub struct Joined {
+    pub fleet: Arc<Fleet>,
+    /// The index stands still until this is dropped.
+    _stillness: Turn,
+    /// The index was made anew, and so lacks what only this host knew of its tasks.
+    pub is_rebuilt: bool,
+}
+
+/// In NATS.
+#[derive(Serialize, Deserialize)]
+struct Charter {
+    format: u32,
+    #[serde(default)]
+    id: String,
+}
+
+/// In S3.
+#[derive(Serialize, Deserialize)]
+struct Secret {
+    format: u32,
+    key: [u8; 32],
+}
+
+/// In the home.
+#[derive(Serialize, Deserialize)]
+struct Membership {
+    format: u32,
+    fleet: String,
+    host: String,
+    is_founder: bool,
+}
+
+pub(super) fn secret_key(fleet: &str) -> String {
+    format!("fleets/{fleet}")
+}
+
+pub(super) fn proof(keys: &HostKeys, host: &str, receipt_key: &str) -> String {
+    keys.blind_hash(serde_json::json!(["host", host, receipt_key]).to_string().as_bytes())
+}
+
+/// A URL or an address as it can be reached from here.
+pub fn reachable_url(url: &str) -> String {
+    if !host::is_emulated() {
+        return url.into();
+    }
+    let outer = format!("{OUTER_LOOPBACK}:");
+    url.replace("127.0.0.1:", &outer).replace("localhost:", &outer)
+}
+
+impl Fleet {
+    /// `None` for a host that stands alone. In a fleet, `keys` get the fleet's own for sealing.
+    pub async fn join(
+        home: &Home,
+        config: &config::Fleet,
+        records: &Records,
+        keys: &mut Arc<HostKeys>,
+        outfit: Outfit,
+    ) -> Result<Option<Joined>> {
+        let membership = Membership::read(home)?;
+        let Some((urls, s3)) = config.services()? else {
+            ensure!(
+                membership.is_none(),
+                "this home belongs to a fleet, and holds only a part of its data; give --nats and --s3, or set [fleet]"
+            );
+            return Ok(None);
+        };
+        let in_home = |path: &Path| home.0.join(path);
+        let settings = NatsSettings {
+            urls: reachable_url(urls),
+            credentials: config.nats_credentials.as_deref().map(in_home),
+            authority: config.nats_ca.as_deref().map(in_home),
+            identity: config
+                .nats_tls
+                .as_ref()
+                .map(|it| (in_home(&it.certificate), in_home(&it.private_key))),
+            replicas: config.replicas,
+        };
+        let (nats, bucket) =
+            tokio::try_join!(Nats::connect(settings), Bucket::open(s3, reachable_url))?;
+        let (listener, address) = listen(config, &nats).await?;
+        let [rows, hosts, tasks] =
+            ["records", "hosts", "tasks"].map(|it| format!("{}-{it}", config.name));
+        let timeout = config.host_timeout;
+        let streams = async {
+            let (rows, hosts) =
+                (Table::open(&nats, &rows).await?, Table::open(&nats, &hosts).await?);
+            hotcell_fleet::Result::Ok((rows, hosts, Queue::open(&nats, &tasks, timeout).await?))
+        };
+        let (rows, hosts, queue) = streams.await.context(
+            "cannot open the fleet's streams; check that most servers are up, the account's rights, and fleet.replicas",
+        )?;
+
+        let membership = enrol(home, membership, (&hosts, &bucket), records, keys).await?;
+        let secret = fetch_secret(&bucket, &membership.fleet).await?;
+        *keys = keys.with_sealing_key(secret.key)?.into();
+        let revisions = sweep::horizon(&hosts).await?..=rows.last_revision().await?;
+        let mirrored = prepare_index(records, &membership, revisions)?;
+        let receipt_key = keys.public_key().to_string();
+        let beat = Beat {
+            protocol: PROTOCOL,
+            version: env!("CARGO_PKG_VERSION").into(),
+            run: random_hex::<8>()?,
+            address,
+            timeout_ms: timeout.as_millis() as u64,
+            profiles: outfit.profiles,
+            emulated: host::is_emulated(),
+            machine: outfit.machine,
+            proof: proof(keys, &membership.host, &receipt_key),
+            receipt_key,
+            capacity: outfit.capacity,
+            ..Beat::default()
+        };
+        let fleet = Arc::new(Self {
+            board: Default::default(),
+            roster: Roster::new(&membership.host, timeout),
+            host: membership.host,
+            queue,
+            rows: Watch::new(rows, mirrored.unwrap_or(0)),
+            hosts: Watch::new(hosts, 0),
+            turns: Default::default(),
+            timeout,
+            id: membership.fleet,
+            bucket,
+            identity: PeerIdentity::new(blake3::derive_key("hotcell peer identity", &secret.key))?,
+            keys: keys.clone(),
+            listener: Mutex::new(Some(listener)),
+            beat,
+            beat_now: Default::default(),
+            has_bucket: AtomicBool::new(true),
+            home: home.clone(),
+            records: records.clone(),
+            engine: Default::default(),
+            absorbing: Arc::default(),
+            accounts: Mutex::default(),
+            known_files: Default::default(),
+            unreadable: Mutex::default(),
+        });
+        fleet.wake(membership.is_founder).await?;
+        let stillness = fleet.absorbing.clone().lock_owned().await;
+        Ok(Some(Joined { fleet, _stillness: stillness, is_rebuilt: mirrored.is_none() }))
+    }
+
+    async fn wake(self: &Arc<Self>, is_founder: bool) -> Result<()> {
+        self.load_board()?;
+        let fleet = self.clone();
+        tokio::spawn(async move {
+            let note = |entries: Vec<_>| {
+                entries.into_iter().for_each(|entry| fleet.note_host_entry(entry));
+                std::future::ready(Ok::<_, std::convert::Infallible>(()))
+            };
+            fleet.hosts.follow(note).await;
+        });
+        self.hosts.catch_up().await?;
+        self.require_compatible_peers()?;
+        self.hosts.reach(self.send(&self.beat).await?).await?;
+        tokio::spawn(self.clone().keep_beating());
+
+        let fleet = self.clone();
+        tokio::spawn(async move { fleet.rows.follow(|entries| fleet.mirror(entries)).await });
+        self.rows.catch_up().await.context("cannot read the fleet's records")?;
+        // Made here, the first tenant could take the place of the founder's.
+        let deadline = Instant::now() + FOUNDER_PATIENCE;
+        while !is_founder && self.row(Kind::Tenant, DEFAULT_TENANT).await?.0.is_none() {
+            ensure!(
+                Instant::now() < deadline,
+                "the host that founded the fleet has not finished; start it again"
+            );
+            tokio::time::sleep(Duration::from_millis(100)).await;
+        }
+        tokio::spawn(self.clone().keep_probing());
+        Ok(())
+    }
+
+    fn require_compatible_peers(&self) -> Result<()> {
+        let unfit = self.roster.gather(|name, heard| {
+            let Beat { protocol, version, timeout_ms, has_left, .. } = &heard.beat;
+            let silence = heard.written_at.elapsed().unwrap_or_default();
+            let may_live = !has_left && silence < Duration::from_millis(*timeout_ms) + CLOCK_SKEW;
+            (*protocol != PROTOCOL && may_live && name != self.host).then(|| {
+                let [name, version] =
+                    [name, version].map(|it| hotcell_protocol::escape_start(it.as_bytes(), 100));
+                format!("the host {name} runs Hotcell {version} with the fleet protocol {protocol}")
+            })
+        });
+        ensure!(
+            unfit.is_empty(),
+            "{}, and this one speaks {PROTOCOL}; stop those hosts, or install their version here",
+            unfit.join(", ")
+        );
+        Ok(())
+    }
+}
+
+/// Returns the listener for other hosts, and the address to tell them.
+async fn listen(config: &config::Fleet, nats: &Nats) -> Result<(TcpListener, String)> {
+    let wanted = match config.listen {
+        Some(address) => address,
+        None => SocketAddr::new(nats.local_address().await?, 0),
+    };
+    let listener = TcpListener::bind(wanted).await;
+    let listener =
+        listener.with_context(|| format!("cannot listen on {wanted}; change fleet.listen"))?;
+    let mut address = listener.local_addr()?;
+    if address.ip().is_unspecified() && config.advertise.is_none() {
+        address.set_ip(nats.local_address().await?);
+    }
+    Ok((listener, config.advertise.clone().unwrap_or_else(|| address.to_string())))
+}
+
+async fn enrol(
+    home: &Home,
+    mut membership: Option<Membership>,
+    (hosts, bucket): (&Table, &Bucket),
+    records: &Records,
+    keys: &HostKeys,
+) -> Result<Membership> {
+    let is_indexed = records.read_now(|tables| tables.mirrored())?.is_some();
+    let charter = match hosts.get(CHARTER_KEY).await?.and_then(|entry| entry.value) {
+        Some(charter) => charter,
+        None => {
+            ensure!(
+                !is_indexed && !bucket.has_any("tenants").await?,
+                "NATS knows no such fleet, though this home or this bucket holds one; check --nats and fleet.name, or restore NATS"
+            );
+            let unfinished =
+                records.read_now(|tables| tables.unfinished::<Task, serde::de::IgnoredAny>())?;
+            ensure!(
+                unfinished.is_empty(),
+                "this home has unfinished tasks; start it alone, and let them end first"
+            );
+            let founder = membership.insert(Membership::new(random_hex::<8>()?, true)?);
+            found(home, founder, (hosts, bucket), keys).await?
+        }
+    };
+    let charter: Charter =
+        serde_json::from_slice(&charter).context("the fleet's charter in NATS is damaged")?;
+    ensure!(
+        charter.format == FORMAT,
+        "the fleet has the format {}, and this Hotcell reads only {FORMAT}; upgrade Hotcell",
+        charter.format
+    );
+    match membership {
+        Some(membership) if membership.fleet == charter.id => return Ok(membership),
+        // It meant to found one, and another host was first.
+        Some(Membership { is_founder: true, .. }) if !is_indexed => remove_membership(home)?,
+        Some(_) => bail!(
+            "this home belongs to another fleet; check --nats and fleet.name, or use a new home"
+        ),
+        None => {}
+    }
+    ensure!(
+        !records.read_now(|tables| tables.has_users_data())?,
+        "this home has data of its own, which can only go into a fleet that it founds; use a new home, or another fleet.name and bucket"
+    );
+    fetch_secret(bucket, &charter.id).await?;
+    records.write_now(Survives::PowerLoss, |tables| tables.empty_index())?;
+    let membership = Membership::new(charter.id, false)?;
+    membership.write(home).map(|()| membership)
+}
+
+/// Returns the charter that stands, which may be that of a host that was quicker. The fleet's key is
+/// the founder's own, so that what it has encrypted so far stays readable.
+async fn found(
+    home: &Home,
+    founder: &Membership,
+    (hosts, bucket): (&Table, &Bucket),
+    keys: &HostKeys,
+) -> Result<bytes::Bytes> {
+    let secret = serde_json::to_vec(&Secret { format: FORMAT, key: keys.sealing_key() })?;
+    let key = secret_key(&founder.fleet);
+    bucket
+        .put(&key, secret.into())
+        .await
+        .context("cannot write to the bucket; check the credentials' rights")?;
+    founder.write(home)?;
+    let charter = serde_json::to_vec(&Charter { format: FORMAT, id: founder.fleet.clone() })?;
+    let entry = match hosts.swap(CHARTER_KEY, Some(charter.into()), 0).await? {
+        Swap::Done(entry) => Some(entry),
+        Swap::Refused(entry) => bucket.delete(vec![key]).await.map(|()| entry)?,
+    };
+    entry
+        .and_then(|entry| entry.value)
+        .context("the fleet's charter in NATS was deleted; restore NATS")
+}
+
+async fn fetch_secret(bucket: &Bucket, fleet: &str) -> Result<Secret> {
+    let found = bucket.get(&secret_key(fleet)).await?;
+    let found =
+        found.context("that bucket is not this fleet's; give the same --s3 as its other hosts")?;
+    let secret = serde_json::from_slice::<Secret>(&found.whole().await?).ok();
+    secret
+        .filter(|it| it.format == FORMAT)
+        .context("the fleet's key in S3 is damaged; restore it from a backup")
+}
+
+/// Returns the revision that the index has reached, unless it starts anew.
+fn prepare_index(
+    records: &Records,
+    membership: &Membership,
+    revisions: RangeInclusive<u64>,
+) -> Result<Option<u64>> {
+    let mut mirrored = records.read_now(|tables| tables.mirrored())?;
+    // It has missed deletions whose marks are gone, or NATS was restored from a backup.
+    if mirrored.is_some_and(|revision| !revisions.contains(&revision)) {
+        records.write_now(Survives::PowerLoss, |tables| tables.empty_index())?;
+        mirrored = None;
+    }
+    records.read_now(|tables| tables.act_as(&membership.host))?;
+    if mirrored.is_none() {
+        records.write_now(Survives::PowerLoss, |it| {
+            it.note_all_as_changed().and_then(|()| it.set_mirrored(0))
+        })?;
+    }
+    Ok(mirrored)
+}
+
+fn remove_membership(home: &Home) -> Result<()> {
+    hotcell_runtime::remove_path(&Membership::path(home))
+}
+
+impl Membership {
+    fn new(fleet: String, is_founder: bool) -> Result<Self> {
+        let system = rustix::system::uname();
+        let name = system.nodename().to_string_lossy().to_ascii_lowercase();
+        let name: String = name
+            .chars()
+            .take_while(|it| it.is_ascii_alphanumeric() || *it == '-')
+            .take(24)
+            .collect();
+        let name = Some(name.trim_matches('-')).filter(|name| !name.is_empty()).unwrap_or("host");
+        Ok(Self {
+            format: FORMAT,
+            fleet,
+            host: format!("{name}-{}", random_hex::<4>()?),
+            is_founder,
+        })
+    }
+
+    fn path(home: &Home) -> std::path::PathBuf {
+        home.data().join("fleet.json")
+    }
+
+    fn read(home: &Home) -> Result<Option<Self>> {
+        let path = Self::path(home);
+        let bytes = match std::fs::read(&path) {
+            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
+            read => read?,
+        };
+        let read = serde_json::from_slice::<Self>(&bytes).ok().filter(|it| it.format == FORMAT);
+        read.map(Some)
+            .with_context(|| format!("{} is damaged, or a newer Hotcell wrote it", path.display()))
+    }
+
+    fn write(&self, home: &Home) -> Result<()> {
+        let mut file = tempfile::NamedTempFile::new_in(home.data())?;
+        file.write_all(&serde_json::to_vec(self)?)?;
+        file.persist(Self::path(home))?.sync_all()?;
+        Ok(std::fs::File::open(home.data())?.sync_all()?)
+    }
+}

@@ -1,0 +1,103 @@
+//! Locks across hosts. One holds for as long as its daemon lives, so it needs no lease of its own.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use hotcell_fleet::Entry;
+use serde::{Deserialize, Serialize};
+use tokio::time::{sleep, timeout};
+
+use super::{Fleet, token};
+use crate::{Code, Result, Turn};
+
+/// A build holds its tenant's names while its template boots.
+const PATIENCE: Duration = Duration::from_mins(10);
+
+#[derive(Serialize, Deserialize)]
+struct Holder {
+    host: String,
+    run: String,
+    nonce: String,
+}
+
+pub struct FleetLock {
+    fleet: Arc<Fleet>,
+    key: String,
+    value: Vec<u8>,
+    pub(super) revision: u64,
+    turn: Option<Turn>,
+}
+
+pub(super) fn lock_key(name: &str) -> String {
+    format!("locks.{}", token(name))
+}
+
+impl Fleet {
+    /// With it, this host knows all that earlier holders have published.
+    pub async fn lock(self: &Arc<Self>, name: &str) -> Result<FleetLock> {
+        let (key, nonce) = (lock_key(name), hotcell_runtime::random_hex::<8>()?);
+        let value = serde_json::to_vec(&Holder {
+            host: self.host.clone(),
+            run: self.beat.run.clone(),
+            nonce,
+        })?;
+        let turn = Some(self.turns.take(&key).await);
+        // First, for a write that fails may still have happened.
+        let mut held = FleetLock { fleet: self.clone(), key, value, revision: 0, turn };
+        let take = async {
+            let mut changes = self.roster.changed.subscribe();
+            loop {
+                let entry = self.roster.entry(&held.key);
+                if entry.as_ref().is_some_and(|entry| self.is_held(entry)) {
+                    self.readiness()?;
+                    let _ = timeout(self.interval(), changes.changed()).await;
+                } else if let Some(revision) = self
+                    .swap_host_entry(
+                        &held.key,
+                        Some(held.value.clone()),
+                        entry.map_or(0, |it| it.revision),
+                    )
+                    .await?
+                {
+                    return Ok::<_, crate::Error>(revision);
+                } else {
+                    self.hosts.catch_up().await?;
+                }
+            }
+        };
+        let busy =
+            |_| Code::Busy.because("another host is changing the same thing; try again later");
+        held.revision = timeout(PATIENCE, take).await.map_err(busy)??;
+        self.rows.catch_up().await?;
+        Ok(held)
+    }
+
+    pub(super) fn is_held(&self, entry: &Entry) -> bool {
+        let holder = entry.value.as_ref().and_then(|it| serde_json::from_slice::<Holder>(it).ok());
+        holder.is_some_and(|holder| self.roster.is_running(&holder.host, &holder.run))
+    }
+
+    async fn release(self: &Arc<Self>, key: &str, value: &[u8]) -> Result<()> {
+        if let Some(entry) =
+            self.hosts.table.get(key).await?.filter(|it| it.value.as_deref() == Some(value))
+        {
+            self.swap_host_entry(key, None, entry.revision).await?;
+        }
+        Ok(())
+    }
+}
+
+impl Drop for FleetLock {
+    fn drop(&mut self) {
+        let (fleet, key, value, turn) =
+            (self.fleet.clone(), self.key.clone(), self.value.clone(), self.turn.take());
+        tokio::spawn(async move {
+            let mut turn = turn;
+            while fleet.release(&key, &value).await.is_err() {
+                // Those who wait here are to learn of the outage.
+                drop(turn.take());
+                sleep(fleet.interval()).await;
+            }
+        });
+    }
+}

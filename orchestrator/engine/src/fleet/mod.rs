@@ -1,0 +1,127 @@
+//! Several daemons as one. Records are kept in NATS and mirrored in each host's database; what they
+//! name is kept in S3 and cached on each host's disk. `docs/fleet.md` has the whole picture.
+
+mod board;
+mod files;
+mod hosts;
+mod joining;
+mod locks;
+mod mirror;
+mod objects;
+mod outbox;
+mod roster;
+mod row;
+mod sweep;
+mod usage;
+
+use std::collections::{HashMap, HashSet};
+use std::sync::atomic::AtomicBool;
+use std::sync::{Arc, Mutex, OnceLock, Weak};
+use std::time::Duration;
+
+use hotcell_evidence::HostKeys;
+use hotcell_fleet::{Bucket, PeerIdentity, Queue, Watch};
+use tokio::net::TcpListener;
+use tokio::sync::Notify;
+
+pub use self::board::{Board, Posted};
+pub use self::joining::{Joined, Outfit, reachable_url};
+pub use self::locks::FleetLock;
+pub use self::objects::Object;
+pub use self::outbox::Needs;
+use self::roster::Roster;
+pub use self::roster::{Beat, Peer};
+pub use self::row::{About, Post, Row, SandboxPost, TaskPost};
+use self::usage::Account;
+use crate::home::Home;
+use crate::records::{Records, Tables};
+use crate::{Engine, Error, Result, Turns, blocking, lock};
+
+pub struct Fleet {
+    /// This host's name.
+    pub host: String,
+    pub board: Board,
+    pub roster: Roster,
+    pub queue: Queue,
+    pub rows: Watch,
+    pub hosts: Watch,
+    pub turns: Turns,
+    /// After this much silence, a host counts as lost.
+    pub timeout: Duration,
+    id: String,
+    bucket: Bucket,
+    keys: Arc<HostKeys>,
+    identity: PeerIdentity,
+    listener: Mutex<Option<TcpListener>>,
+    /// The part of this host's heartbeat that never changes.
+    beat: Beat,
+    beat_now: Notify,
+    has_bucket: AtomicBool,
+    home: Home,
+    pub records: Records,
+    /// Set once it has started.
+    engine: OnceLock<Weak<Engine>>,
+    /// Held while the fleet's changes are taken in.
+    absorbing: Arc<tokio::sync::Mutex<()>>,
+    accounts: Mutex<HashMap<String, Arc<Account>>>,
+    known_files: files::Known,
+    /// The keys of records that the index lacks, as they could not be read.
+    unreadable: Mutex<HashSet<String>>,
+}
+
+impl Fleet {
+    /// From now on it publishes this host's changes, takes tasks, and clears up after lost hosts.
+    pub fn serve(self: &Arc<Self>, engine: &Arc<Engine>) {
+        self.engine.get_or_init(|| Arc::downgrade(engine));
+        self.known_files.learn_built_in(engine.runtime.templates());
+        engine.until_halted(self.clone().publish_changes());
+        engine.until_halted(self.clone().report_usage());
+        engine.until_halted(engine.clone().pull_tasks(self.clone()));
+        let (fleet, tender) = (self.clone(), engine.clone());
+        engine.until_halted(async move {
+            loop {
+                tokio::time::sleep(fleet.interval()).await;
+                let (tasks, sandboxes) =
+                    tokio::join!(tender.tend_tasks(&fleet), tender.tend_sandboxes(&fleet));
+                if let Err(error) = tasks.and(sandboxes).and(fleet.record_losses().await) {
+                    tracing::warn!(%error, "cannot clear up after a lost host; trying on");
+                }
+            }
+        });
+    }
+
+    /// Between two heartbeats.
+    pub fn interval(&self) -> Duration {
+        self.timeout / 6
+    }
+
+    pub async fn read<T: Send + 'static>(
+        &self,
+        look: impl FnOnce(&Tables<'_>) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let records = self.records.clone();
+        blocking(move || records.read_now(look)).await
+    }
+
+    fn engine(&self) -> Result<Arc<Engine>> {
+        self.engine.get().and_then(Weak::upgrade).ok_or_else(Error::stopping)
+    }
+
+    fn account(&self, tenant: &str) -> Arc<Account> {
+        lock(&self.accounts).entry(tenant.into()).or_default().clone()
+    }
+}
+
+/// An id as one token of a NATS subject.
+pub fn token(id: &str) -> String {
+    id.replace('.', "=").replace(':', "/")
+}
+
+fn id_of_token(token: &str) -> String {
+    token.replace('=', ".").replace('/', ":")
+}
+
+/// In the bucket.
+fn tenant_prefix(tenant: &str) -> String {
+    format!("tenants/{tenant}")
+}

@@ -1,0 +1,178 @@
+//! Publishes this host's changes. What a record names goes to S3 before the record goes to NATS, and
+//! while either is away, the change waits in the database.
+
+use std::collections::HashSet;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::future::try_join_all;
+use hotcell_store::Digest;
+use serde::Deserialize;
+use tokio::task::JoinSet;
+use tokio::time::sleep;
+
+use super::sweep::Sharing;
+use super::{Fleet, Object, Post, Row};
+use crate::model::{Command, Diff};
+use crate::records::{Kind, Survives};
+use crate::{Code, Result, Snapshot, Tenant, sandbox, task, template};
+
+const BATCHES_AT_ONCE: usize = 32;
+/// Changes that come together go out together.
+const GATHER_PAUSE: Duration = Duration::from_millis(20);
+const RETRY_PAUSE: Duration = Duration::from_secs(1);
+
+/// What a record names.
+#[derive(Default)]
+pub struct Needs {
+    pub trees: Vec<Digest>,
+    /// A tree, and one of `trees` that it differs little from.
+    pub result: Option<(Digest, Digest)>,
+    pub blobs: Vec<Digest>,
+    /// Logs and ledgers, as they are now. Some may not exist.
+    pub logs: Vec<PathBuf>,
+    /// Directories and files that are uploaded once.
+    pub fixed: Vec<PathBuf>,
+    pub post: Option<Post>,
+}
+
+impl Fleet {
+    /// Returns once the changes that wait in a batch are in the fleet.
+    pub async fn settle(self: &Arc<Self>, batch: &str) -> Result<()> {
+        let (_turn, name) = (self.turns.take(&format!("batch {batch}")).await, batch.to_owned());
+        for (kind, id) in self.read(move |tables| tables.changes_in(&name)).await? {
+            while !self.publish(kind, &id).await? {}
+        }
+        Ok(())
+    }
+
+    pub(super) async fn publish_changes(self: Arc<Self>) {
+        let (mut running, mut names) = (JoinSet::new(), HashSet::new());
+        loop {
+            let waiting =
+                self.read(|tables| tables.changed_batches(2 * BATCHES_AT_ONCE as u32)).await;
+            for batch in waiting.unwrap_or_default() {
+                if names.len() < BATCHES_AT_ONCE && names.insert(batch.clone()) {
+                    let fleet = self.clone();
+                    running.spawn(async move {
+                        if let Err(error) = fleet.settle(&batch).await {
+                            tracing::debug!(batch, %error, "a change waits");
+                            sleep(RETRY_PAUSE).await;
+                        }
+                        batch
+                    });
+                }
+            }
+            tokio::select! {
+                () = self.records.committed() => sleep(GATHER_PAUSE).await,
+                Some(Ok(batch)) = running.join_next() => drop(names.take(&batch)),
+            }
+        }
+    }
+
+    /// Returns false if it must be tried again.
+    async fn publish(self: &Arc<Self>, kind: Kind, id: &str) -> Result<bool> {
+        let (mut row, standing) = self.row(kind, id).await?;
+        let Some(change) = standing.change else { return Ok(true) };
+        let mut _sharing = None;
+        if let Some(row) = &mut row {
+            let parent = row.content.parent.clone();
+            if !parent.is_empty() && !self.holds(Kind::Sandbox, &parent).await? {
+                return self.revert(kind, id).await.map(|()| true);
+            }
+            if !matches!(kind, Kind::Tenant | Kind::Key | Kind::Audit) {
+                let tenant = self.engine()?.tenants.with_id(&row.content.tenant);
+                let Some(tenant) = tenant else {
+                    return self.revert(kind, id).await.map(|()| true);
+                };
+                let needs = self.needs(&tenant, kind, row)?;
+                _sharing = Some(self.furnish(&tenant, row, needs).await?);
+            }
+        }
+        let is_done = self.swap(kind, id, row, standing.revision).await?;
+        if is_done {
+            let id = id.to_owned();
+            self.records
+                .write(Survives::DaemonsDeath, move |it| it.mark_published(kind, &id, &change))
+                .await?;
+        }
+        Ok(is_done)
+    }
+
+    pub async fn holds(&self, kind: Kind, id: &str) -> Result<bool> {
+        let id = id.to_owned();
+        Ok(self.read(move |tables| tables.standing(kind, &id)).await?.holder.as_ref()
+            == Some(&self.host))
+    }
+
+    fn needs(&self, tenant: &Tenant, kind: Kind, row: &Row) -> Result<Needs> {
+        Ok(match kind {
+            Kind::Task => task::needs(tenant, &row.record()?),
+            Kind::Sandbox => sandbox::needs(tenant, row, &self.beat.machine)?,
+            Kind::Snapshot => row.record::<Snapshot>()?.needs(tenant, row.job()?),
+            Kind::Template => template::needs(tenant, &row.record()?),
+            Kind::Diff => {
+                let Diff { base, result, .. } = row.record()?;
+                Needs { trees: vec![base], result: Some((result, base)), ..Needs::default() }
+            }
+            Kind::Command if row.content.finished => {
+                let Command { sandbox, command, .. } = row.record()?;
+                let logs = crate::execution::Log::all_paths(
+                    &tenant.places.logs_of(&sandbox).join(command),
+                );
+                Needs { logs, ..Needs::default() }
+            }
+            Kind::Command | Kind::Tenant | Kind::Key | Kind::Audit => Needs::default(),
+        })
+    }
+
+    /// Puts in S3 what a row names, and notes that in the row. No sweep takes any of it while the
+    /// answer lives.
+    pub async fn furnish(
+        self: &Arc<Self>,
+        tenant: &Arc<Tenant>,
+        row: &mut Row,
+        needs: Needs,
+    ) -> Result<Sharing> {
+        #[derive(Deserialize)]
+        struct Sized {
+            #[serde(default)]
+            stored_bytes: u64,
+        }
+        let earlier = std::mem::take(&mut row.about.files);
+        // Gigabytes must not keep a sweep waiting, so most of the work is done before.
+        self.store_files(tenant, &needs.fixed, &earlier, true).await?;
+        let sharing = self.sharing(&tenant.id).await?;
+        let (fixed, logs, ()) = tokio::try_join!(
+            self.store_files(tenant, &needs.fixed, &earlier, true),
+            self.store_files(tenant, &needs.logs, &earlier, false),
+            self.share_needs(tenant, &needs),
+        )?;
+        let Row { content, about, .. } = row;
+        about.bytes = logs.values().map(|file| file.bytes).sum::<u64>()
+            + (content.record.len() + content.evidence.as_ref().map_or(0, String::len)) as u64
+            + serde_json::from_str::<Sized>(&content.record)?.stored_bytes;
+        about.files = fixed.into_iter().chain(logs).collect();
+        about.trees =
+            needs.trees.into_iter().chain(needs.result.map(|(result, _)| result)).collect();
+        (about.blobs, about.post) = (needs.blobs, needs.post);
+        Ok(sharing)
+    }
+
+    /// What this host has lost cannot be helped, and must not hold the record back.
+    async fn share_needs(&self, tenant: &Arc<Tenant>, needs: &Needs) -> Result<()> {
+        let share = async |roots: Vec<_>, base| match self.share(tenant, roots, base).await {
+            Err(error) if matches!(error.code, Code::ObjectsMissing | Code::ObjectDamaged) => {
+                tracing::error!(%error, "a record goes to the fleet without all that it names");
+                Ok(())
+            }
+            shared => shared,
+        };
+        try_join_all(needs.trees.iter().map(|tree| share(vec![Object::tree(*tree)], None))).await?;
+        let result =
+            needs.result.map(|(result, base)| share(vec![Object::tree(result)], Some(base)));
+        let artifacts = share(needs.blobs.iter().copied().map(Object::blob).collect(), None);
+        try_join_all(result.into_iter().chain([artifacts])).await.map(drop)
+    }
+}

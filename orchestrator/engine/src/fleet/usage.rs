@@ -1,0 +1,184 @@
+//! Quotas across hosts. Each tenant has one key, with what it runs on each host and the bytes of its
+//! objects. A guest starts only after a compare-and-swap of that key has counted it.
+
+use std::collections::{BTreeMap, HashSet};
+use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use hotcell_store::Digest;
+use serde::{Deserialize, Serialize};
+use tokio::time::timeout;
+
+use super::sweep::Roots;
+use super::{Fleet, token};
+use crate::admission::{Load, require_within_quota};
+use crate::model::Usage;
+use crate::{Result, Tenant, lock};
+
+/// What this host keeps in memory about a tenant.
+#[derive(Default)]
+pub(super) struct Account {
+    /// Objects that are in S3, as far as we know since the last sweep.
+    pub shared: Mutex<HashSet<Digest>>,
+    /// What deleted records named, which the next sweep need not take for uploads.
+    pub released: Mutex<Roots>,
+    /// How many are putting things in S3 that no record names yet.
+    pub sharers: Mutex<usize>,
+    pub is_cache_due: AtomicBool,
+    pub row_bytes: AtomicI64,
+    /// Of objects, since its key was last written.
+    pub unreported_bytes: AtomicU64,
+    requests: AtomicU64,
+    reporting: tokio::sync::Mutex<()>,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+struct Shares {
+    loads: BTreeMap<String, Load>,
+    object_bytes: u64,
+}
+
+pub(super) fn usage_key(tenant: &str) -> String {
+    format!("usage.{}", token(tenant))
+}
+
+impl Fleet {
+    /// Counts a guest against the tenant's quota, and has `take` get its ticket on this host.
+    pub async fn reserve<T>(
+        self: &Arc<Self>,
+        tenant: &Tenant,
+        load: Load,
+        take: impl FnOnce() -> Result<T>,
+    ) -> Result<T> {
+        let account = self.account(&tenant.id);
+        let _alone = account.reporting.lock().await;
+        if self.require_quota(tenant, load).is_err() {
+            self.hosts.catch_up().await?;
+        }
+        // If no ticket comes of it, the next report takes it back.
+        self.engine()?.admission.note_change(&tenant.id);
+        self.write_usage(tenant, Some(load), None).await.and_then(|()| take())
+    }
+
+    /// As far as this host knows.
+    pub fn require_quota(&self, tenant: &Tenant, load: Load) -> Result<()> {
+        let own = self.engine()?.admission.demand(&tenant.id);
+        require_within_quota(tenant, self.elsewhere(&self.shares(&tenant.id).0).plus(own), load)
+    }
+
+    /// Tells the fleet of the room that has come free here. `object_bytes` is a sweep's count.
+    pub async fn report(
+        self: &Arc<Self>,
+        tenant: &Tenant,
+        object_bytes: Option<u64>,
+    ) -> Result<()> {
+        let account = self.account(&tenant.id);
+        let _alone = account.reporting.lock().await;
+        self.write_usage(tenant, None, object_bytes).await
+    }
+
+    pub(super) async fn report_usage(self: Arc<Self>) {
+        let Ok(engine) = self.engine() else { return };
+        let mut tenants = engine.tenants.all();
+        loop {
+            for tenant in tenants.iter().filter(|tenant| !tenant.deleted.is_cancelled()) {
+                if self.report(tenant, None).await.is_err() {
+                    engine.admission.note_change(&tenant.id);
+                    tokio::time::sleep(self.interval()).await;
+                }
+            }
+            self.board.stirred.notify_one();
+            tenants = match timeout(self.interval(), engine.admission.changed_tenants()).await {
+                Ok(changed) => changed.iter().filter_map(|id| engine.tenants.with_id(id)).collect(),
+                Err(_) => engine.tenants.all(),
+            };
+        }
+    }
+
+    /// The caller holds `reporting`.
+    async fn write_usage(
+        self: &Arc<Self>,
+        tenant: &Tenant,
+        more: Option<Load>,
+        measured: Option<u64>,
+    ) -> Result<()> {
+        let (engine, account) = (self.engine()?, self.account(&tenant.id));
+        loop {
+            let ((mut shares, revision), own) =
+                (self.shares(&tenant.id), engine.admission.demand(&tenant.id));
+            more.map(|more| require_within_quota(tenant, self.elsewhere(&shares).plus(own), more))
+                .transpose()?;
+            let (own, bytes) =
+                (own.plus(more.unwrap_or_default()), account.unreported_bytes.load(Relaxed));
+            let earlier = shares.loads.insert(self.host.clone(), own).unwrap_or_default();
+            if earlier == own && bytes == 0 && measured.is_none() && more.is_none() {
+                return Ok(());
+            }
+            shares.loads.retain(|_, load| *load != Load::default());
+            shares.object_bytes = measured.unwrap_or(shares.object_bytes.saturating_add(bytes));
+            let value = Some(serde_json::to_vec(&shares)?);
+            if self.swap_host_entry(&usage_key(&tenant.id), value, revision).await?.is_some() {
+                let _ = account
+                    .unreported_bytes
+                    .fetch_update(Relaxed, Relaxed, |it| Some(it.saturating_sub(bytes)));
+                return Ok(());
+            }
+        }
+    }
+
+    fn shares(&self, tenant: &str) -> (Shares, u64) {
+        let Some(entry) = self.roster.entry(&usage_key(tenant)) else { return Default::default() };
+        (
+            entry.value.and_then(|it| serde_json::from_slice(&it).ok()).unwrap_or_default(),
+            entry.revision,
+        )
+    }
+
+    fn elsewhere(&self, shares: &Shares) -> Load {
+        let others = shares.loads.iter().filter(|(host, _)| self.roster.peer(host).is_some());
+        others.fold(Load::default(), |sum, (_, load)| sum.plus(*load))
+    }
+
+    pub fn stored_bytes(&self, tenant: &str) -> u64 {
+        let account = self.account(tenant);
+        let of_rows = account.row_bytes.load(Relaxed).max(0).cast_unsigned();
+        self.shares(tenant)
+            .0
+            .object_bytes
+            .saturating_add(account.unreported_bytes.load(Relaxed) + of_rows)
+    }
+
+    pub fn add_others(&self, tenant: &str, mut usage: Usage) -> Usage {
+        let others = self.elsewhere(&self.shares(tenant).0);
+        usage.sandboxes += others.sandboxes;
+        usage.vcpus += others.vcpus;
+        usage.memory_bytes += others.memory_bytes;
+        usage.queued += self.board.places(tenant);
+        usage
+    }
+
+    /// What other hosts have left of a tenant's rate, and at least an equal share.
+    pub fn request_rate(&self, tenant: &str, quota: u64) -> u64 {
+        let is_other = |name: &str| name != self.host;
+        let others = self.roster.gather(|name, it| {
+            it.beat.requests.get(tenant).copied().filter(|_| it.is_alive() && is_other(name))
+        });
+        let left = others.iter().fold(quota, |left, rate| left.saturating_sub(*rate));
+        left.max(quota.div_ceil(others.len() as u64 + 1))
+    }
+
+    pub fn count_request(&self, tenant: &str) {
+        self.account(tenant).requests.fetch_add(1, Relaxed);
+    }
+
+    pub(super) fn take_request_rates(&self, elapsed: Duration) -> BTreeMap<String, u64> {
+        let rate = |count: u64| (count as f64 / elapsed.as_secs_f64().max(1.0)).ceil() as u64;
+        let accounts = lock(&self.accounts);
+        let rates = accounts
+            .iter()
+            .map(|(tenant, it)| (tenant.clone(), rate(it.requests.swap(0, Relaxed))));
+        rates.filter(|(_, rate)| *rate > 0).collect()
+    }
+}

@@ -1,0 +1,253 @@
+//! Sandboxes in a fleet. One host holds each, and others relay to it. A paused one goes to the host
+//! that is next asked for it once its holder is drained or gone; one that ran on a lost host is lost.
+
+use std::sync::Arc;
+
+use super::{CommandJob, Job, LiveSandbox, Unended};
+use crate::execution::Log;
+use crate::fleet::{Fleet, Needs, Peer, Post, Posted, Row, SandboxPost};
+use crate::maintenance::remove_logs;
+use crate::model::{Command, Sandbox};
+use crate::records::{Kind, Unfinished};
+use crate::{Code, Engine, Result, Tenant, blocking, lock};
+
+/// What a sandbox names. `machine` is this host's kind.
+pub fn needs(tenant: &Tenant, row: &Row, machine: &str) -> Result<Needs> {
+    let (record, places) = (row.record::<Sandbox>()?, &tenant.places);
+    let ledger = places.ledger_of(&record.sandbox);
+    let Some(job) = row.job::<Job>()? else {
+        return Ok(Needs { trees: vec![record.base], logs: vec![ledger], ..Needs::default() });
+    };
+    let directory = places.checkpoints_of(&record.sandbox);
+    let fixed: Vec<_> = job.saved().into_keys().map(|name| directory.join(name)).collect();
+    let is_uploaded = |path: &std::path::PathBuf| {
+        row.about.files.keys().any(|it| places.0.join(it).starts_with(path))
+    };
+    let machine = match &row.about.post {
+        Some(Post::Sandbox(earlier)) if fixed.iter().all(is_uploaded) => &earlier.machine,
+        _ => machine,
+    };
+    let mut needs = Needs { trees: job.plan.trees(), fixed, ..Needs::default() };
+    if job.paused.is_some() {
+        let live = lock(&tenant.sandboxes).get(&record.sandbox).cloned();
+        let commands = live.map(|live| Vec::from_iter(lock(&live.commands).keys().cloned()));
+        let stems =
+            commands.into_iter().flatten().map(|id| places.logs_of(&record.sandbox).join(id));
+        needs.logs = stems.flat_map(|stem| Log::all_paths(&stem)).chain([ledger]).collect();
+    } else if is_uploaded(&ledger) {
+        // As of its last pause, in case its host is lost.
+        needs.fixed.push(ledger);
+    }
+    let (is_paused, pass_holders) = (job.paused.is_some(), job.manner.pass_holders);
+    needs.post =
+        Some(Post::Sandbox(SandboxPost { is_paused, machine: machine.into(), pass_holders }));
+    Ok(needs)
+}
+
+impl Engine {
+    /// The other host that answers for a sandbox, if one does. One that has no host comes here.
+    pub async fn locate_sandbox(self: &Arc<Self>, id: &str) -> Result<Option<Peer>> {
+        let Some(fleet) = &self.fleet else { return Ok(None) };
+        for is_last_look in [false, false, true] {
+            let Some(Posted { holder, tenant, post: Post::Sandbox(post), .. }) =
+                fleet.board.get(id)
+            else {
+                break;
+            };
+            let Some(tenant) = self.tenants.with_id(&tenant) else { break };
+            match holder.as_deref() {
+                Some(holder) if holder == fleet.host && tenant.has_sandbox(id) => break,
+                Some(holder) if let Some(peer) = fleet.roster.peer(holder) => {
+                    return Ok(Some(peer));
+                }
+                _ if is_last_look => break,
+                _ => {}
+            }
+            match self.better_host(fleet, &post).filter(|_| holder.as_ref() != Some(&fleet.host)) {
+                Some(peer) => return Ok(Some(peer)),
+                None => self.take_sandbox(fleet, &tenant, id).await?,
+            }
+        }
+        Ok(None)
+    }
+
+    /// For a paused sandbox, if this host is closed or cannot restore its memory.
+    fn better_host(&self, fleet: &Fleet, post: &SandboxPost) -> Option<Peer> {
+        let is_open = !fleet.roster.is_drained(&fleet.host) && !self.draining.is_cancelled();
+        let is_fit =
+            self.runtime.host_fingerprint == post.machine && self.offer.has(Default::default());
+        let mut peers = fleet
+            .roster
+            .open_peers()
+            .into_iter()
+            .filter(|_| post.is_paused && !(is_open && is_fit));
+        let fits = |it: &(Peer, _)| matches!(&it.1, crate::fleet::Beat { machine, profiles, .. } if *machine == post.machine && profiles.contains(&Default::default()));
+        peers.find(fits).map(|(peer, _)| peer)
+    }
+
+    async fn take_sandbox(
+        self: &Arc<Self>,
+        fleet: &Arc<Fleet>,
+        tenant: &Arc<Tenant>,
+        id: &str,
+    ) -> Result<()> {
+        let (engine, fleet, owner, id) =
+            (self.clone(), fleet.clone(), tenant.clone(), id.to_owned());
+        self.to_its_end(tenant, async move {
+            let _turn = fleet.turns.take(&id).await;
+            let earlier =
+                lock(&owner.sandboxes).get(&id).cloned().filter(|live| live.moved.is_cancelled());
+            if let Some(earlier) = earlier {
+                earlier.ended.cancelled().await;
+            }
+            tokio::try_join!(fleet.hosts.catch_up(), fleet.rows.catch_up())?;
+            let (Some(mut row), standing) = fleet.row(Kind::Sandbox, &id).await? else {
+                return Ok(());
+            };
+            let is_held =
+                standing.holder.as_ref().is_some_and(|it| fleet.roster.peer(it).is_some());
+            let (Some(job), false) = (row.job::<Job>()?, is_held || owner.has_sandbox(&id)) else {
+                return Ok(());
+            };
+            let (mut record, places) = (row.record::<Sandbox>()?, &owner.places);
+            let lost = Code::HostLost.because(format!(
+                "its host {} was lost; start it again",
+                standing.holder.as_deref().unwrap_or("that ran it")
+            ));
+            (record.host, row.about.holder) = (Some(fleet.host.clone()), Some(fleet.host.clone()));
+            row.set(&record, &job)?;
+            if !fleet.swap(Kind::Sandbox, &id, Some(row), standing.revision).await? {
+                return Ok(());
+            }
+            if standing.holder.as_ref() != Some(&fleet.host) {
+                remove_logs(places, &id)?;
+            }
+            match fleet.fetch_files(&owner, Kind::Sandbox, &id, &places.logs()).await {
+                Err(error) if error.code == Code::ObjectDamaged => {
+                    tracing::error!(sandbox = id, %error, "a log is lost")
+                }
+                fetched => fetched?,
+            }
+            crate::home::create_dir(&places.logs_of(&id), 0o700)?;
+            // The holder's last commands may have come after the look above.
+            fleet.rows.catch_up().await?;
+            let of = owner.id.clone();
+            let all: Vec<Unfinished<Command, CommandJob>> =
+                fleet.read(move |it| it.unfinished_of(Some(&of))).await?;
+            let commands = all
+                .into_iter()
+                .filter(|it| it.record.sandbox == id)
+                .map(|it| (it.record, it.job))
+                .collect();
+            tracing::info!(sandbox = id, from = standing.holder, "sandbox taken over");
+            blocking(move || {
+                LiveSandbox::adopt(&engine, &owner, (record, job), commands, Some(lost));
+                Ok(())
+            })
+            .await
+        })
+        .await
+    }
+
+    /// Ends those that ran on lost hosts and, if this host is drained, gives up its paused ones.
+    pub(crate) async fn tend_sandboxes(self: &Arc<Self>, fleet: &Arc<Fleet>) -> Result<()> {
+        let all = fleet.board.gather(|id, it| match &it.post {
+            Post::Sandbox(post) => {
+                Some((id.to_owned(), it.tenant.clone(), it.holder.clone()?, post.is_paused))
+            }
+            Post::Task(_) => None,
+        });
+        let is_leaving =
+            fleet.roster.is_drained(&fleet.host) && !fleet.roster.open_peers().is_empty();
+        for (id, tenant, holder, is_paused) in all {
+            let Some(tenant) =
+                self.tenants.with_id(&tenant).filter(|_| !self.draining.is_cancelled())
+            else {
+                continue;
+            };
+            let live = lock(&tenant.sandboxes).get(&id).cloned();
+            let is_abandoned = match holder == fleet.host {
+                true => live.is_none(),
+                false => !fleet.roster.is_alive(&holder) && fleet.roster.is_steward(),
+            };
+            match live {
+                Some(live) if is_paused && is_leaving => live.give_up(fleet).await?,
+                _ if !is_paused && is_abandoned => self.take_sandbox(fleet, &tenant, &id).await?,
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+
+    /// Of other hosts, with the keys that hold passes for each.
+    pub(super) fn passes_elsewhere(&self) -> Vec<(String, Vec<String>)> {
+        let posts = self.fleet.iter().flat_map(|fleet| {
+            fleet.board.gather(|id, it| match &it.post {
+                Post::Sandbox(post) if it.holder.as_ref() != Some(&fleet.host) => {
+                    Some((id.into(), post.pass_holders.clone()))
+                }
+                _ => None,
+            })
+        });
+        posts.collect()
+    }
+}
+
+impl Tenant {
+    /// As the index has them. It blocks.
+    pub(super) fn unended_elsewhere(&self, only: Option<&str>) -> Vec<Unended> {
+        let Some(fleet) = &self.fleet else { return Vec::new() };
+        let is_elsewhere = |it: &Posted| {
+            it.tenant == self.id && it.task().is_none() && it.holder.as_ref() != Some(&fleet.host)
+        };
+        let ids = match only {
+            Some(id) => {
+                Vec::from_iter(fleet.board.get(id).filter(is_elsewhere).map(|_| id.to_owned()))
+            }
+            None => fleet.board.gather(|id, it| is_elsewhere(it).then(|| id.to_owned())),
+        };
+        let read = |id: String| {
+            let both = fleet.records.read_now(|it| {
+                Ok(it.find(&self.id, &id)?.zip(it.job::<Sandbox, _>(&self.id, &id)?))
+            });
+            both.ok().flatten().map(|(record, job)| Unended::of(record, &job))
+        };
+        ids.into_iter().filter_map(read).collect()
+    }
+}
+
+impl LiveSandbox {
+    /// Another host has it now. Nothing that this one writes of it counts any more.
+    pub(crate) fn disown(&self) {
+        self.keeps_diff.get_or_init(|| false);
+        self.moved.cancel();
+        self.ending.cancel();
+        self.hang_up("another host has the sandbox");
+    }
+
+    async fn give_up(&self, fleet: &Arc<Fleet>) -> Result<()> {
+        let (Ok(_alone), Ok(_editing)) = (self.workspace.try_write(), self.editing.try_lock())
+        else {
+            return Ok(());
+        };
+        if !self.is_paused() || self.ending.is_cancelled() {
+            return Ok(());
+        }
+        fleet.settle(&self.id).await?;
+        let (Some(mut row), standing) = fleet.row(Kind::Sandbox, &self.id).await? else {
+            return Ok(());
+        };
+        if row.about.holder.take().as_ref() == Some(&fleet.host) {
+            row.set(&Sandbox { host: None, ..row.record()? }, &row.job::<Job>()?)?;
+            fleet.swap(Kind::Sandbox, &self.id, Some(row), standing.revision).await?;
+        }
+        Ok(())
+    }
+
+    /// Has other hosts know of its changes, and of the room that it has freed. What cannot be told
+    /// now is told later.
+    pub(super) async fn tell_fleet(&self) -> Result<()> {
+        let Some(fleet) = &self.engine.fleet else { return Ok(()) };
+        tokio::try_join!(fleet.settle(&self.id), fleet.report(&self.tenant, None)).map(drop)
+    }
+}

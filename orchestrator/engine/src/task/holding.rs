@@ -1,0 +1,229 @@
+//! Tasks in a fleet, from their start on: where each is, its one result, and the loss of its host.
+
+use std::sync::Arc;
+
+use tokio::sync::watch;
+
+use super::{Job, Verdict, needs};
+use crate::admission::Load;
+use crate::fleet::{Fleet, Peer, Post, Posted, TaskPost};
+use crate::model::{Outcome, RunState, Task};
+use crate::records::Kind;
+use crate::{Code, Engine, Result, Tenant, lock};
+
+/// Follows an unfinished task from host to host.
+pub struct Tracker {
+    fleet: Arc<Fleet>,
+    tenant: Arc<Tenant>,
+    id: String,
+    posted: watch::Receiver<Posted>,
+}
+
+pub enum Whereabouts {
+    Queued,
+    /// It runs here, or it has finished and any host can answer for it.
+    Here,
+    /// It runs there, or has just finished there.
+    At(Peer),
+    /// It is about to start, or its host is lost.
+    Adrift,
+}
+
+impl Tracker {
+    pub fn whereabouts(&mut self) -> Whereabouts {
+        let Posted { holder, is_over, .. } = self.posted.borrow_and_update().clone();
+        match holder.as_ref().and_then(|holder| self.fleet.roster.peer(holder)) {
+            Some(peer) => Whereabouts::At(peer),
+            None if is_over => Whereabouts::Here,
+            None if holder.is_none() => Whereabouts::Queued,
+            None if holder.as_ref() == Some(&self.fleet.host)
+                && lock(&self.tenant.tasks).contains_key(&self.id) =>
+            {
+                Whereabouts::Here
+            }
+            None => Whereabouts::Adrift,
+        }
+    }
+
+    pub fn attempt(&self) -> u32 {
+        self.posted.borrow().task().map_or(1, |task| task.attempt)
+    }
+
+    pub fn is_over(&self) -> bool {
+        self.posted.borrow().is_over
+    }
+
+    /// Returns when it may have moved.
+    pub async fn stirred(&mut self) {
+        // A host that is heard again changes no record.
+        let _ = tokio::time::timeout(self.fleet.interval(), self.posted.changed()).await;
+    }
+
+    /// Returns when the host that has it now has lost it. Safe to cancel.
+    pub fn taken_away(&self) -> impl Future<Output = ()> + Send + use<> {
+        let (mut posted, attempt) = (self.posted.clone(), self.attempt());
+        let holder = posted.borrow().holder.clone();
+        async move {
+            let has_moved = |it: &Posted| {
+                it.holder != holder || it.task().is_some_and(|it| it.attempt != attempt)
+            };
+            if posted.wait_for(has_moved).await.is_err() {
+                std::future::pending().await
+            }
+        }
+    }
+
+    pub async fn over(&mut self) {
+        let _ = self.posted.wait_for(|posted| posted.is_over).await;
+    }
+}
+
+impl Engine {
+    /// `None` unless it is that tenant's, and an unfinished task of a fleet.
+    pub fn track_task(&self, tenant: &Arc<Tenant>, id: &str) -> Option<Tracker> {
+        let fleet = self.fleet.clone()?;
+        let posted = fleet.board.watch(id)?;
+        let is_it = posted.borrow().tenant == tenant.id && posted.borrow().task().is_some();
+        is_it.then(|| Tracker { fleet, tenant: tenant.clone(), id: id.into(), posted })
+    }
+
+    /// Cancels a task that is queued. Returns false if a host has taken it meanwhile.
+    pub async fn withdraw(
+        self: &Arc<Self>,
+        Tracker { fleet, tenant, id, .. }: &Tracker,
+    ) -> Result<bool> {
+        let (engine, fleet, owner, id) = (self.clone(), fleet.clone(), tenant.clone(), id.clone());
+        self.to_its_end(tenant, async move {
+            engine
+                .claim(&fleet, &owner, &id, None, engine.admission.occupy(&owner, Load::default()))
+                .await
+        })
+        .await
+    }
+
+    /// Keeps the tasks that run here from going to others, and settles those of lost hosts.
+    pub(crate) async fn tend_tasks(self: &Arc<Self>, fleet: &Arc<Fleet>) -> Result<()> {
+        let is_own = |it: &Posted| it.holder.as_ref() == Some(&fleet.host);
+        for receipt in fleet.board.gather(|_, it| it.task().filter(|_| is_own(it))?.receipt.clone())
+        {
+            fleet.queue.keep(&receipt).await;
+        }
+        let held = fleet.board.gather(|id, it| {
+            it.task().and(it.holder.clone()).map(|by| (id.to_owned(), it.tenant.clone(), by))
+        });
+        let mut has_caught_up = false;
+        for (id, tenant, holder) in held {
+            let Some(tenant) = self.tenants.with_id(&tenant) else { continue };
+            if !self.is_abandoned(fleet, &tenant, &id, &holder) {
+                continue;
+            } else if !std::mem::replace(&mut has_caught_up, true) {
+                tokio::try_join!(fleet.hosts.catch_up(), fleet.rows.catch_up())?;
+            }
+            self.rescue(fleet, &tenant, &id).await?;
+        }
+        Ok(())
+    }
+
+    fn is_abandoned(&self, fleet: &Fleet, tenant: &Tenant, id: &str, holder: &str) -> bool {
+        match holder == fleet.host {
+            // One that a stopping daemon has let go of has its result on disk.
+            true => !self.draining.is_cancelled() && !lock(&tenant.tasks).contains_key(id),
+            false => fleet.roster.is_steward() && !fleet.roster.is_alive(holder),
+        }
+    }
+
+    /// Queues it again, or fails it. After that, its host can no longer record a result.
+    async fn rescue(&self, fleet: &Arc<Fleet>, tenant: &Tenant, id: &str) -> Result<()> {
+        let _turn = fleet.turns.take(id).await;
+        let (Some(mut row), standing) = fleet.row(Kind::Task, id).await? else { return Ok(()) };
+        let holder =
+            row.about.holder.take().filter(|holder| self.is_abandoned(fleet, tenant, id, holder));
+        let (Some(holder), Some(job), Some(Post::Task(mut post))) =
+            (holder, row.job::<Job>()?, row.about.post.take())
+        else {
+            return Ok(());
+        };
+        let (mut task, receipt) = (row.record::<Task>()?, post.receipt.take());
+        let may_retry = task.attempt <= u32::from(job.retries) && !post.is_cancelled;
+        if may_retry {
+            task.run
+                .notices
+                .push(format!("the host {holder} was lost during attempt {}", task.attempt));
+            (task.run.state, task.host, task.attempt) = (RunState::Queued, None, task.attempt + 1);
+            row.about.post = Some(Post::Task(TaskPost { attempt: task.attempt, ..post }));
+        } else if post.is_cancelled {
+            task.run.notices.push(format!("its host {holder} was lost, and with it the diff"));
+            task.run.end_as(Outcome::Cancelled);
+            task.run.mark_finished();
+        } else {
+            task.run.fail(Code::HostLost.because(format!(
+                "its host {holder} was lost, and {}",
+                match job.retries {
+                    0 if task.run.stdin => "its input cannot be sent again; run it again",
+                    0 => "it may have had effects; run it again, or allow that with --retries",
+                    _ => "it has no retry left; run it again",
+                }
+            )));
+            task.run.mark_finished();
+        }
+        row.set(&task, &Job { placement: None, clean_room: None, verdict: None, ..job })?;
+        if !fleet.swap(Kind::Task, id, Some(row), standing.revision).await? {
+            return Ok(());
+        }
+        tracing::warn!(
+            task = id,
+            host = holder,
+            is_queued_again = may_retry,
+            "a task has lost its host"
+        );
+        match (receipt, may_retry) {
+            (Some(receipt), true) => fleet.queue.hand_back(&receipt, None).await,
+            (Some(receipt), false) => fleet.queue.finish(&receipt).await,
+            (None, _) => {}
+        }
+        Ok(())
+    }
+}
+
+/// For a task that runs here.
+pub(super) async fn note_cancellation(fleet: &Arc<Fleet>, id: &str) -> Result<()> {
+    loop {
+        let (Some(mut row), standing) = fleet.row(Kind::Task, id).await? else { return Ok(()) };
+        match &mut row.about.post {
+            Some(Post::Task(post))
+                if !post.is_cancelled && standing.holder.as_ref() == Some(&fleet.host) =>
+            {
+                post.is_cancelled = true;
+            }
+            _ => return Ok(()),
+        }
+        fleet.swap(Kind::Task, id, Some(row), standing.revision).await?;
+    }
+}
+
+impl Verdict {
+    /// Returns false if this host has lost the task, so that another result stands or will.
+    pub(super) async fn publish(&self, fleet: &Arc<Fleet>, tenant: &Arc<Tenant>) -> Result<bool> {
+        let (id, task) = (&self.task.task, Task { changes: None, ..self.task.clone() });
+        loop {
+            let (row, standing) = fleet.row(Kind::Task, id).await?;
+            let Some(mut row) = row.filter(|row| row.about.holder.as_ref() == Some(&fleet.host))
+            else {
+                return Ok(false);
+            };
+            // An earlier try has happened after all.
+            let Some(Post::Task(TaskPost { receipt, .. })) = row.about.post.clone() else {
+                return Ok(true);
+            };
+            row.set(&task, &())?;
+            row.content.evidence = self.evidence.as_ref().map(serde_json::to_string).transpose()?;
+            let _sharing = fleet.furnish(tenant, &mut row, needs(tenant, &task)).await?;
+            if fleet.swap(Kind::Task, id, Some(row), standing.revision).await? {
+                if let Some(receipt) = receipt {
+                    fleet.queue.finish(&receipt).await;
+                }
+                return Ok(true);
+            }
+        }
+    }
+}

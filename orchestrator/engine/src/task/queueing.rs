@@ -1,0 +1,307 @@
+//! Tasks in a fleet, up to their start: any host queues one, and a host with room pulls it. The
+//! queue's message only says what is next; a compare-and-swap of the record decides who runs it.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use hotcell_fleet::Delivery;
+use tokio::time::{sleep, timeout};
+
+use super::{Job, Life, Submitted};
+use crate::admission::{Load, Ticket};
+use crate::containment::Witness;
+use crate::execution::Execution;
+use crate::fleet::{Fleet, Needs, Post, Posted, Row, TaskPost, token};
+use crate::model::{RunState, Task};
+use crate::records::Kind;
+use crate::{Code, Engine, Result, Tenant, blocking, lock};
+
+/// For a host that has the template and the repository to take the task.
+const HAND_BACK_PAUSE: Duration = Duration::from_millis(50);
+/// A host lets those with fewer guests go first, by this much for each of its own.
+const COURTESY: Duration = Duration::from_millis(2);
+const MAX_COURTESY: Duration = Duration::from_millis(20);
+const LEAST_PAUSE: Duration = Duration::from_millis(2);
+const MAX_PAUSE: Duration = Duration::from_millis(250);
+/// A message comes before its record, which may have to wait out an election.
+const RECORD_PATIENCE: Duration = Duration::from_mins(1);
+
+/// A tenant's queued tasks, as far as this host could run them.
+struct Lane {
+    load: Load,
+    revision: u64,
+    seen_at: Instant,
+}
+
+/// What becomes of a message.
+enum Answer {
+    Taken,
+    /// Its task has finished, or never was.
+    Stale,
+    Later(Duration),
+    /// It keeps its place.
+    NoRoom,
+}
+
+impl Engine {
+    pub(super) async fn enqueue(
+        self: &Arc<Self>,
+        fleet: &Arc<Fleet>,
+        tenant: &Arc<Tenant>,
+        job: Job,
+        idempotency: Option<(String, String)>,
+    ) -> Result<Submitted> {
+        self.require_open_for(tenant)?;
+        let mut task = self.new_task(&job)?;
+        if let Some((key, _)) = &idempotency {
+            // So that hosts which get the same request at once make the same record.
+            let id = self.blind_hash(&serde_json::json!(["task", tenant.id, key]));
+            task.task = format!("t{}", &id[..16]);
+        }
+        Witness::new(self, tenant, &task.task, &job.plan).require_no_secret_in(&job.command)?;
+        let (load, places, limit) =
+            (job.plan.load(self, tenant)?, job.places, tenant.quota().queued);
+        self.admission.require_possible(tenant, load)?;
+        let taken = fleet.board.places(&tenant.id);
+        let would_wait = taken > 0 || fleet.require_quota(tenant, load).is_err();
+        if would_wait && taken + places > limit {
+            return Err(crate::admission::places_taken(limit));
+        }
+
+        let mut row = Row::new(&tenant.id);
+        row.set(&task, &job)?;
+        (row.content.idempotency_key, row.content.request_hash) = idempotency.clone().unzip();
+        row.about.trees = job.plan.trees();
+        row.about.post = Some(Post::Task(TaskPost {
+            load,
+            places,
+            profile: task.profile,
+            attempt: 1,
+            receipt: None,
+            is_cancelled: false,
+        }));
+        let _sharing = fleet.sharing(&tenant.id).await?;
+        fleet.require_trees(tenant, job.plan.trees()).await?;
+        fleet.queue.push(&token(&tenant.id), &task.task).await?;
+        loop {
+            let (known, standing) = fleet.row(Kind::Task, &task.task).await?;
+            // Another host has made it, or has already taken the one whose answer we missed.
+            if known.is_some()
+                && let Some((key, hash)) = &idempotency
+            {
+                let earlier = self.earlier_task(tenant, key, hash).await?;
+                if let Some(task) = earlier {
+                    return Ok(Submitted { task, follower: None, is_replay: true });
+                }
+            }
+            if known.is_some()
+                || fleet.swap(Kind::Task, &task.task, Some(row.clone()), standing.revision).await?
+            {
+                let stem = tenant.places.logs_of(&task.task);
+                return Ok(Submitted {
+                    task: Execution::past(task, stem),
+                    follower: None,
+                    is_replay: false,
+                });
+            }
+        }
+    }
+
+    pub(crate) async fn pull_tasks(self: Arc<Self>, fleet: Arc<Fleet>) {
+        let (mut pause, mut heads) = (LEAST_PAUSE, HashMap::new());
+        while !self.draining.is_cancelled() {
+            match self.pull_one(&fleet, &mut heads).await {
+                Ok(true) => pause = LEAST_PAUSE,
+                Ok(false) => {
+                    let is_stirred = timeout(pause, fleet.board.stirred.notified()).await.is_ok();
+                    pause = if is_stirred { LEAST_PAUSE } else { MAX_PAUSE.min(pause * 2) };
+                }
+                Err(error) => {
+                    tracing::debug!(%error, "cannot pull a task");
+                    sleep(MAX_PAUSE).await;
+                }
+            }
+        }
+    }
+
+    /// Tenants take turns across the fleet. Returns whether the queue has moved on. `heads` has each
+    /// lane's first task, and since when this host has been pulling for it.
+    async fn pull_one(
+        self: &Arc<Self>,
+        fleet: &Arc<Fleet>,
+        heads: &mut HashMap<u64, Instant>,
+    ) -> Result<bool> {
+        let mut lanes = Vec::from_iter(self.lanes(fleet));
+        heads.retain(|revision, _| lanes.iter().any(|lane| lane.1.revision == *revision));
+        lanes.sort_by_key(|(tenant, lane)| (fleet.board.last_turn(tenant), lane.revision));
+        let courtesy =
+            MAX_COURTESY.min(COURTESY * self.admission.running().sandboxes.min(100) as u32);
+        for (id, lane) in lanes {
+            let Some(tenant) = self.tenants.with_id(&id) else { continue };
+            if fleet.require_quota(&tenant, lane.load).is_err() || lane.seen_at.elapsed() < courtesy
+            {
+                continue;
+            } else if !self.admission.has_room(lane.load) {
+                // Nobody overtakes it, or it might wait for ever.
+                return Ok(false);
+            }
+            let delivery = fleet.queue.pull(&token(&id)).await?;
+            if heads.entry(lane.revision).or_insert_with(Instant::now).elapsed() > fleet.timeout {
+                heads.remove(&lane.revision);
+                push_again(fleet, &id, if delivery.is_some() { 1 } else { usize::MAX }).await?;
+            }
+            let Some(delivery) = delivery else { continue };
+            match self.take_delivery(fleet, &tenant, &delivery).await {
+                Ok(Answer::Taken) => {}
+                Ok(Answer::Stale) => fleet.queue.finish(&delivery.receipt).await,
+                Ok(Answer::Later(pause)) => {
+                    fleet.queue.hand_back(&delivery.receipt, Some(pause)).await
+                }
+                Ok(Answer::NoRoom) => {
+                    fleet.queue.hand_back(&delivery.receipt, None).await;
+                    continue;
+                }
+                Err(error) => {
+                    fleet.queue.hand_back(&delivery.receipt, Some(HAND_BACK_PAUSE)).await;
+                    return Err(error);
+                }
+            }
+            return Ok(true);
+        }
+        Ok(false)
+    }
+
+    fn lanes(&self, fleet: &Fleet) -> HashMap<String, Lane> {
+        let mut lanes = HashMap::<_, Lane>::new();
+        if fleet.roster.is_drained(&fleet.host) || fleet.readiness().is_err() {
+            return lanes;
+        }
+        let queued = fleet.board.gather(|_, it| {
+            Some((it.queued()?.clone(), it.tenant.clone(), it.revision, it.seen_at))
+        });
+        let mut fits = HashMap::new();
+        for (task, tenant, revision, seen_at) in queued {
+            let could_run =
+                *fits.entry((task.profile, task.load)).or_insert_with(|| self.could_run(&task));
+            if could_run && lanes.get(&tenant).is_none_or(|first| revision < first.revision) {
+                lanes.insert(tenant, Lane { load: task.load, revision, seen_at });
+            }
+        }
+        lanes
+    }
+
+    fn could_run(&self, task: &TaskPost) -> bool {
+        self.offer.has(task.profile) && task.load.excess(self.admission.capacity()).is_none()
+    }
+
+    async fn take_delivery(
+        self: &Arc<Self>,
+        fleet: &Arc<Fleet>,
+        tenant: &Arc<Tenant>,
+        delivery: &Delivery,
+    ) -> Result<Answer> {
+        let Delivery { id, receipt, age, .. } = delivery;
+        if fleet.board.get(id).is_none_or(|posted| posted.queued().is_none()) {
+            fleet.rows.catch_up().await?;
+        }
+        let Some(posted) = fleet.board.get(id).filter(|posted| posted.tenant == tenant.id) else {
+            let may_come = *age < RECORD_PATIENCE && fleet.row(Kind::Task, id).await?.0.is_none();
+            let pause = (*age / 2).clamp(LEAST_PAUSE, fleet.interval());
+            return Ok(if may_come { Answer::Later(pause) } else { Answer::Stale });
+        };
+        // Its host has missed a heartbeat, or it was queued twice.
+        let Some(task) = posted.queued() else { return Ok(Answer::Later(fleet.timeout)) };
+        if !self.could_run(task) || self.is_better_elsewhere(fleet, tenant, delivery).await? {
+            return Ok(Answer::Later(HAND_BACK_PAUSE));
+        } else if fleet.require_quota(tenant, task.load).is_err()
+            || !self.admission.has_room(task.load)
+        {
+            return Ok(Answer::NoRoom);
+        }
+        let ticket = match fleet
+            .reserve(tenant, task.load, || Ok(self.admission.requeue(tenant, task.load, 0)))
+            .await
+        {
+            Err(error) if error.code == Code::QuotaExceeded => return Ok(Answer::NoRoom),
+            ticket => ticket?,
+        };
+        let is_taken = self.claim(fleet, tenant, id, Some(receipt.clone()), ticket).await?;
+        Ok(if is_taken { Answer::Taken } else { Answer::Later(HAND_BACK_PAUSE) })
+    }
+
+    /// Once for each task: if this host would have to fetch its template or its repository.
+    async fn is_better_elsewhere(
+        &self,
+        fleet: &Fleet,
+        tenant: &Arc<Tenant>,
+        delivery: &Delivery,
+    ) -> Result<bool> {
+        if !delivery.is_first || delivery.age > MAX_PAUSE || fleet.roster.open_peers().is_empty() {
+            return Ok(false);
+        }
+        let job =
+            fleet.row(Kind::Task, &delivery.id).await?.0.map(|row| row.job::<Job>()).transpose()?;
+        let Some(Job { plan, .. }) = job.flatten() else { return Ok(false) };
+        let (lacks_template, tenant) =
+            (plan.find_template(self, tenant).is_ok_and(|it| !it.is_here()), tenant.clone());
+        Ok(lacks_template
+            || !blocking(move || Ok(tenant.store.missing(&plan.trees())?)).await?.is_empty())
+    }
+
+    /// Starts a queued task here, unless another host is quicker. Without a receipt, it is cancelled.
+    pub(super) async fn claim(
+        self: &Arc<Self>,
+        fleet: &Arc<Fleet>,
+        tenant: &Arc<Tenant>,
+        id: &str,
+        receipt: Option<String>,
+        ticket: Ticket,
+    ) -> Result<bool> {
+        let (_turn, is_cancelled) = (fleet.turns.take(id).await, receipt.is_none());
+        let (Some(mut row), standing) = fleet.row(Kind::Task, id).await? else { return Ok(false) };
+        let (mut task, job) = (row.record::<Task>()?, row.job::<Job>()?);
+        // An earlier attempt may still be ending here.
+        let is_free = standing.holder.is_none() && !lock(&tenant.tasks).contains_key(id);
+        let (Some(job), Some(Post::Task(post)), true) = (job, &mut row.about.post, is_free) else {
+            return Ok(false);
+        };
+        post.is_cancelled = is_cancelled;
+        (post.receipt, row.about.holder) = (receipt, Some(fleet.host.clone()));
+        (task.run.state, task.host, task.emulated) =
+            (RunState::Running, Some(fleet.host.clone()), self.emulated);
+        row.set(&task, &job)?;
+        if !fleet.swap(Kind::Task, id, Some(row), standing.revision).await? {
+            return Ok(false);
+        }
+        Life::take_up(self, tenant, (task, job), ticket, is_cancelled);
+        fleet.board.touch(id);
+        Ok(true)
+    }
+}
+
+/// For tasks whose messages the queue has lost or holds back. A second message does no harm.
+async fn push_again(fleet: &Fleet, tenant: &str, count: usize) -> Result<()> {
+    let is_stuck = |it: &Posted| {
+        it.tenant == tenant && it.queued().is_some() && it.seen_at.elapsed() > fleet.timeout
+    };
+    let mut stuck = fleet.board.gather(|id, it| is_stuck(it).then(|| (it.revision, id.to_owned())));
+    stuck.sort();
+    for (_, id) in stuck.into_iter().take(count) {
+        fleet.queue.push(&token(tenant), &id).await?;
+    }
+    Ok(())
+}
+
+/// What a finished task names.
+pub fn needs(tenant: &Tenant, task: &Task) -> Needs {
+    let mut logs = crate::execution::Log::all_paths(&tenant.places.logs_of(&task.task));
+    logs.push(tenant.places.ledger_of(&task.task));
+    Needs {
+        trees: [task.base].into_iter().chain(task.git_dir).collect(),
+        result: task.result.map(|result| (result, task.base)),
+        blobs: task.artifacts.iter().map(|artifact| artifact.digest).collect(),
+        logs,
+        ..Needs::default()
+    }
+}

@@ -1,0 +1,233 @@
+//! A prefix in an S3 bucket. The `AWS_*` variables say where that is, and who we are.
+
+use std::io::Read;
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use anyhow::{Context, anyhow};
+use bytes::Bytes;
+use futures_util::stream::BoxStream;
+use futures_util::{StreamExt, TryStreamExt, stream};
+use object_store::aws::{AmazonS3Builder, AmazonS3ConfigKey};
+use object_store::path::Path;
+use object_store::prefix::PrefixStore;
+use object_store::{
+    ClientConfigKey, Error, ObjectStore, ObjectStoreExt, RetryConfig, WriteMultipart,
+};
+use tokio::task::spawn_blocking;
+use tokio::time::timeout;
+
+use crate::{Result, Unavailable};
+
+/// For what carries no content.
+const QUESTION_PATIENCE: Duration = Duration::from_secs(10);
+const PART_PATIENCE: Duration = Duration::from_mins(2);
+const PART_BYTES: u64 = 8 << 20;
+const MAX_PARTS: u64 = 9000;
+const PARTS_AT_ONCE: usize = 3;
+
+#[derive(Clone)]
+pub struct Bucket(Arc<dyn ObjectStore>);
+
+pub struct Listed {
+    pub key: String,
+    pub bytes: u64,
+    pub written_at: SystemTime,
+}
+
+pub struct Download {
+    pub bytes: u64,
+    chunks: BoxStream<'static, object_store::Result<Bytes>>,
+}
+
+impl Bucket {
+    /// Fails unless the bucket can be listed. `route` may change the endpoint's URL.
+    pub async fn open(url: &str, route: impl Fn(&str) -> String) -> anyhow::Result<Self> {
+        crate::choose_cryptography();
+        let place =
+            url.strip_prefix("s3://").map(|rest| rest.split_once('/').unwrap_or((rest, "")));
+        let is_allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"-._".contains(&byte);
+        let (name, prefix) = place
+            .filter(|(name, _)| !name.is_empty() && name.bytes().all(is_allowed))
+            .and_then(|(name, prefix)| Some((name, Path::parse(prefix).ok()?)))
+            .context("--s3 or fleet.s3 must be like s3://BUCKET or s3://BUCKET/PREFIX")?;
+        let retry = RetryConfig {
+            max_retries: 3,
+            retry_timeout: QUESTION_PATIENCE / 2,
+            ..Default::default()
+        };
+        let mut builder = AmazonS3Builder::from_env()
+            .with_bucket_name(name)
+            .with_retry(retry)
+            // Whoever reads checks every byte against a digest of ours.
+            .with_unsigned_payload(true)
+            .with_config(AmazonS3ConfigKey::Client(ClientConfigKey::Timeout), "24h");
+        for key in [AmazonS3ConfigKey::Endpoint, AmazonS3ConfigKey::S3Endpoint] {
+            if let Some(endpoint) = builder.get_config_value(&key) {
+                let url = reqwest::Url::parse(&endpoint)
+                    .ok()
+                    .filter(|it| it.scheme().starts_with("http"));
+                let url = url.context("AWS_ENDPOINT_URL must be like https://HOST:PORT")?;
+                builder = builder
+                    .with_allow_http(url.scheme() == "http")
+                    .with_config(key, route(url.as_str()));
+            }
+        }
+        let credentials =
+            [AmazonS3ConfigKey::AccessKeyId, AmazonS3ConfigKey::Token, AmazonS3ConfigKey::Region];
+        let values = credentials.iter().filter_map(|key| builder.get_config_value(key));
+        anyhow::ensure!(
+            values.collect::<String>().bytes().all(|byte| byte.is_ascii_graphic()),
+            "AWS_ACCESS_KEY_ID, AWS_SESSION_TOKEN or AWS_REGION holds a space or a control character; remove it"
+        );
+        let bucket = Self(Arc::new(PrefixStore::new(builder.build()?, prefix)));
+        bucket.has_any("fleets").await.map_err(|Unavailable { cause, .. }| {
+            let advice = match &cause {
+                it if it.contains("NoSuchBucket") => "make the bucket, or check --s3",
+                it if it.contains("403") || it.contains("401") => {
+                    "check AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY and their rights"
+                }
+                _ => "check AWS_ENDPOINT_URL, AWS_REGION and the credentials",
+            };
+            anyhow!("cannot use {url}: {cause}; {advice}")
+        })?;
+        Ok(bucket)
+    }
+
+    pub async fn has(&self, key: &str) -> Result<bool> {
+        let path = Path::from(key);
+        Ok(within(QUESTION_PATIENCE, unless_absent(self.0.head(&path))).await?.is_some())
+    }
+
+    pub async fn has_any(&self, prefix: &str) -> Result<bool> {
+        Ok(within(QUESTION_PATIENCE, self.0.list(Some(&prefix.into())).try_next()).await?.is_some())
+    }
+
+    pub async fn get(&self, key: &str) -> Result<Option<Download>> {
+        let path = Path::from(key);
+        let found = within(QUESTION_PATIENCE, unless_absent(self.0.get(&path))).await?;
+        Ok(found.map(|found| Download { bytes: found.meta.size, chunks: found.into_stream() }))
+    }
+
+    pub async fn put(&self, key: &str, content: Bytes) -> Result<()> {
+        let patience = if content.len() < 1 << 20 { QUESTION_PATIENCE } else { PART_PATIENCE };
+        within(patience, self.0.put(&key.into(), content.into())).await.map(drop)
+    }
+
+    /// In flat memory. `source` may block.
+    pub async fn put_from(
+        &self,
+        key: &str,
+        source: Box<dyn Read + Send>,
+        bytes: u64,
+    ) -> Result<()> {
+        let part_bytes = PART_BYTES.max(bytes / MAX_PARTS);
+        let read = |mut source: Box<dyn Read + Send>| async move {
+            let read = spawn_blocking(move || {
+                let mut part = Vec::new();
+                source.by_ref().take(part_bytes).read_to_end(&mut part).map(|_| (part, source))
+            });
+            read.await.map_err(unavailable)?.map_err(unavailable)
+        };
+        let (mut part, mut source) = read(source).await?;
+        if bytes <= part_bytes {
+            return self.put(key, part.into()).await;
+        }
+        let upload = within(QUESTION_PATIENCE, self.0.put_multipart(&key.into())).await?;
+        let mut upload = WriteMultipart::new_with_chunk_size(upload, part_bytes as usize);
+        while !part.is_empty() {
+            upload.put(part.into());
+            let next = async {
+                within(PART_PATIENCE, upload.wait_for_capacity(PARTS_AT_ONCE)).await?;
+                read(source).await
+            };
+            match next.await {
+                Ok(next) => (part, source) = next,
+                Err(error) => {
+                    return within(QUESTION_PATIENCE, upload.abort()).await.and(Err(error));
+                }
+            }
+        }
+        within(PART_PATIENCE, upload.finish()).await.map(drop)
+    }
+
+    pub async fn list(&self, prefix: &str) -> Result<Vec<Listed>> {
+        let (mut all, mut listing) = (Vec::new(), self.0.list(Some(&prefix.into())));
+        while let Some(found) = within(PART_PATIENCE, listing.try_next()).await? {
+            let (key, written_at) = (found.location.into(), found.last_modified.into());
+            all.push(Listed { key, bytes: found.size, written_at });
+        }
+        Ok(all)
+    }
+
+    pub async fn delete(&self, keys: Vec<String>) -> Result<()> {
+        let paths = stream::iter(keys).map(|key| Ok(Path::from(key))).boxed();
+        let mut deleted = self.0.delete_stream(paths);
+        loop {
+            if let Some(None) = within(PART_PATIENCE, unless_absent(deleted.try_next())).await? {
+                return Ok(());
+            }
+        }
+    }
+}
+
+impl Download {
+    pub async fn next(&mut self) -> Result<Option<Bytes>> {
+        within(QUESTION_PATIENCE * 3, self.chunks.try_next()).await
+    }
+
+    /// The caller has looked at its size.
+    pub async fn whole(mut self) -> Result<Vec<u8>> {
+        let mut bytes = Vec::new();
+        while let Some(chunk) = self.next().await? {
+            bytes.extend(chunk);
+        }
+        Ok(bytes)
+    }
+
+    /// For a blocking thread. Its errors wrap an [`Unavailable`].
+    pub fn reader(self) -> impl Read + Send + 'static {
+        Reader { download: self, rest: Bytes::new(), runtime: tokio::runtime::Handle::current() }
+    }
+}
+
+struct Reader {
+    download: Download,
+    rest: Bytes,
+    runtime: tokio::runtime::Handle,
+}
+
+impl Read for Reader {
+    fn read(&mut self, buffer: &mut [u8]) -> std::io::Result<usize> {
+        while self.rest.is_empty() {
+            match self.runtime.block_on(self.download.next()).map_err(std::io::Error::other)? {
+                Some(chunk) => self.rest = chunk,
+                None => return Ok(0),
+            }
+        }
+        self.rest.split_to(self.rest.len().min(buffer.len())).as_ref().read(buffer)
+    }
+}
+
+async fn unless_absent<T>(
+    work: impl Future<Output = object_store::Result<T>>,
+) -> object_store::Result<Option<T>> {
+    match work.await {
+        Err(Error::NotFound { .. }) => Ok(None),
+        done => done.map(Some),
+    }
+}
+
+async fn within<T>(
+    patience: Duration,
+    work: impl Future<Output = object_store::Result<T>>,
+) -> Result<T> {
+    let done = timeout(patience, work).await.map_err(|_| unavailable("timed out"))?;
+    // The outer errors repeat the inner ones, and name the endpoint, which is no tenant's business.
+    done.map_err(|error| unavailable(anyhow::Error::from(error).root_cause()))
+}
+
+fn unavailable(cause: impl std::fmt::Display) -> Unavailable {
+    let cause = cause.to_string().replace(char::is_control, " ").chars().take(300).collect();
+    Unavailable { service: "S3", cause }
+}

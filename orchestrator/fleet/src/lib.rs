@@ -1,0 +1,34 @@
+//! What the hosts of a fleet share: tables and a queue in NATS JetStream, and files in S3. Nothing
+//! here knows what a task is. `docs/fleet.md` describes what is kept where.
+
+mod bucket;
+mod identity;
+mod nats;
+mod queue;
+mod table;
+mod watch;
+
+pub use bucket::{Bucket, Download, Listed};
+pub use identity::PeerIdentity;
+pub use nats::{Nats, NatsSettings};
+pub use queue::{Delivery, Queue};
+pub use table::{Entry, Swap, Table};
+pub use watch::Watch;
+
+pub type Result<T> = std::result::Result<T, Unavailable>;
+
+/// A service did not do its part. What was asked of it may still have happened.
+#[derive(Debug, Clone, thiserror::Error)]
+#[error("{service} is unreachable or refuses: {cause}")]
+pub struct Unavailable {
+    service: &'static str,
+    cause: String,
+}
+
+/// Both clients take their cryptography from the process.
+fn choose_cryptography() -> std::sync::Arc<rustls::crypto::CryptoProvider> {
+    #[expect(deprecated, reason = "the daemon's listener has the same provider")]
+    let provider = rustls::crypto::ring::default_provider();
+    let _ = provider.clone().install_default();
+    provider.into()
+}

@@ -1,0 +1,150 @@
+//! A bucket of JetStream's key-value store. Every read is the leader's, and so is never stale.
+
+use std::time::{Duration, SystemTime};
+
+use async_nats::HeaderMap;
+use async_nats::header::NATS_EXPECTED_LAST_SUBJECT_SEQUENCE;
+use async_nats::jetstream::context::PublishErrorKind;
+use async_nats::jetstream::stream::{Config, DiscardPolicy, LastRawMessageErrorKind, Stream};
+use bytes::Bytes;
+
+use crate::nats::Link;
+use crate::{Nats, Result};
+
+const OPERATION: &str = "KV-Operation";
+
+#[derive(Debug, Clone)]
+pub struct Entry {
+    pub key: String,
+    /// `None` for the mark that a deletion leaves.
+    pub value: Option<Bytes>,
+    /// Counts up through all of the table's writes.
+    pub revision: u64,
+    /// By the server's clock.
+    pub written_at: SystemTime,
+}
+
+pub enum Swap {
+    Done(Entry),
+    /// With what is there instead.
+    Refused(Option<Entry>),
+}
+
+pub struct Table {
+    pub(crate) nats: Nats,
+    pub(crate) stream: Stream,
+    pub(crate) link: Link,
+    prefix: String,
+}
+
+impl Table {
+    pub async fn open(nats: &Nats, name: &str) -> Result<Self> {
+        let prefix = format!("$KV.{name}.");
+        // As the client library makes a bucket, but without reads from followers.
+        let config = Config {
+            name: format!("KV_{name}"),
+            subjects: vec![format!("{prefix}>")],
+            max_messages_per_subject: 1,
+            allow_rollup: true,
+            deny_delete: true,
+            discard: DiscardPolicy::New,
+            ..Config::default()
+        };
+        Ok(Self {
+            stream: nats.stream(config).await?,
+            link: Link::new(nats),
+            nats: nats.clone(),
+            prefix,
+        })
+    }
+
+    /// It has failed for longer than an election takes.
+    pub fn is_down(&self) -> bool {
+        self.link.is_down()
+    }
+
+    pub async fn get(&self, key: &str) -> Result<Option<Entry>> {
+        let subject = self.subject(key);
+        let get = || async {
+            match self.stream.get_last_raw_message_by_subject(&subject).await {
+                Err(error) if error.kind() == LastRawMessageErrorKind::NoMessageFound => Ok(None),
+                found => found.map(Some),
+            }
+        };
+        Ok(self.link.insist(get).await?.map(|found| {
+            let headers = Some(&found.headers);
+            self.entry(&subject, headers, found.payload, found.sequence, found.time.into())
+        }))
+    }
+
+    pub async fn put(&self, key: &str, value: Bytes) -> Result<u64> {
+        let put =
+            || async { self.nats.jetstream.publish(self.subject(key), value.clone()).await?.await };
+        Ok(self.link.insist(put).await?.sequence)
+    }
+
+    /// Writes or, with `None`, deletes, if the key is at `revision`: 0 for one that is not there. A
+    /// try whose answer was lost is recognised by its value.
+    pub async fn swap(&self, key: &str, value: Option<Bytes>, revision: u64) -> Result<Swap> {
+        let mut headers = HeaderMap::new();
+        headers.insert(NATS_EXPECTED_LAST_SUBJECT_SEQUENCE, revision.to_string());
+        if value.is_none() {
+            headers.insert(OPERATION, "DEL");
+        }
+        let swap = || async {
+            let (headers, payload) = (headers.clone(), value.clone().unwrap_or_default());
+            let sent =
+                self.nats.jetstream.publish_with_headers(self.subject(key), headers, payload);
+            match sent.await?.await {
+                Err(error) if error.kind() == PublishErrorKind::WrongLastSequence => Ok(None),
+                answer => answer.map(|answer| Some(answer.sequence)),
+            }
+        };
+        if let Some(revision) = self.link.insist(swap).await? {
+            let written_at = SystemTime::now();
+            return Ok(Swap::Done(Entry { key: key.into(), value, revision, written_at }));
+        }
+        Ok(match self.get(key).await? {
+            Some(entry) if entry.value == value => Swap::Done(entry),
+            other => Swap::Refused(other),
+        })
+    }
+
+    /// Removes the mark of a deletion, unless the key has been written since.
+    pub async fn forget(&self, key: &str, revision: u64) -> Result<()> {
+        let purge =
+            || self.stream.purge().filter(self.subject(key)).sequence(revision + 1).into_future();
+        self.link.insist(purge).await.map(drop)
+    }
+
+    pub async fn last_revision(&self) -> Result<u64> {
+        Ok(self.link.insist(|| self.stream.get_info()).await?.state.last_sequence)
+    }
+
+    pub(crate) fn entry(
+        &self,
+        subject: &str,
+        headers: Option<&HeaderMap>,
+        payload: Bytes,
+        revision: u64,
+        written_at: SystemTime,
+    ) -> Entry {
+        let operation = headers.and_then(|headers| headers.get(OPERATION));
+        Entry {
+            key: subject.strip_prefix(&self.prefix).unwrap_or(subject).into(),
+            value: operation.is_none_or(|it| it.as_str() == "PUT").then_some(payload),
+            revision,
+            written_at,
+        }
+    }
+
+    fn subject(&self, key: &str) -> String {
+        format!("{}{key}", self.prefix)
+    }
+}
+
+impl Entry {
+    pub fn age(&self) -> Duration {
+        self.written_at.elapsed().unwrap_or_default()
+    }
+}

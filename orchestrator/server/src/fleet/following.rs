@@ -1,0 +1,230 @@
+//! Follows and cancels a task of a fleet, on whichever host it runs and however often it moves.
+
+use std::pin::Pin;
+use std::time::Duration;
+
+use axum::body::Body;
+use axum::extract::Request;
+use axum::http::Method;
+use axum::response::Response;
+use futures_util::{TryStreamExt, stream};
+use hotcell_engine::model::{Event, Scope, Task, from_base64};
+use hotcell_engine::{Caller, Code, Error, Follower, Peer, Tracker, Whereabouts};
+use tokio::io::{AsyncBufRead, AsyncBufReadExt, Lines};
+use tokio::time::sleep;
+use tokio_util::io::StreamReader;
+
+use super::relay::ACTOR;
+use crate::{App, body};
+
+const RETRY_PAUSE: Duration = Duration::from_millis(200);
+
+/// Ends when the host of a source has lost the task.
+type TakenAway = Pin<Box<dyn Future<Output = ()> + Send>>;
+
+pub struct Following {
+    app: App,
+    caller: Caller,
+    id: String,
+    /// `None` for a task that had finished before.
+    tracker: Option<Tracker>,
+    /// The attempt that `offsets` count the output of, if the client knows.
+    attempt: Option<u32>,
+    offsets: [u64; 2],
+    cancels_on_drop: bool,
+    source: Option<(Source, TakenAway)>,
+    has_greeted: bool,
+    has_finished: bool,
+}
+
+enum Source {
+    Here(Box<Follower<Task>>),
+    There(Lines<Pin<Box<dyn AsyncBufRead + Send>>>),
+}
+
+impl Following {
+    /// The caller has checked that the task is its tenant's.
+    pub fn new(
+        app: App,
+        caller: Caller,
+        id: String,
+        from: (Option<u32>, [u64; 2]),
+        cancels_on_drop: bool,
+    ) -> Self {
+        let (tracker, (attempt, offsets)) = (app.engine.track_task(&caller.tenant, &id), from);
+        Self {
+            app,
+            caller,
+            id,
+            tracker,
+            attempt,
+            offsets,
+            cancels_on_drop,
+            source: None,
+            has_greeted: false,
+            has_finished: false,
+        }
+    }
+
+    pub fn into_response(self) -> Response {
+        body::of_events(stream::try_unfold(self, |mut following| async move {
+            Ok(following.next().await?.map(|event| (event, following)))
+        }))
+    }
+
+    async fn next(&mut self) -> Result<Option<Event<Task>>, Error> {
+        if !std::mem::replace(&mut self.has_greeted, true) {
+            return Ok(Some(Event::Accepted { id: self.id.clone() }));
+        }
+        while !self.has_finished {
+            let Some((source, taken_away)) = &mut self.source else {
+                match self.open().await? {
+                    Some(restart) => return Ok(Some(restart)),
+                    None => continue,
+                }
+            };
+            let event = tokio::select! { event = source.next() => event?, () = taken_away => None };
+            match &event {
+                Some(Event::Accepted { .. } | Event::Keepalive) => continue,
+                Some(Event::Stdout { offset, data_base64 }) => {
+                    self.offsets[0] = end_of(*offset, data_base64)?
+                }
+                Some(Event::Stderr { offset, data_base64 }) => {
+                    self.offsets[1] = end_of(*offset, data_base64)?
+                }
+                Some(Event::Restarted { attempt }) => {
+                    (self.attempt, self.offsets) = (Some(*attempt), [0, 0])
+                }
+                Some(Event::Finished { .. }) => self.has_finished = true,
+                None => {
+                    self.source = None;
+                    sleep(RETRY_PAUSE).await;
+                    continue;
+                }
+            }
+            return Ok(event);
+        }
+        Ok(None)
+    }
+
+    /// Finds a source, or waits a while for one. Returns the news that the task has started again.
+    async fn open(&mut self) -> Result<Option<Event<Task>>, Error> {
+        let (engine, tenant) = (&self.app.engine, &self.caller.tenant);
+        let whereabouts = self.tracker.as_mut().map_or(Whereabouts::Here, Tracker::whereabouts);
+        let attempt = match self.tracker.as_ref().filter(|tracker| !tracker.is_over()) {
+            Some(tracker) => tracker.attempt(),
+            None => engine.recorded_task(tenant, &self.id).await?.attempt,
+        };
+        if self.attempt.replace(attempt).is_some_and(|earlier| earlier != attempt) {
+            self.offsets = [0, 0];
+            return Ok(Some(Event::Restarted { attempt }));
+        }
+        let taken_away: TakenAway = match &self.tracker {
+            Some(tracker) => Box::pin(tracker.taken_away()),
+            None => Box::pin(std::future::pending()),
+        };
+        let source = match (whereabouts, &mut self.tracker) {
+            (Whereabouts::At(peer), tracker) => {
+                let [stdout, stderr] = self.offsets;
+                let route = format!(
+                    "{}/events?attempt={attempt}&stdout_offset={stdout}&stderr_offset={stderr}",
+                    self.id
+                );
+                let Ok(response) = ask(&self.app, &self.caller, &peer, Method::GET, &route).await
+                else {
+                    // Once it has finished, S3 has all of it.
+                    tracker.take_if(|tracker| tracker.is_over());
+                    sleep(RETRY_PAUSE).await;
+                    return Ok(None);
+                };
+                let chunks = response.into_body().into_data_stream().map_err(std::io::Error::other);
+                let reader: Pin<Box<dyn AsyncBufRead + Send>> = Box::pin(StreamReader::new(chunks));
+                Source::There(reader.lines())
+            }
+            (Whereabouts::Queued | Whereabouts::Adrift, Some(tracker)) => {
+                tracker.stirred().await;
+                return Ok(None);
+            }
+            _ => {
+                engine.gather_output(tenant, &self.id).await?;
+                let execution = engine.task_with_changes(tenant, &self.id).await?;
+                Source::Here(execution.follow(self.offsets, self.caller.scope >= Scope::Run).into())
+            }
+        };
+        self.source = Some((source, taken_away));
+        Ok(None)
+    }
+}
+
+impl Source {
+    /// `None` when it has been cut.
+    async fn next(&mut self) -> Result<Option<Event<Task>>, Error> {
+        match self {
+            Self::Here(follower) => follower.next().await,
+            Self::There(lines) => Ok(lines
+                .next_line()
+                .await
+                .ok()
+                .flatten()
+                .and_then(|it| serde_json::from_str(&it).ok())),
+        }
+    }
+}
+
+impl Drop for Following {
+    fn drop(&mut self) {
+        if self.cancels_on_drop && !self.has_finished {
+            let (app, caller, id) = (self.app.clone(), self.caller.clone(), self.id.clone());
+            tokio::spawn(async move {
+                while cancel(&app, &caller, &id)
+                    .await
+                    .is_err_and(|error| error.code == Code::Unavailable)
+                {
+                    sleep(RETRY_PAUSE * 5).await;
+                }
+            });
+        }
+    }
+}
+
+fn end_of(offset: u64, data_base64: &str) -> Result<u64, Error> {
+    Ok(offset + from_base64("output", data_base64)?.len() as u64)
+}
+
+/// Has the host that runs a task kill it, or takes it out of the queue.
+pub async fn cancel(app: &App, caller: &Caller, id: &str) -> Result<(), Error> {
+    let Some(mut tracker) = app.engine.track_task(&caller.tenant, id) else { return Ok(()) };
+    loop {
+        match tracker.whereabouts() {
+            _ if tracker.is_over() => return Ok(()),
+            Whereabouts::Here => return app.engine.cancel(&caller.tenant, id).await.map(drop),
+            Whereabouts::At(peer) => {
+                return ask(app, caller, &peer, Method::POST, &format!("{id}/cancel"))
+                    .await
+                    .map(drop);
+            }
+            Whereabouts::Queued if app.engine.withdraw(&tracker).await? => return Ok(()),
+            Whereabouts::Queued | Whereabouts::Adrift => tracker.stirred().await,
+        }
+    }
+}
+
+/// As the caller's tenant, whose key this host has checked and counted.
+async fn ask(
+    app: &App,
+    caller: &Caller,
+    peer: &Peer,
+    method: Method,
+    route: &str,
+) -> Result<Response, Error> {
+    let failed = |cause: &dyn std::fmt::Display| {
+        Code::Unavailable
+            .because(format!("the host {} cannot answer: {cause}; try again", peer.name))
+    };
+    let request = Request::builder().method(method).uri(format!("/v1/tasks/{route}"));
+    let request =
+        request.header(ACTOR, caller.voucher()).body(Body::empty()).map_err(|it| failed(&it))?;
+    let response =
+        app.peers.as_ref().ok_or_else(|| failed(&"there is no fleet"))?.send(peer, request).await?;
+    if response.status().is_success() { Ok(response) } else { Err(failed(&response.status())) }
+}

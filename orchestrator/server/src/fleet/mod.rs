@@ -1,0 +1,10 @@
+//! Lets any host of a fleet answer any request: from its index, or by way of the host that holds
+//! the sandbox or runs the task.
+
+mod following;
+mod peers;
+mod relay;
+
+pub use self::following::{Following, cancel};
+pub use self::peers::Peers;
+pub use self::relay::{Vouched, relay};

@@ -1,0 +1,130 @@
+//! HTTP to other hosts, over connections on which both sides have proved to be of the fleet.
+
+use std::io;
+use std::pin::Pin;
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use axum::body::{Body, HttpBody};
+use axum::extract::Request;
+use axum::http::{StatusCode, Uri};
+use axum::response::Response;
+use futures_util::{StreamExt, stream};
+use hotcell_engine::{Code, Error, Peer, reachable_url};
+use hotcell_fleet::PeerIdentity;
+use hyper::rt::{Read, ReadBufCursor, Write};
+use hyper_util::client::legacy::Client;
+use hyper_util::client::legacy::connect::{Connected, Connection};
+use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
+use tokio::net::TcpStream;
+use tokio::time::timeout;
+use tokio_rustls::client::TlsStream;
+
+use crate::exposed::join_upgrades;
+
+const CONNECT_PATIENCE: Duration = Duration::from_secs(5);
+
+#[derive(Clone)]
+pub struct Peers(Client<Connector, Body>);
+
+impl Peers {
+    /// Other hosts close a connection that has idled for `patience`.
+    pub fn new(identity: PeerIdentity, patience: Duration) -> Self {
+        let mut builder = Client::builder(TokioExecutor::new());
+        builder.pool_timer(TokioTimer::new()).pool_idle_timeout(patience / 2);
+        Self(builder.build(Connector(identity)))
+    }
+
+    /// The exchange is cut when the peer is lost.
+    pub async fn send(&self, peer: &Peer, mut request: Request) -> Result<Response, Error> {
+        let unreachable = |cause: &dyn std::fmt::Display| {
+            Code::Unavailable
+                .because(format!("the host {} does not answer: {cause}; try again", peer.name))
+        };
+        let target = request.uri().path_and_query().map_or("/", |target| target.as_str());
+        let uri = Uri::builder()
+            .scheme("http")
+            .authority(reachable_url(&peer.address))
+            .path_and_query(target);
+        *request.uri_mut() = uri.build().map_err(|error| unreachable(&error))?;
+        let client = hyper::upgrade::on(&mut request);
+        let answer = peer.lost.run_until_cancelled(self.0.request(request)).await;
+        let answer = answer.ok_or_else(|| unreachable(&"it is lost"))?;
+        let mut response =
+            answer.map_err(|error| unreachable(&anyhow::Error::from(error).root_cause()))?;
+        if response.status() == StatusCode::SWITCHING_PROTOCOLS {
+            let joined = join_upgrades(client, hyper::upgrade::on(&mut response));
+            tokio::spawn(peer.lost.clone().run_until_cancelled_owned(joined));
+        }
+        Ok(response.map(|body| {
+            if body.is_end_stream() {
+                return Body::new(body);
+            }
+            let held = (Body::new(body).into_data_stream(), peer.lost.clone());
+            Body::from_stream(stream::try_unfold(held, |(mut chunks, lost)| async move {
+                let chunk =
+                    lost.run_until_cancelled(chunks.next()).await.ok_or(io::ErrorKind::TimedOut)?;
+                io::Result::Ok(
+                    chunk.transpose().map_err(io::Error::other)?.map(|it| (it, (chunks, lost))),
+                )
+            }))
+        }))
+    }
+}
+
+#[derive(Clone)]
+struct Connector(PeerIdentity);
+
+struct Stream(TokioIo<TlsStream<TcpStream>>);
+
+impl tower_service::Service<Uri> for Connector {
+    type Response = Stream;
+    type Error = io::Error;
+    type Future = Pin<Box<dyn Future<Output = io::Result<Stream>> + Send>>;
+
+    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn call(&mut self, uri: Uri) -> Self::Future {
+        let identity = self.0.clone();
+        Box::pin(async move {
+            let address = uri.authority().map_or("", |authority| authority.as_str());
+            Ok(Stream(TokioIo::new(timeout(CONNECT_PATIENCE, identity.connect(address)).await??)))
+        })
+    }
+}
+
+impl Connection for Stream {
+    fn connected(&self) -> Connected {
+        Connected::new()
+    }
+}
+
+impl Read for Stream {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        buffer: ReadBufCursor<'_>,
+    ) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.0).poll_read(context, buffer)
+    }
+}
+
+impl Write for Stream {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.0).poll_write(context, bytes)
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.0).poll_flush(context)
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.0).poll_shutdown(context)
+    }
+}

@@ -1,0 +1,177 @@
+//! Brings the index up to date for each request, and passes on those that another host must answer.
+//! That host checks the key, so a request for a sandbox is passed on whoever has sent it.
+
+use std::time::Duration;
+
+use axum::body::Body;
+use axum::extract::{Request, State};
+use axum::http::request::Parts;
+use axum::http::{HeaderName, HeaderValue, Method};
+use axum::middleware::Next;
+use axum::response::{IntoResponse, Response};
+use hotcell_engine::{Caller, Code, Error, Peer, Whereabouts};
+use tokio::time::timeout;
+
+use crate::auth::{self, Transport};
+use crate::{App, Problem, e2b};
+
+/// Who has asked, where that is not in the request's own key. Only a peer is believed.
+pub(super) const ACTOR: HeaderName = HeaderName::from_static("hotcell-actor");
+const HOPS: HeaderName = HeaderName::from_static("hotcell-hops");
+/// A sandbox may have moved once while its request was on the way.
+const MAX_HOPS: u8 = 2;
+/// For what must go on answering while NATS is away.
+const SHORT_PATIENCE: Duration = Duration::from_millis(500);
+const OF_THIS_HOST: [&str; 5] =
+    ["/v1/health", "/v1/ready", "/v1/status", "/v1/shutdown", "/metrics"];
+
+/// The [`hotcell_engine::Caller::voucher`] of one whom another host has authenticated.
+#[derive(Clone)]
+pub struct Vouched(pub String);
+
+enum Subject {
+    Sandbox(String),
+    NewSandbox,
+    /// Whether the request needs its command to be running.
+    Task(String, bool),
+    Other,
+}
+
+pub async fn relay(State(app): State<App>, mut request: Request, next: Next) -> Response {
+    let Some(peers) = &app.peers else { return next.run(request).await };
+    let is_from_peer = request.extensions().get() == Some(&Transport::Peer);
+    let [actor, hops] = [ACTOR, HOPS].map(|name| {
+        let value = request.headers_mut().remove(name).filter(|_| is_from_peer);
+        value.and_then(|value| value.to_str().ok().map(str::to_owned))
+    });
+    actor.map(|actor| request.extensions_mut().insert(Vouched(actor)));
+    let hops = hops.and_then(|hops| hops.parse().ok()).unwrap_or(0_u8);
+    let is_ours = request.uri().path().starts_with("/v1/");
+    let in_e2bs_words = e2b::translator(&request);
+    let refuse = |error: Error| match Problem::from(error) {
+        problem if is_ours => problem.into_response(),
+        problem => in_e2bs_words(&problem),
+    };
+    let (mut parts, body) = request.into_parts();
+
+    let subject = subject_of(&app, &parts);
+    let is_urgent = match &subject {
+        Subject::Sandbox(id) => app.engine.owner_of_sandbox(id).is_some(),
+        _ => OF_THIS_HOST.contains(&parts.uri.path()),
+    };
+    let patience = if is_urgent { SHORT_PATIENCE } else { Duration::MAX };
+    let staleness = timeout(patience, app.engine.catch_up()).await.ok().and_then(Result::err);
+    // Only without NATS is an old index better than no answer.
+    if let Some(behind) = staleness.clone().filter(|_| !app.engine.is_cut_off()) {
+        return refuse(behind);
+    }
+    let peer = match destination(&app, subject, &mut parts, hops).await {
+        Ok(peer) => peer,
+        Err(error) => return refuse(error),
+    };
+    let request = match peer {
+        Some(peer) => {
+            let (fallback, hops) =
+                (asks_for_a_record(&parts).then(|| parts.clone()), u16::from(hops) + 1);
+            let owner = sender(&app, &parts).filter(|caller| caller.key.is_none());
+            parts.headers.insert(HOPS, hops.into());
+            parts.headers.extend(
+                owner.and_then(|it| Some((ACTOR, HeaderValue::from_str(&it.voucher()).ok()?))),
+            );
+            match (peers.send(&peer, Request::from_parts(parts, body)).await, fallback) {
+                (Ok(response), _) => return response,
+                (Err(_), Some(parts)) => Request::from_parts(parts, Body::empty()),
+                (Err(error), None) => return refuse(error),
+            }
+        }
+        None => Request::from_parts(parts, body),
+    };
+    let response = next.run(request).await;
+    // What this host does not know of may well be there.
+    let is_unknown = |problem: &Problem| {
+        matches!(problem.code, Code::NotFound | Code::UnknownTemplate | Code::Unauthenticated)
+    };
+    match staleness.filter(|_| response.extensions().get().is_some_and(is_unknown)) {
+        Some(outage) => refuse(outage),
+        None => response,
+    }
+}
+
+fn subject_of(app: &App, parts: &Parts) -> Subject {
+    if let Some((sandbox, _)) = e2b::ports::address(app, &parts.headers) {
+        return Subject::Sandbox(sandbox);
+    }
+    let parameter = |name: &str| {
+        let mut pairs = parts.uri.query()?.split('&').filter_map(|pair| pair.split_once('='));
+        pairs.find(|pair| pair.0 == name).map(|pair| pair.1)
+    };
+    let segments: Vec<_> = parts.uri.path().split('/').skip(1).collect();
+    match segments[..] {
+        ["v1" | "v2", "sandboxes"] | ["sandboxes"] if parts.method == Method::POST => {
+            Subject::NewSandbox
+        }
+        ["v1" | "v2", "sandboxes", id, ..] | ["sandboxes", id, ..] => Subject::Sandbox(id.into()),
+        ["v1", "tasks", id, "stdin" | "signal" | "resize"] => Subject::Task(id.into(), true),
+        ["v1", "tasks", id, "logs" | "ledger", ..] => Subject::Task(id.into(), false),
+        ["v1", "tasks", id] if parts.method == Method::GET && parameter("wait_ms").is_none() => {
+            Subject::Task(id.into(), false)
+        }
+        ["v1", "ledger"] => match parameter("of") {
+            Some(id) if id.starts_with('s') => Subject::Sandbox(id.into()),
+            Some(id) => Subject::Task(id.into(), false),
+            None => Subject::Other,
+        },
+        _ => Subject::Other,
+    }
+}
+
+/// The index has that too, if less freshly.
+fn asks_for_a_record(parts: &Parts) -> bool {
+    let segments: Vec<_> = parts.uri.path().split('/').skip(1).collect();
+    parts.method == Method::GET && matches!(segments[..], ["v1", "tasks" | "sandboxes", _])
+}
+
+fn sender(app: &App, parts: &Parts) -> Option<Caller> {
+    let by_e2b_key =
+        parts.headers.get("x-api-key").and_then(|key| auth::holder_of_key(app, key.as_bytes()));
+    by_e2b_key.or_else(|| auth::identify_by(app, &parts.headers, &parts.extensions))
+}
+
+async fn destination(
+    app: &App,
+    subject: Subject,
+    parts: &mut Parts,
+    hops: u8,
+) -> Result<Option<Peer>, Error> {
+    match subject {
+        _ if hops >= MAX_HOPS => Ok(None),
+        Subject::Sandbox(id) => app.engine.locate_sandbox(&id).await,
+        Subject::NewSandbox if hops == 0 => app
+            .engine
+            .host_for_new_sandbox(parts.headers.get("idempotency-key").map(HeaderValue::as_bytes)),
+        Subject::Task(id, must_run) => {
+            let Some(caller) = sender(app, parts) else { return Ok(None) };
+            let Some(mut tracker) = app.engine.track_task(&caller.tenant, &id) else {
+                return Ok(None);
+            };
+            let mut open = None;
+            loop {
+                match tracker.whereabouts() {
+                    Whereabouts::At(peer) if !tracker.is_over() => return Ok(Some(peer)),
+                    Whereabouts::Queued | Whereabouts::Adrift if must_run => {
+                        // A request that waits counts against its tenant.
+                        if open.is_none() && caller.key.is_some() {
+                            open = Some(caller.tenant.admit_request()?);
+                        }
+                        tracker.stirred().await;
+                    }
+                    _ => return Ok(None),
+                }
+            }
+        }
+        _ => match e2b::signer(app, parts).await {
+            Ok(Some((_, sandbox))) => app.engine.locate_sandbox(&sandbox).await,
+            _ => Ok(None),
+        },
+    }
+}

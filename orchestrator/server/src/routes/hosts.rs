@@ -1,0 +1,30 @@
+//! The hosts of a fleet.
+
+use axum::extract::State;
+use axum::{Extension, Json};
+use hotcell_engine::Caller;
+use hotcell_engine::model::{DrainRequest, Host, HostList};
+
+use super::Reply;
+use crate::App;
+use crate::extract::{JsonBody, Path};
+
+/// Every host that is or was in the fleet.
+#[utoipa::path(get, path = "/v1/hosts", responses((status = OK, body = HostList)))]
+pub async fn list_hosts(State(app): State<App>) -> Reply<HostList> {
+    Ok(Json(app.engine.hosts().await?))
+}
+
+/// Have a host take no new work and give up its paused sandboxes. What runs there runs on.
+#[utoipa::path(
+    post, path = "/v1/hosts/{host}/drain", params(("host" = String, Path)), request_body = DrainRequest,
+    responses((status = OK, body = Host)),
+)]
+pub async fn drain_host(
+    State(app): State<App>,
+    Extension(caller): Extension<Caller>,
+    Path(host): Path<String>,
+    JsonBody(request): JsonBody<DrainRequest>,
+) -> Reply<Host> {
+    Ok(Json(app.engine.drain_host(&caller, &host, !request.undo).await?))
+}

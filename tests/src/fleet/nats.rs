@@ -1,0 +1,129 @@
+//! Real NATS servers, in the network namespace that `tests/with-s3` has made.
+
+use std::fs::{self, File};
+use std::io::{BufRead, BufReader, Write};
+use std::net::TcpStream;
+use std::process::{Child, Command};
+use std::sync::atomic::{AtomicU16, Ordering};
+
+use serde_json::Value;
+use tempfile::TempDir;
+
+use crate::eventually;
+
+/// Each server has three ports: for clients, for the cluster and for monitoring.
+pub struct Nats {
+    pub ports: Vec<u16>,
+    servers: Vec<Option<Child>>,
+    dir: TempDir,
+}
+
+impl Nats {
+    /// `more` is added to each one's configuration.
+    pub fn start(count: usize, more: &str) -> Self {
+        static NEXT_PORT: AtomicU16 = AtomicU16::new(4000);
+        let ports: Vec<_> = (0..count).map(|_| NEXT_PORT.fetch_add(3, Ordering::Relaxed)).collect();
+        let routes: Vec<_> =
+            ports.iter().map(|port| format!("nats://127.0.0.1:{}", port + 1)).collect();
+        let dir = tempfile::tempdir_in("/var/tmp").unwrap();
+        for port in &ports {
+            let mut config = format!(
+                "server_name: n{port}\nport: {port}\nhttp: 127.0.0.1:{}\njetstream {{ store_dir: '{}/{port}' }}\n{more}\n",
+                port + 2,
+                dir.path().display()
+            );
+            if count > 1 {
+                config += &format!(
+                    "cluster {{ name: test, listen: 127.0.0.1:{}, no_advertise: true, routes: {routes:?} }}",
+                    port + 1
+                );
+            }
+            fs::write(dir.path().join(format!("{port}.conf")), config).unwrap();
+        }
+        let mut nats = Self { ports, servers: (0..count).map(|_| None).collect(), dir };
+        nats.revive();
+        nats
+    }
+
+    pub fn urls(&self, address: &str) -> String {
+        self.ports
+            .iter()
+            .map(|port| format!("nats://{address}:{port}"))
+            .collect::<Vec<_>>()
+            .join(",")
+    }
+
+    pub fn kill(&mut self, index: usize) {
+        if let Some(mut server) = self.servers[index].take() {
+            server.kill().and_then(|()| server.wait()).unwrap();
+        }
+    }
+
+    /// Starts those that do not run.
+    pub fn revive(&mut self) {
+        for (server, port) in self.servers.iter_mut().zip(&self.ports).filter(|it| it.0.is_none()) {
+            let log = File::options()
+                .create(true)
+                .append(true)
+                .open(self.dir.path().join("log"))
+                .unwrap();
+            let mut command = Command::new("setpriv");
+            command.args([
+                "--pdeathsig",
+                "KILL",
+                "nats-server",
+                "--config",
+                &format!("{port}.conf"),
+            ]);
+            *server = Some(command.current_dir(&self.dir).stderr(log).spawn().unwrap());
+        }
+        for index in 0..self.ports.len() {
+            eventually("NATS listens", || {
+                TcpStream::connect(("127.0.0.1", self.ports[index])).ok()
+            });
+        }
+    }
+
+    /// From a server's monitoring port.
+    pub fn monitor(&self, index: usize, route: &str) -> Value {
+        serde_json::from_str(&super::fetch(&format!(
+            "http://127.0.0.1:{}/{route}",
+            self.ports[index] + 2
+        )))
+        .unwrap()
+    }
+
+    /// The server that leads the stream of the records.
+    pub fn leader(&self) -> usize {
+        eventually("the records have a leader", || {
+            let info = self.request("$JS.API.STREAM.INFO.KV_hotcell-records", "")?;
+            self.ports.iter().position(|port| info["cluster"]["leader"] == format!("n{port}"))
+        })
+    }
+
+    /// As a client that shares no code with the daemon. `None` if no answer comes.
+    pub fn request(&self, subject: &str, payload: &str) -> Option<Value> {
+        let port = self.ports[self.servers.iter().position(Option::is_some)?];
+        let mut stream = TcpStream::connect(("127.0.0.1", port)).ok()?;
+        stream.set_read_timeout(Some(std::time::Duration::from_secs(3))).ok()?;
+        let length = payload.len();
+        write!(
+            stream,
+            "CONNECT {{}}\r\nSUB answer 1\r\nPUB {subject} answer {length}\r\n{payload}\r\n"
+        )
+        .ok()?;
+        let mut lines = BufReader::new(stream).lines().map_while(Result::ok);
+        lines.find(|line| line.starts_with("MSG"))?;
+        serde_json::from_str(&lines.next()?).ok()
+    }
+}
+
+impl Drop for Nats {
+    fn drop(&mut self) {
+        (0..self.servers.len()).for_each(|index| self.kill(index));
+        if std::thread::panicking() {
+            let log = fs::read_to_string(self.dir.path().join("log")).unwrap_or_default();
+            eprintln!("NATS:\n{}", &log[log.floor_char_boundary(log.len().saturating_sub(2000))..]);
+        }
+    }
+}
