@@ -10,7 +10,8 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{PoisonError, RwLock, RwLockWriteGuard};
 
 use hotcell_protocol::files::Metadata;
-use rustix::fs::{AtFlags, CWD, linkat};
+use rustix::fs::{AtFlags, CWD, FallocateFlags, fallocate, linkat};
+use rustix::io::Errno;
 
 const NEW_FILE_MODE: u32 = 0o644;
 
@@ -70,10 +71,20 @@ pub fn overwrite(
     whole.rewind()?;
     changing(|| {
         let mut options = OpenOptions::new();
-        options.write(true).create(true).truncate(true).mode(NEW_FILE_MODE);
+        options.write(true).create(true).truncate(false).mode(NEW_FILE_MODE);
         // Opening a FIFO must not wait for a reader.
         let mut file = options.custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY).open(path)?;
+        let (old, length) = (file.metadata()?, whole.metadata()?.len());
+        // A full disk must show before the old content is gone.
+        if old.is_file()
+            && fallocate(&file, FallocateFlags::KEEP_SIZE, 0, length) == Err(Errno::NOSPC)
+        {
+            return file.set_len(old.len()).and(Err(Errno::NOSPC.into()));
+        }
         io::copy(&mut whole, &mut file)?;
+        if old.is_file() && old.len() > length {
+            file.set_len(length)?;
+        }
         super::metadata::replace(path, metadata)
     })
 }

@@ -228,7 +228,7 @@ impl Default for Sandboxes {
         Self {
             lifetime: Duration::from_hours(1),
             max_lifetime: Duration::from_hours(24),
-            queue_timeout: Duration::from_mins(1),
+            queue_timeout: Duration::from_secs(45),
         }
     }
 }

@@ -18,6 +18,8 @@ use crate::{Code, Engine, Error, Tenant, lock};
 
 /// The wall clock can jump, so no wait for an expiry is longer than this.
 const CLOCK_CHECK: Duration = Duration::from_secs(30);
+/// To pause one whose time is up, a [`CLOCK_CHECK`] apart. Then it ends.
+const PAUSE_ATTEMPTS: usize = 10;
 const DRAIN_POLL: Duration = Duration::from_millis(100);
 
 impl LiveSandbox {
@@ -197,7 +199,7 @@ impl LiveSandbox {
             () = self.ending.cancelled() => (EndReason::Stopped, None),
             () = self.tenant.deleted.cancelled() => (EndReason::Stopped, None),
             error = self.failed() => (EndReason::Failed, Some(error)),
-            () = self.expired() => (EndReason::Expired, None),
+            error = self.expired() => (EndReason::Expired, error),
             () = self.drained() => (EndReason::Shutdown, None),
             never = self.pause_when_idle() => match never {},
             never = self.sample_regularly() => match never {},
@@ -215,23 +217,31 @@ impl LiveSandbox {
         }
     }
 
-    async fn expired(self: &Arc<Self>) {
-        let (mut record, mut may_pause) = (self.record.subscribe(), true);
+    /// Returns why it could not be paused, if it was to be.
+    async fn expired(self: &Arc<Self>) -> Option<Error> {
+        let (mut record, mut failures) = (self.record.subscribe(), Vec::new());
         loop {
             // With the lock, so that an extension which is reported has counted.
             let editing = self.editing.lock().await;
             let left = Some(record.borrow_and_update())
                 .filter(|it| it.paused_at.is_none())
                 .map_or(CLOCK_CHECK, |it| time_until(&it.expires_at));
-            let pause = lock(&self.job).manner.pause_on_expiry.filter(|_| may_pause);
+            let pause =
+                lock(&self.job).manner.pause_on_expiry.filter(|_| failures.len() < PAUSE_ATTEMPTS);
             if left.is_zero() && pause.is_none() {
-                return self.ending.cancel();
+                self.ending.cancel();
+                return failures.pop();
             }
             drop(editing);
-            if let Some(pause) = pause.filter(|_| left.is_zero()) {
-                may_pause = self.pause_as_expired(pause).await;
+            let mut wait = left.min(CLOCK_CHECK);
+            match pause.filter(|_| left.is_zero()) {
+                Some(pause) if let Err(error) = self.pause_as_expired(pause).await => {
+                    failures.push(error.code.because(format!("it could not be paused: {error}")));
+                    wait = CLOCK_CHECK;
+                }
+                _ => failures.clear(),
             }
-            let _ = timeout(left.min(CLOCK_CHECK), record.changed()).await;
+            let _ = timeout(wait, record.changed()).await;
         }
     }
 

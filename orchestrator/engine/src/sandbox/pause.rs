@@ -210,18 +210,18 @@ impl LiveSandbox {
         }
     }
 
-    /// Returns whether it could.
-    pub(super) async fn pause_as_expired(self: &Arc<Self>, how: ExpiryPause) -> bool {
+    pub(super) async fn pause_as_expired(self: &Arc<Self>, how: ExpiryPause) -> Result<()> {
         let live = self.clone();
         let paused = self.engine.to_its_end(&self.tenant, async move {
+            live.engine.require_room_for(&live.tenant)?;
             if !how.keeps_processes {
                 live.clone().restart_processes().await?;
             }
             live.pause(Memory::Diff, false).await
         });
-        let Err(error) = paused.await else { return true };
+        let Err(error) = paused.await else { return Ok(()) };
         tracing::warn!(sandbox = self.id, %error, "cannot pause an expired sandbox");
-        self.is_paused()
+        if self.is_paused() { Ok(()) } else { Err(error) }
     }
 
     fn is_in_use(&self) -> bool {

@@ -11,7 +11,7 @@ use super::{Job, LiveSandbox, Order};
 use crate::containment::Witness;
 use crate::fleet::Needs;
 use crate::guest::Guest;
-use crate::model::{Sandbox, timestamp};
+use crate::model::{Sandbox, Trust, timestamp};
 use crate::records::{Kind, Paging, Record, Survives};
 use crate::{Caller, Code, Engine, Result, Tenant, blocking, lock, new_id};
 
@@ -26,6 +26,8 @@ pub struct Snapshot {
     pub sandbox: String,
     pub created_at: String,
     keeps_processes: bool,
+    /// Of its sandbox. To delete it, or to take its name, needs as much.
+    trust: Trust,
     stored_bytes: u64,
     pub(crate) base: Digest,
 }
@@ -62,13 +64,20 @@ impl Engine {
     /// The sandbox runs on, or stays paused. A snapshot that had the name keeps only its id.
     pub async fn take_snapshot(
         &self,
-        tenant: &Tenant,
+        caller: &Caller,
         id: &str,
         name: Option<String>,
         keeps_processes: bool,
     ) -> Result<Snapshot> {
+        let tenant = &caller.tenant;
         let live = self.live_sandbox(tenant, id).await?;
-        name.as_deref().map(|name| self.check_snapshot_name(tenant, name)).transpose()?;
+        if let Some(name) = &name {
+            self.check_snapshot_name(tenant, name)?;
+            self.find_snapshot(tenant, name)
+                .await?
+                .map(|it| caller.may_claim(it.trust))
+                .transpose()?;
+        }
         live.require_leave_to_save(false)?;
         self.require_room_for(tenant)?;
         self.to_its_end(tenant, async move {
@@ -98,7 +107,9 @@ impl Engine {
     }
 
     /// Sandboxes that have started from it run on.
-    pub async fn remove_snapshot(&self, tenant: &Arc<Tenant>, snapshot: Snapshot) -> Result<()> {
+    pub async fn remove_snapshot(&self, caller: &Caller, snapshot: Snapshot) -> Result<()> {
+        caller.may_claim(snapshot.trust)?;
+        let tenant = &caller.tenant;
         let (records, owner) = (self.records.clone(), tenant.clone());
         self.to_its_end(tenant, async move {
             let (_alone, owner) = (owner.snapshotting.write().await, owner.clone());
@@ -176,6 +187,11 @@ impl Engine {
             Err(Code::InvalidRequest.because(format!(
                 "a snapshot's name has up to {MAX_NAME_BYTES} letters, digits and -_.:/"
             )))
+        } else if name
+            .strip_prefix('n')
+            .is_some_and(|it| it.len() == 16 && u64::from_str_radix(it, 16).is_ok())
+        {
+            Err(Code::InvalidRequest.because("that name could be a snapshot's id; choose another"))
         } else if self.find_template(tenant, name).is_ok() {
             Err(Code::Conflict.because("a template has that name; choose another"))
         } else {
@@ -193,6 +209,7 @@ impl LiveSandbox {
             sandbox: self.id.clone(),
             created_at: timestamp(SystemTime::now()),
             keeps_processes,
+            trust: self.plan.containment.policy.trust,
             stored_bytes: saved.bytes,
             base: self.plan.base,
         };

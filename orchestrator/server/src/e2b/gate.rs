@@ -5,7 +5,7 @@ use std::time::{SystemTime, UNIX_EPOCH};
 
 use axum::extract::{FromRequestParts, RawPathParams, Request, State};
 use axum::http::request::Parts;
-use axum::http::{HeaderValue, Method, header};
+use axum::http::{HeaderValue, Method, StatusCode, header};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 use base64::Engine as _;
@@ -14,14 +14,18 @@ use hotcell_engine::model::{SandboxState, Scope};
 use hotcell_engine::{Caller, Code, Error, Unended, is_same};
 use hotcell_protocol::escape_start;
 use hotcell_protocol::limits::MAX_PATH_BYTES;
-use ring::digest::{SHA256, digest};
+use ring::digest::{Context, SHA256};
 use serde::Deserialize;
+use tokio::sync::Semaphore;
 
-use super::errors::gone;
+use super::errors::{gone, unsupported};
 use super::ports::addressed_sandbox;
 use crate::auth::{self, Access, caller_of};
 use crate::extract::Query;
 use crate::{App, Problem};
+
+/// Anybody can ask for one, and it takes a thread.
+static SEARCHES: Semaphore = Semaphore::const_new(2);
 
 /// The sandbox that a request is for, which has not ended.
 pub struct Target {
@@ -100,6 +104,17 @@ pub async fn by_pass(
     next: Next,
 ) -> Result<Response, Problem> {
     let (mut parts, body) = request.into_parts();
+    if parts.method == Method::OPTIONS && parts.uri.path() == "/files" {
+        // A page asks before it uploads to a signed URL.
+        let allowed = [
+            (header::ACCESS_CONTROL_ALLOW_ORIGIN, "*"),
+            (header::ACCESS_CONTROL_ALLOW_HEADERS, "content-type, content-encoding"),
+        ];
+        return Ok((StatusCode::NO_CONTENT, allowed).into_response());
+    }
+    if parts.headers.get(header::CONTENT_TYPE).is_some_and(|it| it == "application/proto") {
+        return Err(unsupported("binary protobuf").into());
+    }
     let pass = parts.headers.get("x-access-token");
     let (holder, is_signed) = match addressed_sandbox(&app, &parts.headers).zip(pass) {
         Some((id, pass)) => (app.engine.holder_of_pass(&id, pass.as_bytes()).zip(Some(id)), false),
@@ -161,10 +176,14 @@ pub async fn signer(app: &App, parts: &mut Parts) -> Result<Option<(Caller, Stri
     let operation = if parts.method == Method::POST { "write" } else { "read" };
     let expiry = signature_expiration.map(|expiry| format!(":{expiry}")).unwrap_or_default();
     let (engine, signature) = (app.engine.clone(), signature.replace(' ', "+"));
+    let mut start = Context::new(&SHA256);
+    start.update(format!("{path}:{operation}:{username}:").as_bytes());
     let fits = move |pass: &str| {
-        let text = format!("{path}:{operation}:{username}:{pass}{expiry}");
-        let right = BASE64_STANDARD_NO_PAD.encode(digest(&SHA256, text.as_bytes()));
+        let mut text = start.clone();
+        text.update(format!("{pass}{expiry}").as_bytes());
+        let right = BASE64_STANDARD_NO_PAD.encode(text.finish());
         is_same(format!("v1_{right}").as_bytes(), signature.as_bytes())
     };
-    Ok(hotcell_engine::blocking(move || Ok(engine.find_pass(fits))).await?)
+    let turn = SEARCHES.acquire().await;
+    Ok(hotcell_engine::blocking(move || Ok((engine.find_pass(fits), turn).0)).await?)
 }

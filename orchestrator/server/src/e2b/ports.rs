@@ -3,7 +3,7 @@
 use axum::extract::Request;
 use axum::http::{HeaderMap, HeaderValue, StatusCode, header};
 use axum::response::Response;
-use hotcell_engine::{Code, Tenant, is_same};
+use hotcell_engine::{Code, Error, Tenant, is_same};
 
 use super::errors::{gone, plain};
 use super::notes::Notes;
@@ -37,6 +37,16 @@ pub fn is_envd(port: u16) -> bool {
     port == ENVD_PORT
 }
 
+/// A port that is not exposed would be open to all again.
+pub fn require_closable(tenant: &Tenant, id: &str) -> Result<(), Error> {
+    match tenant.unended(id).and_then(|it| Notes::of(&it.manner)) {
+        Some(notes) if notes.has_public_ports => Err(Code::Conflict.because(
+            "E2B's API has made all ports of this sandbox public; create one with allow_public_traffic false",
+        )),
+        _ => Ok(()),
+    }
+}
+
 /// Gives the request back if it is for a port that our own API must have exposed.
 pub async fn forward(
     app: &App,
@@ -61,6 +71,9 @@ async fn serve(
     notes: Notes,
     mut request: Request,
 ) -> Response {
+    if is_envd(port) {
+        return super::control::refuse(request).await;
+    }
     let headers = request.headers_mut();
     let token = headers.remove(TOKEN_HEADER);
     let is_right =

@@ -34,6 +34,9 @@ pub async fn expose_port(
     Path(Port { sandbox, port }): Path<Port>,
     JsonBody(request): JsonBody<ExposeRequest>,
 ) -> Reply<Exposure> {
+    if !request.public {
+        crate::e2b::ports::require_closable(&caller.tenant, &sandbox)?;
+    }
     Ok(Json(app.engine.expose_port(&caller.tenant, &sandbox, port, request.public).await?))
 }
 
@@ -44,6 +47,7 @@ pub async fn close_port(
     Extension(caller): Extension<Caller>,
     Path(Port { sandbox, port }): Path<Port>,
 ) -> Result<StatusCode, Problem> {
+    crate::e2b::ports::require_closable(&caller.tenant, &sandbox)?;
     app.engine.close_port(&caller.tenant, &sandbox, port).await?;
     Ok(StatusCode::NO_CONTENT)
 }

@@ -94,6 +94,11 @@ class Files(unittest.TestCase):
         files.write_files([{"path": "/srv/x/1", "data": "one"}, {"path": "~/2", "data": "two"}])
         self.assertEqual(out(sandbox, "cat /srv/x/1 2; stat -c %U /srv/x"), "onetwouser")
 
+    def test_one_request_writes_more_small_files_than_its_parser_may_hold(self):
+        files.write_files([{"path": f"/tmp/many/{n}", "data": "x" * 40_000} for n in range(150)])
+        files.write("/tmp/many/0", "short")
+        self.assertEqual(out(sandbox, "cat /tmp/many/* | wc -c"), str(149 * 40_000 + 5))
+
     def test_entries_are_described_listed_moved_and_removed(self):
         self.assertEqual([files.make_dir("tree/sub"), files.make_dir("tree/sub")], [True, False])
         files.write("tree/sub/f", "text", metadata={"kind": "note"})

@@ -59,6 +59,15 @@ class Refusals(unittest.TestCase):
         tokens = [{}, {name: "0"}, {name: sandbox.traffic_access_token}]
         self.assertEqual([fetch("/", headers=host | it)[0] for it in tokens], [403, 403, 502])
 
+    def test_nothing_is_dropped_or_passed_on_in_silence(self):
+        key, route = {"X-API-KEY": os.environ["E2B_API_KEY"]}, f"/sandboxes/{sandbox.sandbox_id}"
+        status, body = fetch(f"{route}/network", "PUT", '{"allowPublicTraffic": false}', key)
+        self.assertEqual((status, b"allowPublicTraffic" in body), (400, True))
+        self.assertEqual(fetch("/envs", headers={"Host": sandbox.get_host(49983)})[0], 501)
+        self.assertEqual(fetch(sandbox.upload_url("file"), "OPTIONS")[0], 204)
+        with self.assertRaisesRegex(e2b.SandboxException, "snapshot's id"):
+            sandbox.create_snapshot(name="n0123456789abcdef")
+
     def test_a_quota_is_a_rate_limit(self):
         as_owner("tenant", "set", "refused", "--sandboxes", "1")
         self.assertRaisesRegex(e2b.RateLimitException, "quota", create)

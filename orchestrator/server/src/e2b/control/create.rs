@@ -121,7 +121,8 @@ async fn start(
     if network.mask_request_host.as_deref().is_some_and(|it| it.parse::<HeaderValue>().is_err()) {
         return Err(Code::InvalidRequest.because("network.maskRequestHost must be a host name"));
     }
-    network.egress.allow_internet_access = wanted.allow_internet_access;
+    network.egress.allow_internet_access =
+        network.egress.allow_internet_access.or(wanted.allow_internet_access);
     let (allow, filters) = network.egress.translate(app, &caller.tenant)?;
     let (labels, timeout) =
         (wanted.metadata.unwrap_or_default(), wanted.timeout.unwrap_or(DEFAULT_TIMEOUT));

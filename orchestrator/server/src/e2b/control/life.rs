@@ -18,6 +18,8 @@ use crate::{App, Problem};
 
 /// In seconds.
 pub const DEFAULT_TIMEOUT: u32 = 300;
+/// The SDKs give a request a minute.
+const KILL_PATIENCE: Duration = Duration::from_secs(20);
 
 #[derive(Serialize, Deserialize)]
 pub struct Connection {
@@ -130,8 +132,9 @@ pub async fn fork(
     Ok((StatusCode::CREATED, Json(results)))
 }
 
-/// Its record, its ledger and a last diff stay.
+/// Its record, its ledger and a last diff stay. It is gone to the SDKs even while that diff is taken.
 pub async fn kill(State(app): State<App>, target: Target) -> Result<StatusCode, Problem> {
-    app.engine.end_sandbox(&target.caller.tenant, &target.id).await?;
+    let ended = app.engine.end_sandbox(&target.caller.tenant, &target.id);
+    tokio::time::timeout(KILL_PATIENCE, ended).await.unwrap_or(Ok(()))?;
     Ok(StatusCode::NO_CONTENT)
 }

@@ -69,7 +69,8 @@ impl Others {
     fn refuse(&self, prefix: &str) -> Result<(), Error> {
         let asks = |value: &Value| match value {
             Value::Null => false,
-            Value::Bool(is_set) => *is_set,
+            // In a network's settings, it is false that asks for something.
+            Value::Bool(is_set) => *is_set || !prefix.is_empty(),
             Value::Array(items) => !items.is_empty(),
             Value::Object(fields) => !fields.is_empty(),
             _ => true,

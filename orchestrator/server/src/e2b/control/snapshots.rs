@@ -31,7 +31,7 @@ pub async fn take(
     JsonBody(Wanted { name, memory, others }): JsonBody<Wanted>,
 ) -> Result<(StatusCode, Json<Value>), Problem> {
     others.refuse("")?;
-    let snapshot = app.engine.take_snapshot(&caller.tenant, &id, name, memory.unwrap_or(true));
+    let snapshot = app.engine.take_snapshot(&caller, &id, name, memory.unwrap_or(true));
     Ok((StatusCode::CREATED, Json(describe(&snapshot.await?))))
 }
 
@@ -65,7 +65,7 @@ pub async fn remove(
     Path(name): Path<String>,
 ) -> Result<StatusCode, Problem> {
     match app.engine.find_snapshot(&caller.tenant, &name).await? {
-        Some(snapshot) => app.engine.remove_snapshot(&caller.tenant, snapshot).await?,
+        Some(snapshot) => app.engine.remove_snapshot(&caller, snapshot).await?,
         None if name == "tags" || app.engine.template(&caller.tenant, &name).is_ok() => {
             return Err(unsupported("deleting templates or tags here").into());
         }

@@ -122,20 +122,26 @@ pub async fn connect(
 fn follow(target: Target, command: &Command, follower: Follower<Command>) -> Response {
     let (pid, main) =
         (command.pid.unwrap_or(0), if command.run.terminal { "pty" } else { "stdout" });
-    let messages =
-        stream::try_unfold((follower, target), move |(mut follower, target)| async move {
-            let event = match follower.next().await? {
-                None => return Ok(None),
-                Some(Event::Accepted { .. }) => json!({ "start": { "pid": pid } }),
-                Some(Event::Stdout { data_base64, .. }) => json!({ "data": { main: data_base64 } }),
-                Some(Event::Stderr { data_base64, .. }) => {
-                    json!({ "data": { "stderr": data_base64 } })
-                }
-                Some(Event::Keepalive | Event::Restarted { .. }) => json!({ "keepalive": {} }),
-                Some(Event::Finished { result }) => json!({ "end": end_of(&target, result.run)? }),
-            };
-            Ok(Some((json!({ "event": event }), (follower, target))))
-        });
+    let messages = stream::try_unfold(Some((follower, target)), move |following| async move {
+        let Some((mut follower, target)) = following else { return Ok(None) };
+        let cut = || {
+            Code::Unavailable
+                .because("the sandbox has gone to another host; connect to the command again")
+        };
+        let event = match follower.next().await?.ok_or_else(cut)? {
+            Event::Accepted { .. } => json!({ "start": { "pid": pid } }),
+            Event::Stdout { data_base64, .. } => json!({ "data": { main: data_base64 } }),
+            Event::Stderr { data_base64, .. } => json!({ "data": { "stderr": data_base64 } }),
+            Event::Keepalive | Event::Restarted { .. } => json!({ "keepalive": {} }),
+            Event::Finished { result } => {
+                return Ok(Some((
+                    json!({ "event": { "end": end_of(&target, result.run)? } }),
+                    None,
+                )));
+            }
+        };
+        Ok(Some((json!({ "event": event }), Some((follower, target)))))
+    });
     frames::respond(messages, json!({ "event": { "keepalive": {} } }))
 }
 

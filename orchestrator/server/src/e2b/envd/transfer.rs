@@ -1,16 +1,17 @@
 //! The content of files, out of a sandbox and into it, in flat memory.
 
 use std::io::Write;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::mpsc;
+use std::task::Poll;
 
 use axum::Json;
 use axum::extract::State;
 use axum::http::{HeaderMap, header};
 use axum::response::{IntoResponse, Response};
+use bytes::Bytes;
 use flate2::write::MultiGzDecoder;
-use futures_util::stream;
-use hotcell_engine::{Code, Error, FileWriter};
+use futures_util::{FutureExt, stream};
+use hotcell_engine::{Error, FileWriter};
 use hotcell_protocol::files::Metadata;
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -94,22 +95,14 @@ async fn parts(
     metadata: &Metadata,
     (body, boundary): (Incoming, String),
 ) -> Result<Vec<Value>, Problem> {
-    let unparsed = Arc::new(AtomicUsize::new(0));
-    let chunks = stream::try_unfold((body, unparsed.clone()), |(mut body, unparsed)| async move {
-        // Or the parser would take all that has come before it gives any of it out.
-        tokio::task::yield_now().await;
-        let Some(chunk) = body.next().await? else { return Ok(None) };
-        match unparsed.fetch_add(chunk.len(), Ordering::Relaxed) {
-            ..MAX_UNPARSED_BYTES => Ok(Some((chunk, (body, unparsed)))),
-            _ => Err(Code::InvalidRequest.because("it has no boundary where one must be")),
-        }
+    let (sender, receiver) = mpsc::channel();
+    let chunks = stream::poll_fn(move |_| match receiver.try_recv() {
+        Err(mpsc::TryRecvError::Empty) => Poll::Pending,
+        chunk => Poll::Ready(chunk.ok().map(Ok::<_, Error>)),
     });
-    let malformed = |error: multer::Error| match error {
-        multer::Error::StreamReadFailed(cause) => invalid(&format!("the multipart body: {cause}")),
-        error => invalid(&format!("the multipart body: {error}")),
-    };
+    let mut feeder = Feeder { body, sender: Some(sender) };
     let (mut parts, mut written) = (multer::Multipart::new(chunks, boundary), Vec::new());
-    while let Some(mut part) = parts.next_field().await.map_err(malformed)? {
+    while let Some(mut part) = feeder.drive(parts.next_field()).await? {
         if part.name() != Some("file") {
             continue;
         } else if written.len() == MAX_PARTS {
@@ -118,13 +111,43 @@ async fn parts(
         let name = path.as_deref().or(part.file_name());
         let name = name.ok_or_else(|| invalid("a part needs a filename"))?;
         let mut upload = Upload::start(view, name, metadata).await?;
-        while let Some(chunk) = part.chunk().await.map_err(malformed)? {
-            unparsed.fetch_sub(chunk.len(), Ordering::Relaxed);
+        while let Some(chunk) = feeder.drive(part.chunk()).await? {
             upload.add(&chunk).await?;
         }
         written.push(upload.finish().await?);
     }
     Ok(written)
+}
+
+/// The parser takes all that it can get, at each step. So it gets a chunk only when it needs one.
+struct Feeder {
+    body: Incoming,
+    sender: Option<mpsc::Sender<Bytes>>,
+}
+
+impl Feeder {
+    async fn drive<T>(
+        &mut self,
+        step: impl Future<Output = multer::Result<T>>,
+    ) -> Result<T, Problem> {
+        let (mut step, mut unparsed) = (std::pin::pin!(step), 0);
+        loop {
+            if let Some(done) = step.as_mut().now_or_never() {
+                return done.map_err(|error| invalid(&format!("the multipart body: {error}")));
+            }
+            let Some(sender) = self.sender.as_ref().filter(|_| unparsed < MAX_UNPARSED_BYTES)
+            else {
+                return Err(invalid("the multipart body has no boundary where one must be"));
+            };
+            match self.body.next().await? {
+                Some(chunk) => {
+                    unparsed += chunk.len();
+                    let _ = sender.send(chunk);
+                }
+                None => self.sender = None,
+            }
+        }
+    }
 }
 
 fn metadata_in(headers: &HeaderMap) -> Metadata {
