@@ -7,6 +7,8 @@ use hotcell_e2e::{Api, Directory, Events, text};
 use serde_json::Value;
 
 const WARM_RUNS: usize = 100;
+/// A whole number of heartbeats.
+const REST: Duration = Duration::from_secs(15);
 const SLOTS_PER_HOST: usize = 4;
 const SLEEP_SECONDS: usize = 3;
 const SLEEP_ROUNDS: usize = 6;
@@ -38,34 +40,38 @@ fn latency() {
         let id = host.sandbox(&repository, &CONTAINER);
         host.hotcell(&["sandbox", "rm", &id]).ok();
     }
-    let (mut alone, mut together, before) = (Vec::new(), Vec::new(), Traffic::of(&fleet));
-    let started = Instant::now();
-    for run in 0..WARM_RUNS {
-        let mut request = script(&format!("echo {run} | tee src/1/1.txt"));
-        request["sandbox"]["base"] = tree[0].trim().into();
-        for (samples, host) in [(&mut alone, &single), (&mut together, &fleet.hosts[run % 3])] {
-            std::thread::sleep(Duration::from_millis(200));
-            samples.push(time(&host.api(), &request));
+    let measure = |front: &dyn Fn(usize) -> usize| {
+        let mut samples = [Vec::new(), Vec::new()];
+        for run in 0..WARM_RUNS {
+            let mut request = script(&format!("date +%N | tee src/{}/1.txt", run % 20));
+            request["sandbox"]["base"] = tree[0].trim().into();
+            for (samples, host) in samples.iter_mut().zip([&single, &fleet.hosts[front(run)]]) {
+                std::thread::sleep(Duration::from_millis(200));
+                samples.push(time(&host.api(), &request));
+            }
         }
-    }
+        let [alone, together] = samples.map(|mut samples| {
+            samples.sort_by(f64::total_cmp);
+            [samples[WARM_RUNS / 2], samples[WARM_RUNS * 95 / 100]]
+        });
+        println!("  p50 and p95: {alone:.1?} ms alone, {together:.1?} ms in a fleet of three");
+        println!("  The fleet adds {:.1} ms to the p50 (goal: at most 25)", together[0] - alone[0]);
+    };
+    println!("A warm task, sent to each host in turn");
+    measure(&|run| run % 3);
+
+    println!("The same, sent to a drained host, so that it is queued and relayed");
+    fleet.hosts[0].hotcell(&["host", "drain"]).ok();
+    let (before, started) = (Traffic::of(&fleet), Instant::now());
+    measure(&|_| 0);
     let (elapsed, after) = (started.elapsed(), Traffic::of(&fleet));
-    std::thread::sleep(elapsed);
+    std::thread::sleep(REST);
     let idle = Traffic::of(&fleet);
-    let [alone, together] = [alone, together].map(|mut samples| {
-        samples.sort_by(f64::total_cmp);
-        [samples[WARM_RUNS / 2], samples[WARM_RUNS * 95 / 100]]
-    });
-    println!(
-        "A warm task, p50 and p95: {alone:.1?} ms alone, {together:.1?} ms in a fleet of three"
-    );
-    println!("  The fleet adds {:.1} ms to the p50 (goal: at most 25)", together[0] - alone[0]);
     for (index, title) in Traffic::TITLES.into_iter().enumerate() {
-        let at_rest = idle.0[index] - after.0[index];
-        let per_task = (after.0[index] - before.0[index] - at_rest) / WARM_RUNS as f64;
-        println!(
-            "  {title}: {per_task:.1} for each task, {:.1} a second at rest",
-            at_rest / elapsed.as_secs_f64()
-        );
+        let at_rest = (idle.0[index] - after.0[index]) / REST.as_secs_f64();
+        let per_task =
+            (after.0[index] - before.0[index] - at_rest * elapsed.as_secs_f64()) / WARM_RUNS as f64;
+        println!("  {title}: {per_task:.1} for each task, {at_rest:.1} a second at rest");
     }
 }
 

@@ -267,7 +267,7 @@ impl Engine {
             let mut missing = tenant.store.missing(&work.roots)?;
             if let Some(fleet) = &self.fleet {
                 missing =
-                    tokio::runtime::Handle::current().block_on(fleet.missing(tenant, missing))?;
+                    tokio::runtime::Handle::current().block_on(fleet.lost(tenant, missing))?;
             }
             if !missing.is_empty() {
                 if work.is_task {

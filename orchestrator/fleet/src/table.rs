@@ -3,7 +3,7 @@
 use std::time::{Duration, SystemTime};
 
 use async_nats::HeaderMap;
-use async_nats::header::NATS_EXPECTED_LAST_SUBJECT_SEQUENCE;
+use async_nats::header::{NATS_EXPECTED_LAST_SUBJECT_SEQUENCE, NATS_MESSAGE_ID};
 use async_nats::jetstream::context::PublishErrorKind;
 use async_nats::jetstream::stream::{Config, DiscardPolicy, LastRawMessageErrorKind, Stream};
 use bytes::Bytes;
@@ -47,6 +47,7 @@ impl Table {
             max_messages_per_subject: 1,
             allow_rollup: true,
             deny_delete: true,
+            duplicate_window: Duration::from_mins(2),
             discard: DiscardPolicy::New,
             ..Config::default()
         };
@@ -88,6 +89,9 @@ impl Table {
     pub async fn swap(&self, key: &str, value: Option<Bytes>, revision: u64) -> Result<Swap> {
         let mut headers = HeaderMap::new();
         headers.insert(NATS_EXPECTED_LAST_SUBJECT_SEQUENCE, revision.to_string());
+        // A cluster checks that before it replicates the write, and up to 2.9.20 lets two pass that
+        // arrive together. Of two with one id, it keeps only the first.
+        headers.insert(NATS_MESSAGE_ID, format!("{key}@{revision}"));
         if value.is_none() {
             headers.insert(OPERATION, "DEL");
         }
@@ -97,7 +101,10 @@ impl Table {
                 self.nats.jetstream.publish_with_headers(self.subject(key), headers, payload);
             match sent.await?.await {
                 Err(error) if error.kind() == PublishErrorKind::WrongLastSequence => Ok(None),
-                answer => answer.map(|answer| Some(answer.sequence)),
+                Ok(answer) if answer.sequence == 0 => Err("another write is under way".into()),
+                answer => Ok::<_, async_nats::Error>(
+                    Some(answer?).filter(|it| !it.duplicate).map(|it| it.sequence),
+                ),
             }
         };
         if let Some(revision) = self.link.insist(swap).await? {

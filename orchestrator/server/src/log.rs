@@ -10,6 +10,8 @@ use hotcell_engine::config::{Log, LogFormat, LogLevel};
 use hotcell_engine::model::milliseconds;
 use hotcell_engine::{Caller, KEY_PREFIX};
 use tracing::Level;
+use tracing_subscriber::filter::Targets;
+use tracing_subscriber::prelude::*;
 
 use crate::App;
 
@@ -26,9 +28,11 @@ pub fn start(config: Log) {
         .with_max_level(level)
         .log_internal_errors(false)
         .with_target(false);
+    // At their debug level, libraries quote what they send.
+    let ours = Targets::new().with_default(Level::INFO).with_target("hotcell", level);
     match config.format {
-        LogFormat::Json => log.json().flatten_event(true).init(),
-        LogFormat::Text => log.init(),
+        LogFormat::Json => log.json().flatten_event(true).finish().with(ours).init(),
+        LogFormat::Text => log.finish().with(ours).init(),
     }
 }
 

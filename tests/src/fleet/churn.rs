@@ -24,6 +24,7 @@ pub fn churn(fleet: &mut Fleet, tasks: usize) -> usize {
     let results: BTreeMap<_, _> = std::thread::scope(|scope| {
         let clients: Vec<_> = (0..CLIENTS).map(|_| scope.spawn(client)).collect();
         eventually("half of them are done", || (done.load(Relaxed) >= tasks / 2).then_some(()));
+        assert!(fleet.hosts.iter().all(|host| !host.log().contains("is sent again")));
         // One that will not end before its host does.
         let slow = text(&apis[0].post("tasks", script("sleep 5")).ok()["task"]);
         let (victim, leader) =

@@ -93,10 +93,15 @@ impl Nats {
         .unwrap()
     }
 
-    /// The server that leads the stream of the records.
+    /// The server that leads the stream of the records, once the others have caught up.
     pub fn leader(&self) -> usize {
         eventually("the records have a leader", || {
             let info = self.request("$JS.API.STREAM.INFO.KV_hotcell-records", "")?;
+            let replicas = info["cluster"]["replicas"].as_array()?;
+            replicas
+                .iter()
+                .all(|it| it["current"] == true && it["lag"].as_u64() < Some(20))
+                .then_some(())?;
             self.ports.iter().position(|port| info["cluster"]["leader"] == format!("n{port}"))
         })
     }

@@ -6,6 +6,7 @@ mod quotas;
 mod serving;
 mod starting;
 mod storage;
+mod swaps;
 
 use std::process::Command;
 

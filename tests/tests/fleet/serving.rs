@@ -17,7 +17,7 @@ fn a_task_comes_in_at_one_host_runs_on_another_and_is_read_from_a_third() {
     only(&fleet, 1);
     let repository = Directory::committed(&[("a/b/c.txt", "old\n"), ("same/d.txt", "same\n")]);
     repository.write("large", noise(1, 9 << 20));
-    let work = "cat a/b/c.txt; echo new > a/b/c.txt; head -c 400000 large > part; echo note > /artifacts/note; echo bad >&2; exit 3";
+    let work = "cat a/b/c.txt; echo new > a/b/c.txt; head -c 600000 large > part; echo note > /artifacts/note; echo bad >&2; exit 3";
     let ran =
         front.sh(&repository, &CONTAINER, work).exits(3).says(&format!("on {}", fleet.name_of(1)));
     let id = ran.task();
@@ -48,13 +48,14 @@ fn a_task_comes_in_at_one_host_runs_on_another_and_is_read_from_a_third() {
         Events::of(front.api().request("POST", "tasks?attach=true").json(&large)).finish();
     assert_eq!(stdout, b"720001\n");
 
+    let small = front.sh(&repository, &CONTAINER, "echo small > a/b/small").ok().task();
     runner.hotcell(&["down"]).ok();
     let logs = reader.hotcell(&["logs", &id]).ok();
     assert_eq!((logs.out(), logs.err()), ("old\n".into(), "bad\n".into()));
     let out = Directory::empty();
     out.write("patch", reader.hotcell(&["diff", &id]).ok().stdout);
     repository.git(&["apply", &out.at("patch")]).ok();
-    assert_eq!(std::fs::read(repository.at("part")).unwrap(), noise(1, 400_000));
+    assert_eq!(std::fs::read(repository.at("part")).unwrap(), noise(1, 600_000));
     reader.hotcell(&["artifacts", &id, &out.at("artifacts")]).ok();
     assert_eq!(out.read("artifacts/note"), "note\n");
     reader.api().get(&format!("tasks/{id}/report")).ok();
@@ -79,6 +80,23 @@ fn a_task_comes_in_at_one_host_runs_on_another_and_is_read_from_a_third() {
     assert_eq!(front.api().finished(&queued)["outcome"], "cancelled");
     reader.hotcell(&["host", "drain", "--undo"]).ok();
     front.hotcell(&["replay", &id]).ok();
+
+    // A result that went as a parcel can be read, and be a base that outlives its task.
+    let blob = format!("blobs/{}", hotcell_e2e::digest("small\n"));
+    assert_eq!(reader.api().get(&blob).text(), "small\n");
+    let next = front
+        .hotcell(
+            &[&["run", "--from", &small], &CONTAINER[..], &["--", "cat", "a/b/small"]].concat(),
+        )
+        .ok();
+    assert_eq!(next.out(), "small\n");
+    front.hotcell(&["delete", &small]).ok();
+    assert!(
+        fleet
+            .keys("tenants/default/blobs")
+            .iter()
+            .any(|key| key.ends_with(&blob[blob.len() - 64..]))
+    );
 }
 
 #[test]

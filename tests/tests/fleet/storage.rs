@@ -18,8 +18,9 @@ fn gc_on_one_host_takes_nothing_that_another_needs() {
     let mut fleet = Fleet::start("gc", 2, SHORT_TIMEOUT);
     let (repository, is_over) =
         (Directory::with(&[("dir/base.txt", "base\n")]), AtomicBool::new(false));
-    // Each deletion frees the very objects that the other host is about to name again.
-    let work = "echo same > dir/made.txt; echo printed";
+    // Each deletion frees the very objects that the other host is about to name again. They are too
+    // many for a parcel.
+    let work = "echo same > dir/made.txt; seq 40 | xargs -I N sh -c 'echo N > N'; echo printed";
     let kept: Vec<_> = std::thread::scope(|scope| {
         scope.spawn(|| {
             while !is_over.load(Relaxed) {
@@ -75,7 +76,7 @@ fn what_s3_gives_back_is_checked_and_an_upload_heals_it() {
     fleet.hosts[0].hotcell(&["down"]).ok();
     s3("PUT", &blob_key(&fleet, "right\n"), "wrong\n");
     let files = fleet.keys("tenants/default/files");
-    assert_eq!(files.len(), 2);
+    assert_eq!(files.len(), 1);
     files.iter().for_each(|key| drop(s3("PUT", key, "wrong")));
 
     fleet.add(SHORT_TIMEOUT);

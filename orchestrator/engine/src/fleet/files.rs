@@ -5,6 +5,7 @@
 use std::collections::{BTreeMap, HashMap};
 use std::fs::{self, File, Permissions};
 use std::io::{self, Read, Seek, Write};
+use std::ops::Range;
 use std::os::unix::fs::{FileExt, MetadataExt, PermissionsExt};
 use std::path::{Component, Path, PathBuf};
 use std::sync::{Arc, Mutex};
@@ -29,9 +30,18 @@ pub struct StoredFile {
     pub digest: String,
     pub bytes: u64,
     mode: u32,
+    /// If `digest` is that of a parcel: where in it the file is.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    part: Option<Range<u32>>,
 }
 
-type Files = BTreeMap<String, StoredFile>;
+impl StoredFile {
+    pub(super) fn in_parcel(parcel: &str, part: Range<u32>) -> Self {
+        Self { digest: parcel.into(), bytes: 0, mode: 0o600, part: Some(part) }
+    }
+}
+
+pub(super) type Files = BTreeMap<String, StoredFile>;
 /// A file's inode, length and time.
 type Identity = (u64, u64, u64, i64, i64);
 
@@ -112,8 +122,12 @@ impl Fleet {
         is_fixed: bool,
     ) -> Result<StoredFile> {
         let metadata = fs::metadata(&path)?;
-        let stored =
-            |digest| StoredFile { digest, bytes: metadata.len(), mode: metadata.mode() & 0o777 };
+        let stored = |digest| StoredFile {
+            digest,
+            bytes: metadata.len(),
+            mode: metadata.mode() & 0o777,
+            part: None,
+        };
         if let Some(digest) = self.known_files.seal_of(&path)
             && self.bucket.has(&file_key(tenant, &digest)).await?
         {
@@ -176,18 +190,30 @@ impl Fleet {
                 name.display()
             ))
         };
-        let download =
-            self.bucket.get(&file_key(tenant, &file.digest)).await?.ok_or_else(&damaged)?;
-        self.engine()?.require_scratch(download.bytes)?;
-        let (fleet, source) = (self.clone(), download.reader());
+        let target = tempfile::NamedTempFile::new_in(self.home.cache())?;
+        let source = match file.part.clone() {
+            Some(part) => {
+                let content =
+                    self.part_of_parcel(tenant, &file.digest, part).await?.ok_or_else(&damaged)?;
+                target.as_file().write_all(&content)?;
+                None
+            }
+            None => {
+                let download =
+                    self.bucket.get(&file_key(tenant, &file.digest)).await?.ok_or_else(&damaged)?;
+                self.engine()?.require_scratch(download.bytes)?;
+                Some(download.reader())
+            }
+        };
+        let fleet = self.clone();
         blocking(move || {
-            let target = tempfile::NamedTempFile::new_in(fleet.home.cache())?;
-            match unpack(source, target.as_file()) {
-                Err(error) if error.raw_os_error().is_some() || Error::is_outage(&error) => {
+            match source.map(|source| unpack(source, target.as_file())) {
+                None => {}
+                Some(Err(error)) if error.raw_os_error().is_some() || Error::is_outage(&error) => {
                     return Err(error.into());
                 }
-                Ok(()) if seal_of(target.as_file())? == file.digest => {}
-                _ => return Err(damaged()),
+                Some(Ok(())) if seal_of(target.as_file())? == file.digest => {}
+                Some(_) => return Err(damaged()),
             }
             target.as_file().set_permissions(Permissions::from_mode(file.mode & 0o777))?;
             target.as_file().sync_all()?;

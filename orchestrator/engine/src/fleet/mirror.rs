@@ -170,6 +170,14 @@ impl Fleet {
         }
         let tenant = row.as_ref().map_or(&standing.tenant, |row| &row.content.tenant).clone();
         let after = row.map(|row| row.about);
+        let before = About::of(&standing)?;
+        for (about, is_there) in [(Some(&before), false), (after.as_ref(), true)] {
+            let Some(parcel) = about.and_then(|about| about.parcel.as_ref()) else { continue };
+            for (digest, part) in &parcel.objects {
+                tables
+                    .set_parcelled((&tenant, digest.0, &parcel.digest), is_there.then_some(part))?;
+            }
+        }
         let about = after.as_ref().map(serde_json::to_string).transpose()?;
         let holder = after.as_ref().and_then(|about| about.holder.clone());
         tables.set_standing(
@@ -177,15 +185,7 @@ impl Fleet {
             &id,
             &Standing { tenant: tenant.clone(), revision, holder, about, change },
         )?;
-        Ok(Some(Change {
-            kind,
-            id,
-            tenant,
-            revision,
-            before: About::of(&standing)?,
-            after,
-            is_news,
-        }))
+        Ok(Some(Change { kind, id, tenant, revision, before, after, is_news }))
     }
 
     fn act_on(&self, change: &Change, engine: Option<&Arc<Engine>>) {
@@ -223,7 +223,9 @@ impl Fleet {
 impl Tenant {
     /// Ends what this host still runs of work that is no longer its own.
     fn disown(&self, id: &str, about: &About) {
-        lock(&self.released).extend(about.trees.iter().chain(&about.blobs));
+        let parcelled =
+            about.parcel.iter().flat_map(|parcel| &parcel.objects).map(|(digest, _)| digest);
+        lock(&self.released).extend(about.trees.iter().chain(&about.blobs).chain(parcelled));
         let (task, sandbox) =
             (lock(&self.tasks).get(id).cloned(), lock(&self.sandboxes).get(id).cloned());
         task.inspect(|task| task.cancel.cancel());

@@ -9,6 +9,7 @@ mod locks;
 mod mirror;
 mod objects;
 mod outbox;
+mod parcels;
 mod roster;
 mod row;
 mod sweep;

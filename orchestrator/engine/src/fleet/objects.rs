@@ -50,12 +50,20 @@ pub(super) fn broken_key(tenant: &str, tree: Digest) -> String {
 
 /// An object that may have to be sent.
 #[derive(Clone, Copy)]
-struct Candidate {
-    object: Object,
+pub(super) struct Candidate {
+    pub object: Object,
+    /// As far as that is known.
+    pub bytes: u64,
     /// The tree that stands in its place in the base, which S3 has.
     counterpart: Option<Digest>,
     /// To ask would cost as much as to send it.
     is_likely_new: bool,
+}
+
+impl Candidate {
+    pub fn new(object: Object, base: Option<Digest>) -> Self {
+        Self { object, bytes: 0, counterpart: base, is_likely_new: base.is_some() }
+    }
 }
 
 /// Runs [`AT_ONCE`] at a time, and keeps the order.
@@ -78,9 +86,22 @@ impl Fleet {
         Ok(each(digests, ask).await?.into_iter().flatten().collect())
     }
 
-    /// For new work: it asks S3 whatever is remembered, and sends a tree that only this host has.
+    /// The same, less those that are in parcels.
+    pub async fn lost(&self, tenant: &Tenant, digests: Vec<Digest>) -> Result<Vec<Digest>> {
+        let ask = |digest| async move {
+            Ok(self.parcels_with(tenant, digest).await?.is_empty().then_some(digest))
+        };
+        self.missing(tenant, each(digests, ask).await?.into_iter().flatten().collect()).await
+    }
+
+    /// For new work: it asks S3 whatever is remembered, and sends a tree that only a parcel or this
+    /// host has.
     /// The caller is a sharer.
-    pub async fn require_trees(&self, tenant: &Arc<Tenant>, trees: Vec<Digest>) -> Result<()> {
+    pub async fn require_trees(
+        self: &Arc<Self>,
+        tenant: &Arc<Tenant>,
+        trees: Vec<Digest>,
+    ) -> Result<()> {
         let trees: Vec<_> =
             trees.into_iter().filter(|tree| *tree != Node::empty_digest()).collect();
         if trees.is_empty() {
@@ -92,7 +113,7 @@ impl Fleet {
                 if self.remembers(tenant, tree) {
                     lock(&self.account(&tenant.id).shared).clear();
                 }
-                let owner = tenant.clone();
+                let (_held, owner) = (tenant.gather(&[tree], &[]).await?, tenant.clone());
                 blocking(move || owner.require_sound_tree(field, tree)).await?;
                 self.share(tenant, vec![object], None).await?;
             }
@@ -109,8 +130,7 @@ impl Fleet {
         base: Option<Digest>,
     ) -> Result<()> {
         let roots = roots.into_iter().filter(|root| Some(root.digest) != base);
-        let candidate =
-            |object| Candidate { object, counterpart: base, is_likely_new: base.is_some() };
+        let candidate = |object| Candidate::new(object, base);
         self.send_down_from(tenant, roots.map(candidate).collect(), base.is_some()).await
     }
 
@@ -121,7 +141,7 @@ impl Fleet {
         objects: HashSet<Object>,
     ) -> Result<()> {
         let _sharing = self.sharing(&tenant.id).await?;
-        let candidate = |object| Candidate { object, counterpart: None, is_likely_new: true };
+        let candidate = |object| Candidate { is_likely_new: true, ..Candidate::new(object, None) };
         self.send_down_from(tenant, objects.into_iter().map(candidate).collect(), false).await?;
         self.report(tenant, None).await
     }
@@ -226,6 +246,9 @@ impl Fleet {
     ) -> Result<Vec<Digest>> {
         let disk = &self.engine()?.disk;
         let get = |blob: Object| async move {
+            if let Some(content) = self.object_from_parcel(tenant, blob.digest).await? {
+                return Ok(Ok(Some(content)));
+            }
             let Some(download) = self.bucket.get(&blob.key(&tenant.id)).await? else {
                 return Ok(Err(blob.digest));
             };
@@ -267,6 +290,9 @@ impl Fleet {
         tenant: &Tenant,
         digest: Digest,
     ) -> Result<Option<Node>> {
+        if let Some(encoding) = self.object_from_parcel(tenant, digest).await? {
+            return Ok(Node::decode(&encoding).ok().filter(|node| node.digest() == digest));
+        }
         let Some(download) = self.bucket.get(&Object::tree(digest).key(&tenant.id)).await? else {
             return Ok(None);
         };
@@ -339,7 +365,7 @@ async fn lacking(tenant: &Arc<Tenant>, mut objects: Vec<Object>) -> Result<Vec<O
 }
 
 /// Adds the entries in which it differs from its counterpart, and returns its height.
-fn look_below(
+pub(super) fn look_below(
     store: &Store,
     candidate: Candidate,
     has_base: bool,
@@ -354,6 +380,7 @@ fn look_below(
         if before.is_none_or(|before| before.digest != item.digest) {
             below.push(Candidate {
                 object: Object::of(item),
+                bytes: item.size,
                 counterpart: before.filter(|it| it.is_directory()).map(|it| it.digest),
                 is_likely_new: has_base && item.size <= SMALL_BYTES,
             });

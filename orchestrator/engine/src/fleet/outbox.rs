@@ -24,7 +24,7 @@ const GATHER_PAUSE: Duration = Duration::from_millis(20);
 const RETRY_PAUSE: Duration = Duration::from_secs(1);
 
 /// What a record names.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Needs {
     pub trees: Vec<Digest>,
     /// A tree, and one of `trees` that it differs little from.
@@ -35,6 +35,8 @@ pub struct Needs {
     /// Directories and files that are uploaded once.
     pub fixed: Vec<PathBuf>,
     pub post: Option<Post>,
+    /// Its record will not change again, so what is small can go as one parcel.
+    pub is_final: bool,
 }
 
 impl Fleet {
@@ -121,7 +123,7 @@ impl Fleet {
                 let logs = crate::execution::Log::all_paths(
                     &tenant.places.logs_of(&sandbox).join(command),
                 );
-                Needs { logs, ..Needs::default() }
+                Needs { logs, is_final: true, ..Needs::default() }
             }
             Kind::Command | Kind::Tenant | Kind::Key | Kind::Audit => Needs::default(),
         })
@@ -133,7 +135,7 @@ impl Fleet {
         self: &Arc<Self>,
         tenant: &Arc<Tenant>,
         row: &mut Row,
-        needs: Needs,
+        mut needs: Needs,
     ) -> Result<Sharing> {
         #[derive(Deserialize)]
         struct Sized {
@@ -144,6 +146,11 @@ impl Fleet {
         // Gigabytes must not keep a sweep waiting, so most of the work is done before.
         self.store_files(tenant, &needs.fixed, &earlier, true).await?;
         let sharing = self.sharing(&tenant.id).await?;
+        let parcel = if needs.is_final { self.send_parcel(tenant, &needs).await? } else { None };
+        let (parcel, parcelled) = parcel.unzip();
+        if parcel.is_some() {
+            needs = Needs { trees: needs.trees, ..Needs::default() };
+        }
         let (fixed, logs, ()) = tokio::try_join!(
             self.store_files(tenant, &needs.fixed, &earlier, true),
             self.store_files(tenant, &needs.logs, &earlier, false),
@@ -151,9 +158,12 @@ impl Fleet {
         )?;
         let Row { content, about, .. } = row;
         about.bytes = logs.values().map(|file| file.bytes).sum::<u64>()
+            + parcel.as_ref().map_or(0, |parcel| parcel.bytes)
             + (content.record.len() + content.evidence.as_ref().map_or(0, String::len)) as u64
             + serde_json::from_str::<Sized>(&content.record)?.stored_bytes;
-        about.files = fixed.into_iter().chain(logs).collect();
+        about.files =
+            fixed.into_iter().chain(logs).chain(parcelled.into_iter().flatten()).collect();
+        about.parcel = parcel;
         about.trees =
             needs.trees.into_iter().chain(needs.result.map(|(result, _)| result)).collect();
         (about.blobs, about.post) = (needs.blobs, needs.post);

@@ -10,6 +10,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::files::{StoredFile, file_key};
+use super::parcels::Parcel;
 use super::{Fleet, id_of_token, token};
 use crate::admission::Load;
 use crate::model::Profile;
@@ -40,6 +41,8 @@ pub struct About {
     pub blobs: Vec<Digest>,
     /// By their paths in the tenant's directory.
     pub files: BTreeMap<String, StoredFile>,
+    /// The file that holds its small parts.
+    pub parcel: Option<Parcel>,
     /// The file that holds the row itself.
     pub spill: Option<String>,
     /// What counts as stored, besides objects.
@@ -59,7 +62,7 @@ pub struct TaskPost {
     pub places: u64,
     pub profile: Profile,
     pub attempt: u32,
-    /// Of the queue's delivery, once a host has taken it.
+    /// Of the queue's delivery, once a host has pulled it.
     pub receipt: Option<String>,
     /// So that it does not start again if its host is lost.
     pub is_cancelled: bool,
@@ -115,7 +118,8 @@ impl About {
     }
 
     pub(super) fn file_digests(&self) -> impl Iterator<Item = &String> {
-        self.files.values().map(|file| &file.digest).chain(&self.spill)
+        let parcel = self.parcel.iter().map(|parcel| &parcel.digest);
+        self.files.values().map(|file| &file.digest).chain(&self.spill).chain(parcel)
     }
 }
 

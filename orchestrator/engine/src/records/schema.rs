@@ -70,6 +70,14 @@ fn fleet() -> String {
     );
     CREATE INDEX shared_of_tenant ON shared (tenant);
     CREATE INDEX shared_changes ON shared (batch, changed) WHERE changed;
+    CREATE TABLE parcelled (
+        tenant TEXT NOT NULL,
+        digest BLOB NOT NULL,
+        parcel TEXT NOT NULL,
+        start INTEGER NOT NULL,
+        end INTEGER NOT NULL,
+        PRIMARY KEY (tenant, digest, parcel)
+    ) WITHOUT ROWID;
     CREATE TABLE mirror (id INTEGER PRIMARY KEY, revision INTEGER NOT NULL);"
         .into()
 }

@@ -2,6 +2,7 @@
 //! record which revision it is, who holds it, and whether a change of it still waits to go out.
 
 use std::collections::HashMap;
+use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
@@ -155,7 +156,12 @@ impl Tables<'_> {
     }
 
     pub fn empty_index(&self) -> Result<()> {
-        let tables = Kind::ALL.map(Kind::table).into_iter().chain(["evidence", "shared", "mirror"]);
+        let tables = Kind::ALL.map(Kind::table).into_iter().chain([
+            "evidence",
+            "shared",
+            "parcelled",
+            "mirror",
+        ]);
         Ok(self
             .0
             .execute_batch(&tables.map(|it| format!("DELETE FROM {it};")).collect::<String>())?)
@@ -314,6 +320,33 @@ impl Tables<'_> {
 
     pub fn abouts_of(&self, tenant: &str) -> Result<Vec<(String,)>> {
         self.rows("SELECT about FROM shared WHERE tenant = ?1 AND about NOTNULL", [tenant])
+    }
+
+    /// With `part`, notes where in a parcel an object is, and without, forgets that.
+    pub fn set_parcelled(
+        &self,
+        object: (&str, [u8; 32], &str),
+        part: Option<&Range<u32>>,
+    ) -> Result<()> {
+        let (tenant, digest, parcel) = object;
+        match part {
+            Some(part) => self.execute(
+                "REPLACE INTO parcelled VALUES (?, ?, ?, ?, ?)",
+                (tenant, digest, parcel, part.start, part.end),
+            ),
+            None => self.execute(
+                "DELETE FROM parcelled WHERE tenant = ? AND digest = ? AND parcel = ?",
+                object,
+            ),
+        }
+    }
+
+    /// A few of the parcels that have an object, each with its start and end there.
+    pub fn parcels_with(&self, tenant: &str, digest: [u8; 32]) -> Result<Vec<(String, u32, u32)>> {
+        self.rows(
+            "SELECT parcel, start, end FROM parcelled WHERE tenant = ? AND digest = ? LIMIT 3",
+            (tenant, digest),
+        )
     }
 
     /// The marks of deletions that are older than this, each with its table, id and revision.

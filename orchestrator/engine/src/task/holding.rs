@@ -6,7 +6,7 @@ use tokio::sync::watch;
 
 use super::{Job, Verdict, needs};
 use crate::admission::Load;
-use crate::fleet::{Fleet, Peer, Post, Posted, TaskPost};
+use crate::fleet::{Fleet, Peer, Post, Posted, TaskPost, token};
 use crate::model::{Outcome, RunState, Task};
 use crate::records::Kind;
 use crate::{Code, Engine, Result, Tenant, lock};
@@ -179,7 +179,8 @@ impl Engine {
         match (receipt, may_retry) {
             (Some(receipt), true) => fleet.queue.hand_back(&receipt, None).await,
             (Some(receipt), false) => fleet.queue.finish(&receipt).await,
-            (None, _) => {}
+            (None, true) => fleet.queue.push(&token(&tenant.id), id).await?,
+            (None, false) => {}
         }
         Ok(())
     }

@@ -69,43 +69,89 @@ impl Engine {
             return Err(crate::admission::places_taken(limit));
         }
 
-        let mut row = Row::new(&tenant.id);
-        row.set(&task, &job)?;
-        (row.content.idempotency_key, row.content.request_hash) = idempotency.clone().unzip();
-        row.about.trees = job.plan.trees();
-        row.about.post = Some(Post::Task(TaskPost {
+        let post = TaskPost {
             load,
             places,
             profile: task.profile,
             attempt: 1,
             receipt: None,
             is_cancelled: false,
-        }));
+        };
         let _sharing = fleet.sharing(&tenant.id).await?;
-        fleet.require_trees(tenant, job.plan.trees()).await?;
-        fleet.queue.push(&token(&tenant.id), &task.task).await?;
+        let (trees, ticket) = tokio::join!(
+            fleet.require_trees(tenant, job.plan.trees()),
+            self.ticket_if_first(fleet, tenant, &job, &post)
+        );
+        let (mut row, ticket) = (Row::new(&tenant.id), trees.and(ticket)?);
+        if ticket.is_some() {
+            self.mark_as_own(&mut row, &mut task);
+        } else {
+            fleet.queue.push(&token(&tenant.id), &task.task).await?;
+        }
+        row.set(&task, &job)?;
+        (row.content.idempotency_key, row.content.request_hash) = idempotency.clone().unzip();
+        (row.about.trees, row.about.post) = (job.plan.trees(), Some(Post::Task(post)));
+
+        let _turn = fleet.turns.take(&task.task).await;
         loop {
             let (known, standing) = fleet.row(Kind::Task, &task.task).await?;
             // Another host has made it, or has already taken the one whose answer we missed.
-            if known.is_some()
-                && let Some((key, hash)) = &idempotency
-            {
-                let earlier = self.earlier_task(tenant, key, hash).await?;
-                if let Some(task) = earlier {
+            if known.is_some() {
+                if let Some((key, hash)) = &idempotency
+                    && let Some(task) = self.earlier_task(tenant, key, hash).await?
+                {
                     return Ok(Submitted { task, follower: None, is_replay: true });
                 }
-            }
-            if known.is_some()
-                || fleet.swap(Kind::Task, &task.task, Some(row.clone()), standing.revision).await?
+                break;
+            } else if fleet
+                .swap(Kind::Task, &task.task, Some(row.clone()), standing.revision)
+                .await?
             {
-                let stem = tenant.places.logs_of(&task.task);
-                return Ok(Submitted {
-                    task: Execution::past(task, stem),
-                    follower: None,
-                    is_replay: false,
-                });
+                if let Some(ticket) = ticket {
+                    Life::take_up(self, tenant, (task.clone(), job), ticket, false);
+                    fleet.board.touch(&task.task);
+                }
+                break;
             }
         }
+        let stem = tenant.places.logs_of(&task.task);
+        Ok(Submitted { task: Execution::past(task, stem), follower: None, is_replay: false })
+    }
+
+    /// A task skips the queue if that is empty, and this host would be the first to pull it.
+    async fn ticket_if_first(
+        &self,
+        fleet: &Arc<Fleet>,
+        tenant: &Arc<Tenant>,
+        job: &Job,
+        task: &TaskPost,
+    ) -> Result<Option<Ticket>> {
+        let is_first = || {
+            let holders = fleet.board.gather(|_, it| it.task().map(|_| it.holder.clone()));
+            let count =
+                |host: &str| holders.iter().flatten().filter(|holder| *holder == host).count();
+            let own = count(&fleet.host);
+            holders.iter().all(Option::is_some)
+                && self.admission.has_room(task.load)
+                && fleet.roster.open_peers().iter().all(|(peer, _)| own <= count(&peer.name))
+        };
+        if fleet.roster.is_drained(&fleet.host)
+            || !is_first()
+            || fleet.require_quota(tenant, task.load).is_err()
+            || self.lacks_inputs(tenant, job).await?
+        {
+            return Ok(None);
+        }
+        let take = || Ok(is_first().then(|| self.admission.requeue(tenant, task.load, 0)));
+        match fleet.reserve(tenant, task.load, take).await {
+            Err(error) if error.code == Code::QuotaExceeded => Ok(None),
+            ticket => ticket,
+        }
+    }
+
+    fn mark_as_own(&self, row: &mut Row, task: &mut Task) {
+        (row.about.holder, task.host) = (self.host_name(), self.host_name());
+        (task.run.state, task.emulated) = (RunState::Running, self.emulated);
     }
 
     pub(crate) async fn pull_tasks(self: Arc<Self>, fleet: Arc<Fleet>) {
@@ -206,7 +252,9 @@ impl Engine {
             fleet.rows.catch_up().await?;
         }
         let Some(posted) = fleet.board.get(id).filter(|posted| posted.tenant == tenant.id) else {
-            let may_come = *age < RECORD_PATIENCE && fleet.row(Kind::Task, id).await?.0.is_none();
+            // It may have reached the index since the look at the board.
+            let row = fleet.row(Kind::Task, id).await?.0;
+            let may_come = row.map_or(*age < RECORD_PATIENCE, |row| !row.content.finished);
             let pause = (*age / 2).clamp(LEAST_PAUSE, fleet.interval());
             return Ok(if may_come { Answer::Later(pause) } else { Answer::Stale });
         };
@@ -242,11 +290,16 @@ impl Engine {
         }
         let job =
             fleet.row(Kind::Task, &delivery.id).await?.0.map(|row| row.job::<Job>()).transpose()?;
-        let Some(Job { plan, .. }) = job.flatten() else { return Ok(false) };
-        let (lacks_template, tenant) =
-            (plan.find_template(self, tenant).is_ok_and(|it| !it.is_here()), tenant.clone());
-        Ok(lacks_template
-            || !blocking(move || Ok(tenant.store.missing(&plan.trees())?)).await?.is_empty())
+        match job.flatten() {
+            Some(job) => self.lacks_inputs(tenant, &job).await,
+            None => Ok(false),
+        }
+    }
+
+    async fn lacks_inputs(&self, tenant: &Arc<Tenant>, Job { plan, .. }: &Job) -> Result<bool> {
+        let lacks_template = plan.find_template(self, tenant).is_ok_and(|it| !it.is_here());
+        let (tenant, trees) = (tenant.clone(), plan.trees());
+        Ok(lacks_template || !blocking(move || Ok(tenant.store.missing(&trees)?)).await?.is_empty())
     }
 
     /// Starts a queued task here, unless another host is quicker. Without a receipt, it is cancelled.
@@ -266,10 +319,8 @@ impl Engine {
         let (Some(job), Some(Post::Task(post)), true) = (job, &mut row.about.post, is_free) else {
             return Ok(false);
         };
-        post.is_cancelled = is_cancelled;
-        (post.receipt, row.about.holder) = (receipt, Some(fleet.host.clone()));
-        (task.run.state, task.host, task.emulated) =
-            (RunState::Running, Some(fleet.host.clone()), self.emulated);
+        (post.receipt, post.is_cancelled) = (receipt, is_cancelled);
+        self.mark_as_own(&mut row, &mut task);
         row.set(&task, &job)?;
         if !fleet.swap(Kind::Task, id, Some(row), standing.revision).await? {
             return Ok(false);
@@ -288,6 +339,7 @@ async fn push_again(fleet: &Fleet, tenant: &str, count: usize) -> Result<()> {
     let mut stuck = fleet.board.gather(|id, it| is_stuck(it).then(|| (it.revision, id.to_owned())));
     stuck.sort();
     for (_, id) in stuck.into_iter().take(count) {
+        tracing::warn!(task = id, "its message does not come, and is sent again");
         fleet.queue.push(&token(tenant), &id).await?;
     }
     Ok(())
@@ -302,6 +354,7 @@ pub fn needs(tenant: &Tenant, task: &Task) -> Needs {
         result: task.result.map(|result| (result, task.base)),
         blobs: task.artifacts.iter().map(|artifact| artifact.digest).collect(),
         logs,
+        is_final: true,
         ..Needs::default()
     }
 }

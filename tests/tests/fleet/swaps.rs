@@ -1,0 +1,59 @@
+//! Compare-and-swap, on which all else rests.
+
+use std::cell::{Cell, RefCell};
+use std::time::Duration;
+
+use hotcell_e2e::fleet::Nats;
+use hotcell_fleet::{NatsSettings, Swap, Table};
+
+/// Writers add to one list, each a line of its own, while the leader is killed again and again.
+#[tokio::test]
+async fn no_write_is_lost_among_rivals_or_with_a_server() {
+    let mut servers = Nats::start(3, "");
+    let settings = NatsSettings {
+        urls: servers.urls("127.0.0.1"),
+        credentials: None,
+        authority: None,
+        identity: None,
+        replicas: None,
+    };
+    let nats = hotcell_fleet::Nats::connect(settings).await.unwrap();
+    let table = Table::open(&nats, "hotcell-records").await.unwrap();
+    let (confirmed, is_over) = (RefCell::new(Vec::new()), Cell::new(false));
+    let writer = async |name: char| {
+        for line in (0..).map(|count| format!("{name}{count}\n")).take_while(|_| !is_over.get()) {
+            let Ok(entry) = table.get("list").await else { continue };
+            let (list, revision) =
+                entry.map(|it| (it.value.unwrap(), it.revision)).unwrap_or_default();
+            let longer = [&list, line.as_bytes()].concat();
+            if let Ok(Swap::Done(_)) = table.swap("list", Some(longer.into()), revision).await {
+                confirmed.borrow_mut().push(line);
+            }
+        }
+    };
+    let killer = async {
+        for round in 0..4 {
+            let goal = confirmed.borrow().len() + 200;
+            for waited in 0.. {
+                assert!(waited < 6000, "writes have stopped in round {round}");
+                tokio::time::sleep(Duration::from_millis(20)).await;
+                if confirmed.borrow().len() >= goal {
+                    break;
+                }
+            }
+            servers.revive();
+            if round < 3 {
+                let leader = servers.leader();
+                servers.kill(leader);
+            }
+        }
+        is_over.set(true);
+    };
+    tokio::join!(writer('a'), writer('b'), writer('c'), killer);
+    let list = table.get("list").await.unwrap().unwrap().value.unwrap();
+    let list: std::collections::HashSet<_> =
+        str::from_utf8(&list).unwrap().split_inclusive('\n').collect();
+    let lost: Vec<_> =
+        confirmed.take().into_iter().filter(|line| !list.contains(line.as_str())).collect();
+    assert_eq!(lost, [""; 0]);
+}
