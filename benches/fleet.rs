@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use hotcell_e2e::fleet::{CONTAINER, Fleet, churn, fetch, host, script};
-use hotcell_e2e::{Api, Directory, Events, text};
+use hotcell_e2e::{Api, Directory, Events, Instance, Run, text};
 use serde_json::Value;
 
 const WARM_RUNS: usize = 100;
@@ -126,11 +126,16 @@ impl Traffic {
 
 fn scale() {
     let rates = [1, 3].map(|hosts| {
-        let fleet = Fleet::start(
-            &format!("scale{hosts}"),
-            hosts,
+        let config = Instance::small_config(
+            SLOTS_PER_HOST as u32,
             &format!("[host]\nsandboxes = {SLOTS_PER_HOST}"),
         );
+        let mut fleet = Fleet::new(&format!("scale{hosts}"), 3);
+        for index in 0..hosts {
+            let host = Instance::new(&format!("scale{hosts}-{index}"), &config);
+            fleet.up(&host).run().ok();
+            fleet.hosts.push(host);
+        }
         let (api, started, tasks) =
             (fleet.hosts[0].api(), Instant::now(), 3 * SLOTS_PER_HOST * SLEEP_ROUNDS);
         let submit =

@@ -305,10 +305,9 @@ impl Engine {
             };
             sandboxes.retain(|it| holds(&it.record.sandbox) || is_unpublished(&it.record.sandbox));
             // The others are settled like those of a lost host.
-            let has_survived = |job: &task::Job| {
-                job.placement.iter().all(|it| it.is_of_this_boot(&self.host_boot))
-            };
-            tasks.retain(|it| holds(&it.record.task) && has_survived(&it.job) && !is_rebuilt);
+            tasks.retain(|it| {
+                holds(&it.record.task) && !it.job.is_lost_in(&self.host_boot) && !is_rebuilt
+            });
         }
         let placements = tasks.iter().flat_map(|task| &task.job.placement);
         let placements = placements.chain(

@@ -17,6 +17,7 @@ use crate::guest::{GRACE, Plan};
 use crate::model::{
     Artifact, CacheUse, Change, CommandSpec, Policy, Run, Withheld, from_base64, word,
 };
+use crate::records::Survives;
 use crate::{Code, Engine, Error, Result, Tenant, blocking, lock};
 
 /// So many failed connections become notices.
@@ -331,7 +332,7 @@ impl Witness {
     }
 
     /// Returns once the ledger is whole and durable, with whether a process had root.
-    pub async fn close(self: &Arc<Self>) -> Result<(Head, bool)> {
+    pub async fn close(self: &Arc<Self>, survives: Survives) -> Result<(Head, bool)> {
         self.stop().await;
         self.record(self.secret_events("revoke"));
         let write = || {
@@ -341,7 +342,7 @@ impl Witness {
                     (lock(&witness.ledger), witness.tenant.places.ledger_of(&witness.id));
                 let head = ledger.summarise();
                 witness.tenant.count_bytes(ledger.flush()?);
-                if head.events > 0 {
+                if head.events > 0 && matches!(survives, Survives::PowerLoss) {
                     [path.clone(), path.with_file_name(".")]
                         .into_iter()
                         .try_for_each(|path| File::open(path)?.sync_all())?;

@@ -20,9 +20,11 @@ pub use self::follower::Follower;
 pub(crate) use self::log::Log;
 pub(crate) use self::outcome::Circumstances;
 use self::output::Output;
+pub(crate) use self::output::sync_files;
 use crate::containment::Witness;
 use crate::guest::{GRACE, ask, expect_done};
 use crate::model::{OutputStream, RunState, Runs, TerminalSize};
+use crate::records::Survives;
 use crate::{Code, Error, Result, lock};
 
 pub const MAX_INPUT_BYTES: usize = 1 << 20;
@@ -157,10 +159,13 @@ impl<R: Runs> Execution<R> {
         });
     }
 
-    /// Makes the logs durable, and notes their lengths in the record.
-    pub(crate) async fn seal_output(&self, record: &mut R) -> Result<()> {
+    /// Notes the lengths of the logs in the record, and makes them as durable as is asked.
+    pub(crate) async fn seal_output(&self, record: &mut R, survives: Survives) -> Result<()> {
         self.output.describe(record.run_mut());
-        self.output.make_durable().await
+        match survives {
+            Survives::PowerLoss => self.output.make_durable().await,
+            Survives::DaemonsDeath => Ok(()),
+        }
     }
 
     /// Moves output until the command has ended and its output is in. With a `deadline`, a guest

@@ -157,11 +157,14 @@ impl Output {
         }
         let mut paths = Log::all_paths(&self.stem);
         paths.push(self.stem.with_file_name("."));
-        blocking(move || {
-            Ok(paths.iter().flat_map(File::open).try_for_each(|file| file.sync_all())?)
-        })
-        .await
+        sync_files(paths).await
     }
+}
+
+/// Those of `paths` that exist.
+pub async fn sync_files(paths: Vec<PathBuf>) -> Result<()> {
+    blocking(move || Ok(paths.iter().flat_map(File::open).try_for_each(|file| file.sync_all())?))
+        .await
 }
 
 impl Brake {

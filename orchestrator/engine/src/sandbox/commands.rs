@@ -206,7 +206,7 @@ impl LiveSandbox {
             };
             record.run.record_reply(reply, &circumstances)
         };
-        match supervised.await.and(execution.seal_output(&mut record).await) {
+        match supervised.await.and(execution.seal_output(&mut record, Survives::PowerLoss).await) {
             Err(_) if self.keeps_diff.get() == Some(&false) => {
                 record.run.fail(Code::Interrupted.because("the sandbox was removed"));
             }

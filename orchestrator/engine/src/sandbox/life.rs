@@ -189,7 +189,7 @@ impl LiveSandbox {
             Ok(())
         };
         let noted = crate::blocking(note_diff).await;
-        let (head, _) = self.witness.close().await?;
+        let (head, _) = self.witness.close(Survives::PowerLoss).await?;
         noted.map(|()| head)
     }
 

@@ -432,7 +432,7 @@ impl Life {
             return Ok(());
         }
         self.job.clean_room = Some(CleanRoom { reported: reported.clone() });
-        self.execution.seal_output(&mut self.task).await?;
+        self.execution.seal_output(&mut self.task, Survives::PowerLoss).await?;
         self.save_job(Survives::DaemonsDeath).await;
         self.settle_in_clean_room(guest, reported).await
     }
@@ -467,7 +467,10 @@ impl Life {
     async fn conclude(&mut self) {
         self.note_step("settled");
         let mut task = self.task.clone();
-        if let Err(error) = self.execution.seal_output(&mut task).await {
+        // In a fleet it is S3 that keeps the logs, and they wait for the disk only if S3 is away.
+        let survives =
+            if self.engine.fleet.is_some() { Survives::DaemonsDeath } else { Survives::PowerLoss };
+        if let Err(error) = self.execution.seal_output(&mut task, survives).await {
             task.run.fail(error);
         }
         self.witness.stop().await;
@@ -489,7 +492,7 @@ impl Life {
                 task.run.fail(error);
             }
         }
-        match self.witness.close().await {
+        match self.witness.close(survives).await {
             Ok((head, had_root)) => (task.ledger, task.root) = (Some(head), task.root || had_root),
             Err(error) => task.run.fail(error),
         }
@@ -500,11 +503,12 @@ impl Life {
                 task.run.fail(error);
                 None
             });
-        self.record(Verdict { task, evidence }).await;
+        self.record(Verdict { task, evidence, unsynced_in: Some(self.engine.host_boot.clone()) })
+            .await;
     }
 
     async fn record(&mut self, verdict: Verdict) {
-        let Verdict { mut task, evidence } = verdict.clone();
+        let Verdict { mut task, evidence, .. } = verdict.clone();
         let changes = task.changes.take();
         if let Some(fleet) = self.engine.fleet.clone() {
             if !self.record_in_fleet(&fleet, verdict).await {
@@ -549,6 +553,12 @@ impl Life {
             };
             if self.ticket.take().is_some() {
                 tracing::warn!(task = self.task.task, %error, "a result waits on disk");
+                let mut paths = super::needs(&self.tenant, &verdict.task).logs;
+                paths.push(self.tenant.places.logs());
+                if crate::execution::sync_files(paths).await.is_ok() {
+                    self.job.verdict =
+                        Some(Verdict { unsynced_in: None, ..verdict.clone() }.into());
+                }
                 self.save_job(Survives::PowerLoss).await;
                 (self.exec, self.guest) = (None, None);
             }

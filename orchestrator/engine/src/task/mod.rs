@@ -53,6 +53,20 @@ pub(crate) struct Job {
 struct Verdict {
     task: Task,
     evidence: Option<Evidence>,
+    /// The boot of the host in whose page cache its logs are, unless they are on the disk.
+    unsynced_in: Option<String>,
+}
+
+impl Job {
+    /// Whether a restart of the host has taken its guest or its result.
+    pub fn is_lost_in(&self, host_boot: &str) -> bool {
+        let unsynced_in = self.verdict.as_ref().and_then(|verdict| verdict.unsynced_in.as_ref());
+        unsynced_in.is_some_and(|boot| boot != host_boot)
+            || self
+                .placement
+                .as_ref()
+                .is_some_and(|placement| !placement.is_of_this_boot(host_boot))
+    }
 }
 
 #[derive(Clone, Serialize, Deserialize)]
