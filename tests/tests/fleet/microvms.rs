@@ -28,14 +28,21 @@ fn a_paused_sandbox_resumes_on_another_host_and_e2bs_sdk_may_ask_either() {
 
     let url = |host: &Instance| text(&host.hotcell(&["status", "--json"]).ok().json()["url"]);
     let key = first.hotcell(&["key", "create", "--tenant", "default"]).ok().out();
-    let mut python = Command::new("python3");
-    python
-        .arg(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/clients/e2b/fleet.py"))
-        .env("E2B_API_KEY", key.trim());
-    python.envs(
-        ["E2B_API_URL", "E2B_SANDBOX_URL", "E2B_VOLUME_API_URL"].map(|name| (name, url(second))),
-    );
-    python.envs([("E2B_DOMAIN", "localhost"), ("PYTHONDONTWRITEBYTECODE", "1")]).run().ok();
+    let python = |part: &str| {
+        let mut python = Command::new("python3");
+        python.args([concat!(env!("CARGO_MANIFEST_DIR"), "/tests/clients/e2b/fleet.py"), part]);
+        python.envs(
+            ["E2B_API_URL", "E2B_SANDBOX_URL", "E2B_VOLUME_API_URL"]
+                .map(|name| (name, url(second))),
+        );
+        python.envs([
+            ("E2B_API_KEY", key.trim()),
+            ("E2B_DOMAIN", "localhost"),
+            ("PYTHONDONTWRITEBYTECODE", "1"),
+        ]);
+        python.run().ok();
+    };
+    python("relayed");
 
     second.hotcell(&["sandbox", "pause", &id]).ok();
     only(&fleet, 1);
@@ -49,6 +56,7 @@ fn a_paused_sandbox_resumes_on_another_host_and_e2bs_sdk_may_ask_either() {
         changes(&second.hotcell(&["sandbox", "diff", &id, "--json"]).ok().json()),
         ["modified a.txt"]
     );
+    python("restored");
     // This host takes a snapshot of its own.
     assert_eq!(second.sh(&repository, &["--template", "small"], "cat a.txt").ok().out(), "old\n");
 }

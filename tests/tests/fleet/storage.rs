@@ -145,3 +145,34 @@ fn a_single_hosts_data_moves_in_and_an_index_is_made_anew() {
     // Its request was encrypted by the single host.
     other.hotcell(&["replay", &id]).ok();
 }
+
+#[test]
+fn a_host_that_was_away_while_a_deletion_was_forgotten_makes_its_index_anew() {
+    let mut fleet = Fleet::new("marks", 1);
+    (0..2).for_each(|_| fleet.add(&format!("{SHORT_TIMEOUT}[gc]\ninterval = '1s'")));
+    let [present, absent] = &fleet.hosts[..] else { unreachable!() };
+    let [deleted, kept] =
+        [(); 2].map(|()| absent.sh(&Directory::empty(), &CONTAINER, "true").ok().task());
+    absent.hotcell(&["down"]).ok();
+    present.hotcell(&["delete", &deleted]).ok();
+    let is_in_nats = |id: &str| {
+        let wanted =
+            json!({ "last_by_subj": format!("$KV.hotcell-records.tasks.{id}") }).to_string();
+        fleet.nats.request("$JS.API.STREAM.MSG.GET.KV_hotcell-records", &wanted).unwrap()["message"]
+            .is_object()
+    };
+    assert!(is_in_nats(&deleted));
+    present.hotcell(&["down"]).ok();
+    let age = "import sqlite3, sys; sqlite3.connect(sys.argv[1], isolation_level=None).execute('UPDATE shared SET noted_at = 0')";
+    std::process::Command::new("python3")
+        .args(["-c", age])
+        .arg(present.home.join("data/records.db"))
+        .run()
+        .ok();
+    fleet.up(present).run().ok();
+    eventually("the mark is gone", || (!is_in_nats(&deleted)).then_some(()));
+
+    fleet.up(absent).run().ok();
+    absent.api().get(&format!("tasks/{deleted}")).problem(404, "not_found", "task");
+    absent.api().get(&format!("tasks/{kept}")).ok();
+}

@@ -159,14 +159,13 @@ impl Fleet {
         usage
     }
 
-    /// What other hosts have left of a tenant's rate, and at least an equal share.
+    /// How many of a tenant's requests this host may take in a second.
     pub fn request_rate(&self, tenant: &str, quota: u64) -> u64 {
         let is_other = |name: &str| name != self.host;
         let others = self.roster.gather(|name, it| {
             it.beat.requests.get(tenant).copied().filter(|_| it.is_alive() && is_other(name))
         });
-        let left = others.iter().fold(quota, |left, rate| left.saturating_sub(*rate));
-        left.max(quota.div_ceil(others.len() as u64 + 1))
+        share_of_rate(quota, &others)
     }
 
     pub fn count_request(&self, tenant: &str) {
@@ -180,5 +179,24 @@ impl Fleet {
             .iter()
             .map(|(tenant, it)| (tenant.clone(), rate(it.requests.swap(0, Relaxed))));
         rates.filter(|(_, rate)| *rate > 0).collect()
+    }
+}
+
+/// What the others have left of it, and at least an equal share.
+fn share_of_rate(quota: u64, others: &[u64]) -> u64 {
+    let left = others.iter().fold(quota, |left, rate| left.saturating_sub(*rate));
+    left.max(quota.div_ceil(others.len() as u64 + 1))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::share_of_rate;
+
+    #[test]
+    fn a_busy_host_gets_what_others_leave_and_all_that_are_busy_settle_at_the_quota() {
+        assert_eq!(
+            [&[][..], &[10, 20], &[90, 90], &[30, 30]].map(|it| share_of_rate(90, it)),
+            [90, 60, 30, 30]
+        );
     }
 }

@@ -127,13 +127,18 @@ impl Engine {
         task: &TaskPost,
     ) -> Result<Option<Ticket>> {
         let is_first = || {
-            let holders = fleet.board.gather(|_, it| it.task().map(|_| it.holder.clone()));
-            let count =
-                |host: &str| holders.iter().flatten().filter(|holder| *holder == host).count();
-            let own = count(&fleet.host);
-            holders.iter().all(Option::is_some)
+            let mut held = HashMap::<_, usize>::new();
+            for holder in fleet.board.gather(|_, it| it.task().map(|_| it.holder.clone())) {
+                *held.entry(holder).or_default() += 1;
+            }
+            let count = |host: &str| held.get(&Some(host.to_owned())).copied().unwrap_or(0);
+            !held.contains_key(&None)
                 && self.admission.has_room(task.load)
-                && fleet.roster.open_peers().iter().all(|(peer, _)| own <= count(&peer.name))
+                && fleet
+                    .roster
+                    .open_peers()
+                    .iter()
+                    .all(|(peer, _)| count(&fleet.host) <= count(&peer.name))
         };
         if fleet.roster.is_drained(&fleet.host)
             || !is_first()
