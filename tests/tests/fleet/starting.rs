@@ -76,3 +76,14 @@ fn nats_may_ask_for_a_password_and_a_certificate() {
     started.ok();
     host.sh(&Directory::empty(), &CONTAINER, "true").ok();
 }
+
+#[test]
+fn nats_may_ask_for_a_credentials_file() {
+    let (dir, mut python) = (Directory::empty(), Command::new("python3"));
+    python.args(["-c", include_str!("credentials.py")]).current_dir(dir.path());
+    let mut fleet =
+        Fleet { nats: Nats::start(1, &python.run().ok().out()), ..Fleet::new("credentials", 0) };
+    fleet.up(&host("credentials-none", "")).run().refuses(&["fleet.nats_credentials"]);
+    fleet.add(&format!("[fleet]\nnats_credentials = '{}'", dir.at("user.creds")));
+    fleet.hosts[0].sh(&Directory::empty(), &CONTAINER, "true").ok();
+}

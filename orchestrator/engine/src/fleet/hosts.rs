@@ -9,7 +9,7 @@ use tokio::net::TcpListener;
 use tokio::time::{sleep, timeout};
 
 use super::roster::{Beat, HOSTS, drain_key};
-use super::{Fleet, Peer, joining};
+use super::{Fleet, Peer, joining, membership};
 use crate::model::{Host, HostList, HostState, timestamp};
 use crate::records::ADMINISTRATION;
 use crate::{Caller, Code, Engine, Error, Result, lock};
@@ -48,7 +48,7 @@ impl Fleet {
     }
 
     pub async fn require_bucket(&self) -> Result<()> {
-        let found = self.bucket.has(&joining::secret_key(&self.id)).await;
+        let found = self.bucket.has(&membership::secret_key(&self.id)).await;
         self.has_bucket.store(matches!(found, Ok(true)), Ordering::Relaxed);
         let gone =
             || Code::Unavailable.because("S3 lacks the fleet's own file; restore the bucket");

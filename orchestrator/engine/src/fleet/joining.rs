@@ -1,6 +1,5 @@
-//! A daemon's start in a fleet: it founds one or joins it, and brings its index up to date.
+//! A daemon's start in a fleet: it connects, and brings its index up to date.
 
-use std::io::{ErrorKind, Write};
 use std::net::SocketAddr;
 use std::ops::RangeInclusive;
 use std::path::Path;
@@ -8,26 +7,23 @@ use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use hotcell_evidence::HostKeys;
-use hotcell_fleet::{Bucket, Nats, NatsSettings, PeerIdentity, Queue, Swap, Table, Watch};
+use hotcell_fleet::{Bucket, Nats, NatsSettings, PeerIdentity, Queue, Table, Watch};
 use hotcell_runtime::{host, random_hex};
-use serde::{Deserialize, Serialize};
 use tokio::net::TcpListener;
 
+use super::membership::{Membership, enrol, fetch_secret};
 use super::roster::{Beat, Roster};
 use super::{Fleet, sweep};
 use crate::admission::Load;
 use crate::home::Home;
-use crate::model::{Profile, Task};
+use crate::model::Profile;
 use crate::records::{Kind, Records, Survives};
 use crate::{DEFAULT_TENANT, Turn, config};
 
-/// Of what a fleet stores, and of the file that ties a home to it.
-const FORMAT: u32 = 1;
-/// Of what its hosts tell each other.
+/// Of what the hosts of a fleet tell each other.
 const PROTOCOL: u32 = 1;
-const CHARTER_KEY: &str = "fleet";
 const FOUNDER_PATIENCE: Duration = Duration::from_mins(1);
 const LEADER_PATIENCE: Duration = Duration::from_secs(5);
 const CLOCK_SKEW: Duration = Duration::from_mins(1);
@@ -47,34 +43,6 @@ pub struct Joined {
     _stillness: Turn,
     /// The index was made anew, and so lacks what only this host knew of its tasks.
     pub is_rebuilt: bool,
-}
-
-/// In NATS.
-#[derive(Serialize, Deserialize)]
-struct Charter {
-    format: u32,
-    #[serde(default)]
-    id: String,
-}
-
-/// In S3.
-#[derive(Serialize, Deserialize)]
-struct Secret {
-    format: u32,
-    key: [u8; 32],
-}
-
-/// In the home.
-#[derive(Serialize, Deserialize)]
-struct Membership {
-    format: u32,
-    fleet: String,
-    host: String,
-    is_founder: bool,
-}
-
-pub(super) fn secret_key(fleet: &str) -> String {
-    format!("fleets/{fleet}")
 }
 
 pub(super) fn proof(keys: &HostKeys, host: &str, receipt_key: &str) -> String {
@@ -254,92 +222,6 @@ async fn listen(config: &config::Fleet, nats: &Nats) -> Result<(TcpListener, Str
     Ok((listener, config.advertise.clone().unwrap_or_else(|| address.to_string())))
 }
 
-async fn enrol(
-    home: &Home,
-    mut membership: Option<Membership>,
-    (hosts, bucket): (&Table, &Bucket),
-    records: &Records,
-    keys: &HostKeys,
-) -> Result<Membership> {
-    let is_indexed = records.read_now(|tables| tables.mirrored())?.is_some();
-    let charter = match hosts.get(CHARTER_KEY).await?.and_then(|entry| entry.value) {
-        Some(charter) => charter,
-        None => {
-            ensure!(
-                !is_indexed && !bucket.has_any("tenants").await?,
-                "NATS knows no such fleet, though this home or this bucket holds one; check --nats and fleet.name, or restore NATS"
-            );
-            let unfinished =
-                records.read_now(|tables| tables.unfinished::<Task, serde::de::IgnoredAny>())?;
-            ensure!(
-                unfinished.is_empty(),
-                "this home has unfinished tasks; start it alone, and let them end first"
-            );
-            let founder = membership.insert(Membership::new(random_hex::<8>()?, true)?);
-            found(home, founder, (hosts, bucket), keys).await?
-        }
-    };
-    let charter: Charter =
-        serde_json::from_slice(&charter).context("the fleet's charter in NATS is damaged")?;
-    ensure!(
-        charter.format == FORMAT,
-        "the fleet has the format {}, and this Hotcell reads only {FORMAT}; upgrade Hotcell",
-        charter.format
-    );
-    match membership {
-        Some(membership) if membership.fleet == charter.id => return Ok(membership),
-        // It meant to found one, and another host was first.
-        Some(Membership { is_founder: true, .. }) if !is_indexed => remove_membership(home)?,
-        Some(_) => bail!(
-            "this home belongs to another fleet; check --nats and fleet.name, or use a new home"
-        ),
-        None => {}
-    }
-    ensure!(
-        !records.read_now(|tables| tables.has_users_data())?,
-        "this home has data of its own, which can only go into a fleet that it founds; use a new home, or another fleet.name and bucket"
-    );
-    fetch_secret(bucket, &charter.id).await?;
-    records.write_now(Survives::PowerLoss, |tables| tables.empty_index())?;
-    let membership = Membership::new(charter.id, false)?;
-    membership.write(home).map(|()| membership)
-}
-
-/// Returns the charter that stands, which may be that of a host that was quicker. The fleet's key is
-/// the founder's own, so that what it has encrypted so far stays readable.
-async fn found(
-    home: &Home,
-    founder: &Membership,
-    (hosts, bucket): (&Table, &Bucket),
-    keys: &HostKeys,
-) -> Result<bytes::Bytes> {
-    let secret = serde_json::to_vec(&Secret { format: FORMAT, key: keys.sealing_key() })?;
-    let key = secret_key(&founder.fleet);
-    bucket
-        .put(&key, secret.into())
-        .await
-        .context("cannot write to the bucket; check the credentials' rights")?;
-    founder.write(home)?;
-    let charter = serde_json::to_vec(&Charter { format: FORMAT, id: founder.fleet.clone() })?;
-    let entry = match hosts.swap(CHARTER_KEY, Some(charter.into()), 0).await? {
-        Swap::Done(entry) => Some(entry),
-        Swap::Refused(entry) => bucket.delete(vec![key]).await.map(|()| entry)?,
-    };
-    entry
-        .and_then(|entry| entry.value)
-        .context("the fleet's charter in NATS was deleted; restore NATS")
-}
-
-async fn fetch_secret(bucket: &Bucket, fleet: &str) -> Result<Secret> {
-    let found = bucket.get(&secret_key(fleet)).await?;
-    let found =
-        found.context("that bucket is not this fleet's; give the same --s3 as its other hosts")?;
-    let secret = serde_json::from_slice::<Secret>(&found.whole().await?).ok();
-    secret
-        .filter(|it| it.format == FORMAT)
-        .context("the fleet's key in S3 is damaged; restore it from a backup")
-}
-
 /// Returns the revision that the index has reached, unless it starts anew.
 fn prepare_index(
     records: &Records,
@@ -359,49 +241,4 @@ fn prepare_index(
         })?;
     }
     Ok(mirrored)
-}
-
-fn remove_membership(home: &Home) -> Result<()> {
-    hotcell_runtime::remove_path(&Membership::path(home))
-}
-
-impl Membership {
-    fn new(fleet: String, is_founder: bool) -> Result<Self> {
-        let system = rustix::system::uname();
-        let name = system.nodename().to_string_lossy().to_ascii_lowercase();
-        let name: String = name
-            .chars()
-            .take_while(|it| it.is_ascii_alphanumeric() || *it == '-')
-            .take(24)
-            .collect();
-        let name = Some(name.trim_matches('-')).filter(|name| !name.is_empty()).unwrap_or("host");
-        Ok(Self {
-            format: FORMAT,
-            fleet,
-            host: format!("{name}-{}", random_hex::<4>()?),
-            is_founder,
-        })
-    }
-
-    fn path(home: &Home) -> std::path::PathBuf {
-        home.data().join("fleet.json")
-    }
-
-    fn read(home: &Home) -> Result<Option<Self>> {
-        let path = Self::path(home);
-        let bytes = match std::fs::read(&path) {
-            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
-            read => read?,
-        };
-        let read = serde_json::from_slice::<Self>(&bytes).ok().filter(|it| it.format == FORMAT);
-        read.map(Some)
-            .with_context(|| format!("{} is damaged, or a newer Hotcell wrote it", path.display()))
-    }
-
-    fn write(&self, home: &Home) -> Result<()> {
-        let mut file = tempfile::NamedTempFile::new_in(home.data())?;
-        file.write_all(&serde_json::to_vec(self)?)?;
-        file.persist(Self::path(home))?.sync_all()?;
-        Ok(std::fs::File::open(home.data())?.sync_all()?)
-    }
 }

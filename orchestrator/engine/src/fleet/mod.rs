@@ -2,10 +2,12 @@
 //! name is kept in S3 and cached on each host's disk. `docs/fleet.md` has the whole picture.
 
 mod board;
+mod fetching;
 mod files;
 mod hosts;
 mod joining;
 mod locks;
+mod membership;
 mod mirror;
 mod objects;
 mod outbox;

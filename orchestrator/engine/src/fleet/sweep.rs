@@ -11,9 +11,10 @@ use hotcell_fleet::{Listed, Table};
 use hotcell_store::{Digest, Node, Nodes, Store};
 use tokio::time::timeout;
 
+use super::fetching::broken_key;
 use super::files::file_key;
 use super::locks::lock_key;
-use super::objects::{broken_key, each};
+use super::objects::each;
 use super::row::key_of;
 use super::usage::{Account, usage_key};
 use super::{About, Fleet, Object, id_of_token, tenant_prefix, token};

@@ -1,0 +1,177 @@
+//! What ties a home, a bucket and NATS's streams into one fleet.
+
+use std::io::{ErrorKind, Write};
+
+use anyhow::{Context, Result, bail, ensure};
+use hotcell_evidence::HostKeys;
+use hotcell_fleet::{Bucket, Swap, Table};
+use hotcell_runtime::random_hex;
+use serde::{Deserialize, Serialize};
+
+use crate::home::Home;
+use crate::model::Task;
+use crate::records::{Records, Survives};
+
+/// Of what a fleet stores, and of the file that ties a home to it.
+const FORMAT: u32 = 1;
+const CHARTER_KEY: &str = "fleet";
+
+/// In NATS.
+#[derive(Serialize, Deserialize)]
+struct Charter {
+    format: u32,
+    #[serde(default)]
+    id: String,
+}
+
+/// In S3.
+#[derive(Serialize, Deserialize)]
+pub(super) struct Secret {
+    format: u32,
+    pub key: [u8; 32],
+}
+
+/// In the home.
+#[derive(Serialize, Deserialize)]
+pub(super) struct Membership {
+    format: u32,
+    pub fleet: String,
+    pub host: String,
+    pub is_founder: bool,
+}
+
+pub(super) fn secret_key(fleet: &str) -> String {
+    format!("fleets/{fleet}")
+}
+
+/// Founds the fleet if there is none, or joins it.
+pub(super) async fn enrol(
+    home: &Home,
+    mut membership: Option<Membership>,
+    (hosts, bucket): (&Table, &Bucket),
+    records: &Records,
+    keys: &HostKeys,
+) -> Result<Membership> {
+    let is_indexed = records.read_now(|tables| tables.mirrored())?.is_some();
+    let charter = match hosts.get(CHARTER_KEY).await?.and_then(|entry| entry.value) {
+        Some(charter) => charter,
+        None => {
+            ensure!(
+                !is_indexed && !bucket.has_any("tenants").await?,
+                "NATS knows no such fleet, though this home or this bucket holds one; check --nats and fleet.name, or restore NATS"
+            );
+            let unfinished =
+                records.read_now(|tables| tables.unfinished::<Task, serde::de::IgnoredAny>())?;
+            ensure!(
+                unfinished.is_empty(),
+                "this home has unfinished tasks; start it alone, and let them end first"
+            );
+            let founder = membership.insert(Membership::new(random_hex::<8>()?, true)?);
+            found(home, founder, (hosts, bucket), keys).await?
+        }
+    };
+    let charter: Charter =
+        serde_json::from_slice(&charter).context("the fleet's charter in NATS is damaged")?;
+    ensure!(
+        charter.format == FORMAT,
+        "the fleet has the format {}, and this Hotcell reads only {FORMAT}; upgrade Hotcell",
+        charter.format
+    );
+    match membership {
+        Some(membership) if membership.fleet == charter.id => return Ok(membership),
+        // It meant to found one, and another host was first.
+        Some(Membership { is_founder: true, .. }) if !is_indexed => remove_membership(home)?,
+        Some(_) => bail!(
+            "this home belongs to another fleet; check --nats and fleet.name, or use a new home"
+        ),
+        None => {}
+    }
+    ensure!(
+        !records.read_now(|tables| tables.has_users_data())?,
+        "this home has data of its own, which can only go into a fleet that it founds; use a new home, or another fleet.name and bucket"
+    );
+    fetch_secret(bucket, &charter.id).await?;
+    records.write_now(Survives::PowerLoss, |tables| tables.empty_index())?;
+    let membership = Membership::new(charter.id, false)?;
+    membership.write(home).map(|()| membership)
+}
+
+/// Returns the charter that stands, which may be that of a host that was quicker. The fleet's key is
+/// the founder's own, so that what it has encrypted so far stays readable.
+async fn found(
+    home: &Home,
+    founder: &Membership,
+    (hosts, bucket): (&Table, &Bucket),
+    keys: &HostKeys,
+) -> Result<bytes::Bytes> {
+    let secret = serde_json::to_vec(&Secret { format: FORMAT, key: keys.sealing_key() })?;
+    let key = secret_key(&founder.fleet);
+    bucket
+        .put(&key, secret.into())
+        .await
+        .context("cannot write to the bucket; check the credentials' rights")?;
+    founder.write(home)?;
+    let charter = serde_json::to_vec(&Charter { format: FORMAT, id: founder.fleet.clone() })?;
+    let entry = match hosts.swap(CHARTER_KEY, Some(charter.into()), 0).await? {
+        Swap::Done(entry) => Some(entry),
+        Swap::Refused(entry) => bucket.delete(vec![key]).await.map(|()| entry)?,
+    };
+    entry
+        .and_then(|entry| entry.value)
+        .context("the fleet's charter in NATS was deleted; restore NATS")
+}
+
+pub(super) async fn fetch_secret(bucket: &Bucket, fleet: &str) -> Result<Secret> {
+    let found = bucket.get(&secret_key(fleet)).await?;
+    let found =
+        found.context("that bucket is not this fleet's; give the same --s3 as its other hosts")?;
+    let secret = serde_json::from_slice::<Secret>(&found.whole().await?).ok();
+    secret
+        .filter(|it| it.format == FORMAT)
+        .context("the fleet's key in S3 is damaged; restore it from a backup")
+}
+
+fn remove_membership(home: &Home) -> Result<()> {
+    hotcell_runtime::remove_path(&Membership::path(home))
+}
+
+impl Membership {
+    fn new(fleet: String, is_founder: bool) -> Result<Self> {
+        let system = rustix::system::uname();
+        let name = system.nodename().to_string_lossy().to_ascii_lowercase();
+        let name: String = name
+            .chars()
+            .take_while(|it| it.is_ascii_alphanumeric() || *it == '-')
+            .take(24)
+            .collect();
+        let name = Some(name.trim_matches('-')).filter(|name| !name.is_empty()).unwrap_or("host");
+        Ok(Self {
+            format: FORMAT,
+            fleet,
+            host: format!("{name}-{}", random_hex::<4>()?),
+            is_founder,
+        })
+    }
+
+    fn path(home: &Home) -> std::path::PathBuf {
+        home.data().join("fleet.json")
+    }
+
+    pub fn read(home: &Home) -> Result<Option<Self>> {
+        let path = Self::path(home);
+        let bytes = match std::fs::read(&path) {
+            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
+            read => read?,
+        };
+        let read = serde_json::from_slice::<Self>(&bytes).ok().filter(|it| it.format == FORMAT);
+        read.map(Some)
+            .with_context(|| format!("{} is damaged, or a newer Hotcell wrote it", path.display()))
+    }
+
+    fn write(&self, home: &Home) -> Result<()> {
+        let mut file = tempfile::NamedTempFile::new_in(home.data())?;
+        file.write_all(&serde_json::to_vec(self)?)?;
+        file.persist(Self::path(home))?.sync_all()?;
+        Ok(std::fs::File::open(home.data())?.sync_all()?)
+    }
+}
