@@ -288,14 +288,15 @@ impl Engine {
 
     /// All that can fail comes first: a guest that is dropped is destroyed.
     fn take_over(self: &Arc<Self>, joined: Option<&Joined>) -> anyhow::Result<()> {
-        let (mut sandboxes, commands, mut tasks, cancelled) = self.records.read_now(|tables| {
-            Ok((
-                tables.unfinished::<Sandbox, sandbox::Job>()?,
-                tables.unfinished::<Command, sandbox::CommandJob>()?,
-                tables.unfinished::<Task, task::Job>()?,
-                tables.cancelled_tasks()?,
-            ))
-        })?;
+        let (mut sandboxes, commands, mut tasks, mut cancelled) =
+            self.records.read_now(|tables| {
+                Ok((
+                    tables.unfinished::<Sandbox, sandbox::Job>()?,
+                    tables.unfinished::<Command, sandbox::CommandJob>()?,
+                    tables.unfinished::<Task, task::Job>()?,
+                    tables.cancelled_tasks()?,
+                ))
+            })?;
         if let Some(Joined { fleet, is_rebuilt, .. }) = joined {
             let holds =
                 |id: &str| fleet.board.get(id).is_some_and(|it| it.holder == self.host_name());
@@ -304,6 +305,8 @@ impl Engine {
                 standing.is_ok_and(|it| it.change.is_some() && it.holder == self.host_name())
             };
             sandboxes.retain(|it| holds(&it.record.sandbox) || is_unpublished(&it.record.sandbox));
+            cancelled
+                .extend(fleet.board.gather(|id, it| it.task()?.is_cancelled.then(|| id.into())));
             // The others are settled like those of a lost host.
             tasks.retain(|it| {
                 holds(&it.record.task) && !it.job.is_lost_in(&self.host_boot) && !is_rebuilt

@@ -111,6 +111,12 @@ impl Tables<'_> {
         )
     }
 
+    /// A host that has lost the sandbox may have slipped in one of that number.
+    pub fn insert_diff(&self, tenant: &str, diff: &Diff) -> Result<u64> {
+        self.delete(diff)?;
+        self.insert(tenant, diff, &())
+    }
+
     pub fn mark_cancelled(&self, task: &str) -> Result<()> {
         self.execute("UPDATE tasks SET cancelled = 1 WHERE id = ?1", [task])
     }

@@ -72,7 +72,8 @@ impl Engine {
             };
             let taken = taken.await;
             live.sweep_checkpoints().await;
-            taken
+            let taken = taken?;
+            live.engine.settle(&live.id).await.map(|()| taken)
         })
         .await
     }
@@ -119,7 +120,9 @@ impl Engine {
                 false => engine.admission.occupy(&live.tenant, placement.size.load()),
             };
             let guest = live.clone_of(&saved, &live.witness).await?;
-            live.go_on_with(guest, ticket, Some("the sandbox was rolled back")).await
+            let rolled_back =
+                live.go_on_with(guest, ticket, Some("the sandbox was rolled back")).await?;
+            engine.settle(&live.id).await.map(|()| rolled_back)
         })
         .await
     }

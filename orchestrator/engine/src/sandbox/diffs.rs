@@ -94,8 +94,8 @@ impl LiveSandbox {
         let diff = record.next_diff(exported, salvaged);
         let (tenant, saved) = (self.tenant.id.clone(), (diff.clone(), record.clone()));
         let bytes = self.engine.records.write(Survives::PowerLoss, move |tables| {
-            tables.update(&saved.1)?;
-            tables.insert(&tenant, &saved.0, &())
+            let bytes = tables.insert_diff(&tenant, &saved.0)?;
+            tables.update(&saved.1).map(|()| bytes)
         });
         self.tenant.count_bytes(bytes.await?);
         self.record.send_replace(record);

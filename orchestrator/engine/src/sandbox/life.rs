@@ -151,7 +151,7 @@ impl LiveSandbox {
         self.tenant.discount_bytes(std::mem::take(&mut record.stored_bytes));
         let (tenant_id, saved) = (self.tenant.id.clone(), record.clone());
         let save = self.engine.persist(Survives::PowerLoss, move |tables| {
-            diff.iter().try_for_each(|diff| tables.insert(&tenant_id, diff, &()).map(drop))?;
+            diff.iter().try_for_each(|diff| tables.insert_diff(&tenant_id, diff).map(drop))?;
             tables.update(&saved)
         });
         save.await;

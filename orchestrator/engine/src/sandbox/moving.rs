@@ -7,8 +7,8 @@ use super::{CommandJob, Job, LiveSandbox, Unended};
 use crate::execution::Log;
 use crate::fleet::{Fleet, Needs, Peer, Post, Posted, Row, SandboxPost};
 use crate::maintenance::remove_logs;
-use crate::model::{Command, Sandbox};
-use crate::records::{Kind, Unfinished};
+use crate::model::{Command, Diff, Sandbox};
+use crate::records::{Kind, Paging, Unfinished};
 use crate::{Code, Engine, Result, Tenant, blocking, lock};
 
 /// What a sandbox names. `machine` is this host's kind.
@@ -114,14 +114,10 @@ impl Engine {
                 "its host {} was lost; start it again",
                 standing.holder.as_deref().unwrap_or("that ran it")
             ));
-            (record.host, row.about.holder) = (Some(fleet.host.clone()), Some(fleet.host.clone()));
-            row.set(&record, &job)?;
-            if !fleet.swap(Kind::Sandbox, &id, Some(row), standing.revision).await? {
-                return Ok(());
-            }
             if standing.holder.as_ref() != Some(&fleet.host) {
                 remove_logs(places, &id)?;
             }
+            // First, or a daemon that starts might take it up without its ledger.
             match fleet.fetch_files(&owner, Kind::Sandbox, &id, &places.logs()).await {
                 Err(error) if error.code == Code::ObjectDamaged => {
                     tracing::error!(sandbox = id, %error, "a log is lost")
@@ -129,6 +125,16 @@ impl Engine {
                 fetched => fetched?,
             }
             crate::home::create_dir(&places.logs_of(&id), 0o700)?;
+            // Its holder may have been lost between publishing a diff and publishing its number.
+            let newest = Paging::new(None, Some(1))?;
+            let last: Option<Diff> =
+                engine.records.page(Some(&owner.id), &id, newest, |_| true).await?.0.pop();
+            (record.last_diff, record.result) = last.map(|diff| (diff.diff, diff.result)).unzip();
+            (record.host, row.about.holder) = (Some(fleet.host.clone()), Some(fleet.host.clone()));
+            row.set(&record, &job)?;
+            if !fleet.swap(Kind::Sandbox, &id, Some(row), standing.revision).await? {
+                return remove_logs(places, &id).map(drop);
+            }
             // The holder's last commands may have come after the look above.
             fleet.rows.catch_up().await?;
             let of = owner.id.clone();
@@ -149,17 +155,17 @@ impl Engine {
         .await
     }
 
-    /// Ends those that ran on lost hosts and, if this host is drained, gives up its paused ones.
+    /// Ends those that ran on lost hosts, and gives up paused ones that another host should have.
     pub(crate) async fn tend_sandboxes(self: &Arc<Self>, fleet: &Arc<Fleet>) -> Result<()> {
         let all = fleet.board.gather(|id, it| match &it.post {
             Post::Sandbox(post) => {
-                Some((id.to_owned(), it.tenant.clone(), it.holder.clone()?, post.is_paused))
+                Some((id.to_owned(), it.tenant.clone(), it.holder.clone()?, post.clone()))
             }
             Post::Task(_) => None,
         });
         let is_leaving =
             fleet.roster.is_drained(&fleet.host) && !fleet.roster.open_peers().is_empty();
-        for (id, tenant, holder, is_paused) in all {
+        for (id, tenant, holder, post) in all {
             let Some(tenant) =
                 self.tenants.with_id(&tenant).filter(|_| !self.draining.is_cancelled())
             else {
@@ -171,8 +177,15 @@ impl Engine {
                 false => !fleet.roster.is_alive(&holder) && fleet.roster.is_steward(),
             };
             match live {
-                Some(live) if is_paused && is_leaving => live.give_up(fleet).await?,
-                _ if !is_paused && is_abandoned => self.take_sandbox(fleet, &tenant, &id).await?,
+                Some(live)
+                    if post.is_paused
+                        && (is_leaving || self.better_host(fleet, &post).is_some()) =>
+                {
+                    live.give_up(fleet).await?
+                }
+                _ if !post.is_paused && is_abandoned => {
+                    self.take_sandbox(fleet, &tenant, &id).await?
+                }
                 _ => {}
             }
         }

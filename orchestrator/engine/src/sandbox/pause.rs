@@ -50,7 +50,13 @@ impl Engine {
         id: &str,
         request: ResumeRequest,
     ) -> Result<Sandbox> {
-        self.to_its_end(tenant, self.live_sandbox(tenant, id).await?.resume(request.cold)).await
+        let live = self.live_sandbox(tenant, id).await?;
+        let was_paused = live.is_paused();
+        let resumed = self.to_its_end(tenant, live.resume(request.cold)).await?;
+        if was_paused {
+            self.settle(id).await?;
+        }
+        Ok(resumed)
     }
 }
 

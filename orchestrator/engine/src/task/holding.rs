@@ -143,7 +143,17 @@ impl Engine {
         else {
             return Ok(());
         };
-        let (mut task, receipt) = (row.record::<Task>()?, post.receipt.take());
+        // The record may hold what the lost attempt had come to.
+        let (lost, receipt) = (row.record::<Task>()?, post.receipt.take());
+        let mut task = Task {
+            task: lost.task,
+            host: lost.host,
+            attempt: lost.attempt,
+            ..self.new_task(&job)?
+        };
+        task.run.created_at = lost.run.created_at;
+        task.run.notices =
+            lost.run.notices.into_iter().take(lost.attempt.saturating_sub(1) as usize).collect();
         let may_retry = task.attempt <= u32::from(job.retries) && !post.is_cancelled;
         if may_retry {
             task.run
@@ -166,7 +176,10 @@ impl Engine {
             )));
             task.run.mark_finished();
         }
-        row.set(&task, &Job { placement: None, clean_room: None, verdict: None, ..job })?;
+        row.set(
+            &task,
+            &Job { placement: None, clean_room: None, verdict: None, claimed_in: None, ..job },
+        )?;
         if !fleet.swap(Kind::Task, id, Some(row), standing.revision).await? {
             return Ok(());
         }

@@ -44,6 +44,9 @@ pub(crate) struct Job {
     clean_room: Option<CleanRoom>,
     #[serde(default)]
     retries: u8,
+    /// In a fleet: the boot of the host that has taken it.
+    #[serde(default)]
+    claimed_in: Option<String>,
     /// In a fleet, a result waits here until the fleet has it.
     #[serde(default)]
     verdict: Option<Box<Verdict>>,
@@ -53,19 +56,15 @@ pub(crate) struct Job {
 struct Verdict {
     task: Task,
     evidence: Option<Evidence>,
-    /// The boot of the host in whose page cache its logs are, unless they are on the disk.
-    unsynced_in: Option<String>,
+    /// It is on the disk, and so are its logs.
+    is_synced: bool,
 }
 
 impl Job {
-    /// Whether a restart of the host has taken its guest or its result.
+    /// Whether a restart of the host has taken its guest, its result, or the note that it has started.
     pub fn is_lost_in(&self, host_boot: &str) -> bool {
-        let unsynced_in = self.verdict.as_ref().and_then(|verdict| verdict.unsynced_in.as_ref());
-        unsynced_in.is_some_and(|boot| boot != host_boot)
-            || self
-                .placement
-                .as_ref()
-                .is_some_and(|placement| !placement.is_of_this_boot(host_boot))
+        self.claimed_in.as_deref() != Some(host_boot)
+            && self.verdict.as_ref().is_none_or(|it| !it.is_synced)
     }
 }
 
@@ -143,6 +142,7 @@ impl Engine {
         let takes_input = request.command.stdin || request.command.terminal.is_some();
         Ok(Job {
             retries: if takes_input { 0 } else { retries },
+            claimed_in: None,
             verdict: None,
             command: plan_command(
                 plan.settings.complete(request.command),
@@ -223,7 +223,7 @@ impl Engine {
             self.records
                 .write(Survives::PowerLoss, move |tables| tables.mark_cancelled(&task))
                 .await?;
-            if let Some(fleet) = self.fleet.as_ref().filter(|fleet| !fleet.rows.table.is_down()) {
+            if let Some(fleet) = &self.fleet {
                 holding::note_cancellation(fleet, &id).await?;
             }
         }

@@ -49,7 +49,7 @@ impl Engine {
         self: &Arc<Self>,
         fleet: &Arc<Fleet>,
         tenant: &Arc<Tenant>,
-        job: Job,
+        mut job: Job,
         idempotency: Option<(String, String)>,
     ) -> Result<Submitted> {
         self.require_open_for(tenant)?;
@@ -84,7 +84,7 @@ impl Engine {
         );
         let (mut row, ticket) = (Row::new(&tenant.id), trees.and(ticket)?);
         if ticket.is_some() {
-            self.mark_as_own(&mut row, &mut task);
+            self.mark_as_own(&mut row, &mut task, &mut job);
         } else {
             fleet.queue.push(&token(&tenant.id), &task.task).await?;
         }
@@ -154,7 +154,8 @@ impl Engine {
         }
     }
 
-    fn mark_as_own(&self, row: &mut Row, task: &mut Task) {
+    fn mark_as_own(&self, row: &mut Row, task: &mut Task, job: &mut Job) {
+        job.claimed_in = Some(self.host_boot.clone());
         (row.about.holder, task.host) = (self.host_name(), self.host_name());
         (task.run.state, task.emulated) = (RunState::Running, self.emulated);
     }
@@ -321,11 +322,12 @@ impl Engine {
         let (mut task, job) = (row.record::<Task>()?, row.job::<Job>()?);
         // An earlier attempt may still be ending here.
         let is_free = standing.holder.is_none() && !lock(&tenant.tasks).contains_key(id);
-        let (Some(job), Some(Post::Task(post)), true) = (job, &mut row.about.post, is_free) else {
+        let (Some(mut job), Some(Post::Task(post)), true) = (job, &mut row.about.post, is_free)
+        else {
             return Ok(false);
         };
         (post.receipt, post.is_cancelled) = (receipt, is_cancelled);
-        self.mark_as_own(&mut row, &mut task);
+        self.mark_as_own(&mut row, &mut task, &mut job);
         row.set(&task, &job)?;
         if !fleet.swap(Kind::Task, id, Some(row), standing.revision).await? {
             return Ok(false);

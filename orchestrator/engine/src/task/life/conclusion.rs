@@ -54,8 +54,7 @@ impl Life {
                 task.run.fail(error);
                 None
             });
-        self.record(Verdict { task, evidence, unsynced_in: Some(self.engine.host_boot.clone()) })
-            .await;
+        self.record(Verdict { task, evidence, is_synced: false }).await;
     }
 
     pub(super) async fn record(&mut self, verdict: Verdict) {
@@ -107,8 +106,7 @@ impl Life {
                 let mut paths = needs(&self.tenant, &verdict.task).logs;
                 paths.push(self.tenant.places.logs());
                 if crate::execution::sync_files(paths).await.is_ok() {
-                    self.job.verdict =
-                        Some(Verdict { unsynced_in: None, ..verdict.clone() }.into());
+                    self.job.verdict = Some(Verdict { is_synced: true, ..verdict.clone() }.into());
                 }
                 self.save_job(Survives::PowerLoss).await;
                 (self.exec, self.guest) = (None, None);
