@@ -3,23 +3,29 @@
 use std::process::Command;
 
 use hotcell_e2e::fleet::Fleet;
-use hotcell_e2e::{Directory, Instance, Run, Running, changes, text};
+use hotcell_e2e::{Directory, Instance, Run, Running, changes, eventually, text};
 
 use crate::{busybox_image, only};
 
-#[test]
-fn a_paused_sandbox_resumes_on_another_host_and_e2bs_sdk_may_ask_either() {
-    let mut fleet = Fleet::new("microvms", 1);
-    let config = Instance::offline_config(0, "[fleet]\nhost_timeout = '2m'");
-    fleet.hosts = ["microvms-0", "microvms-1"].map(|name| Instance::new(name, &config)).into();
+/// With the template `small`. Only the first host takes work.
+fn two_hosts(name: &str, host_timeout: &str) -> Fleet {
+    let mut fleet = Fleet::new(name, 1);
+    let config = Instance::offline_config(0, &format!("[fleet]\nhost_timeout = '{host_timeout}'"));
+    fleet.hosts = [0, 1].map(|index| Instance::new(&format!("{name}-{index}"), &config)).into();
     std::thread::scope(|scope| {
         let ups = fleet.hosts.iter().map(|host| fleet.up_with(host, &["--emulate"]));
         ups.for_each(|mut up| drop(scope.spawn(move || up.run().ok())));
     });
-    let [first, second] = &fleet.hosts[..] else { unreachable!() };
-    let (repository, (_dir, image)) = (Directory::with(&[("a.txt", "old\n")]), busybox_image());
-    first.hotcell(&["template", "import", "small", &image, "--pool", "0"]).ok();
+    let (_dir, image) = busybox_image();
+    fleet.hosts[0].hotcell(&["template", "import", "small", &image, "--pool", "0"]).ok();
     only(&fleet, 0);
+    fleet
+}
+
+#[test]
+fn a_paused_sandbox_resumes_on_another_host_and_e2bs_sdk_may_ask_either() {
+    let (fleet, repository) = (two_hosts("microvms", "2m"), Directory::with(&[("a.txt", "old\n")]));
+    let [first, second] = &fleet.hosts[..] else { unreachable!() };
     let id = second.sandbox(&repository, &["--template", "small"]);
     // Its number is in its memory alone.
     let work =
@@ -59,4 +65,34 @@ fn a_paused_sandbox_resumes_on_another_host_and_e2bs_sdk_may_ask_either() {
     python("restored");
     // This host takes a snapshot of its own.
     assert_eq!(second.sh(&repository, &["--template", "small"], "cat a.txt").ok().out(), "old\n");
+}
+
+#[test]
+fn sandboxes_of_a_lost_host_go_on_from_their_pause_or_checkpoint() {
+    let (fleet, repository) = (two_hosts("bereft", "30s"), Directory::with(&[("a.txt", "old\n")]));
+    let [lost, heir] = &fleet.hosts[..] else { unreachable!() };
+    let [paused, saved] = [(); 2].map(|()| heir.sandbox(&repository, &["--template", "small"]));
+    for id in [&paused, &saved] {
+        heir.exec(id, &[], &format!("echo {id} > a.txt; sleep 9999 >/dev/null 2>&1 &")).run().ok();
+    }
+    heir.hotcell(&["sandbox", "diff", &paused]).ok();
+    heir.hotcell(&["sandbox", "pause", &paused]).ok();
+    heir.hotcell(&["sandbox", "checkpoint", &saved, "early"]).ok();
+    heir.exec(&saved, &[], "echo later > a.txt").run().ok();
+    heir.hotcell(&["host", "drain", "--undo"]).ok();
+    lost.kill_daemon();
+
+    eventually("it is left at its checkpoint", || {
+        (heir.api().get(&format!("sandboxes/{saved}")).json()["state"] == "paused").then_some(())
+    });
+    for (id, diffs) in [(&paused, 2), (&saved, 1)] {
+        let resumed = heir.hotcell(&["sandbox", "resume", id, "--json"]).ok().json();
+        assert_eq!(resumed["host"], fleet.name_of(1));
+        let seen = heir.exec(id, &[], "cat a.txt; pidof sleep | wc -w").run().ok().out();
+        assert_eq!(seen, format!("{id}\n1\n"));
+        let diff = heir.hotcell(&["sandbox", "diff", id, "--json"]).ok().json();
+        assert_eq!((changes(&diff), &diff["diff"]), (vec!["modified a.txt".into()], &diffs.into()));
+        heir.hotcell(&["sandbox", "stop", id]).ok();
+    }
+    assert!(heir.hotcell(&["ledger", &paused]).ok().out().contains("sleep 9999"));
 }
