@@ -157,10 +157,12 @@ impl Agent {
                 self.reaper.kill_all().await;
                 responder.reply(Reply::Done);
             }
-            Request::File(request) => match files::start(self.platform, request, &responder) {
-                Ok(control) => self.remember(responder.id(), &control),
-                Err(error) => responder.reply(Reply::Failed(error.to_string())),
-            },
+            Request::File(request) => {
+                match files::start(self.platform, request, &responder, self.observer.clone()) {
+                    Ok(control) => self.remember(responder.id(), &control),
+                    Err(error) => responder.reply(Reply::Failed(error.to_string())),
+                }
+            }
             Request::Input { exec, offset, bytes, end } => {
                 let Some(control) = self.control(exec) else { return responder.reply(Reply::Done) };
                 spawn_local(async move {

@@ -28,6 +28,7 @@ pub use self::change::hold_changes;
 use crate::Platform;
 use crate::blocking::BlockingStream;
 use crate::control::Control;
+use crate::observer::Observer;
 use crate::user::User;
 
 /// Returns the way to feed a write.
@@ -35,6 +36,7 @@ pub fn start(
     platform: Platform,
     request: FileRequest,
     responder: &Responder,
+    observer: Observer,
 ) -> io::Result<Rc<Control>> {
     // It carries the content of a write. Its end tells a thread that the host has lost interest.
     let (input, feeder) = io::pipe()?;
@@ -43,6 +45,10 @@ pub fn start(
     let mut output = BlockingStream::buffered(responder.stream(Channel::Main));
     let (answer, input_ended) = (responder.clone(), control.input_ended.clone());
     std::thread::Builder::new().spawn(move || {
+        if needs_room(&request.operation) {
+            // A file that is gone keeps its blocks for as long as an event about it is unread.
+            observer.flush();
+        }
         let reply = match User::find_on(platform, &request.user) {
             Err(reason) => Reply::Refused(reason),
             Ok(user) => act_as(platform, &user, request.is_privileged)
@@ -58,6 +64,14 @@ pub fn start(
         drop(held);
     });
     Ok(control)
+}
+
+fn needs_room(operation: &FileOperation) -> bool {
+    use FileOperation::{Copy, MakeDirectory, Overwrite, Symlink, Write};
+    matches!(
+        operation,
+        Write { .. } | Overwrite { .. } | Copy { .. } | MakeDirectory | Symlink { .. }
+    )
 }
 
 /// For this thread alone. The real and saved ids stay root's, so the user cannot signal it.

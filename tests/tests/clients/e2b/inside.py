@@ -154,6 +154,15 @@ class Files(unittest.TestCase):
             self.assertEqual(fetch(sandbox.upload_url("kept"), "POST", body, headers)[0], 400)
         self.assertEqual(files.read("kept"), "old")
 
+    def test_an_upload_that_does_not_fit_leaves_the_old_content_and_the_room(self):
+        files.write("big", "old")
+        # The first fits only once.
+        for mebibytes in [35, 80]:
+            with self.assertRaises(e2b.NotEnoughSpaceException):
+                files.write("big", bytes(mebibytes << 20), gzip=True, request_timeout=PATIENCE)
+            files.write(f"/tmp/after/{mebibytes}", NOISE)
+            self.assertEqual(files.read("big"), "old")
+
     def test_mistakes_raise_e2bs_exceptions(self):
         for exception, call in [
             (e2b.FileNotFoundException, lambda: files.read("absent")),
@@ -161,10 +170,6 @@ class Files(unittest.TestCase):
             (e2b.FileNotFoundException, lambda: files.watch_dir("absent")),
             (e2b.InvalidArgumentException, lambda: files.read("/tmp")),
             (e2b.InvalidArgumentException, lambda: files.make_dir("/etc/passwd")),
-            (
-                e2b.NotEnoughSpaceException,
-                lambda: files.write("big", bytes(80 << 20), gzip=True, request_timeout=PATIENCE),
-            ),
             (e2b.AuthenticationException, lambda: files.read("/etc/passwd", user="stranger")),
             (e2b.AuthenticationException, lambda: commands.run("true", user="stranger")),
             (e2b.InvalidArgumentException, lambda: commands.run("true", cwd="absent")),
