@@ -14,7 +14,7 @@ fn mistakes_on_the_command_line() {
     let missing_tree = hotcell_e2e::digest("no tree");
     for (options, words) in [
         (&["--repo", "/no/such/place"][..], &["/no/such/place"][..]),
-        (&["--template", "nope"], &["no template \"nope\"", "choose one of: base"]),
+        (&["--template", "nope"], &["no template \"nope\"", "choose one of: base, e2b"]),
         (&["--timeout", "soon"], &["--timeout", "such as 30s"]),
         (&["--timeout", "100d"], &["tasks.max_timeout"]),
         (&["--disk", "1"], &["the disk must be from 16.0 MiB"]),

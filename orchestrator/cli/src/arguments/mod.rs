@@ -441,7 +441,7 @@ mod tests {
             for example in examples {
                 let words = shlex::split(example).unwrap().into_iter();
                 let words: Vec<_> = words
-                    .skip_while(|word| word == "sudo")
+                    .skip_while(|word| word == "sudo" || word == "-E")
                     .take_while(|word| word != ">")
                     .collect();
                 assert!((words.join(" ") + " ").starts_with(&format!("{name} ")), "{example}");

@@ -1,6 +1,6 @@
 //! The templates that there are, and a pool for each of them in each size and profile that is used.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
@@ -137,11 +137,8 @@ impl Engine {
             Some(template.digest) == digest || lock(&template.record).names.contains_key(name)
         };
         visible.iter().find(is_it).cloned().ok_or_else(|| {
-            let known: Vec<_> = visible
-                .iter()
-                .flat_map(|it| lock(&it.record).names.clone().into_keys())
-                .take(20)
-                .collect();
+            let names = visible.iter().flat_map(|it| lock(&it.record).names.clone().into_keys());
+            let known = Vec::from_iter(BTreeSet::from_iter(names).into_iter().take(20));
             let name = escape_start(name.as_bytes(), 100);
             Code::UnknownTemplate.because(format!(
                 "there is no template \"{name}\"; choose one of: {}",
