@@ -1,5 +1,6 @@
-//! A bucket of JetStream's key-value store. Every read is the leader's, and so is never stale.
+//! A bucket of JetStream's key-value store. Every read is the leader's.
 
+use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, SystemTime};
 
 use async_nats::HeaderMap;
@@ -12,6 +13,8 @@ use crate::nats::Link;
 use crate::{Nats, Result};
 
 const OPERATION: &str = "KV-Operation";
+/// A key that is written only to learn a revision.
+const BARRIER: &str = "barrier";
 
 #[derive(Debug, Clone)]
 pub struct Entry {
@@ -35,6 +38,8 @@ pub struct Table {
     pub(crate) stream: Stream,
     pub(crate) link: Link,
     prefix: String,
+    /// The server that is known to have applied all that came before its election.
+    leader: Mutex<Option<String>>,
 }
 
 impl Table {
@@ -56,6 +61,7 @@ impl Table {
             link: Link::new(nats),
             nats: nats.clone(),
             prefix,
+            leader: Mutex::default(),
         })
     }
 
@@ -124,8 +130,18 @@ impl Table {
         self.link.insist(purge).await.map(drop)
     }
 
+    /// At least that of every write that was confirmed before this call.
     pub async fn last_revision(&self) -> Result<u64> {
-        Ok(self.link.insist(|| self.stream.get_info()).await?.state.last_sequence)
+        let info = self.link.insist(|| self.stream.get_info()).await?;
+        let leader = info.cluster.map_or(Some(String::new()), |cluster| cluster.leader);
+        let known = || self.leader.lock().unwrap_or_else(PoisonError::into_inner);
+        if leader.is_some() && leader == *known() {
+            return Ok(info.state.last_sequence);
+        }
+        // During an election any server answers, and its winner may still be applying its log.
+        let revision = self.put(BARRIER, Bytes::new()).await?;
+        *known() = leader;
+        Ok(revision)
     }
 
     pub(crate) fn entry(

@@ -61,12 +61,13 @@ impl Nats {
 
     /// Starts those that do not run.
     pub fn revive(&mut self) {
-        for (server, port) in self.servers.iter_mut().zip(&self.ports).filter(|it| it.0.is_none()) {
-            let log = File::options()
-                .create(true)
-                .append(true)
-                .open(self.dir.path().join("log"))
-                .unwrap();
+        (0..self.ports.len()).for_each(|index| self.revive_one(index));
+    }
+
+    pub fn revive_one(&mut self, index: usize) {
+        let port = self.ports[index];
+        self.servers[index].get_or_insert_with(|| {
+            let log = File::options().create(true).append(true).open(self.dir.path().join("log"));
             let mut command = Command::new("setpriv");
             command.args([
                 "--pdeathsig",
@@ -75,13 +76,9 @@ impl Nats {
                 "--config",
                 &format!("{port}.conf"),
             ]);
-            *server = Some(command.current_dir(&self.dir).stderr(log).spawn().unwrap());
-        }
-        for index in 0..self.ports.len() {
-            eventually("NATS listens", || {
-                TcpStream::connect(("127.0.0.1", self.ports[index])).ok()
-            });
-        }
+            command.current_dir(&self.dir).stderr(log.unwrap()).spawn().unwrap()
+        });
+        eventually("NATS listens", || TcpStream::connect(("127.0.0.1", port)).ok());
     }
 
     /// From a server's monitoring port.
@@ -95,6 +92,11 @@ impl Nats {
 
     /// The server that leads the stream of the records, once the others have caught up.
     pub fn leader(&self) -> usize {
+        self.keepers()[0]
+    }
+
+    /// All that keep that stream, its leader first.
+    pub fn keepers(&self) -> Vec<usize> {
         eventually("the records have a leader", || {
             let info = self.request("$JS.API.STREAM.INFO.KV_hotcell-records", "")?;
             let replicas = info["cluster"]["replicas"].as_array()?;
@@ -102,7 +104,12 @@ impl Nats {
                 .iter()
                 .all(|it| it["current"] == true && it["lag"].as_u64() < Some(20))
                 .then_some(())?;
-            self.ports.iter().position(|port| info["cluster"]["leader"] == format!("n{port}"))
+            let names = [&info["cluster"]["leader"]]
+                .into_iter()
+                .chain(replicas.iter().map(|it| &it["name"]));
+            names
+                .map(|name| self.ports.iter().position(|port| *name == format!("n{port}")))
+                .collect()
         })
     }
 

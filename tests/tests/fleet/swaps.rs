@@ -1,15 +1,13 @@
-//! Compare-and-swap, on which all else rests.
+//! Compare-and-swap and fresh reads, on which all else rests.
 
 use std::cell::{Cell, RefCell};
 use std::time::Duration;
 
+use hotcell_e2e::eventually;
 use hotcell_e2e::fleet::Nats;
 use hotcell_fleet::{NatsSettings, Swap, Table};
 
-/// Writers add to one list, each a line of its own, while the leader is killed again and again.
-#[tokio::test]
-async fn no_write_is_lost_among_rivals_or_with_a_server() {
-    let mut servers = Nats::start(3, "");
+async fn records(servers: &Nats) -> Table {
     let settings = NatsSettings {
         urls: servers.urls("127.0.0.1"),
         credentials: None,
@@ -18,7 +16,37 @@ async fn no_write_is_lost_among_rivals_or_with_a_server() {
         replicas: None,
     };
     let nats = hotcell_fleet::Nats::connect(settings).await.unwrap();
-    let table = Table::open(&nats, "hotcell-records").await.unwrap();
+    Table::open(&nats, "hotcell-records").await.unwrap()
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_server_that_is_behind_hides_no_write() {
+    // With five, the cluster still has a majority when the stream has none.
+    let mut servers = Nats::start(5, "");
+    let table = records(&servers).await;
+    table.put("early", "1".into()).await.unwrap();
+    table.last_revision().await.unwrap();
+    let [leader, follower, behind] = servers.keepers()[..] else {
+        panic!("it has no three replicas")
+    };
+    servers.kill(behind);
+    let confirmed = table.put("late", "2".into()).await.unwrap();
+    servers.kill(leader);
+    servers.kill(follower);
+    servers.revive_one(behind);
+    let its_own = eventually("it answers without a leader", || {
+        servers.request("$JS.API.STREAM.INFO.KV_hotcell-records", "")?["state"]["last_seq"].as_u64()
+    });
+    assert!(its_own < confirmed);
+    let told = tokio::time::timeout(Duration::from_secs(4), table.last_revision()).await;
+    assert!(!matches!(told, Ok(Ok(_))), "{told:?}");
+}
+
+/// Writers add to one list, each a line of its own, while the leader is killed again and again.
+#[tokio::test]
+async fn no_write_is_lost_among_rivals_or_with_a_server() {
+    let mut servers = Nats::start(3, "");
+    let table = records(&servers).await;
     let (confirmed, is_over) = (RefCell::new(Vec::new()), Cell::new(false));
     let writer = async |name: char| {
         for line in (0..).map(|count| format!("{name}{count}\n")).take_while(|_| !is_over.get()) {

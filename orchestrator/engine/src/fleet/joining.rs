@@ -25,7 +25,6 @@ use crate::{DEFAULT_TENANT, Turn, config};
 /// Of what the hosts of a fleet tell each other.
 const PROTOCOL: u32 = 1;
 const FOUNDER_PATIENCE: Duration = Duration::from_mins(1);
-const LEADER_PATIENCE: Duration = Duration::from_secs(5);
 const CLOCK_SKEW: Duration = Duration::from_mins(1);
 /// Where an emulated host finds the loopback interface of the machine that it runs on.
 const OUTER_LOOPBACK: &str = "10.0.2.2";
@@ -104,10 +103,6 @@ impl Fleet {
         let membership = enrol(home, membership, (&hosts, &bucket), records, keys).await?;
         let secret = fetch_secret(&bucket, &membership.fleet).await?;
         *keys = keys.with_sealing_key(secret.key)?.into();
-        if records.read_now(|tables| tables.mirrored())? > Some(rows.last_revision().await?) {
-            // A leader that was just elected may still be applying its log.
-            tokio::time::sleep(LEADER_PATIENCE).await;
-        }
         let revisions = sweep::horizon(&hosts).await?..=rows.last_revision().await?;
         let mirrored = prepare_index(records, &membership, revisions)?;
         let receipt_key = keys.public_key().to_string();
