@@ -108,7 +108,7 @@ install_test_tools() {
 
 # Puts nats-server and SeaweedFS's weed on the PATH.
 install_fleet_services() {
-    local services=${XDG_CACHE_HOME:-$HOME/.cache}/hotcell/fleet-services-1
+    local services=${XDG_CACHE_HOME:-$HOME/.cache}/hotcell/fleet-services-2
     install_packages iproute2 jq nftables runc
     if [ ! -e "$services/complete" ]; then
         if ! command -v micromamba >/dev/null; then
@@ -117,7 +117,8 @@ install_fleet_services() {
         fi
         say "Installing NATS and SeaweedFS in $services"
         rm -rf "$services"
-        micromamba create --yes --quiet --prefix "$services" --override-channels --channel conda-forge seaweedfs=4.18
+        # From 4.12 to 4.20, an idle server can take all the CPU.
+        micromamba create --yes --quiet --prefix "$services" --override-channels --channel conda-forge seaweedfs=4.09
         apt_update
         (cd "$services" && apt-get download nats-server && dpkg-deb --extract nats-server_*.deb unpacked)
         mv "$services"/unpacked/usr/*bin/nats-server "$services/bin/"
