@@ -14,6 +14,8 @@ use tokio::time::timeout;
 use crate::nats::{ATTEMPT_PATIENCE, Link, unavailable};
 use crate::{Nats, Result};
 
+const FIRST_PATIENCE: Duration = Duration::from_millis(150);
+
 pub struct Queue {
     nats: Nats,
     stream: Stream,
@@ -117,8 +119,15 @@ impl Queue {
             max_waiting: 4096,
             ..pull::Config::default()
         };
-        let consumer =
-            self.stream.get_or_create_consumer(lane, config).await.map_err(unavailable)?;
+        // While a new consumer elects its leader, only the host that made it gets an answer.
+        let open = || self.stream.get_or_create_consumer(lane, config.clone());
+        let mut patience = FIRST_PATIENCE;
+        let consumer = loop {
+            match timeout(patience, open()).await {
+                Ok(opened) => break opened.map_err(unavailable)?,
+                Err(_) => patience *= 2,
+            }
+        };
         self.consumers.lock().await.insert(lane.into(), consumer.clone());
         Ok(consumer)
     }
