@@ -39,7 +39,7 @@ pub enum HostCommand {
     #[command(after_help = examples!["hotcell host list"])]
     List,
     /// Have a host take no new work and give up its paused sandboxes; what runs there runs on
-    #[command(after_help = examples!["hotcell host drain --wait && sudo hotcell down", "hotcell host drain HOST --undo"])]
+    #[command(after_help = examples!["hotcell host drain --wait", "hotcell host drain HOST --undo"])]
     Drain {
         /// By default the one that answers
         #[arg(value_name = "HOST")]
