@@ -69,6 +69,31 @@ fn gc_on_one_host_takes_nothing_that_another_needs() {
 }
 
 #[test]
+fn a_deletion_during_another_hosts_sweep_leaves_nothing_in_s3() {
+    let (fleet, repository) = (Fleet::start("erase", 2, SHORT_TIMEOUT), Directory::empty());
+    let is_over = AtomicBool::new(false);
+    let left: Vec<_> = std::thread::scope(|scope| {
+        scope.spawn(|| {
+            while !is_over.load(Relaxed) {
+                fleet.hosts[0].hotcell(&["gc"]).ok();
+            }
+        });
+        let rounds = (0..20).map(|round| {
+            let ran = fleet.hosts[1].sh(&repository, &CONTAINER, &format!("echo {round}"));
+            let stored = fleet.keys("tenants/default/files").len();
+            if ran.status == 0 {
+                fleet.hosts[1].hotcell(&["delete", &ran.task()]);
+            }
+            (stored, fleet.keys("tenants/default/files").len())
+        });
+        let rounds = rounds.collect();
+        is_over.store(true, Relaxed);
+        rounds
+    });
+    assert_eq!(left, [(1, 0); 20]);
+}
+
+#[test]
 fn what_s3_gives_back_is_checked_and_an_upload_heals_it() {
     let mut fleet = Fleet::start("damage", 1, SHORT_TIMEOUT);
     let repository = Directory::with(&[("dir/a.txt", "right\n"), ("dir/b.txt", "beside\n")]);

@@ -126,10 +126,10 @@ impl Fleet {
     }
 
     pub(super) fn note_host_entry(self: &Arc<Self>, entry: Entry) {
-        let (key, is_free) = (entry.key.clone(), entry.value.is_none());
-        if self.roster.note(entry, &self.beat.run, Instant::now()) && !key.starts_with(HOSTS) {
+        let is_news = self.roster.note(entry.clone(), &self.beat.run, Instant::now());
+        if is_news && !entry.key.starts_with(HOSTS) {
             self.board.stirred.notify_one();
-            self.note_sweep(&key, is_free);
+            self.note_sweep(&entry);
         }
     }
 

@@ -20,6 +20,12 @@ struct Holder {
     nonce: String,
 }
 
+impl Holder {
+    fn of(entry: &Entry) -> Option<Self> {
+        serde_json::from_slice(entry.value.as_ref()?).ok()
+    }
+}
+
 pub struct FleetLock {
     fleet: Arc<Fleet>,
     key: String,
@@ -73,8 +79,11 @@ impl Fleet {
     }
 
     pub(super) fn is_held(&self, entry: &Entry) -> bool {
-        let holder = entry.value.as_ref().and_then(|it| serde_json::from_slice::<Holder>(it).ok());
-        holder.is_some_and(|holder| self.roster.is_running(&holder.host, &holder.run))
+        Holder::of(entry).is_some_and(|holder| self.roster.is_running(&holder.host, &holder.run))
+    }
+
+    pub(super) fn is_own_lock(&self, entry: &Entry) -> bool {
+        Holder::of(entry).is_some_and(|holder| holder.host == self.host)
     }
 
     async fn release(self: &Arc<Self>, key: &str, value: &[u8]) -> Result<()> {

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use hotcell_fleet::{Listed, Table};
+use hotcell_fleet::{Entry, Listed, Table};
 use hotcell_store::{Digest, Node, Nodes, Store};
 use tokio::time::timeout;
 
@@ -118,11 +118,18 @@ impl Fleet {
         sweeps.filter(|entry| is_still(&entry.key)).map(|entry| entry.revision).collect()
     }
 
-    pub(super) fn note_sweep(self: &Arc<Self>, key: &str, has_ended: bool) {
-        let Some(tenant) = key.strip_prefix(&lock_key(SWEEP)).map(id_of_token) else { return };
+    pub(super) fn note_sweep(self: &Arc<Self>, entry: &Entry) {
+        let Some(tenant) = entry.key.strip_prefix(&lock_key(SWEEP)).map(id_of_token) else {
+            return;
+        };
         let account = self.account(&tenant);
         lock(&account.shared).clear();
-        if !has_ended {
+        if entry.value.is_some() {
+            // Its host catches up after our answer, so it sees what was released so far, and maybe
+            // nothing later.
+            if !self.is_own_lock(entry) {
+                *lock(&account.released) = Roots::default();
+            }
             return self.announce();
         }
         account.unreported_bytes.store(0, Relaxed);
@@ -130,7 +137,6 @@ impl Fleet {
         if let Some(tenant) =
             engine.tenants.with_id(&tenant).filter(|_| !account.is_cache_due.swap(true, Relaxed))
         {
-            *lock(&account.released) = Roots::default();
             tokio::spawn(async move {
                 let begin = move || account.is_cache_due.store(false, Relaxed);
                 if let Err(error) = engine.collect_cache(&tenant, begin).await {
@@ -156,7 +162,6 @@ impl Fleet {
     pub async fn sweep(self: &Arc<Self>, tenant: &Arc<Tenant>) -> Result<(u64, u64)> {
         self.settle(REMOVALS).await?;
         self.settle(&Kind::Template.batch_of(&tenant.id)).await?;
-        let released = std::mem::take(&mut *lock(&self.account(&tenant.id).released));
         let held = self.lock(&sweep_name(&tenant.id)).await?;
         let lease = self.roster.lease();
         self.await_stillness(held.revision).await?;
@@ -167,6 +172,7 @@ impl Fleet {
             )));
         }
 
+        let released = std::mem::take(&mut *lock(&self.account(&tenant.id).released));
         let (mut live, id) = (Roots::default(), tenant.id.clone());
         for (about,) in self.read(move |tables| tables.abouts_of(&id)).await? {
             live.add(&serde_json::from_str(&about)?);
