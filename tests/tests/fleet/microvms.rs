@@ -83,7 +83,8 @@ fn sandboxes_of_a_lost_host_go_on_from_their_pause_or_checkpoint() {
     lost.kill_daemon();
 
     eventually("it is left at its checkpoint", || {
-        (heir.api().get(&format!("sandboxes/{saved}")).json()["state"] == "paused").then_some(())
+        let shown = heir.hotcell(&["sandbox", "show", &saved, "--json"]);
+        (shown.status == 0 && shown.json()["state"] == "paused").then_some(())
     });
     for (id, diffs) in [(&paused, 2), (&saved, 1)] {
         let resumed = heir.hotcell(&["sandbox", "resume", id, "--json"]).ok().json();
