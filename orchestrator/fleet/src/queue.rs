@@ -1,7 +1,7 @@
 //! A JetStream work queue of ids, with a subject and a consumer for each lane.
 
 use std::collections::HashMap;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use async_nats::jetstream::AckKind;
 use async_nats::jetstream::consumer::{PullConsumer, pull};
@@ -9,12 +9,13 @@ use async_nats::jetstream::stream::{Config, RetentionPolicy, Stream};
 use bytes::Bytes;
 use futures_util::StreamExt;
 use tokio::sync::Mutex;
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
 
 use crate::nats::{ATTEMPT_PATIENCE, Link, unavailable};
 use crate::{Nats, Result};
 
 const FIRST_PATIENCE: Duration = Duration::from_millis(150);
+const ELECTION_PAUSE: Duration = Duration::from_millis(25);
 
 pub struct Queue {
     nats: Nats,
@@ -119,17 +120,27 @@ impl Queue {
             max_waiting: 4096,
             ..pull::Config::default()
         };
-        // While a new consumer elects its leader, only the host that made it gets an answer.
+        // While a new consumer elects its leader, it may not answer, and it drops every pull.
         let open = || self.stream.get_or_create_consumer(lane, config.clone());
-        let mut patience = FIRST_PATIENCE;
+        let (mut patience, started) = (FIRST_PATIENCE, Instant::now());
         let consumer = loop {
-            match timeout(patience, open()).await {
-                Ok(opened) => break opened.map_err(unavailable)?,
-                Err(_) => patience *= 2,
+            let Ok(opened) = timeout(patience, open()).await else {
+                patience *= 2;
+                continue;
+            };
+            let consumer = opened.map_err(unavailable)?;
+            if self.is_led(&consumer) || started.elapsed() > ATTEMPT_PATIENCE {
+                break consumer;
             }
+            sleep(ELECTION_PAUSE).await;
         };
         self.consumers.lock().await.insert(lane.into(), consumer.clone());
         Ok(consumer)
+    }
+
+    fn is_led(&self, consumer: &PullConsumer) -> bool {
+        self.stream.cached_info().config.num_replicas <= 1
+            || consumer.cached_info().cluster.as_ref().is_some_and(|it| it.leader.is_some())
     }
 
     fn subject(&self, lane: &str) -> String {
