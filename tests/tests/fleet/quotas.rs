@@ -1,8 +1,10 @@
 //! Quotas and fairness across hosts.
 
-use hotcell_e2e::fleet::{Fleet, SHORT_TIMEOUT, container, script, started};
-use hotcell_e2e::{Api, eventually, text};
+use hotcell_e2e::fleet::{CONTAINER, Fleet, SHORT_TIMEOUT, container, script, started};
+use hotcell_e2e::{Api, Directory, eventually, text};
 use serde_json::{Value, json};
+
+use crate::only;
 
 fn submit(api: &Api, work: &str) -> String {
     text(&api.post("tasks", script(work)).ok()["task"])
@@ -80,4 +82,36 @@ fn hosts_share_the_load_and_a_flood_delays_no_other_tenant() {
     tasks.sort_by_key(|task| text(&task["finished_at"]));
     let turns: Vec<_> = tasks.iter().map(|task| few.contains(&text(&task["task"]))).collect();
     assert_eq!(turns[..4], [true, false, true, false]);
+}
+
+#[test]
+fn a_host_hands_a_task_back_once_if_it_lacks_the_repository() {
+    let fleet = Fleet::start("hand-back", 2, "[host]\nsandboxes = 1");
+    let front = &fleet.hosts[0];
+    // The front has every repository and is open, but has no room.
+    only(&fleet, 0);
+    started(&front.api(), &submit(&front.api(), "sleep 600"));
+    fleet.hosts[1].hotcell(&["host", "drain", "--undo"]).ok();
+    let redeliveries = || {
+        let list = fleet.nats.request("$JS.API.CONSUMER.LIST.hotcell-tasks", "").unwrap();
+        let count = |name| list["consumers"][0]["delivered"][name].as_u64().unwrap();
+        count("consumer_seq") - count("stream_seq")
+    };
+    let run = |repository: &Directory| {
+        front.sh(repository, &CONTAINER, "true").ok().says(&format!("on {}", fleet.name_of(1)))
+    };
+    let mut repositories = (0..).map(|n| Directory::committed(&[("file", &format!("{n}"))]));
+    run(&repositories.next().unwrap());
+    let handed_back = |repository: &Directory| {
+        let before = redeliveries();
+        run(repository);
+        redeliveries() - before
+    };
+    // A task that has already waited is taken at once, so a busy machine needs several tries.
+    let (repository, times) = eventually("a task is handed back", || {
+        let repository = repositories.next()?;
+        let times = handed_back(&repository);
+        (times > 0).then_some((repository, times))
+    });
+    assert_eq!((times, handed_back(&repository)), (1, 0));
 }
