@@ -8,19 +8,24 @@ use crate::{
     set_up_from_nothing_and_run, with_cargo,
 };
 
-#[test]
-fn the_tarball_has_the_files_of_the_deb_and_runs() {
-    let (packages, machine) = (&*PACKAGES, Machine::new("tarball"));
+fn unpacked(name: &str) -> Machine {
+    let (packages, machine) = (&*PACKAGES, Machine::new(name));
     machine.hide_sources();
     machine.move_home();
     machine.out(&format!("tar -C /usr/local --strip-components 1 -xf {}", packages.tarball));
+    machine
+}
+
+#[test]
+fn the_tarball_has_the_files_of_the_deb_and_runs() {
+    let machine = unpacked("tarball");
     check_accessories(&machine, "/usr/local");
     set_up_and_run_in_a_container(&machine);
 
     let differing = machine.out(&format!(
         "dpkg-deb --extract {} ~/deb; cd ~/deb/usr
         find * -type f | sort | while read -r file; do cmp -s $file /usr/local/$file || echo $file; done",
-        packages.deb
+        PACKAGES.deb
     ));
     let only_for_debian = [
         "lib/systemd/system/hotcell.service",
@@ -29,6 +34,11 @@ fn the_tarball_has_the_files_of_the_deb_and_runs() {
         "share/zsh/vendor-completions/_hotcell",
     ];
     assert_eq!(differing, only_for_debian.join("\n"));
+}
+
+#[test]
+fn the_tarball_sets_up_from_nothing() {
+    set_up_from_nothing_and_run(&unpacked("tarball-from-nothing"));
 }
 
 /// It installs what is committed.
