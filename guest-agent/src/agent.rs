@@ -23,6 +23,7 @@ use crate::artifacts::Artifacts;
 use crate::blocking::BlockingStream;
 use crate::boot::PRIVATE_DIR;
 use crate::caches::BadPath;
+use crate::clock::Clock;
 use crate::control::Control;
 use crate::drive_errors::DriveErrors;
 use crate::equipment::Equipped;
@@ -30,7 +31,7 @@ use crate::observer::Observer;
 use crate::reaper::Reaper;
 use crate::user::User;
 use crate::workspace::{Mounts, Workspace};
-use crate::{Platform, cgroup, exec, files, layer, ports, seccomp, sys, usage};
+use crate::{Platform, cgroup, exec, files, flushes, layer, ports, seccomp, sys, usage};
 
 const GATHERING: Duration = Duration::from_millis(200);
 /// More than a host starts at one time.
@@ -47,7 +48,8 @@ pub struct Agent {
     ahead: Mounts,
     equipped: Equipped,
     has_failed_claim: bool,
-    drive_errors: Option<DriveErrors>,
+    drive_errors: Rc<DriveErrors>,
+    clock: Clock,
     controls: HashMap<RequestId, Weak<Control>>,
     pids: VecDeque<(RequestId, Option<u32>)>,
     frozen: Option<cgroup::Frozen>,
@@ -60,12 +62,12 @@ impl Agent {
             // The kernel's own boot id is the same in every clone, so a file of ours covers it.
             fs::write(boot_id_path(), "")?;
             mount_bind(boot_id_path(), "/proc/sys/kernel/random/boot_id")?;
-            (Artifacts::of_machine()?, Observer::of_machine()?, Some(DriveErrors::watch()?))
+            (Artifacts::of_machine()?, Observer::of_machine()?, DriveErrors::watch()?)
         } else {
             // Before any other thread starts, so that the filter covers them all.
             let listener = seccomp::install(platform == Platform::Runc)
                 .context("cannot install the seccomp filter")?;
-            (Artifacts::of_container()?, Observer::of_container(listener), None)
+            (Artifacts::of_container()?, Observer::of_container(listener), DriveErrors::default())
         };
         Ok(Self {
             platform,
@@ -76,7 +78,8 @@ impl Agent {
             ahead: Mounts::default(),
             equipped: Equipped::default(),
             has_failed_claim: false,
-            drive_errors,
+            drive_errors: drive_errors.into(),
+            clock: Clock::start(),
             controls: HashMap::new(),
             pids: VecDeque::new(),
             frozen: None,
@@ -96,6 +99,11 @@ impl Agent {
     }
 
     async fn handle(&mut self, request: Request, responder: Responder) {
+        match request {
+            Request::Freeze => self.clock.stop(),
+            Request::Thaw(_) => self.clock.go_on(),
+            _ => {}
+        }
         match request {
             Request::Ping => responder.reply(Reply::Done),
             Request::Claim(claim) => {
@@ -137,8 +145,15 @@ impl Agent {
             Request::Exec(mut command) => {
                 let (id, variables) = (responder.id(), self.equipped.variables.iter().cloned());
                 command.env.splice(..0, variables.map(|(name, value)| (name.into(), value.into())));
-                let control =
-                    exec::start(self.platform, command, responder, &self.reaper, &self.observer);
+                let control = exec::start(
+                    self.platform,
+                    command,
+                    responder,
+                    &self.reaper,
+                    &self.observer,
+                    &self.clock,
+                    &self.drive_errors,
+                );
                 self.remember(id, &control);
                 self.pids.truncate(REMEMBERED_PIDS);
                 self.pids.push_front((id, control.leader()));
@@ -157,6 +172,7 @@ impl Agent {
                 self.reaper.kill_all().await;
                 responder.reply(Reply::Done);
             }
+            Request::MakeDurable => responder.reply(done(flushes::pass_to_host(true))),
             Request::File(request) => {
                 match files::start(self.platform, request, &responder, self.observer.clone()) {
                     Ok(control) => self.remember(responder.id(), &control),
@@ -271,11 +287,7 @@ impl Agent {
     }
 
     fn unless_a_drive_failed(&self, reply: Reply) -> Reply {
-        if self.drive_errors.as_ref().is_some_and(DriveErrors::any) {
-            Reply::DriveFailed
-        } else {
-            reply
-        }
+        if self.drive_errors.any() { Reply::DriveFailed } else { reply }
     }
 
     fn claim(&mut self, claim: &Claim) -> Result<()> {
@@ -291,24 +303,24 @@ impl Agent {
         if self.frozen.is_none() {
             self.frozen = cgroup::freeze_commands().await.context("cannot freeze the commands")?;
         }
-        let (observer, workspace) = (self.observer.clone(), self.workspace.clone());
+        let observer = self.observer.clone();
         spawn_blocking(move || {
             observer.flush();
-            workspace.map_or(Ok(()), |workspace| workspace.sync())
+            flushes::sync_drives(Platform::MicroVm)
         })
         .await?
     }
 
     async fn finish(&self, sync: bool) -> Result<()> {
         self.reaper.kill_all().await;
-        let (artifacts, workspace) = (self.artifacts.clone(), self.workspace.clone());
+        let (artifacts, platform) = (self.artifacts.clone(), self.platform);
         let equipped = (!self.is_container()).then(|| self.equipped.clone());
         let observer = self.observer.clone();
         spawn_blocking(move || {
             artifacts.finish();
             observer.finish();
             equipped.inspect(Equipped::withdraw);
-            workspace.filter(|_| sync).map_or(Ok(()), |workspace| workspace.sync())
+            if sync { flushes::sync_drives(platform) } else { Ok(()) }
         })
         .await?
     }

@@ -1,4 +1,5 @@
-//! From the initramfs to a machine that can run commands. It happens once, before the snapshot.
+//! From the initramfs to a machine that can run commands. It happens before the snapshot, and
+//! when a sandbox resumes cold on the drives that it had.
 
 use std::ffi::CString;
 use std::fs::{self, File, Permissions};
@@ -12,7 +13,7 @@ use hotcell_protocol::{Slot, WORKSPACE_DIR, WORKSPACE_OWNER};
 use rustix::mount::{MountFlags, mount_bind, mount_move};
 use rustix::process::{DumpableBehavior, Resource, Rlimit, set_dumpable_behavior, setrlimit};
 
-use crate::{artifacts, cgroup, layer, network, workspace};
+use crate::{artifacts, cgroup, flushes, layer, network, workspace};
 
 /// The agent's own mounts, out of reach of commands that are not root.
 pub const PRIVATE_DIR: &str = "/run/hotcell";
@@ -27,6 +28,7 @@ pub fn prepare_machine() -> Result<()> {
     let hardened = MountFlags::NOSUID | MountFlags::NODEV;
     mount("proc", "/proc", "proc", hardened, "")?;
     mount("sysfs", "/sys", "sysfs", hardened, "")?;
+    flushes::pass_to_host(false)?;
     // Without `favordynmods`, each move into a cgroup waits for an RCU grace period.
     mount("cgroup2", "/sys/fs/cgroup", "cgroup2", hardened, "favordynmods")?;
     mount("devpts", "/dev/pts", "devpts", MountFlags::NOSUID, "mode=620,gid=5,ptmxmode=666")?;
@@ -94,7 +96,7 @@ fn switch_root() -> Result<()> {
     mount(&Slot::Scratch.device(), "/mnt/scratch", "ext4", MountFlags::NOATIME, "noinit_itable")?;
     let (upper, work) = (Path::new("/mnt/scratch/upper"), Path::new("/mnt/scratch/work"));
     for directory in [upper, work, Path::new(NEW_ROOT)] {
-        fs::create_dir(directory)?;
+        fs::create_dir_all(directory)?;
     }
     let mut template = vec![Path::new("/mnt/template")];
     fs::create_dir("/mnt/steps")?;

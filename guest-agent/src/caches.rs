@@ -43,8 +43,6 @@ impl Cache {
         let [lower, view] =
             ["lower", "view"].map(|name| Path::new(PRIVATE_DIR).join(slot.name()).join(name));
         let layer = Path::new(workspace::DRIVE).join(slot.name());
-        // A drive that comes from an earlier guest has a layer for another cache.
-        let _ = fs::remove_dir_all(&layer);
         let [upper, work] = ["upper", "work"].map(|name| layer.join(name));
         [&lower, &view, &upper, &work].into_iter().try_for_each(fs::create_dir_all)?;
         chown(&upper, Some(WORKSPACE_OWNER), Some(WORKSPACE_OWNER))?;

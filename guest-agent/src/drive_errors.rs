@@ -6,8 +6,10 @@ use std::fs::{File, OpenOptions};
 use std::io::{self, ErrorKind, Read, Seek, SeekFrom};
 use std::os::unix::fs::OpenOptionsExt;
 
+/// The default sees none: a container's drives are the host's to watch.
+#[derive(Default)]
 pub struct DriveErrors {
-    kernel_log: File,
+    kernel_log: Option<File>,
     seen: Cell<bool>,
 }
 
@@ -16,13 +18,14 @@ impl DriveErrors {
         let mut kernel_log =
             OpenOptions::new().read(true).custom_flags(libc::O_NONBLOCK).open("/dev/kmsg")?;
         kernel_log.seek(SeekFrom::End(0))?;
-        Ok(Self { kernel_log, seen: Cell::new(false) })
+        Ok(Self { kernel_log: Some(kernel_log), seen: Cell::new(false) })
     }
 
     pub fn any(&self) -> bool {
+        let Some(mut kernel_log) = self.kernel_log.as_ref() else { return false };
         let mut record = [0; 8192];
         while !self.seen.get() {
-            match (&self.kernel_log).read(&mut record) {
+            match kernel_log.read(&mut record) {
                 Ok(length) => {
                     let text = String::from_utf8_lossy(&record[..length]);
                     self.seen.set(text.contains("error, dev vd") && text.contains("(WRITE)"));

@@ -18,7 +18,9 @@ use tokio::sync::{oneshot, watch};
 use tokio::task::{spawn_blocking, spawn_local};
 
 use crate::cgroup::Refusals;
+use crate::clock::Clock;
 use crate::control::Control;
+use crate::drive_errors::DriveErrors;
 use crate::family::Family;
 use crate::observer::Observer;
 use crate::reaper::Reaper;
@@ -65,6 +67,8 @@ pub fn start(
     responder: Responder,
     reaper: &Reaper,
     observer: &Observer,
+    clock: &Clock,
+    drive_errors: &Rc<DriveErrors>,
 ) -> Rc<Control> {
     let streams = Channel::BOTH.map(|channel| responder.stream(channel));
     let before = Refusals::count(platform);
@@ -75,10 +79,10 @@ pub fn start(
         responder.reply(Reply::Refused(reason));
         return control;
     }
-    let observer = observer.clone();
+    let (observer, clock, drive_errors) = (observer.clone(), clock.clone(), drive_errors.clone());
     spawn_local(async move {
         let ended = match spawned {
-            Ok(running) => supervise(running, &command, streams, &observer).await,
+            Ok(running) => supervise(running, &command, streams, &observer, &clock).await,
             Err(NotStarted::Program(error)) => Ok(report_program(&command, &error, streams).await),
             Err(NotStarted::Refused(reason)) => Err(io::Error::other(reason)),
             Err(NotStarted::Failed(error)) => Err(error),
@@ -89,6 +93,7 @@ pub fn start(
             let _ = spawn_blocking(move || observer.flush()).await;
         }
         responder.reply(match ended {
+            _ if drive_errors.any() => Reply::DriveFailed,
             Ok((status, timed_out)) => Reply::Exited(Exit {
                 status,
                 timed_out,
@@ -174,6 +179,7 @@ async fn supervise(
     command: &Command,
     streams: [Stream; 2],
     observer: &Observer,
+    clock: &Clock,
 ) -> io::Result<(Status, bool)> {
     let Running { family, mut status, output, control } = running;
     // Dropping it tells the pumps that the command is over.
@@ -184,7 +190,7 @@ async fn supervise(
     let (status, timed_out, was_stopped) = tokio::select! {
         biased;
         status = &mut status => (status.unwrap_or(KILLED), false, false),
-        () = tokio::time::sleep(command.timeout.unwrap_or(Duration::MAX)) => (KILLED, true, true),
+        () = clock.sleep(command.timeout.unwrap_or(Duration::MAX)) => (KILLED, true, true),
         () = control.killed.notified() => (KILLED, false, true),
     };
     if !was_stopped {

@@ -153,10 +153,6 @@ impl Workspace {
     ) -> Result<(), hotcell_overlay::Error> {
         hotcell_overlay::export(Path::new(UPPER), Path::new(self.base), options, target)
     }
-
-    pub fn sync(&self) -> Result<()> {
-        rustix::fs::syncfs(File::open(DRIVE)?).context("cannot flush the workspace drive")
-    }
 }
 
 /// Lists the topmost directories, so that a task finds their blocks in memory.
@@ -180,10 +176,9 @@ fn mount_overlay(layers: &[&Path], read_only: bool) -> Result<()> {
 
 pub fn mount_drive(slot: Slot, drive: DriveIdentity, target: &Path) -> Result<()> {
     await_drive(slot, drive)?;
-    // A sparse drive reads as zeros, so its inode tables need no clearing. Nobody needs its
-    // writes on the host's disk, so it needs no barriers either.
+    // A sparse drive reads as zeros, so its inode tables need no clearing.
     let (access, options) = match slot.is_writable() {
-        true => (MountFlags::empty(), c"noinit_itable,nobarrier,no_prefetch_block_bitmaps"),
+        true => (MountFlags::empty(), c"noinit_itable,no_prefetch_block_bitmaps"),
         false => (MountFlags::RDONLY, c"noblock_validity,no_prefetch_block_bitmaps"),
     };
     mount(slot.device(), target, "ext4", access | MountFlags::NOATIME, options)

@@ -1,5 +1,5 @@
-//! Requests and replies. Postcard numbers variants and fields by position, so a change here is a
-//! new protocol version.
+//! Requests and replies. Postcard numbers variants and fields by position, so any change but
+//! a new last variant is a new protocol version.
 
 use std::time::Duration;
 
@@ -42,7 +42,7 @@ pub enum Request {
     WatchArtifacts {
         max_bytes: u64,
     },
-    /// Kills every process and sends the last artifacts; `sync` also flushes the workspace drive.
+    /// Kills every process and sends the last artifacts; `sync` also flushes the drives.
     Finish {
         sync: bool,
     },
@@ -53,7 +53,8 @@ pub enum Request {
     Reset,
     /// Unmounts the workspace and closes its drives.
     Unmount,
-    /// Freezes every command and flushes the drives, for a snapshot. It holds until `Thaw`.
+    /// Freezes every command and flushes the drives, for a snapshot. It holds until `Thaw`, and
+    /// no timeout runs meanwhile.
     Freeze,
     /// Renews what a snapshot has made stale, and lets the commands go on.
     Thaw(Renewal),
@@ -85,6 +86,8 @@ pub enum Request {
     Usage,
     /// Kills every process, and leaves the files.
     KillAll,
+    /// From now on, what a microVM syncs reaches the host's disk.
+    MakeDurable,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]

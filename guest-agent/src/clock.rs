@@ -1,0 +1,48 @@
+//! The time that counts for a command's timeout. It stands still from `Freeze` to `Thaw`, where the
+//! kernel's own clock may jump by the length of a pause.
+
+use std::time::Duration;
+
+use tokio::sync::watch;
+use tokio::time::{Instant, sleep};
+
+#[derive(Clone)]
+pub struct Clock(watch::Sender<Reading>);
+
+#[derive(Clone, Copy)]
+struct Reading {
+    before: Duration,
+    running_since: Option<Instant>,
+}
+
+impl Reading {
+    fn now(self) -> Duration {
+        self.before + self.running_since.map_or(Duration::ZERO, |since| since.elapsed())
+    }
+}
+
+impl Clock {
+    pub fn start() -> Self {
+        let running_since = Some(Instant::now());
+        Self(watch::Sender::new(Reading { before: Duration::ZERO, running_since }))
+    }
+
+    pub fn stop(&self) {
+        self.0.send_modify(|it| *it = Reading { before: it.now(), running_since: None });
+    }
+
+    pub fn go_on(&self) {
+        self.0.send_modify(|it| _ = it.running_since.get_or_insert_with(Instant::now));
+    }
+
+    pub async fn sleep(&self, length: Duration) {
+        let mut readings = self.0.subscribe();
+        let end = readings.borrow().now().saturating_add(length);
+        while let Ok(reading) =
+            readings.wait_for(|it| it.running_since.is_some()).await.map(|it| *it)
+            && let Some(left) = end.checked_sub(reading.now())
+        {
+            sleep(left).await;
+        }
+    }
+}

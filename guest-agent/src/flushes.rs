@@ -1,0 +1,35 @@
+//! Gets what commands have written onto the drives, and from there onto the host's disk.
+
+use std::fs::{self, File};
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+use hotcell_protocol::Slot;
+
+use crate::{Platform, layer, workspace};
+
+pub fn sync_drives(platform: Platform) -> Result<()> {
+    match platform {
+        Platform::MicroVm => {
+            let [root, _] = layer::root_layers()?;
+            for drive in [PathBuf::from(workspace::DRIVE), root] {
+                rustix::fs::syncfs(File::open(drive)?).context("cannot flush a drive")?;
+            }
+        }
+        // gVisor holds writes back in its own memory.
+        Platform::Runsc => rustix::fs::sync(),
+        // The host has every write already.
+        Platform::Runc => {}
+    }
+    Ok(())
+}
+
+/// Whether `fsync` in a microVM waits for the host's disk. Only a sandbox's files are worth that.
+/// The kernel sends no flush to a device that it believes to have no cache.
+pub fn pass_to_host(passes: bool) -> Result<()> {
+    let mode = if passes { "write back" } else { "write through" };
+    Slot::ALL.into_iter().filter(|slot| slot.is_writable()).try_for_each(|slot| {
+        let setting = slot.device().replace("/dev", "/sys/block") + "/queue/write_cache";
+        fs::write(&setting, mode).with_context(|| format!("cannot set {setting}"))
+    })
+}
