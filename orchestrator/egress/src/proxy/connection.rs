@@ -154,11 +154,11 @@ impl Connection {
         });
         self.is_open.set(true);
         let Some(name) = &self.name else {
-            tunnel::both_ways(guest, upstream).await;
-            return Ok(());
+            return Ok(tunnel::both_ways(guest, upstream, None).await?);
         };
         let brokers = self.proxy.brokers.as_ref().filter(|brokers| brokers.serve(name, self.port));
-        // Elsewhere, as with SSH or a database, the server may speak first, and nothing names a host.
+        // Elsewhere, as with SSH or a database, the server may speak first. A name that comes
+        // later is for the tunnel to find.
         let (is_strict, mut seen) =
             (brokers.is_some() || WEB_PORTS.contains(&self.port), Vec::new());
         let mut first_byte = [0];
@@ -190,8 +190,7 @@ impl Connection {
             (Greeting::Http, _) => bypass::relay(self, guest, upstream).await,
             (Greeting::Other, _) if is_strict => bypass::relay(self, guest, upstream).await,
             (Greeting::Tls { .. } | Greeting::Other | Greeting::Silent, _) => {
-                tunnel::both_ways(guest, upstream).await;
-                Ok(())
+                Ok(tunnel::both_ways(guest, upstream, Some(name)).await?)
             }
         }
     }

@@ -1,10 +1,14 @@
 //! What a guest says first on a connection, and which host that names.
 
+use std::time::Duration;
+
 use tokio::io::{AsyncRead, AsyncReadExt};
+use tokio::time::timeout;
 use tokio_rustls::rustls::server::Acceptor;
 
 const HANDSHAKE_RECORD: u8 = 0x16;
 const MAX_BYTES: usize = 64 << 10;
+const LINE_TIMEOUT: Duration = Duration::from_secs(1);
 
 #[derive(Debug, PartialEq, Eq)]
 pub enum Greeting {
@@ -29,6 +33,7 @@ pub async fn read(guest: &mut (impl AsyncRead + Unpin), seen: &mut Vec<u8>) -> G
             _ => break,
         }
         if seen[0] != HANDSHAKE_RECORD {
+            await_first_line(guest, seen).await;
             let line =
                 seen.split(|&byte| byte == b'\n').next().unwrap_or_default().trim_ascii_end();
             return if line.ends_with(b" HTTP/1.1") || line.ends_with(b" HTTP/1.0") {
@@ -59,8 +64,22 @@ pub async fn read(guest: &mut (impl AsyncRead + Unpin), seen: &mut Vec<u8>) -> G
     Greeting::Malformed
 }
 
+/// A request line may come in pieces. Other protocols may wait for an answer without ending a line.
+async fn await_first_line(guest: &mut (impl AsyncRead + Unpin), seen: &mut Vec<u8>) {
+    let may_be_request = |seen: &[u8]| {
+        let method = seen.split(|&byte| byte == b' ').next().unwrap_or_default();
+        method.iter().all(u8::is_ascii_uppercase) && !seen.contains(&b'\n') && !seen.contains(&0)
+    };
+    while seen.len() < MAX_BYTES && may_be_request(seen) {
+        seen.reserve(4096);
+        if !matches!(timeout(LINE_TIMEOUT, guest.read_buf(seen)).await, Ok(Ok(1..))) {
+            break;
+        }
+    }
+}
+
 #[cfg(test)]
-mod tests {
+pub mod tests {
     use std::sync::Arc;
 
     use futures_util::FutureExt;
@@ -70,7 +89,7 @@ mod tests {
 
     use super::*;
 
-    fn hello() -> Vec<u8> {
+    pub fn hello() -> Vec<u8> {
         let config = ClientConfig::builder_with_provider(crate::proxy::brokering::provider());
         let config = config
             .with_safe_default_protocol_versions()

@@ -9,6 +9,7 @@ mod datagrams;
 mod dns;
 mod greeting;
 mod http;
+mod inspection;
 mod meter;
 mod tunnel;
 

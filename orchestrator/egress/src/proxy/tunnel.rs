@@ -3,24 +3,41 @@
 use std::io;
 
 use rustix::pipe::{PipeFlags, SpliceFlags, fcntl_setpipe_size, pipe_with, splice};
-use tokio::io::{AsyncWriteExt, BufReader, Interest, copy_buf};
+use tokio::io::{AsyncReadExt, AsyncWriteExt, Interest};
 use tokio::net::TcpStream;
 
+use super::inspection::Watch;
 use super::meter::{Inlet, Metered};
+use crate::Refusal;
 
 const BUFFER_BYTES: usize = 64 << 10;
 const PIPE_BYTES: usize = 1 << 20;
 
-/// How a connection breaks is for its two ends to notice.
-pub async fn both_ways(guest: Metered, mut upstream: TcpStream) {
+/// With a `name`, what the guest sends must name no other host. How a connection breaks is for its
+/// two ends to notice.
+pub async fn both_ways(
+    mut guest: Metered,
+    mut upstream: TcpStream,
+    name: Option<&str>,
+) -> Result<(), Refusal> {
     let (inlet, (replies, mut requests)) = (guest.inlet(), upstream.split());
+    let (mut watch, mut refusal) = (name.map(Watch::new), None);
     let send = async {
-        copy_buf(&mut BufReader::with_capacity(BUFFER_BYTES, guest), &mut requests).await?;
+        let mut buffer = Vec::with_capacity(BUFFER_BYTES);
+        while guest.read_buf(&mut buffer).await? > 0 {
+            if let Some(Err(rule)) = watch.as_mut().map(|watch| watch.check(&buffer)) {
+                refusal = Some(Refusal::for_good(rule));
+                return Err(io::ErrorKind::PermissionDenied.into());
+            }
+            requests.write_all(&buffer).await?;
+            buffer.clear();
+        }
         requests.shutdown().await
     };
     let receive =
         async { to_guest(replies.as_ref(), &inlet, u64::MAX).await.and_then(|_| inlet.close()) };
     let _ = tokio::try_join!(send, receive);
+    refusal.map_or(Ok(()), Err)
 }
 
 /// Returns how many of the bytes that are `due` the server did not send before its end.
