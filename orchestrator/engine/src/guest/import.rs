@@ -1,7 +1,7 @@
 //! Turns a guest's export into a stored tree. The guest is hostile: it names no digest, everything
 //! that it sends is bounded, and the host hashes every byte itself.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet, hash_map};
 use std::io::Read;
 
 use bytesize::ByteSize;
@@ -9,7 +9,7 @@ use hotcell_evidence::Masker;
 use hotcell_protocol::TreePath;
 use hotcell_protocol::export::{Entry, read_record};
 use hotcell_protocol::limits::{MAX_CHANGED_PATHS, MAX_FILE_BYTES, MAX_MANIFEST_BYTES};
-use hotcell_store::{Digest, Item, Kind, Store, TreeBuilder};
+use hotcell_store::{Digest, Item, Kind, Node, Nodes, Store, TreeBuilder};
 use serde::{Deserialize, Serialize};
 
 use super::reader::{guest_fault, malformed, store_content};
@@ -41,23 +41,30 @@ pub fn import_withholding(
     let manifest = read_manifest(&mut stream, max_bytes)?;
     let mut original = TreeBuilder::new(store, base);
     let mut tree = TreeBuilder::new(store, base);
+    let mut base_items = Items { store, root: base, nodes: HashMap::new() };
+    let mut unmoved = Vec::new();
     let mut batch = store.batch();
     let mut notes = DiffNotes::default();
     let shown = |path: &TreePath| JsonPath::masked(path, masker);
     for entry in manifest {
-        let mut withhold = |path: &TreePath| {
+        let mut withhold = |tree: &mut TreeBuilder<'_, Store>, path: &TreePath| {
             note(&mut notes.withheld, Withheld { path: shown(path), artifact: false });
-            Ok(())
+            // In a directory that was made anew, a path that is not put back counts as deleted.
+            base_items.at(path)?.map_or(Ok(()), |item| tree.insert(path, item))
         };
         let edited = match entry {
+            Entry::Moved { path, from } if masker.finds(path.as_bytes()) => {
+                unmoved.push(from);
+                withhold(&mut tree, &path)
+            }
             Entry::Directory { path, .. }
             | Entry::Symlink { path, .. }
-            | Entry::Moved { path, .. }
+            | Entry::Special { path, .. }
                 if masker.finds(path.as_bytes()) =>
             {
-                withhold(&path)
+                withhold(&mut tree, &path)
             }
-            Entry::Symlink { path, target } if masker.finds(&target) => withhold(&path),
+            Entry::Symlink { path, target } if masker.finds(&target) => withhold(&mut tree, &path),
             Entry::Directory { path, fresh: true } => tree.insert(&path, Item::empty_directory()),
             Entry::Directory { path, fresh: false } => tree.ensure_directory(&path),
             Entry::File { path, executable, size } => {
@@ -65,7 +72,7 @@ pub fn import_withholding(
                     Some(digest) => {
                         tree.insert(&path, Item { kind: Kind::file(executable), size, digest })
                     }
-                    None => withhold(&path),
+                    None => withhold(&mut tree, &path),
                 }
             }
             Entry::Symlink { path, target } => {
@@ -100,9 +107,55 @@ pub fn import_withholding(
             other => other.into(),
         })?;
     }
+    let mut tree = tree.finish(|node| batch.put_node(node))?;
+    batch.commit()?;
+    if !unmoved.is_empty() {
+        tree = put_back(&mut base_items, tree, &unmoved)?;
+    }
+    Ok(Exported { tree, notes })
+}
+
+/// A file whose new name is withheld stays under its old one, unless something else is there now.
+fn put_back(base: &mut Items<'_>, result: Digest, paths: &[TreePath]) -> Result<Digest> {
+    let store = base.store;
+    let mut result_items = Items { store, root: result, nodes: HashMap::new() };
+    let (mut tree, mut batch) = (TreeBuilder::new(store, result), store.batch());
+    for path in paths {
+        if let (Some(item), None) = (base.at(path)?, result_items.at(path)?) {
+            match tree.insert(path, item) {
+                // A file has taken the place of one of its directories.
+                Err(hotcell_store::Error::Invalid(_)) => {}
+                inserted => inserted?,
+            }
+        }
+    }
     let tree = tree.finish(|node| batch.put_node(node))?;
     batch.commit()?;
-    Ok(Exported { tree, notes })
+    Ok(tree)
+}
+
+/// Looks up paths in a stored tree, and reads each directory once.
+struct Items<'a> {
+    store: &'a Store,
+    root: Digest,
+    nodes: HashMap<Digest, Node>,
+}
+
+impl Items<'_> {
+    fn at(&mut self, path: &TreePath) -> hotcell_store::Result<Option<Item>> {
+        let mut item = Some(Item::directory(self.root));
+        for name in path.names() {
+            let Some(Item { digest, .. }) = item.filter(Item::is_directory) else {
+                return Ok(None);
+            };
+            let node = match self.nodes.entry(digest) {
+                hash_map::Entry::Occupied(known) => known.into_mut(),
+                hash_map::Entry::Vacant(slot) => slot.insert(self.store.node(digest)?),
+            };
+            item = node.entries().get(name).copied();
+        }
+        Ok(item)
+    }
 }
 
 pub fn note<T>(list: &mut Vec<T>, item: T) {
@@ -173,8 +226,7 @@ pub fn refused(problem: &str) -> crate::Error {
 
 #[cfg(test)]
 mod tests {
-    use hotcell_protocol::export::write_record;
-    use hotcell_store::Node;
+    use hotcell_protocol::export::{SpecialKind, write_record};
 
     use super::*;
 
@@ -186,6 +238,42 @@ mod tests {
         }
         stream.extend(content);
         import(&Store::open(dir.path()).unwrap(), Node::empty_digest(), 100, stream.as_slice())
+    }
+
+    #[test]
+    fn what_is_withheld_stays_as_the_base_has_it() {
+        const SECRET: &str = "the-secret-value";
+        let path = |text: &str| TreePath::new(text.replace('$', SECRET)).unwrap();
+        let file = |name, size| Entry::File { path: path(name), executable: false, size };
+        let fresh = |name| Entry::Directory { path: path(name), fresh: true };
+        let dir = tempfile::tempdir().unwrap();
+        let (store, masker) =
+            (Store::open(dir.path()).unwrap(), Masker::new([SECRET.as_bytes()]).unwrap());
+        let import = |base, entries: &[Entry], content: &str| {
+            let mut stream = Vec::new();
+            for entry in entries.iter().chain([&Entry::End]) {
+                write_record(&mut stream, entry).unwrap();
+            }
+            stream.extend(content.as_bytes());
+            import_withholding(&store, base, 100, &masker, stream.as_slice()).unwrap()
+        };
+        let base = [fresh("z"), fresh("z/z"), file("z/z/f", 1)];
+        let base = import(Node::empty_digest(), &base, "a").tree;
+        let size = SECRET.len() as u64;
+        for entries in [
+            vec![fresh("z"), fresh("z/z"), file("z/z/f", size)],
+            vec![fresh("z"), file("z/z", size)],
+            vec![fresh("z"), Entry::Symlink { path: path("z/z"), target: SECRET.into() }],
+            vec![fresh("$"), Entry::Special { path: path("$/f"), kind: SpecialKind::Fifo }],
+            vec![
+                fresh("$"),
+                Entry::Moved { path: path("$/f"), from: path("z/z/f") },
+                Entry::Deleted { path: path("z") },
+            ],
+        ] {
+            let exported = import(base, &entries, SECRET);
+            assert!(exported.tree == base && !exported.notes.withheld.is_empty(), "{entries:?}");
+        }
     }
 
     #[test]
