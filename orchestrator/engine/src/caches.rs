@@ -1,8 +1,9 @@
 //! Directories that later tasks find again. Trust flows only down: a task reads the caches of its own
 //! level and of those above, and writes only at its own.
 
+mod key;
+
 use std::fs::{self, File};
-use std::ops::ControlFlow;
 use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
@@ -13,9 +14,9 @@ use hotcell_protocol::host::Link;
 use hotcell_protocol::{Request, Slot, WORKSPACE_DIR, escape_start, is_git_dir};
 use hotcell_runtime::drive::Drive;
 use hotcell_runtime::{fingerprint, remove_path};
-use hotcell_store::{Digest, Node, visit_changes};
 use tempfile::TempDir;
 
+use self::key::dependency_digest;
 use crate::guest::{Plan, archive};
 use crate::home::create_dir;
 use crate::model::{CacheUse, Trust, word};
@@ -27,18 +28,6 @@ use crate::{Code, Engine, Result, Tenant, blocking};
 pub const UNUSED_LIFE: Duration = Duration::from_hours(7 * 24);
 const MAX_PATH_BYTES: usize = 1024;
 const MAX_PROJECT_BYTES: usize = 200;
-/// Besides `*.lock`, `*.lockfile`, `requirements*.txt` and `constraints*.txt`.
-const LOCK_FILES: [&str; 9] = [
-    "package-lock.json",
-    "npm-shrinkwrap.json",
-    "pnpm-lock.yaml",
-    "bun.lockb",
-    "go.sum",
-    "packages.lock.json",
-    "pylock.toml",
-    "Package.resolved",
-    "pom.xml",
-];
 
 /// The caches that one guest gets. Its own links keep their drives until the jail has them.
 #[derive(Default)]
@@ -114,7 +103,7 @@ impl Engine {
             let inputs = serde_json::to_vec(&(
                 &policy.project,
                 plan.template_digest,
-                lock_files(&tenant, plan.base)?,
+                dependency_digest(&tenant.store, plan.base)?,
             ))?;
             for path in &policy.caches {
                 let key = fingerprint(&[&inputs, path.as_bytes()]);
@@ -205,25 +194,4 @@ fn stored(tenant: &Tenant, key: &str, level: Trust) -> Vec<(PathBuf, String)> {
         .flatten()
         .filter_map(describe)
         .collect()
-}
-
-/// Of the paths and contents of the tree's lock files, at any depth.
-fn lock_files(tenant: &Tenant, tree: Digest) -> Result<String> {
-    let mut hasher = blake3::Hasher::new();
-    let _ = visit_changes(&tenant.store, Node::empty_digest(), tree, |change| {
-        let name = String::from_utf8_lossy(change.path.name());
-        let is_of_pip = change
-            .path
-            .names()
-            .any(|name| name.starts_with(b"requirements") || name.starts_with(b"constraints"));
-        let is_lock = LOCK_FILES.contains(&&*name)
-            || name.ends_with(".lock")
-            || name.ends_with(".lockfile")
-            || (is_of_pip && name.ends_with(".txt"));
-        if let Some(item) = change.after.filter(|_| is_lock) {
-            hasher.update(change.path.as_bytes()).update(&[0]).update(item.digest.hex().as_bytes());
-        }
-        Ok(ControlFlow::Continue(()))
-    })?;
-    Ok(hasher.finalize().to_string())
 }
