@@ -5,6 +5,7 @@ mod client;
 mod commands;
 mod emulator;
 mod places;
+mod screen;
 mod setup;
 mod terminal;
 

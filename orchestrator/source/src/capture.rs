@@ -2,6 +2,7 @@ use std::fmt;
 
 use hotcell_protocol::OuterIgnoreRules;
 use hotcell_store::Digest;
+use hotcell_store::patch::Repository;
 
 use crate::objects::Objects;
 use crate::{Error, Upload};
@@ -12,6 +13,7 @@ pub struct Capture {
     pub(crate) tree: Digest,
     pub(crate) git_dir: Option<Digest>,
     pub(crate) outer_ignore_rules: OuterIgnoreRules,
+    pub(crate) repository: Repository,
     pub(crate) notices: Vec<String>,
 }
 
@@ -27,6 +29,11 @@ impl Capture {
 
     pub fn outer_ignore_rules(&self) -> &OuterIgnoreRules {
         &self.outer_ignore_rules
+    }
+
+    /// What a patch of the tree must know of the git repository around it.
+    pub fn repository(&self) -> &Repository {
+        &self.repository
     }
 
     /// A bounded number of lines for the user, safe for a terminal, on what was left out.

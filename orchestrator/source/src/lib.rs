@@ -16,6 +16,7 @@ use std::path::PathBuf;
 
 pub use capture::Capture;
 pub use error::Error;
+pub use git::unpatchable::unpatchable;
 pub use upload::Upload;
 
 /// It has no `Debug`, because a URL may hold a password.

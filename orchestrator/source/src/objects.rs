@@ -46,6 +46,15 @@ impl Objects {
         Ok(self.0.get(&digest).ok_or(hotcell_store::Error::Missing(digest))?)
     }
 
+    /// What `tree` has at `path`, unless that is a directory.
+    pub fn leaf_at(&self, tree: Digest, path: &TreePath) -> Option<Item> {
+        let below = |item: Item, name| match self.0.get(&item.digest)? {
+            Object::Tree(node) => node.entries().get(name).copied(),
+            Object::Blob { .. } => None,
+        };
+        path.names().try_fold(Item::directory(tree), below).filter(|item| !item.is_directory())
+    }
+
     pub fn contains(&self, digest: Digest) -> bool {
         self.0.contains_key(&digest)
     }

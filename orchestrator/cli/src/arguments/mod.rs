@@ -276,7 +276,7 @@ pub struct Limit {
 
 #[derive(Args)]
 pub struct DiffForm {
-    /// The exact patch for `git apply`, also on a terminal
+    /// Show the patch, which is the default: escaped on a terminal, and exact elsewhere
     #[arg(long, conflicts_with_all = ["stat", "json"])]
     pub patch: bool,
     /// Only count the lines of each file

@@ -1,6 +1,6 @@
 //! Joins this process's stdio, signals and terminal to a task or a command.
 
-use std::io::{self, Read, Write};
+use std::io::{self, IsTerminal, Read, Stderr, Stdout, Write};
 use std::thread::{sleep, spawn};
 use std::time::Duration;
 
@@ -18,6 +18,7 @@ use signal_hook::low_level::signal_name;
 use super::interrupt::on_interrupt;
 use super::tty::{self, RawMode};
 use crate::client::{Client, Progress, has_code};
+use crate::screen::{Access, Screened};
 use crate::terminal::{note, print_json};
 
 #[derive(Clone, Copy, PartialEq)]
@@ -34,6 +35,9 @@ pub struct Console {
     forwards_stdin: bool,
     has_terminal: bool,
     is_quiet: bool,
+    // Before `_raw`, so that the terminal stops reporting before its input is discarded.
+    stdout: Screened<Stdout>,
+    stderr: Screened<Stderr>,
     _raw: Option<RawMode>,
 }
 
@@ -52,12 +56,19 @@ impl Console {
         has_terminal: bool,
         is_quiet: bool,
     ) -> Self {
+        let access = match has_terminal {
+            false => Access::Lines,
+            true if io::stdin().is_terminal() => Access::ScreenAndInput,
+            true => Access::Screen,
+        };
         Self {
             client: client.clone(),
             on_interrupt,
             forwards_stdin: stdin || has_terminal,
             has_terminal,
             is_quiet,
+            stdout: Screened::new(io::stdout(), access),
+            stderr: Screened::new(io::stderr(), access),
             _raw: None,
         }
     }
@@ -72,8 +83,8 @@ impl Console {
                 route: route.iter().map(|&part| part.into()).collect(),
             }),
             Progress::Output(..) if self.is_quiet => Ok(()),
-            Progress::Output(OutputStream::Stdout, bytes) => copy_out(bytes, &mut io::stdout()),
-            Progress::Output(OutputStream::Stderr, bytes) => copy_out(bytes, &mut io::stderr()),
+            Progress::Output(OutputStream::Stdout, bytes) => copy_out(bytes, &mut self.stdout),
+            Progress::Output(OutputStream::Stderr, bytes) => copy_out(bytes, &mut self.stderr),
         }
     }
 
@@ -193,9 +204,9 @@ pub fn print_logs(client: &Client, route: &[&str], run: &Run, json: bool) -> Res
         print_json(&Output::fetch(client, route, run)?)?;
     } else {
         let open = |stream| client.open(&[route, &["logs", stream]].concat(), &[]);
-        io::copy(&mut open("stdout")?, &mut io::stdout())?;
+        io::copy(&mut open("stdout")?, &mut Screened::new(io::stdout(), Access::Lines))?;
         io::stdout().flush()?;
-        io::copy(&mut open("stderr")?, &mut io::stderr())?;
+        io::copy(&mut open("stderr")?, &mut Screened::new(io::stderr(), Access::Lines))?;
     }
     if run.stdout_truncated || run.stderr_truncated {
         note("the output was longer than what is stored (tasks.stored_output)");

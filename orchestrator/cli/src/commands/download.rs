@@ -1,8 +1,8 @@
 //! Brings results from the daemon to this machine's disk.
 
 use std::fmt;
-use std::fs::{self, File};
-use std::io::{self, BufReader};
+use std::fs;
+use std::io::BufReader;
 use std::path::Path;
 
 use anyhow::{Context, Result};
@@ -12,7 +12,6 @@ use hotcell_store::apply::{Applied, Checked, Plan};
 use hotcell_store::pack::{self, Object};
 use hotcell_store::{Change, Digest, Error, Item, Kind, MemoryNodes, Node, TreeBuilder};
 use reqwest::Method;
-use reqwest::blocking::Response;
 use serde::Serialize;
 
 use crate::client::Client;
@@ -46,6 +45,14 @@ impl fmt::Display for Conflict {
 }
 
 impl Written {
+    fn prevented_by(conflicts: &[hotcell_store::apply::Conflict]) -> Self {
+        let describe = |conflict: &hotcell_store::apply::Conflict| Conflict {
+            path: (&conflict.path).into(),
+            reason: conflict.reason.to_string(),
+        };
+        Self { conflicts: conflicts.iter().map(describe).collect(), ..Self::default() }
+    }
+
     /// Says on stderr what happened, and returns the exit status.
     pub fn report(&self, directory: &Path) -> u8 {
         let Self { added, modified, deleted, already_applied, .. } = self;
@@ -74,37 +81,15 @@ impl Written {
     }
 }
 
-pub fn patch(client: &Client, base: Digest, result: Digest) -> Result<Response> {
-    client.open(&["trees", &result.to_string(), "patch"], &[("base", &base.to_string())])
-}
-
-/// Fails early if `path` could not take a patch, and changes nothing.
-pub fn check_writable(path: &Path) -> Result<()> {
-    let directory = path.parent().filter(|parent| !parent.as_os_str().is_empty());
-    let checked = match fs::metadata(path) {
-        Ok(found) if found.is_dir() => Err(io::ErrorKind::IsADirectory.into()),
-        Ok(_) => rustix::fs::access(path, rustix::fs::Access::WRITE_OK).map_err(Into::into),
-        Err(_) => tempfile::tempfile_in(directory.unwrap_or(Path::new("."))).map(drop),
-    };
-    checked.with_context(|| {
-        format!("choose another file for --patch: cannot write {}", path.display())
-    })
-}
-
-pub fn save_patch(client: &Client, base: Digest, result: Digest, path: &Path) -> Result<()> {
-    let mut patch = patch(client, base, result)?;
-    File::create(path)
-        .and_then(|mut file| io::copy(&mut patch, &mut file).map(drop))
-        .with_context(|| format!("cannot write {}", path.display()))
-}
-
 /// Turns `directory` from `base` into `result`, or changes nothing.
 pub fn apply(client: &Client, base: Digest, result: Digest, directory: &Path) -> Result<Written> {
+    write(client, changes(client, base, result)?, directory)
+}
+
+pub fn changes(client: &Client, base: Digest, result: Digest) -> Result<Vec<Change>> {
     let list: ChangeList =
         client.get(&["trees", &result.to_string(), "changes"], &[("base", &base.to_string())])?;
-    let changes =
-        list.changes.into_iter().map(|change| change.parse()).collect::<Result<_, _>>()?;
-    write(client, changes, directory)
+    Ok(list.changes.into_iter().map(|change| change.parse()).collect::<Result<_, _>>()?)
 }
 
 /// Writes the newest version of each artifact, and overwrites nothing that differs.
@@ -127,7 +112,7 @@ pub fn artifacts(client: &Client, artifacts: &[Artifact], directory: &Path) -> R
     write(client, hotcell_store::diff(&nodes, Node::empty_digest(), root)?, directory)
 }
 
-fn write(client: &Client, changes: Vec<Change>, directory: &Path) -> Result<Written> {
+pub fn write(client: &Client, changes: Vec<Change>, directory: &Path) -> Result<Written> {
     write_staged(changes, directory, |plan| {
         for digests in plan.needed().chunks(MAX_DIGESTS) {
             let wanted = DigestList { digests: digests.to_vec() };
@@ -150,19 +135,14 @@ pub fn write_staged(
 ) -> Result<Written> {
     let mut plan = match Plan::new(directory, changes)? {
         Checked::Ready(plan) => plan,
-        Checked::Conflicts(conflicts) => {
-            let describe = |conflict: &hotcell_store::apply::Conflict| Conflict {
-                path: (&conflict.path).into(),
-                reason: conflict.reason.to_string(),
-            };
-            return Ok(Written {
-                conflicts: conflicts.iter().map(describe).collect(),
-                ..Written::default()
-            });
-        }
+        Checked::Conflicts(conflicts) => return Ok(Written::prevented_by(&conflicts)),
     };
     stage(&mut plan)?;
-    let Applied { added, modified, deleted, already_applied, escaping_symlinks } = plan.commit()?;
+    let Applied { added, modified, deleted, already_applied, escaping_symlinks } =
+        match plan.commit()? {
+            Ok(applied) => applied,
+            Err(conflicts) => return Ok(Written::prevented_by(&conflicts)),
+        };
     let escaping_symlinks = escaping_symlinks.iter().map(JsonPath::from).collect();
     Ok(Written {
         added,

@@ -10,7 +10,7 @@ use hotcell_engine::model::{CommandSpec, DigestList, SandboxSpec, to_base64};
 use hotcell_source::{Capture, Options, Source};
 use reqwest::Method;
 
-use super::subject::stored_tree;
+use super::subject::{Surroundings, stored_tree};
 use super::whole_milliseconds;
 use crate::arguments::{Process, Workspace};
 use crate::client::{Client, despite_rate_limit, has_code};
@@ -28,6 +28,11 @@ pub struct Input {
 impl Workspace {
     pub fn directory(&self) -> PathBuf {
         self.repo.clone().unwrap_or_else(|| ".".into())
+    }
+
+    /// Whether the tree is read from [`Self::directory`].
+    pub fn is_local(&self) -> bool {
+        self.git.is_none() && self.tar.is_none() && self.from.is_none()
     }
 
     fn source(&self) -> Source {
@@ -73,8 +78,9 @@ impl Input {
         let SandboxSpec { network, secrets, trust, project, caches, profile, .. } = containment;
         let mut input = match &workspace.from {
             Some(earlier) => {
-                let (tree, ignore_rules) = stored_tree(client, earlier)?;
-                let spec = SandboxSpec { base: Some(tree), ignore_rules, ..Default::default() };
+                let (tree, Surroundings { ignore_rules, origin }) = stored_tree(client, earlier)?;
+                let spec =
+                    SandboxSpec { base: Some(tree), ignore_rules, origin, ..Default::default() };
                 Self { spec, capture: None }
             }
             None => Self::capture(&workspace.source(), places::stat_cache(), workspace.with_git)?,
@@ -100,6 +106,7 @@ impl Input {
         let spec = SandboxSpec {
             base: Some(capture.tree()),
             git_dir: capture.git_dir(),
+            origin: capture.repository().into(),
             ignore_rules: capture.outer_ignore_rules().clone(),
             ..Default::default()
         };

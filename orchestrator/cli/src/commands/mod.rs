@@ -14,6 +14,7 @@ pub mod maintenance;
 pub mod manual;
 pub mod matrix;
 pub mod mcp;
+mod patch_file;
 pub mod report;
 pub mod results;
 pub mod run;

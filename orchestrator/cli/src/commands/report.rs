@@ -1,14 +1,16 @@
 //! `hotcell report`.
 
-use std::io::Cursor;
+use std::fs::File;
+use std::io::{Cursor, Write};
 use std::path::Path;
 
 use anyhow::{Context, Result};
 use hotcell_report::Sources;
 
-use super::download;
 use super::evidence::daemon_keys;
+use super::patch_file;
 use crate::client::Client;
+use crate::screen::{Access, Screened};
 use crate::terminal::{note, print_json};
 
 pub fn write(id: &str, target: &Path, json: bool) -> Result<u8> {
@@ -19,13 +21,18 @@ pub fn write(id: &str, target: &Path, json: bool) -> Result<u8> {
         receipt,
         keys: daemon_keys(&client)?,
         ledger: Cursor::new(client.open(&["tasks", id, "ledger"], &[])?.bytes()?),
-        patch: task.result.map(|result| download::patch(&client, task.base, result)).transpose()?,
+        patch: task
+            .result
+            .map(|result| patch_file::fetch(&client, task.base, result, &Default::default()))
+            .transpose()?,
         output: [log("stdout")?, log("stderr")?],
         task,
     };
     let mut html = Vec::new();
     let findings = hotcell_report::write(sources, &mut html)?;
-    std::fs::write(target, html).with_context(|| format!("cannot write {}", target.display()))?;
+    let file = File::create(target).map(|file| Screened::new(file, Access::Lines));
+    file.and_then(|mut file| file.write_all(&html))
+        .with_context(|| format!("cannot write {}", target.display()))?;
     match json {
         true => print_json(
             &serde_json::json!({ "task": id, "file": target.to_string_lossy(), "findings": findings }),

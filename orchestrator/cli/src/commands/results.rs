@@ -1,16 +1,17 @@
 //! The commands that look at tasks and use their results.
 
 use std::io::{self, BufReader, BufWriter, IsTerminal, Write};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail, ensure};
 use bytesize::ByteSize;
-use hotcell_engine::model::{DiffStat, Task};
+use hotcell_engine::model::{DiffStat, Origin, Task};
 use hotcell_store::{Node, patch};
 use serde_json::json;
 
 use super::attached::print_logs;
 use super::download::{self, Written};
+use super::patch_file;
 use super::subject::{Subject, stored_tree};
 use super::summary::{describe_command, describe_outcome, note_left_out};
 use crate::arguments::DiffForm;
@@ -64,9 +65,11 @@ pub fn diff(name: &str, since: Option<u32>, form: &DiffForm, json: bool) -> Resu
     } else if json {
         return print_json(&subject).map(|()| 0);
     } else {
-        let mut source = BufReader::new(download::patch(&client, base, result)?);
-        if form.patch || !io::stdout().is_terminal() {
+        let origin = subject.surroundings(&client)?.origin;
+        let mut source = BufReader::new(patch_file::fetch(&client, base, result, &origin)?);
+        if !io::stdout().is_terminal() {
             io::copy(&mut source, &mut out)?;
+            patch_file::note_obstacles(name, subject.changes(), &place_of(&origin, ".".as_ref())?);
         } else {
             patch::write_for_terminal(source, &mut out, wants_colour()).map_err(output_error)?;
         }
@@ -84,8 +87,20 @@ pub fn apply(id: &str, directory: &Path, json: bool) -> Result<u8> {
         "{shown} is no directory; name the repository, or use `hotcell checkout`"
     );
     let client = Client::connect()?;
-    let (base, result) = Subject::find(&client, id, None)?.trees()?;
+    let subject = Subject::find(&client, id, None)?;
+    let (base, result) = subject.trees()?;
+    let directory = &place_of(&subject.surroundings(&client)?.origin, directory)?;
     conclude(&download::apply(&client, base, result, directory)?, directory, json)
+}
+
+/// Where a tree lies, given a directory that is either that place or the top of its repository.
+fn place_of(origin: &Origin, directory: &Path) -> Result<PathBuf> {
+    let is_top = directory.join(".git").exists();
+    let below = origin.parse()?.directory.filter(|below| {
+        let mut levels = below.as_path().ancestors().filter(|it| !it.as_os_str().is_empty());
+        is_top && levels.all(|it| directory.join(it).symlink_metadata().is_ok_and(|it| it.is_dir()))
+    });
+    Ok(below.map_or_else(|| directory.to_owned(), |below| directory.join(below.as_path())))
 }
 
 pub fn checkout(name: &str, directory: &Path, json: bool) -> Result<u8> {

@@ -8,6 +8,7 @@ use serde_json::json;
 use super::attached::{Console, OnInterrupt, Output};
 use super::download::{self, Written};
 use super::input::Input;
+use super::patch_file;
 use super::summary::summarise;
 use crate::FAILED;
 use crate::arguments::Run;
@@ -25,7 +26,7 @@ struct Report<'a> {
 }
 
 pub fn run(options: &Run, json: bool) -> Result<u8> {
-    options.patch.as_deref().map(download::check_writable).transpose()?;
+    options.patch.as_deref().map(patch_file::check_writable).transpose()?;
     let client = Client::connect()?;
     let input = Input::read(&client, &options.workspace)?;
     let (command, sandbox) = (options.process.spec(), input.spec.clone());
@@ -85,7 +86,11 @@ fn deliver(
 ) -> Result<u8> {
     let mut status = task.run.exit_code.context("the task has no exit status")?;
     if let (Some(path), Some(result)) = (&options.patch, task.result) {
-        download::save_patch(client, task.base, result, path)?;
+        patch_file::save(patch_file::fetch(client, task.base, result, &task.origin)?, path)?;
+        if options.workspace.is_local() && !options.apply {
+            let changes = task.changes.as_deref().unwrap_or_default();
+            patch_file::note_obstacles(&task.task, changes, &options.workspace.directory());
+        }
     }
     if options.apply
         && let Some(result) = task.result

@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result, bail};
 use hotcell_engine::Code;
-use hotcell_engine::model::{Diff, DiffNotes, RunState, Sandbox, Task};
+use hotcell_engine::model::{Change, Diff, DiffNotes, Origin, RunState, Sandbox, Task};
 use hotcell_protocol::OuterIgnoreRules;
 use hotcell_store::Digest;
 use reqwest::Method;
@@ -61,6 +61,25 @@ impl Subject {
         bail!("the task {} has no result: {reason}", task.task)
     }
 
+    pub fn surroundings(&self, client: &Client) -> Result<Surroundings> {
+        let (ignore_rules, origin) = match self {
+            Self::Task(task) => (task.ignore_rules.clone(), task.origin.clone()),
+            Self::Diff(diff) => {
+                let sandbox: Sandbox = client.get(&["sandboxes", &diff.sandbox], &[])?;
+                (sandbox.ignore_rules, sandbox.origin)
+            }
+        };
+        Ok(Surroundings { ignore_rules, origin })
+    }
+
+    pub fn changes(&self) -> &[Change] {
+        match self {
+            Self::Task(task) => task.changes.as_deref(),
+            Self::Diff(diff) => diff.changes.as_deref(),
+        }
+        .unwrap_or_default()
+    }
+
     pub fn notes(&self) -> &DiffNotes {
         match self {
             Self::Task(task) => &task.notes,
@@ -78,17 +97,18 @@ impl Subject {
     }
 }
 
-/// A tree by its digest, or a result with the outer rules that it had.
-pub fn stored_tree(client: &Client, name: &str) -> Result<(Digest, OuterIgnoreRules)> {
+/// What a tree's repository has around it.
+#[derive(Default)]
+pub struct Surroundings {
+    pub ignore_rules: OuterIgnoreRules,
+    pub origin: Origin,
+}
+
+/// A tree by its digest, or a result.
+pub fn stored_tree(client: &Client, name: &str) -> Result<(Digest, Surroundings)> {
     if name.contains(':') {
-        return Ok((name.parse()?, OuterIgnoreRules::default()));
+        return Ok((name.parse()?, Surroundings::default()));
     }
     let subject = Subject::find(client, name, None)?;
-    let (_, result) = subject.trees()?;
-    Ok(match subject {
-        Subject::Task(task) => (result, task.ignore_rules),
-        Subject::Diff(diff) => {
-            (result, client.get::<Sandbox>(&["sandboxes", &diff.sandbox], &[])?.ignore_rules)
-        }
-    })
+    Ok((subject.trees()?.1, subject.surroundings(client)?))
 }

@@ -59,7 +59,7 @@ pub fn summarise(task: &Task) {
     facts.extend((!task.artifacts.is_empty()).then(|| count(task.artifacts.len(), "artifact")));
     facts.extend((!task.run.denials.is_empty()).then(|| count(task.run.denials.len(), "denial")));
     let cached = task.caches.iter().flat_map(|cache| {
-        [cache.read.map(|_| "read"), cache.published.then_some("published")]
+        [Some(cache.read.map_or("missed", |_| "read")), cache.published.then_some("published")]
             .map(|done| Some((done?, &cache.path)))
     });
     facts.extend(cached.flatten().map(|(done, path)| format!("{done} the cache {path}")));
@@ -103,7 +103,7 @@ pub fn left_out(notes: &DiffNotes) -> Vec<String> {
     lists.into_iter().flatten().collect()
 }
 
-fn titled_list<T>(title: &str, items: &[T], describe: impl Fn(&T) -> String) -> Option<String> {
+pub fn titled_list<T>(title: &str, items: &[T], describe: impl Fn(&T) -> String) -> Option<String> {
     let mut named: Vec<_> = items.iter().take(SHOWN).map(describe).collect();
     if items.len() > SHOWN {
         named.push(format!("and {} more", items.len() - SHOWN));

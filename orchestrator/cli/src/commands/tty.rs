@@ -28,6 +28,7 @@ impl RawMode {
 
 impl Drop for RawMode {
     fn drop(&mut self) {
-        let _ = tcsetattr(stdin(), OptionalActions::Drain, &self.0);
+        // Unread input may be the terminal's answer to the guest, and must not reach the shell.
+        let _ = tcsetattr(stdin(), OptionalActions::Flush, &self.0);
     }
 }

@@ -20,6 +20,7 @@ use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use super::prepare;
 use super::qemu::Job;
 use crate::places;
+use crate::screen::{Access, Screened};
 
 const POLL: Duration = Duration::from_millis(50);
 
@@ -50,8 +51,10 @@ pub fn run_command(shares: &[PathBuf], argv: &[OsString]) -> Result<u8> {
     let mut qemu = qemu.spawn().context("cannot start QEMU")?;
 
     let has_ended = Arc::new(AtomicBool::new(false));
-    let copiers =
-        [follow(stdout, io::stdout(), &has_ended), follow(stderr, io::stderr(), &has_ended)];
+    let copiers = [
+        follow(stdout, Screened::new(io::stdout(), Access::Lines), &has_ended),
+        follow(stderr, Screened::new(io::stderr(), Access::Lines), &has_ended),
+    ];
     while !has_ended.load(Ordering::SeqCst) || !copiers.iter().all(thread::JoinHandle::is_finished)
     {
         has_ended.store(qemu.try_wait()?.is_some(), Ordering::SeqCst);

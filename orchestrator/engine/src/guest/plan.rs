@@ -12,7 +12,9 @@ use serde::{Deserialize, Serialize};
 use crate::admission::Load;
 use crate::config::{self, MIN_DISK, drive_bytes};
 use crate::containment::Containment;
-use crate::model::{CommandSpec, Routing, SandboxSpec, Start, TemplateSettings, from_base64};
+use crate::model::{
+    CommandSpec, Origin, Routing, SandboxSpec, Start, TemplateSettings, from_base64,
+};
 use crate::template::{self, DEFAULT_TEMPLATE, Template};
 use crate::tenancy::Hold;
 use crate::{Code, Engine, Error, Result, Tenant, blocking};
@@ -71,6 +73,8 @@ pub struct Plan {
     pub disk_bytes: u64,
     pub read_only: bool,
     pub export: ExportOptions,
+    #[serde(default, skip_serializing_if = "Origin::is_default")]
+    pub origin: Origin,
     #[serde(default)]
     pub containment: Containment,
     #[serde(default)]
@@ -123,6 +127,7 @@ impl Plan {
             git_dir: spec.git_dir,
             disk_bytes: drive_bytes(disk_bytes),
             read_only: spec.read_only,
+            origin: Origin::from(&spec.origin.parse()?),
             export: ExportOptions {
                 include_ignored: spec.include_ignored,
                 outer_rules: rules.compacted(),
@@ -143,6 +148,7 @@ impl Plan {
             read_only: self.read_only,
             include_ignored: self.export.include_ignored,
             ignore_rules: self.export.outer_rules.clone(),
+            origin: self.origin.clone(),
             start: Start::Pool,
             network: policy.network,
             secrets: BTreeMap::new(),

@@ -5,7 +5,7 @@ use hotcell_store::Digest;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::{Change, DiffNotes, Policy, Profile, Routing, Run, Runs, SandboxSpec, Start};
+use super::{Change, DiffNotes, Origin, Policy, Profile, Routing, Run, Runs, SandboxSpec, Start};
 use crate::Error;
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]
@@ -103,6 +103,9 @@ pub struct Sandbox {
     #[serde(default, skip_serializing_if = "OuterIgnoreRules::is_empty")]
     #[schema(value_type = Object)]
     pub ignore_rules: OuterIgnoreRules,
+    /// Pass it on when you ask for a patch.
+    #[serde(default, skip_serializing_if = "Origin::is_default")]
+    pub origin: Origin,
     /// The number of its newest diff. Ending takes one.
     pub last_diff: Option<u32>,
     /// The tree of that diff.

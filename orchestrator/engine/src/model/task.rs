@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use super::{
-    CacheUse, Change, CommandSpec, DiffNotes, JsonPath, NetworkSpec, Policy, Profile,
+    CacheUse, Change, CommandSpec, DiffNotes, JsonPath, NetworkSpec, Origin, Policy, Profile,
     ProfileChoice, Routing, Run, Runs, SecretValue, Trust,
 };
 
@@ -35,6 +35,9 @@ pub struct SandboxSpec {
     /// Ignore rules from outside the tree: `subdirectory`, and `files` of `directory` and `patterns`.
     #[schema(value_type = Object)]
     pub ignore_rules: OuterIgnoreRules,
+    /// It is only kept, for whoever asks for a patch of the result.
+    #[serde(skip_serializing_if = "Origin::is_default")]
+    pub origin: Origin,
     pub start: Start,
     /// By default it can reach nothing.
     pub network: NetworkSpec,
@@ -109,6 +112,9 @@ pub struct Task {
     #[serde(default, skip_serializing_if = "OuterIgnoreRules::is_empty")]
     #[schema(value_type = Object)]
     pub ignore_rules: OuterIgnoreRules,
+    /// Pass it on when you ask for a patch.
+    #[serde(default, skip_serializing_if = "Origin::is_default")]
+    pub origin: Origin,
     /// The base with the changes. A task that failed may have none.
     #[schema(value_type = Option<String>)]
     pub result: Option<Digest>,

@@ -190,6 +190,7 @@ impl Engine {
             stored_bytes: 0,
             base: plan.base,
             ignore_rules: plan.export.outer_rules.clone(),
+            origin: plan.origin.clone(),
             last_diff: None,
             result: None,
             policy: plan.containment.policy.clone(),

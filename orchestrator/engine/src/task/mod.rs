@@ -288,6 +288,7 @@ impl Engine {
             template_digest: plan.template_digest,
             base: plan.base,
             ignore_rules: plan.export.outer_rules.clone(),
+            origin: plan.origin.clone(),
             result: None,
             changes: None,
             notes: Default::default(),

@@ -56,7 +56,14 @@ pub(crate) fn read(path: &Path) -> Result<Capture> {
     let Unpacker { root, mut objects, notices, .. } = unpacker;
     let tree = objects.add_tree(root, &mut |_, item| Ok(item))?;
     let outer_ignore_rules = OuterIgnoreRules::default();
-    Ok(Capture { objects, tree, git_dir: None, outer_ignore_rules, notices: notices.into_lines() })
+    Ok(Capture {
+        repository: Default::default(),
+        objects,
+        tree,
+        git_dir: None,
+        outer_ignore_rules,
+        notices: notices.into_lines(),
+    })
 }
 
 struct Unpacker<'a> {

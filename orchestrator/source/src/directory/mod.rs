@@ -21,7 +21,8 @@ use self::stat_cache::StatCache;
 use self::view::GitView;
 use crate::error::{Error, Result, show};
 use crate::git::git_dir::GitDir;
-use crate::git::repository;
+use crate::git::repository::{self, Location};
+use crate::git::working_tree::WorkingTree;
 use crate::notices::Notices;
 use crate::objects::{Objects, Origin};
 use crate::{Capture, Options};
@@ -70,8 +71,18 @@ pub(crate) fn read(path: &Path, options: &Options) -> Result<Capture> {
             }
         })
     })?;
-    let git_dir = head.map(|head| head.add_to(&mut objects, &mut notices)).transpose()?;
-    Ok(Capture { objects, tree, git_dir, outer_ignore_rules, notices: notices.into_lines() })
+    let working_tree = Some(WorkingTree { root: &root, tree });
+    let git_dir =
+        head.map(|head| head.add_to(working_tree, &mut objects, &mut notices)).transpose()?;
+    let repository = location.as_ref().map(Location::for_patches).transpose()?.unwrap_or_default();
+    Ok(Capture {
+        objects,
+        tree,
+        git_dir,
+        outer_ignore_rules,
+        repository,
+        notices: notices.into_lines(),
+    })
 }
 
 fn digests_of(root: &Root, files: &[FoundFile], cache: &mut StatCache) -> Result<Vec<Digest>> {

@@ -41,7 +41,7 @@ pub(crate) struct Root {
 }
 
 impl Root {
-    pub(super) fn open(path: &Path, cache_file: Option<PathBuf>) -> Result<Self> {
+    pub fn open(path: &Path, cache_file: Option<PathBuf>) -> Result<Self> {
         let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC;
         let directory = rustix::fs::open(path, flags, Mode::empty())
             .map_err(|cause| Error::unreadable(path, cause))?;
@@ -52,7 +52,7 @@ impl Root {
         self.directory.as_fd()
     }
 
-    pub(super) fn join(&self, path: Option<&TreePath>) -> PathBuf {
+    pub fn join(&self, path: Option<&TreePath>) -> PathBuf {
         path.map_or_else(|| self.path.clone(), |path| self.path.join(path.as_path()))
     }
 
@@ -68,6 +68,12 @@ impl Root {
             }
         }
         Err(self.changed(Some(path)))
+    }
+
+    /// The digest and the size of a file that was not listed.
+    pub fn measure(&self, path: &TreePath) -> Result<(Digest, u64)> {
+        let (_, stamp) = self.open_file(path)?;
+        Ok((self.hash(path, stamp)?, stamp.size))
     }
 
     /// Hands the file to `write`, and fails unless it has this size and digest.

@@ -11,6 +11,7 @@ use hotcell_store::{Digest, Item, Kind};
 use super::history::{self, History, MAX_COMMITS};
 use super::pack;
 use super::repository::{self, GitContext, Location};
+use super::working_tree::WorkingTree;
 use crate::draft::{Budget, Draft, Listing};
 use crate::error::{Error, Result, show};
 use crate::notices::Notices;
@@ -50,7 +51,13 @@ impl<'a> GitDir<'a> {
         Ok(Self { repository, commit: repository::resolve(repository, revision)?, branch })
     }
 
-    pub fn add_to(self, objects: &mut Objects, notices: &mut Notices) -> Result<Digest> {
+    /// Without a `working_tree`, the guest gets the files as they are committed.
+    pub fn add_to(
+        self,
+        working_tree: Option<WorkingTree>,
+        objects: &mut Objects,
+        notices: &mut Notices,
+    ) -> Result<Digest> {
         let history = history::select(self.repository, self.commit)?;
         if history.gave_up {
             notices.push(format!(
@@ -60,6 +67,10 @@ impl<'a> GitDir<'a> {
         }
         let tree = repository::tree_of(self.repository, self.commit)?;
         let pack = pack::write(self.repository, &self.object_ids(tree, &history)?, objects)?;
+        let mut index = self.index(tree)?;
+        let additions =
+            working_tree.map(|it| it.additions(self.repository, &mut index, objects, notices));
+        let additions = additions.transpose()?.unwrap_or_default();
 
         let mut file = |bytes: Vec<u8>| Draft::Leaf(objects.add_bytes(Kind::File, bytes));
         let pack_name = |extension| format!("pack-{}.{extension}", pack.checksum).into_bytes();
@@ -72,8 +83,8 @@ impl<'a> GitDir<'a> {
         }
         let mut top = listing([
             ("HEAD", file(self.head())),
-            ("config", file(self.config(&history).into_bytes())),
-            ("index", file(self.index(tree)?)),
+            ("config", file((self.config(&history) + &additions.config).into_bytes())),
+            ("index", file(self.encode_index(index)?)),
             ("objects", Draft::Directory(listing([("pack", Draft::Directory(packs))]))),
             ("packed-refs", file(self.packed_refs(&history))),
             ("refs", Draft::Directory(Listing::new())),
@@ -81,6 +92,9 @@ impl<'a> GitDir<'a> {
         if !history.shallow.is_empty() {
             let lines: String = history.shallow.iter().map(|id| format!("{id}\n")).collect();
             top.insert(b"shallow".to_vec(), file(lines.into_bytes()));
+        }
+        for (path, item) in additions.files {
+            insert(&mut top, &path, item);
         }
         objects.add_tree(top, &mut |_, item| Ok(item))
     }
@@ -164,7 +178,7 @@ impl<'a> GitDir<'a> {
     }
 
     /// It has no times or inodes, so git compares contents the first time it looks.
-    fn index(&self, tree: ObjectId) -> Result<Vec<u8>> {
+    fn index(&self, tree: ObjectId) -> Result<gix::index::State> {
         let repository = self.repository;
         // The same check on every host: names that only Windows or macOS refuse are fine.
         let checks = gix::validate::path::component::Options {
@@ -172,8 +186,12 @@ impl<'a> GitDir<'a> {
             protect_hfs: false,
             protect_ntfs: false,
         };
-        let state = gix::index::State::from_tree(&tree, &repository.objects, checks)
-            .reading(repository, "a tree")?;
+        gix::index::State::from_tree(&tree, &repository.objects, checks)
+            .reading(repository, "a tree")
+    }
+
+    fn encode_index(&self, state: gix::index::State) -> Result<Vec<u8>> {
+        let repository = self.repository;
         let extensions = gix::index::write::Extensions::None;
         let mut bytes = Vec::new();
         gix::index::File::from_state(state, "index")
@@ -187,6 +205,16 @@ impl<'a> GitDir<'a> {
 /// accepts that in a partial clone.
 fn is_partial(history: &History) -> bool {
     history.commits.len() > 1
+}
+
+fn insert(listing: &mut Listing<Item>, path: &str, item: Item) {
+    let Some((name, rest)) = path.split_once('/') else {
+        return drop(listing.insert(path.into(), Draft::Leaf(item)));
+    };
+    let entry = listing.entry(name.into()).or_insert_with(|| Draft::Directory(Listing::new()));
+    if let Draft::Directory(inner) = entry {
+        insert(inner, rest, item);
+    }
 }
 
 fn listing<const N: usize>(entries: [(&str, Draft<Item>); N]) -> Listing<Item> {

@@ -43,7 +43,7 @@ impl Rules {
             Some(_) => {
                 config.trusted_path("core.excludesFile").reading(repository, "core.excludesFile")?
             }
-            None => default_global_excludes(),
+            None => default_global_file("ignore"),
         };
         let local = repository.common_dir().join("info/exclude");
         let mut rules =
@@ -112,9 +112,9 @@ fn is_named_like_rules(path: &Path) -> bool {
     name.contains("ignore") || name.contains("exclude")
 }
 
-fn default_global_excludes() -> Option<PathBuf> {
+pub(super) fn default_global_file(name: &str) -> Option<PathBuf> {
     let xdg = env::var_os("XDG_CONFIG_HOME").filter(|value| !value.is_empty()).map(PathBuf::from);
-    Some(xdg.or_else(|| Some(env::home_dir()?.join(".config")))?.join("git/ignore"))
+    Some(xdg.or_else(|| Some(env::home_dir()?.join(".config")))?.join("git").join(name))
 }
 
 /// What is absent or no regular file, such as `/dev/null`, has no rules.
@@ -131,7 +131,7 @@ pub(crate) fn read_open(file: File, path: &Path) -> Result<Vec<u8>> {
     limited.read_to_end(&mut text).map_err(|cause| Error::unreadable(path, cause))?;
     if limited.limit() == 0 {
         return Err(Error::Limit(format!(
-            "\"{}\" passes the limit of {MAX_FILE_BYTES} bytes of ignore rules",
+            "\"{}\" passes the limit of {MAX_FILE_BYTES} bytes of rules",
             show(path)
         )));
     }

@@ -1,12 +1,16 @@
 //! Git repositories. Local ones are only parsed, so nothing that they configure is ever run.
 
+mod attributes;
 pub(crate) mod database;
 pub(crate) mod git_dir;
 mod history;
 pub(crate) mod ignore;
+mod lfs;
 mod pack;
 mod redact;
 pub(crate) mod remote;
 pub(crate) mod repository;
 pub(crate) mod revision;
 mod submodule;
+pub(crate) mod unpatchable;
+pub(crate) mod working_tree;

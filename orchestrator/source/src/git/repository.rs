@@ -7,7 +7,8 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use gix::sec::{Permission, Trust};
-use hotcell_protocol::{escape, is_git_dir};
+use hotcell_protocol::{TreePath, escape, is_git_dir};
+use hotcell_store::patch::{self, ObjectFormat};
 
 use crate::error::{Error, Result, show};
 
@@ -18,6 +19,19 @@ pub(crate) struct Location {
     pub top: Option<PathBuf>,
     /// Empty at the top, and where there is no top.
     pub subdirectory: PathBuf,
+}
+
+impl Location {
+    pub fn for_patches(&self) -> Result<patch::Repository> {
+        let directory = Some(self.subdirectory.as_os_str().as_bytes()).filter(|it| !it.is_empty());
+        Ok(patch::Repository {
+            directory: directory.map(TreePath::new).transpose()?,
+            object_format: match self.repository.object_hash() {
+                gix::hash::Kind::Sha256 => ObjectFormat::Sha256,
+                _ => ObjectFormat::Sha1,
+            },
+        })
+    }
 }
 
 /// Looks upwards from the canonical `path`. As git does, it stays on one file system.

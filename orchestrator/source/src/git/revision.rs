@@ -78,8 +78,16 @@ pub(super) fn capture(
         Ok(objects.add_blob(Item { kind, size, digest }, Origin::Git { database, id }))
     })?;
     let mut notices = lister.notices;
-    let git_dir = git_dir.map(|dir| dir.add_to(&mut objects, &mut notices)).transpose()?;
-    Ok(Capture { objects, tree, git_dir, outer_ignore_rules, notices: notices.into_lines() })
+    let git_dir = git_dir.map(|dir| dir.add_to(None, &mut objects, &mut notices)).transpose()?;
+    let repository = location.for_patches()?;
+    Ok(Capture {
+        objects,
+        tree,
+        git_dir,
+        outer_ignore_rules,
+        repository,
+        notices: notices.into_lines(),
+    })
 }
 
 struct Blob {

@@ -12,7 +12,7 @@ use super::cursor::{Cursor, Reached, list_names, open_directory, open_file};
 use super::list::{ChangeList, is_directory, is_within};
 use super::names::is_reserved;
 use crate::objects::copy_hashing;
-use crate::{Change, Digest, Error, IoContext, Item, Kind, Result};
+use crate::{Change, Digest, IoContext, Item, Kind, Result};
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Conflict {
@@ -35,6 +35,8 @@ pub enum Reason {
     Occupied(Vec<u8>),
     #[error("has a name that is never written, because it may stand for .git or .hotcell-apply")]
     ReservedName,
+    #[error("was edited while the changes were being applied")]
+    EditedMeanwhile,
 }
 
 impl fmt::Display for Conflict {
@@ -48,6 +50,8 @@ pub(super) struct Step {
     pub found: Option<Found>,
     /// False if the path is in its new state already.
     pub pending: bool,
+    /// What was found is also a path that is deleted, under another name.
+    pub is_alias: bool,
 }
 
 impl Step {
@@ -63,22 +67,29 @@ pub(super) struct Found {
     pub owner: (u32, u32),
     size: u64,
     inode: (u64, u64),
+    modified_at: (i64, u64),
     changed_at: (i64, u64),
 }
 
 impl Found {
-    fn at(parent: BorrowedFd<'_>, name: &[u8]) -> io::Result<Option<Self>> {
+    pub fn at(parent: BorrowedFd<'_>, name: &[u8]) -> io::Result<Option<Self>> {
         match statat(parent, name, AtFlags::SYMLINK_NOFOLLOW) {
             Ok(stat) => Ok(Some(Self {
                 mode: stat.st_mode,
                 owner: (stat.st_uid, stat.st_gid),
                 size: stat.st_size.cast_unsigned(),
                 inode: (stat.st_dev, stat.st_ino),
+                modified_at: (stat.st_mtime, stat.st_mtime_nsec),
                 changed_at: (stat.st_ctime, stat.st_ctime_nsec),
             })),
             Err(Errno::NOENT) => Ok(None),
             Err(error) => Err(error.into()),
         }
+    }
+
+    /// Unlike equality, this also holds after a rename.
+    pub fn has_content_of(&self, other: &Self) -> bool {
+        (self.inode, self.size, self.modified_at) == (other.inode, other.size, other.modified_at)
     }
 
     /// `None` for a socket, FIFO or device.
@@ -158,18 +169,18 @@ fn judge(
             return Ok(Err(Reason::Occupied(stranger)));
         }
     }
-    Ok(Ok(Step { found: Some(found), pending }))
+    Ok(Ok(Step { found: Some(found), pending, is_alias: false }))
 }
 
 fn judge_absent(change: &Change) -> Result<Step, Reason> {
     match (change.before, change.after) {
         // No rename swaps a file and a directory, so an interrupted swap may have left neither.
         (Some(old), Some(new)) if old.is_directory() == new.is_directory() => Err(Reason::Missing),
-        (_, after) => Ok(Step { found: None, pending: after.is_some() }),
+        (_, after) => Ok(Step { found: None, pending: after.is_some(), is_alias: false }),
     }
 }
 
-fn holds(
+pub(super) fn holds(
     parent: BorrowedFd<'_>,
     name: &[u8],
     found: &Found,
@@ -193,14 +204,19 @@ fn rewrite_aliases(changes: &ChangeList, steps: &mut [Step]) {
         .filter_map(|(_, step)| Some(step.found?.inode))
         .collect();
     for step in steps {
-        step.pending |=
+        step.is_alias =
             step.found.is_some_and(|found| !found.is_directory() && deleted.contains(&found.inode));
+        step.pending |= step.is_alias;
     }
 }
 
-/// Receiving the blobs takes time, and an edit made meanwhile must not be overwritten.
-pub(super) fn confirm(root: BorrowedFd<'_>, changes: &ChangeList, steps: &[Step]) -> Result<()> {
-    let mut cursor = Cursor::new(root);
+/// Receiving the blobs takes time, and an edit made meanwhile is best found before any change.
+pub(super) fn confirm(
+    root: BorrowedFd<'_>,
+    changes: &ChangeList,
+    steps: &[Step],
+) -> Result<Vec<Conflict>> {
+    let (mut cursor, mut conflicts) = (Cursor::new(root), Vec::new());
     for (Change { path, .. }, step) in iter::zip(changes.iter(), steps) {
         let checking = || format!("check \"{path}\"");
         let now = match cursor.parent(path).cannot(checking)? {
@@ -209,10 +225,8 @@ pub(super) fn confirm(root: BorrowedFd<'_>, changes: &ChangeList, steps: &[Step]
         };
         let is_directory = |found: Option<Found>| found.is_some_and(|found| found.is_directory());
         if now != step.found && !(is_directory(now) && is_directory(step.found)) {
-            return Err(Error::Invalid(format!(
-                "\"{path}\" was edited after it was checked; nothing was changed, so try again"
-            )));
+            conflicts.push(Conflict { path: path.clone(), reason: Reason::EditedMeanwhile });
         }
     }
-    Ok(())
+    Ok(conflicts)
 }

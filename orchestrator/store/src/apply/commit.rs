@@ -1,18 +1,20 @@
 //! Changes the target, one atomic operation after another. The check accepts every state between
-//! two of them.
+//! two of them. Old files wait in the staging directory until the end, so that an edit made
+//! meanwhile can be answered by taking every operation back.
 
+use std::fs::{File, Permissions};
 use std::io;
-use std::os::fd::BorrowedFd;
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::PermissionsExt;
 
-use rustix::fs::{AtFlags, RenameFlags, readlinkat, renameat, renameat_with, symlinkat, unlinkat};
+use rustix::fs::{AtFlags, unlinkat};
 use rustix::io::Errno;
 
 use super::Plan;
-use super::cursor::{Cursor, Reached, make_directory, open_file};
+use super::check::{Conflict, Found, Reason, holds};
+use super::cursor::{Cursor, Reached, make_directory, open_directory};
 use super::list::is_directory;
-use super::names::STAGING;
-use super::staging::{create_afresh, keep_owner, remove_if_present, staged_name};
+use super::staging::{keep_owner, staged_name};
+use super::swap::{Move, Place};
 use crate::{IoContext, Result};
 
 /// Each holds the index of its change.
@@ -41,94 +43,184 @@ pub(super) fn operations(plan: &Plan) -> Vec<Operation> {
     removals.into_iter().rev().chain(writes).collect()
 }
 
-pub(super) fn perform(plan: &Plan, operations: Vec<Operation>) -> Result<()> {
-    let mut cursor = Cursor::new(plan.target.root());
-    for operation in operations {
-        let (index, verb, outcome) = match operation {
-            Operation::Remove(index) => (index, "remove", remove(plan, &mut cursor, index)),
-            Operation::Create(index) => (index, "create", write(plan, &mut cursor, index, false)),
-            Operation::Replace(index) => (index, "replace", write(plan, &mut cursor, index, true)),
-        };
-        let with_next_step = |cause: io::Error| {
-            io::Error::new(cause.kind(), format!("{cause}; fix that, then apply again to finish"))
-        };
-        let path = &plan.changes[index].path;
-        outcome.map_err(with_next_step).cannot(|| format!("{verb} \"{path}\""))?;
+impl Operation {
+    fn index(self) -> usize {
+        let (Self::Remove(index) | Self::Create(index) | Self::Replace(index)) = self;
+        index
     }
-    Ok(())
 }
 
-fn remove(plan: &Plan, cursor: &mut Cursor<'_>, index: usize) -> io::Result<()> {
-    let change = &plan.changes[index];
-    let Reached::Directory(parent) = cursor.parent(&change.path)? else { return Ok(()) };
-    if !is_directory(change.before) {
-        return remove_if_present(parent, change.path.name());
+/// What came of one operation.
+enum Outcome {
+    Done(Done),
+    NothingToDo,
+    /// The path is no longer as the check found it.
+    Edited,
+}
+
+#[derive(Clone, Copy)]
+enum Done {
+    Moved(Move),
+    MadeDirectory,
+    RemovedDirectory,
+}
+
+/// After a conflict, all that was done has been taken back.
+pub(super) fn perform(
+    plan: &Plan,
+    operations: impl IntoIterator<Item = Operation>,
+) -> Result<Option<Conflict>> {
+    let (mut cursor, mut journal) = (Cursor::new(plan.target.root()), Vec::new());
+    let mut edited = None;
+    for operation in operations {
+        let index = operation.index();
+        let with_next_step = |cause: io::Error| {
+            plan.staging.spare_edit(index, &plan.changes[index]);
+            io::Error::new(cause.kind(), format!("{cause}; fix that, then apply again to finish"))
+        };
+        let outcome = advance(plan, &mut cursor, operation).map_err(with_next_step);
+        match outcome.cannot(|| format!("change \"{}\"", plan.changes[index].path))? {
+            Outcome::Done(done) => journal.push((index, done)),
+            Outcome::NothingToDo => {}
+            Outcome::Edited => {
+                edited = Some(index);
+                break;
+            }
+        }
     }
-    match unlinkat(parent, change.path.name(), AtFlags::REMOVEDIR) {
-        Ok(()) | Err(Errno::NOENT) => Ok(()),
+    let Some(edited) = edited.or_else(|| find_late_write(plan, &journal)) else { return Ok(None) };
+    let mut failure = Ok(());
+    for &(index, done) in journal.iter().rev() {
+        let with_state = |cause: io::Error| {
+            plan.staging.spare_edit(index, &plan.changes[index]);
+            let edited = &plan.changes[edited].path;
+            io::Error::new(
+                cause.kind(),
+                format!("{cause}; \"{edited}\" was edited during the apply"),
+            )
+        };
+        let undone = take_back(plan, &mut cursor, index, done).map_err(with_state);
+        failure =
+            failure.and(undone.cannot(|| format!("restore \"{}\"", plan.changes[index].path)));
+    }
+    let path = plan.changes[edited].path.clone();
+    failure.map(|()| Some(Conflict { path, reason: Reason::EditedMeanwhile }))
+}
+
+fn advance(plan: &Plan, cursor: &mut Cursor<'_>, operation: Operation) -> io::Result<Outcome> {
+    let index = operation.index();
+    let (change, step) = (&plan.changes[index], &plan.steps[index]);
+    let is_removal = matches!(operation, Operation::Remove(_));
+    let directory = match is_removal {
+        true => match cursor.parent(&change.path)? {
+            Reached::Directory(parent) => parent,
+            _ => return Ok(Outcome::NothingToDo),
+        },
+        false => match cursor.make_parent(&change.path) {
+            Err(error) if error.kind() == io::ErrorKind::NotADirectory => {
+                return Ok(Outcome::Edited);
+            }
+            parent => parent?,
+        },
+    };
+    let path = Place { directory, name: change.path.name() };
+    if is_removal && is_directory(change.before) {
+        return remove_directory(path, change.after.is_some());
+    } else if !is_removal && is_directory(change.after) {
+        return match make_directory(directory, path.name) {
+            Err(Errno::EXIST) => Ok(Outcome::Edited),
+            made => Ok(made.map(|()| Outcome::Done(Done::MadeDirectory))?),
+        };
+    }
+    let is_as_checked = |place: Place<'_>| {
+        let Some(now) = Found::at(place.directory, place.name)? else { return Ok(false) };
+        let has = |side| holds(place.directory, place.name, &now, side);
+        Ok(step.found.is_some_and(|found| found.mode == now.mode)
+            && (has(change.before)? || has(change.after)?))
+    };
+    let movement = match (operation, Found::at(directory, path.name)?) {
+        (Operation::Create(_), _) => Move::In,
+        (Operation::Remove(_), None) => return Ok(Outcome::NothingToDo),
+        (_, None) if step.is_alias => Move::In,
+        // Most edits show here, and such a file then never leaves its place.
+        (_, now) if now != step.found && !is_as_checked(path)? => return Ok(Outcome::Edited),
+        (Operation::Remove(_), _) => Move::Out,
+        (Operation::Replace(_), _) => Move::Exchange,
+    };
+    let slot = Place { directory: plan.staging.directory()?, name: &staged_name(index) };
+    let moved = movement.make(slot, path, is_as_checked)?;
+    Ok(if moved { Outcome::Done(Done::Moved(movement)) } else { Outcome::Edited })
+}
+
+fn remove_directory(path: Place<'_>, must_go: bool) -> io::Result<Outcome> {
+    match unlinkat(path.directory, path.name, AtFlags::REMOVEDIR) {
+        Ok(()) => Ok(Outcome::Done(Done::RemovedDirectory)),
+        Err(Errno::NOENT) => Ok(Outcome::NothingToDo),
         // It holds files that the base did not know, or is a mount point.
-        Err(Errno::NOTEMPTY | Errno::EXIST | Errno::BUSY) if change.after.is_none() => Ok(()),
+        Err(Errno::NOTEMPTY | Errno::EXIST | Errno::BUSY) if !must_go => Ok(Outcome::NothingToDo),
+        Err(Errno::NOTEMPTY | Errno::EXIST | Errno::NOTDIR) => Ok(Outcome::Edited),
         Err(error) => Err(error.into()),
     }
 }
 
-fn write(plan: &Plan, cursor: &mut Cursor<'_>, index: usize, replace: bool) -> io::Result<()> {
-    let change = &plan.changes[index];
-    let (parent, name) = (cursor.make_parent(&change.path)?, change.path.name());
-    if is_directory(change.after) {
-        return Ok(make_directory(parent, name)?);
-    }
-    let put_in_place = |from: BorrowedFd<'_>, staged: &[u8]| {
-        if !replace {
-            match renameat_with(from, staged, parent, name, RenameFlags::NOREPLACE) {
-                // Not every file system knows the flag.
-                Err(Errno::INVAL | Errno::NOSYS) => {}
-                outcome => return outcome,
-            }
-        }
-        renameat(from, staged, parent, name)
+/// A program that had a file open can still write to it after it has left the target.
+fn find_late_write(plan: &Plan, journal: &[(usize, Done)]) -> Option<usize> {
+    let is_intact = |index: usize| -> io::Result<bool> {
+        let (staging, name) = (plan.staging.directory()?, staged_name(index));
+        let (change, now) = (&plan.changes[index], Found::at(staging, &name)?.ok_or(Errno::NOENT)?);
+        Ok(plan.steps[index].found.is_some_and(|found| found.has_content_of(&now))
+            || holds(staging, &name, &now, change.before)?
+            || holds(staging, &name, &now, change.after)?)
     };
-    let (staging, staged) = (plan.staging.directory()?, staged_name(index));
-    match put_in_place(staging, &staged) {
-        // The parent is on another mount. The fixed name lets the next run replace a leftover.
-        Err(Errno::XDEV) => {
-            let copy = STAGING.as_bytes();
-            let outcome = copy_across(staging, &staged, parent, copy)
-                .and_then(|()| Ok(put_in_place(parent, copy)?));
-            outcome.and(remove_if_present(parent, copy))
-        }
-        outcome => Ok(outcome?),
-    }
+    let displaced = journal.iter().filter_map(|&(index, done)| {
+        matches!(done, Done::Moved(Move::Out | Move::Exchange)).then_some(index)
+    });
+    displaced.into_iter().find(|&index| !is_intact(index).unwrap_or(false))
 }
 
-fn copy_across(
-    from: BorrowedFd<'_>,
-    name: &[u8],
-    to: BorrowedFd<'_>,
-    new_name: &[u8],
-) -> io::Result<()> {
-    if let Ok(target) = readlinkat(from, name, []) {
-        remove_if_present(to, new_name)?;
-        return Ok(symlinkat(target, to, new_name)?);
+/// A new file that has been edited in its turn stays, and is an error.
+fn take_back(plan: &Plan, cursor: &mut Cursor<'_>, index: usize, done: Done) -> io::Result<()> {
+    let change = &plan.changes[index];
+    let path = Place { directory: cursor.make_parent(&change.path)?, name: change.path.name() };
+    match done {
+        Done::MadeDirectory => remove_directory(path, false).map(drop),
+        Done::RemovedDirectory => {
+            make_directory(path.directory, path.name)?;
+            let made = File::from(open_directory(path.directory, path.name)?);
+            plan.steps[index].found.map_or(Ok(()), |found| {
+                keep_owner(&made, found.owner);
+                made.set_permissions(Permissions::from_mode(found.mode & 0o7777))
+            })
+        }
+        Done::Moved(movement) => {
+            let is_ours = |Place { directory, name }: Place<'_>| match Found::at(directory, name)? {
+                Some(now) => holds(directory, name, &now, change.after),
+                None => Ok(false),
+            };
+            let slot = Place { directory: plan.staging.directory()?, name: &staged_name(index) };
+            match movement.reverse().make(slot, path, is_ours)? {
+                true => Ok(()),
+                false => {
+                    Err(io::Error::other("it has been edited since it was written, and stays"))
+                }
+            }
+        }
     }
-    let (mut source, mut copy) = (open_file(from, name)?, create_afresh(to, new_name, 0o600)?);
-    io::copy(&mut source, &mut copy)?;
-    let metadata = source.metadata()?;
-    keep_owner(&copy, (metadata.uid(), metadata.gid()));
-    copy.set_permissions(metadata.permissions())
 }
 
 #[cfg(test)]
 mod tests {
     use std::fs;
-    use std::os::fd::AsFd;
-    use std::os::unix::fs::{PermissionsExt, symlink};
+    use std::io::Write;
     use std::path::Path;
+    use std::process::Command;
+    use std::time::UNIX_EPOCH;
 
     use hotcell_protocol::TreePath;
 
     use super::*;
     use crate::apply::Checked;
+    use crate::apply::names::STAGING;
     use crate::{Change, Digest, Item, Kind};
 
     /// A path with its kinds before and after. Old content is "old", and new content "new".
@@ -176,31 +268,66 @@ mod tests {
         plan
     }
 
-    #[test]
-    fn a_copy_for_another_mount_keeps_the_mode_and_follows_no_leftover_link() {
+    fn base() -> tempfile::TempDir {
         let dir = tempfile::tempdir().unwrap();
-        let (root, at) = (fs::File::open(&dir).unwrap(), |name| dir.path().join(name));
-        fs::write(at("file"), "x").unwrap();
-        fs::set_permissions(at("file"), fs::Permissions::from_mode(0o751)).unwrap();
-        symlink("elsewhere", at("link")).unwrap();
+        let base = changes().into_iter().filter(|change| change.before.is_some());
+        let base = base.map(|change| Change { before: None, after: change.before, ..change });
+        staged(dir.path(), base.collect(), "old").commit().unwrap().unwrap();
+        dir
+    }
 
-        copy_across(root.as_fd(), b"link", root.as_fd(), b"copy").unwrap();
-        assert_eq!(fs::read_link(at("copy")).unwrap(), Path::new("elsewhere"));
-        copy_across(root.as_fd(), b"file", root.as_fd(), b"copy").unwrap();
-        assert_eq!(fs::read(at("copy")).unwrap(), b"x");
-        assert_eq!(fs::symlink_metadata(at("copy")).unwrap().mode(), 0o100751);
-        assert!(!at("elsewhere").exists());
+    /// Every path with its type, mode, size and link target, and then all contents.
+    fn describe(dir: &Path) -> String {
+        let script = "find . -name .hotcell-apply -prune -o -printf '%p %y %m %l\\n' \
+                      -type f -exec grep -H '' {} + | sort";
+        let output = Command::new("sh").args(["-c", script]).current_dir(dir).output().unwrap();
+        assert!(output.status.success());
+        String::from_utf8(output.stdout).unwrap()
+    }
+
+    #[test]
+    fn an_edit_at_any_moment_survives_and_all_else_is_taken_back() {
+        // By name until the file is replaced, and through an open file to the very end.
+        for (victim, by_name) in
+            [("edited", true), ("edited", false), ("file-to-dir", false), ("dir-to-link/f", true)]
+        {
+            let expected = base();
+            fs::write(expected.path().join(victim), "own").unwrap();
+            for moment in 0.. {
+                let dir = base();
+                let (plan, file) = (staged(dir.path(), changes(), "new"), dir.path().join(victim));
+                let all = operations(&plan);
+                let own = all
+                    .iter()
+                    .position(|it| plan.changes[it.index()].path.as_path() == Path::new(victim));
+                if moment > if by_name { own.unwrap() } else { all.len() } {
+                    break;
+                }
+                let mut open = fs::OpenOptions::new().write(true).open(&file).unwrap();
+                let edit = std::iter::from_fn(|| {
+                    match by_name {
+                        true => fs::remove_file(&file).and_then(|()| fs::write(&file, "own")),
+                        false => {
+                            open.write_all(b"own").and_then(|()| open.set_modified(UNIX_EPOCH))
+                        }
+                    }
+                    .unwrap();
+                    None
+                });
+                let (early, late) = all.split_at(moment);
+                let steps = early.iter().copied().chain(edit).chain(late.iter().copied());
+                let conflict = perform(&plan, steps).unwrap().unwrap();
+                assert_eq!(conflict.path.as_bytes(), victim.as_bytes());
+                assert_eq!(describe(dir.path()), describe(expected.path()), "{victim} at {moment}");
+            }
+        }
     }
 
     #[test]
     fn an_apply_cut_after_any_operation_can_be_finished() {
         let swaps = 4;
         for cut in 0..=CHANGES.len() + swaps {
-            let dir = tempfile::tempdir().unwrap();
-            let base = changes().into_iter().filter(|change| change.before.is_some());
-            let base = base.map(|change| Change { before: None, after: change.before, ..change });
-            staged(dir.path(), base.collect(), "old").commit().unwrap();
-
+            let dir = base();
             let plan = staged(dir.path(), changes(), "new");
             let all = operations(&plan);
             assert_eq!(all.len(), CHANGES.len() + swaps);
@@ -210,7 +337,7 @@ mod tests {
             drop(plan.target);
             assert!(dir.path().join(STAGING).exists());
 
-            staged(dir.path(), changes(), "new").commit().unwrap();
+            staged(dir.path(), changes(), "new").commit().unwrap().unwrap();
             assert!(operations(&staged(dir.path(), changes(), "new")).is_empty(), "cut {cut}");
             assert_eq!(fs::read(dir.path().join("link-to-dir/sub/f")).unwrap(), b"new");
             assert_eq!(fs::read_dir(dir.path()).unwrap().count(), 7, "cut {cut}");

@@ -7,6 +7,7 @@ mod cursor;
 mod list;
 mod names;
 mod staging;
+mod swap;
 mod symlinks;
 mod target;
 
@@ -107,18 +108,25 @@ impl Plan {
         Ok(())
     }
 
-    /// Changes the target. If that stops part of the way, a new plan finishes it.
-    pub fn commit(mut self) -> Result<Applied> {
+    /// Changes the target, unless a path has been edited since the check. If an error stops it part
+    /// of the way, a new plan finishes it.
+    pub fn commit(mut self) -> Result<Result<Applied, Vec<Conflict>>> {
         if let Some(digest) = self.awaited.keys().min() {
             return Err(Error::Invalid(format!(
                 "{digest} was not received; nothing was changed, so try again"
             )));
         }
-        check::confirm(self.target.root(), &self.changes, &self.steps)?;
         self.staging.open()?;
+        self.staging.sync()?;
+        let conflicts = check::confirm(self.target.root(), &self.changes, &self.steps)?;
+        if !conflicts.is_empty() {
+            return Ok(Err(conflicts));
+        }
         self.target.keep();
-        commit::perform(&self, commit::operations(&self))?;
-        Ok(self.report())
+        Ok(match commit::perform(&self, commit::operations(&self))? {
+            Some(conflict) => Err(vec![conflict]),
+            None => Ok(self.report()),
+        })
     }
 
     fn report(&self) -> Applied {

@@ -3,6 +3,9 @@
 /// Holds staged files in the target's root. No change may use a name that starts like this.
 pub(super) const STAGING: &str = ".hotcell-apply";
 
+/// Holds a file during an exchange, on file systems that cannot exchange two names in one step.
+pub(super) const ASIDE: &str = ".hotcell-apply-aside";
+
 pub(super) fn is_reserved(name: &[u8]) -> bool {
     let folded = fold(name);
     folded.starts_with(STAGING) || is_git(&folded)

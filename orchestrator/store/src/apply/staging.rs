@@ -7,17 +7,25 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::{MetadataExt, PermissionsExt, fchown};
 
 use hotcell_protocol::limits::MAX_FILE_BYTES;
-use rustix::fs::{AtFlags, Mode, mkdirat, renameat, symlinkat, unlinkat};
+use rustix::fs::{
+    AtFlags, Mode, XattrFlags, fgetxattr, flistxattr, fremovexattr, fsetxattr, mkdirat, renameat,
+    symlinkat, syncfs, unlinkat,
+};
 use rustix::io::Errno;
 
-use super::check::{Found, Step};
-use super::cursor::{create_file, list_names, open_directory};
-use super::names::STAGING;
+use super::check::{Found, Step, holds};
+use super::cursor::{Cursor, Reached, create_file, list_names, open_directory, open_file};
+use super::names::{ASIDE, STAGING};
 use crate::objects::copy_hashing;
 use crate::{Change, Digest, Error, IoContext, Kind, Result};
 
 /// The blob being received, which has no name until it is hashed.
 const INCOMING: &[u8] = b"incoming";
+/// Up to this many files are synced one by one, which does not wait for other programs' writes.
+const MAX_SINGLE_SYNCS: usize = 64;
+/// Linux's limit on the list of a file's extended attributes, and on one value.
+const XATTR_BYTES: usize = 64 << 10;
+const ACCESS_ACL: &[u8] = b"system.posix_acl_access";
 
 pub(super) struct Staging {
     root: OwnedFd,
@@ -29,6 +37,12 @@ pub(super) struct Blob {
     pub digest: Digest,
     size: u64,
     file: File,
+}
+
+/// The file whose place a new one takes.
+struct Replaced {
+    found: Found,
+    file: Option<File>,
 }
 
 /// The name under which the change with this index is staged.
@@ -44,7 +58,8 @@ impl Staging {
     /// Makes the directory, in place of one that a killed run left.
     pub fn open(&mut self) -> Result<BorrowedFd<'_>> {
         if self.directory.is_none() {
-            self.remove().cannot(|| format!("clear {STAGING} in the target; remove it by hand"))?;
+            self.remove()
+                .cannot(|| format!("clear {STAGING} in the target; move away what is in it"))?;
             mkdirat(&self.root, STAGING, Mode::RWXU).cannot(preparing)?;
             self.directory =
                 Some(open_directory(&self.root, STAGING.as_bytes()).cannot(preparing)?);
@@ -88,9 +103,49 @@ impl Staging {
                 ))
             })?;
             let name = staged_name(index);
-            self.make(blob, &name, item.kind, step.found, position == last).cannot(staging)?;
+            self.make(blob, &name, item.kind, self.replaced(change, step), position == last)
+                .cannot(staging)?;
         }
         Ok(())
+    }
+
+    fn replaced(&self, change: &Change, step: &Step) -> Option<Replaced> {
+        let is_file = |old: &Found| matches!(old.kind(), Some(Kind::File | Kind::Executable));
+        let found = step.found.filter(is_file)?;
+        let file = match Cursor::new(self.root.as_fd()).parent(&change.path) {
+            Ok(Reached::Directory(parent)) => open_file(parent, change.path.name()).ok(),
+            _ => None,
+        };
+        Some(Replaced { found, file })
+    }
+
+    /// Without this, a loss of power could leave an empty file in the place of a replaced one.
+    pub fn sync(&self) -> Result<()> {
+        let sync = || -> io::Result<()> {
+            let directory = self.directory()?;
+            let names = list_names(open_directory(directory, b".")?)?;
+            if names.len() > MAX_SINGLE_SYNCS {
+                return Ok(syncfs(directory)?);
+            }
+            // A symlink does not open, and has no content to lose.
+            let mut files = names.iter().flat_map(|name| open_file(directory, name));
+            files.try_for_each(|file| file.sync_data())
+        };
+        sync().cannot(|| "write the new files to the disk")
+    }
+
+    /// After an error, the slot of a change may hold an edit that could not be put back. That gets
+    /// a name which no run removes.
+    pub fn spare_edit(&self, index: usize, change: &Change) {
+        let (Ok(directory), name) = (self.directory(), staged_name(index)) else { return };
+        if let Ok(Some(found)) = Found::at(directory, &name)
+            && ![change.before, change.after]
+                .into_iter()
+                .any(|side| holds(directory, &name, &found, side).unwrap_or(false))
+        {
+            let kept = [b"edited-", name.as_slice()].concat();
+            let _ = renameat(directory, name, directory, kept);
+        }
     }
 
     fn make(
@@ -98,7 +153,7 @@ impl Staging {
         blob: &Blob,
         name: &[u8],
         kind: Kind,
-        replaced: Option<Found>,
+        replaced: Option<Replaced>,
         is_last_use: bool,
     ) -> io::Result<()> {
         let (directory, mut source) = (self.directory()?, &blob.file);
@@ -126,7 +181,7 @@ impl Staging {
             opened => opened?,
         };
         for name in list_names(directory.try_clone()?)? {
-            if name == INCOMING || name.iter().all(u8::is_ascii_digit) {
+            if name == INCOMING || name == ASIDE.as_bytes() || name.iter().all(u8::is_ascii_digit) {
                 remove_if_present(directory.as_fd(), &name)?;
             }
         }
@@ -144,13 +199,13 @@ impl Drop for Staging {
 }
 
 /// `file` was created with every permission that the umask allows.
-fn set_attributes(file: &File, kind: Kind, replaced: Option<Found>) -> io::Result<()> {
-    let is_file = |old: &Found| matches!(old.kind(), Some(Kind::File | Kind::Executable));
-    let mode = match replaced.filter(is_file) {
+fn set_attributes(file: &File, kind: Kind, replaced: Option<Replaced>) -> io::Result<()> {
+    let mode = match replaced {
         None if kind == Kind::Executable => return Ok(()),
         None => file.metadata()?.mode() & 0o666,
-        Some(old) => {
+        Some(Replaced { found: old, file: old_file }) => {
             keep_owner(file, old.owner);
+            old_file.inspect(|old_file| copy_extended_attributes(old_file, file));
             match kind {
                 _ if old.kind() == Some(kind) => old.mode,
                 // Whoever may read it may run it.
@@ -165,6 +220,24 @@ fn set_attributes(file: &File, kind: Kind, replaced: Option<Found>) -> io::Resul
 /// As far as this user may: only root can give a file away.
 pub(super) fn keep_owner(file: &File, (user, group): (u32, u32)) {
     let _ = fchown(file, Some(user), Some(group)).or_else(|_| fchown(file, None, Some(group)));
+}
+
+/// As far as this user may. Capabilities and signatures belong to the old content, and stay behind.
+pub(super) fn copy_extended_attributes(from: &File, to: &File) {
+    // The new file may have inherited an ACL that the old one does not have.
+    let _ = fremovexattr(to, ACCESS_ACL);
+    if !matches!(flistxattr(from, &mut [0_u8; 0]), Ok(1..)) {
+        return;
+    }
+    let (mut names, mut value) = (vec![0; XATTR_BYTES], vec![0; XATTR_BYTES]);
+    let length = flistxattr(from, &mut names[..]).unwrap_or(0);
+    for name in names[..length].split(|&byte| byte == 0) {
+        if (name.starts_with(b"user.") || name == ACCESS_ACL || name == b"security.selinux")
+            && let Ok(length) = fgetxattr(from, name, &mut value[..])
+        {
+            let _ = fsetxattr(to, name, &value[..length], XattrFlags::empty());
+        }
+    }
 }
 
 pub(super) fn create_afresh(parent: BorrowedFd<'_>, name: &[u8], mode: u32) -> io::Result<File> {

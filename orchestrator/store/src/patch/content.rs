@@ -2,9 +2,10 @@
 
 use std::io::{self, Write};
 
-use sha1::{Digest as _, Sha1};
+use sha1::{Digest, Sha1};
+use sha2::Sha256;
 
-use super::writing;
+use super::{ObjectFormat, writing};
 use crate::{IoContext, Item, Result, Store};
 
 /// Larger files count as binary, because a line diff holds both sides in memory.
@@ -59,19 +60,26 @@ impl Content {
     }
 
     /// Git's name for the blob. This reads it all, so damage shows before any of it is written.
-    pub fn git_id(&self, store: &Store) -> Result<String> {
-        if matches!(self, Self::Absent) {
-            return Ok("0".repeat(40));
+    pub fn git_id(&self, store: &Store, format: ObjectFormat) -> Result<String> {
+        match format {
+            ObjectFormat::Sha1 => self.hash::<Sha1>(store),
+            ObjectFormat::Sha256 => self.hash::<Sha256>(store),
         }
-        let mut hasher = Sha1Writer(Sha1::new_with_prefix(format!("blob {}\0", self.size())));
+    }
+
+    fn hash<D: Digest>(&self, store: &Store) -> Result<String> {
+        if matches!(self, Self::Absent) {
+            return Ok("00".repeat(<D as Digest>::output_size()));
+        }
+        let mut hasher = HashWriter(D::new_with_prefix(format!("blob {}\0", self.size())));
         self.copy_to(store, &mut hasher)?;
         Ok(hasher.0.finalize().iter().map(|byte| format!("{byte:02x}")).collect())
     }
 }
 
-struct Sha1Writer(Sha1);
+struct HashWriter<D>(D);
 
-impl Write for Sha1Writer {
+impl<D: Digest> Write for HashWriter<D> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         self.0.update(bytes);
         Ok(bytes.len())

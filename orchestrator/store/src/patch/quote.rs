@@ -3,9 +3,10 @@
 use hotcell_protocol::TreePath;
 
 /// The result is printable ASCII.
-pub(super) fn quote(prefix: &str, path: &TreePath) -> String {
+pub(super) fn quote(prefix: &str, directory: Option<&TreePath>, path: &TreePath) -> String {
     let mut text = String::from(prefix);
-    for &byte in path.as_bytes() {
+    let above = directory.into_iter().flat_map(|directory| directory.as_bytes().iter().chain(b"/"));
+    for &byte in above.chain(path.as_bytes()) {
         match byte {
             b'"' | b'\\' => text.extend(['\\', char::from(byte)]),
             0x07..=0x0d => text.extend(['\\', char::from(b"abtnvfr"[usize::from(byte - 0x07)])]),

@@ -34,7 +34,7 @@ fn stage_all(store: &Store, plan: &mut Plan) -> Result<()> {
 fn apply(fixture: &Fixture, target: &Path, changes: Vec<Change>) -> Applied {
     let mut plan = ready(target, changes);
     stage_all(&fixture.store, &mut plan).unwrap();
-    plan.commit().unwrap()
+    plan.commit().unwrap().unwrap()
 }
 
 fn conflicts(target: &Path, changes: Vec<Change>) -> Vec<(String, Reason)> {
@@ -169,7 +169,7 @@ fn no_list_changes_anything_outside_the_target() {
             Plan::new(&dir.path().join("target"), changes.collect())
         {
             stage_all(&fixture.store, &mut plan).unwrap();
-            committed += usize::from(plan.commit().is_ok());
+            committed += usize::from(matches!(plan.commit(), Ok(Ok(_))));
         }
         assert_eq!(read_dir(&dir.path().join("outside")), outside, "seed {seed}");
     }
@@ -213,8 +213,39 @@ fn an_edit_after_the_check_is_not_overwritten() {
     let mut plan = ready(dir.path(), fixture.changes(&before, &after));
     stage_all(&fixture.store, &mut plan).unwrap();
     fs::write(dir.path().join("z"), "mine").unwrap();
-    assert!(plan.commit().unwrap_err().to_string().contains("\"z\" was edited"));
+    let conflict = Conflict { path: path("z"), reason: Reason::EditedMeanwhile };
+    assert_eq!(plan.commit().unwrap(), Err(vec![conflict]));
     assert_eq!(read_dir(dir.path()), model([("z", file("mine"))]));
+}
+
+#[test]
+fn an_edit_during_a_long_apply_is_a_conflict() {
+    let tree = |content| (0..2000).map(|n| (path(&format!("{n:04}")), file(content))).collect();
+    let (fixture, before, after): (_, Model, Model) = (Fixture::new(), tree("1"), tree("2"));
+    let dir = on_disk(&before);
+    let mut plan = ready(dir.path(), fixture.changes(&before, &after));
+    stage_all(&fixture.store, &mut plan).unwrap();
+    let outcome = std::thread::scope(|scope| {
+        let commit = scope.spawn(|| plan.commit().unwrap());
+        while fs::read(dir.path().join("0000")).unwrap() == b"1" && !commit.is_finished() {}
+        fs::write(dir.path().join("1999"), "mine").unwrap();
+        commit.join().unwrap()
+    });
+    // On a busy machine the edit may come after the end.
+    let mut expected = if outcome.is_ok() { after } else { before };
+    expected.insert(path("1999"), file("mine"));
+    assert!(read_dir(dir.path()) == expected, "{outcome:?}");
+}
+
+#[test]
+fn a_replaced_file_keeps_its_extended_attributes() {
+    let (fixture, before) = (Fixture::new(), model([("a", file("1"))]));
+    let (dir, mut value) = (on_disk(&before), [0; 4]);
+    let a = dir.path().join("a");
+    rustix::fs::setxattr(&a, "user.note", b"kept", rustix::fs::XattrFlags::empty()).unwrap();
+    apply(&fixture, dir.path(), fixture.changes(&before, &model([("a", file("2"))])));
+    rustix::fs::getxattr(&a, "user.note", &mut value).unwrap();
+    assert_eq!(&value, b"kept");
 }
 
 #[test]

@@ -4,7 +4,7 @@ use std::fs;
 use std::path::Path;
 use std::process::Command;
 
-use hotcell_store::patch::{self, Delta, FileStat, MAX_TEXT_BYTES};
+use hotcell_store::patch::{self, Delta, FileStat, MAX_TEXT_BYTES, ObjectFormat, Repository};
 use tempfile::{NamedTempFile, TempDir};
 
 use crate::model::*;
@@ -250,4 +250,31 @@ fn long_lines_and_noise_are_shown_safely() {
     assert!(shown(line.as_bytes(), false) == "€\\u{202e}".repeat(20_000) + "\n");
     let text = shown(&noise(3, 100_000), false);
     assert!(!text.contains(|c: char| c.is_control() && c != '\n' && c != '\t'));
+}
+
+#[test]
+fn a_patch_applies_from_the_top_and_from_its_directory_in_either_object_format() {
+    let before = model([("binary", file("\0old")), ("from", file("moves")), ("text", file("1\n"))]);
+    let after = model([
+        ("binary", file("\0new")),
+        ("new", file("\0")),
+        ("text", file("2\n")),
+        ("to", file("moves")),
+    ]);
+    let (fixture, directory) = (Fixture::new(), "sub dir/é");
+    for (object_format, name) in [(ObjectFormat::Sha1, "sha1"), (ObjectFormat::Sha256, "sha256")] {
+        let repository = Repository { directory: Some(path(directory)), object_format };
+        let (changes, mut saved) =
+            (fixture.changes(&before, &after), NamedTempFile::new().unwrap());
+        patch::write_for(&repository, &fixture.store, &changes, &mut saved).unwrap();
+        for place in ["", directory] {
+            let top = TempDir::new().unwrap();
+            let inner = top.path().join(directory);
+            fs::create_dir_all(&inner).unwrap();
+            write_dir(&before, &inner);
+            git(top.path(), &["init", "-q", "--object-format", name]);
+            git(top.path(), &["-C", place, "apply", saved.path().to_str().unwrap()]);
+            assert_eq!(read_dir(&inner), after, "{name} from {place:?}");
+        }
+    }
 }

@@ -2,18 +2,19 @@
 
 use std::io::BufReader;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use hotcell_engine::model::{self, DiffStat};
-use hotcell_store::patch;
+use hotcell_store::{Item, patch};
 use rmcp::schemars::{self, JsonSchema};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
+use super::guarded;
 use super::page::{Page, Window, abridge};
 use super::tool::{Call, Effect, Tool};
-use crate::commands::download;
 use crate::commands::subject::Subject;
 use crate::commands::summary::left_out;
+use crate::commands::{download, patch_file};
 use crate::terminal::count;
 
 #[derive(Deserialize, JsonSchema)]
@@ -57,7 +58,12 @@ impl Tool for Diff {
                     false,
                 )?);
             }
-            let source = BufReader::new(download::patch(&call.client, diff.base, diff.result)?);
+            let source = BufReader::new(patch_file::fetch(
+                &call.client,
+                diff.base,
+                diff.result,
+                &Default::default(),
+            )?);
             Ok(patch::write_for_terminal(source, window, false)?)
         })?;
         let mut notes = left_out(&diff.notes);
@@ -99,8 +105,18 @@ impl Tool for Apply {
             );
         }
         ensure!(target.is_dir(), "{} is gone; ask the user to put it back", target.display());
+        let changes = download::changes(&call.client, diff.base, diff.result)?;
+        let read = |item: Item| {
+            Ok(call.client.open(&["blobs", &item.digest.to_string()], &[])?.bytes()?.into())
+        };
+        guarded::check(&changes, read).map_err(|cause| {
+            anyhow!(
+                "{cause:#}, so nothing was applied; undo that in the sandbox and take a new diff, or ask the user to review it and run `hotcell apply {}@{} {}`",
+                self.sandbox, self.diff, target.display()
+            )
+        })?;
         call.require_wanted()?;
-        let written = download::apply(&call.client, diff.base, diff.result, target)?;
+        let written = download::write(&call.client, changes, target)?;
         if !written.conflicts.is_empty() {
             let named = abridge(written.conflicts.iter().map(ToString::to_string).collect());
             bail!(

@@ -3,6 +3,7 @@
 mod changes;
 mod commands;
 mod files;
+mod guarded;
 mod page;
 mod protocol;
 mod roster;

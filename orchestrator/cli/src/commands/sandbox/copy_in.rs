@@ -6,13 +6,14 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{FileExt, PermissionsExt};
 use std::path::Path;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
+use hotcell_engine::Code;
 use hotcell_engine::model::JsonPath;
 use reqwest::Method;
 use serde_json::json;
 
 use super::files::{Place, ends_with_slash, own_name};
-use crate::client::despite_rate_limit;
+use crate::client::{despite_rate_limit, has_code};
 use crate::terminal::{note, print_json};
 
 pub fn run(from: &Path, to: &Place<'_>, json: bool) -> Result<u8> {
@@ -25,13 +26,19 @@ pub fn run(from: &Path, to: &Place<'_>, json: bool) -> Result<u8> {
         let metadata =
             fs::metadata(from).with_context(|| format!("cannot read {}", from.display()))?;
         let goes_inside = ends_with_slash(&to.path) || to.is_directory()?;
-        copy(from, &metadata, &if goes_inside { to.join(own_name(from)) } else { to.clone() })?
+        copy(
+            from,
+            &metadata,
+            &if goes_inside { to.join(own_name(from)) } else { to.clone() },
+            true,
+        )?
     };
     json.then(|| print_json(&json!({ "copied": copied }))).transpose().map(|_| 0)
 }
 
 /// Returns the number of files and symlinks. Below the first path, no symlink is followed.
-fn copy(from: &Path, metadata: &fs::Metadata, to: &Place<'_>) -> Result<u64> {
+/// `may_exist` is false below a directory that is new, which saves a request for each file.
+fn copy(from: &Path, metadata: &fs::Metadata, to: &Place<'_>, may_exist: bool) -> Result<u64> {
     let unreadable = || format!("cannot read {}", from.display());
     if metadata.is_dir() {
         let entries = fs::read_dir(from)
@@ -43,9 +50,12 @@ fn copy(from: &Path, metadata: &fs::Metadata, to: &Place<'_>) -> Result<u64> {
             plain.path = to.path.components().collect();
             to.client.send(plain.request(Method::POST, Some("mkdir"), &[]))?;
         }
+        let may_exist = may_exist && to.is_directory()?;
         return entries
             .iter()
-            .map(|entry| copy(&entry.path(), &entry.metadata()?, &to.join(entry.file_name())))
+            .map(|entry| {
+                copy(&entry.path(), &entry.metadata()?, &to.join(entry.file_name()), may_exist)
+            })
             .sum();
     }
     if metadata.is_symlink() {
@@ -55,12 +65,27 @@ fn copy(from: &Path, metadata: &fs::Metadata, to: &Place<'_>) -> Result<u64> {
         to.client.send(to.request(Method::POST, Some("symlink"), &[]).json(&target))?;
     } else if metadata.is_file() {
         let mode = format!("{:03o}", metadata.permissions().mode() & 0o777);
-        write(&File::open(from).with_context(unreadable)?, to, &[("mode", &mode)])?;
+        // A file that is there keeps its mode.
+        let mode = (!may_exist || !exists(to)?).then_some(("mode", mode.as_str()));
+        write(&File::open(from).with_context(unreadable)?, to, mode.as_slice())?;
     } else {
         note(format_args!("left out {}, which is no file, directory or symlink", from.display()));
         return Ok(0);
     }
     Ok(1)
+}
+
+fn exists(place: &Place<'_>) -> Result<bool> {
+    match place.stat() {
+        Err(error) if has_code(&error, Code::FileNotFound) => Ok(false),
+        Ok(entry) if entry.target.is_some() && entry.target_kind.is_none() => {
+            bail!(
+                "{} is a symlink that leads nowhere; remove it, or name its target",
+                place.path.display()
+            )
+        }
+        found => found.map(|_| true),
+    }
 }
 
 fn write(content: &File, to: &Place<'_>, query: &[(&str, &str)]) -> Result<()> {

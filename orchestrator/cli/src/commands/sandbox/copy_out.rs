@@ -7,47 +7,83 @@ use std::fs::{File, Permissions};
 use std::io::{self, Read, Seek, SeekFrom, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::PermissionsExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use hotcell_engine::model::{FileEntry, FileKind, JsonPath};
 use hotcell_protocol::TreePath;
 use hotcell_store::{Digest, Item, Kind, MemoryNodes, Node, TreeBuilder};
 use reqwest::Method;
+use rustix::fs::{FallocateFlags, fallocate};
+use rustix::io::Errno;
 use serde_json::json;
 
 use super::files::{Place, ends_with_slash, own_name};
 use crate::commands::download::write_staged;
 use crate::commands::results::conclude;
+use crate::screen::{Access, Screened};
 use crate::terminal::{note, print_json};
 
 pub const MAX_ENTRIES: u32 = 1_000_000;
 
 pub fn run(from: &Place<'_>, to: &Path, json: bool) -> Result<u8> {
     if to == Path::new("-") {
-        return fetch(from, &mut io::stdout()).map(|_| 0);
+        return fetch(from, &mut Screened::new(io::stdout(), Access::Lines)).map(|_| 0);
     }
-    let inside = to.join(own_name(&from.path));
-    let to = if to.is_dir() || ends_with_slash(to) { &inside } else { to };
+    let (named, inside) = (to, to.join(own_name(&from.path)));
+    let goes_inside = to.is_dir() || ends_with_slash(to);
+    let to = if goes_inside { &inside } else { to };
     if from.is_directory()? {
         return copy_directory(from, to, json);
     }
-    let unwritable = || format!("cannot write {}", to.display());
-    if to.metadata().is_ok_and(|found| !found.is_file()) {
-        fetch(from, &mut File::create(to).with_context(unwritable)?)?;
-    } else {
-        let entry = from.stat()?;
-        let mode =
-            if entry.kind == FileKind::File && entry.mode & 0o100 != 0 { 0o777 } else { 0o666 };
-        let mut builder = tempfile::Builder::new();
-        let mut whole = builder
-            .permissions(Permissions::from_mode(mode))
-            .tempfile_in(to.with_file_name("."))
-            .with_context(unwritable)?;
-        fetch(from, &mut whole)?;
-        whole.persist(to).with_context(unwritable)?;
+    // The user has not named this link, and an earlier result may have planted it.
+    if goes_inside && to.is_symlink() {
+        let directory = named.canonicalize()?;
+        let stays = |target: PathBuf| {
+            target
+                .strip_prefix(directory)
+                .is_ok_and(|it| TreePath::new(it.as_os_str().as_bytes()).is_ok())
+        };
+        ensure!(
+            to.canonicalize().is_ok_and(stays),
+            "{0} is a symlink that leads out of its directory; to write through it, name {0} as the target",
+            to.display()
+        );
     }
+    copy_file(from, to)?;
     json.then(|| print_json(&json!({ "copied": 1 }))).transpose().map(|_| 0)
+}
+
+/// As `cp` would, but the target changes only once all the content is here.
+fn copy_file(from: &Place<'_>, to: &Path) -> Result<()> {
+    let unwritable = || format!("cannot write {}", to.display());
+    let mut existing = match File::options().write(true).open(to) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound && !to.is_symlink() => {
+            let entry = from.stat()?;
+            let mode = if entry.kind == FileKind::File { entry.mode & 0o777 } else { 0o666 };
+            let mut whole = tempfile::Builder::new()
+                .permissions(Permissions::from_mode(mode))
+                .tempfile_in(to.with_file_name("."))
+                .with_context(unwritable)?;
+            fetch(from, &mut whole)?;
+            return whole.persist(to).map(drop).with_context(unwritable);
+        }
+        opened => opened.with_context(unwritable)?,
+    };
+    if !existing.metadata()?.is_file() {
+        return fetch(from, &mut Screened::new(existing, Access::Lines)).map(drop);
+    }
+    let mut whole =
+        tempfile::tempfile_in(to.with_file_name(".")).or_else(|_| tempfile::tempfile())?;
+    let size = fetch(from, &mut whole)?;
+    whole.rewind()?;
+    // A full disk must show before the old content is gone.
+    if fallocate(&existing, FallocateFlags::KEEP_SIZE, 0, size) == Err(Errno::NOSPC) {
+        return Err(Errno::NOSPC).with_context(unwritable);
+    }
+    io::copy(&mut whole, &mut existing)
+        .and_then(|size| existing.set_len(size))
+        .with_context(unwritable)
 }
 
 fn fetch(file: &Place<'_>, target: &mut impl Write) -> Result<u64> {
