@@ -1,17 +1,19 @@
 //! The HTTP API, as a client that shares no code with the daemon.
 
 use std::io::{BufRead, BufReader};
+use std::net::SocketAddr;
 use std::path::Path;
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
-use reqwest::blocking::{Client, RequestBuilder, Response};
+use reqwest::blocking::{Client, ClientBuilder, RequestBuilder, Response};
 use reqwest::header::HeaderMap;
 use serde_json::{Value, json};
 
 #[derive(Clone)]
 pub struct Api {
     http: Client,
+    host: String,
     pub key: Option<String>,
 }
 
@@ -30,15 +32,22 @@ pub(crate) fn choose_cryptography() {
 
 impl Api {
     pub fn new(socket: &Path) -> Self {
+        Self::of(Client::builder().unix_socket(socket), "localhost".into())
+    }
+
+    pub fn over_tcp(address: SocketAddr) -> Self {
+        Self::of(Client::builder().no_proxy(), address.to_string())
+    }
+
+    fn of(builder: ClientBuilder, host: String) -> Self {
         choose_cryptography();
         // No connection is kept, so that the daemon's descriptors can be counted.
-        let http = Client::builder()
-            .unix_socket(socket)
+        let http = builder
             .tls_certs_only([])
             .timeout(None)
             .redirect(reqwest::redirect::Policy::none())
             .pool_max_idle_per_host(0);
-        Self { http: http.build().unwrap(), key: None }
+        Self { http: http.build().unwrap(), host, key: None }
     }
 
     pub fn with_key(&self, key: &str) -> Self {
@@ -50,7 +59,7 @@ impl Api {
         let prefix = if route.starts_with('/') { "" } else { "/v1/" };
         let request = self.http.request(
             method.to_uppercase().parse().unwrap(),
-            format!("http://localhost{prefix}{route}"),
+            format!("http://{}{prefix}{route}", self.host),
         );
         self.key.iter().fold(request, RequestBuilder::bearer_auth)
     }

@@ -8,8 +8,10 @@ mod disk;
 pub mod fleet;
 mod instance;
 pub mod internet;
+pub mod neighbour;
 pub mod operations;
 mod outcome;
+pub mod routes;
 
 use std::time::{Duration, Instant};
 

@@ -84,11 +84,11 @@ impl Engine {
         let offer = Offer::new(&config.host, &home.0);
         let has_microvms = offer.strictest() == Profile::Microvm;
         let runtime = Arc::new(Runtime::open(jails, assets, &home.cache(), agent, has_microvms)?);
-        let records = Records::open(&home.data().join("records.db"))?;
         let key_file = home.data().join("host-keys.json");
         let host_keys = HostKeys::open(&key_file);
         let mut host_keys =
             Arc::new(host_keys.with_context(|| format!("cannot use {}", key_file.display()))?);
+        let records = Records::open(&home.data().join("records.db"), host_keys.clone())?;
         let admission = Admission::new(&config.host, disk.clone());
         let (profiles, machine) = (offer.warm.clone(), runtime.host_fingerprint.clone());
         let outfit = Outfit { profiles, machine, capacity: admission.capacity() };
@@ -244,7 +244,8 @@ impl Engine {
                 false => work.await,
             }
         };
-        self.spawn(tenant, unless_deleted).await.map_err(anyhow::Error::from)?
+        let work = crate::OpenRequest::extend_over(unless_deleted);
+        self.spawn(tenant, work).await.map_err(anyhow::Error::from)?
     }
 
     /// For a write that accepted work cannot do without: it is tried until it succeeds.

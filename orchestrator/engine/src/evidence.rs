@@ -12,7 +12,7 @@ use crate::model::{
     LedgerEntry, LedgerPage, ReceiptKeys, ReplayRequest, RunState, Task, TaskRequest,
 };
 use crate::records::{Kind, Paging, Record};
-use crate::{Caller, Code, Engine, Result, Tenant, blocking};
+use crate::{Caller, Code, Engine, Lane, Result, Tenant};
 
 /// A page of a search ends early once it has looked at this much. A ledger counts for at least 4 KiB.
 const SCAN_BYTES: usize = 16 << 20;
@@ -64,13 +64,12 @@ impl Engine {
             .as_deref()
             .map_or(Some((i64::MAX, 0)), parse)
             .ok_or_else(Paging::bad_cursor)?;
-        let (limit, records, owner) =
-            (Paging::limit(search.limit)? as usize, self.records.clone(), tenant.clone());
+        let (limit, records) = (Paging::limit(search.limit)? as usize, self.records.clone());
         let only = match &search.of {
             Some(id) => Some(self.work_id(tenant, id).await?),
             None => None,
         };
-        blocking(move || {
+        let search = tenant.compute(Lane::Short, move |owner| {
             let ((mut below, mut skipped), mut events, mut scanned) = (start, Vec::new(), 0);
             loop {
                 let next = match &only {
@@ -82,9 +81,10 @@ impl Engine {
                 };
                 // The cursor's own ledger may have been deleted since.
                 let seen = if position == below { std::mem::take(&mut skipped) } else { 0 };
+                hotcell_store::supervision::before_step(0)?;
                 scanned += 4 << 10;
                 if owner.fleet.is_some() {
-                    tokio::runtime::Handle::current().block_on(gather_ledger(&owner, &id))?;
+                    tokio::runtime::Handle::current().block_on(gather_ledger(owner, &id))?;
                 }
                 for (seen, line) in
                     ledger::read(&owner.places.ledger_of(&id))?.enumerate().skip(seen)
@@ -104,8 +104,8 @@ impl Engine {
                 }
                 (below, skipped) = (position - 1, 0);
             }
-        })
-        .await
+        });
+        search.await
     }
 
     pub async fn receipt(&self, tenant: &Arc<Tenant>, task: &str) -> Result<Envelope> {

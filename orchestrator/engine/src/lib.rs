@@ -41,7 +41,10 @@ pub use sandbox::{
 };
 pub use task::{Latency, MAX_IDEMPOTENCY_KEY_BYTES, Submitted, TaskSearch, Tracker, Whereabouts};
 pub use template::{DEFAULT_TEMPLATE, E2B_TEMPLATE, unpack};
-pub use tenancy::{Caller, DEFAULT_TENANT, KEY_PREFIX, Tenant, check_name, new_key};
+pub use tenancy::{
+    BodyKind, Caller, DEFAULT_TENANT, KEY_PREFIX, Lane, OpenRequest, Tenant, Unsent, check_name,
+    new_key,
+};
 pub use turns::{Turn, Turns};
 
 use std::sync::{Mutex, MutexGuard, PoisonError};

@@ -43,8 +43,9 @@ impl Engine {
         let mut report = FsckReport::default();
         for tenant in self.administered_by(caller) {
             let (engine, owner) = (self.clone(), tenant.clone());
+            let maintaining = tenant.maintaining.clone().lock_owned().await;
             let check = self.to_its_end(&tenant, async move {
-                let (_maintaining, owner) = (owner.maintaining.lock().await, owner.clone());
+                let _maintaining = maintaining;
                 blocking(move || engine.check(&owner, report)).await
             });
             report = check.await?;
@@ -62,15 +63,48 @@ impl Engine {
         execution.cancel.cancel();
         let (id, actor) = (execution.wait(Duration::MAX).await.task, caller.clone());
         self.while_collecting(&caller.tenant, move |engine, tenant| {
-            let choose = |all: &[Work]| Ok(all.iter().map(|work| work.id == id).collect());
             let audit = |tables: &Tables<'_>| {
                 actor.audit(tables, "task.delete", (&tenant.id, &tenant.name), &id)
             };
-            engine.collect(tenant, choose, audit)
+            if engine.fleet.is_none() {
+                return engine.forget_task(tenant, &id, audit);
+            }
+            let choose = |all: &[Work]| Ok(all.iter().map(|work| work.id == id).collect());
+            engine.collect(tenant, choose, audit).map(drop)
         })
         .await?;
         self.sweep_bucket(&caller.tenant, GcReport::default()).await?;
         self.settle(crate::records::ADMINISTRATION).await
+    }
+
+    /// Looks at no other work, so the tenant's new tasks wait only for as long as this one is large.
+    fn forget_task(
+        &self,
+        tenant: &Tenant,
+        id: &str,
+        audit: impl FnOnce(&Tables<'_>) -> Result<()>,
+    ) -> Result<()> {
+        // Before the records: a hold is let go only after a record has taken its place.
+        let (held, written_before) = tenant.held();
+        tenant.discount_bytes(remove_logs(&tenant.places, id)?);
+        let (roots, bytes) = self.records.write_now(Survives::PowerLoss, |tables| {
+            let named = (tables.roots_of(id)?, tables.bytes_of_task(id)?);
+            tables.delete_work(&tenant.id, id)?;
+            audit(tables).map(|()| named)
+        })?;
+        tenant.discount_bytes(bytes);
+        self.records.read_now(|tables| tables.forget_deleted())?;
+        let is_needed = |digest| match held.contains(&digest) {
+            true => Ok(true),
+            false => self.records.read_now(|tables| tables.is_root(&tenant.id, digest)),
+        };
+        if tenant.store.release(&roots, written_before, is_needed)?.objects > 0 {
+            self.drives.forget_lost_trees(tenant)?;
+            self.catalog.pools().iter().for_each(|pool| pool.remove_stale());
+        }
+        // What a running task has just written too, or a leftover tree names, goes later.
+        lock(&tenant.released).extend(roots);
+        Ok(())
     }
 
     /// Its objects go with the next collection, which is too slow to run for every sandbox.
@@ -181,8 +215,10 @@ impl Engine {
         work: impl FnOnce(&Self, &Tenant) -> Result<T> + Send + 'static,
     ) -> Result<T> {
         let (engine, owner) = (self.clone(), tenant.clone());
+        // A caller who leaves before its turn causes no work.
+        let maintaining = tenant.maintaining.clone().lock_owned().await;
         self.to_its_end(tenant, async move {
-            let _maintaining = owner.maintaining.lock().await;
+            let _maintaining = maintaining;
             let (_collecting, owner) = (owner.collecting.write().await, owner.clone());
             blocking(move || work(&engine, &owner)).await
         })
@@ -223,7 +259,8 @@ impl Engine {
         let all = self.work_of(tenant)?;
         // After the sandboxes, each of which holds its tree until its snapshot is on record.
         for snapshot in self.records.all::<Snapshot>(Some(&tenant.id), "") {
-            retention.keep.push(snapshot?.base);
+            let id = snapshot?.id;
+            retention.keep.extend(self.records.read_now(|tables| tables.roots_of(&id))?);
         }
         let is_only_a_cache =
             self.fleet.is_some() && self.records.read_now(|it| it.count_changes())? == 0;
@@ -303,8 +340,9 @@ impl Engine {
 
     fn work_of_sandbox(&self, tenant: &Tenant, sandbox: Sandbox) -> Result<Work> {
         let diffs = self.records.all::<Diff>(Some(&tenant.id), &sandbox.sandbox);
-        let roots =
-            diffs.map(|diff| Ok(diff?.result)).chain([Ok(sandbox.base)]).collect::<Result<_>>()?;
+        let own = self.records.read_now(|tables| tables.roots_of(&sandbox.sandbox))?;
+        let roots = diffs.map(|diff| Ok(diff?.result)).chain(own.into_iter().map(Ok));
+        let roots = roots.collect::<Result<_>>()?;
         Ok(Work { id: sandbox.sandbox, is_task: false, finished_at: sandbox.ended_at, roots })
     }
 }

@@ -1,7 +1,7 @@
 //! Request and response bodies of any size, in flat memory.
 
 use std::fs::File;
-use std::io::{self, BufWriter, Read, Seek};
+use std::io::{self, Read, Seek};
 use std::time::Duration;
 
 use axum::body::{Body, BodyDataStream, HttpBody};
@@ -10,16 +10,16 @@ use axum::http::{HeaderName, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use bytes::Bytes;
 use futures_util::{Stream, StreamExt, stream};
-use hotcell_engine::{Code, Error, FileReader, blocking};
+use hotcell_engine::{BodyKind, Code, Error, FileReader, OpenRequest};
 use serde::Serialize;
-use tempfile::{SpooledData, SpooledTempFile};
 use tokio::io::AsyncReadExt;
 use tokio::time::{Instant, timeout};
 use tokio_util::io::{ReaderStream, StreamReader, SyncIoBridge};
 
 use crate::{App, Problem};
 
-pub const CHUNK_BYTES: usize = 256 << 10;
+/// Each open request may hold a few of these.
+pub const CHUNK_BYTES: usize = 64 << 10;
 pub const OCTETS: &str = "application/octet-stream";
 const LEAST_BYTES_PER_SECOND: u32 = 1024;
 /// How often a quiet stream says something, so that proxies keep it and a dead client is noticed.
@@ -66,9 +66,16 @@ impl Incoming {
         Ok(chunk)
     }
 
-    pub async fn read(mut self, limit: usize) -> Result<Vec<u8>, Problem> {
-        let mut bytes = Vec::new();
+    /// A large body waits until its tenant has room for it.
+    pub async fn read(mut self, kind: BodyKind, limit: usize) -> Result<Vec<u8>, Problem> {
+        let (mut bytes, mut has_room) = (Vec::new(), false);
         while self.announced.max(bytes.len() as u64) <= limit as u64 {
+            if !has_room && !OpenRequest::is_small_body(bytes.len().max(self.announced as usize)) {
+                let most = if self.announced > 0 { self.announced as usize } else { limit };
+                OpenRequest::reserve_body(kind, most).await;
+                bytes.reserve_exact((self.announced as usize).saturating_sub(bytes.len()));
+                has_room = true;
+            }
             match self.next().await? {
                 Some(chunk) => bytes.extend(chunk),
                 None => return Ok(bytes),
@@ -126,29 +133,6 @@ pub fn of_file(mut file: File, content_type: &'static str) -> Result<Response, E
     let content = tokio::fs::File::from_std(file).take(length);
     let body = Body::from_stream(ReaderStream::with_capacity(content, CHUNK_BYTES));
     Ok((typed(content_type), [(header::CONTENT_LENGTH, length)], body).into_response())
-}
-
-/// Writes a response out first, to a temporary file if it is large. So a failure, such as a damaged
-/// blob, is an error and not a body cut short, and a slow client holds no thread.
-pub async fn spooled(
-    app: &App,
-    content_type: &'static str,
-    write: impl FnOnce(&mut BufWriter<SpooledTempFile>) -> Result<(), Error> + Send + 'static,
-) -> Result<Response, Problem> {
-    let mut spool = BufWriter::with_capacity(
-        CHUNK_BYTES,
-        SpooledTempFile::new_in(CHUNK_BYTES, app.home.cache()),
-    );
-    let written = blocking(move || {
-        write(&mut spool)?;
-        let mut spool = spool.into_inner().map_err(io::IntoInnerError::into_error)?;
-        spool.rewind()?;
-        Ok(spool.into_inner())
-    });
-    Ok(match written.await? {
-        SpooledData::InMemory(bytes) => (typed(content_type), bytes.into_inner()).into_response(),
-        SpooledData::OnDisk(file) => of_file(file, content_type)?,
-    })
 }
 
 /// Browsers must not guess another type: the content is a guest's.

@@ -4,7 +4,7 @@ use std::fmt::Display;
 
 use axum::extract::{FromRequest, FromRequestParts, Request};
 use axum::http::request::Parts;
-use hotcell_engine::Code;
+use hotcell_engine::{BodyKind, Code, Lane, OpenRequest};
 use hotcell_protocol::escape_start;
 use percent_encoding::percent_decode_str;
 use serde::Serialize;
@@ -19,19 +19,31 @@ pub const MAX_JSON_BYTES: usize = 4 << 20;
 /// No body counts as an empty object.
 pub struct JsonBody<T>(pub T);
 
-impl<T: DeserializeOwned + Serialize> FromRequest<App> for JsonBody<T> {
+impl<T: DeserializeOwned + Serialize + Send + 'static> FromRequest<App> for JsonBody<T> {
     type Rejection = Problem;
 
     async fn from_request(request: Request, app: &App) -> Result<Self, Problem> {
-        let bytes = Incoming::from_request(request, app).await?.read(MAX_JSON_BYTES).await?;
-        let text = if bytes.is_empty() { b"{}".as_slice() } else { &bytes };
-        let axum::Json(parsed) =
-            axum::Json::from_bytes(text).map_err(|error| invalid(&error.body_text()))?;
-        let shapes = serde_json::from_slice(text).ok().zip(serde_json::to_value(&parsed).ok());
-        match shapes.and_then(|(sent, understood)| misplaced_array(&sent, &understood)) {
-            Some(field) => Err(invalid(&format!("body{field} must be an object"))),
-            None => Ok(Self(parsed)),
-        }
+        let body = Incoming::from_request(request, app).await?;
+        let bytes = body.read(BodyKind::Parsed, MAX_JSON_BYTES).await?;
+        // A large one would hold up the other requests on this thread.
+        let parsed = match OpenRequest::current() {
+            Some(request) if !OpenRequest::is_small_body(bytes.len()) => {
+                request.tenant().compute(Lane::Long, move |_| Ok(parse(&bytes))).await?
+            }
+            _ => parse(&bytes),
+        };
+        parsed.map(Self)
+    }
+}
+
+fn parse<T: DeserializeOwned + Serialize>(bytes: &[u8]) -> Result<T, Problem> {
+    let text = if bytes.is_empty() { b"{}".as_slice() } else { bytes };
+    let axum::Json(parsed) =
+        axum::Json::from_bytes(text).map_err(|error| invalid(&error.body_text()))?;
+    let shapes = serde_json::from_slice(text).ok().zip(serde_json::to_value(&parsed).ok());
+    match shapes.and_then(|(sent, understood)| misplaced_array(&sent, &understood)) {
+        Some(field) => Err(invalid(&format!("body{field} must be an object"))),
+        None => Ok(parsed),
     }
 }
 

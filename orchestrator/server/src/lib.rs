@@ -1,9 +1,11 @@
 //! The daemon's front: HTTP in, engine calls out. `docs/api.md` describes the routes.
 
+mod access;
 mod auth;
 mod body;
 mod connection;
 mod dashboard;
+mod download;
 mod e2b;
 pub mod endpoint;
 mod exposed;
@@ -11,8 +13,11 @@ mod extract;
 mod fleet;
 mod listen;
 mod log;
+mod metering;
 mod problem;
 mod routes;
+mod slots;
+mod stall;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -22,6 +27,7 @@ use hotcell_engine::config::{self, Config};
 use hotcell_engine::home::Home;
 use hotcell_engine::{Caller, Engine};
 use hotcell_runtime::assets::Assets;
+use hotcell_runtime::host;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc;
@@ -37,11 +43,11 @@ pub use crate::routes::MAX_DIGESTS;
 const FLUSH_PATIENCE: Duration = Duration::from_secs(2);
 /// Shorter, as streams go on until the end, and the next daemon is waiting.
 const HAND_OVER_PATIENCE: Duration = Duration::from_millis(200);
+const TRIM_INTERVAL: Duration = Duration::from_secs(10);
 
 #[derive(Clone)]
 struct App {
     engine: Arc<Engine>,
-    home: Home,
     owner_key: Option<blake3::Hash>,
     hand_over: mpsc::Sender<Caller>,
     e2b: e2b::Shared,
@@ -71,10 +77,20 @@ pub fn serve(
     let home = Home(home.0.canonicalize()?);
     log::start(config.log);
     Endpoint::of_socket(&home).publish(&home)?;
+    host::return_large_blocks_at_once();
     let runtime = tokio::runtime::Builder::new_multi_thread().enable_all().build()?;
+    runtime.spawn(return_free_memory_regularly());
     let served = runtime.block_on(run(&home, config, assets, agent, options));
     runtime.shutdown_timeout(FLUSH_PATIENCE);
     served.and(endpoint::withdraw(&home))
+}
+
+/// What a burst of requests has used would otherwise stay with the daemon.
+async fn return_free_memory_regularly() {
+    loop {
+        tokio::time::sleep(TRIM_INTERVAL).await;
+        host::return_free_memory();
+    }
 }
 
 fn require_secrecy(server: &config::Server) -> Result<()> {
@@ -113,7 +129,6 @@ async fn run(
     });
     let router = routes.into_router(App {
         engine: engine.clone(),
-        home: home.clone(),
         owner_key,
         hand_over,
         e2b: Arc::default(),

@@ -14,7 +14,6 @@ use hotcell_engine::home::Home;
 use nix::unistd::Group;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, UnixListener};
-use tokio::sync::Semaphore;
 use tokio::time::{sleep, timeout};
 use tokio_rustls::TlsAcceptor;
 use tokio_rustls::rustls::ServerConfig;
@@ -26,6 +25,7 @@ use tokio_util::task::TaskTracker;
 use crate::auth::Transport;
 use crate::connection;
 use crate::endpoint::{short_socket_path, socket_file};
+use crate::slots::Slots;
 
 const GROUP: &str = "hotcell";
 const MAX_CONNECTIONS: u64 = 4096;
@@ -69,7 +69,7 @@ impl Listeners {
             patience,
             stop: stop.clone(),
             connections: connections.clone(),
-            room: Arc::new(Semaphore::new((descriptors / 4).min(MAX_CONNECTIONS) as usize)),
+            slots: Slots::new((descriptors / 4).min(MAX_CONNECTIONS) as usize),
         };
         let (unix, local) = (self.unix, acceptor(Transport::Socket, None));
         connections.spawn(async move {
@@ -135,7 +135,7 @@ struct Acceptor {
     patience: Duration,
     stop: CancellationToken,
     connections: TaskTracker,
-    room: Arc<Semaphore>,
+    slots: Slots,
 }
 
 impl Acceptor {
@@ -150,17 +150,16 @@ impl Acceptor {
                 return sleep(Duration::from_millis(100)).await;
             }
         };
-        let room = self.room.clone().acquire_owned().await;
+        let slot = Arc::new(self.slots.take().await);
         let (router, tls, patience, stop) =
             (self.router.clone(), self.tls.clone(), self.patience, self.stop.clone());
-        self.connections.spawn(async move {
-            let _room = room;
+        self.connections.spawn(slot.evicted.clone().run_until_cancelled_owned(async move {
             let Some(tls) = tls else {
-                return connection::serve(stream, router, patience, stop).await;
+                return connection::serve(stream, slot, router, patience, stop).await;
             };
             if let Ok(Ok(stream)) = timeout(patience, tls.accept(stream)).await {
-                connection::serve(stream, router, patience, stop).await;
+                connection::serve(stream, slot, router, patience, stop).await;
             }
-        });
+        }));
     }
 }

@@ -11,7 +11,7 @@ use rusqlite::{Connection, params};
 use tempfile::{NamedTempFile, TempPath};
 
 use crate::objects::{Header, copy_hashing, header};
-use crate::{Digest, Error, IoContext, Node, Result, Store, Totals};
+use crate::{Digest, Error, IoContext, Node, Result, Store, Totals, parents};
 
 /// Blobs up to this size are rows; larger ones are files.
 const MAX_ROW_BYTES: u64 = 256 << 10;
@@ -104,7 +104,8 @@ impl<'a> Batch<'a> {
         }
         let (mut linked_a_file, mut new_bytes) = (false, 0);
         for (digest, content) in self.pending.drain(..) {
-            if header(&transaction, digest)?.is_none() {
+            let is_new = header(&transaction, digest)?.is_none();
+            if is_new {
                 new_bytes += content.size() + Store::OBJECT_OVERHEAD_BYTES;
             }
             let blob =
@@ -121,6 +122,8 @@ impl<'a> Batch<'a> {
                 }
                 Content::Tree { node, encoding } => {
                     let header = tree_header(&transaction, &node, encoding.len() as u64)?;
+                    parents::add(&transaction, digest, &node, is_new)?;
+                    drop(node);
                     write_row(&transaction, digest, header, Some(&encoding))?;
                 }
             }

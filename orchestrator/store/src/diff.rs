@@ -6,7 +6,11 @@ use std::ops::ControlFlow;
 use hotcell_protocol::TreePath;
 use hotcell_protocol::limits::MAX_LISTED_PATH_BYTES;
 
-use crate::{Digest, Error, Item, Nodes, Result};
+use crate::patch::MAX_TEXT_BYTES;
+use crate::{Digest, Error, Item, Nodes, Result, supervision};
+
+const MAX_BATCH_CHANGES: usize = 100_000;
+const MAX_BATCH_BYTES: usize = 32 << 20;
 
 /// One path that differs. At least one side is present, and at most one is a directory: a
 /// directory in both trees appears only through the changes inside it.
@@ -20,7 +24,22 @@ pub struct Change {
 /// Every change, depth first in name order. A directory that comes or goes is followed by all
 /// that is inside it.
 pub fn diff(nodes: &impl Nodes, before: Digest, after: Digest) -> Result<Vec<Change>> {
-    let (mut changes, mut path_bytes) = (Vec::new(), 0);
+    let mut changes = Vec::new();
+    list_changes(nodes, before, after, |change| {
+        changes.push(change);
+        Ok(())
+    })?;
+    Ok(changes)
+}
+
+/// Like [`diff`], with its limit, for a caller that need not keep the changes.
+pub fn list_changes(
+    nodes: &impl Nodes,
+    before: Digest,
+    after: Digest,
+    mut receive: impl FnMut(Change) -> Result<()>,
+) -> Result<()> {
+    let mut path_bytes = 0;
     let _ = visit_changes(nodes, before, after, |change| {
         // A few nodes can stand for millions of long paths.
         path_bytes += change.path.as_bytes().len();
@@ -30,13 +49,38 @@ pub fn diff(nodes: &impl Nodes, before: Digest, after: Digest) -> Result<Vec<Cha
                 change.path
             )));
         }
-        changes.push(change);
-        Ok(ControlFlow::Continue(()))
+        supervision::before_step(0)?;
+        receive(change).map(ControlFlow::Continue)
     })?;
-    Ok(changes)
+    Ok(())
 }
 
-/// Like [`diff`], one change at a time, until `visit` breaks.
+/// Like [`diff`], in batches of bounded size. All but a huge diff is one batch.
+pub fn diff_in_batches(
+    nodes: &impl Nodes,
+    before: Digest,
+    after: Digest,
+    mut receive: impl FnMut(&[Change]) -> Result<()>,
+) -> Result<()> {
+    let (mut batch, mut bytes) = (Vec::new(), 0);
+    list_changes(nodes, before, after, |change| {
+        bytes += size_of::<Change>() + change.path.as_bytes().len();
+        let sides = change.before.iter().chain(&change.after);
+        // A line diff holds both texts, and tables that can be many times as large.
+        let texts = sides.map(|item| item.size).filter(|size| *size <= MAX_TEXT_BYTES);
+        supervision::before_step((bytes as u64).max(2 * texts.sum::<u64>()))?;
+        batch.push(change);
+        if batch.len() == MAX_BATCH_CHANGES || bytes > MAX_BATCH_BYTES {
+            receive(&batch)?;
+            batch.clear();
+            bytes = 0;
+        }
+        Ok(())
+    })?;
+    if batch.is_empty() { Ok(()) } else { receive(&batch) }
+}
+
+/// Like [`diff`] without its limit, one change at a time, until `visit` breaks.
 pub fn visit_changes(
     nodes: &impl Nodes,
     before: Digest,

@@ -11,9 +11,9 @@ use crate::batch::unix_ms;
 use crate::inventory::Listed;
 use crate::objects::header;
 use crate::reach::Reach;
-use crate::{Digest, IoContext, Node, Result, Store};
+use crate::{Digest, IoContext, Node, Result, Store, parents};
 
-const OBJECTS_PER_TRANSACTION: usize = 512;
+pub(crate) const OBJECTS_PER_TRANSACTION: usize = 512;
 const PAGES_PER_VACUUM: u32 = 2048;
 
 /// What to keep. Roots may be trees or blobs, and need not be in the store.
@@ -109,14 +109,11 @@ impl Store {
             if live.may_contain(*digest, header) {
                 continue;
             }
-            let Some(content) = delete_object(&transaction, *digest)? else { continue };
-            match content {
-                Some(id) => {
-                    transaction
-                        .prepare_cached("DELETE FROM contents WHERE id = ?1")?
-                        .execute([id])?;
-                }
-                None => files.push(*digest),
+            if header.is_tree {
+                parents::remove(&transaction, *digest)?;
+            }
+            if !delete_object(&transaction, *digest, &mut files)? {
+                continue;
             }
             collected.objects += 1;
             collected.bytes += header.size;
@@ -145,7 +142,7 @@ impl Store {
         Ok(())
     }
 
-    fn remove_large(&self, digest: Digest) -> Result<()> {
+    pub(crate) fn remove_large(&self, digest: Digest) -> Result<()> {
         let path = self.large_path(digest);
         match fs::remove_file(&path) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
@@ -153,7 +150,7 @@ impl Store {
         }
     }
 
-    fn shrink_database(&self) -> Result<()> {
+    pub(crate) fn shrink_database(&self) -> Result<()> {
         let free_pages: u32 =
             self.database().pragma_query_value(None, "freelist_count", |row| row.get(0))?;
         for _ in 0..free_pages.div_ceil(PAGES_PER_VACUUM) {
@@ -164,11 +161,23 @@ impl Store {
     }
 }
 
-/// Returns its `content` column, if it had a row.
-fn delete_object(database: &Connection, digest: Digest) -> Result<Option<Option<i64>>> {
+/// Returns whether it had a row. If its content is a file, it is added to `files`.
+pub(crate) fn delete_object(
+    database: &Connection,
+    digest: Digest,
+    files: &mut Vec<Digest>,
+) -> Result<bool> {
     let mut statement =
         database.prepare_cached("DELETE FROM objects WHERE digest = ?1 RETURNING content")?;
-    Ok(statement.query_row([digest.0], |row| row.get(0)).optional()?)
+    let content = statement.query_row([digest.0], |row| row.get::<_, Option<i64>>(0)).optional()?;
+    match content {
+        Some(Some(id)) => {
+            database.prepare_cached("DELETE FROM contents WHERE id = ?1")?.execute([id])?;
+        }
+        Some(None) => files.push(digest),
+        None => {}
+    }
+    Ok(content.is_some())
 }
 
 #[cfg(test)]

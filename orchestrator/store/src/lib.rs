@@ -12,13 +12,16 @@ mod gc;
 mod inventory;
 mod objects;
 pub mod pack;
+mod parents;
 pub mod patch;
 mod reach;
+mod release;
+pub mod supervision;
 mod tree;
 
 pub use batch::Batch;
 pub use builder::TreeBuilder;
-pub use diff::{Change, diff, visit_changes};
+pub use diff::{Change, diff, diff_in_batches, list_changes, visit_changes};
 pub use digest::Digest;
 pub use error::{Error, IoContext, Result};
 pub use fsck::FsckReport;

@@ -9,9 +9,9 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use rusqlite::{Connection, OptionalExtension, Row};
 
-use crate::{Batch, Digest, Error, IoContext, Node, Nodes, Result, Totals};
+use crate::{Batch, Digest, Error, IoContext, Node, Nodes, Result, Totals, parents, supervision};
 
-const FORMAT_VERSION: u32 = 1;
+const FORMAT_VERSION: u32 = 2;
 const SCHEMA: &str = "
     CREATE TABLE objects (
         digest BLOB PRIMARY KEY,
@@ -78,16 +78,23 @@ impl Store {
         let store_dir = || format!("prepare the store in {}", dir.display());
         fs::create_dir_all(dir.join("large")).cannot(store_dir)?;
 
-        let database = Connection::open(dir.join("objects.db"))?;
+        let mut database = Connection::open(dir.join("objects.db"))?;
         database.execute_batch(
             "PRAGMA locking_mode = EXCLUSIVE; PRAGMA auto_vacuum = INCREMENTAL;
              PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL;
              PRAGMA journal_size_limit = 8388608; PRAGMA secure_delete = FAST;",
         )?;
+        database.set_prepared_statement_cache_capacity(32);
         match database.pragma_query_value(None, "user_version", |row| row.get(0))? {
-            0 => database.execute_batch(&format!(
-                "BEGIN; {SCHEMA} PRAGMA user_version = {FORMAT_VERSION}; COMMIT;"
-            ))?,
+            older @ 0..FORMAT_VERSION => {
+                let transaction = database.transaction()?;
+                if older == 0 {
+                    transaction.execute_batch(SCHEMA)?;
+                }
+                parents::create(&transaction)?;
+                transaction.pragma_update(None, "user_version", FORMAT_VERSION)?;
+                transaction.commit()?;
+            }
             FORMAT_VERSION => {}
             newer => {
                 return Err(Error::Invalid(format!(
@@ -166,6 +173,15 @@ impl Store {
         Ok((size, Box::new(file)))
     }
 
+    /// Like [`Store::blob`], but a large one is not checked: for a blob that has just been.
+    pub fn reopen_blob(&self, digest: Digest) -> Result<(u64, Box<dyn Read + Send>)> {
+        if let Some(bytes) = self.checked_row(digest, false)? {
+            return Ok((bytes.len() as u64, Box::new(Cursor::new(bytes))));
+        }
+        let file = self.open_large(digest)?;
+        Ok((file.metadata().cannot(|| format!("read {digest}"))?.len(), Box::new(file)))
+    }
+
     /// Copies a blob in one pass. After an error, what reached `target` must be thrown away.
     pub fn copy_blob(&self, digest: Digest, target: &mut impl Write) -> Result<()> {
         match self.checked_row(digest, false)? {
@@ -212,6 +228,10 @@ impl Store {
 
     /// `None` if the content is a file.
     fn checked_row(&self, digest: Digest, is_tree: bool) -> Result<Option<Vec<u8>>> {
+        if supervision::is_active() {
+            let tree = if is_tree { header(&self.database(), digest)? } else { None };
+            supervision::before_step(tree.map_or(0, |tree| tree.size))?;
+        }
         let row = read_row(&self.database(), digest, is_tree)?;
         check_row(row, digest, is_tree)
     }
@@ -275,6 +295,7 @@ pub(crate) fn copy_hashing(
     let mut hasher = blake3::Hasher::new();
     let mut buffer = vec![0; 128 << 10];
     loop {
+        supervision::ask(0)?;
         match source.read(&mut buffer) {
             Ok(0) => return Ok((hasher.finalize().into(), hasher.count())),
             Ok(length) => {

@@ -3,13 +3,14 @@
 
 use std::io::{self, Read, Write};
 
-use crate::tree::MAX_NODE_BYTES;
-use crate::{Digest, Error, IoContext, Node, Result, Store};
+use crate::{Digest, Error, IoContext, Node, Result, Store, supervision};
 
 const MAGIC: &[u8; 8] = b"hcpack1\n";
 const END: u8 = 0;
 const BLOB: u8 = 1;
 const TREE: u8 = 2;
+/// A node is held in memory several times over while it is stored.
+const MAX_NODE_BYTES: u64 = 40 << 20;
 
 pub struct Writer<W>(W);
 
@@ -32,8 +33,18 @@ impl<W: Write> Writer<W> {
     }
 
     pub fn finish(mut self) -> Result<()> {
+        self.end()
+    }
+
+    /// Like [`Writer::finish`], for a caller that still needs the target.
+    pub fn end(&mut self) -> Result<()> {
         self.header(END, 0)?;
         self.0.flush().cannot(sending)
+    }
+
+    /// What has been written so far.
+    pub fn target(&mut self) -> &mut W {
+        &mut self.0
     }
 
     fn header(&mut self, tag: u8, size: u64) -> Result<()> {
@@ -64,14 +75,23 @@ pub fn read(
         match tag {
             END => return Ok(()),
             BLOB => receive(Object::Blob { size, content: &mut content }).map_err(name_a_cut)?,
-            TREE if size <= MAX_NODE_BYTES as u64 => {
+            TREE if size > MAX_NODE_BYTES => {
+                return Err(Error::Limit(format!(
+                    "a directory's listing, which has 42 bytes and a name for each entry, is past the \
+                     limit of {MAX_NODE_BYTES} bytes; spread its files over several directories"
+                )));
+            }
+            TREE => {
+                supervision::before_step(size)?;
                 let mut encoding = Vec::new();
                 content.read_to_end(&mut encoding).cannot(receiving)?;
                 if content.limit() == 0 {
-                    receive(Object::Tree(Node::decode(&encoding)?))?;
+                    let node = Node::decode(&encoding)?;
+                    drop(encoding);
+                    receive(Object::Tree(node))?;
                 }
             }
-            _ => return Err(Error::Invalid("the pack has an unknown or oversized object".into())),
+            _ => return Err(Error::Invalid("the pack has an unknown object".into())),
         }
         if content.limit() > 0 {
             return Err(cut_short());

@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::LazyLock;
 
 use hotcell_protocol::limits::{
-    MAX_DEPTH, MAX_DIRECTORY_ENTRIES, MAX_FILE_BYTES, MAX_NAME_BYTES, MAX_PATH_BYTES,
-    MAX_TREE_BYTES, MAX_TREE_ENTRIES,
+    MAX_DEPTH, MAX_DIRECTORY_ENTRIES, MAX_FILE_BYTES, MAX_PATH_BYTES, MAX_TREE_BYTES,
+    MAX_TREE_ENTRIES,
 };
 use hotcell_protocol::{TreePath, check_name, escape};
 
@@ -14,9 +14,6 @@ use crate::{Digest, Error, Result};
 const FORMAT_VERSION: u8 = 1;
 /// Keeps a file that holds an encoded node from sharing that node's digest.
 const DIGEST_CONTEXT: &str = "hotcell tree node";
-const ENTRY_FIXED_BYTES: usize = 1 + 8 + 32 + 1;
-pub(crate) const MAX_NODE_BYTES: usize =
-    1 + MAX_DIRECTORY_ENTRIES * (ENTRY_FIXED_BYTES + MAX_NAME_BYTES);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Kind {

@@ -2,8 +2,10 @@
 
 mod boundaries;
 mod matrix;
+mod neighbours;
 mod routing;
 mod sandboxes;
+mod trust;
 
 use std::sync::LazyLock;
 

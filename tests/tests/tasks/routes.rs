@@ -1,94 +1,13 @@
-//! Every route of the table that the daemon serves, tried by those who must not use it. A new route
-//! is tried without a change here, and one with a new kind of parameter fails until it has a value.
+//! Every route of the table that the daemon serves, tried by those who must not use it.
 
-use std::collections::BTreeMap;
-
-use hotcell_e2e::{Answer, Api, digest, text};
-use serde_json::{Value, json};
+use hotcell_e2e::routes::{Names, Route, absent_names};
+use hotcell_e2e::{digest, text};
+use serde_json::json;
 
 use crate::daemon;
 
-struct Route {
-    method: String,
-    path: String,
-    operation: Value,
-}
-
 fn routes() -> Vec<Route> {
-    let (document, mut routes) = (daemon().api().get("openapi.json").ok(), Vec::new());
-    for (path, item) in document["paths"].as_object().unwrap() {
-        for (method, operation) in item.as_object().unwrap() {
-            routes.push(Route {
-                method: method.clone(),
-                path: path.clone(),
-                operation: operation.clone(),
-            });
-        }
-    }
-    assert!(routes.len() > 50);
-    routes
-}
-
-/// A value for each kind of thing that a request can name.
-type Names = BTreeMap<&'static str, String>;
-
-fn absent_names() -> Names {
-    let id = |kind| format!("{kind}0123456789abcdef");
-    let ids = [("task", id('t')), ("sandbox", id('s')), ("command", id('c')), ("key", id('k'))];
-    let others = [
-        ("tenant", "nobody-has-it".into()),
-        ("template", "nobodys".into()),
-        ("tree", digest("no tree")),
-        ("blob", digest("no blob")),
-    ];
-    ids.into_iter().chain(others).collect()
-}
-
-impl Route {
-    /// The request, with the names wherever it can take them.
-    fn call(&self, api: &Api, names: &Names) -> Answer {
-        let value = |parameter: &str| match parameter {
-            "{digest}" => names[if self.path.contains("blobs") { "blob" } else { "tree" }].clone(),
-            "{stream}" => "stdout".into(),
-            "{diff}" => "1".into(),
-            "{host}" => "absent".into(),
-            "{port}" => "8000".into(),
-            "{checkpoint}" => "saved".into(),
-            _ if parameter.starts_with('{') => names[parameter.trim_matches(['{', '}'])].clone(),
-            literal => literal.into(),
-        };
-        let path: Vec<_> = self.path.split('/').map(value).collect();
-        let query = format!("path=secret&base={}&tenant={}", names["tree"], names["tenant"]);
-        let (command, sandbox) = (json!({ "argv": ["true"] }), json!({ "base": names["tree"] }));
-        let schema = self.operation.pointer("/requestBody/content/application~1json/schema/$ref");
-        let body = match schema.and_then(|schema| schema.as_str()?.rsplit('/').next()) {
-            None
-            | Some(
-                "GcRequest" | "SandboxUpdate" | "ShutdownRequest" | "TenantRequest" | "SaveRequest"
-                | "ResumeRequest" | "ForkRequest" | "ExposeRequest" | "ReplayRequest"
-                | "DrainRequest",
-            ) => {
-                json!({})
-            }
-            Some("TaskRequest") => json!({ "command": command, "sandbox": sandbox }),
-            Some("BareExecRequest") => {
-                json!({ "task": { "command": command, "sandbox": sandbox }, "runs": 1 })
-            }
-            Some("SandboxRequest") => json!({ "sandbox": sandbox }),
-            Some("TemplateRequest") => json!({ "parent": names["template"] }),
-            Some("NameRequest") => json!({ "template": names["template"] }),
-            Some("Signature") => json!({ "public_key": "", "signature_base64": "" }),
-            Some("CommandSpec") => command,
-            Some("DigestList") => json!({ "digests": [names["blob"], names["tree"]] }),
-            Some("KeyRequest") => json!({ "tenant": names["tenant"] }),
-            Some("NetworkUpdate") => json!({ "allow": [] }),
-            Some("SignalRequest") => json!({ "signal": "SIGKILL" }),
-            Some("TerminalSize") => json!({ "columns": 1, "rows": 1 }),
-            Some("JsonPath") => json!({ "path": "elsewhere" }),
-            Some(other) => panic!("give {other} a value"),
-        };
-        api.send(&self.method, &format!("{}?{query}", path.join("/")), body.to_string())
-    }
+    hotcell_e2e::routes::own(&daemon().api())
 }
 
 #[test]

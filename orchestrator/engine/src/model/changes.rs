@@ -133,12 +133,13 @@ impl Change {
 
     /// The changes worth reading: a directory that comes or goes with files in it is implied.
     pub fn summarise(changes: &[store::Change]) -> Vec<Self> {
-        let is_implied = |change: &Self| {
-            change.change != ChangeKind::Modified
-                && change.entry.kind == EntryKind::Directory
-                && change.entry.digest != store::Node::empty_digest()
-        };
-        changes.iter().filter_map(Self::new).filter(|change| !is_implied(change)).collect()
+        changes.iter().filter_map(Self::new).filter(|change| !change.is_implied()).collect()
+    }
+
+    fn is_implied(&self) -> bool {
+        self.change != ChangeKind::Modified
+            && self.entry.kind == EntryKind::Directory
+            && self.entry.digest != store::Node::empty_digest()
     }
 
     pub fn parse(&self) -> Result<store::Change> {
@@ -188,10 +189,15 @@ impl DiffNotes {
         base: Digest,
         result: Digest,
     ) -> Result<Vec<Change>> {
-        let changes = store::diff(store, base, result)?;
-        let escaping = store::apply::escaping_symlinks(store, result, &changes)?;
+        let (mut changes, mut links) = (Vec::new(), Vec::new());
+        store::list_changes(store, base, result, |change| {
+            changes.extend(Change::new(&change).filter(|change| !change.is_implied()));
+            links.extend(change.after.filter(|item| item.kind == Kind::Symlink).map(|_| change));
+            store::supervision::before_step(size_of_val(changes.as_slice()) as u64)
+        })?;
+        let escaping = store::apply::escaping_symlinks(store, result, &links)?;
         self.escaping_symlinks = escaping.iter().take(MAX_NOTES).map(JsonPath::from).collect();
-        Ok(Change::summarise(&changes))
+        Ok(changes)
     }
 }
 

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use super::{Record, Tables};
 use crate::Result;
-use crate::model::{AuditEntry, Command, Diff, Key, RunState, Sandbox, SandboxState, Task};
+use crate::model::{AuditEntry, Command, Diff, Key, RunState, Sandbox, SandboxState, Task, Trust};
 
 /// The tables whose records count as a tenant's stored bytes.
 const WORK: [&str; 5] =
@@ -145,6 +145,16 @@ impl Tables<'_> {
             .map_or(0, |(count,)| count))
     }
 
+    /// Revoked keys count too: what they have started may be there still.
+    pub fn highest_trust_of_keys(&self, tenant: &str) -> Result<Trust> {
+        let query = "SELECT DISTINCT record -> '$.trust' AS trust FROM keys WHERE tenant = ?1 AND trust NOTNULL";
+        self.rows::<(String,)>(query, [tenant])?
+            .into_iter()
+            .try_fold(Trust::External, |highest, (trust,)| {
+                Ok(highest.max(serde_json::from_str(&trust)?))
+            })
+    }
+
     /// The id of the tenant that has the key.
     pub fn owner_of_key(&self, key: &str) -> Result<Option<String>> {
         Ok(self.row("SELECT tenant FROM keys WHERE id = ?1", [key])?.map(|(tenant,)| tenant))
@@ -175,6 +185,13 @@ impl Tables<'_> {
             Ok(self.row::<(i64,)>(&sum, [tenant])?.map_or(0, |(bytes,)| bytes.cast_unsigned()))
         });
         bytes.sum()
+    }
+
+    /// What the record of a task and its evidence count for.
+    pub fn bytes_of_task(&self, id: &str) -> Result<u64> {
+        let query = "SELECT COALESCE((SELECT octet_length(record) FROM tasks WHERE id = ?1), 0)
+            + COALESCE((SELECT octet_length(record) FROM evidence WHERE id = ?1), 0)";
+        Ok(self.row::<(i64,)>(query, [id])?.map_or(0, |(bytes,)| bytes.cast_unsigned()))
     }
 
     /// A task, or a sandbox with its commands and diffs.

@@ -1,6 +1,8 @@
 //! The database. Every table has the same columns: a record's JSON, and what finds it.
 
+mod jobs;
 mod kinds;
+mod roots;
 mod schema;
 mod shared;
 
@@ -9,13 +11,17 @@ use std::path::Path;
 use std::sync::{Arc, Mutex};
 use std::time::{SystemTime, UNIX_EPOCH};
 
+use hotcell_evidence::HostKeys;
+use hotcell_store::supervision;
 use rusqlite::{Connection, OptionalExtension, Params};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::sync::Notify;
+use tokio_util::sync::CancellationToken;
 
 pub use self::shared::{ADMINISTRATION, Content, Kind, REMOVALS, Standing};
-use crate::{Code, Result, blocking, lock};
+use crate::tenancy::require_client;
+use crate::{Code, Result, Turns, blocking, lock};
 
 /// A page ends early once its records are this large.
 const PAGE_BYTES: usize = 4 << 20;
@@ -112,19 +118,38 @@ pub struct Unfinished<R, J> {
 }
 
 #[derive(Clone)]
-pub struct Records(Arc<Mutex<Connection>>, Arc<Notify>);
+pub struct Records {
+    database: Arc<Mutex<Connection>>,
+    committed: Arc<Notify>,
+    keys: Arc<HostKeys>,
+    /// All tenants share the database, so each gets one lookup and one scan at a time.
+    lookups: Arc<Turns>,
+    scans: Arc<Turns>,
+}
 
 impl Records {
-    pub fn open(path: &Path) -> Result<Self> {
+    /// `keys` are the host's own, also in a fleet.
+    pub fn open(path: &Path, keys: Arc<HostKeys>) -> Result<Self> {
         let database = Connection::open(path)?;
-        // A job holds its command's variables, which must not linger in free pages.
+        // What is deleted must not linger in free pages.
         database.execute_batch(
             "PRAGMA locking_mode = EXCLUSIVE; PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL;
              PRAGMA secure_delete = ON;",
         )?;
         database.set_prepared_statement_cache_capacity(192);
         schema::migrate(&database, path)?;
-        Ok(Self(Arc::new(Mutex::new(database)), Arc::default()))
+        let (committed, lookups, scans) = Default::default();
+        let records = Self { database: Arc::new(database.into()), committed, keys, lookups, scans };
+        records.write_now(Survives::PowerLoss, |tables| tables.seal_plain_jobs())?;
+        if let Err(error) = records.read_now(|tables| tables.forget_deleted()) {
+            tracing::error!(%error, "cannot empty the database's log");
+        }
+        Ok(records)
+    }
+
+    #[cfg(test)]
+    pub fn open_in(directory: &Path) -> Result<Self> {
+        Self::open(&directory.join("records.db"), HostKeys::open(&directory.join("keys"))?.into())
     }
 
     /// All of `change` happens, or none of it.
@@ -133,25 +158,25 @@ impl Records {
         survives: Survives,
         change: impl FnOnce(&Tables<'_>) -> Result<T>,
     ) -> Result<T> {
-        let mut database = lock(&self.0);
+        let mut database = lock(&self.database);
         database.execute_batch(match survives {
             Survives::PowerLoss => "PRAGMA synchronous = FULL",
             Survives::DaemonsDeath => "PRAGMA synchronous = NORMAL",
         })?;
         let transaction = database.transaction()?;
-        let value = change(&Tables(&transaction))?;
+        let value = change(&Tables(&transaction, &self.keys))?;
         transaction.commit()?;
-        self.1.notify_one();
+        self.committed.notify_one();
         Ok(value)
     }
 
     /// Returns when something has been written since the last call.
     pub async fn committed(&self) {
-        self.1.notified().await;
+        self.committed.notified().await;
     }
 
     pub fn read_now<T>(&self, look: impl FnOnce(&Tables<'_>) -> Result<T>) -> Result<T> {
-        look(&Tables(&lock(&self.0)))
+        look(&Tables(&lock(&self.database), &self.keys))
     }
 
     pub async fn write<T: Send + 'static>(
@@ -165,7 +190,25 @@ impl Records {
 
     pub async fn find<R: Record>(&self, tenant: &str, key: &str) -> Result<Option<R>> {
         let (records, tenant, key) = (self.clone(), tenant.to_owned(), key.to_owned());
-        blocking(move || records.read_now(|tables| tables.find(&tenant, &key))).await
+        let turn = self.lookups.take(&tenant).await;
+        blocking(move || (records.read_now(|tables| tables.find(&tenant, &key)), turn).0).await
+    }
+
+    /// Runs a tenant's walk through many records. It stops if the future is dropped.
+    pub async fn scanning<T: Send + 'static>(
+        &self,
+        tenant: &str,
+        walk: impl FnOnce(&Self) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let (records, turn) = (self.clone(), self.scans.take(tenant).await);
+        let stop = CancellationToken::new();
+        let _stop_on_drop = stop.clone().drop_guard();
+        blocking(move || {
+            let _turn = turn;
+            let supervisor = move |_| require_client(&stop);
+            supervision::supervise(Box::new(supervisor), || walk(&records))
+        })
+        .await
     }
 
     /// Those that `wanted` takes, newest first, and the next cursor. Without a tenant, those of all.
@@ -176,10 +219,9 @@ impl Records {
         paging: Paging,
         wanted: impl Fn(&R) -> bool + Send + 'static,
     ) -> Result<(Vec<R>, Option<String>)> {
-        let (records, tenant, parent) =
-            (self.clone(), tenant.map(str::to_owned), parent.to_owned());
-        blocking(move || {
-            paging.fill(records.scan(tenant.as_deref(), &parent, paging.before), wanted)
+        let (owner, parent) = (tenant.map(str::to_owned), parent.to_owned());
+        self.scanning(tenant.unwrap_or_default(), move |records| {
+            paging.fill(records.scan(owner.as_deref(), &parent, paging.before), wanted)
         })
         .await
     }
@@ -192,8 +234,8 @@ impl Records {
         paging: Paging,
         wanted: impl Fn(&R) -> bool + Send + 'static,
     ) -> Result<(Vec<R>, Option<String>)> {
-        let (records, tenant) = (self.clone(), tenant.to_owned());
-        blocking(move || {
+        let owner = tenant.to_owned();
+        self.scanning(tenant, move |records| {
             let query = format!("SELECT sequence FROM {} WHERE id = ?1", R::TABLE);
             let mut positions = BTreeSet::<i64>::new();
             for key in keys {
@@ -201,7 +243,7 @@ impl Records {
                 positions.extend(row.map(|(position,): (i64,)| position));
             }
             let rows = positions.range(..paging.before).rev().filter_map(|&position| {
-                let row = records.scan(Some(&tenant), "", position + 1).next();
+                let row = records.scan(Some(&owner), "", position + 1).next();
                 // It may have been deleted meanwhile.
                 row.filter(|row| !matches!(row, Ok((found, ..)) if *found != position))
             });
@@ -237,6 +279,7 @@ impl Records {
             let row =
                 self.read_now(|tables| tables.row::<(i64, String)>(&query, values)).transpose()?;
             Some(row.and_then(|(position, text)| {
+                supervision::before_step(0)?;
                 before = Some(position);
                 Ok((position, text.len(), serde_json::from_str(&text)?))
             }))
@@ -245,7 +288,7 @@ impl Records {
 }
 
 /// Each `tenant` here is a tenant's id, which no later tenant of the same name has.
-pub struct Tables<'a>(&'a Connection);
+pub struct Tables<'a>(&'a Connection, &'a HostKeys);
 
 impl Tables<'_> {
     /// Returns the size of the record. Its position is the time, which tells nobody how much other
@@ -259,7 +302,7 @@ impl Tables<'_> {
                 "INSERT INTO {table} (sequence, id, tenant, parent, finished, record, job)
                  VALUES (MAX(?, (SELECT COALESCE(MAX(sequence), 0) + 1 FROM {table})), ?, ?, ?, ?, ?, ?)"
             ),
-            (now, record.key(), tenant, record.parent(), record.is_finished(), &text, serde_json::to_string(job)?),
+            (now, record.key(), tenant, record.parent(), record.is_finished(), &text, self.encode_job(job)?),
         )?;
         Ok(text.len() as u64)
     }
@@ -281,12 +324,13 @@ impl Tables<'_> {
                 "UPDATE {} SET record = ?2, job = ?3 WHERE id = ?1 AND NOT finished",
                 R::TABLE
             ),
-            (record.key(), serde_json::to_string(record)?, serde_json::to_string(job)?),
+            (record.key(), serde_json::to_string(record)?, self.encode_job(job)?),
         )
     }
 
     pub fn find<R: Record>(&self, tenant: &str, key: &str) -> Result<Option<R>> {
-        self.column(R::TABLE, "record", (key, tenant))
+        let text = self.column(R::TABLE, "record", (key, tenant))?;
+        Ok(text.map(|text| serde_json::from_str(&text)).transpose()?)
     }
 
     pub fn job<R: Record, J: DeserializeOwned>(
@@ -294,18 +338,17 @@ impl Tables<'_> {
         tenant: &str,
         key: &str,
     ) -> Result<Option<J>> {
-        self.column(R::TABLE, "job", (key, tenant))
+        self.column(R::TABLE, "job", (key, tenant))?.map(|job| self.decode_job(job)).transpose()
     }
 
-    fn column<T: DeserializeOwned>(
+    fn column(
         &self,
         table: &str,
         column: &str,
         key_and_tenant: (&str, &str),
-    ) -> Result<Option<T>> {
+    ) -> Result<Option<String>> {
         let query = format!("SELECT {column} FROM {table} WHERE id = ?1 AND tenant = ?2");
-        let text = self.row::<(Option<String>,)>(&query, key_and_tenant)?.and_then(|(text,)| text);
-        Ok(text.map(|text| serde_json::from_str(&text)).transpose()?)
+        Ok(self.row::<(Option<String>,)>(&query, key_and_tenant)?.and_then(|(text,)| text))
     }
 
     /// Oldest first.
@@ -328,7 +371,7 @@ impl Tables<'_> {
             Ok(Unfinished {
                 tenant,
                 record: serde_json::from_str(&record)?,
-                job: serde_json::from_str(&job)?,
+                job: self.decode_job(job)?,
             })
         });
         rows.collect()

@@ -8,7 +8,7 @@ use rusqlite::Connection;
 use crate::{Code, Result};
 
 const MIGRATIONS: &[fn() -> String] =
-    &[tasks, tenants_and_sandboxes, templates, evidence, snapshots, fleet];
+    &[tasks, tenants_and_sandboxes, templates, evidence, snapshots, fleet, roots];
 
 fn tasks() -> String {
     "CREATE TABLE tasks (
@@ -82,6 +82,40 @@ fn fleet() -> String {
         .into()
 }
 
+/// From this format on, the variables in jobs are encrypted too.
+fn roots() -> String {
+    let mut script = "
+        CREATE TABLE roots (
+            owner TEXT NOT NULL,
+            digest TEXT NOT NULL,
+            tenant TEXT NOT NULL,
+            PRIMARY KEY (owner, digest)
+        ) WITHOUT ROWID;
+        CREATE INDEX roots_by_digest ON roots (tenant, digest);"
+        .to_owned();
+    let note = |row: &str, source: &str| {
+        format!(
+            "INSERT OR IGNORE INTO roots SELECT {row}.id, value, {row}.tenant
+             FROM {source} json_each(json_array({row}.record ->> '$.base', {row}.record ->> '$.result',
+                 {row}.record ->> '$.git_dir', {row}.job ->> '$.plan.git_dir'))
+             WHERE value NOTNULL;
+             INSERT OR IGNORE INTO roots SELECT {row}.id, value ->> '$.digest', {row}.tenant
+             FROM {source} json_each({row}.record, '$.artifacts');"
+        )
+    };
+    for table in ["tasks", "sandboxes", "diffs", "snapshots"] {
+        let (existing, new) = (note("it", &format!("{table} it,")), note("NEW", ""));
+        script += &format!(
+            "{existing}
+            CREATE TRIGGER roots_of_new_{table} AFTER INSERT ON {table} BEGIN {new} END;
+            CREATE TRIGGER roots_of_changed_{table} AFTER UPDATE OF record ON {table} BEGIN {new} END;
+            CREATE TRIGGER roots_of_deleted_{table} AFTER DELETE ON {table}
+            BEGIN DELETE FROM roots WHERE owner = OLD.id; END;"
+        );
+    }
+    script
+}
+
 fn table(name: &str) -> String {
     format!(
         "CREATE TABLE {name} (
@@ -142,7 +176,7 @@ mod tests {
         }
         drop(old);
 
-        let records = Records::open(&path).unwrap();
+        let records = Records::open_in(dir.path()).unwrap();
         let tasks: Vec<Task> = records.all(Some("default"), "").map(Result::unwrap).collect();
         let [cut, done] = tasks.try_into().unwrap();
         assert_eq!((done.run.exit_code, done.run.stdout_truncated), (Some(3), true));
@@ -151,9 +185,10 @@ mod tests {
             (Some(Outcome::Failed), Code::Interrupted)
         );
         assert!(records.read_now(|tables| tables.unfinished::<Task, ()>()).unwrap().is_empty());
+        assert!(records.read_now(|tables| tables.is_root("default", done.base)).unwrap());
         drop(records);
 
         Connection::open(&path).unwrap().pragma_update(None, "user_version", 1000).unwrap();
-        assert!(Records::open(&path).err().unwrap().message.contains("upgrade Hotcell"));
+        assert!(Records::open_in(dir.path()).err().unwrap().message.contains("upgrade Hotcell"));
     }
 }

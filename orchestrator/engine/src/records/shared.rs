@@ -218,7 +218,7 @@ impl Tables<'_> {
             "SELECT tenant, parent, sequence, finished, record, job, {of_task} FROM {} WHERE id = ?1",
             kind.table()
         );
-        Ok(self.row(&query, [id])?.map(
+        let content = self.row(&query, [id])?.map(
             |(
                 tenant,
                 parent,
@@ -242,7 +242,11 @@ impl Tables<'_> {
                     request_hash,
                 }
             },
-        ))
+        );
+        let Some(mut content) = content else { return Ok(None) };
+        // The fleet encrypts whole records, with a key that all hosts have.
+        content.job = content.job.map(|job| self.unseal_variables(job)).transpose()?;
+        Ok(Some(content))
     }
 
     /// Takes the fleet's word, which is no change of ours.
@@ -277,6 +281,7 @@ impl Tables<'_> {
         let Some(Content { tenant, parent, sequence, finished, record, job, .. }) = content else {
             return Ok(());
         };
+        let job = job.clone().map(|job| self.seal_variables(job)).transpose()?;
         // Two hosts may have had the same microsecond.
         let (taken, mut sequence) =
             (format!("SELECT 1 FROM {table} WHERE sequence = ?1"), *sequence);
@@ -380,7 +385,7 @@ mod tests {
     #[test]
     fn own_writes_wait_in_order_and_those_to_another_hosts_work_are_ignored() {
         let dir = tempfile::tempdir().unwrap();
-        let records = Records::open(&dir.path().join("records.db")).unwrap();
+        let records = Records::open_in(dir.path()).unwrap();
         records.read_now(|tables| tables.act_as("here")).unwrap();
         let check = |tables: &Tables<'_>| {
             let content = |parent: &str| Content {

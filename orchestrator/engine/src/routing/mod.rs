@@ -11,7 +11,7 @@ use self::policy::Risks;
 pub use self::scan::Scans;
 use crate::guest::Plan;
 use crate::model::{Profile, ProfileChoice, Routing, Trust};
-use crate::{Code, Engine, Error, Result, Tenant, blocking, lock};
+use crate::{Code, Engine, Error, Lane, Result, Tenant, lock};
 
 impl Engine {
     /// Work that needs a profile which the host lacks is refused, and never gets a weaker one.
@@ -85,8 +85,9 @@ async fn floor_of(tenant: &Arc<Tenant>, plan: &Plan, root: bool) -> Result<(Prof
         (Trust::External, _) => None,
         (_, Some(known)) => known,
         (_, None) => {
-            let (held, owner, tree) = (plan.take_hold(tenant).await?, tenant.clone(), plan.base);
-            blocking(move || (owner.scans.find_sign(&owner.store, tree), held).0).await?
+            let (held, tree) = (plan.take_hold(tenant).await?, plan.base);
+            let scan = move |it: &Tenant| (it.scans.find_sign(&it.store, tree), held).0;
+            tenant.compute(Lane::Long, scan).await?
         }
     };
     let risks = Risks {

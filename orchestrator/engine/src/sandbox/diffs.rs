@@ -9,7 +9,7 @@ use super::LiveSandbox;
 use crate::guest::Exported;
 use crate::model::{Diff, DiffPage, Sandbox, timestamp};
 use crate::records::{Paging, Survives};
-use crate::{Code, Engine, Result, Tenant, blocking};
+use crate::{Code, Engine, Lane, Result, Tenant};
 
 impl Engine {
     /// Takes a new diff, and lists its changes since the diff `since`, or else the base.
@@ -66,13 +66,12 @@ impl Engine {
 
 async fn describe(tenant: &Arc<Tenant>, mut diff: Diff, base: Option<Digest>) -> Result<Diff> {
     diff.base = base.unwrap_or(diff.base);
-    let (_trees, tenant) =
-        (tenant.gather_to_read(&[diff.base, diff.result], &[]).await?, tenant.clone());
-    blocking(move || {
+    let _trees = tenant.gather_to_read(&[diff.base, diff.result], &[]).await?;
+    let described = tenant.compute(Lane::Long, move |tenant| {
         diff.changes = Some(diff.notes.describe(&tenant.store, diff.base, diff.result)?);
         Ok(diff)
-    })
-    .await
+    });
+    described.await
 }
 
 impl LiveSandbox {

@@ -7,7 +7,7 @@ use serde::Serialize;
 use utoipa::ToSchema;
 
 use crate::model::{Outcome, Task, Timings, timestamp};
-use crate::{Code, Engine, Result, Tenant, blocking};
+use crate::{Code, Engine, Result, Tenant};
 
 const MIN_WINDOW_MS: u64 = 60_000;
 const MAX_WINDOW_MS: u64 = 366 * 86_400_000;
@@ -61,13 +61,13 @@ impl Engine {
                 "window_ms must be from {MIN_WINDOW_MS}, a minute, to {MAX_WINDOW_MS}, 366 days"
             )));
         }
-        let (records, tenant) = (self.records.clone(), tenant.id.clone());
+        let owner = tenant.id.clone();
         let since = timestamp(SystemTime::now() - Duration::from_millis(window_ms));
         let step_ms = window_ms / STEPS;
-        blocking(move || {
+        let scan = self.records.scanning(&tenant.id, move |records| {
             let mut steps = BTreeMap::<_, Vec<_>>::new();
             let (mut emulated, mut truncated, mut bytes) = (false, false, 0);
-            for (seen, row) in records.scan::<Task>(Some(&tenant), "", i64::MAX).enumerate() {
+            for (seen, row) in records.scan::<Task>(Some(&owner), "", i64::MAX).enumerate() {
                 let (_, length, task) = row?;
                 if task.run.created_at < since {
                     break;
@@ -94,8 +94,8 @@ impl Engine {
                 emulated,
                 truncated,
             })
-        })
-        .await
+        });
+        scan.await
     }
 }
 

@@ -144,6 +144,27 @@ impl Engine {
         Some(Caller { tenant: self.tenants.with_id(&tenant)?, scope, trust, ..self.owner() })
     }
 
+    /// For an action that can reach any work of a tenant: the caller's own, unless one is named. No
+    /// work is more trusted than the tenant's most trusted key, or in `default` than the owner.
+    pub async fn require_trust_of_tenant(&self, caller: &Caller, name: Option<&str>) -> Result<()> {
+        if caller.trust == Trust::Internal {
+            return Ok(());
+        }
+        let tenant = match name.map(|name| self.visible_tenant(caller, name)) {
+            None => caller.tenant.clone(),
+            Some(Ok(tenant)) => tenant,
+            Some(Err(_)) => return Ok(()),
+        };
+        if tenant.name == DEFAULT_TENANT {
+            return caller.may_claim(Trust::Internal);
+        }
+        let id = tenant.id.clone();
+        let highest = self.records.scanning(&tenant.id, move |records| {
+            records.read_now(|tables| tables.highest_trust_of_keys(&id))
+        });
+        caller.may_claim(highest.await?)
+    }
+
     /// By its [`Caller::actor`].
     pub(crate) fn caller_named(&self, actor: &str) -> Option<Caller> {
         let keys = lock(&self.keys.0);
@@ -157,9 +178,7 @@ impl Engine {
         request: KeyRequest,
     ) -> Result<NewKey> {
         let KeyRequest { tenant, scope, trust, description } = request;
-        if !caller.is_operator() {
-            caller.may_claim(trust)?;
-        }
+        caller.may_claim(trust)?;
         if description.chars().count() > MAX_DESCRIPTION_CHARACTERS {
             let limit =
                 format!("description: write at most {MAX_DESCRIPTION_CHARACTERS} characters");
@@ -233,6 +252,7 @@ impl Engine {
                 let owner = tables.owner_of_key(&id)?.ok_or_else(absent)?;
                 let mut key: Key =
                     tables.find(caller.reach().unwrap_or(&owner), &id)?.ok_or_else(absent)?;
+                caller.may_claim(key.trust)?;
                 if key.revoked_at.is_none() {
                     key.revoked_at = Some(timestamp(SystemTime::now()));
                     tables.update(&key)?;

@@ -5,12 +5,15 @@ mod keys;
 mod objects;
 mod places;
 mod registry;
+mod share;
 mod tenant;
 mod throttle;
 
 pub use self::keys::{Caller, KEY_PREFIX, Keys, new_key};
 pub use self::places::Places;
 pub use self::registry::{Tenants, check_name};
+pub(crate) use self::share::require_client;
+pub use self::share::{BodyKind, Lane, OpenRequest, Unsent};
 pub use self::tenant::{Hold, Tenant, bytes_below};
 
 /// The tenant of whoever may open the daemon's socket. Its administrators operate the host.

@@ -6,9 +6,11 @@ use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
+use hotcell_store::supervision::supervise;
 use hotcell_store::{Digest, Node, pack};
+use tokio_util::sync::CancellationToken;
 
-use super::Hold;
+use super::{Hold, Lane};
 use crate::disk::Disk;
 use crate::fleet::Object;
 use crate::records::Kind;
@@ -26,9 +28,11 @@ impl Engine {
     ) -> Result<u64> {
         self.require_room_for(tenant)?;
         let (turn, owner, disk) = (tenant.upload_turn().await, tenant.clone(), self.disk.clone());
+        let stop = CancellationToken::new();
+        let _stop_on_drop = stop.clone().drop_guard();
         let (count, objects, _turn) = blocking(move || {
-            let mut objects = HashSet::new();
-            Ok((owner.import(&disk, pack, &mut objects)?, objects, turn))
+            let (mut objects, supervisor) = (HashSet::new(), owner.share.supervisor(stop));
+            Ok((supervise(supervisor, || owner.import(&disk, pack, &mut objects))?, objects, turn))
         })
         .await?;
         if let Some(fleet) = &self.fleet {
@@ -41,10 +45,9 @@ impl Engine {
 impl Tenant {
     /// Those of `digests` that must be uploaded.
     pub async fn missing(self: &Arc<Self>, digests: Vec<Digest>) -> Result<Vec<Digest>> {
-        let tenant = self.clone();
         match &self.fleet {
             Some(fleet) => fleet.missing(self, digests).await,
-            None => blocking(move || Ok(tenant.store.missing(&digests)?)).await,
+            None => self.compute(Lane::Short, move |it| Ok(it.store.missing(&digests)?)).await,
         }
     }
 

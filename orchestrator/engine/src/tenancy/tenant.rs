@@ -16,6 +16,7 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use super::Places;
+use super::share::Share;
 use super::throttle::Throttle;
 use crate::execution::Execution;
 use crate::fleet::Fleet;
@@ -82,7 +83,7 @@ pub struct Tenant {
     /// Written by a garbage collection; read while new work takes hold of its trees.
     pub(crate) collecting: RwLock<()>,
     /// Taken before `collecting`, so that new work never waits for a check of the store.
-    pub(crate) maintaining: tokio::sync::Mutex<()>,
+    pub(crate) maintaining: Arc<tokio::sync::Mutex<()>>,
     /// Held from the look at an idempotency key until its task is on record.
     pub(crate) deduplicating: tokio::sync::Mutex<()>,
     /// Held while its templates change.
@@ -96,6 +97,7 @@ pub struct Tenant {
     pub(crate) scans: Scans,
     pub(crate) places: Places,
     pub(crate) fleet: Option<Arc<Fleet>>,
+    pub(super) share: Share,
     default_quota: Quota,
     holds: Mutex<Vec<Weak<Held>>>,
     /// Of logs and records.
@@ -139,13 +141,14 @@ impl Tenant {
             work: TaskTracker::new(),
             deleted: CancellationToken::new(),
             collecting: RwLock::default(),
-            maintaining: tokio::sync::Mutex::default(),
+            maintaining: Arc::default(),
             deduplicating: tokio::sync::Mutex::default(),
             naming: tokio::sync::Mutex::default(),
             inspecting: tokio::sync::Mutex::default(),
             snapshotting: Arc::default(),
             scans: Scans::default(),
             released: Mutex::default(),
+            share: Share::default(),
             default_quota,
             places,
             fleet,

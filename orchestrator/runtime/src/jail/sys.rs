@@ -242,6 +242,26 @@ unsafe fn bpf(command: u32, attributes: &[u64]) -> io::Result<RawFd> {
     Ok(Errno::result(result)? as RawFd)
 }
 
+/// Makes the allocator give large blocks back to the kernel as soon as they are freed. Otherwise
+/// glibc raises its thresholds with use, and each thread keeps up to 64 MiB.
+pub fn return_large_blocks_at_once() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: mallopt takes no pointer, and changes its settings under the allocator's own lock.
+    unsafe {
+        libc::mallopt(libc::M_MMAP_THRESHOLD, 1 << 20);
+        libc::mallopt(libc::M_TRIM_THRESHOLD, 1 << 20);
+    }
+}
+
+/// Gives the kernel the free pages that lie between blocks in use.
+pub fn return_free_memory() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: malloc_trim takes no pointer, and touches only free blocks, under the allocator's locks.
+    unsafe {
+        libc::malloc_trim(0);
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -20,7 +20,8 @@ use tokio::sync::Semaphore;
 
 use super::errors::{gone, unsupported};
 use super::ports::addressed_sandbox;
-use crate::auth::{self, Access, caller_of};
+use crate::access::Addressed;
+use crate::auth::{self, caller_of};
 use crate::extract::Query;
 use crate::{App, Problem};
 
@@ -34,15 +35,12 @@ pub struct Target {
     pub unended: Unended,
 }
 
-#[derive(Clone)]
-struct Named(String);
-
 impl<S: Sync> FromRequestParts<S> for Target {
     type Rejection = Problem;
 
     async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self, Problem> {
         let caller = caller_of(parts)?;
-        let id = parts.extensions.get().map(|Named(id)| id.clone()).unwrap_or_default();
+        let id = parts.extensions.get().map(|Addressed(id)| id.clone()).unwrap_or_default();
         let unended = caller.tenant.unended(&id).ok_or_else(|| absent(&id))?;
         Ok(Self { caller, id, unended })
     }
@@ -80,15 +78,10 @@ pub async fn by_key(
         Code::Unauthenticated.because("set E2B_API_KEY to a key from `hotcell key create`")
     })?;
     let (mut parts, body) = request.into_parts();
-    let changes = parts.method != Method::GET;
-    (if changes { Access::RUN } else { Access::READ }).require_of(&caller)?;
     let names = RawPathParams::from_request_parts(&mut parts, &()).await.ok();
     let id =
         names.iter().flatten().find(|(name, _)| *name == "sandbox").map(|(_, id)| id.to_owned());
-    if let Some(id) = id.as_ref().filter(|_| changes) {
-        app.engine.require_trust_of(&caller, id).await?;
-    }
-    parts.extensions.insert(Named(id.clone().unwrap_or_default()));
+    parts.extensions.insert(Addressed(id.clone().unwrap_or_default()));
     let response = auth::serve(caller.clone(), Request::from_parts(parts, body), next).await;
     Ok(match id {
         Some(id) if may_have_ended(&response) && caller.tenant.unended(&id).is_none() => {
@@ -128,7 +121,7 @@ pub async fn by_pass(
     if is_out_of_reach(&caller, &id) {
         return Err(gone(&id).into());
     }
-    parts.extensions.insert(Named(id.clone()));
+    parts.extensions.insert(Addressed(id.clone()));
     let mut response = auth::serve(caller.clone(), Request::from_parts(parts, body), next).await;
     if may_have_ended(&response) && is_out_of_reach(&caller, &id) {
         return Err(gone(&id).into());

@@ -6,6 +6,7 @@ mod errors;
 mod gate;
 mod notes;
 pub mod ports;
+mod table;
 
 use std::sync::Arc;
 
@@ -14,6 +15,7 @@ use axum::middleware::{from_fn, from_fn_with_state};
 
 pub use self::errors::translator;
 pub use self::gate::signer;
+use self::table::Table;
 use crate::App;
 
 /// What the SDKs switch their features by. It must be plain `x.y.z`.
@@ -39,8 +41,25 @@ fn is_call(path: &str) -> bool {
 }
 
 /// No path of these is one of our own API's.
-pub fn router(app: &App) -> Router<App> {
-    let control = control::routes().layer(from_fn_with_state(app.clone(), gate::by_key));
-    let envd = envd::routes().layer(from_fn_with_state(app.clone(), gate::by_pass));
-    control.merge(envd).layer(from_fn(errors::reshape))
+pub struct Routes {
+    control: Table,
+    envd: Table,
+}
+
+impl Routes {
+    pub fn complete() -> anyhow::Result<Self> {
+        Ok(Self { control: control::routes()?, envd: envd::routes()? })
+    }
+
+    pub fn described(&self) -> Vec<serde_json::Value> {
+        [&self.control, &self.envd].into_iter().flat_map(|it| it.described.clone()).collect()
+    }
+
+    pub fn into_router(self, app: &App) -> Router<App> {
+        let control = self.control.into_router(&control::LACKING);
+        let control = control.layer(from_fn_with_state(app.clone(), gate::by_key));
+        let envd = self.envd.into_router(&envd::LACKING);
+        let envd = envd.layer(from_fn_with_state(app.clone(), gate::by_pass));
+        control.merge(envd).layer(from_fn(errors::reshape))
+    }
 }

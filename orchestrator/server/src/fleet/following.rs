@@ -8,13 +8,14 @@ use axum::extract::Request;
 use axum::http::Method;
 use axum::response::Response;
 use futures_util::{TryStreamExt, stream};
-use hotcell_engine::model::{Event, Scope, Task, from_base64};
+use hotcell_engine::model::{Event, Task, from_base64};
 use hotcell_engine::{Caller, Code, Error, Follower, Peer, Tracker, Whereabouts};
 use tokio::io::{AsyncBufRead, AsyncBufReadExt, Lines};
 use tokio::time::sleep;
 use tokio_util::io::StreamReader;
 
 use super::relay::ACTOR;
+use crate::access::may_set_pace;
 use crate::{App, body};
 
 const RETRY_PAUSE: Duration = Duration::from_millis(200);
@@ -148,7 +149,8 @@ impl Following {
             _ => {
                 engine.gather_output(tenant, &self.id).await?;
                 let execution = engine.task_with_changes(tenant, &self.id).await?;
-                Source::Here(execution.follow(self.offsets, self.caller.scope >= Scope::Run).into())
+                let sets_pace = may_set_pace(&self.app, &self.caller, &self.id).await?;
+                Source::Here(execution.follow(self.offsets, sets_pace).into())
             }
         };
         self.source = Some((source, taken_away));

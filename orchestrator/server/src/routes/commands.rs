@@ -17,6 +17,7 @@ use utoipa::IntoParams;
 use super::runs::{self, Attach, InState, Input, Offsets, Wait};
 use super::sandboxes::SandboxId;
 use super::{Page, Reply};
+use crate::access::may_set_pace;
 use crate::auth::caller_of;
 use crate::body::Incoming;
 use crate::extract::{JsonBody, Path, Query};
@@ -63,7 +64,7 @@ pub async fn start_command(
     JsonBody(spec): JsonBody<CommandSpec>,
 ) -> Result<Response, Problem> {
     Ok(match app.engine.start_command(&caller.tenant, &id.sandbox, spec, query.attach).await? {
-        (_, Some(follower)) => runs::events(follower),
+        (_, Some(follower)) => runs::events(follower, None),
         (command, None) => (StatusCode::CREATED, Json(command)).into_response(),
     })
 }
@@ -98,11 +99,15 @@ pub async fn get_command(Named(command): Named, Query(wait): Query<Wait>) -> Jso
     responses((status = OK, body = Event<Command>, content_type = "application/x-ndjson")),
 )]
 pub async fn follow_command(
+    State(app): State<App>,
     Extension(caller): Extension<Caller>,
     Named(command): Named,
     Query(offsets): Query<Offsets>,
-) -> Response {
-    runs::events(offsets.follow(&command, &caller))
+) -> Result<Response, Problem> {
+    let record = command.record();
+    let result = runs::count_result(&caller.tenant, &record, &[])?;
+    let sets_pace = may_set_pace(&app, &caller, &record.sandbox).await?;
+    Ok(runs::events(command.follow(offsets.both(), sets_pace), result))
 }
 
 /// Send up to 1 MiB to the command's stdin. It waits while the command is not reading.

@@ -29,8 +29,9 @@ pub async fn get_status(
 
 /// Whether the daemon answers.
 #[utoipa::path(get, path = "/v1/health", responses((status = NO_CONTENT)))]
-pub async fn get_health() -> StatusCode {
-    StatusCode::NO_CONTENT
+pub async fn get_health() -> Result<StatusCode, Problem> {
+    // Through a thread of the pool, without which no task can start or end.
+    Ok(blocking(|| Ok(StatusCode::NO_CONTENT)).await?)
 }
 
 /// Whether it takes new work. If not, the answer is 503 and says why.

@@ -16,6 +16,7 @@ mod templates;
 mod tenancy;
 
 use hotcell_engine::Paging;
+use hotcell_engine::model::Scope::{Admin, Read, Run};
 use serde::Deserialize;
 use utoipa::IntoParams;
 use utoipa_axum::routes;
@@ -23,15 +24,17 @@ use utoipa_axum::routes;
 pub use self::objects::MAX_DIGESTS;
 pub use self::table::Table;
 use crate::Problem;
-use crate::auth::Access;
+use crate::access::Access;
+use crate::access::NeedsTrust::{Any, Requested, Tenant, Work};
 
 type Reply<T> = Result<axum::Json<T>, Problem>;
 
 impl Table {
     pub fn complete() -> anyhow::Result<Self> {
-        let mut table = Self::default();
+        let mut table = Self::new()?;
+        // Routes of events check for themselves who may cancel the work, or make it wait.
         table.add(
-            Access::READ,
+            Access::new(Read, Any),
             [
                 routes!(daemon::get_status),
                 routes!(daemon::get_health),
@@ -64,26 +67,37 @@ impl Table {
                 routes!(commands::get_command),
                 routes!(commands::follow_command),
                 routes!(commands::get_command_log),
-                routes!(files::read_file),
-                routes!(files::stat_file),
-                routes!(files::list_files),
-                routes!(files::watch_files),
                 routes!(tenancy::list_tenants),
                 routes!(tenancy::get_tenant),
             ],
         );
+        // To read a file wakes the sandbox, and shows what its secrets have made.
         table.add(
-            Access::RUN,
+            Access::new(Read, Work),
             [
-                routes!(objects::upload_objects),
+                routes!(files::read_file),
+                routes!(files::stat_file),
+                routes!(files::list_files),
+                routes!(files::watch_files),
+            ],
+        );
+        table.add(Access::new(Run, Any), [routes!(objects::upload_objects)]);
+        table.add(
+            Access::new(Run, Requested),
+            [
                 routes!(tasks::submit_task),
                 routes!(tasks::route_task),
+                routes!(sandboxes::create_sandbox),
+            ],
+        );
+        table.add(
+            Access::new(Run, Work),
+            [
                 routes!(tasks::cancel_task),
                 routes!(tasks::send_task_input),
                 routes!(tasks::signal_task),
                 routes!(tasks::resize_task),
                 routes!(evidence::replay_task),
-                routes!(sandboxes::create_sandbox),
                 routes!(sandboxes::set_network),
                 routes!(sandboxes::update_sandbox, sandboxes::remove_sandbox),
                 routes!(sandboxes::stop_sandbox),
@@ -107,26 +121,38 @@ impl Table {
             ],
         );
         table.add(
-            Access::ADMIN,
+            Access::new(Admin, Any),
             [
-                routes!(tasks::delete_task),
-                routes!(templates::build_template),
-                routes!(templates::name_template, templates::remove_template),
-                routes!(templates::sign_template),
-                routes!(tenancy::create_key, tenancy::list_keys),
-                routes!(tenancy::revoke_key),
+                routes!(tenancy::list_keys),
                 routes!(tenancy::list_audit_entries),
-                routes!(daemon::collect_garbage),
                 routes!(daemon::check_store),
             ],
         );
-        table.add(Access::MONITOR, [routes!(daemon::get_metrics), routes!(hosts::list_hosts)]);
+        table.add(Access::new(Admin, Work), [routes!(tasks::delete_task)]);
         table.add(
-            Access::OPERATE,
+            Access::new(Admin, Requested),
+            [routes!(tenancy::create_key), routes!(tenancy::revoke_key)],
+        );
+        // A build fills the tenant's cache of steps, which later builds use.
+        table.add(
+            Access::new(Admin, Tenant),
+            [
+                routes!(templates::build_template),
+                routes!(templates::name_template, templates::remove_template),
+                routes!(templates::sign_template),
+                routes!(daemon::collect_garbage),
+            ],
+        );
+        table.add(
+            Access::new(Read, Any).of_host(),
+            [routes!(daemon::get_metrics), routes!(hosts::list_hosts)],
+        );
+        table.add(Access::new(Admin, Any).of_host(), [routes!(daemon::measure_pools)]);
+        table.add(Access::new(Admin, Requested).of_host(), [routes!(daemon::time_command)]);
+        table.add(
+            Access::new(Admin, Tenant).of_host(),
             [
                 routes!(tenancy::set_tenant, tenancy::delete_tenant),
-                routes!(daemon::time_command),
-                routes!(daemon::measure_pools),
                 routes!(daemon::shut_down),
                 routes!(hosts::drain_host),
             ],

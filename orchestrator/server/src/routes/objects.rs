@@ -1,21 +1,29 @@
 //! Blobs and trees.
 
+use std::io::Write;
+use std::sync::Arc;
+
 use axum::extract::State;
 use axum::response::Response;
 use axum::{Extension, Json};
-use hotcell_engine::model::{Change, ChangeList, DiffStat, DigestList, Uploaded};
-use hotcell_engine::{Caller, Code, Error, Tenant, blocking};
-use hotcell_store::{Digest, Node, pack, patch as patches};
-use serde::Deserialize;
+use hotcell_engine::model::{Change, ChangeList, DiffStat, DigestList, StatLine, Uploaded};
+use hotcell_engine::{Caller, Code, Error, Tenant};
+use hotcell_protocol::limits::MAX_LISTED_PATH_BYTES;
+use hotcell_store::{
+    Digest, IoContext, Node, Store, diff_in_batches, list_changes, patch as patches,
+};
+use serde::{Deserialize, Serialize};
 use utoipa::IntoParams;
 
 use super::Reply;
-use crate::body::{self, Incoming, OCTETS};
+use crate::body::Incoming;
+use crate::download::{self, Pipe};
 use crate::extract::{JsonBody, Path, Query};
 use crate::{App, Problem};
 
 /// How many digests one request may name.
 pub const MAX_DIGESTS: usize = 10_000;
+const JSON: &str = "application/json";
 
 fn checked(list: DigestList) -> Result<Vec<Digest>, Error> {
     if list.digests.len() > MAX_DIGESTS {
@@ -57,24 +65,14 @@ pub async fn upload_objects(
     responses((status = OK, content_type = "application/octet-stream")),
 )]
 pub async fn download_blobs(
-    State(app): State<App>,
     Extension(Caller { tenant, .. }): Extension<Caller>,
     JsonBody(list): JsonBody<DigestList>,
 ) -> Result<Response, Problem> {
     let mut digests = checked(list)?;
     let mut seen = std::collections::HashSet::new();
     digests.retain(|digest| seen.insert(*digest));
-    let (engine, _held) = (app.engine.clone(), tenant.gather_to_read(&[], &digests).await?);
-    body::spooled(&app, OCTETS, move |spool| {
-        let mut pack = pack::Writer::new(spool)?;
-        for digest in digests {
-            let (size, mut content) = tenant.store.blob(digest)?;
-            engine.require_scratch(size)?;
-            std::io::copy(&mut content, pack.blob(size)?)?;
-        }
-        Ok(pack.finish()?)
-    })
-    .await
+    let held = tenant.gather_to_read(&[], &digests).await?;
+    Ok(download::pack(tenant, digests, held).await?)
 }
 
 /// One blob, checked against its digest.
@@ -83,12 +81,11 @@ pub async fn download_blobs(
     responses((status = OK, content_type = "application/octet-stream")),
 )]
 pub async fn get_blob(
-    State(app): State<App>,
     Extension(Caller { tenant, .. }): Extension<Caller>,
     Path(digest): Path<Digest>,
 ) -> Result<Response, Problem> {
     let _held = tenant.gather_to_read(&[], &[digest]).await?;
-    body::spooled(&app, OCTETS, move |spool| Ok(tenant.store.copy_blob(digest, spool)?)).await
+    Ok(download::blob(tenant, digest).await?)
 }
 
 #[derive(Deserialize, IntoParams)]
@@ -104,12 +101,62 @@ impl Since {
         self.base.into_iter().chain([tree]).collect()
     }
 
-    fn diff(&self, tenant: &Tenant, tree: Digest) -> Result<Vec<hotcell_store::Change>, Error> {
+    /// Streams what `write` makes of the base and `tree`.
+    async fn answer(
+        self,
+        tenant: Arc<Tenant>,
+        tree: Digest,
+        content_type: &'static str,
+        write: impl FnOnce(&Store, Digest, &mut Pipe) -> hotcell_store::Result<()> + Send + 'static,
+    ) -> Result<Response, Problem> {
+        let held = tenant.gather_to_read(&self.trees(tree), &[]).await?;
         let base = self.base.unwrap_or_else(Node::empty_digest);
-        tenant.require_tree("base", base)?;
-        tenant.require_tree("digest", tree)?;
-        Ok(hotcell_store::diff(&tenant.store, base, tree)?)
+        let response = download::written(tenant, content_type, move |tenant, pipe| {
+            let _held = held;
+            tenant.require_tree("base", base)?;
+            tenant.require_tree("digest", tree)?;
+            require_listable(&tenant.store, base, tree)?;
+            Ok(write(&tenant.store, base, pipe)?)
+        });
+        Ok(response.await?)
     }
+}
+
+/// Finds a diff that is past its limit before any of it is sent, so that the client learns why.
+fn require_listable(store: &Store, base: Digest, tree: Digest) -> hotcell_store::Result<()> {
+    let most = |tree| store.totals(tree).map(|totals| totals.entries * totals.longest_path);
+    if most(base)? + most(tree)? <= MAX_LISTED_PATH_BYTES as u64 {
+        return Ok(());
+    }
+    list_changes(store, base, tree, |_| Ok(()))
+}
+
+/// Writes `{"FIELD":[…]}` an item at a time.
+struct JsonList<'a> {
+    pipe: &'a mut Pipe,
+    separator: &'static str,
+}
+
+impl<'a> JsonList<'a> {
+    fn start(pipe: &'a mut Pipe, field: &str) -> hotcell_store::Result<Self> {
+        write!(pipe, "{{\"{field}\":[").cannot(sending)?;
+        Ok(Self { pipe, separator: "" })
+    }
+
+    fn push(&mut self, item: &impl Serialize) -> hotcell_store::Result<()> {
+        self.pipe
+            .write_all(std::mem::replace(&mut self.separator, ",").as_bytes())
+            .cannot(sending)?;
+        serde_json::to_writer(&mut *self.pipe, item).cannot(sending)
+    }
+
+    fn end(self) -> hotcell_store::Result<()> {
+        self.pipe.write_all(b"]}").cannot(sending)
+    }
+}
+
+fn sending() -> &'static str {
+    "send a list"
 }
 
 /// How a tree differs from another.
@@ -121,10 +168,15 @@ pub async fn get_tree_changes(
     Extension(Caller { tenant, .. }): Extension<Caller>,
     Path(tree): Path<Digest>,
     Query(since): Query<Since>,
-) -> Reply<ChangeList> {
-    let _held = tenant.gather_to_read(&since.trees(tree), &[]).await?;
-    let changes = blocking(move || since.diff(&tenant, tree)).await?;
-    Ok(Json(ChangeList { changes: changes.iter().filter_map(Change::new).collect() }))
+) -> Result<Response, Problem> {
+    let answer = since.answer(tenant, tree, JSON, move |store, base, pipe| {
+        let mut list = JsonList::start(pipe, "changes")?;
+        list_changes(store, base, tree, |change| {
+            Change::new(&change).map_or(Ok(()), |change| list.push(&change))
+        })?;
+        list.end()
+    });
+    answer.await
 }
 
 /// The same as a patch in git's format.
@@ -133,21 +185,14 @@ pub async fn get_tree_changes(
     responses((status = OK, content_type = "text/x-diff")),
 )]
 pub async fn get_tree_patch(
-    State(app): State<App>,
     Extension(Caller { tenant, .. }): Extension<Caller>,
     Path(tree): Path<Digest>,
     Query(since): Query<Since>,
 ) -> Result<Response, Problem> {
-    let (engine, _held) =
-        (app.engine.clone(), tenant.gather_to_read(&since.trees(tree), &[]).await?);
-    body::spooled(&app, "text/x-diff", move |spool| {
-        let changes = since.diff(&tenant, tree)?;
-        // A tree can name one blob many times, so its patch can be far larger than the store.
-        let sides = changes.iter().flat_map(|change| change.before.iter().chain(&change.after));
-        engine.require_scratch(sides.map(|item| item.size).sum())?;
-        Ok(patches::write(&tenant.store, &changes, spool)?)
-    })
-    .await
+    let answer = since.answer(tenant, tree, "text/x-diff", move |store, base, pipe| {
+        diff_in_batches(store, base, tree, |changes| patches::write(store, changes, pipe))
+    });
+    answer.await
 }
 
 /// The same as counts of lines.
@@ -159,8 +204,14 @@ pub async fn get_tree_stat(
     Extension(Caller { tenant, .. }): Extension<Caller>,
     Path(tree): Path<Digest>,
     Query(since): Query<Since>,
-) -> Reply<DiffStat> {
-    let _held = tenant.gather_to_read(&since.trees(tree), &[]).await?;
-    let stats = blocking(move || Ok(patches::stat(&tenant.store, &since.diff(&tenant, tree)?)?));
-    Ok(Json(DiffStat { files: stats.await?.iter().map(Into::into).collect() }))
+) -> Result<Response, Problem> {
+    let answer = since.answer(tenant, tree, JSON, move |store, base, pipe| {
+        let mut list = JsonList::start(pipe, "files")?;
+        diff_in_batches(store, base, tree, |changes| {
+            let stats = patches::stat(store, changes)?;
+            stats.iter().try_for_each(|stat| list.push(&StatLine::from(stat)))
+        })?;
+        list.end()
+    });
+    answer.await
 }

@@ -1,13 +1,12 @@
 //! What the routes of tasks and of commands share.
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
 use futures_util::stream;
-use hotcell_engine::model::{OutputStream, RunState, Runs, Scope};
-use hotcell_engine::{Caller, Execution, Follower, MAX_INPUT_BYTES};
+use hotcell_engine::model::{Change, Event, OutputStream, RunState, Runs};
+use hotcell_engine::{BodyKind, Error, Execution, Follower, MAX_INPUT_BYTES, Tenant, Unsent};
 use serde::{Deserialize, Serialize};
 use utoipa::IntoParams;
 
@@ -56,11 +55,6 @@ impl Offsets {
     pub fn both(&self) -> [u64; 2] {
         [self.stdout_offset, self.stderr_offset]
     }
-
-    /// One who may only read cannot hold a command back.
-    pub fn follow<R: Runs>(&self, execution: &Arc<Execution<R>>, caller: &Caller) -> Follower<R> {
-        execution.follow(self.both(), caller.scope >= Scope::Run)
-    }
 }
 
 #[derive(Deserialize, IntoParams)]
@@ -79,14 +73,32 @@ impl Input {
         execution: &Execution<impl Runs>,
         body: Incoming,
     ) -> Result<StatusCode, Problem> {
-        execution.send_input(self.offset, body.read(MAX_INPUT_BYTES).await?, self.end).await?;
+        execution
+            .send_input(self.offset, body.read(BodyKind::Raw, MAX_INPUT_BYTES).await?, self.end)
+            .await?;
         Ok(StatusCode::NO_CONTENT)
     }
 }
 
-pub fn events(follower: Follower<impl Runs + Serialize>) -> Response {
-    body::of_events(stream::try_unfold(follower, |mut follower| async move {
-        Ok(follower.next().await?.map(|event| (event, follower)))
+/// The record of finished work is read anew for each follower, who holds it until the last event.
+pub fn count_result(
+    tenant: &Tenant,
+    record: &impl Runs,
+    changes: &[Change],
+) -> Result<Option<Unsent>, Error> {
+    let run = record.run();
+    let arguments = run.argv.iter().map(|it| size_of::<String>() + it.len());
+    let changes = changes.iter().map(|it| size_of::<Change>() + it.path.path.len());
+    let count = || tenant.count_unsent(arguments.chain(changes).sum(), false);
+    (run.state == RunState::Finished).then(count).transpose()
+}
+
+pub fn events(follower: Follower<impl Runs + Serialize>, result: Option<Unsent>) -> Response {
+    body::of_events(stream::try_unfold((follower, result), |(mut follower, result)| async move {
+        let event = follower.next().await?;
+        // From here on it is the line that counts.
+        let result = result.filter(|_| !matches!(event, Some(Event::Finished { .. })));
+        Ok(event.map(|event| (event, (follower, result))))
     }))
 }
 

@@ -13,7 +13,8 @@ use serde_json::{Value, json};
 use utoipa::OpenApi;
 use utoipa_axum::router::{OpenApiRouter, UtoipaMethodRouter};
 
-use crate::auth::{Access, authenticate, authorize, require_trust};
+use crate::access::{Access, authorize};
+use crate::auth::authenticate;
 use crate::problem::PROBLEM_JSON;
 use crate::{App, Problem, e2b, exposed, log};
 
@@ -36,20 +37,21 @@ pub struct Table {
     router: OpenApiRouter<App>,
     /// By the id of the operation.
     access: HashMap<String, Access>,
+    e2b: e2b::Routes,
     document: Document,
 }
 
-impl Default for Table {
-    fn default() -> Self {
-        Self {
+impl Table {
+    /// With E2B's routes, and none of ours.
+    pub(super) fn new() -> anyhow::Result<Self> {
+        Ok(Self {
             router: OpenApiRouter::with_openapi(Frame::openapi()),
             access: HashMap::new(),
+            e2b: e2b::Routes::complete()?,
             document: Document::default(),
-        }
+        })
     }
-}
 
-impl Table {
     pub(super) fn add(
         &mut self,
         access: Access,
@@ -71,6 +73,7 @@ impl Table {
     pub(super) fn described(self) -> anyhow::Result<Self> {
         let mut document = serde_json::to_value(self.router.get_openapi())?;
         mark_unsigned(&mut document);
+        document["x-e2b-routes"] = self.e2b.described().into();
         document["security"] = json!([{ "key": [] }]);
         document["components"]["securitySchemes"] =
             json!({ "key": { "type": "http", "scheme": "bearer" } });
@@ -99,7 +102,6 @@ impl Table {
     pub fn into_router(self, app: App) -> Router {
         let (router, _) = self.router.split_for_parts();
         router
-            .route_layer(from_fn_with_state(app.clone(), require_trust))
             .fallback(async || {
                 Problem::from(
                     Code::NotFound.because("there is no such route; /v1/openapi.json lists them"),
@@ -112,7 +114,8 @@ impl Table {
             .layer(Extension(self.document))
             .layer(from_fn_with_state(app.clone(), authenticate))
             .layer(axum::middleware::from_fn(crate::dashboard::serve))
-            .merge(e2b::router(&app))
+            .merge(self.e2b.into_router(&app))
+            .layer(Extension(app.clone()))
             .layer(from_fn_with_state(app.clone(), log::observe))
             .layer(from_fn_with_state(app.clone(), exposed::divert))
             .layer(from_fn_with_state(app.clone(), crate::fleet::relay))
@@ -122,8 +125,7 @@ impl Table {
 
 fn complete(operation: &mut Value, path: &str, access: Access, components: &Value) {
     operation["tags"] = json!([path.trim_start_matches("/v1").split('/').nth(1)]);
-    operation["x-scope"] = access.scope.name().into();
-    operation["x-default-tenant-only"] = access.is_of_host.into();
+    access.describe(operation);
     for class in ["4XX", "5XX"] {
         operation["responses"][class] = json!({ "$ref": "#/components/responses/Problem" });
     }

@@ -3,16 +3,17 @@ use axum::http::{HeaderMap, StatusCode};
 use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json};
 use hotcell_engine::model::{
-    Event, OutputStream, Routing, Scope, SignalRequest, Task, TaskPage, TaskRequest, TerminalSize,
+    Event, OutputStream, Routing, SignalRequest, Task, TaskPage, TaskRequest, TerminalSize,
 };
 use hotcell_engine::{
-    Caller, Code, Error, Latency, MAX_IDEMPOTENCY_KEY_BYTES, Submitted, TaskSearch,
+    Caller, Code, Error, Latency, MAX_IDEMPOTENCY_KEY_BYTES, OpenRequest, Submitted, TaskSearch,
 };
 use serde::Deserialize;
 use utoipa::IntoParams;
 
 use super::runs::{self, Attach, InState, Input, Offsets, Wait};
 use super::{Page, Reply};
+use crate::access::{may_set_pace, require_control};
 use crate::body::Incoming;
 use crate::extract::{JsonBody, Path, Query};
 use crate::fleet::{self, Following};
@@ -46,12 +47,12 @@ pub async fn submit_task(
     caller.may_claim(request.sandbox.trust)?;
     let key = idempotency_key(&headers)?;
     // To its end, so that a task whose client has left is cancelled.
-    let answer = tokio::spawn(async move {
+    let answer = tokio::spawn(OpenRequest::extend_over(async move {
         let Submitted { task, follower, is_replay } =
             app.engine.submit(&caller.tenant, request, key, query.attach).await?;
         let replayed = is_replay.then_some([("idempotent-replayed", "true")]);
         Ok(match follower {
-            Some(follower) => (replayed, runs::events(follower)).into_response(),
+            Some(follower) => (replayed, runs::events(follower, None)).into_response(),
             None if query.attach => {
                 let following =
                     Following::new(app, caller, task.record().task, (Some(1), [0, 0]), true);
@@ -59,7 +60,7 @@ pub async fn submit_task(
             }
             None => (StatusCode::ACCEPTED, replayed, Json(task.record())).into_response(),
         })
-    });
+    }));
     answer.await.map_err(|error| Error::from(anyhow::Error::from(error)))?
 }
 
@@ -142,7 +143,7 @@ pub async fn get_task(
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
 pub struct Ownership {
-    /// Cancel the task if this connection closes. It needs the scope `run`.
+    /// Cancel the task if this connection closes. It needs the scope `run`, and the task's trust.
     #[serde(default)]
     cancel_on_disconnect: bool,
     /// The attempt whose output the offsets count. If the task is at another, `restarted` comes first.
@@ -161,10 +162,9 @@ pub async fn follow_task(
     Query(offsets): Query<Offsets>,
     Query(Ownership { cancel_on_disconnect, attempt }): Query<Ownership>,
 ) -> Result<Response, Problem> {
-    if cancel_on_disconnect && caller.scope < Scope::Run {
-        return Err(Code::Forbidden
-            .because("cancel_on_disconnect needs a key with the scope run")
-            .into());
+    if cancel_on_disconnect {
+        let refusal = |error: Error| error.code.because(format!("cancel_on_disconnect: {error}"));
+        require_control(&app, &caller, &id.task).await.map_err(refusal)?;
     }
     if app.engine.is_in_fleet() {
         let id = app.engine.recorded_task(&caller.tenant, &id.task).await?.task;
@@ -178,10 +178,14 @@ pub async fn follow_task(
         )
         .into_response());
     }
-    let mut follower =
-        offsets.follow(&app.engine.task_with_changes(&caller.tenant, &id.task).await?, &caller);
+    let sets_pace = may_set_pace(&app, &caller, &id.task).await?;
+    let task = app.engine.task_with_changes(&caller.tenant, &id.task).await?;
+    let record = task.record();
+    let changes = record.changes.as_deref().unwrap_or_default();
+    let result = runs::count_result(&caller.tenant, &record, changes)?;
+    let mut follower = task.follow(offsets.both(), sets_pace);
     follower.cancel_on_drop(cancel_on_disconnect);
-    Ok(runs::events(follower))
+    Ok(runs::events(follower, result))
 }
 
 /// Kill the command. The task still returns its diff.

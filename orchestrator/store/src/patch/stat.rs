@@ -1,5 +1,6 @@
 //! How much each file changed, and the table that `git diff --stat` makes of that.
 
+use std::collections::HashMap;
 use std::io::{self, Write};
 
 use hotcell_protocol::{TreePath, escape};
@@ -32,11 +33,16 @@ pub enum Delta {
 
 /// One entry for each file or symlink, in the patch's order.
 pub fn stat(store: &Store, changes: &[Change]) -> Result<Vec<FileStat>> {
+    // A tree can name one text thousands of times.
+    let mut known = HashMap::new();
     let file_stat = |pair: Pair<'_>| {
+        let contents = [pair.before, pair.after].map(|side| side.map(|item| item.digest));
+        let delta = known.get(&contents).copied().map_or_else(|| measure(store, &pair), Ok)?;
+        known.insert(contents, delta);
         Ok(FileStat {
             path: pair.path.clone(),
             renamed_from: pair.is_rename().then(|| pair.old_path.clone()),
-            delta: measure(store, &pair)?,
+            delta,
         })
     };
     pair_up(changes).into_iter().map(file_stat).collect()

@@ -166,3 +166,57 @@ fn a_damaged_node_heals_with_a_new_upload() {
     assert!(has(&fixture, root));
     assert_whole(&fixture);
 }
+
+/// As the first format had it, without counts of parents.
+fn reopened_from_the_first_format(fixture: Fixture) -> Fixture {
+    let Fixture { store, dir } = fixture;
+    drop(store);
+    let downgrade = "DROP TABLE parents; DROP TABLE uncounted; PRAGMA user_version = 1;";
+    let database = rusqlite::Connection::open(dir.path().join("objects.db")).unwrap();
+    database.execute_batch(downgrade).unwrap();
+    drop(database);
+    Fixture { store: hotcell_store::Store::open(dir.path()).unwrap(), dir }
+}
+
+#[test]
+fn a_release_leaves_exactly_what_a_whole_collection_would() {
+    let (mut fixture, mut kept) = (Fixture::new(), Vec::new());
+    let later = keeping(&[]).written_before;
+    for seed in 0..30 {
+        let (old, new) = random_pair(seed);
+        let roots = [fixture.tree(&old), fixture.tree(&new), fixture.tree(&new)];
+        kept.push(roots[1]);
+        let released =
+            [vec![roots[0]], kept.drain(..kept.len().saturating_sub(3)).collect()].concat();
+        if seed % 7 == 3 {
+            fixture = reopened_from_the_first_format(fixture);
+        }
+        let store = &fixture.store;
+        let is_kept = |digest| hotcell_store::Result::Ok(kept.contains(&digest));
+        assert_eq!(store.release(&released, UNIX_EPOCH, is_kept).unwrap(), Collected::default());
+        // A whole collection must keep the counts right too.
+        if seed % 5 == 0 {
+            store.collect(&keeping(&kept)).unwrap();
+        }
+        store.release(&released, later, is_kept).unwrap();
+        let counted = store.stored_bytes();
+        assert_eq!(store.collect(&keeping(&kept)).unwrap(), Collected::default(), "seed {seed}");
+        assert_eq!(store.stored_bytes(), counted);
+        assert_eq!(store.missing(&kept).unwrap(), []);
+        assert_whole(&fixture);
+    }
+}
+
+#[test]
+fn a_release_looks_only_at_its_own_objects() {
+    let fixture = Fixture::new();
+    (0..50).for_each(|seed| _ = fixture.tree(&random_pair(seed).1));
+    fixture.tree(&model([("shared", file("shared"))]));
+    let root = fixture.tree(&model([("own", file("own")), ("shared", file("shared"))]));
+    let mut asked = Vec::new();
+    let released = fixture.store.release(&[root], keeping(&[]).written_before, |digest| {
+        asked.push(digest);
+        hotcell_store::Result::Ok(false)
+    });
+    assert_eq!((released.unwrap().objects, asked), (2, vec![root, Digest::of_blob(b"own")]));
+}

@@ -8,21 +8,22 @@ mod snapshots;
 
 use std::collections::BTreeMap;
 
-use axum::Router;
 use axum::extract::Request;
-use axum::http::{HeaderMap, HeaderValue, StatusCode};
+use axum::http::{HeaderMap, HeaderValue, Method, StatusCode};
 use axum::response::Response;
-use axum::routing::{any, delete, get, post, put};
 use hotcell_engine::Error;
+use hotcell_engine::model::Scope;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 pub use self::network::Egress;
 use super::errors::{plain, unsupported};
-use crate::App;
+use super::table::Table;
+use crate::access::{Access, NeedsTrust};
 
 /// The rest of E2B's paths start with one of these.
-const LACKING: [&str; 10] = [
+pub const LACKING: [&str; 11] = [
+    "/sandboxes/metrics",
     "/sandboxes/{sandbox}/{*rest}",
     "/v2/{*rest}",
     "/v3/{*rest}",
@@ -35,24 +36,29 @@ const LACKING: [&str; 10] = [
     "/volumes/{*rest}",
 ];
 
-pub fn routes() -> Router<App> {
-    let routes = Router::new()
-        .route("/sandboxes", post(create::create).get(describe::list_running))
-        .route("/v2/sandboxes", post(create::create).get(describe::list))
-        .route("/sandboxes/metrics", any(refuse))
-        .route("/sandboxes/{sandbox}", get(describe::detail).delete(life::kill))
-        .route("/sandboxes/{sandbox}/connect", post(life::connect))
-        .route("/v2/sandboxes/{sandbox}/connect", post(life::connect))
-        .route("/sandboxes/{sandbox}/timeout", post(life::set_timeout))
-        .route("/sandboxes/{sandbox}/pause", post(life::pause))
-        .route("/sandboxes/{sandbox}/fork", post(life::fork))
-        .route("/sandboxes/{sandbox}/metrics", get(describe::metrics))
-        .route("/sandboxes/{sandbox}/network", put(network::update))
-        .route("/sandboxes/{sandbox}/snapshots", post(snapshots::take))
-        .route("/snapshots", get(snapshots::list))
-        .route("/templates/{*name}", delete(snapshots::remove))
-        .method_not_allowed_fallback(refuse);
-    LACKING.into_iter().fold(routes, |routes, path| routes.route(path, any(refuse)))
+pub fn routes() -> anyhow::Result<Table> {
+    let reads = Access::new(Scope::Read, NeedsTrust::Any);
+    let steers = Access::new(Scope::Run, NeedsTrust::Work);
+    // A sandbox from a snapshot has that snapshot's trust.
+    let names_a_snapshot = Access::new(Scope::Run, NeedsTrust::Requested);
+    let mut table = Table::default();
+    table.add(reads, Method::GET, "/sandboxes", describe::list_running)?;
+    table.add(reads, Method::GET, "/v2/sandboxes", describe::list)?;
+    table.add(reads, Method::GET, "/sandboxes/{sandbox}", describe::detail)?;
+    table.add(reads, Method::GET, "/sandboxes/{sandbox}/metrics", describe::metrics)?;
+    table.add(reads, Method::GET, "/snapshots", snapshots::list)?;
+    table.add(steers, Method::DELETE, "/sandboxes/{sandbox}", life::kill)?;
+    table.add(steers, Method::POST, "/sandboxes/{sandbox}/connect", life::connect)?;
+    table.add(steers, Method::POST, "/v2/sandboxes/{sandbox}/connect", life::connect)?;
+    table.add(steers, Method::POST, "/sandboxes/{sandbox}/timeout", life::set_timeout)?;
+    table.add(steers, Method::POST, "/sandboxes/{sandbox}/pause", life::pause)?;
+    table.add(steers, Method::POST, "/sandboxes/{sandbox}/fork", life::fork)?;
+    table.add(steers, Method::PUT, "/sandboxes/{sandbox}/network", network::update)?;
+    table.add(steers, Method::POST, "/sandboxes/{sandbox}/snapshots", snapshots::take)?;
+    table.add(names_a_snapshot, Method::POST, "/sandboxes", create::create)?;
+    table.add(names_a_snapshot, Method::POST, "/v2/sandboxes", create::create)?;
+    table.add(names_a_snapshot, Method::DELETE, "/templates/{*name}", snapshots::remove)?;
+    Ok(table)
 }
 
 pub(super) async fn refuse(request: Request) -> Response {

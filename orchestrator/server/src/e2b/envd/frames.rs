@@ -8,7 +8,7 @@ use axum::extract::{FromRequest, Request};
 use axum::http::{HeaderMap, header};
 use axum::response::{IntoResponse, Response};
 use futures_util::{Stream, StreamExt, stream};
-use hotcell_engine::{Code, Error};
+use hotcell_engine::{BodyKind, Code, Error, OpenRequest};
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 use tokio::time::timeout;
@@ -54,11 +54,17 @@ impl FromRequest<App> for Frames {
 
 impl Frames {
     pub async fn next<T: DeserializeOwned>(&mut self) -> Result<Option<T>, Problem> {
+        let mut has_room = false;
         loop {
             if let Some(message) = take_frame(&mut self.buffer)? {
+                self.buffer.shrink_to_fit();
                 return serde_json::from_slice(&message)
                     .map(Some)
                     .map_err(|it| invalid(&it.to_string()));
+            }
+            if !has_room && let Some((_, end)) = head(&self.buffer) {
+                OpenRequest::reserve_body(BodyKind::Parsed, end).await;
+                has_room = true;
             }
             match self.body.next().await? {
                 Some(chunk) => self.buffer.extend(chunk),
@@ -77,11 +83,14 @@ impl Frames {
     }
 }
 
+/// The flag of the first frame, and where that frame ends.
+fn head(buffer: &[u8]) -> Option<(u8, usize)> {
+    let &[flag, ref length @ ..] = buffer.first_chunk::<HEAD_BYTES>()?;
+    Some((flag, HEAD_BYTES + u32::from_be_bytes(*length) as usize))
+}
+
 fn take_frame(buffer: &mut Vec<u8>) -> Result<Option<Vec<u8>>, Error> {
-    let Some(&[flag, ref length @ ..]) = buffer.first_chunk::<HEAD_BYTES>() else {
-        return Ok(None);
-    };
-    let end = HEAD_BYTES + u32::from_be_bytes(*length) as usize;
+    let Some((flag, end)) = head(buffer) else { return Ok(None) };
     if flag != MESSAGE {
         Err(unsupported("compressed frames"))
     } else if end > MAX_JSON_BYTES {

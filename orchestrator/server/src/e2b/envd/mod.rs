@@ -7,40 +7,47 @@ mod process;
 mod transfer;
 mod watch;
 
-use axum::Router;
-use axum::http::StatusCode;
-use axum::routing::{any, get, post};
+use axum::http::{Method, StatusCode};
+use hotcell_engine::model::Scope;
 
 pub use self::watch::Watchers;
-use super::control::refuse;
 use super::errors::gone;
 use super::gate::Target;
-use crate::{App, Problem};
+use super::table::Table;
+use crate::Problem;
+use crate::access::{Access, NeedsTrust};
 
-pub fn routes() -> Router<App> {
-    Router::new()
-        .route("/health", get(health))
-        .route("/files", get(transfer::download).post(transfer::upload))
-        .route("/process.Process/Start", post(process::start))
-        .route("/process.Process/Connect", post(process::connect))
-        .route("/process.Process/List", post(process::list))
-        .route("/process.Process/SendInput", post(process::send_input))
-        .route("/process.Process/StreamInput", post(process::stream_input))
-        .route("/process.Process/CloseStdin", post(process::close_stdin))
-        .route("/process.Process/SendSignal", post(process::send_signal))
-        .route("/process.Process/Update", post(process::update))
-        .route("/process.Process/{other}", any(refuse))
-        .route("/filesystem.Filesystem/Stat", post(filesystem::stat))
-        .route("/filesystem.Filesystem/MakeDir", post(filesystem::make_directory))
-        .route("/filesystem.Filesystem/ListDir", post(filesystem::list))
-        .route("/filesystem.Filesystem/Move", post(filesystem::rename))
-        .route("/filesystem.Filesystem/Remove", post(filesystem::remove))
-        .route("/filesystem.Filesystem/WatchDir", post(watch::stream))
-        .route("/filesystem.Filesystem/CreateWatcher", post(watch::create))
-        .route("/filesystem.Filesystem/GetWatcherEvents", post(watch::poll))
-        .route("/filesystem.Filesystem/RemoveWatcher", post(watch::remove))
-        .route("/filesystem.Filesystem/{other}", any(refuse))
-        .method_not_allowed_fallback(refuse)
+pub const LACKING: [&str; 2] = ["/process.Process/{other}", "/filesystem.Filesystem/{other}"];
+
+pub fn routes() -> anyhow::Result<Table> {
+    let steers = Access::new(Scope::Run, NeedsTrust::Work);
+    let mut table = Table::default();
+    table.add(steers, Method::GET, "/health", health)?;
+    table.add(steers, Method::GET, "/files", transfer::download)?;
+    table.add(steers, Method::POST, "/files", transfer::upload)?;
+    table.add(steers, Method::POST, "/process.Process/Start", process::start)?;
+    table.add(steers, Method::POST, "/process.Process/Connect", process::connect)?;
+    table.add(steers, Method::POST, "/process.Process/List", process::list)?;
+    table.add(steers, Method::POST, "/process.Process/SendInput", process::send_input)?;
+    table.add(steers, Method::POST, "/process.Process/StreamInput", process::stream_input)?;
+    table.add(steers, Method::POST, "/process.Process/CloseStdin", process::close_stdin)?;
+    table.add(steers, Method::POST, "/process.Process/SendSignal", process::send_signal)?;
+    table.add(steers, Method::POST, "/process.Process/Update", process::update)?;
+    table.add(steers, Method::POST, "/filesystem.Filesystem/Stat", filesystem::stat)?;
+    table.add(
+        steers,
+        Method::POST,
+        "/filesystem.Filesystem/MakeDir",
+        filesystem::make_directory,
+    )?;
+    table.add(steers, Method::POST, "/filesystem.Filesystem/ListDir", filesystem::list)?;
+    table.add(steers, Method::POST, "/filesystem.Filesystem/Move", filesystem::rename)?;
+    table.add(steers, Method::POST, "/filesystem.Filesystem/Remove", filesystem::remove)?;
+    table.add(steers, Method::POST, "/filesystem.Filesystem/WatchDir", watch::stream)?;
+    table.add(steers, Method::POST, "/filesystem.Filesystem/CreateWatcher", watch::create)?;
+    table.add(steers, Method::POST, "/filesystem.Filesystem/GetWatcherEvents", watch::poll)?;
+    table.add(steers, Method::POST, "/filesystem.Filesystem/RemoveWatcher", watch::remove)?;
+    Ok(table)
 }
 
 /// To ask does not resume it.

@@ -24,10 +24,10 @@ use crate::extract::{Query, invalid};
 use crate::{App, Problem};
 
 /// The parser holds all that is no content until it finds a boundary.
-const MAX_UNPARSED_BYTES: usize = 4 << 20;
+const MAX_UNPARSED_BYTES: usize = 256 << 10;
 const MAX_PARTS: usize = 10_000;
-/// It inflates to about a mebibyte at most.
-const GZIP_STEP_BYTES: usize = 1024;
+/// It inflates to about 128 KiB at most.
+const GZIP_STEP_BYTES: usize = 128;
 
 #[derive(Deserialize)]
 pub struct Named {

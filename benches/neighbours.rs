@@ -1,0 +1,54 @@
+//! One tenant's tasks beside a bad neighbour, against the same tasks on a quiet host.
+//! `benches/on-own-daemon` starts it.
+//!
+//! Usage: `neighbours [TASKS_IN_EACH_FLOOD]`, as root, under `tests/run`.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use hotcell_e2e::neighbour::{self, Neighbour, run_task};
+use hotcell_e2e::{Api, Instance};
+use serde_json::json;
+
+/// A steady pace, at which the pool keeps up on a quiet host.
+const PAUSE: Duration = Duration::from_millis(300);
+
+fn main() -> Result<()> {
+    let each = std::env::args().nth(1).map_or(Ok(5), |count| count.parse());
+    let each: usize = each.context("usage: neighbours [TASKS_IN_EACH_FLOOD]")?;
+    let (config, address) = neighbour::config("");
+    let daemon = Instance::start("neighbours", &config);
+    let key = neighbour::tenant(&daemon, "quiet", json!({})).key.context("there is no key")?;
+    let api = Api::over_tcp(address).with_key(&key);
+    let mut count = 0;
+    let mut sample = |samples: &mut Vec<Duration>, tasks: usize| {
+        for _ in 0..tasks {
+            std::thread::sleep(PAUSE);
+            count += 1;
+            samples.push(run_task(&api, &format!("task-{count}")));
+        }
+    };
+    let noisy = Neighbour::move_in(&daemon, address);
+    let (mut quiet, mut beside) = (Vec::new(), Vec::new());
+    // Half before and half after, so that a drift of the host's speed touches both alike.
+    sample(&mut quiet, 10 * each);
+    noisy.flood_the_costly_routes(|_| sample(&mut beside, each));
+    noisy.try_every_route(|_| sample(&mut beside, each));
+    daemon.hotcell(&["tenant", "delete", neighbour::TENANT]).ok();
+    sample(&mut quiet, 10 * each);
+
+    let tasks = [quiet.len(), beside.len()];
+    let [quiet, beside] = [quiet, beside].map(|mut samples| {
+        samples.sort();
+        [50, 95]
+            .map(|rank| samples[(samples.len() * rank).div_ceil(100) - 1].as_secs_f64() * 1000.0)
+    });
+    let report = json!({
+        "tasks": tasks,
+        "quiet_p50_p95_ms": quiet.map(f64::round),
+        "beside_p50_p95_ms": beside.map(f64::round),
+        "p95_beside_to_quiet": beside[1] / quiet[1],
+    });
+    println!("{report}");
+    Ok(())
+}

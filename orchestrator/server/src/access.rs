@@ -1,0 +1,107 @@
+//! What a route demands of its caller. Every route of ours and of E2B's declares one [`Access`].
+
+use axum::Extension;
+use axum::extract::{FromRequestParts, RawPathParams, Request, State};
+use axum::middleware::Next;
+use axum::response::Response;
+use hotcell_engine::model::Scope;
+use hotcell_engine::{Caller, Code, DEFAULT_TENANT, Error};
+use serde::Serialize;
+use serde_json::{Value, json};
+
+use crate::{App, Problem};
+
+/// The trust that a key needs, so that it can affect no work above its own.
+#[derive(Clone, Copy, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum NeedsTrust {
+    /// None: the route affects no work.
+    Any,
+    /// That of the task or the sandbox that the request is addressed to.
+    Work,
+    /// What the request asks for, or that of the key or snapshot that it names. The handler checks.
+    Requested,
+    /// The highest in the tenant, since the route can reach all of its work.
+    Tenant,
+}
+
+#[derive(Clone, Copy)]
+pub struct Access {
+    scope: Scope,
+    trust: NeedsTrust,
+    /// It concerns the whole host, so only the tenant `default` may.
+    is_of_host: bool,
+}
+
+/// The sandbox that one of E2B's requests is addressed to, which need not be in its path.
+#[derive(Clone)]
+pub struct Addressed(pub String);
+
+impl Access {
+    pub const fn new(scope: Scope, trust: NeedsTrust) -> Self {
+        Self { scope, trust, is_of_host: false }
+    }
+
+    pub const fn of_host(self) -> Self {
+        Self { is_of_host: true, ..self }
+    }
+
+    /// Adds it to an operation of the OpenAPI document.
+    pub fn describe(self, operation: &mut Value) {
+        operation["x-scope"] = self.scope.name().into();
+        operation["x-trust"] = json!(self.trust);
+        operation["x-default-tenant-only"] = self.is_of_host.into();
+    }
+
+    fn require_scope(self, caller: &Caller) -> Result<(), Error> {
+        if caller.scope >= self.scope && (caller.belongs_to_host() || !self.is_of_host) {
+            return Ok(());
+        }
+        let of_host = if self.is_of_host {
+            format!(" in the tenant \"{DEFAULT_TENANT}\"")
+        } else {
+            String::new()
+        };
+        let scope = self.scope.name();
+        Err(Code::Forbidden.because(format!("this needs a key with the scope {scope}{of_host}")))
+    }
+}
+
+/// The guard of one route. The [`App`] is an extension, since routes are declared before there is one.
+pub async fn authorize(
+    State(access): State<Access>,
+    Extension(app): Extension<App>,
+    Extension(caller): Extension<Caller>,
+    request: Request,
+    next: Next,
+) -> Result<Response, Problem> {
+    access.require_scope(&caller)?;
+    let (mut parts, body) = request.into_parts();
+    let names = RawPathParams::from_request_parts(&mut parts, &()).await.ok();
+    let named = |wanted| names.iter().flatten().find(|(name, _)| *name == wanted).map(|it| it.1);
+    match access.trust {
+        NeedsTrust::Any | NeedsTrust::Requested => {}
+        NeedsTrust::Tenant => app.engine.require_trust_of_tenant(&caller, named("tenant")).await?,
+        NeedsTrust::Work => {
+            let addressed = parts.extensions.get().map(|Addressed(id)| id.as_str());
+            let id = named("task").or(named("sandbox")).or(addressed);
+            let unnamed = || Code::InvalidRequest.because("the path names no task or sandbox");
+            app.engine.require_trust_of(&caller, id.ok_or_else(unnamed)?).await?;
+        }
+    }
+    Ok(next.run(Request::from_parts(parts, body)).await)
+}
+
+/// For a route that only reads unless it is asked to do more: to cancel the work, or to make it wait.
+pub async fn require_control(app: &App, caller: &Caller, work: &str) -> Result<(), Error> {
+    Access::new(Scope::Run, NeedsTrust::Work).require_scope(caller)?;
+    app.engine.require_trust_of(caller, work).await
+}
+
+/// Whether the work may be made to wait for this caller to read its output.
+pub async fn may_set_pace(app: &App, caller: &Caller, work: &str) -> Result<bool, Error> {
+    match require_control(app, caller, work).await {
+        Err(error) if error.code == Code::Forbidden => Ok(false),
+        allowed => allowed.map(|()| true),
+    }
+}
