@@ -166,15 +166,15 @@ impl<'a> Scanner<'a> {
         let fd = open_entry(parent, path.name(), OFlags::DIRECTORY)
             .map_err(|cause| self.root.failure(Some(path), cause))?;
         let dir = self.list(fd.as_fd(), Some(path))?;
-        let Some((view, verdict)) = entered else {
-            return self.contents(&dir, None).map(Some);
-        };
-        if verdict != Verdict::HoldsTrackedFiles
+        if !matches!(entered, Some((_, Verdict::HoldsTrackedFiles)))
             && dir.file_type(b".git").is_some()
             && let Some(nested) = GitView::of_nested(&self.root.join(Some(path)))?
         {
             return self.contents(&dir, Some(nested)).map(Some);
         }
+        let Some((view, verdict)) = entered else {
+            return self.contents(&dir, None).map(Some);
+        };
         if verdict == Verdict::Submodule {
             self.notices.push(format!(
                 "the submodule \"{path}\" is not checked out, so it is an empty directory; \

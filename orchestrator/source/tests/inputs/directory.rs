@@ -21,6 +21,13 @@ fn a_plain_directory_is_read_whole_but_for_git() {
 }
 
 #[test]
+fn a_repository_below_a_plain_directory_keeps_what_it_ignores() {
+    let dir =
+        Scratch::new("put all/.env; new_repo all/r; cd all/r; put a .env; echo .env >.gitignore");
+    assert_eq!(paths(&dir.directory("all")), ".env r/.gitignore r/a");
+}
+
+#[test]
 fn notices_are_escaped_and_bounded() {
     let dir = Scratch::new(r#"mkfifo "$(printf '\033[2J')" $(seq 50)"#);
     let capture = capture(&dir.directory("."));
