@@ -61,7 +61,7 @@ pub fn write(
     let is_alike = is_beside
         && old.is_file()
         && old.nlink() == 1
-        && !matches!(listxattr(path, &mut [0_u8; 0]), Ok(1..))
+        && matches!(listxattr(path, &mut [0_u8; 1]), Ok(0) | Err(Errno::NOTSUP))
         && fchown(&whole, Some(old.uid()), Some(old.gid())).is_ok();
     match in_place.filter(|_| !is_alike) {
         None => put(path, mode.unwrap_or(old.mode() & 0o777), (whole, can_be_named)),

@@ -162,6 +162,9 @@ async def apply_stays_in_its_directory_and_spares_the_users_edits():
             assert os.listdir(inner) == ["file"] and (inner / "file").read_text() == "mine"
             (inner / "file").write_text("old")
             await model.call("apply", diff=2)
+            await model.sh("echo '!.env' > .gitignore")
+            await model.call("diff")
+            await model.refused("apply", ["keeps private", "hotcell apply"], diff=3, since=2)
         assert (inner / "sub/x").exists() and not Path("sub").exists() and not os.listdir(outside)
     for flags in [["--read-only"], ["--tar", "any.tar"]]:
         async with connect(*flags) as model:

@@ -1,6 +1,7 @@
 //! The container and gVisor profiles, on the machine itself: they need no KVM.
 
 mod boundaries;
+mod client;
 mod matrix;
 mod neighbours;
 mod routing;

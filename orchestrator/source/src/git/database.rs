@@ -6,6 +6,7 @@ use gix::ObjectId;
 use hotcell_store::Digest;
 use tempfile::TempDir;
 
+use super::lfs::Pointer;
 use super::repository::GitContext;
 use crate::error::{Error, Result, show};
 
@@ -20,8 +21,9 @@ impl Database {
         Arc::new(Self { repository: Mutex::new(repository.clone()), _temporary: temporary })
     }
 
-    pub fn digest(&self, id: ObjectId) -> Result<Digest> {
-        self.with_blob(id, |_, bytes| Ok(Digest::of_blob(bytes)))
+    /// Also tells whether the blob is a pointer of Git LFS.
+    pub fn digest(&self, id: ObjectId) -> Result<(Digest, bool)> {
+        self.with_blob(id, |_, bytes| Ok((Digest::of_blob(bytes), Pointer::parse(bytes).is_some())))
     }
 
     /// Hands the blob to `write`, if it has this digest.

@@ -8,7 +8,7 @@ use hotcell_store::{Item, Kind};
 use crate::directory::Root;
 use crate::objects::{Objects, Origin};
 
-const MAX_POINTER_BYTES: u64 = 1023;
+const MAX_POINTER_BYTES: usize = 1023;
 pub(super) const FILTER_FILE: &str = "lfs-filter";
 pub(super) const FILTER: &str = include_str!("lfs-filter.sh");
 /// An installed Git LFS sets `process`, which outranks these.
@@ -26,8 +26,10 @@ pub(super) struct Pointer {
 
 impl Pointer {
     pub fn parse(bytes: &[u8]) -> Option<Self> {
-        let text =
-            str::from_utf8(bytes).ok().filter(|_| bytes.len() as u64 <= MAX_POINTER_BYTES)?;
+        if bytes.len() > MAX_POINTER_BYTES {
+            return None;
+        }
+        let text = str::from_utf8(bytes).ok()?;
         let rest = text.strip_prefix("version https://git-lfs.github.com/spec/v1\noid sha256:")?;
         let (oid, size) = rest.strip_suffix('\n')?.split_once("\nsize ")?;
         let is_hex = oid.len() == 64 && oid.bytes().all(|digit| digit.is_ascii_hexdigit());

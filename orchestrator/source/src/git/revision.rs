@@ -68,16 +68,24 @@ pub(super) fn capture(
     let listing = lister.list(&scope, tree, &prefix, None)?;
 
     let mut objects = Objects::default();
-    let mut digests = HashMap::new();
+    let (mut digests, mut pointers) = (HashMap::new(), 0);
     let tree = objects.add_tree(listing, &mut |objects, Blob { database, id, kind, size }| {
-        let digest = match digests.get(&id) {
-            Some(&digest) => digest,
+        let (digest, is_pointer) = match digests.get(&id) {
+            Some(&known) => known,
             None => database.digest(id)?,
         };
-        digests.insert(id, digest);
+        digests.insert(id, (digest, is_pointer));
+        pointers += u64::from(is_pointer);
         Ok(objects.add_blob(Item { kind, size, digest }, Origin::Git { database, id }))
     })?;
     let mut notices = lister.notices;
+    if pointers > 0 {
+        notices.push(format!(
+            "the commit holds {pointers} Git LFS pointer{}, and the guest gets no more than that; for \
+             the content, check the commit out and name that directory",
+            if pointers == 1 { "" } else { "s" }
+        ));
+    }
     let git_dir = git_dir.map(|dir| dir.add_to(None, &mut objects, &mut notices)).transpose()?;
     let repository = location.for_patches()?;
     Ok(Capture {

@@ -9,7 +9,7 @@ use crate::support::*;
 const DESCRIBE: &str = "git describe --always --dirty; git describe --always --tags; git log -1";
 
 /// Writes out what a guest would see, as `copy`, and has git check it.
-fn write_copy(dir: &Scratch, source: &Source) {
+pub fn write_copy(dir: &Scratch, source: &Source) {
     dir.sh("rm -rf copy");
     let capture = read(source, &WITH_GIT).unwrap();
     write_out(&files(&capture, capture.tree()), &dir.path("copy"));

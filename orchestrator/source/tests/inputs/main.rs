@@ -2,6 +2,7 @@
 #![cfg(test)]
 
 mod archive;
+mod conversions;
 mod directory;
 mod git_dir;
 mod revision;

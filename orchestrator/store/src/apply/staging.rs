@@ -226,7 +226,7 @@ pub(super) fn keep_owner(file: &File, (user, group): (u32, u32)) {
 pub(super) fn copy_extended_attributes(from: &File, to: &File) {
     // The new file may have inherited an ACL that the old one does not have.
     let _ = fremovexattr(to, ACCESS_ACL);
-    if !matches!(flistxattr(from, &mut [0_u8; 0]), Ok(1..)) {
+    if flistxattr(from, &mut [0_u8; 1]) == Ok(0) {
         return;
     }
     let (mut names, mut value) = (vec![0; XATTR_BYTES], vec![0; XATTR_BYTES]);
