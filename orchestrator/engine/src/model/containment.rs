@@ -80,7 +80,7 @@ impl Policy {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct CacheUse {
     pub path: String,
-    /// Of the project, the template, the path and the lock files.
+    /// Of the project, the template, the path, and the manifests and lock files.
     pub key: String,
     /// The level of the cache that it started from, if there was one.
     pub read: Option<Trust>,
