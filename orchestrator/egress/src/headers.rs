@@ -1,8 +1,9 @@
 //! Headers that the proxy sets in a guest's HTTPS requests. Unlike a broker's, the guest need not
-//! ask for them, and replies are not masked.
+//! ask for them.
 
 use std::collections::BTreeMap;
 
+use hotcell_evidence::Masker;
 use hotcell_protocol::escape_start;
 use hyper::HeaderMap;
 use hyper::header::{HeaderName, HeaderValue};
@@ -14,6 +15,12 @@ const MAX_HOSTS: usize = 32;
 const MAX_BYTES: usize = 64 << 10;
 /// They say where a request goes, or where it ends.
 const FRAMING: [&str; 5] = ["host", "content-length", "transfer-encoding", "connection", "upgrade"];
+/// A header whose name has one of these holds a credential. To mask the others, such as a media
+/// type, would corrupt ordinary replies.
+const CREDENTIAL_WORDS: [&str; 8] =
+    ["auth", "cookie", "credential", "key", "password", "secret", "session", "token"];
+/// A shorter value would be found in much that has nothing to do with it.
+const LEAST_CREDENTIAL_BYTES: usize = 8;
 
 /// By a name in lower case, or `*.DOMAIN`.
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -52,6 +59,15 @@ impl HeaderRules {
         self.0.get(name).or_else(|| domains.find_map(|domain| self.0.get(&domain)))
     }
 
+    /// Finds the credentials that are set for this host, with or without a scheme such as `Bearer`.
+    pub(crate) fn masker_of(&self, host: &str) -> anyhow::Result<Masker> {
+        let headers = self.of(host).into_iter().flatten().filter(|(name, _)| {
+            CREDENTIAL_WORDS.iter().any(|word| name.to_ascii_lowercase().contains(word))
+        });
+        let words = headers.flat_map(|(_, value)| value.split([' ', ';']));
+        Ok(Masker::new(words.filter(|it| it.len() >= LEAST_CREDENTIAL_BYTES).map(str::as_bytes))?)
+    }
+
     pub(crate) fn apply(&self, name: &str, headers: &mut HeaderMap) {
         for (name, value) in self.of(name).into_iter().flatten() {
             if let (Ok(name), Ok(value)) = (name.parse::<HeaderName>(), value.parse()) {
@@ -70,6 +86,18 @@ mod tests {
             (host.into(), [(name.into(), value.into())].into())
         };
         HeaderRules(rules.iter().map(rule).collect())
+    }
+
+    #[test]
+    fn only_credentials_are_masked() {
+        let is_masked = |header, value: &str| {
+            let masker = rules(&[("a.test", header, value)]).masker_of("a.test").unwrap();
+            masker.finds(value.rsplit(' ').next().unwrap().as_bytes())
+        };
+        assert!(
+            is_masked("Authorization", "Bearer 0123456789") && is_masked("X-API-Key", "abcdefgh")
+        );
+        assert!(!is_masked("Accept", "application/json") && !is_masked("X-Key", "one"));
     }
 
     #[test]

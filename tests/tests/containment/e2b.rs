@@ -30,9 +30,10 @@ fn egress_is_the_ceiling_until_it_is_denied_and_headers_are_set_until_they_are_c
     let key_sent = |mark| {
         let trust =
             format!("echo '{}' | cat - /run/broker-authority.pem > /tmp/ca", INTERNET.authority());
-        sh(&format!(
+        let echo = sh(&format!(
             "{trust}; curl -s --cacert /tmp/ca -H 'X-Key: own' https://api.test/echo?{mark}"
         ));
+        assert!(echo.contains(mark) && !echo.contains("second-value"), "{echo}");
         let head = INTERNET.web.requests(mark).concat();
         head.lines().filter_map(|line| line.strip_prefix("x-key: ")).collect::<String>()
     };
@@ -41,8 +42,10 @@ fn egress_is_the_ceiling_until_it_is_denied_and_headers_are_set_until_they_are_c
 
     update(json!({ "denyOut": ["11.0.0.0/8"] }));
     assert_eq!(reachable(), "");
-    update(json!({ "denyOut": ["11.0.0.0/8"], "allowOut": [PUBLIC], "rules": rules("two") }));
-    assert_eq!(key_sent("second-key"), "two");
+    update(
+        json!({ "denyOut": ["11.0.0.0/8"], "allowOut": [PUBLIC], "rules": rules("second-value") }),
+    );
+    assert_eq!(key_sent("second-key"), "second-value");
     update(json!({ "denyOut": ["0.0.0.0/0"], "allowOut": ["web.test", "api.test"] }));
     assert_eq!((reachable(), key_sent("no-key")), ("web.test/80\n".into(), "own".into()));
 

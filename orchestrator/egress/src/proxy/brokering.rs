@@ -163,40 +163,45 @@ impl Brokers {
                 });
             }
         }
-        // A reply that is compressed, or cut into ranges, could not be masked.
-        headers.insert(ACCEPT_ENCODING, HeaderValue::from_static("identity"));
-        for name in [RANGE.as_str(), IF_RANGE.as_str(), TE.as_str()].into_iter().chain(OVERRIDES) {
-            headers.remove(name);
-        }
+        ask_for_a_plain_reply(headers);
+        OVERRIDES.into_iter().for_each(|name| _ = headers.remove(name));
         Ok(())
     }
 
     pub fn mask(&self, response: Response<Incoming>) -> Result<Response<Body>, Refusal> {
-        let (head, body) = response.into_parts();
-        let is_only = |name, plain: &str| {
-            head.headers
-                .get_all(name)
-                .iter()
-                .all(|value| value.as_bytes().eq_ignore_ascii_case(plain.as_bytes()))
-        };
-        if !is_only(CONTENT_ENCODING, "identity") || !is_only(TRANSFER_ENCODING, "chunked") {
-            return Err(Refusal::for_good(
-                "the reply is compressed, so a secret in it could not be masked",
-            ));
-        }
-        // A new one, without the reason phrase and the trailers, where a secret could be too.
-        let pieces = stream::try_unfold(Some((body, self.masker.stream())), next_piece);
-        let mut masked = Response::new(StreamBody::new(pieces).boxed_unsync());
-        *masked.status_mut() = head.status;
-        for (name, value) in
-            head.headers.iter().filter(|(name, _)| !self.masker.finds(name.as_ref()))
-        {
-            if let Ok(value) = HeaderValue::from_bytes(&self.masker.mask(value.as_bytes())) {
-                masked.headers_mut().append(name, value);
-            }
-        }
-        Ok(masked)
+        mask(&self.masker, response)
     }
+}
+
+/// A reply that is compressed, or cut into ranges, could not be masked.
+pub fn ask_for_a_plain_reply(headers: &mut hyper::HeaderMap) {
+    headers.insert(ACCEPT_ENCODING, HeaderValue::from_static("identity"));
+    [RANGE, IF_RANGE, TE].into_iter().for_each(|name| _ = headers.remove(name));
+}
+
+pub fn mask(masker: &Masker, response: Response<Incoming>) -> Result<Response<Body>, Refusal> {
+    let (head, body) = response.into_parts();
+    let is_only = |name, plain: &str| {
+        head.headers
+            .get_all(name)
+            .iter()
+            .all(|value| value.as_bytes().eq_ignore_ascii_case(plain.as_bytes()))
+    };
+    if !is_only(CONTENT_ENCODING, "identity") || !is_only(TRANSFER_ENCODING, "chunked") {
+        return Err(Refusal::for_good(
+            "the reply is compressed, so a secret in it could not be masked",
+        ));
+    }
+    // A new one, without the reason phrase and the trailers, where a secret could be too.
+    let pieces = stream::try_unfold(Some((body, masker.stream())), next_piece);
+    let mut masked = Response::new(StreamBody::new(pieces).boxed_unsync());
+    *masked.status_mut() = head.status;
+    for (name, value) in head.headers.iter().filter(|(name, _)| !masker.finds(name.as_ref())) {
+        if let Ok(value) = HeaderValue::from_bytes(&masker.mask(value.as_bytes())) {
+            masked.headers_mut().append(name, value);
+        }
+    }
+    Ok(masked)
 }
 
 type Rest = Option<(Incoming, MaskStream)>;

@@ -19,7 +19,7 @@ use hyper_util::rt::TokioIo;
 use tokio::io::{AsyncRead, AsyncWrite, copy_bidirectional};
 use tokio::sync::Mutex;
 
-use super::brokering::Brokers;
+use super::brokering::{self, Brokers};
 use super::bypass::Bypass;
 use super::connection::{Connection, Stop};
 use crate::Refusal;
@@ -33,7 +33,7 @@ pub type Body = UnsyncBoxBody<Bytes, hyper::Error>;
 pub enum Replies<'a> {
     Plain(&'a Bypass),
     Masked(&'a Brokers),
-    /// As they are, to requests that get the policy's headers.
+    /// To requests that get the policy's headers. They are masked if those hold credentials.
     OfHeaderRule,
 }
 
@@ -121,8 +121,17 @@ impl Relay<'_> {
                 return Ok(self.refuse(refusal));
             }
         }
+        let mut credentials = None;
         if let Replies::OfHeaderRule = self.replies {
-            self.connection.proxy.policy.borrow().headers.apply(name, request.headers_mut());
+            let rules = &self.connection.proxy.policy.borrow().headers;
+            let Ok(masker) = rules.masker_of(name) else {
+                return Ok(self.refuse(Refusal::for_good("its rule's headers could not be masked")));
+            };
+            rules.apply(name, request.headers_mut());
+            if !masker.is_empty() {
+                brokering::ask_for_a_plain_reply(request.headers_mut());
+                credentials = Some(masker);
+            }
         }
         let is_whole = request.body().is_end_stream();
         let mut sender = self.sender.lock().await;
@@ -134,6 +143,9 @@ impl Relay<'_> {
             return Ok(self.refuse(Refusal::for_good("the server changed the protocol unasked")));
         } else {
             self.upgrades.borrow_mut().push(upgrade::on(&mut response));
+        }
+        if let Some(masker) = credentials {
+            return Ok(brokering::mask(&masker, response).unwrap_or_else(|it| self.refuse(it)));
         }
         Ok(match self.replies {
             Replies::Masked(brokers) => {
