@@ -12,8 +12,9 @@ use axum::{Extension, Router};
 use hotcell_engine::config::Tls;
 use hotcell_engine::home::Home;
 use nix::unistd::Group;
+use socket2::SockRef;
 use tokio::io::{AsyncRead, AsyncWrite};
-use tokio::net::{TcpListener, UnixListener};
+use tokio::net::{TcpListener, TcpSocket, TcpStream, UnixListener};
 use tokio::time::{sleep, timeout};
 use tokio_rustls::TlsAcceptor;
 use tokio_rustls::rustls::ServerConfig;
@@ -29,6 +30,8 @@ use crate::slots::Slots;
 
 const GROUP: &str = "hotcell";
 const MAX_CONNECTIONS: u64 = 4096;
+/// What the kernel holds for a client that is not reading. Without a limit it is megabytes for each.
+const MAX_UNSENT_BYTES: u32 = 128 << 10;
 
 pub struct Listeners {
     unix: UnixListener,
@@ -44,7 +47,7 @@ impl Listeners {
             .map(|files| load_tls(home, files).context("correct server.tls in config.toml"))
             .transpose()?;
         let tcp = match address {
-            Some(address) => Some(TcpListener::bind(address).await.with_context(|| {
+            Some(address) => Some(bind_tcp(address).with_context(|| {
                 format!("cannot listen on {address}; change server.listen in config.toml")
             })?),
             None => None,
@@ -82,15 +85,27 @@ impl Listeners {
         for (tcp, remote) in clients.into_iter().chain(peers) {
             connections.spawn(async move {
                 while let Some(accepted) = remote.stop.run_until_cancelled(tcp.accept()).await {
-                    let stream =
-                        accepted.and_then(|(stream, _)| stream.set_nodelay(true).map(|()| stream));
-                    remote.handle(stream).await;
+                    remote.handle(accepted.and_then(|(stream, _)| tune(stream))).await;
                 }
             });
         }
         connections.close();
         connections
     }
+}
+
+/// Its backlog is long, since a client whose connection does not fit there waits a second.
+fn bind_tcp(address: SocketAddr) -> io::Result<TcpListener> {
+    let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+    socket.set_reuseaddr(true)?;
+    socket.bind(address)?;
+    socket.listen(MAX_CONNECTIONS as u32)
+}
+
+fn tune(stream: TcpStream) -> io::Result<TcpStream> {
+    stream.set_nodelay(true)?;
+    SockRef::from(&stream).set_tcp_notsent_lowat(MAX_UNSENT_BYTES)?;
+    Ok(stream)
 }
 
 fn load_tls(home: &Home, files: &Tls) -> Result<TlsAcceptor> {

@@ -10,6 +10,8 @@ use axum::http::Method;
 use axum::middleware::Next;
 use axum::response::Response;
 use bytes::Bytes;
+use futures_util::FutureExt;
+use futures_util::future::BoxFuture;
 use hotcell_engine::{Caller, Code, Error, OpenRequest, Tenant, Unsent};
 use hyper::body::{Frame, SizeHint};
 use tokio::sync::OwnedSemaphorePermit;
@@ -17,6 +19,9 @@ use tokio_util::sync::WaitForCancellationFutureOwned;
 
 use crate::Problem;
 use crate::slots::{Activity, Slot};
+
+/// After a piece of this size, a stream is likely to have another ready.
+const LARGE_PIECE_BYTES: usize = 16 << 10;
 
 type Place = Option<Arc<OwnedSemaphorePermit>>;
 
@@ -32,7 +37,8 @@ pub async fn answer(caller: &Caller, request: Request, next: Next) -> Result<Res
     let whole = response.body().size_hint().exact().filter(|_| only_reads);
     let counted = whole.map(|bytes| tenant.count_unsent(bytes as usize, false)).transpose()?;
     let revocation = Box::pin(caller.revoked.clone().cancelled_owned());
-    Ok(response.map(|body| Body::new(Metered { body, tenant, place, counted, revocation })))
+    let metered = |body| Metered { body, tenant, place, counted, revocation, turn: None };
+    Ok(response.map(|body| Body::new(metered(body))))
 }
 
 fn revoked() -> Error {
@@ -46,6 +52,8 @@ struct Metered {
     /// For the first frame, if that is the whole body.
     counted: Option<Unsent>,
     revocation: Pin<Box<WaitForCancellationFutureOwned>>,
+    /// What it must wait for before its next piece.
+    turn: Option<BoxFuture<'static, Option<OwnedSemaphorePermit>>>,
 }
 
 /// Bytes that count against their tenant until the connection has written them.
@@ -70,6 +78,9 @@ impl Metered {
             Some(counted) => counted,
             None => self.tenant.count_unsent(bytes.len(), true)?,
         };
+        if bytes.len() >= LARGE_PIECE_BYTES && !self.body.is_end_stream() {
+            self.turn = Some(self.tenant.clone().streaming_turn().boxed());
+        }
         let counted = CountedBytes { bytes, _held: (unsent, self.place.clone()) };
         Ok(Frame::data(Bytes::from_owner(counted)))
     }
@@ -89,6 +100,11 @@ impl HttpBody for Metered {
         {
             return Poll::Ready(Some(Err(axum::Error::new(revoked()))));
         }
+        let _turn = match &mut self.turn {
+            Some(turn) => ready!(turn.poll_unpin(context)),
+            None => None,
+        };
+        self.turn = None;
         let frame = ready!(Pin::new(&mut self.body).poll_frame(context));
         Poll::Ready(frame.map(|frame| self.count(frame?).map_err(axum::Error::new)))
     }

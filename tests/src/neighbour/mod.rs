@@ -143,7 +143,7 @@ impl Neighbour {
         meanwhile("idle connections");
     }
 
-    /// Sends each route its largest body a few times, reads a byte of each answer, and hangs up. It
+    /// Sends each route its largest body, reads the status and no more, and hangs up. It
     /// ends the neighbour's task and sandbox.
     pub fn try_every_route(&self, mut meanwhile: impl FnMut(&str)) {
         let mut all = routes::own(&self.api);
@@ -156,58 +156,67 @@ impl Neighbour {
         };
         all.sort_by_key(ends_work);
         for group in all.chunks(12) {
-            let open: Vec<_> = group.iter().flat_map(|route| self.send_largest(route)).collect();
+            let mut open: Vec<_> =
+                group.iter().map(|route| self.send_largest(route, true)).collect();
+            open.extend(group.iter().chain(group).map(|route| self.send_largest(route, false)));
             meanwhile(&group[0].name());
-            open.into_iter().for_each(|mut stream| _ = stream.read(&mut [0]));
         }
     }
 
-    fn send_largest(&self, route: &Route) -> [TcpStream; 3] {
+    /// A whole request waits a moment for the start of its answer. Another lacks its last byte.
+    fn send_largest(&self, route: &Route, is_whole: bool) -> TcpStream {
         let mut body = route.body(&self.names).to_string().into_bytes();
         let most = if route.path.ends_with("/stdin") { 1 << 20 } else { MAX_JSON_BYTES };
+        let mut headers = String::new();
+        if route.is_inside_a_sandbox() {
+            let is_stream = ["/Start", "/Connect", "/StreamInput", "/WatchDir"]
+                .iter()
+                .any(|it| route.path.ends_with(it));
+            let kind = if is_stream { "connect+json" } else { "octet-stream" };
+            headers = format!(
+                "e2b-sandbox-id: {}\r\ne2b-sandbox-port: 49983\r\nx-access-token: {}\r\ncontent-type: application/{kind}\r\n",
+                self.names["sandbox"], self.access_token
+            );
+            if is_stream {
+                body = [&[0][..], &(most as u32 - 5).to_be_bytes(), &body].concat();
+            }
+        }
         body.resize(if route.method == "get" { 0 } else { most }, b' ');
         let target = format!("{}?path=/tmp/large&limit=1000", route.target(&self.names));
-        let inside = format!(
-            "e2b-sandbox-id: {}\r\ne2b-sandbox-port: 49983\r\nx-access-token: {}\r\n",
-            self.names["sandbox"], self.access_token
-        );
-        let headers = if route.is_inside_a_sandbox() { inside.as_str() } else { "" };
         let method = route.method.to_uppercase();
-        [(); 3].map(|()| self.send_with(&method, &target, headers, body.len(), &body))
+        let mut stream = self.open(&method, &target, &headers, body.len());
+        if !is_whole {
+            return offer(stream, &body[..body.len().saturating_sub(1)]);
+        }
+        // A route that takes no body answers without reading it.
+        let _ = stream.write_all(&body);
+        stream.set_read_timeout(Some(Duration::from_secs(2))).unwrap();
+        let mut status = [0; 12];
+        let _ = stream.read_exact(&mut status);
+        assert!(!status.ends_with(b"401") && !status.ends_with(b"500"), "{}", route.name());
+        stream
     }
 
-    pub fn send(&self, method: &str, target: &str, length: usize, body: &[u8]) -> TcpStream {
-        self.send_with(method, target, "", length, body)
+    fn send(&self, method: &str, target: &str, length: usize, start: &[u8]) -> TcpStream {
+        offer(self.open(method, target, "", length), start)
     }
 
-    /// It sends as much of the body as the daemon takes at once.
-    fn send_with(
-        &self,
-        method: &str,
-        target: &str,
-        headers: &str,
-        length: usize,
-        body: &[u8],
-    ) -> TcpStream {
+    fn open(&self, method: &str, target: &str, headers: &str, length: usize) -> TcpStream {
         let key = self.api.key.as_ref().unwrap();
         let head = format!(
             "{method} {target} HTTP/1.1\r\nhost: x\r\nauthorization: Bearer {key}\r\n{headers}content-length: {length}\r\n\r\n"
         );
-        let mut stream = TcpStream::connect(self.address).unwrap();
-        stream.write_all(head.as_bytes()).unwrap();
-        stream.set_write_timeout(Some(Duration::from_millis(2))).unwrap();
-        let _ = stream.write_all(body);
-        stream.set_read_timeout(Some(Duration::from_millis(2))).unwrap();
         // Within the tenant's rate, so that it is served and not refused.
         sleep(Duration::from_millis(1));
+        let mut stream = TcpStream::connect(self.address).unwrap();
+        stream.write_all(head.as_bytes()).unwrap();
         stream
     }
+}
 
-    pub fn blob(&self) -> &str {
-        &self.names["blob"]
-    }
-
-    pub fn trees(&self) -> &[String; 3] {
-        &self.trees
-    }
+/// Sends as much as the daemon takes at once.
+fn offer(mut stream: TcpStream, bytes: &[u8]) -> TcpStream {
+    stream.set_write_timeout(Some(Duration::from_millis(1))).unwrap();
+    let _ = stream.write_all(bytes);
+    stream
 }

@@ -11,6 +11,10 @@ use serde_json::json;
 const MAX_MEMORY_KIB: u64 = 512 << 10;
 /// What caches, such as SQLite's, may have grown by.
 const SPARE_MEMORY_KIB: u64 = 32 << 10;
+/// The runtime keeps idle threads for ten seconds, and the daemon uses one each second.
+const SPARE_THREADS: u64 = 10;
+/// For the neighbour's store, and a pooled container that has its repository.
+const SPARE_DESCRIPTORS: u64 = 4;
 const SPARE_DISK_BYTES: u64 = 8 << 20;
 
 /// A figure of `/proc/PID/status`.
@@ -68,7 +72,7 @@ fn a_bad_neighbour_harms_nobody_and_leaves_nothing_behind() {
     });
     noisy.try_every_route(&mut check);
 
-    // The tenant is still there, so its deletion hides no leak. Only its store is open besides.
+    // The tenant is still there, so its deletion hides no leak.
     eventually("the neighbour's work has ended", || {
         let sandboxes = noisy.api.get("sandboxes?ended=false").json();
         for sandbox in sandboxes["sandboxes"].as_array()? {
@@ -78,7 +82,9 @@ fn a_bad_neighbour_harms_nobody_and_leaves_nothing_behind() {
         (status["active_sandboxes"] == 0 && status["active_tasks"] == 0).then_some(())
     });
     daemon.await_quiet();
-    let allowed = [before[0] + SPARE_MEMORY_KIB, before[1], before[2] + 2];
+    let allowed =
+        [before[0] + SPARE_MEMORY_KIB, before[1] + SPARE_THREADS, before[2] + SPARE_DESCRIPTORS];
+    println!("before {before:?}; now {:?}", usage());
     eventually(&format!("memory, threads and descriptors are within {allowed:?}"), || {
         usage().iter().zip(allowed).all(|(now, allowed)| *now <= allowed).then_some(())
     });

@@ -23,7 +23,7 @@ use crate::execution::Execution;
 use crate::guest::{Exported, Placement, Plan, may_be_root, plan_command};
 use crate::model::{CommandSpec, Routing, Run, RunState, Task, TaskRequest};
 use crate::records::{Kind, Survives};
-use crate::{Code, Engine, Error, Follower, Result, Tenant, blocking, lock, new_id};
+use crate::{Code, Engine, Error, Follower, Lane, Result, Tenant, blocking, lock, new_id};
 
 pub const MAX_IDEMPOTENCY_KEY_BYTES: usize = 255;
 /// A request takes one more place in the queue for each of these, which bounds the queue's memory.
@@ -206,10 +206,9 @@ impl Engine {
         if task.changes.is_none()
             && let Some(result) = task.result
         {
-            let (_trees, tenant) =
-                (tenant.gather_to_read(&[task.base, result], &[]).await?, tenant.clone());
-            execution
-                .publish(blocking(move || task.describe_changes(&tenant).map(|()| task)).await?);
+            let _trees = tenant.gather_to_read(&[task.base, result], &[]).await?;
+            let describe = move |tenant: &Tenant| task.describe_changes(tenant).map(|()| task);
+            execution.publish(tenant.compute(Lane::Long, describe).await?);
         }
         Ok(execution)
     }

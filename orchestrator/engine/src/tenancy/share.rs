@@ -45,6 +45,7 @@ pub(crate) struct Share {
     /// By [`Lane`].
     threads: [Arc<Semaphore>; 3],
     large_step: Arc<Semaphore>,
+    streaming: Arc<Semaphore>,
     /// Bytes, by [`BodyKind`].
     bodies: [Arc<Semaphore>; 2],
     unsent: Arc<AtomicUsize>,
@@ -56,6 +57,7 @@ impl Default for Share {
         Self {
             threads: [2, 2, 4].map(semaphore),
             large_step: semaphore(1),
+            streaming: semaphore(1),
             bodies: [PARSED_BODY_BYTES, RAW_BODY_BYTES].map(semaphore),
             unsent: Arc::default(),
         }
@@ -106,6 +108,14 @@ impl Tenant {
             let _ = sender.send(supervised());
         })?;
         receiver.await.map_err(anyhow::Error::from)?
+    }
+
+    /// The right to make the next large piece of a stream. The tenant's streams take turns, so that
+    /// hundreds of them load the runtime's threads no more than one does.
+    pub async fn streaming_turn(self: Arc<Self>) -> Option<OwnedSemaphorePermit> {
+        let turn = self.share.streaming.clone().acquire_owned().await.ok();
+        tokio::task::yield_now().await;
+        turn
     }
 
     /// Counts bytes of an answer that wait in memory for their client. An answer to a request that

@@ -6,7 +6,9 @@ use std::sync::Arc;
 use axum::extract::State;
 use axum::response::Response;
 use axum::{Extension, Json};
-use hotcell_engine::model::{Change, ChangeList, DiffStat, DigestList, StatLine, Uploaded};
+use hotcell_engine::model::{
+    Change, ChangeList, DiffStat, DigestList, JsonPath, Origin, StatLine, Uploaded,
+};
 use hotcell_engine::{Caller, Code, Error, Tenant};
 use hotcell_protocol::limits::MAX_LISTED_PATH_BYTES;
 use hotcell_store::{
@@ -179,18 +181,46 @@ pub async fn get_tree_changes(
     answer.await
 }
 
+/// The repository that a patch is for. A task's or a sandbox's `origin` describes it.
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+pub struct Target {
+    /// Where the tree lies in the repository. Every path of the patch starts with it.
+    directory: Option<String>,
+    /// The exact bytes, in place of `directory`.
+    directory_base64: Option<String>,
+    /// How the repository names its objects. By default `sha1`.
+    #[serde(default)]
+    #[param(value_type = Option<String>, pattern = "^sha(1|256)$")]
+    object_format: patches::ObjectFormat,
+}
+
+impl Target {
+    fn parse(self) -> Result<patches::Repository, Error> {
+        let Self { directory, directory_base64: path_base64, object_format } = self;
+        let is_given = directory.is_some() || path_base64.is_some();
+        let directory =
+            is_given.then(|| JsonPath { path: directory.unwrap_or_default(), path_base64 });
+        Origin { directory, object_format }.parse()
+    }
+}
+
 /// The same as a patch in git's format.
 #[utoipa::path(
-    get, path = "/v1/trees/{digest}/patch", params(("digest" = String, Path), Since),
+    get, path = "/v1/trees/{digest}/patch", params(("digest" = String, Path), Since, Target),
     responses((status = OK, content_type = "text/x-diff")),
 )]
 pub async fn get_tree_patch(
     Extension(Caller { tenant, .. }): Extension<Caller>,
     Path(tree): Path<Digest>,
     Query(since): Query<Since>,
+    Query(target): Query<Target>,
 ) -> Result<Response, Problem> {
+    let repository = target.parse()?;
     let answer = since.answer(tenant, tree, "text/x-diff", move |store, base, pipe| {
-        diff_in_batches(store, base, tree, |changes| patches::write(store, changes, pipe))
+        diff_in_batches(store, base, tree, |changes| {
+            patches::write_for(&repository, store, changes, pipe)
+        })
     });
     answer.await
 }
