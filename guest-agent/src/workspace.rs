@@ -5,9 +5,10 @@ use std::fs::{self, File};
 use std::io::{Seek, SeekFrom, Write};
 use std::os::unix::fs::{FileExt, MetadataExt, chown};
 use std::path::{Path, PathBuf};
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
 use anyhow::{Context, Result, bail, ensure};
+use hotcell_overlay::Covered;
 use hotcell_protocol::{
     Access, Claim, DriveIdentity, ExportOptions, Slot, WORKSPACE_DIR, WORKSPACE_OWNER,
 };
@@ -26,12 +27,17 @@ pub const DRIVE: &str = "/run/hotcell/drive";
 const UPPER: &str = "/run/hotcell/drive/upper";
 const WORK: &str = "/run/hotcell/drive/work";
 const DISCARDED: &str = "/run/hotcell/drive/discarded";
+/// The base, with new times for the files that a reset has brought back. It has its own upper
+/// directory, which exists from the first such reset on.
+const RETIMED: &str = "/run/hotcell/retimed";
+const RETIMED_UPPER: &str = "/run/hotcell/drive/times/upper";
+const RETIMED_WORK: &str = "/run/hotcell/drive/times/work";
 const DIRECTORIES_READ_AHEAD: usize = 16;
 const ENTRIES_READ_AHEAD: usize = 256;
 const SWAP_PATIENCE: Duration = Duration::from_secs(30);
 
 pub fn prepare() -> Result<()> {
-    Ok([REPOSITORY, DELTA, BASE, DRIVE].into_iter().try_for_each(fs::create_dir)?)
+    Ok([REPOSITORY, DELTA, BASE, DRIVE, RETIMED].into_iter().try_for_each(fs::create_dir)?)
 }
 
 /// In the order in which they were made. A pooled guest has some before its claim.
@@ -120,6 +126,9 @@ impl Workspace {
         }
         let read_only = claim.access == Access::ReadOnly;
         if claim.access != Access::Inspect {
+            if Path::new(RETIMED_UPPER).exists() {
+                mounts.add(RETIMED, || mount_retimed(&layers))?;
+            }
             mounts.add(WORKSPACE_DIR, || mount_overlay(&layers, read_only))?;
         }
         Ok(Self { mounts, base, layers, read_only })
@@ -129,6 +138,7 @@ impl Workspace {
     pub fn reset(&self) -> Result<()> {
         // Detached, because a file may be on its way to the host, and root may have mounted there.
         while unmount(WORKSPACE_DIR, UnmountFlags::DETACH).is_ok() {}
+        let covered = Covered::find(Path::new(UPPER), Path::new(self.base));
         let discarded = Path::new(DISCARDED);
         // A full drive has no room for a new directory, so what is in this one goes first.
         for entry in fs::read_dir(UPPER)? {
@@ -143,7 +153,23 @@ impl Workspace {
             fs::create_dir(directory)?;
         }
         let _ = fs::remove_dir_all(discarded);
-        mount_overlay(&self.layers, self.read_only)
+        let retimed = covered.map_err(Into::into).and_then(|covered| self.retime(&covered));
+        mount_overlay(&self.layers, self.read_only).and(retimed)
+    }
+
+    /// Outputs outside the workspace outlive a reset, so what it brings back must be newer.
+    fn retime(&self, covered: &Covered) -> Result<()> {
+        if covered.is_empty() {
+            return Ok(());
+        } else if !is_retimed() {
+            mount_retimed(&self.layers)?;
+        }
+        // Some tools compare whole seconds. The times of files lag the clock by a tick.
+        let later = Duration::new(covered.changed_at.max(0).cast_unsigned() + 1, 10_000_000);
+        if let Ok(wait) = (UNIX_EPOCH + later).duration_since(SystemTime::now()) {
+            std::thread::sleep(wait.min(Duration::from_millis(1010)));
+        }
+        covered.touch_in(Path::new(RETIMED)).context("cannot renew the times of restored files")
     }
 
     pub fn export(
@@ -169,9 +195,27 @@ fn read_ahead() {
 
 fn mount_overlay(layers: &[&Path], read_only: bool) -> Result<()> {
     chown(UPPER, Some(WORKSPACE_OWNER), Some(WORKSPACE_OWNER))?;
-    let [upper, work, target] = [UPPER, WORK, WORKSPACE_DIR].map(Path::new);
+    let [upper, work, target, retimed] = [UPPER, WORK, WORKSPACE_DIR, RETIMED].map(Path::new);
+    let has_delta = layers.len() > 1;
+    let layers = if is_retimed() { &[retimed] } else { layers };
     hotcell_overlay::mount_workspace(layers, upper, work, target, read_only)
-        .context("cannot mount the workspace")
+        .context("cannot mount the workspace")?;
+    if has_delta && !read_only {
+        hotcell_overlay::copy_up_mapped_files(Path::new(DELTA), target)?;
+    }
+    Ok(())
+}
+
+fn mount_retimed(layers: &[&Path]) -> Result<()> {
+    let [upper, work, target] = [RETIMED_UPPER, RETIMED_WORK, RETIMED].map(Path::new);
+    [work, upper].into_iter().try_for_each(fs::create_dir_all)?;
+    hotcell_overlay::mount_times(layers, upper, work, target)
+        .context("cannot mount the times of restored files")
+}
+
+fn is_retimed() -> bool {
+    const OVERLAYFS_MAGIC: rustix::fs::FsWord = 0x794c_7630;
+    rustix::fs::statfs(RETIMED).is_ok_and(|found| found.f_type == OVERLAYFS_MAGIC)
 }
 
 pub fn mount_drive(slot: Slot, drive: DriveIdentity, target: &Path) -> Result<()> {

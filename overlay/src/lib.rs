@@ -1,7 +1,9 @@
 //! A workspace is an overlay: the base tree below, the task's writes above. This crate mounts one,
 //! and reads the changes from its upper directory alone, so a diff costs what the change costs.
 
+mod covered;
 mod layer;
+mod mapped;
 mod mount;
 mod recent;
 mod rules;
@@ -13,8 +15,10 @@ use std::path::Path;
 use hotcell_protocol::export::{Entry, write_content, write_record};
 use hotcell_protocol::{ExportOptions, PathError};
 
+pub use crate::covered::Covered;
 use crate::layer::Layer;
-pub use crate::mount::{mount_layers, mount_workspace};
+pub use crate::mapped::{MAPPED_FILES, copy_up_mapped_files, encode_mapped_files};
+pub use crate::mount::{mount_layers, mount_times, mount_workspace};
 pub use crate::recent::changed_since;
 
 #[derive(Debug, thiserror::Error)]

@@ -28,6 +28,18 @@ pub fn mount_workspace(
     mount_overlay(target, if read_only { MountFlags::RDONLY } else { MountFlags::empty() }, options)
 }
 
+/// Mounts a view of `layers` in which a file gets a new time without a copy of its content. It is
+/// only ever a layer of a workspace.
+pub fn mount_times(layers: &[&Path], upper: &Path, work: &Path, target: &Path) -> io::Result<()> {
+    let options = format!(
+        "lowerdir={},upperdir={},workdir={},redirect_dir=on,metacopy=on,index=off",
+        joined(layers),
+        upper.display(),
+        work.display()
+    );
+    mount_overlay(target, MountFlags::empty(), options)
+}
+
 fn joined(layers: &[&Path]) -> String {
     layers.iter().map(|layer| layer.to_string_lossy()).collect::<Vec<_>>().join(":")
 }

@@ -12,6 +12,7 @@ pub mod neighbour;
 pub mod operations;
 mod outcome;
 pub mod routes;
+pub mod workloads;
 
 use std::time::{Duration, Instant};
 

@@ -11,12 +11,13 @@ use std::time::{Duration, SystemTime};
 use hotcell_evidence::Masker;
 use hotcell_image::{Compression, Limits};
 use hotcell_protocol::host::Link;
-use hotcell_protocol::{Request, Slot, WORKSPACE_DIR, escape_start, is_git_dir};
+use hotcell_protocol::{Request, Slot, TreePath, WORKSPACE_DIR, escape_start, is_git_dir};
 use hotcell_runtime::drive::Drive;
 use hotcell_runtime::{fingerprint, remove_path};
 use tempfile::TempDir;
 
 use self::key::dependency_digest;
+use crate::drives::record_sources;
 use crate::guest::{Plan, archive};
 use crate::home::create_dir;
 use crate::model::{CacheUse, Trust, word};
@@ -137,7 +138,7 @@ impl Engine {
         &self,
         tenant: &Arc<Tenant>,
         plan: &Plan,
-        (index, cache): (u8, &CacheUse),
+        (index, cache, written): (u8, &CacheUse, &[TreePath]),
         link: &Link,
         masker: &Masker,
     ) -> Result<bool> {
@@ -158,12 +159,14 @@ impl Engine {
         };
         let (drive, tenant) = (job.run(work.path()).await?, tenant.clone());
         let (key, level) = (cache.key.clone(), plan.containment.policy.trust);
+        let (cache, base, written) = (cache.clone(), plan.base, written.to_vec());
         blocking(move || {
             let (earlier, target) = (
                 stored(&tenant, &key, level),
                 tenant.places.caches().join(prefix(&key, level) + &drive.digest),
             );
             create_dir(&tenant.places.caches(), 0o700)?;
+            record_sources(&tenant, &cache, &drive.digest, (base, &written))?;
             File::open(&drive.path)?.sync_all()?;
             tenant.count_bytes(bytes_below(&drive.path));
             fs::rename(&drive.path, &target)?;

@@ -14,9 +14,8 @@ use tokio_util::task::TaskTracker;
 use crate::admission::{Admission, Load, Ticket};
 use crate::config::Config;
 use crate::disk::Disk;
-use crate::drives::{DriveCache, Layers};
+use crate::drives::DriveCache;
 use crate::fleet::{Fleet, Joined, Outfit};
-use crate::guest::Plan;
 use crate::home::{Home, create_dir};
 use crate::metrics::Metrics;
 use crate::model::{Command, PoolStatus, Profile, Sandbox, Status, Task};
@@ -25,7 +24,7 @@ use crate::routing::Offer;
 use crate::sandbox::{self, LiveSandbox};
 use crate::template::Catalog;
 use crate::tenancy::{Keys, Tenants};
-use crate::{Caller, Code, Error, Result, Tenant, blocking, lock, task};
+use crate::{Caller, Code, Error, Result, Tenant, lock, task};
 
 const SMALL_SCRATCH_BYTES: u64 = 8 << 20;
 const HOST_CHECK: Duration = Duration::from_secs(1);
@@ -105,8 +104,8 @@ impl Engine {
             records,
             tenants,
             admission,
+            drives: DriveCache::open(&home.cache(), config.drives.cache_size, disk.clone())?,
             disk,
-            drives: DriveCache::open(&home.cache().join("drives"), config.drives.clone())?,
             metrics: Metrics::new()?,
             runtime,
             offer,
@@ -268,25 +267,6 @@ impl Engine {
         }
     }
 
-    pub(crate) async fn layers(
-        self: &Arc<Self>,
-        tenant: &Arc<Tenant>,
-        plan: &Plan,
-        may_borrow: bool,
-    ) -> Result<Layers> {
-        let _trees = tenant.gather_to_read(&plan.trees(), &[]).await?;
-        let (engine, tenant, base, git_dir) =
-            (self.clone(), tenant.clone(), plan.base, plan.git_dir);
-        blocking(move || match engine.drives.layers(&tenant, base, git_dir, may_borrow) {
-            // A collection has taken the tree that it meant to borrow.
-            Err(error) if may_borrow && error.code == Code::ObjectsMissing => {
-                engine.drives.layers(&tenant, base, git_dir, false)
-            }
-            layers => layers,
-        })
-        .await
-    }
-
     /// All that can fail comes first: a guest that is dropped is destroyed.
     fn take_over(self: &Arc<Self>, joined: Option<&Joined>) -> anyhow::Result<()> {
         let (mut sandboxes, commands, mut tasks, mut cancelled) =
@@ -353,8 +333,12 @@ impl Engine {
             tokio::time::sleep(HOST_CHECK).await;
             self.disk.tend_ballast();
             self.admission.look_again();
-            let runtime = self.runtime.clone();
-            let _ = tokio::task::spawn_blocking(move || runtime.images.tend()).await;
+            let engine = self.clone();
+            let tend = move || {
+                engine.drives.trim();
+                engine.runtime.images.tend();
+            };
+            let _ = tokio::task::spawn_blocking(tend).await;
         }
     }
 

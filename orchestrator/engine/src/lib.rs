@@ -11,6 +11,7 @@ mod engine;
 mod error;
 mod evidence;
 mod execution;
+mod finder;
 mod fleet;
 mod guest;
 pub mod home;

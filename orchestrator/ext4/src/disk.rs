@@ -19,8 +19,9 @@ pub const FIRST_FREE_INODE: u64 = 11;
 /// Up to this length, a symlink's target lies in its inode.
 pub const INLINE_TARGET_BYTES: u64 = 59;
 /// One bitmap block covers a group.
-const GROUP_SIZE: u64 = BLOCK_BYTES * 8;
-const DESCRIPTOR_BYTES: u64 = 32;
+pub const GROUP_SIZE: u64 = BLOCK_BYTES * 8;
+pub const DESCRIPTOR_BYTES: u64 = 32;
+pub const SUPERBLOCK_OFFSET: usize = 1024;
 const BLOCKS_PER_EXTENT: u64 = 32_768;
 const EXTENTS_IN_INODE: u64 = 4;
 pub const MAX_LINKS: u64 = 65_000;
@@ -44,6 +45,14 @@ impl Record {
 
     pub fn u32(&mut self, offset: usize, value: u64) -> &mut Self {
         self.bytes(offset, &value.to_le_bytes()[..4])
+    }
+
+    pub fn get_u16(&self, offset: usize) -> u64 {
+        u64::from(self.0[offset]) | (u64::from(self.0[offset + 1]) << 8)
+    }
+
+    pub fn get_u32(&self, offset: usize) -> u64 {
+        self.get_u16(offset) | (self.get_u16(offset + 2) << 16)
     }
 }
 
@@ -90,7 +99,7 @@ impl Layout {
         time: Duration,
     ) -> io::Result<()> {
         let mut head = Record::new(self.first_bitmap_block() * BLOCK_BYTES);
-        head.bytes(1024, &self.superblock(uuid, time).0);
+        head.bytes(SUPERBLOCK_OFFSET, &self.superblock(uuid, time).0);
         let mut directory_counts = vec![0; self.groups as usize];
         for inode in directories {
             directory_counts[((inode - 1) / self.inodes_per_group) as usize] += 1;
@@ -146,7 +155,7 @@ impl Layout {
         1 + (self.groups * DESCRIPTOR_BYTES).div_ceil(BLOCK_BYTES)
     }
 
-    fn first_table_block(&self) -> u64 {
+    pub fn first_table_block(&self) -> u64 {
         self.first_bitmap_block() + 2 * self.groups
     }
 
@@ -197,6 +206,13 @@ pub enum FileType {
 }
 
 impl FileType {
+    /// From a directory's entry.
+    pub fn from_code(code: u8) -> Option<Self> {
+        use FileType::*;
+        let all = [Regular, Directory, CharacterDevice, BlockDevice, Fifo, Symlink];
+        all.into_iter().find(|kind| *kind as u8 == code)
+    }
+
     fn mode(self) -> u64 {
         match self {
             Self::Fifo => 0o010_000,

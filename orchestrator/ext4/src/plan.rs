@@ -189,13 +189,13 @@ fn listing<C>(inodes: &[Inode<C>], places: &[Place], index: usize) -> Vec<u8> {
     disk::directory(entries.map(|(name, at)| (name, places[at].number, inodes[at].file_type())))
 }
 
-struct Counted<W> {
-    target: W,
-    bytes: u64,
+pub(crate) struct Counted<W> {
+    pub target: W,
+    pub bytes: u64,
 }
 
 impl<W: Write> Counted<W> {
-    fn pad_to(&mut self, offset: u64) -> io::Result<()> {
+    pub fn pad_to(&mut self, offset: u64) -> io::Result<()> {
         io::copy(&mut io::repeat(0).take(offset - self.bytes), self).map(drop)
     }
 }

@@ -2,6 +2,7 @@
 
 mod boundaries;
 mod client;
+mod drives;
 mod matrix;
 mod neighbours;
 mod routing;

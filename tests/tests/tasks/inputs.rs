@@ -55,29 +55,3 @@ fn with_git_the_guest_has_history_and_nothing_of_the_hosts() {
     assert_eq!(result["stdout"], " M file\nv1\n");
     assert_eq!(result["result"], daemon().result(&repository, &[], "test ! -e .git", 0)["base"]);
 }
-
-#[test]
-fn a_tree_close_to_a_cached_one_gets_a_delta_drive() {
-    let repository = Directory::with(&[
-        ("to-dir", "f"),
-        ("to-file/inner", "d"),
-        ("gone/inner", "g"),
-        ("edit", "old"),
-    ]);
-    (0..300).for_each(|index| repository.write(format!("many/{index}"), format!("delta {index}")));
-    let delta_size = "cat /sys/block/vdd/size";
-    assert_eq!(daemon().sh(&repository, &[], delta_size).ok().out(), "0\n");
-
-    repository.sh("rm -r to-dir to-file gone many/7; mkdir to-dir; echo > to-dir/new; echo > to-file; echo new > edit");
-    let script =
-        format!("test edit -nt many/1 && mkdir all && mv edit many to-* all && ls && {delta_size}");
-    let run = daemon().sh(&repository, &[], &script).ok();
-    let sectors: u64 = run.out().strip_prefix("all\n").unwrap().trim().parse().unwrap();
-    assert!((1..200).contains(&sectors), "{sectors} sectors");
-    let checkout = Directory::empty();
-    daemon().hotcell(&["checkout", &run.task(), &checkout.at("")]).ok();
-    assert_eq!(Directory::snapshot_of(&checkout.path().join("all")), repository.snapshot());
-
-    // Root could read the other tree below a delta.
-    assert_eq!(daemon().sh(&repository, &["--user", "root"], delta_size).ok().out(), "0\n");
-}

@@ -5,6 +5,7 @@ mod artifacts;
 mod bad_input;
 mod commands;
 mod diffs;
+mod drives;
 mod guest_failures;
 mod ignored;
 mod inputs;

@@ -64,7 +64,7 @@ impl Guest {
 
     async fn export_on_host(&self, container: &Container) -> Result<Exported> {
         if self.plan.read_only {
-            return Ok(Exported { tree: self.plan.base, notes: Default::default() });
+            return Ok(Exported::unchanged(self.plan.base));
         }
         let attempt = || {
             let (workbench, witness, plan) =

@@ -13,15 +13,31 @@ use hotcell_store::{Digest, Item, Kind, Node, Nodes, Store, TreeBuilder};
 use serde::{Deserialize, Serialize};
 
 use super::reader::{guest_fault, malformed, store_content};
+use crate::drives::MAX_TIMED_PATHS;
+use crate::finder::Finder;
 use crate::model::{DiffNotes, IgnoredFiles, JsonPath, SpecialFile, Withheld};
 use crate::{Code, Result};
 
 pub const MAX_NOTES: usize = 1000;
 
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Exported {
     pub tree: Digest,
     pub notes: DiffNotes,
+    /// Paths that the guest wrote, also if they are as the base has them. One more than
+    /// [`MAX_TIMED_PATHS`] stands for any number.
+    #[serde(skip)]
+    pub written: Vec<TreePath>,
+}
+
+impl Exported {
+    pub(super) fn unchanged(tree: Digest) -> Self {
+        Self { tree, notes: DiffNotes::default(), written: Vec::new() }
+    }
+
+    pub fn has_diff_of(&self, other: &Self) -> bool {
+        (self.tree, &self.notes) == (other.tree, &other.notes)
+    }
 }
 
 /// Returns once the result is durable. `max_bytes` bounds the content, which sparse files and hard
@@ -39,9 +55,16 @@ pub fn import_withholding(
     mut stream: impl Read,
 ) -> Result<Exported> {
     let manifest = read_manifest(&mut stream, max_bytes)?;
+    let written = manifest.iter().filter_map(|entry| match entry {
+        Entry::File { path, .. } | Entry::Moved { path, .. } | Entry::Deleted { path } => {
+            Some(path)
+        }
+        _ => None,
+    });
+    let written = written.take(MAX_TIMED_PATHS + 1).cloned().collect();
     let mut original = TreeBuilder::new(store, base);
     let mut tree = TreeBuilder::new(store, base);
-    let mut base_items = Items { store, root: base, nodes: HashMap::new() };
+    let mut base_items = Finder::new(store, base);
     let mut unmoved = Vec::new();
     let mut batch = store.batch();
     let mut notes = DiffNotes::default();
@@ -50,7 +73,7 @@ pub fn import_withholding(
         let mut withhold = |tree: &mut TreeBuilder<'_, Store>, path: &TreePath| {
             note(&mut notes.withheld, Withheld { path: shown(path), artifact: false });
             // In a directory that was made anew, a path that is not put back counts as deleted.
-            base_items.at(path)?.map_or(Ok(()), |item| tree.insert(path, item))
+            base_items.find(path)?.map_or(Ok(()), |item| tree.insert(path, item))
         };
         let edited = match entry {
             Entry::Moved { path, from } if masker.finds(path.as_bytes()) => {
@@ -112,16 +135,16 @@ pub fn import_withholding(
     if !unmoved.is_empty() {
         tree = put_back(&mut base_items, tree, &unmoved)?;
     }
-    Ok(Exported { tree, notes })
+    Ok(Exported { tree, notes, written })
 }
 
 /// A file whose new name is withheld stays under its old one, unless something else is there now.
-fn put_back(base: &mut Items<'_>, result: Digest, paths: &[TreePath]) -> Result<Digest> {
+fn put_back(base: &mut Finder<'_>, result: Digest, paths: &[TreePath]) -> Result<Digest> {
     let store = base.store;
-    let mut result_items = Items { store, root: result, nodes: HashMap::new() };
+    let mut result_items = Finder::new(store, result);
     let (mut tree, mut batch) = (TreeBuilder::new(store, result), store.batch());
     for path in paths {
-        if let (Some(item), None) = (base.at(path)?, result_items.at(path)?) {
+        if let (Some(item), None) = (base.find(path)?, result_items.find(path)?) {
             match tree.insert(path, item) {
                 // A file has taken the place of one of its directories.
                 Err(hotcell_store::Error::Invalid(_)) => {}
@@ -132,30 +155,6 @@ fn put_back(base: &mut Items<'_>, result: Digest, paths: &[TreePath]) -> Result<
     let tree = tree.finish(|node| batch.put_node(node))?;
     batch.commit()?;
     Ok(tree)
-}
-
-/// Looks up paths in a stored tree, and reads each directory once.
-struct Items<'a> {
-    store: &'a Store,
-    root: Digest,
-    nodes: HashMap<Digest, Node>,
-}
-
-impl Items<'_> {
-    fn at(&mut self, path: &TreePath) -> hotcell_store::Result<Option<Item>> {
-        let mut item = Some(Item::directory(self.root));
-        for name in path.names() {
-            let Some(Item { digest, .. }) = item.filter(Item::is_directory) else {
-                return Ok(None);
-            };
-            let node = match self.nodes.entry(digest) {
-                hash_map::Entry::Occupied(known) => known.into_mut(),
-                hash_map::Entry::Vacant(slot) => slot.insert(self.store.node(digest)?),
-            };
-            item = node.entries().get(name).copied();
-        }
-        Ok(item)
-    }
 }
 
 pub fn note<T>(list: &mut Vec<T>, item: T) {

@@ -23,9 +23,7 @@ use tokio::time::timeout;
 use tokio_util::sync::DropGuard;
 
 pub use self::import::{Exported, MAX_NOTES, import};
-pub use self::plan::{
-    Plan, Size, check_env, is_unprivileged, may_be_root, plan_command, wire_command,
-};
+pub use self::plan::{Plan, Size, check_env, may_be_root, plan_command, wire_command};
 use self::reader::StreamReader;
 pub use self::reader::guest_fault;
 use crate::containment::Witness;
@@ -102,9 +100,6 @@ impl Guest {
     ) -> Result<(Self, T)> {
         let Witness { engine, tenant, .. } = &**witness;
         witness.require_sound()?;
-        if !matches!(workspace, Workspace::Inspected(..)) {
-            engine.gather_template(tenant, &plan.find_template(engine, tenant)?).await?;
-        }
         let (pool, access) = match workspace {
             Workspace::Inspected(..) => (engine.clean_pool()?, Access::Inspect),
             _ => (
@@ -114,11 +109,7 @@ impl Guest {
         };
         let runs_commands = access != Access::Inspect;
         let has_claim_command = plan.settings.on_claim.is_some() && runs_commands;
-        let caches = if runs_commands {
-            engine.find_caches(tenant, plan).await?
-        } else {
-            Default::default()
-        };
+        let caches = &layers.caches;
         let mounts = caches.uses.iter().zip(&caches.drives).map(|(cache, drive)| CacheMount {
             path: cache.path.clone(),
             drive: drive.as_ref().map(|drive| drive.identity),
@@ -219,8 +210,11 @@ impl Guest {
         plan: &Plan,
         workspace: Workspace<'_>,
     ) -> Result<Self> {
-        // Any of its commands may be root's, so its drives hold nothing of another tree.
-        let layers = witness.engine.layers(&witness.tenant, plan, false).await?;
+        let Witness { engine, tenant, .. } = &**witness;
+        let layers = match workspace {
+            Workspace::Inspected(..) => engine.layers_to_inspect(tenant, plan).await?,
+            _ => engine.layers(tenant, plan).await?,
+        };
         let unrecorded = |_| std::future::ready(Ok(()));
         let (mut guest, ()) =
             Self::open(witness, plan, (layers, workspace), unrecorded, |_| ()).await?;
@@ -303,7 +297,7 @@ impl Guest {
         }
         let (engine, pool) = (&self.engine, self.engine.clean_pool()?);
         let attempt = || async {
-            let layers = engine.layers(&self.tenant, &self.plan, true).await?;
+            let layers = engine.layers_to_inspect(&self.tenant, &self.plan).await?;
             let mut clean = pool.claim(Start::Pool, &layers.repository).await?;
             clean.vm_mut()?.take_workspace_of(self.vm.vm()?, self.placement.workspace).await?;
             let export = attach(&mut clean, &attachment(&layers, Access::Inspect), |link| {
@@ -335,7 +329,7 @@ impl Guest {
     async fn receive_export(&self, export: Option<Call>) -> Result<Exported> {
         let (tenant, base, max_bytes) = (self.tenant.clone(), self.plan.base, self.plan.disk_bytes);
         let Some(export) = export.map(Arc::new) else {
-            return Ok(Exported { tree: base, notes: Default::default() });
+            return Ok(Exported::unchanged(base));
         };
         let Some(first_bytes) = export.read(Channel::Main).await? else {
             return Err(match export.reply().await? {

@@ -265,11 +265,6 @@ pub fn wire_command(
     })
 }
 
-/// Whether the command runs as the workspace's owner, who cannot read the drives themselves.
-pub fn is_unprivileged(command: &CommandSpec) -> bool {
-    command.user.as_deref().is_none_or(|user| user == DEFAULT_USER)
-}
-
 /// As far as the host can tell, which does not read the template's `/etc/passwd`.
 pub fn may_be_root(user: Option<&str>) -> bool {
     let name = user.and_then(|user| user.split(':').next());

@@ -105,7 +105,11 @@ impl LiveSandbox {
 
 impl Sandbox {
     /// Makes it the last diff.
-    pub(super) fn next_diff(&mut self, Exported { tree, notes }: Exported, salvaged: bool) -> Diff {
+    pub(super) fn next_diff(
+        &mut self,
+        Exported { tree, notes, .. }: Exported,
+        salvaged: bool,
+    ) -> Diff {
         let number = self.last_diff.unwrap_or(0) + 1;
         (self.last_diff, self.result) = (Some(number), Some(tree));
         Diff {

@@ -180,7 +180,7 @@ impl LiveSandbox {
     async fn close_ledger(&self, last: Option<Exported>) -> crate::Result<Head> {
         let (witness, base) = (self.witness.clone(), self.plan.base);
         let note_diff = move || {
-            let Some(Exported { tree, mut notes }) = last else { return Ok(()) };
+            let Some(Exported { tree, mut notes, .. }) = last else { return Ok(()) };
             witness.note_result(
                 &notes.describe(&witness.tenant.store, base, tree)?,
                 &[],

@@ -318,7 +318,7 @@ impl Task {
         [self.base].into_iter().chain(self.git_dir).chain(self.result).chain(artifacts).collect()
     }
 
-    fn take_diff(&mut self, Exported { tree, mut notes }: Exported) {
+    fn take_diff(&mut self, Exported { tree, mut notes, .. }: Exported) {
         notes.withheld.extend(self.notes.withheld.drain(..).filter(|file| file.artifact));
         (self.result, self.notes) = (Some(tree), notes);
     }

@@ -13,6 +13,7 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 use std::sync::atomic::AtomicBool;
+use std::time::SystemTime;
 
 use hotcell_runtime::assets::{ROOT_FILE, STEPS_FILE};
 use hotcell_runtime::seal::Sealed;
@@ -103,6 +104,13 @@ impl Template {
     /// Its first name, or else its digest.
     pub fn title(&self) -> String {
         lock(&self.record).names.keys().next().cloned().unwrap_or_else(|| self.digest.to_string())
+    }
+
+    /// No build step wrote a file of it later than this.
+    pub fn written_at(&self) -> SystemTime {
+        let images = [self.root()].into_iter().chain(self.steps());
+        let times = images.filter_map(|image| image.path.metadata().ok()?.modified().ok());
+        times.fold(SystemTime::UNIX_EPOCH, SystemTime::max)
     }
 
     fn root(&self) -> Sealed {

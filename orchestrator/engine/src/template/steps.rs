@@ -176,10 +176,12 @@ impl Build {
     }
 
     async fn copy(&self, vm: &mut Cell, copy: &CopyStep, user: String, title: &str) -> Result<()> {
-        let (engine, tenant, tree) = (self.engine.clone(), self.tenant.clone(), copy.tree);
-        let layers = blocking(move || engine.drives.layers(&tenant, tree, None, false)).await?;
+        let layers = self.engine.layers_to_copy(&self.tenant, copy.tree).await?;
         vm.prepare_workspace(MIN_DISK.0).await?;
-        let attachment = Attachment::of(layers.repository.clone(), Access::ReadOnly);
+        let attachment = Attachment {
+            delta: layers.delta.clone(),
+            ..Attachment::of(layers.repository.clone(), Access::ReadOnly)
+        };
         expect_done(vm.claim(&attachment).await?.reply().await?)?;
         let request = FileRequest {
             is_privileged: false,

@@ -6,6 +6,7 @@ mod objects;
 mod places;
 mod registry;
 mod share;
+mod tally;
 mod tenant;
 mod throttle;
 
@@ -14,6 +15,7 @@ pub use self::places::Places;
 pub use self::registry::{Tenants, check_name};
 pub(crate) use self::share::require_client;
 pub use self::share::{BodyKind, Lane, OpenRequest, Unsent};
+pub use self::tally::{Charge, Tally};
 pub use self::tenant::{Hold, Tenant, bytes_below};
 
 /// The tenant of whoever may open the daemon's socket. Its administrators operate the host.

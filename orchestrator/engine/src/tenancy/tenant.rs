@@ -15,9 +15,9 @@ use tokio::sync::{OwnedSemaphorePermit, RwLock, Semaphore, watch};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-use super::Places;
 use super::share::Share;
 use super::throttle::Throttle;
+use super::{Places, Tally};
 use crate::execution::Execution;
 use crate::fleet::Fleet;
 use crate::home::{Home, create_dir};
@@ -98,6 +98,8 @@ pub struct Tenant {
     pub(crate) places: Places,
     pub(crate) fleet: Option<Arc<Fleet>>,
     pub(super) share: Share,
+    /// What it takes on this host's disk for the time being, such as the drives of trees in use.
+    pub(crate) charged: Tally,
     default_quota: Quota,
     holds: Mutex<Vec<Weak<Held>>>,
     /// Of logs and records.
@@ -149,6 +151,7 @@ impl Tenant {
             scans: Scans::default(),
             released: Mutex::default(),
             share: Share::default(),
+            charged: Tally::default(),
             default_quota,
             places,
             fleet,
@@ -183,10 +186,11 @@ impl Tenant {
     }
 
     pub(crate) fn stored_bytes(&self) -> u64 {
-        match &self.fleet {
+        let kept = match &self.fleet {
             Some(fleet) => fleet.stored_bytes(&self.id),
             None => self.store.stored_bytes() + self.other_bytes.load(Ordering::Relaxed),
-        }
+        };
+        kept + self.charged.total()
     }
 
     pub(crate) fn count_bytes(&self, bytes: u64) {

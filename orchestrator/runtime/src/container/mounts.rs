@@ -102,6 +102,9 @@ impl Stage {
         let is_read_only = attachment.access != Access::ReadWrite;
         self.overlay(&[base(), places], DRIVE, "workspace", WORKSPACE_OWNER, is_read_only)
             .context("cannot mount the workspace")?;
+        if attachment.delta.is_some() && !is_read_only {
+            hotcell_overlay::copy_up_mapped_files(Path::new("delta"), Path::new("workspace"))?;
+        }
         let mut shown = vec![self.shown("workspace", WORKSPACE_DIR, 0, is_read_only)?];
 
         for ((slot, cache), drive) in

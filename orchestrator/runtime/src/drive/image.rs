@@ -1,117 +1,171 @@
-//! Writes a tree straight into a read-only ext4 image, in one sequential pass. Unlike `mke2fs -d`,
-//! this needs no copy of the tree on the host, so root never creates a name that a tenant chose.
+//! Writes a tree straight into a read-only ext4 image. Unlike `mke2fs -d`, this needs no copy of the
+//! tree on the host, so root never creates a name that a tenant chose.
 
-use std::collections::BTreeMap;
-use std::fs::Permissions;
-use std::io::{BufWriter, Write};
-use std::os::unix::fs::PermissionsExt;
+use std::fs::{self, File, Permissions};
+use std::io::Write;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::Path;
 use std::time::{SystemTime, UNIX_EPOCH};
 
-use anyhow::{Context, Result};
-use hotcell_ext4::{Attributes, Device, Inode, Kind, Plan, ROOT};
-use hotcell_protocol::{TreePath, WORKSPACE_OWNER};
+use anyhow::{Context, Result, bail};
+use hotcell_ext4::{Entries, Entry, Removals, TreePlan};
+pub use hotcell_ext4::{Entries as ImageEntries, EntryKind as ImageEntry, Source as ImageSource};
+use hotcell_protocol::TreePath;
+use rustix::fs::{FallocateFlags, fallocate};
+use tempfile::NamedTempFile;
 
-use super::Drive;
+use super::{Drive, copy_sparse};
 use crate::host::require_room;
 
-/// `C` names a content, which is fetched only while the image is written.
-pub enum ImageEntry<C> {
-    Directory,
-    File {
-        executable: bool,
-        size: u64,
-        content: C,
-    },
-    Symlink {
-        size: u64,
-        content: C,
-    },
-    /// Hides a name of the drive below, in an overlay.
-    Whiteout,
-}
+const TREE: &[u8] = b"tree";
 
-impl<C> ImageEntry<C> {
-    fn into_inode(self) -> Inode<C> {
-        let (kind, mode) = match self {
-            Self::Directory => (Kind::Directory(BTreeMap::new()), 0o755),
-            Self::File { executable, size, content } => {
-                (Kind::File { size, content }, if executable { 0o755 } else { 0o644 })
-            }
-            Self::Symlink { size, content } => (Kind::Symlink { size, content }, 0o777),
-            Self::Whiteout => (Kind::CharacterDevice(Device::default()), 0),
-        };
-        let (uid, gid) = (WORKSPACE_OWNER, WORKSPACE_OWNER);
-        Inode { kind, attributes: Attributes { mode, uid, gid, ..Attributes::default() } }
-    }
-}
-
-/// The image has `/lost+found`, and the entries below `/tree`. All belong to the workspace's owner,
-/// and all have the time at which the image was written.
+/// What a drive is to hold: `/lost+found`, and a tree below `/tree`. `C` names a content or a stored
+/// directory, which is fetched only while the image is written.
 pub struct Image<C> {
-    inodes: Vec<Inode<C>>,
+    root: Entry<C>,
 }
+
+/// An image whose size is known.
+pub struct MeasuredImage<'a, C, S>(TreePlan<'a, C, S>);
 
 impl<C> Default for Image<C> {
     fn default() -> Self {
-        let mut image = Self { inodes: vec![ImageEntry::Directory.into_inode()] };
-        image.child(ROOT, b"lost+found");
-        image.child(ROOT, b"tree");
-        image
+        Self::of(empty_directory())
     }
 }
 
 impl<C> Image<C> {
+    pub fn of(tree: ImageEntry<C>) -> Self {
+        let top = [(b"lost+found".as_slice(), empty_directory()), (TREE, tree)];
+        let top = top.map(|(name, kind)| (name.to_vec(), kind.into()));
+        Self { root: ImageEntry::Directory(top.into()).into() }
+    }
+
     /// Adds an entry and its missing parents. One below something that is no directory is hidden
     /// by that, so it is left out.
-    pub fn add(&mut self, path: &TreePath, entry: ImageEntry<C>) {
-        self.add_below(&[b"tree"], path, entry);
+    pub fn add(&mut self, path: &TreePath, kind: ImageEntry<C>) {
+        self.add_with_time(path, kind, None);
     }
 
-    /// Like [`Image::add`], below `.git`, which no tree can hold.
-    pub fn add_to_git_dir(&mut self, path: &TreePath, entry: ImageEntry<C>) {
-        self.add_below(&[b"tree", b".git"], path, entry);
+    /// For an entry whose time is not the image's. Add a directory before what is in it.
+    pub fn add_with_time(&mut self, path: &TreePath, kind: ImageEntry<C>, time: Option<u64>) {
+        self.put([TREE].into_iter().chain(path.names()), Entry { kind, time });
     }
 
-    fn add_below(&mut self, top: &[&[u8]], path: &TreePath, entry: ImageEntry<C>) {
-        let mut names = top.iter().copied().chain(path.names());
-        let Some(index) = names.try_fold(ROOT, |index, name| self.child(index, name)) else {
-            return;
-        };
-        if self.inodes[index].children().is_none_or(BTreeMap::is_empty) {
-            self.inodes[index] = entry.into_inode();
-        }
+    /// As `.git`, which no tree can hold.
+    pub fn add_git_dir(&mut self, stored: C) {
+        self.put([TREE, b".git"], ImageEntry::StoredDirectory(stored).into());
     }
 
-    /// Writes the image, which appears at `path` only when it is whole. `fetch` writes a content.
+    /// Lists the files that [`hotcell_overlay::copy_up_mapped_files`] is to copy up.
+    pub fn list_mapped_files<'a>(&mut self, paths: impl Iterator<Item = &'a TreePath>) {
+        let list = ImageEntry::Bytes(hotcell_overlay::encode_mapped_files(paths));
+        self.put([hotcell_overlay::MAPPED_FILES.as_bytes()], list.into());
+    }
+
+    pub fn measure<'a, S>(&'a self, source: &'a S) -> Result<MeasuredImage<'a, C, S>>
+    where
+        S: ImageSource<C, Error = anyhow::Error>,
+    {
+        TreePlan::new(&self.root, source).map(MeasuredImage)
+    }
+
+    /// For an image without stored directories. `fetch` writes a content.
     pub fn write(
         &self,
         path: &Path,
-        fetch: impl FnMut(&C, &mut dyn Write) -> Result<()>,
+        fetch: impl Fn(&C, &mut dyn Write) -> Result<()>,
     ) -> Result<Drive> {
-        let plan = Plan::new(&self.inodes)?;
-        require_room(path, plan.bytes()).context("cannot write a drive")?;
-        let file = tempfile::NamedTempFile::new_in(path.parent().unwrap_or(Path::new(".")))?;
-        let mut target = BufWriter::with_capacity(1 << 20, file.as_file());
-        let time = SystemTime::now().duration_since(UNIX_EPOCH)?;
-        plan.write(&mut target, uuid::Uuid::new_v4().into_bytes(), time, fetch)?;
-        target.flush().context("cannot write a drive")?;
-        drop(target);
-        file.as_file().set_len(plan.bytes())?;
-        file.as_file().set_permissions(Permissions::from_mode(0o444))?;
-        file.persist(path)?;
-        Drive::open(path)
+        let now = SystemTime::now().duration_since(UNIX_EPOCH)?;
+        self.measure(&OnlyContents(fetch))?.write(path, now.as_secs())
     }
 
-    /// The child of that name, made a directory if it is new. Only a directory has one.
-    fn child(&mut self, parent: usize, name: &[u8]) -> Option<usize> {
-        let new = self.inodes.len();
-        let children = self.inodes[parent].children_mut()?;
-        if let Some(&child) = children.get(name) {
-            return Some(child);
+    fn put<'a>(&mut self, names: impl IntoIterator<Item = &'a [u8]>, entry: Entry<C>) {
+        let place = names.into_iter().try_fold(&mut self.root, |parent, name| {
+            let ImageEntry::Directory(entries) = &mut parent.kind else { return None };
+            Some(entries.entry(name.to_vec()).or_insert_with(|| empty_directory().into()))
+        });
+        if let Some(place) = place {
+            *place = entry;
         }
-        children.insert(name.to_vec(), new);
-        self.inodes.push(ImageEntry::Directory.into_inode());
-        Some(new)
+    }
+}
+
+impl<C, S: ImageSource<C, Error = anyhow::Error>> MeasuredImage<'_, C, S> {
+    pub fn bytes(&self) -> u64 {
+        self.0.bytes()
+    }
+
+    /// The drive appears at `path` only when it is whole. `time` is in seconds since 1970.
+    pub fn write(&self, path: &Path, time: u64) -> Result<Drive> {
+        require_room(path, self.bytes()).context("cannot write a drive")?;
+        let file = temporary_beside(path)?;
+        self.0.write(file.as_file(), uuid::Uuid::new_v4().into_bytes(), time)?;
+        publish(file, path)
+    }
+}
+
+/// These are for drives that [`Image`] wrote. Of `paths`, none may lie inside another.
+impl Drive {
+    /// Makes a drive at `target` that holds no byte of `paths`. Where the filesystem has reflinks,
+    /// that costs only what is removed.
+    pub fn copy_without(&self, paths: &[&TreePath], target: &Path) -> Result<Self> {
+        let copy = temporary_beside(target)?;
+        copy_sparse(&File::open(&self.path)?, copy.as_file())?;
+        remove_from(copy.as_file(), paths)?;
+        publish(copy, target)
+    }
+
+    /// The same on any filesystem, by editing this drive, which nobody may have open. It is gone
+    /// afterwards, also if this fails.
+    pub fn take_without(&self, paths: &[&TreePath], target: &Path) -> Result<Self> {
+        let taken = temporary_beside(target)?.into_temp_path();
+        fs::rename(&self.path, &taken)?;
+        // A jail may have linked it just before it lost its name.
+        if fs::metadata(&taken)?.nlink() > 1 {
+            return Self { path: taken.to_path_buf(), ..*self }.copy_without(paths, target);
+        }
+        fs::set_permissions(&taken, Permissions::from_mode(0o600))?;
+        let file = File::options().read(true).write(true).open(&taken)?;
+        remove_from(&file, paths)?;
+        publish(NamedTempFile::from_parts(file, taken), target)
+    }
+}
+
+fn remove_from(file: &File, paths: &[&TreePath]) -> Result<()> {
+    let mut removals = Removals::default();
+    paths.iter().for_each(|path| removals.add([TREE].into_iter().chain(path.names())));
+    let punch = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+    let removed = removals.apply(file, uuid::Uuid::new_v4().into_bytes(), |bytes| {
+        Ok(fallocate(file, punch, bytes.start, bytes.end - bytes.start)?)
+    });
+    removed.context("cannot remove files from a drive")
+}
+
+fn temporary_beside(path: &Path) -> Result<NamedTempFile> {
+    Ok(NamedTempFile::new_in(path.parent().unwrap_or(Path::new(".")))?)
+}
+
+fn publish(file: NamedTempFile, path: &Path) -> Result<Drive> {
+    file.as_file().set_permissions(Permissions::from_mode(0o444))?;
+    file.persist(path)?;
+    Drive::open(path)
+}
+
+fn empty_directory<C>() -> ImageEntry<C> {
+    ImageEntry::Directory(Entries::new())
+}
+
+struct OnlyContents<F>(F);
+
+impl<C, F: Fn(&C, &mut dyn Write) -> Result<()>> ImageSource<C> for OnlyContents<F> {
+    type Error = anyhow::Error;
+
+    fn list(&self, _: &C) -> Result<Entries<C>> {
+        bail!("the image has a stored directory, and no store")
+    }
+
+    fn copy(&self, content: &C, target: &mut dyn Write) -> Result<()> {
+        self.0(content, target)
     }
 }

@@ -14,7 +14,7 @@ use rustix::fs::{SeekFrom, seek};
 use rustix::io::Errno;
 
 pub use self::blank::{Blanks, Journal};
-pub use self::image::{Image, ImageEntry};
+pub use self::image::{Image, ImageEntries, ImageEntry, ImageSource, MeasuredImage};
 
 /// An image that we made and no guest can write.
 #[derive(Debug, Clone, PartialEq, Eq)]

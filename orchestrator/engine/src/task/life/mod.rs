@@ -15,7 +15,7 @@ use super::{CleanRoom, Job};
 use crate::admission::{Load, Ticket};
 use crate::containment::{Window, Witness};
 use crate::execution::{Circumstances, Ending, Execution};
-use crate::guest::{self, Exported, GRACE, Guest, Placement, Workspace, artifacts, wire_command};
+use crate::guest::{Exported, GRACE, Guest, Placement, Workspace, artifacts, wire_command};
 use crate::model::{Outcome, RunState, Task, Trust, age_of, milliseconds};
 use crate::records::Survives;
 use crate::tenancy::Hold;
@@ -227,8 +227,7 @@ impl Life {
         let digest = Some(self.job.plan.find_template(&self.engine, &self.tenant)?.digest);
         (self.job.plan.template_digest, self.task.template_digest) = (digest, digest);
         let (engine, plan) = (&self.engine, &self.job.plan);
-        let layers =
-            engine.layers(&self.tenant, plan, guest::is_unprivileged(&self.job.command)).await?;
+        let layers = engine.layers(&self.tenant, plan).await?;
         self.task.timings_ms.drive = lap();
         self.note_step("drive_ready");
         if self.execution.cancel.is_cancelled() {
@@ -302,8 +301,8 @@ impl Life {
         let guest_is_well = matches!(reported, Ok(Some(_)));
         self.await_spooler(&guest, spooler, guest_is_well).await;
         self.store_artifacts(guest_is_well).await?;
-        if guest_is_well {
-            self.publish_caches(&guest).await;
+        if let Ok(Some(exported)) = &reported {
+            self.publish_caches(&guest, exported).await;
         }
         let settled = self.settle_diff(&guest, reported).await;
         self.task.timings_ms.diff = milliseconds(ended.elapsed());
@@ -333,7 +332,7 @@ impl Life {
     }
 
     /// A cache that cannot be published fails no task.
-    async fn publish_caches(&mut self, guest: &Guest) {
+    async fn publish_caches(&mut self, guest: &Guest, exported: &Exported) {
         let Task { run, policy, caches, .. } = &mut self.task;
         if policy.trust == Trust::External
             || (run.outcome, run.exit_code) != (Some(Outcome::Exited), Some(0))
@@ -347,7 +346,7 @@ impl Life {
             let publish = self.engine.publish_cache(
                 &self.tenant,
                 &self.job.plan,
-                (index, cache),
+                (index, cache, &exported.written),
                 guest.link(),
                 &self.witness.masker,
             );
@@ -457,7 +456,8 @@ impl Life {
             clean => clean?,
         };
         task.salvaged = reported.is_none();
-        task.diff_verified = self.job.verify_diff.then(|| reported.as_ref() == Some(&clean));
+        task.diff_verified =
+            self.job.verify_diff.then(|| reported.is_some_and(|it| it.has_diff_of(&clean)));
         task.take_diff(clean);
         Ok(())
     }

@@ -1,0 +1,39 @@
+//! A count of bytes that goes down again by itself, when what took them is dropped.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+#[derive(Debug, Default, Clone)]
+pub struct Tally(Arc<AtomicU64>);
+
+/// Its bytes count for as long as it lives.
+#[derive(Debug)]
+pub struct Charge {
+    tally: Tally,
+    bytes: AtomicU64,
+}
+
+impl Tally {
+    pub fn total(&self) -> u64 {
+        self.0.load(Ordering::Relaxed)
+    }
+
+    pub fn add(&self, bytes: u64) -> Charge {
+        let charge = Charge { tally: self.clone(), bytes: AtomicU64::new(0) };
+        charge.set(bytes);
+        charge
+    }
+}
+
+impl Charge {
+    pub fn set(&self, bytes: u64) {
+        let before = self.bytes.swap(bytes, Ordering::Relaxed);
+        self.tally.0.fetch_add(bytes.wrapping_sub(before), Ordering::Relaxed);
+    }
+}
+
+impl Drop for Charge {
+    fn drop(&mut self) {
+        self.set(0);
+    }
+}
