@@ -11,6 +11,7 @@ pub mod internet;
 pub mod neighbour;
 pub mod operations;
 mod outcome;
+pub mod released;
 pub mod routes;
 pub mod workloads;
 

@@ -247,34 +247,37 @@ impl Engine {
         self.spawn(tenant, work).await.map_err(anyhow::Error::from)?
     }
 
-    /// For a write that accepted work cannot do without: it is tried until it succeeds.
+    /// For a write that accepted work cannot do without: it waits for room on a full disk.
     pub(crate) async fn persist(
         &self,
         survives: Survives,
         change: impl Fn(&Tables<'_>) -> Result<()> + Send + Sync + 'static,
-    ) {
+    ) -> Result<()> {
         let change = Arc::new(change);
-        for attempt in 0_u64.. {
+        let attempt = || {
             let change = change.clone();
-            let Err(error) = self.records.write(survives, move |tables| change(tables)).await
-            else {
-                return;
-            };
-            if attempt.is_multiple_of(60) {
-                tracing::error!(%error, "cannot write a record; trying on");
-            }
-            self.disk.make_room().await;
-        }
+            self.records.write(survives, move |tables| change(tables))
+        };
+        self.disk.despite_fullness(attempt).await.map_err(|error| {
+            tracing::error!(%error, "cannot write a record");
+            Code::Internal.because(format!("its record could not be saved: {error}"))
+        })
     }
 
     /// All that can fail comes first: a guest that is dropped is destroyed.
     fn take_over(self: &Arc<Self>, joined: Option<&Joined>) -> anyhow::Result<()> {
+        // What another host has written must not keep this one from starting.
+        let is_foreign = |id: &str| {
+            joined.is_some_and(|it| {
+                it.fleet.board.get(id).is_none_or(|it| it.holder != self.host_name())
+            })
+        };
         let (mut sandboxes, commands, mut tasks, mut cancelled) =
             self.records.read_now(|tables| {
                 Ok((
-                    tables.unfinished::<Sandbox, sandbox::Job>()?,
-                    tables.unfinished::<Command, sandbox::CommandJob>()?,
-                    tables.unfinished::<Task, task::Job>()?,
+                    tables.readable_unfinished::<Sandbox, sandbox::Job>(None, is_foreign)?,
+                    tables.readable_unfinished::<Command, sandbox::CommandJob>(None, is_foreign)?,
+                    tables.readable_unfinished::<Task, task::Job>(None, is_foreign)?,
                     tables.cancelled_tasks()?,
                 ))
             })?;
@@ -335,6 +338,7 @@ impl Engine {
             self.admission.look_again();
             let engine = self.clone();
             let tend = move || {
+                engine.tend_pools();
                 engine.drives.trim();
                 engine.runtime.images.tend();
             };

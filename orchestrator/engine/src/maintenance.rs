@@ -290,6 +290,7 @@ impl Engine {
         let collected = tenant.store.collect(&retention)?;
         tenant.count_other_bytes(&self.records)?;
         report.objects_removed = collected.objects;
+        self.release_snapshots(tenant);
         report.bytes_freed += collected.bytes + self.drives.forget_lost_trees(tenant)?;
         self.catalog.pools().iter().for_each(|pool| pool.remove_stale());
         Ok(report)

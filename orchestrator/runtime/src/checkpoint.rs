@@ -73,6 +73,7 @@ impl Vm {
         let lineage = blocking(move || {
             let may_diff = memory == Memory::Diff
                 && is_sound
+                && pager::is_available()
                 && *EXACT_HOLES.get_or_init(|| keeps_exact_holes(&dir));
             let lineage = Lineage::load(&dir).ok().filter(|_| may_diff);
             // A snapshot forgets which pages were dirty. If this one is lost, the next must be full.
@@ -224,6 +225,9 @@ impl Checkpoint {
         jail.link(&self.dir.join(STATE_FILE), STATE_FILE)?;
         if lineage.layers.is_empty() {
             jail.link(&self.dir.join(MEMORY_FILE), MEMORY_FILE)?;
+        } else if !pager::is_available() {
+            lineage.flatten(&jail.dir()).context("cannot put the memory in one file")?;
+            jail.link(&jail.dir().join(MEMORY_FILE), MEMORY_FILE)?;
         } else {
             fs::write(
                 jail.dir().join(WORKING_SET_FILE),

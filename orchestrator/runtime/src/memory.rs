@@ -9,7 +9,7 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
-use crate::drive::{copy_run, data_runs};
+use crate::drive::{copy_run, copy_sparse, data_runs};
 use crate::seal::make_immutable;
 use crate::snapshot::MEMORY_FILE;
 use crate::{random_hex, remove_path};
@@ -75,6 +75,22 @@ impl Lineage {
         }
         self.layers.push(Layer { runs: data_runs(&make_immutable(&dir.join(&file))?)?, file });
         Ok(())
+    }
+
+    /// Puts the layers on a copy of the image, for a host that has no page server.
+    pub fn flatten(self, dir: &Path) -> Result<Self> {
+        let partial = dir.join(new_layer_name()?);
+        let whole = File::create_new(&partial)?;
+        copy_sparse(&File::open(dir.join(MEMORY_FILE))?, &whole)?;
+        for layer in self.layers {
+            let source = File::open(dir.join(&layer.file))?;
+            layer.runs.into_iter().try_for_each(|run| copy_run(&source, &whole, run))?;
+            remove_path(&dir.join(layer.file))?;
+        }
+        make_immutable(&partial)?;
+        fs::rename(partial, dir.join(MEMORY_FILE))?;
+        let flat = Self { has_own_image: true, layers: Vec::new() };
+        flat.save(dir).map(|()| flat)
     }
 
     /// For each page, the index in [`Lineage::files`] of its newest content.

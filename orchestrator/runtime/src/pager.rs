@@ -48,6 +48,13 @@ struct Server {
     is_served: Vec<bool>,
 }
 
+/// Whether a jailed Firecracker can get a userfaultfd. It needs the device of Linux 6.1, which the
+/// jailer gives it if it finds that in this list. The system call needs a privilege that it lacks.
+pub(crate) fn is_available() -> bool {
+    let devices = fs::read_to_string("/proc/misc").unwrap_or_default();
+    devices.split_whitespace().any(|name| name == "userfaultfd")
+}
+
 /// Runs in the jail's directory, with the listening socket as stdin.
 pub fn serve(uid: u32) -> Result<()> {
     let lineage = Lineage::load(Path::new("."))?;

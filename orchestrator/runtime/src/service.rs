@@ -25,6 +25,9 @@ pub struct Service {
     /// All of them must pass.
     pub ready: Vec<Readiness>,
     pub patience: Duration,
+    /// It starts in each VM, and not once before the snapshot. All clones of a process have the same
+    /// keys and random numbers, so only a service that renews those may be in a snapshot.
+    pub starts_in_each_clone: bool,
 }
 
 #[derive(Debug, Clone, Serialize)]
@@ -106,10 +109,25 @@ impl Service {
         Err(output.after(words).into())
     }
 
-    /// In a clone. That also maps the pages which the service needs to answer.
-    pub async fn check_again(&self, link: &Link) -> Result<()> {
-        let mut complaint = String::new();
+    /// In a VM that was restored for a claim. One that is in the snapshot runs there already.
+    pub async fn start_in_clone(&self, link: &Link) -> Result<()> {
+        if !self.starts_in_each_clone {
+            return Ok(());
+        }
+        // The kernel's generator, which will seed the service's, is still that of the snapshot.
+        let renewed = link.call(Request::Thaw(crate::renewal(true)?));
+        timeout(crate::rehearsal::PATIENCE, crate::expect_done(&renewed)).await??;
+        self.start(link).await
+    }
+
+    /// In a VM for the pool, which runs at the lowest priority. It also maps the pages that the
+    /// service needs to answer.
+    pub async fn warm_up(&self, link: &Link) -> Result<()> {
         let patience = self.patience.max(crate::rehearsal::PATIENCE);
+        if self.starts_in_each_clone {
+            return Self { patience, ..self.clone() }.start_in_clone(link).await;
+        }
+        let mut complaint = String::new();
         let checked = timeout(patience, self.await_readiness(link, &mut complaint)).await;
         checked.map_err(|_| ServiceError(format!("a clone's service is not ready: {complaint}")))?
     }

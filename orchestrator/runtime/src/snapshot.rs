@@ -3,6 +3,7 @@
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -68,6 +69,12 @@ impl Snapshot {
         Ok(snapshot)
     }
 
+    /// What it takes on the disk.
+    pub fn bytes(&self) -> u64 {
+        let files = fs::read_dir(&self.dir).into_iter().flatten().flatten();
+        files.flat_map(|file| file.metadata()).map(|file| file.blocks() * 512).sum()
+    }
+
     fn verify(&self) -> Result<()> {
         let digests: BTreeMap<String, String> =
             serde_json::from_slice(&fs::read(self.dir.join(DIGESTS_FILE))?)?;
@@ -85,7 +92,9 @@ impl Snapshot {
     async fn take(&self, vm: &mut Vm) -> Result<()> {
         // What this loads from the root image is then in the pages that all clones share.
         vm.rehearse_for_snapshot().await?;
-        self.machine.service.start(vm.link()).await?;
+        if !self.machine.service.starts_in_each_clone {
+            self.machine.service.start(vm.link()).await?;
+        }
         let jail = vm.freeze_into_files().await?;
         let (dir, partial) = (self.dir.clone(), self.dir.with_extension("partial"));
         blocking(move || {

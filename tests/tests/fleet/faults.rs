@@ -179,10 +179,14 @@ fn while_s3_or_nats_is_away_new_work_is_refused_and_results_wait_on_disk() {
     fleet.up(&fleet.hosts[1]).run().ok();
     arrives(0);
 
+    let keyed = fleet.hosts[0].tenant("default", "read");
     fleet.nats.kill(0);
     away(&fleet, "NATS", 1);
+    // This host cannot know whether the key has been revoked.
+    keyed.get("tasks").problem(503, "unavailable", "NATS");
     fleet.nats.revive();
     arrives(1);
+    keyed.get("tasks").ok();
     assert_eq!(front.get(&format!("sandboxes/{sandbox}")).ok()["state"], "running");
 }
 

@@ -7,6 +7,7 @@ mod serving;
 mod starting;
 mod storage;
 mod swaps;
+mod unreadable;
 
 use std::process::Command;
 

@@ -89,7 +89,7 @@ fn a_drive_counts_against_its_tenant_and_is_freed() {
         sizes.filter(|file| file.len() > 1 << 20).count()
     };
     let set_quota = |bytes: u64| {
-        let quota = json!({ "quota": { "stored_bytes": bytes } });
+        let quota = json!({ "overrides": { "stored_bytes": bytes } });
         Answer::to(daemon.api().request("PUT", "tenants/default").json(&quota)).unwrap().ok();
     };
 

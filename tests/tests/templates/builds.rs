@@ -184,6 +184,35 @@ fn a_service_is_running_in_every_claim_and_a_failed_build_changes_nothing() {
 }
 
 #[test]
+fn without_on_claim_no_two_guests_share_what_their_service_has_made() {
+    let api = daemon().tenant("tokens", "admin");
+    let recipe = r#"
+        name = "tokens"
+        start = "od -An -N16 -tx8 /dev/urandom > /tmp/token; exec sleep 9999"
+        ready = { command = "test -s /tmp/token" }
+    "#;
+    build(api.key.as_deref().unwrap(), &Directory::empty(), recipe).ok();
+    let token = |start: &str| {
+        let sandbox = json!({ "template": "tokens", "start": start });
+        let request = json!({ "command": { "argv": ["cat", "/tmp/token"] }, "sandbox": sandbox });
+        let task = text(&api.post("tasks", request).ok()["task"]);
+        let result = api.finished(&task);
+        assert_eq!(
+            (&result["start"], &result["exit_code"]),
+            (&json!(start), &json!(0)),
+            "{result}"
+        );
+        api.get(&format!("tasks/{task}/logs/stdout")).text()
+    };
+    eventually("one is warm", || {
+        (api.get("templates/tokens").ok()["pool"]["ready"] == 1).then_some(())
+    });
+    let tokens = std::collections::BTreeSet::from(["pool", "restore", "restore"].map(token));
+    assert_eq!(tokens.len(), 3, "{tokens:?}");
+    daemon().hotcell(&["tenant", "delete", "tokens"]).ok();
+}
+
+#[test]
 fn a_size_without_a_pool_gets_its_snapshot_on_first_use() {
     let instance: &Instance = daemon();
     let id = instance.sandbox(&Directory::empty(), &["--cpus", "2", "--memory", "320MiB"]);

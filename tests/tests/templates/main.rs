@@ -2,8 +2,10 @@
 
 mod builds;
 mod forks;
+mod hosts;
 mod pauses;
 mod ports;
+mod sizes;
 mod trust;
 
 use std::sync::OnceLock;

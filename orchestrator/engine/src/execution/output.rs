@@ -7,6 +7,7 @@ use std::io::ErrorKind;
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use anyhow::Context;
 use hotcell_evidence::MaskStream;
 use hotcell_protocol::Channel;
 use hotcell_protocol::host::Call;
@@ -163,8 +164,15 @@ impl Output {
 
 /// Those of `paths` that exist.
 pub async fn sync_files(paths: Vec<PathBuf>) -> Result<()> {
-    blocking(move || Ok(paths.iter().flat_map(File::open).try_for_each(|file| file.sync_all())?))
-        .await
+    blocking(move || {
+        paths.iter().try_for_each(|path| match File::open(path) {
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
+            file => {
+                Ok(file.and_then(|it| it.sync_all()).context("cannot make the output durable")?)
+            }
+        })
+    })
+    .await
 }
 
 impl Brake {
@@ -176,5 +184,21 @@ impl Brake {
 impl Drop for Brake {
     fn drop(&mut self) {
         self.output.state.send_modify(|state| _ = state.brakes.remove(&self.id));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_log_that_cannot_be_opened_is_not_durable() {
+        let dir = tempfile::tempdir().unwrap();
+        let [log, absent, broken] = ["log", "absent", "broken"].map(|name| dir.path().join(name));
+        std::fs::write(&log, "output").unwrap();
+        std::os::unix::fs::symlink(&broken, &broken).unwrap();
+        sync_files(vec![log.clone(), absent]).await.unwrap();
+        let error = sync_files(vec![log, broken]).await.unwrap_err();
+        assert!(error.message.contains("cannot make the output durable"), "{error}");
     }
 }

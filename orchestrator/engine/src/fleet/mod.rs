@@ -38,7 +38,7 @@ pub use self::row::{About, Post, Row, SandboxPost, TaskPost};
 use self::usage::Account;
 use crate::home::Home;
 use crate::records::{Records, Tables};
-use crate::{Engine, Error, Result, Turns, blocking, lock};
+use crate::{Code, Engine, Error, Result, Turns, blocking, lock};
 
 pub struct Fleet {
     /// This host's name.
@@ -112,6 +112,17 @@ impl Fleet {
 
     fn account(&self, tenant: &str) -> Arc<Account> {
         lock(&self.accounts).entry(tenant.into()).or_default().clone()
+    }
+}
+
+/// For work on many records: only an outage stops it, and one that cannot be read holds up no other.
+pub fn skip_unless_outage(id: &str, outcome: Result<()>) -> Result<()> {
+    match outcome {
+        Err(error) if error.code != Code::Unavailable => {
+            tracing::error!(id, %error, "cannot take over this work; the rest goes on");
+            Ok(())
+        }
+        outcome => outcome,
     }
 }
 

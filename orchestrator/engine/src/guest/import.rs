@@ -1,7 +1,7 @@
 //! Turns a guest's export into a stored tree. The guest is hostile: it names no digest, everything
 //! that it sends is bounded, and the host hashes every byte itself.
 
-use std::collections::{HashMap, HashSet, hash_map};
+use std::collections::HashSet;
 use std::io::Read;
 
 use bytesize::ByteSize;
@@ -9,7 +9,7 @@ use hotcell_evidence::Masker;
 use hotcell_protocol::TreePath;
 use hotcell_protocol::export::{Entry, read_record};
 use hotcell_protocol::limits::{MAX_CHANGED_PATHS, MAX_FILE_BYTES, MAX_MANIFEST_BYTES};
-use hotcell_store::{Digest, Item, Kind, Node, Nodes, Store, TreeBuilder};
+use hotcell_store::{Digest, Item, Kind, Store, TreeBuilder};
 use serde::{Deserialize, Serialize};
 
 use super::reader::{guest_fault, malformed, store_content};
@@ -226,6 +226,8 @@ pub fn refused(problem: &str) -> crate::Error {
 #[cfg(test)]
 mod tests {
     use hotcell_protocol::export::{SpecialKind, write_record};
+
+    use hotcell_store::Node;
 
     use super::*;
 

@@ -1,10 +1,12 @@
 //! The warm guests of one template and profile. Each leaves the pool once and never returns.
 
+mod allowance;
 mod demand;
 mod lease;
 mod target;
 
 use std::collections::VecDeque;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
@@ -15,6 +17,7 @@ use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
+pub use self::allowance::{Wish, share_out};
 use self::demand::Demand;
 pub use self::lease::Lease;
 pub use self::target::Target;
@@ -36,6 +39,8 @@ pub struct Pool {
     pub profile: Profile,
     max_processes: u32,
     target: Mutex<Target>,
+    /// The most warm VMs that there is memory for.
+    allowed: AtomicUsize,
     demand: Mutex<Demand<Drive>>,
     workspace_bytes: u64,
     runtime: Arc<Runtime>,
@@ -75,6 +80,7 @@ impl Pool {
         profile: Profile,
     ) -> Arc<Self> {
         Arc::new(Self {
+            allowed: AtomicUsize::new(if template.is_built_in() { usize::MAX } else { 0 }),
             template,
             machine,
             profile,
@@ -111,8 +117,10 @@ impl Pool {
         let mut lease = Lease::of(vm, start, &self.background);
         lease.in_use = Some(in_use);
         lease.set_priority(Priority::Serving)?;
-        if start == Start::Boot && self.profile == Profile::Microvm {
-            self.machine.service.start(lease.link()).await?;
+        match (start, self.profile) {
+            (Start::Boot, Profile::Microvm) => self.machine.service.start(lease.link()).await?,
+            (Start::Restore, _) => self.machine.service.start_in_clone(lease.link()).await?,
+            _ => {}
         }
         Ok(lease)
     }
@@ -122,7 +130,7 @@ impl Pool {
         let error = lock(&self.backoff).as_ref().map(|backoff| backoff.error.clone());
         let target = lock(&self.target);
         State {
-            status: PoolStatus { ready, target: target.now },
+            status: PoolStatus { ready, target: self.within_allowance(target.now) },
             least: target.least,
             most: target.most,
             error,
@@ -132,6 +140,33 @@ impl Pool {
     pub fn retarget(&self, target: Target) {
         *lock(&self.target) = target;
         self.shrunk.notify_one();
+    }
+
+    /// The warm VMs that it wants now, and the most that it may come to want.
+    pub fn wanted(&self) -> (usize, usize) {
+        let target = lock(&self.target);
+        (target.now, target.most)
+    }
+
+    pub fn allow(&self, vms: usize) {
+        if self.allowed.swap(vms, Ordering::Relaxed) != vms {
+            self.keep_only(vms);
+            self.shrunk.notify_one();
+        }
+    }
+
+    fn within_allowance(&self, vms: usize) -> usize {
+        vms.min(self.allowed.load(Ordering::Relaxed))
+    }
+
+    /// Whether it is taking its snapshot, or has a guest out on a task.
+    pub fn is_busy(&self) -> bool {
+        self.snapshot.try_lock().is_err() || self.in_use.receiver_count() > 0
+    }
+
+    /// What its snapshot takes on the disk, once it has one.
+    pub fn snapshot_bytes(&self) -> Option<u64> {
+        Some(self.snapshot.try_lock().ok()?.as_ref()?.bytes())
     }
 
     /// Its warm VMs and its snapshot go. A claim that is under way may still get a VM.
@@ -153,6 +188,12 @@ impl Pool {
                 .into(),
         );
         *lock(&self.backoff) = None;
+        drop(slot);
+        if self.machine.service.starts_in_each_clone {
+            let vm =
+                Lease::of(self.make(Priority::Serving).await?, Start::Restore, &self.background);
+            self.machine.service.start_in_clone(vm.link()).await?;
+        }
         Ok(())
     }
 
@@ -167,9 +208,9 @@ impl Pool {
             self.remove_dead();
             self.remove_stale();
             let most = lock(&self.target).most;
-            self.keep_only(most);
+            self.keep_only(self.within_allowance(most));
             let ready = lock(&self.ready).len();
-            if ready >= lock(&self.target).now {
+            if ready >= self.within_allowance(lock(&self.target).now) {
                 self.shrunk.notified().await;
                 continue;
             }
@@ -219,7 +260,7 @@ impl Pool {
         let prepared = async {
             if let Cell::Vm(restored) = &mut vm {
                 restored.rehearse(self.workspace_bytes).await?;
-                self.machine.service.check_again(restored.link()).await?;
+                self.machine.service.warm_up(restored.link()).await?;
                 if let Some(repository) = self.likely_repository() {
                     restored.expect(repository).await?;
                 }

@@ -360,21 +360,36 @@ impl Tables<'_> {
         &self,
         tenant: Option<&str>,
     ) -> Result<Vec<Unfinished<R, J>>> {
+        self.readable_unfinished(tenant, |_| false)
+    }
+
+    /// One that cannot be read is an error, unless `may_skip` takes its id.
+    pub fn readable_unfinished<R: Record, J: DeserializeOwned>(
+        &self,
+        tenant: Option<&str>,
+        may_skip: impl Fn(&str) -> bool,
+    ) -> Result<Vec<Unfinished<R, J>>> {
         let owner = if tenant.is_some() { "tenant = ?1" } else { "?1 IS NULL" };
         let query = format!(
-            "SELECT tenant, record, job FROM {} WHERE {owner} AND NOT finished ORDER BY sequence",
+            "SELECT id, tenant, record, job FROM {} WHERE {owner} AND NOT finished ORDER BY sequence",
             R::TABLE
         );
         let mut statement = self.0.prepare(&query)?;
         let rows = statement.query([tenant])?.and_then(|row| {
-            let (tenant, record, job): (String, String, String) = row.try_into()?;
-            Ok(Unfinished {
-                tenant,
-                record: serde_json::from_str(&record)?,
-                job: self.decode_job(job)?,
-            })
+            let (id, tenant, record, job): (String, String, String, String) = row.try_into()?;
+            let read = || -> Result<_> {
+                let (record, job) = (serde_json::from_str(&record)?, self.decode_job(job)?);
+                Ok(Unfinished { tenant, record, job })
+            };
+            match read() {
+                Err(error) if may_skip(&id) => {
+                    tracing::error!(id, %error, "a record is left out");
+                    Ok(None)
+                }
+                read => read.map(Some),
+            }
         });
-        rows.collect()
+        rows.filter_map(Result::transpose).collect()
     }
 
     fn execute(&self, statement: &str, values: impl Params) -> Result<()> {

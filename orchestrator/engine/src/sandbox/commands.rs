@@ -219,7 +219,10 @@ impl LiveSandbox {
         self.witness.explain(&troubles, &mut record.run).await;
         record.run.mark_finished();
         let saved = record.clone();
-        self.engine.persist(Survives::PowerLoss, move |tables| tables.update(&saved)).await;
+        let save = self.engine.persist(Survives::PowerLoss, move |tables| tables.update(&saved));
+        if let Err(error) = save.await {
+            record.run.fail(error);
+        }
         self.engine.metrics.count_run(&self.tenant, "command", &record.run);
         lock(&self.commands).remove(&record.command);
         // Its clients find it again on its new host.

@@ -154,7 +154,7 @@ impl LiveSandbox {
             diff.iter().try_for_each(|diff| tables.insert_diff(&tenant_id, diff).map(drop))?;
             tables.update(&saved)
         });
-        save.await;
+        let is_saved = save.await.map_err(|failure| record.error = Some(failure)).is_ok();
         self.engine.erase_secrets(&record.policy).await;
         record.error.iter().for_each(|error| self.engine.metrics.count_failure("sandbox", error));
         tracing::info!(
@@ -164,7 +164,9 @@ impl LiveSandbox {
             "sandbox ended"
         );
         let directory = self.tenant.places.checkpoints_of(&self.id);
-        let _ = crate::blocking(move || Ok(hotcell_runtime::remove_path(&directory)?)).await;
+        if is_saved {
+            let _ = crate::blocking(move || Ok(hotcell_runtime::remove_path(&directory)?)).await;
+        }
         let link = self.link();
         *lock(&self.body) = Body { link, ..Body::default() };
         if self.moved.is_cancelled() {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::{CommandJob, Job, LiveSandbox, Unended};
 use crate::execution::Log;
-use crate::fleet::{Fleet, Needs, Peer, Post, Posted, Row, SandboxPost};
+use crate::fleet::{Fleet, Needs, Peer, Post, Posted, Row, SandboxPost, skip_unless_outage};
 use crate::maintenance::remove_logs;
 use crate::model::{Command, Diff, Sandbox};
 use crate::records::{Kind, Paging, Unfinished};
@@ -139,7 +139,7 @@ impl Engine {
             fleet.rows.catch_up().await?;
             let of = owner.id.clone();
             let all: Vec<Unfinished<Command, CommandJob>> =
-                fleet.read(move |it| it.unfinished_of(Some(&of))).await?;
+                fleet.read(move |it| it.readable_unfinished(Some(&of), |_| true)).await?;
             let commands = all
                 .into_iter()
                 .filter(|it| it.record.sandbox == id)
@@ -181,10 +181,10 @@ impl Engine {
                     if post.is_paused
                         && (is_leaving || self.better_host(fleet, &post).is_some()) =>
                 {
-                    live.give_up(fleet).await?
+                    skip_unless_outage(&id, live.give_up(fleet).await)?
                 }
                 _ if !post.is_paused && is_abandoned => {
-                    self.take_sandbox(fleet, &tenant, &id).await?
+                    skip_unless_outage(&id, self.take_sandbox(fleet, &tenant, &id).await)?
                 }
                 _ => {}
             }

@@ -6,7 +6,7 @@ use tokio::sync::watch;
 
 use super::{Job, Verdict, needs};
 use crate::admission::Load;
-use crate::fleet::{Fleet, Peer, Post, Posted, TaskPost, token};
+use crate::fleet::{Fleet, Peer, Post, Posted, TaskPost, skip_unless_outage, token};
 use crate::model::{Outcome, RunState, Task};
 use crate::records::Kind;
 use crate::{Code, Engine, Result, Tenant, lock};
@@ -119,7 +119,7 @@ impl Engine {
             } else if !std::mem::replace(&mut has_caught_up, true) {
                 tokio::try_join!(fleet.hosts.catch_up(), fleet.rows.catch_up())?;
             }
-            self.rescue(fleet, &tenant, &id).await?;
+            skip_unless_outage(&id, self.rescue(fleet, &tenant, &id).await)?;
         }
         Ok(())
     }

@@ -214,9 +214,14 @@ impl Engine {
                     fleet.queue.hand_back(&delivery.receipt, None).await;
                     continue;
                 }
-                Err(error) => {
+                Err(error) if error.code == Code::Unavailable => {
                     fleet.queue.hand_back(&delivery.receipt, Some(HAND_BACK_PAUSE)).await;
                     return Err(error);
+                }
+                // If it came back at once, it would always be first, and no other task would start.
+                Err(error) => {
+                    tracing::error!(task = delivery.id, %error, "cannot take a queued task");
+                    fleet.queue.hand_back(&delivery.receipt, Some(fleet.timeout)).await
                 }
             }
             return Ok(true);

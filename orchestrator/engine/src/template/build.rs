@@ -245,7 +245,7 @@ impl Build {
         let known =
             engine.catalog.of(&tenant.id).into_iter().find(|known| known.digest == record.digest);
         let title = if self.manifest.settings.start.is_some() {
-            "starting the service, and taking the snapshot"
+            "taking the snapshot, and starting the service"
         } else {
             "taking the snapshot"
         };
@@ -259,7 +259,7 @@ impl Build {
             blocking(move || store(&draft, &target)).await?;
             record =
                 TemplateRecord { touched_at: record.touched_at, ..lock(&known.record).clone() };
-            engine.pool(&known, self.size, profile)?.prove().await?;
+            engine.pool(tenant, &known, self.size, profile)?.prove().await?;
             engine
                 .save_templates(
                     caller,
@@ -275,7 +275,7 @@ impl Build {
             (Arc::new(Template::new(record.clone(), directory.join(ROOT_FILE))), caller.clone());
         let published = async {
             blocking(move || store(&draft, &target)).await?;
-            engine.pool(&template, self.size, profile)?.prove().await?;
+            engine.pool(tenant, &template, self.size, profile)?.prove().await?;
             let saved = engine.records.write(Survives::PowerLoss, move |tables| {
                 actor.audit(
                     tables,

@@ -1,37 +1,28 @@
-//! The templates that there are, and a pool for each of them in each size and profile that is used.
+//! The templates that there are, and the machine that each of them stands for.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex};
-use std::time::Instant;
 
 use bytesize::ByteSize;
 use hotcell_protocol::escape_start;
 use hotcell_runtime::{BuiltIn, DriveRate, Machine, remove_path};
 use hotcell_store::Digest;
 
+use super::pools::Pools;
 use super::{MANIFEST_VERSION, Manifest, Template, TemplateRecord};
 use crate::config::drive_bytes;
-use crate::guest::{Plan, Size};
+use crate::guest::Size;
 use crate::model::{PoolStatus, Profile, TemplatePage, TemplateSettings, TemplateStatus};
-use crate::pool::{Pool, State, Target};
+use crate::pool::{Pool, State};
 use crate::{Code, Engine, Paging, Result, Tenant, lock};
 
-/// Each has a snapshot as large as its memory. Past this many, the one unused for longest goes.
-const MAX_POOLS_ON_DEMAND: usize = 8;
-
 /// The id of the owner, and the digest.
-type Key = (String, Digest);
+pub(super) type Key = (String, Digest);
 
 #[derive(Default)]
 pub struct Catalog {
     pub(super) templates: Mutex<BTreeMap<Key, Arc<Template>>>,
-    pools: Mutex<HashMap<(Key, Size, Profile), Pooled>>,
-}
-
-struct Pooled {
-    pool: Arc<Pool>,
-    template: Arc<Template>,
-    used_at: Instant,
+    pub(super) pools: Pools,
 }
 
 impl Template {
@@ -42,7 +33,7 @@ impl Template {
 
 impl Catalog {
     pub fn pools(&self) -> Vec<Arc<Pool>> {
-        lock(&self.pools).values().map(|entry| entry.pool.clone()).collect()
+        self.pools.all()
     }
 
     pub(super) fn of(&self, owner: &str) -> Vec<Arc<Template>> {
@@ -52,9 +43,7 @@ impl Catalog {
     /// Its guests run on.
     pub(super) fn forget(&self, template: &Template) {
         lock(&self.templates).remove(&template.key());
-        lock(&self.pools)
-            .extract_if(|(key, ..), _| *key == template.key())
-            .for_each(|(_, entry)| entry.pool.retire());
+        self.pools.retire_all_of(template);
     }
 
     pub fn forget_tenant(&self, tenant: &Tenant) {
@@ -179,7 +168,7 @@ impl Engine {
     }
 
     /// Any other has the size of `base` unless it has its own, and no warm VMs until it is used.
-    fn configured(&self, template: &Template) -> crate::config::Template {
+    pub(super) fn configured(&self, template: &Template) -> crate::config::Template {
         let of = |name: &str| self.config.templates.get(name).cloned().unwrap_or_default();
         let (base, title) = (of(super::DEFAULT_TEMPLATE), template.title());
         if !template.is_built_in() || title == super::DEFAULT_TEMPLATE {
@@ -210,110 +199,6 @@ impl Engine {
                 operations: drives.operations_per_second,
             },
         })
-    }
-
-    pub(crate) fn pool_for(&self, tenant: &Tenant, plan: &Plan) -> Result<Arc<Pool>> {
-        let template = plan.find_template(self, tenant)?;
-        self.require_trust(&template)?;
-        tenant.require_within_floor(plan.routing.profile)?;
-        self.pool(
-            &template,
-            self.size_of(&template, plan.vcpus, plan.memory_mib),
-            plan.routing.profile,
-        )
-    }
-
-    /// For VMs that must never have run a tenant's code.
-    pub(crate) fn clean_pool(&self) -> Result<Arc<Pool>> {
-        let template = self
-            .catalog
-            .of("")
-            .into_iter()
-            .min_by_key(|template| template.title() != super::DEFAULT_TEMPLATE);
-        let template =
-            template.ok_or_else(|| Code::Internal.because("there is no built-in template"))?;
-        self.pool(&template, self.size_of(&template, None, None), Profile::Microvm)
-    }
-
-    /// A new one is empty, and makes its snapshot on its first claim.
-    pub(super) fn pool(
-        &self,
-        template: &Arc<Template>,
-        size: Size,
-        profile: Profile,
-    ) -> Result<Arc<Pool>> {
-        self.offer.require(profile)?;
-        let (key, mut pools) = ((template.key(), size, profile), lock(&self.catalog.pools));
-        if let Some(entry) = pools.get_mut(&key) {
-            entry.used_at = Instant::now();
-            return Ok(entry.pool.clone());
-        }
-        let is_on_demand = |size: Size, template: &Template| {
-            size != self.size_of(template, None, None) || lock(&template.record).names.is_empty()
-        };
-        let on_demand: Vec<_> = pools
-            .iter()
-            .filter(|(key, entry)| is_on_demand(key.1, &entry.template))
-            .map(|(key, entry)| (entry.used_at, key.clone()))
-            .collect();
-        if let Some((_, oldest)) = on_demand
-            .iter()
-            .min_by_key(|(used_at, _)| *used_at)
-            .filter(|_| on_demand.len() >= MAX_POOLS_ON_DEMAND)
-        {
-            pools.remove(oldest).inspect(|entry| entry.pool.retire());
-        }
-        let pool = Pool::new(self, template.clone(), self.machine(template, size)?, profile);
-        self.until_halted(pool.clone().keep_filled());
-        self.until_halted(pool.clone().shrink_when_idle());
-        pools.insert(
-            key,
-            Pooled { pool: pool.clone(), template: template.clone(), used_at: Instant::now() },
-        );
-        Ok(pool)
-    }
-
-    /// Gives its pools the size that its names ask for.
-    pub(super) fn resize_pool(&self, template: &Arc<Template>) {
-        let (usual, growth) = if self.emulated { (2, 2) } else { (4, 4) };
-        let (least, most) = if template.is_built_in() {
-            let wanted = self.configured(template);
-            let least = wanted.pool.unwrap_or(wanted.max_pool.unwrap_or(usual).min(usual));
-            let waits_for_use = least == 0 && template.title() != super::DEFAULT_TEMPLATE;
-            (least, wanted.max_pool.or(waits_for_use.then_some(usual)))
-        } else {
-            let least = lock(&template.record).names.values().copied().max();
-            (
-                least
-                    .filter(|_| template.is_here() && self.require_trust(template).is_ok())
-                    .unwrap_or(0),
-                None,
-            )
-        };
-        let most = most.map_or(usize::from(least) * growth, usize::from);
-        // A tenant's template brings its code: a service, and a filesystem that a container's host mounts.
-        let floor = self.tenants.with_id(&template.owner).map(|tenant| tenant.floor());
-        let (size, idle) = (self.size_of(template, None, None), self.config.host.pool_idle);
-        for &profile in &self.offer.warm {
-            let (least, most) = if Some(profile) < floor { (0, 0) } else { (least.into(), most) };
-            let pool = if least > 0 || template.is_built_in() {
-                self.pool(template, size, profile).ok()
-            } else {
-                self.existing_pool(template, size, profile)
-            };
-            pool.inspect(|pool| pool.retarget(Target::new(least, most, idle)));
-        }
-    }
-
-    fn existing_pool(
-        &self,
-        template: &Template,
-        size: Size,
-        profile: Profile,
-    ) -> Option<Arc<Pool>> {
-        lock(&self.catalog.pools)
-            .get(&(template.key(), size, profile))
-            .map(|entry| entry.pool.clone())
     }
 
     pub fn template(&self, tenant: &Tenant, name: &str) -> Result<TemplateStatus> {
@@ -363,7 +248,7 @@ impl Engine {
             .offer
             .warm
             .iter()
-            .filter_map(|&profile| self.existing_pool(template, size, profile));
+            .filter_map(|&profile| self.catalog.pools.get(template, size, profile));
         let states: Vec<_> = pools.map(|pool| pool.state()).collect();
         let sum = |part: fn(&State) -> usize| states.iter().map(part).sum();
         TemplateStatus {

@@ -3,6 +3,7 @@
 mod build;
 mod catalog;
 mod names;
+mod pools;
 mod settings;
 mod sharing;
 mod signatures;

@@ -89,6 +89,7 @@ impl TemplateSettings {
                 .chain(check.map(Readiness::Command))
                 .collect(),
             patience: ready.timeout_ms.map_or(DEFAULT_PATIENCE, Duration::from_millis),
+            starts_in_each_clone: self.start.is_some() && self.on_claim.is_none(),
         })
     }
 

@@ -17,7 +17,7 @@ use crate::guest::{GRACE, archive, ask, expect_done};
 use crate::home::create_dir;
 use crate::model::{BuildEvent, CopyStep, Start, Step, TemplateSettings, to_base64};
 use crate::pool::Lease;
-use crate::{Code, Result, blocking};
+use crate::{Code, Result};
 
 impl Step {
     pub(super) fn check(&self, settings: &TemplateSettings, limits: &Tasks) -> Result<()> {

@@ -24,6 +24,8 @@ const MAX_HOPS: u8 = 2;
 const SHORT_PATIENCE: Duration = Duration::from_millis(500);
 const OF_THIS_HOST: [&str; 5] =
     ["/v1/health", "/v1/ready", "/v1/status", "/v1/shutdown", "/metrics"];
+/// What must answer without NATS, so that the outage can be seen.
+const MONITORING: [&str; 3] = ["/v1/health", "/v1/ready", "/metrics"];
 
 /// The [`hotcell_engine::Caller::voucher`] of one whom another host has authenticated.
 #[derive(Clone)]
@@ -61,8 +63,13 @@ pub async fn relay(State(app): State<App>, mut request: Request, next: Next) -> 
     };
     let patience = if is_urgent { SHORT_PATIENCE } else { Duration::MAX };
     let staleness = timeout(patience, app.engine.catch_up()).await.ok().and_then(Result::err);
-    // Only without NATS is an old index better than no answer.
-    if let Some(behind) = staleness.clone().filter(|_| !app.engine.is_cut_off()) {
+    // Only without NATS is an old index better than no answer, and only for the host's owner:
+    // another host may have revoked any key meanwhile.
+    let may_be_stale = || {
+        let is_owner = sender(&app, &parts).is_some_and(|caller| caller.key.is_none());
+        app.engine.is_cut_off() && (is_owner || MONITORING.contains(&parts.uri.path()))
+    };
+    if let Some(behind) = staleness.clone().filter(|_| !may_be_stale()) {
         return refuse(behind);
     }
     let peer = match destination(&app, subject, &mut parts, hops).await {

@@ -59,7 +59,7 @@ impl Life {
 
     pub(super) async fn record(&mut self, verdict: Verdict) {
         let Verdict { mut task, evidence, .. } = verdict.clone();
-        let changes = task.changes.take();
+        let mut changes = task.changes.take();
         if let Some(fleet) = self.engine.fleet.clone() {
             if !self.record_in_fleet(&fleet, verdict).await {
                 return;
@@ -72,7 +72,13 @@ impl Life {
                     tables.insert(&tenant.id, evidence, &()).map(|bytes| tenant.count_bytes(bytes))
                 })
             });
-            save.await;
+            if let Err(error) = save.await {
+                // Nobody may take a result for real that is not on record.
+                (task.result, changes) = (None, None);
+                task.run.fail(error);
+                let saved = task.clone();
+                let _ = self.engine.persist(Survives::PowerLoss, move |it| it.update(&saved)).await;
+            }
         }
         self.engine.erase_secrets(&task.policy).await;
         let _ = remove_path(&self.spool_file());
@@ -87,7 +93,8 @@ impl Life {
     /// Returns whether it is the task's result. It waits on disk for as long as the fleet is away.
     async fn record_in_fleet(&mut self, fleet: &Arc<Fleet>, verdict: Verdict) -> bool {
         (self.job.verdict, self.job.placement) = (Some(verdict.clone().into()), None);
-        self.save_job(Survives::DaemonsDeath).await;
+        // It is the fleet's record that counts. This one only spares a later daemon the task.
+        let _ = self.save_job(Survives::DaemonsDeath).await;
         while !self.tenant.deleted.is_cancelled() {
             let error = match verdict.publish(fleet, &self.tenant).await {
                 Ok(true) => return true,
@@ -108,8 +115,9 @@ impl Life {
                 if crate::execution::sync_files(paths).await.is_ok() {
                     self.job.verdict = Some(Verdict { is_synced: true, ..verdict.clone() }.into());
                 }
-                self.save_job(Survives::PowerLoss).await;
-                (self.exec, self.guest) = (None, None);
+                if self.save_job(Survives::PowerLoss).await.is_ok() {
+                    (self.exec, self.guest) = (None, None);
+                }
             }
             if timeout(OUTAGE_PAUSE, self.engine.stopping.cancelled()).await.is_ok() {
                 break;

@@ -196,7 +196,7 @@ impl Life {
                 return self.see_through(started).await;
             }
             if self.job.placement.take().is_some() {
-                self.save_job(Survives::DaemonsDeath).await;
+                self.save_job(Survives::DaemonsDeath).await?;
             }
             self.guest = None;
             if self.execution.cancel.is_cancelled() {
@@ -431,13 +431,13 @@ impl Life {
         }
         self.job.clean_room = Some(CleanRoom { reported: reported.clone() });
         self.execution.seal_output(&mut self.task, Survives::PowerLoss).await?;
-        self.save_job(Survives::DaemonsDeath).await;
+        self.save_job(Survives::DaemonsDeath).await?;
         self.settle_in_clean_room(guest, reported).await
     }
 
-    async fn save_job(&self, survives: Survives) {
+    async fn save_job(&self, survives: Survives) -> Result<()> {
         let (task, job) = (self.task.clone(), self.job.clone());
-        self.engine.persist(survives, move |tables| tables.update_job(&task, &job)).await;
+        self.engine.persist(survives, move |tables| tables.update_job(&task, &job)).await
     }
 
     async fn settle_in_clean_room(
