@@ -79,12 +79,16 @@ fn an_emulated_daemon_needs_its_key_and_keeps_its_data() {
         assert!(0.0 < figure("p50_ms") && figure("p50_ms") <= figure("p99_ms"), "{report}");
     }
 
-    // A reported result survives even the loss of the whole machine.
+    // A reported result and a sandbox's synced files survive even the loss of the whole machine.
+    let sandbox = instance.sandbox(&repository, &[]);
+    instance.exec(&sandbox, &[], "echo synced | tee file > ~/c; sync").run().ok();
     instance.kill_daemon();
     instance.hotcell(&["status"]).refuses(&["no daemon"]);
     fs::write(instance.home.join("config.toml"), Instance::offline_config(0, "")).unwrap();
     instance.hotcell(&["up", "--emulate"]).ok();
     assert!(instance.hotcell(&["diff", &task]).ok().out().ends_with("+kept\n"));
+    let back = instance.exec(&sandbox, &[], "cat file ~/c").run().ok().says("started cold");
+    assert_eq!(back.out(), "synced\nsynced\n");
     let second = instance.daemon_pid();
     instance.hotcell(&["down"]).ok();
     assert!(

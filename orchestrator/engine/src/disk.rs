@@ -36,6 +36,11 @@ impl Disk {
         self.free_bytes().saturating_sub(self.min_free_bytes)
     }
 
+    /// What is free, once that is less than is kept for accepted work.
+    pub fn rest_of_reserve(&self) -> Option<u64> {
+        Some(self.free_bytes()).filter(|free| *free < self.min_free_bytes.max(BALLAST_BYTES))
+    }
+
     pub fn has_room(&self) -> bool {
         self.require_room(0).is_ok()
     }

@@ -16,6 +16,7 @@ use crate::config::Config;
 use crate::disk::Disk;
 use crate::drives::DriveCache;
 use crate::fleet::{Fleet, Joined, Outfit};
+use crate::guest::Meter;
 use crate::home::{Home, create_dir};
 use crate::metrics::Metrics;
 use crate::model::{Command, PoolStatus, Profile, Sandbox, Status, Task};
@@ -42,6 +43,7 @@ pub struct Engine {
     pub(crate) admission: Arc<Admission>,
     pub(crate) disk: Arc<Disk>,
     pub(crate) drives: DriveCache,
+    pub(crate) meter: Meter,
     pub(crate) metrics: Metrics,
     pub(crate) runtime: Arc<Runtime>,
     pub(crate) offer: Offer,
@@ -106,6 +108,7 @@ impl Engine {
             admission,
             drives: DriveCache::open(&home.cache(), config.drives.cache_size, disk.clone())?,
             disk,
+            meter: Meter::default(),
             metrics: Metrics::new()?,
             runtime,
             offer,
@@ -118,7 +121,10 @@ impl Engine {
             config,
         });
         engine.load_templates()?;
-        engine.tenants.all().iter().try_for_each(|tenant| engine.sweep_snapshots(tenant))?;
+        for tenant in engine.tenants.all() {
+            engine.sweep_snapshots(&tenant)?;
+            engine.sweep_drives(&tenant)?;
+        }
         if let Some(Joined { fleet, .. }) = &joined {
             engine.tenants.all().iter().try_for_each(|tenant| engine.refresh_tenant(&tenant.id))?;
             engine.take_over(joined.as_ref())?;
@@ -129,6 +135,7 @@ impl Engine {
         engine.fill_pools();
         engine.until_halted(engine.clone().collect_regularly());
         engine.until_halted(engine.clone().watch_host());
+        engine.until_halted(engine.clone().meter_guests());
         Ok(engine)
     }
 

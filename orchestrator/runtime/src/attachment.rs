@@ -10,7 +10,7 @@ use hotcell_protocol::{Access, Claim, DriveIdentity, Equipment, Request, Slot};
 use serde_json::json;
 use tokio::time::timeout;
 
-use crate::drive::{Drive, Journal, copy_sparse};
+use crate::drive::{Drive, copy_sparse};
 use crate::vm::{START_PATIENCE, drive_file, renewal};
 use crate::{Checkpoint, Vm, blocking, expect_done};
 
@@ -52,7 +52,7 @@ impl Vm {
         let (runtime, jail) = (self.runtime().clone(), self.jail.clone());
         let format = move || {
             let file = jail.create_file(&drive_file(Slot::Workspace))?;
-            runtime.blanks.format(&file, bytes, Journal::With)
+            runtime.blanks.format(&file, bytes)
         };
         Ok(*self.drives.workspace.insert(blocking(format).await?))
     }
@@ -147,7 +147,7 @@ impl Vm {
         Ok(())
     }
 
-    async fn have_done(&self, request: Request) -> Result<()> {
+    pub(crate) async fn have_done(&self, request: Request) -> Result<()> {
         let call = self.link.call(request);
         timeout(START_PATIENCE, expect_done(&call)).await.context("the guest does not answer")?
     }

@@ -2,13 +2,13 @@
 
 use std::sync::Arc;
 
-use anyhow::{Result, bail};
-use hotcell_protocol::DriveIdentity;
+use anyhow::{Context, Result, bail};
 use hotcell_protocol::host::{Call, Link};
+use hotcell_protocol::{DriveIdentity, Request};
 
 use crate::drive::Drive;
 use crate::jail::{Inmate, Jail};
-use crate::{Attachment, Container, Network, Priority, Runtime, Vm};
+use crate::{Attachment, Container, Network, OwnDrives, Priority, Runtime, Vm};
 
 const NEEDS_A_VM: &str = "only a microVM can do this";
 
@@ -50,6 +50,10 @@ impl Cell {
             Self::Vm(_) => None,
             Self::Container(container) => Some(container),
         }
+    }
+
+    pub fn as_container(&self) -> Result<&Container> {
+        self.container().context("only a container can do this")
     }
 
     pub fn id(&self) -> &str {
@@ -99,6 +103,21 @@ impl Cell {
         match self {
             Self::Vm(vm) => vm.prepare_workspace(bytes).await,
             Self::Container(container) => container.prepare_workspace(bytes).await,
+        }
+    }
+
+    pub fn drives(&self) -> OwnDrives {
+        OwnDrives {
+            jail: self.jail().clone(),
+            workbench: self.container().map(Container::workbench),
+        }
+    }
+
+    /// From now on, what the guest syncs reaches the host's disk.
+    pub async fn make_durable(&self) -> Result<()> {
+        match self {
+            Self::Vm(vm) => vm.have_done(Request::MakeDurable).await,
+            Self::Container(container) => container.make_durable().await,
         }
     }
 

@@ -183,6 +183,18 @@ impl Checkpoint {
         target.sync()
     }
 
+    pub fn has_memory(&self) -> bool {
+        self.dir.join(ABOUT_FILE).exists()
+    }
+
+    /// Why no VM can go on from it on this host, if none can. Its drives can still be started cold.
+    pub fn unfitness(&self, runtime: &Runtime) -> Option<String> {
+        match self.has_memory() {
+            true => self.about(runtime).err().map(|error| error.to_string()),
+            false => Some("only its files were kept".into()),
+        }
+    }
+
     fn about(&self, runtime: &Runtime) -> Result<About> {
         let about: About = serde_json::from_slice(&fs::read(self.dir.join(ABOUT_FILE))?)?;
         ensure!(about.format == FORMAT, "a newer Hotcell wrote it");
@@ -208,12 +220,9 @@ impl Checkpoint {
             fs::copy(jail.dir().join(WORKING_SET_FILE), self.dir.join(WORKING_SET_FILE))?;
         }
         fs::write(self.dir.join(ABOUT_FILE), serde_json::to_vec(about)?)?;
-        let own = lineage
-            .files()
-            .skip(usize::from(!lineage.has_own_image))
-            .map(String::from)
-            .chain([Slot::Scratch, Slot::Workspace].map(drive_file));
-        own.map(|name| Ok(fs::metadata(self.dir.join(name))?.blocks() * 512)).sum()
+        let own = lineage.files().skip(usize::from(!lineage.has_own_image));
+        let memory = own.map(|name| Ok(fs::metadata(self.dir.join(name))?.blocks() * 512));
+        Ok(memory.sum::<Result<u64>>()? + self.drive_bytes())
     }
 
     fn furnish(&self, jail: &Jail) -> Result<()> {

@@ -18,7 +18,7 @@ pub(crate) const STATE_FILE: &str = "state";
 pub(crate) const MEMORY_FILE: &str = "memory";
 const DIGESTS_FILE: &str = "digests.json";
 /// Raised when a VM gets other devices, or its jail other file names.
-const LAYOUT_VERSION: u8 = 2;
+const LAYOUT_VERSION: u8 = 3;
 
 #[derive(Debug, Clone)]
 pub struct Snapshot {

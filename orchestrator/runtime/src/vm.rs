@@ -15,7 +15,7 @@ use tokio::time::{sleep, timeout};
 
 use crate::attachment::Readied;
 use crate::connection::{VSOCK_SOCKET, stay_connected};
-use crate::drive::{Journal, copy_sparse};
+use crate::drive::copy_sparse;
 use crate::firecracker::Api;
 use crate::jail::{API_SOCKET, Jail, KERNEL_FILE, Network, Process, TAP_NAME};
 use crate::snapshot::{MEMORY_FILE, STATE_FILE};
@@ -54,11 +54,23 @@ pub(crate) fn drive_file(slot: Slot) -> String {
 
 impl Vm {
     pub async fn boot(runtime: &Arc<Runtime>, machine: &Machine) -> Result<Self> {
+        Self::boot_on(runtime, machine, None).await
+    }
+
+    /// On a copy of the `saved` scratch drive, or on a blank one.
+    pub(crate) async fn boot_on(
+        runtime: &Arc<Runtime>,
+        machine: &Machine,
+        saved: Option<File>,
+    ) -> Result<Self> {
         let (shared, scratch_bytes) = (runtime.clone(), machine.scratch_bytes);
         let vm = Self::launch(runtime, machine, Priority::Serving, move |jail, scratch| {
             jail.link(&shared.microvm()?.kernel, KERNEL_FILE)?;
             jail.link(&shared.microvm()?.initramfs, "initramfs")?;
-            shared.blanks.format(scratch, scratch_bytes, Journal::Without).map(drop)
+            match saved {
+                Some(saved) => copy_sparse(&saved, scratch),
+                None => shared.blanks.format(scratch, scratch_bytes).map(drop),
+            }
         })
         .await?;
         let started = vm.configure_and_start(machine).await;
@@ -289,6 +301,8 @@ impl Vm {
                 "path_on_host": drive_file(slot),
                 "is_root_device": false,
                 "is_read_only": !slot.is_writable(),
+                // The guest's flushes, once it sends any, reach the host's disk.
+                "cache_type": if slot.is_writable() { "Writeback" } else { "Unsafe" },
                 "rate_limiter": {
                     "bandwidth": { "size": machine.drive_rate.bytes, "refill_time": 1000 },
                     "ops": { "size": machine.drive_rate.operations, "refill_time": 1000 },

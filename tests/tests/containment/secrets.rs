@@ -52,13 +52,18 @@ fn a_secret_is_readable_and_in_nothing_that_is_kept() {
 }
 
 #[test]
-fn a_sandbox_with_a_secret_is_saved_only_on_demand() {
+fn the_memory_of_a_sandbox_with_a_secret_is_saved_only_on_demand() {
     let repository = Directory::with(&[("token", TOKEN)]);
     let id = DAEMON
         .sandbox(&Directory::empty(), &["--secret", &format!("A=@{}", repository.at("token"))]);
-    for verb in ["pause", "fork"] {
-        DAEMON.hotcell(&["sandbox", verb, &id]).refuses(&["--allow-secrets"]);
-    }
+    DAEMON.hotcell(&["sandbox", "fork", &id]).refuses(&["--allow-secrets"]);
+    DAEMON.exec(&id, &[], "cat /run/secrets/A; echo kept > ~/c").run().ok();
+    DAEMON.hotcell(&["sandbox", "pause", &id]).ok().says("only its files");
+    let saved = DAEMON.files("data").into_iter().filter(|it| it.to_string_lossy().contains(&id));
+    assert!(saved.into_iter().all(|file| !file.ends_with("memory")));
+    DAEMON.hotcell(&["sandbox", "resume", &id]).ok();
+    let back = DAEMON.exec(&id, &[], "cat ~/c; wc -c < /run/secrets/A").run().ok();
+    assert_eq!(back.out(), format!("kept\n{}\n", TOKEN.len()));
     let reader = DAEMON.tenant("default", "read");
     reader.get(&format!("sandboxes/{id}/files?path=/run/secrets/A")).problem(
         403,

@@ -64,6 +64,18 @@ fn a_task_survives_a_daemon_that_dies_between_one_vm_and_the_next() {
     instance.kill_daemon();
     instance.hotcell(&["up"]).ok();
     assert_eq!(client.finish().ok().out(), "ran\n");
+
+    // For another size of disk, the VM is needed before the claim.
+    instance.await_quiet();
+    let (second, ready) = (instance.vms().remove(0), instance.log().matches("drive_ready").count());
+    signal(second.pid, Signal::STOP);
+    let client = Running::start(&mut instance.script(&repository, &["--disk", "1GiB"], "echo ran"));
+    eventually("the task wants its VM", || {
+        (instance.log().matches("drive_ready").count() > ready).then_some(())
+    });
+    std::thread::sleep(Duration::from_millis(500));
+    signal(second.pid, Signal::KILL);
+    assert_eq!(client.finish().ok().out(), "ran\n");
 }
 
 #[test]

@@ -101,7 +101,7 @@ fn down_drains_and_what_it_cuts_short_keeps_its_diff() {
     );
     let api = instance.api();
     let sandbox = instance.sandbox(&Directory::empty(), &[]);
-    instance.exec(&sandbox, &[], "echo idle > file").run().ok();
+    instance.exec(&sandbox, &[], "echo idle | tee file > ~/c; sleep 9999 > /dev/null &").run().ok();
     let [willing, stubborn] = [(); 2].map(|()| api.submit("echo busy > file; echo ready; cat"));
     [&willing, &stubborn]
         .iter()
@@ -131,5 +131,9 @@ fn down_drains_and_what_it_cuts_short_keeps_its_diff() {
         );
     }
     assert!(instance.hotcell(&["diff", &sandbox]).ok().out().ends_with("+idle\n"));
-    assert_eq!(api.get(&format!("sandboxes/{sandbox}")).ok()["end_reason"], "shutdown");
+    assert_eq!(api.get(&format!("sandboxes/{sandbox}")).ok()["state"], "paused");
+    assert_eq!(
+        instance.exec(&sandbox, &[], "cat ~/c; pgrep -c sleep").run().ok().out(),
+        "idle\n1\n"
+    );
 }

@@ -76,8 +76,9 @@ fn a_host_that_is_cut_off_loses_its_work_and_cannot_overwrite_it() {
     repeatable["retries"] = 1.into();
     let [offline, online, repeatable] =
         [waiting(), online, repeatable].map(|it| text(&api.post("tasks", it).ok()["task"]));
-    let sandbox = front.sandbox(&repository, &CONTAINER);
+    let [sandbox, awaited, brief] = [(); 3].map(|()| front.sandbox(&repository, &CONTAINER));
     let command = api.start(&format!("sandboxes/{sandbox}"), "sleep 600");
+    front.exec(&awaited, &[], "echo kept > ~/c").run().ok();
     let mut attached =
         Running::until_ready(&mut front.script(&repository, &CONTAINER, "echo ready; sleep 600"));
     for id in [&offline, &online, &repeatable] {
@@ -85,6 +86,7 @@ fn a_host_that_is_cut_off_loses_its_work_and_cannot_overwrite_it() {
     }
     other.hotcell(&["host", "drain", "--undo"]).ok();
     cut.hotcell(&["host", "drain"]).ok();
+    front.hotcell(&["sandbox", "extend", &brief, "5s"]).ok();
     island.sh("nft add table inet cut; for hook in input output; do nft add chain inet cut $hook \"{ type filter hook $hook priority 0; policy drop; }\"; done");
 
     let lost = api.finished(&online);
@@ -97,10 +99,12 @@ fn a_host_that_is_cut_off_loses_its_work_and_cannot_overwrite_it() {
     assert_eq!(attached.line(), "ready");
     attached.signal(rustix::process::Signal::INT);
     attached.finish().exits(130).says("attempt 2");
-    let record = eventually("its sandbox is lost", || {
-        Some(other.api().get(&format!("sandboxes/{sandbox}")).ok())
-            .filter(|it| it["state"] == "ended")
+    // A sandbox waits for its host, until its lifetime ends or its owner gives it up.
+    api.get(&format!("sandboxes/{awaited}/files?path=.")).problem(503, "unavailable", "is lost");
+    eventually("the brief one has ended", || {
+        (other.api().get(&format!("sandboxes/{brief}")).ok()["state"] == "ended").then_some(())
     });
+    let record = api.post(&format!("sandboxes/{sandbox}/stop"), json!({})).ok();
     assert_eq!(record["error"]["code"], "host_lost");
     assert_eq!(api.get(&command).ok()["error"]["code"], "host_lost");
     assert!(front.hotcell(&["host", "list"]).ok().out().contains(" lost "));
@@ -121,8 +125,9 @@ fn a_host_that_is_cut_off_loses_its_work_and_cannot_overwrite_it() {
     island.sh("nft delete table inet cut");
     eventually("it has given up all its work", || {
         let status = cut.status();
-        (status["active_tasks"] == 0 && status["active_sandboxes"] == 0).then_some(())
+        (status["active_tasks"] == 0 && status["active_sandboxes"] == 1).then_some(())
     });
+    assert_eq!(front.exec(&awaited, &[], "cat ~/c").run().ok().out(), "kept\n");
     assert!(cut.log().contains("a result is dropped"));
     for host in &fleet.hosts {
         assert_eq!(host.api().get("tasks").ok(), told);

@@ -3,6 +3,8 @@
 mod boundaries;
 mod client;
 mod drives;
+mod disks;
+mod durability;
 mod matrix;
 mod neighbours;
 mod pools;

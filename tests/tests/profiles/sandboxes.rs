@@ -89,11 +89,9 @@ fn what_needs_a_snapshot_is_refused() {
     for profile in BOTH {
         let (empty, words) = (Directory::empty(), ["has no snapshots", "--profile microvm"]);
         let id = DAEMON.sandbox(&empty, &under(profile, &[]));
-        for command in [&["pause", &id][..], &["fork", &id], &["checkpoint", &id, "one"]] {
+        for command in [&["fork", &id][..], &["checkpoint", &id, "one"]] {
             DAEMON.hotcell(&[&["sandbox"], command].concat()).refuses(&words);
         }
-        let create = ["sandbox", "create", "--repo", &empty.at(""), "--pause-after-idle", "5s"];
-        DAEMON.hotcell(&[&create[..], &under(profile, &[])].concat()).refuses(&words);
         DAEMON.exec(&id, &[], "true").run().ok();
         DAEMON.hotcell(&["sandbox", "rm", &id]).ok();
     }

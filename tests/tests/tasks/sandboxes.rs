@@ -262,17 +262,20 @@ fn a_sandbox_that_expires_keeps_its_last_diff() {
 }
 
 #[test]
-fn a_sandbox_whose_guest_dies_is_salvaged() {
+fn a_sandbox_whose_guest_dies_comes_back_with_what_it_had_synced() {
     let id = daemon().sandbox(&Directory::empty(), &[]);
     daemon()
         .exec(
             &id,
             &["--user", "root"],
-            "echo saved > file; sync; echo b > /proc/sysrq-trigger; sleep 3000",
+            "echo saved | tee file > /etc/kept; sync; echo b > /proc/sysrq-trigger; sleep 3000",
         )
         .run()
         .exits(125);
     let diff = sandbox(&["diff", &id]);
     assert_eq!((changes(&diff), &diff["salvaged"]), (vec!["added file".to_owned()], &json!(true)));
     assert_eq!(sandbox(&["show", &id])["error"]["code"], "guest_failed");
+    let back = daemon().exec(&id, &[], "cat file /etc/kept").run().ok().says("started cold");
+    assert_eq!(back.out(), "saved\nsaved\n");
+    daemon().hotcell(&["sandbox", "rm", &id]).ok();
 }

@@ -55,7 +55,7 @@ fn a_paused_sandbox_needs_nothing_but_its_data() {
         &[],
         "echo ready; until [ -e go ]; do sleep 0.3; done; date +%s; exit 4",
     ));
-    sh(&instance, &unfit, "echo edited > base; echo built > out");
+    sh(&instance, &unfit, "echo edited > base; echo built > out; echo home > ~/c");
     let expiry = text(&sandbox(&instance, &["pause", &id])["expires_at"]);
     sandbox(&instance, &["pause", &unfit]);
     eventually("their memory is free", || instance.vms().is_empty().then_some(()));
@@ -103,12 +103,9 @@ fn a_paused_sandbox_needs_nothing_but_its_data() {
     }
 
     fs::rename(instance.home.join("aside"), &snapshots).unwrap();
-    instance
-        .hotcell(&["sandbox", "resume", &unfit])
-        .refuses(&["CPU or kernel has changed", "resume --cold"]);
     assert_eq!(changes(&sandbox(&instance, &["diff", &unfit])), ["modified base"]);
-    sandbox(&instance, &["resume", "--cold", &unfit]);
-    assert_eq!(sh(&instance, &unfit, "cat base out"), "edited\nbuilt\n");
+    instance.hotcell(&["sandbox", "resume", &unfit]).ok().says("CPU or kernel has changed");
+    assert_eq!(sh(&instance, &unfit, "cat base out ~/c"), "edited\nbuilt\nhome\n");
 
     // Without its page server, a sandbox fails at once, and keeps its workspace.
     sh(&instance, &id, "sync");
@@ -130,6 +127,36 @@ fn a_paused_sandbox_needs_nothing_but_its_data() {
     signal(pager, Signal::KILL);
     busy.finish().refuses(&["the page server"]);
     assert_eq!(changes(&sandbox(&instance, &["diff", &id])), ["added go"]);
+}
+
+#[test]
+fn a_pause_stops_timeouts_and_outlasts_a_resume_that_fails() {
+    let instance = Instance::start_small("timeouts", 0, "");
+    let id = instance.sandbox(&Directory::empty(), &[]);
+    let script = "echo ready; until [ -e go ]; do sleep 0.3; done";
+    let timed = Running::until_ready(&mut instance.exec(&id, &["--timeout", "25s"], script));
+    sandbox(&instance, &["pause", &id]);
+    eventually("its VM is gone", || instance.vms().is_empty().then_some(()));
+    std::thread::sleep(Duration::from_secs(25));
+    let resuming = Running::start(&mut instance.command(&["sandbox", "resume", &id]));
+    while instance.files("jails").is_empty() {
+        std::thread::sleep(Duration::from_millis(10));
+    }
+    // A request that comes meanwhile waits.
+    instance.api().send("PUT", &format!("sandboxes/{id}/files?path=go"), "kept").ok();
+    resuming.finish().ok();
+    timed.finish().ok();
+
+    // Without this device, the restored guest cannot take its new entropy.
+    instance.exec(&id, &["--user", "root"], "rm /dev/urandom").run().ok();
+    sandbox(&instance, &["pause", &id]);
+    for _ in 0..2 {
+        instance.hotcell(&["sandbox", "resume", &id]).refuses(&["reseed", "resume --cold"]);
+        assert_eq!(sandbox(&instance, &["show", &id])["state"], "paused");
+    }
+    sandbox(&instance, &["resume", "--cold", &id]);
+    assert_eq!(sh(&instance, &id, "cat go"), "kept");
+    instance.hotcell(&["sandbox", "rm", &id]).ok();
 }
 
 #[test]

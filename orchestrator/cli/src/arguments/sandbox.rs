@@ -115,7 +115,7 @@ pub enum SandboxCommand {
     /// Kill its processes, and make its workspace the base again
     #[command(after_help = examples!["hotcell sandbox reset SANDBOX"])]
     Reset { sandbox: String },
-    /// Store it with its processes, and free its memory
+    /// Store its files and, of a microVM, its processes; and free its memory
     #[command(after_help = examples!["hotcell sandbox pause SANDBOX"])]
     Pause {
         sandbox: String,
@@ -126,7 +126,7 @@ pub enum SandboxCommand {
     #[command(after_help = examples!["hotcell sandbox resume SANDBOX"])]
     Resume {
         sandbox: String,
-        /// Give only its workspace a new guest, where its memory no longer fits the host
+        /// Give its files a new guest, without its processes
         #[arg(long)]
         cold: bool,
     },
@@ -262,7 +262,7 @@ pub struct Mcp {
 
 #[derive(Args)]
 pub struct Leave {
-    /// Let a pause, a checkpoint or a fork store the secrets in its memory
+    /// Store its memory although that holds secrets. Else a pause keeps only its files
     #[arg(long)]
     pub allow_secrets: bool,
 }

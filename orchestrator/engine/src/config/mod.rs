@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use bytesize::ByteSize;
-use hotcell_runtime::JailConfig;
+use hotcell_runtime::{DriveRate, JailConfig};
 use serde::Deserialize;
 
 pub use self::fleet::Fleet;
@@ -281,6 +281,12 @@ pub struct Drives {
     deltas: bool,
     pub bytes_per_second: ByteSize,
     pub operations_per_second: u64,
+}
+
+impl Drives {
+    pub fn rate(&self) -> DriveRate {
+        DriveRate { bytes: self.bytes_per_second.0, operations: self.operations_per_second }
+    }
 }
 
 impl Default for Drives {

@@ -73,6 +73,8 @@ pub struct SandboxPost {
     pub is_paused: bool,
     /// The kind of host that its memory was last saved on.
     pub machine: String,
+    #[serde(default)]
+    pub profile: Profile,
     pub pass_holders: Vec<String>,
 }
 

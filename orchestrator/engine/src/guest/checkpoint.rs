@@ -21,7 +21,7 @@ const MUTE_PATIENCE: Duration = Duration::from_millis(150);
 const MUTE_PATIENCE_OF_NEW_VM: Duration = Duration::from_secs(1);
 
 impl Guest {
-    /// Its workspace drive is flushed first, so that is whole even without the memory. Call
+    /// Its drives are flushed first, so they are whole even without the memory. Call
     /// [`Guest::go_on`] or [`Guest::spare_link`] next, also if it fails.
     pub async fn checkpoint(
         &self,
@@ -29,7 +29,7 @@ impl Guest {
         memory: Memory,
         drives: Drives,
     ) -> Result<u64> {
-        expect_done(ask(self.link(), Request::Freeze).await?)?;
+        expect_done(self.heed(ask(self.link(), Request::Freeze).await?))?;
         let size = self.placement.size;
         Ok(self.vm.vm()?.checkpoint(target, (size.vcpus, size.memory_mib), memory, drives).await?)
     }
@@ -65,13 +65,17 @@ impl Guest {
         Ok(Self::of(vm, witness, Some(network), plan, placement))
     }
 
-    /// A new guest that runs on from a checkpoint, with entropy and an identity of its own.
+    /// A new guest that runs on from a checkpoint, with entropy and an identity of its own. Where
+    /// this host cannot restore the memory, it starts cold.
     pub async fn clone_of(
         witness: &Arc<Witness>,
         plan: &Plan,
         checkpoint: &Checkpoint,
         earlier: &Placement,
     ) -> Result<Self> {
+        if let Some(why) = checkpoint.unfitness(&witness.engine.runtime) {
+            return Self::start_cold(witness, plan, (checkpoint, earlier), &why).await;
+        }
         let guest = Self::thaw(witness, plan, checkpoint, earlier, Link::default()).await?;
         guest.go_on(true).await?;
         if let Cell::Vm(vm) = &*guest.vm {

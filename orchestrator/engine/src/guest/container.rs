@@ -44,7 +44,7 @@ impl Guest {
     pub(super) async fn export_last(&self, container: &Container) -> Result<Exported> {
         let (exported, noted) =
             tokio::join!(self.export_on_host(container), self.note_root_changes());
-        noted.and(exported)
+        exported.and_then(|exported| noted.map(|()| exported))
     }
 
     /// Once, when a container has done its work.
@@ -62,11 +62,12 @@ impl Guest {
         .await
     }
 
-    async fn export_on_host(&self, container: &Container) -> Result<Exported> {
+    pub(super) async fn export_on_host(&self, container: &Container) -> Result<Exported> {
         if self.plan.read_only {
+            self.require_sound_drives().await?;
             return Ok(Exported::unchanged(self.plan.base));
         }
-        let attempt = || {
+        let export = || {
             let (workbench, witness, plan) =
                 (container.workbench(), self.witness.clone(), &self.plan);
             let (options, base, max_bytes) = (plan.export.clone(), plan.base, plan.disk_bytes);
@@ -97,6 +98,10 @@ impl Guest {
                     }
                 })
             })
+        };
+        let attempt = || async {
+            let exported = export().await;
+            self.require_sound_drives().await.and(exported)
         };
         self.within_diff_timeout(self.link(), self.engine.disk.despite_fullness(attempt)).await
     }

@@ -3,8 +3,11 @@
 pub mod archive;
 pub mod artifacts;
 mod checkpoint;
+mod cold;
 mod container;
+mod drives;
 mod import;
+mod meter;
 mod plan;
 mod reader;
 
@@ -23,7 +26,11 @@ use tokio::time::timeout;
 use tokio_util::sync::DropGuard;
 
 pub use self::import::{Exported, MAX_NOTES, import};
-pub use self::plan::{Plan, Size, check_env, may_be_root, plan_command, wire_command};
+use self::meter::Gauge;
+pub use self::meter::Meter;
+pub use self::plan::{
+    Plan, Size, check_env, is_unprivileged, may_be_root, plan_command, wire_command,
+};
 use self::reader::StreamReader;
 pub use self::reader::guest_fault;
 use crate::containment::Witness;
@@ -46,7 +53,7 @@ pub struct Placement {
     pub size: Size,
     pub start: Start,
     pub claimed_at: SystemTime,
-    /// The drives are not flushed, so they are worth nothing once the host has restarted.
+    /// No guest outlives the host's boot.
     host_boot: String,
     workspace: DriveIdentity,
     #[serde(default)]
@@ -66,6 +73,9 @@ pub struct Guest {
     pub placement: Placement,
     /// How long the drives took to attach and mount.
     pub attach_time: Duration,
+    /// What its owner should know of its start.
+    pub notices: Vec<String>,
+    gauge: Arc<Gauge>,
     has_noted_root: AtomicBool,
     _layers: Option<Layers>,
 }
@@ -74,10 +84,14 @@ pub struct Guest {
 #[derive(Clone, Copy)]
 pub enum Workspace<'a> {
     Blank,
-    /// A copy of a checkpoint's.
-    Saved(&'a Checkpoint, &'a Placement),
-    /// The same in a clean VM, only to be exported.
+    /// A copy of a checkpoint's, in a clean VM, only to be exported.
     Inspected(&'a Checkpoint, &'a Placement),
+}
+
+impl Plan {
+    fn access(&self) -> Access {
+        if self.read_only { Access::ReadOnly } else { Access::ReadWrite }
+    }
 }
 
 impl Placement {
@@ -102,10 +116,7 @@ impl Guest {
         witness.require_sound()?;
         let (pool, access) = match workspace {
             Workspace::Inspected(..) => (engine.clean_pool()?, Access::Inspect),
-            _ => (
-                engine.pool_for(tenant, plan)?,
-                if plan.read_only { Access::ReadOnly } else { Access::ReadWrite },
-            ),
+            Workspace::Blank => (engine.pool_for(tenant, plan)?, plan.access()),
         };
         let runs_commands = access != Access::Inspect;
         let has_claim_command = plan.settings.on_claim.is_some() && runs_commands;
@@ -127,15 +138,21 @@ impl Guest {
                 .metrics
                 .count_claim(plan.own_template.map_or(&plan.template, |_| "of a tenant"), vm.start);
             let claimed = Instant::now();
+            let prepared = match workspace {
+                Workspace::Blank => vm.prepare_workspace(plan.disk_bytes).await,
+                Workspace::Inspected(checkpoint, earlier) => {
+                    let copied = vm.vm_mut()?.copy_workspace_of(checkpoint, earlier.workspace);
+                    copied.await.map(|()| earlier.workspace)
+                }
+            };
             let placement = Placement {
-                workspace: match workspace {
-                    Workspace::Blank => vm.prepare_workspace(plan.disk_bytes).await?,
-                    Workspace::Saved(checkpoint, earlier)
-                    | Workspace::Inspected(checkpoint, earlier) => vm
-                        .vm_mut()?
-                        .copy_workspace_of(checkpoint, earlier.workspace)
-                        .await
-                        .map(|()| earlier.workspace)?,
+                workspace: match prepared {
+                    Err(error) if attempt < CLAIM_ATTEMPTS => {
+                        tracing::warn!(vm = vm.id(), "taking another VM: {error:#}");
+                        attempt += 1;
+                        continue;
+                    }
+                    prepared => prepared?,
                 },
                 vm: vm.id().to_owned(),
                 size: Size::of(&pool.machine),
@@ -191,6 +208,8 @@ impl Guest {
         let (engine, tenant, witness, plan) =
             (witness.engine.clone(), witness.tenant.clone(), witness.clone(), plan.clone());
         Self {
+            gauge: Gauge::of(&engine, &tenant, &vm),
+            notices: Vec::new(),
             vm,
             engine,
             tenant,
@@ -219,6 +238,9 @@ impl Guest {
         let (mut guest, ()) =
             Self::open(witness, plan, (layers, workspace), unrecorded, |_| ()).await?;
         guest.vm.settle();
+        if matches!(workspace, Workspace::Blank) {
+            guest.vm.make_durable().await?;
+        }
         Ok(guest)
     }
 
@@ -230,7 +252,8 @@ impl Guest {
             .then(|| Cell::adopt(&engine.runtime, &placement.vm));
         let vm = vm.flatten();
         engine.metrics.count_adoption(vm.as_ref().is_some_and(Cell::is_alive));
-        let lost = "its VM was lost while no daemon ran, as when the host restarts; start it again";
+        let lost =
+            "its VM was lost while no daemon ran, as when the host restarts; run the command again";
         let vm = Lease::of(
             vm.ok_or_else(|| Code::Interrupted.because(lost))?,
             placement.start,
@@ -242,6 +265,11 @@ impl Guest {
 
     /// The calls that the earlier daemon had named, and that the guest has seen.
     pub async fn reconnect(&self) -> Result<BTreeMap<String, Call>> {
+        if let Some(container) = self.vm.container()
+            && !container.has_been_ready().await?
+        {
+            return Ok(BTreeMap::new());
+        }
         self.await_connection().await.map(|()| self.witness.take_over(self.link()))
     }
 
@@ -273,15 +301,17 @@ impl Guest {
         .await
     }
 
-    /// Kills every process, then exports the changes. With `sync` the drive is flushed first.
+    /// Kills every process, then exports the changes. With `sync` the drives are flushed first.
     pub async fn finish(&self, sync: bool) -> Result<Exported> {
+        // Before the store takes what has passed the quota.
+        self.gauge.read();
         if let Some(container) = self.vm.container() {
             return self.finish_container(container).await;
         }
         let finish = self.link().call(Request::Finish { sync });
         let export = self.request_export(self.link());
         let exported = async {
-            expect_done(finish.reply().await?)?;
+            expect_done(self.heed(finish.reply().await?))?;
             let exported = self.export_from(self.link(), export).await;
             self.witness.await_last_report().await;
             exported
@@ -332,7 +362,7 @@ impl Guest {
             return Ok(Exported::unchanged(base));
         };
         let Some(first_bytes) = export.read(Channel::Main).await? else {
-            return Err(match export.reply().await? {
+            return Err(match self.heed(export.reply().await?) {
                 Reply::Refused(problem) => import::refused(&shown(&problem)),
                 reply => expect_done(reply)
                     .err()
@@ -344,8 +374,11 @@ impl Guest {
         let exported = blocking(move || {
             import::import_withholding(&tenant.store, base, max_bytes, &masker, stream)
         })
-        .await?;
-        expect_done(export.reply().await?).map(|()| exported)
+        .await;
+        // A drive that has failed may be why the export is malformed.
+        export.reply_now().into_iter().for_each(|reply| _ = self.heed(reply));
+        let exported = exported?;
+        expect_done(self.heed(export.reply().await?)).map(|()| exported)
     }
 
     async fn within_diff_timeout<T>(
@@ -354,7 +387,13 @@ impl Guest {
         work: impl Future<Output = Result<T>>,
     ) -> Result<T> {
         let limit = self.engine.config.tasks.diff_timeout;
-        timeout(limit, work).await.unwrap_or_else(|_| {
+        let done = tokio::select! {
+            biased;
+            failure = self.gauge.failure.wait() => return Err(failure.clone()),
+            done = timeout(limit, work) => done,
+        };
+        self.failure().map_or(Ok(()), Err)?;
+        done.unwrap_or_else(|_| {
             self.engine.disk.require_room(0)?;
             let limit = humantime::format_duration(limit);
             let reason =
@@ -424,9 +463,7 @@ pub fn unexpected(reply: Reply) -> Error {
     match reply {
         Reply::Refused(reason) => Code::InvalidRequest.because(shown(&reason)),
         Reply::Failed(reason) => Code::GuestFailed.because(shown(&reason)),
-        Reply::DriveFailed => Code::GuestFailed.because(
-            "the host failed a write to the guest's drives, so its files cannot be trusted; is the host's disk full?",
-        ),
+        Reply::DriveFailed => drives::write_failed(),
         _ => Error::violation("a reply fits no request"),
     }
 }

@@ -23,7 +23,7 @@ pub struct SandboxRequest {
     pub pause_after_idle_ms: Option<u64>,
     /// Resume it for a request that needs its guest. By default, if it pauses when idle.
     pub resume_on_use: Option<bool>,
-    /// Let it be paused and forked although its memory holds secrets.
+    /// Let its memory be stored and forked although it holds secrets. Else a pause keeps only its files.
     pub allow_secrets: bool,
 }
 
@@ -50,7 +50,7 @@ pub enum SandboxState {
 pub enum EndReason {
     Expired,
     Stopped,
-    /// The daemon was stopped for good.
+    /// The daemon was stopped, and could not pause it.
     Shutdown,
     /// See `error`.
     Failed,
@@ -61,8 +61,11 @@ pub struct Sandbox {
     pub sandbox: String,
     pub state: SandboxState,
     pub end_reason: Option<EndReason>,
-    /// Why it failed, or why its final diff did.
+    /// Why its guest failed, or why its final diff did.
     pub error: Option<Error>,
+    /// What to know of its last pause or start, such as that it was cold.
+    #[serde(default)]
+    pub notices: Vec<String>,
     pub labels: BTreeMap<String, String>,
     pub profile: Profile,
     #[serde(default)]
@@ -79,7 +82,7 @@ pub struct Sandbox {
     pub memory_mib: u32,
     pub start: Start,
     pub created_at: String,
-    /// A pause puts it off by as long as the pause lasts.
+    /// A pause that was asked for puts it off by as long as the pause lasts.
     pub expires_at: String,
     #[serde(default)]
     pub paused_at: Option<String>,
@@ -212,7 +215,7 @@ pub struct SaveRequest {
 #[derive(Debug, Clone, Copy, Default, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct ResumeRequest {
-    /// Give the workspace a new guest, without the processes and the other files of the old one.
+    /// Give its files a new guest, without the processes of the old one.
     pub cold: bool,
 }
 

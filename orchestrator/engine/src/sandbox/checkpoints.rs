@@ -23,8 +23,17 @@ pub struct Saved {
     pub(super) bytes: u64,
 }
 
+impl Saved {
+    /// Gives a guest's drives their second name. The caller records that, or sweeps.
+    pub(super) async fn drives_of(witness: &Witness, guest: &Guest) -> Result<Self> {
+        let saved = Self { directory: random_hex::<8>()?, bytes: 0 };
+        let dir = witness.tenant.places.checkpoints_of(&witness.id).join(&saved.directory);
+        guest.keep_drives_in(Checkpoint { dir }).await.map(|()| saved)
+    }
+}
+
 impl Job {
-    /// The bytes of each directory that is needed.
+    /// The bytes of each directory that no longer changes.
     pub(super) fn saved(&self) -> BTreeMap<String, u64> {
         self.checkpoints
             .values()
@@ -107,6 +116,9 @@ impl Engine {
         id: &str,
         name: String,
     ) -> Result<Sandbox> {
+        if self.sandbox(tenant, id).await?.checkpoints.iter().any(|it| it.name == name) {
+            self.stop_awaiting_host(tenant, id).await?;
+        }
         let live = self.live_sandbox(tenant, id).await?;
         self.to_its_end(tenant, async move {
             let _alone = live.workspace.write().await;
@@ -121,7 +133,9 @@ impl Engine {
             };
             let guest = live.clone_of(&saved, &live.witness).await?;
             let rolled_back =
-                live.go_on_with(guest, ticket, Some("the sandbox was rolled back")).await?;
+                live.go_on_with(guest, ticket, Some("the sandbox was rolled back")).await;
+            live.sweep_checkpoints().await;
+            let rolled_back = rolled_back?;
             engine.settle(&live.id).await.map(|()| rolled_back)
         })
         .await
@@ -186,7 +200,9 @@ impl LiveSandbox {
 
     /// Removes those that the job does not name. The caller holds `workspace`.
     pub(super) async fn sweep_checkpoints(&self) {
-        let (root, needed) = (self.tenant.places.checkpoints_of(&self.id), lock(&self.job).saved());
+        let (root, job) = (self.tenant.places.checkpoints_of(&self.id), lock(&self.job).clone());
+        let mut needed = job.saved();
+        needed.extend(job.drives.map(|drives| (drives.directory, drives.bytes)));
         let swept = blocking(move || {
             let entries = std::fs::read_dir(root).into_iter().flatten().flatten();
             let mut unneeded = entries.filter(|entry| {

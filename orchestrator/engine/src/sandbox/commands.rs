@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use hotcell_protocol::host::{Call, Link};
 use hotcell_protocol::{Reply, Request};
@@ -115,7 +116,7 @@ impl LiveSandbox {
         attach: bool,
     ) -> Result<(Command, Option<Follower<Command>>)> {
         let request = Request::Exec(wire_command(&spec, &self.engine.config.tasks, true)?);
-        let _in_use = self.wake().await?;
+        let (was_paused, _in_use) = (self.is_paused(), self.wake().await?);
         let starting = self.workspace.read().await;
         let link = &self.guest()?.link().clone();
         let id = new_id('c')?;
@@ -125,6 +126,9 @@ impl LiveSandbox {
             sandbox: self.id.clone(),
             run: Run::new(RunState::Running, &spec),
         };
+        if was_paused {
+            record.run.notices = self.record().notices;
+        }
         let execution = self.enter_command(record.clone(), job.clone());
         let recorded = match lock(&self.commands).len() {
             ..=MAX_RUNNING_COMMANDS => Ok((self.tenant.id.clone(), record.clone(), job.clone())),
@@ -187,6 +191,7 @@ impl LiveSandbox {
         exec: Result<Call>,
     ) {
         let mut record = execution.record();
+        let guest = || lock(&self.body).guest.clone();
         let supervised = async {
             let exec = exec.as_ref().map_err(Error::clone)?;
             let ending = execution.supervise(&self.witness, &link, exec, None).await?;
@@ -200,8 +205,11 @@ impl LiveSandbox {
                 size: lock(&self.job).placement.size,
                 max_processes: self.engine.config.tasks.max_processes,
             };
-            let reply = match lock(&self.body).guest.clone() {
-                Some(guest) => guest.add_refusals(reply),
+            let reply = match guest() {
+                Some(guest) => {
+                    let reply = guest.add_refusals(guest.heed(reply));
+                    guest.require_sound_drives().await.map(|()| reply)?
+                }
                 None => reply,
             };
             record.run.record_reply(reply, &circumstances)
@@ -210,9 +218,17 @@ impl LiveSandbox {
             Err(_) if self.keeps_diff.get() == Some(&false) => {
                 record.run.fail(Code::Interrupted.because("the sandbox was removed"));
             }
+            Err(error) if error.code == Code::GuestFailed => {
+                // The link only knows that it was closed.
+                let cause = guest().and_then(|guest| guest.failure());
+                record.run.fail(cause.or(self.record().error).unwrap_or(error));
+            }
             Err(error) => record.run.fail(error),
             Ok(()) if self.ending.is_cancelled() => {
                 record.run.notices.push("the sandbox has ended".into())
+            }
+            Ok(()) if self.is_winding_down.load(Ordering::Relaxed) => {
+                record.run.notices.push("the sandbox was paused without its processes".into())
             }
             Ok(()) => {}
         }

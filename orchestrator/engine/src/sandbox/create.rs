@@ -1,9 +1,11 @@
 //! From a request to a sandbox that runs and is on record.
 
+use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use super::{Job, LiveSandbox, Manner, labels, require_snapshots};
+use super::checkpoints::Saved;
+use super::{Job, LiveSandbox, Manner, labels};
 use crate::admission::{Load, Ticket};
 use crate::containment::{Filters, Witness};
 use crate::guest::{Guest, Plan, Workspace, check_env};
@@ -22,26 +24,13 @@ pub struct Order {
     pub filters: Filters,
 }
 
-fn check_policy(plan: &Plan, request: &SandboxRequest) -> Result<()> {
-    request.pause_after_idle_ms.map(|_| require_snapshots(plan)).transpose()?;
-    let policy = &plan.containment.policy;
-    if policy
-        .caches
-        .iter()
-        .any(|path| std::path::Path::new(path).starts_with(hotcell_protocol::WORKSPACE_DIR))
-    {
-        Err(Code::InvalidRequest
-            .because("a sandbox's caches must be outside /workspace, which a reset replaces"))
-    } else if policy.gives_secrets()
-        && request.pause_after_idle_ms.is_some()
-        && !request.allow_secrets
-    {
-        Err(Code::InvalidRequest.because(
-            "a pause would store its secrets in the clear; pass --allow-secrets, or broker them",
-        ))
-    } else {
-        Ok(())
+fn check_caches(plan: &Plan) -> Result<()> {
+    let caches = &plan.containment.policy.caches;
+    if caches.iter().any(|path| Path::new(path).starts_with(hotcell_protocol::WORKSPACE_DIR)) {
+        return Err(Code::InvalidRequest
+            .because("a sandbox's caches must be outside /workspace, which a reset replaces"));
     }
+    Ok(())
 }
 
 /// Removes a sandbox whose maker never learnt of it.
@@ -93,7 +82,7 @@ impl Engine {
             return Err(Code::InvalidRequest
                 .because("a sandbox can pause after a second of idleness at the earliest"));
         }
-        check_policy(&plan, &request)?;
+        check_caches(&plan)?;
         self.require_open_for(tenant)?;
         let witness = Witness::new(self, tenant, &new_id('s')?, &plan);
         witness.require_no_secret_in(&CommandSpec {
@@ -135,12 +124,14 @@ impl Engine {
     pub(super) async fn enrol_sandbox(
         self: &Arc<Self>,
         witness: &Arc<Witness>,
-        record: Sandbox,
-        job: Job,
+        mut record: Sandbox,
+        mut job: Job,
         guest: Guest,
         ticket: Ticket,
     ) -> Result<Unclaimed> {
         let tenant = &witness.tenant;
+        job.drives = Some(Saved::drives_of(witness, &guest).await?);
+        record.notices = guest.notices.clone();
         let (tenant_id, saved, vm) =
             (tenant.id.clone(), (record.clone(), job.clone()), job.placement.vm.clone());
         let live = LiveSandbox::enter(witness, record, job);
@@ -151,9 +142,10 @@ impl Engine {
             create_dir(&logs, 0o700)?;
             Ok(bytes)
         });
-        tenant.count_bytes(
-            recorded.await.inspect_err(|_| drop(lock(&tenant.sandboxes).remove(&live.id)))?,
-        );
+        tenant.count_bytes(recorded.await.inspect_err(|_| {
+            lock(&tenant.sandboxes).remove(&live.id);
+            let _ = hotcell_runtime::remove_path(&tenant.places.checkpoints_of(&live.id));
+        })?);
         live.ready.cancel();
         self.spawn(tenant, live.clone().live());
         tracing::info!(sandbox = live.id, tenant = tenant.name, vm, "sandbox created");
@@ -168,6 +160,7 @@ impl Engine {
             state: SandboxState::Running,
             end_reason: None,
             error: None,
+            notices: Vec::new(),
             labels: Default::default(),
             profile: plan.routing.profile,
             routing: plan.routing.clone(),

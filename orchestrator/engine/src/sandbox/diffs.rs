@@ -79,15 +79,15 @@ impl LiveSandbox {
         let _alone = self.workspace.write().await;
         let _writes = self.tenant.hold_writes();
         self.require_not_ending()?;
-        let exported = if self.is_paused() {
+        let (exported, salvaged) = if self.is_paused() {
             self.export_paused().await?
         } else {
-            self.guest()?.export().await?
+            (self.guest()?.export().await?, false)
         };
-        self.record_diff(exported, false).await
+        self.record_diff(exported, salvaged).await
     }
 
-    pub(super) async fn record_diff(&self, exported: Exported, salvaged: bool) -> Result<Diff> {
+    async fn record_diff(&self, exported: Exported, salvaged: bool) -> Result<Diff> {
         let _editing = self.editing.lock().await;
         let mut record = self.record();
         let diff = record.next_diff(exported, salvaged);

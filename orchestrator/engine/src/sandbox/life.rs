@@ -5,10 +5,10 @@ use std::time::{Duration, SystemTime};
 
 use hotcell_evidence::ledger::Head;
 use hotcell_protocol::host::Link;
-use hotcell_runtime::Memory;
 use tokio::time::{sleep, timeout};
 
 use super::live::Body;
+use super::pause::Cause;
 use super::{CommandJob, Job, LiveSandbox};
 use crate::containment::Witness;
 use crate::guest::{Exported, GRACE, Guest};
@@ -18,8 +18,6 @@ use crate::{Code, Engine, Error, Tenant, lock};
 
 /// The wall clock can jump, so no wait for an expiry is longer than this.
 const CLOCK_CHECK: Duration = Duration::from_secs(30);
-/// To pause one whose time is up, a [`CLOCK_CHECK`] apart. Then it ends.
-const PAUSE_ATTEMPTS: usize = 10;
 const DRAIN_POLL: Duration = Duration::from_millis(100);
 
 impl LiveSandbox {
@@ -82,6 +80,9 @@ impl LiveSandbox {
                 // has closed its link.
                 let _ = guest.go_on(false).await;
             }
+            if let Err(error) = live.catch_up().await {
+                tracing::warn!(sandbox = live.id, %error, "cannot bring its record up to date");
+            }
             live.sweep_checkpoints().await;
             live.ready.cancel();
             live.live().await;
@@ -93,27 +94,13 @@ impl LiveSandbox {
             let (reason, error) = self.await_end().await;
             match (reason, &error) {
                 (EndReason::Failed, Some(error)) if self.fall_back(error).await => {}
-                (EndReason::Shutdown, _) if self.rest().await => return self.ended.cancel(),
+                (EndReason::Shutdown, _) if self.pause_anyhow(Cause::Shutdown).await.is_ok() => {
+                    return self.ended.cancel();
+                }
                 _ => break (reason, error),
             }
         };
         self.conclude(reason, error).await;
-    }
-
-    /// Whether it is left paused for the next daemon. One that has asked for pauses, or has
-    /// checkpoints to lose, is paused now.
-    async fn rest(self: &Arc<Self>) -> bool {
-        let record = self.record();
-        let pauses_itself = record.pause_after_idle_ms.is_some()
-            || lock(&self.job).manner.pause_on_expiry.is_some();
-        if (pauses_itself || !record.checkpoints.is_empty())
-            && let Err(error) = self.clone().pause(Memory::Diff, false).await
-        {
-            self.fall_back(&error).await;
-        }
-        // A resume may be under way.
-        let _settled = self.workspace.write().await;
-        self.is_paused()
     }
 
     async fn conclude(&self, reason: EndReason, mut error: Option<Error>) {
@@ -142,6 +129,7 @@ impl LiveSandbox {
             checkpoints: Vec::new(),
             ports: Vec::new(),
             paused_at: None,
+            notices: Vec::new(),
             ledger,
             ..self.record()
         };
@@ -214,36 +202,34 @@ impl LiveSandbox {
             let error = self.link().closed().await;
             let _settled = self.workspace.read().await;
             if self.link().is_closed() {
-                return lock(&self.body).lost.clone().unwrap_or(error.into());
+                let body = lock(&self.body);
+                let failure = body.guest.as_ref().and_then(|guest| guest.failure());
+                return failure.or(body.lost.clone()).unwrap_or(error.into());
             }
         }
     }
 
     /// Returns why it could not be paused, if it was to be.
     async fn expired(self: &Arc<Self>) -> Option<Error> {
-        let (mut record, mut failures) = (self.record.subscribe(), Vec::new());
+        let (mut record, mut failure) = (self.record.subscribe(), None);
         loop {
             // With the lock, so that an extension which is reported has counted.
             let editing = self.editing.lock().await;
+            let runs_out = self.runs_out_while_paused();
             let left = Some(record.borrow_and_update())
-                .filter(|it| it.paused_at.is_none())
+                .filter(|it| it.paused_at.is_none() || runs_out)
                 .map_or(CLOCK_CHECK, |it| time_until(&it.expires_at));
-            let pause =
-                lock(&self.job).manner.pause_on_expiry.filter(|_| failures.len() < PAUSE_ATTEMPTS);
+            let pause = lock(&self.job).manner.pause_on_expiry.filter(|_| failure.is_none());
             if left.is_zero() && pause.is_none() {
                 self.ending.cancel();
-                return failures.pop();
+                return failure;
             }
             drop(editing);
-            let mut wait = left.min(CLOCK_CHECK);
-            match pause.filter(|_| left.is_zero()) {
-                Some(pause) if let Err(error) = self.pause_as_expired(pause).await => {
-                    failures.push(error.code.because(format!("it could not be paused: {error}")));
-                    wait = CLOCK_CHECK;
-                }
-                _ => failures.clear(),
+            if let Some(pause) = pause.filter(|_| left.is_zero()) {
+                let explain = |it: Error| it.code.because(format!("it could not be paused: {it}"));
+                failure = self.pause_as_expired(pause).await.err().map(explain);
             }
-            let _ = timeout(wait, record.changed()).await;
+            let _ = timeout(left.min(CLOCK_CHECK), record.changed()).await;
         }
     }
 
@@ -262,12 +248,7 @@ impl LiveSandbox {
     /// The workspace as it is left, and whether a clean VM had to salvage it.
     pub(super) async fn final_export(&self, error: &mut Option<Error>) -> Option<(Exported, bool)> {
         if self.is_paused() {
-            return self
-                .export_paused()
-                .await
-                .map_err(|failure| *error = Some(failure))
-                .ok()
-                .map(|exported| (exported, false));
+            return self.export_paused().await.map_err(|failure| *error = Some(failure)).ok();
         }
         let guest = lock(&self.body).guest.clone()?;
         let failure = match guest.finish(false).await {

@@ -1,13 +1,16 @@
 //! A sandbox that has not ended. It has a guest while it runs, and a checkpoint while it is paused.
 
 use std::collections::{BTreeMap, HashMap};
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex, OnceLock};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use hotcell_protocol::LinkError;
 use hotcell_protocol::host::Link;
+use hotcell_runtime::Memory;
 use serde::{Deserialize, Serialize};
 use tokio::sync::{RwLock, watch};
+use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
@@ -17,11 +20,13 @@ use super::usage::Samples;
 use super::{Manner, RunningCommand, has_ended};
 use crate::admission::Ticket;
 use crate::containment::Witness;
-use crate::guest::{Guest, Placement, Plan, may_be_root};
+use crate::guest::{GRACE, Guest, Placement, Plan, may_be_root};
 use crate::model::{Profile, Sandbox};
 use crate::records::Survives;
 use crate::tenancy::Hold;
 use crate::{Code, Engine, Error, Result, Tenant, lock};
+
+pub(super) const POLL: Duration = Duration::from_millis(20);
 
 /// What a later daemon needs to go on with a sandbox. It is stored until the sandbox ends.
 #[derive(Clone, Serialize, Deserialize)]
@@ -32,6 +37,12 @@ pub struct Job {
     pub placement: Placement,
     #[serde(default)]
     pub(crate) paused: Option<Saved>,
+    /// Its owner has not asked for that pause, so its next use resumes it.
+    #[serde(default)]
+    pub(super) is_interrupted: bool,
+    /// While it runs: the drives that its guest writes. They stay on this host.
+    #[serde(default)]
+    pub(super) drives: Option<Saved>,
     #[serde(default)]
     pub(super) checkpoints: BTreeMap<String, Saved>,
     /// For each exposed port that is not public, the hash of its token.
@@ -53,6 +64,8 @@ impl Job {
             env,
             placement,
             paused: None,
+            is_interrupted: false,
+            drives: None,
             checkpoints: BTreeMap::new(),
             tokens: BTreeMap::new(),
             allow_secrets: false,
@@ -80,6 +93,8 @@ pub struct LiveSandbox {
     pub(super) workspace: RwLock<()>,
     pub(super) commands: Mutex<HashMap<String, RunningCommand>>,
     pub(super) running: TaskTracker,
+    /// Its commands are being killed for a pause that keeps only its files.
+    pub(super) is_winding_down: AtomicBool,
     /// When it was last used. It has a receiver for each use that goes on.
     pub(super) activity: watch::Sender<Instant>,
     pub(super) gates: Gates,
@@ -137,6 +152,7 @@ impl LiveSandbox {
             workspace: RwLock::default(),
             commands: Mutex::default(),
             running: TaskTracker::new(),
+            is_winding_down: AtomicBool::new(false),
             activity: watch::Sender::new(Instant::now()),
             gates: Gates::default(),
             samples: Mutex::default(),
@@ -199,6 +215,22 @@ impl LiveSandbox {
         ))
     }
 
+    /// What a pause can store besides its files.
+    pub(super) fn memory_to_keep(&self, memory: Memory, is_allowed: bool) -> Option<Memory> {
+        self.require_leave_to_save(is_allowed).ok().map(|()| memory)
+    }
+
+    /// Waits for its adoption, and for the pause that follows the loss of its guest.
+    pub(super) async fn await_ready(&self) {
+        self.ready.cancelled().await;
+        let recovered = async {
+            while self.link().is_closed() && !self.ending.is_cancelled() {
+                sleep(POLL).await;
+            }
+        };
+        let _ = timeout(GRACE, recovered).await;
+    }
+
     /// Root may need a stricter profile than the sandbox has.
     pub(super) async fn admit_user(self: &Arc<Self>, user: Option<&str>) -> Result<()> {
         if self.plan.routing.profile == Profile::Microvm
@@ -234,12 +266,11 @@ impl LiveSandbox {
     /// Fails unless it runs, or can be resumed for this use.
     pub(super) async fn wake(self: &Arc<Self>) -> Result<Use> {
         let in_use = Use { activity: self.activity.clone(), _counted: self.activity.subscribe() };
-        if self.record.borrow().resume_on_use {
-            // A pause may be under way.
-            drop(self.workspace.read().await);
-            if self.is_paused() {
-                self.engine.to_its_end(&self.tenant, self.clone().resume(false)).await?;
-            }
+        // A pause or a resume may be under way.
+        drop(self.workspace.read().await);
+        let resumes_on_use = self.record.borrow().resume_on_use;
+        if self.is_paused() && (resumes_on_use || lock(&self.job).is_interrupted) {
+            self.engine.to_its_end(&self.tenant, self.clone().resume(false)).await?;
         }
         self.guest().map(|_| in_use)
     }

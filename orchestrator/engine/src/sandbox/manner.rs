@@ -91,12 +91,13 @@ impl Engine {
     }
 
     /// Unlike a stop, it ends even a paused sandbox whose last diff cannot be taken.
-    pub async fn end_sandbox(&self, tenant: &Tenant, id: &str) -> Result<()> {
+    pub async fn end_sandbox(self: &Arc<Self>, tenant: &Arc<Tenant>, id: &str) -> Result<()> {
+        self.stop_awaiting_host(tenant, id).await?;
         self.live_sandbox(tenant, id).await?.end(true).await
     }
 
     pub async fn require_pausable(&self, tenant: &Tenant, id: &str) -> Result<()> {
-        self.live_sandbox(tenant, id).await?.require_leave_to_save(false)?;
+        self.live_sandbox(tenant, id).await?;
         self.require_room_for(tenant)
     }
 

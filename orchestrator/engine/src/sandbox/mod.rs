@@ -14,6 +14,7 @@ mod moving;
 mod passes;
 mod pause;
 mod ports;
+mod recovery;
 mod snapshots;
 mod usage;
 
@@ -51,11 +52,18 @@ fn has_moved() -> Error {
     Code::Unavailable.because("the sandbox has just gone to another host; try again")
 }
 
+fn awaits_host(id: &str, host: &str) -> Error {
+    Code::Unavailable.because(format!(
+        "the sandbox's files are on the host {host}, which is lost; it goes on when that host is back, \
+         unless you give them up with `hotcell sandbox rollback`, `stop` or `rm {id}`"
+    ))
+}
+
 fn require_snapshots(plan: &Plan) -> Result<()> {
     match plan.routing.profile {
         Profile::Microvm => Ok(()),
         profile => Err(Code::ProfileUnavailable.because(format!(
-            "the profile {profile} has no snapshots, so it cannot pause, fork or take a checkpoint; use --profile microvm"
+            "the profile {profile} has no snapshots, so it cannot fork or take a checkpoint; use --profile microvm"
         ))),
     }
 }
@@ -161,7 +169,9 @@ impl Engine {
                 live.guest()?.note_root_changes().await?;
                 let guest =
                     Guest::open_sandbox(&live.witness, &live.plan, Workspace::Blank).await?;
-                return live.go_on_with(guest, ticket, Some("the sandbox was reset")).await;
+                let reset = live.go_on_with(guest, ticket, Some("the sandbox was reset")).await;
+                live.sweep_checkpoints().await;
+                return reset;
             }
             let (link, limits) = (live.guest()?.link().clone(), &live.engine.config.tasks);
             let slow = |_| {
@@ -181,9 +191,11 @@ impl Engine {
     }
 
     /// Ends it with a final diff. For one that has ended it does nothing.
-    pub async fn stop_sandbox(&self, tenant: &Arc<Tenant>, id: &str) -> Result<Sandbox> {
+    pub async fn stop_sandbox(self: &Arc<Self>, tenant: &Arc<Tenant>, id: &str) -> Result<Sandbox> {
+        self.stop_awaiting_host(tenant, id).await?;
         let live = lock(&tenant.sandboxes).get(id).cloned();
         if let Some(live) = live {
+            live.await_ready().await;
             if live.is_paused() && live.require_not_ending().is_ok() {
                 // If no diff can be taken, its checkpoint is the only copy, and must stay.
                 self.to_its_end(tenant, live.clone().take_diff()).await?;
@@ -195,6 +207,7 @@ impl Engine {
 
     /// Ends it, and deletes its record, logs and diffs.
     pub async fn remove_sandbox(self: &Arc<Self>, tenant: &Arc<Tenant>, id: &str) -> Result<()> {
+        self.stop_awaiting_host(tenant, id).await?;
         let Sandbox { sandbox: id, ended_at, .. } = self.sandbox(tenant, id).await?;
         let is_elsewhere = |it: crate::fleet::Posted| it.holder != self.host_name();
         if ended_at.is_none()
@@ -219,11 +232,13 @@ impl Engine {
         let live = lock(&tenant.sandboxes).get(id).cloned();
         match live {
             Some(live) => {
-                live.ready.cancelled().await;
+                live.await_ready().await;
                 Ok(live)
             }
             None => match self.sandbox(tenant, id).await? {
-                Sandbox { ended_at: None, .. } if self.fleet.is_some() => Err(has_moved()),
+                Sandbox { ended_at: None, .. } if self.fleet.is_some() => {
+                    Err(self.awaited_host(id).map_or_else(has_moved, |host| awaits_host(id, &host)))
+                }
                 Sandbox { sandbox, .. } => Err(has_ended(&sandbox)),
             },
         }
@@ -262,5 +277,12 @@ impl Sandbox {
             .as_deref()
             .and_then(|at| humantime::parse_rfc3339(at).ok())
             .unwrap_or_else(SystemTime::now)
+    }
+
+    /// Lets what was left of its lifetime at its pause count from now.
+    fn restart_clock(&mut self, if_none_is_left: Duration) {
+        let end = humantime::parse_rfc3339(&self.expires_at).ok();
+        let left = end.and_then(|end| end.duration_since(self.own_now()).ok());
+        self.expires_at = timestamp(SystemTime::now() + left.unwrap_or(if_none_is_left));
     }
 }

@@ -1,5 +1,6 @@
 //! Sandboxes in a fleet. One host holds each, and others relay to it. A paused one goes to the host
-//! that is next asked for it once its holder is drained or gone; one that ran on a lost host is lost.
+//! that is next asked for it once its holder is drained or gone. One that ran on a lost host has its
+//! files only there, so it waits for that host until its lifetime ends or its owner gives it up.
 
 use std::sync::Arc;
 
@@ -7,7 +8,7 @@ use super::{CommandJob, Job, LiveSandbox, Unended};
 use crate::execution::Log;
 use crate::fleet::{Fleet, Needs, Peer, Post, Posted, Row, SandboxPost, skip_unless_outage};
 use crate::maintenance::remove_logs;
-use crate::model::{Command, Diff, Sandbox};
+use crate::model::{Command, Diff, Profile, Sandbox, time_until};
 use crate::records::{Kind, Paging, Unfinished};
 use crate::{Code, Engine, Result, Tenant, blocking, lock};
 
@@ -39,8 +40,13 @@ pub fn needs(tenant: &Tenant, row: &Row, machine: &str) -> Result<Needs> {
         needs.fixed.push(ledger);
     }
     let (is_paused, pass_holders) = (job.paused.is_some(), job.manner.pass_holders);
-    needs.post =
-        Some(Post::Sandbox(SandboxPost { is_paused, machine: machine.into(), pass_holders }));
+    let profile = job.plan.routing.profile;
+    needs.post = Some(Post::Sandbox(SandboxPost {
+        is_paused,
+        machine: machine.into(),
+        profile,
+        pass_holders,
+    }));
     Ok(needs)
 }
 
@@ -60,6 +66,7 @@ impl Engine {
                 Some(holder) if let Some(peer) = fleet.roster.peer(holder) => {
                     return Ok(Some(peer));
                 }
+                Some(holder) if holder != fleet.host && !post.is_paused => break,
                 _ if is_last_look => break,
                 _ => {}
             }
@@ -71,17 +78,41 @@ impl Engine {
         Ok(None)
     }
 
+    /// The lost host that a running sandbox waits for, if it does.
+    pub(super) fn awaited_host(&self, id: &str) -> Option<String> {
+        let fleet = self.fleet.as_ref()?;
+        let Posted { holder, post: Post::Sandbox(post), .. } = fleet.board.get(id)? else {
+            return None;
+        };
+        holder.filter(|it| !post.is_paused && *it != fleet.host && fleet.roster.peer(it).is_none())
+    }
+
+    /// For a request that has no use for the files on a lost host: the sandbox comes here without them.
+    pub(super) async fn stop_awaiting_host(
+        self: &Arc<Self>,
+        tenant: &Arc<Tenant>,
+        id: &str,
+    ) -> Result<()> {
+        let is_own =
+            |fleet: &&Arc<Fleet>| fleet.board.get(id).is_some_and(|it| it.tenant == tenant.id);
+        match self.fleet.as_ref().filter(is_own).zip(self.awaited_host(id)) {
+            Some((fleet, _)) => self.take_sandbox(fleet, tenant, id).await,
+            None => Ok(()),
+        }
+    }
+
     /// For a paused sandbox, if this host is closed or cannot restore its memory.
     fn better_host(&self, fleet: &Fleet, post: &SandboxPost) -> Option<Peer> {
         let is_open = !fleet.roster.is_drained(&fleet.host) && !self.draining.is_cancelled();
-        let is_fit =
-            self.runtime.host_fingerprint == post.machine && self.offer.has(Default::default());
+        let can_restore =
+            |machine: &str| post.profile != Profile::Microvm || machine == post.machine;
+        let is_fit = can_restore(&self.runtime.host_fingerprint) && self.offer.has(post.profile);
         let mut peers = fleet
             .roster
             .open_peers()
             .into_iter()
             .filter(|_| post.is_paused && !(is_open && is_fit));
-        let fits = |it: &(Peer, _)| matches!(&it.1, crate::fleet::Beat { machine, profiles, .. } if *machine == post.machine && profiles.contains(&Default::default()));
+        let fits = |it: &(Peer, _)| matches!(&it.1, crate::fleet::Beat { machine, profiles, .. } if can_restore(machine) && profiles.contains(&post.profile));
         peers.find(fits).map(|(peer, _)| peer)
     }
 
@@ -111,7 +142,7 @@ impl Engine {
             };
             let (mut record, places) = (row.record::<Sandbox>()?, &owner.places);
             let lost = Code::HostLost.because(format!(
-                "its host {} was lost; start it again",
+                "its host {} was lost, with its files; start it again",
                 standing.holder.as_deref().unwrap_or("that ran it")
             ));
             if standing.holder.as_ref() != Some(&fleet.host) {
@@ -155,7 +186,7 @@ impl Engine {
         .await
     }
 
-    /// Ends those that ran on lost hosts, and gives up paused ones that another host should have.
+    /// Ends those whose lifetime has run out on a lost host, and gives up paused ones that another host should have.
     pub(crate) async fn tend_sandboxes(self: &Arc<Self>, fleet: &Arc<Fleet>) -> Result<()> {
         let all = fleet.board.gather(|id, it| match &it.post {
             Post::Sandbox(post) => {
@@ -174,7 +205,15 @@ impl Engine {
             let live = lock(&tenant.sandboxes).get(&id).cloned();
             let is_abandoned = match holder == fleet.host {
                 true => live.is_none(),
-                false => !fleet.roster.is_alive(&holder) && fleet.roster.is_steward(),
+                false => {
+                    let is_over = |it: Unended| {
+                        it.manner.pause_on_expiry.is_none()
+                            && time_until(&it.sandbox.expires_at).is_zero()
+                    };
+                    !fleet.roster.is_alive(&holder)
+                        && fleet.roster.is_steward()
+                        && tenant.unended(&id).is_some_and(is_over)
+                }
             };
             match live {
                 Some(live)

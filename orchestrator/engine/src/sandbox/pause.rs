@@ -4,7 +4,6 @@ use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use hotcell_protocol::host::Link;
 use hotcell_runtime::{Drives, Memory};
 use tokio::time::sleep;
 
@@ -12,14 +11,24 @@ use super::checkpoints::Saved;
 use super::live::Body;
 use super::{ExpiryPause, Job, LiveSandbox};
 use crate::admission::Ticket;
-use crate::guest::{Exported, Guest, Workspace};
+use crate::guest::{Exported, Guest};
 use crate::model::{
     ResumeRequest, Sandbox, SandboxState, SaveRequest, SnapshotKind, time_until, timestamp,
 };
-use crate::{Engine, Error, Result, Tenant, lock};
+use crate::{Code, Engine, Error, Result, Tenant, lock};
 
 /// After a pause on idleness has failed.
 const RETRY_PAUSE: Duration = Duration::from_secs(30);
+
+/// Why a sandbox pauses.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Cause<'a> {
+    /// Also one that was made ahead, for the end of its lifetime.
+    Request,
+    Idleness,
+    Shutdown,
+    Failure(&'a Error),
+}
 
 impl From<SnapshotKind> for Memory {
     fn from(kind: SnapshotKind) -> Self {
@@ -36,9 +45,8 @@ impl Engine {
         request: SaveRequest,
     ) -> Result<Sandbox> {
         let live = self.live_sandbox(tenant, id).await?;
-        live.require_leave_to_save(request.allow_secrets || live.is_paused())?;
-        let paused =
-            self.to_its_end(tenant, live.clone().pause(request.snapshot.into(), false)).await?;
+        let memory = live.memory_to_keep(request.snapshot.into(), request.allow_secrets);
+        let paused = self.to_its_end(tenant, live.clone().pause(memory, Cause::Request)).await?;
         let _ = live.tell_fleet().await;
         self.settle(id).await.map(|()| paused)
     }
@@ -61,22 +69,32 @@ impl Engine {
 }
 
 impl LiveSandbox {
+    /// Without `memory`, its processes end.
     pub(super) async fn pause(
         self: Arc<Self>,
-        memory: Memory,
-        only_if_idle: bool,
+        memory: Option<Memory>,
+        cause: Cause<'_>,
     ) -> Result<Sandbox> {
         let _alone = self.workspace.write().await;
         self.require_not_ending()?;
-        if self.is_paused() || (only_if_idle && self.is_in_use()) {
+        if cause == Cause::Request && lock(&self.job).is_interrupted {
+            // From now on, the pause is its owner's.
+            let adopted = self.edit(|_, job| {
+                job.is_interrupted = false;
+                Ok(())
+            });
+            return adopted.await;
+        }
+        if self.is_paused() || (cause == Cause::Idleness && self.is_in_use()) {
             return Ok(self.record());
         }
+        let Some(memory) = memory else { return self.pause_files(cause).await };
         let guest = self.guest()?;
         let paused = async {
             let saved = self.save(&guest, memory, Drives::Take).await?;
             self.make_durable(&saved).await?;
             self.edit(|record, job| {
-                mark_paused(record, job, saved);
+                mark_paused(record, job, saved, cause);
                 Ok(())
             })
             .await
@@ -85,6 +103,7 @@ impl LiveSandbox {
         if paused.is_ok() {
             guest.spare_link();
             *lock(&self.body) = Body { link: guest.link().clone(), ..Body::default() };
+            self.sweep_checkpoints().await;
         } else {
             // Its drives are the guest's own, so it must be gone before that runs on.
             self.sweep_checkpoints().await;
@@ -93,7 +112,7 @@ impl LiveSandbox {
         paused
     }
 
-    /// With `cold`, only the workspace comes back, in a new guest.
+    /// With `cold`, or where its memory is of no use, its files get a new guest.
     pub(super) async fn resume(self: Arc<Self>, cold: bool) -> Result<Sandbox> {
         let _alone = self.workspace.write().await;
         self.require_not_ending()?;
@@ -101,101 +120,92 @@ impl LiveSandbox {
             return Ok(self.record());
         };
         let (engine, checkpoint) = (&self.engine, self.gathered(&saved).await?);
+        let failure = self.record().error;
+        if failure.as_ref().is_some_and(|it| it.code == Code::QuotaExceeded) {
+            // Or each resume would let it write a little more.
+            self.tenant.require_storage(self.tenant.stored_bytes())?;
+        }
         engine.disk.require_room(saved.bytes)?;
         let ticket = engine.admit(&self.tenant, placement.size.load()).await?;
-        let guest = match cold {
-            true => Guest::open_sandbox(&self.witness, &self.plan, Workspace::Saved(&checkpoint, &placement)).await?,
-            false => Guest::thaw(&self.witness, &self.plan, &checkpoint, &placement, self.link()).await.map_err(|error| match error.code {
-                crate::Code::SnapshotUnfit => error.code.because(format!(
-                    "{error}; its workspace is whole, and `hotcell sandbox resume --cold {}` gives that a new guest", self.id
-                )),
-                _ => error,
-            })?,
+        let why_cold = match checkpoint.unfitness(&engine.runtime) {
+            Some(why) => Some(failure.clone().map_or(why, |failure| failure.message)),
+            None => cold.then(|| "that was asked for".into()),
         };
-        // Before the guest does anything: if the daemon died then, the pause would be an old state.
-        let resumed = self
-            .go_on_with(
-                guest,
-                ticket,
-                cold.then_some("the sandbox was resumed without its processes"),
-            )
-            .await?;
-        if !cold {
-            self.guest()?.go_on(false).await?;
+        let resumed = match why_cold {
+            Some(why) => {
+                let saved = (&checkpoint, &placement);
+                let guest = Guest::start_cold(&self.witness, &self.plan, saved, &why).await?;
+                let reason = Some("the sandbox was resumed without its processes");
+                self.go_on_with(guest, ticket, reason).await
+            }
+            // After a failure its link is a new one, as a clone's is.
+            None => self.thaw(saved, ticket, failure.is_some()).await,
+        };
+        self.sweep_checkpoints().await;
+        resumed
+    }
+
+    /// If it fails, the sandbox is paused as before.
+    async fn thaw(&self, saved: Saved, ticket: Ticket, is_clone: bool) -> Result<Sandbox> {
+        let (checkpoint, placement) = (self.checkpoint(&saved), lock(&self.job).placement.clone());
+        let advise = |error: Error| {
+            match error.code {
+            Code::SnapshotUnfit | Code::GuestFailed => error.code.because(format!(
+                "{error}; its files are whole, and `hotcell sandbox resume --cold {}` gives them a new guest",
+                self.id
+            )),
+            _ => error,
         }
-        Ok(resumed)
+        };
+        let guest = Guest::thaw(&self.witness, &self.plan, &checkpoint, &placement, self.link());
+        // Before the guest does anything: if the daemon died then, the pause would be an old state.
+        let resumed = self.go_on_with(guest.await.map_err(advise)?, ticket, None).await?;
+        let Err(error) = self.guest()?.go_on(is_clone).await else { return Ok(resumed) };
+        self.pause_at(saved, Cause::Failure(&error)).await?;
+        Err(advise(error))
     }
 
     /// Makes `guest` the sandbox's. With a `reason`, the commands that ran are not in it, and fail.
+    /// The caller then sweeps.
     pub(super) async fn go_on_with(
         &self,
         guest: Guest,
         ticket: Ticket,
         reason: Option<&str>,
     ) -> Result<Sandbox> {
+        let drives = Saved::drives_of(&self.witness, &guest).await?;
         let record = self.edit(|record, job| {
-            let left = humantime::parse_rfc3339(&record.expires_at)
-                .ok()
-                .and_then(|at| at.duration_since(record.own_now()).ok())
-                // It fell back to a checkpoint after its time, when the host had long been down.
-                .unwrap_or(self.engine.config.sandboxes.lifetime);
+            // Its time may have run out while the host was down.
+            record.restart_clock(self.engine.config.sandboxes.lifetime);
             (record.state, record.paused_at, record.error) = (SandboxState::Running, None, None);
-            record.expires_at = timestamp(SystemTime::now() + left);
-            (job.paused, job.placement) = (None, guest.placement.clone());
+            record.notices = guest.notices.clone();
+            (job.paused, job.is_interrupted) = (None, false);
+            (job.drives, job.placement) = (Some(drives), guest.placement.clone());
             Ok(())
         });
         let record = record.await?;
         reason.inspect(|reason| self.hang_up(reason));
         self.embody(guest, ticket);
-        self.sweep_checkpoints().await;
         Ok(record)
     }
 
-    /// A sandbox whose guest has failed is left paused at its newest checkpoint, if it has one, after
-    /// a diff of what can be salvaged.
-    pub(super) async fn fall_back(&self, error: &Error) -> bool {
-        let _alone = self.workspace.write().await;
-        let (job, newest) = (lock(&self.job).clone(), self.record().checkpoints.pop());
-        let Some(saved) =
-            job.paused.clone().or_else(|| job.checkpoints.get(&newest?.name).cloned())
-        else {
-            return false;
-        };
-        let _writes = self.tenant.hold_writes();
-        if job.paused.is_none()
-            && let Some((exported, salvaged)) = self.final_export(&mut None).await
-        {
-            let _ = self.record_diff(exported, salvaged).await;
-        }
-        let mark = || {
-            self.edit(|record, job| {
-                self.require_not_ending()?;
-                record.error = Some(error.clone());
-                mark_paused(record, job, saved.clone());
-                Ok(())
-            })
-        };
-        let is_paused = self.engine.disk.despite_fullness(mark).await.is_ok();
-        if is_paused {
-            self.engine.metrics.count_failure("sandbox", error);
-            *lock(&self.body) = Body { link: Link::default(), ..Body::default() };
-        }
-        is_paused
-    }
-
-    /// A clean VM reads a copy of the drive, so this works even where the snapshot does not.
-    pub(super) async fn export_paused(&self) -> Result<Exported> {
+    /// It reads a copy of the drive, so this works even where the snapshot does not. Also returns
+    /// whether that drive is what a guest left when it failed.
+    pub(super) async fn export_paused(&self) -> Result<(Exported, bool)> {
         let Job { paused, placement, .. } = lock(&self.job).clone();
         let checkpoint = self.gathered(&paused.ok_or_else(|| super::has_ended(&self.id))?).await?;
+        let is_salvaged = self.record().error.is_some() && !checkpoint.has_memory();
         let _turn = self.tenant.inspecting.lock().await;
-        let workspace = Workspace::Inspected(&checkpoint, &placement);
-        Guest::open_sandbox(&self.witness, &self.plan, workspace).await?.export().await
+        let exported = Guest::export_saved(&self.witness, &self.plan, &checkpoint, &placement);
+        Ok((exported.await?, is_salvaged))
     }
 
     pub(super) async fn pause_when_idle(self: &Arc<Self>) -> Infallible {
         let Some(limit) = self.record().pause_after_idle_ms.map(Duration::from_millis) else {
             return std::future::pending().await;
         };
+        let pause =
+            || self.clone().pause(self.memory_to_keep(Memory::Diff, false), Cause::Idleness);
         loop {
             if self.is_in_use() || self.is_paused() {
                 self.activity.send_replace(std::time::Instant::now());
@@ -203,9 +213,7 @@ impl LiveSandbox {
             let left = limit.saturating_sub(self.activity.borrow().elapsed());
             if !left.is_zero() {
                 sleep(left.min(RETRY_PAUSE).min(limit / 4)).await;
-            } else if let Err(error) =
-                self.engine.to_its_end(&self.tenant, self.clone().pause(Memory::Diff, true)).await
-            {
+            } else if let Err(error) = self.engine.to_its_end(&self.tenant, pause()).await {
                 tracing::warn!(
                     sandbox = self.id,
                     code = crate::model::word(error.code),
@@ -219,11 +227,10 @@ impl LiveSandbox {
     pub(super) async fn pause_as_expired(self: &Arc<Self>, how: ExpiryPause) -> Result<()> {
         let live = self.clone();
         let paused = self.engine.to_its_end(&self.tenant, async move {
-            live.engine.require_room_for(&live.tenant)?;
-            if !how.keeps_processes {
-                live.clone().restart_processes().await?;
+            if !how.keeps_processes && live.clone().restart_processes().await.is_err() {
+                let _ = live.clone().pause(None, Cause::Request).await;
             }
-            live.pause(Memory::Diff, false).await
+            live.pause_anyhow(Cause::Request).await
         });
         let Err(error) = paused.await else { return Ok(()) };
         tracing::warn!(sandbox = self.id, %error, "cannot pause an expired sandbox");
@@ -235,7 +242,14 @@ impl LiveSandbox {
     }
 }
 
-fn mark_paused(record: &mut Sandbox, job: &mut Job, saved: Saved) {
+pub(super) fn mark_paused(record: &mut Sandbox, job: &mut Job, saved: Saved, cause: Cause<'_>) {
+    if job.paused.is_none() {
+        job.is_interrupted = matches!(cause, Cause::Shutdown | Cause::Failure(_));
+    }
+    if let Cause::Failure(error) = cause {
+        record.error = Some(error.clone());
+    }
+    (job.drives, record.notices) = (None, Vec::new());
     record.paused_at.get_or_insert_with(|| timestamp(SystemTime::now()));
     if let Some(pause) = job.manner.pause_on_expiry
         && time_until(&record.expires_at).is_zero()

@@ -77,8 +77,10 @@ impl Images {
 
 /// Only the host's kernel writes the image: no container sees a block device.
 pub(super) fn mount_writable(image: &File) -> Result<OwnedFd> {
+    // The loop device keeps the lock, which so tells when the last mount is gone.
+    image.lock()?;
     let (device, _open) = sys::attach_loop(image).context("cannot attach a loop device")?;
-    mount_device(&device, true).context("cannot mount a blank drive")
+    mount_device(&device, true).context("cannot mount a drive")
 }
 
 fn mount_device(device: &Path, is_writable: bool) -> Result<OwnedFd> {
@@ -88,7 +90,7 @@ fn mount_device(device: &Path, is_writable: bool) -> Result<OwnedFd> {
         | MountAttrFlags::MOUNT_ATTR_NOSUID
         | MountAttrFlags::MOUNT_ATTR_NOATIME;
     attributes.set(MountAttrFlags::MOUNT_ATTR_RDONLY, !is_writable);
-    // A sparse drive reads as zeros, and nobody needs its writes on the host's disk.
+    // A sparse drive reads as zeros, and only a sandbox needs its writes on the host's disk.
     let flags = if is_writable { &["noinit_itable", "nobarrier"][..] } else { &["ro"] };
     flags
         .iter()

@@ -4,6 +4,7 @@ mod bare;
 mod images;
 mod mounts;
 mod oci;
+mod owners;
 mod stage;
 mod workbench;
 
@@ -27,7 +28,7 @@ use tokio::time::{sleep, timeout};
 
 pub use self::bare::Bare;
 pub use self::images::Images;
-use self::mounts::{DRIVE, LINK, Shown};
+use self::mounts::{LINK, Shown};
 pub use self::oci::OciRuntime;
 pub use self::stage::BadMountPoint;
 use self::stage::Stage;
@@ -36,7 +37,8 @@ pub use self::workbench::Workbench;
 use crate::jail::{Console, Inmate, Jail, Limits, Network, Refusals, sys};
 use crate::vm::START_PATIENCE;
 use crate::{
-    Attachment, Machine, Priority, Runtime, Service, blocking, expect_done, rehearsal, remove_path,
+    Attachment, Checkpoint, ColdStart, Machine, Priority, Runtime, Service, blocking, expect_done,
+    rehearsal, remove_path,
 };
 
 const FIRST_PROCESS_FILE: &str = "first.pid";
@@ -77,6 +79,39 @@ impl Container {
         max_processes: u32,
         priority: Priority,
     ) -> Result<Self> {
+        let mut container =
+            Self::mount(runtime, oci, machine, max_processes, priority, None).await?;
+        if oci == OciRuntime::Runc {
+            if let Err(error) = container.start().await {
+                container.destroy().await;
+                return Err(error);
+            }
+            // So that a command's first write is later than the container's readiness.
+            sleep(CLOCK_TICK).await;
+        }
+        Ok(container)
+    }
+
+    /// On copies of the drives of an earlier container. It starts with its claim.
+    pub(crate) async fn start_cold(
+        runtime: &Arc<Runtime>,
+        oci: OciRuntime,
+        machine: &Machine,
+        start: ColdStart,
+        saved: &Checkpoint,
+    ) -> Result<Self> {
+        let saved = Some(saved.clone());
+        Self::mount(runtime, oci, machine, start.max_processes, Priority::Serving, saved).await
+    }
+
+    async fn mount(
+        runtime: &Arc<Runtime>,
+        oci: OciRuntime,
+        machine: &Machine,
+        max_processes: u32,
+        priority: Priority,
+        saved: Option<Checkpoint>,
+    ) -> Result<Self> {
         let config = runtime.jails.config();
         let (threads, overhead) = match oci {
             OciRuntime::Runc => (u64::from(max_processes) + OWN_THREADS, 0),
@@ -92,13 +127,23 @@ impl Container {
         };
         let (shared, machine, weight) =
             (runtime.clone(), machine.clone(), priority.cpu_weight(config));
-        let mut container = blocking(move || {
-            machine.verify_images()?;
+        blocking(move || {
+            if saved.is_none() {
+                machine.verify_images()?;
+            }
             let prepared = shared.jails.occupy(Inmate::Container, limits, weight, |jail| {
                 let (network, inside, routes) =
                     Network::with_cable().context("cannot make a network namespace")?;
                 let stage = Stage::create(jail, &shared.agent, &network)?;
-                let shown = stage.within(|| stage.mount_root(&shared, &machine))?;
+                let shown = stage.within(|| {
+                    match &saved {
+                        Some(saved) => stage.mount_copies(saved)?,
+                        None => {
+                            _ = stage.mount_blank(&shared, Slot::Scratch, machine.scratch_bytes)?
+                        }
+                    }
+                    stage.mount_root(&shared, &machine)
+                })?;
                 let recipe =
                     Recipe { oci, service: machine.service.clone(), shown, network: inside };
                 Ok(Self {
@@ -109,16 +154,7 @@ impl Container {
             });
             Ok(prepared?.1)
         })
-        .await?;
-        if oci == OciRuntime::Runc {
-            if let Err(error) = container.start().await {
-                container.destroy().await;
-                return Err(error);
-            }
-            // So that a command's first write is later than the container's readiness.
-            sleep(CLOCK_TICK).await;
-        }
-        Ok(container)
+        .await
     }
 
     /// If the container has ended, its link closes, and its workspace can still be read.
@@ -196,9 +232,8 @@ impl Container {
         if let Some(ready) = self.workspace.filter(|ready| ready.bytes == bytes) {
             return Ok(ready);
         }
-        let blank = self.on_stage(move |stage, runtime| {
-            stage.mount_blank(runtime, Slot::Workspace, bytes, DRIVE)
-        });
+        let blank =
+            self.on_stage(move |stage, runtime| stage.mount_blank(runtime, Slot::Workspace, bytes));
         Ok(*self.workspace.insert(blank.await?))
     }
 
@@ -214,6 +249,20 @@ impl Container {
             self.start().await?;
         }
         Ok(self.link.call(Request::Enter(Equipment { secrets: Vec::new(), ..equipment })))
+    }
+
+    /// In place of a claim: the host can read its workspace, and nothing ever runs in it.
+    pub async fn mount_to_read(&self, attachment: Attachment) -> Result<()> {
+        self.on_stage(move |stage, runtime| stage.mount_claim(runtime, &attachment).map(drop)).await
+    }
+
+    pub(crate) async fn make_durable(&self) -> Result<()> {
+        self.on_stage(|_, _| mounts::make_durable()).await
+    }
+
+    /// If not, it was never given a command.
+    pub async fn has_been_ready(&self) -> Result<bool> {
+        self.on_stage(|_, _| Ok(fs::exists(READY_FILE)?)).await
     }
 
     /// Shows that its template can serve, and uses it up.

@@ -1,28 +1,32 @@
 //! The same mounts as a microVM's agent makes, made by the host.
 
 use std::fs::{self, File, Permissions};
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use hotcell_overlay::{mount_layers, mount_workspace};
 use hotcell_protocol::container::{AGENT_FILE, LINK_DIR, LINK_OWNER};
 use hotcell_protocol::{Access, DriveIdentity, SECRETS_DIR, Slot, WORKSPACE_DIR, WORKSPACE_OWNER};
+use rustix::fs::{CWD, syncfs};
 use rustix::mount::{
-    MountFlags, MountPropagationFlags, UnmountFlags, mount_bind, mount_change, mount_remount,
-    unmount,
+    FsPickFlags, MountFlags, MountPropagationFlags, UnmountFlags, fsconfig_reconfigure,
+    fsconfig_set_flag, fspick, mount_bind, mount_change, mount_remount, unmount,
 };
 
 use super::images::mount_writable;
+use super::owners;
 use super::stage::{DIR, ROOT, Stage, copy_of};
-use crate::drive::Journal;
+use crate::drive::copy_sparse;
+use crate::own_drives::WRITABLE;
 use crate::vm::drive_file;
-use crate::{Attachment, Machine, Runtime};
+use crate::{Attachment, Checkpoint, Machine, Runtime};
 
 /// Directories of the stage.
 pub const LINK: &str = "link";
 pub const SCRATCH: &str = "scratch";
 pub const DRIVE: &str = "drive";
+const WORK: &str = "work";
 const BASE: &str = "base";
 const REPOSITORY_TREE: &str = "repository/tree";
 
@@ -34,17 +38,17 @@ pub struct Shown {
 }
 
 impl Stage {
-    /// All that does not depend on the task.
+    /// All that does not depend on the task, on the scratch drive that is mounted.
     pub fn mount_root(&self, runtime: &Runtime, machine: &Machine) -> Result<Vec<Shown>> {
         let mut layers = Vec::new();
-        for (image, name) in
-            [(machine.steps_image.as_ref(), "steps"), (Some(&machine.root_image), "template")]
-        {
+        for (image, slot, name) in [
+            (machine.steps_image.as_ref(), Slot::Steps, "steps"),
+            (Some(&machine.root_image), Slot::Root, "template"),
+        ] {
             if let Some(image) = image {
-                layers.push(self.attach_image(runtime.images.mount(&image.path)?, name)?);
+                layers.push(self.mount_image(runtime, &image.path, slot, name)?);
             }
         }
-        self.mount_blank(runtime, Slot::Scratch, machine.scratch_bytes, SCRATCH)?;
         self.overlay(&layers, SCRATCH, ROOT, 0, false).context("cannot mount the root overlay")?;
         // So what is mounted below it later reaches a container that runs.
         mount_change(ROOT, MountPropagationFlags::SHARED)?;
@@ -68,24 +72,43 @@ impl Stage {
     }
 
     /// In place of any that is there.
-    pub fn mount_blank(
-        &self,
-        runtime: &Runtime,
-        slot: Slot,
-        bytes: u64,
-        name: &str,
-    ) -> Result<DriveIdentity> {
+    pub fn mount_blank(&self, runtime: &Runtime, slot: Slot, bytes: u64) -> Result<DriveIdentity> {
+        let name = place_of(slot);
         let _ = unmount(name, UnmountFlags::DETACH);
         let file = self.jail.create_file(&drive_file(slot))?;
-        let identity = runtime.blanks.format(&file, bytes, Journal::Without)?;
+        let identity = runtime.blanks.format(&file, bytes)?;
         self.attach(&mount_writable(&file)?, name).map(|_| identity)
     }
 
+    /// Only the host's kernel has written these drives, so it may mount them.
+    pub fn mount_copies(&self, saved: &Checkpoint) -> Result<()> {
+        WRITABLE.into_iter().try_for_each(|slot| {
+            let file = self.jail.create_file(&drive_file(slot))?;
+            copy_sparse(&File::open(saved.dir.join(drive_file(slot)))?, &file)?;
+            let top = self.attach(&mount_writable(&file)?, place_of(slot))?;
+            // No container can reach this directory, so it still belongs to the earlier one's root.
+            let earlier = fs::metadata(top.join(WORK))?.uid();
+            owners::shift(&top, earlier, self.jail.uid()).context("cannot hand the files over")
+        })
+    }
+
+    /// The jail keeps a link to it, where a checkpoint finds it.
+    fn mount_image(
+        &self,
+        runtime: &Runtime,
+        path: &Path,
+        slot: Slot,
+        name: &str,
+    ) -> Result<PathBuf> {
+        self.jail.keep(path, &drive_file(slot))?;
+        self.attach_image(runtime.images.mount(path)?, name)
+    }
+
     pub fn mount_claim(&self, runtime: &Runtime, attachment: &Attachment) -> Result<Vec<Shown>> {
-        let image = |path: &Path, name| self.attach_image(runtime.images.mount(path)?, name);
-        let repository = image(&attachment.repository.path, "repository")?.join("tree");
+        let image = |path: &Path, slot: Slot| self.mount_image(runtime, path, slot, slot.name());
+        let repository = image(&attachment.repository.path, Slot::Repository)?.join("tree");
         if let Some(delta) = &attachment.delta {
-            let delta = image(&delta.path, "delta")?.join("tree");
+            let delta = image(&delta.path, Slot::Delta)?.join("tree");
             mount_layers(&[&delta, &repository], &self.directory(BASE, 0)?)
                 .context("cannot lay the delta on the repository")?;
         }
@@ -112,7 +135,7 @@ impl Stage {
         {
             let name = format!("{}-drive", slot.name());
             let lower = match drive {
-                Some(path) => self.attach_image(runtime.images.mount(path)?, &name)?,
+                Some(path) => self.mount_image(runtime, path, slot, &name)?,
                 None => self.directory(name, 0)?,
             };
             self.overlay(&[lower], &cache_layer(slot), slot.name(), WORKSPACE_OWNER, false)
@@ -147,7 +170,7 @@ impl Stage {
     ) -> Result<()> {
         let (upper, work) = (
             self.directory(upper_of(layer), owner)?,
-            self.directory(Path::new(layer).join("work"), 0)?,
+            self.directory(Path::new(layer).join(WORK), 0)?,
         );
         let lower: Vec<_> = lower.iter().map(PathBuf::as_path).collect();
         Ok(mount_workspace(&lower, &upper, &work, &self.directory(name, 0)?, is_read_only)?)
@@ -162,6 +185,21 @@ impl Stage {
     ) -> Result<Shown> {
         self.show(name, path, owner).map(|()| Shown { name, path: path.into(), is_read_only })
     }
+}
+
+/// Where a writable drive is mounted.
+pub fn place_of(slot: Slot) -> &'static str {
+    if slot == Slot::Scratch { SCRATCH } else { DRIVE }
+}
+
+/// Lets flushes through to the host's disk, and sends the first.
+pub fn make_durable() -> Result<()> {
+    WRITABLE.map(place_of).into_iter().try_for_each(|place| {
+        let settings = fspick(CWD, place, FsPickFlags::FSPICK_CLOEXEC)?;
+        fsconfig_set_flag(&settings, "barrier")?;
+        fsconfig_reconfigure(&settings)?;
+        Ok(syncfs(File::open(place)?)?)
+    })
 }
 
 /// The tree that the workspace started as.

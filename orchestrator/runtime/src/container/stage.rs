@@ -26,6 +26,7 @@ const HOLDER_FILE: &str = "holder.pid";
 
 pub struct Stage {
     pub jail: Jail,
+    holder: i32,
     mounts: File,
     /// It maps ids as the container's own does.
     users: File,
@@ -82,7 +83,7 @@ impl Stage {
             ["mnt", "user", "net"].map(|name| File::open(format!("/proc/{pid}/ns/{name}")));
         // Still there, so the pid has not passed to another process.
         ensure!(helpers(jail).processes().contains(&pid), "the holder of its namespaces has ended");
-        Ok((Self { jail: jail.clone(), mounts: mounts?, users: users? }, network?))
+        Ok((Self { jail: jail.clone(), holder: pid, mounts: mounts?, users: users? }, network?))
     }
 
     /// It blocks. The methods below are for `work`.
@@ -94,6 +95,11 @@ impl Stage {
             std::env::set_current_dir(DIR)?;
             work()
         })
+    }
+
+    /// A path to a directory of the stage that works outside it, while the holder lives.
+    pub fn seen_from_outside(&self, name: &str) -> String {
+        format!("/proc/{}/root{DIR}/{name}", self.holder)
     }
 
     /// Makes a directory that belongs to this id of the container.

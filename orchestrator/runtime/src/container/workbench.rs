@@ -7,13 +7,14 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Instant;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use hotcell_protocol::report::Seen;
 use hotcell_protocol::{ExportOptions, Slot};
-use rustix::fs::{major, minor};
+use rustix::fs::{major, minor, statvfs};
+use rustix::mount::{UnmountFlags, unmount};
 
-use super::mounts::{DRIVE, SCRATCH, base, cache_layer, upper_of};
-use super::stage::Stage;
+use super::mounts::{DRIVE, SCRATCH, base, cache_layer, place_of, upper_of};
+use super::stage::{DIR, Stage};
 
 /// In the stage. It is made when the container is ready for its first command.
 pub const READY_FILE: &str = "ready";
@@ -32,12 +33,8 @@ impl Workbench {
     ) -> Result<()> {
         let _frozen = self.0.jail.cgroup().freeze()?;
         self.0.within(move || {
-            hotcell_overlay::export_until(Some(deadline), &upper_of(DRIVE), &base(), options, &mut target)?;
-            ensure!(
-                !has_failed(DRIVE)?,
-                "the host failed a write to the guest's drive, so its files cannot be trusted; is the host's disk full?"
-            );
-            Ok(())
+            let (upper, deadline) = (upper_of(DRIVE), Some(deadline));
+            Ok(hotcell_overlay::export_until(deadline, &upper, &base(), options, &mut target)?)
         })
     }
 
@@ -55,6 +52,24 @@ impl Workbench {
     pub fn has_changed_cache(&self, index: u8) -> Result<bool> {
         let Some(&slot) = Slot::CACHES.get(usize::from(index)) else { return Ok(false) };
         self.0.within(|| Ok(fs::read_dir(upper_of(&cache_layer(slot)))?.next().is_some()))
+    }
+
+    pub(crate) fn has_failed(&self) -> Result<bool> {
+        self.0.within(|| Ok(fs::exists(SCRATCH)? && (has_failed(SCRATCH)? || has_failed(DRIVE)?)))
+    }
+
+    /// It includes what the host has yet to write back.
+    pub(crate) fn used_bytes(&self, slot: Slot) -> u64 {
+        let space = statvfs(self.0.seen_from_outside(place_of(slot)));
+        space.map_or(0, |space| (space.f_blocks - space.f_bfree) * space.f_frsize)
+    }
+
+    /// Nothing can be read after this. Doing so twice is harmless.
+    pub(crate) fn unmount(&self) -> Result<()> {
+        self.0.within(|| match fs::exists(SCRATCH)? {
+            true => Ok(unmount(DIR, UnmountFlags::DETACH)?),
+            false => Ok(()),
+        })
     }
 }
 

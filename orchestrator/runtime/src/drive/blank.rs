@@ -13,21 +13,15 @@ use hotcell_protocol::DriveIdentity;
 use super::{Drive, copy_sparse};
 use crate::host::{find_tool, run_tool};
 
-const FEATURES: &str = "none,ext_attr,dir_index,filetype,extent,flex_bg,sparse_super,\
+/// With the journal, what had reached a drive can be read after its guest or the host has crashed.
+const FEATURES: &str = "none,has_journal,ext_attr,dir_index,filetype,extent,flex_bg,sparse_super,\
     sparse_super2,large_file,huge_file,dir_nlink,extra_isize,uninit_bg";
 const KEPT_MODELS: usize = 16;
-
-/// With a journal, what had reached the drive can be read after the guest crashed.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Journal {
-    With,
-    Without,
-}
 
 pub struct Blanks {
     dir: PathBuf,
     /// Files without a name, the most recently used last.
-    models: Mutex<VecDeque<(Journal, DriveIdentity, File)>>,
+    models: Mutex<VecDeque<(DriveIdentity, File)>>,
 }
 
 impl Blanks {
@@ -36,37 +30,31 @@ impl Blanks {
     }
 
     /// Makes the empty file `target` a blank drive.
-    pub fn format(&self, target: &File, bytes: u64, journal: Journal) -> Result<DriveIdentity> {
+    pub fn format(&self, target: &File, bytes: u64) -> Result<DriveIdentity> {
         let mut models = self.models.lock().unwrap_or_else(PoisonError::into_inner);
-        let known = models.iter().position(|model| (model.0, model.1.bytes) == (journal, bytes));
-        let (_, identity, model) = match known.and_then(|index| models.remove(index)) {
+        let known = models.iter().position(|model| model.0.bytes == bytes);
+        let (identity, model) = match known.and_then(|index| models.remove(index)) {
             Some(model) => model,
-            None => self.make_model(bytes, journal).context("cannot format a drive")?,
+            None => self.make_model(bytes).context("cannot format a drive")?,
         };
         copy_sparse(&model, target).context("cannot copy a blank drive")?;
         if models.len() >= KEPT_MODELS {
             models.pop_front();
         }
-        models.push_back((journal, identity, model));
+        models.push_back((identity, model));
         Ok(identity)
     }
 
-    fn make_model(&self, bytes: u64, journal: Journal) -> Result<(Journal, DriveIdentity, File)> {
+    fn make_model(&self, bytes: u64) -> Result<(DriveIdentity, File)> {
         let file = tempfile::NamedTempFile::new_in(&self.dir)?;
         file.as_file().set_len(bytes)?;
         let mut mke2fs = Command::new(find_tool("mke2fs")?);
         mke2fs.args(["-q", "-F", "-t", "ext4", "-b", "4096", "-I", "256", "-i", "8192", "-m", "0"]);
         // A sparse file reads as zeros, so nothing needs clearing, and nobody needs a backup.
         mke2fs.args(["-E", "lazy_itable_init=1,lazy_journal_init=1,num_backup_sb=0,nodiscard"]);
-        match journal {
-            Journal::With => {
-                let mebibytes = (bytes >> 28).clamp(4, 64);
-                mke2fs.args(["-O", &format!("{FEATURES},has_journal")]);
-                mke2fs.args(["-J", &format!("size={mebibytes}")])
-            }
-            Journal::Without => mke2fs.args(["-O", FEATURES]),
-        };
+        let journal_mib = (bytes >> 28).clamp(4, 64);
+        mke2fs.args(["-O", FEATURES, "-J", &format!("size={journal_mib}")]);
         run_tool(mke2fs.arg(file.path()))?;
-        Ok((journal, Drive::open(file.path())?.identity, file.into_file()))
+        Ok((Drive::open(file.path())?.identity, file.into_file()))
     }
 }

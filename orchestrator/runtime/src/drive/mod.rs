@@ -13,7 +13,7 @@ use hotcell_protocol::DriveIdentity;
 use rustix::fs::{SeekFrom, seek};
 use rustix::io::Errno;
 
-pub use self::blank::{Blanks, Journal};
+pub use self::blank::Blanks;
 pub use self::image::{Image, ImageEntries, ImageEntry, ImageSource, MeasuredImage};
 
 /// An image that we made and no guest can write.

@@ -203,6 +203,7 @@ fn show(sandbox: Sandbox, json: bool) -> Result<u8> {
         return print_json(&sandbox).map(|()| 0);
     }
     sandbox.error.iter().for_each(note);
+    sandbox.notices.iter().for_each(note);
     print_sandboxes(&[sandbox], false)
 }
 

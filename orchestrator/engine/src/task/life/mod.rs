@@ -299,7 +299,15 @@ impl Life {
         let reported = self.report(&guest, ending).await;
         self.note_step("exported");
         let guest_is_well = matches!(reported, Ok(Some(_)));
-        self.await_spooler(&guest, spooler, guest_is_well).await;
+        if !guest_is_well {
+            // That may be why, and then nothing of the guest's can be believed.
+            let _ = guest.require_sound_drives().await;
+        }
+        if let Some(failure) = guest.failure() {
+            spooler.iter().for_each(JoinHandle::abort);
+            return Err(failure);
+        }
+        self.await_spooler(&guest, spooler, guest_is_well).await?;
         self.store_artifacts(guest_is_well).await?;
         if let Ok(Some(exported)) = &reported {
             self.publish_caches(&guest, exported).await;
@@ -324,7 +332,7 @@ impl Life {
             size: guest.placement.size,
             max_processes: self.engine.config.tasks.max_processes,
         };
-        self.task.run.record_reply(guest.add_refusals(reply), &circumstances)?;
+        self.task.run.record_reply(guest.add_refusals(guest.heed(reply)), &circumstances)?;
         if self.tenant.deleted.is_cancelled() {
             return Err(Code::Interrupted.because("the tenant was deleted"));
         }
@@ -367,11 +375,16 @@ impl Life {
         guest: &Guest,
         spooler: Option<JoinHandle<Result<()>>>,
         guest_is_well: bool,
-    ) {
-        let Some(mut spooler) = spooler else { return };
+    ) -> Result<()> {
+        let Some(mut spooler) = spooler else { return Ok(()) };
         let patience = if guest_is_well { GRACE } else { Duration::ZERO };
         let spooled = match timeout(patience, &mut spooler).await {
             Ok(spooled) => spooled,
+            // The rest of the artifacts wait for room, and would be lost.
+            Err(_) if guest_is_well && let Err(full) = self.engine.disk.require_room(0) => {
+                spooler.abort();
+                return Err(full);
+            }
             Err(_) => {
                 guest.hang_up();
                 spooler.await
@@ -380,6 +393,7 @@ impl Life {
         if let Ok(Err(error)) = spooled {
             self.task.run.notices.push(format!("some artifacts were not exported: {error}"));
         }
+        Ok(())
     }
 
     async fn store_artifacts(&mut self, guest_is_well: bool) -> Result<()> {

@@ -1,0 +1,63 @@
+//! Whether a guest's own drives can be trusted, and what becomes of them when it ends.
+
+use hotcell_protocol::{Reply, Request};
+use hotcell_runtime::Checkpoint;
+
+use super::{Guest, ask, expect_done};
+use crate::{Code, Error, Result, blocking};
+
+pub(super) fn write_failed() -> Error {
+    Code::HostDiskFull.because(
+        "the host failed a write to the guest's drives, so the guest was stopped; free some space on the host's disk",
+    )
+}
+
+impl Guest {
+    /// Why the host has given it up, if it has.
+    pub fn failure(&self) -> Option<Error> {
+        self.gauge.failure.get().cloned()
+    }
+
+    /// A guest that has lost a write may read other bytes than it wrote, so it does not run on.
+    pub fn heed(&self, reply: Reply) -> Reply {
+        if reply == Reply::DriveFailed {
+            self.gauge.give_up(write_failed());
+        }
+        reply
+    }
+
+    /// Ask after reading from it, and before believing what was read.
+    pub async fn require_sound_drives(&self) -> Result<()> {
+        let gauge = self.gauge.clone();
+        let checked = blocking(move || {
+            if gauge.drives.have_failed()? {
+                gauge.give_up(write_failed());
+            }
+            gauge.read();
+            Ok(())
+        });
+        let checked = checked.await;
+        self.failure().map_or(checked, Err)
+    }
+
+    /// From now on, `target` has what this guest has synced, whatever ends the guest or the host.
+    pub async fn keep_drives_in(&self, target: Checkpoint) -> Result<()> {
+        let drives = self.gauge.drives.clone();
+        blocking(move || Ok(drives.link_as(&target)?)).await
+    }
+
+    /// Kills every process, and flushes what they wrote. Only [`Guest::release`] may follow.
+    pub async fn wind_down(&self) -> Result<()> {
+        expect_done(self.heed(ask(self.link(), Request::Finish { sync: true }).await?))?;
+        self.witness.await_last_report().await;
+        Ok(())
+    }
+
+    /// Kills it. Its drives stay only where they are kept.
+    pub async fn release(&self) -> Result<()> {
+        // It fails for a guest that the host has given up already.
+        let _ = self.note_root_changes().await;
+        let drives = self.gauge.drives.clone();
+        blocking(move || Ok(drives.release()?)).await
+    }
+}

@@ -1,0 +1,56 @@
+//! Each container has a range of the host's ids to itself. A drive that one has written is of use to
+//! the next only once its files belong to that one's range.
+
+use std::collections::HashSet;
+use std::ffi::{CStr, CString};
+use std::os::fd::OwnedFd;
+use std::path::Path;
+
+use anyhow::Result;
+use hotcell_protocol::container::IDS;
+use rustix::fs::{
+    AtFlags, Dir, FileType, Gid, Mode, OFlags, Uid, chmodat, chownat, open, openat, statat,
+};
+
+/// Moves the owners of all below `top` from the range that starts at `from` to that at `to`. Nothing
+/// else may use the tree meanwhile. It holds one directory open, however deep the tree is.
+pub fn shift(top: &Path, from: u32, to: u32) -> Result<()> {
+    let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+    let moved = |id: u32| id.checked_sub(from).filter(|it| *it < IDS).map_or(id, |it| to + it);
+    let (mut directory, mut linked) = (open(top, flags, Mode::empty())?, HashSet::new());
+    let mut levels = vec![names_in(&directory)?];
+    while let Some(names) = levels.last_mut() {
+        let Some(name) = names.pop() else {
+            levels.pop();
+            directory = openat(&directory, c"..", flags, Mode::empty())?;
+            continue;
+        };
+        let found = statat(&directory, &name, AtFlags::SYMLINK_NOFOLLOW)?;
+        let kind = FileType::from_raw_mode(found.st_mode);
+        if kind != FileType::Directory && found.st_nlink > 1 && !linked.insert(found.st_ino) {
+            continue;
+        }
+        let (user, group) =
+            (Uid::from_raw(moved(found.st_uid)), Gid::from_raw(moved(found.st_gid)));
+        chownat(&directory, &name, Some(user), Some(group), AtFlags::SYMLINK_NOFOLLOW)?;
+        let mode = Mode::from_raw_mode(found.st_mode);
+        match kind {
+            FileType::Directory => {
+                directory = openat(&directory, &name, flags, Mode::empty())?;
+                levels.push(names_in(&directory)?);
+            }
+            // A new owner clears these two bits.
+            FileType::RegularFile if mode.intersects(Mode::SUID | Mode::SGID) => {
+                chmodat(&directory, &name, mode, AtFlags::empty())?
+            }
+            _ => {}
+        }
+    }
+    Ok(())
+}
+
+fn names_in(directory: &OwnedFd) -> Result<Vec<CString>> {
+    let names = Dir::read_from(directory)?.map(|entry| entry.map(|it| it.file_name().to_owned()));
+    let is_link = |name: &CStr| matches!(name.to_bytes(), b"." | b"..");
+    Ok(names.filter(|name| !name.as_deref().is_ok_and(is_link)).collect::<Result<_, _>>()?)
+}

@@ -1,0 +1,91 @@
+//! The two drives that a guest writes, as the host sees them: their size, and their life after it.
+
+use std::fs::{self, File, TryLockError};
+use std::os::unix::fs::MetadataExt;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use hotcell_protocol::Slot;
+
+use crate::jail::Jail;
+use crate::vm::drive_file;
+use crate::{Checkpoint, Workbench, remove_path};
+
+pub(crate) const WRITABLE: [Slot; 2] = [Slot::Scratch, Slot::Workspace];
+const UNMOUNT_PATIENCE: Duration = Duration::from_mins(2);
+
+/// Its methods block.
+#[derive(Clone)]
+pub struct OwnDrives {
+    pub(crate) jail: Jail,
+    /// Of a container.
+    pub(crate) workbench: Option<Workbench>,
+}
+
+impl OwnDrives {
+    /// What they take of the host's disk now, and once the host has written them back.
+    pub fn bytes(&self) -> (u64, u64) {
+        WRITABLE.into_iter().fold((0, 0), |(now, soon), slot| {
+            let used = self.workbench.as_ref().map_or(0, |workbench| workbench.used_bytes(slot));
+            let image = fs::metadata(self.jail.dir().join(drive_file(slot)));
+            let on_disk = image.map_or(0, |image| image.blocks() * 512);
+            (now + on_disk, soon + on_disk.max(used))
+        })
+    }
+
+    /// Whether the host has failed a write of a container. A VM says so itself.
+    pub fn have_failed(&self) -> Result<bool> {
+        self.workbench.as_ref().map_or(Ok(false), Workbench::has_failed)
+    }
+
+    /// Gives every drive a second, durable name in `target`. The guest goes on writing them there,
+    /// so whatever ends it leaves a checkpoint of its files.
+    pub fn link_as(&self, target: &Checkpoint) -> Result<()> {
+        let link = || {
+            fs::create_dir_all(&target.dir)?;
+            for slot in Slot::ALL {
+                let source = self.jail.dir().join(drive_file(slot));
+                if source.exists() || slot == Slot::Root {
+                    fs::hard_link(source, target.dir.join(drive_file(slot)))?;
+                }
+            }
+            target.sync()
+        };
+        link().inspect_err(|_| _ = remove_path(&target.dir)).context("cannot keep the drives")
+    }
+
+    /// Kills the guest, and frees its drives unless a checkpoint has them too.
+    pub fn release(&self) -> Result<()> {
+        self.jail.stop()?;
+        self.workbench.iter().try_for_each(Workbench::unmount)?;
+        WRITABLE.into_iter().try_for_each(|slot| {
+            remove_path(&self.jail.root().join(drive_file(slot)))?;
+            remove_path(&self.jail.dir().join(drive_file(slot)))
+        })
+    }
+}
+
+impl Checkpoint {
+    /// For drives whose guest has been killed. Makes them durable, and returns their bytes.
+    pub fn settle(&self) -> Result<u64> {
+        let deadline = Instant::now() + UNMOUNT_PATIENCE;
+        for slot in WRITABLE {
+            let drive = File::open(self.dir.join(drive_file(slot)))?;
+            // A container's loop device holds this lock until the kernel has written its last block.
+            while let Err(TryLockError::WouldBlock) = drive.try_lock() {
+                ensure!(Instant::now() < deadline, "the {} drive stays mounted", slot.name());
+                std::thread::sleep(Duration::from_millis(5));
+            }
+            drive.sync_all()?;
+        }
+        Ok(self.drive_bytes())
+    }
+
+    /// Of all but the template's and the caches' drives, which count for themselves.
+    pub(crate) fn drive_bytes(&self) -> u64 {
+        let own = WRITABLE.into_iter().chain([Slot::Repository, Slot::Delta]);
+        own.flat_map(|slot| fs::metadata(self.dir.join(drive_file(slot))))
+            .map(|drive| drive.blocks() * 512)
+            .sum()
+    }
+}

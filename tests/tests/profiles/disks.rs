@@ -1,0 +1,95 @@
+//! What a guest writes counts against its tenant, and a write that the host has failed is no result.
+
+use hotcell_e2e::{Directory, Instance, Run, Running, SmallDisk, eventually, text};
+use serde_json::json;
+
+use crate::{BOTH, start, under};
+
+fn stored(instance: &Instance) -> u64 {
+    instance.api().get("tenants/default").ok()["usage"]["stored_bytes"].as_u64().unwrap()
+}
+
+#[test]
+fn the_guest_that_writes_past_the_quota_is_the_one_that_fails() {
+    let (instance, repository) = (start("metered"), Directory::empty());
+    let create = || instance.sandbox(&repository, &under("container", &["--memory", "1GiB"]));
+    let (bystander, writer) = (create(), create());
+    instance.hotcell(&["tenant", "set", "default", "--stored", "50MiB"]).ok();
+    let waiting = "echo ready; until [ -e go ]; do date > log; sleep 0.1; done";
+    let waiting = Running::until_ready(&mut instance.exec(&bystander, &[], waiting));
+
+    for (profile, file) in [("container", "big"), ("container", "/tmp/big"), ("gvisor", "big")] {
+        let script = format!("head -c 60M /dev/zero > {file}");
+        let result = instance.result(&repository, &under(profile, &[]), &script, 125);
+        assert_eq!(result["error"]["code"], "quota_exceeded", "{result}");
+        assert!(result["result"].is_null());
+        eventually("its room is free", || (stored(&instance) < 20 << 20).then_some(()));
+    }
+
+    let script = "echo kept > small; head -c 600M /dev/zero > big; sleep 999";
+    instance.exec(&writer, &[], script).run().refuses(&["tenant's quota of 50.0 MiB"]);
+    instance.hotcell(&["sandbox", "resume", &writer]).refuses(&["quota"]);
+    instance.hotcell(&["tenant", "set", "default", "--stored", "2GiB"]).ok();
+    assert_eq!(instance.exec(&writer, &[], "cat small").run().ok().out(), "kept\n");
+    instance.exec(&bystander, &[], "touch go").run().ok();
+    waiting.finish().ok();
+    instance.hotcell(&["sandbox", "rm", &writer, &bystander]).ok();
+    eventually("all is free", || (stored(&instance) < 1 << 20).then_some(()));
+}
+
+#[test]
+fn a_full_disk_gives_no_result_and_the_guest_that_fills_it_frees_it() {
+    let host = "[host]\nprofiles = ['container', 'gvisor']\nmin_free_disk = '64 MiB'";
+    let instance = Instance::new("brim", &Instance::small_config(0, host));
+    let disk = SmallDisk::under(&instance.home);
+    instance.hotcell(&["up"]).ok();
+    let api = instance.api();
+    let submit = |profile: &str, script: &str| {
+        let script = format!("echo ready; read go; {script}");
+        let command = json!({ "argv": ["sh", "-c", script], "stdin": true });
+        let sandbox = json!({ "trust": "internal", "profile": profile });
+        let task = api.post("tasks", json!({ "sandbox": sandbox, "command": command })).ok();
+        let task = text(&task["task"]);
+        api.events(&format!("tasks/{task}/events")).until("ready\n");
+        task
+    };
+    let go = |task: &str| api.send("POST", &format!("tasks/{task}/stdin?end=true"), "\n").ok();
+    let await_room =
+        || eventually("there is room", || (api.get("ready").status == 204).then_some(()));
+
+    for (profile, place) in
+        BOTH.into_iter().flat_map(|it| ["/tmp", "/artifacts", "."].map(|at| (it, at)))
+    {
+        // Less than a guest may always write, so only the failed write tells.
+        let task = submit(
+            profile,
+            &format!("head -c 4M /dev/urandom > {place}/f; sync {place}/f; echo > done"),
+        );
+        disk.fill();
+        eventually("the daemon's own reserve is gone", || {
+            (!instance.home.join("data/ballast").exists()).then_some(())
+        });
+        disk.fill();
+        go(&task);
+        eventually("its guest is given up", || {
+            instance.files("jails").iter().all(|file| !file.ends_with("scratch.img")).then_some(())
+        });
+        disk.free();
+        let result = api.finished(&task);
+        assert_eq!(result["error"]["code"], "host_disk_full", "{profile} {place}: {result}");
+        assert!(result["result"].is_null(), "{result}");
+        await_room();
+    }
+
+    let hog = submit("container", "cat /dev/zero > big; sleep 999");
+    go(&hog);
+    assert_eq!(api.finished(&hog)["error"]["code"], "host_disk_full");
+    await_room();
+
+    let idle = submit("container", "true");
+    disk.fill();
+    api.post(&format!("tasks/{idle}/cancel"), json!({})).ok();
+    assert_eq!(api.finished(&idle)["outcome"], "cancelled");
+    disk.free();
+    instance.hotcell(&["down"]).ok();
+}
