@@ -47,7 +47,7 @@ const ALLOWED: &str = "
     process_vm_writev landlock_create_ruleset landlock_add_rule landlock_restrict_self
     getuid geteuid getgid getegid getresuid getresgid getgroups setuid setgid setreuid setregid
     setresuid setresgid setfsuid setfsgid setgroups capget capset
-    getrlimit setrlimit prlimit64 getrusage times getpriority setpriority ioprio_get ioprio_set getcpu
+    getrlimit getrusage times getpriority setpriority ioprio_get ioprio_set getcpu
     sched_yield sched_getparam sched_setparam sched_getscheduler sched_setscheduler sched_getattr
     sched_setattr sched_getaffinity sched_setaffinity sched_get_priority_max sched_get_priority_min
     sched_rr_get_interval
@@ -78,16 +78,33 @@ fn program(notifies: bool) -> Vec<sock_filter> {
     };
     let load = |offset| op(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, offset, 0, 0);
     let skip = |test, value, if_true, if_false| op(libc::BPF_JMP | test, value, if_true, if_false);
-    let [allow, notify, forbidden, unknown] = [
+    let [allow, notify, ignored, forbidden, unknown] = [
         SECCOMP_RET_ALLOW,
         SECCOMP_RET_USER_NOTIF,
+        SECCOMP_RET_ERRNO,
         SECCOMP_RET_ERRNO | libc::EPERM as u32,
         SECCOMP_RET_ERRNO | libc::ENOSYS as u32,
     ]
     .map(|action| op(libc::BPF_RET, action, 0, 0));
     let (block, exec) = if notifies { (notify, notify) } else { (forbidden, allow) };
     // The offsets in `struct seccomp_data`.
-    let [number, architecture, first_argument] = [0, 4, 16].map(load);
+    let [number, architecture, first_argument, second_argument] = [0, 4, 16, 24].map(load);
+    let [third_argument_low, third_argument_high] = [32, 36].map(load);
+
+    // With any other limit on core files than the container's, a crash would start the host's handler
+    // of core dumps. Programs that hold keys exit if they cannot lower it, so the call seems to work.
+    let core = libc::RLIMIT_CORE;
+    let setrlimit = vec![first_argument, skip(libc::BPF_JEQ, core, 0, 1), ignored, allow];
+    let prlimit = vec![
+        second_argument,
+        skip(libc::BPF_JEQ, core, 0, 5),
+        third_argument_low,
+        skip(libc::BPF_JEQ, 0, 0, 2),
+        third_argument_high,
+        skip(libc::BPF_JEQ, 0, 1, 0),
+        ignored,
+        allow,
+    ];
 
     let families =
         FAMILIES.iter().flat_map(|&family| [skip(libc::BPF_JEQ, family as u32, 0, 1), allow]);
@@ -97,6 +114,8 @@ fn program(notifies: bool) -> Vec<sock_filter> {
         // A filter cannot see its flags. Told that there is none, programs use `clone`.
         (Sysno::clone3, vec![unknown]),
         (Sysno::socket, [first_argument].into_iter().chain(families).chain([block]).collect()),
+        (Sysno::setrlimit, setrlimit),
+        (Sysno::prlimit64, prlimit),
         (Sysno::execve, vec![exec]),
         (Sysno::execveat, vec![exec]),
     ] {

@@ -43,6 +43,15 @@ fn a_container_has_namespaces_of_its_own_and_a_blocked_call_is_named() {
 }
 
 #[test]
+fn a_container_cannot_make_the_host_handle_its_core_dumps() {
+    let script = "python3 -c 'import ctypes; from resource import *
+setrlimit(RLIMIT_CORE, (0, 0)); ctypes.CDLL(None).syscall(160, RLIMIT_CORE, bytes(16))
+setrlimit(RLIMIT_NOFILE, (99, 99)); print(getrlimit(RLIMIT_CORE), getrlimit(RLIMIT_NOFILE))'";
+    let result = DAEMON.result(&Directory::empty(), &under("container", &[]), script, 0);
+    assert_eq!(result["stdout"], "(1, 1) (99, 99)\n");
+}
+
+#[test]
 fn each_limit_holds_and_is_named() {
     let empty = Directory::empty();
     for profile in BOTH {

@@ -277,7 +277,7 @@ pub struct Template {
 #[serde(default, deny_unknown_fields)]
 pub struct Drives {
     pub cache_size: ByteSize,
-    /// It is still read, and has no effect.
+    /// Files of version 1 may have it. It has no effect.
     deltas: bool,
     pub bytes_per_second: ByteSize,
     pub operations_per_second: u64,

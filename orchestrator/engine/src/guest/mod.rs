@@ -88,12 +88,6 @@ pub enum Workspace<'a> {
     Inspected(&'a Checkpoint, &'a Placement),
 }
 
-impl Plan {
-    fn access(&self) -> Access {
-        if self.read_only { Access::ReadOnly } else { Access::ReadWrite }
-    }
-}
-
 impl Placement {
     pub fn is_of_this_boot(&self, engine_boot: &str) -> bool {
         self.host_boot == engine_boot

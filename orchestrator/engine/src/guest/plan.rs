@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use hotcell_protocol::{Command, ExportOptions, escape_start};
+use hotcell_protocol::{Access, Command, ExportOptions, escape_start};
 use hotcell_runtime::Machine;
 use hotcell_store::{Digest, Node};
 use serde::{Deserialize, Serialize};
@@ -82,6 +82,10 @@ pub struct Plan {
 }
 
 impl Plan {
+    pub(super) fn access(&self) -> Access {
+        if self.read_only { Access::ReadOnly } else { Access::ReadWrite }
+    }
+
     /// `user` is that of its command, if one is named.
     pub async fn new(
         engine: &Engine,

@@ -61,6 +61,12 @@ struct Verdict {
 }
 
 impl Job {
+    /// Without a network, a command that runs again after a loss of power repeats no effect.
+    fn start_survives(&self) -> Survives {
+        let is_offline = self.plan.containment.policy.network.allow.is_empty();
+        if is_offline { Survives::DaemonsDeath } else { Survives::PowerLoss }
+    }
+
     /// Whether a restart of the host has taken its guest, its result, or the note that it has started.
     pub fn is_lost_in(&self, host_boot: &str) -> bool {
         self.claimed_in.as_deref() != Some(host_boot)
@@ -219,9 +225,13 @@ impl Engine {
         execution.cancel.cancel();
         if execution.record().run.state != RunState::Finished {
             let task = id.clone();
-            self.records
-                .write(Survives::PowerLoss, move |tables| tables.mark_cancelled(&task))
-                .await?;
+            let noted =
+                self.records.write(Survives::PowerLoss, move |tables| tables.mark_cancelled(&task));
+            match noted.await {
+                // The task ends all the same, and that may be what frees the disk.
+                Err(error) if error.code == Code::HostDiskFull => {}
+                noted => noted?,
+            }
             if let Some(fleet) = &self.fleet {
                 holding::note_cancellation(fleet, &id).await?;
             }

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 
 use bytesize::ByteSize;
 use hotcell_protocol::escape_start;
-use hotcell_runtime::{BuiltIn, DriveRate, Machine, remove_path};
+use hotcell_runtime::{BuiltIn, Machine, remove_path};
 use hotcell_store::Digest;
 
 use super::pools::Pools;
@@ -194,10 +194,7 @@ impl Engine {
             steps_image: template.steps(),
             service: template.manifest.settings.service(&self.config.tasks)?,
             owner: format!("{} {}", template.owner, template.digest),
-            drive_rate: DriveRate {
-                bytes: drives.bytes_per_second.0,
-                operations: drives.operations_per_second,
-            },
+            drive_rate: drives.rate(),
         })
     }
 

@@ -244,9 +244,7 @@ impl Life {
                 ..self.task.clone()
             };
             let job = Job { placement, ..self.job.clone() };
-            engine
-                .records
-                .write(Survives::DaemonsDeath, move |tables| tables.update_job(&task, &job))
+            engine.records.write(job.start_survives(), move |tables| tables.update_job(&task, &job))
         };
         let follow = |link: &Link| {
             self.note_step("placed");
