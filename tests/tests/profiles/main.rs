@@ -2,8 +2,8 @@
 
 mod boundaries;
 mod client;
-mod drives;
 mod disks;
+mod drives;
 mod durability;
 mod matrix;
 mod neighbours;

@@ -28,9 +28,7 @@ use tokio_util::sync::DropGuard;
 pub use self::import::{Exported, MAX_NOTES, import};
 use self::meter::Gauge;
 pub use self::meter::Meter;
-pub use self::plan::{
-    Plan, Size, check_env, is_unprivileged, may_be_root, plan_command, wire_command,
-};
+pub use self::plan::{Plan, Size, check_env, may_be_root, plan_command, wire_command};
 use self::reader::StreamReader;
 pub use self::reader::guest_fault;
 use crate::containment::Witness;

@@ -63,11 +63,14 @@ pub async fn relay(State(app): State<App>, mut request: Request, next: Next) -> 
     };
     let patience = if is_urgent { SHORT_PATIENCE } else { Duration::MAX };
     let staleness = timeout(patience, app.engine.catch_up()).await.ok().and_then(Result::err);
-    // Only without NATS is an old index better than no answer, and only for the host's owner:
-    // another host may have revoked any key meanwhile.
+    // Only without NATS is an old index better than no answer, and only for requests that rest on no
+    // key: another host may have revoked any key meanwhile.
     let may_be_stale = || {
         let is_owner = sender(&app, &parts).is_some_and(|caller| caller.key.is_none());
-        app.engine.is_cut_off() && (is_owner || MONITORING.contains(&parts.uri.path()))
+        let port = e2b::ports::address(&app, &parts.headers).map(|(_, port)| port);
+        let is_visitor = port.is_some_and(|port| !e2b::ports::is_envd(port));
+        app.engine.is_cut_off()
+            && (is_owner || is_visitor || MONITORING.contains(&parts.uri.path()))
     };
     if let Some(behind) = staleness.clone().filter(|_| !may_be_stale()) {
         return refuse(behind);

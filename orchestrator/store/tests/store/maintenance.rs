@@ -192,7 +192,7 @@ fn a_release_leaves_exactly_what_a_whole_collection_would() {
             fixture = reopened_from_the_first_format(fixture);
         }
         let store = &fixture.store;
-        let is_kept = |digest| hotcell_store::Result::Ok(kept.contains(&digest));
+        let is_kept = |digest| Ok::<_, hotcell_store::Error>(kept.contains(&digest));
         assert_eq!(store.release(&released, UNIX_EPOCH, is_kept).unwrap(), Collected::default());
         // A whole collection must keep the counts right too.
         if seed % 5 == 0 {
@@ -216,7 +216,7 @@ fn a_release_looks_only_at_its_own_objects() {
     let mut asked = Vec::new();
     let released = fixture.store.release(&[root], keeping(&[]).written_before, |digest| {
         asked.push(digest);
-        hotcell_store::Result::Ok(false)
+        Ok::<_, hotcell_store::Error>(false)
     });
     assert_eq!((released.unwrap().objects, asked), (2, vec![root, Digest::of_blob(b"own")]));
 }
