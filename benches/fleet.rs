@@ -8,7 +8,7 @@ use serde_json::Value;
 
 const WARM_RUNS: usize = 100;
 /// A whole number of heartbeats.
-const REST: Duration = Duration::from_secs(15);
+const IDLE_PERIOD: Duration = Duration::from_secs(15);
 const SLOTS_PER_HOST: usize = 4;
 const SLEEP_SECONDS: usize = 3;
 const SLEEP_ROUNDS: usize = 6;
@@ -16,7 +16,8 @@ const CHURN_TASKS: usize = 1000;
 
 fn main() {
     let wanted: Vec<_> = std::env::args().skip(1).collect();
-    let parts: [(&str, fn()); 3] = [("latency", latency), ("scale", scale), ("churn", survival)];
+    let parts: [(&str, fn()); 3] =
+        [("latency", latency), ("scale", scale), ("churn", fault_tolerance)];
     for (_, part) in
         parts.into_iter().filter(|it| wanted.is_empty() || wanted.iter().any(|name| name == it.0))
     {
@@ -65,10 +66,10 @@ fn latency() {
     let (before, started) = (Traffic::of(&fleet), Instant::now());
     measure(&|_| 0);
     let (elapsed, after) = (started.elapsed(), Traffic::of(&fleet));
-    std::thread::sleep(REST);
+    std::thread::sleep(IDLE_PERIOD);
     let idle = Traffic::of(&fleet);
     for (index, title) in Traffic::TITLES.into_iter().enumerate() {
-        let at_rest = (idle.0[index] - after.0[index]) / REST.as_secs_f64();
+        let at_rest = (idle.0[index] - after.0[index]) / IDLE_PERIOD.as_secs_f64();
         let per_task =
             (after.0[index] - before.0[index] - at_rest * elapsed.as_secs_f64()) / WARM_RUNS as f64;
         println!("  {title}: {per_task:.1} for each task, {at_rest:.1} a second at rest");
@@ -151,7 +152,7 @@ fn scale() {
     println!("  Three finish {:.2} times as many (goal: at least 2.7)", rates[1] / rates[0]);
 }
 
-fn survival() {
+fn fault_tolerance() {
     let (mut fleet, started) = (Fleet::start("churn", 3, "[host]\nsandboxes = 4"), Instant::now());
     let again = churn(&mut fleet, CHURN_TASKS);
     println!(

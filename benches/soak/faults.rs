@@ -40,10 +40,10 @@ impl<'a> Faults<'a> {
     }
 
     /// In a random order, spread over a round of `tasks` of which `done` have ended.
-    pub fn inflict(&mut self, mut plan: Vec<Fault>, tasks: usize, done: &AtomicUsize) {
+    pub fn inject(&mut self, mut plan: Vec<Fault>, tasks: usize, done: &AtomicUsize) {
         self.random.shuffle(&mut plan);
         for (index, fault) in plan.iter().enumerate() {
-            let due = tasks.saturating_sub(crate::AT_A_TIME / 2) * index / plan.len();
+            let due = tasks.saturating_sub(crate::CONCURRENCY / 2) * index / plan.len();
             eventually("tasks get done", || (done.load(Ordering::SeqCst) >= due).then_some(()));
             sleep(Duration::from_millis(self.random.u64(..1000)));
             let (started, instance) = (Instant::now(), self.instance);

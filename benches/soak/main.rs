@@ -18,7 +18,7 @@ use crate::faults::{Fault, Faults};
 use crate::work::Tenant;
 
 const TENANTS: usize = 4;
-const AT_A_TIME: usize = 8;
+const CONCURRENCY: usize = 8;
 const POOL: usize = 2;
 const MEMORY_LIMIT_MIB: f64 = 100.0;
 
@@ -56,13 +56,13 @@ fn main() -> Result<()> {
             reports.inspect(|_| _ = done.fetch_add(1, Ordering::SeqCst)).collect::<Vec<_>>()
         };
         std::thread::scope(|scope| {
-            let workers = [(); AT_A_TIME].map(|()| scope.spawn(work));
-            faults.inflict(plan, end - first, &done);
+            let workers = [(); CONCURRENCY].map(|()| scope.spawn(work));
+            faults.inject(plan, end - first, &done);
             reports.extend(
                 workers.into_iter().flat_map(|worker| worker.join().expect("a worker ends")),
             );
         });
-        let open = settle(&instance);
+        let open = idle_descriptors(&instance);
         descriptors.extend((round + 1 >= rounds / 2).then_some(open));
         eprintln!("{end} of {tasks} tasks, {open} descriptors, {:.0?}", started.elapsed());
     }
@@ -98,7 +98,7 @@ fn main() -> Result<()> {
 }
 
 /// Waits until all that the daemon has on the host is its pool's, and counts its descriptors.
-fn settle(instance: &Instance) -> usize {
+fn idle_descriptors(instance: &Instance) -> usize {
     instance.await_quiet();
     eventually("only the pool's jails, cgroups and uids are left", || {
         let cgroup = instance.vms().into_iter().find(|vm| vm.is_running())?.cgroup();

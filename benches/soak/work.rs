@@ -8,7 +8,7 @@ use anyhow::{Result, bail, ensure};
 use hotcell_e2e::{Answer, Api, Directory, Instance, Run, changes, digest, text};
 use serde_json::{Value, json};
 
-const PATIENCE: Duration = Duration::from_mins(10);
+const REQUEST_TIMEOUT: Duration = Duration::from_mins(10);
 const SCRIPT: &str =
     r#"read name < name; echo "$name $0" > out; echo "$name $0"; exit $(($0 % 5))"#;
 
@@ -43,14 +43,14 @@ impl Tenant {
     pub fn run(&self, number: usize) -> Result<Report> {
         let (started, word) = (Instant::now(), number.to_string());
         let request = json!({ "command": { "argv": ["sh", "-c", SCRIPT, word] }, "sandbox": { "base": self.base } });
-        let accepted = insist(|| {
+        let accepted = retry(|| {
             Answer::to(
                 self.api.request("POST", "tasks").header("idempotency-key", &word).json(&request),
             )
             .ok()
         })?;
         let route = format!("tasks/{}", text(&accepted.json()["task"]));
-        let task = insist(|| {
+        let task = retry(|| {
             let answer =
                 Answer::to(self.api.request("GET", &format!("{route}?wait_ms=60000"))).ok()?;
             (answer.status != 200 || answer.json()["state"] == "finished").then_some(answer)
@@ -58,7 +58,7 @@ impl Tenant {
         .json();
         let lifetime = started..Instant::now();
         let stdout =
-            insist(|| Answer::to(self.api.request("GET", &format!("{route}/logs/stdout"))).ok())?
+            retry(|| Answer::to(self.api.request("GET", &format!("{route}/logs/stdout"))).ok())?
                 .text();
 
         let (line, failed) = (format!("{} {number}\n", self.name), task["outcome"] == "failed");
@@ -105,8 +105,8 @@ impl Tenant {
 }
 
 /// Asks again while there is no daemon, or it refuses for a full disk.
-fn insist(ask: impl Fn() -> Option<Answer>) -> Result<Answer> {
-    let deadline = Instant::now() + PATIENCE;
+fn retry(ask: impl Fn() -> Option<Answer>) -> Result<Answer> {
+    let deadline = Instant::now() + REQUEST_TIMEOUT;
     while Instant::now() < deadline {
         match ask() {
             Some(answer) if answer.status < 300 => return Ok(answer),
@@ -114,5 +114,5 @@ fn insist(ask: impl Fn() -> Option<Answer>) -> Result<Answer> {
             _ => sleep(Duration::from_millis(500)),
         }
     }
-    bail!("a request got no answer in {PATIENCE:?}")
+    bail!("a request got no answer in {REQUEST_TIMEOUT:?}")
 }

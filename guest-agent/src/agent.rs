@@ -22,20 +22,20 @@ use tokio::task::{spawn_blocking, spawn_local, yield_now};
 use crate::artifacts::Artifacts;
 use crate::blocking::BlockingStream;
 use crate::boot::PRIVATE_DIR;
-use crate::caches::BadPath;
+use crate::caches::BadCachePath;
 use crate::clock::Clock;
 use crate::control::Control;
 use crate::drive_errors::DriveErrors;
-use crate::equipment::Equipped;
 use crate::observer::Observer;
+use crate::provisioning::Provisioned;
 use crate::reaper::Reaper;
 use crate::user::User;
 use crate::workspace::{Mounts, Workspace};
 use crate::{Platform, cgroup, exec, files, flushes, layer, ports, seccomp, sys, usage};
 
-const GATHERING: Duration = Duration::from_millis(200);
+const CORK_TIMEOUT: Duration = Duration::from_millis(200);
 /// More than a host starts at one time.
-const REMEMBERED_PIDS: usize = 256;
+const MAX_RECENT_PIDS: usize = 256;
 
 pub struct Agent {
     platform: Platform,
@@ -45,15 +45,15 @@ pub struct Agent {
     /// A container's is the host's to mount and to read.
     workspace: Option<Workspace>,
     /// What is mounted ahead of a claim.
-    ahead: Mounts,
-    equipped: Equipped,
+    premounted: Mounts,
+    provisioned: Provisioned,
     has_failed_claim: bool,
     drive_errors: Rc<DriveErrors>,
     clock: Clock,
     controls: HashMap<RequestId, Weak<Control>>,
     pids: VecDeque<(RequestId, Option<u32>)>,
     frozen: Option<cgroup::Frozen>,
-    held_changes: Option<RwLockWriteGuard<'static, ()>>,
+    file_changes_blocked: Option<RwLockWriteGuard<'static, ()>>,
 }
 
 impl Agent {
@@ -62,12 +62,12 @@ impl Agent {
             // The kernel's own boot id is the same in every clone, so a file of ours covers it.
             fs::write(boot_id_path(), "")?;
             mount_bind(boot_id_path(), "/proc/sys/kernel/random/boot_id")?;
-            (Artifacts::of_machine()?, Observer::of_machine()?, DriveErrors::watch()?)
+            (Artifacts::for_microvm()?, Observer::for_microvm()?, DriveErrors::watch()?)
         } else {
             // Before any other thread starts, so that the filter covers them all.
             let listener = seccomp::install(platform == Platform::Runc)
                 .context("cannot install the seccomp filter")?;
-            (Artifacts::of_container()?, Observer::of_container(listener), DriveErrors::default())
+            (Artifacts::for_container()?, Observer::for_container(listener), DriveErrors::default())
         };
         Ok(Self {
             platform,
@@ -75,62 +75,64 @@ impl Agent {
             artifacts,
             observer,
             workspace: None,
-            ahead: Mounts::default(),
-            equipped: Equipped::default(),
+            premounted: Mounts::default(),
+            provisioned: Provisioned::default(),
             has_failed_claim: false,
             drive_errors: drive_errors.into(),
             clock: Clock::start(),
             controls: HashMap::new(),
             pids: VecDeque::new(),
             frozen: None,
-            held_changes: None,
+            file_changes_blocked: None,
         })
     }
 
-    pub async fn work_through(mut self, mut queue: UnboundedReceiver<(Request, Responder)>) {
-        let mut gathering = None;
+    pub async fn dispatch_requests(mut self, mut queue: UnboundedReceiver<(Request, Responder)>) {
+        let mut batch = None;
         while let Some((request, responder)) = queue.recv().await {
             if matches!(request, Request::Finish { .. }) {
-                gathering = Some(gather_answers(&responder));
+                batch = Some(batch_replies(&responder));
             }
             self.handle(request, responder).await;
-            gathering.take_if(|_| queue.is_empty());
+            batch.take_if(|_| queue.is_empty());
         }
     }
 
     async fn handle(&mut self, request: Request, responder: Responder) {
         match request {
             Request::Freeze => self.clock.stop(),
-            Request::Thaw(_) => self.clock.go_on(),
+            Request::Thaw(_) => self.clock.resume(),
             _ => {}
         }
         match request {
             Request::Ping => responder.reply(Reply::Done),
             Request::Claim(claim) => {
                 let claimed = match self.claim(&claim) {
-                    Err(error) if error.is::<BadPath>() => Reply::Refused(format!("{error:#}")),
-                    claimed => done(claimed),
+                    Err(error) if error.is::<BadCachePath>() => {
+                        Reply::Refused(format!("{error:#}"))
+                    }
+                    claimed => to_reply(claimed),
                 };
                 // The host's disk may have been full while this guest waited in the pool.
-                let claimed = self.unless_a_drive_failed(claimed);
+                let claimed = self.check_drive_errors(claimed);
                 self.has_failed_claim = claimed != Reply::Done;
                 responder.reply(claimed);
                 // Lets the reply leave before the next request blocks this thread.
                 yield_now().await;
             }
-            Request::Enter(equipment) => {
-                let entered =
-                    Equipped::in_container(&equipment).map(|equipped| self.equipped = equipped);
+            Request::Enter(provisions) => {
+                let entered = Provisioned::for_container(&provisions)
+                    .map(|provisioned| self.provisioned = provisioned);
                 self.has_failed_claim = entered.is_err();
-                responder.reply(done(entered));
+                responder.reply(to_reply(entered));
             }
             // The host freezes a container. Only a file request that is half done is ours to end.
             Request::Freeze if self.is_container() => {
-                self.held_changes.get_or_insert_with(files::hold_changes);
+                self.file_changes_blocked.get_or_insert_with(files::block_changes);
                 responder.reply(Reply::Done);
             }
             Request::Thaw(_) if self.is_container() => {
-                self.held_changes = None;
+                self.file_changes_blocked = None;
                 responder.reply(Reply::Done);
             }
             // A template's service starts before there is one.
@@ -143,7 +145,7 @@ impl Agent {
                 responder.reply(no_workspace())
             }
             Request::Exec(mut command) => {
-                let (id, variables) = (responder.id(), self.equipped.variables.iter().cloned());
+                let (id, variables) = (responder.id(), self.provisioned.variables.iter().cloned());
                 command.env.splice(..0, variables.map(|(name, value)| (name.into(), value.into())));
                 let control = exec::start(
                     self.platform,
@@ -154,8 +156,8 @@ impl Agent {
                     &self.clock,
                     &self.drive_errors,
                 );
-                self.remember(id, &control);
-                self.pids.truncate(REMEMBERED_PIDS);
+                self.register_control(id, &control);
+                self.pids.truncate(MAX_RECENT_PIDS);
                 self.pids.push_front((id, control.leader()));
             }
             Request::Pid { exec } => {
@@ -166,16 +168,17 @@ impl Agent {
                 User::find_on(self.platform, &name)
                     .map_or_else(Reply::Refused, |user| Reply::Home(user.home)),
             ),
-            Request::Usage => responder
-                .reply(usage::measure().map_or_else(|error| done(Err(error.into())), Reply::Usage)),
+            Request::Usage => responder.reply(
+                usage::measure().map_or_else(|error| to_reply(Err(error.into())), Reply::Usage),
+            ),
             Request::KillAll => {
                 self.reaper.kill_all().await;
                 responder.reply(Reply::Done);
             }
-            Request::MakeDurable => responder.reply(done(flushes::pass_to_host(true))),
+            Request::MakeDurable => responder.reply(to_reply(flushes::set_durable(true))),
             Request::File(request) => {
                 match files::start(self.platform, request, &responder, self.observer.clone()) {
-                    Ok(control) => self.remember(responder.id(), &control),
+                    Ok(control) => self.register_control(responder.id(), &control),
                     Err(error) => responder.reply(Reply::Failed(error.to_string())),
                 }
             }
@@ -202,25 +205,25 @@ impl Agent {
                     .send_to(BlockingStream::buffered(responder.stream(Channel::Main)), max_bytes);
             }
             Request::Finish { sync } => {
-                let finished = done(self.finish(sync).await);
-                responder.reply(self.unless_a_drive_failed(finished));
+                let finished = to_reply(self.finish(sync).await);
+                responder.reply(self.check_drive_errors(finished));
             }
             Request::Export(options) => {
                 let exported = self.export(options, &responder).await;
-                let exported = exported.unwrap_or_else(|error| done(Err(error)));
-                responder.reply(self.unless_a_drive_failed(exported));
+                let exported = exported.unwrap_or_else(|error| to_reply(Err(error)));
+                responder.reply(self.check_drive_errors(exported));
             }
             Request::Freeze => {
-                let frozen = done(self.freeze().await);
-                responder.reply(self.unless_a_drive_failed(frozen));
+                let frozen = to_reply(self.freeze().await);
+                responder.reply(self.check_drive_errors(frozen));
             }
             Request::Thaw(renewal) => {
-                responder.reply(done(renew(&renewal)));
+                responder.reply(to_reply(renew(&renewal)));
                 self.frozen = None;
             }
             Request::ExportRoot => self.send_archive(responder, layer::export).await,
             Request::ExportCache { index } => {
-                let cache = self.equipped.caches.get(usize::from(index)).cloned();
+                let cache = self.provisioned.caches.get(usize::from(index)).cloned();
                 self.send_archive(responder, |stream| {
                     cache.context("there is no such cache")?.export(stream)
                 })
@@ -229,18 +232,20 @@ impl Agent {
             Request::Observe => {
                 let stream = BlockingStream::buffered(responder.stream(Channel::Main));
                 let observing = self.observer.send_to(stream).and_then(|()| self.watch_files());
-                responder.reply_in_passing(done(observing));
+                responder.reply_lazily(to_reply(observing));
             }
             Request::Connect { port } => {
                 let id = responder.id();
                 if let Some(control) = ports::connect(port, responder).await {
-                    self.remember(id, &control);
+                    self.register_control(id, &control);
                 }
             }
-            Request::Reset => responder.reply(done(self.reset().await)),
-            Request::Unmount => responder.reply(done(self.unclaim(Mounts::unmount).await)),
-            Request::StandBy => responder.reply(done(self.unclaim(Mounts::stand_by).await)),
-            Request::Expect(repository) => responder.reply(done(self.ahead.expect(repository))),
+            Request::Reset => responder.reply(to_reply(self.reset().await)),
+            Request::Unmount => responder.reply(to_reply(self.unclaim(Mounts::unmount).await)),
+            Request::StandBy => responder.reply(to_reply(self.unclaim(Mounts::stand_by).await)),
+            Request::Expect(repository) => {
+                responder.reply(to_reply(self.premounted.premount(repository)))
+            }
         }
     }
 
@@ -251,7 +256,7 @@ impl Agent {
     ) {
         let stream = BlockingStream::buffered(responder.stream(Channel::Main));
         let sent = spawn_blocking(move || write(stream)).await;
-        responder.reply(self.unless_a_drive_failed(done(sent.map_err(Into::into).flatten())));
+        responder.reply(self.check_drive_errors(to_reply(sent.map_err(Into::into).flatten())));
     }
 
     fn is_container(&self) -> bool {
@@ -259,9 +264,9 @@ impl Agent {
     }
 
     fn watch_files(&self) -> Result<()> {
-        let secrets = self.equipped.has_secrets.then_some(SECRETS_DIR);
+        let secrets = self.provisioned.has_secrets.then_some(SECRETS_DIR);
         let read: Vec<_> = [WORKSPACE_DIR].into_iter().chain(secrets).map(Path::new).collect();
-        let caches = self.equipped.caches.iter().map(|cache| cache.path.as_path());
+        let caches = self.provisioned.caches.iter().map(|cache| cache.path.as_path());
         let written: Vec<_> =
             ["/", "/dev/shm", "/run"].map(Path::new).into_iter().chain(caches).collect();
         self.observer.watch_files(&read, &written)
@@ -272,12 +277,12 @@ impl Agent {
             // An event that waits holds its file, and so its mount.
             let observer = self.observer.clone();
             spawn_blocking(move || observer.stop()).await??;
-            self.ahead = workspace.mounts;
+            self.premounted = workspace.mounts;
         }
-        unmount(&mut self.ahead)
+        unmount(&mut self.premounted)
     }
 
-    fn remember(&mut self, id: RequestId, control: &Rc<Control>) {
+    fn register_control(&mut self, id: RequestId, control: &Rc<Control>) {
         self.controls.retain(|_, control| control.strong_count() > 0);
         self.controls.insert(id, Rc::downgrade(control));
     }
@@ -286,16 +291,16 @@ impl Agent {
         self.controls.get(&id)?.upgrade()
     }
 
-    fn unless_a_drive_failed(&self, reply: Reply) -> Reply {
+    fn check_drive_errors(&self, reply: Reply) -> Reply {
         if self.drive_errors.any() { Reply::DriveFailed } else { reply }
     }
 
     fn claim(&mut self, claim: &Claim) -> Result<()> {
         ensure!(self.workspace.is_none(), "the guest already has a workspace");
         renew(&claim.renewal)?;
-        self.workspace = Some(Workspace::mount(claim, std::mem::take(&mut self.ahead))?);
-        self.equipped =
-            claim.equipment.as_ref().map(Equipped::in_machine).transpose()?.unwrap_or_default();
+        self.workspace = Some(Workspace::mount(claim, std::mem::take(&mut self.premounted))?);
+        self.provisioned =
+            claim.equipment.as_ref().map(Provisioned::for_microvm).transpose()?.unwrap_or_default();
         Ok(())
     }
 
@@ -314,12 +319,12 @@ impl Agent {
     async fn finish(&self, sync: bool) -> Result<()> {
         self.reaper.kill_all().await;
         let (artifacts, platform) = (self.artifacts.clone(), self.platform);
-        let equipped = (!self.is_container()).then(|| self.equipped.clone());
+        let provisioned = (!self.is_container()).then(|| self.provisioned.clone());
         let observer = self.observer.clone();
         spawn_blocking(move || {
             artifacts.finish();
             observer.finish();
-            equipped.inspect(Equipped::withdraw);
+            provisioned.inspect(Provisioned::tear_down);
             if sync { flushes::sync_drives(platform) } else { Ok(()) }
         })
         .await?
@@ -330,7 +335,7 @@ impl Agent {
         let Some(workspace) = self.workspace.clone() else { return Ok(no_workspace()) };
         let _frozen = cgroup::freeze_commands().await.context("cannot freeze the commands")?;
         let export = spawn_blocking(move || {
-            let _held = files::hold_changes();
+            let _held = files::block_changes();
             workspace.export(&options, &mut stream)
         });
         Ok(match export.await? {
@@ -346,7 +351,7 @@ impl Agent {
         let observer = self.observer.clone();
         let reset = spawn_blocking(move || {
             observer.flush();
-            let _held = files::hold_changes();
+            let _held = files::block_changes();
             workspace.reset()
         });
         reset.await?.and_then(|()| self.watch_files())
@@ -354,13 +359,13 @@ impl Agent {
 }
 
 /// Until the result is dropped, and for a short time at most, answers wait to share a packet.
-fn gather_answers(responder: &Responder) -> oneshot::Sender<()> {
-    let (cork, (gathering, gathered)) = (responder.cork(), oneshot::channel());
+fn batch_replies(responder: &Responder) -> oneshot::Sender<()> {
+    let (cork, (batch, batch_ended)) = (responder.cork(), oneshot::channel());
     spawn_local(async move {
-        let _ = tokio::time::timeout(GATHERING, gathered).await;
+        let _ = tokio::time::timeout(CORK_TIMEOUT, batch_ended).await;
         drop(cork);
     });
-    gathering
+    batch
 }
 
 fn renew(renewal: &Renewal) -> Result<()> {
@@ -374,7 +379,7 @@ fn boot_id_path() -> String {
     format!("{PRIVATE_DIR}/boot_id")
 }
 
-fn done(result: Result<()>) -> Reply {
+fn to_reply(result: Result<()>) -> Reply {
     result.map_or_else(|error| Reply::Failed(format!("{error:#}")), |()| Reply::Done)
 }
 

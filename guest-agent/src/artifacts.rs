@@ -46,18 +46,18 @@ struct Exporter {
     bytes_left: u64,
     has_deferred: bool,
     /// What the host takes in all.
-    room: u64,
+    total_bytes_left: u64,
 }
 
 type Version = (u64, u64, i64, i64);
 
 impl Artifacts {
-    pub fn of_container() -> Result<Self> {
+    pub fn for_container() -> Result<Self> {
         let unwatched = File::open(DIR)?.into();
         Ok(Self(Arc::new(Watch { events: None, unwatched, exporter: Mutex::new(None) })))
     }
 
-    pub fn of_machine() -> Result<Self> {
+    pub fn for_microvm() -> Result<Self> {
         let flags = InitFlags::FAN_CLASS_CONTENT
             | InitFlags::FAN_CLOEXEC
             | InitFlags::FAN_NONBLOCK
@@ -92,7 +92,7 @@ impl Artifacts {
             closes_left: MAX_ARTIFACTS,
             bytes_left: max_bytes.min(MAX_FILE_BYTES),
             has_deferred: false,
-            room: max_bytes.saturating_mul(2),
+            total_bytes_left: max_bytes.saturating_mul(2),
         });
     }
 
@@ -139,7 +139,7 @@ impl Exporter {
         let name = link.strip_prefix(DIR.as_bytes()).and_then(|name| name.strip_prefix(b"/"));
         // The kernel marks the name of a deleted file, and a live file may be called the same.
         let name = name.map(|name| match name.strip_suffix(b" (deleted)") {
-            Some(shorter) if !names_the_file(&link, &metadata) => shorter,
+            Some(shorter) if !is_same_file(&link, &metadata) => shorter,
             _ => name,
         });
         let Some(Ok(path)) = name.map(TreePath::new).filter(|_| metadata.is_file()) else {
@@ -175,11 +175,11 @@ impl Exporter {
             &mut self.stream,
             &Artifact::File { path: path.clone(), size: metadata.len() },
         )?;
-        if metadata.len() > self.room.min(MAX_FILE_BYTES) {
+        if metadata.len() > self.total_bytes_left.min(MAX_FILE_BYTES) {
             self.stream.flush()?;
             return Err(io::ErrorKind::FileTooLarge.into());
         }
-        self.room -= metadata.len();
+        self.total_bytes_left -= metadata.len();
         write_content(&mut self.stream, file, metadata.len())?;
         self.sent.insert(path, version(metadata));
         self.stream.flush()
@@ -198,7 +198,7 @@ fn list_files(directory: &Path, parent: Option<&TreePath>, files: &mut Vec<(Tree
     }
 }
 
-fn names_the_file(path: &[u8], file: &Metadata) -> bool {
+fn is_same_file(path: &[u8], file: &Metadata) -> bool {
     rustix::fs::lstat(path).is_ok_and(|named| named.st_ino == file.ino())
 }
 

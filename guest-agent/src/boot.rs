@@ -28,7 +28,7 @@ pub fn prepare_machine() -> Result<()> {
     let hardened = MountFlags::NOSUID | MountFlags::NODEV;
     mount("proc", "/proc", "proc", hardened, "")?;
     mount("sysfs", "/sys", "sysfs", hardened, "")?;
-    flushes::pass_to_host(false)?;
+    flushes::set_durable(false)?;
     // Without `favordynmods`, each move into a cgroup waits for an RCU grace period.
     mount("cgroup2", "/sys/fs/cgroup", "cgroup2", hardened, "favordynmods")?;
     mount("devpts", "/dev/pts", "devpts", MountFlags::NOSUID, "mode=620,gid=5,ptmxmode=666")?;
@@ -40,7 +40,7 @@ pub fn prepare_machine() -> Result<()> {
     }
     fs::DirBuilder::new().mode(0o700).create(PRIVATE_DIR)?;
     fs::create_dir_all(WORKSPACE_DIR)?;
-    furnish_root()?;
+    prepare_root()?;
     workspace::prepare()?;
     // A mount of its own, so that one fanotify mark covers all of it and nothing else.
     mount_bind(artifacts::DIR, artifacts::DIR)?;
@@ -59,10 +59,10 @@ pub fn prepare_machine() -> Result<()> {
 pub fn prepare_container() -> Result<()> {
     // Or a command that runs as root could look into us. gVisor asks for our capabilities anyway.
     let _ = set_dumpable_behavior(DumpableBehavior::NotDumpable);
-    furnish_root()
+    prepare_root()
 }
 
-fn furnish_root() -> Result<()> {
+fn prepare_root() -> Result<()> {
     ["/tmp", artifacts::DIR].into_iter().try_for_each(fs::create_dir_all)?;
     fs::set_permissions("/tmp", Permissions::from_mode(0o1777))?;
     chown(artifacts::DIR, Some(WORKSPACE_OWNER), Some(WORKSPACE_OWNER))?;
@@ -104,7 +104,7 @@ fn switch_root() -> Result<()> {
         mount(&Slot::Steps.device(), "/mnt/steps", "ext4", read_only, "")?;
         template.insert(0, Path::new("/mnt/steps"));
     }
-    layer::remember_layers(upper, Path::new("/mnt/steps"))?;
+    layer::save_layers(upper, Path::new("/mnt/steps"))?;
     hotcell_overlay::mount_workspace(&template, upper, work, Path::new(NEW_ROOT), false)
         .context("cannot mount the root overlay")?;
     fs::create_dir_all(format!("{NEW_ROOT}/dev"))?;

@@ -16,9 +16,9 @@ use crate::{layer, workspace};
 
 /// The path that the user chose will not do.
 #[derive(Debug)]
-pub struct BadPath(pub String);
+pub struct BadCachePath(pub String);
 
-impl std::fmt::Display for BadPath {
+impl std::fmt::Display for BadCachePath {
     fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         write!(formatter, "no cache can be at {}; choose another path", self.0)
     }
@@ -32,14 +32,14 @@ pub struct Cache {
     /// `None` if the host has mounted it.
     upper: Option<PathBuf>,
     /// The directories that were made for it, outermost first.
-    made: Vec<PathBuf>,
+    created_dirs: Vec<PathBuf>,
 }
 
 impl Cache {
     pub fn mount(index: usize, cache: &CacheMount) -> Result<Self> {
         let slot = *Slot::CACHES.get(index).context("there are too many caches")?;
-        let made = make_mount_point(Path::new(&cache.path))
-            .with_context(|| BadPath(cache.path.clone()))?;
+        let created_dirs = make_mount_point(Path::new(&cache.path))
+            .with_context(|| BadCachePath(cache.path.clone()))?;
         let [lower, view] =
             ["lower", "view"].map(|name| Path::new(PRIVATE_DIR).join(slot.name()).join(name));
         let layer = Path::new(workspace::DRIVE).join(slot.name());
@@ -56,18 +56,18 @@ impl Cache {
             path: cache.path.clone().into(),
             view: File::open(view)?.into(),
             upper: Some(upper),
-            made,
+            created_dirs,
         })
     }
 
     pub fn find(cache: &CacheMount) -> Result<Self> {
         let view = File::open(&cache.path)?.into();
-        Ok(Self { path: cache.path.clone().into(), view, upper: None, made: Vec::new() })
+        Ok(Self { path: cache.path.clone().into(), view, upper: None, created_dirs: Vec::new() })
     }
 
-    pub fn withdraw(&self) {
+    pub fn tear_down(&self) {
         let _ = unmount(&self.path, UnmountFlags::DETACH | UnmountFlags::NOFOLLOW);
-        self.made.iter().rev().for_each(|directory| _ = fs::remove_dir(directory));
+        self.created_dirs.iter().rev().for_each(|directory| _ = fs::remove_dir(directory));
     }
 
     pub fn export(&self, target: impl Write) -> Result<()> {
@@ -85,19 +85,19 @@ impl Cache {
 
 /// A repository may have a symlink there, which would lead the mount anywhere.
 fn make_mount_point(path: &Path) -> Result<Vec<PathBuf>> {
-    let (mut made, mut directory) = (Vec::new(), PathBuf::new());
+    let (mut created_dirs, mut directory) = (Vec::new(), PathBuf::new());
     for name in path {
         directory.push(name);
         match fs::symlink_metadata(&directory) {
             Err(error) if error.kind() == ErrorKind::NotFound => {
                 fs::create_dir(&directory)?;
                 chown(&directory, Some(WORKSPACE_OWNER), Some(WORKSPACE_OWNER))?;
-                made.push(directory.clone());
+                created_dirs.push(directory.clone());
             }
             found => {
                 anyhow::ensure!(found?.is_dir(), "{} is a file or a symlink", directory.display())
             }
         }
     }
-    Ok(made)
+    Ok(created_dirs)
 }

@@ -15,7 +15,7 @@ const COMMANDS: &str = "/sys/fs/cgroup/commands";
 /// Kept from commands, so that the agent can still report when they have used up the rest.
 const RESERVED_BYTES: u64 = 48 << 20;
 
-const FREEZE_PATIENCE: Duration = Duration::from_secs(60);
+const FREEZE_TIMEOUT: Duration = Duration::from_secs(60);
 const EMPTY: &str = "populated 0";
 
 pub fn prepare() -> io::Result<()> {
@@ -37,7 +37,7 @@ pub async fn freeze_commands() -> io::Result<Option<Frozen>> {
     }
     fs::write(format!("{COMMANDS}/cgroup.freeze"), "1")?;
     let frozen = Frozen(());
-    tokio::time::timeout(FREEZE_PATIENCE, events.until("frozen 1")).await??;
+    tokio::time::timeout(FREEZE_TIMEOUT, events.until("frozen 1")).await??;
     Ok(Some(frozen))
 }
 
@@ -49,12 +49,12 @@ impl Drop for Frozen {
 
 /// What the limits have refused so far, to all commands together.
 #[derive(Clone, Copy, Default)]
-pub struct Refusals {
+pub struct LimitHits {
     pub out_of_memory_kills: u64,
     pub forks: u64,
 }
 
-impl Refusals {
+impl LimitHits {
     /// Of a container, only the host knows.
     pub fn count(platform: Platform) -> Self {
         if platform != Platform::MicroVm {
@@ -92,7 +92,7 @@ impl Cgroup {
     }
 
     /// Kills every process, and waits until they are gone.
-    pub async fn clear(&self) -> io::Result<()> {
+    pub async fn kill_all(&self) -> io::Result<()> {
         let events = Events::of(&self.0)?;
         if events.has(EMPTY)? {
             return Ok(());
@@ -101,7 +101,7 @@ impl Cgroup {
         events.until(EMPTY).await
     }
 
-    pub async fn emptied(&self) -> io::Result<()> {
+    pub async fn wait_until_empty(&self) -> io::Result<()> {
         Events::of(&self.0)?.until(EMPTY).await
     }
 }

@@ -31,7 +31,7 @@ impl Clock {
         self.0.send_modify(|it| *it = Reading { before: it.now(), running_since: None });
     }
 
-    pub fn go_on(&self) {
+    pub fn resume(&self) {
         self.0.send_modify(|it| _ = it.running_since.get_or_insert_with(Instant::now));
     }
 

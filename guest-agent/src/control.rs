@@ -31,20 +31,20 @@ pub struct Control {
 #[derive(Default)]
 struct Input {
     pipe: Option<pipe::Sender>,
-    taken: u64,
+    written: u64,
 }
 
 impl Control {
     pub fn new(pipe: Option<pipe::Sender>, leader: Option<u32>, terminal: Option<OwnedFd>) -> Self {
         Self {
-            input: Mutex::new(Input { pipe, taken: 0 }),
+            input: Mutex::new(Input { pipe, written: 0 }),
             group: leader.map(|pid| Pid::from_raw(pid.cast_signed())),
             terminal,
             ..Self::default()
         }
     }
 
-    pub fn of_socket(socket: OwnedFd) -> std::io::Result<Self> {
+    pub fn for_socket(socket: OwnedFd) -> std::io::Result<Self> {
         // Tokio's pipes only write the descriptor.
         let pipe = pipe::Sender::from_owned_fd_unchecked(socket.try_clone()?)?;
         Ok(Self { socket: Some(socket), ..Self::new(Some(pipe), None, None) })
@@ -57,10 +57,10 @@ impl Control {
     /// Bytes before `offset` that have been taken already are skipped, so sending again is safe.
     /// Input that nobody reads any more is dropped, as in a shell's pipeline. Safe to cancel.
     pub async fn feed(&self, offset: Option<u64>, bytes: &[u8], end: bool) -> Reply {
-        let Input { pipe: slot, taken } = &mut *self.input.lock().await;
+        let Input { pipe: slot, written } = &mut *self.input.lock().await;
         let Some(pipe) = slot else { return Reply::Done };
-        let Some(repeated) = taken.checked_sub(offset.unwrap_or(*taken)) else {
-            return Reply::Refused(format!("offset: stdin has taken only {taken} bytes so far"));
+        let Some(repeated) = written.checked_sub(offset.unwrap_or(*written)) else {
+            return Reply::Refused(format!("offset: stdin has taken only {written} bytes so far"));
         };
         let mut rest = bytes.get(repeated as usize..).unwrap_or_default();
         while !rest.is_empty() {
@@ -68,7 +68,7 @@ impl Control {
                 *slot = None;
                 return Reply::Done;
             };
-            (*taken, rest) = (*taken + count as u64, &rest[count..]);
+            (*written, rest) = (*written + count as u64, &rest[count..]);
         }
         if end && self.terminal.is_some() {
             let _ = pipe.write_all(END_OF_FILE).await;

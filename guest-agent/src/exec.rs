@@ -17,12 +17,12 @@ use tokio::net::unix::pipe;
 use tokio::sync::{oneshot, watch};
 use tokio::task::{spawn_blocking, spawn_local};
 
-use crate::cgroup::Refusals;
+use crate::cgroup::LimitHits;
 use crate::clock::Clock;
 use crate::control::Control;
 use crate::drive_errors::DriveErrors;
-use crate::family::Family;
 use crate::observer::Observer;
+use crate::process_set::ProcessSet;
 use crate::reaper::Reaper;
 use crate::user::User;
 use crate::{Platform, terminal, workspace};
@@ -33,7 +33,7 @@ const TERMINAL_BYTES: usize = 128 << 10;
 const KILLED: Status = Status::Signal(hotcell_protocol::SIGKILL);
 
 struct Running {
-    family: Family,
+    processes: ProcessSet,
     status: oneshot::Receiver<Status>,
     control: Rc<Control>,
     /// Stdout and stderr, or the terminal alone.
@@ -41,20 +41,20 @@ struct Running {
 }
 
 /// Our ends of a command's standard streams.
-struct Ends {
+struct StdioEnds {
     stdin: Option<pipe::Sender>,
     output: Vec<pipe::Receiver>,
     terminal: Option<OwnedFd>,
 }
 
-enum NotStarted {
+enum SpawnError {
     Refused(String),
     /// The program cannot be run, which a shell reports with 126 or 127.
     Program(io::Error),
     Failed(io::Error),
 }
 
-impl From<io::Error> for NotStarted {
+impl From<io::Error> for SpawnError {
     fn from(error: io::Error) -> Self {
         Self::Failed(error)
     }
@@ -71,10 +71,10 @@ pub fn start(
     drive_errors: &Rc<DriveErrors>,
 ) -> Rc<Control> {
     let streams = Channel::BOTH.map(|channel| responder.stream(channel));
-    let before = Refusals::count(platform);
+    let before = LimitHits::count(platform);
     let spawned = spawn(platform, &command, &responder, reaper);
     let control = spawned.as_ref().map(|running| running.control.clone()).unwrap_or_default();
-    if let Err(NotStarted::Refused(reason)) = spawned {
+    if let Err(SpawnError::Refused(reason)) = spawned {
         // At once, so that the host has it before the reply to any later request.
         responder.reply(Reply::Refused(reason));
         return control;
@@ -83,11 +83,13 @@ pub fn start(
     spawn_local(async move {
         let ended = match spawned {
             Ok(running) => supervise(running, &command, streams, &observer, &clock).await,
-            Err(NotStarted::Program(error)) => Ok(report_program(&command, &error, streams).await),
-            Err(NotStarted::Refused(reason)) => Err(io::Error::other(reason)),
-            Err(NotStarted::Failed(error)) => Err(error),
+            Err(SpawnError::Program(error)) => {
+                Ok(report_exec_failure(&command, &error, streams).await)
+            }
+            Err(SpawnError::Refused(reason)) => Err(io::Error::other(reason)),
+            Err(SpawnError::Failed(error)) => Err(error),
         };
-        let after = Refusals::count(platform);
+        let after = LimitHits::count(platform);
         // No `Finish` follows such a command, and its result is to list what it was refused.
         if command.leave_descendants {
             let _ = spawn_blocking(move || observer.flush()).await;
@@ -115,11 +117,11 @@ fn spawn(
     command: &Command,
     responder: &Responder,
     reaper: &Reaper,
-) -> Result<Running, NotStarted> {
-    let user = User::find_on(platform, &command.user).map_err(NotStarted::Refused)?;
+) -> Result<Running, SpawnError> {
+    let user = User::find_on(platform, &command.user).map_err(SpawnError::Refused)?;
     let directory = Path::new(WORKSPACE_DIR).join(OsStr::from_bytes(&command.directory));
     if !directory.is_dir() {
-        return Err(NotStarted::Refused(format!(
+        return Err(SpawnError::Refused(format!(
             "the working directory \"{}\" is not in the guest; name one of the repository",
             escape(&command.directory)
         )));
@@ -134,19 +136,19 @@ fn spawn(
         child.env(OsStr::from_bytes(name), OsStr::from_bytes(value));
     }
 
-    let Ends { stdin, output, terminal } = connect(&mut child, command, &user)?;
-    let family = Family::found(platform, (responder.id(), command), &mut child, &user)?;
-    let pid = child.spawn().map_err(NotStarted::Program)?.id();
+    let StdioEnds { stdin, output, terminal } = connect(&mut child, command, &user)?;
+    let processes = ProcessSet::create(platform, (responder.id(), command), &mut child, &user)?;
+    let pid = child.spawn().map_err(SpawnError::Program)?.id();
     let control = Rc::new(Control::new(stdin, Some(pid), terminal));
-    Ok(Running { family, status: reaper.watch(pid), control, output })
+    Ok(Running { processes, status: reaper.watch(pid), control, output })
 }
 
-fn connect(child: &mut process::Command, command: &Command, user: &User) -> io::Result<Ends> {
+fn connect(child: &mut process::Command, command: &Command, user: &User) -> io::Result<StdioEnds> {
     if let Some(size) = command.terminal {
         let (master, peer) = terminal::open(size, user)?;
         child.stdin(peer.try_clone()?).stdout(peer.try_clone()?).stderr(peer);
         // Tokio's pipes only read and write the descriptor.
-        return Ok(Ends {
+        return Ok(StdioEnds {
             stdin: Some(pipe::Sender::from_owned_fd_unchecked(master.try_clone()?)?),
             output: vec![pipe::Receiver::from_owned_fd_unchecked(master.try_clone()?)?],
             terminal: Some(master),
@@ -163,7 +165,7 @@ fn connect(child: &mut process::Command, command: &Command, user: &User) -> io::
     }
     let output =
         vec![pipe::Receiver::from_owned_fd(stdout)?, pipe::Receiver::from_owned_fd(stderr)?];
-    Ok(Ends { stdin, output, terminal: None })
+    Ok(StdioEnds { stdin, output, terminal: None })
 }
 
 /// A pipe that `user` may open again, as `/dev/stdout` does.
@@ -181,11 +183,11 @@ async fn supervise(
     observer: &Observer,
     clock: &Clock,
 ) -> io::Result<(Status, bool)> {
-    let Running { family, mut status, output, control } = running;
+    let Running { processes, mut status, output, control } = running;
     // Dropping it tells the pumps that the command is over.
-    let (_alive, over) = watch::channel(());
+    let (_alive, command_ended) = watch::channel(());
     for (pipe, stream) in output.into_iter().zip(streams) {
-        spawn_local(pump(pipe, stream, over.clone(), command.terminal.is_some()));
+        spawn_local(pump(pipe, stream, command_ended.clone(), command.terminal.is_some()));
     }
     let (status, timed_out, was_stopped) = tokio::select! {
         biased;
@@ -194,12 +196,12 @@ async fn supervise(
         () = control.killed.notified() => (KILLED, false, true),
     };
     if !was_stopped {
-        observer.note_outlived(family.processes());
+        observer.report_outlived(processes.processes());
     }
     if was_stopped || !command.leave_descendants {
-        family.clear().await?;
+        processes.kill_all().await?;
     } else {
-        spawn_local(family.leave());
+        spawn_local(processes.detach());
     }
     Ok((status, timed_out))
 }
@@ -209,29 +211,29 @@ async fn supervise(
 async fn pump(
     mut pipe: pipe::Receiver,
     stream: Stream,
-    mut over: watch::Receiver<()>,
+    mut command_ended: watch::Receiver<()>,
     is_terminal: bool,
 ) {
     let mut buffer = Vec::with_capacity(64 << 10);
     loop {
         tokio::select! {
             biased;
-            _ = over.changed() => break,
+            _ = command_ended.changed() => break,
             _ = pipe.readable() => {}
         }
         buffer.clear();
         match pipe.try_read_buf(&mut buffer) {
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
             // The stream's end then shares a packet with the command's.
-            Ok(0) | Err(_) => return drop(over.changed().await),
+            Ok(0) | Err(_) => return drop(command_ended.changed().await),
             // If the host has stopped listening, the command still must not block.
             Ok(_) => drop(stream.write(&buffer).await),
         }
     }
     // A terminal does not count what is still on its way through the kernel.
-    let held =
+    let buffered =
         if is_terminal { Ok(TERMINAL_BYTES as u64) } else { rustix::io::ioctl_fionread(&pipe) };
-    let (mut rest, mut length) = (vec![0; held.unwrap_or(0) as usize], 0);
+    let (mut rest, mut length) = (vec![0; buffered.unwrap_or(0) as usize], 0);
     while length < rest.len()
         && let Ok(count @ 1..) = rustix::io::read(&pipe, &mut rest[length..])
     {
@@ -243,7 +245,7 @@ async fn pump(
     let _ = tokio::io::copy(&mut pipe, &mut tokio::io::sink()).await;
 }
 
-async fn report_program(
+async fn report_exec_failure(
     command: &Command,
     error: &io::Error,
     [_, stderr]: [Stream; 2],

@@ -26,8 +26,8 @@ pub fn sync_drives(platform: Platform) -> Result<()> {
 
 /// Whether `fsync` in a microVM waits for the host's disk. Only a sandbox's files are worth that.
 /// The kernel sends no flush to a device that it believes to have no cache.
-pub fn pass_to_host(passes: bool) -> Result<()> {
-    let mode = if passes { "write back" } else { "write through" };
+pub fn set_durable(is_durable: bool) -> Result<()> {
+    let mode = if is_durable { "write back" } else { "write through" };
     Slot::ALL.into_iter().filter(|slot| slot.is_writable()).try_for_each(|slot| {
         let setting = slot.device().replace("/dev", "/sys/block") + "/queue/write_cache";
         fs::write(&setting, mode).with_context(|| format!("cannot set {setting}"))

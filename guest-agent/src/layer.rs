@@ -24,7 +24,7 @@ const MAX_XATTR_BYTES: usize = 64 << 10;
 /// The upper directory and the earlier steps, which have no path once the root has been switched.
 static LAYERS: OnceLock<[File; 2]> = OnceLock::new();
 
-pub fn remember_layers(upper: &Path, steps: &Path) -> io::Result<()> {
+pub fn save_layers(upper: &Path, steps: &Path) -> io::Result<()> {
     let layers = [File::open(upper)?, File::open(steps)?];
     LAYERS.get_or_init(|| layers);
     Ok(())
@@ -85,10 +85,10 @@ impl<W: Write> Exporter<W> {
         // A renamed directory has its content elsewhere, so it is read as the guest sees it.
         let is_renamed = xattr(&source, REDIRECT.as_bytes()).is_some();
         let replaces = is_renamed || is_opaque(&source);
-        let hid_the_image = earlier.is_some_and(|earlier| {
+        let was_opaque = earlier.is_some_and(|earlier| {
             fs::symlink_metadata(&earlier).is_ok_and(|found| !found.is_dir() || is_opaque(&earlier))
         });
-        self.write(&source, path, &metadata, replaces || hid_the_image)?;
+        self.write(&source, path, &metadata, replaces || was_opaque)?;
         if replaces {
             self.append(Header::new_ustar(), &path.join(".wh..wh..opq"), Vec::new(), io::empty())?;
         }

@@ -9,15 +9,15 @@ mod cgroup;
 mod clock;
 mod control;
 mod drive_errors;
-mod equipment;
 mod exec;
-mod family;
 mod files;
 mod flushes;
 mod layer;
 mod network;
 mod observer;
 mod ports;
+mod process_set;
+mod provisioning;
 mod reaper;
 mod seccomp;
 mod sys;
@@ -40,7 +40,7 @@ use tokio::task::{LocalSet, spawn_blocking, spawn_local};
 
 use crate::agent::Agent;
 
-const REDIAL_PAUSE: Duration = Duration::from_millis(100);
+const RECONNECT_DELAY: Duration = Duration::from_millis(100);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Platform {
@@ -74,38 +74,38 @@ fn main() -> Result<()> {
 
 async fn serve(platform: Platform) -> Result<()> {
     let (requests, queue) = mpsc::unbounded_channel();
-    spawn_local(Agent::start(platform)?.work_through(queue));
-    let take = |request, responder| drop(requests.send((request, responder)));
+    spawn_local(Agent::start(platform)?.dispatch_requests(queue));
+    let enqueue = |request, responder| drop(requests.send((request, responder)));
     match platform {
-        Platform::MicroVm => answer_host(&take).await,
+        Platform::MicroVm => accept_host(&enqueue).await,
         Platform::Runc | Platform::Runsc => {
             spawn_blocking(|| ());
-            dial_host(&take).await
+            connect_to_host(&enqueue).await
         }
     }
 }
 
-async fn answer_host(take: &impl Fn(Request, Responder)) -> Result<()> {
+async fn accept_host(enqueue: &impl Fn(Request, Responder)) -> Result<()> {
     let (link, listener) = (Link::default(), vsock::Listener::bind()?);
     let mut connection = listener.accept().await?;
     loop {
         let (reader, writer) = connection.split();
         // A new connection means that the host has given the old one up.
         connection = tokio::select! {
-            _ = link.serve(reader, writer, take) => listener.accept().await?,
+            _ = link.serve(reader, writer, enqueue) => listener.accept().await?,
             next = listener.accept() => next?,
         };
     }
 }
 
-async fn dial_host(take: &impl Fn(Request, Responder)) -> Result<()> {
+async fn connect_to_host(enqueue: &impl Fn(Request, Responder)) -> Result<()> {
     let link = Link::default();
     loop {
         if let Ok(mut connection) = UnixStream::connect(Path::new(LINK_DIR).join(SOCKET_FILE)).await
         {
             let (reader, writer) = connection.split();
-            let _ = link.serve(reader, writer, take).await;
+            let _ = link.serve(reader, writer, enqueue).await;
         }
-        tokio::time::sleep(REDIAL_PAUSE).await;
+        tokio::time::sleep(RECONNECT_DELAY).await;
     }
 }

@@ -18,7 +18,7 @@ pub fn prepare() -> io::Result<()> {
 }
 
 /// Before a claim nobody would answer, so until then a service's connection fails at once.
-pub fn open_route() -> io::Result<()> {
+pub fn add_default_route() -> io::Result<()> {
     static IS_OPEN: AtomicBool = AtomicBool::new(false);
     if IS_OPEN.swap(true, Ordering::Relaxed) {
         return Ok(());

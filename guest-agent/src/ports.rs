@@ -15,8 +15,8 @@ use tokio::time::timeout;
 
 use crate::control::Control;
 
-/// On loopback, only a listener whose backlog is full makes a connection wait.
-const PATIENCE: Duration = Duration::from_secs(2);
+/// This can be short, because a loopback connection waits only if the listener's backlog is full.
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub async fn connect(port: u16, responder: Responder) -> Option<Rc<Control>> {
     let (mut socket, control) = match open(port).await {
@@ -48,13 +48,14 @@ pub async fn connect(port: u16, responder: Responder) -> Option<Rc<Control>> {
 }
 
 async fn open(port: u16) -> io::Result<(TcpStream, Rc<Control>)> {
-    let dial =
-        async |address: IpAddr| timeout(PATIENCE, TcpStream::connect((address, port))).await?;
+    let dial = async |address: IpAddr| {
+        timeout(CONNECT_TIMEOUT, TcpStream::connect((address, port))).await?
+    };
     let socket = match dial(Ipv4Addr::LOCALHOST.into()).await {
         Ok(socket) => socket,
         Err(error) => dial(Ipv6Addr::LOCALHOST.into()).await.map_err(|_| error)?,
     };
     socket.set_nodelay(true)?;
-    let control = Control::of_socket(socket.as_fd().try_clone_to_owned()?)?;
+    let control = Control::for_socket(socket.as_fd().try_clone_to_owned()?)?;
     Ok((socket, Rc::new(control)))
 }

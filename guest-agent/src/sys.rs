@@ -61,7 +61,7 @@ pub enum Confinement {
     /// Its `cgroup.procs`.
     Cgroup(OwnedFd),
     /// No capability, not even as root, and none to be had.
-    Powerless { tag: Option<u32>, max_processes: Option<u32> },
+    NoCapabilities { tag: Option<u32>, max_processes: Option<u32> },
 }
 
 /// Makes the child lead a session and become `user` before it execs. With `on_terminal`, its stdin
@@ -69,13 +69,13 @@ pub enum Confinement {
 pub fn confine(command: &mut Command, confinement: Confinement, user: &User, on_terminal: bool) {
     let (uid, gid) = (Uid::from_raw(user.uid), Gid::from_raw(user.gid));
     let mut groups: Vec<Gid> = user.groups.iter().copied().map(Gid::from_raw).collect();
-    if let Confinement::Powerless { tag, .. } = confinement {
+    if let Confinement::NoCapabilities { tag, .. } = confinement {
         groups.extend(tag.map(Gid::from_raw));
     }
     let enter = move || {
         match &confinement {
             Confinement::Cgroup(procs) => drop(rustix::io::write(procs, b"0")?),
-            Confinement::Powerless { max_processes, .. } => limit(*max_processes)?,
+            Confinement::NoCapabilities { max_processes, .. } => restrict(*max_processes)?,
         }
         rustix::process::setsid()?;
         if on_terminal {
@@ -84,7 +84,7 @@ pub fn confine(command: &mut Command, confinement: Confinement, user: &User, on_
         setgroups(&groups)?;
         setgid(gid)?;
         setuid(uid)?;
-        if matches!(confinement, Confinement::Powerless { .. }) {
+        if matches!(confinement, Confinement::NoCapabilities { .. }) {
             let none = CapabilitySet::empty();
             set_capabilities(
                 None,
@@ -98,7 +98,7 @@ pub fn confine(command: &mut Command, confinement: Confinement, user: &User, on_
     unsafe { command.pre_exec(enter) };
 }
 
-fn limit(max_processes: Option<u32>) -> io::Result<()> {
+fn restrict(max_processes: Option<u32>) -> io::Result<()> {
     // When memory runs out, the kernel is to kill anything but the agent.
     let score = rustix::fs::open(c"/proc/self/oom_score_adj", OFlags::WRONLY, Mode::empty());
     let _ = score.and_then(|score| rustix::io::write(score, b"1000"));
@@ -114,8 +114,8 @@ pub fn install_filter(
     program: &mut [libc::sock_filter],
     has_listener: bool,
 ) -> io::Result<Option<OwnedFd>> {
-    const LISTENER_THAT_ONLY_A_KILL_INTERRUPTS: libc::c_ulong = 1 << 3 | 1 << 5;
-    let flags = if has_listener { LISTENER_THAT_ONLY_A_KILL_INTERRUPTS } else { 0 };
+    const NEW_LISTENER_AND_WAIT_KILLABLE: libc::c_ulong = 1 << 3 | 1 << 5;
+    let flags = if has_listener { NEW_LISTENER_AND_WAIT_KILLABLE } else { 0 };
     let program = libc::sock_fprog { len: program.len() as u16, filter: program.as_mut_ptr() };
     // SAFETY: the kernel reads `program`, and as many instructions as that gives.
     let result = Errno::result(unsafe {
@@ -126,7 +126,7 @@ pub fn install_filter(
 }
 
 /// Waits until a process makes a call that the filter wants us to decide.
-pub fn next_call(listener: &OwnedFd) -> io::Result<libc::seccomp_notif> {
+pub fn receive_notification(listener: &OwnedFd) -> io::Result<libc::seccomp_notif> {
     let data = libc::seccomp_data { nr: 0, arch: 0, instruction_pointer: 0, args: [0; 6] };
     let mut call = libc::seccomp_notif { id: 0, pid: 0, flags: 0, data };
     // SAFETY: the request's number holds the size of `call`, which is all that the kernel writes.
@@ -135,7 +135,7 @@ pub fn next_call(listener: &OwnedFd) -> io::Result<libc::seccomp_notif> {
 }
 
 /// Fails the call with `errno` or, without one, lets it go ahead.
-pub fn decide_call(listener: &OwnedFd, id: u64, errno: Option<Errno>) -> io::Result<()> {
+pub fn answer_notification(listener: &OwnedFd, id: u64, errno: Option<Errno>) -> io::Result<()> {
     let (error, flags) = errno.map_or((0, 1), |errno| (-(errno as i32), 0));
     let answer = libc::seccomp_notif_resp { id, val: 0, error, flags };
     // SAFETY: the request's number holds the size of `answer`, which the kernel only reads.

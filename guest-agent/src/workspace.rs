@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
 use anyhow::{Context, Result, bail, ensure};
-use hotcell_overlay::Covered;
+use hotcell_overlay::HiddenPaths;
 use hotcell_protocol::{
     Access, Claim, DriveIdentity, ExportOptions, Slot, WORKSPACE_DIR, WORKSPACE_OWNER,
 };
@@ -34,7 +34,7 @@ const RETIMED_UPPER: &str = "/run/hotcell/drive/times/upper";
 const RETIMED_WORK: &str = "/run/hotcell/drive/times/work";
 const DIRECTORIES_READ_AHEAD: usize = 16;
 const ENTRIES_READ_AHEAD: usize = 256;
-const SWAP_PATIENCE: Duration = Duration::from_secs(30);
+const SWAP_TIMEOUT: Duration = Duration::from_secs(30);
 
 pub fn prepare() -> Result<()> {
     Ok([REPOSITORY, DELTA, BASE, DRIVE, RETIMED].into_iter().try_for_each(fs::create_dir)?)
@@ -58,7 +58,7 @@ pub struct Workspace {
 
 impl Mounts {
     /// Mounts what a claim needs that has this repository, no delta, and may write.
-    pub fn expect(&mut self, repository: DriveIdentity) -> Result<()> {
+    pub fn premount(&mut self, repository: DriveIdentity) -> Result<()> {
         ensure!(self.targets == [DRIVE], "the guest does not stand by");
         self.add_repository(repository)?;
         self.add(WORKSPACE_DIR, || mount_overlay(&[Path::new(REPOSITORY_TREE)], false))?;
@@ -138,7 +138,7 @@ impl Workspace {
     pub fn reset(&self) -> Result<()> {
         // Detached, because a file may be on its way to the host, and root may have mounted there.
         while unmount(WORKSPACE_DIR, UnmountFlags::DETACH).is_ok() {}
-        let covered = Covered::find(Path::new(UPPER), Path::new(self.base));
+        let hidden = HiddenPaths::find(Path::new(UPPER), Path::new(self.base));
         let discarded = Path::new(DISCARDED);
         // A full drive has no room for a new directory, so what is in this one goes first.
         for entry in fs::read_dir(UPPER)? {
@@ -153,23 +153,23 @@ impl Workspace {
             fs::create_dir(directory)?;
         }
         let _ = fs::remove_dir_all(discarded);
-        let retimed = covered.map_err(Into::into).and_then(|covered| self.retime(&covered));
+        let retimed = hidden.map_err(Into::into).and_then(|hidden| self.retime(&hidden));
         mount_overlay(&self.layers, self.read_only).and(retimed)
     }
 
     /// Outputs outside the workspace outlive a reset, so what it brings back must be newer.
-    fn retime(&self, covered: &Covered) -> Result<()> {
-        if covered.is_empty() {
+    fn retime(&self, hidden: &HiddenPaths) -> Result<()> {
+        if hidden.is_empty() {
             return Ok(());
         } else if !is_retimed() {
             mount_retimed(&self.layers)?;
         }
         // Some tools compare whole seconds. The times of files lag the clock by a tick.
-        let later = Duration::new(covered.changed_at.max(0).cast_unsigned() + 1, 10_000_000);
+        let later = Duration::new(hidden.changed_at.max(0).cast_unsigned() + 1, 10_000_000);
         if let Ok(wait) = (UNIX_EPOCH + later).duration_since(SystemTime::now()) {
             std::thread::sleep(wait.min(Duration::from_millis(1010)));
         }
-        covered.touch_in(Path::new(RETIMED)).context("cannot renew the times of restored files")
+        hidden.touch_in(Path::new(RETIMED)).context("cannot renew the times of restored files")
     }
 
     pub fn export(
@@ -233,7 +233,7 @@ pub fn mount_drive(slot: Slot, drive: DriveIdentity, target: &Path) -> Result<()
 /// had cached of the old one. Drives of equal size differ only by their UUID.
 fn await_drive(slot: Slot, expected: DriveIdentity) -> Result<()> {
     let mut device = File::open(slot.device())?;
-    let deadline = Instant::now() + SWAP_PATIENCE;
+    let deadline = Instant::now() + SWAP_TIMEOUT;
     while Instant::now() < deadline {
         if device.seek(SeekFrom::End(0))? == expected.bytes {
             sys::drop_block_cache(&device)?;

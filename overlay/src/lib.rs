@@ -1,7 +1,7 @@
 //! A workspace is an overlay: the base tree below, the task's writes above. This crate mounts one,
 //! and reads the changes from its upper directory alone, so a diff costs what the change costs.
 
-mod covered;
+mod hidden;
 mod layer;
 mod mapped;
 mod mount;
@@ -15,7 +15,7 @@ use std::path::Path;
 use hotcell_protocol::export::{Entry, write_content, write_record};
 use hotcell_protocol::{ExportOptions, PathError};
 
-pub use crate::covered::Covered;
+pub use crate::hidden::HiddenPaths;
 use crate::layer::Layer;
 pub use crate::mapped::{MAPPED_FILES, copy_up_mapped_files, encode_mapped_files};
 pub use crate::mount::{mount_layers, mount_times, mount_workspace};

@@ -36,10 +36,10 @@ pub(crate) fn manifest(
         entries: Vec::new(),
         manifest_bytes: 0,
         ignored: BTreeMap::new(),
-        left_out: 0,
+        ignored_count: 0,
         deadline,
     };
-    let root = Place {
+    let root = MergedDirectory {
         path: None,
         upper: upper.directory(None)?,
         lower: base.directory(None)?,
@@ -65,11 +65,11 @@ struct Walk<'a> {
     manifest_bytes: usize,
     /// Files and bytes for each entry of the root.
     ignored: BTreeMap<TreePath, (u64, u64)>,
-    left_out: u64,
+    ignored_count: u64,
     deadline: Option<Instant>,
 }
 
-struct Place {
+struct MergedDirectory {
     path: Option<TreePath>,
     upper: Option<Directory>,
     lower: Option<Directory>,
@@ -86,28 +86,32 @@ struct Ignored {
 }
 
 /// One name as the workspace shows it.
-struct Found<'a> {
+struct MergedEntry<'a> {
     stat: Stat,
     /// The half that holds it.
     directory: &'a Directory,
     in_upper: bool,
 }
 
-impl Place {
+impl MergedDirectory {
     fn names(&self) -> Result<BTreeSet<Vec<u8>>, Error> {
         let mut names = BTreeSet::new();
-        for half in self.upper.iter().chain(self.lower.iter().filter(|_| self.fresh)) {
-            names.extend(half.names()?);
+        for side in self.upper.iter().chain(self.lower.iter().filter(|_| self.fresh)) {
+            names.extend(side.names()?);
         }
         Ok(names)
     }
 
-    fn find(&self, name: &[u8]) -> Result<Option<Found<'_>>, Error> {
-        for (half, in_upper) in [(&self.upper, true), (&self.lower, false)] {
-            if let Some(directory) = half
+    fn find(&self, name: &[u8]) -> Result<Option<MergedEntry<'_>>, Error> {
+        for (side, in_upper) in [(&self.upper, true), (&self.lower, false)] {
+            if let Some(directory) = side
                 && let Some(stat) = directory.stat(name)?
             {
-                return Ok((!is_whiteout(&stat)).then_some(Found { stat, directory, in_upper }));
+                return Ok((!is_whiteout(&stat)).then_some(MergedEntry {
+                    stat,
+                    directory,
+                    in_upper,
+                }));
             }
         }
         Ok(None)
@@ -115,70 +119,71 @@ impl Place {
 }
 
 impl Walk<'_> {
-    fn visit_directory(&mut self, place: &Place) -> Result<(), Error> {
-        let names = place.names()?;
+    fn visit_directory(&mut self, merged: &MergedDirectory) -> Result<(), Error> {
+        let names = merged.names()?;
         if names.is_empty() {
             return Ok(());
         }
-        let now = place.find(GITIGNORE)?.map(|found| found.directory);
-        for (rules, half) in [(&mut self.rules, now), (&mut self.base_rules, place.before.as_ref())]
+        let now = merged.find(GITIGNORE)?.map(|found| found.directory);
+        for (rules, side) in
+            [(&mut self.rules, now), (&mut self.base_rules, merged.before.as_ref())]
         {
-            let text = half.map(|directory| directory.ignore_file(GITIGNORE)).transpose()?;
-            rules.enter(place.path.as_ref(), &text.unwrap_or_default())?;
+            let text = side.map(|directory| directory.ignore_file(GITIGNORE)).transpose()?;
+            rules.enter(merged.path.as_ref(), &text.unwrap_or_default())?;
         }
         for name in names {
-            self.visit_name(place, &name)?;
+            self.visit_name(merged, &name)?;
         }
         self.rules.leave();
         self.base_rules.leave();
         Ok(())
     }
 
-    fn visit_name(&mut self, place: &Place, name: &[u8]) -> Result<(), Error> {
-        let path = TreePath::child(place.path.as_ref(), name)?;
-        self.require_time(&path)?;
-        let before = place.before.as_ref().map(|before| before.stat(name)).transpose()?.flatten();
-        let Some(found) = place.find(name)? else {
-            return self.delete(place, &path, before);
+    fn visit_name(&mut self, merged: &MergedDirectory, name: &[u8]) -> Result<(), Error> {
+        let path = TreePath::child(merged.path.as_ref(), name)?;
+        self.check_deadline(&path)?;
+        let before = merged.before.as_ref().map(|before| before.stat(name)).transpose()?.flatten();
+        let Some(found) = merged.find(name)? else {
+            return self.delete(merged, &path, before);
         };
         let is_directory = file_type(&found.stat) == FileType::Directory;
         let ignored = Ignored {
             now: !self.include_ignored
-                && (place.ignored.now || self.rules.ignores(&path, is_directory)),
-            by_base_rules: place.ignored.by_base_rules
+                && (merged.ignored.now || self.rules.ignores(&path, is_directory)),
+            by_base_rules: merged.ignored.by_base_rules
                 || self.base_rules.ignores(&path, is_directory),
         };
         // What the base has always counts. A file in place of a directory, or the reverse, is new.
         let in_base =
             before.is_some_and(|stat| (file_type(&stat) == FileType::Directory) == is_directory);
         if ignored.now && !in_base {
-            self.left_out += 1;
+            self.ignored_count += 1;
             if !ignored.by_base_rules {
                 self.push(&path, 0, Entry::HiddenByTask { path: path.clone() })?;
             }
-            self.count_ignored(place, &path, &found)?;
-            return self.delete(place, &path, before);
+            self.count_ignored(merged, &path, &found)?;
+            return self.delete(merged, &path, before);
         }
         if !is_directory {
             return self.visit_leaf(&path, &found);
         }
 
-        let child = self.open_child(place, &path, &found, ignored)?;
-        let (start, left_out) = (self.entries.len(), self.left_out);
+        let child = self.open_child(merged, &path, &found, ignored)?;
+        let (start, ignored_count) = (self.entries.len(), self.ignored_count);
         self.push(&path, 0, Entry::Directory { path: path.clone(), fresh: child.fresh })?;
         self.visit_directory(&child)?;
         // A new directory that holds only ignored things, such as `__pycache__`, is one of them.
         let holds_nothing = self.entries[start + 1..]
             .iter()
             .all(|entry| matches!(entry, Entry::HiddenByTask { .. }));
-        if !in_base && holds_nothing && self.left_out > left_out {
+        if !in_base && holds_nothing && self.ignored_count > ignored_count {
             self.entries.remove(start);
-            self.delete(place, &path, before)?;
+            self.delete(merged, &path, before)?;
         }
         Ok(())
     }
 
-    fn visit_leaf(&mut self, path: &TreePath, found: &Found<'_>) -> Result<(), Error> {
+    fn visit_leaf(&mut self, path: &TreePath, found: &MergedEntry<'_>) -> Result<(), Error> {
         let special = |kind| (0, Entry::Special { path: path.clone(), kind });
         let (extra_bytes, entry) = match file_type(&found.stat) {
             _ if !found.in_upper => {
@@ -203,11 +208,11 @@ impl Walk<'_> {
 
     fn delete(
         &mut self,
-        place: &Place,
+        merged: &MergedDirectory,
         path: &TreePath,
         before: Option<Stat>,
     ) -> Result<(), Error> {
-        if before.is_some() && !place.fresh {
+        if before.is_some() && !merged.fresh {
             self.push(path, 0, Entry::Deleted { path: path.clone() })?;
         }
         Ok(())
@@ -215,11 +220,11 @@ impl Walk<'_> {
 
     fn open_child(
         &self,
-        parent: &Place,
+        parent: &MergedDirectory,
         path: &TreePath,
-        found: &Found<'_>,
+        found: &MergedEntry<'_>,
         ignored: Ignored,
-    ) -> Result<Place, Error> {
+    ) -> Result<MergedDirectory, Error> {
         let upper = if found.in_upper { self.upper.directory(Some(path.clone()))? } else { None };
         let attribute = |name| upper.as_ref().map_or(Ok(None), |upper| upper.attribute(name));
         let beside = |name: &[u8]| TreePath::child(parent.lower.as_ref()?.path.as_ref(), name).ok();
@@ -239,36 +244,36 @@ impl Walk<'_> {
         let before = in_base(parent.before.as_ref().map(|_| path.clone()))?;
         let in_place = lower.as_ref().is_some_and(|lower| lower.path.as_ref() == Some(path));
         let fresh = parent.fresh || !in_place;
-        Ok(Place { path: Some(path.clone()), upper, lower, before, fresh, ignored })
+        Ok(MergedDirectory { path: Some(path.clone()), upper, lower, before, fresh, ignored })
     }
 
     /// Adds up what is left out, without opening a file. What lies past the limits on a path is
     /// not counted: ignored output must not fail a diff.
     fn count_ignored(
         &mut self,
-        parent: &Place,
+        parent: &MergedDirectory,
         path: &TreePath,
-        found: &Found<'_>,
+        found: &MergedEntry<'_>,
     ) -> Result<(), Error> {
-        self.require_time(path)?;
+        self.check_deadline(path)?;
         let (files, bytes) = self.ignored.entry(path.top()).or_default();
         if file_type(&found.stat) != FileType::Directory {
             *files += 1;
             *bytes = bytes.saturating_add(found.stat.st_size.cast_unsigned());
             return Ok(());
         }
-        let place = self.open_child(parent, path, found, parent.ignored)?;
-        for name in place.names()? {
+        let merged = self.open_child(parent, path, found, parent.ignored)?;
+        for name in merged.names()? {
             if let (Ok(path), Some(found)) =
-                (TreePath::child(Some(path), &name), place.find(&name)?)
+                (TreePath::child(Some(path), &name), merged.find(&name)?)
             {
-                self.count_ignored(&place, &path, &found)?;
+                self.count_ignored(&merged, &path, &found)?;
             }
         }
         Ok(())
     }
 
-    fn require_time(&self, path: &TreePath) -> Result<(), Error> {
+    fn check_deadline(&self, path: &TreePath) -> Result<(), Error> {
         if self.deadline.is_some_and(|deadline| Instant::now() > deadline) {
             return Err(Error::Limit(format!("the time for a diff has run out at \"{path}\"")));
         }

@@ -34,7 +34,7 @@ struct Held {
     reply: Option<Reply>,
     reply_sent: bool,
     /// The reply leaves only together with something else.
-    can_wait: bool,
+    is_lazy: bool,
     streams: BTreeMap<Channel, Outgoing>,
 }
 
@@ -122,17 +122,17 @@ impl State {
         None
     }
 
-    fn is_due(&self) -> bool {
+    fn should_send(&self) -> bool {
         let mut streams = self.held.values().flat_map(|held| held.streams.values());
         if self.corks > 0 {
             return streams.any(|it| it.buffer.len() - it.sent >= MAX_WRITE_BYTES);
         }
         streams.any(|it| it.buffer.len() > it.sent || it.ended != it.end_sent)
-            || self.held.values().any(|it| it.reply.is_some() && !it.reply_sent && !it.can_wait)
+            || self.held.values().any(|it| it.reply.is_some() && !it.reply_sent && !it.is_lazy)
     }
 
     fn unsent_frames(&mut self) -> Option<Vec<u8>> {
-        let mut frames = self.is_due().then(Vec::new)?;
+        let mut frames = self.should_send().then(Vec::new)?;
         for (&id, held) in &mut self.held {
             for (&channel, stream) in &mut held.streams {
                 let (start, stop) =
@@ -183,14 +183,14 @@ impl Responder {
     }
 
     /// For one that the host does not wait for.
-    pub fn reply_in_passing(self, reply: Reply) {
+    pub fn reply_lazily(self, reply: Reply) {
         self.set_reply(reply, true);
     }
 
-    fn set_reply(self, reply: Reply, can_wait: bool) {
+    fn set_reply(self, reply: Reply, is_lazy: bool) {
         self.link.0.update(|state| {
             if let Some(held) = state.held.get_mut(&self.id) {
-                (held.reply, held.can_wait) = (Some(reply), can_wait);
+                (held.reply, held.is_lazy) = (Some(reply), is_lazy);
             }
         });
     }

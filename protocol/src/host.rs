@@ -19,7 +19,7 @@ pub struct Link(Arc<Shared<State>>);
 #[derive(Default)]
 struct State {
     last_request: RequestId,
-    greeted: bool,
+    has_handshake: bool,
     /// The named calls of an earlier host, if this link is to take them over.
     adopted: Option<BTreeMap<String, RequestId>>,
     calls: BTreeMap<RequestId, Pending>,
@@ -42,7 +42,7 @@ struct Pending {
 struct Incoming {
     acknowledged: u64,
     /// Up to here the reader has taken the bytes.
-    taken: u64,
+    consumed: u64,
     buffer: Vec<u8>,
     ended: bool,
 }
@@ -93,7 +93,7 @@ impl Link {
     /// Waits for the first handshake.
     pub async fn connected(&self) -> Result<(), LinkError> {
         self.0
-            .until(|state| state.failure.clone().map(Err).or(state.greeted.then_some(Ok(()))))
+            .until(|state| state.failure.clone().map(Err).or(state.has_handshake.then_some(Ok(()))))
             .await
     }
 
@@ -161,12 +161,14 @@ impl State {
     }
 
     fn adopt(&mut self, welcome: &Welcome) -> Result<(), LinkError> {
-        let Some(adopted) = self.adopted.as_mut().filter(|_| !self.greeted) else { return Ok(()) };
+        let Some(adopted) = self.adopted.as_mut().filter(|_| !self.has_handshake) else {
+            return Ok(());
+        };
         for held in &welcome.unreleased {
             let Some(name) = &held.name else { continue };
             let streams = held.acknowledged.map(|offset| Incoming {
                 acknowledged: offset,
-                taken: offset,
+                consumed: offset,
                 ..Incoming::default()
             });
             if held.id > welcome.last_request
@@ -186,12 +188,12 @@ impl State {
             return Err(violation(format!("it speaks version {}, not {VERSION}", welcome.version)));
         }
         if welcome.last_request > RequestId::MAX / 2
-            || (self.greeted && welcome.last_request > self.last_request)
+            || (self.has_handshake && welcome.last_request > self.last_request)
         {
             return Err(violation("it has seen requests that were never sent"));
         }
         self.adopt(welcome)?;
-        self.greeted = true;
+        self.has_handshake = true;
         self.last_request = self.last_request.max(welcome.last_request);
         self.outbox.clear();
         for held in welcome.unreleased.iter().filter(|held| !self.calls.contains_key(&held.id)) {
@@ -233,7 +235,7 @@ impl State {
 
 impl Incoming {
     fn receive(&mut self, offset: u64, bytes: &[u8], end: bool) -> Result<(), LinkError> {
-        let received = self.taken + self.buffer.len() as u64;
+        let received = self.consumed + self.buffer.len() as u64;
         let repeated =
             received.checked_sub(offset).ok_or_else(|| violation("a stream has a gap"))?;
         let fresh = usize::try_from(repeated).ok().and_then(|skip| bytes.get(skip..));
@@ -283,8 +285,8 @@ impl Call {
 
     /// The offset of the byte that the next read starts with.
     pub fn position(&self, channel: Channel) -> u64 {
-        let taken = |pending: &Pending| pending.streams[channel as usize].taken;
-        self.link.0.read(|state| state.calls.get(&self.id).map_or(0, taken))
+        let consumed = |pending: &Pending| pending.streams[channel as usize].consumed;
+        self.link.0.read(|state| state.calls.get(&self.id).map_or(0, consumed))
     }
 
     /// The next bytes of a stream, or `None` at its end. Asking for more acknowledges what was
@@ -303,7 +305,7 @@ impl Call {
         self.link.0.update(|state| {
             let Some(pending) = state.calls.get_mut(&id) else { return };
             let stream = &mut pending.streams[channel as usize];
-            let offset = stream.taken.saturating_sub(kept.min(WINDOW_BYTES / 2) as u64);
+            let offset = stream.consumed.saturating_sub(kept.min(WINDOW_BYTES / 2) as u64);
             if offset.saturating_sub(stream.acknowledged) >= WINDOW_BYTES as u64 / 4 {
                 stream.acknowledged = offset;
                 frame::encode(&HostFrame::Ack { id, channel, offset }, &mut state.outbox);
@@ -314,7 +316,7 @@ impl Call {
             .until(|state| {
                 let stream = &mut state.calls.get_mut(&id)?.streams[channel as usize];
                 if !stream.buffer.is_empty() {
-                    stream.taken += stream.buffer.len() as u64;
+                    stream.consumed += stream.buffer.len() as u64;
                     Some(Ok(Some(std::mem::take(&mut stream.buffer))))
                 } else if stream.ended {
                     Some(Ok(None))

@@ -108,7 +108,7 @@ fn serve_after_one_call(wire: &[u8]) -> LinkError {
 }
 
 #[test]
-fn a_guest_that_breaks_a_rule_is_named() {
+fn each_protocol_violation_is_named() {
     let framed = |body: &[u8]| [&WELCOME, &(body.len() as u32).to_le_bytes()[..], body].concat();
     let past_the_window = [&[1, 1, 0, 0, 0x80, 0x80, 0x20][..], &vec![0; 1 << 19], &[0]].concat();
     for (wire, complaint) in [
@@ -149,12 +149,12 @@ fn a_reader_that_pauses_pauses_the_writer() {
 }
 
 #[test]
-fn what_may_wait_leaves_with_the_next_thing_that_may_not() {
+fn deferred_frames_are_sent_with_the_next_urgent_one() {
     run(async {
         let (host, held) = (host::Link::default(), Rc::new(RefCell::new(Vec::new())));
         let responders = held.clone();
         connect(&host, Vec::new(), move |_, responder| responders.borrow_mut().push(responder));
-        let settle = || async {
+        let run_until_idle = || async {
             for _ in 0..100 {
                 yield_now().await;
             }
@@ -163,16 +163,16 @@ fn what_may_wait_leaves_with_the_next_thing_that_may_not() {
         host.connected().await.unwrap();
         host.defer_releases();
         let [quiet, corked, long] = [(); 3].map(|()| host.call(Request::Ping));
-        settle().await;
+        run_until_idle().await;
 
-        responder(0).reply_in_passing(Reply::Done);
-        settle().await;
+        responder(0).reply_lazily(Reply::Done);
+        run_until_idle().await;
         let cork = responder(1).cork();
         responder(1).reply(Reply::Done);
-        settle().await;
+        run_until_idle().await;
         assert_eq!([quiet.reply_now(), corked.reply_now()], [None, None]);
         drop(cork);
-        settle().await;
+        run_until_idle().await;
         assert_eq!([quiet.reply_now(), corked.reply_now()], [Some(Reply::Done), Some(Reply::Done)]);
 
         let (_cork, stream) = (responder(2).cork(), responder(2).stream(Channel::Main));
@@ -182,10 +182,10 @@ fn what_may_wait_leaves_with_the_next_thing_that_may_not() {
         let released =
             [0, 2].map(responder).map(|it| spawn_local(async move { it.released().await }));
         drop((quiet, long));
-        settle().await;
+        run_until_idle().await;
         assert_eq!(released.each_ref().map(|it| it.is_finished()), [false, true]);
         let _next = host.call(Request::Ping);
-        settle().await;
+        run_until_idle().await;
         assert!(released[0].is_finished());
     });
 }

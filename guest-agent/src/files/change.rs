@@ -17,15 +17,15 @@ const NEW_FILE_MODE: u32 = 0o644;
 /// Linux follows no more on one path.
 const MAX_SYMLINKS: usize = 40;
 
-static CHANGING: RwLock<()> = RwLock::new(());
+static CHANGE_LOCK: RwLock<()> = RwLock::new(());
 
 /// Waits for the changes under way, and holds further ones back.
-pub fn hold_changes() -> RwLockWriteGuard<'static, ()> {
-    CHANGING.write().unwrap_or_else(PoisonError::into_inner)
+pub fn block_changes() -> RwLockWriteGuard<'static, ()> {
+    CHANGE_LOCK.write().unwrap_or_else(PoisonError::into_inner)
 }
 
-fn changing<T>(change: impl FnOnce() -> T) -> T {
-    let _no_diff = CHANGING.read().unwrap_or_else(PoisonError::into_inner);
+fn with_change_lock<T>(change: impl FnOnce() -> T) -> T {
+    let _guard = CHANGE_LOCK.read().unwrap_or_else(PoisonError::into_inner);
     change()
 }
 
@@ -40,35 +40,39 @@ pub fn write(
     let path = &follow_symlinks(path)?;
     let old = match fs::metadata(path) {
         Err(error) if error.kind() == ErrorKind::NotFound => {
-            return put(path, mode.unwrap_or(NEW_FILE_MODE), spool(path, content, content_ended)?);
+            return install(
+                path,
+                mode.unwrap_or(NEW_FILE_MODE),
+                spool(path, content, content_ended)?,
+            );
         }
         found => found?,
     };
-    let in_place = match changing(|| open_to_write(path, false)) {
+    let in_place = match with_change_lock(|| open_to_write(path, false)) {
         // A program that is running can only be replaced.
         Err(error) if error.kind() == ErrorKind::ExecutableFileBusy => None,
         opened => Some(opened?),
     };
-    let (mut whole, can_be_named, is_beside) = match nameless_beside(path) {
-        Ok((file, can_be_named)) => (file, can_be_named, true),
+    let (mut spooled_file, is_linkable, is_beside) = match unnamed_file_beside(path) {
+        Ok((file, is_linkable)) => (file, is_linkable, true),
         Err(error) if error.kind() == ErrorKind::PermissionDenied && in_place.is_some() => {
-            (nameless_beside(Path::new("/tmp/spool"))?.0, false, false)
+            (unnamed_file_beside(Path::new("/tmp/spool"))?.0, false, false)
         }
         Err(error) => return Err(error),
     };
-    receive(content, content_ended, &mut whole)?;
+    receive(content, content_ended, &mut spooled_file)?;
     // A new file appears in one step, so it is preferred where it can be like the old one.
-    let is_alike = is_beside
+    let can_replace = is_beside
         && old.is_file()
         && old.nlink() == 1
         && matches!(listxattr(path, &mut [0_u8; 1]), Ok(0) | Err(Errno::NOTSUP))
-        && fchown(&whole, Some(old.uid()), Some(old.gid())).is_ok();
-    match in_place.filter(|_| !is_alike) {
-        None => put(path, mode.unwrap_or(old.mode() & 0o777), (whole, can_be_named)),
-        Some(mut file) => changing(|| {
+        && fchown(&spooled_file, Some(old.uid()), Some(old.gid())).is_ok();
+    match in_place.filter(|_| !can_replace) {
+        None => install(path, mode.unwrap_or(old.mode() & 0o777), (spooled_file, is_linkable)),
+        Some(mut file) => with_change_lock(|| {
             let mode = mode.filter(|&mode| old.is_file() && mode != old.mode() & 0o7777);
             mode.map_or(Ok(()), |mode| file.set_permissions(Permissions::from_mode(mode)))?;
-            fill(&mut file, &mut whole)
+            copy_in_place(&mut file, &mut spooled_file)
         }),
     }
 }
@@ -85,12 +89,12 @@ fn follow_symlinks(path: &Path) -> io::Result<PathBuf> {
 }
 
 /// Puts a spooled file in the place of whatever is at `path`.
-fn put(path: &Path, mode: u32, (mut file, can_be_named): (fs::File, bool)) -> io::Result<()> {
+fn install(path: &Path, mode: u32, (mut file, is_linkable): (fs::File, bool)) -> io::Result<()> {
     let permissions = Permissions::from_mode(mode);
-    if !can_be_named {
+    if !is_linkable {
         file.rewind()?;
-        return changing(|| {
-            let name = beside(path);
+        return with_change_lock(|| {
+            let name = temp_path(path);
             let mut copy = private_file().create_new(true).open(&name)?;
             io::copy(&mut file, &mut copy)
                 .and_then(|_| file.metadata())
@@ -101,8 +105,8 @@ fn put(path: &Path, mode: u32, (mut file, can_be_named): (fs::File, bool)) -> io
         });
     }
     file.set_permissions(permissions)?;
-    let nameless = format!("/proc/self/fd/{}", file.as_raw_fd());
-    replace(path, |at| Ok(linkat(CWD, &nameless, CWD, at, AtFlags::SYMLINK_FOLLOW)?))
+    let unnamed = format!("/proc/self/fd/{}", file.as_raw_fd());
+    replace(path, |at| Ok(linkat(CWD, &unnamed, CWD, at, AtFlags::SYMLINK_FOLLOW)?))
 }
 
 /// The file keeps its inode, as after a shell's `>`. It is touched only once all content is here.
@@ -115,9 +119,9 @@ pub fn overwrite(
     if path.is_dir() {
         return Err(ErrorKind::IsADirectory.into());
     }
-    let (mut whole, _) = spool(path, content, content_ended)?;
-    changing(|| {
-        fill(&mut open_to_write(path, true)?, &mut whole)?;
+    let (mut spooled_file, _) = spool(path, content, content_ended)?;
+    with_change_lock(|| {
+        copy_in_place(&mut open_to_write(path, true)?, &mut spooled_file)?;
         super::metadata::replace(path, metadata)
     })
 }
@@ -130,15 +134,15 @@ fn open_to_write(path: &Path, creates: bool) -> io::Result<fs::File> {
 }
 
 /// Gives `file` the content of `whole`.
-fn fill(file: &mut fs::File, whole: &mut fs::File) -> io::Result<()> {
-    whole.rewind()?;
-    let (old, length) = (file.metadata()?, whole.metadata()?.len());
+fn copy_in_place(file: &mut fs::File, spooled_file: &mut fs::File) -> io::Result<()> {
+    spooled_file.rewind()?;
+    let (old, length) = (file.metadata()?, spooled_file.metadata()?.len());
     // A full disk must show before the old content is gone.
     if old.is_file() && fallocate(&*file, FallocateFlags::KEEP_SIZE, 0, length) == Err(Errno::NOSPC)
     {
         return file.set_len(old.len()).and(Err(Errno::NOSPC.into()));
     }
-    io::copy(whole, file)?;
+    io::copy(spooled_file, file)?;
     if old.is_file() && old.len() > length {
         file.set_len(length)?;
     }
@@ -151,19 +155,21 @@ fn spool(
     content: impl Read,
     content_ended: &AtomicBool,
 ) -> io::Result<(fs::File, bool)> {
-    let (mut file, can_be_named) = nameless_beside(path)?;
-    receive(content, content_ended, &mut file).map(|()| (file, can_be_named))
+    let (mut file, is_linkable) = unnamed_file_beside(path)?;
+    receive(content, content_ended, &mut file).map(|()| (file, is_linkable))
 }
 
-fn nameless_beside(path: &Path) -> io::Result<(fs::File, bool)> {
-    changing(|| match private_file().custom_flags(libc::O_TMPFILE).open(make_parent(path)?) {
+fn unnamed_file_beside(path: &Path) -> io::Result<(fs::File, bool)> {
+    with_change_lock(|| {
+        match private_file().custom_flags(libc::O_TMPFILE).open(make_parent(path)?) {
         // As under gVisor.
-        Err(error) if error.raw_os_error() == Some(libc::EOPNOTSUPP) => {
-            let name = beside(path);
-            let file = private_file().create_new(true).open(&name)?;
-            fs::remove_file(name).map(|()| (file, false))
+            Err(error) if error.raw_os_error() == Some(libc::EOPNOTSUPP) => {
+                let name = temp_path(path);
+                let file = private_file().create_new(true).open(&name)?;
+                fs::remove_file(name).map(|()| (file, false))
+            }
+            opened => opened.map(|file| (file, true)),
         }
-        opened => opened.map(|file| (file, true)),
     })
 }
 
@@ -183,16 +189,16 @@ fn private_file() -> OpenOptions {
 }
 
 pub fn symlink(target: &OsStr, path: &Path) -> io::Result<()> {
-    changing(|| make_parent(path))?;
+    with_change_lock(|| make_parent(path))?;
     replace(path, |at| std::os::unix::fs::symlink(target, at))
 }
 
 pub fn make_directory(path: &Path) -> io::Result<()> {
-    changing(|| fs::create_dir_all(path))
+    with_change_lock(|| fs::create_dir_all(path))
 }
 
 pub fn rename(from: &Path, to: &Path) -> io::Result<()> {
-    changing(|| {
+    with_change_lock(|| {
         fs::symlink_metadata(from)?;
         make_parent(to)?;
         fs::rename(from, to)
@@ -209,12 +215,16 @@ pub fn copy(from: &Path, to: &Path) -> io::Result<()> {
             entry.and_then(|entry| copy(&entry.path(), &to.join(entry.file_name())))
         })
     } else {
-        put(to, metadata.mode() & 0o777, spool(to, fs::File::open(from)?, &AtomicBool::new(true))?)
+        install(
+            to,
+            metadata.mode() & 0o777,
+            spool(to, fs::File::open(from)?, &AtomicBool::new(true))?,
+        )
     }
 }
 
 pub fn remove(path: &Path, recursive: bool) -> io::Result<()> {
-    changing(|| match fs::symlink_metadata(path)?.is_dir() {
+    with_change_lock(|| match fs::symlink_metadata(path)?.is_dir() {
         true if recursive => fs::remove_dir_all(path),
         true => fs::remove_dir(path),
         false => fs::remove_file(path),
@@ -228,17 +238,17 @@ fn make_parent(path: &Path) -> io::Result<&Path> {
 
 /// Puts what `make` makes at `path`, in one step.
 fn replace(path: &Path, make: impl Fn(&Path) -> io::Result<()>) -> io::Result<()> {
-    changing(|| match make(path) {
+    with_change_lock(|| match make(path) {
         Err(error) if error.kind() == ErrorKind::AlreadyExists => {
-            let beside = beside(path);
-            make(&beside)?;
-            fs::rename(&beside, path).inspect_err(|_| drop(fs::remove_file(&beside)))
+            let temp_path = temp_path(path);
+            make(&temp_path)?;
+            fs::rename(&temp_path, path).inspect_err(|_| drop(fs::remove_file(&temp_path)))
         }
         made => made,
     })
 }
 
-fn beside(path: &Path) -> PathBuf {
+fn temp_path(path: &Path) -> PathBuf {
     static COUNT: AtomicU64 = AtomicU64::new(0);
     path.with_file_name(format!(".hotcell-write-{}", COUNT.fetch_add(1, Ordering::Relaxed)))
 }

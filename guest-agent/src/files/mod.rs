@@ -24,7 +24,7 @@ use rustix::thread::{
 use tokio::net::unix::pipe;
 use tokio::task::spawn_local;
 
-pub use self::change::hold_changes;
+pub use self::change::block_changes;
 use crate::Platform;
 use crate::blocking::BlockingStream;
 use crate::control::Control;
@@ -45,7 +45,7 @@ pub fn start(
     let mut output = BlockingStream::buffered(responder.stream(Channel::Main));
     let (answer, input_ended) = (responder.clone(), control.input_ended.clone());
     std::thread::Builder::new().spawn(move || {
-        if needs_room(&request.operation) {
+        if needs_disk_space(&request.operation) {
             // A file that is gone keeps its blocks for as long as an event about it is unread.
             observer.flush();
         }
@@ -66,7 +66,7 @@ pub fn start(
     Ok(control)
 }
 
-fn needs_room(operation: &FileOperation) -> bool {
+fn needs_disk_space(operation: &FileOperation) -> bool {
     use FileOperation::{Copy, MakeDirectory, Overwrite, Symlink, Write};
     matches!(
         operation,

@@ -36,7 +36,7 @@ struct Watch<'a, W> {
 pub fn run(
     root: &Path,
     recursive: bool,
-    interest: &PipeReader,
+    cancel: &PipeReader,
     output: impl Write,
 ) -> io::Result<()> {
     let inotify = inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK)?;
@@ -55,7 +55,7 @@ pub fn run(
             Err(Errno::AGAIN | Errno::INTR) => {
                 watch.output.flush()?;
                 let mut waits =
-                    [PollFd::new(interest, PollFlags::IN), PollFd::new(&inotify, PollFlags::IN)];
+                    [PollFd::new(cancel, PollFlags::IN), PollFd::new(&inotify, PollFlags::IN)];
                 if poll(&mut waits, None).is_ok() && !waits[0].revents().is_empty() {
                     break;
                 }

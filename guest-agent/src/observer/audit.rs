@@ -12,9 +12,9 @@ pub const STATUS: u16 = 1000;
 const SET: u16 = 1001;
 const MARKER: u16 = 1005;
 const ADD_RULE: u16 = 1011;
-const MARKER_PATIENCE: Duration = Duration::from_secs(2);
+const MARKER_TIMEOUT: Duration = Duration::from_secs(2);
 /// After so many records in one batch, some may have been lost.
-const CROWD: usize = 1000;
+const OVERFLOW_THRESHOLD: usize = 1000;
 
 /// A field, a comparison and a value.
 type Condition = [u32; 3];
@@ -48,7 +48,7 @@ impl Audit {
     pub fn open() -> io::Result<Self> {
         let audit =
             Self { events: Socket::open(Some(AUDIT), 0)?, control: Socket::open(Some(AUDIT), 0)? };
-        super::enlarge(&audit.events)?;
+        super::enlarge_receive_buffer(&audit.events)?;
         // Fail silently, send to this socket, queue 8,192 records, and make no process wait.
         audit.events.request(SET, 0, &words(&[0x36, 0, 0, 1, 0, 8192, 0, 0, 0, 0]))?;
         audit.add_rule("exec", &[59, 322], &[X86_64, SUCCEEDED])?;
@@ -71,7 +71,7 @@ impl Audit {
     /// sends a marker through the same queue, and reads up to that.
     pub fn drain(&self, is_on: bool, mut take: impl FnMut(u16, &[u8])) {
         let mut awaits_marker = is_on && self.control.send(MARKER, 0, b"marker\0").is_ok();
-        let (deadline, mut buffer, mut count) = (Instant::now() + MARKER_PATIENCE, [0; 9 << 10], 0);
+        let (deadline, mut buffer, mut count) = (Instant::now() + MARKER_TIMEOUT, [0; 9 << 10], 0);
         while Instant::now() < deadline {
             match self.events.receive(&mut buffer) {
                 // One that came late from an earlier batch is followed by the right one.
@@ -85,10 +85,10 @@ impl Audit {
                     let pause = Timespec { tv_sec: 0, tv_nsec: 50_000_000 };
                     let _ = poll(&mut [PollFd::new(&self.events, PollFlags::IN)], Some(&pause));
                 }
-                Err(_) => count = CROWD,
+                Err(_) => count = OVERFLOW_THRESHOLD,
             }
         }
-        if count >= CROWD {
+        if count >= OVERFLOW_THRESHOLD {
             let _ = self.events.send(STATUS, 0, &[]);
         }
     }

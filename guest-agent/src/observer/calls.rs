@@ -13,32 +13,32 @@ use libc::seccomp_notif;
 use nix::errno::Errno;
 use syscalls::Sysno;
 
-use super::records::cut;
+use super::records::truncated;
 use super::report;
 use crate::seccomp::X86_64;
 use crate::sys;
 
 /// The caller waits meanwhile, so what it did is on record before it goes on.
-pub fn answer_for_ever(listener: &OwnedFd, tell: impl Fn(Report)) {
+pub fn serve_notifications(listener: &OwnedFd, emit: impl Fn(Report)) {
     let mut programs = HashSet::new();
     loop {
-        let Ok(call) = sys::next_call(listener) else { continue };
+        let Ok(call) = sys::receive_notification(listener) else { continue };
         let known = Sysno::new(call.data.nr as usize).filter(|_| call.data.arch == X86_64);
         let errno = if let Some(name @ (Sysno::execve | Sysno::execveat)) = known {
-            exec(&call, name == Sysno::execveat, &mut programs).into_iter().for_each(&tell);
+            exec(&call, name == Sysno::execveat, &mut programs).into_iter().for_each(&emit);
             None
         } else {
             let blocked = Seen::Blocked { call: describe(&call, known) };
-            tell(Report { program: program_of(call.pid), ..report(Some(call.pid), blocked) });
+            emit(Report { program: program_of(call.pid), ..report(Some(call.pid), blocked) });
             Some(if known.is_some() { Errno::EPERM } else { Errno::ENOSYS })
         };
         // It fails only if the caller has been killed.
-        let _ = sys::decide_call(listener, call.id, errno);
+        let _ = sys::answer_notification(listener, call.id, errno);
     }
 }
 
 pub fn program_of(pid: u32) -> Option<Vec<u8>> {
-    Some(cut(fs::read_link(format!("/proc/{pid}/exe")).ok()?.into_os_string().into_vec()))
+    Some(truncated(fs::read_link(format!("/proc/{pid}/exe")).ok()?.into_os_string().into_vec()))
 }
 
 fn describe(call: &seccomp_notif, known: Option<Sysno>) -> String {
@@ -62,13 +62,13 @@ fn exec(call: &seccomp_notif, has_directory: bool, programs: &mut HashSet<u32>) 
         }
         _ => format!("/proc/{pid}/cwd"),
     });
-    let name = text_at(&memory, arguments[0], MAX_TEXT_BYTES);
+    let name = read_string(&memory, arguments[0], MAX_TEXT_BYTES);
     path.extend((!name.is_empty()).then(|| OsStr::from_bytes(&name)));
     let path = path
         .strip_prefix("/proc/self")
         .map_or(path.clone(), |own| PathBuf::from(format!("/proc/{pid}")).join(own));
     // A path that leads through /proc/self means another file to us.
-    let is_unclear = || {
+    let is_ambiguous = || {
         path.is_symlink()
             || path
                 .parent()
@@ -76,21 +76,21 @@ fn exec(call: &seccomp_notif, has_directory: bool, programs: &mut HashSet<u32>) 
                 .is_some_and(|it| it.starts_with("/proc"))
     };
     if !fs::metadata(&path).is_ok_and(|file| file.is_file() && file.mode() & 0o111 != 0)
-        && !is_unclear()
+        && !is_ambiguous()
     {
         return None;
     }
 
-    let (mut argv, mut room, mut pointer) = (Vec::new(), MAX_TEXT_BYTES, [0; 8]);
+    let (mut argv, mut bytes_left, mut pointer) = (Vec::new(), MAX_TEXT_BYTES, [0; 8]);
     let is_cut = loop {
-        let place = arguments[1].saturating_add(8 * argv.len() as u64);
-        if memory.read_exact_at(&mut pointer, place).is_err() || pointer == [0; 8] {
-            break room == 0;
-        } else if room == 0 || argv.len() == MAX_ARGUMENTS {
+        let address = arguments[1].saturating_add(8 * argv.len() as u64);
+        if memory.read_exact_at(&mut pointer, address).is_err() || pointer == [0; 8] {
+            break bytes_left == 0;
+        } else if bytes_left == 0 || argv.len() == MAX_ARGUMENTS {
             break true;
         }
-        let word = text_at(&memory, u64::from_ne_bytes(pointer), room);
-        room -= word.len();
+        let word = read_string(&memory, u64::from_ne_bytes(pointer), bytes_left);
+        bytes_left -= word.len();
         argv.push(word);
     };
     let mut ancestors =
@@ -98,11 +98,11 @@ fn exec(call: &seccomp_notif, has_directory: bool, programs: &mut HashSet<u32>) 
     let parent = ancestors.find(|pid| programs.contains(pid)).unwrap_or(1);
     programs.insert(pid);
     let seen = Seen::Exec { parent, uid: status(pid, "Uid:", 1)?, argv, is_cut };
-    let program = cut(path.canonicalize().unwrap_or(path).into_os_string().into_vec());
+    let program = truncated(path.canonicalize().unwrap_or(path).into_os_string().into_vec());
     Some(Report { program: Some(program), ..report(Some(pid), seen) })
 }
 
-fn text_at(memory: &File, address: u64, limit: usize) -> Vec<u8> {
+fn read_string(memory: &File, address: u64, limit: usize) -> Vec<u8> {
     let mut text = vec![0; limit];
     let length = memory.read_at(&mut text, address).unwrap_or(0);
     text.truncate(text[..length].iter().position(|&byte| byte == 0).unwrap_or(length));

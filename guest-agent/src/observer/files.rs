@@ -13,16 +13,16 @@ use nix::fcntl::AT_FDCWD;
 use nix::sys::fanotify::{EventFFlags, Fanotify, InitFlags, MarkFlags, MaskFlags};
 use rustix::time::Timespec;
 
-use super::records::cut;
+use super::records::truncated;
 use super::report;
 use crate::layer;
 
 /// The length of the kernel's queue.
 const MAX_BATCH: usize = 16_384;
 
-pub struct Opens(pub Fanotify);
+pub struct FileEvents(pub Fanotify);
 
-impl Opens {
+impl FileEvents {
     pub fn open() -> Result<Self> {
         let flags = InitFlags::FAN_CLASS_NOTIF | InitFlags::FAN_CLOEXEC | InitFlags::FAN_NONBLOCK;
         let file_flags =
@@ -51,7 +51,7 @@ impl Opens {
         Ok(written.iter().try_for_each(|path| mark(path, MaskFlags::FAN_CLOSE_WRITE))?)
     }
 
-    pub fn forget(&self) -> Result<()> {
+    pub fn unwatch_all(&self) -> Result<()> {
         let flags = MarkFlags::FAN_MARK_FLUSH | MarkFlags::FAN_MARK_FILESYSTEM;
         Ok(self.0.mark(flags, MaskFlags::empty(), AT_FDCWD, Some("/"))?)
     }
@@ -83,11 +83,9 @@ impl Opens {
                         .and_then(|file| rustix::fs::fstat(file).ok())
                         .is_some_and(|file| file.st_nlink == 0)
                 };
-                let path = cut(path
-                    .strip_suffix(b" (deleted)")
-                    .filter(|_| is_gone())
-                    .unwrap_or(&path)
-                    .into());
+                let path = truncated(
+                    path.strip_suffix(b" (deleted)").filter(|_| is_gone()).unwrap_or(&path).into(),
+                );
                 let pid = Some(event.pid().cast_unsigned());
                 if event.mask().intersects(MaskFlags::FAN_OPEN | MaskFlags::FAN_CLOSE_NOWRITE) {
                     reports.push(report(pid, Seen::Read { path: path.clone() }));
@@ -107,7 +105,8 @@ pub fn mount_table() -> Result<Vec<Seen>> {
             return None;
         };
         let description = format!("{filesystem} {}", options.split(',').next()?);
-        let seen = Seen::Mounted { path: cut(path.replace("\\040", " ").into()), description };
+        let seen =
+            Seen::Mounted { path: truncated(path.replace("\\040", " ").into()), description };
         (!path.starts_with("/run/hotcell/")).then_some(seen)
     };
     Ok(String::from_utf8_lossy(&fs::read("/proc/self/mounts")?)

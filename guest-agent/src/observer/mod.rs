@@ -22,28 +22,28 @@ use rustix::event::{PollFd, PollFlags, poll};
 use rustix::time::{ClockId, Timespec, clock_gettime};
 
 use self::audit::Audit;
-use self::files::Opens;
-use self::processes::{Lifecycle, Table};
+use self::files::FileEvents;
+use self::processes::{ProcessEvents, ProcessTable};
 use crate::blocking::BlockingStream;
 
-const BATCH: Duration = Duration::from_millis(100);
+const BATCH_INTERVAL: Duration = Duration::from_millis(100);
 /// Past this, repeats are reported again.
 const MAX_REMEMBERED: usize = 200_000;
-const MAX_WAITING: usize = 4096;
+const MAX_QUEUED_REPORTS: usize = 4096;
 
 #[derive(Clone)]
 pub struct Observer(Arc<Watch>);
 
 /// What only the root of a kernel can ask of it.
-struct Kernel {
+struct KernelSources {
     audit: Audit,
-    lifecycle: Lifecycle,
-    opens: Opens,
+    process_events: ProcessEvents,
+    file_events: FileEvents,
 }
 
 #[derive(Default)]
 struct Watch {
-    kernel: Option<Kernel>,
+    kernel: Option<KernelSources>,
     /// From the agent's main thread, which must never wait for the collector.
     inbox: Mutex<Inbox>,
     collector: Mutex<Collector>,
@@ -60,7 +60,7 @@ struct Inbox {
 #[derive(Default)]
 struct Collector {
     sink: Option<Sink>,
-    table: Table,
+    table: ProcessTable,
     records: records::Assembler,
 }
 
@@ -73,24 +73,26 @@ struct Sink {
 }
 
 impl Observer {
-    pub fn of_machine() -> Result<Self> {
-        let kernel = Kernel {
+    pub fn for_microvm() -> Result<Self> {
+        let kernel = KernelSources {
             audit: Audit::open().context("cannot start auditing")?,
-            lifecycle: Lifecycle::open().context("cannot watch processes")?,
-            opens: Opens::open().context("cannot watch files")?,
+            process_events: ProcessEvents::open().context("cannot watch processes")?,
+            file_events: FileEvents::open().context("cannot watch files")?,
         };
         let watch = Arc::new(Watch { kernel: Some(kernel), ..Watch::default() });
         let background = watch.clone();
         std::thread::spawn(move || {
-            while let Some(Kernel { audit, lifecycle, opens }) = &background.kernel {
+            while let Some(KernelSources { audit, process_events, file_events }) =
+                &background.kernel
+            {
                 let readable = PollFlags::IN;
                 let mut sources = [
                     PollFd::new(&audit.events, readable),
-                    PollFd::new(&lifecycle.0, readable),
-                    PollFd::new(&opens.0, readable),
+                    PollFd::new(&process_events.0, readable),
+                    PollFd::new(&file_events.0, readable),
                 ];
                 let _ = poll(&mut sources, None);
-                std::thread::sleep(BATCH);
+                std::thread::sleep(BATCH_INTERVAL);
                 drop(background.collect());
             }
         });
@@ -98,23 +100,23 @@ impl Observer {
     }
 
     /// `listener` is that of the seccomp filter, if it has one.
-    pub fn of_container(listener: Option<OwnedFd>) -> Self {
+    pub fn for_container(listener: Option<OwnedFd>) -> Self {
         let watch = Arc::<Watch>::default();
         let Some(listener) = listener else { return Self(watch) };
         let (sender, receiver) = (watch.clone(), watch.clone());
         let sending = std::thread::spawn(move || {
             loop {
                 std::thread::park();
-                std::thread::sleep(BATCH);
+                std::thread::sleep(BATCH_INTERVAL);
                 drop(sender.collect());
             }
         });
         std::thread::spawn(move || {
-            calls::answer_for_ever(&listener, |report| {
+            calls::serve_notifications(&listener, |report| {
                 let mut inbox = lock(&receiver.inbox);
                 match inbox.reports.len() {
                     _ if !inbox.is_watching => return,
-                    ..MAX_WAITING => inbox.reports.push(report),
+                    ..MAX_QUEUED_REPORTS => inbox.reports.push(report),
                     _ => inbox.lost += 1,
                 }
                 sending.thread().unpark();
@@ -145,10 +147,10 @@ impl Observer {
     /// Each path stands for its whole filesystem.
     pub fn watch_files(&self, read: &[&Path], written: &[&Path]) -> Result<()> {
         let kernel = self.0.kernel.as_ref().filter(|_| lock(&self.0.inbox).is_watching);
-        kernel.map_or(Ok(()), |kernel| kernel.opens.watch(read, written))
+        kernel.map_or(Ok(()), |kernel| kernel.file_events.watch(read, written))
     }
 
-    pub fn note_outlived(&self, pids: Vec<u32>) {
+    pub fn report_outlived(&self, pids: Vec<u32>) {
         let describe = |pid| {
             let program = self.0.kernel.is_none().then(|| calls::program_of(pid)).flatten();
             Report { program, ..report(Some(pid), Seen::Outlived) }
@@ -171,7 +173,7 @@ impl Observer {
 
     /// After a rehearsal, so that a guest which nobody observes pays nothing. It blocks.
     pub fn stop(&self) -> Result<()> {
-        self.0.kernel.iter().try_for_each(|kernel| kernel.opens.forget())?;
+        self.0.kernel.iter().try_for_each(|kernel| kernel.file_events.unwatch_all())?;
         let mut collector = self.0.collect();
         *collector = Collector::default();
         if std::mem::take(&mut lock(&self.0.inbox).is_watching) {
@@ -183,8 +185,8 @@ impl Observer {
 
 impl Watch {
     fn listen(&self, is_on: bool) -> std::io::Result<()> {
-        let switch = |kernel: &Kernel| {
-            kernel.audit.enable(is_on).and_then(|()| kernel.lifecycle.listen(is_on))
+        let switch = |kernel: &KernelSources| {
+            kernel.audit.enable(is_on).and_then(|()| kernel.process_events.listen(is_on))
         };
         self.kernel.iter().try_for_each(switch)
     }
@@ -201,14 +203,14 @@ impl Watch {
             }
             (std::mem::take(&mut inbox.reports), inbox.is_watching)
         };
-        if let Some(Kernel { audit, lifecycle, opens }) = &self.kernel {
-            let noted = reports.len();
-            lifecycle.drain(table);
+        if let Some(KernelSources { audit, process_events, file_events }) = &self.kernel {
+            let already_timed = reports.len();
+            process_events.drain(table);
             let exits = table.take_exits();
-            opens.drain(&mut reports);
+            file_events.drain(&mut reports);
             audit.drain(is_watching, |kind, text| reports.extend(records.add(kind, text)));
-            lifecycle.drain(table);
-            table.complete(&mut reports, noted, exits);
+            process_events.drain(table);
+            table.complete(&mut reports, already_timed, exits);
         }
         reports
             .sort_by_key(|report| (!matches!(report.seen, Seen::Mounted { .. }), report.unix_ms));
@@ -220,7 +222,7 @@ impl Watch {
 impl Sink {
     fn send(&mut self, reports: impl IntoIterator<Item = Report>) -> std::io::Result<()> {
         for report in reports {
-            if self.is_news(&report) {
+            if self.is_first_occurrence(&report) {
                 self.count += 1;
                 write_record(&mut self.stream, &Report { number: self.count, ..report })?;
             }
@@ -229,7 +231,7 @@ impl Sink {
     }
 
     /// What one program does to one path is told once.
-    fn is_news(&mut self, report: &Report) -> bool {
+    fn is_first_occurrence(&mut self, report: &Report) -> bool {
         if self.reported.len() > MAX_REMEMBERED {
             self.reported.clear();
         }
@@ -258,6 +260,6 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 }
 
 /// Room for the events of a busy batch.
-fn enlarge(socket: &hotcell_netlink::Socket) -> std::io::Result<()> {
+fn enlarge_receive_buffer(socket: &hotcell_netlink::Socket) -> std::io::Result<()> {
     Ok(rustix::net::sockopt::set_socket_recv_buffer_size_force(socket, 4 << 20)?)
 }

@@ -16,10 +16,10 @@ const EXIT: u32 = 1 << 31;
 /// A fork bomb must not keep the collector from its other work.
 const MAX_BATCH: usize = 20_000;
 
-pub struct Lifecycle(pub Socket);
+pub struct ProcessEvents(pub Socket);
 
 #[derive(Default)]
-pub struct Table {
+pub struct ProcessTable {
     processes: HashMap<u32, Process>,
     exits: Vec<Report>,
 }
@@ -32,10 +32,10 @@ struct Process {
     program: Option<Vec<u8>>,
 }
 
-impl Lifecycle {
+impl ProcessEvents {
     pub fn open() -> io::Result<Self> {
         let socket = Socket::open(Some(CONNECTOR), 1)?;
-        super::enlarge(&socket).map(|()| Self(socket))
+        super::enlarge_receive_buffer(&socket).map(|()| Self(socket))
     }
 
     pub fn listen(&self, is_on: bool) -> io::Result<()> {
@@ -43,7 +43,7 @@ impl Lifecycle {
         self.0.send(3, 0, &words(&[1, 1, 0, 0, 4, if is_on { 1 } else { 2 }]))
     }
 
-    pub fn drain(&self, table: &mut Table) {
+    pub fn drain(&self, table: &mut ProcessTable) {
         let uptime = Duration::try_from(clock_gettime(ClockId::Monotonic)).unwrap_or_default();
         let (booted_ms, mut buffer) =
             (super::unix_ms().saturating_sub(uptime.as_millis() as u64), [0; 256]);
@@ -59,7 +59,7 @@ impl Lifecycle {
     }
 }
 
-impl Table {
+impl ProcessTable {
     /// After `struct cn_msg` come the kind, the CPU, the time, and a pid and tgid for each party.
     fn take(&mut self, message: &[u8], booted_ms: u64) {
         let Some(event) = message.as_chunks().0.get(5..13).and_then(<[_]>::first_chunk::<8>) else {
@@ -92,7 +92,12 @@ impl Table {
 
     /// Gives each report its program, and adds the exits of those that had one of their own. The
     /// first `noted` reports already have their time.
-    pub fn complete(&mut self, reports: &mut Vec<Report>, noted: usize, exits: Vec<Report>) {
+    pub fn complete(
+        &mut self,
+        reports: &mut Vec<Report>,
+        already_timed: usize,
+        exits: Vec<Report>,
+    ) {
         for report in reports.iter_mut() {
             if let (Some(pid), Seen::Exec { parent, .. }) = (report.pid, &mut report.seen) {
                 let process = self.processes.entry(pid).or_default();
@@ -104,7 +109,7 @@ impl Table {
         for (index, report) in reports.iter_mut().enumerate() {
             report.program = report.program.take().or_else(|| self.program_of(report.pid?));
             // An open has only the time at which it was collected.
-            if let Some(&end) = ends.get(&report.pid).filter(|_| index >= noted) {
+            if let Some(&end) = ends.get(&report.pid).filter(|_| index >= already_timed) {
                 report.unix_ms = report.unix_ms.min(end);
             }
         }

@@ -77,7 +77,7 @@ impl Call {
         for (name, value) in
             pairs(fields).filter(|(name, _)| *name != "argc" && !name.ends_with("_len"))
         {
-            let room = MAX_TEXT_BYTES.saturating_sub(self.argv.iter().map(Vec::len).sum());
+            let bytes_left = MAX_TEXT_BYTES.saturating_sub(self.argv.iter().map(Vec::len).sum());
             let is_new = !name.contains('[') || name.ends_with("[0]");
             self.is_cut |= is_new && self.argv.len() == MAX_ARGUMENTS;
             if self.is_cut {
@@ -85,8 +85,11 @@ impl Call {
             }
             self.argv.extend(is_new.then(Vec::new));
             let value = decode(value).unwrap_or_default();
-            self.is_cut = value.len() > room;
-            self.argv.last_mut().into_iter().for_each(|last| last.extend(value.iter().take(room)));
+            self.is_cut = value.len() > bytes_left;
+            self.argv
+                .last_mut()
+                .into_iter()
+                .for_each(|last| last.extend(value.iter().take(bytes_left)));
         }
     }
 
@@ -94,7 +97,7 @@ impl Call {
         let number = |name| self.field(name)?.parse::<u32>().ok();
         let errno =
             self.field("exit")?.strip_prefix('-').and_then(|errno| errno.parse().ok()).unwrap_or(0);
-        let program = self.field("exe").and_then(decode).map(cut);
+        let program = self.field("exe").and_then(decode).map(truncated);
         let seen = match self.field("key")? {
             "\"exec\"" => Seen::Exec {
                 parent: number("ppid")?,
@@ -103,16 +106,16 @@ impl Call {
                 is_cut: self.is_cut,
             },
             "\"mount\"" => {
-                let (called, is_wide) = (number("syscall")?, self.field("arch")? == "c000003e");
+                let (called, is_64_bit) = (number("syscall")?, self.field("arch")? == "c000003e");
                 let call = MOUNT_CALLS
                     .iter()
-                    .find(|call| called == if is_wide { call.1 } else { call.2 })?
+                    .find(|call| called == if is_64_bit { call.1 } else { call.2 })?
                     .0
                     .into();
-                Seen::MountCall { call, path: self.whole_path(), errno }
+                Seen::MountCall { call, path: self.absolute_path(), errno }
             }
             _ => Seen::Refused {
-                path: self.whole_path(),
+                path: self.absolute_path(),
                 is_read_only: i32::from(errno) == libc::EROFS,
             },
         };
@@ -120,21 +123,19 @@ impl Call {
     }
 
     /// A name that is relative to a descriptor stays as it is.
-    fn whole_path(&self) -> Vec<u8> {
-        let is_of_descriptor = self.field("a0").is_some_and(|first| first.len() <= 4);
+    fn absolute_path(&self) -> Vec<u8> {
+        let is_relative_to_fd = self.field("a0").is_some_and(|first| first.len() <= 4);
         match self.path.first() {
-            Some(first) if *first != b'/' && !is_of_descriptor => cut([
-                self.directory.strip_suffix(b"/").unwrap_or(&self.directory),
-                b"/",
-                &self.path,
-            ]
-            .concat()),
-            _ => cut(self.path.clone()),
+            Some(first) if *first != b'/' && !is_relative_to_fd => truncated(
+                [self.directory.strip_suffix(b"/").unwrap_or(&self.directory), b"/", &self.path]
+                    .concat(),
+            ),
+            _ => truncated(self.path.clone()),
         }
     }
 }
 
-pub fn cut(mut text: Vec<u8>) -> Vec<u8> {
+pub fn truncated(mut text: Vec<u8>) -> Vec<u8> {
     text.truncate(MAX_TEXT_BYTES);
     text
 }

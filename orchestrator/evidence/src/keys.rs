@@ -38,17 +38,17 @@ impl HostKeys {
         if stored.format != FORMAT {
             return Err(io::Error::other("a newer Hotcell wrote it; upgrade Hotcell"));
         }
-        Self::of(stored.signing_seed, stored.sealing_key)
+        Self::from_parts(stored.signing_seed, stored.sealing_key)
     }
 
-    fn of(seed: [u8; 32], sealing: [u8; 32]) -> io::Result<Self> {
-        let signing = Ed25519KeyPair::from_seed_unchecked(&seed).map_err(|_| failed())?;
+    fn from_parts(seed: [u8; 32], sealing: [u8; 32]) -> io::Result<Self> {
+        let signing = Ed25519KeyPair::from_seed_unchecked(&seed).map_err(|_| crypto_error())?;
         Ok(Self { signing, seed, sealing })
     }
 
     /// The hosts of a fleet share the key that encrypts, and each signs with its own.
     pub fn with_sealing_key(&self, key: [u8; 32]) -> io::Result<Self> {
-        Self::of(self.seed, key)
+        Self::from_parts(self.seed, key)
     }
 
     pub fn sealing_key(&self) -> [u8; 32] {
@@ -73,7 +73,7 @@ impl HostKeys {
         let (cipher, owner) = (self.cipher()?, Aad::from(owner));
         cipher
             .seal_in_place_append_tag(Nonce::assume_unique_for_key(nonce), owner, &mut bytes)
-            .map_err(|_| failed())?;
+            .map_err(|_| crypto_error())?;
         Ok([&nonce[..], &bytes].concat())
     }
 
@@ -96,7 +96,7 @@ impl HostKeys {
     fn cipher(&self) -> io::Result<LessSafeKey> {
         UnboundKey::new(&CHACHA20_POLY1305, &self.sealing)
             .map(LessSafeKey::new)
-            .map_err(|_| failed())
+            .map_err(|_| crypto_error())
     }
 }
 
@@ -112,10 +112,10 @@ fn create(path: &Path) -> io::Result<Stored> {
 
 fn random<const N: usize>() -> io::Result<[u8; N]> {
     let mut bytes = [0; N];
-    SystemRandom::new().fill(&mut bytes).map(|()| bytes).map_err(|_| failed())
+    SystemRandom::new().fill(&mut bytes).map(|()| bytes).map_err(|_| crypto_error())
 }
 
-fn failed() -> io::Error {
+fn crypto_error() -> io::Error {
     io::Error::other("the cryptography library failed")
 }
 

@@ -27,7 +27,7 @@ pub struct Head {
 }
 
 impl Head {
-    fn of_empty(owner: &str) -> Self {
+    fn for_empty_ledger(owner: &str) -> Self {
         Self { head: digest(owner.as_bytes()), events: 0, dropped: 0 }
     }
 
@@ -41,11 +41,11 @@ impl Head {
 type Class = (Kind, Source, Option<PathClass>);
 
 #[derive(Default)]
-struct Allowance {
+struct Budget {
     spent: u64,
     dropped: u64,
     /// How many of those the ledger has told of.
-    told: u64,
+    reported: u64,
 }
 
 pub struct Ledger {
@@ -55,7 +55,7 @@ pub struct Ledger {
     unwritten: Vec<u8>,
     head: Head,
     class_bytes: u64,
-    allowances: BTreeMap<Class, Allowance>,
+    budgets: BTreeMap<Class, Budget>,
     /// The number of the last report of the newest guest, which may send it again to a new daemon.
     pub last_report: u64,
     pub has_seen_root: bool,
@@ -65,14 +65,14 @@ pub struct Ledger {
 impl Ledger {
     /// `owner` is the id of its task or sandbox. The file is made with the first flush.
     pub fn new(path: PathBuf, owner: &str, class_bytes: u64) -> Self {
-        let (unwritten, allowances, denials) = Default::default();
+        let (unwritten, budgets, denials) = Default::default();
         Self {
             path,
             length: 0,
             unwritten,
-            head: Head::of_empty(owner),
+            head: Head::for_empty_ledger(owner),
             class_bytes,
-            allowances,
+            budgets,
             last_report: 0,
             has_seen_root: false,
             denials,
@@ -84,7 +84,7 @@ impl Ledger {
         for line in read(&self.path)? {
             let line = line?;
             let Ok(event) = serde_json::from_slice(&line) else { break };
-            self.note(&event);
+            self.track(&event);
             self.count(&line, &event);
             self.length += line.len() as u64 + 1;
         }
@@ -95,16 +95,16 @@ impl Ledger {
     }
 
     pub fn append(&mut self, event: Event) {
-        self.note(&event);
+        self.track(&event);
         let class = class_of(&event);
-        let allowance = self.allowances.entry(class).or_default();
-        if allowance.spent < self.class_bytes {
+        let budget = self.budgets.entry(class).or_default();
+        if budget.spent < self.class_bytes {
             return self.write(event);
         }
-        allowance.dropped = allowance.dropped.saturating_add(event.dropped.unwrap_or(1));
+        budget.dropped = budget.dropped.saturating_add(event.dropped.unwrap_or(1));
         // Ever more rarely, so that a crash loses at most half of the count.
-        if allowance.dropped / 2 >= allowance.told.max(1) || allowance.told == 0 {
-            self.tell_of_flood(class);
+        if budget.dropped / 2 >= budget.reported.max(1) || budget.reported == 0 {
+            self.record_dropped(class);
         }
     }
 
@@ -122,19 +122,19 @@ impl Ledger {
 
     /// Brings the counts of floods up to date, and returns the head.
     pub fn summarise(&mut self) -> Head {
-        for class in self.allowances.keys().copied().collect::<Vec<_>>() {
-            self.tell_of_flood(class);
+        for class in self.budgets.keys().copied().collect::<Vec<_>>() {
+            self.record_dropped(class);
         }
         self.head.clone()
     }
 
-    fn tell_of_flood(&mut self, class @ (kind, source, path_class): Class) {
-        let allowance = self.allowances.entry(class).or_default();
-        let untold = allowance.dropped - std::mem::replace(&mut allowance.told, allowance.dropped);
-        if untold > 0 {
+    fn record_dropped(&mut self, class @ (kind, source, path_class): Class) {
+        let budget = self.budgets.entry(class).or_default();
+        let unreported = budget.dropped - std::mem::replace(&mut budget.reported, budget.dropped);
+        if unreported > 0 {
             self.write(Event {
                 class: path_class,
-                dropped: Some(untold),
+                dropped: Some(unreported),
                 ..Event::new(kind, source, "flood")
             });
         }
@@ -149,7 +149,7 @@ impl Ledger {
         self.unwritten.push(b'\n');
     }
 
-    fn note(&mut self, event: &Event) {
+    fn track(&mut self, event: &Event) {
         event.denial.iter().for_each(|denial| self.denials.add(denial));
         self.has_seen_root |= event.uid == Some(0);
         // The host tells of drives only when it has a new guest, whose reports count anew.
@@ -159,7 +159,7 @@ impl Ledger {
 
     fn count(&mut self, line: &[u8], event: &Event) {
         self.head.advance(line, event);
-        self.allowances.entry(class_of(event)).or_default().spent += line.len() as u64;
+        self.budgets.entry(class_of(event)).or_default().spent += line.len() as u64;
     }
 }
 
@@ -192,7 +192,7 @@ fn lines(source: impl Read) -> impl Iterator<Item = io::Result<Vec<u8>>> {
 
 /// Follows the chain, and returns its head. Only a receipt shows that no line is missing at the end.
 pub fn verify(source: impl Read, owner: &str) -> Result<Head, Unverified> {
-    let mut head = Head::of_empty(owner);
+    let mut head = Head::for_empty_ledger(owner);
     for line in lines(source) {
         let broken = |what: &dyn std::fmt::Display| {
             Unverified(format!("line {} of the ledger {what}", head.events + 1))

@@ -15,9 +15,9 @@ const MAX_RETAINED_BYTES: usize = 128 << 10;
 const HARMLESS_BYTES: usize = 3;
 
 #[derive(Clone, Default)]
-pub struct Masker(Option<Arc<Forms>>);
+pub struct Masker(Option<Arc<Patterns>>);
 
-struct Forms {
+struct Patterns {
     /// Sorted.
     all: Vec<Vec<u8>>,
     longest: usize,
@@ -26,7 +26,7 @@ struct Forms {
 
 impl Masker {
     pub fn new<'a>(secrets: impl IntoIterator<Item = &'a [u8]>) -> Result<Self, BuildError> {
-        let forms = secrets.into_iter().flat_map(|secret| forms_of(secret.trim_ascii()));
+        let forms = secrets.into_iter().flat_map(|secret| encodings_of(secret.trim_ascii()));
         let mut all: Vec<_> =
             forms.map(|form| fold(&form).0).filter(|form| !form.is_empty()).collect();
         all.sort();
@@ -36,7 +36,7 @@ impl Masker {
         let finder = AhoCorasick::builder()
             .kind(Some(aho_corasick::AhoCorasickKind::ContiguousNFA))
             .build(&all)?;
-        Ok(Self(Some(Arc::new(Forms { all, longest, finder }))))
+        Ok(Self(Some(Arc::new(Patterns { all, longest, finder }))))
     }
 
     pub fn is_empty(&self) -> bool {
@@ -90,29 +90,30 @@ impl MaskStream {
     /// Returns what is now certain.
     pub fn push(&mut self, bytes: Vec<u8>) -> Vec<u8> {
         let Some(forms) = &self.masker.0 else { return bytes };
-        let given = self.retained.len() - self.held.len();
+        let emitted = self.retained.len() - self.held.len();
         self.retained.extend(&bytes);
         self.held.extend(bytes);
-        let (folded, places) = fold(&self.retained);
+        let (folded, positions) = fold(&self.retained);
         let mut covered = 0..0;
         for found in forms.finder.find_overlapping_iter(&folded) {
             // They come in the order of their ends, so most of a run of them is covered already.
             let from = if covered.contains(&found.start()) { covered.end } else { found.start() };
             covered = if from == found.start() { from } else { covered.start }..found.end();
-            for place in
-                places[from..found.end()].iter().filter_map(|place| place.checked_sub(given))
+            for position in positions[from..found.end()]
+                .iter()
+                .filter_map(|position| position.checked_sub(emitted))
             {
-                self.held[place] = b'*';
+                self.held[position] = b'*';
             }
             self.has_found = true;
         }
         let length = self.retained.len();
         let undecided = (folded.len().saturating_sub(forms.longest)..folded.len())
-            .find(|&start| forms.goes_on_from(&folded[start..]))
-            .map_or(length, |start| places[start])
+            .find(|&start| forms.has_proper_prefix(&folded[start..]))
+            .map_or(length, |start| positions[start])
             .max(length.saturating_sub(MAX_RETAINED_BYTES));
         self.retained.drain(..undecided);
-        let held = self.held.split_off(undecided.saturating_sub(given));
+        let held = self.held.split_off(undecided.saturating_sub(emitted));
         std::mem::replace(&mut self.held, held)
     }
 
@@ -140,8 +141,8 @@ impl MaskStream {
     }
 }
 
-impl Forms {
-    fn goes_on_from(&self, start: &[u8]) -> bool {
+impl Patterns {
+    fn has_proper_prefix(&self, start: &[u8]) -> bool {
         let next = self.all.partition_point(|form| form.as_slice() <= start);
         self.all.get(next).is_some_and(|form| form.starts_with(start))
     }
@@ -150,10 +151,10 @@ impl Forms {
 /// The bytes that count, and where each was.
 fn fold(bytes: &[u8]) -> (Vec<u8>, Vec<usize>) {
     let counted = bytes.iter().zip(0..).filter(|(byte, _)| !matches!(byte, b'\r' | b'\n'));
-    counted.map(|(byte, place)| (byte.to_ascii_lowercase(), place)).unzip()
+    counted.map(|(byte, position)| (byte.to_ascii_lowercase(), position)).unzip()
 }
 
-fn forms_of(secret: &[u8]) -> Vec<Vec<u8>> {
+fn encodings_of(secret: &[u8]) -> Vec<Vec<u8>> {
     let mut forms = vec![secret.to_vec(), BASE64_STANDARD.encode(secret).into()];
     // Within a longer text, it starts at any of three places in a group of base64.
     for (lead, shared) in [(0, 0), (1, 2), (2, 3)] {

@@ -16,7 +16,8 @@ const PAYLOAD_TYPE: &str = "application/vnd.in-toto+json";
 const STATEMENT_TYPE: &str = "https://in-toto.io/Statement/v1";
 const PREDICATE_TYPE: &str = "urn:hotcell:task:v1";
 /// What comes before the key in its DER form.
-const KEY_INFO: [u8; 12] = [0x30, 0x2a, 0x30, 0x05, 0x06, 0x03, 0x2b, 0x65, 0x70, 0x03, 0x21, 0x00];
+const DER_PREFIX: [u8; 12] =
+    [0x30, 0x2a, 0x30, 0x05, 0x06, 0x03, 0x2b, 0x65, 0x70, 0x03, 0x21, 0x00];
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "camelCase")]
@@ -119,7 +120,7 @@ pub struct PublicKey(pub(crate) Vec<u8>);
 
 impl PublicKey {
     pub fn pem(&self) -> String {
-        let der = BASE64_STANDARD.encode([&KEY_INFO[..], &self.0].concat());
+        let der = BASE64_STANDARD.encode([&DER_PREFIX[..], &self.0].concat());
         format!("-----BEGIN PUBLIC KEY-----\n{der}\n-----END PUBLIC KEY-----\n")
     }
 }
@@ -144,7 +145,7 @@ impl FromStr for PublicKey {
                 BASE64_STANDARD
                     .decode(body)
                     .ok()
-                    .and_then(|der| Some(der.strip_prefix(&KEY_INFO)?.to_vec()))
+                    .and_then(|der| Some(der.strip_prefix(&DER_PREFIX)?.to_vec()))
             }
         };
         bytes

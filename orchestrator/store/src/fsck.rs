@@ -6,7 +6,7 @@ use std::io;
 use rusqlite::Connection;
 use rustix::io::Errno;
 
-use crate::inventory::Listed;
+use crate::inventory::ListedObject;
 use crate::objects::{header, readable_node};
 use crate::{Digest, Error, Result, Store};
 
@@ -27,17 +27,17 @@ pub struct FsckReport {
 struct TreeFindings {
     damaged: BTreeSet<Digest>,
     affected: BTreeSet<Digest>,
-    changed_a_mark: bool,
+    changed_a_flag: bool,
 }
 
 impl Store {
     /// Afterwards [`Store::missing`] asks for all that the report lists, and for nothing that has
     /// healed. Tasks may use the store meanwhile.
     pub fn fsck(&self) -> Result<FsckReport> {
-        let _alone = self.maintenance();
+        let _exclusive = self.maintenance();
         let mut report = FsckReport::default();
         let mut damaged = BTreeSet::new();
-        for Listed { digest, header, .. } in self.inventory()? {
+        for ListedObject { digest, header, .. } in self.inventory()? {
             report.objects += 1;
             report.bytes += header.size;
             if !header.is_tree {
@@ -53,7 +53,7 @@ impl Store {
         // A tree that is written during a round may inherit a mark that the round then changes.
         let trees = loop {
             let findings = self.check_trees()?;
-            if !findings.changed_a_mark {
+            if !findings.changed_a_flag {
                 break findings;
             }
         };
@@ -84,7 +84,7 @@ impl Store {
             let transaction = database.transaction()?;
             for tree in group {
                 let sound = check_tree(&transaction, tree.digest, &mut findings)?;
-                findings.changed_a_mark |= set_sound(&transaction, tree.digest, sound)?;
+                findings.changed_a_flag |= set_sound(&transaction, tree.digest, sound)?;
             }
             transaction.commit()?;
         }

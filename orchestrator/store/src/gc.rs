@@ -8,9 +8,9 @@ use std::{fs, io, mem};
 use rusqlite::{Connection, OptionalExtension};
 
 use crate::batch::unix_ms;
-use crate::inventory::Listed;
+use crate::inventory::ListedObject;
 use crate::objects::header;
-use crate::reach::Reach;
+use crate::reach::Reachable;
 use crate::{Digest, IoContext, Node, Result, Store, parents};
 
 pub(crate) const OBJECTS_PER_TRANSACTION: usize = 512;
@@ -37,9 +37,9 @@ pub struct Collected {
 }
 
 /// While it lives, batches tell the collector what they write.
-struct Watch<'a>(&'a Store);
+struct WriteBarrier<'a>(&'a Store);
 
-impl<'a> Watch<'a> {
+impl<'a> WriteBarrier<'a> {
     fn start(store: &'a Store) -> Self {
         *store.recent_writes() = Some(Vec::new());
         Self(store)
@@ -50,7 +50,7 @@ impl<'a> Watch<'a> {
     }
 }
 
-impl Drop for Watch<'_> {
+impl Drop for WriteBarrier<'_> {
     fn drop(&mut self) {
         *self.0.recent_writes() = None;
     }
@@ -59,14 +59,14 @@ impl Drop for Watch<'_> {
 impl Store {
     /// Removes what `retention` does not keep, and gives the space back to the file system.
     pub fn collect(&self, retention: &Retention) -> Result<Collected> {
-        let _alone = self.maintenance();
-        let watch = Watch::start(self);
+        let _exclusive = self.maintenance();
+        let barrier = WriteBarrier::start(self);
         let (mut live, garbage) = self.find_garbage(retention)?;
         let mut collected = Collected::default();
         for group in garbage.chunks(OBJECTS_PER_TRANSACTION) {
-            self.sweep(group, &mut live, &watch, &mut collected)?;
+            self.sweep(group, &mut live, &barrier, &mut collected)?;
         }
-        drop(watch);
+        drop(barrier);
         self.count_stored_bytes()?;
         self.remove_orphan_files(&mut collected)?;
         self.shrink_database()?;
@@ -74,9 +74,9 @@ impl Store {
     }
 
     /// The garbage comes with each tree before all that it names.
-    fn find_garbage(&self, retention: &Retention) -> Result<(Reach, Vec<Listed>)> {
+    fn find_garbage(&self, retention: &Retention) -> Result<(Reachable, Vec<ListedObject>)> {
         let mut objects = self.inventory()?;
-        let mut released = Reach::default();
+        let mut released = Reachable::default();
         released.add(self, retention.released.iter().copied())?;
         let (running, abandoned) =
             (unix_ms(retention.written_before), unix_ms(retention.abandoned_before));
@@ -85,7 +85,7 @@ impl Store {
                 || (object.written_at_ms >= abandoned && !released.contains(object.digest))
         });
 
-        let mut live = Reach::default();
+        let mut live = Reachable::default();
         live.add(self, retention.keep.iter().copied().chain([Node::empty_digest()]))?;
         live.add(self, young.map(|object| object.digest))?;
         objects.retain(|object| !live.may_contain(object.digest, &object.header));
@@ -95,17 +95,17 @@ impl Store {
 
     fn sweep(
         &self,
-        garbage: &[Listed],
-        live: &mut Reach,
-        watch: &Watch<'_>,
+        garbage: &[ListedObject],
+        live: &mut Reachable,
+        barrier: &WriteBarrier<'_>,
         collected: &mut Collected,
     ) -> Result<()> {
         let mut database = self.database();
         let transaction = database.transaction()?;
         // A tree written since the marking may name what was garbage then.
-        live.add_while_locked(&transaction, watch.take())?;
+        live.add_while_locked(&transaction, barrier.take())?;
         let mut files = Vec::new();
-        for Listed { digest, header, .. } in garbage {
+        for ListedObject { digest, header, .. } in garbage {
             if live.may_contain(*digest, header) {
                 continue;
             }
@@ -211,12 +211,12 @@ mod tests {
             written_before: later,
             abandoned_before: later,
         };
-        let (watch, mut collected) = (Watch::start(&store), Collected::default());
+        let (barrier, mut collected) = (WriteBarrier::start(&store), Collected::default());
         let (mut live, garbage) = store.find_garbage(&nothing).unwrap();
         assert_eq!(garbage.len(), 3);
-        store.sweep(&garbage[..1], &mut live, &watch, &mut collected).unwrap();
+        store.sweep(&garbage[..1], &mut live, &barrier, &mut collected).unwrap();
         put_parent(&store, "new", inner);
-        store.sweep(&garbage[1..], &mut live, &watch, &mut collected).unwrap();
+        store.sweep(&garbage[1..], &mut live, &barrier, &mut collected).unwrap();
         assert_eq!(store.missing(&[digest, inner.digest, outer.digest]).unwrap(), [outer.digest]);
     }
 }

@@ -5,7 +5,7 @@ use crate::{Digest, Result, Store};
 
 const PAGE_ROWS: u32 = 4096;
 
-pub(crate) struct Listed {
+pub(crate) struct ListedObject {
     pub digest: Digest,
     pub header: Header,
     pub written_at_ms: i64,
@@ -13,8 +13,8 @@ pub(crate) struct Listed {
 
 impl Store {
     /// Objects that are written meanwhile may be left out.
-    pub(crate) fn inventory(&self) -> Result<Vec<Listed>> {
-        let mut objects: Vec<Listed> = Vec::new();
+    pub(crate) fn inventory(&self) -> Result<Vec<ListedObject>> {
+        let mut objects: Vec<ListedObject> = Vec::new();
         loop {
             let listed_so_far = objects.len();
             let last = objects.last().map_or_else(Vec::new, |object| object.digest.0.to_vec());
@@ -26,7 +26,7 @@ impl Store {
             )?;
             let mut rows = statement.query((last, PAGE_ROWS))?;
             while let Some(row) = rows.next()? {
-                objects.push(Listed {
+                objects.push(ListedObject {
                     header: Header::from_row(row)?,
                     digest: Digest(row.get(7)?),
                     written_at_ms: row.get(8)?,

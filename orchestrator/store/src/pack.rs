@@ -74,7 +74,9 @@ pub fn read(
         let mut content = source.by_ref().take(size);
         match tag {
             END => return Ok(()),
-            BLOB => receive(Object::Blob { size, content: &mut content }).map_err(name_a_cut)?,
+            BLOB => {
+                receive(Object::Blob { size, content: &mut content }).map_err(explain_truncation)?
+            }
             TREE if size > MAX_NODE_BYTES => {
                 return Err(Error::Limit(format!(
                     "a directory's listing, which has 42 bytes and a name for each entry, is past the \
@@ -94,7 +96,7 @@ pub fn read(
             _ => return Err(Error::Invalid("the pack has an unknown object".into())),
         }
         if content.limit() > 0 {
-            return Err(cut_short());
+            return Err(truncated_error());
         }
     }
 }
@@ -141,18 +143,20 @@ pub fn import_observed(
 
 fn read_array<const N: usize>(source: &mut impl Read) -> Result<[u8; N]> {
     let mut bytes = [0; N];
-    source.read_exact(&mut bytes).cannot(receiving).map_err(name_a_cut)?;
+    source.read_exact(&mut bytes).cannot(receiving).map_err(explain_truncation)?;
     Ok(bytes)
 }
 
-fn name_a_cut(error: Error) -> Error {
+fn explain_truncation(error: Error) -> Error {
     match error {
-        Error::Io { cause, .. } if cause.kind() == io::ErrorKind::UnexpectedEof => cut_short(),
+        Error::Io { cause, .. } if cause.kind() == io::ErrorKind::UnexpectedEof => {
+            truncated_error()
+        }
         other => other,
     }
 }
 
-fn cut_short() -> Error {
+fn truncated_error() -> Error {
     Error::Invalid("the pack is cut short; send it again".into())
 }
 

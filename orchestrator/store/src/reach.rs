@@ -8,7 +8,7 @@ use crate::objects::{Header, header, readable_node};
 use crate::{Digest, Node, Result, Store, Totals};
 
 #[derive(Default)]
-pub(crate) struct Reach {
+pub(crate) struct Reachable {
     objects: HashSet<Digest>,
     bytes: u64,
     /// The largest totals of the reached trees whose entries are unknown through damage.
@@ -22,7 +22,7 @@ impl Store {
     /// For each set of roots in turn, the stored bytes that it reaches and no earlier set did.
     /// Roots that are not in the store count nothing.
     pub fn marginal_bytes(&self, root_sets: &[Vec<Digest>]) -> Result<Vec<u64>> {
-        let mut reach = Reach::default();
+        let mut reach = Reachable::default();
         let measure = |roots: &Vec<Digest>| {
             let earlier = reach.bytes;
             reach.add(self, roots.iter().copied())?;
@@ -32,7 +32,7 @@ impl Store {
     }
 }
 
-impl Reach {
+impl Reachable {
     /// Locks the database for one object at a time.
     pub fn add(&mut self, store: &Store, roots: impl IntoIterator<Item = Digest>) -> Result<()> {
         self.walk(roots, |digest| inspect(&store.database(), digest))

@@ -19,7 +19,7 @@ impl Store {
         written_before: SystemTime,
         mut is_needed: impl FnMut(Digest) -> Result<bool, E>,
     ) -> Result<Collected, E> {
-        let (_alone, mut collected) = (self.maintenance(), Collected::default());
+        let (_exclusive, mut collected) = (self.maintenance(), Collected::default());
         if !parents::are_complete(&self.database())? {
             return Ok(collected);
         }
@@ -31,7 +31,7 @@ impl Store {
                     unneeded.push(digest);
                 }
             }
-            waiting.extend(self.remove_unnamed(&unneeded, written_before, &mut collected)?);
+            waiting.extend(self.remove_unreferenced(&unneeded, written_before, &mut collected)?);
         }
         if collected.objects > 0 {
             self.shrink_database()?;
@@ -40,7 +40,7 @@ impl Store {
     }
 
     /// Returns the objects that have lost their last parent.
-    fn remove_unnamed(
+    fn remove_unreferenced(
         &self,
         digests: &[Digest],
         written_before: SystemTime,

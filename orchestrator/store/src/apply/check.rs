@@ -8,7 +8,7 @@ use hotcell_protocol::{TreePath, escape};
 use rustix::fs::{AtFlags, FileType, readlinkat, statat};
 use rustix::io::Errno;
 
-use super::cursor::{Cursor, Reached, list_names, open_directory, open_file};
+use super::cursor::{Cursor, Lookup, list_names, open_directory, open_file};
 use super::list::{ChangeList, is_directory, is_within};
 use super::names::is_reserved;
 use crate::objects::copy_hashing;
@@ -47,7 +47,7 @@ impl fmt::Display for Conflict {
 
 pub(super) struct Step {
     /// What the check met at the path.
-    pub found: Option<Found>,
+    pub found: Option<FileState>,
     /// False if the path is in its new state already.
     pub pending: bool,
     /// What was found is also a path that is deleted, under another name.
@@ -62,7 +62,7 @@ impl Step {
 
 /// Enough of `lstat` to notice an edit.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) struct Found {
+pub(super) struct FileState {
     pub mode: u32,
     pub owner: (u32, u32),
     size: u64,
@@ -71,7 +71,7 @@ pub(super) struct Found {
     changed_at: (i64, u64),
 }
 
-impl Found {
+impl FileState {
     pub fn at(parent: BorrowedFd<'_>, name: &[u8]) -> io::Result<Option<Self>> {
         match statat(parent, name, AtFlags::SYMLINK_NOFOLLOW) {
             Ok(stat) => Ok(Some(Self {
@@ -119,8 +119,8 @@ pub(super) fn check(
         if is_directory(change.before) && change.after.is_some() {
             replaced_directory = Some(&change.path);
         }
-        let must_vanish = replaced_directory.is_some_and(|top| is_within(&change.path, top));
-        let verdict = judge(&mut cursor, changes, change, must_vanish);
+        let must_be_removed = replaced_directory.is_some_and(|top| is_within(&change.path, top));
+        let verdict = check_change(&mut cursor, changes, change, must_be_removed);
         match verdict.cannot(|| format!("check \"{}\"", change.path))? {
             Ok(step) => steps.push(step),
             Err(reason) => conflicts.push(Conflict { path: change.path.clone(), reason }),
@@ -133,46 +133,46 @@ pub(super) fn check(
     Ok(Ok(steps))
 }
 
-fn judge(
+fn check_change(
     cursor: &mut Cursor<'_>,
     changes: &ChangeList,
     change: &Change,
-    must_vanish: bool,
+    must_be_removed: bool,
 ) -> io::Result<Result<Step, Reason>> {
     let Change { path, before, after } = change;
     if path.names().any(is_reserved) {
         return Ok(Err(Reason::ReservedName));
     }
     let parent = match cursor.parent(path)? {
-        Reached::Directory(parent) => parent,
-        Reached::Missing => return Ok(judge_absent(change)),
-        Reached::Blocked(depth) => {
+        Lookup::Directory(parent) => parent,
+        Lookup::Missing => return Ok(check_absent(change)),
+        Lookup::Blocked(depth) => {
             let ancestors = iter::successors(path.parent(), TreePath::parent);
             let mut blocker = ancestors.filter(|above| above.names().count() == depth + 1);
             // One that is listed gets a verdict of its own.
             return Ok(match blocker.find(|blocker| !changes.contains(blocker)) {
                 Some(unlisted) => Err(Reason::Blocked(unlisted)),
-                None => judge_absent(change),
+                None => check_absent(change),
             });
         }
     };
-    let Some(found) = Found::at(parent, path.name())? else { return Ok(judge_absent(change)) };
-    let pending = !holds(parent, path.name(), &found, *after)?;
-    if pending && !holds(parent, path.name(), &found, *before)? {
+    let Some(found) = FileState::at(parent, path.name())? else { return Ok(check_absent(change)) };
+    let pending = !matches_item(parent, path.name(), &found, *after)?;
+    if pending && !matches_item(parent, path.name(), &found, *before)? {
         return Ok(Err(if before.is_some() { Reason::Modified } else { Reason::Exists }));
     }
-    if must_vanish && found.is_directory() {
+    if must_be_removed && found.is_directory() {
         let is_listed =
             |name: &[u8]| TreePath::child(Some(path), name).is_ok_and(|it| changes.contains(&it));
         let names = list_names(open_directory(parent, path.name())?)?;
-        if let Some(stranger) = names.into_iter().filter(|name| !is_listed(name)).min() {
-            return Ok(Err(Reason::Occupied(stranger)));
+        if let Some(unlisted_name) = names.into_iter().filter(|name| !is_listed(name)).min() {
+            return Ok(Err(Reason::Occupied(unlisted_name)));
         }
     }
     Ok(Ok(Step { found: Some(found), pending, is_alias: false }))
 }
 
-fn judge_absent(change: &Change) -> Result<Step, Reason> {
+fn check_absent(change: &Change) -> Result<Step, Reason> {
     match (change.before, change.after) {
         // No rename swaps a file and a directory, so an interrupted swap may have left neither.
         (Some(old), Some(new)) if old.is_directory() == new.is_directory() => Err(Reason::Missing),
@@ -180,10 +180,10 @@ fn judge_absent(change: &Change) -> Result<Step, Reason> {
     }
 }
 
-pub(super) fn holds(
+pub(super) fn matches_item(
     parent: BorrowedFd<'_>,
     name: &[u8],
-    found: &Found,
+    found: &FileState,
     side: Option<Item>,
 ) -> io::Result<bool> {
     let Some(item) = side.filter(|item| found.kind() == Some(item.kind)) else { return Ok(false) };
@@ -220,10 +220,11 @@ pub(super) fn confirm(
     for (Change { path, .. }, step) in iter::zip(changes.iter(), steps) {
         let checking = || format!("check \"{path}\"");
         let now = match cursor.parent(path).cannot(checking)? {
-            Reached::Directory(parent) => Found::at(parent, path.name()).cannot(checking)?,
+            Lookup::Directory(parent) => FileState::at(parent, path.name()).cannot(checking)?,
             _ => None,
         };
-        let is_directory = |found: Option<Found>| found.is_some_and(|found| found.is_directory());
+        let is_directory =
+            |found: Option<FileState>| found.is_some_and(|found| found.is_directory());
         if now != step.found && !(is_directory(now) && is_directory(step.found)) {
             conflicts.push(Conflict { path: path.clone(), reason: Reason::EditedMeanwhile });
         }

@@ -10,11 +10,11 @@ use rustix::fs::{AtFlags, unlinkat};
 use rustix::io::Errno;
 
 use super::Plan;
-use super::check::{Conflict, Found, Reason, holds};
-use super::cursor::{Cursor, Reached, make_directory, open_directory};
+use super::check::{Conflict, FileState, Reason, matches_item};
+use super::cursor::{Cursor, Lookup, make_directory, open_directory};
 use super::list::is_directory;
 use super::staging::{keep_owner, staged_name};
-use super::swap::{Move, Place};
+use super::swap::{DirEntry, Move};
 use crate::{IoContext, Result};
 
 /// Each holds the index of its change.
@@ -75,10 +75,10 @@ pub(super) fn perform(
     for operation in operations {
         let index = operation.index();
         let with_next_step = |cause: io::Error| {
-            plan.staging.spare_edit(index, &plan.changes[index]);
+            plan.staging.preserve_edit(index, &plan.changes[index]);
             io::Error::new(cause.kind(), format!("{cause}; fix that, then apply again to finish"))
         };
-        let outcome = advance(plan, &mut cursor, operation).map_err(with_next_step);
+        let outcome = perform_one(plan, &mut cursor, operation).map_err(with_next_step);
         match outcome.cannot(|| format!("change \"{}\"", plan.changes[index].path))? {
             Outcome::Done(done) => journal.push((index, done)),
             Outcome::NothingToDo => {}
@@ -92,14 +92,14 @@ pub(super) fn perform(
     let mut failure = Ok(());
     for &(index, done) in journal.iter().rev() {
         let with_state = |cause: io::Error| {
-            plan.staging.spare_edit(index, &plan.changes[index]);
+            plan.staging.preserve_edit(index, &plan.changes[index]);
             let edited = &plan.changes[edited].path;
             io::Error::new(
                 cause.kind(),
                 format!("{cause}; \"{edited}\" was edited during the apply"),
             )
         };
-        let undone = take_back(plan, &mut cursor, index, done).map_err(with_state);
+        let undone = roll_back(plan, &mut cursor, index, done).map_err(with_state);
         failure =
             failure.and(undone.cannot(|| format!("restore \"{}\"", plan.changes[index].path)));
     }
@@ -107,13 +107,13 @@ pub(super) fn perform(
     failure.map(|()| Some(Conflict { path, reason: Reason::EditedMeanwhile }))
 }
 
-fn advance(plan: &Plan, cursor: &mut Cursor<'_>, operation: Operation) -> io::Result<Outcome> {
+fn perform_one(plan: &Plan, cursor: &mut Cursor<'_>, operation: Operation) -> io::Result<Outcome> {
     let index = operation.index();
     let (change, step) = (&plan.changes[index], &plan.steps[index]);
     let is_removal = matches!(operation, Operation::Remove(_));
     let directory = match is_removal {
         true => match cursor.parent(&change.path)? {
-            Reached::Directory(parent) => parent,
+            Lookup::Directory(parent) => parent,
             _ => return Ok(Outcome::NothingToDo),
         },
         false => match cursor.make_parent(&change.path) {
@@ -123,7 +123,7 @@ fn advance(plan: &Plan, cursor: &mut Cursor<'_>, operation: Operation) -> io::Re
             parent => parent?,
         },
     };
-    let path = Place { directory, name: change.path.name() };
+    let path = DirEntry { directory, name: change.path.name() };
     if is_removal && is_directory(change.before) {
         return remove_directory(path, change.after.is_some());
     } else if !is_removal && is_directory(change.after) {
@@ -132,13 +132,13 @@ fn advance(plan: &Plan, cursor: &mut Cursor<'_>, operation: Operation) -> io::Re
             made => Ok(made.map(|()| Outcome::Done(Done::MadeDirectory))?),
         };
     }
-    let is_as_checked = |place: Place<'_>| {
-        let Some(now) = Found::at(place.directory, place.name)? else { return Ok(false) };
-        let has = |side| holds(place.directory, place.name, &now, side);
+    let is_as_checked = |place: DirEntry<'_>| {
+        let Some(now) = FileState::at(place.directory, place.name)? else { return Ok(false) };
+        let has = |side| matches_item(place.directory, place.name, &now, side);
         Ok(step.found.is_some_and(|found| found.mode == now.mode)
             && (has(change.before)? || has(change.after)?))
     };
-    let movement = match (operation, Found::at(directory, path.name)?) {
+    let movement = match (operation, FileState::at(directory, path.name)?) {
         (Operation::Create(_), _) => Move::In,
         (Operation::Remove(_), None) => return Ok(Outcome::NothingToDo),
         (_, None) if step.is_alias => Move::In,
@@ -147,17 +147,19 @@ fn advance(plan: &Plan, cursor: &mut Cursor<'_>, operation: Operation) -> io::Re
         (Operation::Remove(_), _) => Move::Out,
         (Operation::Replace(_), _) => Move::Exchange,
     };
-    let slot = Place { directory: plan.staging.directory()?, name: &staged_name(index) };
+    let slot = DirEntry { directory: plan.staging.directory()?, name: &staged_name(index) };
     let moved = movement.make(slot, path, is_as_checked)?;
     Ok(if moved { Outcome::Done(Done::Moved(movement)) } else { Outcome::Edited })
 }
 
-fn remove_directory(path: Place<'_>, must_go: bool) -> io::Result<Outcome> {
+fn remove_directory(path: DirEntry<'_>, must_be_removed: bool) -> io::Result<Outcome> {
     match unlinkat(path.directory, path.name, AtFlags::REMOVEDIR) {
         Ok(()) => Ok(Outcome::Done(Done::RemovedDirectory)),
         Err(Errno::NOENT) => Ok(Outcome::NothingToDo),
-        // It holds files that the base did not know, or is a mount point.
-        Err(Errno::NOTEMPTY | Errno::EXIST | Errno::BUSY) if !must_go => Ok(Outcome::NothingToDo),
+        // The directory holds files that the base does not have, or is a mount point.
+        Err(Errno::NOTEMPTY | Errno::EXIST | Errno::BUSY) if !must_be_removed => {
+            Ok(Outcome::NothingToDo)
+        }
         Err(Errno::NOTEMPTY | Errno::EXIST | Errno::NOTDIR) => Ok(Outcome::Edited),
         Err(error) => Err(error.into()),
     }
@@ -167,10 +169,11 @@ fn remove_directory(path: Place<'_>, must_go: bool) -> io::Result<Outcome> {
 fn find_late_write(plan: &Plan, journal: &[(usize, Done)]) -> Option<usize> {
     let is_intact = |index: usize| -> io::Result<bool> {
         let (staging, name) = (plan.staging.directory()?, staged_name(index));
-        let (change, now) = (&plan.changes[index], Found::at(staging, &name)?.ok_or(Errno::NOENT)?);
+        let (change, now) =
+            (&plan.changes[index], FileState::at(staging, &name)?.ok_or(Errno::NOENT)?);
         Ok(plan.steps[index].found.is_some_and(|found| found.has_content_of(&now))
-            || holds(staging, &name, &now, change.before)?
-            || holds(staging, &name, &now, change.after)?)
+            || matches_item(staging, &name, &now, change.before)?
+            || matches_item(staging, &name, &now, change.after)?)
     };
     let displaced = journal.iter().filter_map(|&(index, done)| {
         matches!(done, Done::Moved(Move::Out | Move::Exchange)).then_some(index)
@@ -178,10 +181,10 @@ fn find_late_write(plan: &Plan, journal: &[(usize, Done)]) -> Option<usize> {
     displaced.into_iter().find(|&index| !is_intact(index).unwrap_or(false))
 }
 
-/// A new file that has been edited in its turn stays, and is an error.
-fn take_back(plan: &Plan, cursor: &mut Cursor<'_>, index: usize, done: Done) -> io::Result<()> {
+/// Undoes one operation. If the new file has been edited meanwhile, it stays, and this fails.
+fn roll_back(plan: &Plan, cursor: &mut Cursor<'_>, index: usize, done: Done) -> io::Result<()> {
     let change = &plan.changes[index];
-    let path = Place { directory: cursor.make_parent(&change.path)?, name: change.path.name() };
+    let path = DirEntry { directory: cursor.make_parent(&change.path)?, name: change.path.name() };
     match done {
         Done::MadeDirectory => remove_directory(path, false).map(drop),
         Done::RemovedDirectory => {
@@ -193,11 +196,13 @@ fn take_back(plan: &Plan, cursor: &mut Cursor<'_>, index: usize, done: Done) -> 
             })
         }
         Done::Moved(movement) => {
-            let is_ours = |Place { directory, name }: Place<'_>| match Found::at(directory, name)? {
-                Some(now) => holds(directory, name, &now, change.after),
+            let is_ours = |DirEntry { directory, name }: DirEntry<'_>| match FileState::at(
+                directory, name,
+            )? {
+                Some(now) => matches_item(directory, name, &now, change.after),
                 None => Ok(false),
             };
-            let slot = Place { directory: plan.staging.directory()?, name: &staged_name(index) };
+            let slot = DirEntry { directory: plan.staging.directory()?, name: &staged_name(index) };
             match movement.reverse().make(slot, path, is_ours)? {
                 true => Ok(()),
                 false => {
@@ -286,8 +291,9 @@ mod tests {
     }
 
     #[test]
-    fn an_edit_at_any_moment_survives_and_all_else_is_taken_back() {
-        // By name until the file is replaced, and through an open file to the very end.
+    fn an_edit_at_any_moment_survives_and_all_else_is_rolled_back() {
+        // An edit by name is possible until the file is replaced, and one through an open
+        // descriptor until the very end.
         for (victim, by_name) in
             [("edited", true), ("edited", false), ("file-to-dir", false), ("dir-to-link/f", true)]
         {

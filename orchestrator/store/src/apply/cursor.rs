@@ -14,7 +14,7 @@ pub(super) struct Cursor<'a> {
     open: Vec<(Vec<u8>, OwnedFd)>,
 }
 
-pub(super) enum Reached<'a> {
+pub(super) enum Lookup<'a> {
     Directory(BorrowedFd<'a>),
     Missing,
     /// The name with this index is something other than a directory.
@@ -26,19 +26,19 @@ impl<'a> Cursor<'a> {
         Self { root, open: Vec::new() }
     }
 
-    pub fn parent(&mut self, path: &TreePath) -> io::Result<Reached<'_>> {
+    pub fn parent(&mut self, path: &TreePath) -> io::Result<Lookup<'_>> {
         self.walk(path.parent_names(), false)
     }
 
     /// Makes the directories that are missing.
     pub fn make_parent(&mut self, path: &TreePath) -> io::Result<BorrowedFd<'_>> {
         match self.walk(path.parent_names(), true)? {
-            Reached::Directory(directory) => Ok(directory),
+            Lookup::Directory(directory) => Ok(directory),
             _ => Err(Errno::NOTDIR.into()),
         }
     }
 
-    pub fn enter<'n>(&mut self, names: impl Iterator<Item = &'n [u8]>) -> io::Result<Reached<'_>> {
+    pub fn enter<'n>(&mut self, names: impl Iterator<Item = &'n [u8]>) -> io::Result<Lookup<'_>> {
         self.walk(names, false)
     }
 
@@ -46,7 +46,7 @@ impl<'a> Cursor<'a> {
         &mut self,
         names: impl Iterator<Item = &'n [u8]>,
         create: bool,
-    ) -> io::Result<Reached<'_>> {
+    ) -> io::Result<Lookup<'_>> {
         let mut depth = 0;
         for name in names {
             if self.open.get(depth).is_none_or(|(open, _)| open != name) {
@@ -58,15 +58,15 @@ impl<'a> Cursor<'a> {
                 }
                 match opened {
                     Ok(directory) => self.open.push((name.to_vec(), directory)),
-                    Err(Errno::NOENT) => return Ok(Reached::Missing),
-                    Err(Errno::NOTDIR | Errno::LOOP) => return Ok(Reached::Blocked(depth)),
+                    Err(Errno::NOENT) => return Ok(Lookup::Missing),
+                    Err(Errno::NOTDIR | Errno::LOOP) => return Ok(Lookup::Blocked(depth)),
                     Err(error) => return Err(error.into()),
                 }
             }
             depth += 1;
         }
         self.open.truncate(depth);
-        Ok(Reached::Directory(self.innermost()))
+        Ok(Lookup::Directory(self.innermost()))
     }
 
     fn innermost(&self) -> BorrowedFd<'_> {

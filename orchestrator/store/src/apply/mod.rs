@@ -39,7 +39,7 @@ pub struct Plan {
     /// One for each change.
     steps: Vec<Step>,
     /// For each blob that has yet to come, the changes that write it.
-    awaited: HashMap<Digest, Vec<usize>>,
+    needed_blobs: HashMap<Digest, Vec<usize>>,
     staged: HashSet<Digest>,
 }
 
@@ -65,10 +65,10 @@ impl Plan {
             Ok(steps) => steps,
             Err(conflicts) => return Ok(Checked::Conflicts(conflicts)),
         };
-        let mut awaited = HashMap::<Digest, Vec<usize>>::new();
+        let mut needed_blobs = HashMap::<Digest, Vec<usize>>::new();
         for (index, (change, step)) in changes.iter().zip(&steps).enumerate() {
             if let Some(item) = step.leaf_to_write(change) {
-                awaited.entry(item.digest).or_default().push(index);
+                needed_blobs.entry(item.digest).or_default().push(index);
             }
         }
         let staging = Staging::new(target.root())?;
@@ -77,14 +77,14 @@ impl Plan {
             target,
             changes,
             steps,
-            awaited,
+            needed_blobs,
             staged: HashSet::new(),
         }))
     }
 
     /// The blobs that have yet to be staged, each once.
     pub fn needed(&self) -> Vec<Digest> {
-        let mut digests: Vec<Digest> = self.awaited.keys().copied().collect();
+        let mut digests: Vec<Digest> = self.needed_blobs.keys().copied().collect();
         digests.sort_unstable();
         digests
     }
@@ -95,7 +95,7 @@ impl Plan {
         if self.staged.contains(&blob.digest) {
             return Ok(());
         }
-        let indices = self.awaited.get(&blob.digest).ok_or_else(|| {
+        let indices = self.needed_blobs.get(&blob.digest).ok_or_else(|| {
             Error::Invalid(format!(
                 "received {}, which the changes do not need; nothing was changed, so try again",
                 blob.digest
@@ -103,7 +103,7 @@ impl Plan {
         })?;
         let uses = indices.iter().map(|&index| (index, &self.changes[index], &self.steps[index]));
         self.staging.prepare(&blob, uses)?;
-        self.awaited.remove(&blob.digest);
+        self.needed_blobs.remove(&blob.digest);
         self.staged.insert(blob.digest);
         Ok(())
     }
@@ -111,7 +111,7 @@ impl Plan {
     /// Changes the target, unless a path has been edited since the check. If an error stops it part
     /// of the way, a new plan finishes it.
     pub fn commit(mut self) -> Result<Result<Applied, Vec<Conflict>>> {
-        if let Some(digest) = self.awaited.keys().min() {
+        if let Some(digest) = self.needed_blobs.keys().min() {
             return Err(Error::Invalid(format!(
                 "{digest} was not received; nothing was changed, so try again"
             )));

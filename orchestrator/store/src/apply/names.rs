@@ -4,7 +4,7 @@
 pub(super) const STAGING: &str = ".hotcell-apply";
 
 /// Holds a file during an exchange, on file systems that cannot exchange two names in one step.
-pub(super) const ASIDE: &str = ".hotcell-apply-aside";
+pub(super) const EXCHANGE_TEMP: &str = ".hotcell-apply-aside";
 
 pub(super) fn is_reserved(name: &[u8]) -> bool {
     let folded = fold(name);

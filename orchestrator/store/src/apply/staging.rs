@@ -13,9 +13,9 @@ use rustix::fs::{
 };
 use rustix::io::Errno;
 
-use super::check::{Found, Step, holds};
-use super::cursor::{Cursor, Reached, create_file, list_names, open_directory, open_file};
-use super::names::{ASIDE, STAGING};
+use super::check::{FileState, Step, matches_item};
+use super::cursor::{Cursor, Lookup, create_file, list_names, open_directory, open_file};
+use super::names::{EXCHANGE_TEMP, STAGING};
 use crate::objects::copy_hashing;
 use crate::{Change, Digest, Error, IoContext, Kind, Result};
 
@@ -41,7 +41,7 @@ pub(super) struct Blob {
 
 /// The file whose place a new one takes.
 struct Replaced {
-    found: Found,
+    found: FileState,
     file: Option<File>,
 }
 
@@ -78,7 +78,7 @@ impl Staging {
             )));
         }
         let receiving = || "receive a file into the target";
-        let mut file = create_afresh(self.open()?, INCOMING, 0o777).cannot(receiving)?;
+        let mut file = recreate_file(self.open()?, INCOMING, 0o777).cannot(receiving)?;
         let (digest, length) =
             copy_hashing(&mut content.take(size), &mut file).cannot(receiving)?;
         if length < size {
@@ -110,10 +110,10 @@ impl Staging {
     }
 
     fn replaced(&self, change: &Change, step: &Step) -> Option<Replaced> {
-        let is_file = |old: &Found| matches!(old.kind(), Some(Kind::File | Kind::Executable));
+        let is_file = |old: &FileState| matches!(old.kind(), Some(Kind::File | Kind::Executable));
         let found = step.found.filter(is_file)?;
         let file = match Cursor::new(self.root.as_fd()).parent(&change.path) {
-            Ok(Reached::Directory(parent)) => open_file(parent, change.path.name()).ok(),
+            Ok(Lookup::Directory(parent)) => open_file(parent, change.path.name()).ok(),
             _ => None,
         };
         Some(Replaced { found, file })
@@ -136,12 +136,12 @@ impl Staging {
 
     /// After an error, the slot of a change may hold an edit that could not be put back. That gets
     /// a name which no run removes.
-    pub fn spare_edit(&self, index: usize, change: &Change) {
+    pub fn preserve_edit(&self, index: usize, change: &Change) {
         let (Ok(directory), name) = (self.directory(), staged_name(index)) else { return };
-        if let Ok(Some(found)) = Found::at(directory, &name)
+        if let Ok(Some(found)) = FileState::at(directory, &name)
             && ![change.before, change.after]
                 .into_iter()
-                .any(|side| holds(directory, &name, &found, side).unwrap_or(false))
+                .any(|side| matches_item(directory, &name, &found, side).unwrap_or(false))
         {
             let kept = [b"edited-", name.as_slice()].concat();
             let _ = renameat(directory, name, directory, kept);
@@ -168,7 +168,7 @@ impl Staging {
             set_attributes(source, kind, replaced)?;
             return Ok(renameat(directory, INCOMING, directory, name)?);
         }
-        let mut copy = create_afresh(directory, name, 0o777)?;
+        let mut copy = recreate_file(directory, name, 0o777)?;
         source.rewind()?;
         io::copy(&mut source, &mut copy)?;
         set_attributes(&copy, kind, replaced)
@@ -181,7 +181,10 @@ impl Staging {
             opened => opened?,
         };
         for name in list_names(directory.try_clone()?)? {
-            if name == INCOMING || name == ASIDE.as_bytes() || name.iter().all(u8::is_ascii_digit) {
+            if name == INCOMING
+                || name == EXCHANGE_TEMP.as_bytes()
+                || name.iter().all(u8::is_ascii_digit)
+            {
                 remove_if_present(directory.as_fd(), &name)?;
             }
         }
@@ -240,7 +243,7 @@ pub(super) fn copy_extended_attributes(from: &File, to: &File) {
     }
 }
 
-pub(super) fn create_afresh(parent: BorrowedFd<'_>, name: &[u8], mode: u32) -> io::Result<File> {
+pub(super) fn recreate_file(parent: BorrowedFd<'_>, name: &[u8], mode: u32) -> io::Result<File> {
     match create_file(parent, name, mode) {
         Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
             remove_if_present(parent, name)?;

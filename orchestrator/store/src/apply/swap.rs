@@ -9,14 +9,14 @@ use std::os::unix::fs::MetadataExt;
 use rustix::fs::{AtFlags, RenameFlags, linkat, readlinkat, renameat, renameat_with, symlinkat};
 use rustix::io::Errno;
 
-use super::check::Found;
+use super::check::FileState;
 use super::cursor::open_file;
-use super::names::{ASIDE, STAGING};
-use super::staging::{copy_extended_attributes, create_afresh, keep_owner, remove_if_present};
+use super::names::{EXCHANGE_TEMP, STAGING};
+use super::staging::{copy_extended_attributes, keep_owner, recreate_file, remove_if_present};
 
 /// A name in an open directory.
 #[derive(Clone, Copy)]
-pub(super) struct Place<'a> {
+pub(super) struct DirEntry<'a> {
     pub directory: BorrowedFd<'a>,
     pub name: &'a [u8],
 }
@@ -42,16 +42,16 @@ impl Move {
     /// Returns false, with both places as they were, if `path` does not hold what it should.
     pub fn make(
         self,
-        slot: Place<'_>,
-        path: Place<'_>,
-        is_expected: impl Fn(Place<'_>) -> io::Result<bool>,
+        slot: DirEntry<'_>,
+        path: DirEntry<'_>,
+        is_expected: impl Fn(DirEntry<'_>) -> io::Result<bool>,
     ) -> io::Result<bool> {
         match self.on_one_mount(slot, path, &is_expected) {
             Err(error) if error.kind() == io::ErrorKind::CrossesDevices => {}
             outcome => return outcome,
         }
         // The fixed name lets the next run replace a leftover.
-        let nearby = Place { name: STAGING.as_bytes(), ..path };
+        let nearby = DirEntry { name: STAGING.as_bytes(), ..path };
         let brought = match self {
             Self::Out => remove_if_present(nearby.directory, nearby.name),
             _ => copy(slot, nearby),
@@ -66,9 +66,9 @@ impl Move {
 
     fn on_one_mount(
         self,
-        slot: Place<'_>,
-        path: Place<'_>,
-        is_expected: &impl Fn(Place<'_>) -> io::Result<bool>,
+        slot: DirEntry<'_>,
+        path: DirEntry<'_>,
+        is_expected: &impl Fn(DirEntry<'_>) -> io::Result<bool>,
     ) -> io::Result<bool> {
         match self.rename(slot, path) {
             Err(error) if error.kind() == io::ErrorKind::AlreadyExists => return Ok(false),
@@ -82,7 +82,7 @@ impl Move {
         verdict
     }
 
-    fn rename(self, slot: Place<'_>, path: Place<'_>) -> io::Result<()> {
+    fn rename(self, slot: DirEntry<'_>, path: DirEntry<'_>) -> io::Result<()> {
         let (from, to, flags) = match self {
             Self::In => (slot, path, RenameFlags::NOREPLACE),
             Self::Out => (path, slot, RenameFlags::empty()),
@@ -95,15 +95,15 @@ impl Move {
         }
     }
 
-    fn rename_without_flags(self, from: Place<'_>, to: Place<'_>) -> io::Result<()> {
-        let rename = |from: Place<'_>, to: Place<'_>| {
+    fn rename_without_flags(self, from: DirEntry<'_>, to: DirEntry<'_>) -> io::Result<()> {
+        let rename = |from: DirEntry<'_>, to: DirEntry<'_>| {
             Ok(renameat(from.directory, from.name, to.directory, to.name)?)
         };
         match self {
-            Self::In if Found::at(to.directory, to.name)?.is_some() => Err(Errno::EXIST.into()),
+            Self::In if FileState::at(to.directory, to.name)?.is_some() => Err(Errno::EXIST.into()),
             Self::In | Self::Out => rename(from, to),
             Self::Exchange => {
-                let aside = Place { name: ASIDE.as_bytes(), ..from };
+                let aside = DirEntry { name: EXCHANGE_TEMP.as_bytes(), ..from };
                 remove_if_present(aside.directory, aside.name)?;
                 linkat(to.directory, to.name, aside.directory, aside.name, AtFlags::empty())
                     .or_else(|_| copy(to, aside))?;
@@ -113,13 +113,13 @@ impl Move {
     }
 }
 
-fn copy(from: Place<'_>, to: Place<'_>) -> io::Result<()> {
+fn copy(from: DirEntry<'_>, to: DirEntry<'_>) -> io::Result<()> {
     if let Ok(target) = readlinkat(from.directory, from.name, []) {
         remove_if_present(to.directory, to.name)?;
         return Ok(symlinkat(target, to.directory, to.name)?);
     }
     let mut source = open_file(from.directory, from.name)?;
-    let mut copy = create_afresh(to.directory, to.name, 0o600)?;
+    let mut copy = recreate_file(to.directory, to.name, 0o600)?;
     io::copy(&mut source, &mut copy)?;
     let metadata = source.metadata()?;
     keep_owner(&copy, (metadata.uid(), metadata.gid()));
@@ -141,7 +141,8 @@ mod tests {
     fn a_copy_keeps_the_mode_and_follows_no_leftover_link() {
         let dir = tempfile::tempdir().unwrap();
         let (root, at) = (fs::File::open(&dir).unwrap(), |name| dir.path().join(name));
-        let place = |name: &'static str| Place { directory: root.as_fd(), name: name.as_bytes() };
+        let place =
+            |name: &'static str| DirEntry { directory: root.as_fd(), name: name.as_bytes() };
         fs::write(at("file"), "x").unwrap();
         fs::set_permissions(at("file"), fs::Permissions::from_mode(0o751)).unwrap();
         symlink("elsewhere", at("link")).unwrap();
@@ -161,7 +162,7 @@ mod tests {
             let files = dirs.each_ref().map(|dir| dir.path().join("f"));
             let open = dirs.each_ref().map(|dir| fs::File::open(dir).unwrap());
             let [slot, path] =
-                open.each_ref().map(|it| Place { directory: it.as_fd(), name: b"f" });
+                open.each_ref().map(|it| DirEntry { directory: it.as_fd(), name: b"f" });
             let contents = || files.each_ref().map(|it| fs::read_to_string(it).unwrap_or_default());
             fs::write(&files[0], "new").and_then(|()| fs::write(&files[1], "old")).unwrap();
 
@@ -184,7 +185,7 @@ mod tests {
         let root = fs::File::open(&dir).unwrap();
         let [a, b] = ["a", "b"].map(|name| {
             fs::write(dir.path().join(name), name).unwrap();
-            Place { directory: root.as_fd(), name: name.as_bytes() }
+            DirEntry { directory: root.as_fd(), name: name.as_bytes() }
         });
         assert!(Move::In.rename_without_flags(a, b).is_err());
         Move::Exchange.rename_without_flags(a, b).unwrap();

@@ -9,7 +9,7 @@ use hotcell_protocol::TreePath;
 use rustix::fs::readlinkat;
 use rustix::io::Errno;
 
-use super::cursor::{Cursor, Reached};
+use super::cursor::{Cursor, Lookup};
 use super::names::folds_to_git;
 use crate::{Change, Digest, Item, Kind, Node, Nodes, Result, Store};
 
@@ -47,7 +47,7 @@ pub(super) fn escaping_on_disk(root: BorrowedFd<'_>, changes: &[Change]) -> Vec<
     let mut cursor = Cursor::new(root);
     let mut read_link = |position: &Position| -> io::Result<Option<Vec<u8>>> {
         let Some((name, above)) = position.split_last() else { return Ok(None) };
-        let Reached::Directory(parent) = cursor.enter(above.iter().map(Vec::as_slice))? else {
+        let Lookup::Directory(parent) = cursor.enter(above.iter().map(Vec::as_slice))? else {
             return Ok(None);
         };
         match readlinkat(parent, name.as_slice(), []) {

@@ -11,17 +11,17 @@ use crate::{Error, IoContext, Result};
 
 pub(super) struct Target {
     root: File,
-    made: MadeDirectories,
+    made: CreatedDirectories,
 }
 
 /// Innermost first. They are removed again unless the plan commits.
-struct MadeDirectories(Vec<PathBuf>);
+struct CreatedDirectories(Vec<PathBuf>);
 
 impl Target {
     pub fn lock(path: &Path) -> Result<Self> {
         let opening = || format!("open the directory {}", path.display());
         let missing = path.ancestors().take_while(|dir| matches!(dir.try_exists(), Ok(false)));
-        let mut made = MadeDirectories(missing.map(Path::to_owned).collect());
+        let mut made = CreatedDirectories(missing.map(Path::to_owned).collect());
         if !made.0.is_empty() {
             fs::create_dir_all(path).cannot(opening)?;
         }
@@ -54,7 +54,7 @@ impl Drop for Target {
     }
 }
 
-impl Drop for MadeDirectories {
+impl Drop for CreatedDirectories {
     fn drop(&mut self) {
         for directory in &self.0 {
             let _ = fs::remove_dir(directory);

@@ -16,7 +16,7 @@ pub(super) struct Pair<'a> {
     pub after: Option<Item>,
     /// False for a symlink that gives way to a directory. A rename states no mode, so `git apply`
     /// would miss that the link is gone, and refuse the files below it.
-    pub may_move: bool,
+    pub may_be_renamed: bool,
 }
 
 impl Pair<'_> {
@@ -42,7 +42,7 @@ pub(super) fn pair_up(changes: &[Change]) -> Vec<Pair<'_>> {
             path,
             before: leaf(*before),
             after: leaf(*after),
-            may_move: !(before.is_some_and(is_symlink) && after.is_some()),
+            may_be_renamed: !(before.is_some_and(is_symlink) && after.is_some()),
         })
         .collect();
     pairs.sort_by_key(|pair| pair.path);
@@ -57,7 +57,7 @@ pub(super) fn pair_up(changes: &[Change]) -> Vec<Pair<'_>> {
 fn join_renames<'a, K: Hash + Eq>(pairs: &mut [Pair<'a>], key: impl Fn(&'a TreePath, Item) -> K) {
     let mut deletions = HashMap::<K, VecDeque<usize>>::new();
     for (index, pair) in pairs.iter().enumerate() {
-        if let Pair { before: Some(item), after: None, may_move: true, .. } = *pair {
+        if let Pair { before: Some(item), after: None, may_be_renamed: true, .. } = *pair {
             deletions.entry(key(pair.path, item)).or_default().push_back(index);
         }
     }

@@ -14,18 +14,18 @@ use crate::cgroup::Cgroup;
 use crate::sys::{self, Confinement};
 use crate::user::User;
 
-static TAGS_GIVEN: AtomicU32 = AtomicU32::new(0);
+static TAGS_ISSUED: AtomicU32 = AtomicU32::new(0);
 
-pub enum Family {
+pub enum ProcessSet {
     Cgroup(Cgroup),
     /// A container has no cgroups. There, each command that runs beside others gets a supplementary
     /// group, which nothing without capabilities can shed. A task's has all processes without one.
     Tagged(Option<u32>),
 }
 
-impl Family {
+impl ProcessSet {
     /// `child` will be its first process.
-    pub fn found(
+    pub fn create(
         platform: Platform,
         (id, command): (RequestId, &Command),
         child: &mut process::Command,
@@ -39,7 +39,7 @@ impl Family {
             let tag = command.leave_descendants.then(free_tag);
             // Under runc the host's cgroup counts them, and can tell when it has refused one.
             let max_processes = (platform == Platform::Runsc).then_some(command.max_processes);
-            (Self::Tagged(tag), Confinement::Powerless { tag, max_processes })
+            (Self::Tagged(tag), Confinement::NoCapabilities { tag, max_processes })
         };
         sys::confine(child, confinement, user, command.terminal.is_some());
         Ok(family)
@@ -53,13 +53,13 @@ impl Family {
     }
 
     /// Kills every process, and waits until they are gone.
-    pub async fn clear(&self) -> io::Result<()> {
+    pub async fn kill_all(&self) -> io::Result<()> {
         if let Self::Cgroup(cgroup) = self {
-            return cgroup.clear().await;
+            return cgroup.kill_all().await;
         }
         loop {
             // These two calls are atomic, so a fork bomb cannot outrun them as it could a list.
-            if TAGS_GIVEN.load(Ordering::Relaxed) == 0 {
+            if TAGS_ISSUED.load(Ordering::Relaxed) == 0 {
                 let _ = kill(Pid::from_raw(-1), SIGKILL);
             }
             let processes = self.processes();
@@ -74,25 +74,25 @@ impl Family {
     }
 
     /// Lets them run on.
-    pub async fn leave(self) {
+    pub async fn detach(self) {
         if let Self::Cgroup(cgroup) = self {
-            let _ = cgroup.emptied().await;
+            let _ = cgroup.wait_until_empty().await;
         }
     }
 }
 
 fn free_tag() -> u32 {
     loop {
-        let (given, count) = (TAGS_GIVEN.fetch_add(1, Ordering::Relaxed), TAGS.end - TAGS.start);
-        let tag = TAGS.start + given % count;
-        if given < count || tagged(Some(tag)).is_empty() {
+        let (issued, count) = (TAGS_ISSUED.fetch_add(1, Ordering::Relaxed), TAGS.end - TAGS.start);
+        let tag = TAGS.start + issued % count;
+        if issued < count || tagged(Some(tag)).is_empty() {
             return tag;
         }
     }
 }
 
 fn tagged(wanted: Option<u32>) -> Vec<u32> {
-    let has_it = |pid: &u32| {
+    let has_tag = |pid: &u32| {
         let Ok(status) = fs::read(format!("/proc/{pid}/status")) else { return false };
         // The first line has a name that the process chose.
         let status = String::from_utf8_lossy(&status);
@@ -102,5 +102,5 @@ fn tagged(wanted: Option<u32>) -> Vec<u32> {
     };
     let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
     let pids = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
-    pids.filter(|&pid| pid != 1).filter(has_it).collect()
+    pids.filter(|&pid| pid != 1).filter(has_tag).collect()
 }

@@ -24,33 +24,33 @@ const BUNDLE_VARIABLES: [&str; 6] = [
 ];
 
 #[derive(Clone, Default)]
-pub struct Equipped {
+pub struct Provisioned {
     pub caches: Vec<Cache>,
     pub variables: Vec<(String, String)>,
     pub has_secrets: bool,
 }
 
-impl Equipped {
-    pub fn in_machine(equipment: &Equipment) -> Result<Self> {
-        network::open_route().context("cannot set the route")?;
+impl Provisioned {
+    pub fn for_microvm(provisions: &Equipment) -> Result<Self> {
+        network::add_default_route().context("cannot set the route")?;
         let caches =
-            equipment.caches.iter().enumerate().map(|(index, cache)| Cache::mount(index, cache));
-        let equipped = Self::with(equipment, caches.collect::<Result<_>>()?)?;
+            provisions.caches.iter().enumerate().map(|(index, cache)| Cache::mount(index, cache));
+        let provisioned = Self::with(provisions, caches.collect::<Result<_>>()?)?;
         // Last, so that no other mount can lie over them or lead to them.
-        let has_secrets = !equipment.secrets.is_empty();
+        let has_secrets = !provisions.secrets.is_empty();
         if has_secrets {
-            mount_secrets(&equipment.secrets).context("cannot mount the secrets")?;
+            mount_secrets(&provisions.secrets).context("cannot mount the secrets")?;
         }
-        Ok(Self { has_secrets, ..equipped })
+        Ok(Self { has_secrets, ..provisioned })
     }
 
-    pub fn in_container(equipment: &Equipment) -> Result<Self> {
-        Self::with(equipment, equipment.caches.iter().map(Cache::find).collect::<Result<_>>()?)
+    pub fn for_container(provisions: &Equipment) -> Result<Self> {
+        Self::with(provisions, provisions.caches.iter().map(Cache::find).collect::<Result<_>>()?)
     }
 
-    fn with(equipment: &Equipment, caches: Vec<Cache>) -> Result<Self> {
-        let mut variables = equipment.variables.clone();
-        if let Some(authority) = &equipment.authority {
+    fn with(provisions: &Equipment, caches: Vec<Cache>) -> Result<Self> {
+        let mut variables = provisions.variables.clone();
+        if let Some(authority) = &provisions.authority {
             let system =
                 SYSTEM_BUNDLES.iter().find_map(|path| fs::read(path).ok()).unwrap_or_default();
             fs::write(AUTHORITY, authority)?;
@@ -62,11 +62,11 @@ impl Equipped {
     }
 
     /// Revokes the secrets, and leaves no trace of a cache in the workspace.
-    pub fn withdraw(&self) {
+    pub fn tear_down(&self) {
         if self.has_secrets {
             let _ = unmount(SECRETS_DIR, UnmountFlags::DETACH);
         }
-        self.caches.iter().rev().for_each(Cache::withdraw);
+        self.caches.iter().rev().for_each(Cache::tear_down);
     }
 }
 

@@ -14,15 +14,15 @@ use crate::layer::{Layer, file_type};
 
 /// What an upper directory hides of its base.
 #[derive(Default)]
-pub struct Covered {
+pub struct HiddenPaths {
     paths: Vec<TreePath>,
     /// When the last of them changed, in seconds since 1970.
     pub changed_at: i64,
 }
 
-impl Covered {
+impl HiddenPaths {
     pub fn find(upper: &Path, base: &Path) -> Result<Self, Error> {
-        let (upper, base, mut covered) = (Layer::open(upper)?, Layer::open(base)?, Self::default());
+        let (upper, base, mut hidden) = (Layer::open(upper)?, Layer::open(base)?, Self::default());
         // Directories of the base, and whether each is hidden as a whole.
         let mut pending = vec![(None, false)];
         while let Some((path, is_replaced)) = pending.pop() {
@@ -38,15 +38,15 @@ impl Covered {
             for name in above.as_ref().filter(|_| is_merged).unwrap_or(&below).names()? {
                 let Some(original) = below.stat(&name)? else { continue };
                 let edited = above.as_ref().map(|above| above.stat(&name)).transpose()?.flatten();
-                covered.changed_at = covered.changed_at.max(edited.map_or(0, |it| it.st_ctime));
+                hidden.changed_at = hidden.changed_at.max(edited.map_or(0, |it| it.st_ctime));
                 let child = TreePath::child(path.as_ref(), &name)?;
                 if file_type(&original) == FileType::Directory {
                     pending.push((Some(child.clone()), !is_merged));
                 }
-                covered.paths.push(child);
+                hidden.paths.push(child);
             }
         }
-        Ok(covered)
+        Ok(hidden)
     }
 
     pub fn is_empty(&self) -> bool {
