@@ -1,5 +1,5 @@
-//! The ledger and the proxy, each beside its baseline. `benches/on-own-daemon` starts it, and
-//! `docs/performance.md` gives the method.
+//! Measures the cost of the ledger and of the proxy against their baselines.
+//! `benches/on-own-daemon` starts it, and `docs/performance.md` gives the method.
 //!
 //! Usage: `containment [RUNS]`, as root, under `tests/run`.
 
@@ -51,7 +51,7 @@ fn proxy(runs: usize) -> Result<()> {
     let repository = Directory::with(&[("ca.pem", &internet.authority())]);
     let sandbox = instance.sandbox(&repository, &["--allow", "web.test"]);
     let direct = internet.link_directly(instance.vms().first().context("there is no VM")?.pid);
-    // The guest's decryption is slow, so it gets less to do.
+    // The HTTPS download is smaller, because the guest decrypts slowly.
     for (scheme, bytes) in [("https", DOWNLOAD_BYTES / 4), ("http", DOWNLOAD_BYTES)] {
         let names = ["proxy", "direct"].map(|way| format!("{scheme}_{way}_mb_per_s"));
         compare([&names[0], &names[1]], runs, &instance, |side| {
@@ -66,7 +66,7 @@ fn proxy(runs: usize) -> Result<()> {
     Ok(())
 }
 
-/// Takes the two in turns, after a round that is not counted, and prints their medians.
+/// Measures the two sides alternately, after one warm-up round, and prints their medians.
 fn compare(
     names: [&str; 2],
     runs: usize,

@@ -1,4 +1,4 @@
-//! What a fleet costs, how it scales, and what it survives. It runs containers, natively.
+//! Measures a fleet's latency, scaling and fault tolerance. It runs containers, without emulation.
 
 use std::time::{Duration, Instant};
 
@@ -7,7 +7,7 @@ use hotcell_e2e::{Api, Directory, Events, Instance, Run, text};
 use serde_json::Value;
 
 const WARM_RUNS: usize = 100;
-/// A whole number of heartbeats.
+/// How long idle traffic is measured. This is a whole number of heartbeat intervals.
 const IDLE_PERIOD: Duration = Duration::from_secs(15);
 const SLOTS_PER_HOST: usize = 4;
 const SLEEP_SECONDS: usize = 3;
@@ -25,7 +25,7 @@ fn main() {
     }
 }
 
-/// The two take turns, so that both meet the same machine.
+/// Compares a single host with a fleet. The samples alternate, so both see the same machine load.
 fn latency() {
     let (fleet, single) = (Fleet::start("latency", 3, ""), host("latency-single", ""));
     single.hotcell(&["up", "--profiles", "container"]).ok();
@@ -35,7 +35,7 @@ fn latency() {
     });
     let tree = [&single, &fleet.hosts[0]]
         .map(|host| host.hotcell(&["upload", "--repo", &repository.at("")]).ok().out());
-    // So that every host has the repository.
+    // This puts the repository on every host before the measurement.
     for host in fleet.hosts.iter().chain([&single]) {
         host.sh(&repository, &CONTAINER, "true").ok();
         let id = host.sandbox(&repository, &CONTAINER);
@@ -83,7 +83,7 @@ fn time(api: &Api, request: &Value) -> f64 {
     started.elapsed().as_secs_f64() * 1000.0
 }
 
-/// Counters, as the servers themselves keep them.
+/// Traffic counters, as the NATS and S3 servers report them.
 struct Traffic([f64; 7]);
 
 impl Traffic {

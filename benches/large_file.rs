@@ -73,7 +73,7 @@ fn piped<T>(
 }
 
 fn stage<T>(name: &str, work: impl FnOnce() -> Result<T>) -> Result<T> {
-    // Resets the peak to the present size.
+    // Writing 5 resets the peak resident size to the current one.
     fs::write("/proc/self/clear_refs", "5")?;
     let before = peak_kib()?;
     let value = work()?;

@@ -1,4 +1,4 @@
-//! One tenant's tasks beside a bad neighbour, against the same tasks on a quiet host.
+//! Compares one tenant's tasks next to a noisy neighbour with the same tasks on a quiet host.
 //! `benches/on-own-daemon` starts it.
 //!
 //! Usage: `neighbours [TASKS_IN_EACH_FLOOD]`, as root, under `tests/run`.
@@ -10,7 +10,7 @@ use hotcell_e2e::neighbour::{self, Neighbour, run_task};
 use hotcell_e2e::{Api, Instance};
 use serde_json::json;
 
-/// A steady pace, at which the pool keeps up on a quiet host.
+/// The pause between tasks, which is long enough for a quiet host to refill its pool.
 const PAUSE: Duration = Duration::from_millis(300);
 
 fn main() -> Result<()> {
@@ -30,7 +30,8 @@ fn main() -> Result<()> {
     };
     let noisy = Neighbour::move_in(&daemon, address);
     let (mut quiet, mut beside) = (Vec::new(), Vec::new());
-    // Half before and half after, so that a drift of the host's speed touches both alike.
+    // The quiet samples are taken half before and half after, to cancel a drift in the host's
+    // speed.
     sample(&mut quiet, 10 * each);
     noisy.flood_the_costly_routes(|_| sample(&mut beside, each));
     noisy.try_every_route(|_| sample(&mut beside, each));

@@ -22,7 +22,7 @@ const EDITED_BETWEEN_RUNS: &str = "d0/d0/d0/f1";
 
 struct Bench {
     hotcell: String,
-    /// Unseeded, so that no daemon has this content already.
+    /// Random bytes that differ in each run, so that no daemon has the content already.
     noise: OutputReader,
 }
 
@@ -49,12 +49,12 @@ impl Bench {
         let (large, small, file_bytes) = (large.path(), small.path(), TOTAL_BYTES / files);
         self.write_repository(large, files, file_bytes)?;
         self.write_repository(small, SMALL_FILES, file_bytes)?;
-        // The stat cache trusts no file that was written a moment ago.
+        // The stat cache does not trust a file that was written a moment ago.
         sleep(Duration::from_secs(3));
         let first = self.run(large)?;
         self.run(small)?;
         let (mut again, mut baseline) = (Vec::new(), Vec::new());
-        // In turns, so that a change in the host's load touches both alike.
+        // The samples alternate, so that a change in the host's load affects both alike.
         for _ in 0..RERUNS {
             for (root, samples) in [(large, &mut again), (small, &mut baseline)] {
                 self.write_noise(&root.join(EDITED_BETWEEN_RUNS), file_bytes)?;

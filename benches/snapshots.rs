@@ -1,4 +1,4 @@
-//! Warm services, pauses, forks and the page server, each beside its baseline.
+//! Measures warm services, pauses, forks and the page server against their baselines.
 //! `benches/on-own-daemon` starts it, and `docs/performance.md` gives the method.
 //!
 //! Usage: `snapshots [RUNS]`, as root, under `tests/run`.
@@ -107,7 +107,8 @@ impl Bench {
         Ok(())
     }
 
-    /// A diff is restored through the page server, and a full snapshot through the `File` back end.
+    /// Measures pauses and forks with one kind of snapshot. A diff snapshot is restored through the
+    /// page server, and a full one through Firecracker's `File` back end.
     fn snapshots(&mut self, kind: &str) {
         let (how, name) =
             (json!({ "snapshot": kind }), |measure: &str| format!("{measure}_{kind}"));
@@ -140,7 +141,7 @@ impl Bench {
         if kind == "diff" {
             self.note("faults_unrecorded", self.served_runs());
         }
-        // By now its working set is on record.
+        // The sleep gives the page server time to record the working set.
         std::thread::sleep(std::time::Duration::from_secs(4));
         let recorded = self.served_runs();
         self.remove(&copy);
@@ -161,15 +162,15 @@ impl Bench {
         [copy, source].iter().for_each(|sandbox| self.remove(sandbox));
     }
 
-    /// How many runs of pages the one VM with a page server has been given.
+    /// Counts the runs of pages that the page server has served. Only one VM has a page server.
     fn served_runs(&self) -> f64 {
         let files = self.instance.files("jails").into_iter();
         let records = files.filter(|path| path.ends_with("working-set"));
         records.flat_map(|path| path.metadata()).map(|record| record.len() as f64 / 4.0).sum()
     }
 
-    /// Leaves a checkpoint's memory in the page cache as before, but in pages that were written anew.
-    /// An emulator keeps translated code by physical page, and only this makes it forget.
+    /// Drops each checkpoint's memory file from the page cache and reads it back into new pages. An
+    /// emulator caches translated code by physical page, and only this invalidates that cache.
     fn reread_memory(&self) {
         for path in self.instance.files("data").iter().filter(|path| path.ends_with("memory")) {
             let mut file = File::open(path).expect("the memory opens");

@@ -1,4 +1,4 @@
-//! What goes wrong during the soak.
+//! Injects faults during the soak test.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -21,7 +21,8 @@ pub struct Faults<'a> {
     instance: &'a Instance,
     disk: &'a SmallDisk,
     random: fastrand::Rng,
-    /// When a guest may have been harmed. A restart must harm none.
+    /// The periods in which a fault may have harmed a guest. Restarts are not listed, because they
+    /// must harm none.
     harmful: Vec<Range<Instant>>,
     peak_kib: u32,
     pub counts: BTreeMap<String, usize>,
@@ -39,7 +40,8 @@ impl<'a> Faults<'a> {
         }
     }
 
-    /// In a random order, spread over a round of `tasks` of which `done` have ended.
+    /// Injects the faults in a random order, spread over a round of `tasks`. `done` counts the
+    /// tasks that have ended.
     pub fn inject(&mut self, mut plan: Vec<Fault>, tasks: usize, done: &AtomicUsize) {
         self.random.shuffle(&mut plan);
         for (index, fault) in plan.iter().enumerate() {
@@ -66,7 +68,7 @@ impl<'a> Faults<'a> {
         self.harmful.iter().any(|fault| fault.start <= lifetime.end && lifetime.start <= fault.end)
     }
 
-    /// The most that any of the daemons has had resident.
+    /// Returns the highest resident memory of any daemon so far.
     pub fn peak_mib(&mut self) -> f64 {
         let status =
             std::fs::read_to_string(format!("/proc/{}/status", self.instance.daemon_pid()))
@@ -86,7 +88,7 @@ impl<'a> Faults<'a> {
         });
     }
 
-    /// To the last byte, and again as room comes free.
+    /// Fills the disk completely, and keeps refilling it for five seconds as space is freed.
     fn fill_the_disk(&self) {
         for _ in 0..10 {
             self.disk.fill();

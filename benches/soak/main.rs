@@ -36,7 +36,7 @@ fn main() -> Result<()> {
     let tenants: Vec<_> = (0..TENANTS).map(|number| Tenant::new(&instance, number)).collect();
     let mut faults = Faults::new(&instance, &disk, seed as u64);
 
-    // A restart would hide a leak, so the last daemon serves half of the rounds.
+    // A restart would hide a leak, so the second half of the rounds has no restarts.
     let (rounds, started) = ((tasks / 100).max(4), Instant::now());
     let (mut reports, mut descriptors) = (Vec::new(), Vec::new());
     for round in 0..rounds {
@@ -83,7 +83,8 @@ fn main() -> Result<()> {
         "faults": faults.counts, "idle_descriptors": descriptors, "daemon_peak_mib": peak_mib,
     });
     println!("{summary}");
-    // One full disk can fail all that run, which in a short run is a whole round.
+    // The bound is loose because one full disk can fail every running task, which in a short run is
+    // a whole round.
     ensure!(failed < tasks * 7 / 8, "nearly all tasks failed, so the run shows little");
     ensure!(descriptors.iter().all(|&open| open <= descriptors[0]), "the daemon leaks descriptors");
     ensure!(peak_mib < MEMORY_LIMIT_MIB, "the daemon needed more than {MEMORY_LIMIT_MIB} MiB");
@@ -97,7 +98,8 @@ fn main() -> Result<()> {
     Ok(())
 }
 
-/// Waits until all that the daemon has on the host is its pool's, and counts its descriptors.
+/// Waits until only the pool's jails, cgroups and uids are left, and counts the daemon's
+/// descriptors.
 fn idle_descriptors(instance: &Instance) -> usize {
     instance.await_quiet();
     eventually("only the pool's jails, cgroups and uids are left", || {

@@ -1,4 +1,4 @@
-//! The soak's tasks, each with a result that is known beforehand.
+//! The soak test's tasks, each of which has a known result.
 
 use std::ops::Range;
 use std::thread::sleep;
@@ -21,13 +21,13 @@ pub struct Tenant {
 pub struct Report {
     pub number: usize,
     pub task: Value,
-    /// Hotcell said that it could not do its part.
+    /// Whether Hotcell reported a failure of its own, as opposed to the command's exit status.
     pub failed: bool,
     pub lifetime: Range<Instant>,
 }
 
 impl Tenant {
-    /// Its first task, which is not counted, uploads a repository that only it has.
+    /// Creates the tenant. Its first task, which is not counted, uploads a repository unique to it.
     pub fn new(instance: &Instance, number: usize) -> Self {
         let name = format!("tenant-{number}");
         let (api, repository) =
@@ -39,7 +39,7 @@ impl Tenant {
         Self { name, api, base: first.ok().json()["base"].take() }
     }
 
-    /// Fails if the result is wrong.
+    /// Runs one task, and fails if its result is wrong.
     pub fn run(&self, number: usize) -> Result<Report> {
         let (started, word) = (Instant::now(), number.to_string());
         let request = json!({ "command": { "argv": ["sh", "-c", SCRIPT, word] }, "sandbox": { "base": self.base } });
@@ -85,7 +85,7 @@ impl Tenant {
         Ok(Report { number, task, failed, lifetime })
     }
 
-    /// The records must be the reported results, no more and no fewer.
+    /// Checks that the stored records are exactly the results that were reported.
     pub fn check_records<'a>(&self, reports: impl Iterator<Item = &'a Report>) -> Result<()> {
         let mut count = 1;
         for Report { task, .. } in reports {
@@ -104,7 +104,7 @@ impl Tenant {
     }
 }
 
-/// Asks again while there is no daemon, or it refuses for a full disk.
+/// Retries a request while the daemon is down or its disk is full.
 fn retry(ask: impl Fn() -> Option<Answer>) -> Result<Answer> {
     let deadline = Instant::now() + REQUEST_TIMEOUT;
     while Instant::now() < deadline {

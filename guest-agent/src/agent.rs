@@ -1,4 +1,4 @@
-//! Takes the host's requests in order, and starts what each asks for.
+//! Dispatches the host's requests in the order in which they arrive.
 
 use std::collections::{HashMap, VecDeque};
 use std::fs;
@@ -34,7 +34,7 @@ use crate::workspace::{Mounts, Workspace};
 use crate::{Platform, cgroup, exec, files, flushes, layer, ports, seccomp, sys, usage};
 
 const CORK_TIMEOUT: Duration = Duration::from_millis(200);
-/// More than a host starts at one time.
+/// How many recent commands `Request::Pid` can ask about. A host starts fewer at one time.
 const MAX_RECENT_PIDS: usize = 256;
 
 pub struct Agent {
@@ -42,9 +42,9 @@ pub struct Agent {
     reaper: Reaper,
     artifacts: Artifacts,
     observer: Observer,
-    /// A container's is the host's to mount and to read.
+    /// This is `None` before a claim, and always in a container, whose workspace the host manages.
     workspace: Option<Workspace>,
-    /// What is mounted ahead of a claim.
+    /// The mounts that a pooled guest has made before its claim.
     premounted: Mounts,
     provisioned: Provisioned,
     has_failed_claim: bool,
@@ -59,12 +59,13 @@ pub struct Agent {
 impl Agent {
     pub fn start(platform: Platform) -> Result<Self> {
         let (artifacts, observer, drive_errors) = if platform == Platform::MicroVm {
-            // The kernel's own boot id is the same in every clone, so a file of ours covers it.
+            // Every clone of a snapshot has the same kernel boot id, so a file that `renew`
+            // rewrites is mounted over it.
             fs::write(boot_id_path(), "")?;
             mount_bind(boot_id_path(), "/proc/sys/kernel/random/boot_id")?;
             (Artifacts::for_microvm()?, Observer::for_microvm()?, DriveErrors::watch()?)
         } else {
-            // Before any other thread starts, so that the filter covers them all.
+            // The filter must be installed before any other thread starts, so that all inherit it.
             let listener = seccomp::install(platform == Platform::Runc)
                 .context("cannot install the seccomp filter")?;
             (Artifacts::for_container()?, Observer::for_container(listener), DriveErrors::default())
@@ -117,7 +118,7 @@ impl Agent {
                 let claimed = self.check_drive_errors(claimed);
                 self.has_failed_claim = claimed != Reply::Done;
                 responder.reply(claimed);
-                // Lets the reply leave before the next request blocks this thread.
+                // Yielding lets the reply be sent before the next request blocks this thread.
                 yield_now().await;
             }
             Request::Enter(provisions) => {
@@ -126,7 +127,8 @@ impl Agent {
                 self.has_failed_claim = entered.is_err();
                 responder.reply(to_reply(entered));
             }
-            // The host freezes a container. Only a file request that is half done is ours to end.
+            // The host freezes a container itself. The agent only waits for file changes in
+            // progress, and blocks new ones.
             Request::Freeze if self.is_container() => {
                 self.file_changes_blocked.get_or_insert_with(files::block_changes);
                 responder.reply(Reply::Done);
@@ -135,7 +137,8 @@ impl Agent {
                 self.file_changes_blocked = None;
                 responder.reply(Reply::Done);
             }
-            // A template's service starts before there is one.
+            // An absolute directory needs no workspace, because a template's service starts before
+            // there is one.
             Request::Exec(command)
                 if self.has_failed_claim
                     || (self.workspace.is_none()
@@ -274,7 +277,7 @@ impl Agent {
 
     async fn unclaim(&mut self, unmount: fn(&mut Mounts) -> Result<()>) -> Result<()> {
         if let Some(workspace) = self.workspace.take() {
-            // An event that waits holds its file, and so its mount.
+            // An unread fanotify event keeps its file open, which would make the unmount fail.
             let observer = self.observer.clone();
             spawn_blocking(move || observer.stop()).await??;
             self.premounted = workspace.mounts;
@@ -358,7 +361,8 @@ impl Agent {
     }
 }
 
-/// Until the result is dropped, and for a short time at most, answers wait to share a packet.
+/// Corks the link so that the next replies share a packet. The cork is removed when the returned
+/// sender is dropped, or after `CORK_TIMEOUT`.
 fn batch_replies(responder: &Responder) -> oneshot::Sender<()> {
     let (cork, (batch, batch_ended)) = (responder.cork(), oneshot::channel());
     spawn_local(async move {

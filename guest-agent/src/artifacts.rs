@@ -1,8 +1,9 @@
 //! Sends each file that is closed in `/artifacts` to the host.
 //!
-//! Fanotify hands over a descriptor of the closed file, so deleting it loses nothing. Opens in the
-//! directory wait for our permission, which comes only after earlier closes are sent, so
-//! overwriting it loses nothing either. A container has no fanotify, and sends what is there at the end.
+//! Fanotify provides a descriptor of the closed file, so deleting the file loses nothing. Each open
+//! in the directory waits for the agent's permission, which comes only after earlier closes have
+//! been sent, so overwriting the file loses nothing either. A container has no fanotify, and sends
+//! only the files that exist when the task ends.
 
 use std::collections::HashMap;
 use std::fs::{self, File, Metadata};
@@ -33,7 +34,8 @@ pub struct Artifacts(Arc<Watch>);
 
 struct Watch {
     events: Option<Fanotify>,
-    /// The same directory on an unmarked mount: our own opens must not wait for ourselves.
+    /// The same directory on a mount that fanotify does not watch. Opening a file through the
+    /// watched mount would make the agent wait for its own permission.
     unwatched: std::os::fd::OwnedFd,
     exporter: Mutex<Option<Exporter>>,
 }
@@ -41,11 +43,12 @@ struct Watch {
 struct Exporter {
     stream: BufWriter<BlockingStream>,
     sent: HashMap<TreePath, Version>,
-    /// What may still be sent before the end, so that many appends cannot crowd out the last state.
+    /// The budget for files that are sent as they are closed. It is limited so that many appends to
+    /// a file cannot use up the room that the final versions need.
     closes_left: usize,
     bytes_left: u64,
     has_deferred: bool,
-    /// What the host takes in all.
+    /// How many more bytes the host accepts, including those of the final sweep.
     total_bytes_left: u64,
 }
 
@@ -96,13 +99,15 @@ impl Artifacts {
         });
     }
 
-    /// Sends what no close has reported, such as renamed files, and ends the stream. It blocks.
+    /// Sends the files that no close event has reported, such as renamed ones, and ends the stream.
+    /// This call blocks.
     pub fn finish(&self) {
         let mut exporter = self.0.exporter();
         self.0.drain_events(&mut exporter);
         if let Some(mut exporter) = exporter.take() {
             let root = format!("/proc/self/fd/{}", self.0.unwatched.as_raw_fd());
-            // It fails only past the limits, or if the host has stopped reading: the host knows.
+            // The sweep fails only past the limits or if the host has stopped reading, and the host
+            // sees both itself.
             let _ = exporter.sweep(Path::new(&root));
         }
     }
@@ -137,7 +142,8 @@ impl Exporter {
         let file = File::from(descriptor.try_clone_to_owned()?);
         let metadata = file.metadata()?;
         let name = link.strip_prefix(DIR.as_bytes()).and_then(|name| name.strip_prefix(b"/"));
-        // The kernel marks the name of a deleted file, and a live file may be called the same.
+        // The kernel appends " (deleted)" to the name of a deleted file, but a live file can have
+        // such a name too.
         let name = name.map(|name| match name.strip_suffix(b" (deleted)") {
             Some(shorter) if !is_same_file(&link, &metadata) => shorter,
             _ => name,
@@ -156,7 +162,8 @@ impl Exporter {
         self.stream.flush()
     }
 
-    /// The smallest go first, so that one which the host refuses costs no other.
+    /// Sends every file that is new or changed since it was last sent. The smallest go first,
+    /// because a file that is too large ends the stream.
     fn sweep(&mut self, root: &Path) -> io::Result<()> {
         let mut files = Vec::new();
         list_files(root, None, &mut files);

@@ -3,7 +3,7 @@ use std::io::{self, BufWriter, Write};
 use hotcell_protocol::guest::Stream;
 use tokio::runtime::Handle;
 
-/// A stream to the host, for threads that read files.
+/// Adapts a stream to the host to `std::io::Write`, for use on blocking threads.
 pub struct BlockingStream {
     stream: Stream,
     runtime: Handle,

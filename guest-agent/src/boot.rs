@@ -1,5 +1,5 @@
-//! From the initramfs to a machine that can run commands. It happens before the snapshot, and
-//! when a sandbox resumes cold on the drives that it had.
+//! Takes a guest from the initramfs to the point where it can run commands. This runs before a
+//! template's snapshot, and when a sandbox boots again on its old drives.
 
 use std::ffi::CString;
 use std::fs::{self, File, Permissions};
@@ -15,7 +15,7 @@ use rustix::process::{DumpableBehavior, Resource, Rlimit, set_dumpable_behavior,
 
 use crate::{artifacts, cgroup, flushes, layer, network, workspace};
 
-/// The agent's own mounts, out of reach of commands that are not root.
+/// Holds the agent's own mounts. Only root can enter it.
 pub const PRIVATE_DIR: &str = "/run/hotcell";
 const RESOLVER_FILE: &str = "/etc/resolv.conf";
 const NEW_ROOT: &str = "/mnt/root";
@@ -42,7 +42,7 @@ pub fn prepare_machine() -> Result<()> {
     fs::create_dir_all(WORKSPACE_DIR)?;
     prepare_root()?;
     workspace::prepare()?;
-    // A mount of its own, so that one fanotify mark covers all of it and nothing else.
+    // The directory gets its own mount, so that one fanotify mark covers exactly its contents.
     mount_bind(artifacts::DIR, artifacts::DIR)?;
     rustix::system::sethostname(b"hotcell")?;
     network::prepare().context("cannot set up the network")?;
@@ -50,14 +50,15 @@ pub fn prepare_machine() -> Result<()> {
     // The default of 256 bytes makes renaming a deep directory fail with EXDEV.
     fs::write("/sys/module/overlay/parameters/redirect_max", "4096")?;
     cgroup::prepare().context("cannot set up cgroups")?;
-    // Otherwise every clone of the snapshot would write these pages back by itself.
+    // Without this sync, every clone of the snapshot would write the same dirty pages back.
     rustix::fs::sync();
     Ok(())
 }
 
-/// The host and the OCI runtime have done the rest.
+/// Finishes setting up a container. The host and the OCI runtime have already made the mounts.
 pub fn prepare_container() -> Result<()> {
-    // Or a command that runs as root could look into us. gVisor asks for our capabilities anyway.
+    // This keeps a command that runs as root from reading the agent's memory. A failure under
+    // gVisor is harmless, since gVisor requires the agent's capabilities for that anyway.
     let _ = set_dumpable_behavior(DumpableBehavior::NotDumpable);
     prepare_root()
 }
@@ -66,7 +67,7 @@ fn prepare_root() -> Result<()> {
     ["/tmp", artifacts::DIR].into_iter().try_for_each(fs::create_dir_all)?;
     fs::set_permissions("/tmp", Permissions::from_mode(0o1777))?;
     chown(artifacts::DIR, Some(WORKSPACE_OWNER), Some(WORKSPACE_OWNER))?;
-    // Images leave it out, or have a dangling link in place of the resolver's file.
+    // Images often lack `/etc/hosts`, or have a dangling symlink as `/etc/resolv.conf`.
     if fs::metadata("/etc/hosts").map_or(true, |hosts| hosts.len() == 0) {
         let hosts = "127.0.0.1 localhost hotcell\n::1 localhost\n";
         let _ = fs::create_dir_all("/etc").and_then(|()| fs::write("/etc/hosts", hosts));
@@ -76,7 +77,7 @@ fn prepare_root() -> Result<()> {
     Ok(())
 }
 
-/// The names in `/modules` sort in the order of their dependencies.
+/// Loads the kernel modules in `/modules`, which are named so that dependencies sort first.
 fn load_modules() -> Result<()> {
     let modules = fs::read_dir("/modules")?.map(|entry| entry.map(|entry| entry.path()));
     let mut modules = modules.collect::<Result<Vec<_>, _>>()?;
@@ -89,7 +90,7 @@ fn load_modules() -> Result<()> {
     Ok(())
 }
 
-/// The root becomes an overlay of the template's image and this VM's scratch drive.
+/// Switches to a root that overlays this VM's scratch drive on the template's image.
 fn switch_root() -> Result<()> {
     let read_only = MountFlags::RDONLY | MountFlags::NOATIME;
     mount(&Slot::Root.device(), "/mnt/template", "ext4", read_only, "")?;

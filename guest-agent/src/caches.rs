@@ -14,7 +14,7 @@ use rustix::mount::{UnmountFlags, mount_bind, unmount};
 use crate::boot::PRIVATE_DIR;
 use crate::{layer, workspace};
 
-/// The path that the user chose will not do.
+/// Marks an error as caused by the cache path that the user chose.
 #[derive(Debug)]
 pub struct BadCachePath(pub String);
 
@@ -27,11 +27,11 @@ impl std::fmt::Display for BadCachePath {
 #[derive(Clone)]
 pub struct Cache {
     pub path: PathBuf,
-    /// The same mount, where no command can cover or move it.
+    /// A private mount of the same overlay, which no command can cover or move.
     view: Arc<File>,
-    /// `None` if the host has mounted it.
+    /// The overlay's upper directory, or `None` in a container, where the host mounts the cache.
     upper: Option<PathBuf>,
-    /// The directories that were made for it, outermost first.
+    /// The directories that were created for the mount point, outermost first.
     created_dirs: Vec<PathBuf>,
 }
 
@@ -83,7 +83,8 @@ impl Cache {
     }
 }
 
-/// A repository may have a symlink there, which would lead the mount anywhere.
+/// Creates the missing directories of `path` and returns them. Symlinks are refused, because a
+/// repository could use one to redirect the mount.
 fn make_mount_point(path: &Path) -> Result<Vec<PathBuf>> {
     let (mut created_dirs, mut directory) = (Vec::new(), PathBuf::new());
     for name in path {

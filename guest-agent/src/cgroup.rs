@@ -1,4 +1,4 @@
-//! In a microVM, one cgroup for each command.
+//! Gives each command in a microVM its own cgroup.
 
 use std::fs::{self, File, OpenOptions};
 use std::io;
@@ -12,7 +12,7 @@ use tokio::io::Interest;
 use crate::{Platform, sys};
 
 const COMMANDS: &str = "/sys/fs/cgroup/commands";
-/// Kept from commands, so that the agent can still report when they have used up the rest.
+/// Memory that commands cannot use, so that the agent can still report when they run out.
 const RESERVED_BYTES: u64 = 48 << 20;
 
 const FREEZE_TIMEOUT: Duration = Duration::from_secs(60);
@@ -26,10 +26,10 @@ pub fn prepare() -> io::Result<()> {
     fs::write(format!("{COMMANDS}/memory.max"), memory.saturating_sub(RESERVED_BYTES).to_string())
 }
 
-/// Every command stands still until this is dropped.
+/// Keeps every command frozen until it is dropped.
 pub struct Frozen(());
 
-/// `None` if no command runs.
+/// Freezes all commands. Returns `None` if none is running.
 pub async fn freeze_commands() -> io::Result<Option<Frozen>> {
     let events = Events::of(Path::new(COMMANDS))?;
     if events.has(EMPTY)? {
@@ -47,7 +47,7 @@ impl Drop for Frozen {
     }
 }
 
-/// What the limits have refused so far, to all commands together.
+/// Counts how often the commands, taken together, have hit their cgroup's limits.
 #[derive(Clone, Copy, Default)]
 pub struct LimitHits {
     pub out_of_memory_kills: u64,
@@ -55,7 +55,7 @@ pub struct LimitHits {
 }
 
 impl LimitHits {
-    /// Of a container, only the host knows.
+    /// Reads the counters. They are zero in a container, whose cgroup only the host can read.
     pub fn count(platform: Platform) -> Self {
         if platform != Platform::MicroVm {
             return Self::default();
@@ -71,7 +71,8 @@ impl LimitHits {
     }
 }
 
-/// It has no controllers of its own, which keeps it cheap: the limits are its parent's.
+/// The cgroup of one command. It inherits its parent's limits and enables no controllers, which
+/// makes it cheap to create.
 pub struct Cgroup(PathBuf);
 
 impl Cgroup {
@@ -108,7 +109,7 @@ impl Cgroup {
 
 impl Drop for Cgroup {
     fn drop(&mut self) {
-        // It fails only if a root command has made cgroups inside, and those harm nobody.
+        // Removal fails only if a root command has made child cgroups, which are harmless to leave.
         let _ = fs::remove_dir(&self.0);
     }
 }

@@ -1,5 +1,5 @@
-//! The time that counts for a command's timeout. It stands still from `Freeze` to `Thaw`, where the
-//! kernel's own clock may jump by the length of a pause.
+//! The clock for command timeouts. It stops from `Freeze` to `Thaw`, because the kernel's clock may
+//! jump by the length of a pause.
 
 use std::time::Duration;
 

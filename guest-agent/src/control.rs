@@ -1,4 +1,4 @@
-//! What later requests can do to a running command, or to a file that is being written.
+//! Lets later requests act on a running command, a file being written, or a connection.
 
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
@@ -14,13 +14,14 @@ use tokio::sync::{Mutex, Notify};
 
 use crate::terminal;
 
-/// What Ctrl-D sends.
+/// The byte that Ctrl-D sends.
 const END_OF_FILE: &[u8] = b"\x04";
 
 #[derive(Default)]
 pub struct Control {
     input: Mutex<Input>,
-    /// Tells input that has ended from input that was given up.
+    /// Set when the host ends the input properly, which tells a complete write from an abandoned
+    /// one.
     pub input_ended: Arc<AtomicBool>,
     pub killed: Notify,
     group: Option<Pid>,
@@ -45,7 +46,7 @@ impl Control {
     }
 
     pub fn for_socket(socket: OwnedFd) -> std::io::Result<Self> {
-        // Tokio's pipes only write the descriptor.
+        // Tokio's pipe type only calls `write` on the descriptor, so it works for a socket too.
         let pipe = pipe::Sender::from_owned_fd_unchecked(socket.try_clone()?)?;
         Ok(Self { socket: Some(socket), ..Self::new(Some(pipe), None, None) })
     }
@@ -54,8 +55,9 @@ impl Control {
         self.group.map(|pid| pid.as_raw().cast_unsigned())
     }
 
-    /// Bytes before `offset` that have been taken already are skipped, so sending again is safe.
-    /// Input that nobody reads any more is dropped, as in a shell's pipeline. Safe to cancel.
+    /// Writes `bytes`, which start at `offset` in the input. Bytes that were already written are
+    /// skipped, so the host can safely resend. If the reader has gone, the input is dropped, as in
+    /// a shell pipeline. This is safe to cancel.
     pub async fn feed(&self, offset: Option<u64>, bytes: &[u8], end: bool) -> Reply {
         let Input { pipe: slot, written } = &mut *self.input.lock().await;
         let Some(pipe) = slot else { return Reply::Done };
@@ -80,11 +82,11 @@ impl Control {
         Reply::Done
     }
 
-    /// SIGKILL reaches every descendant, and the others the command's process group.
+    /// Sends SIGKILL to every descendant of the command, or any other signal to its process group.
     pub fn signal(&self, number: u8) {
         match (Signal::try_from(i32::from(number)), self.group) {
             (Ok(Signal::SIGKILL), _) => self.killed.notify_one(),
-            // It fails only if the group has just ended.
+            // `killpg` fails only if the group has just ended.
             (Ok(signal), Some(group)) => drop(killpg(group, signal)),
             _ => {}
         }

@@ -1,12 +1,13 @@
-//! Notices writes that the host could not take, as when its disk is full. The kernel tells nobody
-//! of a failed write-back, and a later read may then give other bytes than were written.
+//! Detects writes that the host failed, such as when its disk is full. The kernel reports a failed
+//! write-back only in its log, and a later read may return other bytes than were written.
 
 use std::cell::Cell;
 use std::fs::{File, OpenOptions};
 use std::io::{self, ErrorKind, Read, Seek, SeekFrom};
 use std::os::unix::fs::OpenOptionsExt;
 
-/// The default sees none: a container's drives are the host's to watch.
+/// Watches the kernel log. The default value reports no errors, and is for containers, whose drives
+/// the host watches.
 #[derive(Default)]
 pub struct DriveErrors {
     kernel_log: Option<File>,
@@ -30,7 +31,7 @@ impl DriveErrors {
                     let text = String::from_utf8_lossy(&record[..length]);
                     self.seen.set(text.contains("error, dev vd") && text.contains("(WRITE)"));
                 }
-                // Older records were overwritten; the next read goes on with the newer ones.
+                // Older records were overwritten, and the next read continues with the newer ones.
                 Err(error) if error.kind() == ErrorKind::BrokenPipe => {}
                 Err(_) => break,
             }

@@ -1,4 +1,4 @@
-//! Runs one command, from its spawn to its end.
+//! Runs one command, from its spawn to its exit.
 
 use std::ffi::OsStr;
 use std::io;
@@ -28,7 +28,7 @@ use crate::user::User;
 use crate::{Platform, terminal, workspace};
 
 const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
-/// More than a terminal can hold.
+/// An upper bound on the output that a terminal can buffer.
 const TERMINAL_BYTES: usize = 128 << 10;
 const KILLED: Status = Status::Signal(hotcell_protocol::SIGKILL);
 
@@ -36,11 +36,11 @@ struct Running {
     processes: ProcessSet,
     status: oneshot::Receiver<Status>,
     control: Rc<Control>,
-    /// Stdout and stderr, or the terminal alone.
+    /// The pipes of stdout and stderr, or only the terminal if the command has one.
     output: Vec<pipe::Receiver>,
 }
 
-/// Our ends of a command's standard streams.
+/// The agent's ends of a command's standard streams.
 struct StdioEnds {
     stdin: Option<pipe::Sender>,
     output: Vec<pipe::Receiver>,
@@ -75,7 +75,8 @@ pub fn start(
     let spawned = spawn(platform, &command, &responder, reaper);
     let control = spawned.as_ref().map(|running| running.control.clone()).unwrap_or_default();
     if let Err(SpawnError::Refused(reason)) = spawned {
-        // At once, so that the host has it before the reply to any later request.
+        // Replying here, before any await, means that the host sees the refusal before the reply to
+        // any later request.
         responder.reply(Reply::Refused(reason));
         return control;
     }
@@ -90,7 +91,8 @@ pub fn start(
             Err(SpawnError::Failed(error)) => Err(error),
         };
         let after = LimitHits::count(platform);
-        // No `Finish` follows such a command, and its result is to list what it was refused.
+        // No `Finish` follows a sandbox's command, so the observer is flushed here to get the
+        // command's denials into its result.
         if command.leave_descendants {
             let _ = spawn_blocking(move || observer.flush()).await;
         }
@@ -99,7 +101,7 @@ pub fn start(
             Ok((status, timed_out)) => Reply::Exited(Exit {
                 status,
                 timed_out,
-                // Where commands share the guest, the victim may have been another's.
+                // In a sandbox, the process that was killed may belong to another command.
                 out_of_memory: after.out_of_memory_kills > before.out_of_memory_kills
                     && (!command.leave_descendants || matches!(status, KILLED | Status::Code(137))),
                 hit_process_limit: after.forks > before.forks,
@@ -147,7 +149,7 @@ fn connect(child: &mut process::Command, command: &Command, user: &User) -> io::
     if let Some(size) = command.terminal {
         let (master, peer) = terminal::open(size, user)?;
         child.stdin(peer.try_clone()?).stdout(peer.try_clone()?).stderr(peer);
-        // Tokio's pipes only read and write the descriptor.
+        // Tokio's pipe types only read and write the descriptor, so they work for a terminal too.
         return Ok(StdioEnds {
             stdin: Some(pipe::Sender::from_owned_fd_unchecked(master.try_clone()?)?),
             output: vec![pipe::Receiver::from_owned_fd_unchecked(master.try_clone()?)?],
@@ -168,14 +170,14 @@ fn connect(child: &mut process::Command, command: &Command, user: &User) -> io::
     Ok(StdioEnds { stdin, output, terminal: None })
 }
 
-/// A pipe that `user` may open again, as `/dev/stdout` does.
+/// Creates a pipe that `user` owns, so that the command can reopen it through `/dev/stdout`.
 fn pipe_for(user: &User) -> io::Result<(OwnedFd, OwnedFd)> {
     let (reader, writer) = pipe_with(PipeFlags::CLOEXEC)?;
     fchown(&reader, Some(user.uid), Some(user.gid))?;
     Ok((reader, writer))
 }
 
-/// Returns the status, and whether the timeout caused it.
+/// Waits for the command to end. Returns its status and whether it timed out.
 async fn supervise(
     running: Running,
     command: &Command,
@@ -184,7 +186,7 @@ async fn supervise(
     clock: &Clock,
 ) -> io::Result<(Status, bool)> {
     let Running { processes, mut status, output, control } = running;
-    // Dropping it tells the pumps that the command is over.
+    // Dropping the sender tells the `pump` tasks that the command has ended.
     let (_alive, command_ended) = watch::channel(());
     for (pipe, stream) in output.into_iter().zip(streams) {
         spawn_local(pump(pipe, stream, command_ended.clone(), command.terminal.is_some()));
@@ -206,8 +208,8 @@ async fn supervise(
     Ok((status, timed_out))
 }
 
-/// Copies a pipe to its stream. Once the command is over it takes only what the pipe holds, so a
-/// stray process that keeps the pipe open delays nothing.
+/// Copies a pipe to its stream. After the command has ended, only the bytes already in the pipe are
+/// copied, so a stray process that keeps the pipe open delays nothing.
 async fn pump(
     mut pipe: pipe::Receiver,
     stream: Stream,
@@ -224,13 +226,13 @@ async fn pump(
         buffer.clear();
         match pipe.try_read_buf(&mut buffer) {
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
-            // The stream's end then shares a packet with the command's.
+            // Waiting for the exit lets the end of the stream share a packet with the reply.
             Ok(0) | Err(_) => return drop(command_ended.changed().await),
-            // If the host has stopped listening, the command still must not block.
+            // Errors are ignored so that the command does not block if the host stops reading.
             Ok(_) => drop(stream.write(&buffer).await),
         }
     }
-    // A terminal does not count what is still on its way through the kernel.
+    // On a terminal, `FIONREAD` misses output that is still passing through the kernel.
     let buffered =
         if is_terminal { Ok(TERMINAL_BYTES as u64) } else { rustix::io::ioctl_fionread(&pipe) };
     let (mut rest, mut length) = (vec![0; buffered.unwrap_or(0) as usize], 0);
@@ -241,7 +243,7 @@ async fn pump(
     }
     let _ = stream.write(&rest[..length]).await;
     drop((stream, rest, buffer));
-    // What a descendant writes from now on goes nowhere, but must not kill it.
+    // Later output of descendants is discarded. Closing the pipe would kill them with SIGPIPE.
     let _ = tokio::io::copy(&mut pipe, &mut tokio::io::sink()).await;
 }
 

@@ -1,4 +1,4 @@
-//! Gets what commands have written onto the drives, and from there onto the host's disk.
+//! Flushes what commands have written to the drives, and from there to the host's disk.
 
 use std::fs::{self, File};
 use std::path::PathBuf;
@@ -16,16 +16,16 @@ pub fn sync_drives(platform: Platform) -> Result<()> {
                 rustix::fs::syncfs(File::open(drive)?).context("cannot flush a drive")?;
             }
         }
-        // gVisor holds writes back in its own memory.
+        // gVisor buffers writes in its own memory.
         Platform::Runsc => rustix::fs::sync(),
-        // The host has every write already.
+        // Under runc, writes go straight to the host's kernel.
         Platform::Runc => {}
     }
     Ok(())
 }
 
-/// Whether `fsync` in a microVM waits for the host's disk. Only a sandbox's files are worth that.
-/// The kernel sends no flush to a device that it believes to have no cache.
+/// Sets whether `fsync` in a microVM waits for the host's disk, a cost that only sandboxes need.
+/// This works because the kernel sends no flush to a device that it believes has no write cache.
 pub fn set_durable(is_durable: bool) -> Result<()> {
     let mode = if is_durable { "write back" } else { "write through" };
     Slot::ALL.into_iter().filter(|slot| slot.is_writable()).try_for_each(|slot| {

@@ -1,7 +1,8 @@
-//! What a build step has changed in the root filesystem, as an OCI layer.
+//! Exports what a build step has changed in the root filesystem, as an OCI layer.
 //!
-//! The host applies the layers of all steps to one tree, which then lies on the root image in an
-//! overlay. So a deletion stays overlayfs's own device, and an opaque directory keeps its mark.
+//! The host applies the layers of all steps to one tree, which becomes an overlay layer above the
+//! root image. So deletions are exported as overlayfs whiteouts, and opaque directories keep their
+//! attribute.
 
 use std::collections::HashMap;
 use std::ffi::CString;
@@ -21,7 +22,8 @@ const OPAQUE: &str = "trusted.overlay.opaque";
 const REDIRECT: &str = "trusted.overlay.redirect";
 const MAX_XATTR_BYTES: usize = 64 << 10;
 
-/// The upper directory and the earlier steps, which have no path once the root has been switched.
+/// Descriptors of the root's upper directory and of the earlier steps. Neither can be reached by a
+/// path once the root has been switched.
 static LAYERS: OnceLock<[File; 2]> = OnceLock::new();
 
 pub fn save_layers(upper: &Path, steps: &Path) -> io::Result<()> {
@@ -30,7 +32,7 @@ pub fn save_layers(upper: &Path, steps: &Path) -> io::Result<()> {
     Ok(())
 }
 
-/// The upper directory, and the earlier steps.
+/// Returns paths to the root's upper directory and to the earlier steps.
 pub fn root_layers() -> Result<[PathBuf; 2]> {
     let layers = LAYERS.get().context("the root has no layers")?.each_ref();
     Ok(layers.map(|layer| PathBuf::from(format!("/proc/self/fd/{}/", layer.as_raw_fd()))))
@@ -41,7 +43,7 @@ pub fn export(target: impl Write) -> Result<()> {
     archive(&upper, Some(steps), target)
 }
 
-/// All of a directory, as a layer that lies on nothing.
+/// Exports a whole directory as a standalone layer.
 pub fn export_directory(directory: &Path, target: impl Write) -> Result<()> {
     archive(directory, None, target)
 }
@@ -55,7 +57,7 @@ fn archive(root: &Path, steps: Option<PathBuf>, target: impl Write) -> Result<()
 struct Exporter<W: Write> {
     archive: Builder<W>,
     steps: Option<PathBuf>,
-    /// The first name of each file that has several.
+    /// The first path of each hard-linked file, by device and inode.
     links: HashMap<(u64, u64), PathBuf>,
 }
 
@@ -82,7 +84,8 @@ impl<W: Write> Exporter<W> {
         if !metadata.is_dir() {
             return Ok(self.write(&source, path, &metadata, false)?);
         }
-        // A renamed directory has its content elsewhere, so it is read as the guest sees it.
+        // The content of a renamed directory is in a lower layer, so it is read from the merged
+        // root.
         let is_renamed = xattr(&source, REDIRECT.as_bytes()).is_some();
         let replaces = is_renamed || is_opaque(&source);
         let was_opaque = earlier.is_some_and(|earlier| {

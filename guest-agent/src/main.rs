@@ -1,4 +1,4 @@
-//! The first process of every guest. It sets the machine up, then does what the host asks.
+//! The first process of every guest. It sets the machine up, then serves the host's requests.
 
 mod agent;
 mod artifacts;
@@ -50,7 +50,7 @@ enum Platform {
 }
 
 fn main() -> Result<()> {
-    // A kernel passes on the boot arguments that it does not know.
+    // Any other argument means a microVM, whose kernel passes unknown boot arguments to init.
     let platform = match std::env::args().nth(1).as_deref() {
         Some(HOLD) => loop {
             std::thread::park();
@@ -60,14 +60,15 @@ fn main() -> Result<()> {
         _ => Platform::MicroVm,
     };
     ensure!(std::process::id() == 1, "the agent runs only as the first process of a Hotcell guest");
-    // When this returns the guest ends, and the host reports the console with our error on it.
+    // If `main` returns, the guest ends, and the host reports the console with the error on it.
     let mut runtime = tokio::runtime::Builder::new_current_thread();
     if platform == Platform::MicroVm {
         boot::prepare_machine()?;
     } else {
         boot::prepare_container()?;
     }
-    // A new thread would cost a task page faults, and in a container commands share our limit.
+    // Idle threads are kept. Starting a new one would cost a task page faults, and could fail in a
+    // container, where the agent shares the process limit with the commands.
     runtime.thread_keep_alive(Duration::from_secs(u32::MAX.into()));
     LocalSet::new().block_on(&runtime.enable_all().build()?, serve(platform))
 }
@@ -79,6 +80,7 @@ async fn serve(platform: Platform) -> Result<()> {
     match platform {
         Platform::MicroVm => accept_host(&enqueue).await,
         Platform::Runc | Platform::Runsc => {
+            // The first blocking thread starts now, while commands cannot have used up the limit.
             spawn_blocking(|| ());
             connect_to_host(&enqueue).await
         }
@@ -90,7 +92,7 @@ async fn accept_host(enqueue: &impl Fn(Request, Responder)) -> Result<()> {
     let mut connection = listener.accept().await?;
     loop {
         let (reader, writer) = connection.split();
-        // A new connection means that the host has given the old one up.
+        // A new connection means that the host has abandoned the old one.
         connection = tokio::select! {
             _ = link.serve(reader, writer, enqueue) => listener.accept().await?,
             next = listener.accept() => next?,

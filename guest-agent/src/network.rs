@@ -1,4 +1,4 @@
-//! The guest's side of its link, whose other end is the proxy and nothing else.
+//! Configures the guest's network interface, which leads only to the egress proxy.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::{fs, io};
@@ -9,7 +9,7 @@ use hotcell_protocol::network::{GATEWAY, GUEST, PREFIX};
 const LINK: &str = "eth0";
 
 pub fn prepare() -> io::Result<()> {
-    // Or every pooled VM would wake to look for routers.
+    // With IPv6 on, every pooled VM would keep waking to solicit routers.
     let _ = fs::write(format!("/proc/sys/net/ipv6/conf/{LINK}/disable_ipv6"), "1");
     let routes = Routes::open()?;
     routes.bring_up("lo", None)?;
@@ -17,7 +17,8 @@ pub fn prepare() -> io::Result<()> {
     routes.add_address(LINK, GUEST, PREFIX)
 }
 
-/// Before a claim nobody would answer, so until then a service's connection fails at once.
+/// Adds the default route. No proxy answers before a claim, so until then the missing route makes a
+/// service's connections fail at once instead of hanging.
 pub fn add_default_route() -> io::Result<()> {
     static IS_OPEN: AtomicBool = AtomicBool::new(false);
     if IS_OPEN.swap(true, Ordering::Relaxed) {

@@ -1,4 +1,4 @@
-//! Connections from the host to TCP ports on the guest's loopback.
+//! Forwards connections from the host to TCP ports on the guest's loopback.
 
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
@@ -26,6 +26,7 @@ pub async fn connect(port: u16, responder: Responder) -> Option<Rc<Control>> {
             return None;
         }
     };
+    // Ending this stream tells the host that the connection is open.
     drop(responder.stream(Channel::Stderr));
     let held = control.clone();
     spawn_local(async move {
@@ -38,7 +39,7 @@ pub async fn connect(port: u16, responder: Responder) -> Option<Rc<Control>> {
                 buffer.clear();
             }
             drop(stream);
-            // The host may still have something to send.
+            // The socket stays open, because the host may still have data to send.
             std::future::pending::<()>().await;
         };
         tokio::select! { () = pump => {} () = responder.released() => {} }

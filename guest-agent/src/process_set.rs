@@ -1,4 +1,4 @@
-//! All the processes of one command. Neither `setsid` nor a double fork leaves them.
+//! Tracks all the processes of one command, including those that call `setsid` or fork twice.
 
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
@@ -18,13 +18,14 @@ static TAGS_ISSUED: AtomicU32 = AtomicU32::new(0);
 
 pub enum ProcessSet {
     Cgroup(Cgroup),
-    /// A container has no cgroups. There, each command that runs beside others gets a supplementary
-    /// group, which nothing without capabilities can shed. A task's has all processes without one.
+    /// A container has no cgroups, so each command of a sandbox is tagged with a supplementary
+    /// group, which a process cannot drop without capabilities. A task's command has no tag, and
+    /// owns every untagged process.
     Tagged(Option<u32>),
 }
 
 impl ProcessSet {
-    /// `child` will be its first process.
+    /// Creates an empty set, and configures `child` to join it when it is spawned.
     pub fn create(
         platform: Platform,
         (id, command): (RequestId, &Command),
@@ -37,7 +38,7 @@ impl ProcessSet {
             (Self::Cgroup(cgroup), Confinement::Cgroup(procs))
         } else {
             let tag = command.leave_descendants.then(free_tag);
-            // Under runc the host's cgroup counts them, and can tell when it has refused one.
+            // Under runc the host's cgroup limits the processes, and can report a refused fork.
             let max_processes = (platform == Platform::Runsc).then_some(command.max_processes);
             (Self::Tagged(tag), Confinement::NoCapabilities { tag, max_processes })
         };
@@ -58,7 +59,7 @@ impl ProcessSet {
             return cgroup.kill_all().await;
         }
         loop {
-            // These two calls are atomic, so a fork bomb cannot outrun them as it could a list.
+            // `kill(-1)` and `killpg` are atomic. A fork bomb could outrun a list of pids.
             if TAGS_ISSUED.load(Ordering::Relaxed) == 0 {
                 let _ = kill(Pid::from_raw(-1), SIGKILL);
             }
@@ -73,7 +74,7 @@ impl ProcessSet {
         }
     }
 
-    /// Lets them run on.
+    /// Lets the processes keep running, and removes their cgroup once the last has exited.
     pub async fn detach(self) {
         if let Self::Cgroup(cgroup) = self {
             let _ = cgroup.wait_until_empty().await;
@@ -94,7 +95,7 @@ fn free_tag() -> u32 {
 fn tagged(wanted: Option<u32>) -> Vec<u32> {
     let has_tag = |pid: &u32| {
         let Ok(status) = fs::read(format!("/proc/{pid}/status")) else { return false };
-        // The first line has a name that the process chose.
+        // The search runs backwards because the first line has a name that the process chose.
         let status = String::from_utf8_lossy(&status);
         let groups = status.lines().rev().find_map(|line| line.strip_prefix("Groups:"));
         let mut groups = groups.unwrap_or_default().split_whitespace().flat_map(str::parse);

@@ -1,4 +1,4 @@
-//! What a claim gives commands besides the workspace: a route, caches, variables and secrets.
+//! Sets up what commands get besides the workspace: a route, caches, variables and secrets.
 
 use std::fs;
 use std::path::Path;
@@ -36,7 +36,7 @@ impl Provisioned {
         let caches =
             provisions.caches.iter().enumerate().map(|(index, cache)| Cache::mount(index, cache));
         let provisioned = Self::with(provisions, caches.collect::<Result<_>>()?)?;
-        // Last, so that no other mount can lie over them or lead to them.
+        // Secrets are mounted last, so that no other mount can cover or expose them.
         let has_secrets = !provisions.secrets.is_empty();
         if has_secrets {
             mount_secrets(&provisions.secrets).context("cannot mount the secrets")?;

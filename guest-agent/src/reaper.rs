@@ -1,4 +1,4 @@
-//! Collects every process that ends: our own children, and the orphans that PID 1 inherits.
+//! Reaps every process that exits: the agent's children, and the orphans that PID 1 inherits.
 
 use std::cell::RefCell;
 use std::collections::HashMap;
@@ -29,15 +29,16 @@ impl Reaper {
         Ok(reaper)
     }
 
-    /// Call it right after the spawn: reaping runs on this thread, so it cannot come between.
+    /// Returns a receiver for the status of `pid`. Call this after the spawn with no await in
+    /// between, so that the reaper, which runs on the same thread, cannot miss the exit.
     pub fn watch(&self, pid: u32) -> oneshot::Receiver<Status> {
         let (sender, receiver) = oneshot::channel();
         self.0.borrow_mut().insert(pid, sender);
         receiver
     }
 
-    /// Kills every process but the agent, also those that left their cgroup as root. Each of them
-    /// descends from the agent, so they are gone when it has no children.
+    /// Kills every process but the agent, including any that left its cgroup as root. All of them
+    /// descend from the agent, so they are gone once it has no children.
     pub async fn kill_all(&self) {
         while self.reap() {
             let _ =
@@ -46,7 +47,7 @@ impl Reaper {
         }
     }
 
-    /// Returns whether children remain.
+    /// Reaps the children that have exited, and returns whether any remain.
     fn reap(&self) -> bool {
         loop {
             match wait(WaitOptions::NOHANG) {

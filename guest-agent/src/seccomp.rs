@@ -1,5 +1,5 @@
-//! The system calls that a container may make. The agent puts itself under the list before it starts
-//! any command, so that it can name what was refused, also while no daemon runs.
+//! The seccomp filter of a container. The agent installs it on itself before it starts any command,
+//! so it can report blocked calls even while no daemon is running.
 
 use std::io;
 use std::os::fd::OwnedFd;
@@ -10,11 +10,12 @@ use syscalls::Sysno;
 use crate::sys;
 
 pub const X86_64: u32 = 0xc000_003e;
-/// Every `CLONE_NEW…` flag.
+/// The union of all `CLONE_NEW…` flags.
 const NAMESPACES: u32 = 0x7e02_0000;
 const FAMILIES: [i32; 4] = [libc::AF_UNIX, libc::AF_INET, libc::AF_INET6, libc::AF_NETLINK];
 
-/// What is not here reaches past the container, or into parts of the kernel that builds do not need.
+/// The calls that are always allowed. Those left out reach beyond the container, or into parts of
+/// the kernel that builds do not need.
 const ALLOWED: &str = "
     read write open close stat fstat lstat lseek ioctl pread64 pwrite64 readv writev access pipe dup
     dup2 dup3 pipe2 sendfile fcntl flock fsync fdatasync truncate ftruncate getdents getdents64 getcwd
@@ -57,7 +58,8 @@ const ALLOWED: &str = "
     timerfd_settime timerfd_gettime uname sysinfo getrandom
 ";
 
-/// gVisor has no notifications, so without `notifies` a call just fails.
+/// Installs the filter. With `notifies`, execs and blocked calls go to the returned listener.
+/// gVisor has no notifications, so there a blocked call simply fails.
 pub fn install(notifies: bool) -> io::Result<Option<OwnedFd>> {
     sys::install_filter(&mut program(notifies), notifies)
 }
@@ -87,12 +89,13 @@ fn program(notifies: bool) -> Vec<sock_filter> {
     ]
     .map(|action| op(libc::BPF_RET, action, 0, 0));
     let (block, exec) = if notifies { (notify, notify) } else { (forbidden, allow) };
-    // The offsets in `struct seccomp_data`.
+    // These load fields of `struct seccomp_data` by their offsets.
     let [number, architecture, first_argument, second_argument] = [0, 4, 16, 24].map(load);
     let [third_argument_low, third_argument_high] = [32, 36].map(load);
 
-    // With any other limit on core files than the container's, a crash would start the host's handler
-    // of core dumps. Programs that hold keys exit if they cannot lower it, so the call seems to work.
+    // If a process changed the container's core file limit, its crash would run the host's core
+    // dump handler. Programs that hold keys exit if they cannot lower that limit, so the call
+    // reports success and does nothing.
     let core = libc::RLIMIT_CORE;
     let setrlimit = vec![first_argument, skip(libc::BPF_JEQ, core, 0, 1), ignored, allow];
     let prlimit = vec![
@@ -111,7 +114,7 @@ fn program(notifies: bool) -> Vec<sock_filter> {
     let mut program = vec![architecture, skip(libc::BPF_JEQ, X86_64, 1, 0), block, number];
     for (call, verdict) in [
         (Sysno::clone, vec![first_argument, skip(libc::BPF_JSET, NAMESPACES, 0, 1), block, allow]),
-        // A filter cannot see its flags. Told that there is none, programs use `clone`.
+        // A filter cannot read the flags of `clone3`. On ENOSYS, programs fall back to `clone`.
         (Sysno::clone3, vec![unknown]),
         (Sysno::socket, [first_argument].into_iter().chain(families).chain([block]).collect()),
         (Sysno::setrlimit, setrlimit),

@@ -26,13 +26,13 @@ const RNDRESEEDCRNG: libc::Ioctl = 0x5207;
 const SECCOMP_NOTIF_RECV: libc::Ioctl = 0xc050_2100;
 const SECCOMP_NOTIF_SEND: libc::Ioctl = 0xc018_2101;
 
-/// Lets the runtime wait on a descriptor.
+/// Registers a descriptor with the Tokio runtime.
 pub fn watch(descriptor: OwnedFd, interest: Interest) -> io::Result<AsyncFd<OwnedFd>> {
     // SAFETY: the `AsyncFd` owns the descriptor, so it stays open and the same while registered.
     Ok(unsafe { AsyncFd::register_with_interest(descriptor, interest) }?)
 }
 
-/// Forgets the cached blocks of a device.
+/// Drops the kernel's cached blocks of a device.
 pub fn drop_block_cache(device: &File) -> io::Result<()> {
     // SAFETY: BLKFLSBUF takes no argument, so the kernel touches none of our memory.
     Errno::result(unsafe { libc::ioctl(device.as_raw_fd(), BLKFLSBUF, 0) })?;
@@ -58,14 +58,14 @@ pub fn reseed(entropy: [u8; 32]) -> io::Result<()> {
 }
 
 pub enum Confinement {
-    /// Its `cgroup.procs`.
+    /// The child joins the cgroup whose `cgroup.procs` this is.
     Cgroup(OwnedFd),
-    /// No capability, not even as root, and none to be had.
+    /// The child has no capabilities, even as root, and cannot gain any.
     NoCapabilities { tag: Option<u32>, max_processes: Option<u32> },
 }
 
-/// Makes the child lead a session and become `user` before it execs. With `on_terminal`, its stdin
-/// becomes the session's terminal.
+/// Configures the child to start a new session and become `user` before it execs. With
+/// `on_terminal`, its stdin becomes the session's controlling terminal.
 pub fn confine(command: &mut Command, confinement: Confinement, user: &User, on_terminal: bool) {
     let (uid, gid) = (Uid::from_raw(user.uid), Gid::from_raw(user.gid));
     let mut groups: Vec<Gid> = user.groups.iter().copied().map(Gid::from_raw).collect();
@@ -99,7 +99,7 @@ pub fn confine(command: &mut Command, confinement: Confinement, user: &User, on_
 }
 
 fn restrict(max_processes: Option<u32>) -> io::Result<()> {
-    // When memory runs out, the kernel is to kill anything but the agent.
+    // When memory runs out, the kernel should kill a command rather than the agent.
     let score = rustix::fs::open(c"/proc/self/oom_score_adj", OFlags::WRONLY, Mode::empty());
     let _ = score.and_then(|score| rustix::io::write(score, b"1000"));
     if let Some(limit) = max_processes.map(u64::from) {
@@ -108,8 +108,8 @@ fn restrict(max_processes: Option<u32>) -> io::Result<()> {
     Ok(capabilities(None)?.permitted.iter().try_for_each(remove_capability_from_bounding_set)?)
 }
 
-/// Puts this thread, and all that it starts from now on, under a filter. With `has_listener`, it
-/// returns the descriptor on which the filter's notifications arrive.
+/// Installs a seccomp filter on this thread, which its later threads and children inherit. With
+/// `has_listener`, this returns the descriptor on which notifications arrive.
 pub fn install_filter(
     program: &mut [libc::sock_filter],
     has_listener: bool,
@@ -117,19 +117,19 @@ pub fn install_filter(
     const NEW_LISTENER_AND_WAIT_KILLABLE: libc::c_ulong = 1 << 3 | 1 << 5;
     let flags = if has_listener { NEW_LISTENER_AND_WAIT_KILLABLE } else { 0 };
     let program = libc::sock_fprog { len: program.len() as u16, filter: program.as_mut_ptr() };
-    // SAFETY: the kernel reads `program`, and as many instructions as that gives.
+    // SAFETY: the kernel only reads `program` and the `len` instructions that it points to.
     let result = Errno::result(unsafe {
         libc::syscall(libc::SYS_seccomp, libc::SECCOMP_SET_MODE_FILTER, flags, &raw const program)
     })?;
-    // SAFETY: with that flag, the result is a new descriptor.
+    // SAFETY: with the listener flag, the result is a new descriptor that has no other owner.
     Ok(has_listener.then(|| unsafe { OwnedFd::from_raw_fd(result as RawFd) }))
 }
 
-/// Waits until a process makes a call that the filter wants us to decide.
+/// Waits for the next seccomp notification.
 pub fn receive_notification(listener: &OwnedFd) -> io::Result<libc::seccomp_notif> {
     let data = libc::seccomp_data { nr: 0, arch: 0, instruction_pointer: 0, args: [0; 6] };
     let mut call = libc::seccomp_notif { id: 0, pid: 0, flags: 0, data };
-    // SAFETY: the request's number holds the size of `call`, which is all that the kernel writes.
+    // SAFETY: the ioctl number encodes the size of `call`, which is all that the kernel writes.
     Errno::result(unsafe { libc::ioctl(listener.as_raw_fd(), SECCOMP_NOTIF_RECV, &raw mut call) })?;
     Ok(call)
 }
@@ -138,7 +138,7 @@ pub fn receive_notification(listener: &OwnedFd) -> io::Result<libc::seccomp_noti
 pub fn answer_notification(listener: &OwnedFd, id: u64, errno: Option<Errno>) -> io::Result<()> {
     let (error, flags) = errno.map_or((0, 1), |errno| (-(errno as i32), 0));
     let answer = libc::seccomp_notif_resp { id, val: 0, error, flags };
-    // SAFETY: the request's number holds the size of `answer`, which the kernel only reads.
+    // SAFETY: the ioctl number encodes the size of `answer`, which the kernel only reads.
     Errno::result(unsafe {
         libc::ioctl(listener.as_raw_fd(), SECCOMP_NOTIF_SEND, &raw const answer)
     })?;

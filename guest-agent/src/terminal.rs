@@ -1,4 +1,4 @@
-//! Pseudo-terminals.
+//! Opens and resizes pseudo-terminals.
 
 use std::io;
 use std::os::fd::OwnedFd;
@@ -11,12 +11,12 @@ use rustix::termios::{Winsize, tcsetwinsize};
 
 use crate::user::User;
 
-/// Returns our end, which does not block, and the command's.
+/// Returns the non-blocking master for the agent, and the peer for the command.
 pub fn open(size: TerminalSize, user: &User) -> io::Result<(OwnedFd, OwnedFd)> {
     let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
     let master = openpt(flags)?;
     unlockpt(&master)?;
-    // gVisor knows it only by its name.
+    // gVisor lacks `TIOCGPTPEER`, so there the peer is opened by name.
     let by_name = |_| rustix::fs::open(ptsname(&master, Vec::new())?, flags.into(), Mode::empty());
     let peer = ioctl_tiocgptpeer(&master, flags).or_else(by_name)?;
     fchown(&peer, Some(user.uid), None)?;

@@ -1,4 +1,4 @@
-//! How much of its CPUs, memory and root disk the guest uses.
+//! Measures the guest's use of CPU, memory and root disk.
 
 use std::{fs, io};
 
@@ -6,7 +6,7 @@ use hotcell_protocol::Usage;
 
 pub fn measure() -> io::Result<Usage> {
     let (stat, memory) = (fs::read_to_string("/proc/stat")?, fs::read_to_string("/proc/meminfo")?);
-    // Further columns count again what the first have.
+    // The columns after the eighth are already included in the earlier ones.
     let ticks: Vec<u64> = stat.split_whitespace().skip(1).take(8).flat_map(str::parse).collect();
     let (all_ticks, idle_ticks) = (ticks.iter().sum(), ticks.iter().skip(3).take(2).sum::<u64>());
     let bytes = |name: &str| {

@@ -14,7 +14,7 @@ pub struct User {
     pub home: String,
 }
 
-/// The names of users and groups, by their ids.
+/// Looks up the names of users and groups by id.
 pub struct Names {
     passwd: String,
     group: String,
@@ -25,7 +25,7 @@ impl Names {
         Self { passwd: read("/etc/passwd"), group: read("/etc/group") }
     }
 
-    /// An id without a name goes by its digits.
+    /// Returns the user's and the group's name. An id without a name is returned as a number.
     pub fn of(&self, uid: u32, gid: u32) -> (String, String) {
         let name_in = |table: &str, id: u32| {
             let mut rows = table.lines().map(|line| line.split(':').collect::<Vec<_>>());
@@ -57,7 +57,7 @@ impl User {
         Ok(user)
     }
 
-    /// `wanted` is `USER[:GROUP]`, each a name or a number.
+    /// Looks up `USER[:GROUP]`, where each part is a name or a number.
     pub fn find(wanted: &str) -> Result<Self, String> {
         Self::find_in(wanted, &read("/etc/passwd"), &read("/etc/group")).ok_or_else(|| {
             format!(
@@ -106,7 +106,7 @@ impl User {
     }
 }
 
-/// The largest id means "leave unchanged" to the kernel.
+/// Parses a uid or gid. The largest is refused, because to the kernel it means "leave unchanged".
 fn parse_id(text: &str) -> Option<u32> {
     text.parse().ok().filter(|&id| id != u32::MAX)
 }

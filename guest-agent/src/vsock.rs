@@ -23,8 +23,8 @@ impl Listener {
         Ok(Self(sys::watch(listener, Interest::READABLE)?))
     }
 
-    /// The next connection from the host. Tokio has no vsock type, but its Unix stream only reads
-    /// and writes the descriptor.
+    /// Accepts the next connection from the host. Tokio has no vsock type, but its Unix stream only
+    /// reads and writes the descriptor, so it works here too.
     pub async fn accept(&self) -> io::Result<UnixStream> {
         loop {
             let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
@@ -33,7 +33,8 @@ impl Listener {
                 Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => continue,
                 accepted => accepted?,
             };
-            // A process of the guest must not command the agent, which would make it root.
+            // Only the host may connect. A guest process that could send requests would become
+            // root.
             let peer = socket::getpeername::<VsockAddr>(connection.as_raw_fd());
             if peer.is_ok_and(|peer| peer.cid() == libc::VMADDR_CID_HOST) {
                 return UnixStream::from_std(connection.into());

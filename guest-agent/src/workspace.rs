@@ -1,4 +1,4 @@
-//! The hot-attached drives, and the overlay that they make.
+//! Mounts the hot-attached drives, and the workspace overlay on top of them.
 
 use std::collections::VecDeque;
 use std::fs::{self, File};
@@ -18,7 +18,7 @@ use crate::sys;
 
 const REPOSITORY: &str = "/run/hotcell/repository";
 const DELTA: &str = "/run/hotcell/delta";
-/// A read-only drive keeps its tree beside `lost+found`, not around it.
+/// A read-only drive has its tree in a subdirectory, which keeps `lost+found` out of the tree.
 const REPOSITORY_TREE: &str = "/run/hotcell/repository/tree";
 const DELTA_TREE: &str = "/run/hotcell/delta/tree";
 /// The repository with its delta on top.
@@ -27,8 +27,8 @@ pub const DRIVE: &str = "/run/hotcell/drive";
 const UPPER: &str = "/run/hotcell/drive/upper";
 const WORK: &str = "/run/hotcell/drive/work";
 const DISCARDED: &str = "/run/hotcell/drive/discarded";
-/// The base, with new times for the files that a reset has brought back. It has its own upper
-/// directory, which exists from the first such reset on.
+/// An overlay of the base in which the files that a reset restored have new modification times. Its
+/// upper directory exists from the first such reset on.
 const RETIMED: &str = "/run/hotcell/retimed";
 const RETIMED_UPPER: &str = "/run/hotcell/drive/times/upper";
 const RETIMED_WORK: &str = "/run/hotcell/drive/times/work";
@@ -40,7 +40,8 @@ pub fn prepare() -> Result<()> {
     Ok([REPOSITORY, DELTA, BASE, DRIVE, RETIMED].into_iter().try_for_each(fs::create_dir)?)
 }
 
-/// In the order in which they were made. A pooled guest has some before its claim.
+/// The workspace's mounts, in the order in which they were made. A pooled guest makes some of them
+/// before its claim.
 #[derive(Clone, Default)]
 pub struct Mounts {
     targets: Vec<&'static str>,
@@ -51,13 +52,13 @@ pub struct Mounts {
 pub struct Workspace {
     pub mounts: Mounts,
     base: &'static str,
-    /// Topmost first.
+    /// The lower layers of the overlay, topmost first.
     layers: Vec<&'static Path>,
     read_only: bool,
 }
 
 impl Mounts {
-    /// Mounts what a claim needs that has this repository, no delta, and may write.
+    /// Mounts a writable workspace on `repository` with no delta, so that such a claim need not.
     pub fn premount(&mut self, repository: DriveIdentity) -> Result<()> {
         ensure!(self.targets == [DRIVE], "the guest does not stand by");
         self.add_repository(repository)?;
@@ -66,7 +67,7 @@ impl Mounts {
         Ok(())
     }
 
-    /// Leaves only the workspace drive, with nothing on it.
+    /// Unmounts everything but the workspace drive, and empties that drive.
     pub fn stand_by(&mut self) -> Result<()> {
         self.unmount_after(1)?;
         for directory in [UPPER, WORK] {
@@ -107,7 +108,7 @@ impl Workspace {
     pub fn mount(claim: &Claim, mut mounts: Mounts) -> Result<Self> {
         mounts.add(DRIVE, || {
             mount_drive(Slot::Workspace, claim.workspace, Path::new(DRIVE))?;
-            // After a crash, even these may not have reached the drive.
+            // After a crash, the drive may lack even these directories.
             Ok([UPPER, WORK].into_iter().try_for_each(fs::create_dir_all)?)
         })?;
         mounts.add_repository(claim.repository)?;
@@ -134,18 +135,19 @@ impl Workspace {
         Ok(Self { mounts, base, layers, read_only })
     }
 
-    /// Throws every change away.
+    /// Discards every change to the workspace.
     pub fn reset(&self) -> Result<()> {
-        // Detached, because a file may be on its way to the host, and root may have mounted there.
+        // The unmount is lazy because a file may still be streaming to the host. It repeats because
+        // a root command may have mounted over the workspace.
         while unmount(WORKSPACE_DIR, UnmountFlags::DETACH).is_ok() {}
         let hidden = HiddenPaths::find(Path::new(UPPER), Path::new(self.base));
         let discarded = Path::new(DISCARDED);
-        // A full drive has no room for a new directory, so what is in this one goes first.
+        // The files are removed first, because a full drive has no room for a new directory.
         for entry in fs::read_dir(UPPER)? {
             let path = entry?.path();
             let _ = fs::remove_file(&path).or_else(|_| fs::remove_dir_all(&path));
         }
-        // The old overlay may still hold the two directories, so the new one gets its own.
+        // The old overlay may still hold both directories, so the new overlay gets new ones.
         fs::create_dir_all(discarded)?;
         for directory in [UPPER, WORK] {
             let name = fs::metadata(directory)?.ino().to_string();
@@ -157,14 +159,16 @@ impl Workspace {
         mount_overlay(&self.layers, self.read_only).and(retimed)
     }
 
-    /// Outputs outside the workspace outlive a reset, so what it brings back must be newer.
+    /// Gives the restored files the current time. Build outputs outside the workspace survive a
+    /// reset, and would otherwise look up to date.
     fn retime(&self, hidden: &HiddenPaths) -> Result<()> {
         if hidden.is_empty() {
             return Ok(());
         } else if !is_retimed() {
             mount_retimed(&self.layers)?;
         }
-        // Some tools compare whole seconds. The times of files lag the clock by a tick.
+        // The wait reaches the next second, because some tools compare whole seconds, plus one
+        // tick, because file times lag the clock.
         let later = Duration::new(hidden.changed_at.max(0).cast_unsigned() + 1, 10_000_000);
         if let Ok(wait) = (UNIX_EPOCH + later).duration_since(SystemTime::now()) {
             std::thread::sleep(wait.min(Duration::from_millis(1010)));
@@ -181,7 +185,7 @@ impl Workspace {
     }
 }
 
-/// Lists the topmost directories, so that a task finds their blocks in memory.
+/// Lists the topmost directories, so that a task finds their blocks in the page cache.
 fn read_ahead() {
     let mut pending = VecDeque::from([PathBuf::from(REPOSITORY_TREE)]);
     for _ in 0..DIRECTORIES_READ_AHEAD {
@@ -229,15 +233,15 @@ pub fn mount_drive(slot: Slot, drive: DriveIdentity, target: &Path) -> Result<()
         .with_context(|| format!("cannot mount the {} drive", slot.name()))
 }
 
-/// The guest learns of a swapped drive some time after the host has swapped it, and keeps what it
-/// had cached of the old one. Drives of equal size differ only by their UUID.
+/// Waits until `slot` holds the expected drive. The guest sees a swap some time after the host has
+/// made it, and still has cached blocks of the old drive. Drives of equal size differ only by UUID.
 fn await_drive(slot: Slot, expected: DriveIdentity) -> Result<()> {
     let mut device = File::open(slot.device())?;
     let deadline = Instant::now() + SWAP_TIMEOUT;
     while Instant::now() < deadline {
         if device.seek(SeekFrom::End(0))? == expected.bytes {
             sys::drop_block_cache(&device)?;
-            // One block is enough; reading ahead would fetch many.
+            // Only one block is needed, so read-ahead is turned off.
             rustix::fs::fadvise(&device, 0, None, rustix::fs::Advice::Random)?;
             let mut uuid = [0; 16];
             device.read_exact_at(&mut uuid, DriveIdentity::UUID_OFFSET)?;
@@ -250,7 +254,7 @@ fn await_drive(slot: Slot, expected: DriveIdentity) -> Result<()> {
     bail!("the {} drive did not arrive", slot.name())
 }
 
-/// Whether the filesystem of `path` is so full that writes have probably failed.
+/// Returns whether the filesystem of `path` is so full that writes have probably failed.
 pub fn is_full(path: &str) -> bool {
     const SLACK_BYTES: u64 = 16 << 20;
     rustix::fs::statvfs(path).is_ok_and(|space| {

@@ -1,5 +1,5 @@
-//! The files of the base that a reset of the workspace brings back. They must look newer than all
-//! that was built from their edited versions, or `make` would keep those outputs.
+//! Finds the files of the base that a reset of the workspace restores. They must look newer than
+//! anything built from their edited versions, or `make` would keep those outputs.
 
 use std::io;
 use std::path::Path;
@@ -12,18 +12,18 @@ use rustix::fs::{
 use crate::Error;
 use crate::layer::{Layer, file_type};
 
-/// What an upper directory hides of its base.
+/// The paths of the base that an upper directory hides.
 #[derive(Default)]
 pub struct HiddenPaths {
     paths: Vec<TreePath>,
-    /// When the last of them changed, in seconds since 1970.
+    /// When the last of these paths was changed, in Unix seconds.
     pub changed_at: i64,
 }
 
 impl HiddenPaths {
     pub fn find(upper: &Path, base: &Path) -> Result<Self, Error> {
         let (upper, base, mut hidden) = (Layer::open(upper)?, Layer::open(base)?, Self::default());
-        // Directories of the base, and whether each is hidden as a whole.
+        // Each item is a directory of the base, and whether the upper directory hides all of it.
         let mut pending = vec![(None, false)];
         while let Some((path, is_replaced)) = pending.pop() {
             let Some(below) = base.directory(path.clone())? else { continue };
@@ -53,7 +53,7 @@ impl HiddenPaths {
         self.paths.is_empty()
     }
 
-    /// Gives each the present time, in a writable view of the base.
+    /// Sets each path's times to now in `view`, which is a writable view of the base.
     pub fn touch_in(&self, view: &Path) -> io::Result<()> {
         let root = open(view, OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?;
         let now = Timespec { tv_sec: 0, tv_nsec: UTIME_NOW };

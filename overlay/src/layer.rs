@@ -12,7 +12,8 @@ use rustix::io::Errno;
 
 use crate::Error;
 
-/// Git reads ignore files far larger than any real one; the agent's memory is small.
+/// Git accepts far larger ignore files, but no real one is this large and the agent has little
+/// memory.
 const MAX_IGNORE_FILE_BYTES: u64 = 4 << 20;
 
 pub(crate) struct Layer(OwnedFd);
@@ -20,7 +21,7 @@ pub(crate) struct Layer(OwnedFd);
 /// An open directory of a layer.
 pub(crate) struct Directory {
     descriptor: OwnedFd,
-    /// `None` for the root.
+    /// The path inside the layer, or `None` for its root.
     pub path: Option<TreePath>,
 }
 
@@ -31,7 +32,7 @@ impl Layer {
         descriptor.map(Self).map_err(|errno| unreadable(root.as_os_str().as_encoded_bytes(), errno))
     }
 
-    /// `None` if there is no directory at `path`.
+    /// Opens the directory at `path`, or returns `None` if there is none.
     pub fn directory(&self, path: Option<TreePath>) -> Result<Option<Directory>, Error> {
         let bytes = path.as_ref().map_or(b".".as_slice(), TreePath::as_bytes);
         match open_below(&self.0, bytes, OFlags::DIRECTORY) {
@@ -48,7 +49,7 @@ impl Layer {
 }
 
 impl Directory {
-    /// Every name but `.git`.
+    /// Lists every name except `.git`.
     pub fn names(&self) -> Result<Vec<Vec<u8>>, Error> {
         Ok(self.all_names()?.into_iter().filter(|name| !is_git_dir(name)).collect())
     }
@@ -78,7 +79,8 @@ impl Directory {
         target.map(|target| target.into_bytes()).map_err(|errno| self.error(name, errno))
     }
 
-    /// The content of `name` if it is a regular file; git reads no ignore file through a symlink.
+    /// Reads `name` if it is a regular file, and otherwise returns nothing. Git does not read an
+    /// ignore file through a symlink either.
     pub fn ignore_file(&self, name: &[u8]) -> Result<Vec<u8>, Error> {
         let mut bytes = Vec::new();
         if self.stat(name)?.is_some_and(|stat| file_type(&stat) == FileType::RegularFile) {
@@ -92,7 +94,7 @@ impl Directory {
         Ok(bytes)
     }
 
-    /// One of overlayfs's own attributes, such as `trusted.overlay.opaque`.
+    /// Reads an extended attribute, such as `trusted.overlay.opaque`.
     pub fn attribute(&self, name: &str) -> Result<Option<Vec<u8>>, Error> {
         let mut value = [0; MAX_PATH_BYTES + 1];
         match fs::fgetxattr(&self.descriptor, name, &mut value) {
@@ -112,7 +114,7 @@ pub(crate) fn file_type(stat: &Stat) -> FileType {
     FileType::from_raw_mode(stat.st_mode)
 }
 
-/// How overlayfs records that a name of the base is gone.
+/// Returns whether the entry is a whiteout, with which overlayfs marks a deleted name.
 pub(crate) fn is_whiteout(stat: &Stat) -> bool {
     file_type(stat) == FileType::CharacterDevice && stat.st_rdev == 0
 }

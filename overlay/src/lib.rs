@@ -23,7 +23,7 @@ pub use crate::recent::changed_since;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    /// The changes are past a stated limit.
+    /// The changes exceed a documented limit.
     #[error("{0}")]
     Limit(String),
     #[error("cannot read \"{path}\": {cause}")]
@@ -49,7 +49,8 @@ pub fn export(
     export_until(None, upper, base, options, target)
 }
 
-/// For a caller that cannot kill the walk, as the host can kill a VM.
+/// Like [`export`], but gives up at `deadline`. The daemon needs this when it walks a container's
+/// workspace itself, because there is no VM that it could kill.
 pub fn export_until(
     deadline: Option<std::time::Instant>,
     upper: &Path,

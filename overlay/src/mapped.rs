@@ -1,6 +1,6 @@
-//! Files that programs share through memory mappings, such as SQLite's databases. A mapping that is
-//! made before overlayfs copies a file up keeps showing the old file, so these are copied up before
-//! any program runs. The host lists them on the delta drive.
+//! Handles files that programs share through memory mappings, such as SQLite databases. A mapping
+//! made before overlayfs copies a file up keeps showing the old file, so these files are copied up
+//! before any program runs. The host lists them on the delta drive.
 
 use std::fs;
 use std::io::{self, ErrorKind};
@@ -10,14 +10,15 @@ use hotcell_protocol::{TreePath, escape};
 use rustix::fs::{Mode, OFlags, ResolveFlags, open, openat2};
 use rustix::io::Errno;
 
-/// The list's name, at the top of the drive. Each path in it ends with a NUL.
+/// The name of the list, in the root of the delta drive. Each path in the list ends with a NUL.
 pub const MAPPED_FILES: &str = "mapped";
 
 pub fn encode_mapped_files<'a>(paths: impl Iterator<Item = &'a TreePath>) -> Vec<u8> {
     paths.flat_map(|path| path.as_bytes().iter().copied().chain([0])).collect()
 }
 
-/// `delta` is where the delta drive is mounted, if there is one. The files keep their times.
+/// Copies up the files that are listed on the drive mounted at `delta`, if there is a list. The
+/// files keep their times.
 pub fn copy_up_mapped_files(delta: &Path, workspace: &Path) -> io::Result<()> {
     let list = match fs::read(delta.join(MAPPED_FILES)) {
         Err(error) if error.kind() == ErrorKind::NotFound => return Ok(()),
@@ -28,7 +29,7 @@ pub fn copy_up_mapped_files(delta: &Path, workspace: &Path) -> io::Result<()> {
     let resolve = ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS;
     for path in list.split(|&byte| byte == 0).filter(|path| !path.is_empty()) {
         match openat2(&root, path, flags, Mode::empty(), resolve) {
-            // A workspace that has been used may have anything else there by now.
+            // In a workspace that has been used, the path may be gone or be something else by now.
             Ok(_)
             | Err(Errno::NOENT | Errno::NOTDIR | Errno::ISDIR | Errno::LOOP)
             | Err(Errno::NXIO | Errno::ACCESS | Errno::PERM) => {}

@@ -9,7 +9,8 @@ pub fn mount_layers(layers: &[&Path], target: &Path) -> io::Result<()> {
     mount_overlay(target, MountFlags::RDONLY, format!("lowerdir={}", joined(layers)))
 }
 
-/// Mounts `layers`, topmost first, below the writable `upper`. `work` is overlayfs's own.
+/// Mounts `layers`, topmost first, below the writable `upper`. `work` is overlayfs's work
+/// directory.
 pub fn mount_workspace(
     layers: &[&Path],
     upper: &Path,
@@ -28,8 +29,8 @@ pub fn mount_workspace(
     mount_overlay(target, if read_only { MountFlags::RDONLY } else { MountFlags::empty() }, options)
 }
 
-/// Mounts a view of `layers` in which a file gets a new time without a copy of its content. It is
-/// only ever a layer of a workspace.
+/// Mounts a view of `layers` in which changing a file's times does not copy its content. The view
+/// is used only as a lower layer of a workspace.
 pub fn mount_times(layers: &[&Path], upper: &Path, work: &Path, target: &Path) -> io::Result<()> {
     let options = format!(
         "lowerdir={},upperdir={},workdir={},redirect_dir=on,metacopy=on,index=off",

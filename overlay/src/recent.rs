@@ -1,4 +1,4 @@
-//! What has changed outside the workspace, which is evidence and no part of a diff.
+//! Finds what has changed outside the workspace. These changes go into the ledger, not the diff.
 
 use std::path::Path;
 
@@ -11,7 +11,7 @@ use crate::layer::{Layer, file_type, is_whiteout};
 
 const MAX_WALKED: usize = 100_000;
 
-/// The files in `upper` whose inodes changed at or after a time, in seconds and nanoseconds.
+/// Lists the files in `upper` whose ctime is at or after `since`, in seconds and nanoseconds.
 pub fn changed_since(upper: &Path, since: (i64, i64)) -> Vec<Seen> {
     let (mut changes, mut lost, mut walked) = (Vec::new(), 0, 0);
     let (layer, mut pending) = (Layer::open(upper), vec![None]);

@@ -7,7 +7,8 @@ use hotcell_protocol::{OuterIgnoreRules, TreePath};
 
 use crate::Error;
 
-/// For one path, from all files above it. A container's are parsed in the daemon's memory.
+/// Limits the patterns that apply to one path, summed over all ignore files above it. The limit
+/// protects the daemon, which parses a container's ignore files in its own memory.
 const MAX_PATTERNS: usize = 100_000;
 const MAX_PATTERN_BYTES: usize = 8 << 20;
 
@@ -54,7 +55,8 @@ impl Rules {
         self.files.pop();
     }
 
-    /// Whether the last pattern that matches `path` itself ignores it. Its parents are not asked.
+    /// Returns whether the last pattern that matches `path` ignores it. The caller checks whether a
+    /// parent directory is ignored.
     pub fn ignores(&self, path: &TreePath, is_directory: bool) -> bool {
         let path = [&self.tree_prefix, path.as_bytes()].concat();
         let verdict = self.files.iter().rev().find_map(|file| {

@@ -1,9 +1,10 @@
-//! Turns an upper directory into a manifest.
+//! Turns an overlay's upper directory into a manifest of changes.
 //!
-//! Each directory of the workspace has up to three parts: its `upper` half; the `lower` directory
-//! of the base that shows through it, which a rename can make any directory and a deletion none;
-//! and the directory that the base has at the same path, `before`. Where `lower` is `before`, only
-//! the upper names are read. Elsewhere the directory is listed whole.
+//! The walk looks at up to three directories for each directory of the workspace. `upper` holds
+//! what was written. `lower` is the directory of the base that shows through it: after a rename
+//! that is another directory, and after a deletion there is none. `before` is the directory that
+//! the base has at the same path. If `lower` is `before`, only the names in `upper` can have
+//! changed. Otherwise the whole directory is listed.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Instant;
@@ -59,11 +60,11 @@ struct Walk<'a> {
     base: &'a Layer,
     include_ignored: bool,
     rules: Rules,
-    /// The rules as they were before the task.
+    /// The ignore rules of the base, before the task could change them.
     base_rules: Rules,
     entries: Vec<Entry>,
     manifest_bytes: usize,
-    /// Files and bytes for each entry of the root.
+    /// The count and the total size of the ignored files under each top-level entry.
     ignored: BTreeMap<TreePath, (u64, u64)>,
     ignored_count: u64,
     deadline: Option<Instant>,
@@ -74,7 +75,8 @@ struct MergedDirectory {
     upper: Option<Directory>,
     lower: Option<Directory>,
     before: Option<Directory>,
-    /// Whether it is listed whole. Everything inside such a directory is too.
+    /// Whether the directory is listed in full, because the base's does not show through. The same
+    /// then holds for all its subdirectories.
     fresh: bool,
     ignored: Ignored,
 }
@@ -85,10 +87,10 @@ struct Ignored {
     by_base_rules: bool,
 }
 
-/// One name as the workspace shows it.
+/// One entry of a directory, as the merged workspace shows it.
 struct MergedEntry<'a> {
     stat: Stat,
-    /// The half that holds it.
+    /// The upper or lower directory that holds the entry.
     directory: &'a Directory,
     in_upper: bool,
 }
@@ -153,7 +155,8 @@ impl Walk<'_> {
             by_base_rules: merged.ignored.by_base_rules
                 || self.base_rules.ignores(&path, is_directory),
         };
-        // What the base has always counts. A file in place of a directory, or the reverse, is new.
+        // A path that the base has is never ignored. A file that replaces a directory, or the
+        // reverse, counts as new.
         let in_base =
             before.is_some_and(|stat| (file_type(&stat) == FileType::Directory) == is_directory);
         if ignored.now && !in_base {
@@ -172,7 +175,7 @@ impl Walk<'_> {
         let (start, ignored_count) = (self.entries.len(), self.ignored_count);
         self.push(&path, 0, Entry::Directory { path: path.clone(), fresh: child.fresh })?;
         self.visit_directory(&child)?;
-        // A new directory that holds only ignored things, such as `__pycache__`, is one of them.
+        // A new directory that holds only ignored files, such as `__pycache__`, is left out too.
         let holds_nothing = self.entries[start + 1..]
             .iter()
             .all(|entry| matches!(entry, Entry::HiddenByTask { .. }));
@@ -228,7 +231,7 @@ impl Walk<'_> {
         let upper = if found.in_upper { self.upper.directory(Some(path.clone()))? } else { None };
         let attribute = |name| upper.as_ref().map_or(Ok(None), |upper| upper.attribute(name));
         let beside = |name: &[u8]| TreePath::child(parent.lower.as_ref()?.path.as_ref(), name).ok();
-        // A redirect that is no `TreePath` leads into a `.git`, of which nothing is exported.
+        // A redirect that is not a valid `TreePath` leads into a `.git`, which is never exported.
         let lower_path = if attribute("trusted.overlay.opaque")?.is_some_and(|flag| flag == b"y") {
             None
         } else {
@@ -247,8 +250,8 @@ impl Walk<'_> {
         Ok(MergedDirectory { path: Some(path.clone()), upper, lower, before, fresh, ignored })
     }
 
-    /// Adds up what is left out, without opening a file. What lies past the limits on a path is
-    /// not counted: ignored output must not fail a diff.
+    /// Counts the ignored files and their bytes without opening them. Paths past the length or
+    /// depth limit are skipped, because ignored output must not fail a diff.
     fn count_ignored(
         &mut self,
         parent: &MergedDirectory,

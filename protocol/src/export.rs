@@ -1,8 +1,9 @@
-//! What flows in the streams of `Export` and `WatchArtifacts`.
+//! The formats of the `Export` and `WatchArtifacts` streams.
 //!
-//! An export is a manifest of [`Entry`] records, parents first, closed by `End`; then the content
-//! of each `File`, in the same order. The whole manifest comes first so that the host can refuse
-//! an oversized diff before any content moves. Artifacts are a series of [`Artifact`] records.
+//! An export starts with a manifest of [`Entry`] records, parents first, closed by `End`. The
+//! content of each `File` follows in the same order. The whole manifest comes first so that the
+//! host can refuse an oversized diff before any content is sent. Artifacts are a series of
+//! [`Artifact`] records.
 
 use std::collections::VecDeque;
 use std::io::{self, Read, Write};
@@ -16,7 +17,7 @@ const MAX_RECORD_BYTES: usize = 16 << 10;
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Entry {
-    /// With `fresh`, it has nothing of what the base had at this path.
+    /// If `fresh` is set, the directory keeps nothing of what the base had at this path.
     Directory {
         path: TreePath,
         fresh: bool,
@@ -39,18 +40,19 @@ pub enum Entry {
     Deleted {
         path: TreePath,
     },
-    /// Left out, because a tree cannot hold it. It still replaces what the base had there.
+    /// A file that is left out because a tree cannot hold its kind. It still replaces what the base
+    /// had at this path.
     Special {
         path: TreePath,
         kind: SpecialKind,
     },
-    /// The ignored files at or below one entry of the root.
+    /// The totals of the ignored files at or below one top-level entry.
     Ignored {
         top: TreePath,
         files: u64,
         bytes: u64,
     },
-    /// Ignored, but only because of rules that the task wrote.
+    /// A path that is ignored only because of rules that the task wrote.
     HiddenByTask {
         path: TreePath,
     },
@@ -67,9 +69,10 @@ pub enum SpecialKind {
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Artifact {
-    /// Its content follows, unless it is past the limits and so ends the stream.
+    /// The file's content follows. If the size is past the limits, the stream ends instead.
     File { path: TreePath, size: u64 },
-    /// A close of this file did not fit the allowance. What is there at the end is still sent.
+    /// The file was closed after the budget for closes had run out. Its final version is still sent
+    /// when the task ends.
     Deferred { path: TreePath },
 }
 
@@ -79,7 +82,7 @@ pub fn write_record(target: &mut impl Write, record: &impl Serialize) -> io::Res
     target.write_all(&bytes)
 }
 
-/// A record and its length on the wire, or `None` if the stream ends before one begins.
+/// Reads a record and returns it with its encoded length, or `None` at the end of the stream.
 pub fn read_record<T: DeserializeOwned>(source: &mut impl Read) -> io::Result<Option<(T, usize)>> {
     let mut prefix = [0; 4];
     if source.read(&mut prefix[..1])? == 0 {
@@ -92,7 +95,7 @@ pub fn read_record<T: DeserializeOwned>(source: &mut impl Read) -> io::Result<Op
     Ok(Some((frame::decode(&bytes).map_err(io::Error::other)?, length)))
 }
 
-/// Takes a record off the front of `buffer`, if the whole of it has come.
+/// Removes the first record from `buffer`, if all of it has arrived.
 pub fn take_record<T: DeserializeOwned>(buffer: &mut VecDeque<u8>) -> io::Result<Option<T>> {
     match read_record(&mut &*buffer.make_contiguous()) {
         Ok(Some((record, length))) => {

@@ -1,25 +1,25 @@
-//! Files in a running guest. Paths are absolute, or relative to the workspace.
+//! Requests for the files of a running guest. Paths are absolute, or relative to the workspace.
 
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-/// For the names and values of one file's metadata together. They fit one block of ext4.
+/// The limit on one file's metadata, names and values together, so that it fits one ext4 block.
 pub const MAX_METADATA_BYTES: usize = 3000;
 
-/// What a client has noted on a file.
+/// The key-value pairs that a client has attached to a file.
 pub type Metadata = BTreeMap<String, String>;
 
-/// With what ext4 takes for each entry.
+/// Returns the size of `metadata`, including ext4's overhead for each entry.
 pub fn metadata_bytes(metadata: &Metadata) -> usize {
     metadata.iter().map(|(name, value)| name.len() + value.len() + 32).sum()
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct FileRequest {
-    /// Whose permissions apply, and who owns what is made.
+    /// The user whose permissions apply, and who owns new files.
     pub user: String,
-    /// In a microVM, root's permissions apply instead.
+    /// If set, a microVM applies root's permissions instead. A container ignores this.
     pub is_privileged: bool,
     pub path: Vec<u8>,
     pub operation: FileOperation,
@@ -29,14 +29,14 @@ pub struct FileRequest {
 pub enum FileOperation {
     /// Describes the path itself, even if it is a symlink.
     Stat,
-    /// Entries whose names sort after `after`: fewer than `limit` if they would not fit a frame.
+    /// Lists up to `limit` entries whose names sort after `after`, or fewer if a frame is full.
     List {
         after: Vec<u8>,
         limit: u32,
     },
     /// Streams a regular file on `Main`.
     Read,
-    /// Takes the content as `Input`. The file appears, whole, once that has ended.
+    /// Writes the content that arrives as `Input`. The file appears only once the input has ended.
     Write {
         mode: Option<u32>,
     },
@@ -50,15 +50,15 @@ pub enum FileOperation {
     Remove {
         recursive: bool,
     },
-    /// Streams [`FileEvent`] records on `Main` until it is released.
+    /// Streams [`FileEvent`] records on `Main` until the request is released.
     Watch {
         recursive: bool,
     },
-    /// Copies a file, or what is in a directory.
+    /// Copies a file, or the contents of a directory.
     Copy {
         to: Vec<u8>,
     },
-    /// Like `Write`, but into the file that is there, also through a symlink.
+    /// Like `Write`, but always writes in place, so an existing file keeps its inode.
     Overwrite {
         metadata: Metadata,
     },
@@ -67,16 +67,16 @@ pub enum FileOperation {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct FileInfo {
     pub name: Vec<u8>,
-    /// With the bits of the file's type.
+    /// The full `st_mode`, including the file type bits.
     pub mode: u32,
     pub size: u64,
     pub uid: u32,
     pub gid: u32,
     pub modified_unix_ms: i64,
     pub symlink_target: Option<Vec<u8>>,
-    /// Of what a symlink leads to, if that is there.
+    /// The mode of a symlink's target, if the target exists.
     pub target_mode: Option<u32>,
-    /// The names of `uid` and `gid`, or their digits.
+    /// The names of `uid` and `gid`, or their numbers if they have no names.
     pub owner: String,
     pub group: String,
     pub metadata: Metadata,
@@ -86,7 +86,7 @@ pub struct FileInfo {
 pub enum FileFault {
     NotFound,
     Denied,
-    /// The path is there, but in a state that does not allow this.
+    /// The path's current state does not allow the operation.
     Conflict,
     NoRoom,
 }
@@ -94,18 +94,18 @@ pub enum FileFault {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct FileEvent {
     pub kind: FileEventKind,
-    /// Relative to the watched directory.
+    /// The path, relative to the watched directory.
     pub path: Vec<u8>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum FileEventKind {
-    /// The first event: later changes are seen.
+    /// The first event of a stream. Every change after it is reported.
     Watching,
     Created,
     Written,
-    /// Its mode, owner or times.
+    /// The file's mode, owner or times changed.
     AttributesChanged,
     MovedAway,
     Removed,

@@ -1,4 +1,4 @@
-//! Frames: a little-endian `u32` length, then that many bytes of postcard.
+//! The framing of the link: a little-endian `u32` length, then that many bytes of postcard.
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -6,14 +6,14 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
 use crate::{Reply, Request};
 
-/// Raised whenever a message changes. A snapshot or a running VM keeps its agent, so both sides
-/// name the versions that they speak.
+/// The protocol version, which goes up whenever a message changes. A snapshot or a running VM keeps
+/// its old agent, so both sides state their versions in the handshake.
 pub(crate) const VERSION: u16 = 1;
 pub(crate) const MAX_FRAME_BYTES: usize = 2 << 20;
-/// How far a stream may run ahead of its acknowledgement.
+/// How many bytes of a stream may be unacknowledged.
 pub(crate) const WINDOW_BYTES: usize = 256 << 10;
 
-/// Counts up from 1 over the life of a VM, across connections.
+/// Request ids count up from 1 over the life of a VM, across connections.
 pub type RequestId = u64;
 
 /// One of the byte streams that a request can send back.
@@ -27,14 +27,14 @@ impl Channel {
     pub const BOTH: [Self; 2] = [Self::Main, Self::Stderr];
 }
 
-/// The first frame of the host. Its shape never changes.
+/// The host's first frame. Its format is the same in every version.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Hello {
     pub oldest_version: u16,
     pub newest_version: u16,
 }
 
-/// The first frame of the guest. Its shape never changes.
+/// The guest's first frame. Its format is the same in every version.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Welcome {
     pub version: u16,
@@ -46,7 +46,7 @@ pub(crate) struct Welcome {
 pub(crate) struct Unreleased {
     pub id: RequestId,
     pub name: Option<String>,
-    /// Where each stream goes on.
+    /// The offset at which each stream resumes.
     pub acknowledged: [u64; 2],
 }
 
@@ -54,7 +54,7 @@ pub(crate) struct Unreleased {
 pub(crate) enum HostFrame {
     Request {
         id: RequestId,
-        /// What a later host knows the request by.
+        /// The name by which a restarted daemon recognises the request.
         name: Option<String>,
         request: Request,
     },
@@ -87,7 +87,7 @@ pub(crate) enum GuestFrame {
 
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 pub enum LinkError {
-    /// The connection broke. Nothing is lost: connect again.
+    /// The connection broke. No data is lost, and the caller can connect again.
     #[error("the connection was lost")]
     Disconnected,
     #[error("the guest broke the protocol: {0}")]

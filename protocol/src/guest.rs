@@ -12,10 +12,11 @@ use crate::frame::{
 use crate::shared::Shared;
 use crate::{Channel, LinkError, Reply, Request, RequestId};
 
-/// Keeps one busy stream from delaying the others.
+/// Limits one data frame, so that a busy stream cannot delay the others.
 const MAX_DATA_BYTES: usize = 64 << 10;
-/// Linux, 6.12's updates included, scatters a vsock packet of about 32 KiB or more. Firecracker
-/// before 1.14 repeats part of such a packet when the host's socket is full.
+/// Limits one write to the socket. Linux, including the updates of 6.12, splits a vsock packet of
+/// about 32 KiB or more over several buffers. Firecracker before 1.14 repeats part of such a packet
+/// when the host's socket is full.
 const MAX_WRITE_BYTES: usize = 31 << 10;
 
 #[derive(Clone, Default)]
@@ -33,7 +34,7 @@ struct Held {
     name: Option<String>,
     reply: Option<Reply>,
     reply_sent: bool,
-    /// The reply leaves only together with something else.
+    /// If set, the reply is not sent until something else has to be.
     is_lazy: bool,
     streams: BTreeMap<Channel, Outgoing>,
 }
@@ -43,15 +44,15 @@ struct Outgoing {
     /// The offset of the first byte of `buffer`.
     acknowledged: u64,
     buffer: VecDeque<u8>,
-    /// How much of `buffer` went over the present connection.
+    /// How much of `buffer` has been sent over the current connection.
     sent: usize,
     ended: bool,
     end_sent: bool,
 }
 
 impl Link {
-    /// Carries the link over one connection, until that ends. `handle` sees each request once,
-    /// in order, however often it is sent.
+    /// Runs the link over one connection until that connection ends. `handle` sees each request
+    /// once and in order, even if the host resends it.
     pub async fn serve(
         &self,
         reader: impl AsyncRead + Unpin,
@@ -59,7 +60,7 @@ impl Link {
         mut handle: impl FnMut(Request, Responder),
     ) -> Result<(), LinkError> {
         let mut reader = BufReader::new(reader);
-        // With one version to offer, it is for the host to decide whether that will do.
+        // The guest speaks one version, so it ignores the host's range and lets the host decide.
         let _: Hello = frame::read(&mut reader).await?;
         frame::write(&mut writer, &self.0.update(State::rewind)).await?;
         let receive = async {
@@ -82,7 +83,8 @@ impl Link {
 }
 
 impl State {
-    /// Whatever went over the last connection may have been lost.
+    /// Marks everything as unsent, because the last connection may have lost it, and returns the
+    /// handshake for the new connection.
     fn rewind(&mut self) -> Welcome {
         for held in self.held.values_mut() {
             held.reply_sent = false;
@@ -157,7 +159,7 @@ impl State {
     }
 }
 
-/// The way to answer one request.
+/// A handle for answering one request.
 #[derive(Clone)]
 pub struct Responder {
     link: Link,
@@ -173,7 +175,7 @@ impl Responder {
         Stream { link: self.link.clone(), id: self.id, channel }
     }
 
-    /// Waits until the host has no more interest in the request.
+    /// Waits until the host releases the request.
     pub async fn released(&self) {
         self.link.0.until(|state| (!state.held.contains_key(&self.id)).then_some(())).await;
     }
@@ -182,7 +184,8 @@ impl Responder {
         self.set_reply(reply, false);
     }
 
-    /// For one that the host does not wait for.
+    /// Queues a reply that is sent only with the next frame. Use it if the host does not wait for
+    /// the reply.
     pub fn reply_lazily(self, reply: Reply) {
         self.set_reply(reply, true);
     }
@@ -201,8 +204,8 @@ impl Responder {
     }
 }
 
-/// While it lives, the link sends nothing until a stream can fill a packet. Each packet costs the VM
-/// several exits.
+/// While a cork exists, the link sends nothing until a stream can fill a packet. This batching
+/// matters because each packet costs several VM exits.
 pub struct Cork(Link);
 
 impl Drop for Cork {
@@ -216,7 +219,7 @@ impl Drop for Cork {
 #[error("the host no longer reads this stream")]
 pub struct Released;
 
-/// A byte stream to the host. Dropping it ends it.
+/// A byte stream to the host, which ends when it is dropped.
 pub struct Stream {
     link: Link,
     id: RequestId,
@@ -224,7 +227,7 @@ pub struct Stream {
 }
 
 impl Stream {
-    /// Waits while the window is full.
+    /// Queues `bytes` for the host, waiting while the window is full.
     pub async fn write(&self, mut bytes: &[u8]) -> Result<(), Released> {
         while !bytes.is_empty() {
             let step = |state: &mut State| {

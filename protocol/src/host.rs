@@ -1,5 +1,5 @@
-//! The host's end of the link. It outlives connections, and trusts nothing that arrives: the guest
-//! can only fill what the host has asked for, and only up to a window.
+//! The host's end of the link, which outlives connections. It does not trust the guest, which can
+//! only answer the host's requests, and only up to the flow-control window.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -10,7 +10,7 @@ use crate::frame::{self, GuestFrame, Hello, HostFrame, VERSION, WINDOW_BYTES, We
 use crate::shared::Shared;
 use crate::{Channel, LinkError, Reply, Request, RequestId};
 
-/// More than any sandbox may have running.
+/// This is more than the number of commands that a sandbox may run at once.
 const MAX_ADOPTED_CALLS: usize = 256;
 
 #[derive(Clone, Default)]
@@ -20,19 +20,19 @@ pub struct Link(Arc<Shared<State>>);
 struct State {
     last_request: RequestId,
     has_handshake: bool,
-    /// The named calls of an earlier host, if this link is to take them over.
+    /// The named calls of the previous daemon, or `None` if this link adopts none.
     adopted: Option<BTreeMap<String, RequestId>>,
     calls: BTreeMap<RequestId, Pending>,
-    /// Frames for the present connection. The next connection starts it anew.
+    /// The frames to send on the current connection. A new connection rebuilds them.
     outbox: Vec<u8>,
-    /// Releases that wait for the next request, if any may.
+    /// Release frames that are sent with the next request, or `None` if releases are not deferred.
     deferred: Option<Vec<u8>>,
     failure: Option<LinkError>,
 }
 
 #[derive(Default)]
 struct Pending {
-    /// The encoded request, until its reply.
+    /// The encoded request, which is kept for resending until its reply arrives.
     frame: Vec<u8>,
     reply: Option<Reply>,
     streams: [Incoming; 2],
@@ -41,33 +41,33 @@ struct Pending {
 #[derive(Default)]
 struct Incoming {
     acknowledged: u64,
-    /// Up to here the reader has taken the bytes.
+    /// The offset up to which the reader has consumed the stream.
     consumed: u64,
     buffer: Vec<u8>,
     ended: bool,
 }
 
 impl Link {
-    /// A link to a guest that an earlier host has used. See [`Link::adopted_calls`].
+    /// Creates a link to a guest that a previous daemon used. See [`Link::adopted_calls`].
     pub fn adopting() -> Self {
         let link = Self::default();
         link.0.update(|state| state.adopted = Some(BTreeMap::new()));
         link
     }
 
-    /// Sends a request. Call it only after [`Link::connected`], because ids continue from those
-    /// that the guest has seen, and a snapshot has seen some.
+    /// Sends a request. Call this only after [`Link::connected`], because ids continue from the
+    /// last that the guest has seen, and a restored guest saw some before its snapshot.
     pub fn call(&self, request: Request) -> Call {
         Call { link: self.clone(), id: self.0.update(|state| state.send(None, request)) }
     }
 
-    /// The same for a request that a later host can take over.
+    /// Like [`Link::call`], but names the request so that a restarted daemon can adopt it.
     pub fn call_named(&self, name: &str, request: Request) -> Call {
         Call { link: self.clone(), id: self.0.update(|state| state.send(Some(name), request)) }
     }
 
-    /// The same once earlier requests have left, so that a guest which does not read cannot make
-    /// them pile up here. Safe to cancel.
+    /// Like [`Link::call`], but first waits for room in the outbox, so that requests cannot pile up
+    /// for a guest that does not read. This is safe to cancel.
     pub async fn call_in_turn(&self, request: Request) -> Call {
         let mut request = Some(request);
         let send = |state: &mut State| {
@@ -77,15 +77,16 @@ impl Link {
         Call { link: self.clone(), id: self.0.until(send).await }
     }
 
-    /// After [`Link::connected`], once: the named calls that the guest still holds. Their streams
-    /// go on from [`Call::position`], and their replies come again.
+    /// Takes the named calls that the guest still holds. Call this once, after [`Link::connected`].
+    /// Their streams resume at [`Call::position`], and the guest resends their replies.
     pub fn adopted_calls(&self) -> BTreeMap<String, Call> {
         let adopted = self.0.update(|state| state.adopted.take()).unwrap_or_default();
         adopted.into_iter().map(|(name, id)| (name, Call { link: self.clone(), id })).collect()
     }
 
-    /// From now on, the release of a call that has its reply, or the end of `Main`, leaves with the
-    /// next request. It suits a guest that will soon be destroyed, and saves it an interrupt for each.
+    /// From now on, sends the release of a finished call only with the next request. A call is
+    /// finished once it has its reply or the end of `Main`. This saves an interrupt per call, and
+    /// suits a guest that will soon be destroyed.
     pub fn defer_releases(&self) {
         self.0.update(|state| _ = state.deferred.get_or_insert_default());
     }
@@ -97,7 +98,7 @@ impl Link {
             .await
     }
 
-    /// Fails every call, present and future. The first reason stands.
+    /// Fails every current and future call. Only the first reason is kept.
     pub fn close(&self, reason: LinkError) {
         self.0.update(|state| {
             state.failure.get_or_insert(reason);
@@ -113,8 +114,8 @@ impl Link {
         self.0.read(|state| state.failure.is_some())
     }
 
-    /// Carries the link over one connection, until that ends. After
-    /// [`LinkError::Disconnected`], call it again with a new one.
+    /// Runs the link over one connection until that connection ends. After
+    /// [`LinkError::Disconnected`], call this again with a new connection.
     pub async fn serve(
         &self,
         reader: impl AsyncRead + Unpin,
@@ -218,7 +219,7 @@ impl State {
         if id > self.last_request {
             return Err(violation("it answered a request that was never sent"));
         }
-        // An answer may cross its release.
+        // The guest may have sent this frame before it received the call's release.
         let Some(pending) = self.calls.get_mut(&id) else { return Ok(()) };
         match frame {
             GuestFrame::Reply { reply, .. } => {
@@ -278,24 +279,25 @@ impl Call {
             .await
     }
 
-    /// The reply, if it has come.
+    /// Returns the reply if it has arrived.
     pub fn reply_now(&self) -> Option<Reply> {
         self.link.0.read(|state| state.calls.get(&self.id)?.reply.clone())
     }
 
-    /// The offset of the byte that the next read starts with.
+    /// Returns the offset at which the next read starts.
     pub fn position(&self, channel: Channel) -> u64 {
         let consumed = |pending: &Pending| pending.streams[channel as usize].consumed;
         self.link.0.read(|state| state.calls.get(&self.id).map_or(0, consumed))
     }
 
-    /// The next bytes of a stream, or `None` at its end. Asking for more acknowledges what was
-    /// read before, so a reader that pauses pauses the writer. Safe to cancel.
+    /// Returns the next bytes of a stream, or `None` at its end. Each read acknowledges the earlier
+    /// ones, so a slow reader slows the writer. This is safe to cancel.
     pub async fn read(&self, channel: Channel) -> Result<Option<Vec<u8>>, LinkError> {
         self.read_keeping(channel, 0).await
     }
 
-    /// The same, but a later host gets the last `kept` bytes again: up to half a window.
+    /// Like [`Call::read`], but leaves the last `kept` bytes unacknowledged, so that a restarted
+    /// daemon receives them again. `kept` is capped at half a window.
     pub async fn read_keeping(
         &self,
         channel: Channel,

@@ -5,9 +5,11 @@ use serde::{Deserialize, Serialize};
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct OuterIgnoreRules {
-    /// Where the tree lies in its repository, such as `services/api`; empty for the whole of it.
+    /// The tree's path in its repository, such as `services/api`, or empty for the whole
+    /// repository.
     pub subdirectory: String,
-    /// Weakest first. The tree's own `.gitignore` files outrank them all.
+    /// The files in rising order of precedence. The tree's own `.gitignore` files override them
+    /// all.
     pub files: Vec<IgnoreFile>,
 }
 
@@ -25,7 +27,8 @@ impl OuterIgnoreRules {
         self.files.is_empty()
     }
 
-    /// The same rules without comments and blank lines, of which git's own `info/exclude` consists.
+    /// Returns the rules without comments and blank lines. Git's default `info/exclude` has nothing
+    /// else, so it is dropped.
     pub fn compacted(&self) -> Self {
         let is_pattern = |line: &&str| !line.starts_with('#') && !line.trim_ascii().is_empty();
         let compact = |file: &IgnoreFile| IgnoreFile {

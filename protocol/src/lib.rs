@@ -1,4 +1,4 @@
-//! What the host and the guest agent say to each other. `docs/protocol.md` describes the wire.
+//! The protocol between the host and the guest agent. `docs/protocol.md` describes the wire format.
 
 pub mod container;
 pub mod export;

@@ -10,16 +10,17 @@ use crate::{OuterIgnoreRules, RequestId};
 
 pub const SIGKILL: u8 = 9;
 
-/// The agent starts requests in the order of their ids.
+/// A request from the host. The agent starts requests in the order of their ids.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub enum Request {
     Ping,
-    /// Renews what clones of a snapshot share, and mounts the workspace.
+    /// Renews the clock, entropy and boot id that clones of a snapshot share, and mounts the
+    /// workspace.
     Claim(Box<Claim>),
     /// Streams stdout on `Main` and stderr on `Stderr`, and replies with the [`Exit`].
     Exec(Command),
-    /// Replies once a command's stdin, or a file that is being written, has taken the bytes. With
-    /// the `offset` of their first, none is taken twice.
+    /// Sends bytes to a command's stdin or to a file being written, and replies once they are
+    /// consumed. `offset` is the position of the first byte, and makes resending safe.
     Input {
         exec: RequestId,
         offset: Option<u64>,
@@ -37,8 +38,8 @@ pub enum Request {
         size: TerminalSize,
     },
     File(FileRequest),
-    /// Streams each file that is closed in `/artifacts`, until `Finish`. Past `max_bytes`, files
-    /// wait for the end, where the host allows as much again.
+    /// Streams each file that is closed in `/artifacts`, until `Finish`. After `max_bytes`, files
+    /// are sent only at the end, for which the host allows another `max_bytes`.
     WatchArtifacts {
         max_bytes: u64,
     },
@@ -49,35 +50,38 @@ pub enum Request {
     /// Streams the workspace's changes: see [`crate::export`]. Commands are frozen, and later
     /// requests wait, until it is done.
     Export(ExportOptions),
-    /// Kills every process, and makes the workspace its base again.
+    /// Kills every process, and restores the workspace to its base.
     Reset,
     /// Unmounts the workspace and closes its drives.
     Unmount,
-    /// Freezes every command and flushes the drives, for a snapshot. It holds until `Thaw`, and
-    /// no timeout runs meanwhile.
+    /// Freezes every command and flushes the drives, for a snapshot. Commands and their timeouts
+    /// stay stopped until `Thaw`.
     Freeze,
-    /// Renews what a snapshot has made stale, and lets the commands go on.
+    /// Renews the clock, entropy and boot id after a snapshot, and resumes the commands.
     Thaw(Renewal),
     /// Streams what has changed outside the workspace, as an OCI layer.
     ExportRoot,
-    /// Connects to a TCP port on the guest's loopback. The end of `Stderr` says that it has; then
-    /// `Input` goes to the socket, and `Main` comes from it.
+    /// Connects to a TCP port on the guest's loopback. The guest signals success by ending the
+    /// `Stderr` stream. Then `Input` is written to the socket, and `Main` carries what is read.
     Connect {
         port: u16,
     },
     /// Streams what processes do, until `Finish`: see [`crate::report`].
     Observe,
-    /// Streams all that a cache of the claim holds as a tar archive, or nothing if it is unchanged.
+    /// Streams one of the claim's caches in full as a tar archive, or nothing if it is unchanged.
     ExportCache {
         index: u8,
     },
-    /// A container's `Claim`. The host has made the mounts, those of the secrets too.
+    /// Replaces `Claim` in a container, where the host has already made every mount, including that
+    /// of the secrets.
     Enter(Equipment),
-    /// After a rehearsal: unmounts all but the workspace drive, and empties that for the next claim.
+    /// Prepares a warmed-up guest for its claim: unmounts all but the workspace drive, and empties
+    /// that drive.
     StandBy,
-    /// After `StandBy`: mounts the workspace on this repository, which the next claim must name.
+    /// Pre-mounts the workspace on this repository, after `StandBy`. The next claim must name the
+    /// same repository.
     Expect(DriveIdentity),
-    /// Right after an `Exec`: replies with the id of its process, or `Done` if it has none.
+    /// Replies with the pid of a recent `Exec`, or with `Done` if the command did not start.
     Pid {
         exec: RequestId,
     },
@@ -86,14 +90,14 @@ pub enum Request {
     Usage,
     /// Kills every process, and leaves the files.
     KillAll,
-    /// From now on, what a microVM syncs reaches the host's disk.
+    /// Makes every later `fsync` in a microVM wait for the host's disk.
     MakeDurable,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Renewal {
     pub entropy: [u8; 32],
-    /// `None` for a guest that is no new clone.
+    /// The new boot id, or `None` to keep the old one in a guest that is not a new clone.
     pub boot_id: Option<String>,
     pub unix_time: Duration,
 }
@@ -149,7 +153,7 @@ impl Slot {
     }
 }
 
-/// How the guest knows that a slot holds the new drive and no longer the old one.
+/// Identifies a drive, so that the guest can tell when the host's swap has taken effect.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct DriveIdentity {
     pub bytes: u64,
@@ -157,7 +161,7 @@ pub struct DriveIdentity {
 }
 
 impl DriveIdentity {
-    /// Where ext4 keeps its UUID.
+    /// The offset of the UUID in an ext4 image.
     pub const UUID_OFFSET: u64 = 1024 + 0x68;
 }
 
@@ -168,20 +172,20 @@ pub struct Claim {
     pub delta: Option<DriveIdentity>,
     pub workspace: DriveIdentity,
     pub access: Access,
-    /// Only a guest that has it gets a route to the proxy.
+    /// The guest gets a route to the proxy only if this is set.
     pub equipment: Option<Equipment>,
 }
 
-/// What a claim gives commands besides the workspace.
+/// What a claim provides to commands besides the workspace.
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Equipment {
-    /// In the order of [`Slot::CACHES`].
+    /// The caches, in the order of [`Slot::CACHES`].
     pub caches: Vec<CacheMount>,
     /// The names and contents of the files in [`crate::SECRETS_DIR`].
     pub secrets: Vec<(String, Vec<u8>)>,
-    /// For every command.
+    /// Environment variables for every command.
     pub variables: Vec<(String, String)>,
-    /// A certificate for TLS clients to trust, in PEM.
+    /// A CA certificate in PEM for TLS clients to trust.
     pub authority: Option<String>,
 }
 
@@ -193,9 +197,9 @@ impl std::fmt::Debug for Equipment {
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct CacheMount {
-    /// Absolute.
+    /// The absolute path of the mount point.
     pub path: String,
-    /// Without one, it starts empty.
+    /// The drive with the cache's content, or `None` for an empty cache.
     pub drive: Option<DriveIdentity>,
 }
 
@@ -203,7 +207,7 @@ pub struct CacheMount {
 pub enum Access {
     ReadWrite,
     ReadOnly,
-    /// The workspace drive comes from another VM: mount it for `Export` alone.
+    /// The workspace drive comes from another VM, and is mounted only for `Export`.
     Inspect,
 }
 
@@ -211,16 +215,16 @@ pub enum Access {
 pub struct Command {
     pub argv: Vec<Vec<u8>>,
     pub env: Vec<(Vec<u8>, Vec<u8>)>,
-    /// Absolute, or relative to the workspace.
+    /// The working directory, which is absolute or relative to the workspace.
     pub directory: Vec<u8>,
-    /// A name or `UID[:GID]`.
+    /// The user to run as, by name or as `UID[:GID]`.
     pub user: String,
     /// Whether `Input` will follow. If not, stdin is `/dev/null`.
     pub stdin: bool,
     /// With a terminal, all output is on `Main`, and `Input` may always follow.
     pub terminal: Option<TerminalSize>,
     pub timeout: Option<Duration>,
-    /// Whether what it started may live on after it has exited by itself.
+    /// Whether the command's descendants may keep running after it exits on its own.
     pub leave_descendants: bool,
     pub max_processes: u32,
 }
@@ -241,32 +245,32 @@ pub struct ExportOptions {
 pub enum Reply {
     Done,
     Exited(Exit),
-    /// The request was wrong, such as an unknown user. The guest is well.
+    /// The request was invalid, such as for an unknown user. The guest is still usable.
     Refused(String),
-    /// The agent could not do it.
+    /// The request was valid, but the agent failed to carry it out.
     Failed(String),
     Files {
         entries: Vec<FileInfo>,
         has_more: bool,
     },
     FileFailed(FileFault, String),
-    /// The host has failed a write to a drive, so what the guest holds cannot be trusted.
+    /// A write to a drive failed on the host, so the guest's files cannot be trusted.
     DriveFailed,
     Pid(u32),
     Home(String),
     Usage(Usage),
 }
 
-/// Of the whole guest.
+/// The resource usage of the whole guest.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Usage {
-    /// Since it booted, over all its CPUs.
+    /// Ticks are counted since boot, and summed over all CPUs.
     pub busy_ticks: u64,
     pub all_ticks: u64,
     pub memory_bytes: u64,
     pub used_memory_bytes: u64,
     pub cached_bytes: u64,
-    /// Of the root filesystem.
+    /// The disk figures are those of the root filesystem.
     pub disk_bytes: u64,
     pub used_disk_bytes: u64,
 }

@@ -1,4 +1,4 @@
-//! Paths inside a tree, and how foreign bytes are shown as text.
+//! Paths inside a tree, and the escaping of untrusted bytes for display.
 
 use std::ffi::OsStr;
 use std::fmt::{self, Write};
@@ -52,7 +52,7 @@ impl TreePath {
         Ok(Self(bytes))
     }
 
-    /// The path of `name` inside `parent`, where `None` is the root.
+    /// Returns the path of `name` inside `parent`, where `None` is the root.
     pub fn child(parent: Option<&Self>, name: &[u8]) -> Result<Self, PathError> {
         if name.contains(&b'/') {
             check_name(name)?;
@@ -75,25 +75,25 @@ impl TreePath {
         self.0.split(|&byte| byte == b'/')
     }
 
-    /// Every name but the last.
+    /// Returns every name but the last.
     pub fn parent_names(&self) -> impl Iterator<Item = &[u8]> {
         let mut names = self.names();
         names.next_back();
         names
     }
 
-    /// The last name.
+    /// Returns the last name.
     pub fn name(&self) -> &[u8] {
         self.names().next_back().unwrap_or_default()
     }
 
-    /// `None` for an entry of the root.
+    /// Returns the parent directory, or `None` for a top-level entry.
     pub fn parent(&self) -> Option<Self> {
         let slash = self.0.iter().rposition(|&byte| byte == b'/')?;
         Some(Self(self.0[..slash].to_vec()))
     }
 
-    /// The first name, as a path.
+    /// Returns the first name, as a path.
     pub fn top(&self) -> Self {
         Self(self.names().next().unwrap_or_default().to_vec())
     }
@@ -107,7 +107,7 @@ impl TryFrom<ByteBuf> for TreePath {
     }
 }
 
-/// Safe for a terminal: see [`escape`].
+/// The output is safe to print on a terminal: see [`escape`].
 impl fmt::Display for TreePath {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(&escape(&self.0))
@@ -143,7 +143,7 @@ fn name_problem(name: &[u8]) -> Option<String> {
     }
 }
 
-/// Foreign bytes as one line that a terminal shows and does not obey: control characters,
+/// Renders untrusted bytes as one line that is safe to print on a terminal. Control characters,
 /// direction overrides and invalid UTF-8 become `\n`, `\x1b`, `\u{202e}` and the like.
 pub fn escape(bytes: &[u8]) -> String {
     let mut text = String::with_capacity(bytes.len());
@@ -168,7 +168,7 @@ pub fn escape(bytes: &[u8]) -> String {
     text
 }
 
-/// [`escape`] of no more than the first `limit` bytes.
+/// Applies [`escape`] to at most the first `limit` bytes.
 pub fn escape_start(bytes: &[u8], limit: usize) -> String {
     escape(&bytes[..bytes.len().min(limit)])
 }

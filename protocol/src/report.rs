@@ -1,14 +1,14 @@
-//! What flows in the stream of `Observe`, as records of [`crate::export`].
+//! The records of the `Observe` stream, which are framed as in [`crate::export`].
 
 use serde::{Deserialize, Serialize};
 
-/// The most of a path, and of a command's arguments together, that is reported.
+/// A path, or a command's arguments taken together, is truncated to this many bytes.
 pub const MAX_TEXT_BYTES: usize = 4096;
 pub const MAX_ARGUMENTS: usize = 256;
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Report {
-    /// Counts from 1 in each stream.
+    /// The report's sequence number, which starts at 1 in each stream.
     pub number: u64,
     pub unix_ms: u64,
     pub pid: Option<u32>,
@@ -18,12 +18,12 @@ pub struct Report {
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub enum Seen {
-    /// A line of the mount table, as the command finds it.
+    /// An entry of the mount table at the time when the command starts.
     Mounted {
         path: Vec<u8>,
         description: String,
     },
-    /// `errno` is 0 if it succeeded.
+    /// A mount system call. `errno` is 0 if it succeeded.
     MountCall {
         call: String,
         path: Vec<u8>,
@@ -35,11 +35,11 @@ pub enum Seen {
         argv: Vec<Vec<u8>>,
         is_cut: bool,
     },
-    /// 128 + N for signal N.
+    /// A process exited. The status is 128 + N if signal N killed it.
     Exit {
         status: u8,
     },
-    /// It still ran when its command had exited.
+    /// The process was still running when its command exited.
     Outlived,
     Read {
         path: Vec<u8>,
@@ -47,12 +47,12 @@ pub enum Seen {
     Wrote {
         path: Vec<u8>,
     },
-    /// What the root overlay shows at the end, and no open has.
+    /// A change in the root overlay that was found at the end, and that no open had reported.
     Changed {
         path: Vec<u8>,
         is_deleted: bool,
     },
-    /// For its permissions, or because its filesystem is read-only.
+    /// Access to a path was denied, by its permissions or by a read-only filesystem.
     Refused {
         path: Vec<u8>,
         is_read_only: bool,

@@ -16,13 +16,13 @@ impl<S> Shared<S> {
         value
     }
 
-    /// Unlike [`Shared::update`], it wakes nobody.
+    /// Reads the state. Unlike [`Shared::update`], this wakes no waiters.
     pub fn read<T>(&self, look: impl FnOnce(&S) -> T) -> T {
         look(&self.lock())
     }
 
-    /// Runs `step` after each change until it gives a value; only then may it change the state.
-    /// Safe to cancel.
+    /// Runs `step` now and after each change, until it returns a value. `step` may modify the state
+    /// only when it returns one, because waiters are woken only then. This is safe to cancel.
     pub async fn until<T>(&self, mut step: impl FnMut(&mut S) -> Option<T>) -> T {
         loop {
             let changed = self.changed.notified();

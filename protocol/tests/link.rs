@@ -1,4 +1,4 @@
-//! Both ends of the link, over connections that break, and the host's end against garbage.
+//! Tests both ends of the link over connections that break, and the host's end against garbage.
 
 use std::cell::{Cell, RefCell};
 use std::rc::Rc;
@@ -19,8 +19,8 @@ fn pattern(length: usize) -> Vec<u8> {
     (0..length).map(|index| (index % 251) as u8).collect()
 }
 
-/// Connects the ends again and again. Each connection dies after its budget of bytes, counted
-/// towards the host and towards the guest; the last one lives on.
+/// Reconnects the two ends each time a connection breaks. Each connection breaks after its budget
+/// of bytes to the host or to the guest, except for the last, which has no limit.
 fn connect(
     host: &host::Link,
     budgets: Vec<(u64, u64)>,

@@ -1,4 +1,4 @@
-//! The file requests that change something. Each makes the directories that it needs.
+//! The file requests that modify something. Each creates any missing parent directories.
 
 use std::ffi::OsStr;
 use std::fs::{self, OpenOptions, Permissions};
@@ -14,12 +14,12 @@ use rustix::fs::{AtFlags, CWD, FallocateFlags, fallocate, linkat, listxattr};
 use rustix::io::Errno;
 
 const NEW_FILE_MODE: u32 = 0o644;
-/// Linux follows no more on one path.
+/// The most symlinks that Linux follows in one path.
 const MAX_SYMLINKS: usize = 40;
 
 static CHANGE_LOCK: RwLock<()> = RwLock::new(());
 
-/// Waits for the changes under way, and holds further ones back.
+/// Waits for the file changes in progress, and blocks new ones until the guard is dropped.
 pub fn block_changes() -> RwLockWriteGuard<'static, ()> {
     CHANGE_LOCK.write().unwrap_or_else(PoisonError::into_inner)
 }
@@ -29,8 +29,8 @@ fn with_change_lock<T>(change: impl FnOnce() -> T) -> T {
     change()
 }
 
-/// Writes as `cp` does: through a symlink, only where the user may write, and keeping the mode and
-/// the owner. A write that is given up leaves nothing.
+/// Writes a file as `cp` does: through a symlink, only where the user may write, and keeping the
+/// mode and the owner. An abandoned write changes nothing.
 pub fn write(
     path: &Path,
     mode: Option<u32>,
@@ -49,7 +49,7 @@ pub fn write(
         found => found?,
     };
     let in_place = match with_change_lock(|| open_to_write(path, false)) {
-        // A program that is running can only be replaced.
+        // A running program cannot be opened for writing, so it must be replaced.
         Err(error) if error.kind() == ErrorKind::ExecutableFileBusy => None,
         opened => Some(opened?),
     };
@@ -61,7 +61,8 @@ pub fn write(
         Err(error) => return Err(error),
     };
     receive(content, content_ended, &mut spooled_file)?;
-    // A new file appears in one step, so it is preferred where it can be like the old one.
+    // Replacing the file is atomic, so it is preferred unless it would lose the old file's owner,
+    // hard links or extended attributes.
     let can_replace = is_beside
         && old.is_file()
         && old.nlink() == 1
@@ -77,7 +78,8 @@ pub fn write(
     }
 }
 
-/// Unlike `canonicalize`, this also finds the place of a file that is not there yet.
+/// Follows the symlinks at the end of `path`. Unlike `canonicalize`, this works when the target
+/// does not exist yet.
 fn follow_symlinks(path: &Path) -> io::Result<PathBuf> {
     let mut path = path.to_owned();
     for _ in 0..MAX_SYMLINKS {
@@ -88,7 +90,7 @@ fn follow_symlinks(path: &Path) -> io::Result<PathBuf> {
     Err(Errno::LOOP.into())
 }
 
-/// Puts a spooled file in the place of whatever is at `path`.
+/// Atomically replaces whatever is at `path` with a spooled file.
 fn install(path: &Path, mode: u32, (mut file, is_linkable): (fs::File, bool)) -> io::Result<()> {
     let permissions = Permissions::from_mode(mode);
     if !is_linkable {
@@ -109,7 +111,8 @@ fn install(path: &Path, mode: u32, (mut file, is_linkable): (fs::File, bool)) ->
     replace(path, |at| Ok(linkat(CWD, &unnamed, CWD, at, AtFlags::SYMLINK_FOLLOW)?))
 }
 
-/// The file keeps its inode, as after a shell's `>`. It is touched only once all content is here.
+/// Writes a file in place, keeping its inode as a shell's `>` does. The file is not touched until
+/// all the content has arrived.
 pub fn overwrite(
     path: &Path,
     metadata: &Metadata,
@@ -133,11 +136,11 @@ fn open_to_write(path: &Path, creates: bool) -> io::Result<fs::File> {
     options.custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY).open(path)
 }
 
-/// Gives `file` the content of `whole`.
+/// Replaces the content of `file` with that of `spooled_file`.
 fn copy_in_place(file: &mut fs::File, spooled_file: &mut fs::File) -> io::Result<()> {
     spooled_file.rewind()?;
     let (old, length) = (file.metadata()?, spooled_file.metadata()?.len());
-    // A full disk must show before the old content is gone.
+    // The space is reserved first, so that a full disk is noticed while the old content is intact.
     if old.is_file() && fallocate(&*file, FallocateFlags::KEEP_SIZE, 0, length) == Err(Errno::NOSPC)
     {
         return file.set_len(old.len()).and(Err(Errno::NOSPC.into()));
@@ -149,7 +152,8 @@ fn copy_in_place(file: &mut fs::File, spooled_file: &mut fs::File) -> io::Result
     Ok(())
 }
 
-/// A nameless file beside `path` with all the content, and whether it can be given a name.
+/// Receives the content into an unnamed file in the directory of `path`. Also returns whether
+/// `linkat` can give that file a name.
 fn spool(
     path: &Path,
     content: impl Read,
@@ -162,7 +166,7 @@ fn spool(
 fn unnamed_file_beside(path: &Path) -> io::Result<(fs::File, bool)> {
     with_change_lock(|| {
         match private_file().custom_flags(libc::O_TMPFILE).open(make_parent(path)?) {
-        // As under gVisor.
+            // Some filesystems, such as gVisor's, lack `O_TMPFILE`.
             Err(error) if error.raw_os_error() == Some(libc::EOPNOTSUPP) => {
                 let name = temp_path(path);
                 let file = private_file().create_new(true).open(&name)?;
@@ -236,7 +240,7 @@ fn make_parent(path: &Path) -> io::Result<&Path> {
     fs::create_dir_all(parent).map(|()| parent)
 }
 
-/// Puts what `make` makes at `path`, in one step.
+/// Atomically replaces `path` with the entry that `make` creates.
 fn replace(path: &Path, make: impl Fn(&Path) -> io::Result<()>) -> io::Result<()> {
     with_change_lock(|| match make(path) {
         Err(error) if error.kind() == ErrorKind::AlreadyExists => {

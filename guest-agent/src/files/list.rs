@@ -10,7 +10,7 @@ use hotcell_protocol::files::{FileInfo, metadata_bytes};
 
 use crate::user::Names;
 
-/// Long symlink targets and metadata could otherwise overfill a frame.
+/// Limits the symlink targets and metadata in one reply, which could otherwise overfill a frame.
 const MAX_EXTRA_BYTES: usize = 1 << 20;
 
 pub fn one(path: &Path) -> io::Result<Reply> {

@@ -1,4 +1,4 @@
-//! A client's notes on a file, kept in extended attributes.
+//! Stores a client's metadata for a file in extended attributes.
 
 use std::io;
 use std::path::Path;
@@ -6,10 +6,10 @@ use std::path::Path;
 use hotcell_protocol::files::{MAX_METADATA_BYTES, Metadata, metadata_bytes};
 use rustix::fs::{XattrFlags, getxattr, listxattr, removexattr, setxattr};
 
-/// E2B's, so that a program in the guest finds them where it expects.
+/// E2B uses this prefix, so programs written for E2B find the attributes where they expect.
 const PREFIX: &str = "user.e2b.";
 
-/// What cannot be read, or is too much, counts as none.
+/// Reads a file's metadata. Unreadable entries are skipped, and oversized metadata reads as empty.
 pub fn read(path: &Path) -> Metadata {
     let with_value = |name: String| {
         let mut value = [0; MAX_METADATA_BYTES];

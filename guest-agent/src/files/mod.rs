@@ -1,4 +1,5 @@
-//! File requests. Each runs in a thread that has become the user, so the kernel checks every path.
+//! Handles file requests. Each runs in a thread that has the user's ids, so the kernel checks every
+//! permission.
 
 mod change;
 mod list;
@@ -31,14 +32,15 @@ use crate::control::Control;
 use crate::observer::Observer;
 use crate::user::User;
 
-/// Returns the way to feed a write.
+/// Starts the request in a new thread. The returned `Control` takes the content of a write.
 pub fn start(
     platform: Platform,
     request: FileRequest,
     responder: &Responder,
     observer: Observer,
 ) -> io::Result<Rc<Control>> {
-    // It carries the content of a write. Its end tells a thread that the host has lost interest.
+    // The pipe carries the content of a write. Closing it also tells the thread that the host has
+    // released the request.
     let (input, feeder) = io::pipe()?;
     let feeder = pipe::Sender::from_owned_fd(feeder.into())?;
     let control = Rc::new(Control::new(Some(feeder), None, None));
@@ -46,7 +48,7 @@ pub fn start(
     let (answer, input_ended) = (responder.clone(), control.input_ended.clone());
     std::thread::Builder::new().spawn(move || {
         if needs_disk_space(&request.operation) {
-            // A file that is gone keeps its blocks for as long as an event about it is unread.
+            // A deleted file keeps its blocks until every fanotify event about it has been read.
             observer.flush();
         }
         let reply = match User::find_on(platform, &request.user) {
@@ -74,7 +76,8 @@ fn needs_disk_space(operation: &FileOperation) -> bool {
     )
 }
 
-/// For this thread alone. The real and saved ids stay root's, so the user cannot signal it.
+/// Gives only this thread the user's effective ids. The real and saved ids stay root's, so the user
+/// cannot signal the thread.
 fn act_as(platform: Platform, user: &User, is_privileged: bool) -> io::Result<()> {
     set_thread_groups(&user.groups.iter().copied().map(Gid::from_raw).collect::<Vec<_>>())?;
     set_thread_res_gid(Gid::ROOT, Gid::from_raw(user.gid), Gid::ROOT)?;

@@ -27,12 +27,12 @@ struct Watch<'a, W> {
     inotify: &'a OwnedFd,
     root: &'a Path,
     recursive: bool,
-    /// Relative to the root.
+    /// The watched directories by watch descriptor, relative to the root.
     directories: HashMap<i32, PathBuf>,
     output: W,
 }
 
-/// It ends when `interest` is closed, or the directory is gone.
+/// Streams events until `cancel` is closed or the directory is gone.
 pub fn run(
     root: &Path,
     recursive: bool,
@@ -67,7 +67,8 @@ pub fn run(
 }
 
 impl<W: Write> Watch<'_, W> {
-    /// With `announce`, it reports what is there: that was made before the watch could see it.
+    /// Starts watching `top`. With `announce`, existing entries are reported as created, because
+    /// they appeared in a new directory before inotify was watching it.
     fn add(&mut self, top: PathBuf, announce: bool) -> io::Result<()> {
         let mut pending = vec![top];
         while let Some(directory) = pending.pop() {
@@ -79,7 +80,7 @@ impl<W: Write> Watch<'_, W> {
                     return Err(io::Error::other("it has more directories than inotify can watch"));
                 }
                 Err(error) if is_root => return Err(error.into()),
-                // It is gone again, or the user may not read it.
+                // The subdirectory has been removed, or the user may not read it.
                 Err(_) => continue,
             }
             for entry in self

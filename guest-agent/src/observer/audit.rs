@@ -1,5 +1,5 @@
-//! The kernel's audit log, for execs, mount calls and refused paths. It holds the arguments that the
-//! kernel really used, which a process could swap behind the back of a seccomp notification.
+//! Reads the kernel's audit log for execs, mount calls and denied paths. The log has the arguments
+//! that the kernel really used, whereas a process can change them after a seccomp notification.
 
 use std::io;
 use std::time::{Duration, Instant};
@@ -13,10 +13,10 @@ const SET: u16 = 1001;
 const MARKER: u16 = 1005;
 const ADD_RULE: u16 = 1011;
 const MARKER_TIMEOUT: Duration = Duration::from_secs(2);
-/// After so many records in one batch, some may have been lost.
+/// A batch with this many records may have overflowed, so the kernel is asked for its lost count.
 const OVERFLOW_THRESHOLD: usize = 1000;
 
-/// A field, a comparison and a value.
+/// One condition of an audit rule: a field, a comparison and a value.
 type Condition = [u32; 3];
 const EQUAL: u32 = 0x4000_0000;
 const NOT_THE_AGENT: Condition = [0, 0x3000_0000, 1];
@@ -24,7 +24,7 @@ const X86_64: Condition = [11, EQUAL, 0xc000_003e];
 const I386: Condition = [11, EQUAL, 0x4000_0003];
 const SUCCEEDED: Condition = [104, EQUAL, 1];
 
-/// The name of each, and its number for 64 and for 32 bits.
+/// The mount system calls, each with its name and its numbers on x86-64 and on i386.
 pub const MOUNT_CALLS: [(&str, u32, u32); 7] = [
     ("mount", 165, 21),
     ("umount", 166, 52),
@@ -34,13 +34,13 @@ pub const MOUNT_CALLS: [(&str, u32, u32); 7] = [
     ("fsopen", 430, 430),
     ("mount_setattr", 442, 442),
 ];
-/// Those that open, make, link, rename or remove a path.
+/// The x86-64 system calls that open, create, link, rename or remove a path.
 const PATH_CALLS: [u32; 17] =
     [2, 76, 82, 83, 84, 85, 86, 87, 88, 257, 258, 263, 264, 265, 266, 316, 437];
 
 pub struct Audit {
     pub events: Socket,
-    /// Its answers do not mix with the events.
+    /// A separate socket for requests, so that their replies do not mix with the events.
     control: Socket,
 }
 
@@ -49,7 +49,8 @@ impl Audit {
         let audit =
             Self { events: Socket::open(Some(AUDIT), 0)?, control: Socket::open(Some(AUDIT), 0)? };
         super::enlarge_receive_buffer(&audit.events)?;
-        // Fail silently, send to this socket, queue 8,192 records, and make no process wait.
+        // These settings make failures silent, send records to this socket, queue up to 8,192 of
+        // them, and never make a process wait for the queue.
         audit.events.request(SET, 0, &words(&[0x36, 0, 0, 1, 0, 8192, 0, 0, 0, 0]))?;
         audit.add_rule("exec", &[59, 322], &[X86_64, SUCCEEDED])?;
         audit.add_rule("exec", &[11, 358], &[I386, SUCCEEDED])?;
@@ -59,7 +60,7 @@ impl Audit {
             let failed_with = [103, EQUAL, (-errno).cast_unsigned()];
             audit.add_rule("refused", &PATH_CALLS, &[failed_with, X86_64, NOT_THE_AGENT])?;
         }
-        // Only a process that starts after auditing has been on once can ever be audited.
+        // The kernel can audit only processes that started after auditing was first enabled.
         audit.enable(true).and_then(|()| audit.enable(false)).map(|()| audit)
     }
 
@@ -67,14 +68,15 @@ impl Audit {
         self.control.request(SET, 0, &words(&[1, is_on.into()]))
     }
 
-    /// A thread of the kernel's passes records on in its own time. So while auditing is on, this
-    /// sends a marker through the same queue, and reads up to that.
+    /// Passes every pending record to `take`. A kernel thread delivers records asynchronously, so
+    /// while auditing is on, this sends a marker through the same queue and reads up to it.
     pub fn drain(&self, is_on: bool, mut take: impl FnMut(u16, &[u8])) {
         let mut awaits_marker = is_on && self.control.send(MARKER, 0, b"marker\0").is_ok();
         let (deadline, mut buffer, mut count) = (Instant::now() + MARKER_TIMEOUT, [0; 9 << 10], 0);
         while Instant::now() < deadline {
             match self.events.receive(&mut buffer) {
-                // One that came late from an earlier batch is followed by the right one.
+                // If this is a late marker of an earlier batch, the loop still reads on until the
+                // socket is empty.
                 Ok(Some((MARKER, _))) => awaits_marker = false,
                 Ok(Some((kind, text))) => {
                     count += 1;
@@ -93,7 +95,7 @@ impl Audit {
         }
     }
 
-    /// As `struct audit_rule_data`: always log these calls at their exit, under `key`.
+    /// Adds a rule that logs `calls` on exit under `key`. The layout is `struct audit_rule_data`.
     fn add_rule(&self, key: &str, calls: &[u32], conditions: &[Condition]) -> io::Result<()> {
         let conditions = [conditions, &[[210, EQUAL, key.len() as u32]]].concat();
         let [mut mask, mut fields, mut values, mut comparisons] = [[0; 64]; 4];

@@ -1,4 +1,4 @@
-//! What a container's seccomp filter tells us: each exec, and each call that it refuses.
+//! Handles a container's seccomp notifications, which report each exec and each blocked call.
 
 use std::collections::HashSet;
 use std::ffi::OsStr;
@@ -18,7 +18,8 @@ use super::report;
 use crate::seccomp::X86_64;
 use crate::sys;
 
-/// The caller waits meanwhile, so what it did is on record before it goes on.
+/// Answers notifications forever. The calling process waits for the answer, so its call is recorded
+/// before it continues.
 pub fn serve_notifications(listener: &OwnedFd, emit: impl Fn(Report)) {
     let mut programs = HashSet::new();
     loop {
@@ -32,7 +33,7 @@ pub fn serve_notifications(listener: &OwnedFd, emit: impl Fn(Report)) {
             emit(Report { program: program_of(call.pid), ..report(Some(call.pid), blocked) });
             Some(if known.is_some() { Errno::EPERM } else { Errno::ENOSYS })
         };
-        // It fails only if the caller has been killed.
+        // Answering fails only if the calling process has been killed.
         let _ = sys::answer_notification(listener, call.id, errno);
     }
 }
@@ -51,8 +52,8 @@ fn describe(call: &seccomp_notif, known: Option<Sysno>) -> String {
     }
 }
 
-/// `None` if it will fail for want of a program, as each miss in a search of the `PATH` does.
-/// `programs` are the processes that have started one.
+/// Describes an exec. Returns `None` if the program does not exist, as for each miss in a `PATH`
+/// search. `programs` holds the pids that have called exec before.
 fn exec(call: &seccomp_notif, has_directory: bool, programs: &mut HashSet<u32>) -> Option<Report> {
     let (pid, arguments) = (call.pid, &call.data.args[usize::from(has_directory)..]);
     let memory = File::open(format!("/proc/{pid}/mem")).ok()?;
@@ -67,7 +68,8 @@ fn exec(call: &seccomp_notif, has_directory: bool, programs: &mut HashSet<u32>) 
     let path = path
         .strip_prefix("/proc/self")
         .map_or(path.clone(), |own| PathBuf::from(format!("/proc/{pid}")).join(own));
-    // A path that leads through /proc/self means another file to us.
+    // A path through `/proc/self` resolves differently for the agent, so such an exec is reported
+    // even if the file seems to be missing.
     let is_ambiguous = || {
         path.is_symlink()
             || path

@@ -1,4 +1,4 @@
-//! Reads and writes from fanotify, the mount table, and what the root overlay shows.
+//! Reports file reads and writes from fanotify, the mount table, and changes in the root overlay.
 
 use std::fs;
 use std::os::fd::AsRawFd;
@@ -17,7 +17,7 @@ use super::records::truncated;
 use super::report;
 use crate::layer;
 
-/// The length of the kernel's queue.
+/// The length of the kernel's fanotify queue.
 const MAX_BATCH: usize = 16_384;
 
 pub struct FileEvents(pub Fanotify);
@@ -30,8 +30,8 @@ impl FileEvents {
         Ok(Self(Fanotify::init(flags, file_flags)?))
     }
 
-    /// Marks are on filesystems, because a process can get new mounts in a namespace of its own.
-    /// Only a close says whether the open was for writing.
+    /// Marks whole filesystems rather than mounts, because a process can get new mounts in its own
+    /// namespace. Closes are watched, since only they say whether a file was open for writing.
     pub fn watch(&self, read: &[&Path], written: &[&Path]) -> Result<()> {
         let mark = |path: &Path, mask| {
             self.0.mark(
@@ -42,7 +42,7 @@ impl FileEvents {
             )
         };
         for &path in read {
-            // Whoever holds a secret open may never close it.
+            // Secrets are reported on open, because a process may never close them.
             mark(
                 path,
                 if path == SECRETS_DIR { MaskFlags::FAN_OPEN } else { MaskFlags::FAN_CLOSE },
@@ -63,7 +63,7 @@ impl FileEvents {
             let events = match self.0.read_events() {
                 Ok(events) => events,
                 Err(Errno::EAGAIN) => return,
-                // The file could not be opened for us.
+                // The kernel could not open the event's file for the agent.
                 Err(_) => {
                     reports.push(lost());
                     continue;
@@ -98,7 +98,7 @@ impl FileEvents {
     }
 }
 
-/// Without the agent's own, which no command but root's can reach.
+/// Lists the mounts, except the agent's private ones, which only root can reach.
 pub fn mount_table() -> Result<Vec<Seen>> {
     let describe = |line: &str| {
         let [_, path, filesystem, options, ..] = line.split(' ').collect::<Vec<_>>()[..] else {
@@ -115,7 +115,8 @@ pub fn mount_table() -> Result<Vec<Seen>> {
         .collect())
 }
 
-/// A deletion, a rename or a symlink opens no file.
+/// Finds recent changes in the root's upper directory. Fanotify misses deletions, renames and new
+/// symlinks, because they open no file.
 pub fn root_changes(since: Timespec) -> Vec<Seen> {
     let Ok([upper, _]) = layer::root_layers() else { return Vec::new() };
     hotcell_overlay::changed_since(&upper, (since.tv_sec, since.tv_nsec))

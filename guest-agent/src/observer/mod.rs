@@ -1,5 +1,5 @@
-//! Tells the host what processes do. The kernel queues the events, and a thread takes them in
-//! batches, so that no process waits for it.
+//! Reports to the host what processes do. The kernel queues the events and a thread collects them
+//! in batches, so no process waits for the observer.
 
 mod audit;
 mod calls;
@@ -27,14 +27,14 @@ use self::processes::{ProcessEvents, ProcessTable};
 use crate::blocking::BlockingStream;
 
 const BATCH_INTERVAL: Duration = Duration::from_millis(100);
-/// Past this, repeats are reported again.
+/// The most events that are remembered for deduplication. Past this, repeats are reported again.
 const MAX_REMEMBERED: usize = 200_000;
 const MAX_QUEUED_REPORTS: usize = 4096;
 
 #[derive(Clone)]
 pub struct Observer(Arc<Watch>);
 
-/// What only the root of a kernel can ask of it.
+/// The event sources that need root in the guest's own kernel, which only a microVM has.
 struct KernelSources {
     audit: Audit,
     process_events: ProcessEvents,
@@ -44,7 +44,7 @@ struct KernelSources {
 #[derive(Default)]
 struct Watch {
     kernel: Option<KernelSources>,
-    /// From the agent's main thread, which must never wait for the collector.
+    /// Passes data from the agent's main thread, which must never wait for the collector's lock.
     inbox: Mutex<Inbox>,
     collector: Mutex<Collector>,
 }
@@ -99,7 +99,8 @@ impl Observer {
         Ok(Self(watch))
     }
 
-    /// `listener` is that of the seccomp filter, if it has one.
+    /// Starts a container's observer. `listener` receives the seccomp notifications, if there are
+    /// any.
     pub fn for_container(listener: Option<OwnedFd>) -> Self {
         let watch = Arc::<Watch>::default();
         let Some(listener) = listener else { return Self(watch) };
@@ -125,13 +126,13 @@ impl Observer {
         Self(watch)
     }
 
-    /// In place of any earlier stream.
+    /// Starts sending reports to `stream`, which replaces any earlier stream.
     pub fn send_to(&self, stream: BufWriter<BlockingStream>) -> Result<()> {
         let mut inbox = lock(&self.0.inbox);
         if !std::mem::replace(&mut inbox.is_watching, true) {
             self.0.listen(true)?;
         }
-        // File times come from this clock.
+        // The kernel stamps files with the coarse clock, so `since` must come from it too.
         let since = clock_gettime(ClockId::RealtimeCoarse);
         inbox.sink = Some(Sink {
             stream,
@@ -144,7 +145,7 @@ impl Observer {
         Ok(())
     }
 
-    /// Each path stands for its whole filesystem.
+    /// Watches the whole filesystem of each path, for reads and writes or for writes alone.
     pub fn watch_files(&self, read: &[&Path], written: &[&Path]) -> Result<()> {
         let kernel = self.0.kernel.as_ref().filter(|_| lock(&self.0.inbox).is_watching);
         kernel.map_or(Ok(()), |kernel| kernel.file_events.watch(read, written))
@@ -159,19 +160,20 @@ impl Observer {
         lock(&self.0.inbox).reports.extend(reports);
     }
 
-    /// Sends all that has happened so far. It blocks.
+    /// Sends all events so far. This call blocks.
     pub fn flush(&self) {
         drop(self.0.collect());
     }
 
-    /// The same, with what has changed outside the workspace, and ends the stream.
+    /// Sends all events so far and the changes outside the workspace, then ends the stream.
     pub fn finish(&self) {
         let Some(mut sink) = self.0.collect().sink.take() else { return };
         let changes = files::root_changes(sink.since);
         let _ = sink.send(changes.into_iter().map(|seen| report(None, seen)));
     }
 
-    /// After a rehearsal, so that a guest which nobody observes pays nothing. It blocks.
+    /// Turns observation off after a warm-up, so that an unobserved guest pays nothing for it. This
+    /// call blocks.
     pub fn stop(&self) -> Result<()> {
         self.0.kernel.iter().try_for_each(|kernel| kernel.file_events.unwatch_all())?;
         let mut collector = self.0.collect();
@@ -191,7 +193,8 @@ impl Watch {
         self.kernel.iter().try_for_each(switch)
     }
 
-    /// The order matters: the fork and the exec of whatever opens a file or exits must be known.
+    /// Reads every source and sends the reports. The order of the reads ensures that a process's
+    /// fork and exec are known by the time its opens and its exit are reported.
     fn collect(&self) -> MutexGuard<'_, Collector> {
         let mut collector = lock(&self.collector);
         let Collector { sink, table, records } = &mut *collector;
@@ -230,7 +233,7 @@ impl Sink {
         self.stream.flush()
     }
 
-    /// What one program does to one path is told once.
+    /// Returns false for a repeat, so that each program's read or write of a path is sent once.
     fn is_first_occurrence(&mut self, report: &Report) -> bool {
         if self.reported.len() > MAX_REMEMBERED {
             self.reported.clear();
@@ -259,7 +262,7 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// Room for the events of a busy batch.
+/// Makes the socket's receive buffer large enough for a busy batch.
 fn enlarge_receive_buffer(socket: &hotcell_netlink::Socket) -> std::io::Result<()> {
     Ok(rustix::net::sockopt::set_socket_recv_buffer_size_force(socket, 4 << 20)?)
 }

@@ -1,5 +1,5 @@
-//! Forks and exits, from the kernel's process connector. They tie a program to the one that started
-//! it, through any number of subshells.
+//! Tracks forks and exits through the kernel's process connector. They link each program to the one
+//! that started it, across any number of subshells.
 
 use std::collections::HashMap;
 use std::io;
@@ -13,7 +13,7 @@ use rustix::time::{ClockId, clock_gettime};
 const FORK: u32 = 1;
 const EXEC: u32 = 2;
 const EXIT: u32 = 1 << 31;
-/// A fork bomb must not keep the collector from its other work.
+/// Limits one batch, so that a fork bomb cannot keep the collector from its other work.
 const MAX_BATCH: usize = 20_000;
 
 pub struct ProcessEvents(pub Socket);
@@ -26,7 +26,7 @@ pub struct ProcessTable {
 
 #[derive(Default)]
 struct Process {
-    /// The nearest ancestor that has started a program.
+    /// The nearest ancestor that has called exec.
     parent: Option<u32>,
     has_exec: bool,
     program: Option<Vec<u8>>,
@@ -39,7 +39,7 @@ impl ProcessEvents {
     }
 
     pub fn listen(&self, is_on: bool) -> io::Result<()> {
-        // `struct cn_msg` for the process connector, and its four bytes of data.
+        // The message is a `struct cn_msg` for the process connector, with four bytes of data.
         self.0.send(3, 0, &words(&[1, 1, 0, 0, 4, if is_on { 1 } else { 2 }]))
     }
 
@@ -60,7 +60,8 @@ impl ProcessEvents {
 }
 
 impl ProcessTable {
-    /// After `struct cn_msg` come the kind, the CPU, the time, and a pid and tgid for each party.
+    /// Applies one event. After the `struct cn_msg` header it has the kind, the CPU, the time, and
+    /// then the pid and tgid of each process involved.
     fn take(&mut self, message: &[u8], booted_ms: u64) {
         let Some(event) = message.as_chunks().0.get(5..13).and_then(<[_]>::first_chunk::<8>) else {
             return;
@@ -90,8 +91,8 @@ impl ProcessTable {
         std::mem::take(&mut self.exits)
     }
 
-    /// Gives each report its program, and adds the exits of those that had one of their own. The
-    /// first `noted` reports already have their time.
+    /// Fills in the program of each report, and appends the exits of processes that had called
+    /// exec. The first `already_timed` reports have an exact time, which is left alone.
     pub fn complete(
         &mut self,
         reports: &mut Vec<Report>,
@@ -108,7 +109,7 @@ impl ProcessTable {
         let ends: HashMap<_, _> = exits.iter().map(|exit| (exit.pid, exit.unix_ms)).collect();
         for (index, report) in reports.iter_mut().enumerate() {
             report.program = report.program.take().or_else(|| self.program_of(report.pid?));
-            // An open has only the time at which it was collected.
+            // An open is stamped when it is collected, which may be after its process has exited.
             if let Some(&end) = ends.get(&report.pid).filter(|_| index >= already_timed) {
                 report.unix_ms = report.unix_ms.min(end);
             }

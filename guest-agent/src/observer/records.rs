@@ -1,4 +1,4 @@
-//! Puts the audit records of one system call together.
+//! Assembles the audit records of one system call into a report.
 
 use std::collections::BTreeMap;
 
@@ -11,7 +11,7 @@ const PATH: u16 = 1302;
 const DIRECTORY: u16 = 1307;
 const EXECVE: u16 = 1309;
 const END: u16 = 1320;
-/// Only calls whose end was lost stay.
+/// Limits the calls that await their last record. They pile up only if records are lost.
 const MAX_UNFINISHED: usize = 256;
 
 #[derive(Default)]
@@ -22,7 +22,7 @@ pub struct Assembler {
 
 #[derive(Default)]
 struct Call {
-    /// The fields of its first record.
+    /// The fields of the call's `SYSCALL` record.
     summary: String,
     argv: Vec<Vec<u8>>,
     is_cut: bool,
@@ -51,7 +51,8 @@ impl Assembler {
         match kind {
             EXECVE => call.add_arguments(fields),
             DIRECTORY => call.directory = decode(field(fields, "cwd")?)?,
-            // A mount's target comes first, and the name that was refused comes last.
+            // A call can have several paths. A mount's target is the first, and a denied name is
+            // the last.
             PATH if call.path.is_empty() || call.field("key") != Some("\"mount\"") => {
                 call.path = decode(field(fields, "name")?)?;
             }
@@ -72,7 +73,7 @@ impl Call {
         field(&self.summary, name)
     }
 
-    /// They are `a0=VALUE` or, for a long one, `a0_len=N a0[0]=PIECE a0[1]=PIECE`.
+    /// Parses arguments, which are `a0=VALUE` or, if long, `a0_len=N a0[0]=PIECE a0[1]=PIECE`.
     fn add_arguments(&mut self, fields: &str) {
         for (name, value) in
             pairs(fields).filter(|(name, _)| *name != "argc" && !name.ends_with("_len"))
@@ -122,7 +123,8 @@ impl Call {
         Some(Report { number: 0, unix_ms, pid: number("pid"), program, seen })
     }
 
-    /// A name that is relative to a descriptor stays as it is.
+    /// Joins a relative path to the working directory. A path that is relative to a descriptor is
+    /// left as it is.
     fn absolute_path(&self) -> Vec<u8> {
         let is_relative_to_fd = self.field("a0").is_some_and(|first| first.len() <= 4);
         match self.path.first() {
@@ -148,7 +150,7 @@ fn field<'a>(fields: &'a str, wanted: &str) -> Option<&'a str> {
     pairs(fields).find(|(name, _)| *name == wanted).map(|(_, value)| value)
 }
 
-/// The kernel quotes a harmless text, and writes any other in hex.
+/// Decodes a field's value. The kernel quotes plain text, and writes anything else in hex.
 fn decode(value: &str) -> Option<Vec<u8>> {
     if let Some(quoted) = value.strip_prefix('"') {
         return quoted.strip_suffix('"').map(Vec::from);

@@ -1,9 +1,9 @@
-//! Refusals, each with its explanation.
+//! Records what a guest was denied, and why.
 
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-/// Of each kind, so that a flood of one hides no other.
+/// The limit applies to each kind separately, so that a flood of one kind cannot hide another.
 const MAX_LISTED: usize = 50;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
@@ -46,7 +46,7 @@ impl std::fmt::Display for Denial {
     }
 }
 
-/// The first distinct ones, counted.
+/// The first distinct denials of each kind, with how often each occurred.
 #[derive(Debug, Clone, Default)]
 pub struct Denials(pub Vec<Denial>);
 

@@ -1,4 +1,4 @@
-//! One line of a ledger.
+//! The events of a ledger, one per line.
 
 use std::time::SystemTime;
 
@@ -130,15 +130,15 @@ impl Event {
     }
 }
 
-/// An event must match all that is given.
+/// Selects events. An event must match every field that is set.
 #[derive(Debug, Clone, Default)]
 pub struct Filter {
     pub kind: Option<Kind>,
-    /// A part of the path.
+    /// A substring of the path.
     pub path: Option<String>,
-    /// The host, a domain above it, or the address.
+    /// The host, one of its parent domains, or the IP address.
     pub host: Option<String>,
-    /// Its whole path, or its last name as it was found or as it was called.
+    /// The program's full path, or the file name of either its path or its `argv[0]`.
     pub program: Option<String>,
 }
 

@@ -1,4 +1,4 @@
-//! The host's two keys: one signs receipts, and one encrypts what must wait in the database.
+//! The host's two keys. One signs receipts, and the other encrypts secrets in the database.
 
 use std::io::{self, ErrorKind, Write};
 use std::path::Path;
@@ -28,7 +28,7 @@ pub struct HostKeys {
 }
 
 impl HostKeys {
-    /// Makes them if there is no such file.
+    /// Reads the keys from `path`, or generates them if the file does not exist.
     pub fn open(path: &Path) -> io::Result<Self> {
         let stored = match std::fs::read(path) {
             Err(error) if error.kind() == ErrorKind::NotFound => create(path)?,
@@ -46,7 +46,8 @@ impl HostKeys {
         Ok(Self { signing, seed, sealing })
     }
 
-    /// The hosts of a fleet share the key that encrypts, and each signs with its own.
+    /// Returns these keys with another encryption key. The hosts of a fleet share that key, but
+    /// each signs with its own.
     pub fn with_sealing_key(&self, key: [u8; 32]) -> io::Result<Self> {
         Self::from_parts(self.seed, key)
     }
@@ -59,7 +60,7 @@ impl HostKeys {
         PublicKey(self.signing.public_key().as_ref().to_vec())
     }
 
-    /// It opens only for the same `owner`.
+    /// Encrypts `bytes`, so that they can be decrypted only with the same `owner`.
     pub fn seal(&self, owner: &str, bytes: Vec<u8>) -> io::Result<String> {
         Ok(BASE64_STANDARD.encode(self.seal_bytes(owner, bytes)?))
     }
@@ -87,7 +88,7 @@ impl HostKeys {
             .ok_or_else(|| io::Error::other("it was encrypted with another host key"))
     }
 
-    /// A hash against which nobody without the key can test a guess.
+    /// Returns a keyed hash, so that nobody without the key can test a guess against it.
     pub fn blind_hash(&self, bytes: &[u8]) -> String {
         blake3::keyed_hash(&blake3::derive_key("hotcell blind hash", &self.sealing), bytes)
             .to_string()

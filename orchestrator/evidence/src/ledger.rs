@@ -1,4 +1,4 @@
-//! An append-only file of JSON lines, of which each holds the digest of the one before.
+//! An append-only file of JSON lines, each of which holds the digest of the line before.
 
 use std::collections::BTreeMap;
 use std::fs::{File, OpenOptions};
@@ -12,7 +12,7 @@ use utoipa::ToSchema;
 use crate::{Denials, Event, Kind, PathClass, Source, Unverified, digest};
 
 const FORMAT: u32 = 1;
-/// Far more than any event has.
+/// A bound for reading untrusted ledgers, which is far above the size of any real event.
 const MAX_LINE_BYTES: u64 = 1 << 20;
 
 /// What pins a whole ledger.
@@ -37,33 +37,35 @@ impl Head {
     }
 }
 
-/// Events that share an allowance. A flood of one class hides nothing of another.
+/// The events of one class share a byte budget, so a flood in one class cannot hide another.
 type Class = (Kind, Source, Option<PathClass>);
 
 #[derive(Default)]
 struct Budget {
     spent: u64,
     dropped: u64,
-    /// How many of those the ledger has told of.
+    /// How many of the dropped events the ledger has already counted in a `flood` event.
     reported: u64,
 }
 
 pub struct Ledger {
     path: PathBuf,
     length: u64,
-    /// Lines that wait for room on the disk.
+    /// Lines that have not been flushed yet, or that wait for room on the disk.
     unwritten: Vec<u8>,
     head: Head,
     class_bytes: u64,
     budgets: BTreeMap<Class, Budget>,
-    /// The number of the last report of the newest guest, which may send it again to a new daemon.
+    /// The number of the current guest's last report. A guest may resend reports to a restarted
+    /// daemon, which uses this to skip them.
     pub last_report: u64,
     pub has_seen_root: bool,
     pub denials: Denials,
 }
 
 impl Ledger {
-    /// `owner` is the id of its task or sandbox. The file is made with the first flush.
+    /// Creates a ledger for the task or sandbox with the id `owner`. The first flush creates the
+    /// file.
     pub fn new(path: PathBuf, owner: &str, class_bytes: u64) -> Self {
         let (unwritten, budgets, denials) = Default::default();
         Self {
@@ -79,7 +81,7 @@ impl Ledger {
         }
     }
 
-    /// Goes on from what its file holds, less a last line that a crash has torn.
+    /// Continues from the existing file, dropping a last line that a crash left incomplete.
     pub fn resume(&mut self) -> io::Result<()> {
         for line in read(&self.path)? {
             let line = line?;
@@ -102,13 +104,14 @@ impl Ledger {
             return self.write(event);
         }
         budget.dropped = budget.dropped.saturating_add(event.dropped.unwrap_or(1));
-        // Ever more rarely, so that a crash loses at most half of the count.
+        // The count is written each time it doubles, so a crash loses at most half of it.
         if budget.dropped / 2 >= budget.reported.max(1) || budget.reported == 0 {
             self.record_dropped(class);
         }
     }
 
-    /// Returns how many bytes the file has gained. After a failure nothing is lost: call it again.
+    /// Writes the pending lines and returns their size. After a failure they are still pending, so
+    /// the call can be repeated.
     pub fn flush(&mut self) -> io::Result<u64> {
         if !self.unwritten.is_empty() {
             let file =
@@ -120,7 +123,7 @@ impl Ledger {
         Ok(gained)
     }
 
-    /// Brings the counts of floods up to date, and returns the head.
+    /// Records the remaining counts of dropped events, and returns the head.
     pub fn summarise(&mut self) -> Head {
         for class in self.budgets.keys().copied().collect::<Vec<_>>() {
             self.record_dropped(class);
@@ -152,7 +155,8 @@ impl Ledger {
     fn track(&mut self, event: &Event) {
         event.denial.iter().for_each(|denial| self.denials.add(denial));
         self.has_seen_root |= event.uid == Some(0);
-        // The host tells of drives only when it has a new guest, whose reports count anew.
+        // The host records drive mounts only for a new guest, whose reports are numbered from 1
+        // again.
         let is_new_guest = (event.kind, event.source) == (Kind::Mount, Source::Host);
         self.last_report = event.report.unwrap_or(if is_new_guest { 0 } else { self.last_report });
     }
@@ -167,7 +171,7 @@ fn class_of(event: &Event) -> Class {
     (event.kind, event.source, event.class)
 }
 
-/// The whole lines of a ledger that may be growing, or may not exist yet.
+/// Reads the complete lines of a ledger, which may still be growing or may not exist yet.
 pub fn read(path: &Path) -> io::Result<impl Iterator<Item = io::Result<Vec<u8>>> + use<>> {
     let file = match File::open(path) {
         Err(error) if error.kind() == ErrorKind::NotFound => None,
@@ -180,7 +184,7 @@ pub fn read(path: &Path) -> io::Result<impl Iterator<Item = io::Result<Vec<u8>>>
     }))
 }
 
-/// With their ends, where they have one.
+/// Splits `source` into lines, keeping their newlines.
 fn lines(source: impl Read) -> impl Iterator<Item = io::Result<Vec<u8>>> {
     let mut source = BufReader::new(source);
     std::iter::from_fn(move || {
@@ -190,7 +194,8 @@ fn lines(source: impl Read) -> impl Iterator<Item = io::Result<Vec<u8>>> {
     })
 }
 
-/// Follows the chain, and returns its head. Only a receipt shows that no line is missing at the end.
+/// Checks the hash chain and returns its head. Lines that were cut off the end show only when the
+/// head is compared with a receipt.
 pub fn verify(source: impl Read, owner: &str) -> Result<Head, Unverified> {
     let mut head = Head::for_empty_ledger(owner);
     for line in lines(source) {

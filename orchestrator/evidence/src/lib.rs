@@ -1,4 +1,5 @@
-//! What shows afterwards what a guest did, and what keeps secrets out of that. It knows no VM.
+//! Evidence of what a guest did: ledgers, receipts, and the masking that keeps secrets out of them.
+//! This crate does not depend on the runtime.
 
 mod denial;
 mod event;
@@ -14,7 +15,7 @@ pub use keys::HostKeys;
 pub use mask::{MaskStream, Masker};
 pub use paths::PathClass;
 
-/// Why evidence cannot be believed.
+/// The reason why a ledger, a receipt or a key failed verification.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{0}")]
 pub struct Unverified(pub String);

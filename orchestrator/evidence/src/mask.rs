@@ -1,7 +1,7 @@
-//! Finds secrets in bytes, and covers them with as many asterisks, so that no offset moves.
+//! Finds secrets in bytes and overwrites them with asterisks, so that every offset stays the same.
 //!
-//! Letter case and line breaks are ignored: `base64` wraps its lines, a terminal adds carriage
-//! returns, and DNS folds names.
+//! Letter case and line breaks are ignored, because `base64` wraps its lines, a terminal adds
+//! carriage returns, and DNS folds the case of names.
 
 use std::sync::Arc;
 
@@ -9,16 +9,16 @@ use aho_corasick::{AhoCorasick, BuildError};
 use base64::Engine;
 use base64::prelude::{BASE64_STANDARD, BASE64_STANDARD_NO_PAD, BASE64_URL_SAFE_NO_PAD};
 
-/// Only a run of line breaks within a secret can reach it.
+/// Limits the bytes kept for a partial match. Only a long run of line breaks can reach this.
 const MAX_RETAINED_BYTES: usize = 128 << 10;
-/// So little of a secret gives nothing away.
+/// A secret's prefix of this length gives nothing away.
 const HARMLESS_BYTES: usize = 3;
 
 #[derive(Clone, Default)]
 pub struct Masker(Option<Arc<Patterns>>);
 
 struct Patterns {
-    /// Sorted.
+    /// Every encoding of every secret, folded and sorted.
     all: Vec<Vec<u8>>,
     longest: usize,
     finder: AhoCorasick,
@@ -32,7 +32,7 @@ impl Masker {
         all.sort();
         all.dedup();
         let Some(longest) = all.iter().map(Vec::len).max() else { return Ok(Self(None)) };
-        // The default for few patterns is a full table, of many megabytes for a long secret.
+        // For few patterns the default is a DFA, which takes many megabytes for a long secret.
         let finder = AhoCorasick::builder()
             .kind(Some(aho_corasick::AhoCorasickKind::ContiguousNFA))
             .build(&all)?;
@@ -52,7 +52,7 @@ impl Masker {
         [stream.push(bytes.to_vec()), stream.release()].concat()
     }
 
-    /// For bytes that may have been cut short in the middle of a secret.
+    /// Masks bytes that may end in the middle of a secret, including that partial secret.
     pub fn mask_cut(&self, bytes: &[u8]) -> Vec<u8> {
         let mut stream = self.stream();
         let mut masked = stream.push(bytes.to_vec());
@@ -72,22 +72,22 @@ impl Masker {
     }
 }
 
-/// Masks across pieces. It holds back what may be the start of a secret.
+/// Masks a stream that arrives in pieces, by holding back bytes that may start a secret.
 #[derive(Default)]
 pub struct MaskStream {
     masker: Masker,
-    /// That start, as it came.
+    /// The unmasked bytes that may be the start of a secret.
     retained: Vec<u8>,
-    /// The end of it that has not been given out, masked so far.
+    /// The suffix of `retained` that has not been returned yet, with the masking so far.
     held: Vec<u8>,
     has_found: bool,
 }
 
 impl MaskStream {
-    /// How long a stream may be silent before a little that is held is released.
+    /// How long a stream may be idle before a harmless prefix that is held back should be released.
     pub const PATIENCE: std::time::Duration = std::time::Duration::from_millis(250);
 
-    /// Returns what is now certain.
+    /// Adds `bytes`, and returns the masked output that later input can no longer change.
     pub fn push(&mut self, bytes: Vec<u8>) -> Vec<u8> {
         let Some(forms) = &self.masker.0 else { return bytes };
         let emitted = self.retained.len() - self.held.len();
@@ -96,7 +96,8 @@ impl MaskStream {
         let (folded, positions) = fold(&self.retained);
         let mut covered = 0..0;
         for found in forms.finder.find_overlapping_iter(&folded) {
-            // They come in the order of their ends, so most of a run of them is covered already.
+            // Matches arrive in the order of their ends, so the overlap with earlier ones is
+            // skipped.
             let from = if covered.contains(&found.start()) { covered.end } else { found.start() };
             covered = if from == found.start() { from } else { covered.start }..found.end();
             for position in positions[from..found.end()]
@@ -117,22 +118,24 @@ impl MaskStream {
         std::mem::replace(&mut self.held, held)
     }
 
-    /// Gives out what is held. If more follows and completes a secret, that rest is still masked.
+    /// Returns the bytes that are held back. If later input completes a secret, the rest of that
+    /// secret is still masked.
     pub fn release(&mut self) -> Vec<u8> {
         std::mem::take(&mut self.held)
     }
 
-    /// Whether something is held that a reader may be waiting for, and that is safe to release.
+    /// Returns whether bytes are held back that are few enough to release safely.
     pub fn holds_little(&self) -> bool {
         !self.held.is_empty() && fold(&self.retained).0.len() <= HARMLESS_BYTES
     }
 
-    /// How many of the last bytes a new stream needs to go on from here.
+    /// Returns how many of the last input bytes a new stream needs in order to continue this one.
     pub fn retained(&self) -> usize {
         self.retained.len()
     }
 
-    /// For a stream that is only searched: whether it has held a secret, up to the end of `piece`.
+    /// Adds `piece` and returns whether the stream has contained a secret so far. This is for
+    /// callers that search and do not need the output.
     pub fn finds_in(&mut self, piece: &[u8]) -> bool {
         if !self.masker.is_empty() {
             self.push(piece.into());
@@ -148,7 +151,7 @@ impl Patterns {
     }
 }
 
-/// The bytes that count, and where each was.
+/// Lowercases `bytes` and drops line breaks. Also returns the original index of each byte kept.
 fn fold(bytes: &[u8]) -> (Vec<u8>, Vec<usize>) {
     let counted = bytes.iter().zip(0..).filter(|(byte, _)| !matches!(byte, b'\r' | b'\n'));
     counted.map(|(byte, position)| (byte.to_ascii_lowercase(), position)).unzip()
@@ -156,7 +159,7 @@ fn fold(bytes: &[u8]) -> (Vec<u8>, Vec<usize>) {
 
 fn encodings_of(secret: &[u8]) -> Vec<Vec<u8>> {
     let mut forms = vec![secret.to_vec(), BASE64_STANDARD.encode(secret).into()];
-    // Within a longer text, it starts at any of three places in a group of base64.
+    // Inside a longer text, the secret can start at any of three offsets in a base64 group.
     for (lead, shared) in [(0, 0), (1, 2), (2, 3)] {
         let shifted = [&[0; 2][..lead], secret].concat();
         for alphabet in [BASE64_STANDARD_NO_PAD, BASE64_URL_SAFE_NO_PAD] {
@@ -164,7 +167,7 @@ fn encodings_of(secret: &[u8]) -> Vec<Vec<u8>> {
             forms.extend(text.get(shared..shifted.len() * 4 / 3).map(Vec::from));
         }
     }
-    // Encoders disagree on what they leave alone, and on spaces.
+    // URL encoders differ in which characters they keep, and in how they write a space.
     for (kept, space) in [
         ("~", "%20"),
         ("~/", "%20"),
@@ -187,7 +190,7 @@ fn encodings_of(secret: &[u8]) -> Vec<Vec<u8>> {
         };
         forms.push(secret.iter().map(encode).collect::<String>().into());
     }
-    // As the proxy spells a name that was looked up.
+    // The proxy uses this escaping when it records a DNS name.
     let spell = |&byte: &u8| match byte.is_ascii_alphanumeric() || b"-_.".contains(&byte) {
         true => char::from(byte).into(),
         false => format!("\\x{byte:02x}"),

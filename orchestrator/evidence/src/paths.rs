@@ -1,9 +1,9 @@
-//! What a write to a path means to a reviewer.
+//! Classifies written paths for a reviewer: credentials, caches or ordinary edits.
 
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-/// Runs of names, anywhere in a path.
+/// Each pattern matches whole path components, anywhere in a path.
 const CREDENTIALS: &[&str] = &[
     ".ssh",
     ".aws",
@@ -61,7 +61,7 @@ pub enum PathClass {
 }
 
 impl PathClass {
-    /// `caches` are the absolute paths of the task's own.
+    /// Classifies `path`. `caches` are the absolute paths of the task's own caches.
     pub fn of(path: &str, caches: &[String]) -> Self {
         let path = format!("{path}/");
         let has = |names: &[&str]| {

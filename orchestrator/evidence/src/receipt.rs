@@ -15,7 +15,7 @@ use crate::{HostKeys, Unverified};
 const PAYLOAD_TYPE: &str = "application/vnd.in-toto+json";
 const STATEMENT_TYPE: &str = "https://in-toto.io/Statement/v1";
 const PREDICATE_TYPE: &str = "urn:hotcell:task:v1";
-/// What comes before the key in its DER form.
+/// The DER prefix of an Ed25519 `SubjectPublicKeyInfo`.
 const DER_PREFIX: [u8; 12] =
     [0x30, 0x2a, 0x30, 0x05, 0x06, 0x03, 0x2b, 0x65, 0x70, 0x03, 0x21, 0x00];
 
@@ -78,7 +78,7 @@ impl Envelope {
         }
     }
 
-    /// Nothing of the statement is read before its signature has been checked.
+    /// Checks the signature and returns the statement, which is not parsed before that check.
     pub fn verify(&self, trusted: &[PublicKey]) -> Result<Statement, Unverified> {
         let decode = |text: &str| {
             BASE64_STANDARD
@@ -134,7 +134,7 @@ impl fmt::Display for PublicKey {
 impl FromStr for PublicKey {
     type Err = Unverified;
 
-    /// `ed25519:BASE64`, or PEM.
+    /// Parses `ed25519:BASE64` or PEM.
     fn from_str(text: &str) -> Result<Self, Unverified> {
         let text = text.trim_start_matches('\u{feff}').trim();
         let bytes = match text.strip_prefix("ed25519:") {

@@ -1,4 +1,4 @@
-//! Writes objects in groups. Readers never meet half an object, or a tree before its entries.
+//! Writes objects in batches. Readers never see a partial object, or a tree before its entries.
 
 use std::fs::File;
 use std::io::{self, Read};
@@ -13,9 +13,9 @@ use tempfile::{NamedTempFile, TempPath};
 use crate::objects::{Header, copy_hashing, header};
 use crate::{Digest, Error, IoContext, Node, Result, Store, Totals, parents};
 
-/// Blobs up to this size are rows; larger ones are files.
+/// Blobs up to this size are stored in the database, and larger ones as files.
 const MAX_ROW_BYTES: u64 = 256 << 10;
-/// What a batch holds in memory before it writes.
+/// How many bytes a batch buffers before it writes them.
 const FLUSH_BYTES: usize = 4 << 20;
 const BOOKKEEPING_BYTES: usize = 256;
 
@@ -34,7 +34,7 @@ impl Content {
     }
 }
 
-/// Nothing is promised to be stored until [`Batch::commit`] returns.
+/// A group of writes. No object is guaranteed to be stored until [`Batch::commit`] returns.
 pub struct Batch<'a> {
     store: &'a Store,
     pending: Vec<(Digest, Content)>,
@@ -46,7 +46,7 @@ impl<'a> Batch<'a> {
         Self { store, pending: Vec::new(), pending_bytes: 0 }
     }
 
-    /// Reads exactly `size` bytes and hashes them.
+    /// Adds a blob of exactly `size` bytes from `source`, and returns its digest.
     pub fn put_blob(&mut self, source: impl Read, size: u64) -> Result<Digest> {
         if size > MAX_FILE_BYTES {
             return Err(Error::Limit(format!(
@@ -71,7 +71,8 @@ impl<'a> Batch<'a> {
         self.push(digest, content)
     }
 
-    /// All that `node` names must be in the store, or earlier in this batch.
+    /// Adds a tree node. Every object that it refers to must be in the store or earlier in this
+    /// batch.
     pub fn put_node(&mut self, node: Node) -> Result<Digest> {
         let encoding = node.encode();
         self.push(Node::digest_of_encoding(&encoding), Content::Tree { node, encoding })
@@ -139,7 +140,8 @@ impl<'a> Batch<'a> {
     }
 }
 
-/// Checks each entry against the object that it names, and the sums against the limits.
+/// Builds a tree's header. Checks each entry against the object that it refers to, and the totals
+/// against the limits.
 fn tree_header(database: &Connection, node: &Node, size: u64) -> Result<Header> {
     let mut tree = Header { is_tree: true, size, sound: true, totals: Totals::default() };
     for (name, item) in node.entries() {
@@ -157,8 +159,8 @@ fn tree_header(database: &Connection, node: &Node, size: u64) -> Result<Header> 
     Ok(tree)
 }
 
-/// An object that is there already gets the new content and time: that heals damage, and tells
-/// the garbage collector that it is wanted again.
+/// Writes an object's row. An existing object gets the new content and time, which repairs any
+/// damage and tells the garbage collector that the object is in use again.
 fn write_row(
     database: &Connection,
     digest: Digest,

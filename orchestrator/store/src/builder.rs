@@ -28,7 +28,7 @@ impl<'a, N: Nodes> TreeBuilder<'a, N> {
         Ok(())
     }
 
-    /// Makes `path` a directory. One that is there keeps its entries.
+    /// Makes `path` a directory. An existing directory keeps its entries.
     pub fn ensure_directory(&mut self, path: &TreePath) -> Result<()> {
         let slot = self.open_parent(path)?.entry(path.name().to_vec()).or_insert_with(Draft::empty);
         if matches!(slot, Draft::Untouched(item) if !item.is_directory()) {
@@ -37,13 +37,13 @@ impl<'a, N: Nodes> TreeBuilder<'a, N> {
         Ok(())
     }
 
-    /// Removes `path` and all below it, if it is there. Its parent is a directory afterwards.
+    /// Removes `path` and everything below it, if it exists. Missing parents are created.
     pub fn remove(&mut self, path: &TreePath) -> Result<()> {
         self.open_parent(path)?.remove(path.name());
         Ok(())
     }
 
-    /// What is at `path` now, unless it is a directory.
+    /// Returns the file or symlink that is now at `path`, if there is one.
     pub fn leaf(&mut self, path: &TreePath) -> Result<Option<Item>> {
         let mut draft = &mut self.root;
         for name in path.names() {
@@ -80,7 +80,7 @@ impl Draft {
         Self::Open(BTreeMap::new())
     }
 
-    /// `None` unless this is a directory.
+    /// Loads a directory's entries for editing. Returns `None` if this is not a directory.
     fn open(&mut self, nodes: &impl Nodes) -> Result<Option<&mut BTreeMap<Vec<u8>, Self>>> {
         if let Self::Untouched(item) = self
             && item.is_directory()

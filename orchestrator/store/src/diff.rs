@@ -21,8 +21,8 @@ pub struct Change {
     pub after: Option<Item>,
 }
 
-/// Every change, depth first in name order. A directory that comes or goes is followed by all
-/// that is inside it.
+/// Returns every change, depth first in name order. A directory that is added or removed is
+/// followed by all its contents.
 pub fn diff(nodes: &impl Nodes, before: Digest, after: Digest) -> Result<Vec<Change>> {
     let mut changes = Vec::new();
     list_changes(nodes, before, after, |change| {
@@ -32,7 +32,8 @@ pub fn diff(nodes: &impl Nodes, before: Digest, after: Digest) -> Result<Vec<Cha
     Ok(changes)
 }
 
-/// Like [`diff`], with its limit, for a caller that need not keep the changes.
+/// Like [`diff`], with the same limit, but passes each change to `receive` instead of collecting
+/// them.
 pub fn list_changes(
     nodes: &impl Nodes,
     before: Digest,
@@ -41,7 +42,7 @@ pub fn list_changes(
 ) -> Result<()> {
     let mut path_bytes = 0;
     let _ = visit_changes(nodes, before, after, |change| {
-        // A few nodes can stand for millions of long paths.
+        // The limit is needed because a few shared nodes can expand to millions of long paths.
         path_bytes += change.path.as_bytes().len();
         if path_bytes > MAX_LISTED_PATH_BYTES {
             return Err(Error::Limit(format!(
@@ -55,7 +56,8 @@ pub fn list_changes(
     Ok(())
 }
 
-/// Like [`diff`], in batches of bounded size. All but a huge diff is one batch.
+/// Like [`diff`], but passes the changes in batches of bounded size. Only a huge diff needs
+/// several.
 pub fn diff_in_batches(
     nodes: &impl Nodes,
     before: Digest,
@@ -66,7 +68,7 @@ pub fn diff_in_batches(
     list_changes(nodes, before, after, |change| {
         bytes += size_of::<Change>() + change.path.as_bytes().len();
         let sides = change.before.iter().chain(&change.after);
-        // A line diff holds both texts, and tables that can be many times as large.
+        // This estimates the memory for a line diff, which holds both texts and its own tables.
         let texts = sides.map(|item| item.size).filter(|size| *size <= MAX_TEXT_BYTES);
         supervision::before_step((bytes as u64).max(2 * texts.sum::<u64>()))?;
         batch.push(change);
@@ -80,7 +82,7 @@ pub fn diff_in_batches(
     if batch.is_empty() { Ok(()) } else { receive(&batch) }
 }
 
-/// Like [`diff`] without its limit, one change at a time, until `visit` breaks.
+/// Like [`list_changes`], but has no limit, and stops when `visit` breaks.
 pub fn visit_changes(
     nodes: &impl Nodes,
     before: Digest,

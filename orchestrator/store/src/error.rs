@@ -6,7 +6,7 @@ use crate::Digest;
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
-/// Each message is whole: it includes its cause, and foreign text in it is escaped.
+/// Each message is complete: it includes its cause, and untrusted text in it is escaped.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error("{0} is not in the store")]

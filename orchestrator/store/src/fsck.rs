@@ -1,4 +1,4 @@
-//! Rehashes every object, and records what must be sent again.
+//! Rehashes every object, and marks those that must be uploaded again.
 
 use std::collections::BTreeSet;
 use std::io;
@@ -14,7 +14,7 @@ const TREES_PER_TRANSACTION: usize = 128;
 
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct FsckReport {
-    /// All that was checked.
+    /// The number and, in `bytes`, the total size of the objects that were checked.
     pub objects: u64,
     pub bytes: u64,
     /// Objects whose content is wrong or lost, sorted.
@@ -31,8 +31,8 @@ struct TreeFindings {
 }
 
 impl Store {
-    /// Afterwards [`Store::missing`] asks for all that the report lists, and for nothing that has
-    /// healed. Tasks may use the store meanwhile.
+    /// Checks the whole store, which tasks may use meanwhile. Afterwards [`Store::missing`] reports
+    /// every object in the report, and none that has been repaired.
     pub fn fsck(&self) -> Result<FsckReport> {
         let _exclusive = self.maintenance();
         let mut report = FsckReport::default();
@@ -50,7 +50,8 @@ impl Store {
                 }
             }
         }
-        // A tree that is written during a round may inherit a mark that the round then changes.
+        // The rounds repeat until nothing changes, because a tree that is written during a round
+        // may inherit a `sound` flag that the round then changes.
         let trees = loop {
             let findings = self.check_trees()?;
             if !findings.changed_a_flag {
@@ -73,7 +74,7 @@ impl Store {
         }
     }
 
-    /// Children first, so that one round carries a mark to the top.
+    /// Checks every tree, children first, so that one round propagates damage up to the roots.
     fn check_trees(&self) -> Result<TreeFindings> {
         let mut trees = self.inventory()?;
         trees.retain(|object| object.header.is_tree);
@@ -92,7 +93,7 @@ impl Store {
     }
 }
 
-/// Whether the tree and all that it names are sound.
+/// Returns whether the tree and all its children are sound.
 fn check_tree(database: &Connection, tree: Digest, findings: &mut TreeFindings) -> Result<bool> {
     let Some(node) = readable_node(database, tree)? else {
         findings.damaged.insert(tree);
@@ -112,7 +113,7 @@ fn check_tree(database: &Connection, tree: Digest, findings: &mut TreeFindings) 
     Ok(sound)
 }
 
-/// Returns whether that changed anything.
+/// Sets an object's `sound` flag, and returns whether it changed.
 fn set_sound(database: &Connection, digest: Digest, sound: bool) -> Result<bool> {
     let mut statement = database
         .prepare_cached("UPDATE objects SET sound = ?2 WHERE digest = ?1 AND sound != ?2")?;

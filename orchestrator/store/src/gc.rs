@@ -1,5 +1,5 @@
-//! Garbage collection beside running tasks. Trees go before what they name, in short transactions,
-//! so a stored tree is whole at every moment, after a crash too.
+//! Garbage collection that runs concurrently with tasks. A tree is deleted before its children, in
+//! short transactions, so every stored tree is complete at all times, even after a crash.
 
 use std::cmp::Reverse;
 use std::time::SystemTime;
@@ -19,13 +19,14 @@ const PAGES_PER_VACUUM: u32 = 2048;
 /// What to keep. Roots may be trees or blobs, and need not be in the store.
 #[derive(Debug, Clone)]
 pub struct Retention {
-    /// All that these reach stays.
+    /// Everything reachable from these roots is kept.
     pub keep: Vec<Digest>,
-    /// What only these reach goes, without waiting for `abandoned_before`.
+    /// Objects reachable only from these roots are removed without waiting for `abandoned_before`.
     pub released: Vec<Digest>,
-    /// What was written at or after this stays, with all that it reaches.
+    /// Objects written at or after this time are kept, with everything reachable from them.
     pub written_before: SystemTime,
-    /// An object that no root reaches is an upload in progress, unless it is older than this.
+    /// An unreachable object is kept as part of an upload in progress, unless it is older than
+    /// this.
     pub abandoned_before: SystemTime,
 }
 
@@ -36,7 +37,7 @@ pub struct Collected {
     pub bytes: u64,
 }
 
-/// While it lives, batches tell the collector what they write.
+/// A write barrier: while this exists, batches record their writes for the collector.
 struct WriteBarrier<'a>(&'a Store);
 
 impl<'a> WriteBarrier<'a> {
@@ -73,7 +74,7 @@ impl Store {
         Ok(collected)
     }
 
-    /// The garbage comes with each tree before all that it names.
+    /// Returns the live objects and the garbage, in which each tree comes before its children.
     fn find_garbage(&self, retention: &Retention) -> Result<(Reachable, Vec<ListedObject>)> {
         let mut objects = self.inventory()?;
         let mut released = Reachable::default();
@@ -102,7 +103,7 @@ impl Store {
     ) -> Result<()> {
         let mut database = self.database();
         let transaction = database.transaction()?;
-        // A tree written since the marking may name what was garbage then.
+        // A tree that was written since the mark phase may refer to objects that were garbage then.
         live.add_while_locked(&transaction, barrier.take())?;
         let mut files = Vec::new();
         for ListedObject { digest, header, .. } in garbage {
@@ -119,11 +120,12 @@ impl Store {
             collected.bytes += header.size;
         }
         transaction.commit()?;
-        // Still locked, or a batch could put one of these files back before it is unlinked.
+        // The database stays locked, or a batch could store one of these files again before it is
+        // unlinked.
         files.into_iter().try_for_each(|digest| self.remove_large(digest))
     }
 
-    /// A crash, or a batch that was refused, can leave a file that has no row.
+    /// Removes large files that have no row, which a crash or a failed batch can leave.
     fn remove_orphan_files(&self, collected: &mut Collected) -> Result<()> {
         let listing = || format!("list {}", self.large_dir().display());
         for entry in fs::read_dir(self.large_dir()).cannot(listing)? {
@@ -154,14 +156,15 @@ impl Store {
         let free_pages: u32 =
             self.database().pragma_query_value(None, "freelist_count", |row| row.get(0))?;
         for _ in 0..free_pages.div_ceil(PAGES_PER_VACUUM) {
-            // It frees one page for each row that is read.
+            // The pragma frees one page for each result row, so all the rows must be read.
             self.database().pragma(None, "incremental_vacuum", PAGES_PER_VACUUM, |_| Ok(()))?;
         }
         Ok(self.database().pragma(None, "wal_checkpoint", "TRUNCATE", |_| Ok(()))?)
     }
 }
 
-/// Returns whether it had a row. If its content is a file, it is added to `files`.
+/// Deletes an object's rows, and returns whether it existed. If its content is a file, its digest
+/// is added to `files` for the caller to unlink.
 pub(crate) fn delete_object(
     database: &Connection,
     digest: Digest,

@@ -12,7 +12,7 @@ pub(crate) struct ListedObject {
 }
 
 impl Store {
-    /// Objects that are written meanwhile may be left out.
+    /// Lists all objects. Those that are written during the listing may be missed.
     pub(crate) fn inventory(&self) -> Result<Vec<ListedObject>> {
         let mut objects: Vec<ListedObject> = Vec::new();
         loop {

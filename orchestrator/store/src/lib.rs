@@ -1,5 +1,5 @@
-//! Content-addressed blobs and trees, and what is done with two trees: diff, patch and apply.
-//! Nothing here knows about a VM. `docs/store.md` describes what is on disk.
+//! Content-addressed blobs and trees, with diff, patch and apply for pairs of trees. This crate
+//! does not depend on the runtime. `docs/store.md` describes the formats on disk.
 
 pub mod apply;
 mod batch;

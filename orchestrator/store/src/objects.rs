@@ -1,5 +1,5 @@
-//! One tenant's objects. Small ones are rows of an SQLite database, so that many share one
-//! `fsync`; large ones are files beside it. A tree is stored only after all that it names.
+//! One tenant's objects. Small ones are rows of an SQLite database, so that many share one `fsync`,
+//! and large ones are files next to it. A tree is stored only after all its children.
 
 use std::fs::{self, File};
 use std::io::{self, Cursor, Read, Seek, Write};
@@ -33,12 +33,13 @@ const SCHEMA: &str = "
 pub struct Store {
     dir: PathBuf,
     database: Mutex<Connection>,
-    /// While garbage is collected, what batches have written since the collector last looked.
-    /// Locked after `database`.
+    /// During a collection, the objects written since the collector last looked. Lock this after
+    /// `database`.
     recent_writes: Mutex<Option<Vec<Digest>>>,
-    /// Held throughout by `collect` and by `fsck`. Locked before `database`.
+    /// Keeps `collect`, `release` and `fsck` from running at the same time. Lock this before
+    /// `database`.
     maintenance: Mutex<()>,
-    /// Changed while `database` is locked.
+    /// The cached result of [`Store::stored_bytes`]. Change it only while `database` is locked.
     pub(crate) stored_bytes: AtomicU64,
 }
 
@@ -52,7 +53,7 @@ pub(crate) struct Header {
 }
 
 impl Header {
-    /// From the columns is_tree, size, sound, entries, bytes, depth and longest_path.
+    /// Reads a row that starts with is_tree, size, sound, entries, bytes, depth and longest_path.
     pub fn from_row(row: &Row<'_>) -> rusqlite::Result<Self> {
         let count = |column: usize| row.get(column).map(i64::cast_unsigned);
         Ok(Self {
@@ -70,10 +71,10 @@ impl Header {
 }
 
 impl Store {
-    /// What an object costs besides its content.
+    /// The bytes that are charged for each object in addition to its content.
     pub const OBJECT_OVERHEAD_BYTES: u64 = 128;
 
-    /// Opens the store in `dir`, or makes it. One process at a time may do so.
+    /// Opens or creates the store in `dir`. Only one process can have it open.
     pub fn open(dir: &Path) -> Result<Self> {
         let store_dir = || format!("prepare the store in {}", dir.display());
         fs::create_dir_all(dir.join("large")).cannot(store_dir)?;
@@ -104,7 +105,8 @@ impl Store {
                 )));
             }
         }
-        // Only now that the database is locked: the files could be another process's uploads.
+        // Staging is cleared only now that the database is locked. Before, its files could have
+        // been another process's uploads.
         let staging = dir.join("staging");
         if staging.exists() {
             fs::remove_dir_all(&staging).cannot(store_dir)?;
@@ -126,7 +128,7 @@ impl Store {
         Ok(store)
     }
 
-    /// The sizes of all objects, each with its overhead.
+    /// Returns the total size of all objects, including their overhead.
     pub fn stored_bytes(&self) -> u64 {
         self.stored_bytes.load(Ordering::Relaxed)
     }
@@ -143,8 +145,8 @@ impl Store {
         Batch::new(self)
     }
 
-    /// Those of `digests` that must be sent. For a tree that is not among them, nothing below it
-    /// is missing either.
+    /// Returns those of `digests` that are absent or damaged. If a tree is not returned, nothing
+    /// below it is missing either.
     pub fn missing(&self, digests: &[Digest]) -> Result<Vec<Digest>> {
         let mut database = self.database();
         let transaction = database.transaction()?;
@@ -162,7 +164,7 @@ impl Store {
         Ok(header.ok_or(Error::Missing(tree))?.totals)
     }
 
-    /// A blob's size and content, checked against its digest before the first byte is given out.
+    /// Returns a blob's size and content. The whole blob is verified before this returns.
     pub fn blob(&self, digest: Digest) -> Result<(u64, Box<dyn Read + Send>)> {
         if let Some(bytes) = self.checked_row(digest, false)? {
             return Ok((bytes.len() as u64, Box::new(Cursor::new(bytes))));
@@ -173,7 +175,8 @@ impl Store {
         Ok((size, Box::new(file)))
     }
 
-    /// Like [`Store::blob`], but a large one is not checked: for a blob that has just been.
+    /// Like [`Store::blob`], but skips the check of a large blob. Use it for one that was just
+    /// verified.
     pub fn reopen_blob(&self, digest: Digest) -> Result<(u64, Box<dyn Read + Send>)> {
         if let Some(bytes) = self.checked_row(digest, false)? {
             return Ok((bytes.len() as u64, Box::new(Cursor::new(bytes))));
@@ -182,7 +185,8 @@ impl Store {
         Ok((file.metadata().cannot(|| format!("read {digest}"))?.len(), Box::new(file)))
     }
 
-    /// Copies a blob in one pass. After an error, what reached `target` must be thrown away.
+    /// Copies a blob and verifies it in the same pass. After an error, the caller must discard what
+    /// reached `target`.
     pub fn copy_blob(&self, digest: Digest, target: &mut impl Write) -> Result<()> {
         match self.checked_row(digest, false)? {
             Some(bytes) => target.write_all(&bytes).cannot(|| format!("copy {digest}")),
@@ -191,7 +195,7 @@ impl Store {
     }
 
     pub(crate) fn database(&self) -> MutexGuard<'_, Connection> {
-        // A panic rolls its transaction back, so the connection is still good.
+        // A panic rolls its transaction back, so the connection is still usable.
         self.database.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
@@ -218,7 +222,7 @@ impl Store {
     fn open_large(&self, digest: Digest) -> Result<File> {
         match File::open(self.large_path(digest)) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => {
-                // If the row is gone too, it was collected since it was looked up.
+                // If the row is gone too, the blob has just been collected and is not damaged.
                 header(&self.database(), digest)?.ok_or(Error::Missing(digest))?;
                 Err(Error::Damaged(digest))
             }
@@ -226,7 +230,7 @@ impl Store {
         }
     }
 
-    /// `None` if the content is a file.
+    /// Reads and verifies an object's content. Returns `None` if the content is stored as a file.
     fn checked_row(&self, digest: Digest, is_tree: bool) -> Result<Option<Vec<u8>>> {
         if supervision::is_active() {
             let tree = if is_tree { header(&self.database(), digest)? } else { None };
@@ -246,7 +250,8 @@ impl Nodes for Store {
     }
 }
 
-/// For callers that hold the database. `None` if the node is damaged or missing.
+/// Reads a node for a caller that holds the database lock. Returns `None` if the node is damaged or
+/// missing.
 pub(crate) fn readable_node(database: &Connection, digest: Digest) -> Result<Option<Node>> {
     match read_row(database, digest, true).and_then(|row| check_row(row, digest, true)) {
         Ok(encoding) => Ok(encoding.and_then(|encoding| Node::decode(&encoding).ok())),

@@ -9,7 +9,7 @@ const MAGIC: &[u8; 8] = b"hcpack1\n";
 const END: u8 = 0;
 const BLOB: u8 = 1;
 const TREE: u8 = 2;
-/// A node is held in memory several times over while it is stored.
+/// Limits a node's size, because storing it takes several copies in memory.
 const MAX_NODE_BYTES: u64 = 40 << 20;
 
 pub struct Writer<W>(W);
@@ -20,7 +20,7 @@ impl<W: Write> Writer<W> {
         Ok(Self(target))
     }
 
-    /// Starts a blob. The caller writes exactly `size` bytes to the writer that it gets.
+    /// Starts a blob. The caller must write exactly `size` bytes to the returned writer.
     pub fn blob(&mut self, size: u64) -> Result<&mut W> {
         self.header(BLOB, size)?;
         Ok(&mut self.0)
@@ -42,7 +42,7 @@ impl<W: Write> Writer<W> {
         self.0.flush().cannot(sending)
     }
 
-    /// What has been written so far.
+    /// Returns the underlying writer.
     pub fn target(&mut self) -> &mut W {
         &mut self.0
     }
@@ -60,7 +60,7 @@ pub enum Object<'a> {
     Tree(Node),
 }
 
-/// Hands each object to `receive`, which reads a blob to its end.
+/// Passes each object to `receive`, which must read each blob to its end.
 pub fn read(
     mut source: impl Read,
     mut receive: impl FnMut(Object<'_>) -> Result<()>,
@@ -101,8 +101,8 @@ pub fn read(
     }
 }
 
-/// Stores a pack, in which each tree follows what it names, and returns the number of objects.
-/// `admit` sees the size of each before it is stored, and may refuse it.
+/// Stores a pack, in which each tree must follow its children, and returns the number of objects.
+/// `admit` sees the size of each object before it is stored, and may refuse it.
 pub fn import(
     store: &Store,
     source: impl Read,
@@ -111,7 +111,8 @@ pub fn import(
     import_observed(store, source, admit, |_, _| Ok(()))
 }
 
-/// `observe` learns of each object, and of a tree before that is stored.
+/// Like [`import`], and calls `observe` for each object. For a tree, that happens before it is
+/// stored.
 pub fn import_observed(
     store: &Store,
     source: impl Read,

@@ -1,8 +1,8 @@
-//! Counts the stored trees that name each object, so that [`Store::release`] can tell what is unused
-//! without walking the whole store.
+//! Reference counts: how many stored trees refer to each object. They let [`Store::release`] find
+//! unused objects without walking the whole store.
 //!
-//! A count may be too high, which only leaves an object to the next full collection. It is never too
-//! low, unless a tree is listed in `uncounted`.
+//! A count may be too high, which only leaves an object for the next full collection. It is never
+//! too low, unless a tree is listed in `uncounted`.
 
 use std::collections::BTreeSet;
 
@@ -18,7 +18,7 @@ const SCHEMA: &str = "
     CREATE TABLE uncounted (digest BLOB PRIMARY KEY) WITHOUT ROWID;
 ";
 
-/// Makes the counts for a store that has none yet.
+/// Builds the counts for a store that has none yet.
 pub(crate) fn create(database: &Connection) -> Result<()> {
     database.execute_batch(SCHEMA)?;
     let mut trees = database.prepare("SELECT digest FROM objects WHERE is_tree")?;
@@ -32,12 +32,14 @@ pub(crate) fn create(database: &Connection) -> Result<()> {
     Ok(())
 }
 
-/// For a tree that is being written. One that is not new is counted only if this heals it.
+/// Counts the references of a tree that is being written. An existing tree is counted only if it
+/// was unreadable before.
 pub(crate) fn add(database: &Connection, tree: Digest, node: &Node, is_new: bool) -> Result<()> {
     if take_uncounted(database, tree)? || is_new { count(database, node) } else { Ok(()) }
 }
 
-/// For a tree that is about to be deleted. Returns its node, if that was counted and is readable.
+/// Removes the references of a tree that is about to be deleted. Returns its node, unless that is
+/// unreadable or was never counted.
 pub(crate) fn remove(database: &Connection, tree: Digest) -> Result<Option<Node>> {
     if take_uncounted(database, tree)? {
         return Ok(None);

@@ -1,4 +1,4 @@
-//! What a set of roots reaches, and how many bytes that is.
+//! Finds the objects that are reachable from a set of roots, and their total size.
 
 use std::collections::HashSet;
 
@@ -11,7 +11,7 @@ use crate::{Digest, Node, Result, Store, Totals};
 pub(crate) struct Reachable {
     objects: HashSet<Digest>,
     bytes: u64,
-    /// The largest totals of the reached trees whose entries are unknown through damage.
+    /// The largest totals among the reachable trees whose entries cannot be read because of damage.
     unreadable: Option<Totals>,
 }
 
@@ -19,8 +19,8 @@ pub(crate) struct Reachable {
 type Inspected = Option<(Header, Option<Node>)>;
 
 impl Store {
-    /// For each set of roots in turn, the stored bytes that it reaches and no earlier set did.
-    /// Roots that are not in the store count nothing.
+    /// Returns, for each set of roots in turn, the bytes that are reachable from it and from no
+    /// earlier set. Roots that are not in the store count as zero.
     pub fn marginal_bytes(&self, root_sets: &[Vec<Digest>]) -> Result<Vec<u64>> {
         let mut reach = Reachable::default();
         let measure = |roots: &Vec<Digest>| {
@@ -33,7 +33,7 @@ impl Store {
 }
 
 impl Reachable {
-    /// Locks the database for one object at a time.
+    /// Marks everything reachable from `roots`, locking the database for one object at a time.
     pub fn add(&mut self, store: &Store, roots: impl IntoIterator<Item = Digest>) -> Result<()> {
         self.walk(roots, |digest| inspect(&store.database(), digest))
     }
@@ -46,8 +46,8 @@ impl Reachable {
         self.objects.contains(&digest)
     }
 
-    /// Also true for whatever is small enough to lie below an unreadable tree. If that holds for
-    /// a tree, it holds for all that the tree names.
+    /// Like `contains`, but also true for any object that is small enough to be inside an
+    /// unreadable tree. If this holds for a tree, it holds for all its children.
     pub fn may_contain(&self, digest: Digest, header: &Header) -> bool {
         let fits = |outer: Totals| {
             let inner = header.totals;
@@ -64,14 +64,14 @@ impl Reachable {
         roots: impl IntoIterator<Item = Digest>,
         inspect: impl Fn(Digest) -> Result<Inspected>,
     ) -> Result<()> {
-        // Each with the totals of the tree that names it.
+        // Each pending object comes with the totals of its parent tree.
         let mut waiting: Vec<(Digest, Option<Totals>)> =
             roots.into_iter().map(|root| (root, None)).collect();
         while let Some((digest, parent)) = waiting.pop() {
             if self.contains(digest) {
                 continue;
             }
-            // One that is absent stays unmarked, so that it is walked if it is written later.
+            // A missing object stays unmarked, so that it is walked if it is written later.
             let Some((header, node)) = inspect(digest)? else {
                 parent.into_iter().for_each(|totals| self.note_unreadable(totals));
                 continue;

@@ -1,4 +1,4 @@
-//! Removes the objects of one piece of work, at the cost of those objects.
+//! Removes the objects of one task or sandbox, in time proportional to their number.
 
 use std::collections::HashSet;
 use std::sync::atomic::Ordering;
@@ -11,8 +11,9 @@ use crate::gc::{OBJECTS_PER_TRANSACTION, delete_object};
 use crate::{Collected, Digest, Error, Node, Result, Store, parents};
 
 impl Store {
-    /// Removes each of `roots`, and then what it names, unless a stored tree names it, it was written
-    /// at or after `written_before`, or `is_needed` says so. What it leaves, [`Store::collect`] finds.
+    /// Removes each of `roots` and, recursively, its children. An object is kept if a stored tree
+    /// refers to it, if it was written at or after `written_before`, or if `is_needed` returns
+    /// true. [`Store::collect`] later finds any garbage that this leaves.
     pub fn release<E: From<Error>>(
         &self,
         roots: &[Digest],
@@ -39,7 +40,8 @@ impl Store {
         Ok(collected)
     }
 
-    /// Returns the objects that have lost their last parent.
+    /// Removes those of `digests` that no tree refers to. Returns the objects that have lost their
+    /// last parent.
     fn remove_unreferenced(
         &self,
         digests: &[Digest],
@@ -70,13 +72,14 @@ impl Store {
             (collected.objects, collected.bytes) = (collected.objects + 1, collected.bytes + size);
             self.stored_bytes.fetch_sub(size + Self::OBJECT_OVERHEAD_BYTES, Ordering::Relaxed);
         }
-        // Still locked, or a batch could put one of these files back before it is unlinked.
+        // The database stays locked, or a batch could store one of these files again before it is
+        // unlinked.
         files.into_iter().try_for_each(|digest| self.remove_large(digest))?;
         Ok(orphans)
     }
 }
 
-/// Whether it is a tree, and its size.
+/// Returns whether the object is a tree, and its size, if it was written before `written_before`.
 fn find_older(
     database: &Connection,
     digest: Digest,

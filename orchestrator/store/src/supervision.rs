@@ -1,13 +1,13 @@
-//! Lets the owner of a thread stop the store's long reads on it, and hold back those that need much
-//! memory. It belongs to the thread, so that every walk and every patch obeys without passing it on.
+//! Lets a caller cancel the store's long reads, and throttle those that need much memory. The
+//! supervisor is thread-local, so that every walk and patch obeys it without an extra parameter.
 
 use std::cell::RefCell;
 use std::io;
 
 use crate::{IoContext, Result};
 
-/// It is called before each step, with the bytes that the step will hold in memory. It may wait, and
-/// its error ends the work.
+/// A callback that runs before each step, with the bytes that the step will hold in memory. It may
+/// block, and an error from it ends the work.
 pub type Supervisor = Box<dyn FnMut(u64) -> io::Result<()>>;
 
 thread_local! {

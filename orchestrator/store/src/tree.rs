@@ -12,7 +12,7 @@ use hotcell_protocol::{TreePath, check_name, escape};
 use crate::{Digest, Error, Result};
 
 const FORMAT_VERSION: u8 = 1;
-/// Keeps a file that holds an encoded node from sharing that node's digest.
+/// Hashes nodes in a domain of their own, so that no file can have the digest of a node.
 const DIGEST_CONTEXT: &str = "hotcell tree node";
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -29,7 +29,7 @@ impl Kind {
     }
 }
 
-/// What a name stands for. A symlink's blob is its target; a directory's size is 0.
+/// A directory entry without its name. A symlink's blob is its target, and a directory's size is 0.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Item {
     pub kind: Kind,
@@ -153,8 +153,8 @@ fn take_entry<'a>(bytes: &mut &'a [u8]) -> Option<(&'a [u8], Item)> {
     Some((name, Item { kind, size: u64::from_le_bytes(*size), digest: Digest(*digest) }))
 }
 
-/// The size of a tree when it is written out. A few nodes that name each other many times can
-/// stand for a huge tree, so the store keeps these sums and limits them.
+/// The size of a tree when it is checked out. A few nodes that refer to each other many times can
+/// expand to a huge tree, so the store keeps these sums and limits them.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub struct Totals {
     pub entries: u64,
@@ -164,7 +164,7 @@ pub struct Totals {
 }
 
 impl Totals {
-    /// Counts one entry of a directory; `below` is its own total, if it is a directory.
+    /// Adds one entry of a directory. `below` holds the entry's own totals if it is a directory.
     pub(crate) fn add(&mut self, name: &[u8], item: &Item, below: Self) -> Result<()> {
         let separator = u64::from(below.entries > 0);
         self.entries += 1 + below.entries;
@@ -189,12 +189,12 @@ impl Totals {
     }
 }
 
-/// Somewhere to read nodes from. The empty node is everywhere.
+/// A source of tree nodes. Every source has the empty node.
 pub trait Nodes {
     fn node(&self, digest: Digest) -> Result<Node>;
 }
 
-/// Nodes that are in no store yet.
+/// Holds nodes in memory that are not in a store yet.
 #[derive(Debug, Default)]
 pub struct MemoryNodes(HashMap<Digest, Node>);
 
@@ -216,7 +216,7 @@ impl Nodes for MemoryNodes {
     }
 }
 
-/// What is at `path` in the tree `root`. Symlinks are not followed.
+/// Returns the entry at `path` in the tree `root`. Symlinks are not followed.
 pub fn lookup(nodes: &impl Nodes, root: Digest, path: &TreePath) -> Result<Option<Item>> {
     let mut item = Item::directory(root);
     for name in path.names() {

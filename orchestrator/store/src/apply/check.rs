@@ -1,4 +1,4 @@
-//! Compares the target with the changes, and decides what is left to do. It writes nothing.
+//! Compares the target with the changes and decides what is left to do, without writing anything.
 
 use std::collections::HashSet;
 use std::os::fd::BorrowedFd;
@@ -20,7 +20,7 @@ pub struct Conflict {
     pub reason: Reason,
 }
 
-/// As text, each completes a sentence that starts with the path.
+/// Why a path conflicts. Each message completes a sentence that starts with the path.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 pub enum Reason {
     #[error("exists already, with other content")]
@@ -46,11 +46,11 @@ impl fmt::Display for Conflict {
 }
 
 pub(super) struct Step {
-    /// What the check met at the path.
+    /// What the check found at the path.
     pub found: Option<FileState>,
-    /// False if the path is in its new state already.
+    /// False if the path is already in its new state.
     pub pending: bool,
-    /// What was found is also a path that is deleted, under another name.
+    /// True if the file found here is also deleted under another name, as with case folding.
     pub is_alias: bool,
 }
 
@@ -60,7 +60,7 @@ impl Step {
     }
 }
 
-/// Enough of `lstat` to notice an edit.
+/// The fields of `lstat` that are needed to detect an edit.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) struct FileState {
     pub mode: u32,
@@ -87,12 +87,13 @@ impl FileState {
         }
     }
 
-    /// Unlike equality, this also holds after a rename.
+    /// Returns whether this is the same unmodified file. It ignores the ctime, which a rename
+    /// changes.
     pub fn has_content_of(&self, other: &Self) -> bool {
         (self.inode, self.size, self.modified_at) == (other.inode, other.size, other.modified_at)
     }
 
-    /// `None` for a socket, FIFO or device.
+    /// Returns `None` for a socket, FIFO or device.
     pub fn kind(&self) -> Option<Kind> {
         match FileType::from_raw_mode(self.mode) {
             FileType::RegularFile => Some(Kind::file(self.mode & 0o100 != 0)),
@@ -107,7 +108,7 @@ impl FileState {
     }
 }
 
-/// One step for each change, or all the conflicts.
+/// Returns one step for each change, or else all the conflicts.
 pub(super) fn check(
     root: BorrowedFd<'_>,
     changes: &ChangeList,
@@ -149,7 +150,7 @@ fn check_change(
         Lookup::Blocked(depth) => {
             let ancestors = iter::successors(path.parent(), TreePath::parent);
             let mut blocker = ancestors.filter(|above| above.names().count() == depth + 1);
-            // One that is listed gets a verdict of its own.
+            // A blocker that is itself among the changes is checked separately.
             return Ok(match blocker.find(|blocker| !changes.contains(blocker)) {
                 Some(unlisted) => Err(Reason::Blocked(unlisted)),
                 None => check_absent(change),
@@ -174,7 +175,8 @@ fn check_change(
 
 fn check_absent(change: &Change) -> Result<Step, Reason> {
     match (change.before, change.after) {
-        // No rename swaps a file and a directory, so an interrupted swap may have left neither.
+        // Swapping a file and a directory takes two steps, so an interrupted apply may have left
+        // neither. Only a path that keeps its type must exist.
         (Some(old), Some(new)) if old.is_directory() == new.is_directory() => Err(Reason::Missing),
         (_, after) => Ok(Step { found: None, pending: after.is_some(), is_alias: false }),
     }
@@ -197,7 +199,8 @@ pub(super) fn matches_item(
     })
 }
 
-/// Where case is folded, renaming `a` to `A` looks half done, and deleting `a` would lose both.
+/// Forces a rewrite of files that are also deleted under another name. On a case-insensitive file
+/// system, a rename of `a` to `A` looks half done, and deleting `a` would lose the file.
 fn rewrite_aliases(changes: &ChangeList, steps: &mut [Step]) {
     let deleted: HashSet<(u64, u64)> = iter::zip(changes.iter(), steps.iter())
         .filter(|(change, _)| change.after.is_none())
@@ -210,7 +213,8 @@ fn rewrite_aliases(changes: &ChangeList, steps: &mut [Step]) {
     }
 }
 
-/// Receiving the blobs takes time, and an edit made meanwhile is best found before any change.
+/// Checks again that no path has changed. Receiving the blobs takes time, and it is best to find an
+/// edit from that time before anything is modified.
 pub(super) fn confirm(
     root: BorrowedFd<'_>,
     changes: &ChangeList,

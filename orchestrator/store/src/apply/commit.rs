@@ -1,6 +1,6 @@
-//! Changes the target, one atomic operation after another. The check accepts every state between
-//! two of them. Old files wait in the staging directory until the end, so that an edit made
-//! meanwhile can be answered by taking every operation back.
+//! Modifies the target, one atomic operation at a time. The check accepts every intermediate state,
+//! so an interrupted apply can be run again. Old files stay in the staging directory until the end,
+//! so that everything can be rolled back if a concurrent edit is found.
 
 use std::fs::{File, Permissions};
 use std::io;
@@ -17,7 +17,7 @@ use super::staging::{keep_owner, staged_name};
 use super::swap::{DirEntry, Move};
 use crate::{IoContext, Result};
 
-/// Each holds the index of its change.
+/// One operation on the target. Each variant holds the index of its change.
 #[derive(Clone, Copy)]
 pub(super) enum Operation {
     Remove(usize),
@@ -25,7 +25,8 @@ pub(super) enum Operation {
     Replace(usize),
 }
 
-/// Removals go first, children before parents; then the rest, parents before children.
+/// Orders the operations: removals first, children before parents, and then the writes, parents
+/// before children.
 pub(super) fn operations(plan: &Plan) -> Vec<Operation> {
     let (mut removals, mut writes) = (Vec::new(), Vec::new());
     for (index, (change, step)) in plan.changes.iter().zip(&plan.steps).enumerate() {
@@ -50,7 +51,6 @@ impl Operation {
     }
 }
 
-/// What came of one operation.
 enum Outcome {
     Done(Done),
     NothingToDo,
@@ -65,7 +65,7 @@ enum Done {
     RemovedDirectory,
 }
 
-/// After a conflict, all that was done has been taken back.
+/// Performs the operations. If it returns a conflict, all of them have been rolled back.
 pub(super) fn perform(
     plan: &Plan,
     operations: impl IntoIterator<Item = Operation>,
@@ -142,7 +142,7 @@ fn perform_one(plan: &Plan, cursor: &mut Cursor<'_>, operation: Operation) -> io
         (Operation::Create(_), _) => Move::In,
         (Operation::Remove(_), None) => return Ok(Outcome::NothingToDo),
         (_, None) if step.is_alias => Move::In,
-        // Most edits show here, and such a file then never leaves its place.
+        // This check catches most edits before the file is moved at all.
         (_, now) if now != step.found && !is_as_checked(path)? => return Ok(Outcome::Edited),
         (Operation::Remove(_), _) => Move::Out,
         (Operation::Replace(_), _) => Move::Exchange,
@@ -165,7 +165,8 @@ fn remove_directory(path: DirEntry<'_>, must_be_removed: bool) -> io::Result<Out
     }
 }
 
-/// A program that had a file open can still write to it after it has left the target.
+/// Looks for an old file that was written after its move to staging, which a program that had it
+/// open can still do.
 fn find_late_write(plan: &Plan, journal: &[(usize, Done)]) -> Option<usize> {
     let is_intact = |index: usize| -> io::Result<bool> {
         let (staging, name) = (plan.staging.directory()?, staged_name(index));
@@ -228,7 +229,7 @@ mod tests {
     use crate::apply::names::STAGING;
     use crate::{Change, Digest, Item, Kind};
 
-    /// A path with its kinds before and after. Old content is "old", and new content "new".
+    /// Each path with its kind before and after. The old content is "old", and the new is "new".
     const CHANGES: [(&str, Option<Kind>, Option<Kind>); 14] = {
         use Kind::*;
         [
@@ -281,7 +282,7 @@ mod tests {
         dir
     }
 
-    /// Every path with its type, mode, size and link target, and then all contents.
+    /// Lists every path with its type, mode, link target and content.
     fn describe(dir: &Path) -> String {
         let script = "find . -name .hotcell-apply -prune -o -printf '%p %y %m %l\\n' \
                       -type f -exec grep -H '' {} + | sort";
@@ -338,7 +339,7 @@ mod tests {
             let all = operations(&plan);
             assert_eq!(all.len(), CHANGES.len() + swaps);
             perform(&plan, all[..cut].to_vec()).unwrap();
-            // A killed process unlocks the target and cleans nothing up.
+            // This imitates a killed process, which releases the lock and cleans nothing up.
             std::mem::forget(plan.staging);
             drop(plan.target);
             assert!(dir.path().join(STAGING).exists());

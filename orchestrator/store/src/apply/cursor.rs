@@ -1,4 +1,4 @@
-//! Reaches directories below a root one name at a time, and never through a symlink.
+//! Opens directories below a root one name at a time, never following a symlink.
 
 use std::fs::File;
 use std::io;
@@ -8,7 +8,7 @@ use hotcell_protocol::TreePath;
 use rustix::fs::{Dir, Mode, OFlags, mkdirat, openat};
 use rustix::io::Errno;
 
-/// Keeps the last path's directories open, so that sorted paths cost one `openat` a directory.
+/// Keeps the last path's directories open, so that sorted paths cost one `openat` per directory.
 pub(super) struct Cursor<'a> {
     root: BorrowedFd<'a>,
     open: Vec<(Vec<u8>, OwnedFd)>,
@@ -17,7 +17,7 @@ pub(super) struct Cursor<'a> {
 pub(super) enum Lookup<'a> {
     Directory(BorrowedFd<'a>),
     Missing,
-    /// The name with this index is something other than a directory.
+    /// The path component at this index is not a directory.
     Blocked(usize),
 }
 
@@ -30,7 +30,7 @@ impl<'a> Cursor<'a> {
         self.walk(path.parent_names(), false)
     }
 
-    /// Makes the directories that are missing.
+    /// Opens the parent of `path`, creating any missing directories.
     pub fn make_parent(&mut self, path: &TreePath) -> io::Result<BorrowedFd<'_>> {
         match self.walk(path.parent_names(), true)? {
             Lookup::Directory(directory) => Ok(directory),
@@ -83,13 +83,13 @@ pub(super) fn make_directory(parent: impl AsFd, name: &[u8]) -> Result<(), Errno
     mkdirat(parent, name, Mode::from_raw_mode(0o777))
 }
 
-/// Opens for reading, without waiting if the name has become a FIFO.
+/// Opens a file for reading, without blocking if it has become a FIFO.
 pub(super) fn open_file(parent: impl AsFd, name: &[u8]) -> io::Result<File> {
     let flags = OFlags::RDONLY | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;
     Ok(openat(parent, name, flags, Mode::empty())?.into())
 }
 
-/// Fails if the name is taken, by a symlink too. The umask applies to `mode`.
+/// Creates a file, and fails if the name exists, even as a symlink. The umask applies to `mode`.
 pub(super) fn create_file(parent: impl AsFd, name: &[u8], mode: u32) -> io::Result<File> {
     let flags = OFlags::RDWR | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
     Ok(openat(parent, name, flags, Mode::from_raw_mode(mode))?.into())

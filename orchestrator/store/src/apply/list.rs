@@ -1,4 +1,4 @@
-//! A list of changes that does not contradict itself.
+//! Validates a list of changes, which must not contradict itself.
 
 use std::ops::Deref;
 
@@ -6,7 +6,7 @@ use hotcell_protocol::TreePath;
 
 use crate::{Change, Error, Item, Result};
 
-/// Sorted depth first: each path is followed by all that lies below it.
+/// The changes in depth-first order, so each path is followed by everything below it.
 pub(super) struct ChangeList(Vec<Change>);
 
 impl ChangeList {

@@ -30,26 +30,27 @@ pub enum Checked {
     Conflicts(Vec<Conflict>),
 }
 
-/// Changes that fit their target. Dropping it leaves the target as it was.
+/// Changes that have been checked against their target. Dropping a plan leaves the target as it
+/// was.
 pub struct Plan {
-    // Before `target`, so that it is removed while the lock is still held.
+    // This field comes before `target` so that it is dropped while the lock is still held.
     staging: Staging,
     target: Target,
     changes: ChangeList,
-    /// One for each change.
+    /// One step for each change, in the same order.
     steps: Vec<Step>,
-    /// For each blob that has yet to come, the changes that write it.
+    /// The blobs that are still needed, each with the indices of the changes that write it.
     needed_blobs: HashMap<Digest, Vec<usize>>,
     staged: HashSet<Digest>,
 }
 
-/// The counts are of files and symlinks.
+/// The outcome of an apply. The counts are of files and symlinks, not directories.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Applied {
     pub added: u64,
     pub modified: u64,
     pub deleted: u64,
-    /// Those that were in their new state before.
+    /// The paths that were already in their new state.
     pub already_applied: u64,
     /// The symlinks among the changes that lead out of the target or into a `.git`.
     pub escaping_symlinks: Vec<TreePath>,
@@ -82,14 +83,14 @@ impl Plan {
         }))
     }
 
-    /// The blobs that have yet to be staged, each once.
+    /// Returns the distinct blobs that have yet to be staged.
     pub fn needed(&self) -> Vec<Digest> {
         let mut digests: Vec<Digest> = self.needed_blobs.keys().copied().collect();
         digests.sort_unstable();
         digests
     }
 
-    /// Reads exactly `size` bytes, which must be one of the needed blobs. Any order will do.
+    /// Stages one of the needed blobs by reading exactly `size` bytes. Blobs may come in any order.
     pub fn stage(&mut self, size: u64, content: &mut dyn Read) -> Result<()> {
         let blob = self.staging.receive(size, content)?;
         if self.staged.contains(&blob.digest) {
@@ -108,8 +109,8 @@ impl Plan {
         Ok(())
     }
 
-    /// Changes the target, unless a path has been edited since the check. If an error stops it part
-    /// of the way, a new plan finishes it.
+    /// Modifies the target, unless a path has been edited since the check. If an error interrupts
+    /// this, a new plan for the same changes finishes the job.
     pub fn commit(mut self) -> Result<Result<Applied, Vec<Conflict>>> {
         if let Some(digest) = self.needed_blobs.keys().min() {
             return Err(Error::Invalid(format!(

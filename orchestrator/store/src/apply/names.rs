@@ -1,9 +1,9 @@
-//! Names that some file system takes for another, protected one.
+//! Recognises names that some file system treats as `.git` or as the staging directory.
 
-/// Holds staged files in the target's root. No change may use a name that starts like this.
+/// The staging directory in the target's root. No change may use a name with this prefix.
 pub(super) const STAGING: &str = ".hotcell-apply";
 
-/// Holds a file during an exchange, on file systems that cannot exchange two names in one step.
+/// A temporary name for an exchange, on file systems that cannot swap two names atomically.
 pub(super) const EXCHANGE_TEMP: &str = ".hotcell-apply-aside";
 
 pub(super) fn is_reserved(name: &[u8]) -> bool {

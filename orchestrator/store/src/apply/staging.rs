@@ -1,5 +1,5 @@
-//! A private directory in the target, where every new file and symlink is finished before the
-//! first one is put in place. So a full disk or a broken connection changes nothing.
+//! The staging directory inside the target. Every new file and symlink is completed there before
+//! the first is moved into place, so a full disk or a broken connection changes nothing.
 
 use std::fs::{File, Permissions};
 use std::io::{self, Read, Seek};
@@ -19,9 +19,10 @@ use super::names::{EXCHANGE_TEMP, STAGING};
 use crate::objects::copy_hashing;
 use crate::{Change, Digest, Error, IoContext, Kind, Result};
 
-/// The blob being received, which has no name until it is hashed.
+/// The temporary name of the blob being received, whose digest is not known yet.
 const INCOMING: &[u8] = b"incoming";
-/// Up to this many files are synced one by one, which does not wait for other programs' writes.
+/// Up to this many files are synced one by one, because `syncfs` also waits for other programs'
+/// writes.
 const MAX_SINGLE_SYNCS: usize = 64;
 /// Linux's limit on the list of a file's extended attributes, and on one value.
 const XATTR_BYTES: usize = 64 << 10;
@@ -29,7 +30,7 @@ const ACCESS_ACL: &[u8] = b"system.posix_acl_access";
 
 pub(super) struct Staging {
     root: OwnedFd,
-    /// Made on first use.
+    /// The staging directory, which is created on first use.
     directory: Option<OwnedFd>,
 }
 
@@ -39,7 +40,7 @@ pub(super) struct Blob {
     file: File,
 }
 
-/// The file whose place a new one takes.
+/// The existing file that a new one replaces.
 struct Replaced {
     found: FileState,
     file: Option<File>,
@@ -55,7 +56,7 @@ impl Staging {
         Ok(Self { root: root.try_clone_to_owned().cannot(preparing)?, directory: None })
     }
 
-    /// Makes the directory, in place of one that a killed run left.
+    /// Creates the staging directory, after removing any that a killed run left behind.
     pub fn open(&mut self) -> Result<BorrowedFd<'_>> {
         if self.directory.is_none() {
             self.remove()
@@ -119,7 +120,8 @@ impl Staging {
         Some(Replaced { found, file })
     }
 
-    /// Without this, a loss of power could leave an empty file in the place of a replaced one.
+    /// Syncs the staged files. Without this, a power loss could replace an old file with an empty
+    /// one.
     pub fn sync(&self) -> Result<()> {
         let sync = || -> io::Result<()> {
             let directory = self.directory()?;
@@ -127,15 +129,15 @@ impl Staging {
             if names.len() > MAX_SINGLE_SYNCS {
                 return Ok(syncfs(directory)?);
             }
-            // A symlink does not open, and has no content to lose.
+            // Symlinks fail to open and are skipped, since they have no content to sync.
             let mut files = names.iter().flat_map(|name| open_file(directory, name));
             files.try_for_each(|file| file.sync_data())
         };
         sync().cannot(|| "write the new files to the disk")
     }
 
-    /// After an error, the slot of a change may hold an edit that could not be put back. That gets
-    /// a name which no run removes.
+    /// Preserves a user's edit that an error has left in the staging slot of a change, by renaming
+    /// it to a name that cleanup never removes.
     pub fn preserve_edit(&self, index: usize, change: &Change) {
         let (Ok(directory), name) = (self.directory(), staged_name(index)) else { return };
         if let Ok(Some(found)) = FileState::at(directory, &name)
@@ -195,13 +197,14 @@ impl Staging {
 impl Drop for Staging {
     fn drop(&mut self) {
         if self.directory.is_some() {
-            // What stays is removed, or reported, by the next run.
+            // The next run removes or reports whatever is left.
             let _ = self.remove();
         }
     }
 }
 
-/// `file` was created with every permission that the umask allows.
+/// Sets a new file's mode, owner and extended attributes. `file` must have been created with every
+/// permission that the umask allows.
 fn set_attributes(file: &File, kind: Kind, replaced: Option<Replaced>) -> io::Result<()> {
     let mode = match replaced {
         None if kind == Kind::Executable => return Ok(()),
@@ -211,7 +214,7 @@ fn set_attributes(file: &File, kind: Kind, replaced: Option<Replaced>) -> io::Re
             old_file.inspect(|old_file| copy_extended_attributes(old_file, file));
             match kind {
                 _ if old.kind() == Some(kind) => old.mode,
-                // Whoever may read it may run it.
+                // Everyone who may read the file may also execute it.
                 Kind::Executable => old.mode | 0o100 | ((old.mode & 0o444) >> 2),
                 _ => old.mode & 0o666,
             }
@@ -220,12 +223,13 @@ fn set_attributes(file: &File, kind: Kind, replaced: Option<Replaced>) -> io::Re
     file.set_permissions(Permissions::from_mode(mode & 0o777))
 }
 
-/// As far as this user may: only root can give a file away.
+/// Copies the owner as far as this user is permitted to. Only root can give a file away.
 pub(super) fn keep_owner(file: &File, (user, group): (u32, u32)) {
     let _ = fchown(file, Some(user), Some(group)).or_else(|_| fchown(file, None, Some(group)));
 }
 
-/// As far as this user may. Capabilities and signatures belong to the old content, and stay behind.
+/// Copies the extended attributes that this user may set. Capabilities and signatures are not
+/// copied, because they belong to the old content.
 pub(super) fn copy_extended_attributes(from: &File, to: &File) {
     // The new file may have inherited an ACL that the old one does not have.
     let _ = fremovexattr(to, ACCESS_ACL);

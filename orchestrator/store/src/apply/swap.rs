@@ -1,6 +1,6 @@
-//! Moves one file or symlink between the target and its slot in the staging directory. What leaves
-//! the target is inspected after the move, when nobody can open it any more, and goes back if it
-//! was edited. A check before the move could not rule that out.
+//! Moves one file or symlink between the target and its slot in the staging directory. A file that
+//! leaves the target is inspected after the move, when nobody can open it any more, and is moved
+//! back if it was edited. A check before the move would race with the edit.
 
 use std::io;
 use std::os::fd::BorrowedFd;
@@ -23,9 +23,9 @@ pub(super) struct DirEntry<'a> {
 
 #[derive(Clone, Copy)]
 pub(super) enum Move {
-    /// From the slot to a path that must be free.
+    /// Moves from the slot to the path, which must not exist.
     In,
-    /// From the path to the slot.
+    /// Moves from the path to the slot.
     Out,
     Exchange,
 }
@@ -39,7 +39,8 @@ impl Move {
         }
     }
 
-    /// Returns false, with both places as they were, if `path` does not hold what it should.
+    /// Performs the move. Returns false, and changes nothing, if `path` does not hold what is
+    /// expected.
     pub fn make(
         self,
         slot: DirEntry<'_>,
@@ -50,7 +51,8 @@ impl Move {
             Err(error) if error.kind() == io::ErrorKind::CrossesDevices => {}
             outcome => return outcome,
         }
-        // The fixed name lets the next run replace a leftover.
+        // The path is on another mount, so the move goes through a copy next to it. The copy has a
+        // fixed name, which lets the next run replace a leftover.
         let nearby = DirEntry { name: STAGING.as_bytes(), ..path };
         let brought = match self {
             Self::Out => remove_if_present(nearby.directory, nearby.name),
@@ -89,7 +91,7 @@ impl Move {
             Self::Exchange => (slot, path, RenameFlags::EXCHANGE),
         };
         match renameat_with(from.directory, from.name, to.directory, to.name, flags) {
-            // Not every file system knows the flags.
+            // Some file systems do not support the flags of `renameat2`.
             Err(Errno::INVAL | Errno::NOSYS) => self.rename_without_flags(from, to),
             outcome => Ok(outcome?),
         }

@@ -13,19 +13,19 @@ use super::cursor::{Cursor, Lookup};
 use super::names::folds_to_git;
 use crate::{Change, Digest, Item, Kind, Node, Nodes, Result, Store};
 
-/// The names that are followed for one link. One that needs more counts as escaping, because it
-/// was not shown to stay inside.
+/// The most path components that are followed for one link. A link that needs more counts as
+/// escaping, because it was not shown to stay inside.
 const MAX_NAMES: usize = 512;
 
-/// The same for all links of one list together, each name weighted by its depth. Without it, many
-/// links into one long chain would cost their product.
+/// The work budget for all the links of one list, where each component costs its depth. Without it,
+/// many links into one long chain would take quadratic time.
 const MAX_STEPS: usize = 20_000_000;
 
-/// The names of a path from the root.
+/// The components of a path, starting at the root.
 type Position = Vec<Vec<u8>>;
 
-/// The symlinks that `changes` write whose target is absolute, leaves the tree `result` or enters
-/// a `.git`, directly or through other links.
+/// Returns the symlinks written by `changes` whose target is absolute, leaves the tree `result` or
+/// enters a `.git`, directly or through other links.
 pub fn escaping_symlinks(
     store: &Store,
     result: Digest,
@@ -42,7 +42,8 @@ pub fn escaping_symlinks(
     Ok(escaping)
 }
 
-/// The same for a directory, whose own links count too. What cannot be read counts as escaping.
+/// Like [`escaping_symlinks`], but resolves the links in a real directory, through its existing
+/// links too. A link that cannot be resolved because of an error counts as escaping.
 pub(super) fn escaping_on_disk(root: BorrowedFd<'_>, changes: &[Change]) -> Vec<TreePath> {
     let mut cursor = Cursor::new(root);
     let mut read_link = |position: &Position| -> io::Result<Option<Vec<u8>>> {
@@ -74,8 +75,8 @@ enum Move {
     LeaveLink,
 }
 
-/// Resolves `link` as the kernel would, except that a missing name counts as a directory: one may
-/// be made there later.
+/// Resolves `link` as the kernel would, except that a missing name counts as a directory, since one
+/// may be created there later.
 fn escapes<E>(
     link: &TreePath,
     steps_left: &mut usize,
@@ -103,7 +104,7 @@ fn escapes<E>(
         }
         let Some(target) = read_link(&position)? else { continue };
         if links_being_followed.contains(&position) {
-            // A loop leads nowhere.
+            // A symlink loop never resolves, so it cannot escape.
             return Ok(false);
         }
         let parts = target.rsplit(|&byte| byte == b'/');
@@ -122,7 +123,7 @@ fn escapes<E>(
 struct StoredTree<'a> {
     store: &'a Store,
     root: Digest,
-    /// Without it, a directory of many links would be decoded once for each.
+    /// Caches decoded nodes, so that a directory with many links is decoded only once.
     nodes: HashMap<Digest, Node>,
     targets: HashMap<Digest, Vec<u8>>,
 }

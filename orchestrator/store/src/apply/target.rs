@@ -1,4 +1,4 @@
-//! The directory that changes go to, held by descriptor and locked against a second apply.
+//! The directory that changes are applied to. It is held open and locked against a second apply.
 
 use std::fs::{self, File};
 use std::os::fd::{AsFd, BorrowedFd};
@@ -14,7 +14,8 @@ pub(super) struct Target {
     made: CreatedDirectories,
 }
 
-/// Innermost first. They are removed again unless the plan commits.
+/// The directories that were created for the target, innermost first. They are removed again unless
+/// the plan commits.
 struct CreatedDirectories(Vec<PathBuf>);
 
 impl Target {
@@ -27,7 +28,7 @@ impl Target {
         }
         let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC;
         let root = File::from(open(path, flags, Mode::empty()).cannot(opening)?);
-        // Any other failure means that the file system has no such locks, as on NFS.
+        // Any other error means that the file system has no such locks, as on NFS, and is ignored.
         if flock(&root, FlockOperation::NonBlockingLockExclusive) == Err(Errno::WOULDBLOCK) {
             made.0.clear();
             return Err(Error::Invalid(format!(
@@ -49,7 +50,7 @@ impl Target {
 
 impl Drop for Target {
     fn drop(&mut self) {
-        // Closing is not enough while a forked child holds a copy of the descriptor.
+        // Closing would not release the lock while a forked child has a copy of the descriptor.
         let _ = flock(&self.root, FlockOperation::Unlock);
     }
 }

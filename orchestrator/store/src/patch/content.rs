@@ -1,4 +1,5 @@
-//! One side of a pair: held in memory if it may be text, streamed from the store otherwise.
+//! The content of one side of a file pair. It is held in memory if it may be text, and otherwise
+//! streamed from the store.
 
 use std::io::{self, Write};
 
@@ -40,7 +41,7 @@ impl Content {
         }
     }
 
-    /// `None` if it is binary.
+    /// Returns the content as text, or `None` if it is binary.
     pub fn text(&self) -> Option<&[u8]> {
         match self {
             Self::Absent => Some(&[]),
@@ -59,7 +60,8 @@ impl Content {
         }
     }
 
-    /// Git's name for the blob. This reads it all, so damage shows before any of it is written.
+    /// Returns git's object id for the blob. This reads all of it, so damage is found before any of
+    /// it is written to the patch.
     pub fn git_id(&self, store: &Store, format: ObjectFormat) -> Result<String> {
         match format {
             ObjectFormat::Sha1 => self.hash::<Sha1>(store),

@@ -1,4 +1,5 @@
-//! Changes as a patch in git's format, and as text for people. `docs/store.md` has the rules.
+//! Renders changes as a patch in git's format, and as text for a terminal. `docs/store.md` has the
+//! rules.
 
 mod binary;
 mod content;
@@ -33,7 +34,8 @@ pub enum ObjectFormat {
 /// The repository that a patch is for.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Repository {
-    /// Where the trees lie in it. Git takes a patch's paths from the top, wherever it is run.
+    /// The trees' directory in the repository. Git resolves a patch's paths from the top of the
+    /// repository, wherever it is run.
     pub directory: Option<TreePath>,
     pub object_format: ObjectFormat,
 }

@@ -9,13 +9,14 @@ use crate::{Change, Digest, Item, Kind};
 
 #[derive(Clone, Copy)]
 pub(super) struct Pair<'a> {
-    /// Differs from `path` only in a rename.
+    /// The path before the change, which differs from `path` only in a rename.
     pub old_path: &'a TreePath,
     pub path: &'a TreePath,
     pub before: Option<Item>,
     pub after: Option<Item>,
-    /// False for a symlink that gives way to a directory. A rename states no mode, so `git apply`
-    /// would miss that the link is gone, and refuse the files below it.
+    /// Whether this deletion may be the source of a rename. It may not if a directory replaces a
+    /// symlink: a rename states no mode, so `git apply` would miss that the link is gone and refuse
+    /// the files below it.
     pub may_be_renamed: bool,
 }
 
@@ -46,14 +47,15 @@ pub(super) fn pair_up(changes: &[Change]) -> Vec<Pair<'_>> {
         })
         .collect();
     pairs.sort_by_key(|pair| pair.path);
-    // Files that kept their name first, so that equal files of a moved directory don't cross.
+    // Files that kept their name are matched first, so that identical files of a moved directory
+    // are not paired with each other's old paths.
     join_renames(&mut pairs, |path, item| (identity(item), path.name()));
     join_renames(&mut pairs, |_, item| identity(item));
     pairs.retain(|pair| pair.is_rename() || pair.before != pair.after);
     pairs
 }
 
-/// Moves each deletion into the first addition that has the same key.
+/// Turns each addition into a rename of the first unused deletion that has the same key.
 fn join_renames<'a, K: Hash + Eq>(pairs: &mut [Pair<'a>], key: impl Fn(&'a TreePath, Item) -> K) {
     let mut deletions = HashMap::<K, VecDeque<usize>>::new();
     for (index, pair) in pairs.iter().enumerate() {

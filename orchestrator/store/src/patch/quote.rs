@@ -2,7 +2,7 @@
 
 use hotcell_protocol::TreePath;
 
-/// The result is printable ASCII.
+/// Returns the full path as printable ASCII, in quotes if anything had to be escaped.
 pub(super) fn quote(prefix: &str, directory: Option<&TreePath>, path: &TreePath) -> String {
     let mut text = String::from(prefix);
     let above = directory.into_iter().flat_map(|directory| directory.as_bytes().iter().chain(b"/"));

@@ -12,9 +12,9 @@ use super::terminal::{GREEN, RED, RESET};
 use crate::{Change, IoContext, Result, Store};
 
 const TABLE_COLUMNS: usize = 80;
-/// The spaces and the bar around name, count and graph, and a free last column.
+/// The columns for the spaces and the bar between name, count and graph, plus a free last column.
 const PADDING_COLUMNS: usize = 6;
-/// What count, graph and padding may keep when names are long.
+/// The columns that count, graph and padding keep when names are long.
 const RESERVED_COLUMNS: usize = 30;
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -24,7 +24,8 @@ pub struct FileStat {
     pub delta: Delta,
 }
 
-/// A rename or a change of mode alone is no lines, whatever the file holds.
+/// The size of one file's change. A pure rename or mode change counts as zero lines, even for a
+/// binary file.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Delta {
     Lines { added: u64, removed: u64 },
@@ -33,7 +34,7 @@ pub enum Delta {
 
 /// One entry for each file or symlink, in the patch's order.
 pub fn stat(store: &Store, changes: &[Change]) -> Result<Vec<FileStat>> {
-    // A tree can name one text thousands of times.
+    // Results are cached, because a tree can refer to the same text thousands of times.
     let mut known = HashMap::new();
     let file_stat = |pair: Pair<'_>| {
         let contents = [pair.before, pair.after].map(|side| side.map(|item| item.digest));
@@ -59,7 +60,7 @@ fn measure(store: &Store, pair: &Pair<'_>) -> Result<Delta> {
     })
 }
 
-/// Writes a table of 80 columns and a line of totals; nothing if `stats` is empty.
+/// Writes a table of 80 columns and a line of totals, or nothing if `stats` is empty.
 pub fn write_stat(stats: &[FileStat], out: &mut impl Write, colour: bool) -> Result<()> {
     write_table(stats, out, colour).cannot(|| "write the summary of the diff")
 }
@@ -73,7 +74,7 @@ fn write_table(stats: &[FileStat], out: &mut impl Write, colour: bool) -> io::Re
     };
     let layout = Layout::new(stats);
     let Layout { name_width, count_width, .. } = layout;
-    // Wide, because the numbers may have come over the network.
+    // The sums use `u128`, because untrusted counts from the network could overflow a `u64`.
     let (mut insertions, mut deletions) = (0_u128, 0_u128);
     for stat in stats {
         write!(out, " {:<name_width$} | ", shorten(label(stat), name_width))?;
@@ -150,7 +151,8 @@ impl Layout {
     }
 }
 
-/// A rename shows shared directories once: `src/{old => new}/file`.
+/// Returns a file's name for the table. A rename shows shared directories once, as in `src/{old =>
+/// new}/file`.
 fn label(stat: &FileStat) -> String {
     let Some(from) = &stat.renamed_from else { return stat.path.to_string() };
     let old: Vec<String> = from.names().map(escape).collect();

@@ -1,4 +1,4 @@
-//! A patch as text that a terminal shows and does not obey.
+//! Renders a patch for a terminal, with control sequences escaped.
 
 use std::io::{self, BufRead, Read, Write};
 
@@ -17,7 +17,7 @@ const PIECE_BYTES: u64 = 16 << 10;
 enum Section {
     Header,
     Hunks,
-    /// The sizes that its `literal` lines have given so far.
+    /// A binary patch, with the sizes from the `literal` lines read so far.
     Binary {
         after: Option<u64>,
         before: Option<u64>,
@@ -37,7 +37,7 @@ fn show(patch: &mut impl BufRead, out: &mut impl Write, colour: bool) -> io::Res
     let mut section = Section::Header;
     let mut piece = Vec::new();
     while read_piece(patch, &mut piece)? > 0 {
-        // Lines of content start with a sign, so they cannot pass for any of these.
+        // Content lines start with a sign, so they cannot be mistaken for these markers.
         if piece.starts_with(b"diff --git ") {
             close(&section, out)?;
             section = Section::Header;
@@ -59,7 +59,8 @@ fn show(patch: &mut impl BufRead, out: &mut impl Write, colour: bool) -> io::Res
             let style = style(&section, &piece).filter(|_| colour);
             out.write_all(style.unwrap_or_default().as_bytes())?;
             let copied = copy_line(patch, &mut piece, out);
-            // Also after a failed read, which must not leave the terminal coloured.
+            // The colour is reset even after a failed read, so that the terminal is not left
+            // coloured.
             writeln!(out, "{}", style.map_or("", |_| RESET))?;
             copied?;
         }

@@ -1,4 +1,4 @@
-//! Apply and checkout, with lists from `diff` and lists that no `diff` would give.
+//! Tests apply and checkout, with change lists from `diff` and with malformed ones.
 
 use std::fs::{self, Permissions};
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
@@ -231,7 +231,7 @@ fn an_edit_during_a_long_apply_is_a_conflict() {
         fs::write(dir.path().join("1999"), "mine").unwrap();
         commit.join().unwrap()
     });
-    // On a busy machine the edit may come after the end.
+    // On a busy machine, the edit may come after the apply has finished.
     let mut expected = if outcome.is_ok() { after } else { before };
     expected.insert(path("1999"), file("mine"));
     assert!(read_dir(dir.path()) == expected, "{outcome:?}");

@@ -1,4 +1,4 @@
-//! One test program, because each would be linked apart.
+//! All the store's tests are one program, because linking each file separately is slow.
 #![cfg(test)]
 
 mod apply;

@@ -7,7 +7,7 @@ use hotcell_store::{Collected, Digest, Node, Nodes, Retention, lookup};
 
 use crate::model::*;
 
-/// Everything in the store counts as old.
+/// Returns a retention that keeps only `keep`, and treats every object as old.
 fn keeping(keep: &[Digest]) -> Retention {
     let later = SystemTime::now() + Duration::from_secs(3600);
     Retention {
@@ -147,7 +147,7 @@ fn damage_is_found_asked_for_again_and_healed() {
     assert_eq!(fixture.store.missing(&all).unwrap(), all);
     assert!(has(&fixture, subtree(&fixture, root, "c")));
 
-    // The blobs alone are sent again, under other names: fsck then clears the trees above them.
+    // Only the blobs are uploaded again, under other names. Fsck then clears the trees above them.
     fixture.tree(&model([("x", file("s")), ("y", file(&large))]));
     assert!(!has(&fixture, root));
     assert_whole(&fixture);
@@ -167,7 +167,7 @@ fn a_damaged_node_heals_with_a_new_upload() {
     assert_whole(&fixture);
 }
 
-/// As the first format had it, without counts of parents.
+/// Downgrades the store to format 1, which has no reference counts, and opens it again.
 fn reopened_from_the_first_format(fixture: Fixture) -> Fixture {
     let Fixture { store, dir } = fixture;
     drop(store);
@@ -194,7 +194,7 @@ fn a_release_leaves_exactly_what_a_whole_collection_would() {
         let store = &fixture.store;
         let is_kept = |digest| Ok::<_, hotcell_store::Error>(kept.contains(&digest));
         assert_eq!(store.release(&released, UNIX_EPOCH, is_kept).unwrap(), Collected::default());
-        // A whole collection must keep the counts right too.
+        // A full collection must keep the reference counts right too.
         if seed % 5 == 0 {
             store.collect(&keeping(&kept)).unwrap();
         }

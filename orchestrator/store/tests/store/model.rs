@@ -61,7 +61,8 @@ pub fn noise(seed: u64, length: usize) -> Vec<u8> {
     bytes
 }
 
-/// Few names and few lines, so that paths collide and contents repeat.
+/// Returns `base` with random changes. The few names and lines make paths collide and contents
+/// repeat.
 pub fn mutate(rng: &mut Rng, base: &Model) -> Model {
     const NAMES: [&[u8]; 7] = [b"a", b"b", b"a.b", b"c d", b"\xff\n", b"q\"\\ \t", b"-\xc3\xaf"];
     const LINES: [&[u8]; 8] =
@@ -133,7 +134,7 @@ pub fn on_disk(model: &Model) -> TempDir {
     dir
 }
 
-/// Leaves out `.git`.
+/// Reads a directory into a model, leaving out `.git`.
 pub fn read_dir(root: &Path) -> Model {
     let mut model = Model::new();
     let mut directories = vec![root.to_owned()];

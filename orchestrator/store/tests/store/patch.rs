@@ -41,7 +41,7 @@ fn patch_of(fixture: &Fixture, before: &Model, after: &Model) -> Vec<u8> {
     bytes
 }
 
-/// Patches know no directories, so empty ones are dropped from the start.
+/// Drops the empty directories, which a patch cannot express.
 fn leaves(model: &Model) -> Model {
     let mut leaves = Model::new();
     for (path, entry) in model.iter().filter(|(_, entry)| **entry != DIRECTORY) {
