@@ -220,7 +220,7 @@ fn an_edit_after_the_check_is_not_overwritten() {
 
 #[test]
 fn an_edit_during_a_long_apply_is_a_conflict() {
-    let tree = |content| (0..2000).map(|n| (path(&format!("{n:04}")), file(content))).collect();
+    let tree = |content| (0..2000).map(|n| (path(format!("{n:04}")), file(content))).collect();
     let (fixture, before, after): (_, Model, Model) = (Fixture::new(), tree("1"), tree("2"));
     let dir = on_disk(&before);
     let mut plan = ready(dir.path(), fixture.changes(&before, &after));
