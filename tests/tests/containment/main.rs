@@ -5,6 +5,7 @@ mod caches;
 mod e2b;
 mod egress;
 mod evidence;
+mod guides;
 mod profiles;
 mod secrets;
 
