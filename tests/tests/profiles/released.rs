@@ -28,13 +28,17 @@ fn assert_says_all(new: &Value, old: &Value, place: &str) {
 fn a_home_of_the_first_release_opens_whole() {
     let home = ReleasedHome::unpack("released");
     // The second start finds what the first has migrated.
-    for _ in 0..2 {
+    for has_collected in [false, true] {
         home.instance.hotcell(&["down"]);
         home.instance.hotcell(&["up", "--profiles", "container"]).ok();
         let answers = home.answers();
         assert_eq!(answers.len(), 20);
         for (arguments, old) in answers {
             let place = arguments.join(" ");
+            // The collection is one more entry there.
+            if has_collected && place.starts_with("audit") {
+                continue;
+            }
             let new = home.hotcell(&Vec::from_iter(arguments.iter().map(String::as_str))).ok();
             match place.contains("--json") {
                 true => assert_says_all(&new.json(), &serde_json::from_str(&old).unwrap(), &place),

@@ -10,6 +10,7 @@ use hotcell_protocol::host::Link;
 use hotcell_runtime::{Cell, OwnDrives};
 use tokio::sync::SetOnce;
 
+use super::drives::write_failed;
 use crate::tenancy::Charge;
 use crate::{Code, Engine, Error, Tenant, lock};
 
@@ -99,6 +100,8 @@ impl Gauge {
                     ByteSize(on_disk)
                 )))
             }
+            // Its command's output may be waiting for room, so nobody else would look.
+            Some(_) if self.drives.have_failed().unwrap_or(false) => self.give_up(write_failed()),
             Some(_) => {}
         }
     }
