@@ -5,6 +5,7 @@ mod client;
 mod disks;
 mod drives;
 mod durability;
+mod golden;
 mod matrix;
 mod neighbours;
 mod pools;
