@@ -6,13 +6,13 @@ use std::time::{Duration, Instant};
 use hotcell_protocol::{Reply, Request, Status};
 use hotcell_runtime::host::Cost;
 
-use crate::containment::Witness;
+use crate::containment::LedgerRecorder;
 use crate::guest::{Guest, Plan, Workspace, plan_command, wire_command};
 use crate::model::{BareExecReport, BareExecRequest, PooledGuest, PooledGuests, milliseconds};
 use crate::{Code, Engine, Result, Tenant, blocking};
 
 /// For all runs together.
-const PATIENCE: Duration = Duration::from_mins(5);
+const TOTAL_TIMEOUT: Duration = Duration::from_mins(5);
 
 impl Engine {
     pub async fn pooled_guests(&self) -> Result<PooledGuests> {
@@ -51,15 +51,16 @@ impl Engine {
             false,
         )?;
         self.require_open_for(tenant)?;
-        let trees = plan.take_hold(tenant).await?;
+        let trees = plan.pin_inputs(tenant).await?;
         let mut ticket = self.admission.request(tenant, plan.load(self, tenant)?, 1)?;
         ticket.admitted().await;
         let (engine, owner) = (self.clone(), tenant.clone());
-        let measure = self.to_its_end(tenant, async move {
+        let measure = self.run_detached(tenant, async move {
             let _held = (trees, ticket);
-            let witness = Witness::unrecorded(&engine, &owner, &plan);
-            let guest = Guest::open_sandbox(&witness, &plan, Workspace::Blank).await?;
-            let (mut samples_ms, deadline) = (Vec::new(), tokio::time::Instant::now() + PATIENCE);
+            let recorder = LedgerRecorder::unrecorded(&engine, &owner, &plan);
+            let guest = Guest::open_sandbox(&recorder, &plan, Workspace::Blank).await?;
+            let (mut samples_ms, deadline) =
+                (Vec::new(), tokio::time::Instant::now() + TOTAL_TIMEOUT);
             // The first run is not counted: the guest is to have run the command already.
             for _ in 0..=request.runs {
                 let started = Instant::now();

@@ -21,7 +21,7 @@ use crate::drives::record_sources;
 use crate::guest::{Plan, archive};
 use crate::home::create_dir;
 use crate::model::{CacheUse, Trust, word};
-use crate::template::unpack::Job;
+use crate::template::unpack::UnpackJob;
 use crate::tenancy::bytes_below;
 use crate::{Code, Engine, Result, Tenant, blocking};
 
@@ -32,7 +32,7 @@ const MAX_PROJECT_BYTES: usize = 200;
 
 /// The caches that one guest gets. Its own links keep their drives until the jail has them.
 #[derive(Default)]
-pub struct Found {
+pub struct FoundCaches {
     pub uses: Vec<CacheUse>,
     pub drives: Vec<Option<Drive>>,
     _links: Option<TempDir>,
@@ -93,14 +93,18 @@ pub fn paths(given: &[String]) -> Result<Vec<String>> {
 }
 
 impl Engine {
-    pub(crate) async fn find_caches(&self, tenant: &Arc<Tenant>, plan: &Plan) -> Result<Found> {
+    pub(crate) async fn find_caches(
+        &self,
+        tenant: &Arc<Tenant>,
+        plan: &Plan,
+    ) -> Result<FoundCaches> {
         if plan.containment.policy.caches.is_empty() {
-            return Ok(Found::default());
+            return Ok(FoundCaches::default());
         }
         let (tenant, plan, scratch) = (tenant.clone(), plan.clone(), self.runtime.scratch());
         blocking(move || {
             let (policy, links, mut found) =
-                (&plan.containment.policy, tempfile::tempdir_in(scratch)?, Found::default());
+                (&plan.containment.policy, tempfile::tempdir_in(scratch)?, FoundCaches::default());
             let inputs = serde_json::to_vec(&(
                 &policy.project,
                 plan.template_digest,
@@ -127,7 +131,7 @@ impl Engine {
                     published: false,
                 });
             }
-            Ok(Found { _links: Some(links), ..found })
+            Ok(FoundCaches { _links: Some(links), ..found })
         })
         .await
     }
@@ -151,7 +155,7 @@ impl Engine {
             return Ok(false);
         }
         let limits = Limits { bytes: room, ..Limits::default() };
-        let job = Job {
+        let job = UnpackJob {
             layers: vec![(layer, Compression::None, digest)],
             is_overlay: false,
             limits,
@@ -163,9 +167,9 @@ impl Engine {
         blocking(move || {
             let (earlier, target) = (
                 stored(&tenant, &key, level),
-                tenant.places.caches().join(prefix(&key, level) + &drive.digest),
+                tenant.paths.caches().join(prefix(&key, level) + &drive.digest),
             );
-            create_dir(&tenant.places.caches(), 0o700)?;
+            create_dir(&tenant.paths.caches(), 0o700)?;
             record_sources(&tenant, &cache, &drive.digest, (base, &written))?;
             File::open(&drive.path)?.sync_all()?;
             tenant.count_bytes(bytes_below(&drive.path));
@@ -191,7 +195,7 @@ fn stored(tenant: &Tenant, key: &str, level: Trust) -> Vec<(PathBuf, String)> {
     let describe = |entry: fs::DirEntry| {
         Some((entry.path(), entry.file_name().to_str()?.strip_prefix(&prefix)?.to_owned()))
     };
-    fs::read_dir(tenant.places.caches())
+    fs::read_dir(tenant.paths.caches())
         .into_iter()
         .flatten()
         .flatten()

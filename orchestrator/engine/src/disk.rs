@@ -77,7 +77,7 @@ impl Disk {
     }
 
     /// Tries `attempt` again for as long as it fails for a full disk.
-    pub async fn despite_fullness<T, F>(&self, mut attempt: impl FnMut() -> F) -> Result<T>
+    pub async fn retry_while_full<T, F>(&self, mut attempt: impl FnMut() -> F) -> Result<T>
     where
         F: Future<Output = Result<T>>,
     {

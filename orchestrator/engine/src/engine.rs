@@ -15,13 +15,13 @@ use crate::admission::{Admission, Load, Ticket};
 use crate::config::Config;
 use crate::disk::Disk;
 use crate::drives::DriveCache;
-use crate::fleet::{Fleet, Joined, Outfit};
-use crate::guest::Meter;
+use crate::fleet::{Fleet, HostCapabilities, Joined};
+use crate::guest::DiskMonitor;
 use crate::home::{Home, create_dir};
 use crate::metrics::Metrics;
 use crate::model::{Command, PoolStatus, Profile, Sandbox, Status, Task};
-use crate::records::{Kind, Records, Survives, Tables};
-use crate::routing::Offer;
+use crate::records::{Durability, Records, Table, Tables};
+use crate::routing::AvailableProfiles;
 use crate::sandbox::{self, LiveSandbox};
 use crate::template::Catalog;
 use crate::tenancy::{Keys, Tenants};
@@ -43,10 +43,10 @@ pub struct Engine {
     pub(crate) admission: Arc<Admission>,
     pub(crate) disk: Arc<Disk>,
     pub(crate) drives: DriveCache,
-    pub(crate) meter: Meter,
+    pub(crate) meter: DiskMonitor,
     pub(crate) metrics: Metrics,
     pub(crate) runtime: Arc<Runtime>,
-    pub(crate) offer: Offer,
+    pub(crate) offer: AvailableProfiles,
     pub(crate) catalog: Catalog,
     /// Tasks, sandboxes and whatever else a drain waits for.
     pub(crate) work: TaskTracker,
@@ -82,7 +82,7 @@ impl Engine {
         let disk = Arc::new(Disk::new(home, config.host.min_free_disk));
         disk.tend_ballast();
         let jails = Jails::new(&home.0, config.jail()?)?;
-        let offer = Offer::new(&config.host, &home.0);
+        let offer = AvailableProfiles::new(&config.host, &home.0);
         let has_microvms = offer.strictest() == Profile::Microvm;
         let runtime = Arc::new(Runtime::open(jails, assets, &home.cache(), agent, has_microvms)?);
         let key_file = home.data().join("host-keys.json");
@@ -92,8 +92,9 @@ impl Engine {
         let records = Records::open(&home.data().join("records.db"), host_keys.clone())?;
         let admission = Admission::new(&config.host, disk.clone());
         let (profiles, machine) = (offer.warm.clone(), runtime.host_fingerprint.clone());
-        let outfit = Outfit { profiles, machine, capacity: admission.capacity() };
-        let joined = Fleet::join(home, &config.fleet, &records, &mut host_keys, outfit).await?;
+        let capabilities = HostCapabilities { profiles, machine, capacity: admission.capacity() };
+        let joined =
+            Fleet::join(home, &config.fleet, &records, &mut host_keys, capabilities).await?;
         let fleet = joined.as_ref().map(|joined| joined.fleet.clone());
         let tenants = Tenants::open(home, &records, config.quotas.quota(), &fleet)?;
         let engine = Arc::new(Self {
@@ -108,7 +109,7 @@ impl Engine {
             admission,
             drives: DriveCache::open(&home.cache(), config.drives.cache_size, disk.clone())?,
             disk,
-            meter: Meter::default(),
+            meter: DiskMonitor::default(),
             metrics: Metrics::new()?,
             runtime,
             offer,
@@ -133,9 +134,9 @@ impl Engine {
             engine.take_over(None)?;
         }
         engine.fill_pools();
-        engine.until_halted(engine.clone().collect_regularly());
-        engine.until_halted(engine.clone().watch_host());
-        engine.until_halted(engine.clone().meter_guests());
+        engine.spawn_until_halted(engine.clone().collect_regularly());
+        engine.spawn_until_halted(engine.clone().watch_host());
+        engine.spawn_until_halted(engine.clone().meter_guests());
         Ok(engine)
     }
 
@@ -183,9 +184,9 @@ impl Engine {
     }
 
     /// Returns once other hosts can know of the changes in a batch, if there are other hosts.
-    pub(crate) async fn settle(&self, batch: &str) -> Result<()> {
+    pub(crate) async fn publish_batch(&self, batch: &str) -> Result<()> {
         let Some(fleet) = &self.fleet else { return Ok(()) };
-        fleet.settle(batch).await.map_err(|error| {
+        fleet.publish_batch(batch).await.map_err(|error| {
             error.code.because(format!(
                 "the change is made on this host, and waits there for the others: {error}"
             ))
@@ -238,7 +239,7 @@ impl Engine {
     }
 
     /// Runs `work` to its end, so that a caller who leaves strands nothing half done.
-    pub(crate) async fn to_its_end<T: Send + 'static>(
+    pub(crate) async fn run_detached<T: Send + 'static>(
         &self,
         tenant: &Tenant,
         work: impl Future<Output = Result<T>> + Send + 'static,
@@ -257,15 +258,15 @@ impl Engine {
     /// For a write that accepted work cannot do without: it waits for room on a full disk.
     pub(crate) async fn persist(
         &self,
-        survives: Survives,
+        durability: Durability,
         change: impl Fn(&Tables<'_>) -> Result<()> + Send + Sync + 'static,
     ) -> Result<()> {
         let change = Arc::new(change);
         let attempt = || {
             let change = change.clone();
-            self.records.write(survives, move |tables| change(tables))
+            self.records.write(durability, move |tables| change(tables))
         };
-        self.disk.despite_fullness(attempt).await.map_err(|error| {
+        self.disk.retry_while_full(attempt).await.map_err(|error| {
             tracing::error!(%error, "cannot write a record");
             Code::Internal.because(format!("its record could not be saved: {error}"))
         })
@@ -276,28 +277,29 @@ impl Engine {
         // What another host has written must not keep this one from starting.
         let is_foreign = |id: &str| {
             joined.is_some_and(|it| {
-                it.fleet.board.get(id).is_none_or(|it| it.holder != self.host_name())
+                it.fleet.work_index.get(id).is_none_or(|it| it.holder != self.host_name())
             })
         };
         let (mut sandboxes, commands, mut tasks, mut cancelled) =
             self.records.read_now(|tables| {
                 Ok((
-                    tables.readable_unfinished::<Sandbox, sandbox::Job>(None, is_foreign)?,
+                    tables.readable_unfinished::<Sandbox, sandbox::SandboxJob>(None, is_foreign)?,
                     tables.readable_unfinished::<Command, sandbox::CommandJob>(None, is_foreign)?,
-                    tables.readable_unfinished::<Task, task::Job>(None, is_foreign)?,
+                    tables.readable_unfinished::<Task, task::TaskJob>(None, is_foreign)?,
                     tables.cancelled_tasks()?,
                 ))
             })?;
         if let Some(Joined { fleet, is_rebuilt, .. }) = joined {
             let holds =
-                |id: &str| fleet.board.get(id).is_some_and(|it| it.holder == self.host_name());
+                |id: &str| fleet.work_index.get(id).is_some_and(|it| it.holder == self.host_name());
             let is_unpublished = |id: &str| {
-                let standing = self.records.read_now(|tables| tables.standing(Kind::Sandbox, id));
-                standing.is_ok_and(|it| it.change.is_some() && it.holder == self.host_name())
+                let replica = self.records.read_now(|tables| tables.replica(Table::Sandbox, id));
+                replica.is_ok_and(|it| it.change.is_some() && it.holder == self.host_name())
             };
             sandboxes.retain(|it| holds(&it.record.sandbox) || is_unpublished(&it.record.sandbox));
-            cancelled
-                .extend(fleet.board.gather(|id, it| it.task()?.is_cancelled.then(|| id.into())));
+            cancelled.extend(
+                fleet.work_index.filter_map(|id, it| it.task()?.is_cancelled.then(|| id.into())),
+            );
             // The others are settled like those of a lost host.
             tasks.retain(|it| {
                 holds(&it.record.task) && !it.job.is_lost_in(&self.host_boot) && !is_rebuilt
@@ -332,7 +334,7 @@ impl Engine {
         for task in tasks {
             if let Some(tenant) = self.tenants.with_id(&task.tenant) {
                 let is_cancelled = cancelled.contains(&task.record.task);
-                task::Life::resume(self, &tenant, task.record, task.job, is_cancelled);
+                task::TaskRunner::resume(self, &tenant, task.record, task.job, is_cancelled);
             }
         }
         Ok(())
@@ -353,7 +355,7 @@ impl Engine {
         }
     }
 
-    pub(crate) fn until_halted(&self, work: impl Future<Output = ()> + Send + 'static) {
+    pub(crate) fn spawn_until_halted(&self, work: impl Future<Output = ()> + Send + 'static) {
         tokio::spawn(self.halted.clone().run_until_cancelled_owned(work));
     }
 }

@@ -11,8 +11,8 @@ use serde::{Deserialize, Serialize};
 use crate::model::{
     LedgerEntry, LedgerPage, ReceiptKeys, ReplayRequest, RunState, Task, TaskRequest,
 };
-use crate::records::{Kind, Paging, Record};
-use crate::{Caller, Code, Engine, Lane, Result, Tenant};
+use crate::records::{Paging, Record, Table};
+use crate::{Caller, Code, Engine, Result, Tenant, WorkClass};
 
 /// A page of a search ends early once it has looked at this much. A ledger counts for at least 4 KiB.
 const SCAN_BYTES: usize = 16 << 20;
@@ -46,8 +46,8 @@ impl Engine {
     /// As far as it has come; `None` if that is nothing.
     pub async fn ledger(&self, tenant: &Arc<Tenant>, id: &str) -> Result<Option<File>> {
         let id = self.work_id(tenant, id).await?;
-        gather_ledger(tenant, &id).await?;
-        match File::open(tenant.places.ledger_of(&id)) {
+        fetch_ledger(tenant, &id).await?;
+        match File::open(tenant.paths.ledger_of(&id)) {
             Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
             file => Ok(Some(file?)),
         }
@@ -69,7 +69,7 @@ impl Engine {
             Some(id) => Some(self.work_id(tenant, id).await?),
             None => None,
         };
-        let search = tenant.compute(Lane::Short, move |owner| {
+        let search = tenant.compute(WorkClass::Short, move |owner| {
             let ((mut below, mut skipped), mut events, mut scanned) = (start, Vec::new(), 0);
             loop {
                 let next = match &only {
@@ -84,10 +84,10 @@ impl Engine {
                 hotcell_store::supervision::before_step(0)?;
                 scanned += 4 << 10;
                 if owner.fleet.is_some() {
-                    tokio::runtime::Handle::current().block_on(gather_ledger(owner, &id))?;
+                    tokio::runtime::Handle::current().block_on(fetch_ledger(owner, &id))?;
                 }
                 for (seen, line) in
-                    ledger::read(&owner.places.ledger_of(&id))?.enumerate().skip(seen)
+                    ledger::read(&owner.paths.ledger_of(&id))?.enumerate().skip(seen)
                 {
                     if events.len() == limit || scanned > SCAN_BYTES {
                         return Ok(LedgerPage {
@@ -170,10 +170,10 @@ impl Engine {
 }
 
 /// Of work that has finished on another host.
-async fn gather_ledger(tenant: &Tenant, id: &str) -> Result<()> {
-    if tenant.fleet.as_ref().is_some_and(|fleet| fleet.board.get(id).is_some()) {
+async fn fetch_ledger(tenant: &Tenant, id: &str) -> Result<()> {
+    if tenant.fleet.as_ref().is_some_and(|fleet| fleet.work_index.get(id).is_some()) {
         return Ok(());
     }
-    let kind = if id.starts_with('s') { Kind::Sandbox } else { Kind::Task };
-    tenant.gather_files(kind, id, &tenant.places.ledger_of(id)).await
+    let kind = if id.starts_with('s') { Table::Sandbox } else { Table::Task };
+    tenant.fetch_files(kind, id, &tenant.paths.ledger_of(id)).await
 }

@@ -6,13 +6,13 @@ use std::collections::hash_map::Entry;
 use hotcell_protocol::TreePath;
 use hotcell_store::{Digest, Item, Node, Nodes, Result, Store};
 
-pub struct Finder<'a> {
+pub struct PathLookup<'a> {
     pub store: &'a Store,
     root: Digest,
     nodes: HashMap<Digest, Node>,
 }
 
-impl<'a> Finder<'a> {
+impl<'a> PathLookup<'a> {
     pub fn new(store: &'a Store, root: Digest) -> Self {
         Self { store, root, nodes: HashMap::new() }
     }

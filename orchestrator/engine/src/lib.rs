@@ -37,16 +37,18 @@ pub use fleet::{Peer, reachable_url};
 pub use guest::{Exported, import};
 pub use records::Paging;
 pub use sandbox::{
-    ExpiryPause, FileReader, FileWriter, Files, Manner, Order, RunningCommand, Sample, Snapshot,
-    Unended, Watcher, is_same,
+    ActiveSandbox, CreateSandbox, E2bOptions, ExpiryPause, FileReader, FileWriter, Files,
+    RunningCommand, Sample, Snapshot, Watcher, is_same,
 };
-pub use task::{Latency, MAX_IDEMPOTENCY_KEY_BYTES, Submitted, TaskSearch, Tracker, Whereabouts};
+pub use task::{
+    Latency, MAX_IDEMPOTENCY_KEY_BYTES, Submitted, TaskLocation, TaskSearch, TaskWatcher,
+};
 pub use template::{DEFAULT_TEMPLATE, E2B_TEMPLATE, unpack};
 pub use tenancy::{
-    BodyKind, Caller, DEFAULT_TENANT, KEY_PREFIX, Lane, OpenRequest, Tenant, Unsent, check_name,
-    new_key,
+    BodyKind, Caller, DEFAULT_TENANT, KEY_PREFIX, OpenRequest, Tenant, Unsent, WorkClass,
+    check_name, new_key,
 };
-pub use turns::{Turn, Turns};
+pub use turns::{KeyedGuard, KeyedMutex};
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 

@@ -10,12 +10,12 @@ use hotcell_store::{Digest, Retention};
 use crate::execution::Log;
 use crate::guest::artifacts::spool_file;
 use crate::model::{Diff, FsckReport, GcReport, GcRequest, Sandbox, Task, timestamp};
-use crate::records::{Survives, Tables};
-use crate::tenancy::{Places, bytes_below};
+use crate::records::{Durability, Tables};
+use crate::tenancy::{TenantPaths, bytes_below};
 use crate::{Caller, Engine, Result, Snapshot, Tenant, blocking, lock};
 
 /// How long an upload may wait for its task.
-pub const UPLOAD_PATIENCE: Duration = Duration::from_hours(1);
+pub const UPLOAD_TIMEOUT: Duration = Duration::from_hours(1);
 /// How long a host of a fleet keeps its copy of the objects of finished work.
 const CACHE_LIFE: Duration = Duration::from_hours(24);
 
@@ -33,7 +33,7 @@ impl Engine {
     pub async fn gc(self: &Arc<Self>, caller: &Caller, request: GcRequest) -> Result<GcReport> {
         let report = self.collect_all(self.administered_by(caller), request).await?;
         if report.tasks_removed + report.sandboxes_removed + report.objects_removed > 0 {
-            self.audit_aside(caller, "gc", serde_json::to_string(&report)?).await;
+            self.audit_best_effort(caller, "gc", serde_json::to_string(&report)?).await;
         }
         Ok(report)
     }
@@ -44,7 +44,7 @@ impl Engine {
         for tenant in self.administered_by(caller) {
             let (engine, owner) = (self.clone(), tenant.clone());
             let maintaining = tenant.maintaining.clone().lock_owned().await;
-            let check = self.to_its_end(&tenant, async move {
+            let check = self.run_detached(&tenant, async move {
                 let _maintaining = maintaining;
                 blocking(move || engine.check(&owner, report)).await
             });
@@ -56,8 +56,8 @@ impl Engine {
     /// Cancels the task, and deletes its record, its logs and the objects that only it needs. In a
     /// fleet, the caller has cancelled it.
     pub async fn delete_task(self: &Arc<Self>, caller: &Caller, id: &str) -> Result<()> {
-        if let Some(mut tracker) = self.track_task(&caller.tenant, id) {
-            tracker.over().await;
+        if let Some(mut watcher) = self.watch_task(&caller.tenant, id) {
+            watcher.over().await;
         }
         let execution = self.task(&caller.tenant, id).await?;
         execution.cancel.cancel();
@@ -74,7 +74,7 @@ impl Engine {
         })
         .await?;
         self.sweep_bucket(&caller.tenant, GcReport::default()).await?;
-        self.settle(crate::records::ADMINISTRATION).await
+        self.publish_batch(crate::records::ADMINISTRATION).await
     }
 
     /// Looks at no other work, so the tenant's new tasks wait only for as long as this one is large.
@@ -86,8 +86,8 @@ impl Engine {
     ) -> Result<()> {
         // Before the records: a hold is let go only after a record has taken its place.
         let (held, written_before) = tenant.held();
-        tenant.discount_bytes(remove_logs(&tenant.places, id)?);
-        let (roots, bytes) = self.records.write_now(Survives::PowerLoss, |tables| {
+        tenant.discount_bytes(remove_logs(&tenant.paths, id)?);
+        let (roots, bytes) = self.records.write_now(Durability::PowerLoss, |tables| {
             let named = (tables.roots_of(id)?, tables.bytes_of_task(id)?);
             tables.delete_work(&tenant.id, id)?;
             audit(tables).map(|()| named)
@@ -113,8 +113,9 @@ impl Engine {
             return Ok(());
         };
         let work = self.work_of_sandbox(tenant, sandbox)?;
-        tenant.discount_bytes(remove_logs(&tenant.places, id)?);
-        self.records.write_now(Survives::PowerLoss, |tables| tables.delete_work(&tenant.id, id))?;
+        tenant.discount_bytes(remove_logs(&tenant.paths, id)?);
+        self.records
+            .write_now(Durability::PowerLoss, |tables| tables.delete_work(&tenant.id, id))?;
         lock(&tenant.released).extend(work.roots);
         Ok(())
     }
@@ -126,7 +127,7 @@ impl Engine {
                 if let Err(error) = fleet.forget_old_marks().await {
                     tracing::error!(%error, "cannot remove the marks of old deletions");
                 }
-                if !fleet.roster.is_steward() {
+                if !fleet.members.is_leader() {
                     continue;
                 }
             }
@@ -191,7 +192,7 @@ impl Engine {
     ) -> Result<GcReport> {
         let (Some(fleet), owner) = (self.fleet.clone(), tenant.clone()) else { return Ok(report) };
         let (objects_removed, bytes_freed) =
-            self.to_its_end(tenant, async move { fleet.sweep(&owner).await }).await?;
+            self.run_detached(tenant, async move { fleet.sweep(&owner).await }).await?;
         Ok(GcReport { objects_removed, bytes_freed, ..report })
     }
 
@@ -217,7 +218,7 @@ impl Engine {
         let (engine, owner) = (self.clone(), tenant.clone());
         // A caller who leaves before its turn causes no work.
         let maintaining = tenant.maintaining.clone().lock_owned().await;
-        self.to_its_end(tenant, async move {
+        self.run_detached(tenant, async move {
             let _maintaining = maintaining;
             let (_collecting, owner) = (owner.collecting.write().await, owner.clone());
             blocking(move || work(&engine, &owner)).await
@@ -237,7 +238,7 @@ impl Engine {
         let is_old = |(work, bytes): (&Work, u64)| {
             let Some(finished_at) = &work.finished_at else { return false };
             let log_bytes: u64 =
-                log_paths(&tenant.places, &work.id).iter().map(|path| bytes_below(path)).sum();
+                log_paths(&tenant.paths, &work.id).iter().map(|path| bytes_below(path)).sum();
             room = room.and_then(|room| room.checked_sub(bytes + log_bytes));
             room.is_none() || *finished_at < oldest
         };
@@ -255,7 +256,7 @@ impl Engine {
         let (keep, written_before) = tenant.held();
         let released = std::mem::take(&mut *lock(&tenant.released));
         let mut retention =
-            Retention { keep, released, written_before, abandoned_before: ago(UPLOAD_PATIENCE) };
+            Retention { keep, released, written_before, abandoned_before: ago(UPLOAD_TIMEOUT) };
         let all = self.work_of(tenant)?;
         // After the sandboxes, each of which holds its tree until its snapshot is on record.
         for snapshot in self.records.all::<Snapshot>(Some(&tenant.id), "") {
@@ -268,7 +269,7 @@ impl Engine {
         let (mut doomed, mut report) = (Vec::new(), GcReport::default());
         for (is_doomed, work) in choose(&all)?.into_iter().zip(all) {
             if is_doomed {
-                report.bytes_freed += remove_logs(&tenant.places, &work.id)?;
+                report.bytes_freed += remove_logs(&tenant.paths, &work.id)?;
                 *if work.is_task {
                     &mut report.tasks_removed
                 } else {
@@ -280,7 +281,7 @@ impl Engine {
                 retention.keep.extend(work.roots);
             }
         }
-        self.records.write_now(Survives::PowerLoss, |tables| {
+        self.records.write_now(Durability::PowerLoss, |tables| {
             doomed.iter().try_for_each(|id| tables.delete_work(&tenant.id, id))?;
             audit(tables)
         })?;
@@ -353,8 +354,8 @@ fn ago(age: Duration) -> SystemTime {
 }
 
 fn remove_unused_caches(tenant: &Tenant, max_age: Duration) -> Result<u64> {
-    let places = &tenant.places;
-    Ok(remove_unused(&places.cached_steps(), max_age)? + remove_unused(&places.caches(), max_age)?)
+    let paths = &tenant.paths;
+    Ok(remove_unused(&paths.cached_steps(), max_age)? + remove_unused(&paths.caches(), max_age)?)
 }
 
 /// Each use of a cached step or a cache renews its file's time. Returns the bytes freed.
@@ -371,21 +372,21 @@ fn remove_unused(directory: &Path, max_age: Duration) -> Result<u64> {
     Ok(freed)
 }
 
-fn log_paths(places: &Places, id: &str) -> Vec<PathBuf> {
-    let stem = places.logs_of(id);
+fn log_paths(paths: &TenantPaths, id: &str) -> Vec<PathBuf> {
+    let stem = paths.logs_of(id);
     Log::all_paths(&stem)
         .into_iter()
-        .chain([spool_file(&stem), places.ledger_of(id), stem])
+        .chain([spool_file(&stem), paths.ledger_of(id), stem])
         .collect()
 }
 
 /// Returns their bytes.
-pub fn remove_logs(places: &Places, id: &str) -> Result<u64> {
+pub fn remove_logs(paths: &TenantPaths, id: &str) -> Result<u64> {
     // The daemon may have died just as the sandbox ended.
-    remove_path(&places.checkpoints_of(id))?;
+    remove_path(&paths.checkpoints_of(id))?;
     let remove = |path: PathBuf| {
         let bytes = bytes_below(&path);
         Ok(remove_path(&path).map(|()| bytes)?)
     };
-    log_paths(places, id).into_iter().map(remove).sum()
+    log_paths(paths, id).into_iter().map(remove).sum()
 }

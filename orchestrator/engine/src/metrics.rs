@@ -22,7 +22,7 @@ pub struct Metrics {
 }
 
 /// A tenant's own counters, which go when it does.
-pub struct Meters {
+pub struct TenantMetrics {
     pub guest_seconds: Counter,
     runs: IntCounterVec,
 }
@@ -37,7 +37,7 @@ fn histogram(name: &str, help: &str, label: &str) -> prometheus::Result<Histogra
     HistogramVec::new(HistogramOpts::from(options(name, help)).buckets(buckets), &[label])
 }
 
-impl Meters {
+impl TenantMetrics {
     pub fn new(tenant: &str) -> Result<Self> {
         let of_tenant = |name, help| options(name, help).const_label("tenant", tenant);
         Ok(Self {
@@ -87,7 +87,7 @@ impl Metrics {
     }
 
     pub fn count_run(&self, tenant: &Tenant, kind: &str, run: &Run) {
-        tenant.meters.runs.with_label_values(&[kind, &word(run.outcome)]).inc();
+        tenant.metrics.runs.with_label_values(&[kind, &word(run.outcome)]).inc();
         run.error.iter().for_each(|error| self.count_failure(kind, error));
     }
 
@@ -134,14 +134,14 @@ impl Engine {
         ];
         let mut families: Vec<_> = kept.iter().flat_map(|collector| collector.collect()).collect();
         for tenant in self.tenants.all() {
-            families.extend(tenant.meters.guest_seconds.collect());
-            families.extend(tenant.meters.runs.collect());
+            families.extend(tenant.metrics.guest_seconds.collect());
+            families.extend(tenant.metrics.runs.collect());
         }
         for Reading { name, help, label, value } in self.readings() {
             let (labels, values): (Vec<_>, Vec<_>) = label.into_iter().unzip();
-            let gauge = GaugeVec::new(options(&name, help), &labels)?;
-            gauge.with_label_values(&values).set(value as f64);
-            families.extend(gauge.collect());
+            let usage = GaugeVec::new(options(&name, help), &labels)?;
+            usage.with_label_values(&values).set(value as f64);
+            families.extend(usage.collect());
         }
 
         let mut merged = BTreeMap::new();

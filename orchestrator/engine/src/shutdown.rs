@@ -5,11 +5,11 @@ use std::time::Duration;
 
 use tokio::time::{sleep, timeout};
 
-use crate::guest::PATIENCE;
+use crate::guest::REQUEST_TIMEOUT;
 use crate::{Caller, Engine, Result, blocking};
 
 /// What is not torn down by then is swept by the next daemon.
-const POOL_PATIENCE: Duration = Duration::from_secs(5);
+const POOL_TIMEOUT: Duration = Duration::from_secs(5);
 
 impl Engine {
     /// Refuses new work from now on. What still runs after `patience` is cut short, and keeps its
@@ -17,7 +17,7 @@ impl Engine {
     pub async fn begin_drain(self: &Arc<Self>, caller: &Caller, patience: Option<Duration>) {
         let patience = patience.unwrap_or(self.config.server.drain_timeout);
         let detail = format!("drain for up to {}", humantime::format_duration(patience));
-        self.audit_aside(caller, "daemon.stop", detail).await;
+        self.audit_best_effort(caller, "daemon.stop", detail).await;
         self.draining.cancel();
         self.fleet.iter().for_each(|fleet| fleet.announce());
         let stopping = self.stopping.clone();
@@ -33,7 +33,7 @@ impl Engine {
         self.work.close();
         let overdue = async {
             self.stopping.cancelled().await;
-            sleep(self.config.tasks.diff_timeout + PATIENCE).await;
+            sleep(self.config.tasks.diff_timeout + REQUEST_TIMEOUT).await;
         };
         tokio::select! {
             () = self.work.wait() => {}
@@ -59,10 +59,10 @@ impl Engine {
     /// Removes the pooled VMs. The caller then exits without unwinding, as if it were killed: to
     /// drop a guest or a call would end what the next daemon is to take over.
     pub async fn hand_over(&self, caller: &Caller) {
-        self.audit_aside(caller, "daemon.stop", "hand over to the next daemon".into()).await;
+        self.audit_best_effort(caller, "daemon.stop", "hand over to the next daemon".into()).await;
         self.halted.cancel();
         self.catalog.pools().iter().for_each(|pool| pool.empty());
         self.background.close();
-        let _ = timeout(POOL_PATIENCE, self.background.wait()).await;
+        let _ = timeout(POOL_TIMEOUT, self.background.wait()).await;
     }
 }

@@ -8,16 +8,16 @@ use tokio::sync::OwnedMutexGuard;
 use crate::lock;
 
 #[derive(Default)]
-pub struct Turns(Mutex<BTreeMap<String, Weak<tokio::sync::Mutex<()>>>>);
+pub struct KeyedMutex(Mutex<BTreeMap<String, Weak<tokio::sync::Mutex<()>>>>);
 
-pub type Turn = OwnedMutexGuard<()>;
+pub type KeyedGuard = OwnedMutexGuard<()>;
 
-impl Turns {
+impl KeyedMutex {
     pub const fn new() -> Self {
         Self(Mutex::new(BTreeMap::new()))
     }
 
-    pub async fn take(&self, name: &str) -> Turn {
+    pub async fn lock(&self, name: &str) -> KeyedGuard {
         self.lock_of(name).lock_owned().await
     }
 

@@ -20,8 +20,8 @@ use tokio::time::timeout;
 use crate::{Result, Unavailable};
 
 /// For what carries no content.
-const QUESTION_PATIENCE: Duration = Duration::from_secs(10);
-const PART_PATIENCE: Duration = Duration::from_mins(2);
+const QUESTION_TIMEOUT: Duration = Duration::from_secs(10);
+const PART_TIMEOUT: Duration = Duration::from_mins(2);
 const PART_BYTES: u64 = 8 << 20;
 const MAX_PARTS: u64 = 9000;
 const PARTS_AT_ONCE: usize = 3;
@@ -53,7 +53,7 @@ impl Bucket {
             .context("--s3 or fleet.s3 must be like s3://BUCKET or s3://BUCKET/PREFIX")?;
         let retry = RetryConfig {
             max_retries: 3,
-            retry_timeout: QUESTION_PATIENCE / 2,
+            retry_timeout: QUESTION_TIMEOUT / 2,
             ..Default::default()
         };
         let mut builder = AmazonS3Builder::from_env()
@@ -96,21 +96,21 @@ impl Bucket {
 
     pub async fn has(&self, key: &str) -> Result<bool> {
         let path = Path::from(key);
-        Ok(within(QUESTION_PATIENCE, unless_absent(self.0.head(&path))).await?.is_some())
+        Ok(within(QUESTION_TIMEOUT, unless_absent(self.0.head(&path))).await?.is_some())
     }
 
     pub async fn has_any(&self, prefix: &str) -> Result<bool> {
-        Ok(within(QUESTION_PATIENCE, self.0.list(Some(&prefix.into())).try_next()).await?.is_some())
+        Ok(within(QUESTION_TIMEOUT, self.0.list(Some(&prefix.into())).try_next()).await?.is_some())
     }
 
     pub async fn get(&self, key: &str) -> Result<Option<Download>> {
         let path = Path::from(key);
-        let found = within(QUESTION_PATIENCE, unless_absent(self.0.get(&path))).await?;
+        let found = within(QUESTION_TIMEOUT, unless_absent(self.0.get(&path))).await?;
         Ok(found.map(|found| Download { bytes: found.meta.size, chunks: found.into_stream() }))
     }
 
     pub async fn put(&self, key: &str, content: Bytes) -> Result<()> {
-        let patience = if content.len() < 1 << 20 { QUESTION_PATIENCE } else { PART_PATIENCE };
+        let patience = if content.len() < 1 << 20 { QUESTION_TIMEOUT } else { PART_TIMEOUT };
         within(patience, self.0.put(&key.into(), content.into())).await.map(drop)
     }
 
@@ -133,27 +133,27 @@ impl Bucket {
         if bytes <= part_bytes {
             return self.put(key, part.into()).await;
         }
-        let upload = within(QUESTION_PATIENCE, self.0.put_multipart(&key.into())).await?;
+        let upload = within(QUESTION_TIMEOUT, self.0.put_multipart(&key.into())).await?;
         let mut upload = WriteMultipart::new_with_chunk_size(upload, part_bytes as usize);
         while !part.is_empty() {
             upload.put(part.into());
             let next = async {
-                within(PART_PATIENCE, upload.wait_for_capacity(PARTS_AT_ONCE)).await?;
+                within(PART_TIMEOUT, upload.wait_for_capacity(PARTS_AT_ONCE)).await?;
                 read(source).await
             };
             match next.await {
                 Ok(next) => (part, source) = next,
                 Err(error) => {
-                    return within(QUESTION_PATIENCE, upload.abort()).await.and(Err(error));
+                    return within(QUESTION_TIMEOUT, upload.abort()).await.and(Err(error));
                 }
             }
         }
-        within(PART_PATIENCE, upload.finish()).await.map(drop)
+        within(PART_TIMEOUT, upload.finish()).await.map(drop)
     }
 
     pub async fn list(&self, prefix: &str) -> Result<Vec<Listed>> {
         let (mut all, mut listing) = (Vec::new(), self.0.list(Some(&prefix.into())));
-        while let Some(found) = within(PART_PATIENCE, listing.try_next()).await? {
+        while let Some(found) = within(PART_TIMEOUT, listing.try_next()).await? {
             let (key, written_at) = (found.location.into(), found.last_modified.into());
             all.push(Listed { key, bytes: found.size, written_at });
         }
@@ -164,7 +164,7 @@ impl Bucket {
         let paths = stream::iter(keys).map(|key| Ok(Path::from(key))).boxed();
         let mut deleted = self.0.delete_stream(paths);
         loop {
-            if let Some(None) = within(PART_PATIENCE, unless_absent(deleted.try_next())).await? {
+            if let Some(None) = within(PART_TIMEOUT, unless_absent(deleted.try_next())).await? {
                 return Ok(());
             }
         }
@@ -173,7 +173,7 @@ impl Bucket {
 
 impl Download {
     pub async fn next(&mut self) -> Result<Option<Bytes>> {
-        within(QUESTION_PATIENCE * 3, self.chunks.try_next()).await
+        within(QUESTION_TIMEOUT * 3, self.chunks.try_next()).await
     }
 
     /// The caller has looked at its size.

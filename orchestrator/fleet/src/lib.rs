@@ -12,7 +12,7 @@ pub use bucket::{Bucket, Download, Listed};
 pub use identity::PeerIdentity;
 pub use nats::{Nats, NatsSettings};
 pub use queue::{Delivery, Queue};
-pub use table::{Entry, Swap, Table};
+pub use table::{Entry, KvTable, Swap};
 pub use watch::Watch;
 
 pub type Result<T> = std::result::Result<T, Unavailable>;

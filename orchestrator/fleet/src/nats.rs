@@ -15,9 +15,9 @@ use tokio::time::{sleep, timeout};
 
 use crate::{Result, Unavailable};
 
-pub(crate) const ATTEMPT_PATIENCE: Duration = Duration::from_secs(2);
+pub(crate) const ATTEMPT_TIMEOUT: Duration = Duration::from_secs(2);
 /// An election takes up to nine seconds, and may need a second round.
-pub(crate) const OUTAGE_PATIENCE: Duration = Duration::from_secs(20);
+pub(crate) const OUTAGE_TIMEOUT: Duration = Duration::from_secs(20);
 pub(crate) const RETRY_PAUSE: Duration = Duration::from_millis(100);
 
 pub struct NatsSettings {
@@ -48,8 +48,8 @@ impl Nats {
         let names = names.join(", ");
         let mut options = ConnectOptions::new()
             .name("hotcell")
-            .ping_interval(ATTEMPT_PATIENCE)
-            .connection_timeout(ATTEMPT_PATIENCE * 2)
+            .ping_interval(ATTEMPT_TIMEOUT)
+            .connection_timeout(ATTEMPT_TIMEOUT * 2)
             .reconnect_delay_callback(|attempts| RETRY_PAUSE * attempts.min(10) as u32);
         let decode = |text| percent_decode_str(text).decode_utf8_lossy().into_owned();
         options = match servers.iter().find_map(|it| Some((it.username()?, it.password()))) {
@@ -84,7 +84,7 @@ impl Nats {
         ensure!(server.jetstream, "NATS at {names} has no JetStream; start it with --jetstream");
         let replicas = settings.replicas.unwrap_or(if server.cluster.is_some() { 3 } else { 1 });
         let mut jetstream = jetstream::new(client.clone());
-        jetstream.set_timeout(ATTEMPT_PATIENCE);
+        jetstream.set_timeout(ATTEMPT_TIMEOUT);
         Ok(Self { client, jetstream, servers, replicas })
     }
 
@@ -141,7 +141,7 @@ impl Link {
         loop {
             let started = Instant::now();
             let outcome = match self.client.connection_state() {
-                State::Connected => match timeout(ATTEMPT_PATIENCE * 2, attempt()).await {
+                State::Connected => match timeout(ATTEMPT_TIMEOUT * 2, attempt()).await {
                     Ok(outcome) => outcome.map_err(unavailable),
                     Err(_) => Err(unavailable("timed out")),
                 },
@@ -152,7 +152,7 @@ impl Link {
                 *since = outcome.is_err().then(|| since.unwrap_or(started));
                 since.map(|since| since.elapsed())
             };
-            if failing_for.is_none_or(|lasted| lasted > OUTAGE_PATIENCE) {
+            if failing_for.is_none_or(|lasted| lasted > OUTAGE_TIMEOUT) {
                 return outcome;
             }
             sleep(RETRY_PAUSE).await;
@@ -161,6 +161,6 @@ impl Link {
 
     pub fn is_down(&self) -> bool {
         let since = self.failing_since.lock().unwrap_or_else(PoisonError::into_inner);
-        since.is_some_and(|since| since.elapsed() > OUTAGE_PATIENCE)
+        since.is_some_and(|since| since.elapsed() > OUTAGE_TIMEOUT)
     }
 }

@@ -11,10 +11,10 @@ use futures_util::StreamExt;
 use tokio::sync::Mutex;
 use tokio::time::{sleep, timeout};
 
-use crate::nats::{ATTEMPT_PATIENCE, Link, unavailable};
+use crate::nats::{ATTEMPT_TIMEOUT, Link, unavailable};
 use crate::{Nats, Result};
 
-const FIRST_PATIENCE: Duration = Duration::from_millis(150);
+const FIRST_TIMEOUT: Duration = Duration::from_millis(150);
 const ELECTION_PAUSE: Duration = Duration::from_millis(25);
 
 pub struct Queue {
@@ -67,8 +67,7 @@ impl Queue {
         let consumer = self.consumer(lane).await?;
         let fetch =
             async { consumer.fetch().max_messages(1).messages().await?.next().await.transpose() };
-        let fetched =
-            timeout(ATTEMPT_PATIENCE, fetch).await.unwrap_or_else(|late| Err(late.into()));
+        let fetched = timeout(ATTEMPT_TIMEOUT, fetch).await.unwrap_or_else(|late| Err(late.into()));
         if fetched.is_err() {
             self.consumers.lock().await.remove(lane);
         }
@@ -105,7 +104,7 @@ impl Queue {
     /// An answer that is lost only brings the id again.
     async fn answer(&self, receipt: &str, kind: AckKind) {
         let sent = self.nats.client.publish(receipt.to_owned(), Bytes::from(kind));
-        let _ = timeout(ATTEMPT_PATIENCE, sent).await;
+        let _ = timeout(ATTEMPT_TIMEOUT, sent).await;
     }
 
     async fn consumer(&self, lane: &str) -> Result<PullConsumer> {
@@ -122,14 +121,14 @@ impl Queue {
         };
         // While a new consumer elects its leader, it may not answer, and it drops every pull.
         let open = || self.stream.get_or_create_consumer(lane, config.clone());
-        let (mut patience, started) = (FIRST_PATIENCE, Instant::now());
+        let (mut patience, started) = (FIRST_TIMEOUT, Instant::now());
         let consumer = loop {
             let Ok(opened) = timeout(patience, open()).await else {
                 patience *= 2;
                 continue;
             };
             let consumer = opened.map_err(unavailable)?;
-            if self.is_led(&consumer) || started.elapsed() > ATTEMPT_PATIENCE {
+            if self.is_led(&consumer) || started.elapsed() > ATTEMPT_TIMEOUT {
                 break consumer;
             }
             sleep(ELECTION_PAUSE).await;

@@ -33,7 +33,7 @@ pub enum Swap {
     Refused(Option<Entry>),
 }
 
-pub struct Table {
+pub struct KvTable {
     pub(crate) nats: Nats,
     pub(crate) stream: Stream,
     pub(crate) link: Link,
@@ -42,7 +42,7 @@ pub struct Table {
     leader: Mutex<Option<String>>,
 }
 
-impl Table {
+impl KvTable {
     pub async fn open(nats: &Nats, name: &str) -> Result<Self> {
         let prefix = format!("$KV.{name}.");
         // As the client library makes a bucket, but without reads from followers.

@@ -10,15 +10,15 @@ use futures_util::StreamExt;
 use tokio::sync::{Mutex, watch};
 use tokio::time::{sleep, timeout};
 
-use crate::nats::{OUTAGE_PATIENCE, RETRY_PAUSE, unavailable};
-use crate::{Entry, Result, Table};
+use crate::nats::{OUTAGE_TIMEOUT, RETRY_PAUSE, unavailable};
+use crate::{Entry, KvTable, Result};
 
 const BATCH: usize = 256;
 /// A watch that is behind and silent for this long has lost its server.
 const STALL: Duration = Duration::from_millis(750);
 
 pub struct Watch {
-    pub table: Table,
+    pub table: KvTable,
     applied: watch::Sender<u64>,
     wanted: AtomicU64,
     /// When the leader was last asked for its revision, and its answer.
@@ -27,7 +27,7 @@ pub struct Watch {
 
 impl Watch {
     /// It will go on after `revision`.
-    pub fn new(table: Table, revision: u64) -> Self {
+    pub fn new(table: KvTable, revision: u64) -> Self {
         let (wanted, asked) = Default::default();
         Self { table, applied: watch::Sender::new(revision), wanted, asked }
     }
@@ -49,7 +49,7 @@ impl Watch {
         let mut applied = self.applied.subscribe();
         while *applied.borrow_and_update() < revision {
             let stalled = |_| unavailable("its changes do not arrive, or cannot be applied");
-            timeout(OUTAGE_PATIENCE, applied.changed()).await.map(drop).map_err(stalled)?;
+            timeout(OUTAGE_TIMEOUT, applied.changed()).await.map(drop).map_err(stalled)?;
         }
         Ok(())
     }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use axum::http::header;
 use axum::response::{IntoResponse, Response};
 use futures_util::{StreamExt, stream};
-use hotcell_engine::{Error, Lane, Tenant};
+use hotcell_engine::{Error, Tenant, WorkClass};
 use hotcell_store::{Digest, IoContext, pack};
 use tokio::sync::mpsc;
 use tokio_util::task::AbortOnDropHandle;
@@ -56,7 +56,7 @@ pub async fn written(
         let mut pipe = Pipe { pending: Vec::new(), chunk_bytes: FIRST_CHUNK_BYTES, chunks };
         write(tenant, &mut pipe).map(|()| pipe.pending)
     };
-    let writer = tokio::spawn(async move { tenant.compute(Lane::Streaming, write_all).await });
+    let writer = tokio::spawn(async move { tenant.compute(WorkClass::Streaming, write_all).await });
     let writer = AbortOnDropHandle::new(writer);
     let last = async { writer.await.map_err(anyhow::Error::from)? };
     let Some(first) = receiver.recv().await else {
@@ -69,7 +69,8 @@ pub async fn written(
 
 /// One blob, checked against its digest before the first byte goes out.
 pub async fn blob(tenant: Arc<Tenant>, digest: Digest) -> Result<Response, Error> {
-    let (size, content) = tenant.compute(Lane::Long, move |it| Ok(it.store.blob(digest)?)).await?;
+    let (size, content) =
+        tenant.compute(WorkClass::Long, move |it| Ok(it.store.blob(digest)?)).await?;
     let response = pulled(tenant, content, |_, content| {
         let mut chunk = Vec::with_capacity(CHUNK_BYTES);
         content.take(CHUNK_BYTES as u64).read_to_end(&mut chunk)?;
@@ -88,7 +89,7 @@ pub async fn pack(
         digests.iter().try_for_each(|digest| tenant.store.copy_blob(*digest, &mut io::sink()))?;
         Ok(digests)
     };
-    let digests = Some(tenant.compute(Lane::Long, check).await?.into_iter());
+    let digests = Some(tenant.compute(WorkClass::Long, check).await?.into_iter());
     let packer =
         Packer { digests, content: Box::new(io::empty()), pack: pack::Writer::new(Vec::new())? };
     Ok(pulled(tenant, (packer, held), |tenant, (packer, _)| packer.next_chunk(tenant)))
@@ -130,7 +131,7 @@ fn pulled<S: Send + 'static>(
 ) -> Response {
     let chunks = stream::try_unfold((tenant, source), move |(tenant, mut source)| async move {
         let step = move |tenant: &Tenant| Ok((next(tenant, &mut source)?, source));
-        let (chunk, source) = tenant.compute(Lane::Short, step).await?;
+        let (chunk, source) = tenant.compute(WorkClass::Short, step).await?;
         Ok((!chunk.is_empty()).then_some((chunk, (tenant, source))))
     });
     marked(body::of_stream(OCTETS, chunks))

@@ -4,7 +4,7 @@ use std::fmt::Display;
 
 use axum::extract::{FromRequest, FromRequestParts, Request};
 use axum::http::request::Parts;
-use hotcell_engine::{BodyKind, Code, Lane, OpenRequest};
+use hotcell_engine::{BodyKind, Code, OpenRequest, WorkClass};
 use hotcell_protocol::escape_start;
 use percent_encoding::percent_decode_str;
 use serde::Serialize;
@@ -28,7 +28,7 @@ impl<T: DeserializeOwned + Serialize + Send + 'static> FromRequest<App> for Json
         // A large one would hold up the other requests on this thread.
         let parsed = match OpenRequest::current() {
             Some(request) if !OpenRequest::is_small_body(bytes.len()) => {
-                request.tenant().compute(Lane::Long, move |_| Ok(parse(&bytes))).await?
+                request.tenant().compute(WorkClass::Long, move |_| Ok(parse(&bytes))).await?
             }
             _ => parse(&bytes),
         };

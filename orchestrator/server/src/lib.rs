@@ -40,9 +40,9 @@ pub use crate::problem::Problem;
 pub use crate::routes::MAX_DIGESTS;
 
 /// How long the last answers get to reach their clients when the daemon stops.
-const FLUSH_PATIENCE: Duration = Duration::from_secs(2);
+const FLUSH_TIMEOUT: Duration = Duration::from_secs(2);
 /// Shorter, as streams go on until the end, and the next daemon is waiting.
-const HAND_OVER_PATIENCE: Duration = Duration::from_millis(200);
+const HAND_OVER_TIMEOUT: Duration = Duration::from_millis(200);
 const TRIM_INTERVAL: Duration = Duration::from_secs(10);
 
 #[derive(Clone)]
@@ -81,7 +81,7 @@ pub fn serve(
     let runtime = tokio::runtime::Builder::new_multi_thread().enable_all().build()?;
     runtime.spawn(return_free_memory_regularly());
     let served = runtime.block_on(run(&home, config, assets, agent, options));
-    runtime.shutdown_timeout(FLUSH_PATIENCE);
+    runtime.shutdown_timeout(FLUSH_TIMEOUT);
     served.and(endpoint::withdraw(&home))
 }
 
@@ -154,7 +154,7 @@ async fn run(
             Some(caller) = asked_to_hand_over.recv() => break caller,
             drained = &mut drained => {
                 stop_listening.cancel();
-                let _ = timeout(FLUSH_PATIENCE, connections.wait()).await;
+                let _ = timeout(FLUSH_TIMEOUT, connections.wait()).await;
                 return drained.context("cannot remove every VM");
             }
         }
@@ -162,6 +162,6 @@ async fn run(
     };
     engine.hand_over(&leaver).await;
     stop_listening.cancel();
-    let _ = timeout(HAND_OVER_PATIENCE, connections.wait()).await;
+    let _ = timeout(HAND_OVER_TIMEOUT, connections.wait()).await;
     std::process::exit(0)
 }

@@ -5,9 +5,9 @@ use std::time::Duration;
 
 use hotcell_e2e::eventually;
 use hotcell_e2e::fleet::Nats;
-use hotcell_fleet::{NatsSettings, Swap, Table};
+use hotcell_fleet::{KvTable, NatsSettings, Swap};
 
-async fn records(servers: &Nats) -> Table {
+async fn records(servers: &Nats) -> KvTable {
     let settings = NatsSettings {
         urls: servers.urls("127.0.0.1"),
         credentials: None,
@@ -16,7 +16,7 @@ async fn records(servers: &Nats) -> Table {
         replicas: None,
     };
     let nats = hotcell_fleet::Nats::connect(settings).await.unwrap();
-    Table::open(&nats, "hotcell-records").await.unwrap()
+    KvTable::open(&nats, "hotcell-records").await.unwrap()
 }
 
 #[tokio::test(flavor = "multi_thread")]

@@ -25,9 +25,10 @@ fn check(name: &str, found: &str) {
 /// One line for each leaf, with its path. `describe` words a leaf, or leaves it out.
 fn leaves(path: &str, value: &Value, describe: fn(&str, &Value) -> Option<String>) -> String {
     match value {
-        Value::Object(fields) if !fields.is_empty() => {
-            fields.iter().map(|(name, it)| leaves(&format!("{path}.{name}"), it, describe)).collect()
-        }
+        Value::Object(fields) if !fields.is_empty() => fields
+            .iter()
+            .map(|(name, it)| leaves(&format!("{path}.{name}"), it, describe))
+            .collect(),
         Value::Array(items) if items.iter().any(Value::is_object) => {
             let items = items.iter().enumerate();
             items.map(|(index, it)| leaves(&format!("{path}[{index}]"), it, describe)).collect()

@@ -21,7 +21,7 @@ pub struct Admission {
     state: Mutex<State>,
     max_places: u64,
     disk: Arc<Disk>,
-    stirred: Notify,
+    changed: Notify,
 }
 
 #[derive(Default)]
@@ -53,7 +53,7 @@ impl Admission {
             state: Mutex::new(state),
             max_places: config.queued,
             disk,
-            stirred: Notify::new(),
+            changed: Notify::new(),
         })
     }
 
@@ -135,14 +135,14 @@ impl Admission {
 
     /// Waits until the demand of some has changed, and returns their ids.
     pub async fn changed_tenants(&self) -> HashSet<String> {
-        self.stirred.notified().await;
+        self.changed.notified().await;
         std::mem::take(&mut lock(&self.state).changed)
     }
 
     /// In a fleet, on all hosts.
     pub fn usage(&self, tenant: &Tenant) -> Usage {
         let of_lane =
-            lock(&self.state).queue.lanes.get(&tenant.id).map(|it| (it.running, it.places));
+            lock(&self.state).queue.lanes.get(&tenant.id).map(|it| (it.running, it.paths));
         let (Load { sandboxes, vcpus, memory_bytes }, queued) = of_lane.unwrap_or_default();
         let own =
             Usage { sandboxes, vcpus, memory_bytes, queued, stored_bytes: tenant.stored_bytes() };
@@ -193,13 +193,13 @@ impl Admission {
             load,
             admitted: CancellationToken::new(),
             running_since: None,
-            guest_seconds: tenant.meters.guest_seconds.clone(),
+            guest_seconds: tenant.metrics.guest_seconds.clone(),
         }
     }
 
     fn mark_changed(&self, state: &mut State, tenant: &str) {
         state.changed.insert(tenant.into());
-        self.stirred.notify_one();
+        self.changed.notify_one();
     }
 
     fn host_has_room(&self, more: Load) -> bool {

@@ -51,7 +51,7 @@ impl Load {
 }
 
 #[derive(Default)]
-pub struct Lane {
+pub struct TenantQueue {
     pub limit: Load,
     pub running: Load,
     /// Each with what it needs, and how many places in the queue it takes.
@@ -60,7 +60,7 @@ pub struct Lane {
     last_turn: u64,
 }
 
-impl Lane {
+impl TenantQueue {
     /// What runs, and what waits.
     pub fn demand(&self) -> Load {
         self.waiting.values().fold(self.running, |sum, (load, _)| sum.plus(*load))
@@ -72,12 +72,12 @@ pub struct Queue {
     pub limit: Load,
     pub running: Load,
     pub places: u64,
-    pub lanes: HashMap<String, Lane>,
+    pub lanes: HashMap<String, TenantQueue>,
     turn: u64,
 }
 
 impl Queue {
-    pub fn lane(&mut self, tenant: &str) -> &mut Lane {
+    pub fn lane(&mut self, tenant: &str) -> &mut TenantQueue {
         self.lanes.entry(tenant.to_owned()).or_default()
     }
 

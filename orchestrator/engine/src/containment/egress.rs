@@ -21,8 +21,8 @@ use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::{CancellationToken, DropGuard};
 
-use super::Reach;
-use super::witness::{Settled, Witness};
+use super::NetworkRules;
+use super::witness::{FlushAck, LedgerRecorder};
 use crate::guest::GRACE;
 use crate::model::Rule;
 
@@ -44,26 +44,26 @@ pub fn serve_egress(uid: u32) -> Result<()> {
     })
 }
 
-struct Attendant {
-    witness: Arc<Witness>,
+struct ProxySupervisor {
+    recorder: Arc<LedgerRecorder>,
     network: Arc<Network>,
     uid: u32,
     enforced: Policy,
-    rules: watch::Receiver<Reach>,
+    rules: watch::Receiver<NetworkRules>,
     ceiling: watch::Receiver<Vec<Rule>>,
-    requests: mpsc::UnboundedReceiver<Settled>,
+    requests: mpsc::UnboundedReceiver<FlushAck>,
     /// In the order in which the proxy will answer.
-    waiting: VecDeque<Settled>,
+    waiting: VecDeque<FlushAck>,
     stop: CancellationToken,
 }
 
-impl Witness {
+impl LedgerRecorder {
     /// The VM has its network for as long as the guard lives.
     pub fn serve_network(self: &Arc<Self>, vm: &Cell) -> crate::Result<DropGuard> {
         let stop = self.closing.child_token();
         if let Some(network) = vm.network() {
-            let mut attendant = Attendant {
-                witness: self.clone(),
+            let mut supervisor = ProxySupervisor {
+                recorder: self.clone(),
                 network,
                 uid: vm.uid(),
                 enforced: Policy::default(),
@@ -73,8 +73,8 @@ impl Witness {
                 waiting: VecDeque::new(),
                 stop: stop.clone(),
             };
-            attendant.renew_policy()?;
-            self.attending.spawn(attendant.attend());
+            supervisor.renew_policy()?;
+            self.background.spawn(supervisor.attend());
         }
         Ok(stop.drop_guard())
     }
@@ -95,17 +95,17 @@ impl Witness {
     }
 }
 
-impl Attendant {
+impl ProxySupervisor {
     /// Returns whether it has changed.
     fn renew_policy(&mut self) -> Result<bool> {
-        let config = &self.witness.engine.config;
-        let Reach { allow, filters } = self.rules.borrow_and_update().clone();
+        let config = &self.recorder.engine.config;
+        let NetworkRules { allow, filters } = self.rules.borrow_and_update().clone();
         let policy = Policy {
             rules: if config.egress.enabled { allow } else { Vec::new() },
             denied: filters.denied,
             headers: filters.headers,
             ceiling: self.ceiling.borrow_and_update().clone(),
-            tenant: self.witness.tenant.name.clone(),
+            tenant: self.recorder.tenant.name.clone(),
             api_port: config.server.listen.map(|address| address.port()),
         };
         self.network.accept_bare_addresses(policy.takes_addresses())?;
@@ -117,7 +117,7 @@ impl Attendant {
             let Err(error) = self.await_traffic_and_serve().await else { return };
             tracing::error!(uid = self.uid, "a guest's proxy failed: {error:#}");
             let detail = Some(format!("the proxy failed: {error:#}"));
-            self.witness.record([Event {
+            self.recorder.record([Event {
                 verdict: Some(Verdict::Failed),
                 detail,
                 ..Event::new(Kind::Network, Source::Host, "proxy")
@@ -133,13 +133,13 @@ impl Attendant {
         // What the guest has tried before a change or the end is judged first.
         while !self.network.has_traffic() {
             self.renew_policy()?;
-            self.waiting.drain(..).for_each(|settled| _ = settled.send(()));
+            self.waiting.drain(..).for_each(|ack| _ = ack.send(()));
             if self.stop.is_cancelled() {
                 return Ok(());
             }
             tokio::select! {
                 traffic = self.network.await_traffic() => traffic?,
-                Some(settled) = self.requests.recv() => self.waiting.push_back(settled),
+                Some(ack) = self.requests.recv() => self.waiting.push_back(ack),
                 _ = self.ceiling.changed() => {}
                 () = self.stop.cancelled() => {}
             }
@@ -163,7 +163,7 @@ impl Attendant {
         ours.set_nonblocking(true)?;
         let channel = UnixStream::from_std(ours)?;
         let mut command =
-            confine::command(control::COMMAND, &self.witness.engine.runtime.scratch());
+            confine::command(control::COMMAND, &self.recorder.engine.runtime.scratch());
         let certificates = std::env::vars_os()
             .filter(|(name, _)| name == "SSL_CERT_FILE" || name == "SSL_CERT_DIR");
         command
@@ -176,12 +176,12 @@ impl Attendant {
     }
 
     async fn serve(&mut self, channel: UnixStream) -> Result<()> {
-        let (witness, (notices, mut proxy)) = (self.witness.clone(), channel.into_split());
-        let limits = &witness.engine.config.egress;
+        let (recorder, (notices, mut proxy)) = (self.recorder.clone(), channel.into_split());
+        let limits = &recorder.engine.config.egress;
         let setup = Setup {
             policy: self.enforced.clone(),
-            brokered: witness.secrets.brokered(&witness.policy.network.brokers),
-            identity: witness.secrets.identity.clone(),
+            brokered: recorder.secrets.brokered(&recorder.policy.network.brokers),
+            identity: recorder.secrets.identity.clone(),
             connections: limits.connections,
             bytes_per_second: limits.bytes_per_second.0,
             upstream: limits.upstream_proxy.clone(),
@@ -204,10 +204,10 @@ impl Attendant {
                 notice = control::receive(&mut notices, &mut line) => match notice? {
                     None if is_stopping => return Ok(()),
                     None => bail!("it has ended"),
-                    Some(Notice::Seen(event)) => witness.record_from_proxy(*event),
+                    Some(Notice::Seen(event)) => recorder.record_from_proxy(*event),
                     Some(Notice::Settled) => {
                         asked = asked.saturating_sub(1);
-                        let _ = self.waiting.pop_front().map(|settled| settled.send(()));
+                        let _ = self.waiting.pop_front().map(|ack| ack.send(()));
                     }
                     Some(Notice::Resolve { id, name }) => {
                         let is_upstream = limits.upstream_proxy.as_ref().is_some_and(|upstream| upstream.host == name);
@@ -221,7 +221,7 @@ impl Attendant {
                     }
                 },
                 Some(answer) = lookups.join_next(), if !is_stopping => control::send(&mut proxy, &answer?).await?,
-                Some(settled) = self.requests.recv() => self.waiting.push_back(settled),
+                Some(ack) = self.requests.recv() => self.waiting.push_back(ack),
                 _ = self.ceiling.changed(), if !is_stopping => self.ceiling.mark_changed(),
                 () = self.stop.cancelled(), if !is_stopping => {
                     is_stopping = true;

@@ -13,7 +13,7 @@ pub struct Filters {
 
 /// All that a guest's proxy is told of it, and that can change.
 #[derive(Clone, Default)]
-pub struct Reach {
+pub struct NetworkRules {
     pub allow: Vec<Rule>,
     pub filters: Filters,
 }
@@ -71,9 +71,12 @@ impl Containment {
         Ok(())
     }
 
-    pub fn reach(&self, engine: &Engine, tenant: &Tenant) -> Result<Reach> {
+    pub fn reach(&self, engine: &Engine, tenant: &Tenant) -> Result<NetworkRules> {
         let (denied, headers) = (self.denied.clone(), self.secrets(engine, tenant)?.headers);
-        Ok(Reach { allow: self.policy.network.allow.clone(), filters: Filters { denied, headers } })
+        Ok(NetworkRules {
+            allow: self.policy.network.allow.clone(),
+            filters: Filters { denied, headers },
+        })
     }
 }
 

@@ -10,9 +10,9 @@ use serde::{Deserialize, Serialize};
 
 pub use self::egress::serve_egress;
 pub use self::filters::Filters;
-use self::filters::Reach;
+use self::filters::NetworkRules;
 use self::secrets::Secrets;
-pub use self::witness::{Window, Witness};
+pub use self::witness::{LedgerRecorder, ProblemLog};
 use crate::model::{IpNet, NetworkSpec, Policy, Rule, SandboxSpec, Trust};
 use crate::{Caller, Code, Engine, Result, Tenant, caches};
 

@@ -10,7 +10,7 @@ use hotcell_protocol::host::{Call, Link};
 use hotcell_protocol::report::{MAX_TEXT_BYTES, Report, Seen};
 use hotcell_protocol::{Channel, Reply, Request, SECRETS_DIR, WORKSPACE_DIR, escape_start};
 
-use super::Witness;
+use super::LedgerRecorder;
 use crate::guest::Plan;
 use crate::lock;
 use crate::model::{CacheUse, Denial, DenialKind, timestamp};
@@ -20,7 +20,7 @@ const OBSERVATION: &str = "observation";
 /// No later time can be printed.
 const LAST_MS: u64 = 253_402_300_799_999;
 
-impl Witness {
+impl LedgerRecorder {
     /// Records what a new guest has got, and asks it for its reports.
     pub fn observe(self: &Arc<Self>, link: &Link, plan: &Plan, caches: &[CacheUse]) {
         self.note_guest(plan, caches);
@@ -37,23 +37,23 @@ impl Witness {
     }
 
     fn follow(self: &Arc<Self>, call: Call) {
-        let (witness, mut requests, known) =
+        let (recorder, mut requests, known) =
             (self.clone(), self.add_source(), lock(&self.ledger).last_report);
         self.reports_ended.send_replace(false);
-        self.attending.spawn(async move {
+        self.background.spawn(async move {
             let mut buffer = VecDeque::new();
             let problem = loop {
                 // A later daemon must start at the start of a record.
                 tokio::select! {
                     biased;
-                    () = witness.closing.cancelled() => break None,
+                    () = recorder.closing.cancelled() => break None,
                     read = tokio::task::unconstrained(call.read_keeping(Channel::Main, buffer.len())) => match read {
                         Ok(Some(bytes)) => buffer.extend(bytes),
                         Ok(None) => break matches!(call.reply_now(), Some(Reply::Failed(_))).then_some("the guest cannot observe its processes"),
                         Err(_) => break None,
                     },
-                    Some(settled) = requests.recv() => {
-                        let _ = settled.send(());
+                    Some(ack) = requests.recv() => {
+                        let _ = ack.send(());
                     }
                 }
                 let mut reports = Vec::new();
@@ -63,14 +63,14 @@ impl Witness {
                         ended => break ended.is_ok(),
                     }
                 };
-                witness.record(reports.into_iter().map(|report| witness.event_of(report)));
+                recorder.record(reports.into_iter().map(|report| recorder.event_of(report)));
                 if !is_sound {
                     break Some("the guest sent a malformed report");
                 }
                 tokio::task::yield_now().await;
             };
-            witness.record(problem.map(|problem| Event { detail: Some(problem.into()), dropped: Some(1), ..Event::new(Kind::Exec, Source::Host, "lost") }));
-            witness.reports_ended.send_replace(true);
+            recorder.record(problem.map(|problem| Event { detail: Some(problem.into()), dropped: Some(1), ..Event::new(Kind::Exec, Source::Host, "lost") }));
+            recorder.reports_ended.send_replace(true);
         });
     }
 

@@ -12,49 +12,49 @@ use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-use super::{Reach, Secrets};
+use super::{NetworkRules, Secrets};
 use crate::guest::{GRACE, Plan};
 use crate::model::{
     Artifact, CacheUse, Change, CommandSpec, Policy, Run, Withheld, from_base64, word,
 };
-use crate::records::Survives;
+use crate::records::Durability;
 use crate::{Code, Engine, Error, Result, Tenant, blocking, lock};
 
 /// So many failed connections become notices.
 const MAX_FAILURES: usize = 5;
 
-pub struct Witness {
+pub struct LedgerRecorder {
     pub engine: Arc<Engine>,
     pub tenant: Arc<Tenant>,
     pub id: String,
     /// Its rules are those of the start.
     pub(super) policy: Policy,
-    pub(super) rules: watch::Sender<Reach>,
+    pub(super) rules: watch::Sender<NetworkRules>,
     pub(super) secrets: Secrets,
     pub masker: Masker,
     /// Why no guest may run: its secrets could not be masked, or its ledger not be continued.
     fault: Option<Error>,
     pub(super) ledger: Mutex<Ledger>,
-    windows: Mutex<Vec<Weak<Mutex<Troubles>>>>,
+    windows: Mutex<Vec<Weak<Mutex<Problems>>>>,
     /// The proxies and the readers of reports. Each answers once it has recorded all that it has.
-    sources: Mutex<Vec<mpsc::UnboundedSender<Settled>>>,
-    pub(super) attending: TaskTracker,
+    sources: Mutex<Vec<mpsc::UnboundedSender<FlushAck>>>,
+    pub(super) background: TaskTracker,
     pub(super) closing: CancellationToken,
     pub(super) reports_ended: watch::Sender<bool>,
 }
 
-pub(super) type Settled = oneshot::Sender<()>;
+pub(super) type FlushAck = oneshot::Sender<()>;
 
 #[derive(Default)]
-struct Troubles {
+struct Problems {
     denials: Denials,
     failures: Vec<String>,
 }
 
 /// Gathers what goes wrong while one command runs.
-pub struct Window(Arc<Mutex<Troubles>>);
+pub struct ProblemLog(Arc<Mutex<Problems>>);
 
-impl Witness {
+impl LedgerRecorder {
     pub fn new(engine: &Arc<Engine>, tenant: &Arc<Tenant>, id: &str, plan: &Plan) -> Arc<Self> {
         Self::open(engine, tenant, id, plan, false)
     }
@@ -66,17 +66,17 @@ impl Witness {
 
     /// For a guest that is only measured.
     pub fn unrecorded(engine: &Arc<Engine>, tenant: &Arc<Tenant>, plan: &Plan) -> Arc<Self> {
-        let witness = Self::new(engine, tenant, "", plan);
-        *lock(&witness.ledger) = Ledger::new("/dev/null".into(), "", 0);
-        witness
+        let recorder = Self::new(engine, tenant, "", plan);
+        *lock(&recorder.ledger) = Ledger::new("/dev/null".into(), "", 0);
+        recorder
     }
 
     /// If `enrol` fails, no record will ever name the ledger.
-    pub async fn discard_unless<T>(&self, enrol: impl Future<Output = Result<T>>) -> Result<T> {
-        let enrolled = enrol.await;
+    pub async fn discard_unless<T>(&self, register: impl Future<Output = Result<T>>) -> Result<T> {
+        let enrolled = register.await;
         if enrolled.is_err() {
             self.stop().await;
-            let _ = hotcell_runtime::remove_path(&self.tenant.places.ledger_of(&self.id));
+            let _ = hotcell_runtime::remove_path(&self.tenant.paths.ledger_of(&self.id));
         }
         enrolled
     }
@@ -89,7 +89,7 @@ impl Witness {
         has_file: bool,
     ) -> Arc<Self> {
         let mut ledger =
-            Ledger::new(tenant.places.ledger_of(id), id, engine.config.ledger.class_size.0);
+            Ledger::new(tenant.paths.ledger_of(id), id, engine.config.ledger.class_size.0);
         let mut prepare = || {
             has_file.then(|| ledger.resume()).transpose()?;
             let secrets = plan.containment.secrets(engine, tenant)?;
@@ -110,7 +110,7 @@ impl Witness {
             ledger: Mutex::new(ledger),
             windows: Mutex::default(),
             sources: Mutex::default(),
-            attending: TaskTracker::new(),
+            background: TaskTracker::new(),
             closing: CancellationToken::new(),
             reports_ended: watch::Sender::new(true),
         })
@@ -145,10 +145,10 @@ impl Witness {
     }
 
     /// Returns once the proxy enforces them.
-    pub async fn set_rules(&self, rules: Reach) {
+    pub async fn set_rules(&self, rules: NetworkRules) {
         self.rules.send_replace(rules);
         self.record([self.rules_event()]);
-        self.settle().await;
+        self.flush_sources().await;
     }
 
     pub fn record(&self, events: impl IntoIterator<Item = Event>) {
@@ -202,7 +202,7 @@ impl Witness {
     }
 
     fn rules_event(&self) -> Event {
-        let Reach { allow, filters } = &*self.rules.borrow();
+        let NetworkRules { allow, filters } = &*self.rules.borrow();
         let denied = filters.denied.iter().map(|range| format!("deny={range}"));
         let headers = filters.headers.0.keys().map(|host| format!("headers={host}"));
         let rules: Vec<_> =
@@ -264,23 +264,23 @@ impl Witness {
         Event { path: Some(path), path_base64, class, ..event }
     }
 
-    pub fn window(&self) -> Window {
+    pub fn window(&self) -> ProblemLog {
         let (window, mut windows) = (Arc::default(), lock(&self.windows));
         windows.retain(|window| window.strong_count() > 0);
         windows.push(Arc::downgrade(&window));
-        Window(window)
+        ProblemLog(window)
     }
 
     /// One that has also seen all the denials so far.
-    pub fn whole_window(&self) -> Window {
+    pub fn problem_log_with_history(&self) -> ProblemLog {
         let (window, denials) = (self.window(), lock(&self.ledger).denials.clone());
         lock(&window.0).denials = denials;
         window
     }
 
     /// Gives a run that has ended its denials, records the limits that it met, and masks its messages.
-    pub async fn explain(&self, window: &Window, run: &mut Run) {
-        self.settle().await;
+    pub async fn explain(&self, window: &ProblemLog, run: &mut Run) {
+        self.flush_sources().await;
         run.error
             .iter_mut()
             .for_each(|error| error.message = self.masker.mask_text(&error.message));
@@ -290,7 +290,7 @@ impl Witness {
                 .into_iter()
                 .map(|denial| Event::denied(Source::Host, "limit", denial)),
         );
-        let Troubles { denials, failures } = std::mem::take(&mut *lock(&window.0));
+        let Problems { denials, failures } = std::mem::take(&mut *lock(&window.0));
         run.denials = denials.0;
         run.notices = run
             .notices
@@ -300,7 +300,7 @@ impl Witness {
             .collect();
     }
 
-    pub(super) fn add_source(&self) -> mpsc::UnboundedReceiver<Settled> {
+    pub(super) fn add_source(&self) -> mpsc::UnboundedReceiver<FlushAck> {
         let (source, requests) = mpsc::unbounded_channel();
         let mut sources = lock(&self.sources);
         sources.retain(|source| !source.is_closed());
@@ -308,11 +308,11 @@ impl Witness {
         requests
     }
 
-    async fn settle(&self) {
+    async fn flush_sources(&self) {
         let sources = lock(&self.sources).clone();
         for source in sources {
-            let (settled, answer) = oneshot::channel();
-            let _ = source.send(settled);
+            let (ack, answer) = oneshot::channel();
+            let _ = source.send(ack);
             let _ = timeout(GRACE, answer).await;
         }
     }
@@ -327,22 +327,22 @@ impl Witness {
     /// Ends the network and the reading of reports.
     pub async fn stop(&self) {
         self.closing.cancel();
-        self.attending.close();
-        self.attending.wait().await;
+        self.background.close();
+        self.background.wait().await;
     }
 
     /// Returns once the ledger is whole and durable, with whether a process had root.
-    pub async fn close(self: &Arc<Self>, survives: Survives) -> Result<(Head, bool)> {
+    pub async fn close(self: &Arc<Self>, durability: Durability) -> Result<(Head, bool)> {
         self.stop().await;
         self.record(self.secret_events("revoke"));
         let write = || {
-            let witness = self.clone();
+            let recorder = self.clone();
             blocking(move || {
                 let (mut ledger, path) =
-                    (lock(&witness.ledger), witness.tenant.places.ledger_of(&witness.id));
+                    (lock(&recorder.ledger), recorder.tenant.paths.ledger_of(&recorder.id));
                 let head = ledger.summarise();
-                witness.tenant.count_bytes(ledger.flush()?);
-                if head.events > 0 && matches!(survives, Survives::PowerLoss) {
+                recorder.tenant.count_bytes(ledger.flush()?);
+                if head.events > 0 && matches!(durability, Durability::PowerLoss) {
                     [path.clone(), path.with_file_name(".")]
                         .into_iter()
                         .try_for_each(|path| File::open(path)?.sync_all())?;
@@ -352,7 +352,7 @@ impl Witness {
         };
         let written = timeout(
             self.engine.config.tasks.diff_timeout.max(Duration::from_mins(1)),
-            self.engine.disk.despite_fullness(write),
+            self.engine.disk.retry_while_full(write),
         );
         written.await.unwrap_or_else(|_| {
             Err(Code::HostDiskFull.because("the host's disk stayed too full for the ledger"))
@@ -360,7 +360,7 @@ impl Witness {
     }
 }
 
-impl Troubles {
+impl Problems {
     fn add(&mut self, event: &Event) {
         if let Some(denial) = &event.denial {
             return self.denials.add(denial);

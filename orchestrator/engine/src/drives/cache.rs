@@ -18,8 +18,8 @@ use hotcell_store::Digest;
 use super::delta::{Base, memory_of, outermost};
 use crate::disk::Disk;
 use crate::home::create_dir;
-use crate::tenancy::{Charge, Tally};
-use crate::{Code, Result, Tenant, Turns, lock};
+use crate::tenancy::{ByteCounter, Charge};
+use crate::{Code, KeyedMutex, Result, Tenant, lock};
 
 /// How many of the bases last used are compared with a new tree.
 const CANDIDATES: usize = 8;
@@ -35,7 +35,7 @@ const KEPT_PER_STORED_BYTE: u64 = 4;
 pub type Pin = Arc<Charge>;
 
 /// Whoever asks for drives.
-pub struct Taker {
+pub struct Requester {
     pub tenant: Arc<Tenant>,
     pub is_vm: bool,
     /// It is refused a drive that passes the tenant's quota.
@@ -49,7 +49,7 @@ pub enum Content {
 
 /// Room for a drive that is being written.
 pub struct Room<'a> {
-    taker: &'a Taker,
+    requester: &'a Requester,
     charge: Charge,
     _on_disk: Charge,
 }
@@ -58,14 +58,14 @@ pub struct DriveCache {
     dir: PathBuf,
     max_bytes: u64,
     disk: Arc<Disk>,
-    pub(super) turns: Turns,
+    pub(super) locks: KeyedMutex,
     /// By the id of the tenant.
-    index: Mutex<HashMap<String, Shelf>>,
-    being_written: Tally,
+    index: Mutex<HashMap<String, TenantDrives>>,
+    being_written: ByteCounter,
 }
 
 /// One tenant's drives.
-struct Shelf {
+struct TenantDrives {
     tenant: Weak<Tenant>,
     drives: Vec<Cached>,
 }
@@ -101,7 +101,7 @@ impl Cached {
     }
 }
 
-impl Shelf {
+impl TenantDrives {
     fn idle_bytes(&self) -> u64 {
         self.drives.iter().filter(|it| it.is_idle()).map(|it| it.bytes).sum()
     }
@@ -132,8 +132,8 @@ impl DriveCache {
         let dir = cache.join("drives");
         remove_path(&dir)?;
         create_dir(&dir, 0o700)?;
-        let (turns, index, being_written) = Default::default();
-        Ok(Self { dir, max_bytes: max_size.0, disk, turns, index, being_written })
+        let (locks, index, being_written) = Default::default();
+        Ok(Self { dir, max_bytes: max_size.0, disk, locks, index, being_written })
     }
 
     /// Removes the idle drives that take more room than they may.
@@ -144,12 +144,12 @@ impl DriveCache {
     /// For a garbage collection: removes the idle drives of trees that the tenant no longer has, and
     /// those that are far larger than what it stores. Returns their bytes.
     pub fn forget_lost_trees(&self, tenant: &Tenant) -> Result<u64> {
-        let trees = self.on_shelf(tenant, |shelf| {
+        let trees = self.with_drives_of(tenant, |shelf| {
             shelf.drives.iter().flat_map(Cached::trees).copied().collect::<Vec<_>>()
         });
         let lost = tenant.store.missing(&trees)?;
         let kept = KEPT_PER_STORED_BYTE * tenant.store.stored_bytes() + SMALL_DRIVE_BYTES;
-        Ok(discard(self.on_shelf(tenant, |shelf| {
+        Ok(discard(self.with_drives_of(tenant, |shelf| {
             let is_lost = |it: &mut Cached| it.trees().iter().any(|tree| lost.contains(tree));
             let mut gone: Vec<_> =
                 shelf.drives.extract_if(.., |it| it.is_idle() && is_lost(it)).collect();
@@ -170,7 +170,7 @@ impl DriveCache {
         tree: Digest,
         oldest: u64,
     ) -> Vec<(Arc<Base>, bool)> {
-        self.on_shelf(tenant, |shelf| {
+        self.with_drives_of(tenant, |shelf| {
             let bases = shelf.drives.iter().filter_map(|cached| match &cached.content {
                 Content::Base(base) if base.time >= oldest => Some((base, cached)),
                 _ => None,
@@ -183,8 +183,8 @@ impl DriveCache {
     }
 
     /// `None` if the drive is no longer there.
-    pub(super) fn pin(&self, taker: &Taker, path: &Path) -> Result<Option<Pin>> {
-        let pinned = self.on_shelf(&taker.tenant, |shelf| {
+    pub(super) fn pin(&self, requester: &Requester, path: &Path) -> Result<Option<Pin>> {
+        let pinned = self.with_drives_of(&requester.tenant, |shelf| {
             let at = shelf.drives.iter().position(|it| it.path == path)?;
             if !path.exists() {
                 shelf.drives.swap_remove(at);
@@ -192,10 +192,12 @@ impl DriveCache {
             }
             let cached = &mut shelf.drives[at];
             let pin = cached.pin.upgrade().map(Ok);
-            Some(pin.unwrap_or_else(|| taker.charge(cached.bytes).map(Arc::new)).inspect(|pin| {
-                (cached.pin, cached.used_at) = (Arc::downgrade(pin), Instant::now());
-                cached.is_mounted_by_host |= !taker.is_vm;
-            }))
+            Some(pin.unwrap_or_else(|| requester.charge(cached.bytes).map(Arc::new)).inspect(
+                |pin| {
+                    (cached.pin, cached.used_at) = (Arc::downgrade(pin), Instant::now());
+                    cached.is_mounted_by_host |= !requester.is_vm;
+                },
+            ))
         });
         pinned.transpose()
     }
@@ -204,19 +206,19 @@ impl DriveCache {
     /// copy. `None` means that another way is needed.
     pub(super) fn shrink(
         &self,
-        taker: &Taker,
+        requester: &Requester,
         base: &Base,
         mut foreign: BTreeSet<TreePath>,
     ) -> Option<(Arc<Base>, Pin)> {
         let mut shrink = || -> Result<_> {
-            let (target, paths) = (self.new_base_path(&taker.tenant)?, outermost(&foreign));
-            let (bytes, charge) = (base.drive.identity.bytes, taker.charge(0)?);
-            let (room, drive) = if self.take_out(&taker.tenant, &base.drive.path) {
+            let (target, paths) = (self.new_base_path(&requester.tenant)?, outermost(&foreign));
+            let (bytes, charge) = (base.drive.identity.bytes, requester.charge(0)?);
+            let (room, drive) = if self.take_out(&requester.tenant, &base.drive.path) {
                 let drive = base.drive.take_without(&paths, &target)?;
                 charge.set(bytes);
-                (Room { taker, charge, _on_disk: self.being_written.add(0) }, drive)
+                (Room { requester, charge, _on_disk: self.being_written.add(0) }, drive)
             } else {
-                (self.make_room(taker, bytes)?, base.drive.copy_without(&paths, &target)?)
+                (self.make_room(requester, bytes)?, base.drive.copy_without(&paths, &target)?)
             };
             foreign.extend(base.left_out.iter().cloned());
             let (left_out, mapped) = (std::mem::take(&mut foreign), base.mapped.clone());
@@ -229,7 +231,7 @@ impl DriveCache {
 
     /// Takes a base out of the cache if it may be edited, and removes the deltas that lay on it.
     fn take_out(&self, tenant: &Tenant, path: &Path) -> bool {
-        let deltas = self.on_shelf(tenant, |shelf| {
+        let deltas = self.with_drives_of(tenant, |shelf| {
             let at = shelf.drives.iter().position(|it| it.path == path && it.may_be_edited())?;
             shelf.drives.swap_remove(at);
             let lies_on_it = |it: &mut Cached| {
@@ -246,9 +248,12 @@ impl DriveCache {
         Ok(dir.join(format!("{}.base", random_hex::<8>()?)))
     }
 
-    pub(super) fn make_room<'a>(&self, taker: &'a Taker, bytes: u64) -> Result<Room<'a>> {
-        let room =
-            Room { taker, charge: taker.charge(bytes)?, _on_disk: self.being_written.add(bytes) };
+    pub(super) fn make_room<'a>(&self, requester: &'a Requester, bytes: u64) -> Result<Room<'a>> {
+        let room = Room {
+            requester,
+            charge: requester.charge(bytes)?,
+            _on_disk: self.being_written.add(bytes),
+        };
         let needed = self.being_written.total();
         self.trim_for(needed);
         if bytes > SMALL_DRIVE_BYTES && needed > self.disk.spare_bytes() {
@@ -262,7 +267,7 @@ impl DriveCache {
     }
 
     pub(super) fn insert(&self, room: Room<'_>, drive: &Drive, content: Content) -> Pin {
-        let (pin, tenant) = (Arc::new(room.charge), &room.taker.tenant);
+        let (pin, tenant) = (Arc::new(room.charge), &room.requester.tenant);
         let paths = match &content {
             Content::Base(it) => it.mapped.memory + it.left_out.iter().map(memory_of).sum::<u64>(),
             Content::Delta { .. } => 0,
@@ -274,10 +279,10 @@ impl DriveCache {
             content,
             used_at: Instant::now(),
             pin: Arc::downgrade(&pin),
-            is_mounted_by_host: !room.taker.is_vm,
+            is_mounted_by_host: !room.requester.is_vm,
         };
         let mut index = lock(&self.index);
-        let new = || Shelf { tenant: Arc::downgrade(tenant), drives: Vec::new() };
+        let new = || TenantDrives { tenant: Arc::downgrade(tenant), drives: Vec::new() };
         index.entry(tenant.id.clone()).or_insert_with(new).drives.push(cached);
         pin
     }
@@ -291,14 +296,14 @@ impl DriveCache {
             let room = |it: Arc<Tenant>| it.quota().stored_bytes.saturating_sub(it.stored_bytes());
             evicted.extend(shelf.trim_to(shelf.tenant.upgrade().map_or(0, room)));
         }
-        let mut idle: u64 = index.values().map(Shelf::idle_bytes).sum();
+        let mut idle: u64 = index.values().map(TenantDrives::idle_bytes).sum();
         let all: u64 = index.values().flat_map(|shelf| &shelf.drives).map(|it| it.bytes).sum();
         let freed: u64 = evicted.iter().map(|it| it.bytes).sum();
         let by_size = self.max_bytes.saturating_sub(all.saturating_sub(idle) + coming);
         let by_disk = (spare + freed + idle).saturating_sub(coming) / 2;
         while idle > by_size.min(by_disk) {
             let fullest = index.values_mut().max_by_key(|shelf| shelf.idle_bytes());
-            let Some(oldest) = fullest.and_then(Shelf::take_oldest) else { break };
+            let Some(oldest) = fullest.and_then(TenantDrives::take_oldest) else { break };
             idle = idle.saturating_sub(oldest.bytes);
             evicted.push(oldest);
         }
@@ -306,12 +311,16 @@ impl DriveCache {
         discard(evicted);
     }
 
-    fn on_shelf<T: Default>(&self, tenant: &Tenant, work: impl FnOnce(&mut Shelf) -> T) -> T {
+    fn with_drives_of<T: Default>(
+        &self,
+        tenant: &Tenant,
+        work: impl FnOnce(&mut TenantDrives) -> T,
+    ) -> T {
         lock(&self.index).get_mut(&tenant.id).map(work).unwrap_or_default()
     }
 }
 
-impl Taker {
+impl Requester {
     fn charge(&self, bytes: u64) -> Result<Charge> {
         let (charge, limit) = (self.tenant.charged.add(bytes), self.tenant.quota().stored_bytes);
         // A small one is no way to fill a disk, and accepted work should not fail for it.

@@ -11,7 +11,7 @@ use super::image_entry;
 use super::mapped::MappedFiles;
 use super::times::Times;
 use crate::Result;
-use crate::finder::Finder;
+use crate::finder::PathLookup;
 
 /// Below this, a drive of its own costs less than one more mount in every task.
 const SMALL_TREE_ENTRIES: u64 = 256;
@@ -98,7 +98,7 @@ impl Delta {
         if compared.is_break() {
             return Ok(None);
         }
-        let mut finder = Finder::new(store, tree);
+        let mut finder = PathLookup::new(store, tree);
         for path in &base.left_out {
             let item = finder.find(path)?;
             if allowance.take(path, item).is_none() {
@@ -112,12 +112,12 @@ impl Delta {
     /// For a whole base of `tree` that has the oldest time that `times` allows.
     pub fn of_times(store: &Store, tree: Digest, times: &Times) -> Result<Option<Self>> {
         let allowance = Allowance::of(store, tree, true)?;
-        Self::default().with_times(Finder::new(store, tree), allowance, times, times.oldest)
+        Self::default().with_times(PathLookup::new(store, tree), allowance, times, times.oldest)
     }
 
     fn with_times(
         mut self,
-        mut finder: Finder<'_>,
+        mut finder: PathLookup<'_>,
         mut allowance: Allowance,
         times: &Times,
         base_time: u64,

@@ -18,12 +18,12 @@ use hotcell_runtime::fingerprint;
 use hotcell_store::{Digest, Item, Kind, Nodes, Store};
 
 pub use self::cache::DriveCache;
-use self::cache::{Content, Pin, Taker};
+use self::cache::{Content, Pin, Requester};
 use self::delta::{Base, Delta};
 use self::mapped::MappedFiles;
 use self::times::Times;
 pub use self::times::{MAX_TIMED_PATHS, record_sources};
-use crate::caches::Found;
+use crate::caches::FoundCaches;
 use crate::guest::Plan;
 use crate::model::Profile;
 use crate::{Code, Engine, Result, Tenant, blocking};
@@ -35,7 +35,7 @@ const COPY_SPEEDUP: u64 = 4;
 pub struct Layers {
     pub repository: Drive,
     pub delta: Option<Drive>,
-    pub caches: Found,
+    pub caches: FoundCaches,
     /// What the workspace drive needs for the files that are copied up ahead.
     mapped_bytes: u64,
     _pins: Vec<Pin>,
@@ -43,7 +43,7 @@ pub struct Layers {
 
 /// What the drives are to show, and to whom.
 struct Wanted {
-    taker: Taker,
+    requester: Requester,
     tree: Digest,
     git_dir: Option<Digest>,
     times: Times,
@@ -56,14 +56,14 @@ impl Engine {
         tenant: &Arc<Tenant>,
         plan: &Plan,
     ) -> Result<Layers> {
-        let _trees = tenant.gather_to_read(&plan.trees(), &[]).await?;
+        let _trees = tenant.fetch_to_read(&plan.trees(), &[]).await?;
         let template = plan.find_template(self, tenant)?;
-        self.gather_template(tenant, &template).await?;
+        self.fetch_template(tenant, &template).await?;
         let caches = self.find_caches(tenant, plan).await?;
         let times = Times::after(tenant, &template, &caches.uses, plan.base).await?;
         let is_vm = plan.routing.profile == Profile::Microvm;
-        let taker = Taker { tenant: tenant.clone(), is_vm, is_within_quota: true };
-        let wanted = Wanted { taker, tree: plan.base, git_dir: plan.git_dir, times };
+        let requester = Requester { tenant: tenant.clone(), is_vm, is_within_quota: true };
+        let wanted = Wanted { requester, tree: plan.base, git_dir: plan.git_dir, times };
         let layers = self.provide(wanted).await?;
         // The rest of the drive is its own metadata.
         if !plan.read_only && layers.mapped_bytes > plan.disk_bytes / 8 * 7 {
@@ -82,10 +82,10 @@ impl Engine {
         tenant: &Arc<Tenant>,
         plan: &Plan,
     ) -> Result<Layers> {
-        let _trees = tenant.gather_to_read(&plan.trees(), &[]).await?;
-        let taker = Taker { tenant: tenant.clone(), is_vm: true, is_within_quota: false };
+        let _trees = tenant.fetch_to_read(&plan.trees(), &[]).await?;
+        let requester = Requester { tenant: tenant.clone(), is_vm: true, is_within_quota: false };
         let times = Times::default();
-        self.provide(Wanted { taker, tree: plan.base, git_dir: plan.git_dir, times }).await
+        self.provide(Wanted { requester, tree: plan.base, git_dir: plan.git_dir, times }).await
     }
 
     /// For a build's VM, which copies files from the tree.
@@ -94,14 +94,14 @@ impl Engine {
         tenant: &Arc<Tenant>,
         tree: Digest,
     ) -> Result<Layers> {
-        let taker = Taker { tenant: tenant.clone(), is_vm: true, is_within_quota: true };
-        self.provide(Wanted { taker, tree, git_dir: None, times: Times::default() }).await
+        let requester = Requester { tenant: tenant.clone(), is_vm: true, is_within_quota: true };
+        self.provide(Wanted { requester, tree, git_dir: None, times: Times::default() }).await
     }
 
     async fn provide(self: &Arc<Self>, wanted: Wanted) -> Result<Layers> {
         // Guests that come at once for one tree wait for the first one's drives.
-        let name = format!("{} {}", wanted.taker.tenant.id, wanted.tree);
-        let (turn, engine) = (self.drives.turns.take(&name).await, self.clone());
+        let name = format!("{} {}", wanted.requester.tenant.id, wanted.tree);
+        let (turn, engine) = (self.drives.locks.lock(&name).await, self.clone());
         blocking(move || {
             let _turn = turn;
             let (base, pin, delta) = match wanted.reuse_base(&engine.drives)? {
@@ -116,19 +116,21 @@ impl Engine {
 
 impl Wanted {
     fn store(&self) -> &Store {
-        &self.taker.tenant.store
+        &self.requester.tenant.store
     }
 
     /// The cached base that makes the tree at the least cost, if one is close enough.
     fn reuse_base(&self, cache: &DriveCache) -> Result<Option<(Arc<Base>, Pin, Delta)>> {
         let mut choices = Vec::new();
-        for (base, is_idle) in cache.candidates(&self.taker.tenant, self.tree, self.times.oldest) {
+        for (base, is_idle) in
+            cache.candidates(&self.requester.tenant, self.tree, self.times.oldest)
+        {
             // One whose tree was collected is no candidate.
             let Ok(Some(delta)) = Delta::between(self.store(), &base, self.tree, &self.times)
             else {
                 continue;
             };
-            let needs_copy = self.taker.is_vm && !delta.foreign.is_empty() && !is_idle;
+            let needs_copy = self.requester.is_vm && !delta.foreign.is_empty() && !is_idle;
             let copied = if needs_copy { base.drive.identity.bytes / COPY_SPEEDUP } else { 0 };
             let is_exact = delta.is_empty();
             choices.push((delta.cost() + copied, base, delta));
@@ -138,10 +140,10 @@ impl Wanted {
         }
         choices.sort_by_key(|(cost, ..)| *cost);
         for (_, base, mut delta) in choices {
-            let reused = if self.taker.is_vm && !delta.foreign.is_empty() {
-                cache.shrink(&self.taker, &base, std::mem::take(&mut delta.foreign))
+            let reused = if self.requester.is_vm && !delta.foreign.is_empty() {
+                cache.shrink(&self.requester, &base, std::mem::take(&mut delta.foreign))
             } else {
-                cache.pin(&self.taker, &base.drive.path)?.map(|pin| (base, pin))
+                cache.pin(&self.requester, &base.drive.path)?.map(|pin| (base, pin))
             };
             if let Some((base, pin)) = reused {
                 return Ok(Some((base, pin, delta)));
@@ -163,9 +165,9 @@ impl Wanted {
         };
         let image = Image::of(ImageEntry::StoredDirectory(tree));
         let image = image.measure(&source)?;
-        let room = cache.make_room(&self.taker, image.bytes())?;
+        let room = cache.make_room(&self.requester, image.bytes())?;
         let mapped = MappedFiles::of_tree(self.store(), tree)?;
-        let drive = image.write(&cache.new_base_path(&self.taker.tenant)?, time)?;
+        let drive = image.write(&cache.new_base_path(&self.requester.tenant)?, time)?;
         let base = Arc::new(Base { drive, tree, time, mapped, left_out: Default::default() });
         let pin = cache.insert(room, &base.drive, Content::Base(base.clone()));
         Ok((base, pin, delta))
@@ -182,7 +184,7 @@ impl Wanted {
         let mut layers = Layers {
             repository: base.drive.clone(),
             delta: None,
-            caches: Found::default(),
+            caches: FoundCaches::default(),
             mapped_bytes: mapped.bytes(),
             _pins: vec![pin],
         };
@@ -191,7 +193,7 @@ impl Wanted {
         }
         let inputs = serde_json::to_vec(&(self.tree, self.git_dir, delta.times()))?;
         let path = base.drive.path.with_extension(format!("{}.delta", fingerprint(&[&inputs])));
-        if let Some(pin) = cache.pin(&self.taker, &path)? {
+        if let Some(pin) = cache.pin(&self.requester, &path)? {
             layers._pins.push(pin);
             return Ok(Layers { delta: Some(Drive::open(&path)?), ..layers });
         }
@@ -201,7 +203,7 @@ impl Wanted {
             image.list_mapped_files(mapped.paths());
         }
         let image = image.measure(&source)?;
-        let room = cache.make_room(&self.taker, image.bytes())?;
+        let room = cache.make_room(&self.requester, image.bytes())?;
         let drive = image.write(&path, base.time)?;
         let trees = [self.tree].into_iter().chain(self.git_dir).collect();
         let content = Content::Delta { base: base.drive.path.clone(), trees };

@@ -17,7 +17,7 @@ use hotcell_runtime::remove_path;
 use hotcell_store::{Digest, Kind, Store, visit_changes};
 use serde::{Deserialize, Serialize};
 
-use crate::finder::Finder;
+use crate::finder::PathLookup;
 use crate::model::CacheUse;
 use crate::template::Template;
 use crate::{Result, Tenant, blocking};
@@ -143,7 +143,7 @@ pub fn record_sources(
 ) -> Result<()> {
     let mut times = Times::default();
     times.follow_cache(tenant, cache, tree);
-    let (published, mut finder) = (now() + 1, Finder::new(&tenant.store, tree));
+    let (published, mut finder) = (now() + 1, PathLookup::new(&tenant.store, tree));
     let mut is_exact = written.len() <= MAX_TIMED_PATHS;
     for path in written {
         is_exact =
@@ -165,7 +165,7 @@ impl Sources {
     }
 
     fn path(tenant: &Tenant, key: &str, digest: &str) -> PathBuf {
-        tenant.places.caches().join(Self::prefix(key) + digest)
+        tenant.paths.caches().join(Self::prefix(key) + digest)
     }
 
     /// Its use keeps it from the garbage collector.
@@ -177,7 +177,7 @@ impl Sources {
     /// It needs no flush: a record that is lost or cut short counts as unknown.
     fn save(&self, tenant: &Tenant, path: &Path) -> Result<()> {
         let bytes = serde_json::to_vec(self)?;
-        let file = tempfile::NamedTempFile::new_in(tenant.places.caches())?;
+        let file = tempfile::NamedTempFile::new_in(tenant.paths.caches())?;
         fs::write(&file, &bytes)?;
         file.persist(path).map_err(std::io::Error::from)?;
         tenant.count_bytes(bytes.len() as u64);
@@ -185,7 +185,7 @@ impl Sources {
     }
 
     fn remove_replaced(tenant: &Tenant, key: &str) -> Result<()> {
-        let names = fs::read_dir(tenant.places.caches())?.flatten().map(|it| it.file_name());
+        let names = fs::read_dir(tenant.paths.caches())?.flatten().map(|it| it.file_name());
         let names: Vec<_> = names.flat_map(|name| name.into_string()).collect();
         for digest in names.iter().filter_map(|name| name.strip_prefix(&Self::prefix(key))) {
             let path = Self::path(tenant, key, digest);

@@ -6,7 +6,7 @@ use tokio::sync::watch;
 
 use super::Execution;
 use super::log::Log;
-use super::output::{Brake, State};
+use super::output::{Backpressure, State};
 use crate::Result;
 use crate::model::{Event, OutputStream, RunState, Runs, to_base64};
 
@@ -17,7 +17,7 @@ pub struct Follower<R: Runs> {
     state: watch::Receiver<State>,
     logs: [Log; 2],
     offsets: [u64; 2],
-    brake: Option<Brake>,
+    brake: Option<Backpressure>,
     /// The streams take turns, so that neither starves the other.
     order: [OutputStream; 2],
     step: Step,

@@ -18,18 +18,18 @@ use tokio_util::sync::CancellationToken;
 
 pub use self::follower::Follower;
 pub(crate) use self::log::Log;
-pub(crate) use self::outcome::Circumstances;
+pub(crate) use self::outcome::ExitContext;
 use self::output::Output;
 pub(crate) use self::output::sync_files;
-use crate::containment::Witness;
+use crate::containment::LedgerRecorder;
 use crate::guest::{GRACE, ask, expect_done};
 use crate::model::{OutputStream, RunState, Runs, TerminalSize};
-use crate::records::Survives;
+use crate::records::Durability;
 use crate::{Code, Error, Result, lock};
 
 pub const MAX_INPUT_BYTES: usize = 1 << 20;
 /// How long a command that was adopted waits for its clients, rather than write what they would miss.
-const REATTACH_PATIENCE: Duration = Duration::from_secs(15);
+const REATTACH_TIMEOUT: Duration = Duration::from_secs(15);
 
 /// A task or a command, running or not.
 pub struct Execution<R> {
@@ -154,17 +154,17 @@ impl<R: Runs> Execution<R> {
     pub(crate) fn await_clients(&self) {
         let brake = self.output.brake([0, 0]);
         tokio::spawn(async move {
-            sleep(REATTACH_PATIENCE).await;
+            sleep(REATTACH_TIMEOUT).await;
             drop(brake);
         });
     }
 
     /// Notes the lengths of the logs in the record, and makes them as durable as is asked.
-    pub(crate) async fn seal_output(&self, record: &mut R, survives: Survives) -> Result<()> {
+    pub(crate) async fn seal_output(&self, record: &mut R, durability: Durability) -> Result<()> {
         self.output.describe(record.run_mut());
-        match survives {
-            Survives::PowerLoss => self.output.make_durable().await,
-            Survives::DaemonsDeath => Ok(()),
+        match durability {
+            Durability::PowerLoss => self.output.make_durable().await,
+            Durability::DaemonCrash => Ok(()),
         }
     }
 
@@ -172,13 +172,13 @@ impl<R: Runs> Execution<R> {
     /// that has not ended it by then, or soon after a cancellation, counts as hung and is given up.
     pub(crate) async fn supervise(
         &self,
-        witness: &Witness,
+        recorder: &LedgerRecorder,
         link: &Link,
         exec: &Call,
         deadline: Option<Instant>,
     ) -> Result<Ending> {
         self.stage.send_replace(Stage::Running(link.clone(), exec.id()));
-        let pump = |stream| self.output.pump(witness, stream, exec);
+        let pump = |stream| self.output.pump(recorder, stream, exec);
         let output =
             async { tokio::try_join!(pump(OutputStream::Stdout), pump(OutputStream::Stderr)) };
         let mut output = std::pin::pin!(output);

@@ -14,7 +14,7 @@ const FAILED: u8 = 125;
 const CANCELLED: u8 = 130;
 
 /// What explains an exit.
-pub struct Circumstances<'a> {
+pub struct ExitContext<'a> {
     pub cancelled: bool,
     pub timeout_ms: Option<u64>,
     pub plan: &'a Plan,
@@ -66,13 +66,9 @@ impl Run {
     }
 
     /// Fails unless the reply is an exit.
-    pub(crate) fn record_reply(
-        &mut self,
-        reply: Reply,
-        circumstances: &Circumstances<'_>,
-    ) -> Result<()> {
+    pub(crate) fn record_reply(&mut self, reply: Reply, context: &ExitContext<'_>) -> Result<()> {
         let Reply::Exited(exit) = reply else { return Err(unexpected(reply)) };
-        let &Circumstances { cancelled, timeout_ms, plan, size, max_processes } = circumstances;
+        let &ExitContext { cancelled, timeout_ms, plan, size, max_processes } = context;
         let (code, natural) = match exit.status {
             Status::Code(code) => (code, Outcome::Exited),
             Status::Signal(signal) => (signal | 128, Outcome::Signaled),

@@ -15,7 +15,7 @@ use tokio::sync::watch;
 use tokio::time::sleep;
 
 use super::log::{Extent, Log};
-use crate::containment::Witness;
+use crate::containment::LedgerRecorder;
 use crate::model::{OutputStream, Run};
 use crate::{Code, Error, Result, blocking};
 
@@ -41,7 +41,7 @@ pub(super) struct State {
 }
 
 /// The place of a follower for whom the command waits.
-pub struct Brake {
+pub struct Backpressure {
     output: Arc<Output>,
     id: u64,
 }
@@ -78,7 +78,7 @@ impl Output {
     /// Copies a stream to its end, or until the link closes.
     pub(super) async fn pump(
         &self,
-        Witness { engine, tenant, masker, .. }: &Witness,
+        LedgerRecorder { engine, tenant, masker, .. }: &LedgerRecorder,
         stream: OutputStream,
         exec: &Call,
     ) -> Result<()> {
@@ -138,14 +138,14 @@ impl Output {
         self.state.borrow().stalls
     }
 
-    pub fn brake(self: &Arc<Self>, offsets: [u64; 2]) -> Brake {
+    pub fn brake(self: &Arc<Self>, offsets: [u64; 2]) -> Backpressure {
         let mut id = 0;
         self.state.send_modify(|state| {
             state.last_brake += 1;
             id = state.last_brake;
             state.brakes.insert(id, offsets);
         });
-        Brake { output: self.clone(), id }
+        Backpressure { output: self.clone(), id }
     }
 
     pub fn is_followed(&self) -> bool {
@@ -175,13 +175,13 @@ pub async fn sync_files(paths: Vec<PathBuf>) -> Result<()> {
     .await
 }
 
-impl Brake {
+impl Backpressure {
     pub(super) fn advance(&self, offsets: [u64; 2]) {
         self.output.state.send_modify(|state| _ = state.brakes.insert(self.id, offsets));
     }
 }
 
-impl Drop for Brake {
+impl Drop for Backpressure {
     fn drop(&mut self) {
         self.output.state.send_modify(|state| _ = state.brakes.remove(&self.id));
     }

@@ -6,44 +6,44 @@ use std::time::Instant;
 
 use tokio::sync::{Notify, watch};
 
-use super::{About, Post, TaskPost};
+use super::{RowMetadata, TaskInfo, WorkInfo};
 use crate::lock;
 
 #[derive(Default)]
-pub struct Board {
-    posts: Mutex<HashMap<String, watch::Sender<Posted>>>,
+pub struct WorkIndex {
+    posts: Mutex<HashMap<String, watch::Sender<IndexedWork>>>,
     /// For each tenant, the revision at which a host last took a task of it.
     turns: Mutex<HashMap<String, u64>>,
     /// There may be a task to take.
-    pub stirred: Notify,
+    pub changed: Notify,
 }
 
 #[derive(Clone)]
-pub struct Posted {
+pub struct IndexedWork {
     pub tenant: String,
     pub holder: Option<String>,
-    pub post: Post,
+    pub post: WorkInfo,
     pub revision: u64,
     pub seen_at: Instant,
     /// It has left the board.
     pub is_over: bool,
 }
 
-impl Posted {
-    pub fn task(&self) -> Option<&TaskPost> {
+impl IndexedWork {
+    pub fn task(&self) -> Option<&TaskInfo> {
         match &self.post {
-            Post::Task(task) => Some(task),
-            Post::Sandbox(_) => None,
+            WorkInfo::Task(task) => Some(task),
+            WorkInfo::Sandbox(_) => None,
         }
     }
 
-    pub fn queued(&self) -> Option<&TaskPost> {
+    pub fn queued(&self) -> Option<&TaskInfo> {
         self.task().filter(|_| self.holder.is_none())
     }
 }
 
-impl Board {
-    pub(super) fn note(&self, id: &str, tenant: &str, revision: u64, about: Option<&About>) {
+impl WorkIndex {
+    pub(super) fn note(&self, id: &str, tenant: &str, revision: u64, about: Option<&RowMetadata>) {
         let (mut posts, holder) = (lock(&self.posts), about.and_then(|it| it.holder.clone()));
         let Some(post) = about.and_then(|it| it.post.clone()) else {
             if let Some(over) = posts.remove(id) {
@@ -52,9 +52,9 @@ impl Board {
             return;
         };
         let (tenant, seen_at) = (tenant.to_owned(), Instant::now());
-        let posted = Posted { tenant, holder, post, revision, seen_at, is_over: false };
+        let posted = IndexedWork { tenant, holder, post, revision, seen_at, is_over: false };
         if posted.queued().is_some() {
-            self.stirred.notify_one();
+            self.changed.notify_one();
         } else if posted.task().is_some() {
             lock(&self.turns).insert(posted.tenant.clone(), revision);
         }
@@ -62,11 +62,11 @@ impl Board {
         sender.send_replace(posted);
     }
 
-    pub fn get(&self, id: &str) -> Option<Posted> {
+    pub fn get(&self, id: &str) -> Option<IndexedWork> {
         Some(lock(&self.posts).get(id)?.borrow().clone())
     }
 
-    pub fn watch(&self, id: &str) -> Option<watch::Receiver<Posted>> {
+    pub fn watch(&self, id: &str) -> Option<watch::Receiver<IndexedWork>> {
         Some(lock(&self.posts).get(id)?.subscribe())
     }
 
@@ -76,13 +76,15 @@ impl Board {
     }
 
     /// `pick` must be quick.
-    pub fn gather<T>(&self, mut pick: impl FnMut(&str, &Posted) -> Option<T>) -> Vec<T> {
+    pub fn filter_map<T>(&self, mut pick: impl FnMut(&str, &IndexedWork) -> Option<T>) -> Vec<T> {
         lock(&self.posts).iter().filter_map(|(id, posted)| pick(id, &posted.borrow())).collect()
     }
 
     /// That the tenant's queued tasks take.
     pub fn places(&self, tenant: &str) -> u64 {
-        self.gather(|_, it| Some(it.queued().filter(|_| it.tenant == tenant)?.places)).iter().sum()
+        self.filter_map(|_, it| Some(it.queued().filter(|_| it.tenant == tenant)?.places))
+            .iter()
+            .sum()
     }
 
     pub fn last_turn(&self, tenant: &str) -> u64 {

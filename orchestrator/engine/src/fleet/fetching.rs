@@ -22,14 +22,16 @@ impl Fleet {
     pub async fn fetch(self: &Arc<Self>, tenant: &Arc<Tenant>, roots: Vec<Object>) -> Result<()> {
         let roots = lacking(tenant, roots).await?;
         let Some(first) = roots.first() else { return Ok(()) };
-        let _turn = self.turns.take(&first.key(&tenant.id)).await;
-        let mut holds = vec![tenant.hold_writes()];
+        let _turn = self.locks.lock(&first.key(&tenant.id)).await;
+        let mut holds = vec![tenant.pin_new_objects()];
         let (mut nodes, mut blobs, mut absent) = (HashMap::new(), Vec::new(), HashSet::new());
         let (mut level, mut seen) = (roots.clone(), HashSet::new());
         while !level.is_empty() {
             level.retain(|object| seen.insert(*object));
             // A root that is not here yet protects nothing of what is.
-            holds.push(tenant.take_hold(level.iter().map(|object| object.digest).collect()).await);
+            holds.push(
+                tenant.pin_after_gc(level.iter().map(|object| object.digest).collect()).await,
+            );
             let (trees, more): (Vec<_>, Vec<_>) =
                 lacking(tenant, level).await?.into_iter().partition(|it| it.is_tree);
             blobs.extend(more);
@@ -68,7 +70,7 @@ impl Fleet {
     ) -> Result<Vec<Digest>> {
         let disk = &self.engine()?.disk;
         let get = |blob: Object| async move {
-            if let Some(content) = self.object_from_parcel(tenant, blob.digest).await? {
+            if let Some(content) = self.object_from_bundle(tenant, blob.digest).await? {
                 return Ok(Ok(Some(content)));
             }
             let Some(download) = self.bucket.get(&blob.key(&tenant.id)).await? else {
@@ -112,7 +114,7 @@ impl Fleet {
         tenant: &Tenant,
         digest: Digest,
     ) -> Result<Option<Node>> {
-        if let Some(encoding) = self.object_from_parcel(tenant, digest).await? {
+        if let Some(encoding) = self.object_from_bundle(tenant, digest).await? {
             return Ok(Node::decode(&encoding).ok().filter(|node| node.digest() == digest));
         }
         let Some(download) = self.bucket.get(&Object::tree(digest).key(&tenant.id)).await? else {

@@ -16,9 +16,9 @@ use serde::{Deserialize, Serialize};
 use tempfile::SpooledTempFile;
 
 use super::objects::each;
-use super::{About, Fleet, tenant_prefix};
+use super::{Fleet, RowMetadata, tenant_prefix};
 use crate::home::create_dir;
-use crate::records::Kind;
+use crate::records::Table;
 use crate::{Code, Error, Result, Tenant, blocking, lock};
 
 /// A smaller file is sent without asking whether it is there, and its seal is not remembered.
@@ -36,12 +36,12 @@ pub struct StoredFile {
 }
 
 impl StoredFile {
-    pub(super) fn in_parcel(parcel: &str, part: Range<u32>) -> Self {
+    pub(super) fn in_bundle(parcel: &str, part: Range<u32>) -> Self {
         Self { digest: parcel.into(), bytes: 0, mode: 0o600, part: Some(part) }
     }
 }
 
-pub(super) type Files = BTreeMap<String, StoredFile>;
+pub(super) type StoredFiles = BTreeMap<String, StoredFile>;
 /// A file's inode, length and time.
 type Identity = (u64, u64, u64, i64, i64);
 
@@ -92,10 +92,10 @@ impl Fleet {
         self: &Arc<Self>,
         tenant: &Tenant,
         paths: &[PathBuf],
-        earlier: &Files,
+        earlier: &StoredFiles,
         is_fixed: bool,
-    ) -> Result<Files> {
-        let (root, mut files, mut wanted) = (&tenant.places.0, Files::new(), Vec::new());
+    ) -> Result<StoredFiles> {
+        let (root, mut files, mut wanted) = (&tenant.paths.0, StoredFiles::new(), Vec::new());
         for path in paths {
             let kept = earlier.iter().filter(|(name, _)| root.join(name).starts_with(path));
             let kept: Vec<_> = kept.map(|(name, file)| (name.clone(), file.clone())).collect();
@@ -150,18 +150,18 @@ impl Fleet {
     pub async fn fetch_files(
         self: &Arc<Self>,
         tenant: &Tenant,
-        kind: Kind,
+        kind: Table,
         id: &str,
         under: &Path,
     ) -> Result<()> {
         let key = id.to_owned();
-        let standing = self.read(move |tables| tables.standing(kind, &key)).await?;
+        let replica = self.read(move |tables| tables.replica(kind, &key)).await?;
         let is_plain =
             |name: &str| Path::new(name).components().all(|it| matches!(it, Component::Normal(_)));
-        let files = About::of(&standing)?.files.into_iter().filter(|(name, _)| is_plain(name));
-        let files = files.map(|(name, file)| (tenant.places.0.join(name), file));
+        let files = RowMetadata::of(&replica)?.files.into_iter().filter(|(name, _)| is_plain(name));
+        let files = files.map(|(name, file)| (tenant.paths.0.join(name), file));
         let wanted =
-            files.filter(|(path, _)| standing.tenant == tenant.id && path.starts_with(under));
+            files.filter(|(path, _)| replica.tenant == tenant.id && path.starts_with(under));
         each(wanted.collect(), |(path, file)| self.fetch_file(&tenant.id, path, file))
             .await
             .map(drop)
@@ -175,7 +175,7 @@ impl Fleet {
     ) -> Result<()> {
         let (key, name) =
             (file_key(tenant, &file.digest), path.file_name().unwrap_or_default().to_owned());
-        let _turn = self.turns.take(&key).await;
+        let _turn = self.locks.lock(&key).await;
         if path.exists() {
             return Ok(());
         }
@@ -194,7 +194,7 @@ impl Fleet {
         let source = match file.part.clone() {
             Some(part) => {
                 let content =
-                    self.part_of_parcel(tenant, &file.digest, part).await?.ok_or_else(&damaged)?;
+                    self.part_of_bundle(tenant, &file.digest, part).await?.ok_or_else(&damaged)?;
                 target.as_file().write_all(&content)?;
                 None
             }

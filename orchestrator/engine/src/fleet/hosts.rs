@@ -8,32 +8,35 @@ use hotcell_fleet::{Entry, PeerIdentity, Swap};
 use tokio::net::TcpListener;
 use tokio::time::{sleep, timeout};
 
-use super::roster::{Beat, HOSTS, drain_key};
+use super::roster::{HOSTS, Heartbeat, drain_key};
 use super::{Fleet, Peer, joining, membership};
 use crate::model::{Host, HostList, HostState, timestamp};
 use crate::records::ADMINISTRATION;
 use crate::{Caller, Code, Engine, Error, Result, lock};
 
-const LEAVING_PATIENCE: Duration = Duration::from_secs(10);
+const LEAVING_TIMEOUT: Duration = Duration::from_secs(10);
 
 impl Fleet {
-    pub(super) async fn keep_beating(self: Arc<Self>) {
+    pub(super) async fn send_heartbeats(self: Arc<Self>) {
         let mut counted_at = Instant::now();
         loop {
             let elapsed = std::mem::replace(&mut counted_at, Instant::now()).elapsed();
             if self.engine().is_ok_and(|engine| engine.halted.is_cancelled()) {
                 return;
             }
-            let beat = Beat { requests: self.take_request_rates(elapsed), ..self.own_beat().await };
+            let heartbeat = Heartbeat {
+                requests: self.take_request_rates(elapsed),
+                ..self.own_heartbeat().await
+            };
             // To wait for it has a watch that is stuck begin again.
             let beaten =
-                async { self.hosts.reach(self.send(&beat).await?).await.map_err(Error::from) };
+                async { self.hosts.reach(self.send(&heartbeat).await?).await.map_err(Error::from) };
             if let Ok(Err(error)) = timeout(self.interval(), beaten).await {
                 tracing::debug!(%error, "cannot send a heartbeat");
             }
             let _ = timeout(
                 self.interval().saturating_sub(counted_at.elapsed()),
-                self.beat_now.notified(),
+                self.send_heartbeat_now.notified(),
             )
             .await;
         }
@@ -67,32 +70,33 @@ impl Fleet {
         }
     }
 
-    pub(super) async fn send(&self, beat: &Beat) -> Result<u64> {
+    pub(super) async fn send(&self, heartbeat: &Heartbeat) -> Result<u64> {
         Ok(self
             .hosts
             .table
-            .put(&format!("{HOSTS}{}", self.host), serde_json::to_vec(beat)?.into())
+            .put(&format!("{HOSTS}{}", self.host), serde_json::to_vec(heartbeat)?.into())
             .await?)
     }
 
-    async fn own_beat(&self) -> Beat {
+    async fn own_heartbeat(&self) -> Heartbeat {
         let engine = self.engine().ok();
-        Beat {
+        Heartbeat {
             unpublished: self.read(|tables| tables.count_changes()).await.unwrap_or(0),
             running: engine.as_ref().map(|it| it.admission.running()).unwrap_or_default(),
             is_stopping: engine.is_some_and(|it| it.draining.is_cancelled()),
             still: self.stillness(),
-            ..self.beat.clone()
+            ..self.heartbeat.clone()
         }
     }
 
     pub(super) async fn record_losses(&self) -> Result<()> {
-        let unrecorded = self.roster.gather(|name, it| {
-            (!it.is_alive() && !it.beat.has_left && it.beat.lost_after.is_none())
+        let unrecorded = self.members.filter_map(|name, it| {
+            (!it.is_alive() && !it.heartbeat.has_left && it.heartbeat.lost_after.is_none())
                 .then(|| (name.to_owned(), it.clone()))
         });
-        for (name, heard) in unrecorded.into_iter().filter(|_| self.roster.is_steward()) {
-            let lost = Beat { lost_after: Some(timestamp(heard.written_at)), ..heard.beat };
+        for (name, heard) in unrecorded.into_iter().filter(|_| self.members.is_leader()) {
+            let lost =
+                Heartbeat { lost_after: Some(timestamp(heard.written_at)), ..heard.heartbeat };
             let (key, value) = (format!("{HOSTS}{name}"), serde_json::to_vec(&lost)?);
             self.hosts.table.swap(&key, Some(value.into()), heard.revision).await?;
         }
@@ -100,7 +104,7 @@ impl Fleet {
     }
 
     pub fn announce(&self) {
-        self.beat_now.notify_one();
+        self.send_heartbeat_now.notify_one();
     }
 
     /// Others take its paused sandboxes at once. With anything unpublished it only falls silent, so
@@ -108,27 +112,27 @@ impl Fleet {
     pub async fn leave(self: &Arc<Self>) {
         let left = async {
             for batch in self.read(|tables| tables.changed_batches(u32::MAX)).await? {
-                self.settle(&batch).await?;
+                self.publish_batch(&batch).await?;
             }
             let is_own = |holder: &Option<String>| holder.as_ref() == Some(&self.host);
             if self
-                .board
-                .gather(|_, it| it.task().filter(|_| is_own(&it.holder)).map(drop))
+                .work_index
+                .filter_map(|_, it| it.task().filter(|_| is_own(&it.holder)).map(drop))
                 .is_empty()
             {
-                self.send(&Beat { has_left: true, ..self.beat.clone() }).await?;
+                self.send(&Heartbeat { has_left: true, ..self.heartbeat.clone() }).await?;
             }
             Ok::<_, Error>(())
         };
-        if !matches!(timeout(LEAVING_PATIENCE, left).await, Ok(Ok(()))) {
+        if !matches!(timeout(LEAVING_TIMEOUT, left).await, Ok(Ok(()))) {
             tracing::warn!("some changes have not reached the fleet, and wait for the next start");
         }
     }
 
     pub(super) fn note_host_entry(self: &Arc<Self>, entry: Entry) {
-        let is_news = self.roster.note(entry.clone(), &self.beat.run, Instant::now());
+        let is_news = self.members.note(entry.clone(), &self.heartbeat.run, Instant::now());
         if is_news && !entry.key.starts_with(HOSTS) {
-            self.board.stirred.notify_one();
+            self.work_index.changed.notify_one();
             self.note_sweep(&entry);
         }
     }
@@ -156,8 +160,8 @@ impl Fleet {
 
     /// Of every host that has ever been in the fleet.
     pub fn receipt_keys(&self) -> Vec<String> {
-        self.roster.gather(|name, heard| {
-            let Beat { receipt_key, proof, .. } = &heard.beat;
+        self.members.filter_map(|name, heard| {
+            let Heartbeat { receipt_key, proof, .. } = &heard.heartbeat;
             (*proof == joining::proof(&self.keys, name, receipt_key)).then(|| receipt_key.clone())
         })
     }
@@ -192,7 +196,7 @@ impl Engine {
     /// idempotency `key` go to one host, which alone can tell them apart while the first is under way.
     pub fn host_for_new_sandbox(&self, key: Option<&[u8]>) -> Result<Option<Peer>> {
         let Some(fleet) = &self.fleet else { return Ok(None) };
-        let is_drained = fleet.roster.is_drained(&fleet.host);
+        let is_drained = fleet.members.is_drained(&fleet.host);
         let is_closed = is_drained || self.draining.is_cancelled();
         let usual = self.find_template(&self.tenants.default, crate::DEFAULT_TEMPLATE)?;
         let load = self.size_of(&usual, None, None).load();
@@ -200,7 +204,7 @@ impl Engine {
         if has_room && key.is_none() {
             return Ok(None);
         }
-        let peers = fleet.roster.open_peers().into_iter();
+        let peers = fleet.members.open_peers().into_iter();
         let (roomy, full): (Vec<_>, Vec<_>) =
             peers.partition(|(_, it)| it.running.takes(load, it.capacity));
         let peers = if roomy.is_empty() && is_closed { full } else { roomy };
@@ -222,16 +226,17 @@ impl Engine {
     pub async fn hosts(&self) -> Result<HostList> {
         let Some(fleet) = &self.fleet else { return Ok(HostList { hosts: Vec::new() }) };
         fleet.hosts.catch_up().await?;
-        let held = fleet.board.gather(|_, it| Some((it.holder.clone()?, it.task().is_some())));
+        let held =
+            fleet.work_index.filter_map(|_, it| Some((it.holder.clone()?, it.task().is_some())));
         let count = |name: &str, of_tasks| {
             held.iter().filter(|it| it.0 == name && it.1 == of_tasks).count()
         };
-        let all = fleet.roster.gather(|name, heard| Some((name.to_owned(), heard.clone())));
+        let all = fleet.members.filter_map(|name, heard| Some((name.to_owned(), heard.clone())));
         let hosts = all.into_iter().map(|(name, heard)| Host {
             state: match () {
-                () if heard.beat.has_left => HostState::Left,
+                () if heard.heartbeat.has_left => HostState::Left,
                 () if !heard.is_alive() => HostState::Lost,
-                () if heard.beat.is_stopping || fleet.roster.is_drained(&name) => {
+                () if heard.heartbeat.is_stopping || fleet.members.is_drained(&name) => {
                     HostState::Draining
                 }
                 () => HostState::Ready,
@@ -239,14 +244,14 @@ impl Engine {
             is_this_host: name == fleet.host,
             tasks: count(&name, true),
             sandboxes: count(&name, false),
-            heard_at: heard.beat.lost_after.unwrap_or_else(|| timestamp(heard.written_at)),
-            address: heard.beat.address,
-            version: heard.beat.version,
-            profiles: heard.beat.profiles,
-            emulated: heard.beat.emulated,
-            max_sandboxes: heard.beat.capacity.sandboxes,
-            unpublished: heard.beat.unpublished,
-            receipt_key: heard.beat.receipt_key,
+            heard_at: heard.heartbeat.lost_after.unwrap_or_else(|| timestamp(heard.written_at)),
+            address: heard.heartbeat.address,
+            version: heard.heartbeat.version,
+            profiles: heard.heartbeat.profiles,
+            emulated: heard.heartbeat.emulated,
+            max_sandboxes: heard.heartbeat.capacity.sandboxes,
+            unpublished: heard.heartbeat.unpublished,
+            receipt_key: heard.heartbeat.receipt_key,
             name,
         });
         Ok(HostList { hosts: hosts.collect() })
@@ -261,19 +266,19 @@ impl Engine {
                 .ok_or_else(|| Error::absent("host", name, "hotcell host list"))
         };
         let ((_, fleet), key) = (find().await?, drain_key(name));
-        let (value, revision) = (is_drained.then(|| b"{}".into()), || fleet.roster.entry(&key));
+        let (value, revision) = (is_drained.then(|| b"{}".into()), || fleet.members.entry(&key));
         while fleet
             .swap_host_entry(&key, value.clone(), revision().map_or(0, |it| it.revision))
             .await?
             .is_none()
         {}
-        self.audit_aside(
+        self.audit_best_effort(
             caller,
             if is_drained { "host.drain" } else { "host.undrain" },
             name.into(),
         )
         .await;
-        fleet.settle(ADMINISTRATION).await?;
+        fleet.publish_batch(ADMINISTRATION).await?;
         Ok(find().await?.0)
     }
 }

@@ -9,28 +9,28 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use hotcell_evidence::HostKeys;
-use hotcell_fleet::{Bucket, Nats, NatsSettings, PeerIdentity, Queue, Table, Watch};
+use hotcell_fleet::{Bucket, KvTable, Nats, NatsSettings, PeerIdentity, Queue, Watch};
 use hotcell_runtime::{host, random_hex};
 use tokio::net::TcpListener;
 
-use super::membership::{Membership, enrol, fetch_secret};
-use super::roster::{Beat, Roster};
+use super::membership::{Enrollment, enroll, fetch_secret};
+use super::roster::{Heartbeat, Membership};
 use super::{Fleet, sweep};
 use crate::admission::Load;
 use crate::home::Home;
 use crate::model::Profile;
-use crate::records::{Kind, Records, Survives};
-use crate::{DEFAULT_TENANT, Turn, config};
+use crate::records::{Durability, Records, Table};
+use crate::{DEFAULT_TENANT, KeyedGuard, config};
 
 /// Of what the hosts of a fleet tell each other.
 const PROTOCOL: u32 = 1;
-const FOUNDER_PATIENCE: Duration = Duration::from_mins(1);
+const FOUNDER_TIMEOUT: Duration = Duration::from_mins(1);
 const CLOCK_SKEW: Duration = Duration::from_mins(1);
 /// Where an emulated host finds the loopback interface of the machine that it runs on.
 const OUTER_LOOPBACK: &str = "10.0.2.2";
 
 /// What a host has to offer.
-pub struct Outfit {
+pub struct HostCapabilities {
     pub profiles: Vec<Profile>,
     pub machine: String,
     pub capacity: Load,
@@ -39,7 +39,7 @@ pub struct Outfit {
 pub struct Joined {
     pub fleet: Arc<Fleet>,
     /// The index stands still until this is dropped.
-    _stillness: Turn,
+    _stillness: KeyedGuard,
     /// The index was made anew, and so lacks what only this host knew of its tasks.
     pub is_rebuilt: bool,
 }
@@ -64,12 +64,12 @@ impl Fleet {
         config: &config::Fleet,
         records: &Records,
         keys: &mut Arc<HostKeys>,
-        outfit: Outfit,
+        capabilities: HostCapabilities,
     ) -> Result<Option<Joined>> {
-        let membership = Membership::read(home)?;
+        let enrollment = Enrollment::read(home)?;
         let Some((urls, s3)) = config.services()? else {
             ensure!(
-                membership.is_none(),
+                enrollment.is_none(),
                 "this home belongs to a fleet, and holds only a part of its data; give --nats and --s3, or set [fleet]"
             );
             return Ok(None);
@@ -93,49 +93,49 @@ impl Fleet {
         let timeout = config.host_timeout;
         let streams = async {
             let (rows, hosts) =
-                (Table::open(&nats, &rows).await?, Table::open(&nats, &hosts).await?);
+                (KvTable::open(&nats, &rows).await?, KvTable::open(&nats, &hosts).await?);
             hotcell_fleet::Result::Ok((rows, hosts, Queue::open(&nats, &tasks, timeout).await?))
         };
         let (rows, hosts, queue) = streams.await.context(
             "cannot open the fleet's streams; check that most servers are up, the account's rights, and fleet.replicas",
         )?;
 
-        let membership = enrol(home, membership, (&hosts, &bucket), records, keys).await?;
-        let secret = fetch_secret(&bucket, &membership.fleet).await?;
+        let enrollment = enroll(home, enrollment, (&hosts, &bucket), records, keys).await?;
+        let secret = fetch_secret(&bucket, &enrollment.fleet).await?;
         *keys = keys.with_sealing_key(secret.key)?.into();
         let revisions = sweep::horizon(&hosts).await?..=rows.last_revision().await?;
-        let mirrored = prepare_index(records, &membership, revisions)?;
+        let mirrored = prepare_index(records, &enrollment, revisions)?;
         let receipt_key = keys.public_key().to_string();
-        let beat = Beat {
+        let heartbeat = Heartbeat {
             protocol: PROTOCOL,
             version: env!("CARGO_PKG_VERSION").into(),
             run: random_hex::<8>()?,
             address,
             timeout_ms: timeout.as_millis() as u64,
-            profiles: outfit.profiles,
+            profiles: capabilities.profiles,
             emulated: host::is_emulated(),
-            machine: outfit.machine,
-            proof: proof(keys, &membership.host, &receipt_key),
+            machine: capabilities.machine,
+            proof: proof(keys, &enrollment.host, &receipt_key),
             receipt_key,
-            capacity: outfit.capacity,
-            ..Beat::default()
+            capacity: capabilities.capacity,
+            ..Heartbeat::default()
         };
         let fleet = Arc::new(Self {
-            board: Default::default(),
-            roster: Roster::new(&membership.host, timeout),
-            host: membership.host,
+            work_index: Default::default(),
+            members: Membership::new(&enrollment.host, timeout),
+            host: enrollment.host,
             queue,
             rows: Watch::new(rows, mirrored.unwrap_or(0)),
             hosts: Watch::new(hosts, 0),
-            turns: Default::default(),
+            locks: Default::default(),
             timeout,
-            id: membership.fleet,
+            id: enrollment.fleet,
             bucket,
             identity: PeerIdentity::new(blake3::derive_key("hotcell peer identity", &secret.key))?,
             keys: keys.clone(),
             listener: Mutex::new(Some(listener)),
-            beat,
-            beat_now: Default::default(),
+            heartbeat,
+            send_heartbeat_now: Default::default(),
             has_bucket: AtomicBool::new(true),
             home: home.clone(),
             records: records.clone(),
@@ -145,13 +145,13 @@ impl Fleet {
             known_files: Default::default(),
             unreadable: Mutex::default(),
         });
-        fleet.wake(membership.is_founder).await?;
+        fleet.wake(enrollment.is_founder).await?;
         let stillness = fleet.absorbing.clone().lock_owned().await;
         Ok(Some(Joined { fleet, _stillness: stillness, is_rebuilt: mirrored.is_none() }))
     }
 
     async fn wake(self: &Arc<Self>, is_founder: bool) -> Result<()> {
-        self.load_board()?;
+        self.load_work_index()?;
         let fleet = self.clone();
         tokio::spawn(async move {
             let note = |entries: Vec<_>| {
@@ -162,15 +162,15 @@ impl Fleet {
         });
         self.hosts.catch_up().await?;
         self.require_compatible_peers()?;
-        self.hosts.reach(self.send(&self.beat).await?).await?;
-        tokio::spawn(self.clone().keep_beating());
+        self.hosts.reach(self.send(&self.heartbeat).await?).await?;
+        tokio::spawn(self.clone().send_heartbeats());
 
         let fleet = self.clone();
         tokio::spawn(async move { fleet.rows.follow(|entries| fleet.mirror(entries)).await });
         self.rows.catch_up().await.context("cannot read the fleet's records")?;
         // Made here, the first tenant could take the place of the founder's.
-        let deadline = Instant::now() + FOUNDER_PATIENCE;
-        while !is_founder && self.row(Kind::Tenant, DEFAULT_TENANT).await?.0.is_none() {
+        let deadline = Instant::now() + FOUNDER_TIMEOUT;
+        while !is_founder && self.row(Table::Tenant, DEFAULT_TENANT).await?.0.is_none() {
             ensure!(
                 Instant::now() < deadline,
                 "the host that founded the fleet has not finished; start it again"
@@ -182,8 +182,8 @@ impl Fleet {
     }
 
     fn require_compatible_peers(&self) -> Result<()> {
-        let unfit = self.roster.gather(|name, heard| {
-            let Beat { protocol, version, timeout_ms, has_left, .. } = &heard.beat;
+        let unfit = self.members.filter_map(|name, heard| {
+            let Heartbeat { protocol, version, timeout_ms, has_left, .. } = &heard.heartbeat;
             let silence = heard.written_at.elapsed().unwrap_or_default();
             let may_live = !has_left && silence < Duration::from_millis(*timeout_ms) + CLOCK_SKEW;
             (*protocol != PROTOCOL && may_live && name != self.host).then(|| {
@@ -220,18 +220,18 @@ async fn listen(config: &config::Fleet, nats: &Nats) -> Result<(TcpListener, Str
 /// Returns the revision that the index has reached, unless it starts anew.
 fn prepare_index(
     records: &Records,
-    membership: &Membership,
+    enrollment: &Enrollment,
     revisions: RangeInclusive<u64>,
 ) -> Result<Option<u64>> {
     let mut mirrored = records.read_now(|tables| tables.mirrored())?;
     // It has missed deletions whose marks are gone, or NATS was restored from a backup.
     if mirrored.is_some_and(|revision| !revisions.contains(&revision)) {
-        records.write_now(Survives::PowerLoss, |tables| tables.empty_index())?;
+        records.write_now(Durability::PowerLoss, |tables| tables.empty_index())?;
         mirrored = None;
     }
-    records.read_now(|tables| tables.act_as(&membership.host))?;
+    records.read_now(|tables| tables.act_as(&enrollment.host))?;
     if mirrored.is_none() {
-        records.write_now(Survives::PowerLoss, |it| {
+        records.write_now(Durability::PowerLoss, |it| {
             it.note_all_as_changed().and_then(|()| it.set_mirrored(0))
         })?;
     }

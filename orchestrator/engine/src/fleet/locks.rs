@@ -8,10 +8,10 @@ use serde::{Deserialize, Serialize};
 use tokio::time::{sleep, timeout};
 
 use super::{Fleet, token};
-use crate::{Code, Result, Turn};
+use crate::{Code, KeyedGuard, Result};
 
 /// A build holds its tenant's names while its template boots.
-const PATIENCE: Duration = Duration::from_mins(10);
+const LOCK_TIMEOUT: Duration = Duration::from_mins(10);
 
 #[derive(Serialize, Deserialize)]
 struct Holder {
@@ -31,7 +31,7 @@ pub struct FleetLock {
     key: String,
     value: Vec<u8>,
     pub(super) revision: u64,
-    turn: Option<Turn>,
+    turn: Option<KeyedGuard>,
 }
 
 pub(super) fn lock_key(name: &str) -> String {
@@ -44,16 +44,16 @@ impl Fleet {
         let (key, nonce) = (lock_key(name), hotcell_runtime::random_hex::<8>()?);
         let value = serde_json::to_vec(&Holder {
             host: self.host.clone(),
-            run: self.beat.run.clone(),
+            run: self.heartbeat.run.clone(),
             nonce,
         })?;
-        let turn = Some(self.turns.take(&key).await);
+        let turn = Some(self.locks.lock(&key).await);
         // First, for a write that fails may still have happened.
         let mut held = FleetLock { fleet: self.clone(), key, value, revision: 0, turn };
         let take = async {
-            let mut changes = self.roster.changed.subscribe();
+            let mut changes = self.members.changed.subscribe();
             loop {
-                let entry = self.roster.entry(&held.key);
+                let entry = self.members.entry(&held.key);
                 if entry.as_ref().is_some_and(|entry| self.is_held(entry)) {
                     self.readiness()?;
                     let _ = timeout(self.interval(), changes.changed()).await;
@@ -73,13 +73,13 @@ impl Fleet {
         };
         let busy =
             |_| Code::Busy.because("another host is changing the same thing; try again later");
-        held.revision = timeout(PATIENCE, take).await.map_err(busy)??;
+        held.revision = timeout(LOCK_TIMEOUT, take).await.map_err(busy)??;
         self.rows.catch_up().await?;
         Ok(held)
     }
 
     pub(super) fn is_held(&self, entry: &Entry) -> bool {
-        Holder::of(entry).is_some_and(|holder| self.roster.is_running(&holder.host, &holder.run))
+        Holder::of(entry).is_some_and(|holder| self.members.is_running(&holder.host, &holder.run))
     }
 
     pub(super) fn is_own_lock(&self, entry: &Entry) -> bool {

@@ -4,13 +4,13 @@ use std::io::{ErrorKind, Write};
 
 use anyhow::{Context, Result, bail, ensure};
 use hotcell_evidence::HostKeys;
-use hotcell_fleet::{Bucket, Swap, Table};
+use hotcell_fleet::{Bucket, KvTable, Swap};
 use hotcell_runtime::random_hex;
 use serde::{Deserialize, Serialize};
 
 use crate::home::Home;
 use crate::model::Task;
-use crate::records::{Records, Survives};
+use crate::records::{Durability, Records};
 
 /// Of what a fleet stores, and of the file that ties a home to it.
 const FORMAT: u32 = 1;
@@ -26,14 +26,14 @@ struct Charter {
 
 /// In S3.
 #[derive(Serialize, Deserialize)]
-pub(super) struct Secret {
+pub(super) struct FleetSecret {
     format: u32,
     pub key: [u8; 32],
 }
 
 /// In the home.
 #[derive(Serialize, Deserialize)]
-pub(super) struct Membership {
+pub(super) struct Enrollment {
     format: u32,
     pub fleet: String,
     pub host: String,
@@ -45,13 +45,13 @@ pub(super) fn secret_key(fleet: &str) -> String {
 }
 
 /// Founds the fleet if there is none, or joins it.
-pub(super) async fn enrol(
+pub(super) async fn enroll(
     home: &Home,
-    mut membership: Option<Membership>,
-    (hosts, bucket): (&Table, &Bucket),
+    mut enrollment: Option<Enrollment>,
+    (hosts, bucket): (&KvTable, &Bucket),
     records: &Records,
     keys: &HostKeys,
-) -> Result<Membership> {
+) -> Result<Enrollment> {
     let is_indexed = records.read_now(|tables| tables.mirrored())?.is_some();
     let charter = match hosts.get(CHARTER_KEY).await?.and_then(|entry| entry.value) {
         Some(charter) => charter,
@@ -66,7 +66,7 @@ pub(super) async fn enrol(
                 unfinished.is_empty(),
                 "this home has unfinished tasks; start it alone, and let them end first"
             );
-            let founder = membership.insert(Membership::new(random_hex::<8>()?, true)?);
+            let founder = enrollment.insert(Enrollment::new(random_hex::<8>()?, true)?);
             found(home, founder, (hosts, bucket), keys).await?
         }
     };
@@ -77,10 +77,10 @@ pub(super) async fn enrol(
         "the fleet has the format {}, and this Hotcell reads only {FORMAT}; upgrade Hotcell",
         charter.format
     );
-    match membership {
-        Some(membership) if membership.fleet == charter.id => return Ok(membership),
+    match enrollment {
+        Some(enrollment) if enrollment.fleet == charter.id => return Ok(enrollment),
         // It meant to found one, and another host was first.
-        Some(Membership { is_founder: true, .. }) if !is_indexed => remove_membership(home)?,
+        Some(Enrollment { is_founder: true, .. }) if !is_indexed => remove_membership(home)?,
         Some(_) => bail!(
             "this home belongs to another fleet; check --nats and fleet.name, or use a new home"
         ),
@@ -91,20 +91,20 @@ pub(super) async fn enrol(
         "this home has data of its own, which can only go into a fleet that it founds; use a new home, or another fleet.name and bucket"
     );
     fetch_secret(bucket, &charter.id).await?;
-    records.write_now(Survives::PowerLoss, |tables| tables.empty_index())?;
-    let membership = Membership::new(charter.id, false)?;
-    membership.write(home).map(|()| membership)
+    records.write_now(Durability::PowerLoss, |tables| tables.empty_index())?;
+    let enrollment = Enrollment::new(charter.id, false)?;
+    enrollment.write(home).map(|()| enrollment)
 }
 
 /// Returns the charter that stands, which may be that of a host that was quicker. The fleet's key is
 /// the founder's own, so that what it has encrypted so far stays readable.
 async fn found(
     home: &Home,
-    founder: &Membership,
-    (hosts, bucket): (&Table, &Bucket),
+    founder: &Enrollment,
+    (hosts, bucket): (&KvTable, &Bucket),
     keys: &HostKeys,
 ) -> Result<bytes::Bytes> {
-    let secret = serde_json::to_vec(&Secret { format: FORMAT, key: keys.sealing_key() })?;
+    let secret = serde_json::to_vec(&FleetSecret { format: FORMAT, key: keys.sealing_key() })?;
     let key = secret_key(&founder.fleet);
     bucket
         .put(&key, secret.into())
@@ -121,21 +121,21 @@ async fn found(
         .context("the fleet's charter in NATS was deleted; restore NATS")
 }
 
-pub(super) async fn fetch_secret(bucket: &Bucket, fleet: &str) -> Result<Secret> {
+pub(super) async fn fetch_secret(bucket: &Bucket, fleet: &str) -> Result<FleetSecret> {
     let found = bucket.get(&secret_key(fleet)).await?;
     let found =
         found.context("that bucket is not this fleet's; give the same --s3 as its other hosts")?;
-    let secret = serde_json::from_slice::<Secret>(&found.whole().await?).ok();
+    let secret = serde_json::from_slice::<FleetSecret>(&found.whole().await?).ok();
     secret
         .filter(|it| it.format == FORMAT)
         .context("the fleet's key in S3 is damaged; restore it from a backup")
 }
 
 fn remove_membership(home: &Home) -> Result<()> {
-    hotcell_runtime::remove_path(&Membership::path(home))
+    hotcell_runtime::remove_path(&Enrollment::path(home))
 }
 
-impl Membership {
+impl Enrollment {
     fn new(fleet: String, is_founder: bool) -> Result<Self> {
         let system = rustix::system::uname();
         let name = system.nodename().to_string_lossy().to_ascii_lowercase();

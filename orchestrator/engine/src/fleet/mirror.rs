@@ -7,14 +7,14 @@ use hotcell_fleet::{Entry, Swap};
 use hotcell_runtime::remove_path;
 
 use super::row::{key_of, parse_key};
-use super::{About, Fleet, Row};
+use super::{Fleet, Row, RowMetadata};
 use crate::maintenance::remove_logs;
-use crate::records::{Kind, Standing, Survives, Tables};
-use crate::tenancy::Places;
+use crate::records::{Durability, ReplicaState, Table, Tables};
+use crate::tenancy::TenantPaths;
 use crate::{Code, Engine, Result, Tenant, blocking, lock};
 
 struct Update {
-    kind: Kind,
+    kind: Table,
     id: String,
     revision: u64,
     row: Option<Row>,
@@ -24,12 +24,12 @@ struct Update {
 
 /// What an update has done to the index.
 struct Change {
-    kind: Kind,
+    kind: Table,
     id: String,
     tenant: String,
     revision: u64,
-    before: About,
-    after: Option<About>,
+    before: RowMetadata,
+    after: Option<RowMetadata>,
     /// The record itself was replaced, and not only confirmed.
     is_news: bool,
 }
@@ -39,7 +39,7 @@ impl Fleet {
     /// then has what the fleet has.
     pub async fn swap(
         self: &Arc<Self>,
-        kind: Kind,
+        kind: Table,
         id: &str,
         mut row: Option<Row>,
         revision: u64,
@@ -69,7 +69,7 @@ impl Fleet {
     }
 
     /// Drops a change that this host had no right to make.
-    pub(super) async fn revert(self: &Arc<Self>, kind: Kind, id: &str) -> Result<()> {
+    pub(super) async fn revert(self: &Arc<Self>, kind: Table, id: &str) -> Result<()> {
         let (revision, row) = match self.rows.table.get(&key_of(kind, id)).await? {
             Some(entry) => (entry.revision, self.decode(&entry).await?),
             None => (0, None),
@@ -101,9 +101,9 @@ impl Fleet {
         self.absorb(updates, entries.last().map(|entry| entry.revision)).await
     }
 
-    pub(super) fn load_board(&self) -> Result<()> {
+    pub(super) fn load_work_index(&self) -> Result<()> {
         for (id, tenant, revision, about) in self.records.read_now(|tables| tables.posts())? {
-            self.board.note(
+            self.work_index.note(
                 &id,
                 &tenant,
                 revision.cast_unsigned(),
@@ -121,7 +121,7 @@ impl Fleet {
         blocking(move || {
             let _alone = alone;
             // What a power loss takes from the index comes again.
-            let changes = fleet.records.write_now(Survives::DaemonsDeath, |tables| {
+            let changes = fleet.records.write_now(Durability::DaemonCrash, |tables| {
                 mirrored.map(|revision| tables.set_mirrored(revision)).transpose()?;
                 let changes =
                     updates.into_iter().filter_map(|it| fleet.apply(tables, it).transpose());
@@ -132,7 +132,7 @@ impl Fleet {
             for change in changes {
                 fleet.act_on(&change, engine.as_ref());
                 if change.is_news
-                    && matches!(change.kind, Kind::Tenant | Kind::Key | Kind::Template)
+                    && matches!(change.kind, Table::Tenant | Table::Key | Table::Template)
                 {
                     administered.insert(change.tenant);
                 }
@@ -151,39 +151,39 @@ impl Fleet {
 
     fn apply(&self, tables: &Tables<'_>, update: Update) -> Result<Option<Change>> {
         let Update { kind, id, revision, row, is_forced } = update;
-        let standing = tables.standing(kind, &id)?;
-        if revision <= standing.revision && !is_forced {
+        let replica = tables.replica(kind, &id)?;
+        if revision <= replica.revision && !is_forced {
             return Ok(None);
         }
         // Our own echo must not undo what we have changed since.
         let is_echo = row.as_ref().is_some_and(|row| row.writer == self.host) && !is_forced;
-        let change = standing.change.clone().filter(|_| is_echo);
+        let change = replica.change.clone().filter(|_| is_echo);
         // Nor must it undo what only this host knows of a task that it runs.
-        let runs_on = kind == Kind::Task
-            && standing.holder.as_ref() == Some(&self.host)
+        let runs_on = kind == Table::Task
+            && replica.holder.as_ref() == Some(&self.host)
             && row
                 .as_ref()
-                .is_some_and(|row| !row.content.finished && row.about.holder == standing.holder);
+                .is_some_and(|row| !row.content.finished && row.about.holder == replica.holder);
         let is_news = change.is_none() && !runs_on;
         if is_news {
             tables.overwrite(kind, &id, row.as_ref().map(|row| &row.content))?;
         }
-        let tenant = row.as_ref().map_or(&standing.tenant, |row| &row.content.tenant).clone();
+        let tenant = row.as_ref().map_or(&replica.tenant, |row| &row.content.tenant).clone();
         let after = row.map(|row| row.about);
-        let before = About::of(&standing)?;
+        let before = RowMetadata::of(&replica)?;
         for (about, is_there) in [(Some(&before), false), (after.as_ref(), true)] {
             let Some(parcel) = about.and_then(|about| about.parcel.as_ref()) else { continue };
             for (digest, part) in &parcel.objects {
                 tables
-                    .set_parcelled((&tenant, digest.0, &parcel.digest), is_there.then_some(part))?;
+                    .set_bundled((&tenant, digest.0, &parcel.digest), is_there.then_some(part))?;
             }
         }
         let about = after.as_ref().map(serde_json::to_string).transpose()?;
         let holder = after.as_ref().and_then(|about| about.holder.clone());
-        tables.set_standing(
+        tables.set_replica(
             kind,
             &id,
-            &Standing { tenant: tenant.clone(), revision, holder, about, change },
+            &ReplicaState { tenant: tenant.clone(), revision, holder, about, change },
         )?;
         Ok(Some(Change { kind, id, tenant, revision, before, after, is_news }))
     }
@@ -195,37 +195,37 @@ impl Fleet {
         account.row_bytes.fetch_add(bytes.cast_signed() - before.bytes.cast_signed(), Relaxed);
         lock(&account.released).add_dropped(before, after.as_ref());
 
-        let is_own = |about: &About| about.holder.as_ref() == Some(&self.host);
+        let is_own = |about: &RowMetadata| about.holder.as_ref() == Some(&self.host);
         let is_gone = after.as_ref().is_none_or(|after| is_own(before) && !is_own(after));
-        let places = Places::of(&self.home, tenant);
+        let paths = TenantPaths::of(&self.home, tenant);
         let removed = match kind {
             _ if tenant.is_empty() => Ok(()),
-            Kind::Task | Kind::Sandbox if is_gone => {
+            Table::Task | Table::Sandbox if is_gone => {
                 engine
                     .and_then(|it| it.tenants.with_id(tenant))
                     .inspect(|it| it.disown(id, before));
-                remove_logs(&places, id).map(drop)
+                remove_logs(&paths, id).map(drop)
             }
-            Kind::Snapshot if after.is_none() => {
-                remove_path(&places.snapshots().join(id)).map_err(Into::into)
+            Table::Snapshot if after.is_none() => {
+                remove_path(&paths.snapshots().join(id)).map_err(Into::into)
             }
             _ => Ok(()),
         };
         if let Err(error) = removed {
             tracing::error!(id, %error, "cannot remove what this host no longer holds");
         }
-        if matches!(kind, Kind::Task | Kind::Sandbox) {
-            self.board.note(id, tenant, *revision, after.as_ref());
+        if matches!(kind, Table::Task | Table::Sandbox) {
+            self.work_index.note(id, tenant, *revision, after.as_ref());
         }
     }
 }
 
 impl Tenant {
     /// Ends what this host still runs of work that is no longer its own.
-    fn disown(&self, id: &str, about: &About) {
-        let parcelled =
+    fn disown(&self, id: &str, about: &RowMetadata) {
+        let bundled =
             about.parcel.iter().flat_map(|parcel| &parcel.objects).map(|(digest, _)| digest);
-        lock(&self.released).extend(about.trees.iter().chain(&about.blobs).chain(parcelled));
+        lock(&self.released).extend(about.trees.iter().chain(&about.blobs).chain(bundled));
         let (task, sandbox) =
             (lock(&self.tasks).get(id).cloned(), lock(&self.sandboxes).get(id).cloned());
         task.inspect(|task| task.cancel.cancel());

@@ -27,28 +27,28 @@ use hotcell_fleet::{Bucket, PeerIdentity, Queue, Watch};
 use tokio::net::TcpListener;
 use tokio::sync::Notify;
 
-pub use self::board::{Board, Posted};
-pub use self::joining::{Joined, Outfit, reachable_url};
+pub use self::board::{IndexedWork, WorkIndex};
+pub use self::joining::{HostCapabilities, Joined, reachable_url};
 pub use self::locks::FleetLock;
 pub use self::objects::Object;
-pub use self::outbox::Needs;
-use self::roster::Roster;
-pub use self::roster::{Beat, Peer};
-pub use self::row::{About, Post, Row, SandboxPost, TaskPost};
+pub use self::outbox::Dependencies;
+use self::roster::Membership;
+pub use self::roster::{Heartbeat, Peer};
+pub use self::row::{Row, RowMetadata, SandboxInfo, TaskInfo, WorkInfo};
 use self::usage::Account;
 use crate::home::Home;
 use crate::records::{Records, Tables};
-use crate::{Code, Engine, Error, Result, Turns, blocking, lock};
+use crate::{Code, Engine, Error, KeyedMutex, Result, blocking, lock};
 
 pub struct Fleet {
     /// This host's name.
     pub host: String,
-    pub board: Board,
-    pub roster: Roster,
+    pub work_index: WorkIndex,
+    pub members: Membership,
     pub queue: Queue,
     pub rows: Watch,
     pub hosts: Watch,
-    pub turns: Turns,
+    pub locks: KeyedMutex,
     /// After this much silence, a host counts as lost.
     pub timeout: Duration,
     id: String,
@@ -57,8 +57,8 @@ pub struct Fleet {
     identity: PeerIdentity,
     listener: Mutex<Option<TcpListener>>,
     /// The part of this host's heartbeat that never changes.
-    beat: Beat,
-    beat_now: Notify,
+    heartbeat: Heartbeat,
+    send_heartbeat_now: Notify,
     has_bucket: AtomicBool,
     home: Home,
     pub records: Records,
@@ -77,11 +77,11 @@ impl Fleet {
     pub fn serve(self: &Arc<Self>, engine: &Arc<Engine>) {
         self.engine.get_or_init(|| Arc::downgrade(engine));
         self.known_files.learn_built_in(engine.runtime.templates());
-        engine.until_halted(self.clone().publish_changes());
-        engine.until_halted(self.clone().report_usage());
-        engine.until_halted(engine.clone().pull_tasks(self.clone()));
+        engine.spawn_until_halted(self.clone().publish_changes());
+        engine.spawn_until_halted(self.clone().report_usage());
+        engine.spawn_until_halted(engine.clone().pull_tasks(self.clone()));
         let (fleet, tender) = (self.clone(), engine.clone());
-        engine.until_halted(async move {
+        engine.spawn_until_halted(async move {
             loop {
                 tokio::time::sleep(fleet.interval()).await;
                 let (tasks, sandboxes) =

@@ -82,7 +82,7 @@ impl Fleet {
     /// The same, less those that are in parcels.
     pub async fn lost(&self, tenant: &Tenant, digests: Vec<Digest>) -> Result<Vec<Digest>> {
         let ask = |digest| async move {
-            Ok(self.parcels_with(tenant, digest).await?.is_empty().then_some(digest))
+            Ok(self.bundles_with(tenant, digest).await?.is_empty().then_some(digest))
         };
         self.missing(tenant, each(digests, ask).await?.into_iter().flatten().collect()).await
     }
@@ -106,7 +106,7 @@ impl Fleet {
                 if self.remembers(tenant, tree) {
                     lock(&self.account(&tenant.id).shared).clear();
                 }
-                let (_held, owner) = (tenant.gather(&[tree], &[]).await?, tenant.clone());
+                let (_held, owner) = (tenant.fetch_and_pin(&[tree], &[]).await?, tenant.clone());
                 blocking(move || owner.require_sound_tree(field, tree)).await?;
                 self.share(tenant, vec![object], None).await?;
             }
@@ -133,7 +133,7 @@ impl Fleet {
         tenant: &Arc<Tenant>,
         objects: HashSet<Object>,
     ) -> Result<()> {
-        let _sharing = self.sharing(&tenant.id).await?;
+        let _uploading = self.begin_upload(&tenant.id).await?;
         let candidate = |object| Candidate { is_likely_new: true, ..Candidate::new(object, None) };
         self.send_down_from(tenant, objects.into_iter().map(candidate).collect(), false).await?;
         self.report(tenant, None).await

@@ -12,10 +12,10 @@ use serde::Deserialize;
 use tokio::task::JoinSet;
 use tokio::time::sleep;
 
-use super::sweep::Sharing;
-use super::{Fleet, Object, Post, Row};
+use super::sweep::UploadGuard;
+use super::{Fleet, Object, Row, WorkInfo};
 use crate::model::{Command, Diff};
-use crate::records::{Kind, Survives};
+use crate::records::{Durability, Table};
 use crate::{Code, Result, Snapshot, Tenant, sandbox, task, template};
 
 const BATCHES_AT_ONCE: usize = 32;
@@ -25,7 +25,7 @@ const RETRY_PAUSE: Duration = Duration::from_secs(1);
 
 /// What a record names.
 #[derive(Clone, Default)]
-pub struct Needs {
+pub struct Dependencies {
     pub trees: Vec<Digest>,
     /// A tree, and one of `trees` that it differs little from.
     pub result: Option<(Digest, Digest)>,
@@ -34,15 +34,15 @@ pub struct Needs {
     pub logs: Vec<PathBuf>,
     /// Directories and files that are uploaded once.
     pub fixed: Vec<PathBuf>,
-    pub post: Option<Post>,
+    pub post: Option<WorkInfo>,
     /// Its record will not change again, so what is small can go as one parcel.
     pub is_final: bool,
 }
 
 impl Fleet {
     /// Returns once the changes that wait in a batch are in the fleet.
-    pub async fn settle(self: &Arc<Self>, batch: &str) -> Result<()> {
-        let (_turn, name) = (self.turns.take(&format!("batch {batch}")).await, batch.to_owned());
+    pub async fn publish_batch(self: &Arc<Self>, batch: &str) -> Result<()> {
+        let (_turn, name) = (self.locks.lock(&format!("batch {batch}")).await, batch.to_owned());
         for (kind, id) in self.read(move |tables| tables.changes_in(&name)).await? {
             while !self.publish(kind, &id).await? {}
         }
@@ -58,7 +58,7 @@ impl Fleet {
                 if names.len() < BATCHES_AT_ONCE && names.insert(batch.clone()) {
                     let fleet = self.clone();
                     running.spawn(async move {
-                        if let Err(error) = fleet.settle(&batch).await {
+                        if let Err(error) = fleet.publish_batch(&batch).await {
                             tracing::debug!(batch, %error, "a change waits");
                             sleep(RETRY_PAUSE).await;
                         }
@@ -74,69 +74,72 @@ impl Fleet {
     }
 
     /// Returns false if it must be tried again.
-    async fn publish(self: &Arc<Self>, kind: Kind, id: &str) -> Result<bool> {
-        let (mut row, standing) = self.row(kind, id).await?;
-        let Some(change) = standing.change else { return Ok(true) };
-        let mut _sharing = None;
+    async fn publish(self: &Arc<Self>, kind: Table, id: &str) -> Result<bool> {
+        let (mut row, replica) = self.row(kind, id).await?;
+        let Some(change) = replica.change else { return Ok(true) };
+        let mut _uploading = None;
         if let Some(row) = &mut row {
             let parent = row.content.parent.clone();
-            if !parent.is_empty() && !self.holds(Kind::Sandbox, &parent).await? {
+            if !parent.is_empty() && !self.holds(Table::Sandbox, &parent).await? {
                 return self.revert(kind, id).await.map(|()| true);
             }
-            if !matches!(kind, Kind::Tenant | Kind::Key | Kind::Audit) {
+            if !matches!(kind, Table::Tenant | Table::Key | Table::Audit) {
                 let tenant = self.engine()?.tenants.with_id(&row.content.tenant);
                 let Some(tenant) = tenant else {
                     return self.revert(kind, id).await.map(|()| true);
                 };
                 let needs = self.needs(&tenant, kind, row)?;
-                _sharing = Some(self.furnish(&tenant, row, needs).await?);
+                _uploading = Some(self.upload_dependencies(&tenant, row, needs).await?);
             }
         }
-        let is_done = self.swap(kind, id, row, standing.revision).await?;
+        let is_done = self.swap(kind, id, row, replica.revision).await?;
         if is_done {
             let id = id.to_owned();
             self.records
-                .write(Survives::DaemonsDeath, move |it| it.mark_published(kind, &id, &change))
+                .write(Durability::DaemonCrash, move |it| it.mark_published(kind, &id, &change))
                 .await?;
         }
         Ok(is_done)
     }
 
-    pub async fn holds(&self, kind: Kind, id: &str) -> Result<bool> {
+    pub async fn holds(&self, kind: Table, id: &str) -> Result<bool> {
         let id = id.to_owned();
-        Ok(self.read(move |tables| tables.standing(kind, &id)).await?.holder.as_ref()
+        Ok(self.read(move |tables| tables.replica(kind, &id)).await?.holder.as_ref()
             == Some(&self.host))
     }
 
-    fn needs(&self, tenant: &Tenant, kind: Kind, row: &Row) -> Result<Needs> {
+    fn needs(&self, tenant: &Tenant, kind: Table, row: &Row) -> Result<Dependencies> {
         Ok(match kind {
-            Kind::Task => task::needs(tenant, &row.record()?),
-            Kind::Sandbox => sandbox::needs(tenant, row, &self.beat.machine)?,
-            Kind::Snapshot => row.record::<Snapshot>()?.needs(tenant, row.job()?),
-            Kind::Template => template::needs(tenant, &row.record()?),
-            Kind::Diff => {
+            Table::Task => task::needs(tenant, &row.record()?),
+            Table::Sandbox => sandbox::needs(tenant, row, &self.heartbeat.machine)?,
+            Table::Snapshot => row.record::<Snapshot>()?.needs(tenant, row.job()?),
+            Table::Template => template::needs(tenant, &row.record()?),
+            Table::Diff => {
                 let Diff { base, result, .. } = row.record()?;
-                Needs { trees: vec![base], result: Some((result, base)), ..Needs::default() }
+                Dependencies {
+                    trees: vec![base],
+                    result: Some((result, base)),
+                    ..Dependencies::default()
+                }
             }
-            Kind::Command if row.content.finished => {
+            Table::Command if row.content.finished => {
                 let Command { sandbox, command, .. } = row.record()?;
-                let logs = crate::execution::Log::all_paths(
-                    &tenant.places.logs_of(&sandbox).join(command),
-                );
-                Needs { logs, is_final: true, ..Needs::default() }
+                let logs =
+                    crate::execution::Log::all_paths(&tenant.paths.logs_of(&sandbox).join(command));
+                Dependencies { logs, is_final: true, ..Dependencies::default() }
             }
-            Kind::Command | Kind::Tenant | Kind::Key | Kind::Audit => Needs::default(),
+            Table::Command | Table::Tenant | Table::Key | Table::Audit => Dependencies::default(),
         })
     }
 
     /// Puts in S3 what a row names, and notes that in the row. No sweep takes any of it while the
     /// answer lives.
-    pub async fn furnish(
+    pub async fn upload_dependencies(
         self: &Arc<Self>,
         tenant: &Arc<Tenant>,
         row: &mut Row,
-        mut needs: Needs,
-    ) -> Result<Sharing> {
+        mut needs: Dependencies,
+    ) -> Result<UploadGuard> {
         #[derive(Deserialize)]
         struct Sized {
             #[serde(default)]
@@ -145,11 +148,11 @@ impl Fleet {
         let earlier = std::mem::take(&mut row.about.files);
         // Gigabytes must not keep a sweep waiting, so most of the work is done before.
         self.store_files(tenant, &needs.fixed, &earlier, true).await?;
-        let sharing = self.sharing(&tenant.id).await?;
-        let parcel = if needs.is_final { self.send_parcel(tenant, &needs).await? } else { None };
-        let (parcel, parcelled) = parcel.unzip();
+        let begin_upload = self.begin_upload(&tenant.id).await?;
+        let parcel = if needs.is_final { self.upload_bundle(tenant, &needs).await? } else { None };
+        let (parcel, bundled) = parcel.unzip();
         if parcel.is_some() {
-            needs = Needs { trees: needs.trees, ..Needs::default() };
+            needs = Dependencies { trees: needs.trees, ..Dependencies::default() };
         }
         let (fixed, logs, ()) = tokio::try_join!(
             self.store_files(tenant, &needs.fixed, &earlier, true),
@@ -161,17 +164,16 @@ impl Fleet {
             + parcel.as_ref().map_or(0, |parcel| parcel.bytes)
             + (content.record.len() + content.evidence.as_ref().map_or(0, String::len)) as u64
             + serde_json::from_str::<Sized>(&content.record)?.stored_bytes;
-        about.files =
-            fixed.into_iter().chain(logs).chain(parcelled.into_iter().flatten()).collect();
+        about.files = fixed.into_iter().chain(logs).chain(bundled.into_iter().flatten()).collect();
         about.parcel = parcel;
         about.trees =
             needs.trees.into_iter().chain(needs.result.map(|(result, _)| result)).collect();
         (about.blobs, about.post) = (needs.blobs, needs.post);
-        Ok(sharing)
+        Ok(begin_upload)
     }
 
     /// What this host has lost cannot be helped, and must not hold the record back.
-    async fn share_needs(&self, tenant: &Arc<Tenant>, needs: &Needs) -> Result<()> {
+    async fn share_needs(&self, tenant: &Arc<Tenant>, needs: &Dependencies) -> Result<()> {
         let share = async |roots: Vec<_>, base| match self.share(tenant, roots, base).await {
             Err(error) if matches!(error.code, Code::ObjectsMissing | Code::ObjectDamaged) => {
                 tracing::error!(%error, "a record goes to the fleet without all that it names");

@@ -10,16 +10,16 @@ use std::sync::Arc;
 use hotcell_store::{Digest, Nodes};
 use serde::{Deserialize, Serialize};
 
-use super::files::{Files, StoredFile, file_key};
+use super::files::{StoredFile, StoredFiles, file_key};
 use super::objects::{Candidate, look_below};
-use super::{Fleet, Needs, Object};
+use super::{Dependencies, Fleet, Object};
 use crate::{Result, Tenant, blocking};
 
 const MAX_BYTES: usize = 512 << 10;
 const MAX_OBJECTS: usize = 32;
 
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Parcel {
+pub struct Bundle {
     /// The BLAKE3 of the file, which is its name.
     pub digest: String,
     pub bytes: u64,
@@ -35,18 +35,18 @@ struct Packing {
 
 impl Fleet {
     /// Uploads the result, the blobs and the logs of `needs`, unless they are too many or too large.
-    pub(super) async fn send_parcel(
+    pub(super) async fn upload_bundle(
         &self,
         tenant: &Arc<Tenant>,
-        needs: &Needs,
-    ) -> Result<Option<(Parcel, Files)>> {
+        needs: &Dependencies,
+    ) -> Result<Option<(Bundle, StoredFiles)>> {
         let (owner, needs) = (tenant.clone(), needs.clone());
         let Some(Packing { content, objects, files }) =
             blocking(move || Ok(pack(&owner, &needs))).await?
         else {
             return Ok(None);
         };
-        let parcel = Parcel {
+        let parcel = Bundle {
             digest: Digest::of_blob(&content).hex(),
             bytes: content.len() as u64,
             objects,
@@ -54,36 +54,36 @@ impl Fleet {
         self.bucket.put(&file_key(&tenant.id, &parcel.digest), content.into()).await?;
         let files = files
             .into_iter()
-            .map(|(name, part)| (name, StoredFile::in_parcel(&parcel.digest, part)))
+            .map(|(name, part)| (name, StoredFile::in_bundle(&parcel.digest, part)))
             .collect();
         Ok(Some((parcel, files)))
     }
 
     /// `None` if no parcel has it, or none that is whole.
-    pub(super) async fn object_from_parcel(
+    pub(super) async fn object_from_bundle(
         &self,
         tenant: &Tenant,
         digest: Digest,
     ) -> Result<Option<Vec<u8>>> {
-        for (parcel, start, end) in self.parcels_with(tenant, digest).await? {
-            if let Some(part) = self.part_of_parcel(&tenant.id, &parcel, start..end).await? {
+        for (parcel, start, end) in self.bundles_with(tenant, digest).await? {
+            if let Some(part) = self.part_of_bundle(&tenant.id, &parcel, start..end).await? {
                 return Ok(Some(part));
             }
         }
         Ok(None)
     }
 
-    pub(super) async fn parcels_with(
+    pub(super) async fn bundles_with(
         &self,
         tenant: &Tenant,
         digest: Digest,
     ) -> Result<Vec<(String, u32, u32)>> {
         let tenant = tenant.id.clone();
-        self.read(move |tables| tables.parcels_with(&tenant, digest.0)).await
+        self.read(move |tables| tables.bundles_with(&tenant, digest.0)).await
     }
 
     /// `None` if it is missing or damaged.
-    pub(super) async fn part_of_parcel(
+    pub(super) async fn part_of_bundle(
         &self,
         tenant: &str,
         parcel: &str,
@@ -100,7 +100,7 @@ impl Fleet {
 }
 
 /// What cannot be read is left to the usual way, which says why.
-fn pack(tenant: &Tenant, needs: &Needs) -> Option<Packing> {
+fn pack(tenant: &Tenant, needs: &Dependencies) -> Option<Packing> {
     let (mut packing, mut seen) = (Packing::default(), HashSet::new());
     let result = needs.result.filter(|(result, base)| result != base);
     let result = result.map(|(result, base)| Candidate::new(Object::tree(result), Some(base)));
@@ -123,7 +123,7 @@ fn pack(tenant: &Tenant, needs: &Needs) -> Option<Packing> {
     }
     for path in needs.logs.iter().filter(|path| path.exists()) {
         let part = packing.add(std::fs::File::open(path).ok()?)?;
-        packing.files.push((path.strip_prefix(&tenant.places.0).ok()?.to_str()?.into(), part));
+        packing.files.push((path.strip_prefix(&tenant.paths.0).ok()?.to_str()?.into(), part));
     }
     Some(packing).filter(|packing| !packing.content.is_empty())
 }

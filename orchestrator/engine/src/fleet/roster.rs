@@ -20,7 +20,7 @@ pub(super) const HOSTS: &str = "hosts.";
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Beat {
+pub struct Heartbeat {
     /// Hosts that differ in it cannot be in one fleet.
     pub protocol: u32,
     pub version: String,
@@ -57,21 +57,21 @@ pub struct Peer {
 }
 
 #[derive(Clone)]
-pub struct Heard {
-    pub beat: Beat,
+pub struct Member {
+    pub heartbeat: Heartbeat,
     pub written_at: SystemTime,
     pub revision: u64,
     at: Instant,
     lost: CancellationToken,
 }
 
-impl Heard {
+impl Member {
     pub fn is_alive(&self) -> bool {
         !self.lost.is_cancelled()
     }
 }
 
-pub struct Roster {
+pub struct Membership {
     own: String,
     timeout: Duration,
     state: Mutex<State>,
@@ -80,14 +80,14 @@ pub struct Roster {
 
 #[derive(Default)]
 struct State {
-    hosts: BTreeMap<String, Heard>,
+    hosts: BTreeMap<String, Member>,
     /// All that is no heartbeat.
     entries: HashMap<String, Entry>,
     /// The first and the last of our heartbeats that came back without a gap.
     streak: Option<(Instant, Instant)>,
 }
 
-impl Roster {
+impl Membership {
     pub(super) fn new(own: &str, timeout: Duration) -> Self {
         Self { own: own.into(), timeout, state: Mutex::default(), changed: watch::Sender::new(()) }
     }
@@ -96,20 +96,21 @@ impl Roster {
     pub(super) fn note(&self, entry: Entry, run: &str, now: Instant) -> bool {
         let mut state = lock(&self.state);
         if let Some(name) = entry.key.strip_prefix(HOSTS) {
-            let beat = entry.value.as_ref().and_then(|it| serde_json::from_slice::<Beat>(it).ok());
-            let Some(beat) = beat else { return false };
-            if beat.run == run && beat.lost_after.is_none() {
+            let heartbeat =
+                entry.value.as_ref().and_then(|it| serde_json::from_slice::<Heartbeat>(it).ok());
+            let Some(heartbeat) = heartbeat else { return false };
+            if heartbeat.run == run && heartbeat.lost_after.is_none() {
                 self.judge(&mut state, now);
             }
             let earlier = state.hosts.get(name).filter(|it| it.is_alive());
             let lost = earlier.map(|it| it.lost.clone()).unwrap_or_default();
-            if beat.has_left || beat.lost_after.is_some() {
+            if heartbeat.has_left || heartbeat.lost_after.is_some() {
                 lost.cancel();
             }
             state.hosts.insert(
                 name.into(),
-                Heard {
-                    beat,
+                Member {
+                    heartbeat,
                     written_at: entry.written_at,
                     revision: entry.revision,
                     at: now,
@@ -134,7 +135,7 @@ impl Roster {
         for (name, heard) in
             state.hosts.iter().filter(|(name, it)| **name != self.own && it.is_alive())
         {
-            if now - heard.at.max(since) > Duration::from_millis(heard.beat.timeout_ms) {
+            if now - heard.at.max(since) > Duration::from_millis(heard.heartbeat.timeout_ms) {
                 tracing::warn!(host = name, "a host is lost");
                 heard.lost.cancel();
             }
@@ -163,7 +164,7 @@ impl Roster {
     }
 
     /// By name, those that are lost or have left too.
-    pub fn gather<T>(&self, mut pick: impl FnMut(&str, &Heard) -> Option<T>) -> Vec<T> {
+    pub fn filter_map<T>(&self, mut pick: impl FnMut(&str, &Member) -> Option<T>) -> Vec<T> {
         lock(&self.state).hosts.iter().filter_map(|(name, heard)| pick(name, heard)).collect()
     }
 
@@ -172,7 +173,7 @@ impl Roster {
     }
 
     pub(super) fn is_running(&self, host: &str, run: &str) -> bool {
-        lock(&self.state).hosts.get(host).is_some_and(|it| it.is_alive() && it.beat.run == run)
+        lock(&self.state).hosts.get(host).is_some_and(|it| it.is_alive() && it.heartbeat.run == run)
     }
 
     pub fn peer(&self, host: &str) -> Option<Peer> {
@@ -180,7 +181,7 @@ impl Roster {
         let heard = state.hosts.get(host).filter(|it| it.is_alive() && host != self.own)?;
         Some(Peer {
             name: host.into(),
-            address: heard.beat.address.clone(),
+            address: heard.heartbeat.address.clone(),
             lost: heard.lost.clone(),
         })
     }
@@ -190,17 +191,19 @@ impl Roster {
     }
 
     /// The other hosts that take new work.
-    pub fn open_peers(&self) -> Vec<(Peer, Beat)> {
-        let all = self
-            .gather(|name, it| (!it.beat.is_stopping).then(|| (name.to_owned(), it.beat.clone())));
+    pub fn open_peers(&self) -> Vec<(Peer, Heartbeat)> {
+        let all = self.filter_map(|name, it| {
+            (!it.heartbeat.is_stopping).then(|| (name.to_owned(), it.heartbeat.clone()))
+        });
         let open = all.into_iter().filter(|(name, _)| !self.is_drained(name));
-        open.filter_map(|(name, beat)| Some((self.peer(&name)?, beat))).collect()
+        open.filter_map(|(name, heartbeat)| Some((self.peer(&name)?, heartbeat))).collect()
     }
 
     /// The chores that one host is enough for are those of the first that lives. No harm comes of two.
-    pub fn is_steward(&self) -> bool {
+    pub fn is_leader(&self) -> bool {
         let state = lock(&self.state);
-        let mut able = state.hosts.iter().filter(|(_, it)| it.is_alive() && !it.beat.is_stopping);
+        let mut able =
+            state.hosts.iter().filter(|(_, it)| it.is_alive() && !it.heartbeat.is_stopping);
         able.next().is_some_and(|(name, _)| *name == self.own)
     }
 }
@@ -215,23 +218,24 @@ mod tests {
 
     #[test]
     fn a_silent_host_is_lost_only_while_our_own_heartbeats_come_back() {
-        let (roster, start) = (Roster::new("a", Duration::from_secs(30)), Instant::now());
-        let beat = |host: &str, second| {
-            let beat = Beat { run: host.into(), timeout_ms: 30_000, ..Beat::default() };
-            let value = Some(serde_json::to_vec(&beat).unwrap().into());
+        let (members, start) = (Membership::new("a", Duration::from_secs(30)), Instant::now());
+        let heartbeat = |host: &str, second| {
+            let heartbeat =
+                Heartbeat { run: host.into(), timeout_ms: 30_000, ..Heartbeat::default() };
+            let value = Some(serde_json::to_vec(&heartbeat).unwrap().into());
             let entry = Entry {
                 key: format!("{HOSTS}{host}"),
                 value,
                 revision: 1,
                 written_at: SystemTime::now(),
             };
-            roster.note(entry, "a", start + Duration::from_secs(second));
-            roster.is_alive("b")
+            members.note(entry, "a", start + Duration::from_secs(second));
+            members.is_alive("b")
         };
-        beat("b", 0);
+        heartbeat("b", 0);
         // NATS is away from 10 to 100.
-        assert_eq!([0, 10, 100, 110, 120, 130].map(|second| beat("a", second)), [true; 6]);
-        assert!(!beat("a", 135));
-        assert!(beat("b", 140));
+        assert_eq!([0, 10, 100, 110, 120, 130].map(|second| heartbeat("a", second)), [true; 6]);
+        assert!(!heartbeat("a", 135));
+        assert!(heartbeat("b", 140));
     }
 }

@@ -10,11 +10,11 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::files::{StoredFile, file_key};
-use super::parcels::Parcel;
+use super::parcels::Bundle;
 use super::{Fleet, id_of_token, token};
 use crate::admission::Load;
 use crate::model::Profile;
-use crate::records::{Content, Kind, Record, Standing};
+use crate::records::{Content, Record, ReplicaState, Table};
 use crate::{Code, Result};
 
 const FORMAT: u8 = 1;
@@ -25,24 +25,24 @@ const MAX_INLINE_BYTES: usize = 256 << 10;
 #[serde(default)]
 pub struct Row {
     pub content: Content,
-    pub about: About,
+    pub about: RowMetadata,
     pub writer: String,
 }
 
 /// What hosts need to know of a record without reading it.
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
-pub struct About {
+pub struct RowMetadata {
     /// Of a task or a sandbox: the one host that may write it, or that finished it.
     pub holder: Option<String>,
     /// Until that has finished.
-    pub post: Option<Post>,
+    pub post: Option<WorkInfo>,
     pub trees: Vec<Digest>,
     pub blobs: Vec<Digest>,
     /// By their paths in the tenant's directory.
     pub files: BTreeMap<String, StoredFile>,
     /// The file that holds its small parts.
-    pub parcel: Option<Parcel>,
+    pub parcel: Option<Bundle>,
     /// The file that holds the row itself.
     pub spill: Option<String>,
     /// What counts as stored, besides objects.
@@ -51,13 +51,13 @@ pub struct About {
 
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Post {
-    Task(TaskPost),
-    Sandbox(SandboxPost),
+pub enum WorkInfo {
+    Task(TaskInfo),
+    Sandbox(SandboxInfo),
 }
 
 #[derive(Clone, Serialize, Deserialize)]
-pub struct TaskPost {
+pub struct TaskInfo {
     pub load: Load,
     pub places: u64,
     pub profile: Profile,
@@ -69,13 +69,14 @@ pub struct TaskPost {
 }
 
 #[derive(Clone, Serialize, Deserialize)]
-pub struct SandboxPost {
+pub struct SandboxInfo {
     pub is_paused: bool,
     /// The kind of host that its memory was last saved on.
     pub machine: String,
     #[serde(default)]
     pub profile: Profile,
-    pub pass_holders: Vec<String>,
+    #[serde(rename = "pass_holders")]
+    pub token_holders: Vec<String>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -113,10 +114,10 @@ impl Row {
     }
 }
 
-impl About {
-    pub(super) fn of(standing: &Standing) -> Result<Self> {
-        let about = serde_json::from_str(standing.about.as_deref().unwrap_or("{}"))?;
-        Ok(Self { holder: standing.holder.clone(), ..about })
+impl RowMetadata {
+    pub(super) fn of(replica: &ReplicaState) -> Result<Self> {
+        let about = serde_json::from_str(replica.about.as_deref().unwrap_or("{}"))?;
+        Ok(Self { holder: replica.holder.clone(), ..about })
     }
 
     pub(super) fn file_digests(&self) -> impl Iterator<Item = &String> {
@@ -125,23 +126,23 @@ impl About {
     }
 }
 
-pub(super) fn key_of(kind: Kind, id: &str) -> String {
+pub(super) fn key_of(kind: Table, id: &str) -> String {
     format!("{}.{}", kind.table(), token(id))
 }
 
-pub(super) fn parse_key(key: &str) -> Option<(Kind, String)> {
+pub(super) fn parse_key(key: &str) -> Option<(Table, String)> {
     let (table, id) = key.split_once('.')?;
-    Some((Kind::of_table(table)?, id_of_token(id)))
+    Some((Table::of_table(table)?, id_of_token(id)))
 }
 
 impl Fleet {
     /// As this host has it, with its standing.
-    pub async fn row(&self, kind: Kind, id: &str) -> Result<(Option<Row>, Standing)> {
+    pub async fn row(&self, kind: Table, id: &str) -> Result<(Option<Row>, ReplicaState)> {
         let id = id.to_owned();
-        let (content, standing) =
-            self.read(move |it| Ok((it.content(kind, &id)?, it.standing(kind, &id)?))).await?;
-        let about = About::of(&standing)?;
-        Ok((content.map(|content| Row { content, about, writer: String::new() }), standing))
+        let (content, replica) =
+            self.read(move |it| Ok((it.content(kind, &id)?, it.replica(kind, &id)?))).await?;
+        let about = RowMetadata::of(&replica)?;
+        Ok((content.map(|content| Row { content, about, writer: String::new() }), replica))
     }
 
     pub(super) async fn encode(&self, key: &str, row: &mut Row) -> Result<Vec<u8>> {

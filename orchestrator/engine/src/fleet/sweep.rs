@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use hotcell_fleet::{Entry, Listed, Table};
+use hotcell_fleet::{Entry, KvTable, Listed};
 use hotcell_store::{Digest, Node, Nodes, Store};
 use tokio::time::timeout;
 
@@ -17,9 +17,9 @@ use super::locks::lock_key;
 use super::objects::each;
 use super::row::key_of;
 use super::usage::{Account, usage_key};
-use super::{About, Fleet, Object, id_of_token, tenant_prefix, token};
-use crate::maintenance::UPLOAD_PATIENCE;
-use crate::records::{Kind, REMOVALS, Survives};
+use super::{Fleet, Object, RowMetadata, id_of_token, tenant_prefix, token};
+use crate::maintenance::UPLOAD_TIMEOUT;
+use crate::records::{Durability, REMOVALS, Table};
 use crate::{Code, Result, Tenant, blocking, lock};
 
 const SWEEP: &str = "sweep-";
@@ -27,7 +27,7 @@ const HORIZON_KEY: &str = "horizon";
 /// A host that is away for longer makes its index anew.
 const MARK_SECONDS: u32 = 7 * 24 * 3600;
 const KEYS_PER_DELETE: usize = 500;
-const LEASE_PATIENCE: Duration = Duration::from_secs(20);
+const LEASE_TIMEOUT: Duration = Duration::from_secs(20);
 
 /// What records name.
 #[derive(Default)]
@@ -37,13 +37,13 @@ pub(super) struct Roots {
 }
 
 impl Roots {
-    fn add(&mut self, about: &About) {
+    fn add(&mut self, about: &RowMetadata) {
         self.objects.extend(about.trees.iter().copied().map(Object::tree));
         self.objects.extend(about.blobs.iter().copied().map(Object::blob));
         self.files.extend(about.file_digests().cloned());
     }
 
-    pub fn add_dropped(&mut self, before: &About, after: Option<&About>) {
+    pub fn add_dropped(&mut self, before: &RowMetadata, after: Option<&RowMetadata>) {
         match after {
             None => self.add(before),
             Some(after) => {
@@ -55,13 +55,13 @@ impl Roots {
 }
 
 /// While it lives, no sweep of its tenant begins.
-pub struct Sharing {
+pub struct UploadGuard {
     fleet: Arc<Fleet>,
     account: Arc<Account>,
     key: String,
 }
 
-impl Drop for Sharing {
+impl Drop for UploadGuard {
     fn drop(&mut self) {
         *lock(&self.account.sharers) -= 1;
         if self.fleet.is_swept(&self.key) {
@@ -75,25 +75,25 @@ fn sweep_name(tenant: &str) -> String {
 }
 
 /// Marks of deletions up to this revision may be gone.
-pub(super) async fn horizon(hosts: &Table) -> Result<u64> {
+pub(super) async fn horizon(hosts: &KvTable) -> Result<u64> {
     let value = hosts.get(HORIZON_KEY).await?.and_then(|entry| entry.value);
     Ok(value.map_or(Ok(0), |value| serde_json::from_slice(&value))?)
 }
 
 impl Fleet {
     /// Waits while the tenant is swept. One who has it must not ask for a second.
-    pub async fn sharing(self: &Arc<Self>, tenant: &str) -> Result<Sharing> {
+    pub async fn begin_upload(self: &Arc<Self>, tenant: &str) -> Result<UploadGuard> {
         let (account, key) = (self.account(tenant), lock_key(&sweep_name(tenant)));
-        let (mut changes, mut leased_at) = (self.roster.changed.subscribe(), Instant::now());
+        let (mut changes, mut leased_at) = (self.members.changed.subscribe(), Instant::now());
         loop {
-            if self.roster.lease().is_some() {
+            if self.members.lease().is_some() {
                 let mut sharers = lock(&account.sharers);
                 if !self.is_swept(&key) {
                     *sharers += 1;
-                    return Ok(Sharing { fleet: self.clone(), account: account.clone(), key });
+                    return Ok(UploadGuard { fleet: self.clone(), account: account.clone(), key });
                 }
                 leased_at = Instant::now();
-            } else if self.hosts.table.is_down() || leased_at.elapsed() > LEASE_PATIENCE {
+            } else if self.hosts.table.is_down() || leased_at.elapsed() > LEASE_TIMEOUT {
                 return Err(Code::Unavailable
                     .because("NATS is unreachable or refuses; try again when it is back"));
             }
@@ -106,13 +106,13 @@ impl Fleet {
     }
 
     fn is_swept(&self, key: &str) -> bool {
-        self.roster.entry(key).is_some_and(|entry| self.is_held(&entry))
+        self.members.entry(key).is_some_and(|entry| self.is_held(&entry))
     }
 
     /// The revisions of the sweeps that this host does not hold up.
     pub(super) fn stillness(&self) -> Vec<u64> {
         let prefix = lock_key(SWEEP);
-        let sweeps = self.roster.entries_under(&prefix).into_iter();
+        let sweeps = self.members.entries_under(&prefix).into_iter();
         let is_still =
             |key: &str| *lock(&self.account(&id_of_token(&key[prefix.len()..])).sharers) == 0;
         sweeps.filter(|entry| is_still(&entry.key)).map(|entry| entry.revision).collect()
@@ -151,7 +151,7 @@ impl Fleet {
         let key = lock_key(&sweep_name(tenant));
         lock(&self.account(tenant).shared).clear();
         if !self.is_swept(&key) {
-            self.swap_host_entry(&key, None, self.roster.entry(&key).map_or(0, |it| it.revision))
+            self.swap_host_entry(&key, None, self.members.entry(&key).map_or(0, |it| it.revision))
                 .await?;
         }
         Ok(())
@@ -160,10 +160,10 @@ impl Fleet {
     /// Removes what no record names, but for uploads of the last hour. Returns how many objects, and
     /// how many bytes.
     pub async fn sweep(self: &Arc<Self>, tenant: &Arc<Tenant>) -> Result<(u64, u64)> {
-        self.settle(REMOVALS).await?;
-        self.settle(&Kind::Template.batch_of(&tenant.id)).await?;
+        self.publish_batch(REMOVALS).await?;
+        self.publish_batch(&KvTable::Template.batch_of(&tenant.id)).await?;
         let held = self.lock(&sweep_name(&tenant.id)).await?;
-        let lease = self.roster.lease();
+        let lease = self.members.lease();
         self.await_stillness(held.revision).await?;
         self.rows.catch_up().await?;
         if let Some(key) = lock(&self.unreadable).iter().next() {
@@ -182,7 +182,7 @@ impl Fleet {
         let (trees, blobs, mut files, broken) =
             tokio::try_join!(list("trees"), list("blobs"), list("files"), list("broken"))?;
         let objects: Vec<_> = named(trees, true).chain(named(blobs, false)).collect();
-        let is_young = |it: &Listed| it.written_at.elapsed().unwrap_or_default() < UPLOAD_PATIENCE;
+        let is_young = |it: &Listed| it.written_at.elapsed().unwrap_or_default() < UPLOAD_TIMEOUT;
         let dropped = self.reach(tenant, released.objects).await?;
         let uploads =
             objects.iter().filter(|(object, it)| is_young(it) && !dropped.contains_key(object));
@@ -215,7 +215,7 @@ impl Fleet {
         rounds.push(files.into_iter().map(|it| it.key).collect());
         for keys in rounds.iter().flat_map(|round| round.chunks(KEYS_PER_DELETE)) {
             // A host that may have counted as lost meanwhile has lost its locks.
-            if lease.is_none() || self.roster.lease() != lease {
+            if lease.is_none() || self.members.lease() != lease {
                 return Err(Code::Unavailable
                     .because("NATS was out of reach during the sweep; run `hotcell gc` again"));
             }
@@ -228,11 +228,12 @@ impl Fleet {
     async fn await_stillness(&self, revision: u64) -> Result<()> {
         self.hosts.reach(revision).await?;
         let (mut changes, deadline) =
-            (self.roster.changed.subscribe(), Instant::now() + 3 * self.timeout);
+            (self.members.changed.subscribe(), Instant::now() + 3 * self.timeout);
         loop {
-            let is_busy =
-                |it: &super::roster::Heard| it.is_alive() && !it.beat.still.contains(&revision);
-            match self.roster.gather(|name, it| is_busy(it).then(|| name.to_owned())).first() {
+            let is_busy = |it: &super::roster::Member| {
+                it.is_alive() && !it.heartbeat.still.contains(&revision)
+            };
+            match self.members.filter_map(|name, it| is_busy(it).then(|| name.to_owned())).first() {
                 None => return Ok(()),
                 Some(host) if Instant::now() > deadline => {
                     return Err(Code::Busy.because(format!(
@@ -313,7 +314,8 @@ impl Fleet {
         let all = self.bucket.list(&tenant_prefix(tenant)).await?;
         self.bucket.delete(all.into_iter().map(|it| it.key).collect()).await?;
         self.queue.remove_lane(&token(tenant)).await?;
-        if let Some(usage) = self.roster.entry(&usage_key(tenant)).filter(|it| it.value.is_some()) {
+        if let Some(usage) = self.members.entry(&usage_key(tenant)).filter(|it| it.value.is_some())
+        {
             self.swap_host_entry(&usage.key, None, usage.revision).await?;
         }
         Ok(())
@@ -322,7 +324,7 @@ impl Fleet {
     /// A deletion leaves a mark in NATS, for hosts that are away. The steward removes old ones there.
     pub async fn forget_old_marks(&self) -> Result<()> {
         let mut reached = horizon(&self.hosts.table).await?;
-        if self.roster.is_steward() {
+        if self.members.is_leader() {
             let marks = self.read(|tables| tables.old_marks(MARK_SECONDS)).await?;
             let last = self.read(|tables| tables.mirrored()).await?.unwrap_or(0).cast_signed();
             // Hosts catch up by waiting for the last revision, so that must stay.
@@ -330,11 +332,13 @@ impl Fleet {
             reached = marks.iter().map(|mark| mark.2.cast_unsigned()).fold(reached, u64::max);
             self.hosts.table.put(HORIZON_KEY, reached.to_string().into()).await?;
             for (table, id, revision) in marks {
-                let Some(kind) = Kind::of_table(&table) else { continue };
+                let Some(kind) = Table::of_table(&table) else { continue };
                 self.rows.table.forget(&key_of(kind, &id), revision.cast_unsigned()).await?;
             }
         }
-        self.records.write(Survives::DaemonsDeath, move |tables| tables.forget_marks(reached)).await
+        self.records
+            .write(Durability::DaemonCrash, move |tables| tables.forget_marks(reached))
+            .await
     }
 }
 

@@ -89,7 +89,7 @@ impl Fleet {
                     tokio::time::sleep(self.interval()).await;
                 }
             }
-            self.board.stirred.notify_one();
+            self.work_index.changed.notify_one();
             tenants = match timeout(self.interval(), engine.admission.changed_tenants()).await {
                 Ok(changed) => changed.iter().filter_map(|id| engine.tenants.with_id(id)).collect(),
                 Err(_) => engine.tenants.all(),
@@ -129,7 +129,7 @@ impl Fleet {
     }
 
     fn shares(&self, tenant: &str) -> (Shares, u64) {
-        let Some(entry) = self.roster.entry(&usage_key(tenant)) else { return Default::default() };
+        let Some(entry) = self.members.entry(&usage_key(tenant)) else { return Default::default() };
         (
             entry.value.and_then(|it| serde_json::from_slice(&it).ok()).unwrap_or_default(),
             entry.revision,
@@ -137,7 +137,7 @@ impl Fleet {
     }
 
     fn elsewhere(&self, shares: &Shares) -> Load {
-        let others = shares.loads.iter().filter(|(host, _)| self.roster.peer(host).is_some());
+        let others = shares.loads.iter().filter(|(host, _)| self.members.peer(host).is_some());
         others.fold(Load::default(), |sum, (_, load)| sum.plus(*load))
     }
 
@@ -155,15 +155,15 @@ impl Fleet {
         usage.sandboxes += others.sandboxes;
         usage.vcpus += others.vcpus;
         usage.memory_bytes += others.memory_bytes;
-        usage.queued += self.board.places(tenant);
+        usage.queued += self.work_index.places(tenant);
         usage
     }
 
     /// How many of a tenant's requests this host may take in a second.
     pub fn request_rate(&self, tenant: &str, quota: u64) -> u64 {
         let is_other = |name: &str| name != self.host;
-        let others = self.roster.gather(|name, it| {
-            it.beat.requests.get(tenant).copied().filter(|_| it.is_alive() && is_other(name))
+        let others = self.members.filter_map(|name, it| {
+            it.heartbeat.requests.get(tenant).copied().filter(|_| it.is_alive() && is_other(name))
         });
         share_of_rate(quota, &others)
     }

@@ -10,7 +10,7 @@ use hotcell_image::{Digest, Hasher};
 use hotcell_protocol::Channel;
 use hotcell_protocol::host::Call;
 
-use super::{expect_done, patiently};
+use super::{expect_done, with_timeout};
 use crate::{Code, Result, blocking};
 
 /// `what` names it in an error.
@@ -23,7 +23,7 @@ pub async fn receive(
 ) -> Result<Digest> {
     let (mut file, mut hasher, mut search) =
         (File::create(path)?, Hasher::sha256(), masker.stream());
-    while let Some(bytes) = patiently(export.read(Channel::Main)).await? {
+    while let Some(bytes) = with_timeout(export.read(Channel::Main)).await? {
         let too_large = || {
             Code::LimitExceeded
                 .because(format!("{what} passes the tenant's quota, or the room on the host"))
@@ -35,7 +35,7 @@ pub async fn receive(
         hasher.update(&bytes);
         file.write_all(&bytes)?;
     }
-    expect_done(patiently(export.reply()).await?)?;
+    expect_done(with_timeout(export.reply()).await?)?;
     blocking(move || Ok(file.sync_all()?)).await?;
     Ok(hasher.finish())
 }

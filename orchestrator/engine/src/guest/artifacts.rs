@@ -46,7 +46,7 @@ pub async fn spool(disk: Arc<Disk>, path: PathBuf, call: Call, max_bytes: u64) -
             let opened = file.take().map_or_else(open, Ok)?;
             Ok(file.insert(opened).write_all_at(&bytes, offset)?)
         };
-        disk.despite_fullness(|| std::future::ready(write())).await?;
+        disk.retry_while_full(|| std::future::ready(write())).await?;
         offset += bytes.len() as u64;
     }
     Ok(())

@@ -8,8 +8,8 @@ use hotcell_protocol::host::Link;
 use hotcell_runtime::{Cell, Checkpoint, Drives, Memory, Vm, renewal};
 use tokio::time::timeout;
 
-use super::{Guest, Placement, Plan, ask, expect_done, patiently, run_claim_command};
-use crate::containment::Witness;
+use super::{Guest, Placement, Plan, ask, expect_done, run_claim_command, with_timeout};
+use crate::containment::LedgerRecorder;
 use crate::model::Start;
 use crate::pool::Lease;
 use crate::{Code, Result};
@@ -17,33 +17,33 @@ use crate::{Code, Result};
 /// The reset of vsock that a snapshot brings can overtake the next connection, and leave it mute.
 /// Another connection loses nothing, so the wait starts short, and doubles. A new VM is slower,
 /// because it has no page yet.
-const MUTE_PATIENCE: Duration = Duration::from_millis(150);
-const MUTE_PATIENCE_OF_NEW_VM: Duration = Duration::from_secs(1);
+const MUTE_TIMEOUT: Duration = Duration::from_millis(150);
+const MUTE_TIMEOUT_OF_NEW_VM: Duration = Duration::from_secs(1);
 
 impl Guest {
     /// Its drives are flushed first, so they are whole even without the memory. Call
-    /// [`Guest::go_on`] or [`Guest::spare_link`] next, also if it fails.
+    /// [`Guest::unfreeze`] or [`Guest::spare_link`] next, also if it fails.
     pub async fn checkpoint(
         &self,
         target: &Checkpoint,
         memory: Memory,
         drives: Drives,
     ) -> Result<u64> {
-        expect_done(self.heed(ask(self.link(), Request::Freeze).await?))?;
+        expect_done(self.check_for_drive_failure(ask(self.link(), Request::Freeze).await?))?;
         let size = self.placement.size;
         Ok(self.vm.vm()?.checkpoint(target, (size.vcpus, size.memory_mib), memory, drives).await?)
     }
 
-    /// Its commands stay frozen until [`Guest::go_on`].
+    /// Its commands stay frozen until [`Guest::unfreeze`].
     pub async fn thaw(
-        witness: &Arc<Witness>,
+        recorder: &Arc<LedgerRecorder>,
         plan: &Plan,
         checkpoint: &Checkpoint,
         earlier: &Placement,
         link: Link,
     ) -> Result<Self> {
-        let engine = &witness.engine;
-        witness.require_sound()?;
+        let engine = &recorder.engine;
+        recorder.require_sound()?;
         let vm = Vm::thaw(&engine.runtime, checkpoint, link).await.map_err(|error| {
             let unfit = || {
                 Code::SnapshotUnfit.because(format!(
@@ -61,23 +61,23 @@ impl Guest {
             ..earlier.clone()
         };
         let vm = Lease::of(Cell::Vm(vm.into()), Start::Restore, &engine.background);
-        let network = witness.serve_network(&vm)?;
-        Ok(Self::of(vm, witness, Some(network), plan, placement))
+        let network = recorder.serve_network(&vm)?;
+        Ok(Self::of(vm, recorder, Some(network), plan, placement))
     }
 
     /// A new guest that runs on from a checkpoint, with entropy and an identity of its own. Where
     /// this host cannot restore the memory, it starts cold.
     pub async fn clone_of(
-        witness: &Arc<Witness>,
+        recorder: &Arc<LedgerRecorder>,
         plan: &Plan,
         checkpoint: &Checkpoint,
         earlier: &Placement,
     ) -> Result<Self> {
-        if let Some(why) = checkpoint.unfitness(&witness.engine.runtime) {
-            return Self::start_cold(witness, plan, (checkpoint, earlier), &why).await;
+        if let Some(why) = checkpoint.unfitness(&recorder.engine.runtime) {
+            return Self::start_cold(recorder, plan, (checkpoint, earlier), &why).await;
         }
-        let guest = Self::thaw(witness, plan, checkpoint, earlier, Link::default()).await?;
-        guest.go_on(true).await?;
+        let guest = Self::thaw(recorder, plan, checkpoint, earlier, Link::default()).await?;
+        guest.unfreeze(true).await?;
         if let Cell::Vm(vm) = &*guest.vm {
             tokio::spawn(vm.share_working_set(checkpoint));
         }
@@ -86,7 +86,7 @@ impl Guest {
 
     /// Lets the VM and its commands run, with the right time and new entropy. A guest that cannot
     /// is given up.
-    pub async fn go_on(&self, is_clone: bool) -> Result<()> {
+    pub async fn unfreeze(&self, is_clone: bool) -> Result<()> {
         let thawed = async {
             let Cell::Vm(vm) = &*self.vm else {
                 self.await_connection().await?;
@@ -95,11 +95,11 @@ impl Guest {
             let was_paused = vm.go_on().await?;
             self.await_connection().await?;
             if is_clone {
-                self.witness.observe(self.link(), &self.plan, &self.placement.caches);
+                self.recorder.observe(self.link(), &self.plan, &self.placement.caches);
             }
             let thaw = self.link().call(Request::Thaw(renewal(is_clone)?));
             let answered = async {
-                let mut patience = if was_paused { MUTE_PATIENCE } else { MUTE_PATIENCE_OF_NEW_VM };
+                let mut patience = if was_paused { MUTE_TIMEOUT } else { MUTE_TIMEOUT_OF_NEW_VM };
                 loop {
                     match timeout(patience, thaw.reply()).await {
                         Ok(reply) => return reply,
@@ -108,7 +108,7 @@ impl Guest {
                     patience *= 2;
                 }
             };
-            expect_done(patiently(answered).await?)
+            expect_done(with_timeout(answered).await?)
         };
         if let Err(error) = thawed.await {
             // If the VM has died, the link is about to close with a better reason.

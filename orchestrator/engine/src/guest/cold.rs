@@ -7,7 +7,7 @@ use hotcell_protocol::{Access, CacheMount, Equipment};
 use hotcell_runtime::{Attachment, Cell, Checkpoint, ColdStart};
 
 use super::{Exported, Guest, Placement, Plan, Workspace, attach, run_claim_command};
-use crate::containment::Witness;
+use crate::containment::LedgerRecorder;
 use crate::model::{Profile, Start};
 use crate::pool::Lease;
 use crate::{Error, Result};
@@ -15,23 +15,23 @@ use crate::{Error, Result};
 impl Guest {
     /// `why` is for its owner. The checkpoint stays as it is.
     pub async fn start_cold(
-        witness: &Arc<Witness>,
+        recorder: &Arc<LedgerRecorder>,
         plan: &Plan,
         (checkpoint, earlier): (&Checkpoint, &Placement),
         why: &str,
     ) -> Result<Self> {
-        let engine = &witness.engine;
-        witness.tenant.require_within_floor(plan.routing.profile)?;
-        let mut vm = lease(witness, plan, checkpoint, earlier).await?;
+        let engine = &recorder.engine;
+        recorder.tenant.require_within_floor(plan.routing.profile)?;
+        let mut vm = lease(recorder, plan, checkpoint, earlier).await?;
         let (attachment, drives) = checkpoint.attachment(plan.access())?;
         let caches = earlier.caches.iter().zip(drives).map(|(cache, drive)| CacheMount {
             path: cache.path.clone(),
             drive: drive.map(|drive| drive.identity),
         });
-        let equipment = Some(Equipment { caches: caches.collect(), ..witness.equipment() });
-        let network = witness.serve_network(&vm)?;
+        let equipment = Some(Equipment { caches: caches.collect(), ..recorder.equipment() });
+        let network = recorder.serve_network(&vm)?;
         attach(&mut vm, &Attachment { equipment, ..attachment }, |link| {
-            witness.observe(link, plan, &earlier.caches)
+            recorder.observe(link, plan, &earlier.caches)
         })
         .await?;
         vm.make_durable().await?;
@@ -43,7 +43,7 @@ impl Guest {
             plan.settings.service(&engine.config.tasks)?.start(vm.link()).await?;
             run_claim_command(engine, plan, vm.link()).await
         };
-        notices.extend(served.await.err().map(|error| witness.masker.mask_text(&error.message)));
+        notices.extend(served.await.err().map(|error| recorder.masker.mask_text(&error.message)));
         let placement = Placement {
             vm: vm.id().into(),
             start: Start::Boot,
@@ -52,22 +52,22 @@ impl Guest {
             is_observed: engine.config.ledger.guest_events,
             ..earlier.clone()
         };
-        Ok(Self { notices, ..Self::of(vm, witness, Some(network), plan, placement) })
+        Ok(Self { notices, ..Self::of(vm, recorder, Some(network), plan, placement) })
     }
 
     /// Reads a copy of a checkpoint's workspace. Nothing of the sandbox's runs.
     pub async fn export_saved(
-        witness: &Arc<Witness>,
+        recorder: &Arc<LedgerRecorder>,
         plan: &Plan,
         checkpoint: &Checkpoint,
         earlier: &Placement,
     ) -> Result<Exported> {
         if plan.routing.profile == Profile::Microvm {
             let workspace = Workspace::Inspected(checkpoint, earlier);
-            return Self::open_sandbox(witness, plan, workspace).await?.export().await;
+            return Self::open_sandbox(recorder, plan, workspace).await?.export().await;
         }
-        let cell = lease(witness, plan, checkpoint, earlier).await?;
-        let guest = Self::of(cell, witness, None, plan, earlier.clone());
+        let cell = lease(recorder, plan, checkpoint, earlier).await?;
+        let guest = Self::of(cell, recorder, None, plan, earlier.clone());
         let container = guest.vm.as_container()?;
         container.mount_to_read(checkpoint.attachment(Access::Inspect)?.0).await?;
         guest.export_on_host(container).await
@@ -75,13 +75,13 @@ impl Guest {
 }
 
 async fn lease(
-    witness: &Witness,
+    recorder: &LedgerRecorder,
     plan: &Plan,
     checkpoint: &Checkpoint,
     earlier: &Placement,
 ) -> Result<Lease> {
-    let engine = &witness.engine;
-    witness.require_sound()?;
+    let engine = &recorder.engine;
+    recorder.require_sound()?;
     engine.offer.require(plan.routing.profile)?;
     let start = ColdStart {
         oci: plan.routing.profile.oci_runtime(),

@@ -37,7 +37,7 @@ impl Guest {
     pub(super) async fn finish_container(&self, container: &Container) -> Result<Exported> {
         let finish = self.link().call(Request::Finish { sync: false });
         self.within_diff_timeout(self.link(), async { expect_done(finish.reply().await?) }).await?;
-        self.witness.await_last_report().await;
+        self.recorder.await_last_report().await;
         self.export_last(container).await
     }
 
@@ -51,13 +51,13 @@ impl Guest {
     pub async fn note_root_changes(&self) -> Result<()> {
         let container =
             self.vm.container().filter(|_| !self.has_noted_root.swap(true, Ordering::Relaxed));
-        let (Some(workbench), witness) =
-            (container.map(Container::workbench), self.witness.clone())
+        let (Some(workbench), recorder) =
+            (container.map(Container::workbench), self.recorder.clone())
         else {
             return Ok(());
         };
         blocking(move || {
-            Ok(workbench.root_changes().map(|changes| witness.note_changes(changes))?)
+            Ok(workbench.root_changes().map(|changes| recorder.note_changes(changes))?)
         })
         .await
     }
@@ -68,8 +68,8 @@ impl Guest {
             return Ok(Exported::unchanged(self.plan.base));
         }
         let export = || {
-            let (workbench, witness, plan) =
-                (container.workbench(), self.witness.clone(), &self.plan);
+            let (workbench, recorder, plan) =
+                (container.workbench(), self.recorder.clone(), &self.plan);
             let (options, base, max_bytes) = (plan.export.clone(), plan.base, plan.disk_bytes);
             let deadline = Instant::now() + self.engine.config.tasks.diff_timeout;
             blocking(move || {
@@ -77,12 +77,12 @@ impl Guest {
                 std::thread::scope(|scope| {
                     let sending = scope
                         .spawn(|| workbench.export(&options, deadline, BufWriter::new(writer)));
-                    let store = &witness.tenant.store;
+                    let store = &recorder.tenant.store;
                     let imported = import::import_withholding(
                         store,
                         base,
                         max_bytes,
-                        &witness.masker,
+                        &recorder.masker,
                         BufReader::new(reader),
                     );
                     let Err(error) =
@@ -103,6 +103,6 @@ impl Guest {
             let exported = export().await;
             self.require_sound_drives().await.and(exported)
         };
-        self.within_diff_timeout(self.link(), self.engine.disk.despite_fullness(attempt)).await
+        self.within_diff_timeout(self.link(), self.engine.disk.retry_while_full(attempt)).await
     }
 }

@@ -15,25 +15,25 @@ pub(super) fn write_failed() -> Error {
 impl Guest {
     /// Why the host has given it up, if it has.
     pub fn failure(&self) -> Option<Error> {
-        self.gauge.failure.get().cloned()
+        self.usage.failure.get().cloned()
     }
 
     /// A guest that has lost a write may read other bytes than it wrote, so it does not run on.
-    pub fn heed(&self, reply: Reply) -> Reply {
+    pub fn check_for_drive_failure(&self, reply: Reply) -> Reply {
         if reply == Reply::DriveFailed {
-            self.gauge.give_up(write_failed());
+            self.usage.give_up(write_failed());
         }
         reply
     }
 
     /// Ask after reading from it, and before believing what was read.
     pub async fn require_sound_drives(&self) -> Result<()> {
-        let gauge = self.gauge.clone();
+        let usage = self.usage.clone();
         let checked = blocking(move || {
-            if gauge.drives.have_failed()? {
-                gauge.give_up(write_failed());
+            if usage.drives.have_failed()? {
+                usage.give_up(write_failed());
             }
-            gauge.read();
+            usage.read();
             Ok(())
         });
         let checked = checked.await;
@@ -42,14 +42,16 @@ impl Guest {
 
     /// From now on, `target` has what this guest has synced, whatever ends the guest or the host.
     pub async fn keep_drives_in(&self, target: Checkpoint) -> Result<()> {
-        let drives = self.gauge.drives.clone();
+        let drives = self.usage.drives.clone();
         blocking(move || Ok(drives.link_as(&target)?)).await
     }
 
     /// Kills every process, and flushes what they wrote. Only [`Guest::release`] may follow.
     pub async fn wind_down(&self) -> Result<()> {
-        expect_done(self.heed(ask(self.link(), Request::Finish { sync: true }).await?))?;
-        self.witness.await_last_report().await;
+        expect_done(
+            self.check_for_drive_failure(ask(self.link(), Request::Finish { sync: true }).await?),
+        )?;
+        self.recorder.await_last_report().await;
         Ok(())
     }
 
@@ -57,7 +59,7 @@ impl Guest {
     pub async fn release(&self) -> Result<()> {
         // It fails for a guest that the host has given up already.
         let _ = self.note_root_changes().await;
-        let drives = self.gauge.drives.clone();
+        let drives = self.usage.drives.clone();
         blocking(move || Ok(drives.release()?)).await
     }
 }

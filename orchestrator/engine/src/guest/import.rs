@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 
 use super::reader::{guest_fault, malformed, store_content};
 use crate::drives::MAX_TIMED_PATHS;
-use crate::finder::Finder;
+use crate::finder::PathLookup;
 use crate::model::{DiffNotes, IgnoredFiles, JsonPath, SpecialFile, Withheld};
 use crate::{Code, Result};
 
@@ -64,7 +64,7 @@ pub fn import_withholding(
     let written = written.take(MAX_TIMED_PATHS + 1).cloned().collect();
     let mut original = TreeBuilder::new(store, base);
     let mut tree = TreeBuilder::new(store, base);
-    let mut base_items = Finder::new(store, base);
+    let mut base_items = PathLookup::new(store, base);
     let mut unmoved = Vec::new();
     let mut batch = store.batch();
     let mut notes = DiffNotes::default();
@@ -139,9 +139,9 @@ pub fn import_withholding(
 }
 
 /// A file whose new name is withheld stays under its old one, unless something else is there now.
-fn put_back(base: &mut Finder<'_>, result: Digest, paths: &[TreePath]) -> Result<Digest> {
+fn put_back(base: &mut PathLookup<'_>, result: Digest, paths: &[TreePath]) -> Result<Digest> {
     let store = base.store;
-    let mut result_items = Finder::new(store, result);
+    let mut result_items = PathLookup::new(store, result);
     let (mut tree, mut batch) = (TreeBuilder::new(store, result), store.batch());
     for path in paths {
         if let (Some(item), None) = (base.find(path)?, result_items.find(path)?) {

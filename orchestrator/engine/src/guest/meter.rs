@@ -19,10 +19,10 @@ const PERIOD: Duration = Duration::from_millis(250);
 const SLACK_BYTES: u64 = 8 << 20;
 
 #[derive(Default)]
-pub struct Meter(Mutex<Vec<Weak<Gauge>>>);
+pub struct DiskMonitor(Mutex<Vec<Weak<DriveUsage>>>);
 
 /// Of one guest.
-pub struct Gauge {
+pub struct DriveUsage {
     engine: Arc<Engine>,
     tenant: Arc<Tenant>,
     pub(super) drives: OwnDrives,
@@ -46,14 +46,14 @@ impl Engine {
             tokio::time::sleep(PERIOD).await;
             let gauges: Vec<_> = lock(&self.meter.0).iter().filter_map(Weak::upgrade).collect();
             if !gauges.is_empty() {
-                let read = move || gauges.iter().for_each(|gauge| gauge.read());
+                let read = move || gauges.iter().for_each(|usage| usage.read());
                 let _ = tokio::task::spawn_blocking(read).await;
             }
         }
     }
 }
 
-impl Gauge {
+impl DriveUsage {
     pub(super) fn of(engine: &Arc<Engine>, tenant: &Arc<Tenant>, cell: &Cell) -> Arc<Self> {
         let drives = cell.drives();
         let (on_disk, bytes) = drives.bytes();
@@ -62,7 +62,7 @@ impl Gauge {
             within_quota: bytes,
             above_reserve: on_disk,
         };
-        let gauge = Arc::new(Self {
+        let usage = Arc::new(Self {
             engine: engine.clone(),
             tenant: tenant.clone(),
             drives,
@@ -71,9 +71,9 @@ impl Gauge {
             failure: SetOnce::new(),
         });
         let mut gauges = lock(&engine.meter.0);
-        gauges.retain(|gauge| gauge.strong_count() > 0);
-        gauges.push(Arc::downgrade(&gauge));
-        gauge
+        gauges.retain(|usage| usage.strong_count() > 0);
+        gauges.push(Arc::downgrade(&usage));
+        usage
     }
 
     pub(super) fn read(&self) {

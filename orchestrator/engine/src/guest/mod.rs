@@ -26,12 +26,12 @@ use tokio::time::timeout;
 use tokio_util::sync::DropGuard;
 
 pub use self::import::{Exported, MAX_NOTES, import};
-use self::meter::Gauge;
-pub use self::meter::Meter;
+pub use self::meter::DiskMonitor;
+use self::meter::DriveUsage;
 pub use self::plan::{Plan, Size, check_env, may_be_root, plan_command, wire_command};
 use self::reader::StreamReader;
 pub use self::reader::guest_fault;
-use crate::containment::Witness;
+use crate::containment::LedgerRecorder;
 use crate::drives::Layers;
 use crate::model::{CacheUse, Start};
 use crate::pool::Lease;
@@ -40,7 +40,7 @@ use crate::{Code, Engine, Error, Result, Tenant, blocking};
 /// How long the guest gets to do what takes it no time when it is well.
 pub const GRACE: Duration = Duration::from_secs(15);
 /// How long it gets for a request that may have to wait behind others.
-pub const PATIENCE: Duration = Duration::from_mins(2);
+pub const REQUEST_TIMEOUT: Duration = Duration::from_mins(2);
 /// A pooled VM can die or freeze unnoticed just before its claim. Another then takes its place.
 const CLAIM_ATTEMPTS: u32 = 3;
 
@@ -65,7 +65,7 @@ pub struct Guest {
     vm: Lease,
     engine: Arc<Engine>,
     tenant: Arc<Tenant>,
-    witness: Arc<Witness>,
+    recorder: Arc<LedgerRecorder>,
     _network: Option<DropGuard>,
     plan: Plan,
     pub placement: Placement,
@@ -73,7 +73,7 @@ pub struct Guest {
     pub attach_time: Duration,
     /// What its owner should know of its start.
     pub notices: Vec<String>,
-    gauge: Arc<Gauge>,
+    usage: Arc<DriveUsage>,
     has_noted_root: AtomicBool,
     _layers: Option<Layers>,
 }
@@ -98,14 +98,14 @@ impl Guest {
     /// called again if another VM is needed. Before a VM is given up, `record` gets `None`: a later
     /// daemon would take one that it cannot find for lost with its work.
     pub async fn open<T, F: Future<Output = Result<()>>>(
-        witness: &Arc<Witness>,
+        recorder: &Arc<LedgerRecorder>,
         plan: &Plan,
         (layers, workspace): (Layers, Workspace<'_>),
         mut record: impl FnMut(Option<Placement>) -> F,
         mut follow: impl FnMut(&Link) -> T,
     ) -> Result<(Self, T)> {
-        let Witness { engine, tenant, .. } = &**witness;
-        witness.require_sound()?;
+        let LedgerRecorder { engine, tenant, .. } = &**recorder;
+        recorder.require_sound()?;
         let (pool, access) = match workspace {
             Workspace::Inspected(..) => (engine.clean_pool()?, Access::Inspect),
             Workspace::Blank => (engine.pool_for(tenant, plan)?, plan.access()),
@@ -120,7 +120,7 @@ impl Guest {
         let attachment = Attachment {
             caches: caches.drives.iter().map(|drive| Some(drive.as_ref()?.path.clone())).collect(),
             equipment: runs_commands
-                .then(|| Equipment { caches: mounts.collect(), ..witness.equipment() }),
+                .then(|| Equipment { caches: mounts.collect(), ..recorder.equipment() }),
             ..attachment(&layers, access)
         };
         let mut attempt = 1;
@@ -156,10 +156,10 @@ impl Guest {
             };
             record(Some(placement.clone())).await?;
             let opened = async {
-                let network = runs_commands.then(|| witness.serve_network(&vm)).transpose()?;
+                let network = runs_commands.then(|| recorder.serve_network(&vm)).transpose()?;
                 let attached = attach(&mut vm, &attachment, |link| {
                     if runs_commands {
-                        witness.observe(link, plan, &caches.uses);
+                        recorder.observe(link, plan, &caches.uses);
                     }
                     (!has_claim_command).then(|| follow(link))
                 });
@@ -174,12 +174,12 @@ impl Guest {
             let error = match opened.await {
                 Ok((network, followed)) => {
                     let (attach_time, _layers) = (claimed.elapsed(), Some(layers));
-                    let guest = Self::of(vm, witness, network, plan, placement);
+                    let guest = Self::of(vm, recorder, network, plan, placement);
                     return Ok((Self { attach_time, _layers, ..guest }, followed));
                 }
                 Err(error) => error,
             };
-            engine.disk.despite_fullness(|| record(None)).await?;
+            engine.disk.retry_while_full(|| record(None)).await?;
             if attempt == CLAIM_ATTEMPTS
                 || matches!(error.code, Code::InvalidRequest | Code::BuildFailed)
             {
@@ -192,20 +192,20 @@ impl Guest {
 
     fn of(
         vm: Lease,
-        witness: &Arc<Witness>,
+        recorder: &Arc<LedgerRecorder>,
         _network: Option<DropGuard>,
         plan: &Plan,
         placement: Placement,
     ) -> Self {
-        let (engine, tenant, witness, plan) =
-            (witness.engine.clone(), witness.tenant.clone(), witness.clone(), plan.clone());
+        let (engine, tenant, recorder, plan) =
+            (recorder.engine.clone(), recorder.tenant.clone(), recorder.clone(), plan.clone());
         Self {
-            gauge: Gauge::of(&engine, &tenant, &vm),
+            usage: DriveUsage::of(&engine, &tenant, &vm),
             notices: Vec::new(),
             vm,
             engine,
             tenant,
-            witness,
+            recorder,
             _network,
             plan,
             placement,
@@ -217,19 +217,19 @@ impl Guest {
 
     /// One that will run for long, and is recorded once it runs.
     pub async fn open_sandbox(
-        witness: &Arc<Witness>,
+        recorder: &Arc<LedgerRecorder>,
         plan: &Plan,
         workspace: Workspace<'_>,
     ) -> Result<Self> {
-        let Witness { engine, tenant, .. } = &**witness;
+        let LedgerRecorder { engine, tenant, .. } = &**recorder;
         let layers = match workspace {
             Workspace::Inspected(..) => engine.layers_to_inspect(tenant, plan).await?,
             _ => engine.layers(tenant, plan).await?,
         };
         let unrecorded = |_| std::future::ready(Ok(()));
         let (mut guest, ()) =
-            Self::open(witness, plan, (layers, workspace), unrecorded, |_| ()).await?;
-        guest.vm.settle();
+            Self::open(recorder, plan, (layers, workspace), unrecorded, |_| ()).await?;
+        guest.vm.mark_long_running();
         if matches!(workspace, Workspace::Blank) {
             guest.vm.make_durable().await?;
         }
@@ -237,8 +237,12 @@ impl Guest {
     }
 
     /// Takes over the VM of an earlier daemon, alive or dead. Call [`Guest::reconnect`] next.
-    pub fn adopt(witness: &Arc<Witness>, plan: &Plan, placement: &Placement) -> Result<Self> {
-        let engine = &witness.engine;
+    pub fn adopt(
+        recorder: &Arc<LedgerRecorder>,
+        plan: &Plan,
+        placement: &Placement,
+    ) -> Result<Self> {
+        let engine = &recorder.engine;
         let vm = placement
             .is_of_this_boot(&engine.host_boot)
             .then(|| Cell::adopt(&engine.runtime, &placement.vm));
@@ -251,8 +255,8 @@ impl Guest {
             placement.start,
             &engine.background,
         );
-        let network = witness.require_sound().and_then(|()| witness.serve_network(&vm))?;
-        Ok(Self::of(vm, witness, Some(network), plan, placement.clone()))
+        let network = recorder.require_sound().and_then(|()| recorder.serve_network(&vm))?;
+        Ok(Self::of(vm, recorder, Some(network), plan, placement.clone()))
     }
 
     /// The calls that the earlier daemon had named, and that the guest has seen.
@@ -262,11 +266,11 @@ impl Guest {
         {
             return Ok(BTreeMap::new());
         }
-        self.await_connection().await.map(|()| self.witness.take_over(self.link()))
+        self.await_connection().await.map(|()| self.recorder.take_over(self.link()))
     }
 
     async fn await_connection(&self) -> Result<()> {
-        if timeout(PATIENCE, self.link().connected()).await.is_err() {
+        if timeout(REQUEST_TIMEOUT, self.link().connected()).await.is_err() {
             self.link().close(LinkError::Closed("the guest did not answer the new daemon".into()));
         }
         Ok(self.link().connected().await?)
@@ -296,16 +300,16 @@ impl Guest {
     /// Kills every process, then exports the changes. With `sync` the drives are flushed first.
     pub async fn finish(&self, sync: bool) -> Result<Exported> {
         // Before the store takes what has passed the quota.
-        self.gauge.read();
+        self.usage.read();
         if let Some(container) = self.vm.container() {
             return self.finish_container(container).await;
         }
         let finish = self.link().call(Request::Finish { sync });
         let export = self.request_export(self.link());
         let exported = async {
-            expect_done(self.heed(finish.reply().await?))?;
+            expect_done(self.check_for_drive_failure(finish.reply().await?))?;
             let exported = self.export_from(self.link(), export).await;
-            self.witness.await_last_report().await;
+            self.recorder.await_last_report().await;
             exported
         };
         self.within_diff_timeout(self.link(), exported).await
@@ -329,8 +333,8 @@ impl Guest {
             self.within_diff_timeout(clean.link(), self.export_from(clean.link(), export)).await
         };
         let patient = timeout(
-            2 * engine.config.tasks.diff_timeout + PATIENCE,
-            engine.disk.despite_fullness(attempt),
+            2 * engine.config.tasks.diff_timeout + REQUEST_TIMEOUT,
+            engine.disk.retry_while_full(attempt),
         );
         patient.await.unwrap_or_else(|_| {
             Err(Code::HostDiskFull.because("the host's disk stayed full; free some space"))
@@ -345,7 +349,7 @@ impl Guest {
     /// A full disk loses nothing: the guest is asked again.
     async fn export_from(&self, link: &Link, mut asked: Option<Call>) -> Result<Exported> {
         let attempt = || self.receive_export(asked.take().or_else(|| self.request_export(link)));
-        self.engine.disk.despite_fullness(attempt).await
+        self.engine.disk.retry_while_full(attempt).await
     }
 
     async fn receive_export(&self, export: Option<Call>) -> Result<Exported> {
@@ -354,7 +358,7 @@ impl Guest {
             return Ok(Exported::unchanged(base));
         };
         let Some(first_bytes) = export.read(Channel::Main).await? else {
-            return Err(match self.heed(export.reply().await?) {
+            return Err(match self.check_for_drive_failure(export.reply().await?) {
                 Reply::Refused(problem) => import::refused(&shown(&problem)),
                 reply => expect_done(reply)
                     .err()
@@ -362,15 +366,15 @@ impl Guest {
             });
         };
         let stream = StreamReader::new(export.clone(), first_bytes);
-        let masker = self.witness.masker.clone();
+        let masker = self.recorder.masker.clone();
         let exported = blocking(move || {
             import::import_withholding(&tenant.store, base, max_bytes, &masker, stream)
         })
         .await;
         // A drive that has failed may be why the export is malformed.
-        export.reply_now().into_iter().for_each(|reply| _ = self.heed(reply));
+        export.reply_now().into_iter().for_each(|reply| _ = self.check_for_drive_failure(reply));
         let exported = exported?;
-        expect_done(self.heed(export.reply().await?)).map(|()| exported)
+        expect_done(self.check_for_drive_failure(export.reply().await?)).map(|()| exported)
     }
 
     async fn within_diff_timeout<T>(
@@ -381,7 +385,7 @@ impl Guest {
         let limit = self.engine.config.tasks.diff_timeout;
         let done = tokio::select! {
             biased;
-            failure = self.gauge.failure.wait() => return Err(failure.clone()),
+            failure = self.usage.failure.wait() => return Err(failure.clone()),
             done = timeout(limit, work) => done,
         };
         self.failure().map_or(Ok(()), Err)?;
@@ -405,7 +409,7 @@ async fn attach<T>(
     attachment: &Attachment,
     follow: impl FnOnce(&Link) -> T,
 ) -> Result<T> {
-    let attached = timeout(PATIENCE, async {
+    let attached = timeout(REQUEST_TIMEOUT, async {
         let claim = vm.claim(attachment).await?;
         let followed = follow(vm.link());
         expect_done(claim.reply().await?)?;
@@ -419,7 +423,7 @@ async fn attach<T>(
 async fn run_claim_command(engine: &Engine, plan: &Plan, link: &Link) -> Result<()> {
     let Some(command) = plan.settings.claim_command(&engine.config.tasks)? else { return Ok(()) };
     let ran = timeout(
-        PATIENCE,
+        REQUEST_TIMEOUT,
         run_to_end(link, "the template's on_claim command", command, |_| std::future::ready(())),
     );
     Ok(ran.await.map_err(|_| {
@@ -428,18 +432,18 @@ async fn run_claim_command(engine: &Engine, plan: &Plan, link: &Link) -> Result<
 }
 
 /// Gives the guest a while to do its part of `work`.
-pub async fn patiently<T>(work: impl Future<Output = Result<T, LinkError>>) -> Result<T> {
+pub async fn with_timeout<T>(work: impl Future<Output = Result<T, LinkError>>) -> Result<T> {
     let silent = |_| {
-        let limit = humantime::format_duration(PATIENCE);
+        let limit = humantime::format_duration(REQUEST_TIMEOUT);
         Code::GuestFailed.because(format!(
             "the guest has not answered for {limit}; try again, or remove the sandbox"
         ))
     };
-    Ok(timeout(PATIENCE, work).await.map_err(silent)??)
+    Ok(timeout(REQUEST_TIMEOUT, work).await.map_err(silent)??)
 }
 
 pub async fn ask(link: &Link, request: Request) -> Result<Reply> {
-    patiently(async { link.call_in_turn(request).await.reply().await }).await
+    with_timeout(async { link.call_in_turn(request).await.reply().await }).await
 }
 
 /// For a request that has nothing to say but that it is done.

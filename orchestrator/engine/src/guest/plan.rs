@@ -16,7 +16,7 @@ use crate::model::{
     CommandSpec, Origin, Routing, SandboxSpec, Start, TemplateSettings, from_base64,
 };
 use crate::template::{self, DEFAULT_TEMPLATE, Template};
-use crate::tenancy::Hold;
+use crate::tenancy::GcPin;
 use crate::{Code, Engine, Error, Result, Tenant, blocking};
 
 /// A request must fit one frame to the guest.
@@ -173,9 +173,9 @@ impl Plan {
     }
 
     /// Fails unless the tenant has those trees, and keeps them from the garbage collector.
-    pub async fn take_hold(&self, tenant: &Arc<Tenant>) -> Result<Hold> {
+    pub async fn pin_inputs(&self, tenant: &Arc<Tenant>) -> Result<GcPin> {
         let (hold, trees, tenant) =
-            (tenant.gather(&self.trees(), &[]).await?, self.trees(), tenant.clone());
+            (tenant.fetch_and_pin(&self.trees(), &[]).await?, self.trees(), tenant.clone());
         blocking(move || {
             let mut fields = ["base", "git_dir"].into_iter().zip(trees);
             fields

@@ -1,7 +1,7 @@
 //! How many warm VMs the tenants' pools may have. They take only the memory that running guests
 //! leave, of their tenant's quota and of the host's, and share that evenly.
 
-pub struct Wish {
+pub struct PoolRequest {
     /// Its place in the list of tenants.
     pub tenant: usize,
     /// Of one VM.
@@ -12,10 +12,14 @@ pub struct Wish {
 }
 
 /// The VMs that each pool is allowed.
-pub fn share_out(wishes: &[Wish], mut tenant_room: Vec<u64>, mut host_room: u64) -> Vec<usize> {
+pub fn share_out(
+    wishes: &[PoolRequest],
+    mut tenant_room: Vec<u64>,
+    mut host_room: u64,
+) -> Vec<usize> {
     let (mut allowed, mut taken) = (vec![0; wishes.len()], vec![0; tenant_room.len()]);
     // Room to grow comes only after all that is wanted now.
-    for wanted in [|wish: &Wish| wish.now, |wish: &Wish| wish.most] {
+    for wanted in [|wish: &PoolRequest| wish.now, |wish: &PoolRequest| wish.most] {
         loop {
             let unmet = wishes.iter().enumerate().filter(|(at, wish)| {
                 allowed[*at] < wanted(wish)
@@ -38,7 +42,7 @@ mod tests {
 
     #[test]
     fn pools_stay_within_both_limits_and_a_greedy_tenant_gets_only_its_share() {
-        let wish = |tenant, now, most| Wish { tenant, memory: 10, now, most };
+        let wish = |tenant, now, most| PoolRequest { tenant, memory: 10, now, most };
         let wishes = [wish(0, 8, 32), wish(0, 8, 32), wish(1, 2, 8)];
         assert_eq!(share_out(&wishes, vec![1000, 1000], 1000), [32, 32, 8]);
         assert_eq!(share_out(&wishes, vec![45, 1000], 1000), [2, 2, 8]);

@@ -18,7 +18,7 @@ impl Lease {
     }
 
     /// From now on, refills do not yield to it.
-    pub fn settle(&mut self) {
+    pub fn mark_long_running(&mut self) {
         self.in_use = None;
     }
 }

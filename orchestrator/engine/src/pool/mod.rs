@@ -17,7 +17,7 @@ use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-pub use self::allowance::{Wish, share_out};
+pub use self::allowance::{PoolRequest, share_out};
 use self::demand::Demand;
 pub use self::lease::Lease;
 pub use self::target::Target;
@@ -57,7 +57,7 @@ pub struct Pool {
 }
 
 #[derive(Default)]
-pub struct State {
+pub struct PoolState {
     pub status: PoolStatus,
     pub least: usize,
     pub most: usize,
@@ -125,11 +125,11 @@ impl Pool {
         Ok(lease)
     }
 
-    pub fn state(&self) -> State {
+    pub fn state(&self) -> PoolState {
         let ready = lock(&self.ready).iter().filter(|vm| vm.is_alive()).count();
         let error = lock(&self.backoff).as_ref().map(|backoff| backoff.error.clone());
         let target = lock(&self.target);
-        State {
+        PoolState {
             status: PoolStatus { ready, target: self.within_allowance(target.now) },
             least: target.least,
             most: target.most,

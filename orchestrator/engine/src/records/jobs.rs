@@ -85,7 +85,7 @@ fn rewrite_below(value: &mut Value, change: &impl Fn(Value) -> Result<Value>) ->
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::records::{Content, Kind, Records, Survives};
+    use crate::records::{Content, Durability, Records, Table};
 
     #[test]
     fn variables_come_back_whole_and_are_in_no_file_whoever_wrote_them() {
@@ -107,10 +107,10 @@ mod tests {
         records.read_now(|tables| tables.act_as("here")).unwrap();
         let (record, shared) = ("{}".into(), Some(job("of-the-fleet").to_string()));
         let content = Content { record, job: shared, ..Content::default() };
-        let write = |tables: &Tables<'_>| tables.overwrite(Kind::Task, "new", Some(&content));
-        records.write_now(Survives::PowerLoss, write).unwrap();
+        let write = |tables: &Tables<'_>| tables.overwrite(Table::Task, "new", Some(&content));
+        records.write_now(Durability::PowerLoss, write).unwrap();
         for (id, value) in [("old", "of-a-release"), ("new", "of-the-fleet")] {
-            let stored = records.read_now(|tables| tables.content(Kind::Task, id)).unwrap();
+            let stored = records.read_now(|tables| tables.content(Table::Task, id)).unwrap();
             assert_eq!(stored.unwrap().job, Some(job(value).to_string()));
             assert!(!is_on_disk(value));
         }

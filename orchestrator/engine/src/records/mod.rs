@@ -19,9 +19,9 @@ use serde::de::DeserializeOwned;
 use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
 
-pub use self::shared::{ADMINISTRATION, Content, Kind, REMOVALS, Standing};
+pub use self::shared::{ADMINISTRATION, Content, REMOVALS, ReplicaState, Table};
 use crate::tenancy::require_client;
-use crate::{Code, Result, Turns, blocking, lock};
+use crate::{Code, KeyedMutex, Result, blocking, lock};
 
 /// A page ends early once its records are this large.
 const PAGE_BYTES: usize = 4 << 20;
@@ -44,14 +44,14 @@ pub trait Record: Serialize + DeserializeOwned + Send + 'static {
 
 /// What a write survives once it has returned.
 #[derive(Clone, Copy)]
-pub enum Survives {
+pub enum Durability {
     PowerLoss,
     /// Enough for what describes a running VM, and it waits for no disk.
-    DaemonsDeath,
+    DaemonCrash,
 }
 
 /// A record with its position and its length.
-type Row<R> = (i64, usize, R);
+type Positioned<R> = (i64, usize, R);
 
 /// Which page of a list.
 #[derive(Debug, Clone, Copy)]
@@ -77,7 +77,7 @@ impl Paging {
     /// Those of `rows` that `wanted` takes, and the next cursor.
     fn fill<R>(
         self,
-        rows: impl Iterator<Item = Result<Row<R>>>,
+        rows: impl Iterator<Item = Result<Positioned<R>>>,
         wanted: impl Fn(&R) -> bool,
     ) -> Result<(Vec<R>, Option<String>)> {
         let (mut page, mut bytes, mut scanned, mut last) = (Vec::new(), 0, 0, 0);
@@ -123,8 +123,8 @@ pub struct Records {
     committed: Arc<Notify>,
     keys: Arc<HostKeys>,
     /// All tenants share the database, so each gets one lookup and one scan at a time.
-    lookups: Arc<Turns>,
-    scans: Arc<Turns>,
+    lookups: Arc<KeyedMutex>,
+    scans: Arc<KeyedMutex>,
 }
 
 impl Records {
@@ -140,7 +140,7 @@ impl Records {
         schema::migrate(&database, path)?;
         let (committed, lookups, scans) = Default::default();
         let records = Self { database: Arc::new(database.into()), committed, keys, lookups, scans };
-        records.write_now(Survives::PowerLoss, |tables| tables.seal_plain_jobs())?;
+        records.write_now(Durability::PowerLoss, |tables| tables.seal_plain_jobs())?;
         if let Err(error) = records.read_now(|tables| tables.forget_deleted()) {
             tracing::error!(%error, "cannot empty the database's log");
         }
@@ -155,13 +155,13 @@ impl Records {
     /// All of `change` happens, or none of it.
     pub fn write_now<T>(
         &self,
-        survives: Survives,
+        durability: Durability,
         change: impl FnOnce(&Tables<'_>) -> Result<T>,
     ) -> Result<T> {
         let mut database = lock(&self.database);
-        database.execute_batch(match survives {
-            Survives::PowerLoss => "PRAGMA synchronous = FULL",
-            Survives::DaemonsDeath => "PRAGMA synchronous = NORMAL",
+        database.execute_batch(match durability {
+            Durability::PowerLoss => "PRAGMA synchronous = FULL",
+            Durability::DaemonCrash => "PRAGMA synchronous = NORMAL",
         })?;
         let transaction = database.transaction()?;
         let value = change(&Tables(&transaction, &self.keys))?;
@@ -181,16 +181,16 @@ impl Records {
 
     pub async fn write<T: Send + 'static>(
         &self,
-        survives: Survives,
+        durability: Durability,
         change: impl FnOnce(&Tables<'_>) -> Result<T> + Send + 'static,
     ) -> Result<T> {
         let records = self.clone();
-        blocking(move || records.write_now(survives, change)).await
+        blocking(move || records.write_now(durability, change)).await
     }
 
     pub async fn find<R: Record>(&self, tenant: &str, key: &str) -> Result<Option<R>> {
         let (records, tenant, key) = (self.clone(), tenant.to_owned(), key.to_owned());
-        let turn = self.lookups.take(&tenant).await;
+        let turn = self.lookups.lock(&tenant).await;
         blocking(move || (records.read_now(|tables| tables.find(&tenant, &key)), turn).0).await
     }
 
@@ -200,7 +200,7 @@ impl Records {
         tenant: &str,
         walk: impl FnOnce(&Self) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        let (records, turn) = (self.clone(), self.scans.take(tenant).await);
+        let (records, turn) = (self.clone(), self.scans.lock(tenant).await);
         let stop = CancellationToken::new();
         let _stop_on_drop = stop.clone().drop_guard();
         blocking(move || {
@@ -266,7 +266,7 @@ impl Records {
         tenant: Option<&str>,
         parent: &str,
         before: i64,
-    ) -> impl Iterator<Item = Result<Row<R>>> {
+    ) -> impl Iterator<Item = Result<Positioned<R>>> {
         let owner = if tenant.is_some() { "tenant = ?1" } else { "?1 IS NULL" };
         let query = format!(
             "SELECT sequence, record FROM {} WHERE {owner} AND parent = ?2 AND sequence < ?3
@@ -399,14 +399,14 @@ impl Tables<'_> {
 
     fn row<T>(&self, query: &str, values: impl Params) -> Result<Option<T>>
     where
-        T: for<'a> TryFrom<&'a rusqlite::Row<'a>, Error = rusqlite::Error>,
+        T: for<'a> TryFrom<&'a rusqlite::Positioned<'a>, Error = rusqlite::Error>,
     {
         Ok(self.0.prepare_cached(query)?.query_row(values, |row| row.try_into()).optional()?)
     }
 
     fn rows<T>(&self, query: &str, values: impl Params) -> Result<Vec<T>>
     where
-        T: for<'a> TryFrom<&'a rusqlite::Row<'a>, Error = rusqlite::Error>,
+        T: for<'a> TryFrom<&'a rusqlite::Positioned<'a>, Error = rusqlite::Error>,
     {
         let mut statement = self.0.prepare_cached(query)?;
         Ok(statement.query_map(values, |row| row.try_into())?.collect::<Result<_, _>>()?)

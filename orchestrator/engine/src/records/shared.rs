@@ -15,7 +15,7 @@ pub const REMOVALS: &str = "removals";
 
 /// The tables that are shared. A task's evidence goes with the task.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Kind {
+pub enum Table {
     Tenant,
     Key,
     Audit,
@@ -27,9 +27,9 @@ pub enum Kind {
     Task,
 }
 
-impl Kind {
+impl Table {
     const ALL: [Self; 9] = {
-        use Kind::*;
+        use Table::*;
         [Tenant, Key, Audit, Template, Snapshot, Command, Diff, Sandbox, Task]
     };
 
@@ -93,7 +93,7 @@ pub struct Content {
 }
 
 #[derive(Clone, Default)]
-pub struct Standing {
+pub struct ReplicaState {
     pub tenant: String,
     /// 0 until it is published.
     pub revision: u64,
@@ -110,12 +110,12 @@ impl Tables<'_> {
         let mut script =
             "PRAGMA temp_store = MEMORY; CREATE TEMP TABLE writer (host TEXT);".to_owned();
         let is_own = "(SELECT host FROM writer) NOTNULL";
-        for kind in Kind::ALL {
+        for kind in Table::ALL {
             let table = kind.table();
             for (event, row) in [("INSERT", "NEW"), ("UPDATE", "NEW"), ("DELETE", "OLD")] {
                 let is_removal = event == "DELETE";
                 // A task is written in the fleet first.
-                if is_removal || kind != Kind::Task {
+                if is_removal || kind != Table::Task {
                     let note = note_change(kind, row, is_removal, "WHERE true");
                     script += &format!(
                         "CREATE TEMP TRIGGER note_{event}_{table} AFTER {event} ON {table}
@@ -139,16 +139,16 @@ impl Tables<'_> {
 
     /// For what a host brings into the fleet that it founds.
     pub fn note_all_as_changed(&self) -> Result<()> {
-        let note = |kind: Kind| {
+        let note = |kind: Table| {
             note_change(kind, "it", false, &format!("FROM {} it WHERE true", kind.table()))
         };
-        let by_table = Kind::ALL.map(note).concat();
+        let by_table = Table::ALL.map(note).concat();
         Ok(self.0.execute_batch(&by_table)?)
     }
 
     /// Whether it holds more than every home does.
     pub fn has_users_data(&self) -> Result<bool> {
-        let tables = [Kind::Key, Kind::Template, Kind::Snapshot, Kind::Sandbox, Kind::Task];
+        let tables = [Table::Key, Table::Template, Table::Snapshot, Table::Sandbox, Table::Task];
         let any =
             tables.map(|kind| format!("EXISTS (SELECT 1 FROM {}) OR ", kind.table())).concat();
         let query = format!("SELECT {any} (SELECT COUNT(*) FROM tenants) > 1");
@@ -156,7 +156,7 @@ impl Tables<'_> {
     }
 
     pub fn empty_index(&self) -> Result<()> {
-        let tables = Kind::ALL.map(Kind::table).into_iter().chain([
+        let tables = Table::ALL.map(Table::table).into_iter().chain([
             "evidence",
             "shared",
             "parcelled",
@@ -176,17 +176,20 @@ impl Tables<'_> {
         self.execute("REPLACE INTO mirror VALUES (0, ?1)", [revision.cast_signed()])
     }
 
-    pub fn standing(&self, kind: Kind, id: &str) -> Result<Standing> {
+    pub fn replica(&self, kind: Table, id: &str) -> Result<ReplicaState> {
         let query = "SELECT tenant, revision, holder, about, batch, changed FROM shared WHERE kind = ?1 AND id = ?2";
         let row = self.row::<(_, i64, _, _, String, i64)>(query, (kind.table(), id))?;
-        Ok(row.map_or_else(Standing::default, |(tenant, revision, holder, about, batch, place)| {
-            let change = (place > 0).then_some((batch, place));
-            Standing { tenant, revision: revision.cast_unsigned(), holder, about, change }
-        }))
+        Ok(row.map_or_else(
+            ReplicaState::default,
+            |(tenant, revision, holder, about, batch, place)| {
+                let change = (place > 0).then_some((batch, place));
+                ReplicaState { tenant, revision: revision.cast_unsigned(), holder, about, change }
+            },
+        ))
     }
 
-    pub fn set_standing(&self, kind: Kind, id: &str, standing: &Standing) -> Result<()> {
-        let Standing { tenant, revision, holder, about, change } = standing;
+    pub fn set_replica(&self, kind: Table, id: &str, replica: &ReplicaState) -> Result<()> {
+        let ReplicaState { tenant, revision, holder, about, change } = replica;
         let (batch, place) = change.clone().unwrap_or_default();
         self.execute(
             "REPLACE INTO shared VALUES (?, ?, ?, ?, ?, ?, ?, ?, unixepoch())",
@@ -197,7 +200,7 @@ impl Tables<'_> {
     /// Unless it has changed again.
     pub fn mark_published(
         &self,
-        kind: Kind,
+        kind: Table,
         id: &str,
         (batch, place): &(String, i64),
     ) -> Result<()> {
@@ -207,9 +210,9 @@ impl Tables<'_> {
         )
     }
 
-    pub fn content(&self, kind: Kind, id: &str) -> Result<Option<Content>> {
+    pub fn content(&self, kind: Table, id: &str) -> Result<Option<Content>> {
         let of_task = match kind {
-            Kind::Task => {
+            Table::Task => {
                 "(SELECT record FROM evidence WHERE id = ?1), idempotency_key, request_hash"
             }
             _ => "NULL, NULL, NULL",
@@ -250,11 +253,11 @@ impl Tables<'_> {
     }
 
     /// Takes the fleet's word, which is no change of ours.
-    pub fn overwrite(&self, kind: Kind, id: &str, content: Option<&Content>) -> Result<()> {
+    pub fn overwrite(&self, kind: Table, id: &str, content: Option<&Content>) -> Result<()> {
         let host: Option<(String,)> = self.row("SELECT host FROM writer", [])?;
         self.execute("UPDATE writer SET host = NULL", [])?;
         self.replace(kind.table(), id, content)?;
-        if kind == Kind::Task {
+        if kind == Table::Task {
             let evidence = content.and_then(|task| {
                 let (tenant, record) = (task.tenant.clone(), task.evidence.clone()?);
                 Some(Content {
@@ -300,10 +303,10 @@ impl Tables<'_> {
         Ok(batches.into_iter().map(|(batch,)| batch).collect())
     }
 
-    pub fn changes_in(&self, batch: &str) -> Result<Vec<(Kind, String)>> {
+    pub fn changes_in(&self, batch: &str) -> Result<Vec<(Table, String)>> {
         let query = "SELECT kind, id FROM shared WHERE changed AND batch = ?1 ORDER BY changed";
         let changes = self.rows::<(String, String)>(query, [batch])?.into_iter();
-        Ok(changes.filter_map(|(kind, id)| Some((Kind::of_table(&kind)?, id))).collect())
+        Ok(changes.filter_map(|(kind, id)| Some((Table::of_table(&kind)?, id))).collect())
     }
 
     pub fn count_changes(&self) -> Result<u32> {
@@ -328,7 +331,7 @@ impl Tables<'_> {
     }
 
     /// With `part`, notes where in a parcel an object is, and without, forgets that.
-    pub fn set_parcelled(
+    pub fn set_bundled(
         &self,
         object: (&str, [u8; 32], &str),
         part: Option<&Range<u32>>,
@@ -347,7 +350,7 @@ impl Tables<'_> {
     }
 
     /// A few of the parcels that have an object, each with its start and end there.
-    pub fn parcels_with(&self, tenant: &str, digest: [u8; 32]) -> Result<Vec<(String, u32, u32)>> {
+    pub fn bundles_with(&self, tenant: &str, digest: [u8; 32]) -> Result<Vec<(String, u32, u32)>> {
         self.rows(
             "SELECT parcel, start, end FROM parcelled WHERE tenant = ? AND digest = ? LIMIT 3",
             (tenant, digest),
@@ -368,7 +371,7 @@ impl Tables<'_> {
     }
 }
 
-fn note_change(kind: Kind, row: &str, is_removal: bool, source: &str) -> String {
+fn note_change(kind: Table, row: &str, is_removal: bool, source: &str) -> String {
     let (table, batch) = (kind.table(), kind.batch(row, is_removal));
     format!(
         "INSERT INTO shared SELECT '{table}', {row}.id, {row}.tenant, 0, (SELECT host FROM writer), NULL, {batch},
@@ -380,7 +383,7 @@ fn note_change(kind: Kind, row: &str, is_removal: bool, source: &str) -> String 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::records::{Records, Survives};
+    use crate::records::{Durability, Records};
 
     #[test]
     fn own_writes_wait_in_order_and_those_to_another_hosts_work_are_ignored() {
@@ -398,22 +401,22 @@ mod tests {
             tables.execute("UPDATE sandboxes SET record = '2'", [])?;
             assert_eq!(
                 tables.changes_in("s1")?,
-                [(Kind::Command, "c1".into()), (Kind::Sandbox, "s1".into())]
+                [(Table::Command, "c1".into()), (Table::Sandbox, "s1".into())]
             );
 
-            tables.overwrite(Kind::Sandbox, "s1", Some(&content("")))?;
-            tables.set_standing(
-                Kind::Sandbox,
+            tables.overwrite(Table::Sandbox, "s1", Some(&content("")))?;
+            tables.set_replica(
+                Table::Sandbox,
                 "s1",
-                &Standing { holder: Some("there".into()), ..Standing::default() },
+                &ReplicaState { holder: Some("there".into()), ..ReplicaState::default() },
             )?;
             tables.execute("UPDATE sandboxes SET record = '3'", [])?;
             tables.replace("commands", "c2", Some(&content("s1")))?;
-            assert_eq!(tables.content(Kind::Sandbox, "s1")?.unwrap().record, "1");
-            assert!(tables.content(Kind::Command, "c2")?.is_none());
-            assert_eq!(tables.changes_in("s1")?, [(Kind::Command, "c1".into())]);
+            assert_eq!(tables.content(Table::Sandbox, "s1")?.unwrap().record, "1");
+            assert!(tables.content(Table::Command, "c2")?.is_none());
+            assert_eq!(tables.changes_in("s1")?, [(Table::Command, "c1".into())]);
             Ok(())
         };
-        records.write_now(Survives::DaemonsDeath, check).unwrap();
+        records.write_now(Durability::DaemonCrash, check).unwrap();
     }
 }

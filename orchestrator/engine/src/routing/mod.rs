@@ -6,12 +6,12 @@ mod scan;
 
 use std::sync::Arc;
 
-pub use self::offer::Offer;
+pub use self::offer::AvailableProfiles;
 use self::policy::Risks;
 pub use self::scan::Scans;
 use crate::guest::Plan;
 use crate::model::{Profile, ProfileChoice, Routing, Trust};
-use crate::{Code, Engine, Error, Lane, Result, Tenant, lock};
+use crate::{Code, Engine, Error, Result, Tenant, WorkClass, lock};
 
 impl Engine {
     /// Work that needs a profile which the host lacks is refused, and never gets a weaker one.
@@ -85,9 +85,9 @@ async fn floor_of(tenant: &Arc<Tenant>, plan: &Plan, root: bool) -> Result<(Prof
         (Trust::External, _) => None,
         (_, Some(known)) => known,
         (_, None) => {
-            let (held, tree) = (plan.take_hold(tenant).await?, plan.base);
+            let (held, tree) = (plan.pin_inputs(tenant).await?, plan.base);
             let scan = move |it: &Tenant| (it.scans.find_sign(&it.store, tree), held).0;
-            tenant.compute(Lane::Long, scan).await?
+            tenant.compute(WorkClass::Long, scan).await?
         }
     };
     let risks = Risks {

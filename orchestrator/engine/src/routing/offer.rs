@@ -25,7 +25,7 @@ impl Profile {
     }
 }
 
-pub struct Offer {
+pub struct AvailableProfiles {
     /// From the cheapest on.
     pub warm: Vec<Profile>,
     /// The operator has named none, so any that works is run when a task asks for it.
@@ -34,7 +34,7 @@ pub struct Offer {
     proven: Mutex<BTreeSet<Profile>>,
 }
 
-impl Offer {
+impl AvailableProfiles {
     pub fn new(config: &Host, home: &Path) -> Self {
         let (warm, is_open) = (config.warm_profiles(), config.profiles.is_none());
         Self {

@@ -7,32 +7,32 @@ use std::time::SystemTime;
 use hotcell_runtime::{Checkpoint, Drives, Memory, random_hex, remove_path};
 use serde::{Deserialize, Serialize};
 
-use super::{Job, LiveSandbox};
-use crate::containment::Witness;
+use super::{LiveSandbox, SandboxJob};
+use crate::containment::LedgerRecorder;
 use crate::guest::Guest;
 use crate::model::{CheckpointEntry, Sandbox, SaveRequest, timestamp};
-use crate::records::Kind;
+use crate::records::Table;
 use crate::tenancy::check_name;
 use crate::{Code, Engine, Error, Result, Tenant, blocking, lock};
 
 const MAX_CHECKPOINTS: usize = 32;
 
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Saved {
+pub struct CheckpointRef {
     directory: String,
     pub(super) bytes: u64,
 }
 
-impl Saved {
+impl CheckpointRef {
     /// Gives a guest's drives their second name. The caller records that, or sweeps.
-    pub(super) async fn drives_of(witness: &Witness, guest: &Guest) -> Result<Self> {
+    pub(super) async fn drives_of(recorder: &LedgerRecorder, guest: &Guest) -> Result<Self> {
         let saved = Self { directory: random_hex::<8>()?, bytes: 0 };
-        let dir = witness.tenant.places.checkpoints_of(&witness.id).join(&saved.directory);
+        let dir = recorder.tenant.paths.checkpoints_of(&recorder.id).join(&saved.directory);
         guest.keep_drives_in(Checkpoint { dir }).await.map(|()| saved)
     }
 }
 
-impl Job {
+impl SandboxJob {
     /// The bytes of each directory that no longer changes.
     pub(super) fn saved(&self) -> BTreeMap<String, u64> {
         self.checkpoints
@@ -54,8 +54,8 @@ impl Engine {
     ) -> Result<Sandbox> {
         let live = self.live_sandbox(tenant, id).await?;
         check_name("checkpoint", &name)?;
-        live.require_leave_to_save(request.allow_secrets)?;
-        self.to_its_end(tenant, async move {
+        live.require_may_save_memory(request.allow_secrets)?;
+        self.run_detached(tenant, async move {
             let _alone = live.workspace.write().await;
             if lock(&live.job).checkpoints.keys().filter(|other| **other != name).count()
                 >= MAX_CHECKPOINTS
@@ -82,7 +82,7 @@ impl Engine {
             let taken = taken.await;
             live.sweep_checkpoints().await;
             let taken = taken?;
-            live.engine.settle(&live.id).await.map(|()| taken)
+            live.engine.publish_batch(&live.id).await.map(|()| taken)
         })
         .await
     }
@@ -94,7 +94,7 @@ impl Engine {
         name: String,
     ) -> Result<()> {
         let live = self.live_sandbox(tenant, id).await?;
-        self.to_its_end(tenant, async move {
+        self.run_detached(tenant, async move {
             let _alone = live.workspace.write().await;
             live.named(&name)?;
             let edited = live.edit(|record, job| {
@@ -120,7 +120,7 @@ impl Engine {
             self.stop_awaiting_host(tenant, id).await?;
         }
         let live = self.live_sandbox(tenant, id).await?;
-        self.to_its_end(tenant, async move {
+        self.run_detached(tenant, async move {
             let _alone = live.workspace.write().await;
             live.require_not_ending()?;
             let (engine, saved, placement) =
@@ -131,30 +131,30 @@ impl Engine {
                 // In the place of the guest that it is about to end.
                 false => engine.admission.occupy(&live.tenant, placement.size.load()),
             };
-            let guest = live.clone_of(&saved, &live.witness).await?;
+            let guest = live.clone_of(&saved, &live.recorder).await?;
             let rolled_back =
-                live.go_on_with(guest, ticket, Some("the sandbox was rolled back")).await;
+                live.switch_guest(guest, ticket, Some("the sandbox was rolled back")).await;
             live.sweep_checkpoints().await;
             let rolled_back = rolled_back?;
-            engine.settle(&live.id).await.map(|()| rolled_back)
+            engine.publish_batch(&live.id).await.map(|()| rolled_back)
         })
         .await
     }
 }
 
 impl LiveSandbox {
-    pub(super) fn checkpoint(&self, saved: &Saved) -> Checkpoint {
-        Checkpoint { dir: self.tenant.places.checkpoints_of(&self.id).join(&saved.directory) }
+    pub(super) fn checkpoint(&self, saved: &CheckpointRef) -> Checkpoint {
+        Checkpoint { dir: self.tenant.paths.checkpoints_of(&self.id).join(&saved.directory) }
     }
 
     /// One that another host has made is fetched, with the trees that its guest's diffs need.
-    pub(super) async fn gathered(&self, saved: &Saved) -> Result<Checkpoint> {
+    pub(super) async fn fetch_checkpoint(&self, saved: &CheckpointRef) -> Result<Checkpoint> {
         let checkpoint = self.checkpoint(saved);
-        self.tenant.gather_files(Kind::Sandbox, &self.id, &checkpoint.dir).await?;
-        self.tenant.gather_to_read(&self.plan.trees(), &[]).await.map(|_| checkpoint)
+        self.tenant.fetch_files(Table::Sandbox, &self.id, &checkpoint.dir).await?;
+        self.tenant.fetch_to_read(&self.plan.trees(), &[]).await.map(|_| checkpoint)
     }
 
-    pub(super) fn named(&self, name: &str) -> Result<Saved> {
+    pub(super) fn named(&self, name: &str) -> Result<CheckpointRef> {
         let saved = lock(&self.job).checkpoints.get(name).cloned();
         saved.ok_or_else(|| {
             Error::absent("checkpoint", name, &format!("hotcell sandbox checkpoint {}", self.id))
@@ -167,40 +167,45 @@ impl LiveSandbox {
         guest: &Guest,
         memory: Memory,
         drives: Drives,
-    ) -> Result<Saved> {
+    ) -> Result<CheckpointRef> {
         self.engine.require_room_for(&self.tenant)?;
         // What may be written at worst, before the drives.
         self.engine.disk.require_room(guest.placement.size.load().memory_bytes)?;
-        let mut saved = Saved { directory: random_hex::<8>()?, bytes: 0 };
+        let mut saved = CheckpointRef { directory: random_hex::<8>()?, bytes: 0 };
         saved.bytes = guest.checkpoint(&self.checkpoint(&saved), memory, drives).await?;
         Ok(saved)
     }
 
     /// The sandbox as it is, running or paused. The caller holds `workspace`, and then sweeps.
-    pub(super) async fn save_now(&self, memory: Memory) -> Result<Saved> {
+    pub(super) async fn save_now(&self, memory: Memory) -> Result<CheckpointRef> {
         self.require_not_ending()?;
         let paused = lock(&self.job).paused.clone();
         if let Some(paused) = paused {
-            return self.gathered(&paused).await.map(|_| paused);
+            return self.fetch_checkpoint(&paused).await.map(|_| paused);
         }
         let guest = self.guest()?;
         let saved = self.save(&guest, memory, Drives::Copy).await;
-        guest.go_on(false).await.and(saved)
+        guest.unfreeze(false).await.and(saved)
     }
 
-    pub(super) async fn make_durable(&self, saved: &Saved) -> Result<()> {
+    pub(super) async fn make_durable(&self, saved: &CheckpointRef) -> Result<()> {
         let checkpoint = self.checkpoint(saved);
         blocking(move || Ok(checkpoint.sync()?)).await
     }
 
-    pub(super) async fn clone_of(&self, saved: &Saved, witness: &Arc<Witness>) -> Result<Guest> {
+    pub(super) async fn clone_of(
+        &self,
+        saved: &CheckpointRef,
+        recorder: &Arc<LedgerRecorder>,
+    ) -> Result<Guest> {
         let placement = lock(&self.job).placement.clone();
-        Guest::clone_of(witness, &self.plan, &self.gathered(saved).await?, &placement).await
+        Guest::clone_of(recorder, &self.plan, &self.fetch_checkpoint(saved).await?, &placement)
+            .await
     }
 
     /// Removes those that the job does not name. The caller holds `workspace`.
     pub(super) async fn sweep_checkpoints(&self) {
-        let (root, job) = (self.tenant.places.checkpoints_of(&self.id), lock(&self.job).clone());
+        let (root, job) = (self.tenant.paths.checkpoints_of(&self.id), lock(&self.job).clone());
         let mut needed = job.saved();
         needed.extend(job.drives.map(|drives| (drives.directory, drives.bytes)));
         let swept = blocking(move || {

@@ -10,11 +10,11 @@ use serde::{Deserialize, Serialize};
 use tokio_util::sync::CancellationToken;
 
 use super::LiveSandbox;
-use crate::containment::Window;
-use crate::execution::{Circumstances, Ending, Execution};
+use crate::containment::ProblemLog;
+use crate::execution::{Ending, Execution, ExitContext};
 use crate::guest::{ask, plan_command, unexpected, wire_command};
 use crate::model::{Command, CommandPage, CommandSpec, Run, RunState};
-use crate::records::{Kind, Paging, Survives};
+use crate::records::{Durability, Paging, Table};
 use crate::{Code, Engine, Error, Follower, Result, Tenant, lock, new_id};
 
 const MAX_RUNNING_COMMANDS: usize = 128;
@@ -48,11 +48,11 @@ impl Engine {
         let CommandSpec { timeout_ms, env, directory, .. } = spec.clone();
         spec.env = lock(&live.job).env.clone().into_iter().chain(spec.env).collect();
         let spec = plan_command(live.plan.settings.complete(spec), &self.config.tasks, None)?;
-        live.witness.require_no_secret_in(&spec)?;
+        live.recorder.require_no_secret_in(&spec)?;
         live.admit_user(spec.user.as_deref()).await?;
         self.require_open_for(tenant)?;
         let job = CommandJob { timeout_ms, env, directory };
-        self.to_its_end(tenant, live.start_command(spec, job.into(), attach)).await
+        self.run_detached(tenant, live.start_command(spec, job.into(), attach)).await
     }
 
     pub async fn running_commands(
@@ -83,8 +83,8 @@ impl Engine {
         let command = command.ok_or_else(|| {
             Error::absent("command", id, &format!("hotcell sandbox ps {sandbox}"))
         })?;
-        let stem = tenant.places.logs_of(&sandbox).join(&command.command);
-        tenant.gather_files(Kind::Command, id, &tenant.places.logs()).await?;
+        let stem = tenant.paths.logs_of(&sandbox).join(&command.command);
+        tenant.fetch_files(Table::Command, id, &tenant.paths.logs()).await?;
         Ok(Execution::past(command, stem))
     }
 
@@ -136,14 +136,14 @@ impl LiveSandbox {
                 "{MAX_RUNNING_COMMANDS} commands run in this sandbox; wait for one, or kill it"
             ))),
         };
-        let recorded = self.engine.records.write(Survives::DaemonsDeath, move |tables| {
+        let recorded = self.engine.records.write(Durability::DaemonCrash, move |tables| {
             recorded.and_then(|(tenant, record, job)| tables.insert(&tenant, &record, &*job))
         });
         self.tenant
             .count_bytes(recorded.await.inspect_err(|_| drop(lock(&self.commands).remove(&id)))?);
 
         let follower = attach.then(|| execution.follow([0, 0], true));
-        let troubles = self.witness.window();
+        let problems = self.recorder.window();
         let (exec, running) = (link.call_named(&id, request), self.running.token());
         drop(starting);
         // The agent works in order: by this answer, it has started the command or refused it.
@@ -155,14 +155,14 @@ impl LiveSandbox {
             let _ = self
                 .engine
                 .records
-                .write(Survives::DaemonsDeath, move |it| it.update(&saved))
+                .write(Durability::DaemonCrash, move |it| it.update(&saved))
                 .await;
         }
         let refusal =
             exec.reply_now().filter(|reply| matches!(reply, Reply::Refused(_))).map(unexpected);
-        self.running.spawn(self.clone().see_through(
+        self.running.spawn(self.clone().supervise_to_end(
             execution,
-            (job, troubles),
+            (job, problems),
             link.clone(),
             Ok(exec),
         ));
@@ -176,29 +176,29 @@ impl LiveSandbox {
         job: Arc<CommandJob>,
     ) -> Arc<Execution<Command>> {
         let (id, stem) =
-            (record.command.clone(), self.tenant.places.logs_of(&self.id).join(&record.command));
+            (record.command.clone(), self.tenant.paths.logs_of(&self.id).join(&record.command));
         let execution = Execution::new(record, stem, CancellationToken::new());
         lock(&self.commands).insert(id, RunningCommand { execution: execution.clone(), job });
         execution
     }
 
     /// The guest keeps the command's status until that is durable here.
-    pub(super) async fn see_through(
+    pub(super) async fn supervise_to_end(
         self: Arc<Self>,
         execution: Arc<Execution<Command>>,
-        (job, troubles): (Arc<CommandJob>, Window),
+        (job, problems): (Arc<CommandJob>, ProblemLog),
         link: Link,
         exec: Result<Call>,
     ) {
         let mut record = execution.record();
-        let guest = || lock(&self.body).guest.clone();
+        let guest = || lock(&self.attached).guest.clone();
         let supervised = async {
             let exec = exec.as_ref().map_err(Error::clone)?;
-            let ending = execution.supervise(&self.witness, &link, exec, None).await?;
+            let ending = execution.supervise(&self.recorder, &link, exec, None).await?;
             let Ending::Replied(reply) = ending else {
                 return Err(Code::GuestFailed.because("the guest hung"));
             };
-            let circumstances = Circumstances {
+            let context = ExitContext {
                 cancelled: false,
                 timeout_ms: job.timeout_ms,
                 plan: &self.plan,
@@ -207,14 +207,15 @@ impl LiveSandbox {
             };
             let reply = match guest() {
                 Some(guest) => {
-                    let reply = guest.add_refusals(guest.heed(reply));
+                    let reply = guest.add_refusals(guest.check_for_drive_failure(reply));
                     guest.require_sound_drives().await.map(|()| reply)?
                 }
                 None => reply,
             };
-            record.run.record_reply(reply, &circumstances)
+            record.run.record_reply(reply, &context)
         };
-        match supervised.await.and(execution.seal_output(&mut record, Survives::PowerLoss).await) {
+        match supervised.await.and(execution.seal_output(&mut record, Durability::PowerLoss).await)
+        {
             Err(_) if self.keeps_diff.get() == Some(&false) => {
                 record.run.fail(Code::Interrupted.because("the sandbox was removed"));
             }
@@ -232,10 +233,10 @@ impl LiveSandbox {
             }
             Ok(()) => {}
         }
-        self.witness.explain(&troubles, &mut record.run).await;
+        self.recorder.explain(&problems, &mut record.run).await;
         record.run.mark_finished();
         let saved = record.clone();
-        let save = self.engine.persist(Survives::PowerLoss, move |tables| tables.update(&saved));
+        let save = self.engine.persist(Durability::PowerLoss, move |tables| tables.update(&saved));
         if let Err(error) = save.await {
             record.run.fail(error);
         }

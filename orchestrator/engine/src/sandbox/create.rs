@@ -4,23 +4,23 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use super::checkpoints::Saved;
-use super::{Job, LiveSandbox, Manner, labels};
+use super::checkpoints::CheckpointRef;
+use super::{E2bOptions, LiveSandbox, SandboxJob, labels};
 use crate::admission::{Load, Ticket};
-use crate::containment::{Filters, Witness};
+use crate::containment::{Filters, LedgerRecorder};
 use crate::guest::{Guest, Plan, Workspace, check_env};
 use crate::home::create_dir;
 use crate::model::{CommandSpec, Sandbox, SandboxRequest, SandboxState, timestamp};
-use crate::records::Survives;
+use crate::records::Durability;
 use crate::{Code, Engine, Error, Result, Tenant, lock, new_id};
 
 const LEAST_IDLE: Duration = Duration::from_secs(1);
 
 /// A request, with what only the front for another API asks for.
 #[derive(Default)]
-pub struct Order {
+pub struct CreateSandbox {
     pub request: SandboxRequest,
-    pub manner: Manner,
+    pub e2b_options: E2bOptions,
     pub filters: Filters,
 }
 
@@ -34,15 +34,15 @@ fn check_caches(plan: &Plan) -> Result<()> {
 }
 
 /// Removes a sandbox whose maker never learnt of it.
-pub(super) struct Unclaimed(pub Option<Arc<LiveSandbox>>);
+pub(super) struct RemoveOnDrop(pub Option<Arc<LiveSandbox>>);
 
-impl Unclaimed {
+impl RemoveOnDrop {
     pub fn claim(mut self) -> Option<Sandbox> {
         self.0.take().map(|live| live.record())
     }
 }
 
-impl Drop for Unclaimed {
+impl Drop for RemoveOnDrop {
     fn drop(&mut self) {
         if let Some(live) = self.0.take() {
             tokio::spawn(async move { live.engine.remove_sandbox(&live.tenant, &live.id).await });
@@ -55,13 +55,13 @@ impl Engine {
     pub async fn create_sandbox(
         self: &Arc<Self>,
         tenant: &Arc<Tenant>,
-        mut order: Order,
+        mut order: CreateSandbox,
     ) -> Result<Sandbox> {
         let mut plan = Plan::new(self, tenant, &order.request.sandbox, None).await?;
         plan.containment.add_filters(self, tenant, std::mem::take(&mut order.filters))?;
         let load = plan.load(self, tenant)?;
-        let open = async |witness: Arc<Witness>, plan| {
-            Guest::open_sandbox(&witness, &plan, Workspace::Blank).await
+        let open = async |recorder: Arc<LedgerRecorder>, plan| {
+            Guest::open_sandbox(&recorder, &plan, Workspace::Blank).await
         };
         let made = self.start_sandbox(tenant, (plan, load), order, open).await?;
         made.claim().ok_or_else(Error::stopping)
@@ -71,9 +71,9 @@ impl Engine {
         self: &Arc<Self>,
         tenant: &Arc<Tenant>,
         (plan, load): (Plan, Load),
-        Order { request, manner, .. }: Order,
-        open: impl FnOnce(Arc<Witness>, Plan) -> F + Send + 'static,
-    ) -> Result<Unclaimed> {
+        CreateSandbox { request, e2b_options, .. }: CreateSandbox,
+        open: impl FnOnce(Arc<LedgerRecorder>, Plan) -> F + Send + 'static,
+    ) -> Result<RemoveOnDrop> {
         let lifetime = self.lifetime(request.lifetime_ms)?;
         labels::check(&request.labels)?;
         check_env(&request.env)?;
@@ -84,27 +84,27 @@ impl Engine {
         }
         check_caches(&plan)?;
         self.require_open_for(tenant)?;
-        let witness = Witness::new(self, tenant, &new_id('s')?, &plan);
-        witness.require_no_secret_in(&CommandSpec {
+        let recorder = LedgerRecorder::new(self, tenant, &new_id('s')?, &plan);
+        recorder.require_no_secret_in(&CommandSpec {
             env: request.env.clone(),
             ..Default::default()
         })?;
-        let trees = plan.take_hold(tenant).await?;
+        let trees = plan.pin_inputs(tenant).await?;
         if let Some(fleet) = &self.fleet {
-            let _sharing = fleet.sharing(&tenant.id).await?;
+            let _uploading = fleet.begin_upload(&tenant.id).await?;
             fleet.require_trees(tenant, plan.trees()).await?;
         }
         let ticket = self.admit(tenant, load).await?;
 
         let engine = self.clone();
-        self.to_its_end(tenant, async move {
+        self.run_detached(tenant, async move {
             let _trees = trees;
-            let enrol = async {
-                let guest = open(witness.clone(), plan.clone()).await?;
-                let job = Job {
+            let register = async {
+                let guest = open(recorder.clone(), plan.clone()).await?;
+                let job = SandboxJob {
                     allow_secrets: request.allow_secrets,
-                    manner,
-                    ..Job::new(plan, request.env, guest.placement.clone())
+                    e2b_options,
+                    ..SandboxJob::new(plan, request.env, guest.placement.clone())
                 };
                 let record = Sandbox {
                     labels: request.labels,
@@ -112,49 +112,49 @@ impl Engine {
                     resume_on_use: request
                         .resume_on_use
                         .unwrap_or(request.pause_after_idle_ms.is_some()),
-                    ..engine.new_sandbox(&witness.id, &job, lifetime)
+                    ..engine.new_sandbox(&recorder.id, &job, lifetime)
                 };
-                engine.enrol_sandbox(&witness, record, job, guest, ticket).await
+                engine.register_sandbox(&recorder, record, job, guest, ticket).await
             };
-            witness.discard_unless(enrol).await
+            recorder.discard_unless(register).await
         })
         .await
     }
 
-    pub(super) async fn enrol_sandbox(
+    pub(super) async fn register_sandbox(
         self: &Arc<Self>,
-        witness: &Arc<Witness>,
+        recorder: &Arc<LedgerRecorder>,
         mut record: Sandbox,
-        mut job: Job,
+        mut job: SandboxJob,
         guest: Guest,
         ticket: Ticket,
-    ) -> Result<Unclaimed> {
-        let tenant = &witness.tenant;
-        job.drives = Some(Saved::drives_of(witness, &guest).await?);
+    ) -> Result<RemoveOnDrop> {
+        let tenant = &recorder.tenant;
+        job.drives = Some(CheckpointRef::drives_of(recorder, &guest).await?);
         record.notices = guest.notices.clone();
         let (tenant_id, saved, vm) =
             (tenant.id.clone(), (record.clone(), job.clone()), job.placement.vm.clone());
-        let live = LiveSandbox::enter(witness, record, job);
-        live.embody(guest, ticket);
-        let logs = tenant.places.logs_of(&live.id);
-        let recorded = self.records.write(Survives::PowerLoss, move |tables| {
+        let live = LiveSandbox::enter(recorder, record, job);
+        live.attach_guest(guest, ticket);
+        let logs = tenant.paths.logs_of(&live.id);
+        let recorded = self.records.write(Durability::PowerLoss, move |tables| {
             let bytes = tables.insert(&tenant_id, &saved.0, &saved.1)?;
             create_dir(&logs, 0o700)?;
             Ok(bytes)
         });
         tenant.count_bytes(recorded.await.inspect_err(|_| {
             lock(&tenant.sandboxes).remove(&live.id);
-            let _ = hotcell_runtime::remove_path(&tenant.places.checkpoints_of(&live.id));
+            let _ = hotcell_runtime::remove_path(&tenant.paths.checkpoints_of(&live.id));
         })?);
         live.ready.cancel();
         self.spawn(tenant, live.clone().live());
         tracing::info!(sandbox = live.id, tenant = tenant.name, vm, "sandbox created");
-        let made = Unclaimed(Some(live.clone()));
-        live.tell_fleet().await.map(|()| made)
+        let made = RemoveOnDrop(Some(live.clone()));
+        live.publish().await.map(|()| made)
     }
 
-    pub(super) fn new_sandbox(&self, id: &str, job: &Job, lifetime: Duration) -> Sandbox {
-        let (Job { plan, placement, .. }, now) = (job, SystemTime::now());
+    pub(super) fn new_sandbox(&self, id: &str, job: &SandboxJob, lifetime: Duration) -> Sandbox {
+        let (SandboxJob { plan, placement, .. }, now) = (job, SystemTime::now());
         Sandbox {
             sandbox: id.into(),
             state: SandboxState::Running,

@@ -8,8 +8,8 @@ use hotcell_store::Digest;
 use super::LiveSandbox;
 use crate::guest::Exported;
 use crate::model::{Diff, DiffPage, Sandbox, timestamp};
-use crate::records::{Paging, Survives};
-use crate::{Code, Engine, Lane, Result, Tenant};
+use crate::records::{Durability, Paging};
+use crate::{Code, Engine, Result, Tenant, WorkClass};
 
 impl Engine {
     /// Takes a new diff, and lists its changes since the diff `since`, or else the base.
@@ -22,7 +22,7 @@ impl Engine {
         let live = self.live_sandbox(tenant, sandbox).await?;
         let base = self.tree_of(tenant, sandbox, since).await?;
         self.require_room_for(tenant)?;
-        describe(tenant, self.to_its_end(tenant, live.take_diff()).await?, base).await
+        describe(tenant, self.run_detached(tenant, live.take_diff()).await?, base).await
     }
 
     pub async fn diff(
@@ -66,8 +66,8 @@ impl Engine {
 
 async fn describe(tenant: &Arc<Tenant>, mut diff: Diff, base: Option<Digest>) -> Result<Diff> {
     diff.base = base.unwrap_or(diff.base);
-    let _trees = tenant.gather_to_read(&[diff.base, diff.result], &[]).await?;
-    let described = tenant.compute(Lane::Long, move |tenant| {
+    let _trees = tenant.fetch_to_read(&[diff.base, diff.result], &[]).await?;
+    let described = tenant.compute(WorkClass::Long, move |tenant| {
         diff.changes = Some(diff.notes.describe(&tenant.store, diff.base, diff.result)?);
         Ok(diff)
     });
@@ -77,7 +77,7 @@ async fn describe(tenant: &Arc<Tenant>, mut diff: Diff, base: Option<Digest>) ->
 impl LiveSandbox {
     pub(super) async fn take_diff(self: Arc<Self>) -> Result<Diff> {
         let _alone = self.workspace.write().await;
-        let _writes = self.tenant.hold_writes();
+        let _writes = self.tenant.pin_new_objects();
         self.require_not_ending()?;
         let (exported, salvaged) = if self.is_paused() {
             self.export_paused().await?
@@ -92,13 +92,13 @@ impl LiveSandbox {
         let mut record = self.record();
         let diff = record.next_diff(exported, salvaged);
         let (tenant, saved) = (self.tenant.id.clone(), (diff.clone(), record.clone()));
-        let bytes = self.engine.records.write(Survives::PowerLoss, move |tables| {
+        let bytes = self.engine.records.write(Durability::PowerLoss, move |tables| {
             let bytes = tables.insert_diff(&tenant, &saved.0)?;
             tables.update(&saved.1).map(|()| bytes)
         });
         self.tenant.count_bytes(bytes.await?);
         self.record.send_replace(record);
-        let _ = self.tell_fleet().await;
+        let _ = self.publish().await;
         Ok(diff)
     }
 }

@@ -16,7 +16,7 @@ use hotcell_protocol::limits::{MAX_NAME_BYTES, MAX_PATH_BYTES};
 use hotcell_protocol::{Channel, Reply, Request, escape_start};
 use hotcell_runtime::shown;
 
-use crate::guest::{ask, guest_fault, patiently, unexpected};
+use crate::guest::{ask, guest_fault, unexpected, with_timeout};
 use crate::model::{
     FileChange, FileEntry, FileKind, FilePage, JsonPath, text_and_base64, timestamp,
 };
@@ -29,7 +29,7 @@ const LAST_UNIX_MS: i64 = 253_402_300_799_999;
 /// One path of a sandbox, as one user sees it.
 #[derive(Clone)]
 pub struct Files {
-    _in_use: Arc<super::live::Use>,
+    _in_use: Arc<super::live::UseGuard>,
     link: Link,
     user: String,
     is_privileged: bool,
@@ -181,9 +181,9 @@ impl Files {
     /// Returns once changes are seen.
     pub async fn watch(self, recursive: bool) -> Result<Watcher> {
         let call = self.start(FileOperation::Watch { recursive }).await?;
-        match patiently(call.read(Channel::Main)).await? {
+        match with_timeout(call.read(Channel::Main)).await? {
             Some(first) => Ok(Watcher { files: self, call, buffer: first.into() }),
-            None => Err(self.failure(patiently(call.reply()).await?)),
+            None => Err(self.failure(with_timeout(call.reply()).await?)),
         }
     }
 
@@ -197,7 +197,7 @@ impl Files {
     }
 
     async fn start(&self, operation: FileOperation) -> Result<Call> {
-        patiently(async { Ok(self.link.call_in_turn(self.request(operation)).await) }).await
+        with_timeout(async { Ok(self.link.call_in_turn(self.request(operation)).await) }).await
     }
 
     fn done(&self, reply: Reply) -> Result<()> {
@@ -274,8 +274,8 @@ impl FileReader {
     pub async fn next(&mut self) -> Result<Option<Vec<u8>>> {
         match self.first.take() {
             Some(first) => Ok(Some(first)),
-            None => match patiently(self.call.read(Channel::Main)).await? {
-                None => self.files.done(patiently(self.call.reply()).await?).map(|()| None),
+            None => match with_timeout(self.call.read(Channel::Main)).await? {
+                None => self.files.done(with_timeout(self.call.reply()).await?).map(|()| None),
                 bytes => Ok(bytes),
             },
         }
@@ -297,7 +297,7 @@ impl FileWriter {
         let (before, last) = last.split_at(last.len().saturating_sub(MAX_INPUT_BYTES));
         self.write(before).await?;
         self.send(last.to_vec(), true).await?;
-        self.files.entry_of(patiently(self.call.reply()).await?)
+        self.files.entry_of(with_timeout(self.call.reply()).await?)
     }
 
     async fn send(&self, bytes: Vec<u8>, end: bool) -> Result<()> {
@@ -317,7 +317,9 @@ impl Watcher {
             }
             match self.call.read(Channel::Main).await? {
                 Some(bytes) => self.buffer.extend(bytes),
-                None => return self.files.done(patiently(self.call.reply()).await?).map(|()| None),
+                None => {
+                    return self.files.done(with_timeout(self.call.reply()).await?).map(|()| None);
+                }
             }
         }
     }

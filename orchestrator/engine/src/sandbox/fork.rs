@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use super::{Job, LiveSandbox, Unclaimed, labels};
+use super::{LiveSandbox, RemoveOnDrop, SandboxJob, labels};
 use crate::admission::Ticket;
-use crate::containment::Witness;
+use crate::containment::LedgerRecorder;
 use crate::model::{ForkRequest, Sandbox};
 use crate::{Code, Engine, Result, Tenant, lock, new_id};
 
@@ -24,24 +24,24 @@ impl Engine {
                 Code::LimitExceeded.because(format!("count must be from 1 to {MAX_COPIES}"))
             );
         }
-        live.require_leave_to_save(request.allow_secrets)?;
+        live.require_may_save_memory(request.allow_secrets)?;
         self.require_open_for(tenant)?;
         let (mut tickets, load) = (Vec::new(), lock(&live.job).placement.size.load());
         for _ in 0..count {
             tickets.push(self.admit(tenant, load).await?);
         }
-        let made = self.to_its_end(tenant, async move {
+        let made = self.run_detached(tenant, async move {
             let _alone = live.workspace.write().await;
             let made = live.fork(request, tickets).await;
             live.sweep_checkpoints().await;
             made
         });
-        Ok(made.await?.into_iter().filter_map(Unclaimed::claim).collect())
+        Ok(made.await?.into_iter().filter_map(RemoveOnDrop::claim).collect())
     }
 }
 
 impl LiveSandbox {
-    async fn fork(&self, request: ForkRequest, tickets: Vec<Ticket>) -> Result<Vec<Unclaimed>> {
+    async fn fork(&self, request: ForkRequest, tickets: Vec<Ticket>) -> Result<Vec<RemoveOnDrop>> {
         let (engine, source, mut made) = (&self.engine, self.record(), Vec::new());
         let (lifetime, labels) = (
             engine.lifetime(request.lifetime_ms)?,
@@ -55,22 +55,25 @@ impl LiveSandbox {
         };
         for ticket in tickets {
             engine.disk.require_room(saved.bytes)?;
-            let Job { plan, env, allow_secrets, manner, .. } = lock(&self.job).clone();
-            let witness = Witness::new(engine, &self.tenant, &new_id('s')?, &plan);
+            let SandboxJob { plan, env, allow_secrets, e2b_options, .. } = lock(&self.job).clone();
+            let recorder = LedgerRecorder::new(engine, &self.tenant, &new_id('s')?, &plan);
             let copy = async {
-                let guest = self.clone_of(&saved, &witness).await?;
-                let job =
-                    Job { allow_secrets, manner, ..Job::new(plan, env, guest.placement.clone()) };
+                let guest = self.clone_of(&saved, &recorder).await?;
+                let job = SandboxJob {
+                    allow_secrets,
+                    e2b_options,
+                    ..SandboxJob::new(plan, env, guest.placement.clone())
+                };
                 let record = Sandbox {
                     labels: labels.clone(),
                     forked_from: Some(self.id.clone()),
                     pause_after_idle_ms: source.pause_after_idle_ms,
                     resume_on_use: source.resume_on_use,
-                    ..engine.new_sandbox(&witness.id, &job, lifetime)
+                    ..engine.new_sandbox(&recorder.id, &job, lifetime)
                 };
-                engine.enrol_sandbox(&witness, record, job, guest, ticket).await
+                engine.register_sandbox(&recorder, record, job, guest, ticket).await
             };
-            made.push(witness.discard_unless(copy).await?);
+            made.push(recorder.discard_unless(copy).await?);
         }
         Ok(made)
     }

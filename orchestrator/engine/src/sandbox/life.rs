@@ -7,13 +7,13 @@ use hotcell_evidence::ledger::Head;
 use hotcell_protocol::host::Link;
 use tokio::time::{sleep, timeout};
 
-use super::live::Body;
+use super::live::Attached;
 use super::pause::Cause;
-use super::{CommandJob, Job, LiveSandbox};
-use crate::containment::Witness;
+use super::{CommandJob, LiveSandbox, SandboxJob};
+use crate::containment::LedgerRecorder;
 use crate::guest::{Exported, GRACE, Guest};
 use crate::model::{Command, EndReason, Sandbox, SandboxState, time_until, timestamp, word};
-use crate::records::Survives;
+use crate::records::Durability;
 use crate::{Code, Engine, Error, Tenant, lock};
 
 /// The wall clock can jump, so no wait for an expiry is longer than this.
@@ -26,35 +26,35 @@ impl LiveSandbox {
     pub fn adopt(
         engine: &Arc<Engine>,
         tenant: &Arc<Tenant>,
-        (record, job): (Sandbox, Job),
+        (record, job): (Sandbox, SandboxJob),
         commands: Vec<(Command, CommandJob)>,
         lost: Option<Error>,
     ) {
-        let witness = Witness::resume(engine, tenant, &record.sandbox, &job.plan);
-        let live = Self::enter(&witness, record, job.clone());
-        let adopt = || lost.map_or_else(|| Guest::adopt(&witness, &job.plan, &job.placement), Err);
+        let recorder = LedgerRecorder::resume(engine, tenant, &record.sandbox, &job.plan);
+        let live = Self::enter(&recorder, record, job.clone());
+        let adopt = || lost.map_or_else(|| Guest::adopt(&recorder, &job.plan, &job.placement), Err);
         match job.paused.is_none().then(adopt) {
             Some(Ok(guest)) => {
-                live.embody(guest, engine.admission.occupy(tenant, job.placement.size.load()))
+                live.attach_guest(guest, engine.admission.occupy(tenant, job.placement.size.load()))
             }
             Some(Err(lost)) => {
                 live.hang_up(&lost.message);
-                lock(&live.body).lost = Some(lost);
+                lock(&live.attached).lost = Some(lost);
             }
-            None => lock(&live.body).link = Link::adopting(),
+            None => lock(&live.attached).link = Link::adopting(),
         }
         let commands: Vec<_> = commands
             .into_iter()
             .map(|(command, job)| (command, Arc::new(job)))
             .map(|(command, job)| (live.enter_command(command, job.clone()), job))
             .collect();
-        let (adopter, link, lost) = (live.clone(), live.link(), lock(&live.body).lost.clone());
+        let (adopter, link, lost) = (live.clone(), live.link(), lock(&live.attached).lost.clone());
         // For a paused sandbox, this waits until it is resumed.
         live.running.spawn(async move {
             let mut calls = link
                 .connected()
                 .await
-                .map(|()| witness.take_over(&link))
+                .map(|()| recorder.take_over(&link))
                 .map_err(|error| lost.unwrap_or(error.into()));
             for (execution, job) in commands {
                 let unsent = || {
@@ -66,9 +66,9 @@ impl LiveSandbox {
                     Err(error) => Err(error.clone()),
                 };
                 execution.await_clients();
-                adopter.running.spawn(adopter.clone().see_through(
+                adopter.running.spawn(adopter.clone().supervise_to_end(
                     execution,
-                    (job, witness.window()),
+                    (job, recorder.window()),
                     link.clone(),
                     call,
                 ));
@@ -78,7 +78,7 @@ impl LiveSandbox {
             if let Ok(guest) = live.guest() {
                 // The daemon may have died in the middle of a checkpoint. A guest that fails here
                 // has closed its link.
-                let _ = guest.go_on(false).await;
+                let _ = guest.unfreeze(false).await;
             }
             if let Err(error) = live.catch_up().await {
                 tracing::warn!(sandbox = live.id, %error, "cannot bring its record up to date");
@@ -109,7 +109,7 @@ impl LiveSandbox {
             self.hang_up("the VM was stopped");
         }
         let _alone = self.workspace.write().await;
-        let _writes = self.tenant.hold_writes();
+        let _writes = self.tenant.pin_new_objects();
         let mut last = None;
         if self.keeps_diff.get() != Some(&false) && !self.tenant.deleted.is_cancelled() {
             last = self.final_export(&mut error).await;
@@ -138,7 +138,7 @@ impl LiveSandbox {
         (record.end_reason, record.error) = (Some(reason), error);
         self.tenant.discount_bytes(std::mem::take(&mut record.stored_bytes));
         let (tenant_id, saved) = (self.tenant.id.clone(), record.clone());
-        let save = self.engine.persist(Survives::PowerLoss, move |tables| {
+        let save = self.engine.persist(Durability::PowerLoss, move |tables| {
             diff.iter().try_for_each(|diff| tables.insert_diff(&tenant_id, diff).map(drop))?;
             tables.update(&saved)
         });
@@ -151,16 +151,16 @@ impl LiveSandbox {
             reason = word(reason),
             "sandbox ended"
         );
-        let directory = self.tenant.places.checkpoints_of(&self.id);
+        let directory = self.tenant.paths.checkpoints_of(&self.id);
         if is_saved {
             let _ = crate::blocking(move || Ok(hotcell_runtime::remove_path(&directory)?)).await;
         }
         let link = self.link();
-        *lock(&self.body) = Body { link, ..Body::default() };
+        *lock(&self.attached) = Attached { link, ..Attached::default() };
         if self.moved.is_cancelled() {
-            let _ = crate::maintenance::remove_logs(&self.tenant.places, &self.id);
+            let _ = crate::maintenance::remove_logs(&self.tenant.paths, &self.id);
         }
-        let _ = self.tell_fleet().await;
+        let _ = self.publish().await;
         *lock(&self.trees) = None;
         self.record.send_replace(record);
         lock(&self.tenant.sandboxes).remove(&self.id);
@@ -168,18 +168,18 @@ impl LiveSandbox {
     }
 
     async fn close_ledger(&self, last: Option<Exported>) -> crate::Result<Head> {
-        let (witness, base) = (self.witness.clone(), self.plan.base);
+        let (recorder, base) = (self.recorder.clone(), self.plan.base);
         let note_diff = move || {
             let Some(Exported { tree, mut notes, .. }) = last else { return Ok(()) };
-            witness.note_result(
-                &notes.describe(&witness.tenant.store, base, tree)?,
+            recorder.note_result(
+                &notes.describe(&recorder.tenant.store, base, tree)?,
                 &[],
                 &notes.withheld,
             );
             Ok(())
         };
         let noted = crate::blocking(note_diff).await;
-        let (head, _) = self.witness.close(Survives::PowerLoss).await?;
+        let (head, _) = self.recorder.close(Durability::PowerLoss).await?;
         noted.map(|()| head)
     }
 
@@ -202,9 +202,9 @@ impl LiveSandbox {
             let error = self.link().closed().await;
             let _settled = self.workspace.read().await;
             if self.link().is_closed() {
-                let body = lock(&self.body);
-                let failure = body.guest.as_ref().and_then(|guest| guest.failure());
-                return failure.or(body.lost.clone()).unwrap_or(error.into());
+                let attached = lock(&self.attached);
+                let failure = attached.guest.as_ref().and_then(|guest| guest.failure());
+                return failure.or(attached.lost.clone()).unwrap_or(error.into());
             }
         }
     }
@@ -219,7 +219,7 @@ impl LiveSandbox {
             let left = Some(record.borrow_and_update())
                 .filter(|it| it.paused_at.is_none() || runs_out)
                 .map_or(CLOCK_CHECK, |it| time_until(&it.expires_at));
-            let pause = lock(&self.job).manner.pause_on_expiry.filter(|_| failure.is_none());
+            let pause = lock(&self.job).e2b_options.pause_on_expiry.filter(|_| failure.is_none());
             if left.is_zero() && pause.is_none() {
                 self.ending.cancel();
                 return failure;
@@ -250,7 +250,7 @@ impl LiveSandbox {
         if self.is_paused() {
             return self.export_paused().await.map_err(|failure| *error = Some(failure)).ok();
         }
-        let guest = lock(&self.body).guest.clone()?;
+        let guest = lock(&self.attached).guest.clone()?;
         let failure = match guest.finish(false).await {
             Ok(exported) => return Some((exported, false)),
             Err(failure) => failure,

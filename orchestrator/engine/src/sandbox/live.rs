@@ -14,37 +14,37 @@ use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-use super::checkpoints::Saved;
-use super::ports::Gates;
+use super::checkpoints::CheckpointRef;
+use super::ports::Connections;
 use super::usage::Samples;
-use super::{Manner, RunningCommand, has_ended};
+use super::{E2bOptions, RunningCommand, has_ended};
 use crate::admission::Ticket;
-use crate::containment::Witness;
+use crate::containment::LedgerRecorder;
 use crate::guest::{GRACE, Guest, Placement, Plan, may_be_root};
 use crate::model::{Profile, Sandbox};
-use crate::records::Survives;
-use crate::tenancy::Hold;
+use crate::records::Durability;
+use crate::tenancy::GcPin;
 use crate::{Code, Engine, Error, Result, Tenant, lock};
 
 pub(super) const POLL: Duration = Duration::from_millis(20);
 
 /// What a later daemon needs to go on with a sandbox. It is stored until the sandbox ends.
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Job {
+pub struct SandboxJob {
     pub(super) plan: Plan,
     pub(super) env: BTreeMap<String, String>,
     /// Of its last guest.
     pub placement: Placement,
     #[serde(default)]
-    pub(crate) paused: Option<Saved>,
+    pub(crate) paused: Option<CheckpointRef>,
     /// Its owner has not asked for that pause, so its next use resumes it.
     #[serde(default)]
     pub(super) is_interrupted: bool,
     /// While it runs: the drives that its guest writes. They stay on this host.
     #[serde(default)]
-    pub(super) drives: Option<Saved>,
+    pub(super) drives: Option<CheckpointRef>,
     #[serde(default)]
-    pub(super) checkpoints: BTreeMap<String, Saved>,
+    pub(super) checkpoints: BTreeMap<String, CheckpointRef>,
     /// For each exposed port that is not public, the hash of its token.
     #[serde(default)]
     pub(super) tokens: BTreeMap<u16, String>,
@@ -53,11 +53,11 @@ pub struct Job {
     /// In a container, where that counts for its routing.
     #[serde(default)]
     pub(super) has_had_root: bool,
-    #[serde(default)]
-    pub(super) manner: Manner,
+    #[serde(default, rename = "manner")]
+    pub(super) e2b_options: E2bOptions,
 }
 
-impl Job {
+impl SandboxJob {
     pub(super) fn new(plan: Plan, env: BTreeMap<String, String>, placement: Placement) -> Self {
         Self {
             plan,
@@ -70,7 +70,7 @@ impl Job {
             tokens: BTreeMap::new(),
             allow_secrets: false,
             has_had_root: false,
-            manner: Manner::default(),
+            e2b_options: E2bOptions::default(),
         }
     }
 }
@@ -81,9 +81,9 @@ pub struct LiveSandbox {
     pub(super) id: String,
     /// Its rules for the network are those of the start. The job has the present ones.
     pub(super) plan: Plan,
-    pub(super) witness: Arc<Witness>,
-    pub(super) job: Mutex<Job>,
-    pub(super) body: Mutex<Body>,
+    pub(super) recorder: Arc<LedgerRecorder>,
+    pub(super) job: Mutex<SandboxJob>,
+    pub(super) attached: Mutex<Attached>,
     pub(super) record: watch::Sender<Sandbox>,
     /// Held while the record changes.
     pub(super) editing: tokio::sync::Mutex<()>,
@@ -97,7 +97,7 @@ pub struct LiveSandbox {
     pub(super) is_winding_down: AtomicBool,
     /// When it was last used. It has a receiver for each use that goes on.
     pub(super) activity: watch::Sender<Instant>,
-    pub(super) gates: Gates,
+    pub(super) connections: Connections,
     pub(super) samples: Mutex<Samples>,
     /// It can be asked things: it is new, or its adoption is over.
     pub(super) ready: CancellationToken,
@@ -108,11 +108,11 @@ pub struct LiveSandbox {
     pub(super) moved: CancellationToken,
     /// This daemon is done with it.
     pub(super) ended: CancellationToken,
-    pub(super) trees: Mutex<Option<Hold>>,
+    pub(super) trees: Mutex<Option<GcPin>>,
 }
 
 #[derive(Default)]
-pub(super) struct Body {
+pub(super) struct Attached {
     /// It lasts through a pause, and so do the calls on it.
     pub link: Link,
     pub guest: Option<Arc<Guest>>,
@@ -122,12 +122,12 @@ pub(super) struct Body {
 }
 
 /// Keeps a sandbox from counting as idle.
-pub struct Use {
+pub struct UseGuard {
     activity: watch::Sender<Instant>,
     _counted: watch::Receiver<Instant>,
 }
 
-impl Drop for Use {
+impl Drop for UseGuard {
     fn drop(&mut self) {
         self.activity.send_replace(Instant::now());
     }
@@ -135,17 +135,21 @@ impl Drop for Use {
 
 impl LiveSandbox {
     /// Puts it in its tenant's table.
-    pub(super) fn enter(witness: &Arc<Witness>, record: Sandbox, job: Job) -> Arc<Self> {
-        let Witness { engine, tenant, .. } = &**witness;
+    pub(super) fn enter(
+        recorder: &Arc<LedgerRecorder>,
+        record: Sandbox,
+        job: SandboxJob,
+    ) -> Arc<Self> {
+        let LedgerRecorder { engine, tenant, .. } = &**recorder;
         let live = Arc::new(Self {
             engine: engine.clone(),
             tenant: tenant.clone(),
             id: record.sandbox.clone(),
             plan: job.plan.clone(),
-            witness: witness.clone(),
-            trees: Mutex::new(Some(tenant.hold_trees(job.plan.trees()))),
+            recorder: recorder.clone(),
+            trees: Mutex::new(Some(tenant.pin_trees(job.plan.trees()))),
             job: Mutex::new(job),
-            body: Mutex::default(),
+            attached: Mutex::default(),
             record: watch::Sender::new(record),
             editing: tokio::sync::Mutex::default(),
             rewiring: tokio::sync::Mutex::default(),
@@ -154,7 +158,7 @@ impl LiveSandbox {
             running: TaskTracker::new(),
             is_winding_down: AtomicBool::new(false),
             activity: watch::Sender::new(Instant::now()),
-            gates: Gates::default(),
+            connections: Connections::default(),
             samples: Mutex::default(),
             ready: CancellationToken::new(),
             keeps_diff: OnceLock::new(),
@@ -171,15 +175,15 @@ impl LiveSandbox {
     }
 
     pub(super) fn link(&self) -> Link {
-        lock(&self.body).link.clone()
+        lock(&self.attached).link.clone()
     }
 
     pub(super) fn is_paused(&self) -> bool {
         lock(&self.job).paused.is_some()
     }
 
-    pub(super) fn embody(&self, guest: Guest, ticket: Ticket) {
-        *lock(&self.body) = Body {
+    pub(super) fn attach_guest(&self, guest: Guest, ticket: Ticket) {
+        *lock(&self.attached) = Attached {
             link: guest.link().clone(),
             guest: Some(guest.into()),
             _ticket: Some(ticket),
@@ -202,7 +206,7 @@ impl LiveSandbox {
     }
 
     /// A snapshot would write the secrets in its memory to the disk, and a fork would copy them.
-    pub(super) fn require_leave_to_save(&self, is_allowed: bool) -> Result<()> {
+    pub(super) fn require_may_save_memory(&self, is_allowed: bool) -> Result<()> {
         super::require_snapshots(&self.plan)?;
         if is_allowed
             || lock(&self.job).allow_secrets
@@ -217,7 +221,7 @@ impl LiveSandbox {
 
     /// What a pause can store besides its files.
     pub(super) fn memory_to_keep(&self, memory: Memory, is_allowed: bool) -> Option<Memory> {
-        self.require_leave_to_save(is_allowed).ok().map(|()| memory)
+        self.require_may_save_memory(is_allowed).ok().map(|()| memory)
     }
 
     /// Waits for its adoption, and for the pause that follows the loss of its guest.
@@ -250,12 +254,12 @@ impl LiveSandbox {
             });
             noted.await.map(drop)
         };
-        self.engine.to_its_end(&self.tenant, admitted).await
+        self.engine.run_detached(&self.tenant, admitted).await
     }
 
     pub(super) fn guest(&self) -> Result<Arc<Guest>> {
         self.require_not_ending()?;
-        let (guest, id) = (lock(&self.body).guest.clone(), &self.id);
+        let (guest, id) = (lock(&self.attached).guest.clone(), &self.id);
         guest.ok_or_else(|| match self.is_paused() {
             true => Code::SandboxPaused
                 .because(format!("the sandbox is paused; run `hotcell sandbox resume {id}`")),
@@ -264,13 +268,14 @@ impl LiveSandbox {
     }
 
     /// Fails unless it runs, or can be resumed for this use.
-    pub(super) async fn wake(self: &Arc<Self>) -> Result<Use> {
-        let in_use = Use { activity: self.activity.clone(), _counted: self.activity.subscribe() };
+    pub(super) async fn wake(self: &Arc<Self>) -> Result<UseGuard> {
+        let in_use =
+            UseGuard { activity: self.activity.clone(), _counted: self.activity.subscribe() };
         // A pause or a resume may be under way.
         drop(self.workspace.read().await);
         let resumes_on_use = self.record.borrow().resume_on_use;
         if self.is_paused() && (resumes_on_use || lock(&self.job).is_interrupted) {
-            self.engine.to_its_end(&self.tenant, self.clone().resume(false)).await?;
+            self.engine.run_detached(&self.tenant, self.clone().resume(false)).await?;
         }
         self.guest().map(|_| in_use)
     }
@@ -278,7 +283,7 @@ impl LiveSandbox {
     /// Changes the record and the job, durably or not at all. Run it to its end.
     pub(super) async fn edit(
         &self,
-        change: impl FnOnce(&mut Sandbox, &mut Job) -> Result<()>,
+        change: impl FnOnce(&mut Sandbox, &mut SandboxJob) -> Result<()>,
     ) -> Result<Sandbox> {
         let _editing = self.editing.lock().await;
         let (mut record, mut job) = (self.record(), lock(&self.job).clone());
@@ -290,13 +295,13 @@ impl LiveSandbox {
         let saved = (record.clone(), job.clone());
         self.engine
             .records
-            .write(Survives::PowerLoss, move |tables| tables.update_job(&saved.0, &saved.1))
+            .write(Durability::PowerLoss, move |tables| tables.update_job(&saved.0, &saved.1))
             .await?;
         self.tenant.count_bytes(record.stored_bytes);
         self.tenant.discount_bytes(before);
         *lock(&self.job) = job;
         self.record.send_replace(record.clone());
-        let _ = self.tell_fleet().await;
+        let _ = self.publish().await;
         Ok(record)
     }
 

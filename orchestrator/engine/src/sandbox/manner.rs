@@ -6,7 +6,7 @@ use std::time::Duration;
 use hotcell_protocol::Request;
 use serde::{Deserialize, Serialize};
 
-use super::{Job, LiveSandbox};
+use super::{LiveSandbox, SandboxJob};
 use crate::guest::{ask, expect_done};
 use crate::model::Sandbox;
 use crate::{Engine, Result, Tenant, lock};
@@ -14,13 +14,14 @@ use crate::{Engine, Result, Tenant, lock};
 /// It is stored with the sandbox, and its forks have it too.
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Manner {
+pub struct E2bOptions {
     /// In place of ending when its lifetime has run out.
     pub pause_on_expiry: Option<ExpiryPause>,
     /// Its usage is measured regularly.
     pub is_sampled: bool,
     /// The keys that were given a pass, newest last.
-    pub pass_holders: Vec<String>,
+    #[serde(rename = "pass_holders")]
+    pub token_holders: Vec<String>,
     /// The front's own.
     pub notes: serde_json::Value,
 }
@@ -33,19 +34,19 @@ pub struct ExpiryPause {
 }
 
 /// A sandbox that runs or is paused, and is not about to end.
-pub struct Unended {
+pub struct ActiveSandbox {
     pub sandbox: Sandbox,
-    pub manner: Manner,
+    pub e2b_options: E2bOptions,
     pub root_disk_bytes: u64,
     /// Where its template has commands start.
     pub directory: Option<String>,
 }
 
-impl Unended {
-    pub(super) fn of(sandbox: Sandbox, job: &Job) -> Self {
+impl ActiveSandbox {
+    pub(super) fn of(sandbox: Sandbox, job: &SandboxJob) -> Self {
         Self {
             sandbox,
-            manner: job.manner.clone(),
+            e2b_options: job.e2b_options.clone(),
             root_disk_bytes: job.placement.size.root_disk_bytes,
             directory: job.plan.settings.directory.clone(),
         }
@@ -57,14 +58,14 @@ impl Tenant {
         lock(&self.sandboxes).contains_key(id)
     }
 
-    pub fn unended(&self, id: &str) -> Option<Unended> {
+    pub fn active(&self, id: &str) -> Option<ActiveSandbox> {
         let live = lock(&self.sandboxes).get(id).cloned();
-        live.map_or_else(|| self.unended_elsewhere(Some(id)).pop(), |live| live.unended())
+        live.map_or_else(|| self.active_elsewhere(Some(id)).pop(), |live| live.active())
     }
 
-    pub fn all_unended(&self) -> Vec<Unended> {
+    pub fn all_active(&self) -> Vec<ActiveSandbox> {
         let all: Vec<_> = lock(&self.sandboxes).values().cloned().collect();
-        all.iter().filter_map(|live| live.unended()).chain(self.unended_elsewhere(None)).collect()
+        all.iter().filter_map(|live| live.active()).chain(self.active_elsewhere(None)).collect()
     }
 }
 
@@ -73,16 +74,16 @@ impl Engine {
         self.tenants.all().into_iter().find(|tenant| tenant.has_sandbox(id))
     }
 
-    pub async fn change_manner(
+    pub async fn change_e2b_options(
         &self,
         tenant: &Tenant,
         id: &str,
-        change: impl FnOnce(&mut Manner) + Send + 'static,
+        change: impl FnOnce(&mut E2bOptions) + Send + 'static,
     ) -> Result<()> {
         let live = self.live_sandbox(tenant, id).await?;
-        self.to_its_end(tenant, async move {
+        self.run_detached(tenant, async move {
             let edited = live.edit(|_, job| {
-                change(&mut job.manner);
+                change(&mut job.e2b_options);
                 Ok(())
             });
             edited.await.map(drop)
@@ -103,14 +104,14 @@ impl Engine {
 
     /// Kills every process and starts the template's service again. All files stay.
     pub async fn restart_processes(&self, tenant: &Tenant, id: &str) -> Result<()> {
-        self.to_its_end(tenant, self.live_sandbox(tenant, id).await?.restart_processes()).await
+        self.run_detached(tenant, self.live_sandbox(tenant, id).await?.restart_processes()).await
     }
 }
 
 impl LiveSandbox {
-    fn unended(&self) -> Option<Unended> {
+    fn active(&self) -> Option<ActiveSandbox> {
         self.require_not_ending().ok()?;
-        Some(Unended::of(self.record(), &lock(&self.job)))
+        Some(ActiveSandbox::of(self.record(), &lock(&self.job)))
     }
 
     pub(super) async fn restart_processes(self: Arc<Self>) -> Result<()> {

@@ -26,11 +26,11 @@ use tokio::time::timeout;
 
 pub(crate) use self::commands::CommandJob;
 pub use self::commands::RunningCommand;
-pub use self::create::Order;
-use self::create::Unclaimed;
+pub use self::create::CreateSandbox;
+use self::create::RemoveOnDrop;
 pub use self::files::{FileReader, FileWriter, Files, Watcher};
-pub(crate) use self::live::{Job, LiveSandbox};
-pub use self::manner::{ExpiryPause, Manner, Unended};
+pub(crate) use self::live::{LiveSandbox, SandboxJob};
+pub use self::manner::{ActiveSandbox, E2bOptions, ExpiryPause};
 pub(crate) use self::moving::needs;
 pub use self::passes::is_same;
 pub use self::snapshots::Snapshot;
@@ -103,7 +103,7 @@ impl Engine {
         let live = self.live_sandbox(tenant, id).await?;
         let lifetime =
             update.lifetime_ms.map(|lifetime| self.lifetime(Some(lifetime))).transpose()?;
-        self.to_its_end(tenant, async move {
+        self.run_detached(tenant, async move {
             let edited = live.edit(|record, _| {
                 live.require_not_ending()?;
                 if let Some(lifetime) = lifetime {
@@ -127,10 +127,10 @@ impl Engine {
     ) -> Result<Sandbox> {
         let live = self.live_sandbox(tenant, id).await?;
         self.require_within_ceiling(tenant, &allow)?;
-        self.to_its_end(tenant, async move {
+        self.run_detached(tenant, async move {
             let _one_at_a_time = live.rewiring.lock().await;
             if !allow.is_empty() {
-                let Job { plan: mut wider, has_had_root, .. } = lock(&live.job).clone();
+                let SandboxJob { plan: mut wider, has_had_root, .. } = lock(&live.job).clone();
                 wider.containment.policy.network.allow = allow.clone();
                 let root = has_had_root || may_be_root(wider.settings.user.as_deref());
                 live.engine.require_fit(&live.tenant, &wider, root).await?;
@@ -146,7 +146,7 @@ impl Engine {
             });
             let record = edited.await?;
             let reach = lock(&live.job).plan.containment.reach(&live.engine, &live.tenant)?;
-            live.witness.set_rules(reach).await;
+            live.recorder.set_rules(reach).await;
             Ok(record)
         })
         .await
@@ -160,7 +160,7 @@ impl Engine {
         id: &str,
     ) -> Result<Sandbox> {
         let live = self.live_sandbox(tenant, id).await?;
-        self.to_its_end(tenant, async move {
+        self.run_detached(tenant, async move {
             let _in_use = live.wake().await?;
             let _alone = live.workspace.write().await;
             if live.plan.routing.profile != Profile::Microvm {
@@ -168,8 +168,8 @@ impl Engine {
                     live.engine.admission.occupy(&live.tenant, live.guest()?.placement.size.load());
                 live.guest()?.note_root_changes().await?;
                 let guest =
-                    Guest::open_sandbox(&live.witness, &live.plan, Workspace::Blank).await?;
-                let reset = live.go_on_with(guest, ticket, Some("the sandbox was reset")).await;
+                    Guest::open_sandbox(&live.recorder, &live.plan, Workspace::Blank).await?;
+                let reset = live.switch_guest(guest, ticket, Some("the sandbox was reset")).await;
                 live.sweep_checkpoints().await;
                 return reset;
             }
@@ -198,7 +198,7 @@ impl Engine {
             live.await_ready().await;
             if live.is_paused() && live.require_not_ending().is_ok() {
                 // If no diff can be taken, its checkpoint is the only copy, and must stay.
-                self.to_its_end(tenant, live.clone().take_diff()).await?;
+                self.run_detached(tenant, live.clone().take_diff()).await?;
             }
             live.end(true).await?;
         }
@@ -209,21 +209,21 @@ impl Engine {
     pub async fn remove_sandbox(self: &Arc<Self>, tenant: &Arc<Tenant>, id: &str) -> Result<()> {
         self.stop_awaiting_host(tenant, id).await?;
         let Sandbox { sandbox: id, ended_at, .. } = self.sandbox(tenant, id).await?;
-        let is_elsewhere = |it: crate::fleet::Posted| it.holder != self.host_name();
+        let is_elsewhere = |it: crate::fleet::IndexedWork| it.holder != self.host_name();
         if ended_at.is_none()
-            && self.fleet.as_ref().and_then(|it| it.board.get(&id)).is_some_and(is_elsewhere)
+            && self.fleet.as_ref().and_then(|it| it.work_index.get(&id)).is_some_and(is_elsewhere)
         {
             return Err(has_moved());
         }
         let (engine, owner) = (self.clone(), tenant.clone());
-        self.to_its_end(tenant, async move {
+        self.run_detached(tenant, async move {
             let live = lock(&owner.sandboxes).get(&id).cloned();
             if let Some(live) = live {
                 live.end(false).await?;
             }
             let forgetter = engine.clone();
             crate::blocking(move || forgetter.forget_sandbox(&owner, &id)).await?;
-            engine.settle(crate::records::REMOVALS).await
+            engine.publish_batch(crate::records::REMOVALS).await
         })
         .await
     }

@@ -4,48 +4,54 @@
 
 use std::sync::Arc;
 
-use super::{CommandJob, Job, LiveSandbox, Unended};
+use super::{ActiveSandbox, CommandJob, LiveSandbox, SandboxJob};
 use crate::execution::Log;
-use crate::fleet::{Fleet, Needs, Peer, Post, Posted, Row, SandboxPost, skip_unless_outage};
+use crate::fleet::{
+    Dependencies, Fleet, IndexedWork, Peer, Row, SandboxInfo, WorkInfo, skip_unless_outage,
+};
 use crate::maintenance::remove_logs;
 use crate::model::{Command, Diff, Profile, Sandbox, time_until};
-use crate::records::{Kind, Paging, Unfinished};
+use crate::records::{Paging, Table, Unfinished};
 use crate::{Code, Engine, Result, Tenant, blocking, lock};
 
 /// What a sandbox names. `machine` is this host's kind.
-pub fn needs(tenant: &Tenant, row: &Row, machine: &str) -> Result<Needs> {
-    let (record, places) = (row.record::<Sandbox>()?, &tenant.places);
-    let ledger = places.ledger_of(&record.sandbox);
-    let Some(job) = row.job::<Job>()? else {
-        return Ok(Needs { trees: vec![record.base], logs: vec![ledger], ..Needs::default() });
+pub fn needs(tenant: &Tenant, row: &Row, machine: &str) -> Result<Dependencies> {
+    let (record, paths) = (row.record::<Sandbox>()?, &tenant.paths);
+    let ledger = paths.ledger_of(&record.sandbox);
+    let Some(job) = row.job::<SandboxJob>()? else {
+        return Ok(Dependencies {
+            trees: vec![record.base],
+            logs: vec![ledger],
+            ..Dependencies::default()
+        });
     };
-    let directory = places.checkpoints_of(&record.sandbox);
+    let directory = paths.checkpoints_of(&record.sandbox);
     let fixed: Vec<_> = job.saved().into_keys().map(|name| directory.join(name)).collect();
     let is_uploaded = |path: &std::path::PathBuf| {
-        row.about.files.keys().any(|it| places.0.join(it).starts_with(path))
+        row.about.files.keys().any(|it| paths.0.join(it).starts_with(path))
     };
     let machine = match &row.about.post {
-        Some(Post::Sandbox(earlier)) if fixed.iter().all(is_uploaded) => &earlier.machine,
+        Some(WorkInfo::Sandbox(earlier)) if fixed.iter().all(is_uploaded) => &earlier.machine,
         _ => machine,
     };
-    let mut needs = Needs { trees: job.plan.trees(), fixed, ..Needs::default() };
+    let mut needs = Dependencies { trees: job.plan.trees(), fixed, ..Dependencies::default() };
     if job.paused.is_some() {
         let live = lock(&tenant.sandboxes).get(&record.sandbox).cloned();
         let commands = live.map(|live| Vec::from_iter(lock(&live.commands).keys().cloned()));
         let stems =
-            commands.into_iter().flatten().map(|id| places.logs_of(&record.sandbox).join(id));
+            commands.into_iter().flatten().map(|id| paths.logs_of(&record.sandbox).join(id));
         needs.logs = stems.flat_map(|stem| Log::all_paths(&stem)).chain([ledger]).collect();
     } else if is_uploaded(&ledger) {
         // As of its last pause, in case its host is lost.
         needs.fixed.push(ledger);
     }
-    let (is_paused, pass_holders) = (job.paused.is_some(), job.manner.pass_holders);
+    let (is_paused, token_holders) = (job.paused.is_some(), job.e2b_options.token_holders);
     let profile = job.plan.routing.profile;
-    needs.post = Some(Post::Sandbox(SandboxPost {
+    needs.post = Some(WorkInfo::Sandbox(SandboxInfo {
         is_paused,
         machine: machine.into(),
         profile,
-        pass_holders,
+        token_holders,
     }));
     Ok(needs)
 }
@@ -55,15 +61,15 @@ impl Engine {
     pub async fn locate_sandbox(self: &Arc<Self>, id: &str) -> Result<Option<Peer>> {
         let Some(fleet) = &self.fleet else { return Ok(None) };
         for is_last_look in [false, false, true] {
-            let Some(Posted { holder, tenant, post: Post::Sandbox(post), .. }) =
-                fleet.board.get(id)
+            let Some(IndexedWork { holder, tenant, post: WorkInfo::Sandbox(post), .. }) =
+                fleet.work_index.get(id)
             else {
                 break;
             };
             let Some(tenant) = self.tenants.with_id(&tenant) else { break };
             match holder.as_deref() {
                 Some(holder) if holder == fleet.host && tenant.has_sandbox(id) => break,
-                Some(holder) if let Some(peer) = fleet.roster.peer(holder) => {
+                Some(holder) if let Some(peer) = fleet.members.peer(holder) => {
                     return Ok(Some(peer));
                 }
                 Some(holder) if holder != fleet.host && !post.is_paused => break,
@@ -81,10 +87,11 @@ impl Engine {
     /// The lost host that a running sandbox waits for, if it does.
     pub(super) fn awaited_host(&self, id: &str) -> Option<String> {
         let fleet = self.fleet.as_ref()?;
-        let Posted { holder, post: Post::Sandbox(post), .. } = fleet.board.get(id)? else {
+        let IndexedWork { holder, post: WorkInfo::Sandbox(post), .. } = fleet.work_index.get(id)?
+        else {
             return None;
         };
-        holder.filter(|it| !post.is_paused && *it != fleet.host && fleet.roster.peer(it).is_none())
+        holder.filter(|it| !post.is_paused && *it != fleet.host && fleet.members.peer(it).is_none())
     }
 
     /// For a request that has no use for the files on a lost host: the sandbox comes here without them.
@@ -94,7 +101,7 @@ impl Engine {
         id: &str,
     ) -> Result<()> {
         let is_own =
-            |fleet: &&Arc<Fleet>| fleet.board.get(id).is_some_and(|it| it.tenant == tenant.id);
+            |fleet: &&Arc<Fleet>| fleet.work_index.get(id).is_some_and(|it| it.tenant == tenant.id);
         match self.fleet.as_ref().filter(is_own).zip(self.awaited_host(id)) {
             Some((fleet, _)) => self.take_sandbox(fleet, tenant, id).await,
             None => Ok(()),
@@ -102,17 +109,17 @@ impl Engine {
     }
 
     /// For a paused sandbox, if this host is closed or cannot restore its memory.
-    fn better_host(&self, fleet: &Fleet, post: &SandboxPost) -> Option<Peer> {
-        let is_open = !fleet.roster.is_drained(&fleet.host) && !self.draining.is_cancelled();
+    fn better_host(&self, fleet: &Fleet, post: &SandboxInfo) -> Option<Peer> {
+        let is_open = !fleet.members.is_drained(&fleet.host) && !self.draining.is_cancelled();
         let can_restore =
             |machine: &str| post.profile != Profile::Microvm || machine == post.machine;
         let is_fit = can_restore(&self.runtime.host_fingerprint) && self.offer.has(post.profile);
         let mut peers = fleet
-            .roster
+            .members
             .open_peers()
             .into_iter()
             .filter(|_| post.is_paused && !(is_open && is_fit));
-        let fits = |it: &(Peer, _)| matches!(&it.1, crate::fleet::Beat { machine, profiles, .. } if can_restore(machine) && profiles.contains(&post.profile));
+        let fits = |it: &(Peer, _)| matches!(&it.1, crate::fleet::Heartbeat { machine, profiles, .. } if can_restore(machine) && profiles.contains(&post.profile));
         peers.find(fits).map(|(peer, _)| peer)
     }
 
@@ -124,38 +131,39 @@ impl Engine {
     ) -> Result<()> {
         let (engine, fleet, owner, id) =
             (self.clone(), fleet.clone(), tenant.clone(), id.to_owned());
-        self.to_its_end(tenant, async move {
-            let _turn = fleet.turns.take(&id).await;
+        self.run_detached(tenant, async move {
+            let _turn = fleet.locks.lock(&id).await;
             let earlier =
                 lock(&owner.sandboxes).get(&id).cloned().filter(|live| live.moved.is_cancelled());
             if let Some(earlier) = earlier {
                 earlier.ended.cancelled().await;
             }
             tokio::try_join!(fleet.hosts.catch_up(), fleet.rows.catch_up())?;
-            let (Some(mut row), standing) = fleet.row(Kind::Sandbox, &id).await? else {
+            let (Some(mut row), replica) = fleet.row(Table::Sandbox, &id).await? else {
                 return Ok(());
             };
             let is_held =
-                standing.holder.as_ref().is_some_and(|it| fleet.roster.peer(it).is_some());
-            let (Some(job), false) = (row.job::<Job>()?, is_held || owner.has_sandbox(&id)) else {
+                replica.holder.as_ref().is_some_and(|it| fleet.members.peer(it).is_some());
+            let (Some(job), false) = (row.job::<SandboxJob>()?, is_held || owner.has_sandbox(&id))
+            else {
                 return Ok(());
             };
-            let (mut record, places) = (row.record::<Sandbox>()?, &owner.places);
+            let (mut record, paths) = (row.record::<Sandbox>()?, &owner.paths);
             let lost = Code::HostLost.because(format!(
                 "its host {} was lost, with its files; start it again",
-                standing.holder.as_deref().unwrap_or("that ran it")
+                replica.holder.as_deref().unwrap_or("that ran it")
             ));
-            if standing.holder.as_ref() != Some(&fleet.host) {
-                remove_logs(places, &id)?;
+            if replica.holder.as_ref() != Some(&fleet.host) {
+                remove_logs(paths, &id)?;
             }
             // First, or a daemon that starts might take it up without its ledger.
-            match fleet.fetch_files(&owner, Kind::Sandbox, &id, &places.logs()).await {
+            match fleet.fetch_files(&owner, Table::Sandbox, &id, &paths.logs()).await {
                 Err(error) if error.code == Code::ObjectDamaged => {
                     tracing::error!(sandbox = id, %error, "a log is lost")
                 }
                 fetched => fetched?,
             }
-            crate::home::create_dir(&places.logs_of(&id), 0o700)?;
+            crate::home::create_dir(&paths.logs_of(&id), 0o700)?;
             // Its holder may have been lost between publishing a diff and publishing its number.
             let newest = Paging::new(None, Some(1))?;
             let last: Option<Diff> =
@@ -163,8 +171,8 @@ impl Engine {
             (record.last_diff, record.result) = last.map(|diff| (diff.diff, diff.result)).unzip();
             (record.host, row.about.holder) = (Some(fleet.host.clone()), Some(fleet.host.clone()));
             row.set(&record, &job)?;
-            if !fleet.swap(Kind::Sandbox, &id, Some(row), standing.revision).await? {
-                return remove_logs(places, &id).map(drop);
+            if !fleet.swap(Table::Sandbox, &id, Some(row), replica.revision).await? {
+                return remove_logs(paths, &id).map(drop);
             }
             // The holder's last commands may have come after the look above.
             fleet.rows.catch_up().await?;
@@ -176,7 +184,7 @@ impl Engine {
                 .filter(|it| it.record.sandbox == id)
                 .map(|it| (it.record, it.job))
                 .collect();
-            tracing::info!(sandbox = id, from = standing.holder, "sandbox taken over");
+            tracing::info!(sandbox = id, from = replica.holder, "sandbox taken over");
             blocking(move || {
                 LiveSandbox::adopt(&engine, &owner, (record, job), commands, Some(lost));
                 Ok(())
@@ -188,14 +196,14 @@ impl Engine {
 
     /// Ends those whose lifetime has run out on a lost host, and gives up paused ones that another host should have.
     pub(crate) async fn tend_sandboxes(self: &Arc<Self>, fleet: &Arc<Fleet>) -> Result<()> {
-        let all = fleet.board.gather(|id, it| match &it.post {
-            Post::Sandbox(post) => {
+        let all = fleet.work_index.filter_map(|id, it| match &it.post {
+            WorkInfo::Sandbox(post) => {
                 Some((id.to_owned(), it.tenant.clone(), it.holder.clone()?, post.clone()))
             }
-            Post::Task(_) => None,
+            WorkInfo::Task(_) => None,
         });
         let is_leaving =
-            fleet.roster.is_drained(&fleet.host) && !fleet.roster.open_peers().is_empty();
+            fleet.members.is_drained(&fleet.host) && !fleet.members.open_peers().is_empty();
         for (id, tenant, holder, post) in all {
             let Some(tenant) =
                 self.tenants.with_id(&tenant).filter(|_| !self.draining.is_cancelled())
@@ -206,13 +214,13 @@ impl Engine {
             let is_abandoned = match holder == fleet.host {
                 true => live.is_none(),
                 false => {
-                    let is_over = |it: Unended| {
-                        it.manner.pause_on_expiry.is_none()
+                    let is_over = |it: ActiveSandbox| {
+                        it.e2b_options.pause_on_expiry.is_none()
                             && time_until(&it.sandbox.expires_at).is_zero()
                     };
-                    !fleet.roster.is_alive(&holder)
-                        && fleet.roster.is_steward()
-                        && tenant.unended(&id).is_some_and(is_over)
+                    !fleet.members.is_alive(&holder)
+                        && fleet.members.is_leader()
+                        && tenant.active(&id).is_some_and(is_over)
                 }
             };
             match live {
@@ -232,11 +240,11 @@ impl Engine {
     }
 
     /// Of other hosts, with the keys that hold passes for each.
-    pub(super) fn passes_elsewhere(&self) -> Vec<(String, Vec<String>)> {
+    pub(super) fn token_holders_elsewhere(&self) -> Vec<(String, Vec<String>)> {
         let posts = self.fleet.iter().flat_map(|fleet| {
-            fleet.board.gather(|id, it| match &it.post {
-                Post::Sandbox(post) if it.holder.as_ref() != Some(&fleet.host) => {
-                    Some((id.into(), post.pass_holders.clone()))
+            fleet.work_index.filter_map(|id, it| match &it.post {
+                WorkInfo::Sandbox(post) if it.holder.as_ref() != Some(&fleet.host) => {
+                    Some((id.into(), post.token_holders.clone()))
                 }
                 _ => None,
             })
@@ -247,22 +255,22 @@ impl Engine {
 
 impl Tenant {
     /// As the index has them. It blocks.
-    pub(super) fn unended_elsewhere(&self, only: Option<&str>) -> Vec<Unended> {
+    pub(super) fn active_elsewhere(&self, only: Option<&str>) -> Vec<ActiveSandbox> {
         let Some(fleet) = &self.fleet else { return Vec::new() };
-        let is_elsewhere = |it: &Posted| {
+        let is_elsewhere = |it: &IndexedWork| {
             it.tenant == self.id && it.task().is_none() && it.holder.as_ref() != Some(&fleet.host)
         };
         let ids = match only {
             Some(id) => {
-                Vec::from_iter(fleet.board.get(id).filter(is_elsewhere).map(|_| id.to_owned()))
+                Vec::from_iter(fleet.work_index.get(id).filter(is_elsewhere).map(|_| id.to_owned()))
             }
-            None => fleet.board.gather(|id, it| is_elsewhere(it).then(|| id.to_owned())),
+            None => fleet.work_index.filter_map(|id, it| is_elsewhere(it).then(|| id.to_owned())),
         };
         let read = |id: String| {
             let both = fleet.records.read_now(|it| {
                 Ok(it.find(&self.id, &id)?.zip(it.job::<Sandbox, _>(&self.id, &id)?))
             });
-            both.ok().flatten().map(|(record, job)| Unended::of(record, &job))
+            both.ok().flatten().map(|(record, job)| ActiveSandbox::of(record, &job))
         };
         ids.into_iter().filter_map(read).collect()
     }
@@ -285,21 +293,21 @@ impl LiveSandbox {
         if !self.is_paused() || self.ending.is_cancelled() {
             return Ok(());
         }
-        fleet.settle(&self.id).await?;
-        let (Some(mut row), standing) = fleet.row(Kind::Sandbox, &self.id).await? else {
+        fleet.publish_batch(&self.id).await?;
+        let (Some(mut row), replica) = fleet.row(Table::Sandbox, &self.id).await? else {
             return Ok(());
         };
         if row.about.holder.take().as_ref() == Some(&fleet.host) {
-            row.set(&Sandbox { host: None, ..row.record()? }, &row.job::<Job>()?)?;
-            fleet.swap(Kind::Sandbox, &self.id, Some(row), standing.revision).await?;
+            row.set(&Sandbox { host: None, ..row.record()? }, &row.job::<SandboxJob>()?)?;
+            fleet.swap(Table::Sandbox, &self.id, Some(row), replica.revision).await?;
         }
         Ok(())
     }
 
     /// Has other hosts know of its changes, and of the room that it has freed. What cannot be told
     /// now is told later.
-    pub(super) async fn tell_fleet(&self) -> Result<()> {
+    pub(super) async fn publish(&self) -> Result<()> {
         let Some(fleet) = &self.engine.fleet else { return Ok(()) };
-        tokio::try_join!(fleet.settle(&self.id), fleet.report(&self.tenant, None)).map(drop)
+        tokio::try_join!(fleet.publish_batch(&self.id), fleet.report(&self.tenant, None)).map(drop)
     }
 }

@@ -3,45 +3,49 @@
 
 use serde_json::{Value, json};
 
-use super::Manner;
+use super::E2bOptions;
 use crate::{Caller, Engine, Result, lock};
 
-const MAX_PASS_HOLDERS: usize = 16;
+const MAX_TOKEN_HOLDERS: usize = 16;
 
-impl Manner {
-    pub fn add_pass_holder(&mut self, caller: &Caller) {
-        self.pass_holders.retain(|holder| holder != caller.actor());
-        self.pass_holders.push(caller.actor().into());
-        self.pass_holders.drain(..self.pass_holders.len().saturating_sub(MAX_PASS_HOLDERS));
+impl E2bOptions {
+    pub fn add_token_holder(&mut self, caller: &Caller) {
+        self.token_holders.retain(|holder| holder != caller.actor());
+        self.token_holders.push(caller.actor().into());
+        self.token_holders.drain(..self.token_holders.len().saturating_sub(MAX_TOKEN_HOLDERS));
     }
 }
 
 impl Engine {
-    /// From now on, [`Engine::find_pass`] knows it too.
-    pub async fn give_pass(&self, caller: &Caller, sandbox: &str) -> Result<String> {
-        let holders =
-            caller.tenant.unended(sandbox).map(|it| it.manner.pass_holders).unwrap_or_default();
+    /// From now on, [`Engine::find_token`] knows it too.
+    pub async fn issue_token(&self, caller: &Caller, sandbox: &str) -> Result<String> {
+        let holders = caller
+            .tenant
+            .active(sandbox)
+            .map(|it| it.e2b_options.token_holders)
+            .unwrap_or_default();
         if !holders.iter().any(|holder| holder == caller.actor()) {
             let holder = caller.clone();
-            let add = move |manner: &mut Manner| manner.add_pass_holder(&holder);
-            self.change_manner(&caller.tenant, sandbox, add).await?;
+            let add = move |e2b_options: &mut E2bOptions| e2b_options.add_token_holder(&holder);
+            self.change_e2b_options(&caller.tenant, sandbox, add).await?;
         }
         Ok(self.pass(caller.actor(), sandbox))
     }
 
     /// Whether there is such a sandbox makes no difference.
-    pub fn holder_of_pass(&self, sandbox: &str, pass: &[u8]) -> Option<Caller> {
+    pub fn holder_of_token(&self, sandbox: &str, pass: &[u8]) -> Option<Caller> {
         let (actor, _) = str::from_utf8(pass).ok()?.split_once('_')?;
         is_same(self.pass(actor, sandbox).as_bytes(), pass).then(|| self.caller_named(actor))?
     }
 
     /// The holder and the sandbox of the first pass that `fits`.
-    pub fn find_pass(&self, fits: impl Fn(&str) -> bool) -> Option<(Caller, String)> {
+    pub fn find_token(&self, fits: impl Fn(&str) -> bool) -> Option<(Caller, String)> {
         let tenants = self.tenants.all();
         let here =
             tenants.iter().flat_map(|it| Vec::from_iter(lock(&it.sandboxes).values().cloned()));
-        let here = here.map(|live| (live.id.clone(), lock(&live.job).manner.pass_holders.clone()));
-        here.chain(self.passes_elsewhere()).find_map(|(sandbox, holders)| {
+        let here =
+            here.map(|live| (live.id.clone(), lock(&live.job).e2b_options.token_holders.clone()));
+        here.chain(self.token_holders_elsewhere()).find_map(|(sandbox, holders)| {
             let holder = holders.iter().find(|holder| fits(&self.pass(holder, &sandbox)))?;
             Some((self.caller_named(holder)?, sandbox))
         })

@@ -7,9 +7,9 @@ use std::time::{Duration, SystemTime};
 use hotcell_runtime::{Drives, Memory};
 use tokio::time::sleep;
 
-use super::checkpoints::Saved;
-use super::live::Body;
-use super::{ExpiryPause, Job, LiveSandbox};
+use super::checkpoints::CheckpointRef;
+use super::live::Attached;
+use super::{ExpiryPause, LiveSandbox, SandboxJob};
 use crate::admission::Ticket;
 use crate::guest::{Exported, Guest};
 use crate::model::{
@@ -46,9 +46,9 @@ impl Engine {
     ) -> Result<Sandbox> {
         let live = self.live_sandbox(tenant, id).await?;
         let memory = live.memory_to_keep(request.snapshot.into(), request.allow_secrets);
-        let paused = self.to_its_end(tenant, live.clone().pause(memory, Cause::Request)).await?;
-        let _ = live.tell_fleet().await;
-        self.settle(id).await.map(|()| paused)
+        let paused = self.run_detached(tenant, live.clone().pause(memory, Cause::Request)).await?;
+        let _ = live.publish().await;
+        self.publish_batch(id).await.map(|()| paused)
     }
 
     /// For one that runs it does nothing.
@@ -60,9 +60,9 @@ impl Engine {
     ) -> Result<Sandbox> {
         let live = self.live_sandbox(tenant, id).await?;
         let was_paused = live.is_paused();
-        let resumed = self.to_its_end(tenant, live.resume(request.cold)).await?;
+        let resumed = self.run_detached(tenant, live.resume(request.cold)).await?;
         if was_paused {
-            self.settle(id).await?;
+            self.publish_batch(id).await?;
         }
         Ok(resumed)
     }
@@ -102,12 +102,12 @@ impl LiveSandbox {
         let paused = paused.await;
         if paused.is_ok() {
             guest.spare_link();
-            *lock(&self.body) = Body { link: guest.link().clone(), ..Body::default() };
+            *lock(&self.attached) = Attached { link: guest.link().clone(), ..Attached::default() };
             self.sweep_checkpoints().await;
         } else {
             // Its drives are the guest's own, so it must be gone before that runs on.
             self.sweep_checkpoints().await;
-            let _ = guest.go_on(false).await;
+            let _ = guest.unfreeze(false).await;
         }
         paused
     }
@@ -116,10 +116,10 @@ impl LiveSandbox {
     pub(super) async fn resume(self: Arc<Self>, cold: bool) -> Result<Sandbox> {
         let _alone = self.workspace.write().await;
         self.require_not_ending()?;
-        let Job { paused: Some(saved), placement, .. } = lock(&self.job).clone() else {
+        let SandboxJob { paused: Some(saved), placement, .. } = lock(&self.job).clone() else {
             return Ok(self.record());
         };
-        let (engine, checkpoint) = (&self.engine, self.gathered(&saved).await?);
+        let (engine, checkpoint) = (&self.engine, self.fetch_checkpoint(&saved).await?);
         let failure = self.record().error;
         if failure.as_ref().is_some_and(|it| it.code == Code::QuotaExceeded) {
             // Or each resume would let it write a little more.
@@ -134,9 +134,9 @@ impl LiveSandbox {
         let resumed = match why_cold {
             Some(why) => {
                 let saved = (&checkpoint, &placement);
-                let guest = Guest::start_cold(&self.witness, &self.plan, saved, &why).await?;
+                let guest = Guest::start_cold(&self.recorder, &self.plan, saved, &why).await?;
                 let reason = Some("the sandbox was resumed without its processes");
-                self.go_on_with(guest, ticket, reason).await
+                self.switch_guest(guest, ticket, reason).await
             }
             // After a failure its link is a new one, as a clone's is.
             None => self.thaw(saved, ticket, failure.is_some()).await,
@@ -146,7 +146,7 @@ impl LiveSandbox {
     }
 
     /// If it fails, the sandbox is paused as before.
-    async fn thaw(&self, saved: Saved, ticket: Ticket, is_clone: bool) -> Result<Sandbox> {
+    async fn thaw(&self, saved: CheckpointRef, ticket: Ticket, is_clone: bool) -> Result<Sandbox> {
         let (checkpoint, placement) = (self.checkpoint(&saved), lock(&self.job).placement.clone());
         let advise = |error: Error| {
             match error.code {
@@ -157,23 +157,23 @@ impl LiveSandbox {
             _ => error,
         }
         };
-        let guest = Guest::thaw(&self.witness, &self.plan, &checkpoint, &placement, self.link());
+        let guest = Guest::thaw(&self.recorder, &self.plan, &checkpoint, &placement, self.link());
         // Before the guest does anything: if the daemon died then, the pause would be an old state.
-        let resumed = self.go_on_with(guest.await.map_err(advise)?, ticket, None).await?;
-        let Err(error) = self.guest()?.go_on(is_clone).await else { return Ok(resumed) };
+        let resumed = self.switch_guest(guest.await.map_err(advise)?, ticket, None).await?;
+        let Err(error) = self.guest()?.unfreeze(is_clone).await else { return Ok(resumed) };
         self.pause_at(saved, Cause::Failure(&error)).await?;
         Err(advise(error))
     }
 
     /// Makes `guest` the sandbox's. With a `reason`, the commands that ran are not in it, and fail.
     /// The caller then sweeps.
-    pub(super) async fn go_on_with(
+    pub(super) async fn switch_guest(
         &self,
         guest: Guest,
         ticket: Ticket,
         reason: Option<&str>,
     ) -> Result<Sandbox> {
-        let drives = Saved::drives_of(&self.witness, &guest).await?;
+        let drives = CheckpointRef::drives_of(&self.recorder, &guest).await?;
         let record = self.edit(|record, job| {
             // Its time may have run out while the host was down.
             record.restart_clock(self.engine.config.sandboxes.lifetime);
@@ -185,18 +185,19 @@ impl LiveSandbox {
         });
         let record = record.await?;
         reason.inspect(|reason| self.hang_up(reason));
-        self.embody(guest, ticket);
+        self.attach_guest(guest, ticket);
         Ok(record)
     }
 
     /// It reads a copy of the drive, so this works even where the snapshot does not. Also returns
     /// whether that drive is what a guest left when it failed.
     pub(super) async fn export_paused(&self) -> Result<(Exported, bool)> {
-        let Job { paused, placement, .. } = lock(&self.job).clone();
-        let checkpoint = self.gathered(&paused.ok_or_else(|| super::has_ended(&self.id))?).await?;
+        let SandboxJob { paused, placement, .. } = lock(&self.job).clone();
+        let checkpoint =
+            self.fetch_checkpoint(&paused.ok_or_else(|| super::has_ended(&self.id))?).await?;
         let is_salvaged = self.record().error.is_some() && !checkpoint.has_memory();
         let _turn = self.tenant.inspecting.lock().await;
-        let exported = Guest::export_saved(&self.witness, &self.plan, &checkpoint, &placement);
+        let exported = Guest::export_saved(&self.recorder, &self.plan, &checkpoint, &placement);
         Ok((exported.await?, is_salvaged))
     }
 
@@ -213,7 +214,7 @@ impl LiveSandbox {
             let left = limit.saturating_sub(self.activity.borrow().elapsed());
             if !left.is_zero() {
                 sleep(left.min(RETRY_PAUSE).min(limit / 4)).await;
-            } else if let Err(error) = self.engine.to_its_end(&self.tenant, pause()).await {
+            } else if let Err(error) = self.engine.run_detached(&self.tenant, pause()).await {
                 tracing::warn!(
                     sandbox = self.id,
                     code = crate::model::word(error.code),
@@ -226,7 +227,7 @@ impl LiveSandbox {
 
     pub(super) async fn pause_as_expired(self: &Arc<Self>, how: ExpiryPause) -> Result<()> {
         let live = self.clone();
-        let paused = self.engine.to_its_end(&self.tenant, async move {
+        let paused = self.engine.run_detached(&self.tenant, async move {
             if !how.keeps_processes && live.clone().restart_processes().await.is_err() {
                 let _ = live.clone().pause(None, Cause::Request).await;
             }
@@ -242,7 +243,12 @@ impl LiveSandbox {
     }
 }
 
-pub(super) fn mark_paused(record: &mut Sandbox, job: &mut Job, saved: Saved, cause: Cause<'_>) {
+pub(super) fn mark_paused(
+    record: &mut Sandbox,
+    job: &mut SandboxJob,
+    saved: CheckpointRef,
+    cause: Cause<'_>,
+) {
     if job.paused.is_none() {
         job.is_interrupted = matches!(cause, Cause::Shutdown | Cause::Failure(_));
     }
@@ -251,7 +257,7 @@ pub(super) fn mark_paused(record: &mut Sandbox, job: &mut Job, saved: Saved, cau
     }
     (job.drives, record.notices) = (None, Vec::new());
     record.paused_at.get_or_insert_with(|| timestamp(SystemTime::now()));
-    if let Some(pause) = job.manner.pause_on_expiry
+    if let Some(pause) = job.e2b_options.pause_on_expiry
         && time_until(&record.expires_at).is_zero()
     {
         record.expires_at = timestamp(record.own_now() + pause.next_lifetime);

@@ -12,7 +12,7 @@ use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
 use super::LiveSandbox;
-use crate::guest::{GRACE, patiently};
+use crate::guest::{GRACE, with_timeout};
 use crate::model::{ExposedPort, Exposure};
 use crate::{Code, Engine, Error, Result, Tenant, lock};
 
@@ -21,13 +21,13 @@ const MAX_PORTS: usize = 32;
 const MAX_CONNECTIONS: usize = 128;
 const BUFFER_BYTES: usize = 64 << 10;
 
-pub(super) struct Gates {
+pub(super) struct Connections {
     room: Arc<Semaphore>,
     /// What came through an exposed port ends when that is closed, or gets a new token.
     exposed: Mutex<HashMap<u16, CancellationToken>>,
 }
 
-impl Default for Gates {
+impl Default for Connections {
     fn default() -> Self {
         Self { room: Arc::new(Semaphore::new(MAX_CONNECTIONS)), exposed: Mutex::default() }
     }
@@ -52,7 +52,7 @@ impl Engine {
         }
         let token = (!public).then(hotcell_runtime::random_hex::<24>).transpose()?;
         let host = format!("{port}-{}.{}", live.id, self.config.server.sandbox_domain);
-        self.to_its_end(tenant, live.set_port(port, Some(token.clone()))).await?;
+        self.run_detached(tenant, live.set_port(port, Some(token.clone()))).await?;
         Ok(Exposure { port, host, token })
     }
 
@@ -62,7 +62,7 @@ impl Engine {
         id: &str,
         port: u16,
     ) -> Result<()> {
-        self.to_its_end(tenant, self.live_sandbox(tenant, id).await?.set_port(port, None)).await
+        self.run_detached(tenant, self.live_sandbox(tenant, id).await?.set_port(port, None)).await
     }
 
     /// For one who may run commands there anyway. It ends with `revoked`.
@@ -88,8 +88,8 @@ impl Engine {
             // Taken first, so that a change meanwhile ends this connection too.
             let is_exposed =
                 || live.record.borrow().ports.iter().any(|exposed| exposed.port == port);
-            let closed =
-                is_exposed().then(|| lock(&live.gates.exposed).entry(port).or_default().clone())?;
+            let closed = is_exposed()
+                .then(|| lock(&live.connections.exposed).entry(port).or_default().clone())?;
             let fits = lock(&live.job)
                 .tokens
                 .get(&port)
@@ -124,7 +124,7 @@ impl LiveSandbox {
             }
         });
         edited.await?;
-        lock(&self.gates.exposed).remove(&port).inspect(CancellationToken::cancel);
+        lock(&self.connections.exposed).remove(&port).inspect(CancellationToken::cancel);
         Ok(())
     }
 
@@ -132,12 +132,13 @@ impl LiveSandbox {
         let busy = |_| {
             Code::Busy.because(format!("the sandbox has {MAX_CONNECTIONS} connections; close one"))
         };
-        let room = self.gates.room.clone().try_acquire_owned().map_err(busy)?;
+        let room = self.connections.room.clone().try_acquire_owned().map_err(busy)?;
         let (in_use, link) = (self.wake().await?, self.link());
-        let call = patiently(hotcell_runtime::connect(&link, port)).await?.map_err(|reason| {
-            Code::PortClosed
-                .because(format!("nothing in the sandbox answers on port {port}: {reason}"))
-        })?;
+        let call =
+            with_timeout(hotcell_runtime::connect(&link, port)).await?.map_err(|reason| {
+                Code::PortClosed
+                    .because(format!("nothing in the sandbox answers on port {port}: {reason}"))
+            })?;
         let (ours, theirs) = duplex(BUFFER_BYTES);
         tokio::spawn(async move {
             let _held = (room, in_use);

@@ -10,8 +10,8 @@ use hotcell_runtime::{Memory, remove_path};
 use tokio::time::sleep;
 
 use super::LiveSandbox;
-use super::checkpoints::Saved;
-use super::live::{Body, POLL};
+use super::checkpoints::CheckpointRef;
+use super::live::{Attached, POLL};
 use super::pause::{Cause, mark_paused};
 use crate::guest::GRACE;
 use crate::model::{Sandbox, timestamp};
@@ -72,15 +72,15 @@ impl LiveSandbox {
     }
 
     /// Kills the guest, and returns its drives if this host has them. The caller holds `workspace`.
-    async fn take_drives(&self) -> Option<Saved> {
+    async fn take_drives(&self) -> Option<CheckpointRef> {
         let mut saved = lock(&self.job).drives.clone()?;
         let checkpoint = Some(self.checkpoint(&saved)).filter(|it| it.dir.exists())?;
-        let guest = lock(&self.body).guest.clone();
+        let guest = lock(&self.attached).guest.clone();
         let settled = async {
             if let Some(guest) = guest {
                 guest.release().await?;
             }
-            blocking(move || Ok(checkpoint.settle()?)).await
+            blocking(move || Ok(checkpoint.publish_batch()?)).await
         };
         match settled.await {
             Ok(bytes) => saved.bytes = bytes,
@@ -91,7 +91,7 @@ impl LiveSandbox {
     }
 
     /// For one whose guest is gone, with its commands. The caller holds `workspace`.
-    pub(super) async fn pause_at(&self, saved: Saved, cause: Cause<'_>) -> Result<Sandbox> {
+    pub(super) async fn pause_at(&self, saved: CheckpointRef, cause: Cause<'_>) -> Result<Sandbox> {
         let notices = Vec::from_iter(self.checkpoint(&saved).unfitness(&self.engine.runtime));
         let mark = || {
             self.edit(|record, job| {
@@ -102,22 +102,22 @@ impl LiveSandbox {
                 Ok(())
             })
         };
-        let paused = self.engine.disk.despite_fullness(mark).await?;
+        let paused = self.engine.disk.retry_while_full(mark).await?;
         if let Cause::Failure(error) = cause {
             self.engine.metrics.count_failure("sandbox", error);
             self.hang_up(&error.message);
         }
         self.hang_up("the sandbox was paused without its processes");
-        *lock(&self.body) = Body { link: Link::default(), ..Body::default() };
+        *lock(&self.attached) = Attached { link: Link::default(), ..Attached::default() };
         self.sweep_checkpoints().await;
         Ok(paused)
     }
 
     /// What an adopted sandbox needs before it is used.
     pub(super) async fn catch_up(&self) -> Result<()> {
-        let (guest, job) = (lock(&self.body).guest.clone(), lock(&self.job).clone());
+        let (guest, job) = (lock(&self.attached).guest.clone(), lock(&self.job).clone());
         let drives = match guest.filter(|_| job.drives.is_none()) {
-            Some(guest) => Some(Saved::drives_of(&self.witness, &guest).await?),
+            Some(guest) => Some(CheckpointRef::drives_of(&self.recorder, &guest).await?),
             None if self.runs_out_while_paused() => None,
             None => return Ok(()),
         };
@@ -139,7 +139,7 @@ impl LiveSandbox {
         let job = lock(&self.job);
         job.is_interrupted
             && job.checkpoints.is_empty()
-            && job.manner.pause_on_expiry.is_none()
+            && job.e2b_options.pause_on_expiry.is_none()
             && !pauses_when_idle
     }
 }
@@ -147,7 +147,7 @@ impl LiveSandbox {
 impl Engine {
     /// Removes the drives of sandboxes that a daemon had not yet recorded, or had just ended, when it died.
     pub(crate) fn sweep_drives(&self, tenant: &Tenant) -> Result<()> {
-        let root = tenant.places.checkpoints_of("");
+        let root = tenant.paths.checkpoints_of("");
         for entry in std::fs::read_dir(root).into_iter().flatten().flatten() {
             let id = entry.file_name().to_string_lossy().into_owned();
             let record = self.records.read_now(|it| it.find::<Sandbox>(&tenant.id, &id))?;

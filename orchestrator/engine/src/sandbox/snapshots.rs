@@ -7,12 +7,12 @@ use hotcell_runtime::{Checkpoint, Memory, remove_path};
 use hotcell_store::Digest;
 use serde::{Deserialize, Serialize};
 
-use super::{Job, LiveSandbox, Order};
-use crate::containment::Witness;
-use crate::fleet::Needs;
+use super::{CreateSandbox, LiveSandbox, SandboxJob};
+use crate::containment::LedgerRecorder;
+use crate::fleet::Dependencies;
 use crate::guest::Guest;
 use crate::model::{Sandbox, Trust, timestamp};
-use crate::records::{Kind, Paging, Record, Survives};
+use crate::records::{Durability, Paging, Record, Table};
 use crate::{Caller, Code, Engine, Result, Tenant, blocking, lock, new_id};
 
 const MAX_SNAPSHOTS: usize = 1000;
@@ -50,13 +50,13 @@ impl Snapshot {
         self.id == name || self.name.as_deref() == Some(name)
     }
 
-    pub(crate) fn needs(&self, tenant: &Tenant, job: Option<Job>) -> Needs {
+    pub(crate) fn needs(&self, tenant: &Tenant, job: Option<SandboxJob>) -> Dependencies {
         let trees = job.map_or(vec![self.base], |job| job.plan.trees());
-        Needs { trees, fixed: vec![self.checkpoint(tenant).dir], ..Needs::default() }
+        Dependencies { trees, fixed: vec![self.checkpoint(tenant).dir], ..Dependencies::default() }
     }
 
     fn checkpoint(&self, tenant: &Tenant) -> Checkpoint {
-        Checkpoint { dir: tenant.places.snapshots().join(&self.id) }
+        Checkpoint { dir: tenant.paths.snapshots().join(&self.id) }
     }
 }
 
@@ -78,14 +78,14 @@ impl Engine {
                 .map(|it| caller.may_claim(it.trust))
                 .transpose()?;
         }
-        live.require_leave_to_save(false)?;
+        live.require_may_save_memory(false)?;
         self.require_room_for(tenant)?;
-        self.to_its_end(tenant, async move {
+        self.run_detached(tenant, async move {
             let alone = live.workspace.write().await;
             let taken = live.take_snapshot(name, keeps_processes).await;
             live.sweep_checkpoints().await;
             drop(alone);
-            live.engine.settle(&Kind::Snapshot.batch_of(&live.tenant.id)).await.and(taken)
+            live.engine.publish_batch(&Table::Snapshot.batch_of(&live.tenant.id)).await.and(taken)
         })
         .await
     }
@@ -111,11 +111,11 @@ impl Engine {
         caller.may_claim(snapshot.trust)?;
         let tenant = &caller.tenant;
         let (records, owner) = (self.records.clone(), tenant.clone());
-        self.to_its_end(tenant, async move {
+        self.run_detached(tenant, async move {
             let (_alone, owner) = (owner.snapshotting.write().await, owner.clone());
             blocking(move || {
                 if records.read_now(|it| it.find::<Snapshot>(&owner.id, &snapshot.id))?.is_some() {
-                    records.write_now(Survives::PowerLoss, |tables| tables.delete(&snapshot))?;
+                    records.write_now(Durability::PowerLoss, |tables| tables.delete(&snapshot))?;
                     owner.discount_bytes(snapshot.stored_bytes);
                     lock(&owner.released).push(snapshot.base);
                 }
@@ -124,7 +124,7 @@ impl Engine {
             .await
         })
         .await?;
-        self.settle(&Kind::Snapshot.batch_of(&tenant.id)).await
+        self.publish_batch(&Table::Snapshot.batch_of(&tenant.id)).await
     }
 
     /// The machine, the workspace and the processes are the snapshot's. Its network, lifetime and
@@ -133,14 +133,15 @@ impl Engine {
         self: &Arc<Self>,
         caller: &Caller,
         snapshot: Snapshot,
-        mut order: Order,
+        mut order: CreateSandbox,
     ) -> Result<Sandbox> {
         let tenant = &caller.tenant;
         let kept = tenant.snapshotting.clone().read_owned().await;
         let (records, keys) = (self.records.clone(), (tenant.id.clone(), snapshot.id.clone()));
-        let job =
-            blocking(move || records.read_now(|it| it.job::<Snapshot, Job>(&keys.0, &keys.1)));
-        let Job { mut plan, env, placement, .. } =
+        let job = blocking(move || {
+            records.read_now(|it| it.job::<Snapshot, SandboxJob>(&keys.0, &keys.1))
+        });
+        let SandboxJob { mut plan, env, placement, .. } =
             job.await?.ok_or_else(|| Code::NotFound.because("the snapshot has been deleted"))?;
         caller.may_claim(plan.containment.policy.trust)?;
         self.require_trust(&*plan.find_template(self, tenant)?)?;
@@ -158,21 +159,21 @@ impl Engine {
         order.request.env = env.into_iter().chain(order.request.env).collect();
         self.disk.require_room(snapshot.stored_bytes)?;
         let checkpoint = snapshot.checkpoint(tenant);
-        tenant.gather_files(Kind::Snapshot, &snapshot.id, &checkpoint.dir).await?;
-        let open = async move |witness: Arc<Witness>, plan| {
+        tenant.fetch_files(Table::Snapshot, &snapshot.id, &checkpoint.dir).await?;
+        let open = async move |recorder: Arc<LedgerRecorder>, plan| {
             let _kept = kept;
-            Guest::clone_of(&witness, &plan, &checkpoint, &placement).await
+            Guest::clone_of(&recorder, &plan, &checkpoint, &placement).await
         };
         let made = self.start_sandbox(tenant, (plan, size.load()), order, open).await?;
         if let Some(live) = made.0.clone().filter(|_| !snapshot.keeps_processes) {
-            self.to_its_end(tenant, live.restart_processes()).await?;
+            self.run_detached(tenant, live.restart_processes()).await?;
         }
         made.claim().ok_or_else(crate::Error::stopping)
     }
 
     /// Removes what a daemon that died has left without a record.
     pub(crate) fn sweep_snapshots(&self, tenant: &Tenant) -> Result<()> {
-        for entry in std::fs::read_dir(tenant.places.snapshots()).into_iter().flatten().flatten() {
+        for entry in std::fs::read_dir(tenant.paths.snapshots()).into_iter().flatten().flatten() {
             let id = entry.file_name().to_string_lossy().into_owned();
             if self.records.read_now(|tables| tables.find::<Snapshot>(&tenant.id, &id))?.is_none() {
                 remove_path(&entry.path())?;
@@ -213,8 +214,8 @@ impl LiveSandbox {
             stored_bytes: saved.bytes,
             base: self.plan.base,
         };
-        let Job { plan, env, placement, .. } = lock(&self.job).clone();
-        let (job, source) = (Job::new(plan, env, placement), self.checkpoint(&saved));
+        let SandboxJob { plan, env, placement, .. } = lock(&self.job).clone();
+        let (job, source) = (SandboxJob::new(plan, env, placement), self.checkpoint(&saved));
         let (records, tenant) = (self.engine.records.clone(), self.tenant.clone());
         let _alone = self.tenant.snapshotting.write().await;
         blocking(move || {
@@ -227,7 +228,7 @@ impl LiveSandbox {
             let namesake = all.into_iter().find(|it| it.name.is_some() && it.name == snapshot.name);
             let target = snapshot.checkpoint(&tenant);
             let stored = source.link_as(&target).map_err(Into::into).and_then(|()| {
-                records.write_now(Survives::PowerLoss, |tables| {
+                records.write_now(Durability::PowerLoss, |tables| {
                     namesake.map(|it| tables.update(&Snapshot { name: None, ..it })).transpose()?;
                     tables.insert(&tenant.id, &snapshot, &job)
                 })

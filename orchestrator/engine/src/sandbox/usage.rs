@@ -57,7 +57,7 @@ impl Engine {
 impl LiveSandbox {
     pub(super) async fn sample_regularly(&self) -> Infallible {
         let mut record = self.record.subscribe();
-        while lock(&self.job).manner.is_sampled {
+        while lock(&self.job).e2b_options.is_sampled {
             let _ = record.wait_for(|record| record.paused_at.is_none()).await.map(drop);
             self.sample().await;
             sleep(PERIOD).await;

@@ -4,44 +4,44 @@ use std::sync::Arc;
 
 use tokio::sync::watch;
 
-use super::{Job, Verdict, needs};
+use super::{FinalResult, TaskJob, needs};
 use crate::admission::Load;
-use crate::fleet::{Fleet, Peer, Post, Posted, TaskPost, skip_unless_outage, token};
+use crate::fleet::{Fleet, IndexedWork, Peer, TaskInfo, WorkInfo, skip_unless_outage, token};
 use crate::model::{Outcome, RunState, Task};
-use crate::records::Kind;
+use crate::records::Table;
 use crate::{Code, Engine, Result, Tenant, lock};
 
 /// Follows an unfinished task from host to host.
-pub struct Tracker {
+pub struct TaskWatcher {
     fleet: Arc<Fleet>,
     tenant: Arc<Tenant>,
     id: String,
-    posted: watch::Receiver<Posted>,
+    posted: watch::Receiver<IndexedWork>,
 }
 
-pub enum Whereabouts {
+pub enum TaskLocation {
     Queued,
     /// It runs here, or it has finished and any host can answer for it.
     Here,
     /// It runs there, or has just finished there.
     At(Peer),
     /// It is about to start, or its host is lost.
-    Adrift,
+    Unassigned,
 }
 
-impl Tracker {
-    pub fn whereabouts(&mut self) -> Whereabouts {
-        let Posted { holder, is_over, .. } = self.posted.borrow_and_update().clone();
-        match holder.as_ref().and_then(|holder| self.fleet.roster.peer(holder)) {
-            Some(peer) => Whereabouts::At(peer),
-            None if is_over => Whereabouts::Here,
-            None if holder.is_none() => Whereabouts::Queued,
+impl TaskWatcher {
+    pub fn location(&mut self) -> TaskLocation {
+        let IndexedWork { holder, is_over, .. } = self.posted.borrow_and_update().clone();
+        match holder.as_ref().and_then(|holder| self.fleet.members.peer(holder)) {
+            Some(peer) => TaskLocation::At(peer),
+            None if is_over => TaskLocation::Here,
+            None if holder.is_none() => TaskLocation::Queued,
             None if holder.as_ref() == Some(&self.fleet.host)
                 && lock(&self.tenant.tasks).contains_key(&self.id) =>
             {
-                Whereabouts::Here
+                TaskLocation::Here
             }
-            None => Whereabouts::Adrift,
+            None => TaskLocation::Unassigned,
         }
     }
 
@@ -54,7 +54,7 @@ impl Tracker {
     }
 
     /// Returns when it may have moved.
-    pub async fn stirred(&mut self) {
+    pub async fn changed(&mut self) {
         // A host that is heard again changes no record.
         let _ = tokio::time::timeout(self.fleet.interval(), self.posted.changed()).await;
     }
@@ -64,7 +64,7 @@ impl Tracker {
         let (mut posted, attempt) = (self.posted.clone(), self.attempt());
         let holder = posted.borrow().holder.clone();
         async move {
-            let has_moved = |it: &Posted| {
+            let has_moved = |it: &IndexedWork| {
                 it.holder != holder || it.task().is_some_and(|it| it.attempt != attempt)
             };
             if posted.wait_for(has_moved).await.is_err() {
@@ -80,20 +80,20 @@ impl Tracker {
 
 impl Engine {
     /// `None` unless it is that tenant's, and an unfinished task of a fleet.
-    pub fn track_task(&self, tenant: &Arc<Tenant>, id: &str) -> Option<Tracker> {
+    pub fn watch_task(&self, tenant: &Arc<Tenant>, id: &str) -> Option<TaskWatcher> {
         let fleet = self.fleet.clone()?;
-        let posted = fleet.board.watch(id)?;
+        let posted = fleet.work_index.watch(id)?;
         let is_it = posted.borrow().tenant == tenant.id && posted.borrow().task().is_some();
-        is_it.then(|| Tracker { fleet, tenant: tenant.clone(), id: id.into(), posted })
+        is_it.then(|| TaskWatcher { fleet, tenant: tenant.clone(), id: id.into(), posted })
     }
 
     /// Cancels a task that is queued. Returns false if a host has taken it meanwhile.
     pub async fn withdraw(
         self: &Arc<Self>,
-        Tracker { fleet, tenant, id, .. }: &Tracker,
+        TaskWatcher { fleet, tenant, id, .. }: &TaskWatcher,
     ) -> Result<bool> {
         let (engine, fleet, owner, id) = (self.clone(), fleet.clone(), tenant.clone(), id.clone());
-        self.to_its_end(tenant, async move {
+        self.run_detached(tenant, async move {
             engine
                 .claim(&fleet, &owner, &id, None, engine.admission.occupy(&owner, Load::default()))
                 .await
@@ -103,12 +103,13 @@ impl Engine {
 
     /// Keeps the tasks that run here from going to others, and settles those of lost hosts.
     pub(crate) async fn tend_tasks(self: &Arc<Self>, fleet: &Arc<Fleet>) -> Result<()> {
-        let is_own = |it: &Posted| it.holder.as_ref() == Some(&fleet.host);
-        for receipt in fleet.board.gather(|_, it| it.task().filter(|_| is_own(it))?.receipt.clone())
+        let is_own = |it: &IndexedWork| it.holder.as_ref() == Some(&fleet.host);
+        for receipt in
+            fleet.work_index.filter_map(|_, it| it.task().filter(|_| is_own(it))?.receipt.clone())
         {
             fleet.queue.keep(&receipt).await;
         }
-        let held = fleet.board.gather(|id, it| {
+        let held = fleet.work_index.filter_map(|id, it| {
             it.task().and(it.holder.clone()).map(|by| (id.to_owned(), it.tenant.clone(), by))
         });
         let mut has_caught_up = false;
@@ -128,18 +129,18 @@ impl Engine {
         match holder == fleet.host {
             // One that a stopping daemon has let go of has its result on disk.
             true => !self.draining.is_cancelled() && !lock(&tenant.tasks).contains_key(id),
-            false => fleet.roster.is_steward() && !fleet.roster.is_alive(holder),
+            false => fleet.members.is_leader() && !fleet.members.is_alive(holder),
         }
     }
 
     /// Queues it again, or fails it. After that, its host can no longer record a result.
     async fn rescue(&self, fleet: &Arc<Fleet>, tenant: &Tenant, id: &str) -> Result<()> {
-        let _turn = fleet.turns.take(id).await;
-        let (Some(mut row), standing) = fleet.row(Kind::Task, id).await? else { return Ok(()) };
+        let _turn = fleet.locks.lock(id).await;
+        let (Some(mut row), replica) = fleet.row(Table::Task, id).await? else { return Ok(()) };
         let holder =
             row.about.holder.take().filter(|holder| self.is_abandoned(fleet, tenant, id, holder));
-        let (Some(holder), Some(job), Some(Post::Task(mut post))) =
-            (holder, row.job::<Job>()?, row.about.post.take())
+        let (Some(holder), Some(job), Some(WorkInfo::Task(mut post))) =
+            (holder, row.job::<TaskJob>()?, row.about.post.take())
         else {
             return Ok(());
         };
@@ -160,7 +161,7 @@ impl Engine {
                 .notices
                 .push(format!("the host {holder} was lost during attempt {}", task.attempt));
             (task.run.state, task.host, task.attempt) = (RunState::Queued, None, task.attempt + 1);
-            row.about.post = Some(Post::Task(TaskPost { attempt: task.attempt, ..post }));
+            row.about.post = Some(WorkInfo::Task(TaskInfo { attempt: task.attempt, ..post }));
         } else if post.is_cancelled {
             task.run.notices.push(format!("its host {holder} was lost, and with it the diff"));
             task.run.end_as(Outcome::Cancelled);
@@ -178,9 +179,15 @@ impl Engine {
         }
         row.set(
             &task,
-            &Job { placement: None, clean_room: None, verdict: None, claimed_in: None, ..job },
+            &TaskJob {
+                placement: None,
+                clean_room: None,
+                final_result: None,
+                claimed_in: None,
+                ..job
+            },
         )?;
-        if !fleet.swap(Kind::Task, id, Some(row), standing.revision).await? {
+        if !fleet.swap(Table::Task, id, Some(row), replica.revision).await? {
             return Ok(());
         }
         tracing::warn!(
@@ -202,37 +209,38 @@ impl Engine {
 /// For a task that runs here.
 pub(super) async fn note_cancellation(fleet: &Arc<Fleet>, id: &str) -> Result<()> {
     loop {
-        let (Some(mut row), standing) = fleet.row(Kind::Task, id).await? else { return Ok(()) };
+        let (Some(mut row), replica) = fleet.row(Table::Task, id).await? else { return Ok(()) };
         match &mut row.about.post {
-            Some(Post::Task(post))
-                if !post.is_cancelled && standing.holder.as_ref() == Some(&fleet.host) =>
+            Some(WorkInfo::Task(post))
+                if !post.is_cancelled && replica.holder.as_ref() == Some(&fleet.host) =>
             {
                 post.is_cancelled = true;
             }
             _ => return Ok(()),
         }
-        fleet.swap(Kind::Task, id, Some(row), standing.revision).await?;
+        fleet.swap(Table::Task, id, Some(row), replica.revision).await?;
     }
 }
 
-impl Verdict {
+impl FinalResult {
     /// Returns false if this host has lost the task, so that another result stands or will.
     pub(super) async fn publish(&self, fleet: &Arc<Fleet>, tenant: &Arc<Tenant>) -> Result<bool> {
         let (id, task) = (&self.task.task, Task { changes: None, ..self.task.clone() });
         loop {
-            let (row, standing) = fleet.row(Kind::Task, id).await?;
+            let (row, replica) = fleet.row(Table::Task, id).await?;
             let Some(mut row) = row.filter(|row| row.about.holder.as_ref() == Some(&fleet.host))
             else {
                 return Ok(false);
             };
             // An earlier try has happened after all.
-            let Some(Post::Task(TaskPost { receipt, .. })) = row.about.post.clone() else {
+            let Some(WorkInfo::Task(TaskInfo { receipt, .. })) = row.about.post.clone() else {
                 return Ok(true);
             };
             row.set(&task, &())?;
             row.content.evidence = self.evidence.as_ref().map(serde_json::to_string).transpose()?;
-            let _sharing = fleet.furnish(tenant, &mut row, needs(tenant, &task)).await?;
-            if fleet.swap(Kind::Task, id, Some(row), standing.revision).await? {
+            let _uploading =
+                fleet.upload_dependencies(tenant, &mut row, needs(tenant, &task)).await?;
+            if fleet.swap(Table::Task, id, Some(row), replica.revision).await? {
                 if let Some(receipt) = receipt {
                     fleet.queue.finish(&receipt).await;
                 }

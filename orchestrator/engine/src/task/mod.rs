@@ -12,18 +12,18 @@ use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 
-pub use self::holding::{Tracker, Whereabouts};
+pub use self::holding::{TaskLocation, TaskWatcher};
 pub use self::latency::Latency;
-pub(crate) use self::life::Life;
+pub(crate) use self::life::TaskRunner;
 pub(crate) use self::queueing::needs;
 pub use self::search::TaskSearch;
-use crate::containment::Witness;
+use crate::containment::LedgerRecorder;
 use crate::evidence::Evidence;
 use crate::execution::Execution;
 use crate::guest::{Exported, Placement, Plan, may_be_root, plan_command};
 use crate::model::{CommandSpec, Routing, Run, RunState, Task, TaskRequest};
-use crate::records::{Kind, Survives};
-use crate::{Code, Engine, Error, Follower, Lane, Result, Tenant, blocking, lock, new_id};
+use crate::records::{Durability, Table};
+use crate::{Code, Engine, Error, Follower, Result, Tenant, WorkClass, blocking, lock, new_id};
 
 pub const MAX_IDEMPOTENCY_KEY_BYTES: usize = 255;
 /// A request takes one more place in the queue for each of these, which bounds the queue's memory.
@@ -33,7 +33,7 @@ const USUAL_RETRIES: u8 = 3;
 
 /// What a daemon needs to run a task, or to go on with it. It is stored until the task finishes.
 #[derive(Clone, Serialize, Deserialize)]
-pub(crate) struct Job {
+pub(crate) struct TaskJob {
     plan: Plan,
     command: CommandSpec,
     verify_diff: bool,
@@ -48,29 +48,29 @@ pub(crate) struct Job {
     #[serde(default)]
     claimed_in: Option<String>,
     /// In a fleet, a result waits here until the fleet has it.
-    #[serde(default)]
-    verdict: Option<Box<Verdict>>,
+    #[serde(default, rename = "verdict")]
+    final_result: Option<Box<FinalResult>>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
-struct Verdict {
+struct FinalResult {
     task: Task,
     evidence: Option<Evidence>,
     /// It is on the disk, and so are its logs.
     is_synced: bool,
 }
 
-impl Job {
+impl TaskJob {
     /// Without a network, a command that runs again after a loss of power repeats no effect.
-    fn start_survives(&self) -> Survives {
+    fn start_durability(&self) -> Durability {
         let is_offline = self.plan.containment.policy.network.allow.is_empty();
-        if is_offline { Survives::DaemonsDeath } else { Survives::PowerLoss }
+        if is_offline { Durability::DaemonCrash } else { Durability::PowerLoss }
     }
 
     /// Whether a restart of the host has taken its guest, its result, or the note that it has started.
     pub fn is_lost_in(&self, host_boot: &str) -> bool {
         self.claimed_in.as_deref() != Some(host_boot)
-            && self.verdict.as_ref().is_none_or(|it| !it.is_synced)
+            && self.final_result.as_ref().is_none_or(|it| !it.is_synced)
     }
 }
 
@@ -82,7 +82,7 @@ struct CleanRoom {
 /// A task that is on record.
 pub struct Submitted {
     pub task: Arc<Execution<Task>>,
-    /// It has seen the output from its first byte. In a fleet there is none: see [`Tracker`].
+    /// It has seen the output from its first byte. In a fleet there is none: see [`TaskWatcher`].
     pub follower: Option<Follower<Task>>,
     /// An earlier request with the same idempotency key made it.
     pub is_replay: bool,
@@ -98,7 +98,7 @@ impl Engine {
         attach: bool,
     ) -> Result<Submitted> {
         let (accepted, engine, owner) = (Instant::now(), self.clone(), tenant.clone());
-        self.to_its_end(tenant, async move {
+        self.run_detached(tenant, async move {
             let text = serde_json::to_vec(&request)?;
             let (mut idempotency, mut _deduplicating) = (None, None);
             if let Some(key) = idempotency_key {
@@ -120,7 +120,7 @@ impl Engine {
                 drop(_deduplicating);
                 return engine.enqueue(fleet, &owner, job, idempotency).await;
             }
-            let life = engine.enrol(&owner, job, idempotency, accepted).await?;
+            let life = engine.register(&owner, job, idempotency, accepted).await?;
             let task = life.execution.clone();
             let follower = attach.then(|| owning(&task));
             life.start();
@@ -139,17 +139,17 @@ impl Engine {
         tenant: &Arc<Tenant>,
         request: TaskRequest,
         bytes: usize,
-    ) -> Result<Job> {
+    ) -> Result<TaskJob> {
         let plan =
             Plan::new(self, tenant, &request.sandbox, request.command.user.as_deref()).await?;
         let limits = &self.config.tasks;
         let is_offline = plan.containment.policy.network.allow.is_empty();
         let retries = request.retries.unwrap_or(if is_offline { USUAL_RETRIES } else { 0 });
         let takes_input = request.command.stdin || request.command.terminal.is_some();
-        Ok(Job {
+        Ok(TaskJob {
             retries: if takes_input { 0 } else { retries },
             claimed_in: None,
-            verdict: None,
+            final_result: None,
             command: plan_command(
                 plan.settings.complete(request.command),
                 limits,
@@ -168,7 +168,7 @@ impl Engine {
             return Ok(live.clone());
         }
         let task = self.recorded_task(tenant, id).await?;
-        let stem = tenant.places.logs_of(&task.task);
+        let stem = tenant.paths.logs_of(&task.task);
         Ok(Execution::past(task, stem))
     }
 
@@ -185,8 +185,8 @@ impl Engine {
         patience: Duration,
     ) -> Result<Task> {
         let started = Instant::now();
-        if let Some(mut tracker) = self.track_task(tenant, id) {
-            let _ = tokio::time::timeout(patience, tracker.over()).await;
+        if let Some(mut watcher) = self.watch_task(tenant, id) {
+            let _ = tokio::time::timeout(patience, watcher.over()).await;
         }
         let left = patience.saturating_sub(started.elapsed());
         if self.fleet.is_some() {
@@ -197,8 +197,8 @@ impl Engine {
     }
 
     /// Brings here what a task that has finished on another host has printed.
-    pub async fn gather_output(&self, tenant: &Tenant, id: &str) -> Result<()> {
-        tenant.gather_files(Kind::Task, id, &tenant.places.logs()).await
+    pub async fn fetch_output(&self, tenant: &Tenant, id: &str) -> Result<()> {
+        tenant.fetch_files(Table::Task, id, &tenant.paths.logs()).await
     }
 
     /// Records hold the two trees; the changes between them are worked out when they are wanted.
@@ -212,9 +212,9 @@ impl Engine {
         if task.changes.is_none()
             && let Some(result) = task.result
         {
-            let _trees = tenant.gather_to_read(&[task.base, result], &[]).await?;
+            let _trees = tenant.fetch_to_read(&[task.base, result], &[]).await?;
             let describe = move |tenant: &Tenant| task.describe_changes(tenant).map(|()| task);
-            execution.publish(tenant.compute(Lane::Long, describe).await?);
+            execution.publish(tenant.compute(WorkClass::Long, describe).await?);
         }
         Ok(execution)
     }
@@ -225,8 +225,9 @@ impl Engine {
         execution.cancel.cancel();
         if execution.record().run.state != RunState::Finished {
             let task = id.clone();
-            let noted =
-                self.records.write(Survives::PowerLoss, move |tables| tables.mark_cancelled(&task));
+            let noted = self
+                .records
+                .write(Durability::PowerLoss, move |tables| tables.mark_cancelled(&task));
             match noted.await {
                 // The task ends all the same, and that may be what frees the disk.
                 Err(error) if error.code == Code::HostDiskFull => {}
@@ -255,24 +256,24 @@ impl Engine {
         }
     }
 
-    async fn enrol(
+    async fn register(
         self: &Arc<Self>,
         tenant: &Arc<Tenant>,
-        job: Job,
+        job: TaskJob,
         idempotency: Option<(String, String)>,
         accepted: Instant,
-    ) -> Result<Life> {
+    ) -> Result<TaskRunner> {
         self.require_open_for(tenant)?;
         let task = self.new_task(&job)?;
-        let witness = Witness::new(self, tenant, &task.task, &job.plan);
-        witness.require_no_secret_in(&job.command)?;
-        let trees = job.plan.take_hold(tenant).await?;
+        let recorder = LedgerRecorder::new(self, tenant, &task.task, &job.plan);
+        recorder.require_no_secret_in(&job.command)?;
+        let trees = job.plan.pin_inputs(tenant).await?;
         let ticket = self.admission.request(tenant, job.plan.load(self, tenant)?, job.places)?;
         // In the table before it is on record, so that nobody takes it for one that is over.
-        let life = Life::new(witness, task.clone(), job.clone(), ticket, trees, accepted);
+        let life = TaskRunner::new(recorder, task.clone(), job.clone(), ticket, trees, accepted);
         life.note_step("received");
         let owner = tenant.id.clone();
-        let recorded = self.records.write(Survives::PowerLoss, move |tables| {
+        let recorded = self.records.write(Durability::PowerLoss, move |tables| {
             let bytes = tables.insert(&owner, &task, &job)?;
             if let Some((key, hash)) = idempotency {
                 tables.set_idempotency_key(&task.task, &key, &hash)?;
@@ -283,7 +284,7 @@ impl Engine {
         Ok(life)
     }
 
-    fn new_task(&self, Job { plan, command, .. }: &Job) -> Result<Task> {
+    fn new_task(&self, TaskJob { plan, command, .. }: &TaskJob) -> Result<Task> {
         Ok(Task {
             task: new_id('t')?,
             run: Run::new(RunState::Queued, command),

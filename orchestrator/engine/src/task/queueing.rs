@@ -8,13 +8,13 @@ use std::time::{Duration, Instant};
 use hotcell_fleet::Delivery;
 use tokio::time::{sleep, timeout};
 
-use super::{Job, Life, Submitted};
+use super::{Submitted, TaskJob, TaskRunner};
 use crate::admission::{Load, Ticket};
-use crate::containment::Witness;
+use crate::containment::LedgerRecorder;
 use crate::execution::Execution;
-use crate::fleet::{Fleet, Needs, Post, Posted, Row, TaskPost, token};
+use crate::fleet::{Dependencies, Fleet, IndexedWork, Row, TaskInfo, WorkInfo, token};
 use crate::model::{RunState, Task};
-use crate::records::Kind;
+use crate::records::Table;
 use crate::{Code, Engine, Result, Tenant, blocking, lock};
 
 /// For a host that has the template and the repository to take the task.
@@ -25,10 +25,10 @@ const MAX_COURTESY: Duration = Duration::from_millis(20);
 const LEAST_PAUSE: Duration = Duration::from_millis(2);
 const MAX_PAUSE: Duration = Duration::from_millis(250);
 /// A message comes before its record, which may have to wait out an election.
-const RECORD_PATIENCE: Duration = Duration::from_mins(1);
+const RECORD_TIMEOUT: Duration = Duration::from_mins(1);
 
 /// A tenant's queued tasks, as far as this host could run them.
-struct Lane {
+struct QueueHead {
     load: Load,
     revision: u64,
     seen_at: Instant,
@@ -49,7 +49,7 @@ impl Engine {
         self: &Arc<Self>,
         fleet: &Arc<Fleet>,
         tenant: &Arc<Tenant>,
-        mut job: Job,
+        mut job: TaskJob,
         idempotency: Option<(String, String)>,
     ) -> Result<Submitted> {
         self.require_open_for(tenant)?;
@@ -59,17 +59,18 @@ impl Engine {
             let id = self.blind_hash(&serde_json::json!(["task", tenant.id, key]));
             task.task = format!("t{}", &id[..16]);
         }
-        Witness::new(self, tenant, &task.task, &job.plan).require_no_secret_in(&job.command)?;
+        LedgerRecorder::new(self, tenant, &task.task, &job.plan)
+            .require_no_secret_in(&job.command)?;
         let (load, places, limit) =
             (job.plan.load(self, tenant)?, job.places, tenant.quota().queued);
         self.admission.require_possible(tenant, load)?;
-        let taken = fleet.board.places(&tenant.id);
+        let taken = fleet.work_index.places(&tenant.id);
         let would_wait = taken > 0 || fleet.require_quota(tenant, load).is_err();
         if would_wait && taken + places > limit {
             return Err(crate::admission::places_taken(limit));
         }
 
-        let post = TaskPost {
+        let post = TaskInfo {
             load,
             places,
             profile: task.profile,
@@ -77,7 +78,7 @@ impl Engine {
             receipt: None,
             is_cancelled: false,
         };
-        let _sharing = fleet.sharing(&tenant.id).await?;
+        let _uploading = fleet.begin_upload(&tenant.id).await?;
         let (trees, ticket) = tokio::join!(
             fleet.require_trees(tenant, job.plan.trees()),
             self.ticket_if_first(fleet, tenant, &job, &post)
@@ -90,11 +91,11 @@ impl Engine {
         }
         row.set(&task, &job)?;
         (row.content.idempotency_key, row.content.request_hash) = idempotency.clone().unzip();
-        (row.about.trees, row.about.post) = (job.plan.trees(), Some(Post::Task(post)));
+        (row.about.trees, row.about.post) = (job.plan.trees(), Some(WorkInfo::Task(post)));
 
-        let _turn = fleet.turns.take(&task.task).await;
+        let _turn = fleet.locks.lock(&task.task).await;
         loop {
-            let (known, standing) = fleet.row(Kind::Task, &task.task).await?;
+            let (known, replica) = fleet.row(Table::Task, &task.task).await?;
             // Another host has made it, or has already taken the one whose answer we missed.
             if known.is_some() {
                 if let Some((key, hash)) = &idempotency
@@ -104,17 +105,17 @@ impl Engine {
                 }
                 break;
             } else if fleet
-                .swap(Kind::Task, &task.task, Some(row.clone()), standing.revision)
+                .swap(Table::Task, &task.task, Some(row.clone()), replica.revision)
                 .await?
             {
                 if let Some(ticket) = ticket {
-                    Life::take_up(self, tenant, (task.clone(), job), ticket, false);
-                    fleet.board.touch(&task.task);
+                    TaskRunner::take_up(self, tenant, (task.clone(), job), ticket, false);
+                    fleet.work_index.touch(&task.task);
                 }
                 break;
             }
         }
-        let stem = tenant.places.logs_of(&task.task);
+        let stem = tenant.paths.logs_of(&task.task);
         Ok(Submitted { task: Execution::past(task, stem), follower: None, is_replay: false })
     }
 
@@ -123,24 +124,25 @@ impl Engine {
         &self,
         fleet: &Arc<Fleet>,
         tenant: &Arc<Tenant>,
-        job: &Job,
-        task: &TaskPost,
+        job: &TaskJob,
+        task: &TaskInfo,
     ) -> Result<Option<Ticket>> {
         let is_first = || {
             let mut held = HashMap::<_, usize>::new();
-            for holder in fleet.board.gather(|_, it| it.task().map(|_| it.holder.clone())) {
+            for holder in fleet.work_index.filter_map(|_, it| it.task().map(|_| it.holder.clone()))
+            {
                 *held.entry(holder).or_default() += 1;
             }
             let count = |host: &str| held.get(&Some(host.to_owned())).copied().unwrap_or(0);
             !held.contains_key(&None)
                 && self.admission.has_room(task.load)
                 && fleet
-                    .roster
+                    .members
                     .open_peers()
                     .iter()
                     .all(|(peer, _)| count(&fleet.host) <= count(&peer.name))
         };
-        if fleet.roster.is_drained(&fleet.host)
+        if fleet.members.is_drained(&fleet.host)
             || !is_first()
             || fleet.require_quota(tenant, task.load).is_err()
             || self.lacks_inputs(tenant, job).await?
@@ -154,7 +156,7 @@ impl Engine {
         }
     }
 
-    fn mark_as_own(&self, row: &mut Row, task: &mut Task, job: &mut Job) {
+    fn mark_as_own(&self, row: &mut Row, task: &mut Task, job: &mut TaskJob) {
         job.claimed_in = Some(self.host_boot.clone());
         (row.about.holder, task.host) = (self.host_name(), self.host_name());
         (task.run.state, task.emulated) = (RunState::Running, self.emulated);
@@ -166,7 +168,8 @@ impl Engine {
             match self.pull_one(&fleet, &mut heads).await {
                 Ok(true) => pause = LEAST_PAUSE,
                 Ok(false) => {
-                    let is_stirred = timeout(pause, fleet.board.stirred.notified()).await.is_ok();
+                    let is_stirred =
+                        timeout(pause, fleet.work_index.changed.notified()).await.is_ok();
                     pause = if is_stirred { LEAST_PAUSE } else { MAX_PAUSE.min(pause * 2) };
                 }
                 Err(error) => {
@@ -186,7 +189,7 @@ impl Engine {
     ) -> Result<bool> {
         let mut lanes = Vec::from_iter(self.lanes(fleet));
         heads.retain(|revision, _| lanes.iter().any(|lane| lane.1.revision == *revision));
-        lanes.sort_by_key(|(tenant, lane)| (fleet.board.last_turn(tenant), lane.revision));
+        lanes.sort_by_key(|(tenant, lane)| (fleet.work_index.last_turn(tenant), lane.revision));
         let courtesy =
             MAX_COURTESY.min(COURTESY * self.admission.running().sandboxes.min(100) as u32);
         for (id, lane) in lanes {
@@ -229,12 +232,12 @@ impl Engine {
         Ok(false)
     }
 
-    fn lanes(&self, fleet: &Fleet) -> HashMap<String, Lane> {
-        let mut lanes = HashMap::<_, Lane>::new();
-        if fleet.roster.is_drained(&fleet.host) || fleet.readiness().is_err() {
+    fn lanes(&self, fleet: &Fleet) -> HashMap<String, QueueHead> {
+        let mut lanes = HashMap::<_, QueueHead>::new();
+        if fleet.members.is_drained(&fleet.host) || fleet.readiness().is_err() {
             return lanes;
         }
-        let queued = fleet.board.gather(|_, it| {
+        let queued = fleet.work_index.filter_map(|_, it| {
             Some((it.queued()?.clone(), it.tenant.clone(), it.revision, it.seen_at))
         });
         let mut fits = HashMap::new();
@@ -242,13 +245,13 @@ impl Engine {
             let could_run =
                 *fits.entry((task.profile, task.load)).or_insert_with(|| self.could_run(&task));
             if could_run && lanes.get(&tenant).is_none_or(|first| revision < first.revision) {
-                lanes.insert(tenant, Lane { load: task.load, revision, seen_at });
+                lanes.insert(tenant, QueueHead { load: task.load, revision, seen_at });
             }
         }
         lanes
     }
 
-    fn could_run(&self, task: &TaskPost) -> bool {
+    fn could_run(&self, task: &TaskInfo) -> bool {
         self.offer.has(task.profile) && task.load.excess(self.admission.capacity()).is_none()
     }
 
@@ -259,13 +262,14 @@ impl Engine {
         delivery: &Delivery,
     ) -> Result<Answer> {
         let Delivery { id, receipt, age, .. } = delivery;
-        if fleet.board.get(id).is_none_or(|posted| posted.queued().is_none()) {
+        if fleet.work_index.get(id).is_none_or(|posted| posted.queued().is_none()) {
             fleet.rows.catch_up().await?;
         }
-        let Some(posted) = fleet.board.get(id).filter(|posted| posted.tenant == tenant.id) else {
+        let Some(posted) = fleet.work_index.get(id).filter(|posted| posted.tenant == tenant.id)
+        else {
             // It may have reached the index since the look at the board.
-            let row = fleet.row(Kind::Task, id).await?.0;
-            let may_come = row.map_or(*age < RECORD_PATIENCE, |row| !row.content.finished);
+            let row = fleet.row(Table::Task, id).await?.0;
+            let may_come = row.map_or(*age < RECORD_TIMEOUT, |row| !row.content.finished);
             let pause = (*age / 2).clamp(LEAST_PAUSE, fleet.interval());
             return Ok(if may_come { Answer::Later(pause) } else { Answer::Stale });
         };
@@ -296,18 +300,26 @@ impl Engine {
         tenant: &Arc<Tenant>,
         delivery: &Delivery,
     ) -> Result<bool> {
-        if !delivery.is_first || delivery.age > MAX_PAUSE || fleet.roster.open_peers().is_empty() {
+        if !delivery.is_first || delivery.age > MAX_PAUSE || fleet.members.open_peers().is_empty() {
             return Ok(false);
         }
-        let job =
-            fleet.row(Kind::Task, &delivery.id).await?.0.map(|row| row.job::<Job>()).transpose()?;
+        let job = fleet
+            .row(Table::Task, &delivery.id)
+            .await?
+            .0
+            .map(|row| row.job::<TaskJob>())
+            .transpose()?;
         match job.flatten() {
             Some(job) => self.lacks_inputs(tenant, &job).await,
             None => Ok(false),
         }
     }
 
-    async fn lacks_inputs(&self, tenant: &Arc<Tenant>, Job { plan, .. }: &Job) -> Result<bool> {
+    async fn lacks_inputs(
+        &self,
+        tenant: &Arc<Tenant>,
+        TaskJob { plan, .. }: &TaskJob,
+    ) -> Result<bool> {
         let lacks_template = plan.find_template(self, tenant).is_ok_and(|it| !it.is_here());
         let (tenant, trees) = (tenant.clone(), plan.trees());
         Ok(lacks_template || !blocking(move || Ok(tenant.store.missing(&trees)?)).await?.is_empty())
@@ -322,33 +334,34 @@ impl Engine {
         receipt: Option<String>,
         ticket: Ticket,
     ) -> Result<bool> {
-        let (_turn, is_cancelled) = (fleet.turns.take(id).await, receipt.is_none());
-        let (Some(mut row), standing) = fleet.row(Kind::Task, id).await? else { return Ok(false) };
-        let (mut task, job) = (row.record::<Task>()?, row.job::<Job>()?);
+        let (_turn, is_cancelled) = (fleet.locks.lock(id).await, receipt.is_none());
+        let (Some(mut row), replica) = fleet.row(Table::Task, id).await? else { return Ok(false) };
+        let (mut task, job) = (row.record::<Task>()?, row.job::<TaskJob>()?);
         // An earlier attempt may still be ending here.
-        let is_free = standing.holder.is_none() && !lock(&tenant.tasks).contains_key(id);
-        let (Some(mut job), Some(Post::Task(post)), true) = (job, &mut row.about.post, is_free)
+        let is_free = replica.holder.is_none() && !lock(&tenant.tasks).contains_key(id);
+        let (Some(mut job), Some(WorkInfo::Task(post)), true) = (job, &mut row.about.post, is_free)
         else {
             return Ok(false);
         };
         (post.receipt, post.is_cancelled) = (receipt, is_cancelled);
         self.mark_as_own(&mut row, &mut task, &mut job);
         row.set(&task, &job)?;
-        if !fleet.swap(Kind::Task, id, Some(row), standing.revision).await? {
+        if !fleet.swap(Table::Task, id, Some(row), replica.revision).await? {
             return Ok(false);
         }
-        Life::take_up(self, tenant, (task, job), ticket, is_cancelled);
-        fleet.board.touch(id);
+        TaskRunner::take_up(self, tenant, (task, job), ticket, is_cancelled);
+        fleet.work_index.touch(id);
         Ok(true)
     }
 }
 
 /// For tasks whose messages the queue has lost or holds back. A second message does no harm.
 async fn push_again(fleet: &Fleet, tenant: &str, count: usize) -> Result<()> {
-    let is_stuck = |it: &Posted| {
+    let is_stuck = |it: &IndexedWork| {
         it.tenant == tenant && it.queued().is_some() && it.seen_at.elapsed() > fleet.timeout
     };
-    let mut stuck = fleet.board.gather(|id, it| is_stuck(it).then(|| (it.revision, id.to_owned())));
+    let mut stuck =
+        fleet.work_index.filter_map(|id, it| is_stuck(it).then(|| (it.revision, id.to_owned())));
     stuck.sort();
     for (_, id) in stuck.into_iter().take(count) {
         tracing::warn!(task = id, "its message does not come, and is sent again");
@@ -358,15 +371,15 @@ async fn push_again(fleet: &Fleet, tenant: &str, count: usize) -> Result<()> {
 }
 
 /// What a finished task names.
-pub fn needs(tenant: &Tenant, task: &Task) -> Needs {
-    let mut logs = crate::execution::Log::all_paths(&tenant.places.logs_of(&task.task));
-    logs.push(tenant.places.ledger_of(&task.task));
-    Needs {
+pub fn needs(tenant: &Tenant, task: &Task) -> Dependencies {
+    let mut logs = crate::execution::Log::all_paths(&tenant.paths.logs_of(&task.task));
+    logs.push(tenant.paths.ledger_of(&task.task));
+    Dependencies {
         trees: [task.base].into_iter().chain(task.git_dir).collect(),
         result: task.result.map(|result| (result, task.base)),
         blobs: task.artifacts.iter().map(|artifact| artifact.digest).collect(),
         logs,
         is_final: true,
-        ..Needs::default()
+        ..Dependencies::default()
     }
 }

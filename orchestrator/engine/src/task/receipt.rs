@@ -4,12 +4,12 @@ use hotcell_evidence::digest;
 use hotcell_evidence::receipt::{Envelope, Subject};
 use serde_json::json;
 
-use super::Job;
+use super::TaskJob;
 use crate::evidence::Evidence;
 use crate::model::{Task, TaskRequest};
 use crate::{Engine, Result, Tenant};
 
-impl Job {
+impl TaskJob {
     /// `None` for a task whose ledger could not be written.
     pub(super) fn evidence(
         &self,

@@ -47,9 +47,9 @@ impl Engine {
         // that drains has let go of its queue.
         let (tasks, next_cursor) = if finished == Some(false) && !self.draining.is_cancelled() {
             let live = match &self.fleet {
-                Some(fleet) => {
-                    fleet.board.gather(|id, it| (it.tenant == tenant.id).then(|| id.into()))
-                }
+                Some(fleet) => fleet
+                    .work_index
+                    .filter_map(|id, it| (it.tenant == tenant.id).then(|| id.into())),
                 None => lock(&tenant.tasks).keys().cloned().collect(),
             };
             self.records.page_among(&tenant.id, live, paging, wanted).await?

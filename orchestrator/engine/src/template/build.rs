@@ -11,7 +11,7 @@ use hotcell_runtime::remove_path;
 use hotcell_runtime::seal::Sealed;
 use tokio::sync::mpsc;
 
-use super::unpack::Job;
+use super::unpack::UnpackJob;
 use super::{
     DEFAULT_TEMPLATE, MANIFEST_VERSION, Manifest, ROOT_FILE, STEPS_FILE, Template, TemplateRecord,
     layer_file,
@@ -19,7 +19,7 @@ use super::{
 use crate::guest::Size;
 use crate::home::create_dir;
 use crate::model::{BuildEvent, ImageLayer, TemplateRequest, TemplateStatus};
-use crate::records::Survives;
+use crate::records::Durability;
 use crate::{Caller, Code, Engine, Error, Result, Tenant, blocking, lock};
 
 const MAX_STEPS: usize = 128;
@@ -106,7 +106,7 @@ impl Engine {
         &self,
         tenant: &Arc<Tenant>,
         request: &TemplateRequest,
-    ) -> Result<crate::tenancy::Hold> {
+    ) -> Result<crate::tenancy::GcPin> {
         request.settings.check(&self.config.tasks)?;
         let too_many = |limit: usize, what: &str| {
             Err(Code::LimitExceeded.because(format!("at most {limit} {what}")))
@@ -125,7 +125,7 @@ impl Engine {
         let trees: Vec<_> =
             request.steps.iter().flat_map(|step| &step.copy).map(|copy| copy.tree).collect();
         let blobs: Vec<_> = request.layers.iter().map(|layer| layer.blob).collect();
-        let (hold, tenant) = (tenant.gather(&trees, &blobs).await?, tenant.clone());
+        let (hold, tenant) = (tenant.fetch_and_pin(&trees, &blobs).await?, tenant.clone());
         blocking(move || {
             trees.into_iter().try_for_each(|tree| tenant.require_sound_tree("copy", tree))?;
             let missing = tenant.store.missing(&blobs)?;
@@ -190,7 +190,7 @@ impl Build {
     }
 
     async fn inherit(&mut self, parent: &Arc<Template>) -> Result<()> {
-        self.unless_given_up(self.engine.gather_template(&self.tenant, parent)).await?;
+        self.unless_given_up(self.engine.fetch_template(&self.tenant, parent)).await?;
         let names = parent
             .manifest
             .layers
@@ -228,8 +228,12 @@ impl Build {
         name: &str,
     ) -> Result<Sealed> {
         let limits = Limits { bytes: self.room(), ..Limits::default() };
-        let job =
-            Job { layers, is_overlay: name == STEPS_FILE, limits, target: self.draft().join(name) };
+        let job = UnpackJob {
+            layers,
+            is_overlay: name == STEPS_FILE,
+            limits,
+            target: self.draft().join(name),
+        };
         self.unless_given_up(job.run(self.work.path())).await
     }
 
@@ -252,7 +256,7 @@ impl Build {
         self.announce(title.into(), known.is_some()).await?;
         let profile = engine.offer.strictest();
         tenant.require_within_floor(profile)?;
-        let directory = tenant.places.templates().join(record.digest.hex());
+        let directory = tenant.paths.templates().join(record.digest.hex());
         let (draft, target) = (self.draft(), directory.clone());
         if let Some(known) = known {
             // The same bytes, unless the old ones have been damaged.
@@ -276,7 +280,7 @@ impl Build {
         let published = async {
             blocking(move || store(&draft, &target)).await?;
             engine.pool(tenant, &template, self.size, profile)?.prove().await?;
-            let saved = engine.records.write(Survives::PowerLoss, move |tables| {
+            let saved = engine.records.write(Durability::PowerLoss, move |tables| {
                 actor.audit(
                     tables,
                     "template.build",

@@ -13,20 +13,20 @@ use super::{MANIFEST_VERSION, Manifest, Template, TemplateRecord};
 use crate::config::drive_bytes;
 use crate::guest::Size;
 use crate::model::{PoolStatus, Profile, TemplatePage, TemplateSettings, TemplateStatus};
-use crate::pool::{Pool, State};
+use crate::pool::{Pool, PoolState};
 use crate::{Code, Engine, Paging, Result, Tenant, lock};
 
 /// The id of the owner, and the digest.
-pub(super) type Key = (String, Digest);
+pub(super) type TemplateKey = (String, Digest);
 
 #[derive(Default)]
 pub struct Catalog {
-    pub(super) templates: Mutex<BTreeMap<Key, Arc<Template>>>,
+    pub(super) templates: Mutex<BTreeMap<TemplateKey, Arc<Template>>>,
     pub(super) pools: Pools,
 }
 
 impl Template {
-    pub(super) fn key(&self) -> Key {
+    pub(super) fn key(&self) -> TemplateKey {
         (self.owner.clone(), self.digest)
     }
 }
@@ -82,7 +82,7 @@ impl Engine {
             );
         }
         for tenant in self.tenants.all() {
-            let root = tenant.places.templates();
+            let root = tenant.paths.templates();
             for record in self.records.all::<TemplateRecord>(Some(&tenant.id), "") {
                 templates.push(Template::of(&tenant, record?));
             }
@@ -247,7 +247,7 @@ impl Engine {
             .iter()
             .filter_map(|&profile| self.catalog.pools.get(template, size, profile));
         let states: Vec<_> = pools.map(|pool| pool.state()).collect();
-        let sum = |part: fn(&State) -> usize| states.iter().map(part).sum();
+        let sum = |part: fn(&PoolState) -> usize| states.iter().map(part).sum();
         TemplateStatus {
             name,
             digest: record.digest,

@@ -7,14 +7,14 @@ use hotcell_runtime::remove_path;
 
 use super::{Manifest, Template, TemplateRecord};
 use crate::model::{NameRequest, TemplateStatus, age_of, timestamp};
-use crate::records::Survives;
+use crate::records::Durability;
 use crate::tenancy::check_name;
 use crate::{Caller, Code, Engine, Result, Tenant, blocking, lock};
 
 /// How long a template without a name is kept, to be signed, named, or gone back to.
 const GRACE: Duration = Duration::from_hours(1);
 const MAX_NAMES: usize = 32;
-const NAMING_PATIENCE: Duration = Duration::from_secs(1);
+const NAMING_TIMEOUT: Duration = Duration::from_secs(1);
 
 impl TemplateRecord {
     pub(super) fn new(
@@ -53,7 +53,7 @@ impl Engine {
     ) -> Result<TemplateStatus> {
         check_name("template", &name)?;
         let (engine, caller) = (self.clone(), caller.clone());
-        self.to_its_end(&caller.tenant.clone(), async move {
+        self.run_detached(&caller.tenant.clone(), async move {
             let tenant = &caller.tenant;
             let _alone = engine.naming(tenant).await?;
             let new = engine.own_template(tenant, &request.template)?;
@@ -91,7 +91,7 @@ impl Engine {
     /// no task or sandbox needs it.
     pub async fn remove_template(self: &Arc<Self>, caller: &Caller, name: String) -> Result<()> {
         let (engine, caller) = (self.clone(), caller.clone());
-        self.to_its_end(&caller.tenant.clone(), async move {
+        self.run_detached(&caller.tenant.clone(), async move {
             let _alone = engine.naming(&caller.tenant).await?;
             let template = engine.own_template(&caller.tenant, &name)?;
             let mut record = lock(&template.record).clone().without_name(&name);
@@ -116,8 +116,8 @@ impl Engine {
             return Ok(0);
         }
         let (engine, owner) = (self.clone(), tenant.clone());
-        self.to_its_end(tenant, async move {
-            let Ok(naming) = tokio::time::timeout(NAMING_PATIENCE, engine.naming(&owner)).await
+        self.run_detached(tenant, async move {
+            let Ok(naming) = tokio::time::timeout(NAMING_TIMEOUT, engine.naming(&owner)).await
             else {
                 return Ok(0);
             };
@@ -138,7 +138,7 @@ impl Engine {
                 && age_of(&record.touched_at) > GRACE
                 && !in_use.contains(&record.digest.to_string())
             {
-                self.records.write_now(Survives::PowerLoss, |tables| tables.delete(&record))?;
+                self.records.write_now(Durability::PowerLoss, |tables| tables.delete(&record))?;
                 self.catalog.forget(&template);
                 remove_path(template.directory())?;
                 tenant.discount_bytes(record.stored_bytes);
@@ -157,7 +157,7 @@ impl Engine {
     ) -> Result<()> {
         let (actor, records): (_, Vec<_>) =
             (caller.clone(), changes.iter().map(|(_, record)| record.clone()).collect());
-        let saved = self.records.write(Survives::PowerLoss, move |tables| {
+        let saved = self.records.write(Durability::PowerLoss, move |tables| {
             records.iter().try_for_each(|record| tables.update(record))?;
             actor.audit(tables, action, (&actor.tenant.id, &actor.tenant.name), &detail)
         });

@@ -9,10 +9,10 @@ use std::time::{Duration, Instant};
 use bytesize::ByteSize;
 
 use super::Template;
-use super::catalog::Key;
+use super::catalog::TemplateKey;
 use crate::guest::{Plan, Size};
 use crate::model::Profile;
-use crate::pool::{Pool, Target, Wish, share_out};
+use crate::pool::{Pool, PoolRequest, Target, share_out};
 use crate::tenancy::Charge;
 use crate::{Code, Engine, Result, Tenant, lock};
 
@@ -22,7 +22,7 @@ const UNUSED_LIFE: Duration = Duration::from_hours(1);
 /// While the host's disk is full.
 const SHORT_UNUSED_LIFE: Duration = Duration::from_secs(10);
 
-type PoolKey = (Key, Size, Profile);
+type PoolKey = (TemplateKey, Size, Profile);
 
 #[derive(Default)]
 pub struct Pools(Mutex<HashMap<PoolKey, Pooled>>);
@@ -98,8 +98,8 @@ impl Engine {
         };
         if !pools.contains_key(&key) {
             let pool = Pool::new(self, template.clone(), self.machine(template, size)?, profile);
-            self.until_halted(pool.clone().keep_filled());
-            self.until_halted(pool.clone().shrink_when_idle());
+            self.spawn_until_halted(pool.clone().keep_filled());
+            self.spawn_until_halted(pool.clone().shrink_when_idle());
             pools.insert(key.clone(), Pooled { pool, users: HashMap::new() });
         }
         let entry = pools.get_mut(&key).ok_or_else(|| Code::Internal.because("a pool is gone"))?;
@@ -190,7 +190,7 @@ impl Engine {
                 tenant_room.len() - 1
             });
             let (now, most) = pool.wanted();
-            Wish { tenant, memory: pool.machine.memory_bytes(), now, most }
+            PoolRequest { tenant, memory: pool.machine.memory_bytes(), now, most }
         };
         let wishes: Vec<_> = tenants_pools.iter().map(&mut wish_of).collect();
         let hosts_own = hosts.iter().map(|it| it.wanted().0 as u64 * it.machine.memory_bytes());

@@ -11,8 +11,8 @@ use crate::model::{CommandSpec, TemplateSettings};
 use crate::{Code, Result};
 
 const MAX_SETTINGS_BYTES: usize = 32 << 10;
-const DEFAULT_PATIENCE: Duration = Duration::from_mins(1);
-const MAX_READY_PATIENCE: Duration = Duration::from_mins(30);
+const DEFAULT_TIMEOUT: Duration = Duration::from_mins(1);
+const MAX_READY_TIMEOUT: Duration = Duration::from_mins(30);
 
 pub fn check_size(vcpus: Option<u8>, memory_mib: Option<u32>) -> Result<()> {
     if vcpus.is_some_and(|vcpus| !(1..=32).contains(&vcpus))
@@ -60,7 +60,7 @@ impl TemplateSettings {
         if self.start.is_some() != has_check || self.ready.is_some() != has_check {
             return refuse("start and ready go together, and ready needs a port or a command");
         }
-        if self.service(limits)?.patience > MAX_READY_PATIENCE {
+        if self.service(limits)?.patience > MAX_READY_TIMEOUT {
             return refuse("ready.timeout must be at most 30m");
         }
         // The user and the directory, for a template without any command.
@@ -88,13 +88,13 @@ impl TemplateSettings {
                 .into_iter()
                 .chain(check.map(Readiness::Command))
                 .collect(),
-            patience: ready.timeout_ms.map_or(DEFAULT_PATIENCE, Duration::from_millis),
+            patience: ready.timeout_ms.map_or(DEFAULT_TIMEOUT, Duration::from_millis),
             starts_in_each_clone: self.start.is_some() && self.on_claim.is_none(),
         })
     }
 
     pub(crate) fn claim_command(&self, limits: &Tasks) -> Result<Option<Command>> {
-        let timeout = Some(DEFAULT_PATIENCE.min(limits.max_timeout));
+        let timeout = Some(DEFAULT_TIMEOUT.min(limits.max_timeout));
         self.on_claim.as_ref().map(|argv| self.command(argv, timeout, limits)).transpose()
     }
 

@@ -6,8 +6,8 @@ use std::sync::atomic::Ordering;
 use hotcell_runtime::remove_path;
 
 use super::{ROOT_FILE, Template, TemplateRecord};
-use crate::fleet::{FleetLock, Needs};
-use crate::records::{Kind, Record};
+use crate::fleet::{Dependencies, FleetLock};
+use crate::records::{Record, Table};
 use crate::{Engine, Result, Tenant, lock};
 
 /// While it lives, nobody else changes a tenant's templates, on any host.
@@ -16,14 +16,17 @@ pub(super) struct Naming<'a> {
     _everywhere: Option<FleetLock>,
 }
 
-pub fn needs(tenant: &Tenant, record: &TemplateRecord) -> Needs {
-    Needs { fixed: vec![tenant.places.templates().join(record.digest.hex())], ..Needs::default() }
+pub fn needs(tenant: &Tenant, record: &TemplateRecord) -> Dependencies {
+    Dependencies {
+        fixed: vec![tenant.paths.templates().join(record.digest.hex())],
+        ..Dependencies::default()
+    }
 }
 
 impl Template {
     /// One of a tenant's that is on record. In a fleet, its images may have to be fetched.
     pub(super) fn of(tenant: &Tenant, record: TemplateRecord) -> Self {
-        let image = tenant.places.templates().join(record.digest.hex()).join(ROOT_FILE);
+        let image = tenant.paths.templates().join(record.digest.hex()).join(ROOT_FILE);
         Self { is_here: tenant.fleet.is_none().into(), ..Self::new(record, image) }
     }
 
@@ -43,18 +46,18 @@ impl Engine {
     }
 
     pub(super) async fn publish_templates(&self, tenant: &Tenant) -> Result<()> {
-        self.settle(&Kind::Template.batch_of(&tenant.id)).await?;
-        self.settle(crate::records::ADMINISTRATION).await
+        self.publish_batch(&Table::Template.batch_of(&tenant.id)).await?;
+        self.publish_batch(crate::records::ADMINISTRATION).await
     }
 
-    pub(crate) async fn gather_template(
+    pub(crate) async fn fetch_template(
         &self,
         tenant: &Tenant,
         template: &Arc<Template>,
     ) -> Result<()> {
         if !template.is_here() {
             let key = lock(&template.record).key();
-            tenant.gather_files(Kind::Template, &key, template.directory()).await?;
+            tenant.fetch_files(Table::Template, &key, template.directory()).await?;
             template.is_here.store(true, Ordering::Relaxed);
             self.resize_pool(template);
         }
@@ -79,8 +82,8 @@ impl Engine {
             self.resize_pool(&template);
             if is_named && !template.is_here() {
                 let (engine, tenant) = (self.clone(), tenant.clone());
-                self.until_halted(async move {
-                    if let Err(error) = engine.gather_template(&tenant, &template).await {
+                self.spawn_until_halted(async move {
+                    if let Err(error) = engine.fetch_template(&tenant, &template).await {
                         tracing::warn!(template = %template.digest, %error, "cannot fetch a template before its use");
                     }
                 });

@@ -39,7 +39,7 @@ impl Engine {
             );
         }
         let (engine, caller, name) = (self.clone(), caller.clone(), name.to_owned());
-        self.to_its_end(&caller.tenant.clone(), async move {
+        self.run_detached(&caller.tenant.clone(), async move {
             let _alone = engine.naming(&caller.tenant).await?;
             let mut record = lock(&template.record).clone();
             record.signatures.retain(|earlier| earlier.public_key != signature.public_key);

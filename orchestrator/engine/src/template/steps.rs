@@ -103,7 +103,7 @@ impl Build {
 
     /// Its file is named by the key and its own digest.
     fn cached(&self, key: &str) -> Option<(PathBuf, hotcell_image::Digest)> {
-        fs::read_dir(self.tenant.places.cached_steps()).ok()?.flatten().find_map(|entry| {
+        fs::read_dir(self.tenant.paths.cached_steps()).ok()?.flatten().find_map(|entry| {
             Some((entry.path(), entry.file_name().to_str()?.strip_prefix(key)?.parse().ok()?))
         })
     }
@@ -167,9 +167,9 @@ impl Build {
         let hung = |_| Code::BuildFailed.because(format!("{title} did not end, as its guest hung"));
         let layer =
             self.unless_given_up(async { timeout(patience, work).await.map_err(hung)? }).await?;
-        create_dir(&self.tenant.places.cached_steps(), 0o700)?;
+        create_dir(&self.tenant.paths.cached_steps(), 0o700)?;
         self.cached(key).into_iter().try_for_each(|(earlier, _)| remove_path(&earlier))?;
-        let path = self.tenant.places.cached_steps().join(format!("{key}{layer}"));
+        let path = self.tenant.paths.cached_steps().join(format!("{key}{layer}"));
         fs::rename(self.work.path().join("layer"), &path)?;
         self.tenant.count_bytes(fs::metadata(&path)?.len());
         Ok((path, layer))

@@ -19,10 +19,10 @@ const JOB_FILE: &str = "job.json";
 const COMPLAINT_FILE: &str = "complaint";
 const NOBODY: u32 = 65_534;
 const MAX_MEMORY_BYTES: u64 = 2 << 30;
-const PATIENCE: Duration = Duration::from_hours(1);
+const UNPACK_TIMEOUT: Duration = Duration::from_hours(1);
 
 #[derive(Serialize, Deserialize)]
-pub(crate) struct Job {
+pub(crate) struct UnpackJob {
     pub layers: Vec<(PathBuf, Compression, Digest)>,
     pub is_overlay: bool,
     pub limits: Limits,
@@ -31,7 +31,8 @@ pub(crate) struct Job {
 
 /// The child's part.
 pub fn run_confined() -> anyhow::Result<()> {
-    let Job { layers, is_overlay, limits, target } = serde_json::from_slice(&fs::read(JOB_FILE)?)?;
+    let UnpackJob { layers, is_overlay, limits, target } =
+        serde_json::from_slice(&fs::read(JOB_FILE)?)?;
     let open = |(path, compression, diff_id)| Ok((File::open(path)?, compression, diff_id));
     let layers = layers.into_iter().map(open).collect::<std::io::Result<Vec<_>>>()?;
     let (scratch, target) = (tempfile::tempfile_in(".")?, File::create_new(target)?);
@@ -53,7 +54,7 @@ impl Drop for Killed {
     }
 }
 
-impl Job {
+impl UnpackJob {
     /// Safe to cancel. `directory` is the caller's own.
     pub async fn run(self, directory: &Path) -> Result<Sealed> {
         remove_path(&self.target)?;
@@ -65,7 +66,7 @@ impl Job {
             .stderr(File::create(directory.join(COMPLAINT_FILE))?);
         // The kernel kills it when the thread that started it ends, and this one lasts.
         let mut child = Killed(command.spawn()?);
-        let ended = timeout(PATIENCE, async {
+        let ended = timeout(UNPACK_TIMEOUT, async {
             loop {
                 match child.0.try_wait().transpose() {
                     Some(status) => return status,

@@ -3,7 +3,7 @@
 use std::time::SystemTime;
 
 use crate::model::{AuditEntry, AuditPage, timestamp};
-use crate::records::{Paging, Survives, Tables};
+use crate::records::{Durability, Paging, Tables};
 use crate::{Caller, Engine, Result, new_id};
 
 impl Caller {
@@ -38,9 +38,14 @@ impl Engine {
     }
 
     /// For an action that changes no record, and that a full disk must not prevent.
-    pub(crate) async fn audit_aside(&self, caller: &Caller, action: &'static str, detail: String) {
+    pub(crate) async fn audit_best_effort(
+        &self,
+        caller: &Caller,
+        action: &'static str,
+        detail: String,
+    ) {
         let caller = caller.clone();
-        let written = self.records.write(Survives::PowerLoss, move |tables| {
+        let written = self.records.write(Durability::PowerLoss, move |tables| {
             caller.audit(tables, action, (&caller.tenant.id, &caller.tenant.name), &detail)
         });
         if let Err(error) = written.await {

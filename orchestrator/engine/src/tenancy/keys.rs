@@ -9,7 +9,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::{DEFAULT_TENANT, Tenants};
 use crate::model::{Key, KeyPage, KeyRequest, NewKey, Scope, Trust, timestamp, word};
-use crate::records::{Paging, Records, Survives};
+use crate::records::{Durability, Paging, Records};
 use crate::{Code, Engine, Result, Tenant, lock, new_id};
 
 /// E2B's SDKs insist on it.
@@ -206,7 +206,7 @@ impl Engine {
                 created_at,
                 revoked_at: None,
             };
-            engine.records.write_now(Survives::PowerLoss, |tables| {
+            engine.records.write_now(Durability::PowerLoss, |tables| {
                 if tables.count_keys(&tenant.id)? >= MAX_KEYS {
                     return Err(Code::LimitExceeded
                         .because(format!("a tenant can be given at most {MAX_KEYS} keys")));
@@ -242,7 +242,7 @@ impl Engine {
     pub async fn revoke_key(self: &Arc<Self>, caller: &Caller, id: String) -> Result<Key> {
         let (engine, caller) = (self.clone(), caller.clone());
         self.administer(move || {
-            let key = engine.records.write_now(Survives::PowerLoss, |tables| {
+            let key = engine.records.write_now(Durability::PowerLoss, |tables| {
                 let absent = || {
                     let id = escape_start(id.as_bytes(), 17);
                     Code::NotFound.because(format!(

@@ -10,10 +10,10 @@ use hotcell_store::supervision::supervise;
 use hotcell_store::{Digest, Node, pack};
 use tokio_util::sync::CancellationToken;
 
-use super::{Hold, Lane};
+use super::{GcPin, WorkClass};
 use crate::disk::Disk;
 use crate::fleet::Object;
-use crate::records::Kind;
+use crate::records::Table;
 use crate::{Engine, Result, Tenant, blocking};
 
 /// The free space is looked at again after this many bytes of an upload.
@@ -47,19 +47,23 @@ impl Tenant {
     pub async fn missing(self: &Arc<Self>, digests: Vec<Digest>) -> Result<Vec<Digest>> {
         match &self.fleet {
             Some(fleet) => fleet.missing(self, digests).await,
-            None => self.compute(Lane::Short, move |it| Ok(it.store.missing(&digests)?)).await,
+            None => self.compute(WorkClass::Short, move |it| Ok(it.store.missing(&digests)?)).await,
         }
     }
 
     /// Either a collection sees the hold, or the caller sees what the collection has left.
-    pub(crate) async fn take_hold(&self, roots: Vec<Digest>) -> Hold {
+    pub(crate) async fn pin_after_gc(&self, roots: Vec<Digest>) -> GcPin {
         let _no_collection = self.collecting.read().await;
-        self.hold_trees(roots)
+        self.pin_trees(roots)
     }
 
     /// Has them in the store for as long as the answer lives, as far as the tenant has them at all.
-    pub async fn gather(self: &Arc<Self>, trees: &[Digest], blobs: &[Digest]) -> Result<Hold> {
-        let hold = self.take_hold([trees, blobs].concat()).await;
+    pub async fn fetch_and_pin(
+        self: &Arc<Self>,
+        trees: &[Digest],
+        blobs: &[Digest],
+    ) -> Result<GcPin> {
+        let hold = self.pin_after_gc([trees, blobs].concat()).await;
         if let Some(fleet) = &self.fleet {
             let objects = trees.iter().copied().map(Object::tree);
             fleet
@@ -70,19 +74,19 @@ impl Tenant {
     }
 
     /// The same for reading, which need not wait for a collection on a host that stands alone.
-    pub async fn gather_to_read(
+    pub async fn fetch_to_read(
         self: &Arc<Self>,
         trees: &[Digest],
         blobs: &[Digest],
-    ) -> Result<Option<Hold>> {
+    ) -> Result<Option<GcPin>> {
         match self.fleet {
-            Some(_) => self.gather(trees, blobs).await.map(Some),
+            Some(_) => self.fetch_and_pin(trees, blobs).await.map(Some),
             None => Ok(None),
         }
     }
 
     /// Those of a record that lie at or in `under`, if another host has made them.
-    pub(crate) async fn gather_files(&self, kind: Kind, id: &str, under: &Path) -> Result<()> {
+    pub(crate) async fn fetch_files(&self, kind: Table, id: &str, under: &Path) -> Result<()> {
         match &self.fleet {
             Some(fleet) => fleet.fetch_files(self, kind, id, under).await,
             None => Ok(()),

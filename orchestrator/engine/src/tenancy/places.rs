@@ -4,9 +4,9 @@ use std::path::PathBuf;
 
 use crate::home::Home;
 
-pub struct Places(pub PathBuf);
+pub struct TenantPaths(pub PathBuf);
 
-impl Places {
+impl TenantPaths {
     pub fn of(home: &Home, tenant: &str) -> Self {
         Self(home.data().join("tenants").join(tenant))
     }

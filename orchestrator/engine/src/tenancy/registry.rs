@@ -7,11 +7,11 @@ use std::time::{Duration, SystemTime};
 use hotcell_runtime::{random_hex, remove_path};
 
 use super::tenant::{TenantRecord, public};
-use super::{DEFAULT_TENANT, Places};
+use super::{DEFAULT_TENANT, TenantPaths};
 use crate::fleet::Fleet;
 use crate::home::Home;
 use crate::model::{Quota, QuotaOverrides, TenantPage, TenantReport, TenantRequest, timestamp};
-use crate::records::{ADMINISTRATION, Kind, Paging, REMOVALS, Records, Survives};
+use crate::records::{ADMINISTRATION, Durability, Paging, REMOVALS, Records, Table};
 use crate::{Caller, Code, Engine, Error, Result, Tenant, blocking, lock};
 
 const MAX_NAME_BYTES: usize = 63;
@@ -47,7 +47,7 @@ impl Tenants {
             Some(default) => default.clone(),
             None => {
                 let record = new_record(DEFAULT_TENANT.into(), DEFAULT_TENANT);
-                records.write_now(Survives::PowerLoss, |tables| {
+                records.write_now(Durability::PowerLoss, |tables| {
                     tables.insert(&record.id, &record, &())
                 })?;
                 open(record)?
@@ -57,9 +57,9 @@ impl Tenants {
         if fleet.is_some() {
             // They were deleted while this host was away.
             let directories =
-                std::fs::read_dir(Places::of(home, "").0)?.flatten().map(|it| it.path());
+                std::fs::read_dir(TenantPaths::of(home, "").0)?.flatten().map(|it| it.path());
             let mut unknown =
-                directories.filter(|path| by_name.values().all(|it| it.places.0 != *path));
+                directories.filter(|path| by_name.values().all(|it| it.paths.0 != *path));
             unknown.try_for_each(|path| remove_path(&path))?;
         }
         Ok(Self { default, by_name: Mutex::new(by_name), changing: Mutex::default() })
@@ -93,8 +93,8 @@ fn new_record(id: String, name: &str) -> TenantRecord {
 }
 
 fn erase(home: &Home, records: &Records, id: &str) -> Result<()> {
-    remove_path(&Places::of(home, id).0)?;
-    records.write_now(Survives::PowerLoss, |tables| {
+    remove_path(&TenantPaths::of(home, id).0)?;
+    records.write_now(Durability::PowerLoss, |tables| {
         tables.empty_tenant(id)?;
         tables.delete_tenant(id)
     })?;
@@ -143,7 +143,7 @@ impl Engine {
             record.ceiling = request.ceiling.clone().unwrap_or(record.ceiling);
             record.floor = request.floor.or(record.floor);
             record.waived = request.waived.clone().unwrap_or(record.waived);
-            engine.records.write_now(Survives::PowerLoss, |tables| {
+            engine.records.write_now(Durability::PowerLoss, |tables| {
                 tables.update(&record)?;
                 caller.audit(
                     tables,
@@ -168,7 +168,7 @@ impl Engine {
         let deletion = self.work.spawn(async move {
             let doomer = engine.clone();
             let (doomed, erased) = (name.clone(), async {
-                let tenant = engine.administer(move || doomer.doom(&caller, &name)).await?;
+                let tenant = engine.administer(move || doomer.mark_deleted(&caller, &name)).await?;
                 engine.erase_tenant(&tenant).await
             });
             erased.await.inspect_err(|_| {
@@ -200,9 +200,9 @@ impl Engine {
         })
         .await?;
         let [templates, snapshots] =
-            [Kind::Template, Kind::Snapshot].map(|kind| kind.batch_of(&id));
+            [Table::Template, Table::Snapshot].map(|kind| kind.batch_of(&id));
         for batch in [REMOVALS, &templates, &snapshots, ADMINISTRATION] {
-            self.settle(batch).await?;
+            self.publish_batch(batch).await?;
         }
         Ok(())
     }
@@ -210,7 +210,7 @@ impl Engine {
     /// Each host of a fleet does, so that the last to write anything of the tenant's removes it.
     fn keep_erasing(self: &Arc<Self>, tenant: Arc<Tenant>) {
         let engine = self.clone();
-        self.until_halted(async move {
+        self.spawn_until_halted(async move {
             while let Err(error) = engine.erase_tenant(&tenant).await {
                 tracing::warn!(tenant = tenant.name, %error, "cannot erase a tenant; trying on");
                 tokio::time::sleep(ERASE_PAUSE).await;
@@ -226,7 +226,7 @@ impl Engine {
         let record = self.records.read_now(|tables| tables.find::<TenantRecord>(id, name))?;
         let (known, record) = (self.tenants.with_id(id), record.filter(|it| !it.is_being_deleted));
         let Some(record) = record else {
-            known.iter().for_each(|tenant| self.bury(tenant));
+            known.iter().for_each(|tenant| self.start_erasing(tenant));
             return Ok(());
         };
         let tenant = match known {
@@ -234,7 +234,7 @@ impl Engine {
             None => {
                 let tenant = self.open_tenant(record.clone())?;
                 let namesake = lock(&self.tenants.by_name).insert(name.into(), tenant.clone());
-                namesake.iter().for_each(|namesake| self.bury(namesake));
+                namesake.iter().for_each(|namesake| self.start_erasing(namesake));
                 tenant
             }
         };
@@ -243,7 +243,7 @@ impl Engine {
         self.refresh_templates(&tenant)
     }
 
-    fn bury(self: &Arc<Self>, tenant: &Arc<Tenant>) {
+    fn start_erasing(self: &Arc<Self>, tenant: &Arc<Tenant>) {
         if !tenant.deleted.is_cancelled() && tenant.name != DEFAULT_TENANT {
             self.lock_out(tenant);
             self.keep_erasing(tenant.clone());
@@ -284,7 +284,7 @@ impl Engine {
                 change()
             });
             let changed = changed.await?;
-            engine.settle(ADMINISTRATION).await.map(|()| changed)
+            engine.publish_batch(ADMINISTRATION).await.map(|()| changed)
         });
         administered.await.map_err(anyhow::Error::from)?
     }
@@ -308,9 +308,9 @@ impl Engine {
             None => self.disk.require_room(0)?,
         }
         let record = new_record(format!("{name}.{}", random_hex::<6>()?), name);
-        let directory = Places::of(&self.home, &record.id).0;
+        let directory = TenantPaths::of(&self.home, &record.id).0;
         let made = self.open_tenant(record.clone()).and_then(|tenant| {
-            self.records.write_now(Survives::PowerLoss, |tables| {
+            self.records.write_now(Durability::PowerLoss, |tables| {
                 tables.insert(&record.id, &record, &())?;
                 caller.audit(tables, "tenant.create", (&record.id, name), "")
             })?;
@@ -322,13 +322,13 @@ impl Engine {
     }
 
     /// From here on the deletion happens, even if the daemon dies. It may be asked for again.
-    fn doom(&self, caller: &Caller, name: &str) -> Result<Arc<Tenant>> {
+    fn mark_deleted(&self, caller: &Caller, name: &str) -> Result<Arc<Tenant>> {
         let tenant = self
             .tenants
             .named(name)
             .ok_or_else(|| Error::absent("tenant", name, "hotcell tenant list"))?;
         let record = TenantRecord { is_being_deleted: true, ..lock(&tenant.record).clone() };
-        self.records.write_now(Survives::PowerLoss, |tables| {
+        self.records.write_now(Durability::PowerLoss, |tables| {
             tables.update(&record)?;
             caller.audit(tables, "tenant.delete", (&tenant.id, name), "")
         })?;

@@ -24,7 +24,7 @@ const LONG_WORK_NICENESS: i32 = 15;
 
 /// Each kind of work has its own threads, so that slow work holds up no quick work.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Lane {
+pub enum WorkClass {
     /// Milliseconds.
     Short,
     /// As long as its input is large.
@@ -42,7 +42,7 @@ pub enum BodyKind {
 }
 
 pub(crate) struct Share {
-    /// By [`Lane`].
+    /// By [`WorkClass`].
     threads: [Arc<Semaphore>; 3],
     large_step: Arc<Semaphore>,
     streaming: Arc<Semaphore>,
@@ -87,7 +87,7 @@ impl Tenant {
     /// starts, and work in the store stops at its next step.
     pub async fn compute<T: Send + 'static>(
         self: &Arc<Self>,
-        lane: Lane,
+        lane: WorkClass,
         work: impl FnOnce(&Self) -> Result<T> + Send + 'static,
     ) -> Result<T> {
         let thread = self.share.threads[lane as usize].clone().acquire_owned().await;
@@ -97,7 +97,7 @@ impl Tenant {
             let _thread = thread;
             supervise(tenant.share.supervisor(stop), || work(&tenant))
         };
-        if lane == Lane::Short {
+        if lane == WorkClass::Short {
             return crate::blocking(supervised).await;
         }
         // Not one of the runtime's threads, which would keep the niceness.

@@ -4,16 +4,16 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 #[derive(Debug, Default, Clone)]
-pub struct Tally(Arc<AtomicU64>);
+pub struct ByteCounter(Arc<AtomicU64>);
 
 /// Its bytes count for as long as it lives.
 #[derive(Debug)]
 pub struct Charge {
-    tally: Tally,
+    tally: ByteCounter,
     bytes: AtomicU64,
 }
 
-impl Tally {
+impl ByteCounter {
     pub fn total(&self) -> u64 {
         self.0.load(Ordering::Relaxed)
     }

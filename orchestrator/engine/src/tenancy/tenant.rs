@@ -17,11 +17,11 @@ use tokio_util::task::TaskTracker;
 
 use super::share::Share;
 use super::throttle::Throttle;
-use super::{Places, Tally};
+use super::{ByteCounter, TenantPaths};
 use crate::execution::Execution;
 use crate::fleet::Fleet;
 use crate::home::{Home, create_dir};
-use crate::metrics::Meters;
+use crate::metrics::TenantMetrics;
 use crate::model::{Profile, Quota, QuotaOverrides, RiskSignal, Rule, Task};
 use crate::records::{Record, Records};
 use crate::routing::Scans;
@@ -77,7 +77,7 @@ pub struct Tenant {
     pub(crate) sandboxes: Mutex<HashMap<String, Arc<LiveSandbox>>>,
     pub(crate) work: TaskTracker,
     pub(crate) deleted: CancellationToken,
-    pub(crate) meters: Meters,
+    pub(crate) metrics: TenantMetrics,
     /// As in its record, for the proxies of running guests to follow.
     pub(crate) ceiling: watch::Sender<Vec<Rule>>,
     /// Written by a garbage collection; read while new work takes hold of its trees.
@@ -95,11 +95,11 @@ pub struct Tenant {
     /// Trees of removed sandboxes, which the next collection need not take for uploads.
     pub(crate) released: Mutex<Vec<Digest>>,
     pub(crate) scans: Scans,
-    pub(crate) places: Places,
+    pub(crate) paths: TenantPaths,
     pub(crate) fleet: Option<Arc<Fleet>>,
     pub(super) share: Share,
     /// What it takes on this host's disk for the time being, such as the drives of trees in use.
-    pub(crate) charged: Tally,
+    pub(crate) charged: ByteCounter,
     default_quota: Quota,
     holds: Mutex<Vec<Weak<Held>>>,
     /// Of logs and records.
@@ -112,7 +112,7 @@ pub struct Tenant {
 }
 
 /// Keeps objects from the garbage collector for as long as it lives.
-pub struct Hold {
+pub struct GcPin {
     _held: Arc<Held>,
 }
 
@@ -129,13 +129,13 @@ impl Tenant {
         default_quota: Quota,
         fleet: Option<Arc<Fleet>>,
     ) -> Result<Self> {
-        let places = Places::of(home, &record.id);
-        create_dir(&places.logs(), 0o700)?;
+        let paths = TenantPaths::of(home, &record.id);
+        create_dir(&paths.logs(), 0o700)?;
         let tenant = Self {
             name: record.name.clone(),
-            store: Store::open(&places.0.join("store"))?,
+            store: Store::open(&paths.0.join("store"))?,
             id: record.id.clone(),
-            meters: Meters::new(&record.name)?,
+            metrics: TenantMetrics::new(&record.name)?,
             ceiling: watch::Sender::new(record.ceiling.clone()),
             record: Mutex::new(record),
             tasks: Mutex::default(),
@@ -151,9 +151,9 @@ impl Tenant {
             scans: Scans::default(),
             released: Mutex::default(),
             share: Share::default(),
-            charged: Tally::default(),
+            charged: ByteCounter::default(),
             default_quota,
-            places,
+            paths,
             fleet,
             holds: Mutex::default(),
             other_bytes: AtomicU64::new(0),
@@ -204,9 +204,9 @@ impl Tenant {
 
     pub(crate) fn count_other_bytes(&self, records: &Records) -> Result<()> {
         let bytes = records.read_now(|tables| tables.record_bytes(&self.id))?
-            + bytes_below(&self.places.logs())
-            + bytes_below(&self.places.cached_steps())
-            + bytes_below(&self.places.caches());
+            + bytes_below(&self.paths.logs())
+            + bytes_below(&self.paths.cached_steps())
+            + bytes_below(&self.paths.caches());
         self.other_bytes.store(bytes, Ordering::Relaxed);
         Ok(())
     }
@@ -226,12 +226,12 @@ impl Tenant {
         self.uploads.clone().acquire_owned().await.ok()
     }
 
-    pub(crate) fn hold_trees(&self, trees: Vec<Digest>) -> Hold {
+    pub(crate) fn pin_trees(&self, trees: Vec<Digest>) -> GcPin {
         self.hold(Held { trees, written_since: None })
     }
 
     /// For what is written from now on, until a record names it.
-    pub(crate) fn hold_writes(&self) -> Hold {
+    pub(crate) fn pin_new_objects(&self) -> GcPin {
         self.hold(Held { trees: Vec::new(), written_since: Some(SystemTime::now()) })
     }
 
@@ -243,11 +243,11 @@ impl Tenant {
         (trees, holds.iter().filter_map(|held| held.written_since).fold(now, SystemTime::min))
     }
 
-    fn hold(&self, held: Held) -> Hold {
+    fn hold(&self, held: Held) -> GcPin {
         let (held, mut holds) = (Arc::new(held), lock(&self.holds));
         holds.retain(|held| held.strong_count() > 0);
         holds.push(Arc::downgrade(&held));
-        Hold { _held: held }
+        GcPin { _held: held }
     }
 
     /// Also fails if `fsck` has found damage in it, so that the client sends that part again.

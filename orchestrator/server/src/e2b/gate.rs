@@ -11,7 +11,7 @@ use axum::response::{IntoResponse, Response};
 use base64::Engine as _;
 use base64::prelude::BASE64_STANDARD_NO_PAD;
 use hotcell_engine::model::{SandboxState, Scope};
-use hotcell_engine::{Caller, Code, Error, Unended, is_same};
+use hotcell_engine::{ActiveSandbox, Caller, Code, Error, is_same};
 use hotcell_protocol::escape_start;
 use hotcell_protocol::limits::MAX_PATH_BYTES;
 use ring::digest::{Context, SHA256};
@@ -32,7 +32,7 @@ static SEARCHES: Semaphore = Semaphore::const_new(2);
 pub struct Target {
     pub caller: Caller,
     pub id: String,
-    pub unended: Unended,
+    pub active: ActiveSandbox,
 }
 
 impl<S: Sync> FromRequestParts<S> for Target {
@@ -41,20 +41,20 @@ impl<S: Sync> FromRequestParts<S> for Target {
     async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self, Problem> {
         let caller = caller_of(parts)?;
         let id = parts.extensions.get().map(|Addressed(id)| id.clone()).unwrap_or_default();
-        let unended = caller.tenant.unended(&id).ok_or_else(|| absent(&id))?;
-        Ok(Self { caller, id, unended })
+        let active = caller.tenant.active(&id).ok_or_else(|| absent(&id))?;
+        Ok(Self { caller, id, active })
     }
 }
 
 impl Target {
     pub fn is_paused(&self) -> bool {
-        self.unended.sandbox.state == SandboxState::Paused
+        self.active.sandbox.state == SandboxState::Paused
     }
 }
 
 /// It cannot be used without a `connect`.
 pub fn is_out_of_reach(caller: &Caller, id: &str) -> bool {
-    caller.tenant.unended(id).is_none_or(|Unended { sandbox, .. }| {
+    caller.tenant.active(id).is_none_or(|ActiveSandbox { sandbox, .. }| {
         sandbox.state == SandboxState::Paused && !sandbox.resume_on_use
     })
 }
@@ -84,7 +84,7 @@ pub async fn by_key(
     parts.extensions.insert(Addressed(id.clone().unwrap_or_default()));
     let response = auth::serve(caller.clone(), Request::from_parts(parts, body), next).await;
     Ok(match id {
-        Some(id) if may_have_ended(&response) && caller.tenant.unended(&id).is_none() => {
+        Some(id) if may_have_ended(&response) && caller.tenant.active(&id).is_none() => {
             Problem::from(absent(&id)).into_response()
         }
         _ => response,
@@ -110,7 +110,7 @@ pub async fn by_pass(
     }
     let pass = parts.headers.get("x-access-token");
     let (holder, is_signed) = match addressed_sandbox(&app, &parts.headers).zip(pass) {
-        Some((id, pass)) => (app.engine.holder_of_pass(&id, pass.as_bytes()).zip(Some(id)), false),
+        Some((id, pass)) => (app.engine.holder_of_token(&id, pass.as_bytes()).zip(Some(id)), false),
         None => (signer(&app, &mut parts).await?, true),
     };
     let (caller, id) = holder.filter(|(caller, _)| caller.scope >= Scope::Run).ok_or_else(|| {
@@ -178,5 +178,5 @@ pub async fn signer(app: &App, parts: &mut Parts) -> Result<Option<(Caller, Stri
         is_same(format!("v1_{right}").as_bytes(), signature.as_bytes())
     };
     let turn = SEARCHES.acquire().await;
-    Ok(hotcell_engine::blocking(move || Ok((engine.find_pass(fits), turn).0)).await?)
+    Ok(hotcell_engine::blocking(move || Ok((engine.find_token(fits), turn).0)).await?)
 }

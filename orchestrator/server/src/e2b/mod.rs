@@ -25,7 +25,7 @@ const ENVD_VERSION: &str = "0.6.4";
 #[derive(Default)]
 pub struct Memory {
     /// By tenant and idempotency key.
-    creations: hotcell_engine::Turns,
+    creations: hotcell_engine::KeyedMutex,
     watchers: envd::Watchers,
 }
 

@@ -1,6 +1,6 @@
 //! What a client said of a sandbox in E2B's terms, to be acted on or told back later.
 
-use hotcell_engine::Manner;
+use hotcell_engine::E2bOptions;
 use serde::{Deserialize, Serialize};
 
 use super::control::Egress;
@@ -19,11 +19,11 @@ pub struct Notes {
 
 impl Notes {
     /// `None` for a sandbox that our own API has made.
-    pub fn of(manner: &Manner) -> Option<Self> {
-        Self::deserialize(&manner.notes).ok()
+    pub fn of(e2b_options: &E2bOptions) -> Option<Self> {
+        Self::deserialize(&e2b_options.notes).ok()
     }
 
-    pub fn put_in(&self, manner: &mut Manner) {
-        manner.notes = serde_json::json!(self);
+    pub fn put_in(&self, e2b_options: &mut E2bOptions) {
+        e2b_options.notes = serde_json::json!(self);
     }
 }

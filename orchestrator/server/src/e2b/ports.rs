@@ -39,7 +39,7 @@ pub fn is_envd(port: u16) -> bool {
 
 /// A port that is not exposed would be open to all again.
 pub fn require_closable(tenant: &Tenant, id: &str) -> Result<(), Error> {
-    match tenant.unended(id).and_then(|it| Notes::of(&it.manner)) {
+    match tenant.active(id).and_then(|it| Notes::of(&it.e2b_options)) {
         Some(notes) if notes.has_public_ports => Err(Code::Conflict.because(
             "E2B's API has made all ports of this sandbox public; create one with allow_public_traffic false",
         )),
@@ -54,9 +54,9 @@ pub async fn forward(
     request: Request,
 ) -> Result<Response, Box<Request>> {
     let owner = app.engine.owner_of_sandbox(id);
-    let unended = owner.as_ref().and_then(|tenant| tenant.unended(id));
-    let unexposed = unended.filter(|it| it.sandbox.ports.iter().all(|open| open.port != port));
-    match owner.zip(unexposed.and_then(|it| Notes::of(&it.manner))) {
+    let active = owner.as_ref().and_then(|tenant| tenant.active(id));
+    let unexposed = active.filter(|it| it.sandbox.ports.iter().all(|open| open.port != port));
+    match owner.zip(unexposed.and_then(|it| Notes::of(&it.e2b_options))) {
         Some((tenant, notes)) => Ok(serve(app, &tenant, (id, port), notes, request).await),
         None if exposed::target(app, request.headers()).is_some() => Err(request.into()),
         // The API's own origin serves nothing of a guest's to a browser.

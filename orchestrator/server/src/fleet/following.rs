@@ -9,7 +9,7 @@ use axum::http::Method;
 use axum::response::Response;
 use futures_util::{TryStreamExt, stream};
 use hotcell_engine::model::{Event, Task, from_base64};
-use hotcell_engine::{Caller, Code, Error, Follower, Peer, Tracker, Whereabouts};
+use hotcell_engine::{Caller, Code, Error, Follower, Peer, TaskLocation, TaskWatcher};
 use tokio::io::{AsyncBufRead, AsyncBufReadExt, Lines};
 use tokio::time::sleep;
 use tokio_util::io::StreamReader;
@@ -28,7 +28,7 @@ pub struct Following {
     caller: Caller,
     id: String,
     /// `None` for a task that had finished before.
-    tracker: Option<Tracker>,
+    watcher: Option<TaskWatcher>,
     /// The attempt that `offsets` count the output of, if the client knows.
     attempt: Option<u32>,
     offsets: [u64; 2],
@@ -52,12 +52,12 @@ impl Following {
         from: (Option<u32>, [u64; 2]),
         cancels_on_drop: bool,
     ) -> Self {
-        let (tracker, (attempt, offsets)) = (app.engine.track_task(&caller.tenant, &id), from);
+        let (watcher, (attempt, offsets)) = (app.engine.watch_task(&caller.tenant, &id), from);
         Self {
             app,
             caller,
             id,
-            tracker,
+            watcher,
             attempt,
             offsets,
             cancels_on_drop,
@@ -111,21 +111,21 @@ impl Following {
     /// Finds a source, or waits a while for one. Returns the news that the task has started again.
     async fn open(&mut self) -> Result<Option<Event<Task>>, Error> {
         let (engine, tenant) = (&self.app.engine, &self.caller.tenant);
-        let whereabouts = self.tracker.as_mut().map_or(Whereabouts::Here, Tracker::whereabouts);
-        let attempt = match self.tracker.as_ref().filter(|tracker| !tracker.is_over()) {
-            Some(tracker) => tracker.attempt(),
+        let location = self.watcher.as_mut().map_or(TaskLocation::Here, TaskWatcher::location);
+        let attempt = match self.watcher.as_ref().filter(|watcher| !watcher.is_over()) {
+            Some(watcher) => watcher.attempt(),
             None => engine.recorded_task(tenant, &self.id).await?.attempt,
         };
         if self.attempt.replace(attempt).is_some_and(|earlier| earlier != attempt) {
             self.offsets = [0, 0];
             return Ok(Some(Event::Restarted { attempt }));
         }
-        let taken_away: TakenAway = match &self.tracker {
-            Some(tracker) => Box::pin(tracker.taken_away()),
+        let taken_away: TakenAway = match &self.watcher {
+            Some(watcher) => Box::pin(watcher.taken_away()),
             None => Box::pin(std::future::pending()),
         };
-        let source = match (whereabouts, &mut self.tracker) {
-            (Whereabouts::At(peer), tracker) => {
+        let source = match (location, &mut self.watcher) {
+            (TaskLocation::At(peer), watcher) => {
                 let [stdout, stderr] = self.offsets;
                 let route = format!(
                     "{}/events?attempt={attempt}&stdout_offset={stdout}&stderr_offset={stderr}",
@@ -134,7 +134,7 @@ impl Following {
                 let Ok(response) = ask(&self.app, &self.caller, &peer, Method::GET, &route).await
                 else {
                     // Once it has finished, S3 has all of it.
-                    tracker.take_if(|tracker| tracker.is_over());
+                    watcher.take_if(|watcher| watcher.is_over());
                     sleep(RETRY_PAUSE).await;
                     return Ok(None);
                 };
@@ -142,12 +142,12 @@ impl Following {
                 let reader: Pin<Box<dyn AsyncBufRead + Send>> = Box::pin(StreamReader::new(chunks));
                 Source::There(reader.lines())
             }
-            (Whereabouts::Queued | Whereabouts::Adrift, Some(tracker)) => {
-                tracker.stirred().await;
+            (TaskLocation::Queued | TaskLocation::Unassigned, Some(watcher)) => {
+                watcher.changed().await;
                 return Ok(None);
             }
             _ => {
-                engine.gather_output(tenant, &self.id).await?;
+                engine.fetch_output(tenant, &self.id).await?;
                 let execution = engine.task_with_changes(tenant, &self.id).await?;
                 let sets_pace = may_set_pace(&self.app, &self.caller, &self.id).await?;
                 Source::Here(execution.follow(self.offsets, sets_pace).into())
@@ -195,18 +195,18 @@ fn end_of(offset: u64, data_base64: &str) -> Result<u64, Error> {
 
 /// Has the host that runs a task kill it, or takes it out of the queue.
 pub async fn cancel(app: &App, caller: &Caller, id: &str) -> Result<(), Error> {
-    let Some(mut tracker) = app.engine.track_task(&caller.tenant, id) else { return Ok(()) };
+    let Some(mut watcher) = app.engine.watch_task(&caller.tenant, id) else { return Ok(()) };
     loop {
-        match tracker.whereabouts() {
-            _ if tracker.is_over() => return Ok(()),
-            Whereabouts::Here => return app.engine.cancel(&caller.tenant, id).await.map(drop),
-            Whereabouts::At(peer) => {
+        match watcher.location() {
+            _ if watcher.is_over() => return Ok(()),
+            TaskLocation::Here => return app.engine.cancel(&caller.tenant, id).await.map(drop),
+            TaskLocation::At(peer) => {
                 return ask(app, caller, &peer, Method::POST, &format!("{id}/cancel"))
                     .await
                     .map(drop);
             }
-            Whereabouts::Queued if app.engine.withdraw(&tracker).await? => return Ok(()),
-            Whereabouts::Queued | Whereabouts::Adrift => tracker.stirred().await,
+            TaskLocation::Queued if app.engine.withdraw(&watcher).await? => return Ok(()),
+            TaskLocation::Queued | TaskLocation::Unassigned => watcher.changed().await,
         }
     }
 }

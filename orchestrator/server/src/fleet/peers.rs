@@ -22,7 +22,7 @@ use tokio_rustls::client::TlsStream;
 
 use crate::exposed::join_upgrades;
 
-const CONNECT_PATIENCE: Duration = Duration::from_secs(5);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(Clone)]
 pub struct Peers(Client<Connector, Body>);
@@ -90,7 +90,7 @@ impl tower_service::Service<Uri> for Connector {
         let identity = self.0.clone();
         Box::pin(async move {
             let address = uri.authority().map_or("", |authority| authority.as_str());
-            Ok(Stream(TokioIo::new(timeout(CONNECT_PATIENCE, identity.connect(address)).await??)))
+            Ok(Stream(TokioIo::new(timeout(CONNECT_TIMEOUT, identity.connect(address)).await??)))
         })
     }
 }

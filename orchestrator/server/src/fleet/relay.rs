@@ -9,7 +9,7 @@ use axum::http::request::Parts;
 use axum::http::{HeaderName, HeaderValue, Method};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
-use hotcell_engine::{Caller, Code, Error, Peer, Whereabouts};
+use hotcell_engine::{Caller, Code, Error, Peer, TaskLocation};
 use tokio::time::timeout;
 
 use crate::auth::{self, Transport};
@@ -21,7 +21,7 @@ const HOPS: HeaderName = HeaderName::from_static("hotcell-hops");
 /// A sandbox may have moved once while its request was on the way.
 const MAX_HOPS: u8 = 2;
 /// For what must go on answering while NATS is away.
-const SHORT_PATIENCE: Duration = Duration::from_millis(500);
+const SHORT_TIMEOUT: Duration = Duration::from_millis(500);
 const OF_THIS_HOST: [&str; 5] =
     ["/v1/health", "/v1/ready", "/v1/status", "/v1/shutdown", "/metrics"];
 /// What must answer without NATS, so that the outage can be seen.
@@ -61,7 +61,7 @@ pub async fn relay(State(app): State<App>, mut request: Request, next: Next) -> 
         Subject::Sandbox(id) => app.engine.owner_of_sandbox(id).is_some(),
         _ => OF_THIS_HOST.contains(&parts.uri.path()),
     };
-    let patience = if is_urgent { SHORT_PATIENCE } else { Duration::MAX };
+    let patience = if is_urgent { SHORT_TIMEOUT } else { Duration::MAX };
     let staleness = timeout(patience, app.engine.catch_up()).await.ok().and_then(Result::err);
     // Only without NATS is an old index better than no answer, and only for requests that rest on no
     // key: another host may have revoked any key meanwhile.
@@ -161,19 +161,19 @@ async fn destination(
             .host_for_new_sandbox(parts.headers.get("idempotency-key").map(HeaderValue::as_bytes)),
         Subject::Task(id, must_run) => {
             let Some(caller) = sender(app, parts) else { return Ok(None) };
-            let Some(mut tracker) = app.engine.track_task(&caller.tenant, &id) else {
+            let Some(mut watcher) = app.engine.watch_task(&caller.tenant, &id) else {
                 return Ok(None);
             };
             let mut open = None;
             loop {
-                match tracker.whereabouts() {
-                    Whereabouts::At(peer) if !tracker.is_over() => return Ok(Some(peer)),
-                    Whereabouts::Queued | Whereabouts::Adrift if must_run => {
+                match watcher.location() {
+                    TaskLocation::At(peer) if !watcher.is_over() => return Ok(Some(peer)),
+                    TaskLocation::Queued | TaskLocation::Unassigned if must_run => {
                         // A request that waits counts against its tenant.
                         if open.is_none() && caller.key.is_some() {
                             open = Some(caller.tenant.admit_request()?);
                         }
-                        tracker.stirred().await;
+                        watcher.changed().await;
                     }
                     _ => return Ok(None),
                 }

@@ -73,7 +73,7 @@ pub async fn download_blobs(
     let mut digests = checked(list)?;
     let mut seen = std::collections::HashSet::new();
     digests.retain(|digest| seen.insert(*digest));
-    let held = tenant.gather_to_read(&[], &digests).await?;
+    let held = tenant.fetch_to_read(&[], &digests).await?;
     Ok(download::pack(tenant, digests, held).await?)
 }
 
@@ -86,7 +86,7 @@ pub async fn get_blob(
     Extension(Caller { tenant, .. }): Extension<Caller>,
     Path(digest): Path<Digest>,
 ) -> Result<Response, Problem> {
-    let _held = tenant.gather_to_read(&[], &[digest]).await?;
+    let _held = tenant.fetch_to_read(&[], &[digest]).await?;
     Ok(download::blob(tenant, digest).await?)
 }
 
@@ -111,7 +111,7 @@ impl Since {
         content_type: &'static str,
         write: impl FnOnce(&Store, Digest, &mut Pipe) -> hotcell_store::Result<()> + Send + 'static,
     ) -> Result<Response, Problem> {
-        let held = tenant.gather_to_read(&self.trees(tree), &[]).await?;
+        let held = tenant.fetch_to_read(&self.trees(tree), &[]).await?;
         let base = self.base.unwrap_or_else(Node::empty_digest);
         let response = download::written(tenant, content_type, move |tenant, pipe| {
             let _held = held;

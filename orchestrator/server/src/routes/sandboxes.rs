@@ -7,7 +7,7 @@ use hotcell_engine::model::{
     Diff, DiffPage, NetworkUpdate, Sandbox, SandboxPage, SandboxRequest, SandboxState,
     SandboxUpdate,
 };
-use hotcell_engine::{Caller, Order};
+use hotcell_engine::{Caller, CreateSandbox};
 use serde::Deserialize;
 use utoipa::IntoParams;
 
@@ -29,7 +29,7 @@ pub async fn create_sandbox(
     JsonBody(request): JsonBody<SandboxRequest>,
 ) -> Result<(StatusCode, Json<Sandbox>), Problem> {
     caller.may_claim(request.sandbox.trust)?;
-    let order = Order { request, ..Order::default() };
+    let order = CreateSandbox { request, ..CreateSandbox::default() };
     Ok((StatusCode::CREATED, Json(app.engine.create_sandbox(&caller.tenant, order).await?)))
 }
 

@@ -113,18 +113,18 @@ pub async fn list_tasks(
 
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
-pub struct Window {
+pub struct ProblemLog {
     /// How far back to look: from a minute to 366 days, and by default an hour.
     #[param(minimum = 60000)]
     window_ms: Option<u64>,
 }
 
 /// Percentiles of the timings of recent tasks, in all and over time.
-#[utoipa::path(get, path = "/v1/latency", params(Window), responses((status = OK, body = Latency)))]
+#[utoipa::path(get, path = "/v1/latency", params(ProblemLog), responses((status = OK, body = Latency)))]
 pub async fn get_latency(
     State(app): State<App>,
     Extension(caller): Extension<Caller>,
-    Query(Window { window_ms }): Query<Window>,
+    Query(ProblemLog { window_ms }): Query<ProblemLog>,
 ) -> Reply<Latency> {
     Ok(Json(app.engine.latency(&caller.tenant, window_ms.unwrap_or(3_600_000)).await?))
 }
@@ -168,7 +168,7 @@ pub async fn follow_task(
     }
     if app.engine.is_in_fleet() {
         let id = app.engine.recorded_task(&caller.tenant, &id.task).await?.task;
-        app.engine.gather_output(&caller.tenant, &id).await?;
+        app.engine.fetch_output(&caller.tenant, &id).await?;
         return Ok(Following::new(
             app,
             caller,
@@ -266,6 +266,6 @@ pub async fn get_task_log(
     Extension(caller): Extension<Caller>,
     Path((task, stream)): Path<(String, OutputStream)>,
 ) -> Result<Response, Problem> {
-    app.engine.gather_output(&caller.tenant, &task).await?;
+    app.engine.fetch_output(&caller.tenant, &task).await?;
     runs::log(&*app.engine.task(&caller.tenant, &task).await?, stream)
 }

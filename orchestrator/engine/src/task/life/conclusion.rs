@@ -5,31 +5,34 @@ use std::sync::Arc;
 use hotcell_runtime::remove_path;
 use tokio::time::timeout;
 
-use super::{Life, OUTAGE_PAUSE};
+use super::{OUTAGE_PAUSE, TaskRunner};
 use crate::blocking;
 use crate::fleet::Fleet;
 use crate::maintenance::remove_logs;
 use crate::model::{Task, milliseconds, word};
-use crate::records::Survives;
-use crate::task::{Verdict, needs};
+use crate::records::Durability;
+use crate::task::{FinalResult, needs};
 
-impl Life {
+impl TaskRunner {
     /// Makes the final record durable, and only then lets anybody see it.
     pub(super) async fn conclude(&mut self) {
         self.note_step("settled");
         let mut task = self.task.clone();
         // In a fleet it is S3 that keeps the logs, and they wait for the disk only if S3 is away.
-        let survives =
-            if self.engine.fleet.is_some() { Survives::DaemonsDeath } else { Survives::PowerLoss };
-        if let Err(error) = self.execution.seal_output(&mut task, survives).await {
+        let durability = if self.engine.fleet.is_some() {
+            Durability::DaemonCrash
+        } else {
+            Durability::PowerLoss
+        };
+        if let Err(error) = self.execution.seal_output(&mut task, durability).await {
             task.run.fail(error);
         }
-        self.witness.stop().await;
-        self.witness.explain(&self.troubles, &mut task.run).await;
-        let (witness, mut described) = (self.witness.clone(), task.clone());
+        self.recorder.stop().await;
+        self.recorder.explain(&self.problems, &mut task.run).await;
+        let (recorder, mut described) = (self.recorder.clone(), task.clone());
         let describe = move || {
-            described.describe_changes(&witness.tenant)?;
-            witness.note_result(
+            described.describe_changes(&recorder.tenant)?;
+            recorder.note_result(
                 described.changes.as_deref().unwrap_or_default(),
                 &described.artifacts,
                 &described.notes.withheld,
@@ -43,7 +46,7 @@ impl Life {
                 task.run.fail(error);
             }
         }
-        match self.witness.close(survives).await {
+        match self.recorder.close(durability).await {
             Ok((head, had_root)) => (task.ledger, task.root) = (Some(head), task.root || had_root),
             Err(error) => task.run.fail(error),
         }
@@ -54,19 +57,19 @@ impl Life {
                 task.run.fail(error);
                 None
             });
-        self.record(Verdict { task, evidence, is_synced: false }).await;
+        self.record(FinalResult { task, evidence, is_synced: false }).await;
     }
 
-    pub(super) async fn record(&mut self, verdict: Verdict) {
-        let Verdict { mut task, evidence, .. } = verdict.clone();
+    pub(super) async fn record(&mut self, final_result: FinalResult) {
+        let FinalResult { mut task, evidence, .. } = final_result.clone();
         let mut changes = task.changes.take();
         if let Some(fleet) = self.engine.fleet.clone() {
-            if !self.record_in_fleet(&fleet, verdict).await {
+            if !self.record_in_fleet(&fleet, final_result).await {
                 return;
             }
         } else {
             let (saved, tenant) = (task.clone(), self.tenant.clone());
-            let save = self.engine.persist(Survives::PowerLoss, move |tables| {
+            let save = self.engine.persist(Durability::PowerLoss, move |tables| {
                 tables.update(&saved)?;
                 evidence.iter().try_for_each(|evidence| {
                     tables.insert(&tenant.id, evidence, &()).map(|bytes| tenant.count_bytes(bytes))
@@ -77,7 +80,8 @@ impl Life {
                 (task.result, changes) = (None, None);
                 task.run.fail(error);
                 let saved = task.clone();
-                let _ = self.engine.persist(Survives::PowerLoss, move |it| it.update(&saved)).await;
+                let _ =
+                    self.engine.persist(Durability::PowerLoss, move |it| it.update(&saved)).await;
             }
         }
         self.engine.erase_secrets(&task.policy).await;
@@ -91,31 +95,32 @@ impl Life {
     }
 
     /// Returns whether it is the task's result. It waits on disk for as long as the fleet is away.
-    async fn record_in_fleet(&mut self, fleet: &Arc<Fleet>, verdict: Verdict) -> bool {
-        (self.job.verdict, self.job.placement) = (Some(verdict.clone().into()), None);
+    async fn record_in_fleet(&mut self, fleet: &Arc<Fleet>, final_result: FinalResult) -> bool {
+        (self.job.final_result, self.job.placement) = (Some(final_result.clone().into()), None);
         // It is the fleet's record that counts. This one only spares a later daemon the task.
-        let _ = self.save_job(Survives::DaemonsDeath).await;
+        let _ = self.save_job(Durability::DaemonCrash).await;
         while !self.tenant.deleted.is_cancelled() {
-            let error = match verdict.publish(fleet, &self.tenant).await {
+            let error = match final_result.publish(fleet, &self.tenant).await {
                 Ok(true) => return true,
                 Ok(false) => {
                     tracing::warn!(
                         task = self.task.task,
                         "a result is dropped, as this host had lost the task"
                     );
-                    let _ = remove_logs(&self.tenant.places, &self.task.task);
+                    let _ = remove_logs(&self.tenant.paths, &self.task.task);
                     break;
                 }
                 Err(error) => error,
             };
             if self.ticket.take().is_some() {
                 tracing::warn!(task = self.task.task, %error, "a result waits on disk");
-                let mut paths = needs(&self.tenant, &verdict.task).logs;
-                paths.push(self.tenant.places.logs());
+                let mut paths = needs(&self.tenant, &final_result.task).logs;
+                paths.push(self.tenant.paths.logs());
                 if crate::execution::sync_files(paths).await.is_ok() {
-                    self.job.verdict = Some(Verdict { is_synced: true, ..verdict.clone() }.into());
+                    self.job.final_result =
+                        Some(FinalResult { is_synced: true, ..final_result.clone() }.into());
                 }
-                if self.save_job(Survives::PowerLoss).await.is_ok() {
+                if self.save_job(Durability::PowerLoss).await.is_ok() {
                     (self.exec, self.guest) = (None, None);
                 }
             }

@@ -11,14 +11,14 @@ use hotcell_protocol::host::{Call, Link};
 use tokio::task::JoinHandle;
 use tokio::time::timeout;
 
-use super::{CleanRoom, Job};
+use super::{CleanRoom, TaskJob};
 use crate::admission::{Load, Ticket};
-use crate::containment::{Window, Witness};
-use crate::execution::{Circumstances, Ending, Execution};
+use crate::containment::{LedgerRecorder, ProblemLog};
+use crate::execution::{Ending, Execution, ExitContext};
 use crate::guest::{Exported, GRACE, Guest, Placement, Workspace, artifacts, wire_command};
 use crate::model::{Outcome, RunState, Task, Trust, age_of, milliseconds};
-use crate::records::Survives;
-use crate::tenancy::Hold;
+use crate::records::Durability;
+use crate::tenancy::GcPin;
 use crate::{Code, Engine, Result, Tenant, blocking, lock};
 
 /// The names of the calls that a later daemon takes over.
@@ -26,16 +26,16 @@ const COMMAND: &str = "command";
 const ARTIFACTS: &str = "artifacts";
 const OUTAGE_PAUSE: Duration = Duration::from_secs(1);
 
-pub struct Life {
+pub struct TaskRunner {
     engine: Arc<Engine>,
     tenant: Arc<Tenant>,
     pub execution: Arc<Execution<Task>>,
-    witness: Arc<Witness>,
-    troubles: Window,
+    recorder: Arc<LedgerRecorder>,
+    problems: ProblemLog,
     task: Task,
-    job: Job,
+    job: TaskJob,
     ticket: Option<Ticket>,
-    holds: Vec<Hold>,
+    holds: Vec<GcPin>,
     accepted: Instant,
     /// Both are let go only after the result is durable.
     exec: Option<Call>,
@@ -49,19 +49,19 @@ struct Started {
     artifacts: Option<Call>,
 }
 
-impl Life {
+impl TaskRunner {
     pub(super) fn new(
-        witness: Arc<Witness>,
+        recorder: Arc<LedgerRecorder>,
         task: Task,
-        job: Job,
+        job: TaskJob,
         ticket: Ticket,
-        trees: Hold,
+        trees: GcPin,
         accepted: Instant,
     ) -> Self {
-        let Witness { engine, tenant, .. } = &*witness;
+        let LedgerRecorder { engine, tenant, .. } = &*recorder;
         let execution = Execution::new(
             task.clone(),
-            tenant.places.logs_of(&task.task),
+            tenant.paths.logs_of(&task.task),
             tenant.deleted.child_token(),
         );
         lock(&tenant.tasks).insert(task.task.clone(), execution.clone());
@@ -69,8 +69,8 @@ impl Life {
         Self {
             engine,
             tenant,
-            troubles: witness.whole_window(),
-            witness,
+            problems: recorder.problem_log_with_history(),
+            recorder,
             execution,
             task,
             job,
@@ -87,11 +87,11 @@ impl Life {
         engine: &Arc<Engine>,
         tenant: &Arc<Tenant>,
         task: Task,
-        job: Job,
+        job: TaskJob,
         is_cancelled: bool,
     ) {
         let ticket = match &job.placement {
-            _ if job.verdict.is_some() => engine.admission.occupy(tenant, Load::default()),
+            _ if job.final_result.is_some() => engine.admission.occupy(tenant, Load::default()),
             Some(placement) => engine.admission.occupy(tenant, placement.size.load()),
             // If its template is gone, it learns of that when its turn comes.
             None => engine.admission.requeue(
@@ -107,19 +107,19 @@ impl Life {
     pub(super) fn take_up(
         engine: &Arc<Engine>,
         tenant: &Arc<Tenant>,
-        (task, job): (Task, Job),
+        (task, job): (Task, TaskJob),
         ticket: Ticket,
         is_cancelled: bool,
     ) {
         let reported =
             job.clean_room.iter().flat_map(|room| &room.reported).map(|reported| reported.tree);
-        let finished = job.verdict.iter().flat_map(|verdict| verdict.task.roots());
+        let finished = job.final_result.iter().flat_map(|final_result| final_result.task.roots());
         let trees = tenant
-            .hold_trees(job.plan.trees().into_iter().chain(reported).chain(finished).collect());
+            .pin_trees(job.plan.trees().into_iter().chain(reported).chain(finished).collect());
         let accepted =
             Instant::now().checked_sub(age_of(&task.run.created_at)).unwrap_or_else(Instant::now);
-        let witness = Witness::resume(engine, tenant, &task.task, &job.plan);
-        let life = Self::new(witness, task, job, ticket, trees, accepted);
+        let recorder = LedgerRecorder::resume(engine, tenant, &task.task, &job.plan);
+        let life = Self::new(recorder, task, job, ticket, trees, accepted);
         if is_cancelled {
             life.execution.cancel.cancel();
         }
@@ -137,8 +137,8 @@ impl Life {
     }
 
     async fn live(mut self) {
-        if let Some(verdict) = self.job.verdict.clone() {
-            return self.record(*verdict).await;
+        if let Some(final_result) = self.job.final_result.clone() {
+            return self.record(*final_result).await;
         }
         let (cancel, stopping) = (self.execution.cancel.clone(), self.engine.stopping.clone());
         if let Some(ticket) = &mut self.ticket {
@@ -173,12 +173,12 @@ impl Life {
     async fn execute(&mut self) -> Result<()> {
         let mut started = None;
         if let Some(placement) = self.job.placement.clone() {
-            let guest = match Guest::adopt(&self.witness, &self.job.plan, &placement) {
+            let guest = match Guest::adopt(&self.recorder, &self.job.plan, &placement) {
                 Ok(guest) => self.guest.insert(Arc::new(guest)).clone(),
                 Err(lost) => return self.store_artifacts(false).await.and(Err(lost)),
             };
             if let Some(CleanRoom { reported }) = self.job.clean_room.clone() {
-                self.holds.push(self.tenant.hold_writes());
+                self.holds.push(self.tenant.pin_new_objects());
                 return self.settle_in_clean_room(&guest, reported).await;
             }
             started = match guest.reconnect().await {
@@ -193,10 +193,10 @@ impl Life {
         }
         loop {
             if let Some(started) = started {
-                return self.see_through(started).await;
+                return self.supervise_to_end(started).await;
             }
             if self.job.placement.take().is_some() {
-                self.save_job(Survives::DaemonsDeath).await?;
+                self.save_job(Durability::DaemonCrash).await?;
             }
             self.guest = None;
             if self.execution.cancel.is_cancelled() {
@@ -243,8 +243,10 @@ impl Life {
                 caches: placement.iter().flat_map(|placement| placement.caches.clone()).collect(),
                 ..self.task.clone()
             };
-            let job = Job { placement, ..self.job.clone() };
-            engine.records.write(job.start_survives(), move |tables| tables.update_job(&task, &job))
+            let job = TaskJob { placement, ..self.job.clone() };
+            engine
+                .records
+                .write(job.start_durability(), move |tables| tables.update_job(&task, &job))
         };
         let follow = |link: &Link| {
             self.note_step("placed");
@@ -254,7 +256,7 @@ impl Life {
             (watch, link.call_named(COMMAND, Request::Exec(command.clone())))
         };
         let (guest, (watch, exec)) =
-            Guest::open(&self.witness, plan, (layers, Workspace::Blank), record, follow).await?;
+            Guest::open(&self.recorder, plan, (layers, Workspace::Blank), record, follow).await?;
         self.job.placement = Some(guest.placement.clone());
         self.task.start = Some(guest.placement.start);
         self.task.caches = guest.placement.caches.clone();
@@ -267,7 +269,10 @@ impl Life {
         Ok(Some(Started { guest, exec: Ok(exec), artifacts: Some(watch) }))
     }
 
-    async fn see_through(&mut self, Started { guest, exec, artifacts }: Started) -> Result<()> {
+    async fn supervise_to_end(
+        &mut self,
+        Started { guest, exec, artifacts }: Started,
+    ) -> Result<()> {
         let (engine, spool) = (self.engine.clone(), self.spool_file());
         let spooler = artifacts.map(|call| {
             tokio::spawn(artifacts::spool(
@@ -285,7 +290,7 @@ impl Life {
         let ending = match exec {
             Ok(exec) => {
                 let exec = self.exec.insert(exec);
-                self.execution.supervise(&self.witness, guest.link(), exec, Some(deadline)).await
+                self.execution.supervise(&self.recorder, guest.link(), exec, Some(deadline)).await
             }
             Err(error) => Err(error),
         };
@@ -293,7 +298,7 @@ impl Life {
 
         self.note_step("ended");
         let ended = Instant::now();
-        self.holds.push(self.tenant.hold_writes());
+        self.holds.push(self.tenant.pin_new_objects());
         let reported = self.report(&guest, ending).await;
         self.note_step("exported");
         let guest_is_well = matches!(reported, Ok(Some(_)));
@@ -323,14 +328,16 @@ impl Life {
             self.task.run.notices.push("the guest hung, and was stopped".into());
             return Ok(None);
         };
-        let circumstances = Circumstances {
+        let context = ExitContext {
             cancelled,
             timeout_ms: self.job.command.timeout_ms,
             plan: &self.job.plan,
             size: guest.placement.size,
             max_processes: self.engine.config.tasks.max_processes,
         };
-        self.task.run.record_reply(guest.add_refusals(guest.heed(reply)), &circumstances)?;
+        self.task
+            .run
+            .record_reply(guest.add_refusals(guest.check_for_drive_failure(reply)), &context)?;
         if self.tenant.deleted.is_cancelled() {
             return Err(Code::Interrupted.because("the tenant was deleted"));
         }
@@ -354,7 +361,7 @@ impl Life {
                 &self.job.plan,
                 (index, cache, &exported.written),
                 guest.link(),
-                &self.witness.masker,
+                &self.recorder.masker,
             );
             let slow =
                 |_| Err(Code::LimitExceeded.because("it took longer than tasks.diff_timeout"));
@@ -400,16 +407,16 @@ impl Life {
         if !spool.exists() || self.job.clean_room.is_some() {
             return Ok(());
         }
-        self.holds.push(self.tenant.hold_writes());
+        self.holds.push(self.tenant.pin_new_objects());
         let collect = || {
-            let (witness, spool) = (self.witness.clone(), spool.clone());
+            let (recorder, spool) = (self.recorder.clone(), spool.clone());
             blocking(move || {
-                witness.require_sound()?;
-                artifacts::collect(&witness.tenant.store, &spool, max_bytes, &witness.masker)
+                recorder.require_sound()?;
+                artifacts::collect(&recorder.tenant.store, &spool, max_bytes, &recorder.masker)
             })
         };
         let artifacts::Collected { artifacts, withheld, deferred, stopped_by } =
-            self.engine.disk.despite_fullness(collect).await?;
+            self.engine.disk.retry_while_full(collect).await?;
         (self.task.artifacts, self.task.notes.withheld) = (artifacts, withheld);
         let notices = &mut self.task.run.notices;
         notices.extend(deferred.map(|path| {
@@ -442,14 +449,14 @@ impl Life {
             return Ok(());
         }
         self.job.clean_room = Some(CleanRoom { reported: reported.clone() });
-        self.execution.seal_output(&mut self.task, Survives::PowerLoss).await?;
-        self.save_job(Survives::DaemonsDeath).await?;
+        self.execution.seal_output(&mut self.task, Durability::PowerLoss).await?;
+        self.save_job(Durability::DaemonCrash).await?;
         self.settle_in_clean_room(guest, reported).await
     }
 
-    async fn save_job(&self, survives: Survives) -> Result<()> {
+    async fn save_job(&self, durability: Durability) -> Result<()> {
         let (task, job) = (self.task.clone(), self.job.clone());
-        self.engine.persist(survives, move |tables| tables.update_job(&task, &job)).await
+        self.engine.persist(durability, move |tables| tables.update_job(&task, &job)).await
     }
 
     async fn settle_in_clean_room(
@@ -475,11 +482,11 @@ impl Life {
     }
 
     fn spool_file(&self) -> std::path::PathBuf {
-        artifacts::spool_file(&self.tenant.places.logs_of(&self.task.task))
+        artifacts::spool_file(&self.tenant.paths.logs_of(&self.task.task))
     }
 }
 
-impl Drop for Life {
+impl Drop for TaskRunner {
     /// Whoever learns of the end finds the tenant's room free again.
     fn drop(&mut self) {
         self.ticket = None;

@@ -8,8 +8,8 @@ use axum::http::{HeaderMap, HeaderValue, StatusCode};
 use axum::{Extension, Json};
 use hotcell_engine::model::{NetworkSpec, SandboxRequest, SandboxSpec};
 use hotcell_engine::{
-    Caller, Code, DEFAULT_TEMPLATE, E2B_TEMPLATE, Error, ExpiryPause, MAX_IDEMPOTENCY_KEY_BYTES,
-    Manner, Order,
+    Caller, Code, CreateSandbox, DEFAULT_TEMPLATE, E2B_TEMPLATE, E2bOptions, Error, ExpiryPause,
+    MAX_IDEMPOTENCY_KEY_BYTES,
 };
 use hotcell_store::Digest;
 use serde::{Deserialize, Serialize};
@@ -74,7 +74,7 @@ pub async fn create(
 ) -> Result<(StatusCode, Json<Value>), Problem> {
     let key = headers.get("idempotency-key").map(idempotency_key).transpose()?;
     let _alone = match &key {
-        Some(key) => Some(app.e2b.creations.take(&format!("{} {key}", caller.tenant.name)).await),
+        Some(key) => Some(app.e2b.creations.lock(&format!("{} {key}", caller.tenant.name)).await),
         None => None,
     };
     let creation = key.map(|key| (key, app.engine.blind_hash(&serde_json::json!(wanted))));
@@ -97,9 +97,10 @@ fn idempotency_key(header: &HeaderValue) -> Result<String, Error> {
 }
 
 fn made_before(caller: &Caller, (key, hash): &(String, String)) -> Option<Result<String, Error>> {
-    let originals = caller.tenant.all_unended().into_iter();
+    let originals = caller.tenant.all_active().into_iter();
     originals.filter(|it| it.sandbox.forked_from.is_none()).find_map(|it| {
-        let (_, earlier) = Notes::of(&it.manner)?.creation.filter(|(earlier, _)| earlier == key)?;
+        let (_, earlier) =
+            Notes::of(&it.e2b_options)?.creation.filter(|(earlier, _)| earlier == key)?;
         Some((earlier == *hash).then_some(it.sandbox.sandbox).ok_or_else(|| {
             Code::Conflict.because("another request had this idempotency key; use a new one")
         }))
@@ -130,16 +131,16 @@ async fn start(
         Some(name) => Some(tree_of(app, caller, name).await?),
         None => None,
     };
-    let mut manner = Manner {
+    let mut e2b_options = E2bOptions {
         pause_on_expiry: wanted.auto_pause.unwrap_or(false).then(|| ExpiryPause {
             keeps_processes: wanted.auto_pause_memory.unwrap_or(true),
             next_lifetime: Duration::from_secs(timeout.max(DEFAULT_TIMEOUT).into())
                 .min(app.engine.config.sandboxes.max_lifetime),
         }),
         is_sampled: true,
-        ..Manner::default()
+        ..E2bOptions::default()
     };
-    manner.add_pass_holder(caller);
+    e2b_options.add_token_holder(caller);
     let notes = Notes {
         template: wanted.template.clone(),
         egress: network.egress.without_values(),
@@ -147,7 +148,7 @@ async fn start(
         masked_host: network.mask_request_host,
         creation,
     };
-    notes.put_in(&mut manner);
+    notes.put_in(&mut e2b_options);
     let template =
         if wanted.template == DEFAULT_TEMPLATE { E2B_TEMPLATE } else { &wanted.template };
     let request = SandboxRequest {
@@ -165,7 +166,7 @@ async fn start(
         resume_on_use: wanted.auto_resume.map(|resume| resume.enabled),
         ..SandboxRequest::default()
     };
-    let order = Order { request, manner, filters };
+    let order = CreateSandbox { request, e2b_options, filters };
     let snapshot = match app.engine.template(&caller.tenant, template) {
         Ok(_) => None,
         Err(_) => app.engine.find_snapshot(&caller.tenant, template).await?,

@@ -6,7 +6,7 @@ use axum::extract::State;
 use axum::http::HeaderMap;
 use axum::{Extension, Json};
 use hotcell_engine::model::{timestamp, word};
-use hotcell_engine::{Caller, Code, Error, Paging, Sample, Unended};
+use hotcell_engine::{ActiveSandbox, Caller, Code, Error, Paging, Sample};
 use percent_encoding::percent_decode_str;
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -19,12 +19,12 @@ use crate::e2b::{ENVD_VERSION, ports};
 use crate::extract::Query;
 use crate::{App, Problem};
 
-fn template_of(unended: &Unended) -> String {
-    Notes::of(&unended.manner).map_or_else(|| unended.sandbox.template.clone(), |it| it.template)
+fn template_of(active: &ActiveSandbox) -> String {
+    Notes::of(&active.e2b_options).map_or_else(|| active.sandbox.template.clone(), |it| it.template)
 }
 
-fn describe(app: &App, unended: &Unended, headers: &HeaderMap) -> Value {
-    let (Unended { sandbox, manner, .. }, template) = (unended, template_of(unended));
+fn describe(app: &App, active: &ActiveSandbox, headers: &HeaderMap) -> Value {
+    let (ActiveSandbox { sandbox, e2b_options, .. }, template) = (active, template_of(active));
     let mut described = json!({
         "sandboxID": sandbox.sandbox,
         "templateID": template,
@@ -37,16 +37,16 @@ fn describe(app: &App, unended: &Unended, headers: &HeaderMap) -> Value {
         "endAt": sandbox.paused_at.as_ref().unwrap_or(&sandbox.expires_at),
         "cpuCount": sandbox.vcpus,
         "memoryMB": sandbox.memory_mib,
-        "diskSizeMB": unended.root_disk_bytes >> 20,
+        "diskSizeMB": active.root_disk_bytes >> 20,
         "metadata": sandbox.labels,
         "pausedRetentionSeconds": null,
         "expiresAt": null,
         "lifecycle": {
-            "onTimeout": if manner.pause_on_expiry.is_some() { "pause" } else { "kill" },
+            "onTimeout": if e2b_options.pause_on_expiry.is_some() { "pause" } else { "kill" },
             "autoResume": sandbox.resume_on_use,
         },
     });
-    if let Some(mut notes) = Notes::of(manner) {
+    if let Some(mut notes) = Notes::of(e2b_options) {
         described["allowInternetAccess"] = json!(notes.egress.allow_internet_access.take());
         described["network"] = json!(notes.egress);
         described["network"]["allowPublicTraffic"] = notes.has_public_ports.into();
@@ -64,18 +64,18 @@ pub async fn handle(
     id: &str,
     headers: &HeaderMap,
 ) -> Result<Value, Error> {
-    let pass = app.engine.give_pass(caller, id).await?;
-    let unended = caller.tenant.unended(id).ok_or_else(|| gone(id))?;
-    let mut described = describe(app, &unended, headers);
+    let pass = app.engine.issue_token(caller, id).await?;
+    let active = caller.tenant.active(id).ok_or_else(|| gone(id))?;
+    let mut described = describe(app, &active, headers);
     described["envdAccessToken"] = pass.into();
-    if Notes::of(&unended.manner).is_some_and(|notes| !notes.has_public_ports) {
+    if Notes::of(&active.e2b_options).is_some_and(|notes| !notes.has_public_ports) {
         described["trafficAccessToken"] = app.engine.visitors_token(id).into();
     }
     Ok(described)
 }
 
 pub async fn detail(State(app): State<App>, target: Target, headers: HeaderMap) -> Json<Value> {
-    Json(describe(&app, &target.unended, &headers))
+    Json(describe(&app, &target.active, &headers))
 }
 
 #[derive(Deserialize)]
@@ -126,8 +126,8 @@ pub async fn list(
     let after = after.map_err(|_| invalid("startedAfter must be a time in RFC 3339"))?;
     let after = after.map(|after| format!("{after:.3}")).unwrap_or_default();
     let labels = labels(listing.metadata.as_deref().unwrap_or_default());
-    let place = |it: &Unended| format!("{}_{}", it.sandbox.created_at, it.sandbox.sandbox);
-    let mut all = caller.tenant.all_unended();
+    let place = |it: &ActiveSandbox| format!("{}_{}", it.sandbox.created_at, it.sandbox.sandbox);
+    let mut all = caller.tenant.all_active();
     let is_ascending = listing.order == Some(Order::Asc);
     all.retain(|it| {
         (states.is_empty() || states.contains(&word(it.sandbox.state).as_str()))
@@ -175,7 +175,7 @@ pub async fn metrics(
             json!({
                 "timestamp": timestamp(at),
                 "timestampUnix": seconds,
-                "cpuCount": target.unended.sandbox.vcpus,
+                "cpuCount": target.active.sandbox.vcpus,
                 "cpuUsedPct": cpu_percent,
                 "memUsed": usage.used_memory_bytes,
                 "memTotal": usage.memory_bytes,

@@ -19,7 +19,7 @@ use crate::{App, Problem};
 /// In seconds.
 pub const DEFAULT_TIMEOUT: u32 = 300;
 /// The SDKs give a request a minute.
-const KILL_PATIENCE: Duration = Duration::from_secs(20);
+const KILL_TIMEOUT: Duration = Duration::from_secs(20);
 
 #[derive(Serialize, Deserialize)]
 pub struct Connection {
@@ -36,10 +36,10 @@ pub async fn connect(
     JsonBody(wanted): JsonBody<Connection>,
 ) -> Result<(StatusCode, Json<Value>), Problem> {
     wanted.others.refuse("")?;
-    let Target { caller, id, unended } = &target;
+    let Target { caller, id, active } = &target;
     let timeout = wanted.timeout.unwrap_or(DEFAULT_TIMEOUT);
     let end = timestamp(SystemTime::now() + Duration::from_secs(timeout.into()));
-    if target.is_paused() || end > unended.sandbox.expires_at {
+    if target.is_paused() || end > active.sandbox.expires_at {
         live_for(&app, &target, timeout).await?;
     }
     // Also for one that seems to run: a pause may be under way.
@@ -92,7 +92,7 @@ pub async fn pause(
     let (tenant, id) = (&target.caller.tenant, &target.id);
     // To the SDKs, any conflict means that it is paused.
     let refusal = |error: Error| match error.code {
-        Code::Conflict if tenant.unended(id).is_some() => {
+        Code::Conflict if tenant.active(id).is_some() => {
             Code::InvalidRequest.because(error.message)
         }
         _ => error,
@@ -135,6 +135,6 @@ pub async fn fork(
 /// Its record, its ledger and a last diff stay. It is gone to the SDKs even while that diff is taken.
 pub async fn kill(State(app): State<App>, target: Target) -> Result<StatusCode, Problem> {
     let ended = app.engine.end_sandbox(&target.caller.tenant, &target.id);
-    tokio::time::timeout(KILL_PATIENCE, ended).await.unwrap_or(Ok(()))?;
+    tokio::time::timeout(KILL_TIMEOUT, ended).await.unwrap_or(Ok(()))?;
     Ok(StatusCode::NO_CONTENT)
 }

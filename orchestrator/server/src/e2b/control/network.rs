@@ -7,7 +7,7 @@ use std::net::IpAddr;
 use axum::extract::State;
 use axum::http::StatusCode;
 use hotcell_engine::model::{HeaderRules, IpNet, Rule};
-use hotcell_engine::{Code, Error, Filters, Manner, Tenant};
+use hotcell_engine::{Code, E2bOptions, Error, Filters, Tenant};
 use hotcell_protocol::escape_start;
 use serde::{Deserialize, Serialize};
 
@@ -155,12 +155,12 @@ pub async fn update(
     others.refuse("network.")?;
     let (allow, filters) = egress.translate(&app, &caller.tenant)?;
     app.engine.set_network(&caller.tenant, &id, allow, Some(filters)).await?;
-    let note = |manner: &mut Manner| {
-        if let Some(notes) = Notes::of(manner) {
-            Notes { egress: egress.without_values(), ..notes }.put_in(manner);
+    let note = |e2b_options: &mut E2bOptions| {
+        if let Some(notes) = Notes::of(e2b_options) {
+            Notes { egress: egress.without_values(), ..notes }.put_in(e2b_options);
         }
     };
-    app.engine.change_manner(&caller.tenant, &id, note).await?;
+    app.engine.change_e2b_options(&caller.tenant, &id, note).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 

@@ -51,7 +51,7 @@ impl View {
         let files = app.engine.files(&target.caller, &target.id, user, "/".into()).await?;
         let unknown = || Code::Unauthenticated.because(format!("the sandbox has no user {name}"));
         let home = files.home().await?.ok_or_else(unknown)?;
-        let has_repository = target.unended.sandbox.base != Node::empty_digest();
+        let has_repository = target.active.sandbox.base != Node::empty_digest();
         let start = if has_repository { WORKSPACE_DIR.into() } else { home.clone() };
         Ok(Self { files: files.privileged(), home, start })
     }

@@ -66,7 +66,7 @@ struct Selector {
 
 /// Each call about a process has some of these.
 #[derive(Serialize, Deserialize)]
-pub struct About {
+pub struct RowMetadata {
     process: Selector,
     input: Option<Input>,
     signal: Option<String>,
@@ -90,7 +90,7 @@ pub async fn start(
     if tag.is_some() {
         return Err(unsupported("tags of processes").into());
     }
-    let directory = process.cwd.filter(|cwd| !cwd.is_empty()).or(target.unended.directory.clone());
+    let directory = process.cwd.filter(|cwd| !cwd.is_empty()).or(target.active.directory.clone());
     let own = OWN_VARIABLES.map(String::from).into_iter().zip(["true".into(), target.id.clone()]);
     let spec = CommandSpec {
         argv: std::iter::once(process.cmd).chain(process.args).collect(),
@@ -113,7 +113,7 @@ pub async fn connect(
     target: Target,
     frames: Frames,
 ) -> Result<Response, Problem> {
-    let execution = find(&app, &target, &frames.only::<About>().await?.process).await?;
+    let execution = find(&app, &target, &frames.only::<RowMetadata>().await?.process).await?;
     let command = execution.record();
     let follower = execution.follow([command.run.stdout_bytes, command.run.stderr_bytes], true);
     Ok(follow(target, &command, follower))
@@ -149,7 +149,7 @@ fn end_of(target: &Target, run: Run) -> Result<Value, Error> {
     let code = run.command_exit_code.unwrap_or_default();
     let (exit_code, status) = match run.outcome {
         Some(Outcome::Exited) => (i32::from(code), format!("exit status {code}")),
-        _ if target.caller.tenant.unended(&target.id).is_none() => return Err(gone(&target.id)),
+        _ if target.caller.tenant.active(&target.id).is_none() => return Err(gone(&target.id)),
         Some(Outcome::TimedOut) => {
             return Err(Code::RequestTimeout.because("the command was killed at its deadline"));
         }
@@ -211,7 +211,7 @@ async fn feed(execution: &Execution<Command>, input: Option<Input>) -> Result<()
 pub async fn send_input(
     State(app): State<App>,
     target: Target,
-    JsonBody(about): JsonBody<About>,
+    JsonBody(about): JsonBody<RowMetadata>,
 ) -> Answer {
     feed(&*find(&app, &target, &about.process).await?, about.input).await?;
     Ok(Json(json!({})))
@@ -219,7 +219,7 @@ pub async fn send_input(
 
 #[derive(Deserialize)]
 struct InputEvent {
-    start: Option<About>,
+    start: Option<RowMetadata>,
     data: Option<Data>,
 }
 
@@ -247,7 +247,7 @@ pub async fn stream_input(
 pub async fn close_stdin(
     State(app): State<App>,
     target: Target,
-    JsonBody(about): JsonBody<About>,
+    JsonBody(about): JsonBody<RowMetadata>,
 ) -> Answer {
     find(&app, &target, &about.process).await?.send_input(None, Vec::new(), true).await?;
     Ok(Json(json!({})))
@@ -256,7 +256,7 @@ pub async fn close_stdin(
 pub async fn send_signal(
     State(app): State<App>,
     target: Target,
-    JsonBody(about): JsonBody<About>,
+    JsonBody(about): JsonBody<RowMetadata>,
 ) -> Answer {
     let name = about.signal.as_deref().and_then(|name| name.strip_prefix("SIGNAL_"));
     let execution = find(&app, &target, &about.process).await?;
@@ -270,7 +270,7 @@ pub async fn send_signal(
 pub async fn update(
     State(app): State<App>,
     target: Target,
-    JsonBody(about): JsonBody<About>,
+    JsonBody(about): JsonBody<RowMetadata>,
 ) -> Answer {
     let execution = find(&app, &target, &about.process).await?;
     if let Some(pty) = about.pty {
