@@ -59,7 +59,7 @@ fn dispatch(Arguments { command, json }: Arguments) -> Result<u8> {
         Command::Audit(shown) => tenancy::audit(shown.limit, json),
         Command::Template(command) => template::run(command, json),
         Command::ServePages { uid } => hotcell_runtime::pager::serve(uid).map(|()| 0),
-        Command::UnpackLayers => hotcell_engine::unpack::run_confined().map(|()| 0),
+        Command::UnpackLayers => hotcell_engine::unpack_confined().map(|()| 0),
         Command::ServeEgress { uid } => hotcell_engine::serve_egress(uid).map(|()| 0),
         Command::Ledger(options) => evidence::ledger(&options, json),
         Command::Receipt(options) => evidence::receipt(&options, json),

@@ -4,9 +4,9 @@ use std::env;
 use std::path::{self, PathBuf};
 
 use anyhow::{Context, Result};
-use hotcell_engine::home::Home;
+use hotcell_home::Home;
+use hotcell_home::endpoint::Endpoint;
 use hotcell_runtime::assets::Assets;
-use hotcell_server::endpoint::Endpoint;
 
 const SYSTEM_HOME: &str = "/var/lib/hotcell";
 const SYSTEM_ASSETS: &str = "/var/cache/hotcell";

@@ -5,7 +5,7 @@ use std::io::{self, IsTerminal, Write};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-pub use hotcell_engine::model::word;
+pub use hotcell_api::word;
 use hotcell_protocol::escape;
 pub use hotcell_report::count;
 use indicatif::{ProgressBar, ProgressStyle};

@@ -3,13 +3,17 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use hotcell_api::{
+    BareExecReport, BareExecRequest, Code, PooledGuest, PooledGuests, Result, milliseconds,
+};
 use hotcell_protocol::{Reply, Request, Status};
 use hotcell_runtime::host::Cost;
+use hotcell_sync::blocking;
 
 use crate::containment::LedgerRecorder;
+use crate::engine::Engine;
 use crate::guest::{Guest, Plan, Workspace, plan_command, wire_command};
-use crate::model::{BareExecReport, BareExecRequest, PooledGuest, PooledGuests, milliseconds};
-use crate::{Code, Engine, Result, Tenant, blocking};
+use crate::tenancy::Tenant;
 
 /// For all runs together.
 const TOTAL_TIMEOUT: Duration = Duration::from_mins(5);

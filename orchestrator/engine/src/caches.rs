@@ -8,22 +8,23 @@ use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
+use hotcell_api::{CacheUse, Code, Result, Trust, word};
 use hotcell_evidence::Masker;
+use hotcell_home::create_dir;
 use hotcell_image::{Compression, Limits};
 use hotcell_protocol::host::Link;
 use hotcell_protocol::{Request, Slot, TreePath, WORKSPACE_DIR, escape_start, is_git_dir};
 use hotcell_runtime::drive::Drive;
 use hotcell_runtime::{fingerprint, remove_path};
+use hotcell_sync::blocking;
 use tempfile::TempDir;
 
 use self::key::dependency_digest;
 use crate::drives::record_sources;
+use crate::engine::Engine;
 use crate::guest::{Plan, archive};
-use crate::home::create_dir;
-use crate::model::{CacheUse, Trust, word};
-use crate::template::unpack::UnpackJob;
-use crate::tenancy::bytes_below;
-use crate::{Code, Engine, Result, Tenant, blocking};
+use crate::template::UnpackJob;
+use crate::tenancy::{Tenant, bytes_below};
 
 /// One that nothing has used for this long is collected.
 pub const UNUSED_LIFE: Duration = Duration::from_hours(7 * 24);

@@ -5,27 +5,27 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
+use hotcell_api::{Code, Command, Error, PoolStatus, Profile, Result, Sandbox, Status, Task};
 use hotcell_evidence::HostKeys;
+use hotcell_home::config::Config;
+use hotcell_home::{Disk, Home, create_dir};
+use hotcell_records::{Durability, Records, Table, Tables};
 use hotcell_runtime::assets::Assets;
 use hotcell_runtime::{Jails, Runtime, host};
+use hotcell_sync::lock;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use crate::admission::{Admission, Load, Ticket};
-use crate::config::Config;
-use crate::disk::Disk;
 use crate::drives::DriveCache;
 use crate::fleet::{Fleet, HostCapabilities, Joined};
 use crate::guest::DiskMonitor;
-use crate::home::{Home, create_dir};
 use crate::metrics::Metrics;
-use crate::model::{Command, PoolStatus, Profile, Sandbox, Status, Task};
-use crate::records::{Durability, Records, Table, Tables};
 use crate::routing::AvailableProfiles;
-use crate::sandbox::{self, LiveSandbox};
+use crate::sandbox::{self, CommandJob, LiveSandbox, SandboxJob};
+use crate::task::{TaskJob, TaskRunner};
 use crate::template::Catalog;
-use crate::tenancy::{Keys, Tenants};
-use crate::{Caller, Code, Error, Result, Tenant, lock, task};
+use crate::tenancy::{Caller, Keys, OpenRequest, Tenant, Tenants};
 
 const SMALL_SCRATCH_BYTES: u64 = 8 << 20;
 const HOST_CHECK: Duration = Duration::from_secs(1);
@@ -251,7 +251,7 @@ impl Engine {
                 false => work.await,
             }
         };
-        let work = crate::OpenRequest::extend_over(unless_deleted);
+        let work = OpenRequest::extend_over(unless_deleted);
         self.spawn(tenant, work).await.map_err(anyhow::Error::from)?
     }
 
@@ -283,9 +283,9 @@ impl Engine {
         let (mut sandboxes, commands, mut tasks, mut cancelled) =
             self.records.read_now(|tables| {
                 Ok((
-                    tables.readable_unfinished::<Sandbox, sandbox::SandboxJob>(None, is_foreign)?,
-                    tables.readable_unfinished::<Command, sandbox::CommandJob>(None, is_foreign)?,
-                    tables.readable_unfinished::<Task, task::TaskJob>(None, is_foreign)?,
+                    tables.readable_unfinished::<Sandbox, SandboxJob>(None, is_foreign)?,
+                    tables.readable_unfinished::<Command, CommandJob>(None, is_foreign)?,
+                    tables.readable_unfinished::<Task, TaskJob>(None, is_foreign)?,
                     tables.cancelled_tasks()?,
                 ))
             })?;
@@ -334,7 +334,7 @@ impl Engine {
         for task in tasks {
             if let Some(tenant) = self.tenants.with_id(&task.tenant) {
                 let is_cancelled = cancelled.contains(&task.record.task);
-                task::TaskRunner::resume(self, &tenant, task.record, task.job, is_cancelled);
+                TaskRunner::resume(self, &tenant, task.record, task.job, is_cancelled);
             }
         }
         Ok(())

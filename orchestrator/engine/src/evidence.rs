@@ -4,15 +4,16 @@ use std::fs::File;
 use std::io::ErrorKind;
 use std::sync::Arc;
 
+use hotcell_api::{
+    Code, LedgerEntry, LedgerPage, ReceiptKeys, ReplayRequest, Result, RunState, Task, TaskRequest,
+};
 use hotcell_evidence::receipt::Envelope;
 use hotcell_evidence::{Event, Filter, ledger};
+use hotcell_records::{Paging, Record, Table};
 use serde::{Deserialize, Serialize};
 
-use crate::model::{
-    LedgerEntry, LedgerPage, ReceiptKeys, ReplayRequest, RunState, Task, TaskRequest,
-};
-use crate::records::{Paging, Record, Table};
-use crate::{Caller, Code, Engine, Result, Tenant, WorkClass};
+use crate::engine::Engine;
+use crate::tenancy::{Caller, Tenant, WorkClass};
 
 /// A page of a search ends early once it has looked at this much. A ledger counts for at least 4 KiB.
 const SCAN_BYTES: usize = 16 << 20;

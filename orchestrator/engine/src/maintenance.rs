@@ -4,15 +4,18 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
+use hotcell_api::{Diff, FsckReport, GcReport, GcRequest, Result, Sandbox, Task, timestamp};
+use hotcell_records::{ADMINISTRATION, Durability, Tables};
 use hotcell_runtime::remove_path;
 use hotcell_store::{Digest, Retention};
+use hotcell_sync::{blocking, lock};
 
+use crate::caches::UNUSED_LIFE;
+use crate::engine::Engine;
 use crate::execution::Log;
-use crate::guest::artifacts::spool_file;
-use crate::model::{Diff, FsckReport, GcReport, GcRequest, Sandbox, Task, timestamp};
-use crate::records::{Durability, Tables};
-use crate::tenancy::{TenantPaths, bytes_below};
-use crate::{Caller, Engine, Result, Snapshot, Tenant, blocking, lock};
+use crate::guest::spool_file;
+use crate::sandbox::Snapshot;
+use crate::tenancy::{Caller, Tenant, TenantPaths, bytes_below};
 
 /// How long an upload may wait for its task.
 pub const UPLOAD_TIMEOUT: Duration = Duration::from_hours(1);
@@ -74,7 +77,7 @@ impl Engine {
         })
         .await?;
         self.sweep_bucket(&caller.tenant, GcReport::default()).await?;
-        self.publish_batch(crate::records::ADMINISTRATION).await
+        self.publish_batch(ADMINISTRATION).await
     }
 
     /// Looks at no other work, so the tenant's new tasks wait only for as long as this one is large.
@@ -151,8 +154,7 @@ impl Engine {
         let (mut total, mut failure) = (GcReport::default(), None);
         for tenant in tenants {
             let collected = self.while_collecting(&tenant, move |engine, tenant| {
-                let max_age =
-                    request.max_age_ms.map_or(crate::caches::UNUSED_LIFE, Duration::from_millis);
+                let max_age = request.max_age_ms.map_or(UNUSED_LIFE, Duration::from_millis);
                 let cached = remove_unused_caches(tenant, max_age)?;
                 let report = engine.collect(
                     tenant,
@@ -204,7 +206,7 @@ impl Engine {
     ) -> Result<()> {
         self.while_collecting(tenant, |engine, tenant| {
             begin();
-            remove_unused_caches(tenant, crate::caches::UNUSED_LIFE)?;
+            remove_unused_caches(tenant, UNUSED_LIFE)?;
             engine.collect(tenant, |all| Ok(vec![false; all.len()]), |_| Ok(())).map(drop)
         })
         .await

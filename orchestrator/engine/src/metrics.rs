@@ -3,14 +3,15 @@
 use std::collections::{BTreeMap, HashMap};
 use std::time::Duration;
 
+use hotcell_api::{Error, Run, Start, Task, word};
 use prometheus::core::Collector;
 use prometheus::process_collector::ProcessCollector;
 use prometheus::{
     Counter, GaugeVec, HistogramOpts, HistogramVec, IntCounterVec, Opts, TextEncoder,
 };
 
-use crate::model::{Run, Start, Task, word};
-use crate::{Engine, Error, Result, Tenant};
+use crate::engine::Engine;
+use crate::tenancy::Tenant;
 
 pub struct Metrics {
     phases: HistogramVec,
@@ -38,7 +39,7 @@ fn histogram(name: &str, help: &str, label: &str) -> prometheus::Result<Histogra
 }
 
 impl TenantMetrics {
-    pub fn new(tenant: &str) -> Result<Self> {
+    pub fn new(tenant: &str) -> anyhow::Result<Self> {
         let of_tenant = |name, help| options(name, help).const_label("tenant", tenant);
         Ok(Self {
             guest_seconds: Counter::with_opts(of_tenant(
@@ -54,7 +55,7 @@ impl TenantMetrics {
 }
 
 impl Metrics {
-    pub fn new() -> Result<Self> {
+    pub fn new() -> anyhow::Result<Self> {
         let counter = |name, help, labels: &[&str]| IntCounterVec::new(options(name, help), labels);
         Ok(Self {
             phases: histogram(
@@ -120,7 +121,7 @@ impl Engine {
     }
 
     /// In Prometheus's text format. It blocks.
-    pub fn metrics(&self) -> Result<String> {
+    pub fn metrics(&self) -> anyhow::Result<String> {
         let Metrics { phases, claims, failures, adoptions, requests, request_seconds } =
             &self.metrics;
         let kept: [&dyn Collector; 7] = [

@@ -3,10 +3,13 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use hotcell_api::Result;
+use hotcell_sync::blocking;
 use tokio::time::{sleep, timeout};
 
+use crate::engine::Engine;
 use crate::guest::REQUEST_TIMEOUT;
-use crate::{Caller, Engine, Result, blocking};
+use crate::tenancy::Caller;
 
 /// What is not torn down by then is swept by the next daemon.
 const POOL_TIMEOUT: Duration = Duration::from_secs(5);

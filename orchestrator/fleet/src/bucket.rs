@@ -200,7 +200,9 @@ struct Reader {
 impl Read for Reader {
     fn read(&mut self, buffer: &mut [u8]) -> std::io::Result<usize> {
         while self.rest.is_empty() {
-            match self.runtime.block_on(self.download.next()).map_err(std::io::Error::other)? {
+            let next =
+                self.runtime.block_on(self.download.next()).map_err(hotcell_api::Error::from);
+            match next.map_err(std::io::Error::other)? {
                 Some(chunk) => self.rest = chunk,
                 None => return Ok(0),
             }

@@ -32,3 +32,9 @@ fn choose_cryptography() -> std::sync::Arc<rustls::crypto::CryptoProvider> {
     let _ = provider.clone().install_default();
     provider.into()
 }
+
+impl From<Unavailable> for hotcell_api::Error {
+    fn from(outage: Unavailable) -> Self {
+        hotcell_api::Code::Unavailable.because(format!("{outage}; try again when it is back"))
+    }
+}

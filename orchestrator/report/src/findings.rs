@@ -54,9 +54,8 @@ pub fn of(facts: &Facts) -> Vec<Finding> {
         is_cut: rows.is_cut,
     };
     let flag = |applies: bool, text: &str| applies.then(|| text.to_owned()).into_iter().collect();
-    let names = |paths: &[hotcell_engine::model::JsonPath]| {
-        paths.iter().map(|file| file.path.clone()).collect()
-    };
+    let names =
+        |paths: &[hotcell_api::JsonPath]| paths.iter().map(|file| file.path.clone()).collect();
     let dropped = task.ledger.as_ref().map_or(0, |head| head.dropped);
     let misreported = task.diff_verified == Some(false) && !task.salvaged && task.result.is_some();
     let all = [

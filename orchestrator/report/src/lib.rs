@@ -14,7 +14,7 @@ mod words;
 
 use std::io::{self, BufRead, BufReader, Read, Seek, Write};
 
-use hotcell_engine::model::Task;
+use hotcell_api::Task;
 use hotcell_evidence::Event;
 use hotcell_evidence::receipt::{Envelope, PublicKey};
 

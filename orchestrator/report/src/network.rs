@@ -1,6 +1,6 @@
 //! Where a task connected, summed for each destination.
 
-use hotcell_engine::model::word;
+use hotcell_api::word;
 use hotcell_evidence::{Event, Kind, Verdict};
 
 use crate::rows::Rows;

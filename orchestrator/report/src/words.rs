@@ -1,6 +1,6 @@
 //! The words for tasks and events, which the CLI uses too.
 
-use hotcell_engine::model::{Outcome, Run, word};
+use hotcell_api::{Outcome, Run, word};
 use hotcell_evidence::Event;
 
 /// "1 file", "2 files".

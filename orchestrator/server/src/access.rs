@@ -4,12 +4,12 @@ use axum::Extension;
 use axum::extract::{FromRequestParts, RawPathParams, Request, State};
 use axum::middleware::Next;
 use axum::response::Response;
-use hotcell_engine::model::Scope;
-use hotcell_engine::{Caller, Code, DEFAULT_TENANT, Error};
+use hotcell_api::{Code, DEFAULT_TENANT, Error, Scope};
+use hotcell_engine::Caller;
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use crate::{App, Problem};
+use crate::{ApiError, App};
 
 /// The trust that a key needs, so that it can affect no work above its own.
 #[derive(Clone, Copy, Serialize)]
@@ -74,7 +74,7 @@ pub async fn authorize(
     Extension(caller): Extension<Caller>,
     request: Request,
     next: Next,
-) -> Result<Response, Problem> {
+) -> Result<Response, ApiError> {
     access.require_scope(&caller)?;
     let (mut parts, body) = request.into_parts();
     let names = RawPathParams::from_request_parts(&mut parts, &()).await.ok();

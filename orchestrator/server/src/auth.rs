@@ -6,10 +6,11 @@ use axum::http::request::Parts;
 use axum::http::{Extensions, HeaderMap};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
-use hotcell_engine::{Caller, Code, Error};
+use hotcell_api::{Code, Error};
+use hotcell_engine::Caller;
 
 use crate::fleet::Vouched;
-use crate::{App, Problem, metering};
+use crate::{ApiError, App, metering};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Transport {
@@ -24,7 +25,7 @@ pub async fn authenticate(
     State(app): State<App>,
     request: Request,
     next: Next,
-) -> Result<Response, Problem> {
+) -> Result<Response, ApiError> {
     let caller = identify(&app, &request).ok_or_else(no_key)?;
     Ok(serve(caller, request, next).await)
 }

@@ -10,13 +10,14 @@ use axum::http::{HeaderName, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use bytes::Bytes;
 use futures_util::{Stream, StreamExt, stream};
-use hotcell_engine::{BodyKind, Code, Error, FileReader, OpenRequest};
+use hotcell_api::{Code, Error};
+use hotcell_engine::{BodyKind, FileReader, OpenRequest};
 use serde::Serialize;
 use tokio::io::AsyncReadExt;
 use tokio::time::{Instant, timeout};
 use tokio_util::io::{ReaderStream, StreamReader, SyncIoBridge};
 
-use crate::{App, Problem};
+use crate::{ApiError, App};
 
 /// Each open request may hold a few of these.
 pub const CHUNK_BYTES: usize = 64 << 10;
@@ -35,9 +36,9 @@ pub struct Incoming {
 }
 
 impl FromRequest<App> for Incoming {
-    type Rejection = Problem;
+    type Rejection = ApiError;
 
-    async fn from_request(request: Request, app: &App) -> Result<Self, Problem> {
+    async fn from_request(request: Request, app: &App) -> Result<Self, ApiError> {
         let (body, patience) = (request.into_body(), app.engine.config.server.request_timeout);
         let announced = body.size_hint().lower();
         Ok(Self { stream: body.into_data_stream(), announced, patience, credit: patience })
@@ -67,7 +68,7 @@ impl Incoming {
     }
 
     /// A large body waits until its tenant has room for it.
-    pub async fn read(mut self, kind: BodyKind, limit: usize) -> Result<Vec<u8>, Problem> {
+    pub async fn read(mut self, kind: BodyKind, limit: usize) -> Result<Vec<u8>, ApiError> {
         let (mut bytes, mut has_room) = (Vec::new(), false);
         while self.announced.max(bytes.len() as u64) <= limit as u64 {
             if !has_room && !OpenRequest::is_small_body(bytes.len().max(self.announced as usize)) {
@@ -83,7 +84,7 @@ impl Incoming {
         }
         let error =
             Code::LimitExceeded.because(format!("the body is past the limit of {limit} bytes"));
-        Err(Problem::with_status(StatusCode::PAYLOAD_TOO_LARGE, error))
+        Err(ApiError::with_status(StatusCode::PAYLOAD_TOO_LARGE, error))
     }
 
     /// For a blocking thread. Its errors wrap an [`Error`].

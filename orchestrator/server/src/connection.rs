@@ -10,7 +10,7 @@ use axum::Router;
 use axum::body::{Body, HttpBody};
 use axum::http::{Request, StatusCode};
 use bytes::Bytes;
-use hotcell_engine::Code;
+use hotcell_api::Code;
 use hyper::body::{Frame, Incoming, SizeHint};
 use hyper::server::conn::http1;
 use hyper::service::{Service, service_fn};
@@ -21,7 +21,7 @@ use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
 use crate::download::Download;
-use crate::problem::{PROBLEM_JSON, Problem};
+use crate::problem::{ApiError, PROBLEM_JSON};
 use crate::slots::{Activity, Slot};
 use crate::stall::StallGuard;
 
@@ -123,7 +123,7 @@ fn timeout_response(patience: Duration) -> String {
     let limit = humantime::format_duration(patience);
     let error = Code::RequestTimeout
         .because(format!("the headers took more than {limit} (server.request_timeout)"));
-    let body = serde_json::to_string(&Problem::from(error)).unwrap_or_default();
+    let body = serde_json::to_string(&ApiError::from(error).0).unwrap_or_default();
     format!(
         "HTTP/1.1 408 Request Timeout\r\nconnection: close\r\ncontent-type: {PROBLEM_JSON}\r\ncontent-length: {}\r\n\r\n{body}",
         body.len()

@@ -6,14 +6,14 @@ use axum::extract::{Request, State};
 use axum::http::{HeaderMap, HeaderName, HeaderValue, StatusCode, Uri, header};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
-use hotcell_engine::{Code, Error};
+use hotcell_api::{Code, Error};
 use hyper::client::conn::http1;
 use hyper::upgrade::OnUpgrade;
 use hyper_util::rt::TokioIo;
 use tokio::io::{DuplexStream, copy_bidirectional};
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::{App, Problem, e2b};
+use crate::{ApiError, App, e2b};
 
 const TOKEN_HEADER: HeaderName = HeaderName::from_static("hotcell-token");
 /// Of the query parameter and the cookie.
@@ -48,7 +48,7 @@ async fn forward(
     sandbox: &str,
     port: u16,
     mut request: Request,
-) -> Result<Response, Problem> {
+) -> Result<Response, ApiError> {
     let (in_query, in_headers) =
         (take_from_query(&mut request)?, take_from_headers(request.headers_mut()));
     let guest = app

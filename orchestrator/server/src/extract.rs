@@ -4,7 +4,8 @@ use std::fmt::Display;
 
 use axum::extract::{FromRequest, FromRequestParts, Request};
 use axum::http::request::Parts;
-use hotcell_engine::{BodyKind, Code, OpenRequest, WorkClass};
+use hotcell_api::Code;
+use hotcell_engine::{BodyKind, OpenRequest, WorkClass};
 use hotcell_protocol::escape_start;
 use percent_encoding::percent_decode_str;
 use serde::Serialize;
@@ -12,7 +13,7 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use crate::body::Incoming;
-use crate::{App, Problem};
+use crate::{ApiError, App};
 
 pub const MAX_JSON_BYTES: usize = 4 << 20;
 
@@ -20,9 +21,9 @@ pub const MAX_JSON_BYTES: usize = 4 << 20;
 pub struct JsonBody<T>(pub T);
 
 impl<T: DeserializeOwned + Serialize + Send + 'static> FromRequest<App> for JsonBody<T> {
-    type Rejection = Problem;
+    type Rejection = ApiError;
 
-    async fn from_request(request: Request, app: &App) -> Result<Self, Problem> {
+    async fn from_request(request: Request, app: &App) -> Result<Self, ApiError> {
         let body = Incoming::from_request(request, app).await?;
         let bytes = body.read(BodyKind::Parsed, MAX_JSON_BYTES).await?;
         // A large one would hold up the other requests on this thread.
@@ -36,7 +37,7 @@ impl<T: DeserializeOwned + Serialize + Send + 'static> FromRequest<App> for Json
     }
 }
 
-fn parse<T: DeserializeOwned + Serialize>(bytes: &[u8]) -> Result<T, Problem> {
+fn parse<T: DeserializeOwned + Serialize>(bytes: &[u8]) -> Result<T, ApiError> {
     let text = if bytes.is_empty() { b"{}".as_slice() } else { bytes };
     let axum::Json(parsed) =
         axum::Json::from_bytes(text).map_err(|error| invalid(&error.body_text()))?;
@@ -68,9 +69,9 @@ fn misplaced_array(sent: &Value, understood: &Value) -> Option<String> {
 pub struct Query<T>(pub T);
 
 impl<S: Sync, T: DeserializeOwned> FromRequestParts<S> for Query<T> {
-    type Rejection = Problem;
+    type Rejection = ApiError;
 
-    async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self, Problem> {
+    async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self, ApiError> {
         // The parser would put other characters in their place, and so name another file.
         if percent_decode_str(parts.uri.query().unwrap_or_default()).decode_utf8().is_err() {
             return Err(invalid("the query is not UTF-8; give such bytes in a _base64 parameter"));
@@ -83,15 +84,15 @@ impl<S: Sync, T: DeserializeOwned> FromRequestParts<S> for Query<T> {
 pub struct Path<T>(pub T);
 
 impl<S: Send + Sync, T: DeserializeOwned + Send> FromRequestParts<S> for Path<T> {
-    type Rejection = Problem;
+    type Rejection = ApiError;
 
-    async fn from_request_parts(parts: &mut Parts, state: &S) -> Result<Self, Problem> {
+    async fn from_request_parts(parts: &mut Parts, state: &S) -> Result<Self, ApiError> {
         let parsed = axum::extract::Path::from_request_parts(parts, state).await;
         Ok(Self(parsed.map_err(|error| invalid(&error.body_text()))?.0))
     }
 }
 
 /// The parsers quote what they were sent.
-pub fn invalid(complaint: &str) -> Problem {
+pub fn invalid(complaint: &str) -> ApiError {
     Code::InvalidRequest.because(escape_start(complaint.as_bytes(), 600)).into()
 }

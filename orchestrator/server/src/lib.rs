@@ -7,7 +7,7 @@ mod connection;
 mod dashboard;
 mod download;
 mod e2b;
-pub mod endpoint;
+
 mod exposed;
 mod extract;
 mod fleet;
@@ -23,9 +23,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use hotcell_engine::config::{self, Config};
-use hotcell_engine::home::Home;
 use hotcell_engine::{Caller, Engine};
+use hotcell_home::Home;
+use hotcell_home::config::{self, Config};
+use hotcell_home::endpoint::{self, Endpoint};
 use hotcell_runtime::assets::Assets;
 use hotcell_runtime::host;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
@@ -34,10 +35,8 @@ use tokio::sync::mpsc;
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
-use crate::endpoint::Endpoint;
 use crate::listen::Listeners;
-pub use crate::problem::Problem;
-pub use crate::routes::MAX_DIGESTS;
+use crate::problem::ApiError;
 
 /// How long the last answers get to reach their clients when the daemon stops.
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(2);
@@ -69,7 +68,11 @@ pub fn serve(
     config: Config,
     options: Options,
 ) -> Result<()> {
-    config.host.warm_profiles().iter().try_for_each(|profile| profile.require_of_host(&home.0))?;
+    config
+        .host
+        .warm_profiles()
+        .into_iter()
+        .try_for_each(|profile| hotcell_home::require_host_for(profile, &home.0))?;
     if !options.for_outer_owner {
         require_secrecy(&config.server)?;
     }

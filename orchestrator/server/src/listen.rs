@@ -9,8 +9,9 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use axum::{Extension, Router};
-use hotcell_engine::config::Tls;
-use hotcell_engine::home::Home;
+use hotcell_home::Home;
+use hotcell_home::config::Tls;
+use hotcell_home::endpoint::{short_socket_path, socket_file};
 use nix::unistd::Group;
 use socket2::SockRef;
 use tokio::io::{AsyncRead, AsyncWrite};
@@ -25,7 +26,6 @@ use tokio_util::task::TaskTracker;
 
 use crate::auth::Transport;
 use crate::connection;
-use crate::endpoint::{short_socket_path, socket_file};
 use crate::slots::Slots;
 
 const GROUP: &str = "hotcell";

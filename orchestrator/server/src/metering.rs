@@ -12,12 +12,13 @@ use axum::response::Response;
 use bytes::Bytes;
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
-use hotcell_engine::{Caller, Code, Error, OpenRequest, Tenant, Unsent};
+use hotcell_api::{Code, Error};
+use hotcell_engine::{Caller, OpenRequest, Tenant, Unsent};
 use hyper::body::{Frame, SizeHint};
 use tokio::sync::OwnedSemaphorePermit;
 use tokio_util::sync::WaitForCancellationFutureOwned;
 
-use crate::Problem;
+use crate::ApiError;
 use crate::slots::{Activity, Slot};
 
 /// After a piece of this size, a stream is likely to have another ready.
@@ -26,7 +27,7 @@ const LARGE_PIECE_BYTES: usize = 16 << 10;
 type Place = Option<Arc<OwnedSemaphorePermit>>;
 
 /// The request also ends if its key is revoked.
-pub async fn answer(caller: &Caller, request: Request, next: Next) -> Result<Response, Problem> {
+pub async fn answer(caller: &Caller, request: Request, next: Next) -> Result<Response, ApiError> {
     let tenant = caller.tenant.clone();
     let place = caller.key.as_ref().map(|_| tenant.admit_request()).transpose()?.map(Arc::new);
     request.extensions().get::<Arc<Slot>>().inspect(|slot| slot.set(Activity::Authenticated));

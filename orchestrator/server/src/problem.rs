@@ -1,30 +1,30 @@
 use axum::http::{HeaderValue, StatusCode, header};
 use axum::response::{IntoResponse, Response};
-use hotcell_engine::{Code, Error};
-use serde::{Deserialize, Serialize};
-use utoipa::ToSchema;
+use hotcell_api::{Code, Error, Problem};
 
 pub const PROBLEM_JSON: &str = "application/problem+json";
 
-/// The one shape of every error, as RFC 9457 gives it.
-#[derive(Debug, Clone, Serialize, Deserialize, ToSchema, thiserror::Error)]
-#[error("{detail}")]
-pub struct Problem {
-    pub title: String,
-    pub status: u16,
-    pub code: Code,
-    /// The cause and the next step.
-    pub detail: String,
-}
+/// An error as an HTTP response.
+#[derive(Debug, Clone, thiserror::Error)]
+#[error(transparent)]
+pub struct ApiError(pub Problem);
 
-impl Problem {
-    pub(crate) fn with_status(status: StatusCode, Error { code, message }: Error) -> Self {
-        let title = status.canonical_reason().unwrap_or_default().to_owned();
-        Self { title, status: status.as_u16(), code, detail: message }
+impl std::ops::Deref for ApiError {
+    type Target = Problem;
+
+    fn deref(&self) -> &Problem {
+        &self.0
     }
 }
 
-impl From<Error> for Problem {
+impl ApiError {
+    pub(crate) fn with_status(status: StatusCode, Error { code, message }: Error) -> Self {
+        let title = status.canonical_reason().unwrap_or_default().to_owned();
+        Self(Problem { title, status: status.as_u16(), code, detail: message })
+    }
+}
+
+impl From<Error> for ApiError {
     fn from(error: Error) -> Self {
         let status = match error.code {
             Code::InvalidRequest => StatusCode::BAD_REQUEST,
@@ -51,7 +51,7 @@ impl From<Error> for Problem {
     }
 }
 
-impl IntoResponse for Problem {
+impl IntoResponse for ApiError {
     fn into_response(self) -> Response {
         let status = StatusCode::from_u16(self.status).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR);
         if status == StatusCode::INTERNAL_SERVER_ERROR {
@@ -63,7 +63,7 @@ impl IntoResponse for Problem {
             Code::QuotaExceeded => Some(30),
             _ => None,
         };
-        let mut response = (status, axum::Json(&self)).into_response();
+        let mut response = (status, axum::Json(&self.0)).into_response();
         // For a front that has another shape of error.
         response.extensions_mut().insert(self);
         let headers = response.headers_mut();

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use clap::Args;
-use hotcell_engine::model::{Broker, Profile, ProfileChoice, RiskSignal, Rule, Trust};
+use hotcell_api::{Broker, Profile, ProfileChoice, RiskSignal, Rule, Trust};
 use hotcell_evidence::Kind;
 
 #[derive(Args)]

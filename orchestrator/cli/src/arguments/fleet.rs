@@ -1,7 +1,7 @@
 //! The command lines of a fleet.
 
 use clap::{Args, Subcommand};
-use hotcell_engine::config::Config;
+use hotcell_home::config::Config;
 
 /// `up` hands both on in the environment, where no other user sees a password.
 #[derive(Args, Clone, Default)]

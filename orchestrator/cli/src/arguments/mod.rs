@@ -1,17 +1,5 @@
 //! The command line.
 
-/// The end of a command's help. A test parses each line, and the manual makes a section of them.
-macro_rules! examples {
-    ($($line:literal),+ $(,)?) => { concat!("Examples:", $("\n  ", $line),+) };
-}
-
-mod bench;
-mod containment;
-mod fleet;
-mod sandbox;
-mod template;
-mod tenancy;
-
 use std::ffi::OsString;
 use std::net::SocketAddr;
 use std::path::PathBuf;
@@ -26,6 +14,18 @@ pub use self::fleet::*;
 pub use self::sandbox::*;
 pub use self::template::*;
 pub use self::tenancy::*;
+
+/// The end of a command's help. A test parses each line, and the manual makes a section of them.
+macro_rules! examples {
+    ($($line:literal),+ $(,)?) => { concat!("Examples:", $("\n  ", $line),+) };
+}
+
+mod bench;
+mod containment;
+mod fleet;
+mod sandbox;
+mod template;
+mod tenancy;
 
 const AFTER_HELP: &str = concat!(
     examples![
@@ -254,7 +254,7 @@ pub enum Command {
     Manual { directory: PathBuf },
     #[command(name = hotcell_runtime::pager::COMMAND, hide = true)]
     ServePages { uid: u32 },
-    #[command(name = hotcell_engine::unpack::COMMAND, hide = true)]
+    #[command(name = hotcell_engine::UNPACK_COMMAND, hide = true)]
     UnpackLayers,
     #[command(name = hotcell_egress::control::COMMAND, hide = true)]
     ServeEgress { uid: u32 },

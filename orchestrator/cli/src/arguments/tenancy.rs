@@ -2,7 +2,7 @@
 
 use bytesize::ByteSize;
 use clap::{Args, Subcommand};
-use hotcell_engine::model::{Profile, RiskSignal, Rule, Scope, Trust};
+use hotcell_api::{Profile, RiskSignal, Rule, Scope, Trust};
 
 use super::containment::trust;
 use super::size;

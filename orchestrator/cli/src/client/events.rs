@@ -5,7 +5,7 @@ use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use hotcell_engine::model::{Event, OutputStream, Task, TaskRequest, from_base64};
+use hotcell_api::{Event, OutputStream, Task, TaskRequest, from_base64};
 use reqwest::Method;
 use reqwest::blocking::Response;
 use serde::de::DeserializeOwned;

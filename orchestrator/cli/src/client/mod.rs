@@ -14,11 +14,9 @@ use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, ensure};
-use hotcell_engine::Code;
-use hotcell_engine::home::Home;
-use hotcell_engine::model::{Status, Task};
-use hotcell_server::Problem;
-use hotcell_server::endpoint::{Endpoint, UNIX_SCHEME, key_file, short_socket_path};
+use hotcell_api::{Code, Problem, Status, Task};
+use hotcell_home::Home;
+use hotcell_home::endpoint::{Endpoint, UNIX_SCHEME, key_file, short_socket_path};
 use reqwest::blocking::{RequestBuilder, Response};
 use reqwest::{Certificate, Method, StatusCode};
 use serde::Serialize;

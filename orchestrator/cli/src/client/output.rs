@@ -3,7 +3,7 @@
 use std::io::{BufRead, BufReader};
 
 use anyhow::{Context, Result};
-use hotcell_engine::model::{Event, OutputStream, from_base64};
+use hotcell_api::{Event, OutputStream, from_base64};
 use serde::de::IgnoredAny;
 
 use super::Client;

@@ -5,8 +5,7 @@ use std::thread::{sleep, spawn};
 use std::time::Duration;
 
 use anyhow::Result;
-use hotcell_engine::model::{OutputStream, Run, RunState, text_and_base64};
-use hotcell_engine::{Code, MAX_INPUT_BYTES};
+use hotcell_api::{Code, MAX_INPUT_BYTES, OutputStream, Run, RunState, text_and_base64};
 use reqwest::Method;
 use reqwest::blocking::RequestBuilder;
 use serde::Serialize;

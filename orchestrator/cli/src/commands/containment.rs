@@ -7,8 +7,8 @@ use std::os::unix::ffi::OsStringExt;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
-use hotcell_engine::config::read_toml;
-use hotcell_engine::model::{Broker, NetworkSpec, Rule, SandboxSpec, SecretValue, to_base64};
+use hotcell_api::{Broker, NetworkSpec, Rule, SandboxSpec, SecretValue, to_base64};
+use hotcell_home::config::read_toml;
 use serde::Deserialize;
 
 use crate::arguments::{Containment, Rules, Secrets};

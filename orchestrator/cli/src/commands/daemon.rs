@@ -11,13 +11,12 @@ use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
-use hotcell_engine::config::Config;
-use hotcell_engine::home::{Home, create_dir};
-use hotcell_engine::model::{Profile, ShutdownRequest, Status};
+use hotcell_api::{Profile, ShutdownRequest, Status};
+use hotcell_home::config::Config;
+use hotcell_home::endpoint::{self, Endpoint};
+use hotcell_home::{Home, create_dir};
 use hotcell_runtime::assets::{self, Assets};
-use hotcell_runtime::host;
-use hotcell_runtime::{JailConfig, Jails};
-use hotcell_server::endpoint::{self, Endpoint};
+use hotcell_runtime::{JailConfig, Jails, host};
 use reqwest::Method;
 use rustix::process::{Pid, Signal, kill_process};
 
@@ -94,7 +93,7 @@ pub fn start(
     let config = configuration(home, profiles, fleet)?;
     let warm = config.host.warm_profiles();
     if !emulate {
-        warm.iter().try_for_each(|profile| profile.require_of_host(&home.0))?;
+        warm.iter().try_for_each(|&profile| hotcell_home::require_host_for(profile, &home.0))?;
     }
     if warm.contains(&Profile::Microvm) {
         assets::judge_firecracker(&assets.require(assets::FIRECRACKER)?.stamp, emulate)
@@ -133,7 +132,7 @@ fn await_ready(home: &Home, mut started: Option<(Child, u64)>) -> Result<Status>
         let status = Client::of_home(home).and_then(|client| client.status(Duration::from_secs(2)));
         if let Ok(status) = status {
             ensure!(!status.draining, "the daemon is stopping; let `hotcell down` return first");
-            let settled = |template: &hotcell_engine::model::TemplateStatus| {
+            let settled = |template: &hotcell_api::TemplateStatus| {
                 template.error.is_some() || template.pool.ready >= template.min_pool
             };
             // Tasks of others can keep a pool from ever being full.

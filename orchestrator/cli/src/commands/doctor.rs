@@ -5,9 +5,9 @@ use std::time::Duration;
 
 use anyhow::Result;
 use bytesize::ByteSize;
-use hotcell_engine::config::Config;
-use hotcell_engine::home::Home;
-use hotcell_engine::model::{Profile, Status};
+use hotcell_api::{Profile, Status};
+use hotcell_home::Home;
+use hotcell_home::config::Config;
 use hotcell_runtime::assets::{self, Assets};
 use hotcell_runtime::host::{self, Finding, Severity};
 use serde_json::json;
@@ -69,8 +69,9 @@ fn host_findings(
         [("profile container", Profile::Container), ("profile gvisor", Profile::Gvisor)]
     {
         let severity = if wanted.contains(&profile) { Severity::Error } else { Severity::Warning };
-        let lacks =
-            profile.findings(&home.0).into_iter().filter(|it| it.severity == Severity::Error);
+        let lacks = hotcell_home::check_host_for(profile, &home.0)
+            .into_iter()
+            .filter(|it| it.severity == Severity::Error);
         // One is enough to say of a profile that nobody has asked for.
         let shown = lacks.take(if severity == Severity::Error { usize::MAX } else { 1 });
         let shown: Vec<_> = shown.map(|lack| Finding { check, severity, ..lack }).collect();

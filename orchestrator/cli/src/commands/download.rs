@@ -1,13 +1,11 @@
 //! Brings results from the daemon to this machine's disk.
 
-use std::fmt;
-use std::fs;
 use std::io::BufReader;
 use std::path::Path;
+use std::{fmt, fs};
 
 use anyhow::{Context, Result};
-use hotcell_engine::model::{Artifact, ChangeList, DigestList, JsonPath};
-use hotcell_server::MAX_DIGESTS;
+use hotcell_api::{Artifact, ChangeList, DigestList, JsonPath, MAX_DIGESTS};
 use hotcell_store::apply::{Applied, Checked, Plan};
 use hotcell_store::pack::{self, Object};
 use hotcell_store::{Change, Digest, Error, Item, Kind, MemoryNodes, Node, TreeBuilder};

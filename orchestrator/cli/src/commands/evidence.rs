@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io::{self, IsTerminal};
 
 use anyhow::{Context, Result};
-use hotcell_engine::model::{LedgerEntry, ReceiptKeys, ReplayRequest, RunState, Task};
+use hotcell_api::{LedgerEntry, ReceiptKeys, ReplayRequest, RunState, Task};
 use hotcell_evidence::Unverified;
 use hotcell_evidence::receipt::{Envelope, PublicKey, Statement};
 use hotcell_report::{check_ledger, describe_event};

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use hotcell_engine::model::{DrainRequest, Host, HostList};
+use hotcell_api::{DrainRequest, Host, HostList};
 
 use super::status::profile_list;
 use crate::arguments::HostCommand;

@@ -5,8 +5,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use hotcell_engine::Code;
-use hotcell_engine::model::{CommandSpec, DigestList, SandboxSpec, to_base64};
+use hotcell_api::{Code, CommandSpec, DigestList, SandboxSpec, to_base64};
 use hotcell_source::{Capture, Options, Source};
 use reqwest::Method;
 

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use bytesize::ByteSize;
-use hotcell_engine::model::{FsckReport, GcReport, GcRequest};
+use hotcell_api::{FsckReport, GcReport, GcRequest};
 
 use super::whole_milliseconds;
 use crate::client::Client;

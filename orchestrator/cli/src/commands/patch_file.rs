@@ -5,7 +5,7 @@ use std::io::{self, BufReader, IsTerminal, Seek};
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use hotcell_engine::model::{Change, Origin, to_base64, word};
+use hotcell_api::{Change, Origin, to_base64, word};
 use hotcell_store::{Digest, patch};
 
 use super::summary::titled_list;

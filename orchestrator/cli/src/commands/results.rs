@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail, ensure};
 use bytesize::ByteSize;
-use hotcell_engine::model::{DiffStat, Origin, Task};
+use hotcell_api::{DiffStat, Origin, Task};
 use hotcell_store::{Node, patch};
 use serde_json::json;
 

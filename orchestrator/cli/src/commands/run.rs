@@ -1,7 +1,7 @@
 //! `hotcell run`: the main job.
 
 use anyhow::{Context, Result};
-use hotcell_engine::model::{Routing, Task, TaskRequest};
+use hotcell_api::{Routing, Task, TaskRequest};
 use serde::Serialize;
 use serde_json::json;
 

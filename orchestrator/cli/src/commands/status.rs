@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::Result;
-use hotcell_engine::model::{Profile, Status};
+use hotcell_api::{Profile, Status};
 use serde::Serialize;
 
 use crate::client::Client;

@@ -1,8 +1,7 @@
 //! What the user names to get at changes: a task, a sandbox, or one diff of a sandbox.
 
 use anyhow::{Context, Result, bail};
-use hotcell_engine::Code;
-use hotcell_engine::model::{Change, Diff, DiffNotes, Origin, RunState, Sandbox, Task};
+use hotcell_api::{Change, Code, Diff, DiffNotes, Origin, RunState, Sandbox, Task};
 use hotcell_protocol::OuterIgnoreRules;
 use hotcell_store::Digest;
 use reqwest::Method;

@@ -1,7 +1,7 @@
 //! What is said on stderr about a finished task.
 
 use bytesize::ByteSize;
-use hotcell_engine::model::{DenialKind, DiffNotes, ProfileChoice, Run, Task};
+use hotcell_api::{DenialKind, DiffNotes, ProfileChoice, Run, Task};
 pub use hotcell_report::describe_outcome;
 
 use crate::terminal::{count, note, word};

@@ -2,10 +2,10 @@
 
 use anyhow::{Result, ensure};
 use bytesize::ByteSize;
-use hotcell_engine::model::{
-    AuditEntry, Key, KeyRequest, NewKey, Profile, QuotaOverrides, Rule, TenantReport, TenantRequest,
+use hotcell_api::{
+    AuditEntry, Code, DEFAULT_TENANT, KEY_PREFIX, Key, KeyRequest, NewKey, Profile, QuotaOverrides,
+    Rule, TenantReport, TenantRequest,
 };
-use hotcell_engine::{Code, DEFAULT_TENANT, KEY_PREFIX};
 use reqwest::Method;
 
 use crate::arguments::{KeyCommand, Quota, TenantCommand};

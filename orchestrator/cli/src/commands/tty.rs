@@ -2,7 +2,7 @@
 
 use std::io::{stdin, stdout};
 
-use hotcell_engine::model::TerminalSize;
+use hotcell_api::TerminalSize;
 use rustix::termios::{OptionalActions, Termios, tcgetattr, tcgetwinsize, tcsetattr};
 
 /// The classic size, where there is no terminal to ask.

@@ -13,8 +13,8 @@ use std::thread;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
+use hotcell_home::endpoint::short_socket_path;
 use hotcell_runtime::host::last_lines;
-use hotcell_server::endpoint::short_socket_path;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 
 use super::prepare;

@@ -13,11 +13,11 @@ use std::path::{Path, PathBuf};
 use std::process::Child;
 
 use anyhow::{Context, Result, ensure};
-use hotcell_engine::config::{self, Config};
-use hotcell_engine::home::{Home, create_dir};
+use hotcell_home::config::{self, Config};
+use hotcell_home::endpoint::{self, Endpoint};
+use hotcell_home::{Home, create_dir};
 use hotcell_runtime::assets::Assets;
 use hotcell_runtime::host;
-use hotcell_server::endpoint::{self, Endpoint};
 
 pub use self::command::run_command;
 use self::qemu::{Job, option};

@@ -6,8 +6,8 @@ mod template;
 pub mod workshop;
 
 use anyhow::{Result, ensure};
-use hotcell_engine::home::Home;
-use hotcell_engine::model::{CommandSpec, Profile, SandboxSpec, TaskRequest, Trust};
+use hotcell_api::{CommandSpec, Profile, SandboxSpec, TaskRequest, Trust};
+use hotcell_home::Home;
 use hotcell_runtime::assets::{self, Assets};
 use hotcell_runtime::{fingerprint, host, remove_path};
 use serde_json::json;
@@ -79,7 +79,7 @@ pub fn run(options: &Setup, json: bool) -> Result<u8> {
 /// Containers need only the template.
 fn without_microvms(workshop: &Workshop<'_>, profiles: &[Profile], json: bool) -> Result<u8> {
     let assets = workshop.assets;
-    profiles.iter().try_for_each(|profile| profile.require_of_host(&assets.0))?;
+    profiles.iter().try_for_each(|&profile| hotcell_home::require_host_for(profile, &assets.0))?;
     if workshop.refresh || assets.find(&assets::template("base"))?.is_none() {
         TOOLS.map(host::tool).into_iter().try_for_each(host::Finding::require)?;
     }

@@ -4,7 +4,7 @@ use std::fs::{self, File};
 use std::path::Path;
 
 use anyhow::Result;
-use hotcell_engine::{DEFAULT_TEMPLATE, E2B_TEMPLATE};
+use hotcell_api::{DEFAULT_TEMPLATE, E2B_TEMPLATE};
 use hotcell_image::{Compression, Digest, Limits};
 use hotcell_runtime::assets::{self, Asset, ROOT_FILE, STEPS_FILE};
 use hotcell_runtime::fingerprint;

@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
-use hotcell_engine::home::create_dir;
+use hotcell_home::create_dir;
 use hotcell_runtime::assets::{Asset, Assets, STAMP_FILE, STAMP_FORMAT, Stamp};
 use hotcell_runtime::host::{find_tool, last_lines};
 use hotcell_runtime::seal::Sealed;

@@ -6,16 +6,17 @@ use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
+use hotcell_api::{Code, Error, Result, Usage};
+use hotcell_home::{Disk, config};
 use hotcell_runtime::host;
+use hotcell_sync::lock;
 use prometheus::Counter;
 use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
 
-pub use self::queue::Load;
+pub(crate) use self::queue::Load;
 use self::queue::{Queue, TicketId};
-use crate::disk::Disk;
-use crate::model::Usage;
-use crate::{Code, Error, Result, Tenant, config, lock};
+use crate::tenancy::Tenant;
 
 pub struct Admission {
     state: Mutex<State>,
@@ -142,7 +143,7 @@ impl Admission {
     /// In a fleet, on all hosts.
     pub fn usage(&self, tenant: &Tenant) -> Usage {
         let of_lane =
-            lock(&self.state).queue.lanes.get(&tenant.id).map(|it| (it.running, it.paths));
+            lock(&self.state).queue.lanes.get(&tenant.id).map(|it| (it.running, it.places));
         let (Load { sandboxes, vcpus, memory_bytes }, queued) = of_lane.unwrap_or_default();
         let own =
             Usage { sandboxes, vcpus, memory_bytes, queued, stored_bytes: tenant.stored_bytes() };

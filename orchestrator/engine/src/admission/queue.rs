@@ -2,9 +2,8 @@
 
 use std::collections::{BTreeMap, HashMap};
 
+use hotcell_api::Quota;
 use serde::{Deserialize, Serialize};
-
-use crate::model::Quota;
 
 pub type TicketId = u64;
 

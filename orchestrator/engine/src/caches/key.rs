@@ -2,10 +2,9 @@
 
 use std::ops::ControlFlow;
 
+use hotcell_api::Result;
 use hotcell_protocol::TreePath;
 use hotcell_store::{Digest, Node, Nodes, visit_changes};
-
-use crate::Result;
 
 /// Lock files, manifests, and the settings of package managers and toolchains.
 const NAMES: &str = ".node-version .npmrc .nvmrc .pnpmfile.cjs .python-version .ruby-version \

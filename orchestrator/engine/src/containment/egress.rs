@@ -9,6 +9,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
+use hotcell_api::Rule;
 use hotcell_egress::Policy;
 use hotcell_egress::control::{self, Notice, Order, Setup};
 use hotcell_evidence::{Event, Kind, Source, Verdict};
@@ -21,10 +22,9 @@ use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::{CancellationToken, DropGuard};
 
-use super::NetworkRules;
+use super::filters::NetworkRules;
 use super::witness::{FlushAck, LedgerRecorder};
 use crate::guest::GRACE;
-use crate::model::Rule;
 
 const MAX_MEMORY_BYTES: u64 = 4 << 30;
 const RESTART_PAUSE: Duration = Duration::from_secs(1);
@@ -59,7 +59,7 @@ struct ProxySupervisor {
 
 impl LedgerRecorder {
     /// The VM has its network for as long as the guard lives.
-    pub fn serve_network(self: &Arc<Self>, vm: &Cell) -> crate::Result<DropGuard> {
+    pub fn serve_network(self: &Arc<Self>, vm: &Cell) -> hotcell_api::Result<DropGuard> {
         let stop = self.closing.child_token();
         if let Some(network) = vm.network() {
             let mut supervisor = ProxySupervisor {

@@ -1,8 +1,10 @@
 //! What narrows or changes a guest's traffic, beyond the rules that allow it.
 
+use hotcell_api::{Code, HeaderRules, IpNet, Result, Rule};
+
 use super::{Containment, MAX_RULES};
-use crate::model::{HeaderRules, IpNet, Rule};
-use crate::{Code, Engine, Result, Tenant};
+use crate::engine::Engine;
+use crate::tenancy::Tenant;
 
 #[derive(Clone, Default)]
 pub struct Filters {

@@ -6,15 +6,17 @@ mod reports;
 mod secrets;
 mod witness;
 
+use hotcell_api::{Code, IpNet, NetworkSpec, Policy, Result, Rule, SandboxSpec, Trust};
+use hotcell_sync::blocking;
 use serde::{Deserialize, Serialize};
 
 pub use self::egress::serve_egress;
 pub use self::filters::Filters;
-use self::filters::NetworkRules;
 use self::secrets::Secrets;
-pub use self::witness::{LedgerRecorder, ProblemLog};
-use crate::model::{IpNet, NetworkSpec, Policy, Rule, SandboxSpec, Trust};
-use crate::{Caller, Code, Engine, Result, Tenant, caches};
+pub(crate) use self::witness::{LedgerRecorder, ProblemLog};
+use crate::caches;
+use crate::engine::Engine;
+use crate::tenancy::{Caller, Tenant};
 
 const MAX_RULES: usize = 256;
 const MAX_BROKERS: usize = 32;
@@ -122,7 +124,7 @@ impl Engine {
         let records = self.records.clone();
         if !policy.secrets.is_empty()
             && let Err(error) =
-                crate::blocking(move || records.read_now(|tables| tables.forget_deleted())).await
+                blocking(move || records.read_now(|tables| tables.forget_deleted())).await
         {
             tracing::error!(%error, "cannot empty the database's log");
         }

@@ -4,16 +4,16 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
+use hotcell_api::{CacheUse, Denial, DenialKind, timestamp};
 use hotcell_evidence::{Event, Kind, Source, Verdict};
 use hotcell_protocol::export::take_record;
 use hotcell_protocol::host::{Call, Link};
 use hotcell_protocol::report::{MAX_TEXT_BYTES, Report, Seen};
 use hotcell_protocol::{Channel, Reply, Request, SECRETS_DIR, WORKSPACE_DIR, escape_start};
+use hotcell_sync::lock;
 
-use super::LedgerRecorder;
+use super::witness::LedgerRecorder;
 use crate::guest::Plan;
-use crate::lock;
-use crate::model::{CacheUse, Denial, DenialKind, timestamp};
 
 /// The name of the call, for a later daemon to take over.
 const OBSERVATION: &str = "observation";

@@ -2,15 +2,13 @@
 
 use std::collections::BTreeMap;
 
+use hotcell_api::{Broker, Code, Error, HeaderRules, Result, SecretValue, from_base64};
 use hotcell_egress::Identity;
 use hotcell_egress::control::Brokered;
 use hotcell_evidence::Masker;
 use hotcell_protocol::{Equipment, escape_start};
 use hotcell_runtime::random_hex;
 use serde::{Deserialize, Serialize};
-
-use crate::model::{Broker, HeaderRules, SecretValue, from_base64};
-use crate::{Code, Error, Result};
 
 const MAX_SECRETS: usize = 32;
 const MAX_NAME_BYTES: usize = 128;

@@ -4,21 +4,25 @@ use std::fs::File;
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
+use hotcell_api::{
+    Artifact, CacheUse, Change, Code, CommandSpec, Error, JsonPath, Policy, Result, Run, Withheld,
+    from_base64, text_and_base64, word,
+};
 use hotcell_evidence::ledger::{Head, Ledger};
 use hotcell_evidence::{Denials, Event, Kind, Masker, PathClass, Source, Verdict};
 use hotcell_protocol::{Equipment, WORKSPACE_DIR, escape_start};
+use hotcell_records::Durability;
+use hotcell_sync::{blocking, lock};
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-use super::{NetworkRules, Secrets};
+use super::filters::NetworkRules;
+use super::secrets::Secrets;
+use crate::engine::Engine;
 use crate::guest::{GRACE, Plan};
-use crate::model::{
-    Artifact, CacheUse, Change, CommandSpec, Policy, Run, Withheld, from_base64, word,
-};
-use crate::records::Durability;
-use crate::{Code, Engine, Error, Result, Tenant, blocking, lock};
+use crate::tenancy::Tenant;
 
 /// So many failed connections become notices.
 const MAX_FAILURES: usize = 5;
@@ -224,7 +228,7 @@ impl LedgerRecorder {
 
     /// What the host has stored, or refused to.
     pub fn note_result(&self, changes: &[Change], artifacts: &[Artifact], withheld: &[Withheld]) {
-        let at = |top: &str, path: &crate::model::JsonPath, event: Event| {
+        let at = |top: &str, path: &JsonPath, event: Event| {
             self.with_path(
                 event,
                 &[top.as_bytes(), b"/", &path.bytes().unwrap_or_default()].concat(),
@@ -259,7 +263,7 @@ impl LedgerRecorder {
 
     /// A write also gets its class.
     pub(super) fn with_path(&self, event: Event, path: &[u8]) -> Event {
-        let (path, path_base64) = crate::model::text_and_base64(&self.mask_reported(path));
+        let (path, path_base64) = text_and_base64(&self.mask_reported(path));
         let class = (event.kind == Kind::Write).then(|| PathClass::of(&path, &self.policy.caches));
         Event { path: Some(path), path_base64, class, ..event }
     }

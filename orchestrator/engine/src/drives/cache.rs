@@ -10,16 +10,16 @@ use std::sync::{Arc, Mutex, Weak};
 use std::time::Instant;
 
 use bytesize::ByteSize;
+use hotcell_api::{Code, Result};
+use hotcell_home::{Disk, create_dir};
 use hotcell_protocol::TreePath;
 use hotcell_runtime::drive::Drive;
 use hotcell_runtime::{random_hex, remove_path};
 use hotcell_store::Digest;
+use hotcell_sync::{ByteCounter, Charge, KeyedMutex, lock};
 
 use super::delta::{Base, memory_of, outermost};
-use crate::disk::Disk;
-use crate::home::create_dir;
-use crate::tenancy::{ByteCounter, Charge};
-use crate::{Code, KeyedMutex, Result, Tenant, lock};
+use crate::tenancy::Tenant;
 
 /// How many of the bases last used are compared with a new tree.
 const CANDIDATES: usize = 8;
@@ -42,7 +42,7 @@ pub struct Requester {
     pub is_within_quota: bool,
 }
 
-pub enum Content {
+pub enum DriveContent {
     Base(Arc<Base>),
     Delta { base: PathBuf, trees: Vec<Digest> },
 }
@@ -74,7 +74,7 @@ struct Cached {
     path: PathBuf,
     bytes: u64,
     memory: u64,
-    content: Content,
+    content: DriveContent,
     used_at: Instant,
     pin: Weak<Charge>,
     /// The host keeps a container's drives mounted after it has ended.
@@ -95,8 +95,8 @@ impl Cached {
 
     fn trees(&self) -> &[Digest] {
         match &self.content {
-            Content::Base(base) => std::slice::from_ref(&base.tree),
-            Content::Delta { trees, .. } => trees,
+            DriveContent::Base(base) => std::slice::from_ref(&base.tree),
+            DriveContent::Delta { trees, .. } => trees,
         }
     }
 }
@@ -172,7 +172,7 @@ impl DriveCache {
     ) -> Vec<(Arc<Base>, bool)> {
         self.with_drives_of(tenant, |shelf| {
             let bases = shelf.drives.iter().filter_map(|cached| match &cached.content {
-                Content::Base(base) if base.time >= oldest => Some((base, cached)),
+                DriveContent::Base(base) if base.time >= oldest => Some((base, cached)),
                 _ => None,
             });
             let mut bases: Vec<_> = bases.collect();
@@ -223,7 +223,7 @@ impl DriveCache {
             foreign.extend(base.left_out.iter().cloned());
             let (left_out, mapped) = (std::mem::take(&mut foreign), base.mapped.clone());
             let smaller = Arc::new(Base { drive, left_out, mapped, ..*base });
-            let pin = self.insert(room, &smaller.drive, Content::Base(smaller.clone()));
+            let pin = self.insert(room, &smaller.drive, DriveContent::Base(smaller.clone()));
             Ok((smaller, pin))
         };
         shrink().inspect_err(|error| tracing::debug!(%error, "a drive cannot be reused")).ok()
@@ -235,7 +235,7 @@ impl DriveCache {
             let at = shelf.drives.iter().position(|it| it.path == path && it.may_be_edited())?;
             shelf.drives.swap_remove(at);
             let lies_on_it = |it: &mut Cached| {
-                matches!(&it.content, Content::Delta { base, .. } if base == path)
+                matches!(&it.content, DriveContent::Delta { base, .. } if base == path)
             };
             Some(shelf.drives.extract_if(.., lies_on_it).collect())
         });
@@ -266,11 +266,13 @@ impl DriveCache {
         Ok(room)
     }
 
-    pub(super) fn insert(&self, room: Room<'_>, drive: &Drive, content: Content) -> Pin {
+    pub(super) fn insert(&self, room: Room<'_>, drive: &Drive, content: DriveContent) -> Pin {
         let (pin, tenant) = (Arc::new(room.charge), &room.requester.tenant);
         let paths = match &content {
-            Content::Base(it) => it.mapped.memory + it.left_out.iter().map(memory_of).sum::<u64>(),
-            Content::Delta { .. } => 0,
+            DriveContent::Base(it) => {
+                it.mapped.memory + it.left_out.iter().map(memory_of).sum::<u64>()
+            }
+            DriveContent::Delta { .. } => 0,
         };
         let cached = Cached {
             path: drive.path.clone(),

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::ControlFlow;
 
+use hotcell_api::Result;
 use hotcell_protocol::TreePath;
 use hotcell_runtime::drive::{Drive, Image, ImageEntry};
 use hotcell_store::{Digest, Item, Store, visit_changes};
@@ -10,7 +11,6 @@ use hotcell_store::{Digest, Item, Store, visit_changes};
 use super::image_entry;
 use super::mapped::MappedFiles;
 use super::times::Times;
-use crate::Result;
 use crate::finder::PathLookup;
 
 /// Below this, a drive of its own costs less than one more mount in every task.

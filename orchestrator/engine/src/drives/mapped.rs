@@ -4,11 +4,11 @@
 use std::collections::BTreeMap;
 use std::ops::ControlFlow;
 
+use hotcell_api::{Code, Result};
 use hotcell_protocol::TreePath;
 use hotcell_store::{Digest, Item, Kind, Node, Store, visit_changes};
 
 use super::delta::memory_of;
-use crate::{Code, Result};
 
 /// By [`memory_of`]: about 20,000 files.
 const MAX_MEMORY: u64 = 4 << 20;

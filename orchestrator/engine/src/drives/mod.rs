@@ -13,20 +13,22 @@ use std::io::Write;
 use std::sync::Arc;
 
 use bytesize::ByteSize;
+use hotcell_api::{Code, Profile, Result};
 use hotcell_runtime::drive::{Drive, Image, ImageEntries, ImageEntry, ImageSource};
 use hotcell_runtime::fingerprint;
 use hotcell_store::{Digest, Item, Kind, Nodes, Store};
+use hotcell_sync::blocking;
 
-pub use self::cache::DriveCache;
-use self::cache::{Content, Pin, Requester};
+pub(crate) use self::cache::DriveCache;
+use self::cache::{DriveContent, Pin, Requester};
 use self::delta::{Base, Delta};
 use self::mapped::MappedFiles;
 use self::times::Times;
-pub use self::times::{MAX_TIMED_PATHS, record_sources};
+pub(crate) use self::times::{MAX_TIMED_PATHS, record_sources};
 use crate::caches::FoundCaches;
+use crate::engine::Engine;
 use crate::guest::Plan;
-use crate::model::Profile;
-use crate::{Code, Engine, Result, Tenant, blocking};
+use crate::tenancy::Tenant;
 
 /// A copy of a drive is about this many times cheaper than writing one from the store.
 const COPY_SPEEDUP: u64 = 4;
@@ -169,7 +171,7 @@ impl Wanted {
         let mapped = MappedFiles::of_tree(self.store(), tree)?;
         let drive = image.write(&cache.new_base_path(&self.requester.tenant)?, time)?;
         let base = Arc::new(Base { drive, tree, time, mapped, left_out: Default::default() });
-        let pin = cache.insert(room, &base.drive, Content::Base(base.clone()));
+        let pin = cache.insert(room, &base.drive, DriveContent::Base(base.clone()));
         Ok((base, pin, delta))
     }
 
@@ -206,7 +208,7 @@ impl Wanted {
         let room = cache.make_room(&self.requester, image.bytes())?;
         let drive = image.write(&path, base.time)?;
         let trees = [self.tree].into_iter().chain(self.git_dir).collect();
-        let content = Content::Delta { base: base.drive.path.clone(), trees };
+        let content = DriveContent::Delta { base: base.drive.path.clone(), trees };
         layers._pins.push(cache.insert(room, &drive, content));
         Ok(Layers { delta: Some(drive), ..layers })
     }

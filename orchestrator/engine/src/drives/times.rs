@@ -12,15 +12,16 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
+use hotcell_api::{CacheUse, Result};
 use hotcell_protocol::TreePath;
 use hotcell_runtime::remove_path;
 use hotcell_store::{Digest, Kind, Store, visit_changes};
+use hotcell_sync::blocking;
 use serde::{Deserialize, Serialize};
 
 use crate::finder::PathLookup;
-use crate::model::CacheUse;
 use crate::template::Template;
-use crate::{Result, Tenant, blocking};
+use crate::tenancy::Tenant;
 
 /// Past this many files with times of their own, all files count as changed.
 pub const MAX_TIMED_PATHS: usize = 10_000;

@@ -2,13 +2,12 @@
 
 use std::sync::Arc;
 
+use hotcell_api::{Event, OutputStream, Result, RunState, Runs, to_base64};
 use tokio::sync::watch;
 
 use super::Execution;
 use super::log::Log;
 use super::output::{Backpressure, State};
-use crate::Result;
-use crate::model::{Event, OutputStream, RunState, Runs, to_base64};
 
 const PIECE_BYTES: u64 = 128 << 10;
 

@@ -6,7 +6,7 @@ use std::io;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
-use crate::model::OutputStream;
+use hotcell_api::OutputStream;
 
 /// How much of the end can be read.
 pub const TAIL_BYTES: u64 = 4 << 20;

@@ -9,8 +9,11 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use hotcell_api::{Code, Error, OutputStream, Result, RunState, Runs, TerminalSize};
 use hotcell_protocol::host::{Call, Link};
 use hotcell_protocol::{LinkError, Reply, Request, RequestId, SIGKILL};
+use hotcell_records::Durability;
+use hotcell_sync::lock;
 use nix::sys::signal::Signal;
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
@@ -18,16 +21,12 @@ use tokio_util::sync::CancellationToken;
 
 pub use self::follower::Follower;
 pub(crate) use self::log::Log;
-pub(crate) use self::outcome::ExitContext;
+pub(crate) use self::outcome::{ExitContext, RunExt};
 use self::output::Output;
 pub(crate) use self::output::sync_files;
 use crate::containment::LedgerRecorder;
 use crate::guest::{GRACE, ask, expect_done};
-use crate::model::{OutputStream, RunState, Runs, TerminalSize};
-use crate::records::Durability;
-use crate::{Code, Error, Result, lock};
 
-pub const MAX_INPUT_BYTES: usize = 1 << 20;
 /// How long a command that was adopted waits for its clients, rather than write what they would miss.
 const REATTACH_TIMEOUT: Duration = Duration::from_secs(15);
 

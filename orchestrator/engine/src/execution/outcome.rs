@@ -1,17 +1,12 @@
 //! How a command ends, and what its user is told.
 
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use bytesize::ByteSize;
+use hotcell_api::{Denial, DenialKind, Outcome, Result, Run};
 use hotcell_protocol::{Reply, Status};
 
 use crate::guest::{Plan, Size, unexpected};
-use crate::model::{CommandSpec, Denial, DenialKind, Outcome, Run, RunState, timestamp};
-use crate::{Code, Error, Result};
-
-const TIMED_OUT: u8 = 124;
-const FAILED: u8 = 125;
-const CANCELLED: u8 = 130;
 
 /// What explains an exit.
 pub struct ExitContext<'a> {
@@ -22,51 +17,13 @@ pub struct ExitContext<'a> {
     pub max_processes: u32,
 }
 
-impl Run {
-    pub(crate) fn new(state: RunState, command: &CommandSpec) -> Self {
-        Self {
-            state,
-            outcome: None,
-            exit_code: None,
-            command_exit_code: None,
-            error: None,
-            argv: command.argv.clone(),
-            stdin: command.stdin || command.terminal.is_some(),
-            terminal: command.terminal.is_some(),
-            created_at: timestamp(SystemTime::now()),
-            finished_at: None,
-            stdout_bytes: 0,
-            stderr_bytes: 0,
-            stdout_truncated: false,
-            stderr_truncated: false,
-            notices: Vec::new(),
-            denials: Vec::new(),
-        }
-    }
+pub trait RunExt {
+    /// Notes how the command ended. Fails unless the reply is an exit.
+    fn record_reply(&mut self, reply: Reply, context: &ExitContext<'_>) -> Result<()>;
+}
 
-    pub(crate) fn end_as(&mut self, outcome: Outcome) {
-        self.outcome = Some(outcome);
-        self.exit_code = match outcome {
-            Outcome::TimedOut => Some(TIMED_OUT),
-            Outcome::Failed => Some(FAILED),
-            Outcome::Cancelled => Some(CANCELLED),
-            Outcome::Exited | Outcome::Signaled | Outcome::OutOfMemory => self.command_exit_code,
-        };
-    }
-
-    /// The first failure stands.
-    pub(crate) fn fail(&mut self, error: Error) {
-        self.error.get_or_insert(error);
-        self.end_as(Outcome::Failed);
-    }
-
-    pub(crate) fn mark_finished(&mut self) {
-        self.state = RunState::Finished;
-        self.finished_at = Some(timestamp(SystemTime::now()));
-    }
-
-    /// Fails unless the reply is an exit.
-    pub(crate) fn record_reply(&mut self, reply: Reply, context: &ExitContext<'_>) -> Result<()> {
+impl RunExt for Run {
+    fn record_reply(&mut self, reply: Reply, context: &ExitContext<'_>) -> Result<()> {
         let Reply::Exited(exit) = reply else { return Err(unexpected(reply)) };
         let &ExitContext { cancelled, timeout_ms, plan, size, max_processes } = context;
         let (code, natural) = match exit.status {
@@ -128,18 +85,5 @@ impl Run {
             ));
         }
         Ok(())
-    }
-
-    /// A result that was too large is a refusal like any other.
-    pub(crate) fn note_refusing_limit(&mut self) {
-        if let Some(error) = self.error.as_ref().filter(|error| error.code == Code::LimitExceeded) {
-            let (rule, advice) = error
-                .message
-                .rsplit_once("; ")
-                .map_or((error.message.as_str(), None), |(rule, advice)| {
-                    (rule, Some(advice.into()))
-                });
-            self.denials.push(Denial::new(DenialKind::Limit, "result", rule, advice));
-        }
     }
 }

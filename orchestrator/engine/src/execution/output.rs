@@ -8,16 +8,16 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::Context;
+use hotcell_api::{Code, Error, OutputStream, Result, Run};
 use hotcell_evidence::MaskStream;
 use hotcell_protocol::Channel;
 use hotcell_protocol::host::Call;
+use hotcell_sync::blocking;
 use tokio::sync::watch;
 use tokio::time::sleep;
 
 use super::log::{Extent, Log};
 use crate::containment::LedgerRecorder;
-use crate::model::{OutputStream, Run};
-use crate::{Code, Error, Result, blocking};
 
 /// Past a log's limit, a command that is this far ahead of a follower waits for it.
 const LEAD_BYTES: u64 = 1 << 20;

@@ -4,10 +4,10 @@ use std::collections::HashMap;
 use std::sync::Mutex;
 use std::time::Instant;
 
+use hotcell_sync::lock;
 use tokio::sync::{Notify, watch};
 
-use super::{RowMetadata, TaskInfo, WorkInfo};
-use crate::lock;
+use super::row::{RowMetadata, TaskInfo, WorkInfo};
 
 #[derive(Default)]
 pub struct WorkIndex {

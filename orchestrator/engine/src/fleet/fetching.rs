@@ -3,11 +3,13 @@
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
+use hotcell_api::{Code, Error, Result};
 use hotcell_store::{Batch, Digest, Node};
+use hotcell_sync::blocking;
 
-use super::objects::{SMALL_BYTES, each};
-use super::{Fleet, Object, tenant_prefix};
-use crate::{Code, Error, Result, Tenant, blocking};
+use super::objects::{Object, SMALL_BYTES, each};
+use super::{Fleet, tenant_prefix};
+use crate::tenancy::Tenant;
 
 const BLOBS_PER_BATCH: usize = 256;
 const MAX_NODE_BYTES: u64 = 1 << 30;

@@ -10,16 +10,19 @@ use std::os::unix::fs::{FileExt, MetadataExt, PermissionsExt};
 use std::path::{Component, Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
+use hotcell_api::{Code, Error, Result};
+use hotcell_home::create_dir;
+use hotcell_records::Table;
 use hotcell_runtime::BuiltIn;
 use hotcell_runtime::seal::{self, BLOCK_BYTES};
+use hotcell_sync::{blocking, lock};
 use serde::{Deserialize, Serialize};
 use tempfile::SpooledTempFile;
 
 use super::objects::each;
-use super::{Fleet, RowMetadata, tenant_prefix};
-use crate::home::create_dir;
-use crate::records::Table;
-use crate::{Code, Error, Result, Tenant, blocking, lock};
+use super::row::RowMetadata;
+use super::{Fleet, tenant_prefix};
+use crate::tenancy::Tenant;
 
 /// A smaller file is sent without asking whether it is there, and its seal is not remembered.
 const LARGE_BYTES: u64 = 1 << 20;
@@ -209,7 +212,7 @@ impl Fleet {
         blocking(move || {
             match source.map(|source| unpack(source, target.as_file())) {
                 None => {}
-                Some(Err(error)) if error.raw_os_error().is_some() || Error::is_outage(&error) => {
+                Some(Err(error)) if error.raw_os_error().is_some() || is_outage(&error) => {
                     return Err(error.into());
                 }
                 Some(Ok(())) if seal_of(target.as_file())? == file.digest => {}
@@ -267,6 +270,11 @@ fn unpack(source: impl Read, target: &File) -> io::Result<()> {
         next = offset + bytes;
     }
     Ok(())
+}
+
+fn is_outage(error: &io::Error) -> bool {
+    let ours = error.get_ref().and_then(|cause| cause.downcast_ref::<Error>());
+    ours.is_some_and(|error| error.code == Code::Unavailable)
 }
 
 #[cfg(test)]

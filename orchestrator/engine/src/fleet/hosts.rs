@@ -4,15 +4,17 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
+use hotcell_api::{Code, DEFAULT_TEMPLATE, Error, Host, HostList, HostState, Result, timestamp};
 use hotcell_fleet::{Entry, PeerIdentity, Swap};
+use hotcell_records::ADMINISTRATION;
+use hotcell_sync::lock;
 use tokio::net::TcpListener;
 use tokio::time::{sleep, timeout};
 
-use super::roster::{HOSTS, Heartbeat, drain_key};
-use super::{Fleet, Peer, joining, membership};
-use crate::model::{Host, HostList, HostState, timestamp};
-use crate::records::ADMINISTRATION;
-use crate::{Caller, Code, Engine, Error, Result, lock};
+use super::roster::{HOSTS, Heartbeat, Peer, drain_key};
+use super::{Fleet, joining, membership};
+use crate::engine::Engine;
+use crate::tenancy::Caller;
 
 const LEAVING_TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -198,7 +200,7 @@ impl Engine {
         let Some(fleet) = &self.fleet else { return Ok(None) };
         let is_drained = fleet.members.is_drained(&fleet.host);
         let is_closed = is_drained || self.draining.is_cancelled();
-        let usual = self.find_template(&self.tenants.default, crate::DEFAULT_TEMPLATE)?;
+        let usual = self.find_template(&self.tenants.default, DEFAULT_TEMPLATE)?;
         let load = self.size_of(&usual, None, None).load();
         let has_room = !is_closed && self.admission.has_room(load);
         if has_room && key.is_none() {

@@ -8,19 +8,19 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
+use hotcell_api::{DEFAULT_TENANT, Profile};
 use hotcell_evidence::HostKeys;
 use hotcell_fleet::{Bucket, KvTable, Nats, NatsSettings, PeerIdentity, Queue, Watch};
+use hotcell_home::{Home, config};
+use hotcell_records::{Durability, Records, Table};
 use hotcell_runtime::{host, random_hex};
+use hotcell_sync::KeyedGuard;
 use tokio::net::TcpListener;
 
 use super::membership::{Enrollment, enroll, fetch_secret};
 use super::roster::{Heartbeat, Membership};
 use super::{Fleet, sweep};
 use crate::admission::Load;
-use crate::home::Home;
-use crate::model::Profile;
-use crate::records::{Durability, Records, Table};
-use crate::{DEFAULT_TENANT, KeyedGuard, config};
 
 /// Of what the hosts of a fleet tell each other.
 const PROTOCOL: u32 = 1;

@@ -3,12 +3,13 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use hotcell_api::{Code, Error, Result};
 use hotcell_fleet::Entry;
+use hotcell_sync::KeyedGuard;
 use serde::{Deserialize, Serialize};
 use tokio::time::{sleep, timeout};
 
 use super::{Fleet, token};
-use crate::{Code, KeyedGuard, Result};
 
 /// A build holds its tenant's names while its template boots.
 const LOCK_TIMEOUT: Duration = Duration::from_mins(10);
@@ -65,7 +66,7 @@ impl Fleet {
                     )
                     .await?
                 {
-                    return Ok::<_, crate::Error>(revision);
+                    return Ok::<_, Error>(revision);
                 } else {
                     self.hosts.catch_up().await?;
                 }

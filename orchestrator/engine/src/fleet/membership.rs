@@ -3,14 +3,13 @@
 use std::io::{ErrorKind, Write};
 
 use anyhow::{Context, Result, bail, ensure};
+use hotcell_api::Task;
 use hotcell_evidence::HostKeys;
 use hotcell_fleet::{Bucket, KvTable, Swap};
+use hotcell_home::Home;
+use hotcell_records::{Durability, Records};
 use hotcell_runtime::random_hex;
 use serde::{Deserialize, Serialize};
-
-use crate::home::Home;
-use crate::model::Task;
-use crate::records::{Durability, Records};
 
 /// Of what a fleet stores, and of the file that ties a home to it.
 const FORMAT: u32 = 1;

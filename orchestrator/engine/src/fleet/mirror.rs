@@ -3,15 +3,17 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
+use hotcell_api::{Code, Result};
 use hotcell_fleet::{Entry, Swap};
+use hotcell_records::{Durability, ReplicaState, Table, Tables};
 use hotcell_runtime::remove_path;
+use hotcell_sync::{blocking, lock};
 
-use super::row::{key_of, parse_key};
-use super::{Fleet, Row, RowMetadata};
+use super::Fleet;
+use super::row::{Row, RowMetadata, key_of, parse_key};
+use crate::engine::Engine;
 use crate::maintenance::remove_logs;
-use crate::records::{Durability, ReplicaState, Table, Tables};
-use crate::tenancy::TenantPaths;
-use crate::{Code, Engine, Result, Tenant, blocking, lock};
+use crate::tenancy::{Tenant, TenantPaths};
 
 struct Update {
     kind: Table,

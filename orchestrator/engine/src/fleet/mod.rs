@@ -22,23 +22,28 @@ use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::time::Duration;
 
+use hotcell_api::{Code, Error, Result};
 use hotcell_evidence::HostKeys;
 use hotcell_fleet::{Bucket, PeerIdentity, Queue, Watch};
+use hotcell_home::Home;
+use hotcell_records::{Records, Tables};
+use hotcell_sync::{KeyedMutex, blocking, lock};
 use tokio::net::TcpListener;
 use tokio::sync::Notify;
 
-pub use self::board::{IndexedWork, WorkIndex};
-pub use self::joining::{HostCapabilities, Joined, reachable_url};
-pub use self::locks::FleetLock;
-pub use self::objects::Object;
-pub use self::outbox::Dependencies;
+pub(crate) use self::board::IndexedWork;
+use self::board::WorkIndex;
+pub use self::joining::reachable_url;
+pub(crate) use self::joining::{HostCapabilities, Joined};
+pub(crate) use self::locks::FleetLock;
+pub(crate) use self::objects::Object;
+pub(crate) use self::outbox::Dependencies;
+pub(crate) use self::roster::Heartbeat;
 use self::roster::Membership;
-pub use self::roster::{Heartbeat, Peer};
-pub use self::row::{Row, RowMetadata, SandboxInfo, TaskInfo, WorkInfo};
+pub use self::roster::Peer;
+pub(crate) use self::row::{Row, SandboxInfo, TaskInfo, WorkInfo};
 use self::usage::Account;
-use crate::home::Home;
-use crate::records::{Records, Tables};
-use crate::{Code, Engine, Error, KeyedMutex, Result, blocking, lock};
+use crate::engine::Engine;
 
 pub struct Fleet {
     /// This host's name.

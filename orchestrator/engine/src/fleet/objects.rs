@@ -6,10 +6,12 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use futures_util::{StreamExt, TryStreamExt, stream};
+use hotcell_api::Result;
 use hotcell_store::{Digest, Item, Node, Nodes, Store};
+use hotcell_sync::{blocking, lock};
 
 use super::{Fleet, tenant_prefix};
-use crate::{Result, Tenant, blocking, lock};
+use crate::tenancy::Tenant;
 
 pub(super) const AT_ONCE: usize = 32;
 /// A larger blob is asked for before it is sent, and never held in memory.

@@ -7,16 +7,22 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::try_join_all;
+use hotcell_api::{Code, Command, Diff, Result};
+use hotcell_records::{Durability, Table};
 use hotcell_store::Digest;
 use serde::Deserialize;
 use tokio::task::JoinSet;
 use tokio::time::sleep;
 
+use super::Fleet;
+use super::objects::Object;
+use super::row::{Row, WorkInfo};
 use super::sweep::UploadGuard;
-use super::{Fleet, Object, Row, WorkInfo};
-use crate::model::{Command, Diff};
-use crate::records::{Durability, Table};
-use crate::{Code, Result, Snapshot, Tenant, sandbox, task, template};
+use crate::execution::Log;
+use crate::sandbox::{self, Snapshot, sandbox_dependencies};
+use crate::task::task_dependencies;
+use crate::template::template_dependencies;
+use crate::tenancy::Tenant;
 
 const BATCHES_AT_ONCE: usize = 32;
 /// Changes that come together go out together.
@@ -110,10 +116,10 @@ impl Fleet {
 
     fn needs(&self, tenant: &Tenant, kind: Table, row: &Row) -> Result<Dependencies> {
         Ok(match kind {
-            Table::Task => task::needs(tenant, &row.record()?),
-            Table::Sandbox => sandbox::needs(tenant, row, &self.heartbeat.machine)?,
+            Table::Task => task_dependencies(tenant, &row.record()?),
+            Table::Sandbox => sandbox_dependencies(tenant, row, &self.heartbeat.machine)?,
             Table::Snapshot => row.record::<Snapshot>()?.needs(tenant, row.job()?),
-            Table::Template => template::needs(tenant, &row.record()?),
+            Table::Template => template_dependencies(tenant, &row.record()?),
             Table::Diff => {
                 let Diff { base, result, .. } = row.record()?;
                 Dependencies {
@@ -124,8 +130,7 @@ impl Fleet {
             }
             Table::Command if row.content.finished => {
                 let Command { sandbox, command, .. } = row.record()?;
-                let logs =
-                    crate::execution::Log::all_paths(&tenant.paths.logs_of(&sandbox).join(command));
+                let logs = Log::all_paths(&tenant.paths.logs_of(&sandbox).join(command));
                 Dependencies { logs, is_final: true, ..Dependencies::default() }
             }
             Table::Command | Table::Tenant | Table::Key | Table::Audit => Dependencies::default(),

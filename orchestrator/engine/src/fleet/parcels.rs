@@ -7,13 +7,16 @@ use std::io::Read;
 use std::ops::Range;
 use std::sync::Arc;
 
+use hotcell_api::Result;
 use hotcell_store::{Digest, Nodes};
+use hotcell_sync::blocking;
 use serde::{Deserialize, Serialize};
 
+use super::Fleet;
 use super::files::{StoredFile, StoredFiles, file_key};
-use super::objects::{Candidate, look_below};
-use super::{Dependencies, Fleet, Object};
-use crate::{Result, Tenant, blocking};
+use super::objects::{Candidate, Object, look_below};
+use super::outbox::Dependencies;
+use crate::tenancy::Tenant;
 
 const MAX_BYTES: usize = 512 << 10;
 const MAX_OBJECTS: usize = 32;

@@ -6,15 +6,15 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::Mutex;
 use std::time::{Duration, Instant, SystemTime};
 
+use hotcell_api::Profile;
 use hotcell_fleet::Entry;
+use hotcell_sync::lock;
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
 use super::token;
 use crate::admission::Load;
-use crate::lock;
-use crate::model::Profile;
 
 pub(super) const HOSTS: &str = "hosts.";
 

@@ -4,7 +4,9 @@
 use std::collections::BTreeMap;
 use std::time::{SystemTime, UNIX_EPOCH};
 
+use hotcell_api::{Code, Profile, Result};
 use hotcell_fleet::Entry;
+use hotcell_records::{Content, Record, ReplicaState, Table};
 use hotcell_store::Digest;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -13,9 +15,6 @@ use super::files::{StoredFile, file_key};
 use super::parcels::Bundle;
 use super::{Fleet, id_of_token, token};
 use crate::admission::Load;
-use crate::model::Profile;
-use crate::records::{Content, Record, ReplicaState, Table};
-use crate::{Code, Result};
 
 const FORMAT: u8 = 1;
 /// NATS takes 1 MiB by default.

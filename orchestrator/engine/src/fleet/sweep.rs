@@ -7,20 +7,22 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
+use hotcell_api::{Code, Result};
 use hotcell_fleet::{Entry, KvTable, Listed};
+use hotcell_records::{Durability, REMOVALS, Table};
 use hotcell_store::{Digest, Node, Nodes, Store};
+use hotcell_sync::{blocking, lock};
 use tokio::time::timeout;
 
 use super::fetching::broken_key;
 use super::files::file_key;
 use super::locks::lock_key;
-use super::objects::each;
-use super::row::key_of;
+use super::objects::{Object, each};
+use super::row::{RowMetadata, key_of};
 use super::usage::{Account, usage_key};
-use super::{Fleet, Object, RowMetadata, id_of_token, tenant_prefix, token};
+use super::{Fleet, id_of_token, tenant_prefix, token};
 use crate::maintenance::UPLOAD_TIMEOUT;
-use crate::records::{Durability, REMOVALS, Table};
-use crate::{Code, Result, Tenant, blocking, lock};
+use crate::tenancy::Tenant;
 
 const SWEEP: &str = "sweep-";
 const HORIZON_KEY: &str = "horizon";
@@ -161,7 +163,7 @@ impl Fleet {
     /// how many bytes.
     pub async fn sweep(self: &Arc<Self>, tenant: &Arc<Tenant>) -> Result<(u64, u64)> {
         self.publish_batch(REMOVALS).await?;
-        self.publish_batch(&KvTable::Template.batch_of(&tenant.id)).await?;
+        self.publish_batch(&Table::Template.batch_of(&tenant.id)).await?;
         let held = self.lock(&sweep_name(&tenant.id)).await?;
         let lease = self.members.lease();
         self.await_stillness(held.revision).await?;

@@ -2,19 +2,21 @@
 //! objects. A guest starts only after a compare-and-swap of that key has counted it.
 
 use std::collections::{BTreeMap, HashSet};
-use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU64};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use hotcell_api::{Result, Usage};
 use hotcell_store::Digest;
+use hotcell_sync::lock;
 use serde::{Deserialize, Serialize};
 use tokio::time::timeout;
 
 use super::sweep::Roots;
 use super::{Fleet, token};
 use crate::admission::{Load, require_within_quota};
-use crate::model::Usage;
-use crate::{Result, Tenant, lock};
+use crate::tenancy::Tenant;
 
 /// What this host keeps in memory about a tenant.
 #[derive(Default)]

@@ -5,13 +5,14 @@ use std::fs::File;
 use std::io::Write;
 use std::path::Path;
 
+use hotcell_api::{Code, Result};
 use hotcell_evidence::Masker;
 use hotcell_image::{Digest, Hasher};
 use hotcell_protocol::Channel;
 use hotcell_protocol::host::Call;
+use hotcell_sync::blocking;
 
 use super::{expect_done, with_timeout};
-use crate::{Code, Result, blocking};
 
 /// `what` names it in an error.
 pub async fn receive(

@@ -9,16 +9,15 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use bytesize::ByteSize;
+use hotcell_api::{Artifact, Code, Error, JsonPath, Result, Withheld};
 use hotcell_evidence::Masker;
+use hotcell_home::Disk;
 use hotcell_protocol::host::Call;
 use hotcell_protocol::limits::{MAX_ARTIFACTS, MAX_FILE_BYTES, MAX_MANIFEST_BYTES};
 use hotcell_protocol::{Channel, TreePath, export};
 use hotcell_store::Store;
 
 use super::reader::{guest_fault, store_content};
-use crate::disk::Disk;
-use crate::model::{Artifact, JsonPath, Withheld};
-use crate::{Code, Error, Result};
 
 #[derive(Default)]
 pub struct Collected {

@@ -3,16 +3,16 @@
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
+use hotcell_api::{Code, Result, Start};
 use hotcell_protocol::Request;
 use hotcell_protocol::host::Link;
 use hotcell_runtime::{Cell, Checkpoint, Drives, Memory, Vm, renewal};
 use tokio::time::timeout;
 
-use super::{Guest, Placement, Plan, ask, expect_done, run_claim_command, with_timeout};
+use super::plan::Plan;
+use super::{Guest, Placement, ask, expect_done, run_claim_command, with_timeout};
 use crate::containment::LedgerRecorder;
-use crate::model::Start;
 use crate::pool::Lease;
-use crate::{Code, Result};
 
 /// The reset of vsock that a snapshot brings can overtake the next connection, and leave it mute.
 /// Another connection loses nothing, so the wait starts short, and doubles. A new VM is slower,

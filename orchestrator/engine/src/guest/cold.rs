@@ -3,14 +3,16 @@
 use std::sync::Arc;
 use std::time::SystemTime;
 
+use hotcell_api::{Error, Profile, Result, Start};
 use hotcell_protocol::{Access, CacheMount, Equipment};
 use hotcell_runtime::{Attachment, Cell, Checkpoint, ColdStart};
 
-use super::{Exported, Guest, Placement, Plan, Workspace, attach, run_claim_command};
+use super::import::Exported;
+use super::plan::Plan;
+use super::{Guest, Placement, Workspace, attach, run_claim_command};
 use crate::containment::LedgerRecorder;
-use crate::model::{Profile, Start};
 use crate::pool::Lease;
-use crate::{Error, Result};
+use crate::template::SettingsExt;
 
 impl Guest {
     /// `why` is for its owner. The checkpoint stays as it is.

@@ -4,11 +4,13 @@ use std::io::{BufReader, BufWriter, pipe};
 use std::sync::atomic::Ordering;
 use std::time::Instant;
 
+use hotcell_api::Result;
 use hotcell_protocol::{Reply, Request};
 use hotcell_runtime::{Container, ExportError, renewal};
+use hotcell_sync::blocking;
 
-use super::{Exported, Guest, ask, expect_done, import};
-use crate::{Result, blocking};
+use super::import::{Exported, import_withholding, refused};
+use super::{Guest, ask, expect_done};
 
 impl Guest {
     /// The limits of a container are the host's, so its agent does not know which it has met.
@@ -78,7 +80,7 @@ impl Guest {
                     let sending = scope
                         .spawn(|| workbench.export(&options, deadline, BufWriter::new(writer)));
                     let store = &recorder.tenant.store;
-                    let imported = import::import_withholding(
+                    let imported = import_withholding(
                         store,
                         base,
                         max_bytes,
@@ -91,7 +93,7 @@ impl Guest {
                         return imported;
                     };
                     match error.downcast_ref() {
-                        Some(ExportError::Limit(problem)) => Err(import::refused(problem)),
+                        Some(ExportError::Limit(problem)) => Err(refused(problem)),
                         // The reader has left, and knows why.
                         Some(ExportError::Send(_)) if imported.is_err() => imported,
                         _ => Err(error.into()),

@@ -1,10 +1,11 @@
 //! Whether a guest's own drives can be trusted, and what becomes of them when it ends.
 
+use hotcell_api::{Code, Error, Result};
 use hotcell_protocol::{Reply, Request};
 use hotcell_runtime::Checkpoint;
+use hotcell_sync::blocking;
 
 use super::{Guest, ask, expect_done};
-use crate::{Code, Error, Result, blocking};
 
 pub(super) fn write_failed() -> Error {
     Code::HostDiskFull.because(

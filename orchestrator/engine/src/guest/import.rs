@@ -5,6 +5,9 @@ use std::collections::HashSet;
 use std::io::Read;
 
 use bytesize::ByteSize;
+use hotcell_api::{
+    Code, DiffNotes, Error, IgnoredFiles, JsonPath, MAX_NOTES, Result, SpecialFile, Withheld,
+};
 use hotcell_evidence::Masker;
 use hotcell_protocol::TreePath;
 use hotcell_protocol::export::{Entry, read_record};
@@ -15,10 +18,6 @@ use serde::{Deserialize, Serialize};
 use super::reader::{guest_fault, malformed, store_content};
 use crate::drives::MAX_TIMED_PATHS;
 use crate::finder::PathLookup;
-use crate::model::{DiffNotes, IgnoredFiles, JsonPath, SpecialFile, Withheld};
-use crate::{Code, Result};
-
-pub const MAX_NOTES: usize = 1000;
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Exported {
@@ -217,7 +216,7 @@ fn check_sizes(path: &TreePath, size: u64, total: u64, max_total: u64) -> Result
     Err(refused(&problem))
 }
 
-pub fn refused(problem: &str) -> crate::Error {
+pub fn refused(problem: &str) -> Error {
     Code::LimitExceeded.because(format!(
         "the diff is refused: {problem}; have the task delete it or git ignore it"
     ))
@@ -226,7 +225,6 @@ pub fn refused(problem: &str) -> crate::Error {
 #[cfg(test)]
 mod tests {
     use hotcell_protocol::export::{SpecialKind, write_record};
-
     use hotcell_store::Node;
 
     use super::*;

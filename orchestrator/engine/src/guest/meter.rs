@@ -5,14 +5,16 @@ use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
 use bytesize::ByteSize;
+use hotcell_api::{Code, Error};
 use hotcell_protocol::LinkError;
 use hotcell_protocol::host::Link;
 use hotcell_runtime::{Cell, OwnDrives};
+use hotcell_sync::{Charge, lock};
 use tokio::sync::SetOnce;
 
 use super::drives::write_failed;
-use crate::tenancy::Charge;
-use crate::{Code, Engine, Error, Tenant, lock};
+use crate::engine::Engine;
+use crate::tenancy::Tenant;
 
 const PERIOD: Duration = Duration::from_millis(250);
 /// A guest may always write this much more, so that it does not fail for what others have taken.

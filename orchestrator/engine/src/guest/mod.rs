@@ -16,26 +16,33 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::time::{Duration, Instant, SystemTime};
 
+use hotcell_api::{CacheUse, Code, Error, Result, Start};
 use hotcell_protocol::host::{Call, Link};
 use hotcell_protocol::{
     Access, CacheMount, Channel, DriveIdentity, Equipment, LinkError, Reply, Request,
 };
 use hotcell_runtime::{Attachment, Cell, Checkpoint, run_to_end, shown};
+use hotcell_sync::blocking;
 use serde::{Deserialize, Serialize};
 use tokio::time::timeout;
 use tokio_util::sync::DropGuard;
 
-pub use self::import::{Exported, MAX_NOTES, import};
-pub use self::meter::DiskMonitor;
+pub(crate) use self::artifacts::spool_file;
+use self::drives::write_failed;
+pub(crate) use self::import::Exported;
+pub use self::import::import;
+use self::import::{import_withholding, refused};
+pub(crate) use self::meter::DiskMonitor;
 use self::meter::DriveUsage;
-pub use self::plan::{Plan, Size, check_env, may_be_root, plan_command, wire_command};
-use self::reader::StreamReader;
-pub use self::reader::guest_fault;
+pub(crate) use self::plan::{Plan, Size, check_env, may_be_root, plan_command, wire_command};
+pub(crate) use self::reader::guest_fault;
+use self::reader::{StreamReader, malformed};
 use crate::containment::LedgerRecorder;
 use crate::drives::Layers;
-use crate::model::{CacheUse, Start};
+use crate::engine::Engine;
 use crate::pool::Lease;
-use crate::{Code, Engine, Error, Result, Tenant, blocking};
+use crate::template::SettingsExt;
+use crate::tenancy::Tenant;
 
 /// How long the guest gets to do what takes it no time when it is well.
 pub const GRACE: Duration = Duration::from_secs(15);
@@ -359,18 +366,15 @@ impl Guest {
         };
         let Some(first_bytes) = export.read(Channel::Main).await? else {
             return Err(match self.check_for_drive_failure(export.reply().await?) {
-                Reply::Refused(problem) => import::refused(&shown(&problem)),
-                reply => expect_done(reply)
-                    .err()
-                    .unwrap_or_else(|| reader::malformed(&"an empty export")),
+                Reply::Refused(problem) => refused(&shown(&problem)),
+                reply => expect_done(reply).err().unwrap_or_else(|| malformed(&"an empty export")),
             });
         };
         let stream = StreamReader::new(export.clone(), first_bytes);
         let masker = self.recorder.masker.clone();
-        let exported = blocking(move || {
-            import::import_withholding(&tenant.store, base, max_bytes, &masker, stream)
-        })
-        .await;
+        let exported =
+            blocking(move || import_withholding(&tenant.store, base, max_bytes, &masker, stream))
+                .await;
         // A drive that has failed may be why the export is malformed.
         export.reply_now().into_iter().for_each(|reply| _ = self.check_for_drive_failure(reply));
         let exported = exported?;
@@ -459,7 +463,7 @@ pub fn unexpected(reply: Reply) -> Error {
     match reply {
         Reply::Refused(reason) => Code::InvalidRequest.because(shown(&reason)),
         Reply::Failed(reason) => Code::GuestFailed.because(shown(&reason)),
-        Reply::DriveFailed => drives::write_failed(),
+        Reply::DriveFailed => write_failed(),
         _ => Error::violation("a reply fits no request"),
     }
 }

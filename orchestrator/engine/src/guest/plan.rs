@@ -4,20 +4,22 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use hotcell_api::{
+    Code, CommandSpec, DEFAULT_TEMPLATE, Error, Origin, Result, Routing, SandboxSpec, Start,
+    TemplateSettings, from_base64,
+};
+use hotcell_home::config::{self, MIN_DISK, drive_bytes};
 use hotcell_protocol::{Access, Command, ExportOptions, escape_start};
 use hotcell_runtime::Machine;
 use hotcell_store::{Digest, Node};
+use hotcell_sync::blocking;
 use serde::{Deserialize, Serialize};
 
 use crate::admission::Load;
-use crate::config::{self, MIN_DISK, drive_bytes};
 use crate::containment::Containment;
-use crate::model::{
-    CommandSpec, Origin, Routing, SandboxSpec, Start, TemplateSettings, from_base64,
-};
-use crate::template::{self, DEFAULT_TEMPLATE, Template};
-use crate::tenancy::GcPin;
-use crate::{Code, Engine, Error, Result, Tenant, blocking};
+use crate::engine::Engine;
+use crate::template::{self, Template, check_guest_size};
+use crate::tenancy::{GcPin, Tenant};
 
 /// A request must fit one frame to the guest.
 const MAX_COMMAND_BYTES: usize = 1 << 20;
@@ -113,7 +115,7 @@ impl Plan {
         let rules = &spec.ignore_rules;
         let texts = rules.files.iter().flat_map(|file| [&file.directory, &file.patterns]);
         check_size("ignore_rules", texts.chain([&rules.subdirectory]), MAX_IGNORE_RULE_BYTES)?;
-        template::check_size(spec.vcpus, spec.memory_mib)?;
+        check_guest_size(spec.vcpus, spec.memory_mib)?;
         let name = spec.template.as_deref().unwrap_or(DEFAULT_TEMPLATE);
         let template = engine.find_template(tenant, name)?;
         engine.require_trust(&template)?;

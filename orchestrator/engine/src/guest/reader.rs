@@ -1,13 +1,12 @@
 use std::io::{self, Cursor, Read};
 use std::sync::Arc;
 
+use hotcell_api::{Code, Error, Result};
 use hotcell_evidence::{MaskStream, Masker};
 use hotcell_protocol::Channel;
 use hotcell_protocol::host::Call;
 use hotcell_store::{Batch, Digest};
 use tokio::runtime::Handle;
-
-use crate::{Code, Error};
 
 /// A stream from the guest, for threads that write to the store. Closing the link unblocks it.
 /// Its errors wrap an [`Error`].
@@ -51,7 +50,7 @@ pub fn store_content(
     stream: &mut impl Read,
     (name, size): (&[u8], u64),
     masker: &Masker,
-) -> crate::Result<Option<Digest>> {
+) -> Result<Option<Digest>> {
     let mut content = Screened {
         source: stream.take(size),
         search: masker.stream(),

@@ -1,8 +1,7 @@
+use hotcell_api::Start;
 use hotcell_runtime::Cell;
 use tokio::sync::watch;
 use tokio_util::task::TaskTracker;
-
-use crate::model::Start;
 
 /// A VM that is ours alone. Dropping the lease destroys it, off the caller's path.
 pub struct Lease {

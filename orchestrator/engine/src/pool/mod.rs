@@ -10,22 +10,23 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
+use hotcell_api::{Code, Error, PoolStatus, Profile, Result, Start};
+use hotcell_home::Disk;
+use hotcell_home::config::drive_bytes;
 use hotcell_runtime::drive::Drive;
 use hotcell_runtime::{Cell, Container, Machine, OciRuntime, Priority, Runtime, Snapshot, Vm};
+use hotcell_sync::lock;
 use tokio::sync::{Notify, watch};
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-pub use self::allowance::{PoolRequest, share_out};
+pub(crate) use self::allowance::{PoolRequest, share_out};
 use self::demand::Demand;
-pub use self::lease::Lease;
-pub use self::target::Target;
-use crate::config::drive_bytes;
-use crate::disk::Disk;
-use crate::model::{PoolStatus, Profile, Start};
+pub(crate) use self::lease::Lease;
+pub(crate) use self::target::Target;
+use crate::engine::Engine;
 use crate::template::Template;
-use crate::{Code, Engine, Error, Result, lock};
 
 const LONGEST_BACKOFF: Duration = Duration::from_mins(5);
 /// After so many failed restores in a row, the snapshot itself is suspected and built again.

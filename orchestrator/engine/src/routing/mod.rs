@@ -6,12 +6,15 @@ mod scan;
 
 use std::sync::Arc;
 
-pub use self::offer::AvailableProfiles;
+use hotcell_api::{Code, Error, Profile, ProfileChoice, Result, Routing, Trust};
+use hotcell_sync::lock;
+
+pub(crate) use self::offer::AvailableProfiles;
 use self::policy::Risks;
-pub use self::scan::Scans;
+pub(crate) use self::scan::Scans;
+use crate::engine::Engine;
 use crate::guest::Plan;
-use crate::model::{Profile, ProfileChoice, Routing, Trust};
-use crate::{Code, Engine, Error, Result, Tenant, WorkClass, lock};
+use crate::tenancy::{Tenant, WorkClass};
 
 impl Engine {
     /// Work that needs a profile which the host lacks is refused, and never gets a weaker one.

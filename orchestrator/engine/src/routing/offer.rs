@@ -4,26 +4,9 @@ use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 
-use hotcell_runtime::host::{self, Finding};
-
-use crate::config::Host;
-use crate::model::Profile;
-use crate::{Code, Result, lock};
-
-impl Profile {
-    /// All that it needs of the host.
-    pub fn findings(self, home: &Path) -> Vec<Finding> {
-        match self.oci_runtime() {
-            Some(runtime) => host::container_findings(runtime, home),
-            None => host::microvm_findings(home),
-        }
-    }
-
-    pub fn require_of_host(self, home: &Path) -> anyhow::Result<()> {
-        let met = self.findings(home).into_iter().try_for_each(Finding::require);
-        met.map_err(|lack| anyhow::anyhow!("the profile {self} cannot run here: {lack}"))
-    }
-}
+use hotcell_api::{Code, Profile, Result};
+use hotcell_home::config::Host;
+use hotcell_sync::lock;
 
 pub struct AvailableProfiles {
     /// From the cheapest on.
@@ -57,7 +40,7 @@ impl AvailableProfiles {
         if lock(&self.proven).contains(&profile) {
             return Ok(());
         }
-        let met = profile.require_of_host(&self.home);
+        let met = hotcell_home::require_host_for(profile, &self.home);
         if let Err(lack) = met {
             return Err(Code::ProfileUnavailable.because(lack.to_string()));
         }

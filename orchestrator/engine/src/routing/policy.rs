@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use crate::model::{Profile, RiskSignal, Trust};
+use hotcell_api::{Profile, RiskSignal, Trust};
 
 #[derive(Debug, Clone)]
 pub struct Risks {

@@ -5,10 +5,10 @@ use std::io::Read;
 use std::ops::ControlFlow;
 use std::sync::Mutex;
 
+use hotcell_api::Result;
 use hotcell_protocol::{TreePath, escape_start};
 use hotcell_store::{Digest, Item, Kind, Node, Store, visit_changes};
-
-use crate::{Result, lock};
+use hotcell_sync::lock;
 
 const REMEMBERED_TREES: usize = 256;
 /// What is too much to read counts as a sign, so that padding hides nothing.

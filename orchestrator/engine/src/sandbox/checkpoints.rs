@@ -4,16 +4,19 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::SystemTime;
 
+use hotcell_api::{
+    CheckpointEntry, Code, Error, Result, Sandbox, SaveRequest, SnapshotKind, check_name, timestamp,
+};
+use hotcell_records::Table;
 use hotcell_runtime::{Checkpoint, Drives, Memory, random_hex, remove_path};
+use hotcell_sync::{blocking, lock};
 use serde::{Deserialize, Serialize};
 
-use super::{LiveSandbox, SandboxJob};
+use super::live::{LiveSandbox, SandboxJob};
 use crate::containment::LedgerRecorder;
+use crate::engine::Engine;
 use crate::guest::Guest;
-use crate::model::{CheckpointEntry, Sandbox, SaveRequest, timestamp};
-use crate::records::Table;
-use crate::tenancy::check_name;
-use crate::{Code, Engine, Error, Result, Tenant, blocking, lock};
+use crate::tenancy::Tenant;
 
 const MAX_CHECKPOINTS: usize = 32;
 
@@ -65,7 +68,7 @@ impl Engine {
                 )));
             }
             let taken = async {
-                let saved = live.save_now(request.snapshot.into()).await?;
+                let saved = live.save_now(memory_of_kind(request.snapshot)).await?;
                 live.make_durable(&saved).await?;
                 let edited = live.edit(|record, job| {
                     record.checkpoints.retain(|other| other.name != name);
@@ -219,4 +222,8 @@ impl LiveSandbox {
             tracing::error!(sandbox = self.id, %error, "cannot remove a checkpoint");
         }
     }
+}
+
+pub fn memory_of_kind(kind: SnapshotKind) -> Memory {
+    if kind == SnapshotKind::Full { Memory::Full } else { Memory::Diff }
 }

@@ -4,18 +4,20 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
+use hotcell_api::{Code, Command, CommandPage, CommandSpec, Error, Result, Run, RunState};
 use hotcell_protocol::host::{Call, Link};
 use hotcell_protocol::{Reply, Request};
+use hotcell_records::{Durability, Paging, Table, new_id};
+use hotcell_sync::lock;
 use serde::{Deserialize, Serialize};
 use tokio_util::sync::CancellationToken;
 
-use super::LiveSandbox;
+use super::live::LiveSandbox;
 use crate::containment::ProblemLog;
-use crate::execution::{Ending, Execution, ExitContext};
+use crate::engine::Engine;
+use crate::execution::{Ending, Execution, ExitContext, Follower, RunExt};
 use crate::guest::{ask, plan_command, unexpected, wire_command};
-use crate::model::{Command, CommandPage, CommandSpec, Run, RunState};
-use crate::records::{Durability, Paging, Table};
-use crate::{Code, Engine, Error, Follower, Result, Tenant, lock, new_id};
+use crate::tenancy::Tenant;
 
 const MAX_RUNNING_COMMANDS: usize = 128;
 

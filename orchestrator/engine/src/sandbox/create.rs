@@ -4,15 +4,22 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
+use hotcell_api::{
+    Code, CommandSpec, Error, Result, Sandbox, SandboxRequest, SandboxState, timestamp,
+};
+use hotcell_home::create_dir;
+use hotcell_records::{Durability, new_id};
+use hotcell_sync::lock;
+
 use super::checkpoints::CheckpointRef;
-use super::{E2bOptions, LiveSandbox, SandboxJob, labels};
+use super::labels;
+use super::live::{LiveSandbox, SandboxJob};
+use super::manner::E2bOptions;
 use crate::admission::{Load, Ticket};
 use crate::containment::{Filters, LedgerRecorder};
+use crate::engine::Engine;
 use crate::guest::{Guest, Plan, Workspace, check_env};
-use crate::home::create_dir;
-use crate::model::{CommandSpec, Sandbox, SandboxRequest, SandboxState, timestamp};
-use crate::records::Durability;
-use crate::{Code, Engine, Error, Result, Tenant, lock, new_id};
+use crate::tenancy::Tenant;
 
 const LEAST_IDLE: Duration = Duration::from_secs(1);
 

@@ -1,15 +1,15 @@
 //! The diffs of a sandbox. Each is a whole tree, so any two can be compared.
 
 use std::sync::Arc;
-use std::time::SystemTime;
 
+use hotcell_api::{Code, Diff, DiffPage, Result};
+use hotcell_records::{Durability, Paging};
 use hotcell_store::Digest;
 
-use super::LiveSandbox;
+use super::live::LiveSandbox;
+use crate::engine::Engine;
 use crate::guest::Exported;
-use crate::model::{Diff, DiffPage, Sandbox, timestamp};
-use crate::records::{Durability, Paging};
-use crate::{Code, Engine, Result, Tenant, WorkClass};
+use crate::tenancy::{Tenant, WorkClass};
 
 impl Engine {
     /// Takes a new diff, and lists its changes since the diff `since`, or else the base.
@@ -90,7 +90,7 @@ impl LiveSandbox {
     async fn record_diff(&self, exported: Exported, salvaged: bool) -> Result<Diff> {
         let _editing = self.editing.lock().await;
         let mut record = self.record();
-        let diff = record.next_diff(exported, salvaged);
+        let diff = record.next_diff(exported.tree, exported.notes, salvaged);
         let (tenant, saved) = (self.tenant.id.clone(), (diff.clone(), record.clone()));
         let bytes = self.engine.records.write(Durability::PowerLoss, move |tables| {
             let bytes = tables.insert_diff(&tenant, &saved.0)?;
@@ -100,27 +100,5 @@ impl LiveSandbox {
         self.record.send_replace(record);
         let _ = self.publish().await;
         Ok(diff)
-    }
-}
-
-impl Sandbox {
-    /// Makes it the last diff.
-    pub(super) fn next_diff(
-        &mut self,
-        Exported { tree, notes, .. }: Exported,
-        salvaged: bool,
-    ) -> Diff {
-        let number = self.last_diff.unwrap_or(0) + 1;
-        (self.last_diff, self.result) = (Some(number), Some(tree));
-        Diff {
-            diff: number,
-            sandbox: self.sandbox.clone(),
-            created_at: timestamp(SystemTime::now()),
-            base: self.base,
-            result: tree,
-            changes: None,
-            notes,
-            salvaged,
-        }
     }
 }

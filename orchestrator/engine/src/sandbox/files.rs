@@ -6,6 +6,10 @@ use std::time::{Duration, UNIX_EPOCH};
 
 use base64::Engine as _;
 use base64::prelude::BASE64_URL_SAFE_NO_PAD as CURSOR;
+use hotcell_api::{
+    Code, Error, FileChange, FileEntry, FileKind, FilePage, JsonPath, MAX_INPUT_BYTES, Result,
+    Scope, text_and_base64, timestamp,
+};
 use hotcell_protocol::export::take_record;
 use hotcell_protocol::files::{
     FileEvent, FileFault, FileInfo, FileOperation, FileRequest, MAX_METADATA_BYTES, Metadata,
@@ -14,14 +18,12 @@ use hotcell_protocol::files::{
 use hotcell_protocol::host::{Call, Link};
 use hotcell_protocol::limits::{MAX_NAME_BYTES, MAX_PATH_BYTES};
 use hotcell_protocol::{Channel, Reply, Request, escape_start};
+use hotcell_records::Paging;
 use hotcell_runtime::shown;
 
+use crate::engine::Engine;
 use crate::guest::{ask, guest_fault, unexpected, with_timeout};
-use crate::model::{
-    FileChange, FileEntry, FileKind, FilePage, JsonPath, text_and_base64, timestamp,
-};
-use crate::records::Paging;
-use crate::{Caller, Code, Engine, Error, MAX_INPUT_BYTES, Result};
+use crate::tenancy::Caller;
 
 /// The end of the year 9999, past which a time has no RFC 3339 form.
 const LAST_UNIX_MS: i64 = 253_402_300_799_999;
@@ -64,7 +66,7 @@ impl Engine {
     ) -> Result<Files> {
         let live = self.live_sandbox(&caller.tenant, sandbox).await?;
         // Files are not masked, and whoever may run commands could read the secrets anyway.
-        if caller.scope < crate::model::Scope::Run && live.plan.containment.policy.gives_secrets() {
+        if caller.scope < Scope::Run && live.plan.containment.policy.gives_secrets() {
             return Err(Code::Forbidden.because(
                 "the sandbox holds secrets, so its files need a key that may run commands",
             ));

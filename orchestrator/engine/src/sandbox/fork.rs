@@ -2,11 +2,18 @@
 
 use std::sync::Arc;
 
-use super::{LiveSandbox, RemoveOnDrop, SandboxJob, labels};
+use hotcell_api::{Code, ForkRequest, Result, Sandbox};
+use hotcell_records::new_id;
+use hotcell_sync::lock;
+
+use super::checkpoints::memory_of_kind;
+use super::create::RemoveOnDrop;
+use super::labels;
+use super::live::{LiveSandbox, SandboxJob};
 use crate::admission::Ticket;
 use crate::containment::LedgerRecorder;
-use crate::model::{ForkRequest, Sandbox};
-use crate::{Code, Engine, Result, Tenant, lock, new_id};
+use crate::engine::Engine;
+use crate::tenancy::Tenant;
 
 const MAX_COPIES: u32 = 64;
 
@@ -51,7 +58,7 @@ impl LiveSandbox {
         self.require_not_ending()?;
         let saved = match &request.checkpoint {
             Some(name) => self.named(name)?,
-            None => self.save_now(request.snapshot.into()).await?,
+            None => self.save_now(memory_of_kind(request.snapshot)).await?,
         };
         for ticket in tickets {
             engine.disk.require_room(saved.bytes)?;

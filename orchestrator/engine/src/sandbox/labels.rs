@@ -1,6 +1,6 @@
 use std::collections::BTreeMap;
 
-use crate::{Code, Result};
+use hotcell_api::{Code, Result};
 
 const MAX_LABELS: usize = 64;
 const MAX_NAME_BYTES: usize = 128;

@@ -3,18 +3,23 @@
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
+use hotcell_api::{
+    Code, Command, EndReason, Error, Result, Sandbox, SandboxState, time_until, timestamp, word,
+};
 use hotcell_evidence::ledger::Head;
 use hotcell_protocol::host::Link;
+use hotcell_records::Durability;
+use hotcell_sync::{blocking, lock};
 use tokio::time::{sleep, timeout};
 
-use super::live::Attached;
+use super::commands::CommandJob;
+use super::live::{Attached, LiveSandbox, SandboxJob};
 use super::pause::Cause;
-use super::{CommandJob, LiveSandbox, SandboxJob};
 use crate::containment::LedgerRecorder;
+use crate::engine::Engine;
 use crate::guest::{Exported, GRACE, Guest};
-use crate::model::{Command, EndReason, Sandbox, SandboxState, time_until, timestamp, word};
-use crate::records::Durability;
-use crate::{Code, Engine, Error, Tenant, lock};
+use crate::maintenance::remove_logs;
+use crate::tenancy::Tenant;
 
 /// The wall clock can jump, so no wait for an expiry is longer than this.
 const CLOCK_CHECK: Duration = Duration::from_secs(30);
@@ -133,7 +138,8 @@ impl LiveSandbox {
             ledger,
             ..self.record()
         };
-        let diff = last.map(|(exported, salvaged)| record.next_diff(exported, salvaged));
+        let diff = last
+            .map(|(exported, salvaged)| record.next_diff(exported.tree, exported.notes, salvaged));
         (record.state, record.ended_at) = (SandboxState::Ended, Some(timestamp(SystemTime::now())));
         (record.end_reason, record.error) = (Some(reason), error);
         self.tenant.discount_bytes(std::mem::take(&mut record.stored_bytes));
@@ -153,12 +159,12 @@ impl LiveSandbox {
         );
         let directory = self.tenant.paths.checkpoints_of(&self.id);
         if is_saved {
-            let _ = crate::blocking(move || Ok(hotcell_runtime::remove_path(&directory)?)).await;
+            let _ = blocking(move || Ok(hotcell_runtime::remove_path(&directory)?)).await;
         }
         let link = self.link();
         *lock(&self.attached) = Attached { link, ..Attached::default() };
         if self.moved.is_cancelled() {
-            let _ = crate::maintenance::remove_logs(&self.tenant.paths, &self.id);
+            let _ = remove_logs(&self.tenant.paths, &self.id);
         }
         let _ = self.publish().await;
         *lock(&self.trees) = None;
@@ -167,7 +173,7 @@ impl LiveSandbox {
         self.ended.cancel();
     }
 
-    async fn close_ledger(&self, last: Option<Exported>) -> crate::Result<Head> {
+    async fn close_ledger(&self, last: Option<Exported>) -> Result<Head> {
         let (recorder, base) = (self.recorder.clone(), self.plan.base);
         let note_diff = move || {
             let Some(Exported { tree, mut notes, .. }) = last else { return Ok(()) };
@@ -178,7 +184,7 @@ impl LiveSandbox {
             );
             Ok(())
         };
-        let noted = crate::blocking(note_diff).await;
+        let noted = blocking(note_diff).await;
         let (head, _) = self.recorder.close(Durability::PowerLoss).await?;
         noted.map(|()| head)
     }

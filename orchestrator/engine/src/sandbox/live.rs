@@ -5,9 +5,12 @@ use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
+use hotcell_api::{Code, Error, Profile, Result, Sandbox};
 use hotcell_protocol::LinkError;
 use hotcell_protocol::host::Link;
+use hotcell_records::Durability;
 use hotcell_runtime::Memory;
+use hotcell_sync::lock;
 use serde::{Deserialize, Serialize};
 use tokio::sync::{RwLock, watch};
 use tokio::time::{sleep, timeout};
@@ -15,16 +18,16 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use super::checkpoints::CheckpointRef;
+use super::commands::RunningCommand;
+use super::has_ended;
+use super::manner::E2bOptions;
 use super::ports::Connections;
 use super::usage::Samples;
-use super::{E2bOptions, RunningCommand, has_ended};
 use crate::admission::Ticket;
 use crate::containment::LedgerRecorder;
+use crate::engine::Engine;
 use crate::guest::{GRACE, Guest, Placement, Plan, may_be_root};
-use crate::model::{Profile, Sandbox};
-use crate::records::Durability;
-use crate::tenancy::GcPin;
-use crate::{Code, Engine, Error, Result, Tenant, lock};
+use crate::tenancy::{GcPin, Tenant};
 
 pub(super) const POLL: Duration = Duration::from_millis(20);
 

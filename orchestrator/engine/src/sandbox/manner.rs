@@ -3,13 +3,16 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use hotcell_api::{Result, Sandbox};
 use hotcell_protocol::Request;
+use hotcell_sync::lock;
 use serde::{Deserialize, Serialize};
 
-use super::{LiveSandbox, SandboxJob};
+use super::live::{LiveSandbox, SandboxJob};
+use crate::engine::Engine;
 use crate::guest::{ask, expect_done};
-use crate::model::Sandbox;
-use crate::{Engine, Result, Tenant, lock};
+use crate::template::SettingsExt;
+use crate::tenancy::Tenant;
 
 /// It is stored with the sandbox, and its forks have it too.
 #[derive(Clone, Default, Serialize, Deserialize)]

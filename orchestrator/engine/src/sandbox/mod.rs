@@ -19,28 +19,34 @@ mod snapshots;
 mod usage;
 
 use std::sync::Arc;
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
+use hotcell_api::{
+    Code, Error, Profile, Result, Rule, Sandbox, SandboxPage, SandboxState, SandboxUpdate,
+    timestamp,
+};
 use hotcell_protocol::Request;
+use hotcell_records::{Paging, REMOVALS};
+use hotcell_sync::{blocking, lock};
 use tokio::time::timeout;
 
 pub(crate) use self::commands::CommandJob;
 pub use self::commands::RunningCommand;
 pub use self::create::CreateSandbox;
-use self::create::RemoveOnDrop;
 pub use self::files::{FileReader, FileWriter, Files, Watcher};
 pub(crate) use self::live::{LiveSandbox, SandboxJob};
 pub use self::manner::{ActiveSandbox, E2bOptions, ExpiryPause};
-pub(crate) use self::moving::needs;
+pub(crate) use self::moving::sandbox_dependencies;
 pub use self::passes::is_same;
 pub use self::snapshots::Snapshot;
 pub use self::usage::Sample;
 use crate::admission::{Load, Ticket};
 use crate::containment::Filters;
+use crate::engine::Engine;
+use crate::fleet::IndexedWork;
 use crate::guest::{Guest, Plan, Workspace, expect_done, may_be_root};
-use crate::model::{Profile, Rule, Sandbox, SandboxPage, SandboxState, SandboxUpdate, timestamp};
-use crate::records::Paging;
-use crate::{Code, Engine, Error, Result, Tenant, lock};
+use crate::template::SettingsExt;
+use crate::tenancy::Tenant;
 
 fn has_ended(id: &str) -> Error {
     Code::Conflict.because(format!(
@@ -209,7 +215,7 @@ impl Engine {
     pub async fn remove_sandbox(self: &Arc<Self>, tenant: &Arc<Tenant>, id: &str) -> Result<()> {
         self.stop_awaiting_host(tenant, id).await?;
         let Sandbox { sandbox: id, ended_at, .. } = self.sandbox(tenant, id).await?;
-        let is_elsewhere = |it: crate::fleet::IndexedWork| it.holder != self.host_name();
+        let is_elsewhere = |it: IndexedWork| it.holder != self.host_name();
         if ended_at.is_none()
             && self.fleet.as_ref().and_then(|it| it.work_index.get(&id)).is_some_and(is_elsewhere)
         {
@@ -222,8 +228,8 @@ impl Engine {
                 live.end(false).await?;
             }
             let forgetter = engine.clone();
-            crate::blocking(move || forgetter.forget_sandbox(&owner, &id)).await?;
-            engine.publish_batch(crate::records::REMOVALS).await
+            blocking(move || forgetter.forget_sandbox(&owner, &id)).await?;
+            engine.publish_batch(REMOVALS).await
         })
         .await
     }
@@ -267,22 +273,5 @@ impl Engine {
             )));
         }
         Ok(lifetime)
-    }
-}
-
-impl Sandbox {
-    /// Its lifetime does not run while it is paused.
-    fn own_now(&self) -> SystemTime {
-        self.paused_at
-            .as_deref()
-            .and_then(|at| humantime::parse_rfc3339(at).ok())
-            .unwrap_or_else(SystemTime::now)
-    }
-
-    /// Lets what was left of its lifetime at its pause count from now.
-    fn restart_clock(&mut self, if_none_is_left: Duration) {
-        let end = humantime::parse_rfc3339(&self.expires_at).ok();
-        let left = end.and_then(|end| end.duration_since(self.own_now()).ok());
-        self.expires_at = timestamp(SystemTime::now() + left.unwrap_or(if_none_is_left));
     }
 }

@@ -4,18 +4,25 @@
 
 use std::sync::Arc;
 
-use super::{ActiveSandbox, CommandJob, LiveSandbox, SandboxJob};
+use hotcell_api::{Code, Command, Diff, Profile, Result, Sandbox, time_until};
+use hotcell_home::create_dir;
+use hotcell_records::{Paging, Table, Unfinished};
+use hotcell_sync::{blocking, lock};
+
+use super::commands::CommandJob;
+use super::live::{LiveSandbox, SandboxJob};
+use super::manner::ActiveSandbox;
+use crate::engine::Engine;
 use crate::execution::Log;
 use crate::fleet::{
-    Dependencies, Fleet, IndexedWork, Peer, Row, SandboxInfo, WorkInfo, skip_unless_outage,
+    Dependencies, Fleet, Heartbeat, IndexedWork, Peer, Row, SandboxInfo, WorkInfo,
+    skip_unless_outage,
 };
 use crate::maintenance::remove_logs;
-use crate::model::{Command, Diff, Profile, Sandbox, time_until};
-use crate::records::{Paging, Table, Unfinished};
-use crate::{Code, Engine, Result, Tenant, blocking, lock};
+use crate::tenancy::Tenant;
 
 /// What a sandbox names. `machine` is this host's kind.
-pub fn needs(tenant: &Tenant, row: &Row, machine: &str) -> Result<Dependencies> {
+pub fn sandbox_dependencies(tenant: &Tenant, row: &Row, machine: &str) -> Result<Dependencies> {
     let (record, paths) = (row.record::<Sandbox>()?, &tenant.paths);
     let ledger = paths.ledger_of(&record.sandbox);
     let Some(job) = row.job::<SandboxJob>()? else {
@@ -119,7 +126,7 @@ impl Engine {
             .open_peers()
             .into_iter()
             .filter(|_| post.is_paused && !(is_open && is_fit));
-        let fits = |it: &(Peer, _)| matches!(&it.1, crate::fleet::Heartbeat { machine, profiles, .. } if can_restore(machine) && profiles.contains(&post.profile));
+        let fits = |it: &(Peer, _)| matches!(&it.1, Heartbeat { machine, profiles, .. } if can_restore(machine) && profiles.contains(&post.profile));
         peers.find(fits).map(|(peer, _)| peer)
     }
 
@@ -163,7 +170,7 @@ impl Engine {
                 }
                 fetched => fetched?,
             }
-            crate::home::create_dir(&paths.logs_of(&id), 0o700)?;
+            create_dir(&paths.logs_of(&id), 0o700)?;
             // Its holder may have been lost between publishing a diff and publishing its number.
             let newest = Paging::new(None, Some(1))?;
             let last: Option<Diff> =

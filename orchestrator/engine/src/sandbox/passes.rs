@@ -1,10 +1,13 @@
 //! A pass stands for one key in one sandbox. It is worked out, never stored, so it holds through
 //! pauses and restarts, and ends with its key.
 
+use hotcell_api::Result;
+use hotcell_sync::lock;
 use serde_json::{Value, json};
 
-use super::E2bOptions;
-use crate::{Caller, Engine, Result, lock};
+use super::manner::E2bOptions;
+use crate::engine::Engine;
+use crate::tenancy::Caller;
 
 const MAX_TOKEN_HOLDERS: usize = 16;
 

@@ -4,18 +4,21 @@ use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
+use hotcell_api::{
+    Code, Error, Result, ResumeRequest, Sandbox, SandboxState, SaveRequest, time_until, timestamp,
+    word,
+};
 use hotcell_runtime::{Drives, Memory};
+use hotcell_sync::lock;
 use tokio::time::sleep;
 
-use super::checkpoints::CheckpointRef;
-use super::live::Attached;
-use super::{ExpiryPause, LiveSandbox, SandboxJob};
+use super::checkpoints::{CheckpointRef, memory_of_kind};
+use super::live::{Attached, LiveSandbox, SandboxJob};
+use super::manner::ExpiryPause;
 use crate::admission::Ticket;
+use crate::engine::Engine;
 use crate::guest::{Exported, Guest};
-use crate::model::{
-    ResumeRequest, Sandbox, SandboxState, SaveRequest, SnapshotKind, time_until, timestamp,
-};
-use crate::{Code, Engine, Error, Result, Tenant, lock};
+use crate::tenancy::Tenant;
 
 /// After a pause on idleness has failed.
 const RETRY_PAUSE: Duration = Duration::from_secs(30);
@@ -30,12 +33,6 @@ pub(super) enum Cause<'a> {
     Failure(&'a Error),
 }
 
-impl From<SnapshotKind> for Memory {
-    fn from(kind: SnapshotKind) -> Self {
-        if kind == SnapshotKind::Full { Self::Full } else { Self::Diff }
-    }
-}
-
 impl Engine {
     /// Returns once it would survive the loss of the host. For one that is paused it does nothing.
     pub async fn pause_sandbox(
@@ -45,7 +42,7 @@ impl Engine {
         request: SaveRequest,
     ) -> Result<Sandbox> {
         let live = self.live_sandbox(tenant, id).await?;
-        let memory = live.memory_to_keep(request.snapshot.into(), request.allow_secrets);
+        let memory = live.memory_to_keep(memory_of_kind(request.snapshot), request.allow_secrets);
         let paused = self.run_detached(tenant, live.clone().pause(memory, Cause::Request)).await?;
         let _ = live.publish().await;
         self.publish_batch(id).await.map(|()| paused)
@@ -217,7 +214,7 @@ impl LiveSandbox {
             } else if let Err(error) = self.engine.run_detached(&self.tenant, pause()).await {
                 tracing::warn!(
                     sandbox = self.id,
-                    code = crate::model::word(error.code),
+                    code = word(error.code),
                     "cannot pause an idle sandbox"
                 );
                 sleep(RETRY_PAUSE).await;

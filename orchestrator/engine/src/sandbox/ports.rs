@@ -4,17 +4,19 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use hotcell_api::{Code, Error, ExposedPort, Exposure, Result};
 use hotcell_protocol::host::{Call, Link};
 use hotcell_protocol::{Channel, Request};
+use hotcell_sync::lock;
 use tokio::io::{AsyncReadExt, AsyncWriteExt, DuplexStream, duplex, split};
 use tokio::sync::Semaphore;
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
-use super::LiveSandbox;
+use super::live::LiveSandbox;
+use crate::engine::Engine;
 use crate::guest::{GRACE, with_timeout};
-use crate::model::{ExposedPort, Exposure};
-use crate::{Code, Engine, Error, Result, Tenant, lock};
+use crate::tenancy::Tenant;
 
 const QUIET_CHECK: Duration = Duration::from_secs(5);
 const MAX_PORTS: usize = 32;

@@ -5,17 +5,18 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::{Instant, SystemTime};
 
+use hotcell_api::{Code, Error, Result, Sandbox, timestamp};
 use hotcell_protocol::host::Link;
 use hotcell_runtime::{Memory, remove_path};
+use hotcell_sync::{blocking, lock};
 use tokio::time::sleep;
 
-use super::LiveSandbox;
 use super::checkpoints::CheckpointRef;
-use super::live::{Attached, POLL};
+use super::live::{Attached, LiveSandbox, POLL};
 use super::pause::{Cause, mark_paused};
+use crate::engine::Engine;
 use crate::guest::GRACE;
-use crate::model::{Sandbox, timestamp};
-use crate::{Code, Engine, Error, Result, Tenant, blocking, lock};
+use crate::tenancy::Tenant;
 
 impl LiveSandbox {
     /// Pauses it with its processes if it can, and else with its files alone.
@@ -80,7 +81,7 @@ impl LiveSandbox {
             if let Some(guest) = guest {
                 guest.release().await?;
             }
-            blocking(move || Ok(checkpoint.publish_batch()?)).await
+            blocking(move || Ok(checkpoint.settle()?)).await
         };
         match settled.await {
             Ok(bytes) => saved.bytes = bytes,

@@ -3,17 +3,20 @@
 use std::sync::Arc;
 use std::time::SystemTime;
 
+use hotcell_api::{Code, Error, Result, Sandbox, Trust, timestamp};
+use hotcell_records::{Durability, Paging, Record, Table, new_id};
 use hotcell_runtime::{Checkpoint, Memory, remove_path};
 use hotcell_store::Digest;
+use hotcell_sync::{blocking, lock};
 use serde::{Deserialize, Serialize};
 
-use super::{CreateSandbox, LiveSandbox, SandboxJob};
+use super::create::CreateSandbox;
+use super::live::{LiveSandbox, SandboxJob};
 use crate::containment::LedgerRecorder;
+use crate::engine::Engine;
 use crate::fleet::Dependencies;
 use crate::guest::Guest;
-use crate::model::{Sandbox, Trust, timestamp};
-use crate::records::{Durability, Paging, Record, Table};
-use crate::{Caller, Code, Engine, Result, Tenant, blocking, lock, new_id};
+use crate::tenancy::{Caller, Tenant};
 
 const MAX_SNAPSHOTS: usize = 1000;
 const MAX_NAME_BYTES: usize = 128;
@@ -168,7 +171,7 @@ impl Engine {
         if let Some(live) = made.0.clone().filter(|_| !snapshot.keeps_processes) {
             self.run_detached(tenant, live.restart_processes()).await?;
         }
-        made.claim().ok_or_else(crate::Error::stopping)
+        made.claim().ok_or_else(Error::stopping)
     }
 
     /// Removes what a daemon that died has left without a record.

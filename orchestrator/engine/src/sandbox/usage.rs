@@ -4,12 +4,15 @@ use std::collections::VecDeque;
 use std::convert::Infallible;
 use std::time::{Duration, SystemTime};
 
+use hotcell_api::Result;
 use hotcell_protocol::{Reply, Request, Usage};
+use hotcell_sync::lock;
 use tokio::time::{sleep, timeout};
 
-use super::LiveSandbox;
+use super::live::LiveSandbox;
+use crate::engine::Engine;
 use crate::guest::{GRACE, ask};
-use crate::{Engine, Result, Tenant, lock};
+use crate::tenancy::Tenant;
 
 const PERIOD: Duration = Duration::from_secs(5);
 /// A client that asks gets a new sample, unless the last is younger.

@@ -2,14 +2,17 @@
 
 use std::sync::Arc;
 
+use hotcell_api::{Code, Outcome, Result, RunState, Task};
+use hotcell_records::Table;
+use hotcell_sync::lock;
 use tokio::sync::watch;
 
-use super::{FinalResult, TaskJob, needs};
+use super::queueing::task_dependencies;
+use super::{FinalResult, TaskJob};
 use crate::admission::Load;
+use crate::engine::Engine;
 use crate::fleet::{Fleet, IndexedWork, Peer, TaskInfo, WorkInfo, skip_unless_outage, token};
-use crate::model::{Outcome, RunState, Task};
-use crate::records::Table;
-use crate::{Code, Engine, Result, Tenant, lock};
+use crate::tenancy::Tenant;
 
 /// Follows an unfinished task from host to host.
 pub struct TaskWatcher {
@@ -238,8 +241,9 @@ impl FinalResult {
             };
             row.set(&task, &())?;
             row.content.evidence = self.evidence.as_ref().map(serde_json::to_string).transpose()?;
-            let _uploading =
-                fleet.upload_dependencies(tenant, &mut row, needs(tenant, &task)).await?;
+            let _uploading = fleet
+                .upload_dependencies(tenant, &mut row, task_dependencies(tenant, &task))
+                .await?;
             if fleet.swap(Table::Task, id, Some(row), replica.revision).await? {
                 if let Some(receipt) = receipt {
                     fleet.queue.finish(&receipt).await;

@@ -3,11 +3,12 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
+use hotcell_api::{Code, Outcome, Result, Task, Timings, timestamp};
 use serde::Serialize;
 use utoipa::ToSchema;
 
-use crate::model::{Outcome, Task, Timings, timestamp};
-use crate::{Code, Engine, Result, Tenant};
+use crate::engine::Engine;
+use crate::tenancy::Tenant;
 
 const MIN_WINDOW_MS: u64 = 60_000;
 const MAX_WINDOW_MS: u64 = 366 * 86_400_000;

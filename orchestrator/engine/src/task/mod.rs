@@ -10,20 +10,22 @@ mod search;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use hotcell_api::{Code, CommandSpec, Error, Result, Routing, Run, RunState, Task, TaskRequest};
+use hotcell_records::{Durability, Table, new_id};
+use hotcell_sync::{blocking, lock};
 use serde::{Deserialize, Serialize};
 
 pub use self::holding::{TaskLocation, TaskWatcher};
 pub use self::latency::Latency;
 pub(crate) use self::life::TaskRunner;
-pub(crate) use self::queueing::needs;
+pub(crate) use self::queueing::task_dependencies;
 pub use self::search::TaskSearch;
 use crate::containment::LedgerRecorder;
+use crate::engine::Engine;
 use crate::evidence::Evidence;
-use crate::execution::Execution;
+use crate::execution::{Execution, Follower};
 use crate::guest::{Exported, Placement, Plan, may_be_root, plan_command};
-use crate::model::{CommandSpec, Routing, Run, RunState, Task, TaskRequest};
-use crate::records::{Durability, Table};
-use crate::{Code, Engine, Error, Follower, Result, Tenant, WorkClass, blocking, lock, new_id};
+use crate::tenancy::{Tenant, WorkClass};
 
 pub const MAX_IDEMPOTENCY_KEY_BYTES: usize = 255;
 /// A request takes one more place in the queue for each of these, which bounds the queue's memory.
@@ -213,7 +215,8 @@ impl Engine {
             && let Some(result) = task.result
         {
             let _trees = tenant.fetch_to_read(&[task.base, result], &[]).await?;
-            let describe = move |tenant: &Tenant| task.describe_changes(tenant).map(|()| task);
+            let describe =
+                move |tenant: &Tenant| describe_changes(&mut task, tenant).map(|()| task);
             execution.publish(tenant.compute(WorkClass::Long, describe).await?);
         }
         Ok(execution)
@@ -322,22 +325,14 @@ fn owning(task: &Arc<Execution<Task>>) -> Follower<Task> {
     follower
 }
 
-impl Task {
-    /// The objects that it names.
-    pub(crate) fn roots(&self) -> Vec<hotcell_store::Digest> {
-        let artifacts = self.artifacts.iter().map(|artifact| artifact.digest);
-        [self.base].into_iter().chain(self.git_dir).chain(self.result).chain(artifacts).collect()
-    }
+fn take_diff(task: &mut Task, Exported { tree, mut notes, .. }: Exported) {
+    notes.withheld.extend(task.notes.withheld.drain(..).filter(|file| file.artifact));
+    (task.result, task.notes) = (Some(tree), notes);
+}
 
-    fn take_diff(&mut self, Exported { tree, mut notes, .. }: Exported) {
-        notes.withheld.extend(self.notes.withheld.drain(..).filter(|file| file.artifact));
-        (self.result, self.notes) = (Some(tree), notes);
+fn describe_changes(task: &mut Task, tenant: &Tenant) -> Result<()> {
+    if let Some(result) = task.result {
+        task.changes = Some(task.notes.describe(&tenant.store, task.base, result)?);
     }
-
-    fn describe_changes(&mut self, tenant: &Tenant) -> Result<()> {
-        if let Some(result) = self.result {
-            self.changes = Some(self.notes.describe(&tenant.store, self.base, result)?);
-        }
-        Ok(())
-    }
+    Ok(())
 }

@@ -5,17 +5,20 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use hotcell_api::{Code, Result, RunState, Task};
 use hotcell_fleet::Delivery;
+use hotcell_records::Table;
+use hotcell_sync::{blocking, lock};
 use tokio::time::{sleep, timeout};
 
-use super::{Submitted, TaskJob, TaskRunner};
-use crate::admission::{Load, Ticket};
+use super::life::TaskRunner;
+use super::{Submitted, TaskJob};
+use crate::admission::{Load, Ticket, places_taken};
 use crate::containment::LedgerRecorder;
-use crate::execution::Execution;
+use crate::engine::Engine;
+use crate::execution::{Execution, Log};
 use crate::fleet::{Dependencies, Fleet, IndexedWork, Row, TaskInfo, WorkInfo, token};
-use crate::model::{RunState, Task};
-use crate::records::Table;
-use crate::{Code, Engine, Result, Tenant, blocking, lock};
+use crate::tenancy::Tenant;
 
 /// For a host that has the template and the repository to take the task.
 const HAND_BACK_PAUSE: Duration = Duration::from_millis(50);
@@ -67,7 +70,7 @@ impl Engine {
         let taken = fleet.work_index.places(&tenant.id);
         let would_wait = taken > 0 || fleet.require_quota(tenant, load).is_err();
         if would_wait && taken + places > limit {
-            return Err(crate::admission::places_taken(limit));
+            return Err(places_taken(limit));
         }
 
         let post = TaskInfo {
@@ -371,8 +374,8 @@ async fn push_again(fleet: &Fleet, tenant: &str, count: usize) -> Result<()> {
 }
 
 /// What a finished task names.
-pub fn needs(tenant: &Tenant, task: &Task) -> Dependencies {
-    let mut logs = crate::execution::Log::all_paths(&tenant.paths.logs_of(&task.task));
+pub fn task_dependencies(tenant: &Tenant, task: &Task) -> Dependencies {
+    let mut logs = Log::all_paths(&tenant.paths.logs_of(&task.task));
     logs.push(tenant.paths.ledger_of(&task.task));
     Dependencies {
         trees: [task.base].into_iter().chain(task.git_dir).collect(),

@@ -1,13 +1,14 @@
 //! What a receipt says. `docs/evidence.md` lists it for users; fields may be added, and none may change.
 
+use hotcell_api::{Result, Task, TaskRequest};
 use hotcell_evidence::digest;
 use hotcell_evidence::receipt::{Envelope, Subject};
 use serde_json::json;
 
 use super::TaskJob;
+use crate::engine::Engine;
 use crate::evidence::Evidence;
-use crate::model::{Task, TaskRequest};
-use crate::{Engine, Result, Tenant};
+use crate::tenancy::Tenant;
 
 impl TaskJob {
     /// `None` for a task whose ledger could not be written.

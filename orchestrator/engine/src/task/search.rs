@@ -1,8 +1,11 @@
 //! Lists of tasks.
 
-use crate::model::{RunState, Task, TaskPage, word};
-use crate::records::Paging;
-use crate::{Code, Engine, Result, Tenant, lock};
+use hotcell_api::{Code, Result, RunState, Task, TaskPage, word};
+use hotcell_records::Paging;
+use hotcell_sync::lock;
+
+use crate::engine::Engine;
+use crate::tenancy::Tenant;
 
 const MAX_SEARCH_CHARACTERS: usize = 200;
 /// A page of a search ends early once it has looked at this much.

@@ -6,21 +6,26 @@ use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::sync::Arc;
 
+use hotcell_api::{
+    BuildEvent, Code, DEFAULT_TEMPLATE, Error, ImageLayer, Result, TemplateRequest, TemplateStatus,
+};
+use hotcell_home::create_dir;
 use hotcell_image::{Compression, Limits};
+use hotcell_records::Durability;
 use hotcell_runtime::remove_path;
 use hotcell_runtime::seal::Sealed;
+use hotcell_sync::{blocking, lock};
 use tokio::sync::mpsc;
 
+use super::settings::SettingsExt;
+use super::steps::check_step;
 use super::unpack::UnpackJob;
 use super::{
-    DEFAULT_TEMPLATE, MANIFEST_VERSION, Manifest, ROOT_FILE, STEPS_FILE, Template, TemplateRecord,
-    layer_file,
+    MANIFEST_VERSION, Manifest, ROOT_FILE, STEPS_FILE, Template, TemplateRecord, layer_file,
 };
+use crate::engine::Engine;
 use crate::guest::Size;
-use crate::home::create_dir;
-use crate::model::{BuildEvent, ImageLayer, TemplateRequest, TemplateStatus};
-use crate::records::Durability;
-use crate::{Caller, Code, Engine, Error, Result, Tenant, blocking, lock};
+use crate::tenancy::{Caller, GcPin, Tenant};
 
 const MAX_STEPS: usize = 128;
 const MAX_TEMPLATES: usize = 256;
@@ -106,7 +111,7 @@ impl Engine {
         &self,
         tenant: &Arc<Tenant>,
         request: &TemplateRequest,
-    ) -> Result<crate::tenancy::GcPin> {
+    ) -> Result<GcPin> {
         request.settings.check(&self.config.tasks)?;
         let too_many = |limit: usize, what: &str| {
             Err(Code::LimitExceeded.because(format!("at most {limit} {what}")))
@@ -119,7 +124,7 @@ impl Engine {
             return too_many(MAX_TEMPLATES, "templates can be a tenant's; remove one");
         }
         for (step, number) in request.steps.iter().zip(1..) {
-            step.check(&request.settings, &self.config.tasks)
+            check_step(step, &request.settings, &self.config.tasks)
                 .map_err(|error| error.code.because(format!("step {number}: {error}")))?;
         }
         let trees: Vec<_> =

@@ -4,17 +4,24 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex};
 
 use bytesize::ByteSize;
+use hotcell_api::{
+    Code, DEFAULT_TEMPLATE, PoolStatus, Profile, Result, TemplatePage, TemplateSettings,
+    TemplateStatus,
+};
+use hotcell_home::config::{self, drive_bytes};
 use hotcell_protocol::escape_start;
+use hotcell_records::Paging;
 use hotcell_runtime::{BuiltIn, Machine, remove_path};
 use hotcell_store::Digest;
+use hotcell_sync::lock;
 
 use super::pools::Pools;
+use super::settings::SettingsExt;
 use super::{MANIFEST_VERSION, Manifest, Template, TemplateRecord};
-use crate::config::drive_bytes;
+use crate::engine::Engine;
 use crate::guest::Size;
-use crate::model::{PoolStatus, Profile, TemplatePage, TemplateSettings, TemplateStatus};
 use crate::pool::{Pool, PoolState};
-use crate::{Code, Engine, Paging, Result, Tenant, lock};
+use crate::tenancy::Tenant;
 
 /// The id of the owner, and the digest.
 pub(super) type TemplateKey = (String, Digest);
@@ -168,14 +175,14 @@ impl Engine {
     }
 
     /// Any other has the size of `base` unless it has its own, and no warm VMs until it is used.
-    pub(super) fn configured(&self, template: &Template) -> crate::config::Template {
+    pub(super) fn configured(&self, template: &Template) -> config::Template {
         let of = |name: &str| self.config.templates.get(name).cloned().unwrap_or_default();
-        let (base, title) = (of(super::DEFAULT_TEMPLATE), template.title());
-        if !template.is_built_in() || title == super::DEFAULT_TEMPLATE {
+        let (base, title) = (of(DEFAULT_TEMPLATE), template.title());
+        if !template.is_built_in() || title == DEFAULT_TEMPLATE {
             return base;
         }
         let own = of(&title);
-        crate::config::Template {
+        config::Template {
             pool: own.pool.or(Some(0)),
             max_pool: own.max_pool.or(base.max_pool.filter(|_| own.pool.is_none())),
             vcpus: own.vcpus.or(base.vcpus),

@@ -8,7 +8,7 @@ mod settings;
 mod sharing;
 mod signatures;
 mod steps;
-pub mod unpack;
+mod unpack;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -16,22 +16,20 @@ use std::sync::Mutex;
 use std::sync::atomic::AtomicBool;
 use std::time::SystemTime;
 
+use hotcell_api::{Result, Signature, TemplateSettings};
+use hotcell_records::Record;
 use hotcell_runtime::assets::{ROOT_FILE, STEPS_FILE};
 use hotcell_runtime::seal::Sealed;
 use hotcell_store::Digest;
+use hotcell_sync::lock;
 use serde::{Deserialize, Serialize};
 
-pub use self::catalog::Catalog;
-pub use self::settings::check_size;
-pub use self::sharing::needs;
-pub use self::signatures::parse_public_key;
-use crate::model::{Signature, TemplateSettings};
-use crate::records::Record;
-use crate::{Result, lock};
+pub(crate) use self::catalog::Catalog;
+pub(crate) use self::settings::{SettingsExt, check_guest_size};
+pub(crate) use self::sharing::template_dependencies;
+pub(crate) use self::unpack::UnpackJob;
+pub use self::unpack::{UNPACK_COMMAND, unpack_confined};
 
-pub const DEFAULT_TEMPLATE: &str = "base";
-/// `base`, with what the users of E2B expect.
-pub const E2B_TEMPLATE: &str = "e2b";
 const MANIFEST_VERSION: u32 = 1;
 
 /// All that a template is. Its digest is that of this JSON, and is kept, not worked out again.

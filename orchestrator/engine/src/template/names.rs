@@ -3,13 +3,14 @@
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
+use hotcell_api::{Code, NameRequest, Result, TemplateStatus, age_of, check_name, timestamp};
+use hotcell_records::Durability;
 use hotcell_runtime::remove_path;
+use hotcell_sync::{blocking, lock};
 
 use super::{Manifest, Template, TemplateRecord};
-use crate::model::{NameRequest, TemplateStatus, age_of, timestamp};
-use crate::records::Durability;
-use crate::tenancy::check_name;
-use crate::{Caller, Code, Engine, Result, Tenant, blocking, lock};
+use crate::engine::Engine;
+use crate::tenancy::{Caller, Tenant};
 
 /// How long a template without a name is kept, to be signed, named, or gone back to.
 const GRACE: Duration = Duration::from_hours(1);

@@ -7,14 +7,15 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use bytesize::ByteSize;
+use hotcell_api::{Code, DEFAULT_TEMPLATE, Profile, Result};
+use hotcell_sync::{Charge, lock};
 
 use super::Template;
 use super::catalog::TemplateKey;
+use crate::engine::Engine;
 use crate::guest::{Plan, Size};
-use crate::model::Profile;
 use crate::pool::{Pool, PoolRequest, Target, share_out};
-use crate::tenancy::Charge;
-use crate::{Code, Engine, Result, Tenant, lock};
+use crate::tenancy::Tenant;
 
 /// For each tenant: other sizes, and templates without a name.
 const MAX_POOLS_ON_DEMAND: usize = 8;
@@ -72,7 +73,7 @@ impl Engine {
     /// For VMs that must never have run a tenant's code.
     pub(crate) fn clean_pool(&self) -> Result<Arc<Pool>> {
         let built_in = self.catalog.of("").into_iter();
-        let template = built_in.min_by_key(|template| template.title() != super::DEFAULT_TEMPLATE);
+        let template = built_in.min_by_key(|template| template.title() != DEFAULT_TEMPLATE);
         let template =
             template.ok_or_else(|| Code::Internal.because("there is no built-in template"))?;
         let size = self.size_of(&template, None, None);
@@ -217,7 +218,7 @@ impl Engine {
         let (least, most) = if template.is_built_in() {
             let wanted = self.configured(template);
             let least = wanted.pool.unwrap_or(wanted.max_pool.unwrap_or(usual).min(usual));
-            let waits_for_use = least == 0 && template.title() != super::DEFAULT_TEMPLATE;
+            let waits_for_use = least == 0 && template.title() != DEFAULT_TEMPLATE;
             (least, wanted.max_pool.or(waits_for_use.then_some(usual)))
         } else {
             let least = lock(&template.record).names.values().copied().max();

@@ -2,19 +2,18 @@
 
 use std::time::Duration;
 
+use hotcell_api::{Code, CommandSpec, Result, TemplateSettings};
+use hotcell_home::config::Tasks;
 use hotcell_protocol::Command;
 use hotcell_runtime::{Readiness, Service};
 
-use crate::config::Tasks;
 use crate::guest::{check_env, plan_command, wire_command};
-use crate::model::{CommandSpec, TemplateSettings};
-use crate::{Code, Result};
 
 const MAX_SETTINGS_BYTES: usize = 32 << 10;
 const DEFAULT_TIMEOUT: Duration = Duration::from_mins(1);
 const MAX_READY_TIMEOUT: Duration = Duration::from_mins(30);
 
-pub fn check_size(vcpus: Option<u8>, memory_mib: Option<u32>) -> Result<()> {
+pub fn check_guest_size(vcpus: Option<u8>, memory_mib: Option<u32>) -> Result<()> {
     if vcpus.is_some_and(|vcpus| !(1..=32).contains(&vcpus))
         || memory_mib.is_some_and(|mib| !(192..=1 << 20).contains(&mib))
     {
@@ -24,26 +23,26 @@ pub fn check_size(vcpus: Option<u8>, memory_mib: Option<u32>) -> Result<()> {
     Ok(())
 }
 
-impl TemplateSettings {
-    pub(super) fn over(self, parent: &Self) -> Self {
-        let parent = parent.clone();
-        // A new service is not ready when the old one is.
-        let ready = self.ready.or(parent.ready.filter(|_| self.start.is_none()));
-        Self {
-            vcpus: self.vcpus.or(parent.vcpus),
-            memory_mib: self.memory_mib.or(parent.memory_mib),
-            env: parent.env.into_iter().chain(self.env).collect(),
-            user: self.user.or(parent.user),
-            directory: self.directory.or(parent.directory),
-            start: self.start.or(parent.start),
-            ready,
-            on_claim: self.on_claim.or(parent.on_claim),
-        }
-    }
+pub trait SettingsExt {
+    fn check(&self, limits: &Tasks) -> Result<()>;
 
-    pub(super) fn check(&self, limits: &Tasks) -> Result<()> {
+    fn service(&self, limits: &Tasks) -> Result<Service>;
+
+    fn claim_command(&self, limits: &Tasks) -> Result<Option<Command>>;
+
+    /// One of the template's own commands, which needs no workspace.
+    fn own_command(
+        &self,
+        argv: &[String],
+        timeout: Option<Duration>,
+        limits: &Tasks,
+    ) -> Result<Command>;
+}
+
+impl SettingsExt for TemplateSettings {
+    fn check(&self, limits: &Tasks) -> Result<()> {
         let refuse = |words: &str| Err(Code::InvalidRequest.because(words));
-        check_size(self.vcpus, self.memory_mib)?;
+        check_guest_size(self.vcpus, self.memory_mib)?;
         check_env(&self.env)?;
         if serde_json::to_vec(self)?.len() > MAX_SETTINGS_BYTES {
             return Err(Code::LimitExceeded.because(format!(
@@ -64,24 +63,20 @@ impl TemplateSettings {
             return refuse("ready.timeout must be at most 30m");
         }
         // The user and the directory, for a template without any command.
-        self.command(&["true".into()], None, limits)?;
+        self.own_command(&["true".into()], None, limits)?;
         self.claim_command(limits).map(drop)
     }
 
-    /// Gives a command the template's variables, user and directory, where it has none.
-    pub(crate) fn complete(&self, mut spec: CommandSpec) -> CommandSpec {
-        spec.env = self.env.clone().into_iter().chain(spec.env).collect();
-        spec.user = spec.user.or(self.user.clone());
-        spec.directory = spec.directory.or(self.directory.clone());
-        spec
-    }
-
-    pub(crate) fn service(&self, limits: &Tasks) -> Result<Service> {
+    fn service(&self, limits: &Tasks) -> Result<Service> {
         let ready = self.ready.clone().unwrap_or_default();
-        let check = ready.command.map(|argv| self.command(&argv, None, limits)).transpose()?;
+        let check = ready.command.map(|argv| self.own_command(&argv, None, limits)).transpose()?;
         Ok(Service {
             directory: self.directory.clone(),
-            start: self.start.as_ref().map(|argv| self.command(argv, None, limits)).transpose()?,
+            start: self
+                .start
+                .as_ref()
+                .map(|argv| self.own_command(argv, None, limits))
+                .transpose()?,
             ready: ready
                 .port
                 .map(Readiness::Port)
@@ -93,13 +88,12 @@ impl TemplateSettings {
         })
     }
 
-    pub(crate) fn claim_command(&self, limits: &Tasks) -> Result<Option<Command>> {
+    fn claim_command(&self, limits: &Tasks) -> Result<Option<Command>> {
         let timeout = Some(DEFAULT_TIMEOUT.min(limits.max_timeout));
-        self.on_claim.as_ref().map(|argv| self.command(argv, timeout, limits)).transpose()
+        self.on_claim.as_ref().map(|argv| self.own_command(argv, timeout, limits)).transpose()
     }
 
-    /// One of the template's own, which needs no workspace.
-    pub(super) fn command(
+    fn own_command(
         &self,
         argv: &[String],
         timeout: Option<Duration>,

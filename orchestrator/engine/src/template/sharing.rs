@@ -3,12 +3,15 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
+use hotcell_api::Result;
+use hotcell_records::{ADMINISTRATION, Record, Table};
 use hotcell_runtime::remove_path;
+use hotcell_sync::lock;
 
 use super::{ROOT_FILE, Template, TemplateRecord};
+use crate::engine::Engine;
 use crate::fleet::{Dependencies, FleetLock};
-use crate::records::{Record, Table};
-use crate::{Engine, Result, Tenant, lock};
+use crate::tenancy::Tenant;
 
 /// While it lives, nobody else changes a tenant's templates, on any host.
 pub(super) struct Naming<'a> {
@@ -16,7 +19,7 @@ pub(super) struct Naming<'a> {
     _everywhere: Option<FleetLock>,
 }
 
-pub fn needs(tenant: &Tenant, record: &TemplateRecord) -> Dependencies {
+pub fn template_dependencies(tenant: &Tenant, record: &TemplateRecord) -> Dependencies {
     Dependencies {
         fixed: vec![tenant.paths.templates().join(record.digest.hex())],
         ..Dependencies::default()
@@ -47,7 +50,7 @@ impl Engine {
 
     pub(super) async fn publish_templates(&self, tenant: &Tenant) -> Result<()> {
         self.publish_batch(&Table::Template.batch_of(&tenant.id)).await?;
-        self.publish_batch(crate::records::ADMINISTRATION).await
+        self.publish_batch(ADMINISTRATION).await
     }
 
     pub(crate) async fn fetch_template(

@@ -2,28 +2,15 @@
 
 use std::sync::Arc;
 
+use hotcell_api::{Code, Result, Signature, TemplateStatus, from_base64, parse_public_key};
+use hotcell_sync::lock;
 use ring::signature::{ED25519, UnparsedPublicKey};
 
 use super::Template;
-use crate::model::{Signature, TemplateStatus, from_base64};
-use crate::{Caller, Code, Engine, Result, lock};
+use crate::engine::Engine;
+use crate::tenancy::Caller;
 
 const MAX_SIGNATURES: usize = 16;
-
-pub fn parse_public_key(text: &str) -> Option<[u8; 32]> {
-    from_base64("", text.strip_prefix("ed25519:")?).ok()?.try_into().ok()
-}
-
-impl Signature {
-    fn fits(&self, template: &Template) -> bool {
-        let parts =
-            parse_public_key(&self.public_key).zip(from_base64("", &self.signature_base64).ok());
-        let message = Self::message(template.digest);
-        parts.is_some_and(|(key, signature)| {
-            UnparsedPublicKey::new(&ED25519, key).verify(message.as_bytes(), &signature).is_ok()
-        })
-    }
-}
 
 impl Engine {
     pub async fn sign_template(
@@ -33,7 +20,7 @@ impl Engine {
         signature: Signature,
     ) -> Result<TemplateStatus> {
         let template = self.own_template(&caller.tenant, name)?;
-        if !signature.fits(&template) {
+        if !is_valid(&signature, &template) {
             return Err(
                 Code::InvalidRequest.because("the signature is not that key's for this template")
             );
@@ -72,4 +59,13 @@ impl Engine {
             "this host runs only templates that a key in trust.keys has signed; run `hotcell template sign {digest} --key FILE`"
         )))
     }
+}
+
+fn is_valid(signed: &Signature, template: &Template) -> bool {
+    let parts =
+        parse_public_key(&signed.public_key).zip(from_base64("", &signed.signature_base64).ok());
+    let message = Signature::message(template.digest);
+    parts.is_some_and(|(key, signature)| {
+        UnparsedPublicKey::new(&ED25519, key).verify(message.as_bytes(), &signature).is_ok()
+    })
 }

@@ -5,71 +5,27 @@ use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
+use hotcell_api::{
+    BuildEvent, Code, CopyStep, Error, Profile, Result, Start, Step, TemplateSettings, to_base64,
+};
+use hotcell_home::config::{MIN_DISK, Tasks};
+use hotcell_home::create_dir;
 use hotcell_protocol::files::{FileOperation, FileRequest};
 use hotcell_protocol::{Access, Command, Reply, Request, escape_start};
 use hotcell_runtime::{Attachment, Cell, Vm, fingerprint, remove_path, run_to_end, shown};
 use tokio::time::timeout;
 
 use super::build::Build;
+use super::settings::SettingsExt;
 use super::{ROOT_FILE, Template, TemplateRecord, layer_file};
-use crate::config::{MIN_DISK, Tasks};
 use crate::guest::{GRACE, archive, ask, expect_done};
-use crate::home::create_dir;
-use crate::model::{BuildEvent, CopyStep, Start, Step, TemplateSettings, to_base64};
 use crate::pool::Lease;
-use crate::{Code, Result};
-
-impl Step {
-    pub(super) fn check(&self, settings: &TemplateSettings, limits: &Tasks) -> Result<()> {
-        let is_path = |path: &str| (1..4096).contains(&path.len()) && !path.contains('\0');
-        match (&self.run, &self.copy) {
-            (Some(_), None) => self.command(settings, limits).map(drop),
-            (None, Some(copy))
-                if is_path(&copy.path) && is_path(&copy.to) && copy.to.starts_with('/') =>
-            {
-                let hidden = ["/workspace", "/artifacts", "/run", "/dev", "/proc", "/sys"]
-                    .into_iter()
-                    .find(|top| Path::new(&copy.to).starts_with(top));
-                hidden.map_or_else(
-                    || self.command(settings, limits).map(drop),
-                    |top| {
-                        Err(Code::InvalidRequest.because(format!(
-                            "a template keeps nothing in {top}; copy to a place such as /opt"
-                        )))
-                    },
-                )
-            }
-            (None, Some(_)) => Err(Code::InvalidRequest.because("copy to an absolute path")),
-            _ => Err(Code::InvalidRequest.because("give it either run or copy")),
-        }
-    }
-
-    fn command(&self, settings: &TemplateSettings, limits: &Tasks) -> Result<Command> {
-        let settings = TemplateSettings {
-            user: Some(self.user.clone().unwrap_or_else(|| "root".into())),
-            ..settings.clone()
-        };
-        let timeout = self.timeout_ms.map_or(limits.timeout, Duration::from_millis);
-        settings.command(self.run.as_deref().unwrap_or(&["copy".into()]), Some(timeout), limits)
-    }
-
-    fn title(&self, number: usize) -> String {
-        let what = match (self.run.as_deref().unwrap_or_default(), &self.copy) {
-            (_, Some(copy)) => format!("copy to {}", copy.to),
-            ([_, flag, script], _) if flag.starts_with('-') && flag.ends_with('c') => {
-                script.trim().replace('\n', "; ")
-            }
-            (argv, _) => argv.join(" "),
-        };
-        format!("step {number} ({})", escape_start(what.as_bytes(), 100))
-    }
-}
 
 impl Build {
     pub async fn run_steps(&mut self, steps: &[Step], no_cache: bool) -> Result<()> {
         let mut is_unpacked = true;
         for (step, number) in steps.iter().zip(1..) {
-            let (manifest, title) = (&self.manifest, step.title(number));
+            let (manifest, title) = (&self.manifest, step_title(step, number));
             let inputs = (
                 &manifest.root,
                 &manifest.layers,
@@ -116,8 +72,8 @@ impl Build {
     ) -> Result<(PathBuf, hotcell_image::Digest)> {
         let engine = &self.engine;
         let needs_a_vm =
-            |lack: crate::Error| lack.code.because(format!("{title} needs a microVM, but {lack}"));
-        engine.offer.require(crate::model::Profile::Microvm).map_err(needs_a_vm)?;
+            |lack: Error| lack.code.because(format!("{title} needs a microVM, but {lack}"));
+        engine.offer.require(Profile::Microvm).map_err(needs_a_vm)?;
         let so_far = Template::new(
             TemplateRecord::new(&self.tenant.id, self.manifest.clone(), String::new(), 0)?,
             self.draft().join(ROOT_FILE),
@@ -129,7 +85,7 @@ impl Build {
             Start::Boot,
             &engine.background,
         );
-        let command = step.command(&self.manifest.settings, &engine.config.tasks)?;
+        let command = step_command(step, &self.manifest.settings, &engine.config.tasks)?;
         let patience =
             command.timeout.unwrap_or_default() + GRACE + engine.config.tasks.diff_timeout;
         let work = async {
@@ -196,4 +152,48 @@ impl Build {
             _ => Ok(()),
         }
     }
+}
+
+pub fn check_step(step: &Step, settings: &TemplateSettings, limits: &Tasks) -> Result<()> {
+    let is_path = |path: &str| (1..4096).contains(&path.len()) && !path.contains('\0');
+    match (&step.run, &step.copy) {
+        (Some(_), None) => step_command(step, settings, limits).map(drop),
+        (None, Some(copy))
+            if is_path(&copy.path) && is_path(&copy.to) && copy.to.starts_with('/') =>
+        {
+            let hidden = ["/workspace", "/artifacts", "/run", "/dev", "/proc", "/sys"]
+                .into_iter()
+                .find(|top| Path::new(&copy.to).starts_with(top));
+            hidden.map_or_else(
+                || step_command(step, settings, limits).map(drop),
+                |top| {
+                    Err(Code::InvalidRequest.because(format!(
+                        "a template keeps nothing in {top}; copy to a place such as /opt"
+                    )))
+                },
+            )
+        }
+        (None, Some(_)) => Err(Code::InvalidRequest.because("copy to an absolute path")),
+        _ => Err(Code::InvalidRequest.because("give it either run or copy")),
+    }
+}
+
+fn step_command(step: &Step, settings: &TemplateSettings, limits: &Tasks) -> Result<Command> {
+    let settings = TemplateSettings {
+        user: Some(step.user.clone().unwrap_or_else(|| "root".into())),
+        ..settings.clone()
+    };
+    let timeout = step.timeout_ms.map_or(limits.timeout, Duration::from_millis);
+    settings.own_command(step.run.as_deref().unwrap_or(&["copy".into()]), Some(timeout), limits)
+}
+
+fn step_title(step: &Step, number: usize) -> String {
+    let what = match (step.run.as_deref().unwrap_or_default(), &step.copy) {
+        (_, Some(copy)) => format!("copy to {}", copy.to),
+        ([_, flag, script], _) if flag.starts_with('-') && flag.ends_with('c') => {
+            script.trim().replace('\n', "; ")
+        }
+        (argv, _) => argv.join(" "),
+    };
+    format!("step {number} ({})", escape_start(what.as_bytes(), 100))
 }

@@ -5,16 +5,16 @@ use std::path::{Path, PathBuf};
 use std::process::{Child, Stdio};
 use std::time::Duration;
 
+use hotcell_api::{Code, Result};
 use hotcell_image::{Compression, Digest, Limits, unpack, unpack_overlay};
 use hotcell_runtime::seal::{Sealed, make_immutable};
 use hotcell_runtime::{confine, remove_path, shown};
+use hotcell_sync::blocking;
 use rustix::process::{Resource, Rlimit, setrlimit};
 use serde::{Deserialize, Serialize};
 use tokio::time::{sleep, timeout};
 
-use crate::{Code, Result, blocking};
-
-pub const COMMAND: &str = "unpack-layers";
+pub const UNPACK_COMMAND: &str = "unpack-layers";
 const JOB_FILE: &str = "job.json";
 const COMPLAINT_FILE: &str = "complaint";
 const NOBODY: u32 = 65_534;
@@ -22,7 +22,7 @@ const MAX_MEMORY_BYTES: u64 = 2 << 30;
 const UNPACK_TIMEOUT: Duration = Duration::from_hours(1);
 
 #[derive(Serialize, Deserialize)]
-pub(crate) struct UnpackJob {
+pub struct UnpackJob {
     pub layers: Vec<(PathBuf, Compression, Digest)>,
     pub is_overlay: bool,
     pub limits: Limits,
@@ -30,7 +30,7 @@ pub(crate) struct UnpackJob {
 }
 
 /// The child's part.
-pub fn run_confined() -> anyhow::Result<()> {
+pub fn unpack_confined() -> anyhow::Result<()> {
     let UnpackJob { layers, is_overlay, limits, target } =
         serde_json::from_slice(&fs::read(JOB_FILE)?)?;
     let open = |(path, compression, diff_id)| Ok((File::open(path)?, compression, diff_id));
@@ -59,7 +59,7 @@ impl UnpackJob {
     pub async fn run(self, directory: &Path) -> Result<Sealed> {
         remove_path(&self.target)?;
         fs::write(directory.join(JOB_FILE), serde_json::to_vec(&self)?)?;
-        let mut command = confine::command(COMMAND, directory);
+        let mut command = confine::command(UNPACK_COMMAND, directory);
         command
             .stdin(Stdio::null())
             .stdout(Stdio::null())

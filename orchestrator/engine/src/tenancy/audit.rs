@@ -2,9 +2,11 @@
 
 use std::time::SystemTime;
 
-use crate::model::{AuditEntry, AuditPage, timestamp};
-use crate::records::{Durability, Paging, Tables};
-use crate::{Caller, Engine, Result, new_id};
+use hotcell_api::{AuditEntry, AuditPage, Result, timestamp};
+use hotcell_records::{Durability, Paging, Tables, new_id};
+
+use super::keys::Caller;
+use crate::engine::Engine;
 
 impl Caller {
     /// `tenant` is the id and the name of the tenant that the action is done to.

@@ -4,23 +4,22 @@ use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, Mutex};
 use std::time::SystemTime;
 
+use hotcell_api::{
+    Code, DEFAULT_TENANT, Key, KeyPage, KeyRequest, NewKey, Result, Scope, Trust, timestamp, word,
+};
+use hotcell_home::endpoint::new_key;
 use hotcell_protocol::escape_start;
+use hotcell_records::{Durability, Paging, Records, new_id};
+use hotcell_sync::lock;
 use tokio_util::sync::CancellationToken;
 
-use super::{DEFAULT_TENANT, Tenants};
-use crate::model::{Key, KeyPage, KeyRequest, NewKey, Scope, Trust, timestamp, word};
-use crate::records::{Durability, Paging, Records};
-use crate::{Code, Engine, Result, Tenant, lock, new_id};
+use super::registry::Tenants;
+use super::tenant::Tenant;
+use crate::engine::Engine;
 
-/// E2B's SDKs insist on it.
-pub const KEY_PREFIX: &str = "e2b_";
 /// Revoked ones count too.
 const MAX_KEYS: u32 = 10_000;
 const MAX_DESCRIPTION_CHARACTERS: usize = 200;
-
-pub fn new_key() -> anyhow::Result<String> {
-    Ok(format!("{KEY_PREFIX}{}", hotcell_runtime::random_hex::<24>()?))
-}
 
 /// Who makes a request.
 #[derive(Clone)]

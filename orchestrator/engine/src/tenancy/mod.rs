@@ -6,17 +6,14 @@ mod objects;
 mod places;
 mod registry;
 mod share;
-mod tally;
+
 mod tenant;
 mod throttle;
 
-pub use self::keys::{Caller, KEY_PREFIX, Keys, new_key};
-pub use self::places::TenantPaths;
-pub use self::registry::{Tenants, check_name};
-pub(crate) use self::share::require_client;
+pub use self::keys::Caller;
+pub(crate) use self::keys::Keys;
+pub(crate) use self::places::TenantPaths;
+pub(crate) use self::registry::Tenants;
 pub use self::share::{BodyKind, OpenRequest, Unsent, WorkClass};
-pub use self::tally::{ByteCounter, Charge};
-pub use self::tenant::{GcPin, Tenant, bytes_below};
-
-/// The tenant of whoever may open the daemon's socket. Its administrators operate the host.
-pub const DEFAULT_TENANT: &str = "default";
+pub use self::tenant::Tenant;
+pub(crate) use self::tenant::{GcPin, bytes_below};

@@ -6,15 +6,18 @@ use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
+use hotcell_api::Result;
+use hotcell_home::Disk;
+use hotcell_records::Table;
 use hotcell_store::supervision::supervise;
 use hotcell_store::{Digest, Node, pack};
+use hotcell_sync::blocking;
 use tokio_util::sync::CancellationToken;
 
-use super::{GcPin, WorkClass};
-use crate::disk::Disk;
+use super::share::WorkClass;
+use super::tenant::{GcPin, Tenant};
+use crate::engine::Engine;
 use crate::fleet::Object;
-use crate::records::Table;
-use crate::{Engine, Result, Tenant, blocking};
 
 /// The free space is looked at again after this many bytes of an upload.
 const ROOM_CHECK_BYTES: u64 = 1 << 20;

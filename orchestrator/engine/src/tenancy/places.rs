@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use crate::home::Home;
+use hotcell_home::Home;
 
 pub struct TenantPaths(pub PathBuf);
 

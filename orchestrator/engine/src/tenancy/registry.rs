@@ -4,17 +4,22 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, SystemTime};
 
+use hotcell_api::{
+    Code, DEFAULT_TENANT, Error, Quota, QuotaOverrides, Result, TenantPage, TenantReport,
+    TenantRequest, check_name, timestamp,
+};
+use hotcell_home::Home;
+use hotcell_records::{ADMINISTRATION, Durability, Paging, REMOVALS, Records, Table};
 use hotcell_runtime::{random_hex, remove_path};
+use hotcell_sync::{blocking, lock};
 
-use super::tenant::{TenantRecord, public};
-use super::{DEFAULT_TENANT, TenantPaths};
+use super::keys::Caller;
+use super::places::TenantPaths;
+use super::tenant::{Tenant, TenantRecord, public};
+use crate::containment::check_rule_count;
+use crate::engine::Engine;
 use crate::fleet::Fleet;
-use crate::home::Home;
-use crate::model::{Quota, QuotaOverrides, TenantPage, TenantReport, TenantRequest, timestamp};
-use crate::records::{ADMINISTRATION, Durability, Paging, REMOVALS, Records, Table};
-use crate::{Caller, Code, Engine, Error, Result, Tenant, blocking, lock};
 
-const MAX_NAME_BYTES: usize = 63;
 const ERASE_PAUSE: Duration = Duration::from_secs(5);
 
 pub struct Tenants {
@@ -101,19 +106,6 @@ fn erase(home: &Home, records: &Records, id: &str) -> Result<()> {
     records.read_now(|tables| tables.forget_deleted())
 }
 
-pub fn check_name(kind: &str, name: &str) -> Result<()> {
-    let is_allowed = |byte: u8| byte.is_ascii_lowercase() || byte.is_ascii_digit() || byte == b'-';
-    if (1..=MAX_NAME_BYTES).contains(&name.len())
-        && name.bytes().all(is_allowed)
-        && !name.starts_with('-')
-    {
-        return Ok(());
-    }
-    Err(Code::InvalidRequest.because(format!(
-        "{kind}: a name has up to {MAX_NAME_BYTES} of a-z, 0-9 and \"-\", and does not start with \"-\""
-    )))
-}
-
 impl Engine {
     pub fn tenant(&self, caller: &Caller, name: &str) -> Result<TenantReport> {
         Ok(self.report(&*self.visible_tenant(caller, name)?))
@@ -134,7 +126,7 @@ impl Engine {
         name: String,
         request: TenantRequest,
     ) -> Result<TenantReport> {
-        request.ceiling.as_deref().map(crate::containment::check_rule_count).transpose()?;
+        request.ceiling.as_deref().map(|rules| check_rule_count(rules)).transpose()?;
         let (engine, caller) = (self.clone(), caller.clone());
         self.administer(move || {
             let tenant = engine.ensure_tenant(&caller, &name)?;

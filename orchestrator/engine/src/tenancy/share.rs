@@ -1,16 +1,17 @@
 //! A tenant's share of the daemon's threads and memory. A request that needs more waits for the same
 //! tenant's other requests, and never takes from another tenant.
 
-use std::io;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 
+use hotcell_api::{Code, Error, Result};
 use hotcell_store::supervision::{Supervisor, supervise};
+use hotcell_sync::{blocking, lock, require_client};
 use tokio::runtime::Handle;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
 use tokio_util::sync::CancellationToken;
 
-use crate::{Code, Error, Result, Tenant, lock};
+use super::tenant::Tenant;
 
 /// A body up to this size needs no room: the limit on open requests bounds those.
 const SMALL_BODY_BYTES: usize = 32 << 10;
@@ -78,10 +79,6 @@ impl Share {
     }
 }
 
-pub fn require_client(has_left: &CancellationToken) -> io::Result<()> {
-    if has_left.is_cancelled() { Err(io::Error::other("the client has left")) } else { Ok(()) }
-}
-
 impl Tenant {
     /// Runs `work` on one of the tenant's threads. If the future is dropped, work that waits never
     /// starts, and work in the store stops at its next step.
@@ -98,7 +95,7 @@ impl Tenant {
             supervise(tenant.share.supervisor(stop), || work(&tenant))
         };
         if lane == WorkClass::Short {
-            return crate::blocking(supervised).await;
+            return blocking(supervised).await;
         }
         // Not one of the runtime's threads, which would keep the niceness.
         let (runtime, (sender, receiver)) = (Handle::current(), oneshot::channel());

@@ -9,24 +9,24 @@ use std::sync::{Arc, Mutex, Weak};
 use std::time::{Instant, SystemTime};
 
 use bytesize::ByteSize;
+use hotcell_api::{Code, Profile, Quota, QuotaOverrides, Result, RiskSignal, Rule, Task};
+use hotcell_home::{Home, create_dir};
+use hotcell_records::{Record, Records};
 use hotcell_store::{Digest, Store};
+use hotcell_sync::{ByteCounter, lock};
 use serde::{Deserialize, Serialize};
 use tokio::sync::{OwnedSemaphorePermit, RwLock, Semaphore, watch};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
+use super::places::TenantPaths;
 use super::share::Share;
 use super::throttle::Throttle;
-use super::{ByteCounter, TenantPaths};
 use crate::execution::Execution;
 use crate::fleet::Fleet;
-use crate::home::{Home, create_dir};
 use crate::metrics::TenantMetrics;
-use crate::model::{Profile, Quota, QuotaOverrides, RiskSignal, Rule, Task};
-use crate::records::{Record, Records};
 use crate::routing::Scans;
 use crate::sandbox::LiveSandbox;
-use crate::{Code, Result, lock};
 
 /// Each holds memory and a connection, which other tenants need too.
 const MAX_OPEN_REQUESTS: usize = 512;

@@ -6,20 +6,21 @@ use std::sync::Arc;
 
 use axum::http::header::CONTENT_SECURITY_POLICY;
 use axum::response::{IntoResponse, Response};
-use hotcell_engine::model::{OutputStream, Task};
-use hotcell_engine::{Error, KeyedMutex, Tenant};
+use hotcell_api::{Error, OutputStream, Task};
+use hotcell_engine::Tenant;
 use hotcell_report::{MAX_PATCH_BYTES, Sources, style_source};
 use hotcell_store::{Digest, diff_in_batches, patch};
+use hotcell_sync::KeyedMutex;
 
 use super::HTML;
-use crate::{App, Problem, download};
+use crate::{ApiError, App, download};
 
 /// A report holds its rows and one section of its page, so a tenant gets one at a time.
-static TURNS: KeyedMutex = KeyedMutex::new();
+static LOCKS: KeyedMutex = KeyedMutex::new();
 
-pub async fn report(app: App, tenant: Arc<Tenant>, id: String) -> Result<Response, Problem> {
+pub async fn report(app: App, tenant: Arc<Tenant>, id: String) -> Result<Response, ApiError> {
     // Before the task and its changes are read, which then wait in memory.
-    let turn = TURNS.take(&tenant.name).await;
+    let turn = LOCKS.lock(&tenant.name).await;
     let receipt = app.engine.receipt(&tenant, &id).await?;
     app.engine.fetch_output(&tenant, &id).await?;
     let execution = app.engine.task_with_changes(&tenant, &id).await?;

@@ -5,12 +5,12 @@ use axum::extract::Request;
 use axum::http::{HeaderValue, StatusCode, header};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
-use hotcell_engine::{Code, Error};
+use hotcell_api::{Code, Error};
 use hotcell_protocol::escape_start;
 use serde_json::{Value, json};
 
 use super::envd::frames;
-use crate::Problem;
+use crate::ApiError;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Dialect {
@@ -46,7 +46,7 @@ pub fn of_call(Error { code, message }: &Error) -> Value {
 }
 
 /// Puts an error in the shape that the sender of this request expects.
-pub fn translator(request: &Request) -> impl Fn(&Problem) -> Response + use<> {
+pub fn translator(request: &Request) -> impl Fn(&ApiError) -> Response + use<> {
     let dialect = match request.uri().path() {
         _ if frames::is_stream(request.headers()) => Dialect::Stream,
         path if super::is_call(path) => Dialect::Call,
@@ -59,7 +59,7 @@ pub fn translator(request: &Request) -> impl Fn(&Problem) -> Response + use<> {
 pub async fn reshape(request: Request, next: Next) -> Response {
     let translate = translator(&request);
     let (mut old, body) = next.run(request).await.into_parts();
-    let Some(problem) = old.extensions.remove::<Problem>() else {
+    let Some(problem) = old.extensions.remove::<ApiError>() else {
         return Response::from_parts(old, body);
     };
     let mut response = translate(&problem);
@@ -74,7 +74,7 @@ pub async fn reshape(request: Request, next: Next) -> Response {
     response
 }
 
-fn translate(dialect: Dialect, problem: &Problem) -> Response {
+fn translate(dialect: Dialect, problem: &ApiError) -> Response {
     let error = problem.code.because(&problem.detail);
     let status = match (dialect, problem.code) {
         (Dialect::Control, Code::SandboxPaused) => StatusCode::CONFLICT,

@@ -10,10 +10,11 @@ use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 use base64::Engine as _;
 use base64::prelude::BASE64_STANDARD_NO_PAD;
-use hotcell_engine::model::{SandboxState, Scope};
-use hotcell_engine::{ActiveSandbox, Caller, Code, Error, is_same};
+use hotcell_api::{Code, Error, SandboxState, Scope};
+use hotcell_engine::{ActiveSandbox, Caller, is_same};
 use hotcell_protocol::escape_start;
 use hotcell_protocol::limits::MAX_PATH_BYTES;
+use hotcell_sync::blocking;
 use ring::digest::{Context, SHA256};
 use serde::Deserialize;
 use tokio::sync::Semaphore;
@@ -23,7 +24,7 @@ use super::ports::addressed_sandbox;
 use crate::access::Addressed;
 use crate::auth::{self, caller_of};
 use crate::extract::Query;
-use crate::{App, Problem};
+use crate::{ApiError, App};
 
 /// Anybody can ask for one, and it takes a thread.
 static SEARCHES: Semaphore = Semaphore::const_new(2);
@@ -36,9 +37,9 @@ pub struct Target {
 }
 
 impl<S: Sync> FromRequestParts<S> for Target {
-    type Rejection = Problem;
+    type Rejection = ApiError;
 
-    async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self, Problem> {
+    async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self, ApiError> {
         let caller = caller_of(parts)?;
         let id = parts.extensions.get().map(|Addressed(id)| id.clone()).unwrap_or_default();
         let active = caller.tenant.active(&id).ok_or_else(|| absent(&id))?;
@@ -68,7 +69,7 @@ pub async fn by_key(
     State(app): State<App>,
     request: Request,
     next: Next,
-) -> Result<Response, Problem> {
+) -> Result<Response, ApiError> {
     let is_vouched = request.extensions().get::<crate::fleet::Vouched>().is_some();
     let caller = match request.headers().get("x-api-key").filter(|_| !is_vouched) {
         Some(key) => auth::holder_of_key(&app, key.as_bytes()),
@@ -85,7 +86,7 @@ pub async fn by_key(
     let response = auth::serve(caller.clone(), Request::from_parts(parts, body), next).await;
     Ok(match id {
         Some(id) if may_have_ended(&response) && caller.tenant.active(&id).is_none() => {
-            Problem::from(absent(&id)).into_response()
+            ApiError::from(absent(&id)).into_response()
         }
         _ => response,
     })
@@ -95,7 +96,7 @@ pub async fn by_pass(
     State(app): State<App>,
     request: Request,
     next: Next,
-) -> Result<Response, Problem> {
+) -> Result<Response, ApiError> {
     let (mut parts, body) = request.into_parts();
     if parts.method == Method::OPTIONS && parts.uri.path() == "/files" {
         // A page asks before it uploads to a signed URL.
@@ -134,7 +135,7 @@ pub async fn by_pass(
 
 /// Whether it is an error that the end of the sandbox, meanwhile, would explain.
 fn may_have_ended(response: &Response) -> bool {
-    response.extensions().get::<Problem>().is_some_and(|problem| {
+    response.extensions().get::<ApiError>().is_some_and(|problem| {
         matches!(
             problem.code,
             Code::Conflict | Code::GuestFailed | Code::NotFound | Code::SandboxPaused
@@ -153,7 +154,7 @@ struct Signed {
 }
 
 /// Such a URL names no sandbox, so each pass is tried.
-pub async fn signer(app: &App, parts: &mut Parts) -> Result<Option<(Caller, String)>, Problem> {
+pub async fn signer(app: &App, parts: &mut Parts) -> Result<Option<(Caller, String)>, ApiError> {
     if parts.uri.path() != "/files" {
         return Ok(None);
     }
@@ -178,5 +179,5 @@ pub async fn signer(app: &App, parts: &mut Parts) -> Result<Option<(Caller, Stri
         is_same(format!("v1_{right}").as_bytes(), signature.as_bytes())
     };
     let turn = SEARCHES.acquire().await;
-    Ok(hotcell_engine::blocking(move || Ok((engine.find_token(fits), turn).0)).await?)
+    Ok(blocking(move || Ok((engine.find_token(fits), turn).0)).await?)
 }

@@ -12,6 +12,7 @@ use std::sync::Arc;
 
 use axum::Router;
 use axum::middleware::{from_fn, from_fn_with_state};
+use hotcell_sync::KeyedMutex;
 
 pub use self::errors::translator;
 pub use self::gate::signer;
@@ -25,7 +26,7 @@ const ENVD_VERSION: &str = "0.6.4";
 #[derive(Default)]
 pub struct Memory {
     /// By tenant and idempotency key.
-    creations: hotcell_engine::KeyedMutex,
+    creations: KeyedMutex,
     watchers: envd::Watchers,
 }
 

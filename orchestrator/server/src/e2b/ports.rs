@@ -3,11 +3,12 @@
 use axum::extract::Request;
 use axum::http::{HeaderMap, HeaderValue, StatusCode, header};
 use axum::response::Response;
-use hotcell_engine::{Code, Error, Tenant, is_same};
+use hotcell_api::{Code, Error, Problem};
+use hotcell_engine::{Tenant, is_same};
 
 use super::errors::{gone, plain};
 use super::notes::Notes;
-use crate::{App, Problem, exposed};
+use crate::{ApiError, App, exposed};
 
 /// Where E2B's own agent would listen.
 const ENVD_PORT: u16 = 49983;
@@ -101,7 +102,7 @@ async fn serve(
             plain(StatusCode::BAD_GATEWAY, &gone(id).message)
         }
         _ => {
-            let Problem { status, detail, .. } = error.into();
+            let ApiError(Problem { status, detail, .. }) = error.into();
             plain(StatusCode::from_u16(status).unwrap_or(StatusCode::BAD_GATEWAY), &detail)
         }
     })

@@ -9,11 +9,12 @@ use axum::http::request::Parts;
 use axum::http::{HeaderName, HeaderValue, Method};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
-use hotcell_engine::{Caller, Code, Error, Peer, TaskLocation};
+use hotcell_api::{Code, Error};
+use hotcell_engine::{Caller, Peer, TaskLocation};
 use tokio::time::timeout;
 
 use crate::auth::{self, Transport};
-use crate::{App, Problem, e2b};
+use crate::{ApiError, App, e2b};
 
 /// Who has asked, where that is not in the request's own key. Only a peer is believed.
 pub(super) const ACTOR: HeaderName = HeaderName::from_static("hotcell-actor");
@@ -50,7 +51,7 @@ pub async fn relay(State(app): State<App>, mut request: Request, next: Next) -> 
     let hops = hops.and_then(|hops| hops.parse().ok()).unwrap_or(0_u8);
     let is_ours = request.uri().path().starts_with("/v1/");
     let in_e2bs_words = e2b::translator(&request);
-    let refuse = |error: Error| match Problem::from(error) {
+    let refuse = |error: Error| match ApiError::from(error) {
         problem if is_ours => problem.into_response(),
         problem => in_e2bs_words(&problem),
     };
@@ -98,7 +99,7 @@ pub async fn relay(State(app): State<App>, mut request: Request, next: Next) -> 
     };
     let response = next.run(request).await;
     // What this host does not know of may well be there.
-    let is_unknown = |problem: &Problem| {
+    let is_unknown = |problem: &ApiError| {
         matches!(problem.code, Code::NotFound | Code::UnknownTemplate | Code::Unauthenticated)
     };
     match staleness.filter(|_| response.extensions().get().is_some_and(is_unknown)) {

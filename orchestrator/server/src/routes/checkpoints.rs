@@ -3,15 +3,15 @@
 use axum::extract::State;
 use axum::http::StatusCode;
 use axum::{Extension, Json};
+use hotcell_api::{ForkRequest, Forks, ResumeRequest, Sandbox, SaveRequest};
 use hotcell_engine::Caller;
-use hotcell_engine::model::{ForkRequest, Forks, ResumeRequest, Sandbox, SaveRequest};
 use serde::Deserialize;
 use utoipa::IntoParams;
 
 use super::Reply;
 use super::sandboxes::SandboxId;
 use crate::extract::{JsonBody, Path};
-use crate::{App, Problem};
+use crate::{ApiError, App};
 
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Path)]
@@ -58,7 +58,7 @@ pub async fn fork_sandbox(
     Extension(caller): Extension<Caller>,
     Path(id): Path<SandboxId>,
     JsonBody(request): JsonBody<ForkRequest>,
-) -> Result<(StatusCode, Json<Forks>), Problem> {
+) -> Result<(StatusCode, Json<Forks>), ApiError> {
     let sandboxes = app.engine.fork_sandbox(&caller.tenant, &id.sandbox, request).await?;
     Ok((StatusCode::CREATED, Json(Forks { sandboxes })))
 }
@@ -87,7 +87,7 @@ pub async fn remove_checkpoint(
     State(app): State<App>,
     Extension(caller): Extension<Caller>,
     Path(named): Path<Named>,
-) -> Result<StatusCode, Problem> {
+) -> Result<StatusCode, ApiError> {
     app.engine.remove_checkpoint(&caller.tenant, &named.sandbox, named.checkpoint).await?;
     Ok(StatusCode::NO_CONTENT)
 }

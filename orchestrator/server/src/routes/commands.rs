@@ -7,7 +7,7 @@ use axum::http::request::Parts;
 use axum::http::{Method, StatusCode};
 use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json};
-use hotcell_engine::model::{
+use hotcell_api::{
     Command, CommandPage, CommandSpec, Event, OutputStream, SignalRequest, TerminalSize,
 };
 use hotcell_engine::{Caller, Execution};
@@ -21,7 +21,7 @@ use crate::access::may_set_pace;
 use crate::auth::caller_of;
 use crate::body::Incoming;
 use crate::extract::{JsonBody, Path, Query};
-use crate::{App, Problem};
+use crate::{ApiError, App};
 
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Path)]
@@ -34,9 +34,9 @@ struct CommandId {
 pub struct Named(Arc<Execution<Command>>);
 
 impl FromRequestParts<App> for Named {
-    type Rejection = Problem;
+    type Rejection = ApiError;
 
-    async fn from_request_parts(parts: &mut Parts, app: &App) -> Result<Self, Problem> {
+    async fn from_request_parts(parts: &mut Parts, app: &App) -> Result<Self, ApiError> {
         let Path(CommandId { sandbox, command }) = Path::from_request_parts(parts, app).await?;
         let tenant = caller_of(parts)?.tenant;
         let command = app.engine.command(&tenant, &sandbox, &command).await?;
@@ -62,7 +62,7 @@ pub async fn start_command(
     Path(id): Path<SandboxId>,
     Query(query): Query<Attach>,
     JsonBody(spec): JsonBody<CommandSpec>,
-) -> Result<Response, Problem> {
+) -> Result<Response, ApiError> {
     Ok(match app.engine.start_command(&caller.tenant, &id.sandbox, spec, query.attach).await? {
         (_, Some(follower)) => runs::events(follower, None),
         (command, None) => (StatusCode::CREATED, Json(command)).into_response(),
@@ -103,7 +103,7 @@ pub async fn follow_command(
     Extension(caller): Extension<Caller>,
     Named(command): Named,
     Query(offsets): Query<Offsets>,
-) -> Result<Response, Problem> {
+) -> Result<Response, ApiError> {
     let record = command.record();
     let result = runs::count_result(&caller.tenant, &record, &[])?;
     let sets_pace = may_set_pace(&app, &caller, &record.sandbox).await?;
@@ -119,7 +119,7 @@ pub async fn send_command_input(
     Named(command): Named,
     Query(input): Query<Input>,
     body: Incoming,
-) -> Result<StatusCode, Problem> {
+) -> Result<StatusCode, ApiError> {
     input.send(&command, body).await
 }
 
@@ -131,7 +131,7 @@ pub async fn send_command_input(
 pub async fn signal_command(
     Named(command): Named,
     JsonBody(request): JsonBody<SignalRequest>,
-) -> Result<StatusCode, Problem> {
+) -> Result<StatusCode, ApiError> {
     command.signal(&request.signal).await?;
     Ok(StatusCode::NO_CONTENT)
 }
@@ -144,7 +144,7 @@ pub async fn signal_command(
 pub async fn resize_command(
     Named(command): Named,
     JsonBody(size): JsonBody<TerminalSize>,
-) -> Result<StatusCode, Problem> {
+) -> Result<StatusCode, ApiError> {
     command.resize(size).await?;
     Ok(StatusCode::NO_CONTENT)
 }
@@ -158,6 +158,6 @@ pub async fn resize_command(
 pub async fn get_command_log(
     Named(command): Named,
     Path((_, _, stream)): Path<(String, String, OutputStream)>,
-) -> Result<Response, Problem> {
+) -> Result<Response, ApiError> {
     runs::log(&command, stream)
 }

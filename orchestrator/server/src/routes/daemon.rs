@@ -6,17 +6,18 @@ use axum::extract::State;
 use axum::http::StatusCode;
 use axum::response::IntoResponse;
 use axum::{Extension, Json};
-use hotcell_engine::model::{
+use hotcell_api::{
     BareExecReport, BareExecRequest, FsckReport, GcReport, GcRequest, PooledGuests,
     ShutdownRequest, Status,
 };
-use hotcell_engine::{Caller, blocking};
+use hotcell_engine::Caller;
+use hotcell_sync::blocking;
 
 use super::Reply;
 use super::table::Document;
 use crate::body::typed;
 use crate::extract::JsonBody;
-use crate::{App, Problem};
+use crate::{ApiError, App};
 
 /// The daemon and its pools.
 #[utoipa::path(get, path = "/v1/status", responses((status = OK, body = Status)))]
@@ -29,17 +30,17 @@ pub async fn get_status(
 
 /// Whether the daemon answers.
 #[utoipa::path(get, path = "/v1/health", responses((status = NO_CONTENT)))]
-pub async fn get_health() -> Result<StatusCode, Problem> {
+pub async fn get_health() -> Result<StatusCode, ApiError> {
     // Through a thread of the pool, without which no task can start or end.
     Ok(blocking(|| Ok(StatusCode::NO_CONTENT)).await?)
 }
 
 /// Whether it takes new work. If not, the answer is 503 and says why.
 #[utoipa::path(get, path = "/v1/ready", responses((status = NO_CONTENT)))]
-pub async fn get_readiness(State(app): State<App>) -> Result<StatusCode, Problem> {
+pub async fn get_readiness(State(app): State<App>) -> Result<StatusCode, ApiError> {
     app.engine
         .readiness()
-        .map_err(|reason| Problem::with_status(StatusCode::SERVICE_UNAVAILABLE, reason))?;
+        .map_err(|reason| ApiError::with_status(StatusCode::SERVICE_UNAVAILABLE, reason))?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -51,10 +52,10 @@ pub async fn get_openapi(Extension(document): Extension<Document>) -> impl IntoR
 
 /// Metrics, in Prometheus's text format.
 #[utoipa::path(get, path = "/metrics", responses((status = OK, body = String)))]
-pub async fn get_metrics(State(app): State<App>) -> Result<impl IntoResponse, Problem> {
+pub async fn get_metrics(State(app): State<App>) -> Result<impl IntoResponse, ApiError> {
     Ok((
         typed("text/plain; version=0.0.4; charset=utf-8"),
-        blocking(move || app.engine.metrics()).await?,
+        blocking(move || Ok(app.engine.metrics()?)).await?,
     ))
 }
 

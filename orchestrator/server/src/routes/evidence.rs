@@ -4,7 +4,7 @@ use axum::extract::State;
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json};
-use hotcell_engine::model::{LedgerPage, ReceiptKeys, ReplayRequest, Task};
+use hotcell_api::{LedgerPage, ReceiptKeys, ReplayRequest, Task};
 use hotcell_engine::{Caller, Search};
 use hotcell_evidence::receipt::Envelope;
 use hotcell_evidence::{Event, Filter, Kind};
@@ -15,7 +15,7 @@ use super::sandboxes::SandboxId;
 use super::tasks::TaskId;
 use super::{Page, Reply};
 use crate::extract::{JsonBody, Path, Query};
-use crate::{App, Problem, body, dashboard};
+use crate::{ApiError, App, body, dashboard};
 
 const LINES: &str = "application/x-ndjson";
 
@@ -28,7 +28,7 @@ pub async fn get_task_ledger(
     State(app): State<App>,
     Extension(caller): Extension<Caller>,
     Path(id): Path<TaskId>,
-) -> Result<Response, Problem> {
+) -> Result<Response, ApiError> {
     ledger(&app, &caller, &id.task).await
 }
 
@@ -41,11 +41,11 @@ pub async fn get_sandbox_ledger(
     State(app): State<App>,
     Extension(caller): Extension<Caller>,
     Path(id): Path<SandboxId>,
-) -> Result<Response, Problem> {
+) -> Result<Response, ApiError> {
     ledger(&app, &caller, &id.sandbox).await
 }
 
-async fn ledger(app: &App, caller: &Caller, id: &str) -> Result<Response, Problem> {
+async fn ledger(app: &App, caller: &Caller, id: &str) -> Result<Response, ApiError> {
     match app.engine.ledger(&caller.tenant, id).await? {
         Some(file) => Ok(body::of_file(file, LINES)?),
         None => Ok(body::typed(LINES).into_response()),
@@ -97,7 +97,7 @@ pub async fn get_report(
     State(app): State<App>,
     Extension(caller): Extension<Caller>,
     Path(id): Path<TaskId>,
-) -> Result<Response, Problem> {
+) -> Result<Response, ApiError> {
     dashboard::report(app, caller.tenant, id.task).await
 }
 
@@ -117,6 +117,6 @@ pub async fn replay_task(
     Extension(caller): Extension<Caller>,
     Path(id): Path<TaskId>,
     JsonBody(request): JsonBody<ReplayRequest>,
-) -> Result<(StatusCode, Json<Task>), Problem> {
+) -> Result<(StatusCode, Json<Task>), ApiError> {
     Ok((StatusCode::ACCEPTED, Json(app.engine.replay(&caller, &id.task, request).await?)))
 }

@@ -6,8 +6,8 @@ use axum::http::StatusCode;
 use axum::http::request::Parts;
 use axum::response::Response;
 use futures_util::stream;
-use hotcell_engine::model::{FileChange, FileEntry, FilePage, JsonPath, from_base64};
-use hotcell_engine::{Code, Files};
+use hotcell_api::{Code, FileChange, FileEntry, FilePage, JsonPath, from_base64};
+use hotcell_engine::Files;
 use serde::Deserialize;
 use utoipa::IntoParams;
 
@@ -16,7 +16,7 @@ use super::{Page, Reply};
 use crate::auth::caller_of;
 use crate::body::{self, CHUNK_BYTES, Incoming};
 use crate::extract::{JsonBody, Path, Query};
-use crate::{App, Problem};
+use crate::{ApiError, App};
 
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
@@ -33,9 +33,9 @@ struct Place {
 pub struct Named(Files);
 
 impl FromRequestParts<App> for Named {
-    type Rejection = Problem;
+    type Rejection = ApiError;
 
-    async fn from_request_parts(parts: &mut Parts, app: &App) -> Result<Self, Problem> {
+    async fn from_request_parts(parts: &mut Parts, app: &App) -> Result<Self, ApiError> {
         let Path(SandboxId { sandbox }) = Path::from_request_parts(parts, app).await?;
         let Query(Place { path, path_base64, user }) =
             Query::from_request_parts(parts, app).await?;
@@ -64,7 +64,7 @@ pub struct Mode {
 }
 
 impl Mode {
-    fn bits(&self) -> Result<Option<u32>, Problem> {
+    fn bits(&self) -> Result<Option<u32>, ApiError> {
         let Some(mode) = &self.mode else { return Ok(None) };
         let is_octal =
             (3..=4).contains(&mode.len()) && mode.bytes().all(|digit| digit.is_ascii_digit());
@@ -82,7 +82,7 @@ impl Mode {
     get, path = "/v1/sandboxes/{sandbox}/files", params(SandboxId, Place),
     responses((status = OK, content_type = "application/octet-stream")),
 )]
-pub async fn read_file(Named(file): Named) -> Result<Response, Problem> {
+pub async fn read_file(Named(file): Named) -> Result<Response, ApiError> {
     Ok(body::of_guest_file(file.read().await?))
 }
 
@@ -114,7 +114,7 @@ pub async fn write_file(
 pub async fn remove_file(
     Named(file): Named,
     Query(depth): Query<Depth>,
-) -> Result<StatusCode, Problem> {
+) -> Result<StatusCode, ApiError> {
     file.remove(depth.recursive).await?;
     Ok(StatusCode::NO_CONTENT)
 }
@@ -145,7 +145,7 @@ pub async fn list_files(Named(directory): Named, Query(page): Query<Page>) -> Re
 pub async fn watch_files(
     Named(directory): Named,
     Query(depth): Query<Depth>,
-) -> Result<Response, Problem> {
+) -> Result<Response, ApiError> {
     Ok(body::of_events(stream::try_unfold(
         directory.watch(depth.recursive).await?,
         |mut watcher| async move { Ok(watcher.next().await?.map(|change| (change, watcher))) },

@@ -2,8 +2,8 @@
 
 use axum::extract::State;
 use axum::{Extension, Json};
+use hotcell_api::{DrainRequest, Host, HostList};
 use hotcell_engine::Caller;
-use hotcell_engine::model::{DrainRequest, Host, HostList};
 
 use super::Reply;
 use crate::App;

@@ -15,19 +15,18 @@ mod tasks;
 mod templates;
 mod tenancy;
 
-use hotcell_engine::Paging;
-use hotcell_engine::model::Scope::{Admin, Read, Run};
+use hotcell_api::Scope::{Admin, Read, Run};
+use hotcell_records::Paging;
 use serde::Deserialize;
 use utoipa::IntoParams;
 use utoipa_axum::routes;
 
-pub use self::objects::MAX_DIGESTS;
 pub use self::table::Table;
-use crate::Problem;
+use crate::ApiError;
 use crate::access::Access;
 use crate::access::NeedsTrust::{Any, Requested, Tenant, Work};
 
-type Reply<T> = Result<axum::Json<T>, Problem>;
+type Reply<T> = Result<axum::Json<T>, ApiError>;
 
 impl Table {
     pub fn complete() -> anyhow::Result<Self> {
@@ -172,7 +171,7 @@ pub struct Page {
 }
 
 impl Page {
-    fn paging(&self) -> hotcell_engine::Result<Paging> {
+    fn paging(&self) -> hotcell_api::Result<Paging> {
         Paging::new(self.cursor.as_deref(), self.limit)
     }
 }

@@ -6,10 +6,11 @@ use std::sync::Arc;
 use axum::extract::State;
 use axum::response::Response;
 use axum::{Extension, Json};
-use hotcell_engine::model::{
-    Change, ChangeList, DiffStat, DigestList, JsonPath, Origin, StatLine, Uploaded,
+use hotcell_api::{
+    Change, ChangeList, Code, DiffStat, DigestList, Error, JsonPath, MAX_DIGESTS, Origin, StatLine,
+    Uploaded,
 };
-use hotcell_engine::{Caller, Code, Error, Tenant};
+use hotcell_engine::{Caller, Tenant};
 use hotcell_protocol::limits::MAX_LISTED_PATH_BYTES;
 use hotcell_store::{
     Digest, IoContext, Node, Store, diff_in_batches, list_changes, patch as patches,
@@ -21,10 +22,8 @@ use super::Reply;
 use crate::body::Incoming;
 use crate::download::{self, Pipe};
 use crate::extract::{JsonBody, Path, Query};
-use crate::{App, Problem};
+use crate::{ApiError, App};
 
-/// How many digests one request may name.
-pub const MAX_DIGESTS: usize = 10_000;
 const JSON: &str = "application/json";
 
 fn checked(list: DigestList) -> Result<Vec<Digest>, Error> {
@@ -69,7 +68,7 @@ pub async fn upload_objects(
 pub async fn download_blobs(
     Extension(Caller { tenant, .. }): Extension<Caller>,
     JsonBody(list): JsonBody<DigestList>,
-) -> Result<Response, Problem> {
+) -> Result<Response, ApiError> {
     let mut digests = checked(list)?;
     let mut seen = std::collections::HashSet::new();
     digests.retain(|digest| seen.insert(*digest));
@@ -85,7 +84,7 @@ pub async fn download_blobs(
 pub async fn get_blob(
     Extension(Caller { tenant, .. }): Extension<Caller>,
     Path(digest): Path<Digest>,
-) -> Result<Response, Problem> {
+) -> Result<Response, ApiError> {
     let _held = tenant.fetch_to_read(&[], &[digest]).await?;
     Ok(download::blob(tenant, digest).await?)
 }
@@ -110,7 +109,7 @@ impl Since {
         tree: Digest,
         content_type: &'static str,
         write: impl FnOnce(&Store, Digest, &mut Pipe) -> hotcell_store::Result<()> + Send + 'static,
-    ) -> Result<Response, Problem> {
+    ) -> Result<Response, ApiError> {
         let held = tenant.fetch_to_read(&self.trees(tree), &[]).await?;
         let base = self.base.unwrap_or_else(Node::empty_digest);
         let response = download::written(tenant, content_type, move |tenant, pipe| {
@@ -170,7 +169,7 @@ pub async fn get_tree_changes(
     Extension(Caller { tenant, .. }): Extension<Caller>,
     Path(tree): Path<Digest>,
     Query(since): Query<Since>,
-) -> Result<Response, Problem> {
+) -> Result<Response, ApiError> {
     let answer = since.answer(tenant, tree, JSON, move |store, base, pipe| {
         let mut list = JsonList::start(pipe, "changes")?;
         list_changes(store, base, tree, |change| {
@@ -215,7 +214,7 @@ pub async fn get_tree_patch(
     Path(tree): Path<Digest>,
     Query(since): Query<Since>,
     Query(target): Query<Target>,
-) -> Result<Response, Problem> {
+) -> Result<Response, ApiError> {
     let repository = target.parse()?;
     let answer = since.answer(tenant, tree, "text/x-diff", move |store, base, pipe| {
         diff_in_batches(store, base, tree, |changes| {
@@ -234,7 +233,7 @@ pub async fn get_tree_stat(
     Extension(Caller { tenant, .. }): Extension<Caller>,
     Path(tree): Path<Digest>,
     Query(since): Query<Since>,
-) -> Result<Response, Problem> {
+) -> Result<Response, ApiError> {
     let answer = since.answer(tenant, tree, JSON, move |store, base, pipe| {
         let mut list = JsonList::start(pipe, "files")?;
         diff_in_batches(store, base, tree, |changes| {

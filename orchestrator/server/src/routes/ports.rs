@@ -4,8 +4,8 @@ use axum::extract::{Request, State};
 use axum::http::{StatusCode, header};
 use axum::response::IntoResponse;
 use axum::{Extension, Json};
-use hotcell_engine::model::{ExposeRequest, Exposure};
-use hotcell_engine::{Caller, Code};
+use hotcell_api::{Code, ExposeRequest, Exposure};
+use hotcell_engine::Caller;
 use hyper_util::rt::TokioIo;
 use serde::Deserialize;
 use tokio::io::copy_bidirectional;
@@ -13,7 +13,7 @@ use utoipa::IntoParams;
 
 use super::Reply;
 use crate::extract::{JsonBody, Path};
-use crate::{App, Problem};
+use crate::{ApiError, App};
 
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Path)]
@@ -46,7 +46,7 @@ pub async fn close_port(
     State(app): State<App>,
     Extension(caller): Extension<Caller>,
     Path(Port { sandbox, port }): Path<Port>,
-) -> Result<StatusCode, Problem> {
+) -> Result<StatusCode, ApiError> {
     crate::e2b::ports::require_closable(&caller.tenant, &sandbox)?;
     app.engine.close_port(&caller.tenant, &sandbox, port).await?;
     Ok(StatusCode::NO_CONTENT)
@@ -59,7 +59,7 @@ pub async fn connect_to_port(
     Extension(caller): Extension<Caller>,
     Path(Port { sandbox, port }): Path<Port>,
     request: Request,
-) -> Result<impl IntoResponse, Problem> {
+) -> Result<impl IntoResponse, ApiError> {
     if request.headers().get(header::UPGRADE).is_none_or(|protocol| protocol != "tcp") {
         return Err(Code::InvalidRequest
             .because("send `Connection: Upgrade` and `Upgrade: tcp`")

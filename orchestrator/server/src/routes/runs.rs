@@ -5,12 +5,12 @@ use std::time::Duration;
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
 use futures_util::stream;
-use hotcell_engine::model::{Change, Event, OutputStream, RunState, Runs};
-use hotcell_engine::{BodyKind, Error, Execution, Follower, MAX_INPUT_BYTES, Tenant, Unsent};
+use hotcell_api::{Change, Error, Event, MAX_INPUT_BYTES, OutputStream, RunState, Runs};
+use hotcell_engine::{BodyKind, Execution, Follower, Tenant, Unsent};
 use serde::{Deserialize, Serialize};
 use utoipa::IntoParams;
 
-use crate::Problem;
+use crate::ApiError;
 use crate::body::{self, Incoming, OCTETS};
 
 #[derive(Deserialize, IntoParams)]
@@ -72,7 +72,7 @@ impl Input {
         &self,
         execution: &Execution<impl Runs>,
         body: Incoming,
-    ) -> Result<StatusCode, Problem> {
+    ) -> Result<StatusCode, ApiError> {
         execution
             .send_input(self.offset, body.read(BodyKind::Raw, MAX_INPUT_BYTES).await?, self.end)
             .await?;
@@ -102,7 +102,7 @@ pub fn events(follower: Follower<impl Runs + Serialize>, result: Option<Unsent>)
     }))
 }
 
-pub fn log(execution: &Execution<impl Runs>, stream: OutputStream) -> Result<Response, Problem> {
+pub fn log(execution: &Execution<impl Runs>, stream: OutputStream) -> Result<Response, ApiError> {
     match execution.log(stream)? {
         Some(file) => Ok(body::of_file(file, OCTETS)?),
         None => Ok(body::typed(OCTETS).into_response()),

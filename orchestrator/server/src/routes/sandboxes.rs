@@ -3,7 +3,7 @@
 use axum::extract::State;
 use axum::http::StatusCode;
 use axum::{Extension, Json};
-use hotcell_engine::model::{
+use hotcell_api::{
     Diff, DiffPage, NetworkUpdate, Sandbox, SandboxPage, SandboxRequest, SandboxState,
     SandboxUpdate,
 };
@@ -13,7 +13,7 @@ use utoipa::IntoParams;
 
 use super::{Page, Reply};
 use crate::extract::{JsonBody, Path, Query};
-use crate::{App, Problem};
+use crate::{ApiError, App};
 
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Path)]
@@ -27,7 +27,7 @@ pub async fn create_sandbox(
     State(app): State<App>,
     Extension(caller): Extension<Caller>,
     JsonBody(request): JsonBody<SandboxRequest>,
-) -> Result<(StatusCode, Json<Sandbox>), Problem> {
+) -> Result<(StatusCode, Json<Sandbox>), ApiError> {
     caller.may_claim(request.sandbox.trust)?;
     let order = CreateSandbox { request, ..CreateSandbox::default() };
     Ok((StatusCode::CREATED, Json(app.engine.create_sandbox(&caller.tenant, order).await?)))
@@ -113,7 +113,7 @@ pub async fn remove_sandbox(
     State(app): State<App>,
     Extension(caller): Extension<Caller>,
     Path(id): Path<SandboxId>,
-) -> Result<StatusCode, Problem> {
+) -> Result<StatusCode, ApiError> {
     app.engine.remove_sandbox(&caller.tenant, &id.sandbox).await?;
     Ok(StatusCode::NO_CONTENT)
 }
@@ -155,7 +155,7 @@ pub async fn take_diff(
     Extension(caller): Extension<Caller>,
     Path(id): Path<SandboxId>,
     Query(query): Query<Since>,
-) -> Result<(StatusCode, Json<Diff>), Problem> {
+) -> Result<(StatusCode, Json<Diff>), ApiError> {
     Ok((
         StatusCode::CREATED,
         Json(app.engine.take_diff(&caller.tenant, &id.sandbox, query.since).await?),

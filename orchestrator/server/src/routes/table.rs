@@ -7,8 +7,7 @@ use axum::http::StatusCode;
 use axum::middleware::from_fn_with_state;
 use axum::{Extension, Router};
 use bytes::Bytes;
-use hotcell_engine::Code;
-use hotcell_engine::model::{RunState, SandboxState};
+use hotcell_api::{Code, Problem, RunState, SandboxState};
 use serde_json::{Value, json};
 use utoipa::OpenApi;
 use utoipa_axum::router::{OpenApiRouter, UtoipaMethodRouter};
@@ -16,7 +15,7 @@ use utoipa_axum::router::{OpenApiRouter, UtoipaMethodRouter};
 use crate::access::{Access, authorize};
 use crate::auth::authenticate;
 use crate::problem::PROBLEM_JSON;
-use crate::{App, Problem, e2b, exposed, log};
+use crate::{ApiError, App, e2b, exposed, log};
 
 #[derive(OpenApi)]
 #[openapi(
@@ -103,13 +102,13 @@ impl Table {
         let (router, _) = self.router.split_for_parts();
         router
             .fallback(async || {
-                Problem::from(
+                ApiError::from(
                     Code::NotFound.because("there is no such route; /v1/openapi.json lists them"),
                 )
             })
             .method_not_allowed_fallback(async || {
                 let error = Code::InvalidRequest.because("this route takes another method");
-                Problem::with_status(StatusCode::METHOD_NOT_ALLOWED, error)
+                ApiError::with_status(StatusCode::METHOD_NOT_ALLOWED, error)
             })
             .layer(Extension(self.document))
             .layer(from_fn_with_state(app.clone(), authenticate))

@@ -2,11 +2,12 @@ use axum::extract::State;
 use axum::http::{HeaderMap, StatusCode};
 use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json};
-use hotcell_engine::model::{
-    Event, OutputStream, Routing, SignalRequest, Task, TaskPage, TaskRequest, TerminalSize,
+use hotcell_api::{
+    Code, Error, Event, OutputStream, Routing, SignalRequest, Task, TaskPage, TaskRequest,
+    TerminalSize,
 };
 use hotcell_engine::{
-    Caller, Code, Error, Latency, MAX_IDEMPOTENCY_KEY_BYTES, OpenRequest, Submitted, TaskSearch,
+    Caller, Latency, MAX_IDEMPOTENCY_KEY_BYTES, OpenRequest, Submitted, TaskSearch,
 };
 use serde::Deserialize;
 use utoipa::IntoParams;
@@ -17,7 +18,7 @@ use crate::access::{may_set_pace, require_control};
 use crate::body::Incoming;
 use crate::extract::{JsonBody, Path, Query};
 use crate::fleet::{self, Following};
-use crate::{App, Problem};
+use crate::{ApiError, App};
 
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Path)]
@@ -43,7 +44,7 @@ pub async fn submit_task(
     Query(query): Query<Attach>,
     headers: HeaderMap,
     JsonBody(request): JsonBody<TaskRequest>,
-) -> Result<Response, Problem> {
+) -> Result<Response, ApiError> {
     caller.may_claim(request.sandbox.trust)?;
     let key = idempotency_key(&headers)?;
     // To its end, so that a task whose client has left is cancelled.
@@ -161,7 +162,7 @@ pub async fn follow_task(
     Path(id): Path<TaskId>,
     Query(offsets): Query<Offsets>,
     Query(Ownership { cancel_on_disconnect, attempt }): Query<Ownership>,
-) -> Result<Response, Problem> {
+) -> Result<Response, ApiError> {
     if cancel_on_disconnect {
         let refusal = |error: Error| error.code.because(format!("cancel_on_disconnect: {error}"));
         require_control(&app, &caller, &id.task).await.map_err(refusal)?;
@@ -205,7 +206,7 @@ pub async fn delete_task(
     State(app): State<App>,
     Extension(caller): Extension<Caller>,
     Path(id): Path<TaskId>,
-) -> Result<StatusCode, Problem> {
+) -> Result<StatusCode, ApiError> {
     fleet::cancel(&app, &caller, &id.task).await?;
     app.engine.delete_task(&caller, &id.task).await?;
     Ok(StatusCode::NO_CONTENT)
@@ -222,7 +223,7 @@ pub async fn send_task_input(
     Path(id): Path<TaskId>,
     Query(input): Query<Input>,
     body: Incoming,
-) -> Result<StatusCode, Problem> {
+) -> Result<StatusCode, ApiError> {
     input.send(&*app.engine.task(&caller.tenant, &id.task).await?, body).await
 }
 
@@ -236,7 +237,7 @@ pub async fn signal_task(
     Extension(caller): Extension<Caller>,
     Path(id): Path<TaskId>,
     JsonBody(request): JsonBody<SignalRequest>,
-) -> Result<StatusCode, Problem> {
+) -> Result<StatusCode, ApiError> {
     app.engine.task(&caller.tenant, &id.task).await?.signal(&request.signal).await?;
     Ok(StatusCode::NO_CONTENT)
 }
@@ -251,7 +252,7 @@ pub async fn resize_task(
     Extension(caller): Extension<Caller>,
     Path(id): Path<TaskId>,
     JsonBody(size): JsonBody<TerminalSize>,
-) -> Result<StatusCode, Problem> {
+) -> Result<StatusCode, ApiError> {
     app.engine.task(&caller.tenant, &id.task).await?.resize(size).await?;
     Ok(StatusCode::NO_CONTENT)
 }
@@ -265,7 +266,7 @@ pub async fn get_task_log(
     State(app): State<App>,
     Extension(caller): Extension<Caller>,
     Path((task, stream)): Path<(String, OutputStream)>,
-) -> Result<Response, Problem> {
+) -> Result<Response, ApiError> {
     app.engine.fetch_output(&caller.tenant, &task).await?;
     runs::log(&*app.engine.task(&caller.tenant, &task).await?, stream)
 }

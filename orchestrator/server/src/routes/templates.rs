@@ -5,16 +5,16 @@ use axum::http::StatusCode;
 use axum::response::Response;
 use axum::{Extension, Json};
 use futures_util::stream;
-use hotcell_engine::Caller;
-use hotcell_engine::model::{
+use hotcell_api::{
     BuildEvent, NameRequest, Signature, TemplatePage, TemplateRequest, TemplateStatus,
 };
+use hotcell_engine::Caller;
 use serde::Deserialize;
 use utoipa::IntoParams;
 
 use super::{Page, Reply};
 use crate::extract::{JsonBody, Path, Query};
-use crate::{App, Problem, body};
+use crate::{ApiError, App, body};
 
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Path)]
@@ -51,7 +51,7 @@ pub async fn build_template(
     State(app): State<App>,
     Extension(caller): Extension<Caller>,
     JsonBody(request): JsonBody<TemplateRequest>,
-) -> Result<Response, Problem> {
+) -> Result<Response, ApiError> {
     let mut events = app.engine.build_template(&caller, request).await?;
     Ok(body::of_events(stream::poll_fn(move |context| {
         events.poll_recv(context).map(|event| event.map(Ok))
@@ -78,7 +78,7 @@ pub async fn remove_template(
     State(app): State<App>,
     Extension(caller): Extension<Caller>,
     Path(name): Path<Name>,
-) -> Result<StatusCode, Problem> {
+) -> Result<StatusCode, ApiError> {
     app.engine.remove_template(&caller, name.template).await?;
     Ok(StatusCode::NO_CONTENT)
 }

@@ -4,16 +4,16 @@ use axum::extract::State;
 use axum::http::{StatusCode, header};
 use axum::response::IntoResponse;
 use axum::{Extension, Json};
-use hotcell_engine::Caller;
-use hotcell_engine::model::{
+use hotcell_api::{
     AuditPage, Key, KeyPage, KeyRequest, NewKey, TenantPage, TenantReport, TenantRequest,
 };
+use hotcell_engine::Caller;
 use serde::Deserialize;
 use utoipa::IntoParams;
 
 use super::{Page, Reply};
 use crate::extract::{JsonBody, Path, Query};
-use crate::{App, Problem};
+use crate::{ApiError, App};
 
 /// Make a key. This answer is the only place where it is shown.
 #[utoipa::path(post, path = "/v1/keys", request_body = KeyRequest, responses((status = CREATED, body = NewKey)))]
@@ -21,7 +21,7 @@ pub async fn create_key(
     State(app): State<App>,
     Extension(caller): Extension<Caller>,
     JsonBody(request): JsonBody<KeyRequest>,
-) -> Result<impl IntoResponse, Problem> {
+) -> Result<impl IntoResponse, ApiError> {
     let key = app.engine.create_key(&caller, request).await?;
     Ok((StatusCode::CREATED, [(header::CACHE_CONTROL, "no-store")], Json(key)))
 }
@@ -96,7 +96,7 @@ pub async fn delete_tenant(
     State(app): State<App>,
     Extension(caller): Extension<Caller>,
     Path(name): Path<String>,
-) -> Result<StatusCode, Problem> {
+) -> Result<StatusCode, ApiError> {
     app.engine.delete_tenant(&caller, name).await?;
     Ok(StatusCode::NO_CONTENT)
 }

@@ -6,7 +6,7 @@ use std::thread::sleep;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use hotcell_engine::model::Task;
+use hotcell_api::Task;
 use hotcell_runtime::host::{find_tool, run_tool};
 
 use super::samples::{Measure, Pair, timed};

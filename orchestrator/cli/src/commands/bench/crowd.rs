@@ -5,9 +5,8 @@ use std::thread::{self, sleep};
 use std::time::Instant;
 
 use anyhow::{Result, anyhow, ensure};
-use hotcell_engine::Code;
-use hotcell_engine::model::{
-    KeyRequest, NewKey, PooledGuest, QuotaOverrides, Scope, Start, TemplateRequest,
+use hotcell_api::{
+    Code, KeyRequest, NewKey, PooledGuest, QuotaOverrides, Scope, Start, TemplateRequest,
     TemplateSettings, TenantReport, TenantRequest,
 };
 use indicatif::ProgressBar;

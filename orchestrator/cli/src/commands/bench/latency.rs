@@ -4,7 +4,7 @@ use std::thread::sleep;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use hotcell_engine::model::{BareExecReport, BareExecRequest, Start};
+use hotcell_api::{BareExecReport, BareExecRequest, Start};
 use hotcell_runtime::OciRuntime;
 use serde::Serialize;
 

@@ -1,7 +1,7 @@
 //! The figures, and each ratio beside its goal.
 
 use anyhow::{Result, ensure};
-use hotcell_engine::model::{PooledGuest, Status};
+use hotcell_api::{PooledGuest, Status};
 use serde::Serialize;
 
 use super::crowd::{Burst, Density, Sustained, private_mib};

@@ -1,7 +1,7 @@
 //! The benchmark's command under runc and runsc alone, which this process runs itself.
 
 use anyhow::{Result, ensure};
-use hotcell_engine::model::Status;
+use hotcell_api::Status;
 use hotcell_runtime::{Bare, OciRuntime, assets, host};
 use tempfile::TempDir;
 

@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use anyhow::Result;
-use hotcell_engine::model::{Timings, milliseconds};
+use hotcell_api::{Timings, milliseconds};
 use serde::Serialize;
 
 /// One task.

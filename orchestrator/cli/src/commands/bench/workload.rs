@@ -6,7 +6,7 @@ use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
-use hotcell_engine::model::{
+use hotcell_api::{
     CommandSpec, PooledGuest, PooledGuests, Profile, Start, Status, TaskRequest, TemplateStatus,
 };
 use tempfile::TempDir;

@@ -4,7 +4,7 @@ use std::fs;
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
-use hotcell_engine::model::{Profile, Sandbox, SandboxRequest, milliseconds};
+use hotcell_api::{Profile, Sandbox, SandboxRequest, milliseconds};
 use hotcell_runtime::{Bare, assets, host};
 
 use super::lab::Lab;

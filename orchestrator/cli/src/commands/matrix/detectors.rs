@@ -7,7 +7,7 @@ use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use hotcell_engine::model::Task;
+use hotcell_api::Task;
 use hotcell_runtime::{random_hex, remove_path};
 use hotcell_store::Digest;
 

@@ -8,11 +8,11 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use anyhow::{Result, anyhow, ensure};
-use hotcell_engine::home::Home;
-use hotcell_engine::model::{
+use hotcell_api::{
     CommandSpec, KeyRequest, NewKey, Profile, ProfileChoice, RiskSignal, Routing, Rule,
     SandboxSpec, TaskRequest, TenantReport, TenantRequest, Trust,
 };
+use hotcell_home::Home;
 use hotcell_runtime::{JailConfig, Jails, confine};
 use reqwest::Method;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
@@ -53,8 +53,7 @@ impl Lab {
         let (parent, assets) = (Path::new("/var/tmp"), places::assets()?);
         let advice = "the matrix can leave it out with --profiles, or run inside `hotcell emulate`";
         for profile in profiles {
-            let lack = profile
-                .findings(&parent.join("hotcell-matrix"))
+            let lack = hotcell_home::check_host_for(*profile, &parent.join("hotcell-matrix"))
                 .into_iter()
                 .find(|it| it.clone().require().is_err());
             lack.map_or(Ok(()), |lack| {

@@ -15,7 +15,7 @@ use std::fs;
 
 use anyhow::{Context, Result, ensure};
 use clap::ValueEnum;
-use hotcell_engine::model::{Profile, word};
+use hotcell_api::{Profile, word};
 
 use self::lab::Lab;
 pub use self::paths::Path;

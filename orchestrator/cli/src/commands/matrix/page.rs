@@ -1,7 +1,7 @@
 //! `matrix.html`: one page without scripts, whose charts are bars.
 
 use clap::ValueEnum;
-use hotcell_engine::model::{Profile, word};
+use hotcell_api::{Profile, word};
 use hotcell_report::shown;
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 

@@ -5,9 +5,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use clap::ValueEnum;
-use hotcell_engine::model::{
-    DenialKind, Outcome, OutputStream, Profile, Task, TaskRequest, milliseconds,
-};
+use hotcell_api::{DenialKind, Outcome, OutputStream, Profile, Task, TaskRequest, milliseconds};
 use serde::{Deserialize, Serialize};
 
 use super::lab::{Lab, registry_rule};

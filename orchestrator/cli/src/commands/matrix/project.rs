@@ -4,9 +4,8 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use hotcell_engine::check_name;
-use hotcell_engine::config::read_toml;
-use hotcell_engine::model::Trust;
+use hotcell_api::{Trust, check_name};
+use hotcell_home::config::read_toml;
 use serde::Deserialize;
 
 use crate::commands::containment::read_small;

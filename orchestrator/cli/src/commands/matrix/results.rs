@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use anyhow::Result;
 use bytesize::ByteSize;
-use hotcell_engine::model::{Profile, Routing, Trust, word};
+use hotcell_api::{Profile, Routing, Trust, word};
 use serde::{Deserialize, Serialize};
 
 use super::paths::Path;

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use clap::ValueEnum;
-use hotcell_engine::model::{Trust, word};
+use hotcell_api::{Trust, word};
 use serde::Serialize;
 use serde_json::{Map, Value, json};
 

@@ -3,7 +3,8 @@
 use std::io::BufReader;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use hotcell_engine::model::{self, DiffStat};
+use hotcell_api as api;
+use hotcell_api::DiffStat;
 use hotcell_store::{Item, patch};
 use rmcp::schemars::{self, JsonSchema};
 use serde::Deserialize;
@@ -142,7 +143,7 @@ fn find(
     sandbox: &str,
     number: Option<u32>,
     since: Option<u32>,
-) -> Result<model::Diff> {
+) -> Result<api::Diff> {
     let name = number.map_or(sandbox.into(), |number| format!("{sandbox}@{number}"));
     match Subject::find(&call.client, &name, since)? {
         Subject::Diff(diff) => Ok(*diff),

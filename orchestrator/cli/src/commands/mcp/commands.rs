@@ -4,7 +4,7 @@ use std::num::NonZeroU32;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use hotcell_engine::model::{Command, CommandSpec, OutputStream, RunState};
+use hotcell_api::{Command, CommandSpec, OutputStream, RunState};
 use reqwest::Method;
 use rmcp::schemars::{self, JsonSchema};
 use serde::Deserialize;

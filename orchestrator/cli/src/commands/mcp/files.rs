@@ -3,8 +3,7 @@
 use std::io::{BufRead, BufReader, Cursor, Write as _};
 
 use anyhow::{Error, Result};
-use hotcell_engine::Code;
-use hotcell_engine::model::{FileEntry, FileKind, FilePage, JsonPath, from_base64};
+use hotcell_api::{Code, FileEntry, FileKind, FilePage, JsonPath, from_base64};
 use hotcell_evidence::Masker;
 use hotcell_protocol::{escape, escape_start};
 use reqwest::Method;

@@ -2,7 +2,7 @@
 
 use std::io::{self, Write};
 
-use hotcell_engine::model::to_base64;
+use hotcell_api::to_base64;
 use serde::Serialize;
 
 /// Of a page's text as JSON, escapes included.

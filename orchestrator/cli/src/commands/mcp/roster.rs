@@ -5,8 +5,7 @@ use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
-use hotcell_engine::Code;
-use hotcell_engine::model::Sandbox;
+use hotcell_api::{Code, Sandbox};
 use reqwest::Method;
 
 use crate::client::{Client, has_code};

@@ -4,7 +4,7 @@ use std::num::NonZeroU16;
 use std::time::Duration;
 
 use anyhow::Result;
-use hotcell_engine::model::{ForkRequest, Forks, Sandbox};
+use hotcell_api::{ForkRequest, Forks, Sandbox};
 use rmcp::schemars::{self, JsonSchema};
 use serde::Deserialize;
 use serde_json::{Value, json};

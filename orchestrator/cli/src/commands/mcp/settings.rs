@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
-use hotcell_engine::model::{SandboxSpec, from_base64};
+use hotcell_api::{SandboxSpec, from_base64};
 use hotcell_evidence::Masker;
 
 use crate::arguments::{Create, Mcp, User};

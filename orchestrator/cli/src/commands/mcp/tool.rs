@@ -1,8 +1,7 @@
 //! What all tools have in common, and which of them a server offers.
 
 use anyhow::{Error, Result, anyhow, ensure};
-use hotcell_engine::Code;
-use hotcell_engine::model::{Sandbox, word};
+use hotcell_api::{Code, Sandbox, word};
 use rmcp::model::{JsonObject, ToolAnnotations};
 use rmcp::schemars::JsonSchema;
 use serde::de::DeserializeOwned;

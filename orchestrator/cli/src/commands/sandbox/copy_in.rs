@@ -7,8 +7,7 @@ use std::os::unix::fs::{FileExt, PermissionsExt};
 use std::path::Path;
 
 use anyhow::{Context, Result, bail};
-use hotcell_engine::Code;
-use hotcell_engine::model::JsonPath;
+use hotcell_api::{Code, JsonPath};
 use reqwest::Method;
 use serde_json::json;
 

@@ -10,7 +10,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use hotcell_engine::model::{FileEntry, FileKind, JsonPath};
+use hotcell_api::{FileEntry, FileKind, JsonPath};
 use hotcell_protocol::TreePath;
 use hotcell_store::{Digest, Item, Kind, MemoryNodes, Node, TreeBuilder};
 use reqwest::Method;

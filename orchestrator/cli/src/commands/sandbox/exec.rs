@@ -1,7 +1,7 @@
 //! The commands that run in a sandbox.
 
 use anyhow::{Context, Result, bail};
-use hotcell_engine::model::Command;
+use hotcell_api::Command;
 use reqwest::Method;
 use serde::Serialize;
 use serde_json::json;

@@ -6,8 +6,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
-use hotcell_engine::Code;
-use hotcell_engine::model::{FileChange, FileEntry, JsonPath, to_base64};
+use hotcell_api::{Code, FileChange, FileEntry, JsonPath, to_base64};
 use reqwest::Method;
 use reqwest::blocking::RequestBuilder;
 use serde_json::Value;

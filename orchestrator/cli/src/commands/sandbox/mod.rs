@@ -7,7 +7,7 @@ pub(super) mod files;
 mod ports;
 
 use anyhow::Result;
-use hotcell_engine::model::{
+use hotcell_api::{
     ForkRequest, Forks, NetworkUpdate, ResumeRequest, Sandbox, SandboxRequest, SandboxUpdate,
     SaveRequest,
 };

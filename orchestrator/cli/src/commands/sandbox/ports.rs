@@ -1,7 +1,7 @@
 //! `hotcell sandbox expose`.
 
 use anyhow::{Context, Result};
-use hotcell_engine::model::{ExposeRequest, Exposure};
+use hotcell_api::{ExposeRequest, Exposure};
 use reqwest::Method;
 use serde_json::json;
 

@@ -7,8 +7,9 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use bytesize::ByteSize;
-use hotcell_engine::config::read_toml;
-use hotcell_engine::model::{self, CopyStep, TemplateRequest, TemplateSettings};
+use hotcell_api as api;
+use hotcell_api::{CopyStep, TemplateRequest, TemplateSettings};
+use hotcell_home::config::read_toml;
 use reqwest::blocking::Response;
 use serde::Deserialize;
 
@@ -91,7 +92,7 @@ impl Recipe {
             );
             (recipe.name, recipe.path) = (name.unwrap_or(recipe.name), path.to_owned());
             ensure!(!recipe.name.is_empty(), "it has no name; add one, or give --name");
-            hotcell_engine::check_name("name", &recipe.name)?;
+            hotcell_api::check_name("name", &recipe.name)?;
             let files = std::mem::take(&mut recipe.files).into_iter();
             recipe.steps.splice(
                 ..0,
@@ -119,9 +120,9 @@ impl Recipe {
             });
             let (run, timeout_ms) =
                 (step.run.as_ref().map(Command::argv), step.timeout.map(whole_milliseconds));
-            Ok(model::Step { run, copy: copy.transpose()?, user: step.user.clone(), timeout_ms })
+            Ok(api::Step { run, copy: copy.transpose()?, user: step.user.clone(), timeout_ms })
         });
-        let ready = self.ready.as_ref().map(|ready| model::Ready {
+        let ready = self.ready.as_ref().map(|ready| api::Ready {
             port: ready.port,
             command: ready.command.as_ref().map(Command::argv),
             timeout_ms: ready.timeout.map(whole_milliseconds),

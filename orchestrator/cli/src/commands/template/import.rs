@@ -4,7 +4,7 @@ use std::io::{self, Seek};
 
 use anyhow::{Context, Result};
 use bytesize::ByteSize;
-use hotcell_engine::model::{DigestList, ImageLayer, TemplateRequest, TemplateSettings};
+use hotcell_api::{DigestList, ImageLayer, TemplateRequest, TemplateSettings};
 use hotcell_image::{Config, Layer, Progress};
 use hotcell_store::{Digest, pack};
 use reqwest::Method;

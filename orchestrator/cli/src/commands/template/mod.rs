@@ -8,9 +8,7 @@ use std::io::{self, BufRead, BufReader, Write};
 
 use anyhow::{Context, Result, bail};
 use bytesize::ByteSize;
-use hotcell_engine::model::{
-    BuildEvent, NameRequest, TemplateRequest, TemplateStatus, from_base64,
-};
+use hotcell_api::{BuildEvent, NameRequest, TemplateRequest, TemplateStatus, from_base64};
 use hotcell_protocol::escape;
 use reqwest::Method;
 use reqwest::blocking::Response;
@@ -44,7 +42,7 @@ pub fn run(command: TemplateCommand, json: bool) -> Result<u8> {
             tag(&Client::connect()?, &name, template, pool)?
         }
         TemplateCommand::Import(options) => {
-            hotcell_engine::check_name("template", &options.name)?;
+            hotcell_api::check_name("template", &options.name)?;
             let (signer, client) =
                 (options.sign.as_deref().map(Signer::load).transpose()?, Client::connect()?);
             publish(

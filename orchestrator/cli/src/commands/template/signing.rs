@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use hotcell_engine::model::{Signature, TemplateStatus, to_base64};
+use hotcell_api::{Signature, TemplateStatus, to_base64};
 use hotcell_store::Digest;
 use ring::signature::{Ed25519KeyPair, KeyPair};
 use rustls::pki_types::PrivatePkcs8KeyDer;

@@ -2,16 +2,18 @@
 
 use std::sync::Arc;
 
+use hotcell_api::{Task, milliseconds, word};
+use hotcell_records::Durability;
 use hotcell_runtime::remove_path;
+use hotcell_sync::blocking;
 use tokio::time::timeout;
 
 use super::{OUTAGE_PAUSE, TaskRunner};
-use crate::blocking;
+use crate::execution::sync_files;
 use crate::fleet::Fleet;
 use crate::maintenance::remove_logs;
-use crate::model::{Task, milliseconds, word};
-use crate::records::Durability;
-use crate::task::{FinalResult, needs};
+use crate::task::queueing::task_dependencies;
+use crate::task::{FinalResult, describe_changes};
 
 impl TaskRunner {
     /// Makes the final record durable, and only then lets anybody see it.
@@ -31,7 +33,7 @@ impl TaskRunner {
         self.recorder.explain(&self.problems, &mut task.run).await;
         let (recorder, mut described) = (self.recorder.clone(), task.clone());
         let describe = move || {
-            described.describe_changes(&recorder.tenant)?;
+            describe_changes(&mut described, &recorder.tenant)?;
             recorder.note_result(
                 described.changes.as_deref().unwrap_or_default(),
                 &described.artifacts,
@@ -114,9 +116,9 @@ impl TaskRunner {
             };
             if self.ticket.take().is_some() {
                 tracing::warn!(task = self.task.task, %error, "a result waits on disk");
-                let mut paths = needs(&self.tenant, &final_result.task).logs;
+                let mut paths = task_dependencies(&self.tenant, &final_result.task).logs;
                 paths.push(self.tenant.paths.logs());
-                if crate::execution::sync_files(paths).await.is_ok() {
+                if sync_files(paths).await.is_ok() {
                     self.job.final_result =
                         Some(FinalResult { is_synced: true, ..final_result.clone() }.into());
                 }

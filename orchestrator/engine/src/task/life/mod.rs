@@ -6,20 +6,21 @@ mod conclusion;
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
+use hotcell_api::{Code, Outcome, Result, RunState, Task, Trust, age_of, milliseconds};
 use hotcell_protocol::Request;
 use hotcell_protocol::host::{Call, Link};
+use hotcell_records::Durability;
+use hotcell_sync::{blocking, lock};
 use tokio::task::JoinHandle;
 use tokio::time::timeout;
 
-use super::{CleanRoom, TaskJob};
+use super::{CleanRoom, TaskJob, take_diff};
 use crate::admission::{Load, Ticket};
 use crate::containment::{LedgerRecorder, ProblemLog};
-use crate::execution::{Ending, Execution, ExitContext};
+use crate::engine::Engine;
+use crate::execution::{Ending, Execution, ExitContext, RunExt};
 use crate::guest::{Exported, GRACE, Guest, Placement, Workspace, artifacts, wire_command};
-use crate::model::{Outcome, RunState, Task, Trust, age_of, milliseconds};
-use crate::records::Durability;
-use crate::tenancy::GcPin;
-use crate::{Code, Engine, Result, Tenant, blocking, lock};
+use crate::tenancy::{GcPin, Tenant};
 
 /// The names of the calls that a later daemon takes over.
 const COMMAND: &str = "command";
@@ -445,7 +446,7 @@ impl TaskRunner {
             reported => reported?,
         };
         if let Some(reported) = reported.clone().filter(|_| !self.job.verify_diff) {
-            self.task.take_diff(reported);
+            take_diff(&mut self.task, reported);
             return Ok(());
         }
         self.job.clean_room = Some(CleanRoom { reported: reported.clone() });
@@ -477,7 +478,7 @@ impl TaskRunner {
         task.salvaged = reported.is_none();
         task.diff_verified =
             self.job.verify_diff.then(|| reported.is_some_and(|it| it.has_diff_of(&clean)));
-        task.take_diff(clean);
+        take_diff(task, clean);
         Ok(())
     }
 

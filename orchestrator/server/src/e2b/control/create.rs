@@ -6,11 +6,10 @@ use std::time::Duration;
 use axum::extract::State;
 use axum::http::{HeaderMap, HeaderValue, StatusCode};
 use axum::{Extension, Json};
-use hotcell_engine::model::{NetworkSpec, SandboxRequest, SandboxSpec};
-use hotcell_engine::{
-    Caller, Code, CreateSandbox, DEFAULT_TEMPLATE, E2B_TEMPLATE, E2bOptions, Error, ExpiryPause,
-    MAX_IDEMPOTENCY_KEY_BYTES,
+use hotcell_api::{
+    Code, DEFAULT_TEMPLATE, E2B_TEMPLATE, Error, NetworkSpec, SandboxRequest, SandboxSpec,
 };
+use hotcell_engine::{Caller, CreateSandbox, E2bOptions, ExpiryPause, MAX_IDEMPOTENCY_KEY_BYTES};
 use hotcell_store::Digest;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -21,7 +20,7 @@ use super::{Egress, Others, milliseconds};
 use crate::e2b::errors::unsupported;
 use crate::e2b::notes::Notes;
 use crate::extract::JsonBody;
-use crate::{App, Problem};
+use crate::{ApiError, App};
 
 /// The key of the metadata that names what `/workspace` starts as.
 const REPOSITORY: &str = "hotcell.repository";
@@ -71,7 +70,7 @@ pub async fn create(
     Extension(caller): Extension<Caller>,
     headers: HeaderMap,
     JsonBody(wanted): JsonBody<Wanted>,
-) -> Result<(StatusCode, Json<Value>), Problem> {
+) -> Result<(StatusCode, Json<Value>), ApiError> {
     let key = headers.get("idempotency-key").map(idempotency_key).transpose()?;
     let _alone = match &key {
         Some(key) => Some(app.e2b.creations.lock(&format!("{} {key}", caller.tenant.name)).await),

@@ -5,8 +5,9 @@ use std::time::UNIX_EPOCH;
 use axum::extract::State;
 use axum::http::HeaderMap;
 use axum::{Extension, Json};
-use hotcell_engine::model::{timestamp, word};
-use hotcell_engine::{ActiveSandbox, Caller, Code, Error, Paging, Sample};
+use hotcell_api::{Code, Error, timestamp, word};
+use hotcell_engine::{ActiveSandbox, Caller, Sample};
+use hotcell_records::Paging;
 use percent_encoding::percent_decode_str;
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -17,7 +18,7 @@ use crate::e2b::gate::Target;
 use crate::e2b::notes::Notes;
 use crate::e2b::{ENVD_VERSION, ports};
 use crate::extract::Query;
-use crate::{App, Problem};
+use crate::{ApiError, App};
 
 fn template_of(active: &ActiveSandbox) -> String {
     Notes::of(&active.e2b_options).map_or_else(|| active.sandbox.template.clone(), |it| it.template)
@@ -96,7 +97,7 @@ enum Order {
     Desc,
 }
 
-type Page = Result<(HeaderMap, Json<Vec<Value>>), Problem>;
+type Page = Result<(HeaderMap, Json<Vec<Value>>), ApiError>;
 
 pub async fn list_running(
     app: State<App>,
@@ -167,7 +168,7 @@ pub async fn metrics(
     State(app): State<App>,
     target: Target,
     Query(span): Query<Span>,
-) -> Result<Json<Vec<Value>>, Problem> {
+) -> Result<Json<Vec<Value>>, ApiError> {
     let span = span.start.unwrap_or(0)..=span.end.unwrap_or(u64::MAX);
     let describe = |Sample { at, cpu_percent, usage }| {
         let seconds = at.duration_since(UNIX_EPOCH).ok()?.as_secs();

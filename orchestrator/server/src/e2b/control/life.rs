@@ -5,8 +5,7 @@ use std::time::{Duration, SystemTime};
 use axum::Json;
 use axum::extract::State;
 use axum::http::{HeaderMap, StatusCode};
-use hotcell_engine::model::{ForkRequest, ResumeRequest, SandboxUpdate, SaveRequest, timestamp};
-use hotcell_engine::{Code, Error};
+use hotcell_api::{Code, Error, ForkRequest, ResumeRequest, SandboxUpdate, SaveRequest, timestamp};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
@@ -14,7 +13,7 @@ use super::describe::handle;
 use super::{Others, milliseconds};
 use crate::e2b::gate::Target;
 use crate::extract::JsonBody;
-use crate::{App, Problem};
+use crate::{ApiError, App};
 
 /// In seconds.
 pub const DEFAULT_TIMEOUT: u32 = 300;
@@ -34,7 +33,7 @@ pub async fn connect(
     target: Target,
     headers: HeaderMap,
     JsonBody(wanted): JsonBody<Connection>,
-) -> Result<(StatusCode, Json<Value>), Problem> {
+) -> Result<(StatusCode, Json<Value>), ApiError> {
     wanted.others.refuse("")?;
     let Target { caller, id, active } = &target;
     let timeout = wanted.timeout.unwrap_or(DEFAULT_TIMEOUT);
@@ -60,7 +59,7 @@ pub async fn set_timeout(
     State(app): State<App>,
     target: Target,
     JsonBody(Timeout { timeout }): JsonBody<Timeout>,
-) -> Result<StatusCode, Problem> {
+) -> Result<StatusCode, ApiError> {
     live_for(&app, &target, timeout).await?;
     Ok(StatusCode::NO_CONTENT)
 }
@@ -84,7 +83,7 @@ pub async fn pause(
     State(app): State<App>,
     target: Target,
     JsonBody(wanted): JsonBody<Pause>,
-) -> Result<StatusCode, Problem> {
+) -> Result<StatusCode, ApiError> {
     wanted.others.refuse("")?;
     if target.is_paused() {
         return Err(Code::Conflict.because("the sandbox is already paused").into());
@@ -118,7 +117,7 @@ pub async fn fork(
     Target { caller, id, .. }: Target,
     headers: HeaderMap,
     JsonBody(wanted): JsonBody<Fork>,
-) -> Result<(StatusCode, Json<Vec<Value>>), Problem> {
+) -> Result<(StatusCode, Json<Vec<Value>>), ApiError> {
     wanted.others.refuse("")?;
     let lifetime_ms = Some(milliseconds(wanted.timeout.unwrap_or(DEFAULT_TIMEOUT)));
     let request = ForkRequest { count: wanted.count, lifetime_ms, ..ForkRequest::default() };
@@ -133,7 +132,7 @@ pub async fn fork(
 }
 
 /// Its record, its ledger and a last diff stay. It is gone to the SDKs even while that diff is taken.
-pub async fn kill(State(app): State<App>, target: Target) -> Result<StatusCode, Problem> {
+pub async fn kill(State(app): State<App>, target: Target) -> Result<StatusCode, ApiError> {
     let ended = app.engine.end_sandbox(&target.caller.tenant, &target.id);
     tokio::time::timeout(KILL_TIMEOUT, ended).await.unwrap_or(Ok(()))?;
     Ok(StatusCode::NO_CONTENT)

@@ -11,8 +11,7 @@ use std::collections::BTreeMap;
 use axum::extract::Request;
 use axum::http::{HeaderMap, HeaderValue, Method, StatusCode};
 use axum::response::Response;
-use hotcell_engine::Error;
-use hotcell_engine::model::Scope;
+use hotcell_api::{Error, Scope};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 

@@ -6,8 +6,8 @@ use std::net::IpAddr;
 
 use axum::extract::State;
 use axum::http::StatusCode;
-use hotcell_engine::model::{HeaderRules, IpNet, Rule};
-use hotcell_engine::{Code, E2bOptions, Error, Filters, Tenant};
+use hotcell_api::{Code, Error, HeaderRules, IpNet, Rule};
+use hotcell_engine::{E2bOptions, Filters, Tenant};
 use hotcell_protocol::escape_start;
 use serde::{Deserialize, Serialize};
 
@@ -16,7 +16,7 @@ use crate::e2b::errors::unsupported;
 use crate::e2b::gate::Target;
 use crate::e2b::notes::Notes;
 use crate::extract::JsonBody;
-use crate::{App, Problem};
+use crate::{ApiError, App};
 
 const MAX_ENTRIES: usize = 256;
 
@@ -151,7 +151,7 @@ pub async fn update(
     State(app): State<App>,
     Target { caller, id, .. }: Target,
     JsonBody(Update { egress, others }): JsonBody<Update>,
-) -> Result<StatusCode, Problem> {
+) -> Result<StatusCode, ApiError> {
     others.refuse("network.")?;
     let (allow, filters) = egress.translate(&app, &caller.tenant)?;
     app.engine.set_network(&caller.tenant, &id, allow, Some(filters)).await?;

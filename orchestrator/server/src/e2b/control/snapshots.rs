@@ -3,7 +3,9 @@
 use axum::extract::State;
 use axum::http::{HeaderMap, StatusCode};
 use axum::{Extension, Json};
-use hotcell_engine::{Caller, Code, Paging, Snapshot};
+use hotcell_api::Code;
+use hotcell_engine::{Caller, Snapshot};
+use hotcell_records::Paging;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
@@ -11,7 +13,7 @@ use super::{Others, next_token};
 use crate::e2b::errors::unsupported;
 use crate::e2b::gate::Target;
 use crate::extract::{JsonBody, Path, Query};
-use crate::{App, Problem};
+use crate::{ApiError, App};
 
 fn describe(snapshot: &Snapshot) -> Value {
     json!({ "snapshotID": snapshot.id, "names": snapshot.name.as_slice() })
@@ -29,7 +31,7 @@ pub async fn take(
     State(app): State<App>,
     Target { caller, id, .. }: Target,
     JsonBody(Wanted { name, memory, others }): JsonBody<Wanted>,
-) -> Result<(StatusCode, Json<Value>), Problem> {
+) -> Result<(StatusCode, Json<Value>), ApiError> {
     others.refuse("")?;
     let snapshot = app.engine.take_snapshot(&caller, &id, name, memory.unwrap_or(true));
     Ok((StatusCode::CREATED, Json(describe(&snapshot.await?))))
@@ -49,7 +51,7 @@ pub async fn list(
     State(app): State<App>,
     Extension(caller): Extension<Caller>,
     Query(Listing { sandbox, name, limit, cursor }): Query<Listing>,
-) -> Result<(HeaderMap, Json<Vec<Value>>), Problem> {
+) -> Result<(HeaderMap, Json<Vec<Value>>), ApiError> {
     let wanted = move |snapshot: &Snapshot| {
         sandbox.as_ref().is_none_or(|sandbox| *sandbox == snapshot.sandbox)
             && name.as_ref().is_none_or(|name| snapshot.goes_by(name))
@@ -63,7 +65,7 @@ pub async fn remove(
     State(app): State<App>,
     Extension(caller): Extension<Caller>,
     Path(name): Path<String>,
-) -> Result<StatusCode, Problem> {
+) -> Result<StatusCode, ApiError> {
     match app.engine.find_snapshot(&caller.tenant, &name).await? {
         Some(snapshot) => app.engine.remove_snapshot(&caller, snapshot).await?,
         None if name == "tags" || app.engine.template(&caller.tenant, &name).is_ok() => {

@@ -3,21 +3,21 @@
 use axum::Json;
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
-use hotcell_engine::model::{FileEntry, FileKind};
-use hotcell_engine::{Code, Error, Paging};
+use hotcell_api::{Code, Error, FileEntry, FileKind};
 use hotcell_protocol::escape_start;
+use hotcell_records::Paging;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::place::{Place, View};
-use crate::Problem;
+use crate::ApiError;
 use crate::e2b::errors::refused_call;
 use crate::extract::JsonBody;
 
 /// A listing is one message, so it is held whole.
 const MAX_LISTING_BYTES: usize = 16 << 20;
 
-pub type Answer = Result<Json<Value>, Problem>;
+pub type Answer = Result<Json<Value>, ApiError>;
 
 pub fn describe(path: &str, entry: FileEntry) -> Value {
     let (kind, letter) = (entry.target_kind.unwrap_or(entry.kind), letter_of(entry.kind));
@@ -77,7 +77,7 @@ pub async fn stat(view: View, JsonBody(wanted): JsonBody<AtPath>) -> Answer {
 pub async fn make_directory(
     view: View,
     JsonBody(wanted): JsonBody<AtPath>,
-) -> Result<Response, Problem> {
+) -> Result<Response, ApiError> {
     let place = view.place(&wanted.path)?;
     if find(&place)
         .await?
@@ -90,7 +90,7 @@ pub async fn make_directory(
 }
 
 /// Each directory is followed by what is in it.
-pub async fn list(view: View, JsonBody(wanted): JsonBody<AtPath>) -> Result<Response, Problem> {
+pub async fn list(view: View, JsonBody(wanted): JsonBody<AtPath>) -> Result<Response, ApiError> {
     let (mut entries, mut bytes) = (Vec::new(), 0);
     let mut pending = vec![(view.place(&wanted.path)?, 1)];
     while let Some((directory, depth)) = pending.pop() {

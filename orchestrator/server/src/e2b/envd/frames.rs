@@ -8,7 +8,8 @@ use axum::extract::{FromRequest, Request};
 use axum::http::{HeaderMap, header};
 use axum::response::{IntoResponse, Response};
 use futures_util::{Stream, StreamExt, stream};
-use hotcell_engine::{BodyKind, Code, Error, OpenRequest};
+use hotcell_api::{Code, Error};
+use hotcell_engine::{BodyKind, OpenRequest};
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 use tokio::time::timeout;
@@ -16,7 +17,7 @@ use tokio::time::timeout;
 use crate::body::{Incoming, typed};
 use crate::e2b::errors::{of_call, unsupported};
 use crate::extract::{MAX_JSON_BYTES, invalid};
-use crate::{App, Problem};
+use crate::{ApiError, App};
 
 const CONTENT_TYPE: &str = "application/connect+json";
 const HEAD_BYTES: usize = 5;
@@ -42,9 +43,9 @@ pub struct Frames {
 }
 
 impl FromRequest<App> for Frames {
-    type Rejection = Problem;
+    type Rejection = ApiError;
 
-    async fn from_request(request: Request, app: &App) -> Result<Self, Problem> {
+    async fn from_request(request: Request, app: &App) -> Result<Self, ApiError> {
         if request.headers().get(header::CONTENT_TYPE).is_none_or(|it| it != CONTENT_TYPE) {
             return Err(unsupported(&format!("streams in another form than {CONTENT_TYPE}")).into());
         }
@@ -53,7 +54,7 @@ impl FromRequest<App> for Frames {
 }
 
 impl Frames {
-    pub async fn next<T: DeserializeOwned>(&mut self) -> Result<Option<T>, Problem> {
+    pub async fn next<T: DeserializeOwned>(&mut self) -> Result<Option<T>, ApiError> {
         let mut has_room = false;
         loop {
             if let Some(message) = take_frame(&mut self.buffer)? {
@@ -75,7 +76,7 @@ impl Frames {
     }
 
     /// For a call that takes one message. It reads to the end, so that the connection can be kept.
-    pub async fn only<T: DeserializeOwned>(mut self) -> Result<T, Problem> {
+    pub async fn only<T: DeserializeOwned>(mut self) -> Result<T, ApiError> {
         match (self.next().await?, self.next::<Value>().await?) {
             (Some(message), None) => Ok(message),
             _ => Err(invalid("this call takes one message")),

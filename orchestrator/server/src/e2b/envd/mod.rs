@@ -8,13 +8,13 @@ mod transfer;
 mod watch;
 
 use axum::http::{Method, StatusCode};
-use hotcell_engine::model::Scope;
+use hotcell_api::Scope;
 
 pub use self::watch::Watchers;
 use super::errors::gone;
 use super::gate::Target;
 use super::table::Table;
-use crate::Problem;
+use crate::ApiError;
 use crate::access::{Access, NeedsTrust};
 
 pub const LACKING: [&str; 2] = ["/process.Process/{other}", "/filesystem.Filesystem/{other}"];
@@ -51,6 +51,6 @@ pub fn routes() -> anyhow::Result<Table> {
 }
 
 /// To ask does not resume it.
-async fn health(target: Target) -> Result<StatusCode, Problem> {
+async fn health(target: Target) -> Result<StatusCode, ApiError> {
     if target.is_paused() { Err(gone(&target.id).into()) } else { Ok(StatusCode::NO_CONTENT) }
 }

@@ -3,13 +3,13 @@
 use axum::extract::FromRequestParts;
 use axum::http::request::Parts;
 use axum::http::{HeaderMap, header};
-use hotcell_engine::model::from_base64;
-use hotcell_engine::{Code, Error, Files};
+use hotcell_api::{Code, Error, from_base64};
+use hotcell_engine::Files;
 use hotcell_protocol::{WORKSPACE_DIR, escape_start};
 use hotcell_store::Node;
 
 use crate::e2b::gate::Target;
-use crate::{App, Problem};
+use crate::{ApiError, App};
 
 /// A sandbox as one of its users sees it. As at E2B, the user owns what is made, and no permission
 /// of a file stands in the way.
@@ -28,9 +28,9 @@ pub struct Place {
 }
 
 impl FromRequestParts<App> for View {
-    type Rejection = Problem;
+    type Rejection = ApiError;
 
-    async fn from_request_parts(parts: &mut Parts, app: &App) -> Result<Self, Problem> {
+    async fn from_request_parts(parts: &mut Parts, app: &App) -> Result<Self, ApiError> {
         let target = Target::from_request_parts(parts, app).await?;
         Ok(Self::of(app, &target, user_in(&parts.headers)?).await?)
     }

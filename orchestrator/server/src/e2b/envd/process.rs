@@ -8,8 +8,11 @@ use axum::extract::State;
 use axum::http::HeaderMap;
 use axum::response::Response;
 use futures_util::stream;
-use hotcell_engine::model::{Command, CommandSpec, Event, Outcome, Run, TerminalSize, from_base64};
-use hotcell_engine::{Code, Error, Execution, Follower, MAX_INPUT_BYTES, RunningCommand};
+use hotcell_api::{
+    Code, Command, CommandSpec, Error, Event, MAX_INPUT_BYTES, Outcome, Run, TerminalSize,
+    from_base64,
+};
+use hotcell_engine::{Execution, Follower, RunningCommand};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
@@ -19,7 +22,7 @@ use super::place::{View, user_in};
 use crate::e2b::errors::{gone, unsupported};
 use crate::e2b::gate::Target;
 use crate::extract::{JsonBody, invalid};
-use crate::{App, Problem};
+use crate::{ApiError, App};
 
 const OWN_VARIABLES: [&str; 2] = ["E2B_SANDBOX", "E2B_SANDBOX_ID"];
 
@@ -85,7 +88,7 @@ pub async fn start(
     view: View,
     headers: HeaderMap,
     frames: Frames,
-) -> Result<Response, Problem> {
+) -> Result<Response, ApiError> {
     let Start { process, pty, stdin, tag } = frames.only().await?;
     if tag.is_some() {
         return Err(unsupported("tags of processes").into());
@@ -112,7 +115,7 @@ pub async fn connect(
     State(app): State<App>,
     target: Target,
     frames: Frames,
-) -> Result<Response, Problem> {
+) -> Result<Response, ApiError> {
     let execution = find(&app, &target, &frames.only::<RowMetadata>().await?.process).await?;
     let command = execution.record();
     let follower = execution.follow([command.run.stdout_bytes, command.run.stderr_bytes], true);
@@ -232,7 +235,7 @@ pub async fn stream_input(
     State(app): State<App>,
     target: Target,
     mut frames: Frames,
-) -> Result<Response, Problem> {
+) -> Result<Response, ApiError> {
     let start = frames.next::<InputEvent>().await?.and_then(|event| event.start);
     let start = start.ok_or_else(|| invalid("the first message must name the process"))?;
     let execution = find(&app, &target, &start.process).await?;

@@ -11,7 +11,8 @@ use axum::response::{IntoResponse, Response};
 use bytes::Bytes;
 use flate2::write::MultiGzDecoder;
 use futures_util::{FutureExt, stream};
-use hotcell_engine::{Error, FileWriter};
+use hotcell_api::Error;
+use hotcell_engine::FileWriter;
 use hotcell_protocol::files::Metadata;
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -21,7 +22,7 @@ use crate::body::{self, CHUNK_BYTES, Incoming, OCTETS};
 use crate::e2b::errors::unsupported;
 use crate::e2b::gate::Target;
 use crate::extract::{Query, invalid};
-use crate::{App, Problem};
+use crate::{ApiError, App};
 
 /// The parser holds all that is no content until it finds a boundary.
 const MAX_UNPARSED_BYTES: usize = 256 << 10;
@@ -39,7 +40,7 @@ pub async fn download(
     State(app): State<App>,
     target: Target,
     Query(named): Query<Named>,
-) -> Result<Response, Problem> {
+) -> Result<Response, ApiError> {
     let view = View::of(&app, &target, named.username).await?;
     let file = view.place(&named.path.unwrap_or_default())?.files.read().await?;
     // It is a guest's, and comes from the dashboard's origin.
@@ -54,7 +55,7 @@ pub async fn upload(
     Query(named): Query<Named>,
     headers: HeaderMap,
     mut body: Incoming,
-) -> Result<Json<Vec<Value>>, Problem> {
+) -> Result<Json<Vec<Value>>, ApiError> {
     let (view, metadata) = (View::of(&app, &target, named.username).await?, metadata_in(&headers));
     let path = named.path.filter(|path| !path.is_empty());
     let text = |name| headers.get(name).and_then(|it| it.to_str().ok()).unwrap_or_default();
@@ -94,7 +95,7 @@ async fn parts(
     path: Option<String>,
     metadata: &Metadata,
     (body, boundary): (Incoming, String),
-) -> Result<Vec<Value>, Problem> {
+) -> Result<Vec<Value>, ApiError> {
     let (sender, receiver) = mpsc::channel();
     let chunks = stream::poll_fn(move |_| match receiver.try_recv() {
         Err(mpsc::TryRecvError::Empty) => Poll::Pending,
@@ -129,7 +130,7 @@ impl Feeder {
     async fn drive<T>(
         &mut self,
         step: impl Future<Output = multer::Result<T>>,
-    ) -> Result<T, Problem> {
+    ) -> Result<T, ApiError> {
         let (mut step, mut unparsed) = (std::pin::pin!(step), 0);
         loop {
             if let Some(done) = step.as_mut().now_or_never() {

@@ -8,8 +8,8 @@ use axum::Json;
 use axum::extract::State;
 use axum::response::Response;
 use futures_util::{StreamExt, stream};
-use hotcell_engine::model::FileChange;
-use hotcell_engine::{Caller, Code, Error, Watcher};
+use hotcell_api::{Code, Error, FileChange};
+use hotcell_engine::{Caller, Watcher};
 use hotcell_protocol::files::FileEventKind;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
@@ -21,7 +21,7 @@ use super::place::{Place, View};
 use crate::e2b::errors::gone;
 use crate::e2b::gate::{Target, is_out_of_reach};
 use crate::extract::JsonBody;
-use crate::{App, Problem};
+use crate::{ApiError, App};
 
 const MAX_WATCHERS_OF_A_SANDBOX: usize = 64;
 const MAX_EVENTS_AT_ONCE: usize = 10_000;
@@ -72,7 +72,7 @@ impl Watch {
     }
 }
 
-pub async fn stream(target: Target, view: View, frames: Frames) -> Result<Response, Problem> {
+pub async fn stream(target: Target, view: View, frames: Frames) -> Result<Response, ApiError> {
     let watch = Watch::start(&view, frames.only().await?).await?;
     let messages = stream::try_unfold(watch, |mut watch| async move {
         let Some(change) = watch.watcher.next().await? else { return Ok(None) };

@@ -1,0 +1,38 @@
+use hotcell_protocol::TreePath;
+use hotcell_store::patch::{ObjectFormat, Repository};
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use crate::changes::JsonPath;
+use crate::error::Result;
+
+/// The git repository that a tree was read from, as far as a patch for it must know.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct Origin {
+    /// Where the tree lies in it. By default at the top.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub directory: Option<JsonPath>,
+    /// `sha1`, the default, or `sha256`.
+    #[schema(value_type = String, pattern = "^sha(1|256)$")]
+    pub object_format: ObjectFormat,
+}
+
+impl Origin {
+    pub fn is_default(&self) -> bool {
+        *self == Self::default()
+    }
+
+    pub fn parse(&self) -> Result<Repository> {
+        let directory: Option<TreePath> =
+            self.directory.as_ref().map(JsonPath::parse).transpose()?;
+        Ok(Repository { directory, object_format: self.object_format })
+    }
+}
+
+impl From<&Repository> for Origin {
+    fn from(repository: &Repository) -> Self {
+        let directory = repository.directory.as_ref().map(JsonPath::from);
+        Self { directory, object_format: repository.object_format }
+    }
+}

@@ -1,0 +1,312 @@
+use std::collections::BTreeMap;
+use std::time::{Duration, SystemTime};
+
+use hotcell_protocol::OuterIgnoreRules;
+use hotcell_store::Digest;
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use crate::changes::{Change, DiffNotes};
+use crate::containment::Policy;
+use crate::encoding::timestamp;
+use crate::error::Error;
+use crate::origin::Origin;
+use crate::routing::{Profile, Routing};
+use crate::run::{Run, Runs};
+use crate::task::{SandboxSpec, Start};
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct SandboxRequest {
+    pub sandbox: SandboxSpec,
+    /// From now. By default `sandboxes.lifetime`.
+    #[schema(minimum = 1)]
+    pub lifetime_ms: Option<u64>,
+    pub labels: BTreeMap<String, String>,
+    /// Variables for every command.
+    pub env: BTreeMap<String, String>,
+    /// Pause it when no request has used it, and no client has been attached, for this long.
+    #[schema(minimum = 1000)]
+    pub pause_after_idle_ms: Option<u64>,
+    /// Resume it for a request that needs its guest. By default, if it pauses when idle.
+    pub resume_on_use: Option<bool>,
+    /// Let its memory be stored and forked although it holds secrets. Else a pause keeps only its files.
+    pub allow_secrets: bool,
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct SandboxUpdate {
+    /// From now; it may also shorten the sandbox's life.
+    #[schema(minimum = 1)]
+    pub lifetime_ms: Option<u64>,
+    /// Labels to set or, with null, to remove. The others stay.
+    pub labels: BTreeMap<String, Option<String>>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum SandboxState {
+    Running,
+    Paused,
+    Ended,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum EndReason {
+    Expired,
+    Stopped,
+    /// The daemon was stopped, and could not pause it.
+    Shutdown,
+    /// See `error`.
+    Failed,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct Sandbox {
+    pub sandbox: String,
+    pub state: SandboxState,
+    pub end_reason: Option<EndReason>,
+    /// Why its guest failed, or why its final diff did.
+    pub error: Option<Error>,
+    /// What to know of its last pause or start, such as that it was cold.
+    #[serde(default)]
+    pub notices: Vec<String>,
+    pub labels: BTreeMap<String, String>,
+    pub profile: Profile,
+    #[serde(default)]
+    pub routing: Routing,
+    pub emulated: bool,
+    /// In a fleet: the host that holds it, or held it last.
+    #[serde(default)]
+    pub host: Option<String>,
+    pub template: String,
+    #[serde(default)]
+    #[schema(value_type = Option<String>)]
+    pub template_digest: Option<Digest>,
+    pub vcpus: u8,
+    pub memory_mib: u32,
+    pub start: Start,
+    pub created_at: String,
+    /// A pause that was asked for puts it off by as long as the pause lasts.
+    pub expires_at: String,
+    #[serde(default)]
+    pub paused_at: Option<String>,
+    pub ended_at: Option<String>,
+    #[serde(default)]
+    pub pause_after_idle_ms: Option<u64>,
+    #[serde(default)]
+    pub resume_on_use: bool,
+    #[serde(default)]
+    pub forked_from: Option<String>,
+    /// Oldest first.
+    #[serde(default)]
+    pub checkpoints: Vec<CheckpointEntry>,
+    #[serde(default)]
+    pub ports: Vec<ExposedPort>,
+    /// Of its checkpoints and its pause.
+    #[serde(default)]
+    pub stored_bytes: u64,
+    #[schema(value_type = String)]
+    pub base: Digest,
+    #[serde(default, skip_serializing_if = "OuterIgnoreRules::is_empty")]
+    #[schema(value_type = Object)]
+    pub ignore_rules: OuterIgnoreRules,
+    /// Pass it on when you ask for a patch.
+    #[serde(default, skip_serializing_if = "Origin::is_default")]
+    pub origin: Origin,
+    /// The number of its newest diff. Ending takes one.
+    pub last_diff: Option<u32>,
+    /// The tree of that diff.
+    #[schema(value_type = Option<String>)]
+    pub result: Option<Digest>,
+    #[serde(default)]
+    pub policy: Policy,
+    /// Once it has ended.
+    #[serde(default)]
+    pub ledger: Option<hotcell_evidence::ledger::Head>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
+pub struct SandboxPage {
+    /// Newest first.
+    pub sandboxes: Vec<Sandbox>,
+    pub next_cursor: Option<String>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct Command {
+    pub command: String,
+    pub sandbox: String,
+    /// Of its first process, in the guest.
+    #[serde(default)]
+    pub pid: Option<u32>,
+    #[serde(flatten)]
+    pub run: Run,
+}
+
+impl Runs for Command {
+    fn id(&self) -> &str {
+        &self.command
+    }
+
+    fn run(&self) -> &Run {
+        &self.run
+    }
+
+    fn run_mut(&mut self) -> &mut Run {
+        &mut self.run
+    }
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
+pub struct CommandPage {
+    /// Newest first.
+    pub commands: Vec<Command>,
+    pub next_cursor: Option<String>,
+}
+
+/// A sandbox's workspace at one moment.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct Diff {
+    /// Counts from 1 in each sandbox.
+    pub diff: u32,
+    pub sandbox: String,
+    pub created_at: String,
+    /// The tree that `changes` start from: the sandbox's base, or the result of the diff `since`.
+    #[schema(value_type = String)]
+    pub base: Digest,
+    #[schema(value_type = String)]
+    pub result: Digest,
+    /// Absent in lists.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub changes: Option<Vec<Change>>,
+    #[serde(flatten)]
+    pub notes: DiffNotes,
+    /// The guest failed, and this is what had reached its drive.
+    pub salvaged: bool,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
+pub struct DiffPage {
+    /// Newest first.
+    pub diffs: Vec<Diff>,
+    pub next_cursor: Option<String>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct CheckpointEntry {
+    pub name: String,
+    pub created_at: String,
+    pub bytes: u64,
+}
+
+/// How memory is saved. `full` is slower, and is there to be measured.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum SnapshotKind {
+    #[default]
+    Diff,
+    Full,
+}
+
+#[derive(Debug, Clone, Copy, Default, Serialize, Deserialize, ToSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct SaveRequest {
+    pub snapshot: SnapshotKind,
+    /// Even if its memory holds secrets, which then are on the host's disk in the clear.
+    pub allow_secrets: bool,
+}
+
+#[derive(Debug, Clone, Copy, Default, Serialize, Deserialize, ToSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct ResumeRequest {
+    /// Give its files a new guest, without the processes of the old one.
+    pub cold: bool,
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct ForkRequest {
+    /// By default 1.
+    #[schema(minimum = 1, maximum = 64)]
+    pub count: Option<u32>,
+    /// Copy this checkpoint, in place of the sandbox as it is.
+    pub checkpoint: Option<String>,
+    #[schema(minimum = 1)]
+    pub lifetime_ms: Option<u64>,
+    /// Besides the sandbox's own.
+    pub labels: BTreeMap<String, String>,
+    pub snapshot: SnapshotKind,
+    /// Even if its memory holds secrets, which each copy then has too.
+    pub allow_secrets: bool,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
+pub struct Forks {
+    pub sandboxes: Vec<Sandbox>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct ExposedPort {
+    pub port: u16,
+    pub public: bool,
+}
+
+#[derive(Debug, Clone, Copy, Default, Serialize, Deserialize, ToSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct ExposeRequest {
+    /// Anybody who knows the host name may use it.
+    pub public: bool,
+}
+
+#[derive(Clone, Serialize, Deserialize, ToSchema)]
+pub struct Exposure {
+    pub port: u16,
+    /// An HTTP request to the daemon with this `Host` goes to the port.
+    pub host: String,
+    /// Only its hash is kept, so it is never shown again.
+    pub token: Option<String>,
+}
+
+impl Sandbox {
+    /// Its lifetime does not run while it is paused.
+    pub fn own_now(&self) -> SystemTime {
+        self.paused_at
+            .as_deref()
+            .and_then(|at| humantime::parse_rfc3339(at).ok())
+            .unwrap_or_else(SystemTime::now)
+    }
+
+    /// Lets what was left of its lifetime at its pause count from now.
+    pub fn restart_clock(&mut self, if_none_is_left: Duration) {
+        let end = humantime::parse_rfc3339(&self.expires_at).ok();
+        let left = end.and_then(|end| end.duration_since(self.own_now()).ok());
+        self.expires_at = timestamp(SystemTime::now() + left.unwrap_or(if_none_is_left));
+    }
+}
+
+impl Diff {
+    pub fn key_of(sandbox: &str, number: u32) -> String {
+        format!("{sandbox}-{number}")
+    }
+}
+
+impl Sandbox {
+    /// Makes it the last diff.
+    pub fn next_diff(&mut self, tree: Digest, notes: DiffNotes, salvaged: bool) -> Diff {
+        let number = self.last_diff.unwrap_or(0) + 1;
+        (self.last_diff, self.result) = (Some(number), Some(tree));
+        Diff {
+            diff: number,
+            sandbox: self.sandbox.clone(),
+            created_at: timestamp(SystemTime::now()),
+            base: self.base,
+            result: tree,
+            changes: None,
+            notes,
+            salvaged,
+        }
+    }
+}

@@ -1,0 +1,91 @@
+//! Keeps a full disk from harming accepted work. New work is refused while there is still room; and
+//! when there is none, a ballast file makes some, and writes wait for more.
+
+use std::fs::{self, File};
+use std::path::PathBuf;
+use std::time::Duration;
+
+use bytesize::ByteSize;
+use hotcell_api::{Code, Result};
+use hotcell_runtime::host::free_bytes;
+use rustix::fs::{FallocateFlags, fallocate};
+
+use crate::layout::Home;
+
+const BALLAST_BYTES: u64 = 32 << 20;
+const RETRY_PAUSE: Duration = Duration::from_secs(1);
+
+pub struct Disk {
+    home: PathBuf,
+    ballast: PathBuf,
+    min_free_bytes: u64,
+}
+
+impl Disk {
+    pub fn new(home: &Home, min_free: ByteSize) -> Self {
+        let ballast = home.data().join("ballast");
+        Self { home: home.0.clone(), ballast, min_free_bytes: min_free.0 }
+    }
+
+    pub fn free_bytes(&self) -> u64 {
+        free_bytes(&self.home)
+    }
+
+    /// What new work may take.
+    pub fn spare_bytes(&self) -> u64 {
+        self.free_bytes().saturating_sub(self.min_free_bytes)
+    }
+
+    /// What is free, once that is less than is kept for accepted work.
+    pub fn rest_of_reserve(&self) -> Option<u64> {
+        Some(self.free_bytes()).filter(|free| *free < self.min_free_bytes.max(BALLAST_BYTES))
+    }
+
+    pub fn has_room(&self) -> bool {
+        self.require_room(0).is_ok()
+    }
+
+    pub fn require_room(&self, bytes: u64) -> Result<()> {
+        if self.free_bytes().saturating_sub(bytes) >= self.min_free_bytes {
+            return Ok(());
+        }
+        Err(Code::HostDiskFull.because(format!(
+            "the host's disk is full, and keeps its last {} for accepted work (host.min_free_disk); \
+             free some space or run `hotcell gc`",
+            ByteSize(self.min_free_bytes)
+        )))
+    }
+
+    /// Lays the ballast while there is room, and gives it up when there is none.
+    pub fn tend_ballast(&self) {
+        if self.free_bytes() < BALLAST_BYTES {
+            let _ = fs::remove_file(&self.ballast);
+        } else if !self.ballast.exists() && self.require_room(BALLAST_BYTES).is_ok() {
+            let laid = File::create(&self.ballast)
+                .and_then(|file| Ok(fallocate(&file, FallocateFlags::empty(), 0, BALLAST_BYTES)?));
+            if let Err(error) = laid {
+                tracing::warn!(%error, "cannot reserve room for a full disk");
+            }
+        }
+    }
+
+    /// Call it between attempts at a write that failed.
+    pub async fn make_room(&self) {
+        if fs::remove_file(&self.ballast).is_err() {
+            tokio::time::sleep(RETRY_PAUSE).await;
+        }
+    }
+
+    /// Tries `attempt` again for as long as it fails for a full disk.
+    pub async fn retry_while_full<T, F>(&self, mut attempt: impl FnMut() -> F) -> Result<T>
+    where
+        F: Future<Output = Result<T>>,
+    {
+        loop {
+            match attempt().await {
+                Err(error) if error.code == Code::HostDiskFull => self.make_room().await,
+                outcome => return outcome,
+            }
+        }
+    }
+}

@@ -1,0 +1,11 @@
+//! A daemon's home directory: its layout, its configuration, its disk, and how clients find it.
+
+pub mod config;
+mod disk;
+pub mod endpoint;
+mod layout;
+mod profiles;
+
+pub use self::disk::Disk;
+pub use self::layout::{Home, create_dir};
+pub use self::profiles::{check_host_for, require_host_for};

@@ -1,0 +1,438 @@
+//! The database. Every table has the same columns: a record's JSON, and what finds it.
+
+mod jobs;
+mod kinds;
+mod roots;
+mod schema;
+mod shared;
+
+use std::collections::BTreeSet;
+use std::path::Path;
+use std::sync::{Arc, Mutex};
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use hotcell_api::{Code, Error, Result};
+use hotcell_evidence::HostKeys;
+use hotcell_store::supervision;
+use hotcell_sync::{KeyedMutex, blocking, lock, require_client};
+use rusqlite::{Connection, OptionalExtension, Params};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use tokio::sync::Notify;
+use tokio_util::sync::CancellationToken;
+
+pub use self::shared::{ADMINISTRATION, Content, REMOVALS, ReplicaState, Table};
+
+/// A page ends early once its records are this large.
+const PAGE_BYTES: usize = 4 << 20;
+
+pub trait Record: Serialize + DeserializeOwned + Send + 'static {
+    const TABLE: &str;
+
+    fn key(&self) -> String;
+
+    /// The sandbox that it belongs to.
+    fn parent(&self) -> &str {
+        ""
+    }
+
+    /// A daemon that starts takes up the records that are not.
+    fn is_finished(&self) -> bool {
+        true
+    }
+}
+
+/// What a write survives once it has returned.
+#[derive(Clone, Copy)]
+pub enum Durability {
+    PowerLoss,
+    /// Enough for what describes a running VM, and it waits for no disk.
+    DaemonCrash,
+}
+
+/// A record with its position and its length.
+type Positioned<R> = (i64, usize, R);
+
+/// Which page of a list.
+#[derive(Debug, Clone, Copy)]
+pub struct Paging {
+    before: i64,
+    limit: usize,
+    scan_bytes: usize,
+}
+
+impl Paging {
+    pub const MAX_LIMIT: u32 = 1000;
+
+    pub fn new(cursor: Option<&str>, limit: Option<u32>) -> Result<Self> {
+        let before = cursor.map_or(Ok(i64::MAX), str::parse).map_err(|_| Self::bad_cursor())?;
+        Ok(Self { before, limit: Self::limit(limit)? as usize, scan_bytes: usize::MAX })
+    }
+
+    /// The page ends early once it has looked at this much.
+    pub fn scanning(self, scan_bytes: usize) -> Self {
+        Self { scan_bytes, ..self }
+    }
+
+    /// Those of `rows` that `wanted` takes, and the next cursor.
+    fn fill<R>(
+        self,
+        rows: impl Iterator<Item = Result<Positioned<R>>>,
+        wanted: impl Fn(&R) -> bool,
+    ) -> Result<(Vec<R>, Option<String>)> {
+        let (mut page, mut bytes, mut scanned, mut last) = (Vec::new(), 0, 0, 0);
+        for row in rows {
+            let (position, length, record) = row?;
+            let is_wanted = wanted(&record);
+            let is_full = page.len() == self.limit || bytes > PAGE_BYTES;
+            if (is_wanted && is_full) || scanned > self.scan_bytes {
+                return Ok((page, Some(last.to_string())));
+            }
+            if is_wanted {
+                page.push(record);
+                bytes += length;
+            }
+            (scanned, last) = (scanned + length, position);
+        }
+        Ok((page, None))
+    }
+
+    pub fn limit(wanted: Option<u32>) -> Result<u32> {
+        match wanted.unwrap_or(100) {
+            limit @ 1..=Self::MAX_LIMIT => Ok(limit),
+            _ => Err(Code::InvalidRequest
+                .because(format!("limit must be from 1 to {}", Self::MAX_LIMIT))),
+        }
+    }
+
+    pub fn bad_cursor() -> Error {
+        Code::InvalidRequest.because("cursor: pass the next_cursor of the page before")
+    }
+}
+
+/// A record that is not finished, with what is needed to go on with it.
+pub struct Unfinished<R, J> {
+    pub tenant: String,
+    pub record: R,
+    pub job: J,
+}
+
+#[derive(Clone)]
+pub struct Records {
+    database: Arc<Mutex<Connection>>,
+    committed: Arc<Notify>,
+    keys: Arc<HostKeys>,
+    /// All tenants share the database, so each gets one lookup and one scan at a time.
+    lookups: Arc<KeyedMutex>,
+    scans: Arc<KeyedMutex>,
+}
+
+impl Records {
+    /// `keys` are the host's own, also in a fleet.
+    pub fn open(path: &Path, keys: Arc<HostKeys>) -> Result<Self> {
+        let database = Connection::open(path)?;
+        // What is deleted must not linger in free pages.
+        database.execute_batch(
+            "PRAGMA locking_mode = EXCLUSIVE; PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL;
+             PRAGMA secure_delete = ON;",
+        )?;
+        database.set_prepared_statement_cache_capacity(192);
+        schema::migrate(&database, path)?;
+        let (committed, lookups, scans) = Default::default();
+        let records = Self { database: Arc::new(database.into()), committed, keys, lookups, scans };
+        records.write_now(Durability::PowerLoss, |tables| tables.seal_plain_jobs())?;
+        if let Err(error) = records.read_now(|tables| tables.forget_deleted()) {
+            tracing::error!(%error, "cannot empty the database's log");
+        }
+        Ok(records)
+    }
+
+    #[cfg(test)]
+    pub fn open_in(directory: &Path) -> Result<Self> {
+        Self::open(&directory.join("records.db"), HostKeys::open(&directory.join("keys"))?.into())
+    }
+
+    /// All of `change` happens, or none of it.
+    pub fn write_now<T>(
+        &self,
+        durability: Durability,
+        change: impl FnOnce(&Tables<'_>) -> Result<T>,
+    ) -> Result<T> {
+        let mut database = lock(&self.database);
+        database.execute_batch(match durability {
+            Durability::PowerLoss => "PRAGMA synchronous = FULL",
+            Durability::DaemonCrash => "PRAGMA synchronous = NORMAL",
+        })?;
+        let transaction = database.transaction()?;
+        let value = change(&Tables(&transaction, &self.keys))?;
+        transaction.commit()?;
+        self.committed.notify_one();
+        Ok(value)
+    }
+
+    /// Returns when something has been written since the last call.
+    pub async fn committed(&self) {
+        self.committed.notified().await;
+    }
+
+    pub fn read_now<T>(&self, look: impl FnOnce(&Tables<'_>) -> Result<T>) -> Result<T> {
+        look(&Tables(&lock(&self.database), &self.keys))
+    }
+
+    pub async fn write<T: Send + 'static>(
+        &self,
+        durability: Durability,
+        change: impl FnOnce(&Tables<'_>) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let records = self.clone();
+        blocking(move || records.write_now(durability, change)).await
+    }
+
+    pub async fn find<R: Record>(&self, tenant: &str, key: &str) -> Result<Option<R>> {
+        let (records, tenant, key) = (self.clone(), tenant.to_owned(), key.to_owned());
+        let turn = self.lookups.lock(&tenant).await;
+        blocking(move || (records.read_now(|tables| tables.find(&tenant, &key)), turn).0).await
+    }
+
+    /// Runs a tenant's walk through many records. It stops if the future is dropped.
+    pub async fn scanning<T: Send + 'static>(
+        &self,
+        tenant: &str,
+        walk: impl FnOnce(&Self) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let (records, turn) = (self.clone(), self.scans.lock(tenant).await);
+        let stop = CancellationToken::new();
+        let _stop_on_drop = stop.clone().drop_guard();
+        blocking(move || {
+            let _turn = turn;
+            let supervisor = move |_| require_client(&stop);
+            supervision::supervise(Box::new(supervisor), || walk(&records))
+        })
+        .await
+    }
+
+    /// Those that `wanted` takes, newest first, and the next cursor. Without a tenant, those of all.
+    pub async fn page<R: Record>(
+        &self,
+        tenant: Option<&str>,
+        parent: &str,
+        paging: Paging,
+        wanted: impl Fn(&R) -> bool + Send + 'static,
+    ) -> Result<(Vec<R>, Option<String>)> {
+        let (owner, parent) = (tenant.map(str::to_owned), parent.to_owned());
+        self.scanning(tenant.unwrap_or_default(), move |records| {
+            paging.fill(records.scan(owner.as_deref(), &parent, paging.before), wanted)
+        })
+        .await
+    }
+
+    /// The same, for which only the records with these keys are read.
+    pub async fn page_among<R: Record>(
+        &self,
+        tenant: &str,
+        keys: Vec<String>,
+        paging: Paging,
+        wanted: impl Fn(&R) -> bool + Send + 'static,
+    ) -> Result<(Vec<R>, Option<String>)> {
+        let owner = tenant.to_owned();
+        self.scanning(tenant, move |records| {
+            let query = format!("SELECT sequence FROM {} WHERE id = ?1", R::TABLE);
+            let mut positions = BTreeSet::<i64>::new();
+            for key in keys {
+                let row = records.read_now(|tables| tables.row(&query, [key]))?;
+                positions.extend(row.map(|(position,): (i64,)| position));
+            }
+            let rows = positions.range(..paging.before).rev().filter_map(|&position| {
+                let row = records.scan(Some(&owner), "", position + 1).next();
+                // It may have been deleted meanwhile.
+                row.filter(|row| !matches!(row, Ok((found, ..)) if *found != position))
+            });
+            paging.fill(rows, wanted)
+        })
+        .await
+    }
+
+    /// Newest first. It blocks, but holds the database for one record at a time.
+    pub fn all<R: Record>(
+        &self,
+        tenant: Option<&str>,
+        parent: &str,
+    ) -> impl Iterator<Item = Result<R>> {
+        self.scan(tenant, parent, i64::MAX).map(|row| row.map(|(_, _, record)| record))
+    }
+
+    pub fn scan<R: Record>(
+        &self,
+        tenant: Option<&str>,
+        parent: &str,
+        before: i64,
+    ) -> impl Iterator<Item = Result<Positioned<R>>> {
+        let owner = if tenant.is_some() { "tenant = ?1" } else { "?1 IS NULL" };
+        let query = format!(
+            "SELECT sequence, record FROM {} WHERE {owner} AND parent = ?2 AND sequence < ?3
+             ORDER BY sequence DESC LIMIT 1",
+            R::TABLE
+        );
+        let mut before = Some(before);
+        std::iter::from_fn(move || {
+            let values = (tenant, parent, before.take()?);
+            let row =
+                self.read_now(|tables| tables.row::<(i64, String)>(&query, values)).transpose()?;
+            Some(row.and_then(|(position, text)| {
+                supervision::before_step(0)?;
+                before = Some(position);
+                Ok((position, text.len(), serde_json::from_str(&text)?))
+            }))
+        })
+    }
+}
+
+/// Each `tenant` here is a tenant's id, which no later tenant of the same name has.
+pub struct Tables<'a>(&'a Connection, &'a HostKeys);
+
+impl Tables<'_> {
+    /// Returns the size of the record. Its position is the time, which tells nobody how much other
+    /// tenants have done.
+    pub fn insert<R: Record>(&self, tenant: &str, record: &R, job: &impl Serialize) -> Result<u64> {
+        let (table, text) = (R::TABLE, serde_json::to_string(record)?);
+        let now =
+            SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_micros() as i64;
+        self.execute(
+            &format!(
+                "INSERT INTO {table} (sequence, id, tenant, parent, finished, record, job)
+                 VALUES (MAX(?, (SELECT COALESCE(MAX(sequence), 0) + 1 FROM {table})), ?, ?, ?, ?, ?, ?)"
+            ),
+            (now, record.key(), tenant, record.parent(), record.is_finished(), &text, self.encode_job(job)?),
+        )?;
+        Ok(text.len() as u64)
+    }
+
+    /// A record that is finished loses its job.
+    pub fn update<R: Record>(&self, record: &R) -> Result<()> {
+        self.execute(
+            &format!(
+                "UPDATE {} SET record = ?2, finished = ?3, job = IIF(?3, NULL, job) WHERE id = ?1",
+                R::TABLE
+            ),
+            (record.key(), serde_json::to_string(record)?, record.is_finished()),
+        )
+    }
+
+    pub fn update_job<R: Record>(&self, record: &R, job: &impl Serialize) -> Result<()> {
+        self.execute(
+            &format!(
+                "UPDATE {} SET record = ?2, job = ?3 WHERE id = ?1 AND NOT finished",
+                R::TABLE
+            ),
+            (record.key(), serde_json::to_string(record)?, self.encode_job(job)?),
+        )
+    }
+
+    pub fn find<R: Record>(&self, tenant: &str, key: &str) -> Result<Option<R>> {
+        let text = self.column(R::TABLE, "record", (key, tenant))?;
+        Ok(text.map(|text| serde_json::from_str(&text)).transpose()?)
+    }
+
+    pub fn job<R: Record, J: DeserializeOwned>(
+        &self,
+        tenant: &str,
+        key: &str,
+    ) -> Result<Option<J>> {
+        self.column(R::TABLE, "job", (key, tenant))?.map(|job| self.decode_job(job)).transpose()
+    }
+
+    fn column(
+        &self,
+        table: &str,
+        column: &str,
+        key_and_tenant: (&str, &str),
+    ) -> Result<Option<String>> {
+        let query = format!("SELECT {column} FROM {table} WHERE id = ?1 AND tenant = ?2");
+        Ok(self.row::<(Option<String>,)>(&query, key_and_tenant)?.and_then(|(text,)| text))
+    }
+
+    /// Oldest first.
+    pub fn unfinished<R: Record, J: DeserializeOwned>(&self) -> Result<Vec<Unfinished<R, J>>> {
+        self.unfinished_of(None)
+    }
+
+    pub fn unfinished_of<R: Record, J: DeserializeOwned>(
+        &self,
+        tenant: Option<&str>,
+    ) -> Result<Vec<Unfinished<R, J>>> {
+        self.readable_unfinished(tenant, |_| false)
+    }
+
+    /// One that cannot be read is an error, unless `may_skip` takes its id.
+    pub fn readable_unfinished<R: Record, J: DeserializeOwned>(
+        &self,
+        tenant: Option<&str>,
+        may_skip: impl Fn(&str) -> bool,
+    ) -> Result<Vec<Unfinished<R, J>>> {
+        let owner = if tenant.is_some() { "tenant = ?1" } else { "?1 IS NULL" };
+        let query = format!(
+            "SELECT id, tenant, record, job FROM {} WHERE {owner} AND NOT finished ORDER BY sequence",
+            R::TABLE
+        );
+        let mut statement = self.0.prepare(&query)?;
+        let rows = statement.query([tenant])?.and_then(|row| {
+            let (id, tenant, record, job): (String, String, String, String) = row.try_into()?;
+            let read = || -> Result<_> {
+                let (record, job) = (serde_json::from_str(&record)?, self.decode_job(job)?);
+                Ok(Unfinished { tenant, record, job })
+            };
+            match read() {
+                Err(error) if may_skip(&id) => {
+                    tracing::error!(id, %error, "a record is left out");
+                    Ok(None)
+                }
+                read => read.map(Some),
+            }
+        });
+        rows.filter_map(Result::transpose).collect()
+    }
+
+    fn execute(&self, statement: &str, values: impl Params) -> Result<()> {
+        self.0.prepare_cached(statement)?.execute(values)?;
+        Ok(())
+    }
+
+    fn row<T>(&self, query: &str, values: impl Params) -> Result<Option<T>>
+    where
+        T: for<'a> TryFrom<&'a rusqlite::Row<'a>, Error = rusqlite::Error>,
+    {
+        Ok(self.0.prepare_cached(query)?.query_row(values, |row| row.try_into()).optional()?)
+    }
+
+    fn rows<T>(&self, query: &str, values: impl Params) -> Result<Vec<T>>
+    where
+        T: for<'a> TryFrom<&'a rusqlite::Row<'a>, Error = rusqlite::Error>,
+    {
+        let mut statement = self.0.prepare_cached(query)?;
+        Ok(statement.query_map(values, |row| row.try_into())?.collect::<Result<_, _>>()?)
+    }
+}
+
+/// An id that nobody can guess, which starts with a letter for its kind.
+pub fn new_id(kind: char) -> Result<String> {
+    Ok(format!("{kind}{}", hotcell_runtime::random_hex::<8>()?))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn pages_that_end_early_miss_and_repeat_nothing() {
+        let (mut pages, mut cursor) = (Vec::new(), None::<String>);
+        loop {
+            let paging = Paging::new(cursor.as_deref(), Some(2)).unwrap().scanning(35);
+            let rows = (1..=12).rev().filter(|it| *it < paging.before).map(|it| Ok((it, 10, it)));
+            let (page, next) = paging.fill(rows, |it| [12, 11, 10, 1].contains(it)).unwrap();
+            pages.push(page);
+            let Some(next) = next else { break };
+            cursor = Some(next);
+        }
+        assert_eq!(pages, [vec![12, 11], vec![10], vec![], vec![1]]);
+    }
+}
