@@ -13,8 +13,8 @@ const MAX_MEMORY_KIB: u64 = 512 << 10;
 const SPARE_MEMORY_KIB: u64 = 32 << 10;
 /// The runtime keeps idle threads for ten seconds, and the daemon uses one each second.
 const SPARE_THREADS: u64 = 10;
-/// For the neighbour's store, and a pooled container that has its repository.
-const SPARE_DESCRIPTORS: u64 = 4;
+/// The three files of the neighbour's store, and the host's mount of its cached drive.
+const SPARE_DESCRIPTORS: u64 = 5;
 const SPARE_DISK_BYTES: u64 = 8 << 20;
 
 /// A figure of `/proc/PID/status`.
