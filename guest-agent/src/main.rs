@@ -13,6 +13,7 @@ mod exec;
 mod files;
 mod flushes;
 mod layer;
+mod netlink;
 mod network;
 mod observer;
 mod ports;

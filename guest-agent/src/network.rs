@@ -3,8 +3,9 @@
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::{fs, io};
 
-use hotcell_netlink::Routes;
 use hotcell_protocol::network::{GATEWAY, GUEST, PREFIX};
+
+use crate::netlink::Routes;
 
 const LINK: &str = "eth0";
 
@@ -12,8 +13,8 @@ pub fn prepare() -> io::Result<()> {
     // With IPv6 on, every pooled VM would keep waking to solicit routers.
     let _ = fs::write(format!("/proc/sys/net/ipv6/conf/{LINK}/disable_ipv6"), "1");
     let routes = Routes::open()?;
-    routes.bring_up("lo", None)?;
-    routes.bring_up(LINK, None)?;
+    routes.bring_up("lo")?;
+    routes.bring_up(LINK)?;
     routes.add_address(LINK, GUEST, PREFIX)
 }
 

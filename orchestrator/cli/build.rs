@@ -10,7 +10,7 @@ const TARGET: &str = "x86_64-unknown-linux-gnu";
 
 fn main() -> Result<(), Box<dyn Error>> {
     let workspace = PathBuf::from(env::var("CARGO_MANIFEST_DIR")?).join("../..");
-    for input in ["guest-agent", "netlink", "overlay", "protocol", "Cargo.toml", "Cargo.lock"] {
+    for input in ["guest-agent", "overlay", "protocol", "Cargo.toml", "Cargo.lock"] {
         println!("cargo::rerun-if-changed={}", workspace.join(input).display());
     }
     let out_dir = PathBuf::from(env::var("OUT_DIR")?);

@@ -4,9 +4,10 @@
 use std::io;
 use std::time::{Duration, Instant};
 
-use hotcell_netlink::{Socket, words};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::net::netlink::AUDIT;
+
+use crate::netlink::{Socket, words};
 
 pub const STATUS: u16 = 1000;
 const SET: u16 = 1001;

@@ -263,6 +263,6 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 }
 
 /// Makes the socket's receive buffer large enough for a busy batch.
-fn enlarge_receive_buffer(socket: &hotcell_netlink::Socket) -> std::io::Result<()> {
+fn enlarge_receive_buffer(socket: &crate::netlink::Socket) -> std::io::Result<()> {
     Ok(rustix::net::sockopt::set_socket_recv_buffer_size_force(socket, 4 << 20)?)
 }

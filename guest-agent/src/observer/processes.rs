@@ -5,10 +5,11 @@ use std::collections::HashMap;
 use std::io;
 use std::time::Duration;
 
-use hotcell_netlink::{Socket, words};
 use hotcell_protocol::report::{Report, Seen};
 use rustix::net::netlink::CONNECTOR;
 use rustix::time::{ClockId, clock_gettime};
+
+use crate::netlink::{Socket, words};
 
 const FORK: u32 = 1;
 const EXEC: u32 = 2;

@@ -7,10 +7,10 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use hotcell_protocol::host::Call;
 use hotcell_protocol::{Access, Claim, DriveIdentity, Equipment, Request, Slot};
-use serde_json::json;
 use tokio::time::timeout;
 
 use crate::drive::{Drive, copy_sparse};
+use crate::firecracker::types::PartialDrive;
 use crate::vm::{START_PATIENCE, drive_file, renewal};
 use crate::{Checkpoint, Vm, blocking, expect_done};
 
@@ -155,7 +155,7 @@ impl Vm {
     /// The name stays the same, so a snapshot records the same path whatever was attached.
     async fn attach(&self, slot: Slot, path: &Path) -> Result<()> {
         self.jail.provide(path, &drive_file(slot))?;
-        let body = json!({ "drive_id": slot.name(), "path_on_host": drive_file(slot) });
-        self.api().await?.patch(&format!("/drives/{}", slot.name()), body).await
+        let drive = PartialDrive { drive_id: slot.name(), path_on_host: drive_file(slot) };
+        self.api.lock().await.send(drive).await
     }
 }

@@ -12,6 +12,7 @@ use hotcell_protocol::host::Link;
 use serde::{Deserialize, Serialize};
 
 use crate::drive::copy_sparse;
+use crate::firecracker::types::{MemoryBackend, SnapshotType};
 use crate::host::version_numbers;
 use crate::jail::{Binaries, Jail};
 use crate::memory::{LINEAGE_FILE, Lineage, keeps_exact_holes, new_layer_name};
@@ -81,8 +82,8 @@ impl Vm {
         });
         let (lineage, file) = (lineage.await?, new_layer_name()?);
         self.stand_still().await?;
-        let written =
-            self.write_snapshot(&file, if lineage.is_some() { "Diff" } else { "Full" }).await;
+        let kind = if lineage.is_some() { SnapshotType::Diff } else { SnapshotType::Full };
+        let written = self.write_snapshot(&file, kind).await;
 
         let (target, about) = (
             target.clone(),
@@ -118,9 +119,11 @@ impl Vm {
         .await?;
         let has_pager = jail.dir().join(WORKING_SET_FILE).exists();
         let mut vm = Self::of(runtime, jail, process);
-        let loaded =
-            if has_pager { vm.load("Uffd", pager::SOCKET) } else { vm.load("File", MEMORY_FILE) }
-                .await;
+        let memory = match has_pager {
+            true => MemoryBackend::Uffd(pager::SOCKET),
+            false => MemoryBackend::File(MEMORY_FILE),
+        };
+        let loaded = vm.load(memory).await;
         if loaded.is_ok() {
             vm.link = link;
         }

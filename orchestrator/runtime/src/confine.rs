@@ -7,11 +7,12 @@ use std::path::Path;
 use std::process::Command;
 
 use anyhow::{Context, Result};
-use hotcell_netlink::Routes;
 use nix::sched::{CloneFlags, unshare};
 use nix::unistd::{Gid, Uid, setgroups, setresgid, setresuid};
 use rustix::mount::{MountPropagationFlags, mount_change};
 use rustix::process::{DumpableBehavior, Resource, Rlimit, set_dumpable_behavior, setrlimit};
+
+use crate::netlink;
 
 /// A helper that starts in `directory`. It is the running program, even after an upgrade.
 pub fn command(name: &str, directory: &Path) -> Command {
@@ -25,9 +26,13 @@ pub fn leave_the_host(addresses: &[Ipv4Addr]) -> Result<()> {
     unshare(CloneFlags::CLONE_NEWNET | CloneFlags::CLONE_NEWNS)
         .context("cannot make namespaces")?;
     mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)?;
-    let routes = Routes::open()?;
-    routes.bring_up("lo", None)?;
-    Ok(addresses.iter().try_for_each(|&address| routes.add_address("lo", address, 32))?)
+    netlink::configure(async |netlink| {
+        netlink.bring_up("lo", None).await?;
+        for &address in addresses {
+            netlink.add_address("lo", address, 32).await?;
+        }
+        Ok(())
+    })
 }
 
 /// Leaves the process its descriptors, and no file, network, privilege or child. It has one thread.

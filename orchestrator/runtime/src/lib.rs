@@ -15,6 +15,7 @@ pub mod initramfs;
 mod jail;
 mod machine;
 mod memory;
+mod netlink;
 mod own_drives;
 pub mod pager;
 mod rehearsal;

@@ -3,12 +3,13 @@
 
 use std::fs::{self, File};
 use std::io::{IoSliceMut, Write};
-use std::mem::MaybeUninit;
+use std::mem::{MaybeUninit, offset_of};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixListener;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail};
+use linux_raw_sys::general::{UFFD_EVENT_PAGEFAULT, uffd_msg};
 use nix::errno::Errno;
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, recvmsg};
@@ -28,8 +29,9 @@ pub(crate) const WORKING_SET_FILE: &str = "working-set";
 const RUN_PAGES: usize = 16;
 /// 32 MiB.
 const MAX_WORKING_SET: usize = 512;
-const MESSAGE_BYTES: usize = 32;
-const PAGE_FAULT: u8 = 0x12;
+const MESSAGE_BYTES: usize = size_of::<uffd_msg>();
+const EVENT_OFFSET: usize = offset_of!(uffd_msg, event);
+const ADDRESS_OFFSET: usize = offset_of!(uffd_msg, arg.pagefault.address);
 
 /// As Firecracker describes it.
 #[derive(Deserialize)]
@@ -124,7 +126,7 @@ impl Server {
             }
         };
         let run_of = |message: &[u8; MESSAGE_BYTES]| {
-            let address = u64::from_le_bytes(*message[16..].first_chunk()?);
+            let address = u64::from_le_bytes(*message[ADDRESS_OFFSET..].first_chunk()?);
             let offset = self.regions.iter().find_map(|region| {
                 address
                     .checked_sub(region.base_host_virt_addr)
@@ -132,7 +134,7 @@ impl Server {
                     .checked_add(region.offset)
             });
             offset
-                .filter(|_| message[0] == PAGE_FAULT)
+                .filter(|_| u32::from(message[EVENT_OFFSET]) == UFFD_EVENT_PAGEFAULT)
                 .map(|offset| (offset / PAGE_BYTES) as usize / RUN_PAGES)
         };
         messages[..length]

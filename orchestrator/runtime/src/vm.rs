@@ -8,16 +8,20 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 use anyhow::{Context, Result, anyhow, bail};
 use hotcell_protocol::host::{Call, Link};
 use hotcell_protocol::{LinkError, Renewal, Reply, Slot, escape_start};
-use serde_json::json;
-use tokio::sync::{MappedMutexGuard, Mutex, MutexGuard};
+use tokio::sync::Mutex;
 use tokio::task::JoinHandle;
 use tokio::time::{sleep, timeout};
 
 use crate::attachment::Readied;
 use crate::connection::{VSOCK_SOCKET, stay_connected};
 use crate::drive::copy_sparse;
-use crate::firecracker::Api;
-use crate::jail::{API_SOCKET, Jail, KERNEL_FILE, Network, Process, TAP_NAME};
+use crate::firecracker::ApiClient;
+use crate::firecracker::types::{
+    Action, BootSource, CacheType, Drive, InstanceState, MachineConfiguration, MemoryBackend,
+    NetworkInterface, RateLimiter, SnapshotCreateParams, SnapshotLoadParams, SnapshotType,
+    TokenBucket, VmState, Vsock,
+};
+use crate::jail::{Jail, KERNEL_FILE, Network, Process, TAP_NAME};
 use crate::snapshot::{MEMORY_FILE, STATE_FILE};
 use crate::{Machine, Runtime, Snapshot, blocking, memory, random_bytes};
 
@@ -40,7 +44,7 @@ pub struct Vm {
     runtime: Arc<Runtime>,
     pub(crate) jail: Jail,
     process: Arc<Process>,
-    api: Mutex<Option<Api>>,
+    pub(crate) api: Mutex<ApiClient>,
     pub(crate) link: Link,
     connector: Mutex<Option<JoinHandle<()>>>,
     has_service: bool,
@@ -91,7 +95,7 @@ impl Vm {
         })
         .await?;
         vm.has_service = snapshot.machine.service.start.is_some();
-        let started = vm.load("File", MEMORY_FILE).await;
+        let started = vm.load(MemoryBackend::File(MEMORY_FILE)).await;
         vm.await_agent(started).await.context("cannot restore a VM")
     }
 
@@ -106,11 +110,13 @@ impl Vm {
     }
 
     pub(crate) fn of(runtime: &Arc<Runtime>, jail: Jail, process: Process) -> Self {
-        let (api, connector, spares_link) = Default::default();
+        let (connector, spares_link) = Default::default();
+        let process = Arc::new(process);
+        let api = ApiClient::new(jail.clone(), process.clone()).into();
         Self {
             runtime: runtime.clone(),
             jail,
-            process: process.into(),
+            process,
             api,
             link: Link::default(),
             connector,
@@ -160,7 +166,7 @@ impl Vm {
     /// Pauses the VM for good, and writes its state and memory to the jail's directory.
     pub(crate) async fn freeze_into_files(&mut self) -> Result<Jail> {
         self.stand_still().await?;
-        self.write_snapshot(MEMORY_FILE, "Full").await?;
+        self.write_snapshot(MEMORY_FILE, SnapshotType::Full).await?;
         Ok(self.jail.clone())
     }
 
@@ -168,16 +174,16 @@ impl Vm {
         // A snapshot resets vsock, and what the link has taken must be no more than it records.
         self.disconnect().await;
         sleep(Duration::from_millis(10)).await;
-        self.api().await?.patch("/vm", json!({ "state": "Paused" })).await
+        self.api.lock().await.send(VmState::Paused).await
     }
 
     /// Lets a VM run that stands still, and leaves one that runs as it is. Returns which it was.
     pub async fn go_on(&self) -> Result<bool> {
         // In some versions, to resume a VM that runs breaks its vsock.
         let resumed = async {
-            let mut api = self.api().await?;
-            match api.get("/").await?["state"] == "Paused" {
-                true => api.patch("/vm", json!({ "state": "Resumed" })).await.map(|()| true),
+            let mut api = self.api.lock().await;
+            match api.instance_info().await?.state == InstanceState::Paused {
+                true => api.send(VmState::Resumed).await.map(|()| true),
                 false => Ok(false),
             }
         };
@@ -188,28 +194,31 @@ impl Vm {
 
     /// Of its own Firecracker, which an upgrade does not replace.
     pub(crate) async fn version(&self) -> Result<String> {
-        Ok(self.api().await?.get("/").await?["vmm_version"].as_str().unwrap_or_default().into())
+        Ok(self.api.lock().await.instance_info().await?.vmm_version)
     }
 
     /// To two new files in the jail's directory.
-    pub(crate) async fn write_snapshot(&self, memory_file: &str, kind: &str) -> Result<()> {
+    pub(crate) async fn write_snapshot(&self, memory_file: &str, kind: SnapshotType) -> Result<()> {
         for name in [STATE_FILE, memory_file] {
             self.jail.create_file(name)?;
             self.jail.link(&self.jail.dir().join(name), name)?;
         }
-        let files = json!({ "snapshot_type": kind, "snapshot_path": STATE_FILE, "mem_file_path": memory_file });
-        self.api().await?.put("/snapshot/create", files).await
+        let files = SnapshotCreateParams {
+            snapshot_type: kind,
+            snapshot_path: STATE_FILE,
+            mem_file_path: memory_file,
+        };
+        self.api.lock().await.send(files).await
     }
 
-    pub(crate) async fn load(&self, backend: &str, path: &str) -> Result<()> {
-        let load = json!({
-            "snapshot_path": STATE_FILE,
-            "mem_backend": { "backend_type": backend, "backend_path": path },
-            // The name that every version takes for tracking dirty pages.
-            "enable_diff_snapshots": true,
-            "resume_vm": true,
-        });
-        let loaded = async { self.api().await?.put("/snapshot/load", load).await };
+    pub(crate) async fn load(&self, memory: MemoryBackend) -> Result<()> {
+        let load = SnapshotLoadParams {
+            snapshot_path: STATE_FILE,
+            mem_backend: memory,
+            enable_diff_snapshots: true,
+            resume_vm: true,
+        };
+        let loaded = async { self.api.lock().await.send(load).await };
         tokio::select! {
             loaded = loaded => loaded,
             () = self.process.pager_lost() => bail!("the page server has died"),
@@ -268,52 +277,38 @@ impl Vm {
         Ok(Self::of(runtime, jail, process))
     }
 
-    pub(crate) async fn api(&self) -> Result<MappedMutexGuard<'_, Api>> {
-        let slot = match MutexGuard::try_map(self.api.lock().await, Option::as_mut) {
-            Ok(api) => return Ok(api),
-            Err(empty) => empty,
-        };
-        let connect = async {
-            loop {
-                match self.jail.connect(API_SOCKET).await {
-                    Ok(socket) => return Api::over(socket).await,
-                    Err(_) if self.process.has_ended() => bail!("Firecracker has ended"),
-                    Err(_) => sleep(Duration::from_millis(2)).await,
-                }
-            }
-        };
-        let api =
-            timeout(START_PATIENCE, connect).await.context("Firecracker does not listen")??;
-        Ok(MutexGuard::map(slot, |slot| slot.insert(api)))
-    }
-
     async fn configure_and_start(&self, machine: &Machine) -> Result<()> {
-        let mut api = self.api().await?;
-        let size = json!({ "vcpu_count": machine.vcpus, "mem_size_mib": machine.memory_mib });
-        api.put("/machine-config", size).await?;
-        let kernel = json!({
-            "kernel_image_path": KERNEL_FILE, "initrd_path": "initramfs", "boot_args": BOOT_ARGUMENTS,
-        });
-        api.put("/boot-source", kernel).await?;
+        let mut api = self.api.lock().await;
+        let size =
+            MachineConfiguration { vcpu_count: machine.vcpus, mem_size_mib: machine.memory_mib };
+        api.send(size).await?;
+        let kernel = BootSource {
+            kernel_image_path: KERNEL_FILE,
+            initrd_path: "initramfs",
+            boot_args: BOOT_ARGUMENTS,
+        };
+        api.send(kernel).await?;
         for slot in Slot::ALL {
-            let drive = json!({
-                "drive_id": slot.name(),
-                "path_on_host": drive_file(slot),
-                "is_root_device": false,
-                "is_read_only": !slot.is_writable(),
-                // The guest's flushes, once it sends any, reach the host's disk.
-                "cache_type": if slot.is_writable() { "Writeback" } else { "Unsafe" },
-                "rate_limiter": {
-                    "bandwidth": { "size": machine.drive_rate.bytes, "refill_time": 1000 },
-                    "ops": { "size": machine.drive_rate.operations, "refill_time": 1000 },
+            let drive = Drive {
+                drive_id: slot.name(),
+                path_on_host: drive_file(slot),
+                is_root_device: false,
+                is_read_only: !slot.is_writable(),
+                cache_type: if slot.is_writable() {
+                    CacheType::Writeback
+                } else {
+                    CacheType::Unsafe
                 },
-            });
-            api.put(&format!("/drives/{}", slot.name()), drive).await?;
+                rate_limiter: RateLimiter {
+                    bandwidth: TokenBucket::per_second(machine.drive_rate.bytes),
+                    ops: TokenBucket::per_second(machine.drive_rate.operations),
+                },
+            };
+            api.send(drive).await?;
         }
-        let interface = json!({ "iface_id": "eth0", "host_dev_name": TAP_NAME });
-        api.put("/network-interfaces/eth0", interface).await?;
-        api.put("/vsock", json!({ "guest_cid": 3, "uds_path": VSOCK_SOCKET })).await?;
-        api.put("/actions", json!({ "action_type": "InstanceStart" })).await
+        api.send(NetworkInterface { iface_id: "eth0", host_dev_name: TAP_NAME }).await?;
+        api.send(Vsock { guest_cid: 3, uds_path: VSOCK_SOCKET }).await?;
+        api.send(Action::InstanceStart).await
     }
 
     /// Waits for the agent's first answer. On any failure the VM is destroyed.

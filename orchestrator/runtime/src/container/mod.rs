@@ -5,6 +5,7 @@ mod images;
 mod mounts;
 mod oci;
 mod owners;
+mod spec;
 mod stage;
 mod workbench;
 
@@ -17,7 +18,6 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
-use hotcell_netlink::Routes;
 use hotcell_protocol::container::SOCKET_FILE;
 use hotcell_protocol::host::{Call, Link};
 use hotcell_protocol::network::GATEWAY;
@@ -35,6 +35,7 @@ use self::stage::Stage;
 use self::workbench::READY_FILE;
 pub use self::workbench::Workbench;
 use crate::jail::{Console, Inmate, Jail, Limits, Network, Refusals, sys};
+use crate::netlink::Netlink;
 use crate::vm::START_PATIENCE;
 use crate::{
     Attachment, Checkpoint, ColdStart, Machine, Priority, Runtime, Service, blocking, expect_done,
@@ -56,8 +57,8 @@ pub struct Container {
     link: Link,
     /// Until it has started.
     recipe: Option<Recipe>,
-    /// Those of its own network namespace, until it is claimed.
-    routes: Option<Routes>,
+    /// A socket in the container's own namespace. The claim uses it to add the default route.
+    netlink: Option<Netlink>,
     workspace: Option<DriveIdentity>,
     connector: Option<JoinHandle<()>>,
     told: Mutex<Refusals>,
@@ -132,8 +133,8 @@ impl Container {
                 machine.verify_images()?;
             }
             let prepared = shared.jails.occupy(Inmate::Container, limits, weight, |jail| {
-                let (network, inside, routes) =
-                    Network::with_cable().context("cannot make a network namespace")?;
+                let (network, inside, netlink) =
+                    Network::with_veth().context("cannot make a network namespace")?;
                 let stage = Stage::create(jail, &shared.agent, &network)?;
                 let shown = stage.within(|| {
                     match &saved {
@@ -148,7 +149,7 @@ impl Container {
                     Recipe { oci, service: machine.service.clone(), shown, network: inside };
                 Ok(Self {
                     recipe: Some(recipe),
-                    routes: Some(routes),
+                    netlink: Some(netlink),
                     ..Self::of(&shared, stage, network, Link::default())
                 })
             });
@@ -183,14 +184,14 @@ impl Container {
     }
 
     fn of(runtime: &Arc<Runtime>, stage: Stage, network: Network, link: Link) -> Self {
-        let (recipe, routes, workspace, connector, told) = Default::default();
+        let (recipe, netlink, workspace, connector, told) = Default::default();
         Self {
             runtime: runtime.clone(),
             stage: stage.into(),
             network: network.into(),
             link,
             recipe,
-            routes,
+            netlink,
             workspace,
             connector,
             told,
@@ -238,12 +239,12 @@ impl Container {
     }
 
     pub(crate) async fn claim(&mut self, attachment: &Attachment) -> Result<Call> {
-        let routes = self.routes.take().context("the container has served already")?;
-        routes.set_default_gateway(GATEWAY)?;
+        let mut netlink = self.netlink.take().context("the container has served already")?;
         let (attachment, equipment) =
             (attachment.clone(), attachment.equipment.clone().unwrap_or_default());
-        let shown =
-            self.on_stage(move |stage, runtime| stage.mount_claim(runtime, &attachment)).await?;
+        let mounted = self.on_stage(move |stage, runtime| stage.mount_claim(runtime, &attachment));
+        let (shown, routed) = tokio::join!(mounted, netlink.set_default_gateway(GATEWAY));
+        let shown = routed.and(shown)?;
         if let Some(recipe) = &mut self.recipe {
             recipe.shown.extend(shown);
             self.start().await?;

@@ -14,7 +14,7 @@ pub(crate) mod sys;
 use std::collections::HashSet;
 use std::fs::{self, DirBuilder, File, OpenOptions};
 use std::io::ErrorKind;
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, fchown, symlink};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, PoisonError, RwLock, RwLockReadGuard};
@@ -306,11 +306,15 @@ impl Jail {
         Ok(fchown(file, Some(self.uid), Some(self.uid))?)
     }
 
-    /// Connects to a socket in the root. Going through a descriptor follows no link, and avoids
-    /// the limit of 107 bytes on a socket's path.
-    pub async fn connect(&self, name: &str) -> std::io::Result<UnixStream> {
+    /// Opens the file of a socket in the root, to connect to it through `/proc/self/fd`. That follows
+    /// no symlink that Firecracker may have left, and avoids the limit of 107 bytes on the path.
+    pub fn open_socket(&self, name: &str) -> std::io::Result<OwnedFd> {
         let flags = OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC;
-        let socket = rustix::fs::open(self.root().join(name), flags, Mode::empty())?;
+        Ok(rustix::fs::open(self.root().join(name), flags, Mode::empty())?)
+    }
+
+    pub async fn connect(&self, name: &str) -> std::io::Result<UnixStream> {
+        let socket = self.open_socket(name)?;
         UnixStream::connect(format!("/proc/self/fd/{}", socket.as_raw_fd())).await
     }
 

@@ -6,7 +6,6 @@ use std::net::{Ipv4Addr, SocketAddr};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use anyhow::{Context, Result, anyhow};
-use hotcell_netlink::Routes;
 use hotcell_protocol::network::{GATEWAY, GUEST, NAME_OCTETS, PREFIX, RESOLVER};
 use nix::sched::{CloneFlags, setns, unshare};
 use nix::sys::socket::{setsockopt, sockopt};
@@ -14,6 +13,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use socket2::{Domain, Protocol, SockFilter, Socket, Type};
 
 use super::{TAP_NAME, sys};
+use crate::netlink::{self, Netlink};
 
 /// The same in every namespace, because a snapshot remembers it.
 const TAP_ADDRESS: [u8; 6] = [0x06, 0, 0xc6, 0x12, 0, 1];
@@ -35,38 +35,47 @@ pub struct Network {
 impl Network {
     pub(super) fn with_tap(owner: u32) -> Result<Self> {
         // The kernel makes no TAP device through rtnetlink.
-        Self::create(|_| sys::create_tap(TAP_NAME, owner))
+        Self::create(async |_| Ok(sys::create_tap(TAP_NAME, owner)?))
     }
 
-    /// Also returns a container's own namespace, with a link and without a route.
-    pub(crate) fn with_cable() -> Result<(Self, File, Routes)> {
-        let (inside, routes) = on_own_thread(|| {
+    /// Also makes the container's own namespace, at the other end of the veth pair, and returns it
+    /// with a netlink socket in it. That namespace has an address, but no default route yet.
+    pub(crate) fn with_veth() -> Result<(Self, File, Netlink)> {
+        // The socket is used again at the claim, so it belongs to the daemon's runtime.
+        let daemon = tokio::runtime::Handle::try_current()?;
+        let (inside, mut netlink) = on_own_thread(|| {
             unshare(CloneFlags::CLONE_NEWNET)?;
             let _ = fs::write("/proc/sys/net/ipv6/conf/default/disable_ipv6", "1");
-            // Not even root has the capability for the low ones.
+            // Commands have no capabilities, so even root could not bind a port below 1024.
             fs::write("/proc/sys/net/ipv4/ip_unprivileged_port_start", "0")?;
-            Ok((File::open("/proc/thread-self/ns/net")?, Routes::open()?))
+            let _context = daemon.enter();
+            Ok((File::open("/proc/thread-self/ns/net")?, Netlink::open()?))
         })?;
-        let network = Self::create(|outside| outside.add_cable(TAP_NAME, "eth0", inside.as_fd()))?;
-        ["lo", "eth0"].into_iter().try_for_each(|link| routes.bring_up(link, None))?;
-        routes.add_address("eth0", GUEST, PREFIX)?;
-        Ok((network, inside, routes))
+        let network =
+            Self::create(async |outside| outside.add_veth(TAP_NAME, "eth0", inside.as_fd()).await)?;
+        daemon.block_on(async {
+            netlink.bring_up("lo", None).await?;
+            netlink.bring_up("eth0", None).await?;
+            netlink.add_address("eth0", GUEST, PREFIX).await
+        })?;
+        Ok((network, inside, netlink))
     }
 
-    fn create(make_link: impl FnOnce(&Routes) -> std::io::Result<()> + Send) -> Result<Self> {
+    fn create(make_link: impl AsyncFnOnce(&mut Netlink) -> Result<()> + Send) -> Result<Self> {
         on_own_thread(move || {
             unshare(CloneFlags::CLONE_NEWNET)?;
             // These are this namespace's own. A host may have no IPv6 to turn off.
             let _ = fs::write("/proc/sys/net/ipv6/conf/default/disable_ipv6", "1");
             fs::write("/proc/sys/net/ipv4/icmp_echo_ignore_all", "1")?;
-            let routes = Routes::open()?;
-            make_link(&routes)
-                .context("cannot make its link, which needs the tun or veth module")?;
-            routes.bring_up("lo", None)?;
-            routes.bring_up(TAP_NAME, Some(TAP_ADDRESS))?;
-            routes.add_address(TAP_NAME, GATEWAY, PREFIX)?;
-            routes.add_address(TAP_NAME, RESOLVER, 32)?;
-            routes.deliver_all_locally()?;
+            netlink::configure(async |netlink| {
+                let made = make_link(netlink).await;
+                made.context("cannot make its link, which needs the tun or veth module")?;
+                netlink.bring_up("lo", None).await?;
+                netlink.bring_up(TAP_NAME, Some(TAP_ADDRESS)).await?;
+                netlink.add_address(TAP_NAME, GATEWAY, PREFIX).await?;
+                netlink.add_address(TAP_NAME, RESOLVER, 32).await?;
+                netlink.deliver_all_locally().await
+            })?;
             Self::listen(File::open("/proc/thread-self/ns/net")?)
         })
     }

@@ -13,6 +13,8 @@ use std::process::{Command, ExitStatus};
 use std::ptr;
 use std::sync::Mutex;
 
+use linux_raw_sys::general::{MOUNT_ATTR_IDMAP, mount_attr, uffdio_copy};
+use linux_raw_sys::ioctl::UFFDIO_COPY;
 use nix::errno::Errno;
 use nix::sched::CloneFlags;
 use nix::sys::prctl::{get_thp_disable, set_thp_disable};
@@ -21,8 +23,6 @@ use rustix::stdio::{dup2_stderr, dup2_stdin, dup2_stdout};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 use vm_memory::VolatileSlice;
-
-const UFFDIO_COPY: libc::Ioctl = 0xc028_aa03;
 
 /// Makes a TAP device in this thread's network namespace that `owner` may open.
 pub fn create_tap(name: &str, owner: u32) -> io::Result<()> {
@@ -134,9 +134,12 @@ pub fn attach_loop(image: &File) -> io::Result<(PathBuf, File)> {
 
 /// Makes a mount that is not yet attached show its files' owners as `users` maps them.
 pub fn map_owners(mount: &OwnedFd, users: &File) -> io::Result<()> {
-    const IDMAP: u64 = 0x10_0000;
-    // The fields of `struct mount_attr`: set, clear, propagation and the namespace.
-    let attributes = [IDMAP, 0, 0, users.as_raw_fd() as u64];
+    let attributes = mount_attr {
+        attr_set: MOUNT_ATTR_IDMAP.into(),
+        attr_clr: 0,
+        propagation: 0,
+        userns_fd: users.as_raw_fd() as u64,
+    };
     let (descriptor, size) = (mount.as_raw_fd(), size_of_val(&attributes));
     // SAFETY: the kernel reads a C string, and the given size of the attributes.
     Errno::result(unsafe {
@@ -145,7 +148,7 @@ pub fn map_owners(mount: &OwnedFd, users: &File) -> io::Result<()> {
             descriptor,
             c"".as_ptr(),
             libc::AT_EMPTY_PATH,
-            attributes.as_ptr(),
+            &raw const attributes,
             size,
         )
     })?;
@@ -166,13 +169,14 @@ pub fn fill_pages(
     source: &VolatileSlice<'_>,
 ) -> Result<u64, Errno> {
     let pinned = source.ptr_guard();
-    // The fields of `struct uffdio_copy`: dst, src, len, mode and copy.
-    let mut request = [address, pinned.as_ptr() as u64, source.len() as u64, 0, 0];
-    // SAFETY: the kernel reads `len` bytes at `src`, which `source` keeps mapped, and of our memory
-    // writes only the last field of `request`.
-    let result =
-        Errno::result(unsafe { libc::ioctl(faults.as_raw_fd(), UFFDIO_COPY, &raw mut request) });
-    if request[4].cast_signed() > 0 { Ok(request[4]) } else { result.and(Err(Errno::EINVAL)) }
+    let (src, len) = (pinned.as_ptr() as u64, source.len() as u64);
+    let mut request = uffdio_copy { dst: address, src, len, mode: 0, copy: 0 };
+    // SAFETY: the kernel reads `len` bytes at `src`, which `source` keeps mapped. The only memory of
+    // ours that it writes is `request.copy`.
+    let result = Errno::result(unsafe {
+        libc::ioctl(faults.as_raw_fd(), UFFDIO_COPY.into(), &raw mut request)
+    });
+    if request.copy > 0 { Ok(request.copy.cast_unsigned()) } else { result.and(Err(Errno::EINVAL)) }
 }
 
 /// A BPF map of this many sockets.

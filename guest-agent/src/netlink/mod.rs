@@ -1,5 +1,5 @@
-//! The few netlink messages that the agent and the host send. The libraries for it would double the
-//! agent, of which every page is in every snapshot.
+//! The few netlink messages that the agent sends. A library would make the agent much larger, and
+//! every page of the agent is in every snapshot.
 
 mod route;
 
@@ -23,7 +23,7 @@ const ERROR: u16 = 2;
 pub struct Socket(OwnedFd);
 
 impl Socket {
-    /// In this thread's network namespace. `groups` is a mask of those to listen to.
+    /// Opens a socket that listens to the multicast groups in the bit mask `groups`.
     pub fn open(protocol: Option<Protocol>, groups: u32) -> io::Result<Self> {
         let socket =
             socket_with(AddressFamily::NETLINK, SocketType::RAW, SocketFlags::CLOEXEC, protocol)?;
@@ -43,7 +43,7 @@ impl Socket {
         Ok(send(&self.0, &message.concat(), SendFlags::empty()).map(drop)?)
     }
 
-    /// Waits until the kernel has done it. Other messages are skipped.
+    /// Sends a message and waits for the kernel's acknowledgement, skipping any other message.
     pub fn request(&self, kind: u16, flags: u16, body: &[u8]) -> io::Result<()> {
         self.send(kind, flags | ACKNOWLEDGE, body)?;
         loop {
@@ -56,7 +56,7 @@ impl Socket {
         }
     }
 
-    /// The kind and the body of a message that is waiting.
+    /// Returns the kind and the body of the next message, or `None` if none is waiting.
     pub fn receive<'a>(&self, buffer: &'a mut [u8]) -> io::Result<Option<(u16, &'a [u8])>> {
         self.next(buffer, RecvFlags::DONTWAIT)
     }
@@ -87,7 +87,7 @@ impl AsFd for Socket {
     }
 }
 
-/// A structure of the kernel's that has only 32-bit fields.
+/// Encodes a kernel structure whose fields are all 32 bits wide.
 pub fn words(values: &[u32]) -> Vec<u8> {
     values.iter().flat_map(|value| value.to_ne_bytes()).collect()
 }
