@@ -14,6 +14,9 @@ pub use self::digest::{Digest, Hasher};
 pub use self::fetch::{Config, FetchError, Image, Layer, Progress, Source, fetch, fetch_with};
 pub use self::unpack::{LayerError, Limits, Summary, UnpackError, unpack, unpack_overlay};
 
+/// The limit on each long name and pax header in a tar archive.
+const MAX_TAR_HEADER_BYTES: u64 = 1 << 20;
+
 /// Text from an image or a registry, made fit for a message.
 fn shown(text: impl AsRef<[u8]>) -> String {
     const LIMIT: usize = 300;

@@ -6,13 +6,14 @@ use std::fs::File;
 use std::io::{self, Read, Seek};
 use std::path::Path;
 
+use hotcell_tar::{EntryKind, Reader};
 use oci_spec::image::ImageIndex;
 use serde::Deserialize;
 
 use super::blobs::{self, BlobKind, Blobs, Expected, Scratch};
 use super::{FetchError, Image, layout, manifest};
 use crate::window::Window;
-use crate::{Compression, Digest, Limits, shown};
+use crate::{Compression, Digest, Limits, MAX_TAR_HEADER_BYTES, shown};
 
 const MAX_MEMBERS: u64 = 100_000;
 const MAX_FOLLOWED_LINKS: usize = 8;
@@ -101,19 +102,20 @@ impl Archive {
     fn new(file: File) -> Result<Self, FetchError> {
         let damaged = |error| FetchError::malformed("the archive", error);
         let mut members = HashMap::new();
-        let mut archive = tar::Archive::new(&file);
-        for (count, entry) in (1..).zip(archive.entries_with_seek().map_err(damaged)?) {
+        let mut archive = Reader::new(&file, MAX_TAR_HEADER_BYTES);
+        for count in 1.. {
+            let Some(entry) = archive.next_entry().map_err(damaged)? else { break };
             blobs::within("the archive", count, MAX_MEMBERS, "members")?;
-            let entry = entry.map_err(damaged)?;
-            let path = String::from_utf8_lossy(&entry.path_bytes()).into_owned();
-            let target = entry.link_name_bytes().unwrap_or_default();
-            let target = String::from_utf8_lossy(&target);
-            let member = match entry.header().entry_type() {
-                tar::EntryType::Regular => {
-                    Member::File { offset: entry.raw_file_position(), size: entry.size() }
+            let (offset, size) = (archive.position(), entry.stored_size().map_err(damaged)?);
+            archive.seek_past(size).map_err(damaged)?;
+            let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
+            let path = text(&entry.path);
+            let member = match &entry.kind {
+                EntryKind::File if !entry.is_sparse() => Member::File { offset, size },
+                EntryKind::HardLink(target) => Member::Link(clean(&text(target))),
+                EntryKind::Symlink(target) => {
+                    Member::Link(clean(&format!("{path}/../{}", text(target))))
                 }
-                tar::EntryType::Link => Member::Link(clean(&target)),
-                tar::EntryType::Symlink => Member::Link(clean(&format!("{path}/../{target}"))),
                 _ => continue,
             };
             members.insert(clean(&path), member);

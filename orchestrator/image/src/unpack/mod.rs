@@ -1,10 +1,8 @@
 //! Applies layers to a tree in memory, and writes that as an ext4 image. Contents wait in a scratch
 //! file, so memory grows only with the metadata.
 
-mod entries;
 mod error;
 mod limits;
-mod pax;
 mod sparse;
 mod stream;
 mod tree;
@@ -14,19 +12,19 @@ use std::fs::File;
 use std::io::{BufWriter, Read, Write};
 use std::time::Duration;
 
-use hotcell_ext4::{Attributes, Inode, Kind, Plan, Xattrs};
+use hotcell_ext4::{Attributes, Device, Inode, Kind, Plan, Time, Xattrs};
 use hotcell_protocol::limits::{MAX_FILE_BYTES, MAX_PATH_BYTES};
+use hotcell_tar::{Entry, EntryKind, Reader};
 use serde::{Deserialize, Serialize};
 
-use self::entries::{Entry, EntryKind};
 pub use self::error::{LayerError, UnpackError};
 pub use self::limits::Limits;
 use self::limits::{Budget, within};
 use self::sparse::Sparse;
-use self::stream::Stream;
+use self::stream::{Stream, read_error};
 use self::tree::{Content, Tree};
 use crate::window::Window;
-use crate::{Compression, Digest, shown};
+use crate::{Compression, Digest, MAX_TAR_HEADER_BYTES, shown};
 
 const BUFFER_BYTES: usize = 128 << 10;
 
@@ -121,37 +119,49 @@ struct Unpacker<'a> {
 }
 
 impl Unpacker<'_> {
-    fn apply_layer(&mut self, mut stream: Stream<'_>) -> Result<(), LayerError> {
+    fn apply_layer(&mut self, stream: Stream<'_>) -> Result<(), LayerError> {
+        let mut layer = Reader::new(stream, MAX_TAR_HEADER_BYTES);
         self.tree.begin_layer();
-        while let Some(entry) = entries::next(&mut stream)? {
-            self.apply(&entry, &mut stream).map_err(|cause| LayerError::Entry {
+        // Some tools write no end marker. If entries are missing, the diff id shows it.
+        while let Some(entry) = layer.next_entry()? {
+            self.apply(&entry, &mut layer).map_err(|cause| LayerError::Entry {
                 path: shown(&entry.path),
                 cause: Box::new(cause),
             })?;
         }
-        self.layer_bytes = stream.finish()?;
+        self.layer_bytes = layer.into_input().finish()?;
         Ok(())
     }
 
-    fn apply(&mut self, entry: &Entry, stream: &mut Stream<'_>) -> Result<(), LayerError> {
+    /// As in container runtimes, only a file has content, whatever size another entry claims.
+    fn apply(&mut self, entry: &Entry, layer: &mut Reader<Stream<'_>>) -> Result<(), LayerError> {
+        let unsupported =
+            |what| LayerError::Unsupported(format!("`{}` is {what}", shown(&entry.path)));
+        if entry.is_sparse() {
+            return Err(unsupported("stored as a sparse file"));
+        }
+        let ((uid, gid), (seconds, nanos)) = (entry.owner()?, entry.mtime()?);
         let path = self.tree.clean(&entry.path)?;
         let mut attributes = Attributes {
-            mode: entry.mode,
-            uid: entry.uid,
-            gid: entry.gid,
-            time: Some(entry.time),
-            xattrs: self.xattrs(&entry.xattrs)?,
+            mode: entry.mode()?,
+            uid,
+            gid,
+            time: Some(Time { seconds, nanos }),
+            xattrs: self.xattrs(entry.xattrs())?,
         };
         self.tree.budget.spend_entry(entry.path.len() + attributes.xattrs.bytes())?;
         // A whiteout is known by its name, whatever its kind and content.
         if tree::is_whiteout(&path) {
-            if let EntryKind::File { size } = entry.kind {
-                self.spool(size, stream)?;
+            if let EntryKind::File = entry.kind {
+                self.spool(entry.stored_size()?, layer)?;
             }
             return self.tree.white_out(&path);
         }
         let kind = match entry.kind {
-            EntryKind::File { size } => Kind::File { size, content: self.spool(size, stream)? },
+            EntryKind::File => {
+                let size = entry.stored_size()?;
+                Kind::File { size, content: self.spool(size, layer)? }
+            }
             EntryKind::HardLink(ref target) => return self.tree.link(&path, target),
             EntryKind::Symlink(ref target) => {
                 if target.is_empty() || target.len() > MAX_PATH_BYTES || target.contains(&0) {
@@ -167,28 +177,29 @@ impl Unpacker<'_> {
                 }
             }
             EntryKind::Directory => Kind::Directory(BTreeMap::new()),
-            EntryKind::CharacterDevice(device) => Kind::CharacterDevice(device),
-            EntryKind::BlockDevice(device) => Kind::BlockDevice(device),
+            EntryKind::CharacterDevice => Kind::CharacterDevice(entry.device(Device::new)?),
+            EntryKind::BlockDevice => Kind::BlockDevice(entry.device(Device::new)?),
             EntryKind::Fifo => Kind::Fifo,
+            EntryKind::Other(_) => return Err(unsupported("of an unknown kind")),
         };
         self.tree.insert(&path, Inode { kind, attributes })
     }
 
-    fn spool(&mut self, size: u64, stream: &mut Stream<'_>) -> Result<Content, LayerError> {
+    fn spool(&mut self, size: u64, layer: &mut Reader<Stream<'_>>) -> Result<Content, LayerError> {
         // The header's word is enough to refuse a bomb, before any of it is decompressed.
-        stream.expect(size)?;
+        layer.input().expect(size)?;
         within(size, MAX_FILE_BYTES, "bytes in a file")?;
         let offset = self.spool.offset();
         for start in (0..size).step_by(BUFFER_BYTES) {
             let chunk = &mut self.buffer[..BUFFER_BYTES.min((size - start) as usize)];
-            stream.read_exact(chunk)?;
+            layer.read_exact(chunk).map_err(read_error)?;
             self.spool.write_all(chunk).map_err(LayerError::Scratch)?;
         }
         Ok(Content::Spooled { offset, size })
     }
 
-    fn xattrs(&mut self, all: &BTreeMap<Vec<u8>, Vec<u8>>) -> Result<Xattrs, LayerError> {
-        let mut kept = all.clone();
+    fn xattrs(&mut self, mut kept: BTreeMap<Vec<u8>, Vec<u8>>) -> Result<Xattrs, LayerError> {
+        let count = kept.len();
         // The guest mounts an overlay on the image, and a label belongs to the host that built it.
         kept.retain(|name, _| {
             Xattrs::supports(name)
@@ -196,7 +207,7 @@ impl Unpacker<'_> {
                     || (self.is_overlay && name == b"trusted.overlay.opaque"))
                 && name != b"security.selinux"
         });
-        self.dropped_xattrs += (all.len() - kept.len()) as u64;
+        self.dropped_xattrs += (count - kept.len()) as u64;
         Xattrs::new(&kept).map_err(|error| LayerError::Unsupported(error.to_string()))
     }
 }

@@ -1,20 +1,16 @@
 //! Reads a tar archive. Names live only in memory and contents go to a spool, so no entry can
 //! steer a write.
 
-mod sparse;
 mod stream;
 
-use std::cell::Cell;
 use std::io::{self, Read};
 use std::path::Path;
 
 use hotcell_protocol::limits::MAX_PATH_BYTES;
 use hotcell_protocol::{OuterIgnoreRules, TreePath, escape, escape_start, is_git_dir};
 use hotcell_store::{Item, Kind};
-use tar::EntryType;
+use hotcell_tar::{Entry, EntryKind, Reader};
 
-use self::sparse::Sparse;
-use self::stream::Guarded;
 use crate::Capture;
 use crate::draft::{Budget, Draft, Listing};
 use crate::error::{Error, Result, show};
@@ -28,9 +24,7 @@ const MAX_SHOWN_BYTES: usize = 200;
 const GNU_DUMPED_DIRECTORY: u8 = b'D';
 
 pub(crate) fn read(path: &Path) -> Result<Capture> {
-    let allowance = Cell::new(None);
-    let mut archive =
-        tar::Archive::new(Guarded { inner: stream::open(path)?, allowance: &allowance });
+    let mut archive = Reader::new(stream::open(path)?, MAX_HEADER_BYTES);
     let mut unpacker = Unpacker {
         archive: path,
         root: Listing::new(),
@@ -42,16 +36,16 @@ pub(crate) fn read(path: &Path) -> Result<Capture> {
         met_git_dir: false,
     };
     let failed = |cause| damaged(path, cause);
-    let mut entries = archive.entries().map_err(failed)?;
-    loop {
-        allowance.set(Some(MAX_HEADER_BYTES));
-        let Some(mut entry) = entries.next().transpose().map_err(failed)? else { break };
-        allowance.set(None);
-        unpacker.add(&mut entry)?;
-        io::copy(&mut entry, &mut io::sink()).map_err(failed)?;
+    while let Some(entry) = archive.next_entry().map_err(failed)? {
+        let mut stored = (&mut archive).take(entry.stored_size().map_err(failed)?);
+        unpacker.add(&entry, &mut stored)?;
+        io::copy(&mut stored, &mut io::sink()).map_err(|cause| damaged(path, cause))?;
     }
-    // Gzip's checksum comes last.
-    io::copy(&mut archive.into_inner().inner, &mut io::sink()).map_err(failed)?;
+    if !archive.has_end_marker() {
+        return Err(failed(hotcell_tar::Error::Truncated));
+    }
+    // Gzip checks its checksum only at the end of the input.
+    io::copy(&mut archive, &mut io::sink()).map_err(|cause| damaged(path, cause))?;
 
     let Unpacker { root, mut objects, notices, .. } = unpacker;
     let tree = objects.add_tree(root, &mut |_, item| Ok(item))?;
@@ -79,29 +73,16 @@ struct Unpacker<'a> {
 }
 
 impl Unpacker<'_> {
-    fn add(&mut self, entry: &mut tar::Entry<impl Read>) -> Result<()> {
-        let archive = self.archive;
+    fn add(&mut self, entry: &Entry, stored: impl Read) -> Result<()> {
+        let (archive, name) = (self.archive, &entry.path);
         let failed = |cause| damaged(archive, cause);
-        let entry_type = entry.header().entry_type();
-        if entry_type == EntryType::XGlobalHeader {
-            return Ok(());
-        }
-        let mut sparse = Sparse::of(entry).map_err(failed)?;
-        let name = sparse.as_mut().and_then(|sparse| sparse.name.take());
-        let name = name.unwrap_or_else(|| entry.path_bytes().into_owned());
-        if may_have_lost_a_name(entry).map_err(failed)? {
-            return Err(Error::Invalid(format!(
-                "the pax header of \"{}\" in \"{}\" has a line break that hides a name; \
-                 make the archive with `tar --format=gnu`",
-                escape_start(&name, MAX_SHOWN_BYTES),
-                show(archive)
-            )));
-        }
-        let is_directory = entry_type.is_dir()
-            || entry_type.as_byte() == GNU_DUMPED_DIRECTORY
-            || (entry_type.is_file() && name.ends_with(b"/"));
+        let is_directory = match entry.kind {
+            EntryKind::Directory | EntryKind::Other(GNU_DUMPED_DIRECTORY) => true,
+            EntryKind::File => name.ends_with(b"/"),
+            _ => false,
+        };
 
-        let names = split(&name).ok_or_else(|| refusal(archive, &name, "leaves the root"))?;
+        let names = split(name).ok_or_else(|| refusal(archive, name, "leaves the root"))?;
         if let Some(depth) = names.iter().position(|name| is_git_dir(name)) {
             if !std::mem::replace(&mut self.met_git_dir, true) {
                 self.notices.push("every .git in the archive is left out".into());
@@ -109,50 +90,44 @@ impl Unpacker<'_> {
             return if depth > 0 { self.add_directory(&join(&names[..depth])?) } else { Ok(()) };
         }
         if names.is_empty() {
-            let unnamed = || refusal(archive, &name, "has no name");
+            let unnamed = || refusal(archive, name, "has no name");
             return if is_directory { Ok(()) } else { Err(unnamed()) };
         }
         let path = join(&names)?;
         if is_directory {
             return self.add_directory(&path);
         }
-        let target = entry.link_name_bytes().unwrap_or_default().into_owned();
-        let item = match entry_type {
-            EntryType::Regular | EntryType::Continuous | EntryType::GNUSparse => {
-                let kind = Kind::file(entry.header().mode().map_err(failed)? & 0o100 != 0);
-                let size = sparse.as_ref().map_or(entry.size(), |sparse| sparse.size);
+        let item = match &entry.kind {
+            EntryKind::File => {
+                let kind = Kind::file(entry.mode().map_err(failed)? & 0o100 != 0);
+                let (size, content) = entry.content(stored).map_err(failed)?;
                 self.admit(&path, size)?;
-                match sparse {
-                    Some(sparse) => {
-                        self.spool(sparse.expand(entry).map_err(failed)?, kind, size)?
-                    }
-                    None => self.spool(entry, kind, size)?,
-                }
+                self.spool(content, kind, size)?
             }
-            EntryType::Symlink => {
+            EntryKind::Symlink(target) => {
                 if !(1..=MAX_PATH_BYTES).contains(&target.len()) || target.contains(&0) {
                     let problem = format!(
                         "needs a symlink target of 1 to {MAX_PATH_BYTES} bytes without NUL"
                     );
-                    return Err(refusal(archive, &name, &problem));
+                    return Err(refusal(archive, name, &problem));
                 }
                 self.admit(&path, target.len() as u64)?;
-                self.objects.add_bytes(Kind::Symlink, target)
+                self.objects.add_bytes(Kind::Symlink, target.clone())
             }
-            EntryType::Link => {
-                let item = split(&target).and_then(|names| self.leaf(&names)).ok_or_else(|| {
-                    refusal(archive, &name, "is a hard link to no earlier file in the archive")
+            EntryKind::HardLink(target) => {
+                let item = split(target).and_then(|names| self.leaf(&names)).ok_or_else(|| {
+                    refusal(archive, name, "is a hard link to no earlier file in the archive")
                 })?;
                 self.admit(&path, item.size)?;
                 item
             }
-            EntryType::Fifo | EntryType::Char | EntryType::Block => {
-                let what = if entry_type.is_fifo() { "FIFO" } else { "device" };
+            EntryKind::Fifo | EntryKind::CharacterDevice | EntryKind::BlockDevice => {
+                let what = if matches!(entry.kind, EntryKind::Fifo) { "FIFO" } else { "device" };
                 self.notices.push(format!("the {what} \"{path}\" is left out"));
                 self.open_parent(&path)?.0.remove(path.name());
                 return Ok(());
             }
-            _ => return Err(refusal(archive, &name, "is of an unknown type")),
+            _ => return Err(refusal(archive, name, "is of an unknown type")),
         };
         self.open_parent(&path)?.0.insert(path.name().to_vec(), Draft::Leaf(item));
         Ok(())
@@ -215,24 +190,6 @@ impl Unpacker<'_> {
     }
 }
 
-/// The `tar` crate cannot parse a pax record that has a line break, and silently falls back on the
-/// plain header, where a name may be cut short or garbled.
-fn may_have_lost_a_name(entry: &mut tar::Entry<impl Read>) -> io::Result<bool> {
-    const NAME_FIELD_BYTES: usize = 100;
-    let records = entry.pax_extensions()?.into_iter().flatten();
-    let keys: Vec<_> = records.map(|record| Some(record.ok()?.key_bytes().to_vec())).collect();
-    let is_doubtful = |key: &[u8], fallback: &[u8]| {
-        !keys.contains(&Some(key.to_vec()))
-            && (fallback.len() >= NAME_FIELD_BYTES - 1
-                || fallback.contains(&b'\n')
-                || fallback.starts_with(b"././@"))
-    };
-    let header = entry.header();
-    Ok(keys.contains(&None)
-        && (is_doubtful(b"path", &header.path_bytes())
-            || is_doubtful(b"linkpath", &header.link_name_bytes().unwrap_or_default())))
-}
-
 /// The names in an entry's path. `None` if it is absolute or has a `..`.
 fn split(path: &[u8]) -> Option<Vec<&[u8]>> {
     let names = path.split(|&byte| byte == b'/').filter(|name| !matches!(*name, b"" | b"."));
@@ -252,13 +209,13 @@ fn refusal(archive: &Path, name: &[u8], problem: &str) -> Error {
     ))
 }
 
-fn damaged(archive: &Path, cause: io::Error) -> Error {
-    if cause.raw_os_error().is_some() {
-        return Error::unreadable(archive, cause);
-    }
-    let problem = match cause.kind() {
-        io::ErrorKind::UnexpectedEof => "is cut short, or no tar archive".into(),
-        _ => {
+fn damaged(archive: &Path, cause: impl Into<hotcell_tar::Error>) -> Error {
+    let problem = match cause.into() {
+        hotcell_tar::Error::Io(cause) if cause.raw_os_error().is_some() => {
+            return Error::unreadable(archive, cause);
+        }
+        hotcell_tar::Error::Truncated => "is cut short, or no tar archive".into(),
+        cause => {
             let cause: String = cause.to_string().chars().take(MAX_SHOWN_BYTES).collect();
             format!("is damaged, or no tar archive ({})", escape(cause.as_bytes()))
         }

@@ -1,6 +1,5 @@
 //! The bytes of a tar archive, decompressed if need be.
 
-use std::cell::Cell;
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Cursor, Read};
 use std::path::Path;
@@ -56,27 +55,5 @@ impl<R: BufRead> Read for Members<R> {
             self.0 = self.0.take().filter(|_| more).map(|done| GzDecoder::new(done.into_inner()));
         }
         Ok(0)
-    }
-}
-
-/// Makes up for two things in the `tar` crate: it takes the end of the input for the end of the
-/// archive, and it reads names and pax headers of any size into memory.
-pub(super) struct Guarded<'a, R> {
-    pub inner: R,
-    /// How much may still be read, while headers are.
-    pub allowance: &'a Cell<Option<u64>>,
-}
-
-impl<R: Read> Read for Guarded<'_, R> {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let length = self.inner.read(buffer)?;
-        if length == 0 && !buffer.is_empty() {
-            return Err(io::ErrorKind::UnexpectedEof.into());
-        }
-        if let Some(left) = self.allowance.get() {
-            let too_large = || io::Error::other("the headers of an entry are too large");
-            self.allowance.set(Some(left.checked_sub(length as u64).ok_or_else(too_large)?));
-        }
-        Ok(length)
     }
 }

@@ -29,6 +29,13 @@ fn every_format_gives_the_tree_that_was_packed() {
 }
 
 #[test]
+fn a_long_name_keeps_its_line_breaks_in_a_pax_header() {
+    let dir =
+        Scratch::new(r#"name=$(seq 60); touch "$name"; tar -cf archive --format=posix "$name""#);
+    assert_eq!(paths(&dir.archive("archive")), dir.sh("seq 60").trim_end());
+}
+
+#[test]
 fn later_entries_win() {
     let dir = Scratch::new(
         "put 1/file 1/to-dir 1/to-file/x 1/both/x 2/file 2/to-dir/y 2/to-file 2/both/y
@@ -49,7 +56,6 @@ fn bad_archives_are_refused() {
         ("ln a b; tar -cP --transform 's|^a|../a|RSh' a b", "hard link to no earlier file"),
         ("truncate -s 1T huge; tar -cS huge", "\"huge\" passes the limit"),
         ("truncate -s 1T huge; tar -cS --format=posix huge", "\"huge\" passes the limit"),
-        ("name=$(seq 60); touch \"$name\"; tar -c --format=posix \"$name\"", "line break"),
         ("seq 1000", "no tar archive"),
         ("printf '\\050\\265\\057\\375'", "zstd"),
         ("printf 'PK\\003\\004'", "zip"),
