@@ -1,5 +1,7 @@
 //! Where a request may go, and what it may carry there.
 
+use std::error::Error;
+use std::io;
 use std::net::IpAddr;
 use std::time::Duration;
 
@@ -41,7 +43,7 @@ impl Http {
     /// Whether `registry` is on loopback and does not speak TLS. A bad certificate is not that.
     pub fn is_plain(&self, registry: &Url) -> bool {
         let probe = || self.client.get(registry.clone()).send().err();
-        self.is_local && probe().is_some_and(|error| !root_cause(&error).contains("certificate"))
+        self.is_local && probe().is_some_and(|error| !came_from_a_tls_server(&error))
     }
 
     /// Follows redirects. `authorization` is dropped for good at the first one to another scheme,
@@ -77,6 +79,19 @@ impl Http {
 /// All of a URL that a message may show, because the rest can hold a signature.
 pub fn origin(url: &Url) -> String {
     shown(url.origin().ascii_serialization())
+}
+
+/// A plain HTTP server hangs up, or answers with bytes that are no TLS message. Any other TLS error,
+/// such as a bad certificate, shows that the server does speak TLS.
+fn came_from_a_tls_server(error: &(dyn Error + 'static)) -> bool {
+    // `source` skips the error that an `io::Error` wraps.
+    let mut causes =
+        std::iter::successors(Some(error), |&error| match error.downcast_ref::<io::Error>() {
+            Some(wrapper) => wrapper.get_ref().map(|inner| inner as &(dyn Error + 'static)),
+            None => error.source(),
+        });
+    let tls_error = causes.find_map(|cause| cause.downcast_ref::<rustls::Error>());
+    tls_error.is_some_and(|error| !matches!(error, rustls::Error::InvalidMessage(_)))
 }
 
 fn check_destination(url: &Url, registry_is_local: bool) -> Result<(), FetchError> {

@@ -1,7 +1,7 @@
 //! Fetches one commit into a temporary bare repository. This runs the `git` binary, so that the
 //! user's credentials, proxies and SSH settings apply.
 
-use std::fs::Permissions;
+use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
@@ -55,8 +55,9 @@ pub(crate) fn read(url: &str, revision: Option<&str>, options: &Options) -> Resu
     let tags = if options.with_git { Tags::Follow } else { Tags::Skip };
     fetcher.init(&[])?;
     if let Err(error) = fetcher.fetch(1, tags) {
-        // Only a clone takes on the remote's hash function, and a clone cannot ask for a commit.
-        if !error.to_string().contains("mismatched algorithms") {
+        // A fetch needs a repository with the remote's hash function. A clone would choose that
+        // itself, but cannot ask for a single commit.
+        if !fetcher.remote_uses_sha256() {
             return Err(error);
         }
         fetcher.git_dir = temporary.path().join("sha256");
@@ -154,6 +155,13 @@ impl Fetcher<'_> {
         }))
     }
 
+    /// Reads what the remote advertised in the last fetch. To ask it again could prompt the user for
+    /// a password a second time.
+    fn remote_uses_sha256(&self) -> bool {
+        let packets = fs::read(packet_trace(&self.git_dir)).unwrap_or_default();
+        packets.lines().any(|packet| packet.ends_with(b"< object-format=sha256"))
+    }
+
     fn open(&self) -> Result<gix::Repository> {
         repository::open_if_present(&self.git_dir)?.ok_or_else(|| self.failure("nothing arrived"))
     }
@@ -186,6 +194,11 @@ impl Fetcher<'_> {
     }
 }
 
+/// The file in which git logs the protocol's packets, without those of the pack itself.
+fn packet_trace(git_dir: &Path) -> PathBuf {
+    git_dir.with_extension("packets")
+}
+
 fn git_command(git_dir: &Path) -> Command {
     let mut command = Command::new("git");
     for variable in REPOSITORY_VARIABLES {
@@ -196,6 +209,7 @@ fn git_command(git_dir: &Path) -> Command {
         ("GIT_DEFAULT_HASH", "sha1"),
         ("GIT_DEFAULT_REF_FORMAT", "files"),
     ]);
+    command.env("GIT_TRACE_PACKET", packet_trace(git_dir));
     command.args(SETTINGS.iter().flat_map(|setting| ["-c", setting]));
     // Standard input belongs to the task; git asks for passwords on the terminal itself.
     command.arg("--git-dir").arg(git_dir).stdin(Stdio::null());
