@@ -28,7 +28,7 @@ pub use attachment::Attachment;
 pub use cell::Cell;
 pub use checkpoint::{Checkpoint, Drives, Memory};
 pub use cold::ColdStart;
-pub use container::{BadMountPoint, Bare, Container, Images, OciRuntime, Workbench};
+pub use container::{BadMountPoint, Container, Images, OciRuntime, Workbench};
 pub use hotcell_overlay::Error as ExportError;
 pub use jail::{JailConfig, Jails, Network, Refusals};
 pub use machine::{BuiltIn, DriveRate, Machine, Runtime};

@@ -35,7 +35,7 @@ struct Image {
 
 impl Images {
     /// A new read-only mount, not yet attached anywhere.
-    pub(super) fn mount(&self, path: &Path) -> Result<OwnedFd> {
+    pub fn mount(&self, path: &Path) -> Result<OwnedFd> {
         let mount = || mount_device(&self.open(path)?.device, false);
         mount().with_context(|| format!("cannot mount {}", path.display()))
     }

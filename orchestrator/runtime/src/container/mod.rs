@@ -1,6 +1,5 @@
 //! One container, under runc or under gVisor's runsc, and the link to the agent inside it.
 
-mod bare;
 mod images;
 mod mounts;
 mod oci;
@@ -26,7 +25,6 @@ use rustix::process::{Pid, PidfdFlags, pidfd_open};
 use tokio::task::JoinHandle;
 use tokio::time::{sleep, timeout};
 
-pub use self::bare::Bare;
 pub use self::images::Images;
 use self::mounts::{LINK, Shown};
 pub use self::oci::OciRuntime;

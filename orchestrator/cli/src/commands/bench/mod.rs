@@ -1,5 +1,6 @@
 //! `hotcell bench`. `docs/performance.md` gives the method.
 
+pub mod bare;
 mod client_share;
 mod crowd;
 mod latency;

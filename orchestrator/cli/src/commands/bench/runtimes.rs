@@ -2,9 +2,10 @@
 
 use anyhow::{Result, ensure};
 use hotcell_api::Status;
-use hotcell_runtime::{Bare, OciRuntime, assets, host};
+use hotcell_runtime::{OciRuntime, assets, host};
 use tempfile::TempDir;
 
+use super::bare::Bare;
 use super::workload::{Workload, write_repository};
 use crate::places;
 

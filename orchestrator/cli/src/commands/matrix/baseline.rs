@@ -5,10 +5,11 @@ use std::time::Instant;
 
 use anyhow::{Result, ensure};
 use hotcell_api::{Profile, Sandbox, SandboxRequest, milliseconds};
-use hotcell_runtime::{Bare, assets, host};
+use hotcell_runtime::{assets, host};
 
 use super::lab::Lab;
 use super::results::{Cost, Time};
+use crate::commands::bench::bare::Bare;
 use crate::commands::input::Input;
 use crate::places;
 

@@ -5,13 +5,11 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use anyhow::Result;
+use hotcell_runtime::host::{find_tool, run_tool};
+use hotcell_runtime::{Images, OciRuntime, random_hex};
 use rustix::fs::CWD;
 use rustix::mount::{MoveMountFlags, UnmountFlags, move_mount, unmount};
 use serde_json::{Value, json};
-
-use super::{Images, OciRuntime};
-use crate::host::{find_tool, run_tool};
-use crate::random_hex;
 
 pub struct Bare {
     runtime: OciRuntime,
@@ -19,7 +17,8 @@ pub struct Bare {
 }
 
 impl Bare {
-    /// It mounts `image` in `bundle`, a new directory, and runs `argv` in `workspace` itself.
+    /// Makes an OCI bundle in the new directory `bundle`, with `image` as its root. Each run starts
+    /// `argv` directly in `workspace`, without an overlay.
     pub fn new(
         runtime: OciRuntime,
         bundle: PathBuf,
