@@ -1,4 +1,4 @@
-//! The addresses that are not the public internet's.
+//! Recognises addresses that do not belong to the public internet.
 
 use std::net::{IpAddr, Ipv4Addr, SocketAddr, UdpSocket};
 use std::sync::LazyLock;
@@ -7,7 +7,7 @@ use ipnet::IpNet;
 
 pub const RESERVED: &str = "reserved";
 
-/// From IANA's registries of special addresses. The first that fits counts.
+/// The blocks from IANA's registries of special addresses. The first block that matches counts.
 static BLOCKS: LazyLock<Vec<(IpNet, &str)>> = LazyLock::new(|| {
     let kinds = [
         ("loopback", "127.0.0.0/8 ::1/128"),
@@ -29,12 +29,12 @@ static BLOCKS: LazyLock<Vec<(IpNet, &str)>> = LazyLock::new(|| {
     kinds.into_iter().flat_map(blocks).collect()
 });
 
-/// The block that holds it, and that block's kind.
+/// Returns the special block that holds an address, with the block's kind.
 pub fn special_block(address: IpAddr) -> Option<(IpNet, &'static str)> {
     BLOCKS.iter().find(|(block, _)| block.contains(&address)).copied()
 }
 
-/// An IPv6 address that only wraps an IPv4 one, mapped or for NAT64, is judged as that.
+/// Returns the IPv4 address inside an IPv4-mapped or NAT64 address, so that rules apply to that.
 pub fn unwrapped(address: IpAddr) -> IpAddr {
     match address.to_canonical() {
         IpAddr::V6(v6) if v6.segments()[..6] == [0x64, 0xff9b, 0, 0, 0, 0] => {
@@ -44,7 +44,8 @@ pub fn unwrapped(address: IpAddr) -> IpAddr {
     }
 }
 
-/// Asked anew each time, as addresses come and go. In doubt, it is the host's.
+/// Whether an address is one of the host's own. Addresses come and go, so nothing is cached. If the
+/// interfaces cannot be listed, the safe answer is yes.
 pub fn is_of_this_host(address: IpAddr) -> bool {
     let address = unwrapped(address);
     let Ok(interfaces) = nix::ifaddrs::getifaddrs() else { return true };
@@ -55,7 +56,8 @@ pub fn is_of_this_host(address: IpAddr) -> bool {
             .map(|v4| IpAddr::V4(v4.ip()))
             .or(found.as_sockaddr_in6().map(|v6| v6.ip().into()))
     });
-    // A local route makes addresses the host's that no interface has. This sends no packet.
+    // A local route can give the host addresses that no interface has. Connecting a UDP socket
+    // reveals those, and sends no packet.
     let source = || {
         let any: IpAddr = if address.is_ipv4() { [0; 4].into() } else { [0_u8; 16].into() };
         let socket = UdpSocket::bind(SocketAddr::new(any, 0))?;

@@ -1,4 +1,5 @@
-//! Where a secret may go that the guest never sees.
+//! Brokered secrets: the guest has only a placeholder, and the proxy puts the real value into the
+//! requests that a broker allows.
 
 use std::str::FromStr;
 
@@ -33,7 +34,7 @@ pub struct Broker {
 }
 
 impl Broker {
-    /// Checks it, and returns the rule that lets the guest reach its host.
+    /// Validates the broker, and returns the rule that lets the guest reach its host.
     pub fn rule(&self) -> Result<Rule, String> {
         let (name, port) = self.target()?;
         let is_method =
@@ -70,6 +71,7 @@ impl Broker {
         })
     }
 
+    /// Whether a secret's value is valid in an HTTP header.
     pub fn can_carry(value: &[u8]) -> bool {
         HeaderValue::from_bytes(value.trim_ascii()).is_ok()
     }
@@ -91,7 +93,7 @@ impl Broker {
     }
 }
 
-/// No server, however often it decodes, finds a way up in it.
+/// Whether a path is free of `..`, however a server may decode it.
 fn is_plain(path: &str) -> bool {
     let decoded = percent_decode_str(path).decode_utf8_lossy();
     let leads_up = |name: &str| {

@@ -1,5 +1,5 @@
-//! What the daemon and a proxy say to each other, as JSON lines on a Unix socket. The proxy ends when
-//! that closes. Both are the same program, so this has no version.
+//! The control protocol between the daemon and a proxy: JSON lines on a Unix socket. The proxy
+//! exits when the socket closes. Both ends are the same binary, so the protocol has no version.
 
 use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
@@ -21,7 +21,7 @@ use crate::{Broker, Identity, Policy, Upstream};
 pub const COMMAND: &str = "serve-egress";
 const MAX_LINE_BYTES: u64 = 4 << 20;
 
-/// The first message.
+/// The daemon's first message.
 #[derive(Serialize, Deserialize)]
 pub struct Setup {
     pub policy: Policy,
@@ -41,6 +41,7 @@ pub struct Brokered {
     pub value: Vec<u8>,
 }
 
+/// A later message from the daemon to the proxy.
 #[derive(Serialize, Deserialize)]
 pub enum Order {
     Enforce(Policy),
@@ -48,14 +49,16 @@ pub enum Order {
         id: u64,
         addresses: Vec<IpAddr>,
     },
-    /// Answered once all that the guest has tried so far is reported.
+    /// Asks the proxy to report everything that the guest has tried so far, and then to confirm.
     Settle,
 }
 
+/// A message from the proxy to the daemon.
 #[derive(Serialize, Deserialize)]
 pub enum Notice {
     Seen(Box<Event>),
-    /// The proxy has no files, and so no resolver.
+    /// Asks the daemon to resolve a name. The confined proxy cannot read the resolver's
+    /// configuration.
     Resolve {
         id: u64,
         name: String,
@@ -72,7 +75,8 @@ pub async fn send(
     target.write_all(&line).await
 }
 
-/// `None` at the end. `line` holds what has come so far, which makes it safe to cancel.
+/// Returns `None` when the socket has closed. A partial line stays in `line`, so this is safe to
+/// cancel.
 pub async fn receive<T: DeserializeOwned>(
     source: &mut (impl AsyncBufRead + Unpin),
     line: &mut Vec<u8>,
@@ -82,10 +86,10 @@ pub async fn receive<T: DeserializeOwned>(
     Ok((!line.is_empty()).then(|| serde_json::from_slice(&line)).transpose()?)
 }
 
-/// The guest's connections, its datagrams, and the first packet of each connection that it tries.
+/// The TCP listener, the UDP socket, and a raw socket that sees the SYN of each connection attempt.
 pub type Sockets<T> = [T; 3];
 
-/// They go before the [`Setup`].
+/// The sockets must be sent before the [`Setup`].
 pub fn send_sockets(channel: impl AsFd, sockets: Sockets<BorrowedFd<'_>>) -> io::Result<()> {
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(3))];
     let mut rights = SendAncillaryBuffer::new(&mut space);

@@ -1,5 +1,5 @@
-//! Headers that the proxy sets in a guest's HTTPS requests. Unlike a broker's, the guest need not
-//! ask for them.
+//! Headers that the proxy adds to a guest's HTTPS requests. Unlike with a broker, the guest sends
+//! no placeholder.
 
 use std::collections::BTreeMap;
 
@@ -13,16 +13,16 @@ use crate::rule::is_host_name;
 
 const MAX_HOSTS: usize = 32;
 const MAX_BYTES: usize = 64 << 10;
-/// They say where a request goes, or where it ends.
+/// These headers decide where a request goes or where it ends, so no rule may set them.
 const FRAMING: [&str; 5] = ["host", "content-length", "transfer-encoding", "connection", "upgrade"];
-/// A header whose name has one of these holds a credential. To mask the others, such as a media
-/// type, would corrupt ordinary replies.
+/// A header counts as a credential if its name contains one of these words. Masking other values,
+/// such as a media type, would corrupt ordinary replies.
 const CREDENTIAL_WORDS: [&str; 8] =
     ["auth", "cookie", "credential", "key", "password", "secret", "session", "token"];
-/// A shorter value would be found in much that has nothing to do with it.
+/// A shorter value is not masked, because it would match too much unrelated text.
 const LEAST_CREDENTIAL_BYTES: usize = 8;
 
-/// By a name in lower case, or `*.DOMAIN`.
+/// The headers to set for each host. A key is a name in lower case, or `*.DOMAIN`.
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct HeaderRules(pub BTreeMap<String, BTreeMap<String, String>>);
 
@@ -53,13 +53,14 @@ impl HeaderRules {
         }
     }
 
-    /// The name's own, or else those of the nearest domain above it.
+    /// The headers for this exact name, or else those of the closest wildcard that matches it.
     pub(crate) fn of(&self, name: &str) -> Option<&BTreeMap<String, String>> {
         let mut domains = name.match_indices('.').map(|(at, _)| format!("*{}", &name[at..]));
         self.0.get(name).or_else(|| domains.find_map(|domain| self.0.get(&domain)))
     }
 
-    /// Finds the credentials that are set for this host, with or without a scheme such as `Bearer`.
+    /// Builds a masker for the credentials that are set for this host. It finds them with or
+    /// without a scheme such as `Bearer`.
     pub(crate) fn masker_of(&self, host: &str) -> anyhow::Result<Masker> {
         let headers = self.of(host).into_iter().flatten().filter(|(name, _)| {
             CREDENTIAL_WORDS.iter().any(|word| name.to_ascii_lowercase().contains(word))

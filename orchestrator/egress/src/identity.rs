@@ -1,4 +1,4 @@
-//! What the proxy shows a guest in place of a brokered host's certificate.
+//! The TLS certificate that the proxy presents to a guest in place of a brokered host's.
 
 use rcgen::{
     BasicConstraints, CertificateParams, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer, KeyPair,
@@ -6,7 +6,8 @@ use rcgen::{
 };
 use serde::{Deserialize, Serialize};
 
-/// All in PEM. Each task has an authority of its own, whose key signs once and is thrown away.
+/// All fields are PEM. Each task gets its own certificate authority, whose key signs this one
+/// certificate and is then discarded.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Identity {
     pub authority: String,

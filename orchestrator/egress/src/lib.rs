@@ -1,5 +1,5 @@
-//! A guest's only way out: rules, the decisions that follow from them, and the proxy that enforces
-//! those. `docs/network.md` describes it for users.
+//! Network rules, and the proxy that enforces them, which is a guest's only way out.
+//! `docs/network.md` describes it for users.
 
 mod address;
 mod broker;

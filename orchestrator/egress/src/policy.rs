@@ -1,4 +1,4 @@
-//! Whether a lookup or a connection may happen. These are pure decisions.
+//! Decides whether a DNS lookup or a connection is allowed, without any I/O.
 
 use std::net::{IpAddr, SocketAddr};
 
@@ -15,10 +15,12 @@ pub struct Policy {
     /// Addresses that no rule opens.
     pub denied: Vec<IpNet>,
     pub headers: HeaderRules,
+    /// The most that the tenant may allow. A destination must match both this and `rules`.
     pub ceiling: Vec<Rule>,
-    /// The tenant whose ceiling it is.
+    /// The tenant's name, for the advice on how to raise the ceiling.
     pub tenant: String,
-    /// No rule opens this port of the host. Zero is a port that the kernel chose, and closes all.
+    /// The port of Hotcell's API, which no rule can open on the host. Zero means that the kernel
+    /// chose the port, and then all of the host's ports are closed.
     pub api_port: Option<u16>,
 }
 
@@ -29,6 +31,7 @@ pub struct Refusal {
 }
 
 impl Refusal {
+    /// A refusal that no added rule could lift.
     pub(crate) fn for_good(rule: impl Into<String>) -> Self {
         Self { rule: rule.into(), allow_with: None }
     }
@@ -37,7 +40,7 @@ impl Refusal {
 type Decision<'a> = Result<&'a Rule, Refusal>;
 
 impl Policy {
-    /// Whether any connection to a bare address could be allowed.
+    /// Whether any rule could allow a connection straight to an IP address, without a lookup.
     pub fn takes_addresses(&self) -> bool {
         self.rules.iter().any(Rule::takes_addresses)
     }
@@ -72,7 +75,8 @@ impl Policy {
         self.decide(fits, &Rule::text_for(&address.to_string(), port), reason)
     }
 
-    /// For an address that an allowed name has led to.
+    /// Checks the address that an allowed name resolved to. A private or special one needs its own
+    /// rule.
     pub fn resolved(&self, target: SocketAddr, is_of_host: bool) -> Result<(), Refusal> {
         let address = unwrapped(target.ip());
         self.require_not_denied(address)?;

@@ -17,7 +17,7 @@ pub const WEB_PORTS: [u16; 2] = [80, 443];
 #[serde(try_from = "String", into = "String")]
 pub struct Rule {
     host: Host,
-    /// Without any, [`WEB_PORTS`].
+    /// `None` stands for [`WEB_PORTS`].
     ports: Option<RangeInclusive<u16>>,
 }
 
@@ -26,7 +26,7 @@ enum Host {
     /// Every name, and every public address.
     Any,
     Name(String),
-    /// The names below it, at any depth. It starts with the dot.
+    /// Every subdomain, at any depth. The string starts with the dot.
     Below(String),
     Range(IpNet),
 }
@@ -35,7 +35,7 @@ impl Rule {
     /// Any public address, on any port.
     pub const PUBLIC: Self = Self { host: Host::Any, ports: Some(1..=u16::MAX) };
 
-    /// The shortest that allows this.
+    /// The text of the shortest rule that allows this host and port.
     pub(crate) fn text_for(host: &str, port: u16) -> String {
         match (WEB_PORTS.contains(&port), host.contains(':')) {
             (true, _) => host.into(),
@@ -69,8 +69,9 @@ impl Rule {
         }
     }
 
-    /// A special address must be meant: the range lies within its block or, for one of the host's
-    /// own, is that address alone.
+    /// A wide range does not open special addresses by accident. The range must lie within the
+    /// address's special block. For one of the host's own addresses, it must be exactly that
+    /// address.
     pub(crate) fn has_address(&self, address: IpAddr, is_of_host: bool) -> bool {
         let block = if is_of_host {
             Some(address.into())
@@ -86,7 +87,7 @@ impl Rule {
         }
     }
 
-    /// Whether `ceiling` allows all that this does.
+    /// Whether `ceiling` allows everything that this rule allows.
     pub fn is_within(&self, ceiling: &[Self]) -> bool {
         let mut wider: Vec<_> = ceiling
             .iter()
@@ -104,7 +105,7 @@ impl Rule {
         })
     }
 
-    /// Rules for all that both this and `ceiling` allow.
+    /// The intersection of this rule and `ceiling`.
     pub fn narrowed_to(&self, ceiling: &[Self]) -> Vec<Self> {
         if self.is_within(ceiling) {
             return vec![self.clone()];
@@ -149,7 +150,8 @@ impl Rule {
     }
 }
 
-/// In lower case. Its last label is no number, so that no resolver takes it for an address.
+/// Whether `name` is a host name in lower case. The last label must not be a number, because a
+/// resolver could read such a name as an address.
 pub(crate) fn is_host_name(name: &str) -> bool {
     let is_label = |label: &str| {
         (1..64).contains(&label.len())

@@ -33,7 +33,9 @@ impl Upstream {
                 format!("CONNECT {target} HTTP/1.1\r\nHost: {target}\r\n{login}\r\n").as_bytes(),
             )
             .await?;
-        // A byte at a time, because what follows belongs to the guest.
+        // Read one byte at a time, because whatever follows the headers belongs to the guest.
+        // hyper-util's tunnel would drop those bytes, and with them the greeting of a server that
+        // speaks first.
         let mut answer = Vec::new();
         while !answer.ends_with(b"\r\n\r\n") && answer.len() < MAX_ANSWER_BYTES {
             answer.push(stream.read_u8().await?);
@@ -77,7 +79,7 @@ impl From<Upstream> for String {
     }
 }
 
-/// Without the password.
+/// Leaves out the credentials.
 impl std::fmt::Debug for Upstream {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         write!(f, "{}:{}", self.host, self.port)

@@ -26,7 +26,7 @@ const BLOCKS_PER_EXTENT: u64 = 32_768;
 const EXTENTS_IN_INODE: u64 = 4;
 pub const MAX_LINKS: u64 = 65_000;
 
-/// A structure whose fields are put in at their offsets, little-endian.
+/// The bytes of an on-disk structure, with little-endian access to fields by their offsets.
 pub struct Record(pub Vec<u8>);
 
 impl Record {
@@ -81,7 +81,8 @@ impl Layout {
         self.first_table_block() + self.groups * self.table_blocks()
     }
 
-    /// Many inodes can need more groups than the data fills. The rest is then a hole.
+    /// With many inodes, there can be more groups than the data fills. The rest of the image is
+    /// then a hole.
     pub fn total_blocks(&self) -> u64 {
         self.used_blocks().max((self.groups - 1) * GROUP_SIZE + 1)
     }
@@ -90,7 +91,8 @@ impl Layout {
         self.groups * self.inodes_per_group - self.used_inodes
     }
 
-    /// Writes everything before the inode tables. `directories` are the inodes that are such.
+    /// Writes everything before the inode tables. `directories` gives the inode numbers of all
+    /// directories.
     pub fn write_head(
         &self,
         target: &mut impl Write,
@@ -178,14 +180,14 @@ impl Layout {
     }
 }
 
-/// A group's blocks or inodes, of which the first are in use.
+/// How many blocks or inodes a group has, and how many at its start are in use.
 struct Share {
     used: u64,
     existing: u64,
 }
 
 impl Share {
-    /// The bits past the end are set too.
+    /// ext4 requires the bits past the group's end to be set too.
     fn bitmap(&self) -> Vec<u8> {
         let mut bitmap = vec![0xff; BLOCK_BYTES as usize];
         for bit in self.used..self.existing {
@@ -206,7 +208,7 @@ pub enum FileType {
 }
 
 impl FileType {
-    /// From a directory's entry.
+    /// Decodes the type byte of a directory entry.
     pub fn from_code(code: u8) -> Option<Self> {
         use FileType::*;
         let all = [Regular, Directory, CharacterDevice, BlockDevice, Fifo, Symlink];
@@ -225,7 +227,8 @@ impl FileType {
     }
 }
 
-/// The blocks of one inode: its data, after a block of extents if the inode has no room for them.
+/// The contiguous blocks of one inode. If its extents do not fit in the inode, a block of extents
+/// comes before the data.
 #[derive(Clone, Copy)]
 pub struct Run {
     pub start: u64,
@@ -307,8 +310,8 @@ impl InodeRecord<'_> {
             .u16(0x7a, gid >> 16)
             .u16(0x80, 32)
             .bytes(0xa0, self.attributes.xattrs.in_inode());
-        // Seconds are signed, and the two low bits beside the nanoseconds count 2^32 more. e2fsck
-        // takes a count of three for an old kernel's mistake, so times end in 2310.
+        // The seconds are signed 32-bit, and two bits beside the nanoseconds add multiples of 2^32.
+        // e2fsck treats the value 3 there as an old kernel's bug, so the latest time is in 2310.
         let seconds = self.time.seconds.clamp(-(1 << 31), (5 << 31) - 1);
         let extra = (u64::from(self.time.nanos) << 2) | ((seconds + (1 << 31)) >> 32) as u64;
         for (seconds_at, extra_at) in [(0x08, 0x8c), (0x0c, 0x84), (0x10, 0x88), (0x90, 0x94)] {

@@ -1,17 +1,17 @@
-//! What an image is made from.
+//! The description of inodes from which an image is written.
 
 use std::collections::BTreeMap;
 
 use crate::Xattrs;
 use crate::disk::FileType;
 
-/// The place of the root directory in a list of inodes.
+/// The index of the root directory in a list of inodes.
 pub const ROOT: usize = 0;
 
-/// Names, each with the place of its inode in the list. Two names of one place are hard links.
+/// Maps each name to the index of its inode. Two names with the same index are hard links.
 pub type Children = BTreeMap<Vec<u8>, usize>;
 
-/// `C` names a content, which is fetched only while the image is written.
+/// `C` identifies a file's content, which is fetched only while the image is written.
 pub struct Inode<C> {
     pub kind: Kind<C>,
     pub attributes: Attributes,
@@ -37,7 +37,7 @@ pub struct Attributes {
     pub xattrs: Xattrs,
 }
 
-/// Since 1970. One before 1901 or after 2310 is moved there.
+/// A time since 1970. It is clamped to the years 1901 to 2310 when it is written.
 #[derive(Clone, Copy)]
 pub struct Time {
     pub seconds: i64,

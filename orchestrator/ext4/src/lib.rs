@@ -1,5 +1,5 @@
-//! Writes read-only ext4 images: of a list of inodes, or of a tree that is read as it is written. It
-//! needs no path, no program and no privilege.
+//! Writes read-only ext4 images, from a list of inodes or from a tree that is read on the way. It
+//! opens no path, runs no program and needs no privilege.
 
 mod disk;
 mod inode;

@@ -70,13 +70,13 @@ impl<'a, C> Plan<'a, C> {
         self.layout.total_blocks() * BLOCK_BYTES
     }
 
-    /// How many inodes it holds.
+    /// How many inodes the image holds.
     pub fn inodes(&self) -> u64 {
         self.used().count() as u64
     }
 
-    /// Leaves out the zeros at the end, so the caller extends the image to [`Plan::bytes`].
-    /// `fetch` writes a content.
+    /// Writes the image without its trailing zeros, so the caller must extend it to
+    /// [`Plan::bytes`]. `fetch` writes the content of one file.
     pub fn write<E: From<io::Error>>(
         &self,
         target: impl Write,
@@ -169,7 +169,7 @@ fn count_links<C>(inodes: &[Inode<C>]) -> io::Result<Vec<Place>> {
                 if places[child].links > 1 {
                     return Err(invalid("a directory has two names"));
                 }
-                // Its `.` and its `..`.
+                // A directory's `.` links to itself, and its `..` to its parent.
                 places[child].links += 1;
                 places[parent].links += 1;
                 places[child].parent = parent;

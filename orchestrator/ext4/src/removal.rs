@@ -1,5 +1,6 @@
-//! Removes entries from an image that [`TreePlan`](crate::TreePlan) wrote, at the cost of what is
-//! removed. Their names, inodes and contents all become zeros. It is no reader for any other image.
+//! Removes entries from an image that [`TreePlan`](crate::TreePlan) wrote, in time proportional to
+//! what is removed. Their names, inodes and contents are all zeroed. It relies on that writer's
+//! layout, and cannot edit other ext4 images.
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -13,7 +14,8 @@ use crate::disk::{
 };
 use crate::invalid;
 
-/// Paths, as a tree of their names. A name with nothing below it goes, with all that it holds.
+/// The paths to remove, as a trie of their components. Each leaf is removed with everything below
+/// it.
 #[derive(Default)]
 pub struct Removals(BTreeMap<Vec<u8>, Removals>);
 
@@ -23,8 +25,8 @@ impl Removals {
         names.fold(self, |parent, name| parent.0.entry(name.to_vec()).or_default());
     }
 
-    /// Gives the image a new UUID. `erase` must make a range of the file's bytes read as zeros. After
-    /// an error the image is of no use.
+    /// Removes the paths, and gives the image a new UUID. `erase` must make a byte range of the
+    /// file read as zeros. After an error, the image must be discarded.
     pub fn apply(
         &self,
         file: &File,
@@ -111,8 +113,9 @@ impl<E: FnMut(Range<u64>) -> io::Result<()>> Editor<'_, E> {
         (self.erase)(blocks.start * BLOCK_BYTES..blocks.end * BLOCK_BYTES)
     }
 
-    /// The other arguments are the places of fields: the bitmap's block, and the counts of what is
-    /// free in the group and in the superblock.
+    /// Clears `bit` in a bitmap, and increments the free counts. `bitmap`, `group_count` and
+    /// `total_count` are the offsets of the fields with the bitmap's block, the group's count and
+    /// the superblock's count.
     fn mark_free(&mut self, bitmap: usize, bit: u64, group_count: usize, total_count: usize) {
         let (head, total_count) = (&mut self.head, SUPERBLOCK_OFFSET + total_count);
         let byte = head.get_u32(bitmap) * BLOCK_BYTES + bit / 8;
@@ -149,7 +152,8 @@ impl<E: FnMut(Range<u64>) -> io::Result<()>> Editor<'_, E> {
     }
 }
 
-/// They are one unbroken run, which the first extent or the block of extents starts.
+/// An inode's blocks are contiguous. They start at its first extent, or at its block of extents if
+/// it has one.
 fn blocks_of(inode: &Record) -> Range<u64> {
     let has_extent_block = inode.get_u16(0x28 + 6) > 0;
     let start = inode.get_u32(0x28 + if has_extent_block { 16 } else { 20 });

@@ -22,7 +22,8 @@ const BUFFER_BYTES: usize = 1 << 20;
 
 pub type Entries<C> = BTreeMap<Vec<u8>, Entry<C>>;
 
-/// It belongs to the workspace's owner. `C` names something that a [`Source`] has.
+/// Every entry belongs to the workspace's owner. `C` identifies a content or a directory in a
+/// [`Source`].
 pub struct Entry<C> {
     pub kind: EntryKind<C>,
     /// In seconds since 1970. By default, the time of the image.
@@ -31,20 +32,20 @@ pub struct Entry<C> {
 
 pub enum EntryKind<C> {
     Directory(Entries<C>),
-    /// A directory that is listed only when its turn comes.
+    /// A directory that is listed from the [`Source`] only when the walk reaches it.
     StoredDirectory(C),
     File {
         executable: bool,
         size: u64,
         content: C,
     },
-    /// A file whose content is at hand.
+    /// A file whose content is already in memory.
     Bytes(Vec<u8>),
     Symlink {
         size: u64,
         content: C,
     },
-    /// Hides a name of the drive below, in an overlay.
+    /// An overlayfs whiteout, which hides a name of the drive below.
     Whiteout,
 }
 
@@ -228,7 +229,8 @@ impl Writer<'_> {
         Ok(self.put_inodes(first_number, &inodes)?)
     }
 
-    /// Returns its inode. That of a directory stays blank until the directory is visited.
+    /// Writes an entry's data, and returns its encoded inode. A directory's stays blank until the
+    /// walk visits it.
     fn add_leaf<C, S: Source<C>>(
         &mut self,
         entry: &Entry<C>,

@@ -58,7 +58,7 @@ impl Xattrs {
         Ok(Self(record.0.into()))
     }
 
-    /// The memory that they take.
+    /// The memory that these attributes take.
     pub fn bytes(&self) -> usize {
         self.0.len()
     }
@@ -107,7 +107,8 @@ fn encode(list: &[Xattr<'_>], mut at: usize, origin: usize, mut end: usize) -> R
     record
 }
 
-/// The number of a name's namespace, and the rest, which is empty only for access control lists.
+/// Splits an attribute's name into ext4's number for its namespace and the rest. The rest is empty
+/// only for access control lists.
 fn split(name: &[u8]) -> Option<(u8, &[u8])> {
     match name {
         b"system.posix_acl_access" => Some((2, &[])),
@@ -120,7 +121,8 @@ fn split(name: &[u8]) -> Option<(u8, &[u8])> {
     }
 }
 
-/// On the disk, a list has another version, and only named users and groups have an id.
+/// Converts an access control list to ext4's format, which has another version number and stores an
+/// id only for named users and groups.
 fn acl(value: &[u8]) -> Option<Vec<u8>> {
     let (entries, []) = value.strip_prefix(&[2, 0, 0, 0])?.as_chunks::<8>() else { return None };
     let mut disk = vec![1, 0, 0, 0];

@@ -1,4 +1,4 @@
-//! How a layer is packed.
+//! The compression formats of layers.
 
 use std::fs::File;
 use std::io::{self, BufReader, Read};
@@ -16,7 +16,8 @@ pub enum Compression {
 }
 
 impl Compression {
-    /// Goes by the first bytes, because archives name no media type and some images a wrong one.
+    /// Detects the format from the first bytes, because archives give no media type and some images
+    /// give a wrong one.
     pub(crate) fn of(file: &File) -> io::Result<Self> {
         let mut start = Vec::new();
         Window::new(file, 0, 4).read_to_end(&mut start)?;

@@ -18,7 +18,7 @@ impl Digest {
         Hasher::sha256().digest_of(bytes)
     }
 
-    /// One that uses the same algorithm.
+    /// Returns a hasher for this digest's algorithm.
     pub(crate) fn hasher(&self) -> Hasher {
         Hasher(Context::new(if self.0.starts_with("sha512") { &SHA512 } else { &SHA256 }))
     }

@@ -1,4 +1,5 @@
-//! Reads a part of a file without its position, which other holders of the descriptor share.
+//! Reads a range of a file without using the file position, which duplicates of the descriptor
+//! share.
 
 use std::fs::File;
 use std::io::{self, Read};

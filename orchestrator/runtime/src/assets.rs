@@ -15,24 +15,25 @@ pub const FIRECRACKER: &str = "firecracker";
 pub const GUEST_KERNEL: &str = "guest-kernel";
 pub const TEMPLATES: &str = "templates";
 pub const STAMP_FILE: &str = "asset.json";
-/// A template's two images. Beside the second lie the layers that it was made of, named by digest.
+/// The file names of a template's root image and of the image of its build steps. The layers that
+/// the steps image was made from lie beside it, named by digest.
 pub const ROOT_FILE: &str = "root.ext4";
 pub const STEPS_FILE: &str = "steps.ext4";
 pub const LAYER_PREFIX: &str = "sha256-";
 pub const STAMP_FORMAT: u32 = 1;
 
-/// Upstream mends its two newest minor releases, and each for at least six months.
+/// Upstream fixes bugs in its two newest minor releases, and in each for at least six months.
 const OLDEST_SUPPORTED: [u32; 2] = [1, 16];
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Stamp {
     pub format: u32,
-    /// A fingerprint of what it was built from: when that changes, `setup` builds it again.
+    /// A fingerprint of the asset's inputs. When it changes, `setup` builds the asset again.
     pub recipe: String,
-    /// New for each build.
+    /// A random id, which is new for each build.
     pub id: String,
     pub version: String,
-    /// Binaries of uncertain origin, which may run only inside the emulated host.
+    /// Set for binaries of uncertain origin, which may run only inside the emulated host.
     #[serde(default)]
     pub emulated_only: bool,
     /// The BLAKE3 of each file, in hex.
@@ -50,7 +51,8 @@ pub struct Asset {
 pub struct Assets(pub PathBuf);
 
 impl Assets {
-    /// `None` if it has not been built, or not in a form that this version reads.
+    /// Returns `None` if the asset has not been built, or has a format that this version cannot
+    /// read.
     pub fn find(&self, name: &str) -> Result<Option<Asset>> {
         let dir = self.0.join(name);
         let bytes = match fs::read(dir.join(STAMP_FILE)) {
@@ -83,12 +85,13 @@ impl Assets {
     }
 }
 
-/// The asset that holds a template.
+/// The name of the asset that holds a template.
 pub fn template(name: &str) -> String {
     format!("{TEMPLATES}/{name}")
 }
 
-/// Whether this Firecracker may run, on this host or, with `in_emulator`, in the emulated one.
+/// Checks whether this Firecracker may run on this host or, with `in_emulator`, in the emulated
+/// one.
 pub fn judge_firecracker(stamp: &Stamp, in_emulator: bool) -> Finding {
     let (check, version) = ("firecracker", &stamp.version);
     let fix = "run `hotcell setup --firecracker official`, or name the directory of a newer one";
@@ -105,8 +108,8 @@ pub fn judge_firecracker(stamp: &Stamp, in_emulator: bool) -> Finding {
 }
 
 impl Asset {
-    /// Gives the daemon its own name for one file, on the filesystem of the jails, so that a later
-    /// `setup` changes nothing under a running VM. It is a hard link if only root can alter the
+    /// Puts one of the asset's files on the filesystem of the jails, so that a later `setup`
+    /// changes nothing under a running VM. The result is a hard link if only root can alter the
     /// file, and otherwise a copy.
     pub(crate) fn import(&self, file: &str, images: &Path) -> Result<PathBuf> {
         use std::os::unix::fs::{MetadataExt, PermissionsExt};

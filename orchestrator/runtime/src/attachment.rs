@@ -1,5 +1,5 @@
-//! Gives a VM the drives of its claim. What can be attached and mounted while it waits in the pool
-//! costs its task nothing.
+//! Attaches a task's drives to a VM. As much as possible is attached and mounted while the VM waits
+//! in the pool, so that the task does not wait for it.
 
 use std::fs::File;
 use std::path::{Path, PathBuf};
@@ -20,7 +20,7 @@ pub struct Attachment {
     pub repository: Drive,
     pub delta: Option<Drive>,
     pub access: Access,
-    /// The drive, if there is one, of each cache of the equipment.
+    /// One item for each cache in `equipment`: its drive, or `None` if the cache is still empty.
     pub caches: Vec<Option<PathBuf>>,
     pub equipment: Option<Equipment>,
 }
@@ -31,19 +31,19 @@ impl Attachment {
     }
 }
 
-/// What a VM has for its next claim.
+/// The drives that have been prepared for a VM's next claim.
 #[derive(Default)]
 pub(crate) struct Readied {
-    /// It is in the jail's directory.
+    /// The workspace drive, once its file is in the jail's directory.
     workspace: Option<DriveIdentity>,
-    /// The guest has that mounted, and `expected` too.
+    /// Whether the guest has already mounted `workspace`, and `expected` if there is one.
     is_mounted: bool,
-    /// The guest has seen this repository, so it never gets another.
+    /// A repository that was mounted ahead. The guest could have read it, so it never gets another.
     expected: Option<Drive>,
 }
 
 impl Vm {
-    /// Has a blank workspace drive of this size ready for the next claim.
+    /// Prepares a blank workspace drive of this size for the next claim, unless one is ready.
     pub async fn prepare_workspace(&mut self, bytes: u64) -> Result<DriveIdentity> {
         if let Some(ready) = self.drives.workspace.filter(|ready| ready.bytes == bytes) {
             return Ok(ready);
@@ -64,7 +64,7 @@ impl Vm {
         blocking(move || {
             from.stop()?;
             let name = drive_file(Slot::Workspace);
-            // Both keep a name, so a daemon that dies now can start over.
+            // The old jail keeps its link too, so a new daemon can start over if this one dies now.
             to.keep(&from.dir().join(&name), &name)?;
             to.give(&File::open(to.dir().join(&name))?)
         })
@@ -90,7 +90,8 @@ impl Vm {
         Ok(())
     }
 
-    /// Mounts the workspace of a claim that is likely to come. From now on it serves no other.
+    /// Mounts a repository ahead of the claim that is likely to need it. From then on, the VM can
+    /// be claimed only for that repository.
     pub async fn expect(&mut self, repository: Drive) -> Result<()> {
         let repository = self.drives.expected.insert(repository).clone();
         self.attach(Slot::Repository, &repository.path).await?;
@@ -132,13 +133,15 @@ impl Vm {
         }))))
     }
 
-    /// Ends a claim of our own, and keeps its `workspace` drive mounted, emptied, for the next.
+    /// Ends the rehearsal's claim. The guest empties the `workspace` drive, and keeps it mounted
+    /// for the real claim.
     pub(crate) async fn stand_by(&mut self, workspace: DriveIdentity) -> Result<()> {
         self.drives = Readied { workspace: Some(workspace), is_mounted: true, expected: None };
         expect_done(&self.link.call(Request::StandBy)).await
     }
 
-    /// A drive must not be swapped under a guest that has it mounted.
+    /// Makes the guest unmount its workspace, since a drive must not be swapped while it is
+    /// mounted.
     pub(crate) async fn unmount(&mut self) -> Result<()> {
         if self.drives.is_mounted {
             self.have_done(Request::Unmount).await?;
@@ -147,12 +150,14 @@ impl Vm {
         Ok(())
     }
 
+    /// Sends a request to the agent, and waits until it is done.
     pub(crate) async fn have_done(&self, request: Request) -> Result<()> {
         let call = self.link.call(request);
         timeout(START_PATIENCE, expect_done(&call)).await.context("the guest does not answer")?
     }
 
-    /// The name stays the same, so a snapshot records the same path whatever was attached.
+    /// Swaps the file behind a slot. Each slot has a fixed file name, so a snapshot records the
+    /// same path whatever was attached.
     async fn attach(&self, slot: Slot, path: &Path) -> Result<()> {
         self.jail.provide(path, &drive_file(slot))?;
         let drive = PartialDrive { drive_id: slot.name(), path_on_host: drive_file(slot) };

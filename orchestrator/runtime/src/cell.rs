@@ -1,4 +1,4 @@
-//! One guest, behind whichever boundary.
+//! One guest, which is either a microVM or a container.
 
 use std::sync::Arc;
 
@@ -12,14 +12,16 @@ use crate::{Attachment, Container, Network, OwnDrives, Priority, Runtime, Vm};
 
 const NEEDS_A_VM: &str = "only a microVM can do this";
 
-/// End it with [`Cell::destroy`]. One that is merely dropped runs on until its home is swept.
+/// End a guest with [`Cell::destroy`]. If it is only dropped, it keeps running until the daemon
+/// next stops or starts.
 pub enum Cell {
     Vm(Box<Vm>),
     Container(Box<Container>),
 }
 
 impl Cell {
-    /// Takes over what an earlier daemon started, alive or dead, if its jail is there.
+    /// Takes over a guest that an earlier daemon started, even if it has died since. Returns `None`
+    /// if its jail is gone.
     pub fn adopt(runtime: &Arc<Runtime>, id: &str) -> Option<Self> {
         let jail = runtime.jails.find(id)?;
         match jail.inmate {
@@ -30,7 +32,7 @@ impl Cell {
         }
     }
 
-    /// For what only a VM can do.
+    /// Fails if the guest is a container.
     pub fn vm(&self) -> Result<&Vm> {
         match self {
             Self::Vm(vm) => Ok(vm),
@@ -67,7 +69,7 @@ impl Cell {
         }
     }
 
-    /// `None` if it had ended before its adoption.
+    /// Returns `None` if the guest had already died when this daemon adopted it.
     pub fn network(&self) -> Option<Arc<Network>> {
         match self {
             Self::Vm(vm) => vm.network(),
@@ -75,7 +77,7 @@ impl Cell {
         }
     }
 
-    /// For its proxy. No other guest has it.
+    /// The uid under which this guest's egress proxy runs. No other guest shares it.
     pub fn uid(&self) -> u32 {
         match self {
             Self::Vm(_) => self.jail().uid(),
@@ -98,7 +100,7 @@ impl Cell {
         self.jail().set_cpu_weight(priority.cpu_weight(self.jail().config()))
     }
 
-    /// Has a blank workspace drive of this size ready for the claim.
+    /// Prepares a blank workspace drive of this size for the claim, unless one is ready.
     pub async fn prepare_workspace(&mut self, bytes: u64) -> Result<DriveIdentity> {
         match self {
             Self::Vm(vm) => vm.prepare_workspace(bytes).await,
@@ -121,12 +123,13 @@ impl Cell {
         }
     }
 
-    /// The only repository that it can still be given, if it has seen one.
+    /// The repository that was mounted ahead, if any. The guest cannot be claimed for another.
     pub fn expected(&self) -> Option<&Drive> {
         self.vm().ok()?.expected()
     }
 
-    /// Gives it the drives, and tells its agent. Requests may follow before the reply.
+    /// Attaches the drives and sends the claim to the agent. More requests may be sent before the
+    /// reply.
     pub async fn claim(&mut self, attachment: &Attachment) -> Result<Call> {
         match self {
             Self::Vm(vm) => vm.claim(attachment).await,

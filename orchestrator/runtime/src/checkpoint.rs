@@ -1,5 +1,6 @@
-//! A running VM as a directory. It has a hard link to all that the VM depends on, from the template's
-//! memory to the Firecracker binary, so no rebuild, upgrade or collection can take any of it away.
+//! A checkpoint saves a running VM in a directory. It holds a hard link to every file that the VM
+//! depends on, from the template's memory to the Firecracker binary, so no rebuild, upgrade or
+//! garbage collection can break it.
 
 use std::fs::{self, File};
 use std::os::unix::fs::MetadataExt;
@@ -23,6 +24,7 @@ use crate::vm::drive_file;
 use crate::{Priority, Runtime, Vm, blocking, remove_path};
 
 const FORMAT: u32 = 1;
+/// How long a restored VM runs before its working set is saved a second time.
 const FIRST_WORK: std::time::Duration = std::time::Duration::from_secs(3);
 const ABOUT_FILE: &str = "checkpoint.json";
 const BINARIES: [&str; 2] = ["firecracker", "jailer"];
@@ -51,14 +53,16 @@ pub enum Memory {
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Drives {
+    /// Copy the writable drives, so that the VM can keep running.
     Copy,
-    /// The VM will not run again, unless the checkpoint is thrown away.
+    /// Hard-link the writable drives. The VM may run again only if the checkpoint is discarded.
     Take,
 }
 
 impl Vm {
-    /// Leaves the VM standing still, also if it fails: see [`Vm::go_on`]. Returns the bytes that the
-    /// checkpoint holds beyond its template. It is durable only after [`Checkpoint::sync`].
+    /// Saves the VM in `target`, and returns the bytes that this takes beyond the template's files.
+    /// The VM stays paused until [`Vm::go_on`], even after a failure. The checkpoint is durable
+    /// only after [`Checkpoint::sync`].
     pub async fn checkpoint(
         &self,
         target: &Checkpoint,
@@ -77,7 +81,8 @@ impl Vm {
                 && pager::is_available()
                 && *EXACT_HOLES.get_or_init(|| keeps_exact_holes(&dir));
             let lineage = Lineage::load(&dir).ok().filter(|_| may_diff);
-            // A snapshot forgets which pages were dirty. If this one is lost, the next must be full.
+            // Taking a snapshot clears the record of dirty pages. Remove the list of layers first,
+            // so that the next snapshot is a full one if this one fails.
             remove_path(&dir.join(LINEAGE_FILE)).map(|()| lineage)
         });
         let (lineage, file) = (lineage.await?, new_layer_name()?);
@@ -101,8 +106,8 @@ impl Vm {
         .context("cannot store the VM")
     }
 
-    /// Starts a VM where the checkpoint left off, on `link`. The checkpoint stays as it is, and so
-    /// does the link unless the VM has started.
+    /// Starts a new VM from a checkpoint, and connects its agent to `link`. The checkpoint is not
+    /// changed. If the snapshot cannot be loaded, `link` stays open for another attempt.
     pub async fn thaw(runtime: &Arc<Runtime>, checkpoint: &Checkpoint, link: Link) -> Result<Self> {
         let (shared, source) = (runtime.clone(), checkpoint.clone());
         let (jail, process) = blocking(move || {
@@ -130,13 +135,14 @@ impl Vm {
         vm.await_agent(loaded).await
     }
 
-    /// Gives up the link without closing it, for the VM that [`Vm::thaw`] will start.
+    /// Keeps [`Vm::destroy`] from closing the link, so that [`Vm::thaw`] can reuse it for a new VM.
     pub fn spare_link(&self) {
         self.spares_link.store(true, std::sync::atomic::Ordering::SeqCst);
     }
 
-    /// Tells later VMs of the checkpoint that this one came from which pages to fetch first: now
-    /// what it needed to start, and in a moment what it needed for its first work too.
+    /// Copies this VM's working set into the checkpoint that it came from, so that later VMs can
+    /// prefetch those pages. It copies once now, and the returned future copies again after the VM
+    /// has done its first work.
     pub fn share_working_set(&self, checkpoint: &Checkpoint) -> impl Future<Output = ()> + use<> {
         let [target, partial] = [WORKING_SET_FILE, self.id()].map(|name| checkpoint.dir.join(name));
         let source = self.jail.dir().join(WORKING_SET_FILE);
@@ -150,7 +156,8 @@ impl Vm {
     }
 }
 
-/// Makes `file` the newest of the memory in a jail's directory.
+/// Records a new memory snapshot in a jail's directory: as a layer on `lineage`, or without one as
+/// the full image.
 fn extend(dir: &Path, lineage: Option<Lineage>, file: String) -> Result<Lineage> {
     let lineage = match lineage {
         Some(mut lineage) => lineage.add(dir, file).map(|()| lineage)?,
@@ -176,7 +183,7 @@ impl Checkpoint {
             .try_for_each(|directory| File::open(directory)?.sync_all())?)
     }
 
-    /// A second directory with the same files, which is durable. Nothing writes to them.
+    /// Makes a durable copy out of hard links, which is safe because nothing writes to these files.
     pub fn link_as(&self, target: &Self) -> Result<()> {
         fs::create_dir_all(&target.dir)?;
         for entry in fs::read_dir(&self.dir)? {
@@ -190,7 +197,8 @@ impl Checkpoint {
         self.dir.join(ABOUT_FILE).exists()
     }
 
-    /// Why no VM can go on from it on this host, if none can. Its drives can still be started cold.
+    /// Explains why the saved memory cannot be resumed on this host, or returns `None` if it can. A
+    /// cold start from the drives works either way.
     pub fn unfitness(&self, runtime: &Runtime) -> Option<String> {
         match self.has_memory() {
             true => self.about(runtime).err().map(|error| error.to_string()),
@@ -205,6 +213,8 @@ impl Checkpoint {
         Ok(about)
     }
 
+    /// Links or copies a paused VM's files into the checkpoint. Returns its size beyond the
+    /// template's.
     fn fill(&self, jail: &Jail, lineage: &Lineage, drives: Drives, about: &About) -> Result<u64> {
         fs::create_dir_all(&self.dir)?;
         let link = |name: &str| fs::hard_link(jail.dir().join(name), self.dir.join(name));
@@ -228,6 +238,7 @@ impl Checkpoint {
         Ok(memory.sum::<Result<u64>>()? + self.drive_bytes())
     }
 
+    /// Puts the checkpoint's files into a new jail.
     fn furnish(&self, jail: &Jail) -> Result<()> {
         let lineage = Lineage::load(&self.dir)?;
         lineage

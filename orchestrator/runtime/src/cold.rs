@@ -1,5 +1,5 @@
-//! A new guest on copies of a checkpoint's drives. It has every file of the old one and none of its
-//! processes, and needs neither the same CPU nor the same kernel.
+//! A cold start boots a new guest on copies of a checkpoint's drives. The guest has all the files
+//! of the old one but none of its processes, and may run on another CPU or kernel.
 
 use std::fs::File;
 use std::sync::Arc;
@@ -15,10 +15,11 @@ use crate::{
     blocking,
 };
 
-/// What the drives do not tell.
+/// The settings of a cold start that cannot be read from the drives.
 #[derive(Clone, Copy)]
 pub struct ColdStart {
-    /// `None` for a microVM. The host must never mount the drives of one.
+    /// `None` for a microVM. This must match the saved guest, because the host mounts a container's
+    /// drives and must never mount those that a VM wrote.
     pub oci: Option<OciRuntime>,
     pub vcpus: u8,
     pub memory_mib: u32,
@@ -28,7 +29,8 @@ pub struct ColdStart {
 }
 
 impl Cell {
-    /// Claim it with [`Checkpoint::attachment`]. The checkpoint stays as it is.
+    /// Starts a guest, which the caller then claims with [`Checkpoint::attachment`]. The checkpoint
+    /// is not changed.
     pub async fn start_cold(
         runtime: &Arc<Runtime>,
         checkpoint: &Checkpoint,
@@ -53,7 +55,8 @@ impl Cell {
 }
 
 impl Checkpoint {
-    /// The read-only drives that its guest was claimed with, and those of its caches.
+    /// Returns the attachment that the saved guest was claimed with, and the drive of each cache
+    /// slot.
     pub fn attachment(&self, access: Access) -> Result<(Attachment, Vec<Option<Drive>>)> {
         let repository = Drive::open(&self.dir.join(drive_file(Slot::Repository)))?;
         let caches = Slot::CACHES.map(|slot| self.drive(slot));
@@ -73,7 +76,8 @@ impl Checkpoint {
         is_used.then(|| Drive::open(&path)).transpose()
     }
 
-    /// Its images were checked when its first guest got them, and it is never snapshotted.
+    /// The digests stay empty. The images were verified for the first guest, and no template
+    /// snapshot is taken of this machine.
     fn machine(&self, start: ColdStart) -> Result<Machine> {
         let image = |slot| Sealed { path: self.dir.join(drive_file(slot)), digest: String::new() };
         Ok(Machine {

@@ -1,4 +1,5 @@
-//! The daemon's helpers: this same program, which opens its files as root and then gives up all else.
+//! Confines the daemon's helper processes. Each runs this same program, opens its files as root,
+//! and then drops its privileges.
 
 use std::fs;
 use std::net::Ipv4Addr;
@@ -14,14 +15,16 @@ use rustix::process::{DumpableBehavior, Resource, Rlimit, set_dumpable_behavior,
 
 use crate::netlink;
 
-/// A helper that starts in `directory`. It is the running program, even after an upgrade.
+/// Builds the command for a helper. `/proc/self/exe` is the running version, even after an upgrade
+/// has replaced the file.
 pub fn command(name: &str, directory: &Path) -> Command {
     let mut command = Command::new("/proc/self/exe");
     command.arg0("hotcell").arg(name).current_dir(directory).env_clear();
     command
 }
 
-/// Gives this process, which has one thread, its own mounts and a network of only these addresses.
+/// Moves this process into new mount and network namespaces, whose only addresses are loopback and
+/// `addresses`. The process must have only one thread.
 pub fn leave_the_host(addresses: &[Ipv4Addr]) -> Result<()> {
     unshare(CloneFlags::CLONE_NEWNET | CloneFlags::CLONE_NEWNS)
         .context("cannot make namespaces")?;
@@ -35,13 +38,14 @@ pub fn leave_the_host(addresses: &[Ipv4Addr]) -> Result<()> {
     })
 }
 
-/// Leaves the process its descriptors, and no file, network, privilege or child. It has one thread.
+/// Takes away the filesystem, the network, all privileges and the ability to fork. Open descriptors
+/// keep working. The process must have only one thread.
 pub fn enter(uid: u32) -> Result<()> {
     unshare(CloneFlags::CLONE_NEWNET).context("cannot give up the network")?;
     enter_with_network(uid)
 }
 
-/// The same, but it can still make connections.
+/// Like [`enter`], but the process can still open network connections.
 pub fn enter_with_network(uid: u32) -> Result<()> {
     let confine = || -> Result<()> {
         unshare(CloneFlags::CLONE_NEWIPC)?;

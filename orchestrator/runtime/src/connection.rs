@@ -1,4 +1,4 @@
-//! Keeps a connection under a VM's link for as long as the VM lives.
+//! Keeps a VM's link connected to its agent over vsock for as long as the VM lives.
 
 use std::io;
 use std::sync::Arc;
@@ -13,7 +13,7 @@ use tokio::time::{sleep, timeout};
 use crate::jail::{Jail, Process};
 
 pub const VSOCK_SOCKET: &str = "vsock.sock";
-/// A connection opened just after a restore can stay mute; the next one works.
+/// A connection that is opened just after a restore may never get an answer. The next one does.
 const HANDSHAKE_PATIENCE: Duration = Duration::from_secs(5);
 const LONGEST_PAUSE: Duration = Duration::from_millis(50);
 

@@ -1,4 +1,4 @@
-//! What this machine can do, as findings that each name a fix.
+//! Checks and measures the host. Each failed check comes with advice on how to fix it.
 
 use std::fs::{self, OpenOptions};
 use std::os::unix::fs::MetadataExt;
@@ -57,7 +57,8 @@ impl Finding {
     }
 }
 
-/// Whether QEMU emulates this CPU. The CPU itself is asked, so nobody can forget to say so.
+/// Whether QEMU emulates this CPU. It asks CPUID, so the answer does not depend on a flag being
+/// passed.
 pub fn is_emulated() -> bool {
     let hypervisor = std::arch::x86_64::__cpuid(0x4000_0000);
     [hypervisor.ebx, hypervisor.ecx, hypervisor.edx].map(u32::to_le_bytes).as_flattened()
@@ -79,7 +80,7 @@ pub fn memory_bytes() -> u64 {
 
 /// What the kernel could give a new process without swapping.
 pub fn available_memory_bytes() -> Option<u64> {
-    // Every task waits for this, and one read gives the first lines.
+    // This runs before every task, so read only the first lines.
     let mut start = [0; 256];
     let length = rustix::io::read(fs::File::open("/proc/meminfo").ok()?, &mut start).ok()?;
     let report = String::from_utf8_lossy(&start[..length]);
@@ -94,7 +95,7 @@ pub fn memory_of(pid: i32, kind: &str) -> Option<u64> {
     fields.map(|line| Some(line.split_whitespace().nth(1)?.parse::<u64>().ok()? << 10)).sum()
 }
 
-/// What some processes have cost so far.
+/// The memory and CPU time that a set of processes has used so far.
 #[derive(Default)]
 pub struct Cost {
     pub private_bytes: u64,
@@ -103,7 +104,7 @@ pub struct Cost {
 }
 
 impl Cost {
-    /// A thread that has ended counts no more.
+    /// Threads that have already exited are not counted.
     pub fn of(pids: &[i32]) -> Self {
         let mut cost = Self::default();
         for &pid in pids {
@@ -120,18 +121,19 @@ impl Cost {
     }
 }
 
-/// It changes when the host starts, and with it all that was not flushed to disk may be gone.
+/// The id changes at each boot, which tells the daemon that unflushed writes may have been lost.
 pub fn boot_id() -> std::io::Result<String> {
     Ok(std::fs::read_to_string("/proc/sys/kernel/random/boot_id")?.trim().to_owned())
 }
 
-/// What may still be written on the filesystem that has, or would have, `path`.
+/// The free space of the filesystem that holds `path`, or that would hold it if it existed.
 pub fn free_bytes(path: &Path) -> u64 {
     let space = path.ancestors().find_map(|path| rustix::fs::statvfs(path).ok());
     space.map_or(0, |space| space.f_bavail * space.f_frsize)
 }
 
-/// Refuses at once what would fill the disk under other tasks, and then fail anyway.
+/// Fails early if a write of this size would not fit, so that it does not fill the disk under other
+/// tasks first.
 pub fn require_room(path: &Path, bytes: u64) -> std::io::Result<()> {
     const RESERVED_BYTES: u64 = 256 << 20;
     if free_bytes(path) < bytes.saturating_add(RESERVED_BYTES) {
@@ -141,7 +143,8 @@ pub fn require_room(path: &Path, bytes: u64) -> std::io::Result<()> {
     Ok(())
 }
 
-/// Some machines have a `/dev/kvm` that opens but cannot run a stock guest, so the CPU decides too.
+/// Checks for KVM. Some machines have a `/dev/kvm` that opens but cannot run a stock guest, so the
+/// CPU flags are checked too.
 pub fn virtualisation() -> Finding {
     let check = "virtualisation";
     if !cpu_field("flags").split(' ').any(|flag| matches!(flag, "vmx" | "svm")) {
@@ -161,7 +164,7 @@ pub fn virtualisation() -> Finding {
     }
 }
 
-/// All that a daemon needs of the host for microVMs, the most basic first.
+/// Checks everything that microVMs need of the host, the most basic first.
 pub fn microvm_findings(home: &Path) -> Vec<Finding> {
     vec![
         virtualisation(),
@@ -174,7 +177,7 @@ pub fn microvm_findings(home: &Path) -> Vec<Finding> {
     ]
 }
 
-/// The same for the containers of one runtime.
+/// Checks everything that the containers of one OCI runtime need of the host.
 pub fn container_findings(runtime: OciRuntime, home: &Path) -> Vec<Finding> {
     let allows = |check, setting: &str| match fs::read_to_string(format!(
         "/proc/sys/{}",
@@ -207,7 +210,7 @@ pub fn container_findings(runtime: OciRuntime, home: &Path) -> Vec<Finding> {
     ]
 }
 
-/// Under the runsc of Debian 12 itself, which is of 2022, even `ls -l` fails.
+/// Debian 12 ships a runsc from 2022, under which even `ls -l` fails. So its version is checked.
 fn oci_runtime(runtime: OciRuntime) -> Finding {
     const OLDEST_RUNSC: u32 = 20_240_729;
     let (name, found) = (runtime.program(), tool(runtime.program()));
@@ -253,7 +256,7 @@ pub fn version_numbers(version: &str) -> Vec<u32> {
     version.split(['.', '-', '+']).map_while(|number| number.parse().ok()).collect()
 }
 
-/// Version 2 is mounted beside the controllers of version 1.
+/// Whether cgroup version 2 is mounted beside version 1, which has the controllers.
 pub(crate) fn has_hybrid_cgroups() -> bool {
     let has = |name: &str| Path::new(CGROUP_ROOT).join(name).join("cgroup.procs").exists();
     !has("") && has("unified") && CONTROLLERS.into_iter().all(has)
@@ -286,7 +289,7 @@ fn device(module: &'static str, path: &str) -> Finding {
     }
 }
 
-/// Asking for it loads its module.
+/// Opening a filesystem type makes the kernel load its module.
 fn filesystem(name: &'static str) -> Finding {
     match fsopen(name, FsOpenFlags::FSOPEN_CLOEXEC) {
         Ok(_) => Finding::ok(name, "available"),
@@ -298,7 +301,7 @@ fn filesystem(name: &'static str) -> Finding {
     }
 }
 
-/// Each jail holds device nodes and a copy of Firecracker.
+/// The home must allow device nodes and programs, because each jail holds both.
 fn home_directory(home: &Path) -> Finding {
     let forbidden =
         StatVfsMountFlags::NODEV | StatVfsMountFlags::NOEXEC | StatVfsMountFlags::RDONLY;
@@ -307,7 +310,8 @@ fn home_directory(home: &Path) -> Finding {
         let message = format!("{} is on a nodev, noexec or read-only mount", home.display());
         return Finding::error("home", message, "set HOTCELL_HOME to a directory elsewhere");
     }
-    // Root runs programs from there. Whoever used sudo could be root anyway.
+    // Root runs programs from the home, so others must not be able to write it. The user who ran
+    // sudo is an exception, since they can become root anyway.
     let invoker = std::env::var("SUDO_UID").ok().and_then(|uid| uid.parse().ok());
     if let Ok(found) = fs::metadata(home)
         && (found.mode() & 0o002 != 0 || (found.uid() != 0 && Some(found.uid()) != invoker))
@@ -365,7 +369,7 @@ pub fn run_tool(command: &mut std::process::Command) -> Result<Vec<u8>> {
     Ok(output.stdout)
 }
 
-/// The end of foreign output, indented and escaped for an error message.
+/// The last lines of untrusted output, indented and escaped for an error message.
 pub fn last_lines(output: &[u8], count: usize) -> String {
     const LINE_BYTES: usize = 300;
     let lines = output.split(|&byte| byte == b'\n').map(<[u8]>::trim_ascii);

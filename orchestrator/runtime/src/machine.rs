@@ -1,4 +1,4 @@
-//! What all guests of a daemon share, and what makes one kind of guest.
+//! The state that all guests of a daemon share, and the description of one kind of guest.
 
 use std::collections::HashSet;
 use std::fs;
@@ -16,7 +16,7 @@ use crate::jail::{Binaries, Jails};
 use crate::seal::Sealed;
 use crate::{Service, fingerprint, host, rehearsal, remove_path};
 
-/// Images, a size, and what runs before the snapshot.
+/// One kind of guest: its images, its size, and the service that it runs.
 #[derive(Debug, Clone)]
 pub struct Machine {
     pub vcpus: u8,
@@ -24,7 +24,7 @@ pub struct Machine {
     /// The size of the drive that takes writes outside the workspace.
     pub scratch_bytes: u64,
     pub root_image: Sealed,
-    /// What lies on the root image.
+    /// The overlay layer that the template's build steps left on top of the root image.
     pub steps_image: Option<Sealed>,
     pub service: Service,
     /// Machines of different owners share no snapshot.
@@ -32,7 +32,7 @@ pub struct Machine {
     pub drive_rate: DriveRate,
 }
 
-/// What Firecracker lets each drive do in a second. Zero is no limit.
+/// The rate limit of each drive, per second. Zero means no limit.
 #[derive(Debug, Clone, Copy)]
 pub struct DriveRate {
     pub bytes: u64,
@@ -54,23 +54,24 @@ pub struct Runtime {
     pub blanks: Blanks,
     pub images: Images,
     microvm: Option<MicroVmParts>,
-    /// For containers.
+    /// The agent's binary, which is bind-mounted into containers.
     pub(crate) agent: PathBuf,
     pub(crate) rehearsal: rehearsal::Repository,
     pub(crate) snapshots: PathBuf,
-    /// Covers all that a snapshot depends on, except its machine.
+    /// A hash of everything that a snapshot depends on, apart from its [`Machine`].
     pub(crate) fingerprint: String,
-    /// Covers the CPU and the host's kernel, outside which no snapshot is sure to work.
+    /// A hash of the CPU and the host's kernel. A snapshot may not work where this differs.
     pub host_fingerprint: String,
     templates: Vec<BuiltIn>,
 }
 
-/// A template of the host's. All its files are in one directory.
+/// A template that `hotcell setup` built. All of its files are in one directory.
 pub struct BuiltIn {
     pub name: String,
     pub root: Sealed,
-    /// The seal of the image on that, and the files of its layers.
+    /// The digest of the steps image, if there is one.
     pub steps: Option<String>,
+    /// The file names of the layers that the steps image was made from.
     pub layers: Vec<String>,
 }
 
@@ -79,7 +80,7 @@ pub(crate) struct MicroVmParts {
     pub kernel: PathBuf,
     pub initramfs: PathBuf,
     version: String,
-    /// Of the two assets.
+    /// The build ids of Firecracker and of the guest kernel.
     ids: String,
 }
 
@@ -114,7 +115,8 @@ impl Runtime {
             let digest = digest.with_context(|| {
                 format!("the template {name} has no digest; run `hotcell setup`")
             })?;
-            // Where an import is a copy, one is enough. The import mends what fails here.
+            // Templates with the same root image share one file, in case importing means copying.
+            // If this link fails, the import below makes the file.
             if let Some(twin) = templates.iter().find(|it| it.root.digest == digest) {
                 let dir = images.join(&asset.stamp.id);
                 let _ = fs::create_dir_all(&dir)
@@ -156,7 +158,7 @@ impl Runtime {
         })
     }
 
-    /// Empty if it has no microVMs.
+    /// Empty if this daemon runs no microVMs.
     pub fn firecracker_version(&self) -> &str {
         self.microvm.as_ref().map_or("", |parts| &parts.version)
     }
@@ -165,7 +167,8 @@ impl Runtime {
         self.microvm.as_ref().context("this needs a microVM; start the daemon with that profile")
     }
 
-    /// For temporary files on the filesystem of the jails. Each start empties it.
+    /// A directory for temporary files on the filesystem of the jails. It is emptied when the
+    /// daemon starts.
     pub fn scratch(&self) -> PathBuf {
         self.snapshots.with_file_name("scratch")
     }
@@ -174,7 +177,7 @@ impl Runtime {
         &self.templates
     }
 
-    /// Clones that run keep their own links.
+    /// Running VMs are not affected, because they have their own hard links to the files.
     pub fn discard_snapshot(&self, machine: &Machine) -> Result<()> {
         crate::snapshot::discard(&crate::snapshot::directory(self, machine))
     }

@@ -15,14 +15,15 @@ use crate::snapshot::MEMORY_FILE;
 use crate::{random_hex, remove_path};
 
 pub const PAGE_BYTES: u64 = 4096;
-/// A jail has it only while its VM's dirty pages are counted from these very files.
+/// The list of layers. A jail has this file only while the VM's dirty pages are relative to exactly
+/// those layers, so that a diff snapshot on top of them is valid.
 pub const LINEAGE_FILE: &str = "memory.json";
-/// More are merged into one.
+/// Beyond this many layers, all are merged into one.
 const MAX_LAYERS: usize = 4;
 
 #[derive(Default, Serialize, Deserialize)]
 pub struct Lineage {
-    /// The image is a full snapshot of this guest, and not the template's.
+    /// Whether the base image is a full snapshot of this guest, rather than the template's.
     pub has_own_image: bool,
     /// Oldest first.
     pub layers: Vec<Layer>,
@@ -31,7 +32,8 @@ pub struct Lineage {
 #[derive(Serialize, Deserialize)]
 pub struct Layer {
     pub file: String,
-    /// Its bytes. They are written down, because a copy or a backup may move a file's holes.
+    /// The byte ranges that the layer holds. They are recorded because a copy or a backup may not
+    /// keep the file's holes exactly.
     pub runs: Vec<Range<u64>>,
 }
 
@@ -40,7 +42,7 @@ impl Lineage {
         Ok(serde_json::from_slice(&fs::read(dir.join(LINEAGE_FILE))?)?)
     }
 
-    /// The file may have other names, so it is never written in place.
+    /// Replaces the file by a rename, because checkpoints may have hard links to the old one.
     pub fn save(&self, dir: &Path) -> Result<()> {
         let partial = dir.join(LINEAGE_FILE).with_extension("partial");
         fs::write(&partial, serde_json::to_vec(self)?)?;
@@ -52,7 +54,7 @@ impl Lineage {
         [MEMORY_FILE].into_iter().chain(self.layers.iter().map(|layer| layer.file.as_str()))
     }
 
-    /// Puts on top a diff snapshot that Firecracker has just written.
+    /// Adds a diff snapshot that Firecracker has just written as the top layer.
     pub fn add(&mut self, dir: &Path, file: String) -> Result<()> {
         let layer = make_immutable(&dir.join(&file))?;
         let length = fs::metadata(dir.join(MEMORY_FILE))?.len();
@@ -77,7 +79,7 @@ impl Lineage {
         Ok(())
     }
 
-    /// Puts the layers on a copy of the image, for a host that has no page server.
+    /// Merges the image and its layers into one file, for a host that cannot run the page server.
     pub fn flatten(self, dir: &Path) -> Result<Self> {
         let partial = dir.join(new_layer_name()?);
         let whole = File::create_new(&partial)?;
@@ -110,8 +112,8 @@ pub fn new_layer_name() -> Result<String> {
     Ok(format!("{MEMORY_FILE}-{}", random_hex::<6>()?))
 }
 
-/// Whether this filesystem tells a written page, even of zeros, from one that was not. Those with
-/// large or compressed records do not.
+/// Whether this filesystem reports holes page by page, and keeps a page of zeros as data. Diff
+/// snapshots rely on that. Filesystems with large or compressed records do not.
 pub fn keeps_exact_holes(dir: &Path) -> bool {
     let probe = || -> Result<bool> {
         let (file, page) = (tempfile::tempfile_in(dir)?, 257 * PAGE_BYTES..258 * PAGE_BYTES);

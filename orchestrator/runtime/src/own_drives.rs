@@ -1,4 +1,5 @@
-//! The two drives that a guest writes, as the host sees them: their size, and their life after it.
+//! The two drives that a guest writes, scratch and workspace. The host measures them, and can keep
+//! them after the guest has ended.
 
 use std::fs::{self, File, TryLockError};
 use std::os::unix::fs::MetadataExt;
@@ -14,16 +15,16 @@ use crate::{Checkpoint, Workbench, remove_path};
 pub(crate) const WRITABLE: [Slot; 2] = [Slot::Scratch, Slot::Workspace];
 const UNMOUNT_PATIENCE: Duration = Duration::from_mins(2);
 
-/// Its methods block.
+/// A handle on a guest's writable drives. Its methods block.
 #[derive(Clone)]
 pub struct OwnDrives {
     pub(crate) jail: Jail,
-    /// Of a container.
+    /// `None` for a VM.
     pub(crate) workbench: Option<Workbench>,
 }
 
 impl OwnDrives {
-    /// What they take of the host's disk now, and once the host has written them back.
+    /// Returns the disk space that the drives take now, and what they will take after write-back.
     pub fn bytes(&self) -> (u64, u64) {
         WRITABLE.into_iter().fold((0, 0), |(now, soon), slot| {
             let used = self.workbench.as_ref().map_or(0, |workbench| workbench.used_bytes(slot));
@@ -33,13 +34,14 @@ impl OwnDrives {
         })
     }
 
-    /// Whether the host has failed a write of a container. A VM says so itself.
+    /// Whether a write to a container's drives has failed. A VM's agent reports such failures
+    /// itself.
     pub fn have_failed(&self) -> Result<bool> {
         self.workbench.as_ref().map_or(Ok(false), Workbench::has_failed)
     }
 
-    /// Gives every drive a second, durable name in `target`. The guest goes on writing them there,
-    /// so whatever ends it leaves a checkpoint of its files.
+    /// Hard-links every drive into `target`, durably. The guest keeps writing the same files, so
+    /// however it ends, `target` is a checkpoint of its files without memory.
     pub fn link_as(&self, target: &Checkpoint) -> Result<()> {
         let link = || {
             fs::create_dir_all(&target.dir)?;
@@ -66,7 +68,8 @@ impl OwnDrives {
 }
 
 impl Checkpoint {
-    /// For drives whose guest has been killed. Makes them durable, and returns their bytes.
+    /// Waits until a killed guest's drives are unmounted, syncs them, and returns their size on
+    /// disk.
     pub fn settle(&self) -> Result<u64> {
         let deadline = Instant::now() + UNMOUNT_PATIENCE;
         for slot in WRITABLE {
@@ -81,7 +84,8 @@ impl Checkpoint {
         Ok(self.drive_bytes())
     }
 
-    /// Of all but the template's and the caches' drives, which count for themselves.
+    /// The disk space of the drives, without those of the template and the caches, which are
+    /// accounted for elsewhere.
     pub(crate) fn drive_bytes(&self) -> u64 {
         let own = WRITABLE.into_iter().chain([Slot::Repository, Slot::Delta]);
         own.flat_map(|slot| fs::metadata(self.dir.join(drive_file(slot))))

@@ -1,5 +1,5 @@
-//! The page server: it gives a restored VM its memory, from layers, as the VM touches it. It is a
-//! confined process in that VM's cgroup, so it outlives the daemon and ends with the VM.
+//! The page server answers a restored VM's page faults from its memory image and layers. It is a
+//! confined process in the VM's cgroup, so it outlives the daemon and is killed with the VM.
 
 use std::fs::{self, File};
 use std::io::{IoSliceMut, Write};
@@ -22,18 +22,20 @@ use crate::memory::{Lineage, PAGE_BYTES};
 
 pub const COMMAND: &str = "serve-pages";
 pub(crate) const SOCKET: &str = "pages.sock";
-/// The runs that a VM needed first, in order, each a little-endian `u32`. The server fetches those
-/// that it finds there before they are asked for, and adds its own. Only a VM with a server has it.
+/// Lists the runs of pages that a VM touched first, in order, each as a little-endian `u32`. The
+/// server prefetches those that are listed, and appends new ones. A jail has this file exactly if
+/// its VM has a page server.
 pub(crate) const WORKING_SET_FILE: &str = "working-set";
-/// A fault costs far more than a page, so each is answered with this many.
+/// Handling a fault costs far more than copying a page, so each is answered with a run of this
+/// many.
 const RUN_PAGES: usize = 16;
-/// 32 MiB.
+/// The most runs in a working set, which makes 32 MiB.
 const MAX_WORKING_SET: usize = 512;
 const MESSAGE_BYTES: usize = size_of::<uffd_msg>();
 const EVENT_OFFSET: usize = offset_of!(uffd_msg, event);
 const ADDRESS_OFFSET: usize = offset_of!(uffd_msg, arg.pagefault.address);
 
-/// As Firecracker describes it.
+/// A region of guest memory, as Firecracker describes it in its first message.
 #[derive(Deserialize)]
 struct Region {
     base_host_virt_addr: u64,
@@ -45,13 +47,15 @@ struct Server {
     faults: OwnedFd,
     regions: Vec<Region>,
     files: Vec<MmapRegion>,
+    /// For each page, the index in `files` that has its newest content.
     owners: Vec<u8>,
-    /// For each run.
+    /// For each run of pages, whether it has been copied into the VM.
     is_served: Vec<bool>,
 }
 
-/// Whether a jailed Firecracker can get a userfaultfd. It needs the device of Linux 6.1, which the
-/// jailer gives it if it finds that in this list. The system call needs a privilege that it lacks.
+/// Whether a jailed Firecracker can get a userfaultfd. It lacks the privilege for the system call,
+/// so it needs `/dev/userfaultfd` from Linux 6.1. The jailer provides that device if `/proc/misc`
+/// lists it.
 pub(crate) fn is_available() -> bool {
     let devices = fs::read_to_string("/proc/misc").unwrap_or_default();
     devices.split_whitespace().any(|name| name == "userfaultfd")
@@ -82,7 +86,7 @@ pub fn serve(uid: u32) -> Result<()> {
         for run in server.next_faults()? {
             if server.serve_run(run)? && room > 0 {
                 room -= 1;
-                // It is only a hint, which a full disk may lose.
+                // The working set is only a hint, so a failed write does not matter.
                 let _ = record.write(&(run as u32).to_le_bytes());
             }
         }
@@ -146,7 +150,8 @@ impl Server {
             .context("an event is no fault in the guest's memory")
     }
 
-    /// Returns whether it was still missing. Regions are whole runs.
+    /// Copies one run into the VM, and returns `false` if it was there already. No run spans two
+    /// regions.
     fn serve_run(&mut self, run: usize) -> Result<bool> {
         if self.is_served.get_mut(run).is_none_or(|is_served| std::mem::replace(is_served, true)) {
             return Ok(false);
@@ -162,7 +167,7 @@ impl Server {
         Ok(true)
     }
 
-    /// Returns how far it came.
+    /// Copies pages from `offset` towards `end`, and returns by how many bytes to advance.
     fn fill(&self, file: &MmapRegion, offset: u64, end: u64) -> Result<u64> {
         let address = self.regions.iter().find_map(|region| {
             offset

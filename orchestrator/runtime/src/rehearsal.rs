@@ -1,4 +1,5 @@
-//! A trusted dummy task. After it, the pages of the hot path are mapped and its caches are warm.
+//! A rehearsal is a trusted dummy task that warms a VM up. It maps the pages and fills the caches
+//! that a real task will need.
 
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -14,10 +15,11 @@ use crate::drive::{Drive, Image, ImageEntry};
 use crate::{Attachment, Vm, blocking, expect_done, shown};
 
 pub(crate) const WORKSPACE_BYTES: u64 = 64 << 20;
-/// It runs at the lowest priority, so on a busy host it may wait long for a core.
+/// A rehearsal runs at the lowest priority, so on a busy host it may wait long for a core.
 pub(crate) const PATIENCE: Duration = Duration::from_secs(600);
 
-/// It is written when it is first needed, so that a daemon can start on a full disk.
+/// The dummy task's repository. Its drive is written on first use, so that a daemon can start on a
+/// full disk.
 pub(crate) struct Repository {
     path: PathBuf,
     drive: OnceCell<Drive>,
@@ -44,7 +46,8 @@ fn write_repository(path: &Path) -> Result<Drive> {
 }
 
 impl Vm {
-    /// It leaves a blank workspace drive of this size mounted and, unless a service runs, the route open.
+    /// Runs the dummy task. Afterwards a blank workspace drive of this size is mounted. The guest
+    /// also has its default route, unless a service runs in it.
     pub async fn rehearse(&mut self, workspace_bytes: u64) -> Result<()> {
         self.rehearse_with(workspace_bytes, (!self.has_service()).then(Equipment::default)).await
     }

@@ -8,11 +8,12 @@ use anyhow::{Context, Result, ensure};
 
 use crate::fingerprint;
 
-/// A note here says that a file was right when it was last written. All homes share them, and
-/// none outlives a boot, so a disk that decays is noticed at the next.
+/// An empty marker file here records that a file with a given inode and modification time matched
+/// its digest. All homes share the markers. A reboot clears them, so a decaying disk is noticed
+/// then.
 const VERIFIED: &str = "/run/hotcell/verified";
-/// Hashing is very slow in the emulated host. So the disk with its built-in images is checked before
-/// it starts, and this file lists their digests.
+/// Hashing is very slow in the emulated host. So the built-in images are verified before it starts,
+/// and this file lists their digests.
 const VERIFIED_OUTSIDE: &str = "/opt/hotcell/verified";
 pub const BLOCK_BYTES: usize = 64 << 10;
 
@@ -59,7 +60,7 @@ impl Sealed {
         Ok(Path::new(VERIFIED).join(fingerprint(&[identity.as_bytes()])))
     }
 
-    /// Without the note, the file is only read again.
+    /// A failure is harmless: without the marker, the file is only hashed again.
     fn note_as_verified(&self) {
         let _ = fs::create_dir_all(VERIFIED).and_then(|()| File::create(self.note()?));
     }
@@ -70,8 +71,8 @@ fn hash(path: &Path) -> Result<String> {
     read_blocks(&file, file.metadata()?.len(), |_, _| Ok(()))
 }
 
-/// Returns the digest of a file's first `length` bytes, and shows `visit` each block that counts for
-/// it, with its offset.
+/// Returns the digest of a file's first `length` bytes. `visit` gets each block that is not all
+/// zeros, with its offset.
 pub fn read_blocks(
     file: &File,
     length: u64,
@@ -96,7 +97,7 @@ pub fn read_blocks(
     Ok(hasher.finalize().to_hex().to_string())
 }
 
-/// Makes it root's, and readable in every jail that it is linked into.
+/// Makes a file read-only and owned by root, so that every jail can read it and none can change it.
 pub fn make_immutable(path: &Path) -> Result<File> {
     let file = File::open(path)?;
     fchown(&file, Some(0), Some(0))?;

@@ -1,4 +1,4 @@
-//! What a template runs before its snapshot, so that every clone has it running.
+//! A template's service: a command that is running and ready in every guest of that template.
 
 use std::future::ready;
 use std::time::Duration;
@@ -19,14 +19,15 @@ const TAIL_LINES: usize = 20;
 
 #[derive(Debug, Clone, Default, Serialize)]
 pub struct Service {
-    /// It is made if the image lacks it.
+    /// The working directory, which is made if the image lacks it.
     pub directory: Option<String>,
     pub start: Option<Command>,
-    /// All of them must pass.
+    /// The service is ready once all of these checks have passed.
     pub ready: Vec<Readiness>,
     pub patience: Duration,
-    /// It starts in each VM, and not once before the snapshot. All clones of a process have the same
-    /// keys and random numbers, so only a service that renews those may be in a snapshot.
+    /// Start the service in each VM, instead of once before the snapshot. All clones of a process
+    /// have the same keys and random state, so a service may be in a snapshot only if it renews
+    /// those.
     pub starts_in_each_clone: bool,
 }
 
@@ -36,7 +37,8 @@ pub enum Readiness {
     Command(Command),
 }
 
-/// The fault is the template's, and the message has its output.
+/// A failure that the template caused, rather than Hotcell. The message includes the command's
+/// output.
 #[derive(Debug)]
 pub struct ServiceError(pub String);
 
@@ -48,7 +50,7 @@ impl std::fmt::Display for ServiceError {
 
 impl std::error::Error for ServiceError {}
 
-/// The end of some output.
+/// The last bytes of a command's output.
 #[derive(Default)]
 struct Tail(Vec<u8>);
 
@@ -67,7 +69,7 @@ impl Tail {
 }
 
 impl Service {
-    /// Returns once it is ready. What it writes from then on goes nowhere.
+    /// Starts the service, and returns once it is ready. Its later output is discarded.
     pub async fn start(&self, link: &Link) -> Result<()> {
         if let Some(directory) = &self.directory {
             let request = FileRequest {
@@ -76,7 +78,8 @@ impl Service {
                 path: directory.clone().into(),
                 operation: FileOperation::MakeDirectory,
             };
-            // A command that needs it says what is wrong with it.
+            // The reply is ignored. If the directory is unusable, the command that needs it reports
+            // why.
             timeout(self.patience, link.call(Request::File(request)).reply()).await??;
         }
         let Some(start) = &self.start else { return Ok(()) };
@@ -89,7 +92,8 @@ impl Service {
             })
             .await?
             {
-                // It may have left a daemon behind.
+                // A start command that succeeds may have left a daemon running, so keep waiting for
+                // the checks.
                 None => std::future::pending().await,
                 Some(failure) => anyhow::Ok(failure),
             }
@@ -109,19 +113,20 @@ impl Service {
         Err(output.after(words).into())
     }
 
-    /// In a VM that was restored for a claim. One that is in the snapshot runs there already.
+    /// Starts the service in a VM that was restored on demand, unless it is in the snapshot and so
+    /// runs already.
     pub async fn start_in_clone(&self, link: &Link) -> Result<()> {
         if !self.starts_in_each_clone {
             return Ok(());
         }
-        // The kernel's generator, which will seed the service's, is still that of the snapshot.
+        // Reseed the kernel's random generator first, since it still has the snapshot's state.
         let renewed = link.call(Request::Thaw(crate::renewal(true)?));
         timeout(crate::rehearsal::PATIENCE, crate::expect_done(&renewed)).await??;
         self.start(link).await
     }
 
-    /// In a VM for the pool, which runs at the lowest priority. It also maps the pages that the
-    /// service needs to answer.
+    /// Makes the service ready in a VM for the pool, with a longer timeout because that runs at the
+    /// lowest priority. The checks also map the pages that the service needs to answer.
     pub async fn warm_up(&self, link: &Link) -> Result<()> {
         let patience = self.patience.max(crate::rehearsal::PATIENCE);
         if self.starts_in_each_clone {
@@ -173,7 +178,7 @@ pub async fn run_to_end<F: Future<Output = ()>>(
     }
 }
 
-/// Passes on both streams, and then says how the command failed, if it did.
+/// Passes stdout and stderr to `take`. Returns how the command failed, or `None` if it succeeded.
 async fn follow<F: Future<Output = ()>>(
     call: &Call,
     mut take: impl FnMut(Vec<u8>) -> F,
@@ -204,7 +209,7 @@ async fn follow<F: Future<Output = ()>>(
     })
 }
 
-/// A connection to a port in the guest, or why there is none.
+/// Connects to a port in the guest. The inner error is the guest's reason for refusing.
 pub async fn connect(link: &Link, port: u16) -> Result<Result<Call, String>, LinkError> {
     let call = link.call_in_turn(Request::Connect { port }).await;
     let refusal = tokio::select! {

@@ -1,5 +1,5 @@
-//! A machine, booted once and frozen. Its files never change: clones map its memory privately, and
-//! each gets a copy of the scratch drive as it was at that instant.
+//! A template's snapshot: a VM that was booted once and saved. Its files never change. Each clone
+//! maps the memory privately, and gets its own copy of the scratch drive.
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
@@ -17,7 +17,7 @@ use crate::{Machine, Runtime, Vm, blocking, fingerprint, remove_path};
 pub(crate) const STATE_FILE: &str = "state";
 pub(crate) const MEMORY_FILE: &str = "memory";
 const DIGESTS_FILE: &str = "digests.json";
-/// Raised when a VM gets other devices, or its jail other file names.
+/// Increase this when a VM's devices or the file names in its jail change.
 const LAYOUT_VERSION: u8 = 3;
 
 #[derive(Debug, Clone)]
@@ -26,7 +26,7 @@ pub struct Snapshot {
     pub(crate) machine: Machine,
 }
 
-/// Named by all that it depends on, so a changed input means a new snapshot.
+/// The directory is named by a hash of all inputs, so a changed input leads to a new snapshot.
 pub(crate) fn directory(runtime: &Runtime, machine: &Machine) -> PathBuf {
     runtime.snapshots.join(fingerprint(&[
         &[LAYOUT_VERSION, machine.vcpus],
@@ -44,8 +44,8 @@ pub(crate) fn directory(runtime: &Runtime, machine: &Machine) -> PathBuf {
 }
 
 impl Snapshot {
-    /// Finds the machine's snapshot, or builds it, and checks all that it is made of. One caller at a
-    /// time for each machine.
+    /// Finds the machine's snapshot and verifies its files, or builds a new one. It must not be
+    /// called concurrently for the same machine.
     pub async fn ensure(runtime: &Arc<Runtime>, machine: &Machine) -> Result<Self> {
         let snapshot = Self { dir: directory(runtime, machine), machine: machine.clone() };
         let found = snapshot.clone();
@@ -69,7 +69,7 @@ impl Snapshot {
         Ok(snapshot)
     }
 
-    /// What it takes on the disk.
+    /// The disk space that the snapshot takes.
     pub fn bytes(&self) -> u64 {
         let files = fs::read_dir(&self.dir).into_iter().flatten().flatten();
         files.flat_map(|file| file.metadata()).map(|file| file.blocks() * 512).sum()
@@ -90,7 +90,8 @@ impl Snapshot {
     }
 
     async fn take(&self, vm: &mut Vm) -> Result<()> {
-        // What this loads from the root image is then in the pages that all clones share.
+        // Whatever the rehearsal loads from the root image ends up in the pages that all clones
+        // share.
         vm.rehearse_for_snapshot().await?;
         if !self.machine.service.starts_in_each_clone {
             self.machine.service.start(vm.link()).await?;
@@ -98,7 +99,8 @@ impl Snapshot {
         let jail = vm.freeze_into_files().await?;
         let (dir, partial) = (self.dir.clone(), self.dir.with_extension("partial"));
         blocking(move || {
-            // The source never runs again, or the scratch drive would drift from the memory.
+            // The VM must never run again, or its scratch drive would no longer match the saved
+            // memory.
             jail.stop()?;
             remove_path(&partial)?;
             fs::create_dir(&partial)?;

@@ -25,12 +25,12 @@ use crate::jail::{Jail, KERNEL_FILE, Network, Process, TAP_NAME};
 use crate::snapshot::{MEMORY_FILE, STATE_FILE};
 use crate::{Machine, Runtime, Snapshot, blocking, memory, random_bytes};
 
-/// Firecracker's defaults, with modules and a quiet console allowed. A panic reboots at once, which
-/// ends the process. The last line stops what would wake an idle guest.
+/// These are Firecracker's defaults, but with modules allowed and a quiet console. A panic reboots
+/// at once, which ends the process. The last line turns off timers that would wake an idle guest.
 pub(crate) const BOOT_ARGUMENTS: &str = "reboot=k panic=-1 i8042.noaux i8042.nomux i8042.dumbkbd \
     swiotlb=noforce pci=off console=ttyS0 quiet loglevel=3 \
     nowatchdog tsc=nowatchdog psi=0 sysctl.vm.compaction_proactiveness=0 sysctl.vm.stat_interval=30";
-/// It covers a boot under emulation, and a restore at the lowest priority on a busy host.
+/// Long enough for a boot under emulation, and for a restore at the lowest priority on a busy host.
 pub(crate) const START_PATIENCE: Duration = Duration::from_secs(300);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -39,7 +39,8 @@ pub enum Priority {
     Serving,
 }
 
-/// End it with [`Vm::destroy`]. One that is merely dropped runs on until its home is swept.
+/// End a VM with [`Vm::destroy`]. If it is only dropped, it keeps running until the daemon next
+/// stops or starts.
 pub struct Vm {
     runtime: Arc<Runtime>,
     pub(crate) jail: Jail,
@@ -61,7 +62,7 @@ impl Vm {
         Self::boot_on(runtime, machine, None).await
     }
 
-    /// On a copy of the `saved` scratch drive, or on a blank one.
+    /// Boots with a copy of the `saved` scratch drive, or with a blank one.
     pub(crate) async fn boot_on(
         runtime: &Arc<Runtime>,
         machine: &Machine,
@@ -99,8 +100,8 @@ impl Vm {
         vm.await_agent(started).await.context("cannot restore a VM")
     }
 
-    /// Takes over a VM that an earlier daemon started. If the VM has ended,
-    /// its link closes with the reason, and its drives can still be taken.
+    /// Takes over a VM that an earlier daemon started. If the VM has died, its link closes with the
+    /// reason, but its drives can still be used.
     pub(crate) fn adopt(runtime: &Arc<Runtime>, jail: Jail) -> Self {
         let process = Process::find(&jail);
         let mut vm = Self::of(runtime, jail, process);
@@ -138,7 +139,7 @@ impl Vm {
         &self.link
     }
 
-    /// `None` if the VM had ended before its adoption.
+    /// Returns `None` if the VM had already died when this daemon adopted it.
     pub fn network(&self) -> Option<Arc<Network>> {
         self.process.network.clone()
     }
@@ -147,7 +148,8 @@ impl Vm {
         !self.link.is_closed() && !self.process.has_ended()
     }
 
-    /// Kills the VM and removes all that it had. A failure is logged; the next sweep tries again.
+    /// Kills the VM and removes its jail. A failure is only logged, because the daemon removes
+    /// leftover jails when it next stops or starts.
     pub async fn destroy(self) {
         self.disconnect().await;
         if !self.spares_link.load(Ordering::SeqCst) {
@@ -171,15 +173,16 @@ impl Vm {
     }
 
     pub(crate) async fn stand_still(&self) -> Result<()> {
-        // A snapshot resets vsock, and what the link has taken must be no more than it records.
+        // A snapshot resets vsock. Disconnect first, so that the host receives nothing that the
+        // snapshot would not know it had sent.
         self.disconnect().await;
         sleep(Duration::from_millis(10)).await;
         self.api.lock().await.send(VmState::Paused).await
     }
 
-    /// Lets a VM run that stands still, and leaves one that runs as it is. Returns which it was.
+    /// Resumes the VM if it is paused, and reconnects to its agent. Returns whether it was paused.
     pub async fn go_on(&self) -> Result<bool> {
-        // In some versions, to resume a VM that runs breaks its vsock.
+        // In some versions of Firecracker, resuming a VM that already runs breaks its vsock.
         let resumed = async {
             let mut api = self.api.lock().await;
             match api.instance_info().await?.state == InstanceState::Paused {
@@ -192,12 +195,12 @@ impl Vm {
         resumed
     }
 
-    /// Of its own Firecracker, which an upgrade does not replace.
+    /// The version of this VM's Firecracker process, which may be older than the installed one.
     pub(crate) async fn version(&self) -> Result<String> {
         Ok(self.api.lock().await.instance_info().await?.vmm_version)
     }
 
-    /// To two new files in the jail's directory.
+    /// Writes the VM's state and memory to two new files in the jail's directory.
     pub(crate) async fn write_snapshot(&self, memory_file: &str, kind: SnapshotType) -> Result<()> {
         for name in [STATE_FILE, memory_file] {
             self.jail.create_file(name)?;
@@ -225,7 +228,8 @@ impl Vm {
         }
     }
 
-    /// Puts a new connection under the link, which loses nothing.
+    /// Replaces the connection to the agent. The link resends what was in flight, so nothing is
+    /// lost.
     pub async fn reconnect(&self) {
         tracing::debug!(vm = self.id(), "the guest is mute; connecting again");
         self.disconnect().await;
@@ -243,7 +247,8 @@ impl Vm {
         tokio::spawn(stay_connected(self.jail.clone(), self.process.clone(), self.link.clone()))
     }
 
-    /// `furnish` adds what differs between a boot and a restore, and fills the scratch drive.
+    /// Starts Firecracker in a new jail. `furnish` adds the files that differ between a boot and a
+    /// restore, and fills the scratch drive.
     async fn launch(
         runtime: &Arc<Runtime>,
         machine: &Machine,
@@ -341,6 +346,7 @@ impl Priority {
     }
 }
 
+/// Fresh entropy and the current time for a guest. A clone also gets a new boot id.
 pub fn renewal(is_clone: bool) -> Result<Renewal> {
     let boot_id = is_clone.then(|| uuid::Uuid::new_v4().to_string());
     Ok(Renewal {
@@ -350,7 +356,7 @@ pub fn renewal(is_clone: bool) -> Result<Renewal> {
     })
 }
 
-/// Waits for the reply to a request that has nothing to say but that it is done.
+/// Waits for the reply to a request, and fails unless it is `Done`.
 pub async fn expect_done(call: &Call) -> Result<()> {
     match call.reply().await? {
         Reply::Done => Ok(()),
@@ -364,7 +370,7 @@ pub async fn expect_done(call: &Call) -> Result<()> {
     }
 }
 
-/// A guest's own words, short and harmless.
+/// Shortens and escapes text from a guest, so that it is safe in a message.
 pub fn shown(text: &str) -> String {
     escape_start(text.as_bytes(), 1000)
 }

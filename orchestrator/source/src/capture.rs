@@ -22,7 +22,7 @@ impl Capture {
         self.tree
     }
 
-    /// With [`crate::Options::with_git`]: a separate tree, the contents of a clean `.git`.
+    /// The digest of a separate tree with a clean `.git`, if [`crate::Options::with_git`] was set.
     pub fn git_dir(&self) -> Option<Digest> {
         self.git_dir
     }
@@ -36,18 +36,20 @@ impl Capture {
         &self.repository
     }
 
-    /// A bounded number of lines for the user, safe for a terminal, on what was left out.
+    /// Lines that tell the user what was left out. They are limited in number and safe for a
+    /// terminal.
     pub fn notices(&self) -> &[String] {
         &self.notices
     }
 
-    /// Drops it without freeing what it has read from a directory. Temporary files still vanish.
+    /// Drops the capture quickly, by leaking the memory of its file list. Temporary files are still
+    /// removed.
     pub fn leak_memory(self) {
         self.objects.leak_memory();
     }
 
-    /// Asks which objects are missing: from the roots down, level by level, at most 10,000
-    /// digests a call. Below a tree that is present nothing is asked.
+    /// Finds the objects to upload by calling `missing` level by level from the roots, with at most
+    /// 10,000 digests in a call. Nothing below a tree that the receiver has is asked about.
     pub fn plan_upload<E: From<Error>>(
         &self,
         missing: impl FnMut(&[Digest]) -> Result<Vec<Digest>, E>,

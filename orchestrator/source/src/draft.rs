@@ -17,7 +17,7 @@ pub(crate) enum Draft<L> {
     Directory(Listing<L>),
 }
 
-/// What a tree has used of the limits. Those on paths are [`TreePath`]'s.
+/// How much of the size limits a tree has used so far. [`TreePath`] enforces the limits on paths.
 #[derive(Default)]
 pub(crate) struct Budget {
     entries: u64,

@@ -6,7 +6,7 @@ use hotcell_protocol::{PathError, escape};
 
 pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;
 
-/// Each message is whole: it includes its cause, and foreign text in it is escaped.
+/// Each message includes its cause, and untrusted text in it is escaped.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     /// Malformed input, or options that do not go with it.

@@ -8,7 +8,7 @@ pub(crate) struct Notices {
 }
 
 impl Notices {
-    /// Foreign text in `line` must be escaped already.
+    /// Untrusted text in `line` must be escaped already.
     pub fn push(&mut self, line: String) {
         if self.lines.len() < MAX_NOTICES {
             self.lines.push(line);

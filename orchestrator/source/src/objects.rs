@@ -102,8 +102,8 @@ impl Origin {
     }
 }
 
-/// Hashes the next `size` bytes in flat memory, and hands each chunk to `consume`. `read_failed`
-/// gets `UnexpectedEof` if there are fewer.
+/// Hashes the next `size` bytes in constant memory, and hands each chunk to `consume`.
+/// `read_failed` gets `UnexpectedEof` if there are fewer.
 pub(crate) fn hash_stream(
     mut source: impl Read,
     size: u64,

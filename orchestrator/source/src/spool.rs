@@ -1,4 +1,4 @@
-//! A nameless temporary file for blobs that cannot be read a second time where they came from.
+//! An unlinked temporary file for blobs whose source cannot be read a second time.
 
 use std::fs::File;
 use std::io::{self, Read};
@@ -58,7 +58,8 @@ impl SpoolWriter {
         Ok(())
     }
 
-    /// Adds what was written since the last call as one blob. A duplicate gives its room back.
+    /// Adds what was written since the last call as one blob. If it is a duplicate, its space is
+    /// reused.
     pub fn finish_blob(&mut self, kind: Kind, objects: &mut Objects) -> Result<Item> {
         let item = Item { kind, size: self.written(), digest: self.hasher.finalize().into() };
         if objects.contains(item.digest) {
@@ -72,7 +73,7 @@ impl SpoolWriter {
     }
 }
 
-/// Reads without the file's own position, which threads would share.
+/// Reads without using the file position, which threads would share.
 struct ReadAt<'a> {
     file: &'a File,
     offset: u64,

@@ -1,5 +1,6 @@
-//! Terminates TLS for the hosts of brokered secrets: puts the real value into requests, and takes it
-//! out of replies. A redirect goes back to the guest, which has only the placeholder to carry on.
+//! Terminates TLS for the hosts of brokered secrets, puts the real value into requests, and masks
+//! it in replies. The proxy follows no redirect. If the guest does, it has only the placeholder to
+//! send.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -30,7 +31,7 @@ use crate::control::Brokered;
 use crate::{Identity, Refusal};
 
 const HANDSHAKE_PATIENCE: Duration = Duration::from_mins(1);
-/// With these, a server would act on another method or path than the one that was checked.
+/// These headers could make a server act on another method or path than the one that was checked.
 const OVERRIDES: [&str; 5] = [
     "x-http-method-override",
     "x-http-method",
@@ -52,7 +53,7 @@ pub fn provider() -> Arc<CryptoProvider> {
 }
 
 impl Brokers {
-    /// It reads the host's certificates.
+    /// This reads the host's root certificates, so it must run before the proxy is confined.
     pub fn new(identity: &Identity, brokered: &[Brokered]) -> anyhow::Result<Self> {
         let mut roots = RootCertStore::empty();
         roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
@@ -192,7 +193,8 @@ pub fn mask(masker: &Masker, response: Response<Incoming>) -> Result<Response<Bo
             "the reply is compressed, so a secret in it could not be masked",
         ));
     }
-    // A new one, without the reason phrase and the trailers, where a secret could be too.
+    // Build a new response without the reason phrase and the trailers, which could hold a secret
+    // too.
     let pieces = stream::try_unfold(Some((body, masker.stream())), next_piece);
     let mut masked = Response::new(StreamBody::new(pieces).boxed_unsync());
     *masked.status_mut() = head.status;
@@ -218,7 +220,8 @@ async fn next_piece(rest: Rest) -> hyper::Result<Option<(Frame<bytes::Bytes>, Re
     Ok(Some((Frame::data(piece.into()), has_more.then_some((body, mask)))))
 }
 
-/// Git and pip send the placeholder inside basic authentication.
+/// Replaces the placeholder in a header. It also looks inside basic authentication, where git and
+/// pip put it.
 fn fill(header: &[u8], placeholder: &[u8], value: &[u8]) -> Option<HeaderValue> {
     let replace = |text: &[u8]| {
         let start = text.windows(placeholder.len()).position(|window| window == placeholder)?;

@@ -1,5 +1,6 @@
-//! Takes the long body of a plain HTTP reply past hyper, which would copy each byte twice. hyper
-//! passes the head on, with what it has read of the body, and starts anew after the rest.
+//! Splices the long body of a plain HTTP reply to the guest, because hyper would copy each byte
+//! twice. hyper forwards the headers and whatever it has already read of the body. The rest is
+//! spliced, and a new hyper connection then serves the next request.
 
 use std::cell::Cell;
 use std::io;
@@ -21,18 +22,19 @@ use super::http::{self, Body, Replies};
 use super::meter::{Inlet, Metered, Pace};
 use super::tunnel;
 
-/// Below this, to start anew costs more than the copies.
+/// For a shorter body, restarting hyper costs more than copying.
 const LONG_BYTES: u64 = 1 << 20;
 
 pub struct Bypass {
     guest: Inlet,
     is_taken: Arc<AtomicBool>,
-    /// What hyper has left of the long body.
+    /// The bytes of the long body that hyper has not read.
     rest: Cell<u64>,
     start_is_sent: Arc<Notify>,
 }
 
-/// hyper's way to the server. Once the bypass is taken it seems to have ended, and stays open.
+/// The socket to the server, as hyper sees it. Once the bypass is taken, reads report the end of
+/// the stream, although the real socket stays open.
 struct Valve(Metered, Arc<AtomicBool>);
 
 pub async fn relay(
@@ -57,13 +59,14 @@ pub async fn relay(
 }
 
 impl Bypass {
-    /// The body for hyper to send. A long one stops short, and never ends.
+    /// Returns the body for hyper to send. For a long one, that is only the part already read,
+    /// after which it stalls so that the splice can take over.
     pub async fn shorten(&self, mut body: Incoming) -> Body {
         let Some(length) = body.size_hint().exact().filter(|&length| length >= LONG_BYTES) else {
             return body.boxed_unsync();
         };
         self.is_taken.store(true, Ordering::Relaxed);
-        // hyper reads again when this task is next polled.
+        // Yield, so that hyper reads again and sees the end of the stream.
         tokio::task::yield_now().await;
         let mut start = Vec::<Bytes>::new();
         while let Some(Ok(frame)) = body.frame().await {
@@ -84,7 +87,7 @@ impl Bypass {
         self.is_taken.load(Ordering::Relaxed)
     }
 
-    /// Waits until the guest has all that hyper had of a long reply.
+    /// Waits until hyper has written its part of a long reply to the guest.
     pub async fn takes_over(&self) {
         self.start_is_sent.notified().await;
     }

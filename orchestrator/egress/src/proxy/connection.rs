@@ -1,4 +1,5 @@
-//! One TCP connection of the guest's, from its verdict to the count of its bytes.
+//! Handles one TCP connection from the guest: checks it, connects to the server, relays the data
+//! and reports the outcome.
 
 use std::cell::Cell;
 use std::io;
@@ -25,7 +26,7 @@ const GREETING_PATIENCE: Duration = Duration::from_mins(1);
 
 pub struct Connection {
     pub proxy: Rc<Proxy>,
-    /// The one that the guest looked up.
+    /// The host name that the guest looked up, or `None` if it connected straight to an address.
     pub name: Option<String>,
     pub port: u16,
     address: Cell<Option<IpAddr>>,
@@ -126,7 +127,7 @@ impl Connection {
         }
     }
 
-    /// Returns the rule that allows it.
+    /// Returns the rule that allows this connection.
     fn decide(&self, policy: &Policy) -> Result<String, Refusal> {
         let target = self
             .address
@@ -157,8 +158,9 @@ impl Connection {
             return Ok(tunnel::both_ways(guest, upstream, None).await?);
         };
         let brokers = self.proxy.brokers.as_ref().filter(|brokers| brokers.serve(name, self.port));
-        // Elsewhere, as with SSH or a database, the server may speak first. A name that comes
-        // later is for the tunnel to find.
+        // On web ports and for brokered hosts, the guest must speak first. On other ports the
+        // server may, as with SSH or a database. The tunnel then checks any name that the guest
+        // sends later.
         let (is_strict, mut seen) =
             (brokers.is_some() || WEB_PORTS.contains(&self.port), Vec::new());
         let mut first_byte = [0];
@@ -195,7 +197,8 @@ impl Connection {
         }
     }
 
-    /// It connects to the very address that it has judged, so a name cannot change in between.
+    /// Connects to exactly the address that was checked, so that DNS rebinding cannot get around a
+    /// rule.
     async fn dial(&self) -> Result<TcpStream, Stop> {
         let failed = |error: io::Error| Stop::Failed(error.to_string());
         let candidates = match &self.name {

@@ -1,4 +1,4 @@
-//! The listener that all of a guest's TCP ends in, and the connections that it has accepted.
+//! The listener that receives all of a guest's TCP connections, and those that are open.
 
 use std::io;
 use std::net::TcpListener;
@@ -17,7 +17,8 @@ const MAX_BATCH: usize = 512;
 
 pub struct Connections {
     listener: TcpListener,
-    /// The same socket, which tokio only waits on.
+    /// A duplicate of the listener, used only to wait for readiness. The type does not matter for
+    /// that.
     readiness: UdpSocket,
     open: JoinSet<()>,
 }
@@ -32,7 +33,8 @@ impl Connections {
         let _ = self.readiness.readable().await;
     }
 
-    /// Judges all that wait. It asks the kernel, whatever tokio has heard so far.
+    /// Accepts and checks all pending connections. It asks the kernel directly, since tokio's
+    /// readiness may lag.
     pub async fn admit(&mut self, proxy: &Rc<Proxy>) {
         for _ in 0..MAX_BATCH {
             let accepted = self.listener.accept().and_then(|(guest, _)| {
@@ -55,7 +57,7 @@ impl Connections {
         }
     }
 
-    /// Each reports its bytes as it is dropped.
+    /// Aborts the open connections. Each reports its byte counts as it is dropped.
     pub async fn close(mut self) {
         self.open.shutdown().await;
     }

@@ -1,4 +1,5 @@
-//! All that a guest sends by UDP, and the connections that the kernel has already refused.
+//! Handles a guest's UDP, which includes DNS, and reports the TCP connections that the kernel
+//! refused.
 
 use std::cell::RefCell;
 use std::io::{self, IoSliceMut};
@@ -16,14 +17,16 @@ use super::{Proxy, denied};
 use crate::Refusal;
 use crate::address::is_of_this_host;
 
-/// More than a socket's buffer holds, and few enough that a flood lets other work in between.
+/// This is more than a socket's buffer holds, but small enough that a flood cannot starve other
+/// work.
 const MAX_BATCH: usize = 512;
 
 pub struct Datagrams {
     udp: UdpSocket,
-    /// A raw socket, which tokio only waits on.
+    /// A raw socket that sees SYN packets. tokio only waits on it, so the type does not matter.
     syns: UdpSocket,
-    /// The last question. A resolver asks for two kinds of address at once, which is one lookup.
+    /// The last query's name, and whether it asked for an IPv4 address. Resolvers ask for IPv4 and
+    /// IPv6 together, and that pair is reported as one lookup.
     last: RefCell<Option<(String, bool)>>,
 }
 
@@ -40,7 +43,7 @@ impl Datagrams {
         tokio::select! { _ = self.udp.readable() => {} _ = self.syns.readable() => {} }
     }
 
-    /// It asks the kernel, whatever tokio has heard so far.
+    /// Handles all pending packets. It asks the kernel directly, since tokio's readiness may lag.
     pub fn drain(&self, proxy: &Proxy) {
         let take_all = |socket: &UdpSocket, take: &dyn Fn() -> nix::Result<()>| {
             let taken = (0..MAX_BATCH).take_while(|_| take() != Err(nix::Error::EAGAIN)).count();
@@ -118,7 +121,8 @@ impl Datagrams {
         query.answer(address)
     }
 
-    /// Without a rule for addresses, no socket listens for them, so that `connect` itself fails.
+    /// Reports a refused connection to an IP address. If no rule allows any address, the kernel
+    /// refuses these itself, so that the guest's `connect` fails. Only the SYN shows the attempt.
     fn take_syn(&self, proxy: &Proxy) -> nix::Result<()> {
         let mut packet = [0; 128];
         let length = recv(self.syns.as_raw_fd(), &mut packet, MsgFlags::MSG_DONTWAIT)?;

@@ -1,5 +1,5 @@
-//! Answers lookups without asking anybody. An allowed name gets a made-up address, which tells the
-//! proxy later which name a connection is for.
+//! Answers DNS queries without asking any server. An allowed name gets a synthetic address, from
+//! which the proxy later learns which name a connection is for.
 
 use std::collections::HashMap;
 use std::net::Ipv4Addr;
@@ -11,14 +11,15 @@ use simple_dns::{CLASS, OPCODE, Packet, PacketFlag, QTYPE, RCODE, ResourceRecord
 use crate::{Policy, Rule};
 
 const TTL_SECONDS: u32 = 10;
-/// Past so many taken places in a row, an old name gives up its address.
+/// After this many collisions in a row, a new name takes the address of an old one.
 const PROBES: u16 = 16;
 
 #[derive(Default)]
 pub struct Names(HashMap<Ipv4Addr, String>);
 
 impl Names {
-    /// An address follows from its name, so the names in the rules are known again after a restart.
+    /// Addresses come from a hash of the name. So after a restart of the proxy, those that a guest
+    /// has cached still work for the names in the rules.
     pub fn of(policy: &Policy) -> Self {
         let mut names = Self::default();
         policy
@@ -54,14 +55,15 @@ impl Names {
 
 pub struct Query<'a> {
     packet: Packet<'a>,
-    /// In lower case. A byte that no host name has is written as `\xNN`.
+    /// The name in lower case. A byte that is not valid in a host name is written as `\xNN`.
     pub name: String,
     pub wants_address: bool,
 }
 
 impl<'a> Query<'a> {
     pub fn parse(bytes: &'a [u8]) -> Option<Self> {
-        // One question, no answers and at most the record of EDNS: the parser sees little else.
+        // Accept only one question, no answers and at most an EDNS record, which keeps most hostile
+        // input from the parser.
         let [0, 1, 0, 0, 0, 0, 0, 0 | 1] = bytes.get(4..12)? else { return None };
         let packet = Packet::parse(bytes).ok()?;
         let question = packet.questions.first()?;
@@ -79,7 +81,7 @@ impl<'a> Query<'a> {
         is_query.then_some(Self { packet, name, wants_address })
     }
 
-    /// Without an address, the name does not exist.
+    /// Encodes the reply. Without an address, it says that the name does not exist.
     pub fn answer(self, address: Option<Ipv4Addr>) -> Option<Vec<u8>> {
         let mut reply = Packet::new_reply(self.packet.id());
         reply.set_flags(

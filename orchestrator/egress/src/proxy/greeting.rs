@@ -1,4 +1,4 @@
-//! What a guest says first on a connection, and which host that names.
+//! Classifies the first bytes that a guest sends on a connection, and finds the server name in TLS.
 
 use std::time::Duration;
 
@@ -18,11 +18,12 @@ pub enum Greeting {
     Http,
     Other,
     Malformed,
-    /// It closed without a word.
+    /// The guest sent nothing.
     Silent,
 }
 
-/// `seen` gets all that was read.
+/// Reads enough to classify the connection. Every byte read is appended to `seen`, to be forwarded
+/// later.
 pub async fn read(guest: &mut (impl AsyncRead + Unpin), seen: &mut Vec<u8>) -> Greeting {
     let (mut acceptor, mut fed) = (Acceptor::default(), 0);
     while seen.len() < MAX_BYTES {
@@ -64,7 +65,8 @@ pub async fn read(guest: &mut (impl AsyncRead + Unpin), seen: &mut Vec<u8>) -> G
     Greeting::Malformed
 }
 
-/// A request line may come in pieces. Other protocols may wait for an answer without ending a line.
+/// Reads on while the bytes could be the start of an HTTP request line. The wait is short, because
+/// another protocol may expect an answer before it ends a line.
 async fn await_first_line(guest: &mut (impl AsyncRead + Unpin), seen: &mut Vec<u8>) {
     let may_be_request = |seen: &[u8]| {
         let method = seen.split(|&byte| byte == b' ').next().unwrap_or_default();

@@ -1,4 +1,4 @@
-//! Passes HTTP/1 on a request at a time, because each may name another host.
+//! Relays HTTP/1 one request at a time, because each request may name another host.
 
 use std::cell::RefCell;
 use std::pin::pin;
@@ -24,16 +24,18 @@ use super::bypass::Bypass;
 use super::connection::{Connection, Stop};
 use crate::Refusal;
 
-/// At most; hyper grows its buffers as a connection gets busy.
+/// The largest buffer size. hyper starts small, and grows its buffers on a busy connection.
 const BUFFER_BYTES: usize = 512 << 10;
 
 pub type Body = UnsyncBoxBody<Bytes, hyper::Error>;
 
+/// How the server's replies are treated on their way to the guest.
 #[derive(Clone, Copy)]
 pub enum Replies<'a> {
     Plain(&'a Bypass),
     Masked(&'a Brokers),
-    /// To requests that get the policy's headers. They are masked if those hold credentials.
+    /// The requests get headers from the policy. Replies are masked if those headers hold
+    /// credentials.
     OfHeaderRule,
 }
 
@@ -41,11 +43,13 @@ struct Relay<'a> {
     connection: &'a Connection,
     replies: Replies<'a>,
     sender: Mutex<SendRequest<Incoming>>,
-    /// The two ends of a WebSocket: the guest's from its request on, and then the server's.
+    /// The pending upgrades of a WebSocket: the guest's once it asks, and then the server's once
+    /// that agrees.
     upgrades: RefCell<Vec<OnUpgrade>>,
 }
 
-/// If the bypass takes over, it returns the guest's end, with what it has read ahead of that.
+/// Relays requests until the connection ends. If the bypass takes over, this returns the guest's
+/// socket and the bytes that hyper has already read from it.
 pub async fn relay<G: AsyncRead + AsyncWrite + Send + Unpin + 'static>(
     connection: &Connection,
     guest: G,
@@ -104,8 +108,9 @@ impl Relay<'_> {
         if let Err(rule) = check_host(&request, name) {
             return Ok(self.refuse(Refusal::for_good(rule)));
         }
-        // After another upgrade, such as to HTTP/2, requests could name any host. After any, a
-        // brokered secret could come back unmasked.
+        // Only WebSocket upgrades pass, because after one to HTTP/2, for example, requests could
+        // name any host. With a brokered secret none passes, because the secret could come back
+        // unmasked.
         let wanted: Vec<_> = request.headers().get_all(UPGRADE).iter().collect();
         if !matches!(self.replies, Replies::Masked(_))
             && matches!(wanted[..], [one] if one.as_bytes().eq_ignore_ascii_case(b"websocket"))

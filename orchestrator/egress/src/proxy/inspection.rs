@@ -1,8 +1,8 @@
-//! Watches what a guest sends through a tunnel, for a host's name that its greeting did not show.
+//! Inspects what a guest sends through a tunnel, for a host name that its first bytes did not show.
 //!
-//! Many protocols start TLS after some words of their own, and a server that is shared among sites
-//! goes by the name in that hello. So a hello is looked for at every byte. Nothing is held back:
-//! the piece that would complete a forbidden message is the first that is not passed on.
+//! Many protocols start TLS after an exchange of their own, and a server that hosts several sites
+//! selects one by the name in the ClientHello. So a hello is looked for at every offset. No data is
+//! delayed: the chunk that would complete a forbidden message is the first that is not forwarded.
 
 use hotcell_protocol::escape_start;
 
@@ -11,7 +11,7 @@ const HANDSHAKE: u8 = 0x16;
 const SKIPPED: [u8; 2] = [0x14, 0x15];
 const RECORD_HEADER_BYTES: usize = 5;
 const MAX_RECORD_BYTES: usize = 1 << 14;
-/// Bounds on the hellos that have begun and not ended. Ordinary data has one or two at a time.
+/// Limits on the possible hellos that are still incomplete. Ordinary data has one or two at a time.
 const MAX_CANDIDATES: usize = 256;
 const MAX_HELD_BYTES: usize = 256 << 10;
 /// Most candidates fail within a few bytes, so they are fed in small steps.
@@ -28,7 +28,7 @@ pub struct Watch<'a> {
 #[derive(Default)]
 struct Candidate {
     header: Vec<u8>,
-    /// What is still to come of the current record.
+    /// The bytes of the current record that have not arrived yet.
     due: usize,
     message: Vec<u8>,
 }
@@ -44,7 +44,7 @@ impl<'a> Watch<'a> {
         Self { name, first_line: Some(Vec::new()), candidates: Vec::new() }
     }
 
-    /// Fails, with the rule, if these next bytes must not reach the server.
+    /// Fails with the reason if these next bytes must not reach the server.
     pub fn check(&mut self, bytes: &[u8]) -> Result<(), String> {
         self.check_first_line(bytes)?;
         let earlier = std::mem::take(&mut self.candidates).into_iter().map(|it| (it, bytes));
@@ -68,8 +68,9 @@ impl<'a> Watch<'a> {
         Ok(())
     }
 
-    /// A request that came in time is relayed, and does not get here. Only the first line matters,
-    /// since a web server hangs up after one that is no request.
+    /// Refuses an HTTP request that was sent late, to pass for another protocol. A prompt one goes
+    /// to the HTTP relay instead. Only the first line matters, since a web server hangs up if that
+    /// is not a request.
     fn check_first_line(&mut self, bytes: &[u8]) -> Result<(), String> {
         const VERSION: &[u8] = b" http/";
         for &byte in bytes {
@@ -133,7 +134,8 @@ impl Candidate {
     }
 }
 
-/// It asks only that the lengths add up, which every server does, and other data does not by chance.
+/// Returns the extensions of a ClientHello. It checks only that the lengths add up: every server
+/// requires that, and other data does not match by chance.
 fn extensions_of(mut message: &[u8]) -> Result<&[u8], NoHello> {
     let require = |holds: bool| if holds { Ok(()) } else { Err(NoHello::Never) };
     let rest = &mut message;

@@ -1,4 +1,4 @@
-//! Counts a connection's bytes, and holds all connections of a guest to one rate.
+//! Counts a connection's bytes, and applies one rate limit to all connections of a guest.
 
 use std::io::{self, IoSlice};
 use std::pin::Pin;
@@ -14,9 +14,10 @@ use tokio::net::TcpStream;
 use tokio::sync::Notify;
 use tokio::time::{Instant, Sleep, sleep_until};
 
-/// How much unused time can be saved up.
+/// How far spending may run ahead of the rate before a caller has to wait.
 const BURST: Duration = Duration::from_millis(100);
 
+/// A rate limit that its clones share.
 #[derive(Clone)]
 pub struct Pace {
     per_second: u64,
@@ -57,12 +58,12 @@ pub struct Counts {
 /// The guest's end of a connection.
 pub struct Metered {
     inlet: Inlet,
-    /// What was looked at, and is to be read again.
+    /// Bytes that were read for inspection, and that the next reads return again.
     pub unread: Bytes,
     pause: Option<Pin<Box<Sleep>>>,
 }
 
-/// The way into that end, for a writer beside its reader.
+/// A second handle for writing to the guest, which can be used while [`Metered`] is being read.
 #[derive(Clone)]
 pub struct Inlet {
     stream: Arc<TcpStream>,
@@ -72,12 +73,13 @@ pub struct Inlet {
 }
 
 impl Inlet {
-    /// Waits until the writer next says that it has nothing more to write.
+    /// Waits for the next flush of the [`Metered`] stream.
     pub async fn flushed(&self) {
         self.flushes.notified().await;
     }
 
-    /// `write` does not block, and returns how many bytes the socket took.
+    /// Writes once the rate limit and the socket allow it. `write` must not block, and returns the
+    /// bytes written.
     pub async fn give(&self, write: impl Fn(&TcpStream) -> io::Result<usize>) -> io::Result<usize> {
         self.pace.ready().await;
         let count = self.stream.async_io(Interest::WRITABLE, || write(&self.stream)).await?;
@@ -85,7 +87,7 @@ impl Inlet {
         Ok(count)
     }
 
-    /// The most to give at once, so that a low rate is not passed in bursts.
+    /// The most bytes to write at once, so that a low rate limit is not exceeded in bursts.
     pub fn portion(&self, most: usize) -> usize {
         Some(self.pace.per_second as usize / 10)
             .filter(|&bytes| bytes > 0)
@@ -136,7 +138,8 @@ impl AsyncRead for Metered {
             return Poll::Ready(Ok(()));
         }
         loop {
-            // First, so that an idle direction does not take the busy one's turn.
+            // Wait for data before the rate limit, so that an idle direction does not take the busy
+            // one's turn.
             ready!(self.inlet.stream.poll_read_ready(context))?;
             ready!(self.poll_pace(context));
             match self.inlet.stream.try_read_buf(buffer) {

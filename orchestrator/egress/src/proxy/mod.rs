@@ -1,5 +1,5 @@
-//! The proxy of one guest: a confined process with one thread, which holds sockets inside the guest's
-//! namespace and makes its own outside.
+//! The proxy of one guest, which is a confined process with one thread. It listens on sockets
+//! inside the guest's network namespace, and connects to servers from the host's.
 
 mod brokering;
 mod bypass;
@@ -33,7 +33,8 @@ use self::meter::Pace;
 use crate::control::{self, Notice, Order, Setup, Sockets};
 use crate::{Policy, Refusal};
 
-/// Of lookups, connections and brokered requests together. It bounds the proxy's CPU and its reports.
+/// The limit on lookups, connections and brokered requests together. It bounds the proxy's CPU time
+/// and the number of its reports.
 const ATTEMPTS_PER_SECOND: u64 = 1000;
 
 struct Proxy {
@@ -48,7 +49,8 @@ struct Proxy {
     last_question: Cell<u64>,
 }
 
-/// Stdin is the socket to the daemon. `confine` is called before a byte of the guest's is read.
+/// Runs the proxy, with the daemon's control socket as stdin. `confine` is called before any byte
+/// from the guest is read.
 pub fn run(confine: impl FnOnce() -> Result<()>) -> Result<()> {
     let channel =
         std::os::unix::net::UnixStream::from(std::io::stdin().as_fd().try_clone_to_owned()?);
@@ -119,7 +121,7 @@ impl Proxy {
     ) {
         match order {
             Order::Enforce(policy) => {
-                // What was tried before is judged by the rules of then.
+                // Attempts that are already waiting are checked against the old policy.
                 datagrams.drain(self);
                 connections.admit(self).await;
                 self.policy.send_replace(policy);
@@ -130,7 +132,8 @@ impl Proxy {
             Order::Settle => {
                 datagrams.drain(self);
                 connections.admit(self).await;
-                // Connections that a new policy forbids end first.
+                // Yield, so that connections which a new policy forbids are closed and reported
+                // first.
                 tokio::task::yield_now().await;
                 self.tell(Notice::Settled);
             }

@@ -1,4 +1,4 @@
-//! Passes bytes on as they are. Those for the guest, which are most, never leave the kernel.
+//! Relays bytes unchanged. Most go to the guest, and those are spliced without leaving the kernel.
 
 use std::io;
 
@@ -13,8 +13,8 @@ use crate::Refusal;
 const BUFFER_BYTES: usize = 64 << 10;
 const PIPE_BYTES: usize = 1 << 20;
 
-/// With a `name`, what the guest sends must name no other host. How a connection breaks is for its
-/// two ends to notice.
+/// Relays until the connection ends. With a `name`, the guest must not name any other host. I/O
+/// errors are not reported, since both ends notice them.
 pub async fn both_ways(
     mut guest: Metered,
     mut upstream: TcpStream,
@@ -40,10 +40,11 @@ pub async fn both_ways(
     refusal.map_or(Ok(()), Err)
 }
 
-/// Returns how many of the bytes that are `due` the server did not send before its end.
+/// Splices up to `due` bytes from the server to the guest. Returns how many were missing when the
+/// server closed.
 pub async fn to_guest(upstream: &TcpStream, guest: &Inlet, mut due: u64) -> io::Result<u64> {
     let (held, hold) = pipe_with(PipeFlags::CLOEXEC | PipeFlags::NONBLOCK)?;
-    // A user with many pipes gets only small ones.
+    // The kernel refuses this for a user with many pipes. A small pipe is only slower.
     let _ = fcntl_setpipe_size(&hold, PIPE_BYTES);
     let flags = SpliceFlags::MOVE | SpliceFlags::NONBLOCK;
     while due > 0 {

@@ -31,7 +31,7 @@ enum Member {
         offset: u64,
         size: u64,
     },
-    /// A layer that occurs twice is stored once.
+    /// A link to another member. A layer that occurs twice is stored only once.
     Link(String),
 }
 
@@ -151,7 +151,7 @@ impl Blobs for Archive {
     }
 }
 
-/// Members are read out of order, which a compressed archive does not allow.
+/// Decompresses the archive into a temporary file if needed, because members are read out of order.
 fn decompressed(file: File, scratch_dir: &Path) -> Result<File, FetchError> {
     let unreadable = |error| FetchError::read("the archive", &error);
     let compression = Compression::of(&file).map_err(unreadable)?;

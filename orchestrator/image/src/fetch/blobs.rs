@@ -20,7 +20,7 @@ pub trait Blobs {
     fn open(&mut self, kind: BlobKind, digest: &Digest) -> Result<Box<dyn Read + '_>, FetchError>;
 }
 
-/// What a blob must turn out to be.
+/// The digest and size that a blob must have.
 pub struct Expected {
     pub digest: Option<Digest>,
     pub size: u64,
@@ -38,7 +38,7 @@ impl Expected {
         self.digest.as_ref().map_or_else(Hasher::sha256, Digest::hasher)
     }
 
-    /// One byte more than is due shows that a blob is too long.
+    /// Reads at most one byte more than expected, which is enough to show that a blob is too long.
     fn bound(&self, blob: impl Read) -> impl Read {
         blob.take(self.size.saturating_add(1))
     }
@@ -58,7 +58,7 @@ pub fn check_digest(what: &str, expected: &Digest, found: &Digest) -> Result<(),
     Err(FetchError::WrongDigest { what: what.to_owned(), expected, found })
 }
 
-/// Reads something small into memory.
+/// Reads a manifest or another small document into memory.
 pub fn document(what: &str, blob: impl Read) -> Result<Vec<u8>, FetchError> {
     let mut bytes = Vec::new();
     let read = blob.take(MAX_DOCUMENT_BYTES + 1).read_to_end(&mut bytes);
@@ -67,7 +67,7 @@ pub fn document(what: &str, blob: impl Read) -> Result<Vec<u8>, FetchError> {
     Ok(bytes)
 }
 
-/// Refuses, before anything is copied, what could not be unpacked anyway.
+/// Refuses an image that is too large to unpack, before anything is downloaded.
 pub fn check_layer_sizes(sizes: impl ExactSizeIterator<Item = u64>) -> Result<(), FetchError> {
     let limits = Limits::default();
     within("the image", sizes.len() as u64, limits.layers as u64, "layers")?;
@@ -87,7 +87,7 @@ pub struct Scratch<'a> {
 }
 
 impl Scratch<'_> {
-    /// Copies the layer at `index` of those that `diff_ids` lists.
+    /// Copies a layer to a temporary file and verifies it. `index` is its position in `diff_ids`.
     pub fn layer(
         &mut self,
         blob: impl Read,

@@ -34,7 +34,7 @@ pub enum Credentials {
     None,
     /// `USER:PASSWORD` in base64.
     Basic(String),
-    /// They are with a helper program, or are an identity token.
+    /// The credentials are kept by a helper program, or are an identity token.
     Unsupported,
 }
 

@@ -1,4 +1,4 @@
-//! Why an image cannot be fetched. Foreign text is escaped, and a message holds its cause.
+//! Why an image cannot be fetched. Each message includes its cause, with untrusted text escaped.
 
 use std::error::Error;
 use std::io;

@@ -1,4 +1,4 @@
-//! Where a request may go, and what it may carry there.
+//! The HTTP client for registries, with the rules on redirects, plain HTTP and credentials.
 
 use std::error::Error;
 use std::io;
@@ -14,7 +14,8 @@ use super::error::root_cause;
 use crate::shown;
 
 const MAX_REDIRECTS: usize = 10;
-/// For each step of a request, so a long download only has to keep moving.
+/// This applies to each read and not to the whole request, so a long download only has to keep
+/// moving.
 const TIMEOUT: Duration = Duration::from_secs(60);
 
 pub struct Http {
@@ -32,7 +33,8 @@ impl Http {
             .user_agent(concat!("hotcell/", env!("CARGO_PKG_VERSION")))
             .redirect(redirect::Policy::none())
             .timeout(TIMEOUT);
-        // A proxy would see plain HTTP, and has another loopback anyway.
+        // A local registry is reached directly. A proxy would see plain HTTP, and its loopback is
+        // not ours.
         let client =
             if is_local { builder.no_proxy() } else { builder }.build().map_err(|error| {
                 FetchError::Registry(format!("cannot set up TLS: {}", root_cause(&error)))
@@ -40,14 +42,15 @@ impl Http {
         Ok(Self { client, is_local })
     }
 
-    /// Whether `registry` is on loopback and does not speak TLS. A bad certificate is not that.
+    /// Whether `registry` is on loopback and does not speak TLS. A bad certificate never leads to
+    /// plain HTTP.
     pub fn is_plain(&self, registry: &Url) -> bool {
         let probe = || self.client.get(registry.clone()).send().err();
         self.is_local && probe().is_some_and(|error| !came_from_a_tls_server(&error))
     }
 
-    /// Follows redirects. `authorization` is dropped for good at the first one to another scheme,
-    /// host or port.
+    /// Sends a GET and follows redirects. `authorization` is not sent again after a redirect to
+    /// another scheme, host or port.
     pub fn get(
         &self,
         mut url: Url,
@@ -76,7 +79,7 @@ impl Http {
     }
 }
 
-/// All of a URL that a message may show, because the rest can hold a signature.
+/// The part of a URL that a message may show. The path and the query can hold a signature.
 pub fn origin(url: &Url) -> String {
     shown(url.origin().ascii_serialization())
 }

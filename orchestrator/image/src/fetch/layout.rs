@@ -52,7 +52,8 @@ pub fn image(
     manifest::image_at(blobs, manifest::choose_platform(found)?, scratch)
 }
 
-/// Those of `images` that have the name `tag`, or all without one. There is at least one.
+/// Returns the images that are named `tag`, or all of them if no tag is given. It fails if there
+/// are none.
 pub fn select<'a, T>(
     images: &'a [T],
     tag: Option<&str>,
@@ -87,7 +88,7 @@ pub fn blob_path(digest: &Digest) -> String {
     format!("blobs/{}", digest.to_string().replace(':', "/"))
 }
 
-/// Only a regular file, because opening a FIFO would hang.
+/// Opens a regular file and refuses anything else, because opening a FIFO would hang.
 pub fn open_file(path: &Path) -> Result<File, FetchError> {
     let file = fs::metadata(path).and_then(|metadata| match metadata.is_file() {
         true => File::open(path),

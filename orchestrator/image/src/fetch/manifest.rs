@@ -1,4 +1,4 @@
-//! From an index to a manifest, and on to its configuration and layers.
+//! Follows an index to a manifest, and the manifest to its configuration and layers.
 
 use std::collections::BTreeSet;
 
@@ -15,7 +15,7 @@ const CONFIG_TYPES: [&str; 2] =
     ["application/vnd.oci.image.config.v1+json", "application/vnd.docker.container.image.v1+json"];
 const LAYER_TYPE_ENDINGS: [&str; 5] = [".tar", ".tar+gzip", ".tar.gzip", ".tar+zstd", ".tar.zstd"];
 
-/// Follows `descriptor` of a manifest or an index.
+/// Fetches the image whose manifest or index `descriptor` names.
 pub fn image_at(
     blobs: &mut impl Blobs,
     descriptor: &Descriptor,
@@ -25,7 +25,7 @@ pub fn image_at(
     image(blobs, digest, bytes, scratch)
 }
 
-/// `bytes` are a manifest or an index, and have `digest`.
+/// Fetches an image, given the `bytes` of its manifest or index and their `digest`.
 pub fn image(
     blobs: &mut impl Blobs,
     mut digest: Digest,
@@ -33,7 +33,8 @@ pub fn image(
     scratch: &mut Scratch<'_>,
 ) -> Result<Image, FetchError> {
     for _ in 0..=MAX_NESTED_INDEXES {
-        // The media type is optional, and no digest covers the header that also gives it.
+        // Tell an index from a manifest by its fields. The media type in the document is optional,
+        // and no digest covers the one in the HTTP header.
         let fields: Value = parse("the manifest", &bytes)?;
         let has = |field| fields.get(field).is_some();
         if has("fsLayers") {
@@ -52,7 +53,8 @@ pub fn image(
     Err(FetchError::malformed("the index", "it is nested too deeply"))
 }
 
-/// The one for the plainest amd64, or else one that leaves its platform to the configuration.
+/// Chooses the manifest for the most basic variant of linux/amd64. Failing that, it takes one
+/// without a platform, whose configuration is checked later.
 pub fn choose_platform(manifests: Vec<&Descriptor>) -> Result<&Descriptor, FetchError> {
     let platforms = manifests.iter().filter_map(|&found| Some((found.platform().as_ref()?, found)));
     let ours = platforms
@@ -72,7 +74,8 @@ pub fn choose_platform(manifests: Vec<&Descriptor>) -> Result<&Descriptor, Fetch
     })
 }
 
-/// Checks a configuration, and gives the part that we use and the diff ids of its `layers`.
+/// Checks an image's configuration, and returns the settings that Hotcell uses and the diff ids.
+/// `layers` is the number of layers in the manifest.
 pub fn configuration(bytes: &[u8], layers: usize) -> Result<(Config, Vec<Digest>), FetchError> {
     let image: ImageConfiguration = parse("the configuration", bytes)?;
     if !is_ours(image.os(), image.architecture()) {

@@ -23,15 +23,15 @@ use crate::{Compression, Digest};
 
 #[derive(Debug)]
 pub struct Image {
-    /// Of the manifest for linux/amd64. An old `docker save` archive has none, so there it is the
-    /// digest of the configuration, which Docker calls the image's id.
+    /// The digest of the manifest for linux/amd64. An old `docker save` archive has no manifest, so
+    /// there it is the digest of the configuration, which Docker calls the image's id.
     pub digest: Digest,
     pub config: Config,
-    /// The lowest first.
+    /// The lowest layer comes first.
     pub layers: Vec<Layer>,
 }
 
-/// As the image gives it, so unchecked and unescaped.
+/// Settings from the image, which are neither validated nor escaped.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Config {
     /// Each is `NAME=VALUE`.
@@ -43,17 +43,18 @@ pub struct Config {
 
 #[derive(Debug)]
 pub struct Layer {
-    /// A copy without a name, positioned at its start.
+    /// An unlinked temporary copy, positioned at its start.
     pub file: File,
     pub size: u64,
     pub compression: Compression,
-    /// Of `file`.
+    /// The digest of `file`.
     pub digest: Digest,
-    /// Of `file` once decompressed, which [`unpack`](crate::unpack) checks.
+    /// The digest of `file` after decompression, which [`unpack`](crate::unpack) checks.
     pub diff_id: Digest,
 }
 
-/// `bytes` of the `size` of `layer`, which counts from 1 to `layers`, have been copied.
+/// So far, `bytes` of the current layer's `size` have been copied. `layer` counts from 1 to
+/// `layers`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Progress {
     pub layer: usize,
@@ -62,7 +63,7 @@ pub struct Progress {
     pub size: u64,
 }
 
-/// Copies the image for linux/amd64 into files without names in `scratch_dir`, so nothing is left
+/// Copies the image for linux/amd64 into unlinked files in `scratch_dir`, so nothing is left
 /// behind. Credentials come from `config.json` in `$DOCKER_CONFIG`, or else in `~/.docker`.
 ///
 /// It blocks, and must not be called on a thread of an async runtime.

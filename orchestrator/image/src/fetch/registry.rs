@@ -1,6 +1,6 @@
 //! The pulling half of the distribution protocol, with basic and token authentication.
 //!
-//! A refusal's text is never shown, because a server can echo credentials in it.
+//! The body of an error response is never shown, because a server can echo credentials in it.
 
 use std::io::Read;
 use std::path::Path;
@@ -28,7 +28,7 @@ struct Registry<'a> {
     base: Url,
     reference: &'a Reference,
     credential_file: Option<&'a Path>,
-    /// Read when the registry first asks.
+    /// These are read only once the registry asks for authentication.
     credentials: Credentials,
     authorization: Option<HeaderValue>,
 }

@@ -5,16 +5,16 @@ use serde::{Deserialize, Serialize};
 
 use super::LayerError;
 
-/// Each counts over all layers, so also what a later layer removes.
+/// Each limit applies to the total of all layers, including what a later layer removes.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Limits {
     pub layers: usize,
-    /// Of the layers, decompressed.
+    /// The size of the layers after decompression.
     pub bytes: u64,
-    /// With whiteouts, and with parents that have no entry of their own.
+    /// This count includes whiteouts, and parent directories that have no entry of their own.
     pub entries: u64,
-    /// Of paths, link targets and extended attributes. A symlink counts again each time that it is
-    /// followed, so this bounds time as well as memory.
+    /// The size of paths, link targets and extended attributes. A symlink counts again each time it
+    /// is followed, so this bounds time as well as memory.
     pub metadata_bytes: u64,
     pub depth: usize,
 }

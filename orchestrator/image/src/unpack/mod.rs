@@ -35,7 +35,8 @@ pub struct Summary {
     /// The size of all layers, decompressed.
     pub layer_bytes: u64,
     pub inodes: u64,
-    /// Extended attributes that were left out, because they mean nothing or harm in a guest.
+    /// How many extended attributes were left out, because they are meaningless or harmful in a
+    /// guest.
     pub dropped_xattrs: u64,
 }
 
@@ -53,7 +54,8 @@ pub fn unpack(
     unpack_as(false, layers, limits, scratch, target)
 }
 
-/// The same for an image that will lie on another, whose directories it may mark as opaque.
+/// Like [`unpack`], for an image that will be an overlay layer on another. It keeps the attribute
+/// that marks a directory as opaque.
 pub fn unpack_overlay(
     layers: &[(File, Compression, Digest)],
     limits: &Limits,
@@ -186,7 +188,7 @@ impl Unpacker<'_> {
     }
 
     fn spool(&mut self, size: u64, layer: &mut Reader<Stream<'_>>) -> Result<Content, LayerError> {
-        // The header's word is enough to refuse a bomb, before any of it is decompressed.
+        // Refuse a decompression bomb by the size in its header, before reading any of it.
         layer.input().expect(size)?;
         within(size, MAX_FILE_BYTES, "bytes in a file")?;
         let offset = self.spool.offset();
@@ -200,7 +202,8 @@ impl Unpacker<'_> {
 
     fn xattrs(&mut self, mut kept: BTreeMap<Vec<u8>, Vec<u8>>) -> Result<Xattrs, LayerError> {
         let count = kept.len();
-        // The guest mounts an overlay on the image, and a label belongs to the host that built it.
+        // Overlay attributes would change how the guest's overlay treats the image, and an SELinux
+        // label only has meaning on the host that built it.
         kept.retain(|name, _| {
             Xattrs::supports(name)
                 && (!name.starts_with(b"trusted.overlay.")

@@ -1,4 +1,5 @@
-//! Fills a file from its start, and leaves holes for zeros, so that a bomb of them takes no disk.
+//! Writes a file from its start and leaves holes for zeros, so that a bomb of zeros takes no disk
+//! space.
 
 use std::fs::File;
 use std::io::{self, Write};
@@ -10,7 +11,7 @@ pub struct Sparse<'a> {
 }
 
 impl<'a> Sparse<'a> {
-    /// Empties `file`. The caller sets its length at the end, for a hole there.
+    /// Empties `file`. The caller must set its length at the end, in case it ends with a hole.
     pub fn new(file: &'a File) -> io::Result<Self> {
         file.set_len(0)?;
         Ok(Self { file, offset: 0 })

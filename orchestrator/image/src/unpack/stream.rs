@@ -17,7 +17,7 @@ pub struct Stream<'a> {
 }
 
 impl<'a> Stream<'a> {
-    /// `limit` also covers the `earlier_bytes` of the layers below.
+    /// `limit` applies to this layer together with the `earlier_bytes` of the layers below it.
     pub fn new(
         layer: Box<dyn Read + 'a>,
         diff_id: &'a Digest,
@@ -33,7 +33,7 @@ impl<'a> Stream<'a> {
         within(total, self.limit, "bytes once decompressed")
     }
 
-    /// Reads what follows the archive, checks the diff id, and gives the bytes of all layers so far.
+    /// Reads the rest of the layer and checks its diff id. Returns the size of all layers so far.
     pub fn finish(mut self) -> Result<u64, LayerError> {
         io::copy(&mut self, &mut io::sink()).map_err(read_error)?;
         let found = self.hasher.finish();

@@ -1,4 +1,5 @@
-//! The image's tree, and what a layer's entries do to it. No path here reaches the host.
+//! The image's directory tree in memory, and how a layer's entries change it. No path here is ever
+//! opened on the host.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -21,15 +22,17 @@ pub enum Content {
 
 pub struct Tree {
     pub budget: Budget,
-    /// What is removed stays here without a name, and the writer leaves it out.
+    /// A removed inode stays in this list without a name, and the ext4 writer leaves it out.
     inodes: Vec<Inode<Content>>,
-    /// The names that this layer wrote or wrote below, by directory. Its whiteouts spare them.
+    /// For each directory, the names that the current layer wrote or wrote below. The layer's own
+    /// whiteouts do not remove them.
     written: BTreeMap<usize, BTreeSet<Vec<u8>>>,
-    /// The directories with nothing of lower layers left, so that none is searched twice.
+    /// The directories that have already been cleared of lower layers' entries, so that none is
+    /// searched twice.
     cleared: BTreeSet<usize>,
 }
 
-/// A name on a path without symlinks, and its inode if it exists.
+/// One component of a resolved path, and its inode if it exists.
 struct Step {
     name: Vec<u8>,
     inode: Option<usize>,
@@ -51,14 +54,15 @@ impl Tree {
     }
 
     pub fn finish(mut self) -> Vec<Inode<Content>> {
-        // e2fsck counts its absence as damage.
+        // e2fsck reports a missing lost+found as damage.
         if self.child(ROOT, b"lost+found").is_none() {
             self.create(ROOT, b"lost+found", directory(0o700));
         }
         self.inodes
     }
 
-    /// The names of a path from an archive. An absolute one starts at the image's root.
+    /// Splits a path from an archive into its components. An absolute path starts at the image's
+    /// root.
     pub fn clean<'a>(&self, path: &'a [u8]) -> Result<Vec<&'a [u8]>, LayerError> {
         within(path.len() as u64, MAX_PATH_BYTES as u64, "bytes in a path")?;
         if path.contains(&0) {
@@ -76,7 +80,8 @@ impl Tree {
         Ok(clean)
     }
 
-    /// A directory on a directory keeps its children. Anything else replaces what was there.
+    /// Adds an entry. A directory over an existing directory keeps the children, and anything else
+    /// replaces what was there.
     pub fn insert(&mut self, path: &[&[u8]], inode: Inode<Content>) -> Result<(), LayerError> {
         let Some((name, parents)) = path.split_last() else {
             inode.children().ok_or(Malformed("the root is no directory"))?;
@@ -93,7 +98,8 @@ impl Tree {
         Ok(())
     }
 
-    /// The link shares all with its target, so its own attributes do not count.
+    /// Adds a hard link. It shares its target's inode, so the attributes in its own header are
+    /// ignored.
     pub fn link(&mut self, path: &[&[u8]], target: &[u8]) -> Result<(), LayerError> {
         let (name, parents) = path.split_last().ok_or(Malformed("the root is no directory"))?;
         self.budget.spend_metadata(target.len())?;
@@ -108,7 +114,8 @@ impl Tree {
         Ok(())
     }
 
-    /// Removes only what lower layers made, so its place among this layer's entries is free.
+    /// Applies a whiteout. It removes only what lower layers made, so its position in the layer
+    /// does not matter.
     pub fn white_out(&mut self, path: &[&[u8]]) -> Result<(), LayerError> {
         let Some((&marker, parents)) = path.split_last() else { return Ok(()) };
         let name = marker.strip_prefix(WHITEOUT).unwrap_or_default();
@@ -140,7 +147,7 @@ impl Tree {
         }
     }
 
-    /// Gives the directory for a new `name`, and makes it and its parents if they are missing.
+    /// Returns the parent directory for a new `name`, and makes any directories that are missing.
     fn make_room(&mut self, parents: &[&[u8]], name: &[u8]) -> Result<usize, LayerError> {
         let steps = self.resolve(parents)?;
         self.budget.check_depth(steps.len() + 1)?;

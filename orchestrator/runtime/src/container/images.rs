@@ -1,5 +1,5 @@
-//! ext4 images as mounts. Those that never change stay mounted for a while, nowhere, so that all
-//! containers share their cached pages.
+//! Mounts ext4 images for containers. A read-only image keeps a detached mount for a while after
+//! use, so that all containers share its page cache.
 
 use std::collections::HashMap;
 use std::fs::File;
@@ -18,10 +18,11 @@ use rustix::mount::{
 use crate::jail::sys;
 
 const UNUSED_LIFE: Duration = Duration::from_mins(10);
-/// Each holds a loop device and two descriptors.
+/// Each cached image holds a loop device and two descriptors.
 const MAX_KEPT: usize = 32;
 
-/// By device and inode, which stay the same for as long as the file is open.
+/// The cached images with their time of last use. The key is the file's device and inode, which
+/// stay unique while the file is open.
 type Kept = HashMap<(u64, u64), (Instant, Arc<Image>)>;
 
 #[derive(Default)]
@@ -34,19 +35,20 @@ struct Image {
 }
 
 impl Images {
-    /// A new read-only mount, not yet attached anywhere.
+    /// Returns a new read-only mount of the image, which is not yet attached anywhere.
     pub fn mount(&self, path: &Path) -> Result<OwnedFd> {
         let mount = || mount_device(&self.open(path)?.device, false);
         mount().with_context(|| format!("cannot mount {}", path.display()))
     }
 
-    /// Lets go of those that are deleted or long unused. Containers keep their own mounts.
+    /// Evicts images that were deleted or have long been unused. Running containers keep their
+    /// mounts.
     pub fn tend(&self) {
         let is_stale = |_: &_, (used_at, image): &mut (Instant, Arc<Image>)| {
             used_at.elapsed() > UNUSED_LIFE
                 || image.file.metadata().is_ok_and(|file| file.nlink() == 0)
         };
-        // To unmount takes a while, so the lock goes first.
+        // Unmounting is slow, so it happens after the lock is released.
         let stale: Vec<_> = self.kept().extract_if(is_stale).collect();
         drop(stale);
     }
@@ -75,9 +77,11 @@ impl Images {
     }
 }
 
-/// Only the host's kernel writes the image: no container sees a block device.
+/// Mounting this image is safe because only the host's kernel writes it. No container sees a block
+/// device.
 pub(super) fn mount_writable(image: &File) -> Result<OwnedFd> {
-    // The loop device keeps the lock, which so tells when the last mount is gone.
+    // The loop device holds this lock until its last mount is gone, which lets others wait for
+    // that.
     image.lock()?;
     let (device, _open) = sys::attach_loop(image).context("cannot attach a loop device")?;
     mount_device(&device, true).context("cannot mount a drive")
@@ -90,7 +94,8 @@ fn mount_device(device: &Path, is_writable: bool) -> Result<OwnedFd> {
         | MountAttrFlags::MOUNT_ATTR_NOSUID
         | MountAttrFlags::MOUNT_ATTR_NOATIME;
     attributes.set(MountAttrFlags::MOUNT_ATTR_RDONLY, !is_writable);
-    // A sparse drive reads as zeros, and only a sandbox needs its writes on the host's disk.
+    // The inode tables of a sparse drive are zeros already. Barriers stay off until `make_durable`,
+    // because only a sandbox needs its writes on the host's disk.
     let flags = if is_writable { &["noinit_itable", "nobarrier"][..] } else { &["ro"] };
     flags
         .iter()

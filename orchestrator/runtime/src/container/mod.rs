@@ -41,11 +41,11 @@ use crate::{
 };
 
 const FIRST_PROCESS_FILE: &str = "first.pid";
-/// Those of the agent, the holder and runc.
+/// Extra threads in the limit for the agent, the namespace holder and runc.
 const OWN_THREADS: u64 = 16;
 /// gVisor limits its guest's processes itself, and needs several of the host's threads for each.
 const THREADS_PER_GVISOR_PROCESS: u64 = 16;
-/// File times move in steps of up to this.
+/// The kernel's file timestamps advance in steps of up to this length.
 const CLOCK_TICK: Duration = Duration::from_millis(10);
 
 pub struct Container {
@@ -53,12 +53,13 @@ pub struct Container {
     stage: Arc<Stage>,
     network: Arc<Network>,
     link: Link,
-    /// Until it has started.
+    /// What `start` needs. It is `None` once the container has started.
     recipe: Option<Recipe>,
     /// A socket in the container's own namespace. The claim uses it to add the default route.
     netlink: Option<Netlink>,
     workspace: Option<DriveIdentity>,
     connector: Option<JoinHandle<()>>,
+    /// The counts that `new_refusals` last reported.
     told: Mutex<Refusals>,
 }
 
@@ -70,7 +71,8 @@ struct Recipe {
 }
 
 impl Container {
-    /// Under runc it runs from now on. gVisor takes no mounts after its start, so it waits for its claim.
+    /// Prepares a container for the pool. Under runc it starts now. Under gVisor it starts only
+    /// when it is claimed, because gVisor accepts no new mounts once it runs.
     pub async fn prepare(
         runtime: &Arc<Runtime>,
         oci: OciRuntime,
@@ -85,13 +87,14 @@ impl Container {
                 container.destroy().await;
                 return Err(error);
             }
-            // So that a command's first write is later than the container's readiness.
+            // Wait one tick, so that a command's first write has a later timestamp than the ready
+            // file.
             sleep(CLOCK_TICK).await;
         }
         Ok(container)
     }
 
-    /// On copies of the drives of an earlier container. It starts with its claim.
+    /// Prepares a container on copies of an earlier one's drives. It starts when it is claimed.
     pub(crate) async fn start_cold(
         runtime: &Arc<Runtime>,
         oci: OciRuntime,
@@ -156,7 +159,8 @@ impl Container {
         .await
     }
 
-    /// If the container has ended, its link closes, and its workspace can still be read.
+    /// Takes over a container from an earlier daemon. If it has died, its link closes, but its
+    /// workspace can still be read.
     pub(crate) fn adopt(runtime: &Arc<Runtime>, jail: Jail) -> Option<Self> {
         let adopt = || {
             // The daemon may have died in the middle of a diff.
@@ -216,7 +220,7 @@ impl Container {
         Workbench(self.stage.clone())
     }
 
-    /// What its limits have refused since this was last asked.
+    /// How often the container has hit its memory and process limits since the last call.
     pub fn new_refusals(&self) -> Refusals {
         let now = self.jail().cgroup().refusals();
         let told =
@@ -250,7 +254,8 @@ impl Container {
         Ok(self.link.call(Request::Enter(Equipment { secrets: Vec::new(), ..equipment })))
     }
 
-    /// In place of a claim: the host can read its workspace, and nothing ever runs in it.
+    /// Mounts the workspace only so that the host can read it. No command ever runs in this
+    /// container.
     pub async fn mount_to_read(&self, attachment: Attachment) -> Result<()> {
         self.on_stage(move |stage, runtime| stage.mount_claim(runtime, &attachment).map(drop)).await
     }
@@ -259,12 +264,12 @@ impl Container {
         self.on_stage(|_, _| mounts::make_durable()).await
     }
 
-    /// If not, it was never given a command.
+    /// Whether the container ever finished starting. If not, it has never run a command.
     pub async fn has_been_ready(&self) -> Result<bool> {
         self.on_stage(|_, _| Ok(fs::exists(READY_FILE)?)).await
     }
 
-    /// Shows that its template can serve, and uses it up.
+    /// Checks that the template can start and be claimed, and then destroys the container.
     pub async fn prove(mut self) -> Result<()> {
         let proven = async {
             self.prepare_workspace(rehearsal::WORKSPACE_BYTES).await?;
@@ -277,12 +282,14 @@ impl Container {
         proven?
     }
 
-    /// A failure is logged; the next sweep tries again.
+    /// A failure is only logged, because the daemon removes leftover jails when it next stops or
+    /// starts.
     pub(crate) async fn destroy(mut self) {
         self.connector.take().inspect(JoinHandle::abort);
         self.link.close(LinkError::Closed("the container was stopped".into()));
         let id = self.jail().id().to_owned();
-        // Whoever drops the last hold on its mounts waits for them to go.
+        // Dropping the last reference to the mounts waits for the unmount, so it must not happen on
+        // an async thread.
         if let Err(error) = blocking(move || self.jail().remove()).await {
             tracing::error!(container = id, "cannot remove the container: {error:#}");
         }
@@ -299,7 +306,8 @@ impl Container {
             fs::write(stage.jail.dir().join(FIRST_PROCESS_FILE), pid.to_string())?;
             Ok((listener, pid))
         });
-        // It reads the template's /etc/passwd, which may be a pipe. `destroy` ends the wait.
+        // The OCI runtime reads the template's /etc/passwd, and hangs if that is a FIFO. `destroy`
+        // then kills it.
         let hung = |_| {
             anyhow!("{} hangs; are the template's /etc/passwd and /etc/group files?", oci.program())
         };
@@ -320,7 +328,7 @@ impl Container {
         let (listener, jail, link) =
             (tokio::net::UnixListener::from_std(listener)?, self.jail().clone(), self.link.clone());
         let process = Pid::from_raw(pid).and_then(|pid| pidfd_open(pid, PidfdFlags::empty()).ok());
-        // Still there, so the pid has not passed to another process.
+        // If the pid is still in our cgroup, the pidfd cannot belong to a process that reused it.
         let process = process.filter(|_| jail.cgroup().processes().contains(&pid));
         self.connector = Some(tokio::spawn(async move {
             tokio::select! {
@@ -340,9 +348,11 @@ impl Container {
     }
 }
 
-/// Within the stage. The socket's directory is what keeps commands away from it.
+/// Binds the agent's socket, and must run in the staging namespace. Anyone may write to the socket:
+/// the mode of its directory is what keeps commands away.
 fn listen() -> Result<UnixListener> {
-    // Made where the container cannot put a symlink in its place.
+    // Bind outside the shared directory, where the container cannot swap in a symlink before the
+    // chmod.
     remove_path(Path::new(SOCKET_FILE))?;
     let listener = UnixListener::bind(SOCKET_FILE)?;
     fs::set_permissions(SOCKET_FILE, Permissions::from_mode(0o666))?;

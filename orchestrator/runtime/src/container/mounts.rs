@@ -1,4 +1,5 @@
-//! The same mounts as a microVM's agent makes, made by the host.
+//! Builds a container's filesystem on the host, with the same mounts that the agent makes in a
+//! microVM.
 
 use std::fs::{self, File, Permissions};
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
@@ -22,7 +23,7 @@ use crate::own_drives::WRITABLE;
 use crate::vm::drive_file;
 use crate::{Attachment, Checkpoint, Machine, Runtime};
 
-/// Directories of the stage.
+/// The names of directories in the staging directory.
 pub const LINK: &str = "link";
 pub const SCRATCH: &str = "scratch";
 pub const DRIVE: &str = "drive";
@@ -30,7 +31,7 @@ const WORK: &str = "work";
 const BASE: &str = "base";
 const REPOSITORY_TREE: &str = "repository/tree";
 
-/// A directory of the stage, and its place in the container.
+/// A directory in the staging directory that is bind-mounted at `path` in the container.
 pub struct Shown {
     pub name: &'static str,
     pub path: String,
@@ -38,7 +39,8 @@ pub struct Shown {
 }
 
 impl Stage {
-    /// All that does not depend on the task, on the scratch drive that is mounted.
+    /// Mounts everything that does not depend on the task. The scratch drive must be mounted
+    /// already.
     pub fn mount_root(&self, runtime: &Runtime, machine: &Machine) -> Result<Vec<Shown>> {
         let mut layers = Vec::new();
         for (image, slot, name) in [
@@ -50,7 +52,7 @@ impl Stage {
             }
         }
         self.overlay(&layers, SCRATCH, ROOT, 0, false).context("cannot mount the root overlay")?;
-        // So what is mounted below it later reaches a container that runs.
+        // With shared propagation, later mounts below the root also appear in a running container.
         mount_change(ROOT, MountPropagationFlags::SHARED)?;
         self.find_in_root(WORKSPACE_DIR, 0)?;
 
@@ -64,14 +66,14 @@ impl Stage {
             MountFlags::BIND | MountFlags::RDONLY | MountFlags::NOSUID,
             "",
         )?;
-        // Left to itself, gVisor would keep /tmp in memory.
+        // Without a mount of its own here, gVisor would keep /tmp in memory.
         self.attach(&copy_of(self.find_in_root("/tmp", 0)?, ".")?, "tmp")?;
         mount_change("tmp", MountPropagationFlags::PRIVATE)?;
         let tmp = Shown { name: "tmp", path: "/tmp".into(), is_read_only: false };
         Ok(vec![tmp, self.shown("run", "/run", 0, false)?, self.shown(LINK, LINK_DIR, 0, false)?])
     }
 
-    /// In place of any that is there.
+    /// Formats and mounts a blank drive, replacing any that the slot has.
     pub fn mount_blank(&self, runtime: &Runtime, slot: Slot, bytes: u64) -> Result<DriveIdentity> {
         let name = place_of(slot);
         let _ = unmount(name, UnmountFlags::DETACH);
@@ -80,19 +82,21 @@ impl Stage {
         self.attach(&mount_writable(&file)?, name).map(|_| identity)
     }
 
-    /// Only the host's kernel has written these drives, so it may mount them.
+    /// Mounts copies of a saved container's drives. That is safe because only the host's kernel has
+    /// written them.
     pub fn mount_copies(&self, saved: &Checkpoint) -> Result<()> {
         WRITABLE.into_iter().try_for_each(|slot| {
             let file = self.jail.create_file(&drive_file(slot))?;
             copy_sparse(&File::open(saved.dir.join(drive_file(slot)))?, &file)?;
             let top = self.attach(&mount_writable(&file)?, place_of(slot))?;
-            // No container can reach this directory, so it still belongs to the earlier one's root.
+            // No container can reach the overlay's work directory, so its owner is still the first
+            // id of the earlier container's range.
             let earlier = fs::metadata(top.join(WORK))?.uid();
             owners::shift(&top, earlier, self.jail.uid()).context("cannot hand the files over")
         })
     }
 
-    /// The jail keeps a link to it, where a checkpoint finds it.
+    /// Mounts a read-only image, and links it into the jail's directory for checkpoints to find.
     fn mount_image(
         &self,
         runtime: &Runtime,
@@ -113,7 +117,7 @@ impl Stage {
                 .context("cannot lay the delta on the repository")?;
         }
         let equipment = attachment.equipment.clone().unwrap_or_default();
-        // A layer of their own keeps the places of caches out of the diff.
+        // The mount points of caches go in a lower layer, so that they do not appear in the diff.
         let places = self.directory("places", WORKSPACE_OWNER)?;
         let inside = equipment
             .caches
@@ -142,7 +146,7 @@ impl Stage {
                 .context("cannot mount a cache")?;
             shown.push(self.shown(slot.name(), &cache.path, WORKSPACE_OWNER, false)?);
         }
-        // Last, so that no other mount can lie over them or lead to them.
+        // Secrets are mounted last, so that no other mount can cover them or expose them elsewhere.
         if !equipment.secrets.is_empty() {
             let directory = self.attach_memory("secrets", MountFlags::NOEXEC, "555", "1m")?;
             equipment
@@ -159,7 +163,7 @@ impl Stage {
         Ok(shown)
     }
 
-    /// Its writes go to `upper` in `layer`.
+    /// Mounts an overlay at `name`. Writes to it go to the directory `upper` in `layer`.
     fn overlay(
         &self,
         lower: &[PathBuf],
@@ -202,7 +206,7 @@ pub fn make_durable() -> Result<()> {
     })
 }
 
-/// The tree that the workspace started as.
+/// The directory with the workspace's original contents.
 pub fn base() -> PathBuf {
     Path::new(DIR).join(if Path::new(BASE).exists() { BASE } else { REPOSITORY_TREE })
 }

@@ -1,4 +1,4 @@
-//! What the two OCI runtimes are told. Nothing in it comes from a request but the places of caches.
+//! Starts runc or runsc.
 
 use std::fs::{self, File};
 use std::os::fd::AsRawFd;
@@ -29,7 +29,8 @@ impl OciRuntime {
         }
     }
 
-    /// Within the stage. Returns the pid of the agent, or of the gVisor that runs it.
+    /// Starts the container, and must run in the staging namespace. Returns the pid of the agent,
+    /// or of the gVisor process that runs it.
     pub(super) fn start(
         self,
         stage: &Stage,
@@ -41,7 +42,8 @@ impl OciRuntime {
         let cgroup = stage.jail.cgroup().child("guest");
         let spec = spec::build(self, stage.jail.uid(), &cgroup.name, &network, shown)?;
         fs::write("config.json", serde_json::to_vec(&spec)?)?;
-        // Where nobody can reach runsc's control socket, which has no path.
+        // runsc's control socket is abstract, so any process in its network namespace could
+        // connect. Start it in a private one.
         setns(&outside.namespace, CloneFlags::CLONE_NEWNET)?;
         let mut command = Command::new(find_tool(self.program())?);
         command.arg(format!("--root={DIR}/state"));
@@ -67,8 +69,10 @@ impl OciRuntime {
     }
 }
 
-/// Before 2024-08, runsc takes any network namespace that shows `net.core.rmem_default` for the host's
-/// own, and newer kernels show it in all. It mounts its own /proc only while a whole one is in sight.
+/// Before 2024-08, runsc refuses a network namespace that shows `net.core.rmem_default`, because it
+/// takes it for the host's. Newer kernels show that file everywhere, so it is covered here. The
+/// extra mount of proc is needed because the kernel lets runsc mount /proc only while an uncovered
+/// one exists.
 fn hide_network_settings(stage: &Stage) -> Result<()> {
     let flags = MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC;
     if Path::new("/proc/sys/net/core/rmem_default").exists() {

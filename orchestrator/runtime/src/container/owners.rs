@@ -1,5 +1,5 @@
-//! Each container has a range of the host's ids to itself. A drive that one has written is of use to
-//! the next only once its files belong to that one's range.
+//! Each container has its own range of host uids and gids. Before a container can use a drive that
+//! another one wrote, the files must be moved to its range.
 
 use std::collections::HashSet;
 use std::ffi::{CStr, CString};
@@ -12,8 +12,9 @@ use rustix::fs::{
     AtFlags, Dir, FileType, Gid, Mode, OFlags, Uid, chmodat, chownat, open, openat, statat,
 };
 
-/// Moves the owners of all below `top` from the range that starts at `from` to that at `to`. Nothing
-/// else may use the tree meanwhile. It holds one directory open, however deep the tree is.
+/// Changes the owner of everything below `top` from the id range that starts at `from` to the one
+/// that starts at `to`. Nothing else may use the tree meanwhile. Only one directory is open at a
+/// time, however deep the tree is.
 pub fn shift(top: &Path, from: u32, to: u32) -> Result<()> {
     let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
     let moved = |id: u32| id.checked_sub(from).filter(|it| *it < IDS).map_or(id, |it| to + it);
@@ -39,7 +40,7 @@ pub fn shift(top: &Path, from: u32, to: u32) -> Result<()> {
                 directory = openat(&directory, &name, flags, Mode::empty())?;
                 levels.push(names_in(&directory)?);
             }
-            // A new owner clears these two bits.
+            // chown has cleared the setuid and setgid bits, so restore them.
             FileType::RegularFile if mode.intersects(Mode::SUID | Mode::SGID) => {
                 chmodat(&directory, &name, mode, AtFlags::empty())?
             }

@@ -1,6 +1,6 @@
-//! The private mount namespace in which the host puts one container together. A process that does
-//! nothing else holds it, so it outlives the daemon, and ends with the jail's cgroup: no mount or
-//! loop device is ever left to undo.
+//! The staging namespace: a private mount namespace in which the host assembles one container. An
+//! idle holder process keeps it alive across restarts of the daemon. The holder dies with the
+//! jail's cgroup, so no mount or loop device is ever left behind.
 
 use std::fs::{self, File};
 use std::os::fd::OwnedFd;
@@ -18,7 +18,7 @@ use rustix::mount::{
 
 use crate::jail::{Cgroup, Jail, Network, on_own_thread, sys};
 
-/// In the namespace, a tmpfs covers it. Work there has it as its directory.
+/// The staging directory. Inside the namespace it is a tmpfs, and the working directory.
 pub const DIR: &str = "/run/hotcell";
 /// The container's root.
 pub const ROOT: &str = "root";
@@ -28,11 +28,12 @@ pub struct Stage {
     pub jail: Jail,
     holder: i32,
     mounts: File,
-    /// It maps ids as the container's own does.
+    /// The holder's user namespace, which maps ids in the same way as the container's.
     users: File,
 }
 
-/// A path in the container that is a file or a symlink, and would lead a mount anywhere.
+/// A mount point in the container is a file or a symlink. Following a symlink could put the mount
+/// anywhere.
 #[derive(Debug)]
 pub struct BadMountPoint(String);
 
@@ -47,7 +48,7 @@ impl std::fmt::Display for BadMountPoint {
 }
 
 impl Stage {
-    /// The holder also keeps the far end of the container's link.
+    /// Starts the holder. It runs in `network`, and so keeps that namespace alive too.
     pub fn create(jail: &Jail, agent: &Path, network: &Network) -> Result<Self> {
         helpers(jail).create()?;
         let mut holder = Command::new(agent);
@@ -62,7 +63,7 @@ impl Stage {
         let mut holder = on_own_thread(|| {
             setns(&network.namespace, CloneFlags::CLONE_NEWNET)?;
             unshare(CloneFlags::CLONE_NEWNS)?;
-            // What the host unmounts goes here too, and nothing goes the other way.
+            // Unmounts on the host propagate into the namespace, but nothing propagates out.
             mount_change("/", MountPropagationFlags::DOWNSTREAM | MountPropagationFlags::REC)?;
             mount("stage", DIR, "tmpfs", MountFlags::NODEV | MountFlags::NOSUID, c"mode=755")?;
             holder.spawn().context("cannot make a user namespace")
@@ -76,17 +77,19 @@ impl Stage {
         Ok(Self::find(jail)?.0)
     }
 
-    /// Also returns the holder's network namespace.
+    /// Opens the namespaces of a jail's running holder. The file is its network namespace.
     pub fn find(jail: &Jail) -> Result<(Self, File)> {
         let pid: i32 = fs::read_to_string(jail.dir().join(HOLDER_FILE))?.parse()?;
         let [mounts, users, network] =
             ["mnt", "user", "net"].map(|name| File::open(format!("/proc/{pid}/ns/{name}")));
-        // Still there, so the pid has not passed to another process.
+        // If the pid is still in our cgroup, the namespaces cannot belong to a process that reused
+        // it.
         ensure!(helpers(jail).processes().contains(&pid), "the holder of its namespaces has ended");
         Ok((Self { jail: jail.clone(), holder: pid, mounts: mounts?, users: users? }, network?))
     }
 
-    /// It blocks. The methods below are for `work`.
+    /// Runs `work` on a thread inside the namespace, and blocks until it is done. Methods that
+    /// mount or make directories may be called only from there.
     pub fn within<T: Send>(&self, work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
         on_own_thread(|| {
             unshare(CloneFlags::CLONE_FS)?;
@@ -97,12 +100,12 @@ impl Stage {
         })
     }
 
-    /// A path to a directory of the stage that works outside it, while the holder lives.
+    /// A path by which threads outside the namespace can reach `name`, while the holder lives.
     pub fn seen_from_outside(&self, name: &str) -> String {
         format!("/proc/{}/root{DIR}/{name}", self.holder)
     }
 
-    /// Makes a directory that belongs to this id of the container.
+    /// Makes a directory whose owner is the uid `owner` as the container sees it.
     pub fn directory(&self, name: impl AsRef<Path>, owner: u32) -> Result<PathBuf> {
         let (path, id) = (Path::new(DIR).join(name), Some(self.jail.uid() + owner));
         fs::create_dir_all(&path)?;
@@ -116,13 +119,13 @@ impl Stage {
         Ok(path)
     }
 
-    /// Its files get the container's ids.
+    /// Attaches a mount with an id mapping, so that its files belong to the container's ids.
     pub fn attach_image(&self, mount: OwnedFd, name: &str) -> Result<PathBuf> {
         sys::map_owners(&mount, &self.users).context("cannot map the owners of an image")?;
         self.attach(&mount, name)
     }
 
-    /// `mode` and `size` are as tmpfs takes them.
+    /// Mounts a tmpfs. `mode` and `size` are its mount options.
     pub fn attach_memory(
         &self,
         name: &str,
@@ -144,14 +147,15 @@ impl Stage {
         Ok(path)
     }
 
-    /// Shows a directory of the stage at `path` in the container, also in one that runs.
+    /// Bind-mounts the staged directory `name` at `path` in the container, which may be running.
     pub fn show(&self, name: &str, path: &str, owner: u32) -> Result<()> {
         let flags =
             MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH | MoveMountFlags::MOVE_MOUNT_T_EMPTY_PATH;
         Ok(move_mount(copy_of(CWD, name)?, "", self.find_in_root(path, owner)?, "", flags)?)
     }
 
-    /// Opens a directory of the container without following a link, and makes what is missing of it.
+    /// Opens a directory in the container without following symlinks, and makes any that are
+    /// missing.
     pub fn find_in_root(&self, path: &str, owner: u32) -> Result<OwnedFd> {
         let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
         let (id, mut directory) =
@@ -173,7 +177,7 @@ impl Stage {
     }
 }
 
-/// A new mount of a directory, with the mounts below it.
+/// Returns a detached recursive bind mount of a directory.
 pub fn copy_of(parent: impl std::os::fd::AsFd, name: &str) -> Result<OwnedFd> {
     let flags = OpenTreeFlags::OPEN_TREE_CLONE
         | OpenTreeFlags::OPEN_TREE_CLOEXEC

@@ -1,4 +1,4 @@
-//! Reads what a container has written. The host believes nothing that its agent says of that.
+//! Reads what a container has written directly from the host, because its agent is not trusted.
 
 use std::fs;
 use std::io::Write;
@@ -16,15 +16,15 @@ use rustix::mount::{UnmountFlags, unmount};
 use super::mounts::{DRIVE, SCRATCH, base, cache_layer, place_of, upper_of};
 use super::stage::{DIR, Stage};
 
-/// In the stage. It is made when the container is ready for its first command.
+/// This file appears in the staging directory once the container is ready for its first command.
 pub const READY_FILE: &str = "ready";
 
-/// Its methods block.
+/// A handle on a container's mounted drives. Its methods block.
 #[derive(Clone)]
 pub struct Workbench(pub(super) Arc<Stage>);
 
 impl Workbench {
-    /// Every process stands still meanwhile.
+    /// Writes the workspace's changes to `target`. The container is frozen meanwhile.
     pub fn export(
         &self,
         options: &ExportOptions,
@@ -38,7 +38,7 @@ impl Workbench {
         })
     }
 
-    /// Outside the workspace, since the container was ready.
+    /// The changes outside the workspace since the container became ready.
     pub fn root_changes(&self) -> Result<Vec<Seen>> {
         self.0.within(|| {
             let ready = fs::metadata(READY_FILE)?;
@@ -58,13 +58,13 @@ impl Workbench {
         self.0.within(|| Ok(fs::exists(SCRATCH)? && (has_failed(SCRATCH)? || has_failed(DRIVE)?)))
     }
 
-    /// It includes what the host has yet to write back.
+    /// The space in use on a drive, including data that the kernel has not yet written back.
     pub(crate) fn used_bytes(&self, slot: Slot) -> u64 {
         let space = statvfs(self.0.seen_from_outside(place_of(slot)));
         space.map_or(0, |space| (space.f_blocks - space.f_bfree) * space.f_frsize)
     }
 
-    /// Nothing can be read after this. Doing so twice is harmless.
+    /// Unmounts everything, after which nothing can be read. Calling it twice is harmless.
     pub(crate) fn unmount(&self) -> Result<()> {
         self.0.within(|| match fs::exists(SCRATCH)? {
             true => Ok(unmount(DIR, UnmountFlags::DETACH)?),
@@ -73,7 +73,7 @@ impl Workbench {
     }
 }
 
-/// The kernel tells nobody of a failed write-back, but counts it.
+/// The kernel reports a failed write-back to no caller, so this reads ext4's error counters.
 fn has_failed(drive: &str) -> Result<bool> {
     let device = fs::metadata(drive)?.dev();
     let device = fs::read_link(format!("/sys/dev/block/{}:{}", major(device), minor(device)))?;

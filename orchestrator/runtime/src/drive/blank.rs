@@ -13,14 +13,14 @@ use hotcell_protocol::DriveIdentity;
 use super::{Drive, copy_sparse};
 use crate::host::{find_tool, run_tool};
 
-/// With the journal, what had reached a drive can be read after its guest or the host has crashed.
+/// The journal keeps a drive readable after its guest or the host has crashed.
 const FEATURES: &str = "none,has_journal,ext_attr,dir_index,filetype,extent,flex_bg,sparse_super,\
     sparse_super2,large_file,huge_file,dir_nlink,extra_isize,uninit_bg";
 const KEPT_MODELS: usize = 16;
 
 pub struct Blanks {
     dir: PathBuf,
-    /// Files without a name, the most recently used last.
+    /// An unlinked, freshly formatted drive for each size. The most recently used is last.
     models: Mutex<VecDeque<(DriveIdentity, File)>>,
 }
 
@@ -50,7 +50,8 @@ impl Blanks {
         file.as_file().set_len(bytes)?;
         let mut mke2fs = Command::new(find_tool("mke2fs")?);
         mke2fs.args(["-q", "-F", "-t", "ext4", "-b", "4096", "-I", "256", "-i", "8192", "-m", "0"]);
-        // A sparse file reads as zeros, so nothing needs clearing, and nobody needs a backup.
+        // A sparse file reads as zeros, so nothing needs clearing. Backup superblocks would only
+        // take space.
         mke2fs.args(["-E", "lazy_itable_init=1,lazy_journal_init=1,num_backup_sb=0,nodiscard"]);
         let journal_mib = (bytes >> 28).clamp(4, 64);
         mke2fs.args(["-O", FEATURES, "-J", &format!("size={journal_mib}")]);

@@ -19,8 +19,8 @@ use crate::host::require_room;
 
 const TREE: &[u8] = b"tree";
 
-/// What a drive is to hold: `/lost+found`, and a tree below `/tree`. `C` names a content or a stored
-/// directory, which is fetched only while the image is written.
+/// The contents of a drive: `/lost+found`, and a tree below `/tree`. `C` identifies a file's
+/// content or a stored directory, which is fetched only while the image is written.
 pub struct Image<C> {
     root: Entry<C>,
 }
@@ -41,18 +41,19 @@ impl<C> Image<C> {
         Self { root: ImageEntry::Directory(top.into()).into() }
     }
 
-    /// Adds an entry and its missing parents. One below something that is no directory is hidden
-    /// by that, so it is left out.
+    /// Adds an entry and its missing parents. If a parent exists and is not a directory, the entry
+    /// is left out.
     pub fn add(&mut self, path: &TreePath, kind: ImageEntry<C>) {
         self.add_with_time(path, kind, None);
     }
 
-    /// For an entry whose time is not the image's. Add a directory before what is in it.
+    /// Like [`Image::add`], with a modification time of its own. Add a directory before its
+    /// contents.
     pub fn add_with_time(&mut self, path: &TreePath, kind: ImageEntry<C>, time: Option<u64>) {
         self.put([TREE].into_iter().chain(path.names()), Entry { kind, time });
     }
 
-    /// As `.git`, which no tree can hold.
+    /// Adds a stored directory as `.git`, a name that a [`TreePath`] cannot have.
     pub fn add_git_dir(&mut self, stored: C) {
         self.put([TREE, b".git"], ImageEntry::StoredDirectory(stored).into());
     }
@@ -70,7 +71,7 @@ impl<C> Image<C> {
         TreePlan::new(&self.root, source).map(MeasuredImage)
     }
 
-    /// For an image without stored directories. `fetch` writes a content.
+    /// Writes an image that has no stored directories. `fetch` writes the content of one file.
     pub fn write(
         &self,
         path: &Path,
@@ -105,7 +106,7 @@ impl<C, S: ImageSource<C, Error = anyhow::Error>> MeasuredImage<'_, C, S> {
     }
 }
 
-/// These are for drives that [`Image`] wrote. Of `paths`, none may lie inside another.
+/// These methods work only on drives that [`Image`] wrote. None of `paths` may lie inside another.
 impl Drive {
     /// Makes a drive at `target` that holds no byte of `paths`. Where the filesystem has reflinks,
     /// that costs only what is removed.
@@ -116,12 +117,13 @@ impl Drive {
         publish(copy, target)
     }
 
-    /// The same on any filesystem, by editing this drive, which nobody may have open. It is gone
-    /// afterwards, also if this fails.
+    /// Like [`Drive::copy_without`], but cheap on any filesystem because it edits this drive in
+    /// place. Nobody may have the drive open, and its old path is gone afterwards, even after a
+    /// failure.
     pub fn take_without(&self, paths: &[&TreePath], target: &Path) -> Result<Self> {
         let taken = temporary_beside(target)?.into_temp_path();
         fs::rename(&self.path, &taken)?;
-        // A jail may have linked it just before it lost its name.
+        // A jail may have linked the file just before the rename. Then it must not be edited.
         if fs::metadata(&taken)?.nlink() > 1 {
             return Self { path: taken.to_path_buf(), ..*self }.copy_without(paths, target);
         }

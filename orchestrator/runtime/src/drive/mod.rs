@@ -16,7 +16,7 @@ use rustix::io::Errno;
 pub use self::blank::Blanks;
 pub use self::image::{Image, ImageEntries, ImageEntry, ImageSource, MeasuredImage};
 
-/// An image that we made and no guest can write.
+/// An ext4 image that the host wrote and no guest can change.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Drive {
     pub path: PathBuf,
@@ -43,7 +43,7 @@ pub(crate) fn copy_sparse(source: &File, target: &File) -> Result<()> {
     data_runs(source)?.into_iter().try_for_each(|run| copy_run(source, target, run))
 }
 
-/// The parts of a file that are no holes.
+/// The byte ranges of a file that are not holes.
 pub(crate) fn data_runs(file: &File) -> Result<Vec<Range<u64>>> {
     let (mut runs, mut offset) = (Vec::new(), 0);
     loop {

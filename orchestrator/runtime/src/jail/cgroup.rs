@@ -1,5 +1,6 @@
-//! Control groups: one for each home, and in it one for each guest. Version 2 holds, freezes and kills
-//! the processes. On a hybrid host, which can run only containers, the limits are version 1's.
+//! Control groups: one for each home, with a child for each guest. Version 2 is always used to
+//! list, freeze and kill processes. On a hybrid host, which can run only containers, version 1 sets
+//! the limits.
 
 use std::fs::{self, File, OpenOptions};
 use std::io::ErrorKind;
@@ -30,14 +31,14 @@ pub struct Limits {
     pub memory_bytes: u64,
 }
 
-/// What its limits have refused so far.
+/// How often a cgroup's memory and process limits have been hit.
 #[derive(Debug, Clone, Copy, Default)]
 pub struct Refusals {
     pub out_of_memory_kills: u64,
     pub forks: u64,
 }
 
-/// Its processes stand still until this is dropped.
+/// Keeps a cgroup frozen until it is dropped.
 pub struct Frozen(Cgroup);
 
 impl Cgroup {
@@ -91,10 +92,11 @@ impl Cgroup {
         }
     }
 
-    /// A process with one thread joins by writing "0" to each.
+    /// Opens the files through which a single-threaded process joins this cgroup, by writing "0" to
+    /// each.
     pub fn entrances(&self) -> Result<Vec<File>> {
         let open = |hierarchy| {
-            // To move a thread takes no lock that waits for the other CPUs.
+            // In version 1, moving one thread avoids a global lock that waits for the other CPUs.
             let path = self.path(hierarchy).join(if hierarchy == UNIFIED {
                 "cgroup.procs"
             } else {
@@ -108,7 +110,7 @@ impl Cgroup {
         self.hierarchies().map(open).collect()
     }
 
-    /// Those of its children too.
+    /// The pids in this cgroup and all its descendants.
     pub fn processes(&self) -> Vec<i32> {
         let listed = self.read("cgroup.procs");
         let own = listed.lines().filter_map(|line| line.parse().ok());
@@ -116,7 +118,8 @@ impl Cgroup {
     }
 
     pub fn refusals(&self) -> Refusals {
-        // Whether an event counts where the limit is, or where the process is, depends on the kernel.
+        // Kernels differ in whether they count an event in the cgroup with the limit or in the one
+        // with the process, so look at both.
         let family = [vec![self.clone()], self.children()].concat();
         let count = |file: &str, key: &str| {
             let of = |it: &Self| {
@@ -131,8 +134,8 @@ impl Cgroup {
         }
     }
 
-    /// A process that waits for the agent's word on a system call cannot freeze once the agent has.
-    /// So an attempt that takes long is given up for another.
+    /// A process that waits for the agent to answer a seccomp notification cannot freeze once the
+    /// agent is frozen. So a slow attempt is undone, and retried with a longer wait.
     pub fn freeze(&self) -> Result<Frozen> {
         let (started, mut limit) = (Instant::now(), Duration::from_millis(5));
         while started.elapsed() < PATIENCE {
@@ -157,7 +160,8 @@ impl Cgroup {
 
     /// Kills its processes, waits for them, and removes it. Doing so twice is harmless.
     pub fn remove(&self) -> Result<()> {
-        // An OCI runtime makes it in every hierarchy. The one that lists it goes last.
+        // An OCI runtime creates the cgroup in every hierarchy. The unified one goes last, because
+        // leftovers are found by listing it.
         let others = directories_in(Path::new(CGROUP_ROOT))
             .filter(|path| *IS_HYBRID && !path.ends_with(UNIFIED));
         let mut pauses = pauses(Duration::from_millis(2));
@@ -189,7 +193,7 @@ impl Cgroup {
         fs::read_to_string(self.file(file)).unwrap_or_default()
     }
 
-    /// Its name starts with that of its controller.
+    /// The path of a control file, whose name starts with that of its controller.
     fn file(&self, name: &str) -> PathBuf {
         let controller = CONTROLLERS.into_iter().find(|controller| name.starts_with(controller));
         self.path(controller.unwrap_or(UNIFIED)).join(name)
@@ -206,7 +210,7 @@ impl Drop for Frozen {
     }
 }
 
-/// Each step sleeps longer than the last, and there is none once the patience is used up.
+/// An iterator that sleeps at each step, for longer and longer, and ends after [`TIMEOUT`].
 fn pauses(first: Duration) -> impl Iterator<Item = ()> {
     let deadline = Instant::now() + PATIENCE;
     let lengths =

@@ -19,7 +19,8 @@ impl Console {
         Ok(Self(file))
     }
 
-    /// Firecracker could have put anything in its place, so only a sealed file of the size will do.
+    /// Reopens the console of a running process. Firecracker could have replaced its stdout with
+    /// anything, so only a sealed file within `capacity` is accepted.
     pub fn of(pid: i32, capacity: u64) -> Option<Self> {
         let mut options = fs::OpenOptions::new();
         options.read(true).custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY);
@@ -28,7 +29,8 @@ impl Console {
         (is_sealed && file.metadata().ok()?.len() <= capacity).then_some(Self(file))
     }
 
-    /// The last lines that say something, escaped. A panic's stack and registers are left out.
+    /// The last non-empty lines, escaped. The stack trace and registers after a kernel panic are
+    /// left out.
     pub fn tail(&self) -> String {
         let mut text = self.text();
         if let Some(end_of_line) = end_of_panic_line(&text) {

@@ -1,8 +1,8 @@
 //! The host resources of one guest: a directory, a uid, a cgroup, a namespace and a process.
 //!
-//! The directory is made first and removed last, and its name gives the names of the rest. So it is
-//! the written undo: after any crash, the directories of a home lead to all that the home made, and
-//! to nothing else.
+//! The directory is made first and removed last, and the names of all other resources follow from
+//! its name. So after a crash, the directories lead to everything that must be cleaned up, and to
+//! nothing else.
 
 mod cgroup;
 mod config;
@@ -34,10 +34,11 @@ pub use self::process::Process;
 use crate::{fingerprint, random_bytes, random_hex, remove_path};
 
 pub const API_SOCKET: &str = "api.sock";
-/// Only the jail of a VM that boots has it.
+/// Only a VM that boots has this file in its jail. A restored one does not.
 pub const KERNEL_FILE: &str = "vmlinux";
 pub const TAP_NAME: &str = "tap0";
-/// Links from each uid in use to its jail. All homes share it, so no two VMs share a uid.
+/// Holds a symlink from each uid in use to its jail. All homes share it, so no two guests get the
+/// same uid.
 const UID_LEASES: &str = "/run/hotcell/uids";
 
 #[derive(Debug, Clone)]
@@ -56,12 +57,12 @@ impl Inmate {
     const ALL: [Self; 2] = [Self::Firecracker, Self::Container];
 }
 
-/// The jails of one home. Its caller holds the home's lock.
+/// The jails of one home. The caller must hold the home's lock.
 pub struct Jails {
     base: PathBuf,
     cgroup: Cgroup,
     config: JailConfig,
-    /// Read while a jail is made, so that closing waits for it.
+    /// Whether new jails are allowed. Making one holds the read lock, so that `close` waits for it.
     open: RwLock<bool>,
 }
 
@@ -128,7 +129,7 @@ impl Jails {
 
     fn sweep(self: &Arc<Self>, kept: &HashSet<String>) -> Result<()> {
         let kept: Vec<_> = kept.iter().filter_map(|id| self.find(id)).collect();
-        // Cgroups first, in case somebody has deleted the directories under running VMs.
+        // Remove cgroups first, which also stops VMs whose directories somebody has deleted.
         for cgroup in self.cgroup.children() {
             if !kept.iter().any(|jail| jail.cgroup().name == cgroup.name) {
                 cgroup.remove()?;
@@ -195,7 +196,7 @@ impl Jails {
         }
     }
 
-    /// While something is started that closing must find.
+    /// Keeps [`Jails::close`] waiting while the caller starts a process that it would have to kill.
     pub(crate) fn hold_open(&self) -> Result<RwLockReadGuard<'_, bool>> {
         let open = self.open.read().unwrap_or_else(PoisonError::into_inner);
         ensure!(*open, "the daemon is stopping");
@@ -237,7 +238,7 @@ impl Jails {
 pub struct Jail {
     jails: Arc<Jails>,
     id: String,
-    /// Of a container, the first of its range.
+    /// For a container, this is the first uid of its range.
     uid: u32,
     pub(crate) inmate: Inmate,
 }
@@ -255,18 +256,21 @@ impl Jail {
         &self.jails.config
     }
 
-    /// Ours alone: Firecracker sees only `root` below it.
+    /// The jail's directory, which only the daemon uses. Firecracker sees only [`Jail::root`]
+    /// inside it.
     pub fn dir(&self) -> PathBuf {
         self.jails.directory(self.inmate).join(&self.id)
     }
 
-    /// Firecracker's root. It owns this directory, so we follow no link in it.
+    /// Firecracker's chroot. Firecracker can write this directory, so the daemon follows no symlink
+    /// in it.
     pub fn root(&self) -> PathBuf {
         self.dir().join("root")
     }
 
-    /// Shows Firecracker a file under `name`, in place of any other. A hard link shares its owner,
-    /// so a shared image stays root's and is readable by all, in directories that are not.
+    /// Hard-links a file into the chroot as `name`, replacing any other. All links share one owner
+    /// and mode, so a shared image is root's and world-readable. Its private parent directories
+    /// keep others out.
     pub fn link(&self, source: &Path, name: &str) -> Result<()> {
         let target = self.root().join(name);
         remove_path(&target)?;
@@ -274,7 +278,8 @@ impl Jail {
             .with_context(|| format!("cannot link {} into jail {}", source.display(), self.id))
     }
 
-    /// Gives a file a name in [`Jail::dir`], where a checkpoint finds all that the VM depends on.
+    /// Hard-links a file into [`Jail::dir`], where a checkpoint finds everything that the VM
+    /// depends on.
     pub fn keep(&self, source: &Path, name: &str) -> Result<()> {
         let target = self.dir().join(name);
         if source != target {
@@ -286,7 +291,7 @@ impl Jail {
         Ok(())
     }
 
-    /// Both [`Jail::keep`] and [`Jail::link`].
+    /// Hard-links a file into both the jail's directory and the chroot.
     pub fn provide(&self, source: &Path, name: &str) -> Result<()> {
         self.keep(source, name).and_then(|()| self.link(source, name))
     }
@@ -331,7 +336,7 @@ impl Jail {
         self.cgroup().remove()
     }
 
-    /// Removes everything. Doing so twice is harmless.
+    /// Kills the guest and removes all of its resources. Calling it twice is harmless.
     pub fn remove(&self) -> Result<()> {
         self.stop()?;
         if fs::read_link(self.lease()).is_ok_and(|holder| holder == self.dir()) {

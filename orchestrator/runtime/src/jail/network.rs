@@ -1,5 +1,6 @@
-//! The network namespace at the far end of a guest's link. It has no uplink: every address is its own, and whatever the guest sends
-//! ends in one of three sockets, which the proxy reads. So without a proxy, nothing leaves.
+//! The network namespace at the host's end of a guest's link. It has no uplink. Every address
+//! counts as local in it, and whatever the guest sends arrives at one of three sockets, which the
+//! egress proxy reads. Without a proxy, nothing leaves.
 
 use std::fs::{self, File};
 use std::net::{Ipv4Addr, SocketAddr};
@@ -15,15 +16,17 @@ use socket2::{Domain, Protocol, SockFilter, Socket, Type};
 use super::{TAP_NAME, sys};
 use crate::netlink::{self, Netlink};
 
-/// The same in every namespace, because a snapshot remembers it.
+/// The MAC address is the same in every namespace, because a snapshot has it in its ARP cache.
 const TAP_ADDRESS: [u8; 6] = [0x06, 0, 0xc6, 0x12, 0, 1];
-/// The places in the map of sockets: two protocol numbers, and one for TCP to a bare address.
+/// The keys of the BPF socket map: the protocol numbers of TCP and UDP, and one for TCP to an
+/// address that no DNS lookup gave.
 const TO_ADDRESS: u32 = 0;
 const TCP: u32 = 6;
 const UDP: u32 = 17;
 
 pub struct Network {
-    /// It has no name and no mount: it ends with the last descriptor, socket and process in it.
+    /// The namespace is anonymous, so it disappears with the last descriptor, socket and process in
+    /// it.
     pub(crate) namespace: File,
     listener: Socket,
     datagrams: Socket,
@@ -64,7 +67,8 @@ impl Network {
     fn create(make_link: impl AsyncFnOnce(&mut Netlink) -> Result<()> + Send) -> Result<Self> {
         on_own_thread(move || {
             unshare(CloneFlags::CLONE_NEWNET)?;
-            // These are this namespace's own. A host may have no IPv6 to turn off.
+            // These settings affect only the new namespace. The first is missing on a host without
+            // IPv6.
             let _ = fs::write("/proc/sys/net/ipv6/conf/default/disable_ipv6", "1");
             fs::write("/proc/sys/net/ipv4/icmp_echo_ignore_all", "1")?;
             netlink::configure(async |netlink| {
@@ -80,7 +84,8 @@ impl Network {
         })
     }
 
-    /// The sockets of an earlier daemon have ended with it.
+    /// Opens new sockets in an existing namespace, since those of the earlier daemon closed with
+    /// it.
     pub(crate) fn adopt(namespace: File) -> Result<Self> {
         on_own_thread(move || {
             setns(&namespace, CloneFlags::CLONE_NEWNET)?;
@@ -88,7 +93,8 @@ impl Network {
         })
     }
 
-    /// The guest's connections, its datagrams, and the first packet of each connection that it tries.
+    /// The TCP listener, the UDP socket, and a raw socket that sees the SYN of each connection
+    /// attempt.
     pub fn sockets(&self) -> [BorrowedFd<'_>; 3] {
         [&self.listener, &self.datagrams, &self.syns].map(AsFd::as_fd)
     }
@@ -108,7 +114,8 @@ impl Network {
         Ok(())
     }
 
-    /// Without this, the kernel itself refuses a connection that follows no lookup.
+    /// Sets whether TCP to an address that no DNS lookup gave reaches the proxy. If not, the kernel
+    /// refuses it.
     pub fn accept_bare_addresses(&self, accepts: bool) -> Result<()> {
         Ok(sys::set_socket(&self.sockets, TO_ADDRESS, accepts.then(|| self.listener.as_fd()))?)
     }
@@ -151,8 +158,8 @@ const ONLY_SYNS: [SockFilter; 6] = [
     SockFilter::new(0x06, 0, 0, 0),    // else drop it
 ];
 
-/// eBPF that gives every port of every address to one socket of the map. The other way to do that,
-/// a redirect in nftables, needs modules and connection tracking in each namespace.
+/// An eBPF program that steers every port of every address to a socket in the map. A redirect in
+/// nftables could do the same, but needs modules and connection tracking in each namespace.
 fn steering_program(sockets: &OwnedFd) -> [u64; 23] {
     let op = |code: u8, target: u8, source: u8, offset: i16, value: i32| {
         u64::from(code)
@@ -189,7 +196,7 @@ fn steering_program(sockets: &OwnedFd) -> [u64; 23] {
     ]
 }
 
-/// Namespaces belong to threads, so one that ends here does the moving.
+/// Runs `work` on a new thread, so that it can switch namespaces without affecting any other.
 pub fn on_own_thread<T: Send>(work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
     std::thread::scope(|scope| {
         let thread = std::thread::Builder::new().spawn_scoped(scope, work)?;

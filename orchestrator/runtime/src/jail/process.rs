@@ -15,10 +15,11 @@ use crate::{confine, pager};
 
 #[derive(Default)]
 pub struct Process {
-    /// `None` if it had ended before we looked for it.
+    /// `None` if Firecracker had already exited when the VM was adopted.
     pidfd: Option<OwnedFd>,
     console: Option<Console>,
-    /// The page server, if the VM has one; `Some(None)` if that had ended before we looked for it.
+    /// The pidfd of the page server, if the VM has one. It is `Some(None)` if the server had
+    /// already exited when the VM was adopted.
     pager: Option<Option<OwnedFd>>,
     pub network: Option<Arc<Network>>,
 }
@@ -45,7 +46,8 @@ impl Process {
             .arg("--chroot-base-dir")
             .arg(&jail.jails.base)
             .args(["--", "--api-sock", API_SOCKET, "--level", "Error"]);
-        // Huge pages speed up a boot. A clone's memory gets none, and each of its stacks a whole one.
+        // Transparent huge pages speed up a boot. A restored VM's memory cannot use them, and each
+        // of its thread stacks would waste a whole one.
         let huge_pages = jail.root().join(KERNEL_FILE).exists();
         let status =
             sys::run_in_cgroup(&jailer, &jail.cgroup().entrances()?, &console.0, huge_pages)
@@ -64,8 +66,8 @@ impl Process {
         })
     }
 
-    /// The process that an earlier daemon started. The cgroup names it, and not the jail's pid
-    /// file, which Firecracker could have changed.
+    /// Finds the Firecracker that an earlier daemon started. It looks in the cgroup, because
+    /// Firecracker could have changed the pid file.
     pub(crate) fn find(jail: &Jail) -> Self {
         // Only Firecracker has a PID namespace of its own.
         let namespace = |pid: &str| fs::read_link(format!("/proc/{pid}/ns/pid")).ok();
@@ -75,7 +77,8 @@ impl Process {
             let pidfd = pidfd_open(Pid::from_raw(pid)?, PidfdFlags::empty()).ok()?;
             let console = Console::of(pid, jail.config().console_size.0);
             let namespace = File::open(format!("/proc/{pid}/ns/net")).ok().filter(|_| wanted);
-            // Still there, so the pid has not passed to another process meanwhile.
+            // If the pid is still in our cgroup, what was just opened cannot belong to a process
+            // that reused it.
             jail.cgroup().processes().contains(&pid).then(|| {
                 let network = namespace.map(Network::adopt).transpose();
                 let failed = |error: &anyhow::Error| {
@@ -101,7 +104,8 @@ impl Process {
         self.pager.as_ref().is_some_and(|pidfd| has_ended(pidfd.as_ref()))
     }
 
-    /// Without its page server, a VM would hang at its next fault. It never returns for one that has none.
+    /// Returns when the page server dies, after which the VM would hang at its next page fault. It
+    /// never returns for a VM without one.
     pub async fn pager_lost(&self) {
         let Some(pager) = &self.pager else { return std::future::pending().await };
         if let Some(Ok(pidfd)) = pager.as_ref().map(|pidfd| pidfd.try_clone().and_then(sys::watch))
@@ -126,8 +130,8 @@ fn has_ended(pidfd: Option<&OwnedFd>) -> bool {
     })
 }
 
-/// It shares the VM's cgroup, and so its limits and its end. Its stdin is the socket that
-/// Firecracker will connect to.
+/// Starts the page server in the VM's cgroup, so that it shares the VM's limits and is killed with
+/// it. Its stdin is the listening socket that Firecracker will connect to.
 fn start_pager(jail: &Jail, console: &Console) -> Result<OwnedFd> {
     let root = File::open(jail.root())?;
     let listener =

@@ -45,8 +45,8 @@ pub fn create_tap(name: &str, owner: u32) -> io::Result<()> {
     Ok(())
 }
 
-/// Makes the child join a cgroup before it execs. Until then it shares the lock on the home, so no
-/// later daemon can sweep while a process of ours is outside every cgroup.
+/// Makes the child join a cgroup before it execs. Until then it shares the daemon's lock on the
+/// home, so a new daemon cannot start its cleanup and miss the child.
 pub fn start_in_cgroup(command: &mut Command, entrances: Vec<File>) {
     let enter = move || Ok(enter_cgroup(&entrances)?);
     // SAFETY: between fork and exec the closure makes system calls only. It allocates nothing and
@@ -54,8 +54,9 @@ pub fn start_in_cgroup(command: &mut Command, entrances: Vec<File>) {
     unsafe { command.pre_exec(enter) };
 }
 
-/// The same, to its end, for a command of which only the program and the arguments count. The child
-/// borrows our memory: after a fork, each page that a task then wrote would cost a fault.
+/// Runs a command in a cgroup and waits for it. Only the program and its arguments are used. The
+/// child shares our memory until it execs, as with vfork. After a real fork, the daemon would take
+/// a page fault on each page that it next wrote.
 pub fn run_in_cgroup(
     command: &Command,
     entrances: &[File],
@@ -81,7 +82,8 @@ pub fn run_in_cgroup(
         127
     });
     let flags = CloneFlags::CLONE_VM | CloneFlags::CLONE_VFORK;
-    // A process hands this setting on with its memory, so it is ours until the child has its own.
+    // The huge page setting belongs to the address space, which the child shares until it execs. So
+    // it is changed in the daemon, under a lock, and restored afterwards.
     static SETTING: Mutex<()> = Mutex::new(());
     let (setting, was_disabled) = (SETTING.lock(), get_thp_disable()?);
     set_thp_disable(was_disabled || !huge_pages)?;
@@ -107,12 +109,13 @@ pub fn start_in_new_user_namespace(command: &mut Command) {
     unsafe { command.pre_exec(enter) };
 }
 
-/// Makes a free loop device show `image`, until nothing has that device open or mounted.
+/// Attaches `image` to a free loop device, which detaches itself once nothing has it open or
+/// mounted.
 pub fn attach_loop(image: &File) -> io::Result<(PathBuf, File)> {
     const GET_FREE: libc::Ioctl = 0x4c82;
     const CONFIGURE: libc::Ioctl = 0x4c0a;
     const AUTOCLEAR: u32 = 4;
-    // The words of `struct loop_config`. Without write access to the image, the device has none.
+    // These are the 32-bit words of `struct loop_config`. The device is read-only if `image` is.
     let mut settings = [0_u32; 76];
     (settings[0], settings[1], settings[15]) = (image.as_raw_fd().cast_unsigned(), 4096, AUTOCLEAR);
     let control = File::open("/dev/loop-control")?;
@@ -132,7 +135,7 @@ pub fn attach_loop(image: &File) -> io::Result<(PathBuf, File)> {
     }
 }
 
-/// Makes a mount that is not yet attached show its files' owners as `users` maps them.
+/// Turns a detached mount into an id-mapped one, with the mapping of the user namespace `users`.
 pub fn map_owners(mount: &OwnedFd, users: &File) -> io::Result<()> {
     let attributes = mount_attr {
         attr_set: MOUNT_ATTR_IDMAP.into(),
@@ -155,14 +158,14 @@ pub fn map_owners(mount: &OwnedFd, users: &File) -> io::Result<()> {
     Ok(())
 }
 
-/// Lets the runtime wait until a descriptor is readable.
+/// Registers a descriptor with tokio, so that a task can wait until it is readable.
 pub fn watch(descriptor: OwnedFd) -> io::Result<AsyncFd<OwnedFd>> {
     // SAFETY: the `AsyncFd` owns the descriptor, so it stays open and the same while registered.
     Ok(unsafe { AsyncFd::register_with_interest(descriptor, Interest::READABLE) }?)
 }
 
-/// Fills missing pages at `address` of the process that made `faults`, and wakes whoever waits for
-/// them. Returns how many bytes it filled, which may be fewer.
+/// Copies `source` to the missing pages at `address` in the process that made the userfaultfd, and
+/// wakes the threads that wait for them. Returns the bytes copied, which may be fewer than asked.
 pub fn fill_pages(
     faults: &OwnedFd,
     address: u64,
@@ -179,7 +182,7 @@ pub fn fill_pages(
     if request.copy > 0 { Ok(request.copy.cast_unsigned()) } else { result.and(Err(Errno::EINVAL)) }
 }
 
-/// A BPF map of this many sockets.
+/// Makes a BPF map with room for this many sockets.
 pub fn create_socket_map(places: u32) -> io::Result<OwnedFd> {
     const MAP_CREATE: u32 = 0;
     const SOCKMAP: u32 = 15;
@@ -189,7 +192,7 @@ pub fn create_socket_map(places: u32) -> io::Result<OwnedFd> {
     }
 }
 
-/// Puts a socket in a place of such a map, or empties the place.
+/// Sets or clears one entry of a socket map.
 pub fn set_socket(map: &OwnedFd, place: u32, socket: Option<BorrowedFd<'_>>) -> io::Result<()> {
     const UPDATE: u32 = 2;
     const DELETE: u32 = 3;
@@ -198,7 +201,7 @@ pub fn set_socket(map: &OwnedFd, place: u32, socket: Option<BorrowedFd<'_>>) -> 
     let attributes = [map.as_raw_fd() as u64, &raw const place as u64, value_address];
     // SAFETY: the kernel reads a key of 4 bytes and a value of 8, as the map was made, from locals.
     match unsafe { bpf(if socket.is_some() { UPDATE } else { DELETE }, &attributes) } {
-        // The place was empty already.
+        // The entry was empty already.
         Err(error)
             if socket.is_none()
                 && matches!(error.raw_os_error(), Some(libc::EINVAL | libc::ENOENT)) =>
@@ -209,7 +212,8 @@ pub fn set_socket(map: &OwnedFd, place: u32, socket: Option<BorrowedFd<'_>>) -> 
     }
 }
 
-/// Has `program` choose the socket for each packet in a namespace, while the descriptor is open.
+/// Attaches an `sk_lookup` program, which chooses the socket for each packet in a namespace. It
+/// stays attached while the returned descriptor is open.
 pub fn steer_lookups(namespace: &File, program: &[u64]) -> io::Result<OwnedFd> {
     const PROG_LOAD: u32 = 5;
     const LINK_CREATE: u32 = 28;

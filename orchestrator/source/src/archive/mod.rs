@@ -1,5 +1,5 @@
-//! Reads a tar archive. Names live only in memory and contents go to a spool, so no entry can
-//! steer a write.
+//! Reads a tar archive as a tree. Names stay in memory and contents go to one temporary file, so no
+//! entry can choose where anything is written.
 
 mod stream;
 
@@ -66,7 +66,7 @@ struct Unpacker<'a> {
     objects: Objects,
     spool: SpoolWriter,
     buffer: Vec<u8>,
-    /// Entries that later ones replace count too: they cost the same work.
+    /// Entries that are later replaced count against the limits too, since they cost the same work.
     budget: Budget,
     notices: Notices,
     met_git_dir: bool,
@@ -158,7 +158,7 @@ impl Unpacker<'_> {
         self.spool.finish_blob(kind, &mut self.objects)
     }
 
-    /// The directory that holds `path`, made if need be, and the budget to add to it with.
+    /// Returns the parent directory of `path`, which is made if it is missing, and the budget.
     fn open_parent(&mut self, path: &TreePath) -> Result<(&mut Listing<Item>, &mut Budget)> {
         let mut listing = &mut self.root;
         for name in path.parent_names() {

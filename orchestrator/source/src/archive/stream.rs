@@ -40,7 +40,7 @@ pub(super) fn open(path: &Path) -> Result<Box<dyn Read>> {
     Ok(if is_gzip { Box::new(Members(Some(GzDecoder::new(bytes)))) } else { Box::new(bytes) })
 }
 
-/// Gzip members one after another. Unlike `MultiGzDecoder`, it accepts the zeros that BSD tar
+/// Decodes concatenated gzip members. Unlike `MultiGzDecoder`, it accepts the zeros that BSD tar
 /// pads its output with.
 struct Members<R>(Option<GzDecoder<R>>);
 

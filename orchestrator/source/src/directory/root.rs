@@ -13,7 +13,8 @@ use rustix::io::Errno;
 use crate::error::{Error, Result, show};
 use crate::objects::hash_stream;
 
-/// What changes whenever a file is written or replaced. Times are nanoseconds since the epoch.
+/// The metadata that changes whenever a file is written or replaced. Times are nanoseconds since
+/// the epoch.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) struct Stamp {
     pub inode: u64,
@@ -56,7 +57,7 @@ impl Root {
         path.map_or_else(|| self.path.clone(), |path| self.path.join(path.as_path()))
     }
 
-    /// Fails unless the file has `stamp` both before and after.
+    /// Hashes a file, and fails unless it has `stamp` both before and after.
     pub(super) fn hash(&self, path: &TreePath, stamp: Stamp) -> Result<Digest> {
         let (file, before) = self.open_file(path)?;
         if before == stamp {
@@ -89,7 +90,8 @@ impl Root {
         if stamp.size == size && hash_stream(file, size, failed, write)? == digest {
             return Ok(());
         }
-        // A write through a memory map can leave the stamp alone, and the cache wrong for good.
+        // A write through a memory map may not change the timestamps, which would leave the cache
+        // wrong forever.
         if let Some(cache_file) = &self.cache_file {
             let _ = fs::remove_file(cache_file);
         }
@@ -100,7 +102,8 @@ impl Root {
         Error::Changed { path: show(&self.join(path)) }
     }
 
-    /// The error for a path that was listed a moment ago.
+    /// Explains a failure on a path that was listed a moment ago. If the path is gone, the input
+    /// has changed.
     pub(super) fn failure(&self, path: Option<&TreePath>, cause: impl Into<io::Error>) -> Error {
         let cause = cause.into();
         let gone_or_replaced = matches!(
@@ -131,7 +134,7 @@ impl Root {
     }
 }
 
-/// Neither follows a symlink nor waits on a FIFO that has taken the entry's place.
+/// Opens a directory entry without following a symlink, or blocking on a FIFO that has replaced it.
 pub(super) fn open_entry(at: BorrowedFd, name: &[u8], extra: OFlags) -> Result<OwnedFd, Errno> {
     let flags = OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
     rustix::fs::openat(at, name, OFlags::RDONLY | flags | extra, Mode::empty())

@@ -42,8 +42,9 @@ pub(super) fn scan(root: &Root, view: Option<GitView>, notices: &mut Notices) ->
     Ok(first)
 }
 
-/// A file that moves into a directory that is listed already would be missed. A directory also
-/// changes when ignored files come and go, so only a second listing that differs is an error.
+/// Lists the tree again if a directory changed during the scan, since a file that moved could have
+/// been missed. Ignored files change directories too, so it fails only if the second listing
+/// differs.
 fn confirm(
     root: &Root,
     view: Option<&GitView>,
@@ -156,7 +157,8 @@ impl<'a> Scanner<'a> {
         Ok(listing)
     }
 
-    /// `None` if git would not see the directory, because nothing in it belongs to the tree.
+    /// Returns `None` if git would not see the directory, because nothing in it belongs to the
+    /// tree.
     fn subdirectory(
         &mut self,
         parent: BorrowedFd,
@@ -185,7 +187,7 @@ impl<'a> Scanner<'a> {
         Ok(Some(self.contents(&dir, Some(view))?).filter(|listing| !listing.is_empty()))
     }
 
-    /// A file or symlink with its size. Anything else gets a notice.
+    /// Returns a file or symlink with its size. Any other kind of entry is left out with a notice.
     fn leaf(&mut self, parent: BorrowedFd, path: TreePath) -> Result<Option<(Leaf, u64)>> {
         let failed = |cause: Errno| self.root.failure(Some(&path), cause);
         let stat =

@@ -20,7 +20,7 @@ use super::scan::FoundFile;
 
 const MAGIC: &[u8; 8] = b"hcstat1\n";
 const SECOND: i128 = 1_000_000_000;
-/// How long a file system may go on giving out the same time, with and without fractions.
+/// How long a filesystem's timestamps may stay the same: with sub-second precision, and without.
 const FINE_TICK: i128 = SECOND / 10;
 const COARSE_TICK: i128 = 2 * SECOND + FINE_TICK;
 const FORGET_AFTER: Duration = Duration::from_secs(30 * 24 * 3600);
@@ -31,11 +31,12 @@ pub(super) struct StatCache {
     file: Option<PathBuf>,
     /// When the reading began, in nanoseconds since the epoch.
     started: i128,
-    /// In the order in which a scan meets the files, but for those that were new to the last one.
+    /// The records of the last run, mostly in scan order. Files that were new in that run come
+    /// last.
     stored: Vec<(Key, Digest)>,
-    /// The record that is likely to be asked for next.
+    /// The index in `stored` of the record that is likely to be asked for next.
     next: usize,
-    /// Made when a file is out of that order.
+    /// An index of `stored`, which is built only when a lookup is out of order.
     places: OnceCell<HashMap<Key, usize>>,
     current: Vec<(Key, Digest)>,
     grew: bool,
@@ -58,7 +59,7 @@ impl StatCache {
         Self { file, started: started.cast_signed(), stored, next, places, current, grew }
     }
 
-    /// Only what is looked up or inserted is saved again.
+    /// Looks up a file's digest. Only records that are looked up or inserted are saved again.
     pub fn get(&mut self, file: &FoundFile) -> Option<Digest> {
         let key = key(file);
         if self.stored.get(self.next).is_none_or(|record| record.0 != key) {

@@ -31,7 +31,7 @@ pub(super) struct GitView {
     rules: Rules,
     /// The directory's path in its repository, with a final slash; empty at the top.
     prefix: Vec<u8>,
-    /// No rule can bring back what lies below an ignored directory.
+    /// Whether this directory is ignored. No rule can then include anything below it again.
     ignored: bool,
 }
 
@@ -104,9 +104,9 @@ impl GitView {
 #[derive(Default)]
 struct Tracked {
     ignore_case: bool,
-    /// Searched in place, which is much quicker than to copy its paths.
+    /// The index is searched in place, which is much faster than copying its paths.
     index: Option<gix::index::File>,
-    /// The paths that such a search would not find.
+    /// Paths that a search of `index` could miss, because of letter case or a sparse index.
     entries: HashSet<Vec<u8>>,
     submodules: HashSet<Vec<u8>>,
     directories: HashSet<Vec<u8>>,
@@ -114,7 +114,7 @@ struct Tracked {
 
 impl Tracked {
     fn read(repository: &gix::Repository, top: &Path, ignore_case: bool) -> Result<Self> {
-        // Not `repository.index()`, which obeys GIT_INDEX_FILE even in a submodule.
+        // `repository.index()` is avoided, because it obeys GIT_INDEX_FILE even in a submodule.
         let (file, hash) = (repository.git_dir().join("index"), repository.object_hash());
         let index = gix::index::File::at_or_default(file, hash, false, Default::default())
             .reading(repository, "the index")?;

@@ -23,11 +23,11 @@ pub(super) struct Attributes<'a> {
     top: &'a Path,
     case: Case,
     names: MetadataCollection,
-    /// The system's and the user's, which the tree's own outrank.
+    /// The system's and the user's attribute files, which have the lowest precedence.
     global: Search,
-    /// By directory. Each is read when it is first needed.
+    /// The `.gitattributes` of each directory, read when it is first needed.
     in_tree: HashMap<Vec<u8>, Search>,
-    /// `info/attributes`, which outranks all.
+    /// `info/attributes`, which has the highest precedence.
     local: Search,
     outcome: Outcome,
 }
@@ -38,7 +38,7 @@ pub(super) struct Conversion {
     pub filter: Option<BString>,
     pub expands_ident: bool,
     pub has_encoding: bool,
-    /// Those of its converting attributes that come from outside the tree, in git's syntax.
+    /// The file's converting attributes that are set outside the tree, in git's syntax.
     pub outer: Vec<String>,
 }
 

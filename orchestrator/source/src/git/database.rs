@@ -1,4 +1,4 @@
-//! A repository's blobs, kept within reach for as long as a capture may send them.
+//! Keeps a repository open for as long as a capture may need to send its blobs.
 
 use std::sync::{Arc, Mutex, PoisonError};
 
@@ -21,7 +21,7 @@ impl Database {
         Arc::new(Self { repository: Mutex::new(repository.clone()), _temporary: temporary })
     }
 
-    /// Also tells whether the blob is a pointer of Git LFS.
+    /// Returns a blob's digest, and whether the blob is a Git LFS pointer.
     pub fn digest(&self, id: ObjectId) -> Result<(Digest, bool)> {
         self.with_blob(id, |_, bytes| Ok((Digest::of_blob(bytes), Pointer::parse(bytes).is_some())))
     }
@@ -46,7 +46,7 @@ impl Database {
         id: ObjectId,
         use_bytes: impl FnOnce(&gix::Repository, &[u8]) -> Result<T>,
     ) -> Result<T> {
-        // The repository is only read, so a panic elsewhere leaves it good.
+        // The repository is only read, so a poisoned lock is harmless.
         let repository = self.repository.lock().unwrap_or_else(PoisonError::into_inner);
         let blob = repository.find_blob(id).reading(&repository, "a file")?;
         use_bytes(&repository, &blob.data)

@@ -28,7 +28,8 @@ pub(crate) struct GitDir<'a> {
 }
 
 impl<'a> GitDir<'a> {
-    /// `HEAD` is on a branch if `revision` is a local branch, or `HEAD` while that is on one.
+    /// The copy's `HEAD` is on a branch if `revision` is a local branch, or is `HEAD` while that is
+    /// on one.
     pub fn of_revision(location: &'a Location, revision: &str) -> Result<Self> {
         if !location.subdirectory.as_os_str().is_empty() {
             let subdirectory = show(&location.subdirectory);
@@ -51,7 +52,8 @@ impl<'a> GitDir<'a> {
         Ok(Self { repository, commit: repository::resolve(repository, revision)?, branch })
     }
 
-    /// Without a `working_tree`, the guest gets the files as they are committed.
+    /// Adds the `.git` to `objects` and returns its digest. Without a `working_tree`, the guest's
+    /// files are exactly as committed.
     pub fn add_to(
         self,
         working_tree: Option<WorkingTree>,
@@ -177,10 +179,11 @@ impl<'a> GitDir<'a> {
         config
     }
 
-    /// It has no times or inodes, so git compares contents the first time it looks.
+    /// Builds the index. It has no timestamps or inodes, so git compares file contents the first
+    /// time it looks.
     fn index(&self, tree: ObjectId) -> Result<gix::index::State> {
         let repository = self.repository;
-        // The same check on every host: names that only Windows or macOS refuse are fine.
+        // Apply the same checks on every host. Names that only Windows or macOS refuse are fine.
         let checks = gix::validate::path::component::Options {
             protect_windows: false,
             protect_hfs: false,

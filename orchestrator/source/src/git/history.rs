@@ -1,8 +1,8 @@
 //! Chooses the commits and tags that `git describe`, with or without `--tags`, needs.
 //!
-//! It counts the commits that a tag does not reach. So the walk goes back by date, as git's does,
-//! until every open line of history is reached from every tag that could be the nearest. Cutting
-//! the history there changes no count.
+//! `git describe` counts the commits that a tag does not reach. So this walk goes back by date, as
+//! git's does, until every open line of history is reachable from every tag that could be the
+//! nearest. Cutting the history there changes no count.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet, BinaryHeap, HashMap};
@@ -46,7 +46,7 @@ struct Visit {
     id: ObjectId,
     parents: Vec<ObjectId>,
     reached_from: Marks,
-    /// The step of the walk that went on to its parents.
+    /// The step at which the walk queued this commit's parents.
     expanded_at: Option<usize>,
 }
 
@@ -82,7 +82,8 @@ pub(super) fn select(repository: &gix::Repository, head: ObjectId) -> Result<His
     let mut step = 0;
     while let Some((_, Reverse(position))) = best_kind.and_then(|_| walk.queue.pop()) {
         let visit = &mut walk.visits[position];
-        // A tag behind another that is as good is never the nearest.
+        // A tag is never the nearest if it is an ancestor of another whose kind is at least as
+        // good.
         if let Some(kind) = kind_at(&all_tags, visit.id)
             && visit.reached_from & (if kind == TagKind::Annotated { annotated } else { all }) == 0
             && let Some(mark) = Marks::checked_shl(1, all.count_ones())
@@ -112,7 +113,8 @@ pub(super) fn select(repository: &gix::Repository, head: ObjectId) -> Result<His
             parents.into_iter().try_for_each(|parent| walk.discover(parent, marks))?;
         }
         step += 1;
-        // Unrelated roots and misleading dates can keep a walk from settling before its end.
+        // With unrelated roots or misleading dates, the walk may reach the end of history without
+        // finding a cut.
         if walk.queue.is_empty() && candidates.len() > cut.candidates {
             cut = Cut { step, visits: walk.visits.len(), candidates: candidates.len() };
         }

@@ -22,7 +22,7 @@ const MAX_FILE_BYTES: u64 = 16 << 20;
 
 #[derive(Clone)]
 pub(crate) struct Rules {
-    /// Weakest first.
+    /// The file with the lowest precedence comes first.
     files: Vec<Rc<RuleFile>>,
     case: Case,
 }
@@ -104,8 +104,8 @@ impl Rules {
     }
 }
 
-/// Outer rules leave this machine, and a repository can name any file as its rules, a private key
-/// included.
+/// Whether a file's name suggests ignore rules. Rules from outside the tree are sent to the daemon,
+/// and a repository's configuration could name any file as its rules, even a private key.
 fn is_named_like_rules(path: &Path) -> bool {
     let real = path.canonicalize().unwrap_or_default();
     let name = real.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
@@ -117,7 +117,8 @@ pub(super) fn default_global_file(name: &str) -> Option<PathBuf> {
     Some(xdg.or_else(|| Some(env::home_dir()?.join(".config")))?.join("git").join(name))
 }
 
-/// What is absent or no regular file, such as `/dev/null`, has no rules.
+/// Reads a file of rules. One that is missing or not a regular file, such as `/dev/null`, counts as
+/// empty.
 pub(crate) fn read(path: &Path) -> Result<Vec<u8>> {
     if !path.is_file() {
         return Ok(Vec::new());

@@ -11,7 +11,8 @@ use crate::objects::{Objects, Origin};
 const MAX_POINTER_BYTES: usize = 1023;
 pub(super) const FILTER_FILE: &str = "lfs-filter";
 pub(super) const FILTER: &str = include_str!("lfs-filter.sh");
-/// An installed Git LFS sets `process`, which outranks these.
+/// The filter for a guest without Git LFS. If that is installed, its `process` setting takes
+/// precedence.
 pub(super) const CONFIG: &str = r#"[filter "lfs"]
 	clean = sh \"$(git rev-parse --git-common-dir)/lfs-filter\" clean
 	smudge = sh \"$(git rev-parse --git-common-dir)/lfs-filter\" smudge
@@ -36,12 +37,12 @@ impl Pointer {
         Some(Self { oid: is_hex.then(|| oid.into())?, size: size.parse().ok()? })
     }
 
-    /// Where its object lies in a `.git`.
+    /// The path of the pointer's object inside a `.git`.
     pub fn object_path(&self) -> String {
         format!("lfs/objects/{}/{}/{}", &self.oid[..2], &self.oid[2..4], self.oid)
     }
 
-    /// Whether the file at `path`, which is `item`, has the content that it points to.
+    /// Whether the file at `path`, which `item` describes, has the content that this pointer names.
     pub fn points_to(&self, root: &Root, path: &TreePath, item: Item) -> bool {
         let mut hasher = gix::hash::hasher(gix::hash::Kind::Sha256);
         let hash = |chunk: &[u8]| {
@@ -53,7 +54,7 @@ impl Pointer {
             && hasher.try_finalize().is_ok_and(|id| id.to_string() == self.oid)
     }
 
-    /// Its object in the user's repository, if that has been downloaded.
+    /// Adds the pointer's object from the user's repository, if it has been downloaded there.
     pub fn add_object(&self, git_dir: &Arc<Root>, objects: &mut Objects) -> Option<Item> {
         let path = TreePath::new(self.object_path()).ok()?;
         let (digest, size) = git_dir.measure(&path).ok()?;

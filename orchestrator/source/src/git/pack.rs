@@ -74,7 +74,7 @@ pub(super) fn write(
     Ok(Pack { checksum, data: spool.finish_blob(Kind::File, objects)?, index })
 }
 
-/// All of the index but its own checksum.
+/// Encodes the pack's index, without its own trailing checksum.
 fn index_of(placed: &[Placed], pack_checksum: ObjectId) -> Vec<u8> {
     let mut index = [*b"\xfftOc", VERSION.to_be_bytes()].concat();
     for first_byte in 0..=u8::MAX {

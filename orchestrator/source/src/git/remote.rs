@@ -29,7 +29,7 @@ const SETTINGS: [&str; 6] = [
     "maintenance.auto=false",
     "gc.auto=0",
 ];
-/// Set inside a git hook, these would turn git to the user's repository.
+/// Git sets these for its hooks. If we run in one, they would point git at the user's repository.
 const REPOSITORY_VARIABLES: [&str; 10] = [
     "GIT_ALTERNATE_OBJECT_DIRECTORIES",
     "GIT_COMMON_DIR",

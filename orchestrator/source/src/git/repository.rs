@@ -78,7 +78,8 @@ pub(crate) fn open_if_present(git_dir: &Path) -> Result<Option<gix::Repository>>
     permissions.config.git_binary = false;
     permissions.attributes.git_binary = false;
     permissions.env.objects = Permission::Deny;
-    // Trust guards against configured programs. None is run, so the owner does not matter.
+    // Git distrusts other users' repositories because they can configure programs to run. We run
+    // none, so the owner does not matter.
     let mut repository = gix::open::Options::default()
         .permissions(permissions)
         .with_enforced_trust(Trust::Full)
@@ -91,7 +92,7 @@ pub(crate) fn open_if_present(git_dir: &Path) -> Result<Option<gix::Repository>>
                 explain(&cause)
             ))
         })?;
-    // An object's content must be the one that its id names.
+    // Ignore `git replace`, so that an object's content is always the one that its id names.
     repository.objects.ignore_replacements = true;
     Ok(Some(repository))
 }

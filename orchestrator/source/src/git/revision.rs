@@ -114,7 +114,8 @@ struct Scope<'a> {
 }
 
 impl<'a> Scope<'a> {
-    // As for `submodule::find`: this copies the repository on the stack.
+    // This copies the repository on the stack, which must stay out of the recursive listing's
+    // frames.
     #[inline(never)]
     fn new(
         repository: &'a gix::Repository,

@@ -1,5 +1,5 @@
-//! Finds the changes that `git apply` cannot make. It compares a patch with what git's filters make
-//! of a file, and a result holds the bytes that were on disk.
+//! Finds the changes that `git apply` would reject. Git compares a patch with a file's content
+//! after its filters, but Hotcell's patches are made from the bytes on disk.
 
 use std::fs::File;
 use std::io::Read;
@@ -36,7 +36,8 @@ pub fn unpatchable(directory: &Path, changes: &[Change]) -> Result<Vec<TreePath>
             continue;
         }
         let conversion = attributes.of(subdirectory.join(path.as_path()).as_os_str().as_bytes())?;
-        // Where the base is a commit, it has the converted bytes, and those on disk are others.
+        // If the task ran on a commit, its patch is against the filtered bytes and applies. The
+        // file on disk then has another size.
         let on_disk =
             || before.and_then(|item| start_of(&directory.join(path.as_path()), item.size));
         let is_obstacle = match conversion.filter {
@@ -52,7 +53,7 @@ pub fn unpatchable(directory: &Path, changes: &[Change]) -> Result<Vec<TreePath>
     Ok(paths)
 }
 
-/// `None` unless `path` is a regular file of this size.
+/// Reads the start of a file. Returns `None` unless it is a regular file of this size.
 fn start_of(path: &Path, size: u64) -> Option<Vec<u8>> {
     path.symlink_metadata().ok().filter(|found| found.is_file() && found.len() == size)?;
     let mut bytes = Vec::new();

@@ -33,12 +33,13 @@ pub(crate) struct WorkingTree<'a> {
 #[derive(Default)]
 pub(super) struct Additions {
     pub config: String,
-    /// By their paths in the `.git`.
+    /// Extra files, by their paths inside the `.git`.
     pub files: BTreeMap<String, Item>,
 }
 
 impl WorkingTree<'_> {
-    /// Marks the entries of `index` that git is to leave alone.
+    /// Works out the extra settings and files, and marks the entries of `index` that git must leave
+    /// alone.
     pub(super) fn additions(
         &self,
         repository: &gix::Repository,
@@ -124,7 +125,8 @@ fn settings(repository: &gix::Repository) -> String {
     if lines.is_empty() { lines } else { format!("[core]\n{lines}") }
 }
 
-/// Those of a sparse checkout, and of `git update-index --skip-worktree` and `--assume-unchanged`.
+/// The flags that the user's index has for a path, from a sparse checkout or from `git update-index
+/// --skip-worktree` or `--assume-unchanged`.
 fn users_marks(index: &State, path: &BStr) -> Flags {
     let above = path.find_iter("/").map(|slash| path[..=slash].as_bstr());
     // A sparse index has one entry for a whole directory.
