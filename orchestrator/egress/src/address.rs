@@ -35,7 +35,7 @@ pub fn special_block(address: IpAddr) -> Option<(IpNet, &'static str)> {
 }
 
 /// Returns the IPv4 address inside an IPv4-mapped or NAT64 address, so that rules apply to that.
-pub fn unwrapped(address: IpAddr) -> IpAddr {
+pub fn canonical(address: IpAddr) -> IpAddr {
     match address.to_canonical() {
         IpAddr::V6(v6) if v6.segments()[..6] == [0x64, 0xff9b, 0, 0, 0, 0] => {
             Ipv4Addr::from_bits(v6.to_bits() as u32).into()
@@ -46,8 +46,8 @@ pub fn unwrapped(address: IpAddr) -> IpAddr {
 
 /// Whether an address is one of the host's own. Addresses come and go, so nothing is cached. If the
 /// interfaces cannot be listed, the safe answer is yes.
-pub fn is_of_this_host(address: IpAddr) -> bool {
-    let address = unwrapped(address);
+pub fn is_host_address(address: IpAddr) -> bool {
+    let address = canonical(address);
     let Ok(interfaces) = nix::ifaddrs::getifaddrs() else { return true };
     let mut assigned = interfaces.filter_map(|interface| {
         let found = interface.address?;

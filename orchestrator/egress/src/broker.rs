@@ -48,7 +48,11 @@ impl Broker {
             ))
         } else if !self.methods.iter().all(is_method) {
             Err("write a broker's methods in capitals, such as GET".into())
-        } else if !self.paths.iter().all(|path| is_plain(path) && !path.contains(['*', '?'])) {
+        } else if !self
+            .paths
+            .iter()
+            .all(|path| has_no_traversal(path) && !path.contains(['*', '?']))
+        {
             Err("a broker's path starts with /, has no .., * or ?, and stands for all that is below it".into())
         } else if !self
             .headers
@@ -82,7 +86,8 @@ impl Broker {
                 .is_some_and(|rest| rest.is_empty() || rest.starts_with('/'))
         };
         (self.methods.is_empty() || self.methods.iter().any(|allowed| allowed == method.as_str()))
-            && (self.paths.is_empty() || (is_plain(path) && self.paths.iter().any(is_below)))
+            && (self.paths.is_empty()
+                || (has_no_traversal(path) && self.paths.iter().any(is_below)))
     }
 
     pub(crate) fn fills(&self, header: &HeaderName) -> bool {
@@ -94,7 +99,7 @@ impl Broker {
 }
 
 /// Whether a path is free of `..`, however a server may decode it.
-fn is_plain(path: &str) -> bool {
+fn has_no_traversal(path: &str) -> bool {
     let decoded = percent_decode_str(path).decode_utf8_lossy();
     let leads_up = |name: &str| {
         name.split([';', '\0', '?', '#']).next().is_some_and(|name| name.trim() == "..")

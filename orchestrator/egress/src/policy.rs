@@ -5,7 +5,7 @@ use std::net::{IpAddr, SocketAddr};
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
-use crate::address::{RESERVED, special_block, unwrapped};
+use crate::address::{RESERVED, canonical, special_block};
 use crate::rule::is_host_name;
 use crate::{HeaderRules, Rule};
 
@@ -32,7 +32,7 @@ pub struct Refusal {
 
 impl Refusal {
     /// A refusal that no added rule could lift.
-    pub(crate) fn for_good(rule: impl Into<String>) -> Self {
+    pub(crate) fn permanent(rule: impl Into<String>) -> Self {
         Self { rule: rule.into(), allow_with: None }
     }
 }
@@ -47,7 +47,7 @@ impl Policy {
 
     pub fn lookup(&self, name: &str) -> Decision<'_> {
         if !is_host_name(name) {
-            return Err(Refusal::for_good("it is no host name"));
+            return Err(Refusal::permanent("it is no host name"));
         }
         self.decide(|rule| rule.has_name(name), name, None)
     }
@@ -60,32 +60,32 @@ impl Policy {
         )
     }
 
-    pub fn address(&self, target: SocketAddr, is_of_host: bool) -> Decision<'_> {
-        let (address, port) = (unwrapped(target.ip()), target.port());
-        let kind = kind_of(address, is_of_host);
+    pub fn address(&self, target: SocketAddr, is_host: bool) -> Decision<'_> {
+        let (address, port) = (canonical(target.ip()), target.port());
+        let kind = kind_of(address, is_host);
         if kind == Some(RESERVED) {
-            return Err(Refusal::for_good(format!("{address} is a reserved address")));
-        } else if is_of_host && self.api_port.is_some_and(|api| api == port || api == 0) {
-            return Err(Refusal::for_good("no guest may reach Hotcell's API"));
+            return Err(Refusal::permanent(format!("{address} is a reserved address")));
+        } else if is_host && self.api_port.is_some_and(|api| api == port || api == 0) {
+            return Err(Refusal::permanent("no guest may reach Hotcell's API"));
         }
         self.require_not_denied(address)?;
         let reason =
             kind.map(|kind| format!("{address} is a {kind} address, and no rule names it"));
-        let fits = |rule: &Rule| rule.has_address(address, is_of_host) && rule.has_port(port);
+        let fits = |rule: &Rule| rule.has_address(address, is_host) && rule.has_port(port);
         self.decide(fits, &Rule::text_for(&address.to_string(), port), reason)
     }
 
     /// Checks the address that an allowed name resolved to. A private or special one needs its own
     /// rule.
-    pub fn resolved(&self, target: SocketAddr, is_of_host: bool) -> Result<(), Refusal> {
-        let address = unwrapped(target.ip());
+    pub fn resolved(&self, target: SocketAddr, is_host: bool) -> Result<(), Refusal> {
+        let address = canonical(target.ip());
         self.require_not_denied(address)?;
-        kind_of(address, is_of_host).map_or(Ok(()), |_| self.address(target, is_of_host).map(drop))
+        kind_of(address, is_host).map_or(Ok(()), |_| self.address(target, is_host).map(drop))
     }
 
     fn require_not_denied(&self, address: IpAddr) -> Result<(), Refusal> {
         let range = self.denied.iter().find(|range| range.contains(&address));
-        range.map_or(Ok(()), |range| Err(Refusal::for_good(format!("{range} is denied"))))
+        range.map_or(Ok(()), |range| Err(Refusal::permanent(format!("{range} is denied"))))
     }
 
     fn decide(
@@ -117,10 +117,10 @@ impl Policy {
     }
 }
 
-fn kind_of(address: IpAddr, is_of_host: bool) -> Option<&'static str> {
+fn kind_of(address: IpAddr, is_host: bool) -> Option<&'static str> {
     match special_block(address).map(|(_, kind)| kind) {
         kind @ Some(RESERVED | "loopback") => kind,
-        _ if is_of_host => Some("host"),
+        _ if is_host => Some("host"),
         kind => kind,
     }
 }

@@ -9,7 +9,7 @@ use hotcell_protocol::escape_start;
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
-use crate::address::{RESERVED, special_block, unwrapped};
+use crate::address::{RESERVED, canonical, special_block};
 
 pub const WEB_PORTS: [u16; 2] = [80, 443];
 
@@ -72,8 +72,8 @@ impl Rule {
     /// A wide range does not open special addresses by accident. The range must lie within the
     /// address's special block. For one of the host's own addresses, it must be exactly that
     /// address.
-    pub(crate) fn has_address(&self, address: IpAddr, is_of_host: bool) -> bool {
-        let block = if is_of_host {
+    pub(crate) fn has_address(&self, address: IpAddr, is_host: bool) -> bool {
+        let block = if is_host {
             Some(address.into())
         } else {
             special_block(address).map(|(block, _)| block)
@@ -192,7 +192,7 @@ impl FromStr for Rule {
 
 fn parse_host(text: &str) -> Result<Host, &'static str> {
     if let Ok(range) =
-        text.parse().or_else(|_| text.parse().map(|address| IpNet::from(unwrapped(address))))
+        text.parse().or_else(|_| text.parse().map(|address| IpNet::from(canonical(address))))
     {
         return match special_block(range.network()) {
             _ if range != range.trunc() => Err("the address of a range must be its first"),

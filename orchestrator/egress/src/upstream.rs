@@ -85,3 +85,25 @@ impl std::fmt::Debug for Upstream {
         write!(f, "{}:{}", self.host, self.port)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use tokio::net::TcpListener;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_server_that_speaks_first_loses_no_byte_to_the_tunnel() {
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let address = listener.local_addr().unwrap();
+        let mut stream = TcpStream::connect(address).await.unwrap();
+        let (mut proxy, _) = listener.accept().await.unwrap();
+        proxy.write_all(b"HTTP/1.1 200 OK\r\n\r\nSSH-2.0").await.unwrap();
+        proxy.shutdown().await.unwrap();
+        let upstream = Upstream::try_from(format!("http://{address}")).unwrap();
+        upstream.tunnel(&mut stream, "a.example:22").await.unwrap();
+        let mut greeting = String::new();
+        stream.read_to_string(&mut greeting).await.unwrap();
+        assert_eq!(greeting, "SSH-2.0");
+    }
+}

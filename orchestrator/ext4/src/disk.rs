@@ -119,7 +119,7 @@ impl Layout {
         target.write_all(&head.0)?;
         let blocks = (0..self.groups).map(|group| self.blocks_of(group));
         let inodes = (0..self.groups).map(|group| self.inodes_of(group));
-        blocks.chain(inodes).try_for_each(|share| target.write_all(&share.bitmap()))
+        blocks.chain(inodes).try_for_each(|usage| target.write_all(&usage.bitmap()))
     }
 
     fn superblock(&self, uuid: [u8; 16], time: Duration) -> Record {
@@ -169,24 +169,27 @@ impl Layout {
         self.first_data_block() + self.data_blocks
     }
 
-    fn blocks_of(&self, group: u64) -> Share {
+    fn blocks_of(&self, group: u64) -> GroupUsage {
         let within = |total: u64| total.saturating_sub(group * GROUP_SIZE).min(GROUP_SIZE);
-        Share { used: within(self.used_blocks()), existing: within(self.total_blocks()) }
+        GroupUsage { used: within(self.used_blocks()), existing: within(self.total_blocks()) }
     }
 
-    fn inodes_of(&self, group: u64) -> Share {
+    fn inodes_of(&self, group: u64) -> GroupUsage {
         let existing = self.inodes_per_group;
-        Share { used: self.used_inodes.saturating_sub(group * existing).min(existing), existing }
+        GroupUsage {
+            used: self.used_inodes.saturating_sub(group * existing).min(existing),
+            existing,
+        }
     }
 }
 
 /// How many blocks or inodes a group has, and how many at its start are in use.
-struct Share {
+struct GroupUsage {
     used: u64,
     existing: u64,
 }
 
-impl Share {
+impl GroupUsage {
     /// ext4 requires the bits past the group's end to be set too.
     fn bitmap(&self) -> Vec<u8> {
         let mut bitmap = vec![0xff; BLOCK_BYTES as usize];

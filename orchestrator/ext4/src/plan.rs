@@ -15,12 +15,12 @@ use crate::invalid;
 /// An image whose size is known, and which is yet to be written.
 pub struct Plan<'a, C> {
     inodes: &'a [Inode<C>],
-    places: Vec<Place>,
+    allocations: Vec<Allocation>,
     layout: Layout,
 }
 
 #[derive(Clone, Copy, Default)]
-struct Place {
+struct Allocation {
     /// Zero for an inode that no name leads to.
     links: u64,
     parent: usize,
@@ -34,18 +34,20 @@ struct Place {
 impl<'a, C> Plan<'a, C> {
     /// Inodes that no name leads to are left out. The others keep their order.
     pub fn new(inodes: &'a [Inode<C>]) -> io::Result<Self> {
-        let mut places = count_links(inodes)?;
+        let mut allocations = count_links(inodes)?;
         let numbers = [ROOT_INODE].into_iter().chain(FIRST_FREE_INODE..);
         let (mut last_number, mut blocks) = (ROOT_INODE, 0);
-        for (place, number) in places.iter_mut().filter(|place| place.links > 0).zip(numbers) {
-            (place.number, last_number) = (number, number);
+        for (allocation, number) in
+            allocations.iter_mut().filter(|allocation| allocation.links > 0).zip(numbers)
+        {
+            (allocation.number, last_number) = (number, number);
         }
         for (index, inode) in inodes.iter().enumerate() {
-            if places[index].links == 0 {
+            if allocations[index].links == 0 {
                 continue;
             }
             let size = match inode.kind {
-                Kind::Directory(_) => listing(inodes, &places, index).len() as u64,
+                Kind::Directory(_) => listing(inodes, &allocations, index).len() as u64,
                 Kind::File { size, .. } | Kind::Symlink { size, .. } => size,
                 _ => 0,
             };
@@ -54,7 +56,8 @@ impl<'a, C> Plan<'a, C> {
             }
             let inline = matches!(inode.kind, Kind::Symlink { .. }) && size <= INLINE_TARGET_BYTES;
             let data_blocks = if inline { 0 } else { size.div_ceil(BLOCK_BYTES) };
-            places[index] = Place { size, start: blocks, data_blocks, ..places[index] };
+            allocations[index] =
+                Allocation { size, start: blocks, data_blocks, ..allocations[index] };
             blocks += Run { start: blocks, data_blocks }.blocks();
             blocks += u64::from(inode.attributes.xattrs.block().is_some());
         }
@@ -62,7 +65,7 @@ impl<'a, C> Plan<'a, C> {
         if layout.total_blocks() > u32::MAX.into() {
             return Err(invalid("the files are too large for a drive"));
         }
-        Ok(Self { inodes, places, layout })
+        Ok(Self { inodes, allocations, layout })
     }
 
     /// The size of the image.
@@ -84,18 +87,18 @@ impl<'a, C> Plan<'a, C> {
         time: Duration,
         mut fetch: impl FnMut(&C, &mut dyn Write) -> Result<(), E>,
     ) -> Result<(), E> {
-        let target = &mut Counted { target, bytes: 0 };
+        let target = &mut CountingWriter { target, bytes: 0 };
         let directories = self.used().filter(|(_, inode, ..)| inode.children().is_some());
         self.layout.write_head(
             target,
-            directories.map(|(.., place, _)| place.number),
+            directories.map(|(.., allocation, _)| allocation.number),
             uuid,
             time,
         )?;
 
         let time = Time { seconds: time.as_secs() as i64, nanos: time.subsec_nanos() };
         let tables_start = target.bytes;
-        for (_, inode, place, run) in self.used() {
+        for (_, inode, allocation, run) in self.used() {
             let mut inline = Vec::new();
             let storage = match &inode.kind {
                 Kind::Symlink { content, size } if run.data_blocks == 0 => {
@@ -115,16 +118,16 @@ impl<'a, C> Plan<'a, C> {
                 file_type: inode.file_type(),
                 attributes: &inode.attributes,
                 time: inode.attributes.time.unwrap_or(time),
-                size: place.size,
-                links: place.links,
+                size: allocation.size,
+                links: allocation.links,
                 storage,
                 xattr_block: inode.attributes.xattrs.block().map(|_| run.start + run.blocks()),
             };
-            target.pad_to(tables_start + (place.number - 1) * INODE_BYTES)?;
+            target.pad_to(tables_start + (allocation.number - 1) * INODE_BYTES)?;
             target.write_all(&record.encode())?;
         }
 
-        for (index, inode, place, run) in self.used() {
+        for (index, inode, allocation, run) in self.used() {
             if run.data_blocks > 0 {
                 target.pad_to(run.start * BLOCK_BYTES)?;
                 target.write_all(&run.extent_block().unwrap_or_default())?;
@@ -133,9 +136,9 @@ impl<'a, C> Plan<'a, C> {
                     Kind::File { content, .. } | Kind::Symlink { content, .. } => {
                         fetch(content, target)?;
                     }
-                    _ => target.write_all(&listing(self.inodes, &self.places, index))?,
+                    _ => target.write_all(&listing(self.inodes, &self.allocations, index))?,
                 }
-                if target.bytes - start != place.size {
+                if target.bytes - start != allocation.size {
                     return Err(invalid("a file has another size than its entry").into());
                 }
             }
@@ -147,60 +150,63 @@ impl<'a, C> Plan<'a, C> {
         Ok(())
     }
 
-    fn used(&self) -> impl Iterator<Item = (usize, &Inode<C>, &Place, Run)> {
+    fn used(&self) -> impl Iterator<Item = (usize, &Inode<C>, &Allocation, Run)> {
         let first = self.layout.first_data_block();
-        let used = self.places.iter().enumerate().filter(|(_, place)| place.links > 0);
-        used.map(move |(index, place)| {
-            let run = Run { start: first + place.start, data_blocks: place.data_blocks };
-            (index, &self.inodes[index], place, run)
+        let used =
+            self.allocations.iter().enumerate().filter(|(_, allocation)| allocation.links > 0);
+        used.map(move |(index, allocation)| {
+            let run = Run { start: first + allocation.start, data_blocks: allocation.data_blocks };
+            (index, &self.inodes[index], allocation, run)
         })
     }
 }
 
-fn count_links<C>(inodes: &[Inode<C>]) -> io::Result<Vec<Place>> {
+fn count_links<C>(inodes: &[Inode<C>]) -> io::Result<Vec<Allocation>> {
     let root = inodes.get(ROOT).and_then(Inode::children);
     let mut pending = vec![(ROOT, root.ok_or_else(|| invalid("the root is no directory"))?)];
-    let mut places = vec![Place::default(); inodes.len()];
-    places[ROOT].links = 2;
+    let mut allocations = vec![Allocation::default(); inodes.len()];
+    allocations[ROOT].links = 2;
     while let Some((parent, children)) = pending.pop() {
         for &child in children.values() {
-            places[child].links += 1;
+            allocations[child].links += 1;
             if let Some(children) = inodes[child].children() {
-                if places[child].links > 1 {
+                if allocations[child].links > 1 {
                     return Err(invalid("a directory has two names"));
                 }
                 // A directory's `.` links to itself, and its `..` to its parent.
-                places[child].links += 1;
-                places[parent].links += 1;
-                places[child].parent = parent;
+                allocations[child].links += 1;
+                allocations[parent].links += 1;
+                allocations[child].parent = parent;
                 pending.push((child, children));
-            } else if places[child].links > MAX_LINKS {
+            } else if allocations[child].links > MAX_LINKS {
                 return Err(invalid("a file passes the limit of 65000 hard links"));
             }
         }
     }
-    Ok(places)
+    Ok(allocations)
 }
 
-fn listing<C>(inodes: &[Inode<C>], places: &[Place], index: usize) -> Vec<u8> {
-    let own = [(b".".as_slice(), index), (b"..", places[index].parent)];
+fn listing<C>(inodes: &[Inode<C>], allocations: &[Allocation], index: usize) -> Vec<u8> {
+    let own = [(b".".as_slice(), index), (b"..", allocations[index].parent)];
     let children = inodes[index].children().into_iter().flatten();
     let entries = own.into_iter().chain(children.map(|(name, &child)| (name.as_slice(), child)));
-    disk::directory(entries.map(|(name, at)| (name, places[at].number, inodes[at].file_type())))
+    disk::directory(
+        entries.map(|(name, at)| (name, allocations[at].number, inodes[at].file_type())),
+    )
 }
 
-pub(crate) struct Counted<W> {
+pub(crate) struct CountingWriter<W> {
     pub target: W,
     pub bytes: u64,
 }
 
-impl<W: Write> Counted<W> {
+impl<W: Write> CountingWriter<W> {
     pub fn pad_to(&mut self, offset: u64) -> io::Result<()> {
         io::copy(&mut io::repeat(0).take(offset - self.bytes), self).map(drop)
     }
 }
 
-impl<W: Write> Write for Counted<W> {
+impl<W: Write> Write for CountingWriter<W> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         let written = self.target.write(bytes)?;
         self.bytes += written as u64;

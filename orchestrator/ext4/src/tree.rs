@@ -16,7 +16,7 @@ use crate::disk::{
 };
 use crate::inode::{Attributes, Device, Time};
 use crate::invalid;
-use crate::plan::Counted;
+use crate::plan::CountingWriter;
 
 const BUFFER_BYTES: usize = 1 << 20;
 
@@ -146,7 +146,7 @@ impl<'a, C, S: Source<C>> TreePlan<'a, C, S> {
         let bytes = file.seek(SeekFrom::Start(self.layout.first_data_block() * BLOCK_BYTES))?;
         let mut writer = Writer {
             file,
-            data: Counted { target: BufWriter::with_capacity(BUFFER_BYTES, file), bytes },
+            data: CountingWriter { target: BufWriter::with_capacity(BUFFER_BYTES, file), bytes },
             tables: self.layout.first_table_block() * BLOCK_BYTES,
             time,
             directories: Vec::new(),
@@ -198,7 +198,7 @@ fn walk<C, S: Source<C>>(
 /// Appends to the data, and puts each inode in its place in the tables.
 struct Writer<'a> {
     file: &'a File,
-    data: Counted<BufWriter<&'a File>>,
+    data: CountingWriter<BufWriter<&'a File>>,
     /// The offset of the first inode.
     tables: u64,
     time: u64,

@@ -6,7 +6,7 @@ use std::str::FromStr;
 use ring::digest::{Context, SHA256, SHA512};
 use serde::{Deserialize, Serialize};
 
-use crate::{FetchError, shown};
+use crate::{FetchError, escaped};
 
 /// `sha256:` or `sha512:` and lower-case hex, so it is safe in a path, a URL and a message.
 #[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -31,7 +31,7 @@ impl FromStr for Digest {
         let is_hex = |hex: &str| hex.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'));
         match text.split_once(':').map(|(algorithm, hex)| (algorithm, hex.len(), is_hex(hex))) {
             Some(("sha256", 64, true) | ("sha512", 128, true)) => Ok(Self(text.to_owned())),
-            _ => Err(FetchError::BadDigest(shown(text))),
+            _ => Err(FetchError::BadDigest(escaped(text))),
         }
     }
 }

@@ -6,8 +6,8 @@
 mod compression;
 mod digest;
 mod fetch;
+mod file_range;
 mod unpack;
-mod window;
 
 pub use self::compression::Compression;
 pub use self::digest::{Digest, Hasher};
@@ -18,7 +18,7 @@ pub use self::unpack::{LayerError, Limits, Summary, UnpackError, unpack, unpack_
 const MAX_TAR_HEADER_BYTES: u64 = 1 << 20;
 
 /// Text from an image or a registry, made fit for a message.
-fn shown(text: impl AsRef<[u8]>) -> String {
+fn escaped(text: impl AsRef<[u8]>) -> String {
     const LIMIT: usize = 300;
     let text = text.as_ref();
     hotcell_protocol::escape(&text[..text.len().min(LIMIT)])

@@ -92,7 +92,7 @@ pub fn template(name: &str) -> String {
 
 /// Checks whether this Firecracker may run on this host or, with `in_emulator`, in the emulated
 /// one.
-pub fn judge_firecracker(stamp: &Stamp, in_emulator: bool) -> Finding {
+pub fn check_firecracker(stamp: &Stamp, in_emulator: bool) -> Finding {
     let (check, version) = ("firecracker", &stamp.version);
     let fix = "run `hotcell setup --firecracker official`, or name the directory of a newer one";
     let numbers = version_numbers(version);
@@ -160,7 +160,7 @@ mod tests {
                 version,
                 emulated_only: false,
             };
-            assert_eq!(judge_firecracker(&stamp, false).severity, expected, "{}", stamp.version);
+            assert_eq!(check_firecracker(&stamp, false).severity, expected, "{}", stamp.version);
         }
     }
 }

@@ -11,7 +11,7 @@ use tokio::time::timeout;
 
 use crate::drive::{Drive, copy_sparse};
 use crate::firecracker::types::PartialDrive;
-use crate::vm::{START_PATIENCE, drive_file, renewal};
+use crate::vm::{START_TIMEOUT, drive_file, renewal};
 use crate::{Checkpoint, Vm, blocking, expect_done};
 
 /// The read-only drives of a claim, and what the guest may do with the workspace.
@@ -33,7 +33,7 @@ impl Attachment {
 
 /// The drives that have been prepared for a VM's next claim.
 #[derive(Default)]
-pub(crate) struct Readied {
+pub(crate) struct PreparedDrives {
     /// The workspace drive, once its file is in the jail's directory.
     workspace: Option<DriveIdentity>,
     /// Whether the guest has already mounted `workspace`, and `expected` if there is one.
@@ -65,8 +65,8 @@ impl Vm {
             from.stop()?;
             let name = drive_file(Slot::Workspace);
             // The old jail keeps its link too, so a new daemon can start over if this one dies now.
-            to.keep(&from.dir().join(&name), &name)?;
-            to.give(&File::open(to.dir().join(&name))?)
+            to.link_into_dir(&from.dir().join(&name), &name)?;
+            to.chown_to_guest(&File::open(to.dir().join(&name))?)
         })
         .await
         .context("cannot move the workspace drive")?;
@@ -95,7 +95,7 @@ impl Vm {
     pub async fn expect(&mut self, repository: Drive) -> Result<()> {
         let repository = self.drives.expected.insert(repository).clone();
         self.attach(Slot::Repository, &repository.path).await?;
-        self.have_done(Request::Expect(repository.identity)).await
+        self.request_done(Request::Expect(repository.identity)).await
     }
 
     pub fn expected(&self) -> Option<&Drive> {
@@ -104,7 +104,7 @@ impl Vm {
 
     /// Hot-attaches the drives and sends the claim. Requests may follow before its reply.
     pub async fn claim(&mut self, attachment: &Attachment) -> Result<Call> {
-        let Readied { workspace, is_mounted, expected } = std::mem::take(&mut self.drives);
+        let PreparedDrives { workspace, is_mounted, expected } = std::mem::take(&mut self.drives);
         let workspace = workspace.context("the VM has no workspace drive")?;
         let Attachment { repository, delta, .. } = attachment;
         ensure!(
@@ -136,7 +136,8 @@ impl Vm {
     /// Ends the rehearsal's claim. The guest empties the `workspace` drive, and keeps it mounted
     /// for the real claim.
     pub(crate) async fn stand_by(&mut self, workspace: DriveIdentity) -> Result<()> {
-        self.drives = Readied { workspace: Some(workspace), is_mounted: true, expected: None };
+        self.drives =
+            PreparedDrives { workspace: Some(workspace), is_mounted: true, expected: None };
         expect_done(&self.link.call(Request::StandBy)).await
     }
 
@@ -144,22 +145,22 @@ impl Vm {
     /// mounted.
     pub(crate) async fn unmount(&mut self) -> Result<()> {
         if self.drives.is_mounted {
-            self.have_done(Request::Unmount).await?;
+            self.request_done(Request::Unmount).await?;
             (self.drives.workspace, self.drives.is_mounted) = (None, false);
         }
         Ok(())
     }
 
     /// Sends a request to the agent, and waits until it is done.
-    pub(crate) async fn have_done(&self, request: Request) -> Result<()> {
+    pub(crate) async fn request_done(&self, request: Request) -> Result<()> {
         let call = self.link.call(request);
-        timeout(START_PATIENCE, expect_done(&call)).await.context("the guest does not answer")?
+        timeout(START_TIMEOUT, expect_done(&call)).await.context("the guest does not answer")?
     }
 
     /// Swaps the file behind a slot. Each slot has a fixed file name, so a snapshot records the
     /// same path whatever was attached.
     async fn attach(&self, slot: Slot, path: &Path) -> Result<()> {
-        self.jail.provide(path, &drive_file(slot))?;
+        self.jail.link_into_both(path, &drive_file(slot))?;
         let drive = PartialDrive { drive_id: slot.name(), path_on_host: drive_file(slot) };
         self.api.lock().await.send(drive).await
     }

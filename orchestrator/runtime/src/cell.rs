@@ -7,7 +7,7 @@ use hotcell_protocol::host::{Call, Link};
 use hotcell_protocol::{DriveIdentity, Request};
 
 use crate::drive::Drive;
-use crate::jail::{Inmate, Jail};
+use crate::jail::{GuestKind, Jail};
 use crate::{Attachment, Container, Network, OwnDrives, Priority, Runtime, Vm};
 
 const NEEDS_A_VM: &str = "only a microVM can do this";
@@ -24,9 +24,9 @@ impl Cell {
     /// if its jail is gone.
     pub fn adopt(runtime: &Arc<Runtime>, id: &str) -> Option<Self> {
         let jail = runtime.jails.find(id)?;
-        match jail.inmate {
-            Inmate::Firecracker => Some(Self::Vm(Vm::adopt(runtime, jail).into())),
-            Inmate::Container => {
+        match jail.kind {
+            GuestKind::Firecracker => Some(Self::Vm(Vm::adopt(runtime, jail).into())),
+            GuestKind::Container => {
                 Container::adopt(runtime, jail).map(|it| Self::Container(it.into()))
             }
         }
@@ -111,14 +111,14 @@ impl Cell {
     pub fn drives(&self) -> OwnDrives {
         OwnDrives {
             jail: self.jail().clone(),
-            workbench: self.container().map(Container::workbench),
+            container: self.container().map(Container::workbench),
         }
     }
 
     /// From now on, what the guest syncs reaches the host's disk.
     pub async fn make_durable(&self) -> Result<()> {
         match self {
-            Self::Vm(vm) => vm.have_done(Request::MakeDurable).await,
+            Self::Vm(vm) => vm.request_done(Request::MakeDurable).await,
             Self::Container(container) => container.make_durable().await,
         }
     }

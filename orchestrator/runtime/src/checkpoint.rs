@@ -16,7 +16,7 @@ use crate::drive::copy_sparse;
 use crate::firecracker::types::{MemoryBackend, SnapshotType};
 use crate::host::version_numbers;
 use crate::jail::{Binaries, Jail};
-use crate::memory::{LINEAGE_FILE, Lineage, keeps_exact_holes, new_layer_name};
+use crate::memory::{CHAIN_FILE, MemoryChain, keeps_exact_holes, new_layer_name};
 use crate::pager::{self, WORKING_SET_FILE};
 use crate::seal::make_immutable;
 use crate::snapshot::{MEMORY_FILE, STATE_FILE};
@@ -25,8 +25,8 @@ use crate::{Priority, Runtime, Vm, blocking, remove_path};
 
 const FORMAT: u32 = 1;
 /// How long a restored VM runs before its working set is saved a second time.
-const FIRST_WORK: std::time::Duration = std::time::Duration::from_secs(3);
-const ABOUT_FILE: &str = "checkpoint.json";
+const WORKING_SET_DELAY: std::time::Duration = std::time::Duration::from_secs(3);
+const METADATA_FILE: &str = "checkpoint.json";
 const BINARIES: [&str; 2] = ["firecracker", "jailer"];
 /// Before Firecracker 1.14.2, a diff snapshot of more memory is corrupt.
 const MAX_EARLY_DIFF_MIB: u32 = 3 << 10;
@@ -37,7 +37,7 @@ pub struct Checkpoint {
 }
 
 #[derive(Serialize, Deserialize)]
-struct About {
+struct Metadata {
     format: u32,
     host: String,
     vcpus: u8,
@@ -72,34 +72,34 @@ impl Vm {
     ) -> Result<u64> {
         static EXACT_HOLES: OnceLock<bool> = OnceLock::new();
         let (jail, runtime) = (self.jail.clone(), self.runtime().clone());
-        let is_sound = memory_mib <= MAX_EARLY_DIFF_MIB
+        let diff_is_reliable = memory_mib <= MAX_EARLY_DIFF_MIB
             || version_numbers(&self.version().await?) >= vec![1, 14, 2];
         let dir = jail.dir();
-        let lineage = blocking(move || {
+        let chain = blocking(move || {
             let may_diff = memory == Memory::Diff
-                && is_sound
+                && diff_is_reliable
                 && pager::is_available()
                 && *EXACT_HOLES.get_or_init(|| keeps_exact_holes(&dir));
-            let lineage = Lineage::load(&dir).ok().filter(|_| may_diff);
+            let chain = MemoryChain::load(&dir).ok().filter(|_| may_diff);
             // Taking a snapshot clears the record of dirty pages. Remove the list of layers first,
             // so that the next snapshot is a full one if this one fails.
-            remove_path(&dir.join(LINEAGE_FILE)).map(|()| lineage)
+            remove_path(&dir.join(CHAIN_FILE)).map(|()| chain)
         });
-        let (lineage, file) = (lineage.await?, new_layer_name()?);
-        self.stand_still().await?;
-        let kind = if lineage.is_some() { SnapshotType::Diff } else { SnapshotType::Full };
+        let (chain, file) = (chain.await?, new_layer_name()?);
+        self.pause().await?;
+        let kind = if chain.is_some() { SnapshotType::Diff } else { SnapshotType::Full };
         let written = self.write_snapshot(&file, kind).await;
 
-        let (target, about) = (
+        let (target, metadata) = (
             target.clone(),
-            About { format: FORMAT, host: runtime.host_fingerprint.clone(), vcpus, memory_mib },
+            Metadata { format: FORMAT, host: runtime.host_fingerprint.clone(), vcpus, memory_mib },
         );
         blocking(move || {
             remove_path(&jail.root().join(&file))?;
             written.or_else(|error| remove_path(&jail.dir().join(&file)).and(Err(error)))?;
-            let lineage = extend(&jail.dir(), lineage, file)?;
+            let chain = record_memory(&jail.dir(), chain, file)?;
             target
-                .fill(&jail, &lineage, drives, &about)
+                .fill(&jail, &chain, drives, &metadata)
                 .inspect_err(|_| _ = remove_path(&target.dir))
         })
         .await
@@ -111,14 +111,14 @@ impl Vm {
     pub async fn thaw(runtime: &Arc<Runtime>, checkpoint: &Checkpoint, link: Link) -> Result<Self> {
         let (shared, source) = (runtime.clone(), checkpoint.clone());
         let (jail, process) = blocking(move || {
-            let about = source.about(&shared)?;
+            let metadata = source.metadata(&shared)?;
             let [firecracker, jailer] = BINARIES.map(|name| source.dir.join(name));
             let weight = Priority::Serving.cpu_weight(shared.jails.config());
             shared.jails.launch(
                 &Binaries { firecracker, jailer },
-                (about.vcpus, about.memory_mib),
+                (metadata.vcpus, metadata.memory_mib),
                 weight,
-                |jail| source.furnish(jail),
+                |jail| source.populate(jail),
             )
         })
         .await?;
@@ -150,25 +150,25 @@ impl Vm {
             move || _ = fs::copy(&source, &partial).and_then(|_| fs::rename(&partial, &target));
         share();
         async move {
-            tokio::time::sleep(FIRST_WORK).await;
+            tokio::time::sleep(WORKING_SET_DELAY).await;
             share();
         }
     }
 }
 
-/// Records a new memory snapshot in a jail's directory: as a layer on `lineage`, or without one as
+/// Records a new memory snapshot in a jail's directory: as a layer on `chain`, or without one as
 /// the full image.
-fn extend(dir: &Path, lineage: Option<Lineage>, file: String) -> Result<Lineage> {
-    let lineage = match lineage {
-        Some(mut lineage) => lineage.add(dir, file).map(|()| lineage)?,
+fn record_memory(dir: &Path, chain: Option<MemoryChain>, file: String) -> Result<MemoryChain> {
+    let chain = match chain {
+        Some(mut chain) => chain.add(dir, file).map(|()| chain)?,
         None => {
             make_immutable(&dir.join(&file))?;
             fs::rename(dir.join(file), dir.join(MEMORY_FILE))?;
-            Lineage { has_own_image: true, ..Lineage::default() }
+            MemoryChain { has_own_image: true, ..MemoryChain::default() }
         }
     };
     make_immutable(&dir.join(STATE_FILE))?;
-    lineage.save(dir).map(|()| lineage)
+    chain.save(dir).map(|()| chain)
 }
 
 impl Checkpoint {
@@ -194,31 +194,37 @@ impl Checkpoint {
     }
 
     pub fn has_memory(&self) -> bool {
-        self.dir.join(ABOUT_FILE).exists()
+        self.dir.join(METADATA_FILE).exists()
     }
 
     /// Explains why the saved memory cannot be resumed on this host, or returns `None` if it can. A
     /// cold start from the drives works either way.
     pub fn unfitness(&self, runtime: &Runtime) -> Option<String> {
         match self.has_memory() {
-            true => self.about(runtime).err().map(|error| error.to_string()),
+            true => self.metadata(runtime).err().map(|error| error.to_string()),
             false => Some("only its files were kept".into()),
         }
     }
 
-    fn about(&self, runtime: &Runtime) -> Result<About> {
-        let about: About = serde_json::from_slice(&fs::read(self.dir.join(ABOUT_FILE))?)?;
-        ensure!(about.format == FORMAT, "a newer Hotcell wrote it");
-        ensure!(about.host == runtime.host_fingerprint, "the host's CPU or kernel has changed");
-        Ok(about)
+    fn metadata(&self, runtime: &Runtime) -> Result<Metadata> {
+        let metadata: Metadata = serde_json::from_slice(&fs::read(self.dir.join(METADATA_FILE))?)?;
+        ensure!(metadata.format == FORMAT, "a newer Hotcell wrote it");
+        ensure!(metadata.host == runtime.host_fingerprint, "the host's CPU or kernel has changed");
+        Ok(metadata)
     }
 
     /// Links or copies a paused VM's files into the checkpoint. Returns its size beyond the
     /// template's.
-    fn fill(&self, jail: &Jail, lineage: &Lineage, drives: Drives, about: &About) -> Result<u64> {
+    fn fill(
+        &self,
+        jail: &Jail,
+        chain: &MemoryChain,
+        drives: Drives,
+        metadata: &Metadata,
+    ) -> Result<u64> {
         fs::create_dir_all(&self.dir)?;
         let link = |name: &str| fs::hard_link(jail.dir().join(name), self.dir.join(name));
-        lineage.files().chain(BINARIES).chain([STATE_FILE, LINEAGE_FILE]).try_for_each(link)?;
+        chain.files().chain(BINARIES).chain([STATE_FILE, CHAIN_FILE]).try_for_each(link)?;
         for (slot, name) in Slot::ALL.map(|slot| (slot, drive_file(slot))) {
             match File::open(jail.dir().join(&name)) {
                 Ok(drive) if slot.is_writable() && drives == Drives::Copy => {
@@ -232,25 +238,25 @@ impl Checkpoint {
         if jail.dir().join(WORKING_SET_FILE).exists() {
             fs::copy(jail.dir().join(WORKING_SET_FILE), self.dir.join(WORKING_SET_FILE))?;
         }
-        fs::write(self.dir.join(ABOUT_FILE), serde_json::to_vec(about)?)?;
-        let own = lineage.files().skip(usize::from(!lineage.has_own_image));
+        fs::write(self.dir.join(METADATA_FILE), serde_json::to_vec(metadata)?)?;
+        let own = chain.files().skip(usize::from(!chain.has_own_image));
         let memory = own.map(|name| Ok(fs::metadata(self.dir.join(name))?.blocks() * 512));
         Ok(memory.sum::<Result<u64>>()? + self.drive_bytes())
     }
 
     /// Puts the checkpoint's files into a new jail.
-    fn furnish(&self, jail: &Jail) -> Result<()> {
-        let lineage = Lineage::load(&self.dir)?;
-        lineage
+    fn populate(&self, jail: &Jail) -> Result<()> {
+        let chain = MemoryChain::load(&self.dir)?;
+        chain
             .files()
-            .chain([LINEAGE_FILE])
-            .try_for_each(|name| jail.keep(&self.dir.join(name), name))?;
-        jail.link(&self.dir.join(STATE_FILE), STATE_FILE)?;
-        if lineage.layers.is_empty() {
-            jail.link(&self.dir.join(MEMORY_FILE), MEMORY_FILE)?;
+            .chain([CHAIN_FILE])
+            .try_for_each(|name| jail.link_into_dir(&self.dir.join(name), name))?;
+        jail.link_into_chroot(&self.dir.join(STATE_FILE), STATE_FILE)?;
+        if chain.layers.is_empty() {
+            jail.link_into_chroot(&self.dir.join(MEMORY_FILE), MEMORY_FILE)?;
         } else if !pager::is_available() {
-            lineage.flatten(&jail.dir()).context("cannot put the memory in one file")?;
-            jail.link(&jail.dir().join(MEMORY_FILE), MEMORY_FILE)?;
+            chain.flatten(&jail.dir()).context("cannot put the memory in one file")?;
+            jail.link_into_chroot(&jail.dir().join(MEMORY_FILE), MEMORY_FILE)?;
         } else {
             fs::write(
                 jail.dir().join(WORKING_SET_FILE),
@@ -263,11 +269,11 @@ impl Checkpoint {
             let source = self.dir.join(&name);
             if slot.is_writable() {
                 copy_sparse(&File::open(source)?, &jail.create_file(&name)?)?;
-                jail.link(&jail.dir().join(&name), &name)
+                jail.link_into_chroot(&jail.dir().join(&name), &name)
             } else if source.exists() {
-                jail.provide(&source, &name)
+                jail.link_into_both(&source, &name)
             } else {
-                jail.link(&jail.dir().join("empty"), &name)
+                jail.link_into_chroot(&jail.dir().join("empty"), &name)
             }
         })
     }

@@ -25,7 +25,7 @@ pub fn command(name: &str, directory: &Path) -> Command {
 
 /// Moves this process into new mount and network namespaces, whose only addresses are loopback and
 /// `addresses`. The process must have only one thread.
-pub fn leave_the_host(addresses: &[Ipv4Addr]) -> Result<()> {
+pub fn isolate_from_host(addresses: &[Ipv4Addr]) -> Result<()> {
     unshare(CloneFlags::CLONE_NEWNET | CloneFlags::CLONE_NEWNS)
         .context("cannot make namespaces")?;
     mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)?;

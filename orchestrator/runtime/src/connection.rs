@@ -14,8 +14,8 @@ use crate::jail::{Jail, Process};
 
 pub const VSOCK_SOCKET: &str = "vsock.sock";
 /// A connection that is opened just after a restore may never get an answer. The next one does.
-const HANDSHAKE_PATIENCE: Duration = Duration::from_secs(5);
-const LONGEST_PAUSE: Duration = Duration::from_millis(50);
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(5);
+const MAX_RETRY_DELAY: Duration = Duration::from_millis(50);
 
 /// Connects again whenever the connection breaks. Closes the link, with the reason, when the VM
 /// ends or its guest breaks the protocol.
@@ -28,9 +28,9 @@ pub async fn stay_connected(jail: Jail, process: Arc<Process>, link: Link) {
 }
 
 async fn serve(jail: &Jail, process: &Process, link: &Link) {
-    let mut pause = Duration::from_millis(2);
+    let mut delay = Duration::from_millis(2);
     while !process.has_ended() {
-        if let Ok(Ok(mut socket)) = timeout(HANDSHAKE_PATIENCE, dial(jail)).await {
+        if let Ok(Ok(mut socket)) = timeout(HANDSHAKE_TIMEOUT, dial(jail)).await {
             let (reader, writer) = socket.split();
             tokio::select! {
                 error = link.serve(reader, writer) => {
@@ -38,11 +38,11 @@ async fn serve(jail: &Jail, process: &Process, link: &Link) {
                         return link.close(error);
                     }
                 }
-                Err(_) = timeout(HANDSHAKE_PATIENCE, link.connected()) => {}
+                Err(_) = timeout(HANDSHAKE_TIMEOUT, link.connected()) => {}
             }
         }
-        sleep(pause).await;
-        pause = (pause * 2).min(LONGEST_PAUSE);
+        sleep(delay).await;
+        delay = (delay * 2).min(MAX_RETRY_DELAY);
     }
 }
 

@@ -16,26 +16,26 @@ mod jail;
 mod machine;
 mod memory;
 mod netlink;
-mod own_drives;
 pub mod pager;
 mod rehearsal;
 pub mod seal;
 mod service;
 mod snapshot;
 mod vm;
+mod writable_drives;
 
 pub use attachment::Attachment;
 pub use cell::Cell;
 pub use checkpoint::{Checkpoint, Drives, Memory};
 pub use cold::ColdStart;
-pub use container::{BadMountPoint, Container, Images, OciRuntime, Workbench};
+pub use container::{BadMountPoint, Container, ContainerDrives, Images, OciRuntime};
 pub use hotcell_overlay::Error as ExportError;
-pub use jail::{JailConfig, Jails, Network, Refusals};
+pub use jail::{JailConfig, Jails, LimitHits, Network};
 pub use machine::{BuiltIn, DriveRate, Machine, Runtime};
-pub use own_drives::OwnDrives;
 pub use service::{Readiness, Service, ServiceError, connect, run_to_end};
 pub use snapshot::Snapshot;
 pub use vm::{Priority, Vm, expect_done, renewal, shown};
+pub use writable_drives::OwnDrives;
 
 use anyhow::Result;
 

@@ -103,7 +103,7 @@ impl Runtime {
             asset.import(file, &images)
         };
         let microvm = has_microvms
-            .then(|| MicroVmParts::gather(assets, &scratch, agent, &mut import))
+            .then(|| MicroVmParts::import_assets(assets, &scratch, agent, &mut import))
             .transpose()?;
         let agent_file = scratch.join("agent");
         fs::write(&agent_file, agent).context("cannot write the guests' agent")?;
@@ -117,10 +117,10 @@ impl Runtime {
             })?;
             // Templates with the same root image share one file, in case importing means copying.
             // If this link fails, the import below makes the file.
-            if let Some(twin) = templates.iter().find(|it| it.root.digest == digest) {
+            if let Some(same_root) = templates.iter().find(|it| it.root.digest == digest) {
                 let dir = images.join(&asset.stamp.id);
                 let _ = fs::create_dir_all(&dir)
-                    .and_then(|()| fs::hard_link(&twin.root.path, dir.join(ROOT_FILE)));
+                    .and_then(|()| fs::hard_link(&same_root.root.path, dir.join(ROOT_FILE)));
             }
             let root = Sealed { path: import(&asset, ROOT_FILE)?, digest };
             let steps = asset.stamp.digests.get(STEPS_FILE).cloned();
@@ -190,14 +190,14 @@ impl Runtime {
 }
 
 impl MicroVmParts {
-    fn gather(
+    fn import_assets(
         assets: &Assets,
         scratch: &Path,
         agent: &[u8],
         mut import: impl FnMut(&Asset, &str) -> Result<PathBuf>,
     ) -> Result<Self> {
         let firecracker = assets.require(assets::FIRECRACKER)?;
-        assets::judge_firecracker(&firecracker.stamp, false).require()?;
+        assets::check_firecracker(&firecracker.stamp, false).require()?;
         let binaries = Binaries {
             firecracker: import(&firecracker, "firecracker")?,
             jailer: import(&firecracker, "jailer")?,

@@ -17,12 +17,12 @@ use crate::{random_hex, remove_path};
 pub const PAGE_BYTES: u64 = 4096;
 /// The list of layers. A jail has this file only while the VM's dirty pages are relative to exactly
 /// those layers, so that a diff snapshot on top of them is valid.
-pub const LINEAGE_FILE: &str = "memory.json";
+pub const CHAIN_FILE: &str = "memory.json";
 /// Beyond this many layers, all are merged into one.
 const MAX_LAYERS: usize = 4;
 
 #[derive(Default, Serialize, Deserialize)]
-pub struct Lineage {
+pub struct MemoryChain {
     /// Whether the base image is a full snapshot of this guest, rather than the template's.
     pub has_own_image: bool,
     /// Oldest first.
@@ -37,16 +37,16 @@ pub struct Layer {
     pub runs: Vec<Range<u64>>,
 }
 
-impl Lineage {
+impl MemoryChain {
     pub fn load(dir: &Path) -> Result<Self> {
-        Ok(serde_json::from_slice(&fs::read(dir.join(LINEAGE_FILE))?)?)
+        Ok(serde_json::from_slice(&fs::read(dir.join(CHAIN_FILE))?)?)
     }
 
     /// Replaces the file by a rename, because checkpoints may have hard links to the old one.
     pub fn save(&self, dir: &Path) -> Result<()> {
-        let partial = dir.join(LINEAGE_FILE).with_extension("partial");
+        let partial = dir.join(CHAIN_FILE).with_extension("partial");
         fs::write(&partial, serde_json::to_vec(self)?)?;
-        Ok(fs::rename(partial, dir.join(LINEAGE_FILE))?)
+        Ok(fs::rename(partial, dir.join(CHAIN_FILE))?)
     }
 
     /// The image, then the layers.
@@ -95,16 +95,16 @@ impl Lineage {
         flat.save(dir).map(|()| flat)
     }
 
-    /// For each page, the index in [`Lineage::files`] of its newest content.
-    pub fn owners(&self, pages: usize) -> Result<Vec<u8>> {
-        let mut owners = vec![0; pages];
+    /// For each page, the index in [`MemoryChain::files`] of its newest content.
+    pub fn page_sources(&self, pages: usize) -> Result<Vec<u8>> {
+        let mut page_sources = vec![0; pages];
         for (layer, index) in self.layers.iter().zip(1..) {
             for run in &layer.runs {
                 let run = (run.start / PAGE_BYTES) as usize..run.end.div_ceil(PAGE_BYTES) as usize;
-                owners.get_mut(run).context("a layer is longer than the memory")?.fill(index);
+                page_sources.get_mut(run).context("a layer is longer than the memory")?.fill(index);
             }
         }
-        Ok(owners)
+        Ok(page_sources)
     }
 }
 

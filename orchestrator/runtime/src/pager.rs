@@ -18,7 +18,7 @@ use vm_memory::{FileOffset, MmapRegion, VolatileMemory};
 
 use crate::confine;
 use crate::jail::sys::fill_pages;
-use crate::memory::{Lineage, PAGE_BYTES};
+use crate::memory::{MemoryChain, PAGE_BYTES};
 
 pub const COMMAND: &str = "serve-pages";
 pub(crate) const SOCKET: &str = "pages.sock";
@@ -48,7 +48,7 @@ struct Server {
     regions: Vec<Region>,
     files: Vec<MmapRegion>,
     /// For each page, the index in `files` that has its newest content.
-    owners: Vec<u8>,
+    page_sources: Vec<u8>,
     /// For each run of pages, whether it has been copied into the VM.
     is_served: Vec<bool>,
 }
@@ -63,20 +63,21 @@ pub(crate) fn is_available() -> bool {
 
 /// Runs in the jail's directory, with the listening socket as stdin.
 pub fn serve(uid: u32) -> Result<()> {
-    let lineage = Lineage::load(Path::new("."))?;
-    let files = lineage.files().map(map).collect::<Result<Vec<_>>>()?;
-    let owners = lineage.owners(files.first().map_or(0, MmapRegion::size) / PAGE_BYTES as usize)?;
+    let chain = MemoryChain::load(Path::new("."))?;
+    let files = chain.files().map(map).collect::<Result<Vec<_>>>()?;
+    let page_sources =
+        chain.page_sources(files.first().map_or(0, MmapRegion::size) / PAGE_BYTES as usize)?;
     let known = fs::read(WORKING_SET_FILE)?;
     let mut record = File::options().append(true).open(WORKING_SET_FILE)?;
     confine::enter(uid)?;
 
-    let (faults, regions) = meet_firecracker()?;
+    let (faults, regions) = accept_firecracker()?;
     let mut server = Server {
         faults,
         regions,
         files,
-        is_served: vec![false; owners.len().div_ceil(RUN_PAGES)],
-        owners,
+        is_served: vec![false; page_sources.len().div_ceil(RUN_PAGES)],
+        page_sources,
     };
     let mut room = MAX_WORKING_SET.saturating_sub(known.len() / 4);
     for run in known.as_chunks().0.iter().take(MAX_WORKING_SET) {
@@ -99,7 +100,7 @@ fn map(name: &str) -> Result<MmapRegion> {
     Ok(MmapRegion::build(Some(FileOffset::new(file, 0)), size, libc::PROT_READ, libc::MAP_SHARED)?)
 }
 
-fn meet_firecracker() -> Result<(OwnedFd, Vec<Region>)> {
+fn accept_firecracker() -> Result<(OwnedFd, Vec<Region>)> {
     let (socket, _) =
         UnixListener::from(std::io::stdin().as_fd().try_clone_to_owned()?).accept()?;
     let (mut text, mut space) =
@@ -157,8 +158,9 @@ impl Server {
             return Ok(false);
         }
         let mut offset = (run * RUN_PAGES) as u64 * PAGE_BYTES;
-        let owners = &self.owners[run * RUN_PAGES..self.owners.len().min((run + 1) * RUN_PAGES)];
-        for pages in owners.chunk_by(u8::eq) {
+        let page_sources =
+            &self.page_sources[run * RUN_PAGES..self.page_sources.len().min((run + 1) * RUN_PAGES)];
+        for pages in page_sources.chunk_by(u8::eq) {
             let end = offset + pages.len() as u64 * PAGE_BYTES;
             while offset < end {
                 offset += self.fill(&self.files[usize::from(pages[0])], offset, end)?;

@@ -16,7 +16,7 @@ use crate::{Attachment, Vm, blocking, expect_done, shown};
 
 pub(crate) const WORKSPACE_BYTES: u64 = 64 << 20;
 /// A rehearsal runs at the lowest priority, so on a busy host it may wait long for a core.
-pub(crate) const PATIENCE: Duration = Duration::from_secs(600);
+pub(crate) const TIMEOUT: Duration = Duration::from_secs(600);
 
 /// The dummy task's repository. Its drive is written on first use, so that a daemon can start on a
 /// full disk.
@@ -62,7 +62,7 @@ impl Vm {
         workspace_bytes: u64,
         equipment: Option<Equipment>,
     ) -> Result<()> {
-        let rehearsal = timeout(PATIENCE, self.run_dummy_task(workspace_bytes, equipment)).await;
+        let rehearsal = timeout(TIMEOUT, self.run_dummy_task(workspace_bytes, equipment)).await;
         rehearsal.context("no answer").flatten().context("the VM failed its rehearsal")
     }
 
@@ -87,7 +87,7 @@ impl Vm {
             user: "user".into(),
             stdin: false,
             terminal: None,
-            timeout: Some(PATIENCE),
+            timeout: Some(TIMEOUT),
             leave_descendants: false,
             max_processes: 1 << 16,
         }));

@@ -31,12 +31,12 @@ impl Sealed {
             digest: hash(&path).with_context(|| format!("cannot read {}", path.display()))?,
             path,
         };
-        sealed.note_as_verified();
+        sealed.mark_as_verified();
         Ok(sealed)
     }
 
     pub fn verify(&self) -> Result<()> {
-        if !self.note().is_ok_and(|note| note.exists()) && !self.was_verified_outside() {
+        if !self.marker_path().is_ok_and(|marker| marker.exists()) && !self.was_verified_outside() {
             let found = Self::of(self.path.clone())?;
             ensure!(
                 found.digest == self.digest,
@@ -53,7 +53,7 @@ impl Sealed {
                 .is_ok_and(|list| list.lines().any(|digest| digest == self.digest))
     }
 
-    fn note(&self) -> std::io::Result<PathBuf> {
+    fn marker_path(&self) -> std::io::Result<PathBuf> {
         let file = fs::metadata(&self.path)?;
         let identity =
             format!("{:?}", (file.dev(), file.ino(), file.len(), file.modified()?, &self.digest));
@@ -61,8 +61,8 @@ impl Sealed {
     }
 
     /// A failure is harmless: without the marker, the file is only hashed again.
-    fn note_as_verified(&self) {
-        let _ = fs::create_dir_all(VERIFIED).and_then(|()| File::create(self.note()?));
+    fn mark_as_verified(&self) {
+        let _ = fs::create_dir_all(VERIFIED).and_then(|()| File::create(self.marker_path()?));
     }
 }
 

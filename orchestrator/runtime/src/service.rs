@@ -60,10 +60,10 @@ impl Tail {
         self.0.drain(..self.0.len().saturating_sub(TAIL_BYTES));
     }
 
-    fn after(&self, words: String) -> ServiceError {
+    fn error(&self, summary: String) -> ServiceError {
         ServiceError(match self.0.is_empty() {
-            true => format!("{words}, without output"),
-            false => format!("{words}; its output ends:\n{}", last_lines(&self.0, TAIL_LINES)),
+            true => format!("{summary}, without output"),
+            false => format!("{summary}; its output ends:\n{}", last_lines(&self.0, TAIL_LINES)),
         })
     }
 }
@@ -83,7 +83,7 @@ impl Service {
             timeout(self.patience, link.call(Request::File(request)).reply()).await??;
         }
         let Some(start) = &self.start else { return Ok(()) };
-        let (call, mut output, mut complaint) =
+        let (call, mut output, mut last_failure) =
             (link.call(Request::Exec(start.clone())), Tail::default(), String::new());
         let failed = async {
             match follow(&call, |bytes| {
@@ -98,19 +98,19 @@ impl Service {
                 Some(failure) => anyhow::Ok(failure),
             }
         };
-        let checked = timeout(self.patience, self.await_readiness(link, &mut complaint));
-        let words = tokio::select! {
+        let checked = timeout(self.patience, self.await_readiness(link, &mut last_failure));
+        let summary = tokio::select! {
             biased;
             failure = failed => format!("the start command {}", failure?),
             checked = checked => match checked {
                 Ok(checked) => return checked,
                 Err(_) => format!(
-                    "the service was not ready within {:?} (ready.timeout): {complaint}\nThe start command runs",
+                    "the service was not ready within {:?} (ready.timeout): {last_failure}\nThe start command runs",
                     self.patience
                 ),
             },
         };
-        Err(output.after(words).into())
+        Err(output.error(summary).into())
     }
 
     /// Starts the service in a VM that was restored on demand, unless it is in the snapshot and so
@@ -121,27 +121,28 @@ impl Service {
         }
         // Reseed the kernel's random generator first, since it still has the snapshot's state.
         let renewed = link.call(Request::Thaw(crate::renewal(true)?));
-        timeout(crate::rehearsal::PATIENCE, crate::expect_done(&renewed)).await??;
+        timeout(crate::rehearsal::TIMEOUT, crate::expect_done(&renewed)).await??;
         self.start(link).await
     }
 
     /// Makes the service ready in a VM for the pool, with a longer timeout because that runs at the
     /// lowest priority. The checks also map the pages that the service needs to answer.
     pub async fn warm_up(&self, link: &Link) -> Result<()> {
-        let patience = self.patience.max(crate::rehearsal::PATIENCE);
+        let patience = self.patience.max(crate::rehearsal::TIMEOUT);
         if self.starts_in_each_clone {
             return Self { patience, ..self.clone() }.start_in_clone(link).await;
         }
-        let mut complaint = String::new();
-        let checked = timeout(patience, self.await_readiness(link, &mut complaint)).await;
-        checked.map_err(|_| ServiceError(format!("a clone's service is not ready: {complaint}")))?
+        let mut last_failure = String::new();
+        let checked = timeout(patience, self.await_readiness(link, &mut last_failure)).await;
+        checked
+            .map_err(|_| ServiceError(format!("a clone's service is not ready: {last_failure}")))?
     }
 
-    async fn await_readiness(&self, link: &Link, complaint: &mut String) -> Result<()> {
-        *complaint = "the check has not ended".into();
+    async fn await_readiness(&self, link: &Link, last_failure: &mut String) -> Result<()> {
+        *last_failure = "the check has not ended".into();
         for check in &self.ready {
             loop {
-                *complaint = match check {
+                *last_failure = match check {
                     Readiness::Port(port) => match connect(link, *port).await? {
                         Ok(_) => break,
                         Err(reason) => format!("port {port}: {reason}"),
@@ -174,7 +175,7 @@ pub async fn run_to_end<F: Future<Output = ()>>(
     };
     match follow(&call, take).await? {
         None => Ok(()),
-        Some(failure) => Err(output.after(format!("{title} {failure}")).into()),
+        Some(failure) => Err(output.error(format!("{title} {failure}")).into()),
     }
 }
 

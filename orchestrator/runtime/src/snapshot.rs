@@ -96,7 +96,7 @@ impl Snapshot {
         if !self.machine.service.starts_in_each_clone {
             self.machine.service.start(vm.link()).await?;
         }
-        let jail = vm.freeze_into_files().await?;
+        let jail = vm.pause_and_snapshot().await?;
         let (dir, partial) = (self.dir.clone(), self.dir.with_extension("partial"));
         blocking(move || {
             // The VM must never run again, or its scratch drive would no longer match the saved
@@ -120,10 +120,10 @@ impl Snapshot {
 }
 
 pub(crate) fn discard(dir: &Path) -> Result<()> {
-    let doomed = dir.with_extension("partial");
-    remove_path(&doomed)?;
+    let trash = dir.with_extension("partial");
+    remove_path(&trash)?;
     if dir.exists() {
-        fs::rename(dir, &doomed)?;
+        fs::rename(dir, &trash)?;
     }
-    remove_path(&doomed)
+    remove_path(&trash)
 }

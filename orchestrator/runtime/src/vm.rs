@@ -12,7 +12,7 @@ use tokio::sync::Mutex;
 use tokio::task::JoinHandle;
 use tokio::time::{sleep, timeout};
 
-use crate::attachment::Readied;
+use crate::attachment::PreparedDrives;
 use crate::connection::{VSOCK_SOCKET, stay_connected};
 use crate::drive::copy_sparse;
 use crate::firecracker::ApiClient;
@@ -31,7 +31,7 @@ pub(crate) const BOOT_ARGUMENTS: &str = "reboot=k panic=-1 i8042.noaux i8042.nom
     swiotlb=noforce pci=off console=ttyS0 quiet loglevel=3 \
     nowatchdog tsc=nowatchdog psi=0 sysctl.vm.compaction_proactiveness=0 sysctl.vm.stat_interval=30";
 /// Long enough for a boot under emulation, and for a restore at the lowest priority on a busy host.
-pub(crate) const START_PATIENCE: Duration = Duration::from_secs(300);
+pub(crate) const START_TIMEOUT: Duration = Duration::from_secs(300);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Priority {
@@ -50,7 +50,7 @@ pub struct Vm {
     connector: Mutex<Option<JoinHandle<()>>>,
     has_service: bool,
     pub(crate) spares_link: AtomicBool,
-    pub(crate) drives: Readied,
+    pub(crate) drives: PreparedDrives,
 }
 
 pub(crate) fn drive_file(slot: Slot) -> String {
@@ -70,8 +70,8 @@ impl Vm {
     ) -> Result<Self> {
         let (shared, scratch_bytes) = (runtime.clone(), machine.scratch_bytes);
         let vm = Self::launch(runtime, machine, Priority::Serving, move |jail, scratch| {
-            jail.link(&shared.microvm()?.kernel, KERNEL_FILE)?;
-            jail.link(&shared.microvm()?.initramfs, "initramfs")?;
+            jail.link_into_chroot(&shared.microvm()?.kernel, KERNEL_FILE)?;
+            jail.link_into_chroot(&shared.microvm()?.initramfs, "initramfs")?;
             match saved {
                 Some(saved) => copy_sparse(&saved, scratch),
                 None => shared.blanks.format(scratch, scratch_bytes).map(drop),
@@ -89,9 +89,9 @@ impl Vm {
     ) -> Result<Self> {
         let dir = snapshot.dir.clone();
         let mut vm = Self::launch(runtime, &snapshot.machine, priority, move |jail, scratch| {
-            jail.link(&dir.join(STATE_FILE), STATE_FILE)?;
-            jail.provide(&dir.join(MEMORY_FILE), MEMORY_FILE)?;
-            memory::Lineage::default().save(&jail.dir())?;
+            jail.link_into_chroot(&dir.join(STATE_FILE), STATE_FILE)?;
+            jail.link_into_both(&dir.join(MEMORY_FILE), MEMORY_FILE)?;
+            memory::MemoryChain::default().save(&jail.dir())?;
             copy_sparse(&File::open(dir.join(drive_file(Slot::Scratch)))?, scratch)
         })
         .await?;
@@ -123,7 +123,7 @@ impl Vm {
             connector,
             has_service: false,
             spares_link,
-            drives: Readied::default(),
+            drives: PreparedDrives::default(),
         }
     }
 
@@ -166,13 +166,13 @@ impl Vm {
     }
 
     /// Pauses the VM for good, and writes its state and memory to the jail's directory.
-    pub(crate) async fn freeze_into_files(&mut self) -> Result<Jail> {
-        self.stand_still().await?;
+    pub(crate) async fn pause_and_snapshot(&mut self) -> Result<Jail> {
+        self.pause().await?;
         self.write_snapshot(MEMORY_FILE, SnapshotType::Full).await?;
         Ok(self.jail.clone())
     }
 
-    pub(crate) async fn stand_still(&self) -> Result<()> {
+    pub(crate) async fn pause(&self) -> Result<()> {
         // A snapshot resets vsock. Disconnect first, so that the host receives nothing that the
         // snapshot would not know it had sent.
         self.disconnect().await;
@@ -204,7 +204,7 @@ impl Vm {
     pub(crate) async fn write_snapshot(&self, memory_file: &str, kind: SnapshotType) -> Result<()> {
         for name in [STATE_FILE, memory_file] {
             self.jail.create_file(name)?;
-            self.jail.link(&self.jail.dir().join(name), name)?;
+            self.jail.link_into_chroot(&self.jail.dir().join(name), name)?;
         }
         let files = SnapshotCreateParams {
             snapshot_type: kind,
@@ -247,13 +247,13 @@ impl Vm {
         tokio::spawn(stay_connected(self.jail.clone(), self.process.clone(), self.link.clone()))
     }
 
-    /// Starts Firecracker in a new jail. `furnish` adds the files that differ between a boot and a
+    /// Starts Firecracker in a new jail. `populate` adds the files that differ between a boot and a
     /// restore, and fills the scratch drive.
     async fn launch(
         runtime: &Arc<Runtime>,
         machine: &Machine,
         priority: Priority,
-        furnish: impl FnOnce(&Jail, &File) -> Result<()> + Send + 'static,
+        populate: impl FnOnce(&Jail, &File) -> Result<()> + Send + 'static,
     ) -> Result<Self> {
         let (shared, machine) = (runtime.clone(), machine.clone());
         let weight = priority.cpu_weight(runtime.jails.config());
@@ -264,16 +264,21 @@ impl Vm {
                 weight,
                 |jail| {
                     let scratch = drive_file(Slot::Scratch);
-                    furnish(jail, &jail.create_file(&scratch)?)?;
+                    populate(jail, &jail.create_file(&scratch)?)?;
                     jail.create_file("empty")?;
                     Slot::ALL.into_iter().try_for_each(|slot| {
                         let source = match (slot, &machine.steps_image) {
                             (Slot::Root, _) => machine.root_image.path.clone(),
                             (Slot::Steps, Some(image)) => image.path.clone(),
                             (Slot::Scratch, _) => jail.dir().join(&scratch),
-                            _ => return jail.link(&jail.dir().join("empty"), &drive_file(slot)),
+                            _ => {
+                                return jail.link_into_chroot(
+                                    &jail.dir().join("empty"),
+                                    &drive_file(slot),
+                                );
+                            }
                         };
-                        jail.provide(&source, &drive_file(slot))
+                        jail.link_into_both(&source, &drive_file(slot))
                     })
                 },
             )
@@ -325,7 +330,7 @@ impl Vm {
             Err(error) => with_console(error, &self.process),
             Ok(()) => {
                 *self.connector.get_mut() = Some(self.start_connector());
-                match timeout(START_PATIENCE, self.link.connected()).await {
+                match timeout(START_TIMEOUT, self.link.connected()).await {
                     Ok(Ok(())) => return Ok(self),
                     Ok(Err(error)) => error.into(),
                     Err(_) => with_console(anyhow!("the agent does not answer"), &self.process),

@@ -26,7 +26,7 @@ pub(crate) struct Budget {
 
 impl Budget {
     /// Counts an entry of `size` bytes that joins `siblings` others in its directory.
-    pub fn admit(&mut self, path: &TreePath, size: u64, siblings: usize) -> Result<()> {
+    pub fn charge(&mut self, path: &TreePath, size: u64, siblings: usize) -> Result<()> {
         self.entries += 1;
         self.bytes = self.bytes.saturating_add(size);
         for (value, limit, unit) in [
@@ -51,13 +51,13 @@ mod tests {
     fn counts_are_limited_exactly() {
         let path = TreePath::new("a/b").unwrap();
         let mut budget = Budget::default();
-        budget.admit(&path, 0, MAX_DIRECTORY_ENTRIES - 1).unwrap();
-        let error = budget.admit(&path, 0, MAX_DIRECTORY_ENTRIES).unwrap_err().to_string();
+        budget.charge(&path, 0, MAX_DIRECTORY_ENTRIES - 1).unwrap();
+        let error = budget.charge(&path, 0, MAX_DIRECTORY_ENTRIES).unwrap_err().to_string();
         assert!(error.contains("\"a/b\" passes the limit of 500000 entries"), "{error}");
 
         let mut budget = Budget { entries: MAX_TREE_ENTRIES - 1, bytes: 0 };
-        budget.admit(&path, MAX_FILE_BYTES, 0).unwrap();
-        let error = budget.admit(&path, 0, 0).unwrap_err().to_string();
+        budget.charge(&path, MAX_FILE_BYTES, 0).unwrap();
+        let error = budget.charge(&path, 0, 0).unwrap_err().to_string();
         assert!(error.contains("4000000 entries in a tree"), "{error}");
     }
 }

@@ -96,7 +96,7 @@ pub fn start(
         warm.iter().try_for_each(|&profile| hotcell_home::require_host_for(profile, &home.0))?;
     }
     if warm.contains(&Profile::Microvm) {
-        assets::judge_firecracker(&assets.require(assets::FIRECRACKER)?.stamp, emulate)
+        assets::check_firecracker(&assets.require(assets::FIRECRACKER)?.stamp, emulate)
             .require()?;
     }
     let flags: Vec<_> = profiles

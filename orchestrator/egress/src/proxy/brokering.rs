@@ -24,13 +24,13 @@ use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName}
 use tokio_rustls::rustls::{ClientConfig, RootCertStore, ServerConfig};
 use tokio_rustls::{TlsAcceptor, TlsConnector};
 
-use super::connection::{Connection, Stop};
+use super::connection::{Connection, ConnectionError};
 use super::http::{self, Body};
 use super::meter::Metered;
 use crate::control::Brokered;
 use crate::{Identity, Refusal};
 
-const HANDSHAKE_PATIENCE: Duration = Duration::from_mins(1);
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_mins(1);
 /// These headers could make a server act on another method or path than the one that was checked.
 const OVERRIDES: [&str; 5] = [
     "x-http-method-override",
@@ -93,30 +93,33 @@ impl Brokers {
         name: &str,
         guest: Metered,
         upstream: TcpStream,
-    ) -> Result<(), Stop> {
+    ) -> Result<(), ConnectionError> {
         let replies = match self.serve(name, connection.port) {
             true => http::Replies::Masked(self),
             false => http::Replies::OfHeaderRule,
         };
         let handshakes = async {
             let name = ServerName::try_from(name.to_owned())
-                .map_err(|error| Stop::Failed(error.to_string()))?;
-            let unproven = |error| {
-                Refusal::for_good(format!(
+                .map_err(|error| ConnectionError::Failed(error.to_string()))?;
+            let unverified = |error| {
+                Refusal::permanent(format!(
                     "a secret goes only to a server that the host can verify ({error})"
                 ))
             };
-            let upstream = self.connector.connect(name, upstream).await.map_err(unproven)?;
-            let distrustful = |error| {
-                Stop::Failed(format!(
+            let upstream = self.connector.connect(name, upstream).await.map_err(unverified)?;
+            let rejected = |error| {
+                ConnectionError::Failed(format!(
                     "the guest's client did not accept the broker's certificate: {error}"
                 ))
             };
-            Ok::<_, Stop>((self.acceptor.accept(guest).await.map_err(distrustful)?, upstream))
+            Ok::<_, ConnectionError>((
+                self.acceptor.accept(guest).await.map_err(rejected)?,
+                upstream,
+            ))
         };
-        let (guest, upstream) = timeout(HANDSHAKE_PATIENCE, handshakes)
+        let (guest, upstream) = timeout(HANDSHAKE_TIMEOUT, handshakes)
             .await
-            .map_err(|_| Stop::Failed("TLS timed out".into()))??;
+            .map_err(|_| ConnectionError::Failed("TLS timed out".into()))??;
         http::relay(connection, guest, upstream, replies).await.map(drop)
     }
 
@@ -189,7 +192,7 @@ pub fn mask(masker: &Masker, response: Response<Incoming>) -> Result<Response<Bo
             .all(|value| value.as_bytes().eq_ignore_ascii_case(plain.as_bytes()))
     };
     if !is_only(CONTENT_ENCODING, "identity") || !is_only(TRANSFER_ENCODING, "chunked") {
-        return Err(Refusal::for_good(
+        return Err(Refusal::permanent(
             "the reply is compressed, so a secret in it could not be masked",
         ));
     }

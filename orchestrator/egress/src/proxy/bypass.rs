@@ -17,16 +17,16 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
 use tokio::sync::Notify;
 
-use super::connection::{Connection, Stop};
+use super::connection::{Connection, ConnectionError};
 use super::http::{self, Body, Replies};
-use super::meter::{Inlet, Metered, Pace};
+use super::meter::{GuestWriter, Metered, RateLimiter};
 use super::tunnel;
 
 /// For a shorter body, restarting hyper costs more than copying.
 const LONG_BYTES: u64 = 1 << 20;
 
 pub struct Bypass {
-    guest: Inlet,
+    guest: GuestWriter,
     is_taken: Arc<AtomicBool>,
     /// The bytes of the long body that hyper has not read.
     rest: Cell<u64>,
@@ -35,20 +35,20 @@ pub struct Bypass {
 
 /// The socket to the server, as hyper sees it. Once the bypass is taken, reads report the end of
 /// the stream, although the real socket stays open.
-struct Valve(Metered, Arc<AtomicBool>);
+struct ServerSocket(Metered, Arc<AtomicBool>);
 
 pub async fn relay(
     connection: &Connection,
     mut guest: Metered,
     upstream: TcpStream,
-) -> Result<(), Stop> {
+) -> Result<(), ConnectionError> {
     let upstream = Arc::new(upstream);
     loop {
         let (is_taken, rest, start_is_sent) = Default::default();
-        let bypass = Bypass { guest: guest.inlet(), is_taken, rest, start_is_sent };
-        let unmetered = Metered::new(upstream.clone(), Arc::default(), Pace::new(0));
-        let valve = Valve(unmetered, bypass.is_taken.clone());
-        let relayed = http::relay(connection, guest, valve, Replies::Plain(&bypass));
+        let bypass = Bypass { guest: guest.writer(), is_taken, rest, start_is_sent };
+        let unmetered = Metered::new(upstream.clone(), Arc::default(), RateLimiter::new(0));
+        let server = ServerSocket(unmetered, bypass.is_taken.clone());
+        let relayed = http::relay(connection, guest, server, Replies::Plain(&bypass));
         let Some((returned, read_ahead)) = relayed.await? else { return Ok(()) };
         if !matches!(tunnel::to_guest(&upstream, &bypass.guest, bypass.rest.get()).await, Ok(0)) {
             return Ok(());
@@ -93,7 +93,7 @@ impl Bypass {
     }
 }
 
-impl AsyncRead for Valve {
+impl AsyncRead for ServerSocket {
     fn poll_read(
         mut self: Pin<&mut Self>,
         context: &mut Context<'_>,
@@ -106,7 +106,7 @@ impl AsyncRead for Valve {
     }
 }
 
-impl AsyncWrite for Valve {
+impl AsyncWrite for ServerSocket {
     fn poll_write(
         mut self: Pin<&mut Self>,
         context: &mut Context<'_>,

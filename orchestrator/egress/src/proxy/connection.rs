@@ -13,16 +13,16 @@ use hotcell_evidence::{Event, Kind, Source, Verdict};
 use tokio::net::TcpStream;
 use tokio::time::timeout;
 
-use super::dns::Names;
+use super::dns::NameTable;
 use super::greeting::{self, Greeting};
 use super::meter::{Counts, Metered};
 use super::{Proxy, bypass, denied, tunnel};
-use crate::address::is_of_this_host;
+use crate::address::is_host_address;
 use crate::rule::WEB_PORTS;
 use crate::{Policy, Refusal};
 
-const DIAL_PATIENCE: Duration = Duration::from_secs(10);
-const GREETING_PATIENCE: Duration = Duration::from_mins(1);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+const GREETING_TIMEOUT: Duration = Duration::from_mins(1);
 
 pub struct Connection {
     pub proxy: Rc<Proxy>,
@@ -35,12 +35,12 @@ pub struct Connection {
     is_open: Cell<bool>,
 }
 
-pub enum Stop {
+pub enum ConnectionError {
     Denied(Refusal),
     Failed(String),
 }
 
-impl From<Refusal> for Stop {
+impl From<Refusal> for ConnectionError {
     fn from(refusal: Refusal) -> Self {
         Self::Denied(refusal)
     }
@@ -70,10 +70,10 @@ pub async fn serve(proxy: Rc<Proxy>, guest: TcpStream, has_room: bool) {
             .iter_mut()
             .for_each(|denial| denial.kind = hotcell_evidence::DenialKind::Limit);
         return connection.report(event);
-    } else if connection.name.is_none() && Names::is_made_up(*target.ip()) {
+    } else if connection.name.is_none() && NameTable::is_synthetic(*target.ip()) {
         return connection.report(connection.refusal(
             "connect",
-            Refusal::for_good("no lookup has given this address; look the name up again"),
+            Refusal::permanent("no lookup has given this address; look the name up again"),
         ));
     }
     let _ = guest.set_nodelay(true);
@@ -88,11 +88,13 @@ pub async fn serve(proxy: Rc<Proxy>, guest: TcpStream, has_room: bool) {
             }
         }
     };
-    let carried = tokio::select! { biased; revoked = revoked => revoked, carried = connection.carry(guest) => carried };
-    match carried {
+    let outcome = tokio::select! { biased; revoked = revoked => revoked, outcome = connection.relay(guest) => outcome };
+    match outcome {
         Ok(()) => {}
-        Err(Stop::Denied(refusal)) => connection.report(connection.refusal("connect", refusal)),
-        Err(Stop::Failed(cause)) => connection.report(Event {
+        Err(ConnectionError::Denied(refusal)) => {
+            connection.report(connection.refusal("connect", refusal))
+        }
+        Err(ConnectionError::Failed(cause)) => connection.report(Event {
             verdict: Some(Verdict::Failed),
             detail: Some(cause),
             ..network("connect")
@@ -117,10 +119,10 @@ impl Connection {
     }
 
     pub fn refusal(&self, action: &str, refusal: Refusal) -> Event {
-        denied(action, self.title(), refusal)
+        denied(action, self.destination(), refusal)
     }
 
-    fn title(&self) -> String {
+    fn destination(&self) -> String {
         match (&self.name, self.address.get()) {
             (None, Some(address)) => SocketAddr::new(address, self.port).to_string(),
             (name, _) => format!("{}:{}", name.as_deref().unwrap_or_default(), self.port),
@@ -132,20 +134,18 @@ impl Connection {
         let target = self
             .address
             .get()
-            .map(|address| (SocketAddr::new(address, self.port), is_of_this_host(address)));
+            .map(|address| (SocketAddr::new(address, self.port), is_host_address(address)));
         match (&self.name, target) {
-            (None, Some((target, is_of_host))) => policy.address(target, is_of_host),
+            (None, Some((target, is_host))) => policy.address(target, is_host),
             (name, _) => {
-                target
-                    .map(|(target, is_of_host)| policy.resolved(target, is_of_host))
-                    .transpose()?;
+                target.map(|(target, is_host)| policy.resolved(target, is_host)).transpose()?;
                 policy.name(name.as_deref().unwrap_or_default(), self.port)
             }
         }
         .map(ToString::to_string)
     }
 
-    async fn carry(&self, mut guest: Metered) -> Result<(), Stop> {
+    async fn relay(&self, mut guest: Metered) -> Result<(), ConnectionError> {
         let rule = self.decide(&self.proxy.policy.borrow())?;
         let upstream = self.dial().await?;
         self.report(Event {
@@ -168,10 +168,10 @@ impl Connection {
             biased;
             greeting = greeting::read(&mut guest, &mut seen) => greeting,
             _ = upstream.peek(&mut first_byte), if !is_strict => Greeting::Other,
-            () = tokio::time::sleep(GREETING_PATIENCE), if is_strict => Greeting::Silent,
+            () = tokio::time::sleep(GREETING_TIMEOUT), if is_strict => Greeting::Silent,
         };
         guest.unread = seen.into();
-        let refuse = |rule: String| Err(Refusal::for_good(rule).into());
+        let refuse = |rule: String| Err(Refusal::permanent(rule).into());
         let sets_headers = matches!(greeting, Greeting::Tls { .. })
             && self.proxy.policy.borrow().headers.of(name).is_some();
         match (greeting, brokers.or(self.proxy.brokers.as_ref().filter(|_| sets_headers))) {
@@ -199,8 +199,8 @@ impl Connection {
 
     /// Connects to exactly the address that was checked, so that DNS rebinding cannot get around a
     /// rule.
-    async fn dial(&self) -> Result<TcpStream, Stop> {
-        let failed = |error: io::Error| Stop::Failed(error.to_string());
+    async fn dial(&self) -> Result<TcpStream, ConnectionError> {
+        let failed = |error: io::Error| ConnectionError::Failed(error.to_string());
         let candidates = match &self.name {
             Some(_) if self.proxy.setup.upstream_resolves => {
                 return self.connect(None).await.map_err(failed);
@@ -208,19 +208,20 @@ impl Connection {
             Some(name) => self.proxy.resolve(name).await,
             None => self.address.get().into_iter().collect(),
         };
-        let mut stop = None;
+        let mut last_error = None;
         for address in candidates {
             self.address.set(Some(address));
             let decision = self.decide(&self.proxy.policy.borrow());
-            stop = match decision {
-                Err(refusal) => stop.or(Some(refusal.into())),
+            last_error = match decision {
+                Err(refusal) => last_error.or(Some(refusal.into())),
                 Ok(_) => match self.connect(Some(address)).await {
                     Ok(stream) => return Ok(stream),
                     Err(error) => Some(failed(error)),
                 },
             };
         }
-        Err(stop.unwrap_or_else(|| Stop::Failed("the host cannot resolve the name".into())))
+        Err(last_error
+            .unwrap_or_else(|| ConnectionError::Failed("the host cannot resolve the name".into())))
     }
 
     async fn connect(&self, address: Option<IpAddr>) -> io::Result<TcpStream> {
@@ -229,7 +230,7 @@ impl Connection {
             let Some(upstream) = &self.proxy.setup.upstream else {
                 return TcpStream::connect(target.as_slice()).await;
             };
-            let places: Vec<_> = self
+            let addresses: Vec<_> = self
                 .proxy
                 .resolve(&upstream.host)
                 .await
@@ -238,16 +239,16 @@ impl Connection {
                 .collect();
             let unreachable =
                 |error| io::Error::other(format!("cannot reach the upstream proxy: {error}"));
-            let mut stream = TcpStream::connect(places.as_slice()).await.map_err(unreachable)?;
+            let mut stream = TcpStream::connect(addresses.as_slice()).await.map_err(unreachable)?;
             upstream
                 .tunnel(
                     &mut stream,
-                    &target.map_or_else(|| self.title(), |target| target.to_string()),
+                    &target.map_or_else(|| self.destination(), |target| target.to_string()),
                 )
                 .await
                 .map(|()| stream)
         };
-        let stream = timeout(DIAL_PATIENCE, connect)
+        let stream = timeout(CONNECT_TIMEOUT, connect)
             .await
             .map_err(|_| io::Error::from(io::ErrorKind::TimedOut))??;
         stream.set_nodelay(true).map(|()| stream)

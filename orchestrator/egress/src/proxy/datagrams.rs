@@ -12,10 +12,10 @@ use nix::sys::socket::{ControlMessageOwned, MsgFlags, SockaddrIn, recv, recvmsg,
 use tokio::io::Interest;
 use tokio::net::UdpSocket;
 
-use super::dns::{Names, Query};
+use super::dns::{NameTable, Query};
 use super::{Proxy, denied};
 use crate::Refusal;
-use crate::address::is_of_this_host;
+use crate::address::is_host_address;
 
 /// This is more than a socket's buffer holds, but small enough that a flood cannot starve other
 /// work.
@@ -76,7 +76,7 @@ impl Datagrams {
             return Ok(());
         };
         let refuse = |subject, rule| {
-            let event = denied("datagram", subject, Refusal::for_good(rule));
+            let event = denied("datagram", subject, Refusal::permanent(rule));
             proxy.report(Event {
                 address: Some(target.ip().to_string()),
                 port: Some(target.port()),
@@ -128,9 +128,9 @@ impl Datagrams {
         let length = recv(self.syns.as_raw_fd(), &mut packet, MsgFlags::MSG_DONTWAIT)?;
         let policy = proxy.policy.borrow();
         if let Some(target) = target_of(&packet[..length])
-            .filter(|target| !Names::is_made_up(*target.ip()) && !policy.takes_addresses())
+            .filter(|target| !NameTable::is_synthetic(*target.ip()) && !policy.takes_addresses())
             && let target = SocketAddr::from(target)
-            && let Err(refusal) = policy.address(target, is_of_this_host(target.ip()))
+            && let Err(refusal) = policy.address(target, is_host_address(target.ip()))
         {
             let event = denied("connect", target.to_string(), refusal);
             proxy.report(Event {

@@ -15,9 +15,9 @@ const TTL_SECONDS: u32 = 10;
 const PROBES: u16 = 16;
 
 #[derive(Default)]
-pub struct Names(HashMap<Ipv4Addr, String>);
+pub struct NameTable(HashMap<Ipv4Addr, String>);
 
-impl Names {
+impl NameTable {
     /// Addresses come from a hash of the name. So after a restart of the proxy, those that a guest
     /// has cached still work for the names in the rules.
     pub fn of(policy: &Policy) -> Self {
@@ -30,7 +30,7 @@ impl Names {
         names
     }
 
-    pub fn is_made_up(address: Ipv4Addr) -> bool {
+    pub fn is_synthetic(address: Ipv4Addr) -> bool {
         address.octets().starts_with(&NAME_OCTETS)
     }
 
@@ -127,7 +127,7 @@ mod tests {
 
     #[test]
     fn names_whose_hashes_collide_keep_addresses_of_their_own() {
-        let mut names = Names::default();
+        let mut names = NameTable::default();
         let all: Vec<_> = (0..2000)
             .map(|number| format!("n{number}.example"))
             .map(|name| (names.address_of(&name), name))

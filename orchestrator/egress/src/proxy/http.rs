@@ -21,7 +21,7 @@ use tokio::sync::Mutex;
 
 use super::brokering::{self, Brokers};
 use super::bypass::Bypass;
-use super::connection::{Connection, Stop};
+use super::connection::{Connection, ConnectionError};
 use crate::Refusal;
 
 /// The largest buffer size. hyper starts small, and grows its buffers on a busy connection.
@@ -55,12 +55,13 @@ pub async fn relay<G: AsyncRead + AsyncWrite + Send + Unpin + 'static>(
     guest: G,
     upstream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
     replies: Replies<'_>,
-) -> Result<Option<(G, Bytes)>, Stop> {
+) -> Result<Option<(G, Bytes)>, ConnectionError> {
     let handshake = client::Builder::new()
         .preserve_header_case(true)
         .max_buf_size(BUFFER_BYTES)
         .handshake(TokioIo::new(upstream));
-    let (sender, upstream) = handshake.await.map_err(|error| Stop::Failed(error.to_string()))?;
+    let (sender, upstream) =
+        handshake.await.map_err(|error| ConnectionError::Failed(error.to_string()))?;
     let relay = Relay { connection, replies, sender: sender.into(), upgrades: RefCell::default() };
     let mut settings = server::Builder::new();
     settings
@@ -92,7 +93,7 @@ pub async fn relay<G: AsyncRead + AsyncWrite + Send + Unpin + 'static>(
         }
     };
     if served.is_err_and(|error| error.is_parse() && !error.is_user()) {
-        return Err(Refusal::for_good("it speaks neither TLS nor well-formed HTTP/1").into());
+        return Err(Refusal::permanent("it speaks neither TLS nor well-formed HTTP/1").into());
     }
     if let Ok([guest, upstream]) = <[_; 2]>::try_from(relay.upgrades.take())
         && let Ok((guest, upstream)) = tokio::try_join!(guest, upstream)
@@ -106,7 +107,7 @@ impl Relay<'_> {
     async fn answer(&self, mut request: Request<Incoming>) -> hyper::Result<Response<Body>> {
         let name = self.connection.name.as_deref().unwrap_or_default();
         if let Err(rule) = check_host(&request, name) {
-            return Ok(self.refuse(Refusal::for_good(rule)));
+            return Ok(self.refuse(Refusal::permanent(rule)));
         }
         // Only WebSocket upgrades pass, because after one to HTTP/2, for example, requests could
         // name any host. With a brokered secret none passes, because the secret could come back
@@ -130,7 +131,9 @@ impl Relay<'_> {
         if let Replies::OfHeaderRule = self.replies {
             let rules = &self.connection.proxy.policy.borrow().headers;
             let Ok(masker) = rules.masker_of(name) else {
-                return Ok(self.refuse(Refusal::for_good("its rule's headers could not be masked")));
+                return Ok(
+                    self.refuse(Refusal::permanent("its rule's headers could not be masked"))
+                );
             };
             rules.apply(name, request.headers_mut());
             if !masker.is_empty() {
@@ -145,7 +148,7 @@ impl Relay<'_> {
         if response.status() != StatusCode::SWITCHING_PROTOCOLS {
             self.upgrades.take();
         } else if self.upgrades.borrow().is_empty() {
-            return Ok(self.refuse(Refusal::for_good("the server changed the protocol unasked")));
+            return Ok(self.refuse(Refusal::permanent("the server changed the protocol unasked")));
         } else {
             self.upgrades.borrow_mut().push(upgrade::on(&mut response));
         }

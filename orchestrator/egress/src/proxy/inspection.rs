@@ -17,7 +17,7 @@ const MAX_HELD_BYTES: usize = 256 << 10;
 /// Most candidates fail within a few bytes, so they are fed in small steps.
 const STEP_BYTES: usize = 64;
 
-pub struct Watch<'a> {
+pub struct Inspector<'a> {
     name: &'a str,
     /// The last bytes of the first line, until that has ended.
     first_line: Option<Vec<u8>>,
@@ -39,7 +39,7 @@ enum NoHello {
     Never,
 }
 
-impl<'a> Watch<'a> {
+impl<'a> Inspector<'a> {
     pub fn new(name: &'a str) -> Self {
         Self { name, first_line: Some(Vec::new()), candidates: Vec::new() }
     }
@@ -188,9 +188,9 @@ mod tests {
     use super::super::greeting::tests::hello;
     use super::*;
 
-    fn watch(name: &str, bytes: &[u8], piece: usize) -> Result<(), String> {
-        let mut watch = Watch::new(name);
-        bytes.chunks(piece).try_for_each(|piece| watch.check(piece))
+    fn inspect(name: &str, bytes: &[u8], piece: usize) -> Result<(), String> {
+        let mut inspector = Inspector::new(name);
+        bytes.chunks(piece).try_for_each(|piece| inspector.check(piece))
     }
 
     #[test]
@@ -204,9 +204,9 @@ mod tests {
                     bytes.extend([HANDSHAKE, 3, 1]);
                     bytes.extend((fragment.len() as u16).to_be_bytes().iter().chain(fragment));
                 }
-                assert_eq!(watch("a.example", &bytes, piece), Ok(()));
+                assert_eq!(inspect("a.example", &bytes, piece), Ok(()));
                 let refusal = Err("its TLS greeting names a.example".into());
-                assert_eq!(watch("b.example", &bytes, piece), refusal);
+                assert_eq!(inspect("b.example", &bytes, piece), refusal);
             }
         }
     }
@@ -215,7 +215,7 @@ mod tests {
     fn a_request_cannot_pass_for_another_protocol() {
         for request in ["GET / HTTP/1.1\r\n", "\r\n\r\nGET /\thttp/1.2\n", "PRI * HTTP/2.0\r\n"] {
             for piece in [1, 5, 100] {
-                assert!(watch("a.example", request.as_bytes(), piece).is_err(), "{request}");
+                assert!(inspect("a.example", request.as_bytes(), piece).is_err(), "{request}");
             }
         }
     }
@@ -225,10 +225,10 @@ mod tests {
         let mut noise = vec![0; 8 << 20];
         blake3::Hasher::new().finalize_xof().fill(&mut noise);
         for start in [&b"SSH-2.0-OpenSSH_9.2\r\n"[..], b"*2\r\n$3\r\nSET\r\n", b"\0\0\0\x08"] {
-            assert_eq!(watch("a.example", &[start, b"GET / HTTP/1.1\r\n"].concat(), 100), Ok(()));
+            assert_eq!(inspect("a.example", &[start, b"GET / HTTP/1.1\r\n"].concat(), 100), Ok(()));
         }
         for data in [noise, vec![HANDSHAKE; 1 << 16], b"\x16\0\0\0\0".repeat(1 << 12)] {
-            assert_eq!(watch("a.example", &data, 1 << 16), Ok(()));
+            assert_eq!(inspect("a.example", &data, 1 << 16), Ok(()));
         }
     }
 }

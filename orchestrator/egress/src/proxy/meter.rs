@@ -19,12 +19,12 @@ const BURST: Duration = Duration::from_millis(100);
 
 /// A rate limit that its clones share.
 #[derive(Clone)]
-pub struct Pace {
+pub struct RateLimiter {
     per_second: u64,
     free_at: Arc<Mutex<Instant>>,
 }
 
-impl Pace {
+impl RateLimiter {
     /// Zero is no limit.
     pub fn new(per_second: u64) -> Self {
         Self { per_second, free_at: Arc::new(Mutex::new(Instant::now())) }
@@ -57,7 +57,7 @@ pub struct Counts {
 
 /// The guest's end of a connection.
 pub struct Metered {
-    inlet: Inlet,
+    writer: GuestWriter,
     /// Bytes that were read for inspection, and that the next reads return again.
     pub unread: Bytes,
     pause: Option<Pin<Box<Sleep>>>,
@@ -65,14 +65,14 @@ pub struct Metered {
 
 /// A second handle for writing to the guest, which can be used while [`Metered`] is being read.
 #[derive(Clone)]
-pub struct Inlet {
+pub struct GuestWriter {
     stream: Arc<TcpStream>,
     counts: Arc<Counts>,
-    pace: Pace,
+    limiter: RateLimiter,
     flushes: Arc<Notify>,
 }
 
-impl Inlet {
+impl GuestWriter {
     /// Waits for the next flush of the [`Metered`] stream.
     pub async fn flushed(&self) {
         self.flushes.notified().await;
@@ -80,16 +80,19 @@ impl Inlet {
 
     /// Writes once the rate limit and the socket allow it. `write` must not block, and returns the
     /// bytes written.
-    pub async fn give(&self, write: impl Fn(&TcpStream) -> io::Result<usize>) -> io::Result<usize> {
-        self.pace.ready().await;
+    pub async fn write_with(
+        &self,
+        write: impl Fn(&TcpStream) -> io::Result<usize>,
+    ) -> io::Result<usize> {
+        self.limiter.ready().await;
         let count = self.stream.async_io(Interest::WRITABLE, || write(&self.stream)).await?;
         self.count(&self.counts.received, count);
         Ok(count)
     }
 
     /// The most bytes to write at once, so that a low rate limit is not exceeded in bursts.
-    pub fn portion(&self, most: usize) -> usize {
-        Some(self.pace.per_second as usize / 10)
+    pub fn chunk_size(&self, most: usize) -> usize {
+        Some(self.limiter.per_second as usize / 10)
             .filter(|&bytes| bytes > 0)
             .unwrap_or(most)
             .min(most)
@@ -100,23 +103,28 @@ impl Inlet {
     }
 
     fn count(&self, direction: &AtomicU64, count: usize) {
-        self.pace.spend(count);
+        self.limiter.spend(count);
         direction.fetch_add(count as u64, Ordering::Relaxed);
     }
 }
 
 impl Metered {
-    pub fn new(stream: impl Into<Arc<TcpStream>>, counts: Arc<Counts>, pace: Pace) -> Self {
-        let inlet = Inlet { stream: stream.into(), counts, pace, flushes: Arc::default() };
-        Self { inlet, unread: Bytes::new(), pause: None }
+    pub fn new(
+        stream: impl Into<Arc<TcpStream>>,
+        counts: Arc<Counts>,
+        limiter: RateLimiter,
+    ) -> Self {
+        let writer =
+            GuestWriter { stream: stream.into(), counts, limiter, flushes: Arc::default() };
+        Self { writer, unread: Bytes::new(), pause: None }
     }
 
-    pub fn inlet(&self) -> Inlet {
-        self.inlet.clone()
+    pub fn writer(&self) -> GuestWriter {
+        self.writer.clone()
     }
 
-    fn poll_pace(&mut self, context: &mut Context<'_>) -> Poll<()> {
-        self.pause = self.pause.take().or_else(|| self.inlet.pace.pause().map(Box::pin));
+    fn poll_limiter(&mut self, context: &mut Context<'_>) -> Poll<()> {
+        self.pause = self.pause.take().or_else(|| self.writer.limiter.pause().map(Box::pin));
         if let Some(pause) = &mut self.pause {
             ready!(pause.as_mut().poll(context));
         }
@@ -140,13 +148,13 @@ impl AsyncRead for Metered {
         loop {
             // Wait for data before the rate limit, so that an idle direction does not take the busy
             // one's turn.
-            ready!(self.inlet.stream.poll_read_ready(context))?;
-            ready!(self.poll_pace(context));
-            match self.inlet.stream.try_read_buf(buffer) {
+            ready!(self.writer.stream.poll_read_ready(context))?;
+            ready!(self.poll_limiter(context));
+            match self.writer.stream.try_read_buf(buffer) {
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
                 read => {
                     return Poll::Ready(
-                        read.map(|bytes| self.inlet.count(&self.inlet.counts.sent, bytes)),
+                        read.map(|bytes| self.writer.count(&self.writer.counts.sent, bytes)),
                     );
                 }
             }
@@ -168,14 +176,14 @@ impl AsyncWrite for Metered {
         context: &mut Context<'_>,
         pieces: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
-        ready!(self.poll_pace(context));
+        ready!(self.poll_limiter(context));
         loop {
-            ready!(self.inlet.stream.poll_write_ready(context))?;
-            match self.inlet.stream.try_write_vectored(pieces) {
+            ready!(self.writer.stream.poll_write_ready(context))?;
+            match self.writer.stream.try_write_vectored(pieces) {
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
                 written => {
                     let count =
-                        |count: &usize| self.inlet.count(&self.inlet.counts.received, *count);
+                        |count: &usize| self.writer.count(&self.writer.counts.received, *count);
                     return Poll::Ready(written.inspect(count));
                 }
             }
@@ -187,12 +195,12 @@ impl AsyncWrite for Metered {
     }
 
     fn poll_flush(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
-        self.inlet.flushes.notify_waiters();
+        self.writer.flushes.notify_waiters();
         Poll::Ready(Ok(()))
     }
 
     fn poll_shutdown(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Poll::Ready(self.inlet.close())
+        Poll::Ready(self.writer.close())
     }
 }
 
@@ -202,9 +210,10 @@ mod tests {
 
     #[tokio::test]
     async fn what_is_spent_must_be_waited_for_and_zero_is_no_limit() {
-        let (pace, unlimited, start) = (Pace::new(1000), Pace::new(0), Instant::now());
-        [&pace, &unlimited].into_iter().for_each(|pace| pace.spend(3_600_000));
-        assert!(pace.pause().unwrap().deadline() >= start + Duration::from_hours(1) - BURST);
+        let (limiter, unlimited, start) =
+            (RateLimiter::new(1000), RateLimiter::new(0), Instant::now());
+        [&limiter, &unlimited].into_iter().for_each(|limiter| limiter.spend(3_600_000));
+        assert!(limiter.pause().unwrap().deadline() >= start + Duration::from_hours(1) - BURST);
         assert!(unlimited.pause().is_none());
     }
 }

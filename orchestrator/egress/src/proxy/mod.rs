@@ -29,7 +29,7 @@ use tokio::task::{LocalSet, spawn_local};
 use self::brokering::Brokers;
 use self::connections::Connections;
 use self::datagrams::Datagrams;
-use self::meter::Pace;
+use self::meter::RateLimiter;
 use crate::control::{self, Notice, Order, Setup, Sockets};
 use crate::{Policy, Refusal};
 
@@ -41,12 +41,12 @@ struct Proxy {
     setup: Setup,
     policy: watch::Sender<Policy>,
     brokers: Option<Brokers>,
-    names: RefCell<dns::Names>,
-    bandwidth: Pace,
-    attempts: Pace,
+    names: RefCell<dns::NameTable>,
+    bandwidth: RateLimiter,
+    attempts: RateLimiter,
     notices: mpsc::UnboundedSender<Option<Notice>>,
     resolving: RefCell<HashMap<u64, oneshot::Sender<Vec<IpAddr>>>>,
-    last_question: Cell<u64>,
+    last_request_id: Cell<u64>,
 }
 
 /// Runs the proxy, with the daemon's control socket as stdin. `confine` is called before any byte
@@ -78,12 +78,12 @@ async fn serve(
             .as_ref()
             .map(|identity| Brokers::new(identity, &setup.brokered))
             .transpose()?,
-        names: dns::Names::of(&setup.policy).into(),
-        bandwidth: Pace::new(setup.bytes_per_second),
-        attempts: Pace::new(ATTEMPTS_PER_SECOND),
+        names: dns::NameTable::of(&setup.policy).into(),
+        bandwidth: RateLimiter::new(setup.bytes_per_second),
+        attempts: RateLimiter::new(ATTEMPTS_PER_SECOND),
         notices,
         resolving: RefCell::default(),
-        last_question: Cell::default(),
+        last_request_id: Cell::default(),
         setup,
     });
     confine()?;
@@ -98,7 +98,7 @@ async fn serve(
         tokio::select! {
             biased;
             order = control::receive(&mut orders, &mut line) => match order {
-                Ok(Some(order)) => proxy.obey(order, &datagrams, &mut connections).await,
+                Ok(Some(order)) => proxy.handle(order, &datagrams, &mut connections).await,
                 _ => break,
             },
             () = connections.waiting() => connections.admit(&proxy).await,
@@ -113,7 +113,7 @@ async fn serve(
 }
 
 impl Proxy {
-    async fn obey(
+    async fn handle(
         self: &Rc<Self>,
         order: Order,
         datagrams: &Datagrams,
@@ -127,7 +127,8 @@ impl Proxy {
                 self.policy.send_replace(policy);
             }
             Order::Resolved { id, addresses } => {
-                let _ = self.resolving.borrow_mut().remove(&id).map(|asker| asker.send(addresses));
+                let _ =
+                    self.resolving.borrow_mut().remove(&id).map(|sender| sender.send(addresses));
             }
             Order::Settle => {
                 datagrams.drain(self);
@@ -135,24 +136,24 @@ impl Proxy {
                 // Yield, so that connections which a new policy forbids are closed and reported
                 // first.
                 tokio::task::yield_now().await;
-                self.tell(Notice::Settled);
+                self.notify_daemon(Notice::Settled);
             }
         }
     }
 
-    fn tell(&self, notice: Notice) {
+    fn notify_daemon(&self, notice: Notice) {
         let _ = self.notices.send(Some(notice));
     }
 
     fn report(&self, event: Event) {
-        self.tell(Notice::Seen(event.into()));
+        self.notify_daemon(Notice::Seen(event.into()));
     }
 
     async fn resolve(&self, name: &str) -> Vec<IpAddr> {
-        let (id, (asker, answer)) = (self.last_question.get() + 1, oneshot::channel());
-        self.last_question.set(id);
-        self.resolving.borrow_mut().insert(id, asker);
-        self.tell(Notice::Resolve { id, name: name.into() });
+        let (id, (sender, answer)) = (self.last_request_id.get() + 1, oneshot::channel());
+        self.last_request_id.set(id);
+        self.resolving.borrow_mut().insert(id, sender);
+        self.notify_daemon(Notice::Resolve { id, name: name.into() });
         answer.await.unwrap_or_default()
     }
 }

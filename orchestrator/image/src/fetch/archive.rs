@@ -12,8 +12,8 @@ use serde::Deserialize;
 
 use super::blobs::{self, BlobKind, Blobs, Expected, Scratch};
 use super::{FetchError, Image, layout, manifest};
-use crate::window::Window;
-use crate::{Compression, Digest, Limits, MAX_TAR_HEADER_BYTES, shown};
+use crate::file_range::FileRange;
+use crate::{Compression, Digest, Limits, MAX_TAR_HEADER_BYTES, escaped};
 
 const MAX_MEMBERS: u64 = 100_000;
 const MAX_FOLLOWED_LINKS: usize = 8;
@@ -105,7 +105,7 @@ impl Archive {
         let mut archive = Reader::new(&file, MAX_TAR_HEADER_BYTES);
         for count in 1.. {
             let Some(entry) = archive.next_entry().map_err(damaged)? else { break };
-            blobs::within("the archive", count, MAX_MEMBERS, "members")?;
+            blobs::check_limit("the archive", count, MAX_MEMBERS, "members")?;
             let (offset, size) = (archive.position(), entry.stored_size().map_err(damaged)?);
             archive.seek_past(size).map_err(damaged)?;
             let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
@@ -123,12 +123,12 @@ impl Archive {
         Ok(Self { file, members })
     }
 
-    fn member(&self, path: &str) -> Result<(Window<'_>, u64), FetchError> {
+    fn member(&self, path: &str) -> Result<(FileRange<'_>, u64), FetchError> {
         let mut name = &clean(path);
         for _ in 0..=MAX_FOLLOWED_LINKS {
             match self.members.get(name) {
                 Some(&Member::File { offset, size }) => {
-                    return Ok((Window::new(&self.file, offset, size), size));
+                    return Ok((FileRange::new(&self.file, offset, size), size));
                 }
                 Some(Member::Link(target)) => name = target,
                 None => break,
@@ -136,7 +136,7 @@ impl Archive {
         }
         Err(FetchError::NotFound(format!(
             "the archive lacks `{}`; pull the image for linux/amd64, and save it again",
-            shown(path)
+            escaped(path)
         )))
     }
 
@@ -162,7 +162,7 @@ fn decompressed(file: File, scratch_dir: &Path) -> Result<File, FetchError> {
     let mut plain = tempfile::tempfile_in(scratch_dir).map_err(FetchError::Scratch)?;
     let mut archive = compression.decode(&file).map_err(unreadable)?.take(limit + 1);
     let size = io::copy(&mut archive, &mut plain).map_err(unreadable)?;
-    blobs::within("the archive", size, limit, "bytes")?;
+    blobs::check_limit("the archive", size, limit, "bytes")?;
     plain.rewind().map_err(FetchError::Scratch)?;
     Ok(plain)
 }

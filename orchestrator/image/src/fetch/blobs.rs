@@ -63,18 +63,23 @@ pub fn document(what: &str, blob: impl Read) -> Result<Vec<u8>, FetchError> {
     let mut bytes = Vec::new();
     let read = blob.take(MAX_DOCUMENT_BYTES + 1).read_to_end(&mut bytes);
     let size = read.map_err(|error| FetchError::read(what, &error))?;
-    within(what, size as u64, MAX_DOCUMENT_BYTES, "bytes")?;
+    check_limit(what, size as u64, MAX_DOCUMENT_BYTES, "bytes")?;
     Ok(bytes)
 }
 
 /// Refuses an image that is too large to unpack, before anything is downloaded.
 pub fn check_layer_sizes(sizes: impl ExactSizeIterator<Item = u64>) -> Result<(), FetchError> {
     let limits = Limits::default();
-    within("the image", sizes.len() as u64, limits.layers as u64, "layers")?;
-    within("the image", sizes.fold(0, u64::saturating_add), limits.bytes, "bytes")
+    check_limit("the image", sizes.len() as u64, limits.layers as u64, "layers")?;
+    check_limit("the image", sizes.fold(0, u64::saturating_add), limits.bytes, "bytes")
 }
 
-pub fn within(what: &str, amount: u64, limit: u64, unit: &'static str) -> Result<(), FetchError> {
+pub fn check_limit(
+    what: &str,
+    amount: u64,
+    limit: u64,
+    unit: &'static str,
+) -> Result<(), FetchError> {
     if amount > limit {
         return Err(FetchError::Limit { what: what.to_owned(), limit, unit });
     }

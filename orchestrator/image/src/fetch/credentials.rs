@@ -11,7 +11,7 @@ use base64::engine::general_purpose::STANDARD;
 use serde::Deserialize;
 
 use super::FetchError;
-use crate::shown;
+use crate::escaped;
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
@@ -44,7 +44,7 @@ pub fn default_file() -> Option<PathBuf> {
 }
 
 pub fn find(file: &Path, registry: &str) -> Result<Credentials, FetchError> {
-    let what = shown(file.as_os_str().as_bytes());
+    let what = escaped(file.as_os_str().as_bytes());
     let bytes = match fs::read(file) {
         Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Credentials::None),
         read => read.map_err(|error| FetchError::read(&what, &error))?,

@@ -3,7 +3,7 @@
 use std::error::Error;
 use std::io;
 
-use crate::{Digest, shown};
+use crate::{Digest, escaped};
 
 #[derive(Debug, thiserror::Error)]
 pub enum FetchError {
@@ -49,7 +49,7 @@ pub enum FetchError {
 
 impl FetchError {
     pub(super) fn malformed(what: &str, cause: impl ToString) -> Self {
-        Self::Malformed { what: what.to_owned(), cause: shown(cause.to_string()) }
+        Self::Malformed { what: what.to_owned(), cause: escaped(cause.to_string()) }
     }
 
     pub(super) fn read(what: &str, error: &io::Error) -> Self {
@@ -62,5 +62,5 @@ pub fn root_cause(mut error: &dyn Error) -> String {
     while let Some(source) = error.source() {
         error = source;
     }
-    shown(error.to_string())
+    escaped(error.to_string())
 }

@@ -11,7 +11,7 @@ use reqwest::{Url, redirect};
 
 use super::FetchError;
 use super::error::root_cause;
-use crate::shown;
+use crate::escaped;
 
 const MAX_REDIRECTS: usize = 10;
 /// This applies to each read and not to the whole request, so a long download only has to keep
@@ -81,7 +81,7 @@ impl Http {
 
 /// The part of a URL that a message may show. The path and the query can hold a signature.
 pub fn origin(url: &Url) -> String {
-    shown(url.origin().ascii_serialization())
+    escaped(url.origin().ascii_serialization())
 }
 
 /// A plain HTTP server hangs up, or answers with bytes that are no TLS message. Any other TLS error,

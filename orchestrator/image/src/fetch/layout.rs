@@ -11,7 +11,7 @@ use oci_spec::image::{ANNOTATION_REF_NAME, Descriptor, ImageIndex};
 
 use super::blobs::{self, BlobKind, Blobs, Scratch};
 use super::{FetchError, Image, manifest};
-use crate::{Digest, shown};
+use crate::{Digest, escaped};
 
 /// Docker puts the whole name here, and only the tag in the standard annotation.
 const ANNOTATION_FULL_NAME: &str = "io.containerd.image.name";
@@ -72,7 +72,7 @@ pub fn select<'a, T>(
         _ if !found.is_empty() => Ok(found),
         Some(tag) => Err(FetchError::NotFound(format!(
             "the source has no image `{}`; it has: {}",
-            shown(tag),
+            escaped(tag),
             listed(images, names)
         ))),
         None => Err(FetchError::NotFound("the source holds no image".into())),
@@ -94,12 +94,12 @@ pub fn open_file(path: &Path) -> Result<File, FetchError> {
         true => File::open(path),
         false => Err(io::Error::other("it is no regular file")),
     });
-    file.map_err(|error| FetchError::read(&shown(path.as_os_str().as_bytes()), &error))
+    file.map_err(|error| FetchError::read(&escaped(path.as_os_str().as_bytes()), &error))
 }
 
 fn listed<T>(images: &[T], names: fn(&T) -> Vec<&str>) -> String {
     let names: BTreeSet<_> = images.iter().flat_map(names).collect();
-    if names.is_empty() { "no names".into() } else { shown(Vec::from_iter(names).join(", ")) }
+    if names.is_empty() { "no names".into() } else { escaped(Vec::from_iter(names).join(", ")) }
 }
 
 fn names(descriptor: &Descriptor) -> Vec<&str> {

@@ -8,7 +8,7 @@ use serde_json::Value;
 
 use super::blobs::{BlobKind, Blobs, Expected, Scratch, check_layer_sizes};
 use super::{Config, FetchError, Image};
-use crate::{Digest, shown};
+use crate::{Digest, escaped};
 
 const MAX_NESTED_INDEXES: usize = 4;
 const CONFIG_TYPES: [&str; 2] =
@@ -70,7 +70,7 @@ pub fn choose_platform(manifests: Vec<&Descriptor>) -> Result<&Descriptor, Fetch
         if names.is_empty() {
             return FetchError::malformed("the index", "it lists no image");
         }
-        FetchError::WrongPlatform(shown(Vec::from_iter(names).join(", ")))
+        FetchError::WrongPlatform(escaped(Vec::from_iter(names).join(", ")))
     })
 }
 
@@ -80,7 +80,7 @@ pub fn configuration(bytes: &[u8], layers: usize) -> Result<(Config, Vec<Digest>
     let image: ImageConfiguration = parse("the configuration", bytes)?;
     if !is_ours(image.os(), image.architecture()) {
         let platform = format!("{}/{}", image.os(), image.architecture());
-        return Err(FetchError::WrongPlatform(shown(platform)));
+        return Err(FetchError::WrongPlatform(escaped(platform)));
     }
     let diff_ids = image.rootfs().diff_ids();
     if diff_ids.len() != layers {
@@ -131,7 +131,7 @@ fn check_type(part: &Descriptor, is_known: impl Fn(&str) -> bool) -> Result<(), 
     }
     Err(FetchError::Unsupported(format!(
         "the image has a part of type `{}`; name a container image that is not encrypted",
-        shown(media_type)
+        escaped(media_type)
     )))
 }
 

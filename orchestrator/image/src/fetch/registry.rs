@@ -16,7 +16,7 @@ use super::challenge::Challenge;
 use super::credentials::{self, Credentials};
 use super::http::{Http, origin};
 use super::{FetchError, Image, manifest};
-use crate::{Digest, shown};
+use crate::{Digest, escaped};
 
 const MANIFEST_TYPES: &str = "application/vnd.oci.image.index.v1+json, \
     application/vnd.oci.image.manifest.v1+json, \
@@ -93,7 +93,7 @@ impl<'a> Registry<'a> {
             let (registry, repository) = (self.reference.registry(), self.reference.repository());
             return Err(FetchError::NotFound(format!(
                 "{registry} has no `{}` in {repository}; check the image's name and tag",
-                shown(name)
+                escaped(name)
             )));
         }
         self.successful(response)
@@ -111,7 +111,7 @@ impl<'a> Registry<'a> {
         match challenges.find_map(|value| Challenge::parse(value.to_str().ok()?)) {
             Some(Challenge::Bearer { realm, service }) => self.token(&realm, service, basic),
             Some(Challenge::Basic) => basic.ok_or_else(|| self.denied()),
-            None => Err(self.misbehaves("asks for neither basic nor token authentication")),
+            None => Err(self.protocol_error("asks for neither basic nor token authentication")),
         }
     }
 
@@ -121,7 +121,8 @@ impl<'a> Registry<'a> {
         service: Option<String>,
         basic: Option<HeaderValue>,
     ) -> Result<HeaderValue, FetchError> {
-        let mut url = Url::parse(realm).map_err(|_| self.misbehaves("names no token service"))?;
+        let mut url =
+            Url::parse(realm).map_err(|_| self.protocol_error("names no token service"))?;
         url.query_pairs_mut()
             .extend_pairs(service.map(|service| ("service", service)))
             .append_pair("scope", &format!("repository:{}:pull", self.reference.repository()));
@@ -133,7 +134,7 @@ impl<'a> Registry<'a> {
         let token = field("token").or_else(|| field("access_token"));
         token
             .and_then(|token| header("Bearer", token))
-            .ok_or_else(|| self.misbehaves("gave no token"))
+            .ok_or_else(|| self.protocol_error("gave no token"))
     }
 
     fn successful(&self, response: Response) -> Result<Response, FetchError> {
@@ -163,7 +164,7 @@ impl<'a> Registry<'a> {
         FetchError::Denied(format!("{registry} refuses access to {repository} {why}"))
     }
 
-    fn misbehaves(&self, how: &str) -> FetchError {
+    fn protocol_error(&self, how: &str) -> FetchError {
         FetchError::Registry(format!("{} {how}", self.reference.registry()))
     }
 }

@@ -44,20 +44,24 @@ impl Budget {
 
     pub fn spend_entry(&mut self, metadata_bytes: usize) -> Result<(), LayerError> {
         self.entries += 1;
-        within(self.entries, self.limits.entries, "entries")?;
+        check_limit(self.entries, self.limits.entries, "entries")?;
         self.spend_metadata(metadata_bytes)
     }
 
     pub fn spend_metadata(&mut self, bytes: usize) -> Result<(), LayerError> {
         self.metadata_bytes += bytes as u64;
-        within(self.metadata_bytes, self.limits.metadata_bytes, "bytes of names and attributes")
+        check_limit(
+            self.metadata_bytes,
+            self.limits.metadata_bytes,
+            "bytes of names and attributes",
+        )
     }
 
     pub fn check_depth(&self, depth: usize) -> Result<(), LayerError> {
-        within(depth as u64, self.limits.depth as u64, "levels of directories")
+        check_limit(depth as u64, self.limits.depth as u64, "levels of directories")
     }
 }
 
-pub fn within(amount: u64, limit: u64, of: &'static str) -> Result<(), LayerError> {
+pub fn check_limit(amount: u64, limit: u64, of: &'static str) -> Result<(), LayerError> {
     if amount > limit { Err(LayerError::Limit { limit, of }) } else { Ok(()) }
 }

@@ -19,12 +19,12 @@ use serde::{Deserialize, Serialize};
 
 pub use self::error::{LayerError, UnpackError};
 pub use self::limits::Limits;
-use self::limits::{Budget, within};
-use self::sparse::Sparse;
+use self::limits::{Budget, check_limit};
+use self::sparse::SparseWriter;
 use self::stream::{Stream, read_error};
 use self::tree::{Content, Tree};
-use crate::window::Window;
-use crate::{Compression, Digest, MAX_TAR_HEADER_BYTES, shown};
+use crate::file_range::FileRange;
+use crate::{Compression, Digest, MAX_TAR_HEADER_BYTES, escaped};
 
 const BUFFER_BYTES: usize = 128 << 10;
 
@@ -75,10 +75,10 @@ fn unpack_as(
     if layers.len() > limits.layers {
         return Err(UnpackError::TooManyLayers { found: layers.len(), limit: limits.layers });
     }
-    let mut image = BufWriter::with_capacity(BUFFER_BYTES, Sparse::new(target)?);
+    let mut image = BufWriter::with_capacity(BUFFER_BYTES, SparseWriter::new(target)?);
     let mut unpacker = Unpacker {
         tree: Tree::new(Budget::new(*limits)),
-        spool: Sparse::new(scratch)?,
+        spool: SparseWriter::new(scratch)?,
         buffer: vec![0; BUFFER_BYTES],
         layer_bytes: 0,
         dropped_xattrs: 0,
@@ -97,7 +97,7 @@ fn unpack_as(
     plan.write(&mut image, uuid(layers), Duration::ZERO, |content, image| match *content {
         Content::Target(ref target) => image.write_all(target),
         Content::Spooled { offset, size } => {
-            let mut content = Window::new(scratch, offset, size);
+            let mut content = FileRange::new(scratch, offset, size);
             loop {
                 match content.read(&mut buffer)? {
                     0 => return Ok(()),
@@ -113,7 +113,7 @@ fn unpack_as(
 
 struct Unpacker<'a> {
     tree: Tree,
-    spool: Sparse<'a>,
+    spool: SparseWriter<'a>,
     buffer: Vec<u8>,
     layer_bytes: u64,
     dropped_xattrs: u64,
@@ -127,7 +127,7 @@ impl Unpacker<'_> {
         // Some tools write no end marker. If entries are missing, the diff id shows it.
         while let Some(entry) = layer.next_entry()? {
             self.apply(&entry, &mut layer).map_err(|cause| LayerError::Entry {
-                path: shown(&entry.path),
+                path: escaped(&entry.path),
                 cause: Box::new(cause),
             })?;
         }
@@ -138,7 +138,7 @@ impl Unpacker<'_> {
     /// As in container runtimes, only a file has content, whatever size another entry claims.
     fn apply(&mut self, entry: &Entry, layer: &mut Reader<Stream<'_>>) -> Result<(), LayerError> {
         let unsupported =
-            |what| LayerError::Unsupported(format!("`{}` is {what}", shown(&entry.path)));
+            |what| LayerError::Unsupported(format!("`{}` is {what}", escaped(&entry.path)));
         if entry.is_sparse() {
             return Err(unsupported("stored as a sparse file"));
         }
@@ -190,7 +190,7 @@ impl Unpacker<'_> {
     fn spool(&mut self, size: u64, layer: &mut Reader<Stream<'_>>) -> Result<Content, LayerError> {
         // Refuse a decompression bomb by the size in its header, before reading any of it.
         layer.input().expect(size)?;
-        within(size, MAX_FILE_BYTES, "bytes in a file")?;
+        check_limit(size, MAX_FILE_BYTES, "bytes in a file")?;
         let offset = self.spool.offset();
         for start in (0..size).step_by(BUFFER_BYTES) {
             let chunk = &mut self.buffer[..BUFFER_BYTES.min((size - start) as usize)];

@@ -5,12 +5,12 @@ use std::fs::File;
 use std::io::{self, Write};
 use std::os::unix::fs::FileExt;
 
-pub struct Sparse<'a> {
+pub struct SparseWriter<'a> {
     file: &'a File,
     offset: u64,
 }
 
-impl<'a> Sparse<'a> {
+impl<'a> SparseWriter<'a> {
     /// Empties `file`. The caller must set its length at the end, in case it ends with a hole.
     pub fn new(file: &'a File) -> io::Result<Self> {
         file.set_len(0)?;
@@ -22,7 +22,7 @@ impl<'a> Sparse<'a> {
     }
 }
 
-impl Write for Sparse<'_> {
+impl Write for SparseWriter<'_> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         const ZEROS: &[u8] = &[0; 4096];
         if !bytes.chunks(ZEROS.len()).all(|chunk| ZEROS.starts_with(chunk)) {

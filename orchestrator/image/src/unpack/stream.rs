@@ -3,9 +3,9 @@
 use std::io::{self, ErrorKind, Read};
 
 use super::LayerError;
-use super::limits::within;
+use super::limits::check_limit;
 use crate::digest::Hasher;
-use crate::{Digest, MAX_TAR_HEADER_BYTES, shown};
+use crate::{Digest, MAX_TAR_HEADER_BYTES, escaped};
 
 pub struct Stream<'a> {
     layer: Box<dyn Read + 'a>,
@@ -30,7 +30,7 @@ impl<'a> Stream<'a> {
     /// Fails if so many more bytes would pass the limit.
     pub fn expect(&self, bytes: u64) -> Result<(), LayerError> {
         let total = (self.earlier_bytes + self.position).saturating_add(bytes);
-        within(total, self.limit, "bytes once decompressed")
+        check_limit(total, self.limit, "bytes once decompressed")
     }
 
     /// Reads the rest of the layer and checks its diff id. Returns the size of all layers so far.
@@ -58,7 +58,7 @@ impl Read for Stream<'_> {
 pub fn read_error(error: io::Error) -> LayerError {
     error.downcast().unwrap_or_else(|error| match error.kind() {
         ErrorKind::UnexpectedEof => LayerError::Truncated,
-        _ => LayerError::Unreadable(shown(error.to_string())),
+        _ => LayerError::Unreadable(escaped(error.to_string())),
     })
 }
 

@@ -7,8 +7,8 @@ use hotcell_ext4::{Attributes, Inode, Kind, ROOT};
 use hotcell_protocol::limits::{MAX_NAME_BYTES, MAX_PATH_BYTES};
 
 use super::LayerError::{self, LeavesRoot, Malformed};
-use super::limits::{Budget, within};
-use crate::shown;
+use super::limits::{Budget, check_limit};
+use crate::escaped;
 
 const WHITEOUT: &[u8] = b".wh.";
 const OPAQUE: &[u8] = b".wh..wh..opq";
@@ -64,7 +64,7 @@ impl Tree {
     /// Splits a path from an archive into its components. An absolute path starts at the image's
     /// root.
     pub fn clean<'a>(&self, path: &'a [u8]) -> Result<Vec<&'a [u8]>, LayerError> {
-        within(path.len() as u64, MAX_PATH_BYTES as u64, "bytes in a path")?;
+        check_limit(path.len() as u64, MAX_PATH_BYTES as u64, "bytes in a path")?;
         if path.contains(&0) {
             return Err(Malformed("a path holds a NUL byte"));
         }
@@ -73,7 +73,7 @@ impl Tree {
             if name != b".." {
                 clean.push(name);
             } else if clean.pop().is_none() {
-                return Err(LeavesRoot(format!("the path `{}`", shown(path))));
+                return Err(LeavesRoot(format!("the path `{}`", escaped(path))));
             }
         }
         self.budget.check_depth(clean.len())?;
@@ -88,7 +88,7 @@ impl Tree {
             self.inodes[ROOT].attributes = inode.attributes;
             return Ok(());
         };
-        let parent = self.make_room(parents, name)?;
+        let parent = self.ensure_parents(parents, name)?;
         match self.child(parent, name) {
             Some(old) if self.is_directory(old) && inode.children().is_some() => {
                 self.inodes[old].attributes = inode.attributes;
@@ -108,8 +108,8 @@ impl Tree {
             None => None,
         };
         let inode = found.filter(|&inode| !self.is_directory(inode));
-        let inode = inode.ok_or_else(|| LayerError::BadLink(shown(target)))?;
-        let parent = self.make_room(parents, name)?;
+        let inode = inode.ok_or_else(|| LayerError::BadLink(escaped(target)))?;
+        let parent = self.ensure_parents(parents, name)?;
         self.bind(parent, name, inode);
         Ok(())
     }
@@ -148,7 +148,7 @@ impl Tree {
     }
 
     /// Returns the parent directory for a new `name`, and makes any directories that are missing.
-    fn make_room(&mut self, parents: &[&[u8]], name: &[u8]) -> Result<usize, LayerError> {
+    fn ensure_parents(&mut self, parents: &[&[u8]], name: &[u8]) -> Result<usize, LayerError> {
         let steps = self.resolve(parents)?;
         self.budget.check_depth(steps.len() + 1)?;
         let mut parent = ROOT;
@@ -168,7 +168,7 @@ impl Tree {
     }
 
     fn mark_written(&mut self, parent: usize, name: &[u8]) -> Result<(), LayerError> {
-        within(name.len() as u64, MAX_NAME_BYTES as u64, "bytes in a name")?;
+        check_limit(name.len() as u64, MAX_NAME_BYTES as u64, "bytes in a name")?;
         let names = self.written.entry(parent).or_default();
         if !names.contains(name) {
             names.insert(name.to_vec());
@@ -186,7 +186,8 @@ impl Tree {
         let (mut steps, mut followed, mut last_target) = (Vec::new(), 0, &[][..]);
         while let Some(name) = pending.pop() {
             if name == b".." {
-                let leaves = || LeavesRoot(format!("a parent's link to `{}`", shown(last_target)));
+                let leaves =
+                    || LeavesRoot(format!("a parent's link to `{}`", escaped(last_target)));
                 steps.pop().ok_or_else(leaves)?;
                 continue;
             }
@@ -195,7 +196,7 @@ impl Tree {
                 inode.map(|inode| &self.inodes[inode].kind)
             {
                 followed += 1;
-                within(followed, MAX_FOLLOWED_SYMLINKS, "symlinks on one path")?;
+                check_limit(followed, MAX_FOLLOWED_SYMLINKS, "symlinks on one path")?;
                 self.budget.spend_metadata(target.len())?;
                 if target.starts_with(b"/") {
                     steps.clear();

@@ -17,16 +17,16 @@ use rustix::mount::{
 
 use crate::jail::sys;
 
-const UNUSED_LIFE: Duration = Duration::from_mins(10);
+const MAX_IDLE_TIME: Duration = Duration::from_mins(10);
 /// Each cached image holds a loop device and two descriptors.
-const MAX_KEPT: usize = 32;
+const MAX_CACHED: usize = 32;
 
 /// The cached images with their time of last use. The key is the file's device and inode, which
 /// stay unique while the file is open.
-type Kept = HashMap<(u64, u64), (Instant, Arc<Image>)>;
+type Cache = HashMap<(u64, u64), (Instant, Arc<Image>)>;
 
 #[derive(Default)]
-pub struct Images(Mutex<Kept>);
+pub struct Images(Mutex<Cache>);
 
 struct Image {
     file: File,
@@ -45,18 +45,18 @@ impl Images {
     /// mounts.
     pub fn tend(&self) {
         let is_stale = |_: &_, (used_at, image): &mut (Instant, Arc<Image>)| {
-            used_at.elapsed() > UNUSED_LIFE
+            used_at.elapsed() > MAX_IDLE_TIME
                 || image.file.metadata().is_ok_and(|file| file.nlink() == 0)
         };
         // Unmounting is slow, so it happens after the lock is released.
-        let stale: Vec<_> = self.kept().extract_if(is_stale).collect();
+        let stale: Vec<_> = self.cache().extract_if(is_stale).collect();
         drop(stale);
     }
 
     fn open(&self, path: &Path) -> Result<Arc<Image>> {
         let file = File::open(path)?;
         let key = file.metadata().map(|file| (file.dev(), file.ino()))?;
-        let known = self.kept().get(&key).map(|(_, image)| image.clone());
+        let known = self.cache().get(&key).map(|(_, image)| image.clone());
         let image = match known {
             Some(image) => image,
             None => {
@@ -64,15 +64,16 @@ impl Images {
                 Arc::new(Image { _mount: mount_device(&device, false)?, file, device })
             }
         };
-        let mut kept = self.kept();
-        kept.insert(key, (Instant::now(), image.clone()));
-        let oldest = kept.iter().min_by_key(|(_, (used_at, _))| *used_at).map(|(key, _)| *key);
-        let evicted = oldest.filter(|_| kept.len() > MAX_KEPT).and_then(|key| kept.remove(&key));
-        drop((kept, evicted));
+        let mut cache = self.cache();
+        cache.insert(key, (Instant::now(), image.clone()));
+        let oldest = cache.iter().min_by_key(|(_, (used_at, _))| *used_at).map(|(key, _)| *key);
+        let evicted =
+            oldest.filter(|_| cache.len() > MAX_CACHED).and_then(|key| cache.remove(&key));
+        drop((cache, evicted));
         Ok(image)
     }
 
-    fn kept(&self) -> MutexGuard<'_, Kept> {
+    fn cache(&self) -> MutexGuard<'_, Cache> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }

@@ -1,12 +1,12 @@
 //! One container, under runc or under gVisor's runsc, and the link to the agent inside it.
 
+mod drives;
 mod images;
 mod mounts;
 mod oci;
 mod owners;
 mod spec;
-mod stage;
-mod workbench;
+mod staging;
 
 use std::fs::{self, File, Permissions};
 use std::os::fd::OwnedFd;
@@ -25,16 +25,16 @@ use rustix::process::{Pid, PidfdFlags, pidfd_open};
 use tokio::task::JoinHandle;
 use tokio::time::{sleep, timeout};
 
+pub use self::drives::ContainerDrives;
+use self::drives::READY_FILE;
 pub use self::images::Images;
-use self::mounts::{LINK, Shown};
+use self::mounts::{BindMount, LINK};
 pub use self::oci::OciRuntime;
-pub use self::stage::BadMountPoint;
-use self::stage::Stage;
-use self::workbench::READY_FILE;
-pub use self::workbench::Workbench;
-use crate::jail::{Console, Inmate, Jail, Limits, Network, Refusals, sys};
+pub use self::staging::BadMountPoint;
+use self::staging::Staging;
+use crate::jail::{Console, GuestKind, Jail, LimitHits, Limits, Network, sys};
 use crate::netlink::Netlink;
-use crate::vm::START_PATIENCE;
+use crate::vm::START_TIMEOUT;
 use crate::{
     Attachment, Checkpoint, ColdStart, Machine, Priority, Runtime, Service, blocking, expect_done,
     rehearsal, remove_path,
@@ -50,23 +50,23 @@ const CLOCK_TICK: Duration = Duration::from_millis(10);
 
 pub struct Container {
     runtime: Arc<Runtime>,
-    stage: Arc<Stage>,
+    staging: Arc<Staging>,
     network: Arc<Network>,
     link: Link,
     /// What `start` needs. It is `None` once the container has started.
-    recipe: Option<Recipe>,
+    start_config: Option<StartConfig>,
     /// A socket in the container's own namespace. The claim uses it to add the default route.
     netlink: Option<Netlink>,
     workspace: Option<DriveIdentity>,
     connector: Option<JoinHandle<()>>,
     /// The counts that `new_refusals` last reported.
-    told: Mutex<Refusals>,
+    reported_hits: Mutex<LimitHits>,
 }
 
-struct Recipe {
+struct StartConfig {
     oci: OciRuntime,
     service: Service,
-    shown: Vec<Shown>,
+    bind_mounts: Vec<BindMount>,
     network: File,
 }
 
@@ -133,25 +133,33 @@ impl Container {
             if saved.is_none() {
                 machine.verify_images()?;
             }
-            let prepared = shared.jails.occupy(Inmate::Container, limits, weight, |jail| {
+            let prepared = shared.jails.create_jail(GuestKind::Container, limits, weight, |jail| {
                 let (network, inside, netlink) =
                     Network::with_veth().context("cannot make a network namespace")?;
-                let stage = Stage::create(jail, &shared.agent, &network)?;
-                let shown = stage.within(|| {
+                let staging = Staging::create(jail, &shared.agent, &network)?;
+                let bind_mounts = staging.run_inside(|| {
                     match &saved {
-                        Some(saved) => stage.mount_copies(saved)?,
+                        Some(saved) => staging.mount_copies(saved)?,
                         None => {
-                            _ = stage.mount_blank(&shared, Slot::Scratch, machine.scratch_bytes)?
+                            _ = staging.mount_blank(
+                                &shared,
+                                Slot::Scratch,
+                                machine.scratch_bytes,
+                            )?
                         }
                     }
-                    stage.mount_root(&shared, &machine)
+                    staging.mount_root(&shared, &machine)
                 })?;
-                let recipe =
-                    Recipe { oci, service: machine.service.clone(), shown, network: inside };
+                let start_config = StartConfig {
+                    oci,
+                    service: machine.service.clone(),
+                    bind_mounts,
+                    network: inside,
+                };
                 Ok(Self {
-                    recipe: Some(recipe),
+                    start_config: Some(start_config),
                     netlink: Some(netlink),
-                    ..Self::of(&shared, stage, network, Link::default())
+                    ..Self::of(&shared, staging, network, Link::default())
                 })
             });
             Ok(prepared?.1)
@@ -165,14 +173,14 @@ impl Container {
         let adopt = || {
             // The daemon may have died in the middle of a diff.
             jail.cgroup().thaw();
-            let (stage, network) = Stage::find(&jail)?;
+            let (staging, network) = Staging::find(&jail)?;
             let mut container =
-                Self::of(runtime, stage, Network::adopt(network)?, Link::adopting());
+                Self::of(runtime, staging, Network::adopt(network)?, Link::adopting());
             let pid = fs::read_to_string(jail.dir().join(FIRST_PROCESS_FILE))
                 .ok()
                 .and_then(|pid| pid.parse().ok());
             match pid {
-                Some(pid) => container.connect(container.stage.within(listen)?, pid, None)?,
+                Some(pid) => container.connect(container.staging.run_inside(listen)?, pid, None)?,
                 // It never started, so it never had a command.
                 None => container.link.close(LinkError::Disconnected),
             }
@@ -185,23 +193,23 @@ impl Container {
         adopt().inspect_err(forget).ok()
     }
 
-    fn of(runtime: &Arc<Runtime>, stage: Stage, network: Network, link: Link) -> Self {
-        let (recipe, netlink, workspace, connector, told) = Default::default();
+    fn of(runtime: &Arc<Runtime>, staging: Staging, network: Network, link: Link) -> Self {
+        let (start_config, netlink, workspace, connector, reported_hits) = Default::default();
         Self {
             runtime: runtime.clone(),
-            stage: stage.into(),
+            staging: staging.into(),
             network: network.into(),
             link,
-            recipe,
+            start_config,
             netlink,
             workspace,
             connector,
-            told,
+            reported_hits,
         }
     }
 
     pub(crate) fn jail(&self) -> &Jail {
-        &self.stage.jail
+        &self.staging.jail
     }
 
     pub(crate) fn link(&self) -> &Link {
@@ -216,18 +224,22 @@ impl Container {
         !self.link.is_closed()
     }
 
-    pub fn workbench(&self) -> Workbench {
-        Workbench(self.stage.clone())
+    pub fn workbench(&self) -> ContainerDrives {
+        ContainerDrives(self.staging.clone())
     }
 
     /// How often the container has hit its memory and process limits since the last call.
-    pub fn new_refusals(&self) -> Refusals {
-        let now = self.jail().cgroup().refusals();
-        let told =
-            std::mem::replace(&mut *self.told.lock().unwrap_or_else(PoisonError::into_inner), now);
-        Refusals {
-            out_of_memory_kills: now.out_of_memory_kills.saturating_sub(told.out_of_memory_kills),
-            forks: now.forks.saturating_sub(told.forks),
+    pub fn new_refusals(&self) -> LimitHits {
+        let now = self.jail().cgroup().limit_hits();
+        let reported_hits = std::mem::replace(
+            &mut *self.reported_hits.lock().unwrap_or_else(PoisonError::into_inner),
+            now,
+        );
+        LimitHits {
+            out_of_memory_kills: now
+                .out_of_memory_kills
+                .saturating_sub(reported_hits.out_of_memory_kills),
+            forks: now.forks.saturating_sub(reported_hits.forks),
         }
     }
 
@@ -235,8 +247,9 @@ impl Container {
         if let Some(ready) = self.workspace.filter(|ready| ready.bytes == bytes) {
             return Ok(ready);
         }
-        let blank =
-            self.on_stage(move |stage, runtime| stage.mount_blank(runtime, Slot::Workspace, bytes));
+        let blank = self.in_staging(move |staging, runtime| {
+            staging.mount_blank(runtime, Slot::Workspace, bytes)
+        });
         Ok(*self.workspace.insert(blank.await?))
     }
 
@@ -244,11 +257,12 @@ impl Container {
         let mut netlink = self.netlink.take().context("the container has served already")?;
         let (attachment, equipment) =
             (attachment.clone(), attachment.equipment.clone().unwrap_or_default());
-        let mounted = self.on_stage(move |stage, runtime| stage.mount_claim(runtime, &attachment));
-        let (shown, routed) = tokio::join!(mounted, netlink.set_default_gateway(GATEWAY));
-        let shown = routed.and(shown)?;
-        if let Some(recipe) = &mut self.recipe {
-            recipe.shown.extend(shown);
+        let mounted =
+            self.in_staging(move |staging, runtime| staging.mount_claim(runtime, &attachment));
+        let (bind_mounts, routed) = tokio::join!(mounted, netlink.set_default_gateway(GATEWAY));
+        let bind_mounts = routed.and(bind_mounts)?;
+        if let Some(start_config) = &mut self.start_config {
+            start_config.bind_mounts.extend(bind_mounts);
             self.start().await?;
         }
         Ok(self.link.call(Request::Enter(Equipment { secrets: Vec::new(), ..equipment })))
@@ -257,29 +271,30 @@ impl Container {
     /// Mounts the workspace only so that the host can read it. No command ever runs in this
     /// container.
     pub async fn mount_to_read(&self, attachment: Attachment) -> Result<()> {
-        self.on_stage(move |stage, runtime| stage.mount_claim(runtime, &attachment).map(drop)).await
+        self.in_staging(move |staging, runtime| staging.mount_claim(runtime, &attachment).map(drop))
+            .await
     }
 
     pub(crate) async fn make_durable(&self) -> Result<()> {
-        self.on_stage(|_, _| mounts::make_durable()).await
+        self.in_staging(|_, _| mounts::make_durable()).await
     }
 
     /// Whether the container ever finished starting. If not, it has never run a command.
     pub async fn has_been_ready(&self) -> Result<bool> {
-        self.on_stage(|_, _| Ok(fs::exists(READY_FILE)?)).await
+        self.in_staging(|_, _| Ok(fs::exists(READY_FILE)?)).await
     }
 
     /// Checks that the template can start and be claimed, and then destroys the container.
     pub async fn prove(mut self) -> Result<()> {
-        let proven = async {
+        let checked = async {
             self.prepare_workspace(rehearsal::WORKSPACE_BYTES).await?;
             let repository = self.runtime.rehearsal.drive().await?;
             expect_done(&self.claim(&Attachment::of(repository, Access::ReadWrite)).await?).await
         };
-        let proven =
-            timeout(rehearsal::PATIENCE, proven).await.context("the container does not answer");
+        let checked =
+            timeout(rehearsal::TIMEOUT, checked).await.context("the container does not answer");
         self.destroy().await;
-        proven?
+        checked?
     }
 
     /// A failure is only logged, because the daemon removes leftover jails when it next stops or
@@ -296,14 +311,14 @@ impl Container {
     }
 
     async fn start(&mut self) -> Result<()> {
-        let Recipe { oci, service, shown, network } =
-            self.recipe.take().context("it has started already")?;
+        let StartConfig { oci, service, bind_mounts, network } =
+            self.start_config.take().context("it has started already")?;
         let console = Arc::new(Console::new(self.jail().config().console_size.0)?);
         let (outside, output) = (self.network.clone(), console.clone());
-        let started = self.on_stage(move |stage, runtime| {
+        let started = self.in_staging(move |staging, runtime| {
             let (_open, listener) = (runtime.jails.hold_open()?, listen()?);
-            let pid = oci.start(stage, &shown, (&outside, &network), &output)?;
-            fs::write(stage.jail.dir().join(FIRST_PROCESS_FILE), pid.to_string())?;
+            let pid = oci.start(staging, &bind_mounts, (&outside, &network), &output)?;
+            fs::write(staging.jail.dir().join(FIRST_PROCESS_FILE), pid.to_string())?;
             Ok((listener, pid))
         });
         // The OCI runtime reads the template's /etc/passwd, and hangs if that is a FIFO. `destroy`
@@ -311,12 +326,12 @@ impl Container {
         let hung = |_| {
             anyhow!("{} hangs; are the template's /etc/passwd and /etc/group files?", oci.program())
         };
-        let (listener, pid) = timeout(START_PATIENCE, started).await.map_err(hung)??;
+        let (listener, pid) = timeout(START_TIMEOUT, started).await.map_err(hung)??;
         self.connect(listener, pid, Some(console.clone()))?;
         let silent = |_| anyhow!("the agent does not answer; its console:\n{}", console.tail());
-        timeout(START_PATIENCE, self.link.connected()).await.map_err(silent)??;
+        timeout(START_TIMEOUT, self.link.connected()).await.map_err(silent)??;
         service.start(&self.link).await?;
-        self.on_stage(|_, _| Ok(fs::write(READY_FILE, "")?)).await
+        self.in_staging(|_, _| Ok(fs::write(READY_FILE, "")?)).await
     }
 
     fn connect(
@@ -333,18 +348,21 @@ impl Container {
         self.connector = Some(tokio::spawn(async move {
             tokio::select! {
                 violation = serve(&listener, &link) => link.close(violation),
-                () = await_end(process) => link.close(LinkError::Closed(cause_of_death(&jail, console.as_deref()))),
+                () = wait_for_exit(process) => link.close(LinkError::Closed(cause_of_death(&jail, console.as_deref()))),
             }
         }));
         Ok(())
     }
 
-    fn on_stage<T: Send + 'static, F: FnOnce(&Stage, &Runtime) -> Result<T> + Send + 'static>(
+    fn in_staging<
+        T: Send + 'static,
+        F: FnOnce(&Staging, &Runtime) -> Result<T> + Send + 'static,
+    >(
         &self,
         work: F,
     ) -> impl Future<Output = Result<T>> + use<T, F> {
-        let (stage, runtime) = (self.stage.clone(), self.runtime.clone());
-        blocking(move || stage.within(|| work(&stage, &runtime)))
+        let (staging, runtime) = (self.staging.clone(), self.runtime.clone());
+        blocking(move || staging.run_inside(|| work(&staging, &runtime)))
     }
 }
 
@@ -374,7 +392,7 @@ async fn serve(listener: &tokio::net::UnixListener, link: &Link) -> LinkError {
     }
 }
 
-async fn await_end(process: Option<OwnedFd>) {
+async fn wait_for_exit(process: Option<OwnedFd>) {
     if let Some(Ok(process)) = process.map(sys::watch) {
         let _ = process.readable().await;
     }

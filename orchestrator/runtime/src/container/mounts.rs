@@ -17,10 +17,10 @@ use rustix::mount::{
 
 use super::images::mount_writable;
 use super::owners;
-use super::stage::{DIR, ROOT, Stage, copy_of};
+use super::staging::{DIR, ROOT, Staging, clone_mount};
 use crate::drive::copy_sparse;
-use crate::own_drives::WRITABLE;
 use crate::vm::drive_file;
+use crate::writable_drives::WRITABLE;
 use crate::{Attachment, Checkpoint, Machine, Runtime};
 
 /// The names of directories in the staging directory.
@@ -32,16 +32,16 @@ const BASE: &str = "base";
 const REPOSITORY_TREE: &str = "repository/tree";
 
 /// A directory in the staging directory that is bind-mounted at `path` in the container.
-pub struct Shown {
+pub struct BindMount {
     pub name: &'static str,
     pub path: String,
     pub is_read_only: bool,
 }
 
-impl Stage {
+impl Staging {
     /// Mounts everything that does not depend on the task. The scratch drive must be mounted
     /// already.
-    pub fn mount_root(&self, runtime: &Runtime, machine: &Machine) -> Result<Vec<Shown>> {
+    pub fn mount_root(&self, runtime: &Runtime, machine: &Machine) -> Result<Vec<BindMount>> {
         let mut layers = Vec::new();
         for (image, slot, name) in [
             (machine.steps_image.as_ref(), Slot::Steps, "steps"),
@@ -56,7 +56,7 @@ impl Stage {
         mount_change(ROOT, MountPropagationFlags::SHARED)?;
         self.find_in_root(WORKSPACE_DIR, 0)?;
 
-        self.attach_memory("run", MountFlags::empty(), "755", "64m")?;
+        self.attach_tmpfs("run", MountFlags::empty(), "755", "64m")?;
         let link = self.directory(LINK, LINK_OWNER)?;
         fs::set_permissions(&link, Permissions::from_mode(0o700))?;
         File::create(link.join(AGENT_FILE))?;
@@ -67,15 +67,19 @@ impl Stage {
             "",
         )?;
         // Without a mount of its own here, gVisor would keep /tmp in memory.
-        self.attach(&copy_of(self.find_in_root("/tmp", 0)?, ".")?, "tmp")?;
+        self.attach(&clone_mount(self.find_in_root("/tmp", 0)?, ".")?, "tmp")?;
         mount_change("tmp", MountPropagationFlags::PRIVATE)?;
-        let tmp = Shown { name: "tmp", path: "/tmp".into(), is_read_only: false };
-        Ok(vec![tmp, self.shown("run", "/run", 0, false)?, self.shown(LINK, LINK_DIR, 0, false)?])
+        let tmp = BindMount { name: "tmp", path: "/tmp".into(), is_read_only: false };
+        Ok(vec![
+            tmp,
+            self.add_bind_mount("run", "/run", 0, false)?,
+            self.add_bind_mount(LINK, LINK_DIR, 0, false)?,
+        ])
     }
 
     /// Formats and mounts a blank drive, replacing any that the slot has.
     pub fn mount_blank(&self, runtime: &Runtime, slot: Slot, bytes: u64) -> Result<DriveIdentity> {
-        let name = place_of(slot);
+        let name = mount_point_of(slot);
         let _ = unmount(name, UnmountFlags::DETACH);
         let file = self.jail.create_file(&drive_file(slot))?;
         let identity = runtime.blanks.format(&file, bytes)?;
@@ -88,7 +92,7 @@ impl Stage {
         WRITABLE.into_iter().try_for_each(|slot| {
             let file = self.jail.create_file(&drive_file(slot))?;
             copy_sparse(&File::open(saved.dir.join(drive_file(slot)))?, &file)?;
-            let top = self.attach(&mount_writable(&file)?, place_of(slot))?;
+            let top = self.attach(&mount_writable(&file)?, mount_point_of(slot))?;
             // No container can reach the overlay's work directory, so its owner is still the first
             // id of the earlier container's range.
             let earlier = fs::metadata(top.join(WORK))?.uid();
@@ -104,11 +108,15 @@ impl Stage {
         slot: Slot,
         name: &str,
     ) -> Result<PathBuf> {
-        self.jail.keep(path, &drive_file(slot))?;
+        self.jail.link_into_dir(path, &drive_file(slot))?;
         self.attach_image(runtime.images.mount(path)?, name)
     }
 
-    pub fn mount_claim(&self, runtime: &Runtime, attachment: &Attachment) -> Result<Vec<Shown>> {
+    pub fn mount_claim(
+        &self,
+        runtime: &Runtime,
+        attachment: &Attachment,
+    ) -> Result<Vec<BindMount>> {
         let image = |path: &Path, slot: Slot| self.mount_image(runtime, path, slot, slot.name());
         let repository = image(&attachment.repository.path, Slot::Repository)?.join("tree");
         if let Some(delta) = &attachment.delta {
@@ -118,21 +126,22 @@ impl Stage {
         }
         let equipment = attachment.equipment.clone().unwrap_or_default();
         // The mount points of caches go in a lower layer, so that they do not appear in the diff.
-        let places = self.directory("places", WORKSPACE_OWNER)?;
+        let mount_points = self.directory("places", WORKSPACE_OWNER)?;
         let inside = equipment
             .caches
             .iter()
             .flat_map(|cache| Path::new(&cache.path).strip_prefix(WORKSPACE_DIR));
-        for place in inside.flat_map(Path::ancestors) {
-            self.directory(places.join(place), WORKSPACE_OWNER)?;
+        for mount_point in inside.flat_map(Path::ancestors) {
+            self.directory(mount_points.join(mount_point), WORKSPACE_OWNER)?;
         }
         let is_read_only = attachment.access != Access::ReadWrite;
-        self.overlay(&[base(), places], DRIVE, "workspace", WORKSPACE_OWNER, is_read_only)
+        self.overlay(&[base(), mount_points], DRIVE, "workspace", WORKSPACE_OWNER, is_read_only)
             .context("cannot mount the workspace")?;
         if attachment.delta.is_some() && !is_read_only {
             hotcell_overlay::copy_up_mapped_files(Path::new("delta"), Path::new("workspace"))?;
         }
-        let mut shown = vec![self.shown("workspace", WORKSPACE_DIR, 0, is_read_only)?];
+        let mut bind_mounts =
+            vec![self.add_bind_mount("workspace", WORKSPACE_DIR, 0, is_read_only)?];
 
         for ((slot, cache), drive) in
             Slot::CACHES.into_iter().zip(&equipment.caches).zip(&attachment.caches)
@@ -144,11 +153,16 @@ impl Stage {
             };
             self.overlay(&[lower], &cache_layer(slot), slot.name(), WORKSPACE_OWNER, false)
                 .context("cannot mount a cache")?;
-            shown.push(self.shown(slot.name(), &cache.path, WORKSPACE_OWNER, false)?);
+            bind_mounts.push(self.add_bind_mount(
+                slot.name(),
+                &cache.path,
+                WORKSPACE_OWNER,
+                false,
+            )?);
         }
         // Secrets are mounted last, so that no other mount can cover them or expose them elsewhere.
         if !equipment.secrets.is_empty() {
-            let directory = self.attach_memory("secrets", MountFlags::NOEXEC, "555", "1m")?;
+            let directory = self.attach_tmpfs("secrets", MountFlags::NOEXEC, "555", "1m")?;
             equipment
                 .secrets
                 .iter()
@@ -158,9 +172,9 @@ impl Stage {
                 MountFlags::RDONLY | MountFlags::NOEXEC | MountFlags::NODEV | MountFlags::NOSUID,
                 "",
             )?;
-            shown.push(self.shown("secrets", SECRETS_DIR, 0, true)?);
+            bind_mounts.push(self.add_bind_mount("secrets", SECRETS_DIR, 0, true)?);
         }
-        Ok(shown)
+        Ok(bind_mounts)
     }
 
     /// Mounts an overlay at `name`. Writes to it go to the directory `upper` in `layer`.
@@ -180,29 +194,33 @@ impl Stage {
         Ok(mount_workspace(&lower, &upper, &work, &self.directory(name, 0)?, is_read_only)?)
     }
 
-    fn shown(
+    fn add_bind_mount(
         &self,
         name: &'static str,
         path: &str,
         owner: u32,
         is_read_only: bool,
-    ) -> Result<Shown> {
-        self.show(name, path, owner).map(|()| Shown { name, path: path.into(), is_read_only })
+    ) -> Result<BindMount> {
+        self.bind_into_root(name, path, owner).map(|()| BindMount {
+            name,
+            path: path.into(),
+            is_read_only,
+        })
     }
 }
 
 /// Where a writable drive is mounted.
-pub fn place_of(slot: Slot) -> &'static str {
+pub fn mount_point_of(slot: Slot) -> &'static str {
     if slot == Slot::Scratch { SCRATCH } else { DRIVE }
 }
 
 /// Lets flushes through to the host's disk, and sends the first.
 pub fn make_durable() -> Result<()> {
-    WRITABLE.map(place_of).into_iter().try_for_each(|place| {
-        let settings = fspick(CWD, place, FsPickFlags::FSPICK_CLOEXEC)?;
+    WRITABLE.map(mount_point_of).into_iter().try_for_each(|mount_point| {
+        let settings = fspick(CWD, mount_point, FsPickFlags::FSPICK_CLOEXEC)?;
         fsconfig_set_flag(&settings, "barrier")?;
         fsconfig_reconfigure(&settings)?;
-        Ok(syncfs(File::open(place)?)?)
+        Ok(syncfs(File::open(mount_point)?)?)
     })
 }
 

@@ -9,9 +9,9 @@ use anyhow::{Context, Result, ensure};
 use nix::sched::{CloneFlags, setns};
 use rustix::mount::{MountFlags, mount};
 
-use super::mounts::Shown;
+use super::mounts::BindMount;
 use super::spec;
-use super::stage::{DIR, Stage, helpers};
+use super::staging::{DIR, Staging, helper_cgroup};
 use crate::host::find_tool;
 use crate::jail::{Console, Network, sys};
 
@@ -33,14 +33,14 @@ impl OciRuntime {
     /// or of the gVisor process that runs it.
     pub(super) fn start(
         self,
-        stage: &Stage,
-        shown: &[Shown],
+        staging: &Staging,
+        bind_mounts: &[BindMount],
         (outside, inside): (&Network, &File),
         console: &Console,
     ) -> Result<i32> {
         let network = format!("/proc/{}/fd/{}", std::process::id(), inside.as_raw_fd());
-        let cgroup = stage.jail.cgroup().child("guest");
-        let spec = spec::build(self, stage.jail.uid(), &cgroup.name, &network, shown)?;
+        let cgroup = staging.jail.cgroup().child("guest");
+        let spec = spec::build(self, staging.jail.uid(), &cgroup.name, &network, bind_mounts)?;
         fs::write("config.json", serde_json::to_vec(&spec)?)?;
         // runsc's control socket is abstract, so any process in its network namespace could
         // connect. Start it in a private one.
@@ -48,7 +48,7 @@ impl OciRuntime {
         let mut command = Command::new(find_tool(self.program())?);
         command.arg(format!("--root={DIR}/state"));
         if self == Self::Runsc {
-            hide_network_settings(stage)?;
+            hide_network_settings(staging)?;
             command.args([
                 "--network=sandbox",
                 "--host-uds=open",
@@ -56,13 +56,13 @@ impl OciRuntime {
                 "--ignore-cgroups",
             ]);
         }
-        command.args(["run", "--detach", "--pid-file=pid", "--bundle", DIR, stage.jail.id()]);
+        command.args(["run", "--detach", "--pid-file=pid", "--bundle", DIR, staging.jail.id()]);
         command
             .env_clear()
             .stdin(Stdio::null())
             .stdout(console.0.try_clone()?)
             .stderr(console.0.try_clone()?);
-        sys::start_in_cgroup(&mut command, helpers(&stage.jail).entrances()?);
+        sys::start_in_cgroup(&mut command, helper_cgroup(&staging.jail).join_files()?);
         let status = command.status().with_context(|| format!("cannot run {}", self.program()))?;
         ensure!(status.success(), "{} failed ({status}):\n{}", self.program(), console.tail());
         Ok(fs::read_to_string("pid")?.trim().parse()?)
@@ -73,10 +73,10 @@ impl OciRuntime {
 /// takes it for the host's. Newer kernels show that file everywhere, so it is covered here. The
 /// extra mount of proc is needed because the kernel lets runsc mount /proc only while an uncovered
 /// one exists.
-fn hide_network_settings(stage: &Stage) -> Result<()> {
+fn hide_network_settings(staging: &Staging) -> Result<()> {
     let flags = MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC;
     if Path::new("/proc/sys/net/core/rmem_default").exists() {
-        mount("proc", stage.directory("proc", 0)?, "proc", flags, None)?;
+        mount("proc", staging.directory("proc", 0)?, "proc", flags, None)?;
         mount("none", "/proc/sys/net", "tmpfs", flags | MountFlags::RDONLY, None)?;
     }
     Ok(())

@@ -52,6 +52,6 @@ pub fn shift(top: &Path, from: u32, to: u32) -> Result<()> {
 
 fn names_in(directory: &OwnedFd) -> Result<Vec<CString>> {
     let names = Dir::read_from(directory)?.map(|entry| entry.map(|it| it.file_name().to_owned()));
-    let is_link = |name: &CStr| matches!(name.to_bytes(), b"." | b"..");
-    Ok(names.filter(|name| !name.as_deref().is_ok_and(is_link)).collect::<Result<_, _>>()?)
+    let is_dot_entry = |name: &CStr| matches!(name.to_bytes(), b"." | b"..");
+    Ok(names.filter(|name| !name.as_deref().is_ok_and(is_dot_entry)).collect::<Result<_, _>>()?)
 }

@@ -16,8 +16,8 @@ use oci_spec::runtime::{
 use rustix::process::{Resource, getrlimit};
 
 use super::OciRuntime;
-use super::mounts::Shown;
-use super::stage::{DIR, ROOT};
+use super::mounts::BindMount;
+use super::staging::{DIR, ROOT};
 
 /// The agent's capabilities in the container's user namespace. Commands get none.
 const CAPABILITIES: [Capability; 8] = [
@@ -49,20 +49,20 @@ pub fn build(
     first_id: u32,
     cgroup: &str,
     network: &str,
-    shown: &[Shown],
+    bind_mounts: &[BindMount],
 ) -> Result<Spec> {
     let root = RootBuilder::default().path(Path::new(DIR).join(ROOT)).readonly(false).build()?;
     Ok(SpecBuilder::default()
         .version("1.0.2")
         .hostname("hotcell")
         .root(root)
-        .mounts(mounts(runtime, shown)?)
+        .mounts(mounts(runtime, bind_mounts)?)
         .process(agent_process(runtime)?)
         .linux(isolation(runtime, first_id, cgroup, network)?)
         .build()?)
 }
 
-fn mounts(runtime: OciRuntime, shown: &[Shown]) -> Result<Vec<Mount>> {
+fn mounts(runtime: OciRuntime, bind_mounts: &[BindMount]) -> Result<Vec<Mount>> {
     let mount = |kind: &str, source: &str, path: &str, options: &str| {
         let options = Vec::from_iter(options.split(',').map(String::from));
         MountBuilder::default().typ(kind).source(source).destination(path).options(options).build()
@@ -80,7 +80,8 @@ fn mounts(runtime: OciRuntime, shown: &[Shown]) -> Result<Vec<Mount>> {
     ];
     // These are mounted below the root already. But gVisor assumes that nobody else reads its root,
     // and delays writes there, so it gets each as a mount of its own.
-    for Shown { name, path, is_read_only } in shown.iter().filter(|_| runtime == OciRuntime::Runsc)
+    for BindMount { name, path, is_read_only } in
+        bind_mounts.iter().filter(|_| runtime == OciRuntime::Runsc)
     {
         let options = if *is_read_only { "rbind,ro" } else { "rbind,rw" };
         mounts.push(mount("bind", &format!("{DIR}/{name}"), path, options)?);

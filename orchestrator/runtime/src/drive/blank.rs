@@ -16,36 +16,36 @@ use crate::host::{find_tool, run_tool};
 /// The journal keeps a drive readable after its guest or the host has crashed.
 const FEATURES: &str = "none,has_journal,ext_attr,dir_index,filetype,extent,flex_bg,sparse_super,\
     sparse_super2,large_file,huge_file,dir_nlink,extra_isize,uninit_bg";
-const KEPT_MODELS: usize = 16;
+const MAX_PROTOTYPES: usize = 16;
 
 pub struct Blanks {
     dir: PathBuf,
     /// An unlinked, freshly formatted drive for each size. The most recently used is last.
-    models: Mutex<VecDeque<(DriveIdentity, File)>>,
+    prototypes: Mutex<VecDeque<(DriveIdentity, File)>>,
 }
 
 impl Blanks {
     pub(crate) fn new(dir: PathBuf) -> Self {
-        Self { dir, models: Mutex::default() }
+        Self { dir, prototypes: Mutex::default() }
     }
 
     /// Makes the empty file `target` a blank drive.
     pub fn format(&self, target: &File, bytes: u64) -> Result<DriveIdentity> {
-        let mut models = self.models.lock().unwrap_or_else(PoisonError::into_inner);
-        let known = models.iter().position(|model| model.0.bytes == bytes);
-        let (identity, model) = match known.and_then(|index| models.remove(index)) {
-            Some(model) => model,
-            None => self.make_model(bytes).context("cannot format a drive")?,
+        let mut prototypes = self.prototypes.lock().unwrap_or_else(PoisonError::into_inner);
+        let known = prototypes.iter().position(|prototype| prototype.0.bytes == bytes);
+        let (identity, prototype) = match known.and_then(|index| prototypes.remove(index)) {
+            Some(prototype) => prototype,
+            None => self.make_prototype(bytes).context("cannot format a drive")?,
         };
-        copy_sparse(&model, target).context("cannot copy a blank drive")?;
-        if models.len() >= KEPT_MODELS {
-            models.pop_front();
+        copy_sparse(&prototype, target).context("cannot copy a blank drive")?;
+        if prototypes.len() >= MAX_PROTOTYPES {
+            prototypes.pop_front();
         }
-        models.push_back((identity, model));
+        prototypes.push_back((identity, prototype));
         Ok(identity)
     }
 
-    fn make_model(&self, bytes: u64) -> Result<(DriveIdentity, File)> {
+    fn make_prototype(&self, bytes: u64) -> Result<(DriveIdentity, File)> {
         let file = tempfile::NamedTempFile::new_in(&self.dir)?;
         file.as_file().set_len(bytes)?;
         let mut mke2fs = Command::new(find_tool("mke2fs")?);

@@ -13,7 +13,7 @@ use anyhow::{Context, Result, bail, ensure};
 use crate::host::{CGROUP_ROOT, CONTROLLERS, has_hybrid_cgroups};
 
 const CPU_PERIOD_MICROS: u64 = 100_000;
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 const UNIFIED: &str = "unified";
 
 static IS_HYBRID: LazyLock<bool> = LazyLock::new(has_hybrid_cgroups);
@@ -33,7 +33,7 @@ pub struct Limits {
 
 /// How often a cgroup's memory and process limits have been hit.
 #[derive(Debug, Clone, Copy, Default)]
-pub struct Refusals {
+pub struct LimitHits {
     pub out_of_memory_kills: u64,
     pub forks: u64,
 }
@@ -94,7 +94,7 @@ impl Cgroup {
 
     /// Opens the files through which a single-threaded process joins this cgroup, by writing "0" to
     /// each.
-    pub fn entrances(&self) -> Result<Vec<File>> {
+    pub fn join_files(&self) -> Result<Vec<File>> {
         let open = |hierarchy| {
             // In version 1, moving one thread avoids a global lock that waits for the other CPUs.
             let path = self.path(hierarchy).join(if hierarchy == UNIFIED {
@@ -117,18 +117,18 @@ impl Cgroup {
         own.chain(self.children().iter().flat_map(Self::processes)).collect()
     }
 
-    pub fn refusals(&self) -> Refusals {
+    pub fn limit_hits(&self) -> LimitHits {
         // Kernels differ in whether they count an event in the cgroup with the limit or in the one
         // with the process, so look at both.
-        let family = [vec![self.clone()], self.children()].concat();
+        let cgroups = [vec![self.clone()], self.children()].concat();
         let count = |file: &str, key: &str| {
             let of = |it: &Self| {
                 it.read(file).lines().find_map(|line| line.strip_prefix(key)?.parse().ok())
             };
-            family.iter().filter_map(of).max().unwrap_or(0)
+            cgroups.iter().filter_map(of).max().unwrap_or(0)
         };
         let memory = if *IS_HYBRID { "memory.oom_control" } else { "memory.events" };
-        Refusals {
+        LimitHits {
             out_of_memory_kills: count(memory, "oom_kill "),
             forks: count("pids.events", "max "),
         }
@@ -138,11 +138,11 @@ impl Cgroup {
     /// agent is frozen. So a slow attempt is undone, and retried with a longer wait.
     pub fn freeze(&self) -> Result<Frozen> {
         let (started, mut limit) = (Instant::now(), Duration::from_millis(5));
-        while started.elapsed() < PATIENCE {
+        while started.elapsed() < TIMEOUT {
             self.set("cgroup.freeze", 1)?;
             let (frozen, until) = (Frozen(self.clone()), Instant::now() + limit);
             let mut checks = std::iter::once(())
-                .chain(pauses(Duration::from_micros(50)).take_while(|()| Instant::now() < until));
+                .chain(backoff(Duration::from_micros(50)).take_while(|()| Instant::now() < until));
             if checks.any(|()| self.read("cgroup.events").contains("frozen 1")) {
                 return Ok(frozen);
             }
@@ -164,13 +164,13 @@ impl Cgroup {
         // leftovers are found by listing it.
         let others = directories_in(Path::new(CGROUP_ROOT))
             .filter(|path| *IS_HYBRID && !path.ends_with(UNIFIED));
-        let mut pauses = pauses(Duration::from_millis(2));
+        let mut backoff = backoff(Duration::from_millis(2));
         for path in others.map(|root| root.join(&self.name)).chain([self.path(UNIFIED)]) {
             while let Err(error) = remove_tree(&path) {
                 // If this fails, either it is gone already or the deadline reports it.
                 let _ = self.set("cgroup.kill", 1);
                 ensure!(
-                    error.kind() == ErrorKind::ResourceBusy && pauses.next().is_some(),
+                    error.kind() == ErrorKind::ResourceBusy && backoff.next().is_some(),
                     "cannot remove cgroup {}: {error}",
                     self.name
                 );
@@ -211,8 +211,8 @@ impl Drop for Frozen {
 }
 
 /// An iterator that sleeps at each step, for longer and longer, and ends after [`TIMEOUT`].
-fn pauses(first: Duration) -> impl Iterator<Item = ()> {
-    let deadline = Instant::now() + PATIENCE;
+fn backoff(first: Duration) -> impl Iterator<Item = ()> {
+    let deadline = Instant::now() + TIMEOUT;
     let lengths =
         std::iter::successors(Some(first), |last| Some((*last * 2).min(Duration::from_millis(50))));
     lengths.take_while(move |_| Instant::now() < deadline).map(std::thread::sleep)

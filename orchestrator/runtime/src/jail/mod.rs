@@ -24,7 +24,7 @@ use hotcell_protocol::container::IDS;
 use rustix::fs::{Mode, OFlags};
 use tokio::net::UnixStream;
 
-pub use self::cgroup::Refusals;
+pub use self::cgroup::LimitHits;
 pub(crate) use self::cgroup::{Cgroup, Limits};
 pub use self::config::JailConfig;
 pub(crate) use self::console::Console;
@@ -48,12 +48,12 @@ pub struct Binaries {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Inmate {
+pub(crate) enum GuestKind {
     Firecracker,
     Container,
 }
 
-impl Inmate {
+impl GuestKind {
     const ALL: [Self; 2] = [Self::Firecracker, Self::Container];
 }
 
@@ -97,9 +97,9 @@ impl Jails {
 
     /// Removes what an earlier daemon left, except the jails in `kept`, and allows new jails.
     pub fn open(self: &Arc<Self>, kept: &HashSet<String>) -> Result<()> {
-        self.sweep(kept)?;
+        self.remove_all_except(kept)?;
         for directory in
-            Inmate::ALL.map(|inmate| self.directory(inmate)).into_iter().chain([UID_LEASES.into()])
+            GuestKind::ALL.map(|kind| self.directory(kind)).into_iter().chain([UID_LEASES.into()])
         {
             DirBuilder::new()
                 .recursive(true)
@@ -115,7 +115,7 @@ impl Jails {
     /// Refuses new jails, and removes every one that there is.
     pub fn close(self: &Arc<Self>) -> Result<()> {
         *self.open.write().unwrap_or_else(PoisonError::into_inner) = false;
-        self.sweep(&HashSet::new())?;
+        self.remove_all_except(&HashSet::new())?;
         self.cgroup.remove()?;
         remove_path(&self.base)
     }
@@ -123,11 +123,11 @@ impl Jails {
     pub(crate) fn find(self: &Arc<Self>, id: &str) -> Option<Jail> {
         let uid = id.split('-').next()?.parse().ok()?;
         let candidates =
-            Inmate::ALL.map(|inmate| Jail { jails: self.clone(), id: id.to_owned(), uid, inmate });
+            GuestKind::ALL.map(|kind| Jail { jails: self.clone(), id: id.to_owned(), uid, kind });
         candidates.into_iter().find(|jail| jail.dir().exists())
     }
 
-    fn sweep(self: &Arc<Self>, kept: &HashSet<String>) -> Result<()> {
+    fn remove_all_except(self: &Arc<Self>, kept: &HashSet<String>) -> Result<()> {
         let kept: Vec<_> = kept.iter().filter_map(|id| self.find(id)).collect();
         // Remove cgroups first, which also stops VMs whose directories somebody has deleted.
         for cgroup in self.cgroup.children() {
@@ -135,10 +135,8 @@ impl Jails {
                 cgroup.remove()?;
             }
         }
-        for entry in Inmate::ALL
-            .into_iter()
-            .flat_map(|inmate| fs::read_dir(self.directory(inmate)))
-            .flatten()
+        for entry in
+            GuestKind::ALL.into_iter().flat_map(|kind| fs::read_dir(self.directory(kind))).flatten()
         {
             if let Some(jail) = self.find(&entry?.file_name().to_string_lossy())
                 && !kept.iter().any(|kept| kept.id == jail.id)
@@ -149,38 +147,38 @@ impl Jails {
         Ok(())
     }
 
-    /// Makes a jail, lets `furnish` put files in it, and starts Firecracker there.
+    /// Makes a jail, lets `populate` put files in it, and starts Firecracker there.
     pub(crate) fn launch(
         self: &Arc<Self>,
         binaries: &Binaries,
         (vcpus, memory_mib): (u8, u32),
         cpu_weight: u16,
-        furnish: impl FnOnce(&Jail) -> Result<()>,
+        populate: impl FnOnce(&Jail) -> Result<()>,
     ) -> Result<(Jail, Process)> {
         let limits = Limits {
             cpu_percent: u64::from(vcpus) * 100 + u64::from(self.config.cpu_overhead_percent),
             threads: u64::from(vcpus) + u64::from(self.config.max_threads),
             memory_bytes: (u64::from(memory_mib) << 20) + self.config.memory_overhead.0,
         };
-        self.occupy(Inmate::Firecracker, limits, cpu_weight, |jail| {
+        self.create_jail(GuestKind::Firecracker, limits, cpu_weight, |jail| {
             fs::create_dir(jail.root())?;
-            jail.keep(&binaries.firecracker, "firecracker")?;
-            jail.keep(&binaries.jailer, "jailer")?;
-            furnish(jail)?;
+            jail.link_into_dir(&binaries.firecracker, "firecracker")?;
+            jail.link_into_dir(&binaries.jailer, "jailer")?;
+            populate(jail)?;
             Process::start(jail, binaries)
         })
     }
 
     /// Makes a jail with its cgroup, and removes it again if `start` fails.
-    pub(crate) fn occupy<T>(
+    pub(crate) fn create_jail<T>(
         self: &Arc<Self>,
-        inmate: Inmate,
+        kind: GuestKind,
         limits: Limits,
         cpu_weight: u16,
         start: impl FnOnce(&Jail) -> Result<T>,
     ) -> Result<(Jail, T)> {
         let _open = self.hold_open()?;
-        let jail = self.reserve(inmate)?;
+        let jail = self.reserve(kind)?;
         let start = || {
             jail.cgroup().create()?;
             jail.cgroup().limit(limits)?;
@@ -203,11 +201,11 @@ impl Jails {
         Ok(open)
     }
 
-    fn reserve(self: &Arc<Self>, inmate: Inmate) -> Result<Jail> {
+    fn reserve(self: &Arc<Self>, kind: GuestKind) -> Result<Jail> {
         let config = &self.config;
-        let (first, count, stride, key) = match inmate {
-            Inmate::Firecracker => (config.first_uid, config.uid_count, 1, "uid_count"),
-            Inmate::Container => {
+        let (first, count, stride, key) = match kind {
+            GuestKind::Firecracker => (config.first_uid, config.uid_count, 1, "uid_count"),
+            GuestKind::Container => {
                 (config.first_container_id, config.container_count, IDS, "container_count")
             }
         };
@@ -218,7 +216,7 @@ impl Jails {
                 jails: self.clone(),
                 id: format!("{uid}-{}", random_hex::<4>()?),
                 uid,
-                inmate,
+                kind,
             };
             fs::create_dir(jail.dir()).context("cannot make a jail")?;
             let Err(error) = symlink(jail.dir(), jail.lease()) else { return Ok(jail) };
@@ -229,8 +227,8 @@ impl Jails {
     }
 
     /// The jailer puts each jail below the name of the program that it runs.
-    fn directory(&self, inmate: Inmate) -> PathBuf {
-        self.base.join(if inmate == Inmate::Firecracker { "firecracker" } else { "container" })
+    fn directory(&self, kind: GuestKind) -> PathBuf {
+        self.base.join(if kind == GuestKind::Firecracker { "firecracker" } else { "container" })
     }
 }
 
@@ -240,7 +238,7 @@ pub struct Jail {
     id: String,
     /// For a container, this is the first uid of its range.
     uid: u32,
-    pub(crate) inmate: Inmate,
+    pub(crate) kind: GuestKind,
 }
 
 impl Jail {
@@ -259,7 +257,7 @@ impl Jail {
     /// The jail's directory, which only the daemon uses. Firecracker sees only [`Jail::root`]
     /// inside it.
     pub fn dir(&self) -> PathBuf {
-        self.jails.directory(self.inmate).join(&self.id)
+        self.jails.directory(self.kind).join(&self.id)
     }
 
     /// Firecracker's chroot. Firecracker can write this directory, so the daemon follows no symlink
@@ -271,7 +269,7 @@ impl Jail {
     /// Hard-links a file into the chroot as `name`, replacing any other. All links share one owner
     /// and mode, so a shared image is root's and world-readable. Its private parent directories
     /// keep others out.
-    pub fn link(&self, source: &Path, name: &str) -> Result<()> {
+    pub fn link_into_chroot(&self, source: &Path, name: &str) -> Result<()> {
         let target = self.root().join(name);
         remove_path(&target)?;
         fs::hard_link(source, &target)
@@ -280,7 +278,7 @@ impl Jail {
 
     /// Hard-links a file into [`Jail::dir`], where a checkpoint finds everything that the VM
     /// depends on.
-    pub fn keep(&self, source: &Path, name: &str) -> Result<()> {
+    pub fn link_into_dir(&self, source: &Path, name: &str) -> Result<()> {
         let target = self.dir().join(name);
         if source != target {
             remove_path(&target)?;
@@ -292,8 +290,8 @@ impl Jail {
     }
 
     /// Hard-links a file into both the jail's directory and the chroot.
-    pub fn provide(&self, source: &Path, name: &str) -> Result<()> {
-        self.keep(source, name).and_then(|()| self.link(source, name))
+    pub fn link_into_both(&self, source: &Path, name: &str) -> Result<()> {
+        self.link_into_dir(source, name).and_then(|()| self.link_into_chroot(source, name))
     }
 
     /// Makes a file in [`Jail::dir`] that Firecracker may write once it is linked.
@@ -303,11 +301,11 @@ impl Jail {
         let file =
             OpenOptions::new().read(true).write(true).create_new(true).mode(0o600).open(&path);
         let file = file.with_context(|| format!("cannot make {}", path.display()))?;
-        self.give(&file)?;
+        self.chown_to_guest(&file)?;
         Ok(file)
     }
 
-    pub fn give(&self, file: &File) -> Result<()> {
+    pub fn chown_to_guest(&self, file: &File) -> Result<()> {
         Ok(fchown(file, Some(self.uid), Some(self.uid))?)
     }
 
@@ -328,7 +326,7 @@ impl Jail {
     }
 
     pub fn was_out_of_memory(&self) -> bool {
-        self.cgroup().refusals().out_of_memory_kills > 0
+        self.cgroup().limit_hits().out_of_memory_kills > 0
     }
 
     /// Kills Firecracker and waits for it. The files stay.

@@ -50,7 +50,7 @@ impl Process {
         // of its thread stacks would waste a whole one.
         let huge_pages = jail.root().join(KERNEL_FILE).exists();
         let status =
-            sys::run_in_cgroup(&jailer, &jail.cgroup().entrances()?, &console.0, huge_pages)
+            sys::run_in_cgroup(&jailer, &jail.cgroup().join_files()?, &console.0, huge_pages)
                 .context("cannot run the jailer")?;
         ensure!(status.success(), "the jailer failed ({status}):\n{}", console.tail());
 
@@ -143,7 +143,7 @@ fn start_pager(jail: &Jail, console: &Console) -> Result<OwnedFd> {
         .stdin(OwnedFd::from(listener))
         .stdout(Stdio::null())
         .stderr(console.0.try_clone()?);
-    sys::start_in_cgroup(&mut command, jail.cgroup().entrances()?);
+    sys::start_in_cgroup(&mut command, jail.cgroup().join_files()?);
     let mut child = command.spawn().context("cannot start the page server")?;
     let pidfd = pidfd_open(Pid::from_child(&child), PidfdFlags::empty());
     std::thread::Builder::new().stack_size(64 << 10).spawn(move || child.wait())?;

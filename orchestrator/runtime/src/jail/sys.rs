@@ -47,8 +47,8 @@ pub fn create_tap(name: &str, owner: u32) -> io::Result<()> {
 
 /// Makes the child join a cgroup before it execs. Until then it shares the daemon's lock on the
 /// home, so a new daemon cannot start its cleanup and miss the child.
-pub fn start_in_cgroup(command: &mut Command, entrances: Vec<File>) {
-    let enter = move || Ok(enter_cgroup(&entrances)?);
+pub fn start_in_cgroup(command: &mut Command, join_files: Vec<File>) {
+    let enter = move || Ok(enter_cgroup(&join_files)?);
     // SAFETY: between fork and exec the closure makes system calls only. It allocates nothing and
     // takes no lock that another thread could have held at the fork.
     unsafe { command.pre_exec(enter) };
@@ -59,7 +59,7 @@ pub fn start_in_cgroup(command: &mut Command, entrances: Vec<File>) {
 /// a page fault on each page that it next wrote.
 pub fn run_in_cgroup(
     command: &Command,
-    entrances: &[File],
+    join_files: &[File],
     output: &File,
     huge_pages: bool,
 ) -> io::Result<ExitStatus> {
@@ -68,7 +68,7 @@ pub fn run_in_cgroup(
     let argv: Vec<_> = words.iter().map(|word| word.as_ptr()).chain([ptr::null()]).collect();
     let (input, failure, mut stack) = (File::open("/dev/null")?, Cell::new(None), [0; 32 << 10]);
     let start = || -> rustix::io::Result<()> {
-        enter_cgroup(entrances)?;
+        enter_cgroup(join_files)?;
         dup2_stdin(&input).and(dup2_stdout(output)).and(dup2_stderr(output))?;
         // SAFETY: the child has signal actions of its own. Both lists are of C strings, and end with null.
         unsafe {
@@ -98,8 +98,8 @@ pub fn run_in_cgroup(
     failure.get().map_or(Ok(ExitStatus::from_raw(status.as_raw())), |errno| Err(errno.into()))
 }
 
-fn enter_cgroup(entrances: &[File]) -> rustix::io::Result<()> {
-    entrances.iter().try_for_each(|entrance| rustix::io::write(entrance, b"0").map(drop))?;
+fn enter_cgroup(join_files: &[File]) -> rustix::io::Result<()> {
+    join_files.iter().try_for_each(|file| rustix::io::write(file, b"0").map(drop))?;
     rustix::process::setsid().map(drop)
 }
 
@@ -183,22 +183,22 @@ pub fn fill_pages(
 }
 
 /// Makes a BPF map with room for this many sockets.
-pub fn create_socket_map(places: u32) -> io::Result<OwnedFd> {
+pub fn create_socket_map(entries: u32) -> io::Result<OwnedFd> {
     const MAP_CREATE: u32 = 0;
     const SOCKMAP: u32 = 15;
     // SAFETY: the attributes hold no pointer, and the command returns a new descriptor.
     unsafe {
-        bpf(MAP_CREATE, &[pair(SOCKMAP, 4), pair(8, places)]).map(|map| OwnedFd::from_raw_fd(map))
+        bpf(MAP_CREATE, &[pair(SOCKMAP, 4), pair(8, entries)]).map(|map| OwnedFd::from_raw_fd(map))
     }
 }
 
 /// Sets or clears one entry of a socket map.
-pub fn set_socket(map: &OwnedFd, place: u32, socket: Option<BorrowedFd<'_>>) -> io::Result<()> {
+pub fn set_socket(map: &OwnedFd, key: u32, socket: Option<BorrowedFd<'_>>) -> io::Result<()> {
     const UPDATE: u32 = 2;
     const DELETE: u32 = 3;
     let value = socket.map(|socket| socket.as_raw_fd() as u64);
     let value_address = value.as_ref().map_or(0, |value| std::ptr::from_ref(value) as u64);
-    let attributes = [map.as_raw_fd() as u64, &raw const place as u64, value_address];
+    let attributes = [map.as_raw_fd() as u64, &raw const key as u64, value_address];
     // SAFETY: the kernel reads a key of 4 bytes and a value of 8, as the map was made, from locals.
     match unsafe { bpf(if socket.is_some() { UPDATE } else { DELETE }, &attributes) } {
         // The entry was empty already.

@@ -101,7 +101,7 @@ impl Unpacker<'_> {
             EntryKind::File => {
                 let kind = Kind::file(entry.mode().map_err(failed)? & 0o100 != 0);
                 let (size, content) = entry.content(stored).map_err(failed)?;
-                self.admit(&path, size)?;
+                self.charge(&path, size)?;
                 self.spool(content, kind, size)?
             }
             EntryKind::Symlink(target) => {
@@ -111,14 +111,14 @@ impl Unpacker<'_> {
                     );
                     return Err(refusal(archive, name, &problem));
                 }
-                self.admit(&path, target.len() as u64)?;
+                self.charge(&path, target.len() as u64)?;
                 self.objects.add_bytes(Kind::Symlink, target.clone())
             }
             EntryKind::HardLink(target) => {
                 let item = split(target).and_then(|names| self.leaf(&names)).ok_or_else(|| {
                     refusal(archive, name, "is a hard link to no earlier file in the archive")
                 })?;
-                self.admit(&path, item.size)?;
+                self.charge(&path, item.size)?;
                 item
             }
             EntryKind::Fifo | EntryKind::CharacterDevice | EntryKind::BlockDevice => {
@@ -137,15 +137,15 @@ impl Unpacker<'_> {
     fn add_directory(&mut self, path: &TreePath) -> Result<()> {
         let (parent, budget) = self.open_parent(path)?;
         if !matches!(parent.get(path.name()), Some(Draft::Directory(_))) {
-            budget.admit(path, 0, parent.len())?;
+            budget.charge(path, 0, parent.len())?;
             parent.insert(path.name().to_vec(), Draft::Directory(Listing::new()));
         }
         Ok(())
     }
 
-    fn admit(&mut self, path: &TreePath, size: u64) -> Result<()> {
+    fn charge(&mut self, path: &TreePath, size: u64) -> Result<()> {
         let (parent, budget) = self.open_parent(path)?;
-        budget.admit(path, size, parent.len())
+        budget.charge(path, size, parent.len())
     }
 
     fn spool(&mut self, mut content: impl Read, kind: Kind, size: u64) -> Result<Item> {
@@ -163,7 +163,7 @@ impl Unpacker<'_> {
         let mut listing = &mut self.root;
         for name in path.parent_names() {
             if !listing.contains_key(name) {
-                self.budget.admit(path, 0, listing.len())?;
+                self.budget.charge(path, 0, listing.len())?;
             }
             let empty = || Draft::Directory(Listing::new());
             listing = match listing.entry(name.to_vec()).or_insert_with(empty) {

@@ -9,7 +9,7 @@ use rustix::fs::{AtFlags, Dir, FileType, OFlags};
 use rustix::io::Errno;
 
 use super::root::{Root, Stamp, open_entry};
-use super::view::{GitView, Verdict};
+use super::view::{GitView, IndexStatus};
 use crate::draft::{Budget, Draft, Listing};
 use crate::error::{Error, Result};
 use crate::git::ignore;
@@ -150,7 +150,7 @@ impl<'a> Scanner<'a> {
                 None
             };
             if let Some((draft, size)) = entry {
-                self.budget.admit(&path()?, size, listing.len())?;
+                self.budget.charge(&path()?, size, listing.len())?;
                 listing.insert(name.clone(), draft);
             }
         }
@@ -163,21 +163,21 @@ impl<'a> Scanner<'a> {
         &mut self,
         parent: BorrowedFd,
         path: &TreePath,
-        entered: Option<(GitView, Verdict)>,
+        entered: Option<(GitView, IndexStatus)>,
     ) -> Result<Option<Listing<Leaf>>> {
         let fd = open_entry(parent, path.name(), OFlags::DIRECTORY)
             .map_err(|cause| self.root.failure(Some(path), cause))?;
         let dir = self.list(fd.as_fd(), Some(path))?;
-        if !matches!(entered, Some((_, Verdict::HoldsTrackedFiles)))
+        if !matches!(entered, Some((_, IndexStatus::HoldsTrackedFiles)))
             && dir.file_type(b".git").is_some()
             && let Some(nested) = GitView::of_nested(&self.root.join(Some(path)))?
         {
             return self.contents(&dir, Some(nested)).map(Some);
         }
-        let Some((view, verdict)) = entered else {
+        let Some((view, status)) = entered else {
             return self.contents(&dir, None).map(Some);
         };
-        if verdict == Verdict::Submodule {
+        if status == IndexStatus::Submodule {
             self.notices.push(format!(
                 "the submodule \"{path}\" is not checked out, so it is an empty directory; \
                  run `git submodule update --init` to include it"

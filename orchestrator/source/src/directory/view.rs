@@ -19,7 +19,7 @@ use crate::notices::Notices;
 
 /// What the index says of a directory.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Verdict {
+pub(super) enum IndexStatus {
     HoldsTrackedFiles,
     Submodule,
     Untracked,
@@ -60,7 +60,7 @@ impl GitView {
                 view.add_rules(ignore::read(&file)?);
             }
             match view.enter(name.as_bytes()) {
-                None | Some((_, Verdict::Submodule)) => return Ok(None),
+                None | Some((_, IndexStatus::Submodule)) => return Ok(None),
                 Some((inner, _)) => view = inner,
             }
             directory.push(name);
@@ -87,16 +87,16 @@ impl GitView {
     }
 
     /// The view of a subdirectory. `None` if it is ignored and nothing in it is tracked.
-    pub fn enter(&self, name: &[u8]) -> Option<(Self, Verdict)> {
+    pub fn enter(&self, name: &[u8]) -> Option<(Self, IndexStatus)> {
         let mut path = [&self.prefix, name].concat();
         let ignored = self.ignored || self.rules.ignore(&path, true);
-        let verdict = self.tracked.verdict(&path);
-        if ignored && verdict == Verdict::Untracked {
+        let status = self.tracked.status(&path);
+        if ignored && status == IndexStatus::Untracked {
             return None;
         }
         path.push(b'/');
         let (tracked, rules) = (self.tracked.clone(), self.rules.clone());
-        Some((Self { tracked, rules, prefix: path, ignored }, verdict))
+        Some((Self { tracked, rules, prefix: path, ignored }, status))
     }
 }
 
@@ -160,14 +160,14 @@ impl Tracked {
         self.entries.insert(path);
     }
 
-    fn verdict(&self, directory: &[u8]) -> Verdict {
+    fn status(&self, directory: &[u8]) -> IndexStatus {
         let key = self.key(directory);
         if self.directories.contains(&*key) {
-            Verdict::HoldsTrackedFiles
+            IndexStatus::HoldsTrackedFiles
         } else if self.submodules.contains(&*key) {
-            Verdict::Submodule
+            IndexStatus::Submodule
         } else {
-            Verdict::Untracked
+            IndexStatus::Untracked
         }
     }
 

@@ -136,7 +136,7 @@ impl<'a> GitDir<'a> {
                     repository.find_header(id).reading(repository, &format!("\"{path}\""))?.size();
                 ids.insert(id);
             }
-            budget.admit(&path, size, siblings)?;
+            budget.charge(&path, size, siblings)?;
         }
         Ok(())
     }

@@ -95,10 +95,10 @@ pub(super) fn select(repository: &gix::Repository, head: ObjectId) -> Result<His
         }
         let (id, marks, parents) = (visit.id, visit.reached_from, visit.parents.clone());
         let mut open = walk.queue.iter().map(|(_, Reverse(other))| &walk.visits[*other]);
-        let settled = marks == all && open.all(|other| other.reached_from == all);
-        if settled && candidates.len() > cut.candidates {
+        let can_cut = marks == all && open.all(|other| other.reached_from == all);
+        if can_cut && candidates.len() > cut.candidates {
             cut = Cut { step, visits: walk.visits.len(), candidates: candidates.len() };
-            if settled && (annotated != 0 || best_kind == Some(TagKind::Lightweight)) {
+            if can_cut && (annotated != 0 || best_kind == Some(TagKind::Lightweight)) {
                 break;
             }
         }

@@ -51,7 +51,7 @@ impl Pointer {
         };
         item.size == self.size
             && root.send(path, item.digest, item.size, hash).is_ok()
-            && hasher.try_finalize().is_ok_and(|id| id.to_string() == self.oid)
+            && hasher.try_finalize().is_ok_and(|id| id.to_hex().to_string() == self.oid)
     }
 
     /// Adds the pointer's object from the user's repository, if it has been downloaded there.

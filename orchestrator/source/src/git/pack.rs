@@ -26,7 +26,7 @@ pub(super) struct Pack {
     pub index: Vec<u8>,
 }
 
-struct Placed {
+struct PackEntry {
     id: ObjectId,
     offset: u64,
     crc: u32,
@@ -43,7 +43,7 @@ pub(super) fn write(
     hasher.update(start.as_flattened());
     spool.write(start.as_flattened())?;
 
-    let mut placed = Vec::with_capacity(ids.len());
+    let mut entries = Vec::with_capacity(ids.len());
     let mut encoder = ZlibEncoder::new(Vec::new(), Compression::fast());
     for &id in ids {
         let object = repository.find_object(id).reading(repository, "an object")?;
@@ -60,14 +60,14 @@ pub(super) fn write(
             .map_err(Error::Temporary)?;
         let mut crc = Crc::new();
         crc.update(&entry);
-        placed.push(Placed { id, offset: spool.written(), crc: crc.sum() });
+        entries.push(PackEntry { id, offset: spool.written(), crc: crc.sum() });
         hasher.update(&entry);
         spool.write(&entry)?;
     }
     let checksum = hasher.try_finalize().reading(repository, "an object")?;
     spool.write(checksum.as_bytes())?;
 
-    let mut index = index_of(&placed, checksum);
+    let mut index = index_of(&entries, checksum);
     let mut hasher = gix::hash::hasher(repository.object_hash());
     hasher.update(&index);
     index.extend(hasher.try_finalize().reading(repository, "an object")?.as_bytes());
@@ -75,16 +75,16 @@ pub(super) fn write(
 }
 
 /// Encodes the pack's index, without its own trailing checksum.
-fn index_of(placed: &[Placed], pack_checksum: ObjectId) -> Vec<u8> {
+fn index_of(entries: &[PackEntry], pack_checksum: ObjectId) -> Vec<u8> {
     let mut index = [*b"\xfftOc", VERSION.to_be_bytes()].concat();
     for first_byte in 0..=u8::MAX {
-        let count = placed.partition_point(|object| object.id.first_byte() <= first_byte);
+        let count = entries.partition_point(|object| object.id.first_byte() <= first_byte);
         index.extend((count as u32).to_be_bytes());
     }
-    index.extend(placed.iter().flat_map(|object| object.id.as_bytes()));
-    index.extend(placed.iter().flat_map(|object| object.crc.to_be_bytes()));
+    index.extend(entries.iter().flat_map(|object| object.id.as_bytes()));
+    index.extend(entries.iter().flat_map(|object| object.crc.to_be_bytes()));
     let mut large = Vec::new();
-    for object in placed {
+    for object in entries {
         let small = u32::try_from(object.offset).ok().filter(|&offset| offset < LARGE_OFFSET);
         index.extend(small.unwrap_or(LARGE_OFFSET | large.len() as u32).to_be_bytes());
         if small.is_none() {

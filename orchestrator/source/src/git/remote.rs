@@ -173,11 +173,11 @@ impl Fetcher<'_> {
         if output.status.success() {
             return Ok(output.stdout);
         }
-        let complaint = output.stderr.trim().to_str_lossy();
-        Err(self.failure(&if complaint.is_empty() {
+        let stderr = output.stderr.trim().to_str_lossy();
+        Err(self.failure(&if stderr.is_empty() {
             output.status.to_string().into()
         } else {
-            complaint
+            stderr
         }))
     }
 

@@ -171,7 +171,7 @@ impl Lister {
                     (Draft::Directory(inner), 0)
                 }
             };
-            self.budget.admit(&path, size, listing.len())?;
+            self.budget.charge(&path, size, listing.len())?;
             if listing.insert(name.to_vec(), draft).is_some() {
                 return Err(Error::Git(format!(
                     "the commit has \"{path}\" twice; check the repository with `git fsck`"

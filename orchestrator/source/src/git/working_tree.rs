@@ -56,7 +56,7 @@ impl WorkingTree<'_> {
         let mut additions = Additions { config: settings(repository), files: BTreeMap::new() };
         let (mut outer_attributes, mut uses_lfs) = (String::new(), false);
         for (entry, path) in index.entries_mut_with_paths() {
-            entry.flags |= users_marks(&users_index, path);
+            entry.flags |= user_flags(&users_index, path);
             if !matches!(entry.mode, Mode::FILE | Mode::FILE_EXECUTABLE) {
                 continue;
             }
@@ -127,7 +127,7 @@ fn settings(repository: &gix::Repository) -> String {
 
 /// The flags that the user's index has for a path, from a sparse checkout or from `git update-index
 /// --skip-worktree` or `--assume-unchanged`.
-fn users_marks(index: &State, path: &BStr) -> Flags {
+fn user_flags(index: &State, path: &BStr) -> Flags {
     let above = path.find_iter("/").map(|slash| path[..=slash].as_bstr());
     // A sparse index has one entry for a whole directory.
     let mut candidates = [path].into_iter().chain(above.filter(|_| index.is_sparse()));

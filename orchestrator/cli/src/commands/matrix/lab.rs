@@ -60,7 +60,7 @@ impl Lab {
                 Err(anyhow!("the profile {profile} cannot run here: {}; {advice}", lack.message))
             })?;
         }
-        confine::leave_the_host(&[registry::ADDRESS, TRIPWIRE])?;
+        confine::isolate_from_host(&[registry::ADDRESS, TRIPWIRE])?;
         let is_interrupted = Arc::<AtomicBool>::default();
         for signal in [SIGHUP, SIGINT, SIGTERM] {
             signal_hook::flag::register(signal, is_interrupted.clone())?;

@@ -13,17 +13,17 @@ use hotcell_protocol::{ExportOptions, Slot};
 use rustix::fs::{major, minor, statvfs};
 use rustix::mount::{UnmountFlags, unmount};
 
-use super::mounts::{DRIVE, SCRATCH, base, cache_layer, place_of, upper_of};
-use super::stage::{DIR, Stage};
+use super::mounts::{DRIVE, SCRATCH, base, cache_layer, mount_point_of, upper_of};
+use super::staging::{DIR, Staging};
 
 /// This file appears in the staging directory once the container is ready for its first command.
 pub const READY_FILE: &str = "ready";
 
 /// A handle on a container's mounted drives. Its methods block.
 #[derive(Clone)]
-pub struct Workbench(pub(super) Arc<Stage>);
+pub struct ContainerDrives(pub(super) Arc<Staging>);
 
-impl Workbench {
+impl ContainerDrives {
     /// Writes the workspace's changes to `target`. The container is frozen meanwhile.
     pub fn export(
         &self,
@@ -32,7 +32,7 @@ impl Workbench {
         mut target: impl Write + Send,
     ) -> Result<()> {
         let _frozen = self.0.jail.cgroup().freeze()?;
-        self.0.within(move || {
+        self.0.run_inside(move || {
             let (upper, deadline) = (upper_of(DRIVE), Some(deadline));
             Ok(hotcell_overlay::export_until(deadline, &upper, &base(), options, &mut target)?)
         })
@@ -40,7 +40,7 @@ impl Workbench {
 
     /// The changes outside the workspace since the container became ready.
     pub fn root_changes(&self) -> Result<Vec<Seen>> {
-        self.0.within(|| {
+        self.0.run_inside(|| {
             let ready = fs::metadata(READY_FILE)?;
             Ok(hotcell_overlay::changed_since(
                 &upper_of(SCRATCH),
@@ -51,22 +51,23 @@ impl Workbench {
 
     pub fn has_changed_cache(&self, index: u8) -> Result<bool> {
         let Some(&slot) = Slot::CACHES.get(usize::from(index)) else { return Ok(false) };
-        self.0.within(|| Ok(fs::read_dir(upper_of(&cache_layer(slot)))?.next().is_some()))
+        self.0.run_inside(|| Ok(fs::read_dir(upper_of(&cache_layer(slot)))?.next().is_some()))
     }
 
     pub(crate) fn has_failed(&self) -> Result<bool> {
-        self.0.within(|| Ok(fs::exists(SCRATCH)? && (has_failed(SCRATCH)? || has_failed(DRIVE)?)))
+        self.0
+            .run_inside(|| Ok(fs::exists(SCRATCH)? && (has_failed(SCRATCH)? || has_failed(DRIVE)?)))
     }
 
     /// The space in use on a drive, including data that the kernel has not yet written back.
     pub(crate) fn used_bytes(&self, slot: Slot) -> u64 {
-        let space = statvfs(self.0.seen_from_outside(place_of(slot)));
+        let space = statvfs(self.0.path_from_host(mount_point_of(slot)));
         space.map_or(0, |space| (space.f_blocks - space.f_bfree) * space.f_frsize)
     }
 
     /// Unmounts everything, after which nothing can be read. Calling it twice is harmless.
     pub(crate) fn unmount(&self) -> Result<()> {
-        self.0.within(|| match fs::exists(SCRATCH)? {
+        self.0.run_inside(|| match fs::exists(SCRATCH)? {
             true => Ok(unmount(DIR, UnmountFlags::DETACH)?),
             false => Ok(()),
         })

@@ -24,7 +24,7 @@ pub const DIR: &str = "/run/hotcell";
 pub const ROOT: &str = "root";
 const HOLDER_FILE: &str = "holder.pid";
 
-pub struct Stage {
+pub struct Staging {
     pub jail: Jail,
     holder: i32,
     mounts: File,
@@ -47,10 +47,10 @@ impl std::fmt::Display for BadMountPoint {
     }
 }
 
-impl Stage {
+impl Staging {
     /// Starts the holder. It runs in `network`, and so keeps that namespace alive too.
     pub fn create(jail: &Jail, agent: &Path, network: &Network) -> Result<Self> {
-        helpers(jail).create()?;
+        helper_cgroup(jail).create()?;
         let mut holder = Command::new(agent);
         holder
             .arg(HOLD)
@@ -58,7 +58,7 @@ impl Stage {
             .stdin(Stdio::null())
             .stdout(Stdio::null())
             .stderr(Stdio::null());
-        sys::start_in_cgroup(&mut holder, helpers(jail).entrances()?);
+        sys::start_in_cgroup(&mut holder, helper_cgroup(jail).join_files()?);
         sys::start_in_new_user_namespace(&mut holder);
         let mut holder = on_own_thread(|| {
             setns(&network.namespace, CloneFlags::CLONE_NEWNET)?;
@@ -84,13 +84,16 @@ impl Stage {
             ["mnt", "user", "net"].map(|name| File::open(format!("/proc/{pid}/ns/{name}")));
         // If the pid is still in our cgroup, the namespaces cannot belong to a process that reused
         // it.
-        ensure!(helpers(jail).processes().contains(&pid), "the holder of its namespaces has ended");
+        ensure!(
+            helper_cgroup(jail).processes().contains(&pid),
+            "the holder of its namespaces has ended"
+        );
         Ok((Self { jail: jail.clone(), holder: pid, mounts: mounts?, users: users? }, network?))
     }
 
     /// Runs `work` on a thread inside the namespace, and blocks until it is done. Methods that
     /// mount or make directories may be called only from there.
-    pub fn within<T: Send>(&self, work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
+    pub fn run_inside<T: Send>(&self, work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
         on_own_thread(|| {
             unshare(CloneFlags::CLONE_FS)?;
             setns(&self.mounts, CloneFlags::CLONE_NEWNS)?;
@@ -101,7 +104,7 @@ impl Stage {
     }
 
     /// A path by which threads outside the namespace can reach `name`, while the holder lives.
-    pub fn seen_from_outside(&self, name: &str) -> String {
+    pub fn path_from_host(&self, name: &str) -> String {
         format!("/proc/{}/root{DIR}/{name}", self.holder)
     }
 
@@ -126,7 +129,7 @@ impl Stage {
     }
 
     /// Mounts a tmpfs. `mode` and `size` are its mount options.
-    pub fn attach_memory(
+    pub fn attach_tmpfs(
         &self,
         name: &str,
         flags: MountFlags,
@@ -148,10 +151,10 @@ impl Stage {
     }
 
     /// Bind-mounts the staged directory `name` at `path` in the container, which may be running.
-    pub fn show(&self, name: &str, path: &str, owner: u32) -> Result<()> {
+    pub fn bind_into_root(&self, name: &str, path: &str, owner: u32) -> Result<()> {
         let flags =
             MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH | MoveMountFlags::MOVE_MOUNT_T_EMPTY_PATH;
-        Ok(move_mount(copy_of(CWD, name)?, "", self.find_in_root(path, owner)?, "", flags)?)
+        Ok(move_mount(clone_mount(CWD, name)?, "", self.find_in_root(path, owner)?, "", flags)?)
     }
 
     /// Opens a directory in the container without following symlinks, and makes any that are
@@ -178,7 +181,7 @@ impl Stage {
 }
 
 /// Returns a detached recursive bind mount of a directory.
-pub fn copy_of(parent: impl std::os::fd::AsFd, name: &str) -> Result<OwnedFd> {
+pub fn clone_mount(parent: impl std::os::fd::AsFd, name: &str) -> Result<OwnedFd> {
     let flags = OpenTreeFlags::OPEN_TREE_CLONE
         | OpenTreeFlags::OPEN_TREE_CLOEXEC
         | OpenTreeFlags::AT_RECURSIVE;
@@ -186,6 +189,6 @@ pub fn copy_of(parent: impl std::os::fd::AsFd, name: &str) -> Result<OwnedFd> {
 }
 
 /// The cgroup of the holder and of the OCI runtime's own processes.
-pub fn helpers(jail: &Jail) -> Cgroup {
+pub fn helper_cgroup(jail: &Jail) -> Cgroup {
     jail.cgroup().child("helpers")
 }

@@ -10,24 +10,24 @@ use hotcell_protocol::Slot;
 
 use crate::jail::Jail;
 use crate::vm::drive_file;
-use crate::{Checkpoint, Workbench, remove_path};
+use crate::{Checkpoint, ContainerDrives, remove_path};
 
 pub(crate) const WRITABLE: [Slot; 2] = [Slot::Scratch, Slot::Workspace];
-const UNMOUNT_PATIENCE: Duration = Duration::from_mins(2);
+const UNMOUNT_TIMEOUT: Duration = Duration::from_mins(2);
 
 /// A handle on a guest's writable drives. Its methods block.
 #[derive(Clone)]
 pub struct OwnDrives {
     pub(crate) jail: Jail,
     /// `None` for a VM.
-    pub(crate) workbench: Option<Workbench>,
+    pub(crate) container: Option<ContainerDrives>,
 }
 
 impl OwnDrives {
     /// Returns the disk space that the drives take now, and what they will take after write-back.
     pub fn bytes(&self) -> (u64, u64) {
         WRITABLE.into_iter().fold((0, 0), |(now, soon), slot| {
-            let used = self.workbench.as_ref().map_or(0, |workbench| workbench.used_bytes(slot));
+            let used = self.container.as_ref().map_or(0, |container| container.used_bytes(slot));
             let image = fs::metadata(self.jail.dir().join(drive_file(slot)));
             let on_disk = image.map_or(0, |image| image.blocks() * 512);
             (now + on_disk, soon + on_disk.max(used))
@@ -37,7 +37,7 @@ impl OwnDrives {
     /// Whether a write to a container's drives has failed. A VM's agent reports such failures
     /// itself.
     pub fn have_failed(&self) -> Result<bool> {
-        self.workbench.as_ref().map_or(Ok(false), Workbench::has_failed)
+        self.container.as_ref().map_or(Ok(false), ContainerDrives::has_failed)
     }
 
     /// Hard-links every drive into `target`, durably. The guest keeps writing the same files, so
@@ -59,7 +59,7 @@ impl OwnDrives {
     /// Kills the guest, and frees its drives unless a checkpoint has them too.
     pub fn release(&self) -> Result<()> {
         self.jail.stop()?;
-        self.workbench.iter().try_for_each(Workbench::unmount)?;
+        self.container.iter().try_for_each(ContainerDrives::unmount)?;
         WRITABLE.into_iter().try_for_each(|slot| {
             remove_path(&self.jail.root().join(drive_file(slot)))?;
             remove_path(&self.jail.dir().join(drive_file(slot)))
@@ -71,7 +71,7 @@ impl Checkpoint {
     /// Waits until a killed guest's drives are unmounted, syncs them, and returns their size on
     /// disk.
     pub fn settle(&self) -> Result<u64> {
-        let deadline = Instant::now() + UNMOUNT_PATIENCE;
+        let deadline = Instant::now() + UNMOUNT_TIMEOUT;
         for slot in WRITABLE {
             let drive = File::open(self.dir.join(drive_file(slot)))?;
             // A container's loop device holds this lock until the kernel has written its last block.
