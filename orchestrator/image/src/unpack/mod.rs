@@ -27,6 +27,7 @@ use crate::file_range::FileRange;
 use crate::{Compression, Digest, MAX_TAR_HEADER_BYTES, escaped};
 
 const BUFFER_BYTES: usize = 128 << 10;
+const UNKNOWN_KIND: &str = "of an unknown kind";
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Summary {
@@ -126,6 +127,11 @@ impl Unpacker<'_> {
         self.tree.begin_layer();
         // Some tools write no end marker. If entries are missing, the diff id shows it.
         while let Some(entry) = layer.next_entry()? {
+            if entry.is_sparse() {
+                return Err(unsupported(&entry, "stored as a sparse file"));
+            } else if let EntryKind::Other(_) = entry.kind {
+                return Err(unsupported(&entry, UNKNOWN_KIND));
+            }
             self.apply(&entry, &mut layer).map_err(|cause| LayerError::Entry {
                 path: escaped(&entry.path),
                 cause: Box::new(cause),
@@ -137,11 +143,6 @@ impl Unpacker<'_> {
 
     /// As in container runtimes, only a file has content, whatever size another entry claims.
     fn apply(&mut self, entry: &Entry, layer: &mut Reader<Stream<'_>>) -> Result<(), LayerError> {
-        let unsupported =
-            |what| LayerError::Unsupported(format!("`{}` is {what}", escaped(&entry.path)));
-        if entry.is_sparse() {
-            return Err(unsupported("stored as a sparse file"));
-        }
         let ((uid, gid), (seconds, nanos)) = (entry.owner()?, entry.mtime()?);
         let path = self.tree.clean(&entry.path)?;
         let mut attributes = Attributes {
@@ -182,7 +183,7 @@ impl Unpacker<'_> {
             EntryKind::CharacterDevice => Kind::CharacterDevice(entry.device(Device::new)?),
             EntryKind::BlockDevice => Kind::BlockDevice(entry.device(Device::new)?),
             EntryKind::Fifo => Kind::Fifo,
-            EntryKind::Other(_) => return Err(unsupported("of an unknown kind")),
+            EntryKind::Other(_) => return Err(unsupported(entry, UNKNOWN_KIND)),
         };
         self.tree.insert(&path, Inode { kind, attributes })
     }
@@ -213,6 +214,10 @@ impl Unpacker<'_> {
         self.dropped_xattrs += (count - kept.len()) as u64;
         Xattrs::new(&kept).map_err(|error| LayerError::Unsupported(error.to_string()))
     }
+}
+
+fn unsupported(entry: &Entry, what: &str) -> LayerError {
+    LayerError::Unsupported(format!("`{}` is {what}", escaped(&entry.path)))
 }
 
 fn uuid(layers: &[(File, Compression, Digest)]) -> [u8; 16] {

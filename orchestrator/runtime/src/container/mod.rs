@@ -231,15 +231,11 @@ impl Container {
     /// How often the container has hit its memory and process limits since the last call.
     pub fn new_refusals(&self) -> LimitHits {
         let now = self.jail().cgroup().limit_hits();
-        let reported_hits = std::mem::replace(
-            &mut *self.reported_hits.lock().unwrap_or_else(PoisonError::into_inner),
-            now,
-        );
+        let mut reported = self.reported_hits.lock().unwrap_or_else(PoisonError::into_inner);
+        let before = std::mem::replace(&mut *reported, now);
         LimitHits {
-            out_of_memory_kills: now
-                .out_of_memory_kills
-                .saturating_sub(reported_hits.out_of_memory_kills),
-            forks: now.forks.saturating_sub(reported_hits.forks),
+            out_of_memory_kills: now.out_of_memory_kills.saturating_sub(before.out_of_memory_kills),
+            forks: now.forks.saturating_sub(before.forks),
         }
     }
 
