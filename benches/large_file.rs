@@ -39,7 +39,7 @@ fn main() -> Result<()> {
             |mut pipe| {
                 Ok(hotcell_overlay::export(&input, &empty, &ExportOptions::default(), &mut pipe)?)
             },
-            |pipe| Ok(hotcell_engine::import(&store, Node::empty_digest(), FILE_BYTES, pipe)?),
+            |pipe| Ok(hotcell_guests::import(&store, Node::empty_digest(), FILE_BYTES, pipe)?),
         )
     })?;
     ensure!(exported.tree == tree, "the file changed on its way");

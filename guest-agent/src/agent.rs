@@ -246,7 +246,7 @@ impl Agent {
             Request::Reset => responder.reply(to_reply(self.reset().await)),
             Request::Unmount => responder.reply(to_reply(self.unclaim(Mounts::unmount).await)),
             Request::StandBy => responder.reply(to_reply(self.unclaim(Mounts::stand_by).await)),
-            Request::Expect(repository) => {
+            Request::Premount(repository) => {
                 responder.reply(to_reply(self.premounted.premount(repository)))
             }
         }
@@ -302,8 +302,12 @@ impl Agent {
         ensure!(self.workspace.is_none(), "the guest already has a workspace");
         renew(&claim.renewal)?;
         self.workspace = Some(Workspace::mount(claim, std::mem::take(&mut self.premounted))?);
-        self.provisioned =
-            claim.equipment.as_ref().map(Provisioned::for_microvm).transpose()?.unwrap_or_default();
+        self.provisioned = claim
+            .provisions
+            .as_ref()
+            .map(Provisioned::for_microvm)
+            .transpose()?
+            .unwrap_or_default();
         Ok(())
     }
 

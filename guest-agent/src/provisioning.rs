@@ -4,7 +4,7 @@ use std::fs;
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use hotcell_protocol::{Equipment, SECRETS_DIR};
+use hotcell_protocol::{Provisions, SECRETS_DIR};
 use rustix::mount::{MountFlags, UnmountFlags, mount_remount, unmount};
 
 use crate::caches::Cache;
@@ -31,7 +31,7 @@ pub struct Provisioned {
 }
 
 impl Provisioned {
-    pub fn for_microvm(provisions: &Equipment) -> Result<Self> {
+    pub fn for_microvm(provisions: &Provisions) -> Result<Self> {
         network::add_default_route().context("cannot set the route")?;
         let caches =
             provisions.caches.iter().enumerate().map(|(index, cache)| Cache::mount(index, cache));
@@ -44,11 +44,11 @@ impl Provisioned {
         Ok(Self { has_secrets, ..provisioned })
     }
 
-    pub fn for_container(provisions: &Equipment) -> Result<Self> {
+    pub fn for_container(provisions: &Provisions) -> Result<Self> {
         Self::with(provisions, provisions.caches.iter().map(Cache::find).collect::<Result<_>>()?)
     }
 
-    fn with(provisions: &Equipment, caches: Vec<Cache>) -> Result<Self> {
+    fn with(provisions: &Provisions, caches: Vec<Cache>) -> Result<Self> {
         let mut variables = provisions.variables.clone();
         if let Some(authority) = &provisions.authority {
             let system =

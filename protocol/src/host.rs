@@ -68,7 +68,7 @@ impl Link {
 
     /// Like [`Link::call`], but first waits for room in the outbox, so that requests cannot pile up
     /// for a guest that does not read. This is safe to cancel.
-    pub async fn call_in_turn(&self, request: Request) -> Call {
+    pub async fn call_with_backpressure(&self, request: Request) -> Call {
         let mut request = Some(request);
         let send = |state: &mut State| {
             let has_room = state.outbox.len() < WINDOW_BYTES || state.failure.is_some();
@@ -280,7 +280,7 @@ impl Call {
     }
 
     /// Returns the reply if it has arrived.
-    pub fn reply_now(&self) -> Option<Reply> {
+    pub fn try_reply(&self) -> Option<Reply> {
         self.link.0.read(|state| state.calls.get(&self.id)?.reply.clone())
     }
 

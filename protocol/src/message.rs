@@ -74,13 +74,13 @@ pub enum Request {
     },
     /// Replaces `Claim` in a container, where the host has already made every mount, including that
     /// of the secrets.
-    Enter(Equipment),
+    Enter(Provisions),
     /// Prepares a warmed-up guest for its claim: unmounts all but the workspace drive, and empties
     /// that drive.
     StandBy,
     /// Pre-mounts the workspace on this repository, after `StandBy`. The next claim must name the
     /// same repository.
-    Expect(DriveIdentity),
+    Premount(DriveIdentity),
     /// Replies with the pid of a recent `Exec`, or with `Done` if the command did not start.
     Pid {
         exec: RequestId,
@@ -173,12 +173,12 @@ pub struct Claim {
     pub workspace: DriveIdentity,
     pub access: Access,
     /// The guest gets a route to the proxy only if this is set.
-    pub equipment: Option<Equipment>,
+    pub provisions: Option<Provisions>,
 }
 
 /// What a claim provides to commands besides the workspace.
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
-pub struct Equipment {
+pub struct Provisions {
     /// The caches, in the order of [`Slot::CACHES`].
     pub caches: Vec<CacheMount>,
     /// The names and contents of the files in [`crate::SECRETS_DIR`].
@@ -189,7 +189,7 @@ pub struct Equipment {
     pub authority: Option<String>,
 }
 
-impl std::fmt::Debug for Equipment {
+impl std::fmt::Debug for Provisions {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.debug_struct("Equipment").field("caches", &self.caches).finish_non_exhaustive()
     }

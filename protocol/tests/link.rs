@@ -170,10 +170,10 @@ fn deferred_frames_are_sent_with_the_next_urgent_one() {
         let cork = responder(1).cork();
         responder(1).reply(Reply::Done);
         run_until_idle().await;
-        assert_eq!([quiet.reply_now(), corked.reply_now()], [None, None]);
+        assert_eq!([quiet.try_reply(), corked.try_reply()], [None, None]);
         drop(cork);
         run_until_idle().await;
-        assert_eq!([quiet.reply_now(), corked.reply_now()], [Some(Reply::Done), Some(Reply::Done)]);
+        assert_eq!([quiet.try_reply(), corked.try_reply()], [Some(Reply::Done), Some(Reply::Done)]);
 
         let (_cork, stream) = (responder(2).cork(), responder(2).stream(Channel::Main));
         stream.write(&pattern(40_000)).await.unwrap();

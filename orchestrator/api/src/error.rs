@@ -156,11 +156,8 @@ impl From<anyhow::Error> for Error {
         if error.is::<LinkError>() {
             return Code::GuestFailed.because(message);
         }
-        if error.is::<hotcell_runtime::ServiceError>() {
-            return Code::BuildFailed.because(message);
-        }
-        if let Some(bad) = error.downcast_ref::<hotcell_runtime::BadMountPoint>() {
-            return Code::InvalidRequest.because(bad.to_string());
+        if let Some(ours) = error.downcast_ref::<Self>() {
+            return ours.code.because(message);
         }
         let full = error.chain().filter_map(|cause| cause.downcast_ref()).any(is_full);
         match error.downcast::<hotcell_store::Error>() {

@@ -2,7 +2,6 @@
 
 use std::fmt;
 
-use hotcell_runtime::OciRuntime;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
@@ -38,15 +37,6 @@ impl Profile {
     /// Until the operator sets another.
     pub fn first_floor_of(tenant: &str) -> Self {
         if tenant == DEFAULT_TENANT { Self::Container } else { Self::Microvm }
-    }
-
-    /// `None` for a microVM.
-    pub fn oci_runtime(self) -> Option<OciRuntime> {
-        match self {
-            Self::Container => Some(OciRuntime::Runc),
-            Self::Gvisor => Some(OciRuntime::Runsc),
-            Self::Microvm => None,
-        }
     }
 
     /// What its guests cannot report, each as `KIND` or `KIND.ACTION`.

@@ -43,19 +43,19 @@ pub struct Brokered {
 
 /// A later message from the daemon to the proxy.
 #[derive(Serialize, Deserialize)]
-pub enum Order {
+pub enum DaemonMessage {
     Enforce(Policy),
     Resolved {
         id: u64,
         addresses: Vec<IpAddr>,
     },
     /// Asks the proxy to report everything that the guest has tried so far, and then to confirm.
-    Settle,
+    Flush,
 }
 
 /// A message from the proxy to the daemon.
 #[derive(Serialize, Deserialize)]
-pub enum Notice {
+pub enum ProxyMessage {
     Seen(Box<Event>),
     /// Asks the daemon to resolve a name. The confined proxy cannot read the resolver's
     /// configuration.
@@ -63,7 +63,7 @@ pub enum Notice {
         id: u64,
         name: String,
     },
-    Settled,
+    Flushed,
 }
 
 pub async fn send(

@@ -6,21 +6,43 @@ use std::time::{Duration, Instant};
 use hotcell_api::{
     BareExecReport, BareExecRequest, Code, PooledGuest, PooledGuests, Result, milliseconds,
 };
+use hotcell_guests::{
+    Admission, Catalog, Guest, GuestServices, Guests, HostResources, Planner, Pools, Workspace,
+    plan_command, wire_command,
+};
+use hotcell_home::config::Config;
 use hotcell_protocol::{Reply, Request, Status};
 use hotcell_runtime::host::Cost;
 use hotcell_sync::blocking;
-
-use crate::containment::LedgerRecorder;
-use crate::engine::Engine;
-use crate::guest::{Guest, Plan, Workspace, plan_command, wire_command};
-use crate::tenancy::Tenant;
+use hotcell_tenant::Tenant;
 
 /// For all runs together.
 const TOTAL_TIMEOUT: Duration = Duration::from_mins(5);
 
-impl Engine {
+/// Measures guests from inside the daemon.
+pub struct Bench {
+    config: Arc<Config>,
+    admission: Arc<Admission>,
+    catalog: Arc<Catalog>,
+    pools: Arc<Pools>,
+    planner: Arc<Planner>,
+    guests: Arc<Guests>,
+}
+
+impl Bench {
+    pub(crate) fn new(host: &HostResources, below: &GuestServices) -> Arc<Self> {
+        Arc::new(Self {
+            config: host.config.clone(),
+            admission: host.admission.clone(),
+            catalog: below.catalog.clone(),
+            pools: below.pools.clone(),
+            planner: below.planner.clone(),
+            guests: below.guests.clone(),
+        })
+    }
+
     pub async fn pooled_guests(&self) -> Result<PooledGuests> {
-        let pools = self.catalog.pools();
+        let pools = self.pools.all();
         blocking(move || {
             let mut guests = Vec::new();
             for pool in pools {
@@ -41,9 +63,10 @@ impl Engine {
         tenant: &Arc<Tenant>,
         request: BareExecRequest,
     ) -> Result<BareExecReport> {
-        let plan =
-            Plan::new(self, tenant, &request.task.sandbox, request.task.command.user.as_deref())
-                .await?;
+        let plan = self
+            .planner
+            .plan(tenant, &request.task.sandbox, request.task.command.user.as_deref())
+            .await?;
         let limits = &self.config.tasks;
         let command = wire_command(
             &plan_command(
@@ -54,15 +77,17 @@ impl Engine {
             limits,
             false,
         )?;
-        self.require_open_for(tenant)?;
+        tenant.require_open()?;
         let trees = plan.pin_inputs(tenant).await?;
-        let mut ticket = self.admission.request(tenant, plan.load(self, tenant)?, 1)?;
+        let mut ticket = self.admission.request(tenant, plan.load(&self.catalog, tenant)?, 1)?;
         ticket.admitted().await;
-        let (engine, owner) = (self.clone(), tenant.clone());
-        let measure = self.run_detached(tenant, async move {
+        let (service, owner) = (self.clone(), tenant.clone());
+        let measure = tenant.run_detached(async move {
             let _held = (trees, ticket);
-            let recorder = LedgerRecorder::unrecorded(&engine, &owner, &plan);
-            let guest = Guest::open_sandbox(&recorder, &plan, Workspace::Blank).await?;
+            let recorder = service.guests.new_recorder(&owner, "", &plan);
+            recorder.discard_events();
+            let guest =
+                Guest::open_sandbox(&service.guests, &recorder, &plan, Workspace::Blank).await?;
             let (mut samples_ms, deadline) =
                 (Vec::new(), tokio::time::Instant::now() + TOTAL_TIMEOUT);
             // The first run is not counted: the guest is to have run the command already.

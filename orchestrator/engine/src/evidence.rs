@@ -8,32 +8,17 @@ use hotcell_api::{
     Code, LedgerEntry, LedgerPage, ReceiptKeys, ReplayRequest, Result, RunState, Task, TaskRequest,
 };
 use hotcell_evidence::receipt::Envelope;
-use hotcell_evidence::{Event, Filter, ledger};
-use hotcell_records::{Paging, Record, Table};
-use serde::{Deserialize, Serialize};
+use hotcell_evidence::{Event, Filter, HostKeys, ledger};
+use hotcell_guests::HostResources;
+use hotcell_records::{Paging, Records};
+use hotcell_tenant::{Caller, Tenant, WorkClass};
 
-use crate::engine::Engine;
-use crate::tenancy::{Caller, Tenant, WorkClass};
+use crate::replication::Replication;
+use crate::sandbox::Sandboxes;
+use crate::task::{StoredReceipt, Tasks};
 
 /// A page of a search ends early once it has looked at this much. A ledger counts for at least 4 KiB.
 const SCAN_BYTES: usize = 16 << 20;
-
-/// What a finished task leaves beside its record.
-#[derive(Clone, Serialize, Deserialize)]
-pub struct Evidence {
-    pub task: String,
-    pub receipt: Envelope,
-    /// For a replay. It has the command's variables, and no secret.
-    pub sealed_request: String,
-}
-
-impl Record for Evidence {
-    const TABLE: &str = "evidence";
-
-    fn key(&self) -> String {
-        self.task.clone()
-    }
-}
 
 pub struct Search {
     /// One task or sandbox. Otherwise all of the tenant's.
@@ -43,11 +28,35 @@ pub struct Search {
     pub limit: Option<u32>,
 }
 
-impl Engine {
+/// Reads ledgers and receipts, and replays tasks.
+pub struct Evidence {
+    records: Records,
+    host_keys: Arc<HostKeys>,
+    tasks: Arc<Tasks>,
+    sandboxes: Arc<Sandboxes>,
+    replication: Arc<dyn Replication>,
+}
+
+impl Evidence {
+    pub(crate) fn new(
+        host: &HostResources,
+        tasks: &Arc<Tasks>,
+        sandboxes: &Arc<Sandboxes>,
+        replication: &Arc<dyn Replication>,
+    ) -> Arc<Self> {
+        Arc::new(Self {
+            records: host.records.clone(),
+            host_keys: host.host_keys.clone(),
+            tasks: tasks.clone(),
+            sandboxes: sandboxes.clone(),
+            replication: replication.clone(),
+        })
+    }
+
     /// As far as it has come; `None` if that is nothing.
     pub async fn ledger(&self, tenant: &Arc<Tenant>, id: &str) -> Result<Option<File>> {
         let id = self.work_id(tenant, id).await?;
-        fetch_ledger(tenant, &id).await?;
+        tenant.objects().fetch_ledger(tenant, &id).await?;
         match File::open(tenant.paths.ledger_of(&id)) {
             Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
             file => Ok(Some(file?)),
@@ -84,9 +93,8 @@ impl Engine {
                 let seen = if position == below { std::mem::take(&mut skipped) } else { 0 };
                 hotcell_store::supervision::before_step(0)?;
                 scanned += 4 << 10;
-                if owner.fleet.is_some() {
-                    tokio::runtime::Handle::current().block_on(fetch_ledger(owner, &id))?;
-                }
+                tokio::runtime::Handle::current()
+                    .block_on(owner.objects().fetch_ledger(owner, &id))?;
                 for (seen, line) in
                     ledger::read(&owner.paths.ledger_of(&id))?.enumerate().skip(seen)
                 {
@@ -115,8 +123,7 @@ impl Engine {
 
     pub fn receipt_keys(&self) -> ReceiptKeys {
         let own = self.host_keys.public_key().to_string();
-        let others =
-            self.fleet.iter().flat_map(|fleet| fleet.receipt_keys()).filter(|key| *key != own);
+        let others = self.replication.receipt_keys().into_iter().filter(|key| *key != own);
         ReceiptKeys { keys: [own.clone()].into_iter().chain(others).collect() }
     }
 
@@ -143,13 +150,13 @@ impl Engine {
             };
             return Err(Code::InvalidRequest.because(needed));
         }
-        let mut request: TaskRequest = self.unseal(&caller.tenant, &evidence.sealed_request)?;
+        let mut request: TaskRequest = caller.tenant.unseal(&evidence.sealed_request)?;
         request.sandbox.secrets = given.secrets;
-        Ok(self.submit(&caller.tenant, request, None, false).await?.task.record())
+        Ok(self.tasks.submit(&caller.tenant, request, None, false).await?.task.record())
     }
 
-    async fn evidence(&self, tenant: &Arc<Tenant>, id: &str) -> Result<(Task, Evidence)> {
-        let task = self.task(tenant, id).await?.record();
+    async fn evidence(&self, tenant: &Arc<Tenant>, id: &str) -> Result<(Task, StoredReceipt)> {
+        let task = self.tasks.task(tenant, id).await?.record();
         match self.records.find(&tenant.id, id).await? {
             Some(evidence) => Ok((task, evidence)),
             None if task.run.state != RunState::Finished => {
@@ -163,18 +170,9 @@ impl Engine {
     /// Fails unless the tenant has such a task or sandbox.
     async fn work_id(&self, tenant: &Arc<Tenant>, id: &str) -> Result<String> {
         Ok(if id.starts_with('s') {
-            self.sandbox(tenant, id).await?.sandbox
+            self.sandboxes.sandbox(tenant, id).await?.sandbox
         } else {
-            self.task(tenant, id).await?.record().task
+            self.tasks.task(tenant, id).await?.record().task
         })
     }
-}
-
-/// Of work that has finished on another host.
-async fn fetch_ledger(tenant: &Tenant, id: &str) -> Result<()> {
-    if tenant.fleet.as_ref().is_some_and(|fleet| fleet.work_index.get(id).is_some()) {
-        return Ok(());
-    }
-    let kind = if id.starts_with('s') { Table::Sandbox } else { Table::Task };
-    tenant.fetch_files(kind, id, &tenant.paths.ledger_of(id)).await
 }

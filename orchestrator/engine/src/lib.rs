@@ -1,38 +1,34 @@
-//! The daemon without its front: tenants, the queue, the pool, sandboxes, tasks and their records.
+//! The daemon's services: tenants, templates, tasks, sandboxes and their evidence. [`Engine`] puts
+//! them together, and [`Backends`] names all that differs when there are many hosts.
 
-mod admission;
+mod authorizer;
 mod bench;
-mod caches;
-mod containment;
-mod drives;
+mod collector;
+mod daemon;
 mod engine;
 mod evidence;
-mod execution;
-mod finder;
-mod fleet;
-mod guest;
-mod maintenance;
-mod metrics;
-mod pool;
-mod routing;
+mod keys;
+mod live;
+mod logs;
+mod replication;
 mod sandbox;
-mod shutdown;
+mod takeover;
 mod task;
 mod template;
 mod tenancy;
 
-pub use self::containment::{Filters, serve_egress};
-pub use self::engine::Engine;
+pub use self::collector::UPLOAD_TIMEOUT;
+pub use self::engine::{Backends, Engine};
 pub use self::evidence::Search;
-pub use self::execution::{Execution, Follower};
-pub use self::fleet::{Peer, reachable_url};
-pub use self::guest::import;
+pub use self::logs::remove_logs;
+pub use self::replication::Replication;
 pub use self::sandbox::{
-    ActiveSandbox, CreateSandbox, E2bOptions, ExpiryPause, FileReader, FileWriter, Files,
-    RunningCommand, Sample, Snapshot, Watcher, is_same,
+    ActiveSandbox, CommandJob, CreateSandbox, E2bOptions, ExpiryPause, FileReader, FileWriter,
+    Files, RunningCommand, Sample, SandboxDirectory, SandboxJob, Sandboxes, Snapshot, Watcher,
+    has_moved, is_same,
 };
+pub use self::takeover::UnfinishedWork;
 pub use self::task::{
-    Latency, MAX_IDEMPOTENCY_KEY_BYTES, Submitted, TaskLocation, TaskSearch, TaskWatcher,
+    FinalResult, Latency, MAX_IDEMPOTENCY_KEY_BYTES, NewTask, Recorded, Submitted, TaskJob,
+    TaskQueue, TaskSearch, Tasks,
 };
-pub use self::template::{UNPACK_COMMAND, unpack_confined};
-pub use self::tenancy::{BodyKind, Caller, OpenRequest, Tenant, Unsent, WorkClass};

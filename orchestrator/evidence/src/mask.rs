@@ -53,10 +53,10 @@ impl Masker {
     }
 
     /// Masks bytes that may end in the middle of a secret, including that partial secret.
-    pub fn mask_cut(&self, bytes: &[u8]) -> Vec<u8> {
+    pub fn mask_truncated(&self, bytes: &[u8]) -> Vec<u8> {
         let mut stream = self.stream();
         let mut masked = stream.push(bytes.to_vec());
-        if stream.holds_little() {
+        if stream.can_release_safely() {
             masked.extend(stream.release());
         }
         masked.resize(bytes.len(), b'*');
@@ -85,7 +85,7 @@ pub struct MaskStream {
 
 impl MaskStream {
     /// How long a stream may be idle before a harmless prefix that is held back should be released.
-    pub const PATIENCE: std::time::Duration = std::time::Duration::from_millis(250);
+    pub const IDLE_TIMEOUT: std::time::Duration = std::time::Duration::from_millis(250);
 
     /// Adds `bytes`, and returns the masked output that later input can no longer change.
     pub fn push(&mut self, bytes: Vec<u8>) -> Vec<u8> {
@@ -125,7 +125,7 @@ impl MaskStream {
     }
 
     /// Returns whether bytes are held back that are few enough to release safely.
-    pub fn holds_little(&self) -> bool {
+    pub fn can_release_safely(&self) -> bool {
         !self.held.is_empty() && fold(&self.retained).0.len() <= HARMLESS_BYTES
     }
 
@@ -222,17 +222,17 @@ mod tests {
             assert_eq!(masker.mask_text(text), expected);
             assert_eq!(masker.finds(text.as_bytes()), text != expected);
         }
-        assert_eq!(masker.mask_cut(b"cut at p@ss/w"), b"cut at ******");
+        assert_eq!(masker.mask_truncated(b"cut at p@ss/w"), b"cut at ******");
     }
 
     #[test]
     fn a_start_that_was_released_still_gets_its_rest_masked() {
         let mut stream = Masker::new([b"yellow-key".as_slice()]).unwrap().stream();
         assert_eq!(stream.push(b"ready\n".into()), b"read");
-        assert!(stream.holds_little());
+        assert!(stream.can_release_safely());
         assert_eq!(stream.release(), b"y\n");
         assert_eq!(stream.push(b"ellow".into()), b"");
-        assert!(!stream.holds_little());
+        assert!(!stream.can_release_safely());
         assert_eq!(stream.push(b"-key!".into()), b"*********!");
     }
 

@@ -13,6 +13,7 @@ use rustix::fs::{FallocateFlags, fallocate};
 use crate::layout::Home;
 
 const BALLAST_BYTES: u64 = 32 << 20;
+const SMALL_SCRATCH_BYTES: u64 = 8 << 20;
 const RETRY_PAUSE: Duration = Duration::from_secs(1);
 
 pub struct Disk {
@@ -39,6 +40,12 @@ impl Disk {
     /// What is free, once that is less than is kept for accepted work.
     pub fn rest_of_reserve(&self) -> Option<u64> {
         Some(self.free_bytes()).filter(|free| *free < self.min_free_bytes.max(BALLAST_BYTES))
+    }
+
+    /// Fails if the host's disk has no room for a temporary file. Small ones may use the reserve, so
+    /// that results can be read while new work is refused.
+    pub fn require_scratch(&self, bytes: u64) -> Result<()> {
+        if bytes <= SMALL_SCRATCH_BYTES { Ok(()) } else { self.require_room(bytes) }
     }
 
     pub fn has_room(&self) -> bool {

@@ -3,10 +3,11 @@
 use std::path::Path;
 
 use hotcell_api::Profile;
+use hotcell_runtime::OciRuntime;
 use hotcell_runtime::host::{self, Finding};
 
 pub fn check_host_for(profile: Profile, home: &Path) -> Vec<Finding> {
-    match profile.oci_runtime() {
+    match OciRuntime::of(profile) {
         Some(runtime) => host::container_findings(runtime, home),
         None => host::microvm_findings(home),
     }

@@ -13,6 +13,7 @@ use std::time::{SystemTime, UNIX_EPOCH};
 
 use hotcell_api::{Code, Error, Result};
 use hotcell_evidence::HostKeys;
+use hotcell_home::Disk;
 use hotcell_store::supervision;
 use hotcell_sync::{KeyedMutex, blocking, lock, require_client};
 use rusqlite::{Connection, OptionalExtension, Params};
@@ -122,6 +123,7 @@ pub struct Records {
     database: Arc<Mutex<Connection>>,
     committed: Arc<Notify>,
     keys: Arc<HostKeys>,
+    disk: Arc<Disk>,
     /// All tenants share the database, so each gets one lookup and one scan at a time.
     lookups: Arc<KeyedMutex>,
     scans: Arc<KeyedMutex>,
@@ -129,7 +131,7 @@ pub struct Records {
 
 impl Records {
     /// `keys` are the host's own, also in a fleet.
-    pub fn open(path: &Path, keys: Arc<HostKeys>) -> Result<Self> {
+    pub fn open(path: &Path, keys: Arc<HostKeys>, disk: Arc<Disk>) -> Result<Self> {
         let database = Connection::open(path)?;
         // What is deleted must not linger in free pages.
         database.execute_batch(
@@ -139,7 +141,8 @@ impl Records {
         database.set_prepared_statement_cache_capacity(192);
         schema::migrate(&database, path)?;
         let (committed, lookups, scans) = Default::default();
-        let records = Self { database: Arc::new(database.into()), committed, keys, lookups, scans };
+        let records =
+            Self { database: Arc::new(database.into()), committed, keys, disk, lookups, scans };
         records.write_now(Durability::PowerLoss, |tables| tables.seal_plain_jobs())?;
         if let Err(error) = records.read_now(|tables| tables.forget_deleted()) {
             tracing::error!(%error, "cannot empty the database's log");
@@ -149,7 +152,12 @@ impl Records {
 
     #[cfg(test)]
     pub fn open_in(directory: &Path) -> Result<Self> {
-        Self::open(&directory.join("records.db"), HostKeys::open(&directory.join("keys"))?.into())
+        let disk = Disk::new(&hotcell_home::Home(directory.into()), Default::default());
+        Self::open(
+            &directory.join("records.db"),
+            HostKeys::open(&directory.join("keys"))?.into(),
+            disk.into(),
+        )
     }
 
     /// All of `change` happens, or none of it.
@@ -186,6 +194,34 @@ impl Records {
     ) -> Result<T> {
         let records = self.clone();
         blocking(move || records.write_now(durability, change)).await
+    }
+
+    /// For a write that accepted work cannot do without: it waits for room on a full disk.
+    pub async fn persist(
+        &self,
+        durability: Durability,
+        change: impl Fn(&Tables<'_>) -> Result<()> + Send + Sync + 'static,
+    ) -> Result<()> {
+        let change = Arc::new(change);
+        let attempt = || {
+            let change = change.clone();
+            self.write(durability, move |tables| change(tables))
+        };
+        self.disk.retry_while_full(attempt).await.map_err(|error| {
+            tracing::error!(%error, "cannot write a record");
+            Code::Internal.because(format!("its record could not be saved: {error}"))
+        })
+    }
+
+    /// The write-ahead log would keep the encrypted secrets of finished work for a while.
+    pub async fn erase_secrets(&self, policy: &hotcell_api::Policy) {
+        let records = self.clone();
+        if !policy.secrets.is_empty()
+            && let Err(error) =
+                blocking(move || records.read_now(|tables| tables.forget_deleted())).await
+        {
+            tracing::error!(%error, "cannot empty the database's log");
+        }
     }
 
     pub async fn find<R: Record>(&self, tenant: &str, key: &str) -> Result<Option<R>> {

@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail};
 use serde::{Deserialize, Serialize};
 
-use crate::host::{Finding, is_emulated, version_numbers};
+use crate::host::{Finding, version_numbers};
 
 pub const FIRECRACKER: &str = "firecracker";
 pub const GUEST_KERNEL: &str = "guest-kernel";
@@ -90,13 +90,12 @@ pub fn template(name: &str) -> String {
     format!("{TEMPLATES}/{name}")
 }
 
-/// Checks whether this Firecracker may run on this host or, with `in_emulator`, in the emulated
-/// one.
+/// Checks whether this Firecracker may run on a real host or, with `in_emulator`, on an emulated one.
 pub fn check_firecracker(stamp: &Stamp, in_emulator: bool) -> Finding {
     let (check, version) = ("firecracker", &stamp.version);
     let fix = "run `hotcell setup --firecracker official`, or name the directory of a newer one";
     let numbers = version_numbers(version);
-    if stamp.emulated_only && !in_emulator && !is_emulated() {
+    if stamp.emulated_only && !in_emulator {
         Finding::error(check, format!("Firecracker {version} was set up for emulation only"), fix)
     } else if numbers < vec![1, 12, 1] || numbers == [1, 16, 0] {
         Finding::error(check, format!("Firecracker {version} has faults that break Hotcell"), fix)

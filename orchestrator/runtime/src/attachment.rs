@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use hotcell_protocol::host::Call;
-use hotcell_protocol::{Access, Claim, DriveIdentity, Equipment, Request, Slot};
+use hotcell_protocol::{Access, Claim, DriveIdentity, Provisions, Request, Slot};
 use tokio::time::timeout;
 
 use crate::drive::{Drive, copy_sparse};
@@ -22,12 +22,12 @@ pub struct Attachment {
     pub access: Access,
     /// One item for each cache in `equipment`: its drive, or `None` if the cache is still empty.
     pub caches: Vec<Option<PathBuf>>,
-    pub equipment: Option<Equipment>,
+    pub provisions: Option<Provisions>,
 }
 
 impl Attachment {
     pub fn of(repository: Drive, access: Access) -> Self {
-        Self { repository, delta: None, access, caches: Vec::new(), equipment: None }
+        Self { repository, delta: None, access, caches: Vec::new(), provisions: None }
     }
 }
 
@@ -39,7 +39,7 @@ pub(crate) struct PreparedDrives {
     /// Whether the guest has already mounted `workspace`, and `expected` if there is one.
     is_mounted: bool,
     /// A repository that was mounted ahead. The guest could have read it, so it never gets another.
-    expected: Option<Drive>,
+    premounted: Option<Drive>,
 }
 
 impl Vm {
@@ -92,28 +92,28 @@ impl Vm {
 
     /// Mounts a repository ahead of the claim that is likely to need it. From then on, the VM can
     /// be claimed only for that repository.
-    pub async fn expect(&mut self, repository: Drive) -> Result<()> {
-        let repository = self.drives.expected.insert(repository).clone();
+    pub async fn premount(&mut self, repository: Drive) -> Result<()> {
+        let repository = self.drives.premounted.insert(repository).clone();
         self.attach(Slot::Repository, &repository.path).await?;
-        self.request_done(Request::Expect(repository.identity)).await
+        self.request_done(Request::Premount(repository.identity)).await
     }
 
-    pub fn expected(&self) -> Option<&Drive> {
-        self.drives.expected.as_ref()
+    pub fn premounted(&self) -> Option<&Drive> {
+        self.drives.premounted.as_ref()
     }
 
     /// Hot-attaches the drives and sends the claim. Requests may follow before its reply.
     pub async fn claim(&mut self, attachment: &Attachment) -> Result<Call> {
-        let PreparedDrives { workspace, is_mounted, expected } = std::mem::take(&mut self.drives);
+        let PreparedDrives { workspace, is_mounted, premounted } = std::mem::take(&mut self.drives);
         let workspace = workspace.context("the VM has no workspace drive")?;
         let Attachment { repository, delta, .. } = attachment;
         ensure!(
-            expected.as_ref().is_none_or(|expected| expected == repository),
+            premounted.as_ref().is_none_or(|premounted| premounted == repository),
             "the VM has seen another repository"
         );
         let workspace_path = self.jail.dir().join(drive_file(Slot::Workspace));
         let drives = [
-            (Slot::Repository, (expected.is_none() || !is_mounted).then_some(&repository.path)),
+            (Slot::Repository, (premounted.is_none() || !is_mounted).then_some(&repository.path)),
             (Slot::Delta, delta.as_ref().map(|delta| &delta.path)),
             (Slot::Workspace, (!is_mounted).then_some(&workspace_path)),
         ];
@@ -129,7 +129,7 @@ impl Vm {
             delta: delta.as_ref().map(|delta| delta.identity),
             workspace,
             access: attachment.access,
-            equipment: attachment.equipment.clone(),
+            provisions: attachment.provisions.clone(),
         }))))
     }
 
@@ -137,7 +137,7 @@ impl Vm {
     /// for the real claim.
     pub(crate) async fn stand_by(&mut self, workspace: DriveIdentity) -> Result<()> {
         self.drives =
-            PreparedDrives { workspace: Some(workspace), is_mounted: true, expected: None };
+            PreparedDrives { workspace: Some(workspace), is_mounted: true, premounted: None };
         expect_done(&self.link.call(Request::StandBy)).await
     }
 

@@ -8,7 +8,7 @@ use hotcell_protocol::{DriveIdentity, Request};
 
 use crate::drive::Drive;
 use crate::jail::{GuestKind, Jail};
-use crate::{Attachment, Container, Network, OwnDrives, Priority, Runtime, Vm};
+use crate::{Attachment, Container, Network, Priority, Runtime, Vm, WritableDrives};
 
 const NEEDS_A_VM: &str = "only a microVM can do this";
 
@@ -108,10 +108,10 @@ impl Cell {
         }
     }
 
-    pub fn drives(&self) -> OwnDrives {
-        OwnDrives {
+    pub fn drives(&self) -> WritableDrives {
+        WritableDrives {
             jail: self.jail().clone(),
-            container: self.container().map(Container::workbench),
+            container: self.container().map(Container::drives_on_host),
         }
     }
 
@@ -124,8 +124,8 @@ impl Cell {
     }
 
     /// The repository that was mounted ahead, if any. The guest cannot be claimed for another.
-    pub fn expected(&self) -> Option<&Drive> {
-        self.vm().ok()?.expected()
+    pub fn premounted(&self) -> Option<&Drive> {
+        self.vm().ok()?.premounted()
     }
 
     /// Attaches the drives and sends the claim to the agent. More requests may be sent before the

@@ -61,7 +61,7 @@ pub enum Drives {
 
 impl Vm {
     /// Saves the VM in `target`, and returns the bytes that this takes beyond the template's files.
-    /// The VM stays paused until [`Vm::go_on`], even after a failure. The checkpoint is durable
+    /// The VM stays paused until [`Vm::resume`], even after a failure. The checkpoint is durable
     /// only after [`Checkpoint::sync`].
     pub async fn checkpoint(
         &self,
@@ -108,7 +108,11 @@ impl Vm {
 
     /// Starts a new VM from a checkpoint, and connects its agent to `link`. The checkpoint is not
     /// changed. If the snapshot cannot be loaded, `link` stays open for another attempt.
-    pub async fn thaw(runtime: &Arc<Runtime>, checkpoint: &Checkpoint, link: Link) -> Result<Self> {
+    pub async fn restore_checkpoint(
+        runtime: &Arc<Runtime>,
+        checkpoint: &Checkpoint,
+        link: Link,
+    ) -> Result<Self> {
         let (shared, source) = (runtime.clone(), checkpoint.clone());
         let (jail, process) = blocking(move || {
             let metadata = source.metadata(&shared)?;
@@ -135,9 +139,9 @@ impl Vm {
         vm.await_agent(loaded).await
     }
 
-    /// Keeps [`Vm::destroy`] from closing the link, so that [`Vm::thaw`] can reuse it for a new VM.
-    pub fn spare_link(&self) {
-        self.spares_link.store(true, std::sync::atomic::Ordering::SeqCst);
+    /// Keeps [`Vm::destroy`] from closing the link, so that [`Vm::restore_checkpoint`] can reuse it for a new VM.
+    pub fn keep_link_open(&self) {
+        self.keeps_link_open.store(true, std::sync::atomic::Ordering::SeqCst);
     }
 
     /// Copies this VM's working set into the checkpoint that it came from, so that later VMs can
@@ -199,7 +203,7 @@ impl Checkpoint {
 
     /// Explains why the saved memory cannot be resumed on this host, or returns `None` if it can. A
     /// cold start from the drives works either way.
-    pub fn unfitness(&self, runtime: &Runtime) -> Option<String> {
+    pub fn resume_obstacle(&self, runtime: &Runtime) -> Option<String> {
         match self.has_memory() {
             true => self.metadata(runtime).err().map(|error| error.to_string()),
             false => Some("only its files were kept".into()),

@@ -37,7 +37,8 @@ impl Cell {
         start: ColdStart,
     ) -> Result<Self> {
         let saved = checkpoint.clone();
-        let machine = blocking(move || saved.settle().and_then(|_| saved.machine(start))).await?;
+        let machine =
+            blocking(move || saved.sync_drives().and_then(|_| saved.machine(start))).await?;
         if let Some(oci) = start.oci {
             let container = Container::start_cold(runtime, oci, &machine, start, checkpoint);
             return Ok(Self::Container(container.await?.into()));

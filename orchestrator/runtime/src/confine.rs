@@ -42,11 +42,11 @@ pub fn isolate_from_host(addresses: &[Ipv4Addr]) -> Result<()> {
 /// keep working. The process must have only one thread.
 pub fn enter(uid: u32) -> Result<()> {
     unshare(CloneFlags::CLONE_NEWNET).context("cannot give up the network")?;
-    enter_with_network(uid)
+    drop_privileges(uid)
 }
 
 /// Like [`enter`], but the process can still open network connections.
-pub fn enter_with_network(uid: u32) -> Result<()> {
+pub fn drop_privileges(uid: u32) -> Result<()> {
     let confine = || -> Result<()> {
         unshare(CloneFlags::CLONE_NEWIPC)?;
         fs::create_dir_all("void")?;

@@ -28,14 +28,14 @@ pub use attachment::Attachment;
 pub use cell::Cell;
 pub use checkpoint::{Checkpoint, Drives, Memory};
 pub use cold::ColdStart;
-pub use container::{BadMountPoint, Container, ContainerDrives, Images, OciRuntime};
+pub use container::{Container, ContainerDrives, Images, OciRuntime};
 pub use hotcell_overlay::Error as ExportError;
 pub use jail::{JailConfig, Jails, LimitHits, Network};
 pub use machine::{BuiltIn, DriveRate, Machine, Runtime};
-pub use service::{Readiness, Service, ServiceError, connect, run_to_end};
+pub use service::{Readiness, Service, connect, run_to_end};
 pub use snapshot::Snapshot;
 pub use vm::{Priority, Vm, expect_done, renewal, shown};
-pub use writable_drives::OwnDrives;
+pub use writable_drives::WritableDrives;
 
 use anyhow::Result;
 

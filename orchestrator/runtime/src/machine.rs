@@ -92,6 +92,7 @@ impl Runtime {
         cache: &Path,
         agent: &[u8],
         has_microvms: bool,
+        emulated: bool,
     ) -> Result<Self> {
         let (images, scratch) = (cache.join("images"), cache.join("scratch"));
         let snapshots = cache.join("snapshots");
@@ -103,7 +104,7 @@ impl Runtime {
             asset.import(file, &images)
         };
         let microvm = has_microvms
-            .then(|| MicroVmParts::import_assets(assets, &scratch, agent, &mut import))
+            .then(|| MicroVmParts::import_assets(assets, &scratch, agent, emulated, &mut import))
             .transpose()?;
         let agent_file = scratch.join("agent");
         fs::write(&agent_file, agent).context("cannot write the guests' agent")?;
@@ -194,10 +195,11 @@ impl MicroVmParts {
         assets: &Assets,
         scratch: &Path,
         agent: &[u8],
+        emulated: bool,
         mut import: impl FnMut(&Asset, &str) -> Result<PathBuf>,
     ) -> Result<Self> {
         let firecracker = assets.require(assets::FIRECRACKER)?;
-        assets::check_firecracker(&firecracker.stamp, false).require()?;
+        assets::check_firecracker(&firecracker.stamp, emulated).require()?;
         let binaries = Binaries {
             firecracker: import(&firecracker, "firecracker")?,
             jailer: import(&firecracker, "jailer")?,

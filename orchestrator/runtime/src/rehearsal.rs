@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use hotcell_protocol::{
-    Access, Channel, Command, Equipment, ExportOptions, Reply, Request, TreePath,
+    Access, Channel, Command, ExportOptions, Provisions, Reply, Request, TreePath,
 };
 use tokio::sync::OnceCell;
 use tokio::time::timeout;
@@ -49,7 +49,7 @@ impl Vm {
     /// Runs the dummy task. Afterwards a blank workspace drive of this size is mounted. The guest
     /// also has its default route, unless a service runs in it.
     pub async fn rehearse(&mut self, workspace_bytes: u64) -> Result<()> {
-        self.rehearse_with(workspace_bytes, (!self.has_service()).then(Equipment::default)).await
+        self.rehearse_with(workspace_bytes, (!self.has_service()).then(Provisions::default)).await
     }
 
     pub(crate) async fn rehearse_for_snapshot(&mut self) -> Result<()> {
@@ -60,20 +60,20 @@ impl Vm {
     async fn rehearse_with(
         &mut self,
         workspace_bytes: u64,
-        equipment: Option<Equipment>,
+        provisions: Option<Provisions>,
     ) -> Result<()> {
-        let rehearsal = timeout(TIMEOUT, self.run_dummy_task(workspace_bytes, equipment)).await;
+        let rehearsal = timeout(TIMEOUT, self.run_dummy_task(workspace_bytes, provisions)).await;
         rehearsal.context("no answer").flatten().context("the VM failed its rehearsal")
     }
 
     async fn run_dummy_task(
         &mut self,
         workspace_bytes: u64,
-        equipment: Option<Equipment>,
+        provisions: Option<Provisions>,
     ) -> Result<()> {
         let workspace = self.prepare_workspace(workspace_bytes).await?;
         let repository = self.runtime().rehearsal.drive().await?;
-        let attachment = Attachment { equipment, ..Attachment::of(repository, Access::ReadWrite) };
+        let attachment = Attachment { provisions, ..Attachment::of(repository, Access::ReadWrite) };
         let claim = self.claim(&attachment).await?;
         let link = self.link();
         let observation = link.call(Request::Observe);

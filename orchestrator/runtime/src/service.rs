@@ -1,5 +1,6 @@
 //! A template's service: a command that is running and ready in every guest of that template.
 
+use hotcell_api::Code;
 use std::future::ready;
 use std::time::Duration;
 
@@ -37,19 +38,6 @@ pub enum Readiness {
     Command(Command),
 }
 
-/// A failure that the template caused, rather than Hotcell. The message includes the command's
-/// output.
-#[derive(Debug)]
-pub struct ServiceError(pub String);
-
-impl std::fmt::Display for ServiceError {
-    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        formatter.write_str(&self.0)
-    }
-}
-
-impl std::error::Error for ServiceError {}
-
 /// The last bytes of a command's output.
 #[derive(Default)]
 struct Tail(Vec<u8>);
@@ -60,8 +48,8 @@ impl Tail {
         self.0.drain(..self.0.len().saturating_sub(TAIL_BYTES));
     }
 
-    fn error(&self, summary: String) -> ServiceError {
-        ServiceError(match self.0.is_empty() {
+    fn error(&self, summary: String) -> hotcell_api::Error {
+        Code::BuildFailed.because(match self.0.is_empty() {
             true => format!("{summary}, without output"),
             false => format!("{summary}; its output ends:\n{}", last_lines(&self.0, TAIL_LINES)),
         })
@@ -134,8 +122,9 @@ impl Service {
         }
         let mut last_failure = String::new();
         let checked = timeout(patience, self.await_readiness(link, &mut last_failure)).await;
-        checked
-            .map_err(|_| ServiceError(format!("a clone's service is not ready: {last_failure}")))?
+        checked.map_err(|_| {
+            Code::BuildFailed.because(format!("a clone's service is not ready: {last_failure}"))
+        })?
     }
 
     async fn await_readiness(&self, link: &Link, last_failure: &mut String) -> Result<()> {
@@ -150,7 +139,7 @@ impl Service {
                     Readiness::Command(command) => {
                         match run_to_end(link, "the check", command.clone(), |_| ready(())).await {
                             Ok(()) => break,
-                            Err(error) => error.downcast::<ServiceError>()?.0,
+                            Err(error) => error.downcast::<hotcell_api::Error>()?.message,
                         }
                     }
                 };
@@ -161,7 +150,7 @@ impl Service {
     }
 }
 
-/// Fails with a [`ServiceError`] unless the command exits with 0.
+/// Fails with [`Code::BuildFailed`] unless the command exits with 0.
 pub async fn run_to_end<F: Future<Output = ()>>(
     link: &Link,
     title: &str,
@@ -212,7 +201,7 @@ async fn follow<F: Future<Output = ()>>(
 
 /// Connects to a port in the guest. The inner error is the guest's reason for refusing.
 pub async fn connect(link: &Link, port: u16) -> Result<Result<Call, String>, LinkError> {
-    let call = link.call_in_turn(Request::Connect { port }).await;
+    let call = link.call_with_backpressure(Request::Connect { port }).await;
     let refusal = tokio::select! {
         reply = call.reply() => Some(reply?),
         connected = call.read(Channel::Stderr) => connected.map(|_| None)?,

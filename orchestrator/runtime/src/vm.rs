@@ -49,7 +49,7 @@ pub struct Vm {
     pub(crate) link: Link,
     connector: Mutex<Option<JoinHandle<()>>>,
     has_service: bool,
-    pub(crate) spares_link: AtomicBool,
+    pub(crate) keeps_link_open: AtomicBool,
     pub(crate) drives: PreparedDrives,
 }
 
@@ -111,7 +111,7 @@ impl Vm {
     }
 
     pub(crate) fn of(runtime: &Arc<Runtime>, jail: Jail, process: Process) -> Self {
-        let (connector, spares_link) = Default::default();
+        let (connector, keeps_link_open) = Default::default();
         let process = Arc::new(process);
         let api = ApiClient::new(jail.clone(), process.clone()).into();
         Self {
@@ -122,7 +122,7 @@ impl Vm {
             link: Link::default(),
             connector,
             has_service: false,
-            spares_link,
+            keeps_link_open,
             drives: PreparedDrives::default(),
         }
     }
@@ -152,7 +152,7 @@ impl Vm {
     /// leftover jails when it next stops or starts.
     pub async fn destroy(self) {
         self.disconnect().await;
-        if !self.spares_link.load(Ordering::SeqCst) {
+        if !self.keeps_link_open.load(Ordering::SeqCst) {
             self.link.close(LinkError::Closed("the VM was stopped".into()));
         }
         let jail = self.jail.clone();
@@ -181,7 +181,7 @@ impl Vm {
     }
 
     /// Resumes the VM if it is paused, and reconnects to its agent. Returns whether it was paused.
-    pub async fn go_on(&self) -> Result<bool> {
+    pub async fn resume(&self) -> Result<bool> {
         // In some versions of Firecracker, resuming a VM that already runs breaks its vsock.
         let resumed = async {
             let mut api = self.api.lock().await;

@@ -17,13 +17,13 @@ const UNMOUNT_TIMEOUT: Duration = Duration::from_mins(2);
 
 /// A handle on a guest's writable drives. Its methods block.
 #[derive(Clone)]
-pub struct OwnDrives {
+pub struct WritableDrives {
     pub(crate) jail: Jail,
     /// `None` for a VM.
     pub(crate) container: Option<ContainerDrives>,
 }
 
-impl OwnDrives {
+impl WritableDrives {
     /// Returns the disk space that the drives take now, and what they will take after write-back.
     pub fn bytes(&self) -> (u64, u64) {
         WRITABLE.into_iter().fold((0, 0), |(now, soon), slot| {
@@ -70,7 +70,7 @@ impl OwnDrives {
 impl Checkpoint {
     /// Waits until a killed guest's drives are unmounted, syncs them, and returns their size on
     /// disk.
-    pub fn settle(&self) -> Result<u64> {
+    pub fn sync_drives(&self) -> Result<u64> {
         let deadline = Instant::now() + UNMOUNT_TIMEOUT;
         for slot in WRITABLE {
             let drive = File::open(self.dir.join(drive_file(slot)))?;

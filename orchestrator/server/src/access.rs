@@ -5,7 +5,7 @@ use axum::extract::{FromRequestParts, RawPathParams, Request, State};
 use axum::middleware::Next;
 use axum::response::Response;
 use hotcell_api::{Code, DEFAULT_TENANT, Error, Scope};
-use hotcell_engine::Caller;
+use hotcell_tenant::Caller;
 use serde::Serialize;
 use serde_json::{Value, json};
 
@@ -81,12 +81,14 @@ pub async fn authorize(
     let named = |wanted| names.iter().flatten().find(|(name, _)| *name == wanted).map(|it| it.1);
     match access.trust {
         NeedsTrust::Any | NeedsTrust::Requested => {}
-        NeedsTrust::Tenant => app.engine.require_trust_of_tenant(&caller, named("tenant")).await?,
+        NeedsTrust::Tenant => {
+            app.engine.authorizer.require_trust_of_tenant(&caller, named("tenant")).await?
+        }
         NeedsTrust::Work => {
             let addressed = parts.extensions.get().map(|Addressed(id)| id.as_str());
             let id = named("task").or(named("sandbox")).or(addressed);
             let unnamed = || Code::InvalidRequest.because("the path names no task or sandbox");
-            app.engine.require_trust_of(&caller, id.ok_or_else(unnamed)?).await?;
+            app.engine.authorizer.require_trust_of(&caller, id.ok_or_else(unnamed)?).await?;
         }
     }
     Ok(next.run(Request::from_parts(parts, body)).await)
@@ -95,7 +97,7 @@ pub async fn authorize(
 /// For a route that only reads unless it is asked to do more: to cancel the work, or to make it wait.
 pub async fn require_control(app: &App, caller: &Caller, work: &str) -> Result<(), Error> {
     Access::new(Scope::Run, NeedsTrust::Work).require_scope(caller)?;
-    app.engine.require_trust_of(caller, work).await
+    app.engine.authorizer.require_trust_of(caller, work).await
 }
 
 /// Whether the work may be made to wait for this caller to read its output.

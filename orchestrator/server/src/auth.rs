@@ -7,7 +7,7 @@ use axum::http::{Extensions, HeaderMap};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 use hotcell_api::{Code, Error};
-use hotcell_engine::Caller;
+use hotcell_tenant::Caller;
 
 use crate::fleet::Vouched;
 use crate::{ApiError, App, metering};
@@ -48,10 +48,10 @@ pub fn identify(app: &App, request: &Request) -> Option<Caller> {
 
 pub fn identify_by(app: &App, headers: &HeaderMap, extensions: &Extensions) -> Option<Caller> {
     if let Some(Vouched(voucher)) = extensions.get() {
-        return app.engine.caller_of_voucher(voucher);
+        return app.engine.keys.caller_of_voucher(voucher);
     }
     let Some(header) = headers.get(AUTHORIZATION) else {
-        return (extensions.get() == Some(&Transport::Socket)).then(|| app.engine.owner());
+        return (extensions.get() == Some(&Transport::Socket)).then(|| app.engine.keys.owner());
     };
     let (scheme, key) = header.as_bytes().split_at_checked("Bearer ".len())?;
     let key = scheme.eq_ignore_ascii_case(b"Bearer ").then(|| key.trim_ascii())?;
@@ -61,9 +61,9 @@ pub fn identify_by(app: &App, headers: &HeaderMap, extensions: &Extensions) -> O
 pub fn holder_of_key(app: &App, key: &[u8]) -> Option<Caller> {
     // Hashes compare in constant time.
     if app.owner_key == Some(blake3::hash(key)) {
-        return Some(app.engine.owner());
+        return Some(app.engine.keys.owner());
     }
-    app.engine.authenticate(key)
+    app.engine.keys.authenticate(key)
 }
 
 fn no_key() -> Error {

@@ -11,7 +11,8 @@ use axum::response::{IntoResponse, Response};
 use bytes::Bytes;
 use futures_util::{Stream, StreamExt, stream};
 use hotcell_api::{Code, Error};
-use hotcell_engine::{BodyKind, FileReader, OpenRequest};
+use hotcell_engine::FileReader;
+use hotcell_tenant::{BodyKind, OpenRequest};
 use serde::Serialize;
 use tokio::io::AsyncReadExt;
 use tokio::time::{Instant, timeout};
@@ -39,7 +40,7 @@ impl FromRequest<App> for Incoming {
     type Rejection = ApiError;
 
     async fn from_request(request: Request, app: &App) -> Result<Self, ApiError> {
-        let (body, patience) = (request.into_body(), app.engine.config.server.request_timeout);
+        let (body, patience) = (request.into_body(), app.engine.host.config.server.request_timeout);
         let announced = body.size_hint().lower();
         Ok(Self { stream: body.into_data_stream(), announced, patience, credit: patience })
     }

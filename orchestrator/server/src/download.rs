@@ -8,8 +8,8 @@ use axum::http::header;
 use axum::response::{IntoResponse, Response};
 use futures_util::{StreamExt, stream};
 use hotcell_api::Error;
-use hotcell_engine::{Tenant, WorkClass};
 use hotcell_store::{Digest, IoContext, pack};
+use hotcell_tenant::{Tenant, WorkClass};
 use tokio::sync::mpsc;
 use tokio_util::task::AbortOnDropHandle;
 

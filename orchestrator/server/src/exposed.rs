@@ -38,7 +38,8 @@ pub async fn divert(State(app): State<App>, request: Request, next: Next) -> Res
 /// From `PORT-SANDBOX.DOMAIN`.
 pub fn target(app: &App, headers: &HeaderMap) -> Option<(String, u16)> {
     let host = headers.get(header::HOST)?.to_str().ok()?.split(':').next()?.to_ascii_lowercase();
-    let name = host.strip_suffix(&app.engine.config.server.sandbox_domain)?.strip_suffix('.')?;
+    let name =
+        host.strip_suffix(&app.engine.host.config.server.sandbox_domain)?.strip_suffix('.')?;
     let (port, sandbox) = name.split_once('-')?;
     Some((sandbox.to_owned(), port.parse().ok()?))
 }
@@ -53,6 +54,7 @@ async fn forward(
         (take_from_query(&mut request)?, take_from_headers(request.headers_mut()));
     let guest = app
         .engine
+        .sandboxes
         .connect_exposed(sandbox, port, in_query.as_deref().or(in_headers.as_deref()))
         .await?;
     // So that a link with the token opens a whole site in a browser.

@@ -23,12 +23,15 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use hotcell_engine::{Caller, Engine};
+use hotcell_cluster::Cluster;
+use hotcell_engine::Engine;
+use hotcell_guests::HostResources;
 use hotcell_home::Home;
 use hotcell_home::config::{self, Config};
 use hotcell_home::endpoint::{self, Endpoint};
 use hotcell_runtime::assets::Assets;
 use hotcell_runtime::host;
+use hotcell_tenant::Caller;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc;
@@ -50,14 +53,21 @@ struct App {
     owner_key: Option<blake3::Hash>,
     hand_over: mpsc::Sender<Caller>,
     e2b: e2b::Shared,
-    /// In a fleet.
-    peers: Option<fleet::Peers>,
+    fleet: Option<InFleet>,
+}
+
+#[derive(Clone)]
+struct InFleet {
+    cluster: Cluster,
+    peers: fleet::Peers,
 }
 
 #[derive(Clone, Default)]
 pub struct Options {
     /// The home's owner is outside this machine, and comes over TCP with the key in the home.
     pub for_outer_owner: bool,
+    /// This host runs under QEMU.
+    pub emulated: bool,
 }
 
 /// Runs the daemon until a signal or a request stops it.
@@ -124,36 +134,43 @@ async fn run(
     let owner_key = owner_key.map(|key| blake3::hash(key.as_bytes()));
     let (hand_over, mut asked_to_hand_over) = mpsc::channel(1);
     let routes = routes::Table::complete()?;
+    let host = HostResources::open(home, config, assets, agent, options.emulated)?;
     // Nothing may fail from here on: to unwind would destroy the guests that were adopted.
-    let engine = Engine::start(home, config, assets, agent).await?;
-    let peers = engine.take_peer_listener().map(|(listener, identity)| {
+    let (engine, cluster) = Cluster::start(host).await?;
+    let fleet = cluster.and_then(|cluster| {
+        let (listener, identity) = cluster.take_peer_listener()?;
         listeners.peers = Some((listener, identity.acceptor.clone()));
-        fleet::Peers::new(identity, engine.config.server.request_timeout)
+        let peers = fleet::Peers::new(
+            identity,
+            engine.host.config.server.request_timeout,
+            options.emulated,
+        );
+        Some(InFleet { cluster, peers })
     });
     let router = routes.into_router(App {
         engine: engine.clone(),
         owner_key,
         hand_over,
         e2b: Arc::default(),
-        peers,
+        fleet,
     });
     let stop_listening = CancellationToken::new();
     let connections = listeners.serve(
         &router,
         descriptors,
-        engine.config.server.request_timeout,
+        engine.host.config.server.request_timeout,
         &stop_listening,
     );
     tracing::info!(home = %home.0.display(), version = env!("CARGO_PKG_VERSION"), "serving");
 
-    let mut drained = std::pin::pin!(engine.drained());
+    let mut drained = std::pin::pin!(engine.daemon.drained());
     // A second signal cuts the drain short.
     let mut patience = [None].into_iter().chain(std::iter::repeat(Some(Duration::ZERO)));
     let leaver = loop {
         tokio::select! {
             _ = terminate.recv() => {}
             _ = interrupt.recv() => {}
-            _ = restart.recv() => break engine.owner(),
+            _ = restart.recv() => break engine.keys.owner(),
             Some(caller) = asked_to_hand_over.recv() => break caller,
             drained = &mut drained => {
                 stop_listening.cancel();
@@ -161,9 +178,9 @@ async fn run(
                 return drained.context("cannot remove every VM");
             }
         }
-        engine.begin_drain(&engine.owner(), patience.next().flatten()).await;
+        engine.daemon.begin_drain(&engine.keys.owner(), patience.next().flatten()).await;
     };
-    engine.hand_over(&leaver).await;
+    engine.daemon.hand_over(&leaver).await;
     stop_listening.cancel();
     let _ = timeout(HAND_OVER_TIMEOUT, connections.wait()).await;
     std::process::exit(0)

@@ -7,8 +7,8 @@ use axum::extract::{MatchedPath, Request, State};
 use axum::middleware::Next;
 use axum::response::Response;
 use hotcell_api::{KEY_PREFIX, milliseconds};
-use hotcell_engine::Caller;
 use hotcell_home::config::{Log, LogFormat, LogLevel};
+use hotcell_tenant::Caller;
 use tracing::Level;
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
@@ -44,7 +44,7 @@ pub async fn observe(State(app): State<App>, request: Request, next: Next) -> Re
     let response = next.run(request).await;
     let (route, status) =
         (matched.as_ref().map_or("none", MatchedPath::as_str), response.status().as_u16());
-    app.engine.count_request(method, route, status, started.elapsed());
+    app.engine.daemon.count_request(method, route, status, started.elapsed());
     let caller = response.extensions().get::<Caller>();
     let (tenant, key) =
         (caller.map(|caller| caller.tenant.name.as_str()), caller.map(Caller::actor));

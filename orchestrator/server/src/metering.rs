@@ -13,7 +13,7 @@ use bytes::Bytes;
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use hotcell_api::{Code, Error};
-use hotcell_engine::{Caller, OpenRequest, Tenant, Unsent};
+use hotcell_tenant::{Caller, OpenRequest, Tenant, Unsent};
 use hyper::body::{Frame, SizeHint};
 use tokio::sync::OwnedSemaphorePermit;
 use tokio_util::sync::WaitForCancellationFutureOwned;

@@ -5,27 +5,36 @@ use std::sync::{Arc, Mutex, Weak};
 
 use tokio::sync::OwnedMutexGuard;
 
-use crate::lock;
+/// Each value lives for as long as somebody has it.
+pub struct Keyed<T>(Mutex<BTreeMap<String, Weak<T>>>);
 
-#[derive(Default)]
-pub struct KeyedMutex(Mutex<BTreeMap<String, Weak<tokio::sync::Mutex<()>>>>);
-
+pub type KeyedMutex = Keyed<tokio::sync::Mutex<()>>;
 pub type KeyedGuard = OwnedMutexGuard<()>;
 
-impl KeyedMutex {
+impl<T> Default for Keyed<T> {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+impl<T> Keyed<T> {
     pub const fn new() -> Self {
         Self(Mutex::new(BTreeMap::new()))
     }
+}
 
-    pub async fn lock(&self, name: &str) -> KeyedGuard {
-        self.lock_of(name).lock_owned().await
+impl<T: Default> Keyed<T> {
+    pub fn get(&self, name: &str) -> Arc<T> {
+        let mut values = crate::lock(&self.0);
+        values.retain(|_, value| value.strong_count() > 0);
+        let value = values.get(name).and_then(Weak::upgrade).unwrap_or_default();
+        values.insert(name.into(), Arc::downgrade(&value));
+        value
     }
+}
 
-    fn lock_of(&self, name: &str) -> Arc<tokio::sync::Mutex<()>> {
-        let mut turns = lock(&self.0);
-        turns.retain(|_, turn| turn.strong_count() > 0);
-        let turn = turns.get(name).and_then(Weak::upgrade).unwrap_or_default();
-        turns.insert(name.into(), Arc::downgrade(&turn));
-        turn
+impl KeyedMutex {
+    pub async fn lock(&self, name: &str) -> KeyedGuard {
+        self.get(name).lock_owned().await
     }
 }

@@ -9,7 +9,7 @@ use hotcell_api::Result;
 use tokio_util::sync::CancellationToken;
 
 pub use self::counter::{ByteCounter, Charge};
-pub use self::keyed::{KeyedGuard, KeyedMutex};
+pub use self::keyed::{Keyed, KeyedGuard, KeyedMutex};
 
 /// Runs file and database work off the async threads.
 pub async fn blocking<T: Send + 'static>(

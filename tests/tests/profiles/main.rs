@@ -6,6 +6,7 @@ mod disks;
 mod drives;
 mod durability;
 mod golden;
+mod layout;
 mod matrix;
 mod neighbours;
 mod pools;

@@ -52,7 +52,7 @@ fn on_an_overlay() {
             .unwrap();
         let base_tree = stored(&store, base.path());
         let exported =
-            hotcell_engine::import(&store, base_tree, 1 << 20, stream.as_slice()).unwrap();
+            hotcell_guests::import(&store, base_tree, 1 << 20, stream.as_slice()).unwrap();
         let differences = hotcell_store::diff(&store, stored(&store, model.path()), exported.tree);
         assert_eq!(differences.unwrap(), [], "seed {seed}");
 

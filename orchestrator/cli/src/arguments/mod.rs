@@ -254,7 +254,7 @@ pub enum Command {
     Manual { directory: PathBuf },
     #[command(name = hotcell_runtime::pager::COMMAND, hide = true)]
     ServePages { uid: u32 },
-    #[command(name = hotcell_engine::UNPACK_COMMAND, hide = true)]
+    #[command(name = hotcell_guests::UNPACK_COMMAND, hide = true)]
     UnpackLayers,
     #[command(name = hotcell_egress::control::COMMAND, hide = true)]
     ServeEgress { uid: u32 },

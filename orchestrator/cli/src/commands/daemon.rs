@@ -49,7 +49,8 @@ pub fn serve(
         config.fleet.listen = Some(([0; 4], emulator::PEER_PORT_INSIDE).into());
         config.fleet.advertise = Some(format!("127.0.0.1:{port}"));
     }
-    let options = hotcell_server::Options { for_outer_owner };
+    let options =
+        hotcell_server::Options { for_outer_owner, emulated: hotcell_runtime::host::is_emulated() };
     hotcell_server::serve(&home, &places::assets()?, AGENT, config, options).map(|()| 0)
 }
 
@@ -96,8 +97,11 @@ pub fn start(
         warm.iter().try_for_each(|&profile| hotcell_home::require_host_for(profile, &home.0))?;
     }
     if warm.contains(&Profile::Microvm) {
-        assets::check_firecracker(&assets.require(assets::FIRECRACKER)?.stamp, emulate)
-            .require()?;
+        assets::check_firecracker(
+            &assets.require(assets::FIRECRACKER)?.stamp,
+            emulate || hotcell_runtime::host::is_emulated(),
+        )
+        .require()?;
     }
     let flags: Vec<_> = profiles
         .profiles

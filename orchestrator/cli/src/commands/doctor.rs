@@ -105,7 +105,7 @@ fn asset_findings(assets: &Assets, has_microvms: bool, emulating: bool) -> Resul
         findings.push(match assets.find(name)? {
             None => Finding::error(check, format!("{name} is not set up"), "run `hotcell setup`"),
             Some(asset) if name == assets::FIRECRACKER => {
-                assets::check_firecracker(&asset.stamp, emulating)
+                assets::check_firecracker(&asset.stamp, emulating || host::is_emulated())
             }
             Some(asset) => Finding::ok(check, format!("{name}, {}", asset.stamp.version)),
         });

@@ -47,7 +47,7 @@ pub fn run(options: &Setup, json: bool) -> Result<u8> {
         options.emulated_only.as_deref(),
     )?;
     let emulate = emulate || (firecracker.stamp.emulated_only && !host::is_emulated());
-    assets::check_firecracker(&firecracker.stamp, emulate).require()?;
+    assets::check_firecracker(&firecracker.stamp, emulate || host::is_emulated()).require()?;
     let (kernel, template) = (kernel::ensure_guest(&workshop)?, template::ensure_all(&workshop)?);
     if emulate {
         kernel::ensure_emulated_host(&workshop)?;

@@ -218,7 +218,7 @@ async fn next_piece(rest: Rest) -> hyper::Result<Option<(Frame<bytes::Bytes>, Re
             Some(frame) => (mask.push(frame.into_data().unwrap_or_default().into()), true),
             None => (mask.release(), false),
         },
-        () = sleep(MaskStream::PATIENCE), if mask.holds_little() => (mask.release(), true),
+        () = sleep(MaskStream::IDLE_TIMEOUT), if mask.can_release_safely() => (mask.release(), true),
     };
     Ok(Some((Frame::data(piece.into()), has_more.then_some((body, mask)))))
 }

@@ -30,7 +30,7 @@ use self::brokering::Brokers;
 use self::connections::Connections;
 use self::datagrams::Datagrams;
 use self::meter::RateLimiter;
-use crate::control::{self, Notice, Order, Setup, Sockets};
+use crate::control::{self, DaemonMessage, ProxyMessage, Setup, Sockets};
 use crate::{Policy, Refusal};
 
 /// The limit on lookups, connections and brokered requests together. It bounds the proxy's CPU time
@@ -44,7 +44,7 @@ struct Proxy {
     names: RefCell<dns::NameTable>,
     bandwidth: RateLimiter,
     attempts: RateLimiter,
-    notices: mpsc::UnboundedSender<Option<Notice>>,
+    notices: mpsc::UnboundedSender<Option<ProxyMessage>>,
     resolving: RefCell<HashMap<u64, oneshot::Sender<Vec<IpAddr>>>>,
     last_request_id: Cell<u64>,
 }
@@ -115,45 +115,45 @@ async fn serve(
 impl Proxy {
     async fn handle(
         self: &Rc<Self>,
-        order: Order,
+        order: DaemonMessage,
         datagrams: &Datagrams,
         connections: &mut Connections,
     ) {
         match order {
-            Order::Enforce(policy) => {
+            DaemonMessage::Enforce(policy) => {
                 // Attempts that are already waiting are checked against the old policy.
                 datagrams.drain(self);
                 connections.admit(self).await;
                 self.policy.send_replace(policy);
             }
-            Order::Resolved { id, addresses } => {
+            DaemonMessage::Resolved { id, addresses } => {
                 let _ =
                     self.resolving.borrow_mut().remove(&id).map(|sender| sender.send(addresses));
             }
-            Order::Settle => {
+            DaemonMessage::Flush => {
                 datagrams.drain(self);
                 connections.admit(self).await;
                 // Yield, so that connections which a new policy forbids are closed and reported
                 // first.
                 tokio::task::yield_now().await;
-                self.notify_daemon(Notice::Settled);
+                self.notify_daemon(ProxyMessage::Flushed);
             }
         }
     }
 
-    fn notify_daemon(&self, notice: Notice) {
+    fn notify_daemon(&self, notice: ProxyMessage) {
         let _ = self.notices.send(Some(notice));
     }
 
     fn report(&self, event: Event) {
-        self.notify_daemon(Notice::Seen(event.into()));
+        self.notify_daemon(ProxyMessage::Seen(event.into()));
     }
 
     async fn resolve(&self, name: &str) -> Vec<IpAddr> {
         let (id, (sender, answer)) = (self.last_request_id.get() + 1, oneshot::channel());
         self.last_request_id.set(id);
         self.resolving.borrow_mut().insert(id, sender);
-        self.notify_daemon(Notice::Resolve { id, name: name.into() });
+        self.notify_daemon(ProxyMessage::Resolve { id, name: name.into() });
         answer.await.unwrap_or_default()
     }
 }

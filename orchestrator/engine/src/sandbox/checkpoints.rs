@@ -7,16 +7,15 @@ use std::time::SystemTime;
 use hotcell_api::{
     CheckpointEntry, Code, Error, Result, Sandbox, SaveRequest, SnapshotKind, check_name, timestamp,
 };
+use hotcell_guests::{Guest, LedgerRecorder};
 use hotcell_records::Table;
 use hotcell_runtime::{Checkpoint, Drives, Memory, random_hex, remove_path};
 use hotcell_sync::{blocking, lock};
+use hotcell_tenant::Tenant;
 use serde::{Deserialize, Serialize};
 
+use super::Sandboxes;
 use super::live::{LiveSandbox, SandboxJob};
-use crate::containment::LedgerRecorder;
-use crate::engine::Engine;
-use crate::guest::Guest;
-use crate::tenancy::Tenant;
 
 const MAX_CHECKPOINTS: usize = 32;
 
@@ -37,7 +36,7 @@ impl CheckpointRef {
 
 impl SandboxJob {
     /// The bytes of each directory that no longer changes.
-    pub(super) fn saved(&self) -> BTreeMap<String, u64> {
+    pub fn saved(&self) -> BTreeMap<String, u64> {
         self.checkpoints
             .values()
             .chain(&self.paused)
@@ -46,7 +45,7 @@ impl SandboxJob {
     }
 }
 
-impl Engine {
+impl Sandboxes {
     /// It takes the place of one of that name. The sandbox runs on, or stays paused.
     pub async fn take_checkpoint(
         self: &Arc<Self>,
@@ -58,36 +57,37 @@ impl Engine {
         let live = self.live_sandbox(tenant, id).await?;
         check_name("checkpoint", &name)?;
         live.require_may_save_memory(request.allow_secrets)?;
-        self.run_detached(tenant, async move {
-            let _alone = live.workspace.write().await;
-            if lock(&live.job).checkpoints.keys().filter(|other| **other != name).count()
-                >= MAX_CHECKPOINTS
-            {
-                return Err(Code::LimitExceeded.because(format!(
-                    "a sandbox can have at most {MAX_CHECKPOINTS} checkpoints; remove one"
-                )));
-            }
-            let taken = async {
-                let saved = live.save_now(memory_of_kind(request.snapshot)).await?;
-                live.make_durable(&saved).await?;
-                let edited = live.edit(|record, job| {
-                    record.checkpoints.retain(|other| other.name != name);
-                    record.checkpoints.push(CheckpointEntry {
-                        name: name.clone(),
-                        created_at: timestamp(SystemTime::now()),
-                        bytes: saved.bytes,
+        tenant
+            .run_detached(async move {
+                let _alone = live.workspace.write().await;
+                if lock(&live.job).checkpoints.keys().filter(|other| **other != name).count()
+                    >= MAX_CHECKPOINTS
+                {
+                    return Err(Code::LimitExceeded.because(format!(
+                        "a sandbox can have at most {MAX_CHECKPOINTS} checkpoints; remove one"
+                    )));
+                }
+                let taken = async {
+                    let saved = live.save_now(memory_of_kind(request.snapshot)).await?;
+                    live.make_durable(&saved).await?;
+                    let edited = live.edit(|record, job| {
+                        record.checkpoints.retain(|other| other.name != name);
+                        record.checkpoints.push(CheckpointEntry {
+                            name: name.clone(),
+                            created_at: timestamp(SystemTime::now()),
+                            bytes: saved.bytes,
+                        });
+                        job.checkpoints.insert(name, saved);
+                        Ok(())
                     });
-                    job.checkpoints.insert(name, saved);
-                    Ok(())
-                });
-                edited.await
-            };
-            let taken = taken.await;
-            live.sweep_checkpoints().await;
-            let taken = taken?;
-            live.engine.publish_batch(&live.id).await.map(|()| taken)
-        })
-        .await
+                    edited.await
+                };
+                let taken = taken.await;
+                live.sweep_checkpoints().await;
+                let taken = taken?;
+                live.service.replication.publish_batch(&live.id).await.map(|()| taken)
+            })
+            .await
     }
 
     pub async fn remove_checkpoint(
@@ -97,19 +97,20 @@ impl Engine {
         name: String,
     ) -> Result<()> {
         let live = self.live_sandbox(tenant, id).await?;
-        self.run_detached(tenant, async move {
-            let _alone = live.workspace.write().await;
-            live.named(&name)?;
-            let edited = live.edit(|record, job| {
-                record.checkpoints.retain(|other| other.name != name);
-                job.checkpoints.remove(&name);
+        tenant
+            .run_detached(async move {
+                let _alone = live.workspace.write().await;
+                live.named(&name)?;
+                let edited = live.edit(|record, job| {
+                    record.checkpoints.retain(|other| other.name != name);
+                    job.checkpoints.remove(&name);
+                    Ok(())
+                });
+                edited.await?;
+                live.sweep_checkpoints().await;
                 Ok(())
-            });
-            edited.await?;
-            live.sweep_checkpoints().await;
-            Ok(())
-        })
-        .await
+            })
+            .await
     }
 
     /// Memory, processes and drives are as they were then. If it fails, the sandbox is as it was.
@@ -120,28 +121,29 @@ impl Engine {
         name: String,
     ) -> Result<Sandbox> {
         if self.sandbox(tenant, id).await?.checkpoints.iter().any(|it| it.name == name) {
-            self.stop_awaiting_host(tenant, id).await?;
+            self.directory.take_from_lost_host(tenant, id).await?;
         }
         let live = self.live_sandbox(tenant, id).await?;
-        self.run_detached(tenant, async move {
-            let _alone = live.workspace.write().await;
-            live.require_not_ending()?;
-            let (engine, saved, placement) =
-                (&live.engine, live.named(&name)?, lock(&live.job).placement.clone());
-            engine.disk.require_room(saved.bytes)?;
-            let ticket = match live.is_paused() {
-                true => engine.admit(&live.tenant, placement.size.load()).await?,
-                // In the place of the guest that it is about to end.
-                false => engine.admission.occupy(&live.tenant, placement.size.load()),
-            };
-            let guest = live.clone_of(&saved, &live.recorder).await?;
-            let rolled_back =
-                live.switch_guest(guest, ticket, Some("the sandbox was rolled back")).await;
-            live.sweep_checkpoints().await;
-            let rolled_back = rolled_back?;
-            engine.publish_batch(&live.id).await.map(|()| rolled_back)
-        })
-        .await
+        tenant
+            .run_detached(async move {
+                let _alone = live.workspace.write().await;
+                live.require_not_ending()?;
+                let (service, saved, placement) =
+                    (&live.service, live.named(&name)?, lock(&live.job).placement.clone());
+                service.disk.require_room(saved.bytes)?;
+                let ticket = match live.is_paused() {
+                    true => service.admit(&live.tenant, placement.size.load()).await?,
+                    // In the place of the guest that it is about to end.
+                    false => service.admission.occupy(&live.tenant, placement.size.load()),
+                };
+                let guest = live.clone_of(&saved, &live.recorder).await?;
+                let rolled_back =
+                    live.switch_guest(guest, ticket, Some("the sandbox was rolled back")).await;
+                live.sweep_checkpoints().await;
+                let rolled_back = rolled_back?;
+                service.replication.publish_batch(&live.id).await.map(|()| rolled_back)
+            })
+            .await
     }
 }
 
@@ -171,9 +173,9 @@ impl LiveSandbox {
         memory: Memory,
         drives: Drives,
     ) -> Result<CheckpointRef> {
-        self.engine.require_room_for(&self.tenant)?;
+        self.tenant.require_room()?;
         // What may be written at worst, before the drives.
-        self.engine.disk.require_room(guest.placement.size.load().memory_bytes)?;
+        self.service.disk.require_room(guest.placement.size.load().memory_bytes)?;
         let mut saved = CheckpointRef { directory: random_hex::<8>()?, bytes: 0 };
         saved.bytes = guest.checkpoint(&self.checkpoint(&saved), memory, drives).await?;
         Ok(saved)
@@ -202,8 +204,14 @@ impl LiveSandbox {
         recorder: &Arc<LedgerRecorder>,
     ) -> Result<Guest> {
         let placement = lock(&self.job).placement.clone();
-        Guest::clone_of(recorder, &self.plan, &self.fetch_checkpoint(saved).await?, &placement)
-            .await
+        Guest::clone_of(
+            &self.service.guests,
+            recorder,
+            &self.plan,
+            &self.fetch_checkpoint(saved).await?,
+            &placement,
+        )
+        .await
     }
 
     /// Removes those that the job does not name. The caller holds `workspace`.

@@ -5,19 +5,20 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use hotcell_api::{Code, Command, CommandPage, CommandSpec, Error, Result, Run, RunState};
+use hotcell_guests::{
+    Ending, Execution, ExitContext, Follower, ProblemLog, RunExt, ask, plan_command, unexpected,
+    wire_command,
+};
 use hotcell_protocol::host::{Call, Link};
 use hotcell_protocol::{Reply, Request};
 use hotcell_records::{Durability, Paging, Table, new_id};
 use hotcell_sync::lock;
+use hotcell_tenant::Tenant;
 use serde::{Deserialize, Serialize};
 use tokio_util::sync::CancellationToken;
 
+use super::Sandboxes;
 use super::live::LiveSandbox;
-use crate::containment::ProblemLog;
-use crate::engine::Engine;
-use crate::execution::{Ending, Execution, ExitContext, Follower, RunExt};
-use crate::guest::{ask, plan_command, unexpected, wire_command};
-use crate::tenancy::Tenant;
 
 const MAX_RUNNING_COMMANDS: usize = 128;
 
@@ -37,7 +38,7 @@ pub struct RunningCommand {
     pub job: Arc<CommandJob>,
 }
 
-impl Engine {
+impl Sandboxes {
     /// Returns once the command has started. With `attach`, its follower misses no output.
     pub async fn start_command(
         self: &Arc<Self>,
@@ -52,9 +53,9 @@ impl Engine {
         let spec = plan_command(live.plan.settings.complete(spec), &self.config.tasks, None)?;
         live.recorder.require_no_secret_in(&spec)?;
         live.admit_user(spec.user.as_deref()).await?;
-        self.require_open_for(tenant)?;
+        tenant.require_open()?;
         let job = CommandJob { timeout_ms, env, directory };
-        self.run_detached(tenant, live.start_command(spec, job.into(), attach)).await
+        tenant.run_detached(live.start_command(spec, job.into(), attach)).await
     }
 
     pub async fn running_commands(
@@ -72,7 +73,7 @@ impl Engine {
         sandbox: &str,
         id: &str,
     ) -> Result<Arc<Execution<Command>>> {
-        let live = lock(&tenant.sandboxes).get(sandbox).cloned();
+        let live = self.live.get(tenant, sandbox);
         if let Some(running) = live.and_then(|live| lock(&live.commands).get(id).cloned()) {
             return Ok(running.execution);
         }
@@ -117,7 +118,7 @@ impl LiveSandbox {
         job: Arc<CommandJob>,
         attach: bool,
     ) -> Result<(Command, Option<Follower<Command>>)> {
-        let request = Request::Exec(wire_command(&spec, &self.engine.config.tasks, true)?);
+        let request = Request::Exec(wire_command(&spec, &self.service.config.tasks, true)?);
         let (was_paused, _in_use) = (self.is_paused(), self.wake().await?);
         let starting = self.workspace.read().await;
         let link = &self.guest()?.link().clone();
@@ -138,7 +139,7 @@ impl LiveSandbox {
                 "{MAX_RUNNING_COMMANDS} commands run in this sandbox; wait for one, or kill it"
             ))),
         };
-        let recorded = self.engine.records.write(Durability::DaemonCrash, move |tables| {
+        let recorded = self.service.records.write(Durability::DaemonCrash, move |tables| {
             recorded.and_then(|(tenant, record, job)| tables.insert(&tenant, &record, &*job))
         });
         self.tenant
@@ -155,13 +156,13 @@ impl LiveSandbox {
             let saved = record.clone();
             // Without it, the command only goes by its id after a restart.
             let _ = self
-                .engine
+                .service
                 .records
                 .write(Durability::DaemonCrash, move |it| it.update(&saved))
                 .await;
         }
         let refusal =
-            exec.reply_now().filter(|reply| matches!(reply, Reply::Refused(_))).map(unexpected);
+            exec.try_reply().filter(|reply| matches!(reply, Reply::Refused(_))).map(unexpected);
         self.running.spawn(self.clone().supervise_to_end(
             execution,
             (job, problems),
@@ -205,11 +206,11 @@ impl LiveSandbox {
                 timeout_ms: job.timeout_ms,
                 plan: &self.plan,
                 size: lock(&self.job).placement.size,
-                max_processes: self.engine.config.tasks.max_processes,
+                max_processes: self.service.config.tasks.max_processes,
             };
             let reply = match guest() {
                 Some(guest) => {
-                    let reply = guest.add_refusals(guest.check_for_drive_failure(reply));
+                    let reply = guest.add_limit_hits(guest.check_for_drive_failure(reply));
                     guest.require_sound_drives().await.map(|()| reply)?
                 }
                 None => reply,
@@ -238,11 +239,14 @@ impl LiveSandbox {
         self.recorder.explain(&problems, &mut record.run).await;
         record.run.mark_finished();
         let saved = record.clone();
-        let save = self.engine.persist(Durability::PowerLoss, move |tables| tables.update(&saved));
+        let save = self
+            .service
+            .records
+            .persist(Durability::PowerLoss, move |tables| tables.update(&saved));
         if let Err(error) = save.await {
             record.run.fail(error);
         }
-        self.engine.metrics.count_run(&self.tenant, "command", &record.run);
+        self.service.metrics.count_run(&self.tenant, "command", &record.run);
         lock(&self.commands).remove(&record.command);
         // Its clients find it again on its new host.
         if !self.moved.is_cancelled() {

@@ -7,19 +7,15 @@ use std::time::{Duration, SystemTime};
 use hotcell_api::{
     Code, CommandSpec, Error, Result, Sandbox, SandboxRequest, SandboxState, timestamp,
 };
+use hotcell_guests::{Filters, Guest, LedgerRecorder, Plan, Ticket, Workspace, check_env};
 use hotcell_home::create_dir;
 use hotcell_records::{Durability, new_id};
-use hotcell_sync::lock;
+use hotcell_tenant::{Load, Tenant};
 
 use super::checkpoints::CheckpointRef;
-use super::labels;
+use super::e2b::E2bOptions;
 use super::live::{LiveSandbox, SandboxJob};
-use super::manner::E2bOptions;
-use crate::admission::{Load, Ticket};
-use crate::containment::{Filters, LedgerRecorder};
-use crate::engine::Engine;
-use crate::guest::{Guest, Plan, Workspace, check_env};
-use crate::tenancy::Tenant;
+use super::{Sandboxes, labels};
 
 const LEAST_IDLE: Duration = Duration::from_secs(1);
 
@@ -52,23 +48,24 @@ impl RemoveOnDrop {
 impl Drop for RemoveOnDrop {
     fn drop(&mut self) {
         if let Some(live) = self.0.take() {
-            tokio::spawn(async move { live.engine.remove_sandbox(&live.tenant, &live.id).await });
+            tokio::spawn(async move { live.service.remove_sandbox(&live.tenant, &live.id).await });
         }
     }
 }
 
-impl Engine {
+impl Sandboxes {
     /// Returns once it runs and is on record.
     pub async fn create_sandbox(
         self: &Arc<Self>,
         tenant: &Arc<Tenant>,
         mut order: CreateSandbox,
     ) -> Result<Sandbox> {
-        let mut plan = Plan::new(self, tenant, &order.request.sandbox, None).await?;
-        plan.containment.add_filters(self, tenant, std::mem::take(&mut order.filters))?;
-        let load = plan.load(self, tenant)?;
-        let open = async |recorder: Arc<LedgerRecorder>, plan| {
-            Guest::open_sandbox(&recorder, &plan, Workspace::Blank).await
+        let mut plan = self.planner.plan(tenant, &order.request.sandbox, None).await?;
+        plan.containment.add_filters(&self.config, tenant, std::mem::take(&mut order.filters))?;
+        let load = plan.load(&self.catalog, tenant)?;
+        let guests = self.guests.clone();
+        let open = async move |recorder: Arc<LedgerRecorder>, plan| {
+            Guest::open_sandbox(&guests, &recorder, &plan, Workspace::Blank).await
         };
         let made = self.start_sandbox(tenant, (plan, load), order, open).await?;
         made.claim().ok_or_else(Error::stopping)
@@ -90,42 +87,40 @@ impl Engine {
                 .because("a sandbox can pause after a second of idleness at the earliest"));
         }
         check_caches(&plan)?;
-        self.require_open_for(tenant)?;
-        let recorder = LedgerRecorder::new(self, tenant, &new_id('s')?, &plan);
+        tenant.require_open()?;
+        let recorder = self.guests.new_recorder(tenant, &new_id('s')?, &plan);
         recorder.require_no_secret_in(&CommandSpec {
             env: request.env.clone(),
             ..Default::default()
         })?;
         let trees = plan.pin_inputs(tenant).await?;
-        if let Some(fleet) = &self.fleet {
-            let _uploading = fleet.begin_upload(&tenant.id).await?;
-            fleet.require_trees(tenant, plan.trees()).await?;
-        }
+        tenant.objects().publish_trees(tenant, plan.trees()).await?;
         let ticket = self.admit(tenant, load).await?;
 
-        let engine = self.clone();
-        self.run_detached(tenant, async move {
-            let _trees = trees;
-            let register = async {
-                let guest = open(recorder.clone(), plan.clone()).await?;
-                let job = SandboxJob {
-                    allow_secrets: request.allow_secrets,
-                    e2b_options,
-                    ..SandboxJob::new(plan, request.env, guest.placement.clone())
+        let service = self.clone();
+        tenant
+            .run_detached(async move {
+                let _trees = trees;
+                let register = async {
+                    let guest = open(recorder.clone(), plan.clone()).await?;
+                    let job = SandboxJob {
+                        allow_secrets: request.allow_secrets,
+                        e2b_options,
+                        ..SandboxJob::new(plan, request.env, guest.placement.clone())
+                    };
+                    let record = Sandbox {
+                        labels: request.labels,
+                        pause_after_idle_ms: request.pause_after_idle_ms,
+                        resume_on_use: request
+                            .resume_on_use
+                            .unwrap_or(request.pause_after_idle_ms.is_some()),
+                        ..service.new_sandbox(&recorder.id, &job, lifetime)
+                    };
+                    service.register_sandbox(&recorder, record, job, guest, ticket).await
                 };
-                let record = Sandbox {
-                    labels: request.labels,
-                    pause_after_idle_ms: request.pause_after_idle_ms,
-                    resume_on_use: request
-                        .resume_on_use
-                        .unwrap_or(request.pause_after_idle_ms.is_some()),
-                    ..engine.new_sandbox(&recorder.id, &job, lifetime)
-                };
-                engine.register_sandbox(&recorder, record, job, guest, ticket).await
-            };
-            recorder.discard_unless(register).await
-        })
-        .await
+                recorder.discard_unless(register).await
+            })
+            .await
     }
 
     pub(super) async fn register_sandbox(
@@ -141,7 +136,7 @@ impl Engine {
         record.notices = guest.notices.clone();
         let (tenant_id, saved, vm) =
             (tenant.id.clone(), (record.clone(), job.clone()), job.placement.vm.clone());
-        let live = LiveSandbox::enter(recorder, record, job);
+        let live = LiveSandbox::enter(self, recorder, record, job);
         live.attach_guest(guest, ticket);
         let logs = tenant.paths.logs_of(&live.id);
         let recorded = self.records.write(Durability::PowerLoss, move |tables| {
@@ -150,11 +145,11 @@ impl Engine {
             Ok(bytes)
         });
         tenant.count_bytes(recorded.await.inspect_err(|_| {
-            lock(&tenant.sandboxes).remove(&live.id);
+            self.live.remove(tenant, &live.id);
             let _ = hotcell_runtime::remove_path(&tenant.paths.checkpoints_of(&live.id));
         })?);
         live.ready.cancel();
-        self.spawn(tenant, live.clone().live());
+        tenant.spawn(live.clone().live());
         tracing::info!(sandbox = live.id, tenant = tenant.name, vm, "sandbox created");
         let made = RemoveOnDrop(Some(live.clone()));
         live.publish().await.map(|()| made)
@@ -172,7 +167,7 @@ impl Engine {
             profile: plan.routing.profile,
             routing: plan.routing.clone(),
             emulated: self.emulated,
-            host: self.host_name(),
+            host: self.replication.host_name(),
             template: plan.template.clone(),
             template_digest: plan.template_digest,
             vcpus: placement.size.vcpus,

@@ -3,15 +3,15 @@
 use std::sync::Arc;
 
 use hotcell_api::{Code, Diff, DiffPage, Result};
-use hotcell_records::{Durability, Paging};
+use hotcell_guests::Exported;
+use hotcell_records::{Durability, Paging, Records};
 use hotcell_store::Digest;
+use hotcell_tenant::{Tenant, WorkClass};
 
+use super::Sandboxes;
 use super::live::LiveSandbox;
-use crate::engine::Engine;
-use crate::guest::Exported;
-use crate::tenancy::{Tenant, WorkClass};
 
-impl Engine {
+impl Sandboxes {
     /// Takes a new diff, and lists its changes since the diff `since`, or else the base.
     pub async fn take_diff(
         self: &Arc<Self>,
@@ -21,8 +21,8 @@ impl Engine {
     ) -> Result<Diff> {
         let live = self.live_sandbox(tenant, sandbox).await?;
         let base = self.tree_of(tenant, sandbox, since).await?;
-        self.require_room_for(tenant)?;
-        describe(tenant, self.run_detached(tenant, live.take_diff()).await?, base).await
+        tenant.require_room()?;
+        describe(tenant, tenant.run_detached(live.take_diff()).await?, base).await
     }
 
     pub async fn diff(
@@ -92,7 +92,7 @@ impl LiveSandbox {
         let mut record = self.record();
         let diff = record.next_diff(exported.tree, exported.notes, salvaged);
         let (tenant, saved) = (self.tenant.id.clone(), (diff.clone(), record.clone()));
-        let bytes = self.engine.records.write(Durability::PowerLoss, move |tables| {
+        let bytes = self.service.records.write(Durability::PowerLoss, move |tables| {
             let bytes = tables.insert_diff(&tenant, &saved.0)?;
             tables.update(&saved.1).map(|()| bytes)
         });
@@ -101,4 +101,11 @@ impl LiveSandbox {
         let _ = self.publish().await;
         Ok(diff)
     }
+}
+
+/// The objects that a sandbox and its diffs name. It blocks.
+pub fn roots_of_sandbox(records: &Records, tenant: &Tenant, id: &str) -> Result<Vec<Digest>> {
+    let own = records.read_now(|tables| tables.roots_of(id))?;
+    let diffs = records.all::<Diff>(Some(&tenant.id), id);
+    diffs.map(|diff| Ok(diff?.result)).chain(own.into_iter().map(Ok)).collect()
 }

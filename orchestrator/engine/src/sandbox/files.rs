@@ -10,6 +10,7 @@ use hotcell_api::{
     Code, Error, FileChange, FileEntry, FileKind, FilePage, JsonPath, MAX_INPUT_BYTES, Result,
     Scope, text_and_base64, timestamp,
 };
+use hotcell_guests::{ask, guest_fault, unexpected, with_timeout};
 use hotcell_protocol::export::take_record;
 use hotcell_protocol::files::{
     FileEvent, FileFault, FileInfo, FileOperation, FileRequest, MAX_METADATA_BYTES, Metadata,
@@ -20,10 +21,9 @@ use hotcell_protocol::limits::{MAX_NAME_BYTES, MAX_PATH_BYTES};
 use hotcell_protocol::{Channel, Reply, Request, escape_start};
 use hotcell_records::Paging;
 use hotcell_runtime::shown;
+use hotcell_tenant::Caller;
 
-use crate::engine::Engine;
-use crate::guest::{ask, guest_fault, unexpected, with_timeout};
-use crate::tenancy::Caller;
+use super::Sandboxes;
 
 /// The end of the year 9999, past which a time has no RFC 3339 form.
 const LAST_UNIX_MS: i64 = 253_402_300_799_999;
@@ -56,7 +56,7 @@ pub struct Watcher {
     buffer: VecDeque<u8>,
 }
 
-impl Engine {
+impl Sandboxes {
     pub async fn files(
         &self,
         caller: &Caller,
@@ -199,7 +199,8 @@ impl Files {
     }
 
     async fn start(&self, operation: FileOperation) -> Result<Call> {
-        with_timeout(async { Ok(self.link.call_in_turn(self.request(operation)).await) }).await
+        with_timeout(async { Ok(self.link.call_with_backpressure(self.request(operation)).await) })
+            .await
     }
 
     fn done(&self, reply: Reply) -> Result<()> {
@@ -288,7 +289,7 @@ impl FileWriter {
     pub async fn write(&self, bytes: &[u8]) -> Result<()> {
         for piece in bytes.chunks(MAX_INPUT_BYTES) {
             self.send(piece.to_vec(), false).await?;
-            if let Some(early) = self.call.reply_now() {
+            if let Some(early) = self.call.try_reply() {
                 return Err(self.files.failure(early));
             }
         }

@@ -3,21 +3,19 @@
 use std::sync::Arc;
 
 use hotcell_api::{Code, ForkRequest, Result, Sandbox};
+use hotcell_guests::Ticket;
 use hotcell_records::new_id;
 use hotcell_sync::lock;
+use hotcell_tenant::Tenant;
 
 use super::checkpoints::memory_of_kind;
 use super::create::RemoveOnDrop;
-use super::labels;
 use super::live::{LiveSandbox, SandboxJob};
-use crate::admission::Ticket;
-use crate::containment::LedgerRecorder;
-use crate::engine::Engine;
-use crate::tenancy::Tenant;
+use super::{Sandboxes, labels};
 
 const MAX_COPIES: u32 = 64;
 
-impl Engine {
+impl Sandboxes {
     /// All of them are made, or none.
     pub async fn fork_sandbox(
         self: &Arc<Self>,
@@ -32,12 +30,12 @@ impl Engine {
             );
         }
         live.require_may_save_memory(request.allow_secrets)?;
-        self.require_open_for(tenant)?;
+        tenant.require_open()?;
         let (mut tickets, load) = (Vec::new(), lock(&live.job).placement.size.load());
         for _ in 0..count {
             tickets.push(self.admit(tenant, load).await?);
         }
-        let made = self.run_detached(tenant, async move {
+        let made = tenant.run_detached(async move {
             let _alone = live.workspace.write().await;
             let made = live.fork(request, tickets).await;
             live.sweep_checkpoints().await;
@@ -49,9 +47,9 @@ impl Engine {
 
 impl LiveSandbox {
     async fn fork(&self, request: ForkRequest, tickets: Vec<Ticket>) -> Result<Vec<RemoveOnDrop>> {
-        let (engine, source, mut made) = (&self.engine, self.record(), Vec::new());
+        let (service, source, mut made) = (&self.service, self.record(), Vec::new());
         let (lifetime, labels) = (
-            engine.lifetime(request.lifetime_ms)?,
+            service.lifetime(request.lifetime_ms)?,
             source.labels.into_iter().chain(request.labels).collect(),
         );
         labels::check(&labels)?;
@@ -61,9 +59,9 @@ impl LiveSandbox {
             None => self.save_now(memory_of_kind(request.snapshot)).await?,
         };
         for ticket in tickets {
-            engine.disk.require_room(saved.bytes)?;
+            service.disk.require_room(saved.bytes)?;
             let SandboxJob { plan, env, allow_secrets, e2b_options, .. } = lock(&self.job).clone();
-            let recorder = LedgerRecorder::new(engine, &self.tenant, &new_id('s')?, &plan);
+            let recorder = service.guests.new_recorder(&self.tenant, &new_id('s')?, &plan);
             let copy = async {
                 let guest = self.clone_of(&saved, &recorder).await?;
                 let job = SandboxJob {
@@ -76,9 +74,9 @@ impl LiveSandbox {
                     forked_from: Some(self.id.clone()),
                     pause_after_idle_ms: source.pause_after_idle_ms,
                     resume_on_use: source.resume_on_use,
-                    ..engine.new_sandbox(&recorder.id, &job, lifetime)
+                    ..service.new_sandbox(&recorder.id, &job, lifetime)
                 };
-                engine.register_sandbox(&recorder, record, job, guest, ticket).await
+                service.register_sandbox(&recorder, record, job, guest, ticket).await
             };
             made.push(recorder.discard_unless(copy).await?);
         }

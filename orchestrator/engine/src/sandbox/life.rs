@@ -7,19 +7,18 @@ use hotcell_api::{
     Code, Command, EndReason, Error, Result, Sandbox, SandboxState, time_until, timestamp, word,
 };
 use hotcell_evidence::ledger::Head;
+use hotcell_guests::{Exported, GRACE, Guest};
 use hotcell_protocol::host::Link;
 use hotcell_records::Durability;
 use hotcell_sync::{blocking, lock};
+use hotcell_tenant::Tenant;
 use tokio::time::{sleep, timeout};
 
+use super::Sandboxes;
 use super::commands::CommandJob;
 use super::live::{Attached, LiveSandbox, SandboxJob};
 use super::pause::Cause;
-use crate::containment::LedgerRecorder;
-use crate::engine::Engine;
-use crate::guest::{Exported, GRACE, Guest};
-use crate::maintenance::remove_logs;
-use crate::tenancy::Tenant;
+use crate::logs::remove_logs;
 
 /// The wall clock can jump, so no wait for an expiry is longer than this.
 const CLOCK_CHECK: Duration = Duration::from_secs(30);
@@ -29,19 +28,23 @@ impl LiveSandbox {
     /// Goes on with a sandbox of an earlier daemon, and with its unfinished commands. For one of
     /// another host, `lost` says why it has no guest.
     pub fn adopt(
-        engine: &Arc<Engine>,
+        service: &Arc<Sandboxes>,
         tenant: &Arc<Tenant>,
         (record, job): (Sandbox, SandboxJob),
         commands: Vec<(Command, CommandJob)>,
         lost: Option<Error>,
     ) {
-        let recorder = LedgerRecorder::resume(engine, tenant, &record.sandbox, &job.plan);
-        let live = Self::enter(&recorder, record, job.clone());
-        let adopt = || lost.map_or_else(|| Guest::adopt(&recorder, &job.plan, &job.placement), Err);
+        let recorder = service.guests.resume_recorder(tenant, &record.sandbox, &job.plan);
+        let live = Self::enter(service, &recorder, record, job.clone());
+        let adopt = || {
+            lost.map_or_else(
+                || Guest::adopt(&service.guests, &recorder, &job.plan, &job.placement),
+                Err,
+            )
+        };
         match job.paused.is_none().then(adopt) {
-            Some(Ok(guest)) => {
-                live.attach_guest(guest, engine.admission.occupy(tenant, job.placement.size.load()))
-            }
+            Some(Ok(guest)) => live
+                .attach_guest(guest, service.admission.occupy(tenant, job.placement.size.load())),
             Some(Err(lost)) => {
                 live.hang_up(&lost.message);
                 lock(&live.attached).lost = Some(lost);
@@ -79,7 +82,7 @@ impl LiveSandbox {
                 ));
             }
         });
-        engine.spawn(tenant, async move {
+        tenant.spawn(async move {
             if let Ok(guest) = live.guest() {
                 // The daemon may have died in the middle of a checkpoint. A guest that fails here
                 // has closed its link.
@@ -144,13 +147,13 @@ impl LiveSandbox {
         (record.end_reason, record.error) = (Some(reason), error);
         self.tenant.discount_bytes(std::mem::take(&mut record.stored_bytes));
         let (tenant_id, saved) = (self.tenant.id.clone(), record.clone());
-        let save = self.engine.persist(Durability::PowerLoss, move |tables| {
+        let save = self.service.records.persist(Durability::PowerLoss, move |tables| {
             diff.iter().try_for_each(|diff| tables.insert_diff(&tenant_id, diff).map(drop))?;
             tables.update(&saved)
         });
         let is_saved = save.await.map_err(|failure| record.error = Some(failure)).is_ok();
-        self.engine.erase_secrets(&record.policy).await;
-        record.error.iter().for_each(|error| self.engine.metrics.count_failure("sandbox", error));
+        self.service.records.erase_secrets(&record.policy).await;
+        record.error.iter().for_each(|error| self.service.metrics.count_failure("sandbox", error));
         tracing::info!(
             sandbox = self.id,
             tenant = self.tenant.name,
@@ -169,7 +172,7 @@ impl LiveSandbox {
         let _ = self.publish().await;
         *lock(&self.trees) = None;
         self.record.send_replace(record);
-        lock(&self.tenant.sandboxes).remove(&self.id);
+        self.service.live.remove(&self.tenant, &self.id);
         self.ended.cancel();
     }
 
@@ -241,8 +244,11 @@ impl LiveSandbox {
 
     /// A daemon that drains waits for the commands that a client is attached to.
     async fn drained(&self) {
-        self.engine.draining.cancelled().await;
-        while !self.engine.stopping.is_cancelled() && !self.is_paused() && self.is_followed() {
+        self.service.lifecycle.draining.cancelled().await;
+        while !self.service.lifecycle.stopping.is_cancelled()
+            && !self.is_paused()
+            && self.is_followed()
+        {
             sleep(DRAIN_POLL).await;
         }
     }

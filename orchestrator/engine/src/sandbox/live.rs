@@ -6,11 +6,13 @@ use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
 use hotcell_api::{Code, Error, Profile, Result, Sandbox};
+use hotcell_guests::{GRACE, Guest, LedgerRecorder, Placement, Plan, Ticket, may_be_root};
 use hotcell_protocol::LinkError;
 use hotcell_protocol::host::Link;
 use hotcell_records::Durability;
 use hotcell_runtime::Memory;
 use hotcell_sync::lock;
+use hotcell_tenant::{GcPin, Tenant};
 use serde::{Deserialize, Serialize};
 use tokio::sync::{RwLock, watch};
 use tokio::time::{sleep, timeout};
@@ -19,27 +21,22 @@ use tokio_util::task::TaskTracker;
 
 use super::checkpoints::CheckpointRef;
 use super::commands::RunningCommand;
-use super::has_ended;
-use super::manner::E2bOptions;
+use super::e2b::E2bOptions;
 use super::ports::Connections;
 use super::usage::Samples;
-use crate::admission::Ticket;
-use crate::containment::LedgerRecorder;
-use crate::engine::Engine;
-use crate::guest::{GRACE, Guest, Placement, Plan, may_be_root};
-use crate::tenancy::{GcPin, Tenant};
+use super::{Sandboxes, has_ended, has_moved};
 
 pub(super) const POLL: Duration = Duration::from_millis(20);
 
 /// What a later daemon needs to go on with a sandbox. It is stored until the sandbox ends.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct SandboxJob {
-    pub(super) plan: Plan,
+    pub plan: Plan,
     pub(super) env: BTreeMap<String, String>,
     /// Of its last guest.
     pub placement: Placement,
     #[serde(default)]
-    pub(crate) paused: Option<CheckpointRef>,
+    pub paused: Option<CheckpointRef>,
     /// Its owner has not asked for that pause, so its next use resumes it.
     #[serde(default)]
     pub(super) is_interrupted: bool,
@@ -57,7 +54,7 @@ pub struct SandboxJob {
     #[serde(default)]
     pub(super) has_had_root: bool,
     #[serde(default, rename = "manner")]
-    pub(super) e2b_options: E2bOptions,
+    pub e2b_options: E2bOptions,
 }
 
 impl SandboxJob {
@@ -79,7 +76,7 @@ impl SandboxJob {
 }
 
 pub struct LiveSandbox {
-    pub(super) engine: Arc<Engine>,
+    pub(super) service: Arc<Sandboxes>,
     pub(super) tenant: Arc<Tenant>,
     pub(super) id: String,
     /// Its rules for the network are those of the start. The job has the present ones.
@@ -139,13 +136,14 @@ impl Drop for UseGuard {
 impl LiveSandbox {
     /// Puts it in its tenant's table.
     pub(super) fn enter(
+        service: &Arc<Sandboxes>,
         recorder: &Arc<LedgerRecorder>,
         record: Sandbox,
         job: SandboxJob,
     ) -> Arc<Self> {
-        let LedgerRecorder { engine, tenant, .. } = &**recorder;
+        let tenant = &recorder.tenant;
         let live = Arc::new(Self {
-            engine: engine.clone(),
+            service: service.clone(),
             tenant: tenant.clone(),
             id: record.sandbox.clone(),
             plan: job.plan.clone(),
@@ -169,7 +167,7 @@ impl LiveSandbox {
             moved: CancellationToken::new(),
             ended: CancellationToken::new(),
         });
-        lock(&tenant.sandboxes).insert(live.id.clone(), live.clone());
+        service.live.insert(tenant, live.id.clone(), live.clone());
         live
     }
 
@@ -202,7 +200,7 @@ impl LiveSandbox {
 
     pub(super) fn require_not_ending(&self) -> Result<()> {
         match (self.moved.is_cancelled(), self.ending.is_cancelled()) {
-            (true, _) => Err(super::has_moved()),
+            (true, _) => Err(has_moved()),
             (_, true) => Err(has_ended(&self.id)),
             _ => Ok(()),
         }
@@ -250,14 +248,14 @@ impl LiveSandbox {
         let admitted = async move {
             let _one_at_a_time = live.rewiring.lock().await;
             let plan = lock(&live.job).plan.clone();
-            live.engine.require_fit(&live.tenant, &plan, true).await?;
+            live.service.planner.require_fit(&live.tenant, &plan, true).await?;
             let noted = live.edit(|_, job| {
                 job.has_had_root = true;
                 Ok(())
             });
             noted.await.map(drop)
         };
-        self.engine.run_detached(&self.tenant, admitted).await
+        self.tenant.run_detached(admitted).await
     }
 
     pub(super) fn guest(&self) -> Result<Arc<Guest>> {
@@ -278,7 +276,7 @@ impl LiveSandbox {
         drop(self.workspace.read().await);
         let resumes_on_use = self.record.borrow().resume_on_use;
         if self.is_paused() && (resumes_on_use || lock(&self.job).is_interrupted) {
-            self.engine.run_detached(&self.tenant, self.clone().resume(false)).await?;
+            self.tenant.run_detached(self.clone().resume(false)).await?;
         }
         self.guest().map(|_| in_use)
     }
@@ -296,7 +294,7 @@ impl LiveSandbox {
         change(&mut record, &mut job)?;
         let before = std::mem::replace(&mut record.stored_bytes, job.saved().values().sum());
         let saved = (record.clone(), job.clone());
-        self.engine
+        self.service
             .records
             .write(Durability::PowerLoss, move |tables| tables.update_job(&saved.0, &saved.1))
             .await?;
@@ -317,7 +315,7 @@ impl LiveSandbox {
         }
         self.ended.cancelled().await;
         if self.moved.is_cancelled() {
-            return Err(super::has_moved());
+            return Err(has_moved());
         }
         // It was left paused, for the next daemon.
         if self.record.borrow().ended_at.is_none() { Err(Error::stopping()) } else { Ok(()) }

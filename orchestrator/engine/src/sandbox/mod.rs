@@ -4,18 +4,18 @@ mod checkpoints;
 mod commands;
 mod create;
 mod diffs;
+mod directory;
+mod e2b;
 mod files;
 mod fork;
 mod labels;
 mod life;
 mod live;
-mod manner;
-mod moving;
-mod passes;
 mod pause;
 mod ports;
 mod recovery;
 mod snapshots;
+mod tokens;
 mod usage;
 
 use std::sync::Arc;
@@ -25,28 +25,36 @@ use hotcell_api::{
     Code, Error, Profile, Result, Rule, Sandbox, SandboxPage, SandboxState, SandboxUpdate,
     timestamp,
 };
+use hotcell_evidence::HostKeys;
+use hotcell_guests::{
+    Admission, Catalog, Filters, Guest, GuestServices, Guests, HostResources, Metrics, Plan,
+    Planner, SettingsExt, Ticket, Workspace, expect_done, may_be_root, require_within_ceiling,
+};
+use hotcell_home::Disk;
+use hotcell_home::config::Config;
 use hotcell_protocol::Request;
-use hotcell_records::{Paging, REMOVALS};
-use hotcell_sync::{blocking, lock};
+use hotcell_records::{Durability, Paging, REMOVALS, Records};
+use hotcell_runtime::Runtime;
+use hotcell_sync::{Keyed, KeyedMutex, blocking, lock};
+use hotcell_tenant::{Lifecycle, Load, Tenant};
 use tokio::time::timeout;
 
-pub(crate) use self::commands::CommandJob;
-pub use self::commands::RunningCommand;
+pub use self::commands::{CommandJob, RunningCommand};
 pub use self::create::CreateSandbox;
+pub(crate) use self::diffs::roots_of_sandbox;
+pub(crate) use self::directory::LocalDirectory;
+pub use self::directory::SandboxDirectory;
+pub use self::e2b::{ActiveSandbox, E2bOptions, ExpiryPause};
 pub use self::files::{FileReader, FileWriter, Files, Watcher};
-pub(crate) use self::live::{LiveSandbox, SandboxJob};
-pub use self::manner::{ActiveSandbox, E2bOptions, ExpiryPause};
-pub(crate) use self::moving::sandbox_dependencies;
-pub use self::passes::is_same;
+pub(crate) use self::live::LiveSandbox;
+pub use self::live::SandboxJob;
 pub use self::snapshots::Snapshot;
+pub use self::tokens::is_same;
 pub use self::usage::Sample;
-use crate::admission::{Load, Ticket};
-use crate::containment::Filters;
-use crate::engine::Engine;
-use crate::fleet::IndexedWork;
-use crate::guest::{Guest, Plan, Workspace, expect_done, may_be_root};
-use crate::template::SettingsExt;
-use crate::tenancy::Tenant;
+use crate::keys::Keys;
+use crate::live::LiveTable;
+use crate::logs::remove_logs;
+use crate::replication::Replication;
 
 fn has_ended(id: &str) -> Error {
     Code::Conflict.because(format!(
@@ -54,15 +62,8 @@ fn has_ended(id: &str) -> Error {
     ))
 }
 
-fn has_moved() -> Error {
+pub fn has_moved() -> Error {
     Code::Unavailable.because("the sandbox has just gone to another host; try again")
-}
-
-fn awaits_host(id: &str, host: &str) -> Error {
-    Code::Unavailable.because(format!(
-        "the sandbox's files are on the host {host}, which is lost; it goes on when that host is back, \
-         unless you give them up with `hotcell sandbox rollback`, `stop` or `rm {id}`"
-    ))
 }
 
 fn require_snapshots(plan: &Plan) -> Result<()> {
@@ -74,9 +75,79 @@ fn require_snapshots(plan: &Plan) -> Result<()> {
     }
 }
 
-impl Engine {
+/// Starts, finds and steers sandboxes.
+pub struct Sandboxes {
+    config: Arc<Config>,
+    records: Records,
+    disk: Arc<Disk>,
+    runtime: Arc<Runtime>,
+    host_keys: Arc<HostKeys>,
+    lifecycle: Lifecycle,
+    metrics: Arc<Metrics>,
+    admission: Arc<Admission>,
+    emulated: bool,
+    catalog: Arc<Catalog>,
+    planner: Arc<Planner>,
+    guests: Arc<Guests>,
+    keys: Arc<Keys>,
+    replication: Arc<dyn Replication>,
+    directory: Arc<dyn SandboxDirectory>,
+    live: LiveTable<LiveSandbox>,
+    /// Held, by the id of a tenant, while a VM that no quota counts reads the drive of a paused sandbox.
+    inspecting: KeyedMutex,
+    /// By the id of a tenant: written while its snapshots change, and read while a sandbox starts from one.
+    snapshotting: Keyed<tokio::sync::RwLock<()>>,
+}
+
+impl Sandboxes {
+    pub(crate) fn new(
+        host: &HostResources,
+        below: &GuestServices,
+        keys: &Arc<Keys>,
+        replication: &Arc<dyn Replication>,
+        directory: &Arc<dyn SandboxDirectory>,
+    ) -> Arc<Self> {
+        Arc::new(Self {
+            config: host.config.clone(),
+            records: host.records.clone(),
+            disk: host.disk.clone(),
+            runtime: host.runtime.clone(),
+            host_keys: host.host_keys.clone(),
+            lifecycle: host.lifecycle.clone(),
+            metrics: host.metrics.clone(),
+            admission: host.admission.clone(),
+            emulated: host.emulated,
+            catalog: below.catalog.clone(),
+            planner: below.planner.clone(),
+            guests: below.guests.clone(),
+            keys: keys.clone(),
+            replication: replication.clone(),
+            directory: directory.clone(),
+            live: LiveTable::default(),
+            inspecting: KeyedMutex::default(),
+            snapshotting: Keyed::default(),
+        })
+    }
+
+    pub(crate) fn count(&self, tenant: &Tenant) -> usize {
+        self.live.count(tenant)
+    }
+
+    /// Its objects go with the next collection, which is too slow to run for every sandbox.
+    fn forget_sandbox(&self, tenant: &Tenant, id: &str) -> Result<()> {
+        if self.records.read_now(|tables| tables.find::<Sandbox>(&tenant.id, id))?.is_none() {
+            return Ok(());
+        }
+        let roots = roots_of_sandbox(&self.records, tenant, id)?;
+        tenant.discount_bytes(remove_logs(&tenant.paths, id)?);
+        self.records
+            .write_now(Durability::PowerLoss, |tables| tables.delete_work(&tenant.id, id))?;
+        lock(&tenant.released).extend(roots);
+        Ok(())
+    }
+
     pub async fn sandbox(&self, tenant: &Tenant, id: &str) -> Result<Sandbox> {
-        if let Some(live) = lock(&tenant.sandboxes).get(id) {
+        if let Some(live) = self.live.get(tenant, id) {
             return Ok(live.record());
         }
         let recorded = self.records.find(&tenant.id, id).await?;
@@ -109,17 +180,18 @@ impl Engine {
         let live = self.live_sandbox(tenant, id).await?;
         let lifetime =
             update.lifetime_ms.map(|lifetime| self.lifetime(Some(lifetime))).transpose()?;
-        self.run_detached(tenant, async move {
-            let edited = live.edit(|record, _| {
-                live.require_not_ending()?;
-                if let Some(lifetime) = lifetime {
-                    record.expires_at = timestamp(record.own_now() + lifetime);
-                }
-                labels::update(&mut record.labels, update.labels)
-            });
-            edited.await
-        })
-        .await
+        tenant
+            .run_detached(async move {
+                let edited = live.edit(|record, _| {
+                    live.require_not_ending()?;
+                    if let Some(lifetime) = lifetime {
+                        record.expires_at = timestamp(record.own_now() + lifetime);
+                    }
+                    labels::update(&mut record.labels, update.labels)
+                });
+                edited.await
+            })
+            .await
     }
 
     /// Returns once the new rules hold, also for connections that are open. Without `filters`, it
@@ -132,30 +204,31 @@ impl Engine {
         filters: Option<Filters>,
     ) -> Result<Sandbox> {
         let live = self.live_sandbox(tenant, id).await?;
-        self.require_within_ceiling(tenant, &allow)?;
-        self.run_detached(tenant, async move {
-            let _one_at_a_time = live.rewiring.lock().await;
-            if !allow.is_empty() {
-                let SandboxJob { plan: mut wider, has_had_root, .. } = lock(&live.job).clone();
-                wider.containment.policy.network.allow = allow.clone();
-                let root = has_had_root || may_be_root(wider.settings.user.as_deref());
-                live.engine.require_fit(&live.tenant, &wider, root).await?;
-            }
-            let edited = live.edit(|record, job| {
-                live.require_not_ending()?;
-                record.policy.network.allow = allow.clone();
-                let containment = &mut job.plan.containment;
-                containment.policy = record.policy.clone();
-                filters.map_or(Ok(()), |it| {
-                    containment.replace_filters(&live.engine, &live.tenant, it)
-                })
-            });
-            let record = edited.await?;
-            let reach = lock(&live.job).plan.containment.reach(&live.engine, &live.tenant)?;
-            live.recorder.set_rules(reach).await;
-            Ok(record)
-        })
-        .await
+        require_within_ceiling(&self.config, tenant, &allow)?;
+        tenant
+            .run_detached(async move {
+                let _one_at_a_time = live.rewiring.lock().await;
+                if !allow.is_empty() {
+                    let SandboxJob { plan: mut wider, has_had_root, .. } = lock(&live.job).clone();
+                    wider.containment.policy.network.allow = allow.clone();
+                    let root = has_had_root || may_be_root(wider.settings.user.as_deref());
+                    live.service.planner.require_fit(&live.tenant, &wider, root).await?;
+                }
+                let edited = live.edit(|record, job| {
+                    live.require_not_ending()?;
+                    record.policy.network.allow = allow.clone();
+                    let containment = &mut job.plan.containment;
+                    containment.policy = record.policy.clone();
+                    filters.map_or(Ok(()), |it| {
+                        containment.replace_filters(&live.service.config, &live.tenant, it)
+                    })
+                });
+                let record = edited.await?;
+                let reach = lock(&live.job).plan.containment.reach(&live.tenant)?;
+                live.recorder.set_rules(reach).await;
+                Ok(record)
+            })
+            .await
     }
 
     /// Kills every process, makes the workspace its base again, and starts the template's service.
@@ -166,45 +239,54 @@ impl Engine {
         id: &str,
     ) -> Result<Sandbox> {
         let live = self.live_sandbox(tenant, id).await?;
-        self.run_detached(tenant, async move {
-            let _in_use = live.wake().await?;
-            let _alone = live.workspace.write().await;
-            if live.plan.routing.profile != Profile::Microvm {
-                let ticket =
-                    live.engine.admission.occupy(&live.tenant, live.guest()?.placement.size.load());
-                live.guest()?.note_root_changes().await?;
-                let guest =
-                    Guest::open_sandbox(&live.recorder, &live.plan, Workspace::Blank).await?;
-                let reset = live.switch_guest(guest, ticket, Some("the sandbox was reset")).await;
-                live.sweep_checkpoints().await;
-                return reset;
-            }
-            let (link, limits) = (live.guest()?.link().clone(), &live.engine.config.tasks);
-            let slow = |_| {
-                Code::GuestFailed.because(
-                    "the guest did not reset within tasks.diff_timeout; remove the sandbox",
-                )
-            };
-            expect_done(
-                timeout(limits.diff_timeout, link.call(Request::Reset).reply())
-                    .await
-                    .map_err(slow)??,
-            )?;
-            live.plan.settings.service(limits)?.start(&link).await?;
-            Ok(live.record())
-        })
-        .await
+        tenant
+            .run_detached(async move {
+                let _in_use = live.wake().await?;
+                let _alone = live.workspace.write().await;
+                if live.plan.routing.profile != Profile::Microvm {
+                    let ticket = live
+                        .service
+                        .admission
+                        .occupy(&live.tenant, live.guest()?.placement.size.load());
+                    live.guest()?.note_root_changes().await?;
+                    let guest = Guest::open_sandbox(
+                        &live.service.guests,
+                        &live.recorder,
+                        &live.plan,
+                        Workspace::Blank,
+                    )
+                    .await?;
+                    let reset =
+                        live.switch_guest(guest, ticket, Some("the sandbox was reset")).await;
+                    live.sweep_checkpoints().await;
+                    return reset;
+                }
+                let (link, limits) = (live.guest()?.link().clone(), &live.service.config.tasks);
+                let slow = |_| {
+                    Code::GuestFailed.because(
+                        "the guest did not reset within tasks.diff_timeout; remove the sandbox",
+                    )
+                };
+                expect_done(
+                    timeout(limits.diff_timeout, link.call(Request::Reset).reply())
+                        .await
+                        .map_err(slow)??,
+                )?;
+                live.plan.settings.service(limits)?.start(&link).await?;
+                Ok(live.record())
+            })
+            .await
     }
 
     /// Ends it with a final diff. For one that has ended it does nothing.
     pub async fn stop_sandbox(self: &Arc<Self>, tenant: &Arc<Tenant>, id: &str) -> Result<Sandbox> {
-        self.stop_awaiting_host(tenant, id).await?;
-        let live = lock(&tenant.sandboxes).get(id).cloned();
+        self.directory.take_from_lost_host(tenant, id).await?;
+        let live = self.live.get(tenant, id);
         if let Some(live) = live {
             live.await_ready().await;
             if live.is_paused() && live.require_not_ending().is_ok() {
                 // If no diff can be taken, its checkpoint is the only copy, and must stay.
-                self.run_detached(tenant, live.clone().take_diff()).await?;
+                tenant.run_detached(live.clone().take_diff()).await?;
             }
             live.end(true).await?;
         }
@@ -213,47 +295,45 @@ impl Engine {
 
     /// Ends it, and deletes its record, logs and diffs.
     pub async fn remove_sandbox(self: &Arc<Self>, tenant: &Arc<Tenant>, id: &str) -> Result<()> {
-        self.stop_awaiting_host(tenant, id).await?;
+        self.directory.take_from_lost_host(tenant, id).await?;
         let Sandbox { sandbox: id, ended_at, .. } = self.sandbox(tenant, id).await?;
-        let is_elsewhere = |it: IndexedWork| it.holder != self.host_name();
-        if ended_at.is_none()
-            && self.fleet.as_ref().and_then(|it| it.work_index.get(&id)).is_some_and(is_elsewhere)
-        {
+        if ended_at.is_none() && self.directory.is_elsewhere(&id) {
             return Err(has_moved());
         }
-        let (engine, owner) = (self.clone(), tenant.clone());
-        self.run_detached(tenant, async move {
-            let live = lock(&owner.sandboxes).get(&id).cloned();
-            if let Some(live) = live {
-                live.end(false).await?;
-            }
-            let forgetter = engine.clone();
-            blocking(move || forgetter.forget_sandbox(&owner, &id)).await?;
-            engine.publish_batch(REMOVALS).await
-        })
-        .await
+        let (service, owner) = (self.clone(), tenant.clone());
+        tenant
+            .run_detached(async move {
+                let live = service.live.get(&owner, &id);
+                if let Some(live) = live {
+                    live.end(false).await?;
+                }
+                let forgetter = service.clone();
+                blocking(move || forgetter.forget_sandbox(&owner, &id)).await?;
+                service.replication.publish_batch(REMOVALS).await
+            })
+            .await
     }
 
     async fn live_sandbox(&self, tenant: &Tenant, id: &str) -> Result<Arc<LiveSandbox>> {
-        let live = lock(&tenant.sandboxes).get(id).cloned();
+        let live = self.live.get(tenant, id);
         match live {
             Some(live) => {
                 live.await_ready().await;
                 Ok(live)
             }
-            None => match self.sandbox(tenant, id).await? {
-                Sandbox { ended_at: None, .. } if self.fleet.is_some() => {
-                    Err(self.awaited_host(id).map_or_else(has_moved, |host| awaits_host(id, &host)))
-                }
-                Sandbox { sandbox, .. } => Err(has_ended(&sandbox)),
-            },
+            None => {
+                let Sandbox { sandbox: id, ended_at, .. } = self.sandbox(tenant, id).await?;
+                let absent = self.directory.why_absent(&id).filter(|_| ended_at.is_none());
+                Err(absent.unwrap_or_else(|| has_ended(&id)))
+            }
         }
     }
 
     /// Waits for room on the host, but not for the tenant's own guests to end.
     async fn admit(&self, tenant: &Tenant, load: Load) -> Result<Ticket> {
-        let mut ticket = self.ticket_within_quota(tenant, load).await?;
+        let mut ticket = self.admission.ticket_within_quota(tenant, load).await?;
         let admitted = self
+            .lifecycle
             .draining
             .run_until_cancelled(timeout(self.config.sandboxes.queue_timeout, ticket.admitted()));
         admitted.await.ok_or_else(Error::stopping)?.map_err(|_| {

@@ -8,17 +8,16 @@ use hotcell_api::{
     Code, Error, Result, ResumeRequest, Sandbox, SandboxState, SaveRequest, time_until, timestamp,
     word,
 };
+use hotcell_guests::{Exported, Guest, Ticket};
 use hotcell_runtime::{Drives, Memory};
 use hotcell_sync::lock;
+use hotcell_tenant::Tenant;
 use tokio::time::sleep;
 
+use super::Sandboxes;
 use super::checkpoints::{CheckpointRef, memory_of_kind};
+use super::e2b::ExpiryPause;
 use super::live::{Attached, LiveSandbox, SandboxJob};
-use super::manner::ExpiryPause;
-use crate::admission::Ticket;
-use crate::engine::Engine;
-use crate::guest::{Exported, Guest};
-use crate::tenancy::Tenant;
 
 /// After a pause on idleness has failed.
 const RETRY_PAUSE: Duration = Duration::from_secs(30);
@@ -33,7 +32,7 @@ pub(super) enum Cause<'a> {
     Failure(&'a Error),
 }
 
-impl Engine {
+impl Sandboxes {
     /// Returns once it would survive the loss of the host. For one that is paused it does nothing.
     pub async fn pause_sandbox(
         self: &Arc<Self>,
@@ -43,9 +42,9 @@ impl Engine {
     ) -> Result<Sandbox> {
         let live = self.live_sandbox(tenant, id).await?;
         let memory = live.memory_to_keep(memory_of_kind(request.snapshot), request.allow_secrets);
-        let paused = self.run_detached(tenant, live.clone().pause(memory, Cause::Request)).await?;
+        let paused = tenant.run_detached(live.clone().pause(memory, Cause::Request)).await?;
         let _ = live.publish().await;
-        self.publish_batch(id).await.map(|()| paused)
+        self.replication.publish_batch(id).await.map(|()| paused)
     }
 
     /// For one that runs it does nothing.
@@ -57,9 +56,9 @@ impl Engine {
     ) -> Result<Sandbox> {
         let live = self.live_sandbox(tenant, id).await?;
         let was_paused = live.is_paused();
-        let resumed = self.run_detached(tenant, live.resume(request.cold)).await?;
+        let resumed = tenant.run_detached(live.resume(request.cold)).await?;
         if was_paused {
-            self.publish_batch(id).await?;
+            self.replication.publish_batch(id).await?;
         }
         Ok(resumed)
     }
@@ -98,7 +97,7 @@ impl LiveSandbox {
         };
         let paused = paused.await;
         if paused.is_ok() {
-            guest.spare_link();
+            guest.keep_link_open();
             *lock(&self.attached) = Attached { link: guest.link().clone(), ..Attached::default() };
             self.sweep_checkpoints().await;
         } else {
@@ -116,22 +115,29 @@ impl LiveSandbox {
         let SandboxJob { paused: Some(saved), placement, .. } = lock(&self.job).clone() else {
             return Ok(self.record());
         };
-        let (engine, checkpoint) = (&self.engine, self.fetch_checkpoint(&saved).await?);
+        let (service, checkpoint) = (&self.service, self.fetch_checkpoint(&saved).await?);
         let failure = self.record().error;
         if failure.as_ref().is_some_and(|it| it.code == Code::QuotaExceeded) {
             // Or each resume would let it write a little more.
             self.tenant.require_storage(self.tenant.stored_bytes())?;
         }
-        engine.disk.require_room(saved.bytes)?;
-        let ticket = engine.admit(&self.tenant, placement.size.load()).await?;
-        let why_cold = match checkpoint.unfitness(&engine.runtime) {
+        service.disk.require_room(saved.bytes)?;
+        let ticket = service.admit(&self.tenant, placement.size.load()).await?;
+        let why_cold = match checkpoint.resume_obstacle(&service.runtime) {
             Some(why) => Some(failure.clone().map_or(why, |failure| failure.message)),
             None => cold.then(|| "that was asked for".into()),
         };
         let resumed = match why_cold {
             Some(why) => {
                 let saved = (&checkpoint, &placement);
-                let guest = Guest::start_cold(&self.recorder, &self.plan, saved, &why).await?;
+                let guest = Guest::start_cold(
+                    &self.service.guests,
+                    &self.recorder,
+                    &self.plan,
+                    saved,
+                    &why,
+                )
+                .await?;
                 let reason = Some("the sandbox was resumed without its processes");
                 self.switch_guest(guest, ticket, reason).await
             }
@@ -154,7 +160,14 @@ impl LiveSandbox {
             _ => error,
         }
         };
-        let guest = Guest::thaw(&self.recorder, &self.plan, &checkpoint, &placement, self.link());
+        let guest = Guest::thaw(
+            &self.service.guests,
+            &self.recorder,
+            &self.plan,
+            &checkpoint,
+            &placement,
+            self.link(),
+        );
         // Before the guest does anything: if the daemon died then, the pause would be an old state.
         let resumed = self.switch_guest(guest.await.map_err(advise)?, ticket, None).await?;
         let Err(error) = self.guest()?.unfreeze(is_clone).await else { return Ok(resumed) };
@@ -173,7 +186,7 @@ impl LiveSandbox {
         let drives = CheckpointRef::drives_of(&self.recorder, &guest).await?;
         let record = self.edit(|record, job| {
             // Its time may have run out while the host was down.
-            record.restart_clock(self.engine.config.sandboxes.lifetime);
+            record.restart_clock(self.service.config.sandboxes.lifetime);
             (record.state, record.paused_at, record.error) = (SandboxState::Running, None, None);
             record.notices = guest.notices.clone();
             (job.paused, job.is_interrupted) = (None, false);
@@ -193,8 +206,14 @@ impl LiveSandbox {
         let checkpoint =
             self.fetch_checkpoint(&paused.ok_or_else(|| super::has_ended(&self.id))?).await?;
         let is_salvaged = self.record().error.is_some() && !checkpoint.has_memory();
-        let _turn = self.tenant.inspecting.lock().await;
-        let exported = Guest::export_saved(&self.recorder, &self.plan, &checkpoint, &placement);
+        let _turn = self.service.inspecting.lock(&self.tenant.id).await;
+        let exported = Guest::export_saved(
+            &self.service.guests,
+            &self.recorder,
+            &self.plan,
+            &checkpoint,
+            &placement,
+        );
         Ok((exported.await?, is_salvaged))
     }
 
@@ -211,7 +230,7 @@ impl LiveSandbox {
             let left = limit.saturating_sub(self.activity.borrow().elapsed());
             if !left.is_zero() {
                 sleep(left.min(RETRY_PAUSE).min(limit / 4)).await;
-            } else if let Err(error) = self.engine.run_detached(&self.tenant, pause()).await {
+            } else if let Err(error) = self.tenant.run_detached(pause()).await {
                 tracing::warn!(
                     sandbox = self.id,
                     code = word(error.code),
@@ -224,7 +243,7 @@ impl LiveSandbox {
 
     pub(super) async fn pause_as_expired(self: &Arc<Self>, how: ExpiryPause) -> Result<()> {
         let live = self.clone();
-        let paused = self.engine.run_detached(&self.tenant, async move {
+        let paused = self.tenant.run_detached(async move {
             if !how.keeps_processes && live.clone().restart_processes().await.is_err() {
                 let _ = live.clone().pause(None, Cause::Request).await;
             }

@@ -5,18 +5,18 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use hotcell_api::{Code, Error, ExposedPort, Exposure, Result};
+use hotcell_guests::{GRACE, with_timeout};
 use hotcell_protocol::host::{Call, Link};
 use hotcell_protocol::{Channel, Request};
 use hotcell_sync::lock;
+use hotcell_tenant::Tenant;
 use tokio::io::{AsyncReadExt, AsyncWriteExt, DuplexStream, duplex, split};
 use tokio::sync::Semaphore;
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
+use super::Sandboxes;
 use super::live::LiveSandbox;
-use crate::engine::Engine;
-use crate::guest::{GRACE, with_timeout};
-use crate::tenancy::Tenant;
 
 const QUIET_CHECK: Duration = Duration::from_secs(5);
 const MAX_PORTS: usize = 32;
@@ -39,7 +39,7 @@ fn hash(token: &str) -> String {
     blake3::hash(token.as_bytes()).to_hex().to_string()
 }
 
-impl Engine {
+impl Sandboxes {
     /// Each call makes a new token, in place of the last.
     pub async fn expose_port(
         self: &Arc<Self>,
@@ -54,7 +54,7 @@ impl Engine {
         }
         let token = (!public).then(hotcell_runtime::random_hex::<24>).transpose()?;
         let host = format!("{port}-{}.{}", live.id, self.config.server.sandbox_domain);
-        self.run_detached(tenant, live.set_port(port, Some(token.clone()))).await?;
+        tenant.run_detached(live.set_port(port, Some(token.clone()))).await?;
         Ok(Exposure { port, host, token })
     }
 
@@ -64,7 +64,7 @@ impl Engine {
         id: &str,
         port: u16,
     ) -> Result<()> {
-        self.run_detached(tenant, self.live_sandbox(tenant, id).await?.set_port(port, None)).await
+        tenant.run_detached(self.live_sandbox(tenant, id).await?.set_port(port, None)).await
     }
 
     /// For one who may run commands there anyway. It ends with `revoked`.
@@ -85,7 +85,7 @@ impl Engine {
         port: u16,
         token: Option<&str>,
     ) -> Result<DuplexStream> {
-        let live = self.owner_of_sandbox(id).and_then(|it| lock(&it.sandboxes).get(id).cloned());
+        let live = self.live.find(id);
         let admitted = live.and_then(|live| {
             // Taken first, so that a change meanwhile ends this connection too.
             let is_exposed =
@@ -157,10 +157,15 @@ async fn relay(stream: DuplexStream, link: &Link, call: &Call) -> Result<()> {
         loop {
             let mut bytes = Vec::with_capacity(BUFFER_BYTES);
             let end = reader.read_buf(&mut bytes).await? == 0;
-            link.call_in_turn(Request::Input { exec: call.id(), offset: None, bytes, end })
-                .await
-                .reply()
-                .await?;
+            link.call_with_backpressure(Request::Input {
+                exec: call.id(),
+                offset: None,
+                bytes,
+                end,
+            })
+            .await
+            .reply()
+            .await?;
             if end {
                 return Ok::<(), Error>(());
             }

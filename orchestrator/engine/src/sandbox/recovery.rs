@@ -6,17 +6,17 @@ use std::sync::atomic::Ordering;
 use std::time::{Instant, SystemTime};
 
 use hotcell_api::{Code, Error, Result, Sandbox, timestamp};
+use hotcell_guests::GRACE;
 use hotcell_protocol::host::Link;
 use hotcell_runtime::{Memory, remove_path};
 use hotcell_sync::{blocking, lock};
+use hotcell_tenant::Tenant;
 use tokio::time::sleep;
 
+use super::Sandboxes;
 use super::checkpoints::CheckpointRef;
 use super::live::{Attached, LiveSandbox, POLL};
 use super::pause::{Cause, mark_paused};
-use crate::engine::Engine;
-use crate::guest::GRACE;
-use crate::tenancy::Tenant;
 
 impl LiveSandbox {
     /// Pauses it with its processes if it can, and else with its files alone.
@@ -81,7 +81,7 @@ impl LiveSandbox {
             if let Some(guest) = guest {
                 guest.release().await?;
             }
-            blocking(move || Ok(checkpoint.settle()?)).await
+            blocking(move || Ok(checkpoint.sync_drives()?)).await
         };
         match settled.await {
             Ok(bytes) => saved.bytes = bytes,
@@ -93,7 +93,8 @@ impl LiveSandbox {
 
     /// For one whose guest is gone, with its commands. The caller holds `workspace`.
     pub(super) async fn pause_at(&self, saved: CheckpointRef, cause: Cause<'_>) -> Result<Sandbox> {
-        let notices = Vec::from_iter(self.checkpoint(&saved).unfitness(&self.engine.runtime));
+        let notices =
+            Vec::from_iter(self.checkpoint(&saved).resume_obstacle(&self.service.runtime));
         let mark = || {
             self.edit(|record, job| {
                 self.require_not_ending()?;
@@ -103,9 +104,9 @@ impl LiveSandbox {
                 Ok(())
             })
         };
-        let paused = self.engine.disk.retry_while_full(mark).await?;
+        let paused = self.service.disk.retry_while_full(mark).await?;
         if let Cause::Failure(error) = cause {
-            self.engine.metrics.count_failure("sandbox", error);
+            self.service.metrics.count_failure("sandbox", error);
             self.hang_up(&error.message);
         }
         self.hang_up("the sandbox was paused without its processes");
@@ -126,7 +127,7 @@ impl LiveSandbox {
             job.drives = drives;
             // Its lifetime has stood still while no daemon had it.
             if record.paused_at.is_some() {
-                record.restart_clock(self.engine.config.sandboxes.lifetime);
+                record.restart_clock(self.service.config.sandboxes.lifetime);
                 record.paused_at = Some(timestamp(SystemTime::now()));
             }
             Ok(())
@@ -145,7 +146,7 @@ impl LiveSandbox {
     }
 }
 
-impl Engine {
+impl Sandboxes {
     /// Removes the drives of sandboxes that a daemon had not yet recorded, or had just ended, when it died.
     pub(crate) fn sweep_drives(&self, tenant: &Tenant) -> Result<()> {
         let root = tenant.paths.checkpoints_of("");

@@ -4,19 +4,17 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use hotcell_api::{Code, Error, Result, Sandbox, Trust, timestamp};
+use hotcell_guests::{Guest, LedgerRecorder, require_within_ceiling};
 use hotcell_records::{Durability, Paging, Record, Table, new_id};
 use hotcell_runtime::{Checkpoint, Memory, remove_path};
 use hotcell_store::Digest;
 use hotcell_sync::{blocking, lock};
+use hotcell_tenant::{Caller, Tenant};
 use serde::{Deserialize, Serialize};
 
+use super::Sandboxes;
 use super::create::CreateSandbox;
 use super::live::{LiveSandbox, SandboxJob};
-use crate::containment::LedgerRecorder;
-use crate::engine::Engine;
-use crate::fleet::Dependencies;
-use crate::guest::Guest;
-use crate::tenancy::{Caller, Tenant};
 
 const MAX_SNAPSHOTS: usize = 1000;
 const MAX_NAME_BYTES: usize = 128;
@@ -32,7 +30,7 @@ pub struct Snapshot {
     /// Of its sandbox. To delete it, or to take its name, needs as much.
     trust: Trust,
     stored_bytes: u64,
-    pub(crate) base: Digest,
+    pub base: Digest,
 }
 
 /// Its job is that of its sandbox.
@@ -53,17 +51,12 @@ impl Snapshot {
         self.id == name || self.name.as_deref() == Some(name)
     }
 
-    pub(crate) fn needs(&self, tenant: &Tenant, job: Option<SandboxJob>) -> Dependencies {
-        let trees = job.map_or(vec![self.base], |job| job.plan.trees());
-        Dependencies { trees, fixed: vec![self.checkpoint(tenant).dir], ..Dependencies::default() }
-    }
-
-    fn checkpoint(&self, tenant: &Tenant) -> Checkpoint {
+    pub fn checkpoint(&self, tenant: &Tenant) -> Checkpoint {
         Checkpoint { dir: tenant.paths.snapshots().join(&self.id) }
     }
 }
 
-impl Engine {
+impl Sandboxes {
     /// The sandbox runs on, or stays paused. A snapshot that had the name keeps only its id.
     pub async fn take_snapshot(
         &self,
@@ -82,15 +75,20 @@ impl Engine {
                 .transpose()?;
         }
         live.require_may_save_memory(false)?;
-        self.require_room_for(tenant)?;
-        self.run_detached(tenant, async move {
-            let alone = live.workspace.write().await;
-            let taken = live.take_snapshot(name, keeps_processes).await;
-            live.sweep_checkpoints().await;
-            drop(alone);
-            live.engine.publish_batch(&Table::Snapshot.batch_of(&live.tenant.id)).await.and(taken)
-        })
-        .await
+        tenant.require_room()?;
+        tenant
+            .run_detached(async move {
+                let alone = live.workspace.write().await;
+                let taken = live.take_snapshot(name, keeps_processes).await;
+                live.sweep_checkpoints().await;
+                drop(alone);
+                live.service
+                    .replication
+                    .publish_batch(&Table::Snapshot.batch_of(&live.tenant.id))
+                    .await
+                    .and(taken)
+            })
+            .await
     }
 
     /// Newest first, with the next cursor.
@@ -114,20 +112,26 @@ impl Engine {
         caller.may_claim(snapshot.trust)?;
         let tenant = &caller.tenant;
         let (records, owner) = (self.records.clone(), tenant.clone());
-        self.run_detached(tenant, async move {
-            let (_alone, owner) = (owner.snapshotting.write().await, owner.clone());
-            blocking(move || {
-                if records.read_now(|it| it.find::<Snapshot>(&owner.id, &snapshot.id))?.is_some() {
-                    records.write_now(Durability::PowerLoss, |tables| tables.delete(&snapshot))?;
-                    owner.discount_bytes(snapshot.stored_bytes);
-                    lock(&owner.released).push(snapshot.base);
-                }
-                Ok(remove_path(&snapshot.checkpoint(&owner).dir)?)
+        let snapshotting = self.snapshotting.get(&tenant.id);
+        tenant
+            .run_detached(async move {
+                let (_alone, owner) = (snapshotting.write().await, owner.clone());
+                blocking(move || {
+                    if records
+                        .read_now(|it| it.find::<Snapshot>(&owner.id, &snapshot.id))?
+                        .is_some()
+                    {
+                        records
+                            .write_now(Durability::PowerLoss, |tables| tables.delete(&snapshot))?;
+                        owner.discount_bytes(snapshot.stored_bytes);
+                        lock(&owner.released).push(snapshot.base);
+                    }
+                    Ok(remove_path(&snapshot.checkpoint(&owner).dir)?)
+                })
+                .await
             })
-            .await
-        })
-        .await?;
-        self.publish_batch(&Table::Snapshot.batch_of(&tenant.id)).await
+            .await?;
+        self.replication.publish_batch(&Table::Snapshot.batch_of(&tenant.id)).await
     }
 
     /// The machine, the workspace and the processes are the snapshot's. Its network, lifetime and
@@ -139,7 +143,7 @@ impl Engine {
         mut order: CreateSandbox,
     ) -> Result<Sandbox> {
         let tenant = &caller.tenant;
-        let kept = tenant.snapshotting.clone().read_owned().await;
+        let kept = self.snapshotting.get(&tenant.id).read_owned().await;
         let (records, keys) = (self.records.clone(), (tenant.id.clone(), snapshot.id.clone()));
         let job = blocking(move || {
             records.read_now(|it| it.job::<Snapshot, SandboxJob>(&keys.0, &keys.1))
@@ -147,7 +151,7 @@ impl Engine {
         let SandboxJob { mut plan, env, placement, .. } =
             job.await?.ok_or_else(|| Code::NotFound.because("the snapshot has been deleted"))?;
         caller.may_claim(plan.containment.policy.trust)?;
-        self.require_trust(&*plan.find_template(self, tenant)?)?;
+        self.catalog.require_trust(&*plan.find_template(&self.catalog, tenant)?)?;
         let (wanted, size) = (&order.request.sandbox, placement.size);
         if wanted.vcpus.is_some_and(|vcpus| vcpus != size.vcpus)
             || wanted.memory_mib.is_some_and(|mib| mib != size.memory_mib)
@@ -156,20 +160,25 @@ impl Engine {
             return Err(Code::InvalidRequest
                 .because("a snapshot keeps its CPUs, memory and repository; leave those out"));
         }
-        self.require_within_ceiling(tenant, &wanted.network.allow)?;
+        require_within_ceiling(&self.config, tenant, &wanted.network.allow)?;
         plan.containment.policy.network.allow = wanted.network.allow.clone();
-        plan.containment.replace_filters(self, tenant, std::mem::take(&mut order.filters))?;
+        plan.containment.replace_filters(
+            &self.config,
+            tenant,
+            std::mem::take(&mut order.filters),
+        )?;
         order.request.env = env.into_iter().chain(order.request.env).collect();
         self.disk.require_room(snapshot.stored_bytes)?;
         let checkpoint = snapshot.checkpoint(tenant);
         tenant.fetch_files(Table::Snapshot, &snapshot.id, &checkpoint.dir).await?;
+        let guests = self.guests.clone();
         let open = async move |recorder: Arc<LedgerRecorder>, plan| {
             let _kept = kept;
-            Guest::clone_of(&recorder, &plan, &checkpoint, &placement).await
+            Guest::clone_of(&guests, &recorder, &plan, &checkpoint, &placement).await
         };
         let made = self.start_sandbox(tenant, (plan, size.load()), order, open).await?;
         if let Some(live) = made.0.clone().filter(|_| !snapshot.keeps_processes) {
-            self.run_detached(tenant, live.restart_processes()).await?;
+            tenant.run_detached(live.restart_processes()).await?;
         }
         made.claim().ok_or_else(Error::stopping)
     }
@@ -196,7 +205,7 @@ impl Engine {
             .is_some_and(|it| it.len() == 16 && u64::from_str_radix(it, 16).is_ok())
         {
             Err(Code::InvalidRequest.because("that name could be a snapshot's id; choose another"))
-        } else if self.find_template(tenant, name).is_ok() {
+        } else if self.catalog.find_template(tenant, name).is_ok() {
             Err(Code::Conflict.because("a template has that name; choose another"))
         } else {
             Ok(())
@@ -219,8 +228,8 @@ impl LiveSandbox {
         };
         let SandboxJob { plan, env, placement, .. } = lock(&self.job).clone();
         let (job, source) = (SandboxJob::new(plan, env, placement), self.checkpoint(&saved));
-        let (records, tenant) = (self.engine.records.clone(), self.tenant.clone());
-        let _alone = self.tenant.snapshotting.write().await;
+        let (records, tenant) = (self.service.records.clone(), self.tenant.clone());
+        let _alone = self.service.snapshotting.get(&tenant.id).write_owned().await;
         blocking(move || {
             let all = records.all(Some(&tenant.id), "").collect::<Result<Vec<Snapshot>>>()?;
             if all.len() >= MAX_SNAPSHOTS {

@@ -5,14 +5,14 @@ use std::convert::Infallible;
 use std::time::{Duration, SystemTime};
 
 use hotcell_api::Result;
+use hotcell_guests::{GRACE, ask};
 use hotcell_protocol::{Reply, Request, Usage};
 use hotcell_sync::lock;
+use hotcell_tenant::Tenant;
 use tokio::time::{sleep, timeout};
 
+use super::Sandboxes;
 use super::live::LiveSandbox;
-use crate::engine::Engine;
-use crate::guest::{GRACE, ask};
-use crate::tenancy::Tenant;
 
 const PERIOD: Duration = Duration::from_secs(5);
 /// A client that asks gets a new sample, unless the last is younger.
@@ -45,7 +45,7 @@ impl Samples {
     }
 }
 
-impl Engine {
+impl Sandboxes {
     /// Oldest first. It neither resumes the sandbox nor keeps it awake.
     pub async fn usage(&self, tenant: &Tenant, id: &str) -> Result<Vec<Sample>> {
         let live = self.live_sandbox(tenant, id).await?;

@@ -4,11 +4,11 @@ use std::collections::BTreeMap;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use hotcell_api::{Code, Outcome, Result, Task, Timings, timestamp};
+use hotcell_tenant::Tenant;
 use serde::Serialize;
 use utoipa::ToSchema;
 
-use crate::engine::Engine;
-use crate::tenancy::Tenant;
+use super::Tasks;
 
 const MIN_WINDOW_MS: u64 = 60_000;
 const MAX_WINDOW_MS: u64 = 366 * 86_400_000;
@@ -55,7 +55,7 @@ pub struct Percentiles {
     pub p99: f64,
 }
 
-impl Engine {
+impl Tasks {
     pub async fn latency(&self, tenant: &Tenant, window_ms: u64) -> Result<Latency> {
         if !(MIN_WINDOW_MS..=MAX_WINDOW_MS).contains(&window_ms) {
             return Err(Code::InvalidRequest.because(format!(

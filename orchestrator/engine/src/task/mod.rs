@@ -1,85 +1,41 @@
 //! Tasks: a guest that runs one command. This is what callers can do with them.
 
-mod holding;
+mod job;
 mod latency;
 mod life;
-mod queueing;
+mod queue;
 mod receipt;
 mod search;
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use hotcell_api::{Code, CommandSpec, Error, Result, Routing, Run, RunState, Task, TaskRequest};
-use hotcell_records::{Durability, Table, new_id};
-use hotcell_sync::{blocking, lock};
-use serde::{Deserialize, Serialize};
+use hotcell_api::{Code, Error, Result, Routing, Run, RunState, Task, TaskRequest};
+use hotcell_evidence::HostKeys;
+use hotcell_guests::{
+    Admission, Catalog, DriveProvider, Execution, Exported, Follower, GuestServices, Guests,
+    HostResources, Metrics, Planner, Ticket, may_be_root, plan_command,
+};
+use hotcell_home::Disk;
+use hotcell_home::config::Config;
+use hotcell_records::{Durability, Records, Table, new_id};
+use hotcell_sync::{KeyedMutex, blocking};
+use hotcell_tenant::{Lifecycle, Tenant, WorkClass};
 
-pub use self::holding::{TaskLocation, TaskWatcher};
+pub use self::job::{FinalResult, TaskJob};
 pub use self::latency::Latency;
 pub(crate) use self::life::TaskRunner;
-pub(crate) use self::queueing::task_dependencies;
+pub(crate) use self::queue::LocalQueue;
+pub use self::queue::{NewTask, Recorded, TaskQueue};
+pub(crate) use self::receipt::StoredReceipt;
 pub use self::search::TaskSearch;
-use crate::containment::LedgerRecorder;
-use crate::engine::Engine;
-use crate::evidence::Evidence;
-use crate::execution::{Execution, Follower};
-use crate::guest::{Exported, Placement, Plan, may_be_root, plan_command};
-use crate::tenancy::{Tenant, WorkClass};
+use crate::live::LiveTable;
 
 pub const MAX_IDEMPOTENCY_KEY_BYTES: usize = 255;
 /// A request takes one more place in the queue for each of these, which bounds the queue's memory.
 const BYTES_PER_PLACE: usize = 32 << 10;
 /// For a task without network access, which can have had no effect.
 const USUAL_RETRIES: u8 = 3;
-
-/// What a daemon needs to run a task, or to go on with it. It is stored until the task finishes.
-#[derive(Clone, Serialize, Deserialize)]
-pub(crate) struct TaskJob {
-    plan: Plan,
-    command: CommandSpec,
-    verify_diff: bool,
-    places: u64,
-    /// Written before the guest gets the command.
-    pub placement: Option<Placement>,
-    /// Written before the guest is stopped for the clean room.
-    clean_room: Option<CleanRoom>,
-    #[serde(default)]
-    retries: u8,
-    /// In a fleet: the boot of the host that has taken it.
-    #[serde(default)]
-    claimed_in: Option<String>,
-    /// In a fleet, a result waits here until the fleet has it.
-    #[serde(default, rename = "verdict")]
-    final_result: Option<Box<FinalResult>>,
-}
-
-#[derive(Clone, Serialize, Deserialize)]
-struct FinalResult {
-    task: Task,
-    evidence: Option<Evidence>,
-    /// It is on the disk, and so are its logs.
-    is_synced: bool,
-}
-
-impl TaskJob {
-    /// Without a network, a command that runs again after a loss of power repeats no effect.
-    fn start_durability(&self) -> Durability {
-        let is_offline = self.plan.containment.policy.network.allow.is_empty();
-        if is_offline { Durability::DaemonCrash } else { Durability::PowerLoss }
-    }
-
-    /// Whether a restart of the host has taken its guest, its result, or the note that it has started.
-    pub fn is_lost_in(&self, host_boot: &str) -> bool {
-        self.claimed_in.as_deref() != Some(host_boot)
-            && self.final_result.as_ref().is_none_or(|it| !it.is_synced)
-    }
-}
-
-#[derive(Clone, Serialize, Deserialize)]
-struct CleanRoom {
-    reported: Option<Exported>,
-}
 
 /// A task that is on record.
 pub struct Submitted {
@@ -90,7 +46,84 @@ pub struct Submitted {
     pub is_replay: bool,
 }
 
-impl Engine {
+/// Accepts, runs and finds tasks.
+pub struct Tasks {
+    config: Arc<Config>,
+    records: Records,
+    disk: Arc<Disk>,
+    host_keys: Arc<HostKeys>,
+    lifecycle: Lifecycle,
+    metrics: Arc<Metrics>,
+    admission: Arc<Admission>,
+    emulated: bool,
+    catalog: Arc<Catalog>,
+    drives: Arc<DriveProvider>,
+    planner: Arc<Planner>,
+    guests: Arc<Guests>,
+    queue: Arc<dyn TaskQueue>,
+    live: LiveTable<Execution<Task>>,
+    /// Held, by the id of a tenant, from the look at an idempotency key until its task is on record.
+    deduplicating: KeyedMutex,
+}
+
+impl Tasks {
+    pub(crate) fn new(
+        host: &HostResources,
+        below: &GuestServices,
+        queue: &Arc<dyn TaskQueue>,
+    ) -> Arc<Self> {
+        Arc::new(Self {
+            config: host.config.clone(),
+            records: host.records.clone(),
+            disk: host.disk.clone(),
+            host_keys: host.host_keys.clone(),
+            lifecycle: host.lifecycle.clone(),
+            metrics: host.metrics.clone(),
+            admission: host.admission.clone(),
+            emulated: host.emulated,
+            catalog: below.catalog.clone(),
+            drives: below.drives.clone(),
+            planner: below.planner.clone(),
+            guests: below.guests.clone(),
+            queue: queue.clone(),
+            live: LiveTable::default(),
+            deduplicating: KeyedMutex::default(),
+        })
+    }
+
+    /// Whether this host is running the task, or has it in its queue.
+    pub fn is_here(&self, tenant: &Tenant, id: &str) -> bool {
+        self.live.get(tenant, id).is_some()
+    }
+
+    pub(crate) fn count(&self, tenant: &Tenant) -> usize {
+        self.live.count(tenant)
+    }
+
+    /// Kills this host's attempt at a task that another host has taken over.
+    pub fn abandon(&self, tenant: &Tenant, id: &str) {
+        self.live.get(tenant, id).inspect(|task| task.cancel.cancel());
+    }
+
+    /// Starts a task that is on record already, and whose clients have yet to find it.
+    pub fn take_up(
+        self: &Arc<Self>,
+        tenant: &Arc<Tenant>,
+        work: (Task, TaskJob),
+        ticket: Ticket,
+        is_cancelled: bool,
+    ) {
+        TaskRunner::take_up(self, tenant, work, ticket, is_cancelled);
+    }
+
+    /// Cancels the task if it runs here, and returns its id once it has finished on every host.
+    pub(crate) async fn finish(&self, tenant: &Arc<Tenant>, id: &str) -> Result<String> {
+        self.queue.await_end(tenant, id).await;
+        let execution = self.task(tenant, id).await?;
+        execution.cancel.cancel();
+        Ok(execution.wait(Duration::MAX).await.task)
+    }
+
     /// With `attach`, the task ends if its follower is dropped.
     pub async fn submit(
         self: &Arc<Self>,
@@ -99,39 +132,29 @@ impl Engine {
         idempotency_key: Option<String>,
         attach: bool,
     ) -> Result<Submitted> {
-        let (accepted, engine, owner) = (Instant::now(), self.clone(), tenant.clone());
-        self.run_detached(tenant, async move {
-            let text = serde_json::to_vec(&request)?;
-            let (mut idempotency, mut _deduplicating) = (None, None);
-            if let Some(key) = idempotency_key {
-                _deduplicating = Some(owner.deduplicating.lock().await);
-                // The request may hold secrets.
-                let hash = engine.host_keys.blind_hash(&text);
-                if let Some(task) = engine.earlier_task(&owner, &key, &hash).await? {
-                    return Ok(Submitted {
-                        follower: (attach && engine.fleet.is_none()).then(|| owning(&task)),
-                        task,
-                        is_replay: true,
-                    });
+        let (accepted, service, owner) = (Instant::now(), self.clone(), tenant.clone());
+        tenant
+            .run_detached(async move {
+                let text = serde_json::to_vec(&request)?;
+                let (mut idempotency, mut deduplicating) = (None, None);
+                if let Some(key) = idempotency_key {
+                    deduplicating = Some(service.deduplicating.lock(&owner.id).await);
+                    // The request may hold secrets.
+                    let hash = service.host_keys.blind_hash(&text);
+                    if let Some(task) = service.earlier_task(&owner, &key, &hash).await? {
+                        let follower = if attach { service.queue.attach(&task) } else { None };
+                        return Ok(Submitted { task, follower, is_replay: true });
+                    }
+                    idempotency = Some((key, hash));
                 }
-                idempotency = Some((key, hash));
-            }
-            let job = engine.plan_task(&owner, request, text.len()).await?;
-            if let Some(fleet) = &engine.fleet {
-                // There, the record's id settles it.
-                drop(_deduplicating);
-                return engine.enqueue(fleet, &owner, job, idempotency).await;
-            }
-            let life = engine.register(&owner, job, idempotency, accepted).await?;
-            let task = life.execution.clone();
-            let follower = attach.then(|| owning(&task));
-            life.start();
-            Ok(Submitted { task, follower, is_replay: false })
-        })
-        .await
+                let job = service.plan_task(&owner, request, text.len()).await?;
+                let new = NewTask { job, idempotency, deduplicating, accepted, attach };
+                service.queue.submit(&service, &owner, new).await
+            })
+            .await
     }
 
-    /// What [`Engine::submit`] would choose. Nothing runs, and nothing is recorded.
+    /// What [`Tasks::submit`] would choose. Nothing runs, and nothing is recorded.
     pub async fn route_task(&self, tenant: &Arc<Tenant>, request: TaskRequest) -> Result<Routing> {
         Ok(self.plan_task(tenant, request, 0).await?.plan.routing)
     }
@@ -143,7 +166,7 @@ impl Engine {
         bytes: usize,
     ) -> Result<TaskJob> {
         let plan =
-            Plan::new(self, tenant, &request.sandbox, request.command.user.as_deref()).await?;
+            self.planner.plan(tenant, &request.sandbox, request.command.user.as_deref()).await?;
         let limits = &self.config.tasks;
         let is_offline = plan.containment.policy.network.allow.is_empty();
         let retries = request.retries.unwrap_or(if is_offline { USUAL_RETRIES } else { 0 });
@@ -166,8 +189,8 @@ impl Engine {
     }
 
     pub async fn task(&self, tenant: &Arc<Tenant>, id: &str) -> Result<Arc<Execution<Task>>> {
-        if let Some(live) = lock(&tenant.tasks).get(id) {
-            return Ok(live.clone());
+        if let Some(live) = self.live.get(tenant, id) {
+            return Ok(live);
         }
         let task = self.recorded_task(tenant, id).await?;
         let stem = tenant.paths.logs_of(&task.task);
@@ -179,23 +202,21 @@ impl Engine {
         task.ok_or_else(|| Error::absent("task", id, "hotcell tasks"))
     }
 
-    /// With its changes, after waiting up to `patience` for its end on any host.
+    /// With its changes, after waiting up to `limit` for its end on any host.
     pub async fn await_task(
         &self,
         tenant: &Arc<Tenant>,
         id: &str,
-        patience: Duration,
+        limit: Duration,
     ) -> Result<Task> {
         let started = Instant::now();
-        if let Some(mut watcher) = self.watch_task(tenant, id) {
-            let _ = tokio::time::timeout(patience, watcher.over()).await;
+        let left = || limit.saturating_sub(started.elapsed());
+        let _ = tokio::time::timeout(limit, self.queue.await_end(tenant, id)).await;
+        // What still runs here may be an attempt that has been given up, so look again afterwards.
+        if let Some(live) = self.live.get(tenant, id) {
+            live.wait(left()).await;
         }
-        let left = patience.saturating_sub(started.elapsed());
-        if self.fleet.is_some() {
-            // What still runs here may be an attempt that has been given up.
-            self.task(tenant, id).await?.wait(left).await;
-        }
-        Ok(self.task_with_changes(tenant, id).await?.wait(left).await)
+        Ok(self.task_with_changes(tenant, id).await?.wait(left()).await)
     }
 
     /// Brings here what a task that has finished on another host has printed.
@@ -236,14 +257,12 @@ impl Engine {
                 Err(error) if error.code == Code::HostDiskFull => {}
                 noted => noted?,
             }
-            if let Some(fleet) = &self.fleet {
-                holding::note_cancellation(fleet, &id).await?;
-            }
+            self.queue.note_cancellation(&id).await?;
         }
         Ok(execution)
     }
 
-    async fn earlier_task(
+    pub async fn earlier_task(
         &self,
         tenant: &Arc<Tenant>,
         key: &str,
@@ -266,14 +285,16 @@ impl Engine {
         idempotency: Option<(String, String)>,
         accepted: Instant,
     ) -> Result<TaskRunner> {
-        self.require_open_for(tenant)?;
+        tenant.require_open()?;
         let task = self.new_task(&job)?;
-        let recorder = LedgerRecorder::new(self, tenant, &task.task, &job.plan);
+        let recorder = self.guests.new_recorder(tenant, &task.task, &job.plan);
         recorder.require_no_secret_in(&job.command)?;
         let trees = job.plan.pin_inputs(tenant).await?;
-        let ticket = self.admission.request(tenant, job.plan.load(self, tenant)?, job.places)?;
+        let ticket =
+            self.admission.request(tenant, job.plan.load(&self.catalog, tenant)?, job.places)?;
         // In the table before it is on record, so that nobody takes it for one that is over.
-        let life = TaskRunner::new(recorder, task.clone(), job.clone(), ticket, trees, accepted);
+        let life =
+            TaskRunner::new(self, recorder, task.clone(), job.clone(), ticket, trees, accepted);
         life.note_step("received");
         let owner = tenant.id.clone();
         let recorded = self.records.write(Durability::PowerLoss, move |tables| {
@@ -287,7 +308,7 @@ impl Engine {
         Ok(life)
     }
 
-    fn new_task(&self, TaskJob { plan, command, .. }: &TaskJob) -> Result<Task> {
+    pub fn new_task(&self, TaskJob { plan, command, .. }: &TaskJob) -> Result<Task> {
         Ok(Task {
             task: new_id('t')?,
             run: Run::new(RunState::Queued, command),
@@ -317,12 +338,6 @@ impl Engine {
             ledger: None,
         })
     }
-}
-
-fn owning(task: &Arc<Execution<Task>>) -> Follower<Task> {
-    let mut follower = task.follow([0, 0], true);
-    follower.cancel_on_drop(true);
-    follower
 }
 
 fn take_diff(task: &mut Task, Exported { tree, mut notes, .. }: Exported) {

@@ -1,23 +1,40 @@
 //! What a receipt says. `docs/evidence.md` lists it for users; fields may be added, and none may change.
 
 use hotcell_api::{Result, Task, TaskRequest};
-use hotcell_evidence::digest;
 use hotcell_evidence::receipt::{Envelope, Subject};
+use hotcell_evidence::{HostKeys, digest};
+use hotcell_records::Record;
+use hotcell_tenant::Tenant;
+use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use super::TaskJob;
-use crate::engine::Engine;
-use crate::evidence::Evidence;
-use crate::tenancy::Tenant;
+use super::job::TaskJob;
+
+/// What a finished task leaves beside its record.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct StoredReceipt {
+    pub task: String,
+    pub receipt: Envelope,
+    /// For a replay. It has the command's variables, and no secret.
+    pub sealed_request: String,
+}
+
+impl Record for StoredReceipt {
+    const TABLE: &str = "evidence";
+
+    fn key(&self) -> String {
+        self.task.clone()
+    }
+}
 
 impl TaskJob {
     /// `None` for a task whose ledger could not be written.
     pub(super) fn evidence(
         &self,
-        engine: &Engine,
+        host_keys: &HostKeys,
         tenant: &Tenant,
         task: &Task,
-    ) -> Result<Option<Evidence>> {
+    ) -> Result<Option<StoredReceipt>> {
         let (Self { plan, command, verify_diff, .. }, run) = (self, &task.run);
         let Some(ledger) = &task.ledger else { return Ok(None) };
         let result = task.result.map(|tree| Subject::new("result", &tree.to_string()));
@@ -75,10 +92,10 @@ impl TaskJob {
             verify_diff: *verify_diff,
             retries: None,
         };
-        Ok(Some(Evidence {
+        Ok(Some(StoredReceipt {
             task: task.task.clone(),
-            receipt: Envelope::sign(&engine.host_keys, subjects, predicate),
-            sealed_request: engine.seal(tenant, &request)?,
+            receipt: Envelope::sign(host_keys, subjects, predicate),
+            sealed_request: tenant.seal(&request)?,
         }))
     }
 }

@@ -2,10 +2,9 @@
 
 use hotcell_api::{Code, Result, RunState, Task, TaskPage, word};
 use hotcell_records::Paging;
-use hotcell_sync::lock;
+use hotcell_tenant::Tenant;
 
-use crate::engine::Engine;
-use crate::tenancy::Tenant;
+use super::Tasks;
 
 const MAX_SEARCH_CHARACTERS: usize = 200;
 /// A page of a search ends early once it has looked at this much.
@@ -20,7 +19,7 @@ pub struct TaskSearch {
     pub text: String,
 }
 
-impl Engine {
+impl Tasks {
     pub async fn tasks(
         &self,
         tenant: &Tenant,
@@ -48,17 +47,13 @@ impl Engine {
         };
         // Live tasks are polled for, which must not cost a walk through all past ones. A daemon
         // that drains has let go of its queue.
-        let (tasks, next_cursor) = if finished == Some(false) && !self.draining.is_cancelled() {
-            let live = match &self.fleet {
-                Some(fleet) => fleet
-                    .work_index
-                    .filter_map(|id, it| (it.tenant == tenant.id).then(|| id.into())),
-                None => lock(&tenant.tasks).keys().cloned().collect(),
+        let (tasks, next_cursor) =
+            if finished == Some(false) && !self.lifecycle.draining.is_cancelled() {
+                let live = self.queue.unfinished(tenant, self.live.ids(tenant));
+                self.records.page_among(&tenant.id, live, paging, wanted).await?
+            } else {
+                self.records.page(Some(&tenant.id), "", paging, wanted).await?
             };
-            self.records.page_among(&tenant.id, live, paging, wanted).await?
-        } else {
-            self.records.page(Some(&tenant.id), "", paging, wanted).await?
-        };
         Ok(TaskPage { tasks, next_cursor })
     }
 }

@@ -9,30 +9,28 @@ use std::sync::Arc;
 use hotcell_api::{
     BuildEvent, Code, DEFAULT_TEMPLATE, Error, ImageLayer, Result, TemplateRequest, TemplateStatus,
 };
+use hotcell_guests::{
+    MANIFEST_VERSION, Manifest, SettingsExt, Size, Template, TemplateRecord, UnpackJob, layer_file,
+};
 use hotcell_home::create_dir;
 use hotcell_image::{Compression, Limits};
 use hotcell_records::Durability;
+use hotcell_runtime::assets::{ROOT_FILE, STEPS_FILE};
 use hotcell_runtime::remove_path;
 use hotcell_runtime::seal::Sealed;
 use hotcell_sync::{blocking, lock};
+use hotcell_tenant::{Caller, GcPin, Tenant};
 use tokio::sync::mpsc;
 
-use super::settings::SettingsExt;
+use super::Templates;
 use super::steps::check_step;
-use super::unpack::UnpackJob;
-use super::{
-    MANIFEST_VERSION, Manifest, ROOT_FILE, STEPS_FILE, Template, TemplateRecord, layer_file,
-};
-use crate::engine::Engine;
-use crate::guest::Size;
-use crate::tenancy::{Caller, GcPin, Tenant};
 
 const MAX_STEPS: usize = 128;
 const MAX_TEMPLATES: usize = 256;
 const MAX_SOURCE_CHARACTERS: usize = 500;
 
 pub(super) struct Build {
-    pub engine: Arc<Engine>,
+    pub service: Arc<Templates>,
     pub tenant: Arc<Tenant>,
     pub events: mpsc::Sender<BuildEvent>,
     /// It is filled in as the build goes on.
@@ -42,7 +40,7 @@ pub(super) struct Build {
     pub work: tempfile::TempDir,
 }
 
-impl Engine {
+impl Templates {
     /// Fails now if the request is wrong. The build ends if its events are dropped.
     pub async fn build_template(
         self: &Arc<Self>,
@@ -50,15 +48,17 @@ impl Engine {
         mut request: TemplateRequest,
     ) -> Result<mpsc::Receiver<BuildEvent>> {
         let tenant = &caller.tenant;
-        self.require_open_for(tenant)?;
+        tenant.require_open()?;
         let parent = match (request.layers.is_empty(), request.parent.as_deref()) {
-            (true, name) => Some(self.find_template(tenant, name.unwrap_or(DEFAULT_TEMPLATE))?),
+            (true, name) => {
+                Some(self.catalog.find_template(tenant, name.unwrap_or(DEFAULT_TEMPLATE))?)
+            }
             (false, None) => None,
             (false, Some(_)) => {
                 return Err(Code::InvalidRequest.because("give layers or a parent, and not both"));
             }
         };
-        parent.iter().try_for_each(|parent| self.require_trust(parent))?;
+        parent.iter().try_for_each(|parent| self.catalog.require_trust(parent))?;
         if let Some(parent) = &parent {
             request.settings = request.settings.over(&parent.manifest.settings);
         }
@@ -70,7 +70,7 @@ impl Engine {
             layers: Vec::new(),
             settings: request.settings.clone(),
         };
-        let size = self.size_of(
+        let size = self.catalog.size_of(
             &Template::new(
                 TemplateRecord::new(&tenant.id, manifest.clone(), String::new(), 0)?,
                 "".into(),
@@ -78,14 +78,14 @@ impl Engine {
             None,
             None,
         );
-        let mut ticket = self.ticket_within_quota(tenant, size.load()).await?;
+        let mut ticket = self.admission.ticket_within_quota(tenant, size.load()).await?;
         let (events, receiver) = mpsc::channel(16);
         let work = tempfile::tempdir_in(self.runtime.scratch())?;
         let (mut build, caller) = (
-            Build { engine: self.clone(), tenant: tenant.clone(), events, manifest, size, work },
+            Build { service: self.clone(), tenant: tenant.clone(), events, manifest, size, work },
             caller.clone(),
         );
-        self.spawn(tenant, async move {
+        tenant.spawn(async move {
             let built = async {
                 build
                     .unless_given_up(async {
@@ -153,7 +153,7 @@ impl Build {
         tokio::select! {
             biased;
             () = self.events.closed() => Err(Code::Interrupted.because("the client has left")),
-            () = self.engine.stopping.cancelled() => Err(Error::stopping()),
+            () = self.service.lifecycle.stopping.cancelled() => Err(Error::stopping()),
             () = self.tenant.deleted.cancelled() => Err(Code::Interrupted.because("the tenant was deleted")),
             done = work => done,
         }
@@ -168,7 +168,7 @@ impl Build {
     }
 
     pub fn room(&self) -> u64 {
-        self.engine.room_for_layers(&self.tenant)
+        self.tenant.room_for_layers()
     }
 
     /// Makes the image of the steps so far.
@@ -195,7 +195,7 @@ impl Build {
     }
 
     async fn inherit(&mut self, parent: &Arc<Template>) -> Result<()> {
-        self.unless_given_up(self.engine.fetch_template(&self.tenant, parent)).await?;
+        self.unless_given_up(self.service.pools.fetch_template(&self.tenant, parent)).await?;
         let names = parent
             .manifest
             .layers
@@ -215,11 +215,11 @@ impl Build {
         self.announce("unpacking the layers".into(), false).await?;
         let mut files = Vec::new();
         for ImageLayer { blob, compression, diff_id } in layers.iter().cloned() {
-            let (engine, tenant, path) =
-                (self.engine.clone(), self.tenant.clone(), self.work.path().join(blob.hex()));
+            let (service, tenant, path) =
+                (self.service.clone(), self.tenant.clone(), self.work.path().join(blob.hex()));
             files.push((path.clone(), compression, diff_id));
             blocking(move || {
-                engine.disk.require_room(tenant.store.blob(blob)?.0)?;
+                service.disk.require_room(tenant.store.blob(blob)?.0)?;
                 Ok(tenant.store.copy_blob(blob, &mut File::create(path)?)?)
             })
             .await?;
@@ -243,23 +243,23 @@ impl Build {
     }
 
     async fn publish(&self, caller: &Caller, source: String) -> Result<TemplateStatus> {
-        let (engine, tenant) = (&self.engine, &self.tenant);
-        let _alone = self.unless_given_up(engine.naming(tenant)).await?;
+        let (service, tenant) = (&self.service, &self.tenant);
+        let _alone = self.unless_given_up(service.naming(tenant)).await?;
         let mut record = TemplateRecord::new(
             &tenant.id,
             self.manifest.clone(),
             source,
-            own_bytes(&self.draft(), engine, &self.manifest)?,
+            own_bytes(&self.draft(), service, &self.manifest)?,
         )?;
         let known =
-            engine.catalog.of(&tenant.id).into_iter().find(|known| known.digest == record.digest);
+            service.catalog.of(&tenant.id).into_iter().find(|known| known.digest == record.digest);
         let title = if self.manifest.settings.start.is_some() {
             "taking the snapshot, and starting the service"
         } else {
             "taking the snapshot"
         };
         self.announce(title.into(), known.is_some()).await?;
-        let profile = engine.offer.strictest();
+        let profile = service.profiles.strictest();
         tenant.require_within_floor(profile)?;
         let directory = tenant.paths.templates().join(record.digest.hex());
         let (draft, target) = (self.draft(), directory.clone());
@@ -268,8 +268,8 @@ impl Build {
             blocking(move || store(&draft, &target)).await?;
             record =
                 TemplateRecord { touched_at: record.touched_at, ..lock(&known.record).clone() };
-            engine.pool(tenant, &known, self.size, profile)?.prove().await?;
-            engine
+            service.pools.pool(tenant, &known, self.size, profile)?.prove().await?;
+            service
                 .save_templates(
                     caller,
                     "template.build",
@@ -277,15 +277,15 @@ impl Build {
                     vec![(known.clone(), record)],
                 )
                 .await?;
-            return Ok(engine.describe(&known, known.digest.to_string()));
+            return Ok(service.describe(&known, known.digest.to_string()));
         }
         tenant.require_storage(tenant.stored_bytes() + record.stored_bytes)?;
         let (template, actor) =
             (Arc::new(Template::new(record.clone(), directory.join(ROOT_FILE))), caller.clone());
         let published = async {
             blocking(move || store(&draft, &target)).await?;
-            engine.pool(tenant, &template, self.size, profile)?.prove().await?;
-            let saved = engine.records.write(Durability::PowerLoss, move |tables| {
+            service.pools.pool(tenant, &template, self.size, profile)?.prove().await?;
+            let saved = service.records.write(Durability::PowerLoss, move |tables| {
                 actor.audit(
                     tables,
                     "template.build",
@@ -297,22 +297,22 @@ impl Build {
             saved.await
         };
         tenant.count_bytes(published.await.inspect_err(|_| {
-            engine.catalog.forget(&template);
+            service.pools.forget_template(&template);
             let _ = remove_path(&directory);
         })?);
-        lock(&engine.catalog.templates).insert(template.key(), template.clone());
-        if engine.fleet.is_some() {
+        service.catalog.insert(template.clone());
+        if !tenant.objects().is_complete() {
             let _ = self.announce("uploading it for the other hosts".into(), false).await;
-            engine.publish_templates(tenant).await?;
+            service.publish_templates(tenant).await?;
         }
-        Ok(engine.describe(&template, template.digest.to_string()))
+        Ok(service.describe(&template, template.digest.to_string()))
     }
 }
 
 /// A built-in image is the host's, and counts against no tenant.
-fn own_bytes(draft: &Path, engine: &Engine, manifest: &Manifest) -> Result<u64> {
+fn own_bytes(draft: &Path, service: &Templates, manifest: &Manifest) -> Result<u64> {
     let is_borrowed =
-        engine.catalog.of("").iter().any(|built_in| built_in.manifest.root == manifest.root);
+        service.catalog.of("").iter().any(|built_in| built_in.manifest.root == manifest.root);
     let files =
         fs::read_dir(draft)?.flatten().filter(|file| !is_borrowed || file.file_name() != ROOT_FILE);
     files.map(|file| Ok(file.metadata()?.blocks() * 512)).sum()

@@ -4,47 +4,20 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use hotcell_api::{Code, NameRequest, Result, TemplateStatus, age_of, check_name, timestamp};
+use hotcell_guests::{Template, TemplateRecord};
 use hotcell_records::Durability;
 use hotcell_runtime::remove_path;
 use hotcell_sync::{blocking, lock};
+use hotcell_tenant::{Caller, Tenant};
 
-use super::{Manifest, Template, TemplateRecord};
-use crate::engine::Engine;
-use crate::tenancy::{Caller, Tenant};
+use super::Templates;
 
 /// How long a template without a name is kept, to be signed, named, or gone back to.
 const GRACE: Duration = Duration::from_hours(1);
 const MAX_NAMES: usize = 32;
 const NAMING_TIMEOUT: Duration = Duration::from_secs(1);
 
-impl TemplateRecord {
-    pub(super) fn new(
-        owner: &str,
-        manifest: Manifest,
-        source: String,
-        stored_bytes: u64,
-    ) -> Result<Self> {
-        let (digest, touched_at) = (manifest.digest()?, timestamp(SystemTime::now()));
-        let (names, signatures) = Default::default();
-        Ok(Self {
-            owner: owner.into(),
-            digest,
-            manifest,
-            source,
-            touched_at,
-            stored_bytes,
-            names,
-            signatures,
-        })
-    }
-
-    fn without_name(mut self, name: &str) -> Self {
-        self.names.remove(name);
-        Self { touched_at: timestamp(SystemTime::now()), ..self }
-    }
-}
-
-impl Engine {
+impl Templates {
     /// New work gets the new template at once. Guests of the old one live on, and its pool empties.
     pub async fn name_template(
         self: &Arc<Self>,
@@ -53,59 +26,66 @@ impl Engine {
         request: NameRequest,
     ) -> Result<TemplateStatus> {
         check_name("template", &name)?;
-        let (engine, caller) = (self.clone(), caller.clone());
-        self.run_detached(&caller.tenant.clone(), async move {
-            let tenant = &caller.tenant;
-            let _alone = engine.naming(tenant).await?;
-            let new = engine.own_template(tenant, &request.template)?;
-            engine.require_trust(&new)?;
-            let old = engine
-                .find_template(tenant, &name)
-                .is_ok()
-                .then(|| engine.own_template(tenant, &name))
-                .transpose()?;
-            let pool = request
-                .pool
-                .or(old.as_ref().and_then(|old| lock(&old.record).names.get(&name).copied()))
-                .unwrap_or(1);
-            engine.require_room_for_pool(tenant, &name, &new, pool)?;
-            let mut record = lock(&new.record).clone();
-            record.names.insert(name.clone(), pool);
-            let detail = format!("{name} is {}", new.digest);
-            let old = old
-                .filter(|old| old.digest != new.digest)
-                .map(|old| (old.clone(), lock(&old.record).clone().without_name(&name)));
-            engine
-                .save_templates(
-                    &caller,
-                    "template.name",
-                    detail,
-                    [(new, record)].into_iter().chain(old).collect(),
-                )
-                .await?;
-            engine.template(tenant, &name)
-        })
-        .await
+        let (service, caller) = (self.clone(), caller.clone());
+        caller
+            .tenant
+            .clone()
+            .run_detached(async move {
+                let tenant = &caller.tenant;
+                let _alone = service.naming(tenant).await?;
+                let new = service.catalog.own_template(tenant, &request.template)?;
+                service.catalog.require_trust(&new)?;
+                let old = service
+                    .catalog
+                    .find_template(tenant, &name)
+                    .is_ok()
+                    .then(|| service.catalog.own_template(tenant, &name))
+                    .transpose()?;
+                let pool = request
+                    .pool
+                    .or(old.as_ref().and_then(|old| lock(&old.record).names.get(&name).copied()))
+                    .unwrap_or(1);
+                service.require_room_for_pool(tenant, &name, &new, pool)?;
+                let mut record = lock(&new.record).clone();
+                record.names.insert(name.clone(), pool);
+                let detail = format!("{name} is {}", new.digest);
+                let old = old
+                    .filter(|old| old.digest != new.digest)
+                    .map(|old| (old.clone(), lock(&old.record).clone().without_name(&name)));
+                service
+                    .save_templates(
+                        &caller,
+                        "template.name",
+                        detail,
+                        [(new, record)].into_iter().chain(old).collect(),
+                    )
+                    .await?;
+                service.template(tenant, &name)
+            })
+            .await
     }
 
     /// Takes the name away or, for a digest, every name. A template without names then goes, once
     /// no task or sandbox needs it.
     pub async fn remove_template(self: &Arc<Self>, caller: &Caller, name: String) -> Result<()> {
-        let (engine, caller) = (self.clone(), caller.clone());
-        self.run_detached(&caller.tenant.clone(), async move {
-            let _alone = engine.naming(&caller.tenant).await?;
-            let template = engine.own_template(&caller.tenant, &name)?;
-            let mut record = lock(&template.record).clone().without_name(&name);
-            record.names.retain(|_, _| name != template.digest.to_string());
-            record.touched_at = timestamp(SystemTime::UNIX_EPOCH);
-            engine
-                .save_templates(&caller, "template.remove", name, vec![(template, record)])
-                .await?;
-            let (collector, tenant) = (engine.clone(), caller.tenant.clone());
-            blocking(move || collector.collect_templates(&tenant)).await?;
-            engine.publish_templates(&caller.tenant).await
-        })
-        .await
+        let (service, caller) = (self.clone(), caller.clone());
+        caller
+            .tenant
+            .clone()
+            .run_detached(async move {
+                let _alone = service.naming(&caller.tenant).await?;
+                let template = service.catalog.own_template(&caller.tenant, &name)?;
+                let mut record = lock(&template.record).clone().without_name(&name);
+                record.names.retain(|_, _| name != template.digest.to_string());
+                record.touched_at = timestamp(SystemTime::UNIX_EPOCH);
+                service
+                    .save_templates(&caller, "template.remove", name, vec![(template, record)])
+                    .await?;
+                let (collector, tenant) = (service.clone(), caller.tenant.clone());
+                blocking(move || collector.collect_templates(&tenant)).await?;
+                service.publish_templates(&caller.tenant).await
+            })
+            .await
     }
 
     /// Unless a build holds the names, which may take long: the next collection will do.
@@ -116,17 +96,18 @@ impl Engine {
         if self.catalog.of(&tenant.id).iter().all(|it| !lock(&it.record).names.is_empty()) {
             return Ok(0);
         }
-        let (engine, owner) = (self.clone(), tenant.clone());
-        self.run_detached(tenant, async move {
-            let Ok(naming) = tokio::time::timeout(NAMING_TIMEOUT, engine.naming(&owner)).await
-            else {
-                return Ok(0);
-            };
-            let (_alone, collector, tenant) = (naming?, engine.clone(), owner.clone());
-            let freed = blocking(move || collector.collect_templates(&tenant)).await?;
-            engine.publish_templates(&owner).await.map(|()| freed)
-        })
-        .await
+        let (service, owner) = (self.clone(), tenant.clone());
+        tenant
+            .run_detached(async move {
+                let Ok(naming) = tokio::time::timeout(NAMING_TIMEOUT, service.naming(&owner)).await
+                else {
+                    return Ok(0);
+                };
+                let (_alone, collector, tenant) = (naming?, service.clone(), owner.clone());
+                let freed = blocking(move || collector.collect_templates(&tenant)).await?;
+                service.publish_templates(&owner).await.map(|()| freed)
+            })
+            .await
     }
 
     /// The caller holds the tenant's `naming`. Returns the bytes freed.
@@ -140,7 +121,7 @@ impl Engine {
                 && !in_use.contains(&record.digest.to_string())
             {
                 self.records.write_now(Durability::PowerLoss, |tables| tables.delete(&record))?;
-                self.catalog.forget(&template);
+                self.pools.forget_template(&template);
                 remove_path(template.directory())?;
                 tenant.discount_bytes(record.stored_bytes);
                 freed += record.stored_bytes;
@@ -165,7 +146,7 @@ impl Engine {
         saved.await?;
         for (template, record) in changes {
             *lock(&template.record) = record;
-            self.resize_pool(&template);
+            self.pools.resize_pool(&template);
         }
         self.publish_templates(&caller.tenant).await
     }
@@ -189,7 +170,8 @@ impl Engine {
             )));
         }
         let pools = others.iter().map(|other| (other.min_pool as u64, other.memory_mib));
-        let pools = pools.chain([(pool.into(), self.size_of(template, None, None).memory_mib)]);
+        let pools =
+            pools.chain([(pool.into(), self.catalog.size_of(template, None, None).memory_mib)]);
         let (vms, memory) = pools.fold((0, 0), |(vms, memory), (count, mib)| {
             (vms + count, memory + count * (u64::from(mib) << 20))
         });

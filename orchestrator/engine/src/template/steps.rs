@@ -8,18 +8,18 @@ use std::time::{Duration, SystemTime};
 use hotcell_api::{
     BuildEvent, Code, CopyStep, Error, Profile, Result, Start, Step, TemplateSettings, to_base64,
 };
+use hotcell_guests::{
+    GRACE, Lease, SettingsExt, Template, TemplateRecord, archive, ask, expect_done, layer_file,
+};
 use hotcell_home::config::{MIN_DISK, Tasks};
 use hotcell_home::create_dir;
 use hotcell_protocol::files::{FileOperation, FileRequest};
 use hotcell_protocol::{Access, Command, Reply, Request, escape_start};
+use hotcell_runtime::assets::ROOT_FILE;
 use hotcell_runtime::{Attachment, Cell, Vm, fingerprint, remove_path, run_to_end, shown};
 use tokio::time::timeout;
 
 use super::build::Build;
-use super::settings::SettingsExt;
-use super::{ROOT_FILE, Template, TemplateRecord, layer_file};
-use crate::guest::{GRACE, archive, ask, expect_done};
-use crate::pool::Lease;
 
 impl Build {
     pub async fn run_steps(&mut self, steps: &[Step], no_cache: bool) -> Result<()> {
@@ -70,24 +70,24 @@ impl Build {
         title: &str,
         key: &str,
     ) -> Result<(PathBuf, hotcell_image::Digest)> {
-        let engine = &self.engine;
+        let service = &self.service;
         let needs_a_vm =
             |lack: Error| lack.code.because(format!("{title} needs a microVM, but {lack}"));
-        engine.offer.require(Profile::Microvm).map_err(needs_a_vm)?;
+        service.profiles.require(Profile::Microvm).map_err(needs_a_vm)?;
         let so_far = Template::new(
             TemplateRecord::new(&self.tenant.id, self.manifest.clone(), String::new(), 0)?,
             self.draft().join(ROOT_FILE),
         );
-        let mut machine = engine.machine(&so_far, self.size)?;
+        let mut machine = service.catalog.machine(&so_far, self.size)?;
         machine.service.start = None;
         let mut vm = Lease::of(
-            Cell::Vm(Vm::boot(&engine.runtime, &machine).await?.into()),
+            Cell::Vm(Vm::boot(&service.runtime, &machine).await?.into()),
             Start::Boot,
-            &engine.background,
+            &service.lifecycle.background,
         );
-        let command = step_command(step, &self.manifest.settings, &engine.config.tasks)?;
+        let command = step_command(step, &self.manifest.settings, &service.config.tasks)?;
         let patience =
-            command.timeout.unwrap_or_default() + GRACE + engine.config.tasks.diff_timeout;
+            command.timeout.unwrap_or_default() + GRACE + service.config.tasks.diff_timeout;
         let work = async {
             machine.service.start(vm.link()).await?;
             match &step.copy {
@@ -132,7 +132,7 @@ impl Build {
     }
 
     async fn copy(&self, vm: &mut Cell, copy: &CopyStep, user: String, title: &str) -> Result<()> {
-        let layers = self.engine.layers_to_copy(&self.tenant, copy.tree).await?;
+        let layers = self.service.drives.layers_to_copy(&self.tenant, copy.tree).await?;
         vm.prepare_workspace(MIN_DISK.0).await?;
         let attachment = Attachment {
             delta: layers.delta.clone(),

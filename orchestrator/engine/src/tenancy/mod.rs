@@ -1,19 +1,63 @@
-//! Tenants, their keys, and the log of what administrators do to them.
+//! What administrators can do with tenants and their keys, and the log of what they have done.
 
 mod audit;
 mod keys;
-mod objects;
-mod places;
 mod registry;
-mod share;
 
-mod tenant;
-mod throttle;
+use std::sync::{Arc, Mutex};
 
-pub use self::keys::Caller;
-pub(crate) use self::keys::Keys;
-pub(crate) use self::places::TenantPaths;
-pub(crate) use self::registry::Tenants;
-pub use self::share::{BodyKind, OpenRequest, Unsent, WorkClass};
-pub use self::tenant::Tenant;
-pub(crate) use self::tenant::{GcPin, bytes_below};
+use hotcell_guests::{Admission, Catalog, DriveProvider, GuestServices, HostResources, Pools};
+use hotcell_home::{Disk, Home};
+use hotcell_records::Records;
+use hotcell_tenant::{Lifecycle, TenantContext, TenantRegistry};
+
+use crate::keys::Keys;
+use crate::replication::Replication;
+use crate::template::Templates;
+
+/// Makes, changes and deletes tenants and keys.
+pub struct Tenants {
+    home: Home,
+    records: Records,
+    disk: Arc<Disk>,
+    lifecycle: Lifecycle,
+    admission: Arc<Admission>,
+    registry: Arc<TenantRegistry>,
+    catalog: Arc<Catalog>,
+    pools: Arc<Pools>,
+    drives: Arc<DriveProvider>,
+    context: TenantContext,
+    keys: Arc<Keys>,
+    templates: Arc<Templates>,
+    replication: Arc<dyn Replication>,
+    /// Held while tenants or keys change.
+    changing: Mutex<()>,
+}
+
+impl Tenants {
+    pub(crate) fn new(
+        host: &HostResources,
+        below: &GuestServices,
+        context: &TenantContext,
+        keys: &Arc<Keys>,
+        templates: &Arc<Templates>,
+        replication: &Arc<dyn Replication>,
+    ) -> Arc<Self> {
+        Arc::new(Self {
+            home: host.home.clone(),
+            records: host.records.clone(),
+            disk: host.disk.clone(),
+            lifecycle: host.lifecycle.clone(),
+            admission: host.admission.clone(),
+            registry: below.registry.clone(),
+            catalog: below.catalog.clone(),
+            pools: below.pools.clone(),
+            drives: below.drives.clone(),
+            context: context.clone(),
+            keys: keys.clone(),
+            templates: templates.clone(),
+            replication: replication.clone(),
+            changing: Mutex::default(),
+        })
+    }
+}

@@ -43,7 +43,7 @@ impl Images {
 
     /// Evicts images that were deleted or have long been unused. Running containers keep their
     /// mounts.
-    pub fn tend(&self) {
+    pub fn evict_stale(&self) {
         let is_stale = |_: &_, (used_at, image): &mut (Instant, Arc<Image>)| {
             used_at.elapsed() > MAX_IDLE_TIME
                 || image.file.metadata().is_ok_and(|file| file.nlink() == 0)

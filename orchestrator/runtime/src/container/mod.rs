@@ -20,7 +20,7 @@ use anyhow::{Context, Result, anyhow};
 use hotcell_protocol::container::SOCKET_FILE;
 use hotcell_protocol::host::{Call, Link};
 use hotcell_protocol::network::GATEWAY;
-use hotcell_protocol::{Access, DriveIdentity, Equipment, LinkError, Request, Slot};
+use hotcell_protocol::{Access, DriveIdentity, LinkError, Provisions, Request, Slot};
 use rustix::process::{Pid, PidfdFlags, pidfd_open};
 use tokio::task::JoinHandle;
 use tokio::time::{sleep, timeout};
@@ -30,7 +30,6 @@ use self::drives::READY_FILE;
 pub use self::images::Images;
 use self::mounts::{BindMount, LINK};
 pub use self::oci::OciRuntime;
-pub use self::staging::BadMountPoint;
 use self::staging::Staging;
 use crate::jail::{Console, GuestKind, Jail, LimitHits, Limits, Network, sys};
 use crate::netlink::Netlink;
@@ -224,12 +223,12 @@ impl Container {
         !self.link.is_closed()
     }
 
-    pub fn workbench(&self) -> ContainerDrives {
+    pub fn drives_on_host(&self) -> ContainerDrives {
         ContainerDrives(self.staging.clone())
     }
 
     /// How often the container has hit its memory and process limits since the last call.
-    pub fn new_refusals(&self) -> LimitHits {
+    pub fn new_limit_hits(&self) -> LimitHits {
         let now = self.jail().cgroup().limit_hits();
         let mut reported = self.reported_hits.lock().unwrap_or_else(PoisonError::into_inner);
         let before = std::mem::replace(&mut *reported, now);
@@ -251,8 +250,8 @@ impl Container {
 
     pub(crate) async fn claim(&mut self, attachment: &Attachment) -> Result<Call> {
         let mut netlink = self.netlink.take().context("the container has served already")?;
-        let (attachment, equipment) =
-            (attachment.clone(), attachment.equipment.clone().unwrap_or_default());
+        let (attachment, provisions) =
+            (attachment.clone(), attachment.provisions.clone().unwrap_or_default());
         let mounted =
             self.in_staging(move |staging, runtime| staging.mount_claim(runtime, &attachment));
         let (bind_mounts, routed) = tokio::join!(mounted, netlink.set_default_gateway(GATEWAY));
@@ -261,7 +260,7 @@ impl Container {
             start_config.bind_mounts.extend(bind_mounts);
             self.start().await?;
         }
-        Ok(self.link.call(Request::Enter(Equipment { secrets: Vec::new(), ..equipment })))
+        Ok(self.link.call(Request::Enter(Provisions { secrets: Vec::new(), ..provisions })))
     }
 
     /// Mounts the workspace only so that the host can read it. No command ever runs in this

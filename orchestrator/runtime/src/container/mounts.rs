@@ -124,10 +124,10 @@ impl Staging {
             mount_layers(&[&delta, &repository], &self.directory(BASE, 0)?)
                 .context("cannot lay the delta on the repository")?;
         }
-        let equipment = attachment.equipment.clone().unwrap_or_default();
+        let provisions = attachment.provisions.clone().unwrap_or_default();
         // The mount points of caches go in a lower layer, so that they do not appear in the diff.
         let mount_points = self.directory("places", WORKSPACE_OWNER)?;
-        let inside = equipment
+        let inside = provisions
             .caches
             .iter()
             .flat_map(|cache| Path::new(&cache.path).strip_prefix(WORKSPACE_DIR));
@@ -144,7 +144,7 @@ impl Staging {
             vec![self.add_bind_mount("workspace", WORKSPACE_DIR, 0, is_read_only)?];
 
         for ((slot, cache), drive) in
-            Slot::CACHES.into_iter().zip(&equipment.caches).zip(&attachment.caches)
+            Slot::CACHES.into_iter().zip(&provisions.caches).zip(&attachment.caches)
         {
             let name = format!("{}-drive", slot.name());
             let lower = match drive {
@@ -161,9 +161,9 @@ impl Staging {
             )?);
         }
         // Secrets are mounted last, so that no other mount can cover them or expose them elsewhere.
-        if !equipment.secrets.is_empty() {
+        if !provisions.secrets.is_empty() {
             let directory = self.attach_tmpfs("secrets", MountFlags::NOEXEC, "555", "1m")?;
-            equipment
+            provisions
                 .secrets
                 .iter()
                 .try_for_each(|(name, value)| fs::write(directory.join(name), value))?;

@@ -1,5 +1,6 @@
 //! Starts runc or runsc.
 
+use hotcell_api::Profile;
 use std::fs::{self, File};
 use std::os::fd::AsRawFd;
 use std::path::Path;
@@ -22,6 +23,15 @@ pub enum OciRuntime {
 }
 
 impl OciRuntime {
+    /// `None` for a microVM.
+    pub fn of(profile: Profile) -> Option<Self> {
+        match profile {
+            Profile::Container => Some(Self::Runc),
+            Profile::Gvisor => Some(Self::Runsc),
+            Profile::Microvm => None,
+        }
+    }
+
     pub fn program(self) -> &'static str {
         match self {
             Self::Runc => "runc",

@@ -32,21 +32,6 @@ pub struct Staging {
     users: File,
 }
 
-/// A mount point in the container is a file or a symlink. Following a symlink could put the mount
-/// anywhere.
-#[derive(Debug)]
-pub struct BadMountPoint(String);
-
-impl std::fmt::Display for BadMountPoint {
-    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(
-            formatter,
-            "nothing can be mounted at {}, as a file or a symlink is in the way; choose another path",
-            self.0
-        )
-    }
-}
-
 impl Staging {
     /// Starts the holder. It runs in `network`, and so keeps that namespace alive too.
     pub fn create(jail: &Jail, agent: &Path, network: &Network) -> Result<Self> {
@@ -174,7 +159,7 @@ impl Staging {
                 )?;
             }
             directory = openat(&directory, name, flags, Mode::empty())
-                .context(BadMountPoint(path.into()))?;
+                .with_context(|| bad_mount_point(path))?;
         }
         Ok(directory)
     }
@@ -191,4 +176,11 @@ pub fn clone_mount(parent: impl std::os::fd::AsFd, name: &str) -> Result<OwnedFd
 /// The cgroup of the holder and of the OCI runtime's own processes.
 pub fn helper_cgroup(jail: &Jail) -> Cgroup {
     jail.cgroup().child("helpers")
+}
+
+/// A file or a symlink at `path` could lead a mount anywhere.
+fn bad_mount_point(path: &str) -> hotcell_api::Error {
+    hotcell_api::Code::InvalidRequest.because(format!(
+        "nothing can be mounted at {path}, as a file or a symlink is in the way; choose another path"
+    ))
 }

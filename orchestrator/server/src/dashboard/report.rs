@@ -7,10 +7,10 @@ use std::sync::Arc;
 use axum::http::header::CONTENT_SECURITY_POLICY;
 use axum::response::{IntoResponse, Response};
 use hotcell_api::{Error, OutputStream, Task};
-use hotcell_engine::Tenant;
 use hotcell_report::{MAX_PATCH_BYTES, Sources, style_source};
 use hotcell_store::{Digest, diff_in_batches, patch};
 use hotcell_sync::KeyedMutex;
+use hotcell_tenant::Tenant;
 
 use super::HTML;
 use crate::{ApiError, App, download};
@@ -21,11 +21,12 @@ static LOCKS: KeyedMutex = KeyedMutex::new();
 pub async fn report(app: App, tenant: Arc<Tenant>, id: String) -> Result<Response, ApiError> {
     // Before the task and its changes are read, which then wait in memory.
     let turn = LOCKS.lock(&tenant.name).await;
-    let receipt = app.engine.receipt(&tenant, &id).await?;
-    app.engine.fetch_output(&tenant, &id).await?;
-    let execution = app.engine.task_with_changes(&tenant, &id).await?;
-    let ledger = app.engine.ledger(&tenant, &id).await?;
-    let keys = app.engine.receipt_keys().keys.iter().filter_map(|key| key.parse().ok()).collect();
+    let receipt = app.engine.evidence.receipt(&tenant, &id).await?;
+    app.engine.tasks.fetch_output(&tenant, &id).await?;
+    let execution = app.engine.tasks.task_with_changes(&tenant, &id).await?;
+    let ledger = app.engine.evidence.ledger(&tenant, &id).await?;
+    let keys =
+        app.engine.evidence.receipt_keys().keys.iter().filter_map(|key| key.parse().ok()).collect();
     let page = download::written(tenant, HTML, move |tenant, pipe| {
         let (_turn, task) = (turn, execution.record());
         let patch = task.result.map(|result| start_of_patch(tenant, &task, result));

@@ -1,6 +1,7 @@
 //! Who is calling. The control plane takes a key. Routes into a sandbox take a pass, which E2B calls
 //! an access token, or a URL that is signed with one.
 
+use std::sync::Arc;
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use axum::extract::{FromRequestParts, RawPathParams, Request, State};
@@ -11,10 +12,11 @@ use axum::response::{IntoResponse, Response};
 use base64::Engine as _;
 use base64::prelude::BASE64_STANDARD_NO_PAD;
 use hotcell_api::{Code, Error, SandboxState, Scope};
-use hotcell_engine::{ActiveSandbox, Caller, is_same};
+use hotcell_engine::{ActiveSandbox, Sandboxes, is_same};
 use hotcell_protocol::escape_start;
 use hotcell_protocol::limits::MAX_PATH_BYTES;
 use hotcell_sync::blocking;
+use hotcell_tenant::Caller;
 use ring::digest::{Context, SHA256};
 use serde::Deserialize;
 use tokio::sync::Semaphore;
@@ -34,28 +36,33 @@ pub struct Target {
     pub caller: Caller,
     pub id: String,
     pub active: ActiveSandbox,
+    pub sandboxes: Arc<Sandboxes>,
 }
 
-impl<S: Sync> FromRequestParts<S> for Target {
+impl FromRequestParts<App> for Target {
     type Rejection = ApiError;
 
-    async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self, ApiError> {
+    async fn from_request_parts(parts: &mut Parts, app: &App) -> Result<Self, ApiError> {
         let caller = caller_of(parts)?;
         let id = parts.extensions.get().map(|Addressed(id)| id.clone()).unwrap_or_default();
-        let active = caller.tenant.active(&id).ok_or_else(|| absent(&id))?;
-        Ok(Self { caller, id, active })
+        let active = app.engine.sandboxes.active(&caller.tenant, &id).ok_or_else(|| absent(&id))?;
+        Ok(Self { caller, id, active, sandboxes: app.engine.sandboxes.clone() })
     }
 }
 
 impl Target {
+    pub fn has_ended(&self) -> bool {
+        self.sandboxes.active(&self.caller.tenant, &self.id).is_none()
+    }
+
     pub fn is_paused(&self) -> bool {
         self.active.sandbox.state == SandboxState::Paused
     }
 }
 
 /// It cannot be used without a `connect`.
-pub fn is_out_of_reach(caller: &Caller, id: &str) -> bool {
-    caller.tenant.active(id).is_none_or(|ActiveSandbox { sandbox, .. }| {
+pub fn is_out_of_reach(sandboxes: &Sandboxes, caller: &Caller, id: &str) -> bool {
+    sandboxes.active(&caller.tenant, id).is_none_or(|ActiveSandbox { sandbox, .. }| {
         sandbox.state == SandboxState::Paused && !sandbox.resume_on_use
     })
 }
@@ -85,7 +92,10 @@ pub async fn by_key(
     parts.extensions.insert(Addressed(id.clone().unwrap_or_default()));
     let response = auth::serve(caller.clone(), Request::from_parts(parts, body), next).await;
     Ok(match id {
-        Some(id) if may_have_ended(&response) && caller.tenant.active(&id).is_none() => {
+        Some(id)
+            if may_have_ended(&response)
+                && app.engine.sandboxes.active(&caller.tenant, &id).is_none() =>
+        {
             ApiError::from(absent(&id)).into_response()
         }
         _ => response,
@@ -111,7 +121,9 @@ pub async fn by_pass(
     }
     let pass = parts.headers.get("x-access-token");
     let (holder, is_signed) = match addressed_sandbox(&app, &parts.headers).zip(pass) {
-        Some((id, pass)) => (app.engine.holder_of_token(&id, pass.as_bytes()).zip(Some(id)), false),
+        Some((id, pass)) => {
+            (app.engine.sandboxes.holder_of_token(&id, pass.as_bytes()).zip(Some(id)), false)
+        }
         None => (signer(&app, &mut parts).await?, true),
     };
     let (caller, id) = holder.filter(|(caller, _)| caller.scope >= Scope::Run).ok_or_else(|| {
@@ -119,12 +131,12 @@ pub async fn by_pass(
             "the access token or the signature is not valid, or its key is revoked; connect to the sandbox again",
         )
     })?;
-    if is_out_of_reach(&caller, &id) {
+    if is_out_of_reach(&app.engine.sandboxes, &caller, &id) {
         return Err(gone(&id).into());
     }
     parts.extensions.insert(Addressed(id.clone()));
     let mut response = auth::serve(caller.clone(), Request::from_parts(parts, body), next).await;
-    if may_have_ended(&response) && is_out_of_reach(&caller, &id) {
+    if may_have_ended(&response) && is_out_of_reach(&app.engine.sandboxes, &caller, &id) {
         return Err(gone(&id).into());
     }
     // A signed URL is made to be handed to a web page.
@@ -179,5 +191,5 @@ pub async fn signer(app: &App, parts: &mut Parts) -> Result<Option<(Caller, Stri
         is_same(format!("v1_{right}").as_bytes(), signature.as_bytes())
     };
     let turn = SEARCHES.acquire().await;
-    Ok(blocking(move || Ok((engine.find_token(fits), turn).0)).await?)
+    Ok(blocking(move || Ok((engine.sandboxes.find_token(fits), turn).0)).await?)
 }

@@ -4,7 +4,8 @@ use axum::extract::Request;
 use axum::http::{HeaderMap, HeaderValue, StatusCode, header};
 use axum::response::Response;
 use hotcell_api::{Code, Error, Problem};
-use hotcell_engine::{Tenant, is_same};
+use hotcell_engine::is_same;
+use hotcell_tenant::Tenant;
 
 use super::errors::{gone, plain};
 use super::notes::Notes;
@@ -30,7 +31,7 @@ pub(super) fn addressed_sandbox(app: &App, headers: &HeaderMap) -> Option<String
 pub(super) fn domain(app: &App, headers: &HeaderMap) -> String {
     let host = headers.get(header::HOST).and_then(|host| host.to_str().ok());
     let port = host.and_then(|host| host.rsplit_once(':')?.1.parse::<u16>().ok());
-    let domain = &app.engine.config.server.sandbox_domain;
+    let domain = &app.engine.host.config.server.sandbox_domain;
     port.map_or_else(|| domain.clone(), |port| format!("{domain}:{port}"))
 }
 
@@ -39,8 +40,8 @@ pub fn is_envd(port: u16) -> bool {
 }
 
 /// A port that is not exposed would be open to all again.
-pub fn require_closable(tenant: &Tenant, id: &str) -> Result<(), Error> {
-    match tenant.active(id).and_then(|it| Notes::of(&it.e2b_options)) {
+pub fn require_closable(app: &App, tenant: &Tenant, id: &str) -> Result<(), Error> {
+    match app.engine.sandboxes.active(tenant, id).and_then(|it| Notes::of(&it.e2b_options)) {
         Some(notes) if notes.has_public_ports => Err(Code::Conflict.because(
             "E2B's API has made all ports of this sandbox public; create one with allow_public_traffic false",
         )),
@@ -54,8 +55,8 @@ pub async fn forward(
     (id, port): (&str, u16),
     request: Request,
 ) -> Result<Response, Box<Request>> {
-    let owner = app.engine.owner_of_sandbox(id);
-    let active = owner.as_ref().and_then(|tenant| tenant.active(id));
+    let owner = app.engine.sandboxes.owner_of_sandbox(id);
+    let active = owner.as_ref().and_then(|tenant| app.engine.sandboxes.active(tenant, id));
     let unexposed = active.filter(|it| it.sandbox.ports.iter().all(|open| open.port != port));
     match owner.zip(unexposed.and_then(|it| Notes::of(&it.e2b_options))) {
         Some((tenant, notes)) => Ok(serve(app, &tenant, (id, port), notes, request).await),
@@ -77,8 +78,9 @@ async fn serve(
     }
     let headers = request.headers_mut();
     let token = headers.remove(TOKEN_HEADER);
-    let is_right =
-        |token: HeaderValue| is_same(app.engine.visitors_token(id).as_bytes(), token.as_bytes());
+    let is_right = |token: HeaderValue| {
+        is_same(app.engine.sandboxes.visitors_token(id).as_bytes(), token.as_bytes())
+    };
     if !notes.has_public_ports && !token.is_some_and(is_right) {
         let advice =
             format!("this sandbox's ports need its traffic access token in {TOKEN_HEADER}");
@@ -90,7 +92,7 @@ async fn serve(
         host.map(|host| headers.insert("x-forwarded-host", host));
     }
     let relayed = async {
-        let guest = app.engine.connect(tenant, id, port, Default::default()).await?;
+        let guest = app.engine.sandboxes.connect(tenant, id, port, Default::default()).await?;
         exposed::relay(guest, port, request).await
     };
     relayed.await.unwrap_or_else(|error| match error.code {

@@ -9,7 +9,9 @@ use axum::http::Method;
 use axum::response::Response;
 use futures_util::{TryStreamExt, stream};
 use hotcell_api::{Code, Error, Event, Task, from_base64};
-use hotcell_engine::{Caller, Follower, Peer, TaskLocation, TaskWatcher};
+use hotcell_cluster::{Peer, TaskLocation, TaskWatcher};
+use hotcell_guests::Follower;
+use hotcell_tenant::Caller;
 use tokio::io::{AsyncBufRead, AsyncBufReadExt, Lines};
 use tokio::time::sleep;
 use tokio_util::io::StreamReader;
@@ -52,7 +54,8 @@ impl Following {
         from: (Option<u32>, [u64; 2]),
         cancels_on_drop: bool,
     ) -> Self {
-        let (watcher, (attempt, offsets)) = (app.engine.watch_task(&caller.tenant, &id), from);
+        let (watcher, (attempt, offsets)) =
+            (app.fleet.as_ref().and_then(|it| it.cluster.watch_task(&caller.tenant, &id)), from);
         Self {
             app,
             caller,
@@ -114,7 +117,7 @@ impl Following {
         let location = self.watcher.as_mut().map_or(TaskLocation::Here, TaskWatcher::location);
         let attempt = match self.watcher.as_ref().filter(|watcher| !watcher.is_over()) {
             Some(watcher) => watcher.attempt(),
-            None => engine.recorded_task(tenant, &self.id).await?.attempt,
+            None => engine.tasks.recorded_task(tenant, &self.id).await?.attempt,
         };
         if self.attempt.replace(attempt).is_some_and(|earlier| earlier != attempt) {
             self.offsets = [0, 0];
@@ -147,8 +150,8 @@ impl Following {
                 return Ok(None);
             }
             _ => {
-                engine.fetch_output(tenant, &self.id).await?;
-                let execution = engine.task_with_changes(tenant, &self.id).await?;
+                engine.tasks.fetch_output(tenant, &self.id).await?;
+                let execution = engine.tasks.task_with_changes(tenant, &self.id).await?;
                 let sets_pace = may_set_pace(&self.app, &self.caller, &self.id).await?;
                 Source::Here(execution.follow(self.offsets, sets_pace).into())
             }
@@ -195,17 +198,20 @@ fn end_of(offset: u64, data_base64: &str) -> Result<u64, Error> {
 
 /// Has the host that runs a task kill it, or takes it out of the queue.
 pub async fn cancel(app: &App, caller: &Caller, id: &str) -> Result<(), Error> {
-    let Some(mut watcher) = app.engine.watch_task(&caller.tenant, id) else { return Ok(()) };
+    let Some(cluster) = app.fleet.as_ref().map(|it| &it.cluster) else { return Ok(()) };
+    let Some(mut watcher) = cluster.watch_task(&caller.tenant, id) else { return Ok(()) };
     loop {
         match watcher.location() {
             _ if watcher.is_over() => return Ok(()),
-            TaskLocation::Here => return app.engine.cancel(&caller.tenant, id).await.map(drop),
+            TaskLocation::Here => {
+                return app.engine.tasks.cancel(&caller.tenant, id).await.map(drop);
+            }
             TaskLocation::At(peer) => {
                 return ask(app, caller, &peer, Method::POST, &format!("{id}/cancel"))
                     .await
                     .map(drop);
             }
-            TaskLocation::Queued if app.engine.withdraw(&watcher).await? => return Ok(()),
+            TaskLocation::Queued if cluster.withdraw(&watcher).await? => return Ok(()),
             TaskLocation::Queued | TaskLocation::Unassigned => watcher.changed().await,
         }
     }
@@ -226,7 +232,12 @@ async fn ask(
     let request = Request::builder().method(method).uri(format!("/v1/tasks/{route}"));
     let request =
         request.header(ACTOR, caller.voucher()).body(Body::empty()).map_err(|it| failed(&it))?;
-    let response =
-        app.peers.as_ref().ok_or_else(|| failed(&"there is no fleet"))?.send(peer, request).await?;
+    let response = app
+        .fleet
+        .as_ref()
+        .ok_or_else(|| failed(&"there is no fleet"))?
+        .peers
+        .send(peer, request)
+        .await?;
     if response.status().is_success() { Ok(response) } else { Err(failed(&response.status())) }
 }

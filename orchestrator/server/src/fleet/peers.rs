@@ -11,7 +11,7 @@ use axum::http::{StatusCode, Uri};
 use axum::response::Response;
 use futures_util::{StreamExt, stream};
 use hotcell_api::{Code, Error};
-use hotcell_engine::{Peer, reachable_url};
+use hotcell_cluster::{Peer, reachable_url};
 use hotcell_fleet::PeerIdentity;
 use hyper::rt::{Read, ReadBufCursor, Write};
 use hyper_util::client::legacy::Client;
@@ -26,14 +26,17 @@ use crate::exposed::join_upgrades;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(Clone)]
-pub struct Peers(Client<Connector, Body>);
+pub struct Peers {
+    client: Client<Connector, Body>,
+    emulated: bool,
+}
 
 impl Peers {
     /// Other hosts close a connection that has idled for `patience`.
-    pub fn new(identity: PeerIdentity, patience: Duration) -> Self {
+    pub fn new(identity: PeerIdentity, patience: Duration, emulated: bool) -> Self {
         let mut builder = Client::builder(TokioExecutor::new());
         builder.pool_timer(TokioTimer::new()).pool_idle_timeout(patience / 2);
-        Self(builder.build(Connector(identity)))
+        Self { client: builder.build(Connector(identity)), emulated }
     }
 
     /// The exchange is cut when the peer is lost.
@@ -45,11 +48,11 @@ impl Peers {
         let target = request.uri().path_and_query().map_or("/", |target| target.as_str());
         let uri = Uri::builder()
             .scheme("http")
-            .authority(reachable_url(&peer.address))
+            .authority(reachable_url(&peer.address, self.emulated))
             .path_and_query(target);
         *request.uri_mut() = uri.build().map_err(|error| unreachable(&error))?;
         let client = hyper::upgrade::on(&mut request);
-        let answer = peer.lost.run_until_cancelled(self.0.request(request)).await;
+        let answer = peer.lost.run_until_cancelled(self.client.request(request)).await;
         let answer = answer.ok_or_else(|| unreachable(&"it is lost"))?;
         let mut response =
             answer.map_err(|error| unreachable(&anyhow::Error::from(error).root_cause()))?;

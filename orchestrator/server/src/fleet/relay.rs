@@ -10,11 +10,12 @@ use axum::http::{HeaderName, HeaderValue, Method};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 use hotcell_api::{Code, Error};
-use hotcell_engine::{Caller, Peer, TaskLocation};
+use hotcell_cluster::{Cluster, Peer, TaskLocation};
+use hotcell_tenant::Caller;
 use tokio::time::timeout;
 
 use crate::auth::{self, Transport};
-use crate::{ApiError, App, e2b};
+use crate::{ApiError, App, InFleet, e2b};
 
 /// Who has asked, where that is not in the request's own key. Only a peer is believed.
 pub(super) const ACTOR: HeaderName = HeaderName::from_static("hotcell-actor");
@@ -41,7 +42,7 @@ enum Subject {
 }
 
 pub async fn relay(State(app): State<App>, mut request: Request, next: Next) -> Response {
-    let Some(peers) = &app.peers else { return next.run(request).await };
+    let Some(InFleet { cluster, peers }) = &app.fleet else { return next.run(request).await };
     let is_from_peer = request.extensions().get() == Some(&Transport::Peer);
     let [actor, hops] = [ACTOR, HOPS].map(|name| {
         let value = request.headers_mut().remove(name).filter(|_| is_from_peer);
@@ -59,24 +60,23 @@ pub async fn relay(State(app): State<App>, mut request: Request, next: Next) -> 
 
     let subject = subject_of(&app, &parts);
     let is_urgent = match &subject {
-        Subject::Sandbox(id) => app.engine.owner_of_sandbox(id).is_some(),
+        Subject::Sandbox(id) => app.engine.sandboxes.owner_of_sandbox(id).is_some(),
         _ => OF_THIS_HOST.contains(&parts.uri.path()),
     };
     let patience = if is_urgent { SHORT_TIMEOUT } else { Duration::MAX };
-    let staleness = timeout(patience, app.engine.catch_up()).await.ok().and_then(Result::err);
+    let staleness = timeout(patience, cluster.catch_up()).await.ok().and_then(Result::err);
     // Only without NATS is an old index better than no answer, and only for requests that rest on no
     // key: another host may have revoked any key meanwhile.
     let may_be_stale = || {
         let is_owner = sender(&app, &parts).is_some_and(|caller| caller.key.is_none());
         let port = e2b::ports::address(&app, &parts.headers).map(|(_, port)| port);
         let is_visitor = port.is_some_and(|port| !e2b::ports::is_envd(port));
-        app.engine.is_cut_off()
-            && (is_owner || is_visitor || MONITORING.contains(&parts.uri.path()))
+        cluster.is_cut_off() && (is_owner || is_visitor || MONITORING.contains(&parts.uri.path()))
     };
     if let Some(behind) = staleness.clone().filter(|_| !may_be_stale()) {
         return refuse(behind);
     }
-    let peer = match destination(&app, subject, &mut parts, hops).await {
+    let peer = match destination(&app, cluster, subject, &mut parts, hops).await {
         Ok(peer) => peer,
         Err(error) => return refuse(error),
     };
@@ -150,19 +150,19 @@ fn sender(app: &App, parts: &Parts) -> Option<Caller> {
 
 async fn destination(
     app: &App,
+    cluster: &Cluster,
     subject: Subject,
     parts: &mut Parts,
     hops: u8,
 ) -> Result<Option<Peer>, Error> {
     match subject {
         _ if hops >= MAX_HOPS => Ok(None),
-        Subject::Sandbox(id) => app.engine.locate_sandbox(&id).await,
-        Subject::NewSandbox if hops == 0 => app
-            .engine
+        Subject::Sandbox(id) => cluster.locate_sandbox(&id).await,
+        Subject::NewSandbox if hops == 0 => cluster
             .host_for_new_sandbox(parts.headers.get("idempotency-key").map(HeaderValue::as_bytes)),
         Subject::Task(id, must_run) => {
             let Some(caller) = sender(app, parts) else { return Ok(None) };
-            let Some(mut watcher) = app.engine.watch_task(&caller.tenant, &id) else {
+            let Some(mut watcher) = cluster.watch_task(&caller.tenant, &id) else {
                 return Ok(None);
             };
             let mut open = None;
@@ -181,7 +181,7 @@ async fn destination(
             }
         }
         _ => match e2b::signer(app, parts).await {
-            Ok(Some((_, sandbox))) => app.engine.locate_sandbox(&sandbox).await,
+            Ok(Some((_, sandbox))) => cluster.locate_sandbox(&sandbox).await,
             _ => Ok(None),
         },
     }

@@ -4,7 +4,7 @@ use axum::extract::State;
 use axum::http::StatusCode;
 use axum::{Extension, Json};
 use hotcell_api::{ForkRequest, Forks, ResumeRequest, Sandbox, SaveRequest};
-use hotcell_engine::Caller;
+use hotcell_tenant::Caller;
 use serde::Deserialize;
 use utoipa::IntoParams;
 
@@ -31,7 +31,7 @@ pub async fn pause_sandbox(
     Path(id): Path<SandboxId>,
     JsonBody(request): JsonBody<SaveRequest>,
 ) -> Reply<Sandbox> {
-    Ok(Json(app.engine.pause_sandbox(&caller.tenant, &id.sandbox, request).await?))
+    Ok(Json(app.engine.sandboxes.pause_sandbox(&caller.tenant, &id.sandbox, request).await?))
 }
 
 /// Let it go on where it was paused.
@@ -45,7 +45,7 @@ pub async fn resume_sandbox(
     Path(id): Path<SandboxId>,
     JsonBody(request): JsonBody<ResumeRequest>,
 ) -> Reply<Sandbox> {
-    Ok(Json(app.engine.resume_sandbox(&caller.tenant, &id.sandbox, request).await?))
+    Ok(Json(app.engine.sandboxes.resume_sandbox(&caller.tenant, &id.sandbox, request).await?))
 }
 
 /// Make running copies: all that are asked for, or none.
@@ -59,7 +59,7 @@ pub async fn fork_sandbox(
     Path(id): Path<SandboxId>,
     JsonBody(request): JsonBody<ForkRequest>,
 ) -> Result<(StatusCode, Json<Forks>), ApiError> {
-    let sandboxes = app.engine.fork_sandbox(&caller.tenant, &id.sandbox, request).await?;
+    let sandboxes = app.engine.sandboxes.fork_sandbox(&caller.tenant, &id.sandbox, request).await?;
     Ok((StatusCode::CREATED, Json(Forks { sandboxes })))
 }
 
@@ -76,6 +76,7 @@ pub async fn take_checkpoint(
 ) -> Reply<Sandbox> {
     Ok(Json(
         app.engine
+            .sandboxes
             .take_checkpoint(&caller.tenant, &named.sandbox, named.checkpoint, request)
             .await?,
     ))
@@ -88,7 +89,10 @@ pub async fn remove_checkpoint(
     Extension(caller): Extension<Caller>,
     Path(named): Path<Named>,
 ) -> Result<StatusCode, ApiError> {
-    app.engine.remove_checkpoint(&caller.tenant, &named.sandbox, named.checkpoint).await?;
+    app.engine
+        .sandboxes
+        .remove_checkpoint(&caller.tenant, &named.sandbox, named.checkpoint)
+        .await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -102,5 +106,7 @@ pub async fn roll_back(
     Extension(caller): Extension<Caller>,
     Path(named): Path<Named>,
 ) -> Reply<Sandbox> {
-    Ok(Json(app.engine.roll_back(&caller.tenant, &named.sandbox, named.checkpoint).await?))
+    Ok(Json(
+        app.engine.sandboxes.roll_back(&caller.tenant, &named.sandbox, named.checkpoint).await?,
+    ))
 }

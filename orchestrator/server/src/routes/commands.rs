@@ -10,7 +10,8 @@ use axum::{Extension, Json};
 use hotcell_api::{
     Command, CommandPage, CommandSpec, Event, OutputStream, SignalRequest, TerminalSize,
 };
-use hotcell_engine::{Caller, Execution};
+use hotcell_guests::Execution;
+use hotcell_tenant::Caller;
 use serde::Deserialize;
 use utoipa::IntoParams;
 
@@ -39,10 +40,10 @@ impl FromRequestParts<App> for Named {
     async fn from_request_parts(parts: &mut Parts, app: &App) -> Result<Self, ApiError> {
         let Path(CommandId { sandbox, command }) = Path::from_request_parts(parts, app).await?;
         let tenant = caller_of(parts)?.tenant;
-        let command = app.engine.command(&tenant, &sandbox, &command).await?;
+        let command = app.engine.sandboxes.command(&tenant, &sandbox, &command).await?;
         // Input, signals and sizes need the guest.
         if parts.method == Method::POST {
-            app.engine.wake_sandbox(&tenant, &sandbox).await?;
+            app.engine.sandboxes.wake_sandbox(&tenant, &sandbox).await?;
         }
         Ok(Self(command))
     }
@@ -63,10 +64,17 @@ pub async fn start_command(
     Query(query): Query<Attach>,
     JsonBody(spec): JsonBody<CommandSpec>,
 ) -> Result<Response, ApiError> {
-    Ok(match app.engine.start_command(&caller.tenant, &id.sandbox, spec, query.attach).await? {
-        (_, Some(follower)) => runs::events(follower, None),
-        (command, None) => (StatusCode::CREATED, Json(command)).into_response(),
-    })
+    Ok(
+        match app
+            .engine
+            .sandboxes
+            .start_command(&caller.tenant, &id.sandbox, spec, query.attach)
+            .await?
+        {
+            (_, Some(follower)) => runs::events(follower, None),
+            (command, None) => (StatusCode::CREATED, Json(command)).into_response(),
+        },
+    )
 }
 
 /// The sandbox's commands, newest first.
@@ -81,7 +89,12 @@ pub async fn list_commands(
     Query(page): Query<Page>,
     Query(filter): Query<InState>,
 ) -> Reply<CommandPage> {
-    Ok(Json(app.engine.commands(&caller.tenant, &id.sandbox, filter.state, page.paging()?).await?))
+    Ok(Json(
+        app.engine
+            .sandboxes
+            .commands(&caller.tenant, &id.sandbox, filter.state, page.paging()?)
+            .await?,
+    ))
 }
 
 /// One command.

@@ -10,8 +10,8 @@ use hotcell_api::{
     BareExecReport, BareExecRequest, FsckReport, GcReport, GcRequest, PooledGuests,
     ShutdownRequest, Status,
 };
-use hotcell_engine::Caller;
 use hotcell_sync::blocking;
+use hotcell_tenant::Caller;
 
 use super::Reply;
 use super::table::Document;
@@ -25,7 +25,7 @@ pub async fn get_status(
     State(app): State<App>,
     Extension(caller): Extension<Caller>,
 ) -> Json<Status> {
-    Json(app.engine.status(&caller))
+    Json(app.engine.daemon.status(&caller))
 }
 
 /// Whether the daemon answers.
@@ -39,6 +39,7 @@ pub async fn get_health() -> Result<StatusCode, ApiError> {
 #[utoipa::path(get, path = "/v1/ready", responses((status = NO_CONTENT)))]
 pub async fn get_readiness(State(app): State<App>) -> Result<StatusCode, ApiError> {
     app.engine
+        .daemon
         .readiness()
         .map_err(|reason| ApiError::with_status(StatusCode::SERVICE_UNAVAILABLE, reason))?;
     Ok(StatusCode::NO_CONTENT)
@@ -55,7 +56,7 @@ pub async fn get_openapi(Extension(document): Extension<Document>) -> impl IntoR
 pub async fn get_metrics(State(app): State<App>) -> Result<impl IntoResponse, ApiError> {
     Ok((
         typed("text/plain; version=0.0.4; charset=utf-8"),
-        blocking(move || Ok(app.engine.metrics()?)).await?,
+        blocking(move || Ok(app.engine.daemon.metrics()?)).await?,
     ))
 }
 
@@ -70,7 +71,7 @@ pub async fn shut_down(
         // If the channel is full, somebody else has asked already.
         let _ = app.hand_over.try_send(caller);
     } else {
-        app.engine.begin_drain(&caller, request.timeout_ms.map(Duration::from_millis)).await;
+        app.engine.daemon.begin_drain(&caller, request.timeout_ms.map(Duration::from_millis)).await;
     }
     StatusCode::ACCEPTED
 }
@@ -82,7 +83,7 @@ pub async fn collect_garbage(
     Extension(caller): Extension<Caller>,
     JsonBody(request): JsonBody<GcRequest>,
 ) -> Reply<GcReport> {
-    Ok(Json(app.engine.gc(&caller, request).await?))
+    Ok(Json(app.engine.collector.gc(&caller, request).await?))
 }
 
 /// Check every stored object against its digest.
@@ -91,7 +92,7 @@ pub async fn check_store(
     State(app): State<App>,
     Extension(caller): Extension<Caller>,
 ) -> Reply<FsckReport> {
-    Ok(Json(app.engine.fsck(&caller).await?))
+    Ok(Json(app.engine.collector.fsck(&caller).await?))
 }
 
 /// Time a command in a guest that is already running.
@@ -105,11 +106,11 @@ pub async fn time_command(
     JsonBody(request): JsonBody<BareExecRequest>,
 ) -> Reply<BareExecReport> {
     caller.may_claim(request.task.sandbox.trust)?;
-    Ok(Json(app.engine.bare_exec(&caller.tenant, request).await?))
+    Ok(Json(app.engine.bench.bare_exec(&caller.tenant, request).await?))
 }
 
 /// What each warm guest has cost the host.
 #[utoipa::path(get, path = "/v1/bench/pools", responses((status = OK, body = PooledGuests)))]
 pub async fn measure_pools(State(app): State<App>) -> Reply<PooledGuests> {
-    Ok(Json(app.engine.pooled_guests().await?))
+    Ok(Json(app.engine.bench.pooled_guests().await?))
 }

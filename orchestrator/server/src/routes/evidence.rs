@@ -5,9 +5,10 @@ use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json};
 use hotcell_api::{LedgerPage, ReceiptKeys, ReplayRequest, Task};
-use hotcell_engine::{Caller, Search};
+use hotcell_engine::Search;
 use hotcell_evidence::receipt::Envelope;
 use hotcell_evidence::{Event, Filter, Kind};
+use hotcell_tenant::Caller;
 use serde::Deserialize;
 use utoipa::IntoParams;
 
@@ -46,7 +47,7 @@ pub async fn get_sandbox_ledger(
 }
 
 async fn ledger(app: &App, caller: &Caller, id: &str) -> Result<Response, ApiError> {
-    match app.engine.ledger(&caller.tenant, id).await? {
+    match app.engine.evidence.ledger(&caller.tenant, id).await? {
         Some(file) => Ok(body::of_file(file, LINES)?),
         None => Ok(body::typed(LINES).into_response()),
     }
@@ -75,7 +76,7 @@ pub async fn search_ledgers(
     Query(Wanted { of, kind, path, host, program }): Query<Wanted>,
 ) -> Reply<LedgerPage> {
     let search = Search { of, filter: Filter { kind, path, host, program }, cursor, limit };
-    Ok(Json(app.engine.search_ledgers(&caller.tenant, search).await?))
+    Ok(Json(app.engine.evidence.search_ledgers(&caller.tenant, search).await?))
 }
 
 /// The signed receipt of a finished task: an in-toto statement in a DSSE envelope.
@@ -85,7 +86,7 @@ pub async fn get_receipt(
     Extension(caller): Extension<Caller>,
     Path(id): Path<TaskId>,
 ) -> Reply<Envelope> {
-    Ok(Json(app.engine.receipt(&caller.tenant, &id.task).await?))
+    Ok(Json(app.engine.evidence.receipt(&caller.tenant, &id.task).await?))
 }
 
 /// The report of a finished task: the page that `hotcell report` writes.
@@ -104,7 +105,7 @@ pub async fn get_report(
 /// The public keys that receipts are signed with.
 #[utoipa::path(get, path = "/v1/receipt-keys", responses((status = OK, body = ReceiptKeys)))]
 pub async fn list_receipt_keys(State(app): State<App>) -> Json<ReceiptKeys> {
-    Json(app.engine.receipt_keys())
+    Json(app.engine.evidence.receipt_keys())
 }
 
 /// Submit a new task with the same inputs.
@@ -118,5 +119,5 @@ pub async fn replay_task(
     Path(id): Path<TaskId>,
     JsonBody(request): JsonBody<ReplayRequest>,
 ) -> Result<(StatusCode, Json<Task>), ApiError> {
-    Ok((StatusCode::ACCEPTED, Json(app.engine.replay(&caller, &id.task, request).await?)))
+    Ok((StatusCode::ACCEPTED, Json(app.engine.evidence.replay(&caller, &id.task, request).await?)))
 }

@@ -43,7 +43,7 @@ impl FromRequestParts<App> for Named {
             Some(exact) => from_base64("path_base64", &exact)?,
             None => path.unwrap_or_default().into(),
         };
-        Ok(Self(app.engine.files(&caller_of(parts)?, &sandbox, user, path).await?))
+        Ok(Self(app.engine.sandboxes.files(&caller_of(parts)?, &sandbox, user, path).await?))
     }
 }
 

@@ -2,8 +2,8 @@
 
 use axum::extract::State;
 use axum::{Extension, Json};
-use hotcell_api::{DrainRequest, Host, HostList};
-use hotcell_engine::Caller;
+use hotcell_api::{DrainRequest, Error, Host, HostList};
+use hotcell_tenant::Caller;
 
 use super::Reply;
 use crate::App;
@@ -12,7 +12,8 @@ use crate::extract::{JsonBody, Path};
 /// Every host that is or was in the fleet.
 #[utoipa::path(get, path = "/v1/hosts", responses((status = OK, body = HostList)))]
 pub async fn list_hosts(State(app): State<App>) -> Reply<HostList> {
-    Ok(Json(app.engine.hosts().await?))
+    let Some(fleet) = &app.fleet else { return Ok(Json(HostList { hosts: Vec::new() })) };
+    Ok(Json(fleet.cluster.hosts().await?))
 }
 
 /// Have a host take no new work and give up its paused sandboxes. What runs there runs on.
@@ -26,5 +27,7 @@ pub async fn drain_host(
     Path(host): Path<String>,
     JsonBody(request): JsonBody<DrainRequest>,
 ) -> Reply<Host> {
-    Ok(Json(app.engine.drain_host(&caller, &host, !request.undo).await?))
+    let fleet =
+        app.fleet.as_ref().ok_or_else(|| Error::absent("host", &host, "hotcell host list"))?;
+    Ok(Json(fleet.cluster.drain_host(&caller, &host, !request.undo).await?))
 }

@@ -10,11 +10,11 @@ use hotcell_api::{
     Change, ChangeList, Code, DiffStat, DigestList, Error, JsonPath, MAX_DIGESTS, Origin, StatLine,
     Uploaded,
 };
-use hotcell_engine::{Caller, Tenant};
 use hotcell_protocol::limits::MAX_LISTED_PATH_BYTES;
 use hotcell_store::{
     Digest, IoContext, Node, Store, diff_in_batches, list_changes, patch as patches,
 };
+use hotcell_tenant::{Caller, Tenant};
 use serde::{Deserialize, Serialize};
 use utoipa::IntoParams;
 
@@ -53,11 +53,10 @@ pub async fn find_missing_objects(
     responses((status = OK, body = Uploaded)),
 )]
 pub async fn upload_objects(
-    State(app): State<App>,
     Extension(caller): Extension<Caller>,
     body: Incoming,
 ) -> Reply<Uploaded> {
-    Ok(Json(Uploaded { objects: app.engine.upload(&caller.tenant, body.reader()).await? }))
+    Ok(Json(Uploaded { objects: caller.tenant.upload(body.reader()).await? }))
 }
 
 /// Many blobs as one pack, in the order asked.

@@ -5,7 +5,7 @@ use axum::http::{StatusCode, header};
 use axum::response::IntoResponse;
 use axum::{Extension, Json};
 use hotcell_api::{Code, ExposeRequest, Exposure};
-use hotcell_engine::Caller;
+use hotcell_tenant::Caller;
 use hyper_util::rt::TokioIo;
 use serde::Deserialize;
 use tokio::io::copy_bidirectional;
@@ -35,9 +35,11 @@ pub async fn expose_port(
     JsonBody(request): JsonBody<ExposeRequest>,
 ) -> Reply<Exposure> {
     if !request.public {
-        crate::e2b::ports::require_closable(&caller.tenant, &sandbox)?;
+        crate::e2b::ports::require_closable(&app, &caller.tenant, &sandbox)?;
     }
-    Ok(Json(app.engine.expose_port(&caller.tenant, &sandbox, port, request.public).await?))
+    Ok(Json(
+        app.engine.sandboxes.expose_port(&caller.tenant, &sandbox, port, request.public).await?,
+    ))
 }
 
 /// Take that back, and end the connections that came through it.
@@ -47,8 +49,8 @@ pub async fn close_port(
     Extension(caller): Extension<Caller>,
     Path(Port { sandbox, port }): Path<Port>,
 ) -> Result<StatusCode, ApiError> {
-    crate::e2b::ports::require_closable(&caller.tenant, &sandbox)?;
-    app.engine.close_port(&caller.tenant, &sandbox, port).await?;
+    crate::e2b::ports::require_closable(&app, &caller.tenant, &sandbox)?;
+    app.engine.sandboxes.close_port(&caller.tenant, &sandbox, port).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -65,7 +67,8 @@ pub async fn connect_to_port(
             .because("send `Connection: Upgrade` and `Upgrade: tcp`")
             .into());
     }
-    let mut guest = app.engine.connect(&caller.tenant, &sandbox, port, caller.revoked).await?;
+    let mut guest =
+        app.engine.sandboxes.connect(&caller.tenant, &sandbox, port, caller.revoked).await?;
     tokio::spawn(async move {
         if let Ok(client) = hyper::upgrade::on(request).await {
             let _ = copy_bidirectional(&mut TokioIo::new(client), &mut guest).await;

@@ -6,7 +6,8 @@ use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
 use futures_util::stream;
 use hotcell_api::{Change, Error, Event, MAX_INPUT_BYTES, OutputStream, RunState, Runs};
-use hotcell_engine::{BodyKind, Execution, Follower, Tenant, Unsent};
+use hotcell_guests::{Execution, Follower};
+use hotcell_tenant::{BodyKind, Tenant, Unsent};
 use serde::{Deserialize, Serialize};
 use utoipa::IntoParams;
 

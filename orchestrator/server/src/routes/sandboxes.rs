@@ -7,7 +7,8 @@ use hotcell_api::{
     Diff, DiffPage, NetworkUpdate, Sandbox, SandboxPage, SandboxRequest, SandboxState,
     SandboxUpdate,
 };
-use hotcell_engine::{Caller, CreateSandbox};
+use hotcell_engine::CreateSandbox;
+use hotcell_tenant::Caller;
 use serde::Deserialize;
 use utoipa::IntoParams;
 
@@ -30,7 +31,10 @@ pub async fn create_sandbox(
 ) -> Result<(StatusCode, Json<Sandbox>), ApiError> {
     caller.may_claim(request.sandbox.trust)?;
     let order = CreateSandbox { request, ..CreateSandbox::default() };
-    Ok((StatusCode::CREATED, Json(app.engine.create_sandbox(&caller.tenant, order).await?)))
+    Ok((
+        StatusCode::CREATED,
+        Json(app.engine.sandboxes.create_sandbox(&caller.tenant, order).await?),
+    ))
 }
 
 #[derive(Deserialize, IntoParams)]
@@ -66,7 +70,7 @@ pub async fn list_sandboxes(
         .into_iter()
         .filter(is_wanted)
         .collect();
-    Ok(Json(app.engine.sandboxes(&caller.tenant, states, labels, page.paging()?).await?))
+    Ok(Json(app.engine.sandboxes.sandboxes(&caller.tenant, states, labels, page.paging()?).await?))
 }
 
 /// One sandbox.
@@ -76,7 +80,7 @@ pub async fn get_sandbox(
     Extension(caller): Extension<Caller>,
     Path(id): Path<SandboxId>,
 ) -> Reply<Sandbox> {
-    Ok(Json(app.engine.sandbox(&caller.tenant, &id.sandbox).await?))
+    Ok(Json(app.engine.sandboxes.sandbox(&caller.tenant, &id.sandbox).await?))
 }
 
 /// Change its lifetime or its labels.
@@ -90,7 +94,7 @@ pub async fn update_sandbox(
     Path(id): Path<SandboxId>,
     JsonBody(update): JsonBody<SandboxUpdate>,
 ) -> Reply<Sandbox> {
-    Ok(Json(app.engine.update_sandbox(&caller.tenant, &id.sandbox, update).await?))
+    Ok(Json(app.engine.sandboxes.update_sandbox(&caller.tenant, &id.sandbox, update).await?))
 }
 
 /// Change what it may reach. It answers once that holds.
@@ -104,7 +108,9 @@ pub async fn set_network(
     Path(id): Path<SandboxId>,
     JsonBody(update): JsonBody<NetworkUpdate>,
 ) -> Reply<Sandbox> {
-    Ok(Json(app.engine.set_network(&caller.tenant, &id.sandbox, update.allow, None).await?))
+    Ok(Json(
+        app.engine.sandboxes.set_network(&caller.tenant, &id.sandbox, update.allow, None).await?,
+    ))
 }
 
 /// End it, and delete its record, output and diffs.
@@ -114,7 +120,7 @@ pub async fn remove_sandbox(
     Extension(caller): Extension<Caller>,
     Path(id): Path<SandboxId>,
 ) -> Result<StatusCode, ApiError> {
-    app.engine.remove_sandbox(&caller.tenant, &id.sandbox).await?;
+    app.engine.sandboxes.remove_sandbox(&caller.tenant, &id.sandbox).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -125,7 +131,7 @@ pub async fn stop_sandbox(
     Extension(caller): Extension<Caller>,
     Path(id): Path<SandboxId>,
 ) -> Reply<Sandbox> {
-    Ok(Json(app.engine.stop_sandbox(&caller.tenant, &id.sandbox).await?))
+    Ok(Json(app.engine.sandboxes.stop_sandbox(&caller.tenant, &id.sandbox).await?))
 }
 
 /// Kill every process, and make the workspace its base again.
@@ -135,7 +141,7 @@ pub async fn reset_sandbox(
     Extension(caller): Extension<Caller>,
     Path(id): Path<SandboxId>,
 ) -> Reply<Sandbox> {
-    Ok(Json(app.engine.reset_sandbox(&caller.tenant, &id.sandbox).await?))
+    Ok(Json(app.engine.sandboxes.reset_sandbox(&caller.tenant, &id.sandbox).await?))
 }
 
 #[derive(Deserialize, IntoParams)]
@@ -158,7 +164,7 @@ pub async fn take_diff(
 ) -> Result<(StatusCode, Json<Diff>), ApiError> {
     Ok((
         StatusCode::CREATED,
-        Json(app.engine.take_diff(&caller.tenant, &id.sandbox, query.since).await?),
+        Json(app.engine.sandboxes.take_diff(&caller.tenant, &id.sandbox, query.since).await?),
     ))
 }
 
@@ -173,7 +179,7 @@ pub async fn list_diffs(
     Path(id): Path<SandboxId>,
     Query(page): Query<Page>,
 ) -> Reply<DiffPage> {
-    Ok(Json(app.engine.diffs(&caller.tenant, &id.sandbox, page.paging()?).await?))
+    Ok(Json(app.engine.sandboxes.diffs(&caller.tenant, &id.sandbox, page.paging()?).await?))
 }
 
 /// One diff, with its changes.
@@ -187,5 +193,5 @@ pub async fn get_diff(
     Path((sandbox, number)): Path<(String, u32)>,
     Query(query): Query<Since>,
 ) -> Reply<Diff> {
-    Ok(Json(app.engine.diff(&caller.tenant, &sandbox, number, query.since).await?))
+    Ok(Json(app.engine.sandboxes.diff(&caller.tenant, &sandbox, number, query.since).await?))
 }

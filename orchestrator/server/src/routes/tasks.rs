@@ -6,9 +6,8 @@ use hotcell_api::{
     Code, Error, Event, OutputStream, Routing, SignalRequest, Task, TaskPage, TaskRequest,
     TerminalSize,
 };
-use hotcell_engine::{
-    Caller, Latency, MAX_IDEMPOTENCY_KEY_BYTES, OpenRequest, Submitted, TaskSearch,
-};
+use hotcell_engine::{Latency, MAX_IDEMPOTENCY_KEY_BYTES, Submitted, TaskSearch};
+use hotcell_tenant::{Caller, OpenRequest};
 use serde::Deserialize;
 use utoipa::IntoParams;
 
@@ -50,7 +49,7 @@ pub async fn submit_task(
     // To its end, so that a task whose client has left is cancelled.
     let answer = tokio::spawn(OpenRequest::extend_over(async move {
         let Submitted { task, follower, is_replay } =
-            app.engine.submit(&caller.tenant, request, key, query.attach).await?;
+            app.engine.tasks.submit(&caller.tenant, request, key, query.attach).await?;
         let replayed = is_replay.then_some([("idempotent-replayed", "true")]);
         Ok(match follower {
             Some(follower) => (replayed, runs::events(follower, None)).into_response(),
@@ -73,7 +72,7 @@ pub async fn route_task(
     JsonBody(request): JsonBody<TaskRequest>,
 ) -> Reply<Routing> {
     caller.may_claim(request.sandbox.trust)?;
-    Ok(Json(app.engine.route_task(&caller.tenant, request).await?))
+    Ok(Json(app.engine.tasks.route_task(&caller.tenant, request).await?))
 }
 
 fn idempotency_key(headers: &HeaderMap) -> Result<Option<String>, Error> {
@@ -109,7 +108,7 @@ pub async fn list_tasks(
     Query(Wanted { search, finished, succeeded }): Query<Wanted>,
 ) -> Reply<TaskPage> {
     let search = TaskSearch { state, finished, succeeded, text: search.unwrap_or_default() };
-    Ok(Json(app.engine.tasks(&caller.tenant, search, page.paging()?).await?))
+    Ok(Json(app.engine.tasks.tasks(&caller.tenant, search, page.paging()?).await?))
 }
 
 #[derive(Deserialize, IntoParams)]
@@ -127,7 +126,7 @@ pub async fn get_latency(
     Extension(caller): Extension<Caller>,
     Query(ProblemLog { window_ms }): Query<ProblemLog>,
 ) -> Reply<Latency> {
-    Ok(Json(app.engine.latency(&caller.tenant, window_ms.unwrap_or(3_600_000)).await?))
+    Ok(Json(app.engine.tasks.latency(&caller.tenant, window_ms.unwrap_or(3_600_000)).await?))
 }
 
 /// One task, with its changes once it has a result.
@@ -138,7 +137,7 @@ pub async fn get_task(
     Path(id): Path<TaskId>,
     Query(wait): Query<Wait>,
 ) -> Reply<Task> {
-    Ok(Json(app.engine.await_task(&caller.tenant, &id.task, wait.patience()).await?))
+    Ok(Json(app.engine.tasks.await_task(&caller.tenant, &id.task, wait.patience()).await?))
 }
 
 #[derive(Deserialize, IntoParams)]
@@ -167,9 +166,9 @@ pub async fn follow_task(
         let refusal = |error: Error| error.code.because(format!("cancel_on_disconnect: {error}"));
         require_control(&app, &caller, &id.task).await.map_err(refusal)?;
     }
-    if app.engine.is_in_fleet() {
-        let id = app.engine.recorded_task(&caller.tenant, &id.task).await?.task;
-        app.engine.fetch_output(&caller.tenant, &id).await?;
+    if app.fleet.is_some() {
+        let id = app.engine.tasks.recorded_task(&caller.tenant, &id.task).await?.task;
+        app.engine.tasks.fetch_output(&caller.tenant, &id).await?;
         return Ok(Following::new(
             app,
             caller,
@@ -180,7 +179,7 @@ pub async fn follow_task(
         .into_response());
     }
     let sets_pace = may_set_pace(&app, &caller, &id.task).await?;
-    let task = app.engine.task_with_changes(&caller.tenant, &id.task).await?;
+    let task = app.engine.tasks.task_with_changes(&caller.tenant, &id.task).await?;
     let record = task.record();
     let changes = record.changes.as_deref().unwrap_or_default();
     let result = runs::count_result(&caller.tenant, &record, changes)?;
@@ -197,7 +196,7 @@ pub async fn cancel_task(
     Path(id): Path<TaskId>,
 ) -> Reply<Task> {
     fleet::cancel(&app, &caller, &id.task).await?;
-    Ok(Json(app.engine.cancel(&caller.tenant, &id.task).await?.record()))
+    Ok(Json(app.engine.tasks.cancel(&caller.tenant, &id.task).await?.record()))
 }
 
 /// Cancel the task, and delete its record, its output and the objects that only it needs.
@@ -208,7 +207,7 @@ pub async fn delete_task(
     Path(id): Path<TaskId>,
 ) -> Result<StatusCode, ApiError> {
     fleet::cancel(&app, &caller, &id.task).await?;
-    app.engine.delete_task(&caller, &id.task).await?;
+    app.engine.collector.delete_task(&caller, &id.task).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -224,7 +223,7 @@ pub async fn send_task_input(
     Query(input): Query<Input>,
     body: Incoming,
 ) -> Result<StatusCode, ApiError> {
-    input.send(&*app.engine.task(&caller.tenant, &id.task).await?, body).await
+    input.send(&*app.engine.tasks.task(&caller.tenant, &id.task).await?, body).await
 }
 
 /// Send the command a signal.
@@ -238,7 +237,7 @@ pub async fn signal_task(
     Path(id): Path<TaskId>,
     JsonBody(request): JsonBody<SignalRequest>,
 ) -> Result<StatusCode, ApiError> {
-    app.engine.task(&caller.tenant, &id.task).await?.signal(&request.signal).await?;
+    app.engine.tasks.task(&caller.tenant, &id.task).await?.signal(&request.signal).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -253,7 +252,7 @@ pub async fn resize_task(
     Path(id): Path<TaskId>,
     JsonBody(size): JsonBody<TerminalSize>,
 ) -> Result<StatusCode, ApiError> {
-    app.engine.task(&caller.tenant, &id.task).await?.resize(size).await?;
+    app.engine.tasks.task(&caller.tenant, &id.task).await?.resize(size).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -267,6 +266,6 @@ pub async fn get_task_log(
     Extension(caller): Extension<Caller>,
     Path((task, stream)): Path<(String, OutputStream)>,
 ) -> Result<Response, ApiError> {
-    app.engine.fetch_output(&caller.tenant, &task).await?;
-    runs::log(&*app.engine.task(&caller.tenant, &task).await?, stream)
+    app.engine.tasks.fetch_output(&caller.tenant, &task).await?;
+    runs::log(&*app.engine.tasks.task(&caller.tenant, &task).await?, stream)
 }

@@ -8,7 +8,7 @@ use futures_util::stream;
 use hotcell_api::{
     BuildEvent, NameRequest, Signature, TemplatePage, TemplateRequest, TemplateStatus,
 };
-use hotcell_engine::Caller;
+use hotcell_tenant::Caller;
 use serde::Deserialize;
 use utoipa::IntoParams;
 
@@ -29,7 +29,11 @@ pub async fn list_templates(
     Extension(caller): Extension<Caller>,
     Query(page): Query<Page>,
 ) -> Reply<TemplatePage> {
-    Ok(Json(app.engine.template_page(&caller.tenant, page.cursor.as_deref(), page.limit)?))
+    Ok(Json(app.engine.templates.template_page(
+        &caller.tenant,
+        page.cursor.as_deref(),
+        page.limit,
+    )?))
 }
 
 /// One template.
@@ -39,7 +43,7 @@ pub async fn get_template(
     Extension(caller): Extension<Caller>,
     Path(name): Path<Name>,
 ) -> Reply<TemplateStatus> {
-    Ok(Json(app.engine.template(&caller.tenant, &name.template)?))
+    Ok(Json(app.engine.templates.template(&caller.tenant, &name.template)?))
 }
 
 /// Make a template, which has no name yet. Closing the connection ends the build.
@@ -52,7 +56,7 @@ pub async fn build_template(
     Extension(caller): Extension<Caller>,
     JsonBody(request): JsonBody<TemplateRequest>,
 ) -> Result<Response, ApiError> {
-    let mut events = app.engine.build_template(&caller, request).await?;
+    let mut events = app.engine.templates.build_template(&caller, request).await?;
     Ok(body::of_events(stream::poll_fn(move |context| {
         events.poll_recv(context).map(|event| event.map(Ok))
     })))
@@ -69,7 +73,7 @@ pub async fn name_template(
     Path(name): Path<Name>,
     JsonBody(request): JsonBody<NameRequest>,
 ) -> Reply<TemplateStatus> {
-    Ok(Json(app.engine.name_template(&caller, name.template, request).await?))
+    Ok(Json(app.engine.templates.name_template(&caller, name.template, request).await?))
 }
 
 /// Remove a name. A template without names goes, once no task or sandbox needs it.
@@ -79,7 +83,7 @@ pub async fn remove_template(
     Extension(caller): Extension<Caller>,
     Path(name): Path<Name>,
 ) -> Result<StatusCode, ApiError> {
-    app.engine.remove_template(&caller, name.template).await?;
+    app.engine.templates.remove_template(&caller, name.template).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -94,5 +98,5 @@ pub async fn sign_template(
     Path(name): Path<Name>,
     JsonBody(signature): JsonBody<Signature>,
 ) -> Reply<TemplateStatus> {
-    Ok(Json(app.engine.sign_template(&caller, &name.template, signature).await?))
+    Ok(Json(app.engine.templates.sign_template(&caller, &name.template, signature).await?))
 }

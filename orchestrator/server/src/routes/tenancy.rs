@@ -7,7 +7,7 @@ use axum::{Extension, Json};
 use hotcell_api::{
     AuditPage, Key, KeyPage, KeyRequest, NewKey, TenantPage, TenantReport, TenantRequest,
 };
-use hotcell_engine::Caller;
+use hotcell_tenant::Caller;
 use serde::Deserialize;
 use utoipa::IntoParams;
 
@@ -22,7 +22,7 @@ pub async fn create_key(
     Extension(caller): Extension<Caller>,
     JsonBody(request): JsonBody<KeyRequest>,
 ) -> Result<impl IntoResponse, ApiError> {
-    let key = app.engine.create_key(&caller, request).await?;
+    let key = app.engine.tenants.create_key(&caller, request).await?;
     Ok((StatusCode::CREATED, [(header::CACHE_CONTROL, "no-store")], Json(key)))
 }
 
@@ -40,7 +40,7 @@ pub async fn list_keys(
     Query(page): Query<Page>,
     Query(filter): Query<OfTenant>,
 ) -> Reply<KeyPage> {
-    Ok(Json(app.engine.keys(&caller, filter.tenant, page.paging()?).await?))
+    Ok(Json(app.engine.tenants.keys(&caller, filter.tenant, page.paging()?).await?))
 }
 
 /// Revoke a key by its id. Its open requests end too.
@@ -50,7 +50,7 @@ pub async fn revoke_key(
     Extension(caller): Extension<Caller>,
     Path(id): Path<String>,
 ) -> Reply<Key> {
-    Ok(Json(app.engine.revoke_key(&caller, id).await?))
+    Ok(Json(app.engine.tenants.revoke_key(&caller, id).await?))
 }
 
 /// Tenants, newest first.
@@ -60,7 +60,7 @@ pub async fn list_tenants(
     Extension(caller): Extension<Caller>,
     Query(page): Query<Page>,
 ) -> Reply<TenantPage> {
-    Ok(Json(app.engine.tenants(&caller, page.paging()?).await?))
+    Ok(Json(app.engine.tenants.tenants(&caller, page.paging()?).await?))
 }
 
 /// One tenant, with its quota and its usage.
@@ -73,7 +73,7 @@ pub async fn get_tenant(
     Extension(caller): Extension<Caller>,
     Path(name): Path<String>,
 ) -> Reply<TenantReport> {
-    Ok(Json(app.engine.tenant(&caller, &name)?))
+    Ok(Json(app.engine.tenants.tenant(&caller, &name)?))
 }
 
 /// Set a tenant's quota and ceiling. One that does not exist is made.
@@ -87,7 +87,7 @@ pub async fn set_tenant(
     Path(name): Path<String>,
     JsonBody(request): JsonBody<TenantRequest>,
 ) -> Reply<TenantReport> {
-    Ok(Json(app.engine.set_tenant(&caller, name, request).await?))
+    Ok(Json(app.engine.tenants.set_tenant(&caller, name, request).await?))
 }
 
 /// Delete a tenant with its keys, guests and data. Its entries in the audit log stay.
@@ -97,7 +97,7 @@ pub async fn delete_tenant(
     Extension(caller): Extension<Caller>,
     Path(name): Path<String>,
 ) -> Result<StatusCode, ApiError> {
-    app.engine.delete_tenant(&caller, name).await?;
+    app.engine.tenants.delete_tenant(&caller, name).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -108,5 +108,5 @@ pub async fn list_audit_entries(
     Extension(caller): Extension<Caller>,
     Query(page): Query<Page>,
 ) -> Reply<AuditPage> {
-    Ok(Json(app.engine.audit_log(&caller, page.paging()?).await?))
+    Ok(Json(app.engine.tenants.audit_log(&caller, page.paging()?).await?))
 }

@@ -51,7 +51,9 @@ impl Pointer {
         };
         item.size == self.size
             && root.send(path, item.digest, item.size, hash).is_ok()
-            && hasher.try_finalize().is_ok_and(|id| id.to_hex().to_string() == self.oid)
+            && hasher.try_finalize().is_ok_and(|id| {
+                gix::ObjectId::from_hex(self.oid.as_bytes()).is_ok_and(|oid| oid == id)
+            })
     }
 
     /// Adds the pointer's object from the user's repository, if it has been downloaded there.

@@ -25,7 +25,7 @@ pub fn measure(lab: &Lab, profile: Profile, runs: u16) -> Result<Cost> {
     let input = Input::of_directory(&tree)?;
     let request = lab.request(&input, profile.into(), SCRIPT);
     let image = places::assets()?.require(&assets::template("base"))?.dir.join("root.ext4");
-    let bare = profile.oci_runtime().map(|it| {
+    let bare = hotcell_runtime::OciRuntime::of(profile).map(|it| {
         Bare::new(it, scratch.path().join("bundle"), &image, &tree, &request.command.argv)
     });
     let bare = bare.transpose()?;

@@ -7,20 +7,20 @@ use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
 use hotcell_api::{Code, Outcome, Result, RunState, Task, Trust, age_of, milliseconds};
+use hotcell_guests::{
+    Ending, Execution, ExitContext, Exported, GRACE, Guest, LedgerRecorder, Placement, ProblemLog,
+    RunExt, Ticket, Workspace, artifacts, wire_command,
+};
 use hotcell_protocol::Request;
 use hotcell_protocol::host::{Call, Link};
 use hotcell_records::Durability;
-use hotcell_sync::{blocking, lock};
+use hotcell_sync::blocking;
+use hotcell_tenant::{GcPin, Load, Tenant};
 use tokio::task::JoinHandle;
 use tokio::time::timeout;
 
-use super::{CleanRoom, TaskJob, take_diff};
-use crate::admission::{Load, Ticket};
-use crate::containment::{LedgerRecorder, ProblemLog};
-use crate::engine::Engine;
-use crate::execution::{Ending, Execution, ExitContext, RunExt};
-use crate::guest::{Exported, GRACE, Guest, Placement, Workspace, artifacts, wire_command};
-use crate::tenancy::{GcPin, Tenant};
+use super::job::{CleanRoom, TaskJob};
+use super::{Tasks, take_diff};
 
 /// The names of the calls that a later daemon takes over.
 const COMMAND: &str = "command";
@@ -28,7 +28,7 @@ const ARTIFACTS: &str = "artifacts";
 const OUTAGE_PAUSE: Duration = Duration::from_secs(1);
 
 pub struct TaskRunner {
-    engine: Arc<Engine>,
+    service: Arc<Tasks>,
     tenant: Arc<Tenant>,
     pub execution: Arc<Execution<Task>>,
     recorder: Arc<LedgerRecorder>,
@@ -52,6 +52,7 @@ struct Started {
 
 impl TaskRunner {
     pub(super) fn new(
+        service: &Arc<Tasks>,
         recorder: Arc<LedgerRecorder>,
         task: Task,
         job: TaskJob,
@@ -59,16 +60,16 @@ impl TaskRunner {
         trees: GcPin,
         accepted: Instant,
     ) -> Self {
-        let LedgerRecorder { engine, tenant, .. } = &*recorder;
+        let tenant = &recorder.tenant;
         let execution = Execution::new(
             task.clone(),
             tenant.paths.logs_of(&task.task),
             tenant.deleted.child_token(),
         );
-        lock(&tenant.tasks).insert(task.task.clone(), execution.clone());
-        let (engine, tenant, ticket) = (engine.clone(), tenant.clone(), Some(ticket));
+        service.live.insert(tenant, task.task.clone(), execution.clone());
+        let (service, tenant, ticket) = (service.clone(), tenant.clone(), Some(ticket));
         Self {
-            engine,
+            service,
             tenant,
             problems: recorder.problem_log_with_history(),
             recorder,
@@ -85,28 +86,28 @@ impl TaskRunner {
 
     /// Goes on with a task of an earlier daemon.
     pub fn resume(
-        engine: &Arc<Engine>,
+        service: &Arc<Tasks>,
         tenant: &Arc<Tenant>,
         task: Task,
         job: TaskJob,
         is_cancelled: bool,
     ) {
         let ticket = match &job.placement {
-            _ if job.final_result.is_some() => engine.admission.occupy(tenant, Load::default()),
-            Some(placement) => engine.admission.occupy(tenant, placement.size.load()),
+            _ if job.final_result.is_some() => service.admission.occupy(tenant, Load::default()),
+            Some(placement) => service.admission.occupy(tenant, placement.size.load()),
             // If its template is gone, it learns of that when its turn comes.
-            None => engine.admission.requeue(
+            None => service.admission.requeue(
                 tenant,
-                job.plan.load(engine, tenant).unwrap_or_default(),
+                job.plan.load(&service.catalog, tenant).unwrap_or_default(),
                 job.places,
             ),
         };
-        Self::take_up(engine, tenant, (task, job), ticket, is_cancelled);
+        Self::take_up(service, tenant, (task, job), ticket, is_cancelled);
     }
 
     /// Starts one that is on record already, and whose clients have yet to find it.
     pub(super) fn take_up(
-        engine: &Arc<Engine>,
+        service: &Arc<Tasks>,
         tenant: &Arc<Tenant>,
         (task, job): (Task, TaskJob),
         ticket: Ticket,
@@ -119,8 +120,8 @@ impl TaskRunner {
             .pin_trees(job.plan.trees().into_iter().chain(reported).chain(finished).collect());
         let accepted =
             Instant::now().checked_sub(age_of(&task.run.created_at)).unwrap_or_else(Instant::now);
-        let recorder = LedgerRecorder::resume(engine, tenant, &task.task, &job.plan);
-        let life = Self::new(recorder, task, job, ticket, trees, accepted);
+        let recorder = service.guests.resume_recorder(tenant, &task.task, &job.plan);
+        let life = Self::new(service, recorder, task, job, ticket, trees, accepted);
         if is_cancelled {
             life.execution.cancel.cancel();
         }
@@ -130,7 +131,7 @@ impl TaskRunner {
 
     pub fn start(self) {
         self.note_step("queued");
-        self.engine.clone().spawn(&self.tenant.clone(), self.live());
+        self.tenant.clone().spawn(self.live());
     }
 
     pub(super) fn note_step(&self, step: &str) {
@@ -141,7 +142,8 @@ impl TaskRunner {
         if let Some(final_result) = self.job.final_result.clone() {
             return self.record(*final_result).await;
         }
-        let (cancel, stopping) = (self.execution.cancel.clone(), self.engine.stopping.clone());
+        let (cancel, stopping) =
+            (self.execution.cancel.clone(), self.service.lifecycle.stopping.clone());
         if let Some(ticket) = &mut self.ticket {
             let was_placed = self.job.placement.is_some();
             tokio::select! {
@@ -174,7 +176,12 @@ impl TaskRunner {
     async fn execute(&mut self) -> Result<()> {
         let mut started = None;
         if let Some(placement) = self.job.placement.clone() {
-            let guest = match Guest::adopt(&self.recorder, &self.job.plan, &placement) {
+            let guest = match Guest::adopt(
+                &self.service.guests,
+                &self.recorder,
+                &self.job.plan,
+                &placement,
+            ) {
                 Ok(guest) => self.guest.insert(Arc::new(guest)).clone(),
                 Err(lost) => return self.store_artifacts(false).await.and(Err(lost)),
             };
@@ -205,8 +212,8 @@ impl TaskRunner {
                 return Ok(());
             }
             started = match self.launch().await {
-                Err(error) if error.code == Code::HostDiskFull && !self.engine.disk.has_room() => {
-                    self.engine.disk.make_room().await;
+                Err(error) if error.code == Code::HostDiskFull && !self.service.disk.has_room() => {
+                    self.service.disk.make_room().await;
                     None
                 }
                 Err(error) if error.code == Code::Unavailable => {
@@ -225,10 +232,10 @@ impl TaskRunner {
         self.task.timings_ms.queue = lap();
         self.note_step("admitted");
         // A built-in template may have been set up anew while the task was queued.
-        let digest = Some(self.job.plan.find_template(&self.engine, &self.tenant)?.digest);
+        let digest = Some(self.job.plan.find_template(&self.service.catalog, &self.tenant)?.digest);
         (self.job.plan.template_digest, self.task.template_digest) = (digest, digest);
-        let (engine, plan) = (&self.engine, &self.job.plan);
-        let layers = engine.layers(&self.tenant, plan).await?;
+        let (service, plan) = (&self.service, &self.job.plan);
+        let layers = service.drives.layers(&self.tenant, plan).await?;
         self.task.timings_ms.drive = lap();
         self.note_step("drive_ready");
         if self.execution.cancel.is_cancelled() {
@@ -236,7 +243,7 @@ impl TaskRunner {
         }
 
         self.task.run.state = RunState::Running;
-        let command = wire_command(&self.job.command, &engine.config.tasks, false)?;
+        let command = wire_command(&self.job.command, &service.config.tasks, false)?;
         let record = |placement: Option<Placement>| {
             self.note_step(if placement.is_some() { "claimed" } else { "unplaced" });
             let task = Task {
@@ -245,7 +252,7 @@ impl TaskRunner {
                 ..self.task.clone()
             };
             let job = TaskJob { placement, ..self.job.clone() };
-            engine
+            service
                 .records
                 .write(job.start_durability(), move |tables| tables.update_job(&task, &job))
         };
@@ -256,8 +263,15 @@ impl TaskRunner {
                 link.call_named(ARTIFACTS, Request::WatchArtifacts { max_bytes: plan.disk_bytes });
             (watch, link.call_named(COMMAND, Request::Exec(command.clone())))
         };
-        let (guest, (watch, exec)) =
-            Guest::open(&self.recorder, plan, (layers, Workspace::Blank), record, follow).await?;
+        let (guest, (watch, exec)) = Guest::open(
+            &service.guests,
+            &self.recorder,
+            plan,
+            (layers, Workspace::Blank),
+            record,
+            follow,
+        )
+        .await?;
         self.job.placement = Some(guest.placement.clone());
         self.task.start = Some(guest.placement.start);
         self.task.caches = guest.placement.caches.clone();
@@ -274,10 +288,10 @@ impl TaskRunner {
         &mut self,
         Started { guest, exec, artifacts }: Started,
     ) -> Result<()> {
-        let (engine, spool) = (self.engine.clone(), self.spool_file());
+        let (service, spool) = (self.service.clone(), self.spool_file());
         let spooler = artifacts.map(|call| {
             tokio::spawn(artifacts::spool(
-                engine.disk.clone(),
+                service.disk.clone(),
                 spool,
                 call,
                 self.job.plan.disk_bytes,
@@ -334,11 +348,11 @@ impl TaskRunner {
             timeout_ms: self.job.command.timeout_ms,
             plan: &self.job.plan,
             size: guest.placement.size,
-            max_processes: self.engine.config.tasks.max_processes,
+            max_processes: self.service.config.tasks.max_processes,
         };
         self.task
             .run
-            .record_reply(guest.add_refusals(guest.check_for_drive_failure(reply)), &context)?;
+            .record_reply(guest.add_limit_hits(guest.check_for_drive_failure(reply)), &context)?;
         if self.tenant.deleted.is_cancelled() {
             return Err(Code::Interrupted.because("the tenant was deleted"));
         }
@@ -357,7 +371,7 @@ impl TaskRunner {
             if !guest.may_have_changed_cache(index).await {
                 continue;
             }
-            let publish = self.engine.publish_cache(
+            let publish = self.service.drives.publish_cache(
                 &self.tenant,
                 &self.job.plan,
                 (index, cache, &exported.written),
@@ -366,7 +380,9 @@ impl TaskRunner {
             );
             let slow =
                 |_| Err(Code::LimitExceeded.because("it took longer than tasks.diff_timeout"));
-            match timeout(self.engine.config.tasks.diff_timeout, publish).await.unwrap_or_else(slow)
+            match timeout(self.service.config.tasks.diff_timeout, publish)
+                .await
+                .unwrap_or_else(slow)
             {
                 Ok(published) => cache.published = published,
                 Err(error) => {
@@ -387,7 +403,7 @@ impl TaskRunner {
         let spooled = match timeout(patience, &mut spooler).await {
             Ok(spooled) => spooled,
             // The rest of the artifacts wait for room, and would be lost.
-            Err(_) if guest_is_well && let Err(full) = self.engine.disk.require_room(0) => {
+            Err(_) if guest_is_well && let Err(full) = self.service.disk.require_room(0) => {
                 spooler.abort();
                 return Err(full);
             }
@@ -417,7 +433,7 @@ impl TaskRunner {
             })
         };
         let artifacts::Collected { artifacts, withheld, deferred, stopped_by } =
-            self.engine.disk.retry_while_full(collect).await?;
+            self.service.disk.retry_while_full(collect).await?;
         (self.task.artifacts, self.task.notes.withheld) = (artifacts, withheld);
         let notices = &mut self.task.run.notices;
         notices.extend(deferred.map(|path| {
@@ -457,7 +473,7 @@ impl TaskRunner {
 
     async fn save_job(&self, durability: Durability) -> Result<()> {
         let (task, job) = (self.task.clone(), self.job.clone());
-        self.engine.persist(durability, move |tables| tables.update_job(&task, &job)).await
+        self.service.records.persist(durability, move |tables| tables.update_job(&task, &job)).await
     }
 
     async fn settle_in_clean_room(
@@ -492,7 +508,7 @@ impl Drop for TaskRunner {
     fn drop(&mut self) {
         self.ticket = None;
         self.holds.clear();
-        lock(&self.tenant.tasks).remove(&self.task.task);
+        self.service.live.remove(&self.tenant, &self.task.task);
         self.execution.close();
     }
 }

@@ -9,8 +9,9 @@ use axum::{Extension, Json};
 use hotcell_api::{
     Code, DEFAULT_TEMPLATE, E2B_TEMPLATE, Error, NetworkSpec, SandboxRequest, SandboxSpec,
 };
-use hotcell_engine::{Caller, CreateSandbox, E2bOptions, ExpiryPause, MAX_IDEMPOTENCY_KEY_BYTES};
+use hotcell_engine::{CreateSandbox, E2bOptions, ExpiryPause, MAX_IDEMPOTENCY_KEY_BYTES};
 use hotcell_store::Digest;
+use hotcell_tenant::Caller;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -76,12 +77,13 @@ pub async fn create(
         Some(key) => Some(app.e2b.creations.lock(&format!("{} {key}", caller.tenant.name)).await),
         None => None,
     };
-    let creation = key.map(|key| (key, app.engine.blind_hash(&serde_json::json!(wanted))));
-    let id = match creation.as_ref().and_then(|creation| made_before(&caller, creation)) {
+    let creation =
+        key.map(|key| (key, app.engine.sandboxes.blind_hash(&serde_json::json!(wanted))));
+    let id = match creation.as_ref().and_then(|creation| made_before(&app, &caller, creation)) {
         Some(id) => id?,
         None => start(&app, &caller, wanted, creation).await?,
     };
-    app.engine.require_trust_of(&caller, &id).await?;
+    app.engine.authorizer.require_trust_of(&caller, &id).await?;
     Ok((StatusCode::CREATED, Json(handle(&app, &caller, &id, &headers).await?)))
 }
 
@@ -95,8 +97,12 @@ fn idempotency_key(header: &HeaderValue) -> Result<String, Error> {
     })
 }
 
-fn made_before(caller: &Caller, (key, hash): &(String, String)) -> Option<Result<String, Error>> {
-    let originals = caller.tenant.all_active().into_iter();
+fn made_before(
+    app: &App,
+    caller: &Caller,
+    (key, hash): &(String, String),
+) -> Option<Result<String, Error>> {
+    let originals = app.engine.sandboxes.all_active(&caller.tenant).into_iter();
     originals.filter(|it| it.sandbox.forked_from.is_none()).find_map(|it| {
         let (_, earlier) =
             Notes::of(&it.e2b_options)?.creation.filter(|(earlier, _)| earlier == key)?;
@@ -134,7 +140,7 @@ async fn start(
         pause_on_expiry: wanted.auto_pause.unwrap_or(false).then(|| ExpiryPause {
             keeps_processes: wanted.auto_pause_memory.unwrap_or(true),
             next_lifetime: Duration::from_secs(timeout.max(DEFAULT_TIMEOUT).into())
-                .min(app.engine.config.sandboxes.max_lifetime),
+                .min(app.engine.host.config.sandboxes.max_lifetime),
         }),
         is_sampled: true,
         ..E2bOptions::default()
@@ -166,13 +172,13 @@ async fn start(
         ..SandboxRequest::default()
     };
     let order = CreateSandbox { request, e2b_options, filters };
-    let snapshot = match app.engine.template(&caller.tenant, template) {
+    let snapshot = match app.engine.templates.template(&caller.tenant, template) {
         Ok(_) => None,
-        Err(_) => app.engine.find_snapshot(&caller.tenant, template).await?,
+        Err(_) => app.engine.sandboxes.find_snapshot(&caller.tenant, template).await?,
     };
     let sandbox = match snapshot {
-        Some(snapshot) => app.engine.start_from_snapshot(caller, snapshot, order).await,
-        None => app.engine.create_sandbox(&caller.tenant, order).await,
+        Some(snapshot) => app.engine.sandboxes.start_from_snapshot(caller, snapshot, order).await,
+        None => app.engine.sandboxes.create_sandbox(&caller.tenant, order).await,
     };
     Ok(sandbox?.sandbox)
 }
@@ -182,9 +188,11 @@ async fn tree_of(app: &App, caller: &Caller, name: &str) -> Result<Digest, Error
     let result = match name.parse() {
         Ok(digest) => return Ok(digest),
         Err(_) if name.starts_with('s') => {
-            app.engine.sandbox(&caller.tenant, name).await.map(|sandbox| sandbox.result)
+            app.engine.sandboxes.sandbox(&caller.tenant, name).await.map(|sandbox| sandbox.result)
         }
-        Err(_) => app.engine.task(&caller.tenant, name).await.map(|task| task.record().result),
+        Err(_) => {
+            app.engine.tasks.task(&caller.tenant, name).await.map(|task| task.record().result)
+        }
     };
     result.ok().flatten().ok_or_else(|| {
         Code::InvalidRequest.because(format!(

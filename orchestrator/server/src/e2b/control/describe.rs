@@ -6,8 +6,9 @@ use axum::extract::State;
 use axum::http::HeaderMap;
 use axum::{Extension, Json};
 use hotcell_api::{Code, Error, timestamp, word};
-use hotcell_engine::{ActiveSandbox, Caller, Sample};
+use hotcell_engine::{ActiveSandbox, Sample};
 use hotcell_records::Paging;
+use hotcell_tenant::Caller;
 use percent_encoding::percent_decode_str;
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -65,12 +66,12 @@ pub async fn handle(
     id: &str,
     headers: &HeaderMap,
 ) -> Result<Value, Error> {
-    let pass = app.engine.issue_token(caller, id).await?;
-    let active = caller.tenant.active(id).ok_or_else(|| gone(id))?;
+    let pass = app.engine.sandboxes.issue_token(caller, id).await?;
+    let active = app.engine.sandboxes.active(&caller.tenant, id).ok_or_else(|| gone(id))?;
     let mut described = describe(app, &active, headers);
     described["envdAccessToken"] = pass.into();
     if Notes::of(&active.e2b_options).is_some_and(|notes| !notes.has_public_ports) {
-        described["trafficAccessToken"] = app.engine.visitors_token(id).into();
+        described["trafficAccessToken"] = app.engine.sandboxes.visitors_token(id).into();
     }
     Ok(described)
 }
@@ -128,7 +129,7 @@ pub async fn list(
     let after = after.map(|after| format!("{after:.3}")).unwrap_or_default();
     let labels = labels(listing.metadata.as_deref().unwrap_or_default());
     let place = |it: &ActiveSandbox| format!("{}_{}", it.sandbox.created_at, it.sandbox.sandbox);
-    let mut all = caller.tenant.all_active();
+    let mut all = app.engine.sandboxes.all_active(&caller.tenant);
     let is_ascending = listing.order == Some(Order::Asc);
     all.retain(|it| {
         (states.is_empty() || states.contains(&word(it.sandbox.state).as_str()))
@@ -186,6 +187,6 @@ pub async fn metrics(
             })
         })
     };
-    let samples = app.engine.usage(&target.caller.tenant, &target.id).await?;
+    let samples = app.engine.sandboxes.usage(&target.caller.tenant, &target.id).await?;
     Ok(Json(samples.into_iter().filter_map(describe).collect()))
 }

@@ -35,16 +35,16 @@ pub async fn connect(
     JsonBody(wanted): JsonBody<Connection>,
 ) -> Result<(StatusCode, Json<Value>), ApiError> {
     wanted.others.refuse("")?;
-    let Target { caller, id, active } = &target;
+    let Target { caller, id, active, .. } = &target;
     let timeout = wanted.timeout.unwrap_or(DEFAULT_TIMEOUT);
     let end = timestamp(SystemTime::now() + Duration::from_secs(timeout.into()));
     if target.is_paused() || end > active.sandbox.expires_at {
         live_for(&app, &target, timeout).await?;
     }
     // Also for one that seems to run: a pause may be under way.
-    app.engine.resume_sandbox(&caller.tenant, id, ResumeRequest::default()).await?;
+    app.engine.sandboxes.resume_sandbox(&caller.tenant, id, ResumeRequest::default()).await?;
     if target.is_paused() && wanted.memory == Some(false) {
-        app.engine.restart_processes(&caller.tenant, id).await?;
+        app.engine.sandboxes.restart_processes(&caller.tenant, id).await?;
     }
     let status = if target.is_paused() { StatusCode::CREATED } else { StatusCode::OK };
     Ok((status, Json(handle(&app, caller, id, &headers).await?)))
@@ -66,7 +66,7 @@ pub async fn set_timeout(
 
 async fn live_for(app: &App, target: &Target, seconds: u32) -> Result<(), Error> {
     let update = SandboxUpdate { lifetime_ms: Some(milliseconds(seconds)), ..Default::default() };
-    app.engine.update_sandbox(&target.caller.tenant, &target.id, update).await.map(drop)
+    app.engine.sandboxes.update_sandbox(&target.caller.tenant, &target.id, update).await.map(drop)
 }
 
 #[derive(Serialize, Deserialize)]
@@ -91,16 +91,20 @@ pub async fn pause(
     let (tenant, id) = (&target.caller.tenant, &target.id);
     // To the SDKs, any conflict means that it is paused.
     let refusal = |error: Error| match error.code {
-        Code::Conflict if tenant.active(id).is_some() => {
+        Code::Conflict if app.engine.sandboxes.active(tenant, id).is_some() => {
             Code::InvalidRequest.because(error.message)
         }
         _ => error,
     };
     if wanted.memory == Some(false) {
-        app.engine.require_pausable(tenant, id).await.map_err(refusal)?;
-        app.engine.restart_processes(tenant, id).await?;
+        app.engine.sandboxes.require_pausable(tenant, id).await.map_err(refusal)?;
+        app.engine.sandboxes.restart_processes(tenant, id).await?;
     }
-    app.engine.pause_sandbox(tenant, id, SaveRequest::default()).await.map_err(refusal)?;
+    app.engine
+        .sandboxes
+        .pause_sandbox(tenant, id, SaveRequest::default())
+        .await
+        .map_err(refusal)?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -122,7 +126,7 @@ pub async fn fork(
     let lifetime_ms = Some(milliseconds(wanted.timeout.unwrap_or(DEFAULT_TIMEOUT)));
     let request = ForkRequest { count: wanted.count, lifetime_ms, ..ForkRequest::default() };
     let mut results = Vec::new();
-    for fork in app.engine.fork_sandbox(&caller.tenant, &id, request).await? {
+    for fork in app.engine.sandboxes.fork_sandbox(&caller.tenant, &id, request).await? {
         results.push(match handle(&app, &caller, &fork.sandbox, &headers).await {
             Ok(sandbox) => json!({ "sandbox": sandbox }),
             Err(error) => json!({ "error": { "code": 500, "message": error.message } }),
@@ -133,7 +137,7 @@ pub async fn fork(
 
 /// Its record, its ledger and a last diff stay. It is gone to the SDKs even while that diff is taken.
 pub async fn kill(State(app): State<App>, target: Target) -> Result<StatusCode, ApiError> {
-    let ended = app.engine.end_sandbox(&target.caller.tenant, &target.id);
+    let ended = app.engine.sandboxes.end_sandbox(&target.caller.tenant, &target.id);
     tokio::time::timeout(KILL_TIMEOUT, ended).await.unwrap_or(Ok(()))?;
     Ok(StatusCode::NO_CONTENT)
 }

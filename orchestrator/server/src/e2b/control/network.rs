@@ -7,8 +7,10 @@ use std::net::IpAddr;
 use axum::extract::State;
 use axum::http::StatusCode;
 use hotcell_api::{Code, Error, HeaderRules, IpNet, Rule};
-use hotcell_engine::{E2bOptions, Filters, Tenant};
+use hotcell_engine::E2bOptions;
+use hotcell_guests::Filters;
 use hotcell_protocol::escape_start;
+use hotcell_tenant::Tenant;
 use serde::{Deserialize, Serialize};
 
 use super::Others;
@@ -47,7 +49,7 @@ struct Transform {
 
 impl Egress {
     pub fn translate(&self, app: &App, tenant: &Tenant) -> Result<(Vec<Rule>, Filters), Error> {
-        let (allow, denied) = self.addresses(&app.engine.ceiling(tenant))?;
+        let (allow, denied) = self.addresses(&app.engine.guests.planner.ceiling(tenant))?;
         let mut headers = HeaderRules::default();
         for (host, rules) in self.rules.iter().flatten() {
             let set = rules.iter().flat_map(|rule| rule.transform.headers.clone());
@@ -154,13 +156,13 @@ pub async fn update(
 ) -> Result<StatusCode, ApiError> {
     others.refuse("network.")?;
     let (allow, filters) = egress.translate(&app, &caller.tenant)?;
-    app.engine.set_network(&caller.tenant, &id, allow, Some(filters)).await?;
+    app.engine.sandboxes.set_network(&caller.tenant, &id, allow, Some(filters)).await?;
     let note = |e2b_options: &mut E2bOptions| {
         if let Some(notes) = Notes::of(e2b_options) {
             Notes { egress: egress.without_values(), ..notes }.put_in(e2b_options);
         }
     };
-    app.engine.change_e2b_options(&caller.tenant, &id, note).await?;
+    app.engine.sandboxes.change_e2b_options(&caller.tenant, &id, note).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 

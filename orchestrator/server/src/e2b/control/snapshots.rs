@@ -4,8 +4,9 @@ use axum::extract::State;
 use axum::http::{HeaderMap, StatusCode};
 use axum::{Extension, Json};
 use hotcell_api::Code;
-use hotcell_engine::{Caller, Snapshot};
+use hotcell_engine::Snapshot;
 use hotcell_records::Paging;
+use hotcell_tenant::Caller;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
@@ -33,7 +34,7 @@ pub async fn take(
     JsonBody(Wanted { name, memory, others }): JsonBody<Wanted>,
 ) -> Result<(StatusCode, Json<Value>), ApiError> {
     others.refuse("")?;
-    let snapshot = app.engine.take_snapshot(&caller, &id, name, memory.unwrap_or(true));
+    let snapshot = app.engine.sandboxes.take_snapshot(&caller, &id, name, memory.unwrap_or(true));
     Ok((StatusCode::CREATED, Json(describe(&snapshot.await?))))
 }
 
@@ -57,7 +58,8 @@ pub async fn list(
             && name.as_ref().is_none_or(|name| snapshot.goes_by(name))
     };
     let paging = Paging::new(cursor.as_deref(), limit)?;
-    let (snapshots, cursor) = app.engine.snapshots(&caller.tenant, paging, wanted).await?;
+    let (snapshots, cursor) =
+        app.engine.sandboxes.snapshots(&caller.tenant, paging, wanted).await?;
     Ok((next_token(cursor), Json(snapshots.iter().map(describe).collect())))
 }
 
@@ -66,9 +68,9 @@ pub async fn remove(
     Extension(caller): Extension<Caller>,
     Path(name): Path<String>,
 ) -> Result<StatusCode, ApiError> {
-    match app.engine.find_snapshot(&caller.tenant, &name).await? {
-        Some(snapshot) => app.engine.remove_snapshot(&caller, snapshot).await?,
-        None if name == "tags" || app.engine.template(&caller.tenant, &name).is_ok() => {
+    match app.engine.sandboxes.find_snapshot(&caller.tenant, &name).await? {
+        Some(snapshot) => app.engine.sandboxes.remove_snapshot(&caller, snapshot).await?,
+        None if name == "tags" || app.engine.templates.template(&caller.tenant, &name).is_ok() => {
             return Err(unsupported("deleting templates or tags here").into());
         }
         None => return Err(Code::NotFound.because("there is no such snapshot").into()),

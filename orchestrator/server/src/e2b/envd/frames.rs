@@ -9,7 +9,7 @@ use axum::http::{HeaderMap, header};
 use axum::response::{IntoResponse, Response};
 use futures_util::{Stream, StreamExt, stream};
 use hotcell_api::{Code, Error};
-use hotcell_engine::{BodyKind, OpenRequest};
+use hotcell_tenant::{BodyKind, OpenRequest};
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 use tokio::time::timeout;

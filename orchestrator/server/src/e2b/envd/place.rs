@@ -48,7 +48,8 @@ impl View {
     pub async fn of(app: &App, target: &Target, user: Option<String>) -> Result<Self, Error> {
         let user = user.filter(|user| !user.is_empty());
         let name = escape_start(user.as_deref().unwrap_or("of the template").as_bytes(), 100);
-        let files = app.engine.files(&target.caller, &target.id, user, "/".into()).await?;
+        let files =
+            app.engine.sandboxes.files(&target.caller, &target.id, user, "/".into()).await?;
         let unknown = || Code::Unauthenticated.because(format!("the sandbox has no user {name}"));
         let home = files.home().await?.ok_or_else(unknown)?;
         let has_repository = target.active.sandbox.base != Node::empty_digest();

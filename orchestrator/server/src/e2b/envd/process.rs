@@ -12,7 +12,8 @@ use hotcell_api::{
     Code, Command, CommandSpec, Error, Event, MAX_INPUT_BYTES, Outcome, Run, TerminalSize,
     from_base64,
 };
-use hotcell_engine::{Execution, Follower, RunningCommand};
+use hotcell_engine::RunningCommand;
+use hotcell_guests::{Execution, Follower};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
@@ -105,7 +106,8 @@ pub async fn start(
         timeout_ms: frames::deadline(&headers).map(|limit| limit.as_millis() as u64),
         ..CommandSpec::default()
     };
-    let started = app.engine.start_command(&target.caller.tenant, &target.id, spec, true).await?;
+    let started =
+        app.engine.sandboxes.start_command(&target.caller.tenant, &target.id, spec, true).await?;
     let (command, Some(follower)) = started else { return Err(gone(&target.id).into()) };
     Ok(follow(target, &command, follower))
 }
@@ -152,7 +154,9 @@ fn end_of(target: &Target, run: Run) -> Result<Value, Error> {
     let code = run.command_exit_code.unwrap_or_default();
     let (exit_code, status) = match run.outcome {
         Some(Outcome::Exited) => (i32::from(code), format!("exit status {code}")),
-        _ if target.caller.tenant.active(&target.id).is_none() => return Err(gone(&target.id)),
+        _ if target.has_ended() => {
+            return Err(gone(&target.id));
+        }
         Some(Outcome::TimedOut) => {
             return Err(Code::RequestTimeout.because("the command was killed at its deadline"));
         }
@@ -171,8 +175,8 @@ fn end_of(target: &Target, run: Run) -> Result<Value, Error> {
 }
 
 async fn running(app: &App, target: &Target) -> Result<Vec<RunningCommand>, Error> {
-    app.engine.wake_sandbox(&target.caller.tenant, &target.id).await?;
-    app.engine.running_commands(&target.caller.tenant, &target.id).await
+    app.engine.sandboxes.wake_sandbox(&target.caller.tenant, &target.id).await?;
+    app.engine.sandboxes.running_commands(&target.caller.tenant, &target.id).await
 }
 
 async fn find(
@@ -240,7 +244,7 @@ pub async fn stream_input(
     let start = start.ok_or_else(|| invalid("the first message must name the process"))?;
     let execution = find(&app, &target, &start.process).await?;
     // Somebody may be typing.
-    frames.body.allow_pauses_of(app.engine.config.sandboxes.max_lifetime);
+    frames.body.allow_pauses_of(app.engine.host.config.sandboxes.max_lifetime);
     while let Some(InputEvent { data, .. }) = frames.next().await? {
         feed(&execution, data.and_then(|data| data.input)).await?;
     }

@@ -9,8 +9,9 @@ use axum::extract::State;
 use axum::response::Response;
 use futures_util::{StreamExt, stream};
 use hotcell_api::{Code, Error, FileChange};
-use hotcell_engine::{Caller, Watcher};
+use hotcell_engine::Watcher;
 use hotcell_protocol::files::FileEventKind;
+use hotcell_tenant::Caller;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use tokio::time::timeout;
@@ -79,8 +80,9 @@ pub async fn stream(target: Target, view: View, frames: Frames) -> Result<Respon
         let event = watch.describe(change).await?;
         Ok(Some((event.map_or(json!({ "start": {} }), |it| json!({ "filesystem": it })), watch)))
     });
-    let Target { caller, id, .. } = target;
-    let explain = move |error| if is_out_of_reach(&caller, &id) { gone(&id) } else { error };
+    let Target { caller, id, sandboxes, .. } = target;
+    let explain =
+        move |error| if is_out_of_reach(&sandboxes, &caller, &id) { gone(&id) } else { error };
     Ok(frames::respond(messages.map(move |it| it.map_err(&explain)), json!({ "keepalive": {} })))
 }
 
@@ -108,7 +110,7 @@ pub async fn create(
     let watch = Arc::new(Watch::start(&view, wanted).await?.into());
     let id = hotcell_runtime::random_hex::<8>().map_err(Error::from)?;
     let mut all = app.e2b.watchers.all();
-    all.retain(|(sandbox, _), polled| polled.caller.tenant.has_sandbox(sandbox));
+    all.retain(|(sandbox, _), polled| app.engine.sandboxes.is_here(&polled.caller.tenant, sandbox));
     if all.keys().filter(|(other, _)| *other == sandbox).count() >= MAX_WATCHERS_OF_A_SANDBOX {
         let advice = format!("the sandbox has {MAX_WATCHERS_OF_A_SANDBOX} watchers; stop one");
         return Err(Code::Busy.because(advice).into());
@@ -134,7 +136,7 @@ pub async fn poll(
 ) -> Answer {
     let key = (target.id, named.watcher_id);
     let watch = app.e2b.watchers.all().get(&key).map(|it| it.watch.clone()).ok_or_else(unknown)?;
-    app.engine.wake_sandbox(&target.caller.tenant, &key.0).await?;
+    app.engine.sandboxes.wake_sandbox(&target.caller.tenant, &key.0).await?;
     let (mut watch, mut events) = (watch.lock().await, Vec::new());
     // A way there and back, so that what has happened before this call has had time to arrive.
     find(&watch.root).await?;

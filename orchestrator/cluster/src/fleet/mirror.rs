@@ -1,0 +1,232 @@
+//! Takes the fleet's records into the index, and has this host act on them.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use hotcell_api::{Code, Result};
+use hotcell_engine::{Engine, remove_logs};
+use hotcell_fleet::{Entry, Swap};
+use hotcell_records::{Durability, ReplicaState, Table, Tables};
+use hotcell_runtime::remove_path;
+use hotcell_sync::{blocking, lock};
+use hotcell_tenant::{Tenant, TenantPaths};
+
+use super::Fleet;
+use super::row::{Row, RowMetadata, key_of, parse_key};
+
+struct Update {
+    kind: Table,
+    id: String,
+    revision: u64,
+    row: Option<Row>,
+    /// It takes the place of a change of ours, whatever its revision.
+    is_forced: bool,
+}
+
+/// What an update has done to the index.
+struct Change {
+    kind: Table,
+    id: String,
+    tenant: String,
+    revision: u64,
+    before: RowMetadata,
+    after: Option<RowMetadata>,
+    /// The record itself was replaced, and not only confirmed.
+    is_news: bool,
+}
+
+impl Fleet {
+    /// Writes or deletes a record in the fleet, if it is still at `revision`. Either way, the index
+    /// then has what the fleet has.
+    pub async fn swap(
+        self: &Arc<Self>,
+        kind: Table,
+        id: &str,
+        mut row: Option<Row>,
+        revision: u64,
+    ) -> Result<bool> {
+        let key = key_of(kind, id);
+        let value = match &mut row {
+            Some(row) => Some(bytes::Bytes::from(self.encode(&key, row).await?)),
+            None => None,
+        };
+        let mut swapped = self.rows.table.swap(&key, value.clone(), revision).await?;
+        if matches!(swapped, Swap::Refused(None)) {
+            // The mark of its deletion has been forgotten.
+            swapped = self.rows.table.swap(&key, value, 0).await?;
+        }
+        let expected = revision;
+        let (revision, row, is_done) = match swapped {
+            Swap::Done(entry) => (entry.revision, row, true),
+            Swap::Refused(Some(entry)) => (entry.revision, self.decode(&entry).await?, false),
+            Swap::Refused(None) => return Ok(false),
+        };
+        self.absorb(
+            vec![Update { kind, id: id.into(), revision, row, is_forced: revision < expected }],
+            None,
+        )
+        .await?;
+        Ok(is_done)
+    }
+
+    /// Drops a change that this host had no right to make.
+    pub(super) async fn revert(self: &Arc<Self>, kind: Table, id: &str) -> Result<()> {
+        let (revision, row) = match self.rows.table.get(&key_of(kind, id)).await? {
+            Some(entry) => (entry.revision, self.decode(&entry).await?),
+            None => (0, None),
+        };
+        self.absorb(vec![Update { kind, id: id.into(), revision, row, is_forced: true }], None)
+            .await
+    }
+
+    pub(super) async fn mirror(self: &Arc<Self>, entries: Vec<Entry>) -> Result<()> {
+        let mut updates = Vec::new();
+        for entry in &entries {
+            let Some((kind, id)) = parse_key(&entry.key) else { continue };
+            lock(&self.unreadable).remove(&entry.key);
+            match self.decode(entry).await {
+                Ok(row) => updates.push(Update {
+                    kind,
+                    id,
+                    revision: entry.revision,
+                    row,
+                    is_forced: false,
+                }),
+                Err(error) if error.code == Code::Unavailable => return Err(error),
+                Err(error) => {
+                    tracing::error!(key = entry.key, %error, "a record of the fleet is left out");
+                    lock(&self.unreadable).insert(entry.key.clone());
+                }
+            }
+        }
+        self.absorb(updates, entries.last().map(|entry| entry.revision)).await
+    }
+
+    pub(super) fn load_work_index(&self) -> Result<()> {
+        for (id, tenant, revision, about) in self.records.read_now(|tables| tables.posts())? {
+            self.work_index.note(
+                &id,
+                &tenant,
+                revision.cast_unsigned(),
+                Some(&serde_json::from_str(&about)?),
+            );
+        }
+        for (tenant, bytes) in self.records.read_now(|tables| tables.bytes_by_tenant())? {
+            self.account(&tenant).row_bytes.store(bytes, Relaxed);
+        }
+        Ok(())
+    }
+
+    async fn absorb(self: &Arc<Self>, updates: Vec<Update>, mirrored: Option<u64>) -> Result<()> {
+        let (fleet, alone) = (self.clone(), self.absorbing.clone().lock_owned().await);
+        blocking(move || {
+            let _alone = alone;
+            // What a power loss takes from the index comes again.
+            let changes = fleet.records.write_now(Durability::DaemonCrash, |tables| {
+                mirrored.map(|revision| tables.set_mirrored(revision)).transpose()?;
+                let changes =
+                    updates.into_iter().filter_map(|it| fleet.apply(tables, it).transpose());
+                changes.collect::<Result<Vec<_>>>()
+            })?;
+            let (engine, mut administered) =
+                (fleet.engine().ok(), std::collections::BTreeSet::new());
+            for change in changes {
+                fleet.act_on(&change, engine.as_ref());
+                if change.is_news
+                    && matches!(change.kind, Table::Tenant | Table::Key | Table::Template)
+                {
+                    administered.insert(change.tenant);
+                }
+            }
+            for (engine, tenant) in
+                engine.iter().flat_map(|it| std::iter::repeat(it).zip(&administered))
+            {
+                if let Err(error) = engine.tenants.refresh_tenant(tenant) {
+                    tracing::error!(tenant, %error, "cannot take in another host's change");
+                }
+            }
+            Ok(())
+        })
+        .await
+    }
+
+    fn apply(&self, tables: &Tables<'_>, update: Update) -> Result<Option<Change>> {
+        let Update { kind, id, revision, row, is_forced } = update;
+        let replica = tables.replica(kind, &id)?;
+        if revision <= replica.revision && !is_forced {
+            return Ok(None);
+        }
+        // Our own echo must not undo what we have changed since.
+        let is_echo = row.as_ref().is_some_and(|row| row.writer == self.host) && !is_forced;
+        let change = replica.change.clone().filter(|_| is_echo);
+        // Nor must it undo what only this host knows of a task that it runs.
+        let runs_on = kind == Table::Task
+            && replica.holder.as_ref() == Some(&self.host)
+            && row
+                .as_ref()
+                .is_some_and(|row| !row.content.finished && row.about.holder == replica.holder);
+        let is_news = change.is_none() && !runs_on;
+        if is_news {
+            tables.overwrite(kind, &id, row.as_ref().map(|row| &row.content))?;
+        }
+        let tenant = row.as_ref().map_or(&replica.tenant, |row| &row.content.tenant).clone();
+        let after = row.map(|row| row.about);
+        let before = RowMetadata::of(&replica)?;
+        for (about, is_there) in [(Some(&before), false), (after.as_ref(), true)] {
+            let Some(parcel) = about.and_then(|about| about.parcel.as_ref()) else { continue };
+            for (digest, part) in &parcel.objects {
+                tables
+                    .set_bundled((&tenant, digest.0, &parcel.digest), is_there.then_some(part))?;
+            }
+        }
+        let about = after.as_ref().map(serde_json::to_string).transpose()?;
+        let holder = after.as_ref().and_then(|about| about.holder.clone());
+        tables.set_replica(
+            kind,
+            &id,
+            &ReplicaState { tenant: tenant.clone(), revision, holder, about, change },
+        )?;
+        Ok(Some(Change { kind, id, tenant, revision, before, after, is_news }))
+    }
+
+    fn act_on(&self, change: &Change, engine: Option<&Arc<Engine>>) {
+        let Change { kind, id, tenant, revision, before, after, .. } = change;
+        let account = self.account(tenant);
+        let bytes = after.as_ref().map_or(0, |about| about.bytes);
+        account.row_bytes.fetch_add(bytes.cast_signed() - before.bytes.cast_signed(), Relaxed);
+        lock(&account.released).add_dropped(before, after.as_ref());
+
+        let is_own = |about: &RowMetadata| about.holder.as_ref() == Some(&self.host);
+        let is_gone = after.as_ref().is_none_or(|after| is_own(before) && !is_own(after));
+        let paths = TenantPaths::of(&self.home, tenant);
+        let removed = match kind {
+            _ if tenant.is_empty() => Ok(()),
+            Table::Task | Table::Sandbox if is_gone => {
+                if let Some(engine) = engine
+                    && let Some(tenant) = engine.guests.registry.with_id(tenant)
+                {
+                    disown(engine, &tenant, id, before);
+                }
+                remove_logs(&paths, id).map(drop)
+            }
+            Table::Snapshot if after.is_none() => {
+                remove_path(&paths.snapshots().join(id)).map_err(Into::into)
+            }
+            _ => Ok(()),
+        };
+        if let Err(error) = removed {
+            tracing::error!(id, %error, "cannot remove what this host no longer holds");
+        }
+        if matches!(kind, Table::Task | Table::Sandbox) {
+            self.work_index.note(id, tenant, *revision, after.as_ref());
+        }
+    }
+}
+
+/// Ends what this host still runs of work that is no longer its own.
+fn disown(engine: &Engine, tenant: &Tenant, id: &str, about: &RowMetadata) {
+    let bundled = about.parcel.iter().flat_map(|parcel| &parcel.objects).map(|(digest, _)| digest);
+    lock(&tenant.released).extend(about.trees.iter().chain(&about.blobs).chain(bundled));
+    engine.tasks.abandon(tenant, id);
+    engine.sandboxes.abandon(tenant, id);
+}

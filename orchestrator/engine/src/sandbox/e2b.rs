@@ -1,0 +1,124 @@
+//! How a sandbox behaves for the clients of another API, which expect other things than ours do.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use hotcell_api::{Result, Sandbox};
+use hotcell_guests::{SettingsExt, ask, expect_done};
+use hotcell_protocol::Request;
+use hotcell_sync::lock;
+use hotcell_tenant::Tenant;
+use serde::{Deserialize, Serialize};
+
+use super::Sandboxes;
+use super::live::{LiveSandbox, SandboxJob};
+
+/// It is stored with the sandbox, and its forks have it too.
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct E2bOptions {
+    /// In place of ending when its lifetime has run out.
+    pub pause_on_expiry: Option<ExpiryPause>,
+    /// Its usage is measured regularly.
+    pub is_sampled: bool,
+    /// The keys that were given a pass, newest last.
+    #[serde(rename = "pass_holders")]
+    pub token_holders: Vec<String>,
+    /// The front's own.
+    pub notes: serde_json::Value,
+}
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct ExpiryPause {
+    pub keeps_processes: bool,
+    /// From its resumption on.
+    pub next_lifetime: Duration,
+}
+
+/// A sandbox that runs or is paused, and is not about to end.
+pub struct ActiveSandbox {
+    pub sandbox: Sandbox,
+    pub e2b_options: E2bOptions,
+    pub root_disk_bytes: u64,
+    /// Where its template has commands start.
+    pub directory: Option<String>,
+}
+
+impl ActiveSandbox {
+    pub fn of(sandbox: Sandbox, job: &SandboxJob) -> Self {
+        Self {
+            sandbox,
+            e2b_options: job.e2b_options.clone(),
+            root_disk_bytes: job.placement.size.root_disk_bytes,
+            directory: job.plan.settings.directory.clone(),
+        }
+    }
+}
+
+impl Sandboxes {
+    /// It may be on any host.
+    pub fn active(&self, tenant: &Tenant, id: &str) -> Option<ActiveSandbox> {
+        match self.live.get(tenant, id) {
+            Some(live) => live.active(),
+            None => self.directory.active_elsewhere(tenant, Some(id)).pop(),
+        }
+    }
+
+    pub fn all_active(&self, tenant: &Tenant) -> Vec<ActiveSandbox> {
+        let here = self.live.of(tenant).into_iter().filter_map(|live| live.active());
+        here.chain(self.directory.active_elsewhere(tenant, None)).collect()
+    }
+
+    /// Only for a sandbox on this host.
+    pub fn owner_of_sandbox(&self, id: &str) -> Option<Arc<Tenant>> {
+        self.live.find(id).map(|live| live.tenant.clone())
+    }
+
+    pub async fn change_e2b_options(
+        &self,
+        tenant: &Tenant,
+        id: &str,
+        change: impl FnOnce(&mut E2bOptions) + Send + 'static,
+    ) -> Result<()> {
+        let live = self.live_sandbox(tenant, id).await?;
+        tenant
+            .run_detached(async move {
+                let edited = live.edit(|_, job| {
+                    change(&mut job.e2b_options);
+                    Ok(())
+                });
+                edited.await.map(drop)
+            })
+            .await
+    }
+
+    /// Unlike a stop, it ends even a paused sandbox whose last diff cannot be taken.
+    pub async fn end_sandbox(self: &Arc<Self>, tenant: &Arc<Tenant>, id: &str) -> Result<()> {
+        self.directory.take_from_lost_host(tenant, id).await?;
+        self.live_sandbox(tenant, id).await?.end(true).await
+    }
+
+    pub async fn require_pausable(&self, tenant: &Tenant, id: &str) -> Result<()> {
+        self.live_sandbox(tenant, id).await?;
+        tenant.require_room()
+    }
+
+    /// Kills every process and starts the template's service again. All files stay.
+    pub async fn restart_processes(&self, tenant: &Tenant, id: &str) -> Result<()> {
+        tenant.run_detached(self.live_sandbox(tenant, id).await?.restart_processes()).await
+    }
+}
+
+impl LiveSandbox {
+    fn active(&self) -> Option<ActiveSandbox> {
+        self.require_not_ending().ok()?;
+        Some(ActiveSandbox::of(self.record(), &lock(&self.job)))
+    }
+
+    pub(super) async fn restart_processes(self: Arc<Self>) -> Result<()> {
+        let _alone = self.workspace.write().await;
+        let link = self.guest()?.link().clone();
+        expect_done(ask(&link, Request::KillAll).await?)?;
+        Ok(self.plan.settings.service(&self.service.config.tasks)?.start(&link).await?)
+    }
+}

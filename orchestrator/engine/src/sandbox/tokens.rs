@@ -1,0 +1,73 @@
+//! A pass stands for one key in one sandbox. It is worked out, never stored, so it holds through
+//! pauses and restarts, and ends with its key.
+
+use hotcell_api::Result;
+use hotcell_sync::lock;
+use hotcell_tenant::Caller;
+use serde_json::{Value, json};
+
+use super::Sandboxes;
+use super::e2b::E2bOptions;
+
+const MAX_TOKEN_HOLDERS: usize = 16;
+
+impl E2bOptions {
+    pub fn add_token_holder(&mut self, caller: &Caller) {
+        self.token_holders.retain(|holder| holder != caller.actor());
+        self.token_holders.push(caller.actor().into());
+        self.token_holders.drain(..self.token_holders.len().saturating_sub(MAX_TOKEN_HOLDERS));
+    }
+}
+
+impl Sandboxes {
+    /// From now on, [`Sandboxes::find_token`] knows it too.
+    pub async fn issue_token(&self, caller: &Caller, sandbox: &str) -> Result<String> {
+        let holders = self
+            .active(&caller.tenant, sandbox)
+            .map(|it| it.e2b_options.token_holders)
+            .unwrap_or_default();
+        if !holders.iter().any(|holder| holder == caller.actor()) {
+            let holder = caller.clone();
+            let add = move |e2b_options: &mut E2bOptions| e2b_options.add_token_holder(&holder);
+            self.change_e2b_options(&caller.tenant, sandbox, add).await?;
+        }
+        Ok(self.pass(caller.actor(), sandbox))
+    }
+
+    /// Whether there is such a sandbox makes no difference.
+    pub fn holder_of_token(&self, sandbox: &str, pass: &[u8]) -> Option<Caller> {
+        let (actor, _) = str::from_utf8(pass).ok()?.split_once('_')?;
+        is_same(self.pass(actor, sandbox).as_bytes(), pass)
+            .then(|| self.keys.caller_named(actor))?
+    }
+
+    /// The holder and the sandbox of the first pass that `fits`.
+    pub fn find_token(&self, fits: impl Fn(&str) -> bool) -> Option<(Caller, String)> {
+        let here = self.live.all().into_iter();
+        let here =
+            here.map(|live| (live.id.clone(), lock(&live.job).e2b_options.token_holders.clone()));
+        here.chain(self.directory.token_holders_elsewhere()).find_map(|(sandbox, holders)| {
+            let holder = holders.iter().find(|holder| fits(&self.pass(holder, &sandbox)))?;
+            Some((self.keys.caller_named(holder)?, sandbox))
+        })
+    }
+
+    /// One for all the ports of a sandbox, which may be handed to its visitors.
+    pub fn visitors_token(&self, sandbox: &str) -> String {
+        self.blind_hash(&json!(["visitors", sandbox]))
+    }
+
+    /// Nobody without the host's key can make it, or test a guess against it.
+    pub fn blind_hash(&self, value: &Value) -> String {
+        self.host_keys.blind_hash(value.to_string().as_bytes())
+    }
+
+    fn pass(&self, actor: &str, sandbox: &str) -> String {
+        format!("{actor}_{}", self.blind_hash(&json!(["pass", actor, sandbox])))
+    }
+}
+
+/// Hashes compare in constant time.
+pub fn is_same(secret: &[u8], guess: &[u8]) -> bool {
+    blake3::hash(secret) == blake3::hash(guess)
+}

@@ -1,0 +1,54 @@
+//! Requests to a guest's agent, and the time that it gets to answer.
+
+use std::time::Duration;
+
+use hotcell_api::{Code, Error, Result};
+use hotcell_protocol::host::Link;
+use hotcell_protocol::{LinkError, Reply, Request};
+use hotcell_runtime::shown;
+use tokio::time::timeout;
+
+/// How long the guest gets to do what takes it no time when it is well.
+pub const GRACE: Duration = Duration::from_secs(15);
+
+/// How long it gets for a request that may have to wait behind others.
+pub const REQUEST_TIMEOUT: Duration = Duration::from_mins(2);
+
+/// Gives the guest a while to do its part of `work`.
+pub async fn with_timeout<T>(work: impl Future<Output = Result<T, LinkError>>) -> Result<T> {
+    let silent = |_| {
+        let limit = humantime::format_duration(REQUEST_TIMEOUT);
+        Code::GuestFailed.because(format!(
+            "the guest has not answered for {limit}; try again, or remove the sandbox"
+        ))
+    };
+    Ok(timeout(REQUEST_TIMEOUT, work).await.map_err(silent)??)
+}
+
+pub async fn ask(link: &Link, request: Request) -> Result<Reply> {
+    with_timeout(async { link.call_with_backpressure(request).await.reply().await }).await
+}
+
+/// For a request that has nothing to say but that it is done.
+pub fn expect_done(reply: Reply) -> Result<()> {
+    match reply {
+        Reply::Done => Ok(()),
+        other => Err(unexpected(other)),
+    }
+}
+
+/// What it means that a request got another reply than the one it hoped for.
+pub fn unexpected(reply: Reply) -> Error {
+    match reply {
+        Reply::Refused(reason) => Code::InvalidRequest.because(shown(&reason)),
+        Reply::Failed(reason) => Code::GuestFailed.because(shown(&reason)),
+        Reply::DriveFailed => write_failed(),
+        _ => Error::violation("a reply fits no request"),
+    }
+}
+
+pub fn write_failed() -> Error {
+    Code::HostDiskFull.because(
+        "the host failed a write to the guest's drives, so the guest was stopped; free some space on the host's disk",
+    )
+}

@@ -1,0 +1,64 @@
+//! Checks the caches that a request asks for.
+
+use std::path::{Component, Path, PathBuf};
+
+use hotcell_api::{Code, Result};
+use hotcell_protocol::{Slot, WORKSPACE_DIR, escape_start, is_git_dir};
+
+const MAX_PATH_BYTES: usize = 1024;
+
+const MAX_PROJECT_BYTES: usize = 200;
+
+pub fn check_project(name: Option<&str>) -> Result<String> {
+    match name.unwrap_or("default") {
+        name if (1..=MAX_PROJECT_BYTES).contains(&name.len())
+            && !name.contains(char::is_control) =>
+        {
+            Ok(name.into())
+        }
+        _ => Err(Code::InvalidRequest
+            .because(format!("project: a name has 1 to {MAX_PROJECT_BYTES} bytes of plain text"))),
+    }
+}
+
+/// Checks them, and makes them absolute.
+pub fn check_cache_paths(given: &[String]) -> Result<Vec<String>> {
+    if given.len() > Slot::CACHES.len() {
+        return Err(Code::LimitExceeded
+            .because("there can be at most 2 caches; name a directory that holds several"));
+    }
+    let mut paths = Vec::<String>::new();
+    for text in given {
+        let path: PathBuf = Path::new(WORKSPACE_DIR).join(text).components().collect();
+        let is_odd = |part: Component<'_>| {
+            part == Component::ParentDir || is_git_dir(part.as_os_str().as_encoded_bytes())
+        };
+        let advice = if text.starts_with('~') {
+            "write the guest's own path, such as /home/user/.cache"
+        } else if text.len() > MAX_PATH_BYTES
+            || text.contains(char::is_control)
+            || path.components().any(is_odd)
+        {
+            "write up to 1,024 bytes, without .. and .git"
+        } else if Path::new(WORKSPACE_DIR).starts_with(&path)
+            || ["/artifacts", "/dev", "/proc", "/run", "/sys"]
+                .iter()
+                .any(|own| path.starts_with(own))
+        {
+            "that place is Hotcell's own"
+        } else if paths
+            .iter()
+            .any(|other| path.starts_with(other) || Path::new(other).starts_with(&path))
+        {
+            "one cache cannot lie within the other"
+        } else {
+            paths.push(path.to_string_lossy().into());
+            continue;
+        };
+        return Err(Code::InvalidRequest.because(format!(
+            "no cache can be at \"{}\": {advice}",
+            escape_start(text.as_bytes(), 100)
+        )));
+    }
+    Ok(paths)
+}

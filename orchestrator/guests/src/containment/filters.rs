@@ -1,0 +1,83 @@
+//! What narrows or changes a guest's traffic, beyond the rules that allow it.
+
+use hotcell_api::{Code, HeaderRules, IpNet, Result, Rule};
+use hotcell_home::config::Config;
+use hotcell_tenant::Tenant;
+
+use super::{Containment, MAX_RULES};
+
+#[derive(Clone, Default)]
+pub struct Filters {
+    /// Addresses that no rule opens, also not behind a name.
+    pub denied: Vec<IpNet>,
+    pub headers: HeaderRules,
+}
+
+/// All that a guest's proxy is told of it, and that can change.
+#[derive(Clone, Default)]
+pub struct NetworkRules {
+    pub allow: Vec<Rule>,
+    pub filters: Filters,
+}
+
+impl Filters {
+    fn check(&self, config: &Config) -> Result<()> {
+        if self.denied.len() > MAX_RULES {
+            Err(Code::LimitExceeded.because(format!("at most {MAX_RULES} ranges can be denied")))
+        } else if !self.denied.is_empty() && config.egress.upstream_resolves {
+            Err(Code::InvalidRequest.because(
+                "with egress.upstream_resolves no address can be denied; deny all, and allow some",
+            ))
+        } else {
+            self.headers.check().map_err(|problem| Code::InvalidRequest.because(problem))
+        }
+    }
+}
+
+impl Containment {
+    /// Before its first guest, which must trust the proxy for the hosts that get headers.
+    pub fn add_filters(
+        &mut self,
+        config: &Config,
+        tenant: &Tenant,
+        filters: Filters,
+    ) -> Result<()> {
+        filters.check(config)?;
+        if !filters.headers.0.is_empty() {
+            let mut secrets = self.secrets(tenant)?;
+            secrets.header_hosts = filters.headers.0.keys().cloned().collect();
+            secrets.certify(&self.policy.network.brokers)?;
+            self.sealed = Some(tenant.seal(&secrets)?);
+        }
+        self.replace_filters(config, tenant, filters)
+    }
+
+    pub fn replace_filters(
+        &mut self,
+        config: &Config,
+        tenant: &Tenant,
+        filters: Filters,
+    ) -> Result<()> {
+        filters.check(config)?;
+        let mut secrets = self.secrets(tenant)?;
+        if let Some(host) = filters.headers.0.keys().find(|it| !secrets.header_hosts.contains(it)) {
+            return Err(Code::InvalidRequest.because(format!(
+                "headers can be set only for hosts that had a rule when the sandbox was created, and {host} had none"
+            )));
+        }
+        if secrets.headers != filters.headers {
+            secrets.headers = filters.headers;
+            self.sealed = Some(tenant.seal(&secrets)?);
+        }
+        self.denied = filters.denied;
+        Ok(())
+    }
+
+    pub fn reach(&self, tenant: &Tenant) -> Result<NetworkRules> {
+        let (denied, headers) = (self.denied.clone(), self.secrets(tenant)?.headers);
+        Ok(NetworkRules {
+            allow: self.policy.network.allow.clone(),
+            filters: Filters { denied, headers },
+        })
+    }
+}

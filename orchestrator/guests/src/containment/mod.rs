@@ -1,0 +1,81 @@
+//! What a guest may reach, and the secrets and caches that it is given.
+
+mod caches;
+mod filters;
+mod secrets;
+
+use hotcell_api::{Code, IpNet, NetworkSpec, Policy, Result, Rule, SandboxSpec};
+use hotcell_home::config::Config;
+use hotcell_tenant::Tenant;
+use serde::{Deserialize, Serialize};
+
+use self::caches::{check_cache_paths, check_project};
+pub use self::filters::Filters;
+pub(crate) use self::filters::NetworkRules;
+pub(crate) use self::secrets::Secrets;
+
+const MAX_RULES: usize = 256;
+const MAX_BROKERS: usize = 32;
+
+/// The part of a plan that holds the policy.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Containment {
+    pub policy: Policy,
+    /// The secrets, encrypted.
+    sealed: Option<String>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    denied: Vec<IpNet>,
+}
+
+impl Containment {
+    pub fn new(config: &Config, tenant: &Tenant, spec: &SandboxSpec) -> Result<Self> {
+        let NetworkSpec { mut allow, brokers } = spec.network.clone();
+        if brokers.len() > MAX_BROKERS {
+            return Err(
+                Code::LimitExceeded.because(format!("there can be at most {MAX_BROKERS} brokers"))
+            );
+        }
+        check_rule_count(&allow)?;
+        for broker in &brokers {
+            let rule = broker.rule().map_err(|problem| Code::InvalidRequest.because(problem))?;
+            allow.extend((!allow.contains(&rule)).then_some(rule));
+        }
+        require_within_ceiling(config, tenant, &allow)?;
+        let policy = Policy {
+            trust: spec.trust,
+            project: check_project(spec.project.as_deref())?,
+            network: NetworkSpec { allow, brokers },
+            secrets: spec.secrets.keys().cloned().collect(),
+            caches: check_cache_paths(&spec.caches)?,
+        };
+        let secrets = Secrets::new(&spec.secrets, &policy.network.brokers)?;
+        let sealed = secrets.map(|secrets| tenant.seal(&secrets)).transpose()?;
+        Ok(Self { policy, sealed, denied: Vec::new() })
+    }
+
+    pub fn secrets(&self, tenant: &Tenant) -> Result<Secrets> {
+        self.sealed.as_ref().map_or(Ok(Secrets::default()), |sealed| tenant.unseal(sealed))
+    }
+}
+
+pub fn check_rule_count(rules: &[Rule]) -> Result<()> {
+    match rules.len() {
+        ..=MAX_RULES => Ok(()),
+        _ => Err(Code::LimitExceeded
+            .because(format!("there can be at most {MAX_RULES} rules; use wildcards or ranges"))),
+    }
+}
+
+pub fn require_within_ceiling(config: &Config, tenant: &Tenant, rules: &[Rule]) -> Result<()> {
+    check_rule_count(rules)?;
+    if !rules.is_empty() && !config.egress.enabled {
+        return Err(Code::Forbidden.because("this host gives guests no network (egress.enabled)"));
+    }
+    let ceiling = tenant.ceiling.borrow();
+    rules.iter().find(|rule| !rule.is_within(&ceiling)).map_or(Ok(()), |rule| {
+            Err(Code::Forbidden.because(format!(
+                "the rule {rule} is beyond the tenant's ceiling; an operator can run `hotcell tenant set {} --allow '{rule}'`",
+                tenant.name
+            )))
+        })
+}

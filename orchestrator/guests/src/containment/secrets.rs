@@ -1,0 +1,151 @@
+//! The values of a guest's secrets, and what it gets in place of those that are brokered.
+
+use std::collections::BTreeMap;
+
+use hotcell_api::{Broker, Code, Error, HeaderRules, Result, SecretValue, from_base64};
+use hotcell_egress::Identity;
+use hotcell_egress::control::Brokered;
+use hotcell_evidence::Masker;
+use hotcell_protocol::{Provisions, escape_start};
+use hotcell_runtime::random_hex;
+use serde::{Deserialize, Serialize};
+
+const MAX_SECRETS: usize = 32;
+const MAX_NAME_BYTES: usize = 128;
+/// A shorter one would be found in much that has nothing to do with it.
+const LEAST_BYTES: usize = 6;
+const MAX_BYTES: usize = 16 << 10;
+const MAX_BYTES_TOGETHER: usize = 64 << 10;
+
+#[derive(Default, Serialize, Deserialize)]
+pub struct Secrets {
+    values: BTreeMap<String, Vec<u8>>,
+    placeholders: BTreeMap<String, String>,
+    pub identity: Option<Identity>,
+    #[serde(default)]
+    pub headers: HeaderRules,
+    /// Those that the identity is good for, besides the brokers'.
+    #[serde(default)]
+    pub header_hosts: Vec<String>,
+}
+
+impl Secrets {
+    /// `None` if there are none.
+    pub fn new(given: &BTreeMap<String, SecretValue>, brokers: &[Broker]) -> Result<Option<Self>> {
+        let mut secrets = Self::default();
+        for (name, value) in given {
+            secrets.values.insert(name.clone(), checked_value(name, value)?);
+        }
+        if given.len() > MAX_SECRETS
+            || secrets.values.values().map(Vec::len).sum::<usize>() > MAX_BYTES_TOGETHER
+        {
+            return Err(Code::LimitExceeded.because(format!(
+                "there can be at most {MAX_SECRETS} secrets, of 64 KiB together"
+            )));
+        }
+        for Broker { secret: name, .. } in brokers {
+            let value = secrets
+                .values
+                .get(name)
+                .ok_or_else(|| invalid(name, "is brokered but not given; add --secret"))?;
+            if !Broker::can_carry(value) {
+                return Err(invalid(
+                    name,
+                    "has a line break or a control character, so no header can carry it",
+                ));
+            }
+            secrets
+                .placeholders
+                .insert(name.clone(), format!("hotcell_placeholder_{}", random_hex::<12>()?));
+        }
+        secrets.certify(brokers)?;
+        Ok((!given.is_empty()).then_some(secrets))
+    }
+
+    pub fn certify(&mut self, brokers: &[Broker]) -> Result<()> {
+        let brokered = brokers.iter().flat_map(Broker::target).map(|(host, _)| host);
+        let hosts: Vec<_> = brokered.chain(self.header_hosts.iter().cloned()).collect();
+        self.identity = (!hosts.is_empty()).then(|| Identity::of(hosts)).transpose()?;
+        Ok(())
+    }
+
+    /// For all that a guest sends. It knows no brokered value: by seeing which of its bytes are held
+    /// back, a guest could guess one a byte at a time.
+    pub fn masker(&self) -> Result<Masker> {
+        let given = self.values.iter().filter(|(name, _)| !self.placeholders.contains_key(*name));
+        Ok(Masker::new(given.map(|(_, value)| value.as_slice())).map_err(anyhow::Error::from)?)
+    }
+
+    /// For what a client sends.
+    pub fn masker_with_brokered(&self) -> Result<Masker> {
+        Ok(Masker::new(self.values.values().map(Vec::as_slice)).map_err(anyhow::Error::from)?)
+    }
+
+    /// A placeholder is a variable too, since that is where most tools look for a token.
+    pub fn provisions(&self) -> Provisions {
+        let file = |(name, value): (&String, &Vec<u8>)| {
+            (
+                name.clone(),
+                self.placeholders
+                    .get(name)
+                    .map_or_else(|| value.clone(), |text| text.clone().into()),
+            )
+        };
+        Provisions {
+            caches: Vec::new(),
+            secrets: self.values.iter().map(file).collect(),
+            variables: self.placeholders.clone().into_iter().collect(),
+            authority: self.identity.as_ref().map(|identity| identity.authority.clone()),
+        }
+    }
+
+    pub fn brokered(&self, brokers: &[Broker]) -> Vec<Brokered> {
+        let complete = |broker: &Broker| {
+            let (placeholder, value) =
+                self.placeholders.get(&broker.secret).zip(self.values.get(&broker.secret))?;
+            Some(Brokered {
+                broker: broker.clone(),
+                placeholder: placeholder.clone(),
+                value: value.clone(),
+            })
+        };
+        brokers.iter().filter_map(complete).collect()
+    }
+}
+
+fn checked_value(name: &str, given: &SecretValue) -> Result<Vec<u8>> {
+    let is_allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"_-.".contains(&byte);
+    if !(1..=MAX_NAME_BYTES).contains(&name.len())
+        || !name.bytes().all(is_allowed)
+        || name.starts_with('.')
+    {
+        return Err(invalid(
+            name,
+            "needs a name of up to 128 letters, digits, _, - and ., with no . first",
+        ));
+    }
+    let value = match (&given.value, &given.value_base64) {
+        (Some(text), None) => text.clone().into(),
+        // The decoder's own complaint would quote a byte of it.
+        (None, Some(exact)) => {
+            from_base64("", exact).map_err(|_| invalid(name, "is not base64"))?
+        }
+        _ => return Err(invalid(name, "needs either value or value_base64")),
+    };
+    match value.trim_ascii().iter().filter(|byte| !b"\r\n".contains(byte)).count() {
+        ..LEAST_BYTES => {
+            Err(invalid(name, "has fewer than 6 bytes, which is too short to mask; use --env"))
+        }
+        _ if value.len() > MAX_BYTES => {
+            Err(Error { code: Code::LimitExceeded, ..invalid(name, "is past the limit of 16 KiB") })
+        }
+        _ => Ok(value),
+    }
+}
+
+fn invalid(name: &str, problem: &str) -> Error {
+    Code::InvalidRequest.because(format!(
+        "the secret \"{}\" {problem}",
+        escape_start(name.as_bytes(), MAX_NAME_BYTES)
+    ))
+}

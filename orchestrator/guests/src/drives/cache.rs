@@ -1,0 +1,349 @@
+//! Keeps drives for the next guest. A drive in use counts against its tenant's quota. An idle one
+//! gives way to whatever needs its room: the tenant's own data, other drives, or the host's disk.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeSet, HashMap};
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, Weak};
+use std::time::Instant;
+
+use bytesize::ByteSize;
+use hotcell_api::{Code, Result};
+use hotcell_home::{Disk, create_dir};
+use hotcell_protocol::TreePath;
+use hotcell_runtime::drive::Drive;
+use hotcell_runtime::{random_hex, remove_path};
+use hotcell_store::Digest;
+use hotcell_sync::{ByteCounter, Charge, KeyedMutex, lock};
+use hotcell_tenant::Tenant;
+
+use super::delta::{Base, memory_of, outermost};
+
+/// How many of the bases last used are compared with a new tree.
+const CANDIDATES: usize = 8;
+/// A drive up to this size may use the room that the host keeps for accepted work.
+const SMALL_DRIVE_BYTES: u64 = 8 << 20;
+/// What the index may hold of one tenant's drives, and the least that a drive counts for.
+const MAX_INDEX_MEMORY: u64 = 16 << 20;
+const LEAST_INDEX_MEMORY: u64 = 16 << 10;
+/// A collection leaves a tenant idle drives of up to this many times its stored trees.
+const KEPT_PER_STORED_BYTE: u64 = 4;
+
+/// Keeps a drive as it is, and charges its tenant for it once, however many guests have it.
+pub type Pin = Arc<Charge>;
+
+/// Whoever asks for drives.
+pub struct Requester {
+    pub tenant: Arc<Tenant>,
+    pub is_vm: bool,
+    /// It is refused a drive that passes the tenant's quota.
+    pub is_within_quota: bool,
+}
+
+pub enum DriveContent {
+    Base(Arc<Base>),
+    Delta { base: PathBuf, trees: Vec<Digest> },
+}
+
+/// Room for a drive that is being written.
+pub struct Room<'a> {
+    requester: &'a Requester,
+    charge: Charge,
+    _on_disk: Charge,
+}
+
+pub struct DriveCache {
+    dir: PathBuf,
+    max_bytes: u64,
+    disk: Arc<Disk>,
+    pub(super) locks: KeyedMutex,
+    /// By the id of the tenant.
+    index: Mutex<HashMap<String, TenantDrives>>,
+    being_written: ByteCounter,
+}
+
+/// One tenant's drives.
+struct TenantDrives {
+    tenant: Weak<Tenant>,
+    drives: Vec<Cached>,
+}
+
+struct Cached {
+    path: PathBuf,
+    bytes: u64,
+    memory: u64,
+    content: DriveContent,
+    used_at: Instant,
+    pin: Weak<Charge>,
+    /// The host keeps a container's drives mounted after it has ended.
+    is_mounted_by_host: bool,
+}
+
+impl Cached {
+    fn is_idle(&self) -> bool {
+        self.pin.strong_count() == 0
+    }
+
+    /// Pooled VMs, checkpoints and jails that are being removed have links of their own.
+    fn may_be_edited(&self) -> bool {
+        self.is_idle()
+            && !self.is_mounted_by_host
+            && fs::metadata(&self.path).is_ok_and(|file| file.nlink() == 1)
+    }
+
+    fn trees(&self) -> &[Digest] {
+        match &self.content {
+            DriveContent::Base(base) => std::slice::from_ref(&base.tree),
+            DriveContent::Delta { trees, .. } => trees,
+        }
+    }
+}
+
+impl TenantDrives {
+    fn idle_bytes(&self) -> u64 {
+        self.drives.iter().filter(|it| it.is_idle()).map(|it| it.bytes).sum()
+    }
+
+    /// Takes out the idle drive that was used longest ago.
+    fn take_oldest(&mut self) -> Option<Cached> {
+        let idle = self.drives.iter().enumerate().filter(|(_, it)| it.is_idle());
+        let (oldest, _) = idle.min_by_key(|(_, it)| it.used_at)?;
+        Some(self.drives.swap_remove(oldest))
+    }
+
+    /// Takes out idle drives until the rest of them have at most `bytes`, and the index is small.
+    fn trim_to(&mut self, bytes: u64) -> Vec<Cached> {
+        let mut evicted = Vec::new();
+        while self.idle_bytes() > bytes
+            || self.drives.iter().map(|it| it.memory).sum::<u64>() > MAX_INDEX_MEMORY
+        {
+            let Some(oldest) = self.take_oldest() else { break };
+            evicted.push(oldest);
+        }
+        evicted
+    }
+}
+
+impl DriveCache {
+    /// It starts empty. Guests of an earlier daemon have links or mounts of their own.
+    pub fn open(cache: &Path, max_size: ByteSize, disk: Arc<Disk>) -> Result<Self> {
+        let dir = cache.join("drives");
+        remove_path(&dir)?;
+        create_dir(&dir, 0o700)?;
+        let (locks, index, being_written) = Default::default();
+        Ok(Self { dir, max_bytes: max_size.0, disk, locks, index, being_written })
+    }
+
+    /// Removes the idle drives that take more room than they may.
+    pub fn trim(&self) {
+        self.trim_for(0);
+    }
+
+    /// For a garbage collection: removes the idle drives of trees that the tenant no longer has, and
+    /// those that are far larger than what it stores. Returns their bytes.
+    pub fn forget_lost_trees(&self, tenant: &Tenant) -> Result<u64> {
+        let trees = self.with_drives_of(tenant, |shelf| {
+            shelf.drives.iter().flat_map(Cached::trees).copied().collect::<Vec<_>>()
+        });
+        let lost = tenant.store.missing(&trees)?;
+        let kept = KEPT_PER_STORED_BYTE * tenant.store.stored_bytes() + SMALL_DRIVE_BYTES;
+        Ok(discard(self.with_drives_of(tenant, |shelf| {
+            let is_lost = |it: &mut Cached| it.trees().iter().any(|tree| lost.contains(tree));
+            let mut gone: Vec<_> =
+                shelf.drives.extract_if(.., |it| it.is_idle() && is_lost(it)).collect();
+            gone.extend(shelf.trim_to(kept));
+            gone
+        })))
+    }
+
+    pub fn forget_tenant(&self, tenant: &Tenant) -> Result<()> {
+        lock(&self.index).remove(&tenant.id);
+        Ok(remove_path(&self.dir.join(&tenant.id))?)
+    }
+
+    /// The bases worth comparing with `tree`, its own first, and whether each could be edited in place.
+    pub(super) fn candidates(
+        &self,
+        tenant: &Tenant,
+        tree: Digest,
+        oldest: u64,
+    ) -> Vec<(Arc<Base>, bool)> {
+        self.with_drives_of(tenant, |shelf| {
+            let bases = shelf.drives.iter().filter_map(|cached| match &cached.content {
+                DriveContent::Base(base) if base.time >= oldest => Some((base, cached)),
+                _ => None,
+            });
+            let mut bases: Vec<_> = bases.collect();
+            bases.sort_by_key(|(base, cached)| (base.tree != tree, Reverse(cached.used_at)));
+            let best = bases.into_iter().take(CANDIDATES);
+            best.map(|(base, cached)| (base.clone(), cached.may_be_edited())).collect()
+        })
+    }
+
+    /// `None` if the drive is no longer there.
+    pub(super) fn pin(&self, requester: &Requester, path: &Path) -> Result<Option<Pin>> {
+        let pinned = self.with_drives_of(&requester.tenant, |shelf| {
+            let at = shelf.drives.iter().position(|it| it.path == path)?;
+            if !path.exists() {
+                shelf.drives.swap_remove(at);
+                return None;
+            }
+            let cached = &mut shelf.drives[at];
+            let pin = cached.pin.upgrade().map(Ok);
+            Some(pin.unwrap_or_else(|| requester.charge(cached.bytes).map(Arc::new)).inspect(
+                |pin| {
+                    (cached.pin, cached.used_at) = (Arc::downgrade(pin), Instant::now());
+                    cached.is_mounted_by_host |= !requester.is_vm;
+                },
+            ))
+        });
+        pinned.transpose()
+    }
+
+    /// Makes a base that lacks `foreign` too: of `base` itself if nobody has that, and else of a
+    /// copy. `None` means that another way is needed.
+    pub(super) fn shrink(
+        &self,
+        requester: &Requester,
+        base: &Base,
+        mut foreign: BTreeSet<TreePath>,
+    ) -> Option<(Arc<Base>, Pin)> {
+        let mut shrink = || -> Result<_> {
+            let (target, paths) = (self.new_base_path(&requester.tenant)?, outermost(&foreign));
+            let (bytes, charge) = (base.drive.identity.bytes, requester.charge(0)?);
+            let (room, drive) = if self.take_out(&requester.tenant, &base.drive.path) {
+                let drive = base.drive.take_without(&paths, &target)?;
+                charge.set(bytes);
+                (Room { requester, charge, _on_disk: self.being_written.add(0) }, drive)
+            } else {
+                (self.make_room(requester, bytes)?, base.drive.copy_without(&paths, &target)?)
+            };
+            foreign.extend(base.left_out.iter().cloned());
+            let (left_out, mapped) = (std::mem::take(&mut foreign), base.mapped.clone());
+            let smaller = Arc::new(Base { drive, left_out, mapped, ..*base });
+            let pin = self.insert(room, &smaller.drive, DriveContent::Base(smaller.clone()));
+            Ok((smaller, pin))
+        };
+        shrink().inspect_err(|error| tracing::debug!(%error, "a drive cannot be reused")).ok()
+    }
+
+    /// Takes a base out of the cache if it may be edited, and removes the deltas that lay on it.
+    fn take_out(&self, tenant: &Tenant, path: &Path) -> bool {
+        let deltas = self.with_drives_of(tenant, |shelf| {
+            let at = shelf.drives.iter().position(|it| it.path == path && it.may_be_edited())?;
+            shelf.drives.swap_remove(at);
+            let lies_on_it = |it: &mut Cached| {
+                matches!(&it.content, DriveContent::Delta { base, .. } if base == path)
+            };
+            Some(shelf.drives.extract_if(.., lies_on_it).collect())
+        });
+        deltas.map(discard).is_some()
+    }
+
+    pub(super) fn new_base_path(&self, tenant: &Tenant) -> Result<PathBuf> {
+        let dir = self.dir.join(&tenant.id);
+        create_dir(&dir, 0o700)?;
+        Ok(dir.join(format!("{}.base", random_hex::<8>()?)))
+    }
+
+    pub(super) fn make_room<'a>(&self, requester: &'a Requester, bytes: u64) -> Result<Room<'a>> {
+        let room = Room {
+            requester,
+            charge: requester.charge(bytes)?,
+            _on_disk: self.being_written.add(bytes),
+        };
+        let needed = self.being_written.total();
+        self.trim_for(needed);
+        if bytes > SMALL_DRIVE_BYTES && needed > self.disk.spare_bytes() {
+            return Err(Code::HostDiskFull.because(format!(
+                "the tree needs a drive of {}, for which the host's disk has no room; free some \
+                 space or run `hotcell gc`",
+                ByteSize(bytes)
+            )));
+        }
+        Ok(room)
+    }
+
+    pub(super) fn insert(&self, room: Room<'_>, drive: &Drive, content: DriveContent) -> Pin {
+        let (pin, tenant) = (Arc::new(room.charge), &room.requester.tenant);
+        let paths = match &content {
+            DriveContent::Base(it) => {
+                it.mapped.memory + it.left_out.iter().map(memory_of).sum::<u64>()
+            }
+            DriveContent::Delta { .. } => 0,
+        };
+        let cached = Cached {
+            path: drive.path.clone(),
+            bytes: drive.identity.bytes,
+            memory: paths.max(LEAST_INDEX_MEMORY),
+            content,
+            used_at: Instant::now(),
+            pin: Arc::downgrade(&pin),
+            is_mounted_by_host: !room.requester.is_vm,
+        };
+        let mut index = lock(&self.index);
+        let new = || TenantDrives { tenant: Arc::downgrade(tenant), drives: Vec::new() };
+        index.entry(tenant.id.clone()).or_insert_with(new).drives.push(cached);
+        pin
+    }
+
+    /// Leaves room for `coming` more bytes. Idle drives never take more of the disk than they leave
+    /// spare, and the tenant that has the most of them loses one first.
+    fn trim_for(&self, coming: u64) {
+        let (spare, mut index) = (self.disk.spare_bytes(), lock(&self.index));
+        let mut evicted = Vec::new();
+        for shelf in index.values_mut() {
+            let room = |it: Arc<Tenant>| it.quota().stored_bytes.saturating_sub(it.stored_bytes());
+            evicted.extend(shelf.trim_to(shelf.tenant.upgrade().map_or(0, room)));
+        }
+        let mut idle: u64 = index.values().map(TenantDrives::idle_bytes).sum();
+        let all: u64 = index.values().flat_map(|shelf| &shelf.drives).map(|it| it.bytes).sum();
+        let freed: u64 = evicted.iter().map(|it| it.bytes).sum();
+        let by_size = self.max_bytes.saturating_sub(all.saturating_sub(idle) + coming);
+        let by_disk = (spare + freed + idle).saturating_sub(coming) / 2;
+        while idle > by_size.min(by_disk) {
+            let fullest = index.values_mut().max_by_key(|shelf| shelf.idle_bytes());
+            let Some(oldest) = fullest.and_then(TenantDrives::take_oldest) else { break };
+            idle = idle.saturating_sub(oldest.bytes);
+            evicted.push(oldest);
+        }
+        drop(index);
+        discard(evicted);
+    }
+
+    fn with_drives_of<T: Default>(
+        &self,
+        tenant: &Tenant,
+        work: impl FnOnce(&mut TenantDrives) -> T,
+    ) -> T {
+        lock(&self.index).get_mut(&tenant.id).map(work).unwrap_or_default()
+    }
+}
+
+impl Requester {
+    fn charge(&self, bytes: u64) -> Result<Charge> {
+        let (charge, limit) = (self.tenant.charged.add(bytes), self.tenant.quota().stored_bytes);
+        // A small one is no way to fill a disk, and accepted work should not fail for it.
+        if self.is_within_quota && bytes > SMALL_DRIVE_BYTES && self.tenant.stored_bytes() > limit {
+            return Err(Code::QuotaExceeded.because(format!(
+                "the tree needs a drive of {}, which passes the tenant's quota of {} stored; send a \
+                 smaller tree, or delete tasks or sandboxes and run `hotcell gc`",
+                ByteSize(bytes),
+                ByteSize(limit)
+            )));
+        }
+        Ok(charge)
+    }
+}
+
+/// Removes drives that have left the index, and returns their bytes.
+fn discard(drives: Vec<Cached>) -> u64 {
+    for drive in &drives {
+        if let Err(error) = remove_path(&drive.path) {
+            tracing::error!("cannot remove a drive: {error:#}");
+        }
+    }
+    drives.iter().map(|drive| drive.bytes).sum()
+}

@@ -1,0 +1,281 @@
+//! The read-only drives that show a tree to a guest: a base drive and, on it, perhaps a small delta.
+//!
+//! A tree that is close to a cached one reuses that one's base. A VM can read its devices whole, so
+//! its base first loses every file that its tree lacks. A container has no device: the host mounts
+//! the drives, and the delta hides those files.
+
+mod cache;
+mod cache_key;
+mod caches;
+mod delta;
+mod mapped;
+mod times;
+
+use std::io::Write;
+use std::sync::Arc;
+
+use bytesize::ByteSize;
+use hotcell_api::{Code, Profile, Result};
+use hotcell_runtime::drive::{Drive, Image, ImageEntries, ImageEntry, ImageSource};
+use hotcell_runtime::{Runtime, fingerprint};
+use hotcell_store::{Digest, Item, Kind, Nodes, Store};
+use hotcell_sync::blocking;
+use hotcell_tenant::Tenant;
+
+use self::cache::{DriveCache, DriveContent, Pin, Requester};
+use self::caches::FoundCaches;
+pub use self::caches::UNUSED_LIFE;
+use self::delta::{Base, Delta};
+use self::mapped::MappedFiles;
+use self::times::Times;
+use crate::plan::Plan;
+use crate::pool::Pools;
+use crate::resources::HostResources;
+use crate::template::Catalog;
+
+/// A copy of a drive is about this many times cheaper than writing one from the store.
+const COPY_SPEEDUP: u64 = 4;
+
+/// The drives of a claim. The cache keeps them, and the tenant is charged, while this lives.
+pub struct Layers {
+    pub repository: Drive,
+    pub delta: Option<Drive>,
+    pub caches: FoundCaches,
+    /// What the workspace drive needs for the files that are copied up ahead.
+    mapped_bytes: u64,
+    _pins: Vec<Pin>,
+}
+
+/// What the drives are to show, and to whom.
+struct Wanted {
+    requester: Requester,
+    tree: Digest,
+    git_dir: Option<Digest>,
+    times: Times,
+}
+
+/// Gives guests the drives of their trees and caches.
+pub struct DriveProvider {
+    runtime: Arc<Runtime>,
+    catalog: Arc<Catalog>,
+    pools: Arc<Pools>,
+    cache: DriveCache,
+}
+
+impl DriveProvider {
+    pub(crate) fn new(
+        host: &HostResources,
+        catalog: &Arc<Catalog>,
+        pools: &Arc<Pools>,
+    ) -> Result<Arc<Self>> {
+        Ok(Arc::new(Self {
+            runtime: host.runtime.clone(),
+            catalog: catalog.clone(),
+            pools: pools.clone(),
+            cache: DriveCache::open(
+                &host.home.cache(),
+                host.config.drives.cache_size,
+                host.disk.clone(),
+            )?,
+        }))
+    }
+
+    /// Removes the idle drives that take more room than they may.
+    pub fn trim(&self) {
+        self.cache.trim();
+    }
+
+    /// Removes the idle drives of trees that the tenant no longer has, and the warm VMs that have
+    /// mounted them. Returns the bytes freed.
+    pub fn forget_lost_trees(&self, tenant: &Tenant) -> Result<u64> {
+        let freed = self.cache.forget_lost_trees(tenant)?;
+        self.pools.all().iter().for_each(|pool| pool.remove_stale());
+        Ok(freed)
+    }
+
+    pub fn forget_tenant(&self, tenant: &Tenant) -> Result<()> {
+        self.cache.forget_tenant(tenant)?;
+        self.pools.all().iter().for_each(|pool| pool.remove_stale());
+        Ok(())
+    }
+
+    /// For a guest that runs commands.
+    pub async fn layers(self: &Arc<Self>, tenant: &Arc<Tenant>, plan: &Plan) -> Result<Layers> {
+        let _trees = tenant.fetch_to_read(&plan.trees(), &[]).await?;
+        let template = plan.find_template(&self.catalog, tenant)?;
+        self.pools.fetch_template(tenant, &template).await?;
+        let caches = self.find_caches(tenant, plan).await?;
+        let times = Times::after(tenant, &template, &caches.uses, plan.base).await?;
+        let is_vm = plan.routing.profile == Profile::Microvm;
+        let requester = Requester { tenant: tenant.clone(), is_vm, is_within_quota: true };
+        let wanted = Wanted { requester, tree: plan.base, git_dir: plan.git_dir, times };
+        let layers = self.provide(wanted).await?;
+        // The rest of the drive is its own metadata.
+        if !plan.read_only && layers.mapped_bytes > plan.disk_bytes / 8 * 7 {
+            return Err(Code::LimitExceeded.because(format!(
+                "the tree has {} of databases, which are copied to the workspace's drive so that \
+                 programs can share them; raise --disk, or give --read-only",
+                ByteSize(layers.mapped_bytes)
+            )));
+        }
+        Ok(Layers { caches, ..layers })
+    }
+
+    /// For a VM that only exports a workspace. No quota may cost a tenant its changes.
+    pub async fn layers_to_inspect(
+        self: &Arc<Self>,
+        tenant: &Arc<Tenant>,
+        plan: &Plan,
+    ) -> Result<Layers> {
+        let _trees = tenant.fetch_to_read(&plan.trees(), &[]).await?;
+        let requester = Requester { tenant: tenant.clone(), is_vm: true, is_within_quota: false };
+        let times = Times::default();
+        self.provide(Wanted { requester, tree: plan.base, git_dir: plan.git_dir, times }).await
+    }
+
+    /// For a build's VM, which copies files from the tree.
+    pub async fn layers_to_copy(
+        self: &Arc<Self>,
+        tenant: &Arc<Tenant>,
+        tree: Digest,
+    ) -> Result<Layers> {
+        let requester = Requester { tenant: tenant.clone(), is_vm: true, is_within_quota: true };
+        self.provide(Wanted { requester, tree, git_dir: None, times: Times::default() }).await
+    }
+
+    async fn provide(self: &Arc<Self>, wanted: Wanted) -> Result<Layers> {
+        // Guests that come at once for one tree wait for the first one's drives.
+        let name = format!("{} {}", wanted.requester.tenant.id, wanted.tree);
+        let (turn, provider) = (self.cache.locks.lock(&name).await, self.clone());
+        blocking(move || {
+            let _turn = turn;
+            let (base, pin, delta) = match wanted.reuse_base(&provider.cache)? {
+                Some(reused) => reused,
+                None => wanted.write_base(&provider.cache)?,
+            };
+            wanted.add_delta(&provider.cache, &base, pin, &delta)
+        })
+        .await
+    }
+}
+
+impl Wanted {
+    fn store(&self) -> &Store {
+        &self.requester.tenant.store
+    }
+
+    /// The cached base that makes the tree at the least cost, if one is close enough.
+    fn reuse_base(&self, cache: &DriveCache) -> Result<Option<(Arc<Base>, Pin, Delta)>> {
+        let mut choices = Vec::new();
+        for (base, is_idle) in
+            cache.candidates(&self.requester.tenant, self.tree, self.times.oldest)
+        {
+            // One whose tree was collected is no candidate.
+            let Ok(Some(delta)) = Delta::between(self.store(), &base, self.tree, &self.times)
+            else {
+                continue;
+            };
+            let needs_copy = self.requester.is_vm && !delta.foreign.is_empty() && !is_idle;
+            let copied = if needs_copy { base.drive.identity.bytes / COPY_SPEEDUP } else { 0 };
+            let is_exact = delta.is_empty();
+            choices.push((delta.cost() + copied, base, delta));
+            if is_exact {
+                break;
+            }
+        }
+        choices.sort_by_key(|(cost, ..)| *cost);
+        for (_, base, mut delta) in choices {
+            let reused = if self.requester.is_vm && !delta.foreign.is_empty() {
+                cache.shrink(&self.requester, &base, std::mem::take(&mut delta.foreign))
+            } else {
+                cache.pin(&self.requester, &base.drive.path)?.map(|pin| (base, pin))
+            };
+            if let Some((base, pin)) = reused {
+                return Ok(Some((base, pin, delta)));
+            }
+        }
+        Ok(None)
+    }
+
+    fn write_base(&self, cache: &DriveCache) -> Result<(Arc<Base>, Pin, Delta)> {
+        let (tree, source) = (self.tree, StoreSource(self.store()));
+        // An old time spares a build with a cache the files that have not changed.
+        let incremental = match self.times.has_cache {
+            true => Delta::of_times(self.store(), tree, &self.times)?,
+            false => None,
+        };
+        let (time, delta) = match incremental {
+            Some(delta) => (self.times.oldest, delta),
+            None => (self.times.newest().max(times::now()), Delta::default()),
+        };
+        let image = Image::of(ImageEntry::StoredDirectory(tree));
+        let image = image.measure(&source)?;
+        let room = cache.make_room(&self.requester, image.bytes())?;
+        let mapped = MappedFiles::of_tree(self.store(), tree)?;
+        let drive = image.write(&cache.new_base_path(&self.requester.tenant)?, time)?;
+        let base = Arc::new(Base { drive, tree, time, mapped, left_out: Default::default() });
+        let pin = cache.insert(room, &base.drive, DriveContent::Base(base.clone()));
+        Ok((base, pin, delta))
+    }
+
+    fn add_delta(
+        &self,
+        cache: &DriveCache,
+        base: &Base,
+        pin: Pin,
+        delta: &Delta,
+    ) -> Result<Layers> {
+        let mapped = delta.mapped_files(self.store(), base)?;
+        let mut layers = Layers {
+            repository: base.drive.clone(),
+            delta: None,
+            caches: FoundCaches::default(),
+            mapped_bytes: mapped.bytes(),
+            _pins: vec![pin],
+        };
+        if delta.is_empty() && mapped.is_empty() && self.git_dir.is_none() {
+            return Ok(layers);
+        }
+        let inputs = serde_json::to_vec(&(self.tree, self.git_dir, delta.times()))?;
+        let path = base.drive.path.with_extension(format!("{}.delta", fingerprint(&[&inputs])));
+        if let Some(pin) = cache.pin(&self.requester, &path)? {
+            layers._pins.push(pin);
+            return Ok(Layers { delta: Some(Drive::open(&path)?), ..layers });
+        }
+        let (mut image, source) = (delta.image(), StoreSource(self.store()));
+        self.git_dir.inspect(|git_dir| image.add_git_dir(*git_dir));
+        if !mapped.is_empty() {
+            image.list_mapped_files(mapped.paths());
+        }
+        let image = image.measure(&source)?;
+        let room = cache.make_room(&self.requester, image.bytes())?;
+        let drive = image.write(&path, base.time)?;
+        let trees = [self.tree].into_iter().chain(self.git_dir).collect();
+        let content = DriveContent::Delta { base: base.drive.path.clone(), trees };
+        layers._pins.push(cache.insert(room, &drive, content));
+        Ok(Layers { delta: Some(drive), ..layers })
+    }
+}
+
+struct StoreSource<'a>(&'a Store);
+
+impl ImageSource<Digest> for StoreSource<'_> {
+    type Error = anyhow::Error;
+
+    fn list(&self, directory: &Digest) -> anyhow::Result<ImageEntries<Digest>> {
+        let entries = self.0.node(*directory)?.into_entries().into_iter();
+        Ok(entries.map(|(name, item)| (name, image_entry(item).into())).collect())
+    }
+
+    fn copy(&self, content: &Digest, mut target: &mut dyn Write) -> anyhow::Result<()> {
+        Ok(self.0.copy_blob(*content, &mut target)?)
+    }
+}
+
+fn image_entry(Item { kind, size, digest: content }: Item) -> ImageEntry<Digest> {
+    match kind {
+        Kind::Directory => ImageEntry::StoredDirectory(content),
+        Kind::Symlink => ImageEntry::Symlink { size, content },
+        _ => ImageEntry::File { executable: kind == Kind::Executable, size, content },
+    }
+}

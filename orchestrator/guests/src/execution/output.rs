@@ -1,0 +1,204 @@
+//! A command's output, from the guest to its logs, where any number of clients follow it. The guest
+//! keeps what is not in a log yet, so the daemon's death loses none of it.
+
+use std::collections::HashMap;
+use std::fs::File;
+use std::io::ErrorKind;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use anyhow::Context;
+use hotcell_api::{Code, Error, OutputStream, Result, Run};
+use hotcell_evidence::MaskStream;
+use hotcell_protocol::Channel;
+use hotcell_protocol::host::Call;
+use hotcell_sync::blocking;
+use tokio::sync::watch;
+use tokio::time::sleep;
+
+use super::log::{Extent, Log};
+use crate::recorder::LedgerRecorder;
+
+/// Past a log's limit, a command that is this far ahead of a follower waits for it.
+const LEAD_BYTES: u64 = 1 << 20;
+
+pub struct Output {
+    stem: PathBuf,
+    pub(super) state: watch::Sender<State>,
+}
+
+#[derive(Default)]
+pub(super) struct State {
+    pub extents: [Extent; 2],
+    /// Nothing more will come.
+    pub is_closed: bool,
+    /// Once the command has ended, no follower may delay its result.
+    is_unleashed: bool,
+    brakes: HashMap<u64, [u64; 2]>,
+    last_brake: u64,
+    /// Counts the writes that met a full disk.
+    stalls: u64,
+}
+
+/// The place of a follower for whom the command waits.
+pub struct Backpressure {
+    output: Arc<Output>,
+    id: u64,
+}
+
+impl Output {
+    /// Takes over what is on disk under the names that start with `stem`.
+    pub fn open(stem: PathBuf, run: &Run) -> Arc<Self> {
+        let lengths = [run.stdout_bytes, run.stderr_bytes];
+        let extents = OutputStream::BOTH
+            .map(|stream| Log::new(&stem, stream).extent(lengths[stream as usize]));
+        Arc::new(Self { stem, state: watch::Sender::new(State { extents, ..State::default() }) })
+    }
+
+    pub(super) fn log(&self, stream: OutputStream) -> Log {
+        Log::new(&self.stem, stream)
+    }
+
+    /// The start of a stream; `None` if that is nothing.
+    pub fn head(&self, stream: OutputStream) -> Result<Option<File>> {
+        match File::open(&self.log(stream).paths()[0]) {
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+            file => Ok(Some(file?)),
+        }
+    }
+
+    pub fn describe(&self, run: &mut Run) {
+        let extents = self.state.borrow().extents;
+        [run.stdout_bytes, run.stderr_bytes] = extents.map(|extent| extent.length);
+        let [stdout, stderr] = extents.map(|extent| extent.length > extent.head);
+        run.stdout_truncated |= stdout;
+        run.stderr_truncated |= stderr;
+    }
+
+    /// Copies a stream to its end, or until the link closes.
+    pub(super) async fn pump(
+        &self,
+        LedgerRecorder { config, tenant, masker, .. }: &LedgerRecorder,
+        stream: OutputStream,
+        exec: &Call,
+    ) -> Result<()> {
+        let (index, channel) = (stream as usize, Channel::BOTH[stream as usize]);
+        let (mut log, mut offset) = (self.log(stream), exec.position(channel));
+        let mut extent = self.state.borrow().extents[index];
+        extent.length = extent.length.max(offset);
+        self.state.send_modify(|state| state.extents[index] = extent);
+        // The ring starts where the head ends, so a limit that has changed must not move that.
+        let limit = if log.has_wrapped() { 0 } else { config.tasks.stored_output.0 };
+        let mut changes = self.state.subscribe();
+        let (mut mask, mut is_open) = (masker.stream(), true);
+        while is_open {
+            let bytes = tokio::select! {
+                biased;
+                read = exec.read_keeping(channel, mask.retained()) => match read {
+                    Ok(Some(bytes)) => mask.push(bytes),
+                    _ => {
+                        is_open = false;
+                        mask.release()
+                    }
+                },
+                () = sleep(MaskStream::IDLE_TIMEOUT), if mask.can_release_safely() => mask.release(),
+            };
+            if bytes.is_empty() {
+                continue;
+            }
+            let before = extent;
+            // It writes to the page cache, which is too quick to be worth another thread.
+            extent = loop {
+                match log.write(before, limit, offset, &bytes).map_err(Error::from) {
+                    Err(error) if error.code == Code::HostDiskFull => {
+                        self.state.send_modify(|state| state.stalls += 1);
+                        tenant.disk().make_room().await;
+                    }
+                    written => break written?,
+                }
+            };
+            offset += bytes.len() as u64;
+            tenant.count_bytes(extent.bytes_on_disk() - before.bytes_on_disk());
+            self.state.send_modify(|state| state.extents[index] = extent);
+            let is_near = |place: &[u64; 2]| {
+                extent.length.saturating_sub(place[index].max(extent.head)) <= LEAD_BYTES
+            };
+            let _ = changes
+                .wait_for(|state| state.is_unleashed || state.brakes.values().all(is_near))
+                .await;
+        }
+        Ok(())
+    }
+
+    pub(super) fn unleash(&self) {
+        self.state.send_modify(|state| state.is_unleashed = true);
+    }
+
+    pub(super) fn stalls(&self) -> u64 {
+        self.state.borrow().stalls
+    }
+
+    pub fn brake(self: &Arc<Self>, offsets: [u64; 2]) -> Backpressure {
+        let mut id = 0;
+        self.state.send_modify(|state| {
+            state.last_brake += 1;
+            id = state.last_brake;
+            state.brakes.insert(id, offsets);
+        });
+        Backpressure { output: self.clone(), id }
+    }
+
+    pub fn is_followed(&self) -> bool {
+        !self.state.borrow().brakes.is_empty()
+    }
+
+    pub async fn make_durable(&self) -> Result<()> {
+        if self.state.borrow().extents == [Extent::default(); 2] {
+            return Ok(());
+        }
+        let mut paths = Log::all_paths(&self.stem);
+        paths.push(self.stem.with_file_name("."));
+        sync_files(paths).await
+    }
+}
+
+/// Those of `paths` that exist.
+pub async fn sync_files(paths: Vec<PathBuf>) -> Result<()> {
+    blocking(move || {
+        paths.iter().try_for_each(|path| match File::open(path) {
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
+            file => {
+                Ok(file.and_then(|it| it.sync_all()).context("cannot make the output durable")?)
+            }
+        })
+    })
+    .await
+}
+
+impl Backpressure {
+    pub(super) fn advance(&self, offsets: [u64; 2]) {
+        self.output.state.send_modify(|state| _ = state.brakes.insert(self.id, offsets));
+    }
+}
+
+impl Drop for Backpressure {
+    fn drop(&mut self) {
+        self.output.state.send_modify(|state| _ = state.brakes.remove(&self.id));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_log_that_cannot_be_opened_is_not_durable() {
+        let dir = tempfile::tempdir().unwrap();
+        let [log, absent, broken] = ["log", "absent", "broken"].map(|name| dir.path().join(name));
+        std::fs::write(&log, "output").unwrap();
+        std::os::unix::fs::symlink(&broken, &broken).unwrap();
+        sync_files(vec![log.clone(), absent]).await.unwrap();
+        let error = sync_files(vec![log, broken]).await.unwrap_err();
+        assert!(error.message.contains("cannot make the output durable"), "{error}");
+    }
+}

@@ -1,0 +1,13 @@
+//! Reads what a guest sends back: its changes, its artifacts, and archives of its directories.
+
+pub mod archive;
+pub mod artifacts;
+mod import;
+mod lookup;
+mod reader;
+
+pub use self::import::{Exported, import};
+pub(crate) use self::import::{MAX_TIMED_PATHS, import_withholding, refused};
+pub(crate) use self::lookup::PathLookup;
+pub use self::reader::guest_fault;
+pub(crate) use self::reader::{StreamReader, malformed};

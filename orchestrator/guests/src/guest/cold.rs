@@ -1,0 +1,101 @@
+//! A new guest with all the files of an earlier one, and none of its processes.
+
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use hotcell_api::{Error, Profile, Result, Start};
+use hotcell_protocol::{Access, CacheMount, Provisions};
+use hotcell_runtime::{Attachment, Cell, Checkpoint, ColdStart, OciRuntime};
+
+use super::{Guest, Guests, Placement, Workspace, attach, run_claim_command};
+use crate::export::Exported;
+use crate::plan::Plan;
+use crate::pool::Lease;
+use crate::recorder::LedgerRecorder;
+use crate::template::SettingsExt;
+
+impl Guest {
+    /// `why` is for its owner. The checkpoint stays as it is.
+    pub async fn start_cold(
+        guests: &Arc<Guests>,
+        recorder: &Arc<LedgerRecorder>,
+        plan: &Plan,
+        (checkpoint, earlier): (&Checkpoint, &Placement),
+        why: &str,
+    ) -> Result<Self> {
+        recorder.tenant.require_within_floor(plan.routing.profile)?;
+        let mut vm = lease(guests, recorder, plan, checkpoint, earlier).await?;
+        let (attachment, drives) = checkpoint.attachment(plan.access())?;
+        let caches = earlier.caches.iter().zip(drives).map(|(cache, drive)| CacheMount {
+            path: cache.path.clone(),
+            drive: drive.map(|drive| drive.identity),
+        });
+        let provisions = Some(Provisions { caches: caches.collect(), ..recorder.provisions() });
+        let network = recorder.serve_network(&vm)?;
+        attach(&mut vm, &Attachment { provisions, ..attachment }, |link| {
+            recorder.observe(link, plan, &earlier.caches)
+        })
+        .await?;
+        vm.make_durable().await?;
+
+        let mut notices =
+            vec![format!("the sandbox started cold, with its files but not its processes: {why}")];
+        // Its owner must get at the files, also when they keep the service from starting.
+        let served = async {
+            plan.settings.service(&guests.config.tasks)?.start(vm.link()).await?;
+            run_claim_command(guests, plan, vm.link()).await
+        };
+        notices.extend(served.await.err().map(|error| recorder.masker.mask_text(&error.message)));
+        let placement = Placement {
+            vm: vm.id().into(),
+            start: Start::Boot,
+            claimed_at: SystemTime::now(),
+            host_boot: guests.host_boot.clone(),
+            is_observed: guests.config.ledger.guest_events,
+            ..earlier.clone()
+        };
+        Ok(Self { notices, ..Self::of(guests, vm, recorder, Some(network), plan, placement) })
+    }
+
+    /// Reads a copy of a checkpoint's workspace. Nothing of the sandbox's runs.
+    pub async fn export_saved(
+        guests: &Arc<Guests>,
+        recorder: &Arc<LedgerRecorder>,
+        plan: &Plan,
+        checkpoint: &Checkpoint,
+        earlier: &Placement,
+    ) -> Result<Exported> {
+        if plan.routing.profile == Profile::Microvm {
+            let workspace = Workspace::Inspected(checkpoint, earlier);
+            return Self::open_sandbox(guests, recorder, plan, workspace).await?.export().await;
+        }
+        let cell = lease(guests, recorder, plan, checkpoint, earlier).await?;
+        let guest = Self::of(guests, cell, recorder, None, plan, earlier.clone());
+        let container = guest.vm.as_container()?;
+        container.mount_to_read(checkpoint.attachment(Access::Inspect)?.0).await?;
+        guest.export_on_host(container).await
+    }
+}
+
+async fn lease(
+    guests: &Arc<Guests>,
+    recorder: &LedgerRecorder,
+    plan: &Plan,
+    checkpoint: &Checkpoint,
+    earlier: &Placement,
+) -> Result<Lease> {
+    recorder.require_sound()?;
+    guests.profiles.require(plan.routing.profile)?;
+    let start = ColdStart {
+        oci: OciRuntime::of(plan.routing.profile),
+        vcpus: earlier.size.vcpus,
+        memory_mib: earlier.size.memory_mib,
+        max_processes: guests.config.tasks.max_processes,
+        drive_rate: guests.config.drives.rate(),
+        workspace: earlier.workspace,
+    };
+    // The jailer and a guest do not say when a full disk is why they failed.
+    let blame = |error| guests.disk.require_room(0).err().unwrap_or_else(|| Error::from(error));
+    let cell = Cell::start_cold(&guests.runtime, checkpoint, start).await.map_err(blame)?;
+    Ok(Lease::of(cell, Start::Boot, &guests.lifecycle.background))
+}

@@ -1,0 +1,114 @@
+//! What the host reads of a container by itself, where a VM has to be asked.
+
+use std::io::{BufReader, BufWriter, pipe};
+use std::sync::atomic::Ordering;
+use std::time::Instant;
+
+use hotcell_api::Result;
+use hotcell_protocol::{Reply, Request};
+use hotcell_runtime::{Container, ExportError, renewal};
+use hotcell_sync::blocking;
+
+use super::Guest;
+use crate::agent::{ask, expect_done};
+use crate::export::{Exported, import_withholding, refused};
+
+impl Guest {
+    /// The limits of a container are the host's, so its agent does not know which it has met.
+    pub fn add_limit_hits(&self, mut reply: Reply) -> Reply {
+        if let (Reply::Exited(exit), Some(container)) = (&mut reply, self.vm.container()) {
+            let refusals = container.new_limit_hits();
+            exit.out_of_memory |= refusals.out_of_memory_kills > 0;
+            exit.hit_process_limit |= refusals.forks > 0;
+        }
+        reply
+    }
+
+    /// A VM says so itself, when it is asked for the cache.
+    pub async fn may_have_changed_cache(&self, index: u8) -> bool {
+        let Some(drives_on_host) = self.vm.container().map(Container::drives_on_host) else {
+            return true;
+        };
+        blocking(move || Ok(drives_on_host.has_changed_cache(index)?)).await.unwrap_or(true)
+    }
+
+    /// The agent is told first, so that it is not caught in the middle of a change to a file.
+    pub(super) async fn export_running(&self, container: &Container) -> Result<Exported> {
+        expect_done(ask(self.link(), Request::Freeze).await?)?;
+        let exported = self.export_on_host(container).await;
+        expect_done(ask(self.link(), Request::Thaw(renewal(false)?)).await?).and(exported)
+    }
+
+    pub(super) async fn finish_container(&self, container: &Container) -> Result<Exported> {
+        let finish = self.link().call(Request::Finish { sync: false });
+        self.within_diff_timeout(self.link(), async { expect_done(finish.reply().await?) }).await?;
+        self.recorder.await_last_report().await;
+        self.export_last(container).await
+    }
+
+    pub(super) async fn export_last(&self, container: &Container) -> Result<Exported> {
+        let (exported, noted) =
+            tokio::join!(self.export_on_host(container), self.note_root_changes());
+        exported.and_then(|exported| noted.map(|()| exported))
+    }
+
+    /// Once, when a container has done its work.
+    pub async fn note_root_changes(&self) -> Result<()> {
+        let container =
+            self.vm.container().filter(|_| !self.has_noted_root.swap(true, Ordering::Relaxed));
+        let (Some(drives_on_host), recorder) =
+            (container.map(Container::drives_on_host), self.recorder.clone())
+        else {
+            return Ok(());
+        };
+        blocking(move || {
+            Ok(drives_on_host.root_changes().map(|changes| recorder.note_changes(changes))?)
+        })
+        .await
+    }
+
+    pub(super) async fn export_on_host(&self, container: &Container) -> Result<Exported> {
+        if self.plan.read_only {
+            self.require_sound_drives().await?;
+            return Ok(Exported::unchanged(self.plan.base));
+        }
+        let export = || {
+            let (drives_on_host, recorder, plan) =
+                (container.drives_on_host(), self.recorder.clone(), &self.plan);
+            let (options, base, max_bytes) = (plan.export.clone(), plan.base, plan.disk_bytes);
+            let deadline = Instant::now() + self.guests.config.tasks.diff_timeout;
+            blocking(move || {
+                let (reader, writer) = pipe()?;
+                std::thread::scope(|scope| {
+                    let sending = scope.spawn(|| {
+                        drives_on_host.export(&options, deadline, BufWriter::new(writer))
+                    });
+                    let store = &recorder.tenant.store;
+                    let imported = import_withholding(
+                        store,
+                        base,
+                        max_bytes,
+                        &recorder.masker,
+                        BufReader::new(reader),
+                    );
+                    let Err(error) =
+                        sending.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+                    else {
+                        return imported;
+                    };
+                    match error.downcast_ref() {
+                        Some(ExportError::Limit(problem)) => Err(refused(problem)),
+                        // The reader has left, and knows why.
+                        Some(ExportError::Send(_)) if imported.is_err() => imported,
+                        _ => Err(error.into()),
+                    }
+                })
+            })
+        };
+        let attempt = || async {
+            let exported = export().await;
+            self.require_sound_drives().await.and(exported)
+        };
+        self.within_diff_timeout(self.link(), self.guests.disk.retry_while_full(attempt)).await
+    }
+}

@@ -1,0 +1,478 @@
+//! One VM or container with one workspace, as tasks and sandboxes both have. It serves one owner, once.
+
+mod checkpoint;
+mod cold;
+mod container;
+mod disk_monitor;
+mod drives;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::time::{Duration, Instant, SystemTime};
+
+use hotcell_api::{CacheUse, Code, Error, Result, Start};
+use hotcell_home::Disk;
+use hotcell_home::config::Config;
+use hotcell_protocol::host::{Call, Link};
+use hotcell_protocol::{
+    Access, CacheMount, Channel, DriveIdentity, LinkError, Provisions, Reply, Request,
+};
+use hotcell_runtime::{Attachment, Cell, Checkpoint, Runtime, run_to_end, shown};
+use hotcell_sync::blocking;
+use hotcell_tenant::{Lifecycle, Tenant};
+use serde::{Deserialize, Serialize};
+use tokio::time::timeout;
+use tokio_util::sync::DropGuard;
+
+use self::disk_monitor::{DiskMonitor, DriveUsage};
+use crate::agent::{REQUEST_TIMEOUT, expect_done};
+use crate::drives::{DriveProvider, Layers};
+use crate::export::{Exported, StreamReader, import_withholding, malformed, refused};
+use crate::metrics::Metrics;
+use crate::plan::Plan;
+use crate::pool::{Lease, Pools};
+use crate::profiles::AvailableProfiles;
+use crate::recorder::LedgerRecorder;
+use crate::resources::HostResources;
+use crate::template::{SettingsExt, Size};
+
+/// A pooled VM can die or freeze unnoticed just before its claim. Another then takes its place.
+const CLAIM_ATTEMPTS: u32 = 3;
+
+/// What a later daemon needs to take a guest over.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Placement {
+    pub vm: String,
+    pub size: Size,
+    pub start: Start,
+    pub claimed_at: SystemTime,
+    /// No guest outlives the host's boot.
+    host_boot: String,
+    workspace: DriveIdentity,
+    #[serde(default)]
+    pub caches: Vec<CacheUse>,
+    /// It was asked for its reports.
+    #[serde(default)]
+    pub is_observed: bool,
+}
+
+pub struct Guest {
+    vm: Lease,
+    guests: Arc<Guests>,
+    tenant: Arc<Tenant>,
+    recorder: Arc<LedgerRecorder>,
+    _network: Option<DropGuard>,
+    plan: Plan,
+    pub placement: Placement,
+    /// How long the drives took to attach and mount.
+    pub attach_time: Duration,
+    /// What its owner should know of its start.
+    pub notices: Vec<String>,
+    usage: Arc<DriveUsage>,
+    has_noted_root: AtomicBool,
+    _layers: Option<Layers>,
+}
+
+/// Where a new guest's workspace drive comes from.
+#[derive(Clone, Copy)]
+pub enum Workspace<'a> {
+    Blank,
+    /// A copy of a checkpoint's, in a clean VM, only to be exported.
+    Inspected(&'a Checkpoint, &'a Placement),
+}
+
+/// What every guest needs to start, and to be taken over or restored.
+pub struct Guests {
+    config: Arc<Config>,
+    runtime: Arc<Runtime>,
+    disk: Arc<Disk>,
+    lifecycle: Lifecycle,
+    metrics: Arc<Metrics>,
+    profiles: Arc<AvailableProfiles>,
+    host_boot: String,
+    pools: Arc<Pools>,
+    drives: Arc<DriveProvider>,
+    monitor: DiskMonitor,
+}
+
+impl Guests {
+    pub(crate) fn new(
+        host: &HostResources,
+        pools: &Arc<Pools>,
+        drives: &Arc<DriveProvider>,
+    ) -> Arc<Self> {
+        Arc::new(Self {
+            config: host.config.clone(),
+            runtime: host.runtime.clone(),
+            disk: host.disk.clone(),
+            lifecycle: host.lifecycle.clone(),
+            metrics: host.metrics.clone(),
+            profiles: host.profiles.clone(),
+            host_boot: host.host_boot.clone(),
+            pools: pools.clone(),
+            drives: drives.clone(),
+            monitor: DiskMonitor::default(),
+        })
+    }
+
+    /// Starts the ledger of a new task or sandbox.
+    pub fn new_recorder(&self, tenant: &Arc<Tenant>, id: &str, plan: &Plan) -> Arc<LedgerRecorder> {
+        LedgerRecorder::open(&self.config, self.runtime.scratch(), tenant, id, plan, false)
+    }
+
+    /// Goes on with the ledger of an earlier daemon. It blocks.
+    pub fn resume_recorder(
+        &self,
+        tenant: &Arc<Tenant>,
+        id: &str,
+        plan: &Plan,
+    ) -> Arc<LedgerRecorder> {
+        LedgerRecorder::open(&self.config, self.runtime.scratch(), tenant, id, plan, true)
+    }
+}
+
+impl Placement {
+    pub fn is_of_this_boot(&self, host_boot: &str) -> bool {
+        self.host_boot == host_boot
+    }
+}
+
+impl Guest {
+    /// Claims a VM, lets `record` write down where it is, and mounts the workspace. `follow` sends
+    /// the requests that go out together with the claim, which saves them a round trip. Both are
+    /// called again if another VM is needed. Before a VM is given up, `record` gets `None`: a later
+    /// daemon would take one that it cannot find for lost with its work.
+    pub async fn open<T, F: Future<Output = Result<()>>>(
+        guests: &Arc<Guests>,
+        recorder: &Arc<LedgerRecorder>,
+        plan: &Plan,
+        (layers, workspace): (Layers, Workspace<'_>),
+        mut record: impl FnMut(Option<Placement>) -> F,
+        mut follow: impl FnMut(&Link) -> T,
+    ) -> Result<(Self, T)> {
+        let tenant = &recorder.tenant;
+        recorder.require_sound()?;
+        let (pool, access) = match workspace {
+            Workspace::Inspected(..) => (guests.pools.clean_pool()?, Access::Inspect),
+            Workspace::Blank => (guests.pools.pool_for(tenant, plan)?, plan.access()),
+        };
+        let runs_commands = access != Access::Inspect;
+        let has_claim_command = plan.settings.on_claim.is_some() && runs_commands;
+        let caches = &layers.caches;
+        let mounts = caches.uses.iter().zip(&caches.drives).map(|(cache, drive)| CacheMount {
+            path: cache.path.clone(),
+            drive: drive.as_ref().map(|drive| drive.identity),
+        });
+        let attachment = Attachment {
+            caches: caches.drives.iter().map(|drive| Some(drive.as_ref()?.path.clone())).collect(),
+            provisions: runs_commands
+                .then(|| Provisions { caches: mounts.collect(), ..recorder.provisions() }),
+            ..attachment(&layers, access)
+        };
+        let mut attempt = 1;
+        loop {
+            let mut vm = pool.claim(plan.start, &layers.repository).await?;
+            guests
+                .metrics
+                .count_claim(plan.own_template.map_or(&plan.template, |_| "of a tenant"), vm.start);
+            let claimed = Instant::now();
+            let prepared = match workspace {
+                Workspace::Blank => vm.prepare_workspace(plan.disk_bytes).await,
+                Workspace::Inspected(checkpoint, earlier) => {
+                    let copied = vm.vm_mut()?.copy_workspace_of(checkpoint, earlier.workspace);
+                    copied.await.map(|()| earlier.workspace)
+                }
+            };
+            let placement = Placement {
+                workspace: match prepared {
+                    Err(error) if attempt < CLAIM_ATTEMPTS => {
+                        tracing::warn!(vm = vm.id(), "taking another VM: {error:#}");
+                        attempt += 1;
+                        continue;
+                    }
+                    prepared => prepared?,
+                },
+                vm: vm.id().to_owned(),
+                size: Size::of(&pool.machine),
+                start: vm.start,
+                claimed_at: SystemTime::now(),
+                host_boot: guests.host_boot.clone(),
+                caches: caches.uses.clone(),
+                is_observed: guests.config.ledger.guest_events,
+            };
+            record(Some(placement.clone())).await?;
+            let opened = async {
+                let network = runs_commands.then(|| recorder.serve_network(&vm)).transpose()?;
+                let attached = attach(&mut vm, &attachment, |link| {
+                    if runs_commands {
+                        recorder.observe(link, plan, &caches.uses);
+                    }
+                    (!has_claim_command).then(|| follow(link))
+                });
+                let followed = match attached.await? {
+                    Some(followed) => followed,
+                    None => run_claim_command(guests, plan, vm.link())
+                        .await
+                        .map(|()| follow(vm.link()))?,
+                };
+                Ok::<_, Error>((network, followed))
+            };
+            let error = match opened.await {
+                Ok((network, followed)) => {
+                    let (attach_time, _layers) = (claimed.elapsed(), Some(layers));
+                    let guest = Self::of(guests, vm, recorder, network, plan, placement);
+                    return Ok((Self { attach_time, _layers, ..guest }, followed));
+                }
+                Err(error) => error,
+            };
+            guests.disk.retry_while_full(|| record(None)).await?;
+            if attempt == CLAIM_ATTEMPTS
+                || matches!(error.code, Code::InvalidRequest | Code::BuildFailed)
+            {
+                return Err(error);
+            }
+            tracing::warn!(vm = vm.id(), %error, "taking another VM");
+            attempt += 1;
+        }
+    }
+
+    fn of(
+        guests: &Arc<Guests>,
+        vm: Lease,
+        recorder: &Arc<LedgerRecorder>,
+        _network: Option<DropGuard>,
+        plan: &Plan,
+        placement: Placement,
+    ) -> Self {
+        let (guests, tenant, recorder, plan) =
+            (guests.clone(), recorder.tenant.clone(), recorder.clone(), plan.clone());
+        Self {
+            usage: DriveUsage::of(&guests, &tenant, &vm),
+            notices: Vec::new(),
+            vm,
+            guests,
+            tenant,
+            recorder,
+            _network,
+            plan,
+            placement,
+            attach_time: Duration::ZERO,
+            has_noted_root: AtomicBool::new(false),
+            _layers: None,
+        }
+    }
+
+    /// One that will run for long, and is recorded once it runs.
+    pub async fn open_sandbox(
+        guests: &Arc<Guests>,
+        recorder: &Arc<LedgerRecorder>,
+        plan: &Plan,
+        workspace: Workspace<'_>,
+    ) -> Result<Self> {
+        let tenant = &recorder.tenant;
+        let layers = match workspace {
+            Workspace::Inspected(..) => guests.drives.layers_to_inspect(tenant, plan).await?,
+            _ => guests.drives.layers(tenant, plan).await?,
+        };
+        let unrecorded = |_| std::future::ready(Ok(()));
+        let (mut guest, ()) =
+            Self::open(guests, recorder, plan, (layers, workspace), unrecorded, |_| ()).await?;
+        guest.vm.mark_long_running();
+        if matches!(workspace, Workspace::Blank) {
+            guest.vm.make_durable().await?;
+        }
+        Ok(guest)
+    }
+
+    /// Takes over the VM of an earlier daemon, alive or dead. Call [`Guest::reconnect`] next.
+    pub fn adopt(
+        guests: &Arc<Guests>,
+        recorder: &Arc<LedgerRecorder>,
+        plan: &Plan,
+        placement: &Placement,
+    ) -> Result<Self> {
+        let vm = placement
+            .is_of_this_boot(&guests.host_boot)
+            .then(|| Cell::adopt(&guests.runtime, &placement.vm));
+        let vm = vm.flatten();
+        guests.metrics.count_adoption(vm.as_ref().is_some_and(Cell::is_alive));
+        let lost =
+            "its VM was lost while no daemon ran, as when the host restarts; run the command again";
+        let vm = Lease::of(
+            vm.ok_or_else(|| Code::Interrupted.because(lost))?,
+            placement.start,
+            &guests.lifecycle.background,
+        );
+        let network = recorder.require_sound().and_then(|()| recorder.serve_network(&vm))?;
+        Ok(Self::of(guests, vm, recorder, Some(network), plan, placement.clone()))
+    }
+
+    /// The calls that the earlier daemon had named, and that the guest has seen.
+    pub async fn reconnect(&self) -> Result<BTreeMap<String, Call>> {
+        if let Some(container) = self.vm.container()
+            && !container.has_been_ready().await?
+        {
+            return Ok(BTreeMap::new());
+        }
+        self.await_connection().await.map(|()| self.recorder.take_over(self.link()))
+    }
+
+    async fn await_connection(&self) -> Result<()> {
+        if timeout(REQUEST_TIMEOUT, self.link().connected()).await.is_err() {
+            self.link().close(LinkError::Closed("the guest did not answer the new daemon".into()));
+        }
+        Ok(self.link().connected().await?)
+    }
+
+    pub fn link(&self) -> &Link {
+        self.vm.link()
+    }
+
+    /// Fails every call, and lets no more be made.
+    pub fn hang_up(&self) {
+        self.link().close(LinkError::Closed("the VM was stopped".into()));
+    }
+
+    /// Exports the changes, with every command frozen meanwhile.
+    pub async fn export(&self) -> Result<Exported> {
+        if let Some(container) = self.vm.container() {
+            return self.export_running(container).await;
+        }
+        self.within_diff_timeout(
+            self.link(),
+            self.export_from(self.link(), self.request_export(self.link())),
+        )
+        .await
+    }
+
+    /// Kills every process, then exports the changes. With `sync` the drives are flushed first.
+    pub async fn finish(&self, sync: bool) -> Result<Exported> {
+        // Before the store takes what has passed the quota.
+        self.usage.read();
+        if let Some(container) = self.vm.container() {
+            return self.finish_container(container).await;
+        }
+        let finish = self.link().call(Request::Finish { sync });
+        let export = self.request_export(self.link());
+        let exported = async {
+            expect_done(self.check_for_drive_failure(finish.reply().await?))?;
+            let exported = self.export_from(self.link(), export).await;
+            self.recorder.await_last_report().await;
+            exported
+        };
+        self.within_diff_timeout(self.link(), exported).await
+    }
+
+    /// Stops this VM, and has a fresh one that never ran its code export the workspace drive.
+    pub async fn export_in_clean_room(&self) -> Result<Exported> {
+        self.hang_up();
+        if let Some(container) = self.vm.container() {
+            return self.export_last(container).await;
+        }
+        let (guests, pool) = (&self.guests, self.guests.pools.clean_pool()?);
+        let attempt = || async {
+            let layers = guests.drives.layers_to_inspect(&self.tenant, &self.plan).await?;
+            let mut clean = pool.claim(Start::Pool, &layers.repository).await?;
+            clean.vm_mut()?.take_workspace_of(self.vm.vm()?, self.placement.workspace).await?;
+            let export = attach(&mut clean, &attachment(&layers, Access::Inspect), |link| {
+                self.request_export(link)
+            })
+            .await?;
+            self.within_diff_timeout(clean.link(), self.export_from(clean.link(), export)).await
+        };
+        let patient = timeout(
+            2 * guests.config.tasks.diff_timeout + REQUEST_TIMEOUT,
+            guests.disk.retry_while_full(attempt),
+        );
+        patient.await.unwrap_or_else(|_| {
+            Err(Code::HostDiskFull.because("the host's disk stayed full; free some space"))
+        })
+    }
+
+    /// `None` where nothing can have changed.
+    fn request_export(&self, link: &Link) -> Option<Call> {
+        (!self.plan.read_only).then(|| link.call(Request::Export(self.plan.export.clone())))
+    }
+
+    /// A full disk loses nothing: the guest is asked again.
+    async fn export_from(&self, link: &Link, mut asked: Option<Call>) -> Result<Exported> {
+        let attempt = || self.receive_export(asked.take().or_else(|| self.request_export(link)));
+        self.guests.disk.retry_while_full(attempt).await
+    }
+
+    async fn receive_export(&self, export: Option<Call>) -> Result<Exported> {
+        let (tenant, base, max_bytes) = (self.tenant.clone(), self.plan.base, self.plan.disk_bytes);
+        let Some(export) = export.map(Arc::new) else {
+            return Ok(Exported::unchanged(base));
+        };
+        let Some(first_bytes) = export.read(Channel::Main).await? else {
+            return Err(match self.check_for_drive_failure(export.reply().await?) {
+                Reply::Refused(problem) => refused(&shown(&problem)),
+                reply => expect_done(reply).err().unwrap_or_else(|| malformed(&"an empty export")),
+            });
+        };
+        let stream = StreamReader::new(export.clone(), first_bytes);
+        let masker = self.recorder.masker.clone();
+        let exported =
+            blocking(move || import_withholding(&tenant.store, base, max_bytes, &masker, stream))
+                .await;
+        // A drive that has failed may be why the export is malformed.
+        export.try_reply().into_iter().for_each(|reply| _ = self.check_for_drive_failure(reply));
+        let exported = exported?;
+        expect_done(self.check_for_drive_failure(export.reply().await?)).map(|()| exported)
+    }
+
+    async fn within_diff_timeout<T>(
+        &self,
+        link: &Link,
+        work: impl Future<Output = Result<T>>,
+    ) -> Result<T> {
+        let limit = self.guests.config.tasks.diff_timeout;
+        let done = tokio::select! {
+            biased;
+            failure = self.usage.failure.wait() => return Err(failure.clone()),
+            done = timeout(limit, work) => done,
+        };
+        self.failure().map_or(Ok(()), Err)?;
+        done.unwrap_or_else(|_| {
+            self.guests.disk.require_room(0)?;
+            let limit = humantime::format_duration(limit);
+            let reason =
+                format!("the guest did not deliver its diff in {limit} (tasks.diff_timeout)");
+            link.close(LinkError::Closed(reason.clone()));
+            Err(Code::GuestFailed.because(reason))
+        })
+    }
+}
+
+fn attachment(layers: &Layers, access: Access) -> Attachment {
+    Attachment { delta: layers.delta.clone(), ..Attachment::of(layers.repository.clone(), access) }
+}
+
+async fn attach<T>(
+    vm: &mut Lease,
+    attachment: &Attachment,
+    follow: impl FnOnce(&Link) -> T,
+) -> Result<T> {
+    let attached = timeout(REQUEST_TIMEOUT, async {
+        let claim = vm.claim(attachment).await?;
+        let followed = follow(vm.link());
+        expect_done(claim.reply().await?)?;
+        Ok(followed)
+    });
+    attached
+        .await
+        .unwrap_or_else(|_| Err(Code::GuestFailed.because("the guest did not mount its drives")))
+}
+
+async fn run_claim_command(guests: &Guests, plan: &Plan, link: &Link) -> Result<()> {
+    let Some(command) = plan.settings.claim_command(&guests.config.tasks)? else { return Ok(()) };
+    let ran = timeout(
+        REQUEST_TIMEOUT,
+        run_to_end(link, "the template's on_claim command", command, |_| std::future::ready(())),
+    );
+    Ok(ran.await.map_err(|_| {
+        Code::GuestFailed.because("the guest hung in the template's on_claim command")
+    })??)
+}

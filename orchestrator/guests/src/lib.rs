@@ -1,0 +1,42 @@
+//! All that it takes to run one guest: templates, admission, pools and drives; and its start,
+//! commands, checkpoints and export.
+
+mod admission;
+mod agent;
+mod command;
+mod containment;
+mod drives;
+mod execution;
+mod export;
+mod guest;
+mod metrics;
+mod plan;
+mod planner;
+mod pool;
+mod profiles;
+mod recorder;
+mod resources;
+mod services;
+mod template;
+mod unpack;
+
+pub use self::admission::{Admission, Ticket, places_taken, require_within_quota};
+pub use self::agent::{GRACE, REQUEST_TIMEOUT, ask, expect_done, unexpected, with_timeout};
+pub use self::command::{check_env, may_be_root, plan_command, wire_command};
+pub use self::containment::{Filters, check_rule_count, require_within_ceiling};
+pub use self::drives::{DriveProvider, UNUSED_LIFE};
+pub use self::execution::{Ending, Execution, ExitContext, Follower, Log, RunExt, sync_files};
+pub use self::export::{Exported, archive, artifacts, guest_fault, import};
+pub use self::guest::{Guest, Guests, Placement, Workspace};
+pub use self::metrics::Metrics;
+pub use self::plan::Plan;
+pub use self::planner::Planner;
+pub use self::pool::{Lease, PoolState, Pools};
+pub use self::profiles::AvailableProfiles;
+pub use self::recorder::{LedgerRecorder, ProblemLog, serve_egress};
+pub use self::resources::HostResources;
+pub use self::services::GuestServices;
+pub use self::template::{
+    Catalog, MANIFEST_VERSION, Manifest, SettingsExt, Size, Template, TemplateRecord, layer_file,
+};
+pub use self::unpack::{UNPACK_COMMAND, UnpackJob, unpack_confined};

@@ -1,0 +1,105 @@
+//! All that a guest is started with. It is stored with its task or sandbox.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use hotcell_api::{Origin, Result, Routing, SandboxSpec, Start, TemplateSettings};
+use hotcell_protocol::{Access, ExportOptions};
+use hotcell_store::Digest;
+use hotcell_sync::blocking;
+use hotcell_tenant::{GcPin, Load, Tenant};
+use serde::{Deserialize, Serialize};
+
+use crate::containment::Containment;
+use crate::template::{self, Catalog, Template};
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Plan {
+    /// As the client named it.
+    pub template: String,
+    #[serde(default)]
+    pub template_digest: Option<Digest>,
+    /// The same for a tenant's own. A built-in one goes by its name, as `setup` may replace it.
+    #[serde(default)]
+    pub own_template: Option<Digest>,
+    #[serde(default)]
+    pub settings: TemplateSettings,
+    #[serde(default)]
+    pub vcpus: Option<u8>,
+    #[serde(default)]
+    pub memory_mib: Option<u32>,
+    pub start: Start,
+    pub base: Digest,
+    pub git_dir: Option<Digest>,
+    pub disk_bytes: u64,
+    pub read_only: bool,
+    pub export: ExportOptions,
+    #[serde(default, skip_serializing_if = "Origin::is_default")]
+    pub origin: Origin,
+    #[serde(default)]
+    pub containment: Containment,
+    #[serde(default)]
+    pub routing: Routing,
+}
+
+impl Plan {
+    pub fn access(&self) -> Access {
+        if self.read_only { Access::ReadOnly } else { Access::ReadWrite }
+    }
+
+    /// What would make the same plan again, but for the secrets.
+    pub fn spec(&self) -> SandboxSpec {
+        let policy = self.containment.policy.clone();
+        SandboxSpec {
+            base: Some(self.base),
+            git_dir: self.git_dir,
+            template: Some(self.template_name()),
+            vcpus: self.vcpus,
+            memory_mib: self.memory_mib,
+            disk_bytes: Some(self.disk_bytes),
+            read_only: self.read_only,
+            include_ignored: self.export.include_ignored,
+            ignore_rules: self.export.outer_rules.clone(),
+            origin: self.origin.clone(),
+            start: Start::Pool,
+            network: policy.network,
+            secrets: BTreeMap::new(),
+            trust: policy.trust,
+            project: Some(policy.project),
+            caches: policy.caches,
+            profile: self.routing.profile.into(),
+        }
+    }
+
+    fn template_name(&self) -> String {
+        self.own_template.map_or(self.template.clone(), |digest| digest.to_string())
+    }
+
+    /// The stored trees that it needs.
+    pub fn trees(&self) -> Vec<Digest> {
+        [self.base].into_iter().chain(self.git_dir).collect()
+    }
+
+    /// Fails unless the tenant has those trees, and keeps them from the garbage collector.
+    pub async fn pin_inputs(&self, tenant: &Arc<Tenant>) -> Result<GcPin> {
+        let (hold, trees, tenant) =
+            (tenant.fetch_and_pin(&self.trees(), &[]).await?, self.trees(), tenant.clone());
+        blocking(move || {
+            let mut fields = ["base", "git_dir"].into_iter().zip(trees);
+            fields
+                .try_for_each(|(field, tree)| tenant.require_sound_tree(field, tree))
+                .map(|()| hold)
+        })
+        .await
+    }
+
+    pub fn find_template(&self, catalog: &Catalog, tenant: &Tenant) -> Result<Arc<Template>> {
+        catalog.find_template(tenant, &self.template_name())
+    }
+
+    pub fn load(&self, catalog: &Catalog, tenant: &Tenant) -> Result<Load> {
+        Ok(catalog
+            .size_of(&*self.find_template(catalog, tenant)?, self.vcpus, self.memory_mib)
+            .load())
+    }
+}

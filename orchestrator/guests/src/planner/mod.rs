@@ -1,0 +1,102 @@
+//! Checks what a client asks for, fills in the defaults, and chooses the profile.
+
+mod policy;
+mod routing;
+mod scan;
+
+use std::sync::Arc;
+
+use hotcell_api::{
+    Code, DEFAULT_TEMPLATE, Origin, Result, Routing, Rule, SandboxSpec, TemplateSettings,
+};
+use hotcell_home::config::{Config, MIN_DISK, drive_bytes};
+use hotcell_protocol::ExportOptions;
+use hotcell_store::Node;
+use hotcell_tenant::Tenant;
+
+use self::scan::Scans;
+use crate::command::{check_size, may_be_root};
+use crate::containment::Containment;
+use crate::plan::Plan;
+use crate::profiles::AvailableProfiles;
+use crate::resources::HostResources;
+use crate::template::{Catalog, check_guest_size};
+
+const MAX_IGNORE_RULE_BYTES: usize = 1 << 20;
+
+/// Turns requests into plans.
+pub struct Planner {
+    config: Arc<Config>,
+    profiles: Arc<AvailableProfiles>,
+    catalog: Arc<Catalog>,
+    scans: Scans,
+}
+
+impl Planner {
+    pub(crate) fn new(host: &HostResources, catalog: &Arc<Catalog>) -> Arc<Self> {
+        Arc::new(Self {
+            config: host.config.clone(),
+            profiles: host.profiles.clone(),
+            catalog: catalog.clone(),
+            scans: Scans::default(),
+        })
+    }
+
+    /// `user` is that of its command, if one is named.
+    pub async fn plan(
+        &self,
+        tenant: &Arc<Tenant>,
+        spec: &SandboxSpec,
+        user: Option<&str>,
+    ) -> Result<Plan> {
+        let plan = self.unrouted(tenant, spec)?;
+        let TemplateSettings { user: own, start, ready, on_claim, .. } = &plan.settings;
+        let has_commands = start.is_some() || ready.is_some() || on_claim.is_some();
+        let root =
+            may_be_root(user.or(own.as_deref())) || (has_commands && may_be_root(own.as_deref()));
+        Ok(Plan { routing: self.route(tenant, &plan, spec.profile, root).await?, ..plan })
+    }
+
+    fn unrouted(&self, tenant: &Tenant, spec: &SandboxSpec) -> Result<Plan> {
+        let limits = &self.config.tasks;
+        let disk_bytes = spec.disk_bytes.unwrap_or(limits.disk.0);
+        if !(MIN_DISK.0..=limits.max_disk.0).contains(&disk_bytes) {
+            return Err(Code::LimitExceeded.because(format!(
+                "the disk must be from {MIN_DISK} to {} (tasks.max_disk), not {disk_bytes} bytes",
+                limits.max_disk
+            )));
+        }
+        let rules = &spec.ignore_rules;
+        let texts = rules.files.iter().flat_map(|file| [&file.directory, &file.patterns]);
+        check_size("ignore_rules", texts.chain([&rules.subdirectory]), MAX_IGNORE_RULE_BYTES)?;
+        check_guest_size(spec.vcpus, spec.memory_mib)?;
+        let name = spec.template.as_deref().unwrap_or(DEFAULT_TEMPLATE);
+        let template = self.catalog.find_template(tenant, name)?;
+        self.catalog.require_trust(&template)?;
+        Ok(Plan {
+            containment: Containment::new(&self.config, tenant, spec)?,
+            routing: Routing::default(),
+            template: if template.is_built_in() { template.title() } else { name.into() },
+            template_digest: Some(template.digest),
+            own_template: (!template.is_built_in()).then_some(template.digest),
+            settings: template.manifest.settings.clone(),
+            vcpus: spec.vcpus,
+            memory_mib: spec.memory_mib,
+            start: spec.start,
+            base: spec.base.unwrap_or_else(Node::empty_digest),
+            git_dir: spec.git_dir,
+            disk_bytes: drive_bytes(disk_bytes),
+            read_only: spec.read_only,
+            origin: Origin::from(&spec.origin.parse()?),
+            export: ExportOptions {
+                include_ignored: spec.include_ignored,
+                outer_rules: rules.compacted(),
+            },
+        })
+    }
+
+    /// All that the tenant's guests can be allowed.
+    pub fn ceiling(&self, tenant: &Tenant) -> Vec<Rule> {
+        if self.config.egress.enabled { tenant.ceiling.borrow().clone() } else { Vec::new() }
+    }
+}

@@ -1,0 +1,256 @@
+//! Looks in a tree for signs that it builds or carries native code, or runs scripts on install.
+
+use std::collections::{HashSet, VecDeque};
+use std::io::Read;
+use std::ops::ControlFlow;
+use std::sync::{Arc, Mutex};
+
+use hotcell_api::Result;
+use hotcell_protocol::{TreePath, escape_start};
+use hotcell_store::{Digest, Item, Kind, Node, Store, visit_changes};
+use hotcell_sync::lock;
+use hotcell_tenant::Tenant;
+
+const REMEMBERED_TREES: usize = 1024;
+/// What is too much to read counts as a sign, so that padding hides nothing.
+const MAX_FILE_BYTES: u64 = 16 << 20;
+const MAX_READ_BYTES: u64 = 256 << 20;
+
+const SOURCES: [&str; 13] =
+    ["c", "cc", "cpp", "cxx", "m", "mm", "s", "asm", "pyx", "rs", "go", "zig", "cu"];
+const BINARIES: [&str; 6] = ["so", "a", "o", "ko", "node", "whl"];
+const BUILD_FILES: [&str; 6] =
+    ["binding.gyp", "CMakeLists.txt", "Cargo.toml", "meson.build", "extconf.rb", "configure.ac"];
+const INSTALL_HOOKS: [&str; 4] = ["preinstall", "install", "postinstall", "prepare"];
+/// These packages can run code as they are installed, and their lock files do not say which do.
+const SILENT_LOCK_FILES: [&str; 12] = [
+    "Gemfile.lock",
+    "Pipfile.lock",
+    "bun.lock",
+    "bun.lockb",
+    "composer.lock",
+    "deno.lock",
+    "mix.lock",
+    "pdm.lock",
+    "poetry.lock",
+    "pylock.toml",
+    "uv.lock",
+    "yarn.lock",
+];
+const NPM_LOCK_FILES: [&str; 3] = ["package-lock.json", "npm-shrinkwrap.json", "pnpm-lock.yaml"];
+const LOCKED_SCRIPT: &str = "a dependency's install script";
+const SILENT_LOCK: &str = "a lock file that does not rule out install scripts";
+const NO_LOCK: &str = "dependencies without a lock file";
+
+/// The answers for the latest trees, newest first.
+#[derive(Clone, Default)]
+pub struct Scans(Arc<Mutex<VecDeque<Scan>>>);
+
+struct Scan {
+    tenant: String,
+    tree: Digest,
+    sign: Option<String>,
+}
+
+impl Scans {
+    pub fn known(&self, tenant: &Tenant, tree: Digest) -> Option<Option<String>> {
+        let scans = lock(&self.0);
+        scans.iter().find(|it| it.tree == tree && it.tenant == tenant.id).map(|it| it.sign.clone())
+    }
+
+    /// It blocks.
+    pub fn scan(&self, tenant: &Tenant, tree: Digest) -> Result<Option<String>> {
+        let sign = Self::find_sign(&tenant.store, tree)?;
+        let mut scans = lock(&self.0);
+        scans.truncate(REMEMBERED_TREES - 1);
+        scans.push_front(Scan { tenant: tenant.id.clone(), tree, sign: sign.clone() });
+        Ok(sign)
+    }
+
+    /// The first sign, in words. It blocks.
+    fn find_sign(store: &Store, tree: Digest) -> Result<Option<String>> {
+        let (mut sign, mut allowance) = (None, MAX_READ_BYTES);
+        // The directories that have a lock file, and the manifests that need one there or above.
+        let (mut locked, mut dependent) = (HashSet::new(), Vec::new());
+        let _ = visit_changes(store, Node::empty_digest(), tree, |change| {
+            let Some(file) =
+                change.after.filter(|item| matches!(item.kind, Kind::File | Kind::Executable))
+            else {
+                return Ok(ControlFlow::Continue(()));
+            };
+            let path = change.path.as_bytes();
+            let name =
+                String::from_utf8_lossy(path.rsplit(|byte| *byte == b'/').next().unwrap_or(path));
+            let found = judge(&name, file, || {
+                let Some(left) =
+                    allowance.checked_sub(file.size).filter(|_| file.size <= MAX_FILE_BYTES)
+                else {
+                    return Ok(None);
+                };
+                allowance = left;
+                let mut bytes = Vec::new();
+                let read = store.blob(file.digest)?.1.read_to_end(&mut bytes);
+                Ok(read.ok().map(|_| bytes))
+            })?;
+            if NPM_LOCK_FILES.contains(&&*name) {
+                locked.insert(change.path.parent());
+            }
+            match found {
+                Some(NO_LOCK) => dependent.push(change.path),
+                _ => sign = found.map(|what| format!("{what} ({})", escape_start(path, 200))),
+            }
+            Ok(if sign.is_some() { ControlFlow::Break(()) } else { ControlFlow::Continue(()) })
+        })?;
+        let is_locked = |path: &TreePath| {
+            let above = std::iter::successors(path.parent(), TreePath::parent);
+            above.map(Some).chain([None]).any(|directory| locked.contains(&directory))
+        };
+        let unlocked = dependent.iter().find(|path| !is_locked(path));
+        let sign =
+            sign.or(unlocked.map(|it| format!("{NO_LOCK} ({})", escape_start(it.as_bytes(), 200))));
+
+        Ok(sign)
+    }
+}
+
+/// `read` gives nothing for a file that is too large.
+fn judge(
+    name: &str,
+    file: Item,
+    read: impl FnOnce() -> hotcell_store::Result<Option<Vec<u8>>>,
+) -> hotcell_store::Result<Option<&'static str>> {
+    let extension =
+        name.rsplit_once('.').map(|(_, last)| last.to_ascii_lowercase()).unwrap_or_default();
+    let sign_in: fn(&[u8]) -> Option<&'static str> = match name {
+        "setup.py" => return Ok(Some("an install script")),
+        "package.json" => sign_in_manifest,
+        "package-lock.json" | "npm-shrinkwrap.json" => sign_in_npm_lock,
+        "pnpm-lock.yaml" => sign_in_pnpm_lock,
+        _ if SILENT_LOCK_FILES.contains(&name) => return Ok(Some(SILENT_LOCK)),
+        _ if BUILD_FILES.contains(&name)
+            || SOURCES.contains(&&*extension)
+            || BINARIES.contains(&&*extension)
+            || name.contains(".so.") =>
+        {
+            return Ok(Some("native code"));
+        }
+        _ if file.kind == Kind::Executable => {
+            |bytes| bytes.starts_with(b"\x7fELF").then_some("native code")
+        }
+        _ => return Ok(None),
+    };
+    Ok(read()?.map_or(Some("a file that is too much to inspect"), |bytes| sign_in(&bytes)))
+}
+
+/// A package manager may read what this parser cannot, so that counts too.
+fn sign_in_manifest(manifest: &[u8]) -> Option<&'static str> {
+    let manifest = serde_json::from_slice::<serde_json::Value>(manifest).ok().filter(|manifest| {
+        INSTALL_HOOKS.iter().all(|hook| manifest["scripts"].get(hook).is_none())
+    });
+    let Some(manifest) = manifest else { return Some("an install script") };
+    ["dependencies", "devDependencies", "optionalDependencies", "peerDependencies"]
+        .iter()
+        .any(|kind| manifest[kind].as_object().is_some_and(|names| !names.is_empty()))
+        .then_some(NO_LOCK)
+}
+
+/// Only versions 2 and 3 note install scripts.
+fn sign_in_npm_lock(lock_file: &[u8]) -> Option<&'static str> {
+    #[derive(serde::Deserialize)]
+    #[serde(rename_all = "camelCase")]
+    struct Head {
+        lockfile_version: u32,
+    }
+    if String::from_utf8_lossy(lock_file).contains("\"hasInstallScript\"") {
+        return Some(LOCKED_SCRIPT);
+    }
+    let version = serde_json::from_slice(lock_file).map(|head: Head| head.lockfile_version);
+    (!matches!(version, Ok(2 | 3))).then_some(SILENT_LOCK)
+}
+
+/// Only versions 5 and 6 note install scripts. pnpm 9 stopped doing so.
+fn sign_in_pnpm_lock(lock_file: &[u8]) -> Option<&'static str> {
+    let text = String::from_utf8_lossy(lock_file);
+    if text.contains("requiresBuild: true") {
+        return Some(LOCKED_SCRIPT);
+    }
+    let version = text.lines().find_map(|line| line.strip_prefix("lockfileVersion:"));
+    let major = version.and_then(|it| it.trim_matches([' ', '\'', '"']).split('.').next());
+    (!matches!(major, Some("5" | "6"))).then_some(SILENT_LOCK)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn dependencies_need_a_lock_file_beside_or_above_them() {
+        let dir = tempfile::tempdir().unwrap();
+        let store = Store::open(dir.path()).unwrap();
+        for (lock_file, is_sign) in [("", false), ("web/", false), ("other/", true)] {
+            let mut batch = store.batch();
+            let mut tree = hotcell_store::TreeBuilder::new(&store, Node::empty_digest());
+            for (path, text) in [
+                ("web/package.json".into(), r#"{"dependencies":{"esbuild":"*"}}"#),
+                (format!("{lock_file}package-lock.json"), r#"{"lockfileVersion":3}"#),
+            ] {
+                let size = text.len() as u64;
+                let digest = batch.put_blob(text.as_bytes(), size).unwrap();
+                let item = Item { kind: Kind::File, size, digest };
+                tree.insert(&TreePath::new(path).unwrap(), item).unwrap();
+            }
+            let tree = tree.finish(|node| batch.put_node(node)).unwrap();
+            batch.commit().unwrap();
+            let expected = is_sign.then(|| format!("{NO_LOCK} (web/package.json)"));
+            assert_eq!(Scans::find_sign(&store, tree).unwrap(), expected);
+        }
+    }
+
+    #[test]
+    fn signs_are_told_from_look_alikes() {
+        let (native, script) = (Some("native code"), Some("an install script"));
+        for (name, is_executable, content, expected) in [
+            ("main.C", false, "", native),
+            ("libz.so.1", false, "", native),
+            ("tool", true, "\x7fELF", native),
+            ("tool", true, "#!/bin/sh", None),
+            ("notes.css", false, "", None),
+            ("c", false, "", None),
+            ("package.json", false, r#"{"scripts":{"post\u0069nstall":"x"}}"#, script),
+            ("package.json", false, "\u{feff}{}", script),
+            ("package.json", false, r#"{"scripts":{"test":"install"},"install":1}"#, None),
+            (
+                "package-lock.json",
+                false,
+                r#"{"hasInstallScript":true}"#,
+                Some("a dependency's install script"),
+            ),
+            ("package-lock.json", false, r#"{"lockfileVersion":3}"#, None),
+            ("package-lock.json", false, r#"{"lockfileVersion":1}"#, Some(SILENT_LOCK)),
+            ("pnpm-lock.yaml", false, "lockfileVersion: '6.0'\n", None),
+            (
+                "pnpm-lock.yaml",
+                false,
+                "lockfileVersion: 5.4\n requiresBuild: true",
+                Some(LOCKED_SCRIPT),
+            ),
+            (
+                "pnpm-lock.yaml",
+                false,
+                "lockfileVersion: '9.0'\n  esbuild@0.21.5:",
+                Some(SILENT_LOCK),
+            ),
+            ("yarn.lock", false, "esbuild@^0.21:", Some(SILENT_LOCK)),
+            ("bun.lock", false, "{}", Some(SILENT_LOCK)),
+            ("bun.lockb", false, "", Some(SILENT_LOCK)),
+        ] {
+            let file = Item { kind: Kind::file(is_executable), ..Item::empty_directory() };
+            assert_eq!(
+                judge(name, file, || Ok(Some(content.into()))).unwrap(),
+                expected,
+                "{name}: {content}"
+            );
+        }
+        assert!(judge("package.json", Item::empty_directory(), || Ok(None)).unwrap().is_some());
+    }
+}

@@ -1,0 +1,312 @@
+//! A pool for each template, size and profile that is used, and who pays for it. Those of built-in
+//! templates in their usual size are the host's. The snapshot of any other counts against each tenant
+//! that uses it, and goes when the last of them has let go of it.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use bytesize::ByteSize;
+use hotcell_api::{Code, DEFAULT_TEMPLATE, Profile, Result};
+use hotcell_home::Disk;
+use hotcell_home::config::Config;
+use hotcell_records::{Record, Table};
+use hotcell_runtime::Runtime;
+use hotcell_sync::{Charge, lock};
+use hotcell_tenant::{Lifecycle, Tenant, TenantRegistry};
+
+use super::Pool;
+use super::allowance::{PoolRequest, share_out};
+use super::target::Target;
+use crate::admission::Admission;
+use crate::plan::Plan;
+use crate::profiles::AvailableProfiles;
+use crate::resources::HostResources;
+use crate::template::{Catalog, Size, Template, TemplateKey};
+
+/// For each tenant: other sizes, and templates without a name.
+const MAX_POOLS_ON_DEMAND: usize = 8;
+const UNUSED_LIFE: Duration = Duration::from_hours(1);
+/// While the host's disk is full.
+const SHORT_UNUSED_LIFE: Duration = Duration::from_secs(10);
+
+type PoolKey = (TemplateKey, Size, Profile);
+
+struct Pooled {
+    pool: Arc<Pool>,
+    /// By the id of the tenant.
+    users: HashMap<String, Use>,
+}
+
+struct Use {
+    at: Instant,
+    charge: Charge,
+}
+
+/// The pools of all templates, sizes and profiles.
+pub struct Pools {
+    pub(super) config: Arc<Config>,
+    pub(super) runtime: Arc<Runtime>,
+    pub(super) disk: Arc<Disk>,
+    pub(super) lifecycle: Lifecycle,
+    admission: Arc<Admission>,
+    profiles: Arc<AvailableProfiles>,
+    emulated: bool,
+    registry: Arc<TenantRegistry>,
+    catalog: Arc<Catalog>,
+    pools: Mutex<HashMap<PoolKey, Pooled>>,
+}
+
+impl Pools {
+    pub(crate) fn new(
+        host: &HostResources,
+        registry: &Arc<TenantRegistry>,
+        catalog: &Arc<Catalog>,
+    ) -> Arc<Self> {
+        Arc::new(Self {
+            config: host.config.clone(),
+            runtime: host.runtime.clone(),
+            disk: host.disk.clone(),
+            lifecycle: host.lifecycle.clone(),
+            admission: host.admission.clone(),
+            profiles: host.profiles.clone(),
+            emulated: host.emulated,
+            registry: registry.clone(),
+            catalog: catalog.clone(),
+            pools: Mutex::default(),
+        })
+    }
+
+    pub fn all(&self) -> Vec<Arc<Pool>> {
+        lock(&self.pools).values().map(|entry| entry.pool.clone()).collect()
+    }
+
+    pub fn get(&self, template: &Template, size: Size, profile: Profile) -> Option<Arc<Pool>> {
+        lock(&self.pools).get(&(template.key(), size, profile)).map(|entry| entry.pool.clone())
+    }
+
+    /// Removes a template from the catalog, and retires its pools. Its guests run on.
+    pub fn forget_template(&self, template: &Template) {
+        self.catalog.remove(template);
+        lock(&self.pools)
+            .extract_if(|(key, ..), _| *key == template.key())
+            .for_each(|(_, entry)| entry.pool.retire());
+    }
+
+    pub fn fill_pools(&self) {
+        let all: Vec<_> = self.catalog.all();
+        all.iter().for_each(|template| self.resize_pool(template));
+    }
+
+    /// After its floor has changed.
+    pub fn resize_pools_of(&self, tenant: &Tenant) {
+        self.catalog.of(&tenant.id).iter().for_each(|template| self.resize_pool(template));
+    }
+
+    pub async fn fetch_template(&self, tenant: &Tenant, template: &Arc<Template>) -> Result<()> {
+        if !template.is_here() {
+            let key = lock(&template.record).key();
+            tenant.fetch_files(Table::Template, &key, template.directory()).await?;
+            template.is_here.store(true, std::sync::atomic::Ordering::Relaxed);
+            self.resize_pool(template);
+        }
+        Ok(())
+    }
+
+    pub fn pool_for(&self, tenant: &Tenant, plan: &Plan) -> Result<Arc<Pool>> {
+        let template = plan.find_template(&self.catalog, tenant)?;
+        self.catalog.require_trust(&template)?;
+        tenant.require_within_floor(plan.routing.profile)?;
+        let size = self.catalog.size_of(&template, plan.vcpus, plan.memory_mib);
+        let is_new = self.get(&template, size, plan.routing.profile).is_none();
+        let pool = self.pool(tenant, &template, size, plan.routing.profile)?;
+        if is_new && !template.is_built_in() {
+            // The quota may have had no room for it when the daemon started.
+            self.resize_pool(&template);
+        }
+        Ok(pool)
+    }
+
+    /// For VMs that must never have run a tenant's code.
+    pub fn clean_pool(&self) -> Result<Arc<Pool>> {
+        let built_in = self.catalog.of("").into_iter();
+        let template = built_in.min_by_key(|template| template.title() != DEFAULT_TEMPLATE);
+        let template =
+            template.ok_or_else(|| Code::Internal.because("there is no built-in template"))?;
+        let size = self.catalog.size_of(&template, None, None);
+        self.pool(&self.registry.default, &template, size, Profile::Microvm)
+    }
+
+    /// A new one is empty, and makes its snapshot on its first claim.
+    pub fn pool(
+        &self,
+        tenant: &Tenant,
+        template: &Arc<Template>,
+        size: Size,
+        profile: Profile,
+    ) -> Result<Arc<Pool>> {
+        self.profiles.require(profile)?;
+        let (key, mut pools) = ((template.key(), size, profile), lock(&self.pools));
+        let is_hosts = template.is_built_in() && !self.is_on_demand(template, size);
+        let known = pools.get_mut(&key).and_then(|entry| entry.users.remove(&tenant.id));
+        let charge = match known {
+            Some(known) => Some(known.charge),
+            None if is_hosts => None,
+            None => Some(self.charge_for_snapshot(&mut pools, tenant, template, &key)?),
+        };
+        if !pools.contains_key(&key) {
+            let pool =
+                Pool::new(self, template.clone(), self.catalog.machine(template, size)?, profile);
+            self.lifecycle.spawn_until_halted(pool.clone().keep_filled());
+            self.lifecycle.spawn_until_halted(pool.clone().shrink_when_idle());
+            pools.insert(key.clone(), Pooled { pool, users: HashMap::new() });
+        }
+        let entry = pools.get_mut(&key).ok_or_else(|| Code::Internal.because("a pool is gone"))?;
+        entry
+            .users
+            .extend(charge.map(|it| (tenant.id.clone(), Use { at: Instant::now(), charge: it })));
+        Ok(entry.pool.clone())
+    }
+
+    /// The tenant's own snapshots on demand make room for it, the one unused for longest first.
+    fn charge_for_snapshot(
+        &self,
+        pools: &mut HashMap<PoolKey, Pooled>,
+        tenant: &Tenant,
+        template: &Template,
+        (_, size, profile): &PoolKey,
+    ) -> Result<Charge> {
+        let bytes = if *profile == Profile::Microvm { size.load().memory_bytes } else { 0 };
+        let (charge, quota) = (tenant.charged.add(bytes), tenant.quota().stored_bytes);
+        let mut own: Vec<_> = (pools.iter())
+            .filter(|((_, size, _), entry)| self.is_on_demand(&entry.pool.template, *size))
+            .filter_map(|(key, entry)| Some((entry.users.get(&tenant.id)?.at, key.clone())))
+            .collect();
+        own.sort_by_key(|(used_at, _)| std::cmp::Reverse(*used_at));
+        let most = MAX_POOLS_ON_DEMAND - usize::from(self.is_on_demand(template, *size));
+        let passes_quota = || bytes > 0 && tenant.stored_bytes() > quota;
+        while own.len() > most || passes_quota() {
+            let Some((_, oldest)) = own.pop() else {
+                return Err(Code::QuotaExceeded.because(format!(
+                    "this template and size need a snapshot of {}, which passes the tenant's quota \
+                     of {} stored; choose less memory, or free some storage",
+                    ByteSize(bytes),
+                    ByteSize(quota)
+                )));
+            };
+            let is_unused = pools.get_mut(&oldest).is_some_and(|entry| {
+                entry.users.remove(&tenant.id);
+                entry.users.is_empty()
+            });
+            if is_unused {
+                pools.remove(&oldest).inspect(|entry| entry.pool.retire());
+            }
+        }
+        Ok(charge)
+    }
+
+    /// It has no warm VMs, and its snapshot is kept only while it is used.
+    fn is_on_demand(&self, template: &Template, size: Size) -> bool {
+        size != self.catalog.size_of(template, None, None)
+            || lock(&template.record).names.is_empty()
+    }
+
+    /// Lets go of the tenant's snapshots on demand, which their next use takes again.
+    pub fn release_snapshots(&self, tenant: &Tenant) {
+        self.release_where(|user, at| user == tenant.id && at.elapsed() > SHORT_UNUSED_LIFE);
+    }
+
+    fn release_where(&self, is_done: impl Fn(&str, Instant) -> bool) {
+        let is_unused = |(_, size, _): &PoolKey, entry: &mut Pooled| {
+            // A pool that is taking its snapshot is in use, however long that takes.
+            self.is_on_demand(&entry.pool.template, *size) && !entry.pool.is_busy() && {
+                entry.users.retain(|user, used| !is_done(user, used.at));
+                entry.users.is_empty()
+            }
+        };
+        lock(&self.pools).extract_if(is_unused).for_each(|(_, it)| it.pool.retire());
+    }
+
+    /// Call it regularly. It brings the charges up to date, and fits warm VMs to the free memory.
+    pub fn tend_pools(&self) {
+        let life = if self.disk.has_room() { UNUSED_LIFE } else { SHORT_UNUSED_LIFE };
+        self.release_where(|user, at| at.elapsed() > life || self.registry.with_id(user).is_none());
+        for entry in lock(&self.pools).values() {
+            if let Some(bytes) = entry.pool.snapshot_bytes() {
+                entry.users.values().for_each(|used| used.charge.set(bytes));
+            }
+        }
+        self.share_out_warm_vms();
+    }
+
+    fn share_out_warm_vms(&self) {
+        let (hosts, tenants_pools): (Vec<_>, Vec<_>) =
+            self.all().into_iter().partition(|pool| pool.template.is_built_in());
+        let (mut places, mut tenant_room) = (HashMap::new(), Vec::new());
+        let mut wish_of = |pool: &Arc<Pool>| {
+            let tenant = *places.entry(pool.template.owner.clone()).or_insert_with_key(|owner| {
+                tenant_room
+                    .push(self.registry.with_id(owner).map_or(0, |it| self.free_memory_of(&it)));
+                tenant_room.len() - 1
+            });
+            let (now, most) = pool.wanted();
+            PoolRequest { tenant, memory: pool.machine.memory_bytes(), now, most }
+        };
+        let wishes: Vec<_> = tenants_pools.iter().map(&mut wish_of).collect();
+        let hosts_own = hosts.iter().map(|it| it.wanted().0 as u64 * it.machine.memory_bytes());
+        let taken = self.admission.running().memory_bytes + hosts_own.sum::<u64>();
+        let host_room = self.admission.capacity().memory_bytes.saturating_sub(taken);
+        for (pool, allowed) in tenants_pools.iter().zip(share_out(&wishes, tenant_room, host_room))
+        {
+            pool.allow(allowed);
+        }
+    }
+
+    /// A tenant that stores too much has none, since a warm VM's drives take room as well.
+    fn free_memory_of(&self, tenant: &Tenant) -> u64 {
+        let (quota, usage) = (tenant.quota(), self.admission.usage(tenant));
+        match usage.stored_bytes <= quota.stored_bytes {
+            true => quota.memory_bytes.saturating_sub(usage.memory_bytes),
+            false => 0,
+        }
+    }
+
+    /// Gives its pools the size that its names ask for.
+    pub fn resize_pool(&self, template: &Arc<Template>) {
+        let (usual, growth) = if self.emulated { (2, 2) } else { (4, 4) };
+        let (least, most) = if template.is_built_in() {
+            let wanted = self.catalog.configured(template);
+            let least = wanted.pool.unwrap_or(wanted.max_pool.unwrap_or(usual).min(usual));
+            let waits_for_use = least == 0 && template.title() != DEFAULT_TEMPLATE;
+            (least, wanted.max_pool.or(waits_for_use.then_some(usual)))
+        } else {
+            let least = lock(&template.record).names.values().copied().max();
+            (
+                least
+                    .filter(|_| template.is_here() && self.catalog.require_trust(template).is_ok())
+                    .unwrap_or(0),
+                None,
+            )
+        };
+        let most = most.map_or(usize::from(least) * growth, usize::from);
+        // A tenant's template brings its code: a service, and a filesystem that a container's host mounts.
+        let owner = self.registry.with_id(&template.owner);
+        let floor = owner.as_ref().map(|tenant| tenant.floor());
+        let (size, idle) = (self.catalog.size_of(template, None, None), self.config.host.pool_idle);
+        for &profile in &self.profiles.warm {
+            let (least, most) = if Some(profile) < floor { (0, 0) } else { (least.into(), most) };
+            // A named template keeps its snapshot without warm VMs too, so that must count.
+            let has_snapshot = profile == Profile::Microvm
+                && template.is_here()
+                && !self.is_on_demand(template, size);
+            let pool = if least > 0 || template.is_built_in() || has_snapshot {
+                let tenant = owner.as_ref().unwrap_or(&self.registry.default);
+                self.pool(tenant, template, size, profile).ok()
+            } else {
+                self.get(template, size, profile)
+            };
+            pool.inspect(|pool| pool.retarget(Target::new(least, most, idle)));
+        }
+        self.share_out_warm_vms();
+    }
+}

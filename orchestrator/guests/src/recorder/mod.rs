@@ -1,0 +1,378 @@
+//! Keeps the ledger of one task or sandbox, over all the guests that it has, and runs their proxies.
+
+mod egress;
+mod reports;
+
+use std::fs::File;
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex, Weak};
+use std::time::Duration;
+
+use hotcell_api::{
+    Artifact, CacheUse, Change, Code, CommandSpec, Error, JsonPath, Policy, Result, Run, Withheld,
+    from_base64, text_and_base64, word,
+};
+use hotcell_evidence::ledger::{Head, Ledger};
+use hotcell_evidence::{Denials, Event, Kind, Masker, PathClass, Source, Verdict};
+use hotcell_home::config::Config;
+use hotcell_protocol::{Provisions, WORKSPACE_DIR, escape_start};
+use hotcell_records::Durability;
+use hotcell_sync::{blocking, lock};
+use hotcell_tenant::Tenant;
+use tokio::sync::{mpsc, oneshot, watch};
+use tokio::time::timeout;
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+
+pub use self::egress::serve_egress;
+use crate::agent::GRACE;
+use crate::containment::{NetworkRules, Secrets};
+use crate::plan::Plan;
+
+/// So many failed connections become notices.
+const MAX_FAILURES: usize = 5;
+
+pub struct LedgerRecorder {
+    pub(crate) config: Arc<Config>,
+    /// The working directory of its proxies.
+    scratch: PathBuf,
+    pub tenant: Arc<Tenant>,
+    pub id: String,
+    /// Its rules are those of the start.
+    policy: Policy,
+    rules: watch::Sender<NetworkRules>,
+    secrets: Secrets,
+    pub masker: Masker,
+    /// Why no guest may run: its secrets could not be masked, or its ledger not be continued.
+    fault: Option<Error>,
+    ledger: Mutex<Ledger>,
+    windows: Mutex<Vec<Weak<Mutex<Problems>>>>,
+    /// The proxies and the readers of reports. Each answers once it has recorded all that it has.
+    sources: Mutex<Vec<mpsc::UnboundedSender<FlushAck>>>,
+    background: TaskTracker,
+    closing: CancellationToken,
+    reports_ended: watch::Sender<bool>,
+}
+
+type FlushAck = oneshot::Sender<()>;
+
+#[derive(Default)]
+struct Problems {
+    denials: Denials,
+    failures: Vec<String>,
+}
+
+/// Gathers what goes wrong while one command runs.
+pub struct ProblemLog(Arc<Mutex<Problems>>);
+
+impl LedgerRecorder {
+    /// For a guest that is only measured.
+    pub fn discard_events(&self) {
+        *lock(&self.ledger) = Ledger::new("/dev/null".into(), "", 0);
+    }
+
+    /// If `enrol` fails, no record will ever name the ledger.
+    pub async fn discard_unless<T>(&self, register: impl Future<Output = Result<T>>) -> Result<T> {
+        let enrolled = register.await;
+        if enrolled.is_err() {
+            self.stop().await;
+            let _ = hotcell_runtime::remove_path(&self.tenant.paths.ledger_of(&self.id));
+        }
+        enrolled
+    }
+
+    /// With `has_file`, it goes on with the ledger of an earlier daemon, and blocks.
+    pub(crate) fn open(
+        config: &Arc<Config>,
+        scratch: PathBuf,
+        tenant: &Arc<Tenant>,
+        id: &str,
+        plan: &Plan,
+        has_file: bool,
+    ) -> Arc<Self> {
+        let mut ledger = Ledger::new(tenant.paths.ledger_of(id), id, config.ledger.class_size.0);
+        let mut prepare = || {
+            has_file.then(|| ledger.resume()).transpose()?;
+            let secrets = plan.containment.secrets(tenant)?;
+            Ok::<_, Error>((secrets.masker()?, secrets, plan.containment.reach(tenant)?))
+        };
+        let ((masker, secrets, reach), fault) =
+            prepare().map_or_else(|error| (Default::default(), Some(error)), |parts| (parts, None));
+        let policy = plan.containment.policy.clone();
+        Arc::new(Self {
+            config: config.clone(),
+            scratch,
+            tenant: tenant.clone(),
+            id: id.into(),
+            rules: watch::Sender::new(reach),
+            policy,
+            secrets,
+            masker,
+            fault,
+            ledger: Mutex::new(ledger),
+            windows: Mutex::default(),
+            sources: Mutex::default(),
+            background: TaskTracker::new(),
+            closing: CancellationToken::new(),
+            reports_ended: watch::Sender::new(true),
+        })
+    }
+
+    pub fn require_sound(&self) -> Result<()> {
+        self.fault.clone().map_or(Ok(()), Err)
+    }
+
+    /// Arguments and variables are stored and shown as they are.
+    pub fn require_no_secret_in(&self, command: &CommandSpec) -> Result<()> {
+        let exact = command.argv_base64.iter().flatten().flat_map(|word| from_base64("", word));
+        let texts = command
+            .argv
+            .iter()
+            .chain(command.env.iter().flat_map(<[_; 2]>::from))
+            .chain(&command.directory);
+        let masker = self.secrets.masker_with_brokered()?;
+        if masker.is_empty()
+            || !texts.cloned().map(Vec::from).chain(exact).any(|text| masker.finds(&text))
+        {
+            return Ok(());
+        }
+        Err(Code::InvalidRequest.because(
+            "the command or its variables hold a secret's value; have it read /run/secrets/NAME",
+        ))
+    }
+
+    /// Without the caches.
+    pub fn provisions(&self) -> Provisions {
+        self.secrets.provisions()
+    }
+
+    /// Returns once the proxy enforces them.
+    pub async fn set_rules(&self, rules: NetworkRules) {
+        self.rules.send_replace(rules);
+        self.record([self.rules_event()]);
+        self.flush_sources().await;
+    }
+
+    pub fn record(&self, events: impl IntoIterator<Item = Event>) {
+        let mut ledger = lock(&self.ledger);
+        for event in events {
+            if event.denial.is_some()
+                || (event.verdict == Some(Verdict::Failed) && event.kind == Kind::Network)
+            {
+                lock(&self.windows)
+                    .iter()
+                    .filter_map(Weak::upgrade)
+                    .for_each(|window| lock(&window).add(&event));
+            }
+            ledger.append(event);
+        }
+        // It writes to the page cache. What a full disk refuses waits for the next time.
+        self.tenant.count_bytes(ledger.flush().unwrap_or(0));
+    }
+
+    /// The drives and the secrets that a new guest has got.
+    fn note_guest(&self, plan: &Plan, caches: &[CacheUse]) {
+        let drive = |path: &str, digest: Option<String>, detail: String| Event {
+            path: Some(path.into()),
+            digest,
+            detail: Some(detail),
+            ..Event::new(Kind::Mount, Source::Host, "attach")
+        };
+        let access = if plan.read_only { "the base tree, read-only" } else { "the base tree" };
+        let drives = [
+            drive(
+                "/",
+                plan.template_digest.map(|digest| digest.to_string()),
+                format!("the template {}", plan.template),
+            ),
+            drive(WORKSPACE_DIR, Some(plan.base.to_string()), access.into()),
+        ];
+        let caches = caches.iter().map(|cache| {
+            let detail = cache.read.map_or("an empty cache".into(), |trust| {
+                format!("a cache of the level {}", word(trust))
+            });
+            drive(&cache.path, cache.digest.clone(), detail)
+        });
+        let absent = plan.routing.profile.absent_events();
+        let absent = (!absent.is_empty()).then(|| Event {
+            name: Some(plan.routing.profile.to_string()),
+            detail: Some(format!("this profile cannot record {}", absent.join(", "))),
+            ..Event::new(Kind::Mount, Source::Host, "absent")
+        });
+        let given = drives.into_iter().chain(caches).chain(self.secret_events("grant"));
+        self.record(given.chain(absent).chain([self.rules_event()]));
+    }
+
+    fn rules_event(&self) -> Event {
+        let NetworkRules { allow, filters } = &*self.rules.borrow();
+        let denied = filters.denied.iter().map(|range| format!("deny={range}"));
+        let headers = filters.headers.0.keys().map(|host| format!("headers={host}"));
+        let rules: Vec<_> =
+            allow.iter().map(ToString::to_string).chain(denied).chain(headers).collect();
+        let detail = if rules.is_empty() { "none".into() } else { rules.join(" ") };
+        Event { detail: Some(detail), ..Event::new(Kind::Network, Source::Host, "rules") }
+    }
+
+    fn secret_events(&self, action: &str) -> impl Iterator<Item = Event> {
+        self.policy.secrets.iter().map(move |name| {
+            let detail = if self.policy.is_brokered(name) { "brokered" } else { "file" };
+            Event {
+                name: Some(name.clone()),
+                detail: Some(detail.into()),
+                ..Event::new(Kind::Secret, Source::Host, action)
+            }
+        })
+    }
+
+    /// What the host has stored, or refused to.
+    pub fn note_result(&self, changes: &[Change], artifacts: &[Artifact], withheld: &[Withheld]) {
+        let at = |top: &str, path: &JsonPath, event: Event| {
+            self.with_path(
+                event,
+                &[top.as_bytes(), b"/", &path.bytes().unwrap_or_default()].concat(),
+            )
+        };
+        let changes = changes.iter().map(|change| {
+            let event = Event {
+                digest: Some(change.entry.digest.to_string()),
+                ..Event::new(Kind::Write, Source::Host, &word(change.change))
+            };
+            at(WORKSPACE_DIR, &change.path, event)
+        });
+        let artifacts = artifacts.iter().map(|artifact| {
+            at(
+                "/artifacts",
+                &artifact.path,
+                Event {
+                    digest: Some(artifact.digest.to_string()),
+                    ..Event::new(Kind::Artifact, Source::Host, "store")
+                },
+            )
+        });
+        let withheld = withheld.iter().map(|file| {
+            at(
+                if file.artifact { "/artifacts" } else { WORKSPACE_DIR },
+                &file.path,
+                Event::new(Kind::Secret, Source::Host, "withhold"),
+            )
+        });
+        self.record(changes.chain(artifacts).chain(withheld));
+    }
+
+    /// A write also gets its class.
+    fn with_path(&self, event: Event, path: &[u8]) -> Event {
+        let (path, path_base64) = text_and_base64(&self.mask_reported(path));
+        let class = (event.kind == Kind::Write).then(|| PathClass::of(&path, &self.policy.caches));
+        Event { path: Some(path), path_base64, class, ..event }
+    }
+
+    pub fn window(&self) -> ProblemLog {
+        let (window, mut windows) = (Arc::default(), lock(&self.windows));
+        windows.retain(|window| window.strong_count() > 0);
+        windows.push(Arc::downgrade(&window));
+        ProblemLog(window)
+    }
+
+    /// One that has also seen all the denials so far.
+    pub fn problem_log_with_history(&self) -> ProblemLog {
+        let (window, denials) = (self.window(), lock(&self.ledger).denials.clone());
+        lock(&window.0).denials = denials;
+        window
+    }
+
+    /// Gives a run that has ended its denials, records the limits that it met, and masks its messages.
+    pub async fn explain(&self, window: &ProblemLog, run: &mut Run) {
+        self.flush_sources().await;
+        run.error
+            .iter_mut()
+            .for_each(|error| error.message = self.masker.mask_text(&error.message));
+        run.note_refusing_limit();
+        self.record(
+            std::mem::take(&mut run.denials)
+                .into_iter()
+                .map(|denial| Event::denied(Source::Host, "limit", denial)),
+        );
+        let Problems { denials, failures } = std::mem::take(&mut *lock(&window.0));
+        run.denials = denials.0;
+        run.notices = run
+            .notices
+            .iter()
+            .chain(&failures)
+            .map(|notice| self.masker.mask_text(notice))
+            .collect();
+    }
+
+    fn add_source(&self) -> mpsc::UnboundedReceiver<FlushAck> {
+        let (source, requests) = mpsc::unbounded_channel();
+        let mut sources = lock(&self.sources);
+        sources.retain(|source| !source.is_closed());
+        sources.push(source);
+        requests
+    }
+
+    async fn flush_sources(&self) {
+        let sources = lock(&self.sources).clone();
+        for source in sources {
+            let (ack, answer) = oneshot::channel();
+            let _ = source.send(ack);
+            let _ = timeout(GRACE, answer).await;
+        }
+    }
+
+    /// After `Finish`, which ends the guest's reports.
+    pub async fn await_last_report(&self) {
+        let _ = timeout(GRACE, self.reports_ended.subscribe().wait_for(|has_ended| *has_ended))
+            .await
+            .map(drop);
+    }
+
+    /// Ends the network and the reading of reports.
+    pub async fn stop(&self) {
+        self.closing.cancel();
+        self.background.close();
+        self.background.wait().await;
+    }
+
+    /// Returns once the ledger is whole and durable, with whether a process had root.
+    pub async fn close(self: &Arc<Self>, durability: Durability) -> Result<(Head, bool)> {
+        self.stop().await;
+        self.record(self.secret_events("revoke"));
+        let write = || {
+            let recorder = self.clone();
+            blocking(move || {
+                let (mut ledger, path) =
+                    (lock(&recorder.ledger), recorder.tenant.paths.ledger_of(&recorder.id));
+                let head = ledger.summarise();
+                recorder.tenant.count_bytes(ledger.flush()?);
+                if head.events > 0 && matches!(durability, Durability::PowerLoss) {
+                    [path.clone(), path.with_file_name(".")]
+                        .into_iter()
+                        .try_for_each(|path| File::open(path)?.sync_all())?;
+                }
+                Ok((head, ledger.has_seen_root))
+            })
+        };
+        let written = timeout(
+            self.config.tasks.diff_timeout.max(Duration::from_mins(1)),
+            self.tenant.disk().retry_while_full(write),
+        );
+        written.await.unwrap_or_else(|_| {
+            Err(Code::HostDiskFull.because("the host's disk stayed too full for the ledger"))
+        })
+    }
+}
+
+impl Problems {
+    fn add(&mut self, event: &Event) {
+        if let Some(denial) = &event.denial {
+            return self.denials.add(denial);
+        }
+        let target = event.host.as_ref().or(event.address.as_ref()).zip(event.port);
+        let target = target.map_or("the network".into(), |(host, port)| format!("{host}:{port}"));
+        let cause = escape_start(event.detail.as_deref().unwrap_or_default().as_bytes(), 300);
+        let notice = format!("{target} was allowed, but failed: {cause}");
+        if self.failures.len() < MAX_FAILURES && !self.failures.contains(&notice) {
+            self.failures.push(notice);
+        }
+    }
+}

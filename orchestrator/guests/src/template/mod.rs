@@ -1,0 +1,167 @@
+//! Templates: images and settings that never change, and are known by their digest.
+
+mod catalog;
+mod settings;
+mod size;
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::sync::Mutex;
+use std::sync::atomic::AtomicBool;
+use std::time::SystemTime;
+
+use hotcell_api::{Result, Signature, TemplateSettings, timestamp};
+use hotcell_records::Record;
+use hotcell_runtime::assets::{ROOT_FILE, STEPS_FILE};
+use hotcell_runtime::seal::Sealed;
+use hotcell_store::Digest;
+use hotcell_sync::lock;
+use hotcell_tenant::Tenant;
+use serde::{Deserialize, Serialize};
+
+pub use self::catalog::Catalog;
+pub use self::settings::SettingsExt;
+pub use self::size::Size;
+pub(crate) use self::size::check_guest_size;
+
+pub const MANIFEST_VERSION: u32 = 1;
+
+/// All that a template is. Its digest is that of this JSON, and is kept, not worked out again.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Manifest {
+    pub version: u32,
+    /// The seals of the two images.
+    pub root: String,
+    pub steps: Option<String>,
+    /// What the second was made of, and will be again for a child.
+    pub layers: Vec<hotcell_image::Digest>,
+    pub settings: TemplateSettings,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct TemplateRecord {
+    /// The id of its tenant; empty if it is built in.
+    pub owner: String,
+    pub digest: Digest,
+    pub manifest: Manifest,
+    pub source: String,
+    /// When it was made, or last lost a name.
+    pub touched_at: String,
+    pub stored_bytes: u64,
+    /// Each with the least size of its pool.
+    pub names: BTreeMap<String, u16>,
+    pub signatures: Vec<Signature>,
+}
+
+impl Record for TemplateRecord {
+    const TABLE: &str = "templates";
+
+    fn key(&self) -> String {
+        format!("{}-{}", self.owner, self.digest)
+    }
+}
+
+pub struct Template {
+    pub digest: Digest,
+    pub manifest: Manifest,
+    pub owner: String,
+    root_image: PathBuf,
+    /// Its images are on this host.
+    pub is_here: AtomicBool,
+    pub record: Mutex<TemplateRecord>,
+}
+
+impl Manifest {
+    pub fn digest(&self) -> Result<Digest> {
+        Ok(Digest::of_blob(&serde_json::to_vec(self)?))
+    }
+}
+
+impl Template {
+    /// One of a tenant's that is on record. In a fleet, its images may have to be fetched.
+    pub fn of(tenant: &Tenant, record: TemplateRecord) -> Self {
+        let image = tenant.paths.templates().join(record.digest.hex()).join(ROOT_FILE);
+        Self { is_here: tenant.objects().is_complete().into(), ..Self::new(record, image) }
+    }
+
+    pub fn is_here(&self) -> bool {
+        self.is_here.load(std::sync::atomic::Ordering::Relaxed)
+    }
+
+    pub fn key(&self) -> TemplateKey {
+        (self.owner.clone(), self.digest)
+    }
+
+    pub fn new(record: TemplateRecord, root_image: PathBuf) -> Self {
+        let TemplateRecord { digest, manifest, owner, .. } = record.clone();
+        Self {
+            digest,
+            manifest,
+            owner,
+            root_image,
+            is_here: true.into(),
+            record: Mutex::new(record),
+        }
+    }
+
+    pub fn is_built_in(&self) -> bool {
+        self.owner.is_empty()
+    }
+
+    /// Its first name, or else its digest.
+    pub fn title(&self) -> String {
+        lock(&self.record).names.keys().next().cloned().unwrap_or_else(|| self.digest.to_string())
+    }
+
+    /// No build step wrote a file of it later than this.
+    pub fn written_at(&self) -> SystemTime {
+        let images = [self.root()].into_iter().chain(self.steps());
+        let times = images.filter_map(|image| image.path.metadata().ok()?.modified().ok());
+        times.fold(SystemTime::UNIX_EPOCH, SystemTime::max)
+    }
+
+    pub fn root(&self) -> Sealed {
+        Sealed { path: self.root_image.clone(), digest: self.manifest.root.clone() }
+    }
+
+    pub fn steps(&self) -> Option<Sealed> {
+        self.manifest
+            .steps
+            .clone()
+            .map(|digest| Sealed { path: self.root_image.with_file_name(STEPS_FILE), digest })
+    }
+
+    pub fn directory(&self) -> &Path {
+        self.root_image.parent().unwrap_or(Path::new(""))
+    }
+}
+
+/// The name of a step's layer in a template's directory.
+pub fn layer_file(layer: &hotcell_image::Digest) -> String {
+    layer.to_string().replace(':', "-")
+}
+
+impl TemplateRecord {
+    pub fn new(owner: &str, manifest: Manifest, source: String, stored_bytes: u64) -> Result<Self> {
+        let (digest, touched_at) = (manifest.digest()?, timestamp(SystemTime::now()));
+        let (names, signatures) = Default::default();
+        Ok(Self {
+            owner: owner.into(),
+            digest,
+            manifest,
+            source,
+            touched_at,
+            stored_bytes,
+            names,
+            signatures,
+        })
+    }
+
+    pub fn without_name(mut self, name: &str) -> Self {
+        self.names.remove(name);
+        Self { touched_at: timestamp(SystemTime::now()), ..self }
+    }
+}
+
+/// The id of the owner, and the digest.
+pub(super) type TemplateKey = (String, Digest);

@@ -1,0 +1,97 @@
+//! What a template's settings mean for the commands that run in it.
+
+use std::time::Duration;
+
+use hotcell_api::{Code, CommandSpec, Result, TemplateSettings};
+use hotcell_home::config::Tasks;
+use hotcell_protocol::Command;
+use hotcell_runtime::{Readiness, Service};
+
+use super::size::check_guest_size;
+use crate::command::{check_env, plan_command, wire_command};
+
+const MAX_SETTINGS_BYTES: usize = 32 << 10;
+const DEFAULT_TIMEOUT: Duration = Duration::from_mins(1);
+const MAX_READY_TIMEOUT: Duration = Duration::from_mins(30);
+
+pub trait SettingsExt {
+    fn check(&self, limits: &Tasks) -> Result<()>;
+
+    fn service(&self, limits: &Tasks) -> Result<Service>;
+
+    fn claim_command(&self, limits: &Tasks) -> Result<Option<Command>>;
+
+    /// One of the template's own commands, which needs no workspace.
+    fn own_command(
+        &self,
+        argv: &[String],
+        timeout: Option<Duration>,
+        limits: &Tasks,
+    ) -> Result<Command>;
+}
+
+impl SettingsExt for TemplateSettings {
+    fn check(&self, limits: &Tasks) -> Result<()> {
+        let refuse = |words: &str| Err(Code::InvalidRequest.because(words));
+        check_guest_size(self.vcpus, self.memory_mib)?;
+        check_env(&self.env)?;
+        if serde_json::to_vec(self)?.len() > MAX_SETTINGS_BYTES {
+            return Err(Code::LimitExceeded.because(format!(
+                "a template's settings pass the limit of {MAX_SETTINGS_BYTES} bytes"
+            )));
+        }
+        if self.directory.as_ref().is_some_and(|directory| !directory.starts_with('/')) {
+            return refuse("a template's working directory must be absolute");
+        }
+        let has_check = self
+            .ready
+            .as_ref()
+            .is_some_and(|ready| ready.port.is_some() || ready.command.is_some());
+        if self.start.is_some() != has_check || self.ready.is_some() != has_check {
+            return refuse("start and ready go together, and ready needs a port or a command");
+        }
+        if self.service(limits)?.patience > MAX_READY_TIMEOUT {
+            return refuse("ready.timeout must be at most 30m");
+        }
+        // The user and the directory, for a template without any command.
+        self.own_command(&["true".into()], None, limits)?;
+        self.claim_command(limits).map(drop)
+    }
+
+    fn service(&self, limits: &Tasks) -> Result<Service> {
+        let ready = self.ready.clone().unwrap_or_default();
+        let check = ready.command.map(|argv| self.own_command(&argv, None, limits)).transpose()?;
+        Ok(Service {
+            directory: self.directory.clone(),
+            start: self
+                .start
+                .as_ref()
+                .map(|argv| self.own_command(argv, None, limits))
+                .transpose()?,
+            ready: ready
+                .port
+                .map(Readiness::Port)
+                .into_iter()
+                .chain(check.map(Readiness::Command))
+                .collect(),
+            patience: ready.timeout_ms.map_or(DEFAULT_TIMEOUT, Duration::from_millis),
+            starts_in_each_clone: self.start.is_some() && self.on_claim.is_none(),
+        })
+    }
+
+    fn claim_command(&self, limits: &Tasks) -> Result<Option<Command>> {
+        let timeout = Some(DEFAULT_TIMEOUT.min(limits.max_timeout));
+        self.on_claim.as_ref().map(|argv| self.own_command(argv, timeout, limits)).transpose()
+    }
+
+    fn own_command(
+        &self,
+        argv: &[String],
+        timeout: Option<Duration>,
+        limits: &Tasks,
+    ) -> Result<Command> {
+        let mut spec = self.complete(CommandSpec { argv: argv.to_vec(), ..CommandSpec::default() });
+        spec.directory.get_or_insert_with(|| "/".into());
+        wire_command(&plan_command(spec, limits, timeout)?, limits, true)
+    }
+}

@@ -1,0 +1,54 @@
+//! Where a tenant's files are.
+
+use std::path::{Path, PathBuf};
+
+use hotcell_home::Home;
+
+pub struct TenantPaths(pub PathBuf);
+
+impl TenantPaths {
+    pub fn of(home: &Home, tenant: &str) -> Self {
+        Self(home.data().join("tenants").join(tenant))
+    }
+
+    pub fn logs(&self) -> PathBuf {
+        self.0.join("logs")
+    }
+
+    /// Where the files of a task, or the directory of a sandbox's commands, start their names.
+    pub fn logs_of(&self, id: &str) -> PathBuf {
+        self.logs().join(id)
+    }
+
+    pub fn ledger_of(&self, id: &str) -> PathBuf {
+        self.logs_of(id).with_extension("ledger")
+    }
+
+    pub fn checkpoints_of(&self, sandbox: &str) -> PathBuf {
+        self.0.join("checkpoints").join(sandbox)
+    }
+
+    pub fn snapshots(&self) -> PathBuf {
+        self.0.join("snapshots")
+    }
+
+    pub fn templates(&self) -> PathBuf {
+        self.0.join("templates")
+    }
+
+    pub fn cached_steps(&self) -> PathBuf {
+        self.0.join("steps")
+    }
+
+    pub fn caches(&self) -> PathBuf {
+        self.0.join("caches")
+    }
+}
+
+/// Of a file, or of all files below a directory.
+pub fn bytes_below(path: &Path) -> u64 {
+    match std::fs::read_dir(path) {
+        Ok(entries) => entries.flatten().map(|entry| bytes_below(&entry.path())).sum(),
+        Err(_) => path.metadata().map_or(0, |file| file.len()),
+    }
+}

@@ -1,0 +1,206 @@
+//! Where a tenant's objects and files are kept, and how they get in.
+
+use std::collections::HashSet;
+use std::io::{self, Read};
+use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+
+use async_trait::async_trait;
+use hotcell_api::Result;
+use hotcell_records::Table;
+use hotcell_store::supervision::supervise;
+use hotcell_store::{Digest, Item, Node, pack};
+use hotcell_sync::blocking;
+use tokio_util::sync::CancellationToken;
+
+use super::share::WorkClass;
+use super::{GcPin, Tenant};
+
+/// The free space is looked at again after this many bytes of an upload.
+const ROOM_CHECK_BYTES: u64 = 1 << 20;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Object {
+    pub digest: Digest,
+    pub is_tree: bool,
+}
+
+impl Object {
+    pub fn tree(digest: Digest) -> Self {
+        Self { digest, is_tree: true }
+    }
+
+    pub fn blob(digest: Digest) -> Self {
+        Self { digest, is_tree: false }
+    }
+
+    pub fn of(item: &Item) -> Self {
+        Self { digest: item.digest, is_tree: item.is_directory() }
+    }
+}
+
+/// The place of record for objects and files. If that is not this host, its store is a cache.
+#[async_trait]
+pub trait Objects: Send + Sync {
+    /// Whether this host's disk always has every object and file that a record names.
+    fn is_complete(&self) -> bool;
+
+    /// Those of `digests` that a client must upload.
+    async fn missing(&self, tenant: &Arc<Tenant>, digests: Vec<Digest>) -> Result<Vec<Digest>>;
+
+    /// Of objects that this host's store lacks, those that are nowhere else either.
+    async fn lost(&self, tenant: &Tenant, absent: Vec<Digest>) -> Result<Vec<Digest>>;
+
+    /// Brings objects, with all that they name, into this host's store. Unknown ones are left out.
+    async fn fetch(&self, tenant: &Arc<Tenant>, objects: Vec<Object>) -> Result<()>;
+
+    /// Brings those files of a record to this host that lie at or in `under`.
+    async fn fetch_files(
+        &self,
+        tenant: &Tenant,
+        table: Table,
+        id: &str,
+        under: &Path,
+    ) -> Result<()>;
+
+    /// Brings the ledger of a finished task or sandbox to this host.
+    async fn fetch_ledger(&self, tenant: &Tenant, id: &str) -> Result<()>;
+
+    /// Makes the objects of an upload available to every host.
+    async fn publish_upload(&self, tenant: &Arc<Tenant>, objects: HashSet<Object>) -> Result<()>;
+
+    /// Makes the input trees of new work available to every host.
+    async fn publish_trees(&self, tenant: &Arc<Tenant>, trees: Vec<Digest>) -> Result<()>;
+}
+
+/// This host's disk is the place of record.
+pub struct LocalObjects;
+
+#[async_trait]
+impl Objects for LocalObjects {
+    fn is_complete(&self) -> bool {
+        true
+    }
+
+    async fn missing(&self, tenant: &Arc<Tenant>, digests: Vec<Digest>) -> Result<Vec<Digest>> {
+        tenant.compute(WorkClass::Short, move |it| Ok(it.store.missing(&digests)?)).await
+    }
+
+    async fn lost(&self, _: &Tenant, absent: Vec<Digest>) -> Result<Vec<Digest>> {
+        Ok(absent)
+    }
+
+    async fn fetch(&self, _: &Arc<Tenant>, _: Vec<Object>) -> Result<()> {
+        Ok(())
+    }
+
+    async fn fetch_files(&self, _: &Tenant, _: Table, _: &str, _: &Path) -> Result<()> {
+        Ok(())
+    }
+
+    async fn fetch_ledger(&self, _: &Tenant, _: &str) -> Result<()> {
+        Ok(())
+    }
+
+    async fn publish_upload(&self, _: &Arc<Tenant>, _: HashSet<Object>) -> Result<()> {
+        Ok(())
+    }
+
+    async fn publish_trees(&self, _: &Arc<Tenant>, _: Vec<Digest>) -> Result<()> {
+        Ok(())
+    }
+}
+
+impl Tenant {
+    /// Stores a pack, and returns the number of its objects.
+    pub async fn upload(self: &Arc<Self>, pack: impl Read + Send + 'static) -> Result<u64> {
+        self.require_room()?;
+        let (turn, owner) = (self.upload_turn().await, self.clone());
+        let stop = CancellationToken::new();
+        let _stop_on_drop = stop.clone().drop_guard();
+        let (count, objects, _turn) = blocking(move || {
+            let (mut objects, supervisor) = (HashSet::new(), owner.share.supervisor(stop));
+            Ok((supervise(supervisor, || owner.import(pack, &mut objects))?, objects, turn))
+        })
+        .await?;
+        self.objects().publish_upload(self, objects).await.map(|()| count)
+    }
+
+    /// Those of `digests` that must be uploaded.
+    pub async fn missing(self: &Arc<Self>, digests: Vec<Digest>) -> Result<Vec<Digest>> {
+        self.objects().missing(self, digests).await
+    }
+
+    /// Fetches the objects that this host lacks, and pins all against GC until the pin is dropped.
+    pub async fn fetch_and_pin(
+        self: &Arc<Self>,
+        trees: &[Digest],
+        blobs: &[Digest],
+    ) -> Result<GcPin> {
+        let pin = self.pin_after_gc([trees, blobs].concat()).await;
+        let objects =
+            trees.iter().copied().map(Object::tree).chain(blobs.iter().copied().map(Object::blob));
+        self.objects().fetch(self, objects.collect()).await.map(|()| pin)
+    }
+
+    /// The same for a reader. A complete store keeps what records name, so there it need not wait
+    /// for a collection.
+    pub async fn fetch_to_read(
+        self: &Arc<Self>,
+        trees: &[Digest],
+        blobs: &[Digest],
+    ) -> Result<Option<GcPin>> {
+        if self.objects().is_complete() {
+            return Ok(None);
+        }
+        self.fetch_and_pin(trees, blobs).await.map(Some)
+    }
+
+    /// See [`Objects::fetch_files`].
+    pub async fn fetch_files(&self, table: Table, id: &str, under: &Path) -> Result<()> {
+        self.objects().fetch_files(self, table, id, under).await
+    }
+
+    /// Either a collection sees the hold, or the caller sees what the collection has left.
+    pub async fn pin_after_gc(&self, roots: Vec<Digest>) -> GcPin {
+        let _no_collection = self.collecting.read().await;
+        self.pin_trees(roots)
+    }
+
+    /// Refuses each object that would pass the quota or fill the disk, before its bytes are read. If
+    /// the store is a cache, it notes the `objects`, and fetches what their trees name besides.
+    fn import(self: &Arc<Self>, pack: impl Read, objects: &mut HashSet<Object>) -> Result<u64> {
+        let (before, mut announced, mut checked) = (self.stored_bytes(), 0, 0);
+        let admit = |size: u64| {
+            let size = size.min(1 << 48);
+            announced += size;
+            let incoming = self.incoming_bytes.fetch_add(size, Ordering::Relaxed) + size;
+            // Both counts are too low: the first lacks what is under way, the second what has ended.
+            self.require_storage((self.stored_bytes() + size).max(before + incoming))
+                .map_err(io::Error::other)?;
+            if announced - checked >= ROOM_CHECK_BYTES {
+                checked = announced;
+                self.disk().require_room(size).map_err(io::Error::other)?;
+            }
+            Ok(())
+        };
+        let observe = |digest, node: Option<&Node>| {
+            if self.objects().is_complete() {
+                return Ok(());
+            }
+            objects.insert(Object { digest, is_tree: node.is_some() });
+            let named = node.iter().flat_map(|node| node.entries().values().map(Object::of));
+            let others: Vec<_> = named.filter(|object| !objects.contains(object)).collect();
+            if others.is_empty() {
+                return Ok(());
+            }
+            tokio::runtime::Handle::current()
+                .block_on(self.objects().fetch(self, others))
+                .map_err(io::Error::other)
+        };
+        let imported = pack::import_observed(&self.store, pack, admit, observe);
+        self.incoming_bytes.fetch_sub(announced, Ordering::Relaxed);
+        Ok(imported?)
+    }
+}
