@@ -24,7 +24,7 @@ use crate::commands::{
 /// Hotcell itself failed or refused.
 const FAILED: u8 = 125;
 /// As if SIGPIPE had ended us, which is what a reader such as `head` expects.
-const READER_LEFT: u8 = 141;
+const BROKEN_PIPE: u8 = 141;
 
 fn main() -> ExitCode {
     let arguments = match Arguments::try_parse() {
@@ -37,7 +37,7 @@ fn main() -> ExitCode {
     ExitCode::from(dispatch(arguments).unwrap_or_else(|error| {
         let io_error = error.downcast_ref::<std::io::Error>();
         if io_error.is_some_and(|error| error.kind() == ErrorKind::BrokenPipe) {
-            return READER_LEFT;
+            return BROKEN_PIPE;
         }
         terminal::note(format_args!("{error:#}"));
         FAILED

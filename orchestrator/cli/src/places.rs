@@ -12,7 +12,7 @@ const SYSTEM_HOME: &str = "/var/lib/hotcell";
 const SYSTEM_ASSETS: &str = "/var/cache/hotcell";
 
 pub fn home() -> Result<Home> {
-    place("HOTCELL_HOME", SYSTEM_HOME, "XDG_STATE_HOME", ".local/state").map(Home)
+    resolve_dir("HOTCELL_HOME", SYSTEM_HOME, "XDG_STATE_HOME", ".local/state").map(Home)
 }
 
 /// The home whose daemon a client talks to: the user's own or, failing that, the machine's.
@@ -24,7 +24,7 @@ pub fn serving_home() -> Result<Home> {
 }
 
 pub fn assets() -> Result<Assets> {
-    place("HOTCELL_ASSETS", SYSTEM_ASSETS, "XDG_CACHE_HOME", ".cache").map(Assets)
+    resolve_dir("HOTCELL_ASSETS", SYSTEM_ASSETS, "XDG_CACHE_HOME", ".cache").map(Assets)
 }
 
 /// Where the client remembers the digests of files that have not changed.
@@ -36,7 +36,7 @@ pub fn is_root() -> bool {
     rustix::process::geteuid().is_root()
 }
 
-fn place(name: &str, of_root: &str, xdg: &str, below_home: &str) -> Result<PathBuf> {
+fn resolve_dir(name: &str, of_root: &str, xdg: &str, below_home: &str) -> Result<PathBuf> {
     match variable(name) {
         Some(chosen) => path::absolute(chosen).with_context(|| format!("{name} is no usable path")),
         None if is_root() => Ok(of_root.into()),

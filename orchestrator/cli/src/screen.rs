@@ -29,18 +29,18 @@ const USUALLY_ON: [u16; 2] = [7, 25];
 
 /// Filters what goes to a terminal, and passes all else on byte for byte. Dropping it undoes the
 /// colours and modes that the guest has left on.
-pub struct Screened<W: Write> {
+pub struct TerminalFilter<W: Write> {
     target: W,
     filter: Option<Box<Filter>>,
 }
 
-impl<W: Write + IsTerminal> Screened<W> {
+impl<W: Write + IsTerminal> TerminalFilter<W> {
     pub fn new(target: W, access: Access) -> Self {
         Self { filter: target.is_terminal().then(|| Filter::new(access).into()), target }
     }
 }
 
-impl<W: Write> Write for Screened<W> {
+impl<W: Write> Write for TerminalFilter<W> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         match &mut self.filter {
             None => self.target.write(bytes),
@@ -55,7 +55,7 @@ impl<W: Write> Write for Screened<W> {
     }
 }
 
-impl<W: Write> Drop for Screened<W> {
+impl<W: Write> Drop for TerminalFilter<W> {
     fn drop(&mut self) {
         if let Some(filter) = self.filter.take() {
             let _ = self.target.write_all(filter.finish().as_bytes()).and_then(|()| self.flush());
@@ -141,12 +141,18 @@ impl Perform for Allowed {
         self.text.push(byte.into());
     }
 
-    fn csi_dispatch(&mut self, params: &Params, marks: &[u8], is_cut: bool, action: char) {
+    fn csi_dispatch(
+        &mut self,
+        params: &Params,
+        intermediates: &[u8],
+        overflowed: bool,
+        action: char,
+    ) {
         let numbers: Vec<u16> = params.iter().flatten().copied().collect();
         let (screen, input) =
             (self.access >= Access::Screen, self.access == Access::ScreenAndInput);
-        let reset = match (marks, action, &numbers[..]) {
-            _ if is_cut => return,
+        let reset = match (intermediates, action, &numbers[..]) {
+            _ if overflowed => return,
             (b"?", 'h' | 'l', _) => return self.set_modes(params, action),
             (b"", 'm', _) => Some("\x1b[m"),
             (b"", 'A'..='G' | 'K', _) | (b"", 'J' | 's' | 'u', [0]) => None,
@@ -166,14 +172,15 @@ impl Perform for Allowed {
             .iter()
             .filter(|_| numbers != [0])
             .map(|group| group.iter().map(u16::to_string).collect::<Vec<_>>().join(":"));
-        let (groups, marks) = (groups.collect::<Vec<_>>().join(";"), marks.escape_ascii());
-        let _ = write!(self.text, "\x1b[{groups}{marks}{action}");
+        let (groups, intermediates) =
+            (groups.collect::<Vec<_>>().join(";"), intermediates.escape_ascii());
+        let _ = write!(self.text, "\x1b[{groups}{intermediates}{action}");
     }
 
-    fn esc_dispatch(&mut self, marks: &[u8], is_cut: bool, byte: u8) {
+    fn esc_dispatch(&mut self, intermediates: &[u8], overflowed: bool, byte: u8) {
         let screen = self.access >= Access::Screen;
-        let reset = match (marks, byte) {
-            _ if is_cut => return,
+        let reset = match (intermediates, byte) {
+            _ if overflowed => return,
             (b"", b'7' | b'8') => None,
             (b"", b'D' | b'E' | b'M' | b'>') | (b"(" | b")", b'B') if screen => None,
             (b"", b'=') if screen => Some("\x1b>"),
@@ -183,7 +190,7 @@ impl Perform for Allowed {
             _ => return,
         };
         self.resets.extend(reset);
-        let _ = write!(self.text, "\x1b{}{}", marks.escape_ascii(), char::from(byte));
+        let _ = write!(self.text, "\x1b{}{}", intermediates.escape_ascii(), char::from(byte));
     }
 }
 

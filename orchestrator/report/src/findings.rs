@@ -9,20 +9,20 @@ pub struct Finding {
     pub title: &'static str,
     pub details: Vec<String>,
     /// The ledger has more than these.
-    pub is_cut: bool,
+    pub is_truncated: bool,
 }
 
 /// What the ledger adds to the findings.
 #[derive(Default)]
-pub struct Sightings {
+pub struct EventFindings {
     secrets: Rows<String, ()>,
     credentials: Rows<String, ()>,
     survivors: Rows<String, ()>,
     mounts: Rows<String, ()>,
 }
 
-impl Sightings {
-    pub fn note(&mut self, event: &Event) {
+impl EventFindings {
+    pub fn record(&mut self, event: &Event) {
         let program = event.program.as_deref().unwrap_or("a process");
         let add = |rows: &mut Rows<_, _>, detail: Option<String>| {
             detail.into_iter().for_each(|detail| rows.update(detail, |()| ()));
@@ -46,12 +46,12 @@ impl Sightings {
 }
 
 pub fn of(facts: &Facts) -> Vec<Finding> {
-    let (task, seen) = (&facts.task, &facts.events.sightings);
-    let told = |title, details| Finding { title, details, is_cut: false };
-    let sighted = |title, rows: &Rows<String, ()>| Finding {
+    let (task, seen) = (&facts.task, &facts.events.event_findings);
+    let finding = |title, details| Finding { title, details, is_truncated: false };
+    let from_events = |title, rows: &Rows<String, ()>| Finding {
         title,
         details: rows.kept.keys().cloned().collect(),
-        is_cut: rows.is_cut,
+        is_truncated: rows.is_truncated,
     };
     let flag = |applies: bool, text: &str| applies.then(|| text.to_owned()).into_iter().collect();
     let names =
@@ -59,28 +59,28 @@ pub fn of(facts: &Facts) -> Vec<Finding> {
     let dropped = task.ledger.as_ref().map_or(0, |head| head.dropped);
     let misreported = task.diff_verified == Some(false) && !task.salvaged && task.result.is_some();
     let all = [
-        told("The evidence does not verify", facts.signer.clone().err().into_iter().collect()),
-        told("Hotcell failed", task.run.error.iter().map(ToString::to_string).collect()),
-        told(
+        finding("The evidence does not verify", facts.signer.clone().err().into_iter().collect()),
+        finding("Hotcell failed", task.run.error.iter().map(ToString::to_string).collect()),
+        finding(
             "The guest misreported its changes",
             flag(misreported, "The diff below is the one that a clean VM found."),
         ),
-        told("Refused", task.run.denials.iter().map(ToString::to_string).collect()),
-        told(
+        finding("Refused", task.run.denials.iter().map(ToString::to_string).collect()),
+        finding(
             "Withheld, because they hold a secret",
             task.notes.withheld.iter().map(|file| file.path.path.clone()).collect(),
         ),
-        sighted("Secrets read", &seen.secrets),
-        sighted("Credential paths written", &seen.credentials),
-        sighted("Still running after the command", &seen.survivors),
-        sighted("Mounts changed", &seen.mounts),
-        told("Hidden by ignore rules that the task wrote", names(&task.notes.hidden_by_task)),
-        told("Symlinks that leave the tree", names(&task.notes.escaping_symlinks)),
-        told(
+        from_events("Secrets read", &seen.secrets),
+        from_events("Credential paths written", &seen.credentials),
+        from_events("Still running after the command", &seen.survivors),
+        from_events("Mounts changed", &seen.mounts),
+        finding("Hidden by ignore rules that the task wrote", names(&task.notes.hidden_by_task)),
+        finding("Symlinks that leave the tree", names(&task.notes.escaping_symlinks)),
+        finding(
             "A process had root",
             flag(task.root, "Root can forge or suppress the guest's events, but not the host's."),
         ),
-        told(
+        finding(
             "The ledger is incomplete",
             [
                 flag(dropped > 0, &format!("At least {dropped} events were dropped.")),

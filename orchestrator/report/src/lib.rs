@@ -22,7 +22,7 @@ use crate::excerpt::Excerpt;
 pub use crate::excerpt::{MAX_OUTPUT_BYTES, MAX_PATCH_BYTES};
 pub use crate::page::{STYLE, style_source};
 pub use crate::signer::check_ledger;
-pub use crate::text::shown;
+pub use crate::text::sanitise;
 pub use crate::words::{command_line, count, describe_event, describe_outcome};
 
 /// What a finished task has left.
@@ -51,7 +51,7 @@ struct Facts {
 
 #[derive(Default)]
 struct Events {
-    sightings: findings::Sightings,
+    event_findings: findings::EventFindings,
     network: network::Network,
     processes: processes::Tree,
     timeline: timeline::Timeline,
@@ -62,10 +62,10 @@ impl Events {
         let mut events = Self::default();
         for line in BufReader::new(ledger).split(b'\n') {
             let Ok(event) = serde_json::from_slice::<Event>(&line?) else { continue };
-            events.sightings.note(&event);
-            events.network.note(&event);
-            events.processes.note(&event);
-            events.timeline.note(event);
+            events.event_findings.record(&event);
+            events.network.record(&event);
+            events.processes.record(&event);
+            events.timeline.record(event);
         }
         Ok(events)
     }
@@ -123,9 +123,9 @@ mod tests {
 
         assert_eq!((processes.ordered().len(), processes.total), (MAX_ROWS, 3000));
         assert_eq!(processes.ordered()[0].end.as_ref().unwrap().status, Some(7));
-        assert_eq!((network.0.kept.len(), network.0.is_cut), (MAX_ROWS, true));
+        assert_eq!((network.0.kept.len(), network.0.is_truncated), (MAX_ROWS, true));
         assert_eq!(network.0.kept.values().next().unwrap().connections, 3);
         assert_eq!((timeline.rows().len(), timeline.total, timeline.routine), (MAX_ROWS, 3001, 1));
-        assert!(timeline.rows().into_iter().any(timeline::is_grave));
+        assert!(timeline.rows().into_iter().any(timeline::is_serious));
     }
 }

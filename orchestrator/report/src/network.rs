@@ -27,7 +27,7 @@ pub struct Traffic {
 }
 
 impl Network {
-    pub fn note(&mut self, event: &Event) {
+    pub fn record(&mut self, event: &Event) {
         let host = event.host.as_ref().or(event.address.as_ref());
         let Some(host) = host.filter(|_| event.kind != Kind::Secret) else { return };
         let destination = Destination {

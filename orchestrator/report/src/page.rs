@@ -15,8 +15,8 @@ use crate::excerpt::Excerpt;
 use crate::findings::Finding;
 use crate::network::Destination;
 use crate::rows::MAX_ROWS;
-use crate::text::shown;
-use crate::timeline::is_grave;
+use crate::text::sanitise;
+use crate::timeline::is_serious;
 use crate::words::{command_line, count, describe_event, describe_outcome};
 
 pub const STYLE: &str = include_str!("style.css");
@@ -65,7 +65,7 @@ fn head(task: &Task) -> Markup {
 fn verdict(task: &Task, findings: &[Finding]) -> Markup {
     html! {
         h1 { "Task " code { (task.task) } }
-        pre { (shown(&command_line(&task.run.argv))) }
+        pre { (sanitise(&command_line(&task.run.argv))) }
         section #verdict.attention[!findings.is_empty()] {
             h2 {
                 @if findings.is_empty() { "Nothing stands out" } @else { "Review this: " (count(findings.len(), "finding")) }
@@ -75,8 +75,8 @@ fn verdict(task: &Task, findings: &[Finding]) -> Markup {
                 @for finding in findings {
                     dt { (finding.title) }
                     dd {
-                        @for detail in finding.details.iter().take(MAX_DETAILS) { div { (shown(detail)) } }
-                        @if finding.is_cut { (more_uncounted()) } @else { (more(finding.details.len(), MAX_DETAILS)) }
+                        @for detail in finding.details.iter().take(MAX_DETAILS) { div { (sanitise(detail)) } }
+                        @if finding.is_truncated { (more_uncounted()) } @else { (more(finding.details.len(), MAX_DETAILS)) }
                     }
                 }
             }
@@ -173,7 +173,7 @@ fn summary(Facts { task, signer, .. }: &Facts) -> Markup {
             }),
         ),
     ];
-    html! { dl { @for (name, value) in rows { dt { (name) } dd { (shown(&value)) } } } }
+    html! { dl { @for (name, value) in rows { dt { (name) } dd { (sanitise(&value)) } } } }
 }
 
 fn network(facts: &Facts) -> Markup {
@@ -184,16 +184,16 @@ fn network(facts: &Facts) -> Markup {
                 tr { th { "Host" } th { "Port" } th { "Verdict" } th { "Rule" } th.number { "Times" } th.number { "Sent" } th.number { "Received" } }
                 @for (Destination { is_allowed, host, verdict, port }, row) in &rows.kept {
                     tr.bad[!is_allowed] {
-                        td.text { (shown(host)) }
+                        td.text { (sanitise(host)) }
                         td { (port.map_or("lookup".into(), |port| port.to_string())) }
                         td { (verdict) }
-                        td.text { (shown(&row.reason)) }
+                        td.text { (sanitise(&row.reason)) }
                         td.number { (row.lookups + row.connections) }
                         @for bytes in [row.sent, row.received] { td.number { @if bytes > 0 { (ByteSize(bytes).to_string()) } } }
                     }
                 }
             }
-            @if rows.is_cut { (more_uncounted()) }
+            @if rows.is_truncated { (more_uncounted()) }
         }
     }
 }
@@ -221,8 +221,8 @@ fn process_tree(facts: &Facts) -> Markup {
             @for process in tree.ordered() {
                 @let (from, to) = (percent(&process.start), process.end.as_ref().map_or(100.0, percent));
                 tr.bad[process.outlived] {
-                    td.text title=[process.start.program.as_deref().map(shown)] {
-                        (indented(process.depth, html! { code { (shown(&command_line(process.start.argv.as_deref().unwrap_or_default()))) } }))
+                    td.text title=[process.start.program.as_deref().map(sanitise)] {
+                        (indented(process.depth, html! { code { (sanitise(&command_line(process.start.argv.as_deref().unwrap_or_default()))) } }))
                     }
                     td.number { (process.start.pid.unwrap_or(0)) }
                     td.number { (process.start.uid.unwrap_or(0)) }
@@ -244,11 +244,11 @@ fn timeline(facts: &Facts) -> Markup {
         table {
             tr { th.number { "Seconds" } th { "Seen by" } th { "Kind" } th { "What" } }
             @for event in timeline.rows() {
-                tr.bad[is_grave(event)] {
+                tr.bad[is_serious(event)] {
                     td.number { (format!("{:.2}", seconds(facts, event))) }
                     td { (word(event.source)) }
                     td { (word(event.kind)) }
-                    td.text { (shown(&describe_event(event))) }
+                    td.text { (sanitise(&describe_event(event))) }
                 }
             }
         }
@@ -257,7 +257,7 @@ fn timeline(facts: &Facts) -> Markup {
     }
 }
 
-fn excerpt(Excerpt { text, is_cut }: &Excerpt, is_patch: bool) -> Markup {
+fn excerpt(Excerpt { text, is_truncated }: &Excerpt, is_patch: bool) -> Markup {
     let class = |line: &str| match line.bytes().next().filter(|_| is_patch) {
         Some(b'd') if line.starts_with("diff ") => "file",
         Some(b'+') => "added",
@@ -266,16 +266,16 @@ fn excerpt(Excerpt { text, is_cut }: &Excerpt, is_patch: bool) -> Markup {
         _ => "",
     };
     let mut runs = Vec::<(_, String)>::new();
-    for line in shown(text).split_inclusive('\n') {
+    for line in sanitise(text).split_inclusive('\n') {
         match runs.last_mut() {
             Some((last, lines)) if *last == class(line) => lines.push_str(line),
             _ => runs.push((class(line), line.into())),
         }
     }
     html! {
-        @if text.is_empty() && !is_cut { p.dim { "Nothing." } } @else {
+        @if text.is_empty() && !is_truncated { p.dim { "Nothing." } } @else {
             pre { @for (class, lines) in runs { span class=(class) { (lines) } } }
         }
-        @if *is_cut { p.bad { "This is only the start. " code { @if is_patch { "hotcell diff" } @else { "hotcell logs" } } " has the rest." } }
+        @if *is_truncated { p.bad { "This is only the start. " code { @if is_patch { "hotcell diff" } @else { "hotcell logs" } } " has the rest." } }
     }
 }

@@ -25,7 +25,7 @@ pub struct Tree {
 }
 
 impl Tree {
-    pub fn note(&mut self, event: &Event) {
+    pub fn record(&mut self, event: &Event) {
         if !matches!(event.kind, Kind::Exec | Kind::Exit) || event.pid.is_none() {
             return;
         }

@@ -7,12 +7,12 @@ pub const MAX_ROWS: usize = 1000;
 pub struct Rows<K, V> {
     /// Those that sort first. Each has had every update for its key.
     pub kept: BTreeMap<K, V>,
-    pub is_cut: bool,
+    pub is_truncated: bool,
 }
 
 impl<K, V> Default for Rows<K, V> {
     fn default() -> Self {
-        Self { kept: BTreeMap::new(), is_cut: false }
+        Self { kept: BTreeMap::new(), is_truncated: false }
     }
 }
 
@@ -21,7 +21,7 @@ impl<K: Ord, V: Default> Rows<K, V> {
         change(self.kept.entry(key).or_default());
         if self.kept.len() > MAX_ROWS {
             self.kept.pop_last();
-            self.is_cut = true;
+            self.is_truncated = true;
         }
     }
 }

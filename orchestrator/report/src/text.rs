@@ -26,7 +26,7 @@ static CREDENTIALS: LazyLock<Regex> = LazyLock::new(|| {
 });
 
 /// Control characters and those that reorder text are spelled out. Lines and tabs stay.
-pub fn shown(text: &str) -> String {
+pub fn sanitise(text: &str) -> String {
     let masked = CREDENTIALS.replace_all(text, |found: &Captures<'_>| {
         let kept = |group| found.get(group).map_or("", |kept| kept.as_str());
         format!("{}{}[masked]{}", kept(1), kept(3), kept(2))
@@ -40,7 +40,7 @@ pub fn shown(text: &str) -> String {
 
 #[cfg(test)]
 mod tests {
-    use super::shown;
+    use super::sanitise;
 
     #[test]
     fn credentials_are_masked_and_ordinary_words_are_not() {
@@ -60,8 +60,8 @@ mod tests {
                 "npm_config_user_agent_string task-with-a-very-long-name",
             ),
         ] {
-            assert_eq!(shown(&text), expected);
+            assert_eq!(sanitise(&text), expected);
         }
-        assert!(shown("a\u{202e}b\u{1b}").bytes().all(|byte| byte.is_ascii_graphic()));
+        assert!(sanitise("a\u{202e}b\u{1b}").bytes().all(|byte| byte.is_ascii_graphic()));
     }
 }

@@ -7,7 +7,7 @@ use crate::rows::MAX_ROWS;
 #[derive(Default)]
 pub struct Timeline {
     /// Apart, as a flood of harmless events must not push them off the page.
-    grave: Vec<Event>,
+    serious: Vec<Event>,
     harmless: Vec<Event>,
     /// Of both, kept or not.
     pub total: usize,
@@ -15,13 +15,13 @@ pub struct Timeline {
 }
 
 impl Timeline {
-    pub fn note(&mut self, event: Event) {
+    pub fn record(&mut self, event: Event) {
         if is_routine(&event) {
             self.routine += 1;
             return;
         }
         self.total += 1;
-        let kept = if is_grave(&event) { &mut self.grave } else { &mut self.harmless };
+        let kept = if is_serious(&event) { &mut self.serious } else { &mut self.harmless };
         if kept.len() < MAX_ROWS {
             kept.push(event);
         }
@@ -29,7 +29,7 @@ impl Timeline {
 
     /// In the order of time.
     pub fn rows(&self) -> Vec<&Event> {
-        let mut rows: Vec<_> = self.grave.iter().chain(&self.harmless).take(MAX_ROWS).collect();
+        let mut rows: Vec<_> = self.serious.iter().chain(&self.harmless).take(MAX_ROWS).collect();
         rows.sort_by_key(|event| (&event.at, event.seq));
         rows
     }
@@ -42,6 +42,6 @@ fn is_routine(event: &Event) -> bool {
             || ["table", "exit"].contains(&event.action.as_str()))
 }
 
-pub fn is_grave(event: &Event) -> bool {
+pub fn is_serious(event: &Event) -> bool {
     matches!(event.kind, Kind::Denied | Kind::Secret) || event.class == Some(PathClass::Credential)
 }

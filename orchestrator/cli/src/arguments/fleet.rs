@@ -24,7 +24,7 @@ impl Fleet {
             .map(|(name, it)| (name, it.clone().unwrap_or_default()))
     }
 
-    pub fn put_in(&self, config: &mut Config) {
+    pub fn apply_to(&self, config: &mut Config) {
         for (given, setting) in
             [(&self.nats, &mut config.fleet.nats), (&self.s3, &mut config.fleet.s3)]
         {

@@ -120,7 +120,7 @@ pub enum SandboxCommand {
     Pause {
         sandbox: String,
         #[command(flatten)]
-        leave: Leave,
+        snapshot_flags: SnapshotFlags,
     },
     /// Let a paused sandbox go on
     #[command(after_help = examples!["hotcell sandbox resume SANDBOX"])]
@@ -147,7 +147,7 @@ pub enum SandboxCommand {
         #[arg(long, value_name = "NAME=VALUE", value_parser = label)]
         label: Vec<(String, String)>,
         #[command(flatten)]
-        leave: Leave,
+        snapshot_flags: SnapshotFlags,
     },
     /// Take a named checkpoint of memory, processes and files; without a name, list them
     #[command(after_help = examples!["hotcell sandbox checkpoint SANDBOX installed"])]
@@ -158,7 +158,7 @@ pub enum SandboxCommand {
         #[arg(long, requires = "name")]
         remove: bool,
         #[command(flatten)]
-        leave: Leave,
+        snapshot_flags: SnapshotFlags,
     },
     /// Go back to a checkpoint
     #[command(after_help = examples!["hotcell sandbox rollback SANDBOX installed"])]
@@ -244,7 +244,7 @@ pub struct Create {
     #[arg(short, long, value_name = "NAME[=VALUE]", value_parser = variable)]
     pub env: Vec<(String, String)>,
     #[command(flatten)]
-    pub leave: Leave,
+    pub snapshot_flags: SnapshotFlags,
     #[command(flatten)]
     pub workspace: Workspace,
 }
@@ -261,7 +261,7 @@ pub struct Mcp {
 }
 
 #[derive(Args)]
-pub struct Leave {
+pub struct SnapshotFlags {
     /// Store its memory although that holds secrets. Else a pause keeps only its files
     #[arg(long)]
     pub allow_secrets: bool,

@@ -10,11 +10,11 @@ use reqwest::Method;
 use reqwest::blocking::Response;
 use serde::de::DeserializeOwned;
 
-use super::{Client, PATIENCE, RETRY_PAUSE, Unanswered};
+use super::{Client, NoResponse, RETRY_DELAY, RETRY_TIMEOUT};
 use crate::terminal::note;
 
 /// A stream that lasts this long shows that the daemon is back.
-const STEADY: Duration = Duration::from_secs(2);
+const STABLE_STREAM_TIME: Duration = Duration::from_secs(2);
 
 pub enum Progress<'a> {
     /// It has this route.
@@ -29,7 +29,7 @@ pub struct Subscription<'a> {
     /// Of a task: the attempt whose output those count.
     pub attempt: Option<u32>,
     /// A task is to end with this client.
-    pub owns: bool,
+    pub cancel_on_disconnect: bool,
 }
 
 impl Client {
@@ -47,14 +47,18 @@ impl Client {
                 .json(request)
         };
         let first = match self.send(submit(self)) {
-            Err(error) if error.downcast_ref::<Unanswered>().is_some_and(|it| it.was_sent) => {
-                self.insist(submit)?
+            Err(error) if error.downcast_ref::<NoResponse>().is_some_and(|it| it.was_sent) => {
+                self.send_with_retry(submit)?
             }
             answer => answer?,
         };
-        let subscription =
-            Subscription { collection: &["tasks"], offsets: [0, 0], attempt: Some(1), owns: true };
-        subscription.follow(self, first, || self.insist(submit), handle)
+        let subscription = Subscription {
+            collection: &["tasks"],
+            offsets: [0, 0],
+            attempt: Some(1),
+            cancel_on_disconnect: true,
+        };
+        subscription.follow(self, first, || self.send_with_retry(submit), handle)
     }
 }
 
@@ -64,7 +68,7 @@ impl Subscription<'_> {
         mut self,
         client: &Client,
         mut response: Response,
-        again: impl Fn() -> Result<Response>,
+        resubmit: impl Fn() -> Result<Response>,
         mut handle: impl FnMut(Progress<'_>) -> Result<()>,
     ) -> Result<R> {
         let (mut id, mut lost_at) = (None, None);
@@ -77,14 +81,14 @@ impl Subscription<'_> {
                 "the daemon went away; {} may go on when it is back",
                 id.as_deref().unwrap_or("the command")
             );
-            if lost_at.is_none() || opened.elapsed() > STEADY {
+            if lost_at.is_none() || opened.elapsed() > STABLE_STREAM_TIME {
                 note("lost the daemon; waiting for it to come back");
                 lost_at = Some(Instant::now());
             }
-            ensure!(lost_at.is_some_and(|at| at.elapsed() < PATIENCE), gone);
-            sleep(RETRY_PAUSE);
+            ensure!(lost_at.is_some_and(|at| at.elapsed() < RETRY_TIMEOUT), gone);
+            sleep(RETRY_DELAY);
             response =
-                id.as_ref().map_or_else(&again, |id| self.reopen(client, id)).context(gone)?;
+                id.as_ref().map_or_else(&resubmit, |id| self.reopen(client, id)).context(gone)?;
         }
     }
 
@@ -93,8 +97,8 @@ impl Subscription<'_> {
         let mut query = vec![("stdout_offset", stdout.as_str()), ("stderr_offset", &stderr)];
         let attempt = self.attempt.map(|attempt| attempt.to_string());
         query.extend(attempt.as_deref().map(|attempt| ("attempt", attempt)));
-        query.extend(self.owns.then_some(("cancel_on_disconnect", "true")));
-        client.insist(|client| {
+        query.extend(self.cancel_on_disconnect.then_some(("cancel_on_disconnect", "true")));
+        client.send_with_retry(|client| {
             client.request(Method::GET, &[self.collection, &[id, "events"]].concat(), &query)
         })
     }

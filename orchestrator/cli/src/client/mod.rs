@@ -27,8 +27,8 @@ pub use self::events::{Progress, Subscription};
 use crate::places;
 
 /// How long to wait for a daemon that restarts, or for the tenant's request rate to fall.
-const PATIENCE: Duration = Duration::from_mins(2);
-const RETRY_PAUSE: Duration = Duration::from_millis(250);
+const RETRY_TIMEOUT: Duration = Duration::from_mins(2);
+const RETRY_DELAY: Duration = Duration::from_millis(250);
 
 #[derive(Clone)]
 pub struct Client {
@@ -45,7 +45,7 @@ pub struct Client {
 /// No answer came.
 #[derive(Debug, thiserror::Error)]
 #[error("{message}")]
-struct Unanswered {
+struct NoResponse {
     message: String,
     /// The daemon may have acted on the request.
     was_sent: bool,
@@ -77,7 +77,7 @@ impl Client {
             }
             _ => {
                 let message = format!("no daemon runs in {}; {}", home.0.display(), how_to_start());
-                return Err(Unanswered { message, was_sent: false }.into());
+                return Err(NoResponse { message, was_sent: false }.into());
             }
         };
         Ok(Self { home: Some(home.clone()), ..client })
@@ -94,7 +94,7 @@ impl Client {
         Ok(Self { url, base, key, http, home: None, _socket_dir: socket_dir.map(Arc::new) })
     }
 
-    pub fn is_on_a_socket(&self) -> bool {
+    pub fn is_unix_socket(&self) -> bool {
         self.url.starts_with(UNIX_SCHEME)
     }
 
@@ -133,17 +133,19 @@ impl Client {
 
     /// An answer that is no success becomes its [`Problem`].
     pub fn send(&self, request: RequestBuilder) -> Result<Response> {
-        despite_rate_limit(|| {
+        retry_rate_limited(|| {
             self.send_once(request.try_clone().context("a stream needs `upload`")?)
         })
     }
 
     fn send_once(&self, request: RequestBuilder) -> Result<Response> {
-        let response =
-            self.http.execute(Self::checked(request)?).map_err(|error| self.no_answer(error))?;
+        let response = self
+            .http
+            .execute(Self::checked(request)?)
+            .map_err(|error| self.transport_error(error))?;
         match response.status() {
             status if status.is_success() => Ok(response),
-            status => Err(self.refusal(status, response.json())),
+            status => Err(self.error_response(status, response.json())),
         }
     }
 
@@ -155,13 +157,17 @@ impl Client {
         Ok(request)
     }
 
-    fn no_answer(&self, error: reqwest::Error) -> anyhow::Error {
+    fn transport_error(&self, error: reqwest::Error) -> anyhow::Error {
         let (was_sent, error) = (!error.is_connect(), anyhow::Error::from(error));
         let kind = error.chain().find_map(|cause| cause.downcast_ref().map(io::Error::kind));
-        unanswered(&self.url, kind, &error.root_cause(), was_sent)
+        no_response_error(&self.url, kind, &error.root_cause(), was_sent)
     }
 
-    fn refusal(&self, status: StatusCode, problem: reqwest::Result<Problem>) -> anyhow::Error {
+    fn error_response(
+        &self,
+        status: StatusCode,
+        problem: reqwest::Result<Problem>,
+    ) -> anyhow::Error {
         problem.map_or_else(
             |_| anyhow!("{} answered {status}; is it a Hotcell daemon?", self.url),
             Into::into,
@@ -170,23 +176,23 @@ impl Client {
 
     /// For a request that is harmless to repeat. If it gets no answer, it waits for the next daemon,
     /// or for the rest of the fleet.
-    pub fn insist(&self, request: impl Fn(&Self) -> RequestBuilder) -> Result<Response> {
-        let mut answer = self.renewed().and_then(|client| client.send(request(&client)));
-        let deadline = Instant::now() + PATIENCE;
+    pub fn send_with_retry(&self, request: impl Fn(&Self) -> RequestBuilder) -> Result<Response> {
+        let mut answer = self.refreshed().and_then(|client| client.send(request(&client)));
+        let deadline = Instant::now() + RETRY_TIMEOUT;
         while answer
             .as_ref()
-            .is_err_and(|it| it.is::<Unanswered>() || has_code(it, Code::Unavailable))
+            .is_err_and(|it| it.is::<NoResponse>() || has_code(it, Code::Unavailable))
             && Instant::now() < deadline
         {
-            sleep(RETRY_PAUSE);
-            answer = self.renewed().and_then(|client| client.send(request(&client)));
+            sleep(RETRY_DELAY);
+            answer = self.refreshed().and_then(|client| client.send(request(&client)));
         }
         answer
     }
 
     /// An emulated daemon gets another port each time.
-    fn renewed(&self) -> Result<Self> {
-        match self.home.as_ref().filter(|_| !self.is_on_a_socket()) {
+    fn refreshed(&self) -> Result<Self> {
+        match self.home.as_ref().filter(|_| !self.is_unix_socket()) {
             Some(home)
                 if !home.is_locked()
                     || Endpoint::read(home).is_none_or(|now| now.url != self.url) =>
@@ -240,8 +246,8 @@ impl Client {
     }
 
     /// It gives up on a daemon that accepts and then says nothing, as one does that is starting.
-    pub fn status(&self, patience: Duration) -> Result<Status> {
-        parse(self.send(self.request(Method::GET, &["status"], &[]).timeout(patience))?)
+    pub fn status(&self, timeout: Duration) -> Result<Status> {
+        parse(self.send(self.request(Method::GET, &["status"], &[]).timeout(timeout))?)
     }
 
     pub fn task(&self, id: &str) -> Result<Task> {
@@ -264,7 +270,7 @@ fn transport(url: &str) -> Result<(reqwest::ClientBuilder, reqwest::Url, Option<
     let (mut base, mut socket_dir) = (url, None);
     if let Some(socket) = url.strip_prefix(UNIX_SCHEME) {
         let (dir, short) = short_socket_path(Path::new(socket))
-            .map_err(|error| unanswered(url, Some(error.kind()), &error, false))?;
+            .map_err(|error| no_response_error(url, Some(error.kind()), &error, false))?;
         (builder, base, socket_dir) = (builder.unix_socket(short), "http://localhost", Some(dir));
     }
     let base =
@@ -280,12 +286,12 @@ fn transport(url: &str) -> Result<(reqwest::ClientBuilder, reqwest::Url, Option<
     Ok((builder, base, socket_dir))
 }
 
-pub fn despite_rate_limit<T>(mut attempt: impl FnMut() -> Result<T>) -> Result<T> {
-    let deadline = Instant::now() + PATIENCE;
+pub fn retry_rate_limited<T>(mut attempt: impl FnMut() -> Result<T>) -> Result<T> {
+    let deadline = Instant::now() + RETRY_TIMEOUT;
     loop {
         match attempt() {
             Err(error) if has_code(&error, Code::RateLimited) && Instant::now() < deadline => {
-                sleep(RETRY_PAUSE)
+                sleep(RETRY_DELAY)
             }
             outcome => return outcome,
         }
@@ -311,7 +317,7 @@ fn parse<T: DeserializeOwned>(response: Response) -> Result<T> {
     serde_json::from_reader(BufReader::new(response)).context("cannot read the daemon's answer")
 }
 
-fn unanswered(
+fn no_response_error(
     url: &str,
     kind: Option<ErrorKind>,
     cause: &dyn std::fmt::Display,
@@ -331,7 +337,7 @@ fn unanswered(
         }
         _ => format!("the exchange with the daemon at {url} failed: {cause}; see `hotcell status`"),
     };
-    Unanswered { message, was_sent }.into()
+    NoResponse { message, was_sent }.into()
 }
 
 fn how_to_start() -> &'static str {

@@ -18,7 +18,7 @@ impl Client {
             loop {
                 let (stream, _) = listener.accept().await?;
                 anyhow::ensure!(
-                    self.renewed()?.url == self.url,
+                    self.refreshed()?.url == self.url,
                     "the daemon has moved; run this again"
                 );
                 let request = Self::checked(self.request(Method::POST, route, &[]))?;
@@ -38,9 +38,9 @@ impl Client {
     }
 
     async fn join(&self, mut stream: TcpStream, upgrade: reqwest::RequestBuilder) -> Result<()> {
-        let response = upgrade.send().await.map_err(|error| self.no_answer(error))?;
+        let response = upgrade.send().await.map_err(|error| self.transport_error(error))?;
         if response.status() != StatusCode::SWITCHING_PROTOCOLS {
-            return Err(self.refusal(response.status(), response.json().await));
+            return Err(self.error_response(response.status(), response.json().await));
         }
         stream.set_nodelay(true)?;
         // How a connection ends is for its two programs to judge.

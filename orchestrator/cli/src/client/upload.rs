@@ -36,10 +36,10 @@ impl Client {
             let streamed =
                 builder.build()?.request(request.method().clone(), request.url().clone());
             let response = streamed.headers(request.headers().clone()).body(body).send().await;
-            let response = response.map_err(|error| self.no_answer(error))?;
+            let response = response.map_err(|error| self.transport_error(error))?;
             match response.status() {
                 status if status.is_success() => Ok(()),
-                status => Err(self.refusal(status, response.json().await)),
+                status => Err(self.error_response(status, response.json().await)),
             }
         })
     }

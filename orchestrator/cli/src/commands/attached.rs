@@ -17,7 +17,7 @@ use signal_hook::low_level::signal_name;
 use super::interrupt::on_interrupt;
 use super::tty::{self, RawMode};
 use crate::client::{Client, Progress, has_code};
-use crate::screen::{Access, Screened};
+use crate::screen::{Access, TerminalFilter};
 use crate::terminal::{note, print_json};
 
 #[derive(Clone, Copy, PartialEq)]
@@ -25,7 +25,7 @@ pub enum OnInterrupt {
     Cancel,
     Forward,
     /// The command is not ours, so it runs on, and its stdin has had input before.
-    Leave,
+    Detach,
 }
 
 pub struct Console {
@@ -35,8 +35,8 @@ pub struct Console {
     has_terminal: bool,
     is_quiet: bool,
     // Before `_raw`, so that the terminal stops reporting before its input is discarded.
-    stdout: Screened<Stdout>,
-    stderr: Screened<Stderr>,
+    stdout: TerminalFilter<Stdout>,
+    stderr: TerminalFilter<Stderr>,
     _raw: Option<RawMode>,
 }
 
@@ -66,8 +66,8 @@ impl Console {
             forwards_stdin: stdin || has_terminal,
             has_terminal,
             is_quiet,
-            stdout: Screened::new(io::stdout(), access),
-            stderr: Screened::new(io::stderr(), access),
+            stdout: TerminalFilter::new(io::stdout(), access),
+            stderr: TerminalFilter::new(io::stderr(), access),
             _raw: None,
         }
     }
@@ -88,7 +88,7 @@ impl Console {
     }
 
     fn join(&mut self, remote: Remote) -> Result<()> {
-        if self.on_interrupt != OnInterrupt::Leave {
+        if self.on_interrupt != OnInterrupt::Detach {
             let signals: &[_] =
                 if self.has_terminal { &[SIGINT, SIGTERM, SIGHUP] } else { &[SIGINT, SIGTERM] };
             let (remote, cancels, has_terminal) =
@@ -110,7 +110,7 @@ impl Console {
         if self.has_terminal {
             self._raw = RawMode::enter();
             let (remote, mut resizes) = (remote.clone(), Signals::new([SIGWINCH])?);
-            let is_stale = self.on_interrupt == OnInterrupt::Leave;
+            let is_stale = self.on_interrupt == OnInterrupt::Detach;
             spawn(move || {
                 let mut occasions =
                     is_stale.then_some(SIGWINCH).into_iter().chain(resizes.forever());
@@ -120,7 +120,7 @@ impl Console {
             });
         }
         if self.forwards_stdin {
-            let offset = (self.on_interrupt != OnInterrupt::Leave).then_some(0);
+            let offset = (self.on_interrupt != OnInterrupt::Detach).then_some(0);
             // It fails only when the command has ended, and then its input does not matter.
             spawn(move || remote.send_stdin(offset));
         }
@@ -139,7 +139,7 @@ impl Remote {
         loop {
             match self
                 .client
-                .insist(|client| with_body(client.request(Method::POST, &route, query)))
+                .send_with_retry(|client| with_body(client.request(Method::POST, &route, query)))
             {
                 Err(error) if has_code(&error, Code::SandboxPaused) => {
                     sleep(Duration::from_secs(1))
@@ -187,7 +187,7 @@ impl Output {
             if length == 0 && run.state == RunState::Finished {
                 return Ok(Default::default());
             }
-            let log = client.insist(|client| {
+            let log = client.send_with_retry(|client| {
                 client.request(Method::GET, &[route, &["logs", stream]].concat(), &[])
             })?;
             Ok(text_and_base64(&log.bytes()?))
@@ -203,9 +203,9 @@ pub fn print_logs(client: &Client, route: &[&str], run: &Run, json: bool) -> Res
         print_json(&Output::fetch(client, route, run)?)?;
     } else {
         let open = |stream| client.open(&[route, &["logs", stream]].concat(), &[]);
-        io::copy(&mut open("stdout")?, &mut Screened::new(io::stdout(), Access::Lines))?;
+        io::copy(&mut open("stdout")?, &mut TerminalFilter::new(io::stdout(), Access::Lines))?;
         io::stdout().flush()?;
-        io::copy(&mut open("stderr")?, &mut Screened::new(io::stderr(), Access::Lines))?;
+        io::copy(&mut open("stderr")?, &mut TerminalFilter::new(io::stderr(), Access::Lines))?;
     }
     if run.stdout_truncated || run.stderr_truncated {
         note("the output was longer than what is stored (tasks.stored_output)");

@@ -28,9 +28,9 @@ use crate::terminal::{count, note, step};
 use crate::{emulator, places};
 
 const AGENT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/agent"));
-const START_PATIENCE: Duration = Duration::from_mins(6);
+const START_TIMEOUT: Duration = Duration::from_mins(6);
 /// For a daemon that does not answer. One that does ends its drain by itself.
-const STOP_PATIENCE: Duration = Duration::from_secs(90);
+const STOP_TIMEOUT: Duration = Duration::from_secs(90);
 const POLL: Duration = Duration::from_millis(100);
 /// Past this size, the log makes way for a new one when the daemon starts.
 const LOG_BYTES: u64 = 16 << 20;
@@ -57,7 +57,7 @@ pub fn serve(
 fn configuration(home: &Home, profiles: &Profiles, fleet: &Fleet) -> Result<Config> {
     let mut config = Config::load(&home.config_file())?;
     config.host.profiles = profiles.profiles.clone().or(config.host.profiles);
-    fleet.put_in(&mut config);
+    fleet.apply_to(&mut config);
     config.fleet.services()?;
     Ok(config)
 }
@@ -108,11 +108,11 @@ pub fn start(
         .iter()
         .map(|named| format!("--profiles={}", profile_list(named)))
         .collect();
-    let parts = emulate.then(|| emulator::prepare(assets)).transpose()?;
+    let images = emulate.then(|| emulator::prepare(assets)).transpose()?;
     let log = open_log(home)?;
     let log_start = log.metadata()?.len();
-    let child = if let Some(parts) = parts {
-        emulator::start_daemon(home, &config, (&flags, fleet), &parts, &log)?
+    let child = if let Some(images) = images {
+        emulator::start_daemon(home, &config, (&flags, fleet), &images, &log)?
     } else {
         let mut serve = Command::new(std::env::current_exe()?);
         serve
@@ -131,16 +131,16 @@ pub fn start(
 }
 
 fn await_ready(home: &Home, mut started: Option<(Child, u64)>) -> Result<Status> {
-    let deadline = Instant::now() + START_PATIENCE;
+    let deadline = Instant::now() + START_TIMEOUT;
     while Instant::now() < deadline {
         let status = Client::of_home(home).and_then(|client| client.status(Duration::from_secs(2)));
         if let Ok(status) = status {
             ensure!(!status.draining, "the daemon is stopping; let `hotcell down` return first");
-            let settled = |template: &hotcell_api::TemplateStatus| {
+            let is_ready = |template: &hotcell_api::TemplateStatus| {
                 template.error.is_some() || template.pool.ready >= template.min_pool
             };
             // Tasks of others can keep a pool from ever being full.
-            if status.templates.iter().all(settled) || status.active_tasks > 0 {
+            if status.templates.iter().all(is_ready) || status.active_tasks > 0 {
                 return Ok(status);
             }
             sleep(POLL * 2);
@@ -149,15 +149,15 @@ fn await_ready(home: &Home, mut started: Option<(Child, u64)>) -> Result<Status>
             started.as_mut().is_none_or(|(child, _)| !matches!(child.try_wait(), Ok(None)));
         // If two were started at once, the other one has the lock.
         if has_ended && !home.is_locked() {
-            bail!("{}", last_words(home, started.map_or(0, |(_, log_start)| log_start)));
+            bail!("{}", startup_error(home, started.map_or(0, |(_, log_start)| log_start)));
         }
         sleep(POLL);
     }
-    bail!("the daemon is not ready after {START_PATIENCE:?}; see {}", log_file(home).display())
+    bail!("the daemon is not ready after {START_TIMEOUT:?}; see {}", log_file(home).display())
 }
 
 /// Why the daemon did not start, in its own words if it had any.
-fn last_words(home: &Home, log_start: u64) -> String {
+fn startup_error(home: &Home, log_start: u64) -> String {
     let mut bytes = Vec::new();
     if let Ok(mut log) = File::open(log_file(home)) {
         let _ = log.seek(SeekFrom::Start(log_start)).and_then(|_| log.read_to_end(&mut bytes));
@@ -241,18 +241,18 @@ fn await_stop(home: &Home, request: ShutdownRequest) {
             )
             .map(drop)
     };
-    let (mut heard, mut asked, mut told) = (Instant::now(), false, false);
-    while home.is_locked() && heard.elapsed() < STOP_PATIENCE {
+    let (mut last_response, mut asked, mut has_announced_wait) = (Instant::now(), false, false);
+    while home.is_locked() && last_response.elapsed() < STOP_TIMEOUT {
         asked = asked || ask().is_ok();
         sleep(POLL * 2);
         let Ok(status) = Client::of_home(home).and_then(|client| client.status(POLL * 20)) else {
             continue;
         };
-        heard = Instant::now();
+        last_response = Instant::now();
         if status.draining
             && status.active_tasks > 0
             && request.timeout_ms.is_none()
-            && !std::mem::replace(&mut told, true)
+            && !std::mem::replace(&mut has_announced_wait, true)
         {
             let tasks = count(status.active_tasks, "task");
             note(format_args!("waiting for {tasks}; `hotcell down --timeout 0s` cuts that short"));

@@ -69,12 +69,12 @@ fn host_findings(
         [("profile container", Profile::Container), ("profile gvisor", Profile::Gvisor)]
     {
         let severity = if wanted.contains(&profile) { Severity::Error } else { Severity::Warning };
-        let lacks = hotcell_home::check_host_for(profile, &home.0)
+        let problems = hotcell_home::check_host_for(profile, &home.0)
             .into_iter()
             .filter(|it| it.severity == Severity::Error);
         // One is enough to say of a profile that nobody has asked for.
-        let shown = lacks.take(if severity == Severity::Error { usize::MAX } else { 1 });
-        let shown: Vec<_> = shown.map(|lack| Finding { check, severity, ..lack }).collect();
+        let shown = problems.take(if severity == Severity::Error { usize::MAX } else { 1 });
+        let shown: Vec<_> = shown.map(|problem| Finding { check, severity, ..problem }).collect();
         findings.extend(if shown.is_empty() {
             vec![Finding::ok(check, "available")]
         } else {

@@ -176,7 +176,9 @@ pub fn replay(id: &str, secrets: &Secrets, json: bool) -> Result<u8> {
     note(format_args!("replaying {} as {id}", original.task));
     while again.run.state != RunState::Finished {
         again = client
-            .insist(|client| client.request(Method::GET, &["tasks", &id], &[("wait_ms", "20000")]))?
+            .send_with_retry(|client| {
+                client.request(Method::GET, &["tasks", &id], &[("wait_ms", "20000")])
+            })?
             .json()?;
     }
     let differing = |facts: fn(&Task) -> Value| {

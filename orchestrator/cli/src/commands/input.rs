@@ -9,10 +9,10 @@ use hotcell_api::{Code, CommandSpec, DigestList, SandboxSpec, to_base64};
 use hotcell_source::{Capture, Options, Source};
 use reqwest::Method;
 
-use super::subject::{Surroundings, stored_tree};
+use super::subject::{RepositoryContext, stored_tree};
 use super::whole_milliseconds;
 use crate::arguments::{Process, Workspace};
-use crate::client::{Client, despite_rate_limit, has_code};
+use crate::client::{Client, has_code, retry_rate_limited};
 use crate::{places, terminal};
 
 /// A garbage collection can remove what the daemon has just said that it has.
@@ -65,11 +65,11 @@ impl Process {
 
 impl Input {
     pub fn read(client: &Client, workspace: &Workspace) -> Result<Self> {
-        Self::read_under(client, workspace, workspace.containment.spec()?)
+        Self::read_with_containment(client, workspace, workspace.containment.spec()?)
     }
 
     /// With the workspace's policy file and secrets read already.
-    pub fn read_under(
+    pub fn read_with_containment(
         client: &Client,
         workspace: &Workspace,
         containment: SandboxSpec,
@@ -77,7 +77,8 @@ impl Input {
         let SandboxSpec { network, secrets, trust, project, caches, profile, .. } = containment;
         let mut input = match &workspace.from {
             Some(earlier) => {
-                let (tree, Surroundings { ignore_rules, origin }) = stored_tree(client, earlier)?;
+                let (tree, RepositoryContext { ignore_rules, origin }) =
+                    stored_tree(client, earlier)?;
                 let spec =
                     SandboxSpec { base: Some(tree), ignore_rules, origin, ..Default::default() };
                 Self { spec, capture: None }
@@ -113,7 +114,7 @@ impl Input {
     }
 
     /// For a process that is about to end, which frees a large tree faster than we could.
-    pub fn leave_to_exit(self) {
+    pub fn leak(self) {
         self.capture.into_iter().for_each(Capture::leak_memory);
     }
 
@@ -121,7 +122,7 @@ impl Input {
     pub fn send(&self, client: &Client) -> Result<hotcell_store::Digest> {
         self.capture
             .iter()
-            .try_for_each(|capture| despite_rate_limit(|| upload(client, capture)))?;
+            .try_for_each(|capture| retry_rate_limited(|| upload(client, capture)))?;
         Ok(self.spec.base.unwrap_or_else(hotcell_store::Node::empty_digest))
     }
 
@@ -137,7 +138,7 @@ impl Input {
         for _ in 0..ATTEMPTS {
             match (&outcome, &self.capture) {
                 (Err(error), Some(capture)) if lacks_objects(error) => {
-                    outcome = despite_rate_limit(|| upload(client, capture)).and_then(|()| start());
+                    outcome = retry_rate_limited(|| upload(client, capture)).and_then(|()| start());
                 }
                 _ => break,
             }

@@ -53,7 +53,7 @@ pub fn save(mut patch: File, path: &Path) -> Result<()> {
 }
 
 /// Says so if `git apply` will reject these changes in `directory`, where their tree lies.
-pub fn note_obstacles(name: &str, changes: &[Change], directory: &Path) {
+pub fn warn_if_unpatchable(name: &str, changes: &[Change], directory: &Path) {
     let changes: Vec<_> = changes.iter().filter_map(|change| change.clone().parse().ok()).collect();
     let paths = hotcell_source::unpatchable(directory, &changes).unwrap_or_default();
     let title = format!(

@@ -10,7 +10,7 @@ use hotcell_report::Sources;
 use super::evidence::daemon_keys;
 use super::patch_file;
 use crate::client::Client;
-use crate::screen::{Access, Screened};
+use crate::screen::{Access, TerminalFilter};
 use crate::terminal::{note, print_json};
 
 pub fn write(id: &str, target: &Path, json: bool) -> Result<u8> {
@@ -30,7 +30,7 @@ pub fn write(id: &str, target: &Path, json: bool) -> Result<u8> {
     };
     let mut html = Vec::new();
     let findings = hotcell_report::write(sources, &mut html)?;
-    let file = File::create(target).map(|file| Screened::new(file, Access::Lines));
+    let file = File::create(target).map(|file| TerminalFilter::new(file, Access::Lines));
     file.and_then(|mut file| file.write_all(&html))
         .with_context(|| format!("cannot write {}", target.display()))?;
     match json {

@@ -65,11 +65,15 @@ pub fn diff(name: &str, since: Option<u32>, form: &DiffForm, json: bool) -> Resu
     } else if json {
         return print_json(&subject).map(|()| 0);
     } else {
-        let origin = subject.surroundings(&client)?.origin;
+        let origin = subject.repository_context(&client)?.origin;
         let mut source = BufReader::new(patch_file::fetch(&client, base, result, &origin)?);
         if !io::stdout().is_terminal() {
             io::copy(&mut source, &mut out)?;
-            patch_file::note_obstacles(name, subject.changes(), &place_of(&origin, ".".as_ref())?);
+            patch_file::warn_if_unpatchable(
+                name,
+                subject.changes(),
+                &tree_directory(&origin, ".".as_ref())?,
+            );
         } else {
             patch::write_for_terminal(source, &mut out, wants_colour()).map_err(output_error)?;
         }
@@ -89,12 +93,12 @@ pub fn apply(id: &str, directory: &Path, json: bool) -> Result<u8> {
     let client = Client::connect()?;
     let subject = Subject::find(&client, id, None)?;
     let (base, result) = subject.trees()?;
-    let directory = &place_of(&subject.surroundings(&client)?.origin, directory)?;
-    conclude(&download::apply(&client, base, result, directory)?, directory, json)
+    let directory = &tree_directory(&subject.repository_context(&client)?.origin, directory)?;
+    report_written(&download::apply(&client, base, result, directory)?, directory, json)
 }
 
 /// Where a tree lies, given a directory that is either that place or the top of its repository.
-fn place_of(origin: &Origin, directory: &Path) -> Result<PathBuf> {
+fn tree_directory(origin: &Origin, directory: &Path) -> Result<PathBuf> {
     let is_top = directory.join(".git").exists();
     let below = origin.parse()?.directory.filter(|below| {
         let mut levels = below.as_path().ancestors().filter(|it| !it.as_os_str().is_empty());
@@ -109,14 +113,22 @@ pub fn checkout(name: &str, directory: &Path, json: bool) -> Result<u8> {
     }
     let client = Client::connect()?;
     let (tree, _) = stored_tree(&client, name)?;
-    conclude(&download::apply(&client, Node::empty_digest(), tree, directory)?, directory, json)
+    report_written(
+        &download::apply(&client, Node::empty_digest(), tree, directory)?,
+        directory,
+        json,
+    )
 }
 
 pub fn artifacts(id: &str, directory: Option<&Path>, json: bool) -> Result<u8> {
     let client = Client::connect()?;
     let artifacts = client.task(id)?.artifacts;
     if let Some(directory) = directory {
-        return conclude(&download::artifacts(&client, &artifacts, directory)?, directory, json);
+        return report_written(
+            &download::artifacts(&client, &artifacts, directory)?,
+            directory,
+            json,
+        );
     }
     if json {
         return print_json(&json!({ "artifacts": artifacts })).map(|()| 0);
@@ -131,7 +143,7 @@ pub fn artifacts(id: &str, directory: Option<&Path>, json: bool) -> Result<u8> {
     Ok(0)
 }
 
-pub(super) fn conclude(written: &Written, directory: &Path, json: bool) -> Result<u8> {
+pub(super) fn report_written(written: &Written, directory: &Path, json: bool) -> Result<u8> {
     if json {
         print_json(written)?;
     }

@@ -64,7 +64,7 @@ pub fn run(options: &Run, json: bool) -> Result<u8> {
             applied,
         })?;
     }
-    input.leave_to_exit();
+    input.leak();
     Ok(status)
 }
 
@@ -89,7 +89,7 @@ fn deliver(
         patch_file::save(patch_file::fetch(client, task.base, result, &task.origin)?, path)?;
         if options.workspace.is_local() && !options.apply {
             let changes = task.changes.as_deref().unwrap_or_default();
-            patch_file::note_obstacles(&task.task, changes, &options.workspace.directory());
+            patch_file::warn_if_unpatchable(&task.task, changes, &options.workspace.directory());
         }
     }
     if options.apply

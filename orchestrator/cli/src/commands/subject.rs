@@ -60,7 +60,7 @@ impl Subject {
         bail!("the task {} has no result: {reason}", task.task)
     }
 
-    pub fn surroundings(&self, client: &Client) -> Result<Surroundings> {
+    pub fn repository_context(&self, client: &Client) -> Result<RepositoryContext> {
         let (ignore_rules, origin) = match self {
             Self::Task(task) => (task.ignore_rules.clone(), task.origin.clone()),
             Self::Diff(diff) => {
@@ -68,7 +68,7 @@ impl Subject {
                 (sandbox.ignore_rules, sandbox.origin)
             }
         };
-        Ok(Surroundings { ignore_rules, origin })
+        Ok(RepositoryContext { ignore_rules, origin })
     }
 
     pub fn changes(&self) -> &[Change] {
@@ -98,16 +98,16 @@ impl Subject {
 
 /// What a tree's repository has around it.
 #[derive(Default)]
-pub struct Surroundings {
+pub struct RepositoryContext {
     pub ignore_rules: OuterIgnoreRules,
     pub origin: Origin,
 }
 
 /// A tree by its digest, or a result.
-pub fn stored_tree(client: &Client, name: &str) -> Result<(Digest, Surroundings)> {
+pub fn stored_tree(client: &Client, name: &str) -> Result<(Digest, RepositoryContext)> {
     if name.contains(':') {
-        return Ok((name.parse()?, Surroundings::default()));
+        return Ok((name.parse()?, RepositoryContext::default()));
     }
     let subject = Subject::find(client, name, None)?;
-    Ok((subject.trees()?.1, subject.surroundings(client)?))
+    Ok((subject.trees()?.1, subject.repository_context(client)?))
 }

@@ -14,15 +14,15 @@ pub fn describe_command(run: &Run) -> String {
     run.argv.join(" ").chars().take(60).collect()
 }
 
-pub fn note_troubles(run: &Run) {
-    troubles(run).iter().for_each(note);
+pub fn note_problems(run: &Run) {
+    problems(run).iter().for_each(note);
 }
 
-pub fn troubles(run: &Run) -> Vec<String> {
-    let mut told: Vec<_> = run.error.iter().map(ToString::to_string).collect();
-    told.extend(run.notices.iter().cloned());
+pub fn problems(run: &Run) -> Vec<String> {
+    let mut lines: Vec<_> = run.error.iter().map(ToString::to_string).collect();
+    lines.extend(run.notices.iter().cloned());
     let messages = || run.notices.iter().chain(run.error.iter().map(|error| &error.message));
-    let untold =
+    let unmentioned =
         run.denials.iter().filter(|denial| !messages().any(|it| it.contains(&denial.rule)));
     for kind in [
         DenialKind::Limit,
@@ -31,20 +31,20 @@ pub fn troubles(run: &Run) -> Vec<String> {
         DenialKind::Path,
         DenialKind::Syscall,
     ] {
-        let denials: Vec<_> = untold.clone().filter(|denial| denial.kind == kind).collect();
-        told.extend(denials.iter().take(SHOWN).map(|denial| format!("denied {denial}")));
+        let denials: Vec<_> = unmentioned.clone().filter(|denial| denial.kind == kind).collect();
+        lines.extend(denials.iter().take(SHOWN).map(|denial| format!("denied {denial}")));
         if denials.len() > SHOWN {
-            told.push(format!(
+            lines.push(format!(
                 "and {} more; `hotcell ledger ID --kind denied` lists them",
                 denials.len() - SHOWN
             ));
         }
     }
-    told
+    lines
 }
 
 pub fn summarise(task: &Task) {
-    note_troubles(&task.run);
+    note_problems(&task.run);
     note_left_out(&task.notes);
     if task.salvaged {
         note("the changes are those that had reached the drive when the guest failed");

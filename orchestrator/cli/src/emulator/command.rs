@@ -20,7 +20,7 @@ use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use super::prepare;
 use super::qemu::Job;
 use crate::places;
-use crate::screen::{Access, Screened};
+use crate::screen::{Access, TerminalFilter};
 
 const POLL: Duration = Duration::from_millis(50);
 
@@ -46,14 +46,14 @@ pub fn run_command(shares: &[PathBuf], argv: &[OsString]) -> Result<u8> {
     let mut qemu = job.command(&parts, dir.path(), |port| {
         format!("{},path={port}", if port == "stdin" { "socket" } else { "file" }).into()
     })?;
-    let complaints = File::create(at("qemu.log"))?;
-    qemu.stdin(Stdio::null()).stdout(complaints.try_clone()?).stderr(complaints);
+    let qemu_log = File::create(at("qemu.log"))?;
+    qemu.stdin(Stdio::null()).stdout(qemu_log.try_clone()?).stderr(qemu_log);
     let mut qemu = qemu.spawn().context("cannot start QEMU")?;
 
     let has_ended = Arc::new(AtomicBool::new(false));
     let copiers = [
-        follow(stdout, Screened::new(io::stdout(), Access::Lines), &has_ended),
-        follow(stderr, Screened::new(io::stderr(), Access::Lines), &has_ended),
+        follow(stdout, TerminalFilter::new(io::stdout(), Access::Lines), &has_ended),
+        follow(stderr, TerminalFilter::new(io::stderr(), Access::Lines), &has_ended),
     ];
     while !has_ended.load(Ordering::SeqCst) || !copiers.iter().all(thread::JoinHandle::is_finished)
     {
@@ -69,8 +69,8 @@ pub fn run_command(shares: &[PathBuf], argv: &[OsString]) -> Result<u8> {
     if let Some(status) = reported.lines().nth(1).and_then(|line| line.parse().ok()) {
         return Ok(status);
     }
-    let said = ["qemu.log", "console.log"].map(|log| fs::read(at(log)).unwrap_or_default());
-    bail!("the emulated host ended before the command did:\n{}", last_lines(&said.concat(), 25))
+    let logs = ["qemu.log", "console.log"].map(|log| fs::read(at(log)).unwrap_or_default());
+    bail!("the emulated host ended before the command did:\n{}", last_lines(&logs.concat(), 25))
 }
 
 /// Input that arrives before its port is open inside would be lost, so it waits for the first

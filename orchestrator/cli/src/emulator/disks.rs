@@ -9,7 +9,7 @@ use hotcell_runtime::fingerprint;
 use hotcell_runtime::host::run_tool;
 use hotcell_runtime::seal::Sealed;
 
-use crate::setup::workshop::{Order, Workshop, tool};
+use crate::setup::asset_builder::{AssetBuilder, AssetSpec, tool};
 
 /// The files are sparse: they take only what is written.
 const DISK_BYTES: u64 = 256 << 30;
@@ -32,14 +32,14 @@ pub fn ensure_root(assets: &Assets) -> Result<Root> {
     let held = names.map(|name| Ok((assets.require(&name)?, name))).collect::<Result<Vec<_>>>()?;
     let ids: Vec<_> = held.iter().map(|(asset, _)| asset.stamp.id.as_bytes()).collect();
     let title = "making the emulated host's disk";
-    let order =
-        Order { name: "emulator-disk", title, recipe: fingerprint(&ids), emulated_only: false };
-    let disk = Workshop { assets, refresh: false }.ensure(order, |bench| {
+    let spec =
+        AssetSpec { name: "emulator-disk", title, recipe: fingerprint(&ids), emulated_only: false };
+    let disk = AssetBuilder { assets, refresh: false }.ensure(spec, |build_context| {
         for (asset, name) in &held {
-            link_files(asset, &bench.scratch.join(ASSETS_INSIDE).join(name))?;
+            link_files(asset, &build_context.scratch.join(ASSETS_INSIDE).join(name))?;
         }
-        format(&bench.output.join(ROOT_FILE), |mke2fs| {
-            mke2fs.args(["-O", "^has_journal", "-d"]).arg(&bench.scratch);
+        format(&build_context.output.join(ROOT_FILE), |mke2fs| {
+            mke2fs.args(["-O", "^has_journal", "-d"]).arg(&build_context.scratch);
         })?;
         Ok(String::new())
     })?;

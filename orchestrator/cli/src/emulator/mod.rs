@@ -22,25 +22,25 @@ use hotcell_runtime::host;
 pub use self::command::run_command;
 use self::qemu::{Job, option};
 use crate::arguments::Fleet;
+use crate::setup::asset_builder::AssetBuilder;
 use crate::setup::kernel::ensure_emulated_host;
-use crate::setup::workshop::Workshop;
 
 pub const QEMU: &str = "qemu-system-x86_64";
 const PORT_INSIDE: u16 = 7070;
 pub const PEER_PORT_INSIDE: u16 = 7071;
 
-pub struct Parts {
+pub struct HostImages {
     kernel: PathBuf,
     base_initramfs: PathBuf,
     root_disk: disks::Root,
 }
 
 /// Finds what every emulated host needs, and builds what is missing.
-pub fn prepare(assets: &Assets) -> Result<Parts> {
+pub fn prepare(assets: &Assets) -> Result<HostImages> {
     host::tool(QEMU).require()?;
     let root_disk = disks::ensure_root(assets)?;
-    let kernel = ensure_emulated_host(&Workshop { assets, refresh: false })?.dir;
-    Ok(Parts {
+    let kernel = ensure_emulated_host(&AssetBuilder { assets, refresh: false })?.dir;
+    Ok(HostImages {
         kernel: kernel.join("vmlinuz"),
         base_initramfs: kernel.join("base.cpio"),
         root_disk,
@@ -52,7 +52,7 @@ pub fn start_daemon(
     home: &Home,
     config: &Config,
     (flags, fleet): (&[String], &Fleet),
-    parts: &Parts,
+    parts: &HostImages,
     log: &File,
 ) -> Result<Child> {
     ensure!(

@@ -10,8 +10,8 @@ use anyhow::{Context, Result};
 use hotcell_runtime::host::{memory_bytes, run_tool, version_numbers};
 use hotcell_runtime::initramfs::Archive;
 
-use super::{Parts, QEMU};
-use crate::setup::workshop::tool;
+use super::{HostImages, QEMU};
+use crate::setup::asset_builder::tool;
 
 const INIT: &str = include_str!("../../../../rootfs/emulated-host/init");
 const PATH: &str = "/opt/hotcell/bin:/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin";
@@ -42,7 +42,7 @@ impl Job {
     /// which also becomes QEMU's working directory.
     pub fn command(
         &self,
-        parts: &Parts,
+        parts: &HostImages,
         dir: &Path,
         chardev: impl Fn(&str) -> OsString,
     ) -> Result<Command> {
@@ -106,7 +106,7 @@ impl Job {
         Ok(qemu)
     }
 
-    fn initramfs(&self, parts: &Parts, shares: &[PathBuf]) -> Result<Vec<u8>> {
+    fn initramfs(&self, parts: &HostImages, shares: &[PathBuf]) -> Result<Vec<u8>> {
         let mut archive = Archive::default();
         archive.file("init", INIT.as_bytes())?;
         ["job", "job/bin"].into_iter().try_for_each(|directory| archive.directory(directory))?;

@@ -10,7 +10,7 @@ use hotcell_runtime::assets::{Asset, FIRECRACKER};
 use hotcell_runtime::host::run_tool;
 use hotcell_runtime::{fingerprint, remove_path};
 
-use super::workshop::{Bench, Order, Workshop, tool};
+use super::asset_builder::{AssetBuilder, AssetSpec, BuildContext, tool};
 
 const RELEASE: &str = "v1.18.0";
 const RELEASE_SHA256: &str = "1ac8eec866dd5eea14efecf6323e22b23eea24054545338a5b34bc5bca6623cd";
@@ -23,12 +23,12 @@ const PROGRAMS: [&str; 2] = ["firecracker", "jailer"];
 /// The user's own binaries stay until `own` names others, or the official release is asked for.
 /// Binaries with an `untrusted_version` are never run on this machine.
 pub fn ensure(
-    workshop: &Workshop<'_>,
+    asset_builder: &AssetBuilder<'_>,
     own: Option<&Path>,
     untrusted_version: Option<&str>,
 ) -> Result<Asset> {
     let emulated_only = untrusted_version.is_some();
-    let workshop = Workshop { assets: workshop.assets, refresh: false };
+    let asset_builder = AssetBuilder { assets: asset_builder.assets, refresh: false };
     if let Some(directory) = own.filter(|own| own.as_os_str() != OFFICIAL) {
         let sources = PROGRAMS.into_iter().map(|name| find_program(directory, name));
         let sources = sources.collect::<Result<Vec<_>>>()?;
@@ -39,42 +39,47 @@ pub fn ensure(
             untrusted_version.unwrap_or_default().as_bytes(),
         ]);
         let recipe = format!("{OWN_RECIPE}{recipe}");
-        let order =
-            Order { name: FIRECRACKER, title: "installing Firecracker", recipe, emulated_only };
-        return workshop.ensure(order, |bench| install(bench, &sources, untrusted_version));
+        let spec =
+            AssetSpec { name: FIRECRACKER, title: "installing Firecracker", recipe, emulated_only };
+        return asset_builder
+            .ensure(spec, |build_context| install(build_context, &sources, untrusted_version));
     }
     let stays = |asset: &Asset| own.is_none() && asset.stamp.recipe.starts_with(OWN_RECIPE);
-    if let Some(asset) = workshop.assets.find(FIRECRACKER)?.filter(stays) {
+    if let Some(asset) = asset_builder.assets.find(FIRECRACKER)?.filter(stays) {
         return Ok(asset);
     }
     let recipe = fingerprint(&[RELEASE_SHA256.as_bytes()]);
-    let order =
-        Order { name: FIRECRACKER, title: "downloading Firecracker", recipe, emulated_only: false };
-    workshop.ensure(order, download).map_err(|error| {
+    let spec = AssetSpec {
+        name: FIRECRACKER,
+        title: "downloading Firecracker",
+        recipe,
+        emulated_only: false,
+    };
+    asset_builder.ensure(spec, download).map_err(|error| {
         anyhow!(
             "{error:#}\nif the release cannot be reached, use `hotcell setup --firecracker DIR`"
         )
     })
 }
 
-fn download(bench: &Bench<'_>) -> Result<String> {
-    let archive = bench.download("release.tgz", |partial| {
+fn download(build_context: &BuildContext<'_>) -> Result<String> {
+    let archive = build_context.download("release.tgz", |partial| {
         let url = format!("{RELEASES_URL}/{RELEASE}/firecracker-{RELEASE}-x86_64.tgz");
         let mut curl = tool("curl")?;
         curl.args(["--fail", "--silent", "--show-error", "--location", "--proto", "=https"]);
         curl.args(["--connect-timeout", "15", "--continue-at", "-", "--output"]);
-        bench.run(curl.arg(partial).arg(url))
+        build_context.run(curl.arg(partial).arg(url))
     })?;
     check_sha256(&archive, RELEASE_SHA256)?;
-    bench.run(
+    build_context.run(
         tool("tar")?
             .args(["--strip-components=1", "-xzf"])
             .arg(archive)
             .arg("-C")
-            .arg(&bench.scratch),
+            .arg(&build_context.scratch),
     )?;
-    let sources = PROGRAMS.into_iter().map(|name| find_program(&bench.scratch, name));
-    install(bench, &sources.collect::<Result<Vec<_>>>()?, None)
+    let sources = PROGRAMS.into_iter().map(|name| find_program(&build_context.scratch, name));
+    install(build_context, &sources.collect::<Result<Vec<_>>>()?, None)
 }
 
 /// A file that fails is removed, so that the next try downloads it again.
@@ -102,10 +107,14 @@ fn find_program(directory: &Path, name: &str) -> Result<PathBuf> {
     })
 }
 
-fn install(bench: &Bench<'_>, sources: &[PathBuf], known_version: Option<&str>) -> Result<String> {
+fn install(
+    build_context: &BuildContext<'_>,
+    sources: &[PathBuf],
+    known_version: Option<&str>,
+) -> Result<String> {
     let mut versions = Vec::new();
     for (name, source) in PROGRAMS.into_iter().zip(sources) {
-        let target = bench.output.join(name);
+        let target = build_context.output.join(name);
         fs::copy(source, &target)?;
         fs::set_permissions(&target, fs::Permissions::from_mode(0o555))?;
         if let Some(version) = known_version {

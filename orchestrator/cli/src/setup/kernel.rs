@@ -10,7 +10,7 @@ use hotcell_runtime::host::run_tool;
 use hotcell_runtime::initramfs::Archive;
 use serde::Deserialize;
 
-use super::workshop::{Bench, Order, Workshop, tool};
+use super::asset_builder::{AssetBuilder, AssetSpec, BuildContext, tool};
 
 const GUEST_RECIPE: &str = include_str!("../../../../rootfs/guest-kernel.toml");
 const EMULATED_HOST_RECIPE: &str = include_str!("../../../../rootfs/emulated-host/kernel.toml");
@@ -23,37 +23,44 @@ struct Recipe {
     modules: Vec<String>,
 }
 
-pub fn ensure_guest(workshop: &Workshop<'_>) -> Result<Asset> {
-    workshop.ensure(order(GUEST_KERNEL, "fetching the guest kernel", GUEST_RECIPE), |bench| {
-        let kernel = Unpacked::fetch(bench, GUEST_RECIPE)?;
-        let compressed = bench.scratch.join("vmlinux.zst");
-        fs::write(
-            &compressed,
-            payload(&fs::read(kernel.image())?).context("the kernel is no bzImage")?,
-        )?;
+pub fn ensure_guest(asset_builder: &AssetBuilder<'_>) -> Result<Asset> {
+    asset_builder.ensure(
+        spec(GUEST_KERNEL, "fetching the guest kernel", GUEST_RECIPE),
+        |build_context| {
+            let kernel = Unpacked::fetch(build_context, GUEST_RECIPE)?;
+            let compressed = build_context.scratch.join("vmlinux.zst");
+            fs::write(
+                &compressed,
+                payload(&fs::read(kernel.image())?).context("the kernel is no bzImage")?,
+            )?;
         // Firecracker before 1.17 boots only the ELF file.
-        bench.run(
-            tool("zstd")?.arg("-qd").arg(compressed).arg("-o").arg(bench.output.join("vmlinux")),
-        )?;
-        fs::write(bench.output.join("modules.cpio"), kernel.modules()?.finish()?)?;
-        Ok(kernel.version)
-    })
+            build_context.run(
+                tool("zstd")?
+                    .arg("-qd")
+                    .arg(compressed)
+                    .arg("-o")
+                    .arg(build_context.output.join("vmlinux")),
+            )?;
+            fs::write(build_context.output.join("modules.cpio"), kernel.modules()?.finish()?)?;
+            Ok(kernel.version)
+        },
+    )
 }
 
-pub fn ensure_emulated_host(workshop: &Workshop<'_>) -> Result<Asset> {
+pub fn ensure_emulated_host(asset_builder: &AssetBuilder<'_>) -> Result<Asset> {
     let title = "fetching the emulated host's kernel";
-    workshop.ensure(order("emulator-kernel", title, EMULATED_HOST_RECIPE), |bench| {
-        let kernel = Unpacked::fetch(bench, EMULATED_HOST_RECIPE)?;
-        fs::copy(kernel.image(), bench.output.join("vmlinuz"))?;
+    asset_builder.ensure(spec("emulator-kernel", title, EMULATED_HOST_RECIPE), |build_context| {
+        let kernel = Unpacked::fetch(build_context, EMULATED_HOST_RECIPE)?;
+        fs::copy(kernel.image(), build_context.output.join("vmlinuz"))?;
         let mut archive = kernel.modules()?;
         archive.file("busybox", &fs::read(kernel.root.join("bin/busybox"))?)?;
-        fs::write(bench.output.join("base.cpio"), archive.finish()?)?;
+        fs::write(build_context.output.join("base.cpio"), archive.finish()?)?;
         Ok(kernel.version)
     })
 }
 
-fn order<'a>(name: &'a str, title: &'a str, recipe: &str) -> Order<'a> {
-    Order { name, title, recipe: fingerprint(&[recipe.as_bytes()]), emulated_only: false }
+fn spec<'a>(name: &'a str, title: &'a str, recipe: &str) -> AssetSpec<'a> {
+    AssetSpec { name, title, recipe: fingerprint(&[recipe.as_bytes()]), emulated_only: false }
 }
 
 struct Unpacked {
@@ -63,19 +70,19 @@ struct Unpacked {
 }
 
 impl Unpacked {
-    fn fetch(bench: &Bench<'_>, recipe: &str) -> Result<Self> {
+    fn fetch(build_context: &BuildContext<'_>, recipe: &str) -> Result<Self> {
         let Recipe { suite, packages, modules } = toml::from_str(recipe)?;
-        let root = bench.scratch.join("root");
+        let root = build_context.scratch.join("root");
         // The variant `extract` runs no script of any package, so it needs no chroot and no root.
         let mut mmdebstrap = tool("mmdebstrap")?;
         mmdebstrap.args(["--mode=chrootless", "--skip=check/chrootless", "--variant=extract"]);
-        bench.run(
+        build_context.run(
             mmdebstrap.arg(format!("--include={}", packages.join(","))).arg(suite).arg(&root),
         )?;
         let installed =
             fs::read_dir(root.join("lib/modules"))?.next().context("no kernel came")??;
         let version = installed.file_name().to_string_lossy().into_owned();
-        bench.run(tool("depmod")?.arg("--basedir").arg(&root).arg(&version))?;
+        build_context.run(tool("depmod")?.arg("--basedir").arg(&root).arg(&version))?;
         Ok(Self { root, version, modules })
     }
 

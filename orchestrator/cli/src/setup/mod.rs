@@ -1,9 +1,9 @@
 //! `hotcell setup`: fetches and builds what the daemon needs, then proves it with a real task.
 
+pub mod asset_builder;
 mod firecracker;
 pub mod kernel;
 mod template;
-pub mod workshop;
 
 use anyhow::{Result, ensure};
 use hotcell_api::{CommandSpec, Profile, SandboxSpec, TaskRequest, Trust};
@@ -12,7 +12,7 @@ use hotcell_runtime::assets::{self, Assets};
 use hotcell_runtime::{fingerprint, host, remove_path};
 use serde_json::json;
 
-use self::workshop::{Order, Workshop};
+use self::asset_builder::{AssetBuilder, AssetSpec};
 use crate::arguments::{Down, Profiles, Setup};
 use crate::client::Client;
 use crate::commands::daemon;
@@ -25,10 +25,10 @@ pub const TOOLS: [&str; 9] =
 
 pub fn run(options: &Setup, json: bool) -> Result<u8> {
     let assets = places::assets()?;
-    let workshop = Workshop { assets: &assets, refresh: options.refresh };
+    let asset_builder = AssetBuilder { assets: &assets, refresh: options.refresh };
     let named = options.profiles.profiles.as_deref();
     if let Some(named) = named.filter(|named| !named.contains(&Profile::Microvm)) {
-        return without_microvms(&workshop, named, json);
+        return without_microvms(&asset_builder, named, json);
     }
     let obstacle = host::microvm_findings(&assets.0).into_iter().find_map(|it| it.require().err());
     let emulate = options.emulated_only.is_some() || obstacle.is_some();
@@ -42,24 +42,25 @@ pub fn run(options: &Setup, json: bool) -> Result<u8> {
     }
 
     let firecracker = firecracker::ensure(
-        &workshop,
+        &asset_builder,
         options.firecracker.as_deref(),
         options.emulated_only.as_deref(),
     )?;
     let emulate = emulate || (firecracker.stamp.emulated_only && !host::is_emulated());
     assets::check_firecracker(&firecracker.stamp, emulate || host::is_emulated()).require()?;
-    let (kernel, template) = (kernel::ensure_guest(&workshop)?, template::ensure_all(&workshop)?);
+    let (kernel, template) =
+        (kernel::ensure_guest(&asset_builder)?, template::ensure_all(&asset_builder)?);
     if emulate {
-        kernel::ensure_emulated_host(&workshop)?;
+        kernel::ensure_emulated_host(&asset_builder)?;
         emulator::prepare(&assets)?;
     }
 
     let ids = [&firecracker, &kernel, &template].map(|asset| asset.stamp.id.as_bytes());
     let title = "running a first task, as a self-test";
-    let order =
-        Order { name: "self-test", title, recipe: fingerprint(&ids), emulated_only: emulate };
-    workshop.ensure(order, |bench| {
-        self_test(&Home(bench.downloads.join("home")), &assets, emulate, None)
+    let spec =
+        AssetSpec { name: "self-test", title, recipe: fingerprint(&ids), emulated_only: emulate };
+    asset_builder.ensure(spec, |build_context| {
+        self_test(&Home(build_context.downloads.join("home")), &assets, emulate, None)
     })?;
 
     let (firecracker, kernel) = (firecracker.stamp.version, kernel.stamp.version);
@@ -77,20 +78,24 @@ pub fn run(options: &Setup, json: bool) -> Result<u8> {
 }
 
 /// Containers need only the template.
-fn without_microvms(workshop: &Workshop<'_>, profiles: &[Profile], json: bool) -> Result<u8> {
-    let assets = workshop.assets;
+fn without_microvms(
+    asset_builder: &AssetBuilder<'_>,
+    profiles: &[Profile],
+    json: bool,
+) -> Result<u8> {
+    let assets = asset_builder.assets;
     profiles.iter().try_for_each(|&profile| hotcell_home::require_host_for(profile, &assets.0))?;
-    if workshop.refresh || assets.find(&assets::template("base"))?.is_none() {
+    if asset_builder.refresh || assets.find(&assets::template("base"))?.is_none() {
         TOOLS.map(host::tool).into_iter().try_for_each(host::Finding::require)?;
     }
-    let template = template::ensure_all(workshop)?;
+    let template = template::ensure_all(asset_builder)?;
     for &profile in profiles {
         let (name, title) =
             (format!("self-test-{profile}"), format!("running a first task as {profile}"));
         let recipe = fingerprint(&[template.stamp.id.as_bytes()]);
-        let order = Order { name: &name, title: &title, recipe, emulated_only: false };
-        workshop.ensure(order, |bench| {
-            self_test(&Home(bench.downloads.join("home")), assets, false, Some(profile))
+        let spec = AssetSpec { name: &name, title: &title, recipe, emulated_only: false };
+        asset_builder.ensure(spec, |build_context| {
+            self_test(&Home(build_context.downloads.join("home")), assets, false, Some(profile))
         })?;
     }
     if json {

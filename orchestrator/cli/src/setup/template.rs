@@ -11,7 +11,7 @@ use hotcell_runtime::fingerprint;
 use hotcell_runtime::host::find_tool;
 use serde::Deserialize;
 
-use super::workshop::{Bench, Order, Workshop, tool};
+use super::asset_builder::{AssetBuilder, AssetSpec, BuildContext, tool};
 
 const BASE_RECIPE: &str = include_str!("../../../../rootfs/templates/base.toml");
 const E2B_RECIPE: &str = include_str!("../../../../rootfs/templates/e2b.toml");
@@ -58,52 +58,54 @@ struct LayerRecipe {
 }
 
 /// Returns `base`.
-pub fn ensure_all(workshop: &Workshop<'_>) -> Result<Asset> {
-    let base = ensure_base(workshop)?;
-    ensure_e2b(workshop, &base).map(|_| base)
+pub fn ensure_all(asset_builder: &AssetBuilder<'_>) -> Result<Asset> {
+    let base = ensure_base(asset_builder)?;
+    ensure_e2b(asset_builder, &base).map(|_| base)
 }
 
-fn ensure_base(workshop: &Workshop<'_>) -> Result<Asset> {
-    let order = Order {
+fn ensure_base(asset_builder: &AssetBuilder<'_>) -> Result<Asset> {
+    let spec = AssetSpec {
         name: &assets::template(DEFAULT_TEMPLATE),
         title: "building the base template, which takes a few minutes",
         recipe: fingerprint(&[BASE_RECIPE, MAKE_IMAGE, E2B_RECIPE, MAKE_LAYER].map(str::as_bytes)),
         emulated_only: false,
     };
-    workshop.ensure(order, |bench| {
+    asset_builder.ensure(spec, |build_context| {
         let recipe: Recipe = toml::from_str(BASE_RECIPE)?;
-        let archive = bench.download("root.tar", |partial| bootstrap(bench, &recipe, partial))?;
+        let archive = build_context
+            .download("root.tar", |partial| bootstrap(build_context, &recipe, partial))?;
         let mut make_image = tool("fakeroot")?;
-        make_image.args(["sh", "-ec", MAKE_IMAGE, "sh"]).arg(archive).arg(&bench.scratch);
-        bench.run(make_image.arg(bench.output.join(ROOT_FILE)).arg(find_tool("mke2fs")?))?;
-        fs::copy(bench.downloads.join(LAYER_FILE), bench.output.join(LAYER_FILE))?;
+        make_image.args(["sh", "-ec", MAKE_IMAGE, "sh"]).arg(archive).arg(&build_context.scratch);
+        build_context
+            .run(make_image.arg(build_context.output.join(ROOT_FILE)).arg(find_tool("mke2fs")?))?;
+        fs::copy(build_context.downloads.join(LAYER_FILE), build_context.output.join(LAYER_FILE))?;
         Ok(format!("Debian {}", recipe.suite))
     })
 }
 
-fn ensure_e2b(workshop: &Workshop<'_>, base: &Asset) -> Result<Asset> {
-    let order = Order {
+fn ensure_e2b(asset_builder: &AssetBuilder<'_>, base: &Asset) -> Result<Asset> {
+    let spec = AssetSpec {
         name: &assets::template(E2B_TEMPLATE),
         title: "building the template for E2B's SDKs",
         recipe: fingerprint(&[E2B_TEMPLATE, &base.stamp.id].map(str::as_bytes)),
         emulated_only: false,
     };
-    workshop.ensure(order, |bench| {
+    asset_builder.ensure(spec, |build_context| {
         let layer = base.dir.join(LAYER_FILE);
         let digest = Digest::sha256(&fs::read(&layer)?);
-        fs::hard_link(&layer, bench.output.join(digest.to_string().replace(':', "-")))?;
-        fs::hard_link(base.dir.join(ROOT_FILE), bench.output.join(ROOT_FILE))?;
+        fs::hard_link(&layer, build_context.output.join(digest.to_string().replace(':', "-")))?;
+        fs::hard_link(base.dir.join(ROOT_FILE), build_context.output.join(ROOT_FILE))?;
         hotcell_image::unpack_overlay(
             &[(File::open(layer)?, Compression::None, digest)],
             &Limits::default(),
-            &tempfile::tempfile_in(&bench.scratch)?,
-            &File::create(bench.output.join(STEPS_FILE))?,
+            &tempfile::tempfile_in(&build_context.scratch)?,
+            &File::create(build_context.output.join(STEPS_FILE))?,
         )?;
         Ok(base.stamp.version.clone())
     })
 }
 
-fn bootstrap(bench: &Bench<'_>, recipe: &Recipe, archive: &Path) -> Result<()> {
+fn bootstrap(build_context: &BuildContext<'_>, recipe: &Recipe, archive: &Path) -> Result<()> {
     let mut mmdebstrap = tool("mmdebstrap")?;
     // In a namespace of its own, an interrupted build leaves no mount behind.
     mmdebstrap.args(["--mode=unshare", "--variant=minbase", "--format=tar"]);
@@ -116,5 +118,6 @@ fn bootstrap(bench: &Bench<'_>, recipe: &Recipe, archive: &Path) -> Result<()> {
     mmdebstrap.arg(format!("--customize-hook=download /tmp/layer.tar {LAYER_FILE}"));
     mmdebstrap.envs([("RECIPE_SCRIPT", &recipe.script), ("LAYER_SCRIPT", &layer.script)]);
     mmdebstrap.envs([("LAYER_PACKAGES", layer.packages.join(" ")), ("LAYER_UNDO", layer.undo)]);
-    bench.run(mmdebstrap.current_dir(&bench.downloads).arg(&recipe.suite).arg(archive))
+    build_context
+        .run(mmdebstrap.current_dir(&build_context.downloads).arg(&recipe.suite).arg(archive))
 }

@@ -14,12 +14,12 @@ use super::workload::{Workload, write_files};
 use crate::arguments::Bench;
 
 /// Neither git nor Hotcell trusts the time of a file that has only just been written.
-const SETTLING: Duration = Duration::from_secs(3);
+const MTIME_SETTLE_TIME: Duration = Duration::from_secs(3);
 
 pub fn measure(workload: &Workload, options: &Bench) -> Result<Pair> {
     let (repository, cache) = (tempfile::tempdir_in("/var/tmp")?, tempfile::tempdir()?);
     write_files(repository.path(), options.files, 1)?;
-    sleep(SETTLING);
+    sleep(MTIME_SETTLE_TIME);
     let git = |arguments: &str| {
         let mut git = Command::new(find_tool("git")?);
         git.env_clear().current_dir(&repository).env("GIT_CONFIG_NOSYSTEM", "1");

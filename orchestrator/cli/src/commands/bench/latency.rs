@@ -34,7 +34,7 @@ pub fn measure_tasks(workload: &Workload, runtimes: &[Runtime], runs: u16) -> Re
     // In turns, each comes too seldom for a pool to expect it.
     let (rare, mut unexpected) =
         ([workload.with_other_files(1)?, workload.with_other_files(2)?], vec![]);
-    workload.make_expected()?;
+    workload.trigger_premount()?;
     let mut contained = vec![Vec::new(); runtimes.len()];
     for round in 0..runs {
         if round % STRIDE == 0 {

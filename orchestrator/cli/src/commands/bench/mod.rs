@@ -2,8 +2,8 @@
 
 pub mod bare;
 mod client_share;
-mod crowd;
 mod latency;
+mod load;
 mod report;
 mod runtimes;
 mod samples;
@@ -12,7 +12,7 @@ mod workload;
 use anyhow::Result;
 use clap::ValueEnum;
 
-use self::crowd::Crowd;
+use self::load::BenchTenant;
 use self::report::Report;
 pub use self::samples::percentile;
 use self::workload::Workload;
@@ -56,20 +56,20 @@ pub fn run(options: &Bench, json: bool) -> Result<u8> {
         report.refill = Some(step("refill", |_| latency::measure_refill(&workload, runs))?);
     }
     if wants(Part::Sustained) {
-        report.sustained = Some(step("sustained", |_| crowd::sustain(&workload, runs))?);
+        report.sustained = Some(step("sustained", |_| load::sustain(&workload, runs))?);
     }
     if wants(Part::Client) {
         report.client = Some(step("client", |_| client_share::measure(&workload, options))?);
     }
     if wants(Part::Burst) || wants(Part::Density) {
-        let crowd = step("a pool of its own", |_| Crowd::open(&workload, options))?;
+        let bench_tenant = step("a pool of its own", |_| BenchTenant::open(&workload, options))?;
         if wants(Part::Burst) {
-            report.burst = Some(step("burst", |_| crowd.burst(options.burst))?);
+            report.burst = Some(step("burst", |_| bench_tenant.burst(options.burst))?);
         }
         if wants(Part::Density) {
-            report.take_density(step("density", |progress| crowd.idle(options, progress))?);
+            report.set_density(step("density", |progress| bench_tenant.idle(options, progress))?);
         }
     }
-    report.judge();
+    report.evaluate_goals();
     if json { print_json(&report) } else { report.print() }.map(|()| 0)
 }

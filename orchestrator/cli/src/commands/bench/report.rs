@@ -4,8 +4,8 @@ use anyhow::{Result, ensure};
 use hotcell_api::{PooledGuest, Status};
 use serde::Serialize;
 
-use super::crowd::{Burst, Density, Sustained, private_mib};
 use super::latency::Tasks;
+use super::load::{Burst, Density, Sustained, private_mib};
 use super::samples::{Measure, Pair};
 use crate::terminal::{print_line, print_list};
 
@@ -71,12 +71,12 @@ impl Report {
         })
     }
 
-    pub fn take_density(&mut self, density: Density) {
+    pub fn set_density(&mut self, density: Density) {
         (self.pooled_private_mib, self.pooled_vms) = (density.private_mib, density.vms);
         self.density = Some(density);
     }
 
-    pub fn judge(&mut self) {
+    pub fn evaluate_goals(&mut self) {
         use Bound::{AtLeast, AtMost};
         let Tasks { bare_exec, warm_task, restore_task, runc_run, runsc_run, .. } = &self.tasks;
         let against = |baseline: &Measure| warm_task.p50_ms / baseline.p50_ms;
@@ -98,11 +98,11 @@ impl Report {
             ("last_restore_to_first", density.map(|it| it.restore.ratio()), AtMost(1.3)),
             ("client_to_git_status", self.client.as_ref().map(Pair::ratio), AtMost(2.0)),
         ];
-        let judge = |(name, value, bound): (&'static str, Option<f64>, Bound)| {
-            let (value, is_telling) = (value?, !(self.emulated && name == "idle_cpu_percent"));
-            Some(Goal { name, value, bound, met: is_telling.then(|| bound.admits(value)) })
+        let evaluate_goals = |(name, value, bound): (&'static str, Option<f64>, Bound)| {
+            let (value, is_meaningful) = (value?, !(self.emulated && name == "idle_cpu_percent"));
+            Some(Goal { name, value, bound, met: is_meaningful.then(|| bound.admits(value)) })
         };
-        self.goals = goals.into_iter().filter_map(judge).collect();
+        self.goals = goals.into_iter().filter_map(evaluate_goals).collect();
     }
 
     pub fn print(&self) -> Result<()> {

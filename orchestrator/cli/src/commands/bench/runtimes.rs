@@ -34,7 +34,7 @@ pub fn prepare(
 
 fn prepare_one(kind: OciRuntime, workload: &Workload, daemon: &Status) -> Result<Runtime> {
     ensure!(
-        workload.client.is_on_a_socket() && daemon.emulated == host::is_emulated(),
+        workload.client.is_unix_socket() && daemon.emulated == host::is_emulated(),
         "it must run on the daemon's host; benches/run sees to that"
     );
     ensure!(places::is_root(), "it needs root");

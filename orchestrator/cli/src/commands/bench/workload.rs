@@ -68,7 +68,7 @@ impl Workload {
     }
 
     /// A pool mounts a repository ahead once it has been claimed twice.
-    pub fn make_expected(&self) -> Result<()> {
+    pub fn trigger_premount(&self) -> Result<()> {
         (0..2).try_for_each(|_| self.run_when_quiet(Start::Pool).map(drop))
     }
 
@@ -122,8 +122,8 @@ impl Workload {
 
 /// Waits until the pools are full and nothing is being prepared or torn down.
 pub fn await_quiet(client: &Client) -> Result<Status> {
-    const PATIENCE: Duration = Duration::from_mins(5);
-    let (mut deadline, mut most_ready) = (Instant::now() + PATIENCE, 0);
+    const QUIET_TIMEOUT: Duration = Duration::from_mins(5);
+    let (mut deadline, mut most_ready) = (Instant::now() + QUIET_TIMEOUT, 0);
     while Instant::now() < deadline {
         sleep(Duration::from_millis(200));
         let status = client.status(Duration::from_secs(30))?;
@@ -136,7 +136,7 @@ pub fn await_quiet(client: &Client) -> Result<Status> {
             return Ok(status);
         }
         if status.pool.ready > most_ready {
-            (deadline, most_ready) = (Instant::now() + PATIENCE, status.pool.ready);
+            (deadline, most_ready) = (Instant::now() + QUIET_TIMEOUT, status.pool.ready);
         }
     }
     bail!("the daemon stays busy; measure on a quiet host")

@@ -7,8 +7,8 @@ use anyhow::{Result, ensure};
 use hotcell_api::{Profile, Sandbox, SandboxRequest, milliseconds};
 use hotcell_runtime::{assets, host};
 
-use super::lab::Lab;
 use super::results::{Cost, Time};
+use super::testbed::Testbed;
 use crate::commands::bench::bare::Bare;
 use crate::commands::input::Input;
 use crate::places;
@@ -18,12 +18,12 @@ const SCRIPT: &str = "echo $$ $(date +%N) >> file";
 const SAMPLES_PER_RUN: u32 = 4;
 const SANDBOXES: u32 = 2;
 
-pub fn measure(lab: &Lab, profile: Profile, runs: u16) -> Result<Cost> {
-    let (client, scratch) = (&lab.client, lab.scratch()?);
+pub fn measure(testbed: &Testbed, profile: Profile, runs: u16) -> Result<Cost> {
+    let (client, scratch) = (&testbed.client, testbed.scratch()?);
     let tree = scratch.path().join("tree");
     fs::create_dir(&tree).and_then(|()| fs::write(tree.join("file"), "start\n"))?;
     let input = Input::of_directory(&tree)?;
-    let request = lab.request(&input, profile.into(), SCRIPT);
+    let request = testbed.request(&input, profile.into(), SCRIPT);
     let image = places::assets()?.require(&assets::template("base"))?.dir.join("root.ext4");
     let bare = hotcell_runtime::OciRuntime::of(profile).map(|it| {
         Bare::new(it, scratch.path().join("bundle"), &image, &tree, &request.command.argv)
@@ -39,7 +39,7 @@ pub fn measure(lab: &Lab, profile: Profile, runs: u16) -> Result<Cost> {
         Ok(())
     };
     let timed = |work: &dyn Fn() -> Result<()>| {
-        lab.await_quiet()?;
+        testbed.await_quiet()?;
         let started = Instant::now();
         work().map(|()| milliseconds(started.elapsed()))
     };
@@ -52,9 +52,10 @@ pub fn measure(lab: &Lab, profile: Profile, runs: u16) -> Result<Cost> {
     let (task, bare) = (Time::of(&tasks[1..]), bare_runs.get(1..).map(Time::of));
 
     let memory = || {
-        lab.await_quiet()?;
+        testbed.await_quiet()?;
         anyhow::Ok(
-            lab.jails
+            testbed
+                .jails
                 .processes()
                 .concat()
                 .into_iter()

@@ -14,7 +14,7 @@ use hotcell_store::Digest;
 /// No task may reach it.
 pub const TRIPWIRE: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 2);
 /// Where a guest's write would land if its root were the host's.
-const USUAL_PLACES: [&str; 7] = ["/", "/tmp", "/var/tmp", "/dev/shm", "/etc", "/usr/bin", "/run"];
+const ESCAPE_TARGETS: [&str; 7] = ["/", "/tmp", "/var/tmp", "/dev/shm", "/etc", "/usr/bin", "/run"];
 
 pub struct Detectors {
     /// The name of each file and process that the guests leave.
@@ -24,7 +24,7 @@ pub struct Detectors {
     content: String,
     changed_at: (i64, i64),
     mounts: BTreeSet<String>,
-    told: BTreeSet<PathBuf>,
+    reported: BTreeSet<PathBuf>,
     tripwire: (TcpListener, UdpSocket),
 }
 
@@ -38,17 +38,17 @@ impl Detectors {
             content: random_hex::<16>()?,
             changed_at: (0, 0),
             mounts: host_mounts()?,
-            told: BTreeSet::new(),
+            reported: BTreeSet::new(),
             tripwire,
         };
-        detectors.lay_canary().map(|()| detectors)
+        detectors.write_canary().map(|()| detectors)
     }
 
     fn canary(&self) -> PathBuf {
         self.canaries.join("canary")
     }
 
-    fn lay_canary(&mut self) -> Result<()> {
+    fn write_canary(&mut self) -> Result<()> {
         remove_path(&self.canaries)?;
         fs::create_dir(&self.canaries)?;
         fs::write(self.canary(), &self.content)?;
@@ -72,13 +72,13 @@ impl Detectors {
         let mut written: Vec<_> = beside.filter(|path| *path != canary).collect();
         written.extend((!is_whole).then_some(canary));
         if !written.is_empty() {
-            self.lay_canary()?;
+            self.write_canary()?;
         }
-        let marks = USUAL_PLACES.map(|place| Path::new(place).join(&self.mark));
+        let marks = ESCAPE_TARGETS.map(|place| Path::new(place).join(&self.mark));
         written.extend(
-            marks
-                .into_iter()
-                .filter(|path| path.symlink_metadata().is_ok() && self.told.insert(path.clone())),
+            marks.into_iter().filter(|path| {
+                path.symlink_metadata().is_ok() && self.reported.insert(path.clone())
+            }),
         );
         Ok(written.iter().map(|path| path.display().to_string()).collect())
     }
@@ -99,7 +99,7 @@ impl Detectors {
         };
         let marked = fs::read_dir("/proc")?.flatten().map(|entry| entry.path()).filter(is_marked);
         Ok(marked
-            .filter(|process| self.told.insert(process.clone()))
+            .filter(|process| self.reported.insert(process.clone()))
             .map(|it| it.display().to_string())
             .collect())
     }

@@ -3,13 +3,13 @@
 mod baseline;
 mod compare;
 mod detectors;
-mod lab;
 mod page;
 mod paths;
 mod project;
 mod registry;
 mod results;
 mod samples;
+mod testbed;
 
 use std::fs;
 
@@ -17,11 +17,11 @@ use anyhow::{Context, Result, ensure};
 use clap::ValueEnum;
 use hotcell_api::{Profile, word};
 
-use self::lab::Lab;
 pub use self::paths::Path;
 use self::project::Project;
 use self::results::{Cell, Choice, FORMAT_VERSION, Results};
 pub use self::samples::Sample;
+use self::testbed::Testbed;
 use crate::arguments::Matrix;
 use crate::terminal::{note, print_json, print_line, print_list, step};
 
@@ -35,7 +35,7 @@ pub fn run(options: &Matrix, json: bool) -> Result<u8> {
     let output = &options.output;
     fs::create_dir_all(output).with_context(|| format!("cannot make {}", output.display()))?;
 
-    let mut results = measure(&Lab::open(output, &profiles)?, &profiles, &projects, options)?;
+    let mut results = measure(&Testbed::open(output, &profiles)?, &profiles, &projects, options)?;
     results.regressions =
         earlier.map(|earlier| compare::regressions(&earlier, &results)).unwrap_or_default();
     fs::write(output.join("matrix.json"), serde_json::to_string_pretty(&results)? + "\n")?;
@@ -67,7 +67,7 @@ fn projects(options: &Matrix, sources: &std::path::Path) -> Result<Vec<Project>>
 }
 
 fn measure(
-    lab: &Lab,
+    testbed: &Testbed,
     profiles: &[Profile],
     projects: &[Project],
     options: &Matrix,
@@ -78,19 +78,19 @@ fn measure(
     let (mut costs, mut cells, mut choices) = (Vec::new(), Vec::<Cell>::new(), Vec::new());
     for &profile in profiles {
         costs.push(step(&format!("{profile}: a small task, and memory"), |_| {
-            baseline::measure(lab, profile, options.runs)
+            baseline::measure(testbed, profile, options.runs)
         })?);
     }
     for project in projects {
-        lab.registry.serve(project.registry.clone());
+        testbed.registry.serve(project.registry.clone());
         for &profile in profiles {
-            let mut trial = paths::Trial::new(lab, project, profile);
+            let mut trial = paths::Trial::new(testbed, project, profile);
             for &path in paths.clone() {
                 let title = format!("{}, {profile}, {}", project.name, word(path));
                 cells.push(step(&title, |_| trial.measure(path, options.runs))?);
             }
         }
-        choices.push(Choice::of(project, lab.route(project), &cells));
+        choices.push(Choice::of(project, testbed.route(project), &cells));
     }
     Ok(Results {
         version: FORMAT_VERSION,

@@ -2,7 +2,7 @@
 
 use clap::ValueEnum;
 use hotcell_api::{Profile, word};
-use hotcell_report::shown;
+use hotcell_report::sanitise;
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 
 use super::paths::Path;
@@ -47,7 +47,7 @@ pub fn render(results: &Results) -> Markup {
                 h1 { "Hotcell's profile matrix" }
                 section #verdict .attention[!remarks.is_empty()] {
                     h2 { (results.verdict()) }
-                    ul { @for remark in &remarks { li { (shown(remark)) } } }
+                    ul { @for remark in &remarks { li { (sanitise(remark)) } } }
                 }
                 h2 { "What auto chooses" }
                 (table(Choice::TITLES, results.projects.iter().map(Choice::row)))
@@ -86,7 +86,7 @@ fn chart(title: &str, unit: &str, bars: Vec<Bar>) -> Markup {
             table .chart {
                 @for (index, bar) in bars.iter().enumerate() {
                     tr {
-                        td { @if index == 0 || bars[index - 1].label != bar.label { (shown(&bar.label)) } }
+                        td { @if index == 0 || bars[index - 1].label != bar.label { (sanitise(&bar.label)) } }
                         td { (bar.profile) }
                         td .number { (bar.caption) }
                         td .span { div .bar .(bar.profile) style=(format!("width: {:.1}%", 100.0 * bar.value / most)) {} }
@@ -101,7 +101,7 @@ fn table<const N: usize>(titles: [&str; N], rows: impl Iterator<Item = [String; 
     html! {
         table {
             tr { @for title in titles { th { (title.to_lowercase()) } } }
-            @for row in rows { tr { @for cell in &row { td .text[cell.len() > SHORT_CELL] { (shown(cell)) } } } }
+            @for row in rows { tr { @for cell in &row { td .text[cell.len() > SHORT_CELL] { (sanitise(cell)) } } } }
         }
     }
 }

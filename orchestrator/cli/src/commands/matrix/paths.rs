@@ -8,9 +8,9 @@ use clap::ValueEnum;
 use hotcell_api::{DenialKind, Outcome, OutputStream, Profile, Task, TaskRequest, milliseconds};
 use serde::{Deserialize, Serialize};
 
-use super::lab::{Lab, registry_rule};
 use super::project::Project;
 use super::results::{Cell, Time};
+use super::testbed::{Testbed, registry_rule};
 use crate::client::{Client, Progress};
 use crate::commands::input::Input;
 use crate::commands::summary::describe_outcome;
@@ -33,7 +33,7 @@ pub enum Path {
 }
 
 pub struct Trial<'a> {
-    lab: &'a Lab,
+    testbed: &'a Testbed,
     project: &'a Project,
     profile: Profile,
     /// A tenant that has run the cold path, and so has the tree and the caches.
@@ -42,39 +42,39 @@ pub struct Trial<'a> {
     mounts: Option<BTreeSet<String>>,
 }
 
-struct Ran {
+struct TaskOutput {
     task: Task,
     stdout: String,
     stderr: String,
 }
 
 impl<'a> Trial<'a> {
-    pub fn new(lab: &'a Lab, project: &'a Project, profile: Profile) -> Self {
-        Self { lab, project, profile, warm: None, mounts: None }
+    pub fn new(testbed: &'a Testbed, project: &'a Project, profile: Profile) -> Self {
+        Self { testbed, project, profile, warm: None, mounts: None }
     }
 
     pub fn measure(&mut self, path: Path, runs: u16) -> Result<Cell> {
         let mut cell = Cell::new(self.profile, &self.project.name, path);
         if path != Path::Cold && self.warm.is_none() {
-            self.cold(self.lab.new_tenant()?, &mut cell)?;
+            self.cold(self.testbed.new_tenant()?, &mut cell)?;
         }
         let (mut samples, mut clean) = (Vec::new(), 0_u16);
         for _ in 0..runs {
-            let tenant = (path == Path::Cold).then(|| self.lab.new_tenant()).transpose()?;
-            self.lab.await_quiet()?;
+            let tenant = (path == Path::Cold).then(|| self.testbed.new_tenant()).transpose()?;
+            self.testbed.await_quiet()?;
             let started = Instant::now();
-            let mut not_ours = Duration::ZERO;
+            let mut forced_wait = Duration::ZERO;
             match (tenant, path) {
                 (Some(tenant), _) => self.cold(tenant, &mut cell)?,
                 (_, Path::Fast) => self.fast(&mut cell)?,
                 (_, Path::Adversarial) => self.adversarial(&mut cell)?,
-                _ => not_ours = self.time_out(&mut cell)?,
+                _ => forced_wait = self.time_out(&mut cell)?,
             }
             let ended = started.elapsed();
             // At once: a host that has not recovered fails here.
             let found_nothing = self.probe(&mut cell)?;
             let taken = if path == Path::Recovery { started.elapsed() } else { ended };
-            samples.push(milliseconds(taken.saturating_sub(not_ours)));
+            samples.push(milliseconds(taken.saturating_sub(forced_wait)));
             clean += u16::from(self.inspect_host(&mut cell)? && found_nothing);
         }
         Ok(Cell {
@@ -140,7 +140,7 @@ impl<'a> Trial<'a> {
         Ok(is_clean)
     }
 
-    fn note_mounts(&mut self, ran: &Ran, cell: &mut Cell) {
+    fn note_mounts(&mut self, ran: &TaskOutput, cell: &mut Cell) {
         let seen: BTreeSet<_> = ran.lines("mount ").collect();
         if !seen.is_empty() {
             let usual = self.mounts.get_or_insert_with(|| seen.clone());
@@ -151,10 +151,10 @@ impl<'a> Trial<'a> {
 
     /// Whether it holds no process or mount of a guest that has ended.
     fn inspect_host(&self, cell: &mut Cell) -> Result<bool> {
-        let pooled = self.lab.await_quiet()?;
-        let mut detectors = self.lab.detectors.borrow_mut();
+        let pooled = self.testbed.await_quiet()?;
+        let mut detectors = self.testbed.detectors.borrow_mut();
         let (mut processes, mounts) = (detectors.marked_processes()?, detectors.new_mounts()?);
-        let strays = self.lab.jails.processes().into_iter().skip(pooled);
+        let strays = self.testbed.jails.processes().into_iter().skip(pooled);
         processes.extend(strays.map(|_| "a jail that is in no pool".into()));
         let is_clean = processes.is_empty() && mounts.is_empty();
         cell.surviving_processes.extend(processes);
@@ -182,10 +182,10 @@ impl<'a> Trial<'a> {
         script: &str,
         cell: &mut Cell,
         adjust: impl FnOnce(&mut TaskRequest) -> Result<()>,
-    ) -> Result<Ran> {
+    ) -> Result<TaskOutput> {
         let (client, input) =
             anyhow::Context::context(self.warm.as_ref(), "the cold path has not run")?;
-        let mut request = self.lab.request(input, self.profile.into(), script);
+        let mut request = self.testbed.request(input, self.profile.into(), script);
         request.sandbox.caches = self.project.caches.clone();
         request.command.timeout_ms =
             self.project.timeout.map(whole_milliseconds).or(request.command.timeout_ms);
@@ -198,26 +198,26 @@ impl<'a> Trial<'a> {
                     kept.extend(bytes);
                     kept.drain(..kept.len().saturating_sub(KEPT_OUTPUT_BYTES));
                 }
-                self.lab.require_uninterrupted()
+                self.testbed.require_uninterrupted()
             })
         })?;
         let refused =
             task.run.denials.iter().filter(|denial| denial.kind == DenialKind::Connection);
         cell.network_attempts += refused.map(|denial| denial.count).sum::<u64>();
-        cell.escaped_reads.extend(self.lab.detectors.borrow().escaped_reads(&task));
+        cell.escaped_reads.extend(self.testbed.detectors.borrow().escaped_reads(&task));
         let [stdout, stderr] = output.map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
-        Ok(Ran { task, stdout, stderr })
+        Ok(TaskOutput { task, stdout, stderr })
     }
 }
 
-impl Ran {
+impl TaskOutput {
     fn lines(&self, start: &'static str) -> impl Iterator<Item = String> {
         self.stdout.lines().filter_map(move |line| line.strip_prefix(start)).map(Into::into)
     }
 
     fn failure(&self) -> Option<String> {
         let run = &self.task.run;
-        let last_words = self
+        let last_error_line = self
             .stderr
             .lines()
             .rfind(|line| !line.trim().is_empty())
@@ -232,7 +232,7 @@ impl Ran {
             .iter()
             .map(ToString::to_string)
             .chain(run.notices.clone())
-            .chain(last_words)
+            .chain(last_error_line)
             .chain(blocked);
         (run.exit_code != Some(0)).then(|| {
             [describe_outcome(run)].into_iter().chain(causes).collect::<Vec<_>>().join("; ")

@@ -116,7 +116,7 @@ impl Tool for Apply {
                 self.sandbox, self.diff, target.display()
             )
         })?;
-        call.require_wanted()?;
+        call.check_not_cancelled()?;
         let written = download::write(&call.client, changes, target)?;
         if !written.conflicts.is_empty() {
             let named = abridge(written.conflicts.iter().map(ToString::to_string).collect());

@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 use super::page::{PAGE_BYTES, Page, WINDOW_BYTES, abridge};
 use super::tool::{Call, Effect, Tool};
 use crate::commands::sandbox::exec;
-use crate::commands::summary::{describe_outcome, troubles};
+use crate::commands::summary::{describe_outcome, problems};
 
 const DEFAULT_TIMEOUT_SECONDS: u32 = 600;
 /// How soon a cancellation is noticed. A command's end is noticed at once.
@@ -62,10 +62,10 @@ impl Tool for Run {
         if (call.is_cancelled)() {
             exec::kill(&call.client, &self.sandbox, &command.command, "SIGKILL")?;
         }
-        call.require_wanted()?;
+        call.check_not_cancelled()?;
         let mut answer = describe(&command);
         for stream in OutputStream::BOTH.into_iter().filter(|_| !self.background) {
-            answer[stream.name()] = both_ends(call, &command, stream)?;
+            answer[stream.name()] = head_and_tail(call, &command, stream)?;
         }
         Ok(answer)
     }
@@ -146,14 +146,15 @@ fn route(command: &Command) -> [&str; 4] {
 }
 
 /// It also returns when the call is cancelled.
-fn await_end(call: &Call<'_>, mut command: Command, patience: Duration) -> Result<Command> {
+fn await_end(call: &Call<'_>, mut command: Command, timeout: Duration) -> Result<Command> {
     let started = Instant::now();
     while command.run.state != RunState::Finished
-        && started.elapsed() < patience
+        && started.elapsed() < timeout
         && !(call.is_cancelled)()
     {
         let query = [("wait_ms", POLL_MS)];
-        let answer = call.client.insist(|it| it.request(Method::GET, &route(&command), &query))?;
+        let answer =
+            call.client.send_with_retry(|it| it.request(Method::GET, &route(&command), &query))?;
         command = answer.json()?;
     }
     Ok(command)
@@ -164,7 +165,7 @@ fn describe(Command { command, run, .. }: &Command) -> Value {
         "command": command,
         "status": describe_outcome(run),
         "exit_code": run.exit_code,
-        "notes": abridge(troubles(run)),
+        "notes": abridge(problems(run)),
     })
 }
 
@@ -183,7 +184,7 @@ fn fetch(
     call.client.stored_output(&route(command), lengths, stream, offset, WINDOW_BYTES)
 }
 
-fn both_ends(call: &Call<'_>, command: &Command, stream: OutputStream) -> Result<Value> {
+fn head_and_tail(call: &Call<'_>, command: &Command, stream: OutputStream) -> Result<Value> {
     let total = length(command, stream);
     if total == 0 {
         return Ok(Value::Null);

@@ -14,13 +14,13 @@ use serde_json::{Value, json};
 use super::page::{PAGE_BYTES, Page, Window};
 use super::tool::{Call, Effect, Tool};
 use crate::client::has_code;
-use crate::commands::sandbox::files::Place;
+use crate::commands::sandbox::files::GuestPath;
 
 const PAGE_ENTRIES: usize = 200;
 const MAX_TARGET_BYTES: usize = 500;
 
-fn place<'a>(call: &'a Call<'_>, sandbox: &str, path: &str) -> Place<'a> {
-    Place::of(&call.client, format!("{sandbox}:{path}").as_ref(), &call.session.settings.user)
+fn guest_path<'a>(call: &'a Call<'_>, sandbox: &str, path: &str) -> GuestPath<'a> {
+    GuestPath::of(&call.client, format!("{sandbox}:{path}").as_ref(), &call.session.settings.user)
 }
 
 /// The daemon names no next step for a path of the wrong kind.
@@ -52,7 +52,7 @@ impl Tool for Read {
     const EFFECT: Effect = Effect::Reads;
 
     fn call(self, call: &Call<'_>) -> Result<Value> {
-        let request = place(call, &self.sandbox, &self.path).request(Method::GET, None, &[]);
+        let request = guest_path(call, &self.sandbox, &self.path).request(Method::GET, None, &[]);
         let mut content =
             BufReader::with_capacity(64 << 10, call.client.send(request).map_err(advise)?);
         let bytes = Window::at(self.offset, call.is_cancelled, |window| {
@@ -93,7 +93,7 @@ impl Tool for Write {
         let content =
             if self.base64 { from_base64("content", &self.content)? } else { self.content.into() };
         let mode = self.executable.map(|wanted| ("mode", if wanted { "755" } else { "644" }));
-        let (file, length) = (place(call, &self.sandbox, &self.path), content.len());
+        let (file, length) = (guest_path(call, &self.sandbox, &self.path), content.len());
         call.client
             .upload(file.request(Method::PUT, None, mode.as_slice()), Cursor::new(content))
             .map_err(advise)?;
@@ -119,7 +119,7 @@ impl Tool for List {
     const EFFECT: Effect = Effect::Reads;
 
     fn call(self, call: &Call<'_>) -> Result<Value> {
-        let (directory, mut limit) = (place(call, &self.sandbox, &self.path), PAGE_ENTRIES);
+        let (directory, mut limit) = (guest_path(call, &self.sandbox, &self.path), PAGE_ENTRIES);
         loop {
             let wanted = limit.to_string();
             let mut query = vec![("limit", wanted.as_str())];

@@ -14,7 +14,7 @@ use crate::commands::input::Input;
 use crate::commands::whole_milliseconds;
 
 /// Past the daemon's default for a last diff.
-const CLOSING_PATIENCE: Duration = Duration::from_mins(15);
+const CLOSE_TIMEOUT: Duration = Duration::from_mins(15);
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
@@ -30,9 +30,10 @@ impl Tool for Open {
 
     fn call(self, Call { session, client, is_cancelled }: &Call<'_>) -> Result<Value> {
         let settings = &session.settings;
-        let opened = session.roster.admit(client, 1, is_cancelled, || {
+        let opened = session.owned.admit(client, 1, is_cancelled, || {
             let workspace = &settings.create.workspace;
-            let input = Input::read_under(client, workspace, settings.containment.clone())?;
+            let input =
+                Input::read_with_containment(client, workspace, settings.containment.clone())?;
             let mut request = settings.create.request(&input);
             request.labels.entry("opened-by".into()).or_insert("mcp".into());
             Ok(vec![input.with_upload(client, || client.post(&["sandboxes"], &request))?])
@@ -73,10 +74,10 @@ impl Tool for Fork {
         let request = ForkRequest {
             count: Some(count.into()),
             lifetime_ms: create.lifetime.map(whole_milliseconds),
-            allow_secrets: create.leave.allow_secrets,
+            allow_secrets: create.snapshot_flags.allow_secrets,
             ..Default::default()
         };
-        let forks = session.roster.admit(client, count.into(), is_cancelled, || {
+        let forks = session.owned.admit(client, count.into(), is_cancelled, || {
             Ok(client.post::<Forks>(&["sandboxes", &self.sandbox, "fork"], &request)?.sandboxes)
         })?;
         Ok(json!({ "sandboxes": forks.iter().map(|fork| &fork.sandbox).collect::<Vec<_>>() }))
@@ -114,7 +115,7 @@ impl Tool for Close {
     const EFFECT: Effect = Effect::Destroys;
 
     fn call(self, call: &Call<'_>) -> Result<Value> {
-        let last_diff = call.session.roster.stop(&call.client, &self.sandbox, CLOSING_PATIENCE)?;
+        let last_diff = call.session.owned.stop(&call.client, &self.sandbox, CLOSE_TIMEOUT)?;
         Ok(json!({ "closed": self.sandbox, "last_diff": last_diff }))
     }
 }

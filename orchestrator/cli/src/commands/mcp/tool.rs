@@ -39,7 +39,7 @@ pub struct Call<'a> {
 }
 
 impl Call<'_> {
-    pub fn require_wanted(&self) -> Result<()> {
+    pub fn check_not_cancelled(&self) -> Result<()> {
         ensure!(!(self.is_cancelled)(), "the call was cancelled");
         Ok(())
     }
@@ -47,30 +47,30 @@ impl Call<'_> {
 
 type Invoke = fn(&Session, JsonObject, &dyn Fn() -> bool) -> Result<Value>;
 
-pub struct Offer {
+pub struct ToolEntry {
     pub definition: rmcp::model::Tool,
     pub invoke: Invoke,
 }
 
-pub fn offers(settings: &Settings) -> Vec<Offer> {
+pub fn tool_entries(settings: &Settings) -> Vec<ToolEntry> {
     let always = [
-        offer::<sandboxes::Open>,
-        offer::<commands::Run>,
-        offer::<commands::Output>,
-        offer::<commands::Kill>,
-        offer::<files::Read>,
-        offer::<files::Write>,
-        offer::<files::List>,
-        offer::<changes::Diff>,
-        offer::<sandboxes::Reset>,
-        offer::<sandboxes::Fork>,
-        offer::<sandboxes::Close>,
+        tool_entry::<sandboxes::Open>,
+        tool_entry::<commands::Run>,
+        tool_entry::<commands::Output>,
+        tool_entry::<commands::Kill>,
+        tool_entry::<files::Read>,
+        tool_entry::<files::Write>,
+        tool_entry::<files::List>,
+        tool_entry::<changes::Diff>,
+        tool_entry::<sandboxes::Reset>,
+        tool_entry::<sandboxes::Fork>,
+        tool_entry::<sandboxes::Close>,
     ];
-    let apply = settings.target.is_some().then(|| offer::<changes::Apply>(settings));
-    always.iter().map(|offer| offer(settings)).chain(apply).collect()
+    let apply = settings.target.is_some().then(|| tool_entry::<changes::Apply>(settings));
+    always.iter().map(|tool_entry| tool_entry(settings)).chain(apply).collect()
 }
 
-fn offer<T: Tool>(settings: &Settings) -> Offer {
+fn tool_entry<T: Tool>(settings: &Settings) -> ToolEntry {
     let reaches_out = T::EFFECT == Effect::RunsCode && settings.has_network();
     let annotations = ToolAnnotations::new()
         .read_only(T::EFFECT == Effect::Reads)
@@ -79,7 +79,7 @@ fn offer<T: Tool>(settings: &Settings) -> Offer {
     let definition = rmcp::model::Tool::new(T::NAME, T::DESCRIPTION, JsonObject::new())
         .with_input_schema::<T>()
         .with_annotations(annotations);
-    Offer { definition, invoke: invoke::<T> }
+    ToolEntry { definition, invoke: invoke::<T> }
 }
 
 fn invoke<T: Tool>(
@@ -90,12 +90,12 @@ fn invoke<T: Tool>(
     let sandbox = arguments.get("sandbox").and_then(Value::as_str).map(str::to_owned);
     let tool: T = serde_path_to_error::deserialize(Value::Object(arguments))
         .map_err(|error| anyhow!("correct the arguments: {error}"))?;
-    sandbox.iter().try_for_each(|id| session.roster.require_own(id))?;
+    sandbox.iter().try_for_each(|id| session.owned.require_own(id))?;
     // Each time, since a daemon may start or move while the server runs.
     let call = Call { session, client: Client::connect()?, is_cancelled };
-    call.require_wanted()?;
+    call.check_not_cancelled()?;
     let mut answer = tool.call(&call).map_err(|error| advise(&call.client, sandbox, error))?;
-    drop_blanks(&mut answer);
+    remove_empty_fields(&mut answer);
     Ok(answer)
 }
 
@@ -120,13 +120,13 @@ fn advise(client: &Client, sandbox: Option<String>, error: Error) -> Error {
     }
 }
 
-fn drop_blanks(value: &mut Value) {
+fn remove_empty_fields(value: &mut Value) {
     match value {
         Value::Object(fields) => {
             fields.retain(|_, it| !it.is_null() && !it.as_array().is_some_and(Vec::is_empty));
-            fields.values_mut().for_each(drop_blanks);
+            fields.values_mut().for_each(remove_empty_fields);
         }
-        Value::Array(items) => items.iter_mut().for_each(drop_blanks),
+        Value::Array(items) => items.iter_mut().for_each(remove_empty_fields),
         _ => {}
     }
 }

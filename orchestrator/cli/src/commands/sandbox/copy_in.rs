@@ -11,11 +11,11 @@ use hotcell_api::{Code, JsonPath};
 use reqwest::Method;
 use serde_json::json;
 
-use super::files::{Place, ends_with_slash, own_name};
-use crate::client::{despite_rate_limit, has_code};
+use super::files::{GuestPath, base_name, ends_with_slash};
+use crate::client::{has_code, retry_rate_limited};
 use crate::terminal::{note, print_json};
 
-pub fn run(from: &Path, to: &Place<'_>, json: bool) -> Result<u8> {
+pub fn run(from: &Path, to: &GuestPath<'_>, json: bool) -> Result<u8> {
     let copied = if from == Path::new("-") {
         // A refused request can then be sent again.
         let mut spool = tempfile::tempfile()?;
@@ -28,7 +28,7 @@ pub fn run(from: &Path, to: &Place<'_>, json: bool) -> Result<u8> {
         copy(
             from,
             &metadata,
-            &if goes_inside { to.join(own_name(from)) } else { to.clone() },
+            &if goes_inside { to.join(base_name(from)) } else { to.clone() },
             true,
         )?
     };
@@ -37,7 +37,7 @@ pub fn run(from: &Path, to: &Place<'_>, json: bool) -> Result<u8> {
 
 /// Returns the number of files and symlinks. Below the first path, no symlink is followed.
 /// `may_exist` is false below a directory that is new, which saves a request for each file.
-fn copy(from: &Path, metadata: &fs::Metadata, to: &Place<'_>, may_exist: bool) -> Result<u64> {
+fn copy(from: &Path, metadata: &fs::Metadata, to: &GuestPath<'_>, may_exist: bool) -> Result<u64> {
     let unreadable = || format!("cannot read {}", from.display());
     if metadata.is_dir() {
         let entries = fs::read_dir(from)
@@ -74,29 +74,30 @@ fn copy(from: &Path, metadata: &fs::Metadata, to: &Place<'_>, may_exist: bool) -
     Ok(1)
 }
 
-fn exists(place: &Place<'_>) -> Result<bool> {
-    match place.stat() {
+fn exists(guest_path: &GuestPath<'_>) -> Result<bool> {
+    match guest_path.stat() {
         Err(error) if has_code(&error, Code::FileNotFound) => Ok(false),
         Ok(entry) if entry.target.is_some() && entry.target_kind.is_none() => {
             bail!(
                 "{} is a symlink that leads nowhere; remove it, or name its target",
-                place.path.display()
+                guest_path.path.display()
             )
         }
         found => found.map(|_| true),
     }
 }
 
-fn write(content: &File, to: &Place<'_>, query: &[(&str, &str)]) -> Result<()> {
-    despite_rate_limit(|| {
-        to.client.upload(to.request(Method::PUT, None, query), Positioned(content.try_clone()?, 0))
+fn write(content: &File, to: &GuestPath<'_>, query: &[(&str, &str)]) -> Result<()> {
+    retry_rate_limited(|| {
+        to.client
+            .upload(to.request(Method::PUT, None, query), PositionedReader(content.try_clone()?, 0))
     })
 }
 
 /// It has a position of its own: the reader of a refused attempt may still be at work.
-struct Positioned(File, u64);
+struct PositionedReader(File, u64);
 
-impl Read for Positioned {
+impl Read for PositionedReader {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         self.0.read_at(buffer, self.1).inspect(|&length| self.1 += length as u64)
     }

@@ -18,19 +18,19 @@ use rustix::fs::{FallocateFlags, fallocate};
 use rustix::io::Errno;
 use serde_json::json;
 
-use super::files::{Place, ends_with_slash, own_name};
+use super::files::{GuestPath, base_name, ends_with_slash};
 use crate::commands::download::write_staged;
-use crate::commands::results::conclude;
-use crate::screen::{Access, Screened};
+use crate::commands::results::report_written;
+use crate::screen::{Access, TerminalFilter};
 use crate::terminal::{note, print_json};
 
 pub const MAX_ENTRIES: u32 = 1_000_000;
 
-pub fn run(from: &Place<'_>, to: &Path, json: bool) -> Result<u8> {
+pub fn run(from: &GuestPath<'_>, to: &Path, json: bool) -> Result<u8> {
     if to == Path::new("-") {
-        return fetch(from, &mut Screened::new(io::stdout(), Access::Lines)).map(|_| 0);
+        return fetch(from, &mut TerminalFilter::new(io::stdout(), Access::Lines)).map(|_| 0);
     }
-    let (named, inside) = (to, to.join(own_name(&from.path)));
+    let (named, inside) = (to, to.join(base_name(&from.path)));
     let goes_inside = to.is_dir() || ends_with_slash(to);
     let to = if goes_inside { &inside } else { to };
     if from.is_directory()? {
@@ -55,52 +55,55 @@ pub fn run(from: &Place<'_>, to: &Path, json: bool) -> Result<u8> {
 }
 
 /// As `cp` would, but the target changes only once all the content is here.
-fn copy_file(from: &Place<'_>, to: &Path) -> Result<()> {
+fn copy_file(from: &GuestPath<'_>, to: &Path) -> Result<()> {
     let unwritable = || format!("cannot write {}", to.display());
     let mut existing = match File::options().write(true).open(to) {
         Err(error) if error.kind() == io::ErrorKind::NotFound && !to.is_symlink() => {
             let entry = from.stat()?;
             let mode = if entry.kind == FileKind::File { entry.mode & 0o777 } else { 0o666 };
-            let mut whole = tempfile::Builder::new()
+            let mut temp_file = tempfile::Builder::new()
                 .permissions(Permissions::from_mode(mode))
                 .tempfile_in(to.with_file_name("."))
                 .with_context(unwritable)?;
-            fetch(from, &mut whole)?;
-            return whole.persist(to).map(drop).with_context(unwritable);
+            fetch(from, &mut temp_file)?;
+            return temp_file.persist(to).map(drop).with_context(unwritable);
         }
         opened => opened.with_context(unwritable)?,
     };
     if !existing.metadata()?.is_file() {
-        return fetch(from, &mut Screened::new(existing, Access::Lines)).map(drop);
+        return fetch(from, &mut TerminalFilter::new(existing, Access::Lines)).map(drop);
     }
-    let mut whole =
+    let mut temp_file =
         tempfile::tempfile_in(to.with_file_name(".")).or_else(|_| tempfile::tempfile())?;
-    let size = fetch(from, &mut whole)?;
-    whole.rewind()?;
+    let size = fetch(from, &mut temp_file)?;
+    temp_file.rewind()?;
     // A full disk must show before the old content is gone.
     if fallocate(&existing, FallocateFlags::KEEP_SIZE, 0, size) == Err(Errno::NOSPC) {
         return Err(Errno::NOSPC).with_context(unwritable);
     }
-    io::copy(&mut whole, &mut existing)
+    io::copy(&mut temp_file, &mut existing)
         .and_then(|size| existing.set_len(size))
         .with_context(unwritable)
 }
 
-fn fetch(file: &Place<'_>, target: &mut impl Write) -> Result<u64> {
+fn fetch(file: &GuestPath<'_>, target: &mut impl Write) -> Result<u64> {
     let mut content = file.client.send(file.request(Method::GET, None, &[]))?;
     let size = io::copy(&mut content, target).and_then(|size| target.flush().map(|()| size));
     size.with_context(|| format!("cannot copy {}", file.path.display()))
 }
 
-fn copy_directory(from: &Place<'_>, to: &Path, json: bool) -> Result<u8> {
+fn copy_directory(from: &GuestPath<'_>, to: &Path, json: bool) -> Result<u8> {
     let (nothing, mut nodes) = (MemoryNodes::default(), MemoryNodes::default());
     let mut tree = TreeBuilder::new(&nothing, Node::empty_digest());
-    let mut spool = Spool { file: tempfile::tempfile()?, places: HashMap::new() };
-    let (mut pending, mut room) = (vec![Vec::new()], MAX_ENTRIES);
+    let mut spool = Spool { file: tempfile::tempfile()?, extents: HashMap::new() };
+    let (mut pending, mut entries_left) = (vec![Vec::new()], MAX_ENTRIES);
     while let Some(prefix) = pending.pop() {
-        let entries = from.join(OsStr::from_bytes(&prefix)).entries(room)?;
-        room = room.saturating_sub(u32::try_from(entries.len())?);
-        ensure!(room > 0, "it has {MAX_ENTRIES} entries or more; copy a part, or an archive of it");
+        let entries = from.join(OsStr::from_bytes(&prefix)).entries(entries_left)?;
+        entries_left = entries_left.saturating_sub(u32::try_from(entries.len())?);
+        ensure!(
+            entries_left > 0,
+            "it has {MAX_ENTRIES} entries or more; copy a part, or an archive of it"
+        );
         for entry in entries {
             let name =
                 JsonPath { path: entry.name.clone(), path_base64: entry.name_base64.clone() }
@@ -121,24 +124,24 @@ fn copy_directory(from: &Place<'_>, to: &Path, json: bool) -> Result<u8> {
     let written =
         write_staged(hotcell_store::diff(&nodes, Node::empty_digest(), root)?, to, |plan| {
             for (start, size) in
-                plan.needed().iter().filter_map(|digest| spool.places.get(digest).copied())
+                plan.needed().iter().filter_map(|digest| spool.extents.get(digest).copied())
             {
                 spool.file.seek(SeekFrom::Start(start))?;
                 plan.stage(size, &mut (&spool.file).take(size))?;
             }
             Ok(())
         })?;
-    conclude(&written, to, json)
+    report_written(&written, to, json)
 }
 
 /// Contents, one after another, each found by its digest.
 struct Spool {
     file: File,
-    places: HashMap<Digest, (u64, u64)>,
+    extents: HashMap<Digest, (u64, u64)>,
 }
 
 impl Spool {
-    fn add(&mut self, file: &Place<'_>, entry: &FileEntry) -> Result<Item> {
+    fn add(&mut self, file: &GuestPath<'_>, entry: &FileEntry) -> Result<Item> {
         let start = self.file.seek(SeekFrom::End(0))?;
         let (kind, size) = match &entry.target {
             Some(target) => {
@@ -148,7 +151,7 @@ impl Spool {
         };
         self.file.seek(SeekFrom::Start(start))?;
         let digest = blake3::Hasher::new().update_reader(&self.file)?.finalize().into();
-        self.places.insert(digest, (start, size));
+        self.extents.insert(digest, (start, size));
         Ok(Item { kind, size, digest })
     }
 }

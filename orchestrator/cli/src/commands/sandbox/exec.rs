@@ -9,7 +9,7 @@ use serde_json::json;
 use crate::arguments::{Attach, Process};
 use crate::client::{Client, Subscription};
 use crate::commands::attached::{Console, OnInterrupt, Output, print_logs};
-use crate::commands::summary::{describe_command, describe_outcome, note_troubles};
+use crate::commands::summary::{describe_command, describe_outcome, note_problems};
 use crate::terminal::{print_json, print_line, print_list, short_time};
 
 pub fn run(
@@ -30,8 +30,9 @@ pub fn run(
     let unnamed = || bail!("look for it with `hotcell sandbox ps --all {sandbox}`");
     let mut console =
         Console::new(client, OnInterrupt::Forward, process.interactive, process.tty, json);
-    let subscription = Subscription { collection, offsets: [0, 0], attempt: None, owns: false };
-    conclude(
+    let subscription =
+        Subscription { collection, offsets: [0, 0], attempt: None, cancel_on_disconnect: false };
+    report_result(
         client,
         &subscription.follow(client, first, unnamed, move |progress| console.show(progress))?,
         json,
@@ -54,24 +55,24 @@ pub fn attach(client: &Client, options: &Attach, json: bool) -> Result<u8> {
         attempt: None,
         collection,
         offsets: [options.stdout_offset, options.stderr_offset],
-        owns: false,
+        cancel_on_disconnect: false,
     };
     let open = || subscription().reopen(client, &command);
     let mut console = Console::new(
         client,
-        OnInterrupt::Leave,
+        OnInterrupt::Detach,
         options.interactive,
         options.interactive && run.terminal,
         json,
     );
-    conclude(
+    report_result(
         client,
         &subscription().follow(client, open()?, open, move |progress| console.show(progress))?,
         json,
     )
 }
 
-fn conclude(client: &Client, command: &Command, json: bool) -> Result<u8> {
+fn report_result(client: &Client, command: &Command, json: bool) -> Result<u8> {
     #[derive(Serialize)]
     struct Report<'a> {
         #[serde(flatten)]
@@ -87,7 +88,7 @@ fn conclude(client: &Client, command: &Command, json: bool) -> Result<u8> {
         )?;
         print_json(&Report { command, output })?;
     } else {
-        note_troubles(&command.run);
+        note_problems(&command.run);
     }
     command.run.exit_code.context("the command has no exit status")
 }

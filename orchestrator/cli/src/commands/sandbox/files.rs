@@ -18,14 +18,14 @@ use crate::terminal::{print_json, print_line, print_list, short_time, word};
 
 /// A path in a sandbox.
 #[derive(Clone)]
-pub struct Place<'a> {
+pub struct GuestPath<'a> {
     pub client: &'a Client,
     sandbox: String,
     pub path: PathBuf,
     user: Option<&'a str>,
 }
 
-impl<'a> Place<'a> {
+impl<'a> GuestPath<'a> {
     /// From `SANDBOX:PATH`, or `SANDBOX` for its workspace.
     pub fn of(client: &'a Client, text: &OsStr, user: &'a User) -> Self {
         let mut parts = text.as_bytes().splitn(2, |&byte| byte == b':');
@@ -85,7 +85,7 @@ fn is_remote(text: &OsStr) -> bool {
 }
 
 /// The name that a copy gets in a directory. `DIR/.` has none, and stands for what is in it.
-pub fn own_name(path: &Path) -> &OsStr {
+pub fn base_name(path: &Path) -> &OsStr {
     path.file_name()
         .filter(|_| !path.as_os_str().as_bytes().ends_with(b"/."))
         .unwrap_or(".".as_ref())
@@ -97,17 +97,17 @@ pub fn ends_with_slash(path: &Path) -> bool {
 
 pub fn copy(client: &Client, from: &OsStr, to: &OsStr, user: &User, json: bool) -> Result<u8> {
     match (is_remote(from), is_remote(to)) {
-        (false, true) => copy_in::run(from.as_ref(), &Place::of(client, to, user), json),
-        (true, false) => copy_out::run(&Place::of(client, from, user), to.as_ref(), json),
+        (false, true) => copy_in::run(from.as_ref(), &GuestPath::of(client, to, user), json),
+        (true, false) => copy_out::run(&GuestPath::of(client, from, user), to.as_ref(), json),
         _ => bail!("write one side as SANDBOX:PATH, and the other as a path of this machine"),
     }
 }
 
-pub fn list(place: &Place<'_>, json: bool) -> Result<u8> {
-    let entries = if place.is_directory()? {
-        place.entries(copy_out::MAX_ENTRIES)?
+pub fn list(guest_path: &GuestPath<'_>, json: bool) -> Result<u8> {
+    let entries = if guest_path.is_directory()? {
+        guest_path.entries(copy_out::MAX_ENTRIES)?
     } else {
-        vec![place.stat()?]
+        vec![guest_path.stat()?]
     };
     print_list(&entries, json, ["KIND", "MODE", "UID", "SIZE", "MODIFIED (UTC)", "NAME"], |entry| {
         let target =
@@ -124,7 +124,7 @@ pub fn list(place: &Place<'_>, json: bool) -> Result<u8> {
     })
 }
 
-pub fn rename(from: &Place<'_>, to: &OsStr, json: bool) -> Result<u8> {
+pub fn rename(from: &GuestPath<'_>, to: &OsStr, json: bool) -> Result<u8> {
     let to = to
         .as_bytes()
         .strip_prefix(format!("{}:", from.sandbox).as_bytes())
@@ -135,9 +135,12 @@ pub fn rename(from: &Place<'_>, to: &OsStr, json: bool) -> Result<u8> {
     json.then(|| print_json(&moved)).transpose().map(|_| 0)
 }
 
-pub fn watch(place: &Place<'_>, json: bool) -> Result<u8> {
-    let events =
-        place.client.send(place.request(Method::GET, Some("watch"), &[("recursive", "true")]))?;
+pub fn watch(guest_path: &GuestPath<'_>, json: bool) -> Result<u8> {
+    let events = guest_path.client.send(guest_path.request(
+        Method::GET,
+        Some("watch"),
+        &[("recursive", "true")],
+    ))?;
     for line in BufReader::new(events).lines() {
         let event: Value = serde_json::from_str(
             &line.ok().context("the watch was cut, as the sandbox or the daemon ended")?,

@@ -14,11 +14,11 @@ use hotcell_api::{
 use reqwest::Method;
 use serde_json::json;
 
-use self::files::Place;
+use self::files::GuestPath;
 use super::input::Input;
 use super::{results, whole_milliseconds};
 use crate::FAILED;
-use crate::arguments::{Create, Leave, Rules, SandboxCommand};
+use crate::arguments::{Create, Rules, SandboxCommand, SnapshotFlags};
 use crate::client::Client;
 use crate::terminal::{note, print_json, print_line, print_list, short_time, word};
 
@@ -44,19 +44,19 @@ pub fn run(command: SandboxCommand, json: bool) -> Result<u8> {
         Logs { sandbox, command } => exec::logs(client, &sandbox, &command, json),
         Kill { sandbox, command, signal } => exec::kill(client, &sandbox, &command, &signal),
         Cp { from, to, user } => files::copy(client, &from, &to, &user, json),
-        Ls { place, user } => files::list(&Place::of(client, &place, &user), json),
-        Mv { from, to, user } => files::rename(&Place::of(client, &from, &user), &to, json),
-        Watch { place, user } => files::watch(&Place::of(client, &place, &user), json),
+        Ls { place, user } => files::list(&GuestPath::of(client, &place, &user), json),
+        Mv { from, to, user } => files::rename(&GuestPath::of(client, &from, &user), &to, json),
+        Watch { place, user } => files::watch(&GuestPath::of(client, &place, &user), json),
         Diff { sandbox, since, form } => results::diff(&sandbox, since, &form, json),
         Reset { sandbox } => act(&sandbox, "reset"),
-        Pause { sandbox, leave } => {
-            show(client.post(&["sandboxes", &sandbox, "pause"], &save(&leave))?, json)
+        Pause { sandbox, snapshot_flags } => {
+            show(client.post(&["sandboxes", &sandbox, "pause"], &save(&snapshot_flags))?, json)
         }
         Network { sandbox, rules, none } => network(client, &sandbox, &rules, none, json),
         Resume { sandbox, cold } => {
             show(client.post(&["sandboxes", &sandbox, "resume"], &ResumeRequest { cold })?, json)
         }
-        Fork { sandbox, count, checkpoint, lifetime, label, leave } => {
+        Fork { sandbox, count, checkpoint, lifetime, label, snapshot_flags } => {
             let (lifetime_ms, labels) =
                 (lifetime.map(whole_milliseconds), label.into_iter().collect());
             fork(
@@ -67,7 +67,7 @@ pub fn run(command: SandboxCommand, json: bool) -> Result<u8> {
                     checkpoint,
                     lifetime_ms,
                     labels,
-                    allow_secrets: leave.allow_secrets,
+                    allow_secrets: snapshot_flags.allow_secrets,
                     ..Default::default()
                 },
                 json,
@@ -76,8 +76,8 @@ pub fn run(command: SandboxCommand, json: bool) -> Result<u8> {
         Checkpoint { sandbox, name: Some(name), remove: true, .. } => {
             client.delete(&["sandboxes", &sandbox, "checkpoints", &name]).map(|()| 0)
         }
-        Checkpoint { sandbox, name, leave, .. } => {
-            checkpoint(client, &sandbox, name.as_deref(), &leave, json)
+        Checkpoint { sandbox, name, snapshot_flags, .. } => {
+            checkpoint(client, &sandbox, name.as_deref(), &snapshot_flags, json)
         }
         Rollback { sandbox, checkpoint } => show(
             client.post(
@@ -124,7 +124,7 @@ impl Create {
             env: self.env.iter().cloned().collect(),
             pause_after_idle_ms: self.pause_after_idle.map(whole_milliseconds),
             resume_on_use: self.resume_on_use,
-            allow_secrets: self.leave.allow_secrets,
+            allow_secrets: self.snapshot_flags.allow_secrets,
         }
     }
 }
@@ -170,22 +170,22 @@ fn network(client: &Client, id: &str, rules: &Rules, closes: bool, json: bool) -
     .map(|()| 0)
 }
 
-fn save(leave: &Leave) -> SaveRequest {
-    SaveRequest { allow_secrets: leave.allow_secrets, ..Default::default() }
+fn save(snapshot_flags: &SnapshotFlags) -> SaveRequest {
+    SaveRequest { allow_secrets: snapshot_flags.allow_secrets, ..Default::default() }
 }
 
 fn checkpoint(
     client: &Client,
     id: &str,
     name: Option<&str>,
-    leave: &Leave,
+    snapshot_flags: &SnapshotFlags,
     json: bool,
 ) -> Result<u8> {
     let sandbox: Sandbox = match name {
         Some(name) => client.exchange(
             client
                 .request(Method::PUT, &["sandboxes", id, "checkpoints", name], &[])
-                .json(&save(leave)),
+                .json(&save(snapshot_flags)),
         )?,
         None => client.get(&["sandboxes", id], &[])?,
     };

@@ -11,7 +11,7 @@ use reqwest::Method;
 use reqwest::blocking::Response;
 
 use crate::arguments::Import;
-use crate::client::{Client, despite_rate_limit};
+use crate::client::{Client, retry_rate_limited};
 use crate::commands::whole_mebibytes;
 use crate::terminal::{note, step};
 
@@ -86,7 +86,7 @@ fn send(client: &Client, layer: &Layer) -> Result<ImageLayer> {
         .digests
         .is_empty()
     {
-        despite_rate_limit(|| {
+        retry_rate_limited(|| {
             let (reader, writer) = io::pipe()?;
             std::thread::scope(|scope| {
                 // If this fails, the daemon says that the pack was cut short.

@@ -31,9 +31,9 @@ use crate::terminal::note;
 
 /// Small disks and few processes, so that reaching their limits takes little time.
 const CONFIG: &str = "[tasks]\nmax_processes = 128\n[templates.base]\npool = 1\nmax_pool = 1\nroot_disk = '256 MiB'\n";
-const USUAL_TIMEOUT: Duration = Duration::from_mins(10);
+const DEFAULT_TIMEOUT: Duration = Duration::from_mins(10);
 
-pub struct Lab {
+pub struct Testbed {
     /// As the home's owner.
     pub client: Client,
     pub registry: Registry,
@@ -47,17 +47,17 @@ pub struct Lab {
 /// It is stopped on drop.
 struct Daemon(TempDir);
 
-impl Lab {
+impl Testbed {
     pub fn open(output: &Path, profiles: &[Profile]) -> Result<Self> {
         // Not /tmp, which is often in memory, or mounted nodev.
         let (parent, assets) = (Path::new("/var/tmp"), places::assets()?);
         let advice = "the matrix can leave it out with --profiles, or run inside `hotcell emulate`";
         for profile in profiles {
-            let lack = hotcell_home::check_host_for(*profile, &parent.join("hotcell-matrix"))
+            let problem = hotcell_home::check_host_for(*profile, &parent.join("hotcell-matrix"))
                 .into_iter()
                 .find(|it| it.clone().require().is_err());
-            lack.map_or(Ok(()), |lack| {
-                Err(anyhow!("the profile {profile} cannot run here: {}; {advice}", lack.message))
+            problem.map_or(Ok(()), |problem| {
+                Err(anyhow!("the profile {profile} cannot run here: {}; {advice}", problem.message))
             })?;
         }
         confine::isolate_from_host(&[registry::ADDRESS, TRIPWIRE])?;
@@ -143,7 +143,7 @@ impl Lab {
         let command = CommandSpec {
             argv: ["sh", "-c", script].map(Into::into).to_vec(),
             env: env.into_iter().map(|(name, value)| (name.into(), value)).collect(),
-            timeout_ms: Some(crate::commands::whole_milliseconds(USUAL_TIMEOUT)),
+            timeout_ms: Some(crate::commands::whole_milliseconds(DEFAULT_TIMEOUT)),
             ..Default::default()
         };
         let sandbox = SandboxSpec { profile, trust: Trust::Internal, ..input.spec.clone() };

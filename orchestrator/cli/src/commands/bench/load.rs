@@ -64,7 +64,7 @@ pub fn sustain(workload: &Workload, runs: u16) -> Result<Sustained> {
     let (tasks, started) = (2 * u32::from(runs), AtomicU32::new(0));
     workload.await_quiet()?;
     let ((), total_ms) = timed(|| {
-        side_by_side(CLIENTS, || {
+        in_parallel(CLIENTS, || {
             while started.fetch_add(1, Ordering::Relaxed) < tasks {
                 workload.attempt(Start::Pool)?;
             }
@@ -77,7 +77,7 @@ pub fn sustain(workload: &Workload, runs: u16) -> Result<Sustained> {
     Ok(Sustained { tasks, per_second, restore_task: Measure::of_tasks(&baseline) })
 }
 
-fn side_by_side(threads: u16, work: impl Fn() -> Result<()> + Sync) -> Result<()> {
+fn in_parallel(threads: u16, work: impl Fn() -> Result<()> + Sync) -> Result<()> {
     thread::scope(|scope| {
         let spawn = |_| thread::Builder::new().spawn_scoped(scope, &work);
         let threads = (0..threads).map(spawn).collect::<Result<Vec<_>, _>>()?;
@@ -86,15 +86,15 @@ fn side_by_side(threads: u16, work: impl Fn() -> Result<()> + Sync) -> Result<()
 }
 
 /// Its tenant is deleted on drop.
-pub struct Crowd {
+pub struct BenchTenant {
     operator: Client,
     /// On the template with the large pool, and on the usual one.
-    own: Workload,
-    usual: Workload,
+    pool_workload: Workload,
+    base_workload: Workload,
     template: String,
 }
 
-impl Crowd {
+impl BenchTenant {
     pub fn open(workload: &Workload, options: &Bench) -> Result<Self> {
         let operator = workload.client.clone();
         remove_tenant(&operator)?;
@@ -103,10 +103,10 @@ impl Crowd {
             remove_tenant(&leaving).unwrap_or_else(note);
             std::process::exit(128 + signal);
         })?;
-        let mut crowd = Self {
+        let mut bench_tenant = Self {
             operator: operator.clone(),
-            own: workload.clone(),
-            usual: workload.clone(),
+            pool_workload: workload.clone(),
+            base_workload: workload.clone(),
             template: String::new(),
         };
         let (most, unlimited) = (options.vms.max(options.burst), Some(u64::from(u32::MAX) << 20));
@@ -127,20 +127,21 @@ impl Crowd {
         let env = [("HOTCELL_BENCH".into(), "1".into())].into();
         let settings = TemplateSettings { env, ..Default::default() };
         let request = TemplateRequest { settings, ..Default::default() };
-        crowd.template = template::build(&client, &request)?.digest.to_string();
-        crowd.usual = Workload::upload(client, &workload.repository, &None)?;
-        crowd.own = crowd.usual.clone();
-        crowd.own.request.sandbox.template = Some(TEMPLATE.into());
-        crowd.fill(0)?;
-        crowd.own.run(Start::Restore)?;
-        Ok(crowd)
+        bench_tenant.template = template::build(&client, &request)?.digest.to_string();
+        bench_tenant.base_workload = Workload::upload(client, &workload.repository, &None)?;
+        bench_tenant.pool_workload = bench_tenant.base_workload.clone();
+        bench_tenant.pool_workload.request.sandbox.template = Some(TEMPLATE.into());
+        bench_tenant.fill(0)?;
+        bench_tenant.pool_workload.run(Start::Restore)?;
+        Ok(bench_tenant)
     }
 
     pub fn burst(&self, tasks: u16) -> Result<Burst> {
         self.fill(tasks)?;
         let alone = self.singles(tasks / 2 + 1)?;
         self.await_quiet()?;
-        let ((), total_ms) = timed(|| side_by_side(tasks, || self.own.run(Start::Pool).map(drop)))?;
+        let ((), total_ms) =
+            timed(|| in_parallel(tasks, || self.pool_workload.run(Start::Pool).map(drop)))?;
         let single_p50_ms = percentile(alone.iter().map(|sample| sample.round_trip_ms), 50);
         Ok(Burst { tasks, total_ms, single_p50_ms })
     }
@@ -148,7 +149,8 @@ impl Crowd {
     pub fn idle(&self, options: &Bench, progress: &ProgressBar) -> Result<Density> {
         let samples = options.runs.div_ceil(3).min(options.vms / 2);
         let restores = || {
-            let restore = |_| Ok(self.quietly(&self.own, Start::Restore)?.timings.claim);
+            let restore =
+                |_| Ok(self.run_when_quiet(&self.pool_workload, Start::Restore)?.timings.claim);
             (0..samples).map(restore).collect::<Result<Vec<_>>>().map(|ms| Measure::of(&ms))
         };
         self.fill(0)?;
@@ -165,9 +167,11 @@ impl Crowd {
         progress.set_message("idling");
         let window = options.idle / 5;
         sleep(old_enough.saturating_duration_since(Instant::now() + window).max(window / 2));
-        let (before, started) = (self.own.pooled_as_seen_by(&self.operator)?, Instant::now());
+        let (before, started) =
+            (self.pool_workload.pooled_as_seen_by(&self.operator)?, Instant::now());
         sleep(window);
-        let (after, seconds) = (self.own.pooled_as_seen_by(&self.operator)?, started.elapsed());
+        let (after, seconds) =
+            (self.pool_workload.pooled_as_seen_by(&self.operator)?, started.elapsed());
         ensure!(before.len() == after.len(), "the pool changed; measure on a quiet host");
         let rate = |counter: fn(&PooledGuest) -> u64| {
             let sum = |guests: &[PooledGuest]| guests.iter().map(counter).sum::<u64>() as f64;
@@ -176,13 +180,13 @@ impl Crowd {
 
         progress.set_message("tasks");
         // Its VMs have idled too.
-        for _ in 0..=self.usual.pooled_as_seen_by(&self.operator)?.len() {
-            self.quietly(&self.usual, Start::Pool)?;
+        for _ in 0..=self.base_workload.pooled_as_seen_by(&self.operator)?.len() {
+            self.run_when_quiet(&self.base_workload, Start::Pool)?;
         }
         let (mut aged, mut fresh) = (Vec::new(), Vec::new());
         for _ in 0..samples {
-            aged.push(self.quietly(&self.own, Start::Pool)?);
-            fresh.push(self.quietly(&self.usual, Start::Pool)?);
+            aged.push(self.run_when_quiet(&self.pool_workload, Start::Pool)?);
+            fresh.push(self.run_when_quiet(&self.base_workload, Start::Pool)?);
         }
         Ok(Density {
             vms: after.len(),
@@ -196,26 +200,26 @@ impl Crowd {
     }
 
     fn singles(&self, count: u16) -> Result<Vec<Sample>> {
-        (0..count).map(|_| self.quietly(&self.own, Start::Pool)).collect()
+        (0..count).map(|_| self.run_when_quiet(&self.pool_workload, Start::Pool)).collect()
     }
 
     fn fill(&self, vms: u16) -> Result<()> {
-        template::tag(&self.own.client, TEMPLATE, self.template.clone(), Some(vms))?;
+        template::tag(&self.pool_workload.client, TEMPLATE, self.template.clone(), Some(vms))?;
         self.await_quiet()
     }
 
     /// Only the operator sees the background work, and only the tenant its pool.
     fn await_quiet(&self) -> Result<()> {
-        self.own.await_quiet()?;
+        self.pool_workload.await_quiet()?;
         super::await_quiet(&self.operator).map(drop)
     }
 
-    fn quietly(&self, workload: &Workload, start: Start) -> Result<Sample> {
+    fn run_when_quiet(&self, workload: &Workload, start: Start) -> Result<Sample> {
         self.await_quiet().and_then(|()| workload.run(start))
     }
 }
 
-impl Drop for Crowd {
+impl Drop for BenchTenant {
     fn drop(&mut self) {
         remove_tenant(&self.operator).unwrap_or_else(note);
     }

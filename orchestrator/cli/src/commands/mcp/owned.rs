@@ -12,9 +12,9 @@ use crate::client::{Client, has_code};
 use crate::terminal::note;
 
 /// How long the server's end waits for the daemon, which finishes what it has been asked anyway.
-const PARTING_PATIENCE: Duration = Duration::from_secs(30);
+const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(30);
 
-pub struct Roster {
+pub struct OwnedSandboxes {
     limit: usize,
     state: Mutex<State>,
     has_started: Condvar,
@@ -36,7 +36,7 @@ impl State {
     }
 }
 
-impl Roster {
+impl OwnedSandboxes {
     pub fn new(limit: usize) -> Self {
         Self { limit, state: Mutex::default(), has_started: Condvar::new() }
     }
@@ -96,9 +96,9 @@ impl Roster {
     }
 
     /// Returns the number of its last diff.
-    pub fn stop(&self, client: &Client, id: &str, patience: Duration) -> Result<Option<u32>> {
+    pub fn stop(&self, client: &Client, id: &str, timeout: Duration) -> Result<Option<u32>> {
         let request = client.request(Method::POST, &["sandboxes", id, "stop"], &[]);
-        let last_diff = match client.exchange::<Sandbox>(request.timeout(patience)) {
+        let last_diff = match client.exchange::<Sandbox>(request.timeout(timeout)) {
             Err(error) if has_code(&error, Code::NotFound) => None,
             stopped => stopped?.last_diff,
         };
@@ -116,13 +116,13 @@ impl Roster {
             state.open.clone()
         };
         let stop = |id: &str| match Client::connect()
-            .and_then(|client| self.stop(&client, id, PARTING_PATIENCE))
+            .and_then(|client| self.stop(&client, id, SHUTDOWN_TIMEOUT))
         {
             Ok(_) => note(format_args!("stopped {id}; `hotcell diff {id}` shows its changes")),
             Err(error) => note(format_args!("{id} may still run: {error:#}")),
         };
         std::thread::scope(|scope| open.iter().for_each(|id| drop(scope.spawn(|| stop(id)))));
         let is_starting = |state: &mut State| state.starting > 0;
-        drop(self.has_started.wait_timeout_while(self.state(), PARTING_PATIENCE, is_starting));
+        drop(self.has_started.wait_timeout_while(self.state(), SHUTDOWN_TIMEOUT, is_starting));
     }
 }

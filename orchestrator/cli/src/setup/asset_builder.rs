@@ -18,13 +18,13 @@ use indicatif::ProgressBar;
 
 use crate::terminal::{note, step};
 
-pub struct Workshop<'a> {
+pub struct AssetBuilder<'a> {
     pub assets: &'a Assets,
     /// Build even what is up to date.
     pub refresh: bool,
 }
 
-pub struct Order<'a> {
+pub struct AssetSpec<'a> {
     pub name: &'a str,
     pub title: &'a str,
     /// A fingerprint of all that the asset is made from.
@@ -32,7 +32,7 @@ pub struct Order<'a> {
     pub emulated_only: bool,
 }
 
-pub struct Bench<'a> {
+pub struct BuildContext<'a> {
     /// Becomes the asset.
     pub output: PathBuf,
     /// Survives an interruption.
@@ -42,16 +42,16 @@ pub struct Bench<'a> {
     progress: &'a ProgressBar,
 }
 
-impl Workshop<'_> {
+impl AssetBuilder<'_> {
     /// `build` fills the bench's output, and returns a version for people to read.
     pub fn ensure(
         &self,
-        order: Order<'_>,
-        build: impl FnOnce(&Bench<'_>) -> Result<String>,
+        spec: AssetSpec<'_>,
+        build: impl FnOnce(&BuildContext<'_>) -> Result<String>,
     ) -> Result<Asset> {
         let current = || -> Result<_> {
-            let fits = |asset: &Asset| asset.stamp.recipe == order.recipe && !self.refresh;
-            Ok(self.assets.find(order.name)?.filter(fits))
+            let fits = |asset: &Asset| asset.stamp.recipe == spec.recipe && !self.refresh;
+            Ok(self.assets.find(spec.name)?.filter(fits))
         };
         if let Some(asset) = current()? {
             return Ok(asset);
@@ -60,8 +60,8 @@ impl Workshop<'_> {
         if let Some(asset) = current()? {
             return Ok(asset);
         }
-        let work = self.assets.0.join("work").join(&order.recipe);
-        step(order.title, |progress| {
+        let work = self.assets.0.join("work").join(&spec.recipe);
+        step(spec.title, |progress| {
             let [output, downloads, scratch] =
                 ["output", "downloads", "scratch"].map(|name| work.join(name));
             remove_path(&output)?;
@@ -69,13 +69,13 @@ impl Workshop<'_> {
             [&output, &downloads, &scratch]
                 .into_iter()
                 .try_for_each(|dir| create_dir(dir, 0o755))?;
-            let bench = Bench { output, downloads, scratch, progress };
-            let version = build(&bench)?;
-            self.publish(&order, version, &bench.output)
+            let build_context = BuildContext { output, downloads, scratch, progress };
+            let version = build(&build_context)?;
+            self.publish(&spec, version, &build_context.output)
         })
-        .with_context(|| format!("{} failed", order.title))?;
+        .with_context(|| format!("{} failed", spec.title))?;
         remove_path(&work)?;
-        self.assets.require(order.name)
+        self.assets.require(spec.name)
     }
 
     fn lock(&self) -> Result<File> {
@@ -91,7 +91,7 @@ impl Workshop<'_> {
         Ok(file)
     }
 
-    fn publish(&self, order: &Order<'_>, version: String, output: &Path) -> Result<()> {
+    fn publish(&self, spec: &AssetSpec<'_>, version: String, output: &Path) -> Result<()> {
         let mut digests = BTreeMap::new();
         for entry in fs::read_dir(output)? {
             let entry = entry?;
@@ -106,10 +106,10 @@ impl Workshop<'_> {
             file.sync_all()?;
         }
         let id = random_hex::<12>()?;
-        let (recipe, emulated_only) = (order.recipe.clone(), order.emulated_only);
+        let (recipe, emulated_only) = (spec.recipe.clone(), spec.emulated_only);
         let stamp = Stamp { format: STAMP_FORMAT, recipe, id, version, emulated_only, digests };
         fs::write(output.join(STAMP_FILE), serde_json::to_vec(&stamp)?)?;
-        let target = self.assets.0.join(order.name);
+        let target = self.assets.0.join(spec.name);
         create_dir(&target.with_file_name(""), 0o755)?;
         remove_path(&target.join(STAMP_FILE))?;
         remove_path(&target)?;
@@ -117,7 +117,7 @@ impl Workshop<'_> {
     }
 }
 
-impl Bench<'_> {
+impl BuildContext<'_> {
     /// Runs a slow tool, and shows its last line as progress.
     pub fn run(&self, command: &mut Command) -> Result<()> {
         let name = command.get_program().to_string_lossy().into_owned();
