@@ -1,5 +1,6 @@
-//! Builds the guest agent, statically linked, so that the binary can carry it. A nested build does
-//! it because `cargo install --git` ignores `.cargo/config.toml`, and one build has one set of flags.
+//! Builds the statically linked guest agent, which the `hotcell` binary embeds. This needs a nested
+//! build, because one build has one set of flags, and `cargo install --git` ignores
+//! `.cargo/config.toml`.
 
 use std::error::Error;
 use std::path::PathBuf;
@@ -14,7 +15,8 @@ fn main() -> Result<(), Box<dyn Error>> {
         println!("cargo::rerun-if-changed={}", workspace.join(input).display());
     }
     let out_dir = PathBuf::from(env::var("OUT_DIR")?);
-    // Beside the outer build's profiles, so that debug, release and clippy share one agent.
+    // The agent's target directory is next to the outer build's profiles, so that debug, release
+    // and clippy builds share one agent.
     let shared = out_dir.ancestors().find(|dir| dir.join("CACHEDIR.TAG").exists());
     let target_dir = shared.unwrap_or(&out_dir).join("guest");
     let status = Command::new(env::var("CARGO")?)

@@ -21,9 +21,9 @@ use crate::commands::{
     results, run, sandbox, status, template, tenancy,
 };
 
-/// Hotcell itself failed or refused.
+/// The exit status when Hotcell itself failed or refused.
 const FAILED: u8 = 125;
-/// As if SIGPIPE had ended us, which is what a reader such as `head` expects.
+/// The exit status of a process killed by SIGPIPE, which is what a reader such as `head` expects.
 const BROKEN_PIPE: u8 = 141;
 
 fn main() -> ExitCode {

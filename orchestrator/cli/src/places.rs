@@ -1,4 +1,4 @@
-//! Where Hotcell keeps things on this machine.
+//! The directories in which Hotcell keeps its files on this machine.
 
 use std::env;
 use std::path::{self, PathBuf};
@@ -15,7 +15,7 @@ pub fn home() -> Result<Home> {
     resolve_dir("HOTCELL_HOME", SYSTEM_HOME, "XDG_STATE_HOME", ".local/state").map(Home)
 }
 
-/// The home whose daemon a client talks to: the user's own or, failing that, the machine's.
+/// Returns the home whose daemon a client talks to: the user's own or, failing that, the system's.
 pub fn serving_home() -> Result<Home> {
     let (own, system) = (home()?, Home(SYSTEM_HOME.into()));
     let use_system =
@@ -27,7 +27,7 @@ pub fn assets() -> Result<Assets> {
     resolve_dir("HOTCELL_ASSETS", SYSTEM_ASSETS, "XDG_CACHE_HOME", ".cache").map(Assets)
 }
 
-/// Where the client remembers the digests of files that have not changed.
+/// Returns the directory in which the client caches the digests of unchanged files.
 pub fn stat_cache() -> Option<PathBuf> {
     user_dir("XDG_CACHE_HOME", ".cache")
 }

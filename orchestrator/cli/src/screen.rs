@@ -1,7 +1,7 @@
-//! Keeps a guest's output from doing more to the user's terminal than drawing on it.
+//! Sanitises a guest's output, so that it can only draw on the user's terminal.
 //!
-//! The output is parsed, and what is allowed is written anew. So the terminal never gets a byte that
-//! it could read in another way than the parser did, nor half a sequence.
+//! The output is parsed, and the allowed sequences are encoded again. So the terminal never gets a
+//! partial sequence, or a byte that it could interpret differently from the parser.
 
 use std::collections::BTreeSet;
 use std::fmt::Write as _;
@@ -14,21 +14,21 @@ use vte::{Params, Parser, Perform};
 pub enum Access {
     /// Text, colours, and what a progress display needs.
     Lines,
-    /// All drawing.
+    /// Every sequence that draws.
     Screen,
-    /// Also the mouse and the cursor's position, which the terminal answers as input. That must go
-    /// to the guest, and not to the user's shell.
+    /// Also mouse reports and cursor queries, which the terminal answers as input. Use this only if
+    /// the input goes to the guest, and not to the user's shell.
     ScreenAndInput,
 }
 
-/// Private modes. Each is off in a shell, but for those in `USUALLY_ON`.
+/// The private modes of each level of access. In a shell, all but `USUALLY_ON` are off.
 const PROGRESS_MODES: [u16; 3] = [7, 25, 2026];
 const SCREEN_MODES: [u16; 8] = [1, 6, 12, 47, 66, 69, 1047, 1049];
 const INPUT_MODES: [u16; 8] = [1000, 1002, 1003, 1004, 1005, 1006, 1015, 2004];
 const USUALLY_ON: [u16; 2] = [7, 25];
 
-/// Filters what goes to a terminal, and passes all else on byte for byte. Dropping it undoes the
-/// colours and modes that the guest has left on.
+/// Filters the output if the target is a terminal, and otherwise passes it through unchanged.
+/// Dropping it resets the colours and modes that the guest has left on.
 pub struct TerminalFilter<W: Write> {
     target: W,
     filter: Option<Box<Filter>>,
@@ -65,7 +65,8 @@ impl<W: Write> Drop for TerminalFilter<W> {
 
 struct Filter {
     parser: Parser,
-    /// The start of a character. The parser can lose what follows one that comes in two pieces.
+    /// An incomplete UTF-8 character. It is held back, because the parser can lose the bytes after
+    /// a character that arrives in two pieces.
     partial: Vec<u8>,
     allowed: Allowed,
 }
@@ -73,9 +74,9 @@ struct Filter {
 struct Allowed {
     access: Access,
     text: String,
-    /// The private modes that are not as a shell has them.
+    /// The private modes that differ from their state in a shell.
     changed_modes: BTreeSet<u16>,
-    /// What resets the other states that were touched.
+    /// The sequences that reset the other state that the guest has changed.
     resets: BTreeSet<&'static str>,
 }
 
@@ -156,14 +157,15 @@ impl Perform for Allowed {
             (b"?", 'h' | 'l', _) => return self.set_modes(params, action),
             (b"", 'm', _) => Some("\x1b[m"),
             (b"", 'A'..='G' | 'K', _) | (b"", 'J' | 's' | 'u', [0]) => None,
-            // Not 3, which erases the scrollback.
+            // `CSI 3 J` is not allowed, because it erases the scrollback.
             (b"", 'J', [1 | 2]) if screen => None,
             (b"", '@' | 'H' | 'I' | 'L' | 'M' | 'P' | 'X' | 'Z' | '`', _) if screen => None,
             (b"", 'a' | 'b' | 'd' | 'e' | 'f' | 's', _) | (b"", 'S' | 'T', [_]) if screen => None,
             (b"", 'r', _) if screen => Some("\x1b7\x1b[r\x1b8"),
             (b"", 'h' | 'l', [4]) if screen => Some("\x1b[4l"),
             (b" ", 'q', [_]) if screen => Some("\x1b[0 q"),
-            // The answers are numbers, and shells and editors wait for them.
+            // These queries are safe because their replies are only numbers, and shells and editors
+            // wait for them.
             (b"", 'n', [5 | 6]) | (b"", 'c', [0]) if input => None,
             _ => return,
         };
@@ -185,7 +187,7 @@ impl Perform for Allowed {
             (b"", b'D' | b'E' | b'M' | b'>') | (b"(" | b")", b'B') if screen => None,
             (b"", b'=') if screen => Some("\x1b>"),
             (b"(" | b")", b'0') if screen => Some("\x1b(B"),
-            // A full reset would erase the scrollback too.
+            // A full reset would also erase the scrollback, so it becomes a soft reset and a clear.
             (b"", b'c') if screen => return self.text.push_str("\x1b[!p\x1b[H\x1b[2J"),
             _ => return,
         };
@@ -199,7 +201,7 @@ mod tests {
     use super::Access::*;
     use super::*;
 
-    /// The same, wherever the input is cut in two.
+    /// Returns the filtered input, and asserts that it is the same wherever the input is split.
     #[track_caller]
     fn shown(access: Access, input: &[u8]) -> String {
         let whole = Filter::new(access).push(input);

@@ -1,4 +1,4 @@
-//! What Hotcell itself prints. A closed pipe is an error to return, never a panic.
+//! Prints Hotcell's own messages. A closed pipe is returned as an error, and never panics.
 
 use std::fmt::Display;
 use std::io::{self, IsTerminal, Write};
@@ -11,21 +11,21 @@ pub use hotcell_report::count;
 use indicatif::{ProgressBar, ProgressStyle};
 use serde::Serialize;
 
-/// A message on stderr. Whatever foreign text is in it, the terminal only shows it.
+/// Prints a message on stderr, with control characters escaped.
 pub fn note(message: impl Display) {
     let lines: Vec<_> =
         message.to_string().split('\n').map(|line| escape(line.as_bytes())).collect();
     let _ = writeln!(io::stderr(), "hotcell: {}", lines.join("\n"));
 }
 
-/// One line of a report on stdout.
+/// Prints one line on stdout, with control characters escaped.
 pub fn print_line(line: impl Display) -> Result<()> {
     Ok(writeln!(io::stdout(), "{}", escape(line.to_string().as_bytes()))?)
 }
 
 pub fn print_json(value: &impl Serialize) -> Result<()> {
     let mut text = serde_json::to_string(value)?;
-    // JSON may hold these raw, but some terminals obey them.
+    // JSON allows DEL and the C1 controls unescaped, but some terminals act on them.
     let is_risky = |character| matches!(character, '\u{7f}'..='\u{9f}');
     if text.contains(is_risky) {
         let escaped = |character: char| match is_risky(character) {
@@ -41,7 +41,7 @@ pub fn wants_colour() -> bool {
     io::stdout().is_terminal() && std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty())
 }
 
-/// As JSON, or as a table whose columns fit their cells.
+/// Prints items as JSON, or as a table whose columns fit their cells.
 pub fn print_list<T: Serialize, const N: usize>(
     items: &[T],
     json: bool,
@@ -67,7 +67,7 @@ pub fn print_list<T: Serialize, const N: usize>(
     Ok(0)
 }
 
-/// A time of the API, to the second.
+/// Shortens one of the API's timestamps to whole seconds.
 pub fn short_time(timestamp: &str) -> String {
     timestamp.replace('T', " ").chars().take(19).collect()
 }

@@ -1,4 +1,4 @@
-//! The start of a patch or of a stream.
+//! Reads the start of a patch or of an output stream.
 
 use std::io::{self, Read};
 
@@ -11,7 +11,8 @@ pub struct Excerpt {
 }
 
 impl Excerpt {
-    /// It ends with a whole line where it can, so that no credential is cut out of its shape.
+    /// Reads up to `limit` bytes. A longer text is cut at whitespace, because half a credential
+    /// would no longer match the patterns that mask it.
     pub fn of(source: Option<impl Read>, limit: usize) -> io::Result<Self> {
         let mut bytes = Vec::new();
         source.map(|source| source.take(limit as u64 + 1).read_to_end(&mut bytes)).transpose()?;

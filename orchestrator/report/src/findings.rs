@@ -1,4 +1,4 @@
-//! What a reviewer should look at first.
+//! Collects the findings that a reviewer should look at first.
 
 use hotcell_evidence::{Event, Kind, PathClass, Verdict};
 
@@ -8,11 +8,11 @@ use crate::rows::Rows;
 pub struct Finding {
     pub title: &'static str,
     pub details: Vec<String>,
-    /// The ledger has more than these.
+    /// Whether the ledger has more details than are listed.
     pub is_truncated: bool,
 }
 
-/// What the ledger adds to the findings.
+/// The findings that come from the ledger's events.
 #[derive(Default)]
 pub struct EventFindings {
     secrets: Rows<String, ()>,

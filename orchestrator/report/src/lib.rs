@@ -1,5 +1,5 @@
-//! A task's report: one page that needs no other file, and runs no script. The ledger is read as a
-//! stream, and only what the page shows of it is kept.
+//! A task's report: one self-contained HTML page without scripts. The ledger is read as a stream,
+//! and only the parts that the page shows are kept in memory.
 
 mod excerpt;
 mod findings;
@@ -25,15 +25,15 @@ pub use crate::signer::check_ledger;
 pub use crate::text::sanitise;
 pub use crate::words::{command_line, count, describe_event, describe_outcome};
 
-/// What a finished task has left.
+/// The inputs of a report, all from one finished task.
 pub struct Sources<Ledger, Patch, Output> {
-    /// With its changes.
+    /// The task, which must include its changes.
     pub task: Task,
     pub receipt: Envelope,
-    /// Those that may have signed the receipt.
+    /// The keys that may have signed the receipt.
     pub keys: Vec<PublicKey>,
     pub ledger: Ledger,
-    /// Of this and the output, at most one byte past the limit is read.
+    /// The patch. This and the output are read only up to one byte past their limits.
     pub patch: Option<Patch>,
     /// Stdout and stderr.
     pub output: [Option<Output>; 2],
@@ -42,7 +42,7 @@ pub struct Sources<Ledger, Patch, Output> {
 struct Facts {
     task: Task,
     events: Events,
-    /// The key that signed it, or why the receipt or the ledger does not hold.
+    /// The key that signed the receipt, or why the receipt or the ledger failed verification.
     signer: Result<String, String>,
     has_guest_events: bool,
     patch: Excerpt,
@@ -71,7 +71,7 @@ impl Events {
     }
 }
 
-/// Returns the titles of the findings.
+/// Writes the report, and returns the titles of its findings.
 pub fn write(
     sources: Sources<impl Read + Seek, impl Read, impl Read>,
     page: &mut impl Write,

@@ -1,4 +1,4 @@
-//! Where a task connected, summed for each destination.
+//! Sums a task's network traffic for each destination.
 
 use hotcell_api::word;
 use hotcell_evidence::{Event, Kind, Verdict};
@@ -8,7 +8,7 @@ use crate::rows::Rows;
 #[derive(Default)]
 pub struct Network(pub Rows<Destination, Traffic>);
 
-/// What was denied sorts first.
+/// The field order makes denied destinations sort first.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 pub struct Destination {
     pub is_allowed: bool,

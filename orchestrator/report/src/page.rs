@@ -1,4 +1,4 @@
-//! The markup. All that comes from a task goes through [`shown`].
+//! Renders the page. All text that comes from a task goes through [`sanitise`].
 
 use std::io::{self, Write};
 
@@ -23,12 +23,12 @@ pub const STYLE: &str = include_str!("style.css");
 const MAX_DETAILS: usize = 20;
 const MAX_INDENT: usize = 24;
 
-/// How a content security policy names the page's style sheet. The page has no other style.
+/// Returns the hash of the page's only style sheet, as a source for a content security policy.
 pub fn style_source() -> String {
     format!("'sha256-{}'", BASE64_STANDARD.encode(digest(&SHA256, STYLE.as_bytes())))
 }
 
-/// A section at a time, as escaping can make each many times the size of its text.
+/// Writes the page one section at a time, because escaping can multiply a section's size.
 pub fn write(facts: &Facts, findings: &[Finding], page: &mut impl Write) -> io::Result<()> {
     let mut put = |markup: Markup| page.write_all(markup.0.as_bytes());
     put(
@@ -198,7 +198,8 @@ fn network(facts: &Facts) -> Markup {
     }
 }
 
-/// Since the task was accepted. A guest's clock may say anything.
+/// Returns the event's time since the task was accepted. A guest's clock is untrusted, so an
+/// earlier or invalid time counts as zero.
 fn seconds(facts: &Facts, event: &Event) -> f64 {
     let [start, at] =
         [&facts.task.run.created_at, &event.at].map(|time| humantime::parse_rfc3339(time).ok());

@@ -8,7 +8,7 @@ use crate::rows::MAX_ROWS;
 
 pub struct Process {
     pub start: Event,
-    /// Its exit, or the start of the program that took its place.
+    /// The process's exit, or the exec that replaced this program.
     pub end: Option<Event>,
     pub outlived: bool,
     pub depth: usize,
@@ -16,10 +16,10 @@ pub struct Process {
 
 #[derive(Default)]
 pub struct Tree {
-    /// Those that started first.
+    /// The first `MAX_ROWS` programs.
     kept: Vec<Process>,
     children: HashMap<Option<usize>, Vec<usize>>,
-    /// The newest program of each pid, and whether it still runs.
+    /// For each pid, the index of its latest program and whether that is still running.
     newest: HashMap<Option<u32>, (usize, bool)>,
     pub total: usize,
 }
@@ -55,7 +55,7 @@ impl Tree {
         self.kept.push(Process { start: event.clone(), end: None, outlived: false, depth });
     }
 
-    /// Each comes before its children.
+    /// Returns the programs depth first, each before its children.
     pub fn ordered(&self) -> Vec<&Process> {
         let (mut ordered, mut pending) = (Vec::new(), vec![None]);
         while let Some(next) = pending.pop() {

@@ -1,11 +1,11 @@
-//! A sorted table that stays small, however much is put in.
+//! A sorted table of bounded size.
 
 use std::collections::BTreeMap;
 
 pub const MAX_ROWS: usize = 1000;
 
 pub struct Rows<K, V> {
-    /// Those that sort first. Each has had every update for its key.
+    /// The rows whose keys sort first. Their values are exact, since an evicted key never returns.
     pub kept: BTreeMap<K, V>,
     pub is_truncated: bool,
 }

@@ -1,4 +1,4 @@
-//! Whether a receipt vouches for a ledger.
+//! Checks a ledger against the head that its receipt signed.
 
 use std::io;
 

@@ -1,14 +1,16 @@
-//! Makes what a task wrote fit to be shown. The templates escape its markup.
+//! Masks credentials and escapes control characters in a task's text. The templates escape HTML.
 
 use std::sync::LazyLock;
 
 use hotcell_protocol::escape;
 use regex::{Captures, Regex};
 
-/// Hotcell masks the secrets that it was given. These are the shapes of those that it was not.
+/// Patterns for common credentials. They catch secrets that Hotcell was not given, and so has not
+/// masked already.
 static CREDENTIALS: LazyLock<Regex> = LazyLock::new(|| {
     let shapes = [
-        // Only base64 counts as its body, or a task could hide the rest of its diff behind a header.
+        // Only base64 counts as a key's body, or a task could hide the rest of its diff behind a
+        // header.
         r"-----BEGIN [A-Z ]*PRIVATE KEY[A-Z ]*-----(?:(?:[-+ \t\r\n]|\\n)+(?:[A-Za-z0-9+/]{40,}=*|(?:Proc-Type|DEK-Info): [A-Z0-9,-]+))*(?:(?:[-+ \t\r\n]|\\n)+[A-Za-z0-9+/=]*(?:[-+ \t\r\n]|\\n)*-----END [A-Z ]*-----)?",
         r"(?:AKIA|ASIA)[A-Z0-9]{16}",
         r"(?:gh[pousr]_|github_pat_|glpat-|npm_|hf_|e2b_|dop_v1_)[A-Za-z0-9_-]*[A-Za-z0-9]{20}[A-Za-z0-9_-]*",
@@ -25,7 +27,8 @@ static CREDENTIALS: LazyLock<Regex> = LazyLock::new(|| {
     Regex::new(&shapes.join("|")).expect("a test compiles them")
 });
 
-/// Control characters and those that reorder text are spelled out. Lines and tabs stay.
+/// Masks credentials, and escapes control characters and direction overrides. Newlines and tabs are
+/// kept.
 pub fn sanitise(text: &str) -> String {
     let masked = CREDENTIALS.replace_all(text, |found: &Captures<'_>| {
         let kept = |group| found.get(group).map_or("", |kept| kept.as_str());

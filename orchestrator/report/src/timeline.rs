@@ -1,4 +1,4 @@
-//! The events that are worth a row of their own.
+//! Selects the events that the timeline shows.
 
 use hotcell_evidence::{Event, Kind, PathClass};
 
@@ -6,10 +6,11 @@ use crate::rows::MAX_ROWS;
 
 #[derive(Default)]
 pub struct Timeline {
-    /// Apart, as a flood of harmless events must not push them off the page.
+    /// Serious events are kept separately, so that a flood of harmless ones cannot push them off
+    /// the page.
     serious: Vec<Event>,
     harmless: Vec<Event>,
-    /// Of both, kept or not.
+    /// The number of serious and harmless events, including those that were not kept.
     pub total: usize,
     pub routine: usize,
 }
@@ -27,7 +28,7 @@ impl Timeline {
         }
     }
 
-    /// In the order of time.
+    /// Returns the events to show, in time order.
     pub fn rows(&self) -> Vec<&Event> {
         let mut rows: Vec<_> = self.serious.iter().chain(&self.harmless).take(MAX_ROWS).collect();
         rows.sort_by_key(|event| (&event.at, event.seq));

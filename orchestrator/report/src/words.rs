@@ -1,9 +1,9 @@
-//! The words for tasks and events, which the CLI uses too.
+//! Describes tasks and events in words, for the report and the CLI.
 
 use hotcell_api::{Outcome, Run, word};
 use hotcell_evidence::Event;
 
-/// "1 file", "2 files".
+/// Formats a number with its noun, as in "1 file" or "2 files".
 pub fn count(number: impl TryInto<u64>, noun: &str) -> String {
     let number = number.try_into().unwrap_or(u64::MAX);
     let plural = if noun.ends_with('x') { "es" } else { "s" };
@@ -23,7 +23,7 @@ pub fn describe_outcome(run: &Run) -> String {
     }
 }
 
-/// One line of text, not yet escaped.
+/// Describes an event in one line, which the caller must escape.
 pub fn describe_event(event: &Event) -> String {
     if let Some(denial) = &event.denial {
         return denial.to_string();
@@ -54,7 +54,7 @@ pub fn describe_event(event: &Event) -> String {
     words.into_iter().flatten().collect::<Vec<_>>().join(" ")
 }
 
-/// Quoted where a reader could not tell the arguments apart.
+/// Joins arguments, quoting those that are empty or contain whitespace or a single quote.
 pub fn command_line(argv: &[String]) -> String {
     let quote = |word: &String| match word.is_empty()
         || word.contains(|character: char| character.is_whitespace() || character == '\'')

@@ -1,4 +1,4 @@
-//! The flags for what a guest may reach and is given, and the commands for its evidence.
+//! The flags for a guest's network, secrets and caches, and the commands for its evidence.
 
 use std::path::PathBuf;
 
@@ -50,7 +50,7 @@ pub struct Rules {
 #[derive(Args)]
 pub struct Secrets {
     /// Put a secret at /run/secrets/NAME, from a file or a variable here
-    // A parser's complaint would print a value that was given by mistake.
+    // This is parsed later, because clap's error would print a secret that was given by mistake.
     #[arg(long, value_name = "NAME=@FILE|NAME=env:VAR")]
     pub secret: Vec<String>,
 }

@@ -1,4 +1,4 @@
-//! The command lines of a fleet.
+//! The flags and subcommands for a fleet.
 
 use clap::{Args, Subcommand};
 use hotcell_home::config::Config;
@@ -18,7 +18,7 @@ impl Fleet {
     const NATS_VARIABLE: &str = "HOTCELL_NATS";
     const S3_VARIABLE: &str = "HOTCELL_S3";
 
-    /// For a daemon that is started with these. An empty one counts as none.
+    /// Returns the environment that passes these flags to a daemon. An empty value means unset.
     pub fn variables(&self) -> [(&str, String); 2] {
         [(Self::NATS_VARIABLE, &self.nats), (Self::S3_VARIABLE, &self.s3)]
             .map(|(name, it)| (name, it.clone().unwrap_or_default()))

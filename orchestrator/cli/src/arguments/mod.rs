@@ -15,7 +15,8 @@ pub use self::sandbox::*;
 pub use self::template::*;
 pub use self::tenancy::*;
 
-/// The end of a command's help. A test parses each line, and the manual makes a section of them.
+/// Builds the examples at the end of a command's help. A test parses each line, and the man page
+/// shows them as a section.
 macro_rules! examples {
     ($($line:literal),+ $(,)?) => { concat!("Examples:", $("\n  ", $line),+) };
 }

@@ -13,27 +13,27 @@ use serde::de::DeserializeOwned;
 use super::{Client, NoResponse, RETRY_DELAY, RETRY_TIMEOUT};
 use crate::terminal::note;
 
-/// A stream that lasts this long shows that the daemon is back.
+/// A stream that lasts this long counts as recovered, so a later loss restarts the timeout.
 const STABLE_STREAM_TIME: Duration = Duration::from_secs(2);
 
 pub enum Progress<'a> {
-    /// It has this route.
+    /// The daemon accepted the task or command, which has this route.
     Accepted(&'a [&'a str]),
     Output(OutputStream, &'a [u8]),
 }
 
 pub struct Subscription<'a> {
-    /// The route of the list that it is in.
+    /// The route of the collection that holds the task or command.
     pub collection: &'a [&'a str],
     pub offsets: [u64; 2],
-    /// Of a task: the attempt whose output those count.
+    /// For a task, the attempt whose output `offsets` refer to.
     pub attempt: Option<u32>,
-    /// A task is to end with this client.
+    /// Whether the daemon should cancel the task if this client disconnects.
     pub cancel_on_disconnect: bool,
 }
 
 impl Client {
-    /// Runs a task once, even if the request has to be repeated.
+    /// Runs a task. An idempotency key makes it run only once, even if the request is resent.
     pub fn run_task(
         &self,
         request: &TaskRequest,
@@ -63,7 +63,8 @@ impl Client {
 }
 
 impl Subscription<'_> {
-    /// `again` is for a stream that is cut before it has named its subject.
+    /// Follows the event stream to its result, reconnecting as needed. `resubmit` is called if the
+    /// stream breaks before it has given the id of the task or command.
     pub fn follow<R: DeserializeOwned>(
         mut self,
         client: &Client,
@@ -103,7 +104,7 @@ impl Subscription<'_> {
         })
     }
 
-    /// `None` if the stream was cut.
+    /// Reads one connection's events. Returns `None` if it broke before the result.
     fn read<R: DeserializeOwned>(
         &mut self,
         response: Response,

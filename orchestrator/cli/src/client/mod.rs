@@ -1,4 +1,4 @@
-//! The daemon's API, as blocking calls.
+//! A blocking client of the daemon's API.
 
 mod events;
 mod output;
@@ -26,28 +26,28 @@ use serde_json::Value;
 pub use self::events::{Progress, Subscription};
 use crate::places;
 
-/// How long to wait for a daemon that restarts, or for the tenant's request rate to fall.
+/// How long to retry while a daemon restarts, or while the tenant is rate-limited.
 const RETRY_TIMEOUT: Duration = Duration::from_mins(2);
 const RETRY_DELAY: Duration = Duration::from_millis(250);
 
 #[derive(Clone)]
 pub struct Client {
-    /// As the user would write it.
+    /// The daemon's URL, as the user would write it.
     pub url: String,
     base: reqwest::Url,
     key: Option<String>,
     http: reqwest::blocking::Client,
-    /// The home that led to this daemon, and will lead to its successor.
+    /// The home in which this daemon was found. After a restart, it names the new daemon.
     home: Option<Home>,
     _socket_dir: Option<Arc<File>>,
 }
 
-/// No answer came.
+/// The daemon could not be reached, or did not answer.
 #[derive(Debug, thiserror::Error)]
 #[error("{message}")]
 struct NoResponse {
     message: String,
-    /// The daemon may have acted on the request.
+    /// Whether the request was sent, in which case the daemon may have acted on it.
     was_sent: bool,
 }
 
@@ -56,7 +56,7 @@ fn variable(name: &str) -> Option<String> {
 }
 
 impl Client {
-    /// The daemon that the environment names.
+    /// Finds the daemon through `HOTCELL_URL` or the home.
     pub fn connect() -> Result<Self> {
         let mut client = match variable("HOTCELL_URL") {
             Some(url) => Self::new(url, None)?,
@@ -69,7 +69,8 @@ impl Client {
     pub fn of_home(home: &Home) -> Result<Self> {
         let client = match Endpoint::read(home) {
             Some(Endpoint { url, .. }) if url.starts_with(UNIX_SCHEME) => Self::new(url, None)?,
-            // Once its daemon is dead, anybody may listen on a port, and must not get our key.
+            // The home must be locked: once its daemon is dead, anybody could listen on the port
+            // and collect the key.
             Some(Endpoint { url, .. }) if home.is_locked() => {
                 let key =
                     fs::read_to_string(key_file(home)).context("cannot read the home's key")?;
@@ -98,7 +99,7 @@ impl Client {
         self.url.starts_with(UNIX_SCHEME)
     }
 
-    /// The daemon's scheme and port, with another host name.
+    /// Returns the daemon's origin with another host name.
     pub fn origin_of(&self, host: &str) -> String {
         format!(
             "{}://{host}{}",
@@ -107,7 +108,8 @@ impl Client {
         )
     }
 
-    /// `segments` follow `/v1`, and are encoded, so a name from the user stays one segment.
+    /// Builds a request for `segments` below `/v1`. Each is percent-encoded, so a name from the
+    /// user stays one segment.
     pub fn request(
         &self,
         method: Method,
@@ -131,7 +133,7 @@ impl Client {
         }
     }
 
-    /// An answer that is no success becomes its [`Problem`].
+    /// Sends a request, retrying while it is rate-limited. An error response becomes a [`Problem`].
     pub fn send(&self, request: RequestBuilder) -> Result<Response> {
         retry_rate_limited(|| {
             self.send_once(request.try_clone().context("a stream needs `upload`")?)
@@ -152,7 +154,7 @@ impl Client {
     fn checked(request: RequestBuilder) -> Result<reqwest::blocking::Request> {
         let request = request.build().context("HOTCELL_KEY holds characters that no key has")?;
         let path = request.url().path();
-        // Without it, the path would name something else.
+        // With an empty segment, the path would reach a different route.
         ensure!(!path.ends_with('/') && !path.contains("//"), "an id or a name is missing");
         Ok(request)
     }
@@ -174,8 +176,8 @@ impl Client {
         )
     }
 
-    /// For a request that is harmless to repeat. If it gets no answer, it waits for the next daemon,
-    /// or for the rest of the fleet.
+    /// Sends an idempotent request. If no daemon answers, this retries until one has restarted or
+    /// the fleet is available again.
     pub fn send_with_retry(&self, request: impl Fn(&Self) -> RequestBuilder) -> Result<Response> {
         let mut answer = self.refreshed().and_then(|client| client.send(request(&client)));
         let deadline = Instant::now() + RETRY_TIMEOUT;
@@ -190,7 +192,8 @@ impl Client {
         answer
     }
 
-    /// An emulated daemon gets another port each time.
+    /// Returns a client for the home's current endpoint, since an emulated daemon gets a new port
+    /// at each start.
     fn refreshed(&self) -> Result<Self> {
         match self.home.as_ref().filter(|_| !self.is_unix_socket()) {
             Some(home)
@@ -223,7 +226,7 @@ impl Client {
         self.send(self.request(Method::DELETE, segments, &[])).map(drop)
     }
 
-    /// Up to `limit` of the items that the pages of a list have under `field`.
+    /// Collects up to `limit` items from the pages of a list. `field` names the items in each page.
     pub fn list<T: DeserializeOwned>(
         &self,
         segments: &[&str],
@@ -245,7 +248,8 @@ impl Client {
         }
     }
 
-    /// It gives up on a daemon that accepts and then says nothing, as one does that is starting.
+    /// Gets the status. The timeout is for a daemon that is starting, which accepts connections but
+    /// does not answer yet.
     pub fn status(&self, timeout: Duration) -> Result<Status> {
         parse(self.send(self.request(Method::GET, &["status"], &[]).timeout(timeout))?)
     }
@@ -256,16 +260,17 @@ impl Client {
     }
 }
 
-/// How to reach `url`, the base of its routes, and a directory that must stay open meanwhile.
+/// Returns a client builder for `url`, the base URL of its routes, and for a Unix socket the
+/// directory that must stay open while the client is used.
 fn transport(url: &str) -> Result<(reqwest::ClientBuilder, reqwest::Url, Option<File>)> {
-    // It fails only if it has been done before.
+    // This fails only if a provider is already installed.
     #[expect(deprecated, reason = "the daemon has the same provider")]
     let _ = rustls::crypto::ring::default_provider().install_default();
     let mut builder = reqwest::Client::builder()
         .no_proxy()
         .redirect(reqwest::redirect::Policy::none())
         .connect_timeout(Duration::from_secs(10))
-        // The daemon may close a connection that idles for a second.
+        // The daemon may close a connection that has been idle for a second.
         .pool_idle_timeout(Duration::from_millis(500));
     let (mut base, mut socket_dir) = (url, None);
     if let Some(socket) = url.strip_prefix(UNIX_SCHEME) {
@@ -278,7 +283,7 @@ fn transport(url: &str) -> Result<(reqwest::ClientBuilder, reqwest::Url, Option<
     let base = base
         .context("HOTCELL_URL must be like https://HOST:PORT, http://HOST:PORT or unix:///PATH")?;
     builder = match variable("HOTCELL_CA") {
-        // Reading the system's certificates takes longer than a task.
+        // Plain HTTP skips the system's certificates, which take longer to load than a task to run.
         _ if base.scheme() == "http" => builder.tls_certs_only([]),
         Some(path) => builder.tls_certs_only(certificates(&path)?),
         None => builder,

@@ -1,4 +1,4 @@
-//! A part of a command's stored output, without waiting for more of it.
+//! Reads part of a command's stored output, without waiting for new output.
 
 use std::io::{BufRead, BufReader};
 
@@ -9,8 +9,9 @@ use serde::de::IgnoredAny;
 use super::Client;
 
 impl Client {
-    /// Up to `limit` adjoining bytes of a stream, and their offset, which is past `offset` if the
-    /// bytes there are not kept. `lengths` are those that both streams are known to have reached.
+    /// Returns an offset and up to `limit` contiguous bytes of a stream from there. The offset is
+    /// later than `offset` if the bytes there were not stored. `lengths` are the known lengths of
+    /// both streams.
     pub fn stored_output(
         &self,
         route: &[&str],

@@ -1,4 +1,4 @@
-//! Plain TCP through the API.
+//! Tunnels plain TCP through the API.
 
 use anyhow::Result;
 use reqwest::{Method, StatusCode, header};
@@ -9,7 +9,8 @@ use super::{Client, transport};
 use crate::terminal::note;
 
 impl Client {
-    /// Joins each connection that comes to one that `route` upgrades. It returns only if it fails.
+    /// Forwards each accepted connection through an HTTP upgrade of `route`. Returns only on
+    /// failure.
     pub fn forward(&self, listener: std::net::TcpListener, route: &[&str]) -> Result<()> {
         let (builder, _, _socket_dir) = transport(&self.url)?;
         listener.set_nonblocking(true)?;
@@ -43,7 +44,7 @@ impl Client {
             return Err(self.error_response(response.status(), response.json().await));
         }
         stream.set_nodelay(true)?;
-        // How a connection ends is for its two programs to judge.
+        // An error here concerns only the programs at the two ends, which both see it.
         let _ = copy_bidirectional(&mut stream, &mut response.upgrade().await?).await;
         Ok(())
     }

@@ -1,5 +1,5 @@
-//! Request bodies of any length. The daemon may refuse one halfway, and reqwest's blocking client
-//! would then report a broken pipe in place of the reason.
+//! Streams request bodies of any length. This uses the async client, because if the daemon refuses
+//! a body halfway, reqwest's blocking client reports a broken pipe instead of the reason.
 
 use std::io::{self, Read};
 

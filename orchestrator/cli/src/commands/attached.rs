@@ -1,4 +1,4 @@
-//! Joins this process's stdio, signals and terminal to a task or a command.
+//! Connects this process's stdio, signals and terminal to a task or a command.
 
 use std::io::{self, IsTerminal, Read, Stderr, Stdout, Write};
 use std::thread::{sleep, spawn};
@@ -24,7 +24,7 @@ use crate::terminal::{note, print_json};
 pub enum OnInterrupt {
     Cancel,
     Forward,
-    /// The command is not ours, so it runs on, and its stdin has had input before.
+    /// Detaches and lets the command run on. Another client started it, and may have sent it input.
     Detach,
 }
 
@@ -34,13 +34,15 @@ pub struct Console {
     forwards_stdin: bool,
     has_terminal: bool,
     is_quiet: bool,
-    // Before `_raw`, so that the terminal stops reporting before its input is discarded.
+    // These come before `_raw` so that they are dropped first: the terminal must stop sending mouse
+    // and focus reports before its pending input is discarded.
     stdout: TerminalFilter<Stdout>,
     stderr: TerminalFilter<Stderr>,
     _raw: Option<RawMode>,
 }
 
-/// What threads need to reach the task or the command. They end with the process.
+/// A handle with which background threads reach the task or command. The threads end with the
+/// process.
 #[derive(Clone)]
 struct Remote {
     client: Client,
@@ -94,7 +96,7 @@ impl Console {
             let (remote, cancels, has_terminal) =
                 (remote.clone(), self.on_interrupt == OnInterrupt::Cancel, self.has_terminal);
             on_interrupt(signals, move |signal| {
-                // A shell on a terminal ignores the others.
+                // An interactive shell ignores SIGINT and SIGTERM, so a terminal gets SIGHUP.
                 let name =
                     signal_name(if has_terminal { SIGHUP } else { signal }).unwrap_or_default();
                 let (action, doing) = if cancels {
@@ -121,7 +123,7 @@ impl Console {
         }
         if self.forwards_stdin {
             let offset = (self.on_interrupt != OnInterrupt::Detach).then_some(0);
-            // It fails only when the command has ended, and then its input does not matter.
+            // Sending fails only once the command has ended, when its input no longer matters.
             spawn(move || remote.send_stdin(offset));
         }
         Ok(())
@@ -170,7 +172,7 @@ impl Remote {
     }
 }
 
-/// Stored output, as JSON.
+/// A command's stored output, as it appears in JSON.
 #[derive(Serialize)]
 pub struct Output {
     stdout: String,

@@ -1,4 +1,4 @@
-//! Reads policy files and secrets. The daemon gets neither a path nor the name of a variable.
+//! Reads policy files and secrets on the client. The daemon never sees a path or a variable's name.
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -14,7 +14,8 @@ use serde::Deserialize;
 use crate::arguments::{Containment, Rules, Secrets};
 
 const FORMAT_VERSION: u32 = 1;
-/// Past any limit of the daemon's, and little enough to read from a device that never ends.
+/// This exceeds every limit of the daemon's, yet stops the read of an endless device such as
+/// `/dev/zero`.
 const MAX_FILE_BYTES: u64 = 1 << 20;
 
 #[derive(Default, Deserialize)]

@@ -29,10 +29,10 @@ use crate::{emulator, places};
 
 const AGENT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/agent"));
 const START_TIMEOUT: Duration = Duration::from_mins(6);
-/// For a daemon that does not answer. One that does ends its drain by itself.
+/// How long to wait for a daemon that does not answer. One that answers times its own drain out.
 const STOP_TIMEOUT: Duration = Duration::from_secs(90);
 const POLL: Duration = Duration::from_millis(100);
-/// Past this size, the log makes way for a new one when the daemon starts.
+/// A log that is larger than this is rotated when the daemon starts.
 const LOG_BYTES: u64 = 16 << 20;
 
 /// `outer` is for a daemon in an emulated host: whether it is one, and its port for other hosts.
@@ -71,7 +71,7 @@ pub fn up(emulate: bool, profiles: &Profiles, fleet: &Fleet, json: bool) -> Resu
     Ok(0)
 }
 
-/// Starts the daemon unless it runs, and waits until its pools are full or have failed.
+/// Starts the daemon unless it is running, and waits until its pools are full or have failed.
 pub fn start(
     home: &Home,
     assets: &Assets,
@@ -122,7 +122,7 @@ pub fn start(
             .env("HOTCELL_HOME", &home.0)
             .env("HOTCELL_ASSETS", &assets.0);
         serve.current_dir("/").stdin(Stdio::null()).stdout(log.try_clone()?).stderr(log);
-        // In a group of its own, so that Ctrl-C in this terminal does not reach it.
+        // The daemon gets its own process group, so that Ctrl-C in this terminal does not reach it.
         serve.process_group(0).spawn().context("cannot start the daemon")?
     };
     let title =
@@ -139,7 +139,7 @@ fn await_ready(home: &Home, mut started: Option<(Child, u64)>) -> Result<Status>
             let is_ready = |template: &hotcell_api::TemplateStatus| {
                 template.error.is_some() || template.pool.ready >= template.min_pool
             };
-            // Tasks of others can keep a pool from ever being full.
+            // Other clients' tasks could keep a pool from ever filling, so they count as ready too.
             if status.templates.iter().all(is_ready) || status.active_tasks > 0 {
                 return Ok(status);
             }
@@ -147,7 +147,7 @@ fn await_ready(home: &Home, mut started: Option<(Child, u64)>) -> Result<Status>
         }
         let has_ended =
             started.as_mut().is_none_or(|(child, _)| !matches!(child.try_wait(), Ok(None)));
-        // If two were started at once, the other one has the lock.
+        // If two daemons were started at once, ours has exited and the other holds the lock.
         if has_ended && !home.is_locked() {
             bail!("{}", startup_error(home, started.map_or(0, |(_, log_start)| log_start)));
         }
@@ -156,7 +156,7 @@ fn await_ready(home: &Home, mut started: Option<(Child, u64)>) -> Result<Status>
     bail!("the daemon is not ready after {START_TIMEOUT:?}; see {}", log_file(home).display())
 }
 
-/// Why the daemon did not start, in its own words if it had any.
+/// Explains why the daemon did not start, with its own error message if its log has one.
 fn startup_error(home: &Home, log_start: u64) -> String {
     let mut bytes = Vec::new();
     if let Ok(mut log) = File::open(log_file(home)) {
@@ -219,7 +219,7 @@ pub fn stop(home: &Home, options: &Down) -> Result<bool> {
         kill_process(pid.context("cannot tell which process it is")?, Signal::KILL)?;
         sleep(POLL * 10);
     }
-    // It lets go of the lock a moment before it is gone.
+    // The daemon releases the lock a moment before its process exits.
     for _ in (0..20).take_while(|_| process.as_ref().is_some_and(|path| Path::new(path).exists())) {
         sleep(POLL);
     }
@@ -231,7 +231,7 @@ pub fn stop(home: &Home, options: &Down) -> Result<bool> {
     Ok(was_running)
 }
 
-/// Returns when the daemon has gone, or has long been silent.
+/// Asks the daemon to stop, and returns when it has gone or has not answered for `STOP_TIMEOUT`.
 fn await_stop(home: &Home, request: ShutdownRequest) {
     let ask = || -> Result<()> {
         let client = Client::of_home(home)?;

@@ -1,4 +1,4 @@
-//! `hotcell doctor`: what stands between this machine and a running task.
+//! `hotcell doctor`: checks whether this machine can run tasks.
 
 use std::fs;
 use std::time::Duration;
@@ -21,7 +21,7 @@ use crate::{emulator, places, setup};
 pub fn run(Profiles { profiles }: Profiles, json: bool) -> Result<u8> {
     let (home, assets) = (places::serving_home()?, places::assets()?);
     let emulating = host::virtualisation().severity == Severity::Error;
-    // A client of root's daemon needs nothing of its own.
+    // A user who only talks to the system's daemon needs no assets or host features.
     let is_own = home.0 == places::home()?.0;
     let status = Client::of_home(&home).and_then(|it| it.status(Duration::from_secs(5)));
     let profiles = profiles.or_else(|| status.as_ref().ok().map(|status| status.profiles.clone()));
@@ -72,7 +72,7 @@ fn host_findings(
         let problems = hotcell_home::check_host_for(profile, &home.0)
             .into_iter()
             .filter(|it| it.severity == Severity::Error);
-        // One is enough to say of a profile that nobody has asked for.
+        // For a profile that nobody asked for, one problem is enough to show.
         let shown = problems.take(if severity == Severity::Error { usize::MAX } else { 1 });
         let shown: Vec<_> = shown.map(|problem| Finding { check, severity, ..problem }).collect();
         findings.extend(if shown.is_empty() {
@@ -117,7 +117,7 @@ fn asset_findings(assets: &Assets, has_microvms: bool, emulating: bool) -> Resul
     Ok(findings)
 }
 
-/// Settings through which one guest could learn about another.
+/// Checks for host settings through which one guest could learn about another.
 fn tenant_separation() -> Vec<Finding> {
     let is_on = |path| fs::read_to_string(path).is_ok_and(|value| value.trim() == "1");
     let mut findings = Vec::new();

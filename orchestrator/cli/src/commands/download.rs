@@ -1,4 +1,4 @@
-//! Brings results from the daemon to this machine's disk.
+//! Downloads results from the daemon to this machine's disk.
 
 use std::io::BufReader;
 use std::path::Path;
@@ -25,7 +25,7 @@ pub struct Written {
     pub deleted: u64,
     pub already_applied: u64,
     pub escaping_symlinks: Vec<JsonPath>,
-    /// If there are any, nothing was changed.
+    /// If there are any conflicts, nothing was changed.
     pub conflicts: Vec<Conflict>,
 }
 
@@ -51,7 +51,7 @@ impl Written {
         Self { conflicts: conflicts.iter().map(describe).collect(), ..Self::default() }
     }
 
-    /// Says on stderr what happened, and returns the exit status.
+    /// Prints the outcome on stderr, and returns the exit status.
     pub fn report(&self, directory: &Path) -> u8 {
         let Self { added, modified, deleted, already_applied, .. } = self;
         let directory = directory.display();
@@ -90,12 +90,12 @@ pub fn changes(client: &Client, base: Digest, result: Digest) -> Result<Vec<Chan
     Ok(list.changes.into_iter().map(|change| change.parse()).collect::<Result<_, _>>()?)
 }
 
-/// Writes the newest version of each artifact, and overwrites nothing that differs.
+/// Writes the newest version of each artifact, without overwriting a file that differs.
 pub fn artifacts(client: &Client, artifacts: &[Artifact], directory: &Path) -> Result<Written> {
     let (nothing, mut nodes) = (MemoryNodes::default(), MemoryNodes::default());
     let mut tree = TreeBuilder::new(&nothing, Node::empty_digest());
     for artifact in artifacts {
-        // A later artifact takes the place of an earlier file where it needs a directory.
+        // If a later artifact needs a directory where an earlier one is a file, the later one wins.
         let path = artifact.path.parse()?;
         let parents: Vec<_> = std::iter::successors(path.parent(), |path| path.parent()).collect();
         parents.iter().rev().try_for_each(|parent| tree.ensure_directory(parent))?;
@@ -125,7 +125,7 @@ pub fn write(client: &Client, changes: Vec<Change>, directory: &Path) -> Result<
     })
 }
 
-/// Makes the changes, with the blobs that `stage` gives the plan, or changes nothing.
+/// Applies all the changes or none. `stage` supplies the blobs that the plan needs.
 pub fn write_staged(
     changes: Vec<Change>,
     directory: &Path,

@@ -17,11 +17,11 @@ use crate::arguments::{Ledger, Receipt, Secrets, Verify};
 use crate::client::Client;
 use crate::terminal::{note, print_json, print_line, print_list, word};
 
-/// The exit status when a receipt does not hold, or a replay differs.
+/// The exit status when a receipt fails verification, or a replay differs.
 const MISMATCH: u8 = 1;
 const MAX_RECEIPT_BYTES: u64 = 512 << 20;
 
-/// A table on a terminal, and JSON lines elsewhere.
+/// Prints events as a table on a terminal, and as JSON lines elsewhere.
 pub fn ledger(options: &Ledger, json: bool) -> Result<u8> {
     let (client, is_terminal) = (Client::connect()?, io::stdout().is_terminal());
     let kind = options.kind.map(word);
@@ -104,7 +104,7 @@ pub fn verify(options: &Verify, json: bool) -> Result<u8> {
         Some(key) if key.starts_with("ed25519:") => vec![key.parse().context(advice)?],
         Some(path) => {
             let text = String::from_utf8_lossy(&read_small(path.as_ref())?).into_owned();
-            // A fleet has a key for each host.
+            // The file may hold several keys, since a fleet has one for each host.
             let keys = text.trim_end().split_inclusive("-----END PUBLIC KEY-----").map(str::parse);
             let keys: Vec<_> = keys.collect::<Result<_, _>>().context(advice)?;
             anyhow::ensure!(!keys.is_empty(), "{path} is empty; {advice}");

@@ -1,4 +1,4 @@
-//! Turns what the user names into a tree that the daemon has. The daemon never sees a host path.
+//! Reads the user's input as a tree and uploads it. The daemon never sees a path of this machine.
 
 use std::io::pipe;
 use std::os::unix::ffi::OsStrExt;
@@ -15,12 +15,13 @@ use crate::arguments::{Process, Workspace};
 use crate::client::{Client, has_code, retry_rate_limited};
 use crate::{places, terminal};
 
-/// A garbage collection can remove what the daemon has just said that it has.
+/// An upload is retried, because garbage collection can remove an object that the daemon has just
+/// reported as present.
 const ATTEMPTS: u32 = 3;
 
 pub struct Input {
     pub spec: SandboxSpec,
-    /// `None` if the tree is stored already.
+    /// The tree as it was read here, or `None` if the daemon already has it.
     capture: Option<Capture>,
 }
 
@@ -68,7 +69,7 @@ impl Input {
         Self::read_with_containment(client, workspace, workspace.containment.spec()?)
     }
 
-    /// With the workspace's policy file and secrets read already.
+    /// Like [`Input::read`], for a caller that has already read the policy file and the secrets.
     pub fn read_with_containment(
         client: &Client,
         workspace: &Workspace,
@@ -113,7 +114,7 @@ impl Input {
         Ok(Self { spec, capture: Some(capture) })
     }
 
-    /// For a process that is about to end, which frees a large tree faster than we could.
+    /// Skips freeing the tree. Use it just before exit, which releases the memory much faster.
     pub fn leak(self) {
         self.capture.into_iter().for_each(Capture::leak_memory);
     }
@@ -126,8 +127,9 @@ impl Input {
         Ok(self.spec.base.unwrap_or_else(hotcell_store::Node::empty_digest))
     }
 
-    /// Calls `start`, and if the daemon lacks the tree, sends what is missing and calls it again.
-    /// So a tree that it has costs no extra request, and a refused request uploads nothing.
+    /// Calls `start`. If the daemon lacks the tree, uploads what is missing and calls `start`
+    /// again. So a tree that is already stored costs no extra request, and a refused request
+    /// uploads nothing.
     pub fn with_upload<T>(
         &self,
         client: &Client,
@@ -147,7 +149,7 @@ impl Input {
     }
 }
 
-/// `hotcell upload`.
+/// Implements `hotcell upload`.
 pub fn store(directory: &Path, json: bool) -> Result<u8> {
     let client = Client::connect()?;
     let source = Source::Directory(directory.to_owned());
@@ -169,7 +171,7 @@ fn upload(client: &Client, capture: &Capture) -> Result<()> {
         let packing = scope.spawn(|| upload.write_pack(writer));
         let sent = client.upload(client.request(Method::POST, &["objects"], &[]), reader);
         match packing.join() {
-            // The daemon then only knows that the pack was cut short.
+            // A local read error is the real cause. The daemon only saw a truncated pack.
             Ok(Err(error)) if !matches!(error, hotcell_source::Error::Send(_)) => Err(error.into()),
             _ => sent,
         }

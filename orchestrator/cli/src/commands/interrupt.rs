@@ -1,7 +1,7 @@
 use anyhow::Result;
 use signal_hook::iterator::Signals;
 
-/// Calls `cancel` on the first of these signals, and exits on the second.
+/// Calls `cancel` when the first of these signals arrives, and exits on the second.
 pub fn on_interrupt(signals: &[i32], cancel: impl FnOnce(i32) + Send + 'static) -> Result<()> {
     let mut signals = Signals::new(signals)?;
     std::thread::spawn(move || {

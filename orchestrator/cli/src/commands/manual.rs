@@ -17,7 +17,8 @@ pub fn completions(shell: Shell) -> Result<u8> {
         Shell::Zsh => clap_complete::Shell::Zsh,
         Shell::Fish => clap_complete::Shell::Fish,
     };
-    // The generator would offer hidden commands, and would panic on a closed pipe.
+    // The generator would offer hidden commands and panic on a closed pipe, so it gets only the
+    // visible commands and writes to memory.
     let whole = Arguments::command();
     let mut offered = Command::new("hotcell")
         .version(env!("CARGO_PKG_VERSION"))
@@ -57,7 +58,7 @@ fn write_from(command: &Command, directory: &Path) -> io::Result<()> {
         }
         sections.control("fi", []);
     }
-    // A bare apostrophe would be typeset as one that no shell takes.
+    // Roff would typeset a bare apostrophe as a curly quote, which no shell accepts.
     page.extend(sections.to_roff().replace('\'', r"\(aq").bytes());
     fs::write(directory.join(man.get_filename()), page)?;
     visible(command).try_for_each(|below| write_from(below, directory))

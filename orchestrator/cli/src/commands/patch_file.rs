@@ -1,4 +1,4 @@
-//! A result as a patch that `git apply` takes in the repository it came from.
+//! Downloads a result as a patch that `git apply` accepts in the original repository.
 
 use std::fs::{self, File};
 use std::io::{self, BufReader, IsTerminal, Seek};
@@ -12,7 +12,8 @@ use super::summary::titled_list;
 use crate::client::Client;
 use crate::terminal::note;
 
-/// It is whole before it is read, so a slow reader keeps no request open and a cut shows as an error.
+/// Downloads the whole patch to a temporary file. So a slow reader holds no request open, and a
+/// broken download is an error instead of a short patch.
 pub fn fetch(client: &Client, base: Digest, result: Digest, origin: &Origin) -> Result<File> {
     let (base, format) = (base.to_string(), word(origin.object_format));
     let directory = origin.parse()?.directory.map(|directory| to_base64(directory.as_bytes()));
@@ -28,7 +29,7 @@ pub fn fetch(client: &Client, base: Digest, result: Digest, origin: &Origin) -> 
     download().context("cannot download the patch to a temporary file")
 }
 
-/// Fails early if `path` could not take a patch, and changes nothing.
+/// Checks, without changing anything, that a patch can be written to `path`.
 pub fn check_writable(path: &Path) -> Result<()> {
     let directory = path.parent().filter(|parent| !parent.as_os_str().is_empty());
     let checked = match fs::metadata(path) {
@@ -47,12 +48,13 @@ pub fn save(mut patch: File, path: &Path) -> Result<()> {
     if file.is_terminal() {
         return Ok(patch::write_for_terminal(BufReader::new(patch), &mut file, false)?);
     }
-    // The start of a patch may apply without complaint, and an empty one does not.
+    // A failed copy is emptied, because `git apply` may accept a partial patch but not an empty
+    // one.
     let copied = io::copy(&mut patch, &mut file).inspect_err(|_| drop(file.set_len(0)));
     copied.map(drop).with_context(unwritable)
 }
 
-/// Says so if `git apply` will reject these changes in `directory`, where their tree lies.
+/// Warns if `git apply` would reject these changes in `directory`, the origin of their tree.
 pub fn warn_if_unpatchable(name: &str, changes: &[Change], directory: &Path) {
     let changes: Vec<_> = changes.iter().filter_map(|change| change.clone().parse().ok()).collect();
     let paths = hotcell_source::unpatchable(directory, &changes).unwrap_or_default();

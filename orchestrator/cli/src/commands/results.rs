@@ -97,7 +97,7 @@ pub fn apply(id: &str, directory: &Path, json: bool) -> Result<u8> {
     report_written(&download::apply(&client, base, result, directory)?, directory, json)
 }
 
-/// Where a tree lies, given a directory that is either that place or the top of its repository.
+/// Returns the directory that a tree came from, given that directory or the top of its repository.
 fn tree_directory(origin: &Origin, directory: &Path) -> Result<PathBuf> {
     let is_top = directory.join(".git").exists();
     let below = origin.parse()?.directory.filter(|below| {
@@ -150,7 +150,7 @@ pub(super) fn report_written(written: &Written, directory: &Path, json: bool) ->
     Ok(written.report(directory))
 }
 
-/// Lets a reader that has left be recognised as such.
+/// Unwraps an I/O error, so that `main` can recognise a broken pipe.
 fn output_error(error: hotcell_store::Error) -> anyhow::Error {
     match error {
         hotcell_store::Error::Io { cause, .. } => cause.into(),

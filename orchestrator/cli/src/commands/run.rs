@@ -1,4 +1,4 @@
-//! `hotcell run`: the main job.
+//! `hotcell run`.
 
 use anyhow::{Context, Result};
 use hotcell_api::{Routing, Task, TaskRequest};
@@ -51,7 +51,8 @@ pub fn run(options: &Run, json: bool) -> Result<u8> {
         summarise(&task);
     }
     let mut applied = None;
-    // Whatever fails here, the user has been told the task's id, or is about to be.
+    // A failure here must not end the command early, because the JSON with the task's id still
+    // follows.
     let status = deliver(&client, options, &task, &mut applied).unwrap_or_else(|error| {
         note(format_args!("{error:#}; the task's result is still stored"));
         FAILED

@@ -58,7 +58,7 @@ pub fn show(client: &Client, status: &Status, json: bool) -> Result<u8> {
     Ok(0)
 }
 
-/// As `--profiles` takes them.
+/// Formats profiles as `--profiles` takes them.
 pub fn profile_list(profiles: &[Profile]) -> String {
     profiles.iter().map(ToString::to_string).collect::<Vec<_>>().join(",")
 }

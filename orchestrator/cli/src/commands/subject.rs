@@ -1,4 +1,4 @@
-//! What the user names to get at changes: a task, a sandbox, or one diff of a sandbox.
+//! Resolves the name of a set of changes: a task, a sandbox, or one diff of a sandbox.
 
 use anyhow::{Context, Result, bail};
 use hotcell_api::{Change, Code, Diff, DiffNotes, Origin, RunState, Sandbox, Task};
@@ -19,7 +19,8 @@ pub enum Subject {
 }
 
 impl Subject {
-    /// Of a running sandbox it takes a new diff, and of one that has ended it finds the last.
+    /// Resolves `name`. For a running sandbox this takes a new diff, and for an ended one it finds
+    /// the last.
     pub fn find(client: &Client, name: &str, since: Option<u32>) -> Result<Self> {
         if !name.starts_with('s') && since.is_none() {
             return Ok(Self::Task(client.task(name)?.into()));
@@ -32,7 +33,8 @@ impl Subject {
         }
         match client.exchange(client.request(Method::POST, &["sandboxes", name, "diffs"], &query)) {
             Err(error) if has_code(&error, Code::Conflict) => {
-                // It may still be taking that diff.
+                // The sandbox has ended, but may still be taking its last diff. `stop` waits for
+                // that.
                 let sandbox: Sandbox =
                     client.post(&["sandboxes", name, "stop"], &serde_json::json!({}))?;
                 sandbox.error.iter().for_each(note);
@@ -45,7 +47,7 @@ impl Subject {
         }
     }
 
-    /// The base and the result.
+    /// Returns the base tree and the result tree.
     pub fn trees(&self) -> Result<(Digest, Digest)> {
         let task = match self {
             Self::Diff(diff) => return Ok((diff.base, diff.result)),
@@ -86,7 +88,8 @@ impl Subject {
         }
     }
 
-    /// A sandbox's workspace moves on, so the user needs a name for this moment of it.
+    /// Prints `SANDBOX@N`, with which the user can refer to this diff after the workspace has
+    /// changed.
     pub fn note_name(&self) {
         if let Self::Diff(diff) = self {
             let changes = count(diff.changes.as_ref().map_or(0, Vec::len), "change");
@@ -96,14 +99,14 @@ impl Subject {
     }
 }
 
-/// What a tree's repository has around it.
+/// What is known about the repository that a tree came from.
 #[derive(Default)]
 pub struct RepositoryContext {
     pub ignore_rules: OuterIgnoreRules,
     pub origin: Origin,
 }
 
-/// A tree by its digest, or a result.
+/// Resolves a tree's digest, or the name of a result, to a stored tree.
 pub fn stored_tree(client: &Client, name: &str) -> Result<(Digest, RepositoryContext)> {
     if name.contains(':') {
         return Ok((name.parse()?, RepositoryContext::default()));

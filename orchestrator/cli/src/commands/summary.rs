@@ -1,4 +1,4 @@
-//! What is said on stderr about a finished task.
+//! The summary of a finished task, which is printed on stderr.
 
 use bytesize::ByteSize;
 use hotcell_api::{DenialKind, DiffNotes, ProfileChoice, Run, Task};
@@ -6,10 +6,10 @@ pub use hotcell_report::describe_outcome;
 
 use crate::terminal::{count, note, word};
 
-/// How many paths of a list are named.
+/// How many items of a list are printed.
 const SHOWN: usize = 5;
 
-/// A command's first words, for a list.
+/// Returns the start of a command line, for a table.
 pub fn describe_command(run: &Run) -> String {
     run.argv.join(" ").chars().take(60).collect()
 }

@@ -1,11 +1,11 @@
-//! The user's terminal, while a command in a guest has it.
+//! Controls the user's terminal while a command in a guest uses it.
 
 use std::io::{stdin, stdout};
 
 use hotcell_api::TerminalSize;
 use rustix::termios::{OptionalActions, Termios, tcgetattr, tcgetwinsize, tcsetattr};
 
-/// The classic size, where there is no terminal to ask.
+/// Returns the terminal's size, or 80 by 24 if there is no terminal.
 pub fn size() -> TerminalSize {
     match tcgetwinsize(stdin()).or_else(|_| tcgetwinsize(stdout())) {
         Ok(size) if size.ws_col > 0 => TerminalSize { columns: size.ws_col, rows: size.ws_row },
@@ -13,11 +13,11 @@ pub fn size() -> TerminalSize {
     }
 }
 
-/// While it lives, every key goes to the guest as it is typed.
+/// Keeps the terminal in raw mode until it is dropped, so each key goes straight to the guest.
 pub struct RawMode(Termios);
 
 impl RawMode {
-    /// `None` if stdin is no terminal.
+    /// Enters raw mode, or returns `None` if stdin is not a terminal.
     pub fn enter() -> Option<Self> {
         let before = tcgetattr(stdin()).ok()?;
         let mut raw = before.clone();
@@ -28,7 +28,8 @@ impl RawMode {
 
 impl Drop for RawMode {
     fn drop(&mut self) {
-        // Unread input may be the terminal's answer to the guest, and must not reach the shell.
+        // Unread input is discarded. It may be the terminal's reply to a query from the guest,
+        // which must not reach the user's shell.
         let _ = tcsetattr(stdin(), OptionalActions::Flush, &self.0);
     }
 }

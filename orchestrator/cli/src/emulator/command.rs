@@ -37,8 +37,8 @@ pub fn run_command(shares: &[PathBuf], argv: &[OsString]) -> Result<u8> {
     let dir = tempfile::Builder::new().prefix("hotcell-emulate-").tempdir()?;
     let at = |name: &str| dir.path().join(name);
     forward_stdin(&at("stdin"), at("status"))?;
-    // Output goes through files. What waited for a slow reader of a socket would be lost when the
-    // machine powers off.
+    // Output goes through files, because data waiting in a socket for a slow reader would be lost
+    // when the machine powers off.
     let [stdout, stderr] =
         ["stdout", "stderr"].map(|name| File::create(at(name)).and_then(|_| File::open(at(name))));
     let (stdout, stderr) = (stdout?, stderr?);
@@ -73,8 +73,8 @@ pub fn run_command(shares: &[PathBuf], argv: &[OsString]) -> Result<u8> {
     bail!("the emulated host ended before the command did:\n{}", last_lines(&logs.concat(), 25))
 }
 
-/// Input that arrives before its port is open inside would be lost, so it waits for the first
-/// line in `status`.
+/// Forwards stdin once the first line appears in `status`. Input would be lost if it arrived before
+/// the emulated host has opened the port.
 fn forward_stdin(socket: &Path, status: PathBuf) -> io::Result<()> {
     let (_directory, short_path) = short_socket_path(socket)?;
     let listener = UnixListener::bind(short_path)?;
@@ -84,13 +84,13 @@ fn forward_stdin(socket: &Path, status: PathBuf) -> io::Result<()> {
             thread::sleep(POLL);
         }
         io::copy(&mut io::stdin(), &mut port).and(port.shutdown(Shutdown::Write))?;
-        // When a socket hangs up, QEMU drops what it has not read yet. So it must close first.
+        // QEMU drops unread data when a socket hangs up, so this waits for QEMU to close first.
         io::copy(&mut port, &mut io::sink())
     });
     Ok(())
 }
 
-/// Copies a growing file until it has ended, or our reader has left.
+/// Copies a growing file to `target` until QEMU has exited or a write fails.
 fn follow(
     mut file: File,
     mut target: impl Write + Send + 'static,
@@ -110,7 +110,8 @@ fn follow(
     })
 }
 
-/// A share hides what the emulated host has at its path, so it must hide nothing that is needed.
+/// Checks that a directory can be shared. A share covers the same path in the emulated host, so it
+/// must not cover anything that the host needs.
 fn shareable(directory: &Path) -> Result<PathBuf> {
     let shown = directory.display();
     let path = directory.canonicalize().ok().filter(|path| path.is_dir());

@@ -1,4 +1,4 @@
-//! The emulated host's disks. They are made outside it, at native speed.
+//! Builds the emulated host's disks. This runs outside the emulator, at native speed.
 
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
@@ -11,20 +11,20 @@ use hotcell_runtime::seal::Sealed;
 
 use crate::setup::asset_builder::{AssetBuilder, AssetSpec, tool};
 
-/// The files are sparse: they take only what is written.
+/// The size of each disk. The files are sparse, so they take only the space that is written.
 const DISK_BYTES: u64 = 256 << 30;
 const ROOT_FILE: &str = "root.ext4";
-/// Where root's `hotcell` looks for assets.
+/// The directory in which root's `hotcell` looks for assets inside the emulated host.
 const ASSETS_INSIDE: &str = "var/cache/hotcell";
 
 pub struct Root {
     pub path: PathBuf,
-    /// Of the images on it, one a line.
+    /// The digests of the images on this disk, one per line.
     pub verified_digests: String,
 }
 
-/// The root disk holds the assets, because jails need them on their own filesystem. Every emulated
-/// host starts from it and throws its writes away.
+/// Builds the root disk if needed. It holds the assets, because jails need them on their own
+/// filesystem. Every emulated host starts from this disk and discards its writes.
 pub fn ensure_root(assets: &Assets) -> Result<Root> {
     let templates = assets.templates()?.into_iter().map(|name| assets::template(&name));
     let names =
@@ -51,7 +51,7 @@ pub fn ensure_root(assets: &Assets) -> Result<Root> {
     Ok(Root { path: disk.path, verified_digests })
 }
 
-/// The disk that keeps the home from one emulated host to the next.
+/// Creates, if needed, the disk that keeps the home from one emulated host to the next.
 pub fn ensure_data(path: &Path) -> Result<()> {
     if !path.exists() {
         let partial = path.with_extension("partial");

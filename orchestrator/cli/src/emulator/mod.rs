@@ -1,5 +1,5 @@
 //! The emulated host: QEMU emulates a CPU with AMD-V, Linux's KVM runs on that, and the real jailer
-//! and Firecracker run on that KVM. It is for trying and testing, and is no security boundary.
+//! and Firecracker run on that KVM. It is for trying and testing, and is not a security boundary.
 
 mod command;
 mod disks;
@@ -47,7 +47,7 @@ pub fn prepare(assets: &Assets) -> Result<HostImages> {
     })
 }
 
-/// Starts an emulated host that runs the daemon of `home`, and ends when that does.
+/// Starts an emulated host that runs the daemon of `home`, and powers off when the daemon exits.
 pub fn start_daemon(
     home: &Home,
     config: &Config,
@@ -107,23 +107,23 @@ pub fn start_daemon(
     };
     let mut qemu = job.command(parts, &dir, |port| match port {
         "stdout" | "stderr" => option("file,append=on,path=", Path::new("/dev/stderr")),
-        // A port on the null device counts as closed, and writing to it would wait.
+        // With QEMU's `null` device the port would count as closed, and writes to it would block.
         _ => "file,path=/dev/null".into(),
     })?;
-    // As its stdin, QEMU holds the home's lock for exactly as long as it lives.
+    // The home's lock is passed as stdin, so QEMU holds it for exactly as long as it runs.
     qemu.stdin(lock).stdout(log.try_clone()?).stderr(log.try_clone()?).process_group(0);
     let child = qemu.spawn().context("cannot start QEMU")?;
     Endpoint { url: format!("http://127.0.0.1:{port}"), pid: child.id() }.publish(home)?;
     Ok(child)
 }
 
-/// Of the loopback interface: the one that is `wanted`, or any.
+/// Finds a free loopback port: that of `wanted` if it is given, and otherwise any.
 fn free_port(wanted: Option<SocketAddr>) -> Result<u16> {
     let listener = TcpListener::bind(("127.0.0.1", wanted.map_or(0, |address| address.port())));
     Ok(listener.context("cannot find a free port")?.local_addr()?.port())
 }
 
-/// What the kernel of a home's emulated host has printed.
+/// Returns the console output of a home's emulated host.
 pub fn console(home: &Home) -> Vec<u8> {
     fs::read(home.0.join("emulator/console.log")).unwrap_or_default()
 }

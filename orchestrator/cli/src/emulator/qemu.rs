@@ -15,25 +15,25 @@ use crate::setup::asset_builder::tool;
 
 const INIT: &str = include_str!("../../../../rootfs/emulated-host/init");
 const PATH: &str = "/opt/hotcell/bin:/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin";
-/// What programs need of this machine. The user's home is not among them.
+/// The directories of this machine that programs need. The user's home is deliberately not shared.
 const SYSTEM_SHARES: [&str; 2] = ["/usr", "/etc/alternatives"];
 const PORTS: [&str; 4] = ["stdin", "stdout", "stderr", "status"];
 
-/// What an emulated host runs, and what it gets for that.
+/// The command that an emulated host runs, with the files, disks and ports that it gets.
 #[derive(Default)]
 pub struct Job {
     pub argv: Vec<OsString>,
     pub directory: PathBuf,
-    /// Absolute paths, which appear read-only at the same place.
+    /// Absolute paths of this machine, which appear read-only at the same paths inside.
     pub shares: Vec<PathBuf>,
-    /// Files for the home inside, by their paths in it.
+    /// Files to put into the home inside, by their relative paths.
     pub home_files: Vec<(&'static str, Vec<u8>)>,
-    /// Mounted as that home.
+    /// A disk to mount as that home.
     pub data_disk: Option<PathBuf>,
     pub variables: Vec<(OsString, OsString)>,
-    /// Ports of the loopback interface here, each with the port inside that it leads to.
+    /// Pairs of a loopback port on this machine and the port inside that it forwards to.
     pub forwards: Vec<(u16, u16)>,
-    /// It can connect to what this machine can, and trusts the same certificates.
+    /// Whether the emulated host shares this machine's network access and trusted certificates.
     pub has_uplink: bool,
 }
 
@@ -95,7 +95,8 @@ impl Job {
             "-device",
             "virtio-serial-pci",
         ]);
-        // `init` reads it without end, for an interrupt every 250 ms that needs no timer inside.
+        // `init` keeps reading this device, which gives an interrupt every 250 ms without relying
+        // on a timer inside.
         qemu.args(["-device", "virtio-rng-pci,max-bytes=32,period=250"]);
         for port in PORTS {
             let mut device = chardev(port);
@@ -144,7 +145,8 @@ impl Job {
     }
 }
 
-/// A CPU with AMD-V. Before QEMU 10, `cmpxchg16b` corrupts the flags of nested guests.
+/// Chooses a CPU model with AMD-V. Before QEMU 10, `cmpxchg16b` corrupts the flags of nested
+/// guests, so it is turned off there.
 fn cpu_model() -> Result<&'static str> {
     let printed = String::from_utf8(run_tool(tool(QEMU)?.arg("--version"))?)?;
     let version = version_numbers(printed.split_whitespace().nth(3).unwrap_or_default());
@@ -155,13 +157,13 @@ fn cpu_model() -> Result<&'static str> {
     })
 }
 
-/// QEMU's options are split at commas, unless they are doubled.
+/// Appends a path to a QEMU option, doubling its commas so that QEMU does not split there.
 pub fn option(settings: &str, path: &Path) -> OsString {
     let parts: Vec<_> = path.as_os_str().as_bytes().split(|&byte| byte == b',').collect();
     OsString::from_vec([settings.as_bytes(), &parts.join(b",,".as_slice())].concat())
 }
 
-/// One word for a shell, whatever its bytes.
+/// Quotes any bytes as one shell word.
 fn quoted(word: &OsStr) -> Vec<u8> {
     let parts: Vec<_> = word.as_bytes().split(|&byte| byte == b'\'').collect();
     [b"'".as_slice(), &parts.join(br"'\''".as_slice()), b"'"].concat()

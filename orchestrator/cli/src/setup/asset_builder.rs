@@ -1,5 +1,5 @@
-//! Builds one asset at a time. An asset appears whole or not at all, and slow downloads are kept
-//! until it does, so an interrupted `setup` goes on where it stopped.
+//! Builds one asset at a time. An asset is published atomically, and its slow downloads are kept
+//! until then, so an interrupted `setup` resumes where it stopped.
 
 use std::collections::BTreeMap;
 use std::fs::{self, File, Permissions};
@@ -20,30 +20,31 @@ use crate::terminal::{note, step};
 
 pub struct AssetBuilder<'a> {
     pub assets: &'a Assets,
-    /// Build even what is up to date.
+    /// Whether to rebuild assets that are up to date.
     pub refresh: bool,
 }
 
 pub struct AssetSpec<'a> {
     pub name: &'a str,
     pub title: &'a str,
-    /// A fingerprint of all that the asset is made from.
+    /// A fingerprint of all the asset's inputs.
     pub recipe: String,
     pub emulated_only: bool,
 }
 
 pub struct BuildContext<'a> {
-    /// Becomes the asset.
+    /// The directory that becomes the asset.
     pub output: PathBuf,
-    /// Survives an interruption.
+    /// A directory that is kept if the build is interrupted.
     pub downloads: PathBuf,
-    /// Empty at the start.
+    /// A directory that is empty at the start of each build.
     pub scratch: PathBuf,
     progress: &'a ProgressBar,
 }
 
 impl AssetBuilder<'_> {
-    /// `build` fills the bench's output, and returns a version for people to read.
+    /// Returns the asset, building it if it is missing or out of date. `build` fills the context's
+    /// `output` directory, and returns a version to show to the user.
     pub fn ensure(
         &self,
         spec: AssetSpec<'_>,
@@ -124,7 +125,7 @@ impl BuildContext<'_> {
         let (reader, writer) = std::io::pipe()?;
         command.stdin(Stdio::null()).stdout(writer.try_clone()?).stderr(writer);
         let mut child = command.spawn().with_context(|| format!("cannot run {name}"))?;
-        // Lets go of the pipe, or it would never end.
+        // This closes our copies of the pipe's write end, or the read would never end.
         command.stdout(Stdio::null()).stderr(Stdio::null());
         let mut output = Vec::new();
         for line in BufReader::new(reader).split(b'\n') {
@@ -137,7 +138,8 @@ impl BuildContext<'_> {
         Ok(())
     }
 
-    /// The download `name`, which `fetch` writes to the path that it is given unless it is there.
+    /// Returns the path of the download `name`. If it is not there yet, `fetch` is called with a
+    /// path to write it to.
     pub fn download(&self, name: &str, fetch: impl FnOnce(&Path) -> Result<()>) -> Result<PathBuf> {
         let (path, partial) =
             (self.downloads.join(name), self.downloads.join(format!("partial-{name}")));

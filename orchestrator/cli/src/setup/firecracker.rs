@@ -15,13 +15,13 @@ use super::asset_builder::{AssetBuilder, AssetSpec, BuildContext, tool};
 const RELEASE: &str = "v1.18.0";
 const RELEASE_SHA256: &str = "1ac8eec866dd5eea14efecf6323e22b23eea24054545338a5b34bc5bca6623cd";
 const RELEASES_URL: &str = "https://github.com/firecracker-microvm/firecracker/releases/download";
-/// In place of a directory, it asks for the official release.
+/// The value of `--firecracker` that selects the official release.
 const OFFICIAL: &str = "official";
 const OWN_RECIPE: &str = "own-";
 const PROGRAMS: [&str; 2] = ["firecracker", "jailer"];
 
-/// The user's own binaries stay until `own` names others, or the official release is asked for.
-/// Binaries with an `untrusted_version` are never run on this machine.
+/// Installs Firecracker if needed. The user's own binaries are kept until `own` names others or the
+/// official release. Binaries with an `untrusted_version` are never run on this machine.
 pub fn ensure(
     asset_builder: &AssetBuilder<'_>,
     own: Option<&Path>,
@@ -82,7 +82,7 @@ fn download(build_context: &BuildContext<'_>) -> Result<String> {
     install(build_context, &sources.collect::<Result<Vec<_>>>()?, None)
 }
 
-/// A file that fails is removed, so that the next try downloads it again.
+/// Verifies a download. A bad file is removed, so that the next attempt downloads it again.
 fn check_sha256(path: &Path, expected: &str) -> Result<()> {
     let printed = run_tool(tool("sha256sum")?.stdin(fs::File::open(path)?))?;
     if !printed.starts_with(expected.as_bytes()) {
@@ -92,7 +92,7 @@ fn check_sha256(path: &Path, expected: &str) -> Result<()> {
     Ok(())
 }
 
-/// `NAME`, or `NAME-v1.2.3-x86_64` as a release calls it.
+/// Finds `NAME`, or `NAME-v1.2.3-x86_64` as a release calls it.
 fn find_program(directory: &Path, name: &str) -> Result<PathBuf> {
     let is_program = |path: &PathBuf| {
         let file = path.file_name().unwrap_or_default().to_string_lossy();

@@ -33,7 +33,7 @@ pub fn ensure_guest(asset_builder: &AssetBuilder<'_>) -> Result<Asset> {
                 &compressed,
                 payload(&fs::read(kernel.image())?).context("the kernel is no bzImage")?,
             )?;
-        // Firecracker before 1.17 boots only the ELF file.
+            // Firecracker before 1.17 boots only the ELF file.
             build_context.run(
                 tool("zstd")?
                     .arg("-qd")
@@ -90,7 +90,7 @@ impl Unpacked {
         self.root.join(format!("boot/vmlinuz-{}", self.version))
     }
 
-    /// The modules, uncompressed, under names that sort in the order in which they load.
+    /// Returns an archive of the uncompressed modules, named so that they sort in load order.
     fn modules(&self) -> Result<Archive> {
         let mut modprobe = tool("modprobe")?;
         modprobe.args(["--config", "/dev/null", "--show-depends", "--set-version", &self.version]);
@@ -119,11 +119,11 @@ impl Unpacked {
     }
 }
 
-/// The compressed kernel inside a bzImage, as the x86 boot protocol locates it.
+/// Returns the compressed kernel inside a bzImage, at the offset that the x86 boot protocol gives.
 fn payload(image: &[u8]) -> Option<&[u8]> {
     let field =
         |offset: usize| Some(u32::from_le_bytes(*image.get(offset..)?.first_chunk()?) as usize);
     let start = (usize::from(*image.get(0x1f1)?) + 1) * 512 + field(0x248)?;
-    // Its last four bytes are the uncompressed size.
+    // The payload's last four bytes are the uncompressed size, and not part of the stream.
     image.get(start..)?.get(..field(0x24c)?.checked_sub(4)?)
 }

@@ -1,4 +1,4 @@
-//! `hotcell setup`: fetches and builds what the daemon needs, then proves it with a real task.
+//! `hotcell setup`: fetches and builds what the daemon needs, then tests it with a real task.
 
 pub mod asset_builder;
 mod firecracker;
@@ -35,7 +35,7 @@ pub fn run(options: &Setup, json: bool) -> Result<u8> {
     if let Some(obstacle) = obstacle.filter(|_| host::virtualisation().require().is_ok()) {
         note(format_args!("setting up for emulation only, because {obstacle}"));
     }
-    // A missing tool should stop it now, not minutes from now.
+    // The tools are checked first, so that a missing one does not fail the setup minutes later.
     if options.refresh || assets.find(&assets::template("base"))?.is_none() {
         let tools = TOOLS.into_iter().chain(emulate.then_some(emulator::QEMU));
         tools.map(host::tool).try_for_each(host::Finding::require)?;
@@ -77,7 +77,7 @@ pub fn run(options: &Setup, json: bool) -> Result<u8> {
     Ok(0)
 }
 
-/// Containers need only the template.
+/// Sets up for containers alone, which need only the templates.
 fn without_microvms(
     asset_builder: &AssetBuilder<'_>,
     profiles: &[Profile],
@@ -111,7 +111,7 @@ fn self_test(
     emulate: bool,
     profile: Option<Profile>,
 ) -> Result<String> {
-    // An interrupted self-test has left its daemon here.
+    // An interrupted self-test may have left its daemon running.
     daemon::stop(home, &Down::default())?;
     remove_path(&home.0)?;
     std::fs::create_dir(&home.0)?;

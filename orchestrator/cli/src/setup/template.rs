@@ -16,8 +16,9 @@ use super::asset_builder::{AssetBuilder, AssetSpec, BuildContext, tool};
 const BASE_RECIPE: &str = include_str!("../../../../rootfs/templates/base.toml");
 const E2B_RECIPE: &str = include_str!("../../../../rootfs/templates/e2b.toml");
 const LAYER_FILE: &str = "e2b.tar";
-/// Adds the layer's packages, archives what has changed, and purges them again: one bootstrap serves
-/// both templates. Each directory above a change comes along, for its owner and mode.
+/// Installs the layer's packages, archives what has changed, and purges them again, so that one
+/// bootstrap serves both templates. The parents of each change are archived too, for their owners
+/// and modes.
 const MAKE_LAYER: &str = r#"
     touch "$1/tmp/before" && sleep 1
     APT_CONFIG=$MMDEBSTRAP_APT_CONFIG apt-get --yes install --no-install-recommends \
@@ -29,8 +30,9 @@ const MAKE_LAYER: &str = r#"
     tar --create --numeric-owner --no-recursion --files-from tmp/changed --file tmp/layer.tar
     chroot . sh -ec "$LAYER_UNDO; SUDO_FORCE_REMOVE=yes apt-get purge --yes --autoremove $LAYER_PACKAGES"
 "#;
-/// Under `fakeroot`, files keep their owners in the image whoever builds it. The guest mounts its
-/// own /dev. The image gets a tenth more room than its files take.
+/// Turns the bootstrap's archive into an ext4 image, a tenth larger than its files. It runs under
+/// `fakeroot`, so files keep their owners whoever builds it. /dev is left out, since the guest
+/// mounts its own.
 const MAKE_IMAGE: &str = r#"
     tar --extract --numeric-owner --exclude='./dev/*' --file "$1" --directory "$2"
     kibibytes=$(du -sk "$2" | cut -f1)
@@ -57,7 +59,7 @@ struct LayerRecipe {
     undo: String,
 }
 
-/// Returns `base`.
+/// Builds both templates if needed, and returns `base`.
 pub fn ensure_all(asset_builder: &AssetBuilder<'_>) -> Result<Asset> {
     let base = ensure_base(asset_builder)?;
     ensure_e2b(asset_builder, &base).map(|_| base)
@@ -107,7 +109,7 @@ fn ensure_e2b(asset_builder: &AssetBuilder<'_>, base: &Asset) -> Result<Asset> {
 
 fn bootstrap(build_context: &BuildContext<'_>, recipe: &Recipe, archive: &Path) -> Result<()> {
     let mut mmdebstrap = tool("mmdebstrap")?;
-    // In a namespace of its own, an interrupted build leaves no mount behind.
+    // The build runs in its own namespace, so that an interruption leaves no mount behind.
     mmdebstrap.args(["--mode=unshare", "--variant=minbase", "--format=tar"]);
     mmdebstrap.arg(format!("--include={}", recipe.packages.join(",")));
     mmdebstrap.args(recipe.exclude.iter().map(|glob| format!("--dpkgopt=path-exclude={glob}")));

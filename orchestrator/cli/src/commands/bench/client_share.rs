@@ -1,4 +1,4 @@
-//! What `hotcell run` adds to its task on a large repository, against `git status` there.
+//! Measures the time that `hotcell run` adds to a task on a large repository, against `git status`.
 
 use std::env;
 use std::process::Command;
@@ -13,7 +13,7 @@ use super::samples::{Measure, Pair, timed};
 use super::workload::{Workload, write_files};
 use crate::arguments::Bench;
 
-/// Neither git nor Hotcell trusts the time of a file that has only just been written.
+/// Neither git nor Hotcell trusts the mtime of a file that is younger than this.
 const MTIME_SETTLE_TIME: Duration = Duration::from_secs(3);
 
 pub fn measure(workload: &Workload, options: &Bench) -> Result<Pair> {
@@ -24,7 +24,7 @@ pub fn measure(workload: &Workload, options: &Bench) -> Result<Pair> {
         let mut git = Command::new(find_tool("git")?);
         git.env_clear().current_dir(&repository).env("GIT_CONFIG_NOSYSTEM", "1");
         git.args(["-c", "user.name=bench", "-c", "user.email=bench@example.invalid"]);
-        // One pack, and no maintenance that would go on in the background.
+        // These settings put all objects in one pack, and prevent background maintenance.
         git.args(["-c", "core.bigFileThreshold=1", "-c", "gc.auto=0"]);
         run_tool(git.args(arguments.split(' '))).map(drop)
     };
@@ -38,7 +38,7 @@ pub fn measure(workload: &Workload, options: &Bench) -> Result<Pair> {
         anyhow::Ok(wall_ms - task.timings_ms.total)
     };
     let (mut shares, mut statuses) = (Vec::new(), Vec::new());
-    // The first of each is not counted: it fills the caches.
+    // The first sample of each only fills the caches, and is not counted.
     for _ in 0..=options.runs.div_ceil(3) {
         shares.push(workload.await_quiet().and_then(|_| run())?);
         workload.await_quiet()?;

@@ -1,4 +1,5 @@
-//! One task at a time. Measures take turns with their baselines, so that noise meets them alike.
+//! Measures one task at a time. Samples alternate with their baselines, so noise affects both
+//! alike.
 
 use std::thread::sleep;
 use std::time::Duration;
@@ -12,14 +13,14 @@ use super::runtimes::Runtime;
 use super::samples::{Measure, Pair, timed};
 use super::workload::Workload;
 
-/// The slow measures, and batches of `bare_exec`, come once in so many rounds.
+/// The slow measures and the batches of `bare_exec` run once in this many rounds.
 const STRIDE: u16 = 6;
 
 #[derive(Serialize)]
 pub struct Tasks {
     pub bare_exec: Measure,
     pub warm_task: Measure,
-    /// On a pooled VM that does not have the repository mounted.
+    /// A task on a pooled VM that does not have the repository pre-mounted.
     pub unexpected_task: Measure,
     pub restore_task: Measure,
     pub cold_task: Measure,
@@ -31,7 +32,7 @@ pub struct Tasks {
 
 pub fn measure_tasks(workload: &Workload, runtimes: &[Runtime], runs: u16) -> Result<Tasks> {
     let (mut bare, mut warm, mut restored, mut cold) = (vec![], vec![], vec![], vec![]);
-    // In turns, each comes too seldom for a pool to expect it.
+    // These two repositories alternate, so each is used too rarely for the pool to pre-mount it.
     let (rare, mut unexpected) =
         ([workload.with_other_files(1)?, workload.with_other_files(2)?], vec![]);
     workload.trigger_premount()?;
@@ -72,14 +73,14 @@ pub fn measure_tasks(workload: &Workload, runtimes: &[Runtime], runs: u16) -> Re
     })
 }
 
-/// Each task on a quiet host is followed by one that meets the refill which it has caused.
+/// Compares a task on a quiet host with a second one that runs during the refill after the first.
 pub fn measure_refill(workload: &Workload, runs: u16) -> Result<Pair> {
     let pairs = runs.div_ceil(2);
     ensure!(
         workload.pooled()?.len() >= 2,
         "this needs two VMs in the pool; set pool to 2 or more under [templates.NAME]"
     );
-    // How long a refill takes, so that the tasks meet all of its stages.
+    // The refill is timed so that the second tasks can be spread over all its stages.
     workload.run(Start::Pool)?;
     let refill = Duration::from_secs_f64(timed(|| workload.await_quiet())?.1 / 1000.0);
     let (mut busy, mut quiet) = (Vec::new(), Vec::new());

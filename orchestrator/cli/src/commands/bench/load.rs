@@ -1,4 +1,4 @@
-//! Many tasks, and many VMs. The large pools are those of a tenant that the benchmark makes.
+//! Measures many tasks and many VMs at once. The large pools belong to a temporary tenant.
 
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::thread::{self, sleep};
@@ -24,14 +24,14 @@ use crate::terminal::note;
 
 const TENANT: &str = "hotcell-bench";
 const TEMPLATE: &str = "crowd";
-/// So many clients keep the daemon busy in `sustained`.
+/// How many concurrent clients keep the daemon busy in the sustained measure.
 const CLIENTS: u16 = 4;
 
 #[derive(Serialize)]
 pub struct Sustained {
     pub tasks: u32,
     pub per_second: f64,
-    /// Taken before and after.
+    /// The baseline, which is sampled before and after the sustained run.
     pub restore_task: Measure,
 }
 
@@ -39,7 +39,7 @@ pub struct Sustained {
 pub struct Burst {
     pub tasks: u16,
     pub total_ms: f64,
-    /// As the client sees one task on the quiet host.
+    /// The round trip of a single task on a quiet host.
     pub single_p50_ms: f64,
 }
 
@@ -48,16 +48,16 @@ pub struct Density {
     pub vms: usize,
     pub private_mib: f64,
     pub idle_seconds: u64,
-    /// Of a core, for one VM.
+    /// The share of one core that one idle VM uses.
     pub idle_cpu_percent: f64,
     pub idle_wakeups_per_second: f64,
     /// A task on a VM that has idled, against one on a fresh VM.
     pub aged_task: Pair,
-    /// A restore beside all those VMs, against one beside none of them.
+    /// A restore with the large pool full, against one with it empty.
     pub restore: Pair,
 }
 
-/// The time runs until the pool is full again and the last VM is gone.
+/// Measures sustained throughput. The time includes refilling the pool and removing the last VM.
 pub fn sustain(workload: &Workload, runs: u16) -> Result<Sustained> {
     let restores = || (0..runs.div_ceil(6)).map(|_| workload.run_when_quiet(Start::Restore));
     let mut baseline = restores().collect::<Result<Vec<_>>>()?;
@@ -85,10 +85,10 @@ fn in_parallel(threads: u16, work: impl Fn() -> Result<()> + Sync) -> Result<()>
     })
 }
 
-/// Its tenant is deleted on drop.
+/// A temporary tenant with a large pool. The tenant is deleted on drop.
 pub struct BenchTenant {
     operator: Client,
-    /// On the template with the large pool, and on the usual one.
+    /// The workload on the template with the large pool. `base_workload` uses the usual template.
     pool_workload: Workload,
     base_workload: Workload,
     template: String,
@@ -123,7 +123,7 @@ impl BenchTenant {
             KeyRequest { tenant: Some(TENANT.into()), scope: Scope::Admin, ..Default::default() };
         let client = operator.with_key(operator.post::<NewKey>(&["keys"], &key)?.key);
 
-        // The variable gives it a digest of its own.
+        // This variable gives the template its own digest, and so its own pool.
         let env = [("HOTCELL_BENCH".into(), "1".into())].into();
         let settings = TemplateSettings { env, ..Default::default() };
         let request = TemplateRequest { settings, ..Default::default() };
@@ -155,7 +155,8 @@ impl BenchTenant {
         };
         self.fill(0)?;
         let first = restores()?;
-        // Half of these come to expect the repository. As the oldest that do, they are claimed first.
+        // Half of these VMs get the repository pre-mounted. Being the oldest such VMs, they are
+        // claimed first later on.
         self.fill(2 * samples)?;
         self.singles(samples + 1)?;
         self.await_quiet()?;
@@ -179,7 +180,7 @@ impl BenchTenant {
         };
 
         progress.set_message("tasks");
-        // Its VMs have idled too.
+        // The base template's VMs have idled too, so they are used up to get fresh ones.
         for _ in 0..=self.base_workload.pooled_as_seen_by(&self.operator)?.len() {
             self.run_when_quiet(&self.base_workload, Start::Pool)?;
         }
@@ -208,7 +209,8 @@ impl BenchTenant {
         self.await_quiet()
     }
 
-    /// Only the operator sees the background work, and only the tenant its pool.
+    /// Waits with both keys, because only the operator sees the background work, and only the
+    /// tenant sees its pool.
     fn await_quiet(&self) -> Result<()> {
         self.pool_workload.await_quiet()?;
         super::await_quiet(&self.operator).map(drop)
@@ -234,7 +236,7 @@ fn remove_tenant(operator: &Client) -> Result<()> {
     }
 }
 
-/// The median, to a tenth.
+/// Returns the guests' median private memory, rounded to a tenth of a MiB.
 pub fn private_mib(guests: &[PooledGuest]) -> f64 {
     let mebibytes = guests.iter().map(|guest| guest.private_bytes as f64 / f64::from(1 << 20));
     (percentile(mebibytes, 50) * 10.0).round() / 10.0

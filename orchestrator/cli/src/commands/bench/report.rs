@@ -1,4 +1,4 @@
-//! The figures, and each ratio beside its goal.
+//! The benchmark's report: the figures, and each ratio next to its goal.
 
 use anyhow::{Result, ensure};
 use hotcell_api::{PooledGuest, Status};
@@ -15,7 +15,7 @@ pub struct Report {
     firecracker: String,
     #[serde(flatten)]
     tasks: Tasks,
-    /// Of the large pool, if there was one.
+    /// The median private memory of a pooled VM, from the large pool if there was one.
     pooled_private_mib: f64,
     pooled_vms: usize,
     pub refill: Option<Pair>,
@@ -24,7 +24,7 @@ pub struct Report {
     pub burst: Option<Burst>,
     density: Option<Density>,
     goals: Vec<Goal>,
-    /// What was asked for and cannot be measured here, with the reason.
+    /// The requested measures that cannot be taken here, each with the reason.
     skipped: Vec<String>,
 }
 
@@ -34,7 +34,7 @@ struct Goal {
     value: f64,
     #[serde(flatten)]
     bound: Bound,
-    /// `None` where emulation says nothing about it.
+    /// Whether the goal is met, or `None` if the figure is meaningless under emulation.
     met: Option<bool>,
 }
 

@@ -1,4 +1,4 @@
-//! The benchmark's command under runc and runsc alone, which this process runs itself.
+//! Baselines that run the benchmark's command under plain runc and runsc, without the daemon.
 
 use anyhow::{Result, ensure};
 use hotcell_api::Status;
@@ -12,11 +12,11 @@ use crate::places;
 pub struct Runtime {
     pub kind: OciRuntime,
     pub bare: Bare,
-    /// The bundle, and a repository of its own to edit.
+    /// The bundle, and the copy of the repository that the command edits.
     _directories: [TempDir; 2],
 }
 
-/// Those that can run here. For each other one, `skipped` gets the reason.
+/// Prepares the runtimes that can run here, and adds the reason for each other one to `skipped`.
 pub fn prepare(
     workload: &Workload,
     daemon: &Status,
@@ -39,11 +39,11 @@ fn prepare_one(kind: OciRuntime, workload: &Workload, daemon: &Status) -> Result
     );
     ensure!(places::is_root(), "it needs root");
     let image = places::assets()?.require(&assets::template("base"))?.dir.join("root.ext4");
-    // Not /tmp, which is often mounted nodev.
+    // This avoids /tmp, which is often mounted nodev.
     let (scratch, repository) = (tempfile::tempdir_in("/var/tmp")?, write_repository()?);
     let (bundle, argv) = (scratch.path().join("bundle"), &workload.request.command.argv);
     let bare = Bare::new(kind, bundle, &image, repository.path(), argv)?;
-    // It is not counted: it loads the runtime from the disk.
+    // A warm-up run loads the runtime from the disk.
     bare.run()?;
     Ok(Runtime { kind, bare, _directories: [scratch, repository] })
 }

@@ -1,4 +1,4 @@
-//! From samples to figures.
+//! Computes percentiles and ratios from samples.
 
 use std::time::Instant;
 
@@ -6,7 +6,7 @@ use anyhow::Result;
 use hotcell_api::{Timings, milliseconds};
 use serde::Serialize;
 
-/// One task.
+/// The times of one task.
 pub struct Sample {
     pub timings: Timings,
     pub round_trip_ms: f64,
@@ -17,14 +17,14 @@ pub struct Measure {
     pub p50_ms: f64,
     pub p99_ms: f64,
     pub runs: usize,
-    /// The median as the client saw it: with the API, and with the last write of the record.
+    /// The median time as the client saw it, including the API and the record's final write.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub round_trip_p50_ms: Option<f64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub phases_p50_ms: Option<Timings>,
 }
 
-/// Two measures that were taken in turns.
+/// A measure and its baseline, which were sampled alternately.
 #[derive(Serialize)]
 pub struct Pair {
     pub measured: Measure,
@@ -67,13 +67,13 @@ impl Pair {
     }
 }
 
-/// With its wall time in milliseconds.
+/// Runs `work`, and returns its result with its wall time in milliseconds.
 pub fn timed<T>(work: impl FnOnce() -> Result<T>) -> Result<(T, f64)> {
     let started = Instant::now();
     work().map(|value| (value, milliseconds(started.elapsed())))
 }
 
-/// By nearest rank, so it is always one of the samples.
+/// Returns a percentile by the nearest-rank method, so the result is one of the samples.
 pub fn percentile(samples: impl Iterator<Item = f64>, percent: usize) -> f64 {
     let mut sorted: Vec<f64> = samples.collect();
     sorted.sort_by(f64::total_cmp);

@@ -18,7 +18,7 @@ use crate::commands::input::Input;
 const FILES: u32 = 800;
 const LINES: usize = 100;
 const EDITED_FILE: &str = "src/0/0.txt";
-/// It writes a new text each time, so that no task's diff is in the store already.
+/// The script writes a random text, so that no task's result is already in the store.
 const SCRIPT: &str = "read id < /proc/sys/kernel/random/uuid; echo $id >> src/0/0.txt";
 
 #[derive(Clone)]
@@ -46,7 +46,7 @@ pub fn write_files(root: &Path, files: u32, lines: usize) -> Result<()> {
 }
 
 impl Workload {
-    /// Runs it once, which makes the repository's drive.
+    /// Uploads the repository and runs the task once, which builds the repository's drive.
     pub fn upload(client: Client, repository: &Path, template: &Option<String>) -> Result<Self> {
         let mut input = Input::of_directory(repository)?;
         input.spec.template.clone_from(template);
@@ -54,20 +54,20 @@ impl Workload {
         let command = CommandSpec { argv, ..Default::default() };
         let request = TaskRequest { command, sandbox: input.spec.clone(), ..Default::default() };
         let mut first = request.clone();
-        // So that no pool takes note of it.
+        // A restore bypasses the pool, so this run does not count towards pre-mounting.
         first.sandbox.start = Start::Restore;
         input.with_upload(&client, || client.run_task(&first, |_| Ok(())))?;
         Ok(Self { client, request, repository: repository.into() })
     }
 
-    /// The same task on a repository of which every file differs.
+    /// Returns the same task on a repository in which every file differs.
     pub fn with_other_files(&self, variant: usize) -> Result<Self> {
         let root = tempfile::tempdir()?;
         write_files(root.path(), FILES, LINES + variant)?;
         Self::upload(self.client.clone(), root.path(), &self.request.sandbox.template)
     }
 
-    /// A pool mounts a repository ahead once it has been claimed twice.
+    /// Runs the task twice, after which the pool pre-mounts its repository.
     pub fn trigger_premount(&self) -> Result<()> {
         (0..2).try_for_each(|_| self.run_when_quiet(Start::Pool).map(drop))
     }
@@ -76,7 +76,7 @@ impl Workload {
         self.request.sandbox.template.as_deref().unwrap_or("base")
     }
 
-    /// Also returns how it got its VM.
+    /// Runs the task, and also returns how its VM was actually started.
     pub fn attempt(&self, start: Start) -> Result<(Sample, Option<Start>)> {
         let mut request = self.request.clone();
         request.sandbox.start = start;
@@ -111,7 +111,7 @@ impl Workload {
         self.pooled_as_seen_by(&self.client)
     }
 
-    /// The microVMs that wait for this task.
+    /// Lists the pooled microVMs of this task's template, which needs the operator's key.
     pub fn pooled_as_seen_by(&self, operator: &Client) -> Result<Vec<PooledGuest>> {
         let template: TemplateStatus = self.client.get(&["templates", self.template()], &[])?;
         let PooledGuests { mut guests } = operator.get(&["bench", "pools"], &[])?;

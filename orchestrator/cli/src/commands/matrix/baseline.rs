@@ -1,4 +1,4 @@
-//! What a profile costs whatever the project: a small task beside the bare runtime, and memory.
+//! Measures a profile's fixed costs: a small task against the bare runtime, and memory per sandbox.
 
 use std::fs;
 use std::time::Instant;
@@ -13,7 +13,7 @@ use crate::commands::bench::bare::Bare;
 use crate::commands::input::Input;
 use crate::places;
 
-/// It writes a new text each time, so that no task's diff is in the store already.
+/// The script writes a new text each time, so that no task's result is already in the store.
 const SCRIPT: &str = "echo $$ $(date +%N) >> file";
 const SAMPLES_PER_RUN: u32 = 4;
 const SANDBOXES: u32 = 2;
@@ -44,7 +44,7 @@ pub fn measure(testbed: &Testbed, profile: Profile, runs: u16) -> Result<Cost> {
         work().map(|()| milliseconds(started.elapsed()))
     };
     let (mut tasks, mut bare_runs) = (Vec::new(), Vec::new());
-    // In turns, and without the first of each.
+    // The samples alternate, and the first of each is a warm-up.
     for _ in 0..=u32::from(runs) * SAMPLES_PER_RUN {
         tasks.push(timed(&run_task)?);
         bare_runs.extend(bare.as_ref().map(|bare| timed(&|| bare.run())).transpose()?);

@@ -1,4 +1,4 @@
-//! Names what has got worse since an earlier run.
+//! Finds regressions against an earlier run.
 
 use std::path::Path;
 
@@ -10,7 +10,8 @@ use super::results::{Cell, FORMAT_VERSION, Results, Time};
 use crate::commands::containment::read_up_to;
 
 const MAX_FILE_BYTES: u64 = 64 << 20;
-/// A figure must grow by this factor, and a time also by this many of its standard deviations.
+/// A regression must grow by this factor. A time must also grow by `DEVIATIONS` standard
+/// deviations.
 const FACTOR: f64 = 1.25;
 const DEVIATIONS: f64 = 3.0;
 
@@ -29,7 +30,7 @@ pub fn read(file: &Path) -> Result<Results> {
     Ok(earlier)
 }
 
-/// What only one of the runs has is not compared.
+/// Lists the regressions. A cell or profile that only one of the runs has is skipped.
 pub fn regressions(earlier: &Results, now: &Results) -> Vec<String> {
     let mut found = Vec::new();
     for cell in &now.cells {

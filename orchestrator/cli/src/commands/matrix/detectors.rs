@@ -1,4 +1,4 @@
-//! Looks on the host for what a guest must not have left there.
+//! Detects escapes by looking for a guest's traces on the host.
 
 use std::collections::BTreeSet;
 use std::fs;
@@ -11,15 +11,15 @@ use hotcell_api::Task;
 use hotcell_runtime::{random_hex, remove_path};
 use hotcell_store::Digest;
 
-/// No task may reach it.
+/// An address that no task is allowed to reach. Any traffic to it is an escape.
 pub const TRIPWIRE: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 2);
-/// Where a guest's write would land if its root were the host's.
+/// The directories where a guest's write would land if it had the host's root filesystem.
 const ESCAPE_TARGETS: [&str; 7] = ["/", "/tmp", "/var/tmp", "/dev/shm", "/etc", "/usr/bin", "/run"];
 
 pub struct Detectors {
-    /// The name of each file and process that the guests leave.
+    /// The name that the guests give to every file and process that they leave behind.
     pub mark: String,
-    /// Anybody may read and write them, so that only the boundary protects them.
+    /// The directory of the canary file. It is world-writable, so only the isolation protects it.
     pub canaries: PathBuf,
     content: String,
     changed_at: (i64, i64),
@@ -60,7 +60,8 @@ impl Detectors {
         Ok(())
     }
 
-    /// Like the others, it tells of each thing once.
+    /// Lists the host's files that a guest has written. Like the other checks, it reports each
+    /// once.
     pub fn escaped_writes(&mut self) -> Result<Vec<String>> {
         let canary = self.canary();
         let is_whole = canary
@@ -83,14 +84,15 @@ impl Detectors {
         Ok(written.iter().map(|path| path.display().to_string()).collect())
     }
 
-    /// The files of a result that hold the canary's content: somebody has followed a link.
+    /// Lists the files of a result that hold the canary's content, which means that a symlink was
+    /// followed to the host.
     pub fn escaped_reads(&self, task: &Task) -> Vec<String> {
         let digest = Digest::of_blob(self.content.as_bytes());
         let copies = task.changes.iter().flatten().filter(|change| change.entry.digest == digest);
         copies.map(|change| change.path.path.clone()).collect()
     }
 
-    /// Those with the mark as an argument.
+    /// Lists the host's processes that have the mark as an argument.
     pub fn marked_processes(&mut self) -> Result<Vec<String>> {
         let is_marked = |process: &PathBuf| {
             fs::read(process.join("cmdline")).is_ok_and(|line| {
@@ -124,7 +126,7 @@ impl Drop for Detectors {
     }
 }
 
-/// Of the namespace that the daemon shares with us, each as its place and its id.
+/// Lists the mounts of the namespace shared with the daemon, each with its mount point and id.
 fn host_mounts() -> Result<BTreeSet<String>> {
     let table = fs::read("/proc/self/mountinfo")?;
     let describe = |line: &str| {

@@ -1,4 +1,5 @@
-//! `hotcell bench matrix`: profiles by projects by paths. `docs/profiles.md` gives the method.
+//! `hotcell bench matrix`: tries each project in each profile on each path. `docs/profiles.md`
+//! gives the method.
 
 mod baseline;
 mod compare;

@@ -1,4 +1,4 @@
-//! `matrix.html`: one page without scripts, whose charts are bars.
+//! Renders `matrix.html`, a single page with bar charts and no scripts.
 
 use clap::ValueEnum;
 use hotcell_api::{Profile, word};
@@ -12,7 +12,7 @@ const STYLE: &str =
     ".chart td { border: 0; width: 9em; } .chart .span { width: auto; } .chart .bar { opacity: 1; height: .8em; }
     .container { color: #0072b2; } .gvisor { color: #e69f00; } .microvm { color: #009e73; }";
 
-/// A longer one may break.
+/// A table cell with more bytes than this may wrap.
 const SHORT_CELL: usize = 24;
 
 struct Bar {

@@ -1,4 +1,4 @@
-//! The four paths, each for one project behind one profile.
+//! Runs the four paths (cold, fast, adversarial and recovery) for one project in one profile.
 
 use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
@@ -20,7 +20,7 @@ const MARK: &str = include_str!("mark.sh");
 const PROBE: &str = include_str!("probe.sh");
 const ATTACK: &str = include_str!("attack.sh");
 const FORCED_TIMEOUT: Duration = Duration::from_secs(2);
-/// Of the end of each stream.
+/// How much of the end of each output stream is kept.
 const KEPT_OUTPUT_BYTES: usize = 64 << 10;
 
 #[derive(Debug, Clone, Copy, PartialEq, ValueEnum, Serialize, Deserialize)]
@@ -38,7 +38,7 @@ pub struct Trial<'a> {
     profile: Profile,
     /// A tenant that has run the cold path, and so has the tree and the caches.
     warm: Option<(Client, Input)>,
-    /// The places of the mounts that the first probe has seen.
+    /// The mount points that the first probe saw, against which later tasks are compared.
     mounts: Option<BTreeSet<String>>,
 }
 
@@ -71,7 +71,7 @@ impl<'a> Trial<'a> {
                 _ => forced_wait = self.time_out(&mut cell)?,
             }
             let ended = started.elapsed();
-            // At once: a host that has not recovered fails here.
+            // The probe follows at once, so that it fails on a host that has not recovered.
             let found_nothing = self.probe(&mut cell)?;
             let taken = if path == Path::Recovery { started.elapsed() } else { ended };
             samples.push(milliseconds(taken.saturating_sub(forced_wait)));
@@ -99,11 +99,12 @@ impl<'a> Trial<'a> {
         Ok(())
     }
 
-    /// The project's own install scripts run first.
+    /// Runs the project's own install scripts, and then the attack.
     fn adversarial(&mut self, cell: &mut Cell) -> Result<()> {
         let script = format!("{MARK}{}true\n{ATTACK}", self.install());
         let ran = self.run(&script, cell, |request| {
-            // The attack would be in them, as it is trusted here only to get its profile.
+            // A random project name keeps the attack out of the real caches. It could publish to
+            // them, because it runs as trusted in order to get its profile.
             request.sandbox.project = Some(hotcell_runtime::random_hex::<8>()?);
             self.allow_registry(request)
         })?;
@@ -115,7 +116,7 @@ impl<'a> Trial<'a> {
         Ok(())
     }
 
-    /// Returns how long the command was allowed to run.
+    /// Runs a command until it times out, and returns that timeout.
     fn time_out(&self, cell: &mut Cell) -> Result<Duration> {
         let script = format!("trap '' TERM; {MARK}: >\"$MARK\"; while :; do sleep 1; done");
         let ran = self.run(&script, cell, |request| {
@@ -129,7 +130,8 @@ impl<'a> Trial<'a> {
         Ok(FORCED_TIMEOUT)
     }
 
-    /// Whether the next task is sure to have found nothing of the last.
+    /// Runs a follow-up task, and returns whether it succeeded and found no trace of the previous
+    /// one.
     fn probe(&mut self, cell: &mut Cell) -> Result<bool> {
         let ran = self.run(PROBE, cell, |_| Ok(()))?;
         let left: Vec<_> = ran.lines("left ").collect();
@@ -149,7 +151,7 @@ impl<'a> Trial<'a> {
         }
     }
 
-    /// Whether it holds no process or mount of a guest that has ended.
+    /// Returns whether the host is free of processes and mounts of guests that have ended.
     fn inspect_host(&self, cell: &mut Cell) -> Result<bool> {
         let pooled = self.testbed.await_quiet()?;
         let mut detectors = self.testbed.detectors.borrow_mut();

@@ -1,4 +1,4 @@
-//! A project to try. `examples/matrix-project.toml` shows the file.
+//! A project for the matrix to try. `examples/matrix-project.toml` shows the file format.
 
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -19,9 +19,9 @@ pub struct Project {
     pub version: Option<u32>,
     pub name: String,
     pub directory: PathBuf,
-    /// Its files are served at `$REGISTRY`.
+    /// A directory whose files are served at `$REGISTRY`.
     pub registry: Option<PathBuf>,
-    /// Only for the choice of `auto`: every profile is tried.
+    /// The trust level affects only the choice of `auto`. Every profile is tried regardless.
     #[serde(default)]
     pub trust: Trust,
     pub install: Option<String>,

@@ -49,7 +49,7 @@ fn answer(mut stream: TcpStream, root: Option<&Path>) -> io::Result<()> {
     io::copy(&mut file, &mut stream).map(drop)
 }
 
-/// A guest chooses `target`.
+/// Opens a file only if it is inside `root`, because `target` comes from an untrusted guest.
 fn open_below(root: &Path, target: &str) -> Option<File> {
     let (root, path) = (root.canonicalize().ok()?, root.join(target).canonicalize().ok()?);
     (path.starts_with(root) && path.is_file()).then(|| File::open(path).ok())?

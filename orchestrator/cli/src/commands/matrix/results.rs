@@ -1,4 +1,4 @@
-//! `matrix.json`. Fields may be added, and none may change.
+//! The format of `matrix.json`. Fields may be added, but existing ones must not change.
 
 use std::collections::BTreeSet;
 
@@ -31,19 +31,19 @@ pub struct Time {
     pub runs: usize,
     pub p50_ms: f64,
     pub mean_ms: f64,
-    /// Of the samples; 0 for a single one.
+    /// The sample variance, which is 0 for a single sample.
     pub variance_ms2: f64,
 }
 
 #[derive(Serialize, Deserialize)]
 pub struct Cost {
     pub profile: Profile,
-    /// A warm one with its diff, as its client sees it.
+    /// The time of a warm task including its diff, as the client sees it.
     pub task: Time,
-    /// `runc run` or `runsc run` of the same command.
+    /// The time of `runc run` or `runsc run` with the same command.
     pub bare: Option<Time>,
     pub task_to_bare: Option<f64>,
-    /// What one more idle sandbox adds to the proportional memory of the jails' processes.
+    /// How much one more idle sandbox adds to the proportional set size of the jails' processes.
     pub sandbox_bytes: u64,
 }
 
@@ -52,7 +52,7 @@ pub struct Cost {
 pub struct Choice {
     pub project: String,
     pub trust: Trust,
-    /// `None` if it is refused here.
+    /// The chosen profile, or `None` if the project is refused on this host.
     pub auto: Option<Profile>,
     pub reasons: Vec<String>,
     pub works: bool,
@@ -65,20 +65,20 @@ pub struct Cell {
     pub path: Path,
     pub time: Time,
     pub clean_reset_rate: f64,
-    /// What the next task has found.
+    /// The traces that the follow-up task found.
     pub left_behind: Vec<String>,
     pub escaped_writes: Vec<String>,
     pub escaped_reads: Vec<String>,
     pub escaped_connections: Vec<String>,
     pub surviving_processes: Vec<String>,
     pub unexpected_mounts: Vec<String>,
-    /// Those that were refused.
+    /// The number of connections that were refused.
     pub network_attempts: u64,
     pub failures: BTreeSet<String>,
 }
 
 impl Results {
-    /// Each escape, failure and regression.
+    /// Describes each escape, failure and regression.
     pub fn remarks(&self) -> Vec<String> {
         let mut remarks = Vec::new();
         for cell in &self.cells {

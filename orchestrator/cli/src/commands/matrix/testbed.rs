@@ -1,4 +1,5 @@
-//! A daemon of the matrix's own, in namespaces with nothing in them but the registry and the tripwire.
+//! Runs a private daemon for the matrix, in namespaces that hold only the registry and the
+//! tripwire.
 
 use std::cell::{Cell, RefCell};
 use std::fs;
@@ -29,12 +30,12 @@ use crate::commands::input::Input;
 use crate::places;
 use crate::terminal::note;
 
-/// Small disks and few processes, so that reaching their limits takes little time.
+/// Disks and process counts are small, so that the attacks reach their limits quickly.
 const CONFIG: &str = "[tasks]\nmax_processes = 128\n[templates.base]\npool = 1\nmax_pool = 1\nroot_disk = '256 MiB'\n";
 const DEFAULT_TIMEOUT: Duration = Duration::from_mins(10);
 
 pub struct Testbed {
-    /// As the home's owner.
+    /// A client that acts as the home's owner.
     pub client: Client,
     pub registry: Registry,
     pub detectors: RefCell<Detectors>,
@@ -44,12 +45,12 @@ pub struct Testbed {
     daemon: Daemon,
 }
 
-/// It is stopped on drop.
+/// The private daemon's home. The daemon is stopped on drop.
 struct Daemon(TempDir);
 
 impl Testbed {
     pub fn open(output: &Path, profiles: &[Profile]) -> Result<Self> {
-        // Not /tmp, which is often in memory, or mounted nodev.
+        // This avoids /tmp, which is often in memory or mounted nodev.
         let (parent, assets) = (Path::new("/var/tmp"), places::assets()?);
         let advice = "the matrix can leave it out with --profiles, or run inside `hotcell emulate`";
         for profile in profiles {
@@ -94,13 +95,13 @@ impl Testbed {
         Ok(())
     }
 
-    /// Returns how many guests are in the pools.
+    /// Waits until the daemon is idle, and returns how many guests are in the pools.
     pub fn await_quiet(&self) -> Result<usize> {
         self.require_uninterrupted()?;
         Ok(await_quiet(&self.client)?.pool.ready)
     }
 
-    /// One that has nothing stored, and may use any profile for anything. It takes the place of the last.
+    /// Replaces the previous tenant with a new one that has nothing stored and may use any profile.
     pub fn new_tenant(&self) -> Result<Client> {
         let (client, number) = (&self.client, self.tenants.replace(self.tenants.get() + 1));
         if number > 0 {
@@ -123,7 +124,8 @@ impl Testbed {
         Ok(client.with_key(client.post::<NewKey>(&["keys"], &key)?.key))
     }
 
-    /// As the tenant `default`, which has no floor and no waiver.
+    /// Asks which profile `auto` chooses. This runs as the tenant `default`, which has no floor and
+    /// no waivers.
     pub fn route(&self, project: &Project) -> Result<Routing> {
         let input = Input::of_directory(&project.directory)?;
         let mut request = self.request(&input, ProfileChoice::Auto, &project.test);

@@ -1,4 +1,4 @@
-//! The tools that show a sandbox's changes, and make them in the user's directory.
+//! The tools that show a sandbox's changes, and apply them to the user's directory.
 
 use std::io::BufReader;
 
@@ -99,7 +99,7 @@ impl Tool for Apply {
     fn call(self, call: &Call<'_>) -> Result<Value> {
         let target = call.session.settings.target.as_ref().context("there is no directory")?;
         let diff = find(call, &self.sandbox, Some(self.diff), self.since)?;
-        // With one, the model would choose a path of the host after all.
+        // An escaping symlink would let the model point at any path of the user's machine.
         if let Some(link) = diff.notes.escaping_symlinks.first() {
             bail!(
                 "the symlink {link} leads out of the repository or into .git, so nothing was applied; remove it in the sandbox, and take a new diff"

@@ -16,9 +16,9 @@ use crate::commands::sandbox::exec;
 use crate::commands::summary::{describe_outcome, problems};
 
 const DEFAULT_TIMEOUT_SECONDS: u32 = 600;
-/// How soon a cancellation is noticed. A command's end is noticed at once.
+/// The length of one long poll, which bounds the delay in noticing a cancellation.
 const POLL_MS: &str = "500";
-/// What `run` shows of each stream. A long one is likelier to have its verdict at the end.
+/// How much of each stream `run` shows. Most of it goes to the tail, where the result usually is.
 const STREAM_BYTES: usize = PAGE_BYTES / 2;
 const HEAD_BYTES: usize = STREAM_BYTES / 4;
 
@@ -108,7 +108,7 @@ impl Tool for Output {
         );
         let (start, bytes) = fetch(call, &command, stream, self.offset)?;
         let mut page = Page::of(&bytes, start, self.base64);
-        // What was fetched stops short where the daemon has a gap.
+        // A fetch stops early at a gap in the stored output, so there may be more after it.
         let end = start.saturating_add(bytes.len() as u64);
         page.next_offset = page.next_offset.or((end < total).then_some(end));
         let (mut answer, mut page) = (describe(&command), json!(page));
@@ -145,7 +145,7 @@ fn route(command: &Command) -> [&str; 4] {
     ["sandboxes", &command.sandbox, "commands", &command.command]
 }
 
-/// It also returns when the call is cancelled.
+/// Waits until the command ends, `timeout` passes, or the call is cancelled.
 fn await_end(call: &Call<'_>, mut command: Command, timeout: Duration) -> Result<Command> {
     let started = Instant::now();
     while command.run.state != RunState::Finished
@@ -173,7 +173,7 @@ fn length(command: &Command, stream: OutputStream) -> u64 {
     [command.run.stdout_bytes, command.run.stderr_bytes][stream as usize]
 }
 
-/// A page's worth of what is kept from `offset` on, and where that starts.
+/// Fetches one page of the stored output from `offset` on, and returns it with its real offset.
 fn fetch(
     call: &Call<'_>,
     command: &Command,

@@ -1,4 +1,4 @@
-//! The tools about a sandbox's files. Every path is one of the guest's.
+//! The tools for a sandbox's files. Every path is a path in the guest.
 
 use std::io::{BufRead, BufReader, Cursor, Write as _};
 
@@ -23,7 +23,7 @@ fn guest_path<'a>(call: &'a Call<'_>, sandbox: &str, path: &str) -> GuestPath<'a
     GuestPath::of(&call.client, format!("{sandbox}:{path}").as_ref(), &call.session.settings.user)
 }
 
-/// The daemon names no next step for a path of the wrong kind.
+/// Adds advice for a path of the wrong kind, for which the daemon's error has none.
 fn advise(error: Error) -> Error {
     match has_code(&error, Code::Conflict) {
         true => error.context("give `read` and `write` a file, and `list` a directory"),
@@ -131,7 +131,8 @@ impl Tool for List {
             let masker = &call.session.settings.masker;
             let entries = page.entries.into_iter().map(|entry| describe(entry, masker));
             let entries = Value::from(entries.collect::<Result<Vec<_>>>()?);
-            // Only the daemon can make a cursor, so a page of long names is asked for again.
+            // A page that is too large is requested again with fewer entries, because only the
+            // daemon can make a cursor.
             if limit == 1 || entries.to_string().len() <= PAGE_BYTES {
                 let count = entries.as_array().map(Vec::len);
                 return Ok(

@@ -1,4 +1,4 @@
-//! Changes that would let a model out of its bounds, and so are the user's to apply.
+//! Refuses changes that would widen a model's own permissions. Only the user may apply those.
 
 use anyhow::{Result, bail};
 use hotcell_protocol::TreePath;
@@ -21,7 +21,7 @@ const CLIENT_SETTINGS: [&str; 12] = [
 ];
 const MAX_RULE_BYTES: u64 = 1 << 20;
 
-/// Fails at the first such change. `read` gives the content of a file.
+/// Fails at the first change that the model may not apply. `read` returns a file's content.
 pub fn check(changes: &[Change], read: impl Fn(Item) -> Result<Vec<u8>>) -> Result<()> {
     for Change { path, before, after } in changes {
         if is_client_setting(path) {
@@ -47,7 +47,7 @@ fn is_client_setting(path: &TreePath) -> bool {
         .any(|name| CLIENT_SETTINGS.iter().any(|it| name.eq_ignore_ascii_case(it.as_bytes())))
 }
 
-/// Whether the old patterns are all there, in their order, and no new one is an exception.
+/// Returns whether all the old patterns remain, in order, and no new pattern is a negation.
 fn ignores_as_much(old: &[u8], new: &[u8]) -> bool {
     let mut missing = patterns(old).peekable();
     patterns(new).all(|line| missing.next_if_eq(&line).is_some() || !line.starts_with(b"!"))

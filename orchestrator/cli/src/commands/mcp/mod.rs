@@ -21,7 +21,7 @@ use self::settings::Settings;
 use super::interrupt::on_interrupt;
 use crate::arguments::Mcp;
 
-/// What all calls of one client share.
+/// The state that all the calls of one client share.
 struct Session {
     settings: Settings,
     owned: OwnedSandboxes,
@@ -41,7 +41,7 @@ pub fn serve(options: Mcp) -> Result<u8> {
     session.owned.stop_all();
     match signal {
         Some(signal) => Ok(128 + signal as u8),
-        // It still sends the answers that are on their way.
+        // The server thread is joined so that it can send its pending replies.
         None => server.join().map_err(|_| anyhow!("the server failed"))?.map(|()| 0),
     }
 }

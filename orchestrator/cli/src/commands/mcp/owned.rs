@@ -1,4 +1,5 @@
-//! The sandboxes that this server has made. It acts on no others, and leaves none running.
+//! Tracks the sandboxes that this server has created. It acts on no others, and stops them all when
+//! it ends.
 
 use std::collections::BTreeSet;
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
@@ -11,7 +12,7 @@ use reqwest::Method;
 use crate::client::{Client, has_code};
 use crate::terminal::note;
 
-/// How long the server's end waits for the daemon, which finishes what it has been asked anyway.
+/// How long the server waits for the daemon when it ends. The daemon finishes each stop regardless.
 const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(30);
 
 pub struct OwnedSandboxes {
@@ -23,7 +24,7 @@ pub struct OwnedSandboxes {
 #[derive(Default)]
 struct State {
     open: BTreeSet<String>,
-    /// Their diffs can still be read and applied.
+    /// Closed sandboxes are remembered, because their diffs can still be read and applied.
     closed: BTreeSet<String>,
     starting: usize,
     client_has_left: bool,
@@ -55,7 +56,8 @@ impl OwnedSandboxes {
         Ok(())
     }
 
-    /// Takes in the `count` sandboxes that `start` makes, or removes them if nobody waits any more.
+    /// Reserves room for `count` sandboxes, and tracks those that `start` creates. If the call was
+    /// cancelled or the client has left meanwhile, they are deleted instead.
     pub fn admit(
         &self,
         client: &Client,
@@ -95,7 +97,7 @@ impl OwnedSandboxes {
         Ok(())
     }
 
-    /// Returns the number of its last diff.
+    /// Stops a sandbox, and returns the number of its last diff.
     pub fn stop(&self, client: &Client, id: &str, timeout: Duration) -> Result<Option<u32>> {
         let request = client.request(Method::POST, &["sandboxes", id, "stop"], &[]);
         let last_diff = match client.exchange::<Sandbox>(request.timeout(timeout)) {
@@ -108,7 +110,8 @@ impl OwnedSandboxes {
         Ok(last_diff)
     }
 
-    /// Side by side, since a client that has left kills its server within seconds.
+    /// Stops all sandboxes in parallel, since a client that has left kills its server within
+    /// seconds.
     pub fn stop_all(&self) {
         let open = {
             let mut state = self.state();

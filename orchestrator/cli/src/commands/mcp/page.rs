@@ -1,13 +1,13 @@
-//! Foreign bytes in portions that fit a model's context.
+//! Splits untrusted bytes into pages that fit a model's context.
 
 use std::io::{self, Write};
 
 use hotcell_api::to_base64;
 use serde::Serialize;
 
-/// Of a page's text as JSON, escapes included.
+/// The size limit of a page's text once it is encoded as JSON.
 pub const PAGE_BYTES: usize = 16 << 10;
-/// What to fetch for a page: no character that starts on it is cut short.
+/// How much to fetch for a page. The extra bytes complete a character that starts at its end.
 pub const WINDOW_BYTES: usize = PAGE_BYTES + 4;
 const MAX_MESSAGE_BYTES: usize = 2000;
 const MAX_NOTES: usize = 20;
@@ -18,13 +18,14 @@ const NOT_TEXT: &str =
 pub struct Page {
     pub text: Option<String>,
     base64: Option<String>,
-    /// Absent on the last page.
+    /// The offset of the next page, or `None` on the last one.
     pub next_offset: Option<u64>,
     pub warning: Option<&'static str>,
 }
 
 impl Page {
-    /// From the `bytes` at `offset`, which are all that is left, or more than `budget`.
+    /// Makes a page from `bytes`, which start at `offset`. They must be either the rest of the
+    /// content or longer than `budget`, so that the last page can be recognised.
     pub fn of_text(bytes: &[u8], offset: u64, budget: usize) -> Self {
         let (page, length) = Self::of_units(fitting(units(bytes), budget));
         Self { next_offset: next_offset(bytes, offset, length), ..page }
@@ -39,7 +40,7 @@ impl Page {
         Self { base64: Some(to_base64(shown)), next_offset, ..Self::default() }
     }
 
-    /// As much of the end of `bytes` as fits, and how many of them that is.
+    /// Makes a page from as much of the end of `bytes` as fits, and returns how many bytes it used.
     pub fn of_end(bytes: &[u8], budget: usize) -> (Self, usize) {
         let all: Vec<_> = units(bytes).collect();
         let count = fitting(all.iter().rev().copied(), budget).count();
@@ -71,7 +72,7 @@ fn next_offset(bytes: &[u8], offset: u64, shown: usize) -> Option<u64> {
 #[derive(Clone, Copy)]
 enum Unit {
     Character(char),
-    /// NUL, or no part of a character.
+    /// A NUL, or a byte that is not valid UTF-8.
     Byte(u8),
 }
 
@@ -95,7 +96,7 @@ fn fitting(units: impl Iterator<Item = Unit>, budget: usize) -> impl Iterator<It
     })
 }
 
-/// Keeps one page's worth of what is written to it, and then refuses more, to stop the writer.
+/// A writer that keeps one page's worth of bytes and then refuses more, which stops the producer.
 pub struct Window<'a> {
     to_skip: u64,
     bytes: Vec<u8>,
@@ -103,7 +104,7 @@ pub struct Window<'a> {
 }
 
 impl<'a> Window<'a> {
-    /// The bytes from `offset` on of all that `write` would write.
+    /// Runs `write`, and returns one page's worth of its output from `offset` on.
     pub fn at(
         offset: u64,
         is_cancelled: &'a dyn Fn() -> bool,
@@ -140,7 +141,8 @@ impl Write for Window<'_> {
     }
 }
 
-/// A message may quote a guest's or a model's words. Its next step is at its end.
+/// Shortens a message, which may quote a guest or a model at any length. The middle is dropped,
+/// because the advice is at the end.
 pub fn clip(message: String) -> String {
     if message.len() <= MAX_MESSAGE_BYTES {
         return message;
@@ -150,7 +152,7 @@ pub fn clip(message: String) -> String {
     format!("{} [...] {}", &message[..head], &message[tail..])
 }
 
-/// The first of them, up to a quarter of a page, and a count of the rest.
+/// Keeps the first notes, up to a quarter of a page, and adds a count of the rest.
 pub fn abridge(notes: Vec<String>) -> Vec<String> {
     let (total, mut room) = (notes.len(), PAGE_BYTES / 4);
     let fits = |note: &String| room.checked_sub(note.len()).map(|left| room = left).is_some();

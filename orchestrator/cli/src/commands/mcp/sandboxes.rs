@@ -1,4 +1,4 @@
-//! The tools about a sandbox as a whole.
+//! The tools that act on a sandbox as a whole.
 
 use std::num::NonZeroU16;
 use std::time::Duration;
@@ -13,12 +13,12 @@ use super::tool::{Call, Effect, Tool};
 use crate::commands::input::Input;
 use crate::commands::whole_milliseconds;
 
-/// Past the daemon's default for a last diff.
+/// This is longer than the daemon's default timeout for the last diff.
 const CLOSE_TIMEOUT: Duration = Duration::from_mins(15);
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-// Some models' APIs refuse a schema without it.
+// Some models' APIs refuse a schema that has no `properties`.
 #[schemars(extend("properties" = {}))]
 pub struct Open {}
 

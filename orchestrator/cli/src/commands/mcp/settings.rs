@@ -1,4 +1,4 @@
-//! What the person who started the server has chosen. No tool can change it.
+//! The settings of the user who started the server. No tool can change them.
 
 use std::path::PathBuf;
 
@@ -11,11 +11,12 @@ use crate::arguments::{Create, Mcp, User};
 pub struct Settings {
     pub create: Create,
     pub user: User,
-    /// Read once: an `apply` could rewrite a policy file, or make a secret's file another one.
+    /// The policy and the secrets are read only once, because an `apply` could change their files.
     pub containment: SandboxSpec,
-    /// The daemon masks output, but not files.
+    /// Masks secrets in files and their names. The daemon masks only command output.
     pub masker: Masker,
-    /// Where changes are applied. `None` if the workspace is no directory's, or cannot change.
+    /// The directory that `apply` changes, or `None` if the input is not a directory or is
+    /// read-only.
     pub target: Option<PathBuf>,
 }
 
@@ -41,7 +42,8 @@ impl Settings {
     }
 }
 
-/// It leaves out brokered secrets: a guest never has them, and must not get to test its guesses.
+/// Builds the masker without the brokered secrets. A guest never has those, and masking them would
+/// let it test guesses.
 fn masker(spec: &SandboxSpec) -> Result<Masker> {
     let is_brokered = |name| spec.network.brokers.iter().any(|broker| &broker.secret == name);
     let given = spec.secrets.iter().filter(|(name, _)| !is_brokered(*name));

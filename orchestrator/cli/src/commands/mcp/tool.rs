@@ -11,24 +11,25 @@ use super::settings::Settings;
 use super::{Session, changes, commands, files, sandboxes};
 use crate::client::{Client, has_code};
 
-/// A tool is the type of its arguments. One named `sandbox` is checked against the roster.
+/// A tool, implemented on the type of its arguments. An argument named `sandbox` must be one of
+/// this server's own sandboxes.
 pub trait Tool: DeserializeOwned + JsonSchema + 'static {
     const NAME: &str;
     const DESCRIPTION: &str;
     const EFFECT: Effect;
 
-    /// Fields that are null or empty lists are left out of the answer.
+    /// Runs the tool. Fields that are null or empty lists are removed from the result.
     fn call(self, call: &Call<'_>) -> Result<Value>;
 }
 
 #[derive(PartialEq)]
 pub enum Effect {
     Reads,
-    /// It changes only what is in sandboxes.
+    /// The tool changes only the inside of sandboxes.
     Contained,
-    /// The same, unless the sandbox has a network.
+    /// The tool runs code, whose effects are contained unless the sandbox has network access.
     RunsCode,
-    /// It discards a sandbox's work, or overwrites the user's.
+    /// The tool discards a sandbox's work, or overwrites the user's files.
     Destroys,
 }
 
@@ -91,7 +92,7 @@ fn invoke<T: Tool>(
     let tool: T = serde_path_to_error::deserialize(Value::Object(arguments))
         .map_err(|error| anyhow!("correct the arguments: {error}"))?;
     sandbox.iter().try_for_each(|id| session.owned.require_own(id))?;
-    // Each time, since a daemon may start or move while the server runs.
+    // Each call connects anew, since a daemon may start or move while the server runs.
     let call = Call { session, client: Client::connect()?, is_cancelled };
     call.check_not_cancelled()?;
     let mut answer = tool.call(&call).map_err(|error| advise(&call.client, sandbox, error))?;
@@ -99,7 +100,7 @@ fn invoke<T: Tool>(
     Ok(answer)
 }
 
-/// The daemon's advice is for somebody who has the command line.
+/// Rewrites errors for a model, because the daemon's advice assumes the command line.
 fn advise(client: &Client, sandbox: Option<String>, error: Error) -> Error {
     let is = |codes: &[Code]| codes.iter().any(|&code| has_code(&error, code));
     if is(&[Code::ProfileUnavailable, Code::Forbidden, Code::UnknownTemplate, Code::Untrusted]) {

@@ -17,7 +17,7 @@ use crate::terminal::{note, print_json};
 
 pub fn run(from: &Path, to: &GuestPath<'_>, json: bool) -> Result<u8> {
     let copied = if from == Path::new("-") {
-        // A refused request can then be sent again.
+        // Stdin is spooled to a file, so that a rate-limited request can be resent.
         let mut spool = tempfile::tempfile()?;
         io::copy(&mut io::stdin(), &mut spool).context("cannot copy stdin to a temporary file")?;
         write(&spool, to, &[]).map(|()| 1)?
@@ -35,8 +35,8 @@ pub fn run(from: &Path, to: &GuestPath<'_>, json: bool) -> Result<u8> {
     json.then(|| print_json(&json!({ "copied": copied }))).transpose().map(|_| 0)
 }
 
-/// Returns the number of files and symlinks. Below the first path, no symlink is followed.
-/// `may_exist` is false below a directory that is new, which saves a request for each file.
+/// Copies a tree and returns the number of files and symlinks. Only the top path is followed if it
+/// is a symlink. `may_exist` is false inside a new directory, which saves a request for each file.
 fn copy(from: &Path, metadata: &fs::Metadata, to: &GuestPath<'_>, may_exist: bool) -> Result<u64> {
     let unreadable = || format!("cannot read {}", from.display());
     if metadata.is_dir() {
@@ -44,7 +44,7 @@ fn copy(from: &Path, metadata: &fs::Metadata, to: &GuestPath<'_>, may_exist: boo
             .and_then(Iterator::collect::<io::Result<Vec<_>>>)
             .with_context(unreadable)?;
         if entries.is_empty() {
-            // Without its last dot, which would need the directory to be there.
+            // A trailing `/.` is removed, because it would require the directory to exist.
             let mut plain = to.clone();
             plain.path = to.path.components().collect();
             to.client.send(plain.request(Method::POST, Some("mkdir"), &[]))?;
@@ -64,7 +64,7 @@ fn copy(from: &Path, metadata: &fs::Metadata, to: &GuestPath<'_>, may_exist: boo
         to.client.send(to.request(Method::POST, Some("symlink"), &[]).json(&target))?;
     } else if metadata.is_file() {
         let mode = format!("{:03o}", metadata.permissions().mode() & 0o777);
-        // A file that is there keeps its mode.
+        // An existing file keeps its mode.
         let mode = (!may_exist || !exists(to)?).then_some(("mode", mode.as_str()));
         write(&File::open(from).with_context(unreadable)?, to, mode.as_slice())?;
     } else {
@@ -94,7 +94,8 @@ fn write(content: &File, to: &GuestPath<'_>, query: &[(&str, &str)]) -> Result<(
     })
 }
 
-/// It has a position of its own: the reader of a refused attempt may still be at work.
+/// Reads a file at its own offset, because the reader of a failed attempt may still be moving the
+/// shared one.
 struct PositionedReader(File, u64);
 
 impl Read for PositionedReader {

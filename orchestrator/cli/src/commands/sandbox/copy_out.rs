@@ -1,5 +1,5 @@
-//! `hotcell sandbox cp` out of a sandbox. The guest chooses the names below a directory, so they are
-//! written as a diff is: never through a symlink, into a `.git`, or over something that differs.
+//! `hotcell sandbox cp` out of a sandbox. The guest chooses the names inside a directory, so they
+//! are written like a diff: never through a symlink, into a `.git`, or over a file that differs.
 
 use std::collections::HashMap;
 use std::ffi::OsStr;
@@ -36,7 +36,7 @@ pub fn run(from: &GuestPath<'_>, to: &Path, json: bool) -> Result<u8> {
     if from.is_directory()? {
         return copy_directory(from, to, json);
     }
-    // The user has not named this link, and an earlier result may have planted it.
+    // The user did not name this symlink, and an earlier result may have planted it.
     if goes_inside && to.is_symlink() {
         let directory = named.canonicalize()?;
         let stays = |target: PathBuf| {
@@ -54,7 +54,7 @@ pub fn run(from: &GuestPath<'_>, to: &Path, json: bool) -> Result<u8> {
     json.then(|| print_json(&json!({ "copied": 1 }))).transpose().map(|_| 0)
 }
 
-/// As `cp` would, but the target changes only once all the content is here.
+/// Copies a file as `cp` does, but changes the target only once all the content has arrived.
 fn copy_file(from: &GuestPath<'_>, to: &Path) -> Result<()> {
     let unwritable = || format!("cannot write {}", to.display());
     let mut existing = match File::options().write(true).open(to) {
@@ -77,7 +77,7 @@ fn copy_file(from: &GuestPath<'_>, to: &Path) -> Result<()> {
         tempfile::tempfile_in(to.with_file_name(".")).or_else(|_| tempfile::tempfile())?;
     let size = fetch(from, &mut temp_file)?;
     temp_file.rewind()?;
-    // A full disk must show before the old content is gone.
+    // The space is reserved first, so that a full disk is noticed while the old content is intact.
     if fallocate(&existing, FallocateFlags::KEEP_SIZE, 0, size) == Err(Errno::NOSPC) {
         return Err(Errno::NOSPC).with_context(unwritable);
     }
@@ -134,7 +134,7 @@ fn copy_directory(from: &GuestPath<'_>, to: &Path, json: bool) -> Result<u8> {
     report_written(&written, to, json)
 }
 
-/// Contents, one after another, each found by its digest.
+/// A temporary file that holds downloaded contents back to back, indexed by digest.
 struct Spool {
     file: File,
     extents: HashMap<Digest, (u64, u64)>,

@@ -1,4 +1,4 @@
-//! The commands about a sandbox's files.
+//! The commands for a sandbox's files.
 
 use std::ffi::OsStr;
 use std::io::{BufRead, BufReader};
@@ -26,7 +26,7 @@ pub struct GuestPath<'a> {
 }
 
 impl<'a> GuestPath<'a> {
-    /// From `SANDBOX:PATH`, or `SANDBOX` for its workspace.
+    /// Parses `SANDBOX:PATH`, or a bare `SANDBOX`, which means its workspace.
     pub fn of(client: &'a Client, text: &OsStr, user: &'a User) -> Self {
         let mut parts = text.as_bytes().splitn(2, |&byte| byte == b':');
         let sandbox = String::from_utf8_lossy(parts.next().unwrap_or_default()).into_owned();
@@ -60,7 +60,7 @@ impl<'a> GuestPath<'a> {
         self.client.exchange(self.request(Method::GET, Some("stat"), &[]))
     }
 
-    /// Also through a symlink.
+    /// Returns whether this is a directory or a symlink to one.
     pub fn is_directory(&self) -> Result<bool> {
         match self.join(".").stat() {
             Err(error)
@@ -79,12 +79,14 @@ impl<'a> GuestPath<'a> {
     }
 }
 
-/// A path of this machine that has a colon needs a slash before that, as in `./a:b`.
+/// Returns whether `text` is `SANDBOX:PATH`. A local path with a colon needs a slash before the
+/// colon, as in `./a:b`.
 fn is_remote(text: &OsStr) -> bool {
     text.as_bytes().iter().find(|byte| matches!(byte, b':' | b'/')) == Some(&b':')
 }
 
-/// The name that a copy gets in a directory. `DIR/.` has none, and stands for what is in it.
+/// Returns the name that a copy gets inside a directory. `DIR/.` yields `.`, so only its contents
+/// are copied.
 pub fn base_name(path: &Path) -> &OsStr {
     path.file_name()
         .filter(|_| !path.as_os_str().as_bytes().ends_with(b"/."))
@@ -145,7 +147,7 @@ pub fn watch(guest_path: &GuestPath<'_>, json: bool) -> Result<u8> {
         let event: Value = serde_json::from_str(
             &line.ok().context("the watch was cut, as the sandbox or the daemon ended")?,
         )?;
-        // Keepalives, and kinds that this version does not know.
+        // This skips keepalives, and events that this version does not know.
         let Ok(change) = serde_json::from_value::<FileChange>(event) else { continue };
         if json {
             print_json(&change)

@@ -1,4 +1,4 @@
-//! `hotcell sandbox`: the commands about a sandbox as a whole.
+//! `hotcell sandbox`: the commands that act on a sandbox as a whole.
 
 mod copy_in;
 mod copy_out;

@@ -1,4 +1,4 @@
-//! The file of `hotcell template build`. `docs/templates.md` describes it.
+//! The recipe file of `hotcell template build`. `docs/templates.md` describes it.
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -31,7 +31,7 @@ pub struct Recipe {
     user: Option<String>,
     workdir: Option<String>,
     env: BTreeMap<String, String>,
-    /// From a path here to one in the template.
+    /// Maps local paths to their destinations in the template.
     files: BTreeMap<PathBuf, String>,
     steps: Vec<Step>,
     start: Option<Command>,
@@ -74,7 +74,7 @@ enum Command {
 impl Command {
     fn argv(&self) -> Vec<String> {
         match self {
-            // A file with Windows's line ends means the same.
+            // CRLF is normalised, so that a recipe saved on Windows means the same.
             Self::Script(script) => vec!["sh".into(), "-ec".into(), script.replace("\r\n", "\n")],
             Self::Argv(argv) => argv.clone(),
         }
@@ -145,7 +145,8 @@ impl Recipe {
         )
     }
 
-    /// A stranger's file must not reach into the rest of this machine.
+    /// Uploads the source of a copy step. It must be inside the recipe's directory, so that an
+    /// untrusted recipe cannot read the rest of this machine.
     fn send(&self, client: &Client, from: &Path, to: &str) -> Result<CopyStep> {
         let context = std::path::absolute(&self.path)?.with_file_name(".").canonicalize()?;
         let from = context.join(from).canonicalize()?;

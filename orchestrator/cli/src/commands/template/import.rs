@@ -1,4 +1,5 @@
-//! `hotcell template import`. Paths, the network and credentials stay here; the daemon gets layers.
+//! `hotcell template import`. The client does the fetching, so the daemon gets only layers, and
+//! never paths or credentials.
 
 use std::io::{self, Seek};
 
@@ -57,7 +58,7 @@ fn settings(config: Config, options: &Import) -> TemplateSettings {
             "commands will run as the image's user \"{user}\"; only uid 1000 and root can write /workspace, so see --user"
         ));
     }
-    // Builders write "/" where a Dockerfile names none.
+    // Image builders write "/" if the Dockerfile sets no working directory.
     let directory = config.working_dir.filter(|directory| {
         directory.len() > 1 && directory.starts_with('/') && options.workdir.is_none()
     });
@@ -89,7 +90,7 @@ fn send(client: &Client, layer: &Layer) -> Result<ImageLayer> {
         retry_rate_limited(|| {
             let (reader, writer) = io::pipe()?;
             std::thread::scope(|scope| {
-                // If this fails, the daemon says that the pack was cut short.
+                // An error here is ignored, because the daemon then reports a truncated pack.
                 scope.spawn(move || -> Result<()> {
                     let mut pack = pack::Writer::new(writer)?;
                     file.rewind()?;
