@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use hotcell_api::{DrainRequest, Host, HostList};
+use hotcell_api::{DrainRequest, Host, HostList, HostState};
 
 use super::status::profile_list;
 use crate::arguments::HostCommand;
@@ -35,7 +35,7 @@ pub fn run(command: HostCommand, json: bool) -> Result<u8> {
     }
     while wait && is_busy(&host) {
         let state = word(host.state);
-        ensure!(state == "draining", "the host is {state} now, and still holds work");
+        ensure!(host.state == HostState::Draining, "the host is {state} now, and still holds work");
         std::thread::sleep(POLL);
         host = list()?.into_iter().find(|it| it.name == name).unwrap_or(host);
     }

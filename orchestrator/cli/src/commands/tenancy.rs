@@ -4,7 +4,7 @@ use anyhow::{Result, ensure};
 use bytesize::ByteSize;
 use hotcell_api::{
     AuditEntry, Code, DEFAULT_TENANT, KEY_PREFIX, Key, KeyRequest, NewKey, Profile, QuotaOverrides,
-    Rule, TenantReport, TenantRequest,
+    Rule, Scope, TenantReport, TenantRequest,
 };
 use reqwest::Method;
 
@@ -29,7 +29,7 @@ pub fn key(command: KeyCommand, json: bool) -> Result<u8> {
                 "key {id} of the tenant {tenant}, with the scope {}; it is not shown again",
                 scope.name()
             ));
-            if tenant == DEFAULT_TENANT && scope.name() == "admin" {
+            if tenant == DEFAULT_TENANT && *scope == Scope::Admin {
                 note("warning: it operates the whole host, and every tenant");
             }
             Ok(0)
@@ -39,7 +39,7 @@ pub fn key(command: KeyCommand, json: bool) -> Result<u8> {
             print_keys(&client.list(&["keys"], &query, "keys", u32::MAX)?, json)
         }
         KeyCommand::Revoke { id } => {
-            // A proxy on the way would log the path.
+            // A secret in the URL path could end up in a proxy's log.
             ensure!(
                 !id.starts_with(KEY_PREFIX),
                 "name the key by its id, not its secret; `hotcell key list` shows the ids"
