@@ -8,13 +8,13 @@ use hotcell_protocol::{LinkError, Reply, Request};
 use hotcell_runtime::shown;
 use tokio::time::timeout;
 
-/// How long the guest gets to do what takes it no time when it is well.
+/// The timeout for steps that a healthy guest completes at once.
 pub const GRACE: Duration = Duration::from_secs(15);
 
-/// How long it gets for a request that may have to wait behind others.
+/// The timeout for a request that may have to wait behind others.
 pub const REQUEST_TIMEOUT: Duration = Duration::from_mins(2);
 
-/// Gives the guest a while to do its part of `work`.
+/// Awaits `work`, and fails if the guest has not answered within [`REQUEST_TIMEOUT`].
 pub async fn with_timeout<T>(work: impl Future<Output = Result<T, LinkError>>) -> Result<T> {
     let silent = |_| {
         let limit = humantime::format_duration(REQUEST_TIMEOUT);
@@ -29,7 +29,7 @@ pub async fn ask(link: &Link, request: Request) -> Result<Reply> {
     with_timeout(async { link.call_with_backpressure(request).await.reply().await }).await
 }
 
-/// For a request that has nothing to say but that it is done.
+/// Fails unless the reply is `Done`.
 pub fn expect_done(reply: Reply) -> Result<()> {
     match reply {
         Reply::Done => Ok(()),
@@ -37,7 +37,7 @@ pub fn expect_done(reply: Reply) -> Result<()> {
     }
 }
 
-/// What it means that a request got another reply than the one it hoped for.
+/// Turns a reply that the caller did not expect into an error.
 pub fn unexpected(reply: Reply) -> Error {
     match reply {
         Reply::Refused(reason) => Code::InvalidRequest.because(shown(&reason)),

@@ -1,4 +1,4 @@
-//! Checks a client's command, and turns it into the agent's.
+//! Validates a client's command, and converts it to the agent's wire format.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -10,12 +10,12 @@ use hotcell_protocol::{Command, escape_start};
 /// A request must fit one frame to the guest.
 const MAX_COMMAND_BYTES: usize = 1 << 20;
 
-/// What each string costs on the wire besides its bytes, at most.
+/// The most bytes that the wire format adds to each string.
 const STRING_OVERHEAD_BYTES: usize = 8;
 
 const DEFAULT_USER: &str = "user";
 
-/// Checks a command. `default_timeout` is for one that names none.
+/// Validates a command, and applies `default_timeout` if it has no timeout.
 pub fn plan_command(
     mut spec: CommandSpec,
     limits: &config::Tasks,
@@ -60,7 +60,7 @@ pub fn check_env(env: &BTreeMap<String, String>) -> Result<()> {
     check_size("the variables of env", env.iter().flat_map(<[_; 2]>::from), MAX_COMMAND_BYTES)
 }
 
-/// A planned command, as the agent takes it.
+/// Converts a validated command to the agent's wire format.
 pub fn wire_command(
     spec: &CommandSpec,
     limits: &config::Tasks,
@@ -88,7 +88,8 @@ pub fn wire_command(
     })
 }
 
-/// As far as the host can tell, which does not read the template's `/etc/passwd`.
+/// Returns whether `user` is `root` or uid 0. The host does not read the template's `/etc/passwd`,
+/// so it misses other names for uid 0.
 pub fn may_be_root(user: Option<&str>) -> bool {
     let name = user.and_then(|user| user.split(':').next());
     name.is_some_and(|name| name == "root" || name.parse() == Ok(0_u32))

@@ -1,4 +1,4 @@
-//! All that it takes to run one guest: templates, admission, pools and drives; and its start,
+//! Runs guests. This crate has templates, admission, pools and drives, and each guest's start,
 //! commands, checkpoints and export.
 
 mod admission;

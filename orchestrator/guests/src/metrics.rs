@@ -1,4 +1,4 @@
-//! The counters of `/metrics`, which are kept as things happen.
+//! The counters and histograms of `/metrics`.
 
 use std::collections::HashMap;
 use std::time::Duration;
@@ -18,7 +18,7 @@ pub struct Metrics {
     request_seconds: HistogramVec,
 }
 
-/// From a millisecond to an hour.
+/// Creates a histogram whose buckets range from a millisecond to about an hour.
 fn histogram(name: &str, help: &str, label: &str) -> prometheus::Result<HistogramVec> {
     let buckets = prometheus::exponential_buckets(0.001, 2.0, 23)?;
     HistogramVec::new(HistogramOpts::from(metric_options(name, help)).buckets(buckets), &[label])

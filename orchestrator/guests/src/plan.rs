@@ -1,4 +1,4 @@
-//! All that a guest is started with. It is stored with its task or sandbox.
+//! A plan holds everything needed to start a guest. It is stored with its task or sandbox.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -15,11 +15,12 @@ use crate::template::{self, Catalog, Template};
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Plan {
-    /// As the client named it.
+    /// The template as the client named it.
     pub template: String,
     #[serde(default)]
     pub template_digest: Option<Digest>,
-    /// The same for a tenant's own. A built-in one goes by its name, as `setup` may replace it.
+    /// The digest of the template if it is the tenant's own. A built-in template is found by name,
+    /// because `hotcell setup` may replace it.
     #[serde(default)]
     pub own_template: Option<Digest>,
     #[serde(default)]
@@ -47,7 +48,7 @@ impl Plan {
         if self.read_only { Access::ReadOnly } else { Access::ReadWrite }
     }
 
-    /// What would make the same plan again, but for the secrets.
+    /// Returns a spec that would produce this plan again, except for the secrets.
     pub fn spec(&self) -> SandboxSpec {
         let policy = self.containment.policy.clone();
         SandboxSpec {
@@ -75,12 +76,12 @@ impl Plan {
         self.own_template.map_or(self.template.clone(), |digest| digest.to_string())
     }
 
-    /// The stored trees that it needs.
+    /// Returns the stored trees that the guest needs.
     pub fn trees(&self) -> Vec<Digest> {
         [self.base].into_iter().chain(self.git_dir).collect()
     }
 
-    /// Fails unless the tenant has those trees, and keeps them from the garbage collector.
+    /// Fetches the plan's trees and pins them against GC. Fails if one is missing or damaged.
     pub async fn pin_inputs(&self, tenant: &Arc<Tenant>) -> Result<GcPin> {
         let (hold, trees, tenant) =
             (tenant.fetch_and_pin(&self.trees(), &[]).await?, self.trees(), tenant.clone());

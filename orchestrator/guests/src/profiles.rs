@@ -9,9 +9,9 @@ use hotcell_home::config::Host;
 use hotcell_sync::lock;
 
 pub struct AvailableProfiles {
-    /// From the cheapest on.
+    /// The profiles that have warm pools, cheapest first.
     pub warm: Vec<Profile>,
-    /// The operator has named none, so any that works is run when a task asks for it.
+    /// True if `host.profiles` is unset. Any profile that works on this host may then be used.
     is_open: bool,
     home: PathBuf,
     proven: Mutex<BTreeSet<Profile>>,

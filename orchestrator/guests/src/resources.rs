@@ -16,7 +16,7 @@ use crate::admission::Admission;
 use crate::metrics::Metrics;
 use crate::profiles::AvailableProfiles;
 
-/// Each service takes what it needs of these when it is made.
+/// The host-wide resources. Each service clones the ones it needs when it is created.
 pub struct HostResources {
     pub config: Arc<Config>,
     pub home: Home,
@@ -35,7 +35,7 @@ pub struct HostResources {
 }
 
 impl HostResources {
-    /// The caller holds the home's lock. It blocks.
+    /// Opens the resources, and blocks. The caller must hold the home's lock.
     pub fn open(
         home: &Home,
         config: Config,

@@ -21,7 +21,7 @@ pub struct GuestServices {
 }
 
 impl GuestServices {
-    /// Opens the tenants and their templates. No guest starts yet. It blocks.
+    /// Opens the tenants and their templates, but starts no guest. This call blocks.
     pub fn open(host: &HostResources, context: &TenantContext) -> anyhow::Result<Self> {
         let registry = Arc::new(TenantRegistry::open(context)?);
         let catalog = Catalog::new(host);

@@ -29,7 +29,7 @@ pub struct UnpackJob {
     pub target: PathBuf,
 }
 
-/// The child's part.
+/// Runs the unpack job. This is the entry point of the confined child process.
 pub fn unpack_confined() -> anyhow::Result<()> {
     let UnpackJob { layers, is_overlay, limits, target } =
         serde_json::from_slice(&fs::read(JOB_FILE)?)?;
@@ -55,7 +55,8 @@ impl Drop for Killed {
 }
 
 impl UnpackJob {
-    /// Safe to cancel. `directory` is the caller's own.
+    /// Unpacks the layers in a child process that works in `directory`, which nothing else may use.
+    /// This is cancel safe.
     pub async fn run(self, directory: &Path) -> Result<Sealed> {
         remove_path(&self.target)?;
         fs::write(directory.join(JOB_FILE), serde_json::to_vec(&self)?)?;
@@ -64,7 +65,8 @@ impl UnpackJob {
             .stdin(Stdio::null())
             .stdout(Stdio::null())
             .stderr(File::create(directory.join(COMPLAINT_FILE))?);
-        // The kernel kills it when the thread that started it ends, and this one lasts.
+        // Spawn from this long-lived thread, because the kernel kills the child when its parent
+        // thread ends.
         let mut child = Killed(command.spawn()?);
         let ended = timeout(UNPACK_TIMEOUT, async {
             loop {

@@ -1,5 +1,5 @@
-//! Keeps a full disk from harming accepted work. New work is refused while there is still room; and
-//! when there is none, a ballast file makes some, and writes wait for more.
+//! Protects accepted work from a full disk. New work is refused while some space is still free. If
+//! the disk fills anyway, a ballast file is deleted to free space, and failed writes are retried.
 
 use std::fs::{self, File};
 use std::path::PathBuf;
@@ -32,18 +32,18 @@ impl Disk {
         free_bytes(&self.home)
     }
 
-    /// What new work may take.
+    /// Returns the free bytes above the reserve (`host.min_free_disk`), which new work may use.
     pub fn spare_bytes(&self) -> u64 {
         self.free_bytes().saturating_sub(self.min_free_bytes)
     }
 
-    /// What is free, once that is less than is kept for accepted work.
+    /// Returns the free bytes if the disk is down to its reserve, and `None` otherwise.
     pub fn rest_of_reserve(&self) -> Option<u64> {
         Some(self.free_bytes()).filter(|free| *free < self.min_free_bytes.max(BALLAST_BYTES))
     }
 
-    /// Fails if the host's disk has no room for a temporary file. Small ones may use the reserve, so
-    /// that results can be read while new work is refused.
+    /// Fails if the host's disk has no room for a temporary file. Small files may use the reserve,
+    /// so that results can be read while new work is refused.
     pub fn require_scratch(&self, bytes: u64) -> Result<()> {
         if bytes <= SMALL_SCRATCH_BYTES { Ok(()) } else { self.require_room(bytes) }
     }
@@ -63,7 +63,7 @@ impl Disk {
         )))
     }
 
-    /// Lays the ballast while there is room, and gives it up when there is none.
+    /// Creates the ballast file while the disk has room, and deletes it when the disk is full.
     pub fn tend_ballast(&self) {
         if self.free_bytes() < BALLAST_BYTES {
             let _ = fs::remove_file(&self.ballast);
@@ -76,14 +76,15 @@ impl Disk {
         }
     }
 
-    /// Call it between attempts at a write that failed.
+    /// Deletes the ballast file, or sleeps if it is gone already. Call this before retrying a
+    /// write.
     pub async fn make_room(&self) {
         if fs::remove_file(&self.ballast).is_err() {
             tokio::time::sleep(RETRY_PAUSE).await;
         }
     }
 
-    /// Tries `attempt` again for as long as it fails for a full disk.
+    /// Retries `attempt` for as long as it fails because the disk is full.
     pub async fn retry_while_full<T, F>(&self, mut attempt: impl FnMut() -> F) -> Result<T>
     where
         F: Future<Output = Result<T>>,

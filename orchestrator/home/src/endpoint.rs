@@ -18,7 +18,8 @@ pub const UNIX_SCHEME: &str = "unix://";
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Endpoint {
     pub url: String,
-    /// The daemon or, under emulation, QEMU. It means something only while the home is locked.
+    /// The process id of the daemon, or of QEMU under emulation. It is valid only while the home is
+    /// locked.
     pub pid: u32,
 }
 
@@ -39,14 +40,14 @@ impl Endpoint {
     }
 }
 
-/// Removes what tells clients that there is a daemon. The caller holds the home's lock.
+/// Removes the endpoint file and the socket. The caller must hold the home's lock.
 pub fn withdraw(home: &Home) -> Result<()> {
     remove_path(&endpoint_file(home))?;
     remove_path(&socket_file(home))
 }
 
-/// The key of the home's owner, for an emulated daemon: anybody on the machine can reach its port.
-/// It is made on first use, by whoever holds the home's lock.
+/// Returns the owner's API key, and creates it on first use, which needs the home's lock. An
+/// emulated daemon needs a key because every local user can reach its port.
 pub fn owner_key(home: &Home) -> Result<String> {
     let path = key_file(home);
     match fs::read_to_string(&path) {
@@ -70,7 +71,8 @@ pub fn socket_file(home: &Home) -> PathBuf {
     home.run().join("api.sock")
 }
 
-/// A path to `socket` that fits the limit of 107 bytes, for as long as the file stays open.
+/// Returns a path to `socket` that fits the 107-byte limit of Unix sockets. The path is valid while
+/// the returned file stays open.
 pub fn short_socket_path(socket: &Path) -> std::io::Result<(File, PathBuf)> {
     let directory = File::open(socket.parent().unwrap_or(Path::new(".")))?;
     let short = PathBuf::from(format!("/proc/self/fd/{}", directory.as_raw_fd()));
@@ -91,7 +93,7 @@ fn write_whole(path: &Path, content: &[u8], mode: u32) -> Result<()> {
     write().with_context(|| format!("cannot write {}", path.display()))
 }
 
-/// An API key with 192 random bits.
+/// Generates an API key with 192 random bits.
 pub fn new_key() -> Result<String> {
     Ok(format!("{KEY_PREFIX}{}", hotcell_runtime::random_hex::<24>()?))
 }

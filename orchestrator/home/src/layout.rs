@@ -15,17 +15,17 @@ impl Home {
         self.0.join("config.toml")
     }
 
-    /// What users stored. This is the directory to back up.
+    /// The directory of users' data. This is the one to back up.
     pub fn data(&self) -> PathBuf {
         self.0.join("data")
     }
 
-    /// What the daemon can make again.
+    /// The directory of files that the daemon can recreate.
     pub fn cache(&self) -> PathBuf {
         self.0.join("cache")
     }
 
-    /// How to reach the daemon that runs now.
+    /// The directory of the running daemon's socket, endpoint file and lock.
     pub fn run(&self) -> PathBuf {
         self.0.join("run")
     }
@@ -40,7 +40,7 @@ impl Home {
         let mut options = OpenOptions::new();
         options.read(true).write(true).create(true).mode(0o600);
         let file = options.open(self.lock_file()).with_context(unusable)?;
-        // Whoever only looks holds it for an instant.
+        // Retry, because `is_locked` in another process takes the lock for an instant.
         for _ in 0..20 {
             match file.try_lock() {
                 Ok(()) => return Ok(file),

@@ -1,5 +1,5 @@
-//! Jobs as they are stored. The variables in them are encrypted, so that no page of the database or
-//! of its log ever holds a value.
+//! Encodes jobs for storage. A job is the data needed to run or resume a record's work. Its
+//! environment variables are encrypted, so their values never reach the database or its log.
 
 use hotcell_api::{Code, Result};
 use serde::Serialize;
@@ -12,7 +12,7 @@ use crate::Tables;
 const FIELD: &str = "env";
 /// The only key of an encrypted object. No variable's name can have an `=`.
 const SEALED: &str = "=sealed";
-/// Keeps these ciphertexts apart from others of the same key.
+/// The encryption context, which separates these ciphertexts from others under the same key.
 const CONTEXT: &str = "variables of a job";
 const TABLES: [&str; 4] = ["tasks", "sandboxes", "commands", "snapshots"];
 
@@ -43,7 +43,7 @@ impl Tables<'_> {
         })
     }
 
-    /// For the jobs that an earlier release has stored.
+    /// Encrypts the variables of jobs that an earlier release stored as plain text.
     pub(super) fn seal_plain_jobs(&self) -> Result<()> {
         for table in TABLES {
             let plain = format!(

@@ -65,7 +65,7 @@ impl Record for Diff {
     }
 }
 
-/// Its job is the hash of its secret, so revoking it forgets that.
+/// A key's job column holds the hash of its secret, so revoking the key erases the hash.
 impl Record for Key {
     const TABLE: &str = "keys";
 
@@ -94,7 +94,7 @@ impl Tables<'_> {
         )
     }
 
-    /// The task, and the hash of its request.
+    /// Returns the id and the request hash of the task that was submitted with `key`.
     pub fn task_of_idempotency_key(
         &self,
         tenant: &str,
@@ -106,7 +106,8 @@ impl Tables<'_> {
         )
     }
 
-    /// A host that has lost the sandbox may have slipped in one of that number.
+    /// Inserts a diff and replaces any with the same number, which the sandbox's previous host may
+    /// have written after it lost the sandbox.
     pub fn insert_diff(&self, tenant: &str, diff: &Diff) -> Result<u64> {
         self.delete(diff)?;
         self.insert(tenant, diff, &())
@@ -116,14 +117,14 @@ impl Tables<'_> {
         self.execute("UPDATE tasks SET cancelled = 1 WHERE id = ?1", [task])
     }
 
-    /// Those that are not finished yet.
+    /// Returns the ids of tasks that were cancelled but have not finished yet.
     pub fn cancelled_tasks(&self) -> Result<HashSet<String>> {
         let mut statement =
             self.0.prepare("SELECT id FROM tasks WHERE cancelled AND NOT finished")?;
         Ok(statement.query_map([], |row| row.get(0))?.collect::<Result<_, _>>()?)
     }
 
-    /// The newest task or sandbox from `position` down, with its own position.
+    /// Returns the position and id of the newest task or sandbox at or before `position`.
     pub fn work_at(&self, tenant: &str, position: i64) -> Result<Option<(i64, String)>> {
         let newest = |table| {
             let query = format!(
@@ -140,7 +141,8 @@ impl Tables<'_> {
             .map_or(0, |(count,)| count))
     }
 
-    /// Revoked keys count too: what they have started may be there still.
+    /// Returns the highest trust of the tenant's keys. Revoked keys count too, because work that
+    /// they started may still exist.
     pub fn highest_trust_of_keys(&self, tenant: &str) -> Result<Trust> {
         let query = "SELECT DISTINCT record -> '$.trust' AS trust FROM keys WHERE tenant = ?1 AND trust NOTNULL";
         self.rows::<(String,)>(query, [tenant])?
@@ -150,7 +152,7 @@ impl Tables<'_> {
             })
     }
 
-    /// The id of the tenant that has the key.
+    /// Returns the id of the tenant that owns the key.
     pub fn owner_of_key(&self, key: &str) -> Result<Option<String>> {
         Ok(self.row("SELECT tenant FROM keys WHERE id = ?1", [key])?.map(|(tenant,)| tenant))
     }
@@ -171,7 +173,8 @@ impl Tables<'_> {
         self.execute(&format!("DELETE FROM {} WHERE id = ?1", R::TABLE), [record.key()])
     }
 
-    /// With the files of templates and checkpoints, which their records count.
+    /// Returns the size of the tenant's records, plus the template and checkpoint files that they
+    /// report in `stored_bytes`.
     pub fn record_bytes(&self, tenant: &str) -> Result<u64> {
         let bytes = WORK.into_iter().chain([TEMPLATES, SNAPSHOTS]).map(|table| {
             let sum = format!(
@@ -182,14 +185,14 @@ impl Tables<'_> {
         bytes.sum()
     }
 
-    /// What the record of a task and its evidence count for.
+    /// Returns the size of a task's record and its evidence.
     pub fn bytes_of_task(&self, id: &str) -> Result<u64> {
         let query = "SELECT COALESCE((SELECT octet_length(record) FROM tasks WHERE id = ?1), 0)
             + COALESCE((SELECT octet_length(record) FROM evidence WHERE id = ?1), 0)";
         Ok(self.row::<(i64,)>(query, [id])?.map_or(0, |(bytes,)| bytes.cast_unsigned()))
     }
 
-    /// A task, or a sandbox with its commands and diffs.
+    /// Deletes a task with its evidence, or a sandbox with its commands and diffs.
     pub fn delete_work(&self, tenant: &str, id: &str) -> Result<()> {
         WORK.into_iter().zip(["id", "id", "id", "parent", "parent"]).try_for_each(
             |(table, column)| {
@@ -201,7 +204,7 @@ impl Tables<'_> {
         )
     }
 
-    /// All but its own record and its audit log.
+    /// Deletes all of a tenant's records except the tenant's own record and its audit log.
     pub fn empty_tenant(&self, tenant: &str) -> Result<()> {
         WORK.into_iter().chain([Key::TABLE, TEMPLATES, SNAPSHOTS]).try_for_each(|table| {
             self.execute(&format!("DELETE FROM {table} WHERE tenant = ?1"), [tenant])
@@ -212,7 +215,7 @@ impl Tables<'_> {
         self.execute("DELETE FROM tenants WHERE tenant = ?1", [tenant])
     }
 
-    /// The write-ahead log holds old versions of rows until it is emptied.
+    /// Empties the write-ahead log, which would otherwise keep old versions of deleted rows.
     pub fn forget_deleted(&self) -> Result<()> {
         Ok(self.0.pragma(None, "wal_checkpoint", "TRUNCATE", |_| Ok(()))?)
     }

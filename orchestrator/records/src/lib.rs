@@ -1,4 +1,5 @@
-//! The database. Every table has the same columns: a record's JSON, and what finds it.
+//! The daemon's SQLite database. Each record is stored as JSON, next to the columns used to find
+//! it.
 
 mod jobs;
 mod kinds;
@@ -32,12 +33,12 @@ pub trait Record: Serialize + DeserializeOwned + Send + 'static {
 
     fn key(&self) -> String;
 
-    /// The sandbox that it belongs to.
+    /// Returns the id of the sandbox that the record belongs to, or an empty string.
     fn parent(&self) -> &str {
         ""
     }
 
-    /// A daemon that starts takes up the records that are not.
+    /// Returns false if a restarted daemon must resume the record's work.
     fn is_finished(&self) -> bool {
         true
     }
@@ -47,14 +48,15 @@ pub trait Record: Serialize + DeserializeOwned + Send + 'static {
 #[derive(Clone, Copy)]
 pub enum Durability {
     PowerLoss,
-    /// Enough for what describes a running VM, and it waits for no disk.
+    /// The write does not wait for the disk. This suits records of running VMs, which do not
+    /// survive a power loss either.
     DaemonCrash,
 }
 
 /// A record with its position and its length.
 type Positioned<R> = (i64, usize, R);
 
-/// Which page of a list.
+/// Selects one page of a list.
 #[derive(Debug, Clone, Copy)]
 pub struct Paging {
     before: i64,
@@ -70,12 +72,12 @@ impl Paging {
         Ok(Self { before, limit: Self::limit(limit)? as usize, scan_bytes: usize::MAX })
     }
 
-    /// The page ends early once it has looked at this much.
+    /// Ends the page early once `scan_bytes` of records have been examined.
     pub fn scanning(self, scan_bytes: usize) -> Self {
         Self { scan_bytes, ..self }
     }
 
-    /// Those of `rows` that `wanted` takes, and the next cursor.
+    /// Returns a page of the `rows` that match `wanted`, and the next cursor.
     fn fill<R>(
         self,
         rows: impl Iterator<Item = Result<Positioned<R>>>,
@@ -111,7 +113,7 @@ impl Paging {
     }
 }
 
-/// A record that is not finished, with what is needed to go on with it.
+/// An unfinished record, with the job needed to resume its work.
 pub struct Unfinished<R, J> {
     pub tenant: String,
     pub record: R,
@@ -130,10 +132,10 @@ pub struct Records {
 }
 
 impl Records {
-    /// `keys` are the host's own, also in a fleet.
+    /// Opens and migrates the database. `keys` must be this host's own keys, even in a fleet.
     pub fn open(path: &Path, keys: Arc<HostKeys>, disk: Arc<Disk>) -> Result<Self> {
         let database = Connection::open(path)?;
-        // What is deleted must not linger in free pages.
+        // `secure_delete` keeps deleted data from lingering in free pages.
         database.execute_batch(
             "PRAGMA locking_mode = EXCLUSIVE; PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL;
              PRAGMA secure_delete = ON;",
@@ -160,7 +162,7 @@ impl Records {
         )
     }
 
-    /// All of `change` happens, or none of it.
+    /// Runs `change` in one transaction, and blocks the calling thread.
     pub fn write_now<T>(
         &self,
         durability: Durability,
@@ -196,7 +198,8 @@ impl Records {
         blocking(move || records.write_now(durability, change)).await
     }
 
-    /// For a write that accepted work cannot do without: it waits for room on a full disk.
+    /// Writes a change that accepted work depends on. If the disk is full, it retries until there
+    /// is room.
     pub async fn persist(
         &self,
         durability: Durability,
@@ -213,7 +216,8 @@ impl Records {
         })
     }
 
-    /// The write-ahead log would keep the encrypted secrets of finished work for a while.
+    /// Empties the write-ahead log if `policy` has secrets. The log would otherwise keep them,
+    /// encrypted, after the work has finished.
     pub async fn erase_secrets(&self, policy: &hotcell_api::Policy) {
         let records = self.clone();
         if !policy.secrets.is_empty()
@@ -230,7 +234,8 @@ impl Records {
         blocking(move || (records.read_now(|tables| tables.find(&tenant, &key)), turn).0).await
     }
 
-    /// Runs a tenant's walk through many records. It stops if the future is dropped.
+    /// Runs `walk` on a blocking thread, one scan per tenant at a time. Dropping the future stops
+    /// the scan.
     pub async fn scanning<T: Send + 'static>(
         &self,
         tenant: &str,
@@ -247,7 +252,8 @@ impl Records {
         .await
     }
 
-    /// Those that `wanted` takes, newest first, and the next cursor. Without a tenant, those of all.
+    /// Returns a page of the records that match `wanted`, newest first, and the next cursor.
+    /// Without a tenant, it lists the records of all tenants.
     pub async fn page<R: Record>(
         &self,
         tenant: Option<&str>,
@@ -262,7 +268,7 @@ impl Records {
         .await
     }
 
-    /// The same, for which only the records with these keys are read.
+    /// Like [`Records::page`], but reads only the records with these keys.
     pub async fn page_among<R: Record>(
         &self,
         tenant: &str,
@@ -280,7 +286,7 @@ impl Records {
             }
             let rows = positions.range(..paging.before).rev().filter_map(|&position| {
                 let row = records.scan(Some(&owner), "", position + 1).next();
-                // It may have been deleted meanwhile.
+                // If the record was deleted meanwhile, the scan returns an older one. Skip that.
                 row.filter(|row| !matches!(row, Ok((found, ..)) if *found != position))
             });
             paging.fill(rows, wanted)
@@ -288,7 +294,8 @@ impl Records {
         .await
     }
 
-    /// Newest first. It blocks, but holds the database for one record at a time.
+    /// Iterates over records, newest first. It blocks, but locks the database for only one record
+    /// at a time.
     pub fn all<R: Record>(
         &self,
         tenant: Option<&str>,
@@ -323,12 +330,13 @@ impl Records {
     }
 }
 
-/// Each `tenant` here is a tenant's id, which no later tenant of the same name has.
+/// Queries on the locked database. Every `tenant` argument is a tenant's id, not its name, because
+/// a name can be reused.
 pub struct Tables<'a>(&'a Connection, &'a HostKeys);
 
 impl Tables<'_> {
-    /// Returns the size of the record. Its position is the time, which tells nobody how much other
-    /// tenants have done.
+    /// Inserts a record and returns its size. Its position is a timestamp, because a counter would
+    /// reveal how active other tenants are.
     pub fn insert<R: Record>(&self, tenant: &str, record: &R, job: &impl Serialize) -> Result<u64> {
         let (table, text) = (R::TABLE, serde_json::to_string(record)?);
         let now =
@@ -343,7 +351,7 @@ impl Tables<'_> {
         Ok(text.len() as u64)
     }
 
-    /// A record that is finished loses its job.
+    /// Updates a record, and erases its job if the record is finished.
     pub fn update<R: Record>(&self, record: &R) -> Result<()> {
         self.execute(
             &format!(
@@ -387,7 +395,7 @@ impl Tables<'_> {
         Ok(self.row::<(Option<String>,)>(&query, key_and_tenant)?.and_then(|(text,)| text))
     }
 
-    /// Oldest first.
+    /// Returns the unfinished records of all tenants, oldest first.
     pub fn unfinished<R: Record, J: DeserializeOwned>(&self) -> Result<Vec<Unfinished<R, J>>> {
         self.unfinished_of(None)
     }
@@ -399,7 +407,7 @@ impl Tables<'_> {
         self.readable_unfinished(tenant, |_| false)
     }
 
-    /// One that cannot be read is an error, unless `may_skip` takes its id.
+    /// Returns unfinished records. An unreadable one is an error, unless `may_skip` accepts its id.
     pub fn readable_unfinished<R: Record, J: DeserializeOwned>(
         &self,
         tenant: Option<&str>,
@@ -449,7 +457,7 @@ impl Tables<'_> {
     }
 }
 
-/// An id that nobody can guess, which starts with a letter for its kind.
+/// Generates an unguessable id that starts with the letter `kind`.
 pub fn new_id(kind: char) -> Result<String> {
     Ok(format!("{kind}{}", hotcell_runtime::random_hex::<8>()?))
 }

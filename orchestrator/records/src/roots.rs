@@ -1,4 +1,5 @@
-//! Which objects each record names. Triggers keep the table `roots`, so no writer can forget one.
+//! The GC roots: the stored objects that each record refers to. Triggers maintain the `roots`
+//! table, so no writer can forget one.
 
 use hotcell_api::Result;
 use hotcell_store::Digest;
@@ -6,13 +7,13 @@ use hotcell_store::Digest;
 use crate::Tables;
 
 impl Tables<'_> {
-    /// The objects that a task, a sandbox, a diff or a snapshot has ever named.
+    /// Returns every object that a task, sandbox, diff or snapshot has ever referred to.
     pub fn roots_of(&self, id: &str) -> Result<Vec<Digest>> {
         let digests = self.rows::<(String,)>("SELECT digest FROM roots WHERE owner = ?1", [id])?;
         digests.into_iter().map(|(digest,)| Ok(digest.parse()?)).collect()
     }
 
-    /// Whether any record of the tenant names this object itself.
+    /// Returns whether a record of the tenant refers to this object directly.
     pub fn is_root(&self, tenant: &str, digest: Digest) -> Result<bool> {
         let query = "SELECT 1 FROM roots WHERE tenant = ?1 AND digest = ?2 LIMIT 1";
         Ok(self.row::<(bool,)>(query, (tenant, digest.to_string()))?.is_some())

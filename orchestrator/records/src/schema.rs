@@ -22,7 +22,7 @@ fn tasks() -> String {
 }
 
 fn tenants_and_sandboxes() -> String {
-    // A task of the first format has no job, so nothing can take it up again.
+    // Tasks of the first format have no job and cannot be resumed, so unfinished ones fail.
     let mut script = "
         UPDATE tasks SET finished = 1, record = json_set(record,
             '$.state', 'finished', '$.outcome', 'failed', '$.exit_code', 125,
@@ -153,7 +153,7 @@ mod tests {
     use super::*;
     use crate::Records;
 
-    /// As the first format stored it.
+    /// A task record in the first format.
     const TASK: &str = r#"{"task":"ID","state":"STATE","outcome":"exited","exit_code":3,
         "command_exit_code":3,"error":null,"profile":"microvm","emulated":true,"template":"base",
         "argv":["false"],"created_at":"2026-01-01T00:00:00.000Z","finished_at":null,

@@ -1,5 +1,6 @@
-//! In a fleet the database is an index of what all hosts share. The table `shared` says of each
-//! record which revision it is, who holds it, and whether a change of it still waits to go out.
+//! Replication state. In a fleet, the database is a local index of the records that all hosts
+//! share. The `shared` table tracks each record's revision, the host that holds it, and any change
+//! that is not published yet.
 
 use std::collections::HashMap;
 use std::ops::Range;
@@ -9,11 +10,12 @@ use serde::{Deserialize, Serialize};
 
 use crate::Tables;
 
-/// The changes of one batch go out in order. A sandbox's id names its batch.
+/// The batch for changes to tenants, keys and the audit log. Changes within a batch are published
+/// in order. Each sandbox has its own batch, named by its id.
 pub const ADMINISTRATION: &str = "administration";
 pub const REMOVALS: &str = "removals";
 
-/// The tables that are shared. A task's evidence goes with the task.
+/// The tables that a fleet replicates. A task's evidence is replicated with the task.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Table {
     Tenant,
@@ -51,12 +53,12 @@ impl Table {
         Self::ALL.into_iter().find(|kind| kind.table() == table)
     }
 
-    /// Of a table whose batches are those of tenants.
+    /// Returns the name of a tenant's batch. Only templates and snapshots are batched by tenant.
     pub fn batch_of(self, tenant: &str) -> String {
         format!("{} {tenant}", self.table())
     }
 
-    /// As SQL, for a row called `row`.
+    /// Returns an SQL expression for the batch of the row whose alias is `row`.
     fn batch(self, row: &str, is_removal: bool) -> String {
         match self {
             Self::Tenant | Self::Key | Self::Audit => format!("'{ADMINISTRATION}'"),
@@ -67,7 +69,8 @@ impl Table {
         }
     }
 
-    /// The table and the column that name the work whose holder alone may write such a row.
+    /// Returns the table of the task or sandbox that owns this table's rows, and the column that
+    /// refers to it. Only the host that holds the owner may write such a row.
     fn owner(self) -> Option<(Self, &'static str)> {
         match self {
             Self::Task | Self::Sandbox => Some((self, "id")),
@@ -77,7 +80,7 @@ impl Table {
     }
 }
 
-/// A row of one of those tables.
+/// A row of a replicated table.
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Content {
@@ -95,17 +98,19 @@ pub struct Content {
 #[derive(Clone, Default)]
 pub struct ReplicaState {
     pub tenant: String,
-    /// 0 until it is published.
+    /// The revision in the fleet, or 0 if the record was never published.
     pub revision: u64,
     pub holder: Option<String>,
-    /// `None` until it is published, and once it is deleted.
+    /// The row's metadata as JSON. It is `None` before the row is published and after it is
+    /// deleted.
     pub about: Option<String>,
-    /// The batch of the change that waits, and its place there.
+    /// The batch of the unpublished change, and its position in that batch.
     pub change: Option<(String, i64)>,
 }
 
 impl Tables<'_> {
-    /// From now on each write is noted as a change, and one to the work of another host is ignored.
+    /// Installs triggers that queue this host's writes for publishing, and that ignore writes to
+    /// work held by another host.
     pub fn act_as(&self, host: &str) -> Result<()> {
         let mut script =
             "PRAGMA temp_store = MEMORY; CREATE TEMP TABLE writer (host TEXT);".to_owned();
@@ -114,7 +119,7 @@ impl Tables<'_> {
             let table = kind.table();
             for (event, row) in [("INSERT", "NEW"), ("UPDATE", "NEW"), ("DELETE", "OLD")] {
                 let is_removal = event == "DELETE";
-                // A task is written in the fleet first.
+                // A task is written to the fleet first, so only its deletion needs to be queued.
                 if is_removal || kind != Table::Task {
                     let note = note_change(kind, row, is_removal, "WHERE true");
                     script += &format!(
@@ -137,7 +142,7 @@ impl Tables<'_> {
         self.execute("INSERT INTO writer VALUES (?1)", [host])
     }
 
-    /// For what a host brings into the fleet that it founds.
+    /// Queues every record for publishing. A host calls this when it founds a fleet.
     pub fn note_all_as_changed(&self) -> Result<()> {
         let note = |kind: Table| {
             note_change(kind, "it", false, &format!("FROM {} it WHERE true", kind.table()))
@@ -146,7 +151,7 @@ impl Tables<'_> {
         Ok(self.0.execute_batch(&by_table)?)
     }
 
-    /// Whether it holds more than every home does.
+    /// Returns whether users have stored anything. The default tenant alone does not count.
     pub fn has_users_data(&self) -> Result<bool> {
         let tables = [Table::Key, Table::Template, Table::Snapshot, Table::Sandbox, Table::Task];
         let any =
@@ -167,7 +172,7 @@ impl Tables<'_> {
             .execute_batch(&tables.map(|it| format!("DELETE FROM {it};")).collect::<String>())?)
     }
 
-    /// The revision up to which the index has all.
+    /// Returns the fleet revision up to which this index is complete.
     pub fn mirrored(&self) -> Result<Option<u64>> {
         Ok(self.row("SELECT revision FROM mirror", [])?.map(|(it,): (i64,)| it.cast_unsigned()))
     }
@@ -197,7 +202,7 @@ impl Tables<'_> {
         )
     }
 
-    /// Unless it has changed again.
+    /// Clears the pending change, unless the record has changed again since.
     pub fn mark_published(
         &self,
         kind: Table,
@@ -252,7 +257,7 @@ impl Tables<'_> {
         Ok(Some(content))
     }
 
-    /// Takes the fleet's word, which is no change of ours.
+    /// Stores the fleet's version of a row without queuing it as a local change.
     pub fn overwrite(&self, kind: Table, id: &str, content: Option<&Content>) -> Result<()> {
         let host: Option<(String,)> = self.row("SELECT host FROM writer", [])?;
         self.execute("UPDATE writer SET host = NULL", [])?;
@@ -285,7 +290,7 @@ impl Tables<'_> {
             return Ok(());
         };
         let job = job.clone().map(|job| self.seal_variables(job)).transpose()?;
-        // Two hosts may have had the same microsecond.
+        // Positions are timestamps, so records from two hosts can collide.
         let (taken, mut sequence) =
             (format!("SELECT 1 FROM {table} WHERE sequence = ?1"), *sequence);
         while self.row::<(bool,)>(&taken, [sequence])?.is_some() {
@@ -313,7 +318,7 @@ impl Tables<'_> {
         Ok(self.row("SELECT COUNT(*) FROM shared WHERE changed", [])?.map_or(0, |(count,)| count))
     }
 
-    /// Of each unfinished task and sandbox: its id, its tenant, its revision and what is about it.
+    /// Returns the id, tenant, revision and metadata of each unfinished task and sandbox.
     pub fn posts(&self) -> Result<Vec<(String, String, i64, String)>> {
         self.rows(
             "SELECT id, tenant, revision, about FROM shared WHERE about ->> '$.post' NOTNULL",
@@ -330,7 +335,7 @@ impl Tables<'_> {
         self.rows("SELECT about FROM shared WHERE tenant = ?1 AND about NOTNULL", [tenant])
     }
 
-    /// With `part`, notes where in a parcel an object is, and without, forgets that.
+    /// Records the byte range `part` of an object within a bundle, or deletes the entry for `None`.
     pub fn set_bundled(
         &self,
         object: (&str, [u8; 32], &str),
@@ -349,7 +354,7 @@ impl Tables<'_> {
         }
     }
 
-    /// A few of the parcels that have an object, each with its start and end there.
+    /// Returns up to three bundles that contain an object, each with the object's byte range.
     pub fn bundles_with(&self, tenant: &str, digest: [u8; 32]) -> Result<Vec<(String, u32, u32)>> {
         self.rows(
             "SELECT parcel, start, end FROM parcelled WHERE tenant = ? AND digest = ? LIMIT 3",
@@ -357,7 +362,7 @@ impl Tables<'_> {
         )
     }
 
-    /// The marks of deletions that are older than this, each with its table, id and revision.
+    /// Returns the table, id and revision of each tombstone that is older than `seconds`.
     pub fn old_marks(&self, seconds: u32) -> Result<Vec<(String, String, i64)>> {
         self.rows(
             "SELECT kind, id, revision FROM shared WHERE about ISNULL AND NOT changed AND noted_at < unixepoch() - ?1",

@@ -1,4 +1,4 @@
-//! A count of bytes that goes down again by itself, when what took them is dropped.
+//! A byte counter from which each charge is subtracted again when it is dropped.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 #[derive(Debug, Default, Clone)]
 pub struct ByteCounter(Arc<AtomicU64>);
 
-/// Its bytes count for as long as it lives.
+/// Bytes that count towards a [`ByteCounter`] until this value is dropped.
 #[derive(Debug)]
 pub struct Charge {
     tally: ByteCounter,

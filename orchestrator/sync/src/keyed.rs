@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, Weak};
 
 use tokio::sync::OwnedMutexGuard;
 
-/// Each value lives for as long as somebody has it.
+/// Shared values by name. Each is created on first use and freed with its last `Arc`.
 pub struct Keyed<T>(Mutex<BTreeMap<String, Weak<T>>>);
 
 pub type KeyedMutex = Keyed<tokio::sync::Mutex<()>>;

@@ -18,12 +18,13 @@ pub async fn blocking<T: Send + 'static>(
     tokio::task::spawn_blocking(work).await.map_err(anyhow::Error::from)?
 }
 
-/// Our mutexes guard plain collections, which a panic elsewhere leaves usable.
+/// Locks `mutex` and ignores poisoning. Our mutexes guard plain collections, which stay usable
+/// after a panic.
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// Fails if the client that the work is for has gone.
+/// Fails if the client that asked for the work has disconnected.
 pub fn require_client(has_left: &CancellationToken) -> std::io::Result<()> {
     if has_left.is_cancelled() { Err(std::io::Error::other("the client has left")) } else { Ok(()) }
 }

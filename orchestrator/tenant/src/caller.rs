@@ -9,15 +9,15 @@ use tokio_util::sync::CancellationToken;
 
 use crate::tenant::Tenant;
 
-/// Who makes a request.
+/// The authenticated sender of a request.
 #[derive(Clone)]
 pub struct Caller {
     pub tenant: Arc<Tenant>,
     pub scope: Scope,
     pub trust: Trust,
-    /// The id of its key. The daemon's owner has none.
+    /// The id of the caller's API key. The daemon's owner has none.
     pub key: Option<String>,
-    /// What it has open must end with this.
+    /// Cancelled when the key is revoked. The caller's open requests must then end.
     pub revoked: CancellationToken,
 }
 
@@ -26,12 +26,13 @@ impl Caller {
         self.key.as_deref().unwrap_or("owner")
     }
 
-    /// Tells another host of the fleet what it may do, once this one has checked and counted its key.
+    /// Encodes the caller's rights for a request forwarded to another host. This host must already
+    /// have authenticated and rate-limited the request.
     pub fn voucher(&self) -> String {
         serde_json::json!([self.tenant.id, self.scope, self.trust]).to_string()
     }
 
-    /// Whether it may see how the whole host is doing.
+    /// Returns whether the caller is in the default tenant, which may see host-wide status.
     pub fn belongs_to_host(&self) -> bool {
         self.tenant.name == DEFAULT_TENANT
     }
@@ -50,12 +51,12 @@ impl Caller {
         )))
     }
 
-    /// The id of the one tenant that it administers, or `None` for all.
+    /// Returns the id of the only tenant that the caller may administer, or `None` for all.
     pub fn reach(&self) -> Option<&str> {
         (!self.is_operator()).then_some(&self.tenant.id)
     }
 
-    /// `tenant` is the id and the name of the tenant that the action is done to.
+    /// Writes an audit entry. `tenant` is the id and name of the tenant that the action affects.
     pub fn audit(
         &self,
         tables: &Tables<'_>,
@@ -76,7 +77,8 @@ impl Caller {
         Ok(())
     }
 
-    /// For an action that changes no record, and that a full disk must not prevent.
+    /// Audits an action that changes no record. A failed write is only logged, so that a full disk
+    /// does not prevent the action.
     pub async fn audit_best_effort(&self, action: &'static str, detail: String) {
         let caller = self.clone();
         let written = self.tenant.records().write(Durability::PowerLoss, move |tables| {

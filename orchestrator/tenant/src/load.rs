@@ -3,7 +3,7 @@
 use hotcell_api::Quota;
 use serde::{Deserialize, Serialize};
 
-/// What running guests have, or may have.
+/// The resources that a set of guests uses, or a limit on them.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Load {
     pub sandboxes: u64,
@@ -16,7 +16,7 @@ impl Load {
         Self { sandboxes: quota.sandboxes, vcpus: quota.vcpus, memory_bytes: quota.memory_bytes }
     }
 
-    /// The first part of it that is past `limit`, as the quota calls it, with that limit.
+    /// Returns the quota name and the limit of the first resource that exceeds `limit`.
     pub fn excess(self, limit: Self) -> Option<(&'static str, u64)> {
         [
             ("sandboxes", self.sandboxes, limit.sandboxes),
@@ -39,7 +39,8 @@ impl Load {
         }
     }
 
-    /// Alone, anything fits: a limit that was lowered must not strand work that was accepted.
+    /// Returns whether `more` fits within `limit`. The first guest always fits, so that lowering a
+    /// limit does not strand accepted work.
     pub fn takes(self, more: Self, limit: Self) -> bool {
         self.sandboxes == 0 || self.plus(more).excess(limit).is_none()
     }

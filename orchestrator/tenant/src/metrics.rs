@@ -1,8 +1,8 @@
-//! A tenant's own counters.
+//! Prometheus counters for each tenant.
 
 use prometheus::{Counter, IntCounterVec, Opts};
 
-/// A tenant's own counters, which go when it does.
+/// A tenant's counters, which disappear when the tenant is deleted.
 pub struct TenantMetrics {
     pub guest_seconds: Counter,
     pub runs: IntCounterVec,

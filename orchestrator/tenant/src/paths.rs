@@ -15,7 +15,7 @@ impl TenantPaths {
         self.0.join("logs")
     }
 
-    /// Where the files of a task, or the directory of a sandbox's commands, start their names.
+    /// Returns the path prefix of a task's log files, or the directory of a sandbox's command logs.
     pub fn logs_of(&self, id: &str) -> PathBuf {
         self.logs().join(id)
     }
@@ -45,7 +45,7 @@ impl TenantPaths {
     }
 }
 
-/// Of a file, or of all files below a directory.
+/// Returns the size of a file, or the total size of the files under a directory.
 pub fn bytes_below(path: &Path) -> u64 {
     match std::fs::read_dir(path) {
         Ok(entries) => entries.flatten().map(|entry| bytes_below(&entry.path())).sum(),

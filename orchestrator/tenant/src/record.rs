@@ -16,7 +16,8 @@ pub struct TenantRecord {
     pub is_being_deleted: bool,
     #[serde(default = "all_public_addresses")]
     pub ceiling: Vec<Rule>,
-    /// Until the operator sets one, see [`TenantRecord::floor`].
+    /// The weakest profile allowed, if the operator has set one. [`TenantRecord::floor`] applies
+    /// the default.
     #[serde(default)]
     pub floor: Option<Profile>,
     #[serde(default)]

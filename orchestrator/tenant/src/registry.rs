@@ -16,7 +16,7 @@ pub struct TenantRegistry {
 }
 
 impl TenantRegistry {
-    /// Opens every tenant on record, and makes the default one if there is none. A tenant whose
+    /// Opens every stored tenant, and creates the default one if it is missing. A tenant whose
     /// deletion an earlier daemon began is opened as deleted.
     pub fn open(context: &TenantContext) -> Result<Self> {
         let mut by_name = BTreeMap::new();

@@ -29,11 +29,11 @@ struct State {
     queue: Queue,
     last_ticket: TicketId,
     waiting: HashMap<TicketId, CancellationToken>,
-    /// The tenants whose demand has changed since a fleet last asked.
+    /// The tenants whose demand has changed since [`Admission::changed_tenants`] last returned.
     changed: HashSet<String>,
 }
 
-/// A place in the queue, and then room on the host, for as long as it lives.
+/// Holds a place in the queue and, once admitted, capacity on the host. Dropping it frees either.
 pub struct Ticket {
     admission: Arc<Admission>,
     tenant: String,
@@ -57,7 +57,7 @@ impl Admission {
         })
     }
 
-    /// Fails if such a guest could never run.
+    /// Fails if a guest of this size exceeds the tenant's quota or the host's capacity by itself.
     pub fn require_possible(&self, tenant: &Tenant, load: Load) -> Result<()> {
         if let Some((part, limit)) = load.excess(Load::allowed_by(&tenant.quota())) {
             return Err(Code::LimitExceeded.because(format!(
@@ -91,7 +91,7 @@ impl Admission {
         }
     }
 
-    /// A place for a guest that must not wait for its tenant's others to end.
+    /// Joins the queue, but fails instead of waiting if the tenant's quota is used up.
     pub async fn ticket_within_quota(
         self: &Arc<Self>,
         tenant: &Tenant,
@@ -102,12 +102,12 @@ impl Admission {
         self.request(tenant, load, 1)
     }
 
-    /// For work that an earlier daemon, or another host, accepted.
+    /// Queues work that an earlier daemon or another host accepted, ignoring the queue's limits.
     pub fn requeue(self: &Arc<Self>, tenant: &Tenant, load: Load, places: u64) -> Ticket {
         self.join(&mut lock(&self.state), tenant, load, places)
     }
 
-    /// For a guest that runs already.
+    /// Returns an admitted ticket for a guest that is already running.
     pub fn occupy(self: &Arc<Self>, tenant: &Tenant, load: Load) -> Ticket {
         let mut state = lock(&self.state);
         state.queue.occupy(&tenant.id, load);
@@ -124,7 +124,7 @@ impl Admission {
         require_within_quota(tenant, running, load)
     }
 
-    /// Whether such a guest would start at once, if its tenant's quota allowed.
+    /// Returns whether the host could start such a guest at once. Quotas are not checked.
     pub fn has_room(&self, load: Load) -> bool {
         let state = lock(&self.state);
         state.waiting.is_empty()
@@ -144,13 +144,13 @@ impl Admission {
         self.mark_changed(&mut lock(&self.state), tenant);
     }
 
-    /// Waits until the demand of some has changed, and returns their ids.
+    /// Waits until the demand of some tenants has changed, and returns their ids.
     pub async fn changed_tenants(&self) -> HashSet<String> {
         self.changed.notified().await;
         std::mem::take(&mut lock(&self.state).changed)
     }
 
-    /// In a fleet, on all hosts.
+    /// Returns the tenant's usage. In a fleet, this covers all hosts.
     pub fn usage(&self, tenant: &Tenant) -> Usage {
         let of_lane =
             lock(&self.state).queue.lanes.get(&tenant.id).map(|it| (it.running, it.places));
@@ -175,7 +175,8 @@ impl Admission {
         state.changed.remove(&tenant.id);
     }
 
-    /// Memory and disk also come free without our knowing.
+    /// Admits the waiters that fit now. Call this regularly, because other programs can free memory
+    /// and disk too.
     pub fn look_again(&self) {
         self.start_waiters(&mut lock(&self.state));
     }
@@ -241,7 +242,7 @@ pub fn places_taken(limit: u64) -> Error {
 }
 
 impl Ticket {
-    /// Safe to cancel.
+    /// Waits until the guest may start. This is cancel safe.
     pub async fn admitted(&mut self) {
         self.admitted.cancelled().await;
         self.running_since.get_or_insert_with(Instant::now);

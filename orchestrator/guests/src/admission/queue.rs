@@ -1,4 +1,5 @@
-//! Who runs next. Tenants take turns, and each tenant's own work goes in order of arrival.
+//! Decides which work runs next. Tenants take turns, and each tenant's work runs in order of
+//! arrival.
 
 use std::collections::{BTreeMap, HashMap};
 
@@ -10,14 +11,14 @@ pub type TicketId = u64;
 pub struct TenantQueue {
     pub limit: Load,
     pub running: Load,
-    /// Each with what it needs, and how many places in the queue it takes.
+    /// The waiting tickets, each with its load and the number of queue places that it takes.
     waiting: BTreeMap<TicketId, (Load, u64)>,
     pub places: u64,
     last_turn: u64,
 }
 
 impl TenantQueue {
-    /// What runs, and what waits.
+    /// Returns the total load of running and waiting work.
     pub fn demand(&self) -> Load {
         self.waiting.values().fold(self.running, |sum, (load, _)| sum.plus(*load))
     }
@@ -37,7 +38,7 @@ impl Queue {
         self.lanes.entry(tenant.to_owned()).or_default()
     }
 
-    /// Tickets count up.
+    /// Adds a waiter. Ticket ids must increase, because they define the order of arrival.
     pub fn join(&mut self, tenant: &str, ticket: TicketId, load: Load, places: u64) {
         self.places += places;
         let lane = self.lane(tenant);
@@ -52,7 +53,7 @@ impl Queue {
         lane.running = lane.running.plus(load);
     }
 
-    /// For a ticket that waits or runs.
+    /// Removes a ticket, whether it is waiting or running.
     pub fn leave(&mut self, tenant: &str, ticket: TicketId, load: Load) {
         if !self.stop_waiting(tenant, ticket) {
             self.running = self.running.combine(load, u64::saturating_sub);
@@ -62,8 +63,9 @@ impl Queue {
         }
     }
 
-    /// Starts the first waiter of the tenant whose last turn is longest ago, among those within
-    /// their quota. If the host has no room for it nobody overtakes it, or it might wait for ever.
+    /// Starts the first waiter of the tenant that has gone longest without a turn, among those
+    /// within their quota. If the host has no room for that waiter, nothing starts, so that smaller
+    /// guests cannot starve it.
     pub fn start_next(&mut self, host_has_room: impl FnOnce(Load) -> bool) -> Option<TicketId> {
         let candidates = self.lanes.iter().filter_map(|(tenant, lane)| {
             let (&ticket, &(load, _)) = lane.waiting.first_key_value()?;
@@ -110,7 +112,7 @@ mod tests {
             rng_seed: RngSeed::Fixed(4), failure_persistence: None, ..ProptestConfig::default()
         })]
 
-        /// Tenant 0 floods. A step is an arrival for a tenant, or the end of a running task.
+        /// Tenant 0 floods the queue. Each step either adds a tenant's task or ends a running one.
         #[test]
         fn limits_hold_and_no_tenant_gets_two_turns_while_another_waits(
             host in 1..6u64,

@@ -21,7 +21,7 @@ pub fn check_project(name: Option<&str>) -> Result<String> {
     }
 }
 
-/// Checks them, and makes them absolute.
+/// Validates cache paths and makes them absolute.
 pub fn check_cache_paths(given: &[String]) -> Result<Vec<String>> {
     if given.len() > Slot::CACHES.len() {
         return Err(Code::LimitExceeded

@@ -1,4 +1,4 @@
-//! What narrows or changes a guest's traffic, beyond the rules that allow it.
+//! Denied address ranges and header rules, which apply on top of a guest's allow rules.
 
 use hotcell_api::{Code, HeaderRules, IpNet, Result, Rule};
 use hotcell_home::config::Config;
@@ -8,12 +8,12 @@ use super::{Containment, MAX_RULES};
 
 #[derive(Clone, Default)]
 pub struct Filters {
-    /// Addresses that no rule opens, also not behind a name.
+    /// Addresses that stay blocked even if a rule allows them or a name that resolves to them.
     pub denied: Vec<IpNet>,
     pub headers: HeaderRules,
 }
 
-/// All that a guest's proxy is told of it, and that can change.
+/// The settings of a guest's proxy that can change while the guest runs.
 #[derive(Clone, Default)]
 pub struct NetworkRules {
     pub allow: Vec<Rule>,
@@ -35,7 +35,8 @@ impl Filters {
 }
 
 impl Containment {
-    /// Before its first guest, which must trust the proxy for the hosts that get headers.
+    /// Sets the initial filters. Call this before the first guest starts, because the guest must
+    /// trust the proxy's certificate for the hosts that get headers.
     pub fn add_filters(
         &mut self,
         config: &Config,

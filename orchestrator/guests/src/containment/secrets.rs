@@ -1,4 +1,4 @@
-//! The values of a guest's secrets, and what it gets in place of those that are brokered.
+//! A guest's secrets, and the placeholders that it gets instead of brokered ones.
 
 use std::collections::BTreeMap;
 
@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 
 const MAX_SECRETS: usize = 32;
 const MAX_NAME_BYTES: usize = 128;
-/// A shorter one would be found in much that has nothing to do with it.
+/// A shorter secret would match too much unrelated output when it is masked.
 const LEAST_BYTES: usize = 6;
 const MAX_BYTES: usize = 16 << 10;
 const MAX_BYTES_TOGETHER: usize = 64 << 10;
@@ -24,13 +24,13 @@ pub struct Secrets {
     pub identity: Option<Identity>,
     #[serde(default)]
     pub headers: HeaderRules,
-    /// Those that the identity is good for, besides the brokers'.
+    /// The hosts with header rules. The proxy's identity covers them as well as the brokers' hosts.
     #[serde(default)]
     pub header_hosts: Vec<String>,
 }
 
 impl Secrets {
-    /// `None` if there are none.
+    /// Validates the secrets, and returns `None` if there are none.
     pub fn new(given: &BTreeMap<String, SecretValue>, brokers: &[Broker]) -> Result<Option<Self>> {
         let mut secrets = Self::default();
         for (name, value) in given {
@@ -69,19 +69,20 @@ impl Secrets {
         Ok(())
     }
 
-    /// For all that a guest sends. It knows no brokered value: by seeing which of its bytes are held
-    /// back, a guest could guess one a byte at a time.
+    /// Returns the masker for data from a guest. It omits brokered values, because a guest could
+    /// guess one byte by byte from which of its bytes are held back.
     pub fn masker(&self) -> Result<Masker> {
         let given = self.values.iter().filter(|(name, _)| !self.placeholders.contains_key(*name));
         Ok(Masker::new(given.map(|(_, value)| value.as_slice())).map_err(anyhow::Error::from)?)
     }
 
-    /// For what a client sends.
+    /// Returns the masker for data from a client, which includes brokered values.
     pub fn masker_with_brokered(&self) -> Result<Masker> {
         Ok(Masker::new(self.values.values().map(Vec::as_slice)).map_err(anyhow::Error::from)?)
     }
 
-    /// A placeholder is a variable too, since that is where most tools look for a token.
+    /// Returns the secret files and variables for the guest. Each placeholder is also set as a
+    /// variable, since that is where most tools look for a token.
     pub fn provisions(&self) -> Provisions {
         let file = |(name, value): (&String, &Vec<u8>)| {
             (
@@ -126,7 +127,7 @@ fn checked_value(name: &str, given: &SecretValue) -> Result<Vec<u8>> {
     }
     let value = match (&given.value, &given.value_base64) {
         (Some(text), None) => text.clone().into(),
-        // The decoder's own complaint would quote a byte of it.
+        // The decoder's own error would quote a byte of the secret.
         (None, Some(exact)) => {
             from_base64("", exact).map_err(|_| invalid(name, "is not base64"))?
         }

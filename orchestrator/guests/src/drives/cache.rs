@@ -1,5 +1,5 @@
-//! Keeps drives for the next guest. A drive in use counts against its tenant's quota. An idle one
-//! gives way to whatever needs its room: the tenant's own data, other drives, or the host's disk.
+//! Caches drives for later guests. A drive in use counts against its tenant's quota. An idle one is
+//! evicted when the tenant's quota, the cache's size or the host's disk runs short.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeSet, HashMap};
@@ -21,24 +21,25 @@ use hotcell_tenant::Tenant;
 
 use super::delta::{Base, memory_of, outermost};
 
-/// How many of the bases last used are compared with a new tree.
+/// A new tree is compared with this many of the most recently used bases.
 const CANDIDATES: usize = 8;
 /// A drive up to this size may use the room that the host keeps for accepted work.
 const SMALL_DRIVE_BYTES: u64 = 8 << 20;
-/// What the index may hold of one tenant's drives, and the least that a drive counts for.
+/// The most memory that the index may use for one tenant's drives.
 const MAX_INDEX_MEMORY: u64 = 16 << 20;
 const LEAST_INDEX_MEMORY: u64 = 16 << 10;
-/// A collection leaves a tenant idle drives of up to this many times its stored trees.
+/// After a GC, a tenant's idle drives may take up to this many times the size of its store.
 const KEPT_PER_STORED_BYTE: u64 = 4;
 
-/// Keeps a drive as it is, and charges its tenant for it once, however many guests have it.
+/// Protects a drive from eviction and edits. Its tenant is charged once, however many guests use
+/// it.
 pub type Pin = Arc<Charge>;
 
-/// Whoever asks for drives.
+/// The tenant and the kind of guest that drives are requested for.
 pub struct Requester {
     pub tenant: Arc<Tenant>,
     pub is_vm: bool,
-    /// It is refused a drive that passes the tenant's quota.
+    /// Whether to refuse a drive that would exceed the tenant's quota.
     pub is_within_quota: bool,
 }
 
@@ -47,7 +48,7 @@ pub enum DriveContent {
     Delta { base: PathBuf, trees: Vec<Digest> },
 }
 
-/// Room for a drive that is being written.
+/// Quota and disk space reserved for a drive that is being written.
 pub struct Room<'a> {
     requester: &'a Requester,
     charge: Charge,
@@ -59,7 +60,7 @@ pub struct DriveCache {
     max_bytes: u64,
     disk: Arc<Disk>,
     pub(super) locks: KeyedMutex,
-    /// By the id of the tenant.
+    /// The cached drives, by tenant id.
     index: Mutex<HashMap<String, TenantDrives>>,
     being_written: ByteCounter,
 }
@@ -77,7 +78,7 @@ struct Cached {
     content: DriveContent,
     used_at: Instant,
     pin: Weak<Charge>,
-    /// The host keeps a container's drives mounted after it has ended.
+    /// Whether a container has used the drive. The host keeps it mounted after the container ends.
     is_mounted_by_host: bool,
 }
 
@@ -86,7 +87,8 @@ impl Cached {
         self.pin.strong_count() == 0
     }
 
-    /// Pooled VMs, checkpoints and jails that are being removed have links of their own.
+    /// Returns whether nothing else uses the file. Warm VMs, checkpoints and jails that are being
+    /// removed hold hard links instead of pins, so the link count matters too.
     fn may_be_edited(&self) -> bool {
         self.is_idle()
             && !self.is_mounted_by_host
@@ -106,14 +108,15 @@ impl TenantDrives {
         self.drives.iter().filter(|it| it.is_idle()).map(|it| it.bytes).sum()
     }
 
-    /// Takes out the idle drive that was used longest ago.
+    /// Removes the least recently used idle drive from the index.
     fn take_oldest(&mut self) -> Option<Cached> {
         let idle = self.drives.iter().enumerate().filter(|(_, it)| it.is_idle());
         let (oldest, _) = idle.min_by_key(|(_, it)| it.used_at)?;
         Some(self.drives.swap_remove(oldest))
     }
 
-    /// Takes out idle drives until the rest of them have at most `bytes`, and the index is small.
+    /// Removes idle drives from the index until the rest take at most `bytes` and the index fits
+    /// its memory limit.
     fn trim_to(&mut self, bytes: u64) -> Vec<Cached> {
         let mut evicted = Vec::new();
         while self.idle_bytes() > bytes
@@ -127,7 +130,8 @@ impl TenantDrives {
 }
 
 impl DriveCache {
-    /// It starts empty. Guests of an earlier daemon have links or mounts of their own.
+    /// Opens the cache and deletes its old files. Guests of an earlier daemon keep their drives
+    /// through their own hard links or mounts.
     pub fn open(cache: &Path, max_size: ByteSize, disk: Arc<Disk>) -> Result<Self> {
         let dir = cache.join("drives");
         remove_path(&dir)?;
@@ -136,13 +140,13 @@ impl DriveCache {
         Ok(Self { dir, max_bytes: max_size.0, disk, locks, index, being_written })
     }
 
-    /// Removes the idle drives that take more room than they may.
+    /// Evicts idle drives until the cache is within its limits.
     pub fn trim(&self) {
         self.trim_for(0);
     }
 
-    /// For a garbage collection: removes the idle drives of trees that the tenant no longer has, and
-    /// those that are far larger than what it stores. Returns their bytes.
+    /// Evicts the idle drives of trees that GC has deleted, and more if the rest are far larger
+    /// than the tenant's store. Returns the bytes freed.
     pub fn forget_lost_trees(&self, tenant: &Tenant) -> Result<u64> {
         let trees = self.with_drives_of(tenant, |shelf| {
             shelf.drives.iter().flat_map(Cached::trees).copied().collect::<Vec<_>>()
@@ -163,7 +167,8 @@ impl DriveCache {
         Ok(remove_path(&self.dir.join(&tenant.id))?)
     }
 
-    /// The bases worth comparing with `tree`, its own first, and whether each could be edited in place.
+    /// Returns the bases to compare with `tree`, its own base first, and whether each could be
+    /// edited in place.
     pub(super) fn candidates(
         &self,
         tenant: &Tenant,
@@ -182,7 +187,7 @@ impl DriveCache {
         })
     }
 
-    /// `None` if the drive is no longer there.
+    /// Pins a cached drive, or returns `None` if it is gone.
     pub(super) fn pin(&self, requester: &Requester, path: &Path) -> Result<Option<Pin>> {
         let pinned = self.with_drives_of(&requester.tenant, |shelf| {
             let at = shelf.drives.iter().position(|it| it.path == path)?;
@@ -202,8 +207,8 @@ impl DriveCache {
         pinned.transpose()
     }
 
-    /// Makes a base that lacks `foreign` too: of `base` itself if nobody has that, and else of a
-    /// copy. `None` means that another way is needed.
+    /// Makes a version of `base` without the `foreign` paths. It edits the drive in place if
+    /// nothing uses it, and otherwise copies it. Returns `None` on any failure.
     pub(super) fn shrink(
         &self,
         requester: &Requester,
@@ -229,7 +234,7 @@ impl DriveCache {
         shrink().inspect_err(|error| tracing::debug!(%error, "a drive cannot be reused")).ok()
     }
 
-    /// Takes a base out of the cache if it may be edited, and removes the deltas that lay on it.
+    /// Removes a base from the index if it may be edited, and deletes the deltas built on it.
     fn take_out(&self, tenant: &Tenant, path: &Path) -> bool {
         let deltas = self.with_drives_of(tenant, |shelf| {
             let at = shelf.drives.iter().position(|it| it.path == path && it.may_be_edited())?;
@@ -289,8 +294,8 @@ impl DriveCache {
         pin
     }
 
-    /// Leaves room for `coming` more bytes. Idle drives never take more of the disk than they leave
-    /// spare, and the tenant that has the most of them loses one first.
+    /// Evicts idle drives to make room for `coming` more bytes. Idle drives never take more disk
+    /// space than they leave spare. The tenant with the most idle bytes loses a drive first.
     fn trim_for(&self, coming: u64) {
         let (spare, mut index) = (self.disk.spare_bytes(), lock(&self.index));
         let mut evicted = Vec::new();
@@ -325,7 +330,8 @@ impl DriveCache {
 impl Requester {
     fn charge(&self, bytes: u64) -> Result<Charge> {
         let (charge, limit) = (self.tenant.charged.add(bytes), self.tenant.quota().stored_bytes);
-        // A small one is no way to fill a disk, and accepted work should not fail for it.
+        // Small drives are exempt: they cannot fill a disk, and accepted work should not fail over
+        // one.
         if self.is_within_quota && bytes > SMALL_DRIVE_BYTES && self.tenant.stored_bytes() > limit {
             return Err(Code::QuotaExceeded.because(format!(
                 "the tree needs a drive of {}, which passes the tenant's quota of {} stored; send a \

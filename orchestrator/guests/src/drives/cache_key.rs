@@ -1,4 +1,4 @@
-//! The files of a tree that decide what a cache holds: those that name or pin its dependencies.
+//! Derives a cache's key from the files of a tree that declare or lock its dependencies.
 
 use std::ops::ControlFlow;
 
@@ -19,7 +19,7 @@ const NAMES: &str = ".node-version .npmrc .nvmrc .pnpmfile.cjs .python-version .
 const ENDINGS: &str = ".cabal .csproj .fsproj .gemspec .gradle .gradle.kts .lock .lockfile .sbt \
     .vbproj .versions.toml";
 
-/// Of the paths and contents of those files, at any depth.
+/// Hashes the paths and contents of the tree's dependency files, at any depth.
 pub fn dependency_digest(nodes: &impl Nodes, tree: Digest) -> Result<String> {
     let (names, endings) = (words(NAMES), words(ENDINGS));
     let mut hasher = blake3::Hasher::new();
@@ -43,7 +43,7 @@ fn words(list: &str) -> Vec<&[u8]> {
     words
 }
 
-/// Such as `dev-requirements.txt` and `requirements/test.in`.
+/// Matches pip's files, such as `dev-requirements.txt` and `requirements/test.in`.
 fn is_for_pip(path: &TreePath) -> bool {
     (path.name().ends_with(b".txt") || path.name().ends_with(b".in")) && {
         let text = String::from_utf8_lossy(path.as_bytes());
@@ -51,7 +51,7 @@ fn is_for_pip(path: &TreePath) -> bool {
     }
 }
 
-/// Where patch-package, pnpm, Yarn and Bun keep them.
+/// Matches the dependency patches of patch-package, pnpm, Yarn and Bun.
 fn is_patch_of_a_package(path: &TreePath) -> bool {
     path.name().ends_with(b".patch") && path.parent_names().any(|name| name == b"patches")
 }

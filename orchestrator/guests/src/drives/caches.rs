@@ -1,5 +1,5 @@
-//! Directories that later tasks find again. Trust flows only down: a task reads the caches of its own
-//! level and of those above, and writes only at its own.
+//! Cache directories that persist between tasks. A task reads the caches of its own trust level and
+//! of higher ones, and writes only at its own level.
 
 use std::fs::{self, File};
 use std::path::PathBuf;
@@ -25,10 +25,11 @@ use crate::export::archive;
 use crate::plan::Plan;
 use crate::unpack::UnpackJob;
 
-/// One that nothing has used for this long is collected.
+/// GC deletes a cache that has been unused for this long.
 pub const UNUSED_LIFE: Duration = Duration::from_hours(7 * 24);
 
-/// The caches that one guest gets. Its own links keep their drives until the jail has them.
+/// The caches that one guest gets. Temporary hard links keep their drives alive until they are
+/// linked into the jail.
 #[derive(Default)]
 pub struct FoundCaches {
     pub uses: Vec<CacheUse>,
@@ -76,8 +77,8 @@ impl DriveProvider {
         .await
     }
 
-    /// It leaves the guest as an archive, and a confined child makes the drive anew. Returns whether
-    /// the task had changed it.
+    /// Saves a guest's cache for later tasks, and returns whether the task had changed it. The
+    /// guest sends an archive, from which a confined child process builds a new drive.
     pub async fn publish_cache(
         &self,
         tenant: &Arc<Tenant>,
@@ -129,7 +130,8 @@ fn prefix(key: &str, level: Trust) -> String {
     format!("{key}-{}-", word(level))
 }
 
-/// Each file is named by its key, its level and its own digest.
+/// Returns the path and digest of each stored drive of a cache. A file's name consists of the key,
+/// the trust level and the digest.
 fn stored(tenant: &Tenant, key: &str, level: Trust) -> Vec<(PathBuf, String)> {
     let prefix = prefix(key, level);
     let describe = |entry: fs::DirEntry| {

@@ -1,4 +1,4 @@
-//! What lies between a base drive and the tree that a guest is to see.
+//! Computes the delta between a base drive and the tree that a guest should see.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::ControlFlow;
@@ -13,38 +13,39 @@ use super::mapped::MappedFiles;
 use super::times::Times;
 use crate::export::PathLookup;
 
-/// Below this, a drive of its own costs less than one more mount in every task.
+/// For a tree below these limits, a new base costs less than mounting a delta in every task.
 const SMALL_TREE_ENTRIES: u64 = 256;
 const SMALL_TREE_BYTES: u64 = 4 << 20;
-/// A delta may hold up to this fraction of its tree.
+/// A delta may be at most its tree's size divided by this.
 const DELTA_DIVISOR: u64 = 4;
-/// The paths of a delta are held in memory, by [`memory_of`].
+/// The most memory that a delta's paths may take, as [`memory_of`] estimates it.
 const MAX_PATH_MEMORY: u64 = 4 << 20;
 /// An entry takes about as long to write as this many bytes.
 const ENTRY_COST: u64 = 16 << 10;
 
-/// A drive with a tree on it, all of whose entries have one time.
+/// A drive that holds a tree. All of its entries have the same modification time.
 pub struct Base {
     pub drive: Drive,
     pub tree: Digest,
-    /// Paths of the tree that have been removed from the drive, those in removed directories too.
+    /// Paths of the tree that were removed from the drive, including those inside removed
+    /// directories.
     pub left_out: BTreeSet<TreePath>,
-    /// In seconds since 1970.
+    /// The modification time of every entry, in seconds since 1970.
     pub time: u64,
-    /// Those of the whole tree.
+    /// The memory-mapped files of the whole tree, including any in `left_out`.
     pub mapped: MappedFiles,
 }
 
 #[derive(Default)]
 pub struct Delta {
-    /// What the base lacks, or has with too old a time. An entry without a time gets the base's, so
-    /// that what was cached does not decide which of a tree's files is newer.
+    /// Entries that the base lacks, or has with too old a time. An entry without a time gets the
+    /// base's, so that the choice of base does not affect which file is newer.
     entries: BTreeMap<TreePath, (Item, Option<u64>)>,
-    /// What the base holds and the tree does not.
+    /// Paths whose entry in the base is absent from the tree, or differs from the tree's.
     pub foreign: BTreeSet<TreePath>,
 }
 
-/// What a delta may still take.
+/// The remaining size budget of a delta.
 struct Allowance {
     entries: u64,
     bytes: u64,
@@ -59,7 +60,8 @@ impl Allowance {
         Some(())
     }
 
-    /// A small tree gets no delta on another tree's base, and any on its own.
+    /// Returns the budget for a delta of `tree`. A small tree gets none on another tree's base, but
+    /// may be covered entirely on its own base.
     fn of(store: &Store, tree: Digest, is_own_base: bool) -> Result<Self> {
         let totals = store.totals(tree)?;
         let (entries, bytes) =
@@ -76,7 +78,7 @@ impl Allowance {
 }
 
 impl Delta {
-    /// `None` if it would be too large.
+    /// Computes the delta from `base` to `tree`, or returns `None` if it would be too large.
     pub fn between(
         store: &Store,
         base: &Base,
@@ -109,7 +111,8 @@ impl Delta {
         delta.with_times(finder, allowance, times, base.time)
     }
 
-    /// For a whole base of `tree` that has the oldest time that `times` allows.
+    /// Computes the delta that only applies newer file times to a new base of `tree` written at
+    /// `times.oldest`. Returns `None` if it would be too large.
     pub fn of_times(store: &Store, tree: Digest, times: &Times) -> Result<Option<Self>> {
         let allowance = Allowance::of(store, tree, true)?;
         Self::default().with_times(PathLookup::new(store, tree), allowance, times, times.oldest)
@@ -136,13 +139,14 @@ impl Delta {
         self.entries.is_empty() && self.foreign.is_empty()
     }
 
-    /// The work of making it, as a number of bytes.
+    /// Estimates the cost of writing the delta, in bytes.
     pub fn cost(&self) -> u64 {
         let written: u64 = self.entries.values().map(|(item, _)| item.size + ENTRY_COST).sum();
         written + self.foreign.len() as u64 * ENTRY_COST
     }
 
-    /// With its base and its tree, these say all about it.
+    /// Returns the entries that have their own time. With the base and the tree, they identify the
+    /// delta.
     pub fn times(&self) -> Vec<(&TreePath, u64)> {
         self.entries.iter().filter_map(|(path, (_, time))| Some((path, (*time)?))).collect()
     }
@@ -164,7 +168,7 @@ impl Delta {
         image
     }
 
-    /// Those of the tree that it makes of `base`.
+    /// Returns the memory-mapped files of the tree that results from applying this delta to `base`.
     pub fn mapped_files(&self, store: &Store, base: &Base) -> Result<MappedFiles> {
         let mut mapped =
             base.mapped.except(|path| self.foreign.contains(path) || base.left_out.contains(path));
@@ -175,12 +179,12 @@ impl Delta {
     }
 }
 
-/// Those whose parent is not among them.
+/// Returns the paths whose parent is not in the set.
 pub fn outermost(paths: &BTreeSet<TreePath>) -> Vec<&TreePath> {
     paths.iter().filter(|path| path.parent().is_none_or(|it| !paths.contains(&it))).collect()
 }
 
-/// About what a path takes in a map.
+/// Estimates the memory that a path takes in a map.
 pub fn memory_of(path: &TreePath) -> u64 {
     path.as_bytes().len() as u64 + 128
 }

@@ -1,5 +1,5 @@
-//! Recognises the files that programs share through memory mappings. See
-//! [`hotcell_runtime::drive::Image::list_mapped_files`] for what becomes of them.
+//! Recognises database files that programs share through memory mappings. They are copied to the
+//! writable drive in advance; see [`hotcell_runtime::drive::Image::list_mapped_files`].
 
 use std::collections::BTreeMap;
 use std::ops::ControlFlow;
@@ -10,13 +10,13 @@ use hotcell_store::{Digest, Item, Kind, Node, Store, visit_changes};
 
 use super::delta::memory_of;
 
-/// By [`memory_of`]: about 20,000 files.
+/// The most memory that the paths may take by [`memory_of`], which allows about 20,000 files.
 const MAX_MEMORY: u64 = 4 << 20;
-/// Every such database is made of whole pages of at least this size, so few files need a look.
+/// These databases consist of whole pages of at least this size, so other files need not be read.
 const LEAST_PAGE_BYTES: u64 = 512;
 const BLOCK_BYTES: u64 = 4096;
 const HEAD_BYTES: usize = 32;
-/// The offset and the bytes of each format's mark.
+/// The offset and bytes of each format's magic number.
 const MARKS: [(usize, &[u8]); 5] = [
     (0, b"SQLite format 3\0"),
     // LMDB's lock file and its data.
@@ -31,7 +31,7 @@ const MARKS: [(usize, &[u8]); 5] = [
 pub struct MappedFiles {
     sizes: BTreeMap<TreePath, u64>,
     pub memory: u64,
-    /// A tree can name one blob very many times.
+    /// The last blob checked, and the result. A tree can refer to one blob very many times.
     last_look: Option<(Digest, bool)>,
 }
 
@@ -45,7 +45,7 @@ impl MappedFiles {
         outcome.map(|()| mapped)
     }
 
-    /// Adds the entry if it is such a file.
+    /// Adds the entry if it is a memory-mapped database file.
     pub fn consider(&mut self, store: &Store, path: &TreePath, item: Item) -> Result<()> {
         let is_mapped = matches!(item.kind, Kind::File | Kind::Executable)
             && (has_telling_name(path.name(), item.size) || self.has_mark(store, item)?);
@@ -74,7 +74,7 @@ impl MappedFiles {
         self.sizes.keys()
     }
 
-    /// What they take on a drive.
+    /// Returns the space that the files take on a drive.
     pub fn bytes(&self) -> u64 {
         self.sizes.values().map(|size| size.next_multiple_of(BLOCK_BYTES)).sum()
     }
@@ -87,7 +87,7 @@ impl MappedFiles {
         }
         let mut head = [0; HEAD_BYTES];
         let mut room = &mut head[..];
-        // The copy fails once the head is full, which spares it the rest of the blob.
+        // The copy fails once `head` is full, which avoids reading the rest of the blob.
         let copied = store.copy_blob(item.digest, &mut room);
         if !room.is_empty() {
             copied?;
@@ -98,7 +98,8 @@ impl MappedFiles {
     }
 }
 
-/// SQLite's index of its log, Berkeley DB's regions, and a database that nothing has written yet.
+/// Matches by name SQLite's WAL index, Berkeley DB's region files, and databases that are still
+/// empty.
 fn has_telling_name(name: &[u8], size: u64) -> bool {
     let is_database = [".db", ".sqlite", ".sqlite3"].iter().any(|it| name.ends_with(it.as_bytes()));
     name.ends_with(b"-shm") || name.starts_with(b"__db.") || (size == 0 && is_database)

@@ -1,8 +1,8 @@
-//! The read-only drives that show a tree to a guest: a base drive and, on it, perhaps a small delta.
+//! The read-only drives that show a tree to a guest: a base, and perhaps a small delta on top.
 //!
-//! A tree that is close to a cached one reuses that one's base. A VM can read its devices whole, so
-//! its base first loses every file that its tree lacks. A container has no device: the host mounts
-//! the drives, and the delta hides those files.
+//! A tree that is close to a cached one reuses that one's base. A VM can read its block devices
+//! directly, so every file that is not in its tree is first removed from the base. A container has
+//! no device: the host mounts the drives, and the delta hides those files.
 
 mod cache;
 mod cache_key;
@@ -36,17 +36,18 @@ use crate::template::Catalog;
 /// A copy of a drive is about this many times cheaper than writing one from the store.
 const COPY_SPEEDUP: u64 = 4;
 
-/// The drives of a claim. The cache keeps them, and the tenant is charged, while this lives.
+/// The drives for one guest. They stay cached, and charged to the tenant, until this is dropped.
 pub struct Layers {
     pub repository: Drive,
     pub delta: Option<Drive>,
     pub caches: FoundCaches,
-    /// What the workspace drive needs for the files that are copied up ahead.
+    /// The space that the workspace drive needs for memory-mapped files, which are copied up in
+    /// advance.
     mapped_bytes: u64,
     _pins: Vec<Pin>,
 }
 
-/// What the drives are to show, and to whom.
+/// A request for the drives of one tree.
 struct Wanted {
     requester: Requester,
     tree: Digest,
@@ -80,7 +81,7 @@ impl DriveProvider {
         }))
     }
 
-    /// Removes the idle drives that take more room than they may.
+    /// Evicts idle drives until the cache is within its limits.
     pub fn trim(&self) {
         self.cache.trim();
     }
@@ -99,7 +100,7 @@ impl DriveProvider {
         Ok(())
     }
 
-    /// For a guest that runs commands.
+    /// Provides the drives of the tree and the caches for a guest that runs commands.
     pub async fn layers(self: &Arc<Self>, tenant: &Arc<Tenant>, plan: &Plan) -> Result<Layers> {
         let _trees = tenant.fetch_to_read(&plan.trees(), &[]).await?;
         let template = plan.find_template(&self.catalog, tenant)?;
@@ -110,7 +111,7 @@ impl DriveProvider {
         let requester = Requester { tenant: tenant.clone(), is_vm, is_within_quota: true };
         let wanted = Wanted { requester, tree: plan.base, git_dir: plan.git_dir, times };
         let layers = self.provide(wanted).await?;
-        // The rest of the drive is its own metadata.
+        // An eighth of the drive is left for filesystem metadata.
         if !plan.read_only && layers.mapped_bytes > plan.disk_bytes / 8 * 7 {
             return Err(Code::LimitExceeded.because(format!(
                 "the tree has {} of databases, which are copied to the workspace's drive so that \
@@ -121,7 +122,8 @@ impl DriveProvider {
         Ok(Layers { caches, ..layers })
     }
 
-    /// For a VM that only exports a workspace. No quota may cost a tenant its changes.
+    /// Provides the drives for a VM that only exports a workspace. The quota is not enforced, so
+    /// that a tenant never loses its changes to it.
     pub async fn layers_to_inspect(
         self: &Arc<Self>,
         tenant: &Arc<Tenant>,
@@ -133,7 +135,7 @@ impl DriveProvider {
         self.provide(Wanted { requester, tree: plan.base, git_dir: plan.git_dir, times }).await
     }
 
-    /// For a build's VM, which copies files from the tree.
+    /// Provides the drives for a template build's VM, which copies files from the tree.
     pub async fn layers_to_copy(
         self: &Arc<Self>,
         tenant: &Arc<Tenant>,
@@ -144,7 +146,7 @@ impl DriveProvider {
     }
 
     async fn provide(self: &Arc<Self>, wanted: Wanted) -> Result<Layers> {
-        // Guests that come at once for one tree wait for the first one's drives.
+        // Concurrent requests for one tree wait for the first one, and then reuse its drives.
         let name = format!("{} {}", wanted.requester.tenant.id, wanted.tree);
         let (turn, provider) = (self.cache.locks.lock(&name).await, self.clone());
         blocking(move || {
@@ -164,13 +166,13 @@ impl Wanted {
         &self.requester.tenant.store
     }
 
-    /// The cached base that makes the tree at the least cost, if one is close enough.
+    /// Picks the cached base from which the tree is cheapest to make, if any is close enough.
     fn reuse_base(&self, cache: &DriveCache) -> Result<Option<(Arc<Base>, Pin, Delta)>> {
         let mut choices = Vec::new();
         for (base, is_idle) in
             cache.candidates(&self.requester.tenant, self.tree, self.times.oldest)
         {
-            // One whose tree was collected is no candidate.
+            // Skip a base whose delta is too large, or whose tree GC has deleted.
             let Ok(Some(delta)) = Delta::between(self.store(), &base, self.tree, &self.times)
             else {
                 continue;
@@ -199,7 +201,7 @@ impl Wanted {
 
     fn write_base(&self, cache: &DriveCache) -> Result<(Arc<Base>, Pin, Delta)> {
         let (tree, source) = (self.tree, StoreSource(self.store()));
-        // An old time spares a build with a cache the files that have not changed.
+        // With a cache, the base gets an old time, so that unchanged files are not rebuilt.
         let incremental = match self.times.has_cache {
             true => Delta::of_times(self.store(), tree, &self.times)?,
             false => None,

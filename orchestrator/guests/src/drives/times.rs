@@ -1,9 +1,10 @@
-//! The times that a tree's files must have, so that `make` and its kin rebuild exactly what is stale.
+//! Chooses the modification times of a tree's files, so that tools like `make` rebuild exactly what
+//! is stale.
 //!
-//! A template or a cache may hold outputs of other sources. So every file is newer than the template,
-//! and each cache has a record of the tree that it was built from: a file that differs from that
-//! tree's is newer than all that the cache holds. All times are whole seconds since 1970, as some
-//! tools compare no finer.
+//! A template or a cache may hold outputs built from other sources. So every file is newer than the
+//! template, and each cache has a record of the tree that it was built from. A file that differs
+//! from that tree is newer than everything in the cache. Times are whole seconds since 1970,
+//! because some tools compare no finer.
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
@@ -24,16 +25,17 @@ use crate::export::{MAX_TIMED_PATHS, PathLookup};
 use crate::template::Template;
 
 const MAX_TIMED_PATH_BYTES: usize = 1 << 20;
-/// A task that started from a cache needs its record to publish, also if the cache is replaced meanwhile.
+/// How long the record of a replaced cache is kept. A task that started from that cache needs the
+/// record to publish its own version.
 const REPLACED_RECORD_LIFE: Duration = Duration::from_hours(1);
 
 #[derive(Default)]
 pub struct Times {
-    /// No file may be older.
+    /// The minimum time of every file.
     pub oldest: u64,
-    /// The same for single files.
+    /// Later minimum times for individual paths.
     pub newer: BTreeMap<TreePath, u64>,
-    /// A time that is later than it need be costs a rebuild.
+    /// Whether the guest gets a stored cache. If so, a needlessly late time causes a rebuild.
     pub has_cache: bool,
     path_bytes: usize,
 }
@@ -41,9 +43,9 @@ pub struct Times {
 /// What a cache was built from. It is a file beside the cache's drive.
 #[derive(Serialize, Deserialize)]
 struct Sources {
-    /// `None` if that is not known.
+    /// The source tree, or `None` if it is unknown.
     tree: Option<Digest>,
-    /// Later than all that the cache holds.
+    /// A time later than every file in the cache.
     published: u64,
     /// The [`Times`] of that tree. The task that published need not have rebuilt everything, so the
     /// cache may still hold outputs of yet earlier sources.
@@ -52,7 +54,8 @@ struct Sources {
 }
 
 impl Times {
-    /// Returns when none of them lies in the future, which takes less than a second.
+    /// Computes times that are later than the template and the caches. It waits up to a second, so
+    /// that none of them lies in the future.
     pub async fn after(
         tenant: &Arc<Tenant>,
         template: &Template,
@@ -70,7 +73,8 @@ impl Times {
         }
         let newest = UNIX_EPOCH + Duration::from_secs(times.newest());
         if let Ok(ahead) = newest.duration_since(SystemTime::now()) {
-            // More means that the host's clock was set back. A time in the future is still right.
+            // A longer gap means that the host's clock was set back. A future time still triggers
+            // the right rebuilds.
             tokio::time::sleep(ahead.min(Duration::from_secs(1))).await;
         }
         Ok(times)
@@ -85,7 +89,7 @@ impl Times {
         let path = Sources::path(tenant, &cache.key, digest);
         let sources = Sources::load(&path).unwrap_or_else(|| {
             let unknown = Sources { tree: None, published: now() + 1, oldest: 0, newer: vec![] };
-            // Without it, the next guest only gets yet later times.
+            // If saving fails, the next guest just gets even later times.
             let _ = unknown.save(tenant, &path);
             unknown
         });
@@ -98,7 +102,7 @@ impl Times {
         let mut is_exact = sources.newer.into_iter().all(|(path, time)| self.raise(path, time));
         let compared = sources.tree.map(|built| {
             visit_changes(store, built, tree, |change| {
-                // Through a new symlink, any old file can stand for a source.
+                // A new symlink can make any old file a source, so then all files count as changed.
                 let is_link = change.after.is_some_and(|item| item.kind == Kind::Symlink);
                 let is_renamed = change.before.is_none() || change.after.is_none();
                 let parent = change.path.parent().filter(|_| is_renamed);
@@ -107,14 +111,14 @@ impl Times {
                 Ok(if fits { ControlFlow::Continue(()) } else { ControlFlow::Break(()) })
             })
         });
-        // The tree that it was built from may have been collected.
+        // The comparison also fails if GC has deleted the tree that the cache was built from.
         is_exact &= matches!(compared, Some(Ok(ControlFlow::Continue(()))));
         if !is_exact {
             self.raise_all(sources.published);
         }
     }
 
-    /// Returns false if there is no room for it.
+    /// Raises the minimum time of `path`. Returns false if too many paths have their own time.
     fn raise(&mut self, path: TreePath, time: u64) -> bool {
         if time > self.oldest {
             let bytes = path.as_bytes().len();
@@ -167,13 +171,13 @@ impl Sources {
         tenant.paths.caches().join(Self::prefix(key) + digest)
     }
 
-    /// Its use keeps it from the garbage collector.
+    /// Reads the record, and touches its file so that GC sees it as recently used.
     fn load(path: &Path) -> Option<Self> {
         let _ = File::open(path).and_then(|file| file.set_modified(SystemTime::now()));
         serde_json::from_slice(&fs::read(path).ok()?).ok()
     }
 
-    /// It needs no flush: a record that is lost or cut short counts as unknown.
+    /// Writes the record without fsync, because a lost or truncated one just counts as unknown.
     fn save(&self, tenant: &Tenant, path: &Path) -> Result<()> {
         let bytes = serde_json::to_vec(self)?;
         let file = tempfile::NamedTempFile::new_in(tenant.paths.caches())?;

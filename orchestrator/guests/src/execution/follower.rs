@@ -1,4 +1,4 @@
-//! One client's way through a command's output, to its result.
+//! Streams a command's output, and then its result, to one client.
 
 use std::sync::Arc;
 
@@ -31,7 +31,8 @@ enum Step {
 }
 
 impl<R: Runs> Execution<R> {
-    /// With `at_own_pace`, the command waits rather than write what this client would miss.
+    /// Starts to follow the output from `offsets`. With `at_own_pace`, the command is paused before
+    /// it would overwrite output that this client has not read.
     pub fn follow(self: &Arc<Self>, offsets: [u64; 2], at_own_pace: bool) -> Follower<R> {
         Follower {
             execution: self.clone(),
@@ -47,12 +48,13 @@ impl<R: Runs> Execution<R> {
 }
 
 impl<R: Runs> Follower<R> {
-    /// Makes a task end with its client.
+    /// Sets whether the execution is cancelled when this client disconnects.
     pub fn cancel_on_drop(&mut self, cancels: bool) {
         self.cancels_on_drop = cancels;
     }
 
-    /// Safe to cancel. It ends without `Finished` if the daemon stops before the command starts.
+    /// Returns the next event, and is cancel safe. The events end without `Finished` if the daemon
+    /// stops before the command starts.
     pub async fn next(&mut self) -> Result<Option<Event<R>>> {
         if self.step == Step::Greet {
             self.step = Step::Follow;
@@ -102,7 +104,7 @@ impl<R: Runs> Follower<R> {
                 return Ok(None);
             }
             let bytes = self.logs[index].read(extent, offset, PIECE_BYTES)?;
-            // The writer may have come round the ring meanwhile.
+            // Read again if the writer has overwritten this part of the ring meanwhile.
             if self.state.borrow().extents[index].first_kept(offset) == offset {
                 return Ok(Some((offset, bytes)));
             }

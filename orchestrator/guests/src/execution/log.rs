@@ -1,5 +1,5 @@
-//! One stream of output on disk. Its start is one file, up to a limit. What follows goes round and
-//! round in a second, so that a client which lost its connection can still catch up.
+//! Stores one output stream on disk. The head file keeps its start, up to a limit. The rest goes to
+//! a ring buffer in a second file, so that a client that lost its connection can catch up.
 
 use std::fs::{File, OpenOptions};
 use std::io;
@@ -8,21 +8,22 @@ use std::path::{Path, PathBuf};
 
 use hotcell_api::OutputStream;
 
-/// How much of the end can be read.
+/// This many bytes at the end of a stream stay readable.
 pub const TAIL_BYTES: u64 = 4 << 20;
-/// The rest of the ring is for writes that have not been announced, as after a crash.
+/// The ring is larger than the tail, so that writes which the extent does not cover yet, as after a
+/// crash, overwrite nothing readable.
 const RING_BYTES: u64 = TAIL_BYTES + (1 << 20);
 
-/// How far a stream has come.
+/// The length of a stream, and how much of it is in the head file.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub struct Extent {
-    /// The length of the first file.
+    /// The length of the head file.
     pub head: u64,
     pub length: u64,
 }
 
 impl Extent {
-    /// The first offset from `wanted` on that is kept.
+    /// Returns the first offset at or after `wanted` that is still stored.
     pub fn first_kept(self, wanted: u64) -> u64 {
         if wanted < self.head { wanted } else { wanted.max(self.length.saturating_sub(TAIL_BYTES)) }
     }
@@ -32,7 +33,7 @@ impl Extent {
     }
 }
 
-/// Its files are opened when they are needed. A stream without output has none.
+/// The two files of one stream. They are opened on demand, so a stream without output has none.
 pub struct Log {
     paths: [PathBuf; 2],
     files: [Option<File>; 2],
@@ -48,7 +49,7 @@ impl Log {
         Self { paths, files: [None, None] }
     }
 
-    /// Of both streams.
+    /// Returns the paths of the files of both stdout and stderr.
     pub fn all_paths(stem: &Path) -> Vec<PathBuf> {
         OutputStream::BOTH.into_iter().flat_map(|stream| Self::new(stem, stream).paths).collect()
     }
@@ -57,7 +58,7 @@ impl Log {
         &self.paths
     }
 
-    /// For a stream that is known to be at least `length` long.
+    /// Returns the extent of a stream that is known to be at least `length` bytes long.
     pub fn extent(&self, length: u64) -> Extent {
         let head = self.paths[HEAD].metadata().map_or(0, |file| file.len());
         Extent { head, length: length.max(head) }
@@ -67,7 +68,7 @@ impl Log {
         self.paths[RING].exists()
     }
 
-    /// Returns the new extent. Writing the same bytes again changes nothing.
+    /// Writes `bytes` at `offset`, and returns the new extent. Repeating a write changes nothing.
     pub fn write(
         &mut self,
         mut extent: Extent,
@@ -91,7 +92,7 @@ impl Log {
         Ok(Extent { length: extent.length.max(end), ..extent })
     }
 
-    /// Some of the bytes from an offset that is kept, and at most `limit`.
+    /// Reads at most `limit` bytes from `offset`, which must still be stored.
     pub fn read(&mut self, extent: Extent, offset: u64, limit: u64) -> io::Result<Vec<u8>> {
         let (which, place, available) = match offset.checked_sub(extent.head) {
             None => (HEAD, offset, extent.head - offset),
@@ -129,7 +130,7 @@ mod tests {
             cases: 24, rng_seed: RngSeed::Fixed(7), failure_persistence: None, ..ProptestConfig::default()
         })]
 
-        /// After a restart, the guest sends again some of what was written.
+        /// After a daemon restart, the guest resends some output that was already written.
         #[test]
         fn the_start_and_the_end_are_kept_exactly_across_restarts(
             limit in prop_oneof![Just(0u64), 0..3_000_000u64],

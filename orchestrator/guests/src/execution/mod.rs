@@ -1,4 +1,4 @@
-//! One command in a guest, whether it is a task's or a sandbox's: its input, its output and its end.
+//! The input, output and exit of one command in a guest, for both tasks and sandboxes.
 
 mod follower;
 mod log;
@@ -27,7 +27,8 @@ pub use self::output::sync_files;
 use crate::agent::{GRACE, ask, expect_done};
 use crate::recorder::LedgerRecorder;
 
-/// How long a command that was adopted waits for its clients, rather than write what they would miss.
+/// After a daemon restart, a command waits this long for its clients to reconnect before it
+/// overwrites output that they have not read.
 const REATTACH_TIMEOUT: Duration = Duration::from_secs(15);
 
 /// A task or a command, running or not.
@@ -48,12 +49,12 @@ enum Stage {
 
 pub enum Ending {
     Replied(Reply),
-    /// The guest let the deadline, or a cancellation, pass.
+    /// The guest did not end the command by its deadline, or soon after a cancellation.
     Hung,
 }
 
 impl<R: Runs> Execution<R> {
-    /// Its logs are the files whose names start with `stem`.
+    /// Creates an execution whose log files have the path prefix `stem`.
     pub fn new(record: R, stem: PathBuf, cancel: CancellationToken) -> Arc<Self> {
         Arc::new(Self {
             id: record.id().to_owned(),
@@ -64,7 +65,7 @@ impl<R: Runs> Execution<R> {
         })
     }
 
-    /// One that only its record and its logs are left of.
+    /// Creates a closed execution from its stored record and logs.
     pub fn past(record: R, stem: PathBuf) -> Arc<Self> {
         let execution = Self::new(record, stem, CancellationToken::new());
         execution.close();
@@ -73,27 +74,27 @@ impl<R: Runs> Execution<R> {
 
     pub fn record(&self) -> R {
         let mut record = lock(&self.record).clone();
-        // The logs of one that has finished on another host may not be here.
+        // A finished record keeps its own lengths, because its logs may be on another host.
         if record.run().state != RunState::Finished {
             self.output.describe(record.run_mut());
         }
         record
     }
 
-    /// The record, after waiting up to `patience` for the end.
+    /// Waits up to `patience` for the execution to end, and returns its record.
     pub async fn wait(&self, patience: Duration) -> R {
         let mut state = self.output.state.subscribe();
         let _ = timeout(patience, state.wait_for(|state| state.is_closed)).await.map(drop);
         self.record()
     }
 
-    /// The start of a stream; `None` if that is nothing.
+    /// Opens the stored start of a stream, or returns `None` if it is empty.
     pub fn log(&self, stream: OutputStream) -> Result<Option<std::fs::File>> {
         self.output.head(stream)
     }
 
-    /// Waits while the command is not reading. With the `offset` of the first byte, sending the
-    /// same bytes again is harmless.
+    /// Sends bytes to stdin, and waits while the command is not reading. With the `offset` of the
+    /// first byte, sending the same bytes again is harmless.
     pub async fn send_input(&self, offset: Option<u64>, bytes: Vec<u8>, end: bool) -> Result<()> {
         if !lock(&self.record).run().stdin {
             return Err(Code::Conflict.because("the command was started without stdin"));
@@ -131,7 +132,7 @@ impl<R: Runs> Execution<R> {
         }
     }
 
-    /// Its record may not say so yet.
+    /// Returns whether the command has ended, even if its record does not say so yet.
     pub fn has_ended(&self) -> bool {
         matches!(*self.stage.borrow(), Stage::Over)
     }
@@ -140,7 +141,7 @@ impl<R: Runs> Execution<R> {
         *lock(&self.record) = record;
     }
 
-    /// Lets those who wait go, with the record as it stands.
+    /// Wakes all waiters and followers, which then see the record as it is now.
     pub fn close(&self) {
         self.stage.send_replace(Stage::Over);
         self.output.state.send_modify(|state| state.is_closed = true);
@@ -158,7 +159,8 @@ impl<R: Runs> Execution<R> {
         });
     }
 
-    /// Notes the lengths of the logs in the record, and makes them as durable as is asked.
+    /// Writes the lengths of the logs into `record`, and syncs the logs if `durability` requires
+    /// it.
     pub async fn seal_output(&self, record: &mut R, durability: Durability) -> Result<()> {
         self.output.describe(record.run_mut());
         match durability {
@@ -167,8 +169,9 @@ impl<R: Runs> Execution<R> {
         }
     }
 
-    /// Moves output until the command has ended and its output is in. With a `deadline`, a guest
-    /// that has not ended it by then, or soon after a cancellation, counts as hung and is given up.
+    /// Copies output until the command has ended and all its output has arrived. With a `deadline`,
+    /// a guest that has not ended the command by then, or soon after a cancellation, counts as hung
+    /// and is disconnected.
     pub async fn supervise(
         &self,
         recorder: &LedgerRecorder,

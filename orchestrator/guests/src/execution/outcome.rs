@@ -10,7 +10,7 @@ use crate::agent::unexpected;
 use crate::plan::Plan;
 use crate::template::Size;
 
-/// What explains an exit.
+/// The settings and limits needed to explain an exit to the user.
 pub struct ExitContext<'a> {
     pub cancelled: bool,
     pub timeout_ms: Option<u64>,

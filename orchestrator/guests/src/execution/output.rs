@@ -19,7 +19,7 @@ use tokio::time::sleep;
 use super::log::{Extent, Log};
 use crate::recorder::LedgerRecorder;
 
-/// Past a log's limit, a command that is this far ahead of a follower waits for it.
+/// Once a log's head is full, the command is paused when it is this far ahead of a follower.
 const LEAD_BYTES: u64 = 1 << 20;
 
 pub struct Output {
@@ -30,24 +30,24 @@ pub struct Output {
 #[derive(Default)]
 pub(super) struct State {
     pub extents: [Extent; 2],
-    /// Nothing more will come.
+    /// Whether the output is complete.
     pub is_closed: bool,
-    /// Once the command has ended, no follower may delay its result.
+    /// Whether backpressure is off. Once the command has ended, no follower may delay its result.
     is_unleashed: bool,
     brakes: HashMap<u64, [u64; 2]>,
     last_brake: u64,
-    /// Counts the writes that met a full disk.
+    /// The number of writes that failed because the disk was full.
     stalls: u64,
 }
 
-/// The place of a follower for whom the command waits.
+/// Pauses the command while one follower lags too far behind, until it is dropped.
 pub struct Backpressure {
     output: Arc<Output>,
     id: u64,
 }
 
 impl Output {
-    /// Takes over what is on disk under the names that start with `stem`.
+    /// Opens the logs with the path prefix `stem`, including any that are already on disk.
     pub fn open(stem: PathBuf, run: &Run) -> Arc<Self> {
         let lengths = [run.stdout_bytes, run.stderr_bytes];
         let extents = OutputStream::BOTH
@@ -59,7 +59,7 @@ impl Output {
         Log::new(&self.stem, stream)
     }
 
-    /// The start of a stream; `None` if that is nothing.
+    /// Opens the stored start of a stream, or returns `None` if it is empty.
     pub fn head(&self, stream: OutputStream) -> Result<Option<File>> {
         match File::open(&self.log(stream).paths()[0]) {
             Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
@@ -87,7 +87,8 @@ impl Output {
         let mut extent = self.state.borrow().extents[index];
         extent.length = extent.length.max(offset);
         self.state.send_modify(|state| state.extents[index] = extent);
-        // The ring starts where the head ends, so a limit that has changed must not move that.
+        // The ring starts where the head ends, so the head must not grow once the ring exists, even
+        // if the limit was raised.
         let limit = if log.has_wrapped() { 0 } else { config.tasks.stored_output.0 };
         let mut changes = self.state.subscribe();
         let (mut mask, mut is_open) = (masker.stream(), true);
@@ -107,7 +108,7 @@ impl Output {
                 continue;
             }
             let before = extent;
-            // It writes to the page cache, which is too quick to be worth another thread.
+            // The write only reaches the page cache, so it is too quick to need a blocking thread.
             extent = loop {
                 match log.write(before, limit, offset, &bytes).map_err(Error::from) {
                     Err(error) if error.code == Code::HostDiskFull => {
@@ -162,7 +163,7 @@ impl Output {
     }
 }
 
-/// Those of `paths` that exist.
+/// Calls fsync on each of `paths` that exists.
 pub async fn sync_files(paths: Vec<PathBuf>) -> Result<()> {
     blocking(move || {
         paths.iter().try_for_each(|path| match File::open(path) {

@@ -1,5 +1,5 @@
-//! What is to become a shared image leaves its guest as an archive. Here its bytes are only counted
-//! and hashed; the confined unpacker is what reads them.
+//! Receives the archive from which a shared image is built. This module only counts, hashes and
+//! scans its bytes for secrets. The confined unpacker parses them.
 
 use std::fs::File;
 use std::io::Write;
@@ -14,7 +14,7 @@ use hotcell_sync::blocking;
 
 use crate::agent::{expect_done, with_timeout};
 
-/// `what` names it in an error.
+/// Saves an archive to `path`, and returns its digest. Errors refer to the archive as `what`.
 pub async fn receive(
     export: &Call,
     path: &Path,

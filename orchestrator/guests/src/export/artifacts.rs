@@ -23,18 +23,19 @@ use super::reader::{guest_fault, store_content};
 pub struct Collected {
     pub artifacts: Vec<Artifact>,
     pub withheld: Vec<Withheld>,
-    /// The first file whose close did not fit the allowance.
+    /// The first file that was closed after the budget for intermediate versions had run out.
     pub deferred: Option<TreePath>,
-    /// Why there may have been more.
+    /// The error that ended collection early, so that artifacts may be missing.
     pub stopped_by: Option<Error>,
 }
 
-/// `stem` is that of the task's logs.
+/// Returns the spool file of the task whose logs have the path prefix `stem`.
 pub fn spool_file(stem: &Path) -> PathBuf {
     stem.with_extension("artifacts")
 }
 
-/// Ends with the stream, when the link closes, or past all that a task may send.
+/// Copies the artifact stream to `path` until it ends, the link closes, or it exceeds what a task
+/// may send.
 pub async fn spool(disk: Arc<Disk>, path: PathBuf, call: Call, max_bytes: u64) -> Result<()> {
     let (mut offset, mut file) = (call.position(Channel::Main), None);
     while offset <= 2 * max_bytes + MAX_MANIFEST_BYTES as u64
@@ -51,7 +52,8 @@ pub async fn spool(disk: Arc<Disk>, path: PathBuf, call: Call, max_bytes: u64) -
     Ok(())
 }
 
-/// It fails only for a full disk.
+/// Moves the spooled artifacts into the store. Only a full disk is an error; other problems are
+/// reported in `stopped_by`.
 pub fn collect(store: &Store, spool: &Path, max_bytes: u64, masker: &Masker) -> Result<Collected> {
     let mut collected = Collected::default();
     let received = match File::open(spool) {
@@ -73,7 +75,7 @@ fn receive(
     collected: &mut Collected,
 ) -> Result<()> {
     let mut latest = HashMap::new();
-    // One allowance for files as they are closed, and one for those at the end.
+    // The limits apply twice: to files sent when they are closed, and to files sent at the end.
     let (max_count, max_bytes) = (2 * MAX_ARTIFACTS, 2 * max_bytes);
     let (mut count, mut room) = (0, max_bytes);
     while let Some((record, _)) = export::read_record(&mut stream).map_err(guest_fault)? {

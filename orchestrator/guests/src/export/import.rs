@@ -22,8 +22,8 @@ use super::reader::{guest_fault, malformed, store_content};
 pub struct Exported {
     pub tree: Digest,
     pub notes: DiffNotes,
-    /// Paths that the guest wrote, also if they are as the base has them. One more than
-    /// [`MAX_TIMED_PATHS`] stands for any number.
+    /// Paths that the guest wrote, even if their content equals the base's. The list is cut off at
+    /// one more than [`MAX_TIMED_PATHS`].
     #[serde(skip)]
     pub written: Vec<TreePath>,
 }
@@ -38,13 +38,14 @@ impl Exported {
     }
 }
 
-/// Returns once the result is durable. `max_bytes` bounds the content, which sparse files and hard
-/// links could otherwise make far larger than the drive that they came from.
+/// Stores an export, and returns once it is durable. `max_bytes` bounds the content, which sparse
+/// files and hard links could otherwise make far larger than the drive that they came from.
 pub fn import(store: &Store, base: Digest, max_bytes: u64, stream: impl Read) -> Result<Exported> {
     import_withholding(store, base, max_bytes, &Masker::default(), stream)
 }
 
-/// A path whose name or content holds a secret stays as the base has it.
+/// Like [`import`], but a path whose name or content holds a secret keeps its version from the
+/// base.
 pub fn import_withholding(
     store: &Store,
     base: Digest,
@@ -70,7 +71,8 @@ pub fn import_withholding(
     for entry in manifest {
         let mut withhold = |tree: &mut TreeBuilder<'_, Store>, path: &TreePath| {
             note(&mut notes.withheld, Withheld { path: shown(path), artifact: false });
-            // In a directory that was made anew, a path that is not put back counts as deleted.
+            // Put the base's entry back, or the path would count as deleted in a recreated
+            // directory.
             base_items.find(path)?.map_or(Ok(()), |item| tree.insert(path, item))
         };
         let edited = match entry {
@@ -136,7 +138,8 @@ pub fn import_withholding(
     Ok(Exported { tree, notes, written })
 }
 
-/// A file whose new name is withheld stays under its old one, unless something else is there now.
+/// Restores moved files whose new name was withheld to their old `paths`, unless something else is
+/// there now.
 fn put_back(base: &mut PathLookup<'_>, result: Digest, paths: &[TreePath]) -> Result<Digest> {
     let store = base.store;
     let mut result_items = PathLookup::new(store, result);
@@ -144,7 +147,7 @@ fn put_back(base: &mut PathLookup<'_>, result: Digest, paths: &[TreePath]) -> Re
     for path in paths {
         if let (Some(item), None) = (base.find(path)?, result_items.find(path)?) {
             match tree.insert(path, item) {
-                // A file has taken the place of one of its directories.
+                // A file has replaced one of the path's parent directories.
                 Err(hotcell_store::Error::Invalid(_)) => {}
                 inserted => inserted?,
             }
@@ -163,9 +166,9 @@ pub fn note<T>(list: &mut Vec<T>, item: T) {
 
 fn read_manifest(stream: &mut impl Read, max_bytes: u64) -> Result<Vec<Entry>> {
     let (mut manifest, mut manifest_bytes, mut content_bytes) = (Vec::new(), 0, 0);
-    // A path whose parents were never listed would make up to 256 directories for one entry.
+    // Parents must be listed first, or one entry could create up to 256 directories.
     let mut directories = HashSet::new();
-    // A file that moved to many places would make a tree far larger than the disk.
+    // A file may move only once, or the tree could become far larger than the disk.
     let mut moved = HashSet::new();
     loop {
         let record = read_record(stream).map_err(guest_fault)?;
@@ -221,7 +224,7 @@ pub fn refused(problem: &str) -> Error {
     ))
 }
 
-/// Past this many files with times of their own, all files count as changed.
+/// If more files than this need their own modification time, all files count as changed.
 pub const MAX_TIMED_PATHS: usize = 10_000;
 
 #[cfg(test)]

@@ -8,8 +8,8 @@ use hotcell_protocol::host::Call;
 use hotcell_store::{Batch, Digest};
 use tokio::runtime::Handle;
 
-/// A stream from the guest, for threads that write to the store. Closing the link unblocks it.
-/// Its errors wrap an [`Error`].
+/// A blocking reader of a stream from the guest, for threads that write to the store. Closing the
+/// link unblocks it. Its errors wrap an [`Error`].
 pub struct StreamReader {
     call: Arc<Call>,
     runtime: Handle,
@@ -34,7 +34,8 @@ impl Read for StreamReader {
     }
 }
 
-/// An error in reading a record, for which only the guest can be to blame.
+/// Converts an error from reading a record. Unless it wraps an [`Error`], the guest sent malformed
+/// data.
 pub fn guest_fault(error: io::Error) -> Error {
     error.downcast::<Error>().unwrap_or_else(|error| malformed(&error))
 }

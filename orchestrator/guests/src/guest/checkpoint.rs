@@ -1,4 +1,4 @@
-//! A guest to a checkpoint, and back.
+//! Saves a guest to a checkpoint, and restores it from one.
 
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
@@ -15,15 +15,16 @@ use crate::plan::Plan;
 use crate::pool::Lease;
 use crate::recorder::LedgerRecorder;
 
-/// The reset of vsock that a snapshot brings can overtake the next connection, and leave it mute.
-/// Another connection loses nothing, so the wait starts short, and doubles. A new VM is slower,
-/// because it has no page yet.
+/// The time to wait for a reply before reconnecting. A snapshot resets vsock, and a late reset can
+/// leave the next connection silent. Reconnecting loses nothing, so the wait starts short and
+/// doubles. A new VM gets longer, because none of its memory is paged in yet.
 const MUTE_TIMEOUT: Duration = Duration::from_millis(150);
 const MUTE_TIMEOUT_OF_NEW_VM: Duration = Duration::from_secs(1);
 
 impl Guest {
-    /// Its drives are flushed first, so they are whole even without the memory. Call
-    /// [`Guest::unfreeze`] or [`Guest::keep_link_open`] next, also if it fails.
+    /// Saves the guest to `target`. The drives are flushed first, so they are consistent even
+    /// without the memory. Call [`Guest::unfreeze`] or [`Guest::keep_link_open`] next, even after
+    /// an error.
     pub async fn checkpoint(
         &self,
         target: &Checkpoint,
@@ -35,7 +36,7 @@ impl Guest {
         Ok(self.vm.vm()?.checkpoint(target, (size.vcpus, size.memory_mib), memory, drives).await?)
     }
 
-    /// Its commands stay frozen until [`Guest::unfreeze`].
+    /// Restores a guest from a checkpoint. Its commands stay frozen until [`Guest::unfreeze`].
     pub async fn thaw(
         guests: &Arc<Guests>,
         recorder: &Arc<LedgerRecorder>,
@@ -67,8 +68,8 @@ impl Guest {
         Ok(Self::of(guests, vm, recorder, Some(network), plan, placement))
     }
 
-    /// A new guest that runs on from a checkpoint, with entropy and an identity of its own. Where
-    /// this host cannot restore the memory, it starts cold.
+    /// Starts a new guest from a checkpoint, with its own entropy and identity. If this host cannot
+    /// restore the memory, the guest starts cold.
     pub async fn clone_of(
         guests: &Arc<Guests>,
         recorder: &Arc<LedgerRecorder>,
@@ -88,8 +89,8 @@ impl Guest {
         Ok(guest)
     }
 
-    /// Lets the VM and its commands run, with the right time and new entropy. A guest that cannot
-    /// is given up.
+    /// Resumes the VM and its commands, with the current time and new entropy. If the guest does
+    /// not resume, its link is closed.
     pub async fn unfreeze(&self, is_clone: bool) -> Result<()> {
         let thawed = async {
             let Cell::Vm(vm) = &*self.vm else {
@@ -127,7 +128,7 @@ impl Guest {
         }
     }
 
-    /// The link outlives this guest, for the one that [`Guest::thaw`] will make.
+    /// Keeps the link open after this guest ends, so that [`Guest::thaw`] can reuse it.
     pub fn keep_link_open(&self) {
         self.vm.vm().into_iter().for_each(Vm::keep_link_open);
     }

@@ -1,4 +1,4 @@
-//! A new guest with all the files of an earlier one, and none of its processes.
+//! Cold starts: a new guest gets all the files of an earlier one, but none of its processes.
 
 use std::sync::Arc;
 use std::time::SystemTime;
@@ -15,7 +15,8 @@ use crate::recorder::LedgerRecorder;
 use crate::template::SettingsExt;
 
 impl Guest {
-    /// `why` is for its owner. The checkpoint stays as it is.
+    /// Boots a guest on a checkpoint's files, and leaves the checkpoint unchanged. `why` tells the
+    /// owner why the processes were lost.
     pub async fn start_cold(
         guests: &Arc<Guests>,
         recorder: &Arc<LedgerRecorder>,
@@ -40,7 +41,7 @@ impl Guest {
 
         let mut notices =
             vec![format!("the sandbox started cold, with its files but not its processes: {why}")];
-        // Its owner must get at the files, also when they keep the service from starting.
+        // A failed service is only a notice, so that the owner can still reach the files.
         let served = async {
             plan.settings.service(&guests.config.tasks)?.start(vm.link()).await?;
             run_claim_command(guests, plan, vm.link()).await
@@ -57,7 +58,8 @@ impl Guest {
         Ok(Self { notices, ..Self::of(guests, vm, recorder, Some(network), plan, placement) })
     }
 
-    /// Reads a copy of a checkpoint's workspace. Nothing of the sandbox's runs.
+    /// Exports the changes from a copy of a checkpoint's workspace, without running any of the
+    /// sandbox's code.
     pub async fn export_saved(
         guests: &Arc<Guests>,
         recorder: &Arc<LedgerRecorder>,
@@ -94,7 +96,7 @@ async fn lease(
         drive_rate: guests.config.drives.rate(),
         workspace: earlier.workspace,
     };
-    // The jailer and a guest do not say when a full disk is why they failed.
+    // Check for a full disk, because the jailer and the guest do not report that as the cause.
     let blame = |error| guests.disk.require_room(0).err().unwrap_or_else(|| Error::from(error));
     let cell = Cell::start_cold(&guests.runtime, checkpoint, start).await.map_err(blame)?;
     Ok(Lease::of(cell, Start::Boot, &guests.lifecycle.background))

@@ -1,4 +1,5 @@
-//! What the host reads of a container by itself, where a VM has to be asked.
+//! Reads a container's changes and limit hits directly on the host. For a VM, the agent reports
+//! them.
 
 use std::io::{BufReader, BufWriter, pipe};
 use std::sync::atomic::Ordering;
@@ -14,7 +15,8 @@ use crate::agent::{ask, expect_done};
 use crate::export::{Exported, import_withholding, refused};
 
 impl Guest {
-    /// The limits of a container are the host's, so its agent does not know which it has met.
+    /// Adds the limits that a container has hit to an exit reply. The host enforces them, so the
+    /// agent cannot know.
     pub fn add_limit_hits(&self, mut reply: Reply) -> Reply {
         if let (Reply::Exited(exit), Some(container)) = (&mut reply, self.vm.container()) {
             let refusals = container.new_limit_hits();
@@ -24,7 +26,8 @@ impl Guest {
         reply
     }
 
-    /// A VM says so itself, when it is asked for the cache.
+    /// Returns false if a container has left the cache unchanged. For a VM it returns true, since
+    /// the agent checks that when it exports the cache.
     pub async fn may_have_changed_cache(&self, index: u8) -> bool {
         let Some(drives_on_host) = self.vm.container().map(Container::drives_on_host) else {
             return true;
@@ -32,7 +35,8 @@ impl Guest {
         blocking(move || Ok(drives_on_host.has_changed_cache(index)?)).await.unwrap_or(true)
     }
 
-    /// The agent is told first, so that it is not caught in the middle of a change to a file.
+    /// Exports a running container. The agent is frozen first, so that no file is caught in the
+    /// middle of a change.
     pub(super) async fn export_running(&self, container: &Container) -> Result<Exported> {
         expect_done(ask(self.link(), Request::Freeze).await?)?;
         let exported = self.export_on_host(container).await;
@@ -52,7 +56,8 @@ impl Guest {
         exported.and_then(|exported| noted.map(|()| exported))
     }
 
-    /// Once, when a container has done its work.
+    /// Records the changes to a container's root filesystem in the ledger. Only the first call has
+    /// an effect.
     pub async fn note_root_changes(&self) -> Result<()> {
         let container =
             self.vm.container().filter(|_| !self.has_noted_root.swap(true, Ordering::Relaxed));
@@ -98,7 +103,7 @@ impl Guest {
                     };
                     match error.downcast_ref() {
                         Some(ExportError::Limit(problem)) => Err(refused(problem)),
-                        // The reader has left, and knows why.
+                        // The import failed first and closed the pipe, so its error is the cause.
                         Some(ExportError::Send(_)) if imported.is_err() => imported,
                         _ => Err(error.into()),
                     }

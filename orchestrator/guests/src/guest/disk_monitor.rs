@@ -1,5 +1,5 @@
-//! Counts what guests write to their drives against their tenants, and stops a guest that writes
-//! past its tenant's quota or into the last of the host's disk. Drives are sparse, so nothing else would.
+//! Charges tenants for what their guests write to drives, and stops a guest that exceeds the quota
+//! or fills the host's disk. Drives are sparse files, so nothing else enforces this.
 
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
@@ -17,28 +17,29 @@ use super::Guests;
 use crate::agent::write_failed;
 
 const PERIOD: Duration = Duration::from_millis(250);
-/// A guest may always write this much more, so that it does not fail for what others have taken.
+/// A guest may always write this much past a limit, so that it is not stopped for what others
+/// wrote.
 const SLACK_BYTES: u64 = 8 << 20;
 
 #[derive(Default)]
 pub struct DiskMonitor(Mutex<Vec<Weak<DriveUsage>>>);
 
-/// Of one guest.
+/// The disk usage of one guest's writable drives.
 pub struct DriveUsage {
     guests: Arc<Guests>,
     tenant: Arc<Tenant>,
     pub(super) drives: WritableDrives,
     link: Link,
     marks: Mutex<Marks>,
-    /// Why the guest was given up.
+    /// The reason why the host stopped the guest.
     pub(super) failure: SetOnce<Error>,
 }
 
 struct Marks {
     charge: Charge,
-    /// Its bytes when its tenant was last within its quota.
+    /// The drives' charged size when the tenant was last within its quota.
     within_quota: u64,
-    /// Its bytes on the disk when that last had its reserve.
+    /// The drives' size on disk when the host's reserve was last intact.
     above_reserve: u64,
 }
 
@@ -92,7 +93,7 @@ impl DriveUsage {
                 ByteSize(quota)
             )));
         }
-        // No guest takes more of the reserve than it leaves for the others.
+        // A guest may not take more of the disk's reserve than it leaves for the others.
         match self.guests.disk.rest_of_reserve() {
             None => marks.above_reserve = on_disk,
             Some(rest) if on_disk > marks.above_reserve + rest.max(SLACK_BYTES) => {
@@ -102,7 +103,8 @@ impl DriveUsage {
                     ByteSize(on_disk)
                 )))
             }
-            // Its command's output may be waiting for room, so nobody else would look.
+            // Check for lost writes here, since the command's output may be blocked on the full
+            // disk and nothing else would notice.
             Some(_) if self.drives.have_failed().unwrap_or(false) => self.give_up(write_failed()),
             Some(_) => {}
         }

@@ -1,4 +1,4 @@
-//! Whether a guest's own drives can be trusted, and what becomes of them when it ends.
+//! Checks a guest's writable drives for lost writes, and keeps or frees them when it ends.
 
 use hotcell_api::{Error, Result};
 use hotcell_protocol::{Reply, Request};
@@ -9,12 +9,12 @@ use super::Guest;
 use crate::agent::{ask, expect_done, write_failed};
 
 impl Guest {
-    /// Why the host has given it up, if it has.
+    /// Returns why the host stopped the guest, if it did.
     pub fn failure(&self) -> Option<Error> {
         self.usage.failure.get().cloned()
     }
 
-    /// A guest that has lost a write may read other bytes than it wrote, so it does not run on.
+    /// Stops the guest if `reply` reports a lost write, because it could then read back wrong data.
     pub fn check_for_drive_failure(&self, reply: Reply) -> Reply {
         if reply == Reply::DriveFailed {
             self.usage.give_up(write_failed());
@@ -22,7 +22,8 @@ impl Guest {
         reply
     }
 
-    /// Ask after reading from it, and before believing what was read.
+    /// Fails if the host has stopped the guest or its drives lost a write. Call this after reading
+    /// from the drives and before trusting the data.
     pub async fn require_sound_drives(&self) -> Result<()> {
         let usage = self.usage.clone();
         let checked = blocking(move || {
@@ -36,7 +37,8 @@ impl Guest {
         self.failure().map_or(checked, Err)
     }
 
-    /// From now on, `target` has what this guest has synced, whatever ends the guest or the host.
+    /// Hard-links the drives into `target`, so that whatever the guest syncs survives a crash of
+    /// the guest or the host.
     pub async fn keep_drives_in(&self, target: Checkpoint) -> Result<()> {
         let drives = self.usage.drives.clone();
         blocking(move || Ok(drives.link_as(&target)?)).await
@@ -51,9 +53,9 @@ impl Guest {
         Ok(())
     }
 
-    /// Kills it. Its drives stay only where they are kept.
+    /// Kills the guest and frees its drives, unless [`Guest::keep_drives_in`] has linked them.
     pub async fn release(&self) -> Result<()> {
-        // It fails for a guest that the host has given up already.
+        // This fails if the host has already stopped the guest, which is harmless.
         let _ = self.note_root_changes().await;
         let drives = self.usage.drives.clone();
         blocking(move || Ok(drives.release()?)).await

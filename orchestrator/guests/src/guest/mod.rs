@@ -1,4 +1,5 @@
-//! One VM or container with one workspace, as tasks and sandboxes both have. It serves one owner, once.
+//! A guest is one VM or container with one workspace. It serves a single task or sandbox, and is
+//! never reused.
 
 mod checkpoint;
 mod cold;
@@ -47,12 +48,12 @@ pub struct Placement {
     pub size: Size,
     pub start: Start,
     pub claimed_at: SystemTime,
-    /// No guest outlives the host's boot.
+    /// The host's boot id. After a reboot, the guest is known to be gone.
     host_boot: String,
     workspace: DriveIdentity,
     #[serde(default)]
     pub caches: Vec<CacheUse>,
-    /// It was asked for its reports.
+    /// Whether the guest was asked to report events for the ledger.
     #[serde(default)]
     pub is_observed: bool,
 }
@@ -67,7 +68,7 @@ pub struct Guest {
     pub placement: Placement,
     /// How long the drives took to attach and mount.
     pub attach_time: Duration,
-    /// What its owner should know of its start.
+    /// Messages for the owner about how the guest started.
     pub notices: Vec<String>,
     usage: Arc<DriveUsage>,
     has_noted_root: AtomicBool,
@@ -78,11 +79,11 @@ pub struct Guest {
 #[derive(Clone, Copy)]
 pub enum Workspace<'a> {
     Blank,
-    /// A copy of a checkpoint's, in a clean VM, only to be exported.
+    /// A copy of a checkpoint's workspace, mounted in a clean VM only to be exported.
     Inspected(&'a Checkpoint, &'a Placement),
 }
 
-/// What every guest needs to start, and to be taken over or restored.
+/// The service that holds what guests need to be started, adopted or restored.
 pub struct Guests {
     config: Arc<Config>,
     runtime: Arc<Runtime>,
@@ -121,7 +122,7 @@ impl Guests {
         LedgerRecorder::open(&self.config, self.runtime.scratch(), tenant, id, plan, false)
     }
 
-    /// Goes on with the ledger of an earlier daemon. It blocks.
+    /// Continues the ledger that an earlier daemon began. This call blocks.
     pub fn resume_recorder(
         &self,
         tenant: &Arc<Tenant>,
@@ -139,10 +140,11 @@ impl Placement {
 }
 
 impl Guest {
-    /// Claims a VM, lets `record` write down where it is, and mounts the workspace. `follow` sends
-    /// the requests that go out together with the claim, which saves them a round trip. Both are
-    /// called again if another VM is needed. Before a VM is given up, `record` gets `None`: a later
-    /// daemon would take one that it cannot find for lost with its work.
+    /// Claims a VM, calls `record` to save its placement, and mounts the workspace.
+    ///
+    /// `follow` sends further requests together with the claim, which saves a round trip. Both
+    /// callbacks run again if another VM is needed. Before a VM is discarded, `record` gets `None`.
+    /// Otherwise a later daemon would miss that VM and report its work as lost.
     pub async fn open<T, F: Future<Output = Result<()>>>(
         guests: &Arc<Guests>,
         recorder: &Arc<LedgerRecorder>,
@@ -263,7 +265,7 @@ impl Guest {
         }
     }
 
-    /// One that will run for long, and is recorded once it runs.
+    /// Opens a long-running guest. The caller saves its placement once it runs.
     pub async fn open_sandbox(
         guests: &Arc<Guests>,
         recorder: &Arc<LedgerRecorder>,
@@ -308,7 +310,8 @@ impl Guest {
         Ok(Self::of(guests, vm, recorder, Some(network), plan, placement.clone()))
     }
 
-    /// The calls that the earlier daemon had named, and that the guest has seen.
+    /// Reconnects to an adopted guest, and returns the earlier daemon's named calls that reached
+    /// it.
     pub async fn reconnect(&self) -> Result<BTreeMap<String, Call>> {
         if let Some(container) = self.vm.container()
             && !container.has_been_ready().await?
@@ -329,7 +332,7 @@ impl Guest {
         self.vm.link()
     }
 
-    /// Fails every call, and lets no more be made.
+    /// Closes the link, which fails all pending and future calls.
     pub fn hang_up(&self) {
         self.link().close(LinkError::Closed("the VM was stopped".into()));
     }
@@ -348,7 +351,7 @@ impl Guest {
 
     /// Kills every process, then exports the changes. With `sync` the drives are flushed first.
     pub async fn finish(&self, sync: bool) -> Result<Exported> {
-        // Before the store takes what has passed the quota.
+        // Check the quota first, so that changes which exceed it never reach the store.
         self.usage.read();
         if let Some(container) = self.vm.container() {
             return self.finish_container(container).await;
@@ -364,7 +367,8 @@ impl Guest {
         self.within_diff_timeout(self.link(), exported).await
     }
 
-    /// Stops this VM, and has a fresh one that never ran its code export the workspace drive.
+    /// Stops this VM, and exports its workspace drive from a fresh VM that never ran the task's
+    /// code.
     pub async fn export_in_clean_room(&self) -> Result<Exported> {
         self.hang_up();
         if let Some(container) = self.vm.container() {
@@ -390,12 +394,12 @@ impl Guest {
         })
     }
 
-    /// `None` where nothing can have changed.
+    /// Asks the agent for an export, or returns `None` if the workspace is read-only.
     fn request_export(&self, link: &Link) -> Option<Call> {
         (!self.plan.read_only).then(|| link.call(Request::Export(self.plan.export.clone())))
     }
 
-    /// A full disk loses nothing: the guest is asked again.
+    /// Receives an export. If the host's disk is full, it asks the guest again, so nothing is lost.
     async fn export_from(&self, link: &Link, mut asked: Option<Call>) -> Result<Exported> {
         let attempt = || self.receive_export(asked.take().or_else(|| self.request_export(link)));
         self.guests.disk.retry_while_full(attempt).await

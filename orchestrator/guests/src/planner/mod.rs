@@ -42,7 +42,7 @@ impl Planner {
         })
     }
 
-    /// `user` is that of its command, if one is named.
+    /// Validates `spec` and chooses its profile. `user` is the command's user, if it names one.
     pub async fn plan(
         &self,
         tenant: &Arc<Tenant>,
@@ -95,7 +95,7 @@ impl Planner {
         })
     }
 
-    /// All that the tenant's guests can be allowed.
+    /// Returns the widest network rules that the tenant's guests may be given.
     pub fn ceiling(&self, tenant: &Tenant) -> Vec<Rule> {
         if self.config.egress.enabled { tenant.ceiling.borrow().clone() } else { Vec::new() }
     }

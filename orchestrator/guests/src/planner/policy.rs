@@ -1,4 +1,5 @@
-//! The weakest profile that some work may have. `docs/profiles.md` gives the rules to users.
+//! Computes the floor: the weakest profile that some work may use. `docs/profiles.md` explains the
+//! rules.
 
 use std::collections::BTreeSet;
 
@@ -11,12 +12,12 @@ pub struct Risks {
     pub network: bool,
     pub root: bool,
     pub secrets: bool,
-    /// What gave it away.
+    /// The sign of native code or install scripts that the scan found, if any.
     pub native_code: Option<String>,
 }
 
 impl Risks {
-    /// With the reasons.
+    /// Returns the weakest profile allowed, and the reasons for it.
     pub fn floor(
         &self,
         of_tenant: Profile,

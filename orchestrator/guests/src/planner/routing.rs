@@ -1,4 +1,4 @@
-//! Chooses the boundary for a task or a sandbox.
+//! Chooses the isolation profile for a task or a sandbox.
 
 use std::sync::Arc;
 
@@ -12,7 +12,8 @@ use super::scan::Scans;
 use crate::plan::Plan;
 
 impl Planner {
-    /// Work that needs a profile which the host lacks is refused, and never gets a weaker one.
+    /// Chooses the profile. If the host lacks the required one, the work is refused and never gets
+    /// a weaker one.
     pub async fn route(
         &self,
         tenant: &Arc<Tenant>,
@@ -49,7 +50,8 @@ impl Planner {
         Ok(Routing { requested, profile, reasons })
     }
 
-    /// For a sandbox that asks for more than it started with.
+    /// Fails unless a sandbox's profile is still strict enough after it asks for root or more
+    /// network access.
     pub async fn require_fit(&self, tenant: &Arc<Tenant>, plan: &Plan, root: bool) -> Result<()> {
         self.route(tenant, plan, plan.routing.profile.into(), root).await.map(drop)
     }

@@ -12,7 +12,7 @@ use hotcell_sync::lock;
 use hotcell_tenant::Tenant;
 
 const REMEMBERED_TREES: usize = 1024;
-/// What is too much to read counts as a sign, so that padding hides nothing.
+/// A file past these read limits counts as a sign, so that padding cannot hide one.
 const MAX_FILE_BYTES: u64 = 16 << 20;
 const MAX_READ_BYTES: u64 = 256 << 20;
 
@@ -22,7 +22,7 @@ const BINARIES: [&str; 6] = ["so", "a", "o", "ko", "node", "whl"];
 const BUILD_FILES: [&str; 6] =
     ["binding.gyp", "CMakeLists.txt", "Cargo.toml", "meson.build", "extconf.rb", "configure.ac"];
 const INSTALL_HOOKS: [&str; 4] = ["preinstall", "install", "postinstall", "prepare"];
-/// These packages can run code as they are installed, and their lock files do not say which do.
+/// Lock files that do not say which of their packages run code on install.
 const SILENT_LOCK_FILES: [&str; 12] = [
     "Gemfile.lock",
     "Pipfile.lock",
@@ -42,7 +42,7 @@ const LOCKED_SCRIPT: &str = "a dependency's install script";
 const SILENT_LOCK: &str = "a lock file that does not rule out install scripts";
 const NO_LOCK: &str = "dependencies without a lock file";
 
-/// The answers for the latest trees, newest first.
+/// The scan results of the most recent trees, newest first.
 #[derive(Clone, Default)]
 pub struct Scans(Arc<Mutex<VecDeque<Scan>>>);
 
@@ -58,7 +58,7 @@ impl Scans {
         scans.iter().find(|it| it.tree == tree && it.tenant == tenant.id).map(|it| it.sign.clone())
     }
 
-    /// It blocks.
+    /// Scans `tree` and caches the result. This call blocks.
     pub fn scan(&self, tenant: &Tenant, tree: Digest) -> Result<Option<String>> {
         let sign = Self::find_sign(&tenant.store, tree)?;
         let mut scans = lock(&self.0);
@@ -67,10 +67,11 @@ impl Scans {
         Ok(sign)
     }
 
-    /// The first sign, in words. It blocks.
+    /// Describes the first sign found in `tree`. This call blocks.
     fn find_sign(store: &Store, tree: Digest) -> Result<Option<String>> {
         let (mut sign, mut allowance) = (None, MAX_READ_BYTES);
-        // The directories that have a lock file, and the manifests that need one there or above.
+        // These collect the directories with a lock file, and the manifests that need one in their
+        // own directory or above.
         let (mut locked, mut dependent) = (HashSet::new(), Vec::new());
         let _ = visit_changes(store, Node::empty_digest(), tree, |change| {
             let Some(file) =
@@ -113,7 +114,8 @@ impl Scans {
     }
 }
 
-/// `read` gives nothing for a file that is too large.
+/// Returns the sign that one file gives, if any. `read` returns `None` for a file that is too
+/// large.
 fn judge(
     name: &str,
     file: Item,
@@ -142,7 +144,8 @@ fn judge(
     Ok(read()?.map_or(Some("a file that is too much to inspect"), |bytes| sign_in(&bytes)))
 }
 
-/// A package manager may read what this parser cannot, so that counts too.
+/// Checks a `package.json`. Invalid JSON counts as a sign, because a package manager may still
+/// accept it.
 fn sign_in_manifest(manifest: &[u8]) -> Option<&'static str> {
     let manifest = serde_json::from_slice::<serde_json::Value>(manifest).ok().filter(|manifest| {
         INSTALL_HOOKS.iter().all(|hook| manifest["scripts"].get(hook).is_none())
@@ -154,7 +157,7 @@ fn sign_in_manifest(manifest: &[u8]) -> Option<&'static str> {
         .then_some(NO_LOCK)
 }
 
-/// Only versions 2 and 3 note install scripts.
+/// Checks an npm lock file. Only format versions 2 and 3 list install scripts.
 fn sign_in_npm_lock(lock_file: &[u8]) -> Option<&'static str> {
     #[derive(serde::Deserialize)]
     #[serde(rename_all = "camelCase")]
@@ -168,7 +171,8 @@ fn sign_in_npm_lock(lock_file: &[u8]) -> Option<&'static str> {
     (!matches!(version, Ok(2 | 3))).then_some(SILENT_LOCK)
 }
 
-/// Only versions 5 and 6 note install scripts. pnpm 9 stopped doing so.
+/// Checks a pnpm lock file. Only format versions 5 and 6 list install scripts; pnpm 9 stopped doing
+/// so.
 fn sign_in_pnpm_lock(lock_file: &[u8]) -> Option<&'static str> {
     let text = String::from_utf8_lossy(lock_file);
     if text.contains("requiresBuild: true") {

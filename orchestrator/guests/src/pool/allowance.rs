@@ -1,24 +1,24 @@
-//! How many warm VMs the tenants' pools may have. They take only the memory that running guests
-//! leave, of their tenant's quota and of the host's, and share that evenly.
+//! Decides how many warm VMs the tenants' pools may have. Pools share evenly the memory that
+//! running guests leave free, both in their tenant's quota and on the host.
 
 pub struct PoolRequest {
-    /// Its place in the list of tenants.
+    /// The index of the pool's tenant in `tenant_room`.
     pub tenant: usize,
-    /// Of one VM.
+    /// The memory of one VM, in bytes.
     pub memory: u64,
-    /// The VMs that the pool wants now, and the most that it may come to want.
+    /// The pool's current target. `most` is the highest that the target can grow.
     pub now: usize,
     pub most: usize,
 }
 
-/// The VMs that each pool is allowed.
+/// Returns the number of VMs that each pool is allowed.
 pub fn share_out(
     wishes: &[PoolRequest],
     mut tenant_room: Vec<u64>,
     mut host_room: u64,
 ) -> Vec<usize> {
     let (mut allowed, mut taken) = (vec![0; wishes.len()], vec![0; tenant_room.len()]);
-    // Room to grow comes only after all that is wanted now.
+    // Every current target is met before any pool gets room to grow.
     for wanted in [|wish: &PoolRequest| wish.now, |wish: &PoolRequest| wish.most] {
         loop {
             let unmet = wishes.iter().enumerate().filter(|(at, wish)| {

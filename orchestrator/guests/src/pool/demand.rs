@@ -1,9 +1,9 @@
-//! Which repositories are claimed often enough to be mounted ahead. A VM that has one serves no
-//! other claim, so half of a pool always stays free for everybody.
+//! Decides which repositories are claimed often enough to be pre-mounted in warm VMs. Such a VM can
+//! serve only that repository, so at most half of a pool is pre-mounted.
 
 use std::collections::VecDeque;
 
-/// So many claims are remembered, or as many as the pool has VMs.
+/// The history holds this many claims, or the pool's size if that is larger.
 const LEAST_MEMORY: usize = 8;
 
 /// The repositories of the last claims, newest first.
@@ -25,8 +25,8 @@ impl<R: PartialEq + Clone> Demand<R> {
         self.0.contains(repository)
     }
 
-    /// The one for a new VM to expect, beside what the others do. A repository gets a VM for each
-    /// claim after its first.
+    /// Picks the repository to pre-mount in a new VM, given those that other VMs have (`expected`).
+    /// A repository gets one VM for each recent claim after its first.
     pub fn next(&self, expected: &[R], pool_size: usize) -> Option<R> {
         let lacks_vms = |wanted: &&R| {
             let is_it = |other: &&R| other == wanted;

@@ -3,7 +3,7 @@ use hotcell_runtime::Cell;
 use tokio::sync::watch;
 use tokio_util::task::TaskTracker;
 
-/// A VM that is ours alone. Dropping the lease destroys it, off the caller's path.
+/// Exclusive ownership of a VM or container. Dropping the lease destroys it in the background.
 pub struct Lease {
     vm: Option<Cell>,
     pub start: Start,
@@ -16,7 +16,7 @@ impl Lease {
         Self { vm: Some(vm), start, background: background.clone(), in_use: None }
     }
 
-    /// From now on, refills do not yield to it.
+    /// Stops counting the guest as a running task, so that it no longer delays refills of the pool.
     pub fn mark_long_running(&mut self) {
         self.in_use = None;
     }
@@ -37,7 +37,7 @@ impl std::ops::DerefMut for Lease {
 }
 
 impl Drop for Lease {
-    /// The engine awaits its background work when it stops, and sweeps after that.
+    /// On shutdown, the daemon waits for this background work and then sweeps up leftover jails.
     fn drop(&mut self) {
         if let Some(vm) = self.vm.take() {
             self.background.spawn(vm.destroy());

@@ -29,9 +29,9 @@ use self::target::Target;
 use crate::template::Template;
 
 const LONGEST_BACKOFF: Duration = Duration::from_mins(5);
-/// After so many failed restores in a row, the snapshot itself is suspected and built again.
+/// After this many failed restores in a row, the snapshot is assumed to be broken and is rebuilt.
 const RESTORE_ATTEMPTS: u32 = 3;
-/// How long a refill yields to tasks that have just started, while VMs remain.
+/// While warm VMs remain, a refill waits up to this long for running tasks to end.
 const REFILL_YIELD: Duration = Duration::from_millis(500);
 
 pub struct Pool {
@@ -48,12 +48,12 @@ pub struct Pool {
     disk: Arc<Disk>,
     background: TaskTracker,
     ready: Mutex<VecDeque<Cell>>,
-    /// Held while the snapshot is built, so that it is built once.
+    /// The lock is held while the snapshot is built, so that it is built only once.
     snapshot: tokio::sync::Mutex<Option<Arc<Snapshot>>>,
     backoff: Mutex<Option<Backoff>>,
     shrunk: Notify,
     retired: CancellationToken,
-    /// It has one receiver for each VM that is out on a task.
+    /// Each guest that runs a task holds one receiver of this channel.
     in_use: watch::Sender<()>,
 }
 
@@ -73,7 +73,7 @@ struct Backoff {
 }
 
 impl Pool {
-    /// It has no warm VMs until [`Pool::retarget`].
+    /// Creates an empty pool, which stays empty until [`Pool::retarget`] is called.
     pub(super) fn new(
         pools: &Pools,
         template: Arc<Template>,
@@ -101,7 +101,8 @@ impl Pool {
         })
     }
 
-    /// Run it to its end: a VM that is half started is removed only by the next sweep.
+    /// Takes a warm guest or starts a new one. Do not cancel this future: a half-started VM is
+    /// removed only by the next sweep.
     pub async fn claim(&self, wanted: Start, repository: &Drive) -> Result<Lease> {
         let in_use = self.in_use.subscribe();
         let pooled = if wanted == Start::Pool { self.take_ready(repository) } else { None };
@@ -143,7 +144,7 @@ impl Pool {
         self.shrunk.notify_one();
     }
 
-    /// The warm VMs that it wants now, and the most that it may come to want.
+    /// Returns the current target of warm VMs, and its maximum.
     pub fn wanted(&self) -> (usize, usize) {
         let target = lock(&self.target);
         (target.now, target.most)
@@ -160,23 +161,25 @@ impl Pool {
         vms.min(self.allowed.load(Ordering::Relaxed))
     }
 
-    /// Whether it is taking its snapshot, or has a guest out on a task.
+    /// Returns whether the pool is building its snapshot or one of its guests runs a task.
     pub fn is_busy(&self) -> bool {
         self.snapshot.try_lock().is_err() || self.in_use.receiver_count() > 0
     }
 
-    /// What its snapshot takes on the disk, once it has one.
+    /// Returns the snapshot's size on disk, or `None` if it is not built yet.
     pub fn snapshot_bytes(&self) -> Option<u64> {
         Some(self.snapshot.try_lock().ok()?.as_ref()?.bytes())
     }
 
-    /// Its warm VMs and its snapshot go. A claim that is under way may still get a VM.
+    /// Shuts the pool down, which removes its warm VMs and its snapshot. A claim in progress may
+    /// still get a VM.
     pub fn retire(&self) {
         self.retired.cancel();
         self.retarget(Target::new(0, 0, Duration::ZERO));
     }
 
-    /// Makes sure now that the template starts, and of a microVM's snapshot.
+    /// Checks that the template starts. For a microVM, this also builds the snapshot if it is
+    /// missing.
     pub async fn prove(&self) -> Result<()> {
         if let Some(oci) = OciRuntime::of(self.profile) {
             return Ok(self.prepare_container(oci, Priority::Serving).await?.prove().await?);
@@ -198,7 +201,7 @@ impl Pool {
         Ok(())
     }
 
-    /// Those of each warm guest.
+    /// Returns the process ids of each warm guest.
     pub fn processes(&self) -> Vec<Vec<i32>> {
         lock(&self.ready).iter().map(Cell::processes).collect()
     }
@@ -283,7 +286,8 @@ impl Pool {
         Ok(())
     }
 
-    /// A template's service would see the workspace before anybody observes it.
+    /// Picks a repository to pre-mount. A template with a service gets none, because the service
+    /// could read the workspace before the ledger records anything.
     fn likely_repository(&self) -> Option<Drive> {
         let premounted: Vec<_> =
             lock(&self.ready).iter().filter_map(Cell::premounted).cloned().collect();
@@ -292,7 +296,8 @@ impl Pool {
         likely.filter(|drive| self.machine.service.start.is_none() && drive.path.exists())
     }
 
-    /// The oldest that expects this repository, or else the oldest that expects none.
+    /// Takes the oldest warm guest that has this repository pre-mounted, or else the oldest that
+    /// has none.
     fn take_ready(&self, repository: &Drive) -> Option<Cell> {
         self.remove_dead();
         let (found, vm) = {
@@ -308,7 +313,7 @@ impl Pool {
         vm
     }
 
-    /// Those whose repository is no longer asked for, or no longer cached.
+    /// Destroys warm VMs whose pre-mounted repository is no longer requested or no longer cached.
     pub fn remove_stale(&self) {
         let is_stale = |vm: &Cell| {
             vm.premounted()
@@ -330,7 +335,7 @@ impl Pool {
         });
     }
 
-    /// Returns how many.
+    /// Destroys the warm guests that match `is_unfit`, and returns their number.
     fn remove_where(&self, is_unfit: impl Fn(&Cell) -> bool) -> usize {
         let mut ready = lock(&self.ready);
         let (unfit, fit): (VecDeque<_>, _) = ready.drain(..).partition(is_unfit);
@@ -381,7 +386,8 @@ impl Pool {
         }
     }
 
-    /// While the template backs off, callers get its last error at once.
+    /// Returns the snapshot, and builds it if needed. During a backoff, it returns the last error
+    /// at once instead of building.
     async fn snapshot(&self) -> Result<Arc<Snapshot>> {
         let mut slot = self.snapshot.lock().await;
         if let Some(snapshot) = &*slot {
@@ -399,12 +405,13 @@ impl Pool {
         }
     }
 
-    /// The jailer and a guest do not say when a full disk is why they failed.
+    /// Replaces `error` if the disk is full, because the jailer and the guest do not report that
+    /// cause.
     fn blame(&self, error: anyhow::Error) -> Error {
         self.disk.require_room(0).err().unwrap_or_else(|| error.into())
     }
 
-    /// Notes a failure, and doubles the pause unless one is running.
+    /// Records a failure and doubles the backoff, unless one is already running.
     fn back_off(&self, mut error: Error) -> Backoff {
         let mut slot = lock(&self.backoff);
         if let Some(running) = slot.as_ref().filter(|backoff| Instant::now() < backoff.until) {

@@ -1,6 +1,6 @@
-//! A pool for each template, size and profile that is used, and who pays for it. Those of built-in
-//! templates in their usual size are the host's. The snapshot of any other counts against each tenant
-//! that uses it, and goes when the last of them has let go of it.
+//! Keeps a pool for each template, size and profile in use, and charges tenants for snapshots.
+//! Built-in templates at their default size are free. Any other snapshot counts against each tenant
+//! that uses it, and is deleted when the last one releases it.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
@@ -24,17 +24,17 @@ use crate::profiles::AvailableProfiles;
 use crate::resources::HostResources;
 use crate::template::{Catalog, Size, Template, TemplateKey};
 
-/// For each tenant: other sizes, and templates without a name.
+/// The most on-demand pools for each tenant. They serve non-default sizes and unnamed templates.
 const MAX_POOLS_ON_DEMAND: usize = 8;
 const UNUSED_LIFE: Duration = Duration::from_hours(1);
-/// While the host's disk is full.
+/// This replaces [`UNUSED_LIFE`] while the host's disk is full.
 const SHORT_UNUSED_LIFE: Duration = Duration::from_secs(10);
 
 type PoolKey = (TemplateKey, Size, Profile);
 
 struct Pooled {
     pool: Arc<Pool>,
-    /// By the id of the tenant.
+    /// The tenants that are charged for the pool, by id.
     users: HashMap<String, Use>,
 }
 
@@ -98,7 +98,7 @@ impl Pools {
         all.iter().for_each(|template| self.resize_pool(template));
     }
 
-    /// After its floor has changed.
+    /// Resizes the pools of the tenant's templates. Call this after the tenant's floor has changed.
     pub fn resize_pools_of(&self, tenant: &Tenant) {
         self.catalog.of(&tenant.id).iter().for_each(|template| self.resize_pool(template));
     }
@@ -121,13 +121,13 @@ impl Pools {
         let is_new = self.get(&template, size, plan.routing.profile).is_none();
         let pool = self.pool(tenant, &template, size, plan.routing.profile)?;
         if is_new && !template.is_built_in() {
-            // The quota may have had no room for it when the daemon started.
+            // The quota may have had no room for this pool when the daemon started.
             self.resize_pool(&template);
         }
         Ok(pool)
     }
 
-    /// For VMs that must never have run a tenant's code.
+    /// Returns the pool of a built-in template, for VMs that must never have run a tenant's code.
     pub fn clean_pool(&self) -> Result<Arc<Pool>> {
         let built_in = self.catalog.of("").into_iter();
         let template = built_in.min_by_key(|template| template.title() != DEFAULT_TEMPLATE);
@@ -137,7 +137,8 @@ impl Pools {
         self.pool(&self.registry.default, &template, size, Profile::Microvm)
     }
 
-    /// A new one is empty, and makes its snapshot on its first claim.
+    /// Returns the pool, and creates it if needed. A new pool is empty, and builds its snapshot on
+    /// its first claim.
     pub fn pool(
         &self,
         tenant: &Tenant,
@@ -168,7 +169,8 @@ impl Pools {
         Ok(entry.pool.clone())
     }
 
-    /// The tenant's own snapshots on demand make room for it, the one unused for longest first.
+    /// Charges the tenant for a snapshot. To make room, it releases the tenant's on-demand
+    /// snapshots, least recently used first.
     fn charge_for_snapshot(
         &self,
         pools: &mut HashMap<PoolKey, Pooled>,
@@ -205,13 +207,14 @@ impl Pools {
         Ok(charge)
     }
 
-    /// It has no warm VMs, and its snapshot is kept only while it is used.
+    /// Returns whether the pool is on demand: it has no warm VMs, and keeps its snapshot only while
+    /// it is used.
     fn is_on_demand(&self, template: &Template, size: Size) -> bool {
         size != self.catalog.size_of(template, None, None)
             || lock(&template.record).names.is_empty()
     }
 
-    /// Lets go of the tenant's snapshots on demand, which their next use takes again.
+    /// Releases the tenant's idle on-demand snapshots. Their next use builds them again.
     pub fn release_snapshots(&self, tenant: &Tenant) {
         self.release_where(|user, at| user == tenant.id && at.elapsed() > SHORT_UNUSED_LIFE);
     }
@@ -227,7 +230,8 @@ impl Pools {
         lock(&self.pools).extract_if(is_unused).for_each(|(_, it)| it.pool.retire());
     }
 
-    /// Call it regularly. It brings the charges up to date, and fits warm VMs to the free memory.
+    /// Releases unused pools, updates the charges, and fits warm VMs to the free memory. Call this
+    /// regularly.
     pub fn tend_pools(&self) {
         let life = if self.disk.has_room() { UNUSED_LIFE } else { SHORT_UNUSED_LIFE };
         self.release_where(|user, at| at.elapsed() > life || self.registry.with_id(user).is_none());
@@ -262,7 +266,8 @@ impl Pools {
         }
     }
 
-    /// A tenant that stores too much has none, since a warm VM's drives take room as well.
+    /// Returns the memory that a tenant's warm VMs may use. It is zero above the storage quota,
+    /// because warm VMs have drives too.
     fn free_memory_of(&self, tenant: &Tenant) -> u64 {
         let (quota, usage) = (tenant.quota(), self.admission.usage(tenant));
         match usage.stored_bytes <= quota.stored_bytes {
@@ -271,7 +276,8 @@ impl Pools {
         }
     }
 
-    /// Gives its pools the size that its names ask for.
+    /// Sets the targets of a template's pools, from the configuration or from the sizes set on its
+    /// names.
     pub fn resize_pool(&self, template: &Arc<Template>) {
         let (usual, growth) = if self.emulated { (2, 2) } else { (4, 4) };
         let (least, most) = if template.is_built_in() {
@@ -289,13 +295,15 @@ impl Pools {
             )
         };
         let most = most.map_or(usize::from(least) * growth, usize::from);
-        // A tenant's template brings its code: a service, and a filesystem that a container's host mounts.
+        // The owner's floor applies to warm guests too. They already run the template's service,
+        // and for a container the host mounts the template's filesystem.
         let owner = self.registry.with_id(&template.owner);
         let floor = owner.as_ref().map(|tenant| tenant.floor());
         let (size, idle) = (self.catalog.size_of(template, None, None), self.config.host.pool_idle);
         for &profile in &self.profiles.warm {
             let (least, most) = if Some(profile) < floor { (0, 0) } else { (least.into(), most) };
-            // A named template keeps its snapshot without warm VMs too, so that must count.
+            // A named template keeps its snapshot even without warm VMs, so it needs a pool to be
+            // charged for.
             let has_snapshot = profile == Profile::Microvm
                 && template.is_here()
                 && !self.is_on_demand(template, size);

@@ -17,7 +17,7 @@ impl Target {
         Self { least, most, now: least, period, low_water: usize::MAX }
     }
 
-    /// `ready` is what the claim found.
+    /// Records a claim that found `ready` warm VMs.
     pub fn note_claim(&mut self, ready: usize) {
         self.low_water = self.low_water.min(ready.saturating_sub(1));
         if ready == 0 {

@@ -30,10 +30,11 @@ const MAX_MEMORY_BYTES: u64 = 4 << 30;
 const RESTART_PAUSE: Duration = Duration::from_secs(1);
 const MAX_ADDRESSES: usize = 8;
 const LOOKUPS_OF_A_GUEST: usize = 4;
-/// Each holds one of the threads that the database needs too.
+/// Limits DNS lookups across all guests, because each takes a blocking thread that the database
+/// needs too.
 static LOOKUPS: Semaphore = Semaphore::const_new(128);
 
-/// The child's part.
+/// Runs the proxy. This is the entry point of its child process.
 pub fn serve_egress(uid: u32) -> Result<()> {
     hotcell_egress::proxy::run(|| {
         setrlimit(
@@ -52,13 +53,13 @@ struct ProxySupervisor {
     rules: watch::Receiver<NetworkRules>,
     ceiling: watch::Receiver<Vec<Rule>>,
     requests: mpsc::UnboundedReceiver<FlushAck>,
-    /// In the order in which the proxy will answer.
+    /// Pending flush requests, in the order in which the proxy will answer them.
     waiting: VecDeque<FlushAck>,
     stop: CancellationToken,
 }
 
 impl LedgerRecorder {
-    /// The VM has its network for as long as the guard lives.
+    /// Serves the guest's network until the returned guard is dropped.
     pub fn serve_network(self: &Arc<Self>, vm: &Cell) -> hotcell_api::Result<DropGuard> {
         let stop = self.closing.child_token();
         if let Some(network) = vm.network() {
@@ -79,7 +80,8 @@ impl LedgerRecorder {
         Ok(stop.drop_guard())
     }
 
-    /// The proxy parses what a guest sends, so it is believed only about the network.
+    /// Records an event from the proxy. The proxy parses what a guest sends, so only its network,
+    /// denial and secret events are trusted.
     fn record_from_proxy(&self, mut event: Event) {
         let denial = event.denial.iter_mut().flat_map(|denial| {
             [&mut denial.subject, &mut denial.rule].into_iter().chain(&mut denial.allow_with)
@@ -87,7 +89,7 @@ impl LedgerRecorder {
         for text in denial
             .chain([&mut event.host, &mut event.path, &mut event.detail].into_iter().flatten())
         {
-            // What the guest said comes last, and may be cut short.
+            // Text from the guest comes last in each field, and may be truncated inside a secret.
             *text =
                 String::from_utf8_lossy(&self.masker.mask_truncated(text.as_bytes())).into_owned();
         }
@@ -97,7 +99,7 @@ impl LedgerRecorder {
 }
 
 impl ProxySupervisor {
-    /// Returns whether it has changed.
+    /// Rebuilds the policy from the current rules, and returns whether it has changed.
     fn renew_policy(&mut self) -> Result<bool> {
         let config = &self.recorder.config;
         let NetworkRules { allow, filters } = self.rules.borrow_and_update().clone();
@@ -131,7 +133,8 @@ impl ProxySupervisor {
     }
 
     async fn await_traffic_and_serve(&mut self) -> Result<()> {
-        // What the guest has tried before a change or the end is judged first.
+        // Pending traffic is checked first, so that it is judged by the rules that applied when the
+        // guest sent it, even if they change or the guest ends.
         while !self.network.has_traffic() {
             self.renew_policy()?;
             self.waiting.drain(..).for_each(|ack| _ = ack.send(()));
@@ -232,7 +235,8 @@ impl ProxySupervisor {
     }
 }
 
-/// As any program on the host would. IPv4 comes first, since many hosts have no route for IPv6.
+/// Resolves `name` with the host's resolver. IPv4 addresses come first, since many hosts have no
+/// route for IPv6.
 async fn resolve(name: String, turns: &Semaphore) -> Vec<IpAddr> {
     let _turns = (turns.acquire().await, LOOKUPS.acquire().await);
     let found = timeout(GRACE, tokio::net::lookup_host((name, 0))).await;

@@ -1,4 +1,4 @@
-//! Keeps the ledger of one task or sandbox, over all the guests that it has, and runs their proxies.
+//! Writes the ledger of one task or sandbox across all of its guests, and runs their proxies.
 
 mod egress;
 mod reports;
@@ -29,7 +29,7 @@ use crate::agent::GRACE;
 use crate::containment::{NetworkRules, Secrets};
 use crate::plan::Plan;
 
-/// So many failed connections become notices.
+/// At most this many failed connections are reported as notices.
 const MAX_FAILURES: usize = 5;
 
 pub struct LedgerRecorder {
@@ -38,16 +38,17 @@ pub struct LedgerRecorder {
     scratch: PathBuf,
     pub tenant: Arc<Tenant>,
     pub id: String,
-    /// Its rules are those of the start.
+    /// The policy at the start. `rules` has the current network rules.
     policy: Policy,
     rules: watch::Sender<NetworkRules>,
     secrets: Secrets,
     pub masker: Masker,
-    /// Why no guest may run: its secrets could not be masked, or its ledger not be continued.
+    /// The error from loading the secrets or resuming the ledger. If it is set, no guest may run.
     fault: Option<Error>,
     ledger: Mutex<Ledger>,
     windows: Mutex<Vec<Weak<Mutex<Problems>>>>,
-    /// The proxies and the readers of reports. Each answers once it has recorded all that it has.
+    /// Flush channels to the proxies and report readers. Each answers once it has recorded its
+    /// pending events.
     sources: Mutex<Vec<mpsc::UnboundedSender<FlushAck>>>,
     background: TaskTracker,
     closing: CancellationToken,
@@ -62,16 +63,16 @@ struct Problems {
     failures: Vec<String>,
 }
 
-/// Gathers what goes wrong while one command runs.
+/// Collects the denials and network failures that occur while one command runs.
 pub struct ProblemLog(Arc<Mutex<Problems>>);
 
 impl LedgerRecorder {
-    /// For a guest that is only measured.
+    /// Sends all events to `/dev/null`. Benchmarks use this, since their guests need no ledger.
     pub fn discard_events(&self) {
         *lock(&self.ledger) = Ledger::new("/dev/null".into(), "", 0);
     }
 
-    /// If `enrol` fails, no record will ever name the ledger.
+    /// Awaits `register`, and deletes the ledger if it fails, since no record would refer to it.
     pub async fn discard_unless<T>(&self, register: impl Future<Output = Result<T>>) -> Result<T> {
         let enrolled = register.await;
         if enrolled.is_err() {
@@ -81,7 +82,7 @@ impl LedgerRecorder {
         enrolled
     }
 
-    /// With `has_file`, it goes on with the ledger of an earlier daemon, and blocks.
+    /// Creates a recorder. With `has_file`, it blocks to resume the ledger of an earlier daemon.
     pub(crate) fn open(
         config: &Arc<Config>,
         scratch: PathBuf,
@@ -122,7 +123,8 @@ impl LedgerRecorder {
         self.fault.clone().map_or(Ok(()), Err)
     }
 
-    /// Arguments and variables are stored and shown as they are.
+    /// Fails if the command contains a secret, because arguments and variables are stored and shown
+    /// unmasked.
     pub fn require_no_secret_in(&self, command: &CommandSpec) -> Result<()> {
         let exact = command.argv_base64.iter().flatten().flat_map(|word| from_base64("", word));
         let texts = command
@@ -141,12 +143,12 @@ impl LedgerRecorder {
         ))
     }
 
-    /// Without the caches.
+    /// Returns the secrets and variables for a guest. The caller adds the caches.
     pub fn provisions(&self) -> Provisions {
         self.secrets.provisions()
     }
 
-    /// Returns once the proxy enforces them.
+    /// Replaces the network rules, and returns once the proxy enforces them.
     pub async fn set_rules(&self, rules: NetworkRules) {
         self.rules.send_replace(rules);
         self.record([self.rules_event()]);
@@ -166,11 +168,11 @@ impl LedgerRecorder {
             }
             ledger.append(event);
         }
-        // It writes to the page cache. What a full disk refuses waits for the next time.
+        // The flush only reaches the page cache. If the disk is full, the next flush retries.
         self.tenant.count_bytes(ledger.flush().unwrap_or(0));
     }
 
-    /// The drives and the secrets that a new guest has got.
+    /// Records the drives, secrets and network rules that a new guest was given.
     fn note_guest(&self, plan: &Plan, caches: &[CacheUse]) {
         let drive = |path: &str, digest: Option<String>, detail: String| Event {
             path: Some(path.into()),
@@ -224,7 +226,7 @@ impl LedgerRecorder {
         })
     }
 
-    /// What the host has stored, or refused to.
+    /// Records the changes and artifacts that the host stored, and those that it withheld.
     pub fn note_result(&self, changes: &[Change], artifacts: &[Artifact], withheld: &[Withheld]) {
         let at = |top: &str, path: &JsonPath, event: Event| {
             self.with_path(
@@ -259,7 +261,7 @@ impl LedgerRecorder {
         self.record(changes.chain(artifacts).chain(withheld));
     }
 
-    /// A write also gets its class.
+    /// Adds the masked path to `event`, and the path's class if the event is a write.
     fn with_path(&self, event: Event, path: &[u8]) -> Event {
         let (path, path_base64) = text_and_base64(&self.mask_reported(path));
         let class = (event.kind == Kind::Write).then(|| PathClass::of(&path, &self.policy.caches));
@@ -273,14 +275,14 @@ impl LedgerRecorder {
         ProblemLog(window)
     }
 
-    /// One that has also seen all the denials so far.
+    /// Starts a problem log that includes all denials recorded so far.
     pub fn problem_log_with_history(&self) -> ProblemLog {
         let (window, denials) = (self.window(), lock(&self.ledger).denials.clone());
         lock(&window.0).denials = denials;
         window
     }
 
-    /// Gives a run that has ended its denials, records the limits that it met, and masks its messages.
+    /// Adds the denials to a finished run, records the limits that it hit, and masks its messages.
     pub async fn explain(&self, window: &ProblemLog, run: &mut Run) {
         self.flush_sources().await;
         run.error
@@ -319,21 +321,22 @@ impl LedgerRecorder {
         }
     }
 
-    /// After `Finish`, which ends the guest's reports.
+    /// Waits up to [`GRACE`] for the guest's last report. Call this after `Finish`, which ends the
+    /// reports.
     pub async fn await_last_report(&self) {
         let _ = timeout(GRACE, self.reports_ended.subscribe().wait_for(|has_ended| *has_ended))
             .await
             .map(drop);
     }
 
-    /// Ends the network and the reading of reports.
+    /// Stops the proxies and the report readers, and waits for them.
     pub async fn stop(&self) {
         self.closing.cancel();
         self.background.close();
         self.background.wait().await;
     }
 
-    /// Returns once the ledger is whole and durable, with whether a process had root.
+    /// Completes and saves the ledger. Returns its head, and whether any process ran as root.
     pub async fn close(self: &Arc<Self>, durability: Durability) -> Result<(Head, bool)> {
         self.stop().await;
         self.record(self.secret_events("revoke"));

@@ -15,13 +15,13 @@ use hotcell_sync::lock;
 use super::LedgerRecorder;
 use crate::plan::Plan;
 
-/// The name of the call, for a later daemon to take over.
+/// The name of the `Observe` call, by which a later daemon finds it again.
 const OBSERVATION: &str = "observation";
-/// No later time can be printed.
+/// The last millisecond of the year 9999. Later times cannot be formatted.
 const LAST_MS: u64 = 253_402_300_799_999;
 
 impl LedgerRecorder {
-    /// Records what a new guest has got, and asks it for its reports.
+    /// Records what a new guest was given, and asks it to report events.
     pub fn observe(self: &Arc<Self>, link: &Link, plan: &Plan, caches: &[CacheUse]) {
         self.note_guest(plan, caches);
         if self.config.ledger.guest_events {
@@ -29,7 +29,7 @@ impl LedgerRecorder {
         }
     }
 
-    /// Goes on with the reports on an adopted link, and returns its other calls.
+    /// Resumes reading reports on an adopted link, and returns the link's other calls.
     pub fn take_over(self: &Arc<Self>, link: &Link) -> BTreeMap<String, Call> {
         let mut calls = link.adopted_calls();
         calls.remove(OBSERVATION).into_iter().for_each(|call| self.follow(call));
@@ -43,7 +43,8 @@ impl LedgerRecorder {
         self.background.spawn(async move {
             let mut buffer = VecDeque::new();
             let problem = loop {
-                // A later daemon must start at the start of a record.
+                // A partial record stays unacknowledged, so that a later daemon resumes at a record
+                // boundary.
                 tokio::select! {
                     biased;
                     () = recorder.closing.cancelled() => break None,
@@ -74,7 +75,7 @@ impl LedgerRecorder {
         });
     }
 
-    /// What the host has found in a container's root.
+    /// Records the changes that the host found in a container's root filesystem.
     pub fn note_changes(&self, changes: Vec<Seen>) {
         self.record(changes.into_iter().map(|seen| {
             let report = Report { number: 0, unix_ms: 0, pid: None, program: None, seen };

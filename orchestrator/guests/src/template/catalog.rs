@@ -1,4 +1,4 @@
-//! The templates that there are, and the machine that each of them stands for.
+//! The catalog of templates, and the machine configuration that each one resolves to.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex};
@@ -36,12 +36,13 @@ impl Catalog {
         lock(&self.templates).values().cloned().collect()
     }
 
-    /// Those of a tenant or, for an empty `owner`, the built-in ones.
+    /// Returns a tenant's templates or, for an empty `owner`, the built-in ones.
     pub fn of(&self, owner: &str) -> Vec<Arc<Template>> {
         lock(&self.templates).values().filter(|template| template.owner == owner).cloned().collect()
     }
 
-    /// Returns the entry, which is the earlier one if the catalog has that template already.
+    /// Adds a template and returns it. If the catalog already has it, the existing entry is
+    /// returned.
     pub fn insert(&self, template: Arc<Template>) -> Arc<Template> {
         lock(&self.templates).entry(template.key()).or_insert(template).clone()
     }
@@ -50,7 +51,8 @@ impl Catalog {
         lock(&self.templates).remove(&template.key());
     }
 
-    /// Built-in templates are the operator's own, and need none.
+    /// Fails if the template lacks a required signature. Built-in templates are the operator's own,
+    /// and need none.
     pub fn require_trust(&self, template: &Template) -> Result<()> {
         let trust = &self.config.trust;
         let is_trusted = |signature: &Signature| trust.keys.contains(&signature.public_key);
@@ -66,7 +68,7 @@ impl Catalog {
         )))
     }
 
-    /// Also removes what a build left that never got its record.
+    /// Loads all templates, and deletes the directories of builds that never got a record.
     pub(crate) fn load(
         &self,
         host: &HostResources,
@@ -126,7 +128,7 @@ impl Catalog {
         host.runtime.keep_snapshots(machines.collect::<Vec<_>>().iter())
     }
 
-    /// By a name or a digest. Another tenant's looks like one that does not exist.
+    /// Finds a template by name or digest. Another tenant's template is reported as unknown.
     pub fn find_template(&self, tenant: &Tenant, name: &str) -> Result<Arc<Template>> {
         let (digest, visible) = (name.parse().ok(), [self.of(&tenant.id), self.of("")].concat());
         let is_it = |template: &&Arc<Template>| {
@@ -169,7 +171,9 @@ impl Catalog {
         }
     }
 
-    /// Any other has the size of `base` unless it has its own, and no warm VMs until it is used.
+    /// Returns a template's settings from `config.toml`. A tenant's template uses those of `base`.
+    /// Other built-in ones inherit the size of `base`, and by default have no warm VMs until they
+    /// are used.
     pub fn configured(&self, template: &Template) -> config::Template {
         let of = |name: &str| self.config.templates.get(name).cloned().unwrap_or_default();
         let (base, title) = (of(DEFAULT_TEMPLATE), template.title());

@@ -26,29 +26,31 @@ pub(crate) use self::size::check_guest_size;
 
 pub const MANIFEST_VERSION: u32 = 1;
 
-/// All that a template is. Its digest is that of this JSON, and is kept, not worked out again.
+/// The definition of a template. The template's digest is the hash of this JSON, which is stored
+/// and never recomputed.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Manifest {
     pub version: u32,
-    /// The seals of the two images.
+    /// The digest of the sealed root image. `steps` is that of the image with the build steps'
+    /// changes.
     pub root: String,
     pub steps: Option<String>,
-    /// What the second was made of, and will be again for a child.
+    /// The layers of the `steps` image, which a child template reuses to build its own.
     pub layers: Vec<hotcell_image::Digest>,
     pub settings: TemplateSettings,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct TemplateRecord {
-    /// The id of its tenant; empty if it is built in.
+    /// The id of the owning tenant, or empty for a built-in template.
     pub owner: String,
     pub digest: Digest,
     pub manifest: Manifest,
     pub source: String,
-    /// When it was made, or last lost a name.
+    /// When the template was created, or last lost a name.
     pub touched_at: String,
     pub stored_bytes: u64,
-    /// Each with the least size of its pool.
+    /// The template's names, each with its minimum pool size.
     pub names: BTreeMap<String, u16>,
     pub signatures: Vec<Signature>,
 }
@@ -66,7 +68,7 @@ pub struct Template {
     pub manifest: Manifest,
     pub owner: String,
     root_image: PathBuf,
-    /// Its images are on this host.
+    /// Whether the template's images are on this host.
     pub is_here: AtomicBool,
     pub record: Mutex<TemplateRecord>,
 }
@@ -78,7 +80,8 @@ impl Manifest {
 }
 
 impl Template {
-    /// One of a tenant's that is on record. In a fleet, its images may have to be fetched.
+    /// Opens a tenant's template from its record. In a fleet, its images may still have to be
+    /// fetched.
     pub fn of(tenant: &Tenant, record: TemplateRecord) -> Self {
         let image = tenant.paths.templates().join(record.digest.hex()).join(ROOT_FILE);
         Self { is_here: tenant.objects().is_complete().into(), ..Self::new(record, image) }
@@ -108,12 +111,12 @@ impl Template {
         self.owner.is_empty()
     }
 
-    /// Its first name, or else its digest.
+    /// Returns the template's first name, or its digest if it has none.
     pub fn title(&self) -> String {
         lock(&self.record).names.keys().next().cloned().unwrap_or_else(|| self.digest.to_string())
     }
 
-    /// No build step wrote a file of it later than this.
+    /// Returns when the images were written. No build step wrote a file later than this.
     pub fn written_at(&self) -> SystemTime {
         let images = [self.root()].into_iter().chain(self.steps());
         let times = images.filter_map(|image| image.path.metadata().ok()?.modified().ok());

@@ -21,7 +21,7 @@ pub trait SettingsExt {
 
     fn claim_command(&self, limits: &Tasks) -> Result<Option<Command>>;
 
-    /// One of the template's own commands, which needs no workspace.
+    /// Builds one of the template's own commands, which run without a workspace.
     fn own_command(
         &self,
         argv: &[String],
@@ -53,7 +53,8 @@ impl SettingsExt for TemplateSettings {
         if self.service(limits)?.patience > MAX_READY_TIMEOUT {
             return refuse("ready.timeout must be at most 30m");
         }
-        // The user and the directory, for a template without any command.
+        // A dummy command validates the user and the directory, even if the template has no
+        // command.
         self.own_command(&["true".into()], None, limits)?;
         self.claim_command(limits).map(drop)
     }

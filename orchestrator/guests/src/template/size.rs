@@ -5,7 +5,7 @@ use hotcell_runtime::Machine;
 use hotcell_tenant::Load;
 use serde::{Deserialize, Serialize};
 
-/// The size of a guest, which stays what it was if its template changes.
+/// The size that a guest started with. Later changes to its template do not affect it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Size {
     pub vcpus: u8,

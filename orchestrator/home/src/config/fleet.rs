@@ -1,4 +1,4 @@
-//! The table `[fleet]`.
+//! The `[fleet]` table of `config.toml`.
 
 use std::net::SocketAddr;
 use std::path::PathBuf;

@@ -1,4 +1,5 @@
-//! `config.toml`. `docs/config.toml` shows every key with its default, and a test keeps it true.
+//! The daemon's `config.toml`. `docs/config.toml` lists every key with its default, and a test
+//! checks that list.
 
 mod fleet;
 
@@ -154,7 +155,7 @@ pub struct Host {
 }
 
 impl Host {
-    /// From the cheapest on.
+    /// Returns the profiles that have warm pools, cheapest first.
     pub fn warm_profiles(&self) -> Vec<Profile> {
         let named = self.profiles.as_deref().unwrap_or(&[Profile::Microvm]);
         Profile::ALL.into_iter().filter(|profile| named.contains(profile)).collect()
@@ -262,7 +263,7 @@ impl Default for Tasks {
     }
 }
 
-/// What is not set has a default that depends on whether the host is emulated.
+/// The pool and guest size of a template. Some defaults are smaller on an emulated host.
 #[derive(Debug, Clone, Default, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Template {
@@ -277,7 +278,7 @@ pub struct Template {
 #[serde(default, deny_unknown_fields)]
 pub struct Drives {
     pub cache_size: ByteSize,
-    /// Files of version 1 may have it. It has no effect.
+    /// This key has no effect. It is accepted because version 1 files may contain it.
     deltas: bool,
     pub bytes_per_second: ByteSize,
     pub operations_per_second: u64,
@@ -321,7 +322,7 @@ impl Default for Gc {
 }
 
 impl Config {
-    /// Without the file, everything has its default.
+    /// Reads the file at `path`, or returns the defaults if it does not exist.
     pub fn load(path: &Path) -> Result<Self> {
         let bytes = match std::fs::read(path) {
             Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Self::default()),
@@ -383,7 +384,7 @@ impl Config {
             self.egress.upstream_proxy.is_some() || !self.egress.upstream_resolves,
             "egress.upstream_resolves needs egress.upstream_proxy"
         );
-        // Zero is no limit. A lower one would keep a guest from booting.
+        // Zero means no limit. A limit below these minimums would keep a guest from booting.
         if self.drives.bytes_per_second.0 > 0 {
             within(
                 "drives.bytes_per_second",
@@ -438,7 +439,7 @@ impl Config {
     }
 }
 
-/// A file that a user wrote. A mistake is named on one line.
+/// Parses a TOML file that a user wrote. The error message fits on one line.
 pub fn read_toml<T: serde::de::DeserializeOwned>(bytes: Vec<u8>) -> Result<T> {
     let text = String::from_utf8(bytes)
         .ok()
@@ -459,7 +460,7 @@ fn within<T: PartialOrd + std::fmt::Debug>(key: &str, value: T, least: T, most: 
     Ok(())
 }
 
-/// Drives come in whole mebibytes.
+/// Rounds `size` down to whole mebibytes, the unit of a drive's size.
 pub fn drive_bytes(size: u64) -> u64 {
     size & !((1 << 20) - 1)
 }

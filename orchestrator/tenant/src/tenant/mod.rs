@@ -1,5 +1,5 @@
-//! All that one tenant has. Tenants share no object and no table in memory, so knowing another
-//! tenant's digest or id gives nobody anything.
+//! The state of one tenant. Tenants share no stored object and no in-memory table, so another
+//! tenant's digest or id is useless to a caller.
 
 mod objects;
 mod quotas;
@@ -33,9 +33,9 @@ use crate::metrics::TenantMetrics;
 use crate::paths::{TenantPaths, bytes_below};
 use crate::record::TenantRecord;
 
-/// Each holds memory and a connection, which other tenants need too.
+/// Open requests are limited because each holds memory and a connection.
 const MAX_OPEN_REQUESTS: usize = 512;
-/// Each holds a thread at its client's pace.
+/// Uploads are limited because each holds a thread for as long as its client sends.
 const MAX_UPLOADS: usize = 8;
 
 /// What all tenants share.
@@ -53,36 +53,39 @@ pub struct TenantContext {
 
 pub struct Tenant {
     pub name: String,
-    /// Names its rows and directories. A later tenant of the same name has another.
+    /// The id used in database rows and directory names. It is not reused, unlike the name.
     pub id: String,
     pub store: Store,
     pub paths: TenantPaths,
     pub record: Mutex<TenantRecord>,
-    /// All that its deletion must wait for.
+    /// The background work that must end before the tenant can be deleted.
     pub work: TaskTracker,
     pub deleted: CancellationToken,
     pub metrics: TenantMetrics,
-    /// As in its record, for the proxies of running guests to follow.
+    /// The network rules that bound what guests may be allowed. Running proxies watch it for
+    /// changes.
     pub ceiling: watch::Sender<Vec<Rule>>,
-    /// Written by a garbage collection; read while new work pins its trees.
+    /// Garbage collection takes this lock for writing. New work takes it for reading to pin its
+    /// trees.
     pub collecting: RwLock<()>,
-    /// Trees of removed work, which the next collection need not mistake for fresh uploads.
+    /// Objects of removed work. The next GC may delete them without the grace period for new
+    /// uploads.
     pub released: Mutex<Vec<Digest>>,
-    /// What it takes on this host's disk for the time being, such as the drives of trees in use.
+    /// Temporary disk use on this host, such as the drives of trees in use.
     pub charged: ByteCounter,
     context: TenantContext,
     share: Share,
     pins: Mutex<Vec<Weak<Pinned>>>,
-    /// The bytes of its logs, caches and records.
+    /// The size of the tenant's logs, caches and records.
     other_bytes: AtomicU64,
-    /// What the uploads under way have announced.
+    /// The bytes that uploads in progress have announced.
     incoming_bytes: AtomicU64,
     throttle: Mutex<Throttle>,
     open_requests: Arc<Semaphore>,
     uploads: Arc<Semaphore>,
 }
 
-/// Keeps objects from the garbage collector for as long as it lives.
+/// Protects objects from garbage collection until it is dropped.
 pub struct GcPin {
     _pinned: Arc<Pinned>,
 }
@@ -147,8 +150,8 @@ impl Tenant {
         self.require_storage(self.stored_bytes())
     }
 
-    /// How many bytes of layers the tenant's quota and the disk have room for: once as they wait,
-    /// and once in the image.
+    /// Returns how many bytes of image layers fit in the tenant's quota and on the disk. The disk
+    /// must hold them twice: as layers, and in the unpacked image.
     pub fn room_for_layers(&self) -> u64 {
         let quota = self.quota().stored_bytes.saturating_sub(self.stored_bytes());
         quota.min(self.context.disk.spare_bytes() / 2).min(Limits::default().bytes)
@@ -162,7 +165,7 @@ impl Tenant {
         self.require_room()
     }
 
-    /// A drain waits for it, and so does the deletion of the tenant.
+    /// Spawns `work`. Both a drain and the tenant's deletion wait for it.
     pub fn spawn<T: Send + 'static>(
         &self,
         work: impl Future<Output = T> + Send + 'static,
@@ -170,7 +173,7 @@ impl Tenant {
         self.context.lifecycle.work.spawn(self.work.track_future(work))
     }
 
-    /// Runs `work` to its end, so that a caller who leaves strands nothing half done.
+    /// Runs `work` to its end even if the caller disconnects, so that nothing is left half done.
     pub async fn run_detached<T: Send + 'static>(
         &self,
         work: impl Future<Output = Result<T>> + Send + 'static,
@@ -203,7 +206,8 @@ impl Tenant {
         lock(&self.record).floor()
     }
 
-    /// For what runs later than its routing, or without one.
+    /// Fails if `profile` is weaker than the tenant's floor. This covers work that was never
+    /// routed, or was routed before the floor changed.
     pub fn require_within_floor(&self, profile: Profile) -> Result<()> {
         let floor = self.floor();
         if profile >= floor {
@@ -218,7 +222,7 @@ impl Tenant {
         lock(&self.record).overrides.over(self.context.default_quota)
     }
 
-    /// Counts a request against the quota. It is open while the permit lives.
+    /// Applies the tenant's request limits. The request counts as open until the permit is dropped.
     pub fn admit_request(&self) -> Result<OwnedSemaphorePermit> {
         let rate = self.quota().requests_per_second;
         let own_rate = self.quotas().request_rate(&self.id, rate);
@@ -275,12 +279,12 @@ impl Tenant {
         self.pin(Pinned { trees, written_since: None })
     }
 
-    /// For what is written from now on, until a record names it.
+    /// Pins every object written from now on. Keep the pin until a record refers to them.
     pub fn pin_new_objects(&self) -> GcPin {
         self.pin(Pinned { trees: Vec::new(), written_since: Some(SystemTime::now()) })
     }
 
-    /// The trees that are held, and the time since when all writes are.
+    /// Returns the pinned trees, and the time from which all new objects are pinned.
     pub fn pinned(&self) -> (Vec<Digest>, SystemTime) {
         let now = SystemTime::now();
         let pins: Vec<_> = lock(&self.pins).iter().filter_map(Weak::upgrade).collect();
@@ -295,7 +299,8 @@ impl Tenant {
         GcPin { _pinned: pinned }
     }
 
-    /// Also fails if `fsck` has found damage in it, so that the client sends that part again.
+    /// Like [`Tenant::require_tree`], but also fails if `fsck` found damage in the tree, so that
+    /// the client uploads the damaged part again.
     pub fn require_sound_tree(&self, field: &str, digest: Digest) -> Result<()> {
         self.require_tree(field, digest)?;
         if !self.store.missing(&[digest])?.is_empty() {

@@ -1,4 +1,4 @@
-//! Where a tenant's objects and files are kept, and how they get in.
+//! Uploads and fetches a tenant's objects and files, on one host or across a fleet.
 
 use std::collections::HashSet;
 use std::io::{self, Read};
@@ -17,7 +17,7 @@ use tokio_util::sync::CancellationToken;
 use super::share::WorkClass;
 use super::{GcPin, Tenant};
 
-/// The free space is looked at again after this many bytes of an upload.
+/// An upload checks the free disk space again after this many bytes.
 const ROOM_CHECK_BYTES: u64 = 1 << 20;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -40,22 +40,25 @@ impl Object {
     }
 }
 
-/// The place of record for objects and files. If that is not this host, its store is a cache.
+/// The authoritative storage for objects and files. In a fleet, this host's store is only a cache
+/// of it.
 #[async_trait]
 pub trait Objects: Send + Sync {
-    /// Whether this host's disk always has every object and file that a record names.
+    /// Returns whether this host's disk always has every object and file that a record refers to.
     fn is_complete(&self) -> bool;
 
-    /// Those of `digests` that a client must upload.
+    /// Returns the `digests` that a client must upload.
     async fn missing(&self, tenant: &Arc<Tenant>, digests: Vec<Digest>) -> Result<Vec<Digest>>;
 
-    /// Of objects that this host's store lacks, those that are nowhere else either.
+    /// Given objects that are `absent` from this host's store, returns those that exist nowhere
+    /// else either.
     async fn lost(&self, tenant: &Tenant, absent: Vec<Digest>) -> Result<Vec<Digest>>;
 
-    /// Brings objects, with all that they name, into this host's store. Unknown ones are left out.
+    /// Fetches objects, and all that they refer to, into this host's store. Unknown objects are
+    /// skipped.
     async fn fetch(&self, tenant: &Arc<Tenant>, objects: Vec<Object>) -> Result<()>;
 
-    /// Brings those files of a record to this host that lie at or in `under`.
+    /// Fetches the files of a record whose paths are at or below `under`.
     async fn fetch_files(
         &self,
         tenant: &Tenant,
@@ -64,7 +67,7 @@ pub trait Objects: Send + Sync {
         under: &Path,
     ) -> Result<()>;
 
-    /// Brings the ledger of a finished task or sandbox to this host.
+    /// Fetches the ledger of a finished task or sandbox.
     async fn fetch_ledger(&self, tenant: &Tenant, id: &str) -> Result<()>;
 
     /// Makes the objects of an upload available to every host.
@@ -74,7 +77,7 @@ pub trait Objects: Send + Sync {
     async fn publish_trees(&self, tenant: &Arc<Tenant>, trees: Vec<Digest>) -> Result<()>;
 }
 
-/// This host's disk is the place of record.
+/// The storage of a standalone host, whose own disk has everything.
 pub struct LocalObjects;
 
 #[async_trait]
@@ -127,7 +130,7 @@ impl Tenant {
         self.objects().publish_upload(self, objects).await.map(|()| count)
     }
 
-    /// Those of `digests` that must be uploaded.
+    /// Returns the `digests` that a client must upload.
     pub async fn missing(self: &Arc<Self>, digests: Vec<Digest>) -> Result<Vec<Digest>> {
         self.objects().missing(self, digests).await
     }
@@ -144,8 +147,8 @@ impl Tenant {
         self.objects().fetch(self, objects.collect()).await.map(|()| pin)
     }
 
-    /// The same for a reader. A complete store keeps what records name, so there it need not wait
-    /// for a collection.
+    /// Like [`Tenant::fetch_and_pin`], for reading objects that a record refers to. A complete
+    /// store keeps those anyway, so there it returns `None` without waiting for a running GC.
     pub async fn fetch_to_read(
         self: &Arc<Self>,
         trees: &[Digest],
@@ -162,21 +165,24 @@ impl Tenant {
         self.objects().fetch_files(self, table, id, under).await
     }
 
-    /// Either a collection sees the hold, or the caller sees what the collection has left.
+    /// Waits for a running GC to end, then pins `roots`. So either a GC sees the pin, or the caller
+    /// sees what that GC deleted.
     pub async fn pin_after_gc(&self, roots: Vec<Digest>) -> GcPin {
         let _no_collection = self.collecting.read().await;
         self.pin_trees(roots)
     }
 
-    /// Refuses each object that would pass the quota or fill the disk, before its bytes are read. If
-    /// the store is a cache, it notes the `objects`, and fetches what their trees name besides.
+    /// Imports a pack. An object that would exceed the quota or fill the disk is refused before it
+    /// is read. If the store is a cache, this also lists the imported `objects` and fetches the
+    /// others that their trees refer to.
     fn import(self: &Arc<Self>, pack: impl Read, objects: &mut HashSet<Object>) -> Result<u64> {
         let (before, mut announced, mut checked) = (self.stored_bytes(), 0, 0);
         let admit = |size: u64| {
             let size = size.min(1 << 48);
             announced += size;
             let incoming = self.incoming_bytes.fetch_add(size, Ordering::Relaxed) + size;
-            // Both counts are too low: the first lacks what is under way, the second what has ended.
+            // Take the larger of two underestimates: the first misses uploads in progress, and the
+            // second misses those that ended after this one began.
             self.require_storage((self.stored_bytes() + size).max(before + incoming))
                 .map_err(io::Error::other)?;
             if announced - checked >= ROOM_CHECK_BYTES {

@@ -11,26 +11,27 @@ pub type Guard = Box<dyn Send + Sync>;
 
 #[async_trait]
 pub trait Quotas: Send + Sync {
-    /// How many of the tenant's `quota` of requests a second this host may take.
+    /// Returns this host's share of the tenant's `quota` of requests per second.
     fn request_rate(&self, tenant: &str, quota: u64) -> u64;
 
     fn count_request(&self, tenant: &str);
 
-    /// What counts as stored, given what this host's disk holds of the tenant's.
+    /// Returns the bytes that count against the storage quota, given the tenant's bytes on this
+    /// host's disk.
     fn stored_bytes(&self, tenant: &str, on_disk: u64) -> u64;
 
     /// Adds what the tenant uses on other hosts.
     fn usage(&self, tenant: &str, here: Usage) -> Usage;
 
-    /// Counts a new guest against the quota. The caller takes the guest's ticket before it drops
+    /// Reserves quota for a new guest. The caller must take its admission ticket before it drops
     /// the guard.
     async fn reserve(&self, tenant: &Tenant, load: Load) -> Result<Guard>;
 
-    /// Tells other hosts of the room that has come free here.
+    /// Tells other hosts about quota that was freed on this host.
     async fn report(&self, tenant: &Tenant) -> Result<()>;
 }
 
-/// This host's own counts are all that there is.
+/// The quotas of a standalone host, where only local usage counts.
 pub struct LocalQuotas;
 
 #[async_trait]

@@ -1,5 +1,5 @@
-//! A tenant's share of the daemon's threads and memory. A request that needs more waits for the same
-//! tenant's other requests, and never takes from another tenant.
+//! A tenant's share of the daemon's threads and memory. A request that needs more waits for the
+//! same tenant's other requests, and never takes from another tenant.
 
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
@@ -13,12 +13,12 @@ use tokio_util::sync::CancellationToken;
 
 use super::Tenant;
 
-/// A body up to this size needs no room: the limit on open requests bounds those.
+/// A body up to this size needs no memory reservation. The limit on open requests bounds the total.
 const SMALL_BODY_BYTES: usize = 32 << 10;
 const PARSED_BODY_BYTES: usize = 8 << 20;
 const RAW_BODY_BYTES: usize = 32 << 20;
 const UNSENT_BYTES: usize = 32 << 20;
-/// A step of the store that holds more than this runs alone within its tenant.
+/// Each tenant may run only one store operation at a time that holds more memory than this.
 const LARGE_STEP_BYTES: u64 = 2 << 20;
 /// Long work yields the CPU to the threads that start and finish tasks.
 const LONG_WORK_NICENESS: i32 = 15;
@@ -26,15 +26,15 @@ const LONG_WORK_NICENESS: i32 = 15;
 /// Each kind of work has its own threads, so that slow work holds up no quick work.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum WorkClass {
-    /// Milliseconds.
+    /// Work that takes milliseconds.
     Short,
-    /// As long as its input is large.
+    /// Work whose duration grows with its input.
     Long,
-    /// As long as its client takes to read.
+    /// Work that lasts as long as its client takes to read.
     Streaming,
 }
 
-/// What a request's body becomes in memory.
+/// Selects the memory budget that a request body counts against.
 #[derive(Clone, Copy)]
 pub enum BodyKind {
     /// JSON, which can be many times larger once it is parsed.
@@ -43,11 +43,11 @@ pub enum BodyKind {
 }
 
 pub struct Share {
-    /// By [`WorkClass`].
+    /// Thread permits, indexed by [`WorkClass`].
     threads: [Arc<Semaphore>; 3],
     large_step: Arc<Semaphore>,
     streaming: Arc<Semaphore>,
-    /// Bytes, by [`BodyKind`].
+    /// Permits for bytes of request bodies, indexed by [`BodyKind`].
     bodies: [Arc<Semaphore>; 2],
     unsent: Arc<AtomicUsize>,
 }
@@ -66,7 +66,8 @@ impl Default for Share {
 }
 
 impl Share {
-    /// For a blocking thread. From its first large step on, it is the tenant's only one with such steps.
+    /// Returns the store supervisor for a blocking thread. At its first large step, the thread
+    /// takes the tenant's `large_step` permit and keeps it to the end.
     pub fn supervisor(&self, stop: CancellationToken) -> Supervisor {
         let (large_step, mut turn) = (self.large_step.clone(), None);
         Box::new(move |bytes| {
@@ -97,7 +98,7 @@ impl Tenant {
         if lane == WorkClass::Short {
             return blocking(supervised).await;
         }
-        // Not one of the runtime's threads, which would keep the niceness.
+        // Use a new thread, because a thread of the runtime would keep the niceness afterwards.
         let (runtime, (sender, receiver)) = (Handle::current(), oneshot::channel());
         std::thread::Builder::new().name("tenant-work".into()).spawn(move || {
             let _ = rustix::process::setpriority_process(None, LONG_WORK_NICENESS);
@@ -107,16 +108,16 @@ impl Tenant {
         receiver.await.map_err(anyhow::Error::from)?
     }
 
-    /// The right to make the next large piece of a stream. The tenant's streams take turns, so that
-    /// hundreds of them load the runtime's threads no more than one does.
+    /// Waits for a turn to produce the next large chunk of a stream. A tenant's streams take turns,
+    /// so that hundreds of them load the runtime no more than one does.
     pub async fn streaming_turn(self: Arc<Self>) -> Option<OwnedSemaphorePermit> {
         let turn = self.share.streaming.clone().acquire_owned().await.ok();
         tokio::task::yield_now().await;
         turn
     }
 
-    /// Counts bytes of an answer that wait in memory for their client. An answer to a request that
-    /// `has_acted` cannot be asked for again, so there is twice the room for it.
+    /// Counts response bytes that wait in memory for their client. A request that `has_acted`
+    /// cannot be repeated safely, so its response gets twice the limit.
     pub fn count_unsent(&self, bytes: usize, has_acted: bool) -> Result<Unsent> {
         let counter = self.share.unsent.clone();
         if bytes <= SMALL_BODY_BYTES {
@@ -137,7 +138,7 @@ fn too_much_unread() -> Error {
     ))
 }
 
-/// The bytes count until it is dropped.
+/// Counts a response against its tenant's limit on unsent bytes until it is dropped.
 pub struct Unsent {
     counter: Arc<AtomicUsize>,
     bytes: usize,
@@ -153,8 +154,8 @@ tokio::task_local! {
     static REQUEST: Option<OpenRequest>;
 }
 
-/// What one request has of its tenant's share. Work that outlives the request's client keeps a
-/// clone, so that hanging up frees nothing that is still in use.
+/// The permits that one request holds. Work that outlives the client keeps a clone, so that a
+/// disconnect frees nothing that is still in use.
 #[derive(Clone)]
 pub struct OpenRequest(Arc<Held>);
 
@@ -179,7 +180,7 @@ impl OpenRequest {
         REQUEST.try_with(Clone::clone).ok().flatten()
     }
 
-    /// For a future that is about to be spawned: the current request stays open until it ends.
+    /// Keeps the current request open until `work` ends. Wrap a future in this before spawning it.
     pub fn extend_over<F: Future>(work: F) -> impl Future<Output = F::Output> {
         REQUEST.scope(Self::current(), work)
     }
@@ -192,7 +193,8 @@ impl OpenRequest {
         bytes <= SMALL_BODY_BYTES
     }
 
-    /// Waits for room to hold `bytes` of the current request's body, in place of the room that it had.
+    /// Waits until `bytes` of the current request's body fit in memory. This replaces the request's
+    /// earlier reservation.
     pub async fn reserve_body(kind: BodyKind, bytes: usize) {
         let Some(Self(request)) = Self::current() else { return };
         lock(&request.body).take();

@@ -1,4 +1,4 @@
-//! A token bucket that holds one second's worth.
+//! A rate limiter (a leaky bucket) that allows a burst of one second's requests.
 
 use std::time::Instant;
 
