@@ -138,9 +138,7 @@ impl Sandboxes {
                 };
                 let guest = live.clone_of(&saved, &live.recorder).await?;
                 let rolled_back =
-                    live.switch_guest(guest, ticket, Some("the sandbox was rolled back")).await;
-                live.sweep_checkpoints().await;
-                let rolled_back = rolled_back?;
+                    live.replace_guest(guest, ticket, "the sandbox was rolled back").await?;
                 service.replication.publish_batch(&live.id).await.map(|()| rolled_back)
             })
             .await

@@ -16,8 +16,8 @@ use tokio::time::{sleep, timeout};
 
 use super::Sandboxes;
 use super::commands::CommandJob;
+use super::driver::Cause;
 use super::live::{Attached, LiveSandbox, SandboxJob};
-use super::pause::Cause;
 use crate::logs::remove_logs;
 
 /// The wall clock can jump, so no wait for an expiry is longer than this.

@@ -5,12 +5,14 @@ mod commands;
 mod create;
 mod diffs;
 mod directory;
+mod driver;
 mod e2b;
 mod files;
 mod fork;
 mod labels;
 mod life;
 mod live;
+mod machine;
 mod pause;
 mod ports;
 mod recovery;
@@ -256,10 +258,7 @@ impl Sandboxes {
                         Workspace::Blank,
                     )
                     .await?;
-                    let reset =
-                        live.switch_guest(guest, ticket, Some("the sandbox was reset")).await;
-                    live.sweep_checkpoints().await;
-                    return reset;
+                    return live.replace_guest(guest, ticket, "the sandbox was reset").await;
                 }
                 let (link, limits) = (live.guest()?.link().clone(), &live.service.config.tasks);
                 let slow = |_| {

@@ -2,35 +2,24 @@
 
 use std::convert::Infallible;
 use std::sync::Arc;
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
-use hotcell_api::{
-    Code, Error, Result, ResumeRequest, Sandbox, SandboxState, SaveRequest, time_until, timestamp,
-    word,
-};
-use hotcell_guests::{Exported, Guest, Ticket};
-use hotcell_runtime::{Drives, Memory};
+use hotcell_api::{Code, Result, ResumeRequest, Sandbox, SaveRequest, word};
+use hotcell_guests::{Exported, Guest};
+use hotcell_runtime::Memory;
 use hotcell_sync::lock;
 use hotcell_tenant::Tenant;
 use tokio::time::sleep;
 
 use super::Sandboxes;
-use super::checkpoints::{CheckpointRef, memory_of_kind};
+use super::checkpoints::memory_of_kind;
+use super::driver::{Cause, Transition};
 use super::e2b::ExpiryPause;
-use super::live::{Attached, LiveSandbox, SandboxJob};
+use super::live::{LiveSandbox, SandboxJob};
+use super::machine::{OnFailure, State};
 
 /// After a pause on idleness has failed.
 const RETRY_PAUSE: Duration = Duration::from_secs(30);
-
-/// Why a sandbox pauses.
-#[derive(Clone, Copy, PartialEq)]
-pub(super) enum Cause<'a> {
-    /// Also one that was made ahead, for the end of its lifetime.
-    Request,
-    Idleness,
-    Shutdown,
-    Failure(&'a Error),
-}
 
 impl Sandboxes {
     /// Returns once it would survive the loss of the host. For one that is paused it does nothing.
@@ -42,7 +31,9 @@ impl Sandboxes {
     ) -> Result<Sandbox> {
         let live = self.live_sandbox(tenant, id).await?;
         let memory = live.memory_to_keep(memory_of_kind(request.snapshot), request.allow_secrets);
-        let paused = tenant.run_detached(live.clone().pause(memory, Cause::Request)).await?;
+        let paused = tenant
+            .run_detached(live.clone().pause(memory, Cause::Request, OnFailure::Report))
+            .await?;
         let _ = live.publish().await;
         self.replication.publish_batch(id).await.map(|()| paused)
     }
@@ -69,7 +60,8 @@ impl LiveSandbox {
     pub(super) async fn pause(
         self: Arc<Self>,
         memory: Option<Memory>,
-        cause: Cause<'_>,
+        cause: Cause,
+        on_failure: OnFailure,
     ) -> Result<Sandbox> {
         let _alone = self.workspace.write().await;
         self.require_not_ending()?;
@@ -84,28 +76,17 @@ impl LiveSandbox {
         if self.is_paused() || (cause == Cause::Idleness && self.is_in_use()) {
             return Ok(self.record());
         }
-        let Some(memory) = memory else { return self.pause_files(cause).await };
-        let guest = self.guest()?;
-        let paused = async {
-            let saved = self.save(&guest, memory, Drives::Take).await?;
-            self.make_durable(&saved).await?;
-            self.edit(|record, job| {
-                mark_paused(record, job, saved, cause);
-                Ok(())
-            })
-            .await
-        };
-        let paused = paused.await;
-        if paused.is_ok() {
-            guest.keep_link_open();
-            *lock(&self.attached) = Attached { link: guest.link().clone(), ..Attached::default() };
-            self.sweep_checkpoints().await;
-        } else {
-            // Its drives are the guest's own, so it must be gone before that runs on.
-            self.sweep_checkpoints().await;
-            let _ = guest.unfreeze(false).await;
-        }
-        paused
+        // A guest of the last release has no drives on record, and to kill it would lose its files.
+        let has_drives = lock(&self.job).drives.is_some();
+        let first =
+            State::pause(memory.is_some(), if has_drives { on_failure } else { OnFailure::Report });
+        self.drive(first, Transition { cause, memory, ..Default::default() }).await
+    }
+
+    /// Pauses it with its processes if it can, and else with its files alone.
+    pub(super) async fn pause_anyhow(self: &Arc<Self>, cause: Cause) -> Result<()> {
+        let memory = self.memory_to_keep(Memory::Diff, false);
+        self.clone().pause(memory, cause, OnFailure::KeepLess).await.map(drop)
     }
 
     /// With `cold`, or where its memory is of no use, its files get a new guest.
@@ -127,76 +108,25 @@ impl LiveSandbox {
             Some(why) => Some(failure.clone().map_or(why, |failure| failure.message)),
             None => cold.then(|| "that was asked for".into()),
         };
-        let resumed = match why_cold {
-            Some(why) => {
-                let saved = (&checkpoint, &placement);
-                let guest = Guest::start_cold(
-                    &self.service.guests,
-                    &self.recorder,
-                    &self.plan,
-                    saved,
-                    &why,
-                )
-                .await?;
-                let reason = Some("the sandbox was resumed without its processes");
-                self.switch_guest(guest, ticket, reason).await
-            }
-            // After a failure its link is a new one, as a clone's is.
-            None => self.thaw(saved, ticket, failure.is_some()).await,
-        };
-        self.sweep_checkpoints().await;
-        resumed
-    }
-
-    /// If it fails, the sandbox is paused as before.
-    async fn thaw(&self, saved: CheckpointRef, ticket: Ticket, is_clone: bool) -> Result<Sandbox> {
-        let (checkpoint, placement) = (self.checkpoint(&saved), lock(&self.job).placement.clone());
-        let advise = |error: Error| {
-            match error.code {
+        let transition = Transition { ticket: Some(ticket), ..Default::default() };
+        if let Some(why_cold) = why_cold {
+            let ends_commands = Some("the sandbox was resumed without its processes");
+            return self
+                .drive(State::Booting(saved), Transition { why_cold, ends_commands, ..transition })
+                .await;
+        }
+        // After a failure its link is a new one, as a clone's is.
+        let transition = Transition { is_clone: failure.is_some(), ..transition };
+        let resumed = self.drive(State::Restoring(saved), transition).await;
+        // A guest that could not be unfrozen has left it paused again, with that error.
+        let resumed = resumed.and_then(|record| record.error.clone().map_or(Ok(record), Err));
+        resumed.map_err(|error| match error.code {
             Code::SnapshotUnfit | Code::GuestFailed => error.code.because(format!(
                 "{error}; its files are whole, and `hotcell sandbox resume --cold {}` gives them a new guest",
                 self.id
             )),
             _ => error,
-        }
-        };
-        let guest = Guest::thaw(
-            &self.service.guests,
-            &self.recorder,
-            &self.plan,
-            &checkpoint,
-            &placement,
-            self.link(),
-        );
-        // Before the guest does anything: if the daemon died then, the pause would be an old state.
-        let resumed = self.switch_guest(guest.await.map_err(advise)?, ticket, None).await?;
-        let Err(error) = self.guest()?.unfreeze(is_clone).await else { return Ok(resumed) };
-        self.pause_at(saved, Cause::Failure(&error)).await?;
-        Err(advise(error))
-    }
-
-    /// Makes `guest` the sandbox's. With a `reason`, the commands that ran are not in it, and fail.
-    /// The caller then sweeps.
-    pub(super) async fn switch_guest(
-        &self,
-        guest: Guest,
-        ticket: Ticket,
-        reason: Option<&str>,
-    ) -> Result<Sandbox> {
-        let drives = CheckpointRef::drives_of(&self.recorder, &guest).await?;
-        let record = self.edit(|record, job| {
-            // Its time may have run out while the host was down.
-            record.restart_clock(self.service.config.sandboxes.lifetime);
-            (record.state, record.paused_at, record.error) = (SandboxState::Running, None, None);
-            record.notices = guest.notices.clone();
-            (job.paused, job.is_interrupted) = (None, false);
-            (job.drives, job.placement) = (Some(drives), guest.placement.clone());
-            Ok(())
-        });
-        let record = record.await?;
-        reason.inspect(|reason| self.hang_up(reason));
-        self.attach_guest(guest, ticket);
-        Ok(record)
+        })
     }
 
     /// It reads a copy of the drive, so this works even where the snapshot does not. Also returns
@@ -221,8 +151,13 @@ impl LiveSandbox {
         let Some(limit) = self.record().pause_after_idle_ms.map(Duration::from_millis) else {
             return std::future::pending().await;
         };
-        let pause =
-            || self.clone().pause(self.memory_to_keep(Memory::Diff, false), Cause::Idleness);
+        let pause = || {
+            self.clone().pause(
+                self.memory_to_keep(Memory::Diff, false),
+                Cause::Idleness,
+                OnFailure::Report,
+            )
+        };
         loop {
             if self.is_in_use() || self.is_paused() {
                 self.activity.send_replace(std::time::Instant::now());
@@ -245,7 +180,7 @@ impl LiveSandbox {
         let live = self.clone();
         let paused = self.tenant.run_detached(async move {
             if !how.keeps_processes && live.clone().restart_processes().await.is_err() {
-                let _ = live.clone().pause(None, Cause::Request).await;
+                let _ = live.clone().pause(None, Cause::Request, OnFailure::Report).await;
             }
             live.pause_anyhow(Cause::Request).await
         });
@@ -257,26 +192,4 @@ impl LiveSandbox {
     fn is_in_use(&self) -> bool {
         self.activity.receiver_count() > 0 || self.is_followed()
     }
-}
-
-pub(super) fn mark_paused(
-    record: &mut Sandbox,
-    job: &mut SandboxJob,
-    saved: CheckpointRef,
-    cause: Cause<'_>,
-) {
-    if job.paused.is_none() {
-        job.is_interrupted = matches!(cause, Cause::Shutdown | Cause::Failure(_));
-    }
-    if let Cause::Failure(error) = cause {
-        record.error = Some(error.clone());
-    }
-    (job.drives, record.notices) = (None, Vec::new());
-    record.paused_at.get_or_insert_with(|| timestamp(SystemTime::now()));
-    if let Some(pause) = job.e2b_options.pause_on_expiry
-        && time_until(&record.expires_at).is_zero()
-    {
-        record.expires_at = timestamp(record.own_now() + pause.next_lifetime);
-    }
-    (record.state, job.paused) = (SandboxState::Paused, Some(saved));
 }

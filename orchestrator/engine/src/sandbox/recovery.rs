@@ -1,118 +1,25 @@
 //! Whatever ends a sandbox's guest, the sandbox keeps its files. While it runs, its guest's drives have
 //! a second name among its checkpoints. When the guest is gone, they are its pause.
 
-use std::sync::Arc;
-use std::sync::atomic::Ordering;
-use std::time::{Instant, SystemTime};
+use std::time::SystemTime;
 
-use hotcell_api::{Code, Error, Result, Sandbox, timestamp};
-use hotcell_guests::GRACE;
-use hotcell_protocol::host::Link;
-use hotcell_runtime::{Memory, remove_path};
-use hotcell_sync::{blocking, lock};
+use hotcell_api::{Error, Result, Sandbox, timestamp};
+use hotcell_runtime::remove_path;
+use hotcell_sync::lock;
 use hotcell_tenant::Tenant;
-use tokio::time::sleep;
 
 use super::Sandboxes;
 use super::checkpoints::CheckpointRef;
-use super::live::{Attached, LiveSandbox, POLL};
-use super::pause::{Cause, mark_paused};
+use super::driver::Transition;
+use super::live::LiveSandbox;
+use super::machine::State;
 
 impl LiveSandbox {
-    /// Pauses it with its processes if it can, and else with its files alone.
-    pub(super) async fn pause_anyhow(self: &Arc<Self>, cause: Cause<'_>) -> Result<()> {
-        let memory = self.memory_to_keep(Memory::Diff, false);
-        let mut paused = self.clone().pause(memory, cause).await;
-        if memory.is_some() && paused.as_ref().is_err_and(|it| it.code != Code::GuestFailed) {
-            paused = self.clone().pause(None, cause).await;
-        }
-        let has_drives = lock(&self.job).drives.is_some();
-        match paused {
-            Err(error) if has_drives && self.fall_back(&error).await => Ok(()),
-            paused => paused.map(drop),
-        }
-    }
-
-    /// Kills its processes, and keeps its drives. The caller holds `workspace`.
-    pub(super) async fn pause_files(&self, cause: Cause<'_>) -> Result<Sandbox> {
-        let no_drives = || {
-            Code::Conflict.because("this host has no hold on the sandbox's drives; stop it instead")
-        };
-        lock(&self.job).drives.as_ref().ok_or_else(no_drives)?;
-        self.is_winding_down.store(true, Ordering::Relaxed);
-        let wound_down = async {
-            self.guest()?.wind_down().await?;
-            // The last output of its commands is on its way.
-            let deadline = Instant::now() + GRACE;
-            while !lock(&self.commands).is_empty() && Instant::now() < deadline {
-                sleep(POLL).await;
-            }
-            self.take_drives().await.ok_or_else(no_drives)
-        };
-        let saved = wound_down.await;
-        self.is_winding_down.store(false, Ordering::Relaxed);
-        self.pause_at(saved?, cause).await
-    }
-
-    /// Leaves a sandbox whose guest has failed paused. Where its drives are on a host that is gone,
-    /// its newest checkpoint takes their place. Returns false if there is neither.
+    /// Leaves a sandbox whose guest has failed paused. Returns false if it has no files to keep.
     pub(super) async fn fall_back(&self, error: &Error) -> bool {
         let _alone = self.workspace.write().await;
-        if self.ending.is_cancelled() {
-            return false;
-        }
-        let (job, newest) = (lock(&self.job).clone(), self.record().checkpoints.pop());
-        let saved = match job.paused {
-            None => self.take_drives().await,
-            paused => paused,
-        };
-        match saved.or_else(|| job.checkpoints.get(&newest?.name).cloned()) {
-            Some(saved) => self.pause_at(saved, Cause::Failure(error)).await.is_ok(),
-            None => false,
-        }
-    }
-
-    /// Kills the guest, and returns its drives if this host has them. The caller holds `workspace`.
-    async fn take_drives(&self) -> Option<CheckpointRef> {
-        let mut saved = lock(&self.job).drives.clone()?;
-        let checkpoint = Some(self.checkpoint(&saved)).filter(|it| it.dir.exists())?;
-        let guest = lock(&self.attached).guest.clone();
-        let settled = async {
-            if let Some(guest) = guest {
-                guest.release().await?;
-            }
-            blocking(move || Ok(checkpoint.sync_drives()?)).await
-        };
-        match settled.await {
-            Ok(bytes) => saved.bytes = bytes,
-            // They are all that there is, and a resume tries again.
-            Err(error) => tracing::error!(sandbox = self.id, %error, "cannot flush its drives"),
-        }
-        Some(saved)
-    }
-
-    /// For one whose guest is gone, with its commands. The caller holds `workspace`.
-    pub(super) async fn pause_at(&self, saved: CheckpointRef, cause: Cause<'_>) -> Result<Sandbox> {
-        let notices =
-            Vec::from_iter(self.checkpoint(&saved).resume_obstacle(&self.service.runtime));
-        let mark = || {
-            self.edit(|record, job| {
-                self.require_not_ending()?;
-                mark_paused(record, job, saved.clone(), cause);
-                record.notices =
-                    notices.iter().map(|why| format!("it will resume cold: {why}")).collect();
-                Ok(())
-            })
-        };
-        let paused = self.service.disk.retry_while_full(mark).await?;
-        if let Cause::Failure(error) = cause {
-            self.service.metrics.count_failure("sandbox", error);
-            self.hang_up(&error.message);
-        }
-        self.hang_up("the sandbox was paused without its processes");
-        *lock(&self.attached) = Attached { link: Link::default(), ..Attached::default() };
-        self.sweep_checkpoints().await;
-        Ok(paused)
+        let first = State::recover(lock(&self.job).paused.clone(), error.clone());
+        !self.ending.is_cancelled() && self.drive(first, Transition::default()).await.is_ok()
     }
 
     /// What an adopted sandbox needs before it is used.

@@ -1,21 +1,37 @@
 //! The end of a task: its ledger is closed, its receipt signed, and its result recorded.
 
-use hotcell_api::{Error, Task, milliseconds, word};
+use hotcell_api::{Error, Outcome, Task, milliseconds, word};
 use hotcell_guests::{Log, sync_files};
 use hotcell_records::Durability;
 use hotcell_runtime::remove_path;
 use hotcell_sync::blocking;
 use tokio::time::timeout;
 
+use super::machine::{Conclusion, Event};
 use super::{OUTAGE_PAUSE, TaskRunner};
 use crate::logs::remove_logs;
-use crate::task::describe_changes;
 use crate::task::job::FinalResult;
 use crate::task::queue::Recorded;
+use crate::task::{describe_changes, take_diff};
 
 impl TaskRunner {
-    /// Makes the final record durable, and only then lets anybody see it.
-    pub(super) async fn conclude(&mut self) {
+    /// Closes the ledger, and signs the receipt.
+    pub(super) async fn conclude(&mut self, conclusion: &mut Conclusion<Self>) -> FinalResult {
+        match conclusion {
+            Conclusion::Ran(diff) => {
+                diff.take().into_iter().for_each(|it| take_diff(&mut self.task, it))
+            }
+            Conclusion::Cancelled => self.task.run.end_as(Outcome::Cancelled),
+            Conclusion::Failed(error) => self.task.run.fail(error.clone()),
+        }
+        if self.task.run.outcome == Some(Outcome::Cancelled)
+            && self.service.lifecycle.stopping.is_cancelled()
+        {
+            self.task
+                .run
+                .notices
+                .push("the daemon was stopped before the command had ended".into());
+        }
         self.note_step("settled");
         let mut task = self.task.clone();
         let durability = self.service.queue.log_durability();
@@ -54,46 +70,50 @@ impl TaskRunner {
                 task.run.fail(error);
                 None
             });
-        self.record(FinalResult { task, evidence, is_synced: false }).await;
+        FinalResult { task, evidence, is_synced: false }
     }
 
-    pub(super) async fn record(&mut self, final_result: FinalResult) {
-        let mut task = final_result.task.clone();
-        let mut changes = task.changes.take();
-        (self.job.final_result, self.job.placement) = (Some(final_result.clone().into()), None);
-        loop {
-            let running = (&self.task, &self.job);
-            match self.service.queue.record_result(&self.tenant, running, &final_result).await {
-                Recorded::Yes => break,
-                Recorded::Superseded => {
-                    tracing::warn!(
-                        task = task.task,
-                        "a result is dropped, as this host had lost the task"
-                    );
-                    let _ = remove_logs(&self.tenant.paths, &task.task);
-                    return;
-                }
-                Recorded::Deferred(error) => {
-                    self.keep_on_disk(&final_result, &error).await;
-                    let stopping =
-                        timeout(OUTAGE_PAUSE, self.service.lifecycle.stopping.cancelled());
-                    if stopping.await.is_ok() || self.tenant.deleted.is_cancelled() {
-                        return;
-                    }
-                }
-                Recorded::Failed(error) => {
-                    // Nobody may take a result for real that is not on record.
-                    (task.result, changes) = (None, None);
-                    task.run.fail(error);
-                    let saved = task.clone();
-                    let _ = self
-                        .service
-                        .records
-                        .persist(Durability::PowerLoss, move |it| it.update(&saved))
-                        .await;
-                    break;
-                }
+    pub(super) async fn record(&mut self, result: &FinalResult) -> Event<Self> {
+        if self.job.final_result.is_none() {
+            (self.job.final_result, self.job.placement) = (Some(result.clone().into()), None);
+        }
+        match self.service.queue.record_result(&self.tenant, (&self.task, &self.job), result).await
+        {
+            Recorded::Yes => Event::Done,
+            Recorded::Deferred(error) => Event::Deferred(error),
+            Recorded::Failed(error) => Event::Failed(error),
+            Recorded::Superseded => {
+                let task = &self.task.task;
+                tracing::warn!(task, "a result is dropped, as this host had lost the task");
+                let _ = remove_logs(&self.tenant.paths, task);
+                Event::Abandoned
             }
+        }
+    }
+
+    pub(super) async fn defer(&mut self, result: &FinalResult, why: &Error) -> Event<Self> {
+        self.keep_on_disk(result, why).await;
+        let is_stopping =
+            timeout(OUTAGE_PAUSE, self.service.lifecycle.stopping.cancelled()).await.is_ok();
+        if is_stopping || self.tenant.deleted.is_cancelled() {
+            Event::Abandoned
+        } else {
+            Event::Done
+        }
+    }
+
+    /// Lets clients see the result. `failure` is why it could not be recorded.
+    pub(super) async fn finish(&mut self, mut task: Task, failure: Option<Error>) {
+        if let Some(error) = failure {
+            // Nobody may take a result for real that is not on record.
+            (task.result, task.changes) = (None, None);
+            task.run.fail(error);
+            let saved = task.clone();
+            let _ = self
+                .service
+                .records
+                .persist(Durability::PowerLoss, move |it| it.update(&saved))
+                .await;
         }
         self.service.records.erase_secrets(&task.policy).await;
         let _ = remove_path(&self.spool_file());
@@ -102,7 +122,7 @@ impl TaskRunner {
         let (outcome, code) =
             (word(task.run.outcome), task.run.error.as_ref().map(|error| word(error.code)));
         tracing::info!(task = task.task, tenant = self.tenant.name, outcome, code, "task finished");
-        self.execution.publish(Task { changes, ..task });
+        self.execution.publish(task);
     }
 
     /// Makes a result that has to wait durable, and frees its guest. Only the first call does anything.

@@ -1,26 +1,26 @@
-//! The life of one task, from the queue to its durable result. A daemon can die at any line here:
+//! The driver of one task, from the queue to its durable result. A daemon can die at any line here:
 //! the next one finds the job, and the guest still holds the command's output and its status.
 
 mod conclusion;
+mod machine;
+mod running;
 
 use std::sync::Arc;
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Duration, Instant};
 
-use hotcell_api::{Code, Outcome, Result, RunState, Task, Trust, age_of, milliseconds};
+use hotcell_api::{Code, Result, RunState, Task, age_of, milliseconds};
 use hotcell_guests::{
-    Ending, Execution, ExitContext, Exported, GRACE, Guest, LedgerRecorder, Placement, ProblemLog,
-    RunExt, Ticket, Workspace, artifacts, wire_command,
+    Execution, Exported, Guest, LedgerRecorder, Placement, ProblemLog, RunExt, Ticket, Workspace,
+    artifacts, wire_command,
 };
 use hotcell_protocol::Request;
 use hotcell_protocol::host::{Call, Link};
 use hotcell_records::Durability;
-use hotcell_sync::blocking;
 use hotcell_tenant::{GcPin, Load, Tenant};
-use tokio::task::JoinHandle;
-use tokio::time::timeout;
 
-use super::job::{CleanRoom, TaskJob};
-use super::{Tasks, take_diff};
+use self::machine::{Event, Obstacle, Resources, State};
+use super::Tasks;
+use super::job::{CleanRoom, FinalResult, TaskJob};
 
 /// The names of the calls that a later daemon takes over.
 const COMMAND: &str = "command";
@@ -44,10 +44,18 @@ pub struct TaskRunner {
 }
 
 /// A guest that has the command.
-struct Started {
+pub struct Started {
     guest: Arc<Guest>,
-    exec: Result<Call>,
+    /// The command's call, until it is followed.
+    exec: Result<Option<Call>>,
     artifacts: Option<Call>,
+}
+
+impl Resources for TaskRunner {
+    type Guest = Arc<Guest>;
+    type Started = Started;
+    type Diff = Exported;
+    type Result = FinalResult;
 }
 
 impl TaskRunner {
@@ -139,90 +147,107 @@ impl TaskRunner {
     }
 
     async fn live(mut self) {
-        if let Some(final_result) = self.job.final_result.clone() {
-            return self.record(*final_result).await;
+        let result = self.job.final_result.as_deref().cloned();
+        let mut state = State::first(result, self.job.placement.is_some());
+        let cancel = self.execution.cancel.clone();
+        let stopping = self.service.lifecycle.stopping.clone();
+        loop {
+            // A queued task is not cut short: it stays on record, for the next daemon.
+            let is_queued = matches!(state, State::Queued);
+            let cut_short = async {
+                stopping.cancelled().await;
+                cancel.cancel();
+                std::future::pending().await
+            };
+            let event = tokio::select! {
+                event = self.step(&mut state) => event.unwrap_or_else(Event::Failed),
+                never = cut_short, if !is_queued => never,
+            };
+            state = match state.next(event) {
+                State::Finished(result, failure) => return self.finish(result.task, failure).await,
+                State::Left => return,
+                next => next,
+            };
         }
-        let (cancel, stopping) =
-            (self.execution.cancel.clone(), self.service.lifecycle.stopping.clone());
-        if let Some(ticket) = &mut self.ticket {
-            let was_placed = self.job.placement.is_some();
-            tokio::select! {
-                biased;
-                () = cancel.cancelled(), if !was_placed => {}
-                // It stays on record, for the next daemon.
-                () = stopping.cancelled(), if !was_placed => return,
-                () = ticket.admitted() => {}
-            }
-        }
-        let cut_short = async {
-            stopping.cancelled().await;
-            cancel.cancel();
-            std::future::pending().await
-        };
-        let executed =
-            tokio::select! { executed = self.execute() => executed, never = cut_short => never };
-        if let Err(error) = executed {
-            self.task.run.fail(error);
-        }
-        if self.task.run.outcome == Some(Outcome::Cancelled) && stopping.is_cancelled() {
-            self.task
-                .run
-                .notices
-                .push("the daemon was stopped before the command had ended".into());
-        }
-        self.conclude().await;
     }
 
-    async fn execute(&mut self) -> Result<()> {
-        let mut started = None;
-        if let Some(placement) = self.job.placement.clone() {
-            let guest = match Guest::adopt(
-                &self.service.guests,
-                &self.recorder,
-                &self.job.plan,
-                &placement,
-            ) {
+    /// Takes the step that `state` names.
+    async fn step(&mut self, state: &mut State<Self>) -> Result<Event<Self>> {
+        Ok(match state {
+            State::Queued => self.await_admission().await,
+            State::Adopting => self.adopt().await?,
+            State::Reconnecting(guest) => reconnect(guest.clone()).await,
+            State::Unplacing => {
+                self.job.placement = None;
+                self.save_job(Durability::DaemonCrash).await?;
+                self.guest = None;
+                Event::Done
+            }
+            State::Launching if self.execution.cancel.is_cancelled() => Event::Cancelled,
+            State::Launching => match self.launch().await {
+                Err(error) if error.code == Code::HostDiskFull && !self.service.disk.has_room() => {
+                    Event::Blocked(Obstacle::FullDisk)
+                }
+                Err(error) if error.code == Code::Unavailable => Event::Blocked(Obstacle::Outage),
+                launched => launched?.map_or(Event::Cancelled, Event::Started),
+            },
+            State::Blocked(obstacle) => {
+                match obstacle {
+                    Obstacle::FullDisk => self.service.disk.make_room().await,
+                    Obstacle::Outage => tokio::time::sleep(OUTAGE_PAUSE).await,
+                }
+                Event::Done
+            }
+            State::Running(started) => {
+                let diff = self.supervise_to_end(started).await?;
+                Event::Ended {
+                    guest: started.guest.clone(),
+                    diff,
+                    must_verify: self.job.verify_diff,
+                }
+            }
+            State::EnteringCleanRoom(_, reported) => {
+                self.job.clean_room = Some(CleanRoom { reported: reported.clone() });
+                self.execution.seal_output(&mut self.task, Durability::PowerLoss).await?;
+                self.save_job(Durability::DaemonCrash).await?;
+                Event::Done
+            }
+            State::InCleanRoom(guest, reported) => {
+                let started = Instant::now();
+                let read = self.read_in_clean_room(guest, reported.take()).await;
+                self.task.timings_ms.diff += milliseconds(started.elapsed());
+                read.map(|()| Event::Done)?
+            }
+            State::Concluding(conclusion) => Event::Concluded(self.conclude(conclusion).await),
+            State::Recording(result) => self.record(result).await,
+            State::Deferred(result, why) => self.defer(result, why).await,
+            State::Finished(..) | State::Left => Event::Abandoned,
+        })
+    }
+
+    async fn await_admission(&mut self) -> Event<Self> {
+        let Some(ticket) = &mut self.ticket else { return Event::Done };
+        tokio::select! {
+            biased;
+            () = self.execution.cancel.cancelled() => Event::Cancelled,
+            () = self.service.lifecycle.stopping.cancelled() => Event::Abandoned,
+            () = ticket.admitted() => Event::Done,
+        }
+    }
+
+    async fn adopt(&mut self) -> Result<Event<Self>> {
+        let unplaced = || Code::Internal.because("the job names no guest");
+        let placement = self.job.placement.as_ref().ok_or_else(unplaced)?;
+        let guest =
+            match Guest::adopt(&self.service.guests, &self.recorder, &self.job.plan, placement) {
                 Ok(guest) => self.guest.insert(Arc::new(guest)).clone(),
                 Err(lost) => return self.store_artifacts(false).await.and(Err(lost)),
             };
-            if let Some(CleanRoom { reported }) = self.job.clean_room.clone() {
-                self.holds.push(self.tenant.pin_new_objects());
-                return self.settle_in_clean_room(&guest, reported).await;
-            }
-            started = match guest.reconnect().await {
-                Err(error) => Some(Started { guest, exec: Err(error), artifacts: None }),
-                // Without this call, the guest never got the command, and a new one can.
-                Ok(mut calls) => calls.remove(COMMAND).map(|exec| Started {
-                    guest,
-                    exec: Ok(exec),
-                    artifacts: calls.remove(ARTIFACTS),
-                }),
-            };
-        }
-        loop {
-            if let Some(started) = started {
-                return self.supervise_to_end(started).await;
-            }
-            if self.job.placement.take().is_some() {
-                self.save_job(Durability::DaemonCrash).await?;
-            }
-            self.guest = None;
-            if self.execution.cancel.is_cancelled() {
-                self.task.run.end_as(Outcome::Cancelled);
-                return Ok(());
-            }
-            started = match self.launch().await {
-                Err(error) if error.code == Code::HostDiskFull && !self.service.disk.has_room() => {
-                    self.service.disk.make_room().await;
-                    None
-                }
-                Err(error) if error.code == Code::Unavailable => {
-                    tokio::time::sleep(OUTAGE_PAUSE).await;
-                    None
-                }
-                launched => launched?,
-            };
-        }
+        let Some(CleanRoom { reported }) = self.job.clean_room.clone() else {
+            return Ok(Event::Adopted(guest));
+        };
+        self.holds.push(self.tenant.pin_new_objects());
+        Ok(Event::AdoptedForCleanRoom(guest, reported))
     }
 
     /// `None` if it was cancelled meanwhile.
@@ -281,221 +306,12 @@ impl TaskRunner {
         self.execution.publish(self.task.clone());
         self.note_step("started");
         let guest = self.guest.insert(Arc::new(guest)).clone();
-        Ok(Some(Started { guest, exec: Ok(exec), artifacts: Some(watch) }))
-    }
-
-    async fn supervise_to_end(
-        &mut self,
-        Started { guest, exec, artifacts }: Started,
-    ) -> Result<()> {
-        let (service, spool) = (self.service.clone(), self.spool_file());
-        let spooler = artifacts.map(|call| {
-            tokio::spawn(artifacts::spool(
-                service.disk.clone(),
-                spool,
-                call,
-                self.job.plan.disk_bytes,
-            ))
-        });
-        let since_claim =
-            || SystemTime::now().duration_since(guest.placement.claimed_at).unwrap_or_default();
-        let running_for = || since_claim().saturating_sub(guest.attach_time);
-        let limit = Duration::from_millis(self.job.command.timeout_ms.unwrap_or_default());
-        let deadline = tokio::time::Instant::now() + limit.saturating_sub(running_for()) + GRACE;
-        let ending = match exec {
-            Ok(exec) => {
-                let exec = self.exec.insert(exec);
-                self.execution.supervise(&self.recorder, guest.link(), exec, Some(deadline)).await
-            }
-            Err(error) => Err(error),
-        };
-        self.task.timings_ms.exec = milliseconds(running_for());
-
-        self.note_step("ended");
-        let ended = Instant::now();
-        self.holds.push(self.tenant.pin_new_objects());
-        let reported = self.report(&guest, ending).await;
-        self.note_step("exported");
-        let guest_is_well = matches!(reported, Ok(Some(_)));
-        if !guest_is_well {
-            // That may be why, and then nothing of the guest's can be believed.
-            let _ = guest.require_sound_drives().await;
-        }
-        if let Some(failure) = guest.failure() {
-            spooler.iter().for_each(JoinHandle::abort);
-            return Err(failure);
-        }
-        self.await_spooler(&guest, spooler, guest_is_well).await?;
-        self.store_artifacts(guest_is_well).await?;
-        if let Ok(Some(exported)) = &reported {
-            self.publish_caches(&guest, exported).await;
-        }
-        let settled = self.settle_diff(&guest, reported).await;
-        self.task.timings_ms.diff = milliseconds(ended.elapsed());
-        settled
-    }
-
-    /// Notes how the command ended, and takes the diff that the guest reports, if it can.
-    async fn report(&mut self, guest: &Guest, ending: Result<Ending>) -> Result<Option<Exported>> {
-        let cancelled = self.execution.cancel.is_cancelled();
-        let Ending::Replied(reply) = ending? else {
-            self.task.run.end_as(if cancelled { Outcome::Cancelled } else { Outcome::TimedOut });
-            self.task.run.notices.push("the guest hung, and was stopped".into());
-            return Ok(None);
-        };
-        let context = ExitContext {
-            cancelled,
-            timeout_ms: self.job.command.timeout_ms,
-            plan: &self.job.plan,
-            size: guest.placement.size,
-            max_processes: self.service.config.tasks.max_processes,
-        };
-        self.task
-            .run
-            .record_reply(guest.add_limit_hits(guest.check_for_drive_failure(reply)), &context)?;
-        if self.tenant.deleted.is_cancelled() {
-            return Err(Code::Interrupted.because("the tenant was deleted"));
-        }
-        guest.finish(self.job.verify_diff).await.map(Some)
-    }
-
-    /// A cache that cannot be published fails no task.
-    async fn publish_caches(&mut self, guest: &Guest, exported: &Exported) {
-        let Task { run, policy, caches, .. } = &mut self.task;
-        if policy.trust == Trust::External
-            || (run.outcome, run.exit_code) != (Some(Outcome::Exited), Some(0))
-        {
-            return;
-        }
-        for (cache, index) in caches.iter_mut().zip(0..) {
-            if !guest.may_have_changed_cache(index).await {
-                continue;
-            }
-            let publish = self.service.drives.publish_cache(
-                &self.tenant,
-                &self.job.plan,
-                (index, cache, &exported.written),
-                guest.link(),
-                &self.recorder.masker,
-            );
-            let slow =
-                |_| Err(Code::LimitExceeded.because("it took longer than tasks.diff_timeout"));
-            match timeout(self.service.config.tasks.diff_timeout, publish)
-                .await
-                .unwrap_or_else(slow)
-            {
-                Ok(published) => cache.published = published,
-                Err(error) => {
-                    run.notices.push(format!("the cache {} was not published: {error}", cache.path))
-                }
-            }
-        }
-    }
-
-    async fn await_spooler(
-        &mut self,
-        guest: &Guest,
-        spooler: Option<JoinHandle<Result<()>>>,
-        guest_is_well: bool,
-    ) -> Result<()> {
-        let Some(mut spooler) = spooler else { return Ok(()) };
-        let patience = if guest_is_well { GRACE } else { Duration::ZERO };
-        let spooled = match timeout(patience, &mut spooler).await {
-            Ok(spooled) => spooled,
-            // The rest of the artifacts wait for room, and would be lost.
-            Err(_) if guest_is_well && let Err(full) = self.service.disk.require_room(0) => {
-                spooler.abort();
-                return Err(full);
-            }
-            Err(_) => {
-                guest.hang_up();
-                spooler.await
-            }
-        };
-        if let Ok(Err(error)) = spooled {
-            self.task.run.notices.push(format!("some artifacts were not exported: {error}"));
-        }
-        Ok(())
-    }
-
-    async fn store_artifacts(&mut self, guest_is_well: bool) -> Result<()> {
-        let (spool, max_bytes) = (self.spool_file(), self.job.plan.disk_bytes);
-        // Most tasks have no artifact, and need no thread for them.
-        if !spool.exists() || self.job.clean_room.is_some() {
-            return Ok(());
-        }
-        self.holds.push(self.tenant.pin_new_objects());
-        let collect = || {
-            let (recorder, spool) = (self.recorder.clone(), spool.clone());
-            blocking(move || {
-                recorder.require_sound()?;
-                artifacts::collect(&recorder.tenant.store, &spool, max_bytes, &recorder.masker)
-            })
-        };
-        let artifacts::Collected { artifacts, withheld, deferred, stopped_by } =
-            self.service.disk.retry_while_full(collect).await?;
-        (self.task.artifacts, self.task.notes.withheld) = (artifacts, withheld);
-        let notices = &mut self.task.run.notices;
-        notices.extend(deferred.map(|path| {
-            format!("from \"{path}\" on, some artifacts were too many or too large to send as they were closed, and waited for the end")
-        }));
-        if let Some(error) =
-            stopped_by.filter(|error| guest_is_well || error.code != Code::GuestFailed)
-        {
-            notices.push(format!("some artifacts were not exported: {error}"));
-        }
-        Ok(())
-    }
-
-    /// Takes the diff that the guest reported, or has a clean VM read the drive: to verify that
-    /// diff, or for want of one.
-    async fn settle_diff(
-        &mut self,
-        guest: &Guest,
-        reported: Result<Option<Exported>>,
-    ) -> Result<()> {
-        let reported = match reported {
-            Err(error) if error.code == Code::GuestFailed => {
-                self.task.run.fail(error);
-                None
-            }
-            reported => reported?,
-        };
-        if let Some(reported) = reported.clone().filter(|_| !self.job.verify_diff) {
-            take_diff(&mut self.task, reported);
-            return Ok(());
-        }
-        self.job.clean_room = Some(CleanRoom { reported: reported.clone() });
-        self.execution.seal_output(&mut self.task, Durability::PowerLoss).await?;
-        self.save_job(Durability::DaemonCrash).await?;
-        self.settle_in_clean_room(guest, reported).await
+        Ok(Some(Started { guest, exec: Ok(Some(exec)), artifacts: Some(watch) }))
     }
 
     async fn save_job(&self, durability: Durability) -> Result<()> {
         let (task, job) = (self.task.clone(), self.job.clone());
         self.service.records.persist(durability, move |tables| tables.update_job(&task, &job)).await
-    }
-
-    async fn settle_in_clean_room(
-        &mut self,
-        guest: &Guest,
-        reported: Option<Exported>,
-    ) -> Result<()> {
-        self.note_step("clean_room");
-        let task = &mut self.task;
-        task.diff_verified = self.job.verify_diff.then_some(false);
-        let clean = match guest.export_in_clean_room().await {
-            Err(error) if reported.is_none() => {
-                task.run.notices.push(format!("no change could be salvaged: {error}"));
-                return Ok(());
-            }
-            clean => clean?,
-        };
-        task.salvaged = reported.is_none();
-        task.diff_verified =
-            self.job.verify_diff.then(|| reported.is_some_and(|it| it.has_diff_of(&clean)));
-        take_diff(task, clean);
-        Ok(())
     }
 
     fn spool_file(&self) -> std::path::PathBuf {
@@ -511,4 +327,15 @@ impl Drop for TaskRunner {
         self.service.live.remove(&self.tenant, &self.task.task);
         self.execution.close();
     }
+}
+
+async fn reconnect(guest: Arc<Guest>) -> Event<TaskRunner> {
+    let (exec, artifacts) = match guest.reconnect().await {
+        Err(error) => (Err(error), None),
+        Ok(mut calls) => match calls.remove(COMMAND) {
+            Some(exec) => (Ok(Some(exec)), calls.remove(ARTIFACTS)),
+            None => return Event::NeverStarted,
+        },
+    };
+    Event::Started(Started { guest, exec, artifacts })
 }

@@ -1,0 +1,262 @@
+//! Takes the steps that a sandbox's state machine names.
+
+use std::sync::atomic::Ordering;
+use std::time::{Instant, SystemTime};
+
+use hotcell_api::{Code, Error, Result, Sandbox, SandboxState, time_until, timestamp};
+use hotcell_guests::{GRACE, Guest, Ticket};
+use hotcell_runtime::{Checkpoint, Drives, Memory};
+use hotcell_sync::{blocking, lock};
+use tokio::time::sleep;
+
+use super::checkpoints::CheckpointRef;
+use super::live::{Attached, LiveSandbox, POLL, SandboxJob};
+use super::machine::{Event, Resources, State};
+
+/// Why a sandbox pauses.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub enum Cause {
+    /// Also a request that was made ahead, for the end of its lifetime.
+    #[default]
+    Request,
+    Idleness,
+    Shutdown,
+}
+
+/// What the steps of one run of the machine need to know.
+#[derive(Default)]
+pub struct Transition {
+    pub cause: Cause,
+    /// The kind of snapshot that a pause takes.
+    pub memory: Option<Memory>,
+    /// The room on the host for a new guest.
+    pub ticket: Option<Ticket>,
+    /// Why a resume is cold, for the sandbox's owner.
+    pub why_cold: String,
+    /// What the running commands fail with, if the new guest does not have them.
+    pub ends_commands: Option<&'static str>,
+    /// A restored guest has a new link, as a fork has.
+    pub is_clone: bool,
+}
+
+impl Resources for LiveSandbox {
+    type Checkpoint = CheckpointRef;
+    /// The guest is in here until the sandbox takes it.
+    type Guest = Option<Box<Guest>>;
+}
+
+impl LiveSandbox {
+    /// Runs the machine from `state` to its end. The caller holds `workspace`, so that there is one
+    /// run at a time.
+    pub(super) async fn drive(
+        &self,
+        mut state: State<Self>,
+        mut transition: Transition,
+    ) -> Result<Sandbox> {
+        let outcome = loop {
+            let event = self.step(&mut state, &mut transition).await;
+            state = match state.next(event.unwrap_or_else(Event::Failed)) {
+                State::Sweeping(outcome) => break outcome,
+                next => next,
+            };
+        };
+        self.is_winding_down.store(false, Ordering::Relaxed);
+        self.sweep_checkpoints().await;
+        outcome.map(|()| self.record())
+    }
+
+    /// Makes `guest` the sandbox's, in place of the one that it has. The caller holds `workspace`.
+    pub(super) async fn replace_guest(
+        &self,
+        guest: Guest,
+        ticket: Ticket,
+        reason: &'static str,
+    ) -> Result<Sandbox> {
+        let transition =
+            Transition { ticket: Some(ticket), ends_commands: Some(reason), ..Default::default() };
+        self.drive(State::LinkingDrives(Some(guest.into()), None), transition).await
+    }
+
+    async fn step(
+        &self,
+        state: &mut State<Self>,
+        transition: &mut Transition,
+    ) -> Result<Event<Self>> {
+        let (guests, recorder, plan) = (&self.service.guests, &self.recorder, &self.plan);
+        let placement = lock(&self.job).placement.clone();
+        let taken = || Code::Internal.because("the new guest has been taken already");
+        match state {
+            State::SavingMemory(_) => {
+                let memory = transition.memory.unwrap_or(Memory::Diff);
+                return self
+                    .save(&*self.guest()?, memory, Drives::Take)
+                    .await
+                    .map(Event::Checkpoint);
+            }
+            State::Syncing(saved, _) => self.make_durable(saved).await?,
+            State::RecordingPause(saved, _) => self.record_pause(saved, transition.cause).await?,
+            State::Undoing(..) => {
+                self.sweep_checkpoints().await;
+                let guest = lock(&self.attached).guest.clone();
+                if let Some(guest) = guest {
+                    // A guest that cannot go on closes its link, which starts its recovery.
+                    let _ = guest.unfreeze(false).await;
+                }
+            }
+            State::WindingDown(_) => self.wind_down().await?,
+            State::KillingGuest(failure) => {
+                // Where its drives are on a host that is gone, its newest checkpoint takes their place.
+                let newest = self.record().checkpoints.pop().filter(|_| failure.is_some());
+                let newest =
+                    newest.and_then(|it| lock(&self.job).checkpoints.get(&it.name).cloned());
+                return self
+                    .take_drives()
+                    .await
+                    .or(newest)
+                    .map(Event::Checkpoint)
+                    .ok_or_else(no_drives);
+            }
+            State::RecordingLoss(saved, failure) => {
+                self.record_loss(saved, transition.cause, failure.as_ref()).await?;
+            }
+            State::Booting(saved) => {
+                let source = (&self.checkpoint(saved), &placement);
+                let guest = Guest::start_cold(guests, recorder, plan, source, &transition.why_cold);
+                return Ok(Event::Guest(Some(guest.await?.into())));
+            }
+            State::Restoring(saved) => {
+                let checkpoint = self.checkpoint(saved);
+                let guest =
+                    Guest::thaw(guests, recorder, plan, &checkpoint, &placement, self.link());
+                return Ok(Event::Guest(Some(guest.await?.into())));
+            }
+            State::LinkingDrives(guest, _) => {
+                let guest = guest.as_ref().ok_or_else(taken)?;
+                return CheckpointRef::drives_of(recorder, guest).await.map(Event::Checkpoint);
+            }
+            State::RecordingGuest { guest, drives, .. } => {
+                let (guest, ticket) =
+                    guest.take().zip(transition.ticket.take()).ok_or_else(taken)?;
+                self.record_guest(&guest, drives).await?;
+                transition.ends_commands.inspect(|reason| self.hang_up(reason));
+                self.attach_guest(*guest, ticket);
+            }
+            State::Unfreezing(_) => self.guest()?.unfreeze(transition.is_clone).await?,
+            State::Sweeping(_) => {}
+        }
+        Ok(Event::Done)
+    }
+
+    /// Its commands wait on the link, which outlives the guest.
+    async fn record_pause(&self, saved: &CheckpointRef, cause: Cause) -> Result<()> {
+        let recorded = self.edit(|record, job| {
+            mark_paused(record, job, saved.clone(), cause == Cause::Shutdown);
+            Ok(())
+        });
+        recorded.await?;
+        let mut attached = lock(&self.attached);
+        attached.guest.iter().for_each(|guest| guest.keep_link_open());
+        *attached = Attached { link: attached.link.clone(), ..Attached::default() };
+        Ok(())
+    }
+
+    async fn wind_down(&self) -> Result<()> {
+        lock(&self.job).drives.as_ref().ok_or_else(no_drives)?;
+        self.is_winding_down.store(true, Ordering::Relaxed);
+        self.guest()?.wind_down().await?;
+        // The last output of its commands is on its way.
+        let deadline = Instant::now() + GRACE;
+        while !lock(&self.commands).is_empty() && Instant::now() < deadline {
+            sleep(POLL).await;
+        }
+        Ok(())
+    }
+
+    /// Kills the guest, and returns its drives if this host has them.
+    async fn take_drives(&self) -> Option<CheckpointRef> {
+        let mut saved = lock(&self.job).drives.clone()?;
+        let checkpoint = Some(self.checkpoint(&saved)).filter(|it| it.dir.exists())?;
+        let guest = lock(&self.attached).guest.clone();
+        let settled = async {
+            if let Some(guest) = guest {
+                guest.release().await?;
+            }
+            blocking(move || Ok(checkpoint.sync_drives()?)).await
+        };
+        match settled.await {
+            Ok(bytes) => saved.bytes = bytes,
+            // They are all that there is, and a resume tries again.
+            Err(error) => tracing::error!(sandbox = self.id, %error, "cannot flush its drives"),
+        }
+        Some(saved)
+    }
+
+    async fn record_loss(
+        &self,
+        saved: &CheckpointRef,
+        cause: Cause,
+        failure: Option<&Error>,
+    ) -> Result<()> {
+        let notices = Vec::from_iter(self.checkpoint(saved).resume_obstacle(&self.service.runtime));
+        let mark = || {
+            self.edit(|record, job| {
+                self.require_not_ending()?;
+                mark_paused(
+                    record,
+                    job,
+                    saved.clone(),
+                    cause == Cause::Shutdown || failure.is_some(),
+                );
+                record.error = failure.cloned().or(record.error.take());
+                record.notices =
+                    notices.iter().map(|why| format!("it will resume cold: {why}")).collect();
+                Ok(())
+            })
+        };
+        self.service.disk.retry_while_full(mark).await?;
+        if let Some(error) = failure {
+            self.service.metrics.count_failure("sandbox", error);
+            self.hang_up(&error.message);
+        }
+        self.hang_up("the sandbox was paused without its processes");
+        *lock(&self.attached) = Attached::default();
+        Ok(())
+    }
+
+    async fn record_guest(&self, guest: &Guest, drives: &CheckpointRef) -> Result<()> {
+        let recorded = self.edit(|record, job| {
+            // Its time may have run out while the host was down.
+            record.restart_clock(self.service.config.sandboxes.lifetime);
+            (record.state, record.paused_at, record.error) = (SandboxState::Running, None, None);
+            record.notices = guest.notices.clone();
+            (job.paused, job.is_interrupted) = (None, false);
+            (job.drives, job.placement) = (Some(drives.clone()), guest.placement.clone());
+            Ok(())
+        });
+        recorded.await.map(drop)
+    }
+}
+
+fn no_drives() -> Error {
+    Code::Conflict.because("this host has no hold on the sandbox's drives; stop it instead")
+}
+
+/// `is_interrupted` means that its owner did not ask for the pause.
+fn mark_paused(
+    record: &mut Sandbox,
+    job: &mut SandboxJob,
+    saved: CheckpointRef,
+    is_interrupted: bool,
+) {
+    if job.paused.is_none() {
+        job.is_interrupted = is_interrupted;
+    }
+    (job.drives, record.notices) = (None, Vec::new());
+    record.paused_at.get_or_insert_with(|| timestamp(SystemTime::now()));
+    if let Some(pause) = job.e2b_options.pause_on_expiry
+        && time_until(&record.expires_at).is_zero()
+    {
+        record.expires_at = timestamp(record.own_now() + pause.next_lifetime);
+    }
+    (record.state, job.paused) = (SandboxState::Paused, Some(saved));
+}

@@ -1,0 +1,207 @@
+//! A task from the start of its command to its diff.
+
+use std::time::{Duration, Instant, SystemTime};
+
+use hotcell_api::{Code, Outcome, Result, Task, Trust, milliseconds};
+use hotcell_guests::{Ending, ExitContext, Exported, GRACE, Guest, RunExt, artifacts};
+use hotcell_sync::blocking;
+use tokio::task::JoinHandle;
+use tokio::time::timeout;
+
+use super::{Started, TaskRunner};
+use crate::task::take_diff;
+
+impl TaskRunner {
+    /// Returns the diff that the guest reported. A guest that has failed or hung reports none.
+    pub(super) async fn supervise_to_end(
+        &mut self,
+        started: &mut Started,
+    ) -> Result<Option<Exported>> {
+        let guest = started.guest.clone();
+        let (service, spool) = (self.service.clone(), self.spool_file());
+        let spooler = started.artifacts.take().map(|call| {
+            tokio::spawn(artifacts::spool(
+                service.disk.clone(),
+                spool,
+                call,
+                self.job.plan.disk_bytes,
+            ))
+        });
+        let since_claim =
+            || SystemTime::now().duration_since(guest.placement.claimed_at).unwrap_or_default();
+        let running_for = || since_claim().saturating_sub(guest.attach_time);
+        let limit = Duration::from_millis(self.job.command.timeout_ms.unwrap_or_default());
+        let deadline = tokio::time::Instant::now() + limit.saturating_sub(running_for()) + GRACE;
+        let ending = match &mut started.exec {
+            Ok(exec) => {
+                let followed = || Code::Internal.because("the command is followed already");
+                let exec = self.exec.insert(exec.take().ok_or_else(followed)?);
+                self.execution.supervise(&self.recorder, guest.link(), exec, Some(deadline)).await
+            }
+            Err(error) => Err(error.clone()),
+        };
+        self.task.timings_ms.exec = milliseconds(running_for());
+
+        self.note_step("ended");
+        let ended = Instant::now();
+        self.holds.push(self.tenant.pin_new_objects());
+        let reported = self.report(&guest, ending).await;
+        self.note_step("exported");
+        let guest_is_well = matches!(reported, Ok(Some(_)));
+        if !guest_is_well {
+            // That may be why, and then nothing of the guest's can be believed.
+            let _ = guest.require_sound_drives().await;
+        }
+        if let Some(failure) = guest.failure() {
+            spooler.iter().for_each(JoinHandle::abort);
+            return Err(failure);
+        }
+        self.await_spooler(&guest, spooler, guest_is_well).await?;
+        self.store_artifacts(guest_is_well).await?;
+        if let Ok(Some(exported)) = &reported {
+            self.publish_caches(&guest, exported).await;
+        }
+        self.task.timings_ms.diff = milliseconds(ended.elapsed());
+        match reported {
+            Err(error) if error.code == Code::GuestFailed => {
+                self.task.run.fail(error);
+                Ok(None)
+            }
+            reported => reported,
+        }
+    }
+
+    /// Notes how the command ended, and takes the diff that the guest reports, if it can.
+    async fn report(&mut self, guest: &Guest, ending: Result<Ending>) -> Result<Option<Exported>> {
+        let cancelled = self.execution.cancel.is_cancelled();
+        let Ending::Replied(reply) = ending? else {
+            self.task.run.end_as(if cancelled { Outcome::Cancelled } else { Outcome::TimedOut });
+            self.task.run.notices.push("the guest hung, and was stopped".into());
+            return Ok(None);
+        };
+        let context = ExitContext {
+            cancelled,
+            timeout_ms: self.job.command.timeout_ms,
+            plan: &self.job.plan,
+            size: guest.placement.size,
+            max_processes: self.service.config.tasks.max_processes,
+        };
+        self.task
+            .run
+            .record_reply(guest.add_limit_hits(guest.check_for_drive_failure(reply)), &context)?;
+        if self.tenant.deleted.is_cancelled() {
+            return Err(Code::Interrupted.because("the tenant was deleted"));
+        }
+        guest.finish(self.job.verify_diff).await.map(Some)
+    }
+
+    /// A cache that cannot be published fails no task.
+    async fn publish_caches(&mut self, guest: &Guest, exported: &Exported) {
+        let Task { run, policy, caches, .. } = &mut self.task;
+        if policy.trust == Trust::External
+            || (run.outcome, run.exit_code) != (Some(Outcome::Exited), Some(0))
+        {
+            return;
+        }
+        for (cache, index) in caches.iter_mut().zip(0..) {
+            if !guest.may_have_changed_cache(index).await {
+                continue;
+            }
+            let publish = self.service.drives.publish_cache(
+                &self.tenant,
+                &self.job.plan,
+                (index, cache, &exported.written),
+                guest.link(),
+                &self.recorder.masker,
+            );
+            let slow =
+                |_| Err(Code::LimitExceeded.because("it took longer than tasks.diff_timeout"));
+            match timeout(self.service.config.tasks.diff_timeout, publish)
+                .await
+                .unwrap_or_else(slow)
+            {
+                Ok(published) => cache.published = published,
+                Err(error) => {
+                    run.notices.push(format!("the cache {} was not published: {error}", cache.path))
+                }
+            }
+        }
+    }
+
+    async fn await_spooler(
+        &mut self,
+        guest: &Guest,
+        spooler: Option<JoinHandle<Result<()>>>,
+        guest_is_well: bool,
+    ) -> Result<()> {
+        let Some(mut spooler) = spooler else { return Ok(()) };
+        let patience = if guest_is_well { GRACE } else { Duration::ZERO };
+        let spooled = match timeout(patience, &mut spooler).await {
+            Ok(spooled) => spooled,
+            // The rest of the artifacts wait for room, and would be lost.
+            Err(_) if guest_is_well && let Err(full) = self.service.disk.require_room(0) => {
+                spooler.abort();
+                return Err(full);
+            }
+            Err(_) => {
+                guest.hang_up();
+                spooler.await
+            }
+        };
+        if let Ok(Err(error)) = spooled {
+            self.task.run.notices.push(format!("some artifacts were not exported: {error}"));
+        }
+        Ok(())
+    }
+
+    pub(super) async fn store_artifacts(&mut self, guest_is_well: bool) -> Result<()> {
+        let (spool, max_bytes) = (self.spool_file(), self.job.plan.disk_bytes);
+        // Most tasks have no artifact, and need no thread for them.
+        if !spool.exists() || self.job.clean_room.is_some() {
+            return Ok(());
+        }
+        self.holds.push(self.tenant.pin_new_objects());
+        let collect = || {
+            let (recorder, spool) = (self.recorder.clone(), spool.clone());
+            blocking(move || {
+                recorder.require_sound()?;
+                artifacts::collect(&recorder.tenant.store, &spool, max_bytes, &recorder.masker)
+            })
+        };
+        let artifacts::Collected { artifacts, withheld, deferred, stopped_by } =
+            self.service.disk.retry_while_full(collect).await?;
+        (self.task.artifacts, self.task.notes.withheld) = (artifacts, withheld);
+        let notices = &mut self.task.run.notices;
+        notices.extend(deferred.map(|path| {
+            format!("from \"{path}\" on, some artifacts were too many or too large to send as they were closed, and waited for the end")
+        }));
+        if let Some(error) =
+            stopped_by.filter(|error| guest_is_well || error.code != Code::GuestFailed)
+        {
+            notices.push(format!("some artifacts were not exported: {error}"));
+        }
+        Ok(())
+    }
+
+    pub(super) async fn read_in_clean_room(
+        &mut self,
+        guest: &Guest,
+        reported: Option<Exported>,
+    ) -> Result<()> {
+        self.note_step("clean_room");
+        let task = &mut self.task;
+        task.diff_verified = self.job.verify_diff.then_some(false);
+        let clean = match guest.export_in_clean_room().await {
+            Err(error) if reported.is_none() => {
+                task.run.notices.push(format!("no change could be salvaged: {error}"));
+                return Ok(());
+            }
+            clean => clean?,
+        };
+        task.salvaged = reported.is_none();
+        task.diff_verified =
+            self.job.verify_diff.then(|| reported.is_some_and(|it| it.has_diff_of(&clean)));
+        take_diff(task, clean);
+        Ok(())
+    }
+}
