@@ -110,8 +110,8 @@ impl Bucket {
     }
 
     pub async fn put(&self, key: &str, content: Bytes) -> Result<()> {
-        let patience = if content.len() < 1 << 20 { QUESTION_TIMEOUT } else { PART_TIMEOUT };
-        within(patience, self.0.put(&key.into(), content.into())).await.map(drop)
+        let limit = if content.len() < 1 << 20 { QUESTION_TIMEOUT } else { PART_TIMEOUT };
+        within(limit, self.0.put(&key.into(), content.into())).await.map(drop)
     }
 
     /// In flat memory. `source` may block.
@@ -221,10 +221,10 @@ async fn unless_absent<T>(
 }
 
 async fn within<T>(
-    patience: Duration,
+    limit: Duration,
     work: impl Future<Output = object_store::Result<T>>,
 ) -> Result<T> {
-    let done = timeout(patience, work).await.map_err(|_| unavailable("timed out"))?;
+    let done = timeout(limit, work).await.map_err(|_| unavailable("timed out"))?;
     // The outer errors repeat the inner ones, and name the endpoint, which is no tenant's business.
     done.map_err(|error| unavailable(anyhow::Error::from(error).root_cause()))
 }

@@ -121,10 +121,10 @@ impl Queue {
         };
         // While a new consumer elects its leader, it may not answer, and it drops every pull.
         let open = || self.stream.get_or_create_consumer(lane, config.clone());
-        let (mut patience, started) = (FIRST_TIMEOUT, Instant::now());
+        let (mut limit, started) = (FIRST_TIMEOUT, Instant::now());
         let consumer = loop {
-            let Ok(opened) = timeout(patience, open()).await else {
-                patience *= 2;
+            let Ok(opened) = timeout(limit, open()).await else {
+                limit *= 2;
                 continue;
             };
             let consumer = opened.map_err(unavailable)?;

@@ -83,13 +83,13 @@ impl Plan {
 
     /// Fetches the plan's trees and pins them against GC. Fails if one is missing or damaged.
     pub async fn pin_inputs(&self, tenant: &Arc<Tenant>) -> Result<GcPin> {
-        let (hold, trees, tenant) =
+        let (pin, trees, tenant) =
             (tenant.fetch_and_pin(&self.trees(), &[]).await?, self.trees(), tenant.clone());
         blocking(move || {
             let mut fields = ["base", "git_dir"].into_iter().zip(trees);
             fields
                 .try_for_each(|(field, tree)| tenant.require_sound_tree(field, tree))
-                .map(|()| hold)
+                .map(|()| pin)
         })
         .await
     }

@@ -319,7 +319,7 @@ impl Tables<'_> {
     }
 
     /// Returns the id, tenant, revision and metadata of each unfinished task and sandbox.
-    pub fn posts(&self) -> Result<Vec<(String, String, i64, String)>> {
+    pub fn unfinished_work(&self) -> Result<Vec<(String, String, i64, String)>> {
         self.rows(
             "SELECT id, tenant, revision, about FROM shared WHERE about ->> '$.post' NOTNULL",
             [],
@@ -331,7 +331,7 @@ impl Tables<'_> {
         Ok(self.rows(query, [])?.into_iter().collect())
     }
 
-    pub fn abouts_of(&self, tenant: &str) -> Result<Vec<(String,)>> {
+    pub fn metadata_of(&self, tenant: &str) -> Result<Vec<(String,)>> {
         self.rows("SELECT about FROM shared WHERE tenant = ?1 AND about NOTNULL", [tenant])
     }
 

@@ -25,7 +25,7 @@ pub struct Service {
     pub start: Option<Command>,
     /// The service is ready once all of these checks have passed.
     pub ready: Vec<Readiness>,
-    pub patience: Duration,
+    pub timeout: Duration,
     /// Start the service in each VM, instead of once before the snapshot. All clones of a process
     /// have the same keys and random state, so a service may be in a snapshot only if it renews
     /// those.
@@ -68,7 +68,7 @@ impl Service {
             };
             // The reply is ignored. If the directory is unusable, the command that needs it reports
             // why.
-            timeout(self.patience, link.call(Request::File(request)).reply()).await??;
+            timeout(self.timeout, link.call(Request::File(request)).reply()).await??;
         }
         let Some(start) = &self.start else { return Ok(()) };
         let (call, mut output, mut last_failure) =
@@ -86,7 +86,7 @@ impl Service {
                 Some(failure) => anyhow::Ok(failure),
             }
         };
-        let checked = timeout(self.patience, self.await_readiness(link, &mut last_failure));
+        let checked = timeout(self.timeout, self.await_readiness(link, &mut last_failure));
         let summary = tokio::select! {
             biased;
             failure = failed => format!("the start command {}", failure?),
@@ -94,7 +94,7 @@ impl Service {
                 Ok(checked) => return checked,
                 Err(_) => format!(
                     "the service was not ready within {:?} (ready.timeout): {last_failure}\nThe start command runs",
-                    self.patience
+                    self.timeout
                 ),
             },
         };
@@ -116,12 +116,12 @@ impl Service {
     /// Makes the service ready in a VM for the pool, with a longer timeout because that runs at the
     /// lowest priority. The checks also map the pages that the service needs to answer.
     pub async fn warm_up(&self, link: &Link) -> Result<()> {
-        let patience = self.patience.max(crate::rehearsal::TIMEOUT);
+        let limit = self.timeout.max(crate::rehearsal::TIMEOUT);
         if self.starts_in_each_clone {
-            return Self { patience, ..self.clone() }.start_in_clone(link).await;
+            return Self { timeout: limit, ..self.clone() }.start_in_clone(link).await;
         }
         let mut last_failure = String::new();
-        let checked = timeout(patience, self.await_readiness(link, &mut last_failure)).await;
+        let checked = timeout(limit, self.await_readiness(link, &mut last_failure)).await;
         checked.map_err(|_| {
             Code::BuildFailed.because(format!("a clone's service is not ready: {last_failure}"))
         })?

@@ -31,7 +31,7 @@ const KEEPALIVE: Duration = Duration::from_secs(30);
 pub struct Incoming {
     stream: BodyDataStream,
     announced: u64,
-    patience: Duration,
+    request_timeout: Duration,
     /// Waiting spends it, and bytes earn it back.
     credit: Duration,
 }
@@ -40,15 +40,21 @@ impl FromRequest<App> for Incoming {
     type Rejection = ApiError;
 
     async fn from_request(request: Request, app: &App) -> Result<Self, ApiError> {
-        let (body, patience) = (request.into_body(), app.engine.host.config.server.request_timeout);
+        let (body, request_timeout) =
+            (request.into_body(), app.engine.host.config.server.request_timeout);
         let announced = body.size_hint().lower();
-        Ok(Self { stream: body.into_data_stream(), announced, patience, credit: patience })
+        Ok(Self {
+            stream: body.into_data_stream(),
+            announced,
+            request_timeout,
+            credit: request_timeout,
+        })
     }
 }
 
 impl Incoming {
-    pub fn allow_pauses_of(&mut self, patience: Duration) {
-        (self.patience, self.credit) = (patience, patience);
+    pub fn allow_pauses_of(&mut self, request_timeout: Duration) {
+        (self.request_timeout, self.credit) = (request_timeout, request_timeout);
     }
 
     pub async fn next(&mut self) -> Result<Option<Bytes>, Error> {
@@ -56,7 +62,7 @@ impl Incoming {
         let chunk = timeout(self.credit, self.stream.next()).await.map_err(|_| {
             Code::RequestTimeout.because(format!(
                 "the body paused, or came at under {LEAST_BYTES_PER_SECOND} bytes a second, for {} (server.request_timeout)",
-                humantime::format_duration(self.patience)
+                humantime::format_duration(self.request_timeout)
             ))
         })?;
         let chunk = chunk
@@ -64,7 +70,8 @@ impl Incoming {
             .map_err(|_| Code::InvalidRequest.because("the request's body is cut short"))?;
         let earned = Duration::from_secs(chunk.as_ref().map_or(0, Bytes::len) as u64)
             / LEAST_BYTES_PER_SECOND;
-        self.credit = (self.credit.saturating_sub(started.elapsed()) + earned).min(self.patience);
+        self.credit =
+            (self.credit.saturating_sub(started.elapsed()) + earned).min(self.request_timeout);
         Ok(chunk)
     }
 

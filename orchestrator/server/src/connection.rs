@@ -34,11 +34,11 @@ pub async fn serve(
     stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
     slot: Arc<Slot>,
     router: Router,
-    patience: Duration,
+    request_timeout: Duration,
     stop: CancellationToken,
 ) {
     let (routes, is_exempt) = (TowerToHyperService::new(router), Arc::<AtomicBool>::default());
-    let stream = StallGuard::new(stream, patience, is_exempt.clone());
+    let stream = StallGuard::new(stream, request_timeout, is_exempt.clone());
     let service = service_fn(move |mut request: Request<Incoming>| {
         let (busy, is_exempt) = (Busy::new(slot.clone()), is_exempt.clone());
         request.extensions_mut().insert(slot.clone());
@@ -56,7 +56,7 @@ pub async fn serve(
     });
     let mut connection = http1::Builder::new()
         .timer(TokioTimer::new())
-        .header_read_timeout(patience)
+        .header_read_timeout(request_timeout)
         .max_buf_size(BUFFER_BYTES)
         .serve_connection(TokioIo::new(stream), service)
         .with_upgrades();
@@ -69,7 +69,7 @@ pub async fn serve(
     let mut stream = io.into_inner();
     let farewell = async {
         if was_too_slow {
-            stream.write_all(timeout_response(patience).as_bytes()).await?;
+            stream.write_all(timeout_response(request_timeout).as_bytes()).await?;
         }
         stream.shutdown().await?;
         copy(&mut stream, &mut sink()).await
@@ -119,8 +119,8 @@ impl HttpBody for Answer {
 }
 
 /// Hyper would only hang up.
-fn timeout_response(patience: Duration) -> String {
-    let limit = humantime::format_duration(patience);
+fn timeout_response(request_timeout: Duration) -> String {
+    let limit = humantime::format_duration(request_timeout);
     let error = Code::RequestTimeout
         .because(format!("the headers took more than {limit} (server.request_timeout)"));
     let body = serde_json::to_string(&ApiError::from(error).0).unwrap_or_default();

@@ -165,7 +165,7 @@ async fn run(
 
     let mut drained = std::pin::pin!(engine.daemon.drained());
     // A second signal cuts the drain short.
-    let mut patience = [None].into_iter().chain(std::iter::repeat(Some(Duration::ZERO)));
+    let mut limit = [None].into_iter().chain(std::iter::repeat(Some(Duration::ZERO)));
     let leaver = loop {
         tokio::select! {
             _ = terminate.recv() => {}
@@ -178,7 +178,7 @@ async fn run(
                 return drained.context("cannot remove every VM");
             }
         }
-        engine.daemon.begin_drain(&engine.keys.owner(), patience.next().flatten()).await;
+        engine.daemon.begin_drain(&engine.keys.owner(), limit.next().flatten()).await;
     };
     engine.daemon.hand_over(&leaver).await;
     stop_listening.cancel();

@@ -62,14 +62,14 @@ impl Listeners {
         self,
         router: &Router,
         descriptors: u64,
-        patience: Duration,
+        request_timeout: Duration,
         stop: &CancellationToken,
     ) -> TaskTracker {
         let connections = TaskTracker::new();
         let acceptor = |transport, tls| Acceptor {
             router: router.clone().layer(Extension(transport)),
             tls,
-            patience,
+            request_timeout,
             stop: stop.clone(),
             connections: connections.clone(),
             slots: Slots::new((descriptors / 4).min(MAX_CONNECTIONS) as usize),
@@ -147,7 +147,7 @@ fn bind_unix(home: &Home) -> Result<UnixListener> {
 struct Acceptor {
     router: Router,
     tls: Option<TlsAcceptor>,
-    patience: Duration,
+    request_timeout: Duration,
     stop: CancellationToken,
     connections: TaskTracker,
     slots: Slots,
@@ -166,14 +166,14 @@ impl Acceptor {
             }
         };
         let slot = Arc::new(self.slots.take().await);
-        let (router, tls, patience, stop) =
-            (self.router.clone(), self.tls.clone(), self.patience, self.stop.clone());
+        let (router, tls, request_timeout, stop) =
+            (self.router.clone(), self.tls.clone(), self.request_timeout, self.stop.clone());
         self.connections.spawn(slot.evicted.clone().run_until_cancelled_owned(async move {
             let Some(tls) = tls else {
-                return connection::serve(stream, slot, router, patience, stop).await;
+                return connection::serve(stream, slot, router, request_timeout, stop).await;
             };
-            if let Ok(Ok(stream)) = timeout(patience, tls.accept(stream)).await {
-                connection::serve(stream, slot, router, patience, stop).await;
+            if let Ok(Ok(stream)) = timeout(request_timeout, tls.accept(stream)).await {
+                connection::serve(stream, slot, router, request_timeout, stop).await;
             }
         }));
     }

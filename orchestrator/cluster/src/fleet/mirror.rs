@@ -103,7 +103,9 @@ impl Fleet {
     }
 
     pub(super) fn load_work_index(&self) -> Result<()> {
-        for (id, tenant, revision, about) in self.records.read_now(|tables| tables.posts())? {
+        for (id, tenant, revision, about) in
+            self.records.read_now(|tables| tables.unfinished_work())?
+        {
             self.work_index.note(
                 &id,
                 &tenant,

@@ -180,7 +180,7 @@ impl Fleet {
 
         let released = std::mem::take(&mut *lock(&self.account(&tenant.id).released));
         let (mut live, id) = (Roots::default(), tenant.id.clone());
-        for (about,) in self.read(move |tables| tables.abouts_of(&id)).await? {
+        for (about,) in self.read(move |tables| tables.metadata_of(&id)).await? {
             live.add(&serde_json::from_str(&about)?);
         }
         let list =

@@ -11,7 +11,7 @@ use super::row::{RowMetadata, TaskInfo, WorkInfo};
 
 #[derive(Default)]
 pub struct WorkIndex {
-    posts: Mutex<HashMap<String, watch::Sender<IndexedWork>>>,
+    unfinished_work: Mutex<HashMap<String, watch::Sender<IndexedWork>>>,
     /// For each tenant, the revision at which a host last took a task of it.
     turns: Mutex<HashMap<String, u64>>,
     /// There may be a task to take.
@@ -44,9 +44,10 @@ impl IndexedWork {
 
 impl WorkIndex {
     pub(super) fn note(&self, id: &str, tenant: &str, revision: u64, about: Option<&RowMetadata>) {
-        let (mut posts, holder) = (lock(&self.posts), about.and_then(|it| it.holder.clone()));
+        let (mut unfinished_work, holder) =
+            (lock(&self.unfinished_work), about.and_then(|it| it.holder.clone()));
         let Some(post) = about.and_then(|it| it.post.clone()) else {
-            if let Some(over) = posts.remove(id) {
+            if let Some(over) = unfinished_work.remove(id) {
                 over.send_modify(|posted| (posted.is_over, posted.holder) = (true, holder));
             }
             return;
@@ -58,26 +59,30 @@ impl WorkIndex {
         } else if posted.task().is_some() {
             lock(&self.turns).insert(posted.tenant.clone(), revision);
         }
-        let sender = posts.entry(id.into()).or_insert_with(|| watch::Sender::new(posted.clone()));
+        let sender =
+            unfinished_work.entry(id.into()).or_insert_with(|| watch::Sender::new(posted.clone()));
         sender.send_replace(posted);
     }
 
     pub fn get(&self, id: &str) -> Option<IndexedWork> {
-        Some(lock(&self.posts).get(id)?.borrow().clone())
+        Some(lock(&self.unfinished_work).get(id)?.borrow().clone())
     }
 
     pub fn watch(&self, id: &str) -> Option<watch::Receiver<IndexedWork>> {
-        Some(lock(&self.posts).get(id)?.subscribe())
+        Some(lock(&self.unfinished_work).get(id)?.subscribe())
     }
 
     /// Has those who watch it look again.
     pub fn touch(&self, id: &str) {
-        lock(&self.posts).get(id).inspect(|sender| sender.send_modify(|_| {}));
+        lock(&self.unfinished_work).get(id).inspect(|sender| sender.send_modify(|_| {}));
     }
 
     /// `pick` must be quick.
     pub fn filter_map<T>(&self, mut pick: impl FnMut(&str, &IndexedWork) -> Option<T>) -> Vec<T> {
-        lock(&self.posts).iter().filter_map(|(id, posted)| pick(id, &posted.borrow())).collect()
+        lock(&self.unfinished_work)
+            .iter()
+            .filter_map(|(id, posted)| pick(id, &posted.borrow()))
+            .collect()
     }
 
     /// That the tenant's queued tasks take.

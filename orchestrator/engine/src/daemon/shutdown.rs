@@ -15,17 +15,17 @@ use super::Daemon;
 const POOL_TIMEOUT: Duration = Duration::from_secs(5);
 
 impl Daemon {
-    /// Refuses new work from now on. What still runs after `patience` is cut short, and keeps its
+    /// Refuses new work from now on. What still runs after `limit` is cut short, and keeps its
     /// diff; what is still queued then waits for the next daemon. Asking again can hasten that.
-    pub async fn begin_drain(self: &Arc<Self>, caller: &Caller, patience: Option<Duration>) {
-        let patience = patience.unwrap_or(self.config.server.drain_timeout);
-        let detail = format!("drain for up to {}", humantime::format_duration(patience));
+    pub async fn begin_drain(self: &Arc<Self>, caller: &Caller, limit: Option<Duration>) {
+        let limit = limit.unwrap_or(self.config.server.drain_timeout);
+        let detail = format!("drain for up to {}", humantime::format_duration(limit));
         caller.audit_best_effort("daemon.stop", detail).await;
         self.lifecycle.draining.cancel();
         self.replication.announce_drain();
         let stopping = self.lifecycle.stopping.clone();
         tokio::spawn(async move {
-            sleep(patience).await;
+            sleep(limit).await;
             stopping.cancel();
         });
     }

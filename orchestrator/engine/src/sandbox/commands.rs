@@ -146,7 +146,7 @@ impl LiveSandbox {
             .count_bytes(recorded.await.inspect_err(|_| drop(lock(&self.commands).remove(&id)))?);
 
         let follower = attach.then(|| execution.follow([0, 0], true));
-        let problems = self.recorder.window();
+        let problems = self.recorder.new_problem_log();
         let (exec, running) = (link.call_named(&id, request), self.running.token());
         drop(starting);
         // The agent works in order: by this answer, it has started the command or refused it.

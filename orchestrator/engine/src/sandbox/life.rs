@@ -76,7 +76,7 @@ impl LiveSandbox {
                 execution.await_clients();
                 adopter.running.spawn(adopter.clone().supervise_to_end(
                     execution,
-                    (job, recorder.window()),
+                    (job, recorder.new_problem_log()),
                     link.clone(),
                     call,
                 ));

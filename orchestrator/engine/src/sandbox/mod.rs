@@ -226,7 +226,7 @@ impl Sandboxes {
                     })
                 });
                 let record = edited.await?;
-                let reach = lock(&live.job).plan.containment.reach(&live.tenant)?;
+                let reach = lock(&live.job).plan.containment.network_rules(&live.tenant)?;
                 live.recorder.set_rules(reach).await;
                 Ok(record)
             })

@@ -86,8 +86,7 @@ impl Build {
             &service.lifecycle.background,
         );
         let command = step_command(step, &self.manifest.settings, &service.config.tasks)?;
-        let patience =
-            command.timeout.unwrap_or_default() + GRACE + service.config.tasks.diff_timeout;
+        let limit = command.timeout.unwrap_or_default() + GRACE + service.config.tasks.diff_timeout;
         let work = async {
             machine.service.start(vm.link()).await?;
             match &step.copy {
@@ -122,7 +121,7 @@ impl Build {
         };
         let hung = |_| Code::BuildFailed.because(format!("{title} did not end, as its guest hung"));
         let layer =
-            self.unless_given_up(async { timeout(patience, work).await.map_err(hung)? }).await?;
+            self.unless_given_up(async { timeout(limit, work).await.map_err(hung)? }).await?;
         create_dir(&self.tenant.paths.cached_steps(), 0o700)?;
         self.cached(key).into_iter().try_for_each(|(earlier, _)| remove_path(&earlier))?;
         let path = self.tenant.paths.cached_steps().join(format!("{key}{layer}"));

@@ -74,7 +74,7 @@ impl Containment {
         Ok(())
     }
 
-    pub fn reach(&self, tenant: &Tenant) -> Result<NetworkRules> {
+    pub fn network_rules(&self, tenant: &Tenant) -> Result<NetworkRules> {
         let (denied, headers) = (self.denied.clone(), self.secrets(tenant)?.headers);
         Ok(NetworkRules {
             allow: self.policy.network.allow.clone(),

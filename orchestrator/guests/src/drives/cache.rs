@@ -148,16 +148,16 @@ impl DriveCache {
     /// Evicts the idle drives of trees that GC has deleted, and more if the rest are far larger
     /// than the tenant's store. Returns the bytes freed.
     pub fn forget_lost_trees(&self, tenant: &Tenant) -> Result<u64> {
-        let trees = self.with_drives_of(tenant, |shelf| {
-            shelf.drives.iter().flat_map(Cached::trees).copied().collect::<Vec<_>>()
+        let trees = self.with_drives_of(tenant, |drives_of_tenant| {
+            drives_of_tenant.drives.iter().flat_map(Cached::trees).copied().collect::<Vec<_>>()
         });
         let lost = tenant.store.missing(&trees)?;
         let kept = KEPT_PER_STORED_BYTE * tenant.store.stored_bytes() + SMALL_DRIVE_BYTES;
-        Ok(discard(self.with_drives_of(tenant, |shelf| {
+        Ok(discard(self.with_drives_of(tenant, |drives_of_tenant| {
             let is_lost = |it: &mut Cached| it.trees().iter().any(|tree| lost.contains(tree));
             let mut gone: Vec<_> =
-                shelf.drives.extract_if(.., |it| it.is_idle() && is_lost(it)).collect();
-            gone.extend(shelf.trim_to(kept));
+                drives_of_tenant.drives.extract_if(.., |it| it.is_idle() && is_lost(it)).collect();
+            gone.extend(drives_of_tenant.trim_to(kept));
             gone
         })))
     }
@@ -175,8 +175,8 @@ impl DriveCache {
         tree: Digest,
         oldest: u64,
     ) -> Vec<(Arc<Base>, bool)> {
-        self.with_drives_of(tenant, |shelf| {
-            let bases = shelf.drives.iter().filter_map(|cached| match &cached.content {
+        self.with_drives_of(tenant, |drives_of_tenant| {
+            let bases = drives_of_tenant.drives.iter().filter_map(|cached| match &cached.content {
                 DriveContent::Base(base) if base.time >= oldest => Some((base, cached)),
                 _ => None,
             });
@@ -189,13 +189,13 @@ impl DriveCache {
 
     /// Pins a cached drive, or returns `None` if it is gone.
     pub(super) fn pin(&self, requester: &Requester, path: &Path) -> Result<Option<Pin>> {
-        let pinned = self.with_drives_of(&requester.tenant, |shelf| {
-            let at = shelf.drives.iter().position(|it| it.path == path)?;
+        let pinned = self.with_drives_of(&requester.tenant, |drives_of_tenant| {
+            let at = drives_of_tenant.drives.iter().position(|it| it.path == path)?;
             if !path.exists() {
-                shelf.drives.swap_remove(at);
+                drives_of_tenant.drives.swap_remove(at);
                 return None;
             }
-            let cached = &mut shelf.drives[at];
+            let cached = &mut drives_of_tenant.drives[at];
             let pin = cached.pin.upgrade().map(Ok);
             Some(pin.unwrap_or_else(|| requester.charge(cached.bytes).map(Arc::new)).inspect(
                 |pin| {
@@ -236,13 +236,13 @@ impl DriveCache {
 
     /// Removes a base from the index if it may be edited, and deletes the deltas built on it.
     fn take_out(&self, tenant: &Tenant, path: &Path) -> bool {
-        let deltas = self.with_drives_of(tenant, |shelf| {
-            let at = shelf.drives.iter().position(|it| it.path == path && it.may_be_edited())?;
-            shelf.drives.swap_remove(at);
+        let deltas = self.with_drives_of(tenant, |drives_of_tenant| {
+            let at = drives_of_tenant.drives.iter().position(|it| it.path == path && it.may_be_edited())?;
+            drives_of_tenant.drives.swap_remove(at);
             let lies_on_it = |it: &mut Cached| {
                 matches!(&it.content, DriveContent::Delta { base, .. } if base == path)
             };
-            Some(shelf.drives.extract_if(.., lies_on_it).collect())
+            Some(drives_of_tenant.drives.extract_if(.., lies_on_it).collect())
         });
         deltas.map(discard).is_some()
     }
@@ -299,17 +299,24 @@ impl DriveCache {
     fn trim_for(&self, coming: u64) {
         let (spare, mut index) = (self.disk.spare_bytes(), lock(&self.index));
         let mut evicted = Vec::new();
-        for shelf in index.values_mut() {
+        for drives_of_tenant in index.values_mut() {
             let room = |it: Arc<Tenant>| it.quota().stored_bytes.saturating_sub(it.stored_bytes());
-            evicted.extend(shelf.trim_to(shelf.tenant.upgrade().map_or(0, room)));
+            evicted.extend(
+                drives_of_tenant.trim_to(drives_of_tenant.tenant.upgrade().map_or(0, room)),
+            );
         }
         let mut idle: u64 = index.values().map(TenantDrives::idle_bytes).sum();
-        let all: u64 = index.values().flat_map(|shelf| &shelf.drives).map(|it| it.bytes).sum();
+        let all: u64 = index
+            .values()
+            .flat_map(|drives_of_tenant| &drives_of_tenant.drives)
+            .map(|it| it.bytes)
+            .sum();
         let freed: u64 = evicted.iter().map(|it| it.bytes).sum();
         let by_size = self.max_bytes.saturating_sub(all.saturating_sub(idle) + coming);
         let by_disk = (spare + freed + idle).saturating_sub(coming) / 2;
         while idle > by_size.min(by_disk) {
-            let fullest = index.values_mut().max_by_key(|shelf| shelf.idle_bytes());
+            let fullest =
+                index.values_mut().max_by_key(|drives_of_tenant| drives_of_tenant.idle_bytes());
             let Some(oldest) = fullest.and_then(TenantDrives::take_oldest) else { break };
             idle = idle.saturating_sub(oldest.bytes);
             evicted.push(oldest);

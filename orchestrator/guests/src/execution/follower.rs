@@ -16,7 +16,7 @@ pub struct Follower<R: Runs> {
     state: watch::Receiver<State>,
     logs: [Log; 2],
     offsets: [u64; 2],
-    brake: Option<Backpressure>,
+    backpressure: Option<Backpressure>,
     /// The streams take turns, so that neither starves the other.
     order: [OutputStream; 2],
     step: Step,
@@ -39,7 +39,7 @@ impl<R: Runs> Execution<R> {
             state: self.output.state.subscribe(),
             logs: OutputStream::BOTH.map(|stream| self.output.log(stream)),
             offsets,
-            brake: at_own_pace.then(|| self.output.brake(offsets)),
+            backpressure: at_own_pace.then(|| self.output.hold_back(offsets)),
             order: OutputStream::BOTH,
             step: Step::Greet,
             cancels_on_drop: false,
@@ -80,7 +80,7 @@ impl<R: Runs> Follower<R> {
         for stream in self.order {
             let Some((offset, bytes)) = self.read(stream as usize)? else { continue };
             self.offsets[stream as usize] = offset + bytes.len() as u64;
-            self.brake.as_ref().inspect(|brake| brake.advance(self.offsets));
+            self.backpressure.as_ref().inspect(|it| it.advance(self.offsets));
             let data_base64 = to_base64(&bytes);
             return Ok(Some(match stream {
                 OutputStream::Stdout => {

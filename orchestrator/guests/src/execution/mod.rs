@@ -81,10 +81,10 @@ impl<R: Runs> Execution<R> {
         record
     }
 
-    /// Waits up to `patience` for the execution to end, and returns its record.
-    pub async fn wait(&self, patience: Duration) -> R {
+    /// Waits up to `limit` for the execution to end, and returns its record.
+    pub async fn wait(&self, limit: Duration) -> R {
         let mut state = self.output.state.subscribe();
-        let _ = timeout(patience, state.wait_for(|state| state.is_closed)).await.map(drop);
+        let _ = timeout(limit, state.wait_for(|state| state.is_closed)).await.map(drop);
         self.record()
     }
 
@@ -152,10 +152,10 @@ impl<R: Runs> Execution<R> {
     }
 
     pub fn await_clients(&self) {
-        let brake = self.output.brake([0, 0]);
+        let hold_back = self.output.hold_back([0, 0]);
         tokio::spawn(async move {
             sleep(REATTACH_TIMEOUT).await;
-            drop(brake);
+            drop(hold_back);
         });
     }
 
@@ -199,7 +199,7 @@ impl<R: Runs> Execution<R> {
         if matches!(ending, Ok(Ending::Hung)) {
             link.close(LinkError::Closed("the guest hung".into()));
         }
-        self.output.unleash();
+        self.output.lift_backpressure();
         if output_is_in {
             return ending;
         }

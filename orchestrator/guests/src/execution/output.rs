@@ -33,9 +33,9 @@ pub(super) struct State {
     /// Whether the output is complete.
     pub is_closed: bool,
     /// Whether backpressure is off. Once the command has ended, no follower may delay its result.
-    is_unleashed: bool,
-    brakes: HashMap<u64, [u64; 2]>,
-    last_brake: u64,
+    is_backpressure_lifted: bool,
+    follower_offsets: HashMap<u64, [u64; 2]>,
+    last_follower: u64,
     /// The number of writes that failed because the disk was full.
     stalls: u64,
 }
@@ -125,32 +125,34 @@ impl Output {
                 extent.length.saturating_sub(place[index].max(extent.head)) <= LEAD_BYTES
             };
             let _ = changes
-                .wait_for(|state| state.is_unleashed || state.brakes.values().all(is_near))
+                .wait_for(|state| {
+                    state.is_backpressure_lifted || state.follower_offsets.values().all(is_near)
+                })
                 .await;
         }
         Ok(())
     }
 
-    pub(super) fn unleash(&self) {
-        self.state.send_modify(|state| state.is_unleashed = true);
+    pub(super) fn lift_backpressure(&self) {
+        self.state.send_modify(|state| state.is_backpressure_lifted = true);
     }
 
     pub(super) fn stalls(&self) -> u64 {
         self.state.borrow().stalls
     }
 
-    pub fn brake(self: &Arc<Self>, offsets: [u64; 2]) -> Backpressure {
+    pub fn hold_back(self: &Arc<Self>, offsets: [u64; 2]) -> Backpressure {
         let mut id = 0;
         self.state.send_modify(|state| {
-            state.last_brake += 1;
-            id = state.last_brake;
-            state.brakes.insert(id, offsets);
+            state.last_follower += 1;
+            id = state.last_follower;
+            state.follower_offsets.insert(id, offsets);
         });
         Backpressure { output: self.clone(), id }
     }
 
     pub fn is_followed(&self) -> bool {
-        !self.state.borrow().brakes.is_empty()
+        !self.state.borrow().follower_offsets.is_empty()
     }
 
     pub async fn make_durable(&self) -> Result<()> {
@@ -178,13 +180,13 @@ pub async fn sync_files(paths: Vec<PathBuf>) -> Result<()> {
 
 impl Backpressure {
     pub(super) fn advance(&self, offsets: [u64; 2]) {
-        self.output.state.send_modify(|state| _ = state.brakes.insert(self.id, offsets));
+        self.output.state.send_modify(|state| _ = state.follower_offsets.insert(self.id, offsets));
     }
 }
 
 impl Drop for Backpressure {
     fn drop(&mut self) {
-        self.output.state.send_modify(|state| _ = state.brakes.remove(&self.id));
+        self.output.state.send_modify(|state| _ = state.follower_offsets.remove(&self.id));
     }
 }
 

@@ -104,13 +104,13 @@ impl Guest {
             }
             let thaw = self.link().call(Request::Thaw(renewal(is_clone)?));
             let answered = async {
-                let mut patience = if was_paused { MUTE_TIMEOUT } else { MUTE_TIMEOUT_OF_NEW_VM };
+                let mut limit = if was_paused { MUTE_TIMEOUT } else { MUTE_TIMEOUT_OF_NEW_VM };
                 loop {
-                    match timeout(patience, thaw.reply()).await {
+                    match timeout(limit, thaw.reply()).await {
                         Ok(reply) => return reply,
                         Err(_) => vm.reconnect().await,
                     }
-                    patience *= 2;
+                    limit *= 2;
                 }
             };
             expect_done(with_timeout(answered).await?)

@@ -1,6 +1,6 @@
 //! Looks in a tree for signs that it builds or carries native code, or runs scripts on install.
 
-use std::collections::{HashSet, VecDeque};
+use std::collections::{HashMap, HashSet, VecDeque};
 use std::io::Read;
 use std::ops::ControlFlow;
 use std::sync::{Arc, Mutex};
@@ -10,8 +10,9 @@ use hotcell_protocol::{TreePath, escape_start};
 use hotcell_store::{Digest, Item, Kind, Node, Store, visit_changes};
 use hotcell_sync::lock;
 use hotcell_tenant::Tenant;
+use tokio_util::sync::CancellationToken;
 
-const REMEMBERED_TREES: usize = 1024;
+const REMEMBERED_TREES: usize = 256;
 /// A file past these read limits counts as a sign, so that padding cannot hide one.
 const MAX_FILE_BYTES: u64 = 16 << 20;
 const MAX_READ_BYTES: u64 = 256 << 20;
@@ -42,28 +43,32 @@ const LOCKED_SCRIPT: &str = "a dependency's install script";
 const SILENT_LOCK: &str = "a lock file that does not rule out install scripts";
 const NO_LOCK: &str = "dependencies without a lock file";
 
-/// The scan results of the most recent trees, newest first.
+/// The results of the latest scans, by the id of the tenant, so that no tenant evicts another's.
 #[derive(Clone, Default)]
-pub struct Scans(Arc<Mutex<VecDeque<Scan>>>);
+pub struct Scans(Arc<Mutex<HashMap<String, TenantScans>>>);
 
-struct Scan {
-    tenant: String,
-    tree: Digest,
-    sign: Option<String>,
+struct TenantScans {
+    deleted: CancellationToken,
+    /// Newest first.
+    signs: VecDeque<(Digest, Option<String>)>,
 }
 
 impl Scans {
     pub fn known(&self, tenant: &Tenant, tree: Digest) -> Option<Option<String>> {
         let scans = lock(&self.0);
-        scans.iter().find(|it| it.tree == tree && it.tenant == tenant.id).map(|it| it.sign.clone())
+        let mut signs = scans.get(&tenant.id)?.signs.iter();
+        signs.find(|(known, _)| *known == tree).map(|(_, sign)| sign.clone())
     }
 
-    /// Scans `tree` and caches the result. This call blocks.
+    /// Scans the tree, and remembers the result. It blocks.
     pub fn scan(&self, tenant: &Tenant, tree: Digest) -> Result<Option<String>> {
         let sign = Self::find_sign(&tenant.store, tree)?;
         let mut scans = lock(&self.0);
-        scans.truncate(REMEMBERED_TREES - 1);
-        scans.push_front(Scan { tenant: tenant.id.clone(), tree, sign: sign.clone() });
+        scans.retain(|_, scans| !scans.deleted.is_cancelled());
+        let none = || TenantScans { deleted: tenant.deleted.clone(), signs: VecDeque::new() };
+        let signs = &mut scans.entry(tenant.id.clone()).or_insert_with(none).signs;
+        signs.truncate(REMEMBERED_TREES - 1);
+        signs.push_front((tree, sign.clone()));
         Ok(sign)
     }
 

@@ -46,7 +46,7 @@ pub struct LedgerRecorder {
     /// The error from loading the secrets or resuming the ledger. If it is set, no guest may run.
     fault: Option<Error>,
     ledger: Mutex<Ledger>,
-    windows: Mutex<Vec<Weak<Mutex<Problems>>>>,
+    problem_logs: Mutex<Vec<Weak<Mutex<Problems>>>>,
     /// Flush channels to the proxies and report readers. Each answers once it has recorded its
     /// pending events.
     sources: Mutex<Vec<mpsc::UnboundedSender<FlushAck>>>,
@@ -95,7 +95,7 @@ impl LedgerRecorder {
         let mut prepare = || {
             has_file.then(|| ledger.resume()).transpose()?;
             let secrets = plan.containment.secrets(tenant)?;
-            Ok::<_, Error>((secrets.masker()?, secrets, plan.containment.reach(tenant)?))
+            Ok::<_, Error>((secrets.masker()?, secrets, plan.containment.network_rules(tenant)?))
         };
         let ((masker, secrets, reach), fault) =
             prepare().map_or_else(|error| (Default::default(), Some(error)), |parts| (parts, None));
@@ -111,7 +111,7 @@ impl LedgerRecorder {
             masker,
             fault,
             ledger: Mutex::new(ledger),
-            windows: Mutex::default(),
+            problem_logs: Mutex::default(),
             sources: Mutex::default(),
             background: TaskTracker::new(),
             closing: CancellationToken::new(),
@@ -161,10 +161,10 @@ impl LedgerRecorder {
             if event.denial.is_some()
                 || (event.verdict == Some(Verdict::Failed) && event.kind == Kind::Network)
             {
-                lock(&self.windows)
+                lock(&self.problem_logs)
                     .iter()
                     .filter_map(Weak::upgrade)
-                    .for_each(|window| lock(&window).add(&event));
+                    .for_each(|log| lock(&log).add(&event));
             }
             ledger.append(event);
         }
@@ -268,22 +268,22 @@ impl LedgerRecorder {
         Event { path: Some(path), path_base64, class, ..event }
     }
 
-    pub fn window(&self) -> ProblemLog {
-        let (window, mut windows) = (Arc::default(), lock(&self.windows));
-        windows.retain(|window| window.strong_count() > 0);
-        windows.push(Arc::downgrade(&window));
-        ProblemLog(window)
+    pub fn new_problem_log(&self) -> ProblemLog {
+        let (log, mut problem_logs) = (Arc::default(), lock(&self.problem_logs));
+        problem_logs.retain(|log| log.strong_count() > 0);
+        problem_logs.push(Arc::downgrade(&log));
+        ProblemLog(log)
     }
 
     /// Starts a problem log that includes all denials recorded so far.
     pub fn problem_log_with_history(&self) -> ProblemLog {
-        let (window, denials) = (self.window(), lock(&self.ledger).denials.clone());
-        lock(&window.0).denials = denials;
-        window
+        let (log, denials) = (self.new_problem_log(), lock(&self.ledger).denials.clone());
+        lock(&log.0).denials = denials;
+        log
     }
 
     /// Adds the denials to a finished run, records the limits that it hit, and masks its messages.
-    pub async fn explain(&self, window: &ProblemLog, run: &mut Run) {
+    pub async fn explain(&self, log: &ProblemLog, run: &mut Run) {
         self.flush_sources().await;
         run.error
             .iter_mut()
@@ -294,7 +294,7 @@ impl LedgerRecorder {
                 .into_iter()
                 .map(|denial| Event::denied(Source::Host, "limit", denial)),
         );
-        let Problems { denials, failures } = std::mem::take(&mut *lock(&window.0));
+        let Problems { denials, failures } = std::mem::take(&mut *lock(&log.0));
         run.denials = denials.0;
         run.notices = run
             .notices

@@ -50,7 +50,7 @@ impl SettingsExt for TemplateSettings {
         if self.start.is_some() != has_check || self.ready.is_some() != has_check {
             return refuse("start and ready go together, and ready needs a port or a command");
         }
-        if self.service(limits)?.patience > MAX_READY_TIMEOUT {
+        if self.service(limits)?.timeout > MAX_READY_TIMEOUT {
             return refuse("ready.timeout must be at most 30m");
         }
         // A dummy command validates the user and the directory, even if the template has no
@@ -75,7 +75,7 @@ impl SettingsExt for TemplateSettings {
                 .into_iter()
                 .chain(check.map(Readiness::Command))
                 .collect(),
-            patience: ready.timeout_ms.map_or(DEFAULT_TIMEOUT, Duration::from_millis),
+            timeout: ready.timeout_ms.map_or(DEFAULT_TIMEOUT, Duration::from_millis),
             starts_in_each_clone: self.start.is_some() && self.on_claim.is_none(),
         })
     }

@@ -33,9 +33,9 @@ pub struct Peers {
 
 impl Peers {
     /// Other hosts close a connection that has idled for `patience`.
-    pub fn new(identity: PeerIdentity, patience: Duration, emulated: bool) -> Self {
+    pub fn new(identity: PeerIdentity, request_timeout: Duration, emulated: bool) -> Self {
         let mut builder = Client::builder(TokioExecutor::new());
-        builder.pool_timer(TokioTimer::new()).pool_idle_timeout(patience / 2);
+        builder.pool_timer(TokioTimer::new()).pool_idle_timeout(request_timeout / 2);
         Self { client: builder.build(Connector(identity)), emulated }
     }
 

@@ -63,8 +63,8 @@ pub async fn relay(State(app): State<App>, mut request: Request, next: Next) -> 
         Subject::Sandbox(id) => app.engine.sandboxes.owner_of_sandbox(id).is_some(),
         _ => OF_THIS_HOST.contains(&parts.uri.path()),
     };
-    let patience = if is_urgent { SHORT_TIMEOUT } else { Duration::MAX };
-    let staleness = timeout(patience, cluster.catch_up()).await.ok().and_then(Result::err);
+    let limit = if is_urgent { SHORT_TIMEOUT } else { Duration::MAX };
+    let staleness = timeout(limit, cluster.catch_up()).await.ok().and_then(Result::err);
     // Only without NATS is an old index better than no answer, and only for requests that rest on no
     // key: another host may have revoked any key meanwhile.
     let may_be_stale = || {

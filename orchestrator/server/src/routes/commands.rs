@@ -103,7 +103,7 @@ pub async fn list_commands(
     responses((status = OK, body = Command)),
 )]
 pub async fn get_command(Named(command): Named, Query(wait): Query<Wait>) -> Json<Command> {
-    Json(command.wait(wait.patience()).await)
+    Json(command.wait(wait.limit()).await)
 }
 
 /// The command's output from the offsets on, and then its result.

@@ -37,7 +37,7 @@ pub struct Wait {
 }
 
 impl Wait {
-    pub fn patience(&self) -> Duration {
+    pub fn limit(&self) -> Duration {
         Duration::from_millis(self.wait_ms.into())
     }
 }

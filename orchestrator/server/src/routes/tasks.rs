@@ -137,7 +137,7 @@ pub async fn get_task(
     Path(id): Path<TaskId>,
     Query(wait): Query<Wait>,
 ) -> Reply<Task> {
-    Ok(Json(app.engine.tasks.await_task(&caller.tenant, &id.task, wait.patience()).await?))
+    Ok(Json(app.engine.tasks.await_task(&caller.tenant, &id.task, wait.limit()).await?))
 }
 
 #[derive(Deserialize, IntoParams)]

@@ -36,7 +36,7 @@ pub struct TaskRunner {
     task: Task,
     job: TaskJob,
     ticket: Option<Ticket>,
-    holds: Vec<GcPin>,
+    pins: Vec<GcPin>,
     accepted: Instant,
     /// Both are let go only after the result is durable.
     exec: Option<Call>,
@@ -85,7 +85,7 @@ impl TaskRunner {
             task,
             job,
             ticket,
-            holds: vec![trees],
+            pins: vec![trees],
             accepted,
             exec: None,
             guest: None,
@@ -246,7 +246,7 @@ impl TaskRunner {
         let Some(CleanRoom { reported }) = self.job.clean_room.clone() else {
             return Ok(Event::Adopted(guest));
         };
-        self.holds.push(self.tenant.pin_new_objects());
+        self.pins.push(self.tenant.pin_new_objects());
         Ok(Event::AdoptedForCleanRoom(guest, reported))
     }
 
@@ -323,7 +323,7 @@ impl Drop for TaskRunner {
     /// Whoever learns of the end finds the tenant's room free again.
     fn drop(&mut self) {
         self.ticket = None;
-        self.holds.clear();
+        self.pins.clear();
         self.service.live.remove(&self.tenant, &self.task.task);
         self.execution.close();
     }

@@ -44,7 +44,7 @@ impl TaskRunner {
 
         self.note_step("ended");
         let ended = Instant::now();
-        self.holds.push(self.tenant.pin_new_objects());
+        self.pins.push(self.tenant.pin_new_objects());
         let reported = self.report(&guest, ending).await;
         self.note_step("exported");
         let guest_is_well = matches!(reported, Ok(Some(_)));
@@ -135,8 +135,8 @@ impl TaskRunner {
         guest_is_well: bool,
     ) -> Result<()> {
         let Some(mut spooler) = spooler else { return Ok(()) };
-        let patience = if guest_is_well { GRACE } else { Duration::ZERO };
-        let spooled = match timeout(patience, &mut spooler).await {
+        let limit = if guest_is_well { GRACE } else { Duration::ZERO };
+        let spooled = match timeout(limit, &mut spooler).await {
             Ok(spooled) => spooled,
             // The rest of the artifacts wait for room, and would be lost.
             Err(_) if guest_is_well && let Err(full) = self.service.disk.require_room(0) => {
@@ -160,7 +160,7 @@ impl TaskRunner {
         if !spool.exists() || self.job.clean_room.is_some() {
             return Ok(());
         }
-        self.holds.push(self.tenant.pin_new_objects());
+        self.pins.push(self.tenant.pin_new_objects());
         let collect = || {
             let (recorder, spool) = (self.recorder.clone(), spool.clone());
             blocking(move || {
