@@ -1,5 +1,5 @@
-//! Several daemons as one. Records are kept in NATS and mirrored in each host's database; what they
-//! name is kept in S3 and cached on each host's disk. `docs/fleet.md` has the whole picture.
+//! Makes several daemons act as one. Records are kept in NATS and mirrored in each host's database.
+//! Their objects and files are kept in S3 and cached on each host's disk. See `docs/fleet.md`.
 
 mod fleet;
 

@@ -34,7 +34,8 @@ impl Authorizer {
         })
     }
 
-    /// Whether there is such a task or sandbox is for the route to say.
+    /// Checks that the caller has the trust of a task or sandbox. An unknown id passes, so that the
+    /// route reports it.
     pub async fn require_trust_of(&self, caller: &Caller, id: &str) -> Result<()> {
         if caller.may_claim(Trust::Internal).is_ok() {
             return Ok(());
@@ -49,8 +50,8 @@ impl Authorizer {
         }
     }
 
-    /// For an action that can reach any work of a tenant: the caller's own, unless one is named. No
-    /// work is more trusted than the tenant's most trusted key, or in `default` than the owner.
+    /// Checks that the caller has the trust of all work in the named tenant, or else in its own. No
+    /// work is more trusted than the tenant's most trusted key or, in `default`, than the owner.
     pub async fn require_trust_of_tenant(&self, caller: &Caller, name: Option<&str>) -> Result<()> {
         if caller.trust == Trust::Internal {
             return Ok(());

@@ -1,4 +1,4 @@
-//! The figures of `hotcell bench` that a task cannot give.
+//! Takes the measurements for `hotcell bench` that an ordinary task cannot give.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -16,7 +16,7 @@ use hotcell_runtime::host::Cost;
 use hotcell_sync::blocking;
 use hotcell_tenant::Tenant;
 
-/// For all runs together.
+/// The time limit for all runs together.
 const TOTAL_TIMEOUT: Duration = Duration::from_mins(5);
 
 /// Measures guests from inside the daemon.
@@ -90,7 +90,7 @@ impl Bench {
                 Guest::open_sandbox(&service.guests, &recorder, &plan, Workspace::Blank).await?;
             let (mut samples_ms, deadline) =
                 (Vec::new(), tokio::time::Instant::now() + TOTAL_TIMEOUT);
-            // The first run is not counted: the guest is to have run the command already.
+            // The first run only warms the guest up, and is not counted.
             for _ in 0..=request.runs {
                 let started = Instant::now();
                 let exec = guest.link().call(Request::Exec(command.clone()));

@@ -19,7 +19,7 @@ use crate::sandbox::{Snapshot, roots_of_sandbox};
 use crate::task::Tasks;
 use crate::template::Templates;
 
-/// How long an upload may wait for its task.
+/// How long uploaded objects are kept while no task refers to them.
 pub const UPLOAD_TIMEOUT: Duration = Duration::from_hours(1);
 
 /// A task or a sandbox, with the objects that its records name.
@@ -40,7 +40,8 @@ pub struct Collector {
     tasks: Arc<Tasks>,
     templates: Arc<Templates>,
     replication: Arc<dyn Replication>,
-    /// Held, by the id of a tenant, before its `collecting`, so that new work never waits for a check.
+    /// A lock for each tenant, taken before `collecting`. A collection thus waits here for a
+    /// running `fsck`, without blocking new work.
     maintaining: KeyedMutex,
 }
 
@@ -102,9 +103,11 @@ impl Collector {
         self.replication.publish_batch(ADMINISTRATION).await
     }
 
-    /// Looks at no other work, so the tenant's new tasks wait only for as long as this one is large.
+    /// Deletes one task without scanning other work, so new tasks wait only in proportion to its
+    /// size.
     fn forget_task(&self, tenant: &Tenant, id: &str, actor: &Caller) -> Result<()> {
-        // Before the records: a hold is let go only after a record has taken its place.
+        // Pins are read before records, because a pin is dropped only once a record has replaced
+        // it.
         let (held, written_before) = tenant.pinned();
         tenant.discount_bytes(remove_logs(&tenant.paths, id)?);
         let (roots, bytes) = self.records.write_now(Durability::PowerLoss, |tables| {
@@ -121,7 +124,8 @@ impl Collector {
         if tenant.store.release(&roots, written_before, is_needed)?.objects > 0 {
             self.drives.forget_lost_trees(tenant)?;
         }
-        // What a running task has just written too, or a leftover tree names, goes later.
+        // Objects that a running task has just rewritten, or that a leftover tree refers to, are
+        // left to a later collection.
         lock(&tenant.released).extend(roots);
         Ok(())
     }
@@ -143,7 +147,7 @@ impl Collector {
         if caller.is_operator() { self.registry.all() } else { vec![caller.tenant.clone()] }
     }
 
-    /// One tenant's failure keeps no other from its collection.
+    /// Collects each tenant's garbage. A failure in one tenant does not stop the others.
     async fn collect_all(
         self: &Arc<Self>,
         tenants: Vec<Arc<Tenant>>,
@@ -182,7 +186,8 @@ impl Collector {
         failure.map_or(Ok(total), Err)
     }
 
-    /// After any host's sweep. `begin` is called when its turn has come.
+    /// Evicts this host's cached objects after a sweep of S3. `begin` is called once the locks are
+    /// held.
     pub async fn collect_cache(
         self: &Arc<Self>,
         tenant: &Arc<Tenant>,
@@ -202,7 +207,7 @@ impl Collector {
         work: impl FnOnce(&Self, &Tenant) -> Result<T> + Send + 'static,
     ) -> Result<T> {
         let (service, owner) = (self.clone(), tenant.clone());
-        // A caller who leaves before its turn causes no work.
+        // This waits outside the detached task, so a caller who leaves early causes no work.
         let maintaining = self.maintaining.lock(&tenant.id).await;
         tenant
             .run_detached(async move {
@@ -238,13 +243,15 @@ impl Collector {
         tenant: &Tenant,
         choose: impl FnOnce(&[Work]) -> Result<Vec<bool>>,
     ) -> Result<GcReport> {
-        // Before the records: a hold is let go only after a record has taken its place.
+        // Pins are read before records, because a pin is dropped only once a record has replaced
+        // it.
         let (keep, written_before) = tenant.pinned();
         let released = std::mem::take(&mut *lock(&tenant.released));
         let mut retention =
             Retention { keep, released, written_before, abandoned_before: ago(UPLOAD_TIMEOUT) };
         let all = self.work_of(tenant)?;
-        // After the sandboxes, each of which holds its tree until its snapshot is on record.
+        // Snapshots are read after sandboxes, since a sandbox keeps its tree until its snapshot is
+        // recorded.
         for snapshot in self.records.all::<Snapshot>(Some(&tenant.id), "") {
             let id = snapshot?.id;
             retention.keep.extend(self.records.read_now(|tables| tables.roots_of(&id))?);
@@ -300,7 +307,7 @@ impl Collector {
         Ok(report)
     }
 
-    /// What finished last comes first.
+    /// Lists the tenant's tasks and sandboxes, most recently finished first.
     fn work_of(&self, tenant: &Tenant) -> Result<Vec<Work>> {
         let tasks = self.records.all(Some(&tenant.id), "").map(|task| {
             let task: Task = task?;
@@ -335,7 +342,8 @@ fn remove_unused_caches(tenant: &Tenant, max_age: Duration) -> Result<u64> {
     Ok(remove_unused(&paths.cached_steps(), max_age)? + remove_unused(&paths.caches(), max_age)?)
 }
 
-/// Each use of a cached step or a cache renews its file's time. Returns the bytes freed.
+/// Removes files not modified within `max_age`, and returns the bytes freed. Each use of a cached
+/// step or cache updates its file's modification time.
 fn remove_unused(directory: &Path, max_age: Duration) -> Result<u64> {
     let mut freed = 0;
     for entry in std::fs::read_dir(directory).into_iter().flatten().flatten() {

@@ -18,7 +18,7 @@ use crate::task::{LocalQueue, TaskQueue, Tasks};
 use crate::template::Templates;
 use crate::tenancy::Tenants;
 
-/// What differs between a host that stands alone and one of many.
+/// The parts of the engine that differ between a standalone host and a host in a fleet.
 pub struct Backends {
     pub objects: Arc<dyn Objects>,
     pub quotas: Arc<dyn Quotas>,
@@ -55,7 +55,7 @@ pub struct Engine {
 }
 
 impl Engine {
-    /// Starts an engine that stands alone.
+    /// Starts the engine of a standalone host.
     pub fn start_local(host: HostResources) -> anyhow::Result<Arc<Self>> {
         let work = UnfinishedWork::read(&host.records, |_| false)?;
         let backends = Backends::local(&host);
@@ -63,7 +63,7 @@ impl Engine {
         engine.start(work).map(|()| engine)
     }
 
-    /// Nothing runs until [`Engine::start`]. It blocks.
+    /// Builds the services. Nothing runs until [`Engine::start`]. It blocks.
     pub fn new(host: HostResources, backends: Backends) -> anyhow::Result<Arc<Self>> {
         let Backends { objects, quotas, replication, queue, directory } = backends;
         let context = TenantContext {

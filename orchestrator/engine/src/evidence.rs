@@ -17,11 +17,12 @@ use crate::replication::Replication;
 use crate::sandbox::Sandboxes;
 use crate::task::{StoredReceipt, Tasks};
 
-/// A page of a search ends early once it has looked at this much. A ledger counts for at least 4 KiB.
+/// A page of a search ends early after scanning this many bytes. Each ledger counts for at least 4
+/// KiB.
 const SCAN_BYTES: usize = 16 << 20;
 
 pub struct Search {
-    /// One task or sandbox. Otherwise all of the tenant's.
+    /// The task or sandbox to search. `None` searches all of the tenant's.
     pub of: Option<String>,
     pub filter: Filter,
     pub cursor: Option<String>,
@@ -53,7 +54,7 @@ impl Evidence {
         })
     }
 
-    /// As far as it has come; `None` if that is nothing.
+    /// Opens the ledger of a task or sandbox. Returns `None` if nothing has been written yet.
     pub async fn ledger(&self, tenant: &Arc<Tenant>, id: &str) -> Result<Option<File>> {
         let id = self.work_id(tenant, id).await?;
         tenant.objects().fetch_ledger(tenant, &id).await?;

@@ -26,7 +26,7 @@ impl Keys {
         Ok(Arc::new(keys))
     }
 
-    /// Makes a tenant's keys those that the index has.
+    /// Reloads a tenant's keys from the database, and revokes those that are gone.
     pub(crate) fn refresh(&self, records: &Records, tenant: &Arc<Tenant>) -> Result<()> {
         let unrevoked =
             records.read_now(|tables| tables.unfinished_of::<Key, String>(Some(&tenant.id)))?;
@@ -60,7 +60,7 @@ impl Keys {
         );
     }
 
-    /// Whoever may open the daemon's socket.
+    /// Returns the caller that stands for anybody who can open the daemon's socket.
     pub fn owner(&self) -> Caller {
         let tenant = self.registry.default.clone();
         Caller {
@@ -84,7 +84,7 @@ impl Keys {
         Some(Caller { tenant: self.registry.with_id(&tenant)?, scope, trust, ..self.owner() })
     }
 
-    /// By its [`Caller::actor`].
+    /// Finds a caller by its [`Caller::actor`].
     pub(crate) fn caller_named(&self, actor: &str) -> Option<Caller> {
         let keys = lock(&self.by_hash);
         let of_key = keys.values().find(|it| it.actor() == actor && !it.revoked.is_cancelled());

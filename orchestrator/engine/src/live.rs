@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 use hotcell_sync::lock;
 use hotcell_tenant::Tenant;
 
-/// By the id of the tenant, and then by the work's own id.
+/// Running work, keyed by tenant id and then by the work's own id.
 pub struct LiveTable<T>(Mutex<HashMap<String, HashMap<String, Arc<T>>>>);
 
 impl<T> Default for LiveTable<T> {
@@ -20,7 +20,7 @@ impl<T> LiveTable<T> {
         lock(&self.0).get(&tenant.id)?.get(id).cloned()
     }
 
-    /// Whichever tenant has it.
+    /// Finds work by its id, in any tenant.
     pub fn find(&self, id: &str) -> Option<Arc<T>> {
         lock(&self.0).values().find_map(|own| own.get(id)).cloned()
     }
@@ -45,7 +45,7 @@ impl<T> LiveTable<T> {
         lock(&self.0).entry(tenant.id.clone()).or_default().insert(id, work);
     }
 
-    /// Returns it, so that it is dropped after the table's lock.
+    /// Returns the removed work, so that it is dropped after the table's lock is released.
     pub fn remove(&self, tenant: &Tenant, id: &str) -> Option<Arc<T>> {
         let mut tenants = lock(&self.0);
         let own = tenants.get_mut(&tenant.id)?;

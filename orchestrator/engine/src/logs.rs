@@ -15,9 +15,9 @@ pub fn log_paths(paths: &TenantPaths, id: &str) -> Vec<PathBuf> {
         .collect()
 }
 
-/// Returns their bytes.
+/// Removes the logs and checkpoints of a task or sandbox. Returns the size of the logs.
 pub fn remove_logs(paths: &TenantPaths, id: &str) -> Result<u64> {
-    // The daemon may have died just as the sandbox ended.
+    // Checkpoints can be left over if the daemon died just as the sandbox ended.
     remove_path(&paths.checkpoints_of(id))?;
     let remove = |path: PathBuf| {
         let bytes = bytes_below(&path);

@@ -14,10 +14,11 @@ pub trait Replication: Send + Sync {
     /// Fails with the reason why new work could not be replicated.
     fn readiness(&self) -> Result<()>;
 
-    /// Returns once other hosts can know of the changes in a batch.
+    /// Publishes a batch of changes, and returns once other hosts can see them.
     async fn publish(&self, batch: &str) -> Result<()>;
 
-    /// The same for a change that a client has asked for, with an error that says what became of it.
+    /// Publishes a change that a client asked for. The error says that the change is already made
+    /// on this host.
     async fn publish_batch(&self, batch: &str) -> Result<()> {
         self.publish(batch).await.map_err(|error| {
             error.code.because(format!(
@@ -26,7 +27,7 @@ pub trait Replication: Send + Sync {
         })
     }
 
-    /// Keeps other hosts from taking the lock of this name.
+    /// Takes a named lock that excludes other hosts.
     async fn lock(&self, name: &str) -> Result<Guard>;
 
     /// The keys that other hosts sign receipts with.
@@ -38,12 +39,12 @@ pub trait Replication: Send + Sync {
     /// Whether this host is the one to run the periodic garbage collection that is due.
     async fn begin_periodic_gc(&self) -> bool;
 
-    /// Collects the tenant's garbage outside this host. Returns `here`, the report of this host's own
-    /// collection, with the counts that stand for the whole.
+    /// Collects the tenant's garbage outside this host. Returns the overall report, given this
+    /// host's own in `here`.
     async fn collect(&self, tenant: &Arc<Tenant>, here: GcReport) -> Result<GcReport>;
 
-    /// This host may drop its copy of the objects of work that finished before this timestamp. It
-    /// blocks.
+    /// Returns a timestamp: this host may evict the objects of work that finished before it. `None`
+    /// allows no eviction. It blocks.
     fn evictable_before(&self) -> Result<Option<String>>;
 
     /// Tells other hosts that this one has begun to drain.
@@ -53,7 +54,7 @@ pub trait Replication: Send + Sync {
     async fn leave(&self);
 }
 
-/// There is no other host.
+/// The replication of a standalone host, which does nothing.
 pub struct NoReplication;
 
 #[async_trait]

@@ -21,7 +21,8 @@ pub struct UnfinishedWork {
 }
 
 impl UnfinishedWork {
-    /// A record that cannot be read is an error, unless `may_skip` takes its id. It blocks.
+    /// Reads the unfinished work. An unreadable record is an error, unless `may_skip` accepts its
+    /// id. It blocks.
     pub fn read(records: &Records, may_skip: impl Fn(&str) -> bool) -> Result<Self> {
         records.read_now(|tables| {
             Ok(Self {
@@ -33,7 +34,7 @@ impl UnfinishedWork {
         })
     }
 
-    /// All that can fail comes first, since a guest that is dropped is destroyed.
+    /// Adopts the work. Every step that can fail comes first, since dropping a guest destroys it.
     pub(crate) fn take_over(
         mut self,
         host: &HostResources,
@@ -65,7 +66,7 @@ impl UnfinishedWork {
                 LiveSandbox::adopt(sandboxes, &tenant, (record, job), commands, None);
             }
         }
-        // Those that run take their room before the queue asks for any.
+        // Running tasks reclaim their capacity before queued ones ask for any.
         self.tasks.sort_by_key(|task| task.job.placement.is_none());
         for Unfinished { tenant, record, job } in self.tasks {
             if let Some(tenant) = registry.with_id(&tenant) {

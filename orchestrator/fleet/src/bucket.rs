@@ -1,4 +1,4 @@
-//! A prefix in an S3 bucket. The `AWS_*` variables say where that is, and who we are.
+//! A prefix in an S3 bucket. The `AWS_*` variables give the endpoint and the credentials.
 
 use std::io::Read;
 use std::sync::Arc;
@@ -19,7 +19,7 @@ use tokio::time::timeout;
 
 use crate::{Result, Unavailable};
 
-/// For what carries no content.
+/// The timeout of requests that carry little or no content.
 const QUESTION_TIMEOUT: Duration = Duration::from_secs(10);
 const PART_TIMEOUT: Duration = Duration::from_mins(2);
 const PART_BYTES: u64 = 8 << 20;
@@ -59,7 +59,7 @@ impl Bucket {
         let mut builder = AmazonS3Builder::from_env()
             .with_bucket_name(name)
             .with_retry(retry)
-            // Whoever reads checks every byte against a digest of ours.
+            // Signing payloads is needless, since readers check every byte against our digests.
             .with_unsigned_payload(true)
             .with_config(AmazonS3ConfigKey::Client(ClientConfigKey::Timeout), "24h");
         for key in [AmazonS3ConfigKey::Endpoint, AmazonS3ConfigKey::S3Endpoint] {
@@ -114,7 +114,7 @@ impl Bucket {
         within(limit, self.0.put(&key.into(), content.into())).await.map(drop)
     }
 
-    /// In flat memory. `source` may block.
+    /// Uploads a stream in bounded memory. `source` may block.
     pub async fn put_from(
         &self,
         key: &str,
@@ -176,7 +176,7 @@ impl Download {
         within(QUESTION_TIMEOUT * 3, self.chunks.try_next()).await
     }
 
-    /// The caller has looked at its size.
+    /// Reads the whole download into memory. The caller must check its size first.
     pub async fn whole(mut self) -> Result<Vec<u8>> {
         let mut bytes = Vec::new();
         while let Some(chunk) = self.next().await? {
@@ -185,7 +185,7 @@ impl Download {
         Ok(bytes)
     }
 
-    /// For a blocking thread. Its errors wrap an [`Unavailable`].
+    /// Returns a reader for use on a blocking thread. Its errors wrap a [`hotcell_api::Error`].
     pub fn reader(self) -> impl Read + Send + 'static {
         Reader { download: self, rest: Bytes::new(), runtime: tokio::runtime::Handle::current() }
     }

@@ -1,5 +1,5 @@
-//! Mutual TLS between hosts. Each works the same identity out from the fleet's key, so there is no
-//! certificate to hand out or to renew.
+//! Mutual TLS between hosts. Each host derives the same identity from the fleet's key, so there is
+//! no certificate to distribute or renew.
 
 use std::sync::Arc;
 

@@ -17,7 +17,7 @@ pub use watch::Watch;
 
 pub type Result<T> = std::result::Result<T, Unavailable>;
 
-/// A service did not do its part. What was asked of it may still have happened.
+/// NATS or S3 failed or did not answer. The operation may still have taken effect.
 #[derive(Debug, Clone, thiserror::Error)]
 #[error("{service} is unreachable or refuses: {cause}")]
 pub struct Unavailable {
@@ -25,7 +25,7 @@ pub struct Unavailable {
     cause: String,
 }
 
-/// Both clients take their cryptography from the process.
+/// Installs the process-wide TLS provider, which the NATS and S3 clients both use.
 fn choose_cryptography() -> std::sync::Arc<rustls::crypto::CryptoProvider> {
     #[expect(deprecated, reason = "the daemon's listener has the same provider")]
     let provider = rustls::crypto::ring::default_provider();

@@ -1,4 +1,4 @@
-//! The connection to NATS, and patience with a cluster that is electing a leader.
+//! Connects to NATS, and retries requests while its cluster elects a leader.
 
 use std::fmt::Display;
 use std::net::{IpAddr, SocketAddr, UdpSocket};
@@ -21,7 +21,7 @@ pub(crate) const OUTAGE_TIMEOUT: Duration = Duration::from_secs(20);
 pub(crate) const RETRY_PAUSE: Duration = Duration::from_millis(100);
 
 pub struct NatsSettings {
-    /// With commas between them. Each may have `USER:PASSWORD@` or `TOKEN@`.
+    /// Comma-separated server URLs. Each may have `USER:PASSWORD@` or `TOKEN@`.
     pub urls: String,
     pub credentials: Option<PathBuf>,
     pub authority: Option<PathBuf>,
@@ -39,7 +39,7 @@ pub struct Nats {
 }
 
 impl Nats {
-    /// No error quotes a password.
+    /// Connects to NATS. No error message includes a password.
     pub async fn connect(settings: NatsSettings) -> anyhow::Result<Self> {
         crate::choose_cryptography();
         let servers = parse(&settings.urls)?;
@@ -88,7 +88,7 @@ impl Nats {
         Ok(Self { client, jetstream, servers, replicas })
     }
 
-    /// The address of this machine from which NATS is reached. Nothing is sent.
+    /// Returns the local address that this machine uses to reach NATS. No packet is sent.
     pub async fn local_address(&self) -> anyhow::Result<IpAddr> {
         for server in &self.servers {
             for address in server.socket_addrs().await.into_iter().flatten() {
@@ -102,7 +102,7 @@ impl Nats {
         Err(anyhow!("cannot tell this host's address; set fleet.advertise"))
     }
 
-    /// Makes it unless it is there.
+    /// Opens a stream, and creates it if needed.
     pub(crate) async fn stream(&self, config: Config) -> Result<Stream> {
         let config = Config { num_replicas: self.replicas, ..config };
         Link::new(self).insist(|| self.jetstream.get_or_create_stream(config.clone())).await
@@ -122,7 +122,7 @@ pub(crate) fn unavailable(cause: impl Display) -> Unavailable {
     Unavailable { service: "NATS", cause: cause.to_string() }
 }
 
-/// The way to one stream, which has a leader of its own.
+/// Tracks the availability of one stream. Each stream elects its own leader.
 pub(crate) struct Link {
     client: Client,
     failing_since: Mutex<Option<Instant>>,
@@ -133,7 +133,8 @@ impl Link {
         Self { client: nats.client.clone(), failing_since: Mutex::default() }
     }
 
-    /// Waits out an election. Once an outage has lasted longer, each call has one try.
+    /// Retries `attempt` for as long as an election can take. In a longer outage, each call tries
+    /// once.
     pub async fn insist<T, E: Display, F>(&self, attempt: impl Fn() -> F) -> Result<T>
     where
         F: Future<Output = std::result::Result<T, E>>,

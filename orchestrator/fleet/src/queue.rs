@@ -22,14 +22,14 @@ pub struct Queue {
     stream: Stream,
     link: Link,
     name: String,
-    /// An id comes again if its taker is silent for this long.
+    /// An id is redelivered if its consumer is silent for this long.
     lease: Duration,
     consumers: Mutex<HashMap<String, PullConsumer>>,
 }
 
 pub struct Delivery {
     pub id: String,
-    /// Whoever has it can answer for the delivery, also another process.
+    /// The reply subject, with which any process can acknowledge the delivery.
     pub receipt: String,
     pub is_first: bool,
     pub age: Duration,
@@ -54,7 +54,7 @@ impl Queue {
         })
     }
 
-    /// If an answer is lost, the id is queued twice.
+    /// Queues an id. If the acknowledgement is lost, the id is queued twice.
     pub async fn push(&self, lane: &str, id: &str) -> Result<()> {
         let push = || async {
             self.nats.jetstream.publish(self.subject(lane), id.to_owned().into()).await?.await
@@ -62,7 +62,7 @@ impl Queue {
         self.link.insist(push).await.map(drop)
     }
 
-    /// It does not wait for one.
+    /// Takes the lane's next message, without waiting if there is none.
     pub async fn pull(&self, lane: &str) -> Result<Option<Delivery>> {
         let consumer = self.consumer(lane).await?;
         let fetch =
@@ -95,13 +95,14 @@ impl Queue {
 
     pub async fn remove_lane(&self, lane: &str) -> Result<()> {
         self.consumers.lock().await.remove(lane);
-        // There may be none.
+        // The lane may have no consumer.
         let _ = self.stream.delete_consumer(lane).await;
         let purge = || self.stream.purge().filter(self.subject(lane)).into_future();
         self.link.insist(purge).await.map(drop)
     }
 
-    /// An answer that is lost only brings the id again.
+    /// Acknowledges a delivery. Errors are ignored, since a lost acknowledgement only causes a
+    /// redelivery.
     async fn answer(&self, receipt: &str, kind: AckKind) {
         let sent = self.nats.client.publish(receipt.to_owned(), Bytes::from(kind));
         let _ = timeout(ATTEMPT_TIMEOUT, sent).await;

@@ -1,4 +1,4 @@
-//! A bucket of JetStream's key-value store. Every read is the leader's.
+//! A bucket of JetStream's key-value store. All reads go to the stream's leader.
 
 use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, SystemTime};
@@ -19,17 +19,17 @@ const BARRIER: &str = "barrier";
 #[derive(Debug, Clone)]
 pub struct Entry {
     pub key: String,
-    /// `None` for the mark that a deletion leaves.
+    /// The value, or `None` for the tombstone of a deleted key.
     pub value: Option<Bytes>,
-    /// Counts up through all of the table's writes.
+    /// A number that increases with every write to the table.
     pub revision: u64,
-    /// By the server's clock.
+    /// When the entry was written, by the server's clock.
     pub written_at: SystemTime,
 }
 
 pub enum Swap {
     Done(Entry),
-    /// With what is there instead.
+    /// The revision did not match. This holds the key's current entry, if any.
     Refused(Option<Entry>),
 }
 
@@ -38,14 +38,14 @@ pub struct KvTable {
     pub(crate) stream: Stream,
     pub(crate) link: Link,
     prefix: String,
-    /// The server that is known to have applied all that came before its election.
+    /// The stream leader that is known to have applied all writes from before its election.
     leader: Mutex<Option<String>>,
 }
 
 impl KvTable {
     pub async fn open(nats: &Nats, name: &str) -> Result<Self> {
         let prefix = format!("$KV.{name}.");
-        // As the client library makes a bucket, but without reads from followers.
+        // This is the client library's bucket configuration, but without reads from followers.
         let config = Config {
             name: format!("KV_{name}"),
             subjects: vec![format!("{prefix}>")],
@@ -65,7 +65,7 @@ impl KvTable {
         })
     }
 
-    /// It has failed for longer than an election takes.
+    /// Whether the table has been failing for longer than an election takes.
     pub fn is_down(&self) -> bool {
         self.link.is_down()
     }
@@ -90,13 +90,13 @@ impl KvTable {
         Ok(self.link.insist(put).await?.sequence)
     }
 
-    /// Writes or, with `None`, deletes, if the key is at `revision`: 0 for one that is not there. A
-    /// try whose answer was lost is recognised by its value.
+    /// Writes a key, or deletes it with `None`, if it is at `revision` (0 for an absent key). A
+    /// write whose reply was lost is recognised by its value.
     pub async fn swap(&self, key: &str, value: Option<Bytes>, revision: u64) -> Result<Swap> {
         let mut headers = HeaderMap::new();
         headers.insert(NATS_EXPECTED_LAST_SUBJECT_SEQUENCE, revision.to_string());
-        // A cluster checks that before it replicates the write, and up to 2.9.20 lets two pass that
-        // arrive together. Of two with one id, it keeps only the first.
+        // A cluster checks the revision before it replicates, so NATS up to 2.9.20 can accept two
+        // concurrent writes. With the same message id, it keeps only the first.
         headers.insert(NATS_MESSAGE_ID, format!("{key}@{revision}"));
         if value.is_none() {
             headers.insert(OPERATION, "DEL");
@@ -123,14 +123,14 @@ impl KvTable {
         })
     }
 
-    /// Removes the mark of a deletion, unless the key has been written since.
+    /// Purges a deleted key's tombstone, unless the key has been written since.
     pub async fn forget(&self, key: &str, revision: u64) -> Result<()> {
         let purge =
             || self.stream.purge().filter(self.subject(key)).sequence(revision + 1).into_future();
         self.link.insist(purge).await.map(drop)
     }
 
-    /// At least that of every write that was confirmed before this call.
+    /// Returns a revision at least as high as that of every write confirmed before this call.
     pub async fn last_revision(&self) -> Result<u64> {
         let info = self.link.insist(|| self.stream.get_info()).await?;
         let leader = info.cluster.map_or(Some(String::new()), |cluster| cluster.leader);
@@ -138,7 +138,8 @@ impl KvTable {
         if leader.is_some() && leader == *known() {
             return Ok(info.state.last_sequence);
         }
-        // During an election any server answers, and its winner may still be applying its log.
+        // Any server may answer during an election, and a new leader may still be applying its log.
+        // Only a write then gives a reliable revision.
         let revision = self.put(BARRIER, Bytes::new()).await?;
         *known() = leader;
         Ok(revision)

@@ -26,13 +26,14 @@ pub struct Watch {
 }
 
 impl Watch {
-    /// It will go on after `revision`.
+    /// Creates a watch that starts after `revision`.
     pub fn new(table: KvTable, revision: u64) -> Self {
         let (wanted, asked) = Default::default();
         Self { table, applied: watch::Sender::new(revision), wanted, asked }
     }
 
-    /// Returns once all that any host wrote before this call is applied. Callers share a question.
+    /// Waits until all that any host wrote before this call is applied. Concurrent callers share
+    /// one request to NATS.
     pub async fn catch_up(&self) -> Result<()> {
         let called = Instant::now();
         let mut asked = self.asked.lock().await;
@@ -54,7 +55,8 @@ impl Watch {
         Ok(())
     }
 
-    /// Never returns. What `apply` fails on comes again.
+    /// Passes the table's changes to `apply` forever. Entries that `apply` fails on are delivered
+    /// again.
     pub async fn follow<E: Display, F>(&self, apply: impl Fn(Vec<Entry>) -> F)
     where
         F: Future<Output = std::result::Result<(), E>>,
@@ -96,7 +98,7 @@ impl Watch {
                 let (revision, time) = (info.stream_sequence, info.published.into());
                 entries.push(self.table.entry(&message.subject, headers, payload, revision, time));
             }
-            // The library may start over when it has reconnected.
+            // The client library may deliver old entries again after it reconnects.
             entries.retain(|entry| entry.revision > *self.applied.borrow());
             if let Some(last) = entries.last().map(|entry| entry.revision) {
                 apply(entries).await.map_err(unavailable)?;

@@ -15,13 +15,14 @@ use crate::{ApiError, App};
 #[derive(Clone, Copy, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum NeedsTrust {
-    /// None: the route affects no work.
+    /// The route affects no work, so any trust will do.
     Any,
-    /// That of the task or the sandbox that the request is addressed to.
+    /// The key needs the trust of the task or sandbox that the request addresses.
     Work,
-    /// What the request asks for, or that of the key or snapshot that it names. The handler checks.
+    /// The key needs the trust that the request asks for, or that of the key or snapshot that it
+    /// names. The handler checks this.
     Requested,
-    /// The highest in the tenant, since the route can reach all of its work.
+    /// The key needs the tenant's highest trust, since the route can reach all of its work.
     Tenant,
 }
 
@@ -29,7 +30,7 @@ pub enum NeedsTrust {
 pub struct Access {
     scope: Scope,
     trust: NeedsTrust,
-    /// It concerns the whole host, so only the tenant `default` may.
+    /// Whether the route concerns the whole host, so that only the tenant `default` may use it.
     is_of_host: bool,
 }
 
@@ -46,7 +47,7 @@ impl Access {
         Self { is_of_host: true, ..self }
     }
 
-    /// Adds it to an operation of the OpenAPI document.
+    /// Adds these requirements to an operation of the OpenAPI document.
     pub fn describe(self, operation: &mut Value) {
         operation["x-scope"] = self.scope.name().into();
         operation["x-trust"] = json!(self.trust);
@@ -67,7 +68,8 @@ impl Access {
     }
 }
 
-/// The guard of one route. The [`App`] is an extension, since routes are declared before there is one.
+/// Enforces a route's [`Access`]. The [`App`] comes as an extension, since routes are declared
+/// before it exists.
 pub async fn authorize(
     State(access): State<Access>,
     Extension(app): Extension<App>,
@@ -94,7 +96,7 @@ pub async fn authorize(
     Ok(next.run(Request::from_parts(parts, body)).await)
 }
 
-/// For a route that only reads unless it is asked to do more: to cancel the work, or to make it wait.
+/// Checks that the caller may cancel or slow down the work, for routes that otherwise only read.
 pub async fn require_control(app: &App, caller: &Caller, work: &str) -> Result<(), Error> {
     Access::new(Scope::Run, NeedsTrust::Work).require_scope(caller)?;
     app.engine.authorizer.require_trust_of(caller, work).await

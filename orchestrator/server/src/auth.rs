@@ -1,4 +1,4 @@
-//! Who is calling. The gate is around the whole route table, so nothing is open by accident.
+//! Authenticates callers. This wraps the whole route table, so no route is open by accident.
 
 use axum::extract::{Request, State};
 use axum::http::header::AUTHORIZATION;
@@ -14,10 +14,10 @@ use crate::{ApiError, App, metering};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Transport {
-    /// The file's mode has already decided who may connect.
+    /// The Unix socket, whose file mode has already decided who may connect.
     Socket,
     Tcp,
-    /// Its certificate shows that it is another host of the fleet.
+    /// Another host of the fleet, as its certificate has proved.
     Peer,
 }
 

@@ -1,4 +1,4 @@
-//! Request and response bodies of any size, in flat memory.
+//! Streams request and response bodies of any size in bounded memory.
 
 use std::fs::File;
 use std::io::{self, Read, Seek};
@@ -24,7 +24,8 @@ use crate::{ApiError, App};
 pub const CHUNK_BYTES: usize = 64 << 10;
 pub const OCTETS: &str = "application/octet-stream";
 const LEAST_BYTES_PER_SECOND: u32 = 1024;
-/// How often a quiet stream says something, so that proxies keep it and a dead client is noticed.
+/// How often a quiet stream sends a keepalive, so that proxies keep it open and a dead client is
+/// noticed.
 const KEEPALIVE: Duration = Duration::from_secs(30);
 
 /// A request's body, which may neither pause nor trickle for long.
@@ -75,7 +76,7 @@ impl Incoming {
         Ok(chunk)
     }
 
-    /// A large body waits until its tenant has room for it.
+    /// Reads the whole body. A large one first waits until its tenant has memory to spare for it.
     pub async fn read(mut self, kind: BodyKind, limit: usize) -> Result<Vec<u8>, ApiError> {
         let (mut bytes, mut has_room) = (Vec::new(), false);
         while self.announced.max(bytes.len() as u64) <= limit as u64 {
@@ -95,7 +96,7 @@ impl Incoming {
         Err(ApiError::with_status(StatusCode::PAYLOAD_TOO_LARGE, error))
     }
 
-    /// For a blocking thread. Its errors wrap an [`Error`].
+    /// Returns a reader for use on a blocking thread. Its errors wrap an [`Error`].
     pub fn reader(self) -> impl Read + Send + 'static {
         let chunks = stream::try_unfold(self, |mut body| async move {
             body.next().await.map(|chunk| Some((chunk?, body))).map_err(io::Error::other)
@@ -107,7 +108,8 @@ impl Incoming {
     }
 }
 
-/// An error cuts the connection, so that no client takes a part for the whole.
+/// Streams a response. An error cuts the connection, so that no client takes a partial body for a
+/// complete one.
 pub fn of_stream(
     content_type: &'static str,
     chunks: impl Stream<Item = Result<Vec<u8>, Error>> + Send + 'static,
@@ -122,7 +124,7 @@ pub fn of_guest_file(file: FileReader) -> Response {
     of_stream(OCTETS, chunks)
 }
 
-/// One JSON object a line.
+/// Streams events as one JSON object per line.
 pub fn of_events<T: Serialize>(
     events: impl Stream<Item = Result<T, Error>> + Send + 'static,
 ) -> Response {
@@ -136,7 +138,7 @@ pub fn of_events<T: Serialize>(
     of_stream("application/x-ndjson", lines)
 }
 
-/// Sends the rest of a file, as long as it is now.
+/// Sends a file from its current position up to its current length.
 pub fn of_file(mut file: File, content_type: &'static str) -> Result<Response, Error> {
     let length = file.metadata()?.len().saturating_sub(file.stream_position()?);
     let content = tokio::fs::File::from_std(file).take(length);
@@ -144,7 +146,8 @@ pub fn of_file(mut file: File, content_type: &'static str) -> Result<Response, E
     Ok((typed(content_type), [(header::CONTENT_LENGTH, length)], body).into_response())
 }
 
-/// Browsers must not guess another type: the content is a guest's.
+/// Sets the content type and forbids browsers to guess another, since a guest may have written the
+/// content.
 pub fn typed(content_type: &'static str) -> [(HeaderName, &'static str); 2] {
     [(header::CONTENT_TYPE, content_type), (header::X_CONTENT_TYPE_OPTIONS, "nosniff")]
 }

@@ -25,9 +25,10 @@ use crate::problem::{ApiError, PROBLEM_JSON};
 use crate::slots::{Activity, Slot};
 use crate::stall::StallGuard;
 
-/// It bounds the head of a request, and what waits in memory for a slow reader.
+/// Limits a request's headers, and the data buffered for a slow reader.
 const BUFFER_BYTES: usize = 128 << 10;
-/// To close a socket with unread bytes resets it, which can cost the client our answer.
+/// How long to drain a socket before closing it. Unread bytes cause a reset, which can make the
+/// client lose our response.
 const LINGER: Duration = Duration::from_secs(2);
 
 pub async fn serve(
@@ -45,7 +46,8 @@ pub async fn serve(
         let response = routes.call(request);
         async move {
             response.await.map(|response| {
-                // Output and a guest's files go at their reader's pace, who may be a person.
+                // Command output and guest files may be read by a person, so they have no stall
+                // timeout.
                 let is_live = response.body().size_hint().exact().is_none()
                     && response.extensions().get::<Download>().is_none();
                 let is_tunnel = response.status() == StatusCode::SWITCHING_PROTOCOLS;
@@ -77,7 +79,7 @@ pub async fn serve(
     let _ = timeout(LINGER, farewell).await;
 }
 
-/// While it lives, the connection is not idle.
+/// Marks the connection as busy until it is dropped.
 struct Busy(Arc<Slot>);
 
 impl Busy {

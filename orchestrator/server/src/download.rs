@@ -1,5 +1,6 @@
-//! Answers that are made from the store as their clients read them. None is kept on disk, or whole in
-//! memory. An error after the first bytes cuts the connection, so no client takes a part for the whole.
+//! Responses that are generated from the store as the client reads them, and never kept whole. An
+//! error after the first bytes cuts the connection, so that no client takes a partial body for a
+//! complete one.
 
 use std::io::{self, Read, Write};
 use std::sync::Arc;
@@ -15,14 +16,14 @@ use tokio_util::task::AbortOnDropHandle;
 
 use crate::body::{self, CHUNK_BYTES, OCTETS};
 
-/// So much is made before the status is sent, so that most failures get an answer that names them.
+/// This much is generated before the status is sent, so that most failures get an error response.
 const FIRST_CHUNK_BYTES: usize = 256 << 10;
 
-/// Marks an answer that its client must keep reading.
+/// Marks a response that is cut off if its client stops reading.
 #[derive(Clone, Copy)]
 pub struct Download;
 
-/// Passes what is written on to the client, and waits while that is not reading.
+/// Passes written bytes on to the client, and blocks while the client is not reading.
 pub struct Pipe {
     pending: Vec<u8>,
     chunk_bytes: usize,
@@ -80,7 +81,8 @@ pub async fn blob(tenant: Arc<Tenant>, digest: Digest) -> Result<Response, Error
     Ok(([(header::CONTENT_LENGTH, size)], response).into_response())
 }
 
-/// Blobs as a pack, each checked before the first byte goes out. `held` lives as long as the answer.
+/// Sends blobs as a pack, checking each before the first byte goes out. `held` is kept until the
+/// response ends.
 pub async fn pack(
     tenant: Arc<Tenant>,
     digests: Vec<Digest>,
@@ -97,7 +99,7 @@ pub async fn pack(
 }
 
 struct Packer {
-    /// `None` once the pack has ended.
+    /// The blobs still to send, or `None` once the pack has ended.
     digests: Option<std::vec::IntoIter<Digest>>,
     /// The rest of the current blob.
     content: Box<dyn Read + Send>,

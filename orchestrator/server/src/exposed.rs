@@ -16,11 +16,11 @@ use tokio_util::task::AbortOnDropHandle;
 use crate::{ApiError, App, e2b};
 
 const TOKEN_HEADER: HeaderName = HeaderName::from_static("hotcell-token");
-/// Of the query parameter and the cookie.
+/// The prefix of the token in a query parameter or a cookie.
 const TOKEN_PREFIX: &str = "hotcell_token=";
 const HOP_BY_HOP: [&str; 4] = ["keep-alive", "proxy-authorization", "proxy-connection", "te"];
 
-/// A request for any other host goes on to the API.
+/// Forwards requests for a sandbox's port, and passes all others on to the API.
 pub async fn divert(State(app): State<App>, request: Request, next: Next) -> Response {
     let address = e2b::ports::address(&app, request.headers());
     let is_for_e2b = e2b::has_sandbox_route(request.uri().path());
@@ -35,7 +35,7 @@ pub async fn divert(State(app): State<App>, request: Request, next: Next) -> Res
     }
 }
 
-/// From `PORT-SANDBOX.DOMAIN`.
+/// Parses the sandbox and port from a host name of the form `PORT-SANDBOX.DOMAIN`.
 pub fn target(app: &App, headers: &HeaderMap) -> Option<(String, u16)> {
     let host = headers.get(header::HOST)?.to_str().ok()?.split(':').next()?.to_ascii_lowercase();
     let name =
@@ -57,14 +57,14 @@ async fn forward(
         .sandboxes
         .connect_exposed(sandbox, port, in_query.as_deref().or(in_headers.as_deref()))
         .await?;
-    // So that a link with the token opens a whole site in a browser.
+    // The cookie lets one link with the token open a whole site in a browser.
     let cookie =
         in_query.map(|token| format!("{TOKEN_PREFIX}{token}; Path=/; HttpOnly; SameSite=Lax"));
     if let Some(cookie) = cookie
         .clone()
         .filter(|_| request.headers().get("sec-fetch-mode").is_some_and(|mode| mode == "navigate"))
     {
-        // The page must not find the token in its own address.
+        // The redirect keeps the page from reading the token in its own URL.
         let headers = [(header::SET_COOKIE, cookie), (header::LOCATION, request.uri().to_string())];
         return Ok((StatusCode::SEE_OTHER, headers).into_response());
     }
@@ -88,7 +88,8 @@ pub async fn relay(
         .handshake(TokioIo::new(guest))
         .await
         .map_err(no_http)?;
-    // Until the answer starts, a client that leaves ends it. After that, the answer's body does.
+    // Until the response starts, the connection ends if the client leaves. After that, it ends with
+    // the response's body.
     let connection = AbortOnDropHandle::new(tokio::spawn(connection.with_upgrades()));
     let client = hyper::upgrade::on(&mut request);
     HOP_BY_HOP.into_iter().for_each(|name| _ = request.headers_mut().remove(name));
@@ -107,7 +108,7 @@ pub async fn join_upgrades(client: OnUpgrade, server: OnUpgrade) {
     }
 }
 
-/// The guest never sees the token.
+/// Removes the token from the query, so that the guest never sees it.
 fn take_from_query(request: &mut Request) -> Result<Option<String>, Error> {
     let (token, rest) = split_token(request.uri().query().unwrap_or_default().split('&'));
     let target = format!(
@@ -145,7 +146,7 @@ fn take_from_headers(headers: &mut HeaderMap) -> Option<String> {
     {
         headers.remove(header::REFERER);
     }
-    // To a browser all sandboxes are one site, so it sends the cookie for another's page too.
+    // Browsers treat all sandboxes as one site, so the cookie is ignored on a cross-origin request.
     let authority = |name| {
         headers
             .get(name)
@@ -163,7 +164,7 @@ fn split_token<'a>(pairs: impl Iterator<Item = &'a str>) -> (Option<String>, Vec
     (tokens.first().map(|pair| pair[TOKEN_PREFIX.len()..].to_owned()), rest)
 }
 
-/// With `Domain`, a guest could plant a cookie for the sandboxes of other tenants.
+/// Strips `Domain` from cookies, with which a guest could set one for other tenants' sandboxes.
 fn confine_cookies(headers: &mut HeaderMap) {
     let cookies: Vec<_> = headers.get_all(header::SET_COOKIE).iter().cloned().collect();
     headers.remove(header::SET_COOKIE);

@@ -17,7 +17,7 @@ use crate::{ApiError, App};
 
 pub const MAX_JSON_BYTES: usize = 4 << 20;
 
-/// No body counts as an empty object.
+/// A JSON request body. An empty body counts as an empty object.
 pub struct JsonBody<T>(pub T);
 
 impl<T: DeserializeOwned + Serialize + Send + 'static> FromRequest<App> for JsonBody<T> {
@@ -26,7 +26,7 @@ impl<T: DeserializeOwned + Serialize + Send + 'static> FromRequest<App> for Json
     async fn from_request(request: Request, app: &App) -> Result<Self, ApiError> {
         let body = Incoming::from_request(request, app).await?;
         let bytes = body.read(BodyKind::Parsed, MAX_JSON_BYTES).await?;
-        // A large one would hold up the other requests on this thread.
+        // Parsing a large body here would hold up the other requests on this thread.
         let parsed = match OpenRequest::current() {
             Some(request) if !OpenRequest::is_small_body(bytes.len()) => {
                 request.tenant().compute(WorkClass::Long, move |_| Ok(parse(&bytes))).await?
@@ -48,7 +48,8 @@ fn parse<T: DeserializeOwned + Serialize>(bytes: &[u8]) -> Result<T, ApiError> {
     }
 }
 
-/// Serde also takes an array for a struct, which would make the order of its fields part of the API.
+/// Finds an array that was sent in place of an object. Serde accepts that, which would make the
+/// order of fields part of the API.
 fn misplaced_array(sent: &Value, understood: &Value) -> Option<String> {
     let below = |name: &dyn Display, sent, understood| {
         Some(format!(".{name}{}", misplaced_array(sent, understood)?))
@@ -72,7 +73,7 @@ impl<S: Sync, T: DeserializeOwned> FromRequestParts<S> for Query<T> {
     type Rejection = ApiError;
 
     async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self, ApiError> {
-        // The parser would put other characters in their place, and so name another file.
+        // The parser would replace invalid UTF-8, and so a path could name another file.
         if percent_decode_str(parts.uri.query().unwrap_or_default()).decode_utf8().is_err() {
             return Err(invalid("the query is not UTF-8; give such bytes in a _base64 parameter"));
         }
@@ -92,7 +93,7 @@ impl<S: Send + Sync, T: DeserializeOwned + Send> FromRequestParts<S> for Path<T>
     }
 }
 
-/// The parsers quote what they were sent.
+/// Builds a 400 error. The text is escaped and truncated, since parsers quote their input.
 pub fn invalid(complaint: &str) -> ApiError {
     Code::InvalidRequest.because(escape_start(complaint.as_bytes(), 600)).into()
 }

@@ -1,4 +1,5 @@
-//! The daemon's front: HTTP in, engine calls out. `docs/api.md` describes the routes.
+//! The daemon's HTTP server, which turns requests into engine calls. `docs/api.md` describes the
+//! routes.
 
 mod access;
 mod auth;
@@ -43,7 +44,8 @@ use crate::problem::ApiError;
 
 /// How long the last answers get to reach their clients when the daemon stops.
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(2);
-/// Shorter, as streams go on until the end, and the next daemon is waiting.
+/// The flush time for a handover. It is short, since streams stay open and the next daemon is
+/// waiting.
 const HAND_OVER_TIMEOUT: Duration = Duration::from_millis(200);
 const TRIM_INTERVAL: Duration = Duration::from_secs(10);
 
@@ -64,7 +66,8 @@ struct InFleet {
 
 #[derive(Clone, Default)]
 pub struct Options {
-    /// The home's owner is outside this machine, and comes over TCP with the key in the home.
+    /// Whether the home's owner is outside this machine, and connects over TCP with the key in the
+    /// home.
     pub for_outer_owner: bool,
     /// This host runs under QEMU.
     pub emulated: bool,
@@ -98,7 +101,7 @@ pub fn serve(
     served.and(endpoint::withdraw(&home))
 }
 
-/// What a burst of requests has used would otherwise stay with the daemon.
+/// Returns freed memory to the system, since the daemon would otherwise keep its peak usage.
 async fn return_free_memory_regularly() {
     loop {
         tokio::time::sleep(TRIM_INTERVAL).await;
@@ -135,7 +138,7 @@ async fn run(
     let (hand_over, mut asked_to_hand_over) = mpsc::channel(1);
     let routes = routes::Table::complete()?;
     let host = HostResources::open(home, config, assets, agent, options.emulated)?;
-    // Nothing may fail from here on: to unwind would destroy the guests that were adopted.
+    // Nothing may fail after this call, since unwinding would destroy the adopted guests.
     let (engine, cluster) = Cluster::start(host).await?;
     let fleet = cluster.and_then(|cluster| {
         let (listener, identity) = cluster.take_peer_listener()?;

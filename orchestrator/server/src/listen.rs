@@ -30,14 +30,14 @@ use crate::slots::Slots;
 
 const GROUP: &str = "hotcell";
 const MAX_CONNECTIONS: u64 = 4096;
-/// What the kernel holds for a client that is not reading. Without a limit it is megabytes for each.
+/// Limits what the kernel buffers for a client that is not reading, which is otherwise megabytes.
 const MAX_UNSENT_BYTES: u32 = 128 << 10;
 
 pub struct Listeners {
     unix: UnixListener,
     tcp: Option<TcpListener>,
     tls: Option<TlsAcceptor>,
-    /// For the other hosts of a fleet.
+    /// The listener for the other hosts of a fleet.
     pub peers: Option<(TcpListener, TlsAcceptor)>,
 }
 
@@ -94,7 +94,7 @@ impl Listeners {
     }
 }
 
-/// Its backlog is long, since a client whose connection does not fit there waits a second.
+/// Binds with a long backlog, since a client that does not fit in it waits a second to retry.
 fn bind_tcp(address: SocketAddr) -> io::Result<TcpListener> {
     let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
     socket.set_reuseaddr(true)?;
@@ -126,7 +126,8 @@ fn load_tls(home: &Home, files: &Tls) -> Result<TlsAcceptor> {
     Ok(Arc::new(config.context("the certificate and the private key are no pair")?).into())
 }
 
-/// Only root and the group may open it. It gets its mode where nobody else can reach it.
+/// Binds the socket that only root and the group may open. It is created in a private directory,
+/// and moved into place once its mode is set.
 fn bind_unix(home: &Home) -> Result<UnixListener> {
     let private = tempfile::Builder::new()
         .permissions(Permissions::from_mode(0o700))

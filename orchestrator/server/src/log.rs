@@ -22,7 +22,7 @@ pub fn start(config: Log) {
         LogLevel::Info => Level::INFO,
         LogLevel::Debug => Level::DEBUG,
     };
-    // On a full disk, its complaint about a lost line would panic.
+    // Internal errors are not logged, since on a full disk reporting a lost line would panic.
     let log = tracing_subscriber::fmt()
         .with_writer(|| Redacting)
         .with_max_level(level)
@@ -36,7 +36,7 @@ pub fn start(config: Log) {
     }
 }
 
-/// Nothing that the client wrote is noted: a route is its pattern.
+/// Logs and counts a request. It records the route's pattern, and nothing that the client wrote.
 pub async fn observe(State(app): State<App>, request: Request, next: Next) -> Response {
     let (started, matched) = (Instant::now(), request.extensions().get::<MatchedPath>().cloned());
     let known = ["GET", "HEAD", "POST", "PUT", "PATCH", "DELETE"];
@@ -60,8 +60,8 @@ pub async fn observe(State(app): State<App>, request: Request, next: Next) -> Re
     response
 }
 
-/// No key is logged on purpose. This is for one that a client puts where it does not belong. Each
-/// write is one whole line.
+/// Hides API keys in the log, in case a client puts one where it does not belong. Each write is one
+/// whole line.
 struct Redacting;
 
 impl Write for Redacting {

@@ -26,7 +26,7 @@ const LARGE_PIECE_BYTES: usize = 16 << 10;
 
 type Place = Option<Arc<OwnedSemaphorePermit>>;
 
-/// The request also ends if its key is revoked.
+/// Runs a request within its tenant's limits, and ends it if its key is revoked.
 pub async fn answer(caller: &Caller, request: Request, next: Next) -> Result<Response, ApiError> {
     let tenant = caller.tenant.clone();
     let place = caller.key.as_ref().map(|_| tenant.admit_request()).transpose()?.map(Arc::new);
@@ -34,7 +34,8 @@ pub async fn answer(caller: &Caller, request: Request, next: Next) -> Result<Res
     let only_reads = request.method() == Method::GET;
     let work = OpenRequest::new(tenant.clone(), place.clone()).scope(next.run(request));
     let response = caller.revoked.run_until_cancelled(work).await.ok_or_else(revoked)?;
-    // While it can still be refused with a status. Other answers are counted as they go.
+    // A body of known size is counted now, while it can still be refused with a status. Others are
+    // counted as they stream.
     let whole = response.body().size_hint().exact().filter(|_| only_reads);
     let counted = whole.map(|bytes| tenant.count_unsent(bytes as usize, false)).transpose()?;
     let revocation = Box::pin(caller.revoked.clone().cancelled_owned());
@@ -50,10 +51,10 @@ struct Metered {
     body: Body,
     tenant: Arc<Tenant>,
     place: Place,
-    /// For the first frame, if that is the whole body.
+    /// The reservation for the first frame, if that is the whole body.
     counted: Option<Unsent>,
     revocation: Pin<Box<WaitForCancellationFutureOwned>>,
-    /// What it must wait for before its next piece.
+    /// The tenant's streaming turn, which must be awaited before the next piece.
     turn: Option<BoxFuture<'static, Option<OwnedSemaphorePermit>>>,
 }
 
@@ -95,7 +96,7 @@ impl HttpBody for Metered {
         mut self: Pin<&mut Self>,
         context: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, axum::Error>>> {
-        // A whole answer goes out, so that a key can learn that it has revoked itself.
+        // A body of known size is always sent, so that a key that revokes itself gets the response.
         if self.body.size_hint().exact().is_none()
             && self.revocation.as_mut().poll(context).is_ready()
         {

@@ -64,14 +64,14 @@ impl IntoResponse for ApiError {
             _ => None,
         };
         let mut response = (status, axum::Json(&self.0)).into_response();
-        // For a front that has another shape of error.
+        // The E2B layer reads this to put the error in its own shape.
         response.extensions_mut().insert(self);
         let headers = response.headers_mut();
         headers.insert(header::CONTENT_TYPE, HeaderValue::from_static(PROBLEM_JSON));
         headers.extend(seconds_to_wait.map(|seconds: u16| (header::RETRY_AFTER, seconds.into())));
         if status == StatusCode::UNAUTHORIZED {
             headers.insert(header::WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
-            // A stranger keeps no connection.
+            // An unauthenticated client may not keep a connection open.
             headers.insert(header::CONNECTION, HeaderValue::from_static("close"));
         }
         response

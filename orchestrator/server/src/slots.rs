@@ -1,5 +1,5 @@
-//! The places for a listener's connections. When they run out, a connection that does nothing for a
-//! key's holder gives way, so strangers and idlers cannot close the port to others.
+//! Limits a listener's connections. When the slots run out, an idle or unauthenticated connection
+//! is closed, so that such clients cannot lock others out.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -8,25 +8,26 @@ use std::time::Duration;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio_util::sync::CancellationToken;
 
-/// Each can hold the start of a request in memory.
+/// Idle connections are limited, since each can hold a partial request in memory.
 const MAX_IDLE: usize = 1024;
-/// So many idle ones may be new arrivals that have yet to show their keys.
+/// Up to this many idle connections may be new ones that have yet to show a key, so anonymous ones
+/// are closed first.
 const FRESH_IDLE: usize = 64;
 const LOOK_AGAIN: Duration = Duration::from_millis(250);
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Activity {
-    /// It waits for a request, or for the rest of one's headers.
+    /// The connection waits for a request, or for the rest of its headers.
     Idle,
-    /// It serves a request that has shown no key, such as one for an exposed port.
+    /// The connection serves a request without a key, such as one for an exposed port.
     Anonymous,
-    /// It serves a request that counts against a tenant, and is never closed for another.
+    /// The connection serves a tenant's request, and is never closed to make room.
     Authenticated,
 }
 
 #[derive(Default)]
 struct Queues {
-    /// Idle and anonymous connections, each by when it became so.
+    /// The idle and the anonymous connections, each in the order in which they became so.
     waiting: [BTreeMap<u64, CancellationToken>; 2],
     clock: u64,
 }
@@ -53,7 +54,7 @@ impl Slots {
         Self { room: Arc::new(Semaphore::new(count)), queues: Arc::default() }
     }
 
-    /// It waits only while every connection is [`Activity::Authenticated`].
+    /// Takes a slot. This waits only while every connection is [`Activity::Authenticated`].
     pub async fn take(&self) -> Slot {
         let room = loop {
             self.make_room();
@@ -97,7 +98,7 @@ impl Slot {
 
 impl Drop for Slot {
     fn drop(&mut self) {
-        // That takes it out of the queues.
+        // An authenticated slot is in no queue, so this removes the slot from the queues.
         self.set(Activity::Authenticated);
     }
 }

@@ -14,7 +14,7 @@ use tokio::time::{Sleep, sleep};
 pub struct StallGuard<S> {
     stream: S,
     timeout: Duration,
-    /// While it is set, the client may take as long as it likes.
+    /// While this is set, the client may take as long as it likes.
     is_exempt: Arc<AtomicBool>,
     stalled: Option<Pin<Box<Sleep>>>,
 }
@@ -73,7 +73,7 @@ impl<S: AsyncWrite + Unpin> AsyncWrite for StallGuard<S> {
     }
 
     fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
-        // A flush that has nothing to do is no progress.
+        // A flush can succeed without sending anything, so it does not reset the timer.
         match Pin::new(&mut self.stream).poll_flush(context) {
             Poll::Pending => self.watch(context, Poll::Pending),
             flushed => flushed,

@@ -149,7 +149,7 @@ impl Replication for Backend {
         self.0.members.is_leader()
     }
 
-    /// What counts is what has gone from S3.
+    /// Sweeps S3, and reports the objects and bytes removed there in place of this host's.
     async fn collect(&self, tenant: &Arc<Tenant>, here: GcReport) -> Result<GcReport> {
         let (fleet, owner) = (self.0.clone(), tenant.clone());
         let swept = tenant.run_detached(async move { fleet.sweep(&owner).await });
@@ -157,7 +157,8 @@ impl Replication for Backend {
         Ok(GcReport { objects_removed, bytes_freed, ..here })
     }
 
-    /// While a change waits to be published, this host may have the only copy of what it names.
+    /// Evicts nothing while a change is unpublished: this host may have the only copy of its
+    /// objects.
     fn evictable_before(&self) -> Result<Option<String>> {
         let is_all_published = self.0.records.read_now(|tables| tables.count_changes())? == 0;
         let oldest_kept = SystemTime::now().checked_sub(CACHE_LIFE);
@@ -181,7 +182,7 @@ impl TaskQueue for Backend {
         tenant: &Arc<Tenant>,
         new: NewTask,
     ) -> Result<Submitted> {
-        // The idempotency key gives the record its id, so equal requests need not wait for each other.
+        // The task's id is derived from the idempotency key, so duplicate requests need no lock.
         drop(new.deduplicating);
         self.cluster()?.enqueue(tenant, new.job, new.idempotency).await
     }
@@ -206,7 +207,7 @@ impl TaskQueue for Backend {
         note_cancellation(&self.0, id).await
     }
 
-    /// S3 keeps the logs. They wait for this host's disk only while S3 is away.
+    /// The logs are kept in S3, so they are synced to this host's disk only during an outage.
     fn log_durability(&self) -> Durability {
         Durability::DaemonCrash
     }
@@ -217,7 +218,8 @@ impl TaskQueue for Backend {
         running: (&Task, &TaskJob),
         result: &FinalResult,
     ) -> Recorded {
-        // The fleet's record is the one that counts. This one only spares a later daemon the task.
+        // The fleet's record is authoritative. This local write only keeps a restarted daemon from
+        // running the task again.
         let (task, job) = (running.0.clone(), running.1.clone());
         let save =
             self.0.records.persist(Durability::DaemonCrash, move |it| it.update_job(&task, &job));

@@ -1,6 +1,7 @@
-//! Most tasks leave little. Their new objects, output and ledger go to S3 as one file, which saves a
-//! request for each and a round trip for each level of the tree. The record says where in it each
-//! part is, and so every host's index knows.
+//! Packs a small result's new objects, output and ledger into one S3 file, called a bundle.
+//!
+//! That saves a request for each object and a round trip for each level of the tree. The record
+//! lists the byte range of each part, so every host can find it.
 
 use std::collections::HashSet;
 use std::io::Read;
@@ -23,7 +24,7 @@ const MAX_OBJECTS: usize = 32;
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Bundle {
-    /// The BLAKE3 of the file, which is its name.
+    /// The file's BLAKE3 hash, which is also its name in S3.
     pub digest: String,
     pub bytes: u64,
     pub objects: Vec<(Digest, Range<u32>)>,
@@ -37,7 +38,8 @@ struct Packing {
 }
 
 impl Fleet {
-    /// Uploads the result, the blobs and the logs of `needs`, unless they are too many or too large.
+    /// Uploads the result, blobs and logs of `needs` as one bundle. Returns `None` if there are
+    /// none, or they are too many or too large.
     pub(super) async fn upload_bundle(
         &self,
         tenant: &Arc<Tenant>,
@@ -62,7 +64,7 @@ impl Fleet {
         Ok(Some((parcel, files)))
     }
 
-    /// `None` if no parcel has it, or none that is whole.
+    /// Reads an object from a bundle. Returns `None` if no intact bundle has it.
     pub(super) async fn object_from_bundle(
         &self,
         tenant: &Tenant,
@@ -85,7 +87,7 @@ impl Fleet {
         self.read(move |tables| tables.bundles_with(&tenant, digest.0)).await
     }
 
-    /// `None` if it is missing or damaged.
+    /// Reads a byte range of a bundle. Returns `None` if the bundle is missing or damaged.
     pub(super) async fn part_of_bundle(
         &self,
         tenant: &str,
@@ -102,7 +104,7 @@ impl Fleet {
     }
 }
 
-/// What cannot be read is left to the usual way, which says why.
+/// Returns `None` on a read error too, so that the ordinary upload runs and reports the cause.
 fn pack(tenant: &Tenant, needs: &Dependencies) -> Option<Packing> {
     let (mut packing, mut seen) = (Packing::default(), HashSet::new());
     let result = needs.result.filter(|(result, base)| result != base);

@@ -1,4 +1,4 @@
-//! What ties a home, a bucket and NATS's streams into one fleet.
+//! Founds or joins a fleet, and checks that the home, the bucket and NATS belong to the same one.
 
 use std::io::{ErrorKind, Write};
 
@@ -11,11 +11,11 @@ use hotcell_records::{Durability, Records};
 use hotcell_runtime::random_hex;
 use serde::{Deserialize, Serialize};
 
-/// Of what a fleet stores, and of the file that ties a home to it.
+/// The format version of the fleet's stored data and of the home's `fleet.json`.
 const FORMAT: u32 = 1;
 const CHARTER_KEY: &str = "fleet";
 
-/// In NATS.
+/// The fleet's identity, stored in NATS.
 #[derive(Serialize, Deserialize)]
 struct Charter {
     format: u32,
@@ -23,14 +23,14 @@ struct Charter {
     id: String,
 }
 
-/// In S3.
+/// The fleet's encryption key, stored in S3.
 #[derive(Serialize, Deserialize)]
 pub(super) struct FleetSecret {
     format: u32,
     pub key: [u8; 32],
 }
 
-/// In the home.
+/// This host's membership of a fleet, stored in its home.
 #[derive(Serialize, Deserialize)]
 pub(super) struct Enrollment {
     format: u32,
@@ -78,7 +78,7 @@ pub(super) async fn enroll(
     );
     match enrollment {
         Some(enrollment) if enrollment.fleet == charter.id => return Ok(enrollment),
-        // It meant to found one, and another host was first.
+        // This host tried to found a fleet, but another host was first.
         Some(Enrollment { is_founder: true, .. }) if !is_indexed => remove_membership(home)?,
         Some(_) => bail!(
             "this home belongs to another fleet; check --nats and fleet.name, or use a new home"
@@ -95,8 +95,8 @@ pub(super) async fn enroll(
     enrollment.write(home).map(|()| enrollment)
 }
 
-/// Returns the charter that stands, which may be that of a host that was quicker. The fleet's key is
-/// the founder's own, so that what it has encrypted so far stays readable.
+/// Founds the fleet and returns its charter, which is another host's if that host was first. The
+/// founder's key becomes the fleet's key, so data that it has already encrypted stays readable.
 async fn found(
     home: &Home,
     founder: &Enrollment,

@@ -1,4 +1,4 @@
-//! Tasks in a fleet, from their start on: where each is, its one result, and the loss of its host.
+//! Locates a fleet's tasks, records one result for each, and fails them over when a host is lost.
 
 use std::sync::Arc;
 
@@ -25,11 +25,11 @@ pub struct TaskWatcher {
 
 pub enum TaskLocation {
     Queued,
-    /// It runs here, or it has finished and any host can answer for it.
+    /// The task runs on this host, or has finished and any host can answer for it.
     Here,
-    /// It runs there, or has just finished there.
+    /// The task runs on that peer, or has just finished there.
     At(Peer),
-    /// It is about to start, or its host is lost.
+    /// The task is about to start, or its host is lost.
     Unassigned,
 }
 
@@ -57,13 +57,13 @@ impl TaskWatcher {
         self.posted.borrow().is_over
     }
 
-    /// Returns when it may have moved.
+    /// Waits until the task's location may have changed.
     pub async fn changed(&mut self) {
-        // A host that is heard again changes no record.
+        // A lost host can return without any record changing, so this also wakes periodically.
         let _ = tokio::time::timeout(self.fleet.interval(), self.posted.changed()).await;
     }
 
-    /// Returns when the host that has it now has lost it. Safe to cancel.
+    /// Resolves when the task leaves its current host or attempt. It is safe to cancel.
     pub fn taken_away(&self) -> impl Future<Output = ()> + Send + use<> {
         let (mut posted, attempt) = (self.posted.clone(), self.attempt());
         let holder = posted.borrow().holder.clone();
@@ -83,7 +83,7 @@ impl TaskWatcher {
 }
 
 impl Cluster {
-    /// `None` unless it is that tenant's, and an unfinished task of a fleet.
+    /// Returns `None` unless `id` is an unfinished task of this tenant.
     pub fn watch_task(&self, tenant: &Arc<Tenant>, id: &str) -> Option<TaskWatcher> {
         let posted = self.fleet.work_index.watch(id)?;
         let is_it = posted.borrow().tenant == tenant.id && posted.borrow().task().is_some();
@@ -107,7 +107,7 @@ impl Cluster {
             .await
     }
 
-    /// Keeps the tasks that run here from going to others, and settles those of lost hosts.
+    /// Renews the queue leases of this host's tasks, and fails over abandoned tasks.
     pub(crate) async fn tend_tasks(&self) -> Result<()> {
         let is_own = |it: &IndexedWork| it.holder.as_ref() == Some(&self.fleet.host);
         for receipt in self
@@ -135,7 +135,8 @@ impl Cluster {
 
     fn is_abandoned(&self, tenant: &Tenant, id: &str, holder: &str) -> bool {
         match holder == self.fleet.host {
-            // One that a stopping daemon has let go of has its result on disk.
+            // A draining daemon may drop a task whose result is on disk. That task is not
+            // abandoned.
             true => {
                 !self.engine.host.lifecycle.draining.is_cancelled()
                     && !self.engine.tasks.is_here(tenant, id)
@@ -144,7 +145,7 @@ impl Cluster {
         }
     }
 
-    /// Queues it again, or fails it. After that, its host can no longer record a result.
+    /// Requeues or ends an abandoned task. Its former host can then no longer record a result.
     async fn rescue(&self, tenant: &Tenant, id: &str) -> Result<()> {
         let _turn = self.fleet.locks.lock(id).await;
         let (Some(mut row), replica) = self.fleet.row(Table::Task, id).await? else {
@@ -156,7 +157,7 @@ impl Cluster {
         else {
             return Ok(());
         };
-        // The record may hold what the lost attempt had come to.
+        // The record may hold the lost attempt's progress, so it is rebuilt from the job.
         let (lost, receipt) = (row.record::<Task>()?, post.receipt.take());
         let mut task = Task {
             task: lost.task,
@@ -218,7 +219,7 @@ impl Cluster {
     }
 }
 
-/// For a task that runs here.
+/// Marks a task of this host as cancelled in the fleet's record, so that it is never retried.
 pub(super) async fn note_cancellation(fleet: &Arc<Fleet>, id: &str) -> Result<()> {
     loop {
         let (Some(mut row), replica) = fleet.row(Table::Task, id).await? else { return Ok(()) };
@@ -234,7 +235,7 @@ pub(super) async fn note_cancellation(fleet: &Arc<Fleet>, id: &str) -> Result<()
     }
 }
 
-/// Returns false if this host has lost the task, so that another result stands or will.
+/// Publishes a task's result. Returns false if this host no longer holds the task.
 pub(super) async fn publish_result(
     result: &FinalResult,
     fleet: &Arc<Fleet>,
@@ -246,7 +247,7 @@ pub(super) async fn publish_result(
         let Some(mut row) = row.filter(|row| row.about.holder.as_ref() == Some(&fleet.host)) else {
             return Ok(false);
         };
-        // An earlier try has happened after all.
+        // An earlier attempt to publish has succeeded after all.
         let Some(WorkInfo::Task(TaskInfo { receipt, .. })) = row.about.post.clone() else {
             return Ok(true);
         };

@@ -1,4 +1,4 @@
-//! Objects on their way from S3 into a host's store, each checked against its digest.
+//! Fetches objects from S3 into this host's store, and checks each against its digest.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
@@ -14,13 +14,14 @@ use super::{Fleet, tenant_prefix};
 const BLOBS_PER_BATCH: usize = 256;
 const MAX_NODE_BYTES: u64 = 1 << 30;
 
-/// Where a tree is kept that names a lost object.
+/// The S3 key under which a tree is set aside when an object below it is lost.
 pub(super) fn broken_key(tenant: &str, tree: Digest) -> String {
     format!("{}/broken/{}", tenant_prefix(tenant), tree.hex())
 }
 
 impl Fleet {
-    /// Brings into the tenant's store what that lacks of `roots`. One that S3 lacks too is left out.
+    /// Fetches `roots` and all objects below them that the tenant's store lacks. A root that S3
+    /// lacks too is skipped.
     pub async fn fetch(self: &Arc<Self>, tenant: &Arc<Tenant>, roots: Vec<Object>) -> Result<()> {
         let roots = lacking(tenant, roots).await?;
         let Some(first) = roots.first() else { return Ok(()) };
@@ -30,7 +31,7 @@ impl Fleet {
         let (mut level, mut seen) = (roots.clone(), HashSet::new());
         while !level.is_empty() {
             level.retain(|object| seen.insert(*object));
-            // A root that is not here yet protects nothing of what is.
+            // Each level is pinned, since a root that is not stored yet keeps nothing from GC.
             holds.push(
                 tenant.pin_after_gc(level.iter().map(|object| object.digest).collect()).await,
             );
@@ -64,7 +65,7 @@ impl Fleet {
         self.set_aside(tenant, broken.await?).await
     }
 
-    /// Returns those that are absent or damaged.
+    /// Fetches blobs, and returns the digests of those that are absent or damaged in S3.
     async fn fetch_blobs(
         self: &Arc<Self>,
         tenant: &Arc<Tenant>,
@@ -110,7 +111,7 @@ impl Fleet {
         .await
     }
 
-    /// `None` if it is absent or damaged.
+    /// Reads a tree node from S3. Returns `None` if it is absent or damaged.
     pub(super) async fn node(
         self: &Arc<Self>,
         tenant: &Tenant,
@@ -131,14 +132,15 @@ impl Fleet {
         Ok(node)
     }
 
-    /// So that the next upload, or a host that has it, puts it right.
+    /// Deletes a damaged object from S3, so that the next upload of it replaces it.
     async fn discard(self: &Arc<Self>, tenant: &Tenant, object: Object) -> Result<()> {
         tracing::error!(tenant = tenant.name, digest = %object.digest, "an object in S3 is damaged");
         self.bucket.delete(vec![object.key(&tenant.id)]).await?;
         self.have_all_forget(&tenant.id).await
     }
 
-    /// Trees that name what is lost must not pass for whole. A copy keeps their other entries known.
+    /// Moves trees with lost objects out of `trees/`, so that nobody takes them for complete. The
+    /// copies let a sweep still find their other entries. Fails if there was any such tree.
     async fn set_aside(self: &Arc<Self>, tenant: &Tenant, broken: Vec<Node>) -> Result<()> {
         let Some(top) = broken.last().map(Node::digest) else { return Ok(()) };
         for node in broken.iter().rev() {
@@ -152,7 +154,7 @@ impl Fleet {
     }
 }
 
-/// Those that the tenant's store lacks, or has found damaged.
+/// Returns the objects that the tenant's store lacks or has marked as damaged.
 async fn lacking(tenant: &Arc<Tenant>, mut objects: Vec<Object>) -> Result<Vec<Object>> {
     let tenant = tenant.clone();
     blocking(move || {
@@ -164,12 +166,12 @@ async fn lacking(tenant: &Arc<Tenant>, mut objects: Vec<Object>) -> Result<Vec<O
     .await
 }
 
-/// Stores fetched nodes, each after what it names.
+/// Stores fetched tree nodes, children first.
 struct Filling<'a> {
     batch: Batch<'a>,
     nodes: HashMap<Digest, Node>,
     absent: HashSet<Digest>,
-    /// Those above what is absent, the deepest first.
+    /// The trees that have an absent object below them, deepest first.
     broken: Vec<Node>,
 }
 

@@ -1,6 +1,8 @@
-//! Logs, ledgers, images and checkpoints in S3. Each is named by its seal, so the memory and the
-//! images that checkpoints share are stored once. It is a zstd stream of the file's length, and then
-//! of each block that is not all zeros after its offset and its length.
+//! Stores logs, ledgers, images and checkpoints in S3.
+//!
+//! A file is named by its content digest (its seal), so memory and images that checkpoints share
+//! are stored once. The format is a zstd stream: the file's length, and then the offset, length and
+//! bytes of each block that is not all zeros.
 
 use std::collections::{BTreeMap, HashMap};
 use std::fs::{self, File, Permissions};
@@ -24,7 +26,7 @@ use super::objects::each;
 use super::row::RowMetadata;
 use super::{Fleet, tenant_prefix};
 
-/// A smaller file is sent without asking whether it is there, and its seal is not remembered.
+/// A smaller file is uploaded without an existence check, and its digest is not cached.
 const LARGE_BYTES: u64 = 1 << 20;
 const MAX_KNOWN: usize = 4096;
 
@@ -33,7 +35,7 @@ pub struct StoredFile {
     pub digest: String,
     pub bytes: u64,
     mode: u32,
-    /// If `digest` is that of a parcel: where in it the file is.
+    /// The file's byte range within a bundle, if `digest` names a bundle.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     part: Option<Range<u32>>,
 }
@@ -45,10 +47,10 @@ impl StoredFile {
 }
 
 pub(super) type StoredFiles = BTreeMap<String, StoredFile>;
-/// A file's inode, length and time.
+/// A file's device, inode, length and modification time (seconds and nanoseconds).
 type Identity = (u64, u64, u64, i64, i64);
 
-/// The seals of this host's large files that never change, with a path of each.
+/// Caches the digest and one path of each large, immutable file on this host.
 #[derive(Default)]
 pub(super) struct Known(Mutex<HashMap<Identity, (String, PathBuf)>>);
 
@@ -75,7 +77,7 @@ impl Known {
         Some(lock(&self.0).get(&identity(path)?)?.0.clone())
     }
 
-    /// Whether a file with that seal could be linked to `target`.
+    /// Hard-links a local file with this digest to `target`, and returns whether that worked.
     fn link(&self, digest: &str, target: &Path) -> bool {
         let known = lock(&self.0);
         let mut same =
@@ -89,8 +91,8 @@ pub(super) fn file_key(tenant: &str, digest: &str) -> String {
 }
 
 impl Fleet {
-    /// Uploads the files at and in `paths`. What `earlier` has of one stands if it `is_fixed`, or if
-    /// this host lacks it.
+    /// Uploads the files at or in `paths`. An entry of `earlier` is reused if the files are
+    /// immutable (`is_fixed`), or if this host lacks the path.
     pub(super) async fn store_files(
         self: &Arc<Self>,
         tenant: &Tenant,
@@ -230,7 +232,8 @@ impl Fleet {
     }
 }
 
-/// Returns the seal, and the stream with its length. The file may grow meanwhile.
+/// Compresses a file, which may still be growing. Returns its digest, the stream and the stream's
+/// length.
 fn pack(path: &Path, spool: SpooledTempFile) -> Result<(String, SpooledTempFile, u64)> {
     let (file, mut packer) = (File::open(path)?, zstd::Encoder::new(spool, 1)?);
     let length = file.metadata()?.len();

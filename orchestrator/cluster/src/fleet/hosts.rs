@@ -1,4 +1,4 @@
-//! This host's heartbeat, and what operators can see of hosts and do to them.
+//! Sends this host's heartbeats, and lets operators list and drain hosts.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -31,7 +31,7 @@ impl Fleet {
                 requests: self.take_request_rates(elapsed),
                 ..self.own_heartbeat().await
             };
-            // To wait for it has a watch that is stuck begin again.
+            // Waiting for the heartbeat to come back makes a stalled watch restart.
             let beaten =
                 async { self.hosts.reach(self.send(&heartbeat).await?).await.map_err(Error::from) };
             if let Ok(Err(error)) = timeout(self.interval(), beaten).await {
@@ -45,7 +45,7 @@ impl Fleet {
         }
     }
 
-    /// Keeps [`Fleet::readiness`] true, and the mirror going while no request asks for it.
+    /// Probes NATS and S3, so that [`Fleet::readiness`] and the mirror stay current while idle.
     pub(super) async fn keep_probing(self: Arc<Self>) {
         loop {
             let _ = tokio::join!(self.rows.catch_up(), self.require_bucket());
@@ -110,8 +110,8 @@ impl Fleet {
         self.send_heartbeat_now.notify_one();
     }
 
-    /// Others take its paused sandboxes at once. With anything unpublished it only falls silent, so
-    /// that it may come back for that.
+    /// Announces this host's departure, so that others can take its paused sandboxes at once. With
+    /// unpublished changes or tasks left, it announces nothing, so it can return to finish them.
     pub async fn leave(self: &Arc<Self>) {
         let left = async {
             for batch in self.read(|tables| tables.changed_batches(u32::MAX)).await? {
@@ -140,7 +140,8 @@ impl Fleet {
         }
     }
 
-    /// Returns the new revision, unless another host has written the key.
+    /// Does a compare-and-swap in the hosts table. Returns the new revision, or `None` if another
+    /// host wrote the key first.
     pub(super) async fn swap_host_entry(
         self: &Arc<Self>,
         key: &str,
@@ -161,7 +162,7 @@ impl Fleet {
         Ok(is_done.then_some(revision))
     }
 
-    /// Of every host that has ever been in the fleet.
+    /// Returns the verified receipt keys of all hosts that have ever been in the fleet.
     pub fn receipt_keys(&self) -> Vec<String> {
         self.members.filter_map(|name, heard| {
             let Heartbeat { receipt_key, proof, .. } = &heard.heartbeat;
@@ -171,12 +172,12 @@ impl Fleet {
 }
 
 impl Cluster {
-    /// This host has been without NATS for longer than an election takes.
+    /// Whether this host has been without NATS for longer than an election takes.
     pub fn is_cut_off(&self) -> bool {
         self.fleet.rows.table.is_down()
     }
 
-    /// Returns once this host knows all that any host has been told so far.
+    /// Waits until this host's index has every record that any host has published so far.
     pub async fn catch_up(&self) -> Result<()> {
         if self.is_cut_off() {
             self.fleet.readiness()
@@ -185,13 +186,14 @@ impl Cluster {
         }
     }
 
-    /// Where other hosts call. There is one for the first to ask.
+    /// Hands out the listener that other hosts connect to. Only the first call gets it.
     pub fn take_peer_listener(&self) -> Option<(TcpListener, PeerIdentity)> {
         Some((lock(&self.fleet.listener).take()?, self.fleet.identity.clone()))
     }
 
-    /// For what would be made here: another host, if this one is drained or full. Requests with one
-    /// idempotency `key` go to one host, which alone can tell them apart while the first is under way.
+    /// Picks the host for a new sandbox; `None` means this host. Requests with the same idempotency
+    /// `key` go to the same host, since only that host can detect a duplicate of a request in
+    /// flight.
     pub fn host_for_new_sandbox(&self, key: Option<&[u8]>) -> Result<Option<Peer>> {
         let is_drained = self.fleet.members.is_drained(&self.fleet.host);
         let is_closed = is_drained || self.engine.host.lifecycle.draining.is_cancelled();
@@ -210,7 +212,8 @@ impl Cluster {
             peers.partition(|(_, it)| it.running.takes(load, it.capacity));
         let peers = if roomy.is_empty() && is_closed { full } else { roomy };
         let hosts = peers.into_iter().map(|(peer, _)| Some(peer)).chain(has_room.then_some(None));
-        // Heartbeats are seconds old, so the emptiest host would get a whole burst.
+        // The pick is random: heartbeats are seconds old, so the emptiest host would get a whole
+        // burst.
         let lot = hotcell_runtime::random_bytes::<16>()?;
         let draw = |host: &Option<Peer>| {
             let name = host.as_ref().map_or(&self.fleet.host, |peer| &peer.name);
@@ -259,7 +262,8 @@ impl Cluster {
         Ok(HostList { hosts: hosts.collect() })
     }
 
-    /// A host that is drained takes no new work, and gives up its paused sandboxes.
+    /// Drains a host, or undoes that. A drained host takes no new work, and gives up its paused
+    /// sandboxes.
     pub async fn drain_host(&self, caller: &Caller, name: &str, is_drained: bool) -> Result<Host> {
         let find = async || {
             let found = self.hosts().await?.hosts.into_iter().find(|host| host.name == name);

@@ -1,4 +1,4 @@
-//! A daemon's start in a fleet: it connects, and brings its index up to date.
+//! Connects a starting daemon to its fleet, and brings its index up to date.
 
 use std::net::SocketAddr;
 use std::ops::RangeInclusive;
@@ -23,7 +23,7 @@ use super::enrollment::{Enrollment, enroll, fetch_secret};
 use super::membership::{Heartbeat, Membership};
 use super::sweep::horizon;
 
-/// Of what the hosts of a fleet tell each other.
+/// The version of the protocol between hosts.
 const PROTOCOL: u32 = 1;
 const FOUNDER_TIMEOUT: Duration = Duration::from_mins(1);
 const CLOCK_SKEW: Duration = Duration::from_mins(1);
@@ -32,9 +32,9 @@ const OUTER_LOOPBACK: &str = "10.0.2.2";
 
 pub struct Joined {
     pub fleet: Arc<Fleet>,
-    /// The index stands still until this is dropped.
+    /// Keeps the fleet's changes out of the index until it is dropped.
     _stillness: KeyedGuard,
-    /// The index was made anew, and so lacks what only this host knew of its tasks.
+    /// Whether the index was rebuilt, and so has lost what only this host knew of its tasks.
     pub is_rebuilt: bool,
 }
 
@@ -42,7 +42,7 @@ pub(super) fn key_proof(keys: &HostKeys, host: &str, receipt_key: &str) -> Strin
     keys.blind_hash(serde_json::json!(["host", host, receipt_key]).to_string().as_bytes())
 }
 
-/// A URL or an address as it can be reached from here.
+/// Rewrites a loopback URL or address so that an emulated host can reach it.
 pub fn reachable_url(url: &str, emulated: bool) -> String {
     if !emulated {
         return url.into();
@@ -52,7 +52,8 @@ pub fn reachable_url(url: &str, emulated: bool) -> String {
 }
 
 impl Fleet {
-    /// `None` for a host that stands alone. In a fleet, the host gets the fleet's key for sealing.
+    /// Joins the configured fleet, and replaces the host's sealing key with the fleet's. Returns
+    /// `None` if no fleet is configured.
     pub(super) async fn join(host: &mut HostResources) -> Result<Option<Joined>> {
         let HostResources { home, config, records, host_keys: keys, emulated, .. } = host;
         let (home, config, records, emulated) = (&*home, &config.fleet, &*records, *emulated);
@@ -159,7 +160,8 @@ impl Fleet {
         let fleet = self.clone();
         tokio::spawn(async move { fleet.rows.follow(|entries| fleet.mirror(entries)).await });
         self.rows.catch_up().await.context("cannot read the fleet's records")?;
-        // Made here, the first tenant could take the place of the founder's.
+        // A joining host waits for the founder's default tenant, lest it create one that replaces
+        // it.
         let deadline = Instant::now() + FOUNDER_TIMEOUT;
         while !is_founder && self.row(Table::Tenant, DEFAULT_TENANT).await?.0.is_none() {
             ensure!(
@@ -208,14 +210,14 @@ async fn listen(config: &config::Fleet, nats: &Nats) -> Result<(TcpListener, Str
     Ok((listener, config.advertise.clone().unwrap_or_else(|| address.to_string())))
 }
 
-/// Returns the revision that the index has reached, unless it starts anew.
+/// Returns the revision that the index has reached, or `None` if it must be rebuilt.
 fn prepare_index(
     records: &Records,
     enrollment: &Enrollment,
     revisions: RangeInclusive<u64>,
 ) -> Result<Option<u64>> {
     let mut mirrored = records.read_now(|tables| tables.mirrored())?;
-    // It has missed deletions whose marks are gone, or NATS was restored from a backup.
+    // The index has missed deletions whose tombstones are gone, or NATS was restored from a backup.
     if mirrored.is_some_and(|revision| !revisions.contains(&revision)) {
         records.write_now(Durability::PowerLoss, |tables| tables.empty_index())?;
         mirrored = None;

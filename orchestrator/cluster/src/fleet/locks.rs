@@ -1,4 +1,4 @@
-//! Locks across hosts. One holds for as long as its daemon lives, so it needs no lease of its own.
+//! Fleet-wide locks. A lock lapses when its daemon is lost or restarts, so it needs no lease.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -11,7 +11,7 @@ use tokio::time::{sleep, timeout};
 
 use super::{Fleet, token};
 
-/// A build holds its tenant's names while its template boots.
+/// The wait is long because a build locks its tenant's template names while the template boots.
 const LOCK_TIMEOUT: Duration = Duration::from_mins(10);
 
 #[derive(Serialize, Deserialize)]
@@ -40,7 +40,7 @@ pub(super) fn lock_key(name: &str) -> String {
 }
 
 impl Fleet {
-    /// With it, this host knows all that earlier holders have published.
+    /// Takes a fleet-wide lock, and then catches up on all that earlier holders have published.
     pub async fn lock(self: &Arc<Self>, name: &str) -> Result<FleetLock> {
         let (key, nonce) = (lock_key(name), hotcell_runtime::random_hex::<8>()?);
         let value = serde_json::to_vec(&Holder {
@@ -49,7 +49,7 @@ impl Fleet {
             nonce,
         })?;
         let turn = Some(self.locks.lock(&key).await);
-        // First, for a write that fails may still have happened.
+        // The guard is made first, because a write that reports failure may still have happened.
         let mut held = FleetLock { fleet: self.clone(), key, value, revision: 0, turn };
         let take = async {
             let mut changes = self.members.changed.subscribe();
@@ -104,7 +104,7 @@ impl Drop for FleetLock {
         tokio::spawn(async move {
             let mut turn = turn;
             while fleet.release(&key, &value).await.is_err() {
-                // Those who wait here are to learn of the outage.
+                // Local waiters are let through, so that they see the outage too.
                 drop(turn.take());
                 sleep(fleet.interval()).await;
             }

@@ -1,6 +1,7 @@
-//! The table of hosts, in memory: heartbeats, locks, and what each tenant uses. A host is lost when
-//! it has been silent for its timeout while our own heartbeats came back without a gap. So no clock
-//! is compared with another, and a host that is cut off itself declares nobody lost.
+//! An in-memory copy of the hosts table: heartbeats, locks, and each tenant's usage.
+//!
+//! A host is lost once it has been silent for its timeout while our own heartbeats kept coming
+//! back. So clocks are never compared, and a host that is itself cut off declares nobody lost.
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Mutex;
@@ -21,34 +22,34 @@ pub(super) const HOSTS: &str = "hosts.";
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Heartbeat {
-    /// Hosts that differ in it cannot be in one fleet.
+    /// The protocol version, which all hosts of a fleet must share.
     pub protocol: u32,
     pub version: String,
-    /// Another one for each start of the daemon.
+    /// A random id that changes each time the daemon starts.
     pub run: String,
     pub address: String,
     pub timeout_ms: u64,
     pub profiles: Vec<Profile>,
     pub emulated: bool,
-    /// Hosts that share it can restore each other's memory.
+    /// The host's fingerprint. Hosts with the same one can restore each other's memory snapshots.
     pub machine: String,
     pub receipt_key: String,
-    /// That it has the fleet's key, and so that `receipt_key` is a host's.
+    /// A keyed hash that proves that `receipt_key` comes from a host with the fleet's key.
     pub proof: String,
     pub capacity: Load,
     pub running: Load,
     pub unpublished: u32,
     pub is_stopping: bool,
     pub has_left: bool,
-    /// The steward writes here when it was last heard, so that hosts which start later know at once.
+    /// When a lost host was last heard. The leader sets it, so hosts that start later know at once.
     pub lost_after: Option<String>,
-    /// The revisions of the sweeps' locks for which it stands still.
+    /// The lock revisions of the sweeps for which this host has paused its uploads.
     pub still: Vec<u64>,
-    /// A second, by tenant.
+    /// Requests per second that each tenant sent to this host.
     pub requests: BTreeMap<String, u64>,
 }
 
-/// Another host, while it lives.
+/// Another live host of the fleet.
 #[derive(Clone)]
 pub struct Peer {
     pub name: String,
@@ -81,9 +82,9 @@ pub struct Membership {
 #[derive(Default)]
 struct State {
     hosts: BTreeMap<String, Member>,
-    /// All that is no heartbeat.
+    /// The table's entries other than heartbeats.
     entries: HashMap<String, Entry>,
-    /// The first and the last of our heartbeats that came back without a gap.
+    /// The start and end of the latest period in which our heartbeats came back without a gap.
     streak: Option<(Instant, Instant)>,
 }
 
@@ -92,7 +93,8 @@ impl Membership {
         Self { own: own.into(), timeout, state: Mutex::default(), changed: watch::Sender::new(()) }
     }
 
-    /// Returns whether it is news. `run` is this daemon's.
+    /// Takes in an entry of the table, and returns whether it is new. `run` is this daemon's run
+    /// id.
     pub(super) fn note(&self, entry: Entry, run: &str, now: Instant) -> bool {
         let mut state = lock(&self.state);
         if let Some(name) = entry.key.strip_prefix(HOSTS) {
@@ -142,7 +144,8 @@ impl Membership {
         }
     }
 
-    /// Since when nobody can have declared this host lost, if it knows what they all do now.
+    /// Returns since when this host has been in unbroken contact with NATS, or `None` if it is out
+    /// of contact. No other host can have declared it lost in that time.
     pub(super) fn lease(&self) -> Option<Instant> {
         let unbroken =
             lock(&self.state).streak.filter(|(_, last)| last.elapsed() < self.timeout / 2);
@@ -163,7 +166,7 @@ impl Membership {
             .collect()
     }
 
-    /// By name, those that are lost or have left too.
+    /// Visits all hosts in order of name, including those that are lost or have left.
     pub fn filter_map<T>(&self, mut pick: impl FnMut(&str, &Member) -> Option<T>) -> Vec<T> {
         lock(&self.state).hosts.iter().filter_map(|(name, heard)| pick(name, heard)).collect()
     }
@@ -199,7 +202,8 @@ impl Membership {
         open.filter_map(|(name, heartbeat)| Some((self.peer(&name)?, heartbeat))).collect()
     }
 
-    /// The chores that one host is enough for are those of the first that lives. No harm comes of two.
+    /// Whether this host does the fleet-wide chores. The leader is the first live host by name that
+    /// is not stopping. Two leaders at once do no harm.
     pub fn is_leader(&self) -> bool {
         let state = lock(&self.state);
         let mut able =
@@ -233,7 +237,7 @@ mod tests {
             members.is_alive("b")
         };
         heartbeat("b", 0);
-        // NATS is away from 10 to 100.
+        // NATS is down from second 10 to second 100.
         assert_eq!([0, 10, 100, 110, 120, 130].map(|second| heartbeat("a", second)), [true; 6]);
         assert!(!heartbeat("a", 135));
         assert!(heartbeat("b", 140));

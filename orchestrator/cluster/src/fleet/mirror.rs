@@ -1,4 +1,4 @@
-//! Takes the fleet's records into the index, and has this host act on them.
+//! Mirrors the fleet's records into this host's database (the index), and acts on the changes.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -19,7 +19,7 @@ struct Update {
     id: String,
     revision: u64,
     row: Option<Row>,
-    /// It takes the place of a change of ours, whatever its revision.
+    /// Whether the update overrides the local record, whatever its revision.
     is_forced: bool,
 }
 
@@ -31,13 +31,13 @@ struct Change {
     revision: u64,
     before: RowMetadata,
     after: Option<RowMetadata>,
-    /// The record itself was replaced, and not only confirmed.
+    /// Whether the record was replaced, rather than only confirmed.
     is_news: bool,
 }
 
 impl Fleet {
-    /// Writes or deletes a record in the fleet, if it is still at `revision`. Either way, the index
-    /// then has what the fleet has.
+    /// Writes or deletes a fleet record if it is still at `revision`, and returns whether it was.
+    /// Either way, the index then matches the fleet.
     pub async fn swap(
         self: &Arc<Self>,
         kind: Table,
@@ -52,7 +52,7 @@ impl Fleet {
         };
         let mut swapped = self.rows.table.swap(&key, value.clone(), revision).await?;
         if matches!(swapped, Swap::Refused(None)) {
-            // The mark of its deletion has been forgotten.
+            // The key's tombstone has been purged, so the key counts as new.
             swapped = self.rows.table.swap(&key, value, 0).await?;
         }
         let expected = revision;
@@ -123,7 +123,7 @@ impl Fleet {
         let (fleet, alone) = (self.clone(), self.absorbing.clone().lock_owned().await);
         blocking(move || {
             let _alone = alone;
-            // What a power loss takes from the index comes again.
+            // This needs no sync: changes lost to a power failure are mirrored again.
             let changes = fleet.records.write_now(Durability::DaemonCrash, |tables| {
                 mirrored.map(|revision| tables.set_mirrored(revision)).transpose()?;
                 let changes =
@@ -158,10 +158,10 @@ impl Fleet {
         if revision <= replica.revision && !is_forced {
             return Ok(None);
         }
-        // Our own echo must not undo what we have changed since.
+        // The echo of our own write must not undo newer local changes.
         let is_echo = row.as_ref().is_some_and(|row| row.writer == self.host) && !is_forced;
         let change = replica.change.clone().filter(|_| is_echo);
-        // Nor must it undo what only this host knows of a task that it runs.
+        // An update must not undo the local progress of a task that this host runs, either.
         let runs_on = kind == Table::Task
             && replica.holder.as_ref() == Some(&self.host)
             && row
@@ -225,7 +225,7 @@ impl Fleet {
     }
 }
 
-/// Ends what this host still runs of work that is no longer its own.
+/// Stops a task or sandbox that this host no longer holds, and releases its objects.
 fn disown(engine: &Engine, tenant: &Tenant, id: &str, about: &RowMetadata) {
     let bundled = about.parcel.iter().flat_map(|parcel| &parcel.objects).map(|(digest, _)| digest);
     lock(&tenant.released).extend(about.trees.iter().chain(&about.blobs).chain(bundled));

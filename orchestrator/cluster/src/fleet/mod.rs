@@ -72,18 +72,18 @@ pub struct Fleet {
     has_bucket: AtomicBool,
     home: Home,
     pub records: Records,
-    /// Set once it has started.
+    /// The engine, which is set only once it has started.
     engine: OnceLock<Weak<Engine>>,
-    /// Held while the fleet's changes are taken in.
+    /// Held while the fleet's changes are applied to the index.
     absorbing: Arc<tokio::sync::Mutex<()>>,
     accounts: Mutex<HashMap<String, Arc<Account>>>,
     known_files: files::Known,
-    /// The keys of records that the index lacks, as they could not be read.
+    /// The keys of records that could not be decoded, and so are missing from the index.
     unreadable: Mutex<HashSet<String>>,
 }
 
 impl Fleet {
-    /// Between two heartbeats.
+    /// The time between two heartbeats.
     pub fn interval(&self) -> Duration {
         self.timeout / 6
     }
@@ -105,7 +105,7 @@ impl Fleet {
     }
 }
 
-/// For work on many records: only an outage stops it, and one that cannot be read holds up no other.
+/// Logs and swallows any error but an outage, so that one bad record does not hold up the rest.
 pub fn skip_unless_outage(id: &str, outcome: Result<()>) -> Result<()> {
     match outcome {
         Err(error) if error.code != Code::Unavailable => {
@@ -116,7 +116,7 @@ pub fn skip_unless_outage(id: &str, outcome: Result<()>) -> Result<()> {
     }
 }
 
-/// An id as one token of a NATS subject.
+/// Escapes an id, so that it is a single token of a NATS subject.
 pub fn token(id: &str) -> String {
     id.replace('.', "=").replace(':', "/")
 }
@@ -125,7 +125,7 @@ fn id_of_token(token: &str) -> String {
     token.replace('=', ".").replace('/', ":")
 }
 
-/// In the bucket.
+/// The prefix of a tenant's keys in the bucket.
 fn tenant_prefix(tenant: &str) -> String {
     format!("tenants/{tenant}")
 }

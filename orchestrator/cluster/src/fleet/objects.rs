@@ -1,5 +1,5 @@
-//! Blobs and trees in S3, one object each. As in a store, a tree is there only after all that it
-//! names, so one question about a root answers for everything below it.
+//! Uploads blobs and trees to S3, one object each. A tree is uploaded only after everything below
+//! it, so the presence of a root proves that the whole tree is there.
 
 use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
@@ -14,7 +14,7 @@ use hotcell_tenant::{Object, Tenant};
 use super::{Fleet, tenant_prefix};
 
 pub(super) const AT_ONCE: usize = 32;
-/// A larger blob is asked for before it is sent, and never held in memory.
+/// A larger blob is checked for in S3 before it is uploaded, and is never held in memory.
 pub(super) const SMALL_BYTES: u64 = 256 << 10;
 const MAX_REMEMBERED: usize = 500_000;
 
@@ -22,11 +22,11 @@ const MAX_REMEMBERED: usize = 500_000;
 #[derive(Clone, Copy)]
 pub(super) struct Candidate {
     pub object: Object,
-    /// As far as that is known.
+    /// The object's size, or 0 if that is unknown.
     pub bytes: u64,
-    /// The tree that stands in its place in the base, which S3 has.
+    /// The tree at the same path in the base, which S3 already has.
     counterpart: Option<Digest>,
-    /// To ask would cost as much as to send it.
+    /// Whether to upload the object without first checking S3 for it.
     is_likely_new: bool,
 }
 
@@ -36,7 +36,7 @@ impl Candidate {
     }
 }
 
-/// Runs [`AT_ONCE`] at a time, and keeps the order.
+/// Runs `work` on [`AT_ONCE`] items at a time, and returns the results in order.
 pub(super) async fn each<T, U, F>(items: Vec<T>, work: impl FnMut(T) -> F) -> Result<Vec<U>>
 where
     F: Future<Output = Result<U>>,
@@ -46,7 +46,7 @@ where
 }
 
 impl Fleet {
-    /// Those of `digests` that S3 lacks.
+    /// Returns the digests that S3 does not have as objects of their own.
     pub async fn missing(&self, tenant: &Tenant, digests: Vec<Digest>) -> Result<Vec<Digest>> {
         let ask = |digest| async move {
             let is_there = self.has(tenant, Object::blob(digest)).await?
@@ -56,7 +56,7 @@ impl Fleet {
         Ok(each(digests, ask).await?.into_iter().flatten().collect())
     }
 
-    /// The same, less those that are in parcels.
+    /// Returns the digests that S3 has neither as objects of their own nor in a bundle.
     pub async fn lost(&self, tenant: &Tenant, digests: Vec<Digest>) -> Result<Vec<Digest>> {
         let ask = |digest| async move {
             Ok(self.bundles_with(tenant, digest).await?.is_empty().then_some(digest))
@@ -64,9 +64,8 @@ impl Fleet {
         self.missing(tenant, each(digests, ask).await?.into_iter().flatten().collect()).await
     }
 
-    /// For new work: it asks S3 whatever is remembered, and sends a tree that only a parcel or this
-    /// host has.
-    /// The caller is a sharer.
+    /// Ensures that S3 has the input trees of new work, bypassing the cache of known objects.
+    /// Uploads a tree that only a bundle or this host has. The caller holds an upload guard.
     pub async fn require_trees(
         self: &Arc<Self>,
         tenant: &Arc<Tenant>,
@@ -91,8 +90,8 @@ impl Fleet {
         Ok(())
     }
 
-    /// Sends what S3 lacks of `roots`. A `base` that they differ little from saves the questions.
-    /// The caller is a sharer.
+    /// Uploads what S3 lacks of `roots`, skipping what they share with `base`. The caller holds an
+    /// upload guard.
     pub async fn share(
         &self,
         tenant: &Arc<Tenant>,
@@ -104,7 +103,8 @@ impl Fleet {
         self.send_down_from(tenant, roots.map(candidate).collect(), base.is_some()).await
     }
 
-    /// For the objects of a pack, which a client sends because they are missing.
+    /// Uploads the objects of a client's pack. They were reported missing, so S3 is not asked
+    /// again.
     pub async fn share_upload(
         self: &Arc<Self>,
         tenant: &Arc<Tenant>,
@@ -180,7 +180,7 @@ impl Fleet {
     }
 
     fn remember(&self, tenant: &Tenant, digest: Digest) {
-        // Its sweeper may take it, and die before it has us forget.
+        // The sweeping host may delete the object, and die before it tells us to clear this cache.
         if self.is_being_swept(&tenant.id) {
             return;
         }
@@ -193,7 +193,8 @@ impl Fleet {
     }
 }
 
-/// Adds the entries in which it differs from its counterpart, and returns its height.
+/// Adds to `below` the entries of a tree that differ from its counterpart in the base. Returns the
+/// tree's height, or 0 for a blob.
 pub(super) fn look_below(
     store: &Store,
     candidate: Candidate,
@@ -219,7 +220,7 @@ pub(super) fn look_below(
 }
 
 pub trait ObjectKey {
-    /// Its key in the bucket.
+    /// The object's key in the bucket.
     fn key(self, tenant: &str) -> String;
 }
 

@@ -1,5 +1,5 @@
-//! Publishes this host's changes. What a record names goes to S3 before the record goes to NATS, and
-//! while either is away, the change waits in the database.
+//! Publishes this host's changes. A record's objects and files go to S3 before the record goes to
+//! NATS. While either service is down, the change waits in the database.
 
 use std::collections::HashSet;
 use std::path::PathBuf;
@@ -24,28 +24,28 @@ use super::sandboxes::sandbox_dependencies;
 use super::sweep::UploadGuard;
 
 const BATCHES_AT_ONCE: usize = 32;
-/// Changes that come together go out together.
+/// The delay after a commit, which lets a burst of changes be published together.
 const GATHER_PAUSE: Duration = Duration::from_millis(20);
 const RETRY_PAUSE: Duration = Duration::from_secs(1);
 
-/// What a record names.
+/// The objects and files that a record refers to.
 #[derive(Clone, Default)]
 pub struct Dependencies {
     pub trees: Vec<Digest>,
-    /// A tree, and one of `trees` that it differs little from.
+    /// A result tree and its base, which is one of `trees`.
     pub result: Option<(Digest, Digest)>,
     pub blobs: Vec<Digest>,
-    /// Logs and ledgers, as they are now. Some may not exist.
+    /// Logs and ledgers, which are uploaded again at each publication. Some may not exist.
     pub logs: Vec<PathBuf>,
-    /// Directories and files that are uploaded once.
+    /// Immutable directories and files, which are uploaded once.
     pub fixed: Vec<PathBuf>,
     pub post: Option<WorkInfo>,
-    /// Its record will not change again, so what is small can go as one parcel.
+    /// Whether the record is final, so that its small parts can be uploaded as one bundle.
     pub is_final: bool,
 }
 
 impl Fleet {
-    /// Returns once the changes that wait in a batch are in the fleet.
+    /// Publishes a batch's pending changes, and returns once the fleet has them.
     pub async fn publish_batch(self: &Arc<Self>, batch: &str) -> Result<()> {
         let (_turn, name) = (self.locks.lock(&format!("batch {batch}")).await, batch.to_owned());
         for (kind, id) in self.read(move |tables| tables.changes_in(&name)).await? {
@@ -78,7 +78,7 @@ impl Fleet {
         }
     }
 
-    /// Returns false if it must be tried again.
+    /// Publishes one record. Returns false if it lost a race and must be tried again.
     async fn publish(self: &Arc<Self>, kind: Table, id: &str) -> Result<bool> {
         let (mut row, replica) = self.row(kind, id).await?;
         let Some(change) = replica.change else { return Ok(true) };
@@ -141,8 +141,8 @@ impl Fleet {
         })
     }
 
-    /// Puts in S3 what a row names, and notes that in the row. No sweep takes any of it while the
-    /// answer lives.
+    /// Uploads a row's dependencies to S3, and lists them in the row. No sweep can delete them
+    /// until the guard is dropped.
     pub async fn upload_dependencies(
         self: &Arc<Self>,
         tenant: &Arc<Tenant>,
@@ -155,7 +155,7 @@ impl Fleet {
             stored_bytes: u64,
         }
         let earlier = std::mem::take(&mut row.about.files);
-        // Gigabytes must not keep a sweep waiting, so most of the work is done before.
+        // Large files are uploaded before the guard is taken, so that they keep no sweep waiting.
         self.store_files(tenant, &needs.fixed, &earlier, true).await?;
         let begin_upload = self.begin_upload(&tenant.id).await?;
         let parcel = if needs.is_final { self.upload_bundle(tenant, &needs).await? } else { None };
@@ -181,7 +181,8 @@ impl Fleet {
         Ok(begin_upload)
     }
 
-    /// What this host has lost cannot be helped, and must not hold the record back.
+    /// Uploads trees and blobs. An object that this host has lost is logged and skipped, so that
+    /// the record is still published.
     async fn share_needs(&self, tenant: &Arc<Tenant>, needs: &Dependencies) -> Result<()> {
         let share = async |roots: Vec<_>, base| match self.share(tenant, roots, base).await {
             Err(error) if matches!(error.code, Code::ObjectsMissing | Code::ObjectDamaged) => {

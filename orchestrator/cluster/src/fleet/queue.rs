@@ -1,5 +1,5 @@
-//! Tasks in a fleet, up to their start: any host queues one, and a host with room pulls it. The
-//! queue's message only says what is next; a compare-and-swap of the record decides who runs it.
+//! The fleet's task queue: any host can queue a task, and a host with room pulls it. A message only
+//! says which task is next; a compare-and-swap of the record decides who runs it.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -19,17 +19,18 @@ use super::row::{Row, TaskInfo, WorkInfo};
 use super::work_index::IndexedWork;
 use super::{Cluster, Fleet, token};
 
-/// For a host that has the template and the repository to take the task.
+/// The redelivery delay, which lets a host that has the template and repository take the task.
 const HAND_BACK_PAUSE: Duration = Duration::from_millis(50);
-/// A host lets those with fewer guests go first, by this much for each of its own.
+/// A host delays its pull by this much for each guest it runs, so that emptier hosts go first.
 const COURTESY: Duration = Duration::from_millis(2);
 const MAX_COURTESY: Duration = Duration::from_millis(20);
 const LEAST_PAUSE: Duration = Duration::from_millis(2);
 const MAX_PAUSE: Duration = Duration::from_millis(250);
-/// A message comes before its record, which may have to wait out an election.
+/// How long a message waits for its record, which is written later and can be held up by an
+/// election.
 const RECORD_TIMEOUT: Duration = Duration::from_mins(1);
 
-/// A tenant's queued tasks, as far as this host could run them.
+/// The first of a tenant's queued tasks that this host could run.
 struct QueueHead {
     load: Load,
     revision: u64,
@@ -39,10 +40,10 @@ struct QueueHead {
 /// What becomes of a message.
 enum Answer {
     Taken,
-    /// Its task has finished, or never was.
+    /// The task has finished, or was never recorded.
     Stale,
     Later(Duration),
-    /// It keeps its place.
+    /// The task cannot start here now, and keeps its place in the queue.
     NoRoom,
 }
 
@@ -56,7 +57,8 @@ impl Cluster {
         tenant.require_open()?;
         let mut task = self.engine.tasks.new_task(&job)?;
         if let Some((key, _)) = &idempotency {
-            // So that hosts which get the same request at once make the same record.
+            // The id is derived from the key, so hosts that get the same request make the same
+            // record.
             let id = self
                 .engine
                 .host
@@ -107,7 +109,7 @@ impl Cluster {
         let _turn = self.fleet.locks.lock(&task.task).await;
         loop {
             let (known, replica) = self.fleet.row(Table::Task, &task.task).await?;
-            // Another host has made it, or has already taken the one whose answer we missed.
+            // Another host created the record, or our write succeeded and its reply was lost.
             if known.is_some() {
                 if let Some((key, hash)) = &idempotency
                     && let Some(task) = self.engine.tasks.earlier_task(tenant, key, hash).await?
@@ -196,8 +198,9 @@ impl Cluster {
         }
     }
 
-    /// Tenants take turns across the fleet. Returns whether the queue has moved on. `heads` has each
-    /// lane's first task, and since when this host has been pulling for it.
+    /// Pulls one task, with tenants taking turns across the fleet. Returns whether the queue has
+    /// advanced. `heads` maps the revision of each lane's first task to when this host first pulled
+    /// for it.
     async fn pull_one(&self, heads: &mut HashMap<u64, Instant>) -> Result<bool> {
         let mut lanes = Vec::from_iter(self.lanes());
         heads.retain(|revision, _| lanes.iter().any(|lane| lane.1.revision == *revision));
@@ -212,7 +215,7 @@ impl Cluster {
             {
                 continue;
             } else if !self.engine.host.admission.has_room(lane.load) {
-                // Nobody overtakes it, or it might wait for ever.
+                // No smaller task may overtake this one, or it might starve.
                 return Ok(false);
             }
             let delivery = self.fleet.queue.pull(&token(&id)).await?;
@@ -238,7 +241,7 @@ impl Cluster {
                     self.fleet.queue.hand_back(&delivery.receipt, Some(HAND_BACK_PAUSE)).await;
                     return Err(error);
                 }
-                // If it came back at once, it would always be first, and no other task would start.
+                // An immediate redelivery would keep this task first, and block all others.
                 Err(error) => {
                     tracing::error!(task = delivery.id, %error, "cannot take a queued task");
                     self.fleet.queue.hand_back(&delivery.receipt, Some(self.fleet.timeout)).await
@@ -281,13 +284,13 @@ impl Cluster {
         let Some(posted) =
             self.fleet.work_index.get(id).filter(|posted| posted.tenant == tenant.id)
         else {
-            // It may have reached the index since the look at the board.
+            // The record may have arrived since the work index was read.
             let row = self.fleet.row(Table::Task, id).await?.0;
             let may_come = row.map_or(*age < RECORD_TIMEOUT, |row| !row.content.finished);
             let pause = (*age / 2).clamp(LEAST_PAUSE, self.fleet.interval());
             return Ok(if may_come { Answer::Later(pause) } else { Answer::Stale });
         };
-        // Its host has missed a heartbeat, or it was queued twice.
+        // A host already holds the task: its lease was not renewed, or it was queued twice.
         let Some(task) = posted.queued() else { return Ok(Answer::Later(self.fleet.timeout)) };
         if !self.could_run(task) || self.is_better_elsewhere(tenant, delivery).await? {
             return Ok(Answer::Later(HAND_BACK_PAUSE));
@@ -309,7 +312,8 @@ impl Cluster {
         Ok(if is_taken { Answer::Taken } else { Answer::Later(HAND_BACK_PAUSE) })
     }
 
-    /// Once for each task: if this host would have to fetch its template or its repository.
+    /// Whether to leave a fresh task to other hosts, because this host would have to fetch its
+    /// template or repository. Only a first delivery is passed up.
     async fn is_better_elsewhere(&self, tenant: &Arc<Tenant>, delivery: &Delivery) -> Result<bool> {
         if !delivery.is_first
             || delivery.age > MAX_PAUSE
@@ -341,7 +345,8 @@ impl Cluster {
         Ok(lacks_template || !blocking(move || Ok(tenant.store.missing(&trees)?)).await?.is_empty())
     }
 
-    /// Starts a queued task here, unless another host is quicker. Without a receipt, it is cancelled.
+    /// Claims a queued task and starts it here, unless another host is first. Without a `receipt`,
+    /// the task is claimed only to cancel it.
     pub(super) async fn claim(
         &self,
         tenant: &Arc<Tenant>,
@@ -372,7 +377,8 @@ impl Cluster {
     }
 }
 
-/// For tasks whose messages the queue has lost or holds back. A second message does no harm.
+/// Queues up to `count` stuck tasks again, in case their messages were lost. A duplicate message
+/// does no harm.
 async fn push_again(fleet: &Fleet, tenant: &str, count: usize) -> Result<()> {
     let is_stuck = |it: &IndexedWork| {
         it.tenant == tenant && it.queued().is_some() && it.seen_at.elapsed() > fleet.timeout
@@ -387,7 +393,7 @@ async fn push_again(fleet: &Fleet, tenant: &str, count: usize) -> Result<()> {
     Ok(())
 }
 
-/// What a finished task names.
+/// Lists the objects and files that a finished task refers to.
 pub fn task_dependencies(tenant: &Tenant, task: &Task) -> Dependencies {
     let mut logs = Log::all_paths(&tenant.paths.logs_of(&task.task));
     logs.push(tenant.paths.ledger_of(&task.task));

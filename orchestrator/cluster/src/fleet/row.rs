@@ -1,5 +1,5 @@
-//! A record as the fleet stores it: compressed, and encrypted for its key, so that NATS can neither
-//! read nor forge one. One that is too large for a message goes to S3.
+//! Encodes records for NATS. Each is compressed, and encrypted together with its key, so NATS can
+//! neither read nor forge one. A record too large for a message goes to S3.
 
 use std::collections::BTreeMap;
 use std::time::{SystemTime, UNIX_EPOCH};
@@ -17,7 +17,7 @@ use super::files::{StoredFile, file_key};
 use super::{Fleet, id_of_token, token};
 
 const FORMAT: u8 = 1;
-/// NATS takes 1 MiB by default.
+/// A larger row goes to S3. By default, NATS limits a message to 1 MiB.
 const MAX_INLINE_BYTES: usize = 256 << 10;
 
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -32,19 +32,19 @@ pub struct Row {
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct RowMetadata {
-    /// Of a task or a sandbox: the one host that may write it, or that finished it.
+    /// The only host that may write this task or sandbox, or the host that finished it.
     pub holder: Option<String>,
-    /// Until that has finished.
+    /// The work index's entry for a task or sandbox, until it finishes.
     pub post: Option<WorkInfo>,
     pub trees: Vec<Digest>,
     pub blobs: Vec<Digest>,
-    /// By their paths in the tenant's directory.
+    /// The record's files, by their paths in the tenant's directory.
     pub files: BTreeMap<String, StoredFile>,
-    /// The file that holds its small parts.
+    /// The bundle that holds the record's small objects and files.
     pub parcel: Option<Bundle>,
-    /// The file that holds the row itself.
+    /// The digest of the S3 file that holds the row, if it is too large for NATS.
     pub spill: Option<String>,
-    /// What counts as stored, besides objects.
+    /// The bytes that count against the storage quota, apart from objects.
     pub bytes: u64,
 }
 
@@ -61,16 +61,16 @@ pub struct TaskInfo {
     pub places: u64,
     pub profile: Profile,
     pub attempt: u32,
-    /// Of the queue's delivery, once a host has pulled it.
+    /// The receipt of the queue's delivery, once a host has pulled the task.
     pub receipt: Option<String>,
-    /// So that it does not start again if its host is lost.
+    /// A cancelled task is not retried if its host is lost.
     pub is_cancelled: bool,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct SandboxInfo {
     pub is_paused: bool,
-    /// The kind of host that its memory was last saved on.
+    /// The fingerprint of the host that last saved the sandbox's memory.
     pub machine: String,
     #[serde(default)]
     pub profile: Profile,
@@ -104,7 +104,7 @@ impl Row {
         Ok(serde_json::from_str(self.content.job.as_deref().unwrap_or("null"))?)
     }
 
-    /// A record that is finished loses its job.
+    /// Stores a record and its job in the row. A finished record keeps no job.
     pub fn set(&mut self, record: &impl Record, job: &impl Serialize) -> Result<()> {
         let content = &mut self.content;
         (content.record, content.finished) = (serde_json::to_string(record)?, record.is_finished());
@@ -135,7 +135,7 @@ pub(super) fn parse_key(key: &str) -> Option<(Table, String)> {
 }
 
 impl Fleet {
-    /// As this host has it, with its standing.
+    /// Reads a row and its replication state from this host's index.
     pub async fn row(&self, kind: Table, id: &str) -> Result<(Option<Row>, ReplicaState)> {
         let id = id.to_owned();
         let (content, replica) =
@@ -156,7 +156,7 @@ impl Fleet {
         self.seal(key, &Stored::Spilled { tenant, digest })
     }
 
-    /// `None` for a deletion.
+    /// Decodes an entry. Returns `None` for a deletion.
     pub(super) async fn decode(&self, entry: &Entry) -> Result<Option<Row>> {
         let Some(value) = &entry.value else { return Ok(None) };
         let (tenant, digest) = match self.unseal(&entry.key, value)? {

@@ -1,6 +1,8 @@
-//! Sandboxes in a fleet. One host holds each, and others relay to it. A paused one goes to the host
-//! that is next asked for it once its holder is drained or gone. One that ran on a lost host has its
-//! files only there, so it waits for that host until its lifetime ends or its owner gives it up.
+//! Places sandboxes in a fleet. One host holds each sandbox, and the others relay requests to it.
+//!
+//! If the holder is drained or gone, a paused sandbox moves to the next host that is asked for it.
+//! A running one has its files only on its host, so it waits for a lost host until its lifetime
+//! ends or its owner gives it up.
 
 use std::sync::Arc;
 
@@ -18,7 +20,7 @@ use super::row::{Row, SandboxInfo, WorkInfo};
 use super::work_index::IndexedWork;
 use super::{Cluster, skip_unless_outage};
 
-/// What a sandbox names. `machine` is this host's kind.
+/// Lists the objects and files that a sandbox refers to. `machine` is this host's fingerprint.
 pub fn sandbox_dependencies(
     sandboxes: &Sandboxes,
     tenant: &Tenant,
@@ -49,7 +51,7 @@ pub fn sandbox_dependencies(
         let stems = commands.into_iter().map(|id| paths.logs_of(&record.sandbox).join(id));
         needs.logs = stems.flat_map(|stem| Log::all_paths(&stem)).chain([ledger]).collect();
     } else if is_uploaded(&ledger) {
-        // As of its last pause, in case its host is lost.
+        // The ledger of the last pause stays in S3, in case this host is lost.
         needs.fixed.push(ledger);
     }
     let (is_paused, token_holders) = (job.paused.is_some(), job.e2b_options.token_holders);
@@ -64,7 +66,7 @@ pub fn sandbox_dependencies(
 }
 
 impl Cluster {
-    /// As the index has them. It blocks.
+    /// Reads from the index the tenant's sandboxes that this host does not hold. It blocks.
     pub(super) fn active_elsewhere(
         &self,
         tenant: &Tenant,
@@ -92,7 +94,8 @@ impl Cluster {
         ids.into_iter().filter_map(read).collect()
     }
 
-    /// The other host that answers for a sandbox, if one does. One that has no host comes here.
+    /// Returns the peer to relay a sandbox's request to, or `None` to answer here. A sandbox
+    /// without a host is taken over first.
     pub async fn locate_sandbox(&self, id: &str) -> Result<Option<Peer>> {
         for is_last_look in [false, false, true] {
             let Some(IndexedWork { holder, tenant, post: WorkInfo::Sandbox(post), .. }) =
@@ -122,7 +125,7 @@ impl Cluster {
         Ok(None)
     }
 
-    /// The lost host that a running sandbox waits for, if it does.
+    /// Returns the lost host that a running sandbox is waiting for, if any.
     pub(super) fn awaited_host(&self, id: &str) -> Option<String> {
         let IndexedWork { holder, post: WorkInfo::Sandbox(post), .. } =
             self.fleet.work_index.get(id)?
@@ -134,7 +137,8 @@ impl Cluster {
         })
     }
 
-    /// For a request that has no use for the files on a lost host: the sandbox comes here without them.
+    /// Takes over a sandbox from a lost host without its files, for a request that does not need
+    /// them.
     pub(super) async fn take_from_lost_host(&self, tenant: &Arc<Tenant>, id: &str) -> Result<()> {
         let is_own = self.fleet.work_index.get(id).is_some_and(|it| it.tenant == tenant.id);
         match self.awaited_host(id) {
@@ -157,7 +161,7 @@ impl Cluster {
         Ok(())
     }
 
-    /// For a paused sandbox, if this host is closed or cannot restore its memory.
+    /// Finds a peer for a paused sandbox, if this host is draining or cannot restore it.
     fn better_host(&self, post: &SandboxInfo) -> Option<Peer> {
         let is_open = !self.fleet.members.is_drained(&self.fleet.host)
             && !self.engine.host.lifecycle.draining.is_cancelled();
@@ -200,7 +204,8 @@ impl Cluster {
                 if replica.holder.as_ref() != Some(&fleet.host) {
                     remove_logs(paths, &id)?;
                 }
-                // First, or a daemon that starts might take it up without its ledger.
+                // The logs are fetched before the claim, or a restarted daemon might adopt the
+                // sandbox without its ledger.
                 match fleet.fetch_files(&owner, Table::Sandbox, &id, &paths.logs()).await {
                     Err(error) if error.code == Code::ObjectDamaged => {
                         tracing::error!(sandbox = id, %error, "a log is lost")
@@ -208,7 +213,8 @@ impl Cluster {
                     fetched => fetched?,
                 }
                 create_dir(&paths.logs_of(&id), 0o700)?;
-                // Its holder may have been lost between publishing a diff and publishing its number.
+                // The old holder may have been lost after it published a diff, but before it
+                // updated the sandbox's record.
                 let newest = Paging::new(None, Some(1))?;
                 let last: Option<Diff> =
                     engine.host.records.page(Some(&owner.id), &id, newest, |_| true).await?.0.pop();
@@ -220,7 +226,7 @@ impl Cluster {
                 if !fleet.swap(Table::Sandbox, &id, Some(row), replica.revision).await? {
                     return remove_logs(paths, &id).map(drop);
                 }
-                // The holder's last commands may have come after the look above.
+                // The old holder's last commands may have arrived since the first catch-up.
                 fleet.rows.catch_up().await?;
                 let of = owner.id.clone();
                 let all: Vec<Unfinished<Command, CommandJob>> =
@@ -240,7 +246,8 @@ impl Cluster {
             .await
     }
 
-    /// Ends those whose lifetime has run out on a lost host, and gives up paused ones that another host should have.
+    /// Ends sandboxes that have expired on a lost host, and releases paused ones that belong on
+    /// another host.
     pub(crate) async fn tend_sandboxes(&self) -> Result<()> {
         let all = self.fleet.work_index.filter_map(|id, it| match &it.post {
             WorkInfo::Sandbox(post) => {

@@ -13,7 +13,8 @@ use super::backends::backends_of;
 use super::{Cluster, Fleet};
 
 impl Cluster {
-    /// Also returns the cluster, unless the host stands alone. If it fails, no guest is harmed.
+    /// Starts the engine, and also returns the cluster if the host is in a fleet. A failure harms
+    /// no guest.
     pub async fn start(mut host: HostResources) -> anyhow::Result<(Arc<Engine>, Option<Self>)> {
         let Some(joined) = Fleet::join(&mut host).await? else {
             return Ok((Engine::start_local(host)?, None));
@@ -47,7 +48,7 @@ impl Cluster {
             let replica = fleet.records.read_now(|tables| tables.replica(Table::Sandbox, id));
             replica.is_ok_and(|it| it.change.is_some() && is_own(&it.holder))
         };
-        // What another host has written must not keep this one from starting.
+        // An unreadable record of another host must not keep this host from starting.
         let mut work = UnfinishedWork::read(&fleet.records, |id| !holds(id))?;
         work.sandboxes.retain(|it| holds(&it.record.sandbox) || is_unpublished(&it.record.sandbox));
         work.cancelled.extend(
@@ -59,7 +60,8 @@ impl Cluster {
         Ok(work)
     }
 
-    /// From now on it publishes this host's changes, takes tasks, and clears up after lost hosts.
+    /// Starts the loops that publish changes, report usage, pull tasks and clean up after lost
+    /// hosts.
     fn serve(&self) {
         let Self { engine, fleet } = self;
         fleet.engine.get_or_init(|| Arc::downgrade(engine));

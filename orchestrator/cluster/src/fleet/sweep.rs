@@ -1,6 +1,8 @@
-//! Garbage collection in S3. A host that has seen an object there may be about to name it in a record.
-//! So a sweep takes the tenant's lock, and waits until each live host says in its heartbeat that it
-//! has published such records, and starts on no others until the lock is free.
+//! Garbage collection in S3.
+//!
+//! A host that has seen an object in S3 may be about to publish a record that refers to it. So a
+//! sweep takes the tenant's lock, and waits until each live host's heartbeat says that it has
+//! published such records and has paused its uploads.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
@@ -27,12 +29,12 @@ use super::{Fleet, id_of_token, tenant_prefix, token};
 
 const SWEEP: &str = "sweep-";
 const HORIZON_KEY: &str = "horizon";
-/// A host that is away for longer makes its index anew.
+/// How long tombstones are kept. A host that is away for longer rebuilds its index.
 const MARK_SECONDS: u32 = 7 * 24 * 3600;
 const KEYS_PER_DELETE: usize = 500;
 const LEASE_TIMEOUT: Duration = Duration::from_secs(20);
 
-/// What records name.
+/// The objects and files that a set of records refers to.
 #[derive(Default)]
 pub(super) struct Roots {
     objects: HashSet<Object>,
@@ -57,7 +59,7 @@ impl Roots {
     }
 }
 
-/// While it lives, no sweep of its tenant begins.
+/// Holds off any sweep of the tenant until it is dropped.
 pub struct UploadGuard {
     fleet: Arc<Fleet>,
     account: Arc<Account>,
@@ -77,14 +79,15 @@ fn sweep_name(tenant: &str) -> String {
     format!("{SWEEP}{tenant}")
 }
 
-/// Marks of deletions up to this revision may be gone.
+/// Returns the revision up to which tombstones may have been purged.
 pub(super) async fn horizon(hosts: &KvTable) -> Result<u64> {
     let value = hosts.get(HORIZON_KEY).await?.and_then(|entry| entry.value);
     Ok(value.map_or(Ok(0), |value| serde_json::from_slice(&value))?)
 }
 
 impl Fleet {
-    /// Waits while the tenant is swept. One who has it must not ask for a second.
+    /// Waits for any sweep of the tenant, and then holds off the next. A caller must not take a
+    /// second guard while it holds one, since that can deadlock with a sweep.
     pub async fn begin_upload(self: &Arc<Self>, tenant: &str) -> Result<UploadGuard> {
         let (account, key) = (self.account(tenant), lock_key(&sweep_name(tenant)));
         let (mut changes, mut leased_at) = (self.members.changed.subscribe(), Instant::now());
@@ -112,7 +115,7 @@ impl Fleet {
         self.members.entry(key).is_some_and(|entry| self.is_held(&entry))
     }
 
-    /// The revisions of the sweeps that this host does not hold up.
+    /// Returns the lock revisions of the sweeps whose tenants have no upload running on this host.
     pub(super) fn stillness(&self) -> Vec<u64> {
         let prefix = lock_key(SWEEP);
         let sweeps = self.members.entries_under(&prefix).into_iter();
@@ -128,8 +131,8 @@ impl Fleet {
         let account = self.account(&tenant);
         lock(&account.shared).clear();
         if entry.value.is_some() {
-            // Its host catches up after our answer, so it sees what was released so far, and maybe
-            // nothing later.
+            // The sweeping host catches up after our heartbeat, so it sees all roots released so
+            // far. Later ones may be missed, and are kept for the next sweep.
             if !self.is_own_lock(entry) {
                 *lock(&account.released) = Roots::default();
             }
@@ -152,7 +155,7 @@ impl Fleet {
         }
     }
 
-    /// Has every host forget what it believes to be in S3, as after a sweep.
+    /// Makes every host clear its cache of which objects are in S3, as a sweep does.
     pub(super) async fn have_all_forget(self: &Arc<Self>, tenant: &str) -> Result<()> {
         let key = lock_key(&sweep_name(tenant));
         lock(&self.account(tenant).shared).clear();
@@ -163,8 +166,8 @@ impl Fleet {
         Ok(())
     }
 
-    /// Removes what no record names, but for uploads of the last hour. Returns how many objects, and
-    /// how many bytes.
+    /// Deletes from S3 what no record refers to, except uploads of the last hour. Returns the
+    /// number of objects and bytes removed.
     pub async fn sweep(self: &Arc<Self>, tenant: &Arc<Tenant>) -> Result<(u64, u64)> {
         self.publish_batch(REMOVALS).await?;
         self.publish_batch(&Table::Template.batch_of(&tenant.id)).await?;
@@ -194,7 +197,7 @@ impl Fleet {
             objects.iter().filter(|(object, it)| is_young(it) && !dropped.contains_key(object));
         live.objects.extend(uploads.map(|(object, _)| *object));
         let kept = self.reach(tenant, live.objects).await?;
-        // Anything may lie below a tree that cannot be read.
+        // An unreadable tree could refer to any object, so then no object is deleted.
         let unread = kept.iter().find(|(object, below)| object.is_tree && below.is_none());
         unread.inspect(|(tree, _)| tracing::error!(digest = %tree.digest, "a tree is lost, so no object is swept"));
         let (objects, doomed): (Vec<_>, Vec<_>) =
@@ -220,7 +223,8 @@ impl Fleet {
             self.order_of_deletion(tenant, doomed.into_iter().map(|it| it.0).collect()).await?;
         rounds.push(files.into_iter().map(|it| it.key).collect());
         for keys in rounds.iter().flat_map(|round| round.chunks(KEYS_PER_DELETE)) {
-            // A host that may have counted as lost meanwhile has lost its locks.
+            // After a gap in its heartbeats, this host may have been declared lost, which voids its
+            // lock.
             if lease.is_none() || self.members.lease() != lease {
                 return Err(Code::Unavailable
                     .because("NATS was out of reach during the sweep; run `hotcell gc` again"));
@@ -288,8 +292,8 @@ impl Fleet {
         Ok(Node::decode(&copy.whole().await?).ok().filter(|node| node.digest() == tree))
     }
 
-    /// Their keys in rounds, each tree before what it names: a sweep that is cut short leaves every
-    /// tree whole.
+    /// Groups the objects' keys into rounds, parents before children, so that an interrupted sweep
+    /// leaves no incomplete tree.
     async fn order_of_deletion(
         self: &Arc<Self>,
         tenant: &Arc<Tenant>,
@@ -313,7 +317,7 @@ impl Fleet {
         Ok(rounds)
     }
 
-    /// All of a deleted tenant but its records.
+    /// Removes a deleted tenant's S3 data, queue lane and usage entry, but not its records.
     pub async fn erase_tenant(self: &Arc<Self>, tenant: &str) -> Result<()> {
         let all = self.bucket.list(&tenant_prefix(tenant)).await?;
         self.bucket.delete(all.into_iter().map(|it| it.key).collect()).await?;
@@ -325,13 +329,14 @@ impl Fleet {
         Ok(())
     }
 
-    /// A deletion leaves a mark in NATS, for hosts that are away. The steward removes old ones there.
+    /// Purges old tombstones, which tell returning hosts of deletions. Every host purges its index,
+    /// and the leader purges NATS too.
     pub async fn forget_old_marks(&self) -> Result<()> {
         let mut reached = horizon(&self.hosts.table).await?;
         if self.members.is_leader() {
             let marks = self.read(|tables| tables.old_marks(MARK_SECONDS)).await?;
             let last = self.read(|tables| tables.mirrored()).await?.unwrap_or(0).cast_signed();
-            // Hosts catch up by waiting for the last revision, so that must stay.
+            // Hosts catch up by waiting for the last revision, so that entry must stay.
             let marks: Vec<_> = marks.into_iter().filter(|mark| mark.2 < last).collect();
             reached = marks.iter().map(|mark| mark.2.cast_unsigned()).fold(reached, u64::max);
             self.hosts.table.put(HORIZON_KEY, reached.to_string().into()).await?;
@@ -346,7 +351,7 @@ impl Fleet {
     }
 }
 
-/// What some roots reach. Each tree that could be read has its subtrees.
+/// The objects reachable from some roots. Each readable tree maps to its subtrees.
 type Reached = HashMap<Object, Option<Vec<Object>>>;
 
 fn named(listed: Vec<Listed>, is_tree: bool) -> impl Iterator<Item = (Object, Listed)> {

@@ -1,5 +1,5 @@
-//! Quotas across hosts. Each tenant has one key, with what it runs on each host and the bytes of its
-//! objects. A guest starts only after a compare-and-swap of that key has counted it.
+//! Enforces quotas across hosts. One NATS key for each tenant holds its load on each host and the
+//! size of its objects. A guest starts only after a compare-and-swap of that key has counted it.
 
 use std::collections::{BTreeMap, HashSet};
 use std::sync::atomic::Ordering::Relaxed;
@@ -21,15 +21,15 @@ use super::{Fleet, token};
 /// What this host keeps in memory about a tenant.
 #[derive(Default)]
 pub(super) struct Account {
-    /// Objects that are in S3, as far as we know since the last sweep.
+    /// The objects that this host has seen in S3 since the last sweep.
     pub shared: Mutex<HashSet<Digest>>,
-    /// What deleted records named, which the next sweep need not take for uploads.
+    /// What deleted records referred to. The next sweep may delete it even if it is recent.
     pub released: Mutex<Roots>,
-    /// How many are putting things in S3 that no record names yet.
+    /// The number of live upload guards.
     pub sharers: Mutex<usize>,
     pub is_cache_due: AtomicBool,
     pub row_bytes: AtomicI64,
-    /// Of objects, since its key was last written.
+    /// The bytes of objects uploaded since the tenant's usage key was last written.
     pub unreported_bytes: AtomicU64,
     requests: AtomicU64,
     reporting: Arc<tokio::sync::Mutex<()>>,
@@ -47,8 +47,8 @@ pub(super) fn usage_key(tenant: &str) -> String {
 }
 
 impl Fleet {
-    /// Counts a guest against the tenant's quota. The caller takes its ticket on this host before it
-    /// drops the guard.
+    /// Counts a guest against the tenant's fleet-wide quota. The caller must take its local
+    /// admission ticket before it drops the guard.
     pub async fn reserve(
         self: &Arc<Self>,
         tenant: &Tenant,
@@ -58,18 +58,19 @@ impl Fleet {
         if self.require_quota(tenant, load).is_err() {
             self.hosts.catch_up().await?;
         }
-        // If no ticket comes of it, the next report takes it back.
+        // If the caller takes no ticket, the next report undoes the reservation.
         self.engine()?.host.admission.note_change(&tenant.id);
         self.write_usage(tenant, Some(load), None).await.map(|()| alone)
     }
 
-    /// As far as this host knows.
+    /// Checks the tenant's quota against this host's view of the fleet, which may be stale.
     pub fn require_quota(&self, tenant: &Tenant, load: Load) -> Result<()> {
         let own = self.engine()?.host.admission.demand(&tenant.id);
         require_within_quota(tenant, self.elsewhere(&self.shares(&tenant.id).0).plus(own), load)
     }
 
-    /// Tells the fleet of the room that has come free here. `object_bytes` is a sweep's count.
+    /// Publishes the tenant's current usage on this host. `object_bytes` is a sweep's measured
+    /// total.
     pub async fn report(
         self: &Arc<Self>,
         tenant: &Tenant,
@@ -186,7 +187,7 @@ impl Fleet {
     }
 }
 
-/// What the others have left of it, and at least an equal share.
+/// Returns the part of `quota` that other hosts leave unused, but at least an equal share.
 fn share_of_rate(quota: u64, others: &[u64]) -> u64 {
     let left = others.iter().fold(quota, |left, rate| left.saturating_sub(*rate));
     left.max(quota.div_ceil(others.len() as u64 + 1))

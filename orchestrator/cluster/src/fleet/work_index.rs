@@ -1,4 +1,4 @@
-//! The fleet's unfinished tasks and sandboxes, in memory: who holds which, and what waits.
+//! An in-memory index of the fleet's unfinished tasks and sandboxes, and of who holds each.
 
 use std::collections::HashMap;
 use std::sync::Mutex;
@@ -14,7 +14,7 @@ pub struct WorkIndex {
     unfinished_work: Mutex<HashMap<String, watch::Sender<IndexedWork>>>,
     /// For each tenant, the revision at which a host last took a task of it.
     turns: Mutex<HashMap<String, u64>>,
-    /// There may be a task to take.
+    /// Notified when there may be a task to take.
     pub changed: Notify,
 }
 
@@ -25,7 +25,7 @@ pub struct IndexedWork {
     pub post: WorkInfo,
     pub revision: u64,
     pub seen_at: Instant,
-    /// It has left the board.
+    /// Whether the work has finished or been deleted, and so has left the index.
     pub is_over: bool,
 }
 
@@ -72,12 +72,12 @@ impl WorkIndex {
         Some(lock(&self.unfinished_work).get(id)?.subscribe())
     }
 
-    /// Has those who watch it look again.
+    /// Wakes the watchers of a task or sandbox.
     pub fn touch(&self, id: &str) {
         lock(&self.unfinished_work).get(id).inspect(|sender| sender.send_modify(|_| {}));
     }
 
-    /// `pick` must be quick.
+    /// Visits all unfinished work. `pick` runs under the index's lock, so it must be quick.
     pub fn filter_map<T>(&self, mut pick: impl FnMut(&str, &IndexedWork) -> Option<T>) -> Vec<T> {
         lock(&self.unfinished_work)
             .iter()
@@ -85,7 +85,7 @@ impl WorkIndex {
             .collect()
     }
 
-    /// That the tenant's queued tasks take.
+    /// Returns how many queue places the tenant's queued tasks take.
     pub fn places(&self, tenant: &str) -> u64 {
         self.filter_map(|_, it| Some(it.queued().filter(|_| it.tenant == tenant)?.places))
             .iter()

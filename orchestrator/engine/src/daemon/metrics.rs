@@ -10,7 +10,7 @@ use prometheus::{GaugeVec, TextEncoder};
 use super::Daemon;
 
 impl Daemon {
-    /// In Prometheus's text format. It blocks.
+    /// Renders all metrics in Prometheus's text format. It blocks.
     pub fn metrics(&self) -> anyhow::Result<String> {
         let mut families = self.metrics.collect();
         families.extend(ProcessCollector::for_self().collect());

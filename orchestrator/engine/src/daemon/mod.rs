@@ -70,7 +70,8 @@ impl Daemon {
         })
     }
 
-    /// Only the host's own tenant sees the work of others counted.
+    /// Reports the daemon's status. Only a caller of the host's own tenant sees other tenants' work
+    /// counted.
     pub fn status(&self, caller: &Caller) -> Status {
         let templates = self.templates.templates(Some(&caller.tenant));
         let pools: BTreeMap<_, _> =
@@ -132,7 +133,7 @@ impl Daemon {
         }
     }
 
-    /// `route` is a pattern of the route table, never a path from a client.
+    /// Counts a request. `route` must be a pattern of the route table, never a path from a client.
     pub fn count_request(&self, method: &str, route: &str, status: u16, took: Duration) {
         self.metrics.count_request(method, route, status, took);
     }

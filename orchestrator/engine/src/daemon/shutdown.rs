@@ -11,12 +11,12 @@ use tokio::time::{sleep, timeout};
 
 use super::Daemon;
 
-/// What is not torn down by then is swept by the next daemon.
+/// How long a handover waits for pooled VMs to be torn down. The next daemon removes the rest.
 const POOL_TIMEOUT: Duration = Duration::from_secs(5);
 
 impl Daemon {
-    /// Refuses new work from now on. What still runs after `limit` is cut short, and keeps its
-    /// diff; what is still queued then waits for the next daemon. Asking again can hasten that.
+    /// Starts to refuse new work. Work that still runs after `limit` is cut short and keeps its
+    /// diff; queued work waits for the next daemon. A later call can shorten the wait.
     pub async fn begin_drain(self: &Arc<Self>, caller: &Caller, limit: Option<Duration>) {
         let limit = limit.unwrap_or(self.config.server.drain_timeout);
         let detail = format!("drain for up to {}", humantime::format_duration(limit));
@@ -53,12 +53,12 @@ impl Daemon {
             tracing::warn!(%error, "cannot remove every VM at once");
         }
         self.lifecycle.background.wait().await;
-        // Again, for what the teardown was doing to its jails meanwhile.
+        // Jails are closed again, since background work may have touched them meanwhile.
         close().await
     }
 
-    /// Removes the pooled VMs. The caller then exits without unwinding, as if it were killed: to
-    /// drop a guest or a call would end what the next daemon is to take over.
+    /// Removes the pooled VMs. The caller must then exit without unwinding, because dropping a
+    /// guest or a call would end work that the next daemon should take over.
     pub async fn hand_over(&self, caller: &Caller) {
         caller.audit_best_effort("daemon.stop", "hand over to the next daemon".into()).await;
         self.lifecycle.halted.cancel();

@@ -1,4 +1,4 @@
-//! From a request to a sandbox that runs and is on record.
+//! Creates sandboxes.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -19,7 +19,7 @@ use super::{Sandboxes, labels};
 
 const LEAST_IDLE: Duration = Duration::from_secs(1);
 
-/// A request, with what only the front for another API asks for.
+/// A sandbox request, with the options that only the E2B API sets.
 #[derive(Default)]
 pub struct CreateSandbox {
     pub request: SandboxRequest,
@@ -36,7 +36,7 @@ fn check_caches(plan: &Plan) -> Result<()> {
     Ok(())
 }
 
-/// Removes a sandbox whose maker never learnt of it.
+/// Removes a new sandbox unless it is claimed, so that a caller who leaves strands none.
 pub(super) struct RemoveOnDrop(pub Option<Arc<LiveSandbox>>);
 
 impl RemoveOnDrop {
@@ -54,7 +54,7 @@ impl Drop for RemoveOnDrop {
 }
 
 impl Sandboxes {
-    /// Returns once it runs and is on record.
+    /// Creates a sandbox, and returns once it is running and recorded.
     pub async fn create_sandbox(
         self: &Arc<Self>,
         tenant: &Arc<Tenant>,

@@ -1,4 +1,4 @@
-//! Where sandboxes are that do not run on this host, and how one changes hosts.
+//! Finds sandboxes on other hosts, and moves sandboxes between hosts.
 
 use std::sync::Arc;
 
@@ -17,11 +17,11 @@ pub trait SandboxDirectory: Send + Sync {
     /// Whether another host holds this sandbox, which has not ended.
     fn is_elsewhere(&self, id: &str) -> bool;
 
-    /// Why a sandbox that has not ended is not on this host. `None` if no other host can have it.
+    /// Explains why an unfinished sandbox is not on this host. Returns `None` on a standalone host.
     fn why_absent(&self, id: &str) -> Option<Error>;
 
-    /// For a request that has no use for a sandbox's files: if those are on a lost host, the sandbox
-    /// comes here without them.
+    /// Takes over a sandbox from a lost host without its files, for a request that does not need
+    /// them.
     async fn take_from_lost_host(&self, tenant: &Arc<Tenant>, id: &str) -> Result<()>;
 
     /// The tenant's sandboxes on other hosts, or `only` that one. It blocks.
@@ -31,7 +31,7 @@ pub trait SandboxDirectory: Send + Sync {
     fn token_holders_elsewhere(&self) -> Vec<(String, Vec<String>)>;
 }
 
-/// Every sandbox is on this host.
+/// The directory of a standalone host, where every sandbox is local.
 pub struct LocalDirectory;
 
 #[async_trait]
@@ -62,8 +62,8 @@ impl Sandboxes {
         self.live.get(tenant, id).is_some()
     }
 
-    /// Goes on with a sandbox of another host, and with its unfinished commands. `lost` says why it
-    /// has no guest. It blocks.
+    /// Adopts another host's sandbox and its unfinished commands. `lost` says why it has no guest.
+    /// It blocks.
     pub fn adopt(
         self: &Arc<Self>,
         tenant: &Arc<Tenant>,
@@ -74,8 +74,8 @@ impl Sandboxes {
         LiveSandbox::adopt(self, tenant, sandbox, commands, Some(lost));
     }
 
-    /// Ends this host's guest of a sandbox that another host holds now. Nothing that this host writes
-    /// of it counts any more.
+    /// Ends the local guest of a sandbox that another host now holds. Later local writes to the
+    /// sandbox no longer count.
     pub fn abandon(&self, tenant: &Tenant, id: &str) {
         let Some(live) = self.live.get(tenant, id) else { return };
         live.keeps_diff.get_or_init(|| false);
@@ -84,14 +84,14 @@ impl Sandboxes {
         live.hang_up("another host has the sandbox");
     }
 
-    /// If this host has abandoned the sandbox, returns once it is done with it.
+    /// Waits until an abandoned sandbox has been torn down on this host.
     pub async fn await_abandoned(&self, tenant: &Tenant, id: &str) {
         if let Some(live) = self.live.get(tenant, id).filter(|live| live.moved.is_cancelled()) {
             live.ended.cancelled().await;
         }
     }
 
-    /// Runs `work` if the sandbox is paused and unused, and keeps it so meanwhile.
+    /// Runs `work` if the sandbox is paused and unused, and keeps it paused meanwhile.
     pub async fn while_paused(
         &self,
         tenant: &Tenant,
@@ -113,8 +113,8 @@ impl Sandboxes {
 }
 
 impl LiveSandbox {
-    /// Tells other hosts of its changes, and of the room that it has freed. What cannot be told now
-    /// is told later.
+    /// Publishes the sandbox's changes and its tenant's usage. After a failure, both are retried in
+    /// the background.
     pub(super) async fn publish(&self) -> Result<()> {
         let (replication, tenant) = (&self.service.replication, &self.tenant);
         tokio::try_join!(replication.publish(&self.id), tenant.quotas().report(tenant)).map(drop)

@@ -1,4 +1,4 @@
-//! How a sandbox behaves for the clients of another API, which expect other things than ours do.
+//! Sandbox behaviour that only clients of the E2B API expect.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -13,25 +13,25 @@ use serde::{Deserialize, Serialize};
 use super::Sandboxes;
 use super::live::{LiveSandbox, SandboxJob};
 
-/// It is stored with the sandbox, and its forks have it too.
+/// E2B-specific settings, which are stored with the sandbox and inherited by its forks.
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct E2bOptions {
-    /// In place of ending when its lifetime has run out.
+    /// If set, the sandbox pauses instead of ending when its lifetime runs out.
     pub pause_on_expiry: Option<ExpiryPause>,
-    /// Its usage is measured regularly.
+    /// Whether the sandbox's resource usage is sampled regularly.
     pub is_sampled: bool,
-    /// The keys that were given a pass, newest last.
+    /// The keys that were given an access token, newest last.
     #[serde(rename = "pass_holders")]
     pub token_holders: Vec<String>,
-    /// The front's own.
+    /// Data of the server's E2B layer, which the engine does not interpret.
     pub notes: serde_json::Value,
 }
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct ExpiryPause {
     pub keeps_processes: bool,
-    /// From its resumption on.
+    /// The lifetime that the sandbox gets when it resumes.
     pub next_lifetime: Duration,
 }
 
@@ -40,7 +40,7 @@ pub struct ActiveSandbox {
     pub sandbox: Sandbox,
     pub e2b_options: E2bOptions,
     pub root_disk_bytes: u64,
-    /// Where its template has commands start.
+    /// The template's working directory for commands.
     pub directory: Option<String>,
 }
 
@@ -56,7 +56,7 @@ impl ActiveSandbox {
 }
 
 impl Sandboxes {
-    /// It may be on any host.
+    /// Finds an active sandbox on any host.
     pub fn active(&self, tenant: &Tenant, id: &str) -> Option<ActiveSandbox> {
         match self.live.get(tenant, id) {
             Some(live) => live.active(),
@@ -69,7 +69,7 @@ impl Sandboxes {
         here.chain(self.directory.active_elsewhere(tenant, None)).collect()
     }
 
-    /// Only for a sandbox on this host.
+    /// Returns the tenant of a sandbox that is on this host.
     pub fn owner_of_sandbox(&self, id: &str) -> Option<Arc<Tenant>> {
         self.live.find(id).map(|live| live.tenant.clone())
     }
@@ -92,7 +92,7 @@ impl Sandboxes {
             .await
     }
 
-    /// Unlike a stop, it ends even a paused sandbox whose last diff cannot be taken.
+    /// Ends a sandbox. Unlike a stop, this also ends a paused one whose last diff cannot be taken.
     pub async fn end_sandbox(self: &Arc<Self>, tenant: &Arc<Tenant>, id: &str) -> Result<()> {
         self.directory.take_from_lost_host(tenant, id).await?;
         self.live_sandbox(tenant, id).await?.end(true).await

@@ -44,7 +44,7 @@ pub struct FileReader {
     first: Option<Vec<u8>>,
 }
 
-/// Dropping it leaves the path as it was.
+/// Writes a file in a guest. Dropping it before `finish` leaves the path unchanged.
 pub struct FileWriter {
     files: Files,
     call: Call,
@@ -94,12 +94,12 @@ impl Files {
         check_path("path", &path).map(|()| Self { path, ..self.clone() })
     }
 
-    /// In a microVM no permission then stands in the way, and the user still owns what is made.
+    /// Bypasses file permissions in a microVM. The user still owns the files that are created.
     pub fn privileged(self) -> Self {
         Self { is_privileged: true, ..self }
     }
 
-    /// `None` if the guest has no such user.
+    /// Returns the user's home directory, or `None` if the guest has no such user.
     pub async fn home(&self) -> Result<Option<String>> {
         match ask(&self.link, Request::Home(self.user.clone())).await? {
             Reply::Home(home) => check_path("the home", home.as_bytes()).map(|()| Some(home)),
@@ -126,7 +126,7 @@ impl Files {
                 other => return Err(self.failure(other)),
             };
         for entry in &entries {
-            // In order, so that no guest can lead a client in circles.
+            // Names must ascend, so that a guest cannot make a client page forever.
             if entry.name <= last {
                 return Err(Error::violation("a listing is out of order"));
             }
@@ -157,7 +157,7 @@ impl Files {
         self.done(self.ask(FileOperation::Remove { recursive }).await?)
     }
 
-    /// It fails now if the file cannot be opened.
+    /// Starts to read the file. It fails at once if the file cannot be opened.
     pub async fn read(self) -> Result<FileReader> {
         let mut reader =
             FileReader { call: self.start(FileOperation::Read).await?, files: self, first: None };
@@ -169,7 +169,7 @@ impl Files {
         Ok(FileWriter { call: self.start(FileOperation::Write { mode }).await?, files: self })
     }
 
-    /// Writes into the file that is there, also through a symlink, once all its content has come.
+    /// Overwrites the file in place, following symlinks, once all its content has arrived.
     pub async fn overwrite(self, metadata: Metadata) -> Result<FileWriter> {
         if metadata_bytes(&metadata) > MAX_METADATA_BYTES {
             return Err(Code::LimitExceeded.because(format!(
@@ -180,7 +180,7 @@ impl Files {
         Ok(FileWriter { call, files: self })
     }
 
-    /// Returns once changes are seen.
+    /// Starts to watch the directory, and returns once the watch is active.
     pub async fn watch(self, recursive: bool) -> Result<Watcher> {
         let call = self.start(FileOperation::Watch { recursive }).await?;
         match with_timeout(call.read(Channel::Main)).await? {
@@ -273,7 +273,7 @@ fn kind_of(mode: u32) -> FileKind {
 }
 
 impl FileReader {
-    /// `None` once the guest has said that this was all.
+    /// Returns the next chunk, or `None` once the guest has confirmed the end of the file.
     pub async fn next(&mut self) -> Result<Option<Vec<u8>>> {
         match self.first.take() {
             Some(first) => Ok(Some(first)),
@@ -310,7 +310,7 @@ impl FileWriter {
 }
 
 impl Watcher {
-    /// `None` once the directory is gone. Safe to cancel.
+    /// Returns the next change, or `None` once the directory is gone. It is safe to cancel.
     pub async fn next(&mut self) -> Result<Option<FileChange>> {
         loop {
             if let Some(FileEvent { kind, path }) =

@@ -16,7 +16,7 @@ use super::{Sandboxes, labels};
 const MAX_COPIES: u32 = 64;
 
 impl Sandboxes {
-    /// All of them are made, or none.
+    /// Forks a sandbox. Either all requested copies are made, or none.
     pub async fn fork_sandbox(
         self: &Arc<Self>,
         tenant: &Arc<Tenant>,

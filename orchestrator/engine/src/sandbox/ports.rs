@@ -25,7 +25,8 @@ const BUFFER_BYTES: usize = 64 << 10;
 
 pub(super) struct Connections {
     room: Arc<Semaphore>,
-    /// What came through an exposed port ends when that is closed, or gets a new token.
+    /// A token for each exposed port, which cuts its connections when the port is closed or exposed
+    /// anew.
     exposed: Mutex<HashMap<u16, CancellationToken>>,
 }
 
@@ -40,7 +41,7 @@ fn hash(token: &str) -> String {
 }
 
 impl Sandboxes {
-    /// Each call makes a new token, in place of the last.
+    /// Exposes a port. Unless it is public, each call issues a new token that replaces the last.
     pub async fn expose_port(
         self: &Arc<Self>,
         tenant: &Arc<Tenant>,
@@ -67,7 +68,8 @@ impl Sandboxes {
         tenant.run_detached(self.live_sandbox(tenant, id).await?.set_port(port, None)).await
     }
 
-    /// For one who may run commands there anyway. It ends with `revoked`.
+    /// Connects to any port, for a caller who may run commands in the sandbox. The connection ends
+    /// when `revoked` is cancelled.
     pub async fn connect(
         &self,
         tenant: &Tenant,
@@ -78,7 +80,8 @@ impl Sandboxes {
         self.live_sandbox(tenant, id).await?.connect(port, revoked).await
     }
 
-    /// For anybody. A port that is not exposed to them looks like one of no sandbox.
+    /// Connects a visitor to an exposed port. A missing sandbox, a closed port and a wrong token
+    /// all give the same error.
     pub async fn connect_exposed(
         &self,
         id: &str,
@@ -87,7 +90,8 @@ impl Sandboxes {
     ) -> Result<DuplexStream> {
         let live = self.live.find(id);
         let admitted = live.and_then(|live| {
-            // Taken first, so that a change meanwhile ends this connection too.
+            // The cancellation token is taken before the check, so that a concurrent change ends
+            // this connection too.
             let is_exposed =
                 || live.record.borrow().ports.iter().any(|exposed| exposed.port == port);
             let closed = is_exposed()
@@ -109,7 +113,7 @@ impl Sandboxes {
 }
 
 impl LiveSandbox {
-    /// `None` closes it, and `Some(None)` makes it public.
+    /// Sets a port's token. `None` closes the port, and `Some(None)` makes it public.
     async fn set_port(self: Arc<Self>, port: u16, token: Option<Option<String>>) -> Result<()> {
         let edited = self.edit(|record, job| {
             self.require_not_ending()?;
@@ -178,12 +182,12 @@ async fn relay(stream: DuplexStream, link: &Link, call: &Call) -> Result<()> {
                     Some(bytes) => writer.write_all(&bytes).await?,
                     None => return Ok::<(), Error>(writer.shutdown().await?),
                 },
-                // It fails if the client has gone, and has not merely closed its half.
+                // An empty write fails if the client has gone, but not if it has only half-closed.
                 Err(_) => _ = writer.write(&[]).await?,
             }
         }
     };
-    // What a client sent before it left still gets a while to arrive.
+    // After a client leaves, what it has sent gets a grace period to arrive.
     let abandoned = async {
         let has_failed = outward.await.is_err();
         sleep(if has_failed { GRACE } else { Duration::ZERO }).await;

@@ -23,17 +23,17 @@ const MAX_NAME_BYTES: usize = 128;
 pub struct Snapshot {
     pub id: String,
     pub name: Option<String>,
-    /// The one that it was taken of.
+    /// The sandbox that the snapshot was taken of.
     pub sandbox: String,
     pub created_at: String,
     keeps_processes: bool,
-    /// Of its sandbox. To delete it, or to take its name, needs as much.
+    /// The sandbox's trust, which a caller needs to delete the snapshot or take its name.
     trust: Trust,
     stored_bytes: u64,
     pub base: Digest,
 }
 
-/// Its job is that of its sandbox.
+/// A snapshot's record is stored with the job of its sandbox.
 impl Record for Snapshot {
     const TABLE: &str = "snapshots";
 
@@ -57,7 +57,8 @@ impl Snapshot {
 }
 
 impl Sandboxes {
-    /// The sandbox runs on, or stays paused. A snapshot that had the name keeps only its id.
+    /// Takes a snapshot, and leaves the sandbox running or paused as it was. An older snapshot with
+    /// the same name loses that name.
     pub async fn take_snapshot(
         &self,
         caller: &Caller,
@@ -91,7 +92,7 @@ impl Sandboxes {
             .await
     }
 
-    /// Newest first, with the next cursor.
+    /// Returns a page of snapshots, newest first, and the next cursor.
     pub async fn snapshots(
         &self,
         tenant: &Tenant,
@@ -101,13 +102,13 @@ impl Sandboxes {
         self.records.page(Some(&tenant.id), "", paging, wanted).await
     }
 
-    /// By its id or its name.
+    /// Finds a snapshot by its id or name.
     pub async fn find_snapshot(&self, tenant: &Tenant, name: &str) -> Result<Option<Snapshot>> {
         let (name, first) = (name.to_owned(), Paging::new(None, Some(1))?);
         Ok(self.snapshots(tenant, first, move |snapshot| snapshot.goes_by(&name)).await?.0.pop())
     }
 
-    /// Sandboxes that have started from it run on.
+    /// Removes a snapshot. Sandboxes that were started from it keep running.
     pub async fn remove_snapshot(&self, caller: &Caller, snapshot: Snapshot) -> Result<()> {
         caller.may_claim(snapshot.trust)?;
         let tenant = &caller.tenant;
@@ -134,8 +135,8 @@ impl Sandboxes {
         self.replication.publish_batch(&Table::Snapshot.batch_of(&tenant.id)).await
     }
 
-    /// The machine, the workspace and the processes are the snapshot's. Its network, lifetime and
-    /// labels are those of the order, whose variables are added.
+    /// Starts a sandbox with a snapshot's machine, workspace and processes. The network, lifetime
+    /// and labels come from `order`, whose environment variables are added.
     pub async fn start_from_snapshot(
         self: &Arc<Self>,
         caller: &Caller,
@@ -183,7 +184,7 @@ impl Sandboxes {
         made.claim().ok_or_else(Error::stopping)
     }
 
-    /// Removes what a daemon that died has left without a record.
+    /// Removes snapshot directories that a crashed daemon left without a record.
     pub(crate) fn sweep_snapshots(&self, tenant: &Tenant) -> Result<()> {
         for entry in std::fs::read_dir(tenant.paths.snapshots()).into_iter().flatten().flatten() {
             let id = entry.file_name().to_string_lossy().into_owned();

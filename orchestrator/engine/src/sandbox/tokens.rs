@@ -1,5 +1,5 @@
-//! A pass stands for one key in one sandbox. It is worked out, never stored, so it holds through
-//! pauses and restarts, and ends with its key.
+//! Access tokens, each of which stands for one key in one sandbox. A token is derived and never
+//! stored, so it survives pauses and restarts, and ends with its key.
 
 use hotcell_api::Result;
 use hotcell_sync::lock;
@@ -20,7 +20,7 @@ impl E2bOptions {
 }
 
 impl Sandboxes {
-    /// From now on, [`Sandboxes::find_token`] knows it too.
+    /// Returns the caller's access token, and records the holder for [`Sandboxes::find_token`].
     pub async fn issue_token(&self, caller: &Caller, sandbox: &str) -> Result<String> {
         let holders = self
             .active(&caller.tenant, sandbox)
@@ -34,14 +34,14 @@ impl Sandboxes {
         Ok(self.pass(caller.actor(), sandbox))
     }
 
-    /// Whether there is such a sandbox makes no difference.
+    /// Returns the holder of a valid access token, whether or not the sandbox exists.
     pub fn holder_of_token(&self, sandbox: &str, pass: &[u8]) -> Option<Caller> {
         let (actor, _) = str::from_utf8(pass).ok()?.split_once('_')?;
         is_same(self.pass(actor, sandbox).as_bytes(), pass)
             .then(|| self.keys.caller_named(actor))?
     }
 
-    /// The holder and the sandbox of the first pass that `fits`.
+    /// Returns the holder and sandbox of the first access token that `fits`.
     pub fn find_token(&self, fits: impl Fn(&str) -> bool) -> Option<(Caller, String)> {
         let here = self.live.all().into_iter();
         let here =
@@ -52,12 +52,13 @@ impl Sandboxes {
         })
     }
 
-    /// One for all the ports of a sandbox, which may be handed to its visitors.
+    /// Returns the token for all ports of a sandbox, which may be handed to its visitors.
     pub fn visitors_token(&self, sandbox: &str) -> String {
         self.blind_hash(&json!(["visitors", sandbox]))
     }
 
-    /// Nobody without the host's key can make it, or test a guess against it.
+    /// Returns a keyed hash, which nobody can compute or check a guess against without the host's
+    /// key.
     pub fn blind_hash(&self, value: &Value) -> String {
         self.host_keys.blind_hash(value.to_string().as_bytes())
     }
@@ -67,7 +68,7 @@ impl Sandboxes {
     }
 }
 
-/// Hashes compare in constant time.
+/// Compares a secret with a guess in constant time, by comparing their hashes.
 pub fn is_same(secret: &[u8], guess: &[u8]) -> bool {
     blake3::hash(secret) == blake3::hash(guess)
 }

@@ -15,21 +15,21 @@ use super::Sandboxes;
 use super::live::LiveSandbox;
 
 const PERIOD: Duration = Duration::from_secs(5);
-/// A client that asks gets a new sample, unless the last is younger.
+/// A request takes a new sample if the last one is older than this.
 const FRESH: Duration = Duration::from_secs(1);
 const MAX_SAMPLES: usize = 720;
 
 #[derive(Clone, Copy)]
 pub struct Sample {
     pub at: SystemTime,
-    /// Of all its CPUs, since the sample before.
+    /// The usage of all CPUs together since the previous sample.
     pub cpu_percent: f64,
     pub usage: Usage,
 }
 
 #[derive(Default)]
 pub(super) struct Samples {
-    /// The very first is only there to count from.
+    /// The previous reading. The first reading is only a baseline, and yields no sample.
     last: Option<Usage>,
     kept: VecDeque<Sample>,
 }
@@ -46,7 +46,7 @@ impl Samples {
 }
 
 impl Sandboxes {
-    /// Oldest first. It neither resumes the sandbox nor keeps it awake.
+    /// Returns the samples, oldest first. This neither resumes the sandbox nor keeps it awake.
     pub async fn usage(&self, tenant: &Tenant, id: &str) -> Result<Vec<Sample>> {
         let live = self.live_sandbox(tenant, id).await?;
         let newest = lock(&live.samples).kept.back().and_then(|sample| sample.at.elapsed().ok());
@@ -68,7 +68,7 @@ impl LiveSandbox {
         std::future::pending().await
     }
 
-    /// A guest that cannot answer leaves a gap.
+    /// Takes one sample, or none if the guest does not answer.
     async fn sample(&self) {
         if let Ok(link) = self.guest().map(|guest| guest.link().clone())
             && let Ok(Ok(Reply::Usage(usage))) = timeout(GRACE, ask(&link, Request::Usage)).await

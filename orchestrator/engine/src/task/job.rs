@@ -14,13 +14,13 @@ pub struct TaskJob {
     pub command: CommandSpec,
     pub verify_diff: bool,
     pub places: u64,
-    /// Written before the guest gets the command.
+    /// Where the task runs. It is recorded before the guest gets the command.
     pub placement: Option<Placement>,
-    /// Written before the guest is stopped for the clean room.
+    /// It is recorded before the guest is stopped for the clean room.
     pub clean_room: Option<CleanRoom>,
     #[serde(default)]
     pub retries: u8,
-    /// In a fleet: the boot of the host that has taken it.
+    /// In a fleet, the boot id of the host that claimed the task.
     #[serde(default)]
     pub claimed_in: Option<String>,
     /// In a fleet, a result waits here until the fleet has it.
@@ -32,18 +32,20 @@ pub struct TaskJob {
 pub struct FinalResult {
     pub task: Task,
     pub evidence: Option<StoredReceipt>,
-    /// It is on the disk, and so are its logs.
+    /// Whether the result and its logs have been synced to disk.
     pub is_synced: bool,
 }
 
 impl TaskJob {
-    /// Without a network, a command that runs again after a loss of power repeats no effect.
+    /// How durably the start must be recorded. A command without network access can safely run
+    /// again after a power loss.
     pub(super) fn start_durability(&self) -> Durability {
         let is_offline = self.plan.containment.policy.network.allow.is_empty();
         if is_offline { Durability::DaemonCrash } else { Durability::PowerLoss }
     }
 
-    /// Whether a restart of the host has taken its guest, its result, or the note that it has started.
+    /// Whether a reboot of the host may have lost the task's guest, its result, or the record of
+    /// its start.
     pub fn is_lost_in(&self, host_boot: &str) -> bool {
         self.claimed_in.as_deref() != Some(host_boot)
             && self.final_result.as_ref().is_none_or(|it| !it.is_synced)

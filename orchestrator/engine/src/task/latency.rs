@@ -14,7 +14,7 @@ const MIN_WINDOW_MS: u64 = 60_000;
 const MAX_WINDOW_MS: u64 = 366 * 86_400_000;
 const STEPS: u64 = 60;
 const MAX_TASKS: usize = 10_000;
-/// A record can have a megabyte of arguments.
+/// The scan is limited in bytes too, since one record can have a megabyte of arguments.
 const MAX_BYTES: usize = 64 << 20;
 
 /// Of the finished tasks that got a guest, and that Hotcell did not fail.

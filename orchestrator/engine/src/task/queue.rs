@@ -1,4 +1,4 @@
-//! How tasks get to the host that runs them, and how their results get on record.
+//! How tasks reach the host that runs them, and how their results are recorded.
 
 use std::sync::Arc;
 use std::time::Instant;
@@ -13,7 +13,7 @@ use hotcell_tenant::Tenant;
 use super::job::{FinalResult, TaskJob};
 use super::{Submitted, Tasks};
 
-/// A task that has been checked, and is not on record yet.
+/// A task that has been validated, but not yet recorded.
 pub struct NewTask {
     pub job: TaskJob,
     /// The idempotency key, and the hash of the request.
@@ -21,19 +21,19 @@ pub struct NewTask {
     /// Keeps the tenant's other requests with idempotency keys waiting until it is dropped.
     pub deduplicating: Option<KeyedGuard>,
     pub accepted: Instant,
-    /// Its client follows it, and cancels it by leaving.
+    /// Whether the client follows the task, and cancels it by disconnecting.
     pub attach: bool,
 }
 
 /// What has become of a task's result.
 pub enum Recorded {
-    /// It is the task's result, durably.
+    /// The result is durably recorded.
     Yes,
     /// Another host has taken the task over, so that host's result stands.
     Superseded,
-    /// It cannot be recorded now, and must wait on this host's disk.
+    /// The result cannot be recorded now, and must wait on this host's disk.
     Deferred(Error),
-    /// It can never be recorded.
+    /// The result can never be recorded.
     Failed(Error),
 }
 
@@ -47,7 +47,8 @@ pub trait TaskQueue: Send + Sync {
         new: NewTask,
     ) -> Result<Submitted>;
 
-    /// A follower for a client that repeats its request. `None` if the task may run on another host.
+    /// Returns a follower that cancels the task when dropped, or `None` if the task may run on
+    /// another host.
     fn attach(&self, task: &Arc<Execution<Task>>) -> Option<Follower<Task>>;
 
     /// The ids of the tenant's unfinished tasks, given those that are on this host.
@@ -62,7 +63,7 @@ pub trait TaskQueue: Send + Sync {
     /// How durable a task's logs must be on this host before its result is recorded.
     fn log_durability(&self) -> Durability;
 
-    /// Records `result`. `running` is the task as this host had it before its end.
+    /// Records `result`. `running` is this host's record and job from before the task ended.
     async fn record_result(
         &self,
         tenant: &Arc<Tenant>,
@@ -71,7 +72,7 @@ pub trait TaskQueue: Send + Sync {
     ) -> Recorded;
 }
 
-/// Every task runs on this host, and its database is the place of record.
+/// The queue of a standalone host, which runs every task and records results in its database.
 pub struct LocalQueue(pub Records);
 
 #[async_trait]

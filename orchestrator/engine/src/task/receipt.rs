@@ -10,12 +10,12 @@ use serde_json::json;
 
 use super::job::TaskJob;
 
-/// What a finished task leaves beside its record.
+/// A finished task's receipt, stored beside its record.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct StoredReceipt {
     pub task: String,
     pub receipt: Envelope,
-    /// For a replay. It has the command's variables, and no secret.
+    /// The encrypted request, for replays. It has the command's variables, but no secrets.
     pub sealed_request: String,
 }
 
@@ -28,7 +28,7 @@ impl Record for StoredReceipt {
 }
 
 impl TaskJob {
-    /// `None` for a task whose ledger could not be written.
+    /// Builds and signs the receipt. Returns `None` if the task's ledger could not be written.
     pub(super) fn evidence(
         &self,
         host_keys: &HostKeys,

@@ -7,15 +7,15 @@ use hotcell_tenant::Tenant;
 use super::Tasks;
 
 const MAX_SEARCH_CHARACTERS: usize = 200;
-/// A page of a search ends early once it has looked at this much.
+/// A page of a search ends early after scanning this many bytes.
 const SCAN_BYTES: usize = 16 << 20;
 
-/// A task must match all that is given.
+/// The filters of a task search. A task must match all that are set.
 pub struct TaskSearch {
     pub state: Option<RunState>,
     pub finished: Option<bool>,
     pub succeeded: Option<bool>,
-    /// Words, of which each must be somewhere in [`searchable`], in any case.
+    /// Words that must each occur in the task's [`searchable`] text, ignoring case.
     pub text: String,
 }
 
@@ -45,8 +45,8 @@ impl Tasks {
                 && succeeded.is_none_or(|it| is_finished && it == (task.run.exit_code == Some(0)))
                 && (words.is_empty() || has_words())
         };
-        // Live tasks are polled for, which must not cost a walk through all past ones. A daemon
-        // that drains has let go of its queue.
+        // Clients poll for unfinished tasks, so that query must not scan all past ones. A draining
+        // daemon must scan, since it has dropped its queued tasks from memory.
         let (tasks, next_cursor) =
             if finished == Some(false) && !self.lifecycle.draining.is_cancelled() {
                 let live = self.queue.unfinished(tenant, self.live.ids(tenant));

@@ -1,5 +1,5 @@
-//! Makes a template. It is on record only once it has booted and its service is ready, and it has no
-//! name yet, so a build that fails changes nothing.
+//! Builds a template. It is recorded only once it has booted and its service is ready. It gets no
+//! name here, so a failed build changes nothing.
 
 use std::fs::{self, File};
 use std::os::unix::fs::MetadataExt;
@@ -33,15 +33,15 @@ pub(super) struct Build {
     pub service: Arc<Templates>,
     pub tenant: Arc<Tenant>,
     pub events: mpsc::Sender<BuildEvent>,
-    /// It is filled in as the build goes on.
+    /// The manifest, which is filled in as the build goes on.
     pub manifest: Manifest,
     pub size: Size,
-    /// It holds `draft`, which becomes the template's directory.
+    /// The scratch directory. Its `draft` becomes the template's directory.
     pub work: tempfile::TempDir,
 }
 
 impl Templates {
-    /// Fails now if the request is wrong. The build ends if its events are dropped.
+    /// Validates the request and starts the build. Dropping the receiver cancels the build.
     pub async fn build_template(
         self: &Arc<Self>,
         caller: &Caller,
@@ -148,7 +148,8 @@ impl Build {
         self.work.path().join("draft")
     }
 
-    /// For work that is safe to cancel.
+    /// Runs `work` until the client leaves, the daemon stops or the tenant is deleted. `work` must
+    /// be safe to cancel.
     pub async fn unless_given_up<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
         tokio::select! {
             biased;
@@ -264,7 +265,7 @@ impl Build {
         let directory = tenant.paths.templates().join(record.digest.hex());
         let (draft, target) = (self.draft(), directory.clone());
         if let Some(known) = known {
-            // The same bytes, unless the old ones have been damaged.
+            // Storing the identical files again repairs any that were damaged.
             blocking(move || store(&draft, &target)).await?;
             record =
                 TemplateRecord { touched_at: record.touched_at, ..lock(&known.record).clone() };
@@ -309,7 +310,7 @@ impl Build {
     }
 }
 
-/// A built-in image is the host's, and counts against no tenant.
+/// Returns the bytes that count against the tenant, which exclude a built-in root image.
 fn own_bytes(draft: &Path, service: &Templates, manifest: &Manifest) -> Result<u64> {
     let is_borrowed =
         service.catalog.of("").iter().any(|built_in| built_in.manifest.root == manifest.root);

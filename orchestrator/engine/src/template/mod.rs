@@ -34,7 +34,7 @@ pub struct Templates {
     pools: Arc<Pools>,
     drives: Arc<DriveProvider>,
     replication: Arc<dyn Replication>,
-    /// Held, by the id of a tenant, while its templates change.
+    /// A lock for each tenant, held while its templates change.
     naming_locks: KeyedMutex,
 }
 

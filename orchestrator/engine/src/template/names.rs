@@ -12,13 +12,14 @@ use hotcell_tenant::{Caller, Tenant};
 
 use super::Templates;
 
-/// How long a template without a name is kept, to be signed, named, or gone back to.
+/// How long an unnamed template is kept, so that it can be signed, named or rolled back to.
 const GRACE: Duration = Duration::from_hours(1);
 const MAX_NAMES: usize = 32;
 const NAMING_TIMEOUT: Duration = Duration::from_secs(1);
 
 impl Templates {
-    /// New work gets the new template at once. Guests of the old one live on, and its pool empties.
+    /// Points a name at a template. New work gets it at once; the old template's guests keep
+    /// running, and its pool empties.
     pub async fn name_template(
         self: &Arc<Self>,
         caller: &Caller,
@@ -65,8 +66,8 @@ impl Templates {
             .await
     }
 
-    /// Takes the name away or, for a digest, every name. A template without names then goes, once
-    /// no task or sandbox needs it.
+    /// Removes a name or, given a digest, all of a template's names. An unnamed template is deleted
+    /// once no task or sandbox needs it.
     pub async fn remove_template(self: &Arc<Self>, caller: &Caller, name: String) -> Result<()> {
         let (service, caller) = (self.clone(), caller.clone());
         caller
@@ -88,7 +89,8 @@ impl Templates {
             .await
     }
 
-    /// Unless a build holds the names, which may take long: the next collection will do.
+    /// Deletes unnamed, unused templates. If a build holds the naming lock, this leaves them to the
+    /// next collection.
     pub(crate) async fn collect_idle_templates(
         self: &Arc<Self>,
         tenant: &Arc<Tenant>,
@@ -110,7 +112,7 @@ impl Templates {
             .await
     }
 
-    /// The caller holds the tenant's `naming`. Returns the bytes freed.
+    /// The caller holds the tenant's naming lock. Returns the bytes freed.
     fn collect_templates(&self, tenant: &Tenant) -> Result<u64> {
         let (in_use, mut freed) =
             (self.records.read_now(|tables| tables.templates_in_use(&tenant.id))?, 0);
@@ -151,7 +153,7 @@ impl Templates {
         self.publish_templates(&caller.tenant).await
     }
 
-    /// A tenant's warm VMs together may be as many as its running ones.
+    /// Checks the limit on names, and that all of a tenant's pools together fit its quota.
     fn require_room_for_pool(
         &self,
         tenant: &Tenant,

@@ -11,7 +11,7 @@ use hotcell_tenant::{Guard, Tenant};
 
 use super::Templates;
 
-/// While it lives, nobody else changes a tenant's templates, on any host.
+/// A lock that keeps all others, on any host, from changing a tenant's templates.
 pub(super) struct Naming {
     _here: KeyedGuard,
     _everywhere: Guard,
@@ -29,7 +29,8 @@ impl Templates {
         self.replication.publish_batch(ADMINISTRATION).await
     }
 
-    /// Makes the catalog what the index says. Named templates are fetched, for their pools. It blocks.
+    /// Reloads a tenant's templates from the database, and prefetches the named ones for their
+    /// pools. It blocks.
     pub(crate) fn refresh_templates(self: &Arc<Self>, tenant: &Arc<Tenant>) -> Result<()> {
         let records =
             self.records.all(Some(&tenant.id), "").collect::<Result<Vec<TemplateRecord>>>()?;

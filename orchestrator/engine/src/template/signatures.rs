@@ -1,4 +1,5 @@
-//! Who vouches for a template. Its digest covers every layer and setting, so one signature does.
+//! Template signatures. A template's digest covers every layer and setting, so one signature covers
+//! them all.
 
 use std::sync::Arc;
 

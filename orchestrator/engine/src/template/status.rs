@@ -28,7 +28,7 @@ impl Templates {
         Ok(TemplatePage { templates, next_cursor })
     }
 
-    /// The built-in ones, and the tenant's.
+    /// Lists the built-in templates and the tenant's own.
     pub(crate) fn templates(&self, tenant: Option<&Tenant>) -> Vec<TemplateStatus> {
         let mut described = Vec::new();
         for template in tenant

@@ -1,5 +1,5 @@
-//! The steps of a build. Each runs in a VM of its own, and leaves it as a layer, which is cached by
-//! all that led to it.
+//! Runs a build's steps. Each runs in its own VM and yields a layer, which is cached under a hash
+//! of all its inputs.
 
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
@@ -57,7 +57,7 @@ impl Build {
         if is_unpacked { Ok(()) } else { self.unpack_steps().await }
     }
 
-    /// Its file is named by the key and its own digest.
+    /// Finds a step's cached layer. Its file's name is the key followed by the layer's digest.
     fn cached(&self, key: &str) -> Option<(PathBuf, hotcell_image::Digest)> {
         fs::read_dir(self.tenant.paths.cached_steps()).ok()?.flatten().find_map(|entry| {
             Some((entry.path(), entry.file_name().to_str()?.strip_prefix(key)?.parse().ok()?))

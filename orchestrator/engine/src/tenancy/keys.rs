@@ -12,7 +12,7 @@ use hotcell_tenant::Caller;
 use super::Tenants;
 use crate::keys::hash_key;
 
-/// Revoked ones count too.
+/// The most keys that a tenant can have, including revoked ones.
 const MAX_KEYS: u32 = 10_000;
 const MAX_DESCRIPTION_CHARACTERS: usize = 200;
 
@@ -83,7 +83,7 @@ impl Tenants {
         Ok(KeyPage { keys, next_cursor })
     }
 
-    /// Its open requests end too. What it has started runs on.
+    /// Revokes a key and ends its open requests. Work that it has started keeps running.
     pub async fn revoke_key(self: &Arc<Self>, caller: &Caller, id: String) -> Result<Key> {
         let (service, caller) = (self.clone(), caller.clone());
         self.administer(move || {

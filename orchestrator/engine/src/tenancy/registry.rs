@@ -31,7 +31,7 @@ impl Tenants {
         Ok(self.report(&*self.visible_tenant(caller, name)?))
     }
 
-    /// All for an operator, and otherwise the caller's own.
+    /// Lists all tenants for an operator, and only the caller's own for anybody else.
     pub async fn tenants(&self, caller: &Caller, paging: Paging) -> Result<TenantPage> {
         let (records, next_cursor) =
             self.records.page(caller.reach(), "", paging, |_| true).await?;
@@ -39,7 +39,7 @@ impl Tenants {
         Ok(TenantPage { tenants: records.into_iter().filter_map(report).collect(), next_cursor })
     }
 
-    /// Makes the tenant if there is none. A lower quota ends nothing that runs.
+    /// Updates or creates a tenant. Lowering a quota ends no running work.
     pub async fn set_tenant(
         self: &Arc<Self>,
         caller: &Caller,
@@ -70,7 +70,8 @@ impl Tenants {
         .await
     }
 
-    /// Returns once its keys, guests, records and objects are gone. Its audit log stays.
+    /// Deletes a tenant, and returns once its keys, guests, records and objects are gone. Its audit
+    /// log stays.
     pub async fn delete_tenant(self: &Arc<Self>, caller: &Caller, name: String) -> Result<()> {
         if name == DEFAULT_TENANT {
             return Err(Code::Conflict
@@ -127,7 +128,8 @@ impl Tenants {
         deleted.for_each(|tenant| self.keep_erasing(tenant));
     }
 
-    /// Each host of a fleet does, so that the last to write anything of the tenant's removes it.
+    /// Erases a tenant in the background, retrying until it succeeds. Every host of a fleet does
+    /// this, so the last host to write the tenant's data also removes it.
     fn keep_erasing(self: &Arc<Self>, tenant: Arc<Tenant>) {
         let service = self.clone();
         self.lifecycle.spawn_until_halted(async move {
@@ -138,7 +140,7 @@ impl Tenants {
         });
     }
 
-    /// Makes a tenant, its keys and its templates what the index says, after another host's change.
+    /// Reloads a tenant, its keys and its templates from the database after another host's change.
     /// It blocks.
     pub fn refresh_tenant(self: &Arc<Self>, id: &str) -> Result<()> {
         let _alone = lock(&self.changing);
@@ -182,7 +184,7 @@ impl Tenants {
         self.pools.resize_pools_of(tenant);
     }
 
-    /// One change at a time in all of a fleet, and each to its end even if its caller leaves.
+    /// Runs `change` under a fleet-wide lock and publishes it, even if the caller leaves.
     pub(super) async fn administer<T: Send + 'static>(
         self: &Arc<Self>,
         change: impl FnOnce() -> Result<T> + Send + 'static,
@@ -233,7 +235,7 @@ impl Tenants {
         Ok(tenant)
     }
 
-    /// From here on the deletion happens, even if the daemon dies. It may be asked for again.
+    /// Durably marks a tenant as deleted, so that the deletion survives a crash. It is idempotent.
     fn mark_deleted(&self, caller: &Caller, name: &str) -> Result<Arc<Tenant>> {
         let tenant = self
             .registry

@@ -15,7 +15,7 @@ use crate::body::typed;
 const HTML: &str = "text/html; charset=utf-8";
 const SCRIPT: &str = "text/javascript; charset=utf-8";
 
-/// By their paths below `/dashboard/`.
+/// Each file's path below `/dashboard/`, its content type and its content.
 const FILES: &[(&str, &str, &str)] = &[
     ("", HTML, include_str!("page/index.html")),
     ("icon.svg", "image/svg+xml", include_str!("page/icon.svg")),
@@ -31,18 +31,18 @@ const FILES: &[(&str, &str, &str)] = &[
     ("task.js", SCRIPT, include_str!("page/task.js")),
 ];
 
-/// Pages from exposed ports may be of the same site, and must get no hold on this one.
+/// These isolate the dashboard from guests' pages on exposed ports, which may be same-site.
 const HEADERS: [(&str, &str); 6] = [
     ("cross-origin-opener-policy", "same-origin"),
     ("cross-origin-resource-policy", "same-origin"),
     ("origin-agent-cluster", "?1"),
     ("referrer-policy", "no-referrer"),
     ("cache-control", "no-cache"),
-    // A stranger keeps no connection.
+    // An unauthenticated client may not keep a connection open.
     ("connection", "close"),
 ];
 
-/// Any other request goes on to the gate.
+/// Serves the dashboard's files, and passes any other request on to authentication.
 pub async fn serve(request: Request, next: Next) -> Response {
     match file(request.uri().path()) {
         Some(file) if [Method::GET, Method::HEAD].contains(request.method()) => {
@@ -54,7 +54,7 @@ pub async fn serve(request: Request, next: Next) -> Response {
 
 fn file(path: &str) -> Option<Response> {
     if ["/", "/dashboard"].contains(&path) {
-        // Relative, as is every address in the page, so a proxy may put a prefix before them.
+        // The URL is relative, like all URLs in the page, so a proxy may add a path prefix.
         return Some(Redirect::temporary("dashboard/").into_response());
     }
     let wanted = path.strip_prefix("/dashboard/")?;
@@ -62,7 +62,8 @@ fn file(path: &str) -> Option<Response> {
     Some((typed(content_type), [(CONTENT_SECURITY_POLICY, policy())], content).into_response())
 }
 
-/// A report is framed as a blob, which inherits this. So its style sheet is named here.
+/// The page's Content Security Policy. A framed report inherits it, so it must allow the report's
+/// style sheet.
 fn policy() -> String {
     format!(
         "default-src 'none'; script-src 'self'; style-src 'self' {}; img-src 'self'; \

@@ -15,11 +15,12 @@ use hotcell_tenant::Tenant;
 use super::HTML;
 use crate::{ApiError, App, download};
 
-/// A report holds its rows and one section of its page, so a tenant gets one at a time.
+/// A report holds its rows and one section of its page in memory, so a tenant renders one at a
+/// time.
 static LOCKS: KeyedMutex = KeyedMutex::new();
 
 pub async fn report(app: App, tenant: Arc<Tenant>, id: String) -> Result<Response, ApiError> {
-    // Before the task and its changes are read, which then wait in memory.
+    // The lock is taken first, so that waiting requests hold no task or changes in memory.
     let turn = LOCKS.lock(&tenant.name).await;
     let receipt = app.engine.evidence.receipt(&tenant, &id).await?;
     app.engine.tasks.fetch_output(&tenant, &id).await?;
@@ -47,14 +48,15 @@ pub async fn report(app: App, tenant: Arc<Tenant>, id: String) -> Result<Respons
     Ok(([(CONTENT_SECURITY_POLICY, policy)], page.await?).into_response())
 }
 
-/// One byte more than a report shows, by which it knows that there is more.
+/// Returns the start of the patch: one byte more than a report shows, so it can tell that there is
+/// more.
 fn start_of_patch(tenant: &Tenant, task: &Task, result: Digest) -> Result<Vec<u8>, Error> {
     let mut bytes = vec![0; MAX_PATCH_BYTES + 1];
     let mut room = bytes.as_mut_slice();
     let written = diff_in_batches(&tenant.store, task.base, result, |changes| {
         patch::write(&tenant.store, changes, &mut room)
     });
-    // A full slice fails the writer, which is how it is stopped.
+    // A full buffer stops the writer with an error, which is expected.
     if !room.is_empty() {
         written?;
     }

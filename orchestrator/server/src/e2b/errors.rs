@@ -20,7 +20,7 @@ enum Dialect {
     Stream,
 }
 
-/// The SDKs look for these words.
+/// The error for an ended or paused sandbox. The SDKs match on its wording.
 pub fn gone(sandbox: &str) -> Error {
     let id = escape_start(sandbox.as_bytes(), 100);
     Code::SandboxPaused
@@ -36,7 +36,7 @@ pub fn plain(status: StatusCode, message: &str) -> Response {
     (status, Json(json!({ "code": status.as_u16(), "message": message }))).into_response()
 }
 
-/// A Connect error with a code that no error of ours has.
+/// Builds a Connect error whose code has no equivalent among ours.
 pub fn refused_call(status: StatusCode, code: &str, message: &str) -> Response {
     (status, Json(json!({ "code": code, "message": message }))).into_response()
 }
@@ -66,7 +66,7 @@ pub async fn reshape(request: Request, next: Next) -> Response {
     for name in [header::RETRY_AFTER, header::CONNECTION] {
         response.headers_mut().extend(old.headers.remove(&name).map(|value| (name, value)));
     }
-    // A wait of some seconds will not help, and the SDKs would hide the reason meanwhile.
+    // A retry within seconds will not help, and the SDKs would hide the reason while they retry.
     if matches!(problem.code, Code::QuotaExceeded | Code::TemplateBroken) {
         response.headers_mut().insert("should-retry", HeaderValue::from_static("false"));
     }
@@ -78,7 +78,7 @@ fn translate(dialect: Dialect, problem: &ApiError) -> Response {
     let error = problem.code.because(&problem.detail);
     let status = match (dialect, problem.code) {
         (Dialect::Control, Code::SandboxPaused) => StatusCode::CONFLICT,
-        // As E2B's proxy answers in the place of a sandbox that is not there.
+        // E2B's proxy answers 502 for a sandbox that is not there.
         (_, Code::SandboxPaused) => StatusCode::BAD_GATEWAY,
         (Dialect::Call, code) => {
             return (connect_code(code).1, Json(of_call(&error))).into_response();
@@ -90,7 +90,7 @@ fn translate(dialect: Dialect, problem: &ApiError) -> Response {
         (Dialect::Files, Code::Conflict) | (_, Code::LimitExceeded | Code::ProfileUnavailable) => {
             StatusCode::BAD_REQUEST
         }
-        // A 502 would read as a sandbox that has ended, or be tried again.
+        // The SDKs would take a 502 for an ended sandbox, or retry it.
         (_, Code::GuestFailed | Code::SnapshotUnfit) => StatusCode::INTERNAL_SERVER_ERROR,
         _ => StatusCode::from_u16(problem.status).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR),
     };

@@ -1,5 +1,5 @@
-//! Who is calling. The control plane takes a key. Routes into a sandbox take a pass, which E2B calls
-//! an access token, or a URL that is signed with one.
+//! Authenticates E2B's requests. The control plane takes an API key. Routes into a sandbox take an
+//! access token, or a URL signed with one.
 
 use std::sync::Arc;
 use std::time::{SystemTime, UNIX_EPOCH};
@@ -28,7 +28,7 @@ use crate::auth::{self, caller_of};
 use crate::extract::Query;
 use crate::{ApiError, App};
 
-/// Anybody can ask for one, and it takes a thread.
+/// Limits concurrent signature checks, since anybody can trigger one and each takes a thread.
 static SEARCHES: Semaphore = Semaphore::const_new(2);
 
 /// The sandbox that a request is for, which has not ended.
@@ -60,7 +60,7 @@ impl Target {
     }
 }
 
-/// It cannot be used without a `connect`.
+/// Whether the sandbox has ended, or is paused and needs a `connect` before use.
 pub fn is_out_of_reach(sandboxes: &Sandboxes, caller: &Caller, id: &str) -> bool {
     sandboxes.active(&caller.tenant, id).is_none_or(|ActiveSandbox { sandbox, .. }| {
         sandbox.state == SandboxState::Paused && !sandbox.resume_on_use
@@ -109,7 +109,7 @@ pub async fn by_pass(
 ) -> Result<Response, ApiError> {
     let (mut parts, body) = request.into_parts();
     if parts.method == Method::OPTIONS && parts.uri.path() == "/files" {
-        // A page asks before it uploads to a signed URL.
+        // Browsers send a CORS preflight before they upload to a signed URL.
         let allowed = [
             (header::ACCESS_CONTROL_ALLOW_ORIGIN, "*"),
             (header::ACCESS_CONTROL_ALLOW_HEADERS, "content-type, content-encoding"),
@@ -145,7 +145,7 @@ pub async fn by_pass(
     Ok(response)
 }
 
-/// Whether it is an error that the end of the sandbox, meanwhile, would explain.
+/// Whether the response is an error that the sandbox's end during the request would explain.
 fn may_have_ended(response: &Response) -> bool {
     response.extensions().get::<ApiError>().is_some_and(|problem| {
         matches!(
@@ -165,7 +165,8 @@ struct Signed {
     signature_expiration: Option<u64>,
 }
 
-/// Such a URL names no sandbox, so each pass is tried.
+/// Returns the caller and sandbox of a signed URL. The URL names no sandbox, so every access token
+/// is tried.
 pub async fn signer(app: &App, parts: &mut Parts) -> Result<Option<(Caller, String)>, ApiError> {
     if parts.uri.path() != "/files" {
         return Ok(None);

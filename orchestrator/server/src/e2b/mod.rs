@@ -19,13 +19,13 @@ pub use self::gate::signer;
 use self::table::Table;
 use crate::App;
 
-/// What the SDKs switch their features by. It must be plain `x.y.z`.
+/// The envd version that we report, from which the SDKs choose features. It must be plain `x.y.z`.
 const ENVD_VERSION: &str = "0.6.4";
 
-/// All of it may be lost in a restart.
+/// The E2B layer's in-memory state, which a restart loses.
 #[derive(Default)]
 pub struct Memory {
-    /// By tenant and idempotency key.
+    /// Serializes creations with the same tenant and idempotency key.
     creations: KeyedMutex,
     watchers: envd::Watchers,
 }
@@ -41,7 +41,7 @@ fn is_call(path: &str) -> bool {
     path.starts_with("/process.Process/") || path.starts_with("/filesystem.Filesystem/")
 }
 
-/// No path of these is one of our own API's.
+/// E2B's routes. Their paths never overlap with those of our own API.
 pub struct Routes {
     control: Table,
     envd: Table,

@@ -7,18 +7,18 @@ use super::control::Egress;
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Notes {
-    /// As it was named.
+    /// The template's name as the client gave it.
     pub template: String,
-    /// Without the values of its headers.
+    /// The network rules, with header values masked.
     pub egress: Egress,
     pub has_public_ports: bool,
     pub masked_host: Option<String>,
-    /// Its idempotency key, and the hash of its request.
+    /// The idempotency key and request hash of the sandbox's creation.
     pub creation: Option<(String, String)>,
 }
 
 impl Notes {
-    /// `None` for a sandbox that our own API has made.
+    /// Returns `None` for a sandbox that was created through our own API.
     pub fn of(e2b_options: &E2bOptions) -> Option<Self> {
         Self::deserialize(&e2b_options.notes).ok()
     }

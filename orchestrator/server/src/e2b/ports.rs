@@ -15,7 +15,8 @@ use crate::{ApiError, App, exposed};
 const ENVD_PORT: u16 = 49983;
 const TOKEN_HEADER: &str = "e2b-traffic-access-token";
 
-/// By the host name, or by the headers that take its place where there is no wildcard name.
+/// Returns the sandbox and port that a request addresses: by host name or, without wildcard DNS, by
+/// headers.
 pub fn address(app: &App, headers: &HeaderMap) -> Option<(String, u16)> {
     let text = |name| headers.get(name)?.to_str().ok();
     let by_headers =
@@ -27,7 +28,7 @@ pub(super) fn addressed_sandbox(app: &App, headers: &HeaderMap) -> Option<String
     address(app, headers).map(|(sandbox, _)| sandbox)
 }
 
-/// For `get_host`: the client reaches ports where it has reached us.
+/// Returns the domain for the SDKs' `get_host`, with the port on which the client reached us.
 pub(super) fn domain(app: &App, headers: &HeaderMap) -> String {
     let host = headers.get(header::HOST).and_then(|host| host.to_str().ok());
     let port = host.and_then(|host| host.rsplit_once(':')?.1.parse::<u16>().ok());
@@ -39,7 +40,7 @@ pub fn is_envd(port: u16) -> bool {
     port == ENVD_PORT
 }
 
-/// A port that is not exposed would be open to all again.
+/// Fails if E2B's API made all ports public, since a closed port would then be open to all again.
 pub fn require_closable(app: &App, tenant: &Tenant, id: &str) -> Result<(), Error> {
     match app.engine.sandboxes.active(tenant, id).and_then(|it| Notes::of(&it.e2b_options)) {
         Some(notes) if notes.has_public_ports => Err(Code::Conflict.because(
@@ -49,7 +50,8 @@ pub fn require_closable(app: &App, tenant: &Tenant, id: &str) -> Result<(), Erro
     }
 }
 
-/// Gives the request back if it is for a port that our own API must have exposed.
+/// Serves a request for a port of an E2B sandbox. Returns the request as `Err` if our own rules for
+/// exposed ports apply.
 pub async fn forward(
     app: &App,
     (id, port): (&str, u16),
@@ -61,7 +63,7 @@ pub async fn forward(
     match owner.zip(unexposed.and_then(|it| Notes::of(&it.e2b_options))) {
         Some((tenant, notes)) => Ok(serve(app, &tenant, (id, port), notes, request).await),
         None if exposed::target(app, request.headers()).is_some() => Err(request.into()),
-        // The API's own origin serves nothing of a guest's to a browser.
+        // A guest's content is never served to a browser from the API's own origin.
         None => Ok(plain(StatusCode::BAD_GATEWAY, &gone(id).message)),
     }
 }

@@ -14,7 +14,7 @@ use crate::access::{Access, authorize};
 #[derive(Default)]
 pub struct Table {
     router: Router<App>,
-    /// For the OpenAPI document.
+    /// The routes' entries for the OpenAPI document.
     pub described: Vec<Value>,
 }
 
@@ -35,7 +35,7 @@ impl Table {
         Ok(())
     }
 
-    /// Other methods, and the paths that Hotcell `lacks`, are refused by name.
+    /// Builds the router. Other methods, and the paths in `lacks`, get a "not supported" error.
     pub fn into_router(self, lacks: &[&str]) -> Router<App> {
         let router = self.router.method_not_allowed_fallback(refuse);
         lacks.iter().fold(router, |router, path| router.route(path, any(refuse)))

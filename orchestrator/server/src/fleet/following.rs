@@ -22,16 +22,16 @@ use crate::{App, body};
 
 const RETRY_PAUSE: Duration = Duration::from_millis(200);
 
-/// Ends when the host of a source has lost the task.
+/// Resolves when the host being followed no longer holds the task.
 type TakenAway = Pin<Box<dyn Future<Output = ()> + Send>>;
 
 pub struct Following {
     app: App,
     caller: Caller,
     id: String,
-    /// `None` for a task that had finished before.
+    /// This is `None` if the task had already finished.
     watcher: Option<TaskWatcher>,
-    /// The attempt that `offsets` count the output of, if the client knows.
+    /// The attempt whose output `offsets` refer to, if the client knows it.
     attempt: Option<u32>,
     offsets: [u64; 2],
     cancels_on_drop: bool,
@@ -111,7 +111,8 @@ impl Following {
         Ok(None)
     }
 
-    /// Finds a source, or waits a while for one. Returns the news that the task has started again.
+    /// Opens a source of events, or waits a while for one. Returns a `Restarted` event if the
+    /// attempt has changed.
     async fn open(&mut self) -> Result<Option<Event<Task>>, Error> {
         let (engine, tenant) = (&self.app.engine, &self.caller.tenant);
         let location = self.watcher.as_mut().map_or(TaskLocation::Here, TaskWatcher::location);
@@ -136,7 +137,7 @@ impl Following {
                 );
                 let Ok(response) = ask(&self.app, &self.caller, &peer, Method::GET, &route).await
                 else {
-                    // Once it has finished, S3 has all of it.
+                    // Once the task has finished, its output is in S3 and this host can serve it.
                     watcher.take_if(|watcher| watcher.is_over());
                     sleep(RETRY_PAUSE).await;
                     return Ok(None);
@@ -162,7 +163,7 @@ impl Following {
 }
 
 impl Source {
-    /// `None` when it has been cut.
+    /// Returns the next event, or `None` if the stream has ended or been cut.
     async fn next(&mut self) -> Result<Option<Event<Task>>, Error> {
         match self {
             Self::Here(follower) => follower.next().await,
@@ -217,7 +218,8 @@ pub async fn cancel(app: &App, caller: &Caller, id: &str) -> Result<(), Error> {
     }
 }
 
-/// As the caller's tenant, whose key this host has checked and counted.
+/// Sends a task request to a peer on behalf of a caller whom this host has authenticated and
+/// metered.
 async fn ask(
     app: &App,
     caller: &Caller,

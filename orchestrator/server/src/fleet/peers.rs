@@ -1,4 +1,4 @@
-//! HTTP to other hosts, over connections on which both sides have proved to be of the fleet.
+//! HTTP to the fleet's other hosts, over mutual TLS.
 
 use std::io;
 use std::pin::Pin;
@@ -32,14 +32,14 @@ pub struct Peers {
 }
 
 impl Peers {
-    /// Other hosts close a connection that has idled for `patience`.
+    /// Other hosts close a connection that has idled for `request_timeout`.
     pub fn new(identity: PeerIdentity, request_timeout: Duration, emulated: bool) -> Self {
         let mut builder = Client::builder(TokioExecutor::new());
         builder.pool_timer(TokioTimer::new()).pool_idle_timeout(request_timeout / 2);
         Self { client: builder.build(Connector(identity)), emulated }
     }
 
-    /// The exchange is cut when the peer is lost.
+    /// Sends a request to a peer. The exchange is cut off if the peer is lost.
     pub async fn send(&self, peer: &Peer, mut request: Request) -> Result<Response, Error> {
         let unreachable = |cause: &dyn std::fmt::Display| {
             Code::Unavailable

@@ -1,5 +1,5 @@
-//! Brings the index up to date for each request, and passes on those that another host must answer.
-//! That host checks the key, so a request for a sandbox is passed on whoever has sent it.
+//! Brings the index up to date for each request, and relays requests that another host must answer.
+//! That host checks the key, so a sandbox's request is relayed without authentication.
 
 use std::time::Duration;
 
@@ -17,26 +17,26 @@ use tokio::time::timeout;
 use crate::auth::{self, Transport};
 use crate::{ApiError, App, InFleet, e2b};
 
-/// Who has asked, where that is not in the request's own key. Only a peer is believed.
+/// Identifies the caller of a request that carries no key. It is accepted only from a peer.
 pub(super) const ACTOR: HeaderName = HeaderName::from_static("hotcell-actor");
 const HOPS: HeaderName = HeaderName::from_static("hotcell-hops");
 /// A sandbox may have moved once while its request was on the way.
 const MAX_HOPS: u8 = 2;
-/// For what must go on answering while NATS is away.
+/// How long to wait for the index, for requests that must still work while NATS is down.
 const SHORT_TIMEOUT: Duration = Duration::from_millis(500);
 const OF_THIS_HOST: [&str; 5] =
     ["/v1/health", "/v1/ready", "/v1/status", "/v1/shutdown", "/metrics"];
-/// What must answer without NATS, so that the outage can be seen.
+/// The routes that must answer without NATS, so that the outage can be seen.
 const MONITORING: [&str; 3] = ["/v1/health", "/v1/ready", "/metrics"];
 
-/// The [`hotcell_engine::Caller::voucher`] of one whom another host has authenticated.
+/// The [`Caller::voucher`] of a caller whom another host has authenticated.
 #[derive(Clone)]
 pub struct Vouched(pub String);
 
 enum Subject {
     Sandbox(String),
     NewSandbox,
-    /// Whether the request needs its command to be running.
+    /// A task's id, and whether the request needs its command to be running.
     Task(String, bool),
     Other,
 }
@@ -98,7 +98,7 @@ pub async fn relay(State(app): State<App>, mut request: Request, next: Next) -> 
         None => Request::from_parts(parts, body),
     };
     let response = next.run(request).await;
-    // What this host does not know of may well be there.
+    // With a stale index, "not found" may be wrong, so the outage is reported instead.
     let is_unknown = |problem: &ApiError| {
         matches!(problem.code, Code::NotFound | Code::UnknownTemplate | Code::Unauthenticated)
     };
@@ -136,7 +136,7 @@ fn subject_of(app: &App, parts: &Parts) -> Subject {
     }
 }
 
-/// The index has that too, if less freshly.
+/// Whether the request only reads a record, which the local index can serve if the peer fails.
 fn asks_for_a_record(parts: &Parts) -> bool {
     let segments: Vec<_> = parts.uri.path().split('/').skip(1).collect();
     parts.method == Method::GET && matches!(segments[..], ["v1", "tasks" | "sandboxes", _])

@@ -41,7 +41,7 @@ impl FromRequestParts<App> for Named {
         let Path(CommandId { sandbox, command }) = Path::from_request_parts(parts, app).await?;
         let tenant = caller_of(parts)?.tenant;
         let command = app.engine.sandboxes.command(&tenant, &sandbox, &command).await?;
-        // Input, signals and sizes need the guest.
+        // Input, signals and resizes need a running guest.
         if parts.method == Method::POST {
             app.engine.sandboxes.wake_sandbox(&tenant, &sandbox).await?;
         }

@@ -31,7 +31,7 @@ pub async fn get_status(
 /// Whether the daemon answers.
 #[utoipa::path(get, path = "/v1/health", responses((status = NO_CONTENT)))]
 pub async fn get_health() -> Result<StatusCode, ApiError> {
-    // Through a thread of the pool, without which no task can start or end.
+    // This goes through the blocking pool, since no task can start or end if that is stuck.
     Ok(blocking(|| Ok(StatusCode::NO_CONTENT)).await?)
 }
 

@@ -31,7 +31,7 @@ type Reply<T> = Result<axum::Json<T>, ApiError>;
 impl Table {
     pub fn complete() -> anyhow::Result<Self> {
         let mut table = Self::new()?;
-        // Routes of events check for themselves who may cancel the work, or make it wait.
+        // The event routes check for themselves who may cancel the work or slow it down.
         table.add(
             Access::new(Read, Any),
             [
@@ -70,7 +70,8 @@ impl Table {
                 routes!(tenancy::get_tenant),
             ],
         );
-        // To read a file wakes the sandbox, and shows what its secrets have made.
+        // Reading a file needs the sandbox's trust: it wakes the sandbox, and can reveal data
+        // derived from its secrets.
         table.add(
             Access::new(Read, Work),
             [

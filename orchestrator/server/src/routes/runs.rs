@@ -81,7 +81,8 @@ impl Input {
     }
 }
 
-/// The record of finished work is read anew for each follower, who holds it until the last event.
+/// Counts a finished run's record against the tenant's memory, since each follower holds its own
+/// copy until the last event.
 pub fn count_result(
     tenant: &Tenant,
     record: &impl Runs,
@@ -97,7 +98,7 @@ pub fn count_result(
 pub fn events(follower: Follower<impl Runs + Serialize>, result: Option<Unsent>) -> Response {
     body::of_events(stream::try_unfold((follower, result), |(mut follower, result)| async move {
         let event = follower.next().await?;
-        // From here on it is the line that counts.
+        // From the last event on, the serialized line is counted in place of the record.
         let result = result.filter(|_| !matches!(event, Some(Event::Finished { .. })));
         Ok(event.map(|event| (event, (follower, result))))
     }))

@@ -34,14 +34,14 @@ pub struct Document(pub Bytes);
 
 pub struct Table {
     router: OpenApiRouter<App>,
-    /// By the id of the operation.
+    /// Each operation's requirements, by its OpenAPI id.
     access: HashMap<String, Access>,
     e2b: e2b::Routes,
     document: Document,
 }
 
 impl Table {
-    /// With E2B's routes, and none of ours.
+    /// Creates a table that has only E2B's routes so far.
     pub(super) fn new() -> anyhow::Result<Self> {
         Ok(Self {
             router: OpenApiRouter::with_openapi(Frame::openapi()),

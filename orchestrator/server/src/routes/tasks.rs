@@ -46,7 +46,7 @@ pub async fn submit_task(
 ) -> Result<Response, ApiError> {
     caller.may_claim(request.sandbox.trust)?;
     let key = idempotency_key(&headers)?;
-    // To its end, so that a task whose client has left is cancelled.
+    // The submission runs detached, so that a task whose client has left is still cancelled.
     let answer = tokio::spawn(OpenRequest::extend_over(async move {
         let Submitted { task, follower, is_replay } =
             app.engine.tasks.submit(&caller.tenant, request, key, query.attach).await?;

@@ -23,7 +23,7 @@ use crate::e2b::notes::Notes;
 use crate::extract::JsonBody;
 use crate::{ApiError, App};
 
-/// The key of the metadata that names what `/workspace` starts as.
+/// The metadata key that names the initial content of `/workspace`.
 const REPOSITORY: &str = "hotcell.repository";
 
 #[derive(Serialize, Deserialize)]
@@ -43,7 +43,7 @@ pub struct Wanted {
     #[serde(rename = "allow_internet_access")]
     allow_internet_access: Option<bool>,
     network: Option<Network>,
-    /// Every sandbox needs its access token.
+    /// This is ignored, since every sandbox requires its access token.
     secure: Option<bool>,
     #[serde(flatten)]
     others: Others,
@@ -183,7 +183,8 @@ async fn start(
     Ok(sandbox?.sandbox)
 }
 
-/// A digest, or the result of a task or of a sandbox's last diff.
+/// Resolves a digest, a task's id or a sandbox's id to a tree: the task's result, or the sandbox's
+/// last diff.
 async fn tree_of(app: &App, caller: &Caller, name: &str) -> Result<Digest, Error> {
     let result = match name.parse() {
         Ok(digest) => return Ok(digest),

@@ -59,7 +59,7 @@ fn describe(app: &App, active: &ActiveSandbox, headers: &HeaderMap) -> Value {
     described
 }
 
-/// What a client needs to use it.
+/// Describes a sandbox together with the tokens that a client needs to use it.
 pub async fn handle(
     app: &App,
     caller: &Caller,
@@ -150,7 +150,7 @@ pub async fn list(
     Ok((next_token(all.last().filter(|_| has_more).map(place)), Json(page)))
 }
 
-/// The SDKs encode names and values, and then put them in a form.
+/// Parses a metadata filter. The SDKs percent-encode names and values twice.
 fn labels(form: &str) -> Vec<(String, String)> {
     let decode = |text: &str| percent_decode_str(text).decode_utf8_lossy().into_owned();
     let twice = |text: &str| decode(&decode(&text.replace('+', " ")));
@@ -158,7 +158,7 @@ fn labels(form: &str) -> Vec<(String, String)> {
     pairs.map(|(name, value)| (twice(name), twice(value))).collect()
 }
 
-/// In seconds since 1970.
+/// A time range, in seconds since 1970.
 #[derive(Deserialize)]
 pub struct Span {
     start: Option<u64>,

@@ -15,9 +15,9 @@ use crate::e2b::gate::Target;
 use crate::extract::JsonBody;
 use crate::{ApiError, App};
 
-/// In seconds.
+/// A sandbox's default lifetime, in seconds.
 pub const DEFAULT_TIMEOUT: u32 = 300;
-/// The SDKs give a request a minute.
+/// How long a kill waits for the sandbox to end. The SDKs time out after a minute.
 const KILL_TIMEOUT: Duration = Duration::from_secs(20);
 
 #[derive(Serialize, Deserialize)]
@@ -41,7 +41,7 @@ pub async fn connect(
     if target.is_paused() || end > active.sandbox.expires_at {
         live_for(&app, &target, timeout).await?;
     }
-    // Also for one that seems to run: a pause may be under way.
+    // A sandbox that seems to run is resumed too, since a pause may be under way.
     app.engine.sandboxes.resume_sandbox(&caller.tenant, id, ResumeRequest::default()).await?;
     if target.is_paused() && wanted.memory == Some(false) {
         app.engine.sandboxes.restart_processes(&caller.tenant, id).await?;
@@ -72,7 +72,7 @@ async fn live_for(app: &App, target: &Target, seconds: u32) -> Result<(), Error>
 #[derive(Serialize, Deserialize)]
 pub struct Pause {
     memory: Option<bool>,
-    /// A guest that does not answer is never paused.
+    /// This is ignored, since a guest that does not answer is never paused.
     #[serde(rename = "requireHealthyGuest")]
     require_healthy_guest: Option<bool>,
     #[serde(flatten)]
@@ -89,7 +89,7 @@ pub async fn pause(
         return Err(Code::Conflict.because("the sandbox is already paused").into());
     }
     let (tenant, id) = (&target.caller.tenant, &target.id);
-    // To the SDKs, any conflict means that it is paused.
+    // The SDKs read any conflict as "already paused", so other conflicts get another code.
     let refusal = |error: Error| match error.code {
         Code::Conflict if app.engine.sandboxes.active(tenant, id).is_some() => {
             Code::InvalidRequest.because(error.message)
@@ -135,7 +135,8 @@ pub async fn fork(
     Ok((StatusCode::CREATED, Json(results)))
 }
 
-/// Its record, its ledger and a last diff stay. It is gone to the SDKs even while that diff is taken.
+/// Ends a sandbox, keeping its record, ledger and last diff. The SDKs see it as gone even while
+/// that diff is taken.
 pub async fn kill(State(app): State<App>, target: Target) -> Result<StatusCode, ApiError> {
     let ended = app.engine.sandboxes.end_sandbox(&target.caller.tenant, &target.id);
     tokio::time::timeout(KILL_TIMEOUT, ended).await.unwrap_or(Ok(()))?;

@@ -20,7 +20,7 @@ use super::errors::{plain, unsupported};
 use super::table::Table;
 use crate::access::{Access, NeedsTrust};
 
-/// The rest of E2B's paths start with one of these.
+/// The paths of E2B's control plane that Hotcell does not support.
 pub const LACKING: [&str; 11] = [
     "/sandboxes/metrics",
     "/sandboxes/{sandbox}/{*rest}",
@@ -70,11 +70,11 @@ pub(super) async fn refuse(request: Request) -> Response {
 struct Others(BTreeMap<String, Value>);
 
 impl Others {
-    /// To ignore one that asks for something would mislead.
+    /// Refuses unknown fields that ask for something, since ignoring them would mislead the client.
     fn refuse(&self, prefix: &str) -> Result<(), Error> {
         let asks = |value: &Value| match value {
             Value::Null => false,
-            // In a network's settings, it is false that asks for something.
+            // In network settings, `false` asks for something too.
             Value::Bool(is_set) => *is_set || !prefix.is_empty(),
             Value::Array(items) => !items.is_empty(),
             Value::Object(fields) => !fields.is_empty(),
@@ -94,6 +94,6 @@ fn next_token(cursor: Option<String>) -> HeaderMap {
 }
 
 fn milliseconds(seconds: u32) -> u64 {
-    // Zero asks for the end at once.
+    // E2B's zero means "end now", so it becomes the shortest lifetime.
     (u64::from(seconds) * 1000).max(1)
 }

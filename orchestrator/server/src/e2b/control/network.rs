@@ -1,5 +1,5 @@
-//! E2B's network rules in ours. There all is open unless it is denied, and `allowOut` makes
-//! exceptions. Here "all" is the tenant's ceiling.
+//! Translates E2B's network rules into ours. E2B allows everything that is not denied, and
+//! `allowOut` overrides denials. Here, "everything" means the tenant's ceiling.
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
@@ -69,7 +69,7 @@ impl Egress {
         self
     }
 
-    /// The rules, and the ranges that are denied in spite of them.
+    /// Returns the allow rules, and the address ranges that are denied in spite of them.
     fn addresses(&self, ceiling: &[Rule]) -> Result<(Vec<Rule>, Vec<IpNet>), Error> {
         let [allowed, denied] =
             [&self.allow_out, &self.deny_out].map(|list| list.as_deref().unwrap_or_default());

@@ -14,7 +14,7 @@ use crate::ApiError;
 use crate::e2b::errors::refused_call;
 use crate::extract::JsonBody;
 
-/// A listing is one message, so it is held whole.
+/// A listing is one message and is held in memory, so its size is limited.
 const MAX_LISTING_BYTES: usize = 16 << 20;
 
 pub type Answer = Result<Json<Value>, ApiError>;
@@ -50,10 +50,10 @@ fn letter_of(kind: FileKind) -> char {
     }
 }
 
-/// `None` if nothing is there.
+/// Stats a path. Returns `None` if nothing is there.
 pub async fn find(place: &Place) -> Result<Option<FileEntry>, Error> {
     match place.files.stat().await {
-        // A conflict here is a file where the path has a directory.
+        // A conflict here means that a parent in the path is a file, not a directory.
         Err(error) if matches!(error.code, Code::FileNotFound | Code::Conflict) => Ok(None),
         found => found.map(Some),
     }
@@ -89,7 +89,7 @@ pub async fn make_directory(
     Ok(Json(json!({ "entry": entry })).into_response())
 }
 
-/// Each directory is followed by what is in it.
+/// Lists a directory to the requested depth. Each subdirectory is followed by its contents.
 pub async fn list(view: View, JsonBody(wanted): JsonBody<AtPath>) -> Result<Response, ApiError> {
     let (mut entries, mut bytes) = (Vec::new(), 0);
     let mut pending = vec![(view.place(&wanted.path)?, 1)];

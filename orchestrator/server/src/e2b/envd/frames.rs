@@ -75,7 +75,7 @@ impl Frames {
         }
     }
 
-    /// For a call that takes one message. It reads to the end, so that the connection can be kept.
+    /// Reads a call's only message. It reads to the end, so that the connection can be reused.
     pub async fn only<T: DeserializeOwned>(mut self) -> Result<T, ApiError> {
         match (self.next().await?, self.next::<Value>().await?) {
             (Some(message), None) => Ok(message),
@@ -114,7 +114,8 @@ pub fn failed(error: &Error) -> Response {
     (typed(CONTENT_TYPE), last_frame(Some(error))).into_response()
 }
 
-/// The first message must come at once, since the SDKs take no `keepalive` before it.
+/// Streams messages as frames. The first must be ready at once, since the SDKs accept no
+/// `keepalive` before it.
 pub fn respond(
     messages: impl Stream<Item = Result<Value, Error>> + Send + 'static,
     keepalive: Value,

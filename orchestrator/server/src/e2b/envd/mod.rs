@@ -1,4 +1,4 @@
-//! What E2B's agent in the guest would answer. Here the daemon does, through our own agent.
+//! The API of envd, E2B's guest agent. The daemon serves it through our own agent.
 
 mod filesystem;
 pub mod frames;
@@ -50,7 +50,7 @@ pub fn routes() -> anyhow::Result<Table> {
     Ok(table)
 }
 
-/// To ask does not resume it.
+/// Reports whether the sandbox is running, without resuming it.
 async fn health(target: Target) -> Result<StatusCode, ApiError> {
     if target.is_paused() { Err(gone(&target.id).into()) } else { Ok(StatusCode::NO_CONTENT) }
 }

@@ -11,8 +11,8 @@ use hotcell_store::Node;
 use crate::e2b::gate::Target;
 use crate::{ApiError, App};
 
-/// A sandbox as one of its users sees it. As at E2B, the user owns what is made, and no permission
-/// of a file stands in the way.
+/// A sandbox's files as one of its users sees them. As at E2B, the user owns new files, and file
+/// permissions are not enforced.
 #[derive(Clone)]
 pub struct View {
     files: Files,
@@ -23,7 +23,7 @@ pub struct View {
 
 pub struct Place {
     pub files: Files,
-    /// Absolute.
+    /// The absolute path.
     pub path: String,
 }
 
@@ -36,7 +36,7 @@ impl FromRequestParts<App> for View {
     }
 }
 
-/// It comes as basic authentication without a password.
+/// Reads the user's name, which comes as basic authentication without a password.
 pub fn user_in(headers: &HeaderMap) -> Result<Option<String>, Error> {
     let login =
         headers.get(header::AUTHORIZATION).and_then(|it| it.to_str().ok()?.strip_prefix("Basic "));

@@ -68,7 +68,7 @@ struct Selector {
     pid: u32,
 }
 
-/// Each call about a process has some of these.
+/// The body of a call about a process. Each call uses some of the fields.
 #[derive(Serialize, Deserialize)]
 pub struct RowMetadata {
     process: Selector,
@@ -112,7 +112,7 @@ pub async fn start(
     Ok(follow(target, &command, follower))
 }
 
-/// Only what it writes from now on.
+/// Attaches to a running process, and streams only its future output.
 pub async fn connect(
     State(app): State<App>,
     target: Target,
@@ -166,7 +166,7 @@ fn end_of(target: &Target, run: Run) -> Result<Value, Error> {
     };
     let mut end = json!({ "exitCode": exit_code, "exited": exit_code >= 0, "status": status });
     if exit_code != 0 {
-        // They say why it may have failed, which nothing else here could.
+        // Denials may explain the failure, and E2B's API has no other place for them.
         let denials = run.denials.iter().map(|it| format!("denied {}: {}", it.subject, it.rule));
         end["error"] =
             std::iter::once(status).chain(denials.take(5)).collect::<Vec<_>>().join("; ").into();
@@ -243,7 +243,7 @@ pub async fn stream_input(
     let start = frames.next::<InputEvent>().await?.and_then(|event| event.start);
     let start = start.ok_or_else(|| invalid("the first message must name the process"))?;
     let execution = find(&app, &target, &start.process).await?;
-    // Somebody may be typing.
+    // The input may come from a person typing, so long pauses are allowed.
     frames.body.allow_pauses_of(app.engine.host.config.sandboxes.max_lifetime);
     while let Some(InputEvent { data, .. }) = frames.next().await? {
         feed(&execution, data.and_then(|data| data.input)).await?;

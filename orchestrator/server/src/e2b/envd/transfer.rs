@@ -1,4 +1,4 @@
-//! The content of files, out of a sandbox and into it, in flat memory.
+//! Streams file content into and out of a sandbox in bounded memory.
 
 use std::io::Write;
 use std::sync::mpsc;
@@ -24,10 +24,10 @@ use crate::e2b::gate::Target;
 use crate::extract::{Query, invalid};
 use crate::{ApiError, App};
 
-/// The parser holds all that is no content until it finds a boundary.
+/// Limits what the multipart parser buffers while it looks for a boundary.
 const MAX_UNPARSED_BYTES: usize = 256 << 10;
 const MAX_PARTS: usize = 10_000;
-/// It inflates to about 128 KiB at most.
+/// How much gzip input is inflated at once. It yields at most about 128 KiB.
 const GZIP_STEP_BYTES: usize = 128;
 
 #[derive(Deserialize)]
@@ -43,7 +43,7 @@ pub async fn download(
 ) -> Result<Response, ApiError> {
     let view = View::of(&app, &target, named.username).await?;
     let file = view.place(&named.path.unwrap_or_default())?.files.read().await?;
-    // It is a guest's, and comes from the dashboard's origin.
+    // A browser must not render a guest's file, since it comes from the dashboard's origin.
     let inert =
         [(header::CONTENT_DISPOSITION, "attachment"), (header::CONTENT_SECURITY_POLICY, "sandbox")];
     Ok((inert, body::of_guest_file(file)).into_response())
@@ -89,7 +89,8 @@ pub async fn upload(
     Ok(Json(vec![upload.finish().await?]))
 }
 
-/// With a `path`, no part can choose another: a URL may be signed for that one alone.
+/// Writes the files of a multipart body. `path` overrides each part's own name, since a URL may be
+/// signed for that path alone.
 async fn parts(
     view: &View,
     path: Option<String>,
@@ -120,7 +121,8 @@ async fn parts(
     Ok(written)
 }
 
-/// The parser takes all that it can get, at each step. So it gets a chunk only when it needs one.
+/// Feeds the multipart parser a chunk only when it needs one, since it would buffer all available
+/// input.
 struct Feeder {
     body: Incoming,
     sender: Option<mpsc::Sender<Bytes>>,

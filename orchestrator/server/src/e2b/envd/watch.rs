@@ -48,7 +48,8 @@ impl Watch {
         Ok(Self { watcher, root, includes_entry: wanted.include_entry })
     }
 
-    /// `None` for the one that only says that the watch has begun.
+    /// Translates a change. Returns `None` for the event that only announces the start of the
+    /// watch.
     async fn describe(&self, change: FileChange) -> Result<Option<Value>, Error> {
         let (kind, is_there) = match change.event {
             FileEventKind::Watching => return Ok(None),
@@ -86,7 +87,8 @@ pub async fn stream(target: Target, view: View, frames: Frames) -> Result<Respon
     Ok(frames::respond(messages.map(move |it| it.map_err(&explain)), json!({ "keepalive": {} })))
 }
 
-/// By their sandbox and their id. Their events wait in the guest, so they cost no memory here.
+/// Polled watchers, by sandbox and watcher id. Their events wait in the guest, and cost no memory
+/// here.
 #[derive(Default)]
 pub struct Watchers(Mutex<HashMap<(String, String), Polled>>);
 
@@ -138,7 +140,7 @@ pub async fn poll(
     let watch = app.e2b.watchers.all().get(&key).map(|it| it.watch.clone()).ok_or_else(unknown)?;
     app.engine.sandboxes.wake_sandbox(&target.caller.tenant, &key.0).await?;
     let (mut watch, mut events) = (watch.lock().await, Vec::new());
-    // A way there and back, so that what has happened before this call has had time to arrive.
+    // A round trip to the guest gives earlier events time to arrive.
     find(&watch.root).await?;
     while events.len() < MAX_EVENTS_AT_ONCE
         && let Ok(change) = timeout(Duration::ZERO, watch.watcher.next()).await
