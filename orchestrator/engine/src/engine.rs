@@ -102,8 +102,8 @@ impl Engine {
     /// pools. If it fails, no guest is harmed. It blocks.
     pub fn start(&self, work: UnfinishedWork) -> anyhow::Result<()> {
         work.take_over(&self.host, &self.guests.registry, &self.tasks, &self.sandboxes)?;
-        self.tenants.resume_deletions();
         self.guests.pools.fill_pools();
+        self.tenants.resume_deletions();
         let lifecycle = &self.host.lifecycle;
         lifecycle.spawn_until_halted(self.collector.clone().collect_regularly());
         lifecycle.spawn_until_halted(self.daemon.clone().watch_host());

@@ -11,7 +11,7 @@ use hotcell_tenant::{GcPin, Load, Tenant};
 use serde::{Deserialize, Serialize};
 
 use crate::containment::Containment;
-use crate::template::{self, Catalog, Template};
+use crate::template::{Catalog, Template};
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Plan {

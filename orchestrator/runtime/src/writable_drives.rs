@@ -68,6 +68,12 @@ impl WritableDrives {
 }
 
 impl Checkpoint {
+    /// When its guest last wrote to its drives. `None` if they are not on this host.
+    pub fn last_write(&self) -> Option<std::time::SystemTime> {
+        let modified = |slot| fs::metadata(self.dir.join(drive_file(slot)))?.modified();
+        WRITABLE.into_iter().flat_map(modified).max()
+    }
+
     /// Waits until a killed guest's drives are unmounted, syncs them, and returns their size on
     /// disk.
     pub fn sync_drives(&self) -> Result<u64> {

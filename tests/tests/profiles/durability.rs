@@ -5,7 +5,7 @@ use std::process::Command;
 use std::time::Duration;
 
 use hotcell_e2e::{Directory, Instance, Run, Running, changes, eventually, text};
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::{BOTH, DAEMON, start, under};
 
@@ -95,10 +95,13 @@ fn files_outlive_a_stop_a_crash_and_their_guest() {
     assert_eq!(changes(&sandbox(&instance, &["diff", &brief])), ["modified a", "deleted gone"]);
 
     ids.iter().for_each(|id| _ = instance.exec(id, &[], "sync ~/c").run().ok());
+    let outlasted = create(&instance, "container", &["--lifetime", "10s"]);
     instance.kill_daemon();
     instance.hotcell(&["down"]).ok();
+    std::thread::sleep(Duration::from_secs(10));
     instance.hotcell(&["up"]).ok();
-    ids.iter().for_each(|id| assert_whole(&instance, id));
+    sandbox(&instance, &["extend", &outlasted, "1h"]);
+    ids.iter().chain([&outlasted]).for_each(|id| assert_whole(&instance, id));
 
     let busy = Running::until_ready(&mut instance.exec(&ids[0], &[], "echo ready; sleep 999"));
     fs::write(kill_switch(&instance), "1").unwrap();
@@ -163,4 +166,25 @@ fn a_task_whose_container_had_not_started_gets_another() {
         instance.hotcell(&["up"]).ok();
         assert_eq!(client.finish().ok().out(), "ran\n");
     }
+}
+
+#[test]
+fn a_stop_keeps_the_files_during_a_pause_and_when_their_diff_is_too_large() {
+    for delay in [0, 5, 10, 20, 40] {
+        let id = create(&DAEMON, "container", &[]);
+        let post = |action: &str| DAEMON.api().post(&format!("sandboxes/{id}/{action}"), json!({}));
+        std::thread::scope(|scope| {
+            scope.spawn(|| post("pause"));
+            std::thread::sleep(Duration::from_millis(delay));
+            post("stop").ok();
+        });
+        assert_eq!(changes(&sandbox(&DAEMON, &["diff", &id])), ["modified a", "deleted gone"]);
+    }
+
+    let id = create(&DAEMON, "container", &["--disk", "16MiB"]);
+    DAEMON.exec(&id, &[], "truncate -s 1G sparse").run().ok();
+    DAEMON.hotcell(&["sandbox", "stop", &id]).refuses(&["runs on", "sandbox rm"]);
+    DAEMON.exec(&id, &[], "rm sparse").run().ok();
+    assert_whole(&DAEMON, &id);
+    DAEMON.hotcell(&["sandbox", "stop", &id]).ok();
 }

@@ -76,10 +76,6 @@ impl TaskWatcher {
             }
         }
     }
-
-    pub async fn over(&mut self) {
-        let _ = self.posted.wait_for(|posted| posted.is_over).await;
-    }
 }
 
 impl Cluster {

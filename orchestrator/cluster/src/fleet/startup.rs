@@ -20,6 +20,7 @@ impl Cluster {
             return Ok((Engine::start_local(host)?, None));
         };
         let fleet = joined.fleet.clone();
+        fleet.known_files.learn_built_in(host.runtime.templates());
         let cluster = Self { engine: Engine::new(host, backends_of(&fleet))?, fleet };
         cluster.remove_unknown_tenants()?;
         for tenant in cluster.engine.guests.registry.all() {
@@ -65,7 +66,7 @@ impl Cluster {
     fn serve(&self) {
         let Self { engine, fleet } = self;
         fleet.engine.get_or_init(|| Arc::downgrade(engine));
-        fleet.known_files.learn_built_in(engine.host.runtime.templates());
+
         let (lifecycle, cluster) = (&engine.host.lifecycle, self.clone());
         lifecycle.spawn_until_halted(fleet.clone().publish_changes());
         lifecycle.spawn_until_halted(fleet.clone().report_usage());

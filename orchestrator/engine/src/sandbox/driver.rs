@@ -5,7 +5,7 @@ use std::time::{Instant, SystemTime};
 
 use hotcell_api::{Code, Error, Result, Sandbox, SandboxState, time_until, timestamp};
 use hotcell_guests::{GRACE, Guest, Ticket};
-use hotcell_runtime::{Checkpoint, Drives, Memory};
+use hotcell_runtime::{Drives, Memory};
 use hotcell_sync::{blocking, lock};
 use tokio::time::sleep;
 
@@ -37,6 +37,8 @@ pub struct Transition {
     pub ends_commands: Option<&'static str>,
     /// A restored guest has a new link, as a fork has.
     pub is_clone: bool,
+    /// Whether the pause that a resume starts from was an interruption. A resume that fails keeps that.
+    pub was_interrupted: Option<bool>,
 }
 
 impl Resources for LiveSandbox {
@@ -89,7 +91,7 @@ impl LiveSandbox {
             State::SavingMemory(_) => {
                 let memory = transition.memory.unwrap_or(Memory::Diff);
                 return self
-                    .save(&*self.guest()?, memory, Drives::Take)
+                    .save(&*self.attached_guest()?, memory, Drives::Take)
                     .await
                     .map(Event::Checkpoint);
             }
@@ -117,7 +119,7 @@ impl LiveSandbox {
                     .ok_or_else(no_drives);
             }
             State::RecordingLoss(saved, failure) => {
-                self.record_loss(saved, transition.cause, failure.as_ref()).await?;
+                self.record_loss(saved, transition, failure.as_ref()).await?;
             }
             State::Booting(saved) => {
                 let source = (&self.checkpoint(saved), &placement);
@@ -141,10 +143,15 @@ impl LiveSandbox {
                 transition.ends_commands.inspect(|reason| self.hang_up(reason));
                 self.attach_guest(*guest, ticket);
             }
-            State::Unfreezing(_) => self.guest()?.unfreeze(transition.is_clone).await?,
+            State::Unfreezing(_) => self.attached_guest()?.unfreeze(transition.is_clone).await?,
             State::Sweeping(_) => {}
         }
         Ok(Event::Done)
+    }
+
+    /// Unlike [`LiveSandbox::guest`], it works while the end waits for this run of the machine.
+    fn attached_guest(&self) -> Result<std::sync::Arc<Guest>> {
+        lock(&self.attached).guest.clone().ok_or_else(|| super::has_ended(&self.id))
     }
 
     /// Its commands wait on the link, which outlives the guest.
@@ -163,7 +170,7 @@ impl LiveSandbox {
     async fn wind_down(&self) -> Result<()> {
         lock(&self.job).drives.as_ref().ok_or_else(no_drives)?;
         self.is_winding_down.store(true, Ordering::Relaxed);
-        self.guest()?.wind_down().await?;
+        self.attached_guest()?.wind_down().await?;
         // The last output of its commands is on its way.
         let deadline = Instant::now() + GRACE;
         while !lock(&self.commands).is_empty() && Instant::now() < deadline {
@@ -194,19 +201,20 @@ impl LiveSandbox {
     async fn record_loss(
         &self,
         saved: &CheckpointRef,
-        cause: Cause,
+        transition: &Transition,
         failure: Option<&Error>,
     ) -> Result<()> {
+        let is_interrupted = transition
+            .was_interrupted
+            .unwrap_or(transition.cause == Cause::Shutdown || failure.is_some());
         let notices = Vec::from_iter(self.checkpoint(saved).resume_obstacle(&self.service.runtime));
         let mark = || {
             self.edit(|record, job| {
-                self.require_not_ending()?;
-                mark_paused(
-                    record,
-                    job,
-                    saved.clone(),
-                    cause == Cause::Shutdown || failure.is_some(),
-                );
+                // A stop or an expiry that is waiting takes its last diff from this pause.
+                if self.keeps_diff.get() == Some(&false) || self.tenant.deleted.is_cancelled() {
+                    self.require_not_ending()?;
+                }
+                mark_paused(record, job, saved.clone(), is_interrupted);
                 record.error = failure.cloned().or(record.error.take());
                 record.notices =
                     notices.iter().map(|why| format!("it will resume cold: {why}")).collect();

@@ -283,9 +283,11 @@ impl Sandboxes {
         let live = self.live.get(tenant, id);
         if let Some(live) = live {
             live.await_ready().await;
+            // If no diff can be taken, its drives are the only copy, and must stay.
             if live.is_paused() && live.require_not_ending().is_ok() {
-                // If no diff can be taken, its checkpoint is the only copy, and must stay.
                 tenant.run_detached(live.clone().take_diff()).await?;
+            } else {
+                tenant.run_detached(live.clone().require_diff_within_limits()).await?;
             }
             live.end(true).await?;
         }

@@ -93,7 +93,9 @@ impl LiveSandbox {
     pub(super) async fn resume(self: Arc<Self>, cold: bool) -> Result<Sandbox> {
         let _alone = self.workspace.write().await;
         self.require_not_ending()?;
-        let SandboxJob { paused: Some(saved), placement, .. } = lock(&self.job).clone() else {
+        let SandboxJob { paused: Some(saved), placement, is_interrupted, .. } =
+            lock(&self.job).clone()
+        else {
             return Ok(self.record());
         };
         let (service, checkpoint) = (&self.service, self.fetch_checkpoint(&saved).await?);
@@ -108,7 +110,11 @@ impl LiveSandbox {
             Some(why) => Some(failure.clone().map_or(why, |failure| failure.message)),
             None => cold.then(|| "that was asked for".into()),
         };
-        let transition = Transition { ticket: Some(ticket), ..Default::default() };
+        let transition = Transition {
+            ticket: Some(ticket),
+            was_interrupted: Some(is_interrupted),
+            ..Default::default()
+        };
         if let Some(why_cold) = why_cold {
             let ends_commands = Some("the sandbox was resumed without its processes");
             return self

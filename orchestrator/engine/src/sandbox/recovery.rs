@@ -22,20 +22,27 @@ impl LiveSandbox {
         !self.ending.is_cancelled() && self.drive(first, Transition::default()).await.is_ok()
     }
 
-    /// What an adopted sandbox needs before it is used.
+    /// Brings the record of an adopted sandbox up to date, before the sandbox is used.
     pub(super) async fn catch_up(&self) -> Result<()> {
         let (guest, job) = (lock(&self.attached).guest.clone(), lock(&self.job).clone());
-        let drives = match guest.filter(|_| job.drives.is_none()) {
+        let is_lost = lock(&self.attached).lost.is_some();
+        // Nobody noted when the host went down, so the guest's last write stands for that.
+        let lost_at =
+            job.drives.as_ref().filter(|_| is_lost).and_then(|it| self.checkpoint(it).last_write());
+        // The last release kept no second name for a guest's drives.
+        let new_drives = match guest.filter(|_| job.drives.is_none()) {
             Some(guest) => Some(CheckpointRef::drives_of(&self.recorder, &guest).await?),
-            None if self.runs_out_while_paused() => None,
+            None if lost_at.is_some() || self.runs_out_while_paused() => None,
             None => return Ok(()),
         };
         let edited = self.edit(|record, job| {
-            job.drives = drives;
+            job.drives = new_drives.or(job.drives.take());
             // Its lifetime has stood still while no daemon had it.
+            let was_paused = record.paused_at.is_some();
+            record.paused_at = record.paused_at.take().or(lost_at.map(timestamp));
             if record.paused_at.is_some() {
                 record.restart_clock(self.service.config.sandboxes.lifetime);
-                record.paused_at = Some(timestamp(SystemTime::now()));
+                record.paused_at = was_paused.then(|| timestamp(SystemTime::now()));
             }
             Ok(())
         });

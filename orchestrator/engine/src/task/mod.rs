@@ -40,7 +40,7 @@ const USUAL_RETRIES: u8 = 3;
 /// A task that is on record.
 pub struct Submitted {
     pub task: Arc<Execution<Task>>,
-    /// It has seen the output from its first byte. In a fleet there is none: see [`TaskWatcher`].
+    /// It has seen the output from its first byte. There is none if another host may run the task.
     pub follower: Option<Follower<Task>>,
     /// An earlier request with the same idempotency key made it.
     pub is_replay: bool,

@@ -3,7 +3,6 @@
 use std::io::Write;
 use std::sync::Arc;
 
-use axum::extract::State;
 use axum::response::Response;
 use axum::{Extension, Json};
 use hotcell_api::{
@@ -19,10 +18,10 @@ use serde::{Deserialize, Serialize};
 use utoipa::IntoParams;
 
 use super::Reply;
+use crate::ApiError;
 use crate::body::Incoming;
 use crate::download::{self, Pipe};
 use crate::extract::{JsonBody, Path, Query};
-use crate::{ApiError, App};
 
 const JSON: &str = "application/json";
 

@@ -113,18 +113,18 @@ pub async fn list_tasks(
 
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
-pub struct ProblemLog {
+pub struct Window {
     /// How far back to look: from a minute to 366 days, and by default an hour.
     #[param(minimum = 60000)]
     window_ms: Option<u64>,
 }
 
 /// Percentiles of the timings of recent tasks, in all and over time.
-#[utoipa::path(get, path = "/v1/latency", params(ProblemLog), responses((status = OK, body = Latency)))]
+#[utoipa::path(get, path = "/v1/latency", params(Window), responses((status = OK, body = Latency)))]
 pub async fn get_latency(
     State(app): State<App>,
     Extension(caller): Extension<Caller>,
-    Query(ProblemLog { window_ms }): Query<ProblemLog>,
+    Query(Window { window_ms }): Query<Window>,
 ) -> Reply<Latency> {
     Ok(Json(app.engine.tasks.latency(&caller.tenant, window_ms.unwrap_or(3_600_000)).await?))
 }

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use hotcell_api::{Code, Result, RunState, Task, age_of, milliseconds};
 use hotcell_guests::{
-    Execution, Exported, Guest, LedgerRecorder, Placement, ProblemLog, RunExt, Ticket, Workspace,
+    Execution, Exported, Guest, LedgerRecorder, Placement, ProblemLog, Ticket, Workspace,
     artifacts, wire_command,
 };
 use hotcell_protocol::Request;

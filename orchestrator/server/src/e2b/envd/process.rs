@@ -70,7 +70,7 @@ struct Selector {
 
 /// The body of a call about a process. Each call uses some of the fields.
 #[derive(Serialize, Deserialize)]
-pub struct RowMetadata {
+pub struct ProcessRequest {
     process: Selector,
     input: Option<Input>,
     signal: Option<String>,
@@ -118,7 +118,7 @@ pub async fn connect(
     target: Target,
     frames: Frames,
 ) -> Result<Response, ApiError> {
-    let execution = find(&app, &target, &frames.only::<RowMetadata>().await?.process).await?;
+    let execution = find(&app, &target, &frames.only::<ProcessRequest>().await?.process).await?;
     let command = execution.record();
     let follower = execution.follow([command.run.stdout_bytes, command.run.stderr_bytes], true);
     Ok(follow(target, &command, follower))
@@ -218,7 +218,7 @@ async fn feed(execution: &Execution<Command>, input: Option<Input>) -> Result<()
 pub async fn send_input(
     State(app): State<App>,
     target: Target,
-    JsonBody(about): JsonBody<RowMetadata>,
+    JsonBody(about): JsonBody<ProcessRequest>,
 ) -> Answer {
     feed(&*find(&app, &target, &about.process).await?, about.input).await?;
     Ok(Json(json!({})))
@@ -226,7 +226,7 @@ pub async fn send_input(
 
 #[derive(Deserialize)]
 struct InputEvent {
-    start: Option<RowMetadata>,
+    start: Option<ProcessRequest>,
     data: Option<Data>,
 }
 
@@ -254,7 +254,7 @@ pub async fn stream_input(
 pub async fn close_stdin(
     State(app): State<App>,
     target: Target,
-    JsonBody(about): JsonBody<RowMetadata>,
+    JsonBody(about): JsonBody<ProcessRequest>,
 ) -> Answer {
     find(&app, &target, &about.process).await?.send_input(None, Vec::new(), true).await?;
     Ok(Json(json!({})))
@@ -263,7 +263,7 @@ pub async fn close_stdin(
 pub async fn send_signal(
     State(app): State<App>,
     target: Target,
-    JsonBody(about): JsonBody<RowMetadata>,
+    JsonBody(about): JsonBody<ProcessRequest>,
 ) -> Answer {
     let name = about.signal.as_deref().and_then(|name| name.strip_prefix("SIGNAL_"));
     let execution = find(&app, &target, &about.process).await?;
@@ -277,7 +277,7 @@ pub async fn send_signal(
 pub async fn update(
     State(app): State<App>,
     target: Target,
-    JsonBody(about): JsonBody<RowMetadata>,
+    JsonBody(about): JsonBody<ProcessRequest>,
 ) -> Answer {
     let execution = find(&app, &target, &about.process).await?;
     if let Some(pty) = about.pty {
