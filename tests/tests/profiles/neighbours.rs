@@ -91,7 +91,10 @@ fn a_bad_neighbour_harms_nobody_and_leaves_nothing_behind() {
     println!("peak {} KiB; before {before:?}; after {:?}", figure(&daemon, "VmHWM"), usage());
     daemon.hotcell(&["tenant", "delete", neighbour::TENANT]).ok();
     daemon.await_quiet();
-    assert!(used_disk(&daemon) < disk_before + SPARE_DISK_BYTES);
+    // The host lets go of its mounts of the tenant's drives within a few seconds.
+    eventually("the disk is as free as before", || {
+        (used_disk(&daemon) < disk_before + SPARE_DISK_BYTES).then_some(())
+    });
     daemon.hotcell(&["down"]).ok();
 }
 
