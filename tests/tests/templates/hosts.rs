@@ -1,5 +1,6 @@
 //! Paused sandboxes on a host that is not like the one that paused them.
 
+use std::fs;
 use std::process::Command;
 
 use hotcell_e2e::released::ReleasedHome;
@@ -35,6 +36,11 @@ fn a_host_without_userfaultfd_resumes_from_a_whole_memory_file() {
 #[test]
 fn a_sandbox_that_the_first_release_paused_comes_back_with_its_files() {
     let home = ReleasedHome::unpack("released");
+    // The archive has no memory, and this machine may be just like the one that wrote it.
+    for about in home.instance.files("data").iter().filter(|it| it.ends_with("checkpoint.json")) {
+        let of_another_host = fs::read_to_string(about).unwrap().replace("host\":\"", "host\":\"x");
+        fs::write(about, of_another_host).unwrap();
+    }
     home.instance.hotcell(&["up"]).ok();
     let id = home.sandbox("paused");
     home.hotcell(&["sandbox", "resume", &id]).ok();
