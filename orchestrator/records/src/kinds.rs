@@ -215,8 +215,11 @@ impl Tables<'_> {
         self.execute("DELETE FROM tenants WHERE tenant = ?1", [tenant])
     }
 
-    /// Empties the write-ahead log, which would otherwise keep old versions of deleted rows.
+    /// Gives the room of deleted rows back to the disk, and empties the write-ahead log, which would
+    /// otherwise keep old versions of them.
     pub fn forget_deleted(&self) -> Result<()> {
+        // It writes to the log, so on a full disk it fails, and the next call does it.
+        let _ = self.0.pragma_query(None, "incremental_vacuum", |_| Ok(()));
         Ok(self.0.pragma(None, "wal_checkpoint", "TRUNCATE", |_| Ok(()))?)
     }
 }

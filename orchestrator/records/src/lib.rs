@@ -137,11 +137,17 @@ impl Records {
         let database = Connection::open(path)?;
         // `secure_delete` keeps deleted data from lingering in free pages.
         database.execute_batch(
-            "PRAGMA locking_mode = EXCLUSIVE; PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL;
-             PRAGMA secure_delete = ON;",
+            "PRAGMA locking_mode = EXCLUSIVE; PRAGMA auto_vacuum = INCREMENTAL;
+             PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA secure_delete = ON;",
         )?;
         database.set_prepared_statement_cache_capacity(192);
         schema::migrate(&database, path)?;
+        // A database of the first release can shrink only after it has been written anew once.
+        if database.pragma_query_value(None, "auto_vacuum", |row| row.get::<_, u8>(0))? == 0
+            && let Err(error) = database.execute_batch("VACUUM")
+        {
+            tracing::warn!(%error, "cannot rewrite the database; the next start tries again");
+        }
         let (committed, lookups, scans) = Default::default();
         let records =
             Self { database: Arc::new(database.into()), committed, keys, disk, lookups, scans };
@@ -465,6 +471,21 @@ pub fn new_id(kind: char) -> Result<String> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn the_file_shrinks_when_records_go_also_if_it_was_not_made_to() {
+        let dir = tempfile::tempdir().unwrap();
+        let path = dir.path().join("records.db");
+        schema::migrate(&Connection::open(&path).unwrap(), &path).unwrap();
+        let records = Records::open_in(dir.path()).unwrap();
+        let size_after = |statement: &str| {
+            records.read_now(|it| it.execute(statement, []).and(it.forget_deleted())).unwrap();
+            path.metadata().unwrap().len()
+        };
+        let insert = "INSERT INTO audit VALUES (1, 'a', 't', '', 1, hex(zeroblob(2000000)), NULL)";
+        assert!(size_after(insert) > 4_000_000);
+        assert!(size_after("DELETE FROM audit") < 400_000);
+    }
 
     #[test]
     fn pages_that_end_early_miss_and_repeat_nothing() {

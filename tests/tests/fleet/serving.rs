@@ -23,6 +23,13 @@ fn a_task_comes_in_at_one_host_runs_on_another_and_is_read_from_a_third() {
     let id = ran.task();
     assert_eq!(ran.out(), "old\n");
 
+    let with_variable = [&CONTAINER[..], &["-e", "V=hidden-value"]].concat();
+    front.sh(&repository, &with_variable, "test ${#V} = 12").ok();
+    for file in fleet.hosts.iter().flat_map(|host| host.files("data")) {
+        let content = std::fs::read(&file).unwrap_or_default();
+        assert!(!String::from_utf8_lossy(&content).contains("hidden-value"), "{file:?}");
+    }
+
     // Its input comes by way of the front, and so does its end.
     let mut echo =
         front.script(&repository, &[&CONTAINER[..], &["-i"]].concat(), "echo ready; cat");
