@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use hotcell_protocol::TreePath;
-use hotcell_protocol::report::{MAX_TEXT_BYTES, Seen};
+use hotcell_protocol::report::{MAX_TEXT_BYTES, Observation};
 use rustix::fs::FileType;
 
 use crate::Error;
@@ -12,7 +12,7 @@ use crate::layer::{Layer, file_type, is_whiteout};
 const MAX_WALKED: usize = 100_000;
 
 /// Lists the files in `upper` whose ctime is at or after `since`, in seconds and nanoseconds.
-pub fn changed_since(upper: &Path, since: (i64, i64)) -> Vec<Seen> {
+pub fn changed_since(upper: &Path, since: (i64, i64)) -> Vec<Observation> {
     let (mut changes, mut lost, mut walked) = (Vec::new(), 0, 0);
     let (layer, mut pending) = (Layer::open(upper), vec![None]);
     while let (Ok(layer), Some(path)) = (&layer, pending.pop()) {
@@ -34,7 +34,7 @@ pub fn changed_since(upper: &Path, since: (i64, i64)) -> Vec<Seen> {
                 } else if (found.st_ctime, found.st_ctime_nsec.cast_signed()) >= since {
                     let path =
                         b"/".iter().chain(path.as_bytes()).take(MAX_TEXT_BYTES).copied().collect();
-                    changes.push(Seen::Changed { path, is_deleted: is_whiteout(&found) });
+                    changes.push(Observation::Changed { path, is_deleted: is_whiteout(&found) });
                 }
             }
             Ok(())
@@ -42,6 +42,6 @@ pub fn changed_since(upper: &Path, since: (i64, i64)) -> Vec<Seen> {
         let has_failed = { visit }().is_err();
         lost += u64::from(has_failed);
     }
-    changes.extend((lost > 0).then_some(Seen::Lost { of_files: true, count: lost }));
+    changes.extend((lost > 0).then_some(Observation::Lost { of_files: true, count: lost }));
     changes
 }

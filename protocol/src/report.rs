@@ -13,11 +13,11 @@ pub struct Report {
     pub unix_ms: u64,
     pub pid: Option<u32>,
     pub program: Option<Vec<u8>>,
-    pub seen: Seen,
+    pub observation: Observation,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub enum Seen {
+pub enum Observation {
     /// An entry of the mount table at the time when the command starts.
     Mounted {
         path: Vec<u8>,

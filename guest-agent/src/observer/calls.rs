@@ -8,7 +8,7 @@ use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::PathBuf;
 
-use hotcell_protocol::report::{MAX_ARGUMENTS, MAX_TEXT_BYTES, Report, Seen};
+use hotcell_protocol::report::{MAX_ARGUMENTS, MAX_TEXT_BYTES, Observation, Report};
 use libc::seccomp_notif;
 use nix::errno::Errno;
 use syscalls::Sysno;
@@ -29,7 +29,7 @@ pub fn serve_notifications(listener: &OwnedFd, emit: impl Fn(Report)) {
             exec(&call, name == Sysno::execveat, &mut programs).into_iter().for_each(&emit);
             None
         } else {
-            let blocked = Seen::Blocked { call: describe(&call, known) };
+            let blocked = Observation::Blocked { call: describe(&call, known) };
             emit(Report { program: program_of(call.pid), ..report(Some(call.pid), blocked) });
             Some(if known.is_some() { Errno::EPERM } else { Errno::ENOSYS })
         };
@@ -99,9 +99,9 @@ fn exec(call: &seccomp_notif, has_directory: bool, programs: &mut HashSet<u32>) 
         std::iter::successors(status(pid, "PPid:", 0), |&pid| status(pid, "PPid:", 0));
     let parent = ancestors.find(|pid| programs.contains(pid)).unwrap_or(1);
     programs.insert(pid);
-    let seen = Seen::Exec { parent, uid: status(pid, "Uid:", 1)?, argv, is_cut };
+    let observation = Observation::Exec { parent, uid: status(pid, "Uid:", 1)?, argv, is_cut };
     let program = truncated(path.canonicalize().unwrap_or(path).into_os_string().into_vec());
-    Some(Report { program: Some(program), ..report(Some(pid), seen) })
+    Some(Report { program: Some(program), ..report(Some(pid), observation) })
 }
 
 fn read_string(memory: &File, address: u64, limit: usize) -> Vec<u8> {

@@ -7,7 +7,7 @@ use std::path::Path;
 
 use anyhow::Result;
 use hotcell_protocol::SECRETS_DIR;
-use hotcell_protocol::report::{Report, Seen};
+use hotcell_protocol::report::{Observation, Report};
 use nix::errno::Errno;
 use nix::fcntl::AT_FDCWD;
 use nix::sys::fanotify::{EventFFlags, Fanotify, InitFlags, MarkFlags, MaskFlags};
@@ -57,7 +57,7 @@ impl FileEvents {
     }
 
     pub fn drain(&self, reports: &mut Vec<Report>) {
-        let lost = || report(None, Seen::Lost { of_files: true, count: 1 });
+        let lost = || report(None, Observation::Lost { of_files: true, count: 1 });
         let limit = reports.len() + 2 * MAX_BATCH;
         while reports.len() < limit {
             let events = match self.0.read_events() {
@@ -88,10 +88,10 @@ impl FileEvents {
                 );
                 let pid = Some(event.pid().cast_unsigned());
                 if event.mask().intersects(MaskFlags::FAN_OPEN | MaskFlags::FAN_CLOSE_NOWRITE) {
-                    reports.push(report(pid, Seen::Read { path: path.clone() }));
+                    reports.push(report(pid, Observation::Read { path: path.clone() }));
                 }
                 if event.mask().contains(MaskFlags::FAN_CLOSE_WRITE) {
-                    reports.push(report(pid, Seen::Wrote { path }));
+                    reports.push(report(pid, Observation::Wrote { path }));
                 }
             }
         }
@@ -99,15 +99,17 @@ impl FileEvents {
 }
 
 /// Lists the mounts, except the agent's private ones, which only root can reach.
-pub fn mount_table() -> Result<Vec<Seen>> {
+pub fn mount_table() -> Result<Vec<Observation>> {
     let describe = |line: &str| {
         let [_, path, filesystem, options, ..] = line.split(' ').collect::<Vec<_>>()[..] else {
             return None;
         };
         let description = format!("{filesystem} {}", options.split(',').next()?);
-        let seen =
-            Seen::Mounted { path: truncated(path.replace("\\040", " ").into()), description };
-        (!path.starts_with("/run/hotcell/")).then_some(seen)
+        let observation = Observation::Mounted {
+            path: truncated(path.replace("\\040", " ").into()),
+            description,
+        };
+        (!path.starts_with("/run/hotcell/")).then_some(observation)
     };
     Ok(String::from_utf8_lossy(&fs::read("/proc/self/mounts")?)
         .lines()
@@ -117,7 +119,7 @@ pub fn mount_table() -> Result<Vec<Seen>> {
 
 /// Finds recent changes in the root's upper directory. Fanotify misses deletions, renames and new
 /// symlinks, because they open no file.
-pub fn root_changes(since: Timespec) -> Vec<Seen> {
+pub fn root_changes(since: Timespec) -> Vec<Observation> {
     let Ok([upper, _]) = layer::root_layers() else { return Vec::new() };
     hotcell_overlay::changed_since(&upper, (since.tv_sec, since.tv_nsec))
 }

@@ -17,7 +17,7 @@ use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result};
 use hotcell_protocol::export::write_record;
-use hotcell_protocol::report::{Report, Seen};
+use hotcell_protocol::report::{Observation, Report};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::time::{ClockId, Timespec, clock_gettime};
 
@@ -141,7 +141,10 @@ impl Observer {
             reported: HashSet::new(),
             hasher: RandomState::new(),
         });
-        inbox.reports = files::mount_table()?.into_iter().map(|seen| report(None, seen)).collect();
+        inbox.reports = files::mount_table()?
+            .into_iter()
+            .map(|observation| report(None, observation))
+            .collect();
         Ok(())
     }
 
@@ -154,7 +157,7 @@ impl Observer {
     pub fn report_outlived(&self, pids: Vec<u32>) {
         let describe = |pid| {
             let program = self.0.kernel.is_none().then(|| calls::program_of(pid)).flatten();
-            Report { program, ..report(Some(pid), Seen::Outlived) }
+            Report { program, ..report(Some(pid), Observation::Outlived) }
         };
         let reports: Vec<_> = pids.into_iter().map(describe).collect();
         lock(&self.0.inbox).reports.extend(reports);
@@ -169,7 +172,7 @@ impl Observer {
     pub fn finish(&self) {
         let Some(mut sink) = self.0.collect().sink.take() else { return };
         let changes = files::root_changes(sink.since);
-        let _ = sink.send(changes.into_iter().map(|seen| report(None, seen)));
+        let _ = sink.send(changes.into_iter().map(|observation| report(None, observation)));
     }
 
     /// Turns observation off after a warm-up, so that an unobserved guest pays nothing for it. This
@@ -202,7 +205,7 @@ impl Watch {
             let mut inbox = lock(&self.inbox);
             *sink = inbox.sink.take().or(sink.take());
             if let count @ 1.. = std::mem::take(&mut inbox.lost) {
-                inbox.reports.push(report(None, Seen::Lost { of_files: false, count }));
+                inbox.reports.push(report(None, Observation::Lost { of_files: false, count }));
             }
             (std::mem::take(&mut inbox.reports), inbox.is_watching)
         };
@@ -215,8 +218,9 @@ impl Watch {
             process_events.drain(table);
             table.complete(&mut reports, already_timed, exits);
         }
-        reports
-            .sort_by_key(|report| (!matches!(report.seen, Seen::Mounted { .. }), report.unix_ms));
+        reports.sort_by_key(|report| {
+            (!matches!(report.observation, Observation::Mounted { .. }), report.unix_ms)
+        });
         sink.take_if(|sink| sink.send(reports).is_err());
         collector
     }
@@ -241,17 +245,19 @@ impl Sink {
         let mut is_new = |program: Option<&[u8]>, path: &[u8], act: u8| {
             self.reported.insert(self.hasher.hash_one((program, path, act)))
         };
-        match (&report.seen, report.program.as_deref()) {
-            (Seen::Read { path }, program) => is_new(program, path, 0),
-            (Seen::Wrote { path }, program) => is_new(program, path, 1) | is_new(None, path, 2),
-            (Seen::Changed { path, is_deleted }, _) => *is_deleted || is_new(None, path, 2),
+        match (&report.observation, report.program.as_deref()) {
+            (Observation::Read { path }, program) => is_new(program, path, 0),
+            (Observation::Wrote { path }, program) => {
+                is_new(program, path, 1) | is_new(None, path, 2)
+            }
+            (Observation::Changed { path, is_deleted }, _) => *is_deleted || is_new(None, path, 2),
             _ => true,
         }
     }
 }
 
-fn report(pid: Option<u32>, seen: Seen) -> Report {
-    Report { number: 0, unix_ms: unix_ms(), pid, program: None, seen }
+fn report(pid: Option<u32>, observation: Observation) -> Report {
+    Report { number: 0, unix_ms: unix_ms(), pid, program: None, observation }
 }
 
 fn unix_ms() -> u64 {

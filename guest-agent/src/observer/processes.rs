@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use std::io;
 use std::time::Duration;
 
-use hotcell_protocol::report::{Report, Seen};
+use hotcell_protocol::report::{Observation, Report};
 use rustix::net::netlink::CONNECTOR;
 use rustix::time::{ClockId, clock_gettime};
 
@@ -52,9 +52,9 @@ impl ProcessEvents {
             match self.0.receive(&mut buffer) {
                 Ok(Some((_, message))) => table.take(message, booted_ms),
                 Ok(None) => return,
-                Err(_) => {
-                    table.exits.push(super::report(None, Seen::Lost { of_files: false, count: 1 }))
-                }
+                Err(_) => table
+                    .exits
+                    .push(super::report(None, Observation::Lost { of_files: false, count: 1 })),
             }
         }
     }
@@ -81,8 +81,10 @@ impl ProcessTable {
                     signal => signal as u8 | 128,
                 };
                 let unix_ms = booted_ms + (u64::from(high) << 32 | u64::from(low)) / 1_000_000;
-                self.exits
-                    .push(Report { unix_ms, ..super::report(Some(pid), Seen::Exit { status }) });
+                self.exits.push(Report {
+                    unix_ms,
+                    ..super::report(Some(pid), Observation::Exit { status })
+                });
             }
             _ => {}
         }
@@ -101,7 +103,9 @@ impl ProcessTable {
         exits: Vec<Report>,
     ) {
         for report in reports.iter_mut() {
-            if let (Some(pid), Seen::Exec { parent, .. }) = (report.pid, &mut report.seen) {
+            if let (Some(pid), Observation::Exec { parent, .. }) =
+                (report.pid, &mut report.observation)
+            {
                 let process = self.processes.entry(pid).or_default();
                 (*parent, process.program) =
                     (process.parent.unwrap_or(*parent), report.program.clone());

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use hotcell_protocol::report::{MAX_ARGUMENTS, MAX_TEXT_BYTES, Report, Seen};
+use hotcell_protocol::report::{MAX_ARGUMENTS, MAX_TEXT_BYTES, Observation, Report};
 
 use super::audit::{MOUNT_CALLS, STATUS};
 
@@ -35,7 +35,8 @@ impl Assembler {
         if kind == STATUS {
             let lost = u32::from_ne_bytes(*record.get(24..)?.first_chunk()?);
             let count = lost.saturating_sub(std::mem::replace(&mut self.lost, lost)).into();
-            return (count > 0).then(|| super::report(None, Seen::Lost { of_files: false, count }));
+            return (count > 0)
+                .then(|| super::report(None, Observation::Lost { of_files: false, count }));
         }
         let (stamp, fields) =
             str::from_utf8(record).ok()?.strip_prefix("audit(")?.split_once("):")?;
@@ -99,8 +100,8 @@ impl Call {
         let errno =
             self.field("exit")?.strip_prefix('-').and_then(|errno| errno.parse().ok()).unwrap_or(0);
         let program = self.field("exe").and_then(decode).map(truncated);
-        let seen = match self.field("key")? {
-            "\"exec\"" => Seen::Exec {
+        let observation = match self.field("key")? {
+            "\"exec\"" => Observation::Exec {
                 parent: number("ppid")?,
                 uid: number("euid")?,
                 argv: self.argv.clone(),
@@ -113,14 +114,14 @@ impl Call {
                     .find(|call| called == if is_64_bit { call.1 } else { call.2 })?
                     .0
                     .into();
-                Seen::MountCall { call, path: self.absolute_path(), errno }
+                Observation::MountCall { call, path: self.absolute_path(), errno }
             }
-            _ => Seen::Refused {
+            _ => Observation::Refused {
                 path: self.absolute_path(),
                 is_read_only: i32::from(errno) == libc::EROFS,
             },
         };
-        Some(Report { number: 0, unix_ms, pid: number("pid"), program, seen })
+        Some(Report { number: 0, unix_ms, pid: number("pid"), program, observation })
     }
 
     /// Joins a relative path to the working directory. A path that is relative to a descriptor is
@@ -185,7 +186,7 @@ mod tests {
         let reports: Vec<_> =
             EXEC.iter().filter_map(|(kind, text)| assembler.add(*kind, text.as_bytes())).collect();
         let argv = ["pid=1", "a key=x", "", "abcd"].map(Vec::from).to_vec();
-        let seen = Seen::Exec { parent: 4, uid: 1000, argv, is_cut: false };
+        let observation = Observation::Exec { parent: 4, uid: 1000, argv, is_cut: false };
         assert_eq!(
             reports,
             [Report {
@@ -193,7 +194,7 @@ mod tests {
                 unix_ms: 12_345,
                 pid: Some(5),
                 program: Some("/bin/x".into()),
-                seen
+                observation
             }]
         );
     }

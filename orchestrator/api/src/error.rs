@@ -66,11 +66,14 @@ pub struct Error {
     pub code: Code,
     /// The cause and the next step. Text from a guest is escaped in it.
     pub message: String,
+    /// Tells a guest's full drive from other limits, which E2B's API reports differently.
+    #[serde(skip)]
+    pub is_guest_disk_full: bool,
 }
 
 impl Code {
     pub fn because(self, message: impl Into<String>) -> Error {
-        Error { code: self, message: message.into() }
+        Error { code: self, message: message.into(), is_guest_disk_full: false }
     }
 }
 
@@ -90,8 +93,7 @@ impl Error {
     }
 
     fn of_the_host(message: String, disk_is_full: bool) -> Self {
-        // A tool that we run, such as mke2fs, can only say so in words.
-        if disk_is_full || message.contains("No space left on device") {
+        if disk_is_full {
             let advice = "the host's disk is full; free some space or run `hotcell gc`";
             return Code::HostDiskFull.because(format!("{advice} ({message})"));
         }
@@ -176,15 +178,4 @@ pub struct Problem {
     pub code: Code,
     /// The cause and the next step.
     pub detail: String,
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_tools_complaint_about_a_full_disk_is_no_internal_error() {
-        let complaint = anyhow::anyhow!("mke2fs: No space left on device while writing out");
-        assert_eq!(Error::from(complaint).code, Code::HostDiskFull);
-    }
 }

@@ -56,7 +56,7 @@ pub enum DaemonMessage {
 /// A message from the proxy to the daemon.
 #[derive(Serialize, Deserialize)]
 pub enum ProxyMessage {
-    Seen(Box<Event>),
+    Event(Box<Event>),
     /// Asks the daemon to resolve a name. The confined proxy cannot read the resolver's
     /// configuration.
     Resolve {

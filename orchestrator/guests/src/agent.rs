@@ -5,7 +5,7 @@ use std::time::Duration;
 use hotcell_api::{Code, Error, Result};
 use hotcell_protocol::host::Link;
 use hotcell_protocol::{LinkError, Reply, Request};
-use hotcell_runtime::shown;
+use hotcell_runtime::escape_for_message;
 use tokio::time::timeout;
 
 /// The timeout for steps that a healthy guest completes at once.
@@ -40,8 +40,8 @@ pub fn expect_done(reply: Reply) -> Result<()> {
 /// Turns a reply that the caller did not expect into an error.
 pub fn unexpected(reply: Reply) -> Error {
     match reply {
-        Reply::Refused(reason) => Code::InvalidRequest.because(shown(&reason)),
-        Reply::Failed(reason) => Code::GuestFailed.because(shown(&reason)),
+        Reply::Refused(reason) => Code::InvalidRequest.because(escape_for_message(&reason)),
+        Reply::Failed(reason) => Code::GuestFailed.because(escape_for_message(&reason)),
         Reply::DriveFailed => write_failed(),
         _ => Error::violation("a reply fits no request"),
     }

@@ -8,7 +8,7 @@ use std::time::Duration;
 use hotcell_api::{Code, Result};
 use hotcell_image::{Compression, Digest, Limits, unpack, unpack_overlay};
 use hotcell_runtime::seal::{Sealed, make_immutable};
-use hotcell_runtime::{confine, remove_path, shown};
+use hotcell_runtime::{confine, escape_for_message, remove_path};
 use hotcell_sync::blocking;
 use rustix::process::{Resource, Rlimit, setrlimit};
 use serde::{Deserialize, Serialize};
@@ -84,7 +84,7 @@ impl UnpackJob {
             let complaint = complaint
                 .trim()
                 .strip_prefix("hotcell: ")
-                .map_or(format!("the unpacker ended with {status}"), shown);
+                .map_or(format!("the unpacker ended with {status}"), escape_for_message);
             return Err(Code::BuildFailed.because(complaint));
         }
         blocking(move || {

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use bytesize::ByteSize;
-use hotcell_api::{Code, Result};
+use hotcell_api::{Code, Error, Result};
 use hotcell_runtime::host::free_bytes;
 use rustix::fs::{FallocateFlags, fallocate};
 
@@ -61,6 +61,12 @@ impl Disk {
              free some space or run `hotcell gc`",
             ByteSize(self.min_free_bytes)
         )))
+    }
+
+    /// Names a full disk as the cause of `error`, if the disk is full. Firecracker, the jailer and
+    /// guests fail in many ways then, and none of them says so with a code.
+    pub fn blame(&self, error: impl Into<Error>) -> Error {
+        self.require_room(0).err().unwrap_or_else(|| error.into())
     }
 
     /// Creates the ballast file while the disk has room, and deletes it when the disk is full.

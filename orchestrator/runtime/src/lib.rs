@@ -34,7 +34,7 @@ pub use jail::{JailConfig, Jails, LimitHits, Network};
 pub use machine::{BuiltIn, DriveRate, Machine, Runtime};
 pub use service::{Readiness, Service, connect, run_to_end};
 pub use snapshot::Snapshot;
-pub use vm::{Priority, Vm, expect_done, renewal, shown};
+pub use vm::{Priority, Vm, escape_for_message, expect_done, renewal};
 pub use writable_drives::WritableDrives;
 
 use anyhow::Result;

@@ -12,7 +12,7 @@ use tokio::sync::OnceCell;
 use tokio::time::timeout;
 
 use crate::drive::{Drive, Image, ImageEntry};
-use crate::{Attachment, Vm, blocking, expect_done, shown};
+use crate::{Attachment, Vm, blocking, escape_for_message, expect_done};
 
 pub(crate) const WORKSPACE_BYTES: u64 = 64 << 20;
 /// A rehearsal runs at the lowest priority, so on a busy host it may wait long for a core.
@@ -94,7 +94,7 @@ impl Vm {
         expect_done(&claim).await?;
         // Any exit will do: an image need not have a shell.
         if let Reply::Failed(reason) | Reply::Refused(reason) = exec.reply().await? {
-            bail!("{}", shown(&reason));
+            bail!("{}", escape_for_message(&reason));
         }
         expect_done(&observation).await?;
         let finish = artifacts.is_some().then(|| link.call(Request::Finish { sync: false }));

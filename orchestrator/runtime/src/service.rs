@@ -11,8 +11,8 @@ use hotcell_protocol::{Channel, Command, LinkError, Reply, Request, Status};
 use serde::Serialize;
 use tokio::time::{sleep, timeout};
 
+use crate::escape_for_message;
 use crate::host::last_lines;
-use crate::shown;
 
 const POLL: Duration = Duration::from_millis(100);
 const TAIL_BYTES: usize = 8 << 10;
@@ -193,7 +193,7 @@ async fn follow<F: Future<Output = ()>>(
             Status::Signal(signal) => Some(format!("was killed by signal {signal}")),
         },
         Reply::Refused(reason) | Reply::Failed(reason) => {
-            Some(format!("cannot run: {}", shown(&reason)))
+            Some(format!("cannot run: {}", escape_for_message(&reason)))
         }
         _ => bail!(LinkError::Violation("a reply fits no request".into())),
     })
@@ -208,7 +208,7 @@ pub async fn connect(link: &Link, port: u16) -> Result<Result<Call, String>, Lin
     };
     match refusal {
         None => Ok(Ok(call)),
-        Some(Reply::Refused(reason)) => Ok(Err(shown(&reason))),
+        Some(Reply::Refused(reason)) => Ok(Err(escape_for_message(&reason))),
         Some(_) => Err(LinkError::Violation("a reply fits no request".into())),
     }
 }

@@ -366,7 +366,7 @@ pub async fn expect_done(call: &Call) -> Result<()> {
     match call.reply().await? {
         Reply::Done => Ok(()),
         Reply::Refused(reason) | Reply::Failed(reason) => {
-            bail!("{}", shown(&reason))
+            bail!("{}", escape_for_message(&reason))
         }
         Reply::DriveFailed => {
             bail!("the host failed a write to the guest's drives; is its disk full?")
@@ -376,6 +376,6 @@ pub async fn expect_done(call: &Call) -> Result<()> {
 }
 
 /// Shortens and escapes text from a guest, so that it is safe in a message.
-pub fn shown(text: &str) -> String {
+pub fn escape_for_message(text: &str) -> String {
     escape_start(text.as_bytes(), 1000)
 }

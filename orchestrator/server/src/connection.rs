@@ -125,7 +125,7 @@ fn timeout_response(request_timeout: Duration) -> String {
     let limit = humantime::format_duration(request_timeout);
     let error = Code::RequestTimeout
         .because(format!("the headers took more than {limit} (server.request_timeout)"));
-    let body = serde_json::to_string(&ApiError::from(error).0).unwrap_or_default();
+    let body = serde_json::to_string(&ApiError::from(error).problem).unwrap_or_default();
     format!(
         "HTTP/1.1 408 Request Timeout\r\nconnection: close\r\ncontent-type: {PROBLEM_JSON}\r\ncontent-length: {}\r\n\r\n{body}",
         body.len()

@@ -6,21 +6,26 @@ pub const PROBLEM_JSON: &str = "application/problem+json";
 
 /// An error as an HTTP response.
 #[derive(Debug, Clone, thiserror::Error)]
-#[error(transparent)]
-pub struct ApiError(pub Problem);
+#[error("{problem}")]
+pub struct ApiError {
+    pub problem: Problem,
+    pub is_guest_disk_full: bool,
+}
 
 impl std::ops::Deref for ApiError {
     type Target = Problem;
 
     fn deref(&self) -> &Problem {
-        &self.0
+        &self.problem
     }
 }
 
 impl ApiError {
-    pub(crate) fn with_status(status: StatusCode, Error { code, message }: Error) -> Self {
+    pub(crate) fn with_status(status: StatusCode, error: Error) -> Self {
+        let Error { code, message, is_guest_disk_full } = error;
         let title = status.canonical_reason().unwrap_or_default().to_owned();
-        Self(Problem { title, status: status.as_u16(), code, detail: message })
+        let problem = Problem { title, status: status.as_u16(), code, detail: message };
+        Self { problem, is_guest_disk_full }
     }
 }
 
@@ -63,7 +68,7 @@ impl IntoResponse for ApiError {
             Code::QuotaExceeded => Some(30),
             _ => None,
         };
-        let mut response = (status, axum::Json(&self.0)).into_response();
+        let mut response = (status, axum::Json(&self.problem)).into_response();
         // The E2B layer reads this to put the error in its own shape.
         response.extensions_mut().insert(self);
         let headers = response.headers_mut();

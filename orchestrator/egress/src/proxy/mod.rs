@@ -146,7 +146,7 @@ impl Proxy {
     }
 
     fn report(&self, event: Event) {
-        self.notify_daemon(ProxyMessage::Seen(event.into()));
+        self.notify_daemon(ProxyMessage::Event(event.into()));
     }
 
     async fn resolve(&self, name: &str) -> Vec<IpAddr> {

@@ -15,7 +15,9 @@ use hotcell_tenant::Tenant;
 use serde::{Deserialize, Serialize};
 
 use super::Sandboxes;
+use super::driver::{KeepAs, Transition};
 use super::live::{LiveSandbox, SandboxJob};
+use super::machine::{Purpose, State};
 
 const MAX_CHECKPOINTS: usize = 32;
 
@@ -67,24 +69,12 @@ impl Sandboxes {
                         "a sandbox can have at most {MAX_CHECKPOINTS} checkpoints; remove one"
                     )));
                 }
-                let taken = async {
-                    let saved = live.save_now(memory_of_kind(request.snapshot)).await?;
-                    live.make_durable(&saved).await?;
-                    let edited = live.edit(|record, job| {
-                        record.checkpoints.retain(|other| other.name != name);
-                        record.checkpoints.push(CheckpointEntry {
-                            name: name.clone(),
-                            created_at: timestamp(SystemTime::now()),
-                            bytes: saved.bytes,
-                        });
-                        job.checkpoints.insert(name, saved);
-                        Ok(())
-                    });
-                    edited.await
+                let transition = Transition {
+                    memory: Some(memory_of_kind(request.snapshot)),
+                    keep_as: Some(KeepAs::Checkpoint(name)),
+                    ..Default::default()
                 };
-                let taken = taken.await;
-                live.sweep_checkpoints().await;
-                let taken = taken?;
+                let taken = live.change(live.begin_copy(Purpose::Keep)?, transition).await?;
                 live.service.replication.publish_batch(&live.id).await.map(|()| taken)
             })
             .await
@@ -136,9 +126,8 @@ impl Sandboxes {
                     // In the place of the guest that it is about to end.
                     false => service.admission.occupy(&live.tenant, placement.size.load()),
                 };
-                let guest = live.clone_of(&saved, &live.recorder).await?;
-                let rolled_back =
-                    live.replace_guest(guest, ticket, "the sandbox was rolled back").await?;
+                let transition = Transition::replacing(ticket, "the sandbox was rolled back");
+                let rolled_back = live.change(State::RollingBack(saved), transition).await?;
                 service.replication.publish_batch(&live.id).await.map(|()| rolled_back)
             })
             .await
@@ -179,16 +168,24 @@ impl LiveSandbox {
         Ok(saved)
     }
 
-    /// The sandbox as it is, running or paused. The caller holds `workspace`, and then sweeps.
-    pub(super) async fn save_now(&self, memory: Memory) -> Result<CheckpointRef> {
+    /// The first step of a copy of the sandbox as it is, running or paused.
+    pub(super) fn begin_copy(&self, purpose: Purpose) -> Result<State<Self>> {
         self.require_not_ending()?;
-        let paused = lock(&self.job).paused.clone();
-        if let Some(paused) = paused {
-            return self.fetch_checkpoint(&paused).await.map(|_| paused);
-        }
-        let guest = self.guest()?;
-        let saved = self.save(&guest, memory, Drives::Copy).await;
-        guest.unfreeze(false).await.and(saved)
+        Ok(State::copy(lock(&self.job).paused.clone(), purpose))
+    }
+
+    pub(super) async fn record_checkpoint(&self, name: &str, saved: &CheckpointRef) -> Result<()> {
+        let edited = self.edit(|record, job| {
+            record.checkpoints.retain(|other| other.name != name);
+            record.checkpoints.push(CheckpointEntry {
+                name: name.into(),
+                created_at: timestamp(SystemTime::now()),
+                bytes: saved.bytes,
+            });
+            job.checkpoints.insert(name.into(), saved.clone());
+            Ok(())
+        });
+        edited.await.map(drop)
     }
 
     pub(super) async fn make_durable(&self, saved: &CheckpointRef) -> Result<()> {

@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 
 use hotcell_api::{Code, Command, CommandPage, CommandSpec, Error, Result, Run, RunState};
 use hotcell_guests::{
@@ -17,8 +16,9 @@ use hotcell_tenant::Tenant;
 use serde::{Deserialize, Serialize};
 use tokio_util::sync::CancellationToken;
 
-use super::Sandboxes;
+use super::driver::HAS_ENDED;
 use super::live::LiveSandbox;
+use super::{Sandboxes, end};
 
 const MAX_RUNNING_COMMANDS: usize = 128;
 
@@ -219,7 +219,7 @@ impl LiveSandbox {
         };
         match supervised.await.and(execution.seal_output(&mut record, Durability::PowerLoss).await)
         {
-            Err(_) if self.keeps_diff.get() == Some(&false) => {
+            Err(_) if self.ending() >= Some(end::Ending::Removed) => {
                 record.run.fail(Code::Interrupted.because("the sandbox was removed"));
             }
             Err(error) if error.code == Code::GuestFailed => {
@@ -228,13 +228,10 @@ impl LiveSandbox {
                 record.run.fail(cause.or(self.record().error).unwrap_or(error));
             }
             Err(error) => record.run.fail(error),
-            Ok(()) if self.ending.is_cancelled() => {
-                record.run.notices.push("the sandbox has ended".into())
+            Ok(()) => {
+                let has_ended = self.ending().map(|_| HAS_ENDED);
+                record.run.notices.extend(has_ended.or(*lock(&self.kill_notice)).map(String::from));
             }
-            Ok(()) if self.is_winding_down.load(Ordering::Relaxed) => {
-                record.run.notices.push("the sandbox was paused without its processes".into())
-            }
-            Ok(()) => {}
         }
         self.recorder.explain(&problems, &mut record.run).await;
         record.run.mark_finished();
@@ -249,7 +246,7 @@ impl LiveSandbox {
         self.service.metrics.count_run(&self.tenant, "command", &record.run);
         lock(&self.commands).remove(&record.command);
         // Its clients find it again on its new host.
-        if !self.moved.is_cancelled() {
+        if self.ending() != Some(end::Ending::Moved) {
             execution.publish(record);
         }
         execution.close();

@@ -37,7 +37,7 @@ fn check_caches(plan: &Plan) -> Result<()> {
 }
 
 /// Removes a new sandbox unless it is claimed, so that a caller who leaves strands none.
-pub(super) struct RemoveOnDrop(pub Option<Arc<LiveSandbox>>);
+pub struct RemoveOnDrop(pub Option<Arc<LiveSandbox>>);
 
 impl RemoveOnDrop {
     pub fn claim(mut self) -> Option<Sandbox> {

@@ -6,6 +6,7 @@ use hotcell_api::{Code, Diff, DiffPage, Result};
 use hotcell_guests::Exported;
 use hotcell_records::{Durability, Paging, Records};
 use hotcell_store::Digest;
+use hotcell_sync::lock;
 use hotcell_tenant::{Tenant, WorkClass};
 
 use super::Sandboxes;
@@ -75,27 +76,14 @@ async fn describe(tenant: &Arc<Tenant>, mut diff: Diff, base: Option<Digest>) ->
 }
 
 impl LiveSandbox {
-    /// Tries an export, and records nothing. The end itself deals with a guest that has failed.
-    pub(super) async fn require_diff_within_limits(self: Arc<Self>) -> Result<()> {
-        let _alone = self.workspace.write().await;
-        let Ok(guest) = self.guest() else { return Ok(()) };
-        match guest.export().await {
-            Err(error) if error.code == Code::LimitExceeded => Err(error.code.because(format!(
-                "the sandbox runs on, as its last diff would be lost: {error}; or give it up with `hotcell sandbox rm {}`",
-                self.id
-            ))),
-            _ => Ok(()),
-        }
-    }
-
     pub(super) async fn take_diff(self: Arc<Self>) -> Result<Diff> {
         let _alone = self.workspace.write().await;
         let _writes = self.tenant.pin_new_objects();
         self.require_not_ending()?;
-        let (exported, salvaged) = if self.is_paused() {
-            self.export_paused().await?
-        } else {
-            (self.guest()?.export().await?, false)
+        let paused = lock(&self.job).paused.clone();
+        let (exported, salvaged) = match paused {
+            Some(saved) => self.export_paused(&saved).await?,
+            None => (self.guest()?.export().await?, false),
         };
         self.record_diff(exported, salvaged).await
     }

@@ -10,6 +10,7 @@ use hotcell_tenant::Tenant;
 use super::Sandboxes;
 use super::commands::CommandJob;
 use super::e2b::ActiveSandbox;
+use super::end::Ending;
 use super::live::{LiveSandbox, SandboxJob};
 
 #[async_trait]
@@ -78,15 +79,15 @@ impl Sandboxes {
     /// sandbox no longer count.
     pub fn abandon(&self, tenant: &Tenant, id: &str) {
         let Some(live) = self.live.get(tenant, id) else { return };
-        live.keeps_diff.get_or_init(|| false);
-        live.moved.cancel();
-        live.ending.cancel();
+        live.begin_to_end(Ending::Moved);
         live.hang_up("another host has the sandbox");
     }
 
     /// Waits until an abandoned sandbox has been torn down on this host.
     pub async fn await_abandoned(&self, tenant: &Tenant, id: &str) {
-        if let Some(live) = self.live.get(tenant, id).filter(|live| live.moved.is_cancelled()) {
+        if let Some(live) =
+            self.live.get(tenant, id).filter(|it| it.ending() == Some(Ending::Moved))
+        {
             live.ended.cancelled().await;
         }
     }
@@ -103,7 +104,7 @@ impl Sandboxes {
         else {
             return Ok(());
         };
-        if live.is_paused() && !live.ending.is_cancelled() { work.await } else { Ok(()) }
+        if live.is_paused() && live.ending().is_none() { work.await } else { Ok(()) }
     }
 
     pub fn running_command_ids(&self, tenant: &Tenant, id: &str) -> Vec<String> {

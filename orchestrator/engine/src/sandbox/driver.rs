@@ -1,17 +1,26 @@
 //! Takes the steps that a sandbox's state machine names.
 
-use std::sync::atomic::Ordering;
+use std::pin::Pin;
+use std::sync::Arc;
 use std::time::{Instant, SystemTime};
 
 use hotcell_api::{Code, Error, Result, Sandbox, SandboxState, time_until, timestamp};
+use hotcell_evidence::ledger::Head;
 use hotcell_guests::{GRACE, Guest, Ticket};
 use hotcell_runtime::{Drives, Memory};
 use hotcell_sync::{blocking, lock};
 use tokio::time::sleep;
 
 use super::checkpoints::CheckpointRef;
+use super::create::RemoveOnDrop;
+use super::end::FinalExport;
+use super::fork::ForkOptions;
 use super::live::{Attached, LiveSandbox, POLL, SandboxJob};
 use super::machine::{Event, Resources, State};
+use super::snapshots::Snapshot;
+
+pub const HAS_ENDED: &str = "the sandbox has ended";
+const WAS_PAUSED_COLD: &str = "the sandbox was paused without its processes";
 
 /// Why a sandbox pauses.
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -27,10 +36,10 @@ pub enum Cause {
 #[derive(Default)]
 pub struct Transition {
     pub cause: Cause,
-    /// The kind of snapshot that a pause takes.
+    /// The kind of snapshot that a pause or a copy takes.
     pub memory: Option<Memory>,
-    /// The room on the host for a new guest.
-    pub ticket: Option<Ticket>,
+    /// The room on the host for each new guest.
+    pub tickets: Vec<Ticket>,
     /// Why a resume is cold, for the sandbox's owner.
     pub why_cold: String,
     /// What the running commands fail with, if the new guest does not have them.
@@ -39,44 +48,74 @@ pub struct Transition {
     pub is_clone: bool,
     /// Whether the pause that a resume starts from was an interruption. A resume that fails keeps that.
     pub was_interrupted: Option<bool>,
+    pub keep_as: Option<KeepAs>,
+    pub fork: ForkOptions,
+    /// The head of its ledger, once that is closed.
+    pub ledger: Option<Head>,
+}
+
+/// How a copy of a sandbox is recorded.
+pub enum KeepAs {
+    Checkpoint(String),
+    Snapshot(Snapshot),
+}
+
+impl Transition {
+    /// For a new guest in place of the present one, whose commands fail with `reason`.
+    pub fn replacing(ticket: Ticket, reason: &'static str) -> Self {
+        Self { tickets: vec![ticket], ends_commands: Some(reason), ..Self::default() }
+    }
 }
 
 impl Resources for LiveSandbox {
     type Checkpoint = CheckpointRef;
     /// The guest is in here until the sandbox takes it.
     type Guest = Option<Box<Guest>>;
+    type Diff = FinalExport;
+    type Fork = RemoveOnDrop;
 }
 
 impl LiveSandbox {
-    /// Runs the machine from `state` to its end. The caller holds `workspace`, so that there is one
-    /// run at a time.
-    pub(super) async fn drive(
+    /// Runs the machine from `state` to a final state, and returns the forks that it has made. The
+    /// caller holds `workspace`, so that there is one run at a time.
+    pub(super) fn drive(
+        &self,
+        first: State<Self>,
+        transition: Transition,
+    ) -> Pin<Box<dyn Future<Output = Result<Vec<RemoveOnDrop>>> + Send + '_>> {
+        // Boxed, because a fork starts a sandbox that runs the machine in turn.
+        Box::pin(self.take_steps(first, transition))
+    }
+
+    async fn take_steps(
         &self,
         mut state: State<Self>,
         mut transition: Transition,
-    ) -> Result<Sandbox> {
-        let outcome = loop {
+    ) -> Result<Vec<RemoveOnDrop>> {
+        loop {
             let event = self.step(&mut state, &mut transition).await;
-            state = match state.next(event.unwrap_or_else(Event::Failed)) {
-                State::Sweeping(outcome) => break outcome,
-                next => next,
-            };
-        };
-        self.is_winding_down.store(false, Ordering::Relaxed);
-        self.sweep_checkpoints().await;
-        outcome.map(|()| self.record())
+            match state.next(event.unwrap_or_else(Event::Failed)) {
+                State::Sweeping(outcome) => {
+                    *lock(&self.kill_notice) = None;
+                    self.sweep_checkpoints().await;
+                    return outcome;
+                }
+                State::Leaving(outcome) => {
+                    self.leave().await;
+                    return outcome.map(|()| Vec::new());
+                }
+                next => state = next,
+            }
+        }
     }
 
-    /// Makes `guest` the sandbox's, in place of the one that it has. The caller holds `workspace`.
-    pub(super) async fn replace_guest(
+    /// Runs the machine, and returns the record that it leaves.
+    pub(super) async fn change(
         &self,
-        guest: Guest,
-        ticket: Ticket,
-        reason: &'static str,
+        first: State<Self>,
+        transition: Transition,
     ) -> Result<Sandbox> {
-        let transition =
-            Transition { ticket: Some(ticket), ends_commands: Some(reason), ..Default::default() };
-        self.drive(State::LinkingDrives(Some(guest.into()), None), transition).await
+        self.drive(first, transition).await.map(|_| self.record())
     }
 
     async fn step(
@@ -86,10 +125,10 @@ impl LiveSandbox {
     ) -> Result<Event<Self>> {
         let (guests, recorder, plan) = (&self.service.guests, &self.recorder, &self.plan);
         let placement = lock(&self.job).placement.clone();
-        let taken = || Code::Internal.because("the new guest has been taken already");
+        let taken = || Code::Internal.because("a step lacks what it needs");
+        let memory = transition.memory.unwrap_or(Memory::Diff);
         match state {
             State::SavingMemory(_) => {
-                let memory = transition.memory.unwrap_or(Memory::Diff);
                 return self
                     .save(&*self.attached_guest()?, memory, Drives::Take)
                     .await
@@ -106,9 +145,9 @@ impl LiveSandbox {
                 }
             }
             State::WindingDown(_) => self.wind_down().await?,
-            State::KillingGuest(failure) => {
+            State::KillingGuest(_) => {
                 // Where its drives are on a host that is gone, its newest checkpoint takes their place.
-                let newest = self.record().checkpoints.pop().filter(|_| failure.is_some());
+                let newest = self.record().checkpoints.pop().filter(|_| self.link().is_closed());
                 let newest =
                     newest.and_then(|it| lock(&self.job).checkpoints.get(&it.name).cloned());
                 return self
@@ -132,26 +171,61 @@ impl LiveSandbox {
                     Guest::thaw(guests, recorder, plan, &checkpoint, &placement, self.link());
                 return Ok(Event::Guest(Some(guest.await?.into())));
             }
+            State::RollingBack(saved) => {
+                return Ok(Event::Guest(Some(self.clone_of(saved, recorder).await?.into())));
+            }
             State::LinkingDrives(guest, _) => {
                 let guest = guest.as_ref().ok_or_else(taken)?;
                 return CheckpointRef::drives_of(recorder, guest).await.map(Event::Checkpoint);
             }
             State::RecordingGuest { guest, drives, .. } => {
                 let (guest, ticket) =
-                    guest.take().zip(transition.ticket.take()).ok_or_else(taken)?;
+                    guest.take().zip(transition.tickets.pop()).ok_or_else(taken)?;
                 self.record_guest(&guest, drives).await?;
                 transition.ends_commands.inspect(|reason| self.hang_up(reason));
                 self.attach_guest(*guest, ticket);
             }
             State::Unfreezing(_) => self.attached_guest()?.unfreeze(transition.is_clone).await?,
-            State::Sweeping(_) => {}
+            State::Copying(_) => {
+                let guest = self.guest()?;
+                let saved = self.save(&guest, memory, Drives::Copy).await;
+                return guest.unfreeze(false).await.and(saved).map(Event::Checkpoint);
+            }
+            State::SyncingCopy(saved) => {
+                self.fetch_checkpoint(saved).await?;
+                self.make_durable(saved).await?;
+            }
+            State::RecordingCopy(saved) => match transition.keep_as.as_ref().ok_or_else(taken)? {
+                KeepAs::Checkpoint(name) => self.record_checkpoint(name, saved).await?,
+                KeepAs::Snapshot(snapshot) => self.record_snapshot(snapshot, saved).await?,
+            },
+            State::Forking { source, .. } => {
+                let ticket = transition.tickets.pop().ok_or_else(taken)?;
+                return self.fork_from(source, &transition.fork, ticket).await.map(Event::Fork);
+            }
+            State::CheckingDiff => _ = self.attached_guest()?.export().await?,
+            State::Exporting(end) => {
+                *lock(&self.kill_notice) = Some(HAS_ENDED);
+                return self.export_at_end(end.must_flush()).await;
+            }
+            State::ExportingPause(saved, _) => return self.export_pause_at_end(saved).await,
+            State::ClosingLedger(_, last) => {
+                transition.ledger = Some(self.close_ledger(last.as_ref()).await?);
+            }
+            State::RecordingEnd(end, last) => {
+                self.record_end(end, last.as_ref(), transition.ledger.take()).await?;
+            }
+            State::RemovingFiles => self.remove_files().await?,
+            State::Sweeping(_) | State::Leaving(_) => {}
         }
         Ok(Event::Done)
     }
 
     /// Unlike [`LiveSandbox::guest`], it works while the end waits for this run of the machine.
-    fn attached_guest(&self) -> Result<std::sync::Arc<Guest>> {
-        lock(&self.attached).guest.clone().ok_or_else(|| super::has_ended(&self.id))
+    pub(super) fn attached_guest(&self) -> Result<Arc<Guest>> {
+        let attached = lock(&self.attached);
+        let why_not = || attached.lost.clone().unwrap_or_else(|| super::has_ended(&self.id));
+        attached.guest.clone().ok_or_else(why_not)
     }
 
     /// Its commands wait on the link, which outlives the guest.
@@ -169,7 +243,7 @@ impl LiveSandbox {
 
     async fn wind_down(&self) -> Result<()> {
         lock(&self.job).drives.as_ref().ok_or_else(no_drives)?;
-        self.is_winding_down.store(true, Ordering::Relaxed);
+        *lock(&self.kill_notice) = Some(WAS_PAUSED_COLD);
         self.attached_guest()?.wind_down().await?;
         // The last output of its commands is on its way.
         let deadline = Instant::now() + GRACE;
@@ -210,8 +284,8 @@ impl LiveSandbox {
         let notices = Vec::from_iter(self.checkpoint(saved).resume_obstacle(&self.service.runtime));
         let mark = || {
             self.edit(|record, job| {
-                // A stop or an expiry that is waiting takes its last diff from this pause.
-                if self.keeps_diff.get() == Some(&false) || self.tenant.deleted.is_cancelled() {
+                // An expiry that is waiting takes its last diff from this pause.
+                if self.is_given_up() {
                     self.require_not_ending()?;
                 }
                 mark_paused(record, job, saved.clone(), is_interrupted);
@@ -226,7 +300,7 @@ impl LiveSandbox {
             self.service.metrics.count_failure("sandbox", error);
             self.hang_up(&error.message);
         }
-        self.hang_up("the sandbox was paused without its processes");
+        self.hang_up(WAS_PAUSED_COLD);
         *lock(&self.attached) = Attached::default();
         Ok(())
     }

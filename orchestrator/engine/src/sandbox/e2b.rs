@@ -11,6 +11,7 @@ use hotcell_tenant::Tenant;
 use serde::{Deserialize, Serialize};
 
 use super::Sandboxes;
+use super::end::Ending;
 use super::live::{LiveSandbox, SandboxJob};
 
 /// E2B-specific settings, which are stored with the sandbox and inherited by its forks.
@@ -95,7 +96,7 @@ impl Sandboxes {
     /// Ends a sandbox. Unlike a stop, this also ends a paused one whose last diff cannot be taken.
     pub async fn end_sandbox(self: &Arc<Self>, tenant: &Arc<Tenant>, id: &str) -> Result<()> {
         self.directory.take_from_lost_host(tenant, id).await?;
-        self.live_sandbox(tenant, id).await?.end(true).await
+        self.live_sandbox(tenant, id).await?.end(Ending::WithDiff).await
     }
 
     pub async fn require_pausable(&self, tenant: &Tenant, id: &str) -> Result<()> {

@@ -20,7 +20,7 @@ use hotcell_protocol::host::{Call, Link};
 use hotcell_protocol::limits::{MAX_NAME_BYTES, MAX_PATH_BYTES};
 use hotcell_protocol::{Channel, Reply, Request, escape_start};
 use hotcell_records::Paging;
-use hotcell_runtime::shown;
+use hotcell_runtime::escape_for_message;
 use hotcell_tenant::Caller;
 
 use super::Sandboxes;
@@ -225,7 +225,12 @@ impl Files {
                 (Code::LimitExceeded, "; delete files, or make a sandbox with a larger disk")
             }
         };
-        code.because(format!("\"{}\": {}{advice}", escape_start(&self.path, 300), shown(&cause)))
+        let message = format!(
+            "\"{}\": {}{advice}",
+            escape_start(&self.path, 300),
+            escape_for_message(&cause)
+        );
+        Error { is_guest_disk_full: fault == FileFault::NoRoom, ..code.because(message) }
     }
 }
 

@@ -1,6 +1,8 @@
 //! Running copies of a sandbox.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Duration;
 
 use hotcell_api::{Code, ForkRequest, Result, Sandbox};
 use hotcell_guests::Ticket;
@@ -8,12 +10,21 @@ use hotcell_records::new_id;
 use hotcell_sync::lock;
 use hotcell_tenant::Tenant;
 
-use super::checkpoints::memory_of_kind;
+use super::checkpoints::{CheckpointRef, memory_of_kind};
 use super::create::RemoveOnDrop;
+use super::driver::Transition;
 use super::live::{LiveSandbox, SandboxJob};
+use super::machine::{Purpose, State};
 use super::{Sandboxes, labels};
 
 const MAX_COPIES: u32 = 64;
+
+/// What all forks of one request share.
+#[derive(Default)]
+pub struct ForkOptions {
+    lifetime: Duration,
+    labels: BTreeMap<String, String>,
+}
 
 impl Sandboxes {
     /// Forks a sandbox. Either all requested copies are made, or none.
@@ -37,9 +48,7 @@ impl Sandboxes {
         }
         let made = tenant.run_detached(async move {
             let _alone = live.workspace.write().await;
-            let made = live.fork(request, tickets).await;
-            live.sweep_checkpoints().await;
-            made
+            live.fork(request, tickets).await
         });
         Ok(made.await?.into_iter().filter_map(RemoveOnDrop::claim).collect())
     }
@@ -47,39 +56,46 @@ impl Sandboxes {
 
 impl LiveSandbox {
     async fn fork(&self, request: ForkRequest, tickets: Vec<Ticket>) -> Result<Vec<RemoveOnDrop>> {
-        let (service, source, mut made) = (&self.service, self.record(), Vec::new());
-        let (lifetime, labels) = (
-            service.lifetime(request.lifetime_ms)?,
-            source.labels.into_iter().chain(request.labels).collect(),
-        );
-        labels::check(&labels)?;
-        self.require_not_ending()?;
-        let saved = match &request.checkpoint {
-            Some(name) => self.named(name)?,
-            None => self.save_now(memory_of_kind(request.snapshot)).await?,
+        let fork = ForkOptions {
+            lifetime: self.service.lifetime(request.lifetime_ms)?,
+            labels: self.record().labels.into_iter().chain(request.labels).collect(),
         };
-        for ticket in tickets {
-            service.disk.require_room(saved.bytes)?;
-            let SandboxJob { plan, env, allow_secrets, e2b_options, .. } = lock(&self.job).clone();
-            let recorder = service.guests.new_recorder(&self.tenant, &new_id('s')?, &plan);
-            let copy = async {
-                let guest = self.clone_of(&saved, &recorder).await?;
-                let job = SandboxJob {
-                    allow_secrets,
-                    e2b_options,
-                    ..SandboxJob::new(plan, env, guest.placement.clone())
-                };
-                let record = Sandbox {
-                    labels: labels.clone(),
-                    forked_from: Some(self.id.clone()),
-                    pause_after_idle_ms: source.pause_after_idle_ms,
-                    resume_on_use: source.resume_on_use,
-                    ..service.new_sandbox(&recorder.id, &job, lifetime)
-                };
-                service.register_sandbox(&recorder, record, job, guest, ticket).await
-            };
-            made.push(recorder.discard_unless(copy).await?);
+        labels::check(&fork.labels)?;
+        let purpose = Purpose::Forks(tickets.len());
+        let mut first = self.begin_copy(purpose)?;
+        if let Some(name) = &request.checkpoint {
+            first = State::copy(Some(self.named(name)?), purpose);
         }
-        Ok(made)
+        let memory = Some(memory_of_kind(request.snapshot));
+        self.drive(first, Transition { memory, tickets, fork, ..Default::default() }).await
+    }
+
+    pub(super) async fn fork_from(
+        &self,
+        saved: &CheckpointRef,
+        options: &ForkOptions,
+        ticket: Ticket,
+    ) -> Result<RemoveOnDrop> {
+        let (service, source) = (&self.service, self.record());
+        service.disk.require_room(saved.bytes)?;
+        let SandboxJob { plan, env, allow_secrets, e2b_options, .. } = lock(&self.job).clone();
+        let recorder = service.guests.new_recorder(&self.tenant, &new_id('s')?, &plan);
+        let copy = async {
+            let guest = self.clone_of(saved, &recorder).await?;
+            let job = SandboxJob {
+                allow_secrets,
+                e2b_options,
+                ..SandboxJob::new(plan, env, guest.placement.clone())
+            };
+            let record = Sandbox {
+                labels: options.labels.clone(),
+                forked_from: Some(self.id.clone()),
+                pause_after_idle_ms: source.pause_after_idle_ms,
+                resume_on_use: source.resume_on_use,
+                ..service.new_sandbox(&recorder.id, &job, options.lifetime)
+            };
+            service.register_sandbox(&recorder, record, job, guest, ticket).await
+        };
+        recorder.discard_unless(copy).await
     }
 }

@@ -1,27 +1,24 @@
-//! The life of one sandbox: its adoption after a restart, the wait for its end, and that end.
+//! The task of one sandbox: its adoption after a restart, and the wait for its end.
 
 use std::sync::Arc;
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
-use hotcell_api::{
-    Code, Command, EndReason, Error, Result, Sandbox, SandboxState, time_until, timestamp, word,
-};
-use hotcell_evidence::ledger::Head;
-use hotcell_guests::{Exported, GRACE, Guest};
+use hotcell_api::{Code, Command, EndReason, Error, Sandbox, time_until};
+use hotcell_guests::Guest;
 use hotcell_protocol::host::Link;
-use hotcell_records::Durability;
-use hotcell_sync::{blocking, lock};
+use hotcell_sync::lock;
 use hotcell_tenant::Tenant;
 use tokio::time::{sleep, timeout};
 
 use super::Sandboxes;
 use super::commands::CommandJob;
 use super::driver::Cause;
-use super::live::{Attached, LiveSandbox, SandboxJob};
-use crate::logs::remove_logs;
+use super::end::Ending;
+use super::live::{LiveSandbox, SandboxJob};
 
 /// The wall clock can jump, so no wait for an expiry is longer than this.
 const CLOCK_CHECK: Duration = Duration::from_secs(30);
+const RETRY_RECOVERY: Duration = Duration::from_secs(5);
 const DRAIN_POLL: Duration = Duration::from_millis(100);
 
 impl LiveSandbox {
@@ -97,105 +94,41 @@ impl LiveSandbox {
         });
     }
 
+    /// Waits for what happens to the sandbox without a request, until this daemon is done with it.
     pub(super) async fn live(self: Arc<Self>) {
-        let (reason, error) = loop {
-            let (reason, error) = self.await_end().await;
-            match (reason, &error) {
-                (EndReason::Failed, Some(error)) if self.fall_back(error).await => {}
-                (EndReason::Shutdown, _) if self.pause_anyhow(Cause::Shutdown).await.is_ok() => {
-                    return self.ended.cancel();
+        while !self.ended.is_cancelled() {
+            match self.await_end().await {
+                (EndReason::Failed, Some(error)) => {
+                    let recovered = self.recover(error).await;
+                    let Some(error) = recovered.err().filter(|_| self.ending().is_none()) else {
+                        continue;
+                    };
+                    // Its files are safe meanwhile, as the record still names them.
+                    tracing::error!(sandbox = self.id, %error, "cannot record the loss of its guest");
+                    match self.service.lifecycle.draining.is_cancelled() {
+                        true => self.ended.cancel(),
+                        false => sleep(RETRY_RECOVERY).await,
+                    }
                 }
-                _ => break (reason, error),
+                (EndReason::Shutdown, _) => {
+                    let is_paused = self.pause_anyhow(Cause::Shutdown).await.is_ok();
+                    let has_drives = lock(&self.job).drives.is_some();
+                    match is_paused || (has_drives && self.ending().is_none()) {
+                        true => self.ended.cancel(),
+                        false => self.conclude(EndReason::Shutdown, None).await,
+                    }
+                }
+                (reason, error) => self.conclude(reason, error).await,
             }
-        };
-        self.conclude(reason, error).await;
-    }
-
-    async fn conclude(&self, reason: EndReason, mut error: Option<Error>) {
-        self.ending.cancel();
-        if self.tenant.deleted.is_cancelled() {
-            self.hang_up("the VM was stopped");
         }
-        let _alone = self.workspace.write().await;
-        let _writes = self.tenant.pin_new_objects();
-        let mut last = None;
-        if self.keeps_diff.get() != Some(&false) && !self.tenant.deleted.is_cancelled() {
-            last = self.final_export(&mut error).await;
-        }
-        self.running.close();
-        if !self.is_paused() {
-            // The commands have been killed, and their last output is on its way.
-            let _ = timeout(GRACE, self.running.wait()).await;
-        }
-        self.hang_up("the sandbox has ended");
-        self.running.wait().await;
-        let ledger = self.close_ledger(last.clone().map(|(exported, _)| exported)).await;
-        let ledger = ledger.map_err(|failure| _ = error.get_or_insert(failure)).ok();
-
-        let _editing = self.editing.lock().await;
-        let mut record = Sandbox {
-            checkpoints: Vec::new(),
-            ports: Vec::new(),
-            paused_at: None,
-            notices: Vec::new(),
-            ledger,
-            ..self.record()
-        };
-        let diff = last
-            .map(|(exported, salvaged)| record.next_diff(exported.tree, exported.notes, salvaged));
-        (record.state, record.ended_at) = (SandboxState::Ended, Some(timestamp(SystemTime::now())));
-        (record.end_reason, record.error) = (Some(reason), error);
-        self.tenant.discount_bytes(std::mem::take(&mut record.stored_bytes));
-        let (tenant_id, saved) = (self.tenant.id.clone(), record.clone());
-        let save = self.service.records.persist(Durability::PowerLoss, move |tables| {
-            diff.iter().try_for_each(|diff| tables.insert_diff(&tenant_id, diff).map(drop))?;
-            tables.update(&saved)
-        });
-        let is_saved = save.await.map_err(|failure| record.error = Some(failure)).is_ok();
-        self.service.records.erase_secrets(&record.policy).await;
-        record.error.iter().for_each(|error| self.service.metrics.count_failure("sandbox", error));
-        tracing::info!(
-            sandbox = self.id,
-            tenant = self.tenant.name,
-            reason = word(reason),
-            "sandbox ended"
-        );
-        let directory = self.tenant.paths.checkpoints_of(&self.id);
-        if is_saved {
-            let _ = blocking(move || Ok(hotcell_runtime::remove_path(&directory)?)).await;
-        }
-        let link = self.link();
-        *lock(&self.attached) = Attached { link, ..Attached::default() };
-        if self.moved.is_cancelled() {
-            let _ = remove_logs(&self.tenant.paths, &self.id);
-        }
-        let _ = self.publish().await;
-        *lock(&self.trees) = None;
-        self.record.send_replace(record);
-        self.service.live.remove(&self.tenant, &self.id);
-        self.ended.cancel();
-    }
-
-    async fn close_ledger(&self, last: Option<Exported>) -> Result<Head> {
-        let (recorder, base) = (self.recorder.clone(), self.plan.base);
-        let note_diff = move || {
-            let Some(Exported { tree, mut notes, .. }) = last else { return Ok(()) };
-            recorder.note_result(
-                &notes.describe(&recorder.tenant.store, base, tree)?,
-                &[],
-                &notes.withheld,
-            );
-            Ok(())
-        };
-        let noted = blocking(note_diff).await;
-        let (head, _) = self.recorder.close(Durability::PowerLoss).await?;
-        noted.map(|()| head)
     }
 
     async fn await_end(self: &Arc<Self>) -> (EndReason, Option<Error>) {
+        let mut ending = self.ending.subscribe();
+        let is_ending = async { _ = ending.wait_for(Option::is_some).await };
         tokio::select! {
             biased;
-            () = self.ending.cancelled() => (EndReason::Stopped, None),
+            () = is_ending => (EndReason::Stopped, None),
             () = self.tenant.deleted.cancelled() => (EndReason::Stopped, None),
             error = self.failed() => (EndReason::Failed, Some(error)),
             error = self.expired() => (EndReason::Expired, error),
@@ -230,7 +163,7 @@ impl LiveSandbox {
                 .map_or(CLOCK_CHECK, |it| time_until(&it.expires_at));
             let pause = lock(&self.job).e2b_options.pause_on_expiry.filter(|_| failure.is_none());
             if left.is_zero() && pause.is_none() {
-                self.ending.cancel();
+                self.begin_to_end(Ending::WithDiff);
                 return failure;
             }
             drop(editing);
@@ -255,24 +188,5 @@ impl LiveSandbox {
 
     pub(super) fn is_followed(&self) -> bool {
         lock(&self.commands).values().any(|command| command.execution.is_followed())
-    }
-
-    /// The workspace as it is left, and whether a clean VM had to salvage it.
-    pub(super) async fn final_export(&self, error: &mut Option<Error>) -> Option<(Exported, bool)> {
-        if self.is_paused() {
-            return self.export_paused().await.map_err(|failure| *error = Some(failure)).ok();
-        }
-        let guest = lock(&self.attached).guest.clone()?;
-        let failure = match guest.finish(false).await {
-            Ok(exported) => return Some((exported, false)),
-            Err(failure) => failure,
-        };
-        let can_salvage =
-            failure.code == Code::GuestFailed && self.keeps_diff.get() != Some(&false);
-        error.get_or_insert(failure);
-        match can_salvage {
-            true => guest.export_in_clean_room().await.ok().map(|exported| (exported, true)),
-            false => None,
-        }
     }
 }

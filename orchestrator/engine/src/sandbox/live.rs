@@ -1,7 +1,6 @@
 //! A sandbox that has not ended. It has a guest while it runs, and a checkpoint while it is paused.
 
 use std::collections::{BTreeMap, HashMap};
-use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
@@ -22,6 +21,7 @@ use tokio_util::task::TaskTracker;
 use super::checkpoints::CheckpointRef;
 use super::commands::RunningCommand;
 use super::e2b::E2bOptions;
+use super::end::Ending;
 use super::ports::Connections;
 use super::usage::Samples;
 use super::{Sandboxes, has_ended, has_moved};
@@ -89,23 +89,21 @@ pub struct LiveSandbox {
     pub(super) editing: tokio::sync::Mutex<()>,
     /// Held until a change of its rules is enforced, and while it is routed again.
     pub(super) rewiring: tokio::sync::Mutex<()>,
-    /// Written by a diff, a reset, a checkpoint, a change of guest and the end; read while a command starts.
+    /// Written by each run of the state machine, and by a diff; read while a command starts.
     pub(super) workspace: RwLock<()>,
     pub(super) commands: Mutex<HashMap<String, RunningCommand>>,
     pub(super) running: TaskTracker,
-    /// Its commands are being killed for a pause that keeps only its files.
-    pub(super) is_winding_down: AtomicBool,
+    /// What to tell the commands that the present run of the machine kills.
+    pub(super) kill_notice: Mutex<Option<&'static str>>,
     /// When it was last used. It has a receiver for each use that goes on.
     pub(super) activity: watch::Sender<Instant>,
     pub(super) connections: Connections,
     pub(super) samples: Mutex<Samples>,
     /// It can be asked things: it is new, or its adoption is over.
     pub(super) ready: CancellationToken,
-    /// Set before `ending` by a caller: whether to take a final diff.
-    pub(super) keeps_diff: OnceLock<bool>,
-    pub(super) ending: CancellationToken,
-    /// Another host of the fleet has it now.
-    pub(super) moved: CancellationToken,
+    pub(super) ending: watch::Sender<Option<Ending>>,
+    /// Set with its end, after which its record changes no more.
+    pub(super) final_record: OnceLock<Sandbox>,
     /// This daemon is done with it.
     pub(super) ended: CancellationToken,
     pub(super) trees: Mutex<Option<GcPin>>,
@@ -157,14 +155,13 @@ impl LiveSandbox {
             workspace: RwLock::default(),
             commands: Mutex::default(),
             running: TaskTracker::new(),
-            is_winding_down: AtomicBool::new(false),
+            kill_notice: Mutex::default(),
             activity: watch::Sender::new(Instant::now()),
             connections: Connections::default(),
             samples: Mutex::default(),
             ready: CancellationToken::new(),
-            keeps_diff: OnceLock::new(),
-            ending: CancellationToken::new(),
-            moved: CancellationToken::new(),
+            ending: watch::Sender::new(None),
+            final_record: OnceLock::new(),
             ended: CancellationToken::new(),
         });
         service.live.insert(tenant, live.id.clone(), live.clone());
@@ -199,10 +196,10 @@ impl LiveSandbox {
     }
 
     pub(super) fn require_not_ending(&self) -> Result<()> {
-        match (self.moved.is_cancelled(), self.ending.is_cancelled()) {
-            (true, _) => Err(has_moved()),
-            (_, true) => Err(has_ended(&self.id)),
-            _ => Ok(()),
+        match self.ending() {
+            Some(Ending::Moved) => Err(has_moved()),
+            Some(_) => Err(has_ended(&self.id)),
+            None => Ok(()),
         }
     }
 
@@ -229,7 +226,7 @@ impl LiveSandbox {
     pub(super) async fn await_ready(&self) {
         self.ready.cancelled().await;
         let recovered = async {
-            while self.link().is_closed() && !self.ending.is_cancelled() {
+            while self.link().is_closed() && self.ending().is_none() {
                 sleep(POLL).await;
             }
         };
@@ -288,7 +285,7 @@ impl LiveSandbox {
     ) -> Result<Sandbox> {
         let _editing = self.editing.lock().await;
         let (mut record, mut job) = (self.record(), lock(&self.job).clone());
-        if self.ended.is_cancelled() {
+        if self.ended.is_cancelled() || self.final_record.get().is_some() {
             return Err(has_ended(&self.id));
         }
         change(&mut record, &mut job)?;
@@ -304,20 +301,5 @@ impl LiveSandbox {
         self.record.send_replace(record.clone());
         let _ = self.publish().await;
         Ok(record)
-    }
-
-    pub(super) async fn end(&self, keep_diff: bool) -> Result<()> {
-        self.keeps_diff.get_or_init(|| keep_diff);
-        self.ending.cancel();
-        if !keep_diff {
-            // Nothing that the guest is busy with is wanted any more.
-            self.hang_up("the VM was stopped");
-        }
-        self.ended.cancelled().await;
-        if self.moved.is_cancelled() {
-            return Err(has_moved());
-        }
-        // It was left paused, for the next daemon.
-        if self.record.borrow().ended_at.is_none() { Err(Error::stopping()) } else { Ok(()) }
     }
 }

@@ -7,6 +7,7 @@ mod diffs;
 mod directory;
 mod driver;
 mod e2b;
+mod end;
 mod files;
 mod fork;
 mod labels;
@@ -46,10 +47,13 @@ pub use self::create::CreateSandbox;
 pub(crate) use self::diffs::roots_of_sandbox;
 pub(crate) use self::directory::LocalDirectory;
 pub use self::directory::SandboxDirectory;
+use self::driver::Transition;
 pub use self::e2b::{ActiveSandbox, E2bOptions, ExpiryPause};
+use self::end::Ending;
 pub use self::files::{FileReader, FileWriter, Files, Watcher};
 pub(crate) use self::live::LiveSandbox;
 pub use self::live::SandboxJob;
+use self::machine::State;
 pub use self::snapshots::Snapshot;
 pub use self::tokens::is_same;
 pub use self::usage::Sample;
@@ -258,7 +262,10 @@ impl Sandboxes {
                         Workspace::Blank,
                     )
                     .await?;
-                    return live.replace_guest(guest, ticket, "the sandbox was reset").await;
+                    let first = State::LinkingDrives(Some(guest.into()), None);
+                    return live
+                        .change(first, Transition::replacing(ticket, "the sandbox was reset"))
+                        .await;
                 }
                 let (link, limits) = (live.guest()?.link().clone(), &live.service.config.tasks);
                 let slow = |_| {
@@ -283,13 +290,7 @@ impl Sandboxes {
         let live = self.live.get(tenant, id);
         if let Some(live) = live {
             live.await_ready().await;
-            // If no diff can be taken, its drives are the only copy, and must stay.
-            if live.is_paused() && live.require_not_ending().is_ok() {
-                tenant.run_detached(live.clone().take_diff()).await?;
-            } else {
-                tenant.run_detached(live.clone().require_diff_within_limits()).await?;
-            }
-            live.end(true).await?;
+            tenant.run_detached(live.stop()).await?;
         }
         self.sandbox(tenant, id).await
     }
@@ -306,7 +307,7 @@ impl Sandboxes {
             .run_detached(async move {
                 let live = service.live.get(&owner, &id);
                 if let Some(live) = live {
-                    live.end(false).await?;
+                    live.end(Ending::Removed).await?;
                 }
                 let forgetter = service.clone();
                 blocking(move || forgetter.forget_sandbox(&owner, &id)).await?;

@@ -12,7 +12,7 @@ use hotcell_tenant::Tenant;
 use tokio::time::sleep;
 
 use super::Sandboxes;
-use super::checkpoints::memory_of_kind;
+use super::checkpoints::{CheckpointRef, memory_of_kind};
 use super::driver::{Cause, Transition};
 use super::e2b::ExpiryPause;
 use super::live::{LiveSandbox, SandboxJob};
@@ -80,7 +80,7 @@ impl LiveSandbox {
         let has_drives = lock(&self.job).drives.is_some();
         let first =
             State::pause(memory.is_some(), if has_drives { on_failure } else { OnFailure::Report });
-        self.drive(first, Transition { cause, memory, ..Default::default() }).await
+        self.change(first, Transition { cause, memory, ..Default::default() }).await
     }
 
     /// Pauses it with its processes if it can, and else with its files alone.
@@ -111,19 +111,19 @@ impl LiveSandbox {
             None => cold.then(|| "that was asked for".into()),
         };
         let transition = Transition {
-            ticket: Some(ticket),
+            tickets: vec![ticket],
             was_interrupted: Some(is_interrupted),
             ..Default::default()
         };
         if let Some(why_cold) = why_cold {
             let ends_commands = Some("the sandbox was resumed without its processes");
             return self
-                .drive(State::Booting(saved), Transition { why_cold, ends_commands, ..transition })
+                .change(State::Booting(saved), Transition { why_cold, ends_commands, ..transition })
                 .await;
         }
         // After a failure its link is a new one, as a clone's is.
         let transition = Transition { is_clone: failure.is_some(), ..transition };
-        let resumed = self.drive(State::Restoring(saved), transition).await;
+        let resumed = self.change(State::Restoring(saved), transition).await;
         // A guest that could not be unfrozen has left it paused again, with that error.
         let resumed = resumed.and_then(|record| record.error.clone().map_or(Ok(record), Err));
         resumed.map_err(|error| match error.code {
@@ -137,10 +137,9 @@ impl LiveSandbox {
 
     /// It reads a copy of the drive, so this works even where the snapshot does not. Also returns
     /// whether that drive is what a guest left when it failed.
-    pub(super) async fn export_paused(&self) -> Result<(Exported, bool)> {
-        let SandboxJob { paused, placement, .. } = lock(&self.job).clone();
-        let checkpoint =
-            self.fetch_checkpoint(&paused.ok_or_else(|| super::has_ended(&self.id))?).await?;
+    pub(super) async fn export_paused(&self, saved: &CheckpointRef) -> Result<(Exported, bool)> {
+        let placement = lock(&self.job).placement.clone();
+        let checkpoint = self.fetch_checkpoint(saved).await?;
         let is_salvaged = self.record().error.is_some() && !checkpoint.has_memory();
         let _turn = self.service.inspecting.lock(&self.tenant.id).await;
         let exported = Guest::export_saved(

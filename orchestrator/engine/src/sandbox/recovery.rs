@@ -15,11 +15,12 @@ use super::live::LiveSandbox;
 use super::machine::State;
 
 impl LiveSandbox {
-    /// Leaves a sandbox whose guest has failed paused. Returns false if it has no files to keep.
-    pub(super) async fn fall_back(&self, error: &Error) -> bool {
+    /// Pauses a sandbox whose guest has failed, or ends it if this host has none of its files.
+    pub(super) async fn recover(&self, error: Error) -> Result<()> {
         let _alone = self.workspace.write().await;
-        let first = State::recover(lock(&self.job).paused.clone(), error.clone());
-        !self.ending.is_cancelled() && self.drive(first, Transition::default()).await.is_ok()
+        self.require_not_ending()?;
+        let first = State::recover(lock(&self.job).paused.clone(), error);
+        self.drive(first, Transition::default()).await.map(drop)
     }
 
     /// Brings the record of an adopted sandbox up to date, before the sandbox is used.

@@ -6,15 +6,18 @@ use std::time::SystemTime;
 use hotcell_api::{Code, Error, Result, Sandbox, Trust, timestamp};
 use hotcell_guests::{Guest, LedgerRecorder, require_within_ceiling};
 use hotcell_records::{Durability, Paging, Record, Table, new_id};
-use hotcell_runtime::{Checkpoint, Memory, remove_path};
+use hotcell_runtime::{Checkpoint, remove_path};
 use hotcell_store::Digest;
 use hotcell_sync::{blocking, lock};
 use hotcell_tenant::{Caller, Tenant};
 use serde::{Deserialize, Serialize};
 
 use super::Sandboxes;
+use super::checkpoints::CheckpointRef;
 use super::create::CreateSandbox;
+use super::driver::{KeepAs, Transition};
 use super::live::{LiveSandbox, SandboxJob};
+use super::machine::Purpose;
 
 const MAX_SNAPSHOTS: usize = 1000;
 const MAX_NAME_BYTES: usize = 128;
@@ -81,7 +84,6 @@ impl Sandboxes {
             .run_detached(async move {
                 let alone = live.workspace.write().await;
                 let taken = live.take_snapshot(name, keeps_processes).await;
-                live.sweep_checkpoints().await;
                 drop(alone);
                 live.service
                     .replication
@@ -216,7 +218,6 @@ impl Sandboxes {
 
 impl LiveSandbox {
     async fn take_snapshot(&self, name: Option<String>, keeps_processes: bool) -> Result<Snapshot> {
-        let saved = self.save_now(Memory::Diff).await?;
         let snapshot = Snapshot {
             id: new_id('n')?,
             name,
@@ -224,11 +225,23 @@ impl LiveSandbox {
             created_at: timestamp(SystemTime::now()),
             keeps_processes,
             trust: self.plan.containment.policy.trust,
-            stored_bytes: saved.bytes,
+            // Known once the copy is made.
+            stored_bytes: 0,
             base: self.plan.base,
         };
+        let keep_as = Some(KeepAs::Snapshot(snapshot.clone()));
+        let transition = Transition { keep_as, ..Default::default() };
+        self.change(self.begin_copy(Purpose::Keep)?, transition).await.map(|_| snapshot)
+    }
+
+    pub(super) async fn record_snapshot(
+        &self,
+        snapshot: &Snapshot,
+        saved: &CheckpointRef,
+    ) -> Result<()> {
+        let snapshot = Snapshot { stored_bytes: saved.bytes, ..snapshot.clone() };
         let SandboxJob { plan, env, placement, .. } = lock(&self.job).clone();
-        let (job, source) = (SandboxJob::new(plan, env, placement), self.checkpoint(&saved));
+        let (job, source) = (SandboxJob::new(plan, env, placement), self.checkpoint(saved));
         let (records, tenant) = (self.service.records.clone(), self.tenant.clone());
         let _alone = self.service.snapshotting.get(&tenant.id).write_owned().await;
         blocking(move || {
@@ -248,7 +261,7 @@ impl LiveSandbox {
             });
             let bytes = stored.inspect_err(|_| drop(remove_path(&target.dir)))?;
             tenant.count_bytes(bytes + snapshot.stored_bytes);
-            Ok(snapshot)
+            Ok(())
         })
         .await
     }

@@ -31,13 +31,13 @@ impl Sandboxes {
             let add = move |e2b_options: &mut E2bOptions| e2b_options.add_token_holder(&holder);
             self.change_e2b_options(&caller.tenant, sandbox, add).await?;
         }
-        Ok(self.pass(caller.actor(), sandbox))
+        Ok(self.access_token_of(caller.actor(), sandbox))
     }
 
     /// Returns the holder of a valid access token, whether or not the sandbox exists.
-    pub fn holder_of_token(&self, sandbox: &str, pass: &[u8]) -> Option<Caller> {
-        let (actor, _) = str::from_utf8(pass).ok()?.split_once('_')?;
-        is_same(self.pass(actor, sandbox).as_bytes(), pass)
+    pub fn holder_of_token(&self, sandbox: &str, token: &[u8]) -> Option<Caller> {
+        let (actor, _) = str::from_utf8(token).ok()?.split_once('_')?;
+        is_same(self.access_token_of(actor, sandbox).as_bytes(), token)
             .then(|| self.keys.caller_named(actor))?
     }
 
@@ -47,7 +47,8 @@ impl Sandboxes {
         let here =
             here.map(|live| (live.id.clone(), lock(&live.job).e2b_options.token_holders.clone()));
         here.chain(self.directory.token_holders_elsewhere()).find_map(|(sandbox, holders)| {
-            let holder = holders.iter().find(|holder| fits(&self.pass(holder, &sandbox)))?;
+            let holder =
+                holders.iter().find(|holder| fits(&self.access_token_of(holder, &sandbox)))?;
             Some((self.keys.caller_named(holder)?, sandbox))
         })
     }
@@ -63,7 +64,7 @@ impl Sandboxes {
         self.host_keys.blind_hash(value.to_string().as_bytes())
     }
 
-    fn pass(&self, actor: &str, sandbox: &str) -> String {
+    fn access_token_of(&self, actor: &str, sandbox: &str) -> String {
         format!("{actor}_{}", self.blind_hash(&json!(["pass", actor, sandbox])))
     }
 }

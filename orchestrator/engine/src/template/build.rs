@@ -269,7 +269,7 @@ impl Build {
             blocking(move || store(&draft, &target)).await?;
             record =
                 TemplateRecord { touched_at: record.touched_at, ..lock(&known.record).clone() };
-            service.pools.pool(tenant, &known, self.size, profile)?.prove().await?;
+            service.pools.pool(tenant, &known, self.size, profile)?.self_test().await?;
             service
                 .save_templates(
                     caller,
@@ -285,7 +285,7 @@ impl Build {
             (Arc::new(Template::new(record.clone(), directory.join(ROOT_FILE))), caller.clone());
         let published = async {
             blocking(move || store(&draft, &target)).await?;
-            service.pools.pool(tenant, &template, self.size, profile)?.prove().await?;
+            service.pools.pool(tenant, &template, self.size, profile)?.self_test().await?;
             let saved = service.records.write(Durability::PowerLoss, move |tables| {
                 actor.audit(
                     tables,

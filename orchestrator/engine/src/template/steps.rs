@@ -16,7 +16,9 @@ use hotcell_home::create_dir;
 use hotcell_protocol::files::{FileOperation, FileRequest};
 use hotcell_protocol::{Access, Command, Reply, Request, escape_start};
 use hotcell_runtime::assets::ROOT_FILE;
-use hotcell_runtime::{Attachment, Cell, Vm, fingerprint, remove_path, run_to_end, shown};
+use hotcell_runtime::{
+    Attachment, Cell, Vm, escape_for_message, fingerprint, remove_path, run_to_end,
+};
 use tokio::time::timeout;
 
 use super::build::Build;
@@ -145,9 +147,8 @@ impl Build {
             operation: FileOperation::Copy { to: copy.to.clone().into() },
         };
         match vm.link().call(Request::File(request)).reply().await? {
-            Reply::FileFailed(_, cause) | Reply::Refused(cause) => {
-                Err(Code::BuildFailed.because(format!("{title} failed: {}", shown(&cause))))
-            }
+            Reply::FileFailed(_, cause) | Reply::Refused(cause) => Err(Code::BuildFailed
+                .because(format!("{title} failed: {}", escape_for_message(&cause)))),
             _ => Ok(()),
         }
     }

@@ -33,7 +33,8 @@ impl Guest {
     ) -> Result<u64> {
         expect_done(self.check_for_drive_failure(ask(self.link(), Request::Freeze).await?))?;
         let size = self.placement.size;
-        Ok(self.vm.vm()?.checkpoint(target, (size.vcpus, size.memory_mib), memory, drives).await?)
+        let saved = self.vm.vm()?.checkpoint(target, (size.vcpus, size.memory_mib), memory, drives);
+        saved.await.map_err(|error| self.guests.disk.blame(error))
     }
 
     /// Restores a guest from a checkpoint. Its commands stay frozen until [`Guest::unfreeze`].
@@ -48,12 +49,9 @@ impl Guest {
         recorder.require_sound()?;
         let vm =
             Vm::restore_checkpoint(&guests.runtime, checkpoint, link).await.map_err(|error| {
-                let unfit = || {
-                    Code::SnapshotUnfit.because(format!(
-                        "the sandbox's memory cannot be restored on this host: {error:#}"
-                    ))
-                };
-                guests.disk.require_room(0).err().unwrap_or_else(unfit)
+                guests.disk.blame(Code::SnapshotUnfit.because(format!(
+                    "the sandbox's memory cannot be restored on this host: {error:#}"
+                )))
             })?;
         let (host_boot, claimed_at) = (guests.host_boot.clone(), SystemTime::now());
         let placement = Placement {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use hotcell_api::{Error, Profile, Result, Start};
+use hotcell_api::{Profile, Result, Start};
 use hotcell_protocol::{Access, CacheMount, Provisions};
 use hotcell_runtime::{Attachment, Cell, Checkpoint, ColdStart, OciRuntime};
 
@@ -96,8 +96,7 @@ async fn lease(
         drive_rate: guests.config.drives.rate(),
         workspace: earlier.workspace,
     };
-    // Check for a full disk, because the jailer and the guest do not report that as the cause.
-    let blame = |error| guests.disk.require_room(0).err().unwrap_or_else(|| Error::from(error));
-    let cell = Cell::start_cold(&guests.runtime, checkpoint, start).await.map_err(blame)?;
+    let cell = Cell::start_cold(&guests.runtime, checkpoint, start).await;
+    let cell = cell.map_err(|error| guests.disk.blame(error))?;
     Ok(Lease::of(cell, Start::Boot, &guests.lifecycle.background))
 }

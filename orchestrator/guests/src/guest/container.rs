@@ -43,8 +43,12 @@ impl Guest {
         expect_done(ask(self.link(), Request::Thaw(renewal(false)?)).await?).and(exported)
     }
 
-    pub(super) async fn finish_container(&self, container: &Container) -> Result<Exported> {
-        let finish = self.link().call(Request::Finish { sync: false });
+    pub(super) async fn finish_container(
+        &self,
+        container: &Container,
+        sync: bool,
+    ) -> Result<Exported> {
+        let finish = self.link().call(Request::Finish { sync });
         self.within_diff_timeout(self.link(), async { expect_done(finish.reply().await?) }).await?;
         self.recorder.await_last_report().await;
         self.export_last(container).await

@@ -19,7 +19,7 @@ use hotcell_protocol::host::{Call, Link};
 use hotcell_protocol::{
     Access, CacheMount, Channel, DriveIdentity, LinkError, Provisions, Reply, Request,
 };
-use hotcell_runtime::{Attachment, Cell, Checkpoint, Runtime, run_to_end, shown};
+use hotcell_runtime::{Attachment, Cell, Checkpoint, Runtime, escape_for_message, run_to_end};
 use hotcell_sync::blocking;
 use hotcell_tenant::{Lifecycle, Tenant};
 use serde::{Deserialize, Serialize};
@@ -354,7 +354,7 @@ impl Guest {
         // Check the quota first, so that changes which exceed it never reach the store.
         self.usage.read();
         if let Some(container) = self.vm.container() {
-            return self.finish_container(container).await;
+            return self.finish_container(container, sync).await;
         }
         let finish = self.link().call(Request::Finish { sync });
         let export = self.request_export(self.link());
@@ -412,7 +412,7 @@ impl Guest {
         };
         let Some(first_bytes) = export.read(Channel::Main).await? else {
             return Err(match self.check_for_drive_failure(export.reply().await?) {
-                Reply::Refused(problem) => refused(&shown(&problem)),
+                Reply::Refused(problem) => refused(&escape_for_message(&problem)),
                 reply => expect_done(reply).err().unwrap_or_else(|| malformed(&"an empty export")),
             });
         };

@@ -180,15 +180,15 @@ impl Pool {
 
     /// Checks that the template starts. For a microVM, this also builds the snapshot if it is
     /// missing.
-    pub async fn prove(&self) -> Result<()> {
+    pub async fn self_test(&self) -> Result<()> {
         if let Some(oci) = OciRuntime::of(self.profile) {
-            return Ok(self.prepare_container(oci, Priority::Serving).await?.prove().await?);
+            return Ok(self.prepare_container(oci, Priority::Serving).await?.self_test().await?);
         }
         let mut slot = self.snapshot.lock().await;
         *slot = Some(
             Snapshot::ensure(&self.runtime, &self.machine)
                 .await
-                .map_err(|error| self.blame(error))?
+                .map_err(|error| self.disk.blame(error))?
                 .into(),
         );
         *lock(&self.backoff) = None;
@@ -272,7 +272,7 @@ impl Pool {
             vm.prepare_workspace(self.workspace_bytes).await
         };
         if let Err(error) = prepared.await {
-            let error = self.blame(error);
+            let error = self.disk.blame(error);
             vm.destroy().await;
             return Err(error);
         }
@@ -357,7 +357,7 @@ impl Pool {
     async fn prepare_container(&self, oci: OciRuntime, priority: Priority) -> Result<Container> {
         let prepared =
             Container::prepare(&self.runtime, oci, &self.machine, self.max_processes, priority);
-        prepared.await.map_err(|error| self.blame(error))
+        prepared.await.map_err(|error| self.disk.blame(error))
     }
 
     async fn restore(&self, priority: Priority) -> Result<Vm> {
@@ -366,7 +366,7 @@ impl Pool {
             let snapshot = self.snapshot().await?;
             let error = match Vm::restore(&self.runtime, &snapshot, priority).await {
                 Ok(vm) => return Ok(vm),
-                Err(error) => self.blame(error),
+                Err(error) => self.disk.blame(error),
             };
             failures += 1;
             if failures > RESTORE_ATTEMPTS
@@ -401,14 +401,8 @@ impl Pool {
                 *lock(&self.backoff) = None;
                 Ok(slot.insert(Arc::new(snapshot)).clone())
             }
-            Err(error) => Err(self.back_off(self.blame(error)).error),
+            Err(error) => Err(self.back_off(self.disk.blame(error)).error),
         }
-    }
-
-    /// Replaces `error` if the disk is full, because the jailer and the guest do not report that
-    /// cause.
-    fn blame(&self, error: anyhow::Error) -> Error {
-        self.disk.require_room(0).err().unwrap_or_else(|| error.into())
     }
 
     /// Records a failure and doubles the backoff, unless one is already running.

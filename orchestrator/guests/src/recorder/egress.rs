@@ -207,7 +207,7 @@ impl ProxySupervisor {
                 notice = control::receive(&mut notices, &mut line) => match notice? {
                     None if is_stopping => return Ok(()),
                     None => bail!("it has ended"),
-                    Some(ProxyMessage::Seen(event)) => recorder.record_from_proxy(*event),
+                    Some(ProxyMessage::Event(event)) => recorder.record_from_proxy(*event),
                     Some(ProxyMessage::Flushed) => {
                         asked = asked.saturating_sub(1);
                         let _ = self.waiting.pop_front().map(|ack| ack.send(()));

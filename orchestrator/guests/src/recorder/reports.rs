@@ -8,7 +8,7 @@ use hotcell_api::{CacheUse, Denial, DenialKind, timestamp};
 use hotcell_evidence::{Event, Kind, Source, Verdict};
 use hotcell_protocol::export::take_record;
 use hotcell_protocol::host::{Call, Link};
-use hotcell_protocol::report::{MAX_TEXT_BYTES, Report, Seen};
+use hotcell_protocol::report::{MAX_TEXT_BYTES, Observation, Report};
 use hotcell_protocol::{Channel, Reply, Request, SECRETS_DIR, WORKSPACE_DIR, escape_start};
 use hotcell_sync::lock;
 
@@ -76,9 +76,9 @@ impl LedgerRecorder {
     }
 
     /// Records the changes that the host found in a container's root filesystem.
-    pub fn note_changes(&self, changes: Vec<Seen>) {
-        self.record(changes.into_iter().map(|seen| {
-            let report = Report { number: 0, unix_ms: 0, pid: None, program: None, seen };
+    pub fn note_changes(&self, changes: Vec<Observation>) {
+        self.record(changes.into_iter().map(|observation| {
+            let report = Report { number: 0, unix_ms: 0, pid: None, program: None, observation };
             Event {
                 at: timestamp(SystemTime::now()),
                 source: Source::Host,
@@ -96,7 +96,7 @@ impl LedgerRecorder {
         }
     }
 
-    fn event_of(&self, Report { number, unix_ms, pid, program, seen }: Report) -> Event {
+    fn event_of(&self, Report { number, unix_ms, pid, program, observation }: Report) -> Event {
         let text = |bytes: &[u8]| String::from_utf8_lossy(&self.mask_reported(bytes)).into_owned();
         let new = |kind, action: &str| Event::new(kind, Source::Guest, action);
         let at = |kind, action: &str, path: &[u8]| self.with_path(new(kind, action), path);
@@ -114,12 +114,12 @@ impl LedgerRecorder {
         let is_below = |path: &[u8], top: &str| {
             path.strip_prefix(top.as_bytes()).is_some_and(|rest| rest.starts_with(b"/"))
         };
-        let event = match seen {
-            Seen::Mounted { path, description } => Event {
+        let event = match observation {
+            Observation::Mounted { path, description } => Event {
                 detail: Some(text(description.as_bytes())),
                 ..at(Kind::Mount, "table", &path)
             },
-            Seen::MountCall { call, path, errno } => {
+            Observation::MountCall { call, path, errno } => {
                 let action = ["umount", "pivot_root"]
                     .into_iter()
                     .find(|known| *known == call)
@@ -146,7 +146,7 @@ impl LedgerRecorder {
                     }
                 }
             }
-            Seen::Exec { parent, uid, argv, is_cut } => {
+            Observation::Exec { parent, uid, argv, is_cut } => {
                 let detail = is_cut.then(|| "the arguments are cut short".into());
                 Event {
                     parent: Some(parent),
@@ -156,20 +156,20 @@ impl LedgerRecorder {
                     ..new(Kind::Exec, "start")
                 }
             }
-            Seen::Exit { status } => {
+            Observation::Exit { status } => {
                 Event { status: Some(status.into()), ..new(Kind::Exit, "exit") }
             }
-            Seen::Outlived => new(Kind::Exit, "outlive"),
-            Seen::Read { path } if is_below(&path, SECRETS_DIR) => Event {
+            Observation::Outlived => new(Kind::Exit, "outlive"),
+            Observation::Read { path } if is_below(&path, SECRETS_DIR) => Event {
                 name: Some(text(&path[SECRETS_DIR.len() + 1..])),
                 ..at(Kind::Secret, "read", &path)
             },
-            Seen::Read { path } => at(Kind::Read, "open", &path),
-            Seen::Wrote { path } => at(Kind::Write, "open", &path),
-            Seen::Changed { path, is_deleted } => {
+            Observation::Read { path } => at(Kind::Read, "open", &path),
+            Observation::Wrote { path } => at(Kind::Write, "open", &path),
+            Observation::Changed { path, is_deleted } => {
                 at(Kind::Write, if is_deleted { "deleted" } else { "changed" }, &path)
             }
-            Seen::Refused { path, is_read_only } => {
+            Observation::Refused { path, is_read_only } => {
                 let (action, rule, flag) = match is_read_only {
                     false => {
                         ("access", "the guest's file permissions forbid it", Some("--user root"))
@@ -181,7 +181,7 @@ impl LedgerRecorder {
                 };
                 refused(DenialKind::Path, action, &path, rule, flag)
             }
-            Seen::Blocked { call } => {
+            Observation::Blocked { call } => {
                 let call = escape_start(&self.mask_reported(call.as_bytes()), 60);
                 let rule = "a container's seccomp filter does not allow it";
                 let denial = Denial::new(
@@ -192,7 +192,7 @@ impl LedgerRecorder {
                 );
                 Event { name: Some(call), ..Event::denied(Source::Guest, "syscall", denial) }
             }
-            Seen::Lost { of_files, count } => Event {
+            Observation::Lost { of_files, count } => Event {
                 dropped: Some(count),
                 ..new(if of_files { Kind::Write } else { Kind::Exec }, "lost")
             },

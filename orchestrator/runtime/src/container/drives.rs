@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use anyhow::Result;
-use hotcell_protocol::report::Seen;
+use hotcell_protocol::report::Observation;
 use hotcell_protocol::{ExportOptions, Slot};
 use rustix::fs::{major, minor, statvfs};
 use rustix::mount::{UnmountFlags, unmount};
@@ -39,7 +39,7 @@ impl ContainerDrives {
     }
 
     /// The changes outside the workspace since the container became ready.
-    pub fn root_changes(&self) -> Result<Vec<Seen>> {
+    pub fn root_changes(&self) -> Result<Vec<Observation>> {
         self.0.run_inside(|| {
             let ready = fs::metadata(READY_FILE)?;
             Ok(hotcell_overlay::changed_since(

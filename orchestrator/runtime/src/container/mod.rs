@@ -280,7 +280,7 @@ impl Container {
     }
 
     /// Checks that the template can start and be claimed, and then destroys the container.
-    pub async fn prove(mut self) -> Result<()> {
+    pub async fn self_test(mut self) -> Result<()> {
         let checked = async {
             self.prepare_workspace(rehearsal::WORKSPACE_BYTES).await?;
             let repository = self.runtime.rehearsal.drive().await?;

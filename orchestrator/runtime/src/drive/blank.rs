@@ -3,6 +3,7 @@
 
 use std::collections::VecDeque;
 use std::fs::File;
+use std::io::Write;
 use std::path::PathBuf;
 use std::process::Command;
 use std::sync::{Mutex, PoisonError};
@@ -55,7 +56,11 @@ impl Blanks {
         mke2fs.args(["-E", "lazy_itable_init=1,lazy_journal_init=1,num_backup_sb=0,nodiscard"]);
         let journal_mib = (bytes >> 28).clamp(4, 64);
         mke2fs.args(["-O", FEATURES, "-J", &format!("size={journal_mib}")]);
-        run_tool(mke2fs.arg(file.path()))?;
+        if let Err(error) = run_tool(mke2fs.arg(file.path())) {
+            // Its exit status does not tell a full disk from other failures, but a write does.
+            tempfile::tempfile_in(&self.dir)?.write_all(&[0; 1 << 16])?;
+            return Err(error);
+        }
         Ok((Drive::open(file.path())?.identity, file.into_file()))
     }
 }

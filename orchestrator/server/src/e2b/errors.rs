@@ -41,7 +41,7 @@ pub fn refused_call(status: StatusCode, code: &str, message: &str) -> Response {
     (status, Json(json!({ "code": code, "message": message }))).into_response()
 }
 
-pub fn of_call(Error { code, message }: &Error) -> Value {
+pub fn of_call(Error { code, message, .. }: &Error) -> Value {
     json!({ "code": connect_code(*code).0, "message": message })
 }
 
@@ -84,9 +84,7 @@ fn translate(dialect: Dialect, problem: &ApiError) -> Response {
             return (connect_code(code).1, Json(of_call(&error))).into_response();
         }
         (Dialect::Stream, _) => return frames::failed(&error),
-        (Dialect::Files, Code::LimitExceeded) if problem.detail.contains("larger disk") => {
-            StatusCode::INSUFFICIENT_STORAGE
-        }
+        (Dialect::Files, _) if problem.is_guest_disk_full => StatusCode::INSUFFICIENT_STORAGE,
         (Dialect::Files, Code::Conflict) | (_, Code::LimitExceeded | Code::ProfileUnavailable) => {
             StatusCode::BAD_REQUEST
         }

@@ -106,7 +106,7 @@ async fn serve(
             plain(StatusCode::BAD_GATEWAY, &gone(id).message)
         }
         _ => {
-            let ApiError(Problem { status, detail, .. }) = error.into();
+            let Problem { status, detail, .. } = ApiError::from(error).problem;
             plain(StatusCode::from_u16(status).unwrap_or(StatusCode::BAD_GATEWAY), &detail)
         }
     })

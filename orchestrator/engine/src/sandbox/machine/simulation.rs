@@ -1,245 +1,266 @@
-//! Drives the machine against a model of the disk and the guest. Requests come in any order, and
-//! any step can fail, or be cut off by a crash of the daemon or a loss of power.
+//! Drives the machine against the model of a host. Requests come in any order. Any step can fail,
+//! be cut off by a crash or a loss of power, or race with a removal, an expiry or a collection.
 
-use std::collections::BTreeMap;
+use std::rc::Rc;
 
-use hotcell_api::Code;
+use hotcell_api::{Code, EndReason};
+use proptest::collection::vec;
 use proptest::prelude::*;
-use proptest::sample::select;
+use proptest::sample::{Index, select};
 use proptest::test_runner::RngSeed;
 
-use super::{Event, OnFailure, Resources, State};
-
-struct Numbers;
-
-impl Resources for Numbers {
-    type Checkpoint = usize;
-    /// Its drive.
-    type Guest = usize;
-}
+use super::world::{Model, Record, World};
+use super::{End, Event, LastDiff, OnFailure, Purpose, State};
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 enum Request {
     Write,
-    Pause { keeps_memory: bool, keeps_less: bool },
-    Resume { is_cold: bool },
-    GuestDies,
+    Pause {
+        keeps_memory: bool,
+        keeps_less: bool,
+    },
+    Resume {
+        is_cold: bool,
+    },
+    Copy(Purpose),
+    RollBack,
+    Stop,
+    /// It happens while no run of the machine is under way.
+    Alone(Incident),
 }
 
+/// What happens during one step.
 #[derive(Debug, Clone, Copy, PartialEq)]
-enum Fault {
-    None,
-    Error,
-    GuestFails,
+enum Incident {
+    Nothing,
+    StepFails(Code),
+    GuestDies,
     Crash,
     PowerLoss,
+    Removal,
+    Expiry,
+    Collection,
 }
 
-struct Directory {
-    drive: usize,
-    /// The writes that the drive had when the memory was saved.
-    memory: Option<u32>,
-    is_durable: bool,
+struct Daemon {
+    world: World,
+    incidents: std::vec::IntoIter<Incident>,
+    /// The sandboxes that a client has been told of.
+    known: Vec<Rc<usize>>,
+    /// The ends that wait for the present run of the machine.
+    ends: Vec<(usize, End)>,
 }
 
-#[derive(Clone, Copy)]
-enum Record {
-    Running { drives: usize },
-    Paused { checkpoint: usize },
-}
-
-struct World {
-    /// The number of writes that each drive holds. Directories and guests link to these.
-    drives: Vec<u32>,
-    directories: BTreeMap<usize, Directory>,
-    record: Record,
-    /// The drive of the sandbox's guest, and whether that is frozen.
-    guest: Option<(usize, bool)>,
-    acknowledged: u32,
-    last_name: usize,
-}
-
-impl World {
-    fn new() -> Self {
-        let directories = [(0, Directory { drive: 0, memory: None, is_durable: true })].into();
-        let (record, guest) = (Record::Running { drives: 0 }, Some((0, false)));
-        Self { drives: vec![0], directories, record, guest, acknowledged: 0, last_name: 0 }
+impl Daemon {
+    fn new(incidents: Vec<Incident>) -> Self {
+        let mut world = World::default();
+        let known = vec![world.new_sandbox(0)];
+        Self { world, incidents: incidents.into_iter(), known, ends: Vec::new() }
     }
 
-    fn named(&self) -> usize {
-        let (Record::Running { drives: name } | Record::Paused { checkpoint: name }) = self.record;
-        name
+    fn give_up(&mut self, id: usize, reason: EndReason, last_diff: LastDiff) {
+        self.world.sandboxes[id].may_lose_files = true;
+        self.ends.push((id, End::new(reason, None, last_diff)));
     }
 
-    fn paused(&self) -> Option<usize> {
-        matches!(self.record, Record::Paused { .. }).then(|| self.named())
-    }
-
-    fn add(&mut self, directory: Directory) -> Event<Numbers> {
-        self.last_name += 1;
-        self.directories.insert(self.last_name, directory);
-        Event::Checkpoint(self.last_name)
-    }
-
-    fn sweep(&mut self) {
-        let named = self.named();
-        self.directories.retain(|name, _| *name == named);
-    }
-
-    fn step(&mut self, state: &State<Numbers>, fault: Fault) -> Event<Numbers> {
-        if let (State::SavingMemory(_), Some((_, is_frozen))) = (state, &mut self.guest) {
-            *is_frozen = true;
+    fn happen(&mut self, id: usize, incident: Incident) {
+        match incident {
+            Incident::GuestDies => self.world.sandboxes[id].guest = None,
+            Incident::Removal => {
+                self.world.sandboxes[id].guest = None;
+                self.give_up(id, EndReason::Stopped, LastDiff::Unwanted);
+            }
+            Incident::Expiry => self.give_up(id, EndReason::Expired, LastDiff::IfPossible),
+            Incident::Collection => self.world.collect_garbage(),
+            Incident::Crash | Incident::PowerLoss => self.restart(incident == Incident::PowerLoss),
+            Incident::Nothing | Incident::StepFails(_) => {}
         }
-        match (state, fault) {
-            (State::Undoing(..), _) => {
-                self.sweep();
-                self.guest.iter_mut().for_each(|guest| guest.1 = false);
-            }
-            (_, Fault::Error) if !matches!(state, State::Unfreezing(_)) => {
-                return Event::Failed(Code::HostDiskFull.because("injected"));
-            }
-            (_, Fault::Error | Fault::GuestFails) => {
-                self.guest = None;
-                return Event::Failed(Code::GuestFailed.because("injected"));
-            }
-            (State::SavingMemory(_), _) => {
-                let drive = self.guest.unwrap().0;
-                return self.add(Directory {
-                    drive,
-                    memory: Some(self.drives[drive]),
-                    is_durable: false,
-                });
-            }
-            (State::Syncing(name, _), _) => {
-                self.directories.get_mut(name).unwrap().is_durable = true
-            }
-            (State::RecordingPause(name, _) | State::RecordingLoss(name, _), _) => {
-                (self.record, self.guest) = (Record::Paused { checkpoint: *name }, None);
-            }
-            (State::WindingDown(_), _) => {}
-            (State::KillingGuest(_), _) => {
-                self.guest = None;
-                return Event::Checkpoint(self.named());
-            }
-            (State::Booting(name) | State::Restoring(name), _) => {
-                let Directory { drive, memory, .. } = self.directories[name];
-                assert!(memory.is_none_or(|writes| writes == self.drives[drive]), "stale memory");
-                self.drives.push(self.drives[drive]);
-                return Event::Guest(self.drives.len() - 1);
-            }
-            (State::LinkingDrives(drive, _), _) => {
-                return self.add(Directory { drive: *drive, memory: None, is_durable: true });
-            }
-            (State::RecordingGuest { guest, drives, restored_from }, _) => {
-                self.record = Record::Running { drives: *drives };
-                self.guest = Some((*guest, restored_from.is_some()));
-            }
-            (State::Unfreezing(_), _) => self.guest.as_mut().unwrap().1 = false,
-            (State::Sweeping(_), _) => unreachable!(),
-        }
-        Event::Done
+        self.world.assert_nothing_is_lost();
     }
 
-    /// As the driver does, and as the next daemon does if this one is cut off.
-    fn drive(&mut self, mut state: State<Numbers>, faults: &mut impl Iterator<Item = Fault>) {
-        while !matches!(state, State::Sweeping(_)) {
-            let fault = faults.next().unwrap_or(Fault::None);
-            let event = self.step(&state, fault);
-            if fault == Fault::PowerLoss {
-                self.directories.retain(|_, directory| directory.is_durable);
-                self.guest = None;
+    /// Does what the next daemon does as it takes over.
+    fn restart(&mut self, is_after_power_loss: bool) {
+        self.ends.clear();
+        for sandbox in &mut self.world.sandboxes {
+            sandbox.directories.retain(|_, it| it.is_durable || !is_after_power_loss);
+            let is_running = matches!(sandbox.record, Record::Running { .. });
+            sandbox.guest.take_if(|_| is_after_power_loss || !is_running);
+            sandbox.freeze(false);
+            sandbox.sweep();
+        }
+    }
+
+    /// Runs the machine, and returns whether the client is told of success.
+    fn drive(&mut self, id: usize, mut state: State<Model>) -> bool {
+        loop {
+            match state {
+                State::Sweeping(outcome) => {
+                    self.world.sandboxes[id].sweep();
+                    return outcome.map(|forks| self.known.extend(forks)).is_ok();
+                }
+                // What this daemon lets go of is the next one's.
+                State::Leaving(outcome) => {
+                    self.world.sandboxes[id].guest = None;
+                    self.world.sandboxes[id].sweep();
+                    return outcome.is_ok();
+                }
+                _ => {}
             }
-            self.check_files();
-            if matches!(fault, Fault::Crash | Fault::PowerLoss) {
-                self.guest.iter_mut().for_each(|guest| guest.1 = false);
-                break;
-            }
+            let incident = self.incidents.next().unwrap_or(Incident::Nothing);
+            let failure = if let Incident::StepFails(code) = incident { Some(code) } else { None };
+            let event = self.world.step(id, &state, failure);
             state = state.next(event);
-        }
-        self.sweep();
-        if self.paused().is_none() && self.guest.is_none() {
-            self.recover(faults);
+            self.happen(id, incident);
+            if matches!(incident, Incident::Crash | Incident::PowerLoss) {
+                return false;
+            }
         }
     }
 
-    fn recover(&mut self, faults: &mut impl Iterator<Item = Fault>) {
-        self.drive(State::recover(self.paused(), Code::GuestFailed.because("gone")), faults);
-    }
-
-    fn check_files(&self) {
-        let directory = self.directories.get(&self.named()).expect("the record names nothing");
-        assert!(directory.is_durable);
-        assert_eq!(self.drives[directory.drive], self.acknowledged, "a write is lost");
-    }
-
-    fn serve(&mut self, request: Request, faults: &mut impl Iterator<Item = Fault>) {
-        match (request, self.paused()) {
-            (Request::Write, None) => {
-                let (drive, is_frozen) = self.guest.unwrap();
-                assert!(!is_frozen, "the guest was left frozen");
-                self.drives[drive] += 1;
-                self.acknowledged += 1;
+    /// Does what each sandbox's own task does between requests, until none has anything to do.
+    fn catch_up(&mut self) {
+        loop {
+            let sandboxes = &self.world.sandboxes;
+            let has_lost_its_guest = sandboxes
+                .iter()
+                .position(|it| it.guest.is_none() && matches!(it.record, Record::Running { .. }));
+            let is_unclaimed = sandboxes
+                .iter()
+                .position(|it| it.owner.strong_count() == 0 && it.files().is_some());
+            if let Some((id, end)) = self.ends.pop() {
+                if sandboxes[id].files().is_some() {
+                    self.drive(id, State::end(sandboxes[id].paused(), end));
+                }
+            } else if let Some(id) = is_unclaimed {
+                self.happen(id, Incident::Removal);
+            } else if let Some(id) = has_lost_its_guest {
+                self.drive(id, State::recover(None, Code::GuestFailed.because("gone")));
+            } else {
+                return;
             }
-            (Request::Pause { keeps_memory, keeps_less }, None) => {
-                let on_failure = if keeps_less { OnFailure::KeepLess } else { OnFailure::Report };
-                self.drive(State::pause(keeps_memory, on_failure), faults);
-            }
-            (Request::Resume { is_cold }, Some(name)) => {
-                let is_cold = is_cold || self.directories[&name].memory.is_none();
-                self.drive(
-                    if is_cold { State::Booting(name) } else { State::Restoring(name) },
-                    faults,
-                );
-            }
-            (Request::GuestDies, _) => {
-                self.guest = None;
-                self.recover(faults);
-            }
-            _ => {}
         }
     }
+
+    fn serve(&mut self, id: usize, request: Request) {
+        let sandbox = &mut self.world.sandboxes[id];
+        let (paused, known) = (sandbox.paused(), self.known.len());
+        let first = match (request, sandbox.record) {
+            (Request::Alone(incident), _) => return self.happen(id, incident),
+            (_, Record::Ended { .. }) => return,
+            (Request::Write, Record::Running { .. }) => {
+                let guest = sandbox.guest.as_mut().unwrap();
+                assert!(!guest.is_frozen, "the guest was left frozen");
+                self.world.drives[guest.drive] += 1;
+                guest.is_dirty = true;
+                sandbox.acknowledged += 1;
+                return;
+            }
+            (Request::Pause { keeps_memory, keeps_less }, Record::Running { .. }) => State::pause(
+                keeps_memory,
+                if keeps_less { OnFailure::KeepLess } else { OnFailure::Report },
+            ),
+            (Request::Resume { is_cold }, Record::Paused { checkpoint }) => {
+                match is_cold || sandbox.directories[&checkpoint].memory.is_none() {
+                    true => State::Booting(checkpoint),
+                    false => State::Restoring(checkpoint),
+                }
+            }
+            (Request::Copy(purpose), _) => State::copy(paused, purpose),
+            (Request::RollBack, _) => match sandbox.named {
+                Some((name, _)) => State::RollingBack(name),
+                None => return,
+            },
+            (Request::Stop, _) => {
+                State::end(paused, End::new(EndReason::Stopped, None, LastDiff::Required))
+            }
+            _ => return,
+        };
+        let has_succeeded = self.drive(id, first);
+        if let Request::Copy(Purpose::Forks(wanted)) = request {
+            assert_eq!(self.known.len() - known, if has_succeeded { wanted } else { 0 });
+        }
+    }
+
+    fn assert_nothing_is_left(&mut self) {
+        self.world.collect_garbage();
+        let mut diffs = 0;
+        for sandbox in &self.world.sandboxes {
+            let is_needed = |name: &usize| {
+                sandbox.files() == Some(*name) || sandbox.named.is_some_and(|it| it.0 == *name)
+            };
+            assert!(sandbox.directories.keys().all(is_needed), "a directory is left");
+            assert_eq!(sandbox.guest.is_some(), matches!(sandbox.record, Record::Running { .. }));
+            diffs += usize::from(matches!(sandbox.record, Record::Ended { diff: Some(_) }));
+        }
+        assert_eq!(self.world.objects.len(), diffs, "an object is left");
+    }
+}
+
+fn incident() -> impl Strategy<Value = Incident> {
+    let codes = vec![Code::HostDiskFull, Code::GuestFailed, Code::LimitExceeded];
+    prop_oneof![
+        20 => Just(Incident::Nothing),
+        5 => select(codes).prop_map(Incident::StepFails),
+        4 => select(vec![Incident::GuestDies, Incident::Crash, Incident::PowerLoss]),
+        4 => Just(Incident::Collection),
+        1 => select(vec![Incident::Removal, Incident::Expiry]),
+    ]
 }
 
 fn request() -> impl Strategy<Value = Request> {
     prop_oneof![
-        3 => Just(Request::Write),
+        4 => Just(Request::Write),
         3 => any::<(bool, bool)>().prop_map(|(keeps_memory, keeps_less)| Request::Pause { keeps_memory, keeps_less }),
         3 => any::<bool>().prop_map(|is_cold| Request::Resume { is_cold }),
-        1 => Just(Request::GuestDies),
-    ]
-}
-
-fn fault() -> impl Strategy<Value = Fault> {
-    prop_oneof![
-        3 => Just(Fault::None),
-        1 => select(vec![Fault::Error, Fault::GuestFails, Fault::Crash, Fault::PowerLoss]),
+        2 => select(vec![Purpose::Keep, Purpose::Forks(1), Purpose::Forks(3)]).prop_map(Request::Copy),
+        1 => Just(Request::RollBack),
+        1 => Just(Request::Stop),
+        2 => incident().prop_map(Request::Alone),
     ]
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { cases: 5_000, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+    #![proptest_config(ProptestConfig { cases: 4_000, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
 
     #[test]
-    fn no_acknowledged_write_is_lost_and_nothing_is_left(
-        requests in proptest::collection::vec(request(), 0..20),
-        faults in proptest::collection::vec(fault(), 0..40),
+    fn no_acknowledged_write_is_lost_no_command_runs_twice_and_nothing_is_left(
+        requests in vec((any::<Index>(), request()), 0..24),
+        incidents in vec(incident(), 0..60),
     ) {
-        let (mut world, mut faults) = (World::new(), faults.into_iter());
-        for request in requests {
-            world.serve(request, &mut faults);
-            world.check_files();
-            prop_assert_eq!(world.directories.len(), 1);
-            prop_assert_eq!(world.guest.is_some(), world.paused().is_none());
+        let mut daemon = Daemon::new(incidents);
+        for (index, request) in requests {
+            daemon.serve(**index.get(&daemon.known), request);
+            daemon.catch_up();
+            daemon.world.assert_nothing_is_lost();
+            daemon.assert_nothing_is_left();
         }
     }
 }
 
 #[test]
 fn a_pause_that_must_happen_does_whichever_step_of_saving_fails() {
-    for (step, fault) in (0..3).flat_map(|step| [(step, Fault::Error), (step, Fault::GuestFails)]) {
-        let mut world = World::new();
-        let mut faults = std::iter::repeat_n(Fault::None, step).chain([fault]);
-        world.serve(Request::Pause { keeps_memory: true, keeps_less: true }, &mut faults);
-        assert!(world.paused().is_some(), "{fault:?} at step {step}");
+    for (step, code) in (0..3).flat_map(|it| [(it, Code::HostDiskFull), (it, Code::GuestFailed)]) {
+        let incidents = [vec![Incident::Nothing; step], vec![Incident::StepFails(code)]];
+        let mut daemon = Daemon::new(incidents.concat());
+        daemon.serve(0, Request::Pause { keeps_memory: true, keeps_less: true });
+        assert!(daemon.world.sandboxes[0].paused().is_some(), "{code:?} at step {step}");
     }
+}
+
+#[test]
+fn a_stop_whose_export_fails_leaves_a_pause_that_can_be_stopped() {
+    let mut daemon = Daemon::new(vec![Incident::Nothing, Incident::StepFails(Code::HostDiskFull)]);
+    daemon.serve(0, Request::Stop);
+    assert!(daemon.world.sandboxes[0].paused().is_some());
+    daemon.serve(0, Request::Stop);
+    assert!(matches!(daemon.world.sandboxes[0].record, Record::Ended { diff: Some(_) }));
+}
+
+#[test]
+fn a_sandbox_whose_files_are_on_a_lost_host_ends_with_that_error() {
+    let failed = |code: Code| Event::Failed(code.because("injected"));
+    let lost = State::<Model>::recover(None, Code::HostLost.because("gone"));
+    let state = lost.next(failed(Code::Conflict)).next(failed(Code::Conflict)).next(Event::Done);
+    let State::RecordingEnd(end, None) = state else { panic!("it does not end") };
+    assert_eq!((end.reason, end.error.unwrap().code), (EndReason::Failed, Code::HostLost));
 }
