@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use hotcell_e2e::fleet::{CONTAINER, Fleet, churn, fetch, host, script};
+use hotcell_e2e::fleet::{CONTAINER, Fleet, churn, host, s3_counters, script};
 use hotcell_e2e::{Api, Directory, Events, Instance, Run, text};
 use serde_json::Value;
 
@@ -103,16 +103,10 @@ impl Traffic {
         let hosts: Vec<Value> =
             servers.flat_map(|it| it.as_array().cloned().unwrap_or_default()).collect();
         let sum = |field: &str| hosts.iter().filter_map(|host| host[field].as_f64()).sum();
-        let metrics = fetch("http://127.0.0.1:9333/metrics");
-        let requests = |kinds: &[&str]| {
-            let lines =
-                metrics.lines().filter(|line| line.starts_with("SeaweedFS_s3_request_total"));
-            let of_kinds = lines
-                .filter(|line| kinds.iter().any(|kind| line.contains(&format!("type=\"{kind}\""))));
-            of_kinds.filter_map(|line| line.rsplit(' ').next()?.parse::<f64>().ok()).sum()
-        };
+        let s3 = s3_counters();
+        let requests = |kind: &str| s3["rgw"][kind].as_f64().unwrap_or(f64::NAN);
         let stored = fleet.nats.monitor(0, "jsz")["bytes"].as_f64().unwrap_or_default();
-        let (writes, reads) = (requests(&["PUT"]), requests(&["GET", "HEAD"]));
+        let (writes, reads) = (requests("put"), requests("get"));
         Self([
             sum("in_msgs"),
             sum("in_bytes"),

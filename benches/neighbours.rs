@@ -49,7 +49,7 @@ fn main() -> Result<()> {
         "quiet_p50_p95_ms": quiet.map(f64::round),
         "beside_p50_p95_ms": beside.map(f64::round),
         "p95_beside_to_quiet": beside[1] / quiet[1],
-    "is_within_3": beside[1] <= 3.0 * quiet[1],
+        "is_within_3": beside[1] <= 3.0 * quiet[1],
     });
     println!("{report}");
     Ok(())

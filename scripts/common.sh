@@ -3,7 +3,8 @@
 
 cd -P "$(dirname "${BASH_SOURCE[0]}")/.." || exit
 PATH=$PATH:/usr/sbin:/sbin
-hotcell=$(realpath -m "${CARGO_TARGET_DIR:-target}")/release/hotcell
+target=$(realpath -m "${CARGO_TARGET_DIR:-target}")
+hotcell=$target/release/hotcell
 
 say() {
     printf '\n== %s\n' "$*" >&2
@@ -106,25 +107,23 @@ install_test_tools() {
     export NODE_PATH=$tools/node_modules
 }
 
-# Puts nats-server and SeaweedFS's weed on the PATH.
+# Puts nats-server and Ceph on the PATH, unpacked with the libraries that this machine lacks.
 install_fleet_services() {
-    local services=${XDG_CACHE_HOME:-$HOME/.cache}/hotcell/fleet-services-2
-    install_packages iproute2 jq nftables runc
+    local services=${XDG_CACHE_HOME:-$HOME/.cache}/hotcell/fleet-services-3 package lacking
+    local wanted=(ceph-base ceph-common ceph-mon ceph-osd nats-server radosgw)
+    install_packages iproute2 jq nftables python3 runc
     if [ ! -e "$services/complete" ]; then
-        if ! command -v micromamba >/dev/null; then
-            say "The fleet's tests take SeaweedFS from conda-forge; install micromamba, and run this again"
-            return 1
-        fi
-        say "Installing NATS and SeaweedFS in $services"
-        rm -rf "$services"
-        # From 4.12 to 4.20, an idle server can take all the CPU.
-        micromamba create --yes --quiet --prefix "$services" --override-channels --channel conda-forge seaweedfs=4.09
+        say "Installing NATS and Ceph in $services"
+        rm -rf "$services" && mkdir -p "$services"
         apt_update
-        (cd "$services" && apt-get download nats-server && dpkg-deb --extract nats-server_*.deb unpacked)
-        mv "$services"/unpacked/usr/*bin/nats-server "$services/bin/"
+        mapfile -t lacking < <(apt-get install --simulate --no-install-recommends "${wanted[@]}" |
+            awk '$1 == "Inst" && $2 ~ /^(lib|python3-)/ && $3 !~ /^\[/ { print $2 }')
+        (cd "$services" && apt-get download "${wanted[@]}" "${lacking[@]}")
+        for package in "$services"/*.deb; do dpkg-deb --extract "$package" "$services"; done
+        rm "$services"/*.deb
         touch "$services/complete"
     fi
-    PATH=$services/bin:$PATH
+    PATH=$services/usr/bin:$services/usr/sbin:$PATH
 }
 
 install_host_packages() {

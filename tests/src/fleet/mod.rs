@@ -1,8 +1,10 @@
-//! Daemons with a home each, on real NATS servers and SeaweedFS. They run containers, at native speed.
+//! Daemons with a home each, on real NATS servers and Ceph. They run containers, at native speed.
 
 mod churn;
 mod nats;
 
+use std::io::{Read, Write};
+use std::os::unix::net::UnixStream;
 use std::process::Command;
 
 use serde_json::{Value, json};
@@ -138,4 +140,14 @@ pub fn s3(method: &str, key: &str, body: &str) -> String {
 
 pub fn fetch(url: &str) -> String {
     Command::new("curl").args(["--silent", "--fail", url]).run().ok().out()
+}
+
+/// The S3 gateway's own counters, from its admin socket.
+pub fn s3_counters() -> Value {
+    let mut socket = UnixStream::connect(std::env::var("HOTCELL_TEST_S3_SOCKET").unwrap()).unwrap();
+    socket.write_all(b"{\"prefix\": \"perf dump\"}\0").unwrap();
+    let mut reply = Vec::new();
+    socket.read_to_end(&mut reply).unwrap();
+    // Its length comes first.
+    serde_json::from_slice(&reply[4..]).unwrap()
 }

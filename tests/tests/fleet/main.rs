@@ -1,4 +1,4 @@
-//! Fleets of daemons, on real NATS servers and SeaweedFS, in a network namespace of their own.
+//! Fleets of daemons, on real NATS servers and Ceph's S3, in a network namespace of their own.
 
 mod faults;
 mod microvms;
