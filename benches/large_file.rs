@@ -1,5 +1,5 @@
-//! Passes a 2 GiB file through each stage that the CLI and the daemon have for it, in this process
-//! and with no VM, and prints by how much each stage raises the peak of resident memory.
+//! Passes a 2 GiB file through each stage of the CLI and the daemon, in this process and without a
+//! VM. It prints how much each stage raises the peak resident memory.
 
 use std::fs::{self, File};
 use std::io::{self, BufWriter, Read, Write};

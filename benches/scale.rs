@@ -1,6 +1,7 @@
-//! Shows that a run costs what its change costs, not what its repository holds.
+//! Shows that a run's cost depends on the size of its change, not on the size of its repository.
 //!
-//! Usage: `scale HOTCELL [FILES...]`, with that binary's daemon running. Each repository has 200 MB.
+//! Usage: `scale HOTCELL [FILES...]`, with that binary's daemon running. Each repository holds 200
+//! MB.
 
 use std::fs;
 use std::path::Path;

@@ -1,4 +1,4 @@
-//! The HTTP API, as a client that shares no code with the daemon.
+//! A client of the HTTP API that shares no code with the daemon.
 
 use std::io::{BufRead, BufReader};
 use std::net::SocketAddr;
@@ -24,7 +24,7 @@ pub struct Answer {
     pub body: Vec<u8>,
 }
 
-/// reqwest wants a provider even without TLS.
+/// Installs a rustls crypto provider, which reqwest needs even without TLS.
 pub(crate) fn choose_cryptography() {
     #[expect(deprecated, reason = "the daemon has the same provider")]
     let _ = rustls::crypto::ring::default_provider().install_default();
@@ -130,7 +130,7 @@ impl Answer {
         String::from_utf8_lossy(&self.body).into_owned()
     }
 
-    /// Null if it is no JSON.
+    /// Parses the body, or returns null if it is not JSON.
     pub fn json(&self) -> Value {
         serde_json::from_slice(&self.body).unwrap_or_default()
     }
@@ -141,7 +141,7 @@ impl Answer {
         self.json()
     }
 
-    /// Checks the shape of an error, and words of its detail.
+    /// Checks that this is an error with this status and code, and that its detail has `words`.
     #[track_caller]
     pub fn problem(&self, status: u16, code: &str, words: &str) {
         let problem = self.json();
@@ -163,7 +163,7 @@ impl Answer {
     }
 }
 
-/// It ends where the stream does, cut or not. Keepalives are left out.
+/// A stream of events, without keepalives. It ends silently if the connection is cut.
 pub struct Events(std::io::Lines<BufReader<Response>>);
 
 impl Events {
@@ -185,7 +185,7 @@ impl Events {
         seen
     }
 
-    /// The rest of stdout, and the result.
+    /// Reads to the end, and returns the rest of stdout and the result.
     #[track_caller]
     pub fn finish(self) -> (Vec<u8>, Value) {
         let mut events: Vec<_> = self.collect();
@@ -209,7 +209,7 @@ impl Iterator for Events {
     }
 }
 
-/// An event's bytes of stdout.
+/// Returns the bytes of a `stdout` event, and nothing for any other event.
 pub fn output(event: &Value) -> Vec<u8> {
     let data = event["data_base64"].as_str().filter(|_| event["event"] == "stdout");
     BASE64_STANDARD.decode(data.unwrap_or_default()).unwrap()

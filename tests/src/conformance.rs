@@ -1,4 +1,5 @@
-//! What every profile must do alike. The judge is the host's own shell, on a copy of the repository.
+//! Checks that all profiles behave alike. The reference is the host's own shell, run on a copy of
+//! the repository.
 
 use std::process::{Command, Stdio};
 
@@ -24,12 +25,13 @@ const PORTABLE: [&str; 3] = [
     "cat noise | cksum; seq 20000",
 ];
 
-/// Only the guest's own view, which is the same behind every boundary.
+/// A script that shows the guest's environment. It must be the same in every profile, but the
+/// host's shell cannot be its reference.
 const GUEST: &str = r#"echo $(id -u) $(id -g) $PWD $HOME $(hostname) $(umask) $(stat -c %U:%a . edit /tmp); cat; echo $GREETING
     touch /etc/x 2> /dev/null || echo etc is closed; echo t > /tmp/t && echo kept > /artifacts/a
     wc -c < /run/secrets/KEY; cat /run/secrets/KEY; cp /run/secrets/KEY leak; echo fine > fine; setsid sleep 1000 & kill -TERM $$"#;
 
-/// Lets the tenant `default` name any profile for trusted code, whatever that does.
+/// Waives all risk signals for the tenant `default`, so that trusted code may use any profile.
 pub fn waive_signals(daemon: &Instance) {
     // The CLI would also write back the ceiling, which another test may be changing.
     let waived = json!({ "waived": ["secrets", "native_code", "root"] });

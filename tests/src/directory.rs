@@ -12,13 +12,13 @@ use crate::{Outcome, Run};
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Leaf {
-    /// Its digest, and whether it is executable.
+    /// A file's digest, and whether the file is executable.
     File(String, bool),
     Symlink(PathBuf),
     Directory,
 }
 
-/// All that a tree holds, read without any of Hotcell's code.
+/// The whole content of a directory tree, read without any of Hotcell's code.
 pub type Snapshot = BTreeMap<PathBuf, Leaf>;
 
 /// A temporary directory.
@@ -48,7 +48,7 @@ impl Directory {
         self.0.path()
     }
 
-    /// The path of something inside, as an argument.
+    /// Returns the path of `name` in this directory as a string, for use as an argument.
     pub fn at(&self, name: &str) -> String {
         self.path().join(name).to_str().unwrap().to_owned()
     }
@@ -68,13 +68,13 @@ impl Directory {
         git(self.path()).args(arguments).run().ok()
     }
 
-    /// Runs a script here, as the model of what it does in a guest.
+    /// Runs a script in this directory on the host, as the reference for what it does in a guest.
     #[track_caller]
     pub fn sh(&self, script: &str) {
         Command::new("sh").args(["-c", script]).current_dir(self.path()).run().ok();
     }
 
-    /// Without any `.git`.
+    /// Copies the directory, leaving out every `.git`.
     pub fn copy(&self) -> Self {
         let copy = Self::empty();
         for (path, leaf) in self.snapshot() {
@@ -93,7 +93,7 @@ impl Directory {
         Self::snapshot_of(self.path())
     }
 
-    /// Leaves out every `.git`, and what is no file, symlink or directory.
+    /// Reads the tree at `root`, leaving out every `.git` and all special files.
     pub fn snapshot_of(root: &Path) -> Snapshot {
         let (mut snapshot, mut pending) = (Snapshot::new(), vec![root.to_owned()]);
         while let Some(directory) = pending.pop() {

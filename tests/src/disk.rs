@@ -5,11 +5,12 @@ use std::path::{Path, PathBuf};
 use rustix::fs::{FallocateFlags, fallocate, statvfs};
 use rustix::mount::{MountFlags, UnmountFlags, mount, unmount};
 
-/// A filesystem of its own under a home, which can be filled without harm to anything else.
+/// A tmpfs mounted over a daemon's home, which a test can fill without harming anything else.
 pub struct SmallDisk(PathBuf);
 
 impl SmallDisk {
-    /// It keeps the home's configuration. The template's image and its snapshot take half of it.
+    /// Mounts the disk, keeping the home's configuration. The template's image and snapshot will
+    /// take half of the space.
     pub fn under(home: &Path) -> Self {
         let config = fs::read(home.join("config.toml")).unwrap();
         mount("tmpfs", home, "tmpfs", MountFlags::empty(), c"size=1800m,mode=755").unwrap();
@@ -17,7 +18,7 @@ impl SmallDisk {
         Self(home.to_owned())
     }
 
-    /// Takes the last byte, and may be called again for what has come free.
+    /// Fills the disk completely. Call it again to fill space that has been freed since.
     pub fn fill(&self) {
         let mut filler =
             File::options().create(true).append(true).open(self.0.join("filler")).unwrap();

@@ -1,4 +1,4 @@
-//! Seeded sequences of file operations. So few names are used that they meet again and again.
+//! Seeded sequences of file operations. They use very few names, so that they often collide.
 
 use std::ffi::OsStr;
 use std::fs::{self, Permissions};
@@ -25,12 +25,12 @@ pub enum Verb {
 pub struct Operation {
     verb: Verb,
     path: Vec<u8>,
-    /// The other path; or the content, for which a path does as well as anything.
+    /// The second path of a rename or a link, or the content of a write.
     other: Vec<u8>,
     flag: bool,
 }
 
-/// A tree to start from, full enough that most operations find something.
+/// Returns operations that build a starting tree, full enough that most edits find their path.
 pub fn base(seed: u64) -> Vec<Operation> {
     use Verb::*;
     generate(
@@ -76,7 +76,7 @@ fn generate(seed: u64, count: usize, verbs: &[Verb]) -> Vec<Operation> {
     (0..count).map(operation).collect()
 }
 
-/// Operations that fail are passed over, here and in [`as_perl`] alike.
+/// Applies the operations under `root`. Those that fail are skipped, as in [`as_perl`].
 pub fn perform(root: &Path, operations: &[Operation]) {
     for operation in operations {
         let _ = perform_one(root, operation);
@@ -104,7 +104,8 @@ fn perform_one(root: &Path, Operation { verb, path, other, flag }: &Operation) -
     }
 }
 
-/// The same for a guest. Perl makes the plain system calls, where `mv` would hide a failed rename.
+/// Returns the operations as a Perl script for a guest. Perl makes the plain system calls, whereas
+/// `mv` would hide a failed rename.
 pub fn as_perl(operations: &[Operation]) -> String {
     let literal = |bytes: &[u8]| {
         format!("\"{}\"", bytes.iter().map(|byte| format!("\\x{byte:02x}")).collect::<String>())

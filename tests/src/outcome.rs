@@ -37,14 +37,14 @@ impl Outcome {
         self.exits(0)
     }
 
-    /// Checks stderr.
+    /// Checks that stderr contains `words`.
     #[track_caller]
     pub fn says(self, words: &str) -> Self {
         assert!(self.err().contains(words), "{words:?} is not on stderr\n{}", self.both());
         self
     }
 
-    /// Hotcell refused, with a message that has all these words.
+    /// Checks that Hotcell exited with 125 and did not panic, and that stderr has all of `words`.
     #[track_caller]
     pub fn refuses(self, words: &[&str]) -> Self {
         assert!(!self.err().contains("panicked at"), "{}", self.both());
@@ -65,7 +65,7 @@ impl Outcome {
             .unwrap_or_else(|error| panic!("{error}\n{}", self.both()))
     }
 
-    /// The id in the summary of `hotcell run`.
+    /// Returns the task's id from the summary that `hotcell run` prints.
     #[track_caller]
     pub fn task(&self) -> String {
         let err = self.err();

@@ -8,7 +8,7 @@ use crate::{Directory, Instance, Outcome, Run};
 const FIRST_RELEASE: &[u8] = include_bytes!("../homes/0.1.0.tar.xz");
 
 pub struct ReleasedHome {
-    /// Its daemon has not been started.
+    /// The instance that uses this home. Its daemon has not been started.
     pub instance: Instance,
     pub unpacked: Directory,
     /// An administrator's key of the tenant `acme`.
@@ -19,19 +19,19 @@ impl ReleasedHome {
     pub fn unpack(name: &str) -> Self {
         let (instance, unpacked) = (Instance::new(name, ""), Directory::empty());
         unpacked.write("archive", FIRST_RELEASE);
-        // With their own times, its caches would be collected as unused.
+        // `tar -m` drops the archived times, with which GC would remove the caches as unused.
         let unpack = r#"tar -xJmf archive && cp -a home/. "$0""#;
         let mut shell = Command::new("sh");
         shell.args(["-c", unpack]).arg(&instance.home).current_dir(unpacked.path()).run().ok();
         Self { instance, key: unpacked.read("key").trim().into(), unpacked }
     }
 
-    /// As `acme`.
+    /// Runs the CLI as the tenant `acme`.
     pub fn hotcell(&self, arguments: &[&str]) -> Outcome {
         self.instance.command(arguments).env("HOTCELL_KEY", &self.key).run()
     }
 
-    /// The arguments that the release was run with, and what it printed.
+    /// Returns the arguments of each command that the released CLI ran, and what it printed.
     pub fn answers(&self) -> Vec<(Vec<String>, String)> {
         let files = fs::read_dir(self.unpacked.at("answers")).unwrap().map(|it| it.unwrap().path());
         let mut files: Vec<_> = files.filter(|it| it.extension().unwrap() == "args").collect();

@@ -1,5 +1,5 @@
-//! The daemon's routes, from its own document, and a request for each. A new route is tried without a
-//! change here, and one with a new kind of parameter or body fails until it has a value.
+//! The daemon's routes, read from its OpenAPI document, and a request for each. New routes are
+//! covered automatically, but a new kind of parameter or body panics until it gets a value here.
 
 use std::collections::BTreeMap;
 
@@ -8,13 +8,13 @@ use serde_json::{Value, json};
 use crate::{Answer, Api, digest, text};
 
 pub struct Route {
-    /// In lower case.
+    /// The HTTP method, in lower case.
     pub method: String,
     pub path: String,
     pub operation: Value,
 }
 
-/// Those of Hotcell's own API.
+/// Returns the routes of Hotcell's own API, without E2B's.
 pub fn own(api: &Api) -> Vec<Route> {
     let (document, mut routes) = (api.get("openapi.json").ok(), Vec::new());
     for (path, item) in document["paths"].as_object().unwrap() {
@@ -69,7 +69,7 @@ impl Route {
             .any(|it| self.path.starts_with(it))
     }
 
-    /// The request, with the names wherever it can take them.
+    /// Calls the route, with `names` filled into its path, query and body.
     pub fn call(&self, api: &Api, names: &Names) -> Answer {
         let query = format!("path=secret&base={}&tenant={}", names["tree"], names["tenant"]);
         let target = format!("{}?{query}", self.target(names));
@@ -90,7 +90,7 @@ impl Route {
         self.path.split('/').map(value).collect::<Vec<_>>().join("/")
     }
 
-    /// Work is asked for with the `trust` among the names, if there is one.
+    /// Returns a body for the route. It claims the trust `names["trust"]`, or else `external`.
     pub fn body(&self, names: &Names) -> Value {
         let trust = names.get("trust").map_or("external", String::as_str);
         let command = json!({ "argv": ["true"] });

@@ -2,7 +2,7 @@
 
 use crate::{Directory, Instance, changes, text};
 
-/// It builds two files into `$OUT`, and names each that it builds.
+/// A Makefile that builds two files into `$OUT`, and prints the name of each one that it builds.
 pub const MAKEFILE: &str =
     "all: $(OUT)/one $(OUT)/two\n$(OUT)/%: src/%\n\t@mkdir -p $(OUT); cp $< $@; echo built $*\n";
 

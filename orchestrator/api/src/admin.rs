@@ -11,22 +11,23 @@ use crate::tenancy::Scope;
 pub struct Status {
     pub version: String,
     pub emulated: bool,
-    /// Empty if it runs no microVMs.
+    /// The version of Firecracker. It is empty if the daemon runs no microVMs.
     pub firecracker: String,
-    /// Those that it keeps warm.
+    /// The profiles that the daemon keeps warm guests for.
     pub profiles: Vec<Profile>,
-    /// Its name in its fleet, if it is in one.
+    /// This host's name in its fleet, if it is in one.
     #[serde(default)]
     pub host: Option<String>,
-    /// Who asked.
+    /// The caller's tenant.
     pub tenant: String,
     pub scope: Scope,
-    /// It is stopping, and takes no new work.
+    /// Whether the daemon is stopping, and so takes no new work.
     pub draining: bool,
-    /// Summed over the templates.
+    /// The warm pools of all templates, added up.
     pub pool: PoolStatus,
     pub templates: Vec<TemplateStatus>,
-    /// Tasks that are queued or running: of all tenants for `default`, and otherwise the caller's.
+    /// The number of queued and running tasks. The tenant `default` sees the count for all tenants,
+    /// and any other tenant sees its own.
     pub active_tasks: usize,
     pub active_sandboxes: usize,
     /// VMs that are being prepared or torn down.
@@ -48,12 +49,13 @@ pub struct ShutdownRequest {
     pub keep_running: bool,
 }
 
-/// What is not given comes from the daemon's configuration.
+/// The limits of a garbage collection. A missing one comes from the daemon's configuration.
 #[derive(Debug, Clone, Copy, Default, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct GcRequest {
     pub max_age_ms: Option<u64>,
-    /// For each tenant's finished tasks and ended sandboxes, newest first.
+    /// How many bytes each tenant's finished tasks and ended sandboxes may take. The newest are
+    /// kept.
     pub max_bytes: Option<u64>,
 }
 
@@ -86,7 +88,7 @@ pub struct BareExecRequest {
 
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 pub struct BareExecReport {
-    /// Each run of the command in one running guest.
+    /// How long each run of the command took. All runs share one running guest.
     pub samples_ms: Vec<f64>,
 }
 
@@ -101,9 +103,9 @@ pub struct PooledGuest {
     #[schema(value_type = String)]
     pub template: Digest,
     pub profile: Profile,
-    /// Resident, and shared with no other process.
+    /// The resident memory that the guest shares with no other process.
     pub private_bytes: u64,
     pub cpu_ns: u64,
-    /// How often one of its threads has been given a core.
+    /// How often the host has scheduled one of the guest's threads.
     pub wakeups: u64,
 }

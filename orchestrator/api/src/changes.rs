@@ -11,7 +11,7 @@ use crate::names::MAX_NOTES;
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct JsonPath {
     pub path: String,
-    /// The exact bytes, if they are not UTF-8.
+    /// The path's exact bytes, if they are not UTF-8.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub path_base64: Option<String>,
 }
@@ -45,7 +45,7 @@ impl JsonPath {
     }
 }
 
-/// Safe for a terminal.
+/// Escapes the path, so that it is safe to print on a terminal.
 impl std::fmt::Display for JsonPath {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         match self.parse() {
@@ -68,7 +68,7 @@ pub struct Entry {
     pub kind: EntryKind,
     pub executable: bool,
     pub size: u64,
-    /// Of a file's bytes, a symlink's target, or a directory's tree.
+    /// The digest of a file's bytes, a symlink's target, or a directory's tree.
     #[schema(value_type = String)]
     pub digest: Digest,
 }
@@ -113,10 +113,10 @@ pub struct Change {
     #[serde(flatten)]
     pub path: JsonPath,
     pub change: ChangeKind,
-    /// What is there now or, for a deletion, what was there.
+    /// The entry after the change or, for a deletion, the entry that was deleted.
     #[serde(flatten)]
     pub entry: Entry,
-    /// What a modification replaced.
+    /// The entry that a modification replaced.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub before: Option<Entry>,
 }
@@ -131,7 +131,7 @@ impl Change {
         Some(Self { path: (&change.path).into(), change: kind, entry: entry.into(), before })
     }
 
-    /// The changes worth reading: a directory that comes or goes with files in it is implied.
+    /// Lists the changes, except added or deleted directories that their contents already imply.
     pub fn summarise(changes: &[store::Change]) -> Vec<Self> {
         changes.iter().filter_map(Self::new).filter(|change| !change.is_implied()).collect()
     }
@@ -162,7 +162,7 @@ pub struct ChangeList {
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(default)]
 pub struct DiffNotes {
-    /// New files that git would ignore, by entry of the root.
+    /// New files that git would ignore, counted for each top-level entry of the workspace.
     pub ignored: Vec<IgnoredFiles>,
     /// Paths that are ignored only because of rules that the task wrote.
     pub hidden_by_task: Vec<JsonPath>,
@@ -182,7 +182,7 @@ pub struct Withheld {
 }
 
 impl DiffNotes {
-    /// Returns the changes worth reading, and notes the symlinks among them that lead out.
+    /// Returns the changes without implied directories, and records the symlinks that escape.
     pub fn describe(
         &mut self,
         store: &store::Store,
@@ -229,9 +229,9 @@ pub struct StatLine {
     pub path: JsonPath,
     pub renamed_from: Option<JsonPath>,
     pub binary: bool,
-    /// Lines or, for a binary file, its size after the change.
+    /// The number of lines added or, for a binary file, its size after the change.
     pub added: u64,
-    /// Lines or, for a binary file, its size before the change.
+    /// The number of lines removed or, for a binary file, its size before the change.
     pub removed: u64,
 }
 

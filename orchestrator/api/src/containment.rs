@@ -1,4 +1,4 @@
-//! What a guest may reach and is given, and the evidence of what it did.
+//! A guest's network rules, secrets and caches, and the evidence of what it did.
 
 use std::collections::BTreeMap;
 
@@ -22,23 +22,24 @@ pub enum Trust {
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct NetworkSpec {
-    /// Each is `HOST[:PORT]`, with a name, `*.DOMAIN`, an address, a range or `*`. Without a port,
-    /// 80 and 443.
+    /// The destinations that the guest may reach, each as `HOST[:PORT]`. `HOST` is a name,
+    /// `*.DOMAIN`, an address, a range or `*`. A rule without a port allows ports 80 and 443.
     #[schema(value_type = Vec<String>)]
     pub allow: Vec<Rule>,
-    /// Each also allows its host.
+    /// Brokers add a secret to requests outside the guest. Each broker's host is allowed too.
     pub brokers: Vec<Broker>,
 }
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct NetworkUpdate {
-    /// They take the place of all that it had. Open connections that they do not allow are closed.
+    /// The new rules, which replace all earlier ones. Open connections that they do not allow are
+    /// closed.
     #[schema(value_type = Vec<String>)]
     pub allow: Vec<Rule>,
 }
 
-/// One of the two.
+/// A secret's value. Give either `value` or `value_base64`.
 #[derive(Clone, Default, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct SecretValue {
@@ -52,17 +53,17 @@ impl std::fmt::Debug for SecretValue {
     }
 }
 
-/// What a task or a sandbox runs under.
+/// The policy that a task or a sandbox runs under.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(default)]
 pub struct Policy {
     pub trust: Trust,
     pub project: String,
-    /// Its rules include those for the hosts of its brokers.
+    /// The network access. `allow` includes the brokers' hosts, until an update replaces it.
     pub network: NetworkSpec,
-    /// Their names.
+    /// The names of the secrets.
     pub secrets: Vec<String>,
-    /// Their absolute paths.
+    /// The absolute paths of the cached directories.
     pub caches: Vec<String>,
 }
 
@@ -71,7 +72,7 @@ impl Policy {
         self.network.brokers.iter().any(|broker| broker.secret == secret)
     }
 
-    /// Whether the guest has the value of any.
+    /// Whether the guest gets the real value of any secret. It never gets that of a brokered one.
     pub fn gives_secrets(&self) -> bool {
         self.secrets.iter().any(|name| !self.is_brokered(name))
     }
@@ -80,11 +81,11 @@ impl Policy {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct CacheUse {
     pub path: String,
-    /// Of the project, the template, the path, and the manifests and lock files.
+    /// A hash of the project, the template, the path, and the manifests and lock files.
     pub key: String,
-    /// The level of the cache that it started from, if there was one.
+    /// The trust level of the cache that the task started from, if it found one.
     pub read: Option<Trust>,
-    /// Of that cache's drive.
+    /// The digest of the cache drive that the task started from.
     pub digest: Option<String>,
     pub published: bool,
 }
@@ -92,7 +93,7 @@ pub struct CacheUse {
 #[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct ReplayRequest {
-    /// All that the task had, since none is kept.
+    /// The values of all the original task's secrets, because Hotcell does not keep them.
     pub secrets: BTreeMap<String, SecretValue>,
 }
 
@@ -106,13 +107,13 @@ pub struct LedgerEntry {
 
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 pub struct LedgerPage {
-    /// The newest task or sandbox first, and its events in their order.
+    /// The events of the newest task or sandbox come first, in the order in which they happened.
     pub events: Vec<LedgerEntry>,
     pub next_cursor: Option<String>,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 pub struct ReceiptKeys {
-    /// Each is `ed25519:BASE64`.
+    /// The public keys, each as `ed25519:BASE64`.
     pub keys: Vec<String>,
 }

@@ -16,13 +16,13 @@ pub fn from_base64(field: &str, text: &str) -> Result<Vec<u8>> {
     bytes.map_err(|error| Code::InvalidRequest.because(format!("{field} is not base64: {error}")))
 }
 
-/// Bytes as text and, where that loses something, as base64 too.
+/// Returns the bytes as lossy text and, if they are not UTF-8, also as base64.
 pub fn text_and_base64(bytes: &[u8]) -> (String, Option<String>) {
     let exact = str::from_utf8(bytes).is_err().then(|| to_base64(bytes));
     (String::from_utf8_lossy(bytes).into_owned(), exact)
 }
 
-/// What the API calls a variant.
+/// Returns the name that an enum's variant has in JSON.
 pub fn word(variant: impl serde::Serialize) -> String {
     serde_json::to_string(&variant).unwrap_or_default().replace('"', "")
 }
@@ -44,7 +44,7 @@ pub fn age_of(timestamp: &str) -> Duration {
         .unwrap_or_default()
 }
 
-/// Zero if it has passed.
+/// How long it is until a [`timestamp`]; zero if it has passed.
 pub fn time_until(timestamp: &str) -> Duration {
     let time = humantime::parse_rfc3339(timestamp).ok();
     time.and_then(|time| time.duration_since(SystemTime::now()).ok()).unwrap_or_default()

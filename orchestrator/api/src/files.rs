@@ -15,12 +15,12 @@ pub enum FileKind {
     Other,
 }
 
-/// What a guest says of one of its files. A hostile guest can say anything, except a name that is
-/// more than one name.
+/// A file as the guest describes it. A hostile guest can forge any field, but `name` is always a
+/// single path component.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct FileEntry {
     pub name: String,
-    /// The exact bytes, if they are not UTF-8.
+    /// The name's exact bytes, if they are not UTF-8.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub name_base64: Option<String>,
     pub kind: FileKind,
@@ -29,7 +29,7 @@ pub struct FileEntry {
     pub mode: u32,
     pub uid: u32,
     pub gid: u32,
-    /// Their names, or else their digits.
+    /// The owner's name, or the numeric id if it has none. `group` follows the same rule.
     #[serde(default)]
     pub owner: String,
     #[serde(default)]
@@ -38,29 +38,29 @@ pub struct FileEntry {
     /// Where a symlink leads.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub target: Option<JsonPath>,
-    /// What is there, if anything.
+    /// The kind of file that a symlink leads to, if its target exists.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub target_kind: Option<FileKind>,
-    /// What an E2B client has noted on it.
+    /// The metadata that an E2B client has attached to the file.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub metadata: BTreeMap<String, String>,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 pub struct FilePage {
-    /// In the order of their names' bytes.
+    /// The entries, sorted by the bytes of their names.
     pub entries: Vec<FileEntry>,
     pub next_cursor: Option<String>,
 }
 
-/// One line of a watch.
+/// One event in the stream of a watched directory.
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 pub struct FileChange {
     /// First `watching`; then `created`, `written`, `attributes_changed`, `moved_away`, `removed`,
     /// or `overflow` if events were lost. A move is `moved_away` and `created`.
     #[schema(value_type = String)]
     pub event: hotcell_protocol::files::FileEventKind,
-    /// Relative to the watched directory.
+    /// The changed path, relative to the watched directory.
     #[serde(flatten)]
     pub path: JsonPath,
 }

@@ -7,11 +7,11 @@ use crate::routing::Profile;
 #[serde(rename_all = "snake_case")]
 pub enum HostState {
     Ready,
-    /// It takes no new work.
+    /// The host takes no new work.
     Draining,
-    /// It has been silent for its `fleet.host_timeout`.
+    /// The host has sent no heartbeat for its `fleet.host_timeout`.
     Lost,
-    /// Its daemon was stopped.
+    /// The host's daemon was stopped.
     Left,
 }
 
@@ -19,33 +19,33 @@ pub enum HostState {
 pub struct Host {
     pub name: String,
     pub state: HostState,
-    /// It is the one that answers.
+    /// Whether this is the host that answered the request.
     pub is_this_host: bool,
-    /// Where other hosts reach it.
+    /// The address at which other hosts reach this one.
     pub address: String,
     pub version: String,
     pub profiles: Vec<Profile>,
     pub emulated: bool,
-    /// Its last heartbeat.
+    /// The time of the host's last heartbeat.
     pub heard_at: String,
-    /// The unfinished ones that it holds.
+    /// The number of unfinished tasks on the host.
     pub tasks: usize,
     pub sandboxes: usize,
     pub max_sandboxes: u64,
-    /// Records that wait on its disk for NATS or S3.
+    /// The number of changed records that the host has yet to publish to NATS or S3.
     pub unpublished: u32,
     pub receipt_key: String,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 pub struct HostList {
-    /// By name. A daemon that is in no fleet has none.
+    /// The hosts, sorted by name. The list is empty if the daemon is in no fleet.
     pub hosts: Vec<Host>,
 }
 
 #[derive(Debug, Clone, Copy, Default, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct DrainRequest {
-    /// Let it take work again.
+    /// End the drain, so that the host takes work again.
     pub undo: bool,
 }

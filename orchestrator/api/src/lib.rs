@@ -1,4 +1,4 @@
-//! What the API takes and gives, as JSON. Fields may be added, and none may change.
+//! The JSON types of the API's requests and responses. Fields may be added, but none may change.
 
 mod admin;
 mod changes;

@@ -5,11 +5,11 @@ use crate::error::{Code, Result};
 /// The tenant of whoever may open the daemon's socket. Its administrators operate the host.
 pub const DEFAULT_TENANT: &str = "default";
 pub const DEFAULT_TEMPLATE: &str = "base";
-/// `base`, with what the users of E2B expect.
+/// The template that adds to `base` what users of E2B expect.
 pub const E2B_TEMPLATE: &str = "e2b";
-/// E2B's SDKs insist on it.
+/// The prefix of every API key. E2B's SDKs refuse a key without it.
 pub const KEY_PREFIX: &str = "e2b_";
-/// The most stdin in one request.
+/// The most bytes of stdin that one request may carry.
 pub const MAX_INPUT_BYTES: usize = 1 << 20;
 /// The most entries in each list of [`crate::DiffNotes`].
 pub const MAX_NOTES: usize = 1000;

@@ -6,14 +6,14 @@ use utoipa::ToSchema;
 use crate::changes::JsonPath;
 use crate::error::Result;
 
-/// The git repository that a tree was read from, as far as a patch for it must know.
+/// What a patch needs to know about the git repository that a tree was read from.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Origin {
-    /// Where the tree lies in it. By default at the top.
+    /// The tree's directory within the repository. By default it is the repository's root.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub directory: Option<JsonPath>,
-    /// `sha1`, the default, or `sha256`.
+    /// The hash that the repository names its objects with: `sha1`, the default, or `sha256`.
     #[schema(value_type = String, pattern = "^sha(1|256)$")]
     pub object_format: ObjectFormat,
 }

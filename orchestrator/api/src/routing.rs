@@ -1,4 +1,4 @@
-//! The boundaries that a guest can run behind, and how one is chosen.
+//! The isolation profiles that a guest can run under, and how one is chosen.
 
 use std::fmt;
 
@@ -8,7 +8,7 @@ use utoipa::ToSchema;
 use crate::encoding::word;
 use crate::names::DEFAULT_TENANT;
 
-/// From the cheapest boundary to the strictest.
+/// How a guest is isolated from the host. The profiles go from the cheapest to the strictest.
 #[derive(
     Debug,
     Clone,
@@ -34,12 +34,12 @@ pub enum Profile {
 impl Profile {
     pub const ALL: [Self; 3] = [Self::Container, Self::Gvisor, Self::Microvm];
 
-    /// Until the operator sets another.
+    /// The weakest profile that a tenant may use, until the operator sets another floor.
     pub fn first_floor_of(tenant: &str) -> Self {
         if tenant == DEFAULT_TENANT { Self::Container } else { Self::Microvm }
     }
 
-    /// What its guests cannot report, each as `KIND` or `KIND.ACTION`.
+    /// The ledger events that this profile cannot report, each as `KIND` or `KIND.ACTION`.
     pub fn absent_events(self) -> Vec<String> {
         const NEED_A_KERNEL: [&str; 6] =
             ["denied.path", "exit.exit", "mount.table", "read", "secret.read", "write.open"];
@@ -61,7 +61,7 @@ impl fmt::Display for Profile {
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum ProfileChoice {
-    /// The cheapest that the policy allows and the host has.
+    /// The cheapest profile that the policy allows and the host offers.
     Auto,
     Container,
     Gvisor,
@@ -85,7 +85,7 @@ impl From<Profile> for ProfileChoice {
     }
 }
 
-/// Each makes the policy ask for the next stricter profile.
+/// A risk in the work. Each one that applies raises the required profile by one step.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum RiskSignal {
@@ -98,6 +98,6 @@ pub enum RiskSignal {
 pub struct Routing {
     pub requested: ProfileChoice,
     pub profile: Profile,
-    /// For people, in the order in which they were weighed.
+    /// The reasons for the choice, as text for people, in the order in which they were applied.
     pub reasons: Vec<String>,
 }

@@ -19,15 +19,16 @@ pub struct CommandSpec {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub argv_base64: Option<Vec<String>>,
     pub env: BTreeMap<String, String>,
-    /// Absolute, or relative to `/workspace`.
+    /// The working directory: absolute, or relative to `/workspace`.
     pub directory: Option<String>,
-    /// A name or `UID[:GID]`; by default `user`, who owns the workspace.
+    /// The user to run as: a name or `UID[:GID]`. By default `user`, who owns the workspace.
     pub user: Option<String>,
     /// Keep stdin open for input. Otherwise it is empty.
     pub stdin: bool,
     /// Run on a terminal of this size. It takes input, and all output is stdout.
     pub terminal: Option<TerminalSize>,
-    /// By default `tasks.timeout` for a task, and none in a sandbox.
+    /// How long the command may run. By default `tasks.timeout` for a task, and no limit in a
+    /// sandbox.
     #[schema(minimum = 1)]
     pub timeout_ms: Option<u64>,
 }
@@ -71,7 +72,7 @@ pub enum Outcome {
     TimedOut,
     OutOfMemory,
     Cancelled,
-    /// Hotcell could not do its part: see `error`.
+    /// Hotcell itself failed, and `error` says why.
     Failed,
 }
 
@@ -87,24 +88,24 @@ pub struct Run {
     pub command_exit_code: Option<u8>,
     pub error: Option<Error>,
     pub argv: Vec<String>,
-    /// Whether it takes input.
+    /// Whether the command's stdin accepts input.
     #[serde(default)]
     pub stdin: bool,
     #[serde(default)]
     pub terminal: bool,
     pub created_at: String,
     pub finished_at: Option<String>,
-    /// How long the stream is so far.
+    /// How many bytes the command has written to stdout so far.
     #[serde(default)]
     pub stdout_bytes: u64,
     #[serde(default)]
     pub stderr_bytes: u64,
-    /// The stream is longer than its log.
+    /// Whether the command wrote more to stdout than its stored log holds.
     pub stdout_truncated: bool,
     pub stderr_truncated: bool,
-    /// What the user should know, such as a full disk.
+    /// Warnings for the user, such as that the disk was full.
     pub notices: Vec<String>,
-    /// What was refused while it ran: the first 50 of each kind.
+    /// The actions that were denied while the command ran: the first 50 of each kind.
     #[serde(default)]
     pub denials: Vec<super::Denial>,
 }
@@ -142,7 +143,8 @@ pub enum Event<R> {
     Accepted {
         id: String,
     },
-    /// An offset past the end of the last piece means that the bytes between are not kept.
+    /// A piece of stdout. If `offset` is past the end of the previous piece, the bytes between them
+    /// were not kept.
     Stdout {
         offset: u64,
         data_base64: String,
@@ -199,7 +201,7 @@ impl Run {
         };
     }
 
-    /// The first failure stands.
+    /// Marks the run as failed. If it has an error already, that one is kept.
     pub fn fail(&mut self, error: Error) {
         self.error.get_or_insert(error);
         self.end_as(Outcome::Failed);
@@ -210,7 +212,7 @@ impl Run {
         self.finished_at = Some(timestamp(SystemTime::now()));
     }
 
-    /// A result that was too large is a refusal like any other.
+    /// If the run failed because it exceeded a limit, also lists that among its denials.
     pub fn note_refusing_limit(&mut self) {
         if let Some(error) = self.error.as_ref().filter(|error| error.code == Code::LimitExceeded) {
             let (rule, advice) = error

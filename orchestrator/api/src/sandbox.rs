@@ -19,25 +19,27 @@ use crate::task::{SandboxSpec, Start};
 #[serde(default, deny_unknown_fields)]
 pub struct SandboxRequest {
     pub sandbox: SandboxSpec,
-    /// From now. By default `sandboxes.lifetime`.
+    /// How long the sandbox lives, counted from now. By default `sandboxes.lifetime`.
     #[schema(minimum = 1)]
     pub lifetime_ms: Option<u64>,
     pub labels: BTreeMap<String, String>,
-    /// Variables for every command.
+    /// Environment variables for every command.
     pub env: BTreeMap<String, String>,
-    /// Pause it when no request has used it, and no client has been attached, for this long.
+    /// Pause the sandbox once it has had no request and no attached client for this long.
     #[schema(minimum = 1000)]
     pub pause_after_idle_ms: Option<u64>,
-    /// Resume it for a request that needs its guest. By default, if it pauses when idle.
+    /// Resume the paused sandbox when a request needs its guest. By default this is on if
+    /// `pause_after_idle_ms` is set.
     pub resume_on_use: Option<bool>,
-    /// Let its memory be stored and forked although it holds secrets. Else a pause keeps only its files.
+    /// Allow the sandbox's memory to be stored and forked even if it holds secrets. Otherwise,
+    /// pausing such a sandbox keeps only its files.
     pub allow_secrets: bool,
 }
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct SandboxUpdate {
-    /// From now; it may also shorten the sandbox's life.
+    /// The new lifetime, counted from now. It may be shorter than the time that was left.
     #[schema(minimum = 1)]
     pub lifetime_ms: Option<u64>,
     /// Labels to set or, with null, to remove. The others stay.
@@ -57,9 +59,9 @@ pub enum SandboxState {
 pub enum EndReason {
     Expired,
     Stopped,
-    /// The daemon was stopped, and could not pause it.
+    /// The daemon was stopped, and could not pause the sandbox.
     Shutdown,
-    /// See `error`.
+    /// The sandbox failed, and its `error` says why.
     Failed,
 }
 
@@ -68,9 +70,9 @@ pub struct Sandbox {
     pub sandbox: String,
     pub state: SandboxState,
     pub end_reason: Option<EndReason>,
-    /// Why its guest failed, or why its final diff did.
+    /// Why the sandbox's guest or its final diff failed.
     pub error: Option<Error>,
-    /// What to know of its last pause or start, such as that it was cold.
+    /// Notes on the last pause or start, such as that the sandbox resumed without its processes.
     #[serde(default)]
     pub notices: Vec<String>,
     pub labels: BTreeMap<String, String>,
@@ -78,7 +80,7 @@ pub struct Sandbox {
     #[serde(default)]
     pub routing: Routing,
     pub emulated: bool,
-    /// In a fleet: the host that holds it, or held it last.
+    /// In a fleet: the host that holds the sandbox, or held it last.
     #[serde(default)]
     pub host: Option<String>,
     pub template: String,
@@ -89,7 +91,7 @@ pub struct Sandbox {
     pub memory_mib: u32,
     pub start: Start,
     pub created_at: String,
-    /// A pause that was asked for puts it off by as long as the pause lasts.
+    /// When the sandbox's lifetime ends. A requested pause postpones this by the pause's length.
     pub expires_at: String,
     #[serde(default)]
     pub paused_at: Option<String>,
@@ -100,12 +102,12 @@ pub struct Sandbox {
     pub resume_on_use: bool,
     #[serde(default)]
     pub forked_from: Option<String>,
-    /// Oldest first.
+    /// The sandbox's checkpoints, oldest first.
     #[serde(default)]
     pub checkpoints: Vec<CheckpointEntry>,
     #[serde(default)]
     pub ports: Vec<ExposedPort>,
-    /// Of its checkpoints and its pause.
+    /// The bytes stored for the sandbox's checkpoints and its paused state.
     #[serde(default)]
     pub stored_bytes: u64,
     #[schema(value_type = String)]
@@ -113,17 +115,17 @@ pub struct Sandbox {
     #[serde(default, skip_serializing_if = "OuterIgnoreRules::is_empty")]
     #[schema(value_type = Object)]
     pub ignore_rules: OuterIgnoreRules,
-    /// Pass it on when you ask for a patch.
+    /// The git repository that the base was read from. Pass its fields when you ask for a patch.
     #[serde(default, skip_serializing_if = "Origin::is_default")]
     pub origin: Origin,
-    /// The number of its newest diff. Ending takes one.
+    /// The number of the newest diff. A final diff is taken when the sandbox ends.
     pub last_diff: Option<u32>,
-    /// The tree of that diff.
+    /// The workspace's tree as of the newest diff.
     #[schema(value_type = Option<String>)]
     pub result: Option<Digest>,
     #[serde(default)]
     pub policy: Policy,
-    /// Once it has ended.
+    /// The head of the sandbox's ledger, once the sandbox has ended.
     #[serde(default)]
     pub ledger: Option<hotcell_evidence::ledger::Head>,
 }
@@ -139,7 +141,7 @@ pub struct SandboxPage {
 pub struct Command {
     pub command: String,
     pub sandbox: String,
-    /// Of its first process, in the guest.
+    /// The id of the command's first process, inside the guest.
     #[serde(default)]
     pub pid: Option<u32>,
     #[serde(flatten)]
@@ -170,7 +172,7 @@ pub struct CommandPage {
 /// A sandbox's workspace at one moment.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct Diff {
-    /// Counts from 1 in each sandbox.
+    /// The diff's number, which counts from 1 in each sandbox.
     pub diff: u32,
     pub sandbox: String,
     pub created_at: String,
@@ -179,12 +181,12 @@ pub struct Diff {
     pub base: Digest,
     #[schema(value_type = String)]
     pub result: Digest,
-    /// Absent in lists.
+    /// The changes from `base` to `result`. Lists of diffs leave them out.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub changes: Option<Vec<Change>>,
     #[serde(flatten)]
     pub notes: DiffNotes,
-    /// The guest failed, and this is what had reached its drive.
+    /// Whether the guest failed, so that the diff holds only what had reached its drive.
     pub salvaged: bool,
 }
 
@@ -202,7 +204,7 @@ pub struct CheckpointEntry {
     pub bytes: u64,
 }
 
-/// How memory is saved. `full` is slower, and is there to be measured.
+/// How memory is saved. `full` is slower, and exists as a baseline for benchmarks.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum SnapshotKind {
@@ -215,31 +217,31 @@ pub enum SnapshotKind {
 #[serde(default, deny_unknown_fields)]
 pub struct SaveRequest {
     pub snapshot: SnapshotKind,
-    /// Even if its memory holds secrets, which then are on the host's disk in the clear.
+    /// Save the memory even if it holds secrets. They are then on the host's disk, unencrypted.
     pub allow_secrets: bool,
 }
 
 #[derive(Debug, Clone, Copy, Default, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct ResumeRequest {
-    /// Give its files a new guest, without the processes of the old one.
+    /// Start a new guest on the sandbox's files, without the processes of the old guest.
     pub cold: bool,
 }
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct ForkRequest {
-    /// By default 1.
+    /// How many copies to make. By default 1.
     #[schema(minimum = 1, maximum = 64)]
     pub count: Option<u32>,
-    /// Copy this checkpoint, in place of the sandbox as it is.
+    /// Copy this checkpoint instead of the sandbox's current state.
     pub checkpoint: Option<String>,
     #[schema(minimum = 1)]
     pub lifetime_ms: Option<u64>,
-    /// Besides the sandbox's own.
+    /// Labels for the copies, in addition to those of the original sandbox.
     pub labels: BTreeMap<String, String>,
     pub snapshot: SnapshotKind,
-    /// Even if its memory holds secrets, which each copy then has too.
+    /// Fork even if the sandbox's memory holds secrets. Each copy then has them too.
     pub allow_secrets: bool,
 }
 
@@ -257,7 +259,7 @@ pub struct ExposedPort {
 #[derive(Debug, Clone, Copy, Default, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct ExposeRequest {
-    /// Anybody who knows the host name may use it.
+    /// Require no token, so that anybody who knows the host name may use the port.
     pub public: bool,
 }
 
@@ -266,12 +268,13 @@ pub struct Exposure {
     pub port: u16,
     /// An HTTP request to the daemon with this `Host` goes to the port.
     pub host: String,
-    /// Only its hash is kept, so it is never shown again.
+    /// The port's token, unless the port is public. Only its hash is kept, so it is never shown
+    /// again.
     pub token: Option<String>,
 }
 
 impl Sandbox {
-    /// Its lifetime does not run while it is paused.
+    /// The time that the lifetime is measured against: now or, while paused, the time of the pause.
     pub fn own_now(&self) -> SystemTime {
         self.paused_at
             .as_deref()
@@ -279,7 +282,7 @@ impl Sandbox {
             .unwrap_or_else(SystemTime::now)
     }
 
-    /// Lets what was left of its lifetime at its pause count from now.
+    /// Moves `expires_at` so that the lifetime that was left at the pause counts from now.
     pub fn restart_clock(&mut self, if_none_is_left: Duration) {
         let end = humantime::parse_rfc3339(&self.expires_at).ok();
         let left = end.and_then(|end| end.duration_since(self.own_now()).ok());
@@ -294,7 +297,7 @@ impl Diff {
 }
 
 impl Sandbox {
-    /// Makes it the last diff.
+    /// Creates the next diff, and records it as the sandbox's newest.
     pub fn next_diff(&mut self, tree: Digest, notes: DiffNotes, salvaged: bool) -> Diff {
         let number = self.last_diff.unwrap_or(0) + 1;
         (self.last_diff, self.result) = (Some(number), Some(tree));

@@ -22,9 +22,10 @@ pub struct SandboxSpec {
     /// A stored tree to show as `/workspace/.git`.
     #[schema(value_type = Option<String>)]
     pub git_dir: Option<Digest>,
-    /// A name or a digest. By default `base`.
+    /// The template's name or digest. By default `base`.
     pub template: Option<String>,
-    /// By default the template's. Another size has no pool, and gets its snapshot on first use.
+    /// The number of vCPUs, by default the template's. A VM of another size has no warm pool, and
+    /// its snapshot is made on first use.
     #[schema(maximum = 32)]
     pub vcpus: Option<u8>,
     pub memory_mib: Option<u32>,
@@ -33,28 +34,31 @@ pub struct SandboxSpec {
     pub read_only: bool,
     /// Also export new paths that git would ignore.
     pub include_ignored: bool,
-    /// Ignore rules from outside the tree: `subdirectory`, and `files` of `directory` and `patterns`.
+    /// Ignore rules from outside the tree. The object has a `subdirectory` and a list `files`,
+    /// whose items each have a `directory` and `patterns`.
     #[schema(value_type = Object)]
     pub ignore_rules: OuterIgnoreRules,
-    /// It is only kept, for whoever asks for a patch of the result.
+    /// The git repository that `base` was read from. It is only recorded, for clients that later
+    /// ask for a patch of the result.
     #[serde(skip_serializing_if = "Origin::is_default")]
     pub origin: Origin,
     pub start: Start,
-    /// By default it can reach nothing.
+    /// What the guest may reach on the network. By default it can reach nothing.
     pub network: NetworkSpec,
-    /// Each is a file in `/run/secrets`. That of a brokered one holds a placeholder.
+    /// Secrets by name. Each is a file in `/run/secrets`, and the file of a brokered secret holds
+    /// only a placeholder.
     pub secrets: BTreeMap<String, SecretValue>,
-    /// Up to that of the key.
+    /// How far the code is trusted. It cannot be higher than the API key's trust.
     pub trust: Trust,
-    /// Tasks of different projects share no cache.
+    /// The project that the caches belong to. Tasks of different projects share no cache.
     pub project: Option<String>,
-    /// Up to two directories, absolute or relative to `/workspace`, that later tasks find again.
+    /// Up to two directories to cache for later tasks: absolute, or relative to `/workspace`.
     pub caches: Vec<String>,
-    /// It may be stricter than the policy asks, and never weaker.
+    /// The isolation profile. It may be stricter than the policy requires, but never weaker.
     pub profile: ProfileChoice,
 }
 
-/// Where the VM comes from. The slower ways are there to be measured.
+/// Where the VM comes from. `restore` and `boot` are slower, and exist as baselines for benchmarks.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Start {
@@ -74,8 +78,8 @@ pub struct TaskRequest {
     /// Have a fresh VM compute the diff again from the finished drive.
     #[serde(default)]
     pub verify_diff: bool,
-    /// In a fleet: how often it may start again when its host is lost. By default 3, and 0 if it has
-    /// network access. One that reads stdin never does.
+    /// In a fleet: how often the task may start again when its host is lost. By default 3, or 0 if
+    /// it has network access. A task that reads stdin never starts again.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schema(maximum = 255)]
     pub retries: Option<u8>,
@@ -93,14 +97,14 @@ pub struct Task {
     pub profile: Profile,
     #[serde(default)]
     pub routing: Routing,
-    /// What its profile cannot put in the ledger, each as `KIND` or `KIND.ACTION`.
+    /// The ledger events that the task's profile cannot report, each as `KIND` or `KIND.ACTION`.
     #[serde(default)]
     pub absent_events: Vec<String>,
     pub emulated: bool,
-    /// In a fleet: the host that runs it, or ran it.
+    /// In a fleet: the host that runs the task, or ran it.
     #[serde(default)]
     pub host: Option<String>,
-    /// More than 1 if it was started again after the loss of a host.
+    /// The attempt's number. It is above 1 if the task started again after its host was lost.
     #[serde(default = "first_attempt")]
     pub attempt: u32,
     pub template: String,
@@ -109,27 +113,27 @@ pub struct Task {
     pub template_digest: Option<Digest>,
     #[schema(value_type = String)]
     pub base: Digest,
-    /// The rules from outside the tree, for a task that goes on from this one.
+    /// The ignore rules from outside the tree. Pass them to a task that continues from this result.
     #[serde(default, skip_serializing_if = "OuterIgnoreRules::is_empty")]
     #[schema(value_type = Object)]
     pub ignore_rules: OuterIgnoreRules,
-    /// Pass it on when you ask for a patch.
+    /// The git repository that the base was read from. Pass its fields when you ask for a patch.
     #[serde(default, skip_serializing_if = "Origin::is_default")]
     pub origin: Origin,
-    /// The base with the changes. A task that failed may have none.
+    /// The workspace's tree after the task. A task that failed may have none.
     #[schema(value_type = Option<String>)]
     pub result: Option<Digest>,
-    /// Absent in lists, and until there is a result.
+    /// The changes from `base` to `result`. They are absent in lists, and until there is a result.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub changes: Option<Vec<Change>>,
     #[serde(flatten)]
     pub notes: DiffNotes,
     /// With `verify_diff`: whether the fresh VM found what the task's VM reported.
     pub diff_verified: Option<bool>,
-    /// The guest failed, and the result is what had reached its drive.
+    /// Whether the guest failed, so that the result holds only what had reached its drive.
     pub salvaged: bool,
     pub artifacts: Vec<Artifact>,
-    /// Where the VM came from in fact.
+    /// Where the VM actually came from, which may differ from what was requested.
     pub start: Option<Start>,
     pub timings_ms: Timings,
     #[serde(default)]
@@ -142,7 +146,7 @@ pub struct Task {
     /// A process had root in the guest, and so could have forged the guest's events.
     #[serde(default)]
     pub root: bool,
-    /// Once it has finished.
+    /// The head of the task's ledger, once the task has finished.
     #[serde(default)]
     pub ledger: Option<Head>,
 }
@@ -151,14 +155,14 @@ pub struct Task {
 pub struct Artifact {
     #[serde(flatten)]
     pub path: JsonPath,
-    /// Counts from 1 for each path.
+    /// The artifact's version, which counts from 1 for each path.
     pub version: u32,
     pub size: u64,
     #[schema(value_type = String)]
     pub digest: Digest,
 }
 
-/// From the acceptance of the request until the diff is durable.
+/// How long each phase of a task took, from accepting the request until the diff is durable.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(default)]
 pub struct Timings {
@@ -196,7 +200,7 @@ impl Runs for Task {
 }
 
 impl Task {
-    /// The objects that it names.
+    /// Returns the stored objects that the task refers to.
     pub fn roots(&self) -> Vec<Digest> {
         let artifacts = self.artifacts.iter().map(|artifact| artifact.digest);
         [self.base].into_iter().chain(self.git_dir).chain(self.result).chain(artifacts).collect()

@@ -10,7 +10,7 @@ use crate::error::Error;
 use crate::names::E2B_TEMPLATE;
 use crate::run::CommandSpec;
 
-/// What a template is, besides its files. A template takes from its parent what it does not set.
+/// A template's settings. It inherits from its parent each one that it does not set.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct TemplateSettings {
@@ -19,7 +19,7 @@ pub struct TemplateSettings {
     pub vcpus: Option<u8>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub memory_mib: Option<u32>,
-    /// These three are the defaults of every command.
+    /// Default environment variables for every command. `user` and `directory` are defaults too.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub env: BTreeMap<String, String>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -36,43 +36,44 @@ pub struct TemplateSettings {
     pub on_claim: Option<Vec<String>>,
 }
 
-/// The service is ready when the port accepts and the command exits with 0.
+/// The service's readiness check: `port` must accept a connection, and `command` must exit with 0.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Ready {
     #[schema(maximum = 65535)]
     pub port: Option<u16>,
     pub command: Option<Vec<String>>,
-    /// By default a minute.
+    /// How long to wait for the service to be ready. By default a minute.
     pub timeout_ms: Option<u64>,
 }
 
-/// One name of a template. One without a name goes by its digest.
+/// A template under one of its names. A template without a name is listed under its digest.
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 pub struct TemplateStatus {
     pub name: String,
     #[schema(value_type = String)]
     pub digest: Digest,
-    /// The host's, which every tenant may use.
+    /// Whether the template belongs to the host, so that every tenant may use it.
     pub built_in: bool,
-    /// What it was made from, in its maker's words.
+    /// What the template was made from, as free text given by whoever built it.
     pub source: String,
     pub settings: TemplateSettings,
-    /// The public keys that have signed it.
+    /// The public keys that have signed the template.
     pub signed_by: Vec<String>,
     pub stored_bytes: u64,
     pub vcpus: u8,
     pub memory_mib: u32,
     pub pool: PoolStatus,
-    /// The target follows demand between these two.
+    /// The pool's smallest target. The target follows demand between this and `max_pool`.
     pub min_pool: usize,
     pub max_pool: usize,
-    /// Why its VMs do not start, with their console.
+    /// Why the template's VMs fail to start, with their console output.
     pub error: Option<String>,
 }
 
 impl TemplateStatus {
-    /// Without a pool, E2B's is not started until it is used, and so vouches for nothing.
+    /// Whether the daemon starts this template unasked, so that a missing `error` means something.
+    /// E2B's template starts only on first use, unless it has a pool.
     pub fn is_tried(&self) -> bool {
         self.name != E2B_TEMPLATE || self.min_pool > 0
     }
@@ -80,18 +81,18 @@ impl TemplateStatus {
 
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 pub struct TemplatePage {
-    /// In the order of their names.
+    /// The templates, sorted by name.
     pub templates: Vec<TemplateStatus>,
     pub next_cursor: Option<String>,
 }
 
-/// Either `layers` or `parent`.
+/// A template to build. Give either `layers` or `parent`.
 #[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct TemplateRequest {
-    /// Of an OCI image, lowest first.
+    /// The layers of an OCI image, lowest first.
     pub layers: Vec<ImageLayer>,
-    /// A name or a digest. By default `base`.
+    /// The name or digest of the template to build on. By default `base`.
     pub parent: Option<String>,
     pub steps: Vec<Step>,
     pub settings: TemplateSettings,
@@ -104,25 +105,25 @@ pub struct TemplateRequest {
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct ImageLayer {
-    /// A stored blob.
+    /// The digest of the stored blob that holds the layer.
     #[schema(value_type = String)]
     pub blob: Digest,
     /// `none`, `gzip` or `zstd`.
     #[schema(value_type = String)]
     pub compression: hotcell_image::Compression,
-    /// Of the layer once it is decompressed.
+    /// The digest of the decompressed layer.
     #[schema(value_type = String)]
     pub diff_id: hotcell_image::Digest,
 }
 
-/// Either `run` or `copy`.
+/// One step of a build. Give either `run` or `copy`.
 #[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Step {
-    /// An argv.
+    /// The program to run, and its arguments.
     pub run: Option<Vec<String>>,
     pub copy: Option<CopyStep>,
-    /// By default `root`.
+    /// The user that the step runs as. By default `root`.
     pub user: Option<String>,
     pub timeout_ms: Option<u64>,
 }
@@ -130,16 +131,16 @@ pub struct Step {
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct CopyStep {
-    /// A stored tree.
+    /// The digest of the stored tree to copy from.
     #[schema(value_type = String)]
     pub tree: Digest,
-    /// A file or a directory in it.
+    /// The file or directory in `tree` to copy.
     pub path: String,
-    /// Absolute.
+    /// The absolute path to copy to.
     pub to: String,
 }
 
-/// One line of a build. Kinds may be added: skip those that you do not know.
+/// One event in the stream of a build. Kinds may be added: skip those that you do not know.
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 #[serde(tag = "event", rename_all = "snake_case")]
 pub enum BuildEvent {
@@ -150,7 +151,7 @@ pub enum BuildEvent {
     Output {
         data_base64: String,
     },
-    /// One of these two is the last event.
+    /// The build succeeded. The last event is either this or `failed`.
     Finished {
         result: Box<TemplateStatus>,
     },
@@ -164,7 +165,7 @@ pub enum BuildEvent {
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct NameRequest {
-    /// A digest, or another name.
+    /// The template to name: its digest, or a name that it already has.
     pub template: String,
     /// How many warm VMs to keep. By default as many as the name had, or 1.
     #[serde(default)]
@@ -172,7 +173,7 @@ pub struct NameRequest {
     pub pool: Option<u16>,
 }
 
-/// Ed25519, over [`Signature::message`].
+/// An Ed25519 signature of the text `hotcell template DIGEST` followed by a line break.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Signature {
@@ -190,7 +191,7 @@ impl Signature {
 impl TemplateSettings {
     pub fn over(self, parent: &Self) -> Self {
         let parent = parent.clone();
-        // A new service is not ready when the old one is.
+        // A template that sets its own service does not inherit the parent's readiness check.
         let ready = self.ready.or(parent.ready.filter(|_| self.start.is_none()));
         Self {
             vcpus: self.vcpus.or(parent.vcpus),

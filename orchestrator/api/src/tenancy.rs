@@ -32,10 +32,10 @@ impl Scope {
 #[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct KeyRequest {
-    /// By default the caller's. One that does not exist is made.
+    /// The key's tenant, by default the caller's. A tenant that does not exist is created.
     pub tenant: Option<String>,
     pub scope: Scope,
-    /// The highest that its tasks may claim.
+    /// The highest trust that the key's tasks and sandboxes may claim.
     pub trust: Trust,
     /// What the key is for.
     #[schema(max_length = 200)]
@@ -73,17 +73,17 @@ pub struct KeyPage {
 /// The most that a tenant may have at one time.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct Quota {
-    /// Running sandboxes and tasks together.
+    /// The number of running sandboxes and tasks, counted together.
     pub sandboxes: u64,
     pub vcpus: u64,
     pub memory_bytes: u64,
     pub stored_bytes: u64,
     pub requests_per_second: u64,
-    /// Places in the queue.
+    /// The number of places in the queue.
     pub queued: u64,
 }
 
-/// Where a tenant's quota differs from `[quotas]` of the configuration.
+/// The limits in which a tenant's quota differs from `[quotas]` in the configuration.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct QuotaOverrides {
@@ -120,14 +120,17 @@ pub struct Usage {
 #[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct TenantRequest {
-    /// They take the place of those that it had.
+    /// The tenant's quota overrides, which replace all earlier ones.
     pub overrides: QuotaOverrides,
-    /// The most that its guests may be allowed to reach. Left out, it stays as it is.
+    /// The network rules that limit what the tenant's guests may be allowed to reach. If this is
+    /// left out, the ceiling does not change.
     #[schema(value_type = Option<Vec<String>>)]
     pub ceiling: Option<Vec<Rule>>,
-    /// The weakest profile that its guests may have. Left out, it stays as it is.
+    /// The weakest profile that the tenant's guests may have. If this is left out, the floor does
+    /// not change.
     pub floor: Option<Profile>,
-    /// Signals that do not raise the profile of its guests. Left out, they stay as they are.
+    /// The risk signals that do not raise the profile of the tenant's guests. If this is left out,
+    /// they do not change.
     #[schema(value_type = Option<Vec<RiskSignal>>)]
     pub waived: Option<BTreeSet<RiskSignal>>,
 }
@@ -158,11 +161,11 @@ pub struct AuditEntry {
     pub at: String,
     /// The id of a key, or `owner` for whoever may open the daemon's socket or signal it.
     pub actor: String,
-    /// Such as `key.create`.
+    /// The action's name, such as `key.create`.
     pub action: String,
-    /// The tenant that it was done to.
+    /// The tenant that the action affected.
     pub tenant: String,
-    /// What it was done to, or with.
+    /// The action's object or arguments.
     pub detail: String,
 }
 

@@ -10,7 +10,7 @@ use crate::{Answer, Api, Run, eventually, text};
 
 const CLIENTS: usize = 12;
 
-/// Fails if a task is lost, or has two results. Returns how many were started again.
+/// Runs the tasks, and fails if one is lost or has two results. Returns how many were restarted.
 pub fn churn(fleet: &mut Fleet, tasks: usize) -> usize {
     let apis: Vec<_> = fleet.hosts.iter().map(|host| host.api()).collect();
     let (next, done) = (AtomicUsize::new(0), AtomicUsize::new(0));
@@ -25,7 +25,7 @@ pub fn churn(fleet: &mut Fleet, tasks: usize) -> usize {
         let clients: Vec<_> = (0..CLIENTS).map(|_| scope.spawn(client)).collect();
         eventually("half of them are done", || (done.load(Relaxed) >= tasks / 2).then_some(()));
         assert!(fleet.hosts.iter().all(|host| !host.log().contains("is sent again")));
-        // One that will not end before its host does.
+        // This task is slow enough to be still running when its host is killed.
         let slow = text(&apis[0].post("tasks", script("sleep 5")).ok()["task"]);
         let (victim, leader) =
             (fleet.index_of(&super::started(&apis[0], &slow)), fleet.nats.leader());
@@ -40,7 +40,7 @@ pub fn churn(fleet: &mut Fleet, tasks: usize) -> usize {
             "{slow}"
         );
         results.insert(text(&slow["task"]), slow);
-        // It comes back with the results of its guests, which no longer count.
+        // The killed host returns with its guests' stale results, which must be ignored.
         fleet.up(&fleet.hosts[victim]).run().ok();
         results
     });
@@ -64,7 +64,8 @@ pub fn churn(fleet: &mut Fleet, tasks: usize) -> usize {
     results.values().filter(|task| task["attempt"] != 1).count()
 }
 
-/// As a client behind a balancer would: any host, and the same idempotency key again.
+/// Runs one task like a client behind a load balancer: it retries on the next host, with the same
+/// idempotency key.
 fn run(apis: &[Api], number: usize) -> Value {
     let mut hosts = apis.iter().cycle().skip(number);
     let mut insist = |request: &dyn Fn(&Api) -> reqwest::blocking::RequestBuilder| {

@@ -19,7 +19,7 @@ pub struct Nats {
 }
 
 impl Nats {
-    /// `more` is added to each one's configuration.
+    /// Starts `count` servers, and appends `more` to the configuration of each.
     pub fn start(count: usize, more: &str) -> Self {
         static NEXT_PORT: AtomicU16 = AtomicU16::new(4000);
         let ports: Vec<_> = (0..count).map(|_| NEXT_PORT.fetch_add(3, Ordering::Relaxed)).collect();
@@ -59,7 +59,7 @@ impl Nats {
         }
     }
 
-    /// Starts those that do not run.
+    /// Starts each server that is not running.
     pub fn revive(&mut self) {
         (0..self.ports.len()).for_each(|index| self.revive_one(index));
     }
@@ -81,7 +81,7 @@ impl Nats {
         eventually("NATS listens", || TcpStream::connect(("127.0.0.1", port)).ok());
     }
 
-    /// From a server's monitoring port.
+    /// Fetches JSON from a server's monitoring port.
     pub fn monitor(&self, index: usize, route: &str) -> Value {
         serde_json::from_str(&super::fetch(&format!(
             "http://127.0.0.1:{}/{route}",
@@ -90,12 +90,12 @@ impl Nats {
         .unwrap()
     }
 
-    /// The server that leads the stream of the records, once the others have caught up.
+    /// Returns the leader of the records' stream, once the replicas have caught up.
     pub fn leader(&self) -> usize {
         self.keepers()[0]
     }
 
-    /// All that keep that stream, its leader first.
+    /// Returns the servers that hold the records' stream, the leader first.
     pub fn keepers(&self) -> Vec<usize> {
         eventually("the records have a leader", || {
             let info = self.request("$JS.API.STREAM.INFO.KV_hotcell-records", "")?;
@@ -113,7 +113,7 @@ impl Nats {
         })
     }
 
-    /// As a client that shares no code with the daemon. `None` if no answer comes.
+    /// Sends a NATS request without any of the daemon's code. Returns `None` if no answer comes.
     pub fn request(&self, subject: &str, payload: &str) -> Option<Value> {
         let port = self.ports[self.servers.iter().position(Option::is_some)?];
         let mut stream = TcpStream::connect(("127.0.0.1", port)).ok()?;

@@ -1,5 +1,5 @@
-//! A small internet without a route out: a host's namespaces for the daemon, and a cable from there
-//! to the namespace of a web server.
+//! A simulated internet with no route out. The daemon and a web server each have their own
+//! namespaces, which a veth pair connects.
 
 mod web;
 
@@ -14,13 +14,14 @@ use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 pub use self::web::Web;
 use crate::{Directory, Instance, Run, Running};
 
-/// The server's two addresses. Neither leads anywhere but into its namespace.
+/// The web server's two addresses, `PUBLIC` and `PRIVATE`, exist only in its namespace.
 pub const PUBLIC: &str = "11.0.0.2";
 pub const PRIVATE: &str = "10.9.0.2";
-/// The host's end of the cable.
+/// The address of the daemon's end of the veth pair.
 pub const HOST: &str = "11.0.0.1";
 pub const PROXY_PORT: u16 = 3128;
-/// The server has a certificate for these. `forged.test` leads to it too.
+/// The names in the server's certificate. `forged.test` resolves to the server too, but is not in
+/// the certificate.
 const NAMES: [&str; 3] = ["web.test", "api.test", "files.cdn.test"];
 
 pub struct Internet {
@@ -77,12 +78,12 @@ impl Internet {
         for (port, is_tls) in [(80, false), (443, true), (8080, false), (PROXY_PORT, false)] {
             internet.serve(&internet.server, port, is_tls);
         }
-        // A service of the host's own, which no guest must find.
+        // This service runs on the daemon's host, and no guest must be able to reach it.
         internet.serve(&internet.host, 80, false);
         internet
     }
 
-    /// Starts the daemon on the host, which trusts the server's certificate.
+    /// Starts the daemon in the host's namespaces, and makes it trust the server's certificate.
     #[track_caller]
     pub fn up(&self, instance: &Instance) {
         let mut up = self.host.enter();
@@ -94,8 +95,8 @@ impl Internet {
         self.settings.read("authority.pem")
     }
 
-    /// Lays a second cable, from the network namespace of a process straight to the server, and
-    /// routes a guest's packets for the address that it returns over that.
+    /// Connects the network namespace of `pid` to the server with a second veth pair, which
+    /// bypasses the proxy. Returns the server's address on that link.
     pub fn link_directly(&self, pid: i32) -> &'static str {
         let script = format!(
             "ip link add direct type veth peer name direct netns {}

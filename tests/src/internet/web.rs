@@ -11,9 +11,10 @@ use crate::Directory;
 
 const KEEP_ALIVE: &str = "keep-alive";
 
-/// `/echo` answers with the request, `/redirect` leads to that of `web.test`, `/zeros/N` has so many
-/// bytes, `/cut` breaks off halfway, and `/hold` never ends. Any other path is one of its files. A plain
-/// connection stays open after a request with `keep-alive`.
+/// The web server. `/echo` answers with the request's head, `/redirect` redirects to `/echo` on
+/// `web.test`, `/zeros/N` returns N zero bytes, `/cut` breaks off halfway, and `/hold` never ends.
+/// Any other path is served from `files`. A connection without TLS stays open after a request with
+/// `keep-alive`.
 pub struct Web {
     pub files: Directory,
     requests: Mutex<Vec<String>>,
@@ -21,7 +22,7 @@ pub struct Web {
 }
 
 impl Web {
-    /// Also returns the certificate of its authority.
+    /// Creates a server for `names`, and returns it with the PEM certificate of its CA.
     pub(super) fn new(names: &[&str]) -> (Arc<Self>, String) {
         let mut authority = rcgen::CertificateParams::default();
         authority.is_ca = rcgen::IsCa::Ca(rcgen::BasicConstraints::Unconstrained);

@@ -27,7 +27,7 @@ pub fn config(more: &str) -> (String, SocketAddr) {
     (Instance::small_config(1, &format!("{host}\n[server]\nlisten = '{address}'\n{more}")), address)
 }
 
-/// A tenant whose trusted work runs in containers.
+/// Creates a tenant whose trusted work may run in containers, and returns a client with its key.
 pub fn tenant(daemon: &Instance, name: &str, quota: Value) -> Api {
     let waived = ["secrets", "native_code", "root"];
     let settings = json!({ "floor": "container", "waived": waived, "overrides": quota });
@@ -40,7 +40,7 @@ pub fn container() -> Value {
     json!({ "trust": "internal", "profile": "container" })
 }
 
-/// Runs a task that must succeed, and gives how long its client waited for the result and the patch.
+/// Runs a task that must succeed, and returns how long it took to get the result and the patch.
 #[track_caller]
 pub fn run_task(api: &Api, word: &str) -> Duration {
     let argv = ["sh", "-c", "echo $0 > made", word];
@@ -58,10 +58,10 @@ pub struct Neighbour {
     address: SocketAddr,
     names: Names,
     access_token: String,
-    /// Trees that stand for 3,000 copies of one text, for four million files, and for the largest
-    /// directory that there can be.
+    /// The digests of three trees, which expand to 3,000 copies of one text, to four million files,
+    /// and to the largest possible directory.
     trees: [String; 3],
-    /// It has finished, with the longest arguments and with much output.
+    /// The id of a finished task that has very long arguments and a large output.
     long_task: String,
 }
 
@@ -111,7 +111,8 @@ impl Neighbour {
         Self { api, address, names, access_token, trees, long_task }
     }
 
-    /// Each flood is held open while `meanwhile` runs with its name, and then hung up on.
+    /// Floods each costly route in turn. A flood's connections stay open while `meanwhile` runs
+    /// with the flood's name, and are then closed.
     pub fn flood_the_costly_routes(&self, mut meanwhile: impl FnMut(&str)) {
         let Self { names, trees: [texts, files, directory], long_task, .. } = self;
         let sandbox = format!("sandboxes/{}", names["sandbox"]);
@@ -143,8 +144,8 @@ impl Neighbour {
         meanwhile("idle connections");
     }
 
-    /// Sends each route its largest body, reads the status and no more, and hangs up. It
-    /// ends the neighbour's task and sandbox.
+    /// Sends each route its largest body, reads no more than the status, and disconnects. This ends
+    /// the neighbour's task and sandbox.
     pub fn try_every_route(&self, mut meanwhile: impl FnMut(&str)) {
         let mut all = routes::own(&self.api);
         all.extend(routes::of_e2b(&self.api));
@@ -163,7 +164,8 @@ impl Neighbour {
         }
     }
 
-    /// A whole request waits a moment for the start of its answer. Another lacks its last byte.
+    /// Sends a route its largest body. With `is_whole`, it then waits briefly for the status.
+    /// Otherwise it holds back the body's last byte.
     fn send_largest(&self, route: &Route, is_whole: bool) -> TcpStream {
         let mut body = route.body(&self.names).to_string().into_bytes();
         let most = if route.path.ends_with("/stdin") { 1 << 20 } else { MAX_JSON_BYTES };
@@ -206,7 +208,7 @@ impl Neighbour {
         let head = format!(
             "{method} {target} HTTP/1.1\r\nhost: x\r\nauthorization: Bearer {key}\r\n{headers}content-length: {length}\r\n\r\n"
         );
-        // Within the tenant's rate, so that it is served and not refused.
+        // The sleep keeps the tenant within its rate limit, so that the request is not refused.
         sleep(Duration::from_millis(1));
         let mut stream = TcpStream::connect(self.address).unwrap();
         stream.write_all(head.as_bytes()).unwrap();
@@ -214,7 +216,7 @@ impl Neighbour {
     }
 }
 
-/// Sends as much as the daemon takes at once.
+/// Writes as many of the bytes as the daemon accepts without waiting.
 fn offer(mut stream: TcpStream, bytes: &[u8]) -> TcpStream {
     stream.set_write_timeout(Some(Duration::from_millis(1))).unwrap();
     let _ = stream.write_all(bytes);

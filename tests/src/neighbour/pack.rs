@@ -1,4 +1,4 @@
-//! Packs, written from `docs/store.md`, with trees that stand for far more than their size.
+//! Writes packs as `docs/store.md` specifies them, with small trees that expand to huge ones.
 
 const BLOB: u8 = 1;
 const TREE: u8 = 2;
@@ -30,7 +30,8 @@ impl Pack {
         Object { is_tree: false, size: bytes.len() as u64, hash: blake3::hash(bytes) }
     }
 
-    /// A directory that names `object` `count` times, with names of `name_bytes`.
+    /// Adds a directory of `count` entries that all point to `object`. Each name has `name_bytes`
+    /// bytes.
     pub fn directory(&mut self, object: Object, count: usize, name_bytes: u8) -> Object {
         let (mut node, width) = (vec![1], usize::from(name_bytes));
         for index in 0..count {

@@ -25,8 +25,8 @@ const BUFFER_BYTES: usize = 64 << 10;
 
 pub(super) struct Connections {
     room: Arc<Semaphore>,
-    /// A token for each exposed port, which cuts its connections when the port is closed or exposed
-    /// anew.
+    /// A cancellation token for each exposed port. It ends the port's connections when the port is
+    /// closed or exposed again.
     exposed: Mutex<HashMap<u16, CancellationToken>>,
 }
 
@@ -154,7 +154,8 @@ impl LiveSandbox {
     }
 }
 
-/// Each direction ends by itself, so a half-closed connection works.
+/// Copies bytes between a client and the guest. Each direction ends separately, so a half-closed
+/// connection works.
 async fn relay(stream: DuplexStream, link: &Link, call: &Call) -> Result<()> {
     let (mut reader, mut writer) = split(stream);
     let inward = async {

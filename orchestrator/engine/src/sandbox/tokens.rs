@@ -1,5 +1,5 @@
-//! Access tokens, each of which stands for one key in one sandbox. A token is derived and never
-//! stored, so it survives pauses and restarts, and ends with its key.
+//! Access tokens, each of which gives one API key's access to one sandbox. A token is derived and
+//! never stored, so it survives pauses and restarts, and stops working when its key is revoked.
 
 use hotcell_api::Result;
 use hotcell_sync::lock;

@@ -1,4 +1,4 @@
-//! What a sandbox has used lately, as its guest tells it. It is kept in memory only.
+//! A sandbox's recent resource usage, as its guest reports it. The samples are kept only in memory.
 
 use std::collections::VecDeque;
 use std::convert::Infallible;

@@ -20,7 +20,7 @@ pub struct Named {
     checkpoint: String,
 }
 
-/// Store it durably, and free its VM.
+/// Pause a sandbox: store it durably, and free its VM.
 #[utoipa::path(
     post, path = "/v1/sandboxes/{sandbox}/pause", params(SandboxId), request_body = SaveRequest,
     responses((status = OK, body = Sandbox)),
@@ -34,7 +34,7 @@ pub async fn pause_sandbox(
     Ok(Json(app.engine.sandboxes.pause_sandbox(&caller.tenant, &id.sandbox, request).await?))
 }
 
-/// Let it go on where it was paused.
+/// Resume a paused sandbox where it left off.
 #[utoipa::path(
     post, path = "/v1/sandboxes/{sandbox}/resume", params(SandboxId), request_body = ResumeRequest,
     responses((status = OK, body = Sandbox)),
@@ -48,7 +48,7 @@ pub async fn resume_sandbox(
     Ok(Json(app.engine.sandboxes.resume_sandbox(&caller.tenant, &id.sandbox, request).await?))
 }
 
-/// Make running copies: all that are asked for, or none.
+/// Make running copies of a sandbox. Either all of them start, or none does.
 #[utoipa::path(
     post, path = "/v1/sandboxes/{sandbox}/fork", params(SandboxId), request_body = ForkRequest,
     responses((status = CREATED, body = Forks)),
@@ -63,7 +63,7 @@ pub async fn fork_sandbox(
     Ok((StatusCode::CREATED, Json(Forks { sandboxes })))
 }
 
-/// Take a checkpoint, in place of any of that name.
+/// Take a checkpoint. It replaces any checkpoint of the same name.
 #[utoipa::path(
     put, path = "/v1/sandboxes/{sandbox}/checkpoints/{checkpoint}", params(Named), request_body = SaveRequest,
     responses((status = OK, body = Sandbox)),
@@ -96,7 +96,7 @@ pub async fn remove_checkpoint(
     Ok(StatusCode::NO_CONTENT)
 }
 
-/// Make memory, processes and drives what they were at a checkpoint.
+/// Roll a sandbox's memory, processes and drives back to a checkpoint.
 #[utoipa::path(
     post, path = "/v1/sandboxes/{sandbox}/checkpoints/{checkpoint}/rollback", params(Named),
     responses((status = OK, body = Sandbox)),

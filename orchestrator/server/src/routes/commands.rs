@@ -49,7 +49,7 @@ impl FromRequestParts<App> for Named {
     }
 }
 
-/// Start a command. It runs on, whether or not a client is attached.
+/// Start a command. It keeps running whether or not a client is attached.
 #[utoipa::path(
     post, path = "/v1/sandboxes/{sandbox}/commands", params(SandboxId, Attach), request_body = CommandSpec,
     responses(
@@ -106,7 +106,7 @@ pub async fn get_command(Named(command): Named, Query(wait): Query<Wait>) -> Jso
     Json(command.wait(wait.limit()).await)
 }
 
-/// The command's output from the offsets on, and then its result.
+/// Stream the command's output from the given offsets, and then its result.
 #[utoipa::path(
     get, path = "/v1/sandboxes/{sandbox}/commands/{command}/events", params(CommandId, Offsets),
     responses((status = OK, body = Event<Command>, content_type = "application/x-ndjson")),
@@ -123,7 +123,7 @@ pub async fn follow_command(
     Ok(runs::events(command.follow(offsets.both(), sets_pace), result))
 }
 
-/// Send up to 1 MiB to the command's stdin. It waits while the command is not reading.
+/// Send up to 1 MiB to the command's stdin. The request waits while the command is not reading.
 #[utoipa::path(
     post, path = "/v1/sandboxes/{sandbox}/commands/{command}/stdin", params(CommandId, Input),
     request_body(content_type = "application/octet-stream"), responses((status = NO_CONTENT)),

@@ -19,7 +19,7 @@ use crate::body::typed;
 use crate::extract::JsonBody;
 use crate::{ApiError, App};
 
-/// The daemon and its pools.
+/// The status of the daemon and its warm pools.
 #[utoipa::path(get, path = "/v1/status", responses((status = OK, body = Status)))]
 pub async fn get_status(
     State(app): State<App>,
@@ -35,7 +35,7 @@ pub async fn get_health() -> Result<StatusCode, ApiError> {
     Ok(blocking(|| Ok(StatusCode::NO_CONTENT)).await?)
 }
 
-/// Whether it takes new work. If not, the answer is 503 and says why.
+/// Whether the daemon takes new work. If not, the answer is 503 and says why.
 #[utoipa::path(get, path = "/v1/ready", responses((status = NO_CONTENT)))]
 pub async fn get_readiness(State(app): State<App>) -> Result<StatusCode, ApiError> {
     app.engine
@@ -45,7 +45,7 @@ pub async fn get_readiness(State(app): State<App>) -> Result<StatusCode, ApiErro
     Ok(StatusCode::NO_CONTENT)
 }
 
-/// This document.
+/// This OpenAPI document.
 #[utoipa::path(get, path = "/v1/openapi.json", responses((status = OK, body = Object)))]
 pub async fn get_openapi(Extension(document): Extension<Document>) -> impl IntoResponse {
     (typed("application/json"), document.0)
@@ -60,7 +60,7 @@ pub async fn get_metrics(State(app): State<App>) -> Result<impl IntoResponse, Ap
     ))
 }
 
-/// Drain and stop the daemon, or stop it at once and leave its guests to the next one.
+/// Drain and stop the daemon, or stop it at once and leave its guests running for the next daemon.
 #[utoipa::path(post, path = "/v1/shutdown", request_body = ShutdownRequest, responses((status = ACCEPTED)))]
 pub async fn shut_down(
     State(app): State<App>,

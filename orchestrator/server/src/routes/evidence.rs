@@ -59,15 +59,15 @@ pub struct Wanted {
     /// Only the ledger of this task or sandbox.
     of: Option<String>,
     kind: Option<Kind>,
-    /// A part of the path.
+    /// Only events whose path contains this text.
     path: Option<String>,
-    /// The host, a domain above it, or the address.
+    /// Only events for this host name, one of its subdomains, or this IP address.
     host: Option<String>,
-    /// Its whole path, or its last name.
+    /// Only events of this program, given by its full path or its file name.
     program: Option<String>,
 }
 
-/// The events that match, in all ledgers. A page may be empty, and still not be the last.
+/// Search all ledgers for events. A page may be empty, and still not be the last.
 #[utoipa::path(get, path = "/v1/ledger", params(Page, Wanted), responses((status = OK, body = LedgerPage)))]
 pub async fn search_ledgers(
     State(app): State<App>,
@@ -108,7 +108,7 @@ pub async fn list_receipt_keys(State(app): State<App>) -> Json<ReceiptKeys> {
     Json(app.engine.evidence.receipt_keys())
 }
 
-/// Submit a new task with the same inputs.
+/// Replay a task: submit a new one with the same inputs.
 #[utoipa::path(
     post, path = "/v1/tasks/{task}/replay", params(TaskId), request_body = ReplayRequest,
     responses((status = ACCEPTED, body = Task)),

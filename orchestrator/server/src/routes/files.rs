@@ -21,11 +21,11 @@ use crate::{ApiError, App};
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
 struct Place {
-    /// Absolute, or relative to `/workspace`.
+    /// The path in the guest: absolute, or relative to `/workspace`.
     path: Option<String>,
-    /// The exact bytes, in place of `path`.
+    /// The path's exact bytes, in place of `path`.
     path_base64: Option<String>,
-    /// Whose permissions apply. By default `user`.
+    /// The user whose permissions apply. By default `user`.
     user: Option<String>,
 }
 
@@ -50,7 +50,7 @@ impl FromRequestParts<App> for Named {
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
 pub struct Depth {
-    /// Also all that is below it.
+    /// Include everything below the directory.
     #[serde(default)]
     recursive: bool,
 }
@@ -58,7 +58,7 @@ pub struct Depth {
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
 pub struct Mode {
-    /// In octal, such as 755. By default that of the file it replaces, or 644.
+    /// The permissions in octal, such as 755. By default those of the replaced file, or 644.
     #[param(pattern = "^[0-7]{3,4}$")]
     mode: Option<String>,
 }
@@ -137,7 +137,7 @@ pub async fn list_files(Named(directory): Named, Query(page): Query<Page>) -> Re
     Ok(Json(directory.list(page.cursor.as_deref(), page.limit).await?))
 }
 
-/// The changes in a directory, from now until it is gone.
+/// Stream the changes in a directory, from now until the directory is gone.
 #[utoipa::path(
     get, path = "/v1/sandboxes/{sandbox}/files/watch", params(SandboxId, Place, Depth),
     responses((status = OK, body = FileChange, content_type = "application/x-ndjson")),

@@ -16,7 +16,7 @@ pub async fn list_hosts(State(app): State<App>) -> Reply<HostList> {
     Ok(Json(fleet.cluster.hosts().await?))
 }
 
-/// Have a host take no new work and give up its paused sandboxes. What runs there runs on.
+/// Drain a host: it takes no new work and gives up its paused sandboxes. Running work continues.
 #[utoipa::path(
     post, path = "/v1/hosts/{host}/drain", params(("host" = String, Path)), request_body = DrainRequest,
     responses((status = OK, body = Host)),

@@ -164,7 +164,7 @@ impl Table {
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
 pub struct Page {
-    /// By default 100. A page may be shorter, and still not be the last.
+    /// The most items in a page, by default 100. A page may be shorter, and still not be the last.
     #[param(minimum = 1, maximum = 1000)]
     limit: Option<u32>,
     /// The `next_cursor` of the page before.

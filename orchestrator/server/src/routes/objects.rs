@@ -34,7 +34,7 @@ fn checked(list: DigestList) -> Result<Vec<Digest>, Error> {
     Ok(list.digests)
 }
 
-/// Which of these objects must be uploaded. Below a tree that is not missing, nothing is.
+/// Find which of these objects must be uploaded. If a tree is present, so is everything in it.
 #[utoipa::path(
     post, path = "/v1/objects/missing", request_body = DigestList,
     responses((status = OK, body = DigestList)),
@@ -58,7 +58,7 @@ pub async fn upload_objects(
     Ok(Json(Uploaded { objects: caller.tenant.upload(body.reader()).await? }))
 }
 
-/// Many blobs as one pack, in the order asked.
+/// Download many blobs as one pack, in the order requested.
 #[utoipa::path(
     post, path = "/v1/objects/download", request_body = DigestList,
     responses((status = OK, content_type = "application/octet-stream")),
@@ -121,7 +121,7 @@ impl Since {
     }
 }
 
-/// Finds a diff that is past its limit before any of it is sent, so that the client learns why.
+/// Refuses a diff that is too large before any of it is sent, so that the client learns why.
 fn require_listable(store: &Store, base: Digest, tree: Digest) -> hotcell_store::Result<()> {
     let most = |tree| store.totals(tree).map(|totals| totals.entries * totals.longest_path);
     if most(base)? + most(tree)? <= MAX_LISTED_PATH_BYTES as u64 {
@@ -182,11 +182,11 @@ pub async fn get_tree_changes(
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
 pub struct Target {
-    /// Where the tree lies in the repository. Every path of the patch starts with it.
+    /// The tree's directory within the repository. Every path of the patch starts with it.
     directory: Option<String>,
-    /// The exact bytes, in place of `directory`.
+    /// The directory's exact bytes, in place of `directory`.
     directory_base64: Option<String>,
-    /// How the repository names its objects. By default `sha1`.
+    /// The hash that the repository names its objects with. By default `sha1`.
     #[serde(default)]
     #[param(value_type = Option<String>, pattern = "^sha(1|256)$")]
     object_format: patches::ObjectFormat,
@@ -202,7 +202,7 @@ impl Target {
     }
 }
 
-/// The same as a patch in git's format.
+/// The changes between two trees, as a patch in git's format.
 #[utoipa::path(
     get, path = "/v1/trees/{digest}/patch", params(("digest" = String, Path), Since, Target),
     responses((status = OK, content_type = "text/x-diff")),
@@ -222,7 +222,7 @@ pub async fn get_tree_patch(
     answer.await
 }
 
-/// The same as counts of lines.
+/// The changes between two trees, as counts of added and removed lines for each file.
 #[utoipa::path(
     get, path = "/v1/trees/{digest}/stat", params(("digest" = String, Path), Since),
     responses((status = OK, body = DiffStat)),

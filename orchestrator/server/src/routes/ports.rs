@@ -23,7 +23,7 @@ pub struct Port {
     port: u16,
 }
 
-/// Give a port a host name for HTTP and WebSocket, and a new token unless it is public.
+/// Expose a port: give it a host name for HTTP and WebSocket, and a new token unless it is public.
 #[utoipa::path(
     put, path = "/v1/sandboxes/{sandbox}/ports/{port}", params(Port), request_body = ExposeRequest,
     responses((status = OK, body = Exposure)),
@@ -42,7 +42,7 @@ pub async fn expose_port(
     ))
 }
 
-/// Take that back, and end the connections that came through it.
+/// Stop exposing a port, and close the connections that came through its host name.
 #[utoipa::path(delete, path = "/v1/sandboxes/{sandbox}/ports/{port}", params(Port), responses((status = NO_CONTENT)))]
 pub async fn close_port(
     State(app): State<App>,
@@ -54,7 +54,7 @@ pub async fn close_port(
     Ok(StatusCode::NO_CONTENT)
 }
 
-/// With `Upgrade: tcp`, this connection becomes one to the port, exposed or not.
+/// Open a TCP tunnel to a port, exposed or not. The request must have `Upgrade: tcp`.
 #[utoipa::path(post, path = "/v1/sandboxes/{sandbox}/ports/{port}/connect", params(Port), responses((status = SWITCHING_PROTOCOLS)))]
 pub async fn connect_to_port(
     State(app): State<App>,

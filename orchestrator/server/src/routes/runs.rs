@@ -17,7 +17,7 @@ use crate::body::{self, Incoming, OCTETS};
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
 pub struct Attach {
-    /// Answer with the events, from the first byte of output.
+    /// Answer with a stream of events, starting at the first byte of output.
     #[serde(default)]
     pub attach: bool,
 }
@@ -31,7 +31,7 @@ pub struct InState {
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
 pub struct Wait {
-    /// Wait up to this long for its end.
+    /// Wait up to this long for the task or command to finish.
     #[serde(default)]
     wait_ms: u32,
 }
@@ -45,7 +45,7 @@ impl Wait {
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
 pub struct Offsets {
-    /// How many bytes of the stream to leave out.
+    /// How many bytes to skip at the start of stdout.
     #[serde(default)]
     stdout_offset: u64,
     #[serde(default)]
@@ -61,7 +61,7 @@ impl Offsets {
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
 pub struct Input {
-    /// Where in all of stdin these bytes start. With it, to send them again is harmless.
+    /// The position of these bytes in the whole of stdin. With it, a retry sends nothing twice.
     offset: Option<u64>,
     /// Close stdin after these bytes.
     #[serde(default)]

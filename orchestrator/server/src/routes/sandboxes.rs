@@ -22,7 +22,7 @@ pub struct SandboxId {
     pub sandbox: String,
 }
 
-/// Start a sandbox. It answers once that runs.
+/// Start a sandbox. The answer comes once the sandbox is running.
 #[utoipa::path(post, path = "/v1/sandboxes", request_body = SandboxRequest, responses((status = CREATED, body = Sandbox)))]
 pub async fn create_sandbox(
     State(app): State<App>,
@@ -41,7 +41,7 @@ pub async fn create_sandbox(
 #[into_params(parameter_in = Query)]
 pub struct InState {
     state: Option<SandboxState>,
-    /// Only those that have ended, or that have not.
+    /// With true, only sandboxes that have ended. With false, only running and paused ones.
     ended: Option<bool>,
 }
 
@@ -83,7 +83,7 @@ pub async fn get_sandbox(
     Ok(Json(app.engine.sandboxes.sandbox(&caller.tenant, &id.sandbox).await?))
 }
 
-/// Change its lifetime or its labels.
+/// Change a sandbox's lifetime or labels.
 #[utoipa::path(
     patch, path = "/v1/sandboxes/{sandbox}", params(SandboxId), request_body = SandboxUpdate,
     responses((status = OK, body = Sandbox)),
@@ -97,7 +97,7 @@ pub async fn update_sandbox(
     Ok(Json(app.engine.sandboxes.update_sandbox(&caller.tenant, &id.sandbox, update).await?))
 }
 
-/// Change what it may reach. It answers once that holds.
+/// Replace a sandbox's network rules. The answer comes once the new rules are in force.
 #[utoipa::path(
     put, path = "/v1/sandboxes/{sandbox}/network", params(SandboxId), request_body = NetworkUpdate,
     responses((status = OK, body = Sandbox)),
@@ -113,7 +113,7 @@ pub async fn set_network(
     ))
 }
 
-/// End it, and delete its record, output and diffs.
+/// End a sandbox, and delete its record, output and diffs.
 #[utoipa::path(delete, path = "/v1/sandboxes/{sandbox}", params(SandboxId), responses((status = NO_CONTENT)))]
 pub async fn remove_sandbox(
     State(app): State<App>,
@@ -124,7 +124,7 @@ pub async fn remove_sandbox(
     Ok(StatusCode::NO_CONTENT)
 }
 
-/// End it, and keep a last diff.
+/// End a sandbox, and keep a final diff.
 #[utoipa::path(post, path = "/v1/sandboxes/{sandbox}/stop", params(SandboxId), responses((status = OK, body = Sandbox)))]
 pub async fn stop_sandbox(
     State(app): State<App>,
@@ -134,7 +134,7 @@ pub async fn stop_sandbox(
     Ok(Json(app.engine.sandboxes.stop_sandbox(&caller.tenant, &id.sandbox).await?))
 }
 
-/// Kill every process, and make the workspace its base again.
+/// Reset a sandbox: kill every process, and restore the workspace to its base.
 #[utoipa::path(post, path = "/v1/sandboxes/{sandbox}/reset", params(SandboxId), responses((status = OK, body = Sandbox)))]
 pub async fn reset_sandbox(
     State(app): State<App>,
@@ -151,7 +151,7 @@ pub struct Since {
     since: Option<u32>,
 }
 
-/// Take a diff. Every process is frozen meanwhile.
+/// Take a diff of a sandbox's workspace. Its processes are frozen meanwhile.
 #[utoipa::path(
     post, path = "/v1/sandboxes/{sandbox}/diffs", params(SandboxId, Since),
     responses((status = CREATED, body = Diff)),

@@ -137,7 +137,7 @@ fn complete(operation: &mut Value, path: &str, access: Access, components: &Valu
     }
 }
 
-/// The generator calls every integer signed, and so halves its range.
+/// Marks unsigned integers as such. The generator declares them signed, which halves their range.
 fn mark_unsigned(value: &mut Value) {
     if let Some(format @ ("int32" | "int64")) = value["format"].as_str()
         && value["minimum"].is_u64()

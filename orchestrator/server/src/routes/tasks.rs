@@ -30,7 +30,8 @@ pub struct TaskId {
     post, path = "/v1/tasks", request_body = TaskRequest,
     params(Attach, (
         "Idempotency-Key" = Option<String>, Header, nullable = false, min_length = 1, max_length = 255,
-        description = "The same request with the same key gives the same task, for as long as that is stored.",
+        description = "Repeating a request with the same key returns the same task, for as \
+            long as that task is stored.",
     )),
     responses(
         (status = ACCEPTED, body = Task),
@@ -88,13 +89,13 @@ fn idempotency_key(headers: &HeaderMap) -> Result<Option<String>, Error> {
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
 pub struct Wanted {
-    /// Words, in any case, of which each is in the task's id, command, template, project, profile,
-    /// outcome or error, or in what it was denied.
+    /// Words to search for, ignoring case. Each must occur in the task's id, command, template,
+    /// project, profile, outcome, error or denials.
     #[param(max_length = 200)]
     search: Option<String>,
-    /// With false, those that are queued or running.
+    /// With true, only finished tasks. With false, only queued and running ones.
     finished: Option<bool>,
-    /// Of the finished ones, those whose `exit_code` is 0, or the others.
+    /// Only finished tasks: with true those whose `exit_code` is 0, and with false the others.
     succeeded: Option<bool>,
 }
 
@@ -119,7 +120,7 @@ pub struct Window {
     window_ms: Option<u64>,
 }
 
-/// Percentiles of the timings of recent tasks, in all and over time.
+/// Percentiles of the timings of recent tasks, for the whole window and for each interval in it.
 #[utoipa::path(get, path = "/v1/latency", params(Window), responses((status = OK, body = Latency)))]
 pub async fn get_latency(
     State(app): State<App>,
@@ -143,14 +144,16 @@ pub async fn get_task(
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
 pub struct Ownership {
-    /// Cancel the task if this connection closes. It needs the scope `run`, and the task's trust.
+    /// Cancel the task if this connection closes. The key needs the scope `run`, and at least the
+    /// task's trust.
     #[serde(default)]
     cancel_on_disconnect: bool,
-    /// The attempt whose output the offsets count. If the task is at another, `restarted` comes first.
+    /// The attempt that the offsets refer to. If the task is on another attempt, the stream has a
+    /// `restarted` event before any output.
     attempt: Option<u32>,
 }
 
-/// The task's output from the offsets on, and then its result.
+/// Stream the task's output from the given offsets, and then its result.
 #[utoipa::path(
     get, path = "/v1/tasks/{task}/events", params(TaskId, Offsets, Ownership),
     responses((status = OK, body = Event<Task>, content_type = "application/x-ndjson")),
@@ -211,7 +214,7 @@ pub async fn delete_task(
     Ok(StatusCode::NO_CONTENT)
 }
 
-/// Send up to 1 MiB to the command's stdin. It waits while the command is not reading.
+/// Send up to 1 MiB to the command's stdin. The request waits while the command is not reading.
 #[utoipa::path(
     post, path = "/v1/tasks/{task}/stdin", params(TaskId, Input),
     request_body(content_type = "application/octet-stream"), responses((status = NO_CONTENT)),

@@ -1,4 +1,4 @@
-//! Templates. Wherever one is named, its digest will do too.
+//! Templates. A template's digest is accepted in place of its name.
 
 use axum::extract::State;
 use axum::http::StatusCode;
@@ -46,7 +46,7 @@ pub async fn get_template(
     Ok(Json(app.engine.templates.template(&caller.tenant, &name.template)?))
 }
 
-/// Make a template, which has no name yet. Closing the connection ends the build.
+/// Build a template, which has no name yet. Closing the connection cancels the build.
 #[utoipa::path(
     post, path = "/v1/templates", request_body = TemplateRequest,
     responses((status = OK, body = BuildEvent, content_type = "application/x-ndjson")),
@@ -62,7 +62,8 @@ pub async fn build_template(
     })))
 }
 
-/// Give this name to a template. Guests of the one that had it live on, and the pool rolls over.
+/// Point this name at a template. Guests of the name's previous template keep running, and its warm
+/// pool is replaced.
 #[utoipa::path(
     put, path = "/v1/templates/{template}", params(Name), request_body = NameRequest,
     responses((status = OK, body = TemplateStatus)),
@@ -76,7 +77,8 @@ pub async fn name_template(
     Ok(Json(app.engine.templates.name_template(&caller, name.template, request).await?))
 }
 
-/// Remove a name. A template without names goes, once no task or sandbox needs it.
+/// Remove a template's name. A template without names is deleted later, once no task or sandbox
+/// needs it.
 #[utoipa::path(delete, path = "/v1/templates/{template}", params(Name), responses((status = NO_CONTENT)))]
 pub async fn remove_template(
     State(app): State<App>,
@@ -87,7 +89,7 @@ pub async fn remove_template(
     Ok(StatusCode::NO_CONTENT)
 }
 
-/// Add a signature.
+/// Add a signature to a template.
 #[utoipa::path(
     post, path = "/v1/templates/{template}/signatures", params(Name), request_body = Signature,
     responses((status = OK, body = TemplateStatus)),

@@ -1,4 +1,4 @@
-//! Tenants, keys and the audit log. An operator reaches all tenants, and anybody else their own.
+//! Tenants, keys and the audit log. An operator can access all tenants, and others only their own.
 
 use axum::extract::State;
 use axum::http::{StatusCode, header};
@@ -15,7 +15,7 @@ use super::{Page, Reply};
 use crate::extract::{JsonBody, Path, Query};
 use crate::{ApiError, App};
 
-/// Make a key. This answer is the only place where it is shown.
+/// Create an API key. Its secret is shown only in this answer.
 #[utoipa::path(post, path = "/v1/keys", request_body = KeyRequest, responses((status = CREATED, body = NewKey)))]
 pub async fn create_key(
     State(app): State<App>,
@@ -76,7 +76,8 @@ pub async fn get_tenant(
     Ok(Json(app.engine.tenants.tenant(&caller, &name)?))
 }
 
-/// Set a tenant's quota and ceiling. One that does not exist is made.
+/// Set a tenant's quota, network ceiling, profile floor and waived risk signals. A tenant that does
+/// not exist is created.
 #[utoipa::path(
     put, path = "/v1/tenants/{tenant}", params(("tenant" = String, Path)), request_body = TenantRequest,
     responses((status = OK, body = TenantReport)),
@@ -101,7 +102,7 @@ pub async fn delete_tenant(
     Ok(StatusCode::NO_CONTENT)
 }
 
-/// What administrators have done, newest first.
+/// The audit log of administrators' actions, newest first.
 #[utoipa::path(get, path = "/v1/audit", params(Page), responses((status = OK, body = AuditPage)))]
 pub async fn list_audit_entries(
     State(app): State<App>,
