@@ -76,7 +76,12 @@ impl Api {
 
     #[track_caller]
     pub fn post(&self, route: &str, body: Value) -> Answer {
-        self.send("POST", route, body.to_string())
+        let is_work = matches!(route, "tasks" | "sandboxes");
+        self.send(
+            "POST",
+            route,
+            if is_work { crate::profile::in_request(body) } else { body }.to_string(),
+        )
     }
 
     /// Submits a shell script as a task, and returns the task's id.

@@ -7,7 +7,7 @@ use std::sync::OnceLock;
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 
-use crate::{Api, Directory, Outcome, Run, eventually};
+use crate::{Api, Directory, Outcome, Run, eventually, profile};
 
 /// One home, and its daemon, which is stopped on drop.
 pub struct Instance {
@@ -44,7 +44,7 @@ impl Instance {
     #[track_caller]
     pub fn start(name: &str, config: &str) -> Self {
         let instance = Self::new(name, config);
-        instance.hotcell(&["up"]).ok();
+        instance.up();
         instance
     }
 
@@ -52,7 +52,7 @@ impl Instance {
     #[track_caller]
     pub fn start_small(name: &str, pool: u32, more_config: &str) -> Self {
         let instance = Self::small(name, pool, more_config);
-        instance.hotcell(&["up"]).ok();
+        instance.up();
         instance
     }
 
@@ -60,6 +60,9 @@ impl Instance {
     #[track_caller]
     pub fn small(name: &str, pool: u32, more_config: &str) -> Self {
         let instance = Self::new(name, &Self::small_config(pool, more_config));
+        if profile::is_container() {
+            return instance;
+        }
         static MODEL: OnceLock<Instance> = OnceLock::new();
         let model = MODEL.get_or_init(|| {
             let model = Self::start("model", &Self::small_config(1, ""));
@@ -75,6 +78,22 @@ impl Instance {
         instance
     }
 
+    #[track_caller]
+    pub fn up(&self) {
+        self.hotcell(&["up"]).ok();
+        self.allow_the_profile("default");
+    }
+
+    /// Lets a tenant use the tests' profile, whatever its work has or does.
+    #[track_caller]
+    pub fn allow_the_profile(&self, tenant: &str) {
+        if profile::is_container() {
+            let (floor, waived) =
+                (["--floor", "container"], ["--waive", "secrets,native_code,root"]);
+            self.hotcell(&[&["tenant", "set", tenant], &floor[..], &waived].concat()).ok();
+        }
+    }
+
     pub fn small_config(pool: u32, more_config: &str) -> String {
         format!(
             "[templates.base]\npool = {pool}\nmax_pool = {pool}\nvcpus = 1\nmemory = '256 MiB'\nroot_disk = '64 MiB'\n{more_config}"
@@ -88,7 +107,8 @@ impl Instance {
 
     pub fn command(&self, arguments: &[&str]) -> Command {
         let mut command = Command::new("hotcell");
-        command.args(arguments).env("HOTCELL_HOME", &self.home).stdin(Stdio::null());
+        command.args(profile::in_arguments(arguments));
+        command.env("HOTCELL_HOME", &self.home).stdin(Stdio::null());
         command
             .env("XDG_CACHE_HOME", self.home.join("client"))
             .env_remove("HOTCELL_URL")
@@ -103,9 +123,8 @@ impl Instance {
 
     /// `hotcell run` of a shell script.
     pub fn script(&self, repository: &Directory, options: &[&str], script: &str) -> Command {
-        let mut command = self.command(&["run", "--repo", &repository.at("")]);
-        command.args(options).args(["--", "sh", "-c", script]);
-        command
+        let run = ["run", "--repo", &repository.at("")];
+        self.command(&[&run, options, &["--", "sh", "-c", script]].concat())
     }
 
     pub fn sh(&self, repository: &Directory, options: &[&str], script: &str) -> Outcome {
@@ -135,8 +154,10 @@ impl Instance {
 
     /// With a new key.
     pub fn tenant(&self, name: &str, scope: &str) -> Api {
-        let new =
-            self.api().post("keys", serde_json::json!({ "tenant": name, "scope": scope })).ok();
+        let trust = if profile::is_container() { "internal" } else { "external" };
+        let key = serde_json::json!({ "tenant": name, "scope": scope, "trust": trust });
+        let new = self.api().post("keys", key).ok();
+        self.allow_the_profile(name);
         self.api().with_key(new["key"].as_str().unwrap())
     }
 
@@ -190,6 +211,13 @@ impl Instance {
     pub fn kill_daemon(&self) {
         signal(self.daemon_pid(), Signal::KILL);
         fs::File::open(self.home.join("run/lock")).unwrap().lock_shared().unwrap();
+    }
+
+    /// The directory of each VM and container.
+    pub fn jails(&self) -> Vec<PathBuf> {
+        let kinds = fs::read_dir(self.home.join("jails")).unwrap().flatten();
+        let jails = kinds.flat_map(|kind| fs::read_dir(kind.path())).flatten().flatten();
+        jails.map(|jail| jail.path()).collect()
     }
 
     pub fn vms(&self) -> Vec<Vm> {

@@ -11,6 +11,7 @@ pub mod internet;
 pub mod neighbour;
 pub mod operations;
 mod outcome;
+pub mod profile;
 pub mod released;
 pub mod routes;
 pub mod workloads;
@@ -21,7 +22,7 @@ pub use api::{Answer, Api, Events, output, text};
 pub use directory::{Directory, Leaf, Snapshot, git};
 pub use disk::SmallDisk;
 pub use instance::{Instance, Running, Vm, signal};
-pub use outcome::{Outcome, Run, changes};
+pub use outcome::{Outcome, Run, changes, denials, find};
 
 /// Waits for something that must happen. The limit only turns a hang into a failure.
 #[track_caller]

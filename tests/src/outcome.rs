@@ -90,3 +90,24 @@ pub fn changes(result: &Value) -> Vec<String> {
         .map(|change| format!("{} {}", word(change, "change"), word(change, "path")))
         .collect()
 }
+
+/// A result's denials, as "SUBJECT: RULE; FLAG".
+pub fn denials(result: &Value) -> Vec<String> {
+    let describe = |denial: &Value| {
+        let flag = denial["allow_with"].as_str().unwrap_or("-");
+        format!("{}: {}; {flag}", crate::text(&denial["subject"]), crate::text(&denial["rule"]))
+    };
+    result["denials"].as_array().unwrap().iter().map(describe).collect()
+}
+
+/// The first event that has all the fields of `wanted`.
+#[track_caller]
+pub fn find(events: &[Value], wanted: Value) -> &Value {
+    let fields = wanted.as_object().unwrap();
+    let found =
+        events.iter().find(|event| fields.iter().all(|(name, value)| event[name] == *value));
+    found.unwrap_or_else(|| {
+        let lines: Vec<_> = events.iter().take(200).map(Value::to_string).collect();
+        panic!("no event has {wanted}:\n{}", lines.join("\n"))
+    })
+}

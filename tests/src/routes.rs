@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 
 use serde_json::{Value, json};
 
-use crate::{Answer, Api, digest, text};
+use crate::{Answer, Api, digest, profile, text};
 
 pub struct Route {
     /// The HTTP method, in lower case.
@@ -96,6 +96,7 @@ impl Route {
         let command = json!({ "argv": ["true"] });
         let sandbox =
             json!({ "base": names.get("base").unwrap_or(&names["tree"]), "trust": trust });
+        let task = profile::in_request(json!({ "command": command, "sandbox": sandbox }));
         let schema = self.operation.pointer("/requestBody/content/application~1json/schema/$ref");
         match schema.and_then(|schema| schema.as_str()?.rsplit('/').next()) {
             None
@@ -104,11 +105,11 @@ impl Route {
                 | "ResumeRequest" | "ForkRequest" | "ExposeRequest" | "ReplayRequest"
                 | "DrainRequest",
             ) => json!({}),
-            Some("TaskRequest") => json!({ "command": command, "sandbox": sandbox }),
+            Some("TaskRequest") => task,
             Some("BareExecRequest") => {
-                json!({ "task": { "command": command, "sandbox": sandbox }, "runs": 1 })
+                json!({ "task": task, "runs": 1 })
             }
-            Some("SandboxRequest") => json!({ "sandbox": sandbox }),
+            Some("SandboxRequest") => json!({ "sandbox": task["sandbox"] }),
             Some("TemplateRequest") => json!({ "parent": names["template"] }),
             Some("NameRequest") => json!({ "template": names["template"] }),
             Some("Signature") => json!({ "public_key": "", "signature_base64": "" }),

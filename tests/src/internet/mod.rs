@@ -12,7 +12,7 @@ use std::sync::Arc;
 use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 
 pub use self::web::Web;
-use crate::{Directory, Instance, Run, Running};
+use crate::{Directory, Instance, Run, Running, profile};
 
 /// The web server's two addresses, `PUBLIC` and `PRIVATE`, exist only in its namespace.
 pub const PUBLIC: &str = "11.0.0.2";
@@ -23,6 +23,17 @@ pub const PROXY_PORT: u16 = 3128;
 /// The names in the server's certificate. `forged.test` resolves to the server too, but is not in
 /// the certificate.
 const NAMES: [&str; 3] = ["web.test", "api.test", "files.cdn.test"];
+
+/// A secret with the characters that encodings treat specially.
+pub const TOKEN: &str = "s3cr3t/value+of the-token";
+
+/// `get HOST PORT [NAME]` prints the status of a plain request, or `-`. It costs no process.
+pub const GET: &str = r#"get() { ( exec 3<> /dev/tcp/$1/$2 && printf 'GET /echo?%s HTTP/1.1\r\nHost: %s\r\n\r\n' "$mark" "${3:-$1}" >&3 && read -r _ status _ <&3 && echo "$status" ) 2> /dev/null || echo -; }"#;
+
+/// A repository whose `script` can use [`GET`], and marks its requests.
+pub fn bash(mark: &str, script: &str) -> Directory {
+    Directory::with(&[("script", &format!("mark={mark}; {GET}\n{script}"))])
+}
 
 pub struct Internet {
     host: Holder,
@@ -87,8 +98,14 @@ impl Internet {
     #[track_caller]
     pub fn up(&self, instance: &Instance) {
         let mut up = self.host.enter();
-        up.args(["hotcell", "up"]).env("HOTCELL_HOME", &instance.home);
+        up.arg("hotcell").args(profile::in_arguments(&["up"])).env("HOTCELL_HOME", &instance.home);
         up.env("SSL_CERT_FILE", self.settings.at("authority.pem")).run().ok();
+        instance.allow_the_profile("default");
+    }
+
+    /// A repository with the certificate of the server's authority as `ca.pem`.
+    pub fn trusting(&self) -> Directory {
+        Directory::with(&[("ca.pem", &self.authority())])
     }
 
     pub fn authority(&self) -> String {

@@ -4,10 +4,11 @@ use std::process::Command;
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
+use hotcell_e2e::internet::TOKEN;
 use hotcell_e2e::{Directory, Run, changes, text};
 use serde_json::json;
 
-use crate::{DAEMON, INTERNET, TOKEN, run};
+use crate::{DAEMON, INTERNET, run};
 
 #[test]
 fn trust_flows_only_down_and_a_cache_belongs_to_its_project_and_lock_files() {

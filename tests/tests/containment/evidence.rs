@@ -2,10 +2,10 @@
 
 use std::fs;
 
-use hotcell_e2e::{Directory, Outcome, Run, digest, text};
+use hotcell_e2e::{Directory, Outcome, Run, denials, digest, find, text};
 use serde_json::{Value, json};
 
-use crate::{DAEMON, denials, find, run};
+use crate::{DAEMON, run};
 
 #[test]
 fn the_ledger_has_what_a_task_did_and_its_receipt_shows_any_change() {

@@ -1,87 +1,12 @@
-//! TCP, TLS, and clients that misbehave.
+//! Clients that misbehave.
 
-use std::fs;
 use std::io::{Read, Write};
-use std::net::{Shutdown, TcpListener};
+use std::net::Shutdown;
 use std::os::unix::net::UnixStream;
-use std::process::Command;
 use std::time::Duration;
 
-use hotcell_e2e::{Directory, Events, Instance, Run, eventually, text};
-use serde_json::{Value, json};
-
-#[test]
-fn tcp_has_tls_and_no_route_without_a_key() {
-    let port = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
-    let instance = Instance::new("tls", "[server]\nlisten = '0.0.0.0:7070'");
-    instance.hotcell(&["up"]).refuses(&["in the clear", "server.tls"]);
-    let server = format!(
-        "[log]\nlevel = 'debug'\n[server]\nlisten = '127.0.0.1:{port}'\ntls = {{ certificate = 'cert.pem', private_key = 'key.pem' }}"
-    );
-    fs::write(instance.home.join("config.toml"), Instance::small_config(0, &server)).unwrap();
-    instance.hotcell(&["up"]).refuses(&["server.tls", "cert.pem"]);
-    let make = "req -config /dev/null -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=test -keyout key.pem -out cert.pem -addext subjectAltName=IP:127.0.0.1";
-    Command::new("openssl").args(make.split(' ')).current_dir(&instance.home).run().ok();
-    instance.hotcell(&["up"]).ok();
-
-    let (url, certificate) = (format!("https://127.0.0.1:{port}"), instance.home.join("cert.pem"));
-    let paths = instance.api().get("openapi.json").ok()["paths"].take();
-    for method in ["get", "post", "put", "patch", "delete"] {
-        let paths =
-            paths.as_object().unwrap().iter().filter(|(_, item)| item.get(method).is_some());
-        let urls: Vec<_> =
-            paths.map(|(path, _)| format!("{url}{}", path.replace(['{', '}'], ""))).collect();
-        let mut curl = Command::new("curl");
-        let answers = curl
-            .args(["--silent", "--request", &method.to_uppercase(), "--cacert"])
-            .arg(&certificate)
-            .args(&urls)
-            .run()
-            .ok()
-            .out();
-        assert_eq!(
-            answers.matches(r#""status":401,"code":"unauthenticated""#).count(),
-            urls.len(),
-            "{answers}"
-        );
-    }
-
-    let api = instance.tenant("remote", "admin");
-    let key = api.key.as_deref().unwrap();
-    let repository = Directory::empty();
-    let mut run = instance.script(&repository, &[], "echo over tls");
-    assert_eq!(
-        run.env("HOTCELL_URL", &url)
-            .env("HOTCELL_KEY", key)
-            .env("HOTCELL_CA", &certificate)
-            .run()
-            .ok()
-            .out(),
-        "over tls\n"
-    );
-    instance
-        .command(&["tasks"])
-        .env("HOTCELL_URL", &url)
-        .env("HOTCELL_KEY", key)
-        .run()
-        .refuses(&["HOTCELL_CA"]);
-
-    // Wherever a client puts its key, the log does not get it.
-    for route in [key.to_owned(), format!("tasks/{key}?key={key}")] {
-        assert_eq!(api.get(&route).status, 404);
-    }
-    api.post("keys", json!({ "description": key })).ok();
-    api.post("tasks", json!({ "command": { "argv": [key], "user": key } })).ok();
-    instance.await_quiet();
-    let log = instance.log();
-    let lines: Vec<Value> =
-        log.lines().filter_map(|line| serde_json::from_str(line).ok()).collect();
-    assert!(
-        lines.iter().any(|line| line["route"] == "/v1/tasks/{task}" && line["tenant"] == "remote"),
-        "{log}"
-    );
-    assert!(!log.contains(&key[4..]));
-}
+use hotcell_e2e::{Events, Instance, eventually, text};
+use serde_json::json;
 
 #[test]
 fn slow_cut_and_vanishing_clients_get_a_4xx_and_leak_nothing() {

@@ -127,3 +127,42 @@ fn a_broken_template_backs_off_and_shows_its_console() {
         instance.status()["templates"][0]["error"].as_str()?.contains("rests for 4s").then_some(())
     });
 }
+
+#[test]
+fn the_pool_follows_demand_and_drives_have_their_rate_limits() {
+    let config = "[host]\npool_idle = '20s'\n[drives]\nbytes_per_second = '100 MiB'\noperations_per_second = 5000";
+    let instance = Instance::start(
+        "demand",
+        &Instance::small_config(1, config).replace("max_pool = 1", "max_pool = 3"),
+    );
+    let api = instance.api();
+    let target = || instance.status()["pool"]["target"].as_u64().unwrap();
+    assert_eq!(target(), 1);
+    let sandboxes = std::thread::scope(|scope| {
+        let creations = [(); 5].map(|()| scope.spawn(|| api.sandbox()));
+        // Not afterwards: on a slow host it may have shrunk again by then.
+        eventually("the pool has grown", || (target() == 3).then_some(()));
+        creations.map(|creation| creation.join().unwrap())
+    });
+
+    // Firecracker's own word, after the drives were swapped in.
+    let is_serving = |vm: &hotcell_e2e::Vm| {
+        fs::read_to_string(vm.cgroup().join("cpu.weight")).is_ok_and(|weight| weight == "100\n")
+    };
+    let vm = instance.vms().into_iter().find(is_serving).unwrap();
+    let directory = fs::File::open(vm.jail.join("root")).unwrap();
+    let socket = format!("/proc/self/fd/{}/api.sock", std::os::fd::AsRawFd::as_raw_fd(&directory));
+    let machine = hotcell_e2e::Api::new(socket.as_ref()).get("/vm/config").ok();
+    for drive in machine["drives"].as_array().unwrap() {
+        let per_second = |bucket: &str| {
+            let bucket = &drive["rate_limiter"][bucket];
+            bucket["size"].as_u64().unwrap() * 1000 / bucket["refill_time"].as_u64().unwrap()
+        };
+        assert_eq!([per_second("bandwidth"), per_second("ops")], [100 << 20, 5000], "{drive}");
+    }
+
+    sandboxes.iter().for_each(|sandbox| _ = api.send("DELETE", sandbox, "").ok());
+    eventually("the pool has shrunk", || {
+        (target() == 1 && instance.vms().len() == 1).then_some(())
+    });
+}

@@ -188,3 +188,22 @@ fn a_stop_keeps_the_files_during_a_pause_and_when_their_diff_is_too_large() {
     assert_whole(&DAEMON, &id);
     DAEMON.hotcell(&["sandbox", "stop", &id]).ok();
 }
+
+#[test]
+fn a_stop_that_passes_its_check_and_then_cannot_export_leaves_a_pause() {
+    // The file is past the limit half of the time, so it can come between the two exports.
+    let toggle = "while :; do truncate -s 1G sparse; truncate -s 0 sparse; done";
+    let id = eventually("a stop fails after its check", || {
+        let id = create(&DAEMON, "container", &["--disk", "16MiB"]);
+        DAEMON.exec(&id, &["--background"], toggle).run().ok();
+        if DAEMON.hotcell(&["sandbox", "stop", &id]).err().contains("stays paused") {
+            return Some(id);
+        }
+        DAEMON.hotcell(&["sandbox", "rm", &id]).ok();
+        None
+    });
+    DAEMON.hotcell(&["sandbox", "stop", &id]).refuses(&["stays paused", "sandbox rm"]);
+    DAEMON.exec(&id, &[], "rm sparse").run().ok();
+    assert_whole(&DAEMON, &id);
+    DAEMON.hotcell(&["sandbox", "stop", &id]).ok();
+}

@@ -4,6 +4,7 @@ use std::os::unix::fs::MetadataExt;
 
 use hotcell_e2e::workloads::{self, MAKEFILE};
 use hotcell_e2e::{Directory, Run, changes};
+use serde_json::json;
 
 use crate::daemon;
 
@@ -82,4 +83,18 @@ fn a_reset_makes_what_it_brings_back_newer_and_a_database_is_shared() {
     let diff = daemon().hotcell(&["sandbox", "diff", &id, "--json"]).ok().json();
     assert!(changes(&diff).iter().all(|it| it.contains("src") || it.contains("moved")), "{diff}");
     daemon().hotcell(&["sandbox", "rm", &id]).ok();
+}
+
+#[test]
+fn special_files_are_left_out_and_listed() {
+    let base = Directory::with(&[("replaced", "x")]);
+    let script = "rm replaced; mkfifo replaced; mknod device c 1 3
+        perl -e 'socket S, 1, 1, 0; bind S, pack(q(S Z108), 1, q(socket)) or die $!'";
+    let result = daemon().result(&base, &["--user", "root"], script, 0);
+    assert_eq!(changes(&result), ["deleted replaced"]);
+    let special = [("device", "device"), ("replaced", "fifo"), ("socket", "socket")];
+    assert_eq!(
+        result["special"],
+        json!(special.map(|(path, kind)| json!({ "path": path, "kind": kind })))
+    );
 }

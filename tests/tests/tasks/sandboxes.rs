@@ -1,10 +1,9 @@
-//! A sandbox's commands, diffs and life.
+//! The terminals, diffs and failures of a sandbox in a microVM.
 
 use std::fs::File;
 use std::io::{Read, Write};
-use std::process::Stdio;
 
-use hotcell_e2e::{Directory, Run, Running, changes, eventually, noise, output, text};
+use hotcell_e2e::{Directory, Run, Running, changes, eventually};
 use rustix::process::Signal;
 use rustix::pty::{OpenptFlags, ioctl_tiocgptpeer, openpt, unlockpt};
 use rustix::termios::{LocalModes, Winsize, tcgetattr, tcsetwinsize};
@@ -15,93 +14,6 @@ use crate::daemon;
 #[track_caller]
 fn sandbox(arguments: &[&str]) -> Value {
     daemon().hotcell(&[&["sandbox", "--json"], arguments].concat()).ok().json()
-}
-
-#[test]
-fn commands_run_side_by_side_and_share_the_guest() {
-    let id = daemon()
-        .sandbox(&Directory::with(&[("base", "text")]), &["-e", "A=sandbox", "-e", "B=sandbox"]);
-    let exec = |options: &[&str], script| daemon().exec(&id, options, script);
-    assert_eq!(
-        exec(&["-e", "B=command"], "mkfifo /tmp/pipe; echo $A $B $(cat base); exit 3")
-            .run()
-            .exits(3)
-            .out(),
-        "sandbox command text\n"
-    );
-    daemon().hotcell(&["sandbox", "exec", &id, "--", "nothing"]).exits(127);
-    exec(&["--user", "nobody-at-all"], "true").run().refuses(&["nobody-at-all"]);
-    exec(&["--timeout", "1s"], "sleep 3000").run().exits(124).says("timed out");
-
-    // Neither can end without the other.
-    let reader = exec(&["--background"], "cat /tmp/pipe; echo aside >&2; exit 5").run().ok().out();
-    assert_eq!(sandbox(&["ps", &id])[0]["command"], reader.trim());
-    let mut writer = Running::start(exec(&["-i"], "cat > /tmp/pipe").stdin(Stdio::piped()));
-    writer.child.stdin.take().unwrap().write_all(b"through").unwrap();
-    writer.finish().ok();
-    let attached = daemon()
-        .hotcell(&["sandbox", "attach", &id, reader.trim(), "--stdout-offset", "2"])
-        .exits(5);
-    assert_eq!((attached.out(), attached.err()), ("rough".into(), "aside\n".into()));
-    assert_eq!(sandbox(&["logs", &id, reader.trim()])["stdout"], "through");
-
-    // What a command leaves behind lives on.
-    exec(&[], "sleep 3000 > /dev/null 2>&1 & echo $! > /tmp/pid").run().ok();
-    exec(&[], "kill $(cat /tmp/pid)").run().ok();
-
-    let trapping = Running::until_ready(&mut exec(
-        &[],
-        "trap 'exit 9' INT; echo ready; while :; do sleep 1; done",
-    ));
-    trapping.signal(Signal::INT);
-    trapping.finish().exits(9);
-    let doomed = exec(&["-d"], "sleep 3000").run().ok().out();
-    daemon()
-        .hotcell(&["sandbox", "kill", &id, doomed.trim(), "--signal", "WHAT"])
-        .refuses(&["such as SIGTERM"]);
-    daemon().hotcell(&["sandbox", "kill", &id, doomed.trim(), "--signal", "usr1"]).ok();
-    daemon().hotcell(&["sandbox", "attach", &id, doomed.trim()]).exits(138);
-
-    let busy = Running::until_ready(&mut exec(&[], "echo ready; sleep 3000"));
-    daemon().hotcell(&["sandbox", "rm", &id]).ok();
-    busy.finish().refuses(&["removed"]);
-    exec(&[], "true").run().refuses(&["no sandbox"]);
-    assert!(daemon().files("data").iter().all(|path| !path.to_string_lossy().contains(&id)));
-}
-
-#[test]
-fn output_is_taken_up_again_at_its_offset_and_input_is_not_doubled() {
-    let (api, content) = (daemon().api(), noise(1, 1 << 20));
-    let id = api.sandbox();
-    api.send("PUT", &format!("{id}/files?path=data"), content.clone()).ok();
-    // Past the megabyte that this daemon stores.
-    let command = api.start(&id, "cat data data data");
-    let (mut received, mut connections) = (Vec::new(), 0);
-    while received.len() < 3 << 20 {
-        connections += 1;
-        for event in api
-            .events(&format!("{command}/events?stdout_offset={}", received.len()))
-            .skip(1)
-            .take(3)
-        {
-            assert!(
-                event["event"] != "stdout" || event["offset"] == received.len(),
-                "{}",
-                event["offset"]
-            );
-            received.extend(output(&event));
-        }
-    }
-    assert!(connections > 4 && received == content.repeat(3));
-
-    let command = api.start(&id, "cat");
-    for (query, bytes) in
-        [("offset=0", "abc"), ("offset=0", "abc"), ("offset=2", "cde"), ("offset=5&end=true", "f")]
-    {
-        api.send("POST", &format!("{command}/stdin?{query}"), bytes).ok();
-    }
-    assert_eq!(api.events(&format!("{command}/events")).finish().0, b"abcdef");
-    api.send("DELETE", &id, "").ok();
 }
 
 #[test]
@@ -220,45 +132,6 @@ fn a_diff_is_of_one_instant() {
         before = first;
     }
     api.send("DELETE", &id, "").ok();
-}
-
-#[test]
-fn a_sandbox_that_expires_keeps_its_last_diff() {
-    let id = daemon().sandbox(
-        &Directory::empty(),
-        &["--label", "life=short", "--label", "other=x", "--lifetime", "10m"],
-    );
-    let listed = |options: &[&str]| {
-        sandbox(&[&["list"], options].concat())
-            .as_array()
-            .unwrap()
-            .iter()
-            .any(|it| it["sandbox"] == id.as_str())
-    };
-    assert!(
-        listed(&["--label", "life=short", "--label", "other"])
-            && !listed(&["--label", "life=long"])
-    );
-    assert_eq!(
-        sandbox(&["label", &id, "life=long", "--remove", "other"])["labels"],
-        json!({ "life": "long" })
-    );
-    let before = text(&sandbox(&["show", &id])["expires_at"]);
-    assert!(text(&sandbox(&["extend", &id, "2h"])["expires_at"]) > before);
-    daemon().hotcell(&["sandbox", "extend", &id, "3d"]).refuses(&["sandboxes.max_lifetime"]);
-
-    let busy = Running::until_ready(&mut daemon().exec(
-        &id,
-        &[],
-        "echo last > file; echo ready; sleep 3000",
-    ));
-    sandbox(&["extend", &id, "1s"]);
-    busy.finish().exits(137).says("the sandbox has ended");
-    assert!(daemon().hotcell(&["sandbox", "diff", &id]).ok().out().ends_with("+last\n"));
-    assert_eq!(sandbox(&["show", &id])["end_reason"], "expired");
-    assert!(!listed(&[]) && listed(&["--all"]));
-    daemon().exec(&id, &[], "true").run().refuses(&["has ended"]);
-    assert_eq!(daemon().hotcell(&["run", "--from", &id, "--", "cat", "file"]).ok().out(), "last\n");
 }
 
 #[test]

@@ -1,7 +1,7 @@
 //! Every route of the table that the daemon serves, tried by those who must not use it.
 
 use hotcell_e2e::routes::{Names, Route, absent_names};
-use hotcell_e2e::{digest, text};
+use hotcell_e2e::{digest, profile, text};
 use serde_json::json;
 
 use crate::daemon;
@@ -65,7 +65,9 @@ fn what_another_tenant_has_looks_like_nothing() {
     let command = owner.start(&sandbox, "echo private | tee secret; sleep 3000");
     owner.events(&format!("{command}/events")).until("private\n");
     owner.post(&format!("{sandbox}/diffs"), json!({})).ok();
-    owner.send("PUT", &format!("{sandbox}/checkpoints/saved"), "").ok();
+    if !profile::is_container() {
+        owner.send("PUT", &format!("{sandbox}/checkpoints/saved"), "").ok();
+    }
     let built = hotcell_e2e::Events::of(
         owner.request("POST", "templates").json(&json!({ "settings": { "memory_mib": 192 } })),
     )

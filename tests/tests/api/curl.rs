@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use hotcell_e2e::{Directory, Run, changes, digest};
+use hotcell_e2e::{Directory, Run, changes, digest, profile};
 use serde_json::{Value, json};
 
 use crate::daemon;
@@ -25,7 +25,9 @@ fn answer(status: u16, route: &str, options: &[&str]) -> Value {
 
 #[test]
 fn a_task_runs_without_a_client_attached() {
-    let task = json!({ "command": { "argv": ["tee", "file"], "stdin": true } }).to_string();
+    let task =
+        profile::in_request(json!({ "command": { "argv": ["tee", "file"], "stdin": true } }))
+            .to_string();
     let id = answer(202, "tasks", &["--data", &task])["task"].as_str().unwrap().to_owned();
     assert_eq!(request(&format!("tasks/{id}/stdin?end=true"), &["--data", "text"]).0, 204);
     let finished = answer(200, &format!("tasks/{id}?wait_ms=300000"), &[]);

@@ -2,11 +2,12 @@
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
-use hotcell_e2e::{Directory, Running, text};
+use hotcell_e2e::internet::TOKEN;
+use hotcell_e2e::{Directory, Running, denials, find, text};
 use rustix::process::Signal;
 use serde_json::json;
 
-use crate::{DAEMON, INTERNET, TOKEN, denials, find, run, trusting};
+use crate::{INTERNET, ONLINE, run};
 
 /// Or the guest would learn, from what is held back, whether it has guessed the start of the value.
 #[test]
@@ -14,7 +15,7 @@ fn output_that_starts_like_a_brokered_value_is_not_held_back() {
     let options = ["--secret", "TOKEN=env:TOKEN", "--broker", "TOKEN=api.test", "--timeout", "5m"];
     let (repository, script) = (Directory::empty(), format!("echo {}; sleep 999", &TOKEN[..9]));
     let mut running =
-        Running::start(DAEMON.script(&repository, &options, &script).env("TOKEN", TOKEN));
+        Running::start(ONLINE.script(&repository, &options, &script).env("TOKEN", TOKEN));
     assert_eq!(running.line(), &TOKEN[..9]);
     running.signal(Signal::INT);
     running.finish().exits(130);
@@ -22,7 +23,7 @@ fn output_that_starts_like_a_brokered_value_is_not_held_back() {
 
 #[test]
 fn the_value_goes_only_to_its_verified_host_and_does_not_come_back() {
-    let repository = trusting();
+    let repository = INTERNET.trusting();
     let script = r#"cat /run/secrets/TOKEN; echo; cat $SSL_CERT_FILE ca.pem > /tmp/both.pem
         c() { curl -s --compressed --cacert /tmp/both.pem -H "Authorization: Bearer $TOKEN" "$@"; }
         c https://api.test/echo?brokered | rev
@@ -54,6 +55,6 @@ fn the_value_goes_only_to_its_verified_host_and_does_not_come_back() {
     for words in ["exclude POST /echo", "exclude GET /echo/../other", "that the host can verify"] {
         assert!(denials.contains(words), "{words} is not in\n{denials}");
     }
-    let events = DAEMON.ledger(&text(&result["task"]));
+    let events = ONLINE.ledger(&text(&result["task"]));
     find(&events, json!({ "action": "broker", "name": "TOKEN", "host": "api.test" }));
 }

@@ -114,17 +114,3 @@ fn nothing_of_any_git_directory_is_exported() {
     let script = "git init -q --template= sub; echo x > sub/f; echo b >> tracked; mkdir -p .GiT/hooks; echo x > .GiT/hooks/h";
     assert_eq!(changes(&round_trip(&base, script)), ["added sub/f", "modified tracked"]);
 }
-
-#[test]
-fn special_files_are_left_out_and_listed() {
-    let base = Directory::with(&[("replaced", "x")]);
-    let script = "rm replaced; mkfifo replaced; mknod device c 1 3
-        perl -e 'socket S, 1, 1, 0; bind S, pack(q(S Z108), 1, q(socket)) or die $!'";
-    let result = daemon().result(&base, &["--user", "root"], script, 0);
-    assert_eq!(changes(&result), ["deleted replaced"]);
-    let special = [("device", "device"), ("replaced", "fifo"), ("socket", "socket")];
-    assert_eq!(
-        result["special"],
-        json!(special.map(|(path, kind)| json!({ "path": path, "kind": kind })))
-    );
-}

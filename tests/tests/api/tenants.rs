@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use hotcell_e2e::{Answer, Directory, Run, digest, eventually, text};
+use hotcell_e2e::{Answer, Directory, Run, digest, eventually, profile, text};
 use serde_json::json;
 
 use crate::daemon;
@@ -37,24 +37,28 @@ fn a_key_is_shown_once_kept_hashed_and_can_be_revoked() {
     );
     let id = table.lines().nth(1).unwrap().split(' ').next().unwrap();
 
-    let api = daemon().api().with_key(&key);
-    let task = api.submit("echo ready; cat");
+    let (api, admin) = (daemon().api().with_key(&key), daemon().tenant("keyed", "admin"));
+    let task = admin.submit("echo ready; cat");
     let mut events = api.events(&format!("tasks/{task}/events"));
     events.until("ready\n");
     daemon().hotcell(&["key", "revoke", &key]).refuses(&["by its id"]);
     daemon().hotcell(&["key", "revoke", id]).ok();
     assert_eq!(events.count(), 0);
     with_key(&["tasks"]).refuses(&["valid key"]);
-    let admin = daemon().tenant("keyed", "admin");
     admin.send("POST", &format!("tasks/{task}/stdin?end=true"), "").ok();
     assert_eq!(admin.finished(&task)["outcome"], "exited");
 
     let audit = admin.get("audit").ok();
-    let actions: Vec<_> =
-        audit["entries"].as_array().unwrap().iter().map(|entry| text(&entry["action"])).collect();
-    assert_eq!(actions, ["key.create", "key.revoke", "key.create", "tenant.create"]);
+    let actions: Vec<_> = audit["entries"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .map(|entry| text(&entry["action"]))
+        .filter(|it| it != "tenant.set")
+        .collect();
+    assert_eq!(actions, ["key.revoke", "key.create", "key.create", "tenant.create"]);
     assert_eq!(
-        (&audit["entries"][1]["actor"], &audit["entries"][1]["detail"]),
+        (&audit["entries"][0]["actor"], &audit["entries"][0]["detail"]),
         (&json!("owner"), &json!(id))
     );
     assert!(is_stored(id) && !is_stored(&key[4..]) && !daemon().log().contains(&key[4..]));
@@ -65,7 +69,10 @@ fn an_idempotency_key_gives_one_task_and_lists_come_in_pages() {
     let (api, other) = (daemon().tenant("repeater", "run"), daemon().tenant("repeater-two", "run"));
     let submit = |api: &hotcell_e2e::Api, key: &str, word: &str| {
         let request = api.request("POST", "tasks").header("idempotency-key", key);
-        Answer::to(request.json(&json!({ "command": { "argv": ["echo", word] } }))).unwrap()
+        Answer::to(
+            request.json(&profile::in_request(json!({ "command": { "argv": ["echo", word] } }))),
+        )
+        .unwrap()
     };
     let answers = std::thread::scope(|scope| {
         [(); 4].map(|()| scope.spawn(|| submit(&api, "once", "a"))).map(|it| it.join().unwrap())
@@ -111,7 +118,7 @@ fn deletion_takes_the_data_along() {
     assert!(!is_stored("words-of-the-doomed"));
     assert!(hotcell(&["diff", &kept]).ok().out().ends_with("+words-of-the-kept\n"));
 
-    let before = daemon().vms();
+    let before = daemon().jails();
     let (sandbox, running) = (api.sandbox(), api.submit("echo ready; sleep 3000"));
     api.events(&format!("tasks/{running}/events")).until("ready\n");
     api.events(&format!("{}/events", api.start(&sandbox, "echo ready; sleep 3000")))
@@ -125,8 +132,8 @@ fn deletion_takes_the_data_along() {
             .iter()
             .all(|path| !path.to_string_lossy().contains("leaver"))
     );
-    eventually("its first VM is gone", || {
-        before.iter().any(|vm| !fs::exists(&vm.jail).unwrap()).then_some(())
+    eventually("its first guest is gone", || {
+        before.iter().any(|jail| !fs::exists(jail).unwrap()).then_some(())
     });
     assert!(
         daemon()
@@ -140,6 +147,7 @@ fn deletion_takes_the_data_along() {
     // A new tenant of the same name inherits nothing.
     let heir = daemon().tenant("leaver", "admin");
     assert_eq!(heir.get("tasks").ok()["tasks"], json!([]));
-    assert_eq!(heir.get("audit").ok()["entries"].as_array().unwrap().len(), 2);
+    let entries = heir.get("audit").ok()["entries"].as_array().unwrap().len();
+    assert_eq!(entries, 2 + usize::from(profile::is_container()));
     daemon().hotcell(&["tenant", "delete", "default"]).refuses(&["cannot be deleted"]);
 }

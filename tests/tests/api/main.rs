@@ -1,0 +1,48 @@
+//! What is the same in every profile: the API, the CLI, tenants, quotas, diffs and the proxy.
+//! `scripts/test` runs these on containers, which is fast, and without `--quick` on microVMs too.
+
+mod bad_input;
+mod brokers;
+mod commands;
+mod curl;
+mod diffs;
+mod egress;
+mod ignored;
+mod inputs;
+mod quotas;
+mod results;
+mod routes;
+mod sandbox_files;
+mod sandboxes;
+mod secrets;
+mod storage;
+mod streams;
+mod tenants;
+mod tls;
+
+use std::sync::LazyLock;
+
+use hotcell_e2e::internet::{Internet, TOKEN};
+use hotcell_e2e::{Directory, Instance, Run};
+use serde_json::Value;
+
+static INTERNET: LazyLock<Internet> = LazyLock::new(Internet::start);
+/// The daemon that has a network. `scripts/test` stops it.
+static ONLINE: LazyLock<Instance> = LazyLock::new(|| start("online", ""));
+
+fn daemon() -> &'static Instance {
+    Instance::shared()
+}
+
+fn start(name: &str, config: &str) -> Instance {
+    let instance = Instance::small(name, 1, config);
+    INTERNET.up(&instance);
+    instance
+}
+
+/// The result of a script that must succeed. `env:TOKEN` is [`TOKEN`].
+#[track_caller]
+fn run(repository: &Directory, options: &[&str], script: &str) -> Value {
+    let mut command = ONLINE.script(repository, &[&["--json"], options].concat(), script);
+    command.env("TOKEN", TOKEN).run().ok().json()
+}
