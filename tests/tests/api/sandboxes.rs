@@ -1,6 +1,6 @@
 //! A sandbox's commands, diffs and life.
 
-use std::io::{Read, Write};
+use std::io::Write;
 use std::process::Stdio;
 
 use hotcell_e2e::{Directory, Run, Running, noise, output, text};

@@ -1,6 +1,5 @@
 //! Stdin, stdout and stderr.
 
-use std::io::Write;
 use std::process::Stdio;
 use std::time::Duration;
 

@@ -1,7 +1,6 @@
 //! The API over TCP.
 
 use std::fs;
-use std::io::Read;
 use std::net::TcpListener;
 use std::process::Command;
 

@@ -1,4 +1,4 @@
-//! The programs in `examples/`, each as a tenant of its own.
+//! The programs in `examples/`, each as a tenant of its own. The service's runs with its guide.
 
 use std::process::Command;
 
@@ -76,13 +76,4 @@ wrote to "/home/user/.npmrc"
     assert!(vet(&["--git", &url]).ok().out().ends_with("exited 0, and nothing stands out\n"));
     assert!(vet(&["--git", &url, "--rev", "broken"]).exits(1).out().contains("exited 1"));
     vet(&["--repo", "/no/such"]).refuses(&["/no/such"]);
-}
-
-#[test]
-fn the_warm_service_answers_each_task_from_a_clone_of_its_own() {
-    let user = User::new("example-web", "admin");
-    let said = user.example("web/warm.sh", &[]).ok().out();
-    let answers: Vec<_> = said.lines().filter(|line| line.starts_with("hello, ")).collect();
-    assert!(answers.len() == 2 && answers[0] != answers[1], "{said}");
-    user.run("hotcell", &["template", "rm", "web"]).ok();
 }

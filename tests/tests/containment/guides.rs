@@ -3,6 +3,7 @@
 //! All `sh` blocks of a guide run in one shell. A `text` block is the whole output of the `sh` block
 //! before it, with `…` for whatever varies. The `console` block that installs Hotcell is not run.
 
+use std::collections::HashSet;
 use std::process::{Command, Stdio};
 
 use hotcell_e2e::{Directory, Run};
@@ -93,10 +94,13 @@ fn the_security_team_catches_the_fork_and_keeps_the_evidence() {
 }
 
 #[test]
-fn the_service_answers_a_task_and_a_port_from_different_clones() {
-    let transcript = follow(include_str!("../../../docs/guides/service.md"), &Directory::empty());
-    let answers: Vec<_> = transcript.lines().filter(|line| line.starts_with("hello, ")).collect();
-    assert!(answers.len() == 2 && answers[0] != answers[1], "{transcript}");
+fn the_service_answers_tasks_and_a_port_from_different_clones() {
+    // The example's script builds the same template, so here it costs no second snapshot.
+    let guide = include_str!("../../../docs/guides/service.md");
+    let guide = guide.replace("## 4.", "```sh\nweb/warm.sh\n```\n## 4.");
+    let transcript = follow(&guide, &Directory::empty());
+    let answers: HashSet<_> = transcript.lines().filter(|it| it.starts_with("hello, ")).collect();
+    assert_eq!(answers.len(), 4, "{transcript}");
 }
 
 #[test]

@@ -3,19 +3,15 @@
 use std::fs;
 use std::process::{Command, Stdio};
 
-use hotcell_e2e::{Directory, Run};
+use hotcell_e2e::{Directory, Run, text};
 
 #[test]
 fn schemathesis_and_promtool_find_no_fault() {
     let instance = crate::daemon();
-    let url = instance.hotcell(&["up", "--emulate", "--json"]).ok().json()["url"]
-        .as_str()
-        .unwrap()
-        .to_owned();
-    let header = format!(
-        "Authorization: Bearer {}",
-        fs::read_to_string(instance.home.join("run/key")).unwrap()
-    );
+    let url = text(&instance.hotcell(&["status", "--json"]).ok().json()["url"]);
+    let operator =
+        ["key", "create", "--tenant", "default", "--scope", "admin", "--trust", "internal"];
+    let header = format!("Authorization: Bearer {}", instance.hotcell(&operator).ok().out().trim());
 
     // With real things to name, so that the answers of success are checked too.
     let repository = Directory::with(&[("file", "text")]);

@@ -65,15 +65,16 @@ fn a_full_disk_gives_no_result_and_the_guest_that_fills_it_frees_it() {
             profile,
             &format!("head -c 4M /dev/urandom > {place}/f; sync {place}/f; echo > done"),
         );
+        // While the daemon's own reserve is open here, to delete it frees nothing.
+        let ballast = instance.home.join("data/ballast");
+        let held = eventually("there is a reserve", || std::fs::File::open(&ballast).ok());
         disk.fill();
-        eventually("the daemon's own reserve is gone", || {
-            (!instance.home.join("data/ballast").exists()).then_some(())
-        });
-        disk.fill();
+        eventually("the reserve is gone", || (!ballast.exists()).then_some(()));
         go(&task);
         eventually("its guest is given up", || {
             instance.files("jails").iter().all(|file| !file.ends_with("scratch.img")).then_some(())
         });
+        drop(held);
         disk.free();
         let result = api.finished(&task);
         assert_eq!(result["error"]["code"], "host_disk_full", "{profile} {place}: {result}");

@@ -137,7 +137,10 @@ fn synced_files_outlive_a_loss_of_power() {
     Command::new("python3").args(["-c", cut]).arg(home).run().ok();
     fs::write(guests, "1").unwrap();
     eventually("nothing holds the disk", || sh(r#"umount "$1""#).then_some(()));
-    assert!(sh(r#"mount -o loop "$2" "$1""#));
+    // On a new device, since another test's mount namespace may still hold the dead filesystem.
+    assert!(sh(
+        r#"device=$(losetup --find --show "$2"); mount "$device" "$1"; losetup -d "$device""#
+    ));
     assert_eq!(fs::read(home.join("unsynced")).unwrap_or_default(), b"");
 
     instance.hotcell(&["up"]).ok();

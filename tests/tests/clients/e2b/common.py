@@ -9,8 +9,10 @@ from e2b import Sandbox
 
 # The first sandbox waits for its template's snapshot, in an emulated host that others use too.
 PATIENCE = 600
-SERVER = """node -e 'require("http").createServer((request, reply) =>
-    reply.end(`${process.pid} ${request.headers.host}`)).listen(8000, "127.0.0.1")'"""
+SERVER = r"""perl -MIO::Socket::INET -e '
+    $s = IO::Socket::INET->new(LocalAddr => "127.0.0.1:8000", Listen => 1); $/ = "\r\n\r\n";
+    while ($c = $s->accept) { <$c> =~ /^host: (\S+)/im; print $c "HTTP/1.0 200 OK$/$1"; close $c }'
+"""
 
 
 def create(template=None, **options):
