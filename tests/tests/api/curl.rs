@@ -43,10 +43,12 @@ fn bad_requests_get_a_problem_that_names_the_fault() {
     let scratch = Directory::empty();
     scratch.write("large", vec![b' '; 5 << 20]);
     let large = format!("@{}", scratch.at("large"));
+    let task_of =
+        |argv: &[&str]| profile::in_request(json!({ "command": { "argv": argv } })).to_string();
     for (route, body, status, named) in [
         ("tasks", "{", 400, "EOF"),
-        ("tasks", r#"{"command": {"argv": []}}"#, 400, "argv"),
-        ("tasks", r#"{"command": {"argv": ["a\u0000"]}}"#, 400, "NUL"),
+        ("tasks", &task_of(&[]), 400, "argv"),
+        ("tasks", &task_of(&["a\0"]), 400, "NUL"),
         ("tasks", r#"{"command": {"argv": ["a"]}, "sandbox": {"bse": 1}}"#, 400, "sandbox.bse"),
         ("sandboxes", r#"{"sandbox": []}"#, 400, "body.sandbox must be an object"),
         ("tasks", &large, 413, "limit of 4194304 bytes"),

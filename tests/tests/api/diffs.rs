@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use hotcell_e2e::{Directory, Leaf, Snapshot, changes, digest, noise};
+use hotcell_e2e::{Directory, Leaf, Snapshot, changes, digest, noise, profile};
 use serde_json::{Value, json};
 
 use crate::daemon;
@@ -79,7 +79,9 @@ fn renamed_directories() {
         assert_eq!(changes(&result), ["deleted foo/bar", "added foo2/bar"]);
         assert_eq!(result["changes"][1]["digest"], digest("content\n"));
     }
-    let deep = format!("{0}/{0}/inner", "n".repeat(200));
+    // A container has the host's limit on the path of a renamed directory, 256 bytes.
+    let deep =
+        format!("{0}/{0}/inner", "n".repeat(if profile::is_container() { 100 } else { 200 }));
     let base =
         Directory::with(&[(&format!("{deep}/file"), "x"), ("a/b/kept", "y"), ("a/lost", "z")]);
     let script = format!(

@@ -42,7 +42,8 @@ fn each_quota_refuses_and_names_itself() {
     );
     let (api, neighbour) = (instance.tenant("small", "admin"), instance.tenant("neighbour", "run"));
     let set = |options: &[&str]| {
-        instance.hotcell(&[&["tenant", "set", "small", "--defaults"], options].concat()).ok()
+        instance.hotcell(&[&["tenant", "set", "small", "--defaults"], options].concat()).ok();
+        instance.allow_the_profile("small");
     };
     let sandbox = api.sandbox();
     for (option, limit, named) in [

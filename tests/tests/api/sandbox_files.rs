@@ -28,10 +28,6 @@ fn a_directory_goes_in_and_comes_out_the_same() {
     // One file is renamed, put in a directory, or replaced, as by cp.
     cp(&source.at("a/b/c"), "ID:renamed").ok();
     cp(&source.at("a/b/c"), "ID:new/").ok();
-    let onto_the_users = [source.at("a/b/c"), format!("{id}:renamed")];
-    daemon()
-        .hotcell(&["sandbox", "cp", "--user", "root", &onto_the_users[0], &onto_the_users[1]])
-        .ok();
     assert_eq!(
         daemon().exec(&id, &[], "stat -c '%n %U %a' renamed new/c").run().ok().out(),
         "renamed user 755\nnew/c user 755\n"

@@ -3,12 +3,12 @@
 use std::fs;
 use std::process::{Command, Stdio};
 
-use hotcell_e2e::{Directory, Run, text};
+use hotcell_e2e::{Directory, Run};
 
 #[test]
 fn schemathesis_and_promtool_find_no_fault() {
     let instance = crate::daemon();
-    let url = text(&instance.hotcell(&["status", "--json"]).ok().json()["url"]);
+    let url = crate::url(&instance);
     let operator =
         ["key", "create", "--tenant", "default", "--scope", "admin", "--trust", "internal"];
     let header = format!("Authorization: Bearer {}", instance.hotcell(&operator).ok().out().trim());

@@ -98,3 +98,12 @@ fn special_files_are_left_out_and_listed() {
         json!(special.map(|(path, kind)| json!({ "path": path, "kind": kind })))
     );
 }
+
+#[test]
+fn a_directory_with_a_long_path_can_be_renamed() {
+    let deep = format!("{0}/{0}/inner", "n".repeat(200));
+    let base = Directory::with(&[(&format!("{deep}/file"), "x"), (&format!("{deep}.kept"), "")]);
+    let script = format!("perl -e 'rename q({deep}), q(out) or die $!'");
+    let result = daemon().result(&base, &[], &script, 0);
+    assert_eq!(changes(&result), [format!("deleted {deep}/file"), "added out/file".into()]);
+}
