@@ -68,6 +68,11 @@ fn an_image_without_a_shell_runs_and_a_bad_one_changes_nothing() {
     for source in ["oci:oci:v1", "docker-archive:saved.tar"] {
         assert_eq!(import(source).ok().json()["digest"], imported["digest"]);
     }
+    // The first mirror lacks the image, and the registry itself is never asked.
+    let mirrors = format!("localhost:1={address}/absent,localhost:1={address}");
+    let mirrored = ["template", "import", "--json", "app", "localhost:1/app:v1"];
+    let mirrored = instance.command(&mirrored).env("HOTCELL_REGISTRY_MIRRORS", mirrors).run();
+    assert_eq!(mirrored.ok().says("skipping the mirror").json()["digest"], imported["digest"]);
     import("oci:oci:arm").refuses(&["arm64"]);
     import("oci:oci:climbs").refuses(&["layer 3", "../upper"]);
     import("oci:oci:bomb").refuses(&["layer 3", "limit"]);

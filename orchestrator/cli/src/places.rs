@@ -27,8 +27,8 @@ pub fn assets() -> Result<Assets> {
     resolve_dir("HOTCELL_ASSETS", SYSTEM_ASSETS, "XDG_CACHE_HOME", ".cache").map(Assets)
 }
 
-/// Returns the directory in which the client caches the digests of unchanged files.
-pub fn stat_cache() -> Option<PathBuf> {
+/// Returns the directory in which the client caches layers, and the digests of unchanged files.
+pub fn client_cache() -> Option<PathBuf> {
     user_dir("XDG_CACHE_HOME", ".cache")
 }
 

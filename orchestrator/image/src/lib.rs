@@ -11,7 +11,9 @@ mod unpack;
 
 pub use self::compression::Compression;
 pub use self::digest::{Digest, Hasher};
-pub use self::fetch::{Config, FetchError, Image, Layer, Progress, Source, fetch, fetch_with};
+pub use self::fetch::{
+    Config, FetchError, FetchOptions, Image, Layer, Mirror, Progress, Source, fetch,
+};
 pub use self::unpack::{LayerError, Limits, Summary, UnpackError, unpack, unpack_overlay};
 
 /// The limit on each long name and pax header in a tar archive.

@@ -61,6 +61,10 @@ pub struct Import {
     pub name: String,
     /// [HOST/]NAME[:TAG][@DIGEST], oci:DIR[:TAG], docker-archive:FILE or oci-archive:FILE
     pub source: String,
+    /// Try this mirror before REGISTRY, which is Docker Hub by default
+    #[arg(long, value_name = "[REGISTRY=]HOST[/PREFIX]", value_delimiter = ',')]
+    #[arg(env = "HOTCELL_REGISTRY_MIRRORS", hide_env_values = true)]
+    pub mirror: Vec<String>,
     #[command(flatten)]
     pub machine: Machine,
     /// How many warm VMs to keep [default: as before, or 1]

@@ -84,7 +84,7 @@ impl Input {
                     SandboxSpec { base: Some(tree), ignore_rules, origin, ..Default::default() };
                 Self { spec, capture: None }
             }
-            None => Self::capture(&workspace.source(), places::stat_cache(), workspace.with_git)?,
+            None => Self::capture(&workspace.source(), places::client_cache(), workspace.with_git)?,
         };
         input.spec =
             SandboxSpec { network, secrets, trust, project, caches, profile, ..input.spec };
@@ -153,7 +153,7 @@ impl Input {
 pub fn store(directory: &Path, json: bool) -> Result<u8> {
     let client = Client::connect()?;
     let source = Source::Directory(directory.to_owned());
-    let tree = Input::capture(&source, places::stat_cache(), false)?.send(&client)?;
+    let tree = Input::capture(&source, places::client_cache(), false)?.send(&client)?;
     match json {
         true => terminal::print_json(&serde_json::json!({ "tree": tree }))?,
         false => terminal::print_line(tree)?,

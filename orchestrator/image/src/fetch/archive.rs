@@ -10,7 +10,8 @@ use hotcell_tar::{EntryKind, Reader};
 use oci_spec::image::ImageIndex;
 use serde::Deserialize;
 
-use super::blobs::{self, BlobKind, Blobs, Expected, Scratch};
+use super::blobs::{self, BlobKind, Blobs, Expected};
+use super::scratch::{Scratch, Wanted};
 use super::{FetchError, Image, layout, manifest};
 use crate::file_range::FileRange;
 use crate::{Compression, Digest, Limits, MAX_TAR_HEADER_BYTES, escaped};
@@ -89,7 +90,7 @@ fn old_form(
     let mut layers = Vec::new();
     for (index, (blob, size)) in members.into_iter().enumerate() {
         let expected = Expected { digest: digest_in(&paths[index]), size };
-        let layer = scratch.layer(blob, &expected, index, &diff_ids)?;
+        let layer = scratch.layer(blob, &Wanted { expected, index, diff_ids: &diff_ids })?;
         if layer.compression == Compression::None {
             blobs::check_digest(&format!("layer {}", index + 1), &layer.diff_id, &layer.digest)?;
         }

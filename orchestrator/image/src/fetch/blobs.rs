@@ -1,11 +1,10 @@
 //! Reads blobs from any source, bounded by their size and checked against their digest.
 
-use std::io::{ErrorKind, Read, Seek, Write};
-use std::path::Path;
+use std::io::Read;
 
-use super::{FetchError, Layer, Progress};
+use super::FetchError;
 use crate::digest::Hasher;
-use crate::{Compression, Digest, Limits};
+use crate::{Digest, Limits};
 
 const MAX_DOCUMENT_BYTES: u64 = 8 << 20;
 
@@ -27,19 +26,19 @@ pub struct Expected {
 }
 
 impl Expected {
-    fn check(&self, what: &str, found: &Digest, size: u64) -> Result<(), FetchError> {
+    pub fn check(&self, what: &str, found: &Digest, size: u64) -> Result<(), FetchError> {
         if size != self.size {
             return Err(FetchError::WrongSize { what: what.to_owned(), expected: self.size });
         }
         self.digest.as_ref().map_or(Ok(()), |expected| check_digest(what, expected, found))
     }
 
-    fn hasher(&self) -> Hasher {
+    pub fn hasher(&self) -> Hasher {
         self.digest.as_ref().map_or_else(Hasher::sha256, Digest::hasher)
     }
 
     /// Reads at most one byte more than expected, which is enough to show that a blob is too long.
-    fn bound(&self, blob: impl Read) -> impl Read {
+    pub fn bound(&self, blob: impl Read) -> impl Read {
         blob.take(self.size.saturating_add(1))
     }
 
@@ -84,44 +83,4 @@ pub fn check_limit(
         return Err(FetchError::Limit { what: what.to_owned(), limit, unit });
     }
     Ok(())
-}
-
-pub struct Scratch<'a> {
-    pub dir: &'a Path,
-    pub progress: &'a mut dyn FnMut(Progress),
-}
-
-impl Scratch<'_> {
-    /// Copies a layer to a temporary file and verifies it. `index` is its position in `diff_ids`.
-    pub fn layer(
-        &mut self,
-        blob: impl Read,
-        expected: &Expected,
-        index: usize,
-        diff_ids: &[Digest],
-    ) -> Result<Layer, FetchError> {
-        let what = &format!("layer {}", index + 1);
-        let mut file = tempfile::tempfile_in(self.dir).map_err(FetchError::Scratch)?;
-        let (mut blob, mut hasher) = (expected.bound(blob), expected.hasher());
-        let mut buffer = vec![0; 128 << 10];
-        let (layers, size) = (diff_ids.len(), expected.size);
-        let mut bytes = 0;
-        loop {
-            (self.progress)(Progress { layer: index + 1, layers, bytes: size.min(bytes), size });
-            let chunk = match blob.read(&mut buffer) {
-                Ok(0) => break,
-                Ok(read) => &buffer[..read],
-                Err(error) if error.kind() == ErrorKind::Interrupted => continue,
-                Err(error) => return Err(FetchError::read(what, &error)),
-            };
-            hasher.update(chunk);
-            file.write_all(chunk).map_err(FetchError::Scratch)?;
-            bytes += chunk.len() as u64;
-        }
-        let digest = hasher.finish();
-        expected.check(what, &digest, bytes)?;
-        file.rewind().map_err(FetchError::Scratch)?;
-        let compression = Compression::of(&file).map_err(FetchError::Scratch)?;
-        Ok(Layer { file, size, compression, digest, diff_id: diff_ids[index].clone() })
-    }
 }

@@ -12,6 +12,8 @@ pub enum FetchError {
          docker-archive:FILE[:NAME:TAG]"
     )]
     BadSource(String),
+    #[error("this names no mirror; write [REGISTRY=]HOST[/PREFIX]")]
+    BadMirror,
     #[error("`{0}` is no sha256 or sha512 digest")]
     BadDigest(String),
     #[error(

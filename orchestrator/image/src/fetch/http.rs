@@ -1,16 +1,21 @@
-//! The HTTP client for registries, with the rules on redirects, plain HTTP and credentials.
+//! The HTTP client for registries, with the rules on retries, redirects, plain HTTP and
+//! credentials.
 
+use std::cell::Cell;
 use std::error::Error;
-use std::io;
+use std::io::{self, ErrorKind};
 use std::net::IpAddr;
 use std::time::Duration;
 
-use reqwest::blocking::{Client, Response};
-use reqwest::header::{ACCEPT, AUTHORIZATION, HeaderValue, LOCATION};
+use reqwest::blocking::{Client, RequestBuilder, Response};
+use reqwest::header::{
+    ACCEPT, AUTHORIZATION, CONTENT_TYPE, HeaderValue, LOCATION, RANGE, RETRY_AFTER,
+};
 use reqwest::{Url, redirect};
 
 use super::FetchError;
 use super::error::root_cause;
+use super::retry::Backoff;
 use crate::escaped;
 
 const MAX_REDIRECTS: usize = 10;
@@ -21,10 +26,12 @@ const TIMEOUT: Duration = Duration::from_secs(60);
 pub struct Http {
     client: Client,
     is_local: bool,
+    backoff: Backoff,
+    has_answered: Cell<bool>,
 }
 
 impl Http {
-    pub fn new(registry: &Url) -> Result<Self, FetchError> {
+    pub fn new(registry: &Url, backoff: Backoff) -> Result<Self, FetchError> {
         // This fails only if the process has chosen a provider already.
         #[allow(deprecated, reason = "ring lacks post-quantum key exchange, but builds quickly")]
         let _ = rustls::crypto::ring::default_provider().install_default();
@@ -39,7 +46,7 @@ impl Http {
             if is_local { builder.no_proxy() } else { builder }.build().map_err(|error| {
                 FetchError::Registry(format!("cannot set up TLS: {}", root_cause(&error)))
             })?;
-        Ok(Self { client, is_local })
+        Ok(Self { client, is_local, backoff, has_answered: Cell::new(false) })
     }
 
     /// Whether `registry` is on loopback and does not speak TLS. A bad certificate never leads to
@@ -49,23 +56,25 @@ impl Http {
         self.is_local && probe().is_some_and(|error| !came_from_a_tls_server(&error))
     }
 
-    /// Sends a GET and follows redirects. `authorization` is not sent again after a redirect to
-    /// another scheme, host or port.
+    /// Asks for a body from `offset` on, and follows redirects. `authorization` is not sent again
+    /// after a redirect to another scheme, host or port.
     pub fn get(
         &self,
         mut url: Url,
         accept: &str,
+        offset: u64,
         mut authorization: Option<&HeaderValue>,
     ) -> Result<Response, FetchError> {
         for _ in 0..=MAX_REDIRECTS {
-            check_destination(&url, self.is_local)?;
-            let mut request = self.client.get(url.clone()).header(ACCEPT, accept);
-            if let Some(authorization) = authorization {
-                request = request.header(AUTHORIZATION, authorization);
-            }
-            let response = request.send().map_err(|error| {
-                let cause = root_cause(&error.without_url());
-                FetchError::Registry(format!("cannot reach {}: {cause}", origin(&url)))
+            let response = self.send(&url, || {
+                let mut request = self.client.get(url.clone()).header(ACCEPT, accept);
+                if let Some(authorization) = authorization {
+                    request = request.header(AUTHORIZATION, authorization);
+                }
+                if offset > 0 {
+                    request = request.header(RANGE, format!("bytes={offset}-"));
+                }
+                request
             })?;
             let location = response.headers().get(LOCATION).and_then(|to| to.to_str().ok());
             let next = location.and_then(|to| url.join(to).ok());
@@ -77,6 +86,59 @@ impl Http {
         }
         Err(FetchError::Registry(format!("{} redirects too often", origin(&url))))
     }
+
+    /// Follows no redirect, since the form holds a secret.
+    pub fn post_form(&self, url: &Url, form: &[(&str, &str)]) -> Result<Response, FetchError> {
+        let body = form_urlencoded::Serializer::new(String::new()).extend_pairs(form).finish();
+        self.send(url, || {
+            let request = self.client.post(url.clone()).body(body.clone());
+            request.header(CONTENT_TYPE, "application/x-www-form-urlencoded")
+        })
+    }
+
+    /// Sends a request, and again after each failure that may pass.
+    fn send(
+        &self,
+        url: &Url,
+        request: impl Fn() -> RequestBuilder,
+    ) -> Result<Response, FetchError> {
+        check_destination(url, self.is_local)?;
+        let mut backoff = self.backoff;
+        loop {
+            match request().send() {
+                Ok(response) => {
+                    self.has_answered.set(true);
+                    let is_busy = matches!(response.status().as_u16(), 408 | 429 | 500 | 502..=504);
+                    if !(is_busy && backoff.wait(retry_after(&response))) {
+                        return Ok(response);
+                    }
+                }
+                Err(error) if self.may_pass(&error) && backoff.wait(Duration::ZERO) => {}
+                Err(error) => {
+                    let cause = root_cause(&error.without_url());
+                    let message = format!("cannot reach {}: {cause}", origin(url));
+                    return Err(FetchError::Registry(message));
+                }
+            }
+        }
+    }
+
+    /// A bad certificate stays bad. A registry that was never reached is most likely misspelt or
+    /// blocked, which the user should hear at once.
+    fn may_pass(&self, error: &reqwest::Error) -> bool {
+        let was_cut =
+            causes(error).filter_map(|cause| cause.downcast_ref::<io::Error>()).any(|cause| {
+                matches!(cause.kind(), ErrorKind::ConnectionReset | ErrorKind::UnexpectedEof)
+            });
+        let was_reached = was_cut || !(error.is_connect() || error.is_timeout());
+        !came_from_a_tls_server(error) && (was_reached || self.has_answered.get())
+    }
+}
+
+/// Registries give the header in seconds, so its other form, a date, counts as absent.
+fn retry_after(response: &Response) -> Duration {
+    let header = response.headers().get(RETRY_AFTER);
+    Duration::from_secs(header.and_then(|value| value.to_str().ok()?.parse().ok()).unwrap_or(0))
 }
 
 /// The part of a URL that a message may show. The path and the query can hold a signature.
@@ -87,14 +149,16 @@ pub fn origin(url: &Url) -> String {
 /// A plain HTTP server hangs up, or answers with bytes that are no TLS message. Any other TLS error,
 /// such as a bad certificate, shows that the server does speak TLS.
 fn came_from_a_tls_server(error: &(dyn Error + 'static)) -> bool {
-    // `source` skips the error that an `io::Error` wraps.
-    let mut causes =
-        std::iter::successors(Some(error), |&error| match error.downcast_ref::<io::Error>() {
-            Some(wrapper) => wrapper.get_ref().map(|inner| inner as &(dyn Error + 'static)),
-            None => error.source(),
-        });
-    let tls_error = causes.find_map(|cause| cause.downcast_ref::<rustls::Error>());
+    let tls_error = causes(error).find_map(|cause| cause.downcast_ref::<rustls::Error>());
     tls_error.is_some_and(|error| !matches!(error, rustls::Error::InvalidMessage(_)))
+}
+
+fn causes<'a>(error: &'a (dyn Error + 'static)) -> impl Iterator<Item = &'a (dyn Error + 'static)> {
+    // `source` skips the error that an `io::Error` wraps.
+    std::iter::successors(Some(error), |&error| match error.downcast_ref::<io::Error>() {
+        Some(wrapper) => wrapper.get_ref().map(|inner| inner as &(dyn Error + 'static)),
+        None => error.source(),
+    })
 }
 
 fn check_destination(url: &Url, registry_is_local: bool) -> Result<(), FetchError> {

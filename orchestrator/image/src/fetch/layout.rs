@@ -9,7 +9,8 @@ use std::path::Path;
 use oci_spec::distribution::Reference;
 use oci_spec::image::{ANNOTATION_REF_NAME, Descriptor, ImageIndex};
 
-use super::blobs::{self, BlobKind, Blobs, Scratch};
+use super::blobs::{self, BlobKind, Blobs};
+use super::scratch::Scratch;
 use super::{FetchError, Image, manifest};
 use crate::{Digest, escaped};
 

@@ -6,7 +6,8 @@ use oci_spec::image::{Arch, Descriptor, ImageConfiguration, ImageIndex, ImageMan
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use super::blobs::{BlobKind, Blobs, Expected, Scratch, check_layer_sizes};
+use super::blobs::{BlobKind, Blobs, Expected, check_layer_sizes};
+use super::scratch::{Scratch, Wanted};
 use super::{Config, FetchError, Image};
 use crate::{Digest, escaped};
 
@@ -115,11 +116,15 @@ fn copy(
     let (_, config) = document(blobs, BlobKind::Other, "the configuration", manifest.config())?;
     let (config, diff_ids) = configuration(&config, manifest.layers().len())?;
     let mut layers = Vec::new();
-    // A descriptor's `urls` are ignored: an image does not get to choose whom we contact.
     for (index, layer) in manifest.layers().iter().enumerate() {
         let (digest, expected) = expectation(layer)?;
-        let blob = blobs.open(BlobKind::Other, &digest)?;
-        layers.push(scratch.layer(blob, &expected, index, &diff_ids)?);
+        let wanted = Wanted { expected, index, diff_ids: &diff_ids };
+        // `urls` are not followed: an image does not get to choose whom we contact. A registry takes
+        // such a layer on trust, so its digest may be that of somebody's private layer in the cache.
+        layers.push(match layer.urls() {
+            Some(_) => scratch.layer(blobs.open(BlobKind::Other, &digest)?, &wanted)?,
+            None => scratch.cached_layer(blobs, digest, &wanted)?,
+        });
     }
     Ok(Image { digest, config, layers })
 }

@@ -2,22 +2,30 @@
 
 mod archive;
 mod blobs;
+mod cache;
 mod challenge;
 mod credentials;
+mod download;
 mod error;
 mod http;
 mod layout;
 mod manifest;
+mod mirror;
 mod registry;
+mod retry;
+mod scratch;
 mod source;
 
 use std::fs::File;
-use std::path::Path;
+use std::path::PathBuf;
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use self::blobs::Scratch;
+use self::cache::LayerCache;
 pub use self::error::FetchError;
+pub use self::mirror::Mirror;
+use self::scratch::Scratch;
 pub use self::source::Source;
 use crate::{Compression, Digest};
 
@@ -43,7 +51,7 @@ pub struct Config {
 
 #[derive(Debug)]
 pub struct Layer {
-    /// An unlinked temporary copy, positioned at its start.
+    /// A checked copy, positioned at its start.
     pub file: File,
     pub size: u64,
     pub compression: Compression,
@@ -63,28 +71,47 @@ pub struct Progress {
     pub size: u64,
 }
 
-/// Copies the image for linux/amd64 into unlinked files in `scratch_dir`, so nothing is left
-/// behind. Credentials come from `config.json` in `$DOCKER_CONFIG`, or else in `~/.docker`.
-///
-/// It blocks, and must not be called on a thread of an async runtime.
-pub fn fetch(
-    source: &Source,
-    scratch_dir: &Path,
-    progress: impl FnMut(Progress),
-) -> Result<Image, FetchError> {
-    fetch_with(source, credentials::default_file().as_deref(), scratch_dir, progress)
+#[derive(Debug, Clone)]
+pub struct FetchOptions {
+    /// The files of Docker or Podman in which to look for credentials, in this order.
+    pub credential_files: Vec<PathBuf>,
+    /// Holds the copies that are not cached. They are unlinked, so nothing is left behind.
+    pub scratch_dir: PathBuf,
+    /// Keeps the layers that come from registries.
+    pub cache_dir: Option<PathBuf>,
+    /// The wait before a failed request is first sent again. Each further wait is twice as long.
+    pub first_retry: Duration,
 }
 
-/// Like [`fetch`], with this credential file or none.
-pub fn fetch_with(
+impl FetchOptions {
+    /// Returns the options that this user's environment gives, without a cache.
+    pub fn from_environment() -> Self {
+        Self {
+            credential_files: credentials::default_files(),
+            scratch_dir: std::env::temp_dir(),
+            cache_dir: None,
+            first_retry: Duration::from_millis(500),
+        }
+    }
+}
+
+/// Copies the image for linux/amd64. It blocks, and must not be called on a thread of an async
+/// runtime.
+pub fn fetch(
     source: &Source,
-    credential_file: Option<&Path>,
-    scratch_dir: &Path,
+    options: &FetchOptions,
     mut progress: impl FnMut(Progress),
 ) -> Result<Image, FetchError> {
-    let scratch = &mut Scratch { dir: scratch_dir, progress: &mut progress };
+    let scratch = &mut Scratch { dir: &options.scratch_dir, cache: None, progress: &mut progress };
     match source {
-        Source::Registry(reference) => registry::fetch(reference, credential_file, scratch),
+        Source::Registry(reference) => {
+            // A home that is read-only, as in many CI jobs, only costs the cache.
+            let open = |dir| LayerCache::open(dir, reference.registry()).ok();
+            scratch.cache = options.cache_dir.as_deref().and_then(open);
+            let image = registry::fetch(reference, options, scratch);
+            scratch.cache.iter().for_each(LayerCache::trim);
+            image
+        }
         Source::Layout { dir, tag } => layout::fetch(dir, tag.as_deref(), scratch),
         Source::Archive { file, tag } => archive::fetch(file, tag.as_deref(), scratch),
     }

@@ -3,7 +3,6 @@
 //! The body of an error response is never shown, because a server can echo credentials in it.
 
 use std::io::Read;
-use std::path::Path;
 
 use oci_spec::distribution::Reference;
 use reqwest::blocking::Response;
@@ -11,11 +10,14 @@ use reqwest::header::{HeaderValue, WWW_AUTHENTICATE};
 use reqwest::{StatusCode, Url};
 use serde_json::Value;
 
-use super::blobs::{self, BlobKind, Blobs, Scratch};
+use super::blobs::{self, BlobKind, Blobs};
 use super::challenge::Challenge;
 use super::credentials::{self, Credentials};
+use super::download::Download;
 use super::http::{Http, origin};
-use super::{FetchError, Image, manifest};
+use super::retry::Backoff;
+use super::scratch::Scratch;
+use super::{FetchError, FetchOptions, Image, manifest};
 use crate::{Digest, escaped};
 
 const MANIFEST_TYPES: &str = "application/vnd.oci.image.index.v1+json, \
@@ -27,21 +29,22 @@ struct Registry<'a> {
     http: Http,
     base: Url,
     reference: &'a Reference,
-    credential_file: Option<&'a Path>,
+    options: &'a FetchOptions,
     /// These are read only once the registry asks for authentication.
-    credentials: Credentials,
+    credentials: Option<Credentials>,
     authorization: Option<HeaderValue>,
 }
 
 pub fn fetch(
     reference: &Reference,
-    credential_file: Option<&Path>,
+    options: &FetchOptions,
     scratch: &mut Scratch<'_>,
 ) -> Result<Image, FetchError> {
     let pinned: Option<Digest> = reference.digest().map(str::parse).transpose()?;
-    let mut registry = Registry::connect(reference, credential_file)?;
+    let mut registry = Registry::connect(reference, options)?;
     let name = reference.digest().or(reference.tag()).unwrap_or("latest");
-    let bytes = blobs::document("the manifest", registry.get(BlobKind::Manifest, name)?)?;
+    let bytes =
+        blobs::document("the manifest", registry.download(BlobKind::Manifest, name.into())?)?;
     let digest = match pinned {
         Some(pinned) => {
             blobs::check_digest("the manifest", &pinned, &pinned.hasher().digest_of(&bytes))?;
@@ -54,40 +57,42 @@ pub fn fetch(
 
 impl Blobs for Registry<'_> {
     fn open(&mut self, kind: BlobKind, digest: &Digest) -> Result<Box<dyn Read + '_>, FetchError> {
-        Ok(Box::new(self.get(kind, &digest.to_string())?))
+        Ok(Box::new(self.download(kind, digest.to_string())?))
     }
 }
 
 impl<'a> Registry<'a> {
-    fn connect(
-        reference: &'a Reference,
-        credential_file: Option<&'a Path>,
-    ) -> Result<Self, FetchError> {
+    fn connect(reference: &'a Reference, options: &'a FetchOptions) -> Result<Self, FetchError> {
         let base = |scheme| {
             Url::parse(&format!("{scheme}://{}/v2/", reference.resolve_registry()))
                 .map_err(|error| FetchError::BadSource(error.to_string()))
         };
         let secure = base("https")?;
-        let http = Http::new(&secure)?;
+        let http = Http::new(&secure, Backoff::new(options.first_retry))?;
         let base = if http.is_plain(&secure) { base("http")? } else { secure };
-        let credentials = Credentials::None;
-        Ok(Self { http, base, reference, credential_file, credentials, authorization: None })
+        Ok(Self { http, base, reference, options, credentials: None, authorization: None })
     }
 
-    fn get(&mut self, kind: BlobKind, name: &str) -> Result<Response, FetchError> {
+    fn download(&mut self, kind: BlobKind, name: String) -> Result<impl Read, FetchError> {
+        let backoff = Backoff::new(self.options.first_retry);
+        Download::start(move |offset| self.get(kind, &name, offset), backoff)
+    }
+
+    fn get(&mut self, kind: BlobKind, name: &str, offset: u64) -> Result<Response, FetchError> {
         let (route, accept) = match kind {
             BlobKind::Manifest => ("manifests", MANIFEST_TYPES),
             BlobKind::Other => ("blobs", "*/*"),
         };
         let mut url = self.base.clone();
         url.set_path(&format!("/v2/{}/{route}/{name}", self.reference.repository()));
-        let mut response = self.http.get(url.clone(), accept, self.authorization.as_ref())?;
+        let mut response =
+            self.http.get(url.clone(), accept, offset, self.authorization.as_ref())?;
         // A token can expire between two layers, so any request may be challenged. A host that we
         // were redirected to has no say in where credentials go.
         if response.status() == StatusCode::UNAUTHORIZED && response.url().origin() == url.origin()
         {
             self.authorization = Some(self.authenticate(&response)?);
-            response = self.http.get(url, accept, self.authorization.as_ref())?;
+            response = self.http.get(url, accept, offset, self.authorization.as_ref())?;
         }
         if response.status() == StatusCode::NOT_FOUND {
             let (registry, repository) = (self.reference.registry(), self.reference.repository());
@@ -100,11 +105,15 @@ impl<'a> Registry<'a> {
     }
 
     fn authenticate(&mut self, refusal: &Response) -> Result<HeaderValue, FetchError> {
-        if let Some(file) = self.credential_file {
-            self.credentials = credentials::find(file, self.reference.registry())?;
+        if self.credentials.is_none() {
+            let (registry, repository) = (self.reference.registry(), self.reference.repository());
+            let files = &self.options.credential_files;
+            self.credentials = Some(credentials::find(files, registry, repository)?);
         }
         let basic = match &self.credentials {
-            Credentials::Basic(login) => Some(header("Basic", login).ok_or_else(|| self.denied())?),
+            Some(Credentials::Basic(login)) => {
+                Some(header("Basic", login).ok_or_else(|| self.denied())?)
+            }
             _ => None,
         };
         let mut challenges = refusal.headers().get_all(WWW_AUTHENTICATE).iter();
@@ -123,11 +132,23 @@ impl<'a> Registry<'a> {
     ) -> Result<HeaderValue, FetchError> {
         let mut url =
             Url::parse(realm).map_err(|_| self.protocol_error("names no token service"))?;
-        url.query_pairs_mut()
-            .extend_pairs(service.map(|service| ("service", service)))
-            .append_pair("scope", &format!("repository:{}:pull", self.reference.repository()));
-        let response =
-            self.successful(self.http.get(url, "application/json", basic.as_ref())?)?;
+        let scope = format!("repository:{}:pull", self.reference.repository());
+        let mut form = Vec::from_iter(service.as_deref().map(|service| ("service", service)));
+        form.push(("scope", &scope));
+        let response = if let Some(Credentials::IdentityToken(token)) = &self.credentials {
+            form.extend([("grant_type", "refresh_token"), ("client_id", "hotcell")]);
+            form.push(("refresh_token", token));
+            let response = self.http.post_form(&url, &form)?;
+            // OAuth 2 refuses an expired token with 400.
+            if response.status() == StatusCode::BAD_REQUEST {
+                return Err(self.denied());
+            }
+            response
+        } else {
+            url.query_pairs_mut().extend_pairs(form);
+            self.http.get(url, "application/json", 0, basic.as_ref())?
+        };
+        let response = self.successful(response)?;
         let reply = blobs::document("the token", response)?;
         let reply: Value = serde_json::from_slice(&reply).unwrap_or_default();
         let field = |name| reply[name].as_str().filter(|token| !token.is_empty());
@@ -139,9 +160,9 @@ impl<'a> Registry<'a> {
 
     fn successful(&self, response: Response) -> Result<Response, FetchError> {
         let next_step = match response.status() {
-            StatusCode::OK => return Ok(response),
+            StatusCode::OK | StatusCode::PARTIAL_CONTENT => return Ok(response),
             StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN => return Err(self.denied()),
-            StatusCode::TOO_MANY_REQUESTS => "log in, or try again later",
+            StatusCode::TOO_MANY_REQUESTS => "use a mirror, log in, or try again later",
             _ => "check that it is a registry, or try again later",
         };
         let (server, status) = (origin(response.url()), response.status());
@@ -150,16 +171,10 @@ impl<'a> Registry<'a> {
 
     fn denied(&self) -> FetchError {
         let (registry, repository) = (self.reference.registry(), self.reference.repository());
-        let why = match self.credentials {
-            Credentials::None => "without credentials; check the name, or run `docker login`",
-            Credentials::Basic(_) => {
-                "with your credentials; check the name, or run `docker login` again"
-            }
-            Credentials::Unsupported => {
-                "without credentials, and Hotcell uses no credential helper or identity token; \
-                 set DOCKER_CONFIG to a directory whose config.json holds a password, or import \
-                 what `docker save` writes"
-            }
+        let why = match &self.credentials {
+            None => "without asking who you are; check the name".into(),
+            Some(Credentials::Missing(advice)) => format!("without credentials; {advice}"),
+            Some(_) => "with your credentials; check the name, or run `docker login` again".into(),
         };
         FetchError::Denied(format!("{registry} refuses access to {repository} {why}"))
     }

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use hotcell_image::{Compression, Source, fetch_with};
+use hotcell_image::{Compression, Source, fetch};
 use serde_json::{Value, json};
 
 use crate::support::layout::{Layout, assert_is_sample};
@@ -44,7 +44,7 @@ fn progress_reaches_the_end_of_each_layer() {
     let layout = Layout::sample();
     let source = Source::Layout { dir: layout.path("oci"), tag: None };
     let mut seen = Vec::new();
-    fetch_with(&source, None, &layout.path(""), |progress| seen.push(progress)).unwrap();
+    fetch(&source, &layout.options(), |progress| seen.push(progress)).unwrap();
     let ends = seen.iter().filter(|progress| progress.bytes == progress.size);
     assert_eq!(Vec::from_iter(ends.map(|end| (end.layer, end.layers))), [(1, 3), (2, 3), (3, 3)]);
 }

@@ -4,6 +4,7 @@
 #![allow(clippy::panic, clippy::unwrap_used, reason = "helpers fail as their tests do")]
 
 mod bad_layers;
+mod downloads;
 mod layers;
 mod local_sources;
 mod registries;

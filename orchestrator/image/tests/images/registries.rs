@@ -6,11 +6,11 @@ use std::{env, fs};
 
 use base64::Engine;
 use base64::engine::general_purpose::{STANDARD, URL_SAFE_NO_PAD};
-use hotcell_image::{Digest, fetch};
+use hotcell_image::{Digest, FetchOptions, fetch};
 use serde_json::{Value, json};
 
 use crate::support::layout::{Layout, assert_is_sample};
-use crate::support::servers::{Mock, Registry, Request};
+use crate::support::servers::{Mock, Registry, Request, serve};
 use crate::support::{refused, run_again};
 
 /// `me:hunter2`
@@ -29,17 +29,6 @@ fn is_logged_in(request: &Request) -> bool {
 fn basic_auth(layout: &Layout) -> Value {
     layout.sh("htpasswd -Bbc htpasswd me hunter2");
     json!({"htpasswd": {"realm": "test", "path": layout.path("htpasswd")}})
-}
-
-/// Answers as a registry with the layout's `v1` would.
-fn serve(layout: &Layout) -> impl Fn(&Request) -> (String, Vec<u8>) + use<> {
-    let (manifest, blobs) =
-        (layout.blob(&layout.descriptor("v1")["digest"]), layout.path("oci/blobs"));
-    move |request| {
-        let blob =
-            request.path.split_once("sha256:").map(|(_, hex)| blobs.join("sha256").join(hex));
-        ("200 OK".into(), fs::read(blob.as_ref().unwrap_or(&manifest)).unwrap())
-    }
 }
 
 fn challenge(what: &str) -> (String, Vec<u8>) {
@@ -95,7 +84,10 @@ fn basic_authentication_uses_the_credential_file() {
         ),
         (json!({"auths": {host: {"auth": "hunter\n"}}}), "with your credentials"),
         (json!({"auths": {host: "hunter2"}}), "config.json: it is malformed in line 1"),
-        (json!({"auths": {host: {}}, "credsStore": "desktop"}), "no credential helper"),
+        (
+            json!({"auths": {host: {}}, "credsStore": "absent"}),
+            "install `docker-credential-absent`",
+        ),
     ] {
         fs::write(layout.path("config.json"), config.to_string()).unwrap();
         assert!(!refused(layout.fetch(name), words).contains("hunter"));
@@ -105,7 +97,9 @@ fn basic_authentication_uses_the_credential_file() {
 #[test]
 fn tls_is_verified_and_docker_config_names_the_credentials() {
     if let Ok(name) = env::var("IMAGE") {
-        return assert_is_sample(fetch(&name.parse().unwrap(), &env::temp_dir(), drop).unwrap());
+        return assert_is_sample(
+            fetch(&name.parse().unwrap(), &FetchOptions::from_environment(), drop).unwrap(),
+        );
     }
     let layout = Layout::sample();
     drop(Registry::holding(&layout, &["v1"]));
@@ -156,6 +150,77 @@ fn token_authentication_trades_credentials_for_a_token() {
 
     log_in(&layout, &registry.host, json!({"auth": "c2VjcmV0"}));
     assert!(!refused(layout.fetch(&registry.name("v1")), "with your").contains("c2VjcmV0"));
+}
+
+#[test]
+fn credential_helpers_and_podmans_file_log_in() {
+    if let Ok(name) = env::var("IMAGE") {
+        let image = fetch(&name.parse().unwrap(), &FetchOptions::from_environment(), drop);
+        return match env::var("REFUSAL") {
+            Ok(words) => assert!(!refused(image, &words).contains("hunter")),
+            Err(_) => assert_is_sample(image.unwrap()),
+        };
+    }
+    let layout = Layout::sample();
+    drop(Registry::holding(&layout, &["v1"]));
+    let registry = Registry::start(&layout, json!({"auth": basic_auth(&layout)}));
+    let host = &registry.host;
+    layout.sh(&format!(
+        r#"mkdir bin run .docker; cd bin; printf '#!/bin/sh\n' | tee docker-credential-good > docker-credential-bad
+        echo 'test "$1 $(cat)" = "get {host}" && jq -n "{{Username: \"me\", Secret: \"hunter2\"}}"' >> docker-credential-good
+        echo 'echo hunter2; exit 1' >> docker-credential-bad; chmod +x *"#
+    ));
+    let as_user = || {
+        let mut command = Command::new("env");
+        let path = format!("PATH={}:/usr/bin:/bin", layout.path("bin").display());
+        command.env_clear().env("HOME", layout.path("")).env("XDG_RUNTIME_DIR", layout.path("run"));
+        command.arg(path).env("IMAGE", registry.name("v1"));
+        command
+    };
+    let configure = |config: Value| {
+        fs::write(layout.path(".docker/config.json"), config.to_string()).unwrap();
+    };
+    configure(json!({"credsStore": "good"}));
+    run_again(&mut as_user());
+    configure(json!({"credsStore": "bad", "credHelpers": {host: "good"}}));
+    run_again(&mut as_user());
+    configure(json!({"credsStore": "bad", "credHelpers": {"other.test": "good"}}));
+    run_again(as_user().env("REFUSAL", "`docker-credential-bad` gave none"));
+
+    layout.sh(&format!(
+        "XDG_RUNTIME_DIR=$PWD/run skopeo login --tls-verify=false -u me -p hunter2 {host}/team"
+    ));
+    run_again(&mut as_user());
+    run_again(as_user().env("DOCKER_CONFIG", "/nowhere").env("REFUSAL", "without credentials"));
+}
+
+#[test]
+fn an_identity_token_is_traded_by_a_post_that_follows_no_redirect() {
+    let layout = Layout::sample();
+    let elsewhere = Mock::start(|_| ("200 OK".into(), Vec::new()));
+    let redirect = format!("307 Moved\r\nLocation: http://{}/", elsewhere.host);
+    let service = Mock::start(move |request| match request.body.rsplit('=').next() {
+        Some("a%26b") => ("200 OK".into(), br#"{"access_token": "short"}"#.to_vec()),
+        Some("moved") => (redirect.clone(), Vec::new()),
+        _ => ("400 Bad Request".into(), request.body.clone().into()),
+    });
+    let (realm, serve) = (format!("Bearer realm=\"http://{}/\"", service.host), serve(&layout));
+    let registry = Mock::start(move |request| match request.authorization.as_deref() {
+        Some("Bearer short") => serve(request),
+        _ => challenge(&realm),
+    });
+    let fetch_with = |token: &str| {
+        log_in(&layout, &registry.host, json!({"auth": LOGIN, "identitytoken": token}));
+        layout.fetch(&format!("{}/app", registry.host))
+    };
+    assert_is_sample(fetch_with("a&b").unwrap());
+    assert_eq!(
+        service.requests()[0].body,
+        "scope=repository%3Aapp%3Apull&grant_type=refresh_token&client_id=hotcell&refresh_token=a%26b"
+    );
+    assert!(!refused(fetch_with("hunter2"), "run `docker login` again").contains("hunter"));
+    refused(fetch_with("moved"), "answered 307");
+    assert!(elsewhere.requests().is_empty());
 }
 
 #[test]

@@ -6,7 +6,7 @@ use std::io::{self, Seek};
 use anyhow::{Context, Result};
 use bytesize::ByteSize;
 use hotcell_api::{DigestList, ImageLayer, TemplateRequest, TemplateSettings};
-use hotcell_image::{Config, Layer, Progress};
+use hotcell_image::{Config, FetchOptions, Image, Layer, Mirror, Progress, Source};
 use hotcell_store::{Digest, pack};
 use reqwest::Method;
 use reqwest::blocking::Response;
@@ -14,20 +14,13 @@ use reqwest::blocking::Response;
 use crate::arguments::Import;
 use crate::client::{Client, retry_rate_limited};
 use crate::commands::whole_mebibytes;
+use crate::places;
 use crate::terminal::{note, step};
 
 pub fn start(client: &Client, options: &Import) -> Result<Response> {
-    let source = options.source.parse()?;
-    let image = step("fetching the image", |spinner| {
-        let show = |Progress { layer, layers, bytes, size }| {
-            spinner.set_message(format!(
-                "layer {layer} of {layers}: {} of {}",
-                ByteSize(bytes),
-                ByteSize(size)
-            ))
-        };
-        Ok(hotcell_image::fetch(&source, &std::env::temp_dir(), show)?)
-    })?;
+    let mirrors = options.mirror.iter().filter(|text| !text.is_empty()).map(|text| text.parse());
+    let mirrors: Vec<Mirror> = mirrors.collect::<Result<_, _>>()?;
+    let image = fetch_through(&mirrors, &options.source.parse()?)?;
     anyhow::ensure!(
         !image.layers.is_empty(),
         "the image has no layers, so nothing could run in it"
@@ -46,6 +39,32 @@ pub fn start(client: &Client, options: &Import) -> Result<Response> {
             ..Default::default()
         },
     )
+}
+
+/// Tries each mirror of the image's registry, and then the registry itself, as Docker does.
+fn fetch_through(mirrors: &[Mirror], source: &Source) -> Result<Image> {
+    for mirror in mirrors {
+        match mirror.locate(source).as_ref().map(fetch) {
+            Some(Ok(image)) => return Ok(image),
+            Some(Err(error)) => {
+                note(format_args!("skipping the mirror {}: {error}", mirror.host()))
+            }
+            None => {}
+        }
+    }
+    fetch(source)
+}
+
+fn fetch(source: &Source) -> Result<Image> {
+    let cache_dir = places::client_cache().map(|dir| dir.join("layers"));
+    let options = FetchOptions { cache_dir, ..FetchOptions::from_environment() };
+    step("fetching the image", |spinner| {
+        let show = |Progress { layer, layers, bytes, size }| {
+            let (bytes, size) = (ByteSize(bytes), ByteSize(size));
+            spinner.set_message(format!("layer {layer} of {layers}: {bytes} of {size}"));
+        };
+        Ok(hotcell_image::fetch(source, &options, show)?)
+    })
 }
 
 fn settings(config: Config, options: &Import) -> TemplateSettings {

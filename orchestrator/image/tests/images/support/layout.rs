@@ -3,8 +3,9 @@
 use std::fs;
 use std::path::PathBuf;
 use std::process::Command;
+use std::time::Duration;
 
-use hotcell_image::{Config, Digest, FetchError, Image, Limits, fetch_with};
+use hotcell_image::{Config, Digest, FetchError, FetchOptions, Image, Limits, fetch};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
@@ -86,11 +87,22 @@ impl Layout {
         run(Command::new("sh").args(["-ec", script]).current_dir(&self.0))
     }
 
-    /// `./` in `source` is this directory, and its `config.json` is the credential file.
+    /// This directory's `config.json` is the credential file. There is no cache.
+    pub fn options(&self) -> FetchOptions {
+        FetchOptions {
+            credential_files: vec![self.path("config.json")],
+            scratch_dir: self.path(""),
+            cache_dir: None,
+            first_retry: Duration::from_millis(1),
+        }
+    }
+
+    /// `./` in `source` is this directory.
     pub fn fetch(&self, source: &str) -> Result<Image, FetchError> {
         let source = source.replace("./", &format!("{}/", self.0.path().display())).parse()?;
         let scratch = tempfile::tempdir().unwrap();
-        let image = fetch_with(&source, Some(&self.path("config.json")), scratch.path(), drop);
+        let options = FetchOptions { scratch_dir: scratch.path().into(), ..self.options() };
+        let image = fetch(&source, &options, drop);
         assert_eq!(fs::read_dir(scratch).unwrap().count(), 0);
         image
     }

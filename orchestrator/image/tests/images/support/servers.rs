@@ -1,7 +1,7 @@
 //! `docker-registry`, and a stand-in for other servers. Both listen on loopback.
 
 use std::fs::{self, File};
-use std::io::{BufRead, BufReader, Write};
+use std::io::{BufRead, BufReader, Read, Write};
 use std::net::TcpListener;
 use std::process::{Child, Command};
 use std::sync::{Arc, Mutex};
@@ -72,6 +72,8 @@ impl Drop for Registry {
 pub struct Request {
     pub path: String,
     pub authorization: Option<String>,
+    pub range: Option<String>,
+    pub body: String,
 }
 
 pub struct Mock {
@@ -80,7 +82,8 @@ pub struct Mock {
 }
 
 impl Mock {
-    /// `answer` gives the status with any headers after it, and the body.
+    /// `answer` gives the status with any headers after it, and the body. An empty status
+    /// hangs up.
     pub fn start(answer: impl Fn(&Request) -> (String, Vec<u8>) + Send + 'static) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let mock =
@@ -89,17 +92,26 @@ impl Mock {
         thread::spawn(move || {
             for mut stream in listener.incoming().map(Result::unwrap) {
                 let mut reader = BufReader::new(&stream);
-                if !reader.fill_buf().unwrap().starts_with(b"G") {
+                if !matches!(reader.fill_buf().unwrap(), [b'G' | b'P', ..]) {
                     continue; // The attempt at TLS.
                 }
-                let head = reader.lines().map(Result::unwrap).take_while(|line| !line.is_empty());
-                let head: Vec<_> = head.collect();
-                let authorization =
-                    head.iter().find_map(|line| line.strip_prefix("authorization: "));
-                let path = head[0].split(' ').nth(1).unwrap().to_owned();
-                let request = Request { path, authorization: authorization.map(str::to_owned) };
+                let lines = reader.by_ref().lines().map(Result::unwrap);
+                let head: Vec<_> = lines.take_while(|line| !line.is_empty()).collect();
+                let header = |name| head.iter().find_map(|line| line.strip_prefix(name));
+                let mut body = String::new();
+                let length = header("content-length: ").map_or(0, |text| text.parse().unwrap());
+                reader.take(length).read_to_string(&mut body).unwrap();
+                let request = Request {
+                    path: head[0].split(' ').nth(1).unwrap().to_owned(),
+                    authorization: header("authorization: ").map(str::to_owned),
+                    range: header("range: ").map(str::to_owned),
+                    body,
+                };
                 let (status, body) = answer(&request);
                 requests.lock().unwrap().push(request);
+                if status.is_empty() {
+                    continue;
+                }
                 let head = format!("HTTP/1.1 {status}\r\nConnection: close\r\n\r\n");
                 // The client may have hung up, as it should on too much.
                 let _ = stream.write_all(&[head.as_bytes(), &body].concat());
@@ -110,5 +122,16 @@ impl Mock {
 
     pub fn requests(&self) -> Vec<Request> {
         self.requests.lock().unwrap().clone()
+    }
+}
+
+/// Answers as a registry with the layout's `v1` would.
+pub fn serve(layout: &Layout) -> impl Fn(&Request) -> (String, Vec<u8>) + use<> {
+    let (manifest, blobs) =
+        (layout.blob(&layout.descriptor("v1")["digest"]), layout.path("oci/blobs"));
+    move |request| {
+        let blob =
+            request.path.split_once("sha256:").map(|(_, hex)| blobs.join("sha256").join(hex));
+        ("200 OK".into(), fs::read(blob.as_ref().unwrap_or(&manifest)).unwrap())
     }
 }
