@@ -81,9 +81,13 @@ impl Broker {
     }
 
     pub(crate) fn permits(&self, method: &Method, path: &str) -> bool {
+        let wanted = with_plain_scopes(path);
         let is_below = |top: &String| {
-            path.strip_prefix(top.trim_end_matches('/'))
-                .is_some_and(|rest| rest.is_empty() || rest.starts_with('/'))
+            // Git's URL of `/acme/app` is `/acme/app.git`.
+            let rest = wanted.strip_prefix(with_plain_scopes(top).trim_end_matches('/'));
+            rest.is_some_and(|rest| {
+                rest.is_empty() || rest.starts_with('/') || rest.starts_with(".git/")
+            })
         };
         (self.methods.is_empty() || self.methods.iter().any(|allowed| allowed == method.as_str()))
             && (self.paths.is_empty()
@@ -96,6 +100,18 @@ impl Broker {
             false => self.headers.iter().any(|name| name.eq_ignore_ascii_case(header.as_str())),
         }
     }
+}
+
+/// Writes npm's `@scope%2fname` as `@scope/name`. Any other encoded slash stays, since a server
+/// may take it for part of a name.
+fn with_plain_scopes(path: &str) -> String {
+    let segments = path.split('/').map(|segment| match segment.to_ascii_lowercase().find("%2f") {
+        Some(at) if segment.starts_with('@') => {
+            format!("{}/{}", &segment[..at], &segment[at + 3..])
+        }
+        _ => segment.into(),
+    });
+    Vec::from_iter(segments).join("/")
 }
 
 /// Whether a path is free of `..`, however a server may decode it.
@@ -134,6 +150,27 @@ impl FromStr for Broker {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_path_covers_the_spellings_of_npm_and_git_and_no_more() {
+        for (top, allowed, refused) in [
+            ("/@acme", "/@acme%2fpkg /@acme%2Fpkg /@acme/pkg/-/a.tgz", "/@acmes%2fpkg /@acme%2f.."),
+            ("/npm/@acme/pkg", "/npm/@acme%2fpkg", "/npm/@acme%2fpkgs /npm/@acme%2fpkg%2fx"),
+            ("/@acme%2fpkg", "/@acme%2fpkg /@acme/pkg/-/a.tgz", "/@acme%2fother"),
+            (
+                "/acme/app",
+                "/acme/app.git/info/refs",
+                "/acme/app.github/x /acme/app%2fx /acme/app.js",
+            ),
+        ] {
+            let broker: Broker = format!("T=a.example{top}").parse().unwrap();
+            for (paths, verdict) in [(allowed, true), (refused, false)] {
+                for path in paths.split(' ') {
+                    assert_eq!(broker.permits(&Method::GET, path), verdict, "{top} {path}");
+                }
+            }
+        }
+    }
 
     #[test]
     fn no_spelling_of_a_path_leaves_its_limit() {
