@@ -61,8 +61,8 @@ pub struct Import {
     pub name: String,
     /// [HOST/]NAME[:TAG][@DIGEST], oci:DIR[:TAG], docker-archive:FILE or oci-archive:FILE
     pub source: String,
-    /// Try this mirror before REGISTRY, which is Docker Hub by default
-    #[arg(long, value_name = "[REGISTRY=]HOST[/PREFIX]", value_delimiter = ',')]
+    /// First try HOST[/PREFIX] for Docker Hub, or REGISTRY=HOST[/PREFIX] for another
+    #[arg(long, value_delimiter = ',')]
     #[arg(env = "HOTCELL_REGISTRY_MIRRORS", hide_env_values = true)]
     pub mirror: Vec<String>,
     #[command(flatten)]
