@@ -33,8 +33,12 @@ fn main() -> Result<()> {
     // The quiet samples are taken half before and half after, to cancel a drift in the host's
     // speed.
     sample(&mut quiet, 10 * each);
-    noisy.flood_the_costly_routes(|_| sample(&mut beside, each));
-    noisy.try_every_route(|_| sample(&mut beside, each));
+    let mut during = |flood: &str| {
+        sample(&mut beside, each);
+        eprintln!("{:.0?} beside {flood}", &beside[beside.len() - each..]);
+    };
+    noisy.flood_the_costly_routes(&mut during);
+    noisy.try_every_route(&mut during);
     daemon.hotcell(&["tenant", "delete", neighbour::TENANT]).ok();
     sample(&mut quiet, 10 * each);
 

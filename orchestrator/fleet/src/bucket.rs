@@ -180,7 +180,7 @@ impl Download {
     pub async fn whole(mut self) -> Result<Vec<u8>> {
         let mut bytes = Vec::new();
         while let Some(chunk) = self.next().await? {
-            bytes.extend(chunk);
+            bytes.extend_from_slice(&chunk);
         }
         Ok(bytes)
     }

@@ -12,6 +12,7 @@ use bytes::Bytes;
 use futures_util::{Stream, StreamExt, stream};
 use hotcell_api::{Code, Error};
 use hotcell_engine::FileReader;
+use hotcell_sync::blocking;
 use hotcell_tenant::{BodyKind, OpenRequest};
 use serde::Serialize;
 use tokio::io::AsyncReadExt;
@@ -87,7 +88,7 @@ impl Incoming {
                 has_room = true;
             }
             match self.next().await? {
-                Some(chunk) => bytes.extend(chunk),
+                Some(chunk) => bytes.extend_from_slice(&chunk),
                 None => return Ok(bytes),
             }
         }
@@ -106,6 +107,12 @@ impl Incoming {
             SyncIoBridge::new(StreamReader::new(Box::pin(chunks))),
         )
     }
+}
+
+/// Writes a page of records as JSON. A page can have megabytes, and writing those on a thread of
+/// the runtime would hold up other tenants' requests.
+pub async fn of_page(page: impl Serialize + Send + 'static) -> Result<Response, ApiError> {
+    Ok(blocking(move || Ok(axum::Json(page).into_response())).await?)
 }
 
 /// Streams a response. An error cuts the connection, so that no client takes a partial body for a

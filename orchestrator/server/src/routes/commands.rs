@@ -15,12 +15,12 @@ use hotcell_tenant::Caller;
 use serde::Deserialize;
 use utoipa::IntoParams;
 
+use super::Page;
 use super::runs::{self, Attach, InState, Input, Offsets, Wait};
 use super::sandboxes::SandboxId;
-use super::{Page, Reply};
 use crate::access::may_set_pace;
 use crate::auth::caller_of;
-use crate::body::Incoming;
+use crate::body::{self, Incoming};
 use crate::extract::{JsonBody, Path, Query};
 use crate::{ApiError, App};
 
@@ -88,13 +88,14 @@ pub async fn list_commands(
     Path(id): Path<SandboxId>,
     Query(page): Query<Page>,
     Query(filter): Query<InState>,
-) -> Reply<CommandPage> {
-    Ok(Json(
+) -> Result<Response, ApiError> {
+    body::of_page(
         app.engine
             .sandboxes
             .commands(&caller.tenant, &id.sandbox, filter.state, page.paging()?)
             .await?,
-    ))
+    )
+    .await
 }
 
 /// One command.

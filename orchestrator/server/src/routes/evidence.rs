@@ -74,9 +74,9 @@ pub async fn search_ledgers(
     Extension(caller): Extension<Caller>,
     Query(Page { limit, cursor }): Query<Page>,
     Query(Wanted { of, kind, path, host, program }): Query<Wanted>,
-) -> Reply<LedgerPage> {
+) -> Result<Response, ApiError> {
     let search = Search { of, filter: Filter { kind, path, host, program }, cursor, limit };
-    Ok(Json(app.engine.evidence.search_ledgers(&caller.tenant, search).await?))
+    body::of_page(app.engine.evidence.search_ledgers(&caller.tenant, search).await?).await
 }
 
 /// The signed receipt of a finished task: an in-toto statement in a DSSE envelope.

@@ -101,7 +101,7 @@ pub async fn write_file(
         if pending.len() >= CHUNK_BYTES {
             writer.write(&std::mem::take(&mut pending)).await?;
         }
-        pending.extend(chunk);
+        pending.extend_from_slice(&chunk);
     }
     Ok(Json(writer.finish(pending).await?))
 }

@@ -2,6 +2,7 @@
 
 use axum::extract::State;
 use axum::http::StatusCode;
+use axum::response::Response;
 use axum::{Extension, Json};
 use hotcell_api::{
     Diff, DiffPage, NetworkUpdate, Sandbox, SandboxPage, SandboxRequest, SandboxState,
@@ -14,7 +15,7 @@ use utoipa::IntoParams;
 
 use super::{Page, Reply};
 use crate::extract::{JsonBody, Path, Query};
-use crate::{ApiError, App};
+use crate::{ApiError, App, body};
 
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Path)]
@@ -59,7 +60,7 @@ pub async fn list_sandboxes(
     Query(page): Query<Page>,
     Query(filter): Query<InState>,
     Query(pairs): Query<Vec<(String, String)>>,
-) -> Reply<SandboxPage> {
+) -> Result<Response, ApiError> {
     let labels =
         pairs.into_iter().filter(|(name, _)| name == "label").map(|(_, label)| label).collect();
     let is_wanted = |state: &SandboxState| {
@@ -70,7 +71,10 @@ pub async fn list_sandboxes(
         .into_iter()
         .filter(is_wanted)
         .collect();
-    Ok(Json(app.engine.sandboxes.sandboxes(&caller.tenant, states, labels, page.paging()?).await?))
+    body::of_page(
+        app.engine.sandboxes.sandboxes(&caller.tenant, states, labels, page.paging()?).await?,
+    )
+    .await
 }
 
 /// One sandbox.

@@ -14,7 +14,7 @@ use utoipa::IntoParams;
 use super::runs::{self, Attach, InState, Input, Offsets, Wait};
 use super::{Page, Reply};
 use crate::access::{may_set_pace, require_control};
-use crate::body::Incoming;
+use crate::body::{self, Incoming};
 use crate::extract::{JsonBody, Path, Query};
 use crate::fleet::{self, Following};
 use crate::{ApiError, App};
@@ -107,9 +107,9 @@ pub async fn list_tasks(
     Query(page): Query<Page>,
     Query(InState { state }): Query<InState>,
     Query(Wanted { search, finished, succeeded }): Query<Wanted>,
-) -> Reply<TaskPage> {
+) -> Result<Response, ApiError> {
     let search = TaskSearch { state, finished, succeeded, text: search.unwrap_or_default() };
-    Ok(Json(app.engine.tasks.tasks(&caller.tenant, search, page.paging()?).await?))
+    body::of_page(app.engine.tasks.tasks(&caller.tenant, search, page.paging()?).await?).await
 }
 
 #[derive(Deserialize, IntoParams)]

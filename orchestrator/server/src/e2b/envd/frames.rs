@@ -68,7 +68,7 @@ impl Frames {
                 has_room = true;
             }
             match self.body.next().await? {
-                Some(chunk) => self.buffer.extend(chunk),
+                Some(chunk) => self.buffer.extend_from_slice(&chunk),
                 None if self.buffer.is_empty() => return Ok(None),
                 None => return Err(invalid("the last frame is cut short")),
             }
