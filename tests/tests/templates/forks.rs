@@ -95,7 +95,7 @@ fn a_roll_back_restores_memory_and_drives_as_often_as_wanted() {
         Some(sandbox(daemon(), &["show", &id])).filter(|shown| shown["state"] == "paused")
     });
     assert_eq!(fallen["error"]["code"], "guest_failed");
-    sandbox(daemon(), &["resume", &id]);
+    sandbox(daemon(), &["rollback", &id, "one"]);
     assert_eq!(sh(daemon(), &id, &advance), "xxxx2\n");
     daemon().hotcell(&["sandbox", "rm", &id, fork.trim()]).ok();
 }
