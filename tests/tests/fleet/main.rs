@@ -3,6 +3,7 @@
 mod faults;
 mod microvms;
 mod quotas;
+mod resumes;
 mod serving;
 mod starting;
 mod storage;
