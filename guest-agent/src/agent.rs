@@ -11,7 +11,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use hotcell_protocol::guest::Responder;
 use hotcell_protocol::{
-    Channel, Claim, ExportOptions, Renewal, Reply, Request, RequestId, SECRETS_DIR, WORKSPACE_DIR,
+    Channel, Claim, ExportOptions, Provisions, Renewal, Reply, Request, RequestId, SECRETS_DIR,
 };
 use rustix::mount::mount_bind;
 use rustix::time::{ClockId, clock_settime};
@@ -31,7 +31,7 @@ use crate::provisioning::Provisioned;
 use crate::reaper::Reaper;
 use crate::user::User;
 use crate::workspace::{Mounts, Workspace};
-use crate::{Platform, cgroup, exec, files, flushes, layer, ports, seccomp, sys, usage};
+use crate::{Platform, artifacts, build, cgroup, exec, files, flushes, layer, ports, seccomp, sys, usage, workspace};
 
 const CORK_TIMEOUT: Duration = Duration::from_millis(200);
 /// How many recent commands `Request::Pid` can ask about. A host starts fewer at one time.
@@ -122,8 +122,7 @@ impl Agent {
                 yield_now().await;
             }
             Request::Enter(provisions) => {
-                let entered = Provisioned::for_container(&provisions)
-                    .map(|provisioned| self.provisioned = provisioned);
+                let entered = self.enter(&provisions);
                 self.has_failed_claim = entered.is_err();
                 responder.reply(to_reply(entered));
             }
@@ -131,7 +130,7 @@ impl Agent {
             // progress, and blocks new ones.
             Request::Freeze if self.is_container() => {
                 self.file_changes_blocked.get_or_insert_with(files::block_changes);
-                responder.reply(Reply::Done);
+                responder.reply(to_reply(flushes::sync_drives(self.platform)));
             }
             Request::Thaw(_) if self.is_container() => {
                 self.file_changes_blocked = None;
@@ -185,6 +184,14 @@ impl Agent {
                     Err(error) => responder.reply(Reply::Failed(error.to_string())),
                 }
             }
+            Request::Build(request) => match build::start(self.platform, request, &responder) {
+                Ok(control) => self.register_control(responder.id(), &control),
+                Err(error) => responder.reply(Reply::Failed(error.to_string())),
+            },
+            Request::PlaceWorkspace(path) => responder.reply(
+                workspace::place(path, &mut self.premounted)
+                    .map_or_else(|error| Reply::Refused(format!("{error:#}")), |()| Reply::Done),
+            ),
             Request::Input { exec, offset, bytes, end } => {
                 let Some(control) = self.control(exec) else { return responder.reply(Reply::Done) };
                 spawn_local(async move {
@@ -224,7 +231,14 @@ impl Agent {
                 responder.reply(to_reply(renew(&renewal)));
                 self.frozen = None;
             }
-            Request::ExportRoot => self.send_archive(responder, layer::export).await,
+            Request::ExportRoot => {
+                let frozen = cgroup::freeze_commands().await;
+                self.send_archive(responder, move |stream| {
+                    let _held = (frozen.context("cannot freeze the commands")?, files::block_changes());
+                    layer::export(&mut Default::default(), stream)
+                })
+                .await;
+            }
             Request::ExportCache { index } => {
                 let cache = self.provisioned.caches.get(usize::from(index)).cloned();
                 self.send_archive(responder, |stream| {
@@ -268,10 +282,10 @@ impl Agent {
 
     fn watch_files(&self) -> Result<()> {
         let secrets = self.provisioned.has_secrets.then_some(SECRETS_DIR);
-        let read: Vec<_> = [WORKSPACE_DIR].into_iter().chain(secrets).map(Path::new).collect();
+        let read: Vec<_> = [workspace::directory()].into_iter().chain(secrets).map(Path::new).collect();
         let caches = self.provisioned.caches.iter().map(|cache| cache.path.as_path());
         let written: Vec<_> =
-            ["/", "/dev/shm", "/run"].map(Path::new).into_iter().chain(caches).collect();
+            ["/", "/dev/shm"].map(Path::new).into_iter().chain(caches).collect();
         self.observer.watch_files(&read, &written)
     }
 
@@ -302,12 +316,26 @@ impl Agent {
         ensure!(self.workspace.is_none(), "the guest already has a workspace");
         renew(&claim.renewal)?;
         self.workspace = Some(Workspace::mount(claim, std::mem::take(&mut self.premounted))?);
+        if claim.provisions.is_some() {
+            workspace::give_to_owner(Path::new(artifacts::DIR))?;
+        }
         self.provisioned = claim
             .provisions
             .as_ref()
             .map(Provisioned::for_microvm)
             .transpose()?
             .unwrap_or_default();
+        Ok(())
+    }
+
+    fn enter(&mut self, provisions: &Provisions) -> Result<()> {
+        if !*build::IS_BUILD {
+            workspace::give_to_owner(Path::new(artifacts::DIR))?;
+        }
+        self.provisioned = match self.is_container() {
+            true => Provisioned::for_container(provisions)?,
+            false => Provisioned::for_microvm(provisions)?,
+        };
         Ok(())
     }
 

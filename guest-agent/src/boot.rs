@@ -4,20 +4,19 @@
 use std::ffi::CString;
 use std::fs::{self, File, Permissions};
 use std::io::{Seek, SeekFrom};
-use std::os::unix::fs::{DirBuilderExt, PermissionsExt, chown, chroot, symlink};
+use std::os::unix::fs::{PermissionsExt, chown, chroot, symlink};
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use hotcell_protocol::network::RESOLVER;
-use hotcell_protocol::{Slot, WORKSPACE_DIR, WORKSPACE_OWNER};
+use hotcell_protocol::{Slot, WORKSPACE_DIR, DEFAULT_UID};
 use rustix::mount::{MountFlags, mount_bind, mount_move};
 use rustix::process::{DumpableBehavior, Resource, Rlimit, set_dumpable_behavior, setrlimit};
 
-use crate::{artifacts, cgroup, flushes, layer, network, workspace};
+use crate::build::IS_BUILD;
+use crate::{artifacts, cgroup, etc, flushes, layer, network, trust, workspace};
 
 /// Holds the agent's own mounts. Only root can enter it.
 pub const PRIVATE_DIR: &str = "/run/hotcell";
-const RESOLVER_FILE: &str = "/etc/resolv.conf";
 const NEW_ROOT: &str = "/mnt/root";
 
 pub fn prepare_machine() -> Result<()> {
@@ -33,18 +32,17 @@ pub fn prepare_machine() -> Result<()> {
     mount("cgroup2", "/sys/fs/cgroup", "cgroup2", hardened, "favordynmods")?;
     mount("devpts", "/dev/pts", "devpts", MountFlags::NOSUID, "mode=620,gid=5,ptmxmode=666")?;
     mount("tmpfs", "/dev/shm", "tmpfs", hardened, "mode=1777")?;
-    mount("tmpfs", "/run", "tmpfs", hardened, "mode=755")?;
+    mount("tmpfs", PRIVATE_DIR, "tmpfs", hardened, "mode=700")?;
+    mount("mqueue", "/dev/mqueue", "mqueue", hardened, "")?;
     symlink("/proc/self/fd", "/dev/fd")?;
     for (descriptor, name) in ["stdin", "stdout", "stderr"].into_iter().enumerate() {
         symlink(format!("/proc/self/fd/{descriptor}"), format!("/dev/{name}"))?;
     }
-    fs::DirBuilder::new().mode(0o700).create(PRIVATE_DIR)?;
-    fs::create_dir_all(WORKSPACE_DIR)?;
     prepare_root()?;
     workspace::prepare()?;
     // The directory gets its own mount, so that one fanotify mark covers exactly its contents.
     mount_bind(artifacts::DIR, artifacts::DIR)?;
-    rustix::system::sethostname(b"hotcell")?;
+    rustix::system::sethostname(etc::HOSTNAME.as_bytes())?;
     network::prepare().context("cannot set up the network")?;
     setrlimit(Resource::Nofile, Rlimit { current: Some(65_536), maximum: Some(524_288) })?;
     // The default of 256 bytes makes renaming a deep directory fail with EXDEV.
@@ -66,14 +64,15 @@ pub fn prepare_container() -> Result<()> {
 fn prepare_root() -> Result<()> {
     ["/tmp", artifacts::DIR].into_iter().try_for_each(fs::create_dir_all)?;
     fs::set_permissions("/tmp", Permissions::from_mode(0o1777))?;
-    chown(artifacts::DIR, Some(WORKSPACE_OWNER), Some(WORKSPACE_OWNER))?;
-    // Images often lack `/etc/hosts`, or have a dangling symlink as `/etc/resolv.conf`.
-    if fs::metadata("/etc/hosts").map_or(true, |hosts| hosts.len() == 0) {
-        let hosts = "127.0.0.1 localhost hotcell\n::1 localhost\n";
-        let _ = fs::create_dir_all("/etc").and_then(|()| fs::write("/etc/hosts", hosts));
+    chown(artifacts::DIR, Some(DEFAULT_UID), Some(DEFAULT_UID))?;
+    etc::prepare_network_files();
+    let _ = trust::remove_stale();
+    // A build must find the image as it is: its steps may well add a user with this id.
+    if !*IS_BUILD {
+        fs::create_dir_all(WORKSPACE_DIR)?;
+        let _ = etc::add_default_user();
+        let _ = etc::keep_path_in_login_shells();
     }
-    let _ = fs::remove_file(RESOLVER_FILE);
-    let _ = fs::write(RESOLVER_FILE, format!("nameserver {RESOLVER}\n"));
     Ok(())
 }
 

@@ -3,12 +3,11 @@
 use std::fs::{self, File};
 use std::io::{ErrorKind, Write};
 use std::os::fd::AsRawFd;
-use std::os::unix::fs::chown;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use hotcell_protocol::{CacheMount, Slot, WORKSPACE_OWNER};
+use hotcell_protocol::{CacheMount, Slot};
 use rustix::mount::{UnmountFlags, mount_bind, unmount};
 
 use crate::boot::PRIVATE_DIR;
@@ -45,7 +44,7 @@ impl Cache {
         let layer = Path::new(workspace::DRIVE).join(slot.name());
         let [upper, work] = ["upper", "work"].map(|name| layer.join(name));
         [&lower, &view, &upper, &work].into_iter().try_for_each(fs::create_dir_all)?;
-        chown(&upper, Some(WORKSPACE_OWNER), Some(WORKSPACE_OWNER))?;
+        workspace::give_to_owner(&upper)?;
         if let Some(drive) = cache.drive {
             workspace::mount_drive(slot, drive, &lower)?;
         }
@@ -92,7 +91,7 @@ fn make_mount_point(path: &Path) -> Result<Vec<PathBuf>> {
         match fs::symlink_metadata(&directory) {
             Err(error) if error.kind() == ErrorKind::NotFound => {
                 fs::create_dir(&directory)?;
-                chown(&directory, Some(WORKSPACE_OWNER), Some(WORKSPACE_OWNER))?;
+                workspace::give_to_owner(&directory)?;
                 created_dirs.push(directory.clone());
             }
             found => {

@@ -6,6 +6,9 @@ use std::time::Duration;
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep};
 
+/// File times advance in steps of up to this length.
+pub const CLOCK_TICK: Duration = Duration::from_millis(10);
+
 #[derive(Clone)]
 pub struct Clock(watch::Sender<Reading>);
 

@@ -11,7 +11,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use hotcell_protocol::guest::{Responder, Stream};
-use hotcell_protocol::{Channel, Command, Exit, Reply, Status, WORKSPACE_DIR, escape};
+use hotcell_protocol::{Channel, Command, Exit, Reply, Status, escape};
 use rustix::pipe::{PipeFlags, pipe_with};
 use tokio::net::unix::pipe;
 use tokio::sync::{oneshot, watch};
@@ -25,7 +25,7 @@ use crate::observer::Observer;
 use crate::process_set::ProcessSet;
 use crate::reaper::Reaper;
 use crate::user::User;
-use crate::{Platform, terminal, workspace};
+use crate::{Platform, etc, terminal, workspace};
 
 const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 /// An upper bound on the output that a terminal can buffer.
@@ -105,7 +105,7 @@ pub fn start(
                 out_of_memory: after.out_of_memory_kills > before.out_of_memory_kills
                     && (!command.leave_descendants || matches!(status, KILLED | Status::Code(137))),
                 hit_process_limit: after.forks > before.forks,
-                workspace_full: workspace::is_full(WORKSPACE_DIR),
+                workspace_full: workspace::is_full(workspace::directory()),
                 root_full: workspace::is_full("/"),
             }),
             Err(error) => Reply::Failed(format!("cannot run the command: {error}")),
@@ -121,7 +121,7 @@ fn spawn(
     reaper: &Reaper,
 ) -> Result<Running, SpawnError> {
     let user = User::find_on(platform, &command.user).map_err(SpawnError::Refused)?;
-    let directory = Path::new(WORKSPACE_DIR).join(OsStr::from_bytes(&command.directory));
+    let directory = Path::new(workspace::directory()).join(OsStr::from_bytes(&command.directory));
     if !directory.is_dir() {
         return Err(SpawnError::Refused(format!(
             "the working directory \"{}\" is not in the guest; name one of the repository",
@@ -133,9 +133,13 @@ fn spawn(
     child.args(argv).current_dir(directory).env_clear();
     child.envs([("PATH", PATH), ("LANG", "C.UTF-8"), ("HOME", &user.home)]);
     child.envs([("USER", &user.name), ("LOGNAME", &user.name)]);
+    child.env("HOSTNAME", etc::HOSTNAME);
     child.envs(command.terminal.map(|_| ("TERM", "xterm-256color")));
     for (name, value) in &command.env {
         child.env(OsStr::from_bytes(name), OsStr::from_bytes(value));
+        if name == b"PATH" {
+            child.env(etc::PATH_VARIABLE, OsStr::from_bytes(value));
+        }
     }
 
     let StdioEnds { stdin, output, terminal } = connect(&mut child, command, &user)?;

@@ -12,6 +12,9 @@ const LINK: &str = "eth0";
 pub fn prepare() -> io::Result<()> {
     // With IPv6 on, every pooled VM would keep waking to solicit routers.
     let _ = fs::write(format!("/proc/sys/net/ipv6/conf/{LINK}/disable_ipv6"), "1");
+    // As in Docker, any user may listen on any port, and ping.
+    fs::write("/proc/sys/net/ipv4/ip_unprivileged_port_start", "0")?;
+    fs::write("/proc/sys/net/ipv4/ping_group_range", "0 2147483647")?;
     let routes = Routes::open()?;
     routes.bring_up("lo")?;
     routes.bring_up(LINK)?;

@@ -8,11 +8,22 @@ use hotcell_protocol::container::TAGS;
 use hotcell_protocol::{Command, RequestId};
 use nix::sys::signal::{SIGKILL, kill, killpg};
 use nix::unistd::{Pid, getpgid};
+use rustix::thread::CapabilitySet;
 
 use crate::Platform;
+use crate::build::IS_BUILD;
 use crate::cgroup::Cgroup;
 use crate::sys::{self, Confinement};
 use crate::user::User;
+
+/// What root keeps in a build's container. Package managers set owners, and switch users.
+const TO_INSTALL: CapabilitySet = CapabilitySet::CHOWN
+    .union(CapabilitySet::DAC_OVERRIDE)
+    .union(CapabilitySet::FOWNER)
+    .union(CapabilitySet::FSETID)
+    .union(CapabilitySet::KILL)
+    .union(CapabilitySet::SETGID)
+    .union(CapabilitySet::SETUID);
 
 static TAGS_ISSUED: AtomicU32 = AtomicU32::new(0);
 
@@ -40,7 +51,8 @@ impl ProcessSet {
             let tag = command.leave_descendants.then(free_tag);
             // Under runc the host's cgroup limits the processes, and can report a refused fork.
             let max_processes = (platform == Platform::Runsc).then_some(command.max_processes);
-            (Self::Tagged(tag), Confinement::NoCapabilities { tag, max_processes })
+            let kept = if *IS_BUILD && user.uid == 0 { TO_INSTALL } else { CapabilitySet::empty() };
+            (Self::Tagged(tag), Confinement::FewCapabilities { kept, tag, max_processes })
         };
         sys::confine(child, confinement, user, command.terminal.is_some());
         Ok(family)

@@ -8,20 +8,7 @@ use hotcell_protocol::{Provisions, SECRETS_DIR};
 use rustix::mount::{MountFlags, UnmountFlags, mount_remount, unmount};
 
 use crate::caches::Cache;
-use crate::{boot, network};
-
-const AUTHORITY: &str = "/run/broker-authority.pem";
-const BUNDLE: &str = "/run/broker-bundle.pem";
-const SYSTEM_BUNDLES: [&str; 3] =
-    ["/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt", "/etc/ssl/cert.pem"];
-const BUNDLE_VARIABLES: [&str; 6] = [
-    "SSL_CERT_FILE",
-    "CURL_CA_BUNDLE",
-    "GIT_SSL_CAINFO",
-    "PIP_CERT",
-    "REQUESTS_CA_BUNDLE",
-    "CARGO_HTTP_CAINFO",
-];
+use crate::{boot, network, trust};
 
 #[derive(Clone, Default)]
 pub struct Provisioned {
@@ -51,12 +38,7 @@ impl Provisioned {
     fn with(provisions: &Provisions, caches: Vec<Cache>) -> Result<Self> {
         let mut variables = provisions.variables.clone();
         if let Some(authority) = &provisions.authority {
-            let system =
-                SYSTEM_BUNDLES.iter().find_map(|path| fs::read(path).ok()).unwrap_or_default();
-            fs::write(AUTHORITY, authority)?;
-            fs::write(BUNDLE, [authority.as_bytes(), &system].concat())?;
-            variables.extend(BUNDLE_VARIABLES.map(|name| (name.into(), BUNDLE.into())));
-            variables.push(("NODE_EXTRA_CA_CERTS".into(), AUTHORITY.into()));
+            variables.extend(trust::install(authority).context("cannot trust the brokers")?);
         }
         Ok(Self { caches, variables, has_secrets: false })
     }

@@ -60,8 +60,8 @@ pub fn reseed(entropy: [u8; 32]) -> io::Result<()> {
 pub enum Confinement {
     /// The child joins the cgroup whose `cgroup.procs` this is.
     Cgroup(OwnedFd),
-    /// The child has no capabilities, even as root, and cannot gain any.
-    NoCapabilities { tag: Option<u32>, max_processes: Option<u32> },
+    /// The child has only the `kept` capabilities, even as root, and cannot gain any.
+    FewCapabilities { kept: CapabilitySet, tag: Option<u32>, max_processes: Option<u32> },
 }
 
 /// Configures the child to start a new session and become `user` before it execs. With
@@ -69,13 +69,13 @@ pub enum Confinement {
 pub fn confine(command: &mut Command, confinement: Confinement, user: &User, on_terminal: bool) {
     let (uid, gid) = (Uid::from_raw(user.uid), Gid::from_raw(user.gid));
     let mut groups: Vec<Gid> = user.groups.iter().copied().map(Gid::from_raw).collect();
-    if let Confinement::NoCapabilities { tag, .. } = confinement {
+    if let Confinement::FewCapabilities { tag, .. } = confinement {
         groups.extend(tag.map(Gid::from_raw));
     }
     let enter = move || {
         match &confinement {
             Confinement::Cgroup(procs) => drop(rustix::io::write(procs, b"0")?),
-            Confinement::NoCapabilities { max_processes, .. } => restrict(*max_processes)?,
+            Confinement::FewCapabilities { kept, max_processes, .. } => restrict(*kept, *max_processes)?,
         }
         rustix::process::setsid()?;
         if on_terminal {
@@ -84,12 +84,9 @@ pub fn confine(command: &mut Command, confinement: Confinement, user: &User, on_
         setgroups(&groups)?;
         setgid(gid)?;
         setuid(uid)?;
-        if matches!(confinement, Confinement::NoCapabilities { .. }) {
-            let none = CapabilitySet::empty();
-            set_capabilities(
-                None,
-                CapabilitySets { effective: none, permitted: none, inheritable: none },
-            )?;
+        if let Confinement::FewCapabilities { kept, .. } = confinement {
+            let inheritable = CapabilitySet::empty();
+            set_capabilities(None, CapabilitySets { effective: kept, permitted: kept, inheritable })?;
         }
         Ok(())
     };
@@ -98,14 +95,15 @@ pub fn confine(command: &mut Command, confinement: Confinement, user: &User, on_
     unsafe { command.pre_exec(enter) };
 }
 
-fn restrict(max_processes: Option<u32>) -> io::Result<()> {
+fn restrict(kept: CapabilitySet, max_processes: Option<u32>) -> io::Result<()> {
     // When memory runs out, the kernel should kill a command rather than the agent.
     let score = rustix::fs::open(c"/proc/self/oom_score_adj", OFlags::WRONLY, Mode::empty());
     let _ = score.and_then(|score| rustix::io::write(score, b"1000"));
     if let Some(limit) = max_processes.map(u64::from) {
         setrlimit(Resource::Nproc, Rlimit { current: Some(limit), maximum: Some(limit) })?;
     }
-    Ok(capabilities(None)?.permitted.iter().try_for_each(remove_capability_from_bounding_set)?)
+    let dropped = capabilities(None)?.permitted - kept;
+    Ok(dropped.iter().try_for_each(remove_capability_from_bounding_set)?)
 }
 
 /// Installs a seccomp filter on this thread, which its later threads and children inherit. With

@@ -3,7 +3,7 @@
 use std::fs;
 
 use hotcell_protocol::limits::MAX_NAME_BYTES;
-use hotcell_protocol::{WORKSPACE_OWNER, escape};
+use hotcell_protocol::{DEFAULT_UID, escape};
 
 #[derive(Debug, PartialEq, Eq)]
 pub struct User {
@@ -82,7 +82,7 @@ impl User {
         let mut user = listed.or_else(|| {
             let uid = match who {
                 "root" => 0,
-                "user" => WORKSPACE_OWNER,
+                "user" => DEFAULT_UID,
                 number => parse_id(number)?,
             };
             Some(Self { name: who.into(), uid, gid: uid, groups: Vec::new(), home: "/tmp".into() })

@@ -5,12 +5,13 @@ use std::fs::{self, File};
 use std::io::{Seek, SeekFrom, Write};
 use std::os::unix::fs::{FileExt, MetadataExt, chown};
 use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
 use anyhow::{Context, Result, bail, ensure};
 use hotcell_overlay::HiddenPaths;
 use hotcell_protocol::{
-    Access, Claim, DriveIdentity, ExportOptions, Slot, WORKSPACE_DIR, WORKSPACE_OWNER,
+    Access, Claim, DriveIdentity, ExportOptions, Slot, WORKSPACE_DIR,
 };
 use rustix::mount::{MountFlags, UnmountFlags, mount, unmount};
 
@@ -35,6 +36,36 @@ const RETIMED_WORK: &str = "/run/hotcell/drive/times/work";
 const DIRECTORIES_READ_AHEAD: usize = 16;
 const ENTRIES_READ_AHEAD: usize = 256;
 const SWAP_TIMEOUT: Duration = Duration::from_secs(30);
+
+static DIRECTORY: OnceLock<String> = OnceLock::new();
+
+pub fn directory() -> &'static str {
+    DIRECTORY.get().map_or(WORKSPACE_DIR, String::as_str)
+}
+
+/// Moves the workspace of the coming claim to `path`. In a container, the host mounts it there.
+pub fn place(path: String, premounted: &mut Mounts) -> Result<()> {
+    premounted.unmount_after(2)?;
+    let has_symlink = Path::new(&path).ancestors().any(Path::is_symlink);
+    ensure!(
+        !has_symlink && fs::create_dir_all(&path).is_ok(),
+        "the workspace cannot be at {path}, as a file or a symlink is in the way; choose another path"
+    );
+    DIRECTORY.set(path).map_err(|_| anyhow::anyhow!("the workspace has its place already"))
+}
+
+/// Gives `path` to the owner of the workspace, who is the template's user.
+pub fn give_to_owner(path: &Path) -> std::io::Result<()> {
+    copy_owner(Path::new(directory()), path)
+}
+
+fn copy_owner(from: &Path, to: &Path) -> std::io::Result<()> {
+    let owner_of = |path| fs::metadata(path).map(|found| (found.uid(), found.gid()));
+    match owner_of(from)? {
+        owner if owner == owner_of(to)? => Ok(()),
+        (uid, gid) => chown(to, Some(uid), Some(gid)),
+    }
+}
 
 pub fn prepare() -> Result<()> {
     Ok([REPOSITORY, DELTA, BASE, DRIVE, RETIMED].into_iter().try_for_each(fs::create_dir)?)
@@ -62,7 +93,7 @@ impl Mounts {
     pub fn premount(&mut self, repository: DriveIdentity) -> Result<()> {
         ensure!(self.targets == [DRIVE], "the guest does not stand by");
         self.add_repository(repository)?;
-        self.add(WORKSPACE_DIR, || mount_overlay(&[Path::new(REPOSITORY_TREE)], false))?;
+        self.add(directory(), || mount_overlay(&[Path::new(REPOSITORY_TREE)], false))?;
         read_ahead();
         Ok(())
     }
@@ -130,7 +161,7 @@ impl Workspace {
             if Path::new(RETIMED_UPPER).exists() {
                 mounts.add(RETIMED, || mount_retimed(&layers))?;
             }
-            mounts.add(WORKSPACE_DIR, || mount_overlay(&layers, read_only))?;
+            mounts.add(directory(), || mount_overlay(&layers, read_only))?;
         }
         Ok(Self { mounts, base, layers, read_only })
     }
@@ -139,7 +170,7 @@ impl Workspace {
     pub fn reset(&self) -> Result<()> {
         // The unmount is lazy because a file may still be streaming to the host. It repeats because
         // a root command may have mounted over the workspace.
-        while unmount(WORKSPACE_DIR, UnmountFlags::DETACH).is_ok() {}
+        while unmount(directory(), UnmountFlags::DETACH).is_ok() {}
         let hidden = HiddenPaths::find(Path::new(UPPER), Path::new(self.base));
         let discarded = Path::new(DISCARDED);
         // The files are removed first, because a full drive has no room for a new directory.
@@ -198,8 +229,8 @@ fn read_ahead() {
 }
 
 fn mount_overlay(layers: &[&Path], read_only: bool) -> Result<()> {
-    chown(UPPER, Some(WORKSPACE_OWNER), Some(WORKSPACE_OWNER))?;
-    let [upper, work, target, retimed] = [UPPER, WORK, WORKSPACE_DIR, RETIMED].map(Path::new);
+    copy_owner(Path::new(REPOSITORY_TREE), Path::new(UPPER))?;
+    let [upper, work, target, retimed] = [UPPER, WORK, directory(), RETIMED].map(Path::new);
     let has_delta = layers.len() > 1;
     let layers = if is_retimed() { &[retimed] } else { layers };
     hotcell_overlay::mount_workspace(layers, upper, work, target, read_only)

@@ -11,7 +11,8 @@ const TARGET: &str = "x86_64-unknown-linux-gnu";
 
 fn main() -> Result<(), Box<dyn Error>> {
     let workspace = PathBuf::from(env::var("CARGO_MANIFEST_DIR")?).join("../..");
-    for input in ["guest-agent", "overlay", "protocol", "Cargo.toml", "Cargo.lock"] {
+    let crates = ["guest-agent", "copy", "overlay", "protocol", "orchestrator/tar"];
+    for input in crates.into_iter().chain(["Cargo.toml", "Cargo.lock"]) {
         println!("cargo::rerun-if-changed={}", workspace.join(input).display());
     }
     let out_dir = PathBuf::from(env::var("OUT_DIR")?);

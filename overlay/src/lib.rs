@@ -6,6 +6,7 @@ mod layer;
 mod mapped;
 mod mount;
 mod recent;
+mod root;
 mod rules;
 mod walk;
 
@@ -20,6 +21,7 @@ use crate::layer::Layer;
 pub use crate::mapped::{MAPPED_FILES, copy_up_mapped_files, encode_mapped_files};
 pub use crate::mount::{mount_layers, mount_times, mount_workspace};
 pub use crate::recent::changed_since;
+pub use crate::root::{Baseline, RootOverlay};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {

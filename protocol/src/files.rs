@@ -54,7 +54,7 @@ pub enum FileOperation {
     Watch {
         recursive: bool,
     },
-    /// Copies a file, or the contents of a directory.
+    /// No longer sent. It keeps its place, since the variants after it are numbered by position.
     Copy {
         to: Vec<u8>,
     },

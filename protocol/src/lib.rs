@@ -1,5 +1,6 @@
 //! The protocol between the host and the guest agent. `docs/protocol.md` describes the wire format.
 
+pub mod build;
 pub mod container;
 pub mod export;
 pub mod files;
@@ -21,7 +22,10 @@ pub use path::{PathError, TreePath, check_name, escape, escape_start, is_git_dir
 
 /// The vsock port on which the agent listens.
 pub const AGENT_PORT: u32 = 52;
-/// The uid and gid of `user`, who owns the workspace.
-pub const WORKSPACE_OWNER: u32 = 1000;
+/// The uid and gid of `user`, as whom commands run unless their template names another.
+pub const DEFAULT_UID: u32 = 1000;
+/// Where the workspace is, unless a request or a template puts it elsewhere.
 pub const WORKSPACE_DIR: &str = "/workspace";
 pub const SECRETS_DIR: &str = "/run/secrets";
+/// The start of the paths of the files that make clients trust the brokers.
+pub const BROKER_FILES: &str = "/run/broker-";

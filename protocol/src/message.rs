@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use crate::build::BuildRequest;
 use crate::files::{FileFault, FileInfo, FileRequest};
 use crate::{OuterIgnoreRules, RequestId};
 
@@ -59,7 +60,7 @@ pub enum Request {
     Freeze,
     /// Renews the clock, entropy and boot id after a snapshot, and resumes the commands.
     Thaw(Renewal),
-    /// Streams what has changed outside the workspace, as an OCI layer.
+    /// Streams what has changed outside the workspace, as an OCI layer. Commands are frozen meanwhile.
     ExportRoot,
     /// Connects to a TCP port on the guest's loopback. The guest signals success by ending the
     /// `Stderr` stream. Then `Input` is written to the socket, and `Main` carries what is read.
@@ -73,7 +74,7 @@ pub enum Request {
         index: u8,
     },
     /// Replaces `Claim` in a container, where the host has already made every mount, including that
-    /// of the secrets.
+    /// of the secrets. A build's guest, which has no workspace, gets this before each command.
     Enter(Provisions),
     /// Prepares a warmed-up guest for its claim: unmounts all but the workspace drive, and empties
     /// that drive.
@@ -92,6 +93,9 @@ pub enum Request {
     KillAll,
     /// Makes every later `fsync` in a microVM wait for the host's disk.
     MakeDurable,
+    /// Makes the next claim put the workspace at this path.
+    PlaceWorkspace(String),
+    Build(BuildRequest),
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -259,6 +263,10 @@ pub enum Reply {
     Pid(u32),
     Home(String),
     Usage(Usage),
+    Ids {
+        uid: u32,
+        gid: u32,
+    },
 }
 
 /// The resource usage of the whole guest.

@@ -209,24 +209,6 @@ pub fn rename(from: &Path, to: &Path) -> io::Result<()> {
     })
 }
 
-pub fn copy(from: &Path, to: &Path) -> io::Result<()> {
-    let metadata = fs::symlink_metadata(from)?;
-    if metadata.is_symlink() {
-        symlink(fs::read_link(from)?.as_os_str(), to)
-    } else if metadata.is_dir() {
-        make_directory(to)?;
-        fs::read_dir(from)?.try_for_each(|entry| {
-            entry.and_then(|entry| copy(&entry.path(), &to.join(entry.file_name())))
-        })
-    } else {
-        install(
-            to,
-            metadata.mode() & 0o777,
-            spool(to, fs::File::open(from)?, &AtomicBool::new(true))?,
-        )
-    }
-}
-
 pub fn remove(path: &Path, recursive: bool) -> io::Result<()> {
     with_change_lock(|| match fs::symlink_metadata(path)?.is_dir() {
         true if recursive => fs::remove_dir_all(path),

@@ -17,7 +17,7 @@ use std::sync::atomic::AtomicBool;
 
 use hotcell_protocol::files::{FileFault, FileOperation, FileRequest};
 use hotcell_protocol::guest::Responder;
-use hotcell_protocol::{Channel, Reply, WORKSPACE_DIR};
+use hotcell_protocol::{Channel, Reply};
 use rustix::thread::{
     CapabilitySet, CapabilitySets, Gid, Uid, capabilities, set_capabilities, set_thread_groups,
     set_thread_res_gid, set_thread_res_uid,
@@ -26,7 +26,7 @@ use tokio::net::unix::pipe;
 use tokio::task::spawn_local;
 
 pub use self::change::block_changes;
-use crate::Platform;
+use crate::{Platform, workspace};
 use crate::blocking::BlockingStream;
 use crate::control::Control;
 use crate::observer::Observer;
@@ -69,10 +69,10 @@ pub fn start(
 }
 
 fn needs_disk_space(operation: &FileOperation) -> bool {
-    use FileOperation::{Copy, MakeDirectory, Overwrite, Symlink, Write};
+    use FileOperation::{MakeDirectory, Overwrite, Symlink, Write};
     matches!(
         operation,
-        Write { .. } | Overwrite { .. } | Copy { .. } | MakeDirectory | Symlink { .. }
+        Write { .. } | Overwrite { .. } | MakeDirectory | Symlink { .. }
     )
 }
 
@@ -116,7 +116,7 @@ fn perform(
         FileOperation::Overwrite { metadata } => {
             change::overwrite(&path, metadata, input, input_ended)?;
         }
-        FileOperation::Copy { to } => change::copy(&path, &resolve(to))?,
+        FileOperation::Copy { .. } => return Err(ErrorKind::Unsupported.into()),
         FileOperation::MakeDirectory => change::make_directory(&path)?,
         FileOperation::Symlink { target } => change::symlink(OsStr::from_bytes(target), &path)?,
     }
@@ -124,7 +124,7 @@ fn perform(
 }
 
 fn resolve(path: &[u8]) -> PathBuf {
-    Path::new(WORKSPACE_DIR).join(OsStr::from_bytes(path))
+    Path::new(workspace::directory()).join(OsStr::from_bytes(path))
 }
 
 fn read(path: &Path, output: &mut impl Write) -> io::Result<()> {

@@ -32,6 +32,10 @@ pub struct Status {
     pub active_sandboxes: usize,
     /// VMs that are being prepared or torn down.
     pub background_work: usize,
+    /// The sets of network rules that `@NAME` can stand for.
+    #[serde(default)]
+    #[schema(value_type = std::collections::BTreeMap<String, Vec<String>>)]
+    pub rule_sets: crate::containment::RuleSets,
 }
 
 #[derive(Debug, Clone, Copy, Default, Serialize, Deserialize, ToSchema)]

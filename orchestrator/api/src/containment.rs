@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-pub use hotcell_egress::{Broker, HeaderRules, IpNet, Rule};
+pub use hotcell_egress::{Broker, HeaderRules, IpNet, Rule, RuleSets};
 pub use hotcell_evidence::{Denial, DenialKind};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
@@ -24,6 +24,7 @@ pub enum Trust {
 pub struct NetworkSpec {
     /// The destinations that the guest may reach, each as `HOST[:PORT]`. `HOST` is a name,
     /// `*.DOMAIN`, an address, a range or `*`. A rule without a port allows ports 80 and 443.
+    /// `@NAME` stands for a set of rules that the operator has named.
     #[schema(value_type = Vec<String>)]
     pub allow: Vec<Rule>,
     /// Brokers add a secret to requests outside the guest. Each broker's host is allowed too.

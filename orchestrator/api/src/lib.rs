@@ -1,6 +1,7 @@
 //! The JSON types of the API's requests and responses. Fields may be added, but none may change.
 
 mod admin;
+mod build;
 mod changes;
 mod containment;
 mod encoding;
@@ -17,6 +18,7 @@ mod template;
 mod tenancy;
 
 pub use admin::*;
+pub use build::*;
 pub use changes::*;
 pub use containment::*;
 pub use encoding::*;

@@ -19,7 +19,7 @@ pub struct CommandSpec {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub argv_base64: Option<Vec<String>>,
     pub env: BTreeMap<String, String>,
-    /// The working directory: absolute, or relative to `/workspace`.
+    /// The working directory: absolute, or relative to the workspace.
     pub directory: Option<String>,
     /// The user to run as: a name or `UID[:GID]`. By default `user`, who owns the workspace.
     pub user: Option<String>,

@@ -16,12 +16,16 @@ use crate::run::{CommandSpec, Run, Runs};
 #[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct SandboxSpec {
-    /// The stored tree that the workspace starts as. By default it is empty.
+    /// The stored tree that the workspace starts as. By default it is empty or, if the request
+    /// or the template gives the workspace a path, what the template has there.
     #[schema(value_type = Option<String>)]
     pub base: Option<Digest>,
-    /// A stored tree to show as `/workspace/.git`.
+    /// A stored tree to show as `.git` in the workspace.
     #[schema(value_type = Option<String>)]
     pub git_dir: Option<Digest>,
+    /// The absolute path of the workspace in the guest. By default the template's, or `/workspace`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub workspace: Option<String>,
     /// The template's name or digest. By default `base`.
     pub template: Option<String>,
     /// The number of vCPUs, by default the template's. A VM of another size has no warm pool, and
@@ -52,7 +56,7 @@ pub struct SandboxSpec {
     pub trust: Trust,
     /// The project that the caches belong to. Tasks of different projects share no cache.
     pub project: Option<String>,
-    /// Up to two directories to cache for later tasks: absolute, or relative to `/workspace`.
+    /// Up to two directories to cache for later tasks: absolute, or relative to the workspace.
     pub caches: Vec<String>,
     /// The isolation profile. It may be stricter than the policy requires, but never weaker.
     pub profile: ProfileChoice,

@@ -1,12 +1,12 @@
 use std::collections::BTreeMap;
 
+use hotcell_protocol::{DEFAULT_UID, WORKSPACE_DIR};
 use hotcell_store::Digest;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use crate::admin::PoolStatus;
 use crate::encoding::from_base64;
-use crate::error::Error;
 use crate::names::E2B_TEMPLATE;
 use crate::run::CommandSpec;
 
@@ -34,6 +34,18 @@ pub struct TemplateSettings {
     /// The argv of a command that runs in each new clone before anything else.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub on_claim: Option<Vec<String>>,
+    /// The image's own working directory. It stands in for `directory` only where there is no
+    /// repository: for the service, for steps, and for a request without an input.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub image_directory: Option<String>,
+    /// Where the workspace is. By default `/workspace`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub workspace: Option<String>,
+    /// The uid and the gid of `user`, who owns the workspace. A build sets them, unless both are
+    /// 1000.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schema(value_type = Option<Vec<u32>>, min_items = 2, max_items = 2, read_only)]
+    pub owner: Option<[u32; 2]>,
 }
 
 /// The service's readiness check: `port` must accept a connection, and `command` must exit with 0.
@@ -86,82 +98,6 @@ pub struct TemplatePage {
     pub next_cursor: Option<String>,
 }
 
-/// A template to build. Give either `layers` or `parent`.
-#[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]
-#[serde(default, deny_unknown_fields)]
-pub struct TemplateRequest {
-    /// The layers of an OCI image, lowest first.
-    pub layers: Vec<ImageLayer>,
-    /// The name or digest of the template to build on. By default `base`.
-    pub parent: Option<String>,
-    pub steps: Vec<Step>,
-    pub settings: TemplateSettings,
-    #[schema(max_length = 500)]
-    pub source: String,
-    /// Run every step, even one that is cached.
-    pub no_cache: bool,
-}
-
-#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
-#[serde(deny_unknown_fields)]
-pub struct ImageLayer {
-    /// The digest of the stored blob that holds the layer.
-    #[schema(value_type = String)]
-    pub blob: Digest,
-    /// `none`, `gzip` or `zstd`.
-    #[schema(value_type = String)]
-    pub compression: hotcell_image::Compression,
-    /// The digest of the decompressed layer.
-    #[schema(value_type = String)]
-    pub diff_id: hotcell_image::Digest,
-}
-
-/// One step of a build. Give either `run` or `copy`.
-#[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]
-#[serde(default, deny_unknown_fields)]
-pub struct Step {
-    /// The program to run, and its arguments.
-    pub run: Option<Vec<String>>,
-    pub copy: Option<CopyStep>,
-    /// The user that the step runs as. By default `root`.
-    pub user: Option<String>,
-    pub timeout_ms: Option<u64>,
-}
-
-#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
-#[serde(deny_unknown_fields)]
-pub struct CopyStep {
-    /// The digest of the stored tree to copy from.
-    #[schema(value_type = String)]
-    pub tree: Digest,
-    /// The file or directory in `tree` to copy.
-    pub path: String,
-    /// The absolute path to copy to.
-    pub to: String,
-}
-
-/// One event in the stream of a build. Kinds may be added: skip those that you do not know.
-#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
-#[serde(tag = "event", rename_all = "snake_case")]
-pub enum BuildEvent {
-    Stage {
-        title: String,
-        cached: bool,
-    },
-    Output {
-        data_base64: String,
-    },
-    /// The build succeeded. The last event is either this or `failed`.
-    Finished {
-        result: Box<TemplateStatus>,
-    },
-    Failed {
-        error: Error,
-    },
-    #[serde(other)]
-    Keepalive,
-}
-
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct NameRequest {
@@ -202,7 +138,23 @@ impl TemplateSettings {
             start: self.start.or(parent.start),
             ready,
             on_claim: self.on_claim.or(parent.on_claim),
+            image_directory: self.image_directory.or(parent.image_directory),
+            workspace: self.workspace.or(parent.workspace),
+            owner: None,
         }
+    }
+
+    pub fn workspace(&self) -> &str {
+        self.workspace.as_deref().unwrap_or(WORKSPACE_DIR)
+    }
+
+    pub fn owner(&self) -> (u32, u32) {
+        self.owner.unwrap_or([DEFAULT_UID; 2]).into()
+    }
+
+    /// Where commands start that have no repository.
+    pub fn own_directory(&self) -> Option<String> {
+        self.directory.clone().or_else(|| self.image_directory.clone())
     }
 
     /// Gives a command the template's variables, user and directory, where it has none.

@@ -17,7 +17,7 @@ use clap::Parser;
 
 use crate::arguments::{Arguments, Command, Suite};
 use crate::commands::{
-    bench, daemon, doctor, evidence, hosts, input, maintenance, manual, matrix, mcp, report,
+    bench, daemon, doctor, evidence, hosts, input, maintenance, manual, matrix, mcp, policy, report,
     results, run, sandbox, status, template, tenancy,
 };
 
@@ -62,6 +62,7 @@ fn dispatch(Arguments { command, json }: Arguments) -> Result<u8> {
         Command::UnpackLayers => hotcell_guests::unpack_confined().map(|()| 0),
         Command::ServeEgress { uid } => hotcell_guests::serve_egress(uid).map(|()| 0),
         Command::Ledger(options) => evidence::ledger(&options, json),
+        Command::Policy(command) => policy::run(command, json),
         Command::Receipt(options) => evidence::receipt(&options, json),
         Command::Verify(options) => evidence::verify(&options, json),
         Command::Replay { task, secrets } => evidence::replay(&task, &secrets, json),

@@ -6,6 +6,7 @@ mod broker;
 pub mod control;
 mod headers;
 mod identity;
+mod outside;
 mod policy;
 pub mod proxy;
 mod rule;
@@ -16,7 +17,7 @@ pub use headers::HeaderRules;
 pub use identity::Identity;
 pub use ipnet::IpNet;
 pub use policy::{Policy, Refusal};
-pub use rule::Rule;
+pub use rule::{Rule, RuleSets};
 pub use upstream::Upstream;
 
 /// Seeded, so that a failure can be repeated.

@@ -1,5 +1,6 @@
 //! One rule: `HOST[:PORT]`.
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::net::IpAddr;
 use std::ops::RangeInclusive;
@@ -29,6 +30,53 @@ enum Host {
     /// Every subdomain, at any depth. The string starts with the dot.
     Below(String),
     Range(IpNet),
+    /// `@NAME`. It allows nothing until [`RuleSets::expand`] has replaced it.
+    Set(String),
+}
+
+/// The sets of rules that an operator has named.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(try_from = "BTreeMap<String, Vec<Rule>>")]
+pub struct RuleSets(pub BTreeMap<String, Vec<Rule>>);
+
+impl RuleSets {
+    /// Replaces each `@NAME` with that set's rules.
+    pub fn expand(&self, rules: &[Rule]) -> Result<Vec<Rule>, String> {
+        let mut expanded = Vec::new();
+        for rule in rules {
+            let Host::Set(name) = &rule.host else {
+                expanded.push(rule.clone());
+                continue;
+            };
+            let known = Vec::from_iter(self.0.keys().map(|name| format!("@{name}")));
+            expanded.extend_from_slice(self.0.get(name).ok_or_else(|| match known.is_empty() {
+                true => format!("there is no set {rule}; an operator can add it to egress.sets"),
+                false => format!("there is no set {rule}; choose one of: {}", known.join(", ")),
+            })?);
+        }
+        Ok(expanded)
+    }
+}
+
+impl TryFrom<BTreeMap<String, Vec<Rule>>> for RuleSets {
+    type Error = &'static str;
+
+    fn try_from(sets: BTreeMap<String, Vec<Rule>>) -> Result<Self, Self::Error> {
+        if !sets.keys().all(|name| is_set_name(name)) {
+            Err(SET_NAME_ADVICE)
+        } else if sets.values().flatten().any(|rule| matches!(rule.host, Host::Set(_))) {
+            Err("a set cannot hold another; list its rules")
+        } else {
+            Ok(Self(sets))
+        }
+    }
+}
+
+const SET_NAME_ADVICE: &str = "a set's name has up to 63 lower-case letters, digits, _ and -";
+
+fn is_set_name(name: &str) -> bool {
+    (1..64).contains(&name.len())
+        && name.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-' | b'_'))
 }
 
 impl Rule {
@@ -36,7 +84,7 @@ impl Rule {
     pub const PUBLIC: Self = Self { host: Host::Any, ports: Some(1..=u16::MAX) };
 
     /// The text of the shortest rule that allows this host and port.
-    pub(crate) fn text_for(host: &str, port: u16) -> String {
+    pub fn text_for(host: &str, port: u16) -> String {
         match (WEB_PORTS.contains(&port), host.contains(':')) {
             (true, _) => host.into(),
             (false, true) => format!("[{host}]:{port}"),
@@ -65,7 +113,7 @@ impl Rule {
             Host::Any => true,
             Host::Name(own) => own == name,
             Host::Below(domain) => name.ends_with(domain),
-            Host::Range(_) => false,
+            Host::Range(_) | Host::Set(_) => false,
         }
     }
 
@@ -83,7 +131,7 @@ impl Rule {
             Host::Range(range) => {
                 range.contains(&address) && block.is_none_or(|block: IpNet| block.contains(range))
             }
-            Host::Name(_) | Host::Below(_) => false,
+            Host::Name(_) | Host::Below(_) | Host::Set(_) => false,
         }
     }
 
@@ -140,6 +188,7 @@ impl Rule {
             special_block(range.network()).is_some_and(|(block, _)| block.contains(range))
         };
         match (&self.host, host) {
+            (_, Host::Set(_)) => false,
             (Host::Any, Host::Range(range)) => !is_special(range),
             (Host::Range(own), Host::Range(range)) => {
                 own.contains(range) && is_special(own) == is_special(range)
@@ -169,6 +218,9 @@ impl FromStr for Rule {
         let parse = || {
             if text.contains("://") {
                 return Err("leave out the scheme and the path");
+            } else if let Some(name) = text.strip_prefix('@') {
+                let set = Self { host: Host::Set(name.into()), ports: None };
+                return is_set_name(name).then_some(set).ok_or(SET_NAME_ADVICE);
             }
             let (host, ports) = match text.rsplit_once(':') {
                 Some((host, ports)) if host.ends_with(']') || !host.contains(':') => {
@@ -226,6 +278,7 @@ impl fmt::Display for Rule {
             Host::Any => "*".into(),
             Host::Name(name) => name.clone(),
             Host::Below(domain) => format!("*{domain}"),
+            Host::Set(name) => format!("@{name}"),
             Host::Range(range) if range.prefix_len() == range.max_prefix_len() => {
                 range.addr().to_string()
             }

@@ -4,14 +4,14 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-use hotcell_api::{FsckReport, GcReport, GcRequest, Result, Sandbox, Task, timestamp};
+use hotcell_api::{FsckReport, GcReport, GcRequest, Result, Sandbox, Task, is_build_id, timestamp};
 use hotcell_guests::{DriveProvider, GuestServices, HostResources, Pools, UNUSED_LIFE};
 use hotcell_home::config::Config;
 use hotcell_records::{ADMINISTRATION, Durability, Records};
 use hotcell_runtime::remove_path;
 use hotcell_store::{Digest, Retention};
 use hotcell_sync::{KeyedMutex, blocking, lock};
-use hotcell_tenant::{Caller, Tenant, TenantRegistry, bytes_below};
+use hotcell_tenant::{Caller, Tenant, TenantRegistry, bytes_below, unshared_bytes_below};
 
 use crate::logs::{log_paths, remove_logs};
 use crate::replication::Replication;
@@ -339,19 +339,23 @@ fn ago(age: Duration) -> SystemTime {
 
 fn remove_unused_caches(tenant: &Tenant, max_age: Duration) -> Result<u64> {
     let paths = &tenant.paths;
-    Ok(remove_unused(&paths.cached_steps(), max_age)? + remove_unused(&paths.caches(), max_age)?)
+    let is_ledger_of_build = |name: &str| name.strip_suffix(".ledger").is_some_and(is_build_id);
+    Ok(remove_unused(&paths.cached_steps(), max_age, |_| true)?
+        + remove_unused(&paths.caches(), max_age, |_| true)?
+        + remove_unused(&paths.logs(), max_age, is_ledger_of_build)?)
 }
 
 /// Removes files not modified within `max_age`, and returns the bytes freed. Each use of a cached
 /// step or cache updates its file's modification time.
-fn remove_unused(directory: &Path, max_age: Duration) -> Result<u64> {
+fn remove_unused(directory: &Path, max_age: Duration, may_go: fn(&str) -> bool) -> Result<u64> {
     let mut freed = 0;
     for entry in std::fs::read_dir(directory).into_iter().flatten().flatten() {
-        if let Ok(file) = entry.metadata()
+        if may_go(&entry.file_name().to_string_lossy())
+            && let Ok(file) = entry.metadata()
             && file.modified()? < ago(max_age)
         {
+            freed += unshared_bytes_below(&entry.path());
             remove_path(&entry.path())?;
-            freed += file.len();
         }
     }
     Ok(freed)

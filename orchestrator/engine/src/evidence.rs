@@ -5,7 +5,7 @@ use std::io::ErrorKind;
 use std::sync::Arc;
 
 use hotcell_api::{
-    Code, LedgerEntry, LedgerPage, ReceiptKeys, ReplayRequest, Result, RunState, Task, TaskRequest,
+    Code, LedgerEntry, LedgerPage, ReceiptKeys, ReplayRequest, Result, RunState, Task, TaskRequest, is_build_id,
 };
 use hotcell_evidence::receipt::Envelope;
 use hotcell_evidence::{Event, Filter, HostKeys, ledger};
@@ -54,10 +54,10 @@ impl Evidence {
         })
     }
 
-    /// Opens the ledger of a task or sandbox. Returns `None` if nothing has been written yet.
+    /// Opens the ledger of a task, a sandbox or a build. Returns `None` if nothing has been written yet.
     pub async fn ledger(&self, tenant: &Arc<Tenant>, id: &str) -> Result<Option<File>> {
         let id = self.work_id(tenant, id).await?;
-        tenant.objects().fetch_ledger(tenant, &id).await?;
+        fetch_ledger(tenant, &id).await?;
         match File::open(tenant.paths.ledger_of(&id)) {
             Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
             file => Ok(Some(file?)),
@@ -94,8 +94,7 @@ impl Evidence {
                 let seen = if position == below { std::mem::take(&mut skipped) } else { 0 };
                 hotcell_store::supervision::before_step(0)?;
                 scanned += 4 << 10;
-                tokio::runtime::Handle::current()
-                    .block_on(owner.objects().fetch_ledger(owner, &id))?;
+                tokio::runtime::Handle::current().block_on(fetch_ledger(owner, &id))?;
                 for (seen, line) in
                     ledger::read(&owner.paths.ledger_of(&id))?.enumerate().skip(seen)
                 {
@@ -168,12 +167,20 @@ impl Evidence {
         }
     }
 
-    /// Fails unless the tenant has such a task or sandbox.
+    /// Fails unless the tenant has such a task, sandbox or build.
     async fn work_id(&self, tenant: &Arc<Tenant>, id: &str) -> Result<String> {
-        Ok(if id.starts_with('s') {
+        Ok(if is_build_id(id) {
+            let unknown = || Code::NotFound.because("this host has no ledger of such a build");
+            tenant.paths.ledger_of(id).exists().then(|| id.to_owned()).ok_or_else(unknown)?
+        } else if id.starts_with('s') {
             self.sandboxes.sandbox(tenant, id).await?.sandbox
         } else {
             self.tasks.task(tenant, id).await?.record().task
         })
     }
+}
+
+/// A build's ledger stays on the host that ran it.
+async fn fetch_ledger(tenant: &Tenant, id: &str) -> Result<()> {
+    if is_build_id(id) { Ok(()) } else { tenant.objects().fetch_ledger(tenant, id).await }
 }

@@ -46,8 +46,8 @@ pub struct Time {
 
 #[derive(Clone, Copy, Default)]
 pub struct Device {
-    pub(crate) major: u32,
-    pub(crate) minor: u32,
+    pub major: u32,
+    pub minor: u32,
 }
 
 impl Device {

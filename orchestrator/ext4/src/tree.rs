@@ -7,7 +7,6 @@ use std::io::{self, BufWriter, Seek, SeekFrom, Write};
 use std::os::unix::fs::FileExt;
 use std::time::Duration;
 
-use hotcell_protocol::WORKSPACE_OWNER;
 use hotcell_protocol::limits::MAX_FILE_BYTES;
 
 use crate::disk::{
@@ -140,8 +139,8 @@ impl<'a, C, S: Source<C>> TreePlan<'a, C, S> {
         self.layout.total_blocks() * BLOCK_BYTES
     }
 
-    /// `file` must be empty. `time` is in seconds since 1970.
-    pub fn write(&self, mut file: &File, uuid: [u8; 16], time: u64) -> Result<(), S::Error> {
+    /// `file` must be empty. `time` is in seconds since 1970, and `owner` is a uid and a gid.
+    pub fn write(&self, mut file: &File, uuid: [u8; 16], time: u64, owner: (u32, u32)) -> Result<(), S::Error> {
         file.set_len(self.bytes())?;
         let bytes = file.seek(SeekFrom::Start(self.layout.first_data_block() * BLOCK_BYTES))?;
         let mut writer = Writer {
@@ -149,6 +148,7 @@ impl<'a, C, S: Source<C>> TreePlan<'a, C, S> {
             data: CountingWriter { target: BufWriter::with_capacity(BUFFER_BYTES, file), bytes },
             tables: self.layout.first_table_block() * BLOCK_BYTES,
             time,
+            owner,
             directories: Vec::new(),
         };
         let mut next_number = FIRST_FREE_INODE;
@@ -202,6 +202,7 @@ struct Writer<'a> {
     /// The offset of the first inode.
     tables: u64,
     time: u64,
+    owner: (u32, u32),
     directories: Vec<u64>,
 }
 
@@ -279,7 +280,7 @@ impl Writer<'_> {
     }
 
     fn inode<C>(&self, entry: &Entry<C>, size: u64, links: u64, storage: Storage<'_>) -> Vec<u8> {
-        let (mode, uid, gid) = (entry.kind.mode(), WORKSPACE_OWNER, WORKSPACE_OWNER);
+        let (mode, (uid, gid)) = (entry.kind.mode(), self.owner);
         let record = InodeRecord {
             file_type: entry.kind.file_type(),
             attributes: &Attributes { mode, uid, gid, ..Attributes::default() },

@@ -23,11 +23,11 @@ mod unpack;
 pub use self::admission::{Admission, Ticket, places_taken, require_within_quota};
 pub use self::agent::{GRACE, REQUEST_TIMEOUT, ask, expect_done, unexpected, with_timeout};
 pub use self::command::{check_env, may_be_root, plan_command, wire_command};
-pub use self::containment::{Filters, check_rule_count, require_within_ceiling};
+pub use self::containment::{Filters, check_rule_count, expand_sets, require_within_ceiling};
 pub use self::drives::{DriveProvider, UNUSED_LIFE};
 pub use self::execution::{Ending, Execution, ExitContext, Follower, Log, RunExt, sync_files};
 pub use self::export::{Exported, archive, artifacts, guest_fault, import};
-pub use self::guest::{Guest, Guests, Placement, Workspace};
+pub use self::guest::{Builder, Guest, Guests, Placement, Workspace};
 pub use self::metrics::Metrics;
 pub use self::plan::Plan;
 pub use self::planner::Planner;
@@ -39,4 +39,4 @@ pub use self::services::GuestServices;
 pub use self::template::{
     Catalog, MANIFEST_VERSION, Manifest, SettingsExt, Size, Template, TemplateRecord, layer_file,
 };
-pub use self::unpack::{UNPACK_COMMAND, UnpackJob, unpack_confined};
+pub use self::unpack::{Product, UNPACK_COMMAND, UnpackJob, unpack_confined};

@@ -48,12 +48,18 @@ impl Plan {
         if self.read_only { Access::ReadOnly } else { Access::ReadWrite }
     }
 
+    /// Where the guest sees the workspace.
+    pub fn workspace(&self) -> &str {
+        self.settings.workspace()
+    }
+
     /// Returns a spec that would produce this plan again, except for the secrets.
     pub fn spec(&self) -> SandboxSpec {
         let policy = self.containment.policy.clone();
         SandboxSpec {
             base: Some(self.base),
             git_dir: self.git_dir,
+            workspace: self.settings.workspace.clone(),
             template: Some(self.template_name()),
             vcpus: self.vcpus,
             memory_mib: self.memory_mib,

@@ -28,7 +28,8 @@ impl GuestServices {
         catalog.load(host, &registry)?;
         let pools = Pools::new(host, &registry, &catalog);
         let drives = DriveProvider::new(host, &catalog, &pools)?;
-        let (planner, guests) = (Planner::new(host, &catalog), Guests::new(host, &pools, &drives));
+        let guests = Guests::new(host, &pools, &drives);
+        let planner = Planner::new(host, &catalog, &pools, &guests);
         Ok(Self { registry, catalog, pools, drives, planner, guests })
     }
 }

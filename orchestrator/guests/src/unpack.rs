@@ -6,7 +6,7 @@ use std::process::{Child, Stdio};
 use std::time::Duration;
 
 use hotcell_api::{Code, Result};
-use hotcell_image::{Compression, Digest, Limits, unpack, unpack_overlay};
+use hotcell_image::{Compression, Digest, Limits, unpack, unpack_overlay, write_upper_layer};
 use hotcell_runtime::seal::{Sealed, make_immutable};
 use hotcell_runtime::{confine, escape_for_message, remove_path};
 use hotcell_sync::blocking;
@@ -21,17 +21,25 @@ const NOBODY: u32 = 65_534;
 const MAX_MEMORY_BYTES: u64 = 2 << 30;
 const UNPACK_TIMEOUT: Duration = Duration::from_hours(1);
 
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub enum Product {
+    RootImage,
+    StepsImage,
+    /// One layer with what the others change in the root image of the `lower` first layers.
+    UpperLayer { lower: usize },
+}
+
 #[derive(Serialize, Deserialize)]
 pub struct UnpackJob {
     pub layers: Vec<(PathBuf, Compression, Digest)>,
-    pub is_overlay: bool,
+    pub product: Product,
     pub limits: Limits,
     pub target: PathBuf,
 }
 
 /// Runs the unpack job. This is the entry point of the confined child process.
 pub fn unpack_confined() -> anyhow::Result<()> {
-    let UnpackJob { layers, is_overlay, limits, target } =
+    let UnpackJob { layers, product, limits, target } =
         serde_json::from_slice(&fs::read(JOB_FILE)?)?;
     let open = |(path, compression, diff_id)| Ok((File::open(path)?, compression, diff_id));
     let layers = layers.into_iter().map(open).collect::<std::io::Result<Vec<_>>>()?;
@@ -42,8 +50,11 @@ pub fn unpack_confined() -> anyhow::Result<()> {
     )?;
     confine::enter(NOBODY)?;
     rustix::process::set_parent_process_death_signal(Some(rustix::process::Signal::KILL))?;
-    (if is_overlay { unpack_overlay } else { unpack })(&layers, &limits, &scratch, &target)?;
-    Ok(())
+    Ok(match product {
+        Product::RootImage => unpack(&layers, &limits, &scratch, &target).map(drop),
+        Product::StepsImage => unpack_overlay(&layers, &limits, &scratch, &target).map(drop),
+        Product::UpperLayer { lower } => write_upper_layer(&layers, lower, &limits, &scratch, &target),
+    }?)
 }
 
 struct Killed(Child);

@@ -66,6 +66,16 @@ impl Hasher {
         self.finish()
     }
 
+    pub fn digest_of_reader(mut self, mut content: impl std::io::Read) -> std::io::Result<Digest> {
+        let mut buffer = vec![0; 128 << 10];
+        loop {
+            match content.read(&mut buffer)? {
+                0 => return Ok(self.finish()),
+                length => self.update(&buffer[..length]),
+            }
+        }
+    }
+
     pub fn finish(self) -> Digest {
         let algorithm = if self.0.algorithm() == &SHA512 { "sha512" } else { "sha256" };
         let hash = self.0.finish();

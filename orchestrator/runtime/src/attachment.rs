@@ -5,14 +5,15 @@ use std::fs::File;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use hotcell_protocol::host::Call;
-use hotcell_protocol::{Access, Claim, DriveIdentity, Provisions, Request, Slot};
+use hotcell_api::Code;
+use hotcell_protocol::host::{Call, Link};
+use hotcell_protocol::{Access, Claim, DriveIdentity, Provisions, Reply, Request, Slot, WORKSPACE_DIR};
 use tokio::time::timeout;
 
 use crate::drive::{Drive, copy_sparse};
 use crate::firecracker::types::PartialDrive;
 use crate::vm::{START_TIMEOUT, drive_file, renewal};
-use crate::{Checkpoint, Vm, blocking, expect_done};
+use crate::{Checkpoint, Vm, blocking, escape_for_message, expect_done};
 
 /// The read-only drives of a claim, and what the guest may do with the workspace.
 #[derive(Debug, Clone)]
@@ -20,14 +21,29 @@ pub struct Attachment {
     pub repository: Drive,
     pub delta: Option<Drive>,
     pub access: Access,
-    /// One item for each cache in `equipment`: its drive, or `None` if the cache is still empty.
+    /// One item for each cache in `provisions`: its drive, or `None` if the cache is still empty.
     pub caches: Vec<Option<PathBuf>>,
     pub provisions: Option<Provisions>,
+    /// Where the guest sees the workspace.
+    pub path: String,
 }
 
 impl Attachment {
     pub fn of(repository: Drive, access: Access) -> Self {
-        Self { repository, delta: None, access, caches: Vec::new(), provisions: None }
+        let path = WORKSPACE_DIR.into();
+        Self { repository, delta: None, access, caches: Vec::new(), provisions: None, path }
+    }
+
+    /// Tells the agent where the workspace is, unless that is the usual place.
+    pub(crate) async fn place(&self, link: &Link) -> Result<()> {
+        if self.path == WORKSPACE_DIR {
+            return Ok(());
+        }
+        let call = link.call(Request::PlaceWorkspace(self.path.clone()));
+        match call.reply().await? {
+            Reply::Refused(reason) => Err(Code::InvalidRequest.because(escape_for_message(&reason)).into()),
+            _ => expect_done(&call).await,
+        }
     }
 }
 
@@ -123,6 +139,7 @@ impl Vm {
                 self.attach(slot, path).await?;
             }
         }
+        attachment.place(&self.link).await?;
         Ok(self.link.call(Request::Claim(Box::new(Claim {
             renewal: renewal(true)?,
             repository: repository.identity,

@@ -90,6 +90,7 @@ impl Checkpoint {
             service: Service::default(),
             owner: String::new(),
             drive_rate: start.drive_rate,
+            is_for_build: false,
         })
     }
 }

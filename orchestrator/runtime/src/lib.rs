@@ -28,7 +28,7 @@ pub use attachment::Attachment;
 pub use cell::Cell;
 pub use checkpoint::{Checkpoint, Drives, Memory};
 pub use cold::ColdStart;
-pub use container::{Container, ContainerDrives, Images, OciRuntime};
+pub use container::{Container, ContainerDrives, Images, OciRuntime, RootBaseline};
 pub use hotcell_overlay::Error as ExportError;
 pub use jail::{JailConfig, Jails, LimitHits, Network};
 pub use machine::{BuiltIn, DriveRate, Machine, Runtime};

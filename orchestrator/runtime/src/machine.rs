@@ -30,6 +30,8 @@ pub struct Machine {
     /// Machines of different owners share no snapshot.
     pub owner: String,
     pub drive_rate: DriveRate,
+    /// A build's guest takes other requests, and in a container its root may install packages.
+    pub is_for_build: bool,
 }
 
 /// The rate limit of each drive, per second. Zero means no limit.

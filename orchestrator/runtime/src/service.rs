@@ -5,6 +5,7 @@ use std::future::ready;
 use std::time::Duration;
 
 use anyhow::{Result, bail};
+use hotcell_evidence::Masker;
 use hotcell_protocol::files::{FileOperation, FileRequest};
 use hotcell_protocol::host::{Call, Link};
 use hotcell_protocol::{Channel, Command, LinkError, Reply, Request, Status};
@@ -74,7 +75,7 @@ impl Service {
         let (call, mut output, mut last_failure) =
             (link.call(Request::Exec(start.clone())), Tail::default(), String::new());
         let failed = async {
-            match follow(&call, |bytes| {
+            match follow(&call, &Masker::default(), |bytes| {
                 output.add(&bytes);
                 ready(())
             })
@@ -137,7 +138,7 @@ impl Service {
                         Err(reason) => format!("port {port}: {reason}"),
                     },
                     Readiness::Command(command) => {
-                        match run_to_end(link, "the check", command.clone(), |_| ready(())).await {
+                        match run_to_end(link, "the check", command.clone(), &Masker::default(), |_| ready(())).await {
                             Ok(()) => break,
                             Err(error) => error.downcast::<hotcell_api::Error>()?.message,
                         }
@@ -150,11 +151,12 @@ impl Service {
     }
 }
 
-/// Fails with [`Code::BuildFailed`] unless the command exits with 0.
+/// Fails with [`Code::BuildFailed`] unless the command exits with 0. Its output is masked.
 pub async fn run_to_end<F: Future<Output = ()>>(
     link: &Link,
     title: &str,
     command: Command,
+    masker: &Masker,
     mut show: impl FnMut(Vec<u8>) -> F,
 ) -> Result<()> {
     let (call, mut output) = (link.call(Request::Exec(command)), Tail::default());
@@ -162,7 +164,7 @@ pub async fn run_to_end<F: Future<Output = ()>>(
         output.add(&bytes);
         show(bytes)
     };
-    match follow(&call, take).await? {
+    match follow(&call, masker, take).await? {
         None => Ok(()),
         Some(failure) => Err(output.error(format!("{title} {failure}")).into()),
     }
@@ -171,17 +173,22 @@ pub async fn run_to_end<F: Future<Output = ()>>(
 /// Passes stdout and stderr to `take`. Returns how the command failed, or `None` if it succeeded.
 async fn follow<F: Future<Output = ()>>(
     call: &Call,
+    masker: &Masker,
     mut take: impl FnMut(Vec<u8>) -> F,
 ) -> Result<Option<String>> {
-    let mut is_open = [true; 2];
+    let (mut is_open, mut streams) = ([true; 2], [masker.stream(), masker.stream()]);
     while is_open != [false; 2] {
         let (index, bytes) = tokio::select! {
             bytes = call.read(Channel::Main), if is_open[0] => (0, bytes?),
             bytes = call.read(Channel::Stderr), if is_open[1] => (1, bytes?),
         };
-        match bytes {
-            Some(bytes) => take(bytes).await,
-            None => is_open[index] = false,
+        is_open[index] = bytes.is_some();
+        let masked = match bytes {
+            Some(bytes) => streams[index].push(bytes),
+            None => streams[index].release(),
+        };
+        if !masked.is_empty() {
+            take(masked).await;
         }
     }
     Ok(match call.reply().await? {

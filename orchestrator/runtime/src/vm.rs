@@ -295,7 +295,11 @@ impl Vm {
         let kernel = BootSource {
             kernel_image_path: KERNEL_FILE,
             initrd_path: "initramfs",
-            boot_args: BOOT_ARGUMENTS,
+            // The kernel passes an argument that it does not know to the agent, as a variable.
+            boot_args: match machine.is_for_build {
+                true => format!("{BOOT_ARGUMENTS} {}=1", hotcell_protocol::build::VARIABLE),
+                false => BOOT_ARGUMENTS.into(),
+            },
         };
         api.send(kernel).await?;
         for slot in Slot::ALL {

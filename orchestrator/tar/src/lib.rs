@@ -1,4 +1,4 @@
-//! Reads untrusted tar archives in the ustar, GNU and pax formats.
+//! Reads untrusted tar archives in the ustar, GNU and pax formats, and writes them.
 //!
 //! The `tar` crate decodes single headers here, but its own reader is not used. That one reads a long
 //! name of any size into memory, and takes an archive that was cut short for a whole one. It splits
@@ -9,11 +9,13 @@ mod entry;
 mod pax;
 mod reader;
 mod sparse;
+mod writer;
 
 use std::io;
 
 pub use self::entry::{Entry, EntryKind};
 pub use self::reader::Reader;
+pub use self::writer::{Attributes, EMPTY_ARCHIVE_BYTES, NewEntry, Writer, Xattrs, read_xattr};
 
 const BLOCK_BYTES: usize = 512;
 

@@ -14,7 +14,7 @@ pub use self::caller::Caller;
 pub use self::lifecycle::Lifecycle;
 pub use self::load::Load;
 pub use self::metrics::metric_options;
-pub use self::paths::{TenantPaths, bytes_below};
+pub use self::paths::{TenantPaths, bytes_below, unshared_bytes_below};
 pub use self::record::TenantRecord;
 pub use self::registry::TenantRegistry;
 pub use self::tenant::{

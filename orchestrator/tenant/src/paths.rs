@@ -1,5 +1,6 @@
 //! Where a tenant's files are.
 
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use hotcell_home::Home;
@@ -50,5 +51,13 @@ pub fn bytes_below(path: &Path) -> u64 {
     match std::fs::read_dir(path) {
         Ok(entries) => entries.flatten().map(|entry| bytes_below(&entry.path())).sum(),
         Err(_) => path.metadata().map_or(0, |file| file.len()),
+    }
+}
+
+/// Like [`bytes_below`], without the files that have another name, such as in a template.
+pub fn unshared_bytes_below(path: &Path) -> u64 {
+    match std::fs::read_dir(path) {
+        Ok(entries) => entries.flatten().map(|entry| unshared_bytes_below(&entry.path())).sum(),
+        Err(_) => path.metadata().ok().filter(|file| file.nlink() == 1).map_or(0, |file| file.len()),
     }
 }

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use clap::Args;
+use clap::{Args, Subcommand};
 use hotcell_api::{Broker, Profile, ProfileChoice, RiskSignal, Rule, Trust};
 use hotcell_evidence::Kind;
 
@@ -22,10 +22,7 @@ pub struct Containment {
     /// The boundary: microvm, gvisor, container, or auto for the cheapest that the policy allows
     #[arg(long, default_value = "microvm", value_parser = profile_choice)]
     pub profile: ProfileChoice,
-    /// Keep this directory of the guest for later tasks, if this one is trusted and succeeds
-    #[arg(long, value_name = "PATH")]
-    pub cache: Vec<String>,
-    /// Only tasks of one project share caches [default: default]
+    /// Only work of one project shares caches [default: default]
     #[arg(long, value_name = "NAME")]
     pub project: Option<String>,
 }
@@ -39,7 +36,7 @@ pub struct Profiles {
 
 #[derive(Args)]
 pub struct Rules {
-    /// Let it reach a name, *.DOMAIN, an address, a range or *; without a port, on 80 and 443
+    /// Let it reach a name, *.DOMAIN, an address, a range, * or @SET; without a port, on 80 and 443
     #[arg(long, value_name = "HOST[:PORT]")]
     pub allow: Vec<Rule>,
     /// A TOML file of more rules, and of brokers
@@ -55,9 +52,23 @@ pub struct Secrets {
     pub secret: Vec<String>,
 }
 
+#[derive(Subcommand)]
+pub enum PolicyCommand {
+    /// Print a policy file with the hosts that some work used or was refused
+    #[command(after_help = examples!["hotcell policy suggest TASK > policy.toml"])]
+    Suggest {
+        /// Tasks, sandboxes or builds
+        #[arg(required = true, value_name = "ID")]
+        work: Vec<String>,
+    },
+    /// List the sets of rules that --allow @SET can name
+    #[command(after_help = examples!["hotcell policy sets"])]
+    Sets,
+}
+
 #[derive(Args)]
 pub struct Ledger {
-    /// A task or a sandbox [default: all]
+    /// A task, a sandbox or a build [default: all]
     #[arg(required_unless_present_any = ["kind", "path", "host", "program"])]
     pub task: Option<String>,
     /// Only mount, exec, exit, read, write, network, denied, secret or artifact

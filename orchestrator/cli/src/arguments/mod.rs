@@ -115,6 +115,9 @@ pub enum Command {
         "hotcell ledger --kind network --host packages.example",
     ])]
     Ledger(Ledger),
+    /// Find out what a guest must be allowed to reach
+    #[command(subcommand, after_help = examples!["hotcell policy suggest TASK > policy.toml"])]
+    Policy(PolicyCommand),
     /// Print a task's signed receipt
     #[command(after_help = examples![
         "hotcell receipt TASK -o receipt.json",
@@ -354,6 +357,12 @@ pub struct Workspace {
     /// The machine to run on [default: base]
     #[arg(long, value_name = "NAME|DIGEST")]
     pub template: Option<String>,
+    /// Put the workspace here; without an input, it starts as what the template has there
+    #[arg(long, value_name = "PATH")]
+    pub workspace: Option<String>,
+    /// Keep this directory of the guest for later tasks, if this one is trusted and succeeds
+    #[arg(long, value_name = "PATH")]
+    pub cache: Vec<String>,
     #[command(flatten)]
     pub machine: Machine,
     #[command(flatten)]
@@ -372,7 +381,7 @@ pub struct Process {
     /// Run as this user, such as root [default: the template's, or user]
     #[arg(long, value_name = "NAME|UID[:GID]")]
     pub user: Option<String>,
-    /// Start in this directory, relative to /workspace
+    /// Start in this directory, relative to the workspace
     #[arg(long, value_name = "DIR")]
     pub workdir: Option<String>,
     /// Forward stdin

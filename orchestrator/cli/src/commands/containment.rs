@@ -30,14 +30,13 @@ impl Containment {
     pub fn spec(&self) -> Result<SandboxSpec> {
         let mut network = self.rules.read()?;
         network.brokers.extend(self.broker.iter().cloned());
-        let (trust, project, caches) = (self.trust, self.project.clone(), self.cache.clone());
+        let (trust, project) = (self.trust, self.project.clone());
         Ok(SandboxSpec {
             network,
             secrets: self.secrets.read()?,
             trust,
             profile: self.profile,
             project,
-            caches,
             ..Default::default()
         })
     }
@@ -86,6 +85,7 @@ impl Secrets {
     pub fn read(&self) -> Result<BTreeMap<String, SecretValue>> {
         let mut secrets = BTreeMap::new();
         for given in &self.secret {
+            let given = from_dockers_form(given).unwrap_or(given.clone());
             let (name, source) = given.split_once('=').unwrap_or_default();
             let bytes = match (source.strip_prefix('@'), source.strip_prefix("env:")) {
                 (Some(path), _) => read_small(Path::new(path))?,
@@ -106,6 +106,13 @@ impl Secrets {
         }
         Ok(secrets)
     }
+}
+
+/// Rewrites `id=NAME,src=FILE` or `id=NAME,env=VAR`, as `docker build` takes them.
+fn from_dockers_form(text: &str) -> Option<String> {
+    let fields: BTreeMap<_, _> = text.split(',').map(|it| it.split_once('=')).collect::<Option<_>>()?;
+    let (name, file) = (fields.get("id")?, fields.get("src").or(fields.get("source")));
+    file.map(|file| format!("{name}=@{file}")).or(fields.get("env").map(|it| format!("{name}=env:{it}")))
 }
 
 pub fn read_small(path: &Path) -> Result<Vec<u8>> {

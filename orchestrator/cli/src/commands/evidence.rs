@@ -21,6 +21,15 @@ use crate::terminal::{note, print_json, print_line, print_list, word};
 const MISMATCH: u8 = 1;
 const MAX_RECEIPT_BYTES: u64 = 512 << 20;
 
+/// The first part of the API's path to a task, a sandbox or a build.
+pub fn collection_of(id: &str) -> &'static str {
+    match id.chars().next() {
+        Some('s') => "sandboxes",
+        Some('b') => "builds",
+        _ => "tasks",
+    }
+}
+
 /// Prints events as a table on a terminal, and as JSON lines elsewhere.
 pub fn ledger(options: &Ledger, json: bool) -> Result<u8> {
     let (client, is_terminal) = (Client::connect()?, io::stdout().is_terminal());
@@ -35,7 +44,7 @@ pub fn ledger(options: &Ledger, json: bool) -> Result<u8> {
         filters.iter().filter_map(|(name, value)| Some((*name, value.as_deref()?))).collect();
     let whole = options.task.as_deref().filter(|_| query.is_empty());
     if let Some(id) = whole.filter(|_| !is_terminal) {
-        let collection = if id.starts_with('s') { "sandboxes" } else { "tasks" };
+        let collection = collection_of(id);
         return Ok(io::copy(
             &mut client.open(&[collection, id, "ledger"], &[])?,
             &mut io::stdout(),

@@ -32,7 +32,16 @@ impl Workspace {
 
     /// Whether the tree is read from [`Self::directory`].
     pub fn is_local(&self) -> bool {
-        self.git.is_none() && self.tar.is_none() && self.from.is_none()
+        !self.names_other_input() && !self.is_of_template()
+    }
+
+    /// Whether the workspace starts as what the template has at its path.
+    fn is_of_template(&self) -> bool {
+        self.workspace.is_some() && self.repo.is_none() && self.rev.is_none() && !self.names_other_input()
+    }
+
+    fn names_other_input(&self) -> bool {
+        self.git.is_some() || self.tar.is_some() || self.from.is_some()
     }
 
     fn source(&self) -> Source {
@@ -75,7 +84,7 @@ impl Input {
         workspace: &Workspace,
         containment: SandboxSpec,
     ) -> Result<Self> {
-        let SandboxSpec { network, secrets, trust, project, caches, profile, .. } = containment;
+        let SandboxSpec { network, secrets, trust, project, profile, .. } = containment;
         let mut input = match &workspace.from {
             Some(earlier) => {
                 let (tree, RepositoryContext { ignore_rules, origin }) =
@@ -84,10 +93,12 @@ impl Input {
                     SandboxSpec { base: Some(tree), ignore_rules, origin, ..Default::default() };
                 Self { spec, capture: None }
             }
+            None if workspace.is_of_template() => Self { spec: SandboxSpec::default(), capture: None },
             None => Self::capture(&workspace.source(), places::client_cache(), workspace.with_git)?,
         };
         input.spec =
-            SandboxSpec { network, secrets, trust, project, caches, profile, ..input.spec };
+            SandboxSpec { network, secrets, trust, project, profile, ..input.spec };
+        (input.spec.caches, input.spec.workspace) = (workspace.cache.clone(), workspace.workspace.clone());
         input.spec.template = workspace.template.clone();
         input.spec.vcpus = workspace.machine.cpus;
         input.spec.memory_mib = workspace.machine.memory.map(super::whole_mebibytes);

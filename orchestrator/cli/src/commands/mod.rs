@@ -15,6 +15,7 @@ pub mod manual;
 pub mod matrix;
 pub mod mcp;
 mod patch_file;
+pub mod policy;
 pub mod report;
 pub mod results;
 pub mod run;

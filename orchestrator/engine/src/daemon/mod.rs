@@ -83,6 +83,7 @@ impl Daemon {
         };
         Status {
             version: env!("CARGO_PKG_VERSION").into(),
+            rule_sets: self.config.egress.sets.clone(),
             emulated: self.emulated,
             firecracker: self.runtime.firecracker_version().into(),
             profiles: self.profiles.warm.clone(),

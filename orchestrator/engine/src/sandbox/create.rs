@@ -29,9 +29,9 @@ pub struct CreateSandbox {
 
 fn check_caches(plan: &Plan) -> Result<()> {
     let caches = &plan.containment.policy.caches;
-    if caches.iter().any(|path| Path::new(path).starts_with(hotcell_protocol::WORKSPACE_DIR)) {
+    if caches.iter().any(|path| Path::new(path).starts_with(plan.workspace())) {
         return Err(Code::InvalidRequest
-            .because("a sandbox's caches must be outside /workspace, which a reset replaces"));
+            .because(format!("a sandbox's caches must be outside {}, which a reset replaces", plan.workspace())));
     }
     Ok(())
 }

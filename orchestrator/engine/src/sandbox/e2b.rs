@@ -43,12 +43,14 @@ pub struct ActiveSandbox {
     pub root_disk_bytes: u64,
     /// The template's working directory for commands.
     pub directory: Option<String>,
+    pub workspace: String,
 }
 
 impl ActiveSandbox {
     pub fn of(sandbox: Sandbox, job: &SandboxJob) -> Self {
         Self {
             sandbox,
+            workspace: job.plan.workspace().into(),
             e2b_options: job.e2b_options.clone(),
             root_disk_bytes: job.placement.size.root_disk_bytes,
             directory: job.plan.settings.directory.clone(),

@@ -17,6 +17,7 @@ mod machine;
 mod pause;
 mod ports;
 mod recovery;
+mod save;
 mod snapshots;
 mod tokens;
 mod usage;
@@ -210,6 +211,7 @@ impl Sandboxes {
         filters: Option<Filters>,
     ) -> Result<Sandbox> {
         let live = self.live_sandbox(tenant, id).await?;
+        let allow = hotcell_guests::expand_sets(&self.config, allow)?;
         require_within_ceiling(&self.config, tenant, &allow)?;
         tenant
             .run_detached(async move {

@@ -1,16 +1,22 @@
 //! What tenants can do with templates: build, name, sign, list and remove them.
 
 mod build;
+mod cache;
+mod images;
 mod names;
+mod publish;
+mod request;
 mod sharing;
 mod signatures;
+mod stages;
 mod status;
-mod steps;
+mod step;
+mod tree_archive;
 
 use std::sync::Arc;
 
 use hotcell_guests::{
-    Admission, AvailableProfiles, Catalog, DriveProvider, GuestServices, HostResources, Pools,
+    Admission, AvailableProfiles, Catalog, GuestServices, Guests, HostResources, Planner, Pools,
 };
 use hotcell_home::Disk;
 use hotcell_home::config::Config;
@@ -19,6 +25,7 @@ use hotcell_runtime::Runtime;
 use hotcell_sync::KeyedMutex;
 use hotcell_tenant::Lifecycle;
 
+pub use self::build::SavedRoot;
 use crate::replication::Replication;
 
 /// Builds, names and describes templates.
@@ -32,7 +39,8 @@ pub struct Templates {
     profiles: Arc<AvailableProfiles>,
     catalog: Arc<Catalog>,
     pools: Arc<Pools>,
-    drives: Arc<DriveProvider>,
+    planner: Arc<Planner>,
+    guests: Arc<Guests>,
     replication: Arc<dyn Replication>,
     /// A lock for each tenant, held while its templates change.
     naming_locks: KeyedMutex,
@@ -54,7 +62,8 @@ impl Templates {
             profiles: host.profiles.clone(),
             catalog: below.catalog.clone(),
             pools: below.pools.clone(),
-            drives: below.drives.clone(),
+            planner: below.planner.clone(),
+            guests: below.guests.clone(),
             replication: replication.clone(),
             naming_locks: KeyedMutex::default(),
         })

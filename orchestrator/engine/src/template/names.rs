@@ -11,10 +11,11 @@ use hotcell_sync::{blocking, lock};
 use hotcell_tenant::{Caller, Tenant};
 
 use super::Templates;
+use super::build::MAX_TEMPLATES;
 
 /// How long an unnamed template is kept, so that it can be signed, named or rolled back to.
 const GRACE: Duration = Duration::from_hours(1);
-const MAX_NAMES: usize = 32;
+const MAX_NAMES: usize = MAX_TEMPLATES;
 const NAMING_TIMEOUT: Duration = Duration::from_secs(1);
 
 impl Templates {
@@ -122,14 +123,34 @@ impl Templates {
                 && age_of(&record.touched_at) > GRACE
                 && !in_use.contains(&record.digest.to_string())
             {
-                self.records.write_now(Durability::PowerLoss, |tables| tables.delete(&record))?;
+                let heir = self.heir_of(&record);
+                self.records.write_now(Durability::PowerLoss, |tables| {
+                    heir.iter().try_for_each(|(_, record)| tables.update(record))?;
+                    tables.delete(&record)
+                })?;
+                let mut bytes = record.stored_bytes;
+                if let Some((heir, charged)) = heir {
+                    bytes = bytes.saturating_sub(std::mem::replace(&mut *lock(&heir.record), charged).borrowed_bytes);
+                }
                 self.pools.forget_template(&template);
                 remove_path(template.directory())?;
-                tenant.discount_bytes(record.stored_bytes);
-                freed += record.stored_bytes;
+                tenant.discount_bytes(bytes);
+                freed += bytes;
             }
         }
         Ok(freed)
+    }
+
+    /// If `record` is charged for a root image that others share, returns the one to charge next,
+    /// with its new record.
+    fn heir_of(&self, record: &TemplateRecord) -> Option<(Arc<Template>, TemplateRecord)> {
+        let others = self.catalog.of(&record.owner).into_iter().filter(|other| {
+            other.digest != record.digest && other.manifest.root == record.manifest.root
+        });
+        let heir = others.min_by_key(|other| lock(&other.record).borrowed_bytes)?;
+        let mut charged = lock(&heir.record).clone();
+        charged.stored_bytes += std::mem::take(&mut charged.borrowed_bytes);
+        Some((heir, charged))
     }
 
     pub(super) async fn save_templates(

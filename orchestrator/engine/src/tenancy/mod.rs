@@ -17,6 +17,7 @@ use crate::template::Templates;
 
 /// Makes, changes and deletes tenants and keys.
 pub struct Tenants {
+    config: Arc<hotcell_home::config::Config>,
     home: Home,
     records: Records,
     disk: Arc<Disk>,
@@ -44,6 +45,7 @@ impl Tenants {
         replication: &Arc<dyn Replication>,
     ) -> Arc<Self> {
         Arc::new(Self {
+            config: host.config.clone(),
             home: host.home.clone(),
             records: host.records.clone(),
             disk: host.disk.clone(),

@@ -44,8 +44,10 @@ impl Tenants {
         self: &Arc<Self>,
         caller: &Caller,
         name: String,
-        request: TenantRequest,
+        mut request: TenantRequest,
     ) -> Result<TenantReport> {
+        let expand = |rules| hotcell_guests::expand_sets(&self.config, rules);
+        request.ceiling = request.ceiling.map(expand).transpose()?;
         request.ceiling.as_deref().map(check_rule_count).transpose()?;
         let (service, caller) = (self.clone(), caller.clone());
         self.administer(move || {

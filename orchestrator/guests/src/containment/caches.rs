@@ -3,7 +3,7 @@
 use std::path::{Component, Path, PathBuf};
 
 use hotcell_api::{Code, Result};
-use hotcell_protocol::{Slot, WORKSPACE_DIR, escape_start, is_git_dir};
+use hotcell_protocol::{Slot, escape_start, is_git_dir};
 
 const MAX_PATH_BYTES: usize = 1024;
 
@@ -22,14 +22,14 @@ pub fn check_project(name: Option<&str>) -> Result<String> {
 }
 
 /// Validates cache paths and makes them absolute.
-pub fn check_cache_paths(given: &[String]) -> Result<Vec<String>> {
+pub fn check_cache_paths(given: &[String], workspace: &str) -> Result<Vec<String>> {
     if given.len() > Slot::CACHES.len() {
         return Err(Code::LimitExceeded
             .because("there can be at most 2 caches; name a directory that holds several"));
     }
     let mut paths = Vec::<String>::new();
     for text in given {
-        let path: PathBuf = Path::new(WORKSPACE_DIR).join(text).components().collect();
+        let path: PathBuf = Path::new(workspace).join(text).components().collect();
         let is_odd = |part: Component<'_>| {
             part == Component::ParentDir || is_git_dir(part.as_os_str().as_encoded_bytes())
         };
@@ -40,7 +40,7 @@ pub fn check_cache_paths(given: &[String]) -> Result<Vec<String>> {
             || path.components().any(is_odd)
         {
             "write up to 1,024 bytes, without .. and .git"
-        } else if Path::new(WORKSPACE_DIR).starts_with(&path)
+        } else if Path::new(workspace).starts_with(&path)
             || ["/artifacts", "/dev", "/proc", "/run", "/sys"]
                 .iter()
                 .any(|own| path.starts_with(own))

@@ -28,8 +28,9 @@ pub struct Containment {
 }
 
 impl Containment {
-    pub fn new(config: &Config, tenant: &Tenant, spec: &SandboxSpec) -> Result<Self> {
-        let NetworkSpec { mut allow, brokers } = spec.network.clone();
+    pub fn new(config: &Config, tenant: &Tenant, spec: &SandboxSpec, workspace: &str) -> Result<Self> {
+        let NetworkSpec { allow, brokers } = spec.network.clone();
+        let mut allow = expand_sets(config, allow)?;
         if brokers.len() > MAX_BROKERS {
             return Err(
                 Code::LimitExceeded.because(format!("there can be at most {MAX_BROKERS} brokers"))
@@ -46,7 +47,7 @@ impl Containment {
             project: check_project(spec.project.as_deref())?,
             network: NetworkSpec { allow, brokers },
             secrets: spec.secrets.keys().cloned().collect(),
-            caches: check_cache_paths(&spec.caches)?,
+            caches: check_cache_paths(&spec.caches, workspace)?,
         };
         let secrets = Secrets::new(&spec.secrets, &policy.network.brokers)?;
         let sealed = secrets.map(|secrets| tenant.seal(&secrets)).transpose()?;
@@ -56,6 +57,12 @@ impl Containment {
     pub fn secrets(&self, tenant: &Tenant) -> Result<Secrets> {
         self.sealed.as_ref().map_or(Ok(Secrets::default()), |sealed| tenant.unseal(sealed))
     }
+}
+
+/// Replaces each `@NAME` with the rules of that set.
+pub fn expand_sets(config: &Config, rules: Vec<Rule>) -> Result<Vec<Rule>> {
+    check_rule_count(&rules)?;
+    config.egress.sets.expand(&rules).map_err(|problem| Code::InvalidRequest.because(problem))
 }
 
 pub fn check_rule_count(rules: &[Rule]) -> Result<()> {

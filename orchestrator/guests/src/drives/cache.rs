@@ -174,10 +174,11 @@ impl DriveCache {
         tenant: &Tenant,
         tree: Digest,
         oldest: u64,
+        owner: (u32, u32),
     ) -> Vec<(Arc<Base>, bool)> {
         self.with_drives_of(tenant, |drives_of_tenant| {
             let bases = drives_of_tenant.drives.iter().filter_map(|cached| match &cached.content {
-                DriveContent::Base(base) if base.time >= oldest => Some((base, cached)),
+                DriveContent::Base(base) if base.time >= oldest && base.owner == owner => Some((base, cached)),
                 _ => None,
             });
             let mut bases: Vec<_> = bases.collect();

@@ -23,7 +23,7 @@ use super::cache_key::dependency_digest;
 use super::times::record_sources;
 use crate::export::archive;
 use crate::plan::Plan;
-use crate::unpack::UnpackJob;
+use crate::unpack::{Product, UnpackJob};
 
 /// GC deletes a cache that has been unused for this long.
 pub const UNUSED_LIFE: Duration = Duration::from_hours(7 * 24);
@@ -98,7 +98,7 @@ impl DriveProvider {
         let limits = Limits { bytes: room, ..Limits::default() };
         let job = UnpackJob {
             layers: vec![(layer, Compression::None, digest)],
-            is_overlay: false,
+            product: Product::RootImage,
             limits,
             target: work.path().join("drive"),
         };

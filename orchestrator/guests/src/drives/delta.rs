@@ -32,6 +32,8 @@ pub struct Base {
     pub left_out: BTreeSet<TreePath>,
     /// The modification time of every entry, in seconds since 1970.
     pub time: u64,
+    /// The uid and the gid of every entry.
+    pub owner: (u32, u32),
     /// The memory-mapped files of the whole tree, including any in `left_out`.
     pub mapped: MappedFiles,
 }

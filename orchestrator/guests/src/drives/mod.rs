@@ -53,6 +53,7 @@ struct Wanted {
     tree: Digest,
     git_dir: Option<Digest>,
     times: Times,
+    owner: (u32, u32),
 }
 
 /// Gives guests the drives of their trees and caches.
@@ -109,7 +110,7 @@ impl DriveProvider {
         let times = Times::after(tenant, &template, &caches.uses, plan.base).await?;
         let is_vm = plan.routing.profile == Profile::Microvm;
         let requester = Requester { tenant: tenant.clone(), is_vm, is_within_quota: true };
-        let wanted = Wanted { requester, tree: plan.base, git_dir: plan.git_dir, times };
+        let wanted = Wanted { requester, tree: plan.base, git_dir: plan.git_dir, times, owner: plan.settings.owner() };
         let layers = self.provide(wanted).await?;
         // An eighth of the drive is left for filesystem metadata.
         if !plan.read_only && layers.mapped_bytes > plan.disk_bytes / 8 * 7 {
@@ -132,17 +133,7 @@ impl DriveProvider {
         let _trees = tenant.fetch_to_read(&plan.trees(), &[]).await?;
         let requester = Requester { tenant: tenant.clone(), is_vm: true, is_within_quota: false };
         let times = Times::default();
-        self.provide(Wanted { requester, tree: plan.base, git_dir: plan.git_dir, times }).await
-    }
-
-    /// Provides the drives for a template build's VM, which copies files from the tree.
-    pub async fn layers_to_copy(
-        self: &Arc<Self>,
-        tenant: &Arc<Tenant>,
-        tree: Digest,
-    ) -> Result<Layers> {
-        let requester = Requester { tenant: tenant.clone(), is_vm: true, is_within_quota: true };
-        self.provide(Wanted { requester, tree, git_dir: None, times: Times::default() }).await
+        self.provide(Wanted { requester, tree: plan.base, git_dir: plan.git_dir, times, owner: plan.settings.owner() }).await
     }
 
     async fn provide(self: &Arc<Self>, wanted: Wanted) -> Result<Layers> {
@@ -170,7 +161,7 @@ impl Wanted {
     fn reuse_base(&self, cache: &DriveCache) -> Result<Option<(Arc<Base>, Pin, Delta)>> {
         let mut choices = Vec::new();
         for (base, is_idle) in
-            cache.candidates(&self.requester.tenant, self.tree, self.times.oldest)
+            cache.candidates(&self.requester.tenant, self.tree, self.times.oldest, self.owner)
         {
             // Skip a base whose delta is too large, or whose tree GC has deleted.
             let Ok(Some(delta)) = Delta::between(self.store(), &base, self.tree, &self.times)
@@ -214,8 +205,8 @@ impl Wanted {
         let image = image.measure(&source)?;
         let room = cache.make_room(&self.requester, image.bytes())?;
         let mapped = MappedFiles::of_tree(self.store(), tree)?;
-        let drive = image.write(&cache.new_base_path(&self.requester.tenant)?, time)?;
-        let base = Arc::new(Base { drive, tree, time, mapped, left_out: Default::default() });
+        let drive = image.write(&cache.new_base_path(&self.requester.tenant)?, time, self.owner)?;
+        let base = Arc::new(Base { drive, tree, time, owner: self.owner, mapped, left_out: Default::default() });
         let pin = cache.insert(room, &base.drive, DriveContent::Base(base.clone()));
         Ok((base, pin, delta))
     }
@@ -251,7 +242,7 @@ impl Wanted {
         }
         let image = image.measure(&source)?;
         let room = cache.make_room(&self.requester, image.bytes())?;
-        let drive = image.write(&path, base.time)?;
+        let drive = image.write(&path, base.time, base.owner)?;
         let trees = [self.tree].into_iter().chain(self.git_dir).collect();
         let content = DriveContent::Delta { base: base.drive.path.clone(), trees };
         layers._pins.push(cache.insert(room, &drive, content));

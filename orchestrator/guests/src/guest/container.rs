@@ -35,11 +35,11 @@ impl Guest {
         blocking(move || Ok(drives_on_host.has_changed_cache(index)?)).await.unwrap_or(true)
     }
 
-    /// Exports a running container. The agent is frozen first, so that no file is caught in the
-    /// middle of a change.
-    pub(super) async fn export_running(&self, container: &Container) -> Result<Exported> {
+    /// Awaits an export of a running container. The agent is frozen first, so that no file is
+    /// caught in the middle of a change.
+    pub(super) async fn with_agent_frozen<T>(&self, export: impl Future<Output = Result<T>>) -> Result<T> {
         expect_done(ask(self.link(), Request::Freeze).await?)?;
-        let exported = self.export_on_host(container).await;
+        let exported = export.await;
         expect_done(ask(self.link(), Request::Thaw(renewal(false)?)).await?).and(exported)
     }
 

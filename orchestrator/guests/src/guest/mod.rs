@@ -1,6 +1,7 @@
 //! A guest is one VM or container with one workspace. It serves a single task or sandbox, and is
 //! never reused.
 
+mod builder;
 mod checkpoint;
 mod cold;
 mod container;
@@ -8,6 +9,7 @@ mod disk_monitor;
 mod drives;
 
 use std::collections::BTreeMap;
+use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::time::{Duration, Instant, SystemTime};
@@ -17,7 +19,7 @@ use hotcell_home::Disk;
 use hotcell_home::config::Config;
 use hotcell_protocol::host::{Call, Link};
 use hotcell_protocol::{
-    Access, CacheMount, Channel, DriveIdentity, LinkError, Provisions, Reply, Request,
+    Access, CacheMount, Channel, DriveIdentity, LinkError, Provisions, Reply, Request, WORKSPACE_DIR,
 };
 use hotcell_runtime::{Attachment, Cell, Checkpoint, Runtime, escape_for_message, run_to_end};
 use hotcell_sync::blocking;
@@ -26,10 +28,11 @@ use serde::{Deserialize, Serialize};
 use tokio::time::timeout;
 use tokio_util::sync::DropGuard;
 
+pub use self::builder::Builder;
 use self::disk_monitor::{DiskMonitor, DriveUsage};
 use crate::agent::{REQUEST_TIMEOUT, expect_done};
 use crate::drives::{DriveProvider, Layers};
-use crate::export::{Exported, StreamReader, import_withholding, malformed, refused};
+use crate::export::{Exported, StreamReader, archive, import_withholding, malformed, refused};
 use crate::metrics::Metrics;
 use crate::plan::Plan;
 use crate::pool::{Lease, Pools};
@@ -170,6 +173,7 @@ impl Guest {
             caches: caches.drives.iter().map(|drive| Some(drive.as_ref()?.path.clone())).collect(),
             provisions: runs_commands
                 .then(|| Provisions { caches: mounts.collect(), ..recorder.provisions() }),
+            path: if runs_commands { plan.workspace() } else { WORKSPACE_DIR }.into(),
             ..attachment(&layers, access)
         };
         let mut attempt = 1;
@@ -340,13 +344,30 @@ impl Guest {
     /// Exports the changes, with every command frozen meanwhile.
     pub async fn export(&self) -> Result<Exported> {
         if let Some(container) = self.vm.container() {
-            return self.export_running(container).await;
+            return self.with_agent_frozen(self.export_on_host(container)).await;
         }
         self.within_diff_timeout(
             self.link(),
             self.export_from(self.link(), self.request_export(self.link())),
         )
         .await
+    }
+
+    /// Saves what has changed outside the workspace as a layer, within `room` bytes. Commands are
+    /// frozen meanwhile.
+    pub async fn export_root(&self, target: &Path, room: u64) -> Result<hotcell_image::Digest> {
+        const WHAT: &str = "what the sandbox wrote outside its workspace";
+        let exported = match self.vm.container() {
+            Some(container) => {
+                let export = builder::export_root(container, &self.recorder, Default::default(), (target, room, WHAT));
+                self.with_agent_frozen(export).await
+            }
+            None => {
+                let export = self.link().call(Request::ExportRoot);
+                archive::receive(&export, target, room, WHAT, &self.recorder.masker).await
+            }
+        };
+        self.require_sound_drives().await.and(exported)
     }
 
     /// Kills every process, then exports the changes. With `sync` the drives are flushed first.
@@ -472,9 +493,10 @@ async fn attach<T>(
 
 async fn run_claim_command(guests: &Guests, plan: &Plan, link: &Link) -> Result<()> {
     let Some(command) = plan.settings.claim_command(&guests.config.tasks)? else { return Ok(()) };
+    let unmasked = Default::default();
     let ran = timeout(
         REQUEST_TIMEOUT,
-        run_to_end(link, "the template's on_claim command", command, |_| std::future::ready(())),
+        run_to_end(link, "the template's on_claim command", command, &unmasked, |_| std::future::ready(())),
     );
     Ok(ran.await.map_err(|_| {
         Code::GuestFailed.because("the guest hung in the template's on_claim command")

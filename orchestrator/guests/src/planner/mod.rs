@@ -1,5 +1,6 @@
 //! Checks what a client asks for, fills in the defaults, and chooses the profile.
 
+mod image_trees;
 mod policy;
 mod routing;
 mod scan;
@@ -14,13 +15,17 @@ use hotcell_protocol::ExportOptions;
 use hotcell_store::Node;
 use hotcell_tenant::Tenant;
 
+use self::image_trees::ImageTrees;
 use self::scan::Scans;
+use crate::admission::Admission;
 use crate::command::{check_size, may_be_root};
 use crate::containment::Containment;
+use crate::guest::Guests;
 use crate::plan::Plan;
+use crate::pool::Pools;
 use crate::profiles::AvailableProfiles;
 use crate::resources::HostResources;
-use crate::template::{Catalog, check_guest_size};
+use crate::template::{Catalog, check_guest_size, check_workspace_path};
 
 const MAX_IGNORE_RULE_BYTES: usize = 1 << 20;
 
@@ -29,27 +34,41 @@ pub struct Planner {
     config: Arc<Config>,
     profiles: Arc<AvailableProfiles>,
     catalog: Arc<Catalog>,
+    admission: Arc<Admission>,
+    pools: Arc<Pools>,
+    guests: Arc<Guests>,
     scans: Scans,
+    image_trees: ImageTrees,
 }
 
 impl Planner {
-    pub(crate) fn new(host: &HostResources, catalog: &Arc<Catalog>) -> Arc<Self> {
+    pub(crate) fn new(host: &HostResources, catalog: &Arc<Catalog>, pools: &Arc<Pools>, guests: &Arc<Guests>) -> Arc<Self> {
         Arc::new(Self {
             config: host.config.clone(),
             profiles: host.profiles.clone(),
             catalog: catalog.clone(),
+            admission: host.admission.clone(),
+            pools: pools.clone(),
+            guests: guests.clone(),
             scans: Scans::default(),
+            image_trees: ImageTrees::default(),
         })
     }
 
     /// Validates `spec` and chooses its profile. `user` is the command's user, if it names one.
     pub async fn plan(
-        &self,
+        self: &Arc<Self>,
         tenant: &Arc<Tenant>,
         spec: &SandboxSpec,
         user: Option<&str>,
     ) -> Result<Plan> {
-        let plan = self.unrouted(tenant, spec)?;
+        let mut plan = self.unrouted(tenant, spec)?;
+        match (spec.base, &plan.settings.workspace) {
+            (None, Some(_)) => plan = self.start_from_image(tenant, plan).await?,
+            // With nothing in the workspace, commands start where the image says.
+            (None, None) => plan.settings.directory = plan.settings.own_directory(),
+            (Some(_), _) => {}
+        }
         let TemplateSettings { user: own, start, ready, on_claim, .. } = &plan.settings;
         let has_commands = start.is_some() || ready.is_some() || on_claim.is_some();
         let root =
@@ -57,7 +76,8 @@ impl Planner {
         Ok(Plan { routing: self.route(tenant, &plan, spec.profile, root).await?, ..plan })
     }
 
-    fn unrouted(&self, tenant: &Tenant, spec: &SandboxSpec) -> Result<Plan> {
+    /// Validates `spec`, but chooses no profile.
+    pub fn unrouted(&self, tenant: &Tenant, spec: &SandboxSpec) -> Result<Plan> {
         let limits = &self.config.tasks;
         let disk_bytes = spec.disk_bytes.unwrap_or(limits.disk.0);
         if !(MIN_DISK.0..=limits.max_disk.0).contains(&disk_bytes) {
@@ -73,13 +93,16 @@ impl Planner {
         let name = spec.template.as_deref().unwrap_or(DEFAULT_TEMPLATE);
         let template = self.catalog.find_template(tenant, name)?;
         self.catalog.require_trust(&template)?;
+        let mut settings = template.manifest.settings.clone();
+        let workspace = spec.workspace.as_deref().or(settings.workspace.as_deref());
+        settings.workspace = workspace.map(check_workspace_path).transpose()?;
         Ok(Plan {
-            containment: Containment::new(&self.config, tenant, spec)?,
+            containment: Containment::new(&self.config, tenant, spec, settings.workspace())?,
             routing: Routing::default(),
             template: if template.is_built_in() { template.title() } else { name.into() },
             template_digest: Some(template.digest),
             own_template: (!template.is_built_in()).then_some(template.digest),
-            settings: template.manifest.settings.clone(),
+            settings,
             vcpus: spec.vcpus,
             memory_mib: spec.memory_mib,
             start: spec.start,

@@ -13,9 +13,9 @@ use hotcell_api::{
     from_base64, text_and_base64, word,
 };
 use hotcell_evidence::ledger::{Head, Ledger};
-use hotcell_evidence::{Denials, Event, Kind, Masker, PathClass, Source, Verdict};
+use hotcell_evidence::{Denial, Denials, Event, Kind, Masker, PathClass, Source, Verdict};
 use hotcell_home::config::Config;
-use hotcell_protocol::{Provisions, WORKSPACE_DIR, escape_start};
+use hotcell_protocol::{Provisions, escape_start};
 use hotcell_records::Durability;
 use hotcell_sync::{blocking, lock};
 use hotcell_tenant::Tenant;
@@ -38,6 +38,7 @@ pub struct LedgerRecorder {
     scratch: PathBuf,
     pub tenant: Arc<Tenant>,
     pub id: String,
+    workspace: String,
     /// The policy at the start. `rules` has the current network rules.
     policy: Policy,
     rules: watch::Sender<NetworkRules>,
@@ -105,6 +106,7 @@ impl LedgerRecorder {
             scratch,
             tenant: tenant.clone(),
             id: id.into(),
+            workspace: plan.workspace().into(),
             rules: watch::Sender::new(reach),
             policy,
             secrets,
@@ -148,6 +150,10 @@ impl LedgerRecorder {
         self.secrets.provisions()
     }
 
+    pub(crate) fn rules(&self) -> NetworkRules {
+        self.rules.borrow().clone()
+    }
+
     /// Replaces the network rules, and returns once the proxy enforces them.
     pub async fn set_rules(&self, rules: NetworkRules) {
         self.rules.send_replace(rules);
@@ -187,7 +193,7 @@ impl LedgerRecorder {
                 plan.template_digest.map(|digest| digest.to_string()),
                 format!("the template {}", plan.template),
             ),
-            drive(WORKSPACE_DIR, Some(plan.base.to_string()), access.into()),
+            drive(&self.workspace, Some(plan.base.to_string()), access.into()),
         ];
         let caches = caches.iter().map(|cache| {
             let detail = cache.read.map_or("an empty cache".into(), |trust| {
@@ -203,6 +209,11 @@ impl LedgerRecorder {
         });
         let given = drives.into_iter().chain(caches).chain(self.secret_events("grant"));
         self.record(given.chain(absent).chain([self.rules_event()]));
+    }
+
+    /// Records the secrets and the network rules that a build's steps may get.
+    pub fn note_build(&self) {
+        self.record(self.secret_events("grant").chain([self.rules_event()]));
     }
 
     fn rules_event(&self) -> Event {
@@ -239,7 +250,7 @@ impl LedgerRecorder {
                 digest: Some(change.entry.digest.to_string()),
                 ..Event::new(Kind::Write, Source::Host, &word(change.change))
             };
-            at(WORKSPACE_DIR, &change.path, event)
+            at(&self.workspace, &change.path, event)
         });
         let artifacts = artifacts.iter().map(|artifact| {
             at(
@@ -253,7 +264,7 @@ impl LedgerRecorder {
         });
         let withheld = withheld.iter().map(|file| {
             at(
-                if file.artifact { "/artifacts" } else { WORKSPACE_DIR },
+                if file.artifact { "/artifacts" } else { &self.workspace },
                 &file.path,
                 Event::new(Kind::Secret, Source::Host, "withhold"),
             )
@@ -302,6 +313,13 @@ impl LedgerRecorder {
             .chain(&failures)
             .map(|notice| self.masker.mask_text(notice))
             .collect();
+    }
+
+    /// Returns the denials so far, and a notice for each allowed connection that failed.
+    pub(crate) async fn problems_of(&self, log: &ProblemLog) -> (Vec<Denial>, Vec<String>) {
+        self.flush_sources().await;
+        let Problems { denials, failures } = std::mem::take(&mut *lock(&log.0));
+        (denials.0, failures)
     }
 
     fn add_source(&self) -> mpsc::UnboundedReceiver<FlushAck> {

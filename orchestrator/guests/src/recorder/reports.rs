@@ -9,7 +9,7 @@ use hotcell_evidence::{Event, Kind, Source, Verdict};
 use hotcell_protocol::export::take_record;
 use hotcell_protocol::host::{Call, Link};
 use hotcell_protocol::report::{MAX_TEXT_BYTES, Observation, Report};
-use hotcell_protocol::{Channel, Reply, Request, SECRETS_DIR, WORKSPACE_DIR, escape_start};
+use hotcell_protocol::{Channel, Reply, Request, SECRETS_DIR, escape_start};
 use hotcell_sync::lock;
 
 use super::LedgerRecorder;
@@ -174,7 +174,7 @@ impl LedgerRecorder {
                     false => {
                         ("access", "the guest's file permissions forbid it", Some("--user root"))
                     }
-                    true if path == WORKSPACE_DIR.as_bytes() || is_below(&path, WORKSPACE_DIR) => {
+                    true if path == self.workspace.as_bytes() || is_below(&path, &self.workspace) => {
                         ("write", "the workspace is read-only", Some("leave out --read-only"))
                     }
                     true => ("write", "its filesystem is read-only", None),

@@ -201,6 +201,7 @@ impl Catalog {
             service: template.manifest.settings.service(&self.config.tasks)?,
             owner: format!("{} {}", template.owner, template.digest),
             drive_rate: drives.rate(),
+            is_for_build: false,
         })
     }
 }

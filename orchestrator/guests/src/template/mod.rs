@@ -3,6 +3,7 @@
 mod catalog;
 mod settings;
 mod size;
+mod workspace;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -23,6 +24,7 @@ pub use self::catalog::Catalog;
 pub use self::settings::SettingsExt;
 pub use self::size::Size;
 pub(crate) use self::size::check_guest_size;
+pub(crate) use self::workspace::check_workspace_path;
 
 pub const MANIFEST_VERSION: u32 = 1;
 
@@ -53,6 +55,12 @@ pub struct TemplateRecord {
     /// The template's names, each with its minimum pool size.
     pub names: BTreeMap<String, u16>,
     pub signatures: Vec<Signature>,
+    /// The diff ids of the layers that the root image was made from, if they are known.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub root_layers: Vec<hotcell_image::Digest>,
+    /// The size of the root image, if it is shared and another template is charged for it.
+    #[serde(default)]
+    pub borrowed_bytes: u64,
 }
 
 impl Record for TemplateRecord {
@@ -157,6 +165,8 @@ impl TemplateRecord {
             stored_bytes,
             names,
             signatures,
+            root_layers: Vec::new(),
+            borrowed_bytes: 0,
         })
     }
 

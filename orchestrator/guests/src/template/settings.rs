@@ -8,6 +8,7 @@ use hotcell_protocol::Command;
 use hotcell_runtime::{Readiness, Service};
 
 use super::size::check_guest_size;
+use super::workspace::check_workspace_path;
 use crate::command::{check_env, plan_command, wire_command};
 
 const MAX_SETTINGS_BYTES: usize = 32 << 10;
@@ -40,7 +41,8 @@ impl SettingsExt for TemplateSettings {
                 "a template's settings pass the limit of {MAX_SETTINGS_BYTES} bytes"
             )));
         }
-        if self.directory.as_ref().is_some_and(|directory| !directory.starts_with('/')) {
+        self.workspace.as_deref().map(check_workspace_path).transpose()?;
+        if [&self.directory, &self.image_directory].into_iter().flatten().any(|it| !it.starts_with('/')) {
             return refuse("a template's working directory must be absolute");
         }
         let has_check = self
@@ -63,7 +65,7 @@ impl SettingsExt for TemplateSettings {
         let ready = self.ready.clone().unwrap_or_default();
         let check = ready.command.map(|argv| self.own_command(&argv, None, limits)).transpose()?;
         Ok(Service {
-            directory: self.directory.clone(),
+            directory: self.own_directory(),
             start: self
                 .start
                 .as_ref()
@@ -92,7 +94,7 @@ impl SettingsExt for TemplateSettings {
         limits: &Tasks,
     ) -> Result<Command> {
         let mut spec = self.complete(CommandSpec { argv: argv.to_vec(), ..CommandSpec::default() });
-        spec.directory.get_or_insert_with(|| "/".into());
+        spec.directory = self.own_directory().or_else(|| Some("/".into()));
         wire_command(&plan_command(spec, limits, timeout)?, limits, true)
     }
 }

@@ -82,6 +82,7 @@ pub struct Egress {
     pub bytes_per_second: ByteSize,
     pub upstream_proxy: Option<hotcell_egress::Upstream>,
     pub upstream_resolves: bool,
+    pub sets: hotcell_egress::RuleSets,
 }
 
 impl Default for Egress {
@@ -92,6 +93,7 @@ impl Default for Egress {
             bytes_per_second: ByteSize::mib(100),
             upstream_proxy: None,
             upstream_resolves: false,
+            sets: Default::default(),
         }
     }
 }

@@ -89,10 +89,16 @@ pub fn configuration(bytes: &[u8], layers: usize) -> Result<(Config, Vec<Digest>
         return Err(FetchError::malformed("the configuration", cause));
     }
     let stated = |text: &Option<String>| text.clone().filter(|text| !text.is_empty());
+    // Docker's format has these two lists, and OCI's does not.
+    let document: serde_json::Value = parse("the configuration", bytes)?;
+    let list = |key| serde_json::from_value(document["config"][key].clone()).unwrap_or_default();
     let config = image.config().as_ref().map(|config| Config {
         env: config.env().clone().unwrap_or_default(),
         user: stated(config.user()),
         working_dir: stated(config.working_dir()),
+        labels: config.labels().clone().into_iter().flatten().collect(),
+        shell: list("Shell"),
+        on_build: list("OnBuild"),
     });
     let diff_ids = diff_ids.iter().map(|diff_id| diff_id.parse()).collect::<Result<_, _>>()?;
     Ok((config.unwrap_or_default(), diff_ids))

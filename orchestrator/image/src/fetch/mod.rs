@@ -47,6 +47,11 @@ pub struct Config {
     /// `USER` or `USER:GROUP`, as names or numbers.
     pub user: Option<String>,
     pub working_dir: Option<String>,
+    pub labels: std::collections::BTreeMap<String, String>,
+    /// The program and the options that run a Dockerfile's `RUN`, if the image names any.
+    pub shell: Vec<String>,
+    /// The instructions that a Dockerfile must run first if it starts from this image.
+    pub on_build: Vec<String>,
 }
 
 #[derive(Debug)]

@@ -1,13 +1,14 @@
 //! Applies layers to a tree in memory, and writes that as an ext4 image. Contents wait in a scratch
 //! file, so memory grows only with the metadata.
 
+mod difference;
 mod error;
 mod limits;
 mod sparse;
 mod stream;
 mod tree;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::io::{BufWriter, Read, Write};
 use std::time::Duration;
@@ -17,6 +18,7 @@ use hotcell_protocol::limits::{MAX_FILE_BYTES, MAX_PATH_BYTES};
 use hotcell_tar::{Entry, EntryKind, Reader};
 use serde::{Deserialize, Serialize};
 
+use self::difference::Difference;
 pub use self::error::{LayerError, UnpackError};
 pub use self::limits::Limits;
 use self::limits::{Budget, check_limit};
@@ -66,6 +68,27 @@ pub fn unpack_overlay(
     unpack_as(true, layers, limits, scratch, target)
 }
 
+/// Writes to `target` the one layer that, unpacked as an overlay on the image of the `lower` first
+/// layers, gives the image of them all.
+pub fn write_upper_layer(
+    layers: &[(File, Compression, Digest)],
+    lower: usize,
+    limits: &Limits,
+    scratch: &File,
+    target: impl Write,
+) -> Result<(), UnpackError> {
+    let mut unpacker = Unpacker::new(false, layers.len(), limits, scratch)?;
+    unpacker.apply_layers(layers, 0..lower, limits)?;
+    let before: Vec<_> = unpacker.tree.inodes().iter().map(|it| it.children().cloned()).collect();
+    unpacker.touched.clear();
+    unpacker.apply_layers(layers, lower..layers.len(), limits)?;
+    scratch.set_len(unpacker.spool.offset())?;
+    let Unpacker { tree, touched, xattrs, .. } = &unpacker;
+    let archive = hotcell_tar::Writer::new(BufWriter::with_capacity(BUFFER_BYTES, target));
+    let inodes = tree.inodes();
+    Ok(Difference { inodes, scratch, before: &before, touched, xattrs, archive }.write()?)
+}
+
 fn unpack_as(
     is_overlay: bool,
     layers: &[(File, Compression, Digest)],
@@ -73,23 +96,9 @@ fn unpack_as(
     scratch: &File,
     target: &File,
 ) -> Result<Summary, UnpackError> {
-    if layers.len() > limits.layers {
-        return Err(UnpackError::TooManyLayers { found: layers.len(), limit: limits.layers });
-    }
+    let mut unpacker = Unpacker::new(is_overlay, layers.len(), limits, scratch)?;
     let mut image = BufWriter::with_capacity(BUFFER_BYTES, SparseWriter::new(target)?);
-    let mut unpacker = Unpacker {
-        tree: Tree::new(Budget::new(*limits)),
-        spool: SparseWriter::new(scratch)?,
-        buffer: vec![0; BUFFER_BYTES],
-        layer_bytes: 0,
-        dropped_xattrs: 0,
-        is_overlay,
-    };
-    for (number, (file, compression, diff_id)) in (1..).zip(layers) {
-        let layer = compression.decode(file)?;
-        let stream = Stream::new(layer, diff_id, unpacker.layer_bytes, limits.bytes);
-        unpacker.apply_layer(stream).map_err(|cause| UnpackError::Layer { number, cause })?;
-    }
+    unpacker.apply_layers(layers, 0..layers.len(), limits)?;
 
     let Unpacker { tree, spool, mut buffer, layer_bytes, dropped_xattrs, .. } = unpacker;
     scratch.set_len(spool.offset())?;
@@ -119,9 +128,47 @@ struct Unpacker<'a> {
     layer_bytes: u64,
     dropped_xattrs: u64,
     is_overlay: bool,
+    /// The directories that have had an entry of their own.
+    touched: BTreeSet<usize>,
+    /// The extended attributes of the few inodes that have any, as a layer would give them.
+    xattrs: BTreeMap<usize, hotcell_tar::Xattrs>,
 }
 
-impl Unpacker<'_> {
+impl<'a> Unpacker<'a> {
+    fn new(
+        is_overlay: bool,
+        layers: usize,
+        limits: &Limits,
+        scratch: &'a File,
+    ) -> Result<Self, UnpackError> {
+        if layers > limits.layers {
+            return Err(UnpackError::TooManyLayers { found: layers, limit: limits.layers });
+        }
+        Ok(Self {
+            tree: Tree::new(Budget::new(*limits)),
+            spool: SparseWriter::new(scratch)?,
+            buffer: vec![0; BUFFER_BYTES],
+            layer_bytes: 0,
+            dropped_xattrs: 0,
+            is_overlay,
+            touched: BTreeSet::new(),
+            xattrs: BTreeMap::new(),
+        })
+    }
+
+    fn apply_layers(
+        &mut self,
+        layers: &[(File, Compression, Digest)],
+        range: std::ops::Range<usize>,
+        limits: &Limits,
+    ) -> Result<(), UnpackError> {
+        for (number, (file, compression, diff_id)) in (1..=range.end).zip(layers).skip(range.start) {
+            let stream = Stream::new(compression.decode(file)?, diff_id, self.layer_bytes, limits.bytes);
+            self.apply_layer(stream).map_err(|cause| UnpackError::Layer { number, cause })?;
+        }
+        Ok(())
+    }
+
     fn apply_layer(&mut self, stream: Stream<'_>) -> Result<(), LayerError> {
         let mut layer = Reader::new(stream, MAX_TAR_HEADER_BYTES);
         self.tree.begin_layer();
@@ -145,12 +192,13 @@ impl Unpacker<'_> {
     fn apply(&mut self, entry: &Entry, layer: &mut Reader<Stream<'_>>) -> Result<(), LayerError> {
         let ((uid, gid), (seconds, nanos)) = (entry.owner()?, entry.mtime()?);
         let path = self.tree.clean(&entry.path)?;
+        let xattrs = self.meaningful(entry.xattrs());
         let mut attributes = Attributes {
             mode: entry.mode()?,
             uid,
             gid,
             time: Some(Time { seconds, nanos }),
-            xattrs: self.xattrs(entry.xattrs())?,
+            xattrs: Xattrs::new(&xattrs).map_err(|error| LayerError::Unsupported(error.to_string()))?,
         };
         self.tree.budget.spend_entry(entry.path.len() + attributes.xattrs.bytes())?;
         // A whiteout is known by its name, whatever its kind and content.
@@ -185,7 +233,11 @@ impl Unpacker<'_> {
             EntryKind::Fifo => Kind::Fifo,
             EntryKind::Other(_) => return Err(unsupported(entry, UNKNOWN_KIND)),
         };
-        self.tree.insert(&path, Inode { kind, attributes })
+        let index = self.tree.insert(&path, Inode { kind, attributes })?;
+        self.touched.extend(matches!(entry.kind, EntryKind::Directory).then_some(index));
+        self.xattrs.remove(&index);
+        self.xattrs.extend((!xattrs.is_empty()).then_some((index, xattrs)));
+        Ok(())
     }
 
     fn spool(&mut self, size: u64, layer: &mut Reader<Stream<'_>>) -> Result<Content, LayerError> {
@@ -201,7 +253,7 @@ impl Unpacker<'_> {
         Ok(Content::Spooled { offset, size })
     }
 
-    fn xattrs(&mut self, mut kept: BTreeMap<Vec<u8>, Vec<u8>>) -> Result<Xattrs, LayerError> {
+    fn meaningful(&mut self, mut kept: hotcell_tar::Xattrs) -> hotcell_tar::Xattrs {
         let count = kept.len();
         // Overlay attributes would change how the guest's overlay treats the image, and an SELinux
         // label only has meaning on the host that built it.
@@ -212,7 +264,7 @@ impl Unpacker<'_> {
                 && name != b"security.selinux"
         });
         self.dropped_xattrs += (count - kept.len()) as u64;
-        Xattrs::new(&kept).map_err(|error| LayerError::Unsupported(error.to_string()))
+        kept
     }
 }
 

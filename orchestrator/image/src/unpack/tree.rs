@@ -53,6 +53,10 @@ impl Tree {
         self.cleared.clear();
     }
 
+    pub fn inodes(&self) -> &[Inode<Content>] {
+        &self.inodes
+    }
+
     pub fn finish(mut self) -> Vec<Inode<Content>> {
         // e2fsck reports a missing lost+found as damage.
         if self.child(ROOT, b"lost+found").is_none() {
@@ -81,21 +85,21 @@ impl Tree {
     }
 
     /// Adds an entry. A directory over an existing directory keeps the children, and anything else
-    /// replaces what was there.
-    pub fn insert(&mut self, path: &[&[u8]], inode: Inode<Content>) -> Result<(), LayerError> {
+    /// replaces what was there. Returns the entry's index.
+    pub fn insert(&mut self, path: &[&[u8]], inode: Inode<Content>) -> Result<usize, LayerError> {
         let Some((name, parents)) = path.split_last() else {
             inode.children().ok_or(Malformed("the root is no directory"))?;
             self.inodes[ROOT].attributes = inode.attributes;
-            return Ok(());
+            return Ok(ROOT);
         };
         let parent = self.ensure_parents(parents, name)?;
-        match self.child(parent, name) {
+        Ok(match self.child(parent, name) {
             Some(old) if self.is_directory(old) && inode.children().is_some() => {
                 self.inodes[old].attributes = inode.attributes;
+                old
             }
-            _ => drop(self.create(parent, name, inode)),
-        }
-        Ok(())
+            _ => self.create(parent, name, inode),
+        })
     }
 
     /// Adds a hard link. It shares its target's inode, so the attributes in its own header are

@@ -4,17 +4,18 @@ use std::fs;
 use std::io::Write;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Instant;
 
 use anyhow::Result;
+use hotcell_overlay::{Baseline, RootOverlay};
 use hotcell_protocol::report::Observation;
 use hotcell_protocol::{ExportOptions, Slot};
 use rustix::fs::{major, minor, statvfs};
 use rustix::mount::{UnmountFlags, unmount};
 
-use super::mounts::{DRIVE, SCRATCH, base, cache_layer, mount_point_of, upper_of};
-use super::staging::{DIR, Staging};
+use super::mounts::{DRIVE, SCRATCH, STEPS, base, cache_layer, mount_point_of, upper_of};
+use super::staging::{DIR, ROOT, Staging};
 
 /// This file appears in the staging directory once the container is ready for its first command.
 pub const READY_FILE: &str = "ready";
@@ -23,7 +24,24 @@ pub const READY_FILE: &str = "ready";
 #[derive(Clone)]
 pub struct ContainerDrives(pub(super) Arc<Staging>);
 
+/// What earlier exports of a container's root have seen.
+pub type RootBaseline = Arc<Mutex<Baseline>>;
+
 impl ContainerDrives {
+    /// Writes the changes outside the workspace as a layer. The container is frozen meanwhile.
+    pub fn export_root(&self, baseline: &RootBaseline, target: impl Write + Send) -> Result<()> {
+        let _frozen = self.0.jail.cgroup().freeze()?;
+        self.0.run_inside(move || {
+            let root = RootOverlay {
+                upper: &upper_of(SCRATCH),
+                merged: Path::new(ROOT),
+                steps: Some(Path::new(STEPS)),
+                first_id: self.0.jail.uid(),
+            };
+            Ok(root.export(&mut baseline.lock().unwrap_or_else(PoisonError::into_inner), target)?)
+        })
+    }
+
     /// Writes the workspace's changes to `target`. The container is frozen meanwhile.
     pub fn export(
         &self,
@@ -55,8 +73,8 @@ impl ContainerDrives {
     }
 
     pub(crate) fn has_failed(&self) -> Result<bool> {
-        self.0
-            .run_inside(|| Ok(fs::exists(SCRATCH)? && (has_failed(SCRATCH)? || has_failed(DRIVE)?)))
+        let has_failed = |drive| Ok::<_, anyhow::Error>(fs::exists(drive)? && has_failed(drive)?);
+        self.0.run_inside(|| Ok(has_failed(SCRATCH)? || has_failed(DRIVE)?))
     }
 
     /// The space in use on a drive, including data that the kernel has not yet written back.

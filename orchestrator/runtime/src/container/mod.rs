@@ -25,7 +25,7 @@ use rustix::process::{Pid, PidfdFlags, pidfd_open};
 use tokio::task::JoinHandle;
 use tokio::time::{sleep, timeout};
 
-pub use self::drives::ContainerDrives;
+pub use self::drives::{ContainerDrives, RootBaseline};
 use self::drives::READY_FILE;
 pub use self::images::Images;
 use self::mounts::{BindMount, LINK};
@@ -64,6 +64,7 @@ pub struct Container {
 
 struct StartConfig {
     oci: OciRuntime,
+    is_for_build: bool,
     service: Service,
     bind_mounts: Vec<BindMount>,
     network: File,
@@ -91,6 +92,29 @@ impl Container {
             sleep(CLOCK_TICK).await;
         }
         Ok(container)
+    }
+
+    /// Starts a container that has a route to its proxy, and no workspace.
+    pub async fn start_for_build(
+        runtime: &Arc<Runtime>,
+        oci: OciRuntime,
+        machine: &Machine,
+        max_processes: u32,
+    ) -> Result<Self> {
+        let mut container =
+            Self::mount(runtime, oci, machine, max_processes, Priority::Serving, None).await?;
+        let started = async {
+            let mut netlink = container.netlink.take().context("the container has no network")?;
+            netlink.set_default_gateway(GATEWAY).await?;
+            container.start().await
+        };
+        match started.await {
+            Ok(()) => Ok(container),
+            Err(error) => {
+                container.destroy().await;
+                Err(error)
+            }
+        }
     }
 
     /// Prepares a container on copies of an earlier one's drives. It starts when it is claimed.
@@ -151,6 +175,7 @@ impl Container {
                 })?;
                 let start_config = StartConfig {
                     oci,
+                    is_for_build: machine.is_for_build,
                     service: machine.service.clone(),
                     bind_mounts,
                     network: inside,
@@ -250,17 +275,26 @@ impl Container {
 
     pub(crate) async fn claim(&mut self, attachment: &Attachment) -> Result<Call> {
         let mut netlink = self.netlink.take().context("the container has served already")?;
-        let (attachment, provisions) =
+        let (copy, provisions) =
             (attachment.clone(), attachment.provisions.clone().unwrap_or_default());
         let mounted =
-            self.in_staging(move |staging, runtime| staging.mount_claim(runtime, &attachment));
+            self.in_staging(move |staging, runtime| staging.mount_claim(runtime, &copy));
         let (bind_mounts, routed) = tokio::join!(mounted, netlink.set_default_gateway(GATEWAY));
         let bind_mounts = routed.and(bind_mounts)?;
         if let Some(start_config) = &mut self.start_config {
             start_config.bind_mounts.extend(bind_mounts);
             self.start().await?;
         }
-        Ok(self.link.call(Request::Enter(Provisions { secrets: Vec::new(), ..provisions })))
+        attachment.place(&self.link).await?;
+        let has_brokers = provisions.authority.is_some();
+        let entered = self.link.call(Request::Enter(Provisions { secrets: Vec::new(), ..provisions }));
+        if has_brokers {
+            // The agent writes to the system's certificates, which is no change of a command's.
+            entered.reply().await?;
+            self.in_staging(|_, _| Ok(fs::write(READY_FILE, "again")?)).await?;
+            sleep(CLOCK_TICK).await;
+        }
+        Ok(entered)
     }
 
     /// Mounts the workspace only so that the host can read it. No command ever runs in this
@@ -306,13 +340,13 @@ impl Container {
     }
 
     async fn start(&mut self) -> Result<()> {
-        let StartConfig { oci, service, bind_mounts, network } =
+        let StartConfig { oci, is_for_build, service, bind_mounts, network } =
             self.start_config.take().context("it has started already")?;
         let console = Arc::new(Console::new(self.jail().config().console_size.0)?);
         let (outside, output) = (self.network.clone(), console.clone());
         let started = self.in_staging(move |staging, runtime| {
             let (_open, listener) = (runtime.jails.hold_open()?, listen()?);
-            let pid = oci.start(staging, &bind_mounts, (&outside, &network), &output)?;
+            let pid = oci.start(staging, &bind_mounts, is_for_build, (&outside, &network), &output)?;
             fs::write(staging.jail.dir().join(FIRST_PROCESS_FILE), pid.to_string())?;
             Ok((listener, pid))
         });

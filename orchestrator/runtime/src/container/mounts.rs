@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use hotcell_overlay::{mount_layers, mount_workspace};
 use hotcell_protocol::container::{AGENT_FILE, LINK_DIR, LINK_OWNER};
-use hotcell_protocol::{Access, DriveIdentity, SECRETS_DIR, Slot, WORKSPACE_DIR, WORKSPACE_OWNER};
+use hotcell_protocol::{Access, DriveIdentity, SECRETS_DIR, Slot};
 use rustix::fs::{CWD, syncfs};
 use rustix::mount::{
     FsPickFlags, MountFlags, MountPropagationFlags, UnmountFlags, fsconfig_reconfigure,
@@ -17,7 +17,7 @@ use rustix::mount::{
 
 use super::images::mount_writable;
 use super::owners;
-use super::staging::{DIR, ROOT, Staging, clone_mount};
+use super::staging::{DIR, Ids, ROOT, ROOT_IDS, Staging, clone_mount};
 use crate::drive::copy_sparse;
 use crate::vm::drive_file;
 use crate::writable_drives::WRITABLE;
@@ -27,6 +27,7 @@ use crate::{Attachment, Checkpoint, Machine, Runtime};
 pub const LINK: &str = "link";
 pub const SCRATCH: &str = "scratch";
 pub const DRIVE: &str = "drive";
+pub const STEPS: &str = "steps";
 const WORK: &str = "work";
 const BASE: &str = "base";
 const REPOSITORY_TREE: &str = "repository/tree";
@@ -44,19 +45,17 @@ impl Staging {
     pub fn mount_root(&self, runtime: &Runtime, machine: &Machine) -> Result<Vec<BindMount>> {
         let mut layers = Vec::new();
         for (image, slot, name) in [
-            (machine.steps_image.as_ref(), Slot::Steps, "steps"),
+            (machine.steps_image.as_ref(), Slot::Steps, STEPS),
             (Some(&machine.root_image), Slot::Root, "template"),
         ] {
             if let Some(image) = image {
                 layers.push(self.mount_image(runtime, &image.path, slot, name)?);
             }
         }
-        self.overlay(&layers, SCRATCH, ROOT, 0, false).context("cannot mount the root overlay")?;
+        self.overlay(&layers, SCRATCH, ROOT, ROOT_IDS, false).context("cannot mount the root overlay")?;
         // With shared propagation, later mounts below the root also appear in a running container.
         mount_change(ROOT, MountPropagationFlags::SHARED)?;
-        self.find_in_root(WORKSPACE_DIR, 0)?;
 
-        self.attach_tmpfs("run", MountFlags::empty(), "755", "64m")?;
         let link = self.directory(LINK, LINK_OWNER)?;
         fs::set_permissions(&link, Permissions::from_mode(0o700))?;
         File::create(link.join(AGENT_FILE))?;
@@ -67,13 +66,12 @@ impl Staging {
             "",
         )?;
         // Without a mount of its own here, gVisor would keep /tmp in memory.
-        self.attach(&clone_mount(self.find_in_root("/tmp", 0)?, ".")?, "tmp")?;
+        self.attach(&clone_mount(self.find_in_root("/tmp", ROOT_IDS)?, ".")?, "tmp")?;
         mount_change("tmp", MountPropagationFlags::PRIVATE)?;
         let tmp = BindMount { name: "tmp", path: "/tmp".into(), is_read_only: false };
         Ok(vec![
             tmp,
-            self.add_bind_mount("run", "/run", 0, false)?,
-            self.add_bind_mount(LINK, LINK_DIR, 0, false)?,
+            self.add_bind_mount(LINK, LINK_DIR, ROOT_IDS, false)?,
         ])
     }
 
@@ -125,23 +123,24 @@ impl Staging {
                 .context("cannot lay the delta on the repository")?;
         }
         let provisions = attachment.provisions.clone().unwrap_or_default();
+        let owner = self.owner_of(&repository)?;
         // The mount points of caches go in a lower layer, so that they do not appear in the diff.
-        let mount_points = self.directory("places", WORKSPACE_OWNER)?;
+        let mount_points = self.directory_of("places", owner)?;
         let inside = provisions
             .caches
             .iter()
-            .flat_map(|cache| Path::new(&cache.path).strip_prefix(WORKSPACE_DIR));
+            .flat_map(|cache| Path::new(&cache.path).strip_prefix(&attachment.path));
         for mount_point in inside.flat_map(Path::ancestors) {
-            self.directory(mount_points.join(mount_point), WORKSPACE_OWNER)?;
+            self.directory_of(mount_points.join(mount_point), owner)?;
         }
         let is_read_only = attachment.access != Access::ReadWrite;
-        self.overlay(&[base(), mount_points], DRIVE, "workspace", WORKSPACE_OWNER, is_read_only)
+        self.overlay(&[base(), mount_points], DRIVE, "workspace", owner, is_read_only)
             .context("cannot mount the workspace")?;
         if attachment.delta.is_some() && !is_read_only {
             hotcell_overlay::copy_up_mapped_files(Path::new("delta"), Path::new("workspace"))?;
         }
         let mut bind_mounts =
-            vec![self.add_bind_mount("workspace", WORKSPACE_DIR, 0, is_read_only)?];
+            vec![self.add_bind_mount("workspace", &attachment.path, ROOT_IDS, is_read_only)?];
 
         for ((slot, cache), drive) in
             Slot::CACHES.into_iter().zip(&provisions.caches).zip(&attachment.caches)
@@ -151,12 +150,12 @@ impl Staging {
                 Some(path) => self.mount_image(runtime, path, slot, &name)?,
                 None => self.directory(name, 0)?,
             };
-            self.overlay(&[lower], &cache_layer(slot), slot.name(), WORKSPACE_OWNER, false)
+            self.overlay(&[lower], &cache_layer(slot), slot.name(), owner, false)
                 .context("cannot mount a cache")?;
             bind_mounts.push(self.add_bind_mount(
                 slot.name(),
                 &cache.path,
-                WORKSPACE_OWNER,
+                owner,
                 false,
             )?);
         }
@@ -172,7 +171,7 @@ impl Staging {
                 MountFlags::RDONLY | MountFlags::NOEXEC | MountFlags::NODEV | MountFlags::NOSUID,
                 "",
             )?;
-            bind_mounts.push(self.add_bind_mount("secrets", SECRETS_DIR, 0, true)?);
+            bind_mounts.push(self.add_bind_mount("secrets", SECRETS_DIR, ROOT_IDS, true)?);
         }
         Ok(bind_mounts)
     }
@@ -183,11 +182,11 @@ impl Staging {
         lower: &[PathBuf],
         layer: &str,
         name: &str,
-        owner: u32,
+        owner: Ids,
         is_read_only: bool,
     ) -> Result<()> {
         let (upper, work) = (
-            self.directory(upper_of(layer), owner)?,
+            self.directory_of(upper_of(layer), owner)?,
             self.directory(Path::new(layer).join(WORK), 0)?,
         );
         let lower: Vec<_> = lower.iter().map(PathBuf::as_path).collect();
@@ -198,7 +197,7 @@ impl Staging {
         &self,
         name: &'static str,
         path: &str,
-        owner: u32,
+        owner: Ids,
         is_read_only: bool,
     ) -> Result<BindMount> {
         self.bind_into_root(name, path, owner).map(|()| BindMount {

@@ -45,12 +45,13 @@ impl OciRuntime {
         self,
         staging: &Staging,
         bind_mounts: &[BindMount],
+        is_for_build: bool,
         (outside, inside): (&Network, &File),
         console: &Console,
     ) -> Result<i32> {
         let network = format!("/proc/{}/fd/{}", std::process::id(), inside.as_raw_fd());
         let cgroup = staging.jail.cgroup().child("guest");
-        let spec = spec::build(self, staging.jail.uid(), &cgroup.name, &network, bind_mounts)?;
+        let spec = spec::build(self, staging.jail.uid(), &cgroup.name, &network, bind_mounts, is_for_build)?;
         fs::write("config.json", serde_json::to_vec(&spec)?)?;
         // runsc's control socket is abstract, so any process in its network namespace could
         // connect. Start it in a private one.
@@ -65,6 +66,8 @@ impl OciRuntime {
                 "--overlay2=none",
                 "--ignore-cgroups",
             ]);
+            // Otherwise gVisor keeps the times of files to itself, and a layer would lack them.
+            command.args(is_for_build.then_some("--file-access=shared"));
         }
         command.args(["run", "--detach", "--pid-file=pid", "--bundle", DIR, staging.jail.id()]);
         command

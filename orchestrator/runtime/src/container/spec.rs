@@ -1,4 +1,4 @@
-//! A container's `config.json`. Only the paths of caches in it come from a request.
+//! A container's `config.json`. Only the paths of the workspace and the caches in it come from a request.
 //!
 //! The builders of `oci-spec` fill unset fields with defaults of their own, among them ambient
 //! capabilities. So the test below pins the whole document.
@@ -6,6 +6,7 @@
 use std::path::Path;
 
 use anyhow::Result;
+use hotcell_protocol::build::VARIABLE;
 use hotcell_protocol::container::{AGENT_FILE, IDS, LINK_DIR, UNDER_RUNC, UNDER_RUNSC};
 use oci_spec::runtime::{
     Capabilities, Capability, Linux, LinuxBuilder, LinuxCapabilitiesBuilder,
@@ -19,7 +20,7 @@ use super::OciRuntime;
 use super::mounts::BindMount;
 use super::staging::{DIR, ROOT};
 
-/// The agent's capabilities in the container's user namespace. Commands get none.
+/// The agent's capabilities in the container's user namespace. Commands get none, except in a build.
 const CAPABILITIES: [Capability; 8] = [
     Capability::Chown,
     Capability::DacOverride,
@@ -50,6 +51,7 @@ pub fn build(
     cgroup: &str,
     network: &str,
     bind_mounts: &[BindMount],
+    is_for_build: bool,
 ) -> Result<Spec> {
     let root = RootBuilder::default().path(Path::new(DIR).join(ROOT)).readonly(false).build()?;
     Ok(SpecBuilder::default()
@@ -57,7 +59,7 @@ pub fn build(
         .hostname("hotcell")
         .root(root)
         .mounts(mounts(runtime, bind_mounts)?)
-        .process(agent_process(runtime)?)
+        .process(agent_process(runtime, is_for_build)?)
         .linux(isolation(runtime, first_id, cgroup, network)?)
         .build()?)
 }
@@ -89,11 +91,15 @@ fn mounts(runtime: OciRuntime, bind_mounts: &[BindMount]) -> Result<Vec<Mount>> 
     Ok(mounts)
 }
 
-fn agent_process(runtime: OciRuntime) -> Result<Process> {
+fn agent_process(runtime: OciRuntime, is_for_build: bool) -> Result<Process> {
+    // Packages bring setgid programs, whose bit the kernel would otherwise clear.
+    let held = CAPABILITIES.into_iter().chain(is_for_build.then_some(Capability::Fsetid));
+    let held: Capabilities = held.collect();
+    let variables = ["HOME=/".into()].into_iter().chain(is_for_build.then(|| format!("{VARIABLE}=1")));
     let capabilities = LinuxCapabilitiesBuilder::default()
-        .bounding(CAPABILITIES)
-        .effective(CAPABILITIES)
-        .permitted(CAPABILITIES)
+        .bounding(held.clone())
+        .effective(held.clone())
+        .permitted(held)
         .inheritable(Capabilities::new())
         .ambient(Capabilities::new());
     let limit =
@@ -108,7 +114,7 @@ fn agent_process(runtime: OciRuntime) -> Result<Process> {
     Ok(ProcessBuilder::default()
         .args([format!("{LINK_DIR}/{AGENT_FILE}"), mode.into()])
         .cwd("/")
-        .env(["HOME=/".into()])
+        .env(variables.collect::<Vec<String>>())
         .capabilities(capabilities.build()?)
         .no_new_privileges(true)
         .rlimits(limits)
@@ -147,7 +153,7 @@ mod tests {
 
     #[test]
     fn no_default_of_the_library_grants_the_container_anything() {
-        let spec = build(OciRuntime::Runc, 70_000, "a/guest", "/net", &[]).unwrap();
+        let spec = build(OciRuntime::Runc, 70_000, "a/guest", "/net", &[], false).unwrap();
         let mut spec = serde_json::to_value(spec).unwrap();
         for set in spec["process"]["capabilities"].as_object_mut().unwrap().values_mut() {
             set.as_array_mut().unwrap().sort_by_key(Value::to_string);

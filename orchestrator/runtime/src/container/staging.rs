@@ -4,11 +4,12 @@
 
 use std::fs::{self, File};
 use std::os::fd::OwnedFd;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
-use hotcell_protocol::container::{HOLD, IDS};
+use hotcell_protocol::container::{HOLD, IDS, USERS};
 use nix::sched::{CloneFlags, setns, unshare};
 use rustix::fs::{AtFlags, CWD, Gid, Mode, OFlags, Uid, chownat, mkdirat, openat};
 use rustix::mount::{
@@ -23,6 +24,10 @@ pub const DIR: &str = "/run/hotcell";
 /// The container's root.
 pub const ROOT: &str = "root";
 const HOLDER_FILE: &str = "holder.pid";
+
+/// A uid and a gid, as the container sees them.
+pub type Ids = (u32, u32);
+pub const ROOT_IDS: Ids = (0, 0);
 
 pub struct Staging {
     pub jail: Jail,
@@ -93,12 +98,25 @@ impl Staging {
         format!("/proc/{}/root{DIR}/{name}", self.holder)
     }
 
-    /// Makes a directory whose owner is the uid `owner` as the container sees it.
-    pub fn directory(&self, name: impl AsRef<Path>, owner: u32) -> Result<PathBuf> {
-        let (path, id) = (Path::new(DIR).join(name), Some(self.jail.uid() + owner));
+    /// Makes a directory whose owner and group are `id` as the container sees it.
+    pub fn directory(&self, name: impl AsRef<Path>, id: u32) -> Result<PathBuf> {
+        self.directory_of(name, (id, id))
+    }
+
+    pub fn directory_of(&self, name: impl AsRef<Path>, (uid, gid): Ids) -> Result<PathBuf> {
+        let (path, first) = (Path::new(DIR).join(name), self.jail.uid());
         fs::create_dir_all(&path)?;
-        std::os::unix::fs::chown(&path, id, id)?;
+        std::os::unix::fs::chown(&path, Some(first + uid), Some(first + gid))?;
         Ok(path)
+    }
+
+    /// The owner of a staged file, as the container sees it.
+    pub fn owner_of(&self, path: &Path) -> Result<Ids> {
+        let inside = |id: u32| id.checked_sub(self.jail.uid()).filter(|id| USERS.contains(id));
+        let found = fs::metadata(path)?;
+        let too_high = format!("a container's ids are below {}; choose another user", USERS.end);
+        let owner = inside(found.uid()).zip(inside(found.gid()));
+        Ok(owner.ok_or_else(|| hotcell_api::Code::InvalidRequest.because(too_high))?)
     }
 
     pub fn attach(&self, mount: &OwnedFd, name: &str) -> Result<PathBuf> {
@@ -136,7 +154,7 @@ impl Staging {
     }
 
     /// Bind-mounts the staged directory `name` at `path` in the container, which may be running.
-    pub fn bind_into_root(&self, name: &str, path: &str, owner: u32) -> Result<()> {
+    pub fn bind_into_root(&self, name: &str, path: &str, owner: Ids) -> Result<()> {
         let flags =
             MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH | MoveMountFlags::MOVE_MOUNT_T_EMPTY_PATH;
         Ok(move_mount(clone_mount(CWD, name)?, "", self.find_in_root(path, owner)?, "", flags)?)
@@ -144,17 +162,17 @@ impl Staging {
 
     /// Opens a directory in the container without following symlinks, and makes any that are
     /// missing.
-    pub fn find_in_root(&self, path: &str, owner: u32) -> Result<OwnedFd> {
+    pub fn find_in_root(&self, path: &str, (uid, gid): Ids) -> Result<OwnedFd> {
         let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
-        let (id, mut directory) =
-            (self.jail.uid() + owner, openat(CWD, ROOT, flags, Mode::empty())?);
+        let (first, mut directory) =
+            (self.jail.uid(), openat(CWD, ROOT, flags, Mode::empty())?);
         for name in path.split('/').filter(|name| !name.is_empty()) {
             if mkdirat(&directory, name, Mode::from_raw_mode(0o755)).is_ok() {
                 chownat(
                     &directory,
                     name,
-                    Some(Uid::from_raw(id)),
-                    Some(Gid::from_raw(id)),
+                    Some(Uid::from_raw(first + uid)),
+                    Some(Gid::from_raw(first + gid)),
                     AtFlags::SYMLINK_NOFOLLOW,
                 )?;
             }

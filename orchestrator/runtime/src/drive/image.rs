@@ -10,7 +10,7 @@ use std::time::{SystemTime, UNIX_EPOCH};
 use anyhow::{Context, Result, bail};
 use hotcell_ext4::{Entries, Entry, Removals, TreePlan};
 pub use hotcell_ext4::{Entries as ImageEntries, EntryKind as ImageEntry, Source as ImageSource};
-use hotcell_protocol::TreePath;
+use hotcell_protocol::{DEFAULT_UID, TreePath};
 use rustix::fs::{FallocateFlags, fallocate};
 use tempfile::NamedTempFile;
 
@@ -78,7 +78,7 @@ impl<C> Image<C> {
         fetch: impl Fn(&C, &mut dyn Write) -> Result<()>,
     ) -> Result<Drive> {
         let now = SystemTime::now().duration_since(UNIX_EPOCH)?;
-        self.measure(&OnlyContents(fetch))?.write(path, now.as_secs())
+        self.measure(&OnlyContents(fetch))?.write(path, now.as_secs(), (DEFAULT_UID, DEFAULT_UID))
     }
 
     fn put<'a>(&mut self, names: impl IntoIterator<Item = &'a [u8]>, entry: Entry<C>) {
@@ -98,10 +98,10 @@ impl<C, S: ImageSource<C, Error = anyhow::Error>> MeasuredImage<'_, C, S> {
     }
 
     /// The drive appears at `path` only when it is whole. `time` is in seconds since 1970.
-    pub fn write(&self, path: &Path, time: u64) -> Result<Drive> {
+    pub fn write(&self, path: &Path, time: u64, owner: (u32, u32)) -> Result<Drive> {
         require_room(path, self.bytes()).context("cannot write a drive")?;
         let file = temporary_beside(path)?;
-        self.0.write(file.as_file(), uuid::Uuid::new_v4().into_bytes(), time)?;
+        self.0.write(file.as_file(), uuid::Uuid::new_v4().into_bytes(), time, owner)?;
         publish(file, path)
     }
 }

@@ -40,7 +40,7 @@ impl ApiRequest for MachineConfiguration {
 pub struct BootSource {
     pub kernel_image_path: &'static str,
     pub initrd_path: &'static str,
-    pub boot_args: &'static str,
+    pub boot_args: String,
 }
 
 impl ApiRequest for BootSource {

@@ -46,6 +46,25 @@ pub async fn get_sandbox_ledger(
     ledger(&app, &caller, &id.sandbox).await
 }
 
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Path)]
+pub struct BuildId {
+    build: String,
+}
+
+/// The exact bytes of the ledger of a template's build, so far.
+#[utoipa::path(
+    get, path = "/v1/builds/{build}/ledger", params(BuildId),
+    responses((status = OK, body = Event, content_type = "application/x-ndjson")),
+)]
+pub async fn get_build_ledger(
+    State(app): State<App>,
+    Extension(caller): Extension<Caller>,
+    Path(id): Path<BuildId>,
+) -> Result<Response, ApiError> {
+    ledger(&app, &caller, &id.build).await
+}
+
 async fn ledger(app: &App, caller: &Caller, id: &str) -> Result<Response, ApiError> {
     match app.engine.evidence.ledger(&caller.tenant, id).await? {
         Some(file) => Ok(body::of_file(file, LINES)?),
@@ -56,7 +75,7 @@ async fn ledger(app: &App, caller: &Caller, id: &str) -> Result<Response, ApiErr
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
 pub struct Wanted {
-    /// Only the ledger of this task or sandbox.
+    /// Only the ledger of this task, sandbox or build.
     of: Option<String>,
     kind: Option<Kind>,
     /// Only events whose path contains this text.

@@ -21,7 +21,7 @@ use crate::{ApiError, App};
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
 struct Place {
-    /// The path in the guest: absolute, or relative to `/workspace`.
+    /// The path in the guest: absolute, or relative to the workspace.
     path: Option<String>,
     /// The path's exact bytes, in place of `path`.
     path_base64: Option<String>,

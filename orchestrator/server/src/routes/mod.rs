@@ -54,6 +54,7 @@ impl Table {
                 routes!(tasks::get_task_log),
                 routes!(evidence::get_task_ledger),
                 routes!(evidence::get_sandbox_ledger),
+                routes!(evidence::get_build_ledger),
                 routes!(evidence::search_ledgers),
                 routes!(evidence::get_receipt),
                 routes!(evidence::get_report),
@@ -138,6 +139,7 @@ impl Table {
             Access::new(Admin, Tenant),
             [
                 routes!(templates::build_template),
+                routes!(templates::save_template),
                 routes!(templates::name_template, templates::remove_template),
                 routes!(templates::sign_template),
                 routes!(daemon::collect_garbage),

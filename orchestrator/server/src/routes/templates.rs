@@ -10,8 +10,10 @@ use hotcell_api::{
 };
 use hotcell_tenant::Caller;
 use serde::Deserialize;
+use tokio::sync::mpsc::Receiver;
 use utoipa::IntoParams;
 
+use super::sandboxes::SandboxId;
 use super::{Page, Reply};
 use crate::extract::{JsonBody, Path, Query};
 use crate::{ApiError, App, body};
@@ -56,10 +58,25 @@ pub async fn build_template(
     Extension(caller): Extension<Caller>,
     JsonBody(request): JsonBody<TemplateRequest>,
 ) -> Result<Response, ApiError> {
-    let mut events = app.engine.templates.build_template(&caller, request).await?;
-    Ok(body::of_events(stream::poll_fn(move |context| {
-        events.poll_recv(context).map(|event| event.map(Ok))
-    })))
+    Ok(stream_of(app.engine.templates.build_template(&caller, request).await?))
+}
+
+/// Build a template of what a sandbox has changed outside its workspace. It has no name yet.
+#[utoipa::path(
+    post, path = "/v1/sandboxes/{sandbox}/template", params(SandboxId),
+    responses((status = OK, body = BuildEvent, content_type = "application/x-ndjson")),
+)]
+pub async fn save_template(
+    State(app): State<App>,
+    Extension(caller): Extension<Caller>,
+    Path(id): Path<SandboxId>,
+) -> Result<Response, ApiError> {
+    let saved = app.engine.sandboxes.save_root(&caller.tenant, &id.sandbox).await?;
+    Ok(stream_of(app.engine.templates.save_template(&caller, &id.sandbox, saved).await?))
+}
+
+fn stream_of(mut events: Receiver<BuildEvent>) -> Response {
+    body::of_events(stream::poll_fn(move |context| events.poll_recv(context).map(|it| it.map(Ok))))
 }
 
 /// Point this name at a template. Guests of the name's previous template keep running, and its warm

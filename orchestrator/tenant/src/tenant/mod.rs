@@ -30,7 +30,7 @@ pub use self::share::{BodyKind, OpenRequest, Unsent, WorkClass};
 use self::throttle::Throttle;
 use crate::lifecycle::Lifecycle;
 use crate::metrics::TenantMetrics;
-use crate::paths::{TenantPaths, bytes_below};
+use crate::paths::{TenantPaths, bytes_below, unshared_bytes_below};
 use crate::record::TenantRecord;
 
 /// Open requests are limited because each holds memory and a connection.
@@ -254,7 +254,7 @@ impl Tenant {
     pub fn count_other_bytes(&self) -> Result<()> {
         let bytes = self.records().read_now(|tables| tables.record_bytes(&self.id))?
             + bytes_below(&self.paths.logs())
-            + bytes_below(&self.paths.cached_steps())
+            + unshared_bytes_below(&self.paths.cached_steps())
             + bytes_below(&self.paths.caches());
         self.other_bytes.store(bytes, Ordering::Relaxed);
         Ok(())

@@ -23,7 +23,7 @@ pub struct Settings {
 impl Settings {
     pub fn read(Mcp { mut create, user, .. }: Mcp) -> Result<Self> {
         let workspace = &mut create.workspace;
-        if workspace.git.is_none() && workspace.tar.is_none() && workspace.from.is_none() {
+        if workspace.is_local() {
             let named = workspace.directory();
             let problem =
                 || format!("{} is no directory; name the repository with --repo", named.display());

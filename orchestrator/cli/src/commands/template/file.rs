@@ -10,7 +10,6 @@ use bytesize::ByteSize;
 use hotcell_api as api;
 use hotcell_api::{CopyStep, TemplateRequest, TemplateSettings};
 use hotcell_home::config::read_toml;
-use reqwest::blocking::Response;
 use serde::Deserialize;
 
 use crate::client::Client;
@@ -30,6 +29,7 @@ pub struct Recipe {
     pub pool: Option<u16>,
     user: Option<String>,
     workdir: Option<String>,
+    workspace: Option<String>,
     env: BTreeMap<String, String>,
     /// Maps local paths to their destinations in the template.
     files: BTreeMap<PathBuf, String>,
@@ -112,7 +112,7 @@ impl Recipe {
         })
     }
 
-    pub fn start(&self, client: &Client, no_cache: bool) -> Result<Response> {
+    pub fn request(&self, client: &Client) -> Result<TemplateRequest> {
         let steps = self.steps.iter().map(|step| {
             let copy = step.copy.as_deref().zip(step.to.as_deref()).map(|(from, to)| {
                 self.send(client, from, to)
@@ -120,7 +120,7 @@ impl Recipe {
             });
             let (run, timeout_ms) =
                 (step.run.as_ref().map(Command::argv), step.timeout.map(whole_milliseconds));
-            Ok(api::Step { run, copy: copy.transpose()?, user: step.user.clone(), timeout_ms })
+            Ok(api::Step { run, copy: copy.transpose()?, user: step.user.clone(), timeout_ms, ..Default::default() })
         });
         let ready = self.ready.as_ref().map(|ready| api::Ready {
             port: ready.port,
@@ -136,13 +136,11 @@ impl Recipe {
             start: self.start.as_ref().map(Command::argv),
             ready,
             on_claim: self.on_claim.as_ref().map(Command::argv),
+            workspace: self.workspace.clone(),
+            ..Default::default()
         };
-        let source = self.path.file_name().unwrap_or_default().to_string_lossy().into_owned();
         let (parent, steps) = (self.parent.clone(), steps.collect::<Result<_>>()?);
-        super::submit(
-            client,
-            &TemplateRequest { layers: Vec::new(), parent, steps, settings, source, no_cache },
-        )
+        Ok(TemplateRequest { parent, steps, settings, ..Default::default() })
     }
 
     /// Uploads the source of a copy step. It must be inside the recipe's directory, so that an

@@ -1,22 +1,39 @@
 //! `hotcell template`.
 
+mod build;
 mod file;
 mod import;
+mod resources;
 mod signing;
 
 use std::io::{self, BufRead, BufReader, Write};
 
 use anyhow::{Context, Result, bail};
 use bytesize::ByteSize;
-use hotcell_api::{BuildEvent, NameRequest, TemplateRequest, TemplateStatus, from_base64};
+use hotcell_api::{BuildEvent, NameRequest, TemplateRequest, TemplateSettings, TemplateStatus, from_base64};
 use hotcell_protocol::escape;
 use reqwest::Method;
 use reqwest::blocking::Response;
 
+use self::build::Order;
 use self::signing::Signer;
-use crate::arguments::TemplateCommand;
+use crate::arguments::{NewTemplate, TemplateCommand};
 use crate::client::Client;
+use crate::commands::whole_mebibytes;
 use crate::terminal::{note, print_json, print_line, print_list};
+
+impl NewTemplate {
+    fn settings(&self) -> TemplateSettings {
+        TemplateSettings {
+            vcpus: self.machine.cpus,
+            memory_mib: self.machine.memory.map(whole_mebibytes),
+            user: self.user.clone(),
+            directory: self.workdir.clone(),
+            workspace: self.workspace.clone(),
+            ..Default::default()
+        }
+    }
+}
 
 pub fn run(command: TemplateCommand, json: bool) -> Result<u8> {
     let template = match command {
@@ -43,21 +60,21 @@ pub fn run(command: TemplateCommand, json: bool) -> Result<u8> {
         }
         TemplateCommand::Import(options) => {
             hotcell_api::check_name("template", &options.name)?;
-            let (signer, client) =
-                (options.sign.as_deref().map(Signer::load).transpose()?, Client::connect()?);
-            publish(
-                &client,
-                import::start(&client, &options)?,
-                signer,
-                &options.name,
-                options.pool,
-            )?
+            let (signer, client) = (Signer::of(&options.template.sign)?, Client::connect()?);
+            let events = submit(&client, &import::request(&client, &options)?)?;
+            publish(&client, events, signer, &options.name, options.template.pool)?
         }
-        TemplateCommand::Build { file, name, no_cache, sign } => {
-            let (recipe, signer) =
-                (file::Recipe::load(&file, name)?, sign.as_deref().map(Signer::load).transpose()?);
+        TemplateCommand::Build(options) => {
+            let (order, signer) = (Order::read(&options)?, Signer::of(&options.template.sign)?);
             let client = Client::connect()?;
-            publish(&client, recipe.start(&client, no_cache)?, signer, &recipe.name, recipe.pool)?
+            let events = submit(&client, &order.request(&client, &options)?)?;
+            publish(&client, events, signer, &order.name, order.pool)?
+        }
+        TemplateCommand::Save { sandbox, name, pool, sign } => {
+            hotcell_api::check_name("template", &name)?;
+            let (signer, client) = (Signer::of(&sign)?, Client::connect()?);
+            let request = client.request(Method::POST, &["sandboxes", &sandbox, "template"], &[]);
+            publish(&client, client.send(request)?, signer, &name, pool)?
         }
     };
     if json { print_json(&template).map(|()| 0) } else { list(&[template], false) }
@@ -99,8 +116,13 @@ pub(super) fn tag(
 }
 
 fn follow(events: Response) -> Result<TemplateStatus> {
+    let mut id = None;
     for line in BufReader::new(events).lines().map_while(Result::ok) {
         match serde_json::from_str(&line).context("the daemon sent a malformed event")? {
+            BuildEvent::Started { build } => {
+                note(format_args!("build {build}"));
+                id = Some(build);
+            }
             BuildEvent::Stage { title, cached } => {
                 note(format_args!("{title}{}", if cached { ": cached" } else { "" }))
             }
@@ -112,7 +134,12 @@ fn follow(events: Response) -> Result<TemplateStatus> {
                 io::stderr().write_all(lines.join("\n").as_bytes())?;
             }
             BuildEvent::Finished { result } => return Ok(*result),
-            BuildEvent::Failed { error } => bail!(error),
+            BuildEvent::Failed { error } => {
+                if let Some(id) = id {
+                    note(format_args!("`hotcell policy suggest {id}` lists the hosts that the build asked for"));
+                }
+                bail!(error)
+            }
             BuildEvent::Keepalive => {}
         }
     }

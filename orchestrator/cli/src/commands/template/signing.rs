@@ -14,6 +14,10 @@ use crate::client::Client;
 pub struct Signer(Ed25519KeyPair);
 
 impl Signer {
+    pub fn of(key_file: &Option<std::path::PathBuf>) -> Result<Option<Self>> {
+        key_file.as_deref().map(Self::load).transpose()
+    }
+
     pub fn load(path: &Path) -> Result<Self> {
         let text =
             std::fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;

@@ -5,7 +5,7 @@ use axum::http::request::Parts;
 use axum::http::{HeaderMap, header};
 use hotcell_api::{Code, Error, from_base64};
 use hotcell_engine::Files;
-use hotcell_protocol::{WORKSPACE_DIR, escape_start};
+use hotcell_protocol::escape_start;
 use hotcell_store::Node;
 
 use crate::e2b::gate::Target;
@@ -53,7 +53,7 @@ impl View {
         let unknown = || Code::Unauthenticated.because(format!("the sandbox has no user {name}"));
         let home = files.home().await?.ok_or_else(unknown)?;
         let has_repository = target.active.sandbox.base != Node::empty_digest();
-        let start = if has_repository { WORKSPACE_DIR.into() } else { home.clone() };
+        let start = if has_repository { target.active.workspace.clone() } else { home.clone() };
         Ok(Self { files: files.privileged(), home, start })
     }
 
