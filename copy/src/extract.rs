@@ -29,14 +29,20 @@ pub struct Destination<'a> {
     pub chmod: Option<Chmod>,
 }
 
-/// Files without a time all get the current one.
-pub fn extract(archive: impl Read, destination: &Destination<'_>) -> io::Result<()> {
+/// Copies the file or the directory `from` of the archive, which may be empty for all of it. Files
+/// without a time all get the current one.
+pub fn extract(archive: impl Read, from: &Path, destination: &Destination<'_>) -> io::Result<()> {
+    let from = &plain(from.as_os_str().as_bytes())?;
     let (mut archive, top) = (Reader::new(archive, MAX_HEADER_BYTES), Path::new(destination.path));
     let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
     let now = (now.as_secs().cast_signed(), now.subsec_nanos());
     let (mut is_directory, mut is_first) = (destination.path.ends_with('/') || top.is_dir(), true);
     while let Some(entry) = archive.next_entry().map_err(io::Error::other)? {
-        let name = below(top, &entry.path)?;
+        let whole = plain(&entry.path)?;
+        let Ok(relative) = whole.strip_prefix(from) else { continue };
+        let is_the_file = whole == *from && !matches!(entry.kind, EntryKind::Directory);
+        let own_name = whole.file_name().filter(|_| is_the_file).map(Path::new);
+        let name = PathBuf::from_iter(top.components().chain(own_name.unwrap_or(relative).components()));
         let is_top = name.components().eq(top.components());
         is_directory |= is_top && is_first;
         if !is_directory && !is_first {
@@ -50,7 +56,7 @@ pub fn extract(archive: impl Read, destination: &Destination<'_>) -> io::Result<
             true => name,
             false => top.canonicalize().unwrap_or_else(|_| top.into()),
         };
-        let written = write(&entry, &mut archive, &path, destination)
+        let written = write(&entry, &mut archive, (from, &path), destination)
             .and_then(|()| set_attributes(&entry, &path, destination, now));
         written.map_err(at(&path))?;
     }
@@ -66,16 +72,15 @@ pub fn make_directories(path: &Path, owner: Option<(u32, u32)>) -> io::Result<()
     })
 }
 
-fn below(top: &Path, name: &[u8]) -> io::Result<PathBuf> {
+fn plain(name: &[u8]) -> io::Result<PathBuf> {
     let name = Path::new(OsStr::from_bytes(name));
-    let leaves = |_| at(name)(io::Error::other("this path of the archive leaves its destination"));
-    Ok(top.components().chain(normalise(name).map_err(leaves)?.components()).collect())
+    normalise(name).map_err(|_| at(name)(io::Error::other("this path of the archive leaves its destination")))
 }
 
 fn write(
     entry: &Entry,
     archive: &mut impl Read,
-    path: &Path,
+    (from, path): (&Path, &Path),
     destination: &Destination<'_>,
 ) -> io::Result<()> {
     make_directories(path.parent().unwrap_or(path), destination.owner)?;
@@ -100,7 +105,9 @@ fn write(
         }
         EntryKind::Symlink(target) => symlink(OsStr::from_bytes(target), path),
         EntryKind::HardLink(target) => {
-            fs::hard_link(below(destination.path.as_ref(), target)?, path)
+            let target = plain(target)?;
+            let target = target.strip_prefix(from).map_err(io::Error::other)?;
+            fs::hard_link(Path::new(destination.path).join(target), path)
         }
         EntryKind::Fifo => node(FileType::Fifo, 0),
         EntryKind::CharacterDevice => {

@@ -13,15 +13,17 @@ use rustix::mount::{MountFlags, mount_bind, mount_move};
 use rustix::process::{DumpableBehavior, Resource, Rlimit, set_dumpable_behavior, setrlimit};
 
 use crate::build::IS_BUILD;
-use crate::{artifacts, cgroup, etc, flushes, layer, network, trust, workspace};
+use crate::{artifacts, cgroup, etc, flushes, layer, modules, network, trust, workspace};
 
 /// Holds the agent's own mounts. Only root can enter it.
 pub const PRIVATE_DIR: &str = "/run/hotcell";
 const NEW_ROOT: &str = "/mnt/root";
+/// Container engines make overlays in these directories, and an overlay cannot be on another.
+const CONTAINER_STORAGE: [&str; 3] = ["docker", "containerd", "containers"];
 
 pub fn prepare_machine() -> Result<()> {
     mount("devtmpfs", "/dev", "devtmpfs", MountFlags::NOSUID, "")?;
-    load_modules()?;
+    let optional_modules = modules::load_at_boot()?;
     switch_root()?;
 
     let hardened = MountFlags::NOSUID | MountFlags::NODEV;
@@ -33,6 +35,7 @@ pub fn prepare_machine() -> Result<()> {
     mount("devpts", "/dev/pts", "devpts", MountFlags::NOSUID, "mode=620,gid=5,ptmxmode=666")?;
     mount("tmpfs", "/dev/shm", "tmpfs", hardened, "mode=1777")?;
     mount("tmpfs", PRIVATE_DIR, "tmpfs", hardened, "mode=700")?;
+    optional_modules.map(modules::keep_optional).transpose()?;
     mount("mqueue", "/dev/mqueue", "mqueue", hardened, "")?;
     symlink("/proc/self/fd", "/dev/fd")?;
     for (descriptor, name) in ["stdin", "stdout", "stderr"].into_iter().enumerate() {
@@ -76,19 +79,6 @@ fn prepare_root() -> Result<()> {
     Ok(())
 }
 
-/// Loads the kernel modules in `/modules`, which are named so that dependencies sort first.
-fn load_modules() -> Result<()> {
-    let modules = fs::read_dir("/modules")?.map(|entry| entry.map(|entry| entry.path()));
-    let mut modules = modules.collect::<Result<Vec<_>, _>>()?;
-    modules.sort();
-    for module in modules {
-        rustix::system::finit_module(File::open(&module)?, c"", 0)
-            .with_context(|| format!("cannot load {}", module.display()))?;
-        fs::remove_file(module)?;
-    }
-    Ok(())
-}
-
 /// Switches to a root that overlays this VM's scratch drive on the template's image.
 fn switch_root() -> Result<()> {
     let read_only = MountFlags::RDONLY | MountFlags::NOATIME;
@@ -107,12 +97,25 @@ fn switch_root() -> Result<()> {
     layer::save_layers(upper, Path::new("/mnt/steps"))?;
     hotcell_overlay::mount_workspace(&template, upper, work, Path::new(NEW_ROOT), false)
         .context("cannot mount the root overlay")?;
+    if !*IS_BUILD {
+        CONTAINER_STORAGE.into_iter().try_for_each(bypass_overlay)?;
+    }
     fs::create_dir_all(format!("{NEW_ROOT}/dev"))?;
     mount_move("/dev", format!("{NEW_ROOT}/dev"))?;
     std::env::set_current_dir(NEW_ROOT)?;
     mount_move(".", "/")?;
     chroot(".")?;
     Ok(std::env::set_current_dir("/")?)
+}
+
+/// Puts a directory of `/var/lib` straight on the scratch drive, if the image has it and it is empty.
+fn bypass_overlay(name: &str) -> Result<()> {
+    let (target, own) = (format!("{NEW_ROOT}/var/lib/{name}"), format!("/mnt/scratch/{name}"));
+    if fs::read_dir(&target).is_ok_and(|mut entries| entries.next().is_none()) {
+        fs::create_dir_all(&own)?;
+        mount_bind(own, target)?;
+    }
+    Ok(())
 }
 
 pub fn mount(

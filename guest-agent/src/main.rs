@@ -15,6 +15,7 @@ mod exec;
 mod files;
 mod flushes;
 mod layer;
+mod modules;
 mod netlink;
 mod network;
 mod observer;
@@ -32,6 +33,7 @@ mod vsock;
 mod workspace;
 
 use std::path::Path;
+use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
@@ -53,18 +55,29 @@ enum Platform {
     Runsc,
 }
 
-fn main() -> Result<()> {
+fn main() -> ExitCode {
+    let Err(error) = run() else { return ExitCode::SUCCESS };
+    // The guest now ends, and the host reports its console. The kernel's panic would cut off
+    // whatever the console has not yet sent.
+    eprintln!("Error: {error:?}");
+    let _ = rustix::termios::tcdrain(std::io::stderr());
+    ExitCode::FAILURE
+}
+
+fn run() -> Result<()> {
     // Any other argument means a microVM, whose kernel passes unknown boot arguments to init.
     let platform = match std::env::args().nth(1).as_deref() {
         Some(HOLD) => loop {
             std::thread::park();
         },
+        Some(modules::LOADER_ARGUMENT) => {
+            return modules::load(&std::env::args().next_back().unwrap_or_default());
+        }
         Some(UNDER_RUNC) => Platform::Runc,
         Some(UNDER_RUNSC) => Platform::Runsc,
         _ => Platform::MicroVm,
     };
     ensure!(std::process::id() == 1, "the agent runs only as the first process of a Hotcell guest");
-    // If `main` returns, the guest ends, and the host reports the console with the error on it.
     let mut runtime = tokio::runtime::Builder::new_current_thread();
     if platform == Platform::MicroVm {
         boot::prepare_machine()?;

@@ -44,6 +44,7 @@ impl ProcessSet {
         user: &User,
     ) -> io::Result<Self> {
         let (family, confinement) = if platform == Platform::MicroVm {
+            crate::modules::allow_for(user.uid);
             let cgroup = Cgroup::create(id, command.max_processes)?;
             let procs = cgroup.procs()?;
             (Self::Cgroup(cgroup), Confinement::Cgroup(procs))

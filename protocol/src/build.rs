@@ -7,8 +7,9 @@ pub const VARIABLE: &str = "HOTCELL_BUILD";
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub enum BuildRequest {
-    /// Extracts the archive that arrives as `Input`, as `COPY` would.
-    Extract { to: String, chown: Option<String>, chmod: Option<String> },
+    /// Extracts the archive that arrives as `Input`, as `COPY` would. Only its file or directory
+    /// `from` is copied.
+    Extract { from: String, to: String, chown: Option<String>, chmod: Option<String> },
     /// Streams an archive of the selected files.
     Pack(Selection),
     /// Makes a directory and its parents. The new ones belong to `user`.

@@ -72,7 +72,7 @@ impl State {
             User::find_on(platform, name).map(|user| (user.uid, user.gid)).map_err(Error::msg)
         };
         match request {
-            BuildRequest::Extract { to, chown, chmod } => {
+            BuildRequest::Extract { from, to, chown, chmod } => {
                 // To `--chown`, a number alone is the group too, whatever /etc/passwd says.
                 let owner = chown.map(|name| match name.parse::<u32>() {
                     Ok(id) => ids_of(&format!("{id}:{id}")),
@@ -80,7 +80,7 @@ impl State {
                 });
                 let chmod = chmod.map(|text| text.parse()).transpose().map_err(Error::msg)?;
                 let destination = Destination { path: &to, owner: owner.transpose()?, chmod };
-                extract(BufReader::with_capacity(64 << 10, input), &destination)?;
+                extract(BufReader::with_capacity(64 << 10, input), from.as_ref(), &destination)?;
             }
             BuildRequest::Pack(selection) => {
                 let ignored = Patterns::new(NOT_OF_THE_IMAGE);

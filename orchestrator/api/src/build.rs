@@ -92,6 +92,8 @@ pub struct Step {
     pub mounts: Option<Vec<Mount>>,
     /// Give `run` no network, whatever the build may reach.
     pub offline: bool,
+    /// Run the step even if it is cached.
+    pub no_cache: bool,
     pub timeout_ms: Option<u64>,
     /// What events and errors call the step.
     pub title: Option<String>,
@@ -114,6 +116,9 @@ pub struct CopyStep {
 #[serde(deny_unknown_fields)]
 pub struct Extract {
     pub files: StepFiles,
+    /// The file or directory of `files` to copy. By default all of them.
+    #[serde(default)]
+    pub from: String,
     /// An absolute path. With a final slash it is a directory, even for a single file.
     pub to: String,
     /// `USER[:GROUP]`, as names or numbers.

@@ -7,7 +7,7 @@ use utoipa::ToSchema;
 
 use crate::admin::PoolStatus;
 use crate::encoding::from_base64;
-use crate::names::E2B_TEMPLATE;
+use crate::names::DEFAULT_TEMPLATE;
 use crate::run::CommandSpec;
 
 /// A template's settings. It inherits from its parent each one that it does not set.
@@ -85,9 +85,13 @@ pub struct TemplateStatus {
 
 impl TemplateStatus {
     /// Whether the daemon starts this template unasked, so that a missing `error` means something.
-    /// E2B's template starts only on first use, unless it has a pool.
+    /// The other built-in templates start only on first use, unless they have a pool.
     pub fn is_tried(&self) -> bool {
-        self.name != E2B_TEMPLATE || self.min_pool > 0
+        !self.built_in || self.name == DEFAULT_TEMPLATE || self.min_pool > 0
+    }
+
+    pub fn has_name(&self) -> bool {
+        self.name.parse::<Digest>().is_err()
     }
 }
 

@@ -60,6 +60,7 @@ fn dispatch(Arguments { command, json }: Arguments) -> Result<u8> {
         Command::Template(command) => template::run(command, json),
         Command::ServePages { uid } => hotcell_runtime::pager::serve(uid).map(|()| 0),
         Command::UnpackLayers => hotcell_guests::unpack_confined().map(|()| 0),
+        Command::PullImage => hotcell_guests::pull_confined().map(|()| 0),
         Command::ServeEgress { uid } => hotcell_guests::serve_egress(uid).map(|()| 0),
         Command::Ledger(options) => evidence::ledger(&options, json),
         Command::Policy(command) => policy::run(command, json),

@@ -63,7 +63,7 @@ impl Evaluator<'_> {
         }
         state.steps.extend(all.into_iter().map(|files| {
             let (to, chown, chmod) = (to.clone(), options.chown.clone(), options.chmod.clone());
-            Step { extract: Some(Extract { files, to, chown, chmod }), ..Step::default() }
+            Step { extract: Some(Extract { files, from: String::new(), to, chown, chmod }), ..Step::default() }
         }));
         Ok(())
     }

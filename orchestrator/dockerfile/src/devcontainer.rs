@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use hotcell_api::{Mount, MountSource, Step, StepFiles};
 use hotcell_copy::Source;
+use jsonc_parser::common::Ranged;
 use jsonc_parser::{ParseOptions, parse_to_ast, parse_to_serde_value};
 use serde::Deserialize;
 use serde::de::IgnoredAny;
@@ -85,7 +86,7 @@ fn read(text: &str, folder: &Path, project: &Path, options: &Options, resources:
     let mut file: Devcontainer = parse_to_serde_value(text, &ParseOptions::default()).map_err(syntax)?;
     let parsed = parse_to_ast(text, &Default::default(), &ParseOptions::default()).map_err(syntax)?.value;
     let line_of = |key: &str| {
-        let start = parsed.as_ref()?.as_object()?.get(key)?.range.start;
+        let start = parsed.as_ref()?.as_object()?.get(key)?.start();
         Some(text[..start].matches('\n').count() + 1)
     };
     for (key, advice) in REFUSED.into_iter().filter(|(key, _)| *key != "features" || !file.features.is_empty()) {

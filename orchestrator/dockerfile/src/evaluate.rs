@@ -11,7 +11,7 @@ use crate::expand::{Expander, Variables, split_words};
 use crate::instruction::{Command, Dockerfile, Flag, Instruction, Line};
 use crate::{Build, Options, Resources, absolute, parse, read_text, shown};
 
-const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+pub const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 const PLATFORM: [(&str, &str); 4] =
     [("PLATFORM", "linux/amd64"), ("OS", "linux"), ("ARCH", "amd64"), ("VARIANT", "")];
 /// The build arguments that need no `ARG`.

@@ -1,5 +1,5 @@
-//! Turns a Dockerfile or a `devcontainer.json` into the stages of a build. Only the client uses
-//! this, so the daemon parses neither.
+//! Turns a Dockerfile or a `devcontainer.json` into the stages of a build. Only the client reads
+//! these files. The daemon uses just the expansion of variables.
 //!
 //! Both files may be a stranger's. They can read nothing on this machine but their build context.
 
@@ -21,7 +21,8 @@ use hotcell_api::{Stage, StageBase, TemplateSettings};
 use hotcell_store::Digest;
 
 pub use self::devcontainer::read_devcontainer;
-pub use self::evaluate::read_dockerfile;
+pub use self::evaluate::{DEFAULT_PATH, read_dockerfile};
+pub use self::expand::{Expander, Variables};
 
 const MAX_FILE_BYTES: u64 = 1 << 20;
 
@@ -81,7 +82,7 @@ fn shown(text: &str) -> String {
 }
 
 /// Resolves `path` against the absolute `directory`, without looking at any file.
-fn absolute(directory: &str, path: &str) -> String {
+pub fn absolute(directory: &str, path: &str) -> String {
     let mut names = Vec::new();
     for name in (if path.starts_with('/') { "" } else { directory }).split('/').chain(path.split('/')) {
         match name {

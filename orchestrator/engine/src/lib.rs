@@ -32,3 +32,4 @@ pub use self::task::{
     FinalResult, Latency, MAX_IDEMPOTENCY_KEY_BYTES, NewTask, Recorded, Submitted, TaskJob,
     TaskQueue, TaskSearch, Tasks,
 };
+pub use self::template::TaggedBuild;

@@ -14,6 +14,7 @@ mod plan;
 mod planner;
 mod pool;
 mod profiles;
+mod pull;
 mod recorder;
 mod resources;
 mod services;
@@ -33,10 +34,11 @@ pub use self::plan::Plan;
 pub use self::planner::Planner;
 pub use self::pool::{Lease, PoolState, Pools};
 pub use self::profiles::AvailableProfiles;
+pub use self::pull::{PULL_COMMAND, PullJob, PulledImage, pull_confined};
 pub use self::recorder::{LedgerRecorder, ProblemLog, serve_egress};
 pub use self::resources::HostResources;
 pub use self::services::GuestServices;
 pub use self::template::{
-    Catalog, MANIFEST_VERSION, Manifest, SettingsExt, Size, Template, TemplateRecord, layer_file,
+    BuildStamp, Catalog, MANIFEST_VERSION, Manifest, SettingsExt, Size, Template, TemplateRecord, layer_file,
 };
 pub use self::unpack::{Product, UNPACK_COMMAND, UnpackJob, unpack_confined};

@@ -101,7 +101,10 @@ impl Plan {
     }
 
     pub fn find_template(&self, catalog: &Catalog, tenant: &Tenant) -> Result<Arc<Template>> {
-        catalog.find_template(tenant, &self.template_name())
+        // The tenant may have given a built-in template's name to one of its own since.
+        let built_in = self.own_template.is_none().then(|| catalog.of(""));
+        let built_in = built_in.into_iter().flatten().find(|it| it.title() == self.template);
+        built_in.map_or_else(|| catalog.find_template(tenant, &self.template_name()), Ok)
     }
 
     pub fn load(&self, catalog: &Catalog, tenant: &Tenant) -> Result<Load> {

@@ -1,7 +1,7 @@
 //! Turns an OCI image into an ext4 root image, in two halves for two processes.
 //!
-//! [`fetch`] runs in the client, which has the paths, the network and the credentials. [`unpack`]
-//! needs only open descriptors, so it can run confined and without privilege.
+//! [`fetch`] needs the network and the credentials. [`unpack`] needs only open descriptors, so it
+//! can run with neither.
 
 mod compression;
 mod digest;
@@ -12,7 +12,7 @@ mod unpack;
 pub use self::compression::Compression;
 pub use self::digest::{Digest, Hasher};
 pub use self::fetch::{
-    Config, FetchError, FetchOptions, Image, Layer, Mirror, Progress, Source, fetch,
+    Config, FetchError, FetchOptions, Image, Layer, Mirror, Progress, Source, fetch, fetch_through,
 };
 pub use self::unpack::{LayerError, Limits, Summary, UnpackError, unpack, unpack_overlay, write_upper_layer};
 

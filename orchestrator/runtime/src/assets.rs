@@ -19,6 +19,8 @@ pub const STAMP_FILE: &str = "asset.json";
 /// the steps image was made from lie beside it, named by digest.
 pub const ROOT_FILE: &str = "root.ext4";
 pub const STEPS_FILE: &str = "steps.ext4";
+/// The settings of a built-in template, if it has any.
+pub const SETTINGS_FILE: &str = "settings.json";
 pub const LAYER_PREFIX: &str = "sha256-";
 pub const STAMP_FORMAT: u32 = 1;
 

@@ -1,6 +1,7 @@
 //! Confines the daemon's helper processes. Each runs this same program, opens its files as root,
 //! and then drops its privileges.
 
+use std::ffi::OsString;
 use std::fs;
 use std::net::Ipv4Addr;
 use std::os::unix::process::CommandExt;
@@ -21,6 +22,11 @@ pub fn command(name: &str, directory: &Path) -> Command {
     let mut command = Command::new("/proc/self/exe");
     command.arg0("hotcell").arg(name).current_dir(directory).env_clear();
     command
+}
+
+/// The daemon's variables that choose the authorities of TLS, for a helper that speaks it.
+pub fn certificate_variables() -> impl Iterator<Item = (OsString, OsString)> {
+    std::env::vars_os().filter(|(name, _)| name == "SSL_CERT_FILE" || name == "SSL_CERT_DIR")
 }
 
 /// Moves this process into new mount and network namespaces, whose only addresses are loopback and
@@ -47,6 +53,11 @@ pub fn enter(uid: u32) -> Result<()> {
 
 /// Like [`enter`], but the process can still open network connections.
 pub fn drop_privileges(uid: u32) -> Result<()> {
+    drop_privileges_but_threads(uid, 0)
+}
+
+/// The process keeps only the directory `void` as its root, and may have `threads` of them.
+pub(crate) fn drop_privileges_but_threads(uid: u32, threads: u64) -> Result<()> {
     let confine = || -> Result<()> {
         unshare(CloneFlags::CLONE_NEWIPC)?;
         fs::create_dir_all("void")?;
@@ -58,7 +69,7 @@ pub fn drop_privileges(uid: u32) -> Result<()> {
         setresuid(uid, uid, uid)?;
         rustix::thread::set_no_new_privs(true)?;
         set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
-        Ok(setrlimit(Resource::Nproc, Rlimit { current: Some(0), maximum: Some(0) })?)
+        Ok(setrlimit(Resource::Nproc, Rlimit { current: Some(threads), maximum: Some(threads) })?)
     };
     confine().context("cannot give up the daemon's privileges")
 }

@@ -7,8 +7,9 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
+use hotcell_api::TemplateSettings;
 
-use crate::assets::{self, Asset, Assets, LAYER_PREFIX, ROOT_FILE, STEPS_FILE};
+use crate::assets::{self, Asset, Assets, LAYER_PREFIX, ROOT_FILE, SETTINGS_FILE, STEPS_FILE};
 use crate::container::Images;
 use crate::drive::Blanks;
 use crate::initramfs::Archive;
@@ -64,6 +65,7 @@ pub struct Runtime {
     pub(crate) fingerprint: String,
     /// A hash of the CPU and the host's kernel. A snapshot may not work where this differs.
     pub host_fingerprint: String,
+    pub assets: Assets,
     templates: Vec<BuiltIn>,
 }
 
@@ -75,6 +77,31 @@ pub struct BuiltIn {
     pub steps: Option<String>,
     /// The file names of the layers that the steps image was made from.
     pub layers: Vec<String>,
+    pub settings: TemplateSettings,
+}
+
+impl BuiltIn {
+    /// Puts a template's files below `images`. Templates with the same root image share one file,
+    /// in case importing means copying.
+    fn import(name: String, asset: &Asset, images: &Path, others: &[Self]) -> Result<Self> {
+        let digest = asset.stamp.digests.get(ROOT_FILE).cloned();
+        let digest = digest.with_context(|| format!("the template {name} has no digest; run `hotcell setup`"))?;
+        // If this link fails, the import below makes the file.
+        if let Some(same_root) = others.iter().find(|it| it.root.digest == digest) {
+            let dir = images.join(&asset.stamp.id);
+            let _ = fs::create_dir_all(&dir).and_then(|()| fs::hard_link(&same_root.root.path, dir.join(ROOT_FILE)));
+        }
+        let root = Sealed { path: asset.import(ROOT_FILE, images)?, digest };
+        let steps = asset.stamp.digests.get(STEPS_FILE).cloned();
+        let files = fs::read_dir(&asset.dir)?.flatten().flat_map(|it| it.file_name().into_string());
+        let layers: Vec<_> = files.filter(|file| file.starts_with(LAYER_PREFIX)).collect();
+        for file in layers.iter().map(String::as_str).chain(steps.as_ref().map(|_| STEPS_FILE)) {
+            asset.import(file, images)?;
+        }
+        let settings = Some(asset.dir.join(SETTINGS_FILE)).filter(|file| file.exists()).map(fs::read);
+        let settings = serde_json::from_slice(&settings.unwrap_or(Ok(b"{}".into()))?)?;
+        Ok(Self { name, root, steps, layers, settings })
+    }
 }
 
 pub(crate) struct MicroVmParts {
@@ -114,27 +141,8 @@ impl Runtime {
         let mut templates = Vec::<BuiltIn>::new();
         for name in assets.templates()? {
             let asset = assets.require(&assets::template(&name))?;
-            let digest = asset.stamp.digests.get(ROOT_FILE).cloned();
-            let digest = digest.with_context(|| {
-                format!("the template {name} has no digest; run `hotcell setup`")
-            })?;
-            // Templates with the same root image share one file, in case importing means copying.
-            // If this link fails, the import below makes the file.
-            if let Some(same_root) = templates.iter().find(|it| it.root.digest == digest) {
-                let dir = images.join(&asset.stamp.id);
-                let _ = fs::create_dir_all(&dir)
-                    .and_then(|()| fs::hard_link(&same_root.root.path, dir.join(ROOT_FILE)));
-            }
-            let root = Sealed { path: import(&asset, ROOT_FILE)?, digest };
-            let steps = asset.stamp.digests.get(STEPS_FILE).cloned();
-            let files =
-                fs::read_dir(&asset.dir)?.flatten().flat_map(|it| it.file_name().into_string());
-            let layers: Vec<_> = files.filter(|file| file.starts_with(LAYER_PREFIX)).collect();
-            for file in layers.iter().map(String::as_str).chain(steps.as_ref().map(|_| STEPS_FILE))
-            {
-                import(&asset, file)?;
-            }
-            templates.push(BuiltIn { name, root, steps, layers });
+            in_use.insert(images.join(&asset.stamp.id));
+            templates.push(BuiltIn::import(name, &asset, &images, &templates)?);
         }
         remove_all_but(&images, &in_use)?;
 
@@ -157,6 +165,7 @@ impl Runtime {
             agent: agent_file,
             snapshots,
             host_fingerprint,
+            assets: assets.clone(),
             templates,
         })
     }
@@ -176,8 +185,15 @@ impl Runtime {
         self.snapshots.with_file_name("scratch")
     }
 
+    /// The templates that there were when the daemon started.
     pub fn templates(&self) -> &[BuiltIn] {
         &self.templates
+    }
+
+    /// Opens a template that `hotcell setup` has made since.
+    pub fn import_template(&self, name: &str) -> Result<BuiltIn> {
+        let asset = self.assets.require(&assets::template(name))?;
+        BuiltIn::import(name.into(), &asset, &self.snapshots.with_file_name("images"), &[])
     }
 
     /// Running VMs are not affected, because they have their own hard links to the files.

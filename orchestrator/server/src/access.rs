@@ -54,7 +54,7 @@ impl Access {
         operation["x-default-tenant-only"] = self.is_of_host.into();
     }
 
-    fn require_scope(self, caller: &Caller) -> Result<(), Error> {
+    pub fn require_scope(self, caller: &Caller) -> Result<(), Error> {
         if caller.scope >= self.scope && (caller.belongs_to_host() || !self.is_of_host) {
             return Ok(());
         }

@@ -260,6 +260,8 @@ pub enum Command {
     ServePages { uid: u32 },
     #[command(name = hotcell_guests::UNPACK_COMMAND, hide = true)]
     UnpackLayers,
+    #[command(name = hotcell_guests::PULL_COMMAND, hide = true)]
+    PullImage,
     #[command(name = hotcell_egress::control::COMMAND, hide = true)]
     ServeEgress { uid: u32 },
 }
@@ -403,7 +405,10 @@ pub struct Setup {
     /// Run those binaries only inside the emulated host, and so take their version on trust
     #[arg(long, value_name = "VERSION", requires = "firecracker")]
     pub emulated_only: Option<String>,
-    /// Build the kernels and the template again, with Debian's newest packages
+    /// Only make this built-in template, which would otherwise be made on its first use
+    #[arg(long, value_name = "NAME", value_parser = hotcell_api::OPTIONAL_TEMPLATES, conflicts_with = "firecracker")]
+    pub template: Option<String>,
+    /// Build the kernels and the templates again, with Debian's newest packages
     #[arg(long)]
     pub refresh: bool,
     #[command(flatten)]

@@ -42,7 +42,7 @@ pub fn show(client: &Client, status: &Status, json: bool) -> Result<u8> {
     if status.draining {
         print_line("stopping: new work is refused")?;
     }
-    for template in status.templates.iter().filter(|template| !template.name.contains(':')) {
+    for template in status.templates.iter().filter(|template| template.has_name()) {
         let (name, pool, vcpus) = (&template.name, template.pool, count(template.vcpus, "vCPU"));
         let (ready, target, memory) = (pool.ready, pool.target, template.memory_mib);
         print_line(format_args!(

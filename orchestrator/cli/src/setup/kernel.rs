@@ -1,7 +1,8 @@
 //! Debian's kernels, for guests and for the emulated host. The packages are unpacked, never installed.
 
+use std::ffi::OsStr;
 use std::fs::{self, File};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 use hotcell_runtime::assets::{Asset, GUEST_KERNEL};
@@ -21,6 +22,8 @@ struct Recipe {
     suite: String,
     packages: Vec<String>,
     modules: Vec<String>,
+    #[serde(default)]
+    optional_modules: Vec<String>,
 }
 
 pub fn ensure_guest(asset_builder: &AssetBuilder<'_>) -> Result<Asset> {
@@ -41,7 +44,9 @@ pub fn ensure_guest(asset_builder: &AssetBuilder<'_>) -> Result<Asset> {
                     .arg("-o")
                     .arg(build_context.output.join("vmlinux")),
             )?;
-            fs::write(build_context.output.join("modules.cpio"), kernel.modules()?.finish()?)?;
+            let mut modules = kernel.modules()?;
+            kernel.add_optional_modules(&mut modules)?;
+            fs::write(build_context.output.join("modules.cpio"), modules.finish()?)?;
             Ok(kernel.version)
         },
     )
@@ -66,12 +71,13 @@ fn spec<'a>(name: &'a str, title: &'a str, recipe: &str) -> AssetSpec<'a> {
 struct Unpacked {
     root: PathBuf,
     version: String,
-    modules: Vec<String>,
+    recipe: Recipe,
 }
 
 impl Unpacked {
     fn fetch(build_context: &BuildContext<'_>, recipe: &str) -> Result<Self> {
-        let Recipe { suite, packages, modules } = toml::from_str(recipe)?;
+        let recipe: Recipe = toml::from_str(recipe)?;
+        let Recipe { suite, packages, .. } = &recipe;
         let root = build_context.scratch.join("root");
         // The variant `extract` runs no script of any package, so it needs no chroot and no root.
         let mut mmdebstrap = tool("mmdebstrap")?;
@@ -83,34 +89,53 @@ impl Unpacked {
             fs::read_dir(root.join("lib/modules"))?.next().context("no kernel came")??;
         let version = installed.file_name().to_string_lossy().into_owned();
         build_context.run(tool("depmod")?.arg("--basedir").arg(&root).arg(&version))?;
-        Ok(Self { root, version, modules })
+        Ok(Self { root, version, recipe })
     }
 
     fn image(&self) -> PathBuf {
         self.root.join(format!("boot/vmlinuz-{}", self.version))
     }
 
-    /// Returns an archive of the uncompressed modules, named so that they sort in load order.
-    fn modules(&self) -> Result<Archive> {
+    /// Returns the files of these modules and of their dependencies, in the order to load them.
+    fn files_of(&self, modules: &[impl AsRef<OsStr>]) -> Result<Vec<PathBuf>> {
         let mut modprobe = tool("modprobe")?;
         modprobe.args(["--config", "/dev/null", "--show-depends", "--set-version", &self.version]);
-        let listing =
-            run_tool(modprobe.arg("--dirname").arg(&self.root).arg("--all").args(&self.modules))?;
-        let listing = String::from_utf8(listing)?;
+        let listing = run_tool(modprobe.arg("--dirname").arg(&self.root).arg("--all").args(modules))?;
         let mut paths = Vec::new();
-        for path in listing.lines().filter_map(|line| line.strip_prefix("insmod ")) {
-            if !paths.contains(&path.trim()) {
-                paths.push(path.trim());
+        for path in String::from_utf8(listing)?.lines().filter_map(|line| line.strip_prefix("insmod ")) {
+            let path = PathBuf::from(path.trim());
+            ensure!(path.extension().is_some_and(|it| it == "xz"), "{} is not in xz", path.display());
+            if !paths.contains(&path) {
+                paths.push(path);
             }
         }
+        Ok(paths)
+    }
+
+    /// Adds the optional modules, still compressed, with an index of the names that the kernel may
+    /// ask for.
+    fn add_optional_modules(&self, archive: &mut Archive) -> Result<()> {
+        let file_name = |path: &PathBuf| path.file_name().unwrap_or_default().display().to_string();
+        let aliases = self.root.join("lib/modules").join(&self.version).join("modules.alias");
+        let (aliases, mut index) = (fs::read_to_string(aliases)?.replace('-', "_"), String::new());
+        archive.directory("optional-modules")?;
+        for path in self.files_of(&self.recipe.optional_modules)? {
+            archive.file(&format!("optional-modules/{}", file_name(&path)), &fs::read(&path)?)?;
+            let module = path.file_prefix().unwrap_or_default().to_string_lossy().replace('-', "_");
+            let files = Vec::from_iter(self.files_of(&[&module])?.iter().map(file_name)).join(" ");
+            let names = aliases.lines().filter_map(|line| {
+                line.strip_prefix("alias ")?.strip_suffix(&module)?.strip_suffix(' ')
+            });
+            index.extend(names.chain([&*module]).map(|name| format!("{name} {files}\n")));
+        }
+        archive.file("optional-modules/index", index.as_bytes())
+    }
+
+    /// Returns an archive of the uncompressed modules, named so that they sort in load order.
+    fn modules(&self) -> Result<Archive> {
         let mut archive = Archive::default();
         archive.directory("modules")?;
-        for (index, path) in paths.into_iter().map(Path::new).enumerate() {
-            ensure!(
-                path.extension().is_some_and(|it| it == "xz"),
-                "{} is not in xz",
-                path.display()
-            );
+        for (index, path) in self.files_of(&self.recipe.modules)?.iter().enumerate() {
             let module = run_tool(tool("xz")?.arg("--decompress").stdin(File::open(path)?))?;
             let name = path.file_stem().unwrap_or_default().to_string_lossy();
             archive.file(&format!("modules/{index:03}-{name}"), &module)?;

@@ -26,6 +26,11 @@ pub const TOOLS: [&str; 9] =
 pub fn run(options: &Setup, json: bool) -> Result<u8> {
     let assets = places::assets()?;
     let asset_builder = AssetBuilder { assets: &assets, refresh: options.refresh };
+    if let Some(name) = &options.template {
+        TOOLS.map(host::tool).into_iter().try_for_each(host::Finding::require)?;
+        template::ensure_optional(&asset_builder, name)?;
+        return if json { print_json(&json!({ "template": name })) } else { Ok(()) }.map(|()| 0);
+    }
     let named = options.profiles.profiles.as_deref();
     if let Some(named) = named.filter(|named| !named.contains(&Profile::Microvm)) {
         return without_microvms(&asset_builder, named, json);

@@ -1,12 +1,12 @@
-//! The built-in templates: Debian as an ext4 image, and a layer on it for the users of E2B.
+//! The built-in templates: Debian as ext4 images, and a layer on `base` for the users of E2B.
 
 use std::fs::{self, File};
-use std::path::Path;
+use std::process::Command;
 
-use anyhow::Result;
-use hotcell_api::{DEFAULT_TEMPLATE, E2B_TEMPLATE};
+use anyhow::{Result, bail};
+use hotcell_api::{DEFAULT_TEMPLATE, DOCKER_TEMPLATE, E2B_TEMPLATE, INTERPRETER_TEMPLATE, OPTIONAL_TEMPLATES, TemplateSettings};
 use hotcell_image::{Compression, Digest, Limits};
-use hotcell_runtime::assets::{self, Asset, ROOT_FILE, STEPS_FILE};
+use hotcell_runtime::assets::{self, Asset, ROOT_FILE, SETTINGS_FILE, STEPS_FILE};
 use hotcell_runtime::fingerprint;
 use hotcell_runtime::host::find_tool;
 use serde::Deserialize;
@@ -15,6 +15,14 @@ use super::asset_builder::{AssetBuilder, AssetSpec, BuildContext, tool};
 
 const BASE_RECIPE: &str = include_str!("../../../../rootfs/templates/base.toml");
 const E2B_RECIPE: &str = include_str!("../../../../rootfs/templates/e2b.toml");
+const DOCKER_RECIPE: &str = include_str!("../../../../rootfs/templates/docker.toml");
+const INTERPRETER_RECIPE: &str = include_str!("../../../../rootfs/templates/code-interpreter.toml");
+const INTERPRETER_FILES: [(&str, &str); 4] = [
+    ("server.py", include_str!("../../../../rootfs/code-interpreter/server.py")),
+    ("contexts.py", include_str!("../../../../rootfs/code-interpreter/contexts.py")),
+    ("in_kernel.py", include_str!("../../../../rootfs/code-interpreter/in_kernel.py")),
+    ("charts.py", include_str!("../../../../rootfs/code-interpreter/charts.py")),
+];
 const LAYER_FILE: &str = "e2b.tar";
 /// Installs the layer's packages, archives what has changed, and purges them again, so that one
 /// bootstrap serves both templates. The parents of each change are archived too, for their owners
@@ -49,6 +57,8 @@ struct Recipe {
     exclude: Vec<String>,
     include: Vec<String>,
     script: String,
+    #[serde(default)]
+    settings: TemplateSettings,
 }
 
 #[derive(Deserialize)]
@@ -59,10 +69,42 @@ struct LayerRecipe {
     undo: String,
 }
 
-/// Builds both templates if needed, and returns `base`.
+/// Builds the templates that every host has, and brings the optional ones that it has up to date.
+/// Returns `base`.
 pub fn ensure_all(asset_builder: &AssetBuilder<'_>) -> Result<Asset> {
     let base = ensure_base(asset_builder)?;
-    ensure_e2b(asset_builder, &base).map(|_| base)
+    ensure_e2b(asset_builder, &base)?;
+    for name in OPTIONAL_TEMPLATES {
+        if asset_builder.assets.find(&assets::template(name))?.is_some() {
+            ensure_optional(asset_builder, name)?;
+        }
+    }
+    Ok(base)
+}
+
+pub fn ensure_optional(asset_builder: &AssetBuilder<'_>, name: &str) -> Result<Asset> {
+    let (text, files): (_, &[_]) = match name {
+        DOCKER_TEMPLATE => (DOCKER_RECIPE, &[]),
+        INTERPRETER_TEMPLATE => (INTERPRETER_RECIPE, &INTERPRETER_FILES),
+        _ => bail!("there is no built-in template {name}"),
+    };
+    let inputs = [text, MAKE_IMAGE].into_iter().chain(files.iter().map(|(_, content)| *content));
+    let spec = AssetSpec {
+        name: &assets::template(name),
+        title: &format!("building the template {name}, which takes a few minutes"),
+        recipe: fingerprint(&Vec::from_iter(inputs.map(str::as_bytes))),
+        emulated_only: false,
+    };
+    asset_builder.ensure(spec, |build_context| {
+        let recipe: Recipe = toml::from_str(text)?;
+        let mut mmdebstrap = bootstrap(&recipe)?;
+        for (file, content) in files {
+            fs::write(build_context.downloads.join(file), content)?;
+            mmdebstrap.arg(format!("--customize-hook=upload {file} /opt/{name}/{file}"));
+        }
+        fs::write(build_context.output.join(SETTINGS_FILE), serde_json::to_vec(&recipe.settings)?)?;
+        make_root_image(build_context, &recipe, mmdebstrap)
+    })
 }
 
 fn ensure_base(asset_builder: &AssetBuilder<'_>) -> Result<Asset> {
@@ -74,14 +116,14 @@ fn ensure_base(asset_builder: &AssetBuilder<'_>) -> Result<Asset> {
     };
     asset_builder.ensure(spec, |build_context| {
         let recipe: Recipe = toml::from_str(BASE_RECIPE)?;
-        let archive = build_context
-            .download("root.tar", |partial| bootstrap(build_context, &recipe, partial))?;
-        let mut make_image = tool("fakeroot")?;
-        make_image.args(["sh", "-ec", MAKE_IMAGE, "sh"]).arg(archive).arg(&build_context.scratch);
-        build_context
-            .run(make_image.arg(build_context.output.join(ROOT_FILE)).arg(find_tool("mke2fs")?))?;
+        let (mut mmdebstrap, layer) = (bootstrap(&recipe)?, toml::from_str::<LayerRecipe>(E2B_RECIPE)?);
+        mmdebstrap.arg(format!("--customize-hook=set -e; {MAKE_LAYER}"));
+        mmdebstrap.arg(format!("--customize-hook=download /tmp/layer.tar {LAYER_FILE}"));
+        mmdebstrap.envs([("LAYER_SCRIPT", layer.script), ("LAYER_UNDO", layer.undo)]);
+        mmdebstrap.env("LAYER_PACKAGES", layer.packages.join(" "));
+        let version = make_root_image(build_context, &recipe, mmdebstrap)?;
         fs::copy(build_context.downloads.join(LAYER_FILE), build_context.output.join(LAYER_FILE))?;
-        Ok(format!("Debian {}", recipe.suite))
+        Ok(version)
     })
 }
 
@@ -107,7 +149,7 @@ fn ensure_e2b(asset_builder: &AssetBuilder<'_>, base: &Asset) -> Result<Asset> {
     })
 }
 
-fn bootstrap(build_context: &BuildContext<'_>, recipe: &Recipe, archive: &Path) -> Result<()> {
+fn bootstrap(recipe: &Recipe) -> Result<Command> {
     let mut mmdebstrap = tool("mmdebstrap")?;
     // The build runs in its own namespace, so that an interruption leaves no mount behind.
     mmdebstrap.args(["--mode=unshare", "--variant=minbase", "--format=tar"]);
@@ -115,11 +157,16 @@ fn bootstrap(build_context: &BuildContext<'_>, recipe: &Recipe, archive: &Path) 
     mmdebstrap.args(recipe.exclude.iter().map(|glob| format!("--dpkgopt=path-exclude={glob}")));
     mmdebstrap.args(recipe.include.iter().map(|glob| format!("--dpkgopt=path-include={glob}")));
     mmdebstrap.arg(r#"--customize-hook=chroot "$1" sh -ec "$RECIPE_SCRIPT""#);
-    let layer: LayerRecipe = toml::from_str(E2B_RECIPE)?;
-    mmdebstrap.arg(format!("--customize-hook=set -e; {MAKE_LAYER}"));
-    mmdebstrap.arg(format!("--customize-hook=download /tmp/layer.tar {LAYER_FILE}"));
-    mmdebstrap.envs([("RECIPE_SCRIPT", &recipe.script), ("LAYER_SCRIPT", &layer.script)]);
-    mmdebstrap.envs([("LAYER_PACKAGES", layer.packages.join(" ")), ("LAYER_UNDO", layer.undo)]);
-    build_context
-        .run(mmdebstrap.current_dir(&build_context.downloads).arg(&recipe.suite).arg(archive))
+    mmdebstrap.env("RECIPE_SCRIPT", &recipe.script);
+    Ok(mmdebstrap)
+}
+
+/// Runs the bootstrap in the directory of the downloads, and returns the template's version.
+fn make_root_image(build_context: &BuildContext<'_>, recipe: &Recipe, mut mmdebstrap: Command) -> Result<String> {
+    mmdebstrap.current_dir(&build_context.downloads).arg(&recipe.suite);
+    let archive = build_context.download("root.tar", |partial| build_context.run(mmdebstrap.arg(partial)))?;
+    let mut make_image = tool("fakeroot")?;
+    make_image.args(["sh", "-ec", MAKE_IMAGE, "sh"]).arg(archive).arg(&build_context.scratch);
+    build_context.run(make_image.arg(build_context.output.join(ROOT_FILE)).arg(find_tool("mke2fs")?))?;
+    Ok(format!("Debian {}", recipe.suite))
 }

@@ -191,6 +191,18 @@ impl Cluster {
         Some((lock(&self.fleet.listener).take()?, self.fleet.identity.clone()))
     }
 
+    /// Picks one of the hosts that take work. All hosts pick the same for a key. `None` is this one.
+    pub fn host_for(&self, key: &[u8]) -> Option<Peer> {
+        let peers = self.fleet.members.open_peers().into_iter().map(|(peer, _)| Some(peer));
+        let is_open = !self.fleet.members.is_drained(&self.fleet.host);
+        peers.chain(is_open.then_some(None)).max_by_key(|host| self.draw(key, host)).flatten()
+    }
+
+    fn draw(&self, key: &[u8], host: &Option<Peer>) -> String {
+        let name = host.as_ref().map_or(&self.fleet.host, |peer| &peer.name);
+        hotcell_runtime::fingerprint(&[key, name.as_bytes()])
+    }
+
     /// Picks the host for a new sandbox; `None` means this host. Requests with the same idempotency
     /// `key` go to the same host, since only that host can detect a duplicate of a request in
     /// flight.
@@ -215,11 +227,7 @@ impl Cluster {
         // The pick is random: heartbeats are seconds old, so the emptiest host would get a whole
         // burst.
         let lot = hotcell_runtime::random_bytes::<16>()?;
-        let draw = |host: &Option<Peer>| {
-            let name = host.as_ref().map_or(&self.fleet.host, |peer| &peer.name);
-            hotcell_runtime::fingerprint(&[key.unwrap_or(&lot), name.as_bytes()])
-        };
-        match hosts.max_by_key(draw) {
+        match hosts.max_by_key(|host| self.draw(key.unwrap_or(&lot), host)) {
             None if is_drained => Err(Code::Unavailable
                 .because("every host is drained; run `hotcell host drain --undo HOST`")),
             host => Ok(host.flatten()),

@@ -1,18 +1,19 @@
 //! Sandbox behaviour that only clients of the E2B API expect.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
 use hotcell_api::{Result, Sandbox};
-use hotcell_guests::{SettingsExt, ask, expect_done};
-use hotcell_protocol::Request;
 use hotcell_sync::lock;
 use hotcell_tenant::Tenant;
 use serde::{Deserialize, Serialize};
 
 use super::Sandboxes;
+use super::driver::Cause;
 use super::end::Ending;
 use super::live::{LiveSandbox, SandboxJob};
+use super::machine::OnFailure;
 
 /// E2B-specific settings, which are stored with the sandbox and inherited by its forks.
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -44,6 +45,9 @@ pub struct ActiveSandbox {
     /// The template's working directory for commands.
     pub directory: Option<String>,
     pub workspace: String,
+    /// The port on which the template's service listens.
+    pub service_port: Option<u16>,
+    pub env: BTreeMap<String, String>,
 }
 
 impl ActiveSandbox {
@@ -51,6 +55,8 @@ impl ActiveSandbox {
         Self {
             sandbox,
             workspace: job.plan.workspace().into(),
+            service_port: job.plan.settings.ready.as_ref().and_then(|ready| ready.port),
+            env: job.env.clone(),
             e2b_options: job.e2b_options.clone(),
             root_disk_bytes: job.placement.size.root_disk_bytes,
             directory: job.plan.settings.directory.clone(),
@@ -101,14 +107,12 @@ impl Sandboxes {
         self.live_sandbox(tenant, id).await?.end(Ending::WithDiff).await
     }
 
-    pub async fn require_pausable(&self, tenant: &Tenant, id: &str) -> Result<()> {
-        self.live_sandbox(tenant, id).await?;
-        tenant.require_room()
-    }
-
-    /// Kills every process and starts the template's service again. All files stay.
-    pub async fn restart_processes(&self, tenant: &Tenant, id: &str) -> Result<()> {
-        tenant.run_detached(self.live_sandbox(tenant, id).await?.restart_processes()).await
+    /// Pauses a sandbox with its files alone, so that it boots again when it resumes.
+    pub async fn pause_without_memory(&self, tenant: &Tenant, id: &str) -> Result<()> {
+        let live = self.live_sandbox(tenant, id).await?;
+        tenant.run_detached(live.clone().pause(None, Cause::Request, OnFailure::Report)).await?;
+        let _ = live.publish().await;
+        self.replication.publish_batch(id).await
     }
 }
 
@@ -116,12 +120,5 @@ impl LiveSandbox {
     fn active(&self) -> Option<ActiveSandbox> {
         self.require_not_ending().ok()?;
         Some(ActiveSandbox::of(self.record(), &lock(&self.job)))
-    }
-
-    pub(super) async fn restart_processes(self: Arc<Self>) -> Result<()> {
-        let _alone = self.workspace.write().await;
-        let link = self.guest()?.link().clone();
-        expect_done(ask(&link, Request::KillAll).await?)?;
-        Ok(self.plan.settings.service(&self.service.config.tasks)?.start(&link).await?)
     }
 }

@@ -184,10 +184,10 @@ impl LiveSandbox {
     pub(super) async fn pause_as_expired(self: &Arc<Self>, how: ExpiryPause) -> Result<()> {
         let live = self.clone();
         let paused = self.tenant.run_detached(async move {
-            if !how.keeps_processes && live.clone().restart_processes().await.is_err() {
-                let _ = live.clone().pause(None, Cause::Request, OnFailure::Report).await;
+            match how.keeps_processes {
+                true => live.pause_anyhow(Cause::Request).await,
+                false => live.pause(None, Cause::Request, OnFailure::KeepLess).await.map(drop),
             }
-            live.pause_anyhow(Cause::Request).await
         });
         let Err(error) = paused.await else { return Ok(()) };
         tracing::warn!(sandbox = self.id, %error, "cannot pause an expired sandbox");

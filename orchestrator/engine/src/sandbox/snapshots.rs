@@ -174,15 +174,16 @@ impl Sandboxes {
         self.disk.require_room(snapshot.stored_bytes)?;
         let checkpoint = snapshot.checkpoint(tenant);
         tenant.fetch_files(Table::Snapshot, &snapshot.id, &checkpoint.dir).await?;
-        let guests = self.guests.clone();
+        let (guests, keeps_processes) = (self.guests.clone(), snapshot.keeps_processes);
         let open = async move |recorder: Arc<LedgerRecorder>, plan| {
             let _kept = kept;
-            Guest::clone_of(&guests, &recorder, &plan, &checkpoint, &placement).await
+            if keeps_processes {
+                return Guest::clone_of(&guests, &recorder, &plan, &checkpoint, &placement).await;
+            }
+            let why = "its snapshot was taken without them";
+            Guest::start_cold(&guests, &recorder, &plan, (&checkpoint, &placement), why).await
         };
         let made = self.start_sandbox(tenant, (plan, size.load()), order, open).await?;
-        if let Some(live) = made.0.clone().filter(|_| !snapshot.keeps_processes) {
-            tenant.run_detached(live.restart_processes()).await?;
-        }
         made.claim().ok_or_else(Error::stopping)
     }
 

@@ -80,6 +80,13 @@ impl Templates {
         let tenant = &caller.tenant;
         tenant.require_open()?;
         caller.may_claim(request.trust)?;
+        let named = request.stages.iter().filter_map(|stage| match &stage.from {
+            StageBase::Template(name) => Some(name),
+            _ => None,
+        });
+        for name in Vec::from_iter(named.chain(&request.parent)) {
+            self.planner.make_template_on_first_use(tenant, name).await?;
+        }
         let stages = self.check_request(tenant, &mut request)?;
         let steps = || stages.iter().flat_map(|stage| &stage.steps);
         let plan = self.plan_steps(tenant, &request, steps()).await?;

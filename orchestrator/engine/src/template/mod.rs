@@ -3,6 +3,7 @@
 mod build;
 mod cache;
 mod images;
+mod inputs;
 mod names;
 mod publish;
 mod request;
@@ -11,6 +12,7 @@ mod signatures;
 mod stages;
 mod status;
 mod step;
+mod tags;
 mod tree_archive;
 
 use std::sync::Arc;
@@ -26,6 +28,8 @@ use hotcell_sync::KeyedMutex;
 use hotcell_tenant::Lifecycle;
 
 pub use self::build::SavedRoot;
+use self::inputs::Pulls;
+pub use self::tags::TaggedBuild;
 use crate::replication::Replication;
 
 /// Builds, names and describes templates.
@@ -44,6 +48,7 @@ pub struct Templates {
     replication: Arc<dyn Replication>,
     /// A lock for each tenant, held while its templates change.
     naming_locks: KeyedMutex,
+    pulls: Pulls,
 }
 
 impl Templates {
@@ -66,6 +71,7 @@ impl Templates {
             guests: below.guests.clone(),
             replication: replication.clone(),
             naming_locks: KeyedMutex::default(),
+            pulls: Pulls::default(),
         })
     }
 }

@@ -1,10 +1,11 @@
 //! Names move from one template to another, and a template without a name is collected.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use hotcell_api::{Code, NameRequest, Result, TemplateStatus, age_of, check_name, timestamp};
-use hotcell_guests::{Template, TemplateRecord};
+use hotcell_api::{Code, NameRequest, OPTIONAL_TEMPLATES, Result, TemplateStatus, age_of, check_template_name, timestamp};
+use hotcell_guests::{BuildStamp, Template, TemplateRecord};
 use hotcell_records::Durability;
 use hotcell_runtime::remove_path;
 use hotcell_sync::{blocking, lock};
@@ -27,44 +28,56 @@ impl Templates {
         name: String,
         request: NameRequest,
     ) -> Result<TemplateStatus> {
-        check_name("template", &name)?;
+        let name = check_template_name(&name)?.to_owned();
+        self.give_names(caller, vec![name.clone()], request.template, (request.pool, 1), |_| ()).await?;
+        self.template(&caller.tenant, &name)
+    }
+
+    /// Moves all of `names` to a template, or none. Each gets a pool of `wanted`, or else the one
+    /// that it had, or else one of `usual`.
+    pub(super) async fn give_names(
+        self: &Arc<Self>,
+        caller: &Caller,
+        names: Vec<String>,
+        template: String,
+        (wanted, usual): (Option<u16>, u16),
+        edit_builds: impl FnOnce(&mut Vec<BuildStamp>) + Send + 'static,
+    ) -> Result<()> {
         let (service, caller) = (self.clone(), caller.clone());
-        caller
-            .tenant
-            .clone()
-            .run_detached(async move {
-                let tenant = &caller.tenant;
-                let _alone = service.naming(tenant).await?;
-                let new = service.catalog.own_template(tenant, &request.template)?;
-                service.catalog.require_trust(&new)?;
-                let old = service
-                    .catalog
-                    .find_template(tenant, &name)
-                    .is_ok()
-                    .then(|| service.catalog.own_template(tenant, &name))
-                    .transpose()?;
-                let pool = request
-                    .pool
-                    .or(old.as_ref().and_then(|old| lock(&old.record).names.get(&name).copied()))
-                    .unwrap_or(1);
-                service.require_room_for_pool(tenant, &name, &new, pool)?;
-                let mut record = lock(&new.record).clone();
+        let tenant = caller.tenant.clone();
+        let named = async move {
+            let (tenant, catalog) = (&caller.tenant, &service.catalog);
+            let _alone = service.naming(tenant).await?;
+            let new = catalog.own_template(tenant, &template)?;
+            catalog.require_trust(&new)?;
+            let (mut record, mut losers) = (lock(&new.record).clone(), BTreeMap::new());
+            for name in &names {
+                let old = service.holder_of(tenant, name)?;
+                let had = old.as_ref().and_then(|old| lock(&old.record).names.get(name).copied());
+                let pool = wanted.or(had).unwrap_or(usual);
+                service.require_room_for_pool(tenant, name, &new, pool)?;
                 record.names.insert(name.clone(), pool);
-                let detail = format!("{name} is {}", new.digest);
-                let old = old
-                    .filter(|old| old.digest != new.digest)
-                    .map(|old| (old.clone(), lock(&old.record).clone().without_name(&name)));
-                service
-                    .save_templates(
-                        &caller,
-                        "template.name",
-                        detail,
-                        [(new, record)].into_iter().chain(old).collect(),
-                    )
-                    .await?;
-                service.template(tenant, &name)
-            })
-            .await
+                if let Some(old) = old.filter(|old| old.digest != new.digest) {
+                    let left = losers.remove(&old.digest).map_or_else(|| lock(&old.record).clone(), |(_, it)| it);
+                    losers.insert(old.digest, (old, TemplateRecord::without_name(left, name)));
+                }
+            }
+            edit_builds(&mut record.builds);
+            let detail = format!("{} is {}", names.join(", "), new.digest);
+            let changes = [(new, record)].into_iter().chain(losers.into_values()).collect();
+            service.save_templates(&caller, "template.name", detail, changes).await
+        };
+        tenant.run_detached(named).await
+    }
+
+    /// Returns the tenant's template that has `name`. Fails if the name is the host's for good.
+    pub fn holder_of(&self, tenant: &Tenant, name: &str) -> Result<Option<Arc<Template>>> {
+        match self.catalog.find_template(tenant, name) {
+            Ok(found) if !(found.is_built_in() && OPTIONAL_TEMPLATES.contains(&name)) => {
+                self.catalog.own_template(tenant, name).map(Some)
+            }
+            _ => Ok(None),
+        }
     }
 
     /// Removes a name or, given a digest, all of a template's names. An unnamed template is deleted
@@ -77,7 +90,7 @@ impl Templates {
             .run_detached(async move {
                 let _alone = service.naming(&caller.tenant).await?;
                 let template = service.catalog.own_template(&caller.tenant, &name)?;
-                let mut record = lock(&template.record).clone().without_name(&name);
+                let mut record = lock(&template.record).clone().without_name(check_template_name(&name).unwrap_or(&name));
                 record.names.retain(|_, _| name != template.digest.to_string());
                 record.touched_at = timestamp(SystemTime::UNIX_EPOCH);
                 service
@@ -185,7 +198,7 @@ impl Templates {
         let others: Vec<_> = self
             .templates(Some(tenant))
             .into_iter()
-            .filter(|it| !it.built_in && it.name != name && !it.name.contains(':'))
+            .filter(|it| !it.built_in && it.name != name && it.has_name())
             .collect();
         if others.len() >= MAX_NAMES {
             return Err(Code::LimitExceeded.because(format!(

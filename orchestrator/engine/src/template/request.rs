@@ -106,15 +106,16 @@ fn complete(step: &mut Step, request: &TemplateRequest, limits: &Tasks) -> Resul
             return Err(keeps_nothing_in(WORKSPACE_DIR));
         }
         let files = StepFiles::Tree { tree, path };
-        step.extract = Some(Extract { files, to, chown: Some(user.clone()), chmod: None });
+        step.extract = Some(Extract { files, from: String::new(), to, chown: Some(user.clone()), chmod: None });
     }
     if step.run.is_some() {
         step.env.get_or_insert_with(|| settings.env.clone());
         step.directory = step.directory.take().or(settings.own_directory()).or(Some("/".into()));
         step.mounts.get_or_insert_with(|| request.secrets.keys().map(Mount::readable_secret).collect());
     }
-    if let Some(Extract { to, chown, chmod, .. }) = &step.extract {
+    if let Some(Extract { from, to, chown, chmod, .. }) = &step.extract {
         check_path(to)?;
+        check_text(&format!("/{from}"))?;
         chown.iter().try_for_each(|name| check_text(name))?;
         chmod.iter().try_for_each(|mode| mode.parse::<Chmod>().map(drop).map_err(invalid))?;
         let own = ["/artifacts", "/dev", "/proc", "/sys"];

@@ -93,8 +93,8 @@ impl<'a> Stages<'a> {
     async fn take_step(&mut self, image: &mut Image, step: &Step) -> Result<()> {
         let of_stages = step.files().map(|files| self.packed.iter().find(|(packed, _)| packed == files));
         let of_stages: Vec<_> = of_stages.flatten().map(|(_, archive)| archive).collect();
-        let key = self.key(image, &(Step { title: None, timeout_ms: None, ..step.clone() }, of_stages))?;
-        let cached = self.cached(&key);
+        let key = self.key(image, &(Step { title: None, timeout_ms: None, no_cache: false, ..step.clone() }, of_stages))?;
+        let cached = (!step.no_cache).then(|| self.cached(&key)).flatten();
         self.build.announce(step.title.clone().unwrap_or_default(), cached.is_some()).await?;
         let layer = match cached {
             Some(layer) => layer,

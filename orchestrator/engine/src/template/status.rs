@@ -46,6 +46,8 @@ impl Templates {
             );
         }
         described.sort_by(|one, other| one.name.cmp(&other.name));
+        // The tenant's own comes first, and hides a built-in one of the same name.
+        described.dedup_by(|later, earlier| later.name == earlier.name);
         described
     }
 

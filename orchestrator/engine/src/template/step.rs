@@ -28,8 +28,8 @@ pub struct StepRun<'a> {
 
 impl StepRun<'_> {
     pub async fn run(&self, step: &Step) -> Result<()> {
-        if let Some(Extract { files, to, chown, chmod }) = step.extract.clone() {
-            return self.extract(&files, BuildRequest::Extract { to, chown, chmod }).await;
+        if let Some(Extract { files, from, to, chown, chmod }) = step.extract.clone() {
+            return self.extract(&files, BuildRequest::Extract { from, to, chown, chmod }).await;
         }
         let path = step.mkdir.clone().or(step.directory.clone()).unwrap_or_default();
         let user = step.user.clone().unwrap_or_default();
@@ -72,7 +72,7 @@ impl StepRun<'_> {
             _ => Cover::Directory(ownership(0o755)),
         };
         self.guest.request(BuildRequest::Cover { path: target.clone(), with }).await?;
-        let extract = |chown| BuildRequest::Extract { to: target.clone(), chown, chmod: None };
+        let extract = |chown| BuildRequest::Extract { from: String::new(), to: target.clone(), chown, chmod: None };
         match source {
             MountSource::Files(files) => self.extract(files, extract(chown.clone())).await,
             MountSource::Cache(id) if !self.build.no_cache => {

@@ -230,7 +230,7 @@ impl Admission {
 pub fn require_within_quota(tenant: &Tenant, running: Load, more: Load) -> Result<()> {
     match running.plus(more).excess(Load::allowed_by(&tenant.quota())) {
         Some((part, limit)) if running.sandboxes > 0 => Err(Code::QuotaExceeded.because(format!(
-            "this would pass the tenant's quota of {limit} {part}; remove a sandbox, or wait for a task"
+            "this would pass the tenant's quota of {limit} {part}, which sets its maximum number of concurrent sandboxes; remove a sandbox, or wait for a task"
         ))),
         _ => Ok(()),
     }

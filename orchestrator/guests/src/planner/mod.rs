@@ -8,7 +8,7 @@ mod scan;
 use std::sync::Arc;
 
 use hotcell_api::{
-    Code, DEFAULT_TEMPLATE, Origin, Result, Routing, Rule, SandboxSpec, TemplateSettings,
+    Code, DEFAULT_TEMPLATE, Error, OPTIONAL_TEMPLATES, Origin, Result, Routing, Rule, SandboxSpec, TemplateSettings,
 };
 use hotcell_home::config::{Config, MIN_DISK, drive_bytes};
 use hotcell_protocol::ExportOptions;
@@ -25,7 +25,7 @@ use crate::plan::Plan;
 use crate::pool::Pools;
 use crate::profiles::AvailableProfiles;
 use crate::resources::HostResources;
-use crate::template::{Catalog, check_guest_size, check_workspace_path};
+use crate::template::{Catalog, OptionalTemplates, check_guest_size, check_workspace_path};
 
 const MAX_IGNORE_RULE_BYTES: usize = 1 << 20;
 
@@ -39,6 +39,7 @@ pub struct Planner {
     guests: Arc<Guests>,
     scans: Scans,
     image_trees: ImageTrees,
+    optional: OptionalTemplates,
 }
 
 impl Planner {
@@ -50,6 +51,7 @@ impl Planner {
             admission: host.admission.clone(),
             pools: pools.clone(),
             guests: guests.clone(),
+            optional: OptionalTemplates::new(host),
             scans: Scans::default(),
             image_trees: ImageTrees::default(),
         })
@@ -62,6 +64,7 @@ impl Planner {
         spec: &SandboxSpec,
         user: Option<&str>,
     ) -> Result<Plan> {
+        self.make_template_on_first_use(tenant, spec.template.as_deref().unwrap_or_default()).await?;
         let mut plan = self.unrouted(tenant, spec)?;
         match (spec.base, &plan.settings.workspace) {
             (None, Some(_)) => plan = self.start_from_image(tenant, plan).await?,
@@ -74,6 +77,24 @@ impl Planner {
         let root =
             may_be_root(user.or(own.as_deref())) || (has_commands && may_be_root(own.as_deref()));
         Ok(Plan { routing: self.route(tenant, &plan, spec.profile, root).await?, ..plan })
+    }
+
+    /// Makes an optional built-in template if `name` means one that this host lacks. That takes
+    /// minutes, and goes on if the caller leaves.
+    pub async fn make_template_on_first_use(self: &Arc<Self>, tenant: &Arc<Tenant>, name: &str) -> Result<()> {
+        let Some(name) = OPTIONAL_TEMPLATES.into_iter().find(|optional| *optional == name) else {
+            return Ok(());
+        };
+        if self.catalog.find_template(tenant, name).is_ok() {
+            return Ok(());
+        }
+        let planner = self.clone();
+        let made = tokio::spawn(async move {
+            let template = planner.optional.make(name).await?;
+            planner.pools.resize_pool(&planner.catalog.insert(template.into()));
+            Ok(())
+        });
+        made.await.map_err(|_| Error::stopping())?
     }
 
     /// Validates `spec`, but chooses no profile.

@@ -61,12 +61,20 @@ struct ProxySupervisor {
 impl LedgerRecorder {
     /// Serves the guest's network until the returned guard is dropped.
     pub fn serve_network(self: &Arc<Self>, vm: &Cell) -> hotcell_api::Result<DropGuard> {
+        self.serve_network_of(vm.network(), vm.uid())
+    }
+
+    pub(crate) fn serve_network_of(
+        self: &Arc<Self>,
+        network: Option<Arc<Network>>,
+        uid: u32,
+    ) -> hotcell_api::Result<DropGuard> {
         let stop = self.closing.child_token();
-        if let Some(network) = vm.network() {
+        if let Some(network) = network {
             let mut supervisor = ProxySupervisor {
                 recorder: self.clone(),
                 network,
-                uid: vm.uid(),
+                uid,
                 enforced: Policy::default(),
                 rules: self.rules.subscribe(),
                 ceiling: self.tenant.ceiling.subscribe(),
@@ -167,11 +175,9 @@ impl ProxySupervisor {
         ours.set_nonblocking(true)?;
         let channel = UnixStream::from_std(ours)?;
         let mut command = confine::command(control::COMMAND, &self.recorder.scratch);
-        let certificates = std::env::vars_os()
-            .filter(|(name, _)| name == "SSL_CERT_FILE" || name == "SSL_CERT_DIR");
         command
             .arg(self.uid.to_string())
-            .envs(certificates)
+            .envs(confine::certificate_variables())
             .stdin(OwnedFd::from(theirs))
             .stdout(Stdio::null())
             .stderr(Stdio::null());

@@ -4,16 +4,16 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex};
 
 use bytesize::ByteSize;
-use hotcell_api::{Code, DEFAULT_TEMPLATE, Profile, Result, Signature, TemplateSettings};
+use hotcell_api::{Code, DEFAULT_TEMPLATE, OPTIONAL_TEMPLATES, Profile, Result, Signature};
 use hotcell_home::config::{self, Config, drive_bytes};
 use hotcell_protocol::escape_start;
-use hotcell_runtime::{BuiltIn, Machine, remove_path};
+use hotcell_runtime::{Machine, remove_path};
 use hotcell_sync::lock;
 use hotcell_tenant::{Tenant, TenantRegistry};
 
 use super::settings::SettingsExt;
 use super::size::Size;
-use super::{MANIFEST_VERSION, Manifest, Template, TemplateKey, TemplateRecord};
+use super::{Template, TemplateKey, TemplateRecord};
 use crate::resources::HostResources;
 
 /// Every template that this host knows of.
@@ -74,27 +74,14 @@ impl Catalog {
         host: &HostResources,
         registry: &TenantRegistry,
     ) -> anyhow::Result<()> {
-        let mut templates = Vec::new();
-        for BuiltIn { name, root, steps, layers } in host.runtime.templates() {
-            let layers = layers.iter().map(|file| file.replacen('-', ":", 1).parse());
-            let manifest = Manifest {
-                version: MANIFEST_VERSION,
-                root: root.digest.clone(),
-                steps: steps.clone(),
-                layers: layers.collect::<Result<_, _>>().map_err(anyhow::Error::msg)?,
-                settings: TemplateSettings::default(),
-            };
-            let record = TemplateRecord {
-                names: [(name.clone(), 0)].into(),
-                ..TemplateRecord::new("", manifest, "built in".into(), 0)?
-            };
-            templates.push(Template::new(record, root.path.clone()));
-        }
+        let templates = host.runtime.templates().iter().map(Template::built_in);
+        let mut templates = templates.collect::<anyhow::Result<Vec<_>>>()?;
         anyhow::ensure!(!templates.is_empty(), "there is no template; run `hotcell setup`");
         if let Some(name) = self
             .config
             .templates
             .keys()
+            .filter(|name| !OPTIONAL_TEMPLATES.contains(&name.as_str()))
             .find(|name| templates.iter().all(|it| it.title() != **name))
         {
             anyhow::bail!(
@@ -132,9 +119,14 @@ impl Catalog {
     pub fn find_template(&self, tenant: &Tenant, name: &str) -> Result<Arc<Template>> {
         let (digest, visible) = (name.parse().ok(), [self.of(&tenant.id), self.of("")].concat());
         let is_it = |template: &&Arc<Template>| {
-            Some(template.digest) == digest || lock(&template.record).names.contains_key(name)
+            Some(template.digest) == digest || lock(&template.record).goes_by(name)
         };
         visible.iter().find(is_it).cloned().ok_or_else(|| {
+            if OPTIONAL_TEMPLATES.contains(&name) {
+                return Code::UnknownTemplate.because(format!(
+                    "this host has not made the template {name} yet; run a task with it, or `hotcell setup --template {name}`"
+                ));
+            }
             let names = visible.iter().flat_map(|it| lock(&it.record).names.clone().into_keys());
             let known = Vec::from_iter(BTreeSet::from_iter(names).into_iter().take(20));
             let name = escape_start(name.as_bytes(), 100);

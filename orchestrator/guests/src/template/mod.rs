@@ -1,6 +1,7 @@
 //! Templates: images and settings that never change, and are known by their digest.
 
 mod catalog;
+mod optional;
 mod settings;
 mod size;
 mod workspace;
@@ -11,8 +12,9 @@ use std::sync::Mutex;
 use std::sync::atomic::AtomicBool;
 use std::time::SystemTime;
 
-use hotcell_api::{Result, Signature, TemplateSettings, timestamp};
+use hotcell_api::{DEFAULT_TAG, Result, Signature, TemplateSettings, split_tag, timestamp};
 use hotcell_records::Record;
+use hotcell_runtime::BuiltIn;
 use hotcell_runtime::assets::{ROOT_FILE, STEPS_FILE};
 use hotcell_runtime::seal::Sealed;
 use hotcell_store::Digest;
@@ -21,12 +23,15 @@ use hotcell_tenant::Tenant;
 use serde::{Deserialize, Serialize};
 
 pub use self::catalog::Catalog;
+pub(crate) use self::optional::OptionalTemplates;
 pub use self::settings::SettingsExt;
 pub use self::size::Size;
 pub(crate) use self::size::check_guest_size;
 pub(crate) use self::workspace::check_workspace_path;
 
 pub const MANIFEST_VERSION: u32 = 1;
+/// A build's id is a UUID.
+const BUILD_ID_BYTES: usize = 36;
 
 /// The definition of a template. The template's digest is the hash of this JSON, which is stored
 /// and never recomputed.
@@ -61,6 +66,19 @@ pub struct TemplateRecord {
     /// The size of the root image, if it is shared and another template is charged for it.
     #[serde(default)]
     pub borrowed_bytes: u64,
+    /// The latest builds with an id of their own that gave this template, oldest first.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub builds: Vec<BuildStamp>,
+}
+
+/// E2B's clients know a template by its builds. `NAME:ID` finds the template of one.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct BuildStamp {
+    pub id: String,
+    pub name: String,
+    pub created_at: String,
+    /// The tags that were given to this build. Some may have moved to another template since.
+    pub tags: Vec<String>,
 }
 
 impl Record for TemplateRecord {
@@ -93,6 +111,19 @@ impl Template {
     pub fn of(tenant: &Tenant, record: TemplateRecord) -> Self {
         let image = tenant.paths.templates().join(record.digest.hex()).join(ROOT_FILE);
         Self { is_here: tenant.objects().is_complete().into(), ..Self::new(record, image) }
+    }
+
+    fn built_in(BuiltIn { name, root, steps, layers, settings }: &BuiltIn) -> anyhow::Result<Self> {
+        let layers = layers.iter().map(|file| file.replacen('-', ":", 1).parse());
+        let manifest = Manifest {
+            version: MANIFEST_VERSION,
+            root: root.digest.clone(),
+            steps: steps.clone(),
+            layers: layers.collect::<Result<_, _>>().map_err(anyhow::Error::msg)?,
+            settings: settings.clone(),
+        };
+        let record = TemplateRecord::new("", manifest, "built in".into(), 0)?;
+        Ok(Self::new(TemplateRecord { names: [(name.clone(), 0)].into(), ..record }, root.path.clone()))
     }
 
     pub fn is_here(&self) -> bool {
@@ -167,7 +198,32 @@ impl TemplateRecord {
             signatures,
             root_layers: Vec::new(),
             borrowed_bytes: 0,
+            builds: Vec::new(),
         })
+    }
+
+    /// Whether `text` is `NAME`, `NAME:TAG` or `NAME:BUILD` of this template.
+    pub fn goes_by(&self, text: &str) -> bool {
+        let (name, tag) = split_tag(text);
+        self.names.contains_key(if tag == DEFAULT_TAG { name } else { text })
+            || (tag.len() == BUILD_ID_BYTES && self.builds_of(name).iter().any(|build| build.id == tag))
+    }
+
+    /// Returns the builds of `name` that gave this template, with the tags that they have now. Tags
+    /// that no such build has, count as a build whose id follows from the digest.
+    pub fn builds_of(&self, name: &str) -> Vec<BuildStamp> {
+        let names = self.names.keys().map(|it| split_tag(it)).filter(|(own, _)| *own == name);
+        let mut tags = Vec::from_iter(names.map(|(_, tag)| tag.to_owned()));
+        let mut builds = Vec::from_iter(self.builds.iter().filter(|it| it.name == name).cloned());
+        for build in builds.iter_mut().rev() {
+            build.tags = tags.extract_if(.., |tag| build.tags.contains(tag)).collect();
+        }
+        if !tags.is_empty() {
+            let hex = self.digest.hex();
+            let id = [0..8, 8..12, 12..16, 16..20, 20..32].map(|part| &hex[part]).join("-");
+            builds.push(BuildStamp { id, name: name.into(), created_at: self.touched_at.clone(), tags });
+        }
+        builds
     }
 
     pub fn without_name(mut self, name: &str) -> Self {

@@ -83,6 +83,8 @@ pub struct Egress {
     pub upstream_proxy: Option<hotcell_egress::Upstream>,
     pub upstream_resolves: bool,
     pub sets: hotcell_egress::RuleSets,
+    /// For the images that the daemon pulls.
+    pub registry_mirrors: Vec<hotcell_image::Mirror>,
 }
 
 impl Default for Egress {
@@ -94,6 +96,7 @@ impl Default for Egress {
             upstream_proxy: None,
             upstream_resolves: false,
             sets: Default::default(),
+            registry_mirrors: Vec::new(),
         }
     }
 }

@@ -11,9 +11,9 @@ use reqwest::blocking::{Client, RequestBuilder, Response};
 use reqwest::header::{
     ACCEPT, AUTHORIZATION, CONTENT_TYPE, HeaderValue, LOCATION, RANGE, RETRY_AFTER,
 };
-use reqwest::{Url, redirect};
+use reqwest::{Certificate, Url, redirect};
 
-use super::FetchError;
+use super::{FetchError, FetchOptions};
 use super::error::root_cause;
 use super::retry::Backoff;
 use crate::escaped;
@@ -31,7 +31,7 @@ pub struct Http {
 }
 
 impl Http {
-    pub fn new(registry: &Url, backoff: Backoff) -> Result<Self, FetchError> {
+    pub fn new(registry: &Url, options: &FetchOptions) -> Result<Self, FetchError> {
         // This fails only if the process has chosen a provider already.
         #[allow(deprecated, reason = "ring lacks post-quantum key exchange, but builds quickly")]
         let _ = rustls::crypto::ring::default_provider().install_default();
@@ -40,12 +40,17 @@ impl Http {
             .user_agent(concat!("hotcell/", env!("CARGO_PKG_VERSION")))
             .redirect(redirect::Policy::none())
             .timeout(TIMEOUT);
+        let builder = match &options.authorities {
+            Some(all) => builder.tls_certs_only(all.iter().flat_map(|der| Certificate::from_der(der))),
+            None => builder,
+        };
         // A local registry is reached directly. A proxy would see plain HTTP, and its loopback is
         // not ours.
         let client =
             if is_local { builder.no_proxy() } else { builder }.build().map_err(|error| {
                 FetchError::Registry(format!("cannot set up TLS: {}", root_cause(&error)))
             })?;
+        let backoff = Backoff::new(options.first_retry);
         Ok(Self { client, is_local, backoff, has_answered: Cell::new(false) })
     }
 

@@ -3,11 +3,13 @@
 use std::str::FromStr;
 
 use oci_spec::distribution::Reference;
+use serde::{Deserialize, Serialize};
 
 use super::{FetchError, Source};
 
 /// `[REGISTRY=]HOST[/PREFIX]`, where the registry is Docker Hub by default.
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
 pub struct Mirror {
     registry: String,
     host: String,
@@ -34,6 +36,20 @@ impl FromStr for Mirror {
             return Err(FetchError::BadMirror);
         }
         Ok(Self { registry: registry.trim().into(), host: host.into(), prefix })
+    }
+}
+
+impl TryFrom<String> for Mirror {
+    type Error = FetchError;
+
+    fn try_from(text: String) -> Result<Self, FetchError> {
+        text.parse()
+    }
+}
+
+impl From<Mirror> for String {
+    fn from(Mirror { registry, host, prefix }: Mirror) -> Self {
+        format!("{registry}={host}/{prefix}")
     }
 }
 

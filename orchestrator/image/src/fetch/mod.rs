@@ -16,6 +16,7 @@ mod retry;
 mod scratch;
 mod source;
 
+use std::collections::HashSet;
 use std::fs::File;
 use std::path::PathBuf;
 use std::time::Duration;
@@ -76,10 +77,16 @@ pub struct Progress {
     pub size: u64,
 }
 
-#[derive(Debug, Clone)]
+#[derive(Clone)]
 pub struct FetchOptions {
     /// The files of Docker or Podman in which to look for credentials, in this order.
     pub credential_files: Vec<PathBuf>,
+    /// A user's name and password for the registry, in place of those files.
+    pub login: Option<(String, String)>,
+    /// The certificate authorities to trust, in DER. By default the system's.
+    pub authorities: Option<Vec<Vec<u8>>>,
+    /// The layers that the caller has. They are not copied, and their `file` is empty.
+    pub known_layers: HashSet<Digest>,
     /// Holds the copies that are not cached. They are unlinked, so nothing is left behind.
     pub scratch_dir: PathBuf,
     /// Keeps the layers that come from registries.
@@ -93,11 +100,34 @@ impl FetchOptions {
     pub fn from_environment() -> Self {
         Self {
             credential_files: credentials::default_files(),
+            login: None,
+            authorities: None,
+            known_layers: HashSet::new(),
             scratch_dir: std::env::temp_dir(),
             cache_dir: None,
             first_retry: Duration::from_millis(500),
         }
     }
+}
+
+/// Tries each mirror of the image's registry, and then the registry itself, as Docker does.
+/// `skipped` hears of each mirror that fails.
+pub fn fetch_through(
+    mirrors: &[Mirror],
+    source: &Source,
+    options: &FetchOptions,
+    mut progress: impl FnMut(Progress),
+    mut skipped: impl FnMut(&Mirror, FetchError),
+) -> Result<Image, FetchError> {
+    let without_login = FetchOptions { login: None, ..options.clone() };
+    for mirror in mirrors {
+        match mirror.locate(source).map(|source| fetch(&source, &without_login, &mut progress)) {
+            Some(Ok(image)) => return Ok(image),
+            Some(Err(error)) => skipped(mirror, error),
+            None => {}
+        }
+    }
+    fetch(source, options, progress)
 }
 
 /// Copies the image for linux/amd64. It blocks, and must not be called on a thread of an async
@@ -107,7 +137,7 @@ pub fn fetch(
     options: &FetchOptions,
     mut progress: impl FnMut(Progress),
 ) -> Result<Image, FetchError> {
-    let scratch = &mut Scratch { dir: &options.scratch_dir, cache: None, progress: &mut progress };
+    let scratch = &mut Scratch { dir: &options.scratch_dir, known: &options.known_layers, cache: None, progress: &mut progress };
     match source {
         Source::Registry(reference) => {
             // A home that is read-only, as in many CI jobs, only costs the cache.

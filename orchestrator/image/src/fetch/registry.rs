@@ -4,6 +4,7 @@
 
 use std::io::Read;
 
+use base64::prelude::{BASE64_STANDARD, Engine};
 use oci_spec::distribution::Reference;
 use reqwest::blocking::Response;
 use reqwest::header::{HeaderValue, WWW_AUTHENTICATE};
@@ -43,8 +44,7 @@ pub fn fetch(
     let pinned: Option<Digest> = reference.digest().map(str::parse).transpose()?;
     let mut registry = Registry::connect(reference, options)?;
     let name = reference.digest().or(reference.tag()).unwrap_or("latest");
-    let bytes =
-        blobs::document("the manifest", registry.download(BlobKind::Manifest, name.into())?)?;
+    let bytes = registry.manifest(name)?;
     let digest = match pinned {
         Some(pinned) => {
             blobs::check_digest("the manifest", &pinned, &pinned.hasher().digest_of(&bytes))?;
@@ -68,9 +68,22 @@ impl<'a> Registry<'a> {
                 .map_err(|error| FetchError::BadSource(error.to_string()))
         };
         let secure = base("https")?;
-        let http = Http::new(&secure, Backoff::new(options.first_retry))?;
+        let http = Http::new(&secure, options)?;
         let base = if http.is_plain(&secure) { base("http")? } else { secure };
-        Ok(Self { http, base, reference, options, credentials: None, authorization: None })
+        let login = options.login.as_ref().map(|(user, password)| format!("{user}:{password}"));
+        let credentials = login.map(|login| Credentials::Basic(BASE64_STANDARD.encode(login)));
+        Ok(Self { http, base, reference, options, credentials, authorization: None })
+    }
+
+    /// A broken download starts again from its first byte, since a tag can move in between.
+    fn manifest(&mut self, name: &str) -> Result<Vec<u8>, FetchError> {
+        let mut backoff = Backoff::new(self.options.first_retry);
+        loop {
+            match blobs::document("the manifest", self.get(BlobKind::Manifest, name, 0)?) {
+                Err(FetchError::Read { .. }) if backoff.wait(Default::default()) => {}
+                read => return read,
+            }
+        }
     }
 
     fn download(&mut self, kind: BlobKind, name: String) -> Result<impl Read, FetchError> {

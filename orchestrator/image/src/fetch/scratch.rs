@@ -1,5 +1,6 @@
 //! Gives each layer a checked local file: a temporary one, or one in the cache.
 
+use std::collections::HashSet;
 use std::fs::File;
 use std::io::{self, ErrorKind, Read, Seek, Write};
 use std::path::Path;
@@ -11,6 +12,7 @@ use crate::{Compression, Digest};
 
 pub struct Scratch<'a> {
     pub dir: &'a Path,
+    pub known: &'a HashSet<Digest>,
     pub cache: Option<LayerCache>,
     pub progress: &'a mut dyn FnMut(Progress),
 }
@@ -39,6 +41,9 @@ impl Scratch<'_> {
         digest: Digest,
         wanted: &Wanted<'_>,
     ) -> Result<Layer, FetchError> {
+        if self.known.contains(&digest) {
+            return wanted.in_file(tempfile::tempfile_in(self.dir).map_err(FetchError::Scratch)?, digest);
+        }
         let Some(cache) = &self.cache else {
             return self.layer(blobs.open(BlobKind::Other, &digest)?, wanted);
         };

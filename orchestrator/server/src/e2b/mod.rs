@@ -12,6 +12,7 @@ use std::sync::Arc;
 
 use axum::Router;
 use axum::middleware::{from_fn, from_fn_with_state};
+use axum::routing::put;
 use hotcell_sync::KeyedMutex;
 
 pub use self::errors::translator;
@@ -28,6 +29,8 @@ pub struct Memory {
     /// Serializes creations with the same tenant and idempotency key.
     creations: KeyedMutex,
     watchers: envd::Watchers,
+    builds: control::templates::Builds,
+    uploads: control::templates::Uploads,
 }
 
 pub type Shared = Arc<Memory>;
@@ -61,6 +64,8 @@ impl Routes {
         let control = control.layer(from_fn_with_state(app.clone(), gate::by_key));
         let envd = self.envd.into_router(&envd::LACKING);
         let envd = envd.layer(from_fn_with_state(app.clone(), gate::by_pass));
-        control.merge(envd).layer(from_fn(errors::reshape))
+        // The SDKs send no key with an upload. Its URL has a pass.
+        let uploads = Router::new().route("/template-files/{tenant}", put(control::templates::upload));
+        control.merge(envd).merge(uploads).layer(from_fn(errors::reshape))
     }
 }

@@ -3,8 +3,8 @@
 use axum::extract::Request;
 use axum::http::{HeaderMap, HeaderValue, StatusCode, header};
 use axum::response::Response;
-use hotcell_api::{Code, Error, Problem};
-use hotcell_engine::is_same;
+use hotcell_api::{Code, Error, Problem, to_base64};
+use hotcell_engine::{ActiveSandbox, is_same};
 use hotcell_tenant::Tenant;
 
 use super::errors::{gone, plain};
@@ -13,6 +13,10 @@ use crate::{ApiError, App, exposed};
 
 /// Where E2B's own agent would listen.
 const ENVD_PORT: u16 = 49983;
+/// Where the code interpreter listens. Whoever reaches it can run code, so it is never public.
+const INTERPRETER_PORT: u16 = 49999;
+/// Gives the interpreter the sandbox's variables, which did not exist when it started.
+const VARIABLES_HEADER: &str = "hotcell-variables";
 const TOKEN_HEADER: &str = "e2b-traffic-access-token";
 
 /// Returns the sandbox and port that a request addresses: by host name or, without wildcard DNS, by
@@ -40,6 +44,10 @@ pub fn is_envd(port: u16) -> bool {
     port == ENVD_PORT
 }
 
+pub(super) fn has_interpreter(active: &ActiveSandbox) -> bool {
+    active.service_port == Some(INTERPRETER_PORT)
+}
+
 /// Fails if E2B's API made all ports public, since a closed port would then be open to all again.
 pub fn require_closable(app: &App, tenant: &Tenant, id: &str) -> Result<(), Error> {
     match app.engine.sandboxes.active(tenant, id).and_then(|it| Notes::of(&it.e2b_options)) {
@@ -60,8 +68,8 @@ pub async fn forward(
     let owner = app.engine.sandboxes.owner_of_sandbox(id);
     let active = owner.as_ref().and_then(|tenant| app.engine.sandboxes.active(tenant, id));
     let unexposed = active.filter(|it| it.sandbox.ports.iter().all(|open| open.port != port));
-    match owner.zip(unexposed.and_then(|it| Notes::of(&it.e2b_options))) {
-        Some((tenant, notes)) => Ok(serve(app, &tenant, (id, port), notes, request).await),
+    match owner.zip(unexposed.and_then(|it| Some((Notes::of(&it.e2b_options)?, it)))) {
+        Some((tenant, sandbox)) => Ok(serve(app, &tenant, (id, port), sandbox, request).await),
         None if exposed::target(app, request.headers()).is_some() => Err(request.into()),
         // A guest's content is never served to a browser from the API's own origin.
         None => Ok(plain(StatusCode::BAD_GATEWAY, &gone(id).message)),
@@ -72,7 +80,7 @@ async fn serve(
     app: &App,
     tenant: &Tenant,
     (id, port): (&str, u16),
-    notes: Notes,
+    (notes, active): (Notes, ActiveSandbox),
     mut request: Request,
 ) -> Response {
     if is_envd(port) {
@@ -83,10 +91,16 @@ async fn serve(
     let is_right = |token: HeaderValue| {
         is_same(app.engine.sandboxes.visitors_token(id).as_bytes(), token.as_bytes())
     };
-    if !notes.has_public_ports && !token.is_some_and(is_right) {
+    let is_interpreter = port == INTERPRETER_PORT && has_interpreter(&active);
+    if (is_interpreter || !notes.has_public_ports) && !token.is_some_and(is_right) {
         let advice =
-            format!("this sandbox's ports need its traffic access token in {TOKEN_HEADER}");
+            format!("this port needs the sandbox's traffic access token in {TOKEN_HEADER}");
         return plain(StatusCode::FORBIDDEN, &advice);
+    }
+    if is_interpreter {
+        let variables = to_base64(serde_json::json!(active.env).to_string().as_bytes());
+        headers.remove("x-access-token");
+        HeaderValue::try_from(variables).map(|it| headers.insert(VARIABLES_HEADER, it)).ok();
     }
     let mask = notes.masked_host.map(|host| host.replace("${PORT}", &port.to_string()));
     if let Some(Ok(mask)) = mask.map(HeaderValue::try_from) {

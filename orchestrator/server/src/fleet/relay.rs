@@ -36,6 +36,9 @@ pub struct Vouched(pub String);
 enum Subject {
     Sandbox(String),
     NewSandbox,
+    /// The builds that a tenant, given by its id, makes through E2B's API. They are in the memory
+    /// of one host.
+    Builds(String),
     /// A task's id, and whether the request needs its command to be running.
     Task(String, bool),
     Other,
@@ -122,6 +125,10 @@ fn subject_of(app: &App, parts: &Parts) -> Subject {
             Subject::NewSandbox
         }
         ["v1" | "v2", "sandboxes", id, ..] | ["sandboxes", id, ..] => Subject::Sandbox(id.into()),
+        ["template-files", tenant] => Subject::Builds(tenant.into()),
+        ["v3", "templates"] | ["v2", "templates", _, "builds", _] | ["templates", _, "builds" | "files", ..] => {
+            sender(app, parts).map_or(Subject::Other, |caller| Subject::Builds(caller.tenant.id.clone()))
+        }
         ["v1", "tasks", id, "stdin" | "signal" | "resize"] => Subject::Task(id.into(), true),
         ["v1", "tasks", id, "logs" | "ledger", ..] => Subject::Task(id.into(), false),
         ["v1", "tasks", id] if parts.method == Method::GET && parameter("wait_ms").is_none() => {
@@ -160,6 +167,7 @@ async fn destination(
         Subject::Sandbox(id) => cluster.locate_sandbox(&id).await,
         Subject::NewSandbox if hops == 0 => cluster
             .host_for_new_sandbox(parts.headers.get("idempotency-key").map(HeaderValue::as_bytes)),
+        Subject::Builds(tenant) if hops == 0 => Ok(cluster.host_for(tenant.as_bytes())),
         Subject::Task(id, must_run) => {
             let Some(caller) = sender(app, parts) else { return Ok(None) };
             let Some(mut watcher) = cluster.watch_task(&caller.tenant, &id) else {

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
-use hotcell_api::{SandboxSpec, TemplateRequest, check_name};
+use hotcell_api::{SandboxSpec, TemplateRequest, check_template_name};
 use hotcell_dockerfile::{Options, read_devcontainer, read_dockerfile};
 
 use super::file::Recipe;
@@ -57,7 +57,7 @@ impl Order {
             }
             _ => (options.name.clone().map_or_else(|| name_of_project(&file), Ok)?, None),
         };
-        check_name("name", &name)?;
+        check_template_name(&name)?;
         let (pool, containment) = (options.template.pool.or(pool), options.containment.spec()?);
         Ok(Self { name, pool, file, kind, containment })
     }
@@ -127,6 +127,6 @@ fn name_of_project(file: &Path) -> Result<String> {
     let mut names = file.ancestors().skip(1).filter_map(Path::file_name);
     let name = names.find(|name| *name != ".devcontainer").unwrap_or_default();
     let name = name.to_string_lossy().to_lowercase();
-    check_name("name", &name).ok().context("its directory's name cannot be a template's; give --name")?;
+    check_template_name(&name).ok().context("its directory's name cannot be a template's; give --name")?;
     Ok(name)
 }

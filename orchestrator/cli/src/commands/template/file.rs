@@ -92,7 +92,7 @@ impl Recipe {
             );
             (recipe.name, recipe.path) = (name.unwrap_or(recipe.name), path.to_owned());
             ensure!(!recipe.name.is_empty(), "it has no name; add one, or give --name");
-            hotcell_api::check_name("name", &recipe.name)?;
+            hotcell_api::check_template_name(&recipe.name)?;
             let files = std::mem::take(&mut recipe.files).into_iter();
             recipe.steps.splice(
                 ..0,

@@ -59,7 +59,7 @@ pub fn run(command: TemplateCommand, json: bool) -> Result<u8> {
             tag(&Client::connect()?, &name, template, pool)?
         }
         TemplateCommand::Import(options) => {
-            hotcell_api::check_name("template", &options.name)?;
+            hotcell_api::check_template_name(&options.name)?;
             let (signer, client) = (Signer::of(&options.template.sign)?, Client::connect()?);
             let events = submit(&client, &import::request(&client, &options)?)?;
             publish(&client, events, signer, &options.name, options.template.pool)?
@@ -71,7 +71,7 @@ pub fn run(command: TemplateCommand, json: bool) -> Result<u8> {
             publish(&client, events, signer, &order.name, order.pool)?
         }
         TemplateCommand::Save { sandbox, name, pool, sign } => {
-            hotcell_api::check_name("template", &name)?;
+            hotcell_api::check_template_name(&name)?;
             let (signer, client) = (Signer::of(&sign)?, Client::connect()?);
             let request = client.request(Method::POST, &["sandboxes", &sandbox, "template"], &[]);
             publish(&client, client.send(request)?, signer, &name, pool)?
@@ -152,7 +152,7 @@ fn list(templates: &[TemplateStatus], json: bool) -> Result<u8> {
     let titles = ["TEMPLATE", "VCPUS", "MEMORY", "READY", "POOL", "STORED", "SIGNED", "DIGEST"];
     print_list(templates, json, titles, |template| {
         [
-            if template.name.contains(':') { "-".into() } else { template.name.clone() },
+            if template.has_name() { template.name.clone() } else { "-".into() },
             template.vcpus.to_string(),
             format!("{} MiB", template.memory_mib),
             if template.error.is_some() {

@@ -11,7 +11,7 @@ use anyhow::{Context, Result, bail, ensure};
 use bytesize::ByteSize;
 use hotcell_api::{DigestList, ImageLayer, Rule, StageBase, Status, TemplateSettings, TemplateStatus, TenantReport};
 use hotcell_dockerfile::Resources;
-use hotcell_image::{Config, FetchOptions, Image, Limits, Mirror, Progress, Source};
+use hotcell_image::{Config, FetchOptions, Image, Limits, Mirror, Progress, Source, fetch_through};
 use hotcell_store::{Digest, pack};
 use reqwest::header::LOCATION;
 use reqwest::{Method, Url, redirect};
@@ -39,16 +39,19 @@ impl<'a> Fetcher<'a> {
         Ok(Self { client, mirrors: mirrors.collect::<Result<_, _>>()?, allow: Vec::new(), images: HashMap::new() })
     }
 
-    /// Tries each mirror of the image's registry, and then the registry itself, as Docker does.
     pub fn fetch(&self, source: &Source) -> Result<Image> {
-        for mirror in &self.mirrors {
-            match mirror.locate(source).as_ref().map(fetch) {
-                Some(Ok(image)) => return Ok(image),
-                Some(Err(error)) => note(format_args!("skipping the mirror {}: {error}", mirror.host())),
-                None => {}
-            }
-        }
-        fetch(source)
+        let cache_dir = places::client_cache().map(|dir| dir.join("layers"));
+        let options = FetchOptions { cache_dir, ..FetchOptions::from_environment() };
+        step("fetching the image", |spinner| {
+            let show = |Progress { layer, layers, bytes, size }| {
+                let (bytes, size) = (ByteSize(bytes), ByteSize(size));
+                spinner.set_message(format!("layer {layer} of {layers}: {bytes} of {size}"));
+            };
+            let skipped = |mirror: &Mirror, error| {
+                spinner.suspend(|| note(format_args!("skipping the mirror {}: {error}", mirror.host())));
+            };
+            Ok(fetch_through(&self.mirrors, source, &options, show, skipped)?)
+        })
     }
 
     pub fn send_layers(&self, image: &Image) -> Result<Vec<ImageLayer>> {
@@ -138,16 +141,4 @@ impl Resources for Fetcher<'_> {
     fn store_tree(&mut self, directory: &Path) -> Result<Digest> {
         Input::of_directory(directory)?.send(self.client)
     }
-}
-
-fn fetch(source: &Source) -> Result<Image> {
-    let cache_dir = places::client_cache().map(|dir| dir.join("layers"));
-    let options = FetchOptions { cache_dir, ..FetchOptions::from_environment() };
-    step("fetching the image", |spinner| {
-        let show = |Progress { layer, layers, bytes, size }| {
-            let (bytes, size) = (ByteSize(bytes), ByteSize(size));
-            spinner.set_message(format!("layer {layer} of {layers}: {bytes} of {size}"));
-        };
-        Ok(hotcell_image::fetch(source, &options, show)?)
-    })
 }

@@ -94,6 +94,7 @@ impl Layout {
             scratch_dir: self.path(""),
             cache_dir: None,
             first_retry: Duration::from_millis(1),
+            ..FetchOptions::from_environment()
         }
     }
 

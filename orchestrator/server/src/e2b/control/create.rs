@@ -7,7 +7,7 @@ use axum::extract::State;
 use axum::http::{HeaderMap, HeaderValue, StatusCode};
 use axum::{Extension, Json};
 use hotcell_api::{
-    Code, DEFAULT_TEMPLATE, E2B_TEMPLATE, Error, NetworkSpec, SandboxRequest, SandboxSpec,
+    Code, Error, NetworkSpec, SandboxRequest, SandboxSpec,
 };
 use hotcell_engine::{CreateSandbox, E2bOptions, ExpiryPause, MAX_IDEMPOTENCY_KEY_BYTES};
 use hotcell_store::Digest;
@@ -17,7 +17,7 @@ use serde_json::Value;
 
 use super::describe::handle;
 use super::life::DEFAULT_TIMEOUT;
-use super::{Egress, Others, milliseconds};
+use super::{Egress, Others, isolation, milliseconds, templates};
 use crate::e2b::errors::unsupported;
 use crate::e2b::notes::Notes;
 use crate::extract::JsonBody;
@@ -154,12 +154,13 @@ async fn start(
         creation,
     };
     notes.put_in(&mut e2b_options);
-    let template =
-        if wanted.template == DEFAULT_TEMPLATE { E2B_TEMPLATE } else { &wanted.template };
+    let (template, (trust, profile)) = (templates::own_name(&wanted.template), isolation(app, caller));
     let request = SandboxRequest {
         sandbox: SandboxSpec {
             base,
-            template: Some(template.into()),
+            template: Some(template.clone()),
+            trust,
+            profile,
             vcpus: wanted.cpu_count,
             memory_mib: wanted.memory_mib,
             network: NetworkSpec { allow, ..NetworkSpec::default() },
@@ -172,15 +173,15 @@ async fn start(
         ..SandboxRequest::default()
     };
     let order = CreateSandbox { request, e2b_options, filters };
-    let snapshot = match app.engine.templates.template(&caller.tenant, template) {
+    let snapshot = match app.engine.templates.template(&caller.tenant, &template) {
         Ok(_) => None,
-        Err(_) => app.engine.sandboxes.find_snapshot(&caller.tenant, template).await?,
+        Err(_) => app.engine.sandboxes.find_snapshot(&caller.tenant, &wanted.template).await?,
     };
     let sandbox = match snapshot {
         Some(snapshot) => app.engine.sandboxes.start_from_snapshot(caller, snapshot, order).await,
         None => app.engine.sandboxes.create_sandbox(&caller.tenant, order).await,
     };
-    Ok(sandbox?.sandbox)
+    Ok(sandbox.map_err(|error| templates::reword(app, &caller.tenant, &template, error))?.sandbox)
 }
 
 /// Resolves a digest, a task's id or a sandbox's id to a tree: the task's result, or the sandbox's

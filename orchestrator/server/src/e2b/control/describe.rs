@@ -70,7 +70,8 @@ pub async fn handle(
     let active = app.engine.sandboxes.active(&caller.tenant, id).ok_or_else(|| gone(id))?;
     let mut described = describe(app, &active, headers);
     described["envdAccessToken"] = pass.into();
-    if Notes::of(&active.e2b_options).is_some_and(|notes| !notes.has_public_ports) {
+    let has_private_ports = Notes::of(&active.e2b_options).is_some_and(|it| !it.has_public_ports);
+    if has_private_ports || ports::has_interpreter(&active) {
         described["trafficAccessToken"] = app.engine.sandboxes.visitors_token(id).into();
     }
     Ok(described)

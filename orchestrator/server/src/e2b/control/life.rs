@@ -42,10 +42,8 @@ pub async fn connect(
         live_for(&app, &target, timeout).await?;
     }
     // A sandbox that seems to run is resumed too, since a pause may be under way.
-    app.engine.sandboxes.resume_sandbox(&caller.tenant, id, ResumeRequest::default()).await?;
-    if target.is_paused() && wanted.memory == Some(false) {
-        app.engine.sandboxes.restart_processes(&caller.tenant, id).await?;
-    }
+    let request = ResumeRequest { cold: wanted.memory == Some(false) };
+    app.engine.sandboxes.resume_sandbox(&caller.tenant, id, request).await?;
     let status = if target.is_paused() { StatusCode::CREATED } else { StatusCode::OK };
     Ok((status, Json(handle(&app, caller, id, &headers).await?)))
 }
@@ -96,15 +94,12 @@ pub async fn pause(
         }
         _ => error,
     };
-    if wanted.memory == Some(false) {
-        app.engine.sandboxes.require_pausable(tenant, id).await.map_err(refusal)?;
-        app.engine.sandboxes.restart_processes(tenant, id).await?;
+    let sandboxes = &app.engine.sandboxes;
+    match wanted.memory {
+        Some(false) => sandboxes.pause_without_memory(tenant, id).await,
+        _ => sandboxes.pause_sandbox(tenant, id, SaveRequest::default()).await.map(drop),
     }
-    app.engine
-        .sandboxes
-        .pause_sandbox(tenant, id, SaveRequest::default())
-        .await
-        .map_err(refusal)?;
+    .map_err(refusal)?;
     Ok(StatusCode::NO_CONTENT)
 }
 

@@ -1,34 +1,36 @@
-//! E2B's control plane: sandboxes as a whole, and snapshots.
+//! E2B's control plane: sandboxes as a whole, snapshots and templates.
 
 mod create;
 mod describe;
 mod life;
 mod network;
 mod snapshots;
+pub mod templates;
 
 use std::collections::BTreeMap;
 
 use axum::extract::Request;
 use axum::http::{HeaderMap, HeaderValue, Method, StatusCode};
 use axum::response::Response;
-use hotcell_api::{Error, Scope};
+use hotcell_api::{Error, Profile, ProfileChoice, Scope, Trust};
+use hotcell_tenant::Caller;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 pub use self::network::Egress;
 use super::errors::{plain, unsupported};
 use super::table::Table;
+use crate::App;
 use crate::access::{Access, NeedsTrust};
 
 /// The paths of E2B's control plane that Hotcell does not support.
-pub const LACKING: [&str; 11] = [
+pub const LACKING: [&str; 10] = [
     "/sandboxes/metrics",
     "/sandboxes/{sandbox}/{*rest}",
     "/v2/{*rest}",
     "/v3/{*rest}",
     "/unstable/{*rest}",
-    "/templates",
-    "/default-templates",
+    "/templates/{template}/{*rest}",
     "/secrets",
     "/secrets/{*rest}",
     "/volumes",
@@ -56,8 +58,18 @@ pub fn routes() -> anyhow::Result<Table> {
     table.add(steers, Method::POST, "/sandboxes/{sandbox}/snapshots", snapshots::take)?;
     table.add(names_a_snapshot, Method::POST, "/sandboxes", create::create)?;
     table.add(names_a_snapshot, Method::POST, "/v2/sandboxes", create::create)?;
-    table.add(names_a_snapshot, Method::DELETE, "/templates/{*name}", snapshots::remove)?;
-    Ok(table)
+    // The handler demands more of a caller who names a template.
+    table.add(names_a_snapshot, Method::DELETE, "/templates/{template}", templates::remove)?;
+    templates::add_routes(&mut table).map(|()| table)
+}
+
+/// E2B's clients cannot ask for a profile. They get a microVM or, on a host that has none, what the
+/// policy allows to the trust of their key.
+fn isolation(app: &App, caller: &Caller) -> (Trust, ProfileChoice) {
+    match app.engine.host.profiles.has(Profile::Microvm) {
+        true => (Trust::External, ProfileChoice::Microvm),
+        false => (caller.trust, ProfileChoice::Auto),
+    }
 }
 
 pub(super) async fn refuse(request: Request) -> Response {

@@ -3,7 +3,6 @@
 use axum::extract::State;
 use axum::http::{HeaderMap, StatusCode};
 use axum::{Extension, Json};
-use hotcell_api::Code;
 use hotcell_engine::Snapshot;
 use hotcell_records::Paging;
 use hotcell_tenant::Caller;
@@ -11,9 +10,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::{Others, next_token};
-use crate::e2b::errors::unsupported;
 use crate::e2b::gate::Target;
-use crate::extract::{JsonBody, Path, Query};
+use crate::extract::{JsonBody, Query};
 use crate::{ApiError, App};
 
 fn describe(snapshot: &Snapshot) -> Value {
@@ -61,19 +59,4 @@ pub async fn list(
     let (snapshots, cursor) =
         app.engine.sandboxes.snapshots(&caller.tenant, paging, wanted).await?;
     Ok((next_token(cursor), Json(snapshots.iter().map(describe).collect())))
-}
-
-pub async fn remove(
-    State(app): State<App>,
-    Extension(caller): Extension<Caller>,
-    Path(name): Path<String>,
-) -> Result<StatusCode, ApiError> {
-    match app.engine.sandboxes.find_snapshot(&caller.tenant, &name).await? {
-        Some(snapshot) => app.engine.sandboxes.remove_snapshot(&caller, snapshot).await?,
-        None if name == "tags" || app.engine.templates.template(&caller.tenant, &name).is_ok() => {
-            return Err(unsupported("deleting templates or tags here").into());
-        }
-        None => return Err(Code::NotFound.because("there is no such snapshot").into()),
-    }
-    Ok(StatusCode::NO_CONTENT)
 }

@@ -16,17 +16,19 @@ use crate::extract::JsonBody;
 
 /// A listing is one message and is held in memory, so its size is limited.
 const MAX_LISTING_BYTES: usize = 16 << 20;
+/// Each step through a path with symlinks is a request to the guest.
+const MAX_STEPS_OF_A_PATH: usize = 256;
 
 pub type Answer = Result<Json<Value>, ApiError>;
 
-pub fn describe(path: &str, entry: FileEntry) -> Value {
+pub async fn describe(place: &Place, entry: FileEntry) -> Result<Value, Error> {
     let (kind, letter) = (entry.target_kind.unwrap_or(entry.kind), letter_of(entry.kind));
     let bit = |index: usize| {
         if entry.mode & (0o400 >> index) == 0 { '-' } else { ['r', 'w', 'x'][index % 3] }
     };
     let mut described = json!({
         "name": entry.name,
-        "path": path,
+        "path": place.path,
         "type": if kind == FileKind::Directory { "FILE_TYPE_DIRECTORY" } else { "FILE_TYPE_FILE" },
         "size": entry.size.min(i64::MAX.cast_unsigned()).to_string(),
         "mode": entry.mode & 0o777,
@@ -36,10 +38,35 @@ pub fn describe(path: &str, entry: FileEntry) -> Value {
         "modifiedTime": entry.modified_at,
         "metadata": entry.metadata,
     });
-    if let Some(target) = entry.target {
-        (described["isSymlink"], described["symlinkTarget"]) = (true.into(), target.path.into());
+    if entry.target.is_some() {
+        // As at E2B, this is where the last link leads or, for a broken link, its own path.
+        let target = if entry.target_kind.is_some() { follow(place).await? } else { None };
+        described["symlinkTarget"] = target.unwrap_or(place.path.clone()).into();
+        described["isSymlink"] = true.into();
     }
-    described
+    Ok(described)
+}
+
+/// Resolves every symlink in a path, as `realpath` does.
+async fn follow(place: &Place) -> Result<Option<String>, Error> {
+    let (mut done, mut steps) = (String::new(), 0..MAX_STEPS_OF_A_PATH);
+    let mut rest = Vec::from_iter(place.path.rsplit('/').map(String::from));
+    while let Some(name) = rest.pop() {
+        match name.as_str() {
+            "" | "." => {}
+            ".." => done.truncate(done.rfind('/').unwrap_or(0)),
+            _ if steps.next().is_none() => return Ok(None),
+            _ => match find(&place.at(format!("{done}/{name}"))?).await?.map(|it| it.target) {
+                None => return Ok(None),
+                Some(None) => done = format!("{done}/{name}"),
+                Some(Some(target)) => {
+                    done.truncate(if target.path.starts_with('/') { 0 } else { done.len() });
+                    rest.extend(target.path.rsplit('/').map(String::from));
+                }
+            },
+        }
+    }
+    Ok(Some(if done.is_empty() { "/".into() } else { done }))
 }
 
 fn letter_of(kind: FileKind) -> char {
@@ -70,8 +97,8 @@ pub async fn stat(view: View, JsonBody(wanted): JsonBody<AtPath>) -> Answer {
     let place = view.place(&wanted.path)?;
     let path = escape_start(place.path.as_bytes(), 300);
     let entry = find(&place).await?;
-    let entry = entry.ok_or_else(|| Code::FileNotFound.because(format!("there is no {path}")))?;
-    Ok(Json(json!({ "entry": describe(&place.path, entry) })))
+    let entry = entry.ok_or_else(|| Code::FileNotFound.because(format!("file not found: {path}")))?;
+    Ok(Json(json!({ "entry": describe(&place, entry).await? })))
 }
 
 pub async fn make_directory(
@@ -83,9 +110,10 @@ pub async fn make_directory(
         .await?
         .is_some_and(|it| it.target_kind.unwrap_or(it.kind) == FileKind::Directory)
     {
-        return Ok(refused_call(StatusCode::CONFLICT, "already_exists", "the directory exists"));
+        let path = escape_start(place.path.as_bytes(), 300);
+        return Ok(refused_call(StatusCode::CONFLICT, "already_exists", &format!("directory already exists: {path}")));
     }
-    let entry = describe(&place.path, place.files.make_directory().await?);
+    let entry = describe(&place, place.files.make_directory().await?).await?;
     Ok(Json(json!({ "entry": entry })).into_response())
 }
 
@@ -104,8 +132,8 @@ pub async fn list(view: View, JsonBody(wanted): JsonBody<AtPath>) -> Result<Resp
             for entry in page.entries {
                 let (child, goes_on) = (directory.child(&entry.name)?, depth < wanted.depth);
                 let (path, is_directory) = (child.path.clone(), entry.kind == FileKind::Directory);
+                let text = describe(&child, entry).await?.to_string();
                 pending.extend((goes_on && is_directory).then_some((child, depth + 1)));
-                let text = describe(&path, entry).to_string();
                 bytes += text.len();
                 entries.push((path.replace('/', "\0"), text));
             }
@@ -134,8 +162,8 @@ pub struct Move {
 }
 
 pub async fn rename(view: View, JsonBody(wanted): JsonBody<Move>) -> Answer {
-    let (from, to) = (view.place(&wanted.source)?, view.place(&wanted.destination)?.path);
-    Ok(Json(json!({ "entry": describe(&to, from.files.rename(to.clone().into()).await?) })))
+    let (from, to) = (view.place(&wanted.source)?, view.place(&wanted.destination)?);
+    Ok(Json(json!({ "entry": describe(&to, from.files.rename(to.path.clone().into()).await?).await? })))
 }
 
 pub async fn remove(view: View, JsonBody(wanted): JsonBody<AtPath>) -> Answer {

@@ -50,7 +50,7 @@ impl View {
         let name = escape_start(user.as_deref().unwrap_or("of the template").as_bytes(), 100);
         let files =
             app.engine.sandboxes.files(&target.caller, &target.id, user, "/".into()).await?;
-        let unknown = || Code::Unauthenticated.because(format!("the sandbox has no user {name}"));
+        let unknown = || Code::Unauthenticated.because(format!("invalid username: '{name}'; the sandbox has no user {name}"));
         let home = files.home().await?.ok_or_else(unknown)?;
         let has_repository = target.active.sandbox.base != Node::empty_digest();
         let start = if has_repository { target.active.workspace.clone() } else { home.clone() };
@@ -65,7 +65,10 @@ impl View {
 
 impl Place {
     pub fn child(&self, name: &str) -> Result<Self, Error> {
-        let path = format!("{}/{name}", self.path.trim_end_matches('/'));
+        self.at(format!("{}/{name}", self.path.trim_end_matches('/')))
+    }
+
+    pub fn at(&self, path: String) -> Result<Self, Error> {
         Ok(Self { files: self.files.at(path.clone().into())?, path })
     }
 }

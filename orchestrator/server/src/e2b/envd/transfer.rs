@@ -11,13 +11,15 @@ use axum::response::{IntoResponse, Response};
 use bytes::Bytes;
 use flate2::write::MultiGzDecoder;
 use futures_util::{FutureExt, stream};
-use hotcell_api::Error;
+use hotcell_api::{Code, Error, FileEntry, FileKind};
 use hotcell_engine::FileWriter;
+use hotcell_protocol::escape_start;
 use hotcell_protocol::files::Metadata;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::place::View;
+use super::filesystem::find;
+use super::place::{Place, View};
 use crate::body::{self, CHUNK_BYTES, Incoming, OCTETS};
 use crate::e2b::errors::unsupported;
 use crate::e2b::gate::Target;
@@ -42,11 +44,28 @@ pub async fn download(
     Query(named): Query<Named>,
 ) -> Result<Response, ApiError> {
     let view = View::of(&app, &target, named.username).await?;
-    let file = view.place(&named.path.unwrap_or_default())?.files.read().await?;
+    let place = view.place(&named.path.unwrap_or_default())?;
+    let file = match place.files.read().await {
+        Ok(file) => file,
+        Err(error) => return Err(reword(&place, error).await.into()),
+    };
     // A browser must not render a guest's file, since it comes from the dashboard's origin.
     let inert =
         [(header::CONTENT_DISPOSITION, "attachment"), (header::CONTENT_SECURITY_POLICY, "sandbox")];
     Ok((inert, body::of_guest_file(file)).into_response())
+}
+
+/// Gives the two usual failures of a transfer the words that programs look for.
+async fn reword(place: &Place, error: Error) -> Error {
+    let path = escape_start(place.path.as_bytes(), 300);
+    let is_directory = |it: FileEntry| it.target_kind.unwrap_or(it.kind) == FileKind::Directory;
+    match error.code {
+        Code::FileNotFound => error.code.because(format!("path '{path}' does not exist")),
+        Code::Conflict if find(place).await.ok().flatten().is_some_and(is_directory) => {
+            error.code.because(format!("path '{path}' is a directory"))
+        }
+        _ => error,
+    }
 }
 
 pub async fn upload(
@@ -163,7 +182,7 @@ fn metadata_in(headers: &HeaderMap) -> Metadata {
 
 struct Upload {
     writer: FileWriter,
-    path: String,
+    place: Place,
     pending: Vec<u8>,
 }
 
@@ -171,7 +190,7 @@ impl Upload {
     async fn start(view: &View, path: &str, metadata: &Metadata) -> Result<Self, Error> {
         let place = view.place(path)?;
         let writer = place.files.overwrite(metadata.clone()).await?;
-        Ok(Self { writer, path: place.path, pending: Vec::new() })
+        Ok(Self { writer, place, pending: Vec::new() })
     }
 
     async fn add(&mut self, bytes: &[u8]) -> Result<(), Error> {
@@ -183,8 +202,11 @@ impl Upload {
     }
 
     async fn finish(self) -> Result<Value, Error> {
-        let entry = self.writer.finish(self.pending).await?;
-        let mut written = json!({ "name": entry.name, "path": self.path, "type": "file" });
+        let entry = match self.writer.finish(self.pending).await {
+            Ok(entry) => entry,
+            Err(error) => return Err(reword(&self.place, error).await),
+        };
+        let mut written = json!({ "name": entry.name, "path": self.place.path, "type": "file" });
         if !entry.metadata.is_empty() {
             written["metadata"] = json!(entry.metadata);
         }

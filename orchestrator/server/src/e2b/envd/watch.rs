@@ -67,7 +67,7 @@ impl Watch {
         if self.includes_entry && is_there {
             let place = self.root.child(&change.path.path)?;
             if let Some(entry) = find(&place).await? {
-                event["entry"] = describe(&place.path, entry);
+                event["entry"] = describe(&place, entry).await?;
             }
         }
         Ok(Some(event))
