@@ -126,6 +126,47 @@ install_fleet_services() {
     PATH=$services/usr/bin:$services/usr/sbin:$PATH
 }
 
+# Puts `harbor` and `harness-python` on the PATH. Harbor and Inspect need a newer Python than Debian
+# 12's, so Debian 13's is unpacked with its own C library.
+install_harnesses() {
+    local top=${XDG_CACHE_HOME:-$HOME/.cache}/hotcell/harnesses-1
+    local libraries=$top/root/usr/lib/x86_64-linux-gnu
+    if [ ! -e "$top/complete" ]; then
+        say "Installing Harbor and Inspect in $top"
+        rm -rf "$top" && mkdir -p "$top/bin"
+        mmdebstrap --quiet --mode=chrootless --skip=check/chrootless --variant=extract \
+            --include=python3.13,libstdc++6,tzdata trixie "$top/root"
+        pip install --quiet --target "$top/uv" uv==0.9.5
+        "$top/uv/bin/uv" pip install --quiet --native-tls --no-cache --python python3 --python-version 3.13 \
+            --target "$top/root/usr/lib/python3/dist-packages" 'harbor[e2b]==0.26.0' e2b==2.68.0 \
+            inspect-ai==0.3.299 inspect-sandboxes==0.6.1 e2b-code-interpreter==2.11.15
+        cat >"$top/bin/harness-python" <<END
+#!/bin/sh
+export PYTHONHOME='$top/root/usr' PYTHONPATH="\${PYTHONPATH:+\$PYTHONPATH:}$top/root/usr/lib/python3/dist-packages"
+exec '$libraries/ld-linux-x86-64.so.2' --library-path '$libraries' '$top/root/usr/bin/python3.13' "\$@"
+END
+        printf '#!/bin/sh\nexec harness-python %q "$@"\n' "$top/root/usr/lib/python3/dist-packages/bin/harbor" >"$top/bin/harbor"
+        chmod +x "$top"/bin/*
+        touch "$top/complete"
+    fi
+    PATH=$top/bin:$PATH
+}
+
+# Switches to a copy of the assets that also has the optional templates. Other tests expect a host
+# without them.
+use_optional_templates() {
+    local usual name
+    usual=$(as_daemon_owner "$hotcell" setup --json 2>/dev/null | jq -r .assets)
+    export HOTCELL_ASSETS=$usual/with-optional-templates
+    as_daemon_owner mkdir -p "$HOTCELL_ASSETS/templates"
+    for name in firecracker guest-kernel emulator-kernel templates/base templates/e2b; do
+        [ -e "$usual/$name" ] || continue
+        as_daemon_owner rm -rf "${HOTCELL_ASSETS:?}/$name"
+        as_daemon_owner cp --archive --link "$usual/$name" "$HOTCELL_ASSETS/$name"
+    done
+    for name; do as_daemon_owner "$hotcell" setup --template "$name"; done
+}
+
 install_host_packages() {
     install_packages build-essential ca-certificates curl e2fsprogs fakeroot git kmod mmdebstrap \
         uidmap xz-utils zstd

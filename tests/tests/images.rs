@@ -64,7 +64,8 @@ fn an_image_without_a_shell_runs_and_a_bad_one_changes_nothing() {
             .current_dir(work.path())
             .run()
     };
-    let imported = import(&format!("{address}/app:v1")).ok().says("/srv").json();
+    let imported = import(&format!("{address}/app:v1")).ok().json();
+    assert_eq!(imported["settings"]["image_directory"], "/srv");
     for source in ["oci:oci:v1", "docker-archive:saved.tar"] {
         assert_eq!(import(source).ok().json()["digest"], imported["digest"]);
     }
@@ -108,7 +109,7 @@ fn an_image_without_a_shell_runs_and_a_bad_one_changes_nothing() {
     .json();
     assert_eq!(
         (&result["stdout"], changes(&result)),
-        (&json!("image /srv uid=1000(app) gid=50(staff)\n"), vec!["modified file".into()])
+        (&json!("image /workspace uid=1000(app) gid=50(staff)\n"), vec!["modified file".into()])
     );
 
     // A pause, and the template under it, survive the loss of the whole machine.

@@ -1,6 +1,7 @@
 //! A simulated internet with no route out. The daemon and a web server each have their own
 //! namespaces, which a veth pair connects.
 
+mod registry;
 mod web;
 
 use std::fs::File;
@@ -42,19 +43,23 @@ pub struct Internet {
     settings: Directory,
 }
 
-/// A process that keeps namespaces alive until its stdin closes.
-struct Holder(Child);
+/// A process that keeps namespaces alive, and ends when its stdin closes.
+struct Holder {
+    pid: u32,
+    _child: Option<Child>,
+}
 
 impl Holder {
     fn start() -> Self {
         let mut unshare = Command::new("unshare");
         unshare.args(["--net", "--mount", "sh", "-c", "echo ready; exec cat"]);
-        Self(Running::until_ready(unshare.stdin(Stdio::piped())).child)
+        let child = Running::until_ready(unshare.stdin(Stdio::piped())).child;
+        Self { pid: child.id(), _child: Some(child) }
     }
 
     fn enter(&self) -> Command {
         let mut nsenter = Command::new("nsenter");
-        nsenter.args(["--net", "--mount", "--target", &self.0.id().to_string()]);
+        nsenter.args(["--net", "--mount", "--target", &self.pid.to_string()]);
         nsenter
     }
 
@@ -65,7 +70,24 @@ impl Holder {
 
 impl Internet {
     pub fn start() -> Self {
-        let (host, server) = (Holder::start(), Holder::start());
+        Self::around(Holder::start())
+    }
+
+    /// Makes this process's own namespaces the daemon's, so that clients reach its TCP port and the
+    /// server. `scripts/test` must have made them. An emulated host trusts the server too.
+    pub fn around_this_process() -> Self {
+        for kind in ["net", "mnt"] {
+            let [own, first] = ["self", "1"].map(|pid| std::fs::read_link(format!("/proc/{pid}/ns/{kind}")).unwrap());
+            assert_ne!(own, first, "these tests need namespaces of their own");
+        }
+        let internet = Self::around(Holder { pid: std::process::id(), _child: None });
+        internet.settings.write("certs/ca-certificates.crt", internet.authority());
+        internet.host.sh(&format!("mkdir -p /etc/ssl/certs; mount --bind {} /etc/ssl/certs", internet.settings.at("certs")));
+        internet
+    }
+
+    fn around(host: Holder) -> Self {
+        let server = Holder::start();
         let names = NAMES.join(" ");
         let hosts = format!(
             "127.0.0.1 localhost loopback.test\n{PUBLIC} {names} forged.test\n{PRIVATE} private.test\n{HOST} host.test\n"
@@ -76,14 +98,14 @@ impl Internet {
             ip address add {HOST}/24 dev cable; ip address add 10.9.0.1/24 dev cable
             ip link set lo up; ip link set cable up
             for file in hosts nsswitch.conf; do [ ! -e /etc/$file ] || mount --bind {}$file /etc/$file; done",
-            server.0.id(),
+            server.pid,
             settings.at(""),
         ));
         server.sh(&format!(
             "ip address add {PUBLIC}/24 dev cable; ip address add {PRIVATE}/24 dev cable
             ip link set lo up; ip link set cable up"
         ));
-        let (web, certificate) = Web::new(&NAMES);
+        let (web, certificate) = Web::new(&[&NAMES[..], &[PUBLIC]].concat());
         settings.write("authority.pem", certificate);
         let internet = Self { host, server, web, settings };
         for (port, is_tls) in [(80, false), (443, true), (8080, false), (PROXY_PORT, false)] {
@@ -119,7 +141,7 @@ impl Internet {
             "ip link add direct type veth peer name direct netns {}
             ip address add 11.0.1.1/24 dev direct; ip link set direct up
             ip route add 11.0.1.2 dev direct table local; echo 1 > /proc/sys/net/ipv4/ip_forward",
-            self.server.0.id()
+            self.server.pid
         );
         let mut nsenter = Command::new("nsenter");
         nsenter.args(["--net", "--target", &pid.to_string(), "sh", "-ec", &script]).run().ok();
@@ -129,7 +151,7 @@ impl Internet {
     }
 
     fn serve(&self, place: &Holder, port: u16, is_tls: bool) {
-        let namespace = File::open(format!("/proc/{}/ns/net", place.0.id())).unwrap();
+        let namespace = File::open(format!("/proc/{}/ns/net", place.pid)).unwrap();
         let (web, (bound, is_bound)) = (self.web.clone(), std::sync::mpsc::channel());
         std::thread::spawn(move || {
             move_into_link_name_space(namespace.as_fd(), Some(LinkNameSpaceType::Network)).unwrap();

@@ -105,6 +105,9 @@ impl Web {
         let (status, body) = match (path, file) {
             ("/redirect", _) => ("302 Found\r\nLocation: https://web.test/echo?redirected", vec![]),
             (_, Ok(file)) if path.ends_with('/') => ("200 OK\r\nContent-Type: text/html", file),
+            (_, Ok(file)) if path.contains("/manifests/") => {
+                ("200 OK\r\nContent-Type: application/vnd.oci.image.manifest.v1+json", file)
+            }
             (_, Ok(file)) => ("200 OK", file),
             _ if path.starts_with("/echo") => ("200 OK", head.into()),
             _ => ("404 Not Found", vec![]),

@@ -128,6 +128,8 @@ fn what_another_tenant_has_looks_like_nothing() {
             && !route.path.ends_with("events")
             && !route.path.ends_with("watch")
             && !route.path.ends_with("list")
+            // `builds` has a real one.
+            && !route.path.contains("{build}")
         {
             route.call(&owner, &real).ok();
             seen_by_owner += 1;

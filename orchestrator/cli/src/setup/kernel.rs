@@ -128,7 +128,7 @@ impl Unpacked {
             });
             index.extend(names.chain([&*module]).map(|name| format!("{name} {files}\n")));
         }
-        archive.file("optional-modules/index", index.as_bytes())
+        Ok(archive.file("optional-modules/index", index.as_bytes())?)
     }
 
     /// Returns an archive of the uncompressed modules, named so that they sort in load order.

@@ -81,9 +81,11 @@ class Lifecycle(unittest.TestCase):
         self.assertEqual(sandbox.files.read("state", **SLOWLY), "kept")
         self.assertEqual((sandbox.is_running(), is_alive(sandbox, pid)), (True, True))
 
+        out(sandbox, "touch /dev/shm/in-memory")
         sandbox.pause(mode="filesystem", **SLOWLY)
         sandbox.connect(**SLOWLY)
         self.assertEqual((sandbox.files.read("state"), is_alive(sandbox, pid)), ("kept", False))
+        self.assertFalse(sandbox.files.exists("/dev/shm/in-memory"))
 
 
 unittest.main(verbosity=2)

@@ -70,7 +70,7 @@ class Refusals(unittest.TestCase):
 
     def test_a_quota_is_a_rate_limit(self):
         as_owner("tenant", "set", "refused", "--sandboxes", "1")
-        self.assertRaisesRegex(e2b.RateLimitException, "quota", create)
+        self.assertRaisesRegex(e2b.RateLimitException, "quota.*maximum number of concurrent", create)
 
     def test_network_rules_are_told_back(self):
         sandbox.update_network({"deny_out": [e2b.ALL_TRAFFIC]})
@@ -95,7 +95,7 @@ class Refusals(unittest.TestCase):
             ("support PUT .*/paused-retention", lambda: sandbox.set_paused_retention(3600)),
             ("support POST /volumes", lambda: e2b.Volume.create("data")),
             (
-                "support POST /v3/templates",
+                "403.*scope admin",
                 lambda: e2b.Template.build(e2b.Template().from_base_image(), "mine"),
             ),
         ]:

@@ -45,7 +45,7 @@ pub async fn download(
 ) -> Result<Response, ApiError> {
     let view = View::of(&app, &target, named.username).await?;
     let place = view.place(&named.path.unwrap_or_default())?;
-    let file = match place.files.read().await {
+    let file = match place.files.clone().read().await {
         Ok(file) => file,
         Err(error) => return Err(reword(&place, error).await.into()),
     };
@@ -189,7 +189,7 @@ struct Upload {
 impl Upload {
     async fn start(view: &View, path: &str, metadata: &Metadata) -> Result<Self, Error> {
         let place = view.place(path)?;
-        let writer = place.files.overwrite(metadata.clone()).await?;
+        let writer = place.files.clone().overwrite(metadata.clone()).await?;
         Ok(Self { writer, place, pending: Vec::new() })
     }
 

@@ -1,0 +1,37 @@
+"""Inspect AI's checks of a sandbox, through its provider for E2B."""
+
+import asyncio
+import os
+
+from common import create
+from inspect_ai.util._sandbox import self_check
+from inspect_sandboxes.e2b._e2b import E2BSandboxEnvironment as Provider
+
+# The provider itself cannot pass these, whatever serves it. Each has words of its failure.
+AS_ROOT = "PermissionError"
+EXPECTED = {
+    "test_read_file_not_allowed": AS_ROOT,
+    "test_write_text_file_without_permissions": AS_ROOT,
+    "test_write_binary_file_without_permissions": AS_ROOT,
+}
+
+
+async def main():
+    # The provider would not wait for the template's first snapshot.
+    create().kill()
+    await Provider.task_init("check", None)
+    environments = await Provider.sample_init("check", None, {})
+    checks = {name: it for name, it in vars(self_check).items() if name.startswith("test_")}
+    failures = {}
+    for name, check in checks.items():
+        try:
+            await check(environments["default"])
+        except Exception as error:
+            failures[name] = f"{type(error).__name__}: {error}"[:300]
+    await Provider.sample_cleanup("check", None, environments, False)
+    print(f"{len(checks) - len(failures)} of {len(checks)} checks pass on", os.environ["HOTCELL_TEST_PROFILE"])
+    wrong = {name: why for name, why in failures.items() if EXPECTED.get(name, "\0") not in why}
+    assert len(checks) > 40 and not wrong and failures.keys() == EXPECTED.keys(), wrong or failures
+
+
+asyncio.run(main())
