@@ -18,27 +18,41 @@ COPY native /native
 RUN gcc -O2 -shared -fPIC -o /venv/lib/native.so /native/*.c
 COPY app /app";
 /// Archives the root of the built-in `base`, to be the base image of both tools.
-const ARCHIVE_BASE: &str = r#"mkdir root; debugfs -R 'rdump / root' "$0" 2> /dev/null; tar -C root -cf layer.tar ."#;
+const ARCHIVE_BASE: &str =
+    r#"mkdir root; debugfs -R 'rdump / root' "$0" 2> /dev/null; tar -C root -cf layer.tar ."#;
 
 fn main() -> Result<()> {
-    let rounds = std::env::args().nth(1).map_or(Ok(3), |it| it.parse()).context("usage: builds [ROUNDS]")?;
+    let rounds =
+        std::env::args().nth(1).map_or(Ok(3), |it| it.parse()).context("usage: builds [ROUNDS]")?;
     let (internet, daemon) = (Internet::around_this_process(), Instance::small("builds", 0, ""));
     internet.up(&daemon);
     let (work, images) = (Directory::empty(), daemon.files("cache/images"));
-    let root = images.iter().find(|path| path.ends_with("root.ext4")).context("there is no base")?;
+    let root =
+        images.iter().find(|path| path.ends_with("root.ext4")).context("there is no base")?;
     Command::new("sh").args(["-ec", ARCHIVE_BASE]).arg(root).current_dir(work.path()).run().ok();
     let base = std::fs::read(work.at("layer.tar"))?;
     internet.web.publish_image("debian", &[&base], json!({}));
     work.write("policy.json", r#"{"default": [{"type": "insecureAcceptAnything"}]}"#);
     let buildah = |storage: &str, command: &str, arguments: &[&str]| {
         let mut buildah = Command::new("buildah");
-        buildah.args(["--storage-driver", "overlay", "--root", &work.at(storage), "--runroot", &work.at("run")]);
+        buildah.args([
+            "--storage-driver",
+            "overlay",
+            "--root",
+            &work.at(storage),
+            "--runroot",
+            &work.at("run"),
+        ]);
         buildah.args([command, "--signature-policy", &work.at("policy.json")]).args(arguments);
         buildah.env("BUILDAH_ISOLATION", "chroot").env_remove("SSL_CERT_FILE").run().ok();
     };
     let hotcell = |tenant: &hotcell_e2e::Api, arguments: &[&str]| {
         let mut hotcell = daemon.command(&[&["template"], arguments, &["--pool", "0"]].concat());
-        hotcell.envs(tenant.key.iter().map(|key| ("HOTCELL_KEY", key))).env_remove("SSL_CERT_FILE").run().ok();
+        hotcell
+            .envs(tenant.key.iter().map(|key| ("HOTCELL_KEY", key)))
+            .env_remove("SSL_CERT_FILE")
+            .run()
+            .ok();
     };
 
     let context = Directory::with(&[("Dockerfile", DOCKERFILE)]);
@@ -66,13 +80,22 @@ fn main() -> Result<()> {
         top.write("root/opt/own", noise(number, base.len() / 100));
         top.sh("tar -C root -cf layer.tar opt");
         let name = format!("image-{number}");
-        internet.web.publish_image(&name, &[&base, &std::fs::read(top.at("layer.tar"))?], json!({}));
+        internet.web.publish_image(
+            &name,
+            &[&base, &std::fs::read(top.at("layer.tar"))?],
+            json!({}),
+        );
         hotcell(&tenant, &["import", &name, &format!("web.test/{name}")]);
         buildah("many", "pull", &[&format!("web.test/{name}")]);
         std::fs::remove_dir_all(internet.web.files.at(&format!("v2/{name}")))?;
         if number == 1 || number == IMAGES {
-            let file = daemon.files("data/tenants").into_iter().find(of_tenant).context("no files")?;
-            let own = file.ancestors().filter(|path| of_tenant(&path.into())).last().context("no tenant")?;
+            let file =
+                daemon.files("data/tenants").into_iter().find(of_tenant).context("no files")?;
+            let own = file
+                .ancestors()
+                .filter(|path| of_tenant(&path.into()))
+                .last()
+                .context("no tenant")?;
             bytes.push([&own.join("templates"), own, &work.path().join("many")].map(disk_bytes));
         }
     }

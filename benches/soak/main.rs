@@ -32,7 +32,7 @@ fn main() -> Result<()> {
         &Instance::small_config(POOL as u32, "[host]\nmin_free_disk = '64 MiB'"),
     );
     let disk = SmallDisk::under(&instance.home);
-    instance.hotcell(&["up"]).ok();
+    instance.up();
     let tenants: Vec<_> = (0..TENANTS).map(|number| Tenant::new(&instance, number)).collect();
     let mut faults = Faults::new(&instance, &disk, seed as u64);
 
@@ -112,11 +112,7 @@ fn idle_descriptors(instance: &Instance) -> usize {
                 .filter(|it| it.path().is_dir())
                 .count()
         };
-        let counts = [
-            directories(instance.home.join("jails/firecracker")),
-            directories(cgroup.parent()?.into()),
-            leases(instance),
-        ];
+        let counts = [instance.jails().len(), directories(cgroup.parent()?), leases(instance)];
         (counts == [POOL; 3]).then_some(())
     });
     instance.await_quiet();

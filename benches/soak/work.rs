@@ -5,7 +5,7 @@ use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail, ensure};
-use hotcell_e2e::{Answer, Api, Directory, Instance, Run, changes, digest, text};
+use hotcell_e2e::{Answer, Api, Directory, Instance, Run, changes, digest, profile, text};
 use serde_json::{Value, json};
 
 const REQUEST_TIMEOUT: Duration = Duration::from_mins(10);
@@ -43,6 +43,7 @@ impl Tenant {
     pub fn run(&self, number: usize) -> Result<Report> {
         let (started, word) = (Instant::now(), number.to_string());
         let request = json!({ "command": { "argv": ["sh", "-c", SCRIPT, word] }, "sandbox": { "base": self.base } });
+        let request = profile::in_request(request);
         let accepted = retry(|| {
             Answer::to(
                 self.api.request("POST", "tasks").header("idempotency-key", &word).json(&request),

@@ -42,7 +42,8 @@ pub fn extract(archive: impl Read, from: &Path, destination: &Destination<'_>) -
         let Ok(relative) = whole.strip_prefix(from) else { continue };
         let is_the_file = whole == *from && !matches!(entry.kind, EntryKind::Directory);
         let own_name = whole.file_name().filter(|_| is_the_file).map(Path::new);
-        let name = PathBuf::from_iter(top.components().chain(own_name.unwrap_or(relative).components()));
+        let name =
+            PathBuf::from_iter(top.components().chain(own_name.unwrap_or(relative).components()));
         let is_top = name.components().eq(top.components());
         is_directory |= is_top && is_first;
         if !is_directory && !is_first {
@@ -74,7 +75,8 @@ pub fn make_directories(path: &Path, owner: Option<(u32, u32)>) -> io::Result<()
 
 fn plain(name: &[u8]) -> io::Result<PathBuf> {
     let name = Path::new(OsStr::from_bytes(name));
-    normalise(name).map_err(|_| at(name)(io::Error::other("this path of the archive leaves its destination")))
+    normalise(name)
+        .map_err(|_| at(name)(io::Error::other("this path of the archive leaves its destination")))
 }
 
 fn write(

@@ -39,9 +39,9 @@ impl Source {
     pub fn find(&self, patterns: &[String]) -> io::Result<Vec<Match>> {
         let mut found = Vec::new();
         for pattern in patterns {
-            let pivot = pattern.split_once("/./").map_or(Ok(0), |(top, _)| {
-                normalise(top.as_ref()).map(|top| top.iter().count())
-            })?;
+            let pivot = pattern
+                .split_once("/./")
+                .map_or(Ok(0), |(top, _)| normalise(top.as_ref()).map(|top| top.iter().count()))?;
             let (mut paths, mut has_wildcard) = (vec![PathBuf::new()], false);
             for name in &normalise(pattern.as_ref()).map_err(at(pattern.as_ref()))? {
                 match name.to_str().filter(|name| name.contains(['*', '?', '['])) {
@@ -132,12 +132,13 @@ impl Source {
                 b".." => drop(resolved.pop()),
                 _ => {
                     let place = self.root.join(&resolved).join(&name);
-                    let found = fs::symlink_metadata(&place).map_err(|error| match error.kind() {
-                        ErrorKind::NotFound | ErrorKind::NotADirectory => {
-                            io::Error::new(ErrorKind::NotFound, "there is no such file to copy")
-                        }
-                        _ => error,
-                    })?;
+                    let found =
+                        fs::symlink_metadata(&place).map_err(|error| match error.kind() {
+                            ErrorKind::NotFound | ErrorKind::NotADirectory => {
+                                io::Error::new(ErrorKind::NotFound, "there is no such file to copy")
+                            }
+                            _ => error,
+                        })?;
                     if !found.is_symlink() {
                         resolved.push(name);
                     } else if followed < MAX_FOLLOWED_SYMLINKS {

@@ -63,7 +63,8 @@ mod tests {
 
     #[test]
     fn patterns_start_at_the_root_and_the_last_one_decides() {
-        let text = "# a comment\n*.md\n!README.md\n /build/ \n!build/keep\n**/*.pyc\n**.log\n./a/../b";
+        let text =
+            "# a comment\n*.md\n!README.md\n /build/ \n!build/keep\n**/*.pyc\n**.log\n./a/../b";
         let patterns = Patterns::new(text.lines());
         for path in ["x.md", "build", "build/x/y", "x.pyc", "a/b/x.pyc", "a/x.log", "b/c"] {
             assert!(patterns.excludes(path.as_ref()), "{path}");

@@ -31,7 +31,10 @@ use crate::provisioning::Provisioned;
 use crate::reaper::Reaper;
 use crate::user::User;
 use crate::workspace::{Mounts, Workspace};
-use crate::{Platform, artifacts, build, cgroup, exec, files, flushes, layer, ports, seccomp, sys, usage, workspace};
+use crate::{
+    Platform, artifacts, build, cgroup, exec, files, flushes, layer, ports, seccomp, sys, usage,
+    workspace,
+};
 
 const CORK_TIMEOUT: Duration = Duration::from_millis(200);
 /// How many recent commands `Request::Pid` can ask about. A host starts fewer at one time.
@@ -234,7 +237,8 @@ impl Agent {
             Request::ExportRoot => {
                 let frozen = cgroup::freeze_commands().await;
                 self.send_archive(responder, move |stream| {
-                    let _held = (frozen.context("cannot freeze the commands")?, files::block_changes());
+                    let _held =
+                        (frozen.context("cannot freeze the commands")?, files::block_changes());
                     layer::export(&mut Default::default(), stream)
                 })
                 .await;
@@ -282,10 +286,10 @@ impl Agent {
 
     fn watch_files(&self) -> Result<()> {
         let secrets = self.provisioned.has_secrets.then_some(SECRETS_DIR);
-        let read: Vec<_> = [workspace::directory()].into_iter().chain(secrets).map(Path::new).collect();
+        let read: Vec<_> =
+            [workspace::directory()].into_iter().chain(secrets).map(Path::new).collect();
         let caches = self.provisioned.caches.iter().map(|cache| cache.path.as_path());
-        let written: Vec<_> =
-            ["/", "/dev/shm"].map(Path::new).into_iter().chain(caches).collect();
+        let written: Vec<_> = ["/", "/dev/shm"].map(Path::new).into_iter().chain(caches).collect();
         self.observer.watch_files(&read, &written)
     }
 

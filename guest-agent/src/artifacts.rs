@@ -27,7 +27,7 @@ use rustix::mount::{OpenTreeFlags, open_tree};
 
 use crate::blocking::BlockingStream;
 
-pub const DIR: &str = "/artifacts";
+pub const DIR: &str = hotcell_protocol::ARTIFACTS_DIR;
 
 #[derive(Clone)]
 pub struct Artifacts(Arc<Watch>);

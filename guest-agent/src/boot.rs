@@ -8,7 +8,7 @@ use std::os::unix::fs::{PermissionsExt, chown, chroot, symlink};
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use hotcell_protocol::{Slot, WORKSPACE_DIR, DEFAULT_UID};
+use hotcell_protocol::{DEFAULT_UID, Slot, WORKSPACE_DIR};
 use rustix::mount::{MountFlags, mount_bind, mount_move};
 use rustix::process::{DumpableBehavior, Resource, Rlimit, set_dumpable_behavior, setrlimit};
 

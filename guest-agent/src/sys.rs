@@ -68,14 +68,18 @@ pub enum Confinement {
 /// `on_terminal`, its stdin becomes the session's controlling terminal.
 pub fn confine(command: &mut Command, confinement: Confinement, user: &User, on_terminal: bool) {
     let (uid, gid) = (Uid::from_raw(user.uid), Gid::from_raw(user.gid));
-    let mut groups: Vec<Gid> = user.groups.iter().copied().map(Gid::from_raw).collect();
+    // As after a login, the user's own group is among them, so a setgid program cannot shed it.
+    let others = user.groups.iter().copied().filter(|&group| group != user.gid);
+    let mut groups: Vec<Gid> = [gid].into_iter().chain(others.map(Gid::from_raw)).collect();
     if let Confinement::FewCapabilities { tag, .. } = confinement {
         groups.extend(tag.map(Gid::from_raw));
     }
     let enter = move || {
         match &confinement {
             Confinement::Cgroup(procs) => drop(rustix::io::write(procs, b"0")?),
-            Confinement::FewCapabilities { kept, max_processes, .. } => restrict(*kept, *max_processes)?,
+            Confinement::FewCapabilities { kept, max_processes, .. } => {
+                restrict(*kept, *max_processes)?
+            }
         }
         rustix::process::setsid()?;
         if on_terminal {
@@ -86,7 +90,10 @@ pub fn confine(command: &mut Command, confinement: Confinement, user: &User, on_
         setuid(uid)?;
         if let Confinement::FewCapabilities { kept, .. } = confinement {
             let inheritable = CapabilitySet::empty();
-            set_capabilities(None, CapabilitySets { effective: kept, permitted: kept, inheritable })?;
+            set_capabilities(
+                None,
+                CapabilitySets { effective: kept, permitted: kept, inheritable },
+            )?;
         }
         Ok(())
     };

@@ -44,7 +44,8 @@ pub fn install(authority: &str) -> io::Result<Vec<(String, String)>> {
         fs::write(&path, content).map(|()| path)
     };
     let all = format!("{authority}\n{system}");
-    let (bundle, java) = (write("bundle.pem", all.as_bytes())?, write("bundle.jks", &key_store(&all))?);
+    let (bundle, java) =
+        (write("bundle.pem", all.as_bytes())?, write("bundle.jks", &key_store(&all))?);
     let mut variables = Vec::from(BUNDLE_VARIABLES.map(|name| (name, bundle.clone())));
     variables.push(("NODE_EXTRA_CA_CERTS", write("authority.pem", authority.as_bytes())?));
     variables.push(("JAVA_TOOL_OPTIONS", format!("-Djavax.net.ssl.trustStore={java}")));
@@ -97,7 +98,8 @@ fn certificates(pem: &str) -> impl Iterator<Item = &str> {
 fn npm_certificates() -> String {
     let homes = fs::read_dir("/home").into_iter().flatten().flatten().map(|home| home.path());
     let own = homes.chain([workspace::directory().into()]).map(|it| it.join(".npmrc"));
-    let settings: Vec<_> = own.chain(GLOBAL_NPMRCS.map(PathBuf::from)).flat_map(|it| read(&it)).collect();
+    let settings: Vec<_> =
+        own.chain(GLOBAL_NPMRCS.map(PathBuf::from)).flat_map(|it| read(&it)).collect();
     let files = settings.iter().flat_map(|text| text.lines()).filter_map(|line| {
         let (_, path) = line.split_once('=').filter(|(key, _)| key.trim() == "cafile")?;
         read(&Path::new(workspace::directory()).join(path.trim().trim_matches(['"', '\''])))
@@ -118,7 +120,10 @@ fn key_store(pem: &str) -> Vec<u8> {
     let mut store = [&MAGIC_AND_VERSION[..], &(decoded.len() as u32).to_be_bytes()].concat();
     for (alias, der) in decoded.iter().enumerate() {
         let (alias, length) = (text(&alias.to_string()), (der.len() as u32).to_be_bytes());
-        store.extend([&TRUSTED_CERTIFICATE[..], &alias, &CREATION_TIME, &text("X.509"), &length, der].concat());
+        store.extend(
+            [&TRUSTED_CERTIFICATE[..], &alias, &CREATION_TIME, &text("X.509"), &length, der]
+                .concat(),
+        );
     }
     store
 }

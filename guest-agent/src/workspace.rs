@@ -10,9 +10,7 @@ use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
 use anyhow::{Context, Result, bail, ensure};
 use hotcell_overlay::HiddenPaths;
-use hotcell_protocol::{
-    Access, Claim, DriveIdentity, ExportOptions, Slot, WORKSPACE_DIR,
-};
+use hotcell_protocol::{Access, Claim, DriveIdentity, ExportOptions, Slot, WORKSPACE_DIR};
 use rustix::mount::{MountFlags, UnmountFlags, mount, unmount};
 
 use crate::sys;

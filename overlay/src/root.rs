@@ -13,7 +13,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use hotcell_protocol::limits::{MAX_DEPTH, MAX_TREE_ENTRIES};
-use hotcell_protocol::{BROKER_FILES, escape_start};
+use hotcell_protocol::{ARTIFACTS_DIR, BROKER_FILES, escape_start};
 use hotcell_tar::{Attributes, Writer, read_xattr};
 
 const OPAQUE: &[u8] = b"trusted.overlay.opaque";
@@ -95,7 +95,7 @@ impl<'a, W: Write> Walk<'a, W> {
             if name.as_bytes().starts_with(b".wh.") {
                 let path = escape_start(path.as_os_str().as_bytes(), 200);
                 return Err(io::Error::other(format!("no layer can hold the name /{path}")));
-            } else if !path.as_os_str().as_bytes().starts_with(&BROKER_FILES.as_bytes()[1..]) {
+            } else if !self.is_only_this_guests(&path) {
                 let visited = self.visit(place, path, before.remove(&name))?;
                 seen.insert(name, visited);
             }
@@ -109,7 +109,12 @@ impl<'a, W: Write> Walk<'a, W> {
         Ok(seen)
     }
 
-    fn visit(&mut self, parent: &Place<'a>, path: PathBuf, before: Option<Seen>) -> io::Result<Seen> {
+    fn visit(
+        &mut self,
+        parent: &Place<'a>,
+        path: PathBuf,
+        before: Option<Seen>,
+    ) -> io::Result<Seen> {
         let source = parent.root.join(&path);
         let metadata = fs::symlink_metadata(&source)?;
         let stamp = (metadata.ino(), metadata.len(), metadata.ctime(), metadata.ctime_nsec());
@@ -150,6 +155,13 @@ impl<'a, W: Write> Walk<'a, W> {
         let children = self.visit_children(&place, children.unwrap_or_default())?;
         self.unwritten.truncate(depth);
         Ok(Seen { stamp, directory: Some((kind, children)) })
+    }
+
+    /// Whether `path` is one of a broker's files, or an artifact. A cache has no steps, and no such
+    /// files either.
+    fn is_only_this_guests(&self, path: &Path) -> bool {
+        let is_brokers = path.as_os_str().as_bytes().starts_with(&BROKER_FILES.as_bytes()[1..]);
+        self.overlay.steps.is_some() && (is_brokers || path.starts_with(&ARTIFACTS_DIR[1..]))
     }
 
     fn write_unwritten(&mut self) -> io::Result<()> {

@@ -26,6 +26,7 @@ pub const AGENT_PORT: u32 = 52;
 pub const DEFAULT_UID: u32 = 1000;
 /// Where the workspace is, unless a request or a template puts it elsewhere.
 pub const WORKSPACE_DIR: &str = "/workspace";
+pub const ARTIFACTS_DIR: &str = "/artifacts";
 pub const SECRETS_DIR: &str = "/run/secrets";
 /// The start of the paths of the files that make clients trust the brokers.
 pub const BROKER_FILES: &str = "/run/broker-";

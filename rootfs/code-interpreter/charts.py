@@ -88,15 +88,12 @@ def scale_of(axis: Any) -> str:
 def value_of(axis: Any, position: float) -> str | float | None:
     from matplotlib import dates
 
-    match finite(position), scale_of(axis):
-        case None, _:
-            return None
-        case number, "datetime":
-            return str(dates.num2date(number).isoformat())
-        case number, "categorical":
-            return str(axis.get_major_formatter()(number))
-        case number, _:
-            return number
+    number, scale = finite(position), scale_of(axis)
+    if number is not None and scale == "datetime":
+        return str(dates.num2date(number).isoformat())
+    if number is not None and scale == "categorical":
+        return str(axis.get_major_formatter()(number))
+    return number
 
 
 def finite(number: float) -> float | None:

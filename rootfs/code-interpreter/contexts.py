@@ -124,7 +124,8 @@ class Context:
                 continue
             if message["content"].get("execution_state") == "idle":
                 # The replies repeat what has been published, and would only pile up.
-                await self.client.shell_channel.get_msgs()
+                while await self.client.shell_channel.msg_ready():
+                    await self.client.get_shell_msg()
                 return
             yield message
 

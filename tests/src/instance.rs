@@ -220,15 +220,14 @@ impl Instance {
         jails.map(|jail| jail.path()).collect()
     }
 
+    /// The guests of the tests' profile. A container's process is its first one.
     pub fn vms(&self) -> Vec<Vm> {
-        let jails =
-            fs::read_dir(self.home.join("jails/firecracker")).into_iter().flatten().flatten();
+        let pid_file = if profile::is_container() { "first.pid" } else { "root/firecracker.pid" };
         let with_pid = |jail: PathBuf| {
-            let pid =
-                fs::read_to_string(jail.join("root/firecracker.pid")).ok()?.trim().parse().ok()?;
+            let pid = fs::read_to_string(jail.join(pid_file)).ok()?.trim().parse().ok()?;
             Some(Vm { jail, pid })
         };
-        jails.filter_map(|jail| with_pid(jail.path())).collect()
+        self.jails().into_iter().filter_map(with_pid).collect()
     }
 
     /// Every file below a directory of the home.
@@ -270,8 +269,14 @@ impl Vm {
         !self.proc("cmdline").is_empty()
     }
 
+    /// The jail's cgroup. A container's processes are in a child of it, perhaps with cgroup v1.
     pub fn cgroup(&self) -> PathBuf {
-        format!("/sys/fs/cgroup{}", self.proc("cgroup").trim().strip_prefix("0::").unwrap()).into()
+        let listed = self.proc("cgroup");
+        let (top, path) = match listed.split_once(":pids:") {
+            Some((_, rest)) => ("/sys/fs/cgroup/pids", rest),
+            None => ("/sys/fs/cgroup", listed.strip_prefix("0::").unwrap()),
+        };
+        format!("{top}{}", path.lines().next().unwrap().trim_end_matches("/guest")).into()
     }
 }
 

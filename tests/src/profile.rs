@@ -20,7 +20,9 @@ pub fn in_arguments<'a>(arguments: &[&'a str]) -> Vec<&'a str> {
         ["up", ..] => (1, &["--profiles", "container"]),
         ["run", ..] if arguments.contains(&"--trust") => (1, &["--profile", "container"]),
         ["run", ..] => (1, &["--profile", "container", "--trust", "internal"]),
-        ["sandbox", "create", ..] | ["template", "build", ..] => (2, &["--profile", "container", "--trust", "internal"]),
+        ["sandbox", "create", ..] | ["template", "build", ..] => {
+            (2, &["--profile", "container", "--trust", "internal"])
+        }
         _ => (0, &[]),
     };
     [&arguments[..command], options, &arguments[command..]].concat()

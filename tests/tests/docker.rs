@@ -1,7 +1,7 @@
 //! Docker in a microVM, with images from the tests' own server.
 
 use hotcell_e2e::internet::{Internet, Web};
-use hotcell_e2e::{Directory, Instance, Run, changes, denials, find};
+use hotcell_e2e::{Instance, Run, changes, denials, find};
 use serde_json::json;
 
 const COMPOSE: &str = r#"
@@ -21,19 +21,31 @@ const APPLICATION: &str = "until redis-cli -h database incr visits | grep -x 1 >
 
 #[test]
 fn compose_runs_an_application_with_its_database_and_their_changes_are_in_the_diff() {
-    let (internet, instance) = (Internet::start(), Instance::new("docker", "[templates.base]\npool = 0\nmemory = '1 GiB'"));
+    let (internet, instance) = (
+        Internet::start(),
+        Instance::new("docker", "[templates.base]\npool = 0\nmemory = '1 GiB'"),
+    );
     let layer = Web::layer_of(&["redis-check-rdb", "redis-cli"]);
-    let server = "cp /bin/redis-check-rdb /tmp/redis-server; exec /tmp/redis-server --protected-mode no";
+    let server =
+        "cp /bin/redis-check-rdb /tmp/redis-server; exec /tmp/redis-server --protected-mode no";
     internet.web.publish_image("database", &[&layer], json!({ "Cmd": ["sh", "-c", server] }));
     internet.web.files.write("text", "from outside\n");
     internet.up(&instance);
     let repository = internet.trusting();
-    [("compose.yaml", COMPOSE), ("application", APPLICATION), ("old", "")].into_iter().for_each(|(name, text)| repository.write(name, text));
+    [("compose.yaml", COMPOSE), ("application", APPLICATION), ("old", "")]
+        .into_iter()
+        .for_each(|(name, text)| repository.write(name, text));
 
-    let id = instance.sandbox(&repository, &["--template", "docker", "--allow", "web.test", "--allow", "api.test"]);
+    let id = instance.sandbox(
+        &repository,
+        &["--template", "docker", "--allow", "web.test", "--allow", "api.test"],
+    );
     let sh = |script: &str| instance.exec(&id, &["--json"], script).run().ok().json();
     // The daemon was running before the sandbox had its workspace.
-    assert_eq!(sh("docker info --format '{{.Driver}} {{.CgroupVersion}}'")["stdout"], "overlay2 2\n");
+    assert_eq!(
+        sh("docker info --format '{{.Driver}} {{.CgroupVersion}}'")["stdout"],
+        "overlay2 2\n"
+    );
     let served = sh("install -D ca.pem /etc/docker/certs.d/web.test/ca.crt && docker compose up --detach >&2 || exit
         curl -fsS --retry 100 --retry-all-errors --retry-delay 3 localhost:8000/visits");
     assert_eq!(served["stdout"], "1\n");

@@ -109,7 +109,10 @@ fn an_image_without_a_shell_runs_and_a_bad_one_changes_nothing() {
     .json();
     assert_eq!(
         (&result["stdout"], changes(&result)),
-        (&json!("image /workspace uid=1000(app) gid=50(staff)\n"), vec!["modified file".into()])
+        (
+            &json!("image /workspace uid=1000(app) gid=50(staff) groups=50(staff)\n"),
+            vec!["modified file".into()]
+        )
     );
 
     // A pause, and the template under it, survive the loss of the whole machine.

@@ -43,7 +43,8 @@ pub fn start(
 ) -> io::Result<Rc<Control>> {
     static STATE: LazyLock<Mutex<State>> = LazyLock::new(Mutex::default);
     let (input, feeder) = io::pipe()?;
-    let control = Rc::new(Control::new(Some(pipe::Sender::from_owned_fd(feeder.into())?), None, None));
+    let control =
+        Rc::new(Control::new(Some(pipe::Sender::from_owned_fd(feeder.into())?), None, None));
     let mut output = BlockingStream::buffered(responder.stream(Channel::Main));
     let answer = responder.clone();
     std::thread::Builder::new().spawn(move || {

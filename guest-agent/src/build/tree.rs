@@ -15,7 +15,8 @@ use hotcell_protocol::{TreePath, is_git_dir};
 pub fn export(root: &Path, target: &mut impl Write) -> Result<()> {
     let (mut files, mut pending) = (Vec::new(), Vec::from_iter(root.is_dir().then_some(None)));
     while let Some(parent) = pending.pop() {
-        let directory = parent.as_ref().map_or(root.into(), |it: &TreePath| root.join(it.as_path()));
+        let directory =
+            parent.as_ref().map_or(root.into(), |it: &TreePath| root.join(it.as_path()));
         for entry in fs::read_dir(directory)? {
             let entry = entry?;
             if is_git_dir(entry.file_name().as_bytes()) {
@@ -27,7 +28,10 @@ pub fn export(root: &Path, target: &mut impl Write) -> Result<()> {
                 pending.push(Some(path.clone()));
                 Entry::Directory { path, fresh: true }
             } else if found.is_symlink() {
-                Entry::Symlink { path, target: fs::read_link(entry.path())?.into_os_string().into_vec() }
+                Entry::Symlink {
+                    path,
+                    target: fs::read_link(entry.path())?.into_os_string().into_vec(),
+                }
             } else if found.is_file() {
                 files.push((entry.path(), found.len()));
                 Entry::File { path, executable: found.mode() & 0o100 != 0, size: found.len() }

@@ -26,11 +26,11 @@ use tokio::net::unix::pipe;
 use tokio::task::spawn_local;
 
 pub use self::change::block_changes;
-use crate::{Platform, workspace};
 use crate::blocking::BlockingStream;
 use crate::control::Control;
 use crate::observer::Observer;
 use crate::user::User;
+use crate::{Platform, workspace};
 
 /// Starts the request in a new thread. The returned `Control` takes the content of a write.
 pub fn start(
@@ -70,10 +70,7 @@ pub fn start(
 
 fn needs_disk_space(operation: &FileOperation) -> bool {
     use FileOperation::{MakeDirectory, Overwrite, Symlink, Write};
-    matches!(
-        operation,
-        Write { .. } | Overwrite { .. } | MakeDirectory | Symlink { .. }
-    )
+    matches!(operation, Write { .. } | Overwrite { .. } | MakeDirectory | Symlink { .. })
 }
 
 /// Gives only this thread the user's effective ids. The real and saved ids stay root's, so the user

@@ -30,11 +30,16 @@ const MAX_TEMPLATE_NAME_BYTES: usize = 128;
 pub fn check_template_name(text: &str) -> Result<&str> {
     let (name, tag) = split_tag(text);
     let is_made_of = |part: &str, others: &str| {
-        let is_allowed = |it: char| it.is_ascii_lowercase() || it.is_ascii_digit() || others.contains(it);
+        let is_allowed =
+            |it: char| it.is_ascii_lowercase() || it.is_ascii_digit() || others.contains(it);
         (1..=MAX_TEMPLATE_NAME_BYTES).contains(&part.len()) && part.chars().all(is_allowed)
     };
     // A digest starts with `blake3:`.
-    if is_made_of(name, "-_") && is_made_of(tag, "-_.") && !text.starts_with('-') && !text.starts_with("blake3:") {
+    if is_made_of(name, "-_")
+        && is_made_of(tag, "-_.")
+        && !text.starts_with('-')
+        && !text.starts_with("blake3:")
+    {
         return Ok(if tag == DEFAULT_TAG { name } else { text });
     }
     Err(Code::InvalidRequest.because(format!(

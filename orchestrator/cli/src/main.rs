@@ -17,8 +17,8 @@ use clap::Parser;
 
 use crate::arguments::{Arguments, Command, Suite};
 use crate::commands::{
-    bench, daemon, doctor, evidence, hosts, input, maintenance, manual, matrix, mcp, policy, report,
-    results, run, sandbox, status, template, tenancy,
+    bench, daemon, doctor, evidence, hosts, input, maintenance, manual, matrix, mcp, policy,
+    report, results, run, sandbox, status, template, tenancy,
 };
 
 /// The exit status when Hotcell itself failed or refused.

@@ -14,7 +14,9 @@ const MAX_XZ_MEMORY_KIB: u32 = 1 << 20;
 const MAX_HEADER_BYTES: u64 = 1 << 20;
 
 pub fn is_remote(source: &str) -> bool {
-    ["http://", "https://", "git@", "git://", "ssh://"].iter().any(|start| source.starts_with(start))
+    ["http://", "https://", "git@", "git://", "ssh://"]
+        .iter()
+        .any(|start| source.starts_with(start))
 }
 
 /// The name that a download gets in a directory.
@@ -31,7 +33,11 @@ pub fn file_name(url: &str) -> Result<&str> {
 pub fn verify(mut file: &File, expected: &str) -> Result<()> {
     file.rewind()?;
     let found = Hasher::sha256().digest_of_reader(file)?;
-    ensure!(found.to_string() == expected, "the download is {found}, but --checksum is {}", shown(expected));
+    ensure!(
+        found.to_string() == expected,
+        "the download is {found}, but --checksum is {}",
+        shown(expected)
+    );
     Ok(())
 }
 
@@ -55,7 +61,9 @@ pub fn unpack(file: &File) -> Result<Option<File>> {
 
 fn decompress(mut file: &File) -> io::Result<Box<dyn Read + '_>> {
     let mut magic = Vec::new();
-    file.rewind().and_then(|()| file.take(6).read_to_end(&mut magic)).and_then(|_| file.rewind())?;
+    file.rewind()
+        .and_then(|()| file.take(6).read_to_end(&mut magic))
+        .and_then(|_| file.rewind())?;
     let packed = BufReader::new(file);
     Ok(match magic[..] {
         [0x1f, 0x8b, ..] => Box::new(flate2::bufread::MultiGzDecoder::new(packed)),

@@ -36,7 +36,11 @@ impl Evaluator<'_> {
         let (variables, options) = (state.variables(), self.copy_options(state, is_add, flags)?);
         let destination = self.expand(&variables, destination)?;
         let is_directory = matches!(destination.rsplit('/').next(), Some("" | "." | ".."));
-        let to = format!("{}{}", state.absolute(&destination).trim_end_matches('/'), if is_directory { "/" } else { "" });
+        let to = format!(
+            "{}{}",
+            state.absolute(&destination).trim_end_matches('/'),
+            if is_directory { "/" } else { "" }
+        );
         let (mut all, mut paths) = (Vec::new(), Vec::new());
         for source in sources {
             match source {
@@ -49,8 +53,17 @@ impl Evaluator<'_> {
                 },
                 Source::HereDocument(document) => {
                     let expander = Expander { variables: &variables, escape: '\\' };
-                    let text = if document.is_expanded { expander.document(&document.text)? } else { document.text.clone() };
-                    all.push(self.one_file(&document.name, 0o644, text.len() as u64, &mut text.as_bytes())?);
+                    let text = if document.is_expanded {
+                        expander.document(&document.text)?
+                    } else {
+                        document.text.clone()
+                    };
+                    all.push(self.one_file(
+                        &document.name,
+                        0o644,
+                        text.len() as u64,
+                        &mut text.as_bytes(),
+                    )?);
                 }
             }
         }
@@ -58,19 +71,34 @@ impl Evaluator<'_> {
         match &options.from {
             _ if selection.paths.is_empty() => {}
             Some(name) => all.push(self.of_stage(state, name, selection)?),
-            None if is_add && options.unpack != Some(false) => all.extend(self.unpacking(&selection)?),
+            None if is_add && options.unpack != Some(false) => {
+                all.extend(self.unpacking(&selection)?)
+            }
             None => all.push(self.of_context(&self.context.find(&selection.paths)?, &selection)?),
         }
         state.steps.extend(all.into_iter().map(|files| {
             let (to, chown, chmod) = (to.clone(), options.chown.clone(), options.chmod.clone());
-            Step { extract: Some(Extract { files, from: String::new(), to, chown, chmod }), ..Step::default() }
+            Step {
+                extract: Some(Extract { files, from: String::new(), to, chown, chmod }),
+                ..Step::default()
+            }
         }));
         Ok(())
     }
 
-    pub fn of_stage(&mut self, state: &State, name: &str, selection: Selection) -> Result<StepFiles> {
+    pub fn of_stage(
+        &mut self,
+        state: &State,
+        name: &str,
+        selection: Selection,
+    ) -> Result<StepFiles> {
         let Selection { paths, exclude, parents } = selection;
-        Ok(StepFiles::Stage { stage: self.source_stage(name, state.position)?, paths, exclude, parents })
+        Ok(StepFiles::Stage {
+            stage: self.source_stage(name, state.position)?,
+            paths,
+            exclude,
+            parents,
+        })
     }
 
     pub fn of_context(&mut self, found: &[Match], selection: &Selection) -> Result<StepFiles> {
@@ -79,10 +107,20 @@ impl Evaluator<'_> {
         self.store(archive)
     }
 
-    pub fn one_file(&mut self, name: &str, mode: u16, size: u64, content: &mut dyn Read) -> Result<StepFiles> {
+    pub fn one_file(
+        &mut self,
+        name: &str,
+        mode: u16,
+        size: u64,
+        content: &mut dyn Read,
+    ) -> Result<StepFiles> {
         let archive = tempfile::tempfile()?;
         let mut writer = Writer::new(BufWriter::new(&archive));
-        writer.append(name.as_bytes(), NewEntry::File { size, content }, &Attributes::with_mode(mode))?;
+        writer.append(
+            name.as_bytes(),
+            NewEntry::File { size, content },
+            &Attributes::with_mode(mode),
+        )?;
         writer.finish()?;
         self.store(archive)
     }
@@ -119,7 +157,9 @@ impl Evaluator<'_> {
         for found in self.context.find(&selection.paths)? {
             let path = self.context.root.join(&found.resolved);
             let unpacked = if path.is_file() { add::unpack(&File::open(path)?) } else { Ok(None) };
-            match unpacked.with_context(|| format!("cannot unpack {}", shown(&found.named.to_string_lossy())))? {
+            match unpacked.with_context(|| {
+                format!("cannot unpack {}", shown(&found.named.to_string_lossy()))
+            })? {
                 Some(archive) => all.push(self.store(archive)?),
                 None => plain.push(found),
             }

@@ -47,28 +47,48 @@ pub(crate) struct State {
     pub position: usize,
 }
 
-pub fn read_dockerfile(path: &Path, options: &Options, resources: &mut dyn Resources) -> Result<Build> {
+pub fn read_dockerfile(
+    path: &Path,
+    options: &Options,
+    resources: &mut dyn Resources,
+) -> Result<Build> {
     let beside = std::path::absolute(path)?.with_file_name("");
     let context = options.context.as_deref().unwrap_or(&beside);
     ensure!(context.is_dir(), "the context {} is no directory", context.display());
-    let names = [path.with_added_extension("dockerignore"), context.join(".containerignore"), context.join(".dockerignore")];
-    let ignored = names.iter().find(|name| name.exists()).map(|name| read_text(name)).transpose()?;
+    let names = [
+        path.with_added_extension("dockerignore"),
+        context.join(".containerignore"),
+        context.join(".dockerignore"),
+    ];
+    let ignored =
+        names.iter().find(|name| name.exists()).map(|name| read_text(name)).transpose()?;
     let ignored = Patterns::new(ignored.iter().flat_map(|text| text.lines()));
-    let (text, context) = (read_text(path)?, Source { root: context.into(), ignored, keeps_attributes: false });
+    let (text, context) =
+        (read_text(path)?, Source { root: context.into(), ignored, keeps_attributes: false });
     evaluate(&text, context, options, resources).with_context(|| path.display().to_string())
 }
 
-pub(crate) fn evaluate(text: &str, context: Source, options: &Options, resources: &mut dyn Resources) -> Result<Build> {
+pub(crate) fn evaluate(
+    text: &str,
+    context: Source,
+    options: &Options,
+    resources: &mut dyn Resources,
+) -> Result<Build> {
     let file = &parse::parse(text)?;
     let is_from = |line: &Line| matches!(line.instruction, Instruction::From { .. });
     let first = file.lines.iter().position(is_from).context("it has no FROM")?;
     let declared = Vec::from_iter(file.lines[first..].chunk_by(|_, next| !is_from(next)));
     ensure!(declared.len() <= MAX_STAGES, "it has more than {MAX_STAGES} stages");
-    let platforms = ["BUILD", "TARGET"].map(|side| PLATFORM.map(|(name, it)| (format!("{side}{name}"), it.into())));
-    let (globals, (stages, finished)) = (platforms.into_iter().flatten().collect(), Default::default());
-    let mut evaluator = Evaluator { file, context, options, resources, declared, globals, stages, finished };
+    let platforms = ["BUILD", "TARGET"]
+        .map(|side| PLATFORM.map(|(name, it)| (format!("{side}{name}"), it.into())));
+    let (globals, (stages, finished)) =
+        (platforms.into_iter().flatten().collect(), Default::default());
+    let mut evaluator =
+        Evaluator { file, context, options, resources, declared, globals, stages, finished };
     for line in &file.lines[..first] {
-        let Instruction::Arg(text) = &line.instruction else { bail!("line {}: FROM must come first", line.number) };
+        let Instruction::Arg(text) = &line.instruction else {
+            bail!("line {}: FROM must come first", line.number)
+        };
         let mut state = State { arguments: evaluator.globals.clone(), ..State::default() };
         at(line, evaluator.declare(&mut state, text))?;
         evaluator.globals = state.arguments;
@@ -76,8 +96,14 @@ pub(crate) fn evaluate(text: &str, context: Source, options: &Options, resources
     let target = match &options.target {
         None => evaluator.declared.len() - 1,
         Some(name) => evaluator.find_stage(name, usize::MAX).with_context(|| {
-            let names = Vec::from_iter(evaluator.declared.iter().flat_map(|lines| name_of(lines)).map(shown));
-            format!("it has no stage \"{}\"; its named stages are: {}", shown(name), names.join(", "))
+            let names = Vec::from_iter(
+                evaluator.declared.iter().flat_map(|lines| name_of(lines)).map(shown),
+            );
+            format!(
+                "it has no stage \"{}\"; its named stages are: {}",
+                shown(name),
+                names.join(", ")
+            )
         })?,
     };
     let (_, State { env, user, directory, labels, .. }) = evaluator.stage(target)?;
@@ -99,7 +125,9 @@ fn at<T>(line: &Line, result: Result<T>) -> Result<T> {
             write!(f, "line {}", self.0)
         }
     }
-    result.map_err(|error| if error.is::<Place>() { error } else { error.context(Place(line.number)) })
+    result.map_err(
+        |error| if error.is::<Place>() { error } else { error.context(Place(line.number)) },
+    )
 }
 
 fn name_of(lines: &[Line]) -> Option<&str> {
@@ -129,7 +157,9 @@ impl Evaluator<'_> {
         match declared {
             Some(index) if index < position => Ok(self.stage(index)?.0),
             Some(_) => bail!("the stage \"{}\" must come before this one", shown(name)),
-            None if let Some((index, _)) = self.finished.get(&format!("image {name}")) => Ok(*index),
+            None if let Some((index, _)) = self.finished.get(&format!("image {name}")) => {
+                Ok(*index)
+            }
             None => {
                 let (from, state) = self.open(name)?;
                 Ok(self.finish(format!("image {name}"), from, state).0)
@@ -153,7 +183,8 @@ impl Evaluator<'_> {
         for line in &lines[1..] {
             let known = state.steps.len();
             at(line, self.follow(&mut state, &line.instruction))?;
-            let title = format!("line {}: {}", line.number, String::from_iter(line.text.chars().take(100)));
+            let title =
+                format!("line {}: {}", line.number, String::from_iter(line.text.chars().take(100)));
             state.steps[known..].iter_mut().for_each(|step| step.title = Some(title.clone()));
         }
         Ok(self.finish(position.to_string(), from, state))
@@ -166,20 +197,29 @@ impl Evaluator<'_> {
     }
 
     fn start(&mut self, line: &Line, position: usize) -> Result<(StageBase, State)> {
-        let Instruction::From { flags, image, .. } = &line.instruction else { bail!("FROM must come first") };
+        let Instruction::From { flags, image, .. } = &line.instruction else {
+            bail!("FROM must come first")
+        };
         for (name, value) in flags {
             ensure!(name == "platform", "FROM has no option --{}", shown(name));
             let platform = self.expand(&self.globals, value.as_deref().unwrap_or_default())?;
-            let is_ours = matches!(platform.trim_start_matches("linux/"), "amd64" | "x86_64" | "linux");
+            let is_ours =
+                matches!(platform.trim_start_matches("linux/"), "amd64" | "x86_64" | "linux");
             ensure!(is_ours, "guests are linux/amd64, not {}", shown(&platform));
         }
         let image = self.expand(&self.globals, image)?;
         ensure!(!image.is_empty(), "the image's name is empty; is a --build-arg missing?");
         let (from, mut state) = match self.find_stage(&image, position) {
-            Some(base) => self.stage(base).map(|(index, state)| (StageBase::Stage(index), state))?,
+            Some(base) => {
+                self.stage(base).map(|(index, state)| (StageBase::Stage(index), state))?
+            }
             None => self.open(&image)?,
         };
-        ensure!(!state.has_triggers, "{} has ONBUILD instructions, which are not supported; use a base without them", shown(&image));
+        ensure!(
+            !state.has_triggers,
+            "{} has ONBUILD instructions, which are not supported; use a base without them",
+            shown(&image)
+        );
         state.env.entry("PATH".into()).or_insert(DEFAULT_PATH.into());
         Ok((from, state))
     }
@@ -190,8 +230,12 @@ impl Evaluator<'_> {
         } else if let Some(name) = image.strip_prefix("localhost/") {
             let name = name.strip_suffix(":latest").unwrap_or(name);
             let settings = self.resources.template(name)?;
-            let (directory, TemplateSettings { env, user, .. }) = (settings.own_directory(), settings);
-            return Ok((StageBase::Template(name.into()), State { env, user, directory, ..State::default() }));
+            let (directory, TemplateSettings { env, user, .. }) =
+                (settings.own_directory(), settings);
+            return Ok((
+                StageBase::Template(name.into()),
+                State { env, user, directory, ..State::default() },
+            ));
         }
         let (from, config) = self.resources.image(image)?;
         let env = config.env.iter().filter_map(|variable| variable.split_once('='));
@@ -213,10 +257,16 @@ impl Evaluator<'_> {
             Instruction::Arg(text) => self.declare(state, text)?,
             Instruction::Env(text) => state.env.extend(self.assignments(&variables, text)?),
             Instruction::Shell(argv) => state.shell = argv.clone(),
-            Instruction::User(text) => state.user = Some(self.expand(&variables, text)?).filter(|it| !it.is_empty()),
+            Instruction::User(text) => {
+                state.user = Some(self.expand(&variables, text)?).filter(|it| !it.is_empty())
+            }
             Instruction::Workdir(text) => {
                 state.directory = Some(state.absolute(&self.expand(&variables, text)?));
-                state.steps.push(Step { mkdir: state.directory.clone(), user: state.user.clone(), ..Step::default() });
+                state.steps.push(Step {
+                    mkdir: state.directory.clone(),
+                    user: state.user.clone(),
+                    ..Step::default()
+                });
             }
             Instruction::Run { flags, command } => self.run(state, flags, command)?,
             Instruction::Copy { is_add, flags, sources, destination } => {
@@ -230,9 +280,16 @@ impl Evaluator<'_> {
 
     fn declare(&self, state: &mut State, text: &str) -> Result<()> {
         for word in split_words(text, self.file.escape) {
-            let (name, default) = word.split_once('=').map_or((word, None), |(name, it)| (name, Some(it)));
+            let (name, default) =
+                word.split_once('=').map_or((word, None), |(name, it)| (name, Some(it)));
             let default = default.map(|it| self.expand(&state.variables(), it)).transpose()?;
-            let value = self.options.arguments.get(name).cloned().or(default).or(self.globals.get(name).cloned());
+            let value = self
+                .options
+                .arguments
+                .get(name)
+                .cloned()
+                .or(default)
+                .or(self.globals.get(name).cloned());
             state.arguments.extend(value.map(|value| (name.into(), value)));
         }
         Ok(())
@@ -243,10 +300,14 @@ impl Evaluator<'_> {
         let words = split_words(text, self.file.escape);
         let pairs: Option<Vec<_>> = match words.first().is_some_and(|word| word.contains('=')) {
             true => words.iter().map(|word| word.split_once('=')).collect(),
-            false => text.trim().split_once(char::is_whitespace).map(|(name, it)| vec![(name, it.trim())]),
+            false => text
+                .trim()
+                .split_once(char::is_whitespace)
+                .map(|(name, it)| vec![(name, it.trim())]),
         };
         let pairs = pairs.context("write ENV NAME=VALUE, and quote a value that has blanks")?;
-        let expand = |(name, value)| Ok((self.expand(variables, name)?, self.expand(variables, value)?));
+        let expand =
+            |(name, value)| Ok((self.expand(variables, name)?, self.expand(variables, value)?));
         pairs.into_iter().map(expand).collect()
     }
 
@@ -261,7 +322,11 @@ impl Evaluator<'_> {
                 _ => bail!("RUN --{}={} is not supported", shown(name), shown(&value)),
             }
         }
-        let shell = if state.shell.is_empty() { vec!["/bin/sh".into(), "-c".into()] } else { state.shell.clone() };
+        let shell = if state.shell.is_empty() {
+            vec!["/bin/sh".into(), "-c".into()]
+        } else {
+            state.shell.clone()
+        };
         let argv = match command {
             Command::Exec(argv) => argv.clone(),
             Command::Shell(script) => [shell, vec![script.clone()]].concat(),
@@ -289,7 +354,11 @@ impl Evaluator<'_> {
             _ => Vec::new(),
         });
         let declared = BTreeSet::from_iter(declarations.flat_map(|word| word.split('=').next()));
-        let unused = self.options.arguments.keys().filter(|it| !declared.contains(it.as_str()) && !is_proxy(it));
+        let unused = self
+            .options
+            .arguments
+            .keys()
+            .filter(|it| !declared.contains(it.as_str()) && !is_proxy(it));
         unused.map(|name| format!("no ARG declares the build argument {}", shown(name))).collect()
     }
 }

@@ -49,7 +49,8 @@ pub fn split_words(text: &str, escape: char) -> Vec<&str> {
 
 impl<'a> Expander<'a> {
     pub fn word(self, text: &'a str) -> Result<String> {
-        Cursor { expander: self, rest: text.chars().peekable(), has_quotes: true, depth: 0 }.until(&[])
+        Cursor { expander: self, rest: text.chars().peekable(), has_quotes: true, depth: 0 }
+            .until(&[])
     }
 
     /// In a here-document, quotes are ordinary characters.
@@ -83,7 +84,9 @@ impl Cursor<'_> {
                 next if quote == '\'' => text.push(next),
                 '$' => *text += &self.variable()?,
                 next if next == escape => {
-                    text.push(self.rest.next_if(|it| ['"', '$', escape].contains(it)).unwrap_or(escape));
+                    text.push(
+                        self.rest.next_if(|it| ['"', '$', escape].contains(it)).unwrap_or(escape),
+                    );
                 }
                 next => text.push(next),
             }
@@ -100,7 +103,10 @@ impl Cursor<'_> {
             return Ok(if name.is_empty() { "$".into() } else { value.unwrap_or_default() });
         }
         self.depth += 1;
-        ensure!(!name.is_empty() && self.depth <= MAX_NESTING, "a ${{ needs the name of a variable");
+        ensure!(
+            !name.is_empty() && self.depth <= MAX_NESTING,
+            "a ${{ needs the name of a variable"
+        );
         let expanded = self.modify(&name, value)?;
         self.depth -= 1;
         self.rest.next_if_eq(&'}').context("a ${ is not closed")?;
@@ -112,7 +118,9 @@ impl Cursor<'_> {
             return special.into();
         }
         let is_number = self.rest.peek().is_some_and(char::is_ascii_digit);
-        let fits = |it: &char| if is_number { it.is_ascii_digit() } else { it.is_alphanumeric() || *it == '_' };
+        let fits = |it: &char| {
+            if is_number { it.is_ascii_digit() } else { it.is_alphanumeric() || *it == '_' }
+        };
         std::iter::from_fn(|| self.rest.next_if(fits)).collect()
     }
 
@@ -129,13 +137,20 @@ impl Cursor<'_> {
             '+' => self.until(&['}']).map(|other| set.map_or(String::new(), |_| other)),
             '?' => {
                 let message = shown(&self.until(&['}'])?);
-                set.with_context(|| format!("{name} is not set ({message}); give --build-arg {name}=VALUE"))
+                set.with_context(|| {
+                    format!("{name} is not set ({message}); give --build-arg {name}=VALUE")
+                })
             }
             '#' | '%' | '/' if !has_colon => {
-                ensure!(value.len() <= MAX_MATCHED_BYTES, "{name} is too long to match a pattern in");
+                ensure!(
+                    value.len() <= MAX_MATCHED_BYTES,
+                    "{name} is too long to match a pattern in"
+                );
                 let is_doubled = self.rest.next_if_eq(&operator).is_some();
                 if operator != '/' {
-                    return Ok(trim(&value, &self.until(&['}'])?, operator == '#', is_doubled).into());
+                    return Ok(
+                        trim(&value, &self.until(&['}'])?, operator == '#', is_doubled).into()
+                    );
                 }
                 let pattern = self.until(&['/', '}'])?;
                 self.rest.next_if_eq(&'/');
@@ -162,7 +177,9 @@ fn replace(mut value: &str, pattern: &str, with: &str, is_global: bool) -> Strin
     while let Some(first) = value.chars().next() {
         let fits = |end: &usize| *end > 0 && matches(pattern, &value.as_bytes()[..*end], false);
         match boundaries(value).rfind(fits) {
-            Some(end) if is_global && text.len() <= MAX_BYTES => (text, value) = (text + with, &value[end..]),
+            Some(end) if is_global && text.len() <= MAX_BYTES => {
+                (text, value) = (text + with, &value[end..])
+            }
             Some(end) => return text + with + &value[end..],
             None => {
                 text.push(first);
@@ -179,7 +196,8 @@ mod tests {
 
     #[test]
     fn words_expand_as_a_shell_would_expand_them() {
-        let variables = [("A", "x.tar.gz"), ("EMPTY", "")].map(|(name, it)| (name.into(), it.into()));
+        let variables =
+            [("A", "x.tar.gz"), ("EMPTY", "")].map(|(name, it)| (name.into(), it.into()));
         let expander = Expander { variables: &variables.into(), escape: '\\' };
         let words = r#"$A/b ${A}b $Ab '$A' "$A\$A\n'" \$A a$ ${NO:-d} ${EMPTY:-$A} ${EMPTY-d} ${A:+"y z"}
             ${NO+y} ${EMPTY+y} ${A#*.} ${A##*.} ${A%.*} ${A%%.*} ${A/./-} ${A//./} ${A/t*} ${A:?}"#;

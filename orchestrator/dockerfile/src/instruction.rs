@@ -17,12 +17,24 @@ pub struct Line {
 }
 
 pub enum Instruction {
-    From { flags: Vec<Flag>, image: String, name: Option<String> },
+    From {
+        flags: Vec<Flag>,
+        image: String,
+        name: Option<String>,
+    },
     Arg(String),
     Env(String),
-    Run { flags: Vec<Flag>, command: Command },
+    Run {
+        flags: Vec<Flag>,
+        command: Command,
+    },
     /// `COPY`, or with `is_add`, `ADD`.
-    Copy { is_add: bool, flags: Vec<Flag>, sources: Vec<Source>, destination: String },
+    Copy {
+        is_add: bool,
+        flags: Vec<Flag>,
+        sources: Vec<Source>,
+        destination: String,
+    },
     Shell(Vec<String>),
     User(String),
     Workdir(String),

@@ -70,7 +70,10 @@ fn read_text(path: &Path) -> Result<String> {
         .and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes))
         .with_context(|| format!("cannot read {}", path.display()))?;
     let name = path.display();
-    ensure!(bytes.len() as u64 <= MAX_FILE_BYTES, "{name} is past the limit of 1 MiB; is it the right file?");
+    ensure!(
+        bytes.len() as u64 <= MAX_FILE_BYTES,
+        "{name} is past the limit of 1 MiB; is it the right file?"
+    );
     let text = String::from_utf8(bytes).ok().filter(|text| !text.contains('\0'));
     let text = text.with_context(|| format!("{name} is not UTF-8 text; save it as such"))?;
     Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n"))
@@ -84,7 +87,9 @@ fn shown(text: &str) -> String {
 /// Resolves `path` against the absolute `directory`, without looking at any file.
 pub fn absolute(directory: &str, path: &str) -> String {
     let mut names = Vec::new();
-    for name in (if path.starts_with('/') { "" } else { directory }).split('/').chain(path.split('/')) {
+    for name in
+        (if path.starts_with('/') { "" } else { directory }).split('/').chain(path.split('/'))
+    {
         match name {
             "" | "." => {}
             ".." => drop(names.pop()),

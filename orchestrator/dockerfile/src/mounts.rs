@@ -31,7 +31,8 @@ impl Evaluator<'_> {
     /// A secret can give two mounts, a file and a variable. One that the build lacks gives none.
     pub fn mount(&mut self, state: &State, text: &str) -> Result<Vec<Mount>> {
         let pairs = text.split(',').map(|field| field.split_once('=').unwrap_or((field, "true")));
-        let mut fields = Fields(pairs.map(|(key, it)| (key.trim().to_lowercase(), it.into())).collect());
+        let mut fields =
+            Fields(pairs.map(|(key, it)| (key.trim().to_lowercase(), it.into())).collect());
         let kind = fields.take(&["type"]).unwrap_or("bind".into());
         let target = fields.take(&["target", "dst", "destination"]).map(|it| state.absolute(&it));
         let is_required = fields.take(&["required"]).is_some_and(|it| it != "false");
@@ -53,15 +54,26 @@ impl Evaluator<'_> {
                 };
                 vec![mount(MountSource::Files(files), needed()?)]
             }
-            "cache" => vec![mount(MountSource::Cache(fields.take(&["id"]).unwrap_or(needed()?)), needed()?)],
+            "cache" => vec![mount(
+                MountSource::Cache(fields.take(&["id"]).unwrap_or(needed()?)),
+                needed()?,
+            )],
             "tmpfs" => vec![Mount { mode: Some(0o1777), ..mount(MountSource::Empty, needed()?) }],
             "secret" => {
-                let of_target = target.as_deref().and_then(|it| it.rsplit('/').next()).map(String::from);
-                let id = fields.take(&["id", "source", "src"]).or(of_target).context("a secret needs an id")?;
+                let of_target =
+                    target.as_deref().and_then(|it| it.rsplit('/').next()).map(String::from);
+                let id = fields
+                    .take(&["id", "source", "src"])
+                    .or(of_target)
+                    .context("a secret needs an id")?;
                 let variable = fields.take(&["env"]);
                 let file = target.or(variable.is_none().then(|| format!("{SECRETS_DIR}/{id}")));
                 let is_given = self.options.secrets.contains(&id);
-                ensure!(is_given || !is_required, "it needs a secret; add --secret {}=@FILE", shown(&id));
+                ensure!(
+                    is_given || !is_required,
+                    "it needs a secret; add --secret {}=@FILE",
+                    shown(&id)
+                );
                 let file = file.map(|path| mount(MountSource::Secret(id.clone()), path));
                 let variable = variable.map(|name| mount(MountSource::SecretVariable(id), name));
                 file.into_iter().chain(variable).filter(|_| is_given).collect()
@@ -77,6 +89,11 @@ impl Evaluator<'_> {
 
     pub fn mount_script(&mut self, text: &str) -> Result<Mount> {
         let files = self.one_file("script", 0o755, text.len() as u64, &mut text.as_bytes())?;
-        Ok(Mount { source: MountSource::Files(files), target: SCRIPT.into(), chown: None, mode: None })
+        Ok(Mount {
+            source: MountSource::Files(files),
+            target: SCRIPT.into(),
+            chown: None,
+            mode: None,
+        })
     }
 }

@@ -17,10 +17,11 @@ const MAX_HERE_DOCUMENTS: usize = 512;
 /// `text` has Unix's line endings, and no NUL.
 pub fn parse(text: &str) -> Result<Dockerfile> {
     let hidden = text.replace("<<", HIDDEN);
-    let directives = hidden.lines().map_while(|line| line.trim_start().strip_prefix('#')?.split_once('='));
-    let has_backtick = directives.into_iter().any(|(name, value)| {
-        name.trim().eq_ignore_ascii_case("escape") && value.trim() == "`"
-    });
+    let directives =
+        hidden.lines().map_while(|line| line.trim_start().strip_prefix('#')?.split_once('='));
+    let has_backtick = directives
+        .into_iter()
+        .any(|(name, value)| name.trim().eq_ignore_ascii_case("escape") && value.trim() == "`");
     let mut file = Dockerfile { escape: if has_backtick { '`' } else { '\\' }, lines: Vec::new() };
     let mut start = 0;
     for _ in 0..=MAX_HERE_DOCUMENTS {
@@ -35,7 +36,11 @@ pub fn parse(text: &str) -> Result<Dockerfile> {
 /// Adds the instructions from the offset `start` on. It stops after one that has here-documents,
 /// and returns where those end.
 fn parse_from(file: &mut Dockerfile, whole: &str, start: usize) -> Result<Option<usize>> {
-    let head = if start == 0 { String::new() } else { format!("# escape={}\nFROM scratch\n", file.escape) };
+    let head = if start == 0 {
+        String::new()
+    } else {
+        format!("# escape={}\nFROM scratch\n", file.escape)
+    };
     let (text, head_lines) = (format!("{head}{}", &whole[start..]), head.lines().count());
     let lines_before = whole[..start].matches('\n').count();
     let syntax = |error: parser::Error| {
@@ -50,7 +55,8 @@ fn parse_from(file: &mut Dockerfile, whole: &str, start: usize) -> Result<Option
         counted = begin;
         let (joined, length) = join_lines(&text[begin..], file.escape);
         let mut rest = Rest { text: &text[begin + length..], has_documents: false };
-        let instruction = convert(parsed, file.escape, &mut rest).with_context(|| format!("line {number}"))?;
+        let instruction =
+            convert(parsed, file.escape, &mut rest).with_context(|| format!("line {number}"))?;
         let summary = Vec::from_iter(joined.split_whitespace()).join(" ");
         file.lines.push(Line { number, text: reveal(&summary), instruction });
         if rest.has_documents {
@@ -95,7 +101,9 @@ fn convert(parsed: Parsed<'_>, escape: char, rest: &mut Rest<'_>) -> Result<Inst
             flags: flags(&it.options),
             command: match it.arguments {
                 parser::Command::Exec(argv) => Command::Exec(words(&argv.value)),
-                parser::Command::Shell(script) => shell_command(&reveal(&join_lines(script.value, escape).0), rest)?,
+                parser::Command::Shell(script) => {
+                    shell_command(&reveal(&join_lines(script.value, escape).0), rest)?
+                }
                 _ => bail!("this form of RUN is not supported"),
             },
         },
@@ -112,7 +120,9 @@ fn copy(
     rest: &mut Rest<'_>,
 ) -> Result<Instruction> {
     let sources = sources.iter().map(|source| {
-        let parser::Source::Path(path) = source else { bail!("this kind of source is not supported") };
+        let parser::Source::Path(path) = source else {
+            bail!("this kind of source is not supported")
+        };
         let document = rest.take_document(&value(path))?;
         Ok(document.map_or_else(|| Source::Path(value(path)), |(it, _)| Source::HereDocument(it)))
     });
@@ -125,18 +135,29 @@ fn shell_command(line: &str, rest: &mut Rest<'_>) -> Result<Command> {
     let (mut words, mut script) = (split_words(line, '\\').into_iter(), line.to_owned());
     let mut documents = Vec::new();
     while let Some(word) = words.next() {
-        let is_bare = matches!(word.trim_start_matches(|it: char| it.is_ascii_digit()), "<<" | "<<-");
+        let is_bare =
+            matches!(word.trim_start_matches(|it: char| it.is_ascii_digit()), "<<" | "<<-");
         let name = is_bare.then(|| words.next()).flatten().unwrap_or_default();
         // `$((1 << 3))` is no here-document.
-        let marker = if name.starts_with(|it: char| it.is_ascii_digit() || it == '$') { "" } else { &format!("{word}{name}") };
+        let marker = if name.starts_with(|it: char| it.is_ascii_digit() || it == '$') {
+            ""
+        } else {
+            &format!("{word}{name}")
+        };
         if let Some((document, raw)) = rest.take_document(marker)? {
             script += &format!("\n{raw}{}", document.name);
             documents.push((document, marker.len()));
         }
     }
     Ok(match documents.pop() {
-        Some((only, length)) if documents.is_empty() && line.replace([' ', '\t'], "").len() == length => {
-            if only.text.starts_with("#!") { Command::Script(only.text) } else { Command::Shell(only.text) }
+        Some((only, length))
+            if documents.is_empty() && line.replace([' ', '\t'], "").len() == length =>
+        {
+            if only.text.starts_with("#!") {
+                Command::Script(only.text)
+            } else {
+                Command::Shell(only.text)
+            }
         }
         _ => Command::Shell(script),
     })

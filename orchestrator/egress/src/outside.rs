@@ -10,15 +10,23 @@ impl Policy {
     /// rule allows is not even looked up. This call blocks.
     pub fn resolve(&self, host: &str, port: u16) -> Result<Vec<SocketAddr>, String> {
         let explain = |Refusal { rule, allow_with }| {
-            let advice = allow_with.map(|flag| format!("; to allow it: {flag}")).unwrap_or_default();
+            let advice =
+                allow_with.map(|flag| format!("; to allow it: {flag}")).unwrap_or_default();
             format!("denied {host}:{port}: {rule}{advice}")
         };
         if let Ok(address) = host.parse() {
             let target = SocketAddr::new(address, port);
-            return self.address(target, is_host_address(address)).map(|_| vec![target]).map_err(explain);
+            return self
+                .address(target, is_host_address(address))
+                .map(|_| vec![target])
+                .map_err(explain);
         }
         self.name(host, port).map_err(explain)?;
-        let found = (host, port).to_socket_addrs().map_err(|error| format!("cannot find {host}: {error}"))?;
-        found.map(|it| self.resolved(it, is_host_address(it.ip())).map(|()| it).map_err(explain)).collect()
+        let found = (host, port)
+            .to_socket_addrs()
+            .map_err(|error| format!("cannot find {host}: {error}"))?;
+        found
+            .map(|it| self.resolved(it, is_host_address(it.ip())).map(|()| it).map_err(explain))
+            .collect()
     }
 }

@@ -5,7 +5,8 @@ use std::io::ErrorKind;
 use std::sync::Arc;
 
 use hotcell_api::{
-    Code, LedgerEntry, LedgerPage, ReceiptKeys, ReplayRequest, Result, RunState, Task, TaskRequest, is_build_id,
+    Code, LedgerEntry, LedgerPage, ReceiptKeys, ReplayRequest, Result, RunState, Task, TaskRequest,
+    is_build_id,
 };
 use hotcell_evidence::receipt::Envelope;
 use hotcell_evidence::{Event, Filter, HostKeys, ledger};

@@ -140,7 +140,13 @@ impl<'a, C, S: Source<C>> TreePlan<'a, C, S> {
     }
 
     /// `file` must be empty. `time` is in seconds since 1970, and `owner` is a uid and a gid.
-    pub fn write(&self, mut file: &File, uuid: [u8; 16], time: u64, owner: (u32, u32)) -> Result<(), S::Error> {
+    pub fn write(
+        &self,
+        mut file: &File,
+        uuid: [u8; 16],
+        time: u64,
+        owner: (u32, u32),
+    ) -> Result<(), S::Error> {
         file.set_len(self.bytes())?;
         let bytes = file.seek(SeekFrom::Start(self.layout.first_data_block() * BLOCK_BYTES))?;
         let mut writer = Writer {

@@ -39,6 +39,7 @@ pub use self::recorder::{LedgerRecorder, ProblemLog, serve_egress};
 pub use self::resources::HostResources;
 pub use self::services::GuestServices;
 pub use self::template::{
-    BuildStamp, Catalog, MANIFEST_VERSION, Manifest, SettingsExt, Size, Template, TemplateRecord, layer_file,
+    BuildStamp, Catalog, MANIFEST_VERSION, Manifest, SettingsExt, Size, Template, TemplateRecord,
+    layer_file,
 };
 pub use self::unpack::{Product, UNPACK_COMMAND, UnpackJob, unpack_confined};

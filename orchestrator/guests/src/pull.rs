@@ -55,11 +55,18 @@ fn answer(pulled: anyhow::Result<PulledImage>) -> ! {
 
 impl PullJob {
     /// Stores the image's layers as blobs of the recorder's tenant. This is cancel safe.
-    pub async fn run(self, runtime: &Arc<Runtime>, recorder: &Arc<LedgerRecorder>) -> Result<PulledImage> {
+    pub async fn run(
+        self,
+        runtime: &Arc<Runtime>,
+        recorder: &Arc<LedgerRecorder>,
+    ) -> Result<PulledImage> {
         let (runtime, problems) = (runtime.clone(), recorder.new_problem_log());
         let mut running = blocking(move || Ok(Running::start(&runtime)?)).await?;
-        let Some((enclosure, child)) = &mut running.0 else { return Err(failed("it did not start")) };
-        let _proxy = recorder.serve_network_of(Some(enclosure.network.clone()), enclosure.proxy_uid())?;
+        let Some((enclosure, child)) = &mut running.0 else {
+            return Err(failed("it did not start"));
+        };
+        let _proxy =
+            recorder.serve_network_of(Some(enclosure.network.clone()), enclosure.proxy_uid())?;
         let job = serde_json::to_vec(&(enclosure.entrance(), self))?;
         let pipes = child.stdin.take().zip(child.stdout.take()).zip(child.stderr.take());
         let ((mut stdin, stdout), stderr) = pipes.ok_or_else(|| failed("it has no pipes"))?;
@@ -79,8 +86,9 @@ impl PullJob {
             let answer = blocking(move || Ok(serde_json::from_reader(answer))).await?;
             answer.map_err(|_| failed("the process that pulls it has ended without an answer"))
         };
-        let answer: Result<PulledImage, String> =
-            timeout(PULL_TIMEOUT, pulled).await.map_err(|_| failed("it took more than an hour"))??;
+        let answer: Result<PulledImage, String> = timeout(PULL_TIMEOUT, pulled)
+            .await
+            .map_err(|_| failed("it took more than an hour"))??;
         let (denials, _) = recorder.problems_of(&problems).await;
         answer.map_err(|cause| {
             let denials = denials.iter().map(|denial| format!("\ndenied {denial}"));
@@ -99,7 +107,9 @@ impl PullJob {
         let mut sizes = HashMap::new();
         let limit_size = |Progress { layer, size, .. }| {
             if sizes.insert(layer, size).is_none() && sizes.values().sum::<u64>() > self.room {
-                answer(Err(anyhow::anyhow!("it passes the tenant's quota, or the room on the host")));
+                answer(Err(anyhow::anyhow!(
+                    "it passes the tenant's quota, or the room on the host"
+                )));
             }
         };
         let source = format!("docker://{}", self.reference).parse()?;

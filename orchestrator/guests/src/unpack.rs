@@ -26,7 +26,9 @@ pub enum Product {
     RootImage,
     StepsImage,
     /// One layer with what the others change in the root image of the `lower` first layers.
-    UpperLayer { lower: usize },
+    UpperLayer {
+        lower: usize,
+    },
 }
 
 #[derive(Serialize, Deserialize)]
@@ -53,7 +55,9 @@ pub fn unpack_confined() -> anyhow::Result<()> {
     Ok(match product {
         Product::RootImage => unpack(&layers, &limits, &scratch, &target).map(drop),
         Product::StepsImage => unpack_overlay(&layers, &limits, &scratch, &target).map(drop),
-        Product::UpperLayer { lower } => write_upper_layer(&layers, lower, &limits, &scratch, &target),
+        Product::UpperLayer { lower } => {
+            write_upper_layer(&layers, lower, &limits, &scratch, &target)
+        }
     }?)
 }
 

@@ -14,7 +14,9 @@ pub use self::digest::{Digest, Hasher};
 pub use self::fetch::{
     Config, FetchError, FetchOptions, Image, Layer, Mirror, Progress, Source, fetch, fetch_through,
 };
-pub use self::unpack::{LayerError, Limits, Summary, UnpackError, unpack, unpack_overlay, write_upper_layer};
+pub use self::unpack::{
+    LayerError, Limits, Summary, UnpackError, unpack, unpack_overlay, write_upper_layer,
+};
 
 /// The limit on each long name and pax header in a tar archive.
 const MAX_TAR_HEADER_BYTES: u64 = 1 << 20;

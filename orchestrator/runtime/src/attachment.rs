@@ -7,7 +7,9 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use hotcell_api::Code;
 use hotcell_protocol::host::{Call, Link};
-use hotcell_protocol::{Access, Claim, DriveIdentity, Provisions, Reply, Request, Slot, WORKSPACE_DIR};
+use hotcell_protocol::{
+    Access, Claim, DriveIdentity, Provisions, Reply, Request, Slot, WORKSPACE_DIR,
+};
 use tokio::time::timeout;
 
 use crate::drive::{Drive, copy_sparse};
@@ -41,7 +43,9 @@ impl Attachment {
         }
         let call = link.call(Request::PlaceWorkspace(self.path.clone()));
         match call.reply().await? {
-            Reply::Refused(reason) => Err(Code::InvalidRequest.because(escape_for_message(&reason)).into()),
+            Reply::Refused(reason) => {
+                Err(Code::InvalidRequest.because(escape_for_message(&reason)).into())
+            }
             _ => expect_done(&call).await,
         }
     }

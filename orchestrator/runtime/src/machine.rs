@@ -66,6 +66,7 @@ pub struct Runtime {
     /// A hash of the CPU and the host's kernel. A snapshot may not work where this differs.
     pub host_fingerprint: String,
     pub assets: Assets,
+    pub(crate) emulated: bool,
     templates: Vec<BuiltIn>,
 }
 
@@ -85,11 +86,13 @@ impl BuiltIn {
     /// in case importing means copying.
     fn import(name: String, asset: &Asset, images: &Path, others: &[Self]) -> Result<Self> {
         let digest = asset.stamp.digests.get(ROOT_FILE).cloned();
-        let digest = digest.with_context(|| format!("the template {name} has no digest; run `hotcell setup`"))?;
+        let digest = digest
+            .with_context(|| format!("the template {name} has no digest; run `hotcell setup`"))?;
         // If this link fails, the import below makes the file.
         if let Some(same_root) = others.iter().find(|it| it.root.digest == digest) {
             let dir = images.join(&asset.stamp.id);
-            let _ = fs::create_dir_all(&dir).and_then(|()| fs::hard_link(&same_root.root.path, dir.join(ROOT_FILE)));
+            let _ = fs::create_dir_all(&dir)
+                .and_then(|()| fs::hard_link(&same_root.root.path, dir.join(ROOT_FILE)));
         }
         let root = Sealed { path: asset.import(ROOT_FILE, images)?, digest };
         let steps = asset.stamp.digests.get(STEPS_FILE).cloned();
@@ -98,7 +101,8 @@ impl BuiltIn {
         for file in layers.iter().map(String::as_str).chain(steps.as_ref().map(|_| STEPS_FILE)) {
             asset.import(file, images)?;
         }
-        let settings = Some(asset.dir.join(SETTINGS_FILE)).filter(|file| file.exists()).map(fs::read);
+        let settings =
+            Some(asset.dir.join(SETTINGS_FILE)).filter(|file| file.exists()).map(fs::read);
         let settings = serde_json::from_slice(&settings.unwrap_or(Ok(b"{}".into()))?)?;
         Ok(Self { name, root, steps, layers, settings })
     }
@@ -166,6 +170,7 @@ impl Runtime {
             snapshots,
             host_fingerprint,
             assets: assets.clone(),
+            emulated,
             templates,
         })
     }

@@ -138,7 +138,15 @@ impl Service {
                         Err(reason) => format!("port {port}: {reason}"),
                     },
                     Readiness::Command(command) => {
-                        match run_to_end(link, "the check", command.clone(), &Masker::default(), |_| ready(())).await {
+                        match run_to_end(
+                            link,
+                            "the check",
+                            command.clone(),
+                            &Masker::default(),
+                            |_| ready(()),
+                        )
+                        .await
+                        {
                             Ok(()) => break,
                             Err(error) => error.downcast::<hotcell_api::Error>()?.message,
                         }

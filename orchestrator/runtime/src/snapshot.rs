@@ -11,7 +11,7 @@ use anyhow::{Context, Result};
 use hotcell_protocol::Slot;
 
 use crate::seal::{Sealed, make_immutable};
-use crate::vm::{BOOT_ARGUMENTS, drive_file};
+use crate::vm::{boot_arguments, drive_file};
 use crate::{Machine, Runtime, Vm, blocking, fingerprint, remove_path};
 
 pub(crate) const STATE_FILE: &str = "state";
@@ -31,7 +31,7 @@ pub(crate) fn directory(runtime: &Runtime, machine: &Machine) -> PathBuf {
     runtime.snapshots.join(fingerprint(&[
         &[LAYOUT_VERSION, machine.vcpus],
         runtime.fingerprint.as_bytes(),
-        BOOT_ARGUMENTS.as_bytes(),
+        boot_arguments(runtime, machine).as_bytes(),
         &machine.memory_mib.to_le_bytes(),
         &machine.scratch_bytes.to_le_bytes(),
         &machine.drive_rate.bytes.to_le_bytes(),

@@ -27,11 +27,22 @@ use crate::{Machine, Runtime, Snapshot, blocking, memory, random_bytes};
 
 /// These are Firecracker's defaults, but with modules allowed and a quiet console. A panic reboots
 /// at once, which ends the process. The last line turns off timers that would wake an idle guest.
-pub(crate) const BOOT_ARGUMENTS: &str = "reboot=k panic=-1 i8042.noaux i8042.nomux i8042.dumbkbd \
+const BOOT_ARGUMENTS: &str = "reboot=k panic=-1 i8042.noaux i8042.nomux i8042.dumbkbd \
     swiotlb=noforce pci=off console=ttyS0 quiet loglevel=3 \
     nowatchdog tsc=nowatchdog psi=0 sysctl.vm.compaction_proactiveness=0 sysctl.vm.stat_interval=30";
+/// An emulated CPU does not speculate, and runs the defences against that very slowly. Nor is the
+/// emulated host a security boundary.
+const WHEN_EMULATED: &str = "mitigations=off init_on_alloc=0 randomize_kstack_offset=off \
+    cryptomgr.notests no_timer_check initcall_blacklist=tracer_init_tracefs,trace_eval_init,init_kprobe_trace";
 /// Long enough for a boot under emulation, and for a restore at the lowest priority on a busy host.
 pub(crate) const START_TIMEOUT: Duration = Duration::from_secs(300);
+
+pub(crate) fn boot_arguments(runtime: &Runtime, machine: &Machine) -> String {
+    // The kernel passes an argument that it does not know to the agent, as a variable.
+    let build = machine.is_for_build.then(|| format!("{}=1", hotcell_protocol::build::VARIABLE));
+    let parts = [Some(BOOT_ARGUMENTS), runtime.emulated.then_some(WHEN_EMULATED), build.as_deref()];
+    Vec::from_iter(parts.into_iter().flatten()).join(" ")
+}
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Priority {
@@ -295,11 +306,7 @@ impl Vm {
         let kernel = BootSource {
             kernel_image_path: KERNEL_FILE,
             initrd_path: "initramfs",
-            // The kernel passes an argument that it does not know to the agent, as a variable.
-            boot_args: match machine.is_for_build {
-                true => format!("{BOOT_ARGUMENTS} {}=1", hotcell_protocol::build::VARIABLE),
-                false => BOOT_ARGUMENTS.into(),
-            },
+            boot_args: boot_arguments(self.runtime(), machine),
         };
         api.send(kernel).await?;
         for slot in Slot::ALL {

@@ -86,18 +86,18 @@ impl<W: Write> Writer<W> {
         attributes: &Attributes,
     ) -> io::Result<()> {
         let (mut header, mut records) = (Header::new_ustar(), Vec::<(String, Vec<u8>)>::new());
-        let mut set_name = |field: &mut [u8; 100], key: &str, name: &[u8]| {
-            match field.get_mut(..name.len()) {
+        let mut set_name =
+            |field: &mut [u8; 100], key: &str, name: &[u8]| match field.get_mut(..name.len()) {
                 Some(field) => field.copy_from_slice(name),
                 None => records.push((key.into(), name.into())),
-            }
-        };
+            };
         set_name(&mut header.as_old_mut().name, "path", path);
         if let NewEntry::HardLink(target) | NewEntry::Symlink(target) = entry {
             set_name(&mut header.as_old_mut().linkname, "linkpath", target);
         }
         let (seconds, nanos) = (attributes.mtime.0.max(0), attributes.mtime.1);
-        records.extend((nanos > 0).then(|| ("mtime".into(), format!("{seconds}.{nanos:09}").into())));
+        records
+            .extend((nanos > 0).then(|| ("mtime".into(), format!("{seconds}.{nanos:09}").into())));
         records.extend(attributes.xattrs.iter().filter_map(|(name, value)| {
             Some((format!("SCHILY.xattr.{}", str::from_utf8(name).ok()?), value.clone()))
         }));

@@ -58,6 +58,8 @@ pub fn bytes_below(path: &Path) -> u64 {
 pub fn unshared_bytes_below(path: &Path) -> u64 {
     match std::fs::read_dir(path) {
         Ok(entries) => entries.flatten().map(|entry| unshared_bytes_below(&entry.path())).sum(),
-        Err(_) => path.metadata().ok().filter(|file| file.nlink() == 1).map_or(0, |file| file.len()),
+        Err(_) => {
+            path.metadata().ok().filter(|file| file.nlink() == 1).map_or(0, |file| file.len())
+        }
     }
 }

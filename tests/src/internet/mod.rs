@@ -76,13 +76,14 @@ impl Internet {
     /// Makes this process's own namespaces the daemon's, so that clients reach its TCP port and the
     /// server. `scripts/test` must have made them. An emulated host trusts the server too.
     pub fn around_this_process() -> Self {
-        for kind in ["net", "mnt"] {
-            let [own, first] = ["self", "1"].map(|pid| std::fs::read_link(format!("/proc/{pid}/ns/{kind}")).unwrap());
-            assert_ne!(own, first, "these tests need namespaces of their own");
-        }
+        let links = std::fs::read_to_string("/proc/self/net/dev").unwrap();
+        assert_eq!(links.matches(':').count(), 1, "these tests need namespaces of their own");
         let internet = Self::around(Holder { pid: std::process::id(), _child: None });
         internet.settings.write("certs/ca-certificates.crt", internet.authority());
-        internet.host.sh(&format!("mkdir -p /etc/ssl/certs; mount --bind {} /etc/ssl/certs", internet.settings.at("certs")));
+        internet.host.sh(&format!(
+            "mkdir -p /etc/ssl/certs; mount --bind {} /etc/ssl/certs",
+            internet.settings.at("certs")
+        ));
         internet
     }
 

@@ -25,7 +25,12 @@ impl Web {
     /// Returns a layer that has busybox and `programs`.
     pub fn layer_of(programs: &[&str]) -> Vec<u8> {
         let work = Directory::empty();
-        Command::new("sh").args(["-ec", MAKE_ROOT, "sh"]).args(programs).current_dir(work.path()).run().ok();
+        Command::new("sh")
+            .args(["-ec", MAKE_ROOT, "sh"])
+            .args(programs)
+            .current_dir(work.path())
+            .run()
+            .ok();
         std::fs::read(work.at("layer.tar")).unwrap()
     }
 
@@ -39,10 +44,15 @@ impl Web {
             self.files.write(format!("v2/{name}/{directory}/{digest}"), content);
             json!({ "mediaType": format!("application/vnd.oci.image.{kind}"), "digest": digest, "size": content.len() })
         };
-        let layers: Vec<_> = layers.iter().map(|layer| store("blobs", "layer.v1.tar", layer)).collect();
+        let layers: Vec<_> =
+            layers.iter().map(|layer| store("blobs", "layer.v1.tar", layer)).collect();
         let digests: Vec<_> = layers.iter().map(|layer| crate::text(&layer["digest"])).collect();
         let rootfs = json!({ "type": "layers", "diff_ids": digests });
-        let config = json!({ "architecture": "amd64", "os": "linux", "config": config, "rootfs": rootfs });
+        // Buildah needs an entry for each layer.
+        let history = vec![json!({ "created": "2026-01-01T00:00:00Z" }); layers.len()];
+        let config = json!({
+            "architecture": "amd64", "os": "linux", "config": config, "rootfs": rootfs, "history": history,
+        });
         let manifest = json!({
             "schemaVersion": 2,
             "mediaType": "application/vnd.oci.image.manifest.v1+json",

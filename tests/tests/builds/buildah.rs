@@ -21,7 +21,14 @@ done"#;
 fn buildah(storage: &Directory, arguments: &[&str]) -> String {
     storage.write("policy.json", r#"{"default": [{"type": "insecureAcceptAnything"}]}"#);
     let mut buildah = Command::new("buildah");
-    buildah.args(["--storage-driver", "vfs", "--root", &storage.at("root"), "--runroot", &storage.at("run")]);
+    buildah.args([
+        "--storage-driver",
+        "vfs",
+        "--root",
+        &storage.at("root"),
+        "--runroot",
+        &storage.at("run"),
+    ]);
     buildah.args(arguments).envs([("BUILDAH_ISOLATION", "chroot"), ("TMPDIR", &storage.at(""))]);
     buildah.env_remove("SSL_CERT_FILE").run().ok().out()
 }
@@ -29,28 +36,49 @@ fn buildah(storage: &Directory, arguments: &[&str]) -> String {
 #[test]
 fn a_dockerfile_gives_the_same_tree_as_with_buildah_however_it_was_saved() {
     std::sync::LazyLock::force(&INTERNET);
-    let (dockerfile, storage) = (include_str!("judged/stages"), Directory::with(&[("token", "a secret value")]));
+    let (dockerfile, storage) =
+        (include_str!("judged/stages"), Directory::with(&[("token", "a secret value")]));
     let context = Directory::with(&[("Dockerfile", dockerfile), (".dockerignore", IGNORE)]);
     context.sh(CONTEXT);
     let secret = format!("id=token,src={}", storage.at("token"));
     let options = ["--target", "final", "--build-arg", "WHO=you all", "--secret", &secret];
     let policy = ["--signature-policy", &storage.at("policy.json")];
-    buildah(&storage, &[&["bud", "--format", "docker", "--tag", "judged"], &policy[..], &options, &[&context.at("")]].concat());
+    buildah(
+        &storage,
+        &[
+            &["bud", "--layers", "--format", "docker", "--tag", "judged"],
+            &policy[..],
+            &options,
+            &[&context.at("")],
+        ]
+        .concat(),
+    );
     let container = buildah(&storage, &[&["from"], &policy[..], &["judged"]].concat());
     let expected = buildah(&storage, &["run", container.trim(), "sh", "-c", LIST]);
     assert!(expected.lines().count() > 60, "{expected}");
 
     let built = build_command("judged", &context, &options).run().ok().json();
     let found = output("judged", LIST);
-    let only_in = |one: &str, other: &str| Vec::from_iter(one.lines().filter(|it| !other.lines().any(|line| line == *it))).join("\n");
-    assert!(found == expected, "only buildah:\n{}\nonly Hotcell:\n{}", only_in(&expected, &found), only_in(&found, &expected));
+    let only_in = |one: &str, other: &str| {
+        Vec::from_iter(one.lines().filter(|it| !other.lines().any(|line| line == *it))).join("\n")
+    };
+    assert!(
+        found == expected,
+        "only buildah:\n{}\nonly Hotcell:\n{}",
+        only_in(&expected, &found),
+        only_in(&found, &expected)
+    );
 
     for (name, text) in [("Dockerfile", dockerfile), (".dockerignore", IGNORE)] {
         context.write(name, format!("\u{feff}{}", text.replace('\n', "\r\n")));
     }
     let again = build_command("judged", &context, &options).run().ok();
     assert_eq!(again.json()["digest"], built["digest"]);
-    assert!(again.err().lines().all(|line| !line.contains(": line ") || line.ends_with("cached")), "{}", again.err());
+    assert!(
+        again.err().lines().all(|line| !line.contains(": line ") || line.ends_with("cached")),
+        "{}",
+        again.err()
+    );
 }
 
 /// Debian 12's buildah has no here-documents.
@@ -69,10 +97,17 @@ RUN --mount=type=cache,target=/cache,id=documents cat /round >> /cache/rounds; c
     for (round, cached) in [("1\n", 0), ("2\n", 5)] {
         context.write("round", round);
         let log = build_command("documents", &context, &[]).run().ok().err();
-        assert_eq!(log.lines().filter(|it| it.contains(": line ") && it.ends_with("cached")).count(), cached, "{log}");
+        assert_eq!(
+            log.lines().filter(|it| it.contains(": line ") && it.ends_with("cached")).count(),
+            cached,
+            "{log}"
+        );
     }
     assert_eq!(
-        output("documents", "cat /plain /first /second /script /copied/* /rounds; test ! -e /cache"),
+        output(
+            "documents",
+            "cat /plain /first /second /script /copied/* /rounds; test ! -e /cache"
+        ),
         "set\n8\nset\n$WORD\nawk\n\"set\"\n$WORD\n1\n2\n"
     );
 }

@@ -18,7 +18,8 @@ fn an_images_user_owns_the_workspace_and_commands_start_in_the_repository() {
     assert_eq!(changes(&result), ["modified dir/file", "added dir/new"]);
 
     let (api, sandbox) = (DAEMON.api(), json!({ "template": "app" }));
-    let request = profile::in_request(json!({ "command": { "argv": ["pwd"] }, "sandbox": sandbox }));
+    let request =
+        profile::in_request(json!({ "command": { "argv": ["pwd"] }, "sandbox": sandbox }));
     let task = text(&api.post("tasks", request).ok()["task"]);
     api.finished(&task);
     assert_eq!(api.get(&format!("tasks/{task}/logs/stdout")).text(), "/app\n");
@@ -32,7 +33,9 @@ fn an_images_user_owns_the_workspace_and_commands_start_in_the_repository() {
 #[test]
 fn a_login_shell_keeps_the_images_path() {
     build("path", "FROM localhost/base\nENV PATH=/opt/tool/bin:$PATH", &[]).ok();
-    assert!(output("path", "bash -l -c 'echo $PATH'").starts_with("/opt/tool/bin:/usr/local/sbin:"));
+    assert!(
+        output("path", "bash -l -c 'echo $PATH'").starts_with("/opt/tool/bin:/usr/local/sbin:")
+    );
 }
 
 #[test]
@@ -43,7 +46,15 @@ fn without_an_input_the_workspace_starts_as_the_image_has_it_and_gives_a_patch()
     build("benchmark", dockerfile, &[]).ok();
     let elsewhere = Directory::empty();
     let script = "git log --format=%s; ls; echo fixed > code; git status --short";
-    let run = ["run", "--template", "benchmark", "--workspace", "/testbed", "--patch", &elsewhere.at("fix.patch")];
+    let run = [
+        "run",
+        "--template",
+        "benchmark",
+        "--workspace",
+        "/testbed",
+        "--patch",
+        &elsewhere.at("fix.patch"),
+    ];
     let ran = DAEMON.hotcell(&[&run[..], &["--", "sh", "-c", script]].concat());
     assert_eq!(ran.ok().out(), "first\nbuilt.o\ncode\n M code\n");
     elsewhere.write("code", "bug\n");
@@ -53,7 +64,10 @@ fn without_an_input_the_workspace_starts_as_the_image_has_it_and_gives_a_patch()
     let repository = Directory::with(&[("mine", "")]);
     let options = ["--template", "benchmark", "--workspace", "/testbed"];
     let result = DAEMON.result(&repository, &options, "echo $PWD *; rm mine", 0);
-    assert_eq!((result["stdout"].as_str(), changes(&result)), (Some("/testbed mine\n"), vec!["deleted mine".into()]));
+    assert_eq!(
+        (result["stdout"].as_str(), changes(&result)),
+        (Some("/testbed mine\n"), vec!["deleted mine".into()])
+    );
     for path in ["/", "/proc/x", "relative", "/a/../etc"] {
         DAEMON.sh(&repository, &["--workspace", path], "true").refuses(&["workspace"]);
     }

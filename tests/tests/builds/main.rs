@@ -21,12 +21,17 @@ const TINY: &str = "web.test/tiny";
 
 static INTERNET: LazyLock<Internet> = LazyLock::new(|| {
     let internet = Internet::around_this_process();
-    internet.web.publish_image("tiny", &[&Web::layer_of(&[])], json!({ "Env": ["PATH=/opt/bin:/bin"] }));
+    internet.web.publish_image(
+        "tiny",
+        &[&Web::layer_of(&[])],
+        json!({ "Env": ["PATH=/opt/bin:/bin"] }),
+    );
     internet
 });
 /// `scripts/test` stops it.
 static DAEMON: LazyLock<Instance> = LazyLock::new(|| {
-    let instance = Instance::small("builds", 0, "[egress.sets]\nfiles = ['api.test', '*.cdn.test']");
+    let instance =
+        Instance::small("builds", 0, "[egress.sets]\nfiles = ['api.test', '*.cdn.test']");
     INTERNET.up(&instance);
     instance
 });

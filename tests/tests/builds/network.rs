@@ -34,7 +34,8 @@ ADD https://web.test/package/text /opt/added";
 #[test]
 fn pip_npm_and_apt_install_through_a_broker_and_the_template_keeps_no_trace_of_it() {
     INTERNET.web.files.sh(PUBLISH);
-    let options = ["--secret", "TOKEN=env:TOKEN", "--broker", "TOKEN=api.test", "--allow", "web.test"];
+    let options =
+        ["--secret", "TOKEN=env:TOKEN", "--broker", "TOKEN=api.test", "--allow", "web.test"];
     let context = Directory::with(&[("Dockerfile", INSTALL)]);
     let mut command = build_command("installed", &context, &options);
     let log = command.env("TOKEN", TOKEN).run().ok().err();
@@ -44,7 +45,11 @@ fn pip_npm_and_apt_install_through_a_broker_and_the_template_keeps_no_trace_of_i
 
     let id = id_of_build(&log);
     find(&DAEMON.ledger(id), json!({ "kind": "network", "host": "api.test" }));
-    DAEMON.tenant("onlooker", "admin").get(&format!("builds/{id}/ledger")).problem(404, "not_found", "");
+    DAEMON.tenant("onlooker", "admin").get(&format!("builds/{id}/ledger")).problem(
+        404,
+        "not_found",
+        "",
+    );
 }
 
 fn id_of_build(log: &str) -> &str {
@@ -53,16 +58,23 @@ fn id_of_build(log: &str) -> &str {
 
 #[test]
 fn a_suggested_policy_lets_the_same_work_pass() {
-    let fetch = "wget -qO- http://web.test:8080/echo; a=$?; wget -qO- http://api.test/echo && [ $a = 0 ]";
+    let fetch =
+        "wget -qO- http://web.test:8080/echo; a=$?; wget -qO- http://api.test/echo && [ $a = 0 ]";
     let dockerfile = format!("FROM {TINY}\nRUN {fetch}");
-    let log = build("fetcher", &dockerfile, &["--allow", "web.test:8080"]).refuses(&["hotcell policy suggest"]).err();
+    let log = build("fetcher", &dockerfile, &["--allow", "web.test:8080"])
+        .refuses(&["hotcell policy suggest"])
+        .err();
     let suggested = DAEMON.hotcell(&["policy", "suggest", id_of_build(&log)]).ok().out();
-    assert_eq!(suggested, "version = 1\nallow = [\n    \"@files\", # refused\n    \"web.test:8080\", # used\n]\n");
+    assert_eq!(
+        suggested,
+        "version = 1\nallow = [\n    \"@files\", # refused\n    \"web.test:8080\", # used\n]\n"
+    );
     let policy = Directory::with(&[("policy.toml", &suggested)]);
     build("fetcher", &dockerfile, &["--policy", &policy.at("policy.toml")]).ok();
 
     let task = DAEMON.result(&policy, &["--template", "fetcher", "--allow", "@files"], fetch, 1);
-    let suggested = DAEMON.hotcell(&["policy", "suggest", "--json", &text(&task["task"])]).ok().json();
+    let suggested =
+        DAEMON.hotcell(&["policy", "suggest", "--json", &text(&task["task"])]).ok().json();
     assert_eq!(suggested["allow"], json!(["@files", "web.test"]));
     DAEMON.sh(&policy, &["--allow", "@absent"], "true").refuses(&["absent", "files"]);
 

@@ -12,7 +12,8 @@ fn a_saved_sandbox_gives_its_files_outside_the_workspace_to_any_repository() {
     DAEMON.hotcell(&["template", "save", &id, "prepared", "--pool", "0"]).ok();
     DAEMON.exec(&id, &[], "echo two > ~/tools/a; test -e edited").run().ok();
     DAEMON.hotcell(&["sandbox", "rm", &id]).ok();
-    let look = "cat ~/tools/b; stat -c %U ~/tools; test ! -e ~/.bashrc && find . /artifacts -mindepth 1";
+    let look =
+        "cat ~/tools/b; stat -c %U ~/tools; test ! -e ~/.bashrc && find . /artifacts -mindepth 1";
     assert_eq!(output("prepared", look), "one\nuser\n");
     DAEMON.hotcell(&["template", "save", &id, "prepared"]).refuses(&[&id]);
 }
@@ -20,7 +21,8 @@ fn a_saved_sandbox_gives_its_files_outside_the_workspace_to_any_repository() {
 #[test]
 fn a_sandbox_that_has_written_a_secret_is_not_saved() {
     let secret = Directory::with(&[("token", "a secret value")]);
-    let id = DAEMON.sandbox(&Directory::empty(), &["--secret", &format!("TOKEN=@{}", secret.at("token"))]);
+    let id = DAEMON
+        .sandbox(&Directory::empty(), &["--secret", &format!("TOKEN=@{}", secret.at("token"))]);
     DAEMON.exec(&id, &[], "cp /run/secrets/TOKEN ~/.netrc").run().ok();
     DAEMON.hotcell(&["template", "save", &id, "leaky"]).refuses(&["secret"]);
     DAEMON.exec(&id, &[], "rm -f ~/.netrc").run().ok();

@@ -1,18 +1,21 @@
 """Inspect AI's checks of a sandbox, through its provider for E2B."""
 
 import asyncio
-import os
 
 from common import create
 from inspect_ai.util._sandbox import self_check
 from inspect_sandboxes.e2b._e2b import E2BSandboxEnvironment as Provider
 
-# The provider itself cannot pass these, whatever serves it. Each has words of its failure.
-AS_ROOT = "PermissionError"
+# The provider's own tests expect these to fail on E2B too. Each has words of its failure.
 EXPECTED = {
-    "test_read_file_not_allowed": AS_ROOT,
-    "test_write_text_file_without_permissions": AS_ROOT,
-    "test_write_binary_file_without_permissions": AS_ROOT,
+    # It reads and writes as root.
+    "test_read_file_not_allowed": "PermissionError",
+    "test_write_text_file_without_permissions": "PermissionError",
+    "test_write_binary_file_without_permissions": "PermissionError",
+    # It does not translate the shell's status, E2B's status for a signal, or the SDK's exception.
+    "test_exec_permission_error": "PermissionError",
+    "test_exec_timeout_not_raised_on_fast_signal_death": "got -1",
+    "test_exec_as_nonexistent_user": "AuthenticationException",
 }
 
 
@@ -29,7 +32,7 @@ async def main():
         except Exception as error:
             failures[name] = f"{type(error).__name__}: {error}"[:300]
     await Provider.sample_cleanup("check", None, environments, False)
-    print(f"{len(checks) - len(failures)} of {len(checks)} checks pass on", os.environ["HOTCELL_TEST_PROFILE"])
+    print(f"{len(checks) - len(failures)} of {len(checks)} checks pass")
     wrong = {name: why for name, why in failures.items() if EXPECTED.get(name, "\0") not in why}
     assert len(checks) > 40 and not wrong and failures.keys() == EXPECTED.keys(), wrong or failures
 

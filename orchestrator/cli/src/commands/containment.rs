@@ -110,9 +110,11 @@ impl Secrets {
 
 /// Rewrites `id=NAME,src=FILE` or `id=NAME,env=VAR`, as `docker build` takes them.
 fn from_dockers_form(text: &str) -> Option<String> {
-    let fields: BTreeMap<_, _> = text.split(',').map(|it| it.split_once('=')).collect::<Option<_>>()?;
+    let fields: BTreeMap<_, _> =
+        text.split(',').map(|it| it.split_once('=')).collect::<Option<_>>()?;
     let (name, file) = (fields.get("id")?, fields.get("src").or(fields.get("source")));
-    file.map(|file| format!("{name}=@{file}")).or(fields.get("env").map(|it| format!("{name}=env:{it}")))
+    file.map(|file| format!("{name}=@{file}"))
+        .or(fields.get("env").map(|it| format!("{name}=env:{it}")))
 }
 
 pub fn read_small(path: &Path) -> Result<Vec<u8>> {

@@ -131,8 +131,8 @@ pub fn start(
 }
 
 fn await_ready(home: &Home, mut started: Option<(Child, u64)>) -> Result<Status> {
-    let deadline = Instant::now() + START_TIMEOUT;
-    while Instant::now() < deadline {
+    let began = Instant::now();
+    while began.elapsed() < START_TIMEOUT {
         let status = Client::of_home(home).and_then(|client| client.status(Duration::from_secs(2)));
         if let Ok(status) = status {
             ensure!(!status.draining, "the daemon is stopping; let `hotcell down` return first");
@@ -143,7 +143,6 @@ fn await_ready(home: &Home, mut started: Option<(Child, u64)>) -> Result<Status>
             if status.templates.iter().all(is_ready) || status.active_tasks > 0 {
                 return Ok(status);
             }
-            sleep(POLL * 2);
         }
         let has_ended =
             started.as_mut().is_none_or(|(child, _)| !matches!(child.try_wait(), Ok(None)));
@@ -151,7 +150,8 @@ fn await_ready(home: &Home, mut started: Option<(Child, u64)>) -> Result<Status>
         if has_ended && !home.is_locked() {
             bail!("{}", startup_error(home, started.map_or(0, |(_, log_start)| log_start)));
         }
-        sleep(POLL);
+        // Each question costs a slow host time that it needs for its start.
+        sleep((began.elapsed() / 8).clamp(POLL / 5, POLL * 10));
     }
     bail!("the daemon is not ready after {START_TIMEOUT:?}; see {}", log_file(home).display())
 }

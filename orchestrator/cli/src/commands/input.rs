@@ -37,7 +37,10 @@ impl Workspace {
 
     /// Whether the workspace starts as what the template has at its path.
     fn is_of_template(&self) -> bool {
-        self.workspace.is_some() && self.repo.is_none() && self.rev.is_none() && !self.names_other_input()
+        self.workspace.is_some()
+            && self.repo.is_none()
+            && self.rev.is_none()
+            && !self.names_other_input()
     }
 
     fn names_other_input(&self) -> bool {
@@ -93,12 +96,14 @@ impl Input {
                     SandboxSpec { base: Some(tree), ignore_rules, origin, ..Default::default() };
                 Self { spec, capture: None }
             }
-            None if workspace.is_of_template() => Self { spec: SandboxSpec::default(), capture: None },
+            None if workspace.is_of_template() => {
+                Self { spec: SandboxSpec::default(), capture: None }
+            }
             None => Self::capture(&workspace.source(), places::client_cache(), workspace.with_git)?,
         };
-        input.spec =
-            SandboxSpec { network, secrets, trust, project, profile, ..input.spec };
-        (input.spec.caches, input.spec.workspace) = (workspace.cache.clone(), workspace.workspace.clone());
+        input.spec = SandboxSpec { network, secrets, trust, project, profile, ..input.spec };
+        (input.spec.caches, input.spec.workspace) =
+            (workspace.cache.clone(), workspace.workspace.clone());
         input.spec.template = workspace.template.clone();
         input.spec.vcpus = workspace.machine.cpus;
         input.spec.memory_mib = workspace.machine.memory.map(super::whole_mebibytes);

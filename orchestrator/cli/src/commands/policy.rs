@@ -26,7 +26,9 @@ pub fn run(command: PolicyCommand, json: bool) -> Result<u8> {
     match command {
         PolicyCommand::Sets if json => print_json(&sets)?,
         PolicyCommand::Sets => sets.0.iter().try_for_each(|(name, rules)| {
-            print_line(rules.iter().fold(format!("@{name}:"), |line, rule| format!("{line} {rule}")))
+            print_line(
+                rules.iter().fold(format!("@{name}:"), |line, rule| format!("{line} {rule}")),
+            )
         })?,
         PolicyCommand::Suggest { work } => suggest(&client, &work, &sets, json)?,
     }
@@ -37,7 +39,8 @@ fn suggest(client: &Client, ids: &[String], sets: &RuleSets, json: bool) -> Resu
     let (mut events, mut brokers) = (Vec::new(), Vec::<Broker>::new());
     for id in ids {
         for kind in ["network", "denied"] {
-            let found: Vec<LedgerEntry> = client.list(&["ledger"], &[("of", id), ("kind", kind)], "events", u32::MAX)?;
+            let found: Vec<LedgerEntry> =
+                client.list(&["ledger"], &[("of", id), ("kind", kind)], "events", u32::MAX)?;
             events.extend(found.into_iter().map(|entry| entry.event));
         }
         if !is_build_id(id) {
@@ -62,7 +65,7 @@ fn suggest(client: &Client, ids: &[String], sets: &RuleSets, json: bool) -> Resu
     for broker in &brokers {
         write!(text, "\n\n[[broker]]\n{}", toml::to_string(broker)?.trim_end())?;
     }
-    print_line(text)
+    text.lines().try_for_each(print_line)
 }
 
 /// Returns the rules that would allow each connection, and whether any was refused. A host that is in
@@ -76,9 +79,12 @@ fn uses_of(events: &[Event], sets: &RuleSets) -> BTreeMap<String, bool> {
         let port = event.port.or(is_refused.then_some(443));
         // Parsing keeps out whatever else a guest has sent as a name.
         let rule = port.and_then(|port| Rule::text_for(host, port).parse::<Rule>().ok());
-        let Some(rule) = rule.filter(|_| may_be_allowed && !host.contains(['*', '@', '/'])) else { continue };
+        let Some(rule) = rule.filter(|_| may_be_allowed && !host.contains(['*', '@', '/'])) else {
+            continue;
+        };
         let set = sets.0.iter().find(|(_, rules)| !rule.narrowed_to(rules).is_empty());
-        *uses.entry(set.map_or(rule.to_string(), |(name, _)| format!("@{name}"))).or_default() |= is_refused;
+        *uses.entry(set.map_or(rule.to_string(), |(name, _)| format!("@{name}"))).or_default() |=
+            is_refused;
     }
     uses
 }

@@ -17,6 +17,10 @@ const INIT: &str = include_str!("../../../../rootfs/emulated-host/init");
 const PATH: &str = "/opt/hotcell/bin:/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin";
 /// The directories of this machine that programs need. The user's home is deliberately not shared.
 const SYSTEM_SHARES: [&str; 2] = ["/usr", "/etc/alternatives"];
+/// Those after the first line turn off checks and defences that only cost time under emulation.
+const BOOT_ARGUMENTS: &str = "console=ttyS0 quiet panic=-1 \
+    mitigations=off init_on_alloc=0 randomize_kstack_offset=off hardened_usercopy=off nowatchdog psi=0 \
+    cryptomgr.notests no_timer_check lsm=landlock,yama kvm.enable_pmu=0";
 const PORTS: [&str; 4] = ["stdin", "stdout", "stderr", "status"];
 
 /// The command that an emulated host runs, with the files, disks and ports that it gets.
@@ -70,7 +74,7 @@ impl Job {
         qemu.args(["-m", &format!("{}M", (memory_bytes() >> 21).clamp(2048, 6144))]);
         qemu.args(["-nodefaults", "-no-reboot", "-display", "none", "-serial", "file:console.log"]);
         qemu.arg("-kernel").arg(&parts.kernel).args(["-initrd", "initramfs"]);
-        qemu.args(["-append", "console=ttyS0 quiet panic=-1 mitigations=off"]);
+        qemu.args(["-append", BOOT_ARGUMENTS]);
         qemu.arg("-drive").arg(option(
             "if=virtio,format=raw,snapshot=on,cache=unsafe,file=",
             &parts.root_disk.path,

@@ -100,11 +100,18 @@ impl Unpacked {
     fn files_of(&self, modules: &[impl AsRef<OsStr>]) -> Result<Vec<PathBuf>> {
         let mut modprobe = tool("modprobe")?;
         modprobe.args(["--config", "/dev/null", "--show-depends", "--set-version", &self.version]);
-        let listing = run_tool(modprobe.arg("--dirname").arg(&self.root).arg("--all").args(modules))?;
+        let listing =
+            run_tool(modprobe.arg("--dirname").arg(&self.root).arg("--all").args(modules))?;
         let mut paths = Vec::new();
-        for path in String::from_utf8(listing)?.lines().filter_map(|line| line.strip_prefix("insmod ")) {
+        for path in
+            String::from_utf8(listing)?.lines().filter_map(|line| line.strip_prefix("insmod "))
+        {
             let path = PathBuf::from(path.trim());
-            ensure!(path.extension().is_some_and(|it| it == "xz"), "{} is not in xz", path.display());
+            ensure!(
+                path.extension().is_some_and(|it| it == "xz"),
+                "{} is not in xz",
+                path.display()
+            );
             if !paths.contains(&path) {
                 paths.push(path);
             }

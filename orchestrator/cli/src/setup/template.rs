@@ -4,7 +4,10 @@ use std::fs::{self, File};
 use std::process::Command;
 
 use anyhow::{Result, bail};
-use hotcell_api::{DEFAULT_TEMPLATE, DOCKER_TEMPLATE, E2B_TEMPLATE, INTERPRETER_TEMPLATE, OPTIONAL_TEMPLATES, TemplateSettings};
+use hotcell_api::{
+    DEFAULT_TEMPLATE, DOCKER_TEMPLATE, E2B_TEMPLATE, INTERPRETER_TEMPLATE, OPTIONAL_TEMPLATES,
+    TemplateSettings,
+};
 use hotcell_image::{Compression, Digest, Limits};
 use hotcell_runtime::assets::{self, Asset, ROOT_FILE, SETTINGS_FILE, STEPS_FILE};
 use hotcell_runtime::fingerprint;
@@ -116,7 +119,8 @@ fn ensure_base(asset_builder: &AssetBuilder<'_>) -> Result<Asset> {
     };
     asset_builder.ensure(spec, |build_context| {
         let recipe: Recipe = toml::from_str(BASE_RECIPE)?;
-        let (mut mmdebstrap, layer) = (bootstrap(&recipe)?, toml::from_str::<LayerRecipe>(E2B_RECIPE)?);
+        let (mut mmdebstrap, layer) =
+            (bootstrap(&recipe)?, toml::from_str::<LayerRecipe>(E2B_RECIPE)?);
         mmdebstrap.arg(format!("--customize-hook=set -e; {MAKE_LAYER}"));
         mmdebstrap.arg(format!("--customize-hook=download /tmp/layer.tar {LAYER_FILE}"));
         mmdebstrap.envs([("LAYER_SCRIPT", layer.script), ("LAYER_UNDO", layer.undo)]);
@@ -162,11 +166,17 @@ fn bootstrap(recipe: &Recipe) -> Result<Command> {
 }
 
 /// Runs the bootstrap in the directory of the downloads, and returns the template's version.
-fn make_root_image(build_context: &BuildContext<'_>, recipe: &Recipe, mut mmdebstrap: Command) -> Result<String> {
+fn make_root_image(
+    build_context: &BuildContext<'_>,
+    recipe: &Recipe,
+    mut mmdebstrap: Command,
+) -> Result<String> {
     mmdebstrap.current_dir(&build_context.downloads).arg(&recipe.suite);
-    let archive = build_context.download("root.tar", |partial| build_context.run(mmdebstrap.arg(partial)))?;
+    let archive =
+        build_context.download("root.tar", |partial| build_context.run(mmdebstrap.arg(partial)))?;
     let mut make_image = tool("fakeroot")?;
     make_image.args(["sh", "-ec", MAKE_IMAGE, "sh"]).arg(archive).arg(&build_context.scratch);
-    build_context.run(make_image.arg(build_context.output.join(ROOT_FILE)).arg(find_tool("mke2fs")?))?;
+    build_context
+        .run(make_image.arg(build_context.output.join(ROOT_FILE)).arg(find_tool("mke2fs")?))?;
     Ok(format!("Debian {}", recipe.suite))
 }

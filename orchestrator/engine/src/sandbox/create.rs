@@ -30,8 +30,10 @@ pub struct CreateSandbox {
 fn check_caches(plan: &Plan) -> Result<()> {
     let caches = &plan.containment.policy.caches;
     if caches.iter().any(|path| Path::new(path).starts_with(plan.workspace())) {
-        return Err(Code::InvalidRequest
-            .because(format!("a sandbox's caches must be outside {}, which a reset replaces", plan.workspace())));
+        return Err(Code::InvalidRequest.because(format!(
+            "a sandbox's caches must be outside {}, which a reset replaces",
+            plan.workspace()
+        )));
     }
     Ok(())
 }
@@ -102,7 +104,10 @@ impl Sandboxes {
             .run_detached(async move {
                 let _trees = trees;
                 let register = async {
-                    let guest = open(recorder.clone(), plan.clone()).await?;
+                    // A template's service may take half an hour to get ready.
+                    let stopping = &service.lifecycle.stopping;
+                    let opened = stopping.run_until_cancelled(open(recorder.clone(), plan.clone()));
+                    let guest = opened.await.ok_or_else(Error::stopping)??;
                     let job = SandboxJob {
                         allow_secrets: request.allow_secrets,
                         e2b_options,

@@ -218,7 +218,9 @@ impl Files {
         let Reply::FileFailed(fault, cause) = reply else { return unexpected(reply) };
         let (code, advice) = match fault {
             FileFault::NotFound if self.path.starts_with(b"/") => (Code::FileNotFound, ""),
-            FileFault::NotFound => (Code::FileNotFound, "; a relative path starts in the workspace"),
+            FileFault::NotFound => {
+                (Code::FileNotFound, "; a relative path starts in the workspace")
+            }
             FileFault::Denied => (Code::FileDenied, "; choose another path or user"),
             FileFault::Conflict => (Code::Conflict, ""),
             FileFault::NoRoom => {

@@ -4,11 +4,12 @@
 use std::sync::Arc;
 
 use hotcell_api::{
-    BuildEvent, Code, CommandSpec, Error, Profile, Result, SandboxSpec, Stage, StageBase, Step, StepFiles,
-    TemplateRequest, TemplateStatus, Trust,
+    BuildEvent, Code, CommandSpec, Error, Profile, Result, SandboxSpec, Stage, StageBase, Step,
+    StepFiles, TemplateRequest, TemplateStatus, Trust,
 };
 use hotcell_guests::{
-    LedgerRecorder, MANIFEST_VERSION, Manifest, Plan, SettingsExt, Size, Template, TemplateRecord, may_be_root,
+    LedgerRecorder, MANIFEST_VERSION, Manifest, Plan, SettingsExt, Size, Template, TemplateRecord,
+    may_be_root,
 };
 use hotcell_records::{Durability, new_id};
 use hotcell_runtime::Machine;
@@ -62,8 +63,14 @@ impl Templates {
         sandbox: &str,
         saved: SavedRoot,
     ) -> Result<mpsc::Receiver<BuildEvent>> {
-        let (parent, source) = (Some(saved.template.digest.to_string()), format!("the sandbox {sandbox}"));
-        self.start_build(caller, TemplateRequest { parent, source, ..Default::default() }, Some(saved)).await
+        let (parent, source) =
+            (Some(saved.template.digest.to_string()), format!("the sandbox {sandbox}"));
+        self.start_build(
+            caller,
+            TemplateRequest { parent, source, ..Default::default() },
+            Some(saved),
+        )
+        .await
     }
 
     pub(super) fn parent(&self, tenant: &Tenant, name: &str) -> Result<Arc<Template>> {
@@ -115,11 +122,18 @@ impl Templates {
         let caller = caller.clone();
         tenant.spawn(async move {
             let built = async {
-                build.unless_given_up(async { ticket.admitted().await; Ok(()) }).await?;
+                build
+                    .unless_given_up(async {
+                        ticket.admitted().await;
+                        Ok(())
+                    })
+                    .await?;
                 build.run(&caller, &stages, request, saved).await
             };
             let last = built.await.map_or_else(
-                |error| BuildEvent::Failed { error: error.code.because(build.recorder.masker.mask_text(&error.message)) },
+                |error| BuildEvent::Failed {
+                    error: error.code.because(build.recorder.masker.mask_text(&error.message)),
+                },
                 |result| BuildEvent::Finished { result: result.into() },
             );
             drop((build, ticket, inputs));
@@ -163,19 +177,27 @@ impl Templates {
             project: request.project.clone(),
             ..SandboxSpec::default()
         };
-        let (mut plan, commands) = (self.planner.unrouted(tenant, &spec)?, steps.filter(|it| it.run.is_some()));
+        let (mut plan, commands) =
+            (self.planner.unrouted(tenant, &spec)?, steps.filter(|it| it.run.is_some()));
         match commands.map(|step| may_be_root(step.user.as_deref())).max() {
-            Some(root) => plan.routing = self.planner.route(tenant, &plan, request.profile, root).await?,
+            Some(root) => {
+                plan.routing = self.planner.route(tenant, &plan, request.profile, root).await?
+            }
             // Only the agent will run, as in the first boot of the result.
             None => plan.routing.profile = self.profiles.strictest(),
         }
         tenant.require_within_floor(plan.routing.profile).map(|()| plan)
     }
 
-    fn guest_for_steps(&self, tenant: &Tenant, request: &TemplateRequest) -> Result<(Size, Machine)> {
+    fn guest_for_steps(
+        &self,
+        tenant: &Tenant,
+        request: &TemplateRequest,
+    ) -> Result<(Size, Machine)> {
         let (root, layers, settings) = (String::new(), Vec::new(), request.settings.clone());
         let manifest = Manifest { version: MANIFEST_VERSION, root, steps: None, layers, settings };
-        let template = Template::new(TemplateRecord::new(&tenant.id, manifest, String::new(), 0)?, "".into());
+        let template =
+            Template::new(TemplateRecord::new(&tenant.id, manifest, String::new(), 0)?, "".into());
         let size = self.catalog.size_of(&template, None, None);
         Ok((size, self.catalog.machine(&template, size)?))
     }

@@ -58,14 +58,19 @@ impl Build {
             Some(steps) => Some(self.take_over(steps).await?),
             None => None,
         };
-        let (root, root_layers) = (self.take_over(parent.root()).await?, lock(&parent.record).root_layers.clone());
+        let (root, root_layers) =
+            (self.take_over(parent.root()).await?, lock(&parent.record).root_layers.clone());
         Ok(Image { root, root_layers, layers, steps, key: String::new() })
     }
 
     /// Makes an image of `layers`. With `may_split`, its top layers can stay out of the root image.
     pub async fn import(&self, layers: &[ImageLayer], may_split: bool) -> Result<Image> {
         let diff_ids: Vec<_> = layers.iter().map(|layer| layer.diff_id.clone()).collect();
-        let lower = if may_split { self.choose_root_layers(layers, &diff_ids).await? } else { layers.len() };
+        let lower = if may_split {
+            self.choose_root_layers(layers, &diff_ids).await?
+        } else {
+            layers.len()
+        };
         let (root_layers, key) = (diff_ids[..lower].to_vec(), root_key(&diff_ids[..lower])?);
         let known = self.find_root(&root_layers, &key).await;
         let is_cached = known.is_some() && lower == layers.len();
@@ -99,7 +104,8 @@ impl Build {
     /// Makes the image of the layers on top of the root, unless it exists.
     pub async fn unpack_steps(&self, image: &mut Image) -> Result<()> {
         if image.steps.is_none() && !image.layers.is_empty() {
-            let layers = image.layers.iter().map(|it| (self.path_of(it), Compression::None, it.clone()));
+            let layers =
+                image.layers.iter().map(|it| (self.path_of(it), Compression::None, it.clone()));
             image.steps = Some(self.unpack(layers.collect(), Product::StepsImage).await?);
         }
         Ok(())
@@ -120,8 +126,9 @@ impl Build {
         let cached = StepCache(&self.tenant).find(key);
         let cached = cached.map(|(entry, digest)| Sealed { path: entry.join(ROOT_FILE), digest });
         let templates = self.service.catalog.of(&self.tenant.id).into_iter();
-        let mut templates =
-            templates.filter(|it| it.is_here() && !layers.is_empty() && lock(&it.record).root_layers == layers);
+        let mut templates = templates.filter(|it| {
+            it.is_here() && !layers.is_empty() && lock(&it.record).root_layers == layers
+        });
         for image in cached.into_iter().chain(templates.next().map(|it| it.root())) {
             if let Ok(own) = self.take_over(image).await {
                 return Some(own);
@@ -130,9 +137,15 @@ impl Build {
         None
     }
 
-    async fn choose_root_layers(&self, layers: &[ImageLayer], diff_ids: &[Digest]) -> Result<usize> {
-        let (tenant, blobs) = (self.tenant.clone(), Vec::from_iter(layers.iter().map(|it| it.blob)));
-        let sizes = blocking(move || blobs.into_iter().map(|it| Ok(tenant.store.blob(it)?.0)).collect());
+    async fn choose_root_layers(
+        &self,
+        layers: &[ImageLayer],
+        diff_ids: &[Digest],
+    ) -> Result<usize> {
+        let (tenant, blobs) =
+            (self.tenant.clone(), Vec::from_iter(layers.iter().map(|it| it.blob)));
+        let sizes =
+            blocking(move || blobs.into_iter().map(|it| Ok(tenant.store.blob(it)?.0)).collect());
         let sizes: Vec<u64> = sizes.await?;
         let shared = self.service.catalog.of(&self.tenant.id).into_iter().map(|template| {
             let record = lock(&template.record);
@@ -141,7 +154,10 @@ impl Build {
         Ok(root_layer_count(&sizes, shared.max().unwrap_or(0)))
     }
 
-    async fn copy_layers(&self, layers: &[ImageLayer]) -> Result<Vec<(PathBuf, Compression, Digest)>> {
+    async fn copy_layers(
+        &self,
+        layers: &[ImageLayer],
+    ) -> Result<Vec<(PathBuf, Compression, Digest)>> {
         let mut files = Vec::new();
         for ImageLayer { blob, compression, diff_id } in layers.iter().cloned() {
             files.push((self.copy_blob(blob).await?, compression, diff_id));
@@ -150,7 +166,8 @@ impl Build {
     }
 
     pub async fn copy_blob(&self, blob: hotcell_store::Digest) -> Result<PathBuf> {
-        let (service, tenant, path) = (self.service.clone(), self.tenant.clone(), self.work.path().join(blob.hex()));
+        let (service, tenant, path) =
+            (self.service.clone(), self.tenant.clone(), self.work.path().join(blob.hex()));
         blocking(move || {
             if !path.exists() {
                 service.disk.require_room(tenant.store.blob(blob)?.0)?;
@@ -161,10 +178,16 @@ impl Build {
         .await
     }
 
-    async fn unpack(&self, layers: Vec<(PathBuf, Compression, Digest)>, product: Product) -> Result<Sealed> {
+    async fn unpack(
+        &self,
+        layers: Vec<(PathBuf, Compression, Digest)>,
+        product: Product,
+    ) -> Result<Sealed> {
         // The steps' layers have been counted against the quota already.
         let counted = match product {
-            Product::StepsImage => layers.iter().map(|(path, ..)| hotcell_tenant::bytes_below(path)).sum(),
+            Product::StepsImage => {
+                layers.iter().map(|(path, ..)| hotcell_tenant::bytes_below(path)).sum()
+            }
             _ => 0,
         };
         let limits = Limits { bytes: self.room() + counted, layers: 1024, ..Limits::default() };
@@ -180,7 +203,8 @@ fn root_key(layers: &[Digest]) -> Result<String> {
 /// Chooses how many layers go into the root image. `shared` of them are at the bottom of another
 /// template's root too.
 fn root_layer_count(sizes: &[u64], shared: usize) -> usize {
-    let (total, above) = (sizes.iter().sum::<u64>(), |count: usize| sizes[count..].iter().sum::<u64>());
+    let (total, above) =
+        (sizes.iter().sum::<u64>(), |count: usize| sizes[count..].iter().sum::<u64>());
     if shared > 0 && above(shared) <= total / 2 {
         return shared;
     }

@@ -43,7 +43,10 @@ impl Templates {
         login: Option<(String, String)>,
     ) -> Result<(hotcell_image::Config, Vec<ImageLayer>)> {
         tenant.require_open()?;
-        let new = || OfTenant { turns: Semaphore::new(MAX_PULLS_OF_A_TENANT), layers: Mutex::default() }.into();
+        let new = || {
+            OfTenant { turns: Semaphore::new(MAX_PULLS_OF_A_TENANT), layers: Mutex::default() }
+                .into()
+        };
         let own = lock(&self.pulls.tenants).entry(tenant.id.clone()).or_insert_with(new).clone();
         let _turns = (own.turns.acquire().await, self.pulls.turns.acquire().await);
         let mut known = lock(&own.layers).clone();
@@ -51,10 +54,12 @@ impl Templates {
         known.retain(|_, layer| !missing.contains(&layer.blob));
 
         let network = NetworkSpec { allow: self.planner.ceiling(tenant), ..NetworkSpec::default() };
-        let plan = self.planner.unrouted(tenant, &SandboxSpec { network, ..SandboxSpec::default() })?;
+        let plan =
+            self.planner.unrouted(tenant, &SandboxSpec { network, ..SandboxSpec::default() })?;
         let recorder = self.guests.new_recorder(tenant, "", &plan);
         recorder.discard_events();
-        let (mirrors, room) = (self.config.egress.registry_mirrors.clone(), tenant.room_for_layers());
+        let (mirrors, room) =
+            (self.config.egress.registry_mirrors.clone(), tenant.room_for_layers());
         let job = PullJob { reference, login, mirrors, known, room };
         let PulledImage { config, layers } = job.run(&self.runtime, &recorder).await?;
         let mut known = lock(&own.layers);
@@ -66,18 +71,26 @@ impl Templates {
     }
 
     /// Stores content of unknown length as a blob.
-    pub async fn store_blob(&self, tenant: &Arc<Tenant>, content: impl Read + Send + 'static) -> Result<Digest> {
+    pub async fn store_blob(
+        &self,
+        tenant: &Arc<Tenant>,
+        content: impl Read + Send + 'static,
+    ) -> Result<Digest> {
         tenant.require_room()?;
-        let (mut file, room) = (tempfile::tempfile_in(self.runtime.scratch())?, tenant.room_for_layers());
+        let (mut file, room) =
+            (tempfile::tempfile_in(self.runtime.scratch())?, tenant.room_for_layers());
         let turn = tenant.upload_turn().await;
         let (digest, pack) = blocking(move || {
             let _turn = turn;
             let size = io::copy(&mut content.take(room), &mut file).map_err(|error| {
-                let unreadable = |error| Code::InvalidRequest.because(format!("cannot take the upload: {error}"));
+                let unreadable = |error| {
+                    Code::InvalidRequest.because(format!("cannot take the upload: {error}"))
+                };
                 error.downcast().unwrap_or_else(unreadable)
             })?;
             if size == room {
-                return Err(Code::QuotaExceeded.because("it passes the tenant's quota, or the room on the host"));
+                return Err(Code::QuotaExceeded
+                    .because("it passes the tenant's quota, or the room on the host"));
             }
             file.rewind()?;
             let digest = blake3::Hasher::new().update_reader(&file)?.finalize().into();
@@ -85,7 +98,10 @@ impl Templates {
             let mut pack = pack::Writer::new(Vec::new())?;
             let head = std::mem::take(pack.blob(size)?);
             pack.end()?;
-            Ok((digest, Cursor::new(head).chain(file).chain(Cursor::new(std::mem::take(pack.target())))))
+            Ok((
+                digest,
+                Cursor::new(head).chain(file).chain(Cursor::new(std::mem::take(pack.target()))),
+            ))
         })
         .await?;
         tenant.upload(pack).await.map(|_| digest)

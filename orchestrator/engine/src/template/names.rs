@@ -4,7 +4,10 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use hotcell_api::{Code, NameRequest, OPTIONAL_TEMPLATES, Result, TemplateStatus, age_of, check_template_name, timestamp};
+use hotcell_api::{
+    Code, NameRequest, OPTIONAL_TEMPLATES, Result, TemplateStatus, age_of, check_template_name,
+    timestamp,
+};
 use hotcell_guests::{BuildStamp, Template, TemplateRecord};
 use hotcell_records::Durability;
 use hotcell_runtime::remove_path;
@@ -29,7 +32,8 @@ impl Templates {
         request: NameRequest,
     ) -> Result<TemplateStatus> {
         let name = check_template_name(&name)?.to_owned();
-        self.give_names(caller, vec![name.clone()], request.template, (request.pool, 1), |_| ()).await?;
+        self.give_names(caller, vec![name.clone()], request.template, (request.pool, 1), |_| ())
+            .await?;
         self.template(&caller.tenant, &name)
     }
 
@@ -58,7 +62,9 @@ impl Templates {
                 service.require_room_for_pool(tenant, name, &new, pool)?;
                 record.names.insert(name.clone(), pool);
                 if let Some(old) = old.filter(|old| old.digest != new.digest) {
-                    let left = losers.remove(&old.digest).map_or_else(|| lock(&old.record).clone(), |(_, it)| it);
+                    let left = losers
+                        .remove(&old.digest)
+                        .map_or_else(|| lock(&old.record).clone(), |(_, it)| it);
                     losers.insert(old.digest, (old, TemplateRecord::without_name(left, name)));
                 }
             }
@@ -90,7 +96,9 @@ impl Templates {
             .run_detached(async move {
                 let _alone = service.naming(&caller.tenant).await?;
                 let template = service.catalog.own_template(&caller.tenant, &name)?;
-                let mut record = lock(&template.record).clone().without_name(check_template_name(&name).unwrap_or(&name));
+                let mut record = lock(&template.record)
+                    .clone()
+                    .without_name(check_template_name(&name).unwrap_or(&name));
                 record.names.retain(|_, _| name != template.digest.to_string());
                 record.touched_at = timestamp(SystemTime::UNIX_EPOCH);
                 service
@@ -143,7 +151,9 @@ impl Templates {
                 })?;
                 let mut bytes = record.stored_bytes;
                 if let Some((heir, charged)) = heir {
-                    bytes = bytes.saturating_sub(std::mem::replace(&mut *lock(&heir.record), charged).borrowed_bytes);
+                    bytes = bytes.saturating_sub(
+                        std::mem::replace(&mut *lock(&heir.record), charged).borrowed_bytes,
+                    );
                 }
                 self.pools.forget_template(&template);
                 remove_path(template.directory())?;

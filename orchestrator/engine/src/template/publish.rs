@@ -19,7 +19,13 @@ use super::build::Build;
 use super::images::Image;
 
 impl Build {
-    pub async fn publish(&self, caller: &Caller, image: Image, settings: TemplateSettings, source: String) -> Result<TemplateStatus> {
+    pub async fn publish(
+        &self,
+        caller: &Caller,
+        image: Image,
+        settings: TemplateSettings,
+        source: String,
+    ) -> Result<TemplateStatus> {
         let (service, tenant) = (&self.service, &self.tenant);
         let _alone = self.unless_given_up(service.naming(tenant)).await?;
         let (draft, mut record) = self.draft(image, settings, source)?;
@@ -84,7 +90,12 @@ impl Build {
     }
 
     /// Links the template's files into a directory of their own, and makes its record.
-    fn draft(&self, image: Image, settings: TemplateSettings, source: String) -> Result<(PathBuf, TemplateRecord)> {
+    fn draft(
+        &self,
+        image: Image,
+        settings: TemplateSettings,
+        source: String,
+    ) -> Result<(PathBuf, TemplateRecord)> {
         let draft = self.new_path()?;
         create_dir(&draft, 0o700)?;
         let layers = image.layers.iter().map(|layer| (self.path_of(layer), layer_file(layer)));
@@ -103,8 +114,14 @@ impl Build {
         let borrowed_bytes = if has_root(&self.tenant.id) { root_bytes } else { 0 };
         let Image { root, root_layers, layers, steps, .. } = image;
         let steps = steps.map(|steps| steps.digest);
-        let manifest = Manifest { version: MANIFEST_VERSION, root: root.digest, steps, layers, settings };
-        let record = TemplateRecord::new(&self.tenant.id, manifest, source, own_bytes + root_bytes - borrowed_bytes)?;
+        let manifest =
+            Manifest { version: MANIFEST_VERSION, root: root.digest, steps, layers, settings };
+        let record = TemplateRecord::new(
+            &self.tenant.id,
+            manifest,
+            source,
+            own_bytes + root_bytes - borrowed_bytes,
+        )?;
         Ok((draft, TemplateRecord { root_layers, borrowed_bytes, ..record }))
     }
 }

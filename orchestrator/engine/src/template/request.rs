@@ -25,16 +25,17 @@ pub fn take_stages(request: &mut TemplateRequest) -> Result<Vec<Stage>> {
     let (layers, steps) = (std::mem::take(&mut request.layers), std::mem::take(&mut request.steps));
     let stages = match (layers.is_empty(), request.parent.take(), request.stages.is_empty()) {
         (true, parent, true) => {
-            vec![Stage { from: StageBase::Template(parent.unwrap_or(DEFAULT_TEMPLATE.into())), steps }]
+            vec![Stage {
+                from: StageBase::Template(parent.unwrap_or(DEFAULT_TEMPLATE.into())),
+                steps,
+            }]
         }
         (false, None, true) => vec![Stage { from: StageBase::Image(layers), steps }],
         (true, None, false) if steps.is_empty() => std::mem::take(&mut request.stages),
         (false, Some(_), _) => return Err(invalid("give layers or a parent, and not both")),
         _ => return Err(invalid("with stages, give no layers, parent or steps")),
     };
-    let has_too_many_layers = |stage: &Stage| {
-        matches!(&stage.from, StageBase::Image(layers) if layers.len() > Limits::default().layers)
-    };
+    let has_too_many_layers = |stage: &Stage| matches!(&stage.from, StageBase::Image(layers) if layers.len() > Limits::default().layers);
     if stages.len() > MAX_STAGES
         || stages.iter().map(|stage| stage.steps.len()).sum::<usize>() > MAX_STEPS
         || stages.iter().any(has_too_many_layers)
@@ -49,7 +50,9 @@ pub fn take_stages(request: &mut TemplateRequest) -> Result<Vec<Stage>> {
     for (stage, index) in stages.iter().zip(0..) {
         let copied = stage.steps.iter().flat_map(Step::files);
         if matches!(stage.from, StageBase::Stage(base) if base >= index)
-            || copied.into_iter().any(|it| matches!(it, StepFiles::Stage { stage, .. } if *stage >= index))
+            || copied
+                .into_iter()
+                .any(|it| matches!(it, StepFiles::Stage { stage, .. } if *stage >= index))
         {
             return Err(invalid("a stage can use only the stages before it"));
         }
@@ -68,7 +71,11 @@ pub fn origin(stages: &[Stage]) -> Option<&StageBase> {
 }
 
 /// Completes and checks every step. Afterwards none has `copy`, and all have a title.
-pub fn complete_steps(stages: &mut [Stage], request: &TemplateRequest, limits: &Tasks) -> Result<()> {
+pub fn complete_steps(
+    stages: &mut [Stage],
+    request: &TemplateRequest,
+    limits: &Tasks,
+) -> Result<()> {
     for (step, number) in stages.iter_mut().flat_map(|stage| &mut stage.steps).zip(1..) {
         let (title, label) = match &step.title {
             Some(title) => (escape_start(title.as_bytes(), 200), None),
@@ -96,7 +103,8 @@ pub fn command_of(step: &Step, limits: &Tasks) -> Result<Command> {
 }
 
 fn complete(step: &mut Step, request: &TemplateRequest, limits: &Tasks) -> Result<()> {
-    let kinds = [step.run.is_some(), step.copy.is_some(), step.extract.is_some(), step.mkdir.is_some()];
+    let kinds =
+        [step.run.is_some(), step.copy.is_some(), step.extract.is_some(), step.mkdir.is_some()];
     if kinds.into_iter().filter(|is_given| *is_given).count() != 1 {
         return Err(invalid("give it either run or copy, or one of extract and mkdir"));
     }
@@ -106,12 +114,19 @@ fn complete(step: &mut Step, request: &TemplateRequest, limits: &Tasks) -> Resul
             return Err(keeps_nothing_in(WORKSPACE_DIR));
         }
         let files = StepFiles::Tree { tree, path };
-        step.extract = Some(Extract { files, from: String::new(), to, chown: Some(user.clone()), chmod: None });
+        step.extract = Some(Extract {
+            files,
+            from: String::new(),
+            to,
+            chown: Some(user.clone()),
+            chmod: None,
+        });
     }
     if step.run.is_some() {
         step.env.get_or_insert_with(|| settings.env.clone());
         step.directory = step.directory.take().or(settings.own_directory()).or(Some("/".into()));
-        step.mounts.get_or_insert_with(|| request.secrets.keys().map(Mount::readable_secret).collect());
+        step.mounts
+            .get_or_insert_with(|| request.secrets.keys().map(Mount::readable_secret).collect());
     }
     if let Some(Extract { from, to, chown, chmod, .. }) = &step.extract {
         check_path(to)?;
@@ -119,7 +134,9 @@ fn complete(step: &mut Step, request: &TemplateRequest, limits: &Tasks) -> Resul
         chown.iter().try_for_each(|name| check_text(name))?;
         chmod.iter().try_for_each(|mode| mode.parse::<Chmod>().map(drop).map_err(invalid))?;
         let own = ["/artifacts", "/dev", "/proc", "/sys"];
-        own.into_iter().find(|top| Path::new(to).starts_with(top)).map_or(Ok(()), |top| Err(keeps_nothing_in(top)))?;
+        own.into_iter()
+            .find(|top| Path::new(to).starts_with(top))
+            .map_or(Ok(()), |top| Err(keeps_nothing_in(top)))?;
     }
     step.mkdir.iter().chain(&step.directory).try_for_each(|path| check_path(path))?;
     step.mounts.iter().try_for_each(|mounts| check_mounts(mounts, request))?;

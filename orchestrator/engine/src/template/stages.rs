@@ -47,7 +47,9 @@ impl<'a> Stages<'a> {
                 StageBase::Image(layers) => {
                     build.import(layers, stages.len() == 1 && stage.steps.is_empty()).await?
                 }
-                StageBase::Template(name) => build.inherit(&build.service.parent(&build.tenant, name)?).await?,
+                StageBase::Template(name) => {
+                    build.inherit(&build.service.parent(&build.tenant, name)?).await?
+                }
                 StageBase::Stage(base) => images[usize::from(*base)].clone(),
             };
             for step in &stage.steps {
@@ -56,7 +58,9 @@ impl<'a> Stages<'a> {
             // Later stages' files are packed now, so that only one guest ever runs.
             for step in stages.iter().flat_map(|later| &later.steps) {
                 for files in step.files() {
-                    self.pack(&mut image, index, files).await.map_err(|error| blame(step, error))?;
+                    self.pack(&mut image, index, files)
+                        .await
+                        .map_err(|error| blame(step, error))?;
                 }
             }
             images.push(image);
@@ -65,7 +69,11 @@ impl<'a> Stages<'a> {
     }
 
     /// Finds who must own the workspace. Returns `None` for the default user.
-    pub async fn owner(&mut self, image: &mut Image, user: Option<&str>) -> Result<Option<[u32; 2]>> {
+    pub async fn owner(
+        &mut self,
+        image: &mut Image,
+        user: Option<&str>,
+    ) -> Result<Option<[u32; 2]>> {
         let parse = |text: &str| {
             let (uid, gid) = text.split_once(':')?;
             Some([uid.parse().ok()?, gid.parse().ok()?])
@@ -79,7 +87,8 @@ impl<'a> Stages<'a> {
                 match StepCache(&build.tenant).find::<String>(&key).and_then(|it| parse(&it.1)) {
                     Some(ids) => ids,
                     None => {
-                        let ((uid, gid), empty) = (self.guest(image).await?.guest.ids_of(user).await?, build.new_path()?);
+                        let ((uid, gid), empty) =
+                            (self.guest(image).await?.guest.ids_of(user).await?, build.new_path()?);
                         fs::write(&empty, "")?;
                         StepCache(&build.tenant).insert(&key, format!("{uid}:{gid}"), &empty)?;
                         [uid, gid]
@@ -91,9 +100,13 @@ impl<'a> Stages<'a> {
     }
 
     async fn take_step(&mut self, image: &mut Image, step: &Step) -> Result<()> {
-        let of_stages = step.files().map(|files| self.packed.iter().find(|(packed, _)| packed == files));
+        let of_stages =
+            step.files().map(|files| self.packed.iter().find(|(packed, _)| packed == files));
         let of_stages: Vec<_> = of_stages.flatten().map(|(_, archive)| archive).collect();
-        let key = self.key(image, &(Step { title: None, timeout_ms: None, no_cache: false, ..step.clone() }, of_stages))?;
+        let key = self.key(
+            image,
+            &(Step { title: None, timeout_ms: None, no_cache: false, ..step.clone() }, of_stages),
+        )?;
         let cached = (!step.no_cache).then(|| self.cached(&key)).flatten();
         self.build.announce(step.title.clone().unwrap_or_default(), cached.is_some()).await?;
         let layer = match cached {
@@ -115,9 +128,12 @@ impl<'a> Stages<'a> {
             let room = build.room().min(2 * build.size.root_disk_bytes);
             running.guest.finish_step(build.work.path(), room).await
         };
-        let limit = step.timeout_ms.map_or(limits.timeout, Duration::from_millis) + 2 * GRACE + limits.diff_timeout;
+        let limit = step.timeout_ms.map_or(limits.timeout, Duration::from_millis)
+            + 2 * GRACE
+            + limits.diff_timeout;
         let hung = |_| Code::BuildFailed.because("it did not end, as its guest hung");
-        let (file, layer) = build.unless_given_up(async { timeout(limit, work).await.map_err(hung)? }).await?;
+        let (file, layer) =
+            build.unless_given_up(async { timeout(limit, work).await.map_err(hung)? }).await?;
         let bytes = bytes_below(&file);
         running.written += bytes;
         running.state.1.extend((bytes > EMPTY_ARCHIVE_BYTES).then(|| layer.clone()));
@@ -127,7 +143,9 @@ impl<'a> Stages<'a> {
 
     /// Packs `files`, if they are of this stage.
     async fn pack(&mut self, image: &mut Image, index: u16, files: &StepFiles) -> Result<()> {
-        let StepFiles::Stage { stage, paths, exclude, parents } = files.clone() else { return Ok(()) };
+        let StepFiles::Stage { stage, paths, exclude, parents } = files.clone() else {
+            return Ok(());
+        };
         if stage != index || self.packed.iter().any(|(packed, _)| packed == files) {
             return Ok(());
         }
@@ -162,14 +180,16 @@ impl<'a> Stages<'a> {
     /// Returns a guest whose filesystem is `image`.
     async fn guest(&mut self, image: &mut Image) -> Result<&mut Running> {
         let (build, state) = (self.build, (image.root.digest.clone(), image.layers.clone()));
-        let is_fit = |it: &Running| it.state == state && it.written < build.size.root_disk_bytes / 4;
+        let is_fit =
+            |it: &Running| it.state == state && it.written < build.size.root_disk_bytes / 4;
         let running = match self.running.take().filter(is_fit) {
             Some(running) => running,
             None => {
                 build.unpack_steps(image).await?;
                 let (root_image, steps_image) = (image.root.clone(), image.steps.clone());
                 let machine = Machine { root_image, steps_image, ..build.machine.clone() };
-                let guest = Builder::start(&build.service.guests, &build.recorder, machine, build.profile);
+                let guest =
+                    Builder::start(&build.service.guests, &build.recorder, machine, build.profile);
                 Running { guest: guest.await?, state, written: 0 }
             }
         };

@@ -4,7 +4,9 @@ use std::fs::File;
 use std::io::BufWriter;
 use std::path::{Path, PathBuf};
 
-use hotcell_api::{BuildEvent, Code, Extract, Mount, MountSource, Result, Step, StepFiles, to_base64};
+use hotcell_api::{
+    BuildEvent, Code, Extract, Mount, MountSource, Result, Step, StepFiles, to_base64,
+};
 use hotcell_guests::Builder;
 use hotcell_image::Digest;
 use hotcell_protocol::build::{BuildRequest, Cover, Ownership, Selection};
@@ -57,7 +59,8 @@ impl StepRun<'_> {
                 && let Err(error) = self.save_cache(id, target).await
             {
                 let target = escape_start(target.as_bytes(), 200);
-                self.show(format!("hotcell: the cache at {target} is not kept: {error}\n").into()).await;
+                self.show(format!("hotcell: the cache at {target} is not kept: {error}\n").into())
+                    .await;
             }
         }
         Ok(())
@@ -72,7 +75,12 @@ impl StepRun<'_> {
             _ => Cover::Directory(ownership(0o755)),
         };
         self.guest.request(BuildRequest::Cover { path: target.clone(), with }).await?;
-        let extract = |chown| BuildRequest::Extract { from: String::new(), to: target.clone(), chown, chmod: None };
+        let extract = |chown| BuildRequest::Extract {
+            from: String::new(),
+            to: target.clone(),
+            chown,
+            chmod: None,
+        };
         match source {
             MountSource::Files(files) => self.extract(files, extract(chown.clone())).await,
             MountSource::Cache(id) if !self.build.no_cache => {
@@ -90,7 +98,8 @@ impl StepRun<'_> {
     async fn save_cache(&self, id: &str, target: &str) -> Result<()> {
         let selection = Selection { paths: vec![target.into()], ..Selection::default() };
         let file = self.build.new_path()?;
-        let archive = self.guest.pack(BuildRequest::Pack(selection), &file, self.build.room()).await?;
+        let archive =
+            self.guest.pack(BuildRequest::Pack(selection), &file, self.build.room()).await?;
         StepCache(&self.build.tenant).insert(&self.cache_key(id)?, archive, &file)
     }
 
@@ -120,11 +129,18 @@ impl StepRun<'_> {
                 let (tenant, file) = (self.build.tenant.clone(), self.build.new_path()?);
                 blocking(move || {
                     let totals = tenant.store.totals(tree)?;
-                    if totals.bytes.saturating_add(totals.entries << 10) > tenant.room_for_layers() {
-                        let too_large = "its files pass the tenant's quota, or the room on the host";
+                    if totals.bytes.saturating_add(totals.entries << 10) > tenant.room_for_layers()
+                    {
+                        let too_large =
+                            "its files pass the tenant's quota, or the room on the host";
                         return Err(Code::LimitExceeded.because(too_large));
                     }
-                    tree_archive::write(&tenant.store, tree, &path, BufWriter::new(File::create(&file)?))?;
+                    tree_archive::write(
+                        &tenant.store,
+                        tree,
+                        &path,
+                        BufWriter::new(File::create(&file)?),
+                    )?;
                     Ok(file)
                 })
                 .await

@@ -28,11 +28,17 @@ fn add(store: &Store, archive: &mut Writer<impl Write>, path: &[u8], item: Item)
     if item.is_directory() {
         archive.append(path, NewEntry::Directory, attributes)?;
         let entries = store.node(item.digest)?.into_entries().into_iter();
-        return entries.into_iter().try_for_each(|(name, item)| add(store, archive, &[path, b"/", &name].concat(), item));
+        return entries
+            .into_iter()
+            .try_for_each(|(name, item)| add(store, archive, &[path, b"/", &name].concat(), item));
     }
     let (size, mut content) = store.blob(item.digest)?;
     if item.kind != Kind::Symlink {
-        return Ok(archive.append(path, NewEntry::File { size, content: &mut content }, attributes)?);
+        return Ok(archive.append(
+            path,
+            NewEntry::File { size, content: &mut content },
+            attributes,
+        )?);
     }
     let mut target = Vec::new();
     content.read_to_end(&mut target)?;

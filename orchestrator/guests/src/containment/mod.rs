@@ -28,7 +28,12 @@ pub struct Containment {
 }
 
 impl Containment {
-    pub fn new(config: &Config, tenant: &Tenant, spec: &SandboxSpec, workspace: &str) -> Result<Self> {
+    pub fn new(
+        config: &Config,
+        tenant: &Tenant,
+        spec: &SandboxSpec,
+        workspace: &str,
+    ) -> Result<Self> {
         let NetworkSpec { allow, brokers } = spec.network.clone();
         let mut allow = expand_sets(config, allow)?;
         if brokers.len() > MAX_BROKERS {

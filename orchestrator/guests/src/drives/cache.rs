@@ -178,7 +178,9 @@ impl DriveCache {
     ) -> Vec<(Arc<Base>, bool)> {
         self.with_drives_of(tenant, |drives_of_tenant| {
             let bases = drives_of_tenant.drives.iter().filter_map(|cached| match &cached.content {
-                DriveContent::Base(base) if base.time >= oldest && base.owner == owner => Some((base, cached)),
+                DriveContent::Base(base) if base.time >= oldest && base.owner == owner => {
+                    Some((base, cached))
+                }
                 _ => None,
             });
             let mut bases: Vec<_> = bases.collect();

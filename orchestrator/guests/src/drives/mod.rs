@@ -110,7 +110,13 @@ impl DriveProvider {
         let times = Times::after(tenant, &template, &caches.uses, plan.base).await?;
         let is_vm = plan.routing.profile == Profile::Microvm;
         let requester = Requester { tenant: tenant.clone(), is_vm, is_within_quota: true };
-        let wanted = Wanted { requester, tree: plan.base, git_dir: plan.git_dir, times, owner: plan.settings.owner() };
+        let wanted = Wanted {
+            requester,
+            tree: plan.base,
+            git_dir: plan.git_dir,
+            times,
+            owner: plan.settings.owner(),
+        };
         let layers = self.provide(wanted).await?;
         // An eighth of the drive is left for filesystem metadata.
         if !plan.read_only && layers.mapped_bytes > plan.disk_bytes / 8 * 7 {
@@ -133,7 +139,14 @@ impl DriveProvider {
         let _trees = tenant.fetch_to_read(&plan.trees(), &[]).await?;
         let requester = Requester { tenant: tenant.clone(), is_vm: true, is_within_quota: false };
         let times = Times::default();
-        self.provide(Wanted { requester, tree: plan.base, git_dir: plan.git_dir, times, owner: plan.settings.owner() }).await
+        self.provide(Wanted {
+            requester,
+            tree: plan.base,
+            git_dir: plan.git_dir,
+            times,
+            owner: plan.settings.owner(),
+        })
+        .await
     }
 
     async fn provide(self: &Arc<Self>, wanted: Wanted) -> Result<Layers> {
@@ -206,7 +219,14 @@ impl Wanted {
         let room = cache.make_room(&self.requester, image.bytes())?;
         let mapped = MappedFiles::of_tree(self.store(), tree)?;
         let drive = image.write(&cache.new_base_path(&self.requester.tenant)?, time, self.owner)?;
-        let base = Arc::new(Base { drive, tree, time, owner: self.owner, mapped, left_out: Default::default() });
+        let base = Arc::new(Base {
+            drive,
+            tree,
+            time,
+            owner: self.owner,
+            mapped,
+            left_out: Default::default(),
+        });
         let pin = cache.insert(room, &base.drive, DriveContent::Base(base.clone()));
         Ok((base, pin, delta))
     }

@@ -6,7 +6,7 @@ use std::io::{self, Write};
 use std::path::Path;
 
 use hotcell_api::{Code, Error, Result};
-use hotcell_evidence::{Masker, MaskStream};
+use hotcell_evidence::{MaskStream, Masker};
 use hotcell_image::{Digest, Hasher};
 use hotcell_protocol::Channel;
 use hotcell_protocol::host::Call;

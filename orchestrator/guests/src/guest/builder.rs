@@ -107,7 +107,9 @@ impl Builder {
                 false => format!("\ndenied {denial}"),
             });
             let notices = notices.iter().map(|notice| format!("\n{notice}"));
-            return Err(error.code.because(denials.chain(notices).fold(error.message, |all, it| all + &it)));
+            return Err(error
+                .code
+                .because(denials.chain(notices).fold(error.message, |all, it| all + &it)));
         }
         if is_offline {
             recorder.set_rules(rules).await;
@@ -122,7 +124,9 @@ impl Builder {
         while call.try_reply().is_none() {
             let mut bytes = Vec::new();
             let end = (&mut archive).take(CHUNK_BYTES).read_to_end(&mut bytes)? == 0;
-            expect_done(ask(link, Request::Input { exec: call.id(), offset: None, bytes, end }).await?)?;
+            expect_done(
+                ask(link, Request::Input { exec: call.id(), offset: None, bytes, end }).await?,
+            )?;
             if end {
                 break;
             }
@@ -165,9 +169,12 @@ impl Builder {
     /// Stores a directory of the image as a tree, without its `.git`.
     pub async fn store_tree(&self, path: &str) -> Result<hotcell_store::Digest> {
         let request = Request::Build(BuildRequest::ExportTree { path: path.into() });
-        let (call, tenant) = (Arc::new(self.cell.link().call(request)), self.recorder.tenant.clone());
+        let (call, tenant) =
+            (Arc::new(self.cell.link().call(request)), self.recorder.tenant.clone());
         let Some(first_bytes) = with_timeout(call.read(Channel::Main)).await? else {
-            return Err(done(call.reply().await?).err().unwrap_or_else(|| malformed(&"an empty export")));
+            return Err(done(call.reply().await?)
+                .err()
+                .unwrap_or_else(|| malformed(&"an empty export")));
         };
         let stream = StreamReader::new(call.clone(), first_bytes);
         let stored = blocking(move || {
@@ -193,14 +200,17 @@ pub(super) async fn export_root(
     baseline: RootBaseline,
     (target, room, what): (&Path, u64, &'static str),
 ) -> Result<Digest> {
-    let (drives, recorder, target) = (container.drives_on_host(), recorder.clone(), target.to_owned());
+    let (drives, recorder, target) =
+        (container.drives_on_host(), recorder.clone(), target.to_owned());
     blocking(move || {
         let mut receiver = Receiver::create(&target, room, what, &recorder.masker)?;
         let mut buffered = BufWriter::with_capacity(CHUNK_BYTES as usize, &mut receiver);
-        let exported = drives.export_root(&baseline, &mut buffered).and_then(|()| Ok(buffered.flush()?));
+        let exported =
+            drives.export_root(&baseline, &mut buffered).and_then(|()| Ok(buffered.flush()?));
         drop(buffered);
         let digest = receiver.finish()?;
-        let unreadable = |error| Code::BuildFailed.because(format!("cannot keep {what}: {error:#}"));
+        let unreadable =
+            |error| Code::BuildFailed.because(format!("cannot keep {what}: {error:#}"));
         exported.map(|()| digest).map_err(unreadable)
     })
     .await

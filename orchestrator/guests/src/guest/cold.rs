@@ -33,9 +33,11 @@ impl Guest {
         });
         let provisions = Some(Provisions { caches: caches.collect(), ..recorder.provisions() });
         let network = recorder.serve_network(&vm)?;
-        attach(&mut vm, &Attachment { provisions, path: plan.workspace().into(), ..attachment }, |link| {
-            recorder.observe(link, plan, &earlier.caches)
-        })
+        attach(
+            &mut vm,
+            &Attachment { provisions, path: plan.workspace().into(), ..attachment },
+            |link| recorder.observe(link, plan, &earlier.caches),
+        )
         .await?;
         vm.make_durable().await?;
 

@@ -37,7 +37,10 @@ impl Guest {
 
     /// Awaits an export of a running container. The agent is frozen first, so that no file is
     /// caught in the middle of a change.
-    pub(super) async fn with_agent_frozen<T>(&self, export: impl Future<Output = Result<T>>) -> Result<T> {
+    pub(super) async fn with_agent_frozen<T>(
+        &self,
+        export: impl Future<Output = Result<T>>,
+    ) -> Result<T> {
         expect_done(ask(self.link(), Request::Freeze).await?)?;
         let exported = export.await;
         expect_done(ask(self.link(), Request::Thaw(renewal(false)?)).await?).and(exported)

@@ -19,7 +19,8 @@ use hotcell_home::Disk;
 use hotcell_home::config::Config;
 use hotcell_protocol::host::{Call, Link};
 use hotcell_protocol::{
-    Access, CacheMount, Channel, DriveIdentity, LinkError, Provisions, Reply, Request, WORKSPACE_DIR,
+    Access, CacheMount, Channel, DriveIdentity, LinkError, Provisions, Reply, Request,
+    WORKSPACE_DIR,
 };
 use hotcell_runtime::{Attachment, Cell, Checkpoint, Runtime, escape_for_message, run_to_end};
 use hotcell_sync::blocking;
@@ -359,7 +360,12 @@ impl Guest {
         const WHAT: &str = "what the sandbox wrote outside its workspace";
         let exported = match self.vm.container() {
             Some(container) => {
-                let export = builder::export_root(container, &self.recorder, Default::default(), (target, room, WHAT));
+                let export = builder::export_root(
+                    container,
+                    &self.recorder,
+                    Default::default(),
+                    (target, room, WHAT),
+                );
                 self.with_agent_frozen(export).await
             }
             None => {
@@ -496,7 +502,9 @@ async fn run_claim_command(guests: &Guests, plan: &Plan, link: &Link) -> Result<
     let unmasked = Default::default();
     let ran = timeout(
         REQUEST_TIMEOUT,
-        run_to_end(link, "the template's on_claim command", command, &unmasked, |_| std::future::ready(())),
+        run_to_end(link, "the template's on_claim command", command, &unmasked, |_| {
+            std::future::ready(())
+        }),
     );
     Ok(ran.await.map_err(|_| {
         Code::GuestFailed.because("the guest hung in the template's on_claim command")

@@ -56,7 +56,8 @@ impl Planner {
         plan: Plan,
     ) -> Result<[Digest; 2]> {
         tenant.require_open()?;
-        let (template, profile) = (plan.find_template(&self.catalog, &tenant)?, self.profiles.strictest());
+        let (template, profile) =
+            (plan.find_template(&self.catalog, &tenant)?, self.profiles.strictest());
         tenant.require_within_floor(profile)?;
         self.pools.fetch_template(&tenant, &template).await?;
         let size = self.catalog.size_of(&template, plan.vcpus, plan.memory_mib);

@@ -8,7 +8,8 @@ mod scan;
 use std::sync::Arc;
 
 use hotcell_api::{
-    Code, DEFAULT_TEMPLATE, Error, OPTIONAL_TEMPLATES, Origin, Result, Routing, Rule, SandboxSpec, TemplateSettings,
+    Code, DEFAULT_TEMPLATE, Error, OPTIONAL_TEMPLATES, Origin, Result, Routing, Rule, SandboxSpec,
+    TemplateSettings,
 };
 use hotcell_home::config::{Config, MIN_DISK, drive_bytes};
 use hotcell_protocol::ExportOptions;
@@ -43,7 +44,12 @@ pub struct Planner {
 }
 
 impl Planner {
-    pub(crate) fn new(host: &HostResources, catalog: &Arc<Catalog>, pools: &Arc<Pools>, guests: &Arc<Guests>) -> Arc<Self> {
+    pub(crate) fn new(
+        host: &HostResources,
+        catalog: &Arc<Catalog>,
+        pools: &Arc<Pools>,
+        guests: &Arc<Guests>,
+    ) -> Arc<Self> {
         Arc::new(Self {
             config: host.config.clone(),
             profiles: host.profiles.clone(),
@@ -64,7 +70,8 @@ impl Planner {
         spec: &SandboxSpec,
         user: Option<&str>,
     ) -> Result<Plan> {
-        self.make_template_on_first_use(tenant, spec.template.as_deref().unwrap_or_default()).await?;
+        self.make_template_on_first_use(tenant, spec.template.as_deref().unwrap_or_default())
+            .await?;
         let mut plan = self.unrouted(tenant, spec)?;
         match (spec.base, &plan.settings.workspace) {
             (None, Some(_)) => plan = self.start_from_image(tenant, plan).await?,
@@ -81,7 +88,11 @@ impl Planner {
 
     /// Makes an optional built-in template if `name` means one that this host lacks. That takes
     /// minutes, and goes on if the caller leaves.
-    pub async fn make_template_on_first_use(self: &Arc<Self>, tenant: &Arc<Tenant>, name: &str) -> Result<()> {
+    pub async fn make_template_on_first_use(
+        self: &Arc<Self>,
+        tenant: &Arc<Tenant>,
+        name: &str,
+    ) -> Result<()> {
         let Some(name) = OPTIONAL_TEMPLATES.into_iter().find(|optional| *optional == name) else {
             return Ok(());
         };

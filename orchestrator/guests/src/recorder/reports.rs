@@ -174,7 +174,9 @@ impl LedgerRecorder {
                     false => {
                         ("access", "the guest's file permissions forbid it", Some("--user root"))
                     }
-                    true if path == self.workspace.as_bytes() || is_below(&path, &self.workspace) => {
+                    true if path == self.workspace.as_bytes()
+                        || is_below(&path, &self.workspace) =>
+                    {
                         ("write", "the workspace is read-only", Some("leave out --read-only"))
                     }
                     true => ("write", "its filesystem is read-only", None),

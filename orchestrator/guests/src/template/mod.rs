@@ -123,7 +123,10 @@ impl Template {
             settings: settings.clone(),
         };
         let record = TemplateRecord::new("", manifest, "built in".into(), 0)?;
-        Ok(Self::new(TemplateRecord { names: [(name.clone(), 0)].into(), ..record }, root.path.clone()))
+        Ok(Self::new(
+            TemplateRecord { names: [(name.clone(), 0)].into(), ..record },
+            root.path.clone(),
+        ))
     }
 
     pub fn is_here(&self) -> bool {
@@ -206,7 +209,8 @@ impl TemplateRecord {
     pub fn goes_by(&self, text: &str) -> bool {
         let (name, tag) = split_tag(text);
         self.names.contains_key(if tag == DEFAULT_TAG { name } else { text })
-            || (tag.len() == BUILD_ID_BYTES && self.builds_of(name).iter().any(|build| build.id == tag))
+            || (tag.len() == BUILD_ID_BYTES
+                && self.builds_of(name).iter().any(|build| build.id == tag))
     }
 
     /// Returns the builds of `name` that gave this template, with the tags that they have now. Tags
@@ -221,7 +225,12 @@ impl TemplateRecord {
         if !tags.is_empty() {
             let hex = self.digest.hex();
             let id = [0..8, 8..12, 12..16, 16..20, 20..32].map(|part| &hex[part]).join("-");
-            builds.push(BuildStamp { id, name: name.into(), created_at: self.touched_at.clone(), tags });
+            builds.push(BuildStamp {
+                id,
+                name: name.into(),
+                created_at: self.touched_at.clone(),
+                tags,
+            });
         }
         builds
     }

@@ -32,7 +32,12 @@ impl OptionalTemplates {
             (_, false) => Some("it downloads nothing while egress.enabled is false"),
             _ => None,
         };
-        Self { runtime: host.runtime.clone(), disk: host.disk.clone(), obstacle, making: Mutex::default() }
+        Self {
+            runtime: host.runtime.clone(),
+            disk: host.disk.clone(),
+            obstacle,
+            making: Mutex::default(),
+        }
     }
 
     pub async fn make(&self, name: &'static str) -> Result<Template> {
@@ -52,7 +57,11 @@ impl OptionalTemplates {
                 let output = setup.env("HOTCELL_ASSETS", &runtime.assets.0).output()?;
                 if !output.status.success() {
                     // Its output can show the host's mirrors and proxies, so no tenant sees it.
-                    tracing::error!(template = name, "cannot make it: {}", last_lines(&output.stderr, 20));
+                    tracing::error!(
+                        template = name,
+                        "cannot make it: {}",
+                        last_lines(&output.stderr, 20)
+                    );
                     return Err(lacks("the daemon has failed to make it, as its log shows"));
                 }
             }

@@ -42,7 +42,11 @@ impl SettingsExt for TemplateSettings {
             )));
         }
         self.workspace.as_deref().map(check_workspace_path).transpose()?;
-        if [&self.directory, &self.image_directory].into_iter().flatten().any(|it| !it.starts_with('/')) {
+        if [&self.directory, &self.image_directory]
+            .into_iter()
+            .flatten()
+            .any(|it| !it.starts_with('/'))
+        {
             return refuse("a template's working directory must be absolute");
         }
         let has_check = self

@@ -13,9 +13,9 @@ use reqwest::header::{
 };
 use reqwest::{Certificate, Url, redirect};
 
-use super::{FetchError, FetchOptions};
 use super::error::root_cause;
 use super::retry::Backoff;
+use super::{FetchError, FetchOptions};
 use crate::escaped;
 
 const MAX_REDIRECTS: usize = 10;
@@ -41,7 +41,9 @@ impl Http {
             .redirect(redirect::Policy::none())
             .timeout(TIMEOUT);
         let builder = match &options.authorities {
-            Some(all) => builder.tls_certs_only(all.iter().flat_map(|der| Certificate::from_der(der))),
+            Some(all) => {
+                builder.tls_certs_only(all.iter().flat_map(|der| Certificate::from_der(der)))
+            }
             None => builder,
         };
         // A local registry is reached directly. A proxy would see plain HTTP, and its loopback is

@@ -137,7 +137,12 @@ pub fn fetch(
     options: &FetchOptions,
     mut progress: impl FnMut(Progress),
 ) -> Result<Image, FetchError> {
-    let scratch = &mut Scratch { dir: &options.scratch_dir, known: &options.known_layers, cache: None, progress: &mut progress };
+    let scratch = &mut Scratch {
+        dir: &options.scratch_dir,
+        known: &options.known_layers,
+        cache: None,
+        progress: &mut progress,
+    };
     match source {
         Source::Registry(reference) => {
             // A home that is read-only, as in many CI jobs, only costs the cache.

@@ -42,7 +42,8 @@ impl Scratch<'_> {
         wanted: &Wanted<'_>,
     ) -> Result<Layer, FetchError> {
         if self.known.contains(&digest) {
-            return wanted.in_file(tempfile::tempfile_in(self.dir).map_err(FetchError::Scratch)?, digest);
+            return wanted
+                .in_file(tempfile::tempfile_in(self.dir).map_err(FetchError::Scratch)?, digest);
         }
         let Some(cache) = &self.cache else {
             return self.layer(blobs.open(BlobKind::Other, &digest)?, wanted);

@@ -80,19 +80,20 @@ impl<W: Write> Difference<'_, W> {
                     attributes.xattrs.extend((index >= self.before.len()).then_some(opaque));
                     NewEntry::Directory
                 }
-                Kind::File { content: ref stored, .. } | Kind::Symlink { content: ref stored, .. } => {
-                    match *stored {
-                        Content::Target(ref target) => NewEntry::Symlink(target),
-                        Content::Spooled { offset, size } => {
-                            content = FileRange::new(self.scratch, offset, size);
-                            NewEntry::File { size, content: &mut content }
-                        }
+                Kind::File { content: ref stored, .. }
+                | Kind::Symlink { content: ref stored, .. } => match *stored {
+                    Content::Target(ref target) => NewEntry::Symlink(target),
+                    Content::Spooled { offset, size } => {
+                        content = FileRange::new(self.scratch, offset, size);
+                        NewEntry::File { size, content: &mut content }
                     }
-                }
+                },
                 Kind::CharacterDevice(Device { major, minor }) => {
                     NewEntry::CharacterDevice { major, minor }
                 }
-                Kind::BlockDevice(Device { major, minor }) => NewEntry::BlockDevice { major, minor },
+                Kind::BlockDevice(Device { major, minor }) => {
+                    NewEntry::BlockDevice { major, minor }
+                }
                 Kind::Fifo => NewEntry::Fifo,
             };
             self.archive.append(&path, entry, &attributes)?;

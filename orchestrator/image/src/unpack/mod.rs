@@ -162,8 +162,10 @@ impl<'a> Unpacker<'a> {
         range: std::ops::Range<usize>,
         limits: &Limits,
     ) -> Result<(), UnpackError> {
-        for (number, (file, compression, diff_id)) in (1..=range.end).zip(layers).skip(range.start) {
-            let stream = Stream::new(compression.decode(file)?, diff_id, self.layer_bytes, limits.bytes);
+        for (number, (file, compression, diff_id)) in (1..=range.end).zip(layers).skip(range.start)
+        {
+            let stream =
+                Stream::new(compression.decode(file)?, diff_id, self.layer_bytes, limits.bytes);
             self.apply_layer(stream).map_err(|cause| UnpackError::Layer { number, cause })?;
         }
         Ok(())
@@ -198,7 +200,8 @@ impl<'a> Unpacker<'a> {
             uid,
             gid,
             time: Some(Time { seconds, nanos }),
-            xattrs: Xattrs::new(&xattrs).map_err(|error| LayerError::Unsupported(error.to_string()))?,
+            xattrs: Xattrs::new(&xattrs)
+                .map_err(|error| LayerError::Unsupported(error.to_string()))?,
         };
         self.tree.budget.spend_entry(entry.path.len() + attributes.xattrs.bytes())?;
         // A whiteout is known by its name, whatever its kind and content.

@@ -25,8 +25,8 @@ use rustix::process::{Pid, PidfdFlags, pidfd_open};
 use tokio::task::JoinHandle;
 use tokio::time::{sleep, timeout};
 
-pub use self::drives::{ContainerDrives, RootBaseline};
 use self::drives::READY_FILE;
+pub use self::drives::{ContainerDrives, RootBaseline};
 pub use self::images::Images;
 use self::mounts::{BindMount, LINK};
 pub use self::oci::OciRuntime;
@@ -277,8 +277,7 @@ impl Container {
         let mut netlink = self.netlink.take().context("the container has served already")?;
         let (copy, provisions) =
             (attachment.clone(), attachment.provisions.clone().unwrap_or_default());
-        let mounted =
-            self.in_staging(move |staging, runtime| staging.mount_claim(runtime, &copy));
+        let mounted = self.in_staging(move |staging, runtime| staging.mount_claim(runtime, &copy));
         let (bind_mounts, routed) = tokio::join!(mounted, netlink.set_default_gateway(GATEWAY));
         let bind_mounts = routed.and(bind_mounts)?;
         if let Some(start_config) = &mut self.start_config {
@@ -287,7 +286,8 @@ impl Container {
         }
         attachment.place(&self.link).await?;
         let has_brokers = provisions.authority.is_some();
-        let entered = self.link.call(Request::Enter(Provisions { secrets: Vec::new(), ..provisions }));
+        let entered =
+            self.link.call(Request::Enter(Provisions { secrets: Vec::new(), ..provisions }));
         if has_brokers {
             // The agent writes to the system's certificates, which is no change of a command's.
             entered.reply().await?;
@@ -346,7 +346,8 @@ impl Container {
         let (outside, output) = (self.network.clone(), console.clone());
         let started = self.in_staging(move |staging, runtime| {
             let (_open, listener) = (runtime.jails.hold_open()?, listen()?);
-            let pid = oci.start(staging, &bind_mounts, is_for_build, (&outside, &network), &output)?;
+            let pid =
+                oci.start(staging, &bind_mounts, is_for_build, (&outside, &network), &output)?;
             fs::write(staging.jail.dir().join(FIRST_PROCESS_FILE), pid.to_string())?;
             Ok((listener, pid))
         });

@@ -52,7 +52,8 @@ impl Staging {
                 layers.push(self.mount_image(runtime, &image.path, slot, name)?);
             }
         }
-        self.overlay(&layers, SCRATCH, ROOT, ROOT_IDS, false).context("cannot mount the root overlay")?;
+        self.overlay(&layers, SCRATCH, ROOT, ROOT_IDS, false)
+            .context("cannot mount the root overlay")?;
         // With shared propagation, later mounts below the root also appear in a running container.
         mount_change(ROOT, MountPropagationFlags::SHARED)?;
 
@@ -69,10 +70,7 @@ impl Staging {
         self.attach(&clone_mount(self.find_in_root("/tmp", ROOT_IDS)?, ".")?, "tmp")?;
         mount_change("tmp", MountPropagationFlags::PRIVATE)?;
         let tmp = BindMount { name: "tmp", path: "/tmp".into(), is_read_only: false };
-        Ok(vec![
-            tmp,
-            self.add_bind_mount(LINK, LINK_DIR, ROOT_IDS, false)?,
-        ])
+        Ok(vec![tmp, self.add_bind_mount(LINK, LINK_DIR, ROOT_IDS, false)?])
     }
 
     /// Formats and mounts a blank drive, replacing any that the slot has.
@@ -152,12 +150,7 @@ impl Staging {
             };
             self.overlay(&[lower], &cache_layer(slot), slot.name(), owner, false)
                 .context("cannot mount a cache")?;
-            bind_mounts.push(self.add_bind_mount(
-                slot.name(),
-                &cache.path,
-                owner,
-                false,
-            )?);
+            bind_mounts.push(self.add_bind_mount(slot.name(), &cache.path, owner, false)?);
         }
         // Secrets are mounted last, so that no other mount can cover them or expose them elsewhere.
         if !provisions.secrets.is_empty() {

@@ -51,7 +51,14 @@ impl OciRuntime {
     ) -> Result<i32> {
         let network = format!("/proc/{}/fd/{}", std::process::id(), inside.as_raw_fd());
         let cgroup = staging.jail.cgroup().child("guest");
-        let spec = spec::build(self, staging.jail.uid(), &cgroup.name, &network, bind_mounts, is_for_build)?;
+        let spec = spec::build(
+            self,
+            staging.jail.uid(),
+            &cgroup.name,
+            &network,
+            bind_mounts,
+            is_for_build,
+        )?;
         fs::write("config.json", serde_json::to_vec(&spec)?)?;
         // runsc's control socket is abstract, so any process in its network namespace could
         // connect. Start it in a private one.

@@ -95,7 +95,8 @@ fn agent_process(runtime: OciRuntime, is_for_build: bool) -> Result<Process> {
     // Packages bring setgid programs, whose bit the kernel would otherwise clear.
     let held = CAPABILITIES.into_iter().chain(is_for_build.then_some(Capability::Fsetid));
     let held: Capabilities = held.collect();
-    let variables = ["HOME=/".into()].into_iter().chain(is_for_build.then(|| format!("{VARIABLE}=1")));
+    let variables =
+        ["HOME=/".into()].into_iter().chain(is_for_build.then(|| format!("{VARIABLE}=1")));
     let capabilities = LinuxCapabilitiesBuilder::default()
         .bounding(held.clone())
         .effective(held.clone())

@@ -164,8 +164,7 @@ impl Staging {
     /// missing.
     pub fn find_in_root(&self, path: &str, (uid, gid): Ids) -> Result<OwnedFd> {
         let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
-        let (first, mut directory) =
-            (self.jail.uid(), openat(CWD, ROOT, flags, Mode::empty())?);
+        let (first, mut directory) = (self.jail.uid(), openat(CWD, ROOT, flags, Mode::empty())?);
         for name in path.split('/').filter(|name| !name.is_empty()) {
             if mkdirat(&directory, name, Mode::from_raw_mode(0o755)).is_ok() {
                 chownat(

@@ -65,7 +65,8 @@ impl Routes {
         let envd = self.envd.into_router(&envd::LACKING);
         let envd = envd.layer(from_fn_with_state(app.clone(), gate::by_pass));
         // The SDKs send no key with an upload. Its URL has a pass.
-        let uploads = Router::new().route("/template-files/{tenant}", put(control::templates::upload));
+        let uploads =
+            Router::new().route("/template-files/{tenant}", put(control::templates::upload));
         control.merge(envd).merge(uploads).layer(from_fn(errors::reshape))
     }
 }

@@ -126,9 +126,10 @@ fn subject_of(app: &App, parts: &Parts) -> Subject {
         }
         ["v1" | "v2", "sandboxes", id, ..] | ["sandboxes", id, ..] => Subject::Sandbox(id.into()),
         ["template-files", tenant] => Subject::Builds(tenant.into()),
-        ["v3", "templates"] | ["v2", "templates", _, "builds", _] | ["templates", _, "builds" | "files", ..] => {
-            sender(app, parts).map_or(Subject::Other, |caller| Subject::Builds(caller.tenant.id.clone()))
-        }
+        ["v3", "templates"]
+        | ["v2", "templates", _, "builds", _]
+        | ["templates", _, "builds" | "files", ..] => sender(app, parts)
+            .map_or(Subject::Other, |caller| Subject::Builds(caller.tenant.id.clone())),
         ["v1", "tasks", id, "stdin" | "signal" | "resize"] => Subject::Task(id.into(), true),
         ["v1", "tasks", id, "logs" | "ledger", ..] => Subject::Task(id.into(), false),
         ["v1", "tasks", id] if parts.method == Method::GET && parameter("wait_ms").is_none() => {

@@ -112,7 +112,11 @@ class Files(unittest.TestCase):
         listed = [(it.name, it.type.value, it.symlink_target) for it in files.list("tree", depth=2)]
         self.assertEqual(
             listed,
-            [("link", "symlink", "/home/user/tree/sub/f"), ("sub", "dir", None), ("f", "file", None)],
+            [
+                ("link", "symlink", "/home/user/tree/sub/f"),
+                ("sub", "dir", None),
+                ("f", "file", None),
+            ],
         )
         self.assertEqual(len(files.list("tree")), 2)
         self.assertEqual(files.rename("tree/sub", "tree/new/sub").path, "/home/user/tree/new/sub")

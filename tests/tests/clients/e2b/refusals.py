@@ -70,7 +70,9 @@ class Refusals(unittest.TestCase):
 
     def test_a_quota_is_a_rate_limit(self):
         as_owner("tenant", "set", "refused", "--sandboxes", "1")
-        self.assertRaisesRegex(e2b.RateLimitException, "quota.*maximum number of concurrent", create)
+        self.assertRaisesRegex(
+            e2b.RateLimitException, "quota.*maximum number of concurrent", create
+        )
 
     def test_network_rules_are_told_back(self):
         sandbox.update_network({"deny_out": [e2b.ALL_TRAFFIC]})

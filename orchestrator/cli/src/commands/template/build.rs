@@ -50,7 +50,9 @@ impl Order {
         let (name, pool) = match &kind {
             Kind::Recipe(recipe) => {
                 ensure!(
-                    options.build_arg.is_empty() && options.target.is_none() && options.context.is_none(),
+                    options.build_arg.is_empty()
+                        && options.target.is_none()
+                        && options.context.is_none(),
                     "--build-arg, --target and --context are for a Dockerfile or a devcontainer.json"
                 );
                 (recipe.name.clone(), recipe.pool)
@@ -63,7 +65,8 @@ impl Order {
     }
 
     pub fn request(&self, client: &Client, options: &Build) -> Result<TemplateRequest> {
-        let SandboxSpec { network, secrets, trust, project, profile, .. } = self.containment.clone();
+        let SandboxSpec { network, secrets, trust, project, profile, .. } =
+            self.containment.clone();
         let mut fetcher = Fetcher::new(client, &options.template.mirror)?;
         fetcher.allow = network.allow.clone();
         let reading = Options {
@@ -81,7 +84,9 @@ impl Order {
             Kind::Dockerfile => of_stages(read_dockerfile(&self.file, &reading, &mut fetcher)?),
             Kind::Devcontainer => of_stages(read_devcontainer(&self.file, &reading, &mut fetcher)?),
         };
-        for step in request.stages.iter_mut().flat_map(|stage| &mut stage.steps).chain(&mut request.steps) {
+        for step in
+            request.stages.iter_mut().flat_map(|stage| &mut stage.steps).chain(&mut request.steps)
+        {
             step.timeout_ms = step.timeout_ms.or(options.timeout.map(whole_milliseconds));
         }
         Ok(TemplateRequest {
@@ -127,6 +132,8 @@ fn name_of_project(file: &Path) -> Result<String> {
     let mut names = file.ancestors().skip(1).filter_map(Path::file_name);
     let name = names.find(|name| *name != ".devcontainer").unwrap_or_default();
     let name = name.to_string_lossy().to_lowercase();
-    check_template_name(&name).ok().context("its directory's name cannot be a template's; give --name")?;
+    check_template_name(&name)
+        .ok()
+        .context("its directory's name cannot be a template's; give --name")?;
     Ok(name)
 }

@@ -120,7 +120,13 @@ impl Recipe {
             });
             let (run, timeout_ms) =
                 (step.run.as_ref().map(Command::argv), step.timeout.map(whole_milliseconds));
-            Ok(api::Step { run, copy: copy.transpose()?, user: step.user.clone(), timeout_ms, ..Default::default() })
+            Ok(api::Step {
+                run,
+                copy: copy.transpose()?,
+                user: step.user.clone(),
+                timeout_ms,
+                ..Default::default()
+            })
         });
         let ready = self.ready.as_ref().map(|ready| api::Ready {
             port: ready.port,

@@ -10,7 +10,9 @@ use std::io::{self, BufRead, BufReader, Write};
 
 use anyhow::{Context, Result, bail};
 use bytesize::ByteSize;
-use hotcell_api::{BuildEvent, NameRequest, TemplateRequest, TemplateSettings, TemplateStatus, from_base64};
+use hotcell_api::{
+    BuildEvent, NameRequest, TemplateRequest, TemplateSettings, TemplateStatus, from_base64,
+};
 use hotcell_protocol::escape;
 use reqwest::Method;
 use reqwest::blocking::Response;
@@ -136,7 +138,9 @@ fn follow(events: Response) -> Result<TemplateStatus> {
             BuildEvent::Finished { result } => return Ok(*result),
             BuildEvent::Failed { error } => {
                 if let Some(id) = id {
-                    note(format_args!("`hotcell policy suggest {id}` lists the hosts that the build asked for"));
+                    note(format_args!(
+                        "`hotcell policy suggest {id}` lists the hosts that the build asked for"
+                    ));
                 }
                 bail!(error)
             }

@@ -121,7 +121,10 @@ fn sample_tars() -> [Vec<u8>; 3] {
 
 pub fn assert_is_sample(image: Image) {
     let (user, working_dir) = (Some("app:staff".into()), Some("/srv".into()));
-    assert_eq!(image.config, Config { env: vec!["A=b".into()], user, working_dir, ..Config::default() });
+    assert_eq!(
+        image.config,
+        Config { env: vec!["A=b".into()], user, working_dir, ..Config::default() }
+    );
     let layers = image.layers.into_iter().map(|it| (it.file, it.compression, it.diff_id));
     let (found, _) = unpacked(&Vec::from_iter(layers), Limits::default()).unwrap();
     let (expected, _) = unpacked_tars(&sample_tars()).unwrap();

@@ -6,9 +6,7 @@ use std::time::Duration;
 use axum::extract::State;
 use axum::http::{HeaderMap, HeaderValue, StatusCode};
 use axum::{Extension, Json};
-use hotcell_api::{
-    Code, Error, NetworkSpec, SandboxRequest, SandboxSpec,
-};
+use hotcell_api::{Code, Error, NetworkSpec, SandboxRequest, SandboxSpec};
 use hotcell_engine::{CreateSandbox, E2bOptions, ExpiryPause, MAX_IDEMPOTENCY_KEY_BYTES};
 use hotcell_store::Digest;
 use hotcell_tenant::Caller;
@@ -154,7 +152,8 @@ async fn start(
         creation,
     };
     notes.put_in(&mut e2b_options);
-    let (template, (trust, profile)) = (templates::own_name(&wanted.template), isolation(app, caller));
+    let (template, (trust, profile)) =
+        (templates::own_name(&wanted.template), isolation(app, caller));
     let request = SandboxRequest {
         sandbox: SandboxSpec {
             base,

@@ -97,7 +97,8 @@ pub async fn stat(view: View, JsonBody(wanted): JsonBody<AtPath>) -> Answer {
     let place = view.place(&wanted.path)?;
     let path = escape_start(place.path.as_bytes(), 300);
     let entry = find(&place).await?;
-    let entry = entry.ok_or_else(|| Code::FileNotFound.because(format!("file not found: {path}")))?;
+    let entry =
+        entry.ok_or_else(|| Code::FileNotFound.because(format!("file not found: {path}")))?;
     Ok(Json(json!({ "entry": describe(&place, entry).await? })))
 }
 
@@ -111,7 +112,11 @@ pub async fn make_directory(
         .is_some_and(|it| it.target_kind.unwrap_or(it.kind) == FileKind::Directory)
     {
         let path = escape_start(place.path.as_bytes(), 300);
-        return Ok(refused_call(StatusCode::CONFLICT, "already_exists", &format!("directory already exists: {path}")));
+        return Ok(refused_call(
+            StatusCode::CONFLICT,
+            "already_exists",
+            &format!("directory already exists: {path}"),
+        ));
     }
     let entry = describe(&place, place.files.make_directory().await?).await?;
     Ok(Json(json!({ "entry": entry })).into_response())
@@ -163,7 +168,9 @@ pub struct Move {
 
 pub async fn rename(view: View, JsonBody(wanted): JsonBody<Move>) -> Answer {
     let (from, to) = (view.place(&wanted.source)?, view.place(&wanted.destination)?);
-    Ok(Json(json!({ "entry": describe(&to, from.files.rename(to.path.clone().into()).await?).await? })))
+    Ok(Json(
+        json!({ "entry": describe(&to, from.files.rename(to.path.clone().into()).await?).await? }),
+    ))
 }
 
 pub async fn remove(view: View, JsonBody(wanted): JsonBody<AtPath>) -> Answer {

@@ -50,7 +50,10 @@ impl View {
         let name = escape_start(user.as_deref().unwrap_or("of the template").as_bytes(), 100);
         let files =
             app.engine.sandboxes.files(&target.caller, &target.id, user, "/".into()).await?;
-        let unknown = || Code::Unauthenticated.because(format!("invalid username: '{name}'; the sandbox has no user {name}"));
+        let unknown = || {
+            Code::Unauthenticated
+                .because(format!("invalid username: '{name}'; the sandbox has no user {name}"))
+        };
         let home = files.home().await?.ok_or_else(unknown)?;
         let has_repository = target.active.sandbox.base != Node::empty_digest();
         let start = if has_repository { target.active.workspace.clone() } else { home.clone() };

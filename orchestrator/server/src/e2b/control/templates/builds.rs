@@ -7,8 +7,8 @@ use axum::extract::State;
 use axum::http::StatusCode;
 use axum::{Extension, Json};
 use hotcell_api::{
-    BuildEvent, Code, DEFAULT_TAG, Error, NetworkSpec, StageBase, TemplateRequest, TemplateSettings,
-    check_template_name, from_base64, timestamp,
+    BuildEvent, Code, DEFAULT_TAG, Error, NetworkSpec, StageBase, TemplateRequest,
+    TemplateSettings, check_template_name, from_base64, timestamp,
 };
 use hotcell_guests::{BuildStamp, SettingsExt};
 use hotcell_protocol::escape_start;
@@ -52,7 +52,8 @@ pub async fn request(
     JsonBody(wanted): JsonBody<Wanted>,
 ) -> Result<(StatusCode, Json<Value>), ApiError> {
     wanted.others.refuse("")?;
-    let full = own_name(&wanted.name.or(wanted.alias).ok_or_else(|| invalid("give the template a name"))?);
+    let full =
+        own_name(&wanted.name.or(wanted.alias).ok_or_else(|| invalid("give the template a name"))?);
     check_template_name(&full)?;
     let (name, tag) = full.split_once(':').map_or((&*full, None), |(name, tag)| (name, Some(tag)));
     let given = Vec::from_iter(wanted.tags.iter().flatten().map(String::as_str).chain(tag));
@@ -60,19 +61,26 @@ pub async fn request(
     let (templates, tenant) = (&app.engine.templates, &caller.tenant);
     templates.holder_of(tenant, &own_name(name))?;
 
-    let settings = TemplateSettings { vcpus: wanted.cpu_count, memory_mib: wanted.memory_mib, ..Default::default() };
+    let settings = TemplateSettings {
+        vcpus: wanted.cpu_count,
+        memory_mib: wanted.memory_mib,
+        ..Default::default()
+    };
     settings.check(&app.engine.host.config.tasks)?;
     let catalog = &app.engine.guests.catalog;
     let usual = catalog.find_template(tenant, hotcell_api::DEFAULT_TEMPLATE)?;
     let disk_mib = catalog.size_of(&usual, None, None).root_disk_bytes >> 20;
     if wanted.min_free_disk_mb > Some(disk_mib) {
-        return Err(invalid(&format!("this host gives each sandbox {disk_mib} MiB (templates.base.root_disk)")));
+        return Err(invalid(&format!(
+            "this host gives each sandbox {disk_mib} MiB (templates.base.root_disk)"
+        )));
     }
     let id = Uuid::new_v4().to_string();
     let answer = json!({
         "templateID": name, "buildID": id, "names": [name], "aliases": [name], "tags": tags, "public": false,
     });
-    let stamp = BuildStamp { id, name: name.into(), created_at: timestamp(SystemTime::now()), tags };
+    let stamp =
+        BuildStamp { id, name: name.into(), created_at: timestamp(SystemTime::now()), tags };
     app.e2b.builds.add(tenant, stamp, settings)?;
     Ok((StatusCode::ACCEPTED, Json(answer)))
 }
@@ -98,8 +106,15 @@ pub async fn start(
     Ok(StatusCode::ACCEPTED)
 }
 
-async fn run(app: &App, caller: &Caller, build: &Build, origin: Origin, recipe: &Recipe) -> Result<(), Error> {
-    let (templates, planner, tenant) = (&app.engine.templates, &app.engine.guests.planner, &caller.tenant);
+async fn run(
+    app: &App,
+    caller: &Caller,
+    build: &Build,
+    origin: Origin,
+    recipe: &Recipe,
+) -> Result<(), Error> {
+    let (templates, planner, tenant) =
+        (&app.engine.templates, &app.engine.guests.planner, &caller.tenant);
     let (Origin::Image(source, _) | Origin::Template(source)) = &origin;
     let source = escape_start(source.as_bytes(), 100);
     build.announce(None, format!("FROM {source}"));
@@ -110,11 +125,14 @@ async fn run(app: &App, caller: &Caller, build: &Build, origin: Origin, recipe: 
         }
         Origin::Template(name) => {
             planner.make_template_on_first_use(tenant, &name).await?;
-            let parent = templates.template(tenant, &name).map_err(|error| reword(app, tenant, &name, error))?;
+            let parent = templates
+                .template(tenant, &name)
+                .map_err(|error| reword(app, tenant, &name, error))?;
             Translator::of_template(StageBase::Template(parent.digest.to_string()), parent.settings)
         }
     };
-    let (mut stage, settings) = translator.translate(recipe, |hash| app.e2b.uploads.blob_of(tenant, hash))?;
+    let (mut stage, settings) =
+        translator.translate(recipe, |hash| app.e2b.uploads.blob_of(tenant, hash))?;
     let limit = MAX_STEP_TIME.min(app.engine.host.config.tasks.max_timeout);
     stage.steps.iter_mut().for_each(|step| step.timeout_ms = Some(limit.as_millis() as u64));
     let (trust, profile) = isolation(app, caller);
@@ -131,11 +149,18 @@ async fn run(app: &App, caller: &Caller, build: &Build, origin: Origin, recipe: 
     let mut events = submit(app, caller, request).await?;
     loop {
         match events.recv().await.ok_or_else(Error::stopping)? {
-            BuildEvent::Started { build: id } => build.announce(None, format!("its ledger is {id}")),
-            BuildEvent::Stage { title, cached } => {
-                build.announce(step_of(&title), format!("{}{title}", if cached { "CACHED " } else { "" }));
+            BuildEvent::Started { build: id } => {
+                build.announce(None, format!("its ledger is {id}"))
             }
-            BuildEvent::Output { data_base64 } => build.add_output(&from_base64("output", &data_base64)?),
+            BuildEvent::Stage { title, cached } => {
+                build.announce(
+                    step_of(&title),
+                    format!("{}{title}", if cached { "CACHED " } else { "" }),
+                );
+            }
+            BuildEvent::Output { data_base64 } => {
+                build.add_output(&from_base64("output", &data_base64)?)
+            }
             BuildEvent::Finished { result } => {
                 return templates.tag_build(caller, result.digest, build.stamp.clone()).await;
             }
@@ -145,7 +170,11 @@ async fn run(app: &App, caller: &Caller, build: &Build, origin: Origin, recipe: 
     }
 }
 
-async fn submit(app: &App, caller: &Caller, request: TemplateRequest) -> Result<Receiver<BuildEvent>, Error> {
+async fn submit(
+    app: &App,
+    caller: &Caller,
+    request: TemplateRequest,
+) -> Result<Receiver<BuildEvent>, Error> {
     let deadline = Instant::now() + QUOTA_PATIENCE;
     loop {
         match app.engine.templates.build_template(caller, request.clone()).await {

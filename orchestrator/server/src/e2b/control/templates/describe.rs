@@ -28,7 +28,8 @@ pub struct Listing {
 impl Listing {
     /// `rest` has what follows the token, each with the token that follows it.
     fn page(&self, mut rest: impl Iterator<Item = (String, Value)>) -> Page {
-        let (tokens, page): (Vec<_>, _) = rest.by_ref().take(Paging::limit(self.limit)? as usize).unzip();
+        let (tokens, page): (Vec<_>, _) =
+            rest.by_ref().take(Paging::limit(self.limit)? as usize).unzip();
         Ok((next_token(rest.next().and(tokens.last().cloned())), Json(page)))
     }
 }
@@ -74,17 +75,29 @@ fn describe(builds: &[TaggedBuild]) -> Option<Value> {
     Some(described)
 }
 
-fn all(app: &App, caller: &Caller, is_built_in: bool) -> impl Iterator<Item = (String, Vec<TaggedBuild>)> + use<> {
+fn all(
+    app: &App,
+    caller: &Caller,
+    is_built_in: bool,
+) -> impl Iterator<Item = (String, Vec<TaggedBuild>)> + use<> {
     let all = app.engine.templates.tagged_builds(&caller.tenant, None).into_iter();
     all.filter(move |(_, builds)| builds.iter().any(|build| build.is_built_in) == is_built_in)
 }
 
-pub async fn list(State(app): State<App>, Extension(caller): Extension<Caller>, Query(listing): Query<Listing>) -> Page {
-    let rest = all(&app, &caller, false).filter(|(name, _)| Some(name) > listing.next_token.as_ref());
+pub async fn list(
+    State(app): State<App>,
+    Extension(caller): Extension<Caller>,
+    Query(listing): Query<Listing>,
+) -> Page {
+    let rest =
+        all(&app, &caller, false).filter(|(name, _)| Some(name) > listing.next_token.as_ref());
     listing.page(rest.filter_map(|(name, builds)| Some((name, describe(&builds)?))))
 }
 
-pub async fn list_built_in(State(app): State<App>, Extension(caller): Extension<Caller>) -> Json<Vec<Value>> {
+pub async fn list_built_in(
+    State(app): State<App>,
+    Extension(caller): Extension<Caller>,
+) -> Json<Vec<Value>> {
     Json(all(&app, &caller, true).filter_map(|(_, builds)| describe(&builds)).collect())
 }
 
@@ -134,8 +147,11 @@ pub async fn list_builds(
     };
     let mut builds = builds_of(&app, &caller.tenant, &name)?;
     if let Some(last) = &listing.next_token {
-        builds.drain(..builds.iter().position(|it| it.stamp.id == *last).map_or(builds.len(), |at| at + 1));
+        builds.drain(
+            ..builds.iter().position(|it| it.stamp.id == *last).map_or(builds.len(), |at| at + 1),
+        );
     }
-    builds.retain(|build| passes("tags", &build.stamp.tags) && passes("statuses", &["ready".into()]));
+    builds
+        .retain(|build| passes("tags", &build.stamp.tags) && passes("statuses", &["ready".into()]));
     listing.page(builds.iter().map(|build| (build.stamp.id.clone(), describe_build(build))))
 }

@@ -34,7 +34,12 @@ pub fn add_routes(table: &mut Table) -> anyhow::Result<()> {
     table.add(reads, Method::GET, "/v2/templates/{template}", describe::detail)?;
     table.add(reads, Method::GET, "/templates/aliases/{template}", describe::alias)?;
     table.add(reads, Method::GET, "/templates/{template}/builds", describe::list_builds)?;
-    table.add(reads, Method::GET, "/templates/{template}/builds/{build}/status", progress::status)?;
+    table.add(
+        reads,
+        Method::GET,
+        "/templates/{template}/builds/{build}/status",
+        progress::status,
+    )?;
     table.add(reads, Method::GET, "/templates/{template}/builds/{build}/logs", progress::logs)?;
     table.add(reads, Method::GET, "/templates/{template}/tags", tags::list)?;
     table.add(CHANGES, Method::POST, "/templates/tags", tags::assign)?;
@@ -47,7 +52,11 @@ pub fn add_routes(table: &mut Table) -> anyhow::Result<()> {
 /// E2B's names know no case, and its `base` is our `e2b`.
 pub fn own_name(name: &str) -> String {
     let name = name.trim().to_lowercase();
-    if name.strip_suffix(":default").unwrap_or(&name) == DEFAULT_TEMPLATE { E2B_TEMPLATE.into() } else { name }
+    if name.strip_suffix(":default").unwrap_or(&name) == DEFAULT_TEMPLATE {
+        E2B_TEMPLATE.into()
+    } else {
+        name
+    }
 }
 
 /// Tells of an unknown template in the words that programs look for.
@@ -64,7 +73,8 @@ pub fn reword(app: &App, tenant: &Tenant, template: &str, error: Error) -> Error
 }
 
 fn not_found(name: &str) -> Error {
-    Code::UnknownTemplate.because(format!("template '{}' not found", escape_start(name.as_bytes(), 200)))
+    Code::UnknownTemplate
+        .because(format!("template '{}' not found", escape_start(name.as_bytes(), 200)))
 }
 
 /// Returns a template's builds, newest first. At least one has a tag.
@@ -83,7 +93,8 @@ pub async fn remove(
         app.engine.sandboxes.remove_snapshot(&caller, snapshot).await?;
         return Ok(StatusCode::NO_CONTENT);
     }
-    let tags = builds_of(&app, &caller.tenant, &name)?.into_iter().flat_map(|build| build.stamp.tags);
+    let tags =
+        builds_of(&app, &caller.tenant, &name)?.into_iter().flat_map(|build| build.stamp.tags);
     CHANGES.require_scope(&caller)?;
     app.engine.authorizer.require_trust_of_tenant(&caller, None).await?;
     app.engine.templates.remove_tags(&caller, &own_name(&name), &Vec::from_iter(tags)).await?;

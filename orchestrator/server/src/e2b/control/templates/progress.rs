@@ -67,16 +67,26 @@ struct Entry {
 }
 
 impl Builds {
-    pub(super) fn add(&self, tenant: &Tenant, stamp: BuildStamp, settings: TemplateSettings) -> Result<(), Error> {
+    pub(super) fn add(
+        &self,
+        tenant: &Tenant,
+        stamp: BuildStamp,
+        settings: TemplateSettings,
+    ) -> Result<(), Error> {
         let mut all = lock(&self.0);
         all.retain(|_, own| {
-            own.retain(|build| build.is_running() || lock(&build.progress).changed_at.elapsed() < IDLE_LIFE);
+            own.retain(|build| {
+                build.is_running() || lock(&build.progress).changed_at.elapsed() < IDLE_LIFE
+            });
             !own.is_empty()
         });
         let own = all.entry(tenant.id.clone()).or_default();
         require_room(own)?;
-        let mut surplus = own.iter().filter(|build| !build.is_running()).count().saturating_sub(MAX_IDLE);
-        own.retain(|build| build.is_running() || surplus.checked_sub(1).map(|left| surplus = left).is_none());
+        let mut surplus =
+            own.iter().filter(|build| !build.is_running()).count().saturating_sub(MAX_IDLE);
+        own.retain(|build| {
+            build.is_running() || surplus.checked_sub(1).map(|left| surplus = left).is_none()
+        });
         let progress = Progress {
             status: Status::Waiting,
             changed_at: Instant::now(),
@@ -106,7 +116,9 @@ impl Builds {
         let is_it = |build: &&Arc<Build>| build.stamp.id == id && build.stamp.name == name;
         let found = lock(&self.0).get(&tenant.id).and_then(|own| own.iter().find(is_it).cloned());
         found.ok_or_else(|| {
-            Code::NotFound.because("the daemon knows no such build; if it has restarted, start the build again")
+            Code::NotFound.because(
+                "the daemon knows no such build; if it has restarted, start the build again",
+            )
         })
     }
 }
@@ -135,7 +147,9 @@ impl Build {
 
     pub fn add_output(&self, bytes: &[u8]) {
         let mut progress = lock(&self.progress);
-        for part in bytes.split_inclusive(|byte| *byte == b'\n').flat_map(|it| it.chunks(MAX_LINE_BYTES)) {
+        for part in
+            bytes.split_inclusive(|byte| *byte == b'\n').flat_map(|it| it.chunks(MAX_LINE_BYTES))
+        {
             progress.partial_line.extend(part);
             if part.ends_with(b"\n") || progress.partial_line.len() >= MAX_LINE_BYTES {
                 progress.end_line();
@@ -155,7 +169,12 @@ impl Build {
 
 impl Progress {
     fn note(&mut self, level: &'static str, message: String) {
-        self.log.push(Entry { timestamp: timestamp(SystemTime::now()), level, step: self.step.clone(), message });
+        self.log.push(Entry {
+            timestamp: timestamp(SystemTime::now()),
+            level,
+            step: self.step.clone(),
+            message,
+        });
     }
 
     fn end_line(&mut self) {
@@ -165,7 +184,10 @@ impl Progress {
             self.output_bytes += line.len() + ENTRY_BYTES;
             self.note("info", line);
             if self.output_bytes >= MAX_OUTPUT_BYTES {
-                self.note("warn", "further output is left out; a failed step still shows its last lines".into());
+                self.note(
+                    "warn",
+                    "further output is left out; a failed step still shows its last lines".into(),
+                );
             }
         }
     }
@@ -184,16 +206,25 @@ pub struct Window {
 
 impl Window {
     fn of<'a>(&self, log: &'a [Entry]) -> Vec<&'a Entry> {
-        let rank = |level: &str| ["debug", "info", "warn", "error"].iter().position(|it| *it == level);
-        let cursor = self.cursor.map(|it| timestamp(SystemTime::UNIX_EPOCH + Duration::from_millis(it.min(1 << 47))));
-        let mut entries = Vec::from_iter(log.iter().filter(|it| rank(it.level) >= self.level.as_deref().and_then(rank)));
+        let rank =
+            |level: &str| ["debug", "info", "warn", "error"].iter().position(|it| *it == level);
+        let cursor = self
+            .cursor
+            .map(|it| timestamp(SystemTime::UNIX_EPOCH + Duration::from_millis(it.min(1 << 47))));
+        let mut entries = Vec::from_iter(
+            log.iter().filter(|it| rank(it.level) >= self.level.as_deref().and_then(rank)),
+        );
         if self.direction.as_deref() == Some("backward") {
             entries.retain(|entry| cursor.as_ref().is_none_or(|cursor| entry.timestamp <= *cursor));
             entries.reverse();
         } else {
             entries.retain(|entry| Some(&entry.timestamp) >= cursor.as_ref());
         }
-        entries.into_iter().skip(self.logs_offset).take(self.limit.unwrap_or(MAX_PAGE).min(MAX_PAGE)).collect()
+        entries
+            .into_iter()
+            .skip(self.logs_offset)
+            .take(self.limit.unwrap_or(MAX_PAGE).min(MAX_PAGE))
+            .collect()
     }
 }
 
@@ -207,7 +238,9 @@ pub async fn status(
     let build = match app.e2b.builds.find(&caller.tenant, &name, &id) {
         Ok(build) => build,
         // Of an older build, only its template is left.
-        Err(_) if find_build(&app, &caller, &format!("{name}:{id}")).is_ok() => return Ok(Json(status)),
+        Err(_) if find_build(&app, &caller, &format!("{name}:{id}")).is_ok() => {
+            return Ok(Json(status));
+        }
         Err(error) => return Err(error.into()),
     };
     let progress = lock(&build.progress);

@@ -19,8 +19,15 @@ install_packages() {
 }
 
 add_user() { # NAME HAS_SUDO
+    # Not every image has a program that adds users.
     if ! grep -qs "^$1:" /etc/passwd; then
-        if has useradd; then useradd -m -s /bin/bash "$1"; else adduser -D -s /bin/bash "$1"; fi
+        id=1000
+        while grep -qs "^[^:]*:[^:]*:$id:" /etc/passwd /etc/group; do id=$((id + 1)); done
+        echo "$1:x:$id:$id::/home/$1:/bin/bash" >>/etc/passwd
+        echo "$1:x:$id:" >>/etc/group
+        [ ! -e /etc/shadow ] || echo "$1:*:::::::" >>/etc/shadow
+        mkdir -p "/home/$1"
+        chown "$id:$id" "/home/$1"
     fi
     if [ "$2" = true ]; then
         mkdir -p /etc/sudoers.d

@@ -20,14 +20,21 @@ use crate::{ApiError, App};
 const MAX_TAGS_AT_ONCE: usize = 64;
 
 /// Returns the tags in lower case, each once.
-pub fn checked<'a>(name: &str, tags: impl IntoIterator<Item = &'a str>) -> Result<Vec<String>, Error> {
+pub fn checked<'a>(
+    name: &str,
+    tags: impl IntoIterator<Item = &'a str>,
+) -> Result<Vec<String>, Error> {
     let tags = BTreeSet::from_iter(tags.into_iter().map(|tag| tag.trim().to_lowercase()));
     if !(1..=MAX_TAGS_AT_ONCE).contains(&tags.len()) {
         return Err(Code::InvalidRequest.because(format!("give from 1 to {MAX_TAGS_AT_ONCE} tags")));
     } else if tags.iter().any(|tag| Uuid::try_parse(tag).is_ok()) {
-        return Err(Code::InvalidRequest.because("a tag cannot be a UUID, which would name a build"));
+        return Err(
+            Code::InvalidRequest.because("a tag cannot be a UUID, which would name a build")
+        );
     }
-    tags.into_iter().map(|tag| check_template_name(&format!("{name}:{tag}")).map(drop).map(|()| tag)).collect()
+    tags.into_iter()
+        .map(|tag| check_template_name(&format!("{name}:{tag}")).map(drop).map(|()| tag))
+        .collect()
 }
 
 pub async fn list(
@@ -57,7 +64,10 @@ pub async fn assign(
     let build = find_build(&app, &caller, &target)?;
     let tags = checked(&build.stamp.name, tags.iter().map(String::as_str))?;
     let assigned = json!({ "tags": tags, "buildID": build.stamp.id });
-    app.engine.templates.tag_build(&caller, build.template, BuildStamp { tags, ..build.stamp }).await?;
+    app.engine
+        .templates
+        .tag_build(&caller, build.template, BuildStamp { tags, ..build.stamp })
+        .await?;
     Ok((StatusCode::CREATED, Json(assigned)))
 }
 

@@ -59,7 +59,10 @@ impl Uploads {
         let blob = earlier.as_ref().and_then(|it| it.blob);
         let pass = earlier.filter(|it| !it.caller.revoked.is_cancelled()).map(|it| it.pass);
         let pass = pass.map_or_else(random_hex::<32>, Ok)?;
-        own.insert(hash.into(), Upload { pass: pass.clone(), caller: caller.clone(), asked_at: Instant::now(), blob });
+        own.insert(
+            hash.into(),
+            Upload { pass: pass.clone(), caller: caller.clone(), asked_at: Instant::now(), blob },
+        );
         Ok(pass)
     }
 }
@@ -79,8 +82,12 @@ pub async fn link(
         None => false,
     };
     let text = |name: &str| headers.get(name).and_then(|value| value.to_str().ok());
-    let has_tls = app.engine.host.config.server.tls.is_some() || text("x-forwarded-proto") == Some("https");
-    let (scheme, host) = (if has_tls { "https" } else { "http" }, text(header::HOST.as_str()).unwrap_or("localhost"));
+    let has_tls =
+        app.engine.host.config.server.tls.is_some() || text("x-forwarded-proto") == Some("https");
+    let (scheme, host) = (
+        if has_tls { "https" } else { "http" },
+        text(header::HOST.as_str()).unwrap_or("localhost"),
+    );
     let url = format!("{scheme}://{host}/template-files/{}?hash={hash}&pass={pass}", tenant.id);
     Ok((StatusCode::CREATED, Json(json!({ "present": present, "url": url }))))
 }
@@ -100,17 +107,23 @@ pub async fn upload(
 ) -> Result<StatusCode, ApiError> {
     let uploads = &app.e2b.uploads.0;
     let caller = lock(uploads).get(&tenant).and_then(|own| own.get(&hash)).and_then(|upload| {
-        let is_valid = is_same(upload.pass.as_bytes(), pass.as_bytes()) && upload.asked_at.elapsed() < UPLOAD_TIMEOUT;
+        let is_valid = is_same(upload.pass.as_bytes(), pass.as_bytes())
+            && upload.asked_at.elapsed() < UPLOAD_TIMEOUT;
         is_valid.then(|| upload.caller.clone())
     });
-    let refused = || Code::Unauthenticated.because("this URL is not valid any more; start the build again");
+    let refused =
+        || Code::Unauthenticated.because("this URL is not valid any more; start the build again");
     let caller = caller.ok_or_else(refused)?;
     let _open = caller.tenant.admit_request()?;
     let stored = async {
         let mut body = BufReader::new(body.reader());
         let archive = blocking(move || {
             let is_gzip = body.fill_buf()?.starts_with(&[0x1f, 0x8b]);
-            Ok::<Box<dyn Read + Send>, _>(if is_gzip { Box::new(MultiGzDecoder::new(body)) } else { Box::new(body) })
+            Ok::<Box<dyn Read + Send>, _>(if is_gzip {
+                Box::new(MultiGzDecoder::new(body))
+            } else {
+                Box::new(body)
+            })
         });
         app.engine.templates.store_blob(&caller.tenant, archive.await?).await
     };
