@@ -9,8 +9,9 @@ use hotcell_e2e::{Answer, Api, Directory, Instance, Run, changes, digest, profil
 use serde_json::{Value, json};
 
 const REQUEST_TIMEOUT: Duration = Duration::from_mins(10);
+/// It lasts a second, so that faults meet running tasks also on a fast host.
 const SCRIPT: &str =
-    r#"read name < name; echo "$name $0" > out; echo "$name $0"; exit $(($0 % 5))"#;
+    r#"read name < name; echo "$name $0" > out; sleep 1; echo "$name $0"; exit $(($0 % 5))"#;
 
 pub struct Tenant {
     name: String,

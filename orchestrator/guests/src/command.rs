@@ -8,7 +8,7 @@ use hotcell_home::config;
 use hotcell_protocol::{Command, escape_start};
 
 /// A request must fit one frame to the guest.
-const MAX_COMMAND_BYTES: usize = 1 << 20;
+const MAX_COMMAND_BYTES: usize = 1280 << 10;
 
 /// The most bytes that the wire format adds to each string.
 const STRING_OVERHEAD_BYTES: usize = 8;

@@ -75,7 +75,7 @@ fn a_full_quota_names_the_line_and_leaves_no_template() {
 #[test]
 fn a_sandbox_that_never_gets_ready_does_not_hold_up_a_stop() {
     let instance = Instance::start_small("unready", 0, "");
-    let template = "start = 'sleep 9999'\non_claim = '[ ! -e stall ] || sleep 9999'\nready = { command = 'true', timeout = '30m' }";
+    let template = "start = 'sleep 9999'\non_claim = '[ ! -e /workspace/stall ] || sleep 9999'\nready = { command = 'true', timeout = '30m' }";
     let work = Directory::with(&[("stalls.toml", template), ("stall", "")]);
     instance.hotcell(&["template", "build", "--name", "stalls", &work.at("stalls.toml")]).ok();
     let create = ["sandbox", "create", "--template", "stalls", "--repo", &work.at("")];

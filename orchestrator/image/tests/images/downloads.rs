@@ -1,7 +1,7 @@
 //! Registries that are busy or hang up, and the cache of layers.
 
 use std::fs;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 
 use hotcell_image::{FetchOptions, fetch};
@@ -50,9 +50,15 @@ fn a_download_that_is_cut_anywhere_goes_on() {
     let layout = Layout::sample();
     for seed in 0..20 {
         let (serve, random) = (serve(&layout), Mutex::new(fastrand::Rng::with_seed(seed)));
+        let is_first = AtomicBool::new(true);
         let registry = Mock::start(move |request| {
             let (mut random, (_, body)) = (random.lock().unwrap(), serve(request));
             let (wanted, size) = (offset(request), body.len());
+            // A tag can move between two requests, so a manifest is fetched again from its start.
+            if request.path.contains("/manifests/") {
+                let end = [size, size / 2][usize::from(is_first.swap(false, Ordering::SeqCst))];
+                return (format!("200 OK\r\nContent-Length: {size}"), body[..end].to_vec());
+            }
             // A server may ignore the range, or start before it.
             let start = [wanted, 0, random.usize(..=wanted)][random.usize(..3)];
             let end = random.usize(wanted + 1..size + size / 4).min(size);

@@ -33,6 +33,10 @@ class Commands(unittest.TestCase):
         failure = caught.exception
         self.assertEqual((failure.exit_code, failure.stdout, failure.stderr), (3, "out\n", "err\n"))
 
+    def test_a_script_may_be_longer_than_an_argument(self):
+        script = f"echo $# $0; printf %s '{'é$1 ' * 220_000}' | wc -c"
+        self.assertEqual(out(sandbox, script).split(), ["0", "/bin/bash", "1100000"])
+
     def test_a_background_process_is_found_fed_and_killed_by_its_real_pid(self):
         started = commands.run("exec cat", background=True, stdin=True, envs={"A": "b"}, timeout=0)
         started.disconnect()

@@ -26,6 +26,8 @@ use crate::extract::{JsonBody, invalid};
 use crate::{ApiError, App};
 
 const OWN_VARIABLES: [&str; 2] = ["E2B_SANDBOX", "E2B_SANDBOX_ID"];
+/// Linux's `MAX_ARG_STRLEN`, less the final NUL.
+const MAX_ARGUMENT_BYTES: usize = (128 << 10) - 1;
 
 #[derive(Deserialize)]
 struct Start {
@@ -97,7 +99,7 @@ pub async fn start(
     let directory = process.cwd.filter(|cwd| !cwd.is_empty()).or(target.active.directory.clone());
     let own = OWN_VARIABLES.map(String::from).into_iter().zip(["true".into(), target.id.clone()]);
     let spec = CommandSpec {
-        argv: std::iter::once(process.cmd).chain(process.args).collect(),
+        argv: std::iter::once(process.cmd).chain(split_long_script(process.args)).collect(),
         env: own.chain(process.envs).collect(),
         directory: Some(view.place(&directory.unwrap_or_default())?.path),
         user: user_in(&headers)?,
@@ -110,6 +112,22 @@ pub async fn start(
         app.engine.sandboxes.start_command(&target.caller.tenant, &target.id, spec, true).await?;
     let (command, Some(follower)) = started else { return Err(gone(&target.id).into()) };
     Ok(follow(target, &command, follower))
+}
+
+/// The SDKs send each command as one argument of `bash -l -c`. A script that is longer than Linux
+/// lets an argument be is passed in pieces, which the shell joins.
+fn split_long_script(arguments: Vec<String>) -> Vec<String> {
+    let mut rest = match arguments.as_slice() {
+        [l, c, script] if l == "-l" && c == "-c" && script.len() > MAX_ARGUMENT_BYTES => &**script,
+        _ => return arguments,
+    };
+    let mut split = vec!["-l", "-c", r#"eval "set --;$(printf %s "$@")""#, "/bin/bash"];
+    while !rest.is_empty() {
+        let piece;
+        (piece, rest) = rest.split_at(rest.floor_char_boundary(MAX_ARGUMENT_BYTES));
+        split.push(piece);
+    }
+    split.into_iter().map(String::from).collect()
 }
 
 /// Attaches to a running process, and streams only its future output.
