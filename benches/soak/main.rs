@@ -6,6 +6,7 @@
 mod faults;
 mod work;
 
+use std::collections::BTreeSet;
 use std::fs;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Instant;
@@ -117,7 +118,10 @@ fn idle_descriptors(instance: &Instance) -> usize {
     });
     instance.await_quiet();
     std::thread::sleep(std::time::Duration::from_secs(1));
-    instance.descriptors()
+    // For containers, the host keeps each drive that was used lately mounted, with two descriptors.
+    let open = instance.open_files();
+    let drives = open.iter().filter(|file| file.extension().is_some_and(|it| it == "base"));
+    open.len() - 2 * BTreeSet::from_iter(drives).len()
 }
 
 fn leases(instance: &Instance) -> usize {

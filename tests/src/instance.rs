@@ -186,7 +186,13 @@ impl Instance {
     }
 
     pub fn descriptors(&self) -> usize {
-        fs::read_dir(format!("/proc/{}/fd", self.daemon_pid())).unwrap().count()
+        self.open_files().len()
+    }
+
+    /// What each of the daemon's descriptors leads to.
+    pub fn open_files(&self) -> Vec<PathBuf> {
+        let descriptors = fs::read_dir(format!("/proc/{}/fd", self.daemon_pid())).unwrap();
+        descriptors.flatten().filter_map(|it| fs::read_link(it.path()).ok()).collect()
     }
 
     pub fn await_quiet(&self) {

@@ -33,11 +33,10 @@ const MAKE_IMAGES: &str = r#"
 "#;
 
 #[test]
-fn an_image_without_a_shell_runs_and_a_bad_one_changes_nothing() {
-    let (work, instance) = (
-        Directory::empty(),
-        Instance::new("images", &Instance::offline_config(0, "[quotas]\nstored = '500 MiB'")),
-    );
+fn an_image_comes_from_every_source_and_a_bad_one_changes_nothing() {
+    let config = "[host]\nprofiles = ['container']\n[quotas]\nstored = '500 MiB'";
+    let instance = Instance::start("sources", &Instance::offline_config(0, config));
+    let work = Directory::empty();
     work.sh(MAKE_IMAGES);
     let address = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().to_string();
     work.write(
@@ -56,7 +55,6 @@ fn an_image_without_a_shell_runs_and_a_bad_one_changes_nothing() {
     );
     eventually("the registry listens", || TcpStream::connect(&address).ok());
     work.sh(&format!("skopeo --insecure-policy copy --dest-tls-verify=false --dest-compress-format zstd oci:oci:v1 docker://{address}/app:v1"));
-    instance.hotcell(&["up", "--emulate"]).ok();
 
     let import = |source: &str| {
         instance
@@ -90,14 +88,13 @@ fn an_image_without_a_shell_runs_and_a_bad_one_changes_nothing() {
         instance.hotcell(&["template", "list", "--json"]).ok().json().as_array().unwrap().len(),
         3
     );
+    assert_runs(&instance, &["--profile", "container", "--trust", "internal"]);
+}
 
+fn assert_runs(instance: &Instance, options: &[&str]) {
     let repository = Directory::with(&[("file", "")]);
-    let run = |argv: &[&str]| {
-        instance.hotcell(
-            &[&["run", "--json", "--repo", &repository.at(""), "--template", "app", "--"], argv]
-                .concat(),
-        )
-    };
+    let start = ["run", "--json", "--repo", &repository.at(""), "--template", "app"];
+    let run = |argv: &[&str]| instance.hotcell(&[&start, options, &["--"], argv].concat());
     run(&["sh"]).exits(127);
     let result = run(&[
         "busybox",
@@ -114,9 +111,19 @@ fn an_image_without_a_shell_runs_and_a_bad_one_changes_nothing() {
             vec!["modified file".into()]
         )
     );
+}
 
-    // A pause, and the template under it, survive the loss of the whole machine.
-    let id = instance.sandbox(&repository, &["--template", "app"]);
+#[test]
+fn an_image_without_a_shell_runs_and_its_pause_outlives_the_machine() {
+    let (work, instance) =
+        (Directory::empty(), Instance::new("images", &Instance::offline_config(0, "")));
+    work.sh(MAKE_IMAGES);
+    instance.hotcell(&["up", "--emulate"]).ok();
+    let import = ["template", "import", "--pool", "0", "app", "oci:oci:v1"];
+    instance.command(&import).current_dir(work.path()).run().ok();
+    assert_runs(&instance, &[]);
+
+    let id = instance.sandbox(&Directory::empty(), &["--template", "app"]);
     let exec = |options: &[&str], script| {
         instance.hotcell(
             &[&["sandbox", "exec", &id], options, &["--", "busybox", "sh", "-c", script]].concat(),
@@ -137,5 +144,16 @@ fn an_image_without_a_shell_runs_and_a_bad_one_changes_nothing() {
         instance.hotcell(&["sandbox", "attach", &id, command.trim()]).ok().out(),
         "remembered\n"
     );
-    run(&["busybox", "true"]).ok();
+    instance
+        .hotcell(&[
+            "run",
+            "--repo",
+            &Directory::empty().at(""),
+            "--template",
+            "app",
+            "--",
+            "busybox",
+            "true",
+        ])
+        .ok();
 }

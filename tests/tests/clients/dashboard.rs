@@ -1,19 +1,11 @@
 //! The dashboard in Chromium, and the routes that it stands on. Containers serve as well as microVMs.
 
-use std::net::TcpListener;
 use std::process::Command;
 
-use hotcell_e2e::{Api, Directory, Instance, Run, text};
+use hotcell_e2e::{Api, Directory, Run, text};
 use serde_json::{Value, json};
 
-/// With the address of its TCP port.
-fn start(name: &str) -> (Instance, String) {
-    let address = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
-    let more = format!(
-        "[host]\nprofiles = ['container']\n[server]\nlisten = '{address}'\n[log]\nlevel = 'debug'"
-    );
-    (Instance::start(name, &Instance::offline_config(1, &more)), format!("http://{address}"))
-}
+use crate::on_containers;
 
 fn finish(api: &Api, script: &str) -> Value {
     let request = json!({
@@ -25,7 +17,7 @@ fn finish(api: &Api, script: &str) -> Value {
 
 #[test]
 fn an_operator_can_use_it_in_chromium() {
-    let (instance, url) = start("dashboard-browser");
+    let (instance, url) = on_containers("dashboard-browser");
     let operator = json!({ "scope": "admin", "trust": "internal" });
     let operator = text(&instance.api().post("keys", operator).ok()["key"]);
     let mut python = Command::new("python3");
@@ -37,7 +29,7 @@ fn an_operator_can_use_it_in_chromium() {
 
 #[test]
 fn only_its_files_need_no_key_and_it_gets_what_the_cli_gets() {
-    let (instance, _) = start("dashboard-routes");
+    let (instance, _) = on_containers("dashboard-routes");
     let (api, stranger) = (instance.api(), instance.api().with_key("e2b_0123"));
     let shell = stranger.get("/dashboard/");
     let policy = shell.headers["content-security-policy"].to_str().unwrap();

@@ -2,17 +2,29 @@
 
 use std::process::Command;
 
-use hotcell_e2e::{Directory, Run, changes, text};
+use hotcell_e2e::{Directory, Instance, Run, changes, text};
+
+use crate::{daemon, on_containers};
 
 /// Runs a program with a new tenant's key, and with every URL of the SDKs pointed at the daemon.
 fn client(tenant: &str, program: &str, script: &str) -> Command {
-    let daemon = crate::daemon();
-    let url = text(&daemon.hotcell(&["status", "--json"]).ok().json()["url"]);
-    let key = daemon.hotcell(&["key", "create", "--tenant", tenant, "--json"]).ok().json();
+    let url = text(&daemon().hotcell(&["status", "--json"]).ok().json()["url"]);
+    client_of(daemon(), &url, [tenant, "external"], program, script)
+}
+
+fn client_of(
+    daemon: &Instance,
+    url: &str,
+    [tenant, trust]: [&str; 2],
+    program: &str,
+    script: &str,
+) -> Command {
+    let key = ["key", "create", "--tenant", tenant, "--trust", trust, "--json"];
+    let key = daemon.hotcell(&key).ok().json();
     let mut client = Command::new(program);
     client.arg(format!("{}/tests/clients/e2b/{script}", env!("CARGO_MANIFEST_DIR")));
     for name in ["E2B_API_URL", "E2B_SANDBOX_URL", "E2B_VOLUME_API_URL", "HOTCELL_URL"] {
-        client.env(name, &url);
+        client.env(name, url);
     }
     client.envs(["E2B_API_KEY", "HOTCELL_KEY"].map(|name| (name, text(&key["key"]))));
     client.envs([("E2B_DOMAIN", "localhost"), ("NO_PROXY", "*"), ("no_proxy", "*")]);
@@ -22,8 +34,22 @@ fn client(tenant: &str, program: &str, script: &str) -> Command {
 }
 
 #[test]
-fn python_runs_commands_and_moves_files() {
-    client("python", "python3", "inside.py").run().ok().says("\nOK");
+fn python_runs_commands_and_moves_files_in_a_container() {
+    let (daemon, url) = on_containers("e2b");
+    daemon.hotcell(&["tenant", "set", "python", "--floor", "container", "--waive", "root"]).ok();
+    let mut python = client_of(&daemon, &url, ["python", "internal"], "python3", "inside.py");
+    python.args(["Commands", "Files"]).run().ok().says("\nOK");
+}
+
+#[test]
+fn python_runs_commands_and_moves_files_in_a_microvm() {
+    let mut python = client("python", "python3", "inside.py");
+    python.args(["Commands", "Files"]).run().ok().says("\nOK");
+}
+
+#[test]
+fn python_has_a_machine_of_its_own() {
+    client("machine", "python3", "inside.py").arg("Machine").run().ok().says("\nOK");
 }
 
 #[test]
@@ -46,7 +72,7 @@ fn asynchronous_python_works_on_a_repository_whose_diff_and_ledger_outlast_the_s
     let repository = Directory::with(&[("a.txt", "old\n")]);
     let mut python = client("asynchronous", "python3", "asynchronous.py");
     let hotcell = |arguments: &[&str]| {
-        let mut hotcell = crate::daemon().command(arguments);
+        let mut hotcell = daemon().command(arguments);
         hotcell.envs(python.get_envs().filter_map(|(name, value)| Some((name, value?))));
         hotcell
     };

@@ -5,6 +5,7 @@ mod e2b;
 mod examples;
 mod mcp;
 
+use std::net::TcpListener;
 use std::sync::LazyLock;
 
 use hotcell_e2e::Instance;
@@ -17,4 +18,13 @@ fn daemon() -> &'static Instance {
         instance
     });
     &SHARED
+}
+
+/// Starts a daemon without microVMs, and returns it with the URL of its TCP port.
+fn on_containers(name: &str) -> (Instance, String) {
+    let address = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
+    let more = format!(
+        "[host]\nprofiles = ['container']\n[server]\nlisten = '{address}'\n[log]\nlevel = 'debug'"
+    );
+    (Instance::start(name, &Instance::offline_config(1, &more)), format!("http://{address}"))
 }

@@ -256,7 +256,7 @@ async def a_model_has_only_its_own_sandboxes_and_the_users_settings():
         await model.refused("run", ["unknown field `user`"], script="id", user="root")
         await model.refused("run", ["timeout_seconds"], script="id", timeout_seconds=0)
         await model.refused("read", ["missing field `path`"])
-        await model.refused("read", ["starts in /workspace"], path="absent")
+        await model.refused("read", ["starts in the workspace"], path="absent")
         await model.refused("read", ["no regular file", "`list`"], path=".")
         await model.refused("read", ["correct the arguments"], path="a", offset="9" * 100_000)
         await model.refused("output", ["nonesuch"], command="nonesuch")

@@ -13,8 +13,9 @@ const MAX_MEMORY_KIB: u64 = 512 << 10;
 const SPARE_MEMORY_KIB: u64 = 32 << 10;
 /// The runtime keeps idle threads for ten seconds, and the daemon uses one each second.
 const SPARE_THREADS: u64 = 10;
-/// The three files of the neighbour's store, and the host's mount of its cached drive.
-const SPARE_DESCRIPTORS: u64 = 5;
+/// The three files of the neighbour's store, and two for each image that the host keeps mounted for
+/// a while: its drive, the template that it saves, and the drive of that template's first start.
+const SPARE_DESCRIPTORS: u64 = 3 + 3 * 2;
 const SPARE_DISK_BYTES: u64 = 8 << 20;
 
 /// A figure of `/proc/PID/status`.
@@ -124,11 +125,8 @@ fn large_answers_arrive_whole_and_one_that_is_not_read_is_cut() {
     let key = daemon.tenant("default", "read").key.unwrap();
     let mut unread = Api::over_tcp(address).with_key(&key).request("GET", &route).send().unwrap();
     unread.read_exact(&mut [0]).unwrap();
-    let is_open = || {
-        let descriptors = fs::read_dir(format!("/proc/{}/fd", daemon.daemon_pid())).unwrap();
-        let mut files = descriptors.flatten().filter_map(|it| fs::read_link(it.path()).ok());
-        files.any(|file| file.to_string_lossy().contains("store/large/"))
-    };
+    let is_open =
+        || daemon.open_files().iter().any(|file| file.to_string_lossy().contains("store/large/"));
     assert!(is_open());
     eventually("the daemon gives up on its client", || (!is_open()).then_some(()));
     assert!(io::copy(&mut unread, &mut io::sink()).is_err());

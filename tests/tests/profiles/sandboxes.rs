@@ -59,11 +59,11 @@ fn a_templates_service_runs_and_its_port_can_be_exposed_but_a_build_step_needs_a
     let service = "parent = 'base'\nstart = 'exec python3 -m http.server -d /etc 8000'\nready = { port = 8000 }";
     let files = Directory::with(&[
         ("web.toml", service),
-        ("steps.toml", "parent = 'base'\nfiles = { 'web.toml' = '/' }"),
+        ("steps.toml", "parent = 'base'\n[[steps]]\nrun = 'true'"),
     ]);
     DAEMON
         .hotcell(&["template", "build", "--name", "steps", &files.at("steps.toml")])
-        .refuses(&["needs a microVM"]);
+        .refuses(&["microvm"]);
     DAEMON.hotcell(&["template", "build", "--name", "web", &files.at("web.toml")]).ok();
     for profile in BOTH {
         let id = DAEMON.sandbox(&files, &under(profile, &["--template", "web"]));

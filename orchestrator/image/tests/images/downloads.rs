@@ -74,6 +74,7 @@ fn a_download_that_is_cut_anywhere_goes_on() {
 
     let serve = serve(&layout);
     let skips = Mock::start(move |request| match offset(request) {
+        _ if request.path.contains("/manifests/") => serve(request),
         0 => ("200 OK\r\nContent-Length: 999".into(), serve(request).1[..10].to_vec()),
         _ => ("206 Partial\r\nContent-Range: bytes 11-998/999".into(), Vec::new()),
     });

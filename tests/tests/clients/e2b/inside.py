@@ -17,7 +17,9 @@ def setUpModule():
     unittest.addModuleCleanup(sandbox.kill)
 
 
-class Commands(unittest.TestCase):
+class Machine(unittest.TestCase):
+    """What needs a microVM."""
+
     def test_the_template_is_what_e2bs_users_expect(self):
         script = "pwd; whoami; sudo whoami; python -c 'print(6 * 7)'; echo $FOR_ALL $E2B_SANDBOX_ID"
         expected = ["/home/user", "user", "root", "42", "1", sandbox.sandbox_id]
@@ -27,6 +29,15 @@ class Commands(unittest.TestCase):
             out(sandbox, script, user="root", cwd="~", envs={"A": "é"}), "root /root é"
         )
 
+    def test_metrics_are_the_guests(self):
+        last = eventually(sandbox.get_metrics)[-1]
+        total = int(out(sandbox, "awk '/MemTotal/ { print $2 }' /proc/meminfo")) << 10
+        self.assertEqual((last.cpu_count, last.mem_total), (1, total))
+        self.assertTrue(0 < last.mem_used < total and 0 < last.disk_used < last.disk_total)
+        self.assertTrue(0 <= last.cpu_used_pct <= 100)
+
+
+class Commands(unittest.TestCase):
     def test_a_failure_has_its_status_and_both_streams(self):
         with self.assertRaises(e2b.CommandExitException) as caught:
             out(sandbox, "echo out; echo err >&2; exit 3")
@@ -79,13 +90,6 @@ class Commands(unittest.TestCase):
         by_headers = {"E2b-Sandbox-Id": sandbox.sandbox_id, "E2b-Sandbox-Port": "8000"}
         self.assertEqual(fetch("/", headers=by_headers)[0], 200)
         server.kill()
-
-    def test_metrics_are_the_guests(self):
-        last = eventually(sandbox.get_metrics)[-1]
-        total = int(out(sandbox, "awk '/MemTotal/ { print $2 }' /proc/meminfo")) << 10
-        self.assertEqual((last.cpu_count, last.mem_total), (1, total))
-        self.assertTrue(0 < last.mem_used < total and 0 < last.disk_used < last.disk_total)
-        self.assertTrue(0 <= last.cpu_used_pct <= 100)
 
 
 class Files(unittest.TestCase):
