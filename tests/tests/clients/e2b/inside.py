@@ -29,6 +29,10 @@ class Machine(unittest.TestCase):
             out(sandbox, script, user="root", cwd="~", envs={"A": "é"}), "root /root é"
         )
 
+    def test_files_are_written_anywhere_and_belong_to_the_user(self):
+        files.write_files([{"path": "/srv/x/1", "data": "one"}, {"path": "~/2", "data": "two"}])
+        self.assertEqual(out(sandbox, "cat /srv/x/1 2; stat -c %U /srv/x"), "onetwouser")
+
     def test_metrics_are_the_guests(self):
         last = eventually(sandbox.get_metrics)[-1]
         total = int(out(sandbox, "awk '/MemTotal/ { print $2 }' /proc/meminfo")) << 10
@@ -99,8 +103,6 @@ class Files(unittest.TestCase):
             written = files.write("deep/a b+é.bin", data, **options)
             self.assertEqual(written.path, "/home/user/deep/a b+é.bin")
             self.assertEqual(files.read(written.path, format="bytes"), data and NOISE)
-        files.write_files([{"path": "/srv/x/1", "data": "one"}, {"path": "~/2", "data": "two"}])
-        self.assertEqual(out(sandbox, "cat /srv/x/1 2; stat -c %U /srv/x"), "onetwouser")
 
     def test_one_request_writes_more_small_files_than_its_parser_may_hold(self):
         files.write_files([{"path": f"/tmp/many/{n}", "data": "x" * 40_000} for n in range(150)])
