@@ -29,11 +29,14 @@ pub use outcome::{Outcome, Run, changes, denials, find};
 pub fn eventually<T>(what: &str, mut check: impl FnMut() -> Option<T>) -> T {
     let deadline = Instant::now() + Duration::from_mins(5);
     loop {
+        let started = Instant::now();
         if let Some(value) = check() {
             return value;
         }
         assert!(Instant::now() < deadline, "it never happened that {what}");
-        std::thread::sleep(Duration::from_millis(250));
+        // In an emulated host a check is slow, and takes the only CPU from what it waits for.
+        let pause = started.elapsed() * 4;
+        std::thread::sleep(pause.clamp(Duration::from_millis(250), Duration::from_secs(2)));
     }
 }
 
