@@ -28,7 +28,10 @@ impl Instance {
         static SHARED: OnceLock<Instance> = OnceLock::new();
         SHARED.get_or_init(|| {
             let tasks = "[tasks]\nstored_output = '1 MiB'\nmax_processes = 64";
-            Self::start("shared", &format!("{tasks}\n[templates.base]\nmemory = '256 MiB'\npool = 2\nmax_pool = 2"))
+            Self::start(
+                "shared",
+                &format!("{tasks}\n[templates.base]\nmemory = '256 MiB'\npool = 2\nmax_pool = 2"),
+            )
         })
     }
 

@@ -24,6 +24,9 @@ async def main():
     create().kill()
     await Provider.task_init("check", None)
     environments = await Provider.sample_init("check", None, {})
+    # The checks give `adduser` ten seconds, which its first run in an emulated host exceeds.
+    warm_up = "adduser --disabled-password --comment '' first && userdel --remove first"
+    assert (await environments["default"].exec(["sh", "-c", warm_up])).success
     checks = {name: it for name, it in vars(self_check).items() if name.startswith("test_")}
     failures = {}
     for name, check in checks.items():

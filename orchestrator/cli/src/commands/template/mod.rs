@@ -129,11 +129,8 @@ fn follow(events: Response) -> Result<TemplateStatus> {
                 note(format_args!("{title}{}", if cached { ": cached" } else { "" }))
             }
             BuildEvent::Output { data_base64 } => {
-                let lines: Vec<_> = from_base64("output", &data_base64)?
-                    .split(|&byte| byte == b'\n')
-                    .map(escape)
-                    .collect();
-                io::stderr().write_all(lines.join("\n").as_bytes())?;
+                io::stderr()
+                    .write_all(as_lines(&from_base64("output", &data_base64)?).as_bytes())?;
             }
             BuildEvent::Finished { result } => return Ok(*result),
             BuildEvent::Failed { error } => {
@@ -174,4 +171,23 @@ fn list(templates: &[TemplateStatus], json: bool) -> Result<u8> {
             template.digest.to_string(),
         ]
     })
+}
+
+/// Escapes a step's output, but for its tabs and the ends of its lines. apt ends lines with CRLF, and
+/// a progress bar with CR.
+fn as_lines(output: &[u8]) -> String {
+    let lines = output
+        .split(|&byte| byte == b'\n')
+        .flat_map(|line| line.strip_suffix(b"\r").unwrap_or(line).split(|&byte| byte == b'\r'));
+    let cells = |line: &[u8]| Vec::from_iter(line.split(|&byte| byte == b'\t').map(escape));
+    Vec::from_iter(lines.map(|line| cells(line).join("\t"))).join("\n")
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_steps_output_keeps_its_layout_and_controls_nothing() {
+        let shown = super::as_lines(b"a\tb\r\n1%\r2%\n\x1b[2J");
+        assert_eq!(shown, "a\tb\n1%\n2%\n\\x1b[2J");
+    }
 }
