@@ -16,6 +16,9 @@ EXPECTED = {
     "test_exec_permission_error": "PermissionError",
     "test_exec_timeout_not_raised_on_fast_signal_death": "got -1",
     "test_exec_as_nonexistent_user": "AuthenticationException",
+    # Its own methods lack the argument, so these never reach the daemon.
+    "test_read_file_as_user": "unexpected keyword argument 'user'",
+    "test_write_file_as_user": "unexpected keyword argument 'user'",
 }
 
 
