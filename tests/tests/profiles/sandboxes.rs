@@ -85,6 +85,12 @@ fn a_templates_service_runs_and_its_port_can_be_exposed_but_a_build_step_needs_a
 }
 
 #[test]
+fn docker_is_refused_before_its_template_is_made() {
+    let options = under("container", &["--template", "docker"]);
+    DAEMON.sh(&Directory::empty(), &options, "true").refuses(&["Docker needs a microVM"]);
+}
+
+#[test]
 fn what_needs_a_snapshot_is_refused() {
     for profile in BOTH {
         let (empty, words) = (Directory::empty(), ["has no snapshots", "--profile microvm"]);

@@ -8,8 +8,8 @@ mod scan;
 use std::sync::Arc;
 
 use hotcell_api::{
-    Code, DEFAULT_TEMPLATE, Error, OPTIONAL_TEMPLATES, Origin, Result, Routing, Rule, SandboxSpec,
-    TemplateSettings,
+    Code, DEFAULT_TEMPLATE, DOCKER_TEMPLATE, Error, OPTIONAL_TEMPLATES, Origin, Profile, Result,
+    Routing, Rule, SandboxSpec, TemplateSettings,
 };
 use hotcell_home::config::{Config, MIN_DISK, drive_bytes};
 use hotcell_protocol::ExportOptions;
@@ -98,6 +98,13 @@ impl Planner {
         };
         if self.catalog.find_template(tenant, name).is_ok() {
             return Ok(());
+        }
+        if name == DOCKER_TEMPLATE
+            && let Err(lack) = self.profiles.require(Profile::Microvm)
+        {
+            return Err(lack
+                .code
+                .because(format!("{}; but {lack}", routing::DOCKER_NEEDS_A_MICROVM)));
         }
         let planner = self.clone();
         let made = tokio::spawn(async move {

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use hotcell_api::{Code, Error, Profile, ProfileChoice, Result, Routing, Trust};
+use hotcell_api::{Code, DOCKER_TEMPLATE, Error, Profile, ProfileChoice, Result, Routing, Trust};
 use hotcell_sync::lock;
 use hotcell_tenant::{Tenant, WorkClass};
 
@@ -10,6 +10,8 @@ use super::Planner;
 use super::policy::Risks;
 use super::scan::Scans;
 use crate::plan::Plan;
+
+pub const DOCKER_NEEDS_A_MICROVM: &str = "Docker needs a microVM";
 
 impl Planner {
     /// Chooses the profile. If the host lacks the required one, the work is refused and never gets
@@ -22,6 +24,9 @@ impl Planner {
         root: bool,
     ) -> Result<Routing> {
         let (floor, mut reasons) = match requested {
+            _ if plan.own_template.is_none() && plan.template == DOCKER_TEMPLATE => {
+                (Profile::Microvm, vec![DOCKER_NEEDS_A_MICROVM.into()])
+            }
             ProfileChoice::Microvm if plan.containment.policy.trust != Trust::External => (
                 Profile::Microvm,
                 vec!["microvm was asked for, and no policy asks for more".into()],
