@@ -3,7 +3,7 @@
 
 use std::collections::HashMap;
 use std::io::{BufRead, BufReader, Read};
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex, Weak};
 use std::time::Instant;
 
 use axum::extract::State;
@@ -18,6 +18,7 @@ use hotcell_sync::{blocking, lock};
 use hotcell_tenant::{Caller, Tenant};
 use serde::Deserialize;
 use serde_json::{Value, json};
+use tokio_util::sync::CancellationToken;
 
 use crate::body::Incoming;
 use crate::extract::{Path, Query, invalid};
@@ -32,7 +33,10 @@ pub struct Uploads(Mutex<HashMap<String, HashMap<String, Upload>>>);
 
 struct Upload {
     pass: String,
-    caller: Caller,
+    /// Weak, since the files of a deleted tenant's store must not stay open.
+    tenant: Weak<Tenant>,
+    /// Of the key that asked for the pass.
+    revoked: CancellationToken,
     asked_at: Instant,
     blob: Option<Digest>,
 }
@@ -57,11 +61,12 @@ impl Uploads {
             )));
         }
         let blob = earlier.as_ref().and_then(|it| it.blob);
-        let pass = earlier.filter(|it| !it.caller.revoked.is_cancelled()).map(|it| it.pass);
+        let pass = earlier.filter(|it| !it.revoked.is_cancelled()).map(|it| it.pass);
         let pass = pass.map_or_else(random_hex::<32>, Ok)?;
+        let (tenant, revoked) = (Arc::downgrade(&caller.tenant), caller.revoked.clone());
         own.insert(
             hash.into(),
-            Upload { pass: pass.clone(), caller: caller.clone(), asked_at: Instant::now(), blob },
+            Upload { pass: pass.clone(), tenant, revoked, asked_at: Instant::now(), blob },
         );
         Ok(pass)
     }
@@ -106,15 +111,15 @@ pub async fn upload(
     body: Incoming,
 ) -> Result<StatusCode, ApiError> {
     let uploads = &app.e2b.uploads.0;
-    let caller = lock(uploads).get(&tenant).and_then(|own| own.get(&hash)).and_then(|upload| {
+    let found = lock(uploads).get(&tenant).and_then(|own| own.get(&hash)).and_then(|upload| {
         let is_valid = is_same(upload.pass.as_bytes(), pass.as_bytes())
             && upload.asked_at.elapsed() < UPLOAD_TIMEOUT;
-        is_valid.then(|| upload.caller.clone())
+        Some((upload.tenant.upgrade()?, upload.revoked.clone())).filter(|_| is_valid)
     });
     let refused =
         || Code::Unauthenticated.because("this URL is not valid any more; start the build again");
-    let caller = caller.ok_or_else(refused)?;
-    let _open = caller.tenant.admit_request()?;
+    let (owner, revoked) = found.ok_or_else(refused)?;
+    let _open = owner.admit_request()?;
     let stored = async {
         let mut body = BufReader::new(body.reader());
         let archive = blocking(move || {
@@ -125,9 +130,9 @@ pub async fn upload(
                 Box::new(body)
             })
         });
-        app.engine.templates.store_blob(&caller.tenant, archive.await?).await
+        app.engine.templates.store_blob(&owner, archive.await?).await
     };
-    let blob = caller.revoked.run_until_cancelled(stored).await.ok_or_else(refused)??;
+    let blob = revoked.run_until_cancelled(stored).await.ok_or_else(refused)??;
     if let Some(upload) = lock(uploads).get_mut(&tenant).and_then(|own| own.get_mut(&hash)) {
         upload.blob = Some(blob);
     }
