@@ -191,7 +191,7 @@ fn while_s3_or_nats_is_away_new_work_is_refused_and_results_wait_on_disk() {
     keyed.get("tasks").problem(503, "unavailable", "NATS");
     fleet.nats.revive();
     arrives(1);
-    keyed.get("tasks").ok();
+    eventually("keys are known again", || (keyed.get("tasks").status == 200).then_some(()));
     assert_eq!(front.get(&format!("sandboxes/{sandbox}")).ok()["state"], "running");
 }
 
