@@ -11,14 +11,12 @@ use std::sync::{LazyLock, Mutex, PoisonError};
 use anyhow::{Error, Result};
 use hotcell_copy::{Destination, Patterns, Source, extract, make_directories};
 use hotcell_overlay::Baseline;
+use hotcell_protocol::Reply;
 use hotcell_protocol::build::{BuildRequest, VARIABLE};
 use hotcell_protocol::guest::Responder;
-use hotcell_protocol::{Channel, Reply};
-use tokio::net::unix::pipe;
-use tokio::task::spawn_local;
 
 use self::covers::Covers;
-use crate::blocking::BlockingStream;
+use crate::blocking::serve_in_thread;
 use crate::clock::CLOCK_TICK;
 use crate::control::Control;
 use crate::user::User;
@@ -42,23 +40,11 @@ pub fn start(
     responder: &Responder,
 ) -> io::Result<Rc<Control>> {
     static STATE: LazyLock<Mutex<State>> = LazyLock::new(Mutex::default);
-    let (input, feeder) = io::pipe()?;
-    let control =
-        Rc::new(Control::new(Some(pipe::Sender::from_owned_fd(feeder.into())?), None, None));
-    let mut output = BlockingStream::buffered(responder.stream(Channel::Main));
-    let answer = responder.clone();
-    std::thread::Builder::new().spawn(move || {
+    serve_in_thread(responder, move |input, _, output| {
         let mut state = STATE.lock().unwrap_or_else(PoisonError::into_inner);
-        let reply = state.perform(platform, request, input, &mut output);
-        drop(output);
-        answer.reply(reply.unwrap_or_else(|error| Reply::Refused(format!("{error:#}"))));
-    })?;
-    let (responder, held) = (responder.clone(), control.clone());
-    spawn_local(async move {
-        responder.released().await;
-        drop(held);
-    });
-    Ok(control)
+        let reply = state.perform(platform, request, input, output);
+        reply.unwrap_or_else(|error| Reply::Refused(format!("{error:#}")))
+    })
 }
 
 impl State {

@@ -15,18 +15,16 @@ use std::path::{Path, PathBuf};
 use std::rc::Rc;
 use std::sync::atomic::AtomicBool;
 
+use hotcell_protocol::Reply;
 use hotcell_protocol::files::{FileFault, FileOperation, FileRequest};
 use hotcell_protocol::guest::Responder;
-use hotcell_protocol::{Channel, Reply};
 use rustix::thread::{
     CapabilitySet, CapabilitySets, Gid, Uid, capabilities, set_capabilities, set_thread_groups,
     set_thread_res_gid, set_thread_res_uid,
 };
-use tokio::net::unix::pipe;
-use tokio::task::spawn_local;
 
 pub use self::change::block_changes;
-use crate::blocking::BlockingStream;
+use crate::blocking::serve_in_thread;
 use crate::control::Control;
 use crate::observer::Observer;
 use crate::user::User;
@@ -39,33 +37,18 @@ pub fn start(
     responder: &Responder,
     observer: Observer,
 ) -> io::Result<Rc<Control>> {
-    // The pipe carries the content of a write. Closing it also tells the thread that the host has
-    // released the request.
-    let (input, feeder) = io::pipe()?;
-    let feeder = pipe::Sender::from_owned_fd(feeder.into())?;
-    let control = Rc::new(Control::new(Some(feeder), None, None));
-    let mut output = BlockingStream::buffered(responder.stream(Channel::Main));
-    let (answer, input_ended) = (responder.clone(), control.input_ended.clone());
-    std::thread::Builder::new().spawn(move || {
+    serve_in_thread(responder, move |input, input_ended, output| {
         if needs_disk_space(&request.operation) {
             // A deleted file keeps its blocks until every fanotify event about it has been read.
             observer.flush();
         }
-        let reply = match User::find_on(platform, &request.user) {
+        match User::find_on(platform, &request.user) {
             Err(reason) => Reply::Refused(reason),
             Ok(user) => act_as(platform, &user, request.is_privileged)
-                .and_then(|()| perform(&request, input, &input_ended, &mut output))
+                .and_then(|()| perform(&request, input, input_ended, output))
                 .unwrap_or_else(|error| Reply::FileFailed(fault(&error), error.to_string())),
-        };
-        drop(output);
-        answer.reply(reply);
-    })?;
-    let (responder, held) = (responder.clone(), control.clone());
-    spawn_local(async move {
-        responder.released().await;
-        drop(held);
-    });
-    Ok(control)
+        }
+    })
 }
 
 fn needs_disk_space(operation: &FileOperation) -> bool {
