@@ -152,19 +152,19 @@ END
     PATH=$top/bin:$PATH
 }
 
-# Switches to a copy of the assets that also has the optional templates. Other tests expect a host
-# without them.
-use_optional_templates() {
+# Switches to a copy of the assets that also has this optional template. Other tests expect a host
+# without it. Each template has its own copy, since two groups may run at once.
+use_optional_template() { # NAME
     local usual name
     usual=$(as_daemon_owner "$hotcell" setup --json 2>/dev/null | jq -r .assets)
-    export HOTCELL_ASSETS=$usual/with-optional-templates
+    export HOTCELL_ASSETS=$usual/with-$1
     as_daemon_owner mkdir -p "$HOTCELL_ASSETS/templates"
     for name in firecracker guest-kernel emulator-kernel templates/base templates/e2b; do
         [ -e "$usual/$name" ] || continue
         as_daemon_owner rm -rf "${HOTCELL_ASSETS:?}/$name"
         as_daemon_owner cp --archive --link "$usual/$name" "$HOTCELL_ASSETS/$name"
     done
-    for name; do as_daemon_owner "$hotcell" setup --template "$name"; done
+    as_daemon_owner "$hotcell" setup --template "$1"
 }
 
 install_host_packages() {
