@@ -27,6 +27,18 @@ const NAMES: [&str; 3] = ["web.test", "api.test", "files.cdn.test"];
 
 /// A secret with the characters that encodings treat specially.
 pub const TOKEN: &str = "s3cr3t/value+of the-token";
+/// A script that makes the package `tiny` for pip and npm, among the server's files.
+pub const PUBLISH_TINY: &str = r#"
+    set -e; umask 022
+    mkdir -p simple/tiny package tiny-1.dist-info
+    echo 'print("from pip")' > tiny.py; : > tiny-1.dist-info/RECORD
+    printf 'Metadata-Version: 2.1\nName: tiny\nVersion: 1\n' > tiny-1.dist-info/METADATA
+    printf 'Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n' > tiny-1.dist-info/WHEEL
+    python3 -m zipfile -c tiny-1-py3-none-any.whl tiny.py tiny-1.dist-info
+    echo '<a href="/tiny-1-py3-none-any.whl">tiny</a>' > simple/tiny/index.html
+    echo '{"name": "tiny", "version": "1.0.0"}' > package/package.json; echo from npm > package/text
+    tar -czf tiny.tgz package
+"#;
 
 /// `get HOST PORT [NAME]` prints the status of a plain request, or `-`. It costs no process.
 pub const GET: &str = r#"get() { ( exec 3<> /dev/tcp/$1/$2 && printf 'GET /echo?%s HTTP/1.1\r\nHost: %s\r\n\r\n' "$mark" "${3:-$1}" >&3 && read -r _ status _ <&3 && echo "$status" ) 2> /dev/null || echo -; }"#;

@@ -1,21 +1,14 @@
 //! Real package managers in a build, against the tests' own server.
 
-use hotcell_e2e::internet::TOKEN;
+use hotcell_e2e::internet::{PUBLISH_TINY, TOKEN};
 use hotcell_e2e::{Directory, Run, find, text};
 use serde_json::json;
 
 use crate::{DAEMON, INTERNET, TINY, build, build_command, output};
 
-const PUBLISH: &str = r#"
+const PUBLISH_FOR_APT: &str = r#"
     set -e; umask 022
-    mkdir -p simple/tiny package tiny-1.dist-info deb/DEBIAN deb/opt debian
-    echo 'print("from pip")' > tiny.py; : > tiny-1.dist-info/RECORD
-    printf 'Metadata-Version: 2.1\nName: tiny\nVersion: 1\n' > tiny-1.dist-info/METADATA
-    printf 'Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n' > tiny-1.dist-info/WHEEL
-    python3 -m zipfile -c tiny-1-py3-none-any.whl tiny.py tiny-1.dist-info
-    echo '<a href="/tiny-1-py3-none-any.whl">tiny</a>' > simple/tiny/index.html
-    echo '{"name": "tiny", "version": "1.0.0"}' > package/package.json; echo from npm > package/text
-    tar -czf tiny.tgz package
+    mkdir -p deb/DEBIAN deb/opt debian
     printf 'Package: tiny\nVersion: 1\nArchitecture: all\nMaintainer: none\nDescription: tiny\n' > deb/DEBIAN/control
     echo from apt > deb/opt/text; dpkg-deb --build deb debian/tiny.deb; cd debian
     { cat ../deb/DEBIAN/control; echo "Filename: ./tiny.deb"; echo "Size: $(stat -c %s tiny.deb)"
@@ -33,7 +26,8 @@ ADD https://web.test/package/text /opt/added";
 
 #[test]
 fn pip_npm_and_apt_install_through_a_broker_and_the_template_keeps_no_trace_of_it() {
-    INTERNET.web.files.sh(PUBLISH);
+    INTERNET.web.files.sh(PUBLISH_TINY);
+    INTERNET.web.files.sh(PUBLISH_FOR_APT);
     let options =
         ["--secret", "TOKEN=env:TOKEN", "--broker", "TOKEN=api.test", "--allow", "web.test"];
     let context = Directory::with(&[("Dockerfile", INSTALL)]);

@@ -4,7 +4,7 @@ use std::process::Command;
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
-use hotcell_e2e::internet::TOKEN;
+use hotcell_e2e::internet::{PUBLISH_TINY, TOKEN};
 use hotcell_e2e::{Directory, Run, changes, text};
 use serde_json::json;
 
@@ -42,22 +42,10 @@ fn trust_flows_only_down_and_a_cache_belongs_to_its_project_and_lock_files() {
     DAEMON.sh(&repository, &["--cache", "/proc/x"], "true").refuses(&["no cache can be at"]);
 }
 
-const PUBLISH: &str = r#"
-    set -e
-    mkdir -p simple/tiny package tiny-1.dist-info
-    echo 'print("from pip")' > tiny.py; : > tiny-1.dist-info/RECORD
-    printf 'Metadata-Version: 2.1\nName: tiny\nVersion: 1\n' > tiny-1.dist-info/METADATA
-    printf 'Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n' > tiny-1.dist-info/WHEEL
-    python3 -m zipfile -c tiny-1-py3-none-any.whl tiny.py tiny-1.dist-info
-    echo '<a href="/tiny-1-py3-none-any.whl">tiny</a>' > simple/tiny/index.html
-    echo '{"name": "tiny", "version": "1.0.0"}' > package/package.json; echo from npm > package/text
-    tar -czf tiny.tgz package
-"#;
-
 #[test]
 fn git_pip_and_npm_work_through_a_broker_and_from_a_warm_cache_without_a_network() {
     let (files, source) = (&INTERNET.web.files, Directory::committed(&[("text", "from git\n")]));
-    files.sh(PUBLISH);
+    files.sh(PUBLISH_TINY);
     source.git(&["clone", "--quiet", "--bare", "--template=", ".", &files.at("tiny.git")]);
     files.git(&["-C", "tiny.git", "update-server-info"]);
     let mut openssl = Command::new("openssl");
