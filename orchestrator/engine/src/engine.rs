@@ -11,6 +11,7 @@ use crate::collector::Collector;
 use crate::daemon::Daemon;
 use crate::evidence::Evidence;
 use crate::keys::Keys;
+use crate::log_journal::LogJournal;
 use crate::replication::{NoReplication, Replication};
 use crate::sandbox::{LocalDirectory, SandboxDirectory, Sandboxes};
 use crate::takeover::UnfinishedWork;
@@ -52,6 +53,7 @@ pub struct Engine {
     pub collector: Arc<Collector>,
     pub daemon: Arc<Daemon>,
     pub bench: Arc<Bench>,
+    log_journal: Arc<LogJournal>,
 }
 
 impl Engine {
@@ -76,6 +78,7 @@ impl Engine {
             objects,
             quotas,
         };
+        let log_journal = LogJournal::open(&host)?;
         let guests = GuestServices::open(&host, &context)?;
         let keys = Keys::load(&host.records, &guests.registry)?;
         let templates = Templates::new(&host, &guests, &replication);
@@ -87,7 +90,8 @@ impl Engine {
             authorizer: Authorizer::new(&host, &tenants, &tasks, &sandboxes),
             collector: Collector::new(&host, &guests, &tasks, &templates, &replication),
             daemon: Daemon::new(&host, &guests, &templates, &tasks, &sandboxes, &replication),
-            bench: Bench::new(&host, &guests),
+            bench: Bench::new(&host, &guests, &sandboxes),
+            log_journal,
             host,
             guests,
             keys,
@@ -106,6 +110,7 @@ impl Engine {
         self.tenants.resume_deletions();
         let lifecycle = &self.host.lifecycle;
         lifecycle.spawn_until_halted(self.collector.clone().collect_regularly());
+        lifecycle.spawn_until_halted(self.log_journal.clone().sync_regularly());
         lifecycle.spawn_until_halted(self.daemon.clone().watch_host());
         lifecycle.spawn_until_halted(self.guests.guests.clone().monitor_disks());
         Ok(())

@@ -9,6 +9,7 @@ mod engine;
 mod evidence;
 mod keys;
 mod live;
+mod log_journal;
 mod logs;
 mod replication;
 mod sandbox;

@@ -6,17 +6,19 @@ mod kinds;
 mod roots;
 mod schema;
 mod shared;
+mod unsynced;
 
 use std::collections::BTreeSet;
 use std::path::Path;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use hotcell_api::{Code, Error, Result};
 use hotcell_evidence::HostKeys;
 use hotcell_home::Disk;
+use hotcell_locks::{GroupCommit, Lock, MeteredMutex};
 use hotcell_store::supervision;
-use hotcell_sync::{KeyedMutex, blocking, lock, require_client};
+use hotcell_sync::{KeyedMutex, blocking, require_client};
 use rusqlite::{Connection, OptionalExtension, Params};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -24,6 +26,7 @@ use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
 
 pub use self::shared::{ADMINISTRATION, Content, REMOVALS, ReplicaState, Table};
+pub use self::unsynced::UnsyncedFile;
 
 /// A page ends early once its records are this large.
 const PAGE_BYTES: usize = 4 << 20;
@@ -122,7 +125,9 @@ pub struct Unfinished<R, J> {
 
 #[derive(Clone)]
 pub struct Records {
-    database: Arc<Mutex<Connection>>,
+    /// Nobody waits for the disk while holding this lock, except when SQLite empties its log.
+    database: Arc<MeteredMutex<Connection>>,
+    commits: Arc<GroupCommit>,
     committed: Arc<Notify>,
     keys: Arc<HostKeys>,
     disk: Arc<Disk>,
@@ -148,9 +153,11 @@ impl Records {
         {
             tracing::warn!(%error, "cannot rewrite the database; the next start tries again");
         }
+        database.execute_batch("PRAGMA synchronous = NORMAL")?;
         let (committed, lookups, scans) = Default::default();
-        let records =
-            Self { database: Arc::new(database.into()), committed, keys, disk, lookups, scans };
+        let database = MeteredMutex::new(Lock::Records, database).into();
+        let commits = GroupCommit::of_database(path).into();
+        let records = Self { database, commits, committed, keys, disk, lookups, scans };
         records.write_now(Durability::PowerLoss, |tables| tables.seal_plain_jobs())?;
         if let Err(error) = records.read_now(|tables| tables.forget_deleted()) {
             tracing::error!(%error, "cannot empty the database's log");
@@ -174,16 +181,25 @@ impl Records {
         durability: Durability,
         change: impl FnOnce(&Tables<'_>) -> Result<T>,
     ) -> Result<T> {
-        let mut database = lock(&self.database);
-        database.execute_batch(match durability {
-            Durability::PowerLoss => "PRAGMA synchronous = FULL",
-            Durability::DaemonCrash => "PRAGMA synchronous = NORMAL",
-        })?;
+        let mut database = self.database.lock();
         let transaction = database.transaction()?;
         let value = change(&Tables(&transaction, &self.keys))?;
         transaction.commit()?;
+        if matches!(durability, Durability::PowerLoss) {
+            self.commits.note_commit();
+            drop(database);
+            self.await_durable()?;
+        }
         self.committed.notify_one();
         Ok(value)
+    }
+
+    /// The error is never that of a full disk, since a caller must not repeat a committed change.
+    fn await_durable(&self) -> Result<()> {
+        let flushed = self.commits.await_durable(|| self.peek(|tables| tables.forget_deleted()));
+        flushed.map_err(|error| {
+            Code::Internal.because(format!("the database cannot be written to disk: {error}"))
+        })
     }
 
     /// Returns when something has been written since the last call.
@@ -191,8 +207,15 @@ impl Records {
         self.committed.notified().await;
     }
 
+    /// Runs `look`, and returns once all that it can have seen is as durable as its writer asked.
     pub fn read_now<T>(&self, look: impl FnOnce(&Tables<'_>) -> Result<T>) -> Result<T> {
-        look(&Tables(&lock(&self.database), &self.keys))
+        let seen = self.peek(look)?;
+        self.await_durable().map(|()| seen)
+    }
+
+    /// Like [`Records::read_now`], but may see a change that is still on its way to the disk.
+    pub fn peek<T>(&self, look: impl FnOnce(&Tables<'_>) -> Result<T>) -> Result<T> {
+        look(&Tables(&self.database.lock(), &self.keys))
     }
 
     pub async fn write<T: Send + 'static>(
@@ -235,9 +258,22 @@ impl Records {
     }
 
     pub async fn find<R: Record>(&self, tenant: &str, key: &str) -> Result<Option<R>> {
-        let (records, tenant, key) = (self.clone(), tenant.to_owned(), key.to_owned());
-        let turn = self.lookups.lock(&tenant).await;
-        blocking(move || (records.read_now(|tables| tables.find(&tenant, &key)), turn).0).await
+        let (owner, key) = (tenant.to_owned(), key.to_owned());
+        self.look_up(tenant, move |tables| tables.find(&owner, &key)).await
+    }
+
+    /// Runs `look` on a blocking thread, one lookup per tenant at a time. What it finds is durable.
+    pub async fn look_up<T: Send + 'static>(
+        &self,
+        tenant: &str,
+        look: impl FnOnce(&Tables<'_>) -> Result<Option<T>> + Send + 'static,
+    ) -> Result<Option<T>> {
+        let (records, turn) = (self.clone(), self.lookups.lock(tenant).await);
+        blocking(move || {
+            let found = (records.peek(look)?, turn).0;
+            found.map(|found| records.await_durable().map(|()| found)).transpose()
+        })
+        .await
     }
 
     /// Runs `walk` on a blocking thread, one scan per tenant at a time. Dropping the future stops
@@ -253,7 +289,8 @@ impl Records {
         blocking(move || {
             let _turn = turn;
             let supervisor = move |_| require_client(&stop);
-            supervision::supervise(Box::new(supervisor), || walk(&records))
+            let found = supervision::supervise(Box::new(supervisor), || walk(&records))?;
+            records.await_durable().map(|()| found)
         })
         .await
     }
@@ -287,7 +324,7 @@ impl Records {
             let query = format!("SELECT sequence FROM {} WHERE id = ?1", R::TABLE);
             let mut positions = BTreeSet::<i64>::new();
             for key in keys {
-                let row = records.read_now(|tables| tables.row(&query, [key]))?;
+                let row = records.peek(|tables| tables.row(&query, [key]))?;
                 positions.extend(row.map(|(position,): (i64,)| position));
             }
             let rows = positions.range(..paging.before).rev().filter_map(|&position| {
@@ -325,8 +362,10 @@ impl Records {
         let mut before = Some(before);
         std::iter::from_fn(move || {
             let values = (tenant, parent, before.take()?);
-            let row =
-                self.read_now(|tables| tables.row::<(i64, String)>(&query, values)).transpose()?;
+            let Some(row) = self.peek(|it| it.row::<(i64, String)>(&query, values)).transpose()
+            else {
+                return self.await_durable().err().map(Err);
+            };
             Some(row.and_then(|(position, text)| {
                 supervision::before_step(0)?;
                 before = Some(position);

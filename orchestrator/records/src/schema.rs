@@ -7,7 +7,7 @@ use hotcell_api::{Code, Result};
 use rusqlite::Connection;
 
 const MIGRATIONS: &[fn() -> String] =
-    &[tasks, tenants_and_sandboxes, templates, evidence, snapshots, fleet, roots];
+    &[tasks, tenants_and_sandboxes, templates, evidence, snapshots, fleet, roots, unsynced_files];
 
 fn tasks() -> String {
     "CREATE TABLE tasks (
@@ -113,6 +113,20 @@ fn roots() -> String {
         );
     }
     script
+}
+
+fn unsynced_files() -> String {
+    "CREATE TABLE unsynced_files (
+        sequence INTEGER PRIMARY KEY AUTOINCREMENT,
+        tenant TEXT NOT NULL,
+        task TEXT NOT NULL,
+        name TEXT NOT NULL,
+        content BLOB NOT NULL
+    );
+    CREATE INDEX unsynced_files_of_task ON unsynced_files (task);
+    CREATE TRIGGER unsynced_files_of_deleted_tasks AFTER DELETE ON tasks
+    BEGIN DELETE FROM unsynced_files WHERE task = OLD.id; END;"
+        .into()
 }
 
 fn table(name: &str) -> String {

@@ -80,7 +80,8 @@ impl<'a> Batch<'a> {
 
     /// Returns once every object is durable.
     pub fn commit(mut self) -> Result<()> {
-        self.flush()
+        self.flush()?;
+        self.store.await_durable()
     }
 
     fn push(&mut self, digest: Digest, content: Content) -> Result<Digest> {
@@ -99,6 +100,14 @@ impl<'a> Batch<'a> {
     fn flush(&mut self) -> Result<()> {
         self.pending_bytes = 0;
         let mut database = self.store.database();
+        // Other writers, such as the garbage collector, rely on a commit that waits for the disk.
+        database.execute_batch("PRAGMA synchronous = NORMAL")?;
+        let written = self.write_pending(&mut database);
+        database.execute_batch("PRAGMA synchronous = FULL")?;
+        written
+    }
+
+    fn write_pending(&mut self, database: &mut Connection) -> Result<()> {
         let transaction = database.transaction()?;
         if let Some(recent) = self.store.recent_writes().as_mut() {
             recent.extend(self.pending.iter().map(|(digest, _)| *digest));
@@ -135,6 +144,7 @@ impl<'a> Batch<'a> {
                 .cannot(|| "flush the store's directory")?;
         }
         transaction.commit()?;
+        self.store.commits.note_commit();
         self.store.stored_bytes.fetch_add(new_bytes, Ordering::Relaxed);
         Ok(())
     }

@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
+use hotcell_locks::{GroupCommit, Lock, MeteredGuard, MeteredMutex};
 use rusqlite::{Connection, OptionalExtension, Row};
 
 use crate::{Batch, Digest, Error, IoContext, Node, Nodes, Result, Totals, parents, supervision};
@@ -32,7 +33,8 @@ const SCHEMA: &str = "
 
 pub struct Store {
     dir: PathBuf,
-    database: Mutex<Connection>,
+    database: MeteredMutex<Connection>,
+    pub(crate) commits: GroupCommit,
     /// During a collection, the objects written since the collector last looked. Lock this after
     /// `database`.
     recent_writes: Mutex<Option<Vec<Digest>>>,
@@ -79,7 +81,8 @@ impl Store {
         let store_dir = || format!("prepare the store in {}", dir.display());
         fs::create_dir_all(dir.join("large")).cannot(store_dir)?;
 
-        let mut database = Connection::open(dir.join("objects.db"))?;
+        let path = dir.join("objects.db");
+        let mut database = Connection::open(&path)?;
         database.execute_batch(
             "PRAGMA locking_mode = EXCLUSIVE; PRAGMA auto_vacuum = INCREMENTAL;
              PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL;
@@ -114,7 +117,8 @@ impl Store {
         fs::create_dir_all(&staging).cannot(store_dir)?;
         let store = Self {
             dir: dir.to_owned(),
-            database: Mutex::new(database),
+            database: MeteredMutex::new(Lock::Store, database),
+            commits: GroupCommit::of_database(&path),
             recent_writes: Mutex::default(),
             maintenance: Mutex::default(),
             stored_bytes: AtomicU64::new(0),
@@ -146,7 +150,7 @@ impl Store {
     }
 
     /// Returns those of `digests` that are absent or damaged. If a tree is not returned, nothing
-    /// below it is missing either.
+    /// below it is missing either. All that is not returned is durable.
     pub fn missing(&self, digests: &[Digest]) -> Result<Vec<Digest>> {
         let mut database = self.database();
         let transaction = database.transaction()?;
@@ -156,7 +160,9 @@ impl Store {
                 missing.push(digest);
             }
         }
-        Ok(missing)
+        drop(transaction);
+        drop(database);
+        self.await_durable().map(|()| missing)
     }
 
     pub fn totals(&self, tree: Digest) -> Result<Totals> {
@@ -194,9 +200,15 @@ impl Store {
         }
     }
 
-    pub(crate) fn database(&self) -> MutexGuard<'_, Connection> {
+    pub(crate) fn database(&self) -> MeteredGuard<'_, Connection> {
         // A panic rolls its transaction back, so the connection is still usable.
-        self.database.lock().unwrap_or_else(PoisonError::into_inner)
+        self.database.lock()
+    }
+
+    /// Waits until the batches that have been written so far are on disk.
+    pub(crate) fn await_durable(&self) -> Result<()> {
+        let checkpoint = || self.database().pragma(None, "wal_checkpoint", "TRUNCATE", |_| Ok(()));
+        Ok(self.commits.await_durable(checkpoint)?)
     }
 
     pub(crate) fn recent_writes(&self) -> MutexGuard<'_, Option<Vec<Digest>>> {

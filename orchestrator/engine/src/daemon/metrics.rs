@@ -2,10 +2,11 @@
 
 use std::collections::BTreeMap;
 
+use hotcell_locks::Lock;
 use hotcell_tenant::metric_options;
 use prometheus::core::Collector as _;
 use prometheus::process_collector::ProcessCollector;
-use prometheus::{GaugeVec, TextEncoder};
+use prometheus::{CounterVec, GaugeVec, TextEncoder};
 
 use super::Daemon;
 
@@ -18,6 +19,12 @@ impl Daemon {
             families.extend(tenant.metrics.guest_seconds.collect());
             families.extend(tenant.metrics.runs.collect());
         }
+        let help = "How long each lock that all tasks share has been held.";
+        let held = CounterVec::new(metric_options("lock_held_seconds_total", help), &["lock"])?;
+        for lock in Lock::ALL {
+            held.with_label_values(&[lock.name()]).inc_by(lock.held().as_secs_f64());
+        }
+        families.extend(held.collect());
         for Reading { name, help, label, value } in self.readings() {
             let (labels, values): (Vec<_>, Vec<_>) = label.into_iter().unzip();
             let usage = GaugeVec::new(metric_options(&name, help), &labels)?;

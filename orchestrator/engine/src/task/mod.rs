@@ -19,7 +19,7 @@ use hotcell_guests::{
 use hotcell_home::Disk;
 use hotcell_home::config::Config;
 use hotcell_records::{Durability, Records, Table, new_id};
-use hotcell_sync::{KeyedMutex, blocking};
+use hotcell_sync::KeyedMutex;
 use hotcell_tenant::{Lifecycle, Tenant, WorkClass};
 
 pub use self::job::{FinalResult, TaskJob};
@@ -62,7 +62,7 @@ pub struct Tasks {
     guests: Arc<Guests>,
     queue: Arc<dyn TaskQueue>,
     live: LiveTable<Execution<Task>>,
-    /// Held, by the id of a tenant, from the look at an idempotency key until its task is on record.
+    /// Held, by tenant and idempotency key, from the look at that key until its task is on record.
     deduplicating: KeyedMutex,
 }
 
@@ -138,7 +138,8 @@ impl Tasks {
                 let text = serde_json::to_vec(&request)?;
                 let (mut idempotency, mut deduplicating) = (None, None);
                 if let Some(key) = idempotency_key {
-                    deduplicating = Some(service.deduplicating.lock(&owner.id).await);
+                    let name = format!("{} {key}", owner.id);
+                    deduplicating = Some(service.deduplicating.lock(&name).await);
                     // The request may hold secrets.
                     let hash = service.host_keys.blind_hash(&text);
                     if let Some(task) = service.earlier_task(&owner, &key, &hash).await? {
@@ -268,8 +269,10 @@ impl Tasks {
         key: &str,
         hash: &str,
     ) -> Result<Option<Arc<Execution<Task>>>> {
-        let (records, owner, key) = (self.records.clone(), tenant.id.clone(), key.to_owned());
-        match blocking(move || records.read_now(|tables| tables.task_of_idempotency_key(&owner, &key))).await? {
+        let (owner, key) = (tenant.id.clone(), key.to_owned());
+        let earlier =
+            self.records.look_up(&tenant.id, move |it| it.task_of_idempotency_key(&owner, &key));
+        match earlier.await? {
             None => Ok(None),
             Some((task, earlier)) if earlier == hash => self.task_with_changes(tenant, &task).await.map(Some),
             Some((task, _)) => Err(Code::Conflict.because(format!(

@@ -7,18 +7,19 @@ use async_trait::async_trait;
 use hotcell_api::{Error, Result, Task};
 use hotcell_guests::{Execution, Follower};
 use hotcell_records::{Durability, Records};
-use hotcell_sync::KeyedGuard;
+use hotcell_sync::{KeyedGuard, blocking};
 use hotcell_tenant::Tenant;
 
 use super::job::{FinalResult, TaskJob};
 use super::{Submitted, Tasks};
+use crate::log_journal;
 
 /// A task that has been validated, but not yet recorded.
 pub struct NewTask {
     pub job: TaskJob,
     /// The idempotency key, and the hash of the request.
     pub idempotency: Option<(String, String)>,
-    /// Keeps the tenant's other requests with idempotency keys waiting until it is dropped.
+    /// Keeps other requests with this idempotency key waiting until it is dropped.
     pub deduplicating: Option<KeyedGuard>,
     pub accepted: Instant,
     /// Whether the client follows the task, and cancels it by disconnecting.
@@ -60,10 +61,7 @@ pub trait TaskQueue: Send + Sync {
     /// Keeps a task that runs here from starting again elsewhere.
     async fn note_cancellation(&self, id: &str) -> Result<()>;
 
-    /// How durable a task's logs must be on this host before its result is recorded.
-    fn log_durability(&self) -> Durability;
-
-    /// Records `result`. `running` is this host's record and job from before the task ended.
+    /// Records `result` with its logs. `running` is this host's record and job from before the task ended.
     async fn record_result(
         &self,
         tenant: &Arc<Tenant>,
@@ -107,10 +105,6 @@ impl TaskQueue for LocalQueue {
         Ok(())
     }
 
-    fn log_durability(&self) -> Durability {
-        Durability::PowerLoss
-    }
-
     async fn record_result(
         &self,
         tenant: &Arc<Tenant>,
@@ -119,9 +113,16 @@ impl TaskQueue for LocalQueue {
     ) -> Recorded {
         let (task, receipt) =
             (Task { changes: None, ..result.task.clone() }, result.evidence.clone());
-        let tenant = tenant.clone();
+        let (tenant, owner, id) = (tenant.clone(), tenant.clone(), task.task.clone());
+        let logs = match blocking(move || log_journal::sync_or_read(&owner.paths, &id)).await {
+            Ok(logs) => logs,
+            Err(error) => return Recorded::Failed(error),
+        };
         let saved = self.0.persist(Durability::PowerLoss, move |tables| {
             tables.update(&task)?;
+            for (name, content) in &logs {
+                tables.journal_file(&tenant.id, &task.task, name, content)?;
+            }
             receipt.iter().try_for_each(|receipt| {
                 tables.insert(&tenant.id, receipt, &()).map(|bytes| tenant.count_bytes(bytes))
             })

@@ -3,13 +3,13 @@
 mod queue;
 
 use std::collections::{HashMap, HashSet};
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Instant;
 
 use hotcell_api::{Code, Error, Result, Usage};
 use hotcell_home::{Disk, config};
+use hotcell_locks::{Lock, MeteredMutex};
 use hotcell_runtime::host;
-use hotcell_sync::lock;
 use hotcell_tenant::{Load, Tenant};
 use prometheus::Counter;
 use tokio::sync::Notify;
@@ -17,8 +17,11 @@ use tokio_util::sync::CancellationToken;
 
 use self::queue::{Queue, TicketId};
 
+/// The default of `host.sandboxes`. Most guests wait for their client, so many fit on a core.
+const GUESTS_PER_CORE: u64 = 24;
+
 pub struct Admission {
-    state: Mutex<State>,
+    state: MeteredMutex<State>,
     max_places: u64,
     disk: Arc<Disk>,
     changed: Notify,
@@ -48,9 +51,11 @@ impl Admission {
     pub fn new(config: &config::Host, disk: Arc<Disk>) -> Arc<Self> {
         let memory_bytes = config.memory.map_or(host::memory_bytes() / 5 * 4, |memory| memory.0);
         let mut state = State::default();
-        state.queue.limit = Load { sandboxes: config.sandboxes, vcpus: u64::MAX, memory_bytes };
+        let sandboxes =
+            config.sandboxes.unwrap_or((GUESTS_PER_CORE * host::cores() as u64).max(256));
+        state.queue.limit = Load { sandboxes, vcpus: u64::MAX, memory_bytes };
         Arc::new(Self {
-            state: Mutex::new(state),
+            state: MeteredMutex::new(Lock::Admission, state),
             max_places: config.queued,
             disk,
             changed: Notify::new(),
@@ -75,7 +80,7 @@ impl Admission {
     /// Joins the queue, unless it is full or the guest could never run.
     pub fn request(self: &Arc<Self>, tenant: &Tenant, load: Load, places: u64) -> Result<Ticket> {
         self.require_possible(tenant, load)?;
-        let (quota, mut state) = (tenant.quota(), lock(&self.state));
+        let (quota, mut state) = (tenant.quota(), self.state.lock());
         let ticket = self.join(&mut state, tenant, load, places);
         let (all, own) = (state.queue.places, state.queue.lane(&tenant.id).places);
         drop(state);
@@ -104,12 +109,12 @@ impl Admission {
 
     /// Queues work that an earlier daemon or another host accepted, ignoring the queue's limits.
     pub fn requeue(self: &Arc<Self>, tenant: &Tenant, load: Load, places: u64) -> Ticket {
-        self.join(&mut lock(&self.state), tenant, load, places)
+        self.join(&mut self.state.lock(), tenant, load, places)
     }
 
     /// Returns an admitted ticket for a guest that is already running.
     pub fn occupy(self: &Arc<Self>, tenant: &Tenant, load: Load) -> Ticket {
-        let mut state = lock(&self.state);
+        let mut state = self.state.lock();
         state.queue.occupy(&tenant.id, load);
         self.mark_changed(&mut state, &tenant.id);
         let mut ticket = self.ticket(&mut state, tenant, load);
@@ -120,40 +125,40 @@ impl Admission {
 
     /// Fails if the tenant's own guests leave no room for this one.
     pub fn require_quota(&self, tenant: &Tenant, load: Load) -> Result<()> {
-        let running = lock(&self.state).queue.lane(&tenant.id).running;
+        let running = self.state.lock().queue.lane(&tenant.id).running;
         require_within_quota(tenant, running, load)
     }
 
     /// Returns whether the host could start such a guest at once. Quotas are not checked.
     pub fn has_room(&self, load: Load) -> bool {
-        let state = lock(&self.state);
+        let state = self.state.lock();
         state.waiting.is_empty()
             && state.queue.running.takes(load, state.queue.limit)
             && self.host_has_room(load)
     }
 
     pub fn running(&self) -> Load {
-        lock(&self.state).queue.running
+        self.state.lock().queue.running
     }
 
     pub fn demand(&self, tenant: &str) -> Load {
-        lock(&self.state).queue.lanes.get(tenant).map(|lane| lane.demand()).unwrap_or_default()
+        self.state.lock().queue.lanes.get(tenant).map(|lane| lane.demand()).unwrap_or_default()
     }
 
     pub fn note_change(&self, tenant: &str) {
-        self.mark_changed(&mut lock(&self.state), tenant);
+        self.mark_changed(&mut self.state.lock(), tenant);
     }
 
     /// Waits until the demand of some tenants has changed, and returns their ids.
     pub async fn changed_tenants(&self) -> HashSet<String> {
         self.changed.notified().await;
-        std::mem::take(&mut lock(&self.state).changed)
+        std::mem::take(&mut self.state.lock().changed)
     }
 
     /// Returns the tenant's usage. In a fleet, this covers all hosts.
     pub fn usage(&self, tenant: &Tenant) -> Usage {
         let of_lane =
-            lock(&self.state).queue.lanes.get(&tenant.id).map(|it| (it.running, it.places));
+            self.state.lock().queue.lanes.get(&tenant.id).map(|it| (it.running, it.places));
         let (Load { sandboxes, vcpus, memory_bytes }, queued) = of_lane.unwrap_or_default();
         let own =
             Usage { sandboxes, vcpus, memory_bytes, queued, stored_bytes: tenant.stored_bytes() };
@@ -161,16 +166,16 @@ impl Admission {
     }
 
     pub fn capacity(&self) -> Load {
-        lock(&self.state).queue.limit
+        self.state.lock().queue.limit
     }
 
     pub fn note_quota(&self, tenant: &Tenant) {
-        lock(&self.state).queue.lane(&tenant.id).limit = Load::allowed_by(&tenant.quota());
+        self.state.lock().queue.lane(&tenant.id).limit = Load::allowed_by(&tenant.quota());
         self.look_again();
     }
 
     pub fn forget(&self, tenant: &Tenant) {
-        let mut state = lock(&self.state);
+        let mut state = self.state.lock();
         state.queue.lanes.remove(&tenant.id);
         state.changed.remove(&tenant.id);
     }
@@ -178,7 +183,7 @@ impl Admission {
     /// Admits the waiters that fit now. Call this regularly, because other programs can free memory
     /// and disk too.
     pub fn look_again(&self) {
-        self.start_waiters(&mut lock(&self.state));
+        self.start_waiters(&mut self.state.lock());
     }
 
     fn join(
@@ -253,7 +258,7 @@ impl Drop for Ticket {
     fn drop(&mut self) {
         self.guest_seconds
             .inc_by(self.running_since.map_or(0.0, |since| since.elapsed().as_secs_f64()));
-        let mut state = lock(&self.admission.state);
+        let mut state = self.admission.state.lock();
         state.waiting.remove(&self.id);
         state.queue.leave(&self.tenant, self.id, self.load);
         self.admission.start_waiters(&mut state);

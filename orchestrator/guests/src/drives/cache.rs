@@ -6,17 +6,18 @@ use std::collections::{BTreeSet, HashMap};
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Weak};
 use std::time::Instant;
 
 use bytesize::ByteSize;
 use hotcell_api::{Code, Result};
 use hotcell_home::{Disk, create_dir};
+use hotcell_locks::{Lock, MeteredMutex};
 use hotcell_protocol::TreePath;
 use hotcell_runtime::drive::Drive;
 use hotcell_runtime::{random_hex, remove_path};
 use hotcell_store::Digest;
-use hotcell_sync::{ByteCounter, Charge, KeyedMutex, lock};
+use hotcell_sync::{ByteCounter, Charge, KeyedMutex};
 use hotcell_tenant::Tenant;
 
 use super::delta::{Base, memory_of, outermost};
@@ -61,7 +62,7 @@ pub struct DriveCache {
     disk: Arc<Disk>,
     pub(super) locks: KeyedMutex,
     /// The cached drives, by tenant id.
-    index: Mutex<HashMap<String, TenantDrives>>,
+    index: MeteredMutex<HashMap<String, TenantDrives>>,
     being_written: ByteCounter,
 }
 
@@ -136,7 +137,8 @@ impl DriveCache {
         let dir = cache.join("drives");
         remove_path(&dir)?;
         create_dir(&dir, 0o700)?;
-        let (locks, index, being_written) = Default::default();
+        let (locks, being_written) = Default::default();
+        let index = MeteredMutex::new(Lock::Drives, HashMap::new());
         Ok(Self { dir, max_bytes: max_size.0, disk, locks, index, being_written })
     }
 
@@ -163,7 +165,7 @@ impl DriveCache {
     }
 
     pub fn forget_tenant(&self, tenant: &Tenant) -> Result<()> {
-        lock(&self.index).remove(&tenant.id);
+        self.index.lock().remove(&tenant.id);
         Ok(remove_path(&self.dir.join(&tenant.id))?)
     }
 
@@ -291,7 +293,7 @@ impl DriveCache {
             pin: Arc::downgrade(&pin),
             is_mounted_by_host: !room.requester.is_vm,
         };
-        let mut index = lock(&self.index);
+        let mut index = self.index.lock();
         let new = || TenantDrives { tenant: Arc::downgrade(tenant), drives: Vec::new() };
         index.entry(tenant.id.clone()).or_insert_with(new).drives.push(cached);
         pin
@@ -300,7 +302,7 @@ impl DriveCache {
     /// Evicts idle drives to make room for `coming` more bytes. Idle drives never take more disk
     /// space than they leave spare. The tenant with the most idle bytes loses a drive first.
     fn trim_for(&self, coming: u64) {
-        let (spare, mut index) = (self.disk.spare_bytes(), lock(&self.index));
+        let (spare, mut index) = (self.disk.spare_bytes(), self.index.lock());
         let mut evicted = Vec::new();
         for drives_of_tenant in index.values_mut() {
             let room = |it: Arc<Tenant>| it.quota().stored_bytes.saturating_sub(it.stored_bytes());
@@ -333,7 +335,7 @@ impl DriveCache {
         tenant: &Tenant,
         work: impl FnOnce(&mut TenantDrives) -> T,
     ) -> T {
-        lock(&self.index).get_mut(&tenant.id).map(work).unwrap_or_default()
+        self.index.lock().get_mut(&tenant.id).map(work).unwrap_or_default()
     }
 }
 

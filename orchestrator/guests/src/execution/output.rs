@@ -161,21 +161,16 @@ impl Output {
         }
         let mut paths = Log::all_paths(&self.stem);
         paths.push(self.stem.with_file_name("."));
-        sync_files(paths).await
+        blocking(move || sync_files(&paths)).await
     }
 }
 
 /// Calls fsync on each of `paths` that exists.
-pub async fn sync_files(paths: Vec<PathBuf>) -> Result<()> {
-    blocking(move || {
-        paths.iter().try_for_each(|path| match File::open(path) {
-            Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
-            file => {
-                Ok(file.and_then(|it| it.sync_all()).context("cannot make the output durable")?)
-            }
-        })
+pub fn sync_files(paths: &[PathBuf]) -> Result<()> {
+    paths.iter().try_for_each(|path| match File::open(path) {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
+        file => Ok(file.and_then(|it| it.sync_all()).context("cannot make the output durable")?),
     })
-    .await
 }
 
 impl Backpressure {
@@ -194,14 +189,14 @@ impl Drop for Backpressure {
 mod tests {
     use super::*;
 
-    #[tokio::test]
-    async fn a_log_that_cannot_be_opened_is_not_durable() {
+    #[test]
+    fn a_log_that_cannot_be_opened_is_not_durable() {
         let dir = tempfile::tempdir().unwrap();
         let [log, absent, broken] = ["log", "absent", "broken"].map(|name| dir.path().join(name));
         std::fs::write(&log, "output").unwrap();
         std::os::unix::fs::symlink(&broken, &broken).unwrap();
-        sync_files(vec![log.clone(), absent]).await.unwrap();
-        let error = sync_files(vec![log, broken]).await.unwrap_err();
+        sync_files(&[log.clone(), absent]).unwrap();
+        let error = sync_files(&[log, broken]).unwrap_err();
         assert!(error.message.contains("cannot make the output durable"), "{error}");
     }
 }

@@ -156,7 +156,7 @@ impl ProxySupervisor {
                 () = self.stop.cancelled() => {}
             }
         }
-        let (mut child, channel) = self.start().context("cannot start it")?;
+        let (mut child, channel) = self.start().await.context("cannot start it")?;
         let stop = self.stop.clone();
         let overdue = async {
             stop.cancelled().await;
@@ -169,7 +169,7 @@ impl ProxySupervisor {
         served
     }
 
-    fn start(&self) -> Result<(Child, UnixStream)> {
+    async fn start(&self) -> Result<(Child, UnixStream)> {
         let (ours, theirs) = std::os::unix::net::UnixStream::pair()?;
         control::send_sockets(&ours, self.network.sockets())?;
         ours.set_nonblocking(true)?;
@@ -181,7 +181,7 @@ impl ProxySupervisor {
             .stdin(OwnedFd::from(theirs))
             .stdout(Stdio::null())
             .stderr(Stdio::null());
-        Ok((command.spawn()?, channel))
+        Ok((hotcell_runtime::blocking(move || Ok(command.spawn()?)).await?, channel))
     }
 
     async fn serve(&mut self, channel: UnixStream) -> Result<()> {

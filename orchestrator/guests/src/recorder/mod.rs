@@ -5,6 +5,7 @@ mod reports;
 
 use std::fs::File;
 use std::path::PathBuf;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
@@ -47,6 +48,7 @@ pub struct LedgerRecorder {
     /// The error from loading the secrets or resuming the ledger. If it is set, no guest may run.
     fault: Option<Error>,
     ledger: Mutex<Ledger>,
+    has_guest_events: AtomicBool,
     problem_logs: Mutex<Vec<Weak<Mutex<Problems>>>>,
     /// Flush channels to the proxies and report readers. Each answers once it has recorded its
     /// pending events.
@@ -68,9 +70,10 @@ struct Problems {
 pub struct ProblemLog(Arc<Mutex<Problems>>);
 
 impl LedgerRecorder {
-    /// Sends all events to `/dev/null`. Benchmarks use this, since their guests need no ledger.
+    /// Sends the host's events to `/dev/null`, and asks the guest for none. Benchmarks use this.
     pub fn discard_events(&self) {
         *lock(&self.ledger) = Ledger::new("/dev/null".into(), "", 0);
+        self.has_guest_events.store(false, Ordering::Relaxed);
     }
 
     /// Awaits `register`, and deletes the ledger if it fails, since no record would refer to it.
@@ -113,6 +116,7 @@ impl LedgerRecorder {
             masker,
             fault,
             ledger: Mutex::new(ledger),
+            has_guest_events: config.ledger.guest_events.into(),
             problem_logs: Mutex::default(),
             sources: Mutex::default(),
             background: TaskTracker::new(),

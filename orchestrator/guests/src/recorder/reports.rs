@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use hotcell_api::{CacheUse, Denial, DenialKind, timestamp};
@@ -24,7 +25,7 @@ impl LedgerRecorder {
     /// Records what a new guest was given, and asks it to report events.
     pub fn observe(self: &Arc<Self>, link: &Link, plan: &Plan, caches: &[CacheUse]) {
         self.note_guest(plan, caches);
-        if self.config.ledger.guest_events {
+        if self.has_guest_events.load(Ordering::Relaxed) {
             self.follow(link.call_named(OBSERVATION, Request::Observe));
         }
     }

@@ -34,7 +34,8 @@ impl TaskRunner {
         }
         self.note_step("settled");
         let mut task = self.task.clone();
-        let durability = self.service.queue.log_durability();
+        // The queue makes the logs durable together with the result.
+        let durability = Durability::DaemonCrash;
         if let Err(error) = self.execution.seal_output(&mut task, durability).await {
             task.run.fail(error);
         }
@@ -134,7 +135,7 @@ impl TaskRunner {
         let (paths, id) = (&self.tenant.paths, &self.task.task);
         let mut files = Log::all_paths(&paths.logs_of(id));
         files.extend([paths.ledger_of(id), paths.logs()]);
-        if sync_files(files).await.is_ok() {
+        if blocking(move || sync_files(&files)).await.is_ok() {
             self.job.final_result = Some(FinalResult { is_synced: true, ..result.clone() }.into());
         }
         if self.save_job(Durability::PowerLoss).await.is_ok() {

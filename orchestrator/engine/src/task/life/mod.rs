@@ -16,6 +16,7 @@ use hotcell_guests::{
 use hotcell_protocol::Request;
 use hotcell_protocol::host::{Call, Link};
 use hotcell_records::Durability;
+use hotcell_runtime::Tracking;
 use hotcell_tenant::{GcPin, Load, Tenant};
 
 use self::machine::{Event, Obstacle, Resources, State};
@@ -292,7 +293,7 @@ impl TaskRunner {
             &service.guests,
             &self.recorder,
             plan,
-            (layers, Workspace::Blank),
+            (layers, Workspace::Blank, Tracking::Off),
             record,
             follow,
         )
