@@ -17,6 +17,11 @@ impl Notices {
         }
     }
 
+    pub fn append(&mut self, later: Self) {
+        later.lines.into_iter().for_each(|line| self.push(line));
+        self.omitted += later.omitted;
+    }
+
     pub fn into_lines(mut self) -> Vec<String> {
         if self.omitted > 0 {
             self.lines.push(format!("{} more notices are not shown", self.omitted));

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::io::{self, Read, Write};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use hotcell_protocol::TreePath;
 use hotcell_store::{Digest, Item, Kind, Node};
@@ -28,27 +28,61 @@ pub(crate) enum Object {
 }
 
 #[derive(Default)]
-pub(crate) struct Objects(HashMap<Digest, Object>);
+pub(crate) struct Objects {
+    known: HashMap<Digest, Object>,
+    /// A directory and its tree. Its files are indexed only when one is asked for, and usually the
+    /// daemon has them all.
+    directory: Option<(Arc<Root>, Digest)>,
+    files: OnceLock<HashMap<Digest, Object>>,
+}
 
 impl Objects {
-    pub fn with_capacity(blobs: usize) -> Self {
-        Self(HashMap::with_capacity(blobs + blobs / 4))
-    }
-
     pub fn leak_memory(self) {
-        let is_only_memory = |object: &Object| {
-            matches!(object, Object::Tree(_) | Object::Blob { origin: Origin::File { .. }, .. })
-        };
-        self.0.into_values().filter(is_only_memory).for_each(std::mem::forget);
+        std::mem::forget(self.files);
+        self.known
+            .into_values()
+            .filter(|it| matches!(it, Object::Tree(_)))
+            .for_each(std::mem::forget);
     }
 
     pub fn get(&self, digest: Digest) -> Result<&Object> {
-        Ok(self.0.get(&digest).ok_or(hotcell_store::Error::Missing(digest))?)
+        let known = self.known.get(&digest);
+        // A file on disk is quicker to read than the same blob in git.
+        let is_cheap =
+            |it: &&Object| !matches!(it, Object::Blob { origin: Origin::Git { .. }, .. });
+        let found = known.filter(is_cheap).or_else(|| self.files().get(&digest)).or(known);
+        Ok(found.ok_or(hotcell_store::Error::Missing(digest))?)
+    }
+
+    /// Adds the files of `tree`, whose nodes are here already, as they lie below `root`.
+    pub fn add_files(&mut self, root: Arc<Root>, tree: Digest) {
+        (self.directory, self.files) = (Some((root, tree)), OnceLock::new());
+    }
+
+    fn files(&self) -> &HashMap<Digest, Object> {
+        self.files.get_or_init(|| {
+            let mut files = HashMap::new();
+            let Some((root, top)) = &self.directory else { return files };
+            let mut pending = vec![(None, *top)];
+            while let Some((parent, tree)) = pending.pop() {
+                let Some(Object::Tree(node)) = self.known.get(&tree) else { continue };
+                for (name, &Item { kind, size, digest }) in node.entries() {
+                    let Ok(path) = TreePath::child(parent.as_ref(), name) else { continue };
+                    if kind == Kind::Directory {
+                        pending.push((Some(path), digest));
+                    } else if kind != Kind::Symlink {
+                        let origin = Origin::File { root: root.clone(), path };
+                        files.entry(digest).or_insert(Object::Blob { size, origin });
+                    }
+                }
+            }
+            files
+        })
     }
 
     /// What `tree` has at `path`, unless that is a directory.
     pub fn leaf_at(&self, tree: Digest, path: &TreePath) -> Option<Item> {
-        let below = |item: Item, name| match self.0.get(&item.digest)? {
+        let below = |item: Item, name| match self.known.get(&item.digest)? {
             Object::Tree(node) => node.entries().get(name).copied(),
             Object::Blob { .. } => None,
         };
@@ -56,11 +90,11 @@ impl Objects {
     }
 
     pub fn contains(&self, digest: Digest) -> bool {
-        self.0.contains_key(&digest)
+        self.get(digest).is_ok()
     }
 
     pub fn add_blob(&mut self, item: Item, origin: Origin) -> Item {
-        self.0.entry(item.digest).or_insert(Object::Blob { size: item.size, origin });
+        self.known.entry(item.digest).or_insert(Object::Blob { size: item.size, origin });
         item
     }
 
@@ -84,8 +118,12 @@ impl Objects {
         });
         let node = Node::new(entries.collect::<Result<_>>()?)?;
         let digest = node.digest();
-        self.0.insert(digest, Object::Tree(node));
+        self.add_node(digest, node);
         Ok(digest)
+    }
+
+    pub fn add_node(&mut self, digest: Digest, node: Node) {
+        self.known.insert(digest, Object::Tree(node));
     }
 }
 

@@ -117,7 +117,7 @@ impl Input {
         Self::capture(&Source::Directory(directory.to_owned()), None, false)
     }
 
-    fn capture(source: &Source, cache_dir: Option<PathBuf>, with_git: bool) -> Result<Self> {
+    pub fn capture(source: &Source, cache_dir: Option<PathBuf>, with_git: bool) -> Result<Self> {
         let capture = hotcell_source::read(source, &Options { cache_dir, with_git })?;
         capture.notices().iter().for_each(terminal::note);
         let spec = SandboxSpec {

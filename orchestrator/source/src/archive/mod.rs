@@ -159,7 +159,7 @@ impl Unpacker<'_> {
     }
 
     /// Returns the parent directory of `path`, which is made if it is missing, and the budget.
-    fn open_parent(&mut self, path: &TreePath) -> Result<(&mut Listing<Item>, &mut Budget)> {
+    fn open_parent(&mut self, path: &TreePath) -> Result<(&mut Listing<Item>, &Budget)> {
         let mut listing = &mut self.root;
         for name in path.parent_names() {
             if !listing.contains_key(name) {

@@ -5,29 +5,34 @@ mod scan;
 mod stat_cache;
 mod view;
 
+use std::collections::BTreeMap;
 use std::num::NonZero;
 use std::path::Path;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex, PoisonError};
+use std::thread;
 use std::time::SystemTime;
-use std::{panic, thread};
 
 use hotcell_protocol::OuterIgnoreRules;
-use hotcell_store::{Digest, Item, Kind};
+use hotcell_store::{Digest, Item, Kind, Node};
+use rayon::ThreadPoolBuilder;
+use rayon::prelude::*;
 
 pub(crate) use self::root::Root;
 use self::scan::{FoundFile, Leaf};
 use self::stat_cache::StatCache;
 use self::view::GitView;
+use crate::draft::{Draft, Listing};
 use crate::error::{Error, Result, show};
 use crate::git::git_dir::GitDir;
 use crate::git::repository::{self, Location};
 use crate::git::working_tree::WorkingTree;
 use crate::notices::Notices;
-use crate::objects::{Objects, Origin};
+use crate::objects::Objects;
 use crate::{Capture, Options};
 
-const MAX_HASHING_THREADS: usize = 8;
+const MAX_THREADS: usize = 16;
+/// Enough for the deepest tree, even if a waiting thread starts on another deep one.
+const STACK_BYTES: usize = 64 << 20;
 
 pub(crate) fn read(path: &Path, options: &Options) -> Result<Capture> {
     let started = SystemTime::now();
@@ -55,22 +60,19 @@ pub(crate) fn read(path: &Path, options: &Options) -> Result<Capture> {
         notices.push("the input's .git is no repository, so no ignore rule applies".into());
     }
 
-    let scan = scan::scan(&root, view, &mut notices)?;
-    let mut cache = StatCache::load(cache_file, started);
-    let digests = digests_of(&root, &scan.files, &mut cache)?;
-    cache.save();
+    let cores = thread::available_parallelism().map_or(1, NonZero::get);
+    let threads =
+        ThreadPoolBuilder::new().num_threads(cores.min(MAX_THREADS)).stack_size(STACK_BYTES);
+    let threads =
+        threads.build().map_err(|cause| Error::unreadable(&path, std::io::Error::other(cause)))?;
+    let (listing, cache) = threads
+        .join(|| scan::scan(&root, view, &mut notices), || StatCache::load(cache_file, started));
+    let hasher = Hasher { root: &root, cache, objects: Mutex::default() };
+    let tree = threads.install(|| hasher.hash_tree(listing?))?;
+    hasher.cache.save();
+    let mut objects = hasher.objects.into_inner().unwrap_or_else(PoisonError::into_inner);
+    objects.add_files(root.clone(), tree);
 
-    let mut objects = Objects::with_capacity(digests.len());
-    let tree = objects.add_tree(scan.listing, &mut |objects, leaf| {
-        Ok(match leaf {
-            Leaf::Symlink(target) => objects.add_bytes(Kind::Symlink, target),
-            Leaf::File(index) => {
-                let FoundFile { path, kind, stamp } = &scan.files[index];
-                let item = Item { kind: *kind, size: stamp.size, digest: digests[index] };
-                objects.add_blob(item, Origin::File { root: root.clone(), path: path.clone() })
-            }
-        })
-    })?;
     let working_tree = Some(WorkingTree { root: &root, tree });
     let git_dir =
         head.map(|head| head.add_to(working_tree, &mut objects, &mut notices)).transpose()?;
@@ -85,43 +87,53 @@ pub(crate) fn read(path: &Path, options: &Options) -> Result<Capture> {
     })
 }
 
-fn digests_of(root: &Root, files: &[FoundFile], cache: &mut StatCache) -> Result<Vec<Digest>> {
-    let cached: Vec<Option<Digest>> = files.iter().map(|file| cache.get(file)).collect();
-    let unknown: Vec<usize> = (0..files.len()).filter(|&index| cached[index].is_none()).collect();
-    let mut digests: Vec<_> = cached.into_iter().map(|d| d.unwrap_or(Digest([0; 32]))).collect();
-    for (index, digest) in hash_in_parallel(root, files, &unknown)? {
-        cache.insert(&files[index], digest);
-        digests[index] = digest;
-    }
-    Ok(digests)
+/// Turns a listing into nodes, in parallel.
+struct Hasher<'a> {
+    root: &'a Root,
+    cache: StatCache,
+    objects: Mutex<Objects>,
 }
 
-/// Hashes `files` at each of `indices`, and returns the results in no order.
-fn hash_in_parallel(
-    root: &Root,
-    files: &[FoundFile],
-    indices: &[usize],
-) -> Result<Vec<(usize, Digest)>> {
-    let next = AtomicUsize::new(0);
-    let work = || -> Result<Vec<(usize, Digest)>> {
-        let mut hashed = Vec::new();
-        while let Some(&index) = indices.get(next.fetch_add(1, Ordering::Relaxed)) {
-            let digest = root.hash(&files[index].path, files[index].stamp);
-            // The first failure leaves no work for the other threads.
-            let digest = digest.inspect_err(|_| next.store(indices.len(), Ordering::Relaxed))?;
-            hashed.push((index, digest));
+impl Hasher<'_> {
+    fn hash_tree(&self, listing: Listing<Leaf>) -> Result<Digest> {
+        let (mut entries, mut unknown) = (Vec::with_capacity(listing.len()), Vec::new());
+        for (name, draft) in listing {
+            match &draft {
+                Draft::Leaf(Leaf::File(file)) if let Some(digest) = self.cache.get(file) => {
+                    entries.push((name, file.item(digest)));
+                }
+                _ => unknown.push((name, draft)),
+            }
         }
-        Ok(hashed)
-    };
-    let cores = thread::available_parallelism().map_or(1, NonZero::get);
-    thread::scope(|scope| {
-        let workers: Vec<_> = (1..cores.min(MAX_HASHING_THREADS).min(indices.len()))
-            .filter_map(|_| thread::Builder::new().spawn_scoped(scope, work).ok())
-            .collect();
-        let mut hashed = work()?;
-        for worker in workers {
-            hashed.extend(worker.join().unwrap_or_else(|cause| panic::resume_unwind(cause))?);
+        let hashed = unknown.into_par_iter().map(|(name, draft)| Ok((name, self.hash(draft)?)));
+        entries.extend(hashed.collect::<Result<Vec<_>>>()?);
+        let node = Node::new(BTreeMap::from_iter(entries))?;
+        let digest = node.digest();
+        self.objects().add_node(digest, node);
+        Ok(digest)
+    }
+
+    fn hash(&self, draft: Draft<Leaf>) -> Result<Item> {
+        match draft {
+            Draft::Directory(inner) => self.hash_tree(inner).map(Item::directory),
+            Draft::Leaf(Leaf::Symlink(target)) => {
+                Ok(self.objects().add_bytes(Kind::Symlink, target))
+            }
+            Draft::Leaf(Leaf::File(file)) => {
+                let digest = self.root.hash(&file.path, file.stamp)?;
+                self.cache.insert(&file, digest);
+                Ok(file.item(digest))
+            }
         }
-        Ok(hashed)
-    })
+    }
+
+    fn objects(&self) -> std::sync::MutexGuard<'_, Objects> {
+        self.objects.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl FoundFile {
+    fn item(&self, digest: Digest) -> Item {
+        Item { kind: self.kind, size: self.stamp.size, digest }
+    }
 }

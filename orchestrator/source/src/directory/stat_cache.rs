@@ -3,13 +3,13 @@
 //!
 //! The file is [`MAGIC`], records of a key and a digest, and the BLAKE3 of all that.
 
-use std::cell::OnceCell;
-use std::collections::HashMap;
 use std::fs::{self, DirBuilder, File};
 use std::io::{self, Read, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use hotcell_store::Digest;
@@ -26,20 +26,17 @@ const COARSE_TICK: i128 = 2 * SECOND + FINE_TICK;
 const FORGET_AFTER: Duration = Duration::from_secs(30 * 24 * 3600);
 
 type Key = [u8; 32];
+/// A key and a digest.
+type Record = [[u8; 32]; 2];
 
 pub(super) struct StatCache {
     file: Option<PathBuf>,
     /// When the reading began, in nanoseconds since the epoch.
     started: i128,
-    /// The records of the last run, mostly in scan order. Files that were new in that run come
-    /// last.
-    stored: Vec<(Key, Digest)>,
-    /// The index in `stored` of the record that is likely to be asked for next.
-    next: usize,
-    /// An index of `stored`, which is built only when a lookup is out of order.
-    places: OnceCell<HashMap<Key, usize>>,
-    current: Vec<(Key, Digest)>,
-    grew: bool,
+    /// The records of the last run, sorted, and whether each has been looked up in this one.
+    stored: Vec<Record>,
+    is_used: Vec<AtomicBool>,
+    added: Mutex<Vec<Record>>,
 }
 
 /// The cache file of the canonical path `root`. `None` if writing it would modify `root`.
@@ -52,42 +49,40 @@ pub(super) fn file_for(cache_dir: &Path, root: &Path) -> Option<PathBuf> {
 
 impl StatCache {
     pub fn load(file: Option<PathBuf>, started: SystemTime) -> Self {
-        let stored = file.as_deref().and_then(read_records).unwrap_or_default();
+        let mut stored = file.as_deref().and_then(read_records).unwrap_or_default();
+        stored.sort_unstable();
         let started = started.duration_since(UNIX_EPOCH).unwrap_or_default().as_nanos();
-        let (next, places, current, grew) =
-            (0, OnceCell::new(), Vec::with_capacity(stored.len()), false);
-        Self { file, started: started.cast_signed(), stored, next, places, current, grew }
+        let is_used = stored.iter().map(|_| AtomicBool::new(false)).collect();
+        Self { file, started: started.cast_signed(), stored, is_used, added: Mutex::default() }
     }
 
     /// Looks up a file's digest. Only records that are looked up or inserted are saved again.
-    pub fn get(&mut self, file: &FoundFile) -> Option<Digest> {
+    pub fn get(&self, file: &FoundFile) -> Option<Digest> {
         let key = key(file);
-        if self.stored.get(self.next).is_none_or(|record| record.0 != key) {
-            let index = || self.stored.iter().map(|record| record.0).zip(0..).collect();
-            self.next = *self.places.get_or_init(index).get(&key)?;
-        }
-        let digest = self.stored[self.next].1;
-        self.next += 1;
-        self.current.push((key, digest));
-        Some(digest)
+        let index = self.stored.binary_search_by(|[other, _]| other.cmp(&key)).ok()?;
+        self.is_used[index].store(true, Ordering::Relaxed);
+        Some(Digest(self.stored[index][1]))
     }
 
     /// A file that was written within a tick of the reading could be written again and keep its
     /// stamp, so it is not remembered.
-    pub fn insert(&mut self, file: &FoundFile, digest: Digest) {
+    pub fn insert(&self, file: &FoundFile, digest: Digest) {
         let Stamp { modified, changed, .. } = file.stamp;
         let tick = if changed % SECOND == 0 { COARSE_TICK } else { FINE_TICK };
         if modified.max(changed) + tick < self.started {
-            self.current.push((key(file), digest));
-            self.grew = true;
+            self.added.lock().unwrap_or_else(PoisonError::into_inner).push([key(file), digest.0]);
         }
     }
 
     pub fn save(self) {
+        let mut records = self.added.into_inner().unwrap_or_else(PoisonError::into_inner);
+        let is_used = || self.is_used.iter().map(|it| it.load(Ordering::Relaxed));
         if let Some(file) = &self.file
-            && (self.grew || self.current.len() != self.stored.len())
+            && (!records.is_empty() || is_used().any(|is_used| !is_used))
         {
-            let _ = write_records(file, &self.current);
+            records.extend(self.stored.iter().zip(is_used()).filter(|it| it.1).map(|it| it.0));
+            records.sort_unstable();
+            let _ = write_records(file, &records);
         }
     }
 }
@@ -102,7 +97,7 @@ fn key(file: &FoundFile) -> Key {
         .into()
 }
 
-fn read_records(path: &Path) -> Option<Vec<(Key, Digest)>> {
+fn read_records(path: &Path) -> Option<Vec<Record>> {
     let mut file = File::open(path).ok()?;
     // Someone else's cache could name any content for a file.
     if file.metadata().ok()?.uid() != rustix::process::geteuid().as_raw() {
@@ -112,21 +107,16 @@ fn read_records(path: &Path) -> Option<Vec<(Key, Digest)>> {
     file.read_to_end(&mut bytes).ok()?;
     let (body, checksum) = bytes.split_last_chunk::<32>()?;
     let (halves, _) = body.strip_prefix(MAGIC)?.as_chunks::<32>();
-    let records = halves.as_chunks().0.iter().map(|&[key, digest]| (key, Digest(digest)));
-    (blake3::hash(body) == *checksum).then(|| records.collect())
+    (blake3::hash(body) == *checksum).then(|| halves.as_chunks().0.to_vec())
 }
 
-fn write_records(path: &Path, records: &[(Key, Digest)]) -> io::Result<()> {
+fn write_records(path: &Path, records: &[Record]) -> io::Result<()> {
     let directory = path.parent().ok_or(io::ErrorKind::NotFound)?;
     DirBuilder::new().recursive(true).mode(0o700).create(directory)?;
     if !path.exists() {
         forget_old_caches(directory)?;
     }
-    let mut bytes = MAGIC.to_vec();
-    for (key, digest) in records {
-        bytes.extend_from_slice(key);
-        bytes.extend_from_slice(&digest.0);
-    }
+    let mut bytes = [MAGIC, records.as_flattened().as_flattened()].concat();
     bytes.extend(*blake3::hash(&bytes).as_bytes());
     // No fsync: the checksum catches a file that a crash has torn.
     let mut file = NamedTempFile::new_in(directory)?;
@@ -170,7 +160,7 @@ mod tests {
     fn saved(stamp: Stamp) -> (tempfile::TempDir, PathBuf) {
         let dir = tempfile::tempdir().unwrap();
         let path = file_for(dir.path(), Path::new("/input")).unwrap();
-        let mut cache = load(&path);
+        let cache = load(&path);
         cache.insert(&found(stamp), DIGEST);
         cache.save();
         (dir, path)
@@ -223,7 +213,7 @@ mod tests {
         let (_dir, path) = saved(OLD);
         let before = fs::metadata(&path).unwrap();
         assert_eq!(before.mode() & 0o077, 0);
-        let mut cache = load(&path);
+        let cache = load(&path);
         cache.get(&found(OLD)).unwrap();
         cache.save();
         assert_eq!(fs::metadata(&path).unwrap().ino(), before.ino());

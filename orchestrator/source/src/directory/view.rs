@@ -6,7 +6,7 @@ use std::collections::HashSet;
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
-use std::rc::Rc;
+use std::sync::Arc;
 
 use gix::bstr::ByteSlice;
 use gix::index::entry::Mode;
@@ -27,7 +27,7 @@ pub(super) enum IndexStatus {
 
 #[derive(Clone)]
 pub(super) struct GitView {
-    tracked: Rc<Tracked>,
+    tracked: Arc<Tracked>,
     rules: Rules,
     /// The directory's path in its repository, with a final slash; empty at the top.
     prefix: Vec<u8>,
@@ -45,7 +45,7 @@ impl GitView {
 
     fn at_top(repository: &gix::Repository, top: &Path) -> Result<Self> {
         let rules = Rules::of_repository(repository, top)?;
-        let tracked = Rc::new(Tracked::read(repository, top, rules.ignores_case())?);
+        let tracked = Arc::new(Tracked::read(repository, top, rules.ignores_case())?);
         Ok(Self { tracked, rules, prefix: Vec::new(), ignored: false })
     }
 
@@ -116,7 +116,8 @@ impl Tracked {
     fn read(repository: &gix::Repository, top: &Path, ignore_case: bool) -> Result<Self> {
         // `repository.index()` is avoided, because it obeys GIT_INDEX_FILE even in a submodule.
         let (file, hash) = (repository.git_dir().join("index"), repository.object_hash());
-        let index = gix::index::File::at_or_default(file, hash, false, Default::default())
+        // Git does not verify the index's checksum either.
+        let index = gix::index::File::at_or_default(file, hash, true, Default::default())
             .reading(repository, "the index")?;
         let mut tracked = Self { ignore_case, ..Self::default() };
         let mut last_parent = None;

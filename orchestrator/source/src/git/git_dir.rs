@@ -110,7 +110,7 @@ impl<'a> GitDir<'a> {
                 id = target.reading(self.repository, "a tag")?.detach();
             }
         }
-        self.collect_tree(tree, None, &mut ids, &mut Budget::default())?;
+        self.collect_tree(tree, None, &mut ids, &Budget::default())?;
         Ok(ids)
     }
 
@@ -120,7 +120,7 @@ impl<'a> GitDir<'a> {
         id: ObjectId,
         parent: Option<&TreePath>,
         ids: &mut BTreeSet<ObjectId>,
-        budget: &mut Budget,
+        budget: &Budget,
     ) -> Result<()> {
         let repository = self.repository;
         ids.insert(id);

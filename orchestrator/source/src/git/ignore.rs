@@ -4,7 +4,7 @@ use std::env;
 use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
-use std::rc::Rc;
+use std::sync::Arc;
 
 use gix::bstr::ByteSlice;
 use gix::glob::pattern::Case;
@@ -23,7 +23,7 @@ const MAX_FILE_BYTES: u64 = 16 << 20;
 #[derive(Clone)]
 pub(crate) struct Rules {
     /// The file with the lowest precedence comes first.
-    files: Vec<Rc<RuleFile>>,
+    files: Vec<Arc<RuleFile>>,
     case: Case,
 }
 
@@ -99,7 +99,7 @@ impl Rules {
         if !patterns.is_empty() {
             let base = (!prefix.is_empty()).then(|| prefix.into());
             let list = List { patterns, source: None, base };
-            self.files.push(Rc::new(RuleFile { list, text, private }));
+            self.files.push(Arc::new(RuleFile { list, text, private }));
         }
     }
 }
