@@ -30,6 +30,7 @@ use crate::observer::Observer;
 use crate::provisioning::Provisioned;
 use crate::reaper::Reaper;
 use crate::user::User;
+use crate::working_set::{Recording, WorkingSet};
 use crate::workspace::{Mounts, Workspace};
 use crate::{
     Platform, artifacts, build, cgroup, exec, files, flushes, layer, ports, seccomp, sys, usage,
@@ -49,6 +50,8 @@ pub struct Agent {
     workspace: Option<Workspace>,
     /// The mounts that a pooled guest has made before its claim.
     premounted: Mounts,
+    recording: Option<Recording>,
+    working_set: WorkingSet,
     provisioned: Provisioned,
     has_failed_claim: bool,
     drive_errors: Rc<DriveErrors>,
@@ -80,6 +83,8 @@ impl Agent {
             observer,
             workspace: None,
             premounted: Mounts::default(),
+            recording: None,
+            working_set: WorkingSet::default(),
             provisioned: Provisioned::default(),
             has_failed_claim: false,
             drive_errors: drive_errors.into(),
@@ -267,6 +272,22 @@ impl Agent {
             Request::Premount(repository) => {
                 responder.reply(to_reply(self.premounted.premount(repository)))
             }
+            Request::RecordWorkingSet => {
+                responder.reply(to_reply(Recording::start().map(|it| self.recording = Some(it))))
+            }
+            Request::KeepWorkingSet { max_bytes } => {
+                let recording = self.recording.take().context("nothing is being recorded");
+                let kept = recording.and_then(|it| it.finish(max_bytes));
+                responder.reply(to_reply(kept.map(|it| self.working_set = it)));
+            }
+            Request::TouchWorkingSet => {
+                self.working_set.interrupt(self.workspace.is_some());
+                let working_set = self.working_set.clone();
+                let touched = spawn_blocking(move || Ok(working_set.touch()?));
+                spawn_local(async move {
+                    responder.reply(to_reply(touched.await.map_err(Into::into).flatten()));
+                });
+            }
         }
     }
 
@@ -318,6 +339,7 @@ impl Agent {
 
     fn claim(&mut self, claim: &Claim) -> Result<()> {
         ensure!(self.workspace.is_none(), "the guest already has a workspace");
+        self.working_set.interrupt(true);
         renew(&claim.renewal)?;
         self.workspace = Some(Workspace::mount(claim, std::mem::take(&mut self.premounted))?);
         if claim.provisions.is_some() {

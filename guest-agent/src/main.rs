@@ -30,6 +30,7 @@ mod trust;
 mod usage;
 mod user;
 mod vsock;
+mod working_set;
 mod workspace;
 
 use std::path::Path;

@@ -3,7 +3,7 @@
 
 use std::fs::File;
 use std::io;
-use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
+use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
@@ -37,6 +37,23 @@ pub fn drop_block_cache(device: &File) -> io::Result<()> {
     // SAFETY: BLKFLSBUF takes no argument, so the kernel touches none of our memory.
     Errno::result(unsafe { libc::ioctl(device.as_raw_fd(), BLKFLSBUF, 0) })?;
     Ok(())
+}
+
+/// Returns, for each page of a file's first `length` bytes, whether it is in the page cache.
+pub fn cached_pages(file: BorrowedFd<'_>, length: u64) -> io::Result<Vec<bool>> {
+    let (length, file) = (length as usize, file.as_raw_fd());
+    let mut pages = vec![0_u8; length.div_ceil(4096)];
+    // SAFETY: the mapping is new, is never accessed, and is removed again. `mincore` writes one byte
+    // for each of its pages, which `pages` has room for.
+    unsafe {
+        let start =
+            libc::mmap(std::ptr::null_mut(), length, libc::PROT_NONE, libc::MAP_PRIVATE, file, 0);
+        let listed =
+            Errno::result(libc::mincore(Errno::result(start)?, length, pages.as_mut_ptr()));
+        libc::munmap(start, length);
+        listed?;
+    }
+    Ok(pages.into_iter().map(|flags| flags & 1 == 1).collect())
 }
 
 /// Mixes `entropy` into the kernel's pool, and makes the generator draw from it at once.

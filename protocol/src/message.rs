@@ -96,6 +96,14 @@ pub enum Request {
     /// Makes the next claim put the workspace at this path.
     PlaceWorkspace(String),
     Build(BuildRequest),
+    /// Starts to note the pages that commands read. The root is read-only until `KeepWorkingSet`.
+    RecordWorkingSet,
+    /// Keeps up to this much of those pages and of the rest of their files in the page cache.
+    KeepWorkingSet {
+        max_bytes: u64,
+    },
+    /// Reads the noted pages, so that the host maps them. A claim ends it early.
+    TouchWorkingSet,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -158,7 +166,7 @@ impl Slot {
 }
 
 /// Identifies a drive, so that the guest can tell when the host's swap has taken effect.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct DriveIdentity {
     pub bytes: u64,
     pub uuid: [u8; 16],

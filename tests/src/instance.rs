@@ -30,7 +30,7 @@ impl Instance {
             let tasks = "[tasks]\nstored_output = '1 MiB'\nmax_processes = 64";
             Self::start(
                 "shared",
-                &format!("{tasks}\n[templates.base]\nmemory = '256 MiB'\npool = 2\nmax_pool = 2"),
+                &format!("{tasks}\n[templates.base]\nmemory = '256 MiB'\nworking_set = 0\npool = 2\nmax_pool = 2"),
             )
         })
     }
@@ -99,7 +99,7 @@ impl Instance {
 
     pub fn small_config(pool: u32, more_config: &str) -> String {
         format!(
-            "[templates.base]\npool = {pool}\nmax_pool = {pool}\nvcpus = 1\nmemory = '256 MiB'\nroot_disk = '64 MiB'\n{more_config}"
+            "[templates.base]\npool = {pool}\nmax_pool = {pool}\nvcpus = 1\nmemory = '256 MiB'\nroot_disk = '64 MiB'\nworking_set = 0\n{more_config}"
         )
     }
 

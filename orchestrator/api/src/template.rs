@@ -34,6 +34,10 @@ pub struct TemplateSettings {
     /// The argv of a command that runs in each new clone before anything else.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub on_claim: Option<Vec<String>>,
+    /// The argv of a command that runs once before the snapshot, on a read-only root. The files that
+    /// it reads are then in the memory that all clones share.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub warm_up: Option<Vec<String>>,
     /// The image's own working directory. It stands in for `directory` only where there is no
     /// repository: for the service, for steps, and for a request without an input.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -142,6 +146,7 @@ impl TemplateSettings {
             start: self.start.or(parent.start),
             ready,
             on_claim: self.on_claim.or(parent.on_claim),
+            warm_up: self.warm_up.or(parent.warm_up),
             image_directory: self.image_directory.or(parent.image_directory),
             workspace: self.workspace.or(parent.workspace),
             owner: None,

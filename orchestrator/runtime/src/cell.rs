@@ -19,6 +19,15 @@ pub enum Cell {
     Container(Box<Container>),
 }
 
+/// A handle on a guest's share of busy cores.
+pub struct CpuShare(Jail);
+
+impl CpuShare {
+    pub fn set(&self, priority: Priority) -> Result<()> {
+        self.0.set_priority(priority)
+    }
+}
+
 impl Cell {
     /// Takes over a guest that an earlier daemon started, even if it has died since. Returns `None`
     /// if its jail is gone.
@@ -96,8 +105,8 @@ impl Cell {
         self.jail().cgroup().processes()
     }
 
-    pub fn set_priority(&self, priority: Priority) -> Result<()> {
-        self.jail().set_cpu_weight(priority.cpu_weight(self.jail().config()))
+    pub fn cpu_share(&self) -> CpuShare {
+        CpuShare(self.jail().clone())
     }
 
     /// Prepares a blank workspace drive of this size for the claim, unless one is ready.

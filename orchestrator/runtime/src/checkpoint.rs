@@ -14,14 +14,14 @@ use serde::{Deserialize, Serialize};
 
 use crate::drive::copy_sparse;
 use crate::firecracker::types::{MemoryBackend, SnapshotType};
-use crate::host::version_numbers;
-use crate::jail::{Binaries, Jail};
+use crate::jail::{Binaries, FIXED_MAC_FILE, Jail};
 use crate::memory::{CHAIN_FILE, MemoryChain, keeps_exact_holes, new_layer_name};
 use crate::pager::{self, WORKING_SET_FILE};
 use crate::seal::make_immutable;
+use crate::shared_memory::SharedMemory;
 use crate::snapshot::{MEMORY_FILE, STATE_FILE};
 use crate::vm::drive_file;
-use crate::{Priority, Runtime, Vm, blocking, remove_path};
+use crate::{Priority, Runtime, Tracking, Vm, blocking, remove_path};
 
 const FORMAT: u32 = 1;
 /// How long a restored VM runs before its working set is saved a second time.
@@ -59,6 +59,14 @@ pub enum Drives {
     Take,
 }
 
+/// How many VMs are about to start from a checkpoint.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub enum Clones {
+    #[default]
+    One,
+    Many,
+}
+
 impl Vm {
     /// Saves the VM in `target`, and returns the bytes that this takes beyond the template's files.
     /// The VM stays paused until [`Vm::resume`], even after a failure. The checkpoint is durable
@@ -72,8 +80,8 @@ impl Vm {
     ) -> Result<u64> {
         static EXACT_HOLES: OnceLock<bool> = OnceLock::new();
         let (jail, runtime) = (self.jail.clone(), self.runtime().clone());
-        let diff_is_reliable = memory_mib <= MAX_EARLY_DIFF_MIB
-            || version_numbers(&self.version().await?) >= vec![1, 14, 2];
+        let diff_is_reliable =
+            memory_mib <= MAX_EARLY_DIFF_MIB || self.is_at_least([1, 14, 2]).await?;
         let dir = jail.dir();
         let chain = blocking(move || {
             let may_diff = memory == Memory::Diff
@@ -112,27 +120,33 @@ impl Vm {
         runtime: &Arc<Runtime>,
         checkpoint: &Checkpoint,
         link: Link,
+        clones: Clones,
     ) -> Result<Self> {
         let (shared, source) = (runtime.clone(), checkpoint.clone());
-        let (jail, process) = blocking(move || {
+        let (jail, process, shared_memory) = blocking(move || {
             let metadata = source.metadata(&shared)?;
             let [firecracker, jailer] = BINARIES.map(|name| source.dir.join(name));
-            let weight = Priority::Serving.cpu_weight(shared.jails.config());
-            shared.jails.launch(
+            let chain = MemoryChain::load(&source.dir)?;
+            let top_layer = source.dir.join(chain.files().last().unwrap_or(MEMORY_FILE));
+            let memory = shared.shared_memories.of(&top_layer)?;
+            let whole = source.whole_memory(&shared, &chain, &memory, clones)?;
+            let (jail, process) = shared.jails.launch(
                 &Binaries { firecracker, jailer },
                 (metadata.vcpus, metadata.memory_mib),
-                weight,
-                |jail| source.populate(jail),
-            )
+                Priority::Serving,
+                |jail| source.populate(jail, &chain, whole.as_deref()),
+            )?;
+            Ok((jail, process, memory))
         })
         .await?;
         let has_pager = jail.dir().join(WORKING_SET_FILE).exists();
         let mut vm = Self::of(runtime, jail, process);
+        vm.shared_memory = Some(shared_memory);
         let memory = match has_pager {
             true => MemoryBackend::Uffd(pager::SOCKET),
             false => MemoryBackend::File(MEMORY_FILE),
         };
-        let loaded = vm.load(memory).await;
+        let loaded = vm.load(memory, Tracking::DirtyPages).await;
         if loaded.is_ok() {
             vm.link = link;
         }
@@ -239,8 +253,10 @@ impl Checkpoint {
                 Err(error) => return Err(error.into()),
             }
         }
-        if jail.dir().join(WORKING_SET_FILE).exists() {
-            fs::copy(jail.dir().join(WORKING_SET_FILE), self.dir.join(WORKING_SET_FILE))?;
+        for name in [WORKING_SET_FILE, FIXED_MAC_FILE] {
+            if jail.dir().join(name).exists() {
+                fs::copy(jail.dir().join(name), self.dir.join(name))?;
+            }
         }
         fs::write(self.dir.join(METADATA_FILE), serde_json::to_vec(metadata)?)?;
         let own = chain.files().skip(usize::from(!chain.has_own_image));
@@ -248,19 +264,42 @@ impl Checkpoint {
         Ok(memory.sum::<Result<u64>>()? + self.drive_bytes())
     }
 
-    /// Puts the checkpoint's files into a new jail.
-    fn populate(&self, jail: &Jail) -> Result<()> {
-        let chain = MemoryChain::load(&self.dir)?;
+    /// Returns one file with all of the memory, or `None` if a page server should serve the layers.
+    /// That starts a lone VM sooner, since nothing is copied.
+    fn whole_memory(
+        &self,
+        runtime: &Runtime,
+        chain: &MemoryChain,
+        memory: &Arc<SharedMemory>,
+        clones: Clones,
+    ) -> Result<Option<PathBuf>> {
+        let merge = || memory.merged(chain, &self.dir, &runtime.scratch());
+        if chain.layers.is_empty() {
+            Ok(Some(self.dir.join(MEMORY_FILE)))
+        } else if !pager::is_available() {
+            merge().map(Some).context("cannot put the memory in one file")
+        } else if clones == Clones::Many || Arc::strong_count(memory) > 1 {
+            let failed =
+                |error: &anyhow::Error| tracing::warn!("clones share no memory: {error:#}");
+            Ok(merge().inspect_err(failed).ok())
+        } else {
+            Ok(None)
+        }
+    }
+
+    /// Puts the checkpoint's files into a new jail. The jail keeps the layers even if its VM maps
+    /// the `whole` memory, so that its own checkpoints add only what it has changed.
+    fn populate(&self, jail: &Jail, chain: &MemoryChain, whole: Option<&Path>) -> Result<()> {
         chain
             .files()
             .chain([CHAIN_FILE])
             .try_for_each(|name| jail.link_into_dir(&self.dir.join(name), name))?;
         jail.link_into_chroot(&self.dir.join(STATE_FILE), STATE_FILE)?;
-        if chain.layers.is_empty() {
-            jail.link_into_chroot(&self.dir.join(MEMORY_FILE), MEMORY_FILE)?;
-        } else if !pager::is_available() {
-            chain.flatten(&jail.dir()).context("cannot put the memory in one file")?;
-            jail.link_into_chroot(&jail.dir().join(MEMORY_FILE), MEMORY_FILE)?;
+        if self.dir.join(FIXED_MAC_FILE).exists() {
+            jail.create_file(FIXED_MAC_FILE)?;
+        }
+        if let Some(whole) = whole {
+            jail.link_into_chroot(whole, MEMORY_FILE)?;
         } else {
             fs::write(
                 jail.dir().join(WORKING_SET_FILE),

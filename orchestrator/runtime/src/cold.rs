@@ -88,6 +88,7 @@ impl Checkpoint {
             root_image: image(Slot::Root),
             steps_image: self.drive(Slot::Steps)?.map(|_| image(Slot::Steps)),
             service: Service::default(),
+            working_set: Default::default(),
             owner: String::new(),
             drive_rate: start.drive_rate,
             is_for_build: false,

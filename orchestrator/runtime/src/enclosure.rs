@@ -18,7 +18,6 @@ use crate::jail::{GuestKind, Jail, Limits};
 use crate::{Network, Runtime, confine};
 
 const LIMITS: Limits = Limits { cpu_percent: 200, threads: 32, memory_bytes: 512 << 20 };
-const CPU_WEIGHT: u16 = 100;
 
 /// Dropping it kills the helper, and blocks until the jail is gone.
 pub struct Enclosure {
@@ -37,7 +36,7 @@ pub struct Entrance {
 impl Enclosure {
     /// This call blocks.
     pub fn new(runtime: &Runtime) -> Result<Self> {
-        let made = runtime.jails.create_jail(GuestKind::Container, LIMITS, CPU_WEIGHT, |jail| {
+        let made = runtime.jails.create_jail(GuestKind::Container, LIMITS, |jail| {
             let (network, inside, mut netlink) = Network::with_veth()?;
             tokio::runtime::Handle::current().block_on(netlink.set_default_gateway(GATEWAY))?;
             let [etc, tmp] = ["void/etc", "void/tmp"].map(|name| jail.dir().join(name));

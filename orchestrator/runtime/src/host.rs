@@ -3,6 +3,7 @@
 use std::fs::{self, OpenOptions};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
 
 use anyhow::{Result, bail};
 use rustix::fs::StatVfsMountFlags;
@@ -71,6 +72,13 @@ pub(crate) fn cpu_field(name: &str) -> String {
     let mut fields = text.lines().filter_map(|line| line.split_once(':'));
     let value = fields.find(|(key, _)| key.trim() == name).map(|(_, value)| value.trim());
     value.unwrap_or_default().to_owned()
+}
+
+/// The number of hardware threads that this process may use.
+pub fn cores() -> usize {
+    static CORES: LazyLock<usize> =
+        LazyLock::new(|| std::thread::available_parallelism().map_or(1, usize::from));
+    *CORES
 }
 
 pub fn memory_bytes() -> u64 {
@@ -174,7 +182,28 @@ pub fn microvm_findings(home: &Path) -> Vec<Finding> {
         device("tun", "/dev/net/tun"),
         home_directory(home),
         tool("mke2fs"),
+        start_delays(),
     ]
+}
+
+/// Since Linux 6.1, KVM moves a thread of each new VM into the VM's cgroup, and the move waits for
+/// all CPUs. Linux 6.13 starts that thread in place.
+fn start_delays() -> Finding {
+    let read = |path| fs::read_to_string(path).unwrap_or_default();
+    let release = version_numbers(&rustix::system::uname().release().to_string_lossy());
+    let is_affected = (vec![6, 1]..vec![6, 13]).contains(&release)
+        && !read("/proc/self/mounts").contains("favordynmods")
+        && read("/sys/module/kvm/parameters/nx_huge_pages").trim() != "never";
+    if !is_affected {
+        return Finding::ok("start delays", "none known");
+    }
+    Finding::warning(
+        "start delays",
+        "on this kernel, each new VM may wait tens of milliseconds for a lock on cgroups",
+        format!(
+            "run `mount -o remount,favordynmods {CGROUP_ROOT}`; or, if the CPU is not affected by iTLB multihit, load kvm with nx_huge_pages=never"
+        ),
+    )
 }
 
 /// Checks everything that the containers of one OCI runtime need of the host.

@@ -21,13 +21,15 @@ pub mod pager;
 mod rehearsal;
 pub mod seal;
 mod service;
+mod shared_memory;
 mod snapshot;
 mod vm;
+mod working_set;
 mod writable_drives;
 
 pub use attachment::Attachment;
-pub use cell::Cell;
-pub use checkpoint::{Checkpoint, Drives, Memory};
+pub use cell::{Cell, CpuShare};
+pub use checkpoint::{Checkpoint, Clones, Drives, Memory};
 pub use cold::ColdStart;
 pub use container::{Container, ContainerDrives, Images, OciRuntime, RootBaseline};
 pub use enclosure::{Enclosure, Entrance};
@@ -36,7 +38,8 @@ pub use jail::{JailConfig, Jails, LimitHits, Network};
 pub use machine::{BuiltIn, DriveRate, Machine, Runtime};
 pub use service::{Readiness, Service, connect, run_to_end};
 pub use snapshot::Snapshot;
-pub use vm::{Priority, Vm, escape_for_message, expect_done, renewal};
+pub use vm::{Priority, Tracking, Vm, escape_for_message, expect_done, renewal};
+pub use working_set::WorkingSet;
 pub use writable_drives::WritableDrives;
 
 use anyhow::Result;

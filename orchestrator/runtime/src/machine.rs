@@ -15,7 +15,8 @@ use crate::drive::Blanks;
 use crate::initramfs::Archive;
 use crate::jail::{Binaries, Jails};
 use crate::seal::Sealed;
-use crate::{Service, fingerprint, host, rehearsal, remove_path};
+use crate::shared_memory::SharedMemories;
+use crate::{Service, WorkingSet, fingerprint, host, rehearsal, remove_path};
 
 /// One kind of guest: its images, its size, and the service that it runs.
 #[derive(Debug, Clone)]
@@ -28,6 +29,7 @@ pub struct Machine {
     /// The overlay layer that the template's build steps left on top of the root image.
     pub steps_image: Option<Sealed>,
     pub service: Service,
+    pub working_set: WorkingSet,
     /// Machines of different owners share no snapshot.
     pub owner: String,
     pub drive_rate: DriveRate,
@@ -61,6 +63,7 @@ pub struct Runtime {
     pub(crate) agent: PathBuf,
     pub(crate) rehearsal: rehearsal::Repository,
     pub(crate) snapshots: PathBuf,
+    pub(crate) shared_memories: SharedMemories,
     /// A hash of everything that a snapshot depends on, apart from its [`Machine`].
     pub(crate) fingerprint: String,
     /// A hash of the CPU and the host's kernel. A snapshot may not work where this differs.
@@ -168,6 +171,7 @@ impl Runtime {
             microvm,
             agent: agent_file,
             snapshots,
+            shared_memories: SharedMemories::default(),
             host_fingerprint,
             assets: assets.clone(),
             emulated,

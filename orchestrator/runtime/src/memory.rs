@@ -71,28 +71,17 @@ impl MemoryChain {
         let merged = File::create_new(dir.join(&file))?;
         merged.set_len(length)?;
         for layer in self.layers.drain(..) {
-            let source = File::open(dir.join(&layer.file))?;
-            layer.runs.into_iter().try_for_each(|run| copy_run(&source, &merged, run))?;
+            layer.copy_to(dir, &merged)?;
             remove_path(&dir.join(layer.file))?;
         }
         self.layers.push(Layer { runs: data_runs(&make_immutable(&dir.join(&file))?)?, file });
         Ok(())
     }
 
-    /// Merges the image and its layers into one file, for a host that cannot run the page server.
-    pub fn flatten(self, dir: &Path) -> Result<Self> {
-        let partial = dir.join(new_layer_name()?);
-        let whole = File::create_new(&partial)?;
-        copy_sparse(&File::open(dir.join(MEMORY_FILE))?, &whole)?;
-        for layer in self.layers {
-            let source = File::open(dir.join(&layer.file))?;
-            layer.runs.into_iter().try_for_each(|run| copy_run(&source, &whole, run))?;
-            remove_path(&dir.join(layer.file))?;
-        }
-        make_immutable(&partial)?;
-        fs::rename(partial, dir.join(MEMORY_FILE))?;
-        let flat = Self { has_own_image: true, layers: Vec::new() };
-        flat.save(dir).map(|()| flat)
+    /// Writes the image with its layers on top into the empty file `whole`.
+    pub fn write_whole(&self, dir: &Path, whole: &File) -> Result<()> {
+        copy_sparse(&File::open(dir.join(MEMORY_FILE))?, whole)?;
+        self.layers.iter().try_for_each(|layer| layer.copy_to(dir, whole))
     }
 
     /// For each page, the index in [`MemoryChain::files`] of its newest content.
@@ -108,6 +97,13 @@ impl MemoryChain {
     }
 }
 
+impl Layer {
+    fn copy_to(&self, dir: &Path, target: &File) -> Result<()> {
+        let source = File::open(dir.join(&self.file))?;
+        self.runs.iter().try_for_each(|run| copy_run(&source, target, run.clone()))
+    }
+}
+
 pub fn new_layer_name() -> Result<String> {
     Ok(format!("{MEMORY_FILE}-{}", random_hex::<6>()?))
 }
@@ -119,8 +115,10 @@ pub fn keeps_exact_holes(dir: &Path) -> bool {
         let (file, page) = (tempfile::tempfile_in(dir)?, 257 * PAGE_BYTES..258 * PAGE_BYTES);
         file.set_len(4 << 20)?;
         file.write_all_at(&[0; PAGE_BYTES as usize], page.start)?;
+        // Firecracker may or may not have synced a snapshot.
+        let unsynced = data_runs(&file)?;
         file.sync_data()?;
-        Ok(data_runs(&file)? == [page])
+        Ok(unsynced == data_runs(&file)? && unsynced == [page])
     };
     probe().unwrap_or(false)
 }

@@ -4,6 +4,7 @@ use std::net::Ipv4Addr;
 use std::os::fd::{AsRawFd, BorrowedFd};
 
 use anyhow::{Context, Result, bail};
+use hotcell_locks::Lock;
 use rtnetlink::packet_route::RouteNetlinkMessage;
 use rtnetlink::packet_route::link::{InfoData, InfoVeth};
 use rtnetlink::packet_route::route::{RouteMessage, RouteScope, RouteType};
@@ -60,6 +61,18 @@ impl Netlink {
         self.run(request.execute()).await.with_context(|| format!("cannot add {address} to {link}"))
     }
 
+    /// Adds a permanent entry to the ARP table.
+    pub async fn add_neighbour(
+        &mut self,
+        link: &str,
+        address: Ipv4Addr,
+        mac: [u8; 6],
+    ) -> Result<()> {
+        let index = self.index_of(link)?;
+        let request = self.handle.neighbours().add(index, address.into()).link_layer_address(&mac);
+        self.run(request.replace().execute()).await.context("cannot add a neighbour")
+    }
+
     pub async fn set_default_gateway(&mut self, gateway: Ipv4Addr) -> Result<()> {
         let route = RouteMessageBuilder::<Ipv4Addr>::new().gateway(gateway);
         self.set_default_route(route.build()).await
@@ -90,6 +103,7 @@ impl Netlink {
         &mut self,
         request: impl Future<Output = Result<(), rtnetlink::Error>>,
     ) -> Result<()> {
+        let _held = Lock::Network.meter();
         tokio::select! {
             biased;
             answer = request => Ok(answer?),

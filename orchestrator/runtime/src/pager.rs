@@ -1,6 +1,7 @@
 //! The page server answers a restored VM's page faults from its memory image and layers. It is a
 //! confined process in the VM's cgroup, so it outlives the daemon and is killed with the VM.
 
+use std::collections::VecDeque;
 use std::fs::{self, File};
 use std::io::{IoSliceMut, Write};
 use std::mem::{MaybeUninit, offset_of};
@@ -9,7 +10,7 @@ use std::os::unix::net::UnixListener;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail};
-use linux_raw_sys::general::{UFFD_EVENT_PAGEFAULT, uffd_msg};
+use linux_raw_sys::general::{UFFD_EVENT_PAGEFAULT, UFFD_EVENT_REMOVE, uffd_msg};
 use nix::errno::Errno;
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, recvmsg};
@@ -51,6 +52,8 @@ struct Server {
     page_sources: Vec<u8>,
     /// For each run of pages, whether it has been copied into the VM.
     is_served: Vec<bool>,
+    /// The runs that have faulted and wait to be served.
+    pending: VecDeque<usize>,
 }
 
 /// Whether a jailed Firecracker can get a userfaultfd. It lacks the privilege for the system call,
@@ -78,13 +81,16 @@ pub fn serve(uid: u32) -> Result<()> {
         files,
         is_served: vec![false; page_sources.len().div_ceil(RUN_PAGES)],
         page_sources,
+        pending: VecDeque::new(),
     };
     let mut room = MAX_WORKING_SET.saturating_sub(known.len() / 4);
     for run in known.as_chunks().0.iter().take(MAX_WORKING_SET) {
         server.serve_run(u32::from_le_bytes(*run) as usize)?;
     }
     loop {
-        for run in server.next_faults()? {
+        poll_for_events(&server.faults)?;
+        server.read_events()?;
+        while let Some(run) = server.pending.pop_front() {
             if server.serve_run(run)? && room > 0 {
                 room -= 1;
                 // The working set is only a hint, so a failed write does not matter.
@@ -118,17 +124,19 @@ fn accept_firecracker() -> Result<(OwnedFd, Vec<Region>)> {
     ))
 }
 
+fn poll_for_events(faults: &OwnedFd) -> Result<()> {
+    let wait = || poll(&mut [PollFd::new(faults, PollFlags::IN)], None);
+    Ok(rustix::io::retry_on_intr(wait).map(drop)?)
+}
+
 impl Server {
-    /// Waits for faults, and returns their runs. A VM has no balloon, so no other event comes.
-    fn next_faults(&self) -> Result<Vec<usize>> {
+    /// Adds the faults that have come to `pending`. The only other event says that the guest has
+    /// given free pages back. It expects nothing of their content, so they are served as before.
+    fn read_events(&mut self) -> Result<()> {
         let mut messages = [0; 16 * MESSAGE_BYTES];
-        let length = loop {
-            match poll(&mut [PollFd::new(&self.faults, PollFlags::IN)], None)
-                .and_then(|_| rustix::io::read(&self.faults, &mut messages))
-            {
-                Err(rustix::io::Errno::AGAIN | rustix::io::Errno::INTR) => {}
-                read => break read?,
-            }
+        let length = match rustix::io::read(&self.faults, &mut messages) {
+            Err(rustix::io::Errno::AGAIN | rustix::io::Errno::INTR) => 0,
+            read => read?,
         };
         let run_of = |message: &[u8; MESSAGE_BYTES]| {
             let address = u64::from_le_bytes(*message[ADDRESS_OFFSET..].first_chunk()?);
@@ -142,31 +150,31 @@ impl Server {
                 .filter(|_| u32::from(message[EVENT_OFFSET]) == UFFD_EVENT_PAGEFAULT)
                 .map(|offset| (offset / PAGE_BYTES) as usize / RUN_PAGES)
         };
-        messages[..length]
-            .as_chunks()
-            .0
-            .iter()
-            .map(run_of)
-            .collect::<Option<_>>()
-            .context("an event is no fault in the guest's memory")
+        let events = messages[..length].as_chunks().0.iter();
+        for event in events.filter(|event| u32::from(event[EVENT_OFFSET]) != UFFD_EVENT_REMOVE) {
+            self.pending
+                .push_back(run_of(event).context("an event is no fault in the guest's memory")?);
+        }
+        Ok(())
     }
 
-    /// Copies one run into the VM, and returns `false` if it was there already. No run spans two
-    /// regions.
+    /// Copies the missing pages of one run into the VM, and returns whether that was the first time.
+    /// No run spans two regions.
     fn serve_run(&mut self, run: usize) -> Result<bool> {
-        if self.is_served.get_mut(run).is_none_or(|is_served| std::mem::replace(is_served, true)) {
+        let Some(was_served) = self.is_served.get_mut(run).map(|it| std::mem::replace(it, true))
+        else {
             return Ok(false);
-        }
-        let mut offset = (run * RUN_PAGES) as u64 * PAGE_BYTES;
-        let page_sources =
-            &self.page_sources[run * RUN_PAGES..self.page_sources.len().min((run + 1) * RUN_PAGES)];
-        for pages in page_sources.chunk_by(u8::eq) {
-            let end = offset + pages.len() as u64 * PAGE_BYTES;
-            while offset < end {
-                offset += self.fill(&self.files[usize::from(pages[0])], offset, end)?;
+        };
+        let (mut page, end) = (run * RUN_PAGES, self.page_sources.len().min((run + 1) * RUN_PAGES));
+        while let Some(alike) = self.page_sources[page..end].chunk_by(u8::eq).next() {
+            let (file, offset) = (&self.files[usize::from(alike[0])], page as u64 * PAGE_BYTES);
+            match self.fill(file, offset, offset + alike.len() as u64 * PAGE_BYTES)? {
+                // The kernel refuses to copy until the event of a removal has been read.
+                0 => self.read_events()?,
+                bytes => page += (bytes / PAGE_BYTES) as usize,
             }
         }
-        Ok(true)
+        Ok(!was_served)
     }
 
     /// Copies pages from `offset` towards `end`, and returns by how many bytes to advance.

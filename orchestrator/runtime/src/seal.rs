@@ -5,6 +5,7 @@ use std::os::unix::fs::{FileExt, MetadataExt, PermissionsExt, fchown};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use rustix::fs::{FallocateFlags, fallocate};
 
 use crate::fingerprint;
 
@@ -31,6 +32,25 @@ impl Sealed {
             digest: hash(&path).with_context(|| format!("cannot read {}", path.display()))?,
             path,
         };
+        sealed.mark_as_verified();
+        Ok(sealed)
+    }
+
+    /// Like [`Sealed::of`], and turns the file's blocks of zeros into holes.
+    pub fn without_zeros(path: PathBuf) -> Result<Self> {
+        let file = File::options().read(true).write(true).open(&path)?;
+        let (length, mut end) = (file.metadata()?.len(), 0);
+        // On a filesystem that has no holes, the zeros stay.
+        let punch = |start: u64, end: u64| {
+            let flags = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+            (start < end).then(|| fallocate(&file, flags, start, end - start));
+        };
+        let digest = read_blocks(&file, length, |offset, block| {
+            punch(std::mem::replace(&mut end, offset + block.len() as u64), offset);
+            Ok(())
+        })?;
+        punch(end, length);
+        let sealed = Self { digest, path };
         sealed.mark_as_verified();
         Ok(sealed)
     }
@@ -117,7 +137,11 @@ mod tests {
             let file = File::options().write(true).open(&path).unwrap();
             file.set_len(length as u64).unwrap();
             [offset, 300_000].iter().for_each(|&at| file.write_all_at(b"x", at as u64).unwrap());
-            hash(&path).unwrap()
+            let (content, digest) = (fs::read(&path).unwrap(), hash(&path).unwrap());
+            assert_eq!(Sealed::without_zeros(path.clone()).unwrap().digest, digest);
+            assert_eq!(fs::read(&path).unwrap(), content);
+            assert!(file.metadata().unwrap().blocks() * 512 < 2 * BLOCK_BYTES as u64);
+            digest
         };
         assert_eq!(digest(500_000, 270_000, true), digest(500_000, 270_000, false));
         assert_ne!(digest(500_000, 270_000, true), digest(500_000, 270_001, true));

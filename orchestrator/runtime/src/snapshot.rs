@@ -18,7 +18,7 @@ pub(crate) const STATE_FILE: &str = "state";
 pub(crate) const MEMORY_FILE: &str = "memory";
 const DIGESTS_FILE: &str = "digests.json";
 /// Increase this when a VM's devices or the file names in its jail change.
-const LAYOUT_VERSION: u8 = 3;
+const LAYOUT_VERSION: u8 = 4;
 
 #[derive(Debug, Clone)]
 pub struct Snapshot {
@@ -38,7 +38,7 @@ pub(crate) fn directory(runtime: &Runtime, machine: &Machine) -> PathBuf {
         &machine.drive_rate.operations.to_le_bytes(),
         machine.root_image.digest.as_bytes(),
         machine.steps_image.as_ref().map_or(&[], |image| image.digest.as_bytes()),
-        &serde_json::to_vec(&machine.service).unwrap_or_default(),
+        &serde_json::to_vec(&(&machine.service, &machine.working_set)).unwrap_or_default(),
         machine.owner.as_bytes(),
     ]))
 }
@@ -69,6 +69,11 @@ impl Snapshot {
         Ok(snapshot)
     }
 
+    /// The name of the snapshot's directory.
+    pub fn name(&self) -> Option<String> {
+        Some(self.dir.file_name()?.to_str()?.to_owned())
+    }
+
     /// The disk space that the snapshot takes.
     pub fn bytes(&self) -> u64 {
         let files = fs::read_dir(&self.dir).into_iter().flatten().flatten();
@@ -90,6 +95,7 @@ impl Snapshot {
     }
 
     async fn take(&self, vm: &mut Vm) -> Result<()> {
+        vm.learn_working_set(&self.machine.working_set).await?;
         // Whatever the rehearsal loads from the root image ends up in the pages that all clones
         // share.
         vm.rehearse_for_snapshot().await?;
@@ -107,8 +113,8 @@ impl Snapshot {
             let mut digests = BTreeMap::new();
             for name in [STATE_FILE, MEMORY_FILE, &drive_file(Slot::Scratch)] {
                 fs::rename(jail.dir().join(name), partial.join(name))?;
+                digests.insert(name.to_owned(), Sealed::without_zeros(partial.join(name))?.digest);
                 make_immutable(&partial.join(name))?.sync_all()?;
-                digests.insert(name.to_owned(), Sealed::of(partial.join(name))?.digest);
             }
             fs::write(partial.join(DIGESTS_FILE), serde_json::to_vec(&digests)?)?;
             File::open(&partial)?.sync_all()?;

@@ -17,11 +17,13 @@ use crate::connection::{VSOCK_SOCKET, stay_connected};
 use crate::drive::copy_sparse;
 use crate::firecracker::ApiClient;
 use crate::firecracker::types::{
-    Action, BootSource, CacheType, Drive, InstanceState, MachineConfiguration, MemoryBackend,
-    NetworkInterface, RateLimiter, SnapshotCreateParams, SnapshotLoadParams, SnapshotType,
-    TokenBucket, VmState, Vsock,
+    Action, Balloon, BootSource, CacheType, Drive, InstanceState, MachineConfiguration,
+    MemoryBackend, NetworkInterface, RateLimiter, SnapshotCreateParams, SnapshotLoadParams,
+    SnapshotType, TokenBucket, VmState, Vsock,
 };
-use crate::jail::{Jail, KERNEL_FILE, Network, Process, TAP_NAME};
+use crate::host::version_numbers;
+use crate::jail::{FIXED_MAC_FILE, GUEST_MAC, Jail, KERNEL_FILE, Network, Process, TAP_NAME};
+use crate::shared_memory::SharedMemory;
 use crate::snapshot::{MEMORY_FILE, STATE_FILE};
 use crate::{Machine, Runtime, Snapshot, blocking, memory, random_bytes};
 
@@ -50,6 +52,13 @@ pub enum Priority {
     Serving,
 }
 
+/// Whether KVM notes the pages that a VM writes. Without that, each checkpoint saves all its memory.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Tracking {
+    DirtyPages,
+    Off,
+}
+
 /// End a VM with [`Vm::destroy`]. If it is only dropped, it keeps running until the daemon next
 /// stops or starts.
 pub struct Vm {
@@ -62,6 +71,7 @@ pub struct Vm {
     has_service: bool,
     pub(crate) keeps_link_open: AtomicBool,
     pub(crate) drives: PreparedDrives,
+    pub(crate) shared_memory: Option<Arc<SharedMemory>>,
 }
 
 pub(crate) fn drive_file(slot: Slot) -> String {
@@ -97,17 +107,20 @@ impl Vm {
         runtime: &Arc<Runtime>,
         snapshot: &Snapshot,
         priority: Priority,
+        tracking: Tracking,
     ) -> Result<Self> {
         let dir = snapshot.dir.clone();
         let mut vm = Self::launch(runtime, &snapshot.machine, priority, move |jail, scratch| {
             jail.link_into_chroot(&dir.join(STATE_FILE), STATE_FILE)?;
             jail.link_into_both(&dir.join(MEMORY_FILE), MEMORY_FILE)?;
-            memory::MemoryChain::default().save(&jail.dir())?;
+            if tracking == Tracking::DirtyPages {
+                memory::MemoryChain::default().save(&jail.dir())?;
+            }
             copy_sparse(&File::open(dir.join(drive_file(Slot::Scratch)))?, scratch)
         })
         .await?;
         vm.has_service = snapshot.machine.service.start.is_some();
-        let started = vm.load(MemoryBackend::File(MEMORY_FILE)).await;
+        let started = vm.load(MemoryBackend::File(MEMORY_FILE), tracking).await;
         vm.await_agent(started).await.context("cannot restore a VM")
     }
 
@@ -135,6 +148,7 @@ impl Vm {
             has_service: false,
             keeps_link_open,
             drives: PreparedDrives::default(),
+            shared_memory: None,
         }
     }
 
@@ -206,9 +220,11 @@ impl Vm {
         resumed
     }
 
-    /// The version of this VM's Firecracker process, which may be older than the installed one.
-    pub(crate) async fn version(&self) -> Result<String> {
-        Ok(self.api.lock().await.instance_info().await?.vmm_version)
+    /// Checks the version of this VM's Firecracker process, which may be older than the installed
+    /// one.
+    pub(crate) async fn is_at_least(&self, version: [u32; 3]) -> Result<bool> {
+        let found = self.api.lock().await.instance_info().await?.vmm_version;
+        Ok(version_numbers(&found) >= version.to_vec())
     }
 
     /// Writes the VM's state and memory to two new files in the jail's directory.
@@ -221,15 +237,17 @@ impl Vm {
             snapshot_type: kind,
             snapshot_path: STATE_FILE,
             mem_file_path: memory_file,
+            // Whoever keeps the files syncs them, and a fork does not keep them.
+            sync_snapshot_files: self.is_at_least([1, 17, 0]).await?.then_some(false),
         };
         self.api.lock().await.send(files).await
     }
 
-    pub(crate) async fn load(&self, memory: MemoryBackend) -> Result<()> {
+    pub(crate) async fn load(&self, memory: MemoryBackend, tracking: Tracking) -> Result<()> {
         let load = SnapshotLoadParams {
             snapshot_path: STATE_FILE,
             mem_backend: memory,
-            enable_diff_snapshots: true,
+            enable_diff_snapshots: tracking == Tracking::DirtyPages,
             resume_vm: true,
         };
         let loaded = async { self.api.lock().await.send(load).await };
@@ -267,16 +285,16 @@ impl Vm {
         populate: impl FnOnce(&Jail, &File) -> Result<()> + Send + 'static,
     ) -> Result<Self> {
         let (shared, machine) = (runtime.clone(), machine.clone());
-        let weight = priority.cpu_weight(runtime.jails.config());
         let (jail, process) = blocking(move || {
             shared.jails.launch(
                 &shared.microvm()?.binaries,
                 (machine.vcpus, machine.memory_mib),
-                weight,
+                priority,
                 |jail| {
                     let scratch = drive_file(Slot::Scratch);
                     populate(jail, &jail.create_file(&scratch)?)?;
                     jail.create_file("empty")?;
+                    jail.create_file(FIXED_MAC_FILE)?;
                     Slot::ALL.into_iter().try_for_each(|slot| {
                         let source = match (slot, &machine.steps_image) {
                             (Slot::Root, _) => machine.root_image.path.clone(),
@@ -299,6 +317,7 @@ impl Vm {
     }
 
     async fn configure_and_start(&self, machine: &Machine) -> Result<()> {
+        let free_page_reporting = self.is_at_least([1, 14, 0]).await?;
         let mut api = self.api.lock().await;
         let size =
             MachineConfiguration { vcpu_count: machine.vcpus, mem_size_mib: machine.memory_mib };
@@ -327,7 +346,11 @@ impl Vm {
             };
             api.send(drive).await?;
         }
-        api.send(NetworkInterface { iface_id: "eth0", host_dev_name: TAP_NAME }).await?;
+        let guest_mac = GUEST_MAC.map(|octet| format!("{octet:02x}")).join(":");
+        api.send(NetworkInterface { iface_id: "eth0", host_dev_name: TAP_NAME, guest_mac }).await?;
+        if free_page_reporting {
+            api.send(Balloon { amount_mib: 0, deflate_on_oom: false, free_page_reporting }).await?;
+        }
         api.send(Vsock { guest_cid: 3, uds_path: VSOCK_SOCKET }).await?;
         api.send(Action::InstanceStart).await
     }
@@ -350,15 +373,6 @@ impl Vm {
         };
         self.destroy().await;
         Err(error)
-    }
-}
-
-impl Priority {
-    pub(crate) fn cpu_weight(self, config: &crate::JailConfig) -> u16 {
-        match self {
-            Self::Refill => config.refill_cpu_weight,
-            Self::Serving => config.cpu_weight,
-        }
     }
 }
 

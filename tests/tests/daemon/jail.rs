@@ -38,7 +38,10 @@ fn each_vm_is_jailed_as_configured() {
 
         let limit = |file| fs::read_to_string(vm.cgroup().join(file)).unwrap().trim().to_owned();
         let limits = ["memory.max", "cpu.max", "pids.max", "cpu.weight"].map(limit);
-        assert_eq!(limits, [&(384 << 20).to_string(), "125000 100000", "17", "1"]);
+        assert_eq!(
+            limits,
+            [&(((384 << 20) + (256 << 20) / 100) & !4095).to_string(), "125000 100000", "17", "1"]
+        );
         let open_files =
             vm.proc("limits").lines().find(|line| line.contains("open files")).map(String::from);
         assert_eq!(open_files.unwrap().split_whitespace().nth(3), Some("200"));

@@ -208,10 +208,6 @@ impl TaskQueue for Backend {
     }
 
     /// The logs are kept in S3, so they are synced to this host's disk only during an outage.
-    fn log_durability(&self) -> Durability {
-        Durability::DaemonCrash
-    }
-
     async fn record_result(
         &self,
         tenant: &Arc<Tenant>,

@@ -86,7 +86,8 @@ impl Cluster {
             }
         };
         let read = |id: String| {
-            let both = self.fleet.records.read_now(|it| {
+            // The fleet has these records, so this need not wait for the local disk.
+            let both = self.fleet.records.peek(|it| {
                 Ok(it.find(&tenant.id, &id)?.zip(it.job::<Sandbox, _>(&tenant.id, &id)?))
             });
             both.ok().flatten().map(|(record, job)| ActiveSandbox::of(record, &job))

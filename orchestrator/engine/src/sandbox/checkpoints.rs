@@ -9,7 +9,7 @@ use hotcell_api::{
 };
 use hotcell_guests::{Guest, LedgerRecorder};
 use hotcell_records::Table;
-use hotcell_runtime::{Checkpoint, Drives, Memory, random_hex, remove_path};
+use hotcell_runtime::{Checkpoint, Clones, Drives, Memory, random_hex, remove_path};
 use hotcell_sync::{blocking, lock};
 use hotcell_tenant::Tenant;
 use serde::{Deserialize, Serialize};
@@ -197,16 +197,11 @@ impl LiveSandbox {
         &self,
         saved: &CheckpointRef,
         recorder: &Arc<LedgerRecorder>,
+        clones: Clones,
     ) -> Result<Guest> {
         let placement = lock(&self.job).placement.clone();
-        Guest::clone_of(
-            &self.service.guests,
-            recorder,
-            &self.plan,
-            &self.fetch_checkpoint(saved).await?,
-            &placement,
-        )
-        .await
+        let source = (&self.fetch_checkpoint(saved).await?, &placement);
+        Guest::clone_of(&self.service.guests, recorder, &self.plan, source, clones).await
     }
 
     /// Removes those that the job does not name. The caller holds `workspace`.

@@ -7,7 +7,7 @@ use std::time::{Instant, SystemTime};
 use hotcell_api::{Code, Error, Result, Sandbox, SandboxState, time_until, timestamp};
 use hotcell_evidence::ledger::Head;
 use hotcell_guests::{GRACE, Guest, Ticket};
-use hotcell_runtime::{Drives, Memory};
+use hotcell_runtime::{Clones, Drives, Memory};
 use hotcell_sync::{blocking, lock};
 use tokio::time::sleep;
 
@@ -167,12 +167,20 @@ impl LiveSandbox {
             }
             State::Restoring(saved) => {
                 let checkpoint = self.checkpoint(saved);
-                let guest =
-                    Guest::thaw(guests, recorder, plan, &checkpoint, &placement, self.link());
+                let guest = Guest::thaw(
+                    guests,
+                    recorder,
+                    plan,
+                    (&checkpoint, &placement),
+                    self.link(),
+                    Clones::One,
+                );
                 return Ok(Event::Guest(Some(guest.await?.into())));
             }
             State::RollingBack(saved) => {
-                return Ok(Event::Guest(Some(self.clone_of(saved, recorder).await?.into())));
+                return Ok(Event::Guest(Some(
+                    self.clone_of(saved, recorder, Clones::One).await?.into(),
+                )));
             }
             State::LinkingDrives(guest, _) => {
                 let guest = guest.as_ref().ok_or_else(taken)?;

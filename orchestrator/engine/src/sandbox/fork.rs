@@ -7,6 +7,7 @@ use std::time::Duration;
 use hotcell_api::{Code, ForkRequest, Result, Sandbox};
 use hotcell_guests::Ticket;
 use hotcell_records::new_id;
+use hotcell_runtime::Clones;
 use hotcell_sync::lock;
 use hotcell_tenant::Tenant;
 
@@ -24,6 +25,7 @@ const MAX_COPIES: u32 = 64;
 pub struct ForkOptions {
     lifetime: Duration,
     labels: BTreeMap<String, String>,
+    clones: Clones,
 }
 
 impl Sandboxes {
@@ -59,6 +61,7 @@ impl LiveSandbox {
         let fork = ForkOptions {
             lifetime: self.service.lifetime(request.lifetime_ms)?,
             labels: self.record().labels.into_iter().chain(request.labels).collect(),
+            clones: if tickets.len() > 1 { Clones::Many } else { Clones::One },
         };
         labels::check(&fork.labels)?;
         let purpose = Purpose::Forks(tickets.len());
@@ -81,7 +84,7 @@ impl LiveSandbox {
         let SandboxJob { plan, env, allow_secrets, e2b_options, .. } = lock(&self.job).clone();
         let recorder = service.guests.new_recorder(&self.tenant, &new_id('s')?, &plan);
         let copy = async {
-            let guest = self.clone_of(saved, &recorder).await?;
+            let guest = self.clone_of(saved, &recorder, options.clones).await?;
             let job = SandboxJob {
                 allow_secrets,
                 e2b_options,

@@ -136,6 +136,16 @@ impl Sandboxes {
         })
     }
 
+    /// Returns the guest of each of the tenant's sandboxes that runs here, with the sandbox's id.
+    pub(crate) fn running_guests(
+        &self,
+        tenant: &Tenant,
+    ) -> Vec<(String, Arc<hotcell_guests::Guest>)> {
+        let with_guest =
+            |live: Arc<LiveSandbox>| Some((live.id.clone(), live.attached_guest().ok()?));
+        self.live.of(tenant).into_iter().filter_map(with_guest).collect()
+    }
+
     pub(crate) fn count(&self, tenant: &Tenant) -> usize {
         self.live.count(tenant)
     }

@@ -6,7 +6,7 @@ use std::time::SystemTime;
 use hotcell_api::{Code, Error, Result, Sandbox, Trust, timestamp};
 use hotcell_guests::{Guest, LedgerRecorder, require_within_ceiling};
 use hotcell_records::{Durability, Paging, Record, Table, new_id};
-use hotcell_runtime::{Checkpoint, remove_path};
+use hotcell_runtime::{Checkpoint, Clones, remove_path};
 use hotcell_store::Digest;
 use hotcell_sync::{blocking, lock};
 use hotcell_tenant::{Caller, Tenant};
@@ -178,7 +178,14 @@ impl Sandboxes {
         let open = async move |recorder: Arc<LedgerRecorder>, plan| {
             let _kept = kept;
             if keeps_processes {
-                return Guest::clone_of(&guests, &recorder, &plan, &checkpoint, &placement).await;
+                return Guest::clone_of(
+                    &guests,
+                    &recorder,
+                    &plan,
+                    (&checkpoint, &placement),
+                    Clones::One,
+                )
+                .await;
             }
             let why = "its snapshot was taken without them";
             Guest::start_cold(&guests, &recorder, &plan, (&checkpoint, &placement), why).await

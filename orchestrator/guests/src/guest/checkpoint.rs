@@ -6,7 +6,7 @@ use std::time::{Duration, SystemTime};
 use hotcell_api::{Code, Result, Start};
 use hotcell_protocol::Request;
 use hotcell_protocol::host::Link;
-use hotcell_runtime::{Cell, Checkpoint, Drives, Memory, Vm, renewal};
+use hotcell_runtime::{Cell, Checkpoint, Clones, Drives, Memory, Vm, renewal};
 use tokio::time::timeout;
 
 use super::{Guest, Guests, Placement, run_claim_command};
@@ -42,17 +42,18 @@ impl Guest {
         guests: &Arc<Guests>,
         recorder: &Arc<LedgerRecorder>,
         plan: &Plan,
-        checkpoint: &Checkpoint,
-        earlier: &Placement,
+        (checkpoint, earlier): (&Checkpoint, &Placement),
         link: Link,
+        clones: Clones,
     ) -> Result<Self> {
         recorder.require_sound()?;
-        let vm =
-            Vm::restore_checkpoint(&guests.runtime, checkpoint, link).await.map_err(|error| {
+        let vm = Vm::restore_checkpoint(&guests.runtime, checkpoint, link, clones).await.map_err(
+            |error| {
                 guests.disk.blame(Code::SnapshotUnfit.because(format!(
                     "the sandbox's memory cannot be restored on this host: {error:#}"
                 )))
-            })?;
+            },
+        )?;
         let (host_boot, claimed_at) = (guests.host_boot.clone(), SystemTime::now());
         let placement = Placement {
             vm: vm.id().into(),
@@ -72,14 +73,13 @@ impl Guest {
         guests: &Arc<Guests>,
         recorder: &Arc<LedgerRecorder>,
         plan: &Plan,
-        checkpoint: &Checkpoint,
-        earlier: &Placement,
+        source @ (checkpoint, _): (&Checkpoint, &Placement),
+        clones: Clones,
     ) -> Result<Self> {
         if let Some(why) = checkpoint.resume_obstacle(&guests.runtime) {
-            return Self::start_cold(guests, recorder, plan, (checkpoint, earlier), &why).await;
+            return Self::start_cold(guests, recorder, plan, source, &why).await;
         }
-        let guest =
-            Self::thaw(guests, recorder, plan, checkpoint, earlier, Link::default()).await?;
+        let guest = Self::thaw(guests, recorder, plan, source, Link::default(), clones).await?;
         guest.unfreeze(true).await?;
         if let Cell::Vm(vm) = &*guest.vm {
             tokio::spawn(vm.share_working_set(checkpoint));

@@ -22,7 +22,9 @@ use hotcell_protocol::{
     Access, CacheMount, Channel, DriveIdentity, LinkError, Provisions, Reply, Request,
     WORKSPACE_DIR,
 };
-use hotcell_runtime::{Attachment, Cell, Checkpoint, Runtime, escape_for_message, run_to_end};
+use hotcell_runtime::{
+    Attachment, Cell, Checkpoint, Runtime, Tracking, escape_for_message, run_to_end,
+};
 use hotcell_sync::blocking;
 use hotcell_tenant::{Lifecycle, Tenant};
 use serde::{Deserialize, Serialize};
@@ -153,7 +155,7 @@ impl Guest {
         guests: &Arc<Guests>,
         recorder: &Arc<LedgerRecorder>,
         plan: &Plan,
-        (layers, workspace): (Layers, Workspace<'_>),
+        (layers, workspace, tracking): (Layers, Workspace<'_>, Tracking),
         mut record: impl FnMut(Option<Placement>) -> F,
         mut follow: impl FnMut(&Link) -> T,
     ) -> Result<(Self, T)> {
@@ -179,7 +181,7 @@ impl Guest {
         };
         let mut attempt = 1;
         loop {
-            let mut vm = pool.claim(plan.start, &layers.repository).await?;
+            let mut vm = pool.claim(plan.start, &layers.repository, tracking).await?;
             guests
                 .metrics
                 .count_claim(plan.own_template.map_or(&plan.template, |_| "of a tenant"), vm.start);
@@ -283,8 +285,15 @@ impl Guest {
             _ => guests.drives.layers(tenant, plan).await?,
         };
         let unrecorded = |_| std::future::ready(Ok(()));
-        let (mut guest, ()) =
-            Self::open(guests, recorder, plan, (layers, workspace), unrecorded, |_| ()).await?;
+        let (mut guest, ()) = Self::open(
+            guests,
+            recorder,
+            plan,
+            (layers, workspace, Tracking::DirtyPages),
+            unrecorded,
+            |_| (),
+        )
+        .await?;
         guest.vm.mark_long_running();
         if matches!(workspace, Workspace::Blank) {
             guest.vm.make_durable().await?;
@@ -335,6 +344,11 @@ impl Guest {
 
     pub fn link(&self) -> &Link {
         self.vm.link()
+    }
+
+    /// Lists the host's processes that run this guest.
+    pub fn processes(&self) -> Vec<i32> {
+        self.vm.processes()
     }
 
     /// Closes the link, which fails all pending and future calls.
@@ -404,7 +418,7 @@ impl Guest {
         let (guests, pool) = (&self.guests, self.guests.pools.clean_pool()?);
         let attempt = || async {
             let layers = guests.drives.layers_to_inspect(&self.tenant, &self.plan).await?;
-            let mut clean = pool.claim(Start::Pool, &layers.repository).await?;
+            let mut clean = pool.claim(Start::Pool, &layers.repository, Tracking::Off).await?;
             clean.vm_mut()?.take_workspace_of(self.vm.vm()?, self.placement.workspace).await?;
             let export = attach(&mut clean, &attachment(&layers, Access::Inspect), |link| {
                 self.request_export(link)

@@ -179,11 +179,14 @@ impl Catalog {
             vcpus: own.vcpus.or(base.vcpus),
             memory: own.memory.or(base.memory),
             root_disk: own.root_disk.or(base.root_disk),
+            working_set: own.working_set.or(base.working_set),
         }
     }
 
     pub fn machine(&self, template: &Template, size: Size) -> Result<Machine> {
-        let drives = &self.config.drives;
+        let (drives, memory_bytes) = (&self.config.drives, size.load().memory_bytes);
+        let working_set = self.configured(template).working_set.map(|size| size.0);
+        let working_set = working_set.unwrap_or(memory_bytes / 4).min(memory_bytes / 2);
         Ok(Machine {
             vcpus: size.vcpus,
             memory_mib: size.memory_mib,
@@ -191,6 +194,7 @@ impl Catalog {
             root_image: template.root(),
             steps_image: template.steps(),
             service: template.manifest.settings.service(&self.config.tasks)?,
+            working_set: template.manifest.settings.working_set(working_set, &self.config.tasks)?,
             owner: format!("{} {}", template.owner, template.digest),
             drive_rate: drives.rate(),
             is_for_build: false,

@@ -5,7 +5,7 @@ use std::time::Duration;
 use hotcell_api::{Code, CommandSpec, Result, TemplateSettings};
 use hotcell_home::config::Tasks;
 use hotcell_protocol::Command;
-use hotcell_runtime::{Readiness, Service};
+use hotcell_runtime::{Readiness, Service, WorkingSet};
 
 use super::size::check_guest_size;
 use super::workspace::check_workspace_path;
@@ -15,12 +15,29 @@ const MAX_SETTINGS_BYTES: usize = 32 << 10;
 const DEFAULT_TIMEOUT: Duration = Duration::from_mins(1);
 const MAX_READY_TIMEOUT: Duration = Duration::from_mins(30);
 
+const WARM_UP_TIMEOUT: Duration = Duration::from_mins(5);
+/// Short runs of the programs that tasks use most, for a template's working set.
+const PROBES: [&[&str]; 6] = [
+    &["bash", "-c", "ls | grep . | sed p"],
+    &[
+        "sh",
+        "-c",
+        "git init -q r && cd r && echo >a && git add a && git status && git diff --cached",
+    ],
+    &["python3", "-c", "import json, os, re; print(0)"],
+    &["node", "-e", "console.log(require('fs').statSync('.').size)"],
+    &["sh", "-c", r"printf '#include <stdio.h>\nint main() { puts(__FILE__); }' >a.c && gcc a.c"],
+    &["make", "--version"],
+];
+
 pub trait SettingsExt {
     fn check(&self, limits: &Tasks) -> Result<()>;
 
     fn service(&self, limits: &Tasks) -> Result<Service>;
 
     fn claim_command(&self, limits: &Tasks) -> Result<Option<Command>>;
+
+    fn working_set(&self, max_bytes: u64, limits: &Tasks) -> Result<WorkingSet>;
 
     /// Builds one of the template's own commands, which run without a workspace.
     fn own_command(
@@ -62,6 +79,7 @@ impl SettingsExt for TemplateSettings {
         // A dummy command validates the user and the directory, even if the template has no
         // command.
         self.own_command(&["true".into()], None, limits)?;
+        self.working_set(0, limits)?;
         self.claim_command(limits).map(drop)
     }
 
@@ -89,6 +107,24 @@ impl SettingsExt for TemplateSettings {
     fn claim_command(&self, limits: &Tasks) -> Result<Option<Command>> {
         let timeout = Some(DEFAULT_TIMEOUT.min(limits.max_timeout));
         self.on_claim.as_ref().map(|argv| self.own_command(argv, timeout, limits)).transpose()
+    }
+
+    fn working_set(&self, max_bytes: u64, limits: &Tasks) -> Result<WorkingSet> {
+        let command = |argv: &[String], timeout: Duration| {
+            let command = self.own_command(argv, Some(timeout.min(limits.max_timeout)), limits);
+            command.map(|command| Command { leave_descendants: false, ..command })
+        };
+        // A command of root's would let all clones load kernel modules, so no probe is one.
+        let probe = |argv: &[&str]| {
+            let probe =
+                command(&Vec::from_iter(argv.iter().map(|&word| word.into())), DEFAULT_TIMEOUT);
+            probe.map(|probe| Command { user: "user".into(), directory: "/tmp".into(), ..probe })
+        };
+        Ok(WorkingSet {
+            declared: self.warm_up.as_ref().map(|it| command(it, WARM_UP_TIMEOUT)).transpose()?,
+            probes: PROBES.map(probe).into_iter().collect::<Result<_>>()?,
+            max_bytes,
+        })
     }
 
     fn own_command(

@@ -35,8 +35,8 @@ use crate::jail::{Console, GuestKind, Jail, LimitHits, Limits, Network, sys};
 use crate::netlink::Netlink;
 use crate::vm::START_TIMEOUT;
 use crate::{
-    Attachment, Checkpoint, ColdStart, Machine, Priority, Runtime, Service, blocking, expect_done,
-    rehearsal, remove_path,
+    Attachment, Checkpoint, ColdStart, Machine, Runtime, Service, blocking, expect_done, rehearsal,
+    remove_path,
 };
 
 const FIRST_PROCESS_FILE: &str = "first.pid";
@@ -78,10 +78,8 @@ impl Container {
         oci: OciRuntime,
         machine: &Machine,
         max_processes: u32,
-        priority: Priority,
     ) -> Result<Self> {
-        let mut container =
-            Self::mount(runtime, oci, machine, max_processes, priority, None).await?;
+        let mut container = Self::mount(runtime, oci, machine, max_processes, None).await?;
         if oci == OciRuntime::Runc {
             if let Err(error) = container.start().await {
                 container.destroy().await;
@@ -101,8 +99,7 @@ impl Container {
         machine: &Machine,
         max_processes: u32,
     ) -> Result<Self> {
-        let mut container =
-            Self::mount(runtime, oci, machine, max_processes, Priority::Serving, None).await?;
+        let mut container = Self::mount(runtime, oci, machine, max_processes, None).await?;
         let started = async {
             let mut netlink = container.netlink.take().context("the container has no network")?;
             netlink.set_default_gateway(GATEWAY).await?;
@@ -126,7 +123,7 @@ impl Container {
         saved: &Checkpoint,
     ) -> Result<Self> {
         let saved = Some(saved.clone());
-        Self::mount(runtime, oci, machine, start.max_processes, Priority::Serving, saved).await
+        Self::mount(runtime, oci, machine, start.max_processes, saved).await
     }
 
     async fn mount(
@@ -134,7 +131,6 @@ impl Container {
         oci: OciRuntime,
         machine: &Machine,
         max_processes: u32,
-        priority: Priority,
         saved: Option<Checkpoint>,
     ) -> Result<Self> {
         let config = runtime.jails.config();
@@ -150,13 +146,12 @@ impl Container {
             threads,
             memory_bytes: machine.memory_bytes() + overhead,
         };
-        let (shared, machine, weight) =
-            (runtime.clone(), machine.clone(), priority.cpu_weight(config));
+        let (shared, machine) = (runtime.clone(), machine.clone());
         blocking(move || {
             if saved.is_none() {
                 machine.verify_images()?;
             }
-            let prepared = shared.jails.create_jail(GuestKind::Container, limits, weight, |jail| {
+            let prepared = shared.jails.create_jail(GuestKind::Container, limits, |jail| {
                 let (network, inside, netlink) =
                     Network::with_veth().context("cannot make a network namespace")?;
                 let staging = Staging::create(jail, &shared.agent, &network)?;

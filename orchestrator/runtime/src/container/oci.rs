@@ -4,9 +4,9 @@ use hotcell_api::Profile;
 use std::fs::{self, File};
 use std::os::fd::AsRawFd;
 use std::path::Path;
-use std::process::{Command, Stdio};
+use std::process::Command;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use nix::sched::{CloneFlags, setns};
 use rustix::mount::{MountFlags, mount};
 
@@ -14,7 +14,7 @@ use super::mounts::BindMount;
 use super::spec;
 use super::staging::{DIR, Staging, helper_cgroup};
 use crate::host::find_tool;
-use crate::jail::{Console, Network, sys};
+use crate::jail::{Console, Network, Spawn};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum OciRuntime {
@@ -77,13 +77,8 @@ impl OciRuntime {
             command.args(is_for_build.then_some("--file-access=shared"));
         }
         command.args(["run", "--detach", "--pid-file=pid", "--bundle", DIR, staging.jail.id()]);
-        command
-            .env_clear()
-            .stdin(Stdio::null())
-            .stdout(console.0.try_clone()?)
-            .stderr(console.0.try_clone()?);
-        sys::start_in_cgroup(&mut command, helper_cgroup(&staging.jail).join_files()?);
-        let status = command.status().with_context(|| format!("cannot run {}", self.program()))?;
+        let spawn = Spawn { output: Some(&console.0), ..Spawn::default() };
+        let status = spawn.start(&command, Some(&helper_cgroup(&staging.jail)))?.wait()?;
         ensure!(status.success(), "{} failed ({status}):\n{}", self.program(), console.tail());
         Ok(fs::read_to_string("pid")?.trim().parse()?)
     }

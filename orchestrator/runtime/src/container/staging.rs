@@ -6,7 +6,7 @@ use std::fs::{self, File};
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
+use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 use hotcell_protocol::container::{HOLD, IDS, USERS};
@@ -17,7 +17,7 @@ use rustix::mount::{
     move_mount, open_tree,
 };
 
-use crate::jail::{Cgroup, Jail, Network, on_own_thread, sys};
+use crate::jail::{Cgroup, Jail, Network, Spawn, on_own_thread, sys};
 
 /// The staging directory. Inside the namespace it is a tmpfs, and the working directory.
 pub const DIR: &str = "/run/hotcell";
@@ -42,24 +42,18 @@ impl Staging {
     pub fn create(jail: &Jail, agent: &Path, network: &Network) -> Result<Self> {
         helper_cgroup(jail).create()?;
         let mut holder = Command::new(agent);
-        holder
-            .arg(HOLD)
-            .env_clear()
-            .stdin(Stdio::null())
-            .stdout(Stdio::null())
-            .stderr(Stdio::null());
-        sys::start_in_cgroup(&mut holder, helper_cgroup(jail).join_files()?);
-        sys::start_in_new_user_namespace(&mut holder);
-        let mut holder = on_own_thread(|| {
+        holder.arg(HOLD);
+        let holder = on_own_thread(|| {
             setns(&network.namespace, CloneFlags::CLONE_NEWNET)?;
             unshare(CloneFlags::CLONE_NEWNS)?;
             // Unmounts on the host propagate into the namespace, but nothing propagates out.
             mount_change("/", MountPropagationFlags::DOWNSTREAM | MountPropagationFlags::REC)?;
             mount("stage", DIR, "tmpfs", MountFlags::NODEV | MountFlags::NOSUID, c"mode=755")?;
-            holder.spawn().context("cannot make a user namespace")
+            let spawn = Spawn { in_new_user_namespace: true, ..Spawn::default() };
+            spawn.start(&holder, Some(&helper_cgroup(jail))).context("cannot make a user namespace")
         })?;
-        let pid = holder.id();
-        std::thread::Builder::new().stack_size(64 << 10).spawn(move || holder.wait())?;
+        let pid = holder.0.as_raw_nonzero();
+        holder.detach()?;
         for map in ["uid_map", "gid_map"] {
             fs::write(format!("/proc/{pid}/{map}"), format!("0 {} {IDS}", jail.uid()))?;
         }

@@ -6,7 +6,7 @@ use std::fs::File;
 use std::io::Write;
 use std::path::PathBuf;
 use std::process::Command;
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use anyhow::{Context, Result};
 use hotcell_protocol::DriveIdentity;
@@ -19,10 +19,12 @@ const FEATURES: &str = "none,has_journal,ext_attr,dir_index,filetype,extent,flex
     sparse_super2,large_file,huge_file,dir_nlink,extra_isize,uninit_bg";
 const MAX_PROTOTYPES: usize = 16;
 
+type Prototypes = VecDeque<(DriveIdentity, Arc<File>)>;
+
 pub struct Blanks {
     dir: PathBuf,
     /// An unlinked, freshly formatted drive for each size. The most recently used is last.
-    prototypes: Mutex<VecDeque<(DriveIdentity, File)>>,
+    prototypes: Mutex<Prototypes>,
 }
 
 impl Blanks {
@@ -32,13 +34,16 @@ impl Blanks {
 
     /// Makes the empty file `target` a blank drive.
     pub fn format(&self, target: &File, bytes: u64) -> Result<DriveIdentity> {
-        let mut prototypes = self.prototypes.lock().unwrap_or_else(PoisonError::into_inner);
-        let known = prototypes.iter().position(|prototype| prototype.0.bytes == bytes);
-        let (identity, prototype) = match known.and_then(|index| prototypes.remove(index)) {
+        let is_it = |prototype: &(DriveIdentity, _)| prototype.0.bytes == bytes;
+        let known = self.prototypes().iter().find(|it| is_it(it)).cloned();
+        // The lock is not held meanwhile, so two callers may both format a new size.
+        let (identity, prototype) = match known {
             Some(prototype) => prototype,
             None => self.make_prototype(bytes).context("cannot format a drive")?,
         };
         copy_sparse(&prototype, target).context("cannot copy a blank drive")?;
+        let mut prototypes = self.prototypes();
+        prototypes.retain(|it| !is_it(it));
         if prototypes.len() >= MAX_PROTOTYPES {
             prototypes.pop_front();
         }
@@ -46,7 +51,11 @@ impl Blanks {
         Ok(identity)
     }
 
-    fn make_prototype(&self, bytes: u64) -> Result<(DriveIdentity, File)> {
+    fn prototypes(&self) -> MutexGuard<'_, Prototypes> {
+        self.prototypes.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn make_prototype(&self, bytes: u64) -> Result<(DriveIdentity, Arc<File>)> {
         let file = tempfile::NamedTempFile::new_in(&self.dir)?;
         file.as_file().set_len(bytes)?;
         let mut mke2fs = Command::new(find_tool("mke2fs")?);
@@ -61,6 +70,6 @@ impl Blanks {
             tempfile::tempfile_in(&self.dir)?.write_all(&[0; 1 << 16])?;
             return Err(error);
         }
-        Ok((Drive::open(file.path())?.identity, file.into_file()))
+        Ok((Drive::open(file.path())?.identity, file.into_file().into()))
     }
 }

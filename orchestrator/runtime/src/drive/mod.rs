@@ -17,7 +17,7 @@ pub use self::blank::Blanks;
 pub use self::image::{Image, ImageEntries, ImageEntry, ImageSource, MeasuredImage};
 
 /// An ext4 image that the host wrote and no guest can change.
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub struct Drive {
     pub path: PathBuf,
     pub identity: DriveIdentity,

@@ -111,11 +111,26 @@ impl ApiRequest for PartialDrive {
 pub struct NetworkInterface {
     pub iface_id: &'static str,
     pub host_dev_name: &'static str,
+    pub guest_mac: String,
 }
 
 impl ApiRequest for NetworkInterface {
     fn path(&self) -> String {
         format!("/network-interfaces/{}", self.iface_id)
+    }
+}
+
+#[derive(Serialize)]
+pub struct Balloon {
+    pub amount_mib: u32,
+    pub deflate_on_oom: bool,
+    /// The guest gives the memory that it has freed back to the host. This needs Firecracker 1.14.
+    pub free_page_reporting: bool,
+}
+
+impl ApiRequest for Balloon {
+    fn path(&self) -> String {
+        "/balloon".into()
     }
 }
 
@@ -163,6 +178,9 @@ pub struct SnapshotCreateParams<'a> {
     pub snapshot_type: SnapshotType,
     pub snapshot_path: &'a str,
     pub mem_file_path: &'a str,
+    /// Firecracker before 1.17 refuses this field, and always syncs.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub sync_snapshot_files: Option<bool>,
 }
 
 impl ApiRequest for SnapshotCreateParams<'_> {

@@ -9,6 +9,7 @@ use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
+use hotcell_locks::Lock;
 
 use crate::host::{CGROUP_ROOT, CONTROLLERS, has_hybrid_cgroups};
 
@@ -64,6 +65,7 @@ impl Cgroup {
     }
 
     pub fn create(&self) -> Result<()> {
+        let _held = Lock::Cgroups.meter();
         self.hierarchies()
             .try_for_each(|name| fs::create_dir_all(self.path(name)))
             .with_context(|| format!("cannot make cgroup {}", self.name))
@@ -92,22 +94,29 @@ impl Cgroup {
         }
     }
 
+    /// Opens the cgroup's directory in version 2, for a process to be born in. On a hybrid host, the
+    /// process must then write "0" to each of the other files.
+    pub fn entrances(&self) -> Result<(File, Vec<File>)> {
+        let directory = File::open(self.path(UNIFIED));
+        let directory = directory.with_context(|| format!("cannot open cgroup {}", self.name))?;
+        Ok((
+            directory,
+            self.hierarchies().skip(1).map(|it| self.join_file(it)).collect::<Result<_>>()?,
+        ))
+    }
+
     /// Opens the files through which a single-threaded process joins this cgroup, by writing "0" to
     /// each.
     pub fn join_files(&self) -> Result<Vec<File>> {
-        let open = |hierarchy| {
-            // In version 1, moving one thread avoids a global lock that waits for the other CPUs.
-            let path = self.path(hierarchy).join(if hierarchy == UNIFIED {
-                "cgroup.procs"
-            } else {
-                "tasks"
-            });
-            OpenOptions::new()
-                .write(true)
-                .open(&path)
-                .with_context(|| format!("cannot open {}", path.display()))
-        };
-        self.hierarchies().map(open).collect()
+        self.hierarchies().map(|hierarchy| self.join_file(hierarchy)).collect()
+    }
+
+    fn join_file(&self, hierarchy: &str) -> Result<File> {
+        // In version 1, moving one thread avoids a global lock that waits for the other CPUs.
+        let name = if hierarchy == UNIFIED { "cgroup.procs" } else { "tasks" };
+        let path = self.path(hierarchy).join(name);
+        let file = OpenOptions::new().write(true).open(&path);
+        file.with_context(|| format!("cannot open {}", path.display()))
     }
 
     /// The pids in this cgroup and all its descendants.
@@ -227,6 +236,7 @@ fn directories_in(path: &Path) -> impl Iterator<Item = PathBuf> + use<> {
 
 fn remove_tree(path: &Path) -> std::io::Result<()> {
     directories_in(path).try_for_each(|child| remove_tree(&child))?;
+    let _held = Lock::Cgroups.meter();
     match fs::remove_dir(path) {
         Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
         removed => removed,

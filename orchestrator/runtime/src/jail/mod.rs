@@ -9,6 +9,7 @@ mod config;
 mod console;
 mod network;
 mod process;
+mod spawn;
 pub(crate) mod sys;
 
 use std::collections::HashSet;
@@ -29,13 +30,17 @@ pub(crate) use self::cgroup::{Cgroup, Limits};
 pub use self::config::JailConfig;
 pub(crate) use self::console::Console;
 pub use self::network::Network;
-pub(crate) use self::network::on_own_thread;
+pub(crate) use self::network::{GUEST_MAC, on_own_thread};
 pub use self::process::Process;
-use crate::{fingerprint, random_bytes, random_hex, remove_path};
+pub(crate) use self::spawn::Spawn;
+use crate::{Priority, fingerprint, random_bytes, random_hex, remove_path};
 
 pub const API_SOCKET: &str = "api.sock";
 /// Only a VM that boots has this file in its jail. A restored one does not.
 pub const KERNEL_FILE: &str = "vmlinux";
+/// A jail has this file if its guest has the address [`GUEST_MAC`]. A guest of the first release
+/// chose its own, and keeps that in its checkpoints.
+pub const FIXED_MAC_FILE: &str = "fixed-mac";
 pub const TAP_NAME: &str = "tap0";
 /// Holds a symlink from each uid in use to its jail. All homes share it, so no two guests get the
 /// same uid.
@@ -152,20 +157,24 @@ impl Jails {
         self: &Arc<Self>,
         binaries: &Binaries,
         (vcpus, memory_mib): (u8, u32),
-        cpu_weight: u16,
+        priority: Priority,
         populate: impl FnOnce(&Jail) -> Result<()>,
     ) -> Result<(Jail, Process)> {
+        let memory_bytes = u64::from(memory_mib) << 20;
         let limits = Limits {
             cpu_percent: u64::from(vcpus) * 100 + u64::from(self.config.cpu_overhead_percent),
             threads: u64::from(vcpus) + u64::from(self.config.max_threads),
-            memory_bytes: (u64::from(memory_mib) << 20) + self.config.memory_overhead.0,
+            // The hundredth is for the page tables of the host and of KVM.
+            memory_bytes: memory_bytes + memory_bytes / 100 + self.config.memory_overhead.0,
         };
-        self.create_jail(GuestKind::Firecracker, limits, cpu_weight, |jail| {
+        self.create_jail(GuestKind::Firecracker, limits, |jail| {
             fs::create_dir(jail.root())?;
             jail.link_into_dir(&binaries.firecracker, "firecracker")?;
             jail.link_into_dir(&binaries.jailer, "jailer")?;
             populate(jail)?;
-            Process::start(jail, binaries)
+            let process = Process::start(jail, binaries)?;
+            // Not earlier, because the jailer takes kernel locks that all other starts wait for.
+            jail.set_priority(priority).map(|()| process)
         })
     }
 
@@ -174,7 +183,6 @@ impl Jails {
         self: &Arc<Self>,
         kind: GuestKind,
         limits: Limits,
-        cpu_weight: u16,
         start: impl FnOnce(&Jail) -> Result<T>,
     ) -> Result<(Jail, T)> {
         let _open = self.hold_open()?;
@@ -182,7 +190,7 @@ impl Jails {
         let start = || {
             jail.cgroup().create()?;
             jail.cgroup().limit(limits)?;
-            jail.set_cpu_weight(cpu_weight)?;
+            jail.set_priority(Priority::Serving)?;
             start(&jail)
         };
         match start() {
@@ -321,8 +329,11 @@ impl Jail {
         UnixStream::connect(format!("/proc/self/fd/{}", socket.as_raw_fd())).await
     }
 
-    pub fn set_cpu_weight(&self, weight: u16) -> Result<()> {
-        self.cgroup().set_cpu_weight(weight)
+    pub fn set_priority(&self, priority: Priority) -> Result<()> {
+        self.cgroup().set_cpu_weight(match priority {
+            Priority::Refill => self.config().refill_cpu_weight,
+            Priority::Serving => self.config().cpu_weight,
+        })
     }
 
     pub fn was_out_of_memory(&self) -> bool {

@@ -7,6 +7,7 @@ use std::net::{Ipv4Addr, SocketAddr};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use anyhow::{Context, Result, anyhow};
+use hotcell_locks::Lock;
 use hotcell_protocol::network::{GATEWAY, GUEST, NAME_OCTETS, PREFIX, RESOLVER};
 use nix::sched::{CloneFlags, setns, unshare};
 use nix::sys::socket::{setsockopt, sockopt};
@@ -18,6 +19,9 @@ use crate::netlink::{self, Netlink};
 
 /// The MAC address is the same in every namespace, because a snapshot has it in its ARP cache.
 const TAP_ADDRESS: [u8; 6] = [0x06, 0, 0xc6, 0x12, 0, 1];
+/// With a known address, the guest needs no ARP. The kernel limits the entries that ARP makes to
+/// 1,024 in all namespaces together, and does not count permanent ones.
+pub const GUEST_MAC: [u8; 6] = [0x06, 0, 0xc6, 0x12, 0, 2];
 /// The keys of the BPF socket map: the protocol numbers of TCP and UDP, and one for TCP to an
 /// address that no DNS lookup gave.
 const TO_ADDRESS: u32 = 0;
@@ -36,9 +40,12 @@ pub struct Network {
 }
 
 impl Network {
-    pub(super) fn with_tap(owner: u32) -> Result<Self> {
-        // The kernel makes no TAP device through rtnetlink.
-        Self::create(async |_| Ok(sys::create_tap(TAP_NAME, owner)?))
+    pub(super) fn with_tap(owner: u32, has_fixed_mac: bool) -> Result<Self> {
+        Self::create(has_fixed_mac, async |_| {
+            let _held = Lock::Network.meter();
+            // The kernel makes no TAP device through rtnetlink.
+            Ok(sys::create_tap(TAP_NAME, owner)?)
+        })
     }
 
     /// Also makes the container's own namespace, at the other end of the veth pair, and returns it
@@ -54,17 +61,22 @@ impl Network {
             let _context = daemon.enter();
             Ok((File::open("/proc/thread-self/ns/net")?, Netlink::open()?))
         })?;
-        let network =
-            Self::create(async |outside| outside.add_veth(TAP_NAME, "eth0", inside.as_fd()).await)?;
+        let network = Self::create(true, async |outside| {
+            outside.add_veth(TAP_NAME, "eth0", inside.as_fd()).await
+        })?;
         daemon.block_on(async {
             netlink.bring_up("lo", None).await?;
-            netlink.bring_up("eth0", None).await?;
-            netlink.add_address("eth0", GUEST, PREFIX).await
+            netlink.bring_up("eth0", Some(GUEST_MAC)).await?;
+            netlink.add_address("eth0", GUEST, PREFIX).await?;
+            netlink.add_neighbour("eth0", GATEWAY, TAP_ADDRESS).await
         })?;
         Ok((network, inside, netlink))
     }
 
-    fn create(make_link: impl AsyncFnOnce(&mut Netlink) -> Result<()> + Send) -> Result<Self> {
+    fn create(
+        has_fixed_mac: bool,
+        make_link: impl AsyncFnOnce(&mut Netlink) -> Result<()> + Send,
+    ) -> Result<Self> {
         on_own_thread(move || {
             unshare(CloneFlags::CLONE_NEWNET)?;
             // These settings affect only the new namespace. The first is missing on a host without
@@ -78,6 +90,9 @@ impl Network {
                 netlink.bring_up(TAP_NAME, Some(TAP_ADDRESS)).await?;
                 netlink.add_address(TAP_NAME, GATEWAY, PREFIX).await?;
                 netlink.add_address(TAP_NAME, RESOLVER, 32).await?;
+                if has_fixed_mac {
+                    netlink.add_neighbour(TAP_NAME, GUEST, GUEST_MAC).await?;
+                }
                 netlink.deliver_all_locally().await
             })?;
             Self::listen(File::open("/proc/thread-self/ns/net")?)

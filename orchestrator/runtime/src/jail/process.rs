@@ -1,16 +1,18 @@
 //! Starts Firecracker through the jailer. The process holds no pipe of ours, so it outlives us.
 
 use std::fs::{self, File};
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::net::UnixListener;
-use std::process::{Command, Stdio};
+use std::process::Command;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{Pid, PidfdFlags, pidfd_open};
 
-use super::{API_SOCKET, Binaries, Console, Jail, KERNEL_FILE, Network, sys};
+use super::{
+    API_SOCKET, Binaries, Console, FIXED_MAC_FILE, Jail, KERNEL_FILE, Network, Spawn, sys,
+};
 use crate::{confine, pager};
 
 #[derive(Default)]
@@ -27,17 +29,18 @@ pub struct Process {
 impl Process {
     pub(super) fn start(jail: &Jail, binaries: &Binaries) -> Result<Self> {
         let config = &jail.jails.config;
-        let network = Network::with_tap(jail.uid).context("cannot make a network namespace")?;
+        let network = Network::with_tap(jail.uid, jail.dir().join(FIXED_MAC_FILE).exists())
+            .context("cannot make a network namespace")?;
         let console = Console::new(config.console_size.0).context("cannot make a console")?;
         let has_pager = jail.dir().join(pager::WORKING_SET_FILE).exists();
         let pager = has_pager.then(|| start_pager(jail, &console).map(Some)).transpose()?;
         let uid = jail.uid.to_string();
         let network_path =
             format!("/proc/{}/fd/{}", std::process::id(), network.namespace.as_raw_fd());
+        // The jailer gets no cgroup flags: it starts in its cgroup, and would only move there again.
         let mut jailer = Command::new(&binaries.jailer);
         jailer
             .args(["--id", &jail.id, "--uid", &uid, "--gid", &uid, "--new-pid-ns"])
-            .args(["--cgroup-version", "2", "--parent-cgroup", &jail.cgroup().name])
             .args(["--netns", &network_path])
             .args(["--resource-limit", &format!("no-file={}", config.max_open_files)])
             .args(["--resource-limit", &format!("fsize={}", config.max_file_size.0)])
@@ -48,10 +51,9 @@ impl Process {
             .args(["--", "--api-sock", API_SOCKET, "--level", "Error"]);
         // Transparent huge pages speed up a boot. A restored VM's memory cannot use them, and each
         // of its thread stacks would waste a whole one.
-        let huge_pages = jail.root().join(KERNEL_FILE).exists();
-        let status =
-            sys::run_in_cgroup(&jailer, &jail.cgroup().join_files()?, &console.0, huge_pages)
-                .context("cannot run the jailer")?;
+        let without_huge_pages = !jail.root().join(KERNEL_FILE).exists();
+        let spawn = Spawn { output: Some(&console.0), without_huge_pages, ..Spawn::default() };
+        let status = spawn.start(&jailer, Some(&jail.cgroup()))?.wait()?;
         ensure!(status.success(), "the jailer failed ({status}):\n{}", console.tail());
 
         let pid = fs::read_to_string(jail.root().join("firecracker.pid"))?.trim().parse()?;
@@ -138,14 +140,12 @@ fn start_pager(jail: &Jail, console: &Console) -> Result<OwnedFd> {
         UnixListener::bind(format!("/proc/self/fd/{}/{}", root.as_raw_fd(), pager::SOCKET))?;
     std::os::unix::fs::chown(jail.root().join(pager::SOCKET), Some(jail.uid), None)?;
     let mut command = confine::command(pager::COMMAND, &jail.dir());
-    command
-        .arg(jail.uid.to_string())
-        .stdin(OwnedFd::from(listener))
-        .stdout(Stdio::null())
-        .stderr(console.0.try_clone()?);
-    sys::start_in_cgroup(&mut command, jail.cgroup().join_files()?);
-    let mut child = command.spawn().context("cannot start the page server")?;
-    let pidfd = pidfd_open(Pid::from_child(&child), PidfdFlags::empty());
-    std::thread::Builder::new().stack_size(64 << 10).spawn(move || child.wait())?;
+    command.arg(jail.uid.to_string());
+    let spawn =
+        Spawn { stdin: Some(listener.as_fd()), output: Some(&console.0), ..Spawn::default() };
+    let child =
+        spawn.start(&command, Some(&jail.cgroup())).context("cannot start the page server")?;
+    let pidfd = pidfd_open(child.0, PidfdFlags::empty());
+    child.detach()?;
     Ok(pidfd?)
 }

@@ -6,20 +6,16 @@ use std::ffi::CString;
 use std::fs::{File, OpenOptions};
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
-use std::os::unix::ffi::OsStrExt;
-use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::PathBuf;
-use std::process::{Command, ExitStatus};
 use std::ptr;
-use std::sync::Mutex;
 
-use linux_raw_sys::general::{MOUNT_ATTR_IDMAP, mount_attr, uffdio_copy};
+use linux_raw_sys::general::{
+    CLONE_CLEAR_SIGHAND, CLONE_INTO_CGROUP, CLONE_NEWUSER, CLONE_VFORK, CLONE_VM, MOUNT_ATTR_IDMAP,
+    clone_args, mount_attr, uffdio_copy,
+};
 use linux_raw_sys::ioctl::UFFDIO_COPY;
 use nix::errno::Errno;
-use nix::sched::CloneFlags;
-use nix::sys::prctl::{get_thp_disable, set_thp_disable};
 use rustix::process::{Pid, WaitOptions, waitpid};
-use rustix::stdio::{dup2_stderr, dup2_stdin, dup2_stdout};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 use vm_memory::VolatileSlice;
@@ -45,68 +41,74 @@ pub fn create_tap(name: &str, owner: u32) -> io::Result<()> {
     Ok(())
 }
 
-/// Makes the child join a cgroup before it execs. Until then it shares the daemon's lock on the
-/// home, so a new daemon cannot start its cleanup and miss the child.
-pub fn start_in_cgroup(command: &mut Command, join_files: Vec<File>) {
-    let enter = move || Ok(enter_cgroup(&join_files)?);
-    // SAFETY: between fork and exec the closure makes system calls only. It allocates nothing and
-    // takes no lock that another thread could have held at the fork.
-    unsafe { command.pre_exec(enter) };
-}
-
-/// Runs a command in a cgroup and waits for it. Only the program and its arguments are used. The
-/// child shares our memory until it execs, as with vfork. After a real fork, the daemon would take
-/// a page fault on each page that it next wrote.
-pub fn run_in_cgroup(
-    command: &Command,
-    join_files: &[File],
-    output: &File,
-    huge_pages: bool,
-) -> io::Result<ExitStatus> {
-    let words = [command.get_program()].into_iter().chain(command.get_args());
-    let words = words.map(|word| CString::new(word.as_bytes())).collect::<Result<Vec<_>, _>>()?;
-    let argv: Vec<_> = words.iter().map(|word| word.as_ptr()).chain([ptr::null()]).collect();
-    let (input, failure, mut stack) = (File::open("/dev/null")?, Cell::new(None), [0; 32 << 10]);
-    let start = || -> rustix::io::Result<()> {
-        enter_cgroup(join_files)?;
-        dup2_stdin(&input).and(dup2_stdout(output)).and(dup2_stderr(output))?;
-        // SAFETY: the child has signal actions of its own. Both lists are of C strings, and end with null.
-        unsafe {
-            libc::signal(libc::SIGPIPE, libc::SIG_DFL);
-            libc::execve(argv[0], argv.as_ptr(), [ptr::null()].as_ptr());
-        }
-        Err(rustix::io::Errno::from_raw_os_error(Errno::last_raw()))
+/// Starts a process as `vfork` and `execve` would, in `cgroup` from its first moment. The child runs
+/// `prepare` on our memory, so that may only make system calls.
+pub fn vfork_exec(
+    argv: &[CString],
+    cgroup: Option<&File>,
+    in_new_user_namespace: bool,
+    prepare: &dyn Fn() -> rustix::io::Result<()>,
+) -> io::Result<Pid> {
+    extern "C" fn run_child(child: &&dyn Fn()) -> ! {
+        child();
+        // SAFETY: it ends the child without running any of the parent's code.
+        unsafe { libc::_exit(127) }
+    }
+    let argv: Vec<_> = argv.iter().map(|word| word.as_ptr()).chain([ptr::null()]).collect();
+    let (failure, mut stack) = (Cell::new(None), [0_u128; 2 << 10]);
+    let child: &dyn Fn() = &|| {
+        let exec = |()| {
+            // SAFETY: the child has signal actions of its own. Both lists are of C strings, and end
+            // with null.
+            unsafe {
+                libc::signal(libc::SIGPIPE, libc::SIG_DFL);
+                libc::execve(argv[0], argv.as_ptr(), [ptr::null()].as_ptr());
+            }
+            Errno::last_raw()
+        };
+        failure.set(Some(prepare().map_or_else(|error| error.raw_os_error(), exec)));
     };
-    let child = Box::new(|| {
-        failure.set(start().err());
-        127
-    });
-    let flags = CloneFlags::CLONE_VM | CloneFlags::CLONE_VFORK;
-    // The huge page setting belongs to the address space, which the child shares until it execs. So
-    // it is changed in the daemon, under a lock, and restored afterwards.
-    static SETTING: Mutex<()> = Mutex::new(());
-    let (setting, was_disabled) = (SETTING.lock(), get_thp_disable()?);
-    set_thp_disable(was_disabled || !huge_pages)?;
-    // SAFETY: this thread stands still until the child has exec'd or ended, so all that the child
-    // borrows lives. The child makes system calls only, on a stack of its own that is ample for them.
-    let pid = unsafe { nix::sched::clone(child, &mut stack, flags, Some(libc::SIGCHLD)) };
-    let _ = set_thp_disable(was_disabled);
-    drop(setting);
-    let pid = pid?;
-    let wait = || waitpid(Pid::from_raw(pid.as_raw()), WaitOptions::empty());
-    let status = rustix::io::retry_on_intr(wait)?.ok_or(Errno::ECHILD)?.1;
-    failure.get().map_or(Ok(ExitStatus::from_raw(status.as_raw())), |errno| Err(errno.into()))
-}
-
-fn enter_cgroup(join_files: &[File]) -> rustix::io::Result<()> {
-    join_files.iter().try_for_each(|file| rustix::io::write(file, b"0").map(drop))?;
-    rustix::process::setsid().map(drop)
-}
-
-pub fn start_in_new_user_namespace(command: &mut Command) {
-    let enter = || Ok(nix::sched::unshare(CloneFlags::CLONE_NEWUSER)?);
-    // SAFETY: between fork and exec the closure makes one system call.
-    unsafe { command.pre_exec(enter) };
+    let flags = CLONE_VM | CLONE_VFORK | if in_new_user_namespace { CLONE_NEWUSER } else { 0 };
+    let arguments = clone_args {
+        flags: u64::from(flags) | CLONE_CLEAR_SIGHAND | cgroup.map_or(0, |_| CLONE_INTO_CGROUP),
+        pidfd: 0,
+        child_tid: 0,
+        parent_tid: 0,
+        exit_signal: libc::SIGCHLD as u64,
+        stack: stack.as_mut_ptr() as u64,
+        stack_size: size_of_val(&stack) as u64,
+        tls: 0,
+        set_tid: 0,
+        set_tid_size: 0,
+        cgroup: cgroup.map_or(0, |directory| directory.as_raw_fd() as u64),
+    };
+    let result: i64;
+    // SAFETY: the C library has no wrapper for `clone3`, and a child on a new stack cannot return
+    // through `syscall`. The child calls `run_child` on that stack, which is aligned and ample, and
+    // never comes back. This thread stands still until the child has exec'd or ended, so all that
+    // the child borrows lives.
+    unsafe {
+        std::arch::asm!(
+            "syscall",
+            "test rax, rax",
+            "jnz 2f",
+            "mov rdi, r12",
+            "call {run_child}",
+            "2:",
+            run_child = sym run_child,
+            inlateout("rax") libc::SYS_clone3 => result,
+            in("rdi") &raw const arguments,
+            in("rsi") size_of_val(&arguments),
+            in("r12") &raw const child,
+            out("rcx") _,
+            out("r11") _,
+        );
+    }
+    let pid = (result > 0).then(|| Pid::from_raw(result as i32)).flatten();
+    let pid = pid.ok_or_else(|| io::Error::from_raw_os_error(-result as i32))?;
+    let Some(errno) = failure.get() else { return Ok(pid) };
+    let _ = waitpid(Some(pid), WaitOptions::empty());
+    Err(io::Error::from_raw_os_error(errno))
 }
 
 /// Attaches `image` to a free loop device, which detaches itself once nothing has it open or
@@ -267,23 +269,5 @@ pub fn return_free_memory() {
     // SAFETY: malloc_trim takes no pointer, and touches only free blocks, under the allocator's locks.
     unsafe {
         libc::malloc_trim(0);
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_child_that_borrows_our_memory_gets_nothing_else_of_ours() {
-        let output = tempfile::NamedTempFile::new().unwrap();
-        let run = |command: &Command| run_in_cgroup(command, &[], output.as_file(), false);
-        let script = "cat; grep THP_enabled /proc/$$/status; echo ${HOME-none} >&2; kill -PIPE $$";
-        let before = get_thp_disable().unwrap();
-        let status = run(Command::new("/bin/sh").args(["-c", script])).unwrap();
-        assert_eq!(status.signal(), Some(libc::SIGPIPE));
-        assert_eq!(std::fs::read_to_string(&output).unwrap(), "THP_enabled:\t0\nnone\n");
-        assert_eq!(get_thp_disable().unwrap(), before);
-        assert_eq!(run(&Command::new("/absent")).unwrap_err().kind(), io::ErrorKind::NotFound);
     }
 }

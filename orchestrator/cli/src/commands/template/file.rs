@@ -37,6 +37,7 @@ pub struct Recipe {
     start: Option<Command>,
     ready: Option<Ready>,
     on_claim: Option<Command>,
+    warm_up: Option<Command>,
     #[serde(skip)]
     path: PathBuf,
 }
@@ -142,6 +143,7 @@ impl Recipe {
             start: self.start.as_ref().map(Command::argv),
             ready,
             on_claim: self.on_claim.as_ref().map(Command::argv),
+            warm_up: self.warm_up.as_ref().map(Command::argv),
             workspace: self.workspace.clone(),
             ..Default::default()
         };
