@@ -1,7 +1,8 @@
 //! Decides which repositories are claimed often enough to be pre-mounted in warm VMs. Such a VM can
 //! serve only that repository, so at most half of a pool is pre-mounted.
 
-use std::collections::VecDeque;
+use std::collections::{HashMap, VecDeque};
+use std::hash::Hash;
 
 /// The history holds this many claims, or the pool's size if that is larger.
 const LEAST_MEMORY: usize = 8;
@@ -15,7 +16,7 @@ impl<R> Default for Demand<R> {
     }
 }
 
-impl<R: PartialEq + Clone> Demand<R> {
+impl<R: Eq + Hash + Clone> Demand<R> {
     pub fn note_claim(&mut self, repository: R, pool_size: usize) {
         self.0.push_front(repository);
         self.0.truncate(pool_size.max(LEAST_MEMORY));
@@ -28,11 +29,13 @@ impl<R: PartialEq + Clone> Demand<R> {
     /// Picks the repository to pre-mount in a new VM, given those that other VMs have (`expected`).
     /// A repository gets one VM for each recent claim after its first.
     pub fn next(&self, expected: &[R], pool_size: usize) -> Option<R> {
-        let lacks_vms = |wanted: &&R| {
-            let is_it = |other: &&R| other == wanted;
-            self.0.iter().filter(is_it).count() > expected.iter().filter(is_it).count() + 1
-        };
-        (expected.len() < pool_size / 2).then(|| self.0.iter().find(lacks_vms).cloned())?
+        if expected.len() >= pool_size / 2 {
+            return None;
+        }
+        let mut lacking = HashMap::<&R, isize>::new();
+        self.0.iter().for_each(|claim| *lacking.entry(claim).or_insert(-1) += 1);
+        expected.iter().for_each(|premounted| *lacking.entry(premounted).or_insert(0) -= 1);
+        self.0.iter().find(|claim| lacking[claim] > 0).cloned()
     }
 }
 

@@ -3,12 +3,14 @@ use hotcell_runtime::Cell;
 use tokio::sync::watch;
 use tokio_util::task::TaskTracker;
 
+use super::refill::StartingTask;
+
 /// Exclusive ownership of a VM or container. Dropping the lease destroys it in the background.
 pub struct Lease {
     vm: Option<Cell>,
     pub start: Start,
     background: TaskTracker,
-    pub(super) in_use: Option<watch::Receiver<()>>,
+    pub(super) in_use: Option<(watch::Receiver<()>, StartingTask)>,
 }
 
 impl Lease {

@@ -4,9 +4,10 @@ mod allowance;
 mod demand;
 mod lease;
 mod pools;
+mod refill;
 mod target;
 
-use std::collections::VecDeque;
+use std::collections::{HashSet, VecDeque};
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
@@ -14,25 +15,26 @@ use std::time::{Duration, Instant};
 use hotcell_api::{Code, Error, PoolStatus, Profile, Result, Start};
 use hotcell_home::Disk;
 use hotcell_home::config::drive_bytes;
+use hotcell_locks::{Lock, MeteredMutex};
 use hotcell_runtime::drive::Drive;
-use hotcell_runtime::{Cell, Container, Machine, OciRuntime, Priority, Runtime, Snapshot, Vm};
+use hotcell_runtime::{
+    Cell, Container, Machine, OciRuntime, Priority, Runtime, Snapshot, Tracking, Vm,
+};
 use hotcell_sync::lock;
 use tokio::sync::{Notify, watch};
-use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use self::demand::Demand;
 pub use self::lease::Lease;
 pub use self::pools::Pools;
+use self::refill::SpareCores;
 use self::target::Target;
 use crate::template::Template;
 
 const LONGEST_BACKOFF: Duration = Duration::from_mins(5);
 /// After this many failed restores in a row, the snapshot is assumed to be broken and is rebuilt.
 const RESTORE_ATTEMPTS: u32 = 3;
-/// While warm VMs remain, a refill waits up to this long for running tasks to end.
-const REFILL_YIELD: Duration = Duration::from_millis(500);
 
 pub struct Pool {
     pub template: Arc<Template>,
@@ -47,7 +49,8 @@ pub struct Pool {
     runtime: Arc<Runtime>,
     disk: Arc<Disk>,
     background: TaskTracker,
-    ready: Mutex<VecDeque<Cell>>,
+    spare_cores: Arc<SpareCores>,
+    ready: MeteredMutex<VecDeque<Cell>>,
     /// The lock is held while the snapshot is built, so that it is built only once.
     snapshot: tokio::sync::Mutex<Option<Arc<Snapshot>>>,
     backoff: Mutex<Option<Backoff>>,
@@ -92,7 +95,8 @@ impl Pool {
             disk: pools.disk.clone(),
             background: pools.lifecycle.background.clone(),
             retired: CancellationToken::new(),
-            ready: Mutex::default(),
+            spare_cores: pools.spare_cores.clone(),
+            ready: MeteredMutex::new(Lock::Pool, VecDeque::new()),
             demand: Mutex::default(),
             snapshot: tokio::sync::Mutex::default(),
             backoff: Mutex::default(),
@@ -103,22 +107,27 @@ impl Pool {
 
     /// Takes a warm guest or starts a new one. Do not cancel this future: a half-started VM is
     /// removed only by the next sweep.
-    pub async fn claim(&self, wanted: Start, repository: &Drive) -> Result<Lease> {
-        let in_use = self.in_use.subscribe();
+    pub async fn claim(
+        &self,
+        wanted: Start,
+        repository: &Drive,
+        tracking: Tracking,
+    ) -> Result<Lease> {
+        let in_use = (self.in_use.subscribe(), self.spare_cores.take_one());
         let pooled = if wanted == Start::Pool { self.take_ready(repository) } else { None };
         let (vm, start) = match pooled {
             Some(vm) => (vm, Start::Pool),
             None if self.profile != Profile::Microvm => {
-                (self.make(Priority::Serving).await?, Start::Boot)
+                (self.make(Priority::Serving, tracking).await?, Start::Boot)
             }
             None if wanted == Start::Boot => {
                 (Cell::Vm(Vm::boot(&self.runtime, &self.machine).await?.into()), wanted)
             }
-            None => (self.make(Priority::Serving).await?, Start::Restore),
+            None => (self.make(Priority::Serving, tracking).await?, Start::Restore),
         };
         let mut lease = Lease::of(vm, start, &self.background);
         lease.in_use = Some(in_use);
-        lease.set_priority(Priority::Serving)?;
+        lease.cpu_share().set(Priority::Serving)?;
         match (start, self.profile) {
             (Start::Boot, Profile::Microvm) => self.machine.service.start(lease.link()).await?,
             (Start::Restore, _) => self.machine.service.start_in_clone(lease.link()).await?,
@@ -128,7 +137,7 @@ impl Pool {
     }
 
     pub fn state(&self) -> PoolState {
-        let ready = lock(&self.ready).iter().filter(|vm| vm.is_alive()).count();
+        let ready = self.ready.lock().iter().filter(|vm| !vm.link().is_closed()).count();
         let error = lock(&self.backoff).as_ref().map(|backoff| backoff.error.clone());
         let target = lock(&self.target);
         PoolState {
@@ -171,6 +180,10 @@ impl Pool {
         Some(self.snapshot.try_lock().ok()?.as_ref()?.bytes())
     }
 
+    pub fn snapshot_name(&self) -> Option<String> {
+        self.snapshot.try_lock().ok()?.as_ref()?.name()
+    }
+
     /// Shuts the pool down, which removes its warm VMs and its snapshot. A claim in progress may
     /// still get a VM.
     pub fn retire(&self) {
@@ -182,7 +195,7 @@ impl Pool {
     /// missing.
     pub async fn self_test(&self) -> Result<()> {
         if let Some(oci) = OciRuntime::of(self.profile) {
-            return Ok(self.prepare_container(oci, Priority::Serving).await?.self_test().await?);
+            return Ok(self.prepare_container(oci).await?.self_test().await?);
         }
         let mut slot = self.snapshot.lock().await;
         *slot = Some(
@@ -194,8 +207,11 @@ impl Pool {
         *lock(&self.backoff) = None;
         drop(slot);
         if self.machine.service.starts_in_each_clone {
-            let vm =
-                Lease::of(self.make(Priority::Serving).await?, Start::Restore, &self.background);
+            let vm = Lease::of(
+                self.make(Priority::Serving, Tracking::Off).await?,
+                Start::Restore,
+                &self.background,
+            );
             self.machine.service.start_in_clone(vm.link()).await?;
         }
         Ok(())
@@ -203,48 +219,7 @@ impl Pool {
 
     /// Returns the process ids of each warm guest.
     pub fn processes(&self) -> Vec<Vec<i32>> {
-        lock(&self.ready).iter().map(Cell::processes).collect()
-    }
-
-    /// Keeps the pool at its target, one VM at a time, until it is retired.
-    pub async fn keep_filled(self: Arc<Self>) {
-        while !self.retired.is_cancelled() {
-            self.remove_dead();
-            self.remove_stale();
-            let most = lock(&self.target).most;
-            self.keep_only(self.within_allowance(most));
-            let ready = lock(&self.ready).len();
-            if ready >= self.within_allowance(lock(&self.target).now) {
-                self.shrunk.notified().await;
-                continue;
-            }
-            if ready > 0 {
-                let _ = timeout(REFILL_YIELD, self.in_use.closed()).await;
-            }
-            if let Err(error) = self.background.track_future(self.add_one()).await {
-                let until = self.back_off(error).until;
-                self.retired
-                    .run_until_cancelled(sleep(until.saturating_duration_since(Instant::now())))
-                    .await;
-            }
-        }
-        self.empty();
-        *self.snapshot.lock().await = None;
-        if self.profile == Profile::Microvm
-            && let Err(error) = self.runtime.discard_snapshot(&self.machine)
-        {
-            tracing::error!("cannot remove a snapshot: {error:#}");
-        }
-    }
-
-    pub async fn shrink_when_idle(self: Arc<Self>) {
-        let period = lock(&self.target).period;
-        while self.retired.run_until_cancelled(sleep(period)).await.is_some() {
-            lock(&self.target).end_period();
-            let kept = lock(&self.target).now;
-            self.keep_only(kept);
-            self.shrunk.notify_one();
-        }
+        self.ready.lock().iter().map(Cell::processes).collect()
     }
 
     pub fn empty(&self) {
@@ -252,59 +227,26 @@ impl Pool {
     }
 
     fn keep_only(&self, count: usize) {
-        let mut ready = lock(&self.ready);
+        let mut ready = self.ready.lock();
         let surplus = ready.len().saturating_sub(count);
         for vm in ready.drain(..surplus) {
             self.background.spawn(vm.destroy());
         }
     }
 
-    async fn add_one(self: &Arc<Self>) -> Result<()> {
-        let mut vm = self.make(Priority::Refill).await?;
-        let prepared = async {
-            if let Cell::Vm(restored) = &mut vm {
-                restored.rehearse(self.workspace_bytes).await?;
-                self.machine.service.warm_up(restored.link()).await?;
-                if let Some(repository) = self.likely_repository() {
-                    restored.premount(repository).await?;
-                }
-            }
-            vm.prepare_workspace(self.workspace_bytes).await
-        };
-        if let Err(error) = prepared.await {
-            let error = self.disk.blame(error);
-            vm.destroy().await;
-            return Err(error);
-        }
-        let (pool, link) = (self.clone(), vm.link().clone());
-        tokio::spawn(async move {
-            link.closed().await;
-            pool.shrunk.notify_one();
-        });
-        lock(&self.ready).push_back(vm);
-        *lock(&self.backoff) = None;
-        Ok(())
-    }
-
-    /// Picks a repository to pre-mount. A template with a service gets none, because the service
-    /// could read the workspace before the ledger records anything.
-    fn likely_repository(&self) -> Option<Drive> {
-        let premounted: Vec<_> =
-            lock(&self.ready).iter().filter_map(Cell::premounted).cloned().collect();
-        let size = lock(&self.target).now;
-        let likely = lock(&self.demand).next(&premounted, size);
-        likely.filter(|drive| self.machine.service.start.is_none() && drive.path.exists())
-    }
-
     /// Takes the oldest warm guest that has this repository pre-mounted, or else the oldest that
     /// has none.
     fn take_ready(&self, repository: &Drive) -> Option<Cell> {
-        self.remove_dead();
-        let (found, vm) = {
-            let mut ready = lock(&self.ready);
+        let (found, vm) = loop {
+            let mut ready = self.ready.lock();
             let oldest = |premounted| ready.iter().position(|vm| vm.premounted() == premounted);
             let chosen = oldest(Some(repository)).or_else(|| oldest(None));
-            (chosen.map_or(0, |_| ready.len()), chosen.and_then(|index| ready.remove(index)))
+            let (found, vm) = (ready.len(), chosen.and_then(|index| ready.remove(index)));
+            drop(ready);
+            match vm {
+                Some(vm) if !vm.is_alive() => self.replace_dead(vm),
+                vm => break (vm.as_ref().map_or(0, |_| found), vm),
+            }
         };
         let mut target = lock(&self.target);
         target.note_claim(found);
@@ -315,56 +257,56 @@ impl Pool {
 
     /// Destroys warm VMs whose pre-mounted repository is no longer requested or no longer cached.
     pub fn remove_stale(&self) {
-        let is_stale = |vm: &Cell| {
-            vm.premounted()
-                .is_some_and(|drive| !lock(&self.demand).remembers(drive) || !drive.path.exists())
-        };
-        if self.remove_where(is_stale) > 0 {
+        let mut stale = HashSet::<Drive>::new();
+        stale.extend(self.ready.lock().iter().filter_map(Cell::premounted).cloned());
+        stale.retain(|drive| !lock(&self.demand).remembers(drive) || !drive.path.exists());
+        if !stale.is_empty() {
+            let is_stale = |vm: &Cell| vm.premounted().is_some_and(|drive| stale.contains(drive));
+            self.take_where(is_stale).for_each(|vm| _ = self.background.spawn(vm.destroy()));
             self.shrunk.notify_one();
         }
     }
 
+    /// A guest's link closes when the guest dies, so this needs no system call.
     fn remove_dead(&self) {
-        self.remove_where(|vm| {
-            let is_dead = !vm.is_alive();
-            if is_dead {
-                let template = self.template.title();
-                tracing::warn!(template, vm = vm.id(), "replacing a dead pooled VM");
-            }
-            is_dead
-        });
+        self.take_where(|vm| vm.link().is_closed()).for_each(|vm| self.replace_dead(vm));
     }
 
-    /// Destroys the warm guests that match `is_unfit`, and returns their number.
-    fn remove_where(&self, is_unfit: impl Fn(&Cell) -> bool) -> usize {
-        let mut ready = lock(&self.ready);
+    fn replace_dead(&self, vm: Cell) {
+        tracing::warn!(
+            template = self.template.title(),
+            vm = vm.id(),
+            "replacing a dead pooled VM"
+        );
+        self.background.spawn(vm.destroy());
+    }
+
+    fn take_where(&self, is_unfit: impl Fn(&Cell) -> bool) -> impl Iterator<Item = Cell> {
+        let mut ready = self.ready.lock();
         let (unfit, fit): (VecDeque<_>, _) = ready.drain(..).partition(is_unfit);
         *ready = fit;
-        let removed = unfit.len();
-        for vm in unfit {
-            self.background.spawn(vm.destroy());
-        }
-        removed
+        unfit.into_iter()
     }
 
-    async fn make(&self, priority: Priority) -> Result<Cell> {
+    /// A container starts at the usual priority, because its runtime takes kernel locks that all
+    /// other starts wait for.
+    async fn make(&self, priority: Priority, tracking: Tracking) -> Result<Cell> {
         Ok(match OciRuntime::of(self.profile) {
-            Some(oci) => Cell::Container(self.prepare_container(oci, priority).await?.into()),
-            None => Cell::Vm(self.restore(priority).await?.into()),
+            Some(oci) => Cell::Container(self.prepare_container(oci).await?.into()),
+            None => Cell::Vm(self.restore(priority, tracking).await?.into()),
         })
     }
 
-    async fn prepare_container(&self, oci: OciRuntime, priority: Priority) -> Result<Container> {
-        let prepared =
-            Container::prepare(&self.runtime, oci, &self.machine, self.max_processes, priority);
+    async fn prepare_container(&self, oci: OciRuntime) -> Result<Container> {
+        let prepared = Container::prepare(&self.runtime, oci, &self.machine, self.max_processes);
         prepared.await.map_err(|error| self.disk.blame(error))
     }
 
-    async fn restore(&self, priority: Priority) -> Result<Vm> {
+    async fn restore(&self, priority: Priority, tracking: Tracking) -> Result<Vm> {
         let mut failures = 0;
         loop {
             let snapshot = self.snapshot().await?;
-            let error = match Vm::restore(&self.runtime, &snapshot, priority).await {
+            let error = match Vm::restore(&self.runtime, &snapshot, priority, tracking).await {
                 Ok(vm) => return Ok(vm),
                 Err(error) => self.disk.blame(error),
             };

@@ -11,12 +11,13 @@ use hotcell_api::{Code, DEFAULT_TEMPLATE, Profile, Result};
 use hotcell_home::Disk;
 use hotcell_home::config::Config;
 use hotcell_records::{Record, Table};
-use hotcell_runtime::Runtime;
+use hotcell_runtime::{Runtime, host};
 use hotcell_sync::{Charge, lock};
 use hotcell_tenant::{Lifecycle, Tenant, TenantRegistry};
 
 use super::Pool;
 use super::allowance::{PoolRequest, share_out};
+use super::refill::SpareCores;
 use super::target::Target;
 use crate::admission::Admission;
 use crate::plan::Plan;
@@ -49,6 +50,7 @@ pub struct Pools {
     pub(super) runtime: Arc<Runtime>,
     pub(super) disk: Arc<Disk>,
     pub(super) lifecycle: Lifecycle,
+    pub(super) spare_cores: Arc<SpareCores>,
     admission: Arc<Admission>,
     profiles: Arc<AvailableProfiles>,
     emulated: bool,
@@ -68,6 +70,7 @@ impl Pools {
             runtime: host.runtime.clone(),
             disk: host.disk.clone(),
             lifecycle: host.lifecycle.clone(),
+            spare_cores: Arc::default(),
             admission: host.admission.clone(),
             profiles: host.profiles.clone(),
             emulated: host.emulated,
@@ -276,10 +279,18 @@ impl Pools {
         }
     }
 
+    /// The default size of a pool: one VM for two cores, within an eighth of the host's memory.
+    fn usual_pool(&self, size: Size) -> u16 {
+        let by_memory = self.admission.capacity().memory_bytes / 8 / size.load().memory_bytes;
+        by_memory.min(host::cores() as u64 / 2).clamp(4, 256) as u16
+    }
+
     /// Sets the targets of a template's pools, from the configuration or from the sizes set on its
     /// names.
     pub fn resize_pool(&self, template: &Arc<Template>) {
-        let (usual, growth) = if self.emulated { (2, 2) } else { (4, 4) };
+        let (size, idle) = (self.catalog.size_of(template, None, None), self.config.host.pool_idle);
+        let growth = if self.emulated { 2 } else { 4 };
+        let usual = if self.emulated { 2 } else { self.usual_pool(size) };
         let (least, most) = if template.is_built_in() {
             let wanted = self.catalog.configured(template);
             let least = wanted.pool.unwrap_or(wanted.max_pool.unwrap_or(usual).min(usual));
@@ -299,7 +310,6 @@ impl Pools {
         // and for a container the host mounts the template's filesystem.
         let owner = self.registry.with_id(&template.owner);
         let floor = owner.as_ref().map(|tenant| tenant.floor());
-        let (size, idle) = (self.catalog.size_of(template, None, None), self.config.host.pool_idle);
         for &profile in &self.profiles.warm {
             let (least, most) = if Some(profile) < floor { (0, 0) } else { (least.into(), most) };
             // A named template keeps its snapshot even without warm VMs, so it needs a pool to be

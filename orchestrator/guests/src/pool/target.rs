@@ -1,5 +1,5 @@
-//! How many warm VMs to keep. Each claim that finds none raises the target, and VMs that nobody
-//! needed for a whole period lower it again.
+//! How many warm VMs to keep. A quarter of the target is a reserve for bursts. Each claim that
+//! reaches into it raises the target, and VMs that nobody needed for a whole period lower it again.
 
 use std::time::Duration;
 
@@ -8,7 +8,7 @@ pub struct Target {
     pub most: usize,
     pub now: usize,
     pub period: Duration,
-    /// The fewest VMs that a claim has left in this period.
+    /// The fewest VMs that a claim has left in this period, besides the reserve.
     low_water: usize,
 }
 
@@ -19,8 +19,9 @@ impl Target {
 
     /// Records a claim that found `ready` warm VMs.
     pub fn note_claim(&mut self, ready: usize) {
-        self.low_water = self.low_water.min(ready.saturating_sub(1));
-        if ready == 0 {
+        let above_reserve = ready.saturating_sub(self.now / 4);
+        self.low_water = self.low_water.min(above_reserve.saturating_sub(1));
+        if above_reserve == 0 {
             self.now = (self.now + 1).min(self.most);
         }
     }
@@ -46,7 +47,8 @@ mod tests {
         assert_eq!(after(&[1, 0, 0]), 3);
         assert_eq!(after(&[3, 2, 1]), 3);
         assert_eq!(after(&[0; 20]), 6);
-        assert_eq!(after(&[6, 5, 6, 4]), 3);
+        assert_eq!(after(&[6, 5, 6, 4]), 4);
+        assert_eq!(after(&[4, 3, 2, 1]), 5);
         assert_eq!(after(&[]), 1);
     }
 }

@@ -151,7 +151,7 @@ pub enum LogLevel {
 #[serde(default, deny_unknown_fields)]
 pub struct Host {
     pub profiles: Option<Vec<Profile>>,
-    pub sandboxes: u64,
+    pub sandboxes: Option<u64>,
     pub memory: Option<ByteSize>,
     pub queued: u64,
     pub min_free_disk: ByteSize,
@@ -171,7 +171,7 @@ impl Default for Host {
     fn default() -> Self {
         Self {
             profiles: None,
-            sandboxes: 256,
+            sandboxes: None,
             memory: None,
             queued: 2048,
             min_free_disk: ByteSize::gib(1),
@@ -277,6 +277,7 @@ pub struct Template {
     pub vcpus: Option<u8>,
     pub memory: Option<ByteSize>,
     pub root_disk: Option<ByteSize>,
+    pub working_set: Option<ByteSize>,
 }
 
 #[derive(Debug, Clone, PartialEq, Deserialize)]
@@ -375,7 +376,7 @@ impl Config {
             !self.host.warm_profiles().is_empty(),
             "host.profiles names none; name one, or leave the key out"
         );
-        within("host.sandboxes", self.host.sandboxes, 1, 1 << 16)?;
+        within("host.sandboxes", self.host.sandboxes.unwrap_or(1), 1, 1 << 16)?;
         within("host.pool_idle", self.host.pool_idle, second, LONGEST_DURATION)?;
         within("host.min_free_disk", self.host.min_free_disk, ByteSize::mib(64), ByteSize::pib(1))?;
         within("egress.connections", self.egress.connections, 1, 4096)?;

@@ -1,0 +1,188 @@
+//! Keeps a pool at its target. Refills run in parallel, and give way to tasks only while the CPU is
+//! short and the pool can afford it.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use hotcell_api::{Profile, Result};
+use hotcell_runtime::drive::Drive;
+use hotcell_runtime::{Cell, Priority, Tracking, host};
+use hotcell_sync::lock;
+use tokio::sync::{Semaphore, watch};
+use tokio::task::{Id, JoinSet};
+use tokio::time::{sleep, sleep_until, timeout};
+
+use super::Pool;
+
+/// A task counts as starting for this long. One that runs longer holds no refill back.
+const START_TIME: Duration = Duration::from_millis(500);
+
+/// Counts the host's cores that no starting task needs.
+pub struct SpareCores(Arc<Semaphore>);
+
+/// Takes a core from [`SpareCores`] until it is dropped, or [`START_TIME`] has passed.
+pub struct StartingTask {
+    _running: watch::Receiver<()>,
+}
+
+impl Default for SpareCores {
+    fn default() -> Self {
+        Self(Semaphore::new(host::cores()).into())
+    }
+}
+
+impl SpareCores {
+    pub fn take_one(&self) -> StartingTask {
+        let (ended, _running) = watch::channel(());
+        if let Ok(core) = self.0.clone().try_acquire_owned() {
+            tokio::spawn(async move { (timeout(START_TIME, ended.closed()).await, core).0 });
+        }
+        StartingTask { _running }
+    }
+
+    async fn await_one(&self) {
+        let _ = timeout(START_TIME, self.0.acquire()).await;
+    }
+}
+
+/// The guests that are being prepared.
+struct Refills {
+    running: JoinSet<Result<()>>,
+    /// The repository that each will pre-mount, if any.
+    premounts: HashMap<Id, Drive>,
+    priority: watch::Sender<Priority>,
+}
+
+impl Pool {
+    /// Keeps the pool at its target until it is retired.
+    pub async fn keep_filled(self: Arc<Self>) {
+        let (running, premounts) = Default::default();
+        let mut refills =
+            Refills { running, premounts, priority: watch::Sender::new(Priority::Refill) };
+        while !self.retired.is_cancelled() {
+            self.remove_dead();
+            self.remove_stale();
+            let most = lock(&self.target).most;
+            self.keep_only(self.within_allowance(most));
+            if self.missing() > refills.running.len() {
+                self.spare_cores.await_one().await;
+            }
+            self.start_refills(&mut refills);
+            let ended = tokio::select! {
+                () = self.shrunk.notified() => continue,
+                Some(ended) = refills.running.join_next_with_id() => ended,
+            };
+            let (id, added) =
+                ended.unwrap_or_else(|it| (it.id(), Err(anyhow::Error::from(it).into())));
+            refills.premounts.remove(&id);
+            if let Err(error) = added {
+                self.retired
+                    .run_until_cancelled(sleep_until(self.back_off(error).until.into()))
+                    .await;
+            }
+        }
+        while refills.running.join_next().await.is_some() {}
+        self.empty();
+        *self.snapshot.lock().await = None;
+        if self.profile == Profile::Microvm
+            && let Err(error) = self.runtime.discard_snapshot(&self.machine)
+        {
+            tracing::error!("cannot remove a snapshot: {error:#}");
+        }
+    }
+
+    pub async fn shrink_when_idle(self: Arc<Self>) {
+        let period = lock(&self.target).period;
+        while self.retired.run_until_cancelled(sleep(period)).await.is_some() {
+            lock(&self.target).end_period();
+            let kept = lock(&self.target).now;
+            self.keep_only(kept);
+            self.shrunk.notify_one();
+        }
+    }
+
+    fn missing(&self) -> usize {
+        let target = self.within_allowance(lock(&self.target).now);
+        target.saturating_sub(self.ready.lock().len())
+    }
+
+    fn start_refills(self: &Arc<Self>, refills: &mut Refills) {
+        // On a busy host, a refill at the lowest priority would never end. Once the pool runs low,
+        // it is only doing what the next task would otherwise have to do for itself.
+        let missing = self.missing();
+        let is_low = missing > self.ready.lock().len();
+        refills.priority.send_replace(if is_low { Priority::Serving } else { Priority::Refill });
+        let has_failed = lock(&self.backoff).is_some();
+        let most = if has_failed { 1 } else { host::cores() * (1 + usize::from(is_low)) };
+        while refills.running.len() < missing.min(most) {
+            let repository = self.likely_repository(refills.premounts.values());
+            let added = self.clone().add_one(repository.clone(), refills.priority.subscribe());
+            let id = refills.running.spawn(self.background.track_future(added)).id();
+            refills.premounts.extend(repository.map(|repository| (id, repository)));
+        }
+    }
+
+    async fn add_one(
+        self: Arc<Self>,
+        repository: Option<Drive>,
+        mut priority: watch::Receiver<Priority>,
+    ) -> Result<()> {
+        let first = *priority.borrow();
+        let mut vm = self.make(first, Tracking::DirtyPages).await?;
+        let share = vm.cpu_share();
+        let promote = async {
+            if priority.wait_for(|priority| *priority == Priority::Serving).await.is_ok() {
+                let _ = share.set(Priority::Serving);
+            }
+            std::future::pending().await
+        };
+        let prepared = tokio::select! {
+            prepared = self.prepare(&mut vm, repository) => prepared,
+            never = promote => never,
+        };
+        if let Err(error) = prepared.and_then(|()| share.set(Priority::Refill)) {
+            let error = self.disk.blame(error);
+            vm.destroy().await;
+            return Err(error);
+        }
+        let (pool, link) = (self.clone(), vm.link().clone());
+        tokio::spawn(async move {
+            link.closed().await;
+            pool.shrunk.notify_one();
+        });
+        // The VM can be claimed meanwhile, and until then it uses only idle cores.
+        if let Cell::Vm(restored) = &vm
+            && self.machine.working_set.max_bytes > 0
+        {
+            self.background.spawn(restored.touch_working_set());
+        }
+        self.ready.lock().push_back(vm);
+        *lock(&self.backoff) = None;
+        Ok(())
+    }
+
+    async fn prepare(&self, vm: &mut Cell, repository: Option<Drive>) -> anyhow::Result<()> {
+        if let Cell::Vm(restored) = vm {
+            restored.rehearse(self.workspace_bytes).await?;
+            self.machine.service.warm_up(restored.link()).await?;
+            // The drive cache may have evicted it since it was chosen.
+            if let Some(repository) = repository.filter(|drive| drive.path.exists()) {
+                restored.premount(repository).await?;
+            }
+        }
+        vm.prepare_workspace(self.workspace_bytes).await.map(drop)
+    }
+
+    /// Picks a repository to pre-mount. A template with a service gets none, because the service
+    /// could read the workspace before the ledger records anything.
+    fn likely_repository<'a>(&self, coming: impl Iterator<Item = &'a Drive>) -> Option<Drive> {
+        if self.profile != Profile::Microvm || self.machine.service.start.is_some() {
+            return None;
+        }
+        let mut premounted = Vec::from_iter(coming.cloned());
+        premounted.extend(self.ready.lock().iter().filter_map(Cell::premounted).cloned());
+        let size = lock(&self.target).now;
+        lock(&self.demand).next(&premounted, size)
+    }
+}
