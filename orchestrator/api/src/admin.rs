@@ -99,6 +99,8 @@ pub struct BareExecReport {
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 pub struct PooledGuests {
     pub guests: Vec<PooledGuest>,
+    /// The private memory of each of the caller's running sandboxes, by id.
+    pub sandbox_private_bytes: std::collections::BTreeMap<String, u64>,
 }
 
 /// What a warm guest has cost the host so far.
@@ -107,6 +109,8 @@ pub struct PooledGuest {
     #[schema(value_type = String)]
     pub template: Digest,
     pub profile: Profile,
+    /// The name of its snapshot's directory in the daemon's cache. A container has none.
+    pub snapshot: Option<String>,
     /// The resident memory that the guest shares with no other process.
     pub private_bytes: u64,
     pub cpu_ns: u64,

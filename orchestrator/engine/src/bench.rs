@@ -16,6 +16,8 @@ use hotcell_runtime::host::Cost;
 use hotcell_sync::blocking;
 use hotcell_tenant::Tenant;
 
+use crate::sandbox::Sandboxes;
+
 /// The time limit for all runs together.
 const TOTAL_TIMEOUT: Duration = Duration::from_mins(5);
 
@@ -27,10 +29,15 @@ pub struct Bench {
     pools: Arc<Pools>,
     planner: Arc<Planner>,
     guests: Arc<Guests>,
+    sandboxes: Arc<Sandboxes>,
 }
 
 impl Bench {
-    pub(crate) fn new(host: &HostResources, below: &GuestServices) -> Arc<Self> {
+    pub(crate) fn new(
+        host: &HostResources,
+        below: &GuestServices,
+        sandboxes: &Arc<Sandboxes>,
+    ) -> Arc<Self> {
         Arc::new(Self {
             config: host.config.clone(),
             admission: host.admission.clone(),
@@ -38,21 +45,28 @@ impl Bench {
             pools: below.pools.clone(),
             planner: below.planner.clone(),
             guests: below.guests.clone(),
+            sandboxes: sandboxes.clone(),
         })
     }
 
-    pub async fn pooled_guests(&self) -> Result<PooledGuests> {
-        let pools = self.pools.all();
+    pub async fn pooled_guests(&self, tenant: &Tenant) -> Result<PooledGuests> {
+        let (pools, sandboxes) = (self.pools.all(), self.sandboxes.running_guests(tenant));
         blocking(move || {
             let mut guests = Vec::new();
             for pool in pools {
                 guests.extend(pool.processes().iter().map(|pids| {
                     let Cost { private_bytes, cpu_ns, wakeups } = Cost::of(pids);
                     let (template, profile) = (pool.template.digest, pool.profile);
-                    PooledGuest { template, profile, private_bytes, cpu_ns, wakeups }
+                    let snapshot = pool.snapshot_name();
+                    PooledGuest { template, profile, snapshot, private_bytes, cpu_ns, wakeups }
                 }));
             }
-            Ok(PooledGuests { guests })
+            let measure =
+                |(id, guest): (_, Arc<Guest>)| (id, Cost::of(&guest.processes()).private_bytes);
+            Ok(PooledGuests {
+                guests,
+                sandbox_private_bytes: sandboxes.into_iter().map(measure).collect(),
+            })
         })
         .await
     }

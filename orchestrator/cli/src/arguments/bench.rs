@@ -17,9 +17,15 @@ pub struct Bench {
     /// Samples of the quick measures; the slow ones take a fraction of that
     #[arg(long, default_value_t = 30, value_parser = clap::value_parser!(u16).range(1..))]
     pub runs: u16,
+    /// Measure everything this often, and give each ratio's median and range
+    #[arg(long, default_value_t = 1, value_parser = clap::value_parser!(u8).range(1..))]
+    pub repeat: u8,
     /// Measure this template [default: base]
     #[arg(long, value_name = "NAME")]
     pub template: Option<String>,
+    /// Measure the programs on this template too
+    #[arg(long, value_name = "NAME")]
+    pub second_template: Option<String>,
     /// Measure single tasks, and nothing else
     #[arg(long, conflicts_with = "only")]
     pub quick: bool,

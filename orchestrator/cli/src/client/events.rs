@@ -4,8 +4,8 @@ use std::io::{BufRead, BufReader};
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
-use hotcell_api::{Event, OutputStream, Task, TaskRequest, from_base64};
+use anyhow::{Context, Result, bail, ensure};
+use hotcell_api::{Command, CommandSpec, Event, OutputStream, Task, TaskRequest, from_base64};
 use reqwest::Method;
 use reqwest::blocking::Response;
 use serde::de::DeserializeOwned;
@@ -59,6 +59,26 @@ impl Client {
             cancel_on_disconnect: true,
         };
         subscription.follow(self, first, || self.send_with_retry(submit), handle)
+    }
+
+    /// Runs a command in a sandbox, and follows it to its end.
+    pub fn run_command(
+        &self,
+        sandbox: &str,
+        spec: &CommandSpec,
+        handle: impl FnMut(Progress<'_>) -> Result<()>,
+    ) -> Result<Command> {
+        let collection = &["sandboxes", sandbox, "commands"];
+        let first =
+            self.send(self.request(Method::POST, collection, &[("attach", "true")]).json(spec))?;
+        let unnamed = || bail!("look for it with `hotcell sandbox ps --all {sandbox}`");
+        let subscription = Subscription {
+            collection,
+            offsets: [0, 0],
+            attempt: None,
+            cancel_on_disconnect: false,
+        };
+        subscription.follow(self, first, unnamed, handle)
     }
 }
 

@@ -111,6 +111,9 @@ pub async fn time_command(
 
 /// What each warm guest has cost the host.
 #[utoipa::path(get, path = "/v1/bench/pools", responses((status = OK, body = PooledGuests)))]
-pub async fn measure_pools(State(app): State<App>) -> Reply<PooledGuests> {
-    Ok(Json(app.engine.bench.pooled_guests().await?))
+pub async fn measure_pools(
+    State(app): State<App>,
+    Extension(caller): Extension<Caller>,
+) -> Reply<PooledGuests> {
+    Ok(Json(app.engine.bench.pooled_guests(&caller.tenant).await?))
 }

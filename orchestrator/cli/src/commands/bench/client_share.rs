@@ -7,10 +7,10 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use hotcell_api::Task;
-use hotcell_runtime::host::{find_tool, run_tool};
+use hotcell_runtime::host::run_tool;
 
 use super::samples::{Measure, Pair, timed};
-use super::workload::{Workload, write_files};
+use super::workload::{Workload, commit_all, git, write_files};
 use crate::arguments::Bench;
 
 /// Neither git nor Hotcell trusts the mtime of a file that is younger than this.
@@ -20,15 +20,7 @@ pub fn measure(workload: &Workload, options: &Bench) -> Result<Pair> {
     let (repository, cache) = (tempfile::tempdir_in("/var/tmp")?, tempfile::tempdir()?);
     write_files(repository.path(), options.files, 1)?;
     sleep(MTIME_SETTLE_TIME);
-    let git = |arguments: &str| {
-        let mut git = Command::new(find_tool("git")?);
-        git.env_clear().current_dir(&repository).env("GIT_CONFIG_NOSYSTEM", "1");
-        git.args(["-c", "user.name=bench", "-c", "user.email=bench@example.invalid"]);
-        // These settings put all objects in one pack, and prevent background maintenance.
-        git.args(["-c", "core.bigFileThreshold=1", "-c", "gc.auto=0"]);
-        run_tool(git.args(arguments.split(' '))).map(drop)
-    };
-    ["init --quiet", "add .", "commit --quiet --message files"].into_iter().try_for_each(git)?;
+    commit_all(repository.path())?;
     let run = || {
         let mut hotcell = Command::new(env::current_exe()?);
         hotcell.current_dir(&repository).env("XDG_CACHE_HOME", cache.path());
@@ -42,7 +34,7 @@ pub fn measure(workload: &Workload, options: &Bench) -> Result<Pair> {
     for _ in 0..=options.runs.div_ceil(3) {
         shares.push(workload.await_quiet().and_then(|_| run())?);
         workload.await_quiet()?;
-        statuses.push(timed(|| git("status"))?.1);
+        statuses.push(timed(|| git(repository.path(), "status"))?.1);
     }
     Ok(Pair { measured: Measure::of(&shares[1..]), baseline: Measure::of(&statuses[1..]) })
 }

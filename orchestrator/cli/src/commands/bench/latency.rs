@@ -9,8 +9,10 @@ use hotcell_api::{BareExecReport, BareExecRequest, Start};
 use hotcell_runtime::OciRuntime;
 use serde::Serialize;
 
+use super::rotation::Rotation;
 use super::runtimes::Runtime;
 use super::samples::{Measure, Pair, timed};
+use super::unjailed::Unjailed;
 use super::workload::Workload;
 
 /// The slow measures and the batches of `bare_exec` run once in this many rounds.
@@ -28,13 +30,18 @@ pub struct Tasks {
     pub runc_run: Option<Measure>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub runsc_run: Option<Measure>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub unjailed_restore: Option<Measure>,
 }
 
-pub fn measure_tasks(workload: &Workload, runtimes: &[Runtime], runs: u16) -> Result<Tasks> {
+pub fn measure_tasks(
+    workload: &Workload,
+    rotation: &Rotation,
+    (runtimes, unjailed): (&[Runtime], Option<&Unjailed>),
+    runs: u16,
+) -> Result<Tasks> {
     let (mut bare, mut warm, mut restored, mut cold) = (vec![], vec![], vec![], vec![]);
-    // These two repositories alternate, so each is used too rarely for the pool to pre-mount it.
-    let (rare, mut unexpected) =
-        ([workload.with_other_files(1)?, workload.with_other_files(2)?], vec![]);
+    let (mut unexpected, mut plain) = (vec![], vec![]);
     workload.trigger_premount()?;
     let mut contained = vec![Vec::new(); runtimes.len()];
     for round in 0..runs {
@@ -44,19 +51,21 @@ pub fn measure_tasks(workload: &Workload, runtimes: &[Runtime], runs: u16) -> Re
                 BareExecRequest { task: workload.request.clone(), runs: STRIDE.min(runs - round) };
             let report: BareExecReport = workload.client.post(&["bench", "exec"], &request)?;
             bare.extend(report.samples_ms);
-            unexpected.push(rare[usize::from(round / STRIDE % 2)].run_when_quiet(Start::Pool)?);
         }
         if round % (2 * STRIDE) == 0 {
             cold.push(workload.run_when_quiet(Start::Boot)?);
         }
         if round % 2 == 0 {
             restored.push(workload.run_when_quiet(Start::Restore)?);
+            workload.await_quiet()?;
+            plain.extend(unjailed.map(Unjailed::run).transpose()?);
         }
         for (runtime, samples) in runtimes.iter().zip(&mut contained).filter(|_| round % 3 == 0) {
             workload.await_quiet()?;
             samples.push(timed(|| runtime.bare.run())?.1);
         }
         warm.push(workload.run_when_quiet(Start::Pool)?);
+        unexpected.push(rotation.next(workload).run_when_quiet(Start::Pool)?);
     }
     let under = |wanted| {
         let index = runtimes.iter().position(|runtime| runtime.kind == wanted)?;
@@ -70,6 +79,7 @@ pub fn measure_tasks(workload: &Workload, runtimes: &[Runtime], runs: u16) -> Re
         cold_task: Measure::of_tasks(&cold),
         runc_run: under(OciRuntime::Runc),
         runsc_run: under(OciRuntime::Runsc),
+        unjailed_restore: unjailed.map(|_| Measure::of(&plain)),
     })
 }
 

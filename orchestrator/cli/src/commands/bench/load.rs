@@ -142,7 +142,7 @@ impl BenchTenant {
         self.await_quiet()?;
         let ((), total_ms) =
             timed(|| in_parallel(tasks, || self.pool_workload.run(Start::Pool).map(drop)))?;
-        let single_p50_ms = percentile(alone.iter().map(|sample| sample.round_trip_ms), 50);
+        let single_p50_ms = percentile(alone.iter().map(|sample| sample.whole_ms), 50);
         Ok(Burst { tasks, total_ms, single_p50_ms })
     }
 

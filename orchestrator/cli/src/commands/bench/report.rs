@@ -1,48 +1,39 @@
 //! The benchmark's report: the figures, and each ratio next to its goal.
 
+use std::collections::BTreeMap;
+
 use anyhow::{Result, ensure};
 use hotcell_api::{PooledGuest, Status};
 use serde::Serialize;
 
+use super::goals::{Bound, Goal};
 use super::latency::Tasks;
 use super::load::{Burst, Density, Sustained, private_mib};
-use super::samples::{Measure, Pair};
+use super::samples::Pair;
 use crate::terminal::{print_line, print_list};
 
 #[derive(Serialize)]
 pub struct Report {
-    emulated: bool,
+    pub emulated: bool,
     firecracker: String,
     #[serde(flatten)]
-    tasks: Tasks,
+    pub tasks: Tasks,
     /// The median private memory of a pooled VM, from the large pool if there was one.
-    pooled_private_mib: f64,
+    pub pooled_private_mib: f64,
     pooled_vms: usize,
+    /// Tasks against the same command in a live sandbox, as `PROGRAM_on_TEMPLATE`.
+    pub programs: BTreeMap<String, Pair>,
+    pub build: Option<Pair>,
+    pub fork: Option<Pair>,
+    pub fork_private_mib: Option<f64>,
     pub refill: Option<Pair>,
     pub sustained: Option<Sustained>,
     pub client: Option<Pair>,
     pub burst: Option<Burst>,
-    density: Option<Density>,
-    goals: Vec<Goal>,
+    pub density: Option<Density>,
+    pub goals: Vec<Goal>,
     /// The requested measures that cannot be taken here, each with the reason.
-    skipped: Vec<String>,
-}
-
-#[derive(Serialize)]
-struct Goal {
-    name: &'static str,
-    value: f64,
-    #[serde(flatten)]
-    bound: Bound,
-    /// Whether the goal is met, or `None` if the figure is meaningless under emulation.
-    met: Option<bool>,
-}
-
-#[derive(Clone, Copy, Serialize)]
-#[serde(rename_all = "snake_case")]
-enum Bound {
-    AtMost(f64),
-    AtLeast(f64),
+    pub skipped: Vec<String>,
 }
 
 impl Report {
@@ -54,6 +45,7 @@ impl Report {
     ) -> Result<Self> {
         ensure!(!pooled.is_empty(), "the pool is empty; set pool under [templates.NAME]");
         let (refill, sustained, client, burst, density, goals) = Default::default();
+        let (programs, build, fork, fork_private_mib) = Default::default();
         let (pooled_private_mib, pooled_vms) = (private_mib(&pooled), pooled.len());
         Ok(Self {
             emulated,
@@ -61,6 +53,10 @@ impl Report {
             tasks,
             pooled_private_mib,
             pooled_vms,
+            programs,
+            build,
+            fork,
+            fork_private_mib,
             refill,
             sustained,
             client,
@@ -76,35 +72,6 @@ impl Report {
         self.density = Some(density);
     }
 
-    pub fn evaluate_goals(&mut self) {
-        use Bound::{AtLeast, AtMost};
-        let Tasks { bare_exec, warm_task, restore_task, runc_run, runsc_run, .. } = &self.tasks;
-        let against = |baseline: &Measure| warm_task.p50_ms / baseline.p50_ms;
-        let burst = |it: &Burst| it.total_ms / (f64::from(it.tasks) * it.single_p50_ms);
-        let sustained = |it: &Sustained| it.per_second * it.restore_task.p50_ms / 1000.0;
-        let density = self.density.as_ref();
-        let goals = [
-            ("warm_to_bare_exec", Some(against(bare_exec)), AtMost(3.0)),
-            ("warm_to_restore", Some(against(restore_task)), AtMost(1.0 / 6.0)),
-            ("warm_to_runc", runc_run.as_ref().map(against), AtMost(1.0 / 3.0)),
-            ("warm_to_runsc", runsc_run.as_ref().map(against), AtMost(1.0 / 12.0)),
-            ("warm_p99_to_p50", Some(warm_task.p99_ms / warm_task.p50_ms), AtMost(2.0)),
-            ("aged_to_fresh", density.map(|it| it.aged_task.ratio()), AtMost(1.2)),
-            ("refilling_to_quiet", self.refill.as_ref().map(Pair::ratio), AtMost(1.5)),
-            ("burst_to_singles", self.burst.as_ref().map(burst), AtMost(1.2)),
-            ("sustained_to_restore_rate", self.sustained.as_ref().map(sustained), AtLeast(0.8)),
-            ("pooled_private_mib", Some(self.pooled_private_mib), AtMost(10.0)),
-            ("idle_cpu_percent", density.map(|it| it.idle_cpu_percent), AtMost(0.1)),
-            ("last_restore_to_first", density.map(|it| it.restore.ratio()), AtMost(1.3)),
-            ("client_to_git_status", self.client.as_ref().map(Pair::ratio), AtMost(2.0)),
-        ];
-        let evaluate_goals = |(name, value, bound): (&'static str, Option<f64>, Bound)| {
-            let (value, is_meaningful) = (value?, !(self.emulated && name == "idle_cpu_percent"));
-            Some(Goal { name, value, bound, met: is_meaningful.then(|| bound.admits(value)) })
-        };
-        self.goals = goals.into_iter().filter_map(evaluate_goals).collect();
-    }
-
     pub fn print(&self) -> Result<()> {
         let Tasks {
             bare_exec,
@@ -114,6 +81,7 @@ impl Report {
             cold_task,
             runc_run,
             runsc_run,
+            unjailed_restore,
         } = &self.tasks;
         let measures = [
             ("bare_exec", Some(bare_exec)),
@@ -123,6 +91,7 @@ impl Report {
             ("cold_task", Some(cold_task)),
             ("runc_run", runc_run.as_ref()),
             ("runsc_run", runsc_run.as_ref()),
+            ("unjailed_restore", unjailed_restore.as_ref()),
         ];
         let measures: Vec<_> =
             measures.into_iter().filter_map(|(name, measure)| Some((name, measure?))).collect();
@@ -137,13 +106,14 @@ impl Report {
             ))?;
         }
         print_line("")?;
-        print_list(&self.goals, false, ["GOAL", "VALUE", "BOUND", "MET"], |goal| {
+        print_list(&self.goals, false, ["GOAL", "VALUE", "RANGE", "BOUND", "MET"], |goal| {
             let bound = match goal.bound {
                 Bound::AtMost(most) => format!("at most {most:.3}"),
                 Bound::AtLeast(least) => format!("at least {least:.3}"),
             };
             let met = goal.met.map_or("-", |met| if met { "yes" } else { "no" });
-            [goal.name.into(), format!("{:.3}", goal.value), bound, met.into()]
+            let range = format!("{:.3} to {:.3}", goal.range[0], goal.range[1]);
+            [goal.name.clone(), format!("{:.3}", goal.value), range, bound, met.into()]
         })?;
         print_line(format_args!("memory is that of one in {} pooled VMs", self.pooled_vms))?;
         if let Some(Density { idle_wakeups_per_second: wakeups, .. }) = self.density {
@@ -158,14 +128,5 @@ impl Report {
             )?;
         }
         Ok(())
-    }
-}
-
-impl Bound {
-    fn admits(self, value: f64) -> bool {
-        match self {
-            Self::AtMost(most) => value <= most,
-            Self::AtLeast(least) => value >= least,
-        }
     }
 }

@@ -32,15 +32,21 @@ pub fn prepare(
     Ok(runtimes)
 }
 
-fn prepare_one(kind: OciRuntime, workload: &Workload, daemon: &Status) -> Result<Runtime> {
+/// Fails unless this process can run a baseline beside the daemon.
+pub fn require_same_host(workload: &Workload, daemon: &Status) -> Result<()> {
     ensure!(
         workload.client.is_unix_socket() && daemon.emulated == host::is_emulated(),
         "it must run on the daemon's host; benches/run sees to that"
     );
     ensure!(places::is_root(), "it needs root");
+    Ok(())
+}
+
+fn prepare_one(kind: OciRuntime, workload: &Workload, daemon: &Status) -> Result<Runtime> {
+    require_same_host(workload, daemon)?;
     let image = places::assets()?.require(&assets::template("base"))?.dir.join("root.ext4");
     // This avoids /tmp, which is often mounted nodev.
-    let (scratch, repository) = (tempfile::tempdir_in("/var/tmp")?, write_repository()?);
+    let (scratch, repository) = (tempfile::tempdir_in("/var/tmp")?, write_repository(0)?);
     let (bundle, argv) = (scratch.path().join("bundle"), &workload.request.command.argv);
     let bare = Bare::new(kind, bundle, &image, repository.path(), argv)?;
     // A warm-up run loads the runtime from the disk.

@@ -9,7 +9,9 @@ use serde::Serialize;
 /// The times of one task.
 pub struct Sample {
     pub timings: Timings,
+    /// Until the client has the result, and until it also has the receipt.
     pub round_trip_ms: f64,
+    pub whole_ms: f64,
 }
 
 #[derive(Serialize)]
@@ -17,7 +19,7 @@ pub struct Measure {
     pub p50_ms: f64,
     pub p99_ms: f64,
     pub runs: usize,
-    /// The median time as the client saw it, including the API and the record's final write.
+    /// The median time of a task without the request for its receipt.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub round_trip_p50_ms: Option<f64>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -52,7 +54,7 @@ impl Measure {
                 diff: median(|timings| timings.diff),
                 total: median(|timings| timings.total),
             }),
-            ..Self::of(&timings().map(|timings| timings.total).collect::<Vec<_>>())
+            ..Self::of(&samples.iter().map(|sample| sample.whole_ms).collect::<Vec<_>>())
         }
     }
 }

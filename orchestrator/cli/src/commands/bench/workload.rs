@@ -2,13 +2,16 @@
 
 use std::fs;
 use std::path::{Path, PathBuf};
+use std::process::Command;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 use hotcell_api::{
-    CommandSpec, PooledGuest, PooledGuests, Profile, Start, Status, TaskRequest, TemplateStatus,
+    CommandSpec, PooledGuest, PooledGuests, Profile, Start, Status, Task, TaskRequest,
+    TemplateStatus,
 };
+use hotcell_runtime::host::{find_tool, run_tool};
 use tempfile::TempDir;
 
 use super::samples::{Sample, timed};
@@ -28,9 +31,29 @@ pub struct Workload {
     pub repository: PathBuf,
 }
 
-pub fn write_repository() -> Result<TempDir> {
+/// Writes a repository. Two with different `variant`s have no file in common.
+pub fn write_repository(variant: usize) -> Result<TempDir> {
     let root = tempfile::tempdir()?;
-    write_files(root.path(), FILES, LINES).map(|()| root)
+    write_files(root.path(), FILES, LINES + variant).map(|()| root)
+}
+
+/// Runs git without the user's settings.
+pub fn git(repository: &Path, arguments: &str) -> Result<()> {
+    let mut git = Command::new(find_tool("git")?);
+    git.env_clear().current_dir(repository).env("GIT_CONFIG_NOSYSTEM", "1");
+    git.args(["-c", "user.name=bench", "-c", "user.email=bench@example.invalid"]);
+    // These settings put all objects in one pack, and prevent background maintenance.
+    git.args(["-c", "core.bigFileThreshold=1", "-c", "gc.auto=0"]);
+    run_tool(git.args(arguments.split(' '))).map(drop)
+}
+
+pub fn commit_all(repository: &Path) -> Result<()> {
+    let steps = ["init --quiet", "add .", "commit --quiet --message files"];
+    steps.into_iter().try_for_each(|step| git(repository, step))
+}
+
+pub fn command(argv: &[&str]) -> CommandSpec {
+    CommandSpec { argv: argv.iter().map(|&word| word.into()).collect(), ..Default::default() }
 }
 
 pub fn write_files(root: &Path, files: u32, lines: usize) -> Result<()> {
@@ -50,21 +73,13 @@ impl Workload {
     pub fn upload(client: Client, repository: &Path, template: &Option<String>) -> Result<Self> {
         let mut input = Input::of_directory(repository)?;
         input.spec.template.clone_from(template);
-        let argv = ["sh", "-c", SCRIPT].map(Into::into).to_vec();
-        let command = CommandSpec { argv, ..Default::default() };
+        let command = command(&["sh", "-c", SCRIPT]);
         let request = TaskRequest { command, sandbox: input.spec.clone(), ..Default::default() };
         let mut first = request.clone();
         // A restore bypasses the pool, so this run does not count towards pre-mounting.
         first.sandbox.start = Start::Restore;
         input.with_upload(&client, || client.run_task(&first, |_| Ok(())))?;
         Ok(Self { client, request, repository: repository.into() })
-    }
-
-    /// Returns the same task on a repository in which every file differs.
-    pub fn with_other_files(&self, variant: usize) -> Result<Self> {
-        let root = tempfile::tempdir()?;
-        write_files(root.path(), FILES, LINES + variant)?;
-        Self::upload(self.client.clone(), root.path(), &self.request.sandbox.template)
     }
 
     /// Runs the task twice, after which the pool pre-mounts its repository.
@@ -80,16 +95,11 @@ impl Workload {
     pub fn attempt(&self, start: Start) -> Result<(Sample, Option<Start>)> {
         let mut request = self.request.clone();
         request.sandbox.start = start;
-        let (task, round_trip_ms) = timed(|| self.client.run_task(&request, |_| Ok(())))?;
-        task.run.error.map_or(Ok(()), Err).context("a task of the benchmark failed")?;
+        let (task, sample) = run_task(&self.client, &request)?;
         let edited =
             matches!(task.changes.as_deref(), Some([change]) if change.path.path == EDITED_FILE);
-        ensure!(
-            edited && task.run.exit_code == Some(0),
-            "the task {} did not make its edit",
-            task.task
-        );
-        Ok((Sample { timings: task.timings_ms, round_trip_ms }, task.start))
+        ensure!(edited, "the task {} did not make its edit", task.task);
+        Ok((sample, task.start))
     }
 
     pub fn run(&self, start: Start) -> Result<Sample> {
@@ -114,10 +124,21 @@ impl Workload {
     /// Lists the pooled microVMs of this task's template, which needs the operator's key.
     pub fn pooled_as_seen_by(&self, operator: &Client) -> Result<Vec<PooledGuest>> {
         let template: TemplateStatus = self.client.get(&["templates", self.template()], &[])?;
-        let PooledGuests { mut guests } = operator.get(&["bench", "pools"], &[])?;
+        let PooledGuests { mut guests, .. } = operator.get(&["bench", "pools"], &[])?;
         guests.retain(|it| it.template == template.digest && it.profile == Profile::Microvm);
         Ok(guests)
     }
+}
+
+/// Runs a task that must succeed, and times it until its result and its receipt are here.
+pub fn run_task(client: &Client, request: &TaskRequest) -> Result<(Task, Sample)> {
+    let (task, round_trip_ms) = timed(|| client.run_task(request, |_| Ok(())))?;
+    task.run.error.clone().map_or(Ok(()), Err).context("a task of the benchmark failed")?;
+    ensure!(task.run.exit_code == Some(0), "the task {} failed; see `hotcell logs`", task.task);
+    let receipt = || client.get::<serde_json::Value>(&["tasks", &task.task, "receipt"], &[]);
+    let whole_ms = round_trip_ms + timed(receipt)?.1;
+    let timings = task.timings_ms;
+    Ok((task, Sample { timings, round_trip_ms, whole_ms }))
 }
 
 /// Waits until the pools are full and nothing is being prepared or torn down.

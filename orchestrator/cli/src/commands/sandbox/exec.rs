@@ -24,19 +24,10 @@ pub fn run(
         let command: Command = client.post(collection, &process.spec())?;
         return if json { print_json(&command) } else { print_line(&command.command) }.map(|()| 0);
     }
-    let first = client.send(
-        client.request(Method::POST, collection, &[("attach", "true")]).json(&process.spec()),
-    )?;
-    let unnamed = || bail!("look for it with `hotcell sandbox ps --all {sandbox}`");
     let mut console =
         Console::new(client, OnInterrupt::Forward, process.interactive, process.tty, json);
-    let subscription =
-        Subscription { collection, offsets: [0, 0], attempt: None, cancel_on_disconnect: false };
-    report_result(
-        client,
-        &subscription.follow(client, first, unnamed, move |progress| console.show(progress))?,
-        json,
-    )
+    let ran = client.run_command(sandbox, &process.spec(), move |progress| console.show(progress));
+    report_result(client, &ran?, json)
 }
 
 pub fn shell(client: &Client, sandbox: &str, user: Option<String>) -> Result<u8> {

@@ -1,0 +1,181 @@
+//! Measures a daemon under load: its rate, its `fsync`s, its share of warm starts and the time that a
+//! task holds each host-wide lock. `benches/on-own-daemon` starts it, and `docs/performance.md`
+//! gives the method.
+//!
+//! Usage: `throughput [TASKS [REPEATS]]`, as root, under `tests/run`.
+
+use std::collections::BTreeMap;
+use std::process::{Command, Stdio};
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::thread::{scope, sleep};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use hotcell_e2e::{Api, Directory, Events, Instance, Run, profile, signal, text};
+use rustix::process::Signal;
+use serde_json::{Value, json};
+
+const CLIENTS: usize = 32;
+const REPOSITORIES: usize = 20;
+const LONG_TASKS: usize = 2;
+/// The task prints, and leaves a change that the store does not have.
+const SCRIPT: &str = "read id < /proc/sys/kernel/random/uuid; echo $id; echo $id >> file";
+const FLUSHES: [&str; 5] = ["fsync", "fdatasync", "syncfs", "sync", "sync_file_range"];
+
+struct Daemon {
+    instance: Instance,
+    api: Api,
+    trees: Vec<String>,
+    submitted: AtomicUsize,
+}
+
+fn main() -> Result<()> {
+    let argument =
+        |index, default| std::env::args().nth(index).map_or(Ok(default), |it| it.parse());
+    let usage = "usage: throughput [TASKS [REPEATS]]";
+    let (tasks, repeats) = (argument(1, 400).context(usage)?, argument(2, 3).context(usage)?);
+    let mut figures = BTreeMap::<String, Vec<f64>>::new();
+    for _ in 0..repeats {
+        let mut note = |name: &str, value| figures.entry(name.into()).or_default().push(value);
+        // The emulated host has one core.
+        let one_core = profile::is_container().then(|| Daemon::start(Some("0")).sustain(tasks));
+        let daemon = Daemon::start(one_core.map(|_| "0,1"));
+        for (lock, microseconds) in daemon.locks_held(tasks.div_ceil(8)) {
+            note(&format!("{lock}_held_us"), microseconds);
+        }
+        let rate = daemon.sustain(tasks);
+        note("tasks_per_second", rate);
+        if let Some(one_core) = one_core {
+            note("two_cores_to_one", rate / one_core);
+            note(
+                "fsyncs_per_task",
+                daemon.count_flushes(|| _ = daemon.sustain(tasks))? / tasks as f64,
+            );
+        }
+        note("warm_percent", daemon.warm_share(tasks, rate / 2.0) * 100.0);
+    }
+    for (name, mut values) in figures {
+        values.sort_by(f64::total_cmp);
+        let [least, median, most] =
+            [0, values.len() / 2, values.len() - 1].map(|at| (values[at] * 100.0).round() / 100.0);
+        println!("{}", json!({ "measure": name, "median": median, "range": [least, most] }));
+    }
+    Ok(())
+}
+
+impl Daemon {
+    /// Starts a daemon with the default pools, which may use only `cores`, and so may its guests.
+    fn start(cores: Option<&str>) -> Self {
+        let instance = Instance::new("throughput", "[host]\nmemory = '64 GiB'");
+        let mut up = Command::new(cores.map_or("env", |_| "taskset"));
+        up.args(cores.iter().flat_map(|list| ["--cpu-list", list])).arg("hotcell");
+        up.args(profile::in_arguments(&["up"])).env("HOTCELL_HOME", &instance.home).run().ok();
+        instance.allow_the_profile("default");
+        let upload = |index: usize| {
+            let repository = Directory::with(&[("file", &index.to_string())]);
+            instance.hotcell(&["upload", "--repo", &repository.at("")]).ok().out().trim().to_owned()
+        };
+        let trees = (0..REPOSITORIES).map(upload).collect();
+        let daemon = Self { api: instance.api(), instance, trees, submitted: AtomicUsize::new(0) };
+        (0..REPOSITORIES).for_each(|_| _ = daemon.run_task());
+        daemon.instance.await_quiet();
+        daemon
+    }
+
+    /// Runs a task on the next repository as the CLI would, and returns whether it started warm.
+    fn run_task(&self) -> bool {
+        let number = self.submitted.fetch_add(1, Ordering::Relaxed);
+        let sandbox = json!({ "base": self.trees[number % REPOSITORIES] });
+        let task = json!({ "command": { "argv": ["sh", "-c", SCRIPT] }, "sandbox": sandbox });
+        let request =
+            self.api.request("POST", "tasks?attach=true").header("idempotency-key", number);
+        let result = Events::of(request.json(&profile::in_request(task))).finish().1;
+        assert_eq!(
+            (&result["exit_code"], &result["changes"][0]["path"]),
+            (&json!(0), &json!("file"))
+        );
+        self.api.get(&format!("tasks/{}/receipt", text(&result["task"]))).ok();
+        result["start"] == "pool"
+    }
+
+    /// Returns tasks a second, timed until the pool is full again.
+    fn sustain(&self, tasks: usize) -> f64 {
+        let (started, taken) = (Instant::now(), AtomicUsize::new(0));
+        // More microVMs than this would only starve each other of the emulated core.
+        let clients = if self.instance.status()["emulated"] == true { 4 } else { CLIENTS };
+        scope(|scope| {
+            for _ in 0..clients {
+                scope.spawn(|| {
+                    while taken.fetch_add(1, Ordering::Relaxed) < tasks {
+                        self.run_task();
+                    }
+                });
+            }
+        });
+        self.instance.await_quiet();
+        tasks as f64 / started.elapsed().as_secs_f64()
+    }
+
+    /// Starts tasks at a fixed rate, whether or not earlier ones have ended.
+    fn warm_share(&self, tasks: usize, per_second: f64) -> f64 {
+        let long = Vec::from_iter((0..LONG_TASKS).map(|_| self.api.submit("sleep 1700")));
+        let started = Instant::now();
+        let warm = scope(|scope| {
+            let start = |index: usize| {
+                let due = Duration::from_secs_f64((index + 1) as f64 / per_second);
+                sleep(due.saturating_sub(started.elapsed()));
+                scope.spawn(|| self.run_task())
+            };
+            let running = Vec::from_iter((0..tasks).map(start));
+            running
+                .into_iter()
+                .map(|it| it.join().expect("a task succeeds"))
+                .filter(|it| *it)
+                .count()
+        });
+        long.iter().for_each(|id| _ = self.api.post(&format!("tasks/{id}/cancel"), json!({})).ok());
+        warm as f64 / tasks as f64
+    }
+
+    /// Returns the microseconds for which each task and its refill hold each lock. They run one at a
+    /// time, so that no holder waits for a core.
+    fn locks_held(&self, tasks: usize) -> BTreeMap<String, f64> {
+        let read = || {
+            let metrics = self.api.get("/metrics").text();
+            let parse = |line: &str| {
+                let line = line.strip_prefix("hotcell_lock_held_seconds_total{lock=\"")?;
+                let (lock, seconds) = line.split_once("\"} ")?;
+                Some((lock.to_owned(), seconds.parse::<f64>().ok()?))
+            };
+            metrics.lines().filter_map(parse).collect::<BTreeMap<_, _>>()
+        };
+        let before = read();
+        for _ in 0..tasks {
+            self.run_task();
+            self.instance.await_quiet();
+        }
+        let per_task = |(lock, seconds): (String, f64)| {
+            let held = (seconds - before[&lock]) * 1e6 / tasks as f64;
+            (lock, held)
+        };
+        read().into_iter().map(per_task).collect()
+    }
+
+    /// Has the kernel count each call by which the daemon or a child of it waits for the disk.
+    fn count_flushes(&self, work: impl FnOnce()) -> Result<f64> {
+        let events = FLUSHES.map(|call| format!("syscalls:sys_enter_{call}")).join(",");
+        let count =
+            r#"mount -t tracefs tracefs /sys/kernel/tracing; exec perf stat -j -e "$0" -p "$1""#;
+        let mut perf = Command::new("unshare");
+        perf.args(["--mount", "sh", "-c", count, &events, &self.instance.daemon_pid().to_string()]);
+        let perf = perf.stderr(Stdio::piped()).spawn()?;
+        sleep(Duration::from_secs(2));
+        work();
+        signal(perf.id().cast_signed(), Signal::INT);
+        let report = String::from_utf8(perf.wait_with_output()?.stderr)?;
+        let lines = report.lines().flat_map(serde_json::from_str::<Value>);
+        let counts = Vec::from_iter(lines.flat_map(|it| text(&it["counter-value"]).parse::<f64>()));
+        ensure!(counts.len() == FLUSHES.len(), "perf has not counted: {report}");
+        Ok(counts.iter().sum())
+    }
+}
