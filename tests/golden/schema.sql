@@ -39,3 +39,6 @@ CREATE TABLE templates ( sequence INTEGER PRIMARY KEY, id TEXT NOT NULL UNIQUE, 
 CREATE INDEX templates_of_tenant ON templates (tenant, parent, sequence)
 CREATE TABLE tenants ( sequence INTEGER PRIMARY KEY, id TEXT NOT NULL UNIQUE, tenant TEXT NOT NULL, parent TEXT NOT NULL, finished INTEGER NOT NULL, record TEXT NOT NULL, job TEXT )
 CREATE INDEX tenants_of_tenant ON tenants (tenant, parent, sequence)
+CREATE TABLE unsynced_files ( sequence INTEGER PRIMARY KEY AUTOINCREMENT, tenant TEXT NOT NULL, task TEXT NOT NULL, name TEXT NOT NULL, content BLOB NOT NULL )
+CREATE TRIGGER unsynced_files_of_deleted_tasks AFTER DELETE ON tasks BEGIN DELETE FROM unsynced_files WHERE task = OLD.id; END
+CREATE INDEX unsynced_files_of_task ON unsynced_files (task)

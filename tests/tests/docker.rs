@@ -23,7 +23,7 @@ const APPLICATION: &str = "until redis-cli -h database incr visits | grep -x 1 >
 fn compose_runs_an_application_with_its_database_and_their_changes_are_in_the_diff() {
     let (internet, instance) = (
         Internet::start(),
-        Instance::new("docker", "[templates.base]\npool = 0\nmemory = '1 GiB'"),
+        Instance::new("docker", "[templates.base]\npool = 0\nmemory = '1 GiB'\nworking_set = 0"),
     );
     let layer = Web::layer_of(&["redis-check-rdb", "redis-cli"]);
     let server =

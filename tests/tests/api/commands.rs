@@ -88,3 +88,65 @@ fn a_client_that_dies_cancels_its_task() {
     });
     assert_eq!(outcome, "cancelled");
 }
+
+#[test]
+fn a_background_process_does_not_hold_the_task() {
+    // If it did, the task would time out long before the sleep ends.
+    let run = daemon().sh(&Directory::empty(), &["--timeout", "200s"], "sleep 3000 & echo started");
+    assert_eq!(run.ok().out(), "started\n");
+}
+
+#[test]
+fn orphans_are_reaped() {
+    let script = "orphan=$(sh -c 'sleep 0.2 > /dev/null & echo $!'); while [ -e /proc/$orphan ]; do sleep 0.1; done";
+    daemon().sh(&Directory::empty(), &["--timeout", "60s"], script).ok();
+}
+
+#[test]
+fn a_timeout_kills_every_descendant_and_keeps_the_diff() {
+    let script = "echo x > early; setsid sh -c 'sleep 60; touch late' & sleep 60; touch late";
+    let result = daemon().result(&Directory::empty(), &["--timeout", "10s"], script, 124);
+    assert_eq!(
+        (&result["outcome"], changes(&result)),
+        (&json!("timed_out"), vec!["added early".into()])
+    );
+    assert_eq!(result["salvaged"], false);
+}
+
+#[test]
+fn ctrl_c_cancels_and_keeps_the_diff() {
+    let (repository, scratch) = (Directory::empty(), Directory::empty());
+    let script = "trap '' INT TERM; echo x > made; echo ready; sleep 3000";
+    let running = Running::until_ready(&mut daemon().script(
+        &repository,
+        &["--patch", &scratch.at("p")],
+        script,
+    ));
+    running.signal(Signal::INT);
+    running.finish().exits(130).says("cancelled, 1 change");
+    assert!(scratch.read("p").contains("+++ b/made"));
+}
+
+#[test]
+fn a_read_only_workspace_refuses_writes() {
+    let repository = Directory::with(&[("file", "text")]);
+    let result = daemon().result(&repository, &["--read-only"], "cat file; echo x > file", 2);
+    assert_eq!((&result["stdout"], &result["result"]), (&json!("text"), &result["base"]));
+    assert!(result["stderr"].as_str().unwrap().contains("Read-only file system"));
+}
+
+#[test]
+fn a_full_disk_is_named() {
+    let repository = Directory::with(&[(".gitignore", "big")]);
+    let result = daemon().result(&repository, &["--disk", "16MiB"], "cat /dev/zero > big", 1);
+    assert!(
+        result["notices"].to_string().contains("workspace disk of 16.0 MiB is full"),
+        "{result}"
+    );
+}
+
+#[test]
+fn the_process_limit_is_named() {
+    let result = daemon().result(&Directory::empty(), &[], "while :; do sleep 3000 & done", 2);
+    assert!(result["notices"].to_string().contains("limit of 64 processes"), "{result}");
+}

@@ -1,5 +1,6 @@
 //! Stdin, stdout and stderr.
 
+use std::io::Write;
 use std::process::Stdio;
 use std::time::Duration;
 
@@ -64,4 +65,16 @@ fn a_stalled_reader_does_not_stop_the_timeout() {
             .map(drop)
     });
     running.finish().exits(124);
+}
+
+#[test]
+fn stdin_comes_back_byte_for_byte() {
+    let input = noise(1, 1_500_000);
+    let repository = Directory::empty();
+    let mut running =
+        Running::start(daemon().script(&repository, &["-i"], "cat").stdin(Stdio::piped()));
+    let mut stdin = running.child.stdin.take().unwrap();
+    let sent = input.clone();
+    std::thread::spawn(move || stdin.write_all(&sent));
+    assert!(running.finish().ok().stdout == input);
 }

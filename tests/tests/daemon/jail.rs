@@ -32,6 +32,8 @@ fn each_vm_is_jailed_as_configured() {
             ("2", "0000000000000000")
         );
         assert_eq!(field(vm, "THP_enabled:"), "0");
+        // The flags of a permanent entry.
+        assert!(vm.proc("net/arp").contains("0x6         06:00:c6:12:00:02"));
         let root = fs::metadata(format!("/proc/{}/root", vm.pid)).unwrap();
         assert_eq!(root.ino(), fs::metadata(vm.jail.join("root")).unwrap().ino());
         assert_eq!(fs::metadata(vm.jail.join("root/root.img")).unwrap().uid(), 0);

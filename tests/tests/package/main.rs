@@ -18,7 +18,7 @@ const CHECKOUT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/..");
 const IN_A_CONTAINER: &str = "--profile container --trust internal";
 /// For the end of a configuration.
 const SMALL_AND_OFFLINE: &str =
-    "[egress]\nenabled = false\n[templates.base]\npool = 0\nmemory = \"256 MiB\"";
+    "[egress]\nenabled = false\n[templates.base]\npool = 0\nmemory = \"256 MiB\"\nworking_set = 0";
 
 static PACKAGES: LazyLock<Packages> = LazyLock::new(|| Packages::build("packages", "022"));
 

@@ -112,7 +112,7 @@ fn files_outlive_a_stop_a_crash_and_their_guest() {
 
 /// The home is on a filesystem of its own, which is cut off from its device with all that it has cached.
 #[test]
-fn synced_files_outlive_a_loss_of_power() {
+fn synced_files_and_the_logs_of_a_finished_task_outlive_a_loss_of_power() {
     let host = "[host]\nprofiles = ['container', 'gvisor']\nmin_free_disk = '64 MiB'";
     let config = Instance::small_config(0, host);
     let instance = Instance::new("power", &config);
@@ -129,6 +129,9 @@ fn synced_files_outlive_a_loss_of_power() {
         instance.exec(id, &[], "sync a out . ~/c ~ /tmp/t /tmp /tmp/cache/c").run().ok();
     }
 
+    let task = instance.sh(&Directory::empty(), &under("container", &[]), "echo said").ok().task();
+    let ledger = instance.ledger(&task);
+
     fs::write(home.join("unsynced"), "text").unwrap();
     // EXT4_IOC_SHUTDOWN, without a flush of the journal.
     let cut = "import fcntl, os, sys; fcntl.ioctl(os.open(sys.argv[1], 0), 0x8004587D, bytes([2, 0, 0, 0]))";
@@ -144,6 +147,8 @@ fn synced_files_outlive_a_loss_of_power() {
     assert_eq!(fs::read(home.join("unsynced")).unwrap_or_default(), b"");
 
     instance.hotcell(&["up"]).ok();
+    assert_eq!(instance.hotcell(&["logs", &task]).ok().out(), "said\n");
+    assert_eq!(instance.ledger(&task), ledger);
     for id in &ids {
         assert!(text(&sandbox(&instance, &["resume", id])["notices"][0]).contains("started cold"));
         assert_whole(&instance, id);

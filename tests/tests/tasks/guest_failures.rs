@@ -41,19 +41,6 @@ fn running_out_of_memory_is_named() {
 }
 
 #[test]
-fn a_full_disk_is_named() {
-    let repository = Directory::with(&[(".gitignore", "big")]);
-    let result = daemon().result(&repository, &["--disk", "16MiB"], "cat /dev/zero > big", 1);
-    assert!(notices(&result).contains("workspace disk of 16.0 MiB is full"), "{result}");
-}
-
-#[test]
-fn the_process_limit_is_named() {
-    let result = daemon().result(&Directory::empty(), &[], "while :; do sleep 3000 & done", 2);
-    assert!(notices(&result).contains("limit of 64 processes"), "{result}");
-}
-
-#[test]
 fn a_panic_is_named_and_what_reached_the_drive_is_salvaged() {
     let script = "echo kept > synced; sync; echo last words; sleep 1; echo c > /proc/sysrq-trigger";
     let result = daemon().result(&Directory::empty(), ROOT, script, 125);

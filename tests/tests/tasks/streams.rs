@@ -1,23 +1,8 @@
-//! Stdin and stdout over vsock.
+//! Output over vsock.
 
-use std::io::Write;
-use std::process::Stdio;
-
-use hotcell_e2e::{Directory, Running, noise};
+use hotcell_e2e::Directory;
 
 use crate::daemon;
-
-#[test]
-fn stdin_comes_back_byte_for_byte() {
-    let input = noise(1, 1_500_000);
-    let repository = Directory::empty();
-    let mut running =
-        Running::start(daemon().script(&repository, &["-i"], "cat").stdin(Stdio::piped()));
-    let mut stdin = running.child.stdin.take().unwrap();
-    let sent = input.clone();
-    std::thread::spawn(move || stdin.write_all(&sent));
-    assert!(running.finish().ok().stdout == input);
-}
 
 #[test]
 fn a_lost_connection_loses_nothing() {

@@ -11,6 +11,7 @@ use crate::{COUNT, COUNTER, daemon, sandbox, sh};
 fn forks_share_their_past_and_nothing_else() {
     let source = daemon().sandbox(&Directory::with(&[("base", "")]), &["--label", "a=b"]);
     sh(daemon(), &source, &format!("{COUNTER} {COUNT}; echo past | tee shared > /tmp/shared"));
+    sh(daemon(), &source, "yes | head -c 24M > /dev/shm/data");
     let streaming = Running::until_ready(&mut daemon().exec(
         &source,
         &[],
@@ -18,6 +19,10 @@ fn forks_share_their_past_and_nothing_else() {
     ));
     let forks = daemon().hotcell(&["sandbox", "fork", &source, "--count", "2"]).ok().out();
     let mut ids: Vec<_> = forks.lines().map(String::from).chain([source.clone()]).collect();
+    // What a fork only reads is not copied for it.
+    ids[..2].iter().for_each(|id| _ = sh(daemon(), id, "cat /dev/shm/data > /dev/null"));
+    let private = daemon().api().get("bench/pools").ok()["sandbox_private_bytes"].take();
+    assert!(ids[..2].iter().all(|id| private[id].as_u64().unwrap() < 20 << 20), "{private}");
     // A fork of a fork lies on three files of memory.
     ids.push(daemon().hotcell(&["sandbox", "fork", &ids[0]]).ok().out().trim().into());
     let mut identities = HashSet::new();

@@ -7,6 +7,7 @@ mod pauses;
 mod ports;
 mod sizes;
 mod trust;
+mod working_set;
 
 use std::sync::OnceLock;
 

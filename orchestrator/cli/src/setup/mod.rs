@@ -120,7 +120,7 @@ fn self_test(
     daemon::stop(home, &Down::default())?;
     remove_path(&home.0)?;
     std::fs::create_dir(&home.0)?;
-    std::fs::write(home.config_file(), "[templates.base]\npool = 1\n")?;
+    std::fs::write(home.config_file(), "[templates.base]\npool = 1\nworking_set = 0\n")?;
     let task = daemon::start(
         home,
         assets,
