@@ -47,6 +47,7 @@ fn main() -> Result<()> {
         note("tasks_per_second", rate);
         if let Some(one_core) = one_core {
             note("two_cores_to_one", rate / one_core);
+            note("bare_shells_two_cores_to_one", time_shells("0") / time_shells("0,1"));
             note(
                 "fsyncs_per_task",
                 daemon.count_flushes(|| _ = daemon.sustain(tasks))? / tasks as f64,
@@ -61,6 +62,15 @@ fn main() -> Result<()> {
         println!("{}", json!({ "measure": name, "median": median, "range": [least, most] }));
     }
     Ok(())
+}
+
+/// Returns the seconds that two loops of empty shells take. They share no lock of ours, so this shows
+/// how much a second core of this machine can give.
+fn time_shells(cores: &str) -> f64 {
+    let script = "shells() { for _ in $(seq 3000); do sh -c :; done; }; shells & shells; wait";
+    let started = Instant::now();
+    Command::new("taskset").args(["--cpu-list", cores, "sh", "-c", script]).run().ok();
+    started.elapsed().as_secs_f64()
 }
 
 impl Daemon {

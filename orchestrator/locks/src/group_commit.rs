@@ -7,8 +7,14 @@ use std::path::{Path, PathBuf};
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-/// The longest that a flush waits for more commits to join it.
+use crate::Backlog;
+
+/// The longest that a flush waits for more commits to join it, on a host that keeps up.
 const MAX_DELAY: Duration = Duration::from_millis(20);
+/// On an overloaded host it waits this long for each start that is queued on a core. A task that
+/// went on sooner would only wait in that queue, where each start takes longer than this.
+const DELAY_FOR_EACH_START: Duration = Duration::from_millis(12);
+const MAX_OVERLOADED_DELAY: Duration = Duration::from_millis(100);
 
 pub struct GroupCommit {
     log: PathBuf,
@@ -62,7 +68,9 @@ impl GroupCommit {
         state.is_flushing = true;
         let (delay, has_failed) = (state.delay, state.has_failed);
         drop(state);
-        std::thread::sleep(delay);
+        std::thread::sleep(
+            delay.max(MAX_OVERLOADED_DELAY.min(DELAY_FOR_EACH_START * Backlog::depth())),
+        );
 
         let (covered, started) = (self.state().committed, Instant::now());
         let flushed = if !has_failed && sync().is_ok() { Ok(()) } else { checkpoint() };

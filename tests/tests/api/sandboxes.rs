@@ -208,18 +208,3 @@ fn a_diff_is_of_one_instant() {
     }
     api.send("DELETE", &id, "").ok();
 }
-
-#[test]
-fn a_file_that_root_replaces_keeps_its_owner_and_mode() {
-    let source = Directory::with(&[("new", "new")]);
-    let id = daemon().sandbox(&Directory::empty(), &[]);
-    daemon().exec(&id, &[], "echo old > file; chmod 755 file").run().ok();
-    daemon()
-        .hotcell(&["sandbox", "cp", "--user", "root", &source.at("new"), &format!("{id}:file")])
-        .ok();
-    assert_eq!(
-        daemon().exec(&id, &[], "stat -c '%U %a' file; cat file").run().ok().out(),
-        "user 755\nnew"
-    );
-    daemon().hotcell(&["sandbox", "rm", &id]).ok();
-}

@@ -80,3 +80,18 @@ fn a_sandbox_whose_guest_dies_comes_back_with_what_it_had_synced() {
     assert_eq!(back.out(), "saved\nsaved\n");
     daemon().hotcell(&["sandbox", "rm", &id]).ok();
 }
+
+#[test]
+fn a_file_that_root_replaces_keeps_its_owner_and_mode() {
+    let source = Directory::with(&[("new", "new")]);
+    let id = daemon().sandbox(&Directory::empty(), &[]);
+    daemon().exec(&id, &[], "echo old > file; chmod 755 file").run().ok();
+    daemon()
+        .hotcell(&["sandbox", "cp", "--user", "root", &source.at("new"), &format!("{id}:file")])
+        .ok();
+    assert_eq!(
+        daemon().exec(&id, &[], "stat -c '%U %a' file; cat file").run().ok().out(),
+        "user 755\nnew"
+    );
+    daemon().hotcell(&["sandbox", "rm", &id]).ok();
+}

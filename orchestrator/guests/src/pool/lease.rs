@@ -41,8 +41,13 @@ impl std::ops::DerefMut for Lease {
 impl Drop for Lease {
     /// On shutdown, the daemon waits for this background work and then sweeps up leftover jails.
     fn drop(&mut self) {
-        if let Some(vm) = self.vm.take() {
-            self.background.spawn(vm.destroy());
-        }
+        let Some(vm) = self.vm.take() else { return };
+        let task = self.in_use.take().map(|(_, task)| task);
+        self.background.spawn(async move {
+            if let Some(task) = task {
+                task.hand_over().await;
+            }
+            vm.destroy().await;
+        });
     }
 }

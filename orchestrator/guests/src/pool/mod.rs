@@ -15,7 +15,7 @@ use std::time::{Duration, Instant};
 use hotcell_api::{Code, Error, PoolStatus, Profile, Result, Start};
 use hotcell_home::Disk;
 use hotcell_home::config::drive_bytes;
-use hotcell_locks::{Lock, MeteredMutex};
+use hotcell_locks::{Backlog, Lock, MeteredMutex};
 use hotcell_runtime::drive::Drive;
 use hotcell_runtime::{
     Cell, Container, Machine, OciRuntime, Priority, Runtime, Snapshot, Tracking, Vm,
@@ -115,6 +115,7 @@ impl Pool {
     ) -> Result<Lease> {
         let in_use = (self.in_use.subscribe(), self.spare_cores.take_one());
         let pooled = if wanted == Start::Pool { self.take_ready(repository) } else { None };
+        let waiting = pooled.is_none().then(Backlog::join);
         let (vm, start) = match pooled {
             Some(vm) => (vm, Start::Pool),
             None if self.profile != Profile::Microvm => {
@@ -125,6 +126,7 @@ impl Pool {
             }
             None => (self.make(Priority::Serving, tracking).await?, Start::Restore),
         };
+        drop(waiting);
         let mut lease = Lease::of(vm, start, &self.background);
         lease.in_use = Some(in_use);
         lease.cpu_share().set(Priority::Serving)?;

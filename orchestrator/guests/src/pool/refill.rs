@@ -17,6 +17,8 @@ use super::Pool;
 
 /// A task counts as starting for this long. One that runs longer holds no refill back.
 const START_TIME: Duration = Duration::from_millis(500);
+/// About how long a client takes to fetch the diff and the receipt of a task that has ended.
+const HAND_OVER_TIME: Duration = Duration::from_millis(100);
 
 /// Counts the host's cores that no starting task needs.
 pub struct SpareCores(Arc<Semaphore>);
@@ -24,6 +26,7 @@ pub struct SpareCores(Arc<Semaphore>);
 /// Takes a core from [`SpareCores`] until it is dropped, or [`START_TIME`] has passed.
 pub struct StartingTask {
     _running: watch::Receiver<()>,
+    spare_cores: Arc<Semaphore>,
 }
 
 impl Default for SpareCores {
@@ -38,11 +41,20 @@ impl SpareCores {
         if let Ok(core) = self.0.clone().try_acquire_owned() {
             tokio::spawn(async move { (timeout(START_TIME, ended.closed()).await, core).0 });
         }
-        StartingTask { _running }
+        StartingTask { _running, spare_cores: self.0.clone() }
     }
 
     async fn await_one(&self) {
         let _ = timeout(START_TIME, self.0.acquire()).await;
+    }
+}
+
+impl StartingTask {
+    /// If no core is spare, lets the task's client go first: a teardown and a refill would delay it.
+    pub async fn hand_over(self) {
+        if self.spare_cores.available_permits() == 0 {
+            sleep(HAND_OVER_TIME).await;
+        }
     }
 }
 

@@ -118,8 +118,12 @@ impl Unjailed {
             max_processes: 4096,
         };
         let unmasked = Default::default();
+        let run = async {
+            link.connected().await?;
+            run_to_end(&link, "the command", command, &unmasked, |_| async {}).await
+        };
         tokio::select! {
-            ran = run_to_end(&link, "the command", command, &unmasked, |_| async {}) => ran,
+            ran = run => ran,
             never = stay_connected(&link, dir) => never,
         }
     }
