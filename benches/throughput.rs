@@ -1,5 +1,5 @@
-//! Measures a daemon under load: its rate, its `fsync`s, its share of warm starts and the time that a
-//! task holds each host-wide lock. `benches/on-own-daemon` starts it, and `docs/performance.md`
+//! Measures a daemon under load: its rate, its `fsync`s, its share of warm starts, its client's
+//! time and the time that a task holds each host-wide lock. `benches/on-own-daemon` starts it, and `docs/performance.md`
 //! gives the method.
 //!
 //! Usage: `throughput [TASKS [REPEATS]]`, as root, under `tests/run`.
@@ -17,6 +17,7 @@ use serde_json::{Value, json};
 
 const CLIENTS: usize = 32;
 const REPOSITORIES: usize = 20;
+const FILES: usize = 20_000;
 const LONG_TASKS: usize = 2;
 /// The task prints, and leaves a change that the store does not have.
 const SCRIPT: &str = "read id < /proc/sys/kernel/random/uuid; echo $id; echo $id >> file";
@@ -47,6 +48,7 @@ fn main() -> Result<()> {
         note("tasks_per_second", rate);
         if let Some(one_core) = one_core {
             note("two_cores_to_one", rate / one_core);
+            note("client_to_git_status", daemon.client_share());
             note("bare_shells_two_cores_to_one", time_shells("0") / time_shells("0,1"));
             note(
                 "fsyncs_per_task",
@@ -145,6 +147,31 @@ impl Daemon {
         });
         long.iter().for_each(|id| _ = self.api.post(&format!("tasks/{id}/cancel"), json!({})).ok());
         warm as f64 / tasks as f64
+    }
+
+    /// Returns the time that `hotcell run` adds to a task on unchanged files, against `git status`.
+    fn client_share(&self) -> f64 {
+        let repository = Directory::empty();
+        (0..FILES).for_each(|at| repository.write(&format!("{}/{at}", at / 40), at.to_string()));
+        // Neither program trusts the time of a file that is younger than this.
+        sleep(Duration::from_secs(3));
+        for step in [&["init"][..], &["add", "."], &["-c", "gc.auto=0", "commit", "-qm", "files"]] {
+            repository.git(step);
+        }
+        let sample = |_| {
+            self.instance.await_quiet();
+            let started = Instant::now();
+            let task = self.instance.result(&repository, &[], "true", 0);
+            let own = task["timings_ms"]["total"].as_f64().expect("a task has its time");
+            let share = started.elapsed().as_secs_f64() - own / 1000.0;
+            self.instance.await_quiet();
+            let started = Instant::now();
+            repository.git(&["status"]);
+            share / started.elapsed().as_secs_f64()
+        };
+        let mut ratios = Vec::from_iter((0..15).map(sample));
+        ratios.sort_by(f64::total_cmp);
+        ratios[ratios.len() / 2]
     }
 
     /// Returns the microseconds for which each task and its refill hold each lock. They run one at a

@@ -134,7 +134,7 @@ impl Cell {
 
     /// The repository that was mounted ahead, if any. The guest cannot be claimed for another.
     pub fn premounted(&self) -> Option<&Drive> {
-        self.vm().ok()?.premounted()
+        if let Self::Vm(vm) = self { vm.premounted() } else { None }
     }
 
     /// Attaches the drives and sends the claim to the agent. More requests may be sent before the
