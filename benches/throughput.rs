@@ -152,7 +152,7 @@ impl Daemon {
     /// Returns the time that `hotcell run` adds to a task on unchanged files, against `git status`.
     fn client_share(&self) -> f64 {
         let repository = Directory::empty();
-        (0..FILES).for_each(|at| repository.write(&format!("{}/{at}", at / 40), at.to_string()));
+        (0..FILES).for_each(|at| repository.write(format!("{}/{at}", at / 40), at.to_string()));
         // Neither program trusts the time of a file that is younger than this.
         sleep(Duration::from_secs(3));
         for step in [&["init"][..], &["add", "."], &["-c", "gc.auto=0", "commit", "-qm", "files"]] {

@@ -74,6 +74,7 @@ fn prepare_root() -> Result<()> {
     if !*IS_BUILD {
         fs::create_dir_all(WORKSPACE_DIR)?;
         let _ = etc::add_default_user();
+        let _ = etc::add_git_defaults();
         let _ = etc::keep_path_in_login_shells();
     }
     Ok(())

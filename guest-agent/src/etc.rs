@@ -55,6 +55,16 @@ pub fn keep_path_in_login_shells() -> io::Result<()> {
     replace("/etc/profile.d/00-hotcell-path.sh", &script)
 }
 
+/// Lets git commit without a setup, and work in a workspace that another user owns. These settings
+/// come first, so every other one overrides them.
+pub fn add_git_defaults() -> io::Result<()> {
+    const DEFAULTS: &str =
+        "[user]\n\tname = Hotcell\n\temail = hotcell@localhost\n[safe]\n\tdirectory = *\n";
+    let old = read("/etc/gitconfig");
+    let own = old.trim_start_matches('\u{feff}').trim_start_matches(DEFAULTS);
+    replace("/etc/gitconfig", &format!("{DEFAULTS}{own}"))
+}
+
 fn read(path: &str) -> String {
     let bytes = Path::new(path).is_file().then(|| fs::read(path).ok()).flatten();
     String::from_utf8_lossy(&bytes.unwrap_or_default()).into_owned()

@@ -49,7 +49,7 @@ fn dispatch(Arguments { command, json }: Arguments) -> Result<u8> {
         Command::Run(options) => run::run(&options, json),
         Command::Sandbox(command) => sandbox::run(command, json),
         Command::Mcp(options) => mcp::serve(*options),
-        Command::Upload { repo } => input::store(&repo, json),
+        Command::Upload(tree) => input::store(&tree, json),
         Command::Tasks(shown) => results::tasks(shown.limit, json),
         Command::Cancel { task } => results::cancel(&task, json),
         Command::Delete { task } => results::delete(&task),

@@ -22,7 +22,7 @@ impl Capture {
         self.tree
     }
 
-    /// The digest of a separate tree with a clean `.git`, if [`crate::Options::with_git`] was set.
+    /// The digest of a separate tree with a clean `.git`, if [`crate::Options::git`] was set.
     pub fn git_dir(&self) -> Option<Digest> {
         self.git_dir
     }

@@ -12,10 +12,11 @@ mod objects;
 mod spool;
 mod upload;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 pub use capture::Capture;
 pub use error::Error;
+pub use git::options::{Author, Depth, GitOptions};
 pub use git::unpatchable::unpatchable;
 pub use upload::Upload;
 
@@ -34,10 +35,19 @@ pub enum Source {
 
 #[derive(Debug, Clone, Default)]
 pub struct Options {
-    /// Where stat caches are kept. Without it, every file is hashed every time.
+    /// Where digests and git packs are kept. Without it, they are made anew every time.
     pub cache_dir: Option<PathBuf>,
     /// Also make a clean `.git`: see [`Capture::git_dir`].
-    pub with_git: bool,
+    pub git: Option<GitOptions>,
+}
+
+impl Options {
+    /// Returns a directory in the cache, unless it lies in `input` and would become part of it.
+    fn cache_outside(&self, input: &Path, name: &str) -> Option<PathBuf> {
+        let directory = std::path::absolute(self.cache_dir.as_ref()?).ok()?.join(name);
+        let existing = directory.ancestors().find_map(|ancestor| ancestor.canonicalize().ok())?;
+        (!existing.starts_with(input)).then_some(directory)
+    }
 }
 
 /// Reads and hashes `source`, which is never modified.
@@ -48,7 +58,7 @@ pub fn read(source: &Source, options: &Options) -> Result<Capture, Error> {
             git::revision::read(repository, revision, options)
         }
         Source::Remote { url, revision } => git::remote::read(url, revision.as_deref(), options),
-        Source::Archive(_) if options.with_git => Err(Error::no_git_dir("an archive is none")),
+        Source::Archive(_) if options.git.is_some() => Err(Error::no_git_dir("an archive is none")),
         Source::Archive(path) => archive::read(path),
     }
 }

@@ -6,6 +6,7 @@ use std::sync::{Arc, OnceLock};
 
 use hotcell_protocol::TreePath;
 use hotcell_store::{Digest, Item, Kind, Node};
+use tempfile::TempDir;
 
 use crate::directory::Root;
 use crate::draft::{Draft, Listing};
@@ -34,9 +35,15 @@ pub(crate) struct Objects {
     /// daemon has them all.
     directory: Option<(Arc<Root>, Digest)>,
     files: OnceLock<HashMap<Digest, Object>>,
+    /// Directories that hold blobs, and vanish with this.
+    temporary: Vec<TempDir>,
 }
 
 impl Objects {
+    pub fn keep(&mut self, directory: TempDir) {
+        self.temporary.push(directory);
+    }
+
     pub fn leak_memory(self) {
         std::mem::forget(self.files);
         self.known

@@ -55,3 +55,35 @@ fn with_git_the_guest_has_history_and_nothing_of_the_hosts() {
     assert_eq!(result["stdout"], " M file\nv1\n");
     assert_eq!(result["result"], daemon().result(&repository, &[], "test ! -e .git", 0)["base"]);
 }
+
+#[test]
+fn the_guest_blames_and_commits_under_the_nearest_identity() {
+    let repository = Directory::committed(&[("file", "one\n")]);
+    repository.write("file", "one\ntwo\n");
+    repository.git(&["commit", "--all", "--message", "second"]);
+    let look = ["blame -s file", "diff HEAD~1", "log --format=%s"];
+    let at_home = look.map(|it| repository.git(&Vec::from_iter(it.split(' '))).out()).concat();
+    let commit = "git commit -q --allow-empty -m new; git log -1 --format='%an <%ae>'";
+    let script = format!(
+        "git {}; {commit}; git config --global user.name Own; {commit}",
+        look.join("; git ")
+    );
+    let result = daemon().result(&repository, &["--with-git"], &script, 0);
+    assert_eq!(
+        result["stdout"],
+        at_home + "Hotcell <hotcell@localhost>\nOwn <hotcell@localhost>\n"
+    );
+
+    // What `upload` prints is enough for the API.
+    let flags = ["--with-git", "--depth", "1", "--git-author", "Bot <bot@example.com>"];
+    let upload = ["upload", "--json", "--repo", &repository.at("")];
+    let sandbox = daemon().hotcell(&[&upload[..], &flags].concat()).ok().json()["sandbox"].take();
+    let argv = ["sh", "-c", &format!("git rev-list --count HEAD; {commit}")];
+    let (api, task) =
+        (daemon().api(), serde_json::json!({ "command": { "argv": argv }, "sandbox": sandbox }));
+    let id =
+        hotcell_e2e::text(&api.post("tasks", hotcell_e2e::profile::in_request(task)).ok()["task"]);
+    api.finished(&id);
+    assert_eq!(api.get(&format!("tasks/{id}/logs/stdout")).text(), "1\nBot <bot@example.com>\n");
+    daemon().sh(&repository, &["--with-git", "--depth", "0"], "true").refuses(&["from 1, or full"]);
+}

@@ -81,12 +81,11 @@ pub enum Command {
     ])]
     Mcp(Box<Mcp>),
     /// Store a repository as `run` would see it, and print its digest; unused, it is kept for an hour
-    #[command(after_help = examples!["hotcell upload --repo ."])]
-    Upload {
-        /// A git working tree, read as git sees it, or any other directory
-        #[arg(long, value_name = "DIR", default_value = ".")]
-        repo: PathBuf,
-    },
+    #[command(after_help = examples![
+        "hotcell upload --repo .",
+        "hotcell upload --json --rev main --with-git",
+    ])]
+    Upload(Tree),
     /// List tasks, newest first
     #[command(after_help = examples!["hotcell tasks --limit 5"])]
     Tasks(Limit),
@@ -327,13 +326,13 @@ pub struct Run {
 }
 
 #[derive(Args)]
-#[command(next_help_heading = "Workspace", group = ArgGroup::new("input").args(["repo", "git", "tar", "from"]))]
-pub struct Workspace {
+#[command(group = ArgGroup::new("input").args(["repo", "git", "tar"]))]
+pub struct Tree {
     /// A git working tree, read as git sees it, or any other directory [default: .]
     #[arg(long, value_name = "DIR")]
     pub repo: Option<PathBuf>,
     /// A commit of --repo or --git, in place of the working tree
-    #[arg(long, conflicts_with_all = ["tar", "from"])]
+    #[arg(long, conflicts_with = "tar")]
     pub rev: Option<String>,
     /// A remote repository
     #[arg(long, value_name = "URL")]
@@ -341,12 +340,25 @@ pub struct Workspace {
     /// A tar archive, plain or gzipped
     #[arg(long, value_name = "FILE")]
     pub tar: Option<PathBuf>,
-    /// The result of a task or a sandbox, or a stored tree
-    #[arg(long, value_name = "ID|DIGEST")]
-    pub from: Option<String>,
-    /// Give the guest a clean, shallow .git
-    #[arg(long, conflicts_with_all = ["tar", "from"])]
+    /// Give the guest a clean .git, with history
+    #[arg(long, conflicts_with = "tar")]
     pub with_git: bool,
+    /// The commits in that history [default: at least 500]
+    #[arg(long, value_name = "COUNT|full", requires = "with_git")]
+    pub depth: Option<hotcell_source::Depth>,
+    /// The author of commits that the guest makes
+    #[arg(long, value_name = "'NAME <EMAIL>'", requires = "with_git")]
+    pub git_author: Option<hotcell_source::Author>,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Workspace")]
+pub struct Workspace {
+    #[command(flatten)]
+    pub tree: Tree,
+    /// The result of a task or a sandbox, or a stored tree
+    #[arg(long, value_name = "ID|DIGEST", conflicts_with_all = ["repo", "rev", "git", "tar", "with_git"])]
+    pub from: Option<String>,
     /// Also export new paths that git would ignore
     #[arg(long)]
     pub include_ignored: bool,

@@ -6,12 +6,12 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use hotcell_api::{Code, CommandSpec, DigestList, SandboxSpec, to_base64};
-use hotcell_source::{Capture, Options, Source};
+use hotcell_source::{Capture, GitOptions, Options, Source};
 use reqwest::Method;
 
 use super::subject::{RepositoryContext, stored_tree};
 use super::whole_milliseconds;
-use crate::arguments::{Process, Workspace};
+use crate::arguments::{Process, Tree, Workspace};
 use crate::client::{Client, has_code, retry_rate_limited};
 use crate::{places, terminal};
 
@@ -27,7 +27,7 @@ pub struct Input {
 
 impl Workspace {
     pub fn directory(&self) -> PathBuf {
-        self.repo.clone().unwrap_or_else(|| ".".into())
+        self.tree.directory()
     }
 
     /// Whether the tree is read from [`Self::directory`].
@@ -38,22 +38,32 @@ impl Workspace {
     /// Whether the workspace starts as what the template has at its path.
     fn is_of_template(&self) -> bool {
         self.workspace.is_some()
-            && self.repo.is_none()
-            && self.rev.is_none()
+            && self.tree.repo.is_none()
+            && self.tree.rev.is_none()
             && !self.names_other_input()
     }
 
     fn names_other_input(&self) -> bool {
-        self.git.is_some() || self.tar.is_some() || self.from.is_some()
+        self.tree.git.is_some() || self.tree.tar.is_some() || self.from.is_some()
+    }
+}
+
+impl Tree {
+    fn directory(&self) -> PathBuf {
+        self.repo.clone().unwrap_or_else(|| ".".into())
     }
 
-    fn source(&self) -> Source {
-        match (&self.git, &self.tar, self.rev.clone()) {
+    fn capture(&self) -> Result<Input> {
+        let source = match (&self.git, &self.tar, self.rev.clone()) {
             (Some(url), _, revision) => Source::Remote { url: url.clone(), revision },
             (_, Some(archive), _) => Source::Archive(archive.clone()),
             (_, _, Some(revision)) => Source::Revision { repository: self.directory(), revision },
             _ => Source::Directory(self.directory()),
-        }
+        };
+        let git =
+            GitOptions { depth: self.depth.unwrap_or_default(), author: self.git_author.clone() };
+        let (cache_dir, git) = (places::client_cache(), self.with_git.then_some(git));
+        Input::capture(&source, &Options { cache_dir, git })
     }
 }
 
@@ -99,7 +109,7 @@ impl Input {
             None if workspace.is_of_template() => {
                 Self { spec: SandboxSpec::default(), capture: None }
             }
-            None => Self::capture(&workspace.source(), places::client_cache(), workspace.with_git)?,
+            None => workspace.tree.capture()?,
         };
         input.spec = SandboxSpec { network, secrets, trust, project, profile, ..input.spec };
         (input.spec.caches, input.spec.workspace) =
@@ -114,11 +124,11 @@ impl Input {
     }
 
     pub fn of_directory(directory: &Path) -> Result<Self> {
-        Self::capture(&Source::Directory(directory.to_owned()), None, false)
+        Self::capture(&Source::Directory(directory.to_owned()), &Options::default())
     }
 
-    pub fn capture(source: &Source, cache_dir: Option<PathBuf>, with_git: bool) -> Result<Self> {
-        let capture = hotcell_source::read(source, &Options { cache_dir, with_git })?;
+    pub fn capture(source: &Source, options: &Options) -> Result<Self> {
+        let capture = hotcell_source::read(source, options)?;
         capture.notices().iter().for_each(terminal::note);
         let spec = SandboxSpec {
             base: Some(capture.tree()),
@@ -165,13 +175,13 @@ impl Input {
     }
 }
 
-/// Implements `hotcell upload`.
-pub fn store(directory: &Path, json: bool) -> Result<u8> {
+/// Implements `hotcell upload`. Its JSON also has the input as a request to the API names it.
+pub fn store(tree: &Tree, json: bool) -> Result<u8> {
     let client = Client::connect()?;
-    let source = Source::Directory(directory.to_owned());
-    let tree = Input::capture(&source, places::client_cache(), false)?.send(&client)?;
+    let input = tree.capture()?;
+    let tree = input.send(&client)?;
     match json {
-        true => terminal::print_json(&serde_json::json!({ "tree": tree }))?,
+        true => terminal::print_json(&serde_json::json!({ "tree": tree, "sandbox": input.spec }))?,
         false => terminal::print_line(tree)?,
     }
     Ok(0)

@@ -37,14 +37,15 @@ const STACK_BYTES: usize = 64 << 20;
 pub(crate) fn read(path: &Path, options: &Options) -> Result<Capture> {
     let started = SystemTime::now();
     let path = path.canonicalize().map_err(|cause| Error::unreadable(path, cause))?;
-    let cache_file = options.cache_dir.as_deref().and_then(|dir| stat_cache::file_for(dir, &path));
+    let cache_file =
+        options.cache_outside(&path, "stat").map(|dir| stat_cache::file_for(&dir, &path));
     let root = Arc::new(Root::open(&path, cache_file.clone())?);
     let mut notices = Notices::default();
 
     let location = repository::discover(&path)?.filter(|location| location.top.is_some());
     let head = match &location {
-        _ if !options.with_git => None,
-        Some(location) => Some(GitDir::of_revision(location, "HEAD")?),
+        Some(location) => GitDir::of_revision(location, "HEAD", options)?,
+        None if options.git.is_none() => None,
         None => {
             return Err(Error::no_git_dir(&format!("\"{}\" is no working tree", show(&path))));
         }

@@ -39,12 +39,9 @@ pub(super) struct StatCache {
     added: Mutex<Vec<Record>>,
 }
 
-/// The cache file of the canonical path `root`. `None` if writing it would modify `root`.
-pub(super) fn file_for(cache_dir: &Path, root: &Path) -> Option<PathBuf> {
-    let directory = std::path::absolute(cache_dir).ok()?.join("stat");
-    let existing = directory.ancestors().find_map(|ancestor| ancestor.canonicalize().ok())?;
-    let name = Digest::of_blob(root.as_os_str().as_bytes()).hex();
-    (!existing.starts_with(root)).then(|| directory.join(name))
+/// The cache file of the canonical path `root`.
+pub(super) fn file_for(directory: &Path, root: &Path) -> PathBuf {
+    directory.join(Digest::of_blob(root.as_os_str().as_bytes()).hex())
 }
 
 impl StatCache {
@@ -159,7 +156,7 @@ mod tests {
 
     fn saved(stamp: Stamp) -> (tempfile::TempDir, PathBuf) {
         let dir = tempfile::tempdir().unwrap();
-        let path = file_for(dir.path(), Path::new("/input")).unwrap();
+        let path = file_for(dir.path(), Path::new("/input"));
         let cache = load(&path);
         cache.insert(&found(stamp), DIGEST);
         cache.save();
@@ -224,6 +221,7 @@ mod tests {
     #[test]
     fn a_cache_inside_the_input_is_not_used() {
         let dir = tempfile::tempdir().unwrap();
-        assert_eq!(file_for(&dir.path().join("cache"), &dir.path().canonicalize().unwrap()), None);
+        let options = crate::Options { cache_dir: Some(dir.path().join("cache")), git: None };
+        assert_eq!(options.cache_outside(&dir.path().canonicalize().unwrap(), "stat"), None);
     }
 }

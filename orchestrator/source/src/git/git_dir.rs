@@ -1,17 +1,23 @@
-//! Makes the contents of a clean, shallow `.git`. No file is copied from the source repository:
-//! all is written anew from one commit and the history that describes it.
+//! Makes the contents of a clean `.git`. No file is copied from the source repository: all is
+//! written anew from one commit and its history.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
+use std::num::NonZero;
+use std::path::PathBuf;
 
 use gix::ObjectId;
 use gix::bstr::BString;
 use hotcell_protocol::TreePath;
 use hotcell_store::{Digest, Item, Kind};
 
-use super::history::{self, History, MAX_COMMITS};
-use super::pack;
+use super::describe::{self, MAX_COMMITS};
+use super::history::{Cutter, History, USUAL_MIB};
+use super::options::{Depth, GitOptions};
+use super::pack_cache::PackCache;
+use super::packer::lines;
 use super::repository::{self, GitContext, Location};
 use super::working_tree::WorkingTree;
+use crate::Options;
 use crate::draft::{Budget, Draft, Listing};
 use crate::error::{Error, Result, show};
 use crate::notices::Notices;
@@ -25,12 +31,25 @@ pub(crate) struct GitDir<'a> {
     pub(super) commit: ObjectId,
     /// A full reference name. Without one, `HEAD` is detached.
     pub(super) branch: Option<BString>,
+    pub(super) options: &'a GitOptions,
+    /// Where packs are kept for later runs.
+    pub(super) cache_dir: Option<PathBuf>,
 }
+
+/// The tags of the history: their full names, and the tag object or commit that each names.
+type Tags = BTreeMap<BString, ObjectId>;
 
 impl<'a> GitDir<'a> {
     /// The copy's `HEAD` is on a branch if `revision` is a local branch, or is `HEAD` while that is
-    /// on one.
-    pub fn of_revision(location: &'a Location, revision: &str) -> Result<Self> {
+    /// on one. Returns `None` if `options` ask for no `.git`.
+    pub fn of_revision(
+        location: &'a Location,
+        revision: &str,
+        options: &'a Options,
+    ) -> Result<Option<Self>> {
+        let top = location.top.as_deref().unwrap_or(location.repository.git_dir());
+        let cache_dir = options.cache_outside(top, "git-packs");
+        let Some(options) = &options.git else { return Ok(None) };
         if !location.subdirectory.as_os_str().is_empty() {
             let subdirectory = show(&location.subdirectory);
             return Err(Error::no_git_dir(&format!("\"{subdirectory}\" is a subdirectory")));
@@ -49,7 +68,8 @@ impl<'a> GitDir<'a> {
             repository.find_reference(revision).ok().map(|found| found.name().to_owned())
         };
         let branch = name.map(BString::from).filter(|name| name.starts_with(b"refs/heads/"));
-        Ok(Self { repository, commit: repository::resolve(repository, revision)?, branch })
+        let commit = repository::resolve(repository, revision)?;
+        Ok(Some(Self { repository, commit, branch, options, cache_dir }))
     }
 
     /// Adds the `.git` to `objects` and returns its digest. Without a `working_tree`, the guest's
@@ -60,40 +80,29 @@ impl<'a> GitDir<'a> {
         objects: &mut Objects,
         notices: &mut Notices,
     ) -> Result<Digest> {
-        let history = history::select(self.repository, self.commit)?;
-        if history.gave_up {
-            notices.push(format!(
-                "`git describe` may fail in the sandbox: the nearest annotated tag, if there is \
-                 one, is more than {MAX_COMMITS} commits back"
-            ));
-        }
         let tree = repository::tree_of(self.repository, self.commit)?;
-        let pack = pack::write(self.repository, &self.object_ids(tree, &history)?, objects)?;
+        self.check_limits(tree, None, &Budget::default())?;
+        let cache = PackCache::open(self.cache_dir.as_deref(), objects)?;
+        let (history, tags) = self.history(&cache, notices)?;
+        let (budget, path) = (Budget::default(), TreePath::new("the history for --with-git")?);
+        history.packs.iter().try_for_each(|pack| budget.charge(&path, pack.bytes(), 0))?;
+        let packs = cache.list(&history.packs, objects)?;
         let mut index = self.index(tree)?;
         let additions =
             working_tree.map(|it| it.additions(self.repository, &mut index, objects, notices));
         let additions = additions.transpose()?.unwrap_or_default();
 
         let mut file = |bytes: Vec<u8>| Draft::Leaf(objects.add_bytes(Kind::File, bytes));
-        let pack_name = |extension| format!("pack-{}.{extension}", pack.checksum).into_bytes();
-        let mut packs = Listing::from([
-            (pack_name("pack"), Draft::Leaf(pack.data)),
-            (pack_name("idx"), file(pack.index)),
-        ]);
-        if is_partial(&history) {
-            packs.insert(pack_name("promisor"), file(Vec::new()));
-        }
         let mut top = listing([
             ("HEAD", file(self.head())),
-            ("config", file((self.config(&history) + &additions.config).into_bytes())),
+            ("config", file((self.config() + &additions.config).into_bytes())),
             ("index", file(self.encode_index(index)?)),
             ("objects", Draft::Directory(listing([("pack", Draft::Directory(packs))]))),
-            ("packed-refs", file(self.packed_refs(&history))),
+            ("packed-refs", file(self.packed_refs(&tags))),
             ("refs", Draft::Directory(Listing::new())),
         ]);
         if !history.shallow.is_empty() {
-            let lines: String = history.shallow.iter().map(|id| format!("{id}\n")).collect();
-            top.insert(b"shallow".to_vec(), file(lines.into_bytes()));
+            top.insert(b"shallow".to_vec(), file(lines("", &history.shallow).into_bytes()));
         }
         for (path, item) in additions.files {
             insert(&mut top, &path, item);
@@ -101,42 +110,63 @@ impl<'a> GitDir<'a> {
         objects.add_tree(top, &mut |_, item| Ok(item))
     }
 
-    fn object_ids(&self, tree: ObjectId, history: &History) -> Result<BTreeSet<ObjectId>> {
-        let mut ids: BTreeSet<ObjectId> = history.commits.iter().copied().collect();
-        for mut id in history.tags.values().copied() {
-            // A tag may name another tag; the chain ends at a commit that is included already.
-            while ids.insert(id) {
+    fn history(&self, cache: &PackCache, notices: &mut Notices) -> Result<(History, Tags)> {
+        let (cutter, depth) = (Cutter::new(self.repository, cache)?, self.options.depth);
+        let all_tags = describe::tags_by_commit(self.repository)?;
+        let mut needed = Vec::new();
+        if depth == Depth::Usual {
+            let found = describe::find_needed(self.repository, &all_tags, self.commit)?;
+            if found.gave_up {
+                notices.push(format!(
+                    "`git describe` may fail in the sandbox: the nearest annotated tag, if there \
+                     is one, is more than {MAX_COMMITS} commits back; --depth full brings it"
+                ));
+            }
+            needed = found.commits;
+        }
+        let mut history = match cutter.cut(self.commit, depth, &needed) {
+            Err(Error::Git(_)) if depth == Depth::Usual => {
+                let alone = cutter.cut(self.commit, Depth::Commits(NonZero::<usize>::MIN), &[])?;
+                let text = "git in the sandbox has only the last commit, because the repository \
+                    lacks files of earlier ones, as a partial clone does";
+                notices.push(text.into());
+                alone
+            }
+            history => history?,
+        };
+        if let Some(commits) = history.too_large_after {
+            notices.push(format!(
+                "git in the sandbox has only the last {commits} commits, because more would take \
+                 over {USUAL_MIB} MiB; --depth brings more"
+            ));
+        }
+        let tags = all_tags.into_iter().filter(|(commit, _)| history.commits.contains(commit));
+        let tags: Tags = tags.flat_map(|(_, tags)| tags).collect();
+        let mut annotated = BTreeSet::new();
+        for mut id in tags.values().copied() {
+            // A tag may name another tag.
+            while !history.commits.contains(&id) && annotated.insert(id) {
                 let target = self.repository.find_tag(id).and_then(|tag| tag.target_id());
                 id = target.reading(self.repository, "a tag")?.detach();
             }
         }
-        self.collect_tree(tree, None, &mut ids, &Budget::default())?;
-        Ok(ids)
+        if !annotated.is_empty() {
+            history.packs.push(cutter.pack_objects(&annotated)?);
+        }
+        Ok((history, tags))
     }
 
-    /// The commit may hold more than the working tree does, so it has a budget of its own.
-    fn collect_tree(
-        &self,
-        id: ObjectId,
-        parent: Option<&TreePath>,
-        ids: &mut BTreeSet<ObjectId>,
-        budget: &Budget,
-    ) -> Result<()> {
+    /// The commit may hold more paths than the working tree does, and the index lists them all.
+    fn check_limits(&self, id: ObjectId, parent: Option<&TreePath>, budget: &Budget) -> Result<()> {
         let repository = self.repository;
-        ids.insert(id);
         let tree = repository.find_tree(id).reading(repository, "a tree")?;
         let entries = tree.decode().reading(repository, "a tree")?.entries;
         for (siblings, entry) in entries.into_iter().enumerate() {
-            let (path, id) = (TreePath::child(parent, entry.filename)?, entry.oid.to_owned());
-            let mut size = 0;
+            let path = TreePath::child(parent, entry.filename)?;
             if entry.mode.is_tree() {
-                self.collect_tree(id, Some(&path), ids, budget)?;
-            } else if !entry.mode.is_commit() {
-                size =
-                    repository.find_header(id).reading(repository, &format!("\"{path}\""))?.size();
-                ids.insert(id);
+                self.check_limits(entry.oid.to_owned(), Some(&path), budget)?;
             }
-            budget.charge(&path, size, siblings)?;
+            budget.charge(&path, 0, siblings)?;
         }
         Ok(())
     }
@@ -148,35 +178,31 @@ impl<'a> GitDir<'a> {
         }
     }
 
-    fn packed_refs(&self, history: &History) -> Vec<u8> {
-        let references = self.branch.iter().map(|name| (name, &self.commit)).chain(&history.tags);
+    fn packed_refs(&self, tags: &Tags) -> Vec<u8> {
+        let references = self.branch.iter().map(|name| (name, &self.commit)).chain(tags);
         references
             .flat_map(|(name, id)| [format!("{id} ").as_bytes(), name, b"\n"].concat())
             .collect()
     }
 
-    fn config(&self, history: &History) -> String {
-        let mut extensions = String::new();
-        if self.commit.kind() == gix::hash::Kind::Sha256 {
-            extensions += "\tobjectFormat = sha256\n";
-        }
-        if is_partial(history) {
-            extensions += "\tpartialClone = history-left-out\n";
-        }
-        let version = u8::from(!extensions.is_empty());
+    fn config(&self) -> String {
+        let is_sha256 = self.commit.kind() == gix::hash::Kind::Sha256;
         let mut config = format!(
-            "[core]\n\trepositoryFormatVersion = {version}\n\tfileMode = true\n\tbare = false\n"
+            "[core]\n\trepositoryFormatVersion = {}\n\tfileMode = true\n\tbare = false\n",
+            u8::from(is_sha256)
         );
-        // Git prints one digit for each factor of 4 in the packed objects, and the copy has few.
+        // Git prints one digit for each factor of 4 in the packed objects, and the copy has fewer.
         let packed = self.repository.objects.packed_object_count().unwrap_or(0);
         let digits = (u64::BITS - packed.leading_zeros()).div_ceil(2);
-        if is_partial(history) && digits > DEFAULT_ABBREVIATION {
+        if digits > DEFAULT_ABBREVIATION {
             config += &format!("\tabbrev = {digits}\n");
         }
-        if !extensions.is_empty() {
-            config += &format!("[extensions]\n{extensions}");
+        if is_sha256 {
+            config += "[extensions]\n\tobjectFormat = sha256\n";
         }
-        config
+        // Otherwise the first commit could make git repack the whole history.
+        config += "[gc]\n\tautoPackLimit = 0\n";
+        config + &self.options.author.as_ref().map(|author| author.config()).unwrap_or_default()
     }
 
     /// Builds the index. It has no timestamps or inodes, so git compares file contents the first
@@ -202,12 +228,6 @@ impl<'a> GitDir<'a> {
             .reading(repository, "a tree")?;
         Ok(bytes)
     }
-}
-
-/// Earlier commits come without their files, which may hold secrets that were deleted since. Git
-/// accepts that in a partial clone.
-fn is_partial(history: &History) -> bool {
-    history.commits.len() > 1
 }
 
 fn insert(listing: &mut Listing<Item>, path: &str, item: Item) {

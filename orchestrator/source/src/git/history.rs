@@ -1,171 +1,163 @@
-//! Chooses the commits and tags that `git describe`, with or without `--tags`, needs.
+//! Cuts a commit's history into packs that stay the same as the history grows, so that an upload
+//! costs only what is new.
 //!
-//! `git describe` counts the commits that a tag does not reach. So this walk goes back by date, as
-//! git's does, until every open line of history is reachable from every tag that could be the
-//! nearest. Cutting the history there changes no count.
+//! The cuts lie on the line of first parents, and the commits' ids choose them, as in a skip list.
+//! The newest few commits have a pack each, those before them one for about 16 commits, and the rest
+//! one for about 256. Each pack has what its commits add to the files of the commit below it. A last
+//! pack has the oldest commit with all its files.
 
-use std::cmp::Reverse;
-use std::collections::{BTreeMap, BTreeSet, BinaryHeap, HashMap};
+use std::cell::OnceCell;
+use std::collections::{BTreeSet, HashSet};
+use std::os::unix::ffi::OsStrExt;
 
 use gix::ObjectId;
-use gix::bstr::BString;
+use hotcell_store::Digest;
 
-use super::repository::GitContext;
+use super::options::Depth;
+use super::pack_cache::{Pack, PackCache, Span};
+use super::packer::{Contents, Packer, lines};
+use super::repository::{self, GitContext};
 use crate::error::Result;
 
-/// How far back a tag is looked for.
-pub(super) const MAX_COMMITS: usize = 5000;
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum TagKind {
-    Lightweight,
-    Annotated,
-}
+/// By default the history has at least this many commits, unless their packs pass the size.
+pub(super) const USUAL_COMMITS: usize = 500;
+pub(super) const USUAL_MIB: u64 = 256;
+const TOP_LEVEL: u32 = 2;
 
 pub(super) struct History {
-    /// The head comes first.
-    pub commits: Vec<ObjectId>,
-    /// Those of `commits` whose parents are left out.
+    pub packs: Vec<Pack>,
+    pub commits: HashSet<ObjectId>,
+    /// Those of `commits` that lack a parent.
     pub shallow: BTreeSet<ObjectId>,
-    /// Full reference names, and the tag object or commit that each names.
-    pub tags: BTreeMap<BString, ObjectId>,
-    /// The best kind among `tags`.
-    pub reaches: Option<TagKind>,
-    /// The walk met the end of a shallow clone, where more history could change the result.
-    pub met_shallow_end: bool,
-    /// The walk stopped at [`MAX_COMMITS`].
-    pub gave_up: bool,
+    /// The default depth was cut short, at this many commits, because of the size.
+    pub too_large_after: Option<usize>,
 }
 
-/// The tags of each tagged commit.
-type Tags = HashMap<ObjectId, Vec<(BString, ObjectId)>>;
-/// One bit for each candidate: a tagged commit that could be the nearest.
-type Marks = u128;
-
-struct Visit {
-    id: ObjectId,
-    parents: Vec<ObjectId>,
-    reached_from: Marks,
-    /// The step at which the walk queued this commit's parents.
-    expanded_at: Option<usize>,
-}
-
-struct Walk<'a> {
+pub(super) struct Cutter<'a> {
     repository: &'a gix::Repository,
-    visits: Vec<Visit>,
-    positions: HashMap<ObjectId, usize>,
-    /// The newest commit first; among equals, the one that was found first.
-    queue: BinaryHeap<(i64, Reverse<usize>)>,
+    cache: &'a PackCache,
+    /// The commits whose parents the repository lacks.
+    ends: BTreeSet<ObjectId>,
+    /// Git does not check the objects that it copies into a pack, so repositories share none.
+    key_prefix: Vec<u8>,
+    packer: OnceCell<Packer<'a>>,
 }
 
-/// A point of the walk at which the history can be cut.
-#[derive(Clone, Copy)]
-struct Cut {
-    step: usize,
-    visits: usize,
-    candidates: usize,
-}
+impl<'a> Cutter<'a> {
+    pub fn new(repository: &'a gix::Repository, cache: &'a PackCache) -> Result<Self> {
+        let ends = repository::shallow_commits(repository)?;
+        let path = repository.common_dir().canonicalize().unwrap_or_default();
+        let key_prefix = [path.as_os_str().as_bytes(), lines("\0", &ends).as_bytes()].concat();
+        Ok(Self { repository, cache, ends, key_prefix, packer: OnceCell::new() })
+    }
 
-pub(super) fn select(repository: &gix::Repository, head: ObjectId) -> Result<History> {
-    let all_tags = tags_by_commit(repository)?;
-    let best_kind = all_tags.keys().filter_map(|&commit| kind_at(&all_tags, commit)).max();
-    let ends = repository.shallow_commits().reading(repository, "the shallow commits")?;
-    let ends: BTreeSet<ObjectId> = ends.iter().flat_map(|ends| ends.iter().copied()).collect();
-
-    let mut walk =
-        Walk { repository, visits: vec![], positions: HashMap::new(), queue: BinaryHeap::new() };
-    walk.discover(head, 0)?;
-    let mut candidates = Vec::new();
-    let (mut all, mut annotated): (Marks, Marks) = (0, 0);
-    let mut cut = Cut { step: 0, visits: 1, candidates: 0 };
-    let (mut met_shallow_end, mut gave_up) = (false, false);
-    let mut step = 0;
-    while let Some((_, Reverse(position))) = best_kind.and_then(|_| walk.queue.pop()) {
-        let visit = &mut walk.visits[position];
-        // A tag is never the nearest if it is an ancestor of another whose kind is at least as
-        // good.
-        if let Some(kind) = kind_at(&all_tags, visit.id)
-            && visit.reached_from & (if kind == TagKind::Annotated { annotated } else { all }) == 0
-            && let Some(mark) = Marks::checked_shl(1, all.count_ones())
-        {
-            candidates.push(visit.id);
-            visit.reached_from |= mark;
-            all |= mark;
-            annotated |= if kind == TagKind::Annotated { mark } else { 0 };
-        }
-        let (id, marks, parents) = (visit.id, visit.reached_from, visit.parents.clone());
-        let mut open = walk.queue.iter().map(|(_, Reverse(other))| &walk.visits[*other]);
-        let can_cut = marks == all && open.all(|other| other.reached_from == all);
-        if can_cut && candidates.len() > cut.candidates {
-            cut = Cut { step, visits: walk.visits.len(), candidates: candidates.len() };
-            if can_cut && (annotated != 0 || best_kind == Some(TagKind::Lightweight)) {
+    /// The default depth also reaches all of `needed`.
+    pub fn cut(&self, head: ObjectId, depth: Depth, needed: &[ObjectId]) -> Result<History> {
+        let (mut packs, mut commits) = (Vec::new(), HashSet::new());
+        let (mut tip, mut length, mut level, mut too_large_after) = (head, 1, 0, None);
+        loop {
+            level = level.max(level_of(tip));
+            let has_needed = || needed.iter().all(|id| *id == tip || commits.contains(id));
+            let room = match depth {
+                Depth::Commits(most) => most.get() - length,
+                Depth::Usual if level == TOP_LEVEL && length >= USUAL_COMMITS && has_needed() => 0,
+                Depth::Usual | Depth::Full => usize::MAX,
+            };
+            let Some((pack, base)) = self.segment(tip, level, room)? else { break };
+            let bytes = packs.iter().chain([&pack]).map(Pack::bytes).sum::<u64>();
+            if depth == Depth::Usual && bytes > USUAL_MIB << 20 {
+                too_large_after = Some(length);
                 break;
             }
+            (tip, length) = (base, length + pack.span.line.len());
+            commits.extend(&pack.span.commits);
+            packs.push(pack);
         }
-        if walk.visits.len() > MAX_COMMITS {
-            gave_up = true;
-            break;
-        }
-        if ends.contains(&id) {
-            met_shallow_end = true;
-        } else {
-            walk.visits[position].expanded_at = Some(step);
-            parents.into_iter().try_for_each(|parent| walk.discover(parent, marks))?;
-        }
-        step += 1;
-        // With unrelated roots or misleading dates, the walk may reach the end of history without
-        // finding a cut.
-        if walk.queue.is_empty() && candidates.len() > cut.candidates {
-            cut = Cut { step, visits: walk.visits.len(), candidates: candidates.len() };
-        }
+        let key = self.key(&format!("files of {tip}"));
+        packs.push(self.cache.get(key).map_or_else(|| self.write(key, vec![tip], vec![]), Ok)?);
+        commits.insert(tip);
+        let edges = packs.iter().flat_map(|pack| pack.span.edges.as_chunks().0);
+        let shallow = edges.filter(|[_, parent]| !commits.contains(parent)).map(|[id, _]| *id);
+        Ok(History { shallow: shallow.collect(), packs, commits, too_large_after })
     }
 
-    let (kept, candidates) = (&walk.visits[..cut.visits], &candidates[..cut.candidates]);
-    let is_shallow = |visit: &&Visit| {
-        !visit.parents.is_empty() && visit.expanded_at.is_none_or(|step| step >= cut.step)
-    };
-    Ok(History {
-        commits: kept.iter().map(|visit| visit.id).collect(),
-        shallow: kept.iter().filter(is_shallow).map(|visit| visit.id).collect(),
-        tags: candidates.iter().filter_map(|id| all_tags.get(id)).flatten().cloned().collect(),
-        reaches: candidates.iter().filter_map(|&id| kind_at(&all_tags, id)).max(),
-        met_shallow_end,
-        gave_up,
-    })
-}
+    pub fn pack_objects(&self, ids: &BTreeSet<ObjectId>) -> Result<Pack> {
+        let key = self.key(&lines("object ", ids));
+        let write = |target: &_| self.packer()?.pack(&Contents::Objects(ids), target);
+        self.cache.get(key).map_or_else(|| self.cache.insert(key, Span::default(), write), Ok)
+    }
 
-impl Walk<'_> {
-    fn discover(&mut self, id: ObjectId, marks: Marks) -> Result<()> {
-        if let Some(&position) = self.positions.get(&id) {
-            self.visits[position].reached_from |= marks;
-            return Ok(());
+    /// Returns the pack from `tip` down to the next commit of this `level`, and that commit. It
+    /// goes down by at most `room` commits.
+    fn segment(&self, tip: ObjectId, level: u32, room: usize) -> Result<Option<(Pack, ObjectId)>> {
+        let with_base = |pack: Pack| pack.span.line.last().copied().map(|base| (pack, base));
+        let mut key = self.key(&format!("{tip} to level {level}"));
+        if let Some(pack) = self.cache.get(key).filter(|pack| pack.span.line.len() <= room) {
+            return Ok(with_base(pack));
         }
-        let commit = self.repository.find_commit(id).reading(self.repository, "a commit")?;
-        let parents = commit.parent_ids().map(gix::Id::detach).collect();
-        let position = self.visits.len();
-        self.queue.push((commit.time().map_or(0, |time| time.seconds), Reverse(position)));
-        self.positions.insert(id, position);
-        self.visits.push(Visit { id, parents, reached_from: marks, expanded_at: None });
-        Ok(())
+        let (mut commits, mut line, mut has_merge) = (Vec::new(), Vec::new(), false);
+        while line.last().is_none_or(|&last| level_of(last) < level) {
+            if line.len() == room {
+                key = self.key(&format!("{tip} down by {room}"));
+                break;
+            }
+            let commit = line.last().copied().unwrap_or(tip);
+            let parents = self.parents(commit)?;
+            let Some(&first) = parents.first().filter(|_| !self.ends.contains(&commit)) else {
+                break;
+            };
+            commits.push(commit);
+            line.push(first);
+            has_merge |= parents.len() > 1;
+        }
+        let Some(&base) = line.last() else { return Ok(None) };
+        let write = || {
+            let all = if has_merge { self.packer()?.commits_between(base, tip)? } else { commits };
+            self.write(key, all, line)
+        };
+        self.cache.get(key).map_or_else(write, Ok).map(with_base)
+    }
+
+    fn write(&self, key: Digest, commits: Vec<ObjectId>, line: Vec<ObjectId>) -> Result<Pack> {
+        let (inside, mut edges) = (HashSet::<&ObjectId>::from_iter(&commits), Vec::new());
+        for &commit in &commits {
+            let outside = self.parents(commit)?.into_iter().filter(|it| !inside.contains(it));
+            edges.extend(outside.flat_map(|parent| [commit, parent]));
+        }
+        let without = line.last().map(|&base| repository::tree_of(self.repository, base));
+        let contents = Contents::Commits { commits: &commits, without: without.transpose()? };
+        let span = Span { commits: commits.clone(), edges, line };
+        self.cache.insert(key, span, |target| self.packer()?.pack(&contents, target))
+    }
+
+    fn parents(&self, commit: ObjectId) -> Result<Vec<ObjectId>> {
+        let commit = self.repository.find_commit(commit).reading(self.repository, "a commit")?;
+        Ok(commit.parent_ids().map(gix::Id::detach).collect())
+    }
+
+    fn key(&self, contents: &str) -> Digest {
+        Digest::of_blob(&[&self.key_prefix[..], b"\0\0", contents.as_bytes()].concat())
+    }
+
+    fn packer(&self) -> Result<&Packer<'a>> {
+        if let Some(packer) = self.packer.get() {
+            return Ok(packer);
+        }
+        let packer = Packer::new(self.repository, &self.ends, &self.cache.dir())?;
+        Ok(self.packer.get_or_init(|| packer))
     }
 }
 
-fn kind_at(tags: &Tags, commit: ObjectId) -> Option<TagKind> {
-    let annotated = tags.get(&commit)?.iter().any(|(_, target)| *target != commit);
-    Some(if annotated { TagKind::Annotated } else { TagKind::Lightweight })
-}
-
-/// Broken tags are passed over, as git does.
-fn tags_by_commit(repository: &gix::Repository) -> Result<Tags> {
-    let references = repository.references().reading(repository, "the tags")?;
-    let mut tags = Tags::new();
-    for mut reference in references.tags().reading(repository, "the tags")?.flatten() {
-        let name = reference.name().as_bstr().to_owned();
-        if let Some(target) = reference.try_id()
-            && let Ok(peeled) = reference.peel_to_id()
-        {
-            tags.entry(peeled.detach()).or_default().push((name, target.detach()));
+impl Drop for Cutter<'_> {
+    /// Only a run that has added to the cache trims it, and by now it has marked what it uses.
+    fn drop(&mut self) {
+        if self.packer.get().is_some() {
+            self.cache.trim();
         }
     }
-    Ok(tags)
+}
+
+/// One commit in 16 has at least level 1, and one in 256 the top level.
+fn level_of(commit: ObjectId) -> u32 {
+    commit.first_byte().leading_zeros() / 4
 }

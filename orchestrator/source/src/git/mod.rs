@@ -2,11 +2,14 @@
 
 mod attributes;
 pub(crate) mod database;
+mod describe;
 pub(crate) mod git_dir;
 mod history;
 pub(crate) mod ignore;
 mod lfs;
-mod pack;
+pub(crate) mod options;
+mod pack_cache;
+mod packer;
 mod redact;
 pub(crate) mod remote;
 pub(crate) mod repository;

@@ -1,4 +1,4 @@
-//! Fetches one commit into a temporary bare repository. This runs the `git` binary, so that the
+//! Fetches a commit into a temporary bare repository. This runs the `git` binary, so that the
 //! user's credentials, proxies and SSH settings apply.
 
 use std::fs::{self, Permissions};
@@ -9,8 +9,10 @@ use std::process::{Command, Stdio};
 use gix::bstr::{BString, ByteSlice};
 use hotcell_protocol::escape;
 
+use super::describe::{self, MAX_COMMITS, TagKind};
 use super::git_dir::GitDir;
-use super::history::{self, MAX_COMMITS, TagKind};
+use super::history::USUAL_COMMITS;
+use super::options::Depth;
 use super::redact::redact;
 use super::repository::{self, Location};
 use super::revision;
@@ -18,8 +20,8 @@ use crate::error::{Error, Result};
 use crate::{Capture, Options};
 
 const FETCHED: &str = "refs/hotcell/fetched";
-/// The depths that are tried in turn, until the history reaches a tag.
-const DEPTHS_FOR_TAGS: [usize; 3] = [32, 512, MAX_COMMITS];
+/// Git takes this depth for the whole history.
+const FULL_DEPTH: usize = i32::MAX as usize;
 const MAX_SHOWN_CHARACTERS: usize = 1000;
 const SETTINGS: [&str; 6] = [
     "core.hooksPath=/dev/null",
@@ -52,9 +54,15 @@ pub(crate) fn read(url: &str, revision: Option<&str>, options: &Options) -> Resu
         .tempdir()
         .map_err(Error::Temporary)?;
     let mut fetcher = Fetcher { url, revision, git_dir: temporary.path().join("sha1") };
-    let tags = if options.with_git { Tags::Follow } else { Tags::Skip };
+    let tags = if options.git.is_some() { Tags::Follow } else { Tags::Skip };
+    let depth = options.git.as_ref().map_or(1, |git| match git.depth {
+        // The usual history ends at the first cut past its length.
+        Depth::Usual => 2 * USUAL_COMMITS,
+        Depth::Commits(count) => count.get().min(FULL_DEPTH),
+        Depth::Full => FULL_DEPTH,
+    });
     fetcher.init(&[])?;
-    if let Err(error) = fetcher.fetch(1, tags) {
+    if let Err(error) = fetcher.fetch(depth, tags) {
         // A fetch needs a repository with the remote's hash function. A clone would choose that
         // itself, but cannot ask for a single commit.
         if !fetcher.remote_uses_sha256() {
@@ -62,15 +70,17 @@ pub(crate) fn read(url: &str, revision: Option<&str>, options: &Options) -> Resu
         }
         fetcher.git_dir = temporary.path().join("sha256");
         fetcher.init(&["--object-format=sha256"])?;
-        fetcher.fetch(1, tags)?;
+        fetcher.fetch(depth, tags)?;
     }
-    let branch = if options.with_git { fetcher.prepare_git_dir()? } else { None };
+    let branch = options.git.as_ref().map(|git| fetcher.prepare_git_dir(git.depth));
+    let branch = branch.transpose()?.flatten();
 
     let location =
         Location { repository: fetcher.open()?, top: None, subdirectory: PathBuf::new() };
     let repository = &location.repository;
     let commit = repository::resolve(repository, FETCHED)?;
-    let git_dir = options.with_git.then_some(GitDir { repository, commit, branch });
+    let git_dir = |options| GitDir { repository, commit, branch, options, cache_dir: None };
+    let git_dir = options.git.as_ref().map(git_dir);
     revision::capture(&location, commit, git_dir, Some(temporary))
 }
 
@@ -123,8 +133,8 @@ impl Fetcher<'_> {
         self.git(&arguments).map(drop)
     }
 
-    /// Fetches back to the nearest tag, and returns the branch that the revision is, if any.
-    fn prepare_git_dir(&self) -> Result<Option<BString>> {
+    /// By default, fetches back to the nearest tag. Returns the branch that the revision is, if any.
+    fn prepare_git_dir(&self, depth: Depth) -> Result<Option<BString>> {
         let listed =
             self.git(&["ls-remote", "--symref", "--", self.url, self.revision, "refs/tags/*"])?;
         let references: Vec<_> = listed.lines().filter_map(|l| l.split_once_str("\t")).collect();
@@ -133,14 +143,14 @@ impl Fetcher<'_> {
             .map(|(_, name)| name.ends_with(b"^{}"))
             .map(|peeled| if peeled { TagKind::Annotated } else { TagKind::Lightweight })
             .max();
-        for depth in DEPTHS_FOR_TAGS {
+        if depth == Depth::Usual && self.git_dir.join("shallow").exists() {
             let repository = self.open()?;
-            let history = history::select(&repository, repository::resolve(&repository, FETCHED)?)?;
-            let enough = history.reaches >= wanted && !history.met_shallow_end;
-            if enough || history.gave_up || !self.git_dir.join("shallow").exists() {
-                break;
+            let head = repository::resolve(&repository, FETCHED)?;
+            let needed =
+                describe::find_needed(&repository, &describe::tags_by_commit(&repository)?, head)?;
+            if !needed.gave_up && (needed.reaches < wanted || needed.met_shallow_end) {
+                self.fetch(MAX_COMMITS, Tags::Follow)?;
             }
-            self.fetch(depth, Tags::Follow)?;
         }
 
         // The order in which git tries a short name.

@@ -1,5 +1,6 @@
 //! Finds and opens local repositories.
 
+use std::collections::BTreeSet;
 use std::fs::{self, File};
 use std::io::{self, Read};
 use std::os::unix::ffi::OsStrExt;
@@ -154,4 +155,10 @@ pub(crate) fn tree_of(
 ) -> Result<gix::ObjectId> {
     let tree = repository.find_commit(commit).and_then(|commit| Ok(commit.tree_id()?.detach()));
     tree.reading(repository, "a commit")
+}
+
+/// The commits whose parents a shallow clone lacks.
+pub(crate) fn shallow_commits(repository: &gix::Repository) -> Result<BTreeSet<gix::ObjectId>> {
+    let ends = repository.shallow_commits().reading(repository, "the shallow commits")?;
+    Ok(ends.iter().flat_map(|ends| ends.iter().copied()).collect())
 }

@@ -31,7 +31,7 @@ pub(crate) fn read(path: &Path, revision: &str, options: &Options) -> Result<Cap
         ))
     })?;
     let commit = repository::resolve(&location.repository, revision)?;
-    let git_dir = options.with_git.then(|| GitDir::of_revision(&location, revision)).transpose()?;
+    let git_dir = GitDir::of_revision(&location, revision, options)?;
     capture(&location, commit, git_dir, None)
 }
 

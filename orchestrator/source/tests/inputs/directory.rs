@@ -66,7 +66,7 @@ fn the_cache_never_hides_an_edit() {
     let dir = Scratch::new("put in/file in/other blocked; touch -d 2001-01-01 in/*; sleep 0.2");
     let source = dir.directory("in");
     for cache in ["cache", "blocked/cache"] {
-        let options = Options { cache_dir: Some(dir.path(cache)), with_git: false };
+        let options = Options { cache_dir: Some(dir.path(cache)), git: None };
         for round in 0..5 {
             assert_eq!(read(&source, &options).unwrap().tree(), capture(&source).tree());
             dir.sh(&format!("echo in/fil{round} >in/file; touch -d 2001-01-01 in/file"));

@@ -5,6 +5,7 @@ mod archive;
 mod conversions;
 mod directory;
 mod git_dir;
+mod history;
 mod revision;
 mod support;
 mod upload;

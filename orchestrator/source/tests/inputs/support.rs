@@ -7,7 +7,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
-use hotcell_source::{Capture, Error, Options, Source, read};
+use hotcell_source::{Capture, Depth, Error, GitOptions, Options, Source, read};
 use hotcell_store::pack::{self, Object};
 use hotcell_store::{Digest, Kind, MemoryNodes, Node, diff};
 use proptest::test_runner::{Config, RngSeed};
@@ -16,7 +16,8 @@ use tempfile::TempDir;
 /// Every path of a tree, with its kind and content.
 pub type Files = BTreeMap<PathBuf, (Kind, Vec<u8>)>;
 
-pub const WITH_GIT: Options = Options { cache_dir: None, with_git: true };
+pub const WITH_GIT: Options =
+    Options { cache_dir: None, git: Some(GitOptions { depth: Depth::Usual, author: None }) };
 
 /// `new_repo` keeps the user's excludes out of what the crate reads, too.
 const PRELUDE: &str = r#"

@@ -5,7 +5,7 @@ use std::fs;
 
 use anyhow::Result;
 use hotcell_api::{SandboxSpec, Start, TaskRequest};
-use hotcell_source::Source;
+use hotcell_source::{GitOptions, Options, Source};
 
 use super::workload::{Workload, command, commit_all, run_task, write_repository};
 use crate::commands::input::Input;
@@ -27,7 +27,8 @@ impl Rotation {
             let root = write_repository(variant)?;
             fs::write(root.path().join("hello.c"), HELLO)?;
             commit_all(root.path())?;
-            let input = Input::capture(&Source::Directory(root.path().into()), None, true)?;
+            let options = Options { cache_dir: None, git: Some(GitOptions::default()) };
+            let input = Input::capture(&Source::Directory(root.path().into()), &options)?;
             let template = workload.request.sandbox.template.clone();
             let sandbox = SandboxSpec { template, start: Start::Restore, ..input.spec.clone() };
             let first = TaskRequest { command: command(&["true"]), sandbox, ..Default::default() };

@@ -29,9 +29,9 @@ impl Settings {
                 || format!("{} is no directory; name the repository with --repo", named.display());
             let directory = named.canonicalize().with_context(problem)?;
             ensure!(directory.is_dir(), problem());
-            workspace.repo = Some(directory);
+            workspace.tree.repo = Some(directory);
         }
-        let target = workspace.repo.clone().filter(|_| !workspace.read_only);
+        let target = workspace.tree.repo.clone().filter(|_| !workspace.read_only);
         let containment = workspace.containment.spec()?;
         Ok(Self { masker: masker(&containment)?, containment, target, create, user })
     }
