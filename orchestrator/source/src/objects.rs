@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::io::{self, Read, Write};
+use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 
 use hotcell_protocol::TreePath;
@@ -12,6 +13,7 @@ use crate::directory::Root;
 use crate::draft::{Draft, Listing};
 use crate::error::{Error, Result};
 use crate::git::database::Database;
+use crate::git::pack_cache;
 use crate::spool::Spool;
 
 const CHUNK_BYTES: u64 = 128 << 10;
@@ -19,6 +21,7 @@ const CHUNK_BYTES: u64 = 128 << 10;
 pub(crate) enum Origin {
     Memory(Vec<u8>),
     File { root: Arc<Root>, path: TreePath },
+    Pack { dir: PathBuf, name: &'static str },
     Spool { spool: Arc<Spool>, offset: u64 },
     Git { database: Arc<Database>, id: gix::ObjectId },
 }
@@ -141,6 +144,7 @@ impl Origin {
         match self {
             Self::Memory(bytes) => write(bytes),
             Self::File { root, path } => root.send(path, digest, size, write),
+            Self::Pack { dir, name } => pack_cache::send((dir, name), digest, size, write),
             Self::Spool { spool, offset } => spool.send(*offset, digest, size, write),
             Self::Git { database, id } => database.send(*id, digest, write),
         }

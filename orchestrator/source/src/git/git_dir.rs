@@ -86,7 +86,7 @@ impl<'a> GitDir<'a> {
         let (history, tags) = self.history(&cache, notices)?;
         let (budget, path) = (Budget::default(), TreePath::new("the history for --with-git")?);
         history.packs.iter().try_for_each(|pack| budget.charge(&path, pack.bytes(), 0))?;
-        let packs = cache.list(&history.packs, objects)?;
+        let packs = cache.list(&history.packs, objects);
         let mut index = self.index(tree)?;
         let additions =
             working_tree.map(|it| it.additions(self.repository, &mut index, objects, notices));

@@ -143,7 +143,7 @@ impl<'a> Cutter<'a> {
         if let Some(packer) = self.packer.get() {
             return Ok(packer);
         }
-        let packer = Packer::new(self.repository, &self.ends, &self.cache.dir())?;
+        let packer = Packer::new(self.repository, &self.ends, &self.cache.dir)?;
         Ok(self.packer.get_or_init(|| packer))
     }
 }

@@ -8,7 +8,7 @@ mod history;
 pub(crate) mod ignore;
 mod lfs;
 pub(crate) mod options;
-mod pack_cache;
+pub(crate) mod pack_cache;
 mod packer;
 mod redact;
 pub(crate) mod remote;

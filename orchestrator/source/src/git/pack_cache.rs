@@ -5,7 +5,6 @@ use std::cmp::Reverse;
 use std::fs::{self, DirBuilder, File, Permissions};
 use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use gix::ObjectId;
@@ -26,7 +25,7 @@ const MAX_AGE: Duration = Duration::from_hours(30 * 24);
 const IN_USE: Duration = Duration::from_hours(1);
 
 pub(super) struct PackCache {
-    root: Arc<Root>,
+    pub dir: PathBuf,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -59,22 +58,18 @@ impl PackCache {
                 && rustix::fs::access(*dir, rustix::fs::Access::WRITE_OK).is_ok()
         };
         if let Some(dir) = dir.filter(is_usable) {
-            return Ok(Self { root: Root::open(dir, None)?.into() });
+            return Ok(Self { dir: dir.into() });
         }
         let temporary =
             tempfile::Builder::new().permissions(Permissions::from_mode(0o700)).tempdir();
         let temporary = temporary.map_err(Error::Temporary)?;
-        let root = Root::open(temporary.path(), None)?.into();
+        let dir = temporary.path().into();
         objects.keep(temporary);
-        Ok(Self { root })
-    }
-
-    pub fn dir(&self) -> PathBuf {
-        self.root.join(None)
+        Ok(Self { dir })
     }
 
     pub fn get(&self, key: Digest) -> Option<Pack> {
-        let dir = self.dir().join(key.hex());
+        let dir = self.dir.join(key.hex());
         let pack: Pack =
             serde_json::from_slice(&fs::read(dir.join(DESCRIPTION_FILE)).ok()?).ok()?;
         let sizes = [PACK_FILE, INDEX_FILE].map(|name| Some(dir.join(name).metadata().ok()?.len()));
@@ -89,11 +84,11 @@ impl PackCache {
         span: Span,
         write: impl FnOnce(&Path) -> Result<String>,
     ) -> Result<Pack> {
-        let partial = tempfile::tempdir_in(self.dir()).map_err(Error::Temporary)?;
+        let partial = tempfile::tempdir_in(&self.dir).map_err(Error::Temporary)?;
         let (checksum, files) = (write(partial.path())?, Root::open(partial.path(), None)?);
         let measure = |name| files.measure(&TreePath::new(name)?);
         let files = [measure(PACK_FILE)?, measure(INDEX_FILE)?];
-        let (pack, dir) = (Pack { key: key.hex(), checksum, files, span }, self.dir());
+        let (pack, dir) = (Pack { key: key.hex(), checksum, files, span }, &self.dir);
         let publish = || {
             fs::write(partial.path().join(DESCRIPTION_FILE), serde_json::to_vec(&pack)?)?;
             if self.get(key).is_none() {
@@ -109,17 +104,16 @@ impl PackCache {
     }
 
     /// Returns the listing of `objects/pack`.
-    pub fn list(&self, packs: &[Pack], objects: &mut Objects) -> Result<Listing<Item>> {
+    pub fn list(&self, packs: &[Pack], objects: &mut Objects) -> Listing<Item> {
         let mut listing = Listing::new();
         for pack in packs {
             for (name, (digest, size)) in [PACK_FILE, INDEX_FILE].into_iter().zip(pack.files) {
-                let path = TreePath::new(format!("{}/{name}", pack.key))?;
-                let origin = Origin::File { root: self.root.clone(), path };
+                let origin = Origin::Pack { dir: self.dir.join(&pack.key), name };
                 let item = objects.add_blob(Item { kind: Kind::File, size, digest }, origin);
                 listing.insert(format!("pack-{}.{name}", pack.checksum).into(), Draft::Leaf(item));
             }
         }
-        Ok(listing)
+        listing
     }
 
     /// Removes the packs that were used least recently.
@@ -129,7 +123,7 @@ impl PackCache {
             let bytes = entry.path().join(PACK_FILE).metadata().map_or(0, |file| file.len());
             Some((Reverse(age), bytes, entry.path()))
         };
-        let entries = fs::read_dir(self.dir()).into_iter().flatten().flatten();
+        let entries = fs::read_dir(&self.dir).into_iter().flatten().flatten();
         let mut entries = Vec::from_iter(entries.filter_map(describe));
         entries.sort();
         let mut total: u64 = entries.iter().map(|(_, bytes, _)| bytes).sum();
@@ -139,6 +133,22 @@ impl PackCache {
             }
         }
     }
+}
+
+/// Hands a file of the pack in `dir` to `write`. Packs are not synced, so a loss of power may have
+/// damaged it. Then this fails, and the next run makes the pack again.
+pub(crate) fn send(
+    (dir, name): (&Path, &str),
+    digest: Digest,
+    size: u64,
+    write: impl FnMut(&[u8]) -> Result<()>,
+) -> Result<()> {
+    Root::open(dir, Some(dir.join(DESCRIPTION_FILE)))?.send(
+        &TreePath::new(name)?,
+        digest,
+        size,
+        write,
+    )
 }
 
 impl Pack {

@@ -18,6 +18,14 @@ use crate::error::{Error, Result, show};
 
 pub(super) const PACK_FILE: &str = "pack";
 pub(super) const INDEX_FILE: &str = "idx";
+const CONFIG: &str = "[core]
+repositoryFormatVersion = 1
+bare = true
+commitGraph = false
+fsync = none
+[pack]
+writeReverseIndex = false
+";
 
 pub(super) struct Packer<'a> {
     source: &'a gix::Repository,
@@ -52,8 +60,7 @@ impl<'a> Packer<'a> {
                 gix::hash::Kind::Sha256 => "[extensions]\nobjectFormat = sha256\n",
                 _ => "",
             };
-            let core = "[core]\nrepositoryFormatVersion = 1\nbare = true\ncommitGraph = false\n";
-            fs::write(at("config"), format!("{core}{format}"))?;
+            fs::write(at("config"), format!("{CONFIG}{format}"))?;
             if !shallow.is_empty() {
                 fs::write(at("shallow"), lines("", shallow))?;
             }

@@ -90,6 +90,11 @@ fn a_new_commit_costs_little_even_after_a_repack_or_damage_to_the_cache() {
     assert!(least < first / 50, "{least} of {first}");
 
     dir.sh("set -- cache/git-packs/*; rm -f $1/pack $2/idx; : > $3/description.json");
+    upload();
+    dir.sh(
+        "pack=$(ls -S cache/git-packs/*/pack | head -n 1); chmod u+w $pack; printf junk 1<> $pack",
+    );
+    assert!(matches!(whole_pack(&upload().1), Err(Error::Changed { .. })));
     write_capture(&dir, &upload().1);
     assert_eq!(count(&dir), 2005);
 }
