@@ -58,11 +58,14 @@ pub fn keep_path_in_login_shells() -> io::Result<()> {
 /// Lets git commit without a setup, and work in a workspace that another user owns. These settings
 /// come first, so every other one overrides them.
 pub fn add_git_defaults() -> io::Result<()> {
-    const DEFAULTS: &str =
+    // In a file of their own, or `git config --system` would find a key twice and refuse to set it.
+    const INCLUDE: &str = "[include]\n\tpath = /etc/gitconfig.hotcell\n";
+    let defaults =
         "[user]\n\tname = Hotcell\n\temail = hotcell@localhost\n[safe]\n\tdirectory = *\n";
+    replace("/etc/gitconfig.hotcell", defaults)?;
     let old = read("/etc/gitconfig");
-    let own = old.trim_start_matches('\u{feff}').trim_start_matches(DEFAULTS);
-    replace("/etc/gitconfig", &format!("{DEFAULTS}{own}"))
+    let own = old.trim_start_matches('\u{feff}').trim_start_matches(INCLUDE);
+    replace("/etc/gitconfig", &format!("{INCLUDE}{own}"))
 }
 
 fn read(path: &str) -> String {

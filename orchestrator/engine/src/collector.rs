@@ -116,10 +116,12 @@ impl Collector {
             actor.audit(tables, "task.delete", (&tenant.id, &tenant.name), id).map(|()| named)
         })?;
         tenant.discount_bytes(bytes);
+        // The journal of logs may have written them again before its rows went.
+        remove_logs(&tenant.paths, id)?;
         self.records.read_now(|tables| tables.forget_deleted())?;
         let is_needed = |digest| match held.contains(&digest) {
             true => Ok(true),
-            false => self.records.read_now(|tables| tables.is_root(&tenant.id, digest)),
+            false => self.records.peek(|tables| tables.is_root(&tenant.id, digest)),
         };
         if tenant.store.release(&roots, written_before, is_needed)?.objects > 0 {
             self.drives.forget_lost_trees(tenant)?;
@@ -254,7 +256,7 @@ impl Collector {
         // recorded.
         for snapshot in self.records.all::<Snapshot>(Some(&tenant.id), "") {
             let id = snapshot?.id;
-            retention.keep.extend(self.records.read_now(|tables| tables.roots_of(&id))?);
+            retention.keep.extend(self.records.peek(|tables| tables.roots_of(&id))?);
         }
         let cached_since = self.replication.evictable_before()?;
         let (mut doomed, mut report) = (Vec::new(), GcReport::default());
@@ -275,6 +277,8 @@ impl Collector {
         self.records.write_now(Durability::PowerLoss, |tables| {
             doomed.iter().try_for_each(|id| tables.delete_work(&tenant.id, id))
         })?;
+        // As in `forget_task`.
+        doomed.iter().try_for_each(|id| remove_logs(&tenant.paths, id).map(drop))?;
         if !doomed.is_empty() {
             self.records.read_now(|tables| tables.forget_deleted())?;
         }

@@ -86,7 +86,7 @@ impl Evidence {
             loop {
                 let next = match &only {
                     Some(id) => (below >= 0).then(|| (0, id.clone())),
-                    None => records.read_now(|tables| tables.work_at(&owner.id, below))?,
+                    None => records.peek(|tables| tables.work_at(&owner.id, below))?,
                 };
                 let Some((position, id)) = next else {
                     return Ok(LedgerPage { events, next_cursor: None });

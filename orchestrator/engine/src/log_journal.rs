@@ -113,7 +113,7 @@ impl LogJournal {
     /// Writes each file again, in place, so that a reader never finds a sound one cut short.
     fn rewrite(&self, files: &[UnsyncedFile]) -> Result<()> {
         files.iter().try_for_each(|file| {
-            self.records.read_now(|tables| {
+            self.records.peek(|tables| {
                 let Some(content) = tables.journalled_content(file)? else { return Ok(()) };
                 let path = self.path_of(file);
                 let write = || {

@@ -18,7 +18,7 @@ use crate::jail::{Binaries, FIXED_MAC_FILE, Jail};
 use crate::memory::{CHAIN_FILE, MemoryChain, keeps_exact_holes, new_layer_name};
 use crate::pager::{self, WORKING_SET_FILE};
 use crate::seal::make_immutable;
-use crate::shared_memory::SharedMemory;
+use crate::shared_memory::{Reservation, SharedMemory};
 use crate::snapshot::{MEMORY_FILE, STATE_FILE};
 use crate::vm::drive_file;
 use crate::{Priority, Runtime, Tracking, Vm, blocking, remove_path};
@@ -121,6 +121,7 @@ impl Vm {
         checkpoint: &Checkpoint,
         link: Link,
         clones: Clones,
+        reserve: impl FnOnce(u64) -> Reservation + Send + 'static,
     ) -> Result<Self> {
         let (shared, source) = (runtime.clone(), checkpoint.clone());
         let (jail, process, shared_memory) = blocking(move || {
@@ -129,7 +130,7 @@ impl Vm {
             let chain = MemoryChain::load(&source.dir)?;
             let top_layer = source.dir.join(chain.files().last().unwrap_or(MEMORY_FILE));
             let memory = shared.shared_memories.of(&top_layer)?;
-            let whole = source.whole_memory(&shared, &chain, &memory, clones)?;
+            let whole = source.whole_memory(&shared, &chain, &memory, clones, reserve)?;
             let (jail, process) = shared.jails.launch(
                 &Binaries { firecracker, jailer },
                 (metadata.vcpus, metadata.memory_mib),
@@ -272,8 +273,11 @@ impl Checkpoint {
         chain: &MemoryChain,
         memory: &Arc<SharedMemory>,
         clones: Clones,
+        reserve: impl FnOnce(u64) -> Reservation,
     ) -> Result<Option<PathBuf>> {
-        let merge = || memory.merged(chain, &self.dir, &runtime.scratch());
+        let merge = || {
+            memory.merged((chain, &self.dir), &runtime.scratch(), reserve, pager::is_available())
+        };
         if chain.layers.is_empty() {
             Ok(Some(self.dir.join(MEMORY_FILE)))
         } else if !pager::is_available() {

@@ -88,8 +88,7 @@ pub fn serve(uid: u32) -> Result<()> {
         server.serve_run(u32::from_le_bytes(*run) as usize)?;
     }
     loop {
-        poll_for_events(&server.faults)?;
-        server.read_events()?;
+        // The prefetch may have read faults already.
         while let Some(run) = server.pending.pop_front() {
             if server.serve_run(run)? && room > 0 {
                 room -= 1;
@@ -97,6 +96,8 @@ pub fn serve(uid: u32) -> Result<()> {
                 let _ = record.write(&(run as u32).to_le_bytes());
             }
         }
+        poll_for_events(&server.faults)?;
+        server.read_events()?;
     }
 }
 

@@ -23,6 +23,8 @@ fn erase(home: &Home, records: &Records, id: &str) -> Result<()> {
         tables.empty_tenant(id)?;
         tables.delete_tenant(id)
     })?;
+    // The journal of logs may have written there again before its rows went.
+    remove_path(&TenantPaths::of(home, id).0)?;
     records.read_now(|tables| tables.forget_deleted())
 }
 

@@ -6,7 +6,7 @@ use std::time::{Duration, SystemTime};
 use hotcell_api::{Code, Result, Start};
 use hotcell_protocol::Request;
 use hotcell_protocol::host::Link;
-use hotcell_runtime::{Cell, Checkpoint, Clones, Drives, Memory, Vm, renewal};
+use hotcell_runtime::{Cell, Checkpoint, Clones, Drives, Memory, Reservation, Vm, renewal};
 use tokio::time::timeout;
 
 use super::{Guest, Guests, Placement, run_claim_command};
@@ -47,13 +47,23 @@ impl Guest {
         clones: Clones,
     ) -> Result<Self> {
         recorder.require_sound()?;
-        let vm = Vm::restore_checkpoint(&guests.runtime, checkpoint, link, clones).await.map_err(
-            |error| {
-                guests.disk.blame(Code::SnapshotUnfit.because(format!(
-                    "the sandbox's memory cannot be restored on this host: {error:#}"
-                )))
-            },
-        )?;
+        let (tenant, disk) = (recorder.tenant.clone(), guests.disk.clone());
+        let reserve = move |bytes| {
+            let charge = Box::new(tenant.charged.add(bytes));
+            // The last quarter of the quota is left for what the guests write.
+            let is_within_quota = tenant.stored_bytes() <= tenant.quota().stored_bytes / 4 * 3;
+            Reservation {
+                charge,
+                is_affordable: is_within_quota && disk.require_room(bytes).is_ok(),
+            }
+        };
+        let vm = Vm::restore_checkpoint(&guests.runtime, checkpoint, link, clones, reserve)
+            .await
+            .map_err(|error| {
+            guests.disk.blame(Code::SnapshotUnfit.because(format!(
+                "the sandbox's memory cannot be restored on this host: {error:#}"
+            )))
+        })?;
         let (host_boot, claimed_at) = (guests.host_boot.clone(), SystemTime::now());
         let placement = Placement {
             vm: vm.id().into(),

@@ -115,6 +115,10 @@ impl Pool {
     ) -> Result<Lease> {
         let in_use = (self.in_use.subscribe(), self.spare_cores.take_one());
         let pooled = if wanted == Start::Pool { self.take_ready(repository) } else { None };
+        // To wait for a snapshot takes no CPU, so it is no part of the backlog.
+        if pooled.is_none() && self.profile == Profile::Microvm && wanted != Start::Boot {
+            self.snapshot().await?;
+        }
         let waiting = pooled.is_none().then(Backlog::join);
         let (vm, start) = match pooled {
             Some(vm) => (vm, Start::Pool),

@@ -125,10 +125,10 @@ impl<'a> GitDir<'a> {
             needed = found.commits;
         }
         let mut history = match cutter.cut(self.commit, depth, &needed) {
-            Err(Error::Git(_)) if depth == Depth::Usual => {
+            Err(Error::Git(_)) if depth == Depth::Usual && is_partial_clone(self.repository) => {
                 let alone = cutter.cut(self.commit, Depth::Commits(NonZero::<usize>::MIN), &[])?;
                 let text = "git in the sandbox has only the last commit, because the repository \
-                    lacks files of earlier ones, as a partial clone does";
+                    is a partial clone that lacks files of earlier ones";
                 notices.push(text.into());
                 alone
             }
@@ -228,6 +228,12 @@ impl<'a> GitDir<'a> {
             .reading(repository, "a tree")?;
         Ok(bytes)
     }
+}
+
+fn is_partial_clone(repository: &gix::Repository) -> bool {
+    let packs = std::fs::read_dir(repository.common_dir().join("objects/pack"));
+    let mut packs = packs.into_iter().flatten().flatten();
+    packs.any(|file| file.path().extension().is_some_and(|it| it == "promisor"))
 }
 
 fn insert(listing: &mut Listing<Item>, path: &str, item: Item) {

@@ -17,9 +17,9 @@ use super::options::Depth;
 use super::pack_cache::{Pack, PackCache, Span};
 use super::packer::{Contents, Packer, lines};
 use super::repository::{self, GitContext};
-use crate::error::Result;
+use crate::error::{Error, Result, show};
 
-/// By default the history has at least this many commits, unless their packs pass the size.
+/// By default the history has at least this many commits, unless their changes pass the size.
 pub(super) const USUAL_COMMITS: usize = 500;
 pub(super) const USUAL_MIB: u64 = 256;
 const TOP_LEVEL: u32 = 2;
@@ -55,6 +55,7 @@ impl<'a> Cutter<'a> {
     pub fn cut(&self, head: ObjectId, depth: Depth, needed: &[ObjectId]) -> Result<History> {
         let (mut packs, mut commits) = (Vec::new(), HashSet::new());
         let (mut tip, mut length, mut level, mut too_large_after) = (head, 1, 0, None);
+        let exact = matches!(depth, Depth::Commits(_));
         loop {
             level = level.max(level_of(tip));
             let has_needed = || needed.iter().all(|id| *id == tip || commits.contains(id));
@@ -63,7 +64,10 @@ impl<'a> Cutter<'a> {
                 Depth::Usual if level == TOP_LEVEL && length >= USUAL_COMMITS && has_needed() => 0,
                 Depth::Usual | Depth::Full => usize::MAX,
             };
-            let Some((pack, base)) = self.segment(tip, level, room)? else { break };
+            let Some((pack, base)) = self.segment(tip, level, room, exact)? else { break };
+            if commits.contains(&base) {
+                return Err(self.cycle_at(base));
+            }
             let bytes = packs.iter().chain([&pack]).map(Pack::bytes).sum::<u64>();
             if depth == Depth::Usual && bytes > USUAL_MIB << 20 {
                 too_large_after = Some(length);
@@ -89,13 +93,20 @@ impl<'a> Cutter<'a> {
 
     /// Returns the pack from `tip` down to the next commit of this `level`, and that commit. It
     /// goes down by at most `room` commits.
-    fn segment(&self, tip: ObjectId, level: u32, room: usize) -> Result<Option<(Pack, ObjectId)>> {
+    fn segment(
+        &self,
+        tip: ObjectId,
+        level: u32,
+        room: usize,
+        exact: bool,
+    ) -> Result<Option<(Pack, ObjectId)>> {
         let with_base = |pack: Pack| pack.span.line.last().copied().map(|base| (pack, base));
-        let mut key = self.key(&format!("{tip} to level {level}"));
+        let mut key = self.key(&format!("{tip} to level {level}, {exact}"));
         if let Some(pack) = self.cache.get(key).filter(|pack| pack.span.line.len() <= room) {
             return Ok(with_base(pack));
         }
         let (mut commits, mut line, mut has_merge) = (Vec::new(), Vec::new(), false);
+        let mut seen = HashSet::from([tip]);
         while line.last().is_none_or(|&last| level_of(last) < level) {
             if line.len() == room {
                 key = self.key(&format!("{tip} down by {room}"));
@@ -106,13 +117,17 @@ impl<'a> Cutter<'a> {
             let Some(&first) = parents.first().filter(|_| !self.ends.contains(&commit)) else {
                 break;
             };
+            if !seen.insert(first) {
+                return Err(self.cycle_at(first));
+            }
             commits.push(commit);
             line.push(first);
             has_merge |= parents.len() > 1;
         }
         let Some(&base) = line.last() else { return Ok(None) };
         let write = || {
-            let all = if has_merge { self.packer()?.commits_between(base, tip)? } else { commits };
+            let all =
+                if has_merge { self.packer()?.commits_between(base, tip, exact)? } else { commits };
             self.write(key, all, line)
         };
         self.cache.get(key).map_or_else(write, Ok).map(with_base)
@@ -133,6 +148,14 @@ impl<'a> Cutter<'a> {
     fn parents(&self, commit: ObjectId) -> Result<Vec<ObjectId>> {
         let commit = self.repository.find_commit(commit).reading(self.repository, "a commit")?;
         Ok(commit.parent_ids().map(gix::Id::detach).collect())
+    }
+
+    /// Only forged objects can have one.
+    fn cycle_at(&self, commit: ObjectId) -> Error {
+        Error::Git(format!(
+            "the commit {commit} in \"{}\" is its own ancestor; check the repository with `git fsck`",
+            show(self.repository.git_dir())
+        ))
     }
 
     fn key(&self, contents: &str) -> Digest {

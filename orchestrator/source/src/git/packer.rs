@@ -69,11 +69,24 @@ impl<'a> Packer<'a> {
         Ok(Self { source, dir: lay_out().map_err(Error::Temporary)? })
     }
 
-    /// Lists the commits that `tip` reaches and `base` does not, the newest first.
-    pub fn commits_between(&self, base: ObjectId, tip: ObjectId) -> Result<Vec<ObjectId>> {
-        let listed = self.git(&["rev-list", "--stdin"], &format!("{tip}\n^{base}\n"))?;
-        let parse = |line| ObjectId::from_hex(line).map_err(|_| self.failure(line));
-        listed.lines().map(parse).collect()
+    /// Lists the commits that `tip` reaches and `base` does not, the newest first. Git goes by dates
+    /// for that, and lists too many if they are wrong. To be `exact` costs a walk of all history.
+    pub fn commits_between(
+        &self,
+        base: ObjectId,
+        tip: ObjectId,
+        exact: bool,
+    ) -> Result<Vec<ObjectId>> {
+        let list = |revisions: String| -> Result<Vec<_>> {
+            let parse = |line| ObjectId::from_hex(line).map_err(|_| self.failure(line));
+            self.git(&["rev-list", "--stdin"], &revisions)?.lines().map(parse).collect()
+        };
+        let mut commits = list(format!("{tip}\n^{base}\n"))?;
+        if exact {
+            let older = BTreeSet::from_iter(list(format!("{base}\n"))?);
+            commits.retain(|commit| !older.contains(commit));
+        }
+        Ok(commits)
     }
 
     /// Writes [`PACK_FILE`] and [`INDEX_FILE`] in `target`, and returns the pack's checksum.

@@ -143,6 +143,12 @@ impl Fetcher<'_> {
             .map(|(_, name)| name.ends_with(b"^{}"))
             .map(|peeled| if peeled { TagKind::Annotated } else { TagKind::Lightweight })
             .max();
+        // In a shallow fetch, commits below the depth can look like part of a merged branch.
+        if matches!(depth, Depth::Commits(_))
+            && !self.git(&["rev-list", "--merges", FETCHED])?.is_empty()
+        {
+            self.fetch(FULL_DEPTH, Tags::Follow)?;
+        }
         if depth == Depth::Usual && self.git_dir.join("shallow").exists() {
             let repository = self.open()?;
             let head = repository::resolve(&repository, FETCHED)?;

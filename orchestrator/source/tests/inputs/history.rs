@@ -29,12 +29,14 @@ proptest! {
     #[test]
     fn a_depth_brings_its_commits_whole_and_no_other_object(
         commits in any_history(),
+        is_remote in any::<bool>(),
         depths in proptest::collection::vec(1..12usize, 3),
     ) {
         let dir = history(&commits, 1);
         dir.sh("cd r; git tag | xargs -r git tag -d");
         for depth in depths {
-            let capture = capture_at(&dir, &dir.revision("r", "main"), Some(&depth.to_string()));
+            let source = if is_remote { dir.remote("r", None) } else { dir.revision("r", "main") };
+            let capture = capture_at(&dir, &source, Some(&depth.to_string()));
             write_capture(&dir, &capture);
             let expected = format!(
                 "cd r; oldest=$(git rev-list --first-parent -n {depth} main | tail -n 1)
@@ -128,4 +130,31 @@ fn an_author_stays_text_in_the_configuration() {
     for bad in ["", "name", "<a@b>", "name <>", "a\n[core] <a@b>", "a <b> <c>"] {
         assert!(bad.parse::<hotcell_source::Author>().is_err(), "{bad:?}");
     }
+}
+
+#[test]
+fn wrong_dates_bring_nothing_from_below_the_depth() {
+    let dir = Scratch::new(
+        "new_repo r; cd r; put secret; commit; rm secret; commit; git switch -qc side; put a; commit
+         git switch -q main
+         for day in $(seq 9); do GIT_COMMITTER_DATE=2001-01-0${day}T00:00:00 git commit -q --allow-empty -m old; done
+         git merge -q --no-ff -m merge side",
+    );
+    let secret = dir.sh("echo secret | git hash-object --stdin");
+    capture_at(&dir, &dir.directory("r"), None);
+    for source in [dir.directory("r"), dir.remote("r", None)] {
+        write_capture(&dir, &capture_at(&dir, &source, Some("4")));
+        assert_eq!((count(&dir), dir.sh(STORED).contains(&secret)), (5, false));
+    }
+}
+
+#[test]
+fn a_commit_that_is_its_own_ancestor_is_refused() {
+    let dir = Scratch::new(
+        r#"new_repo r; cd r; put a; commit; forged=$(printf f%.0s $(seq 40))
+        id=$(git cat-file commit HEAD | sed "1a parent $forged" | git hash-object -wt commit --stdin)
+        mkdir -p .git/objects/ff; cp .git/objects/$(echo $id | sed 's|..|&/|') .git/objects/ff/${forged#ff}
+        echo $forged > .git/refs/heads/main"#,
+    );
+    assert_refused(&dir.directory("r"), &WITH_GIT, &["its own ancestor", "git fsck"]);
 }
