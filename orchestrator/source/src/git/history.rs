@@ -55,7 +55,7 @@ impl<'a> Cutter<'a> {
     pub fn cut(&self, head: ObjectId, depth: Depth, needed: &[ObjectId]) -> Result<History> {
         let (mut packs, mut commits) = (Vec::new(), HashSet::new());
         let (mut tip, mut length, mut level, mut too_large_after) = (head, 1, 0, None);
-        let exact = matches!(depth, Depth::Commits(_));
+        let (exact, mut cuts) = (matches!(depth, Depth::Commits(_)), HashSet::from([head]));
         loop {
             level = level.max(level_of(tip));
             let has_needed = || needed.iter().all(|id| *id == tip || commits.contains(id));
@@ -65,7 +65,7 @@ impl<'a> Cutter<'a> {
                 Depth::Usual | Depth::Full => usize::MAX,
             };
             let Some((pack, base)) = self.segment(tip, level, room, exact)? else { break };
-            if commits.contains(&base) {
+            if !cuts.insert(base) {
                 return Err(self.cycle_at(base));
             }
             let bytes = packs.iter().chain([&pack]).map(Pack::bytes).sum::<u64>();
