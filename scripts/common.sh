@@ -83,15 +83,18 @@ install_container_runtimes() {
 # Puts the linters and judges on the PATH. Debian's are only unpacked: to install them would start
 # servers, or replace the system's own busybox.
 install_test_tools() {
-    local tools=${XDG_CACHE_HOME:-$HOME/.cache}/hotcell/test-tools-4 package
+    local tools=${XDG_CACHE_HOME:-$HOME/.cache}/hotcell/test-tools-5 package
     if [ ! -e "$tools/complete" ]; then
         install_packages python3-venv
         say "Installing the tests' tools in $tools"
         python3 -m venv --clear "$tools"
         "$tools/bin/pip" install --quiet mypy==1.18.2 ruff==0.14.0 schemathesis==4.32.5 \
-            'securesystemslib[crypto]==1.3.1' e2b==2.68.0 mcp==2.4.1 playwright==1.66.1
+            'securesystemslib[crypto]==1.3.1' e2b==2.68.0 mcp==2.4.1 playwright==1.66.1 \
+            blake3==1.0.12 httpx==0.29.0 hatchling==1.33.0 datamodel-code-generator==0.118.0 \
+            standardwebhooks==1.4.2
         command -v npm >/dev/null || install_packages npm
-        npm install --silent --prefix "$tools" --ignore-scripts e2b@2.52.0
+        npm install --silent --prefix "$tools" --ignore-scripts e2b@2.52.0 openapi-fetch@0.17.0 \
+            openapi-typescript@7.13.0 typescript@5.9.3 @types/node@20.19.0
         # E2B's SDK needs a newer Node.js than Debian 12's, and Playwright has brought one.
         [[ $(node --version) =~ ^v(2[0-9]|[3-9][0-9]) ]] ||
             ln -s "$tools"/lib/python3*/site-packages/playwright/driver/node "$tools/bin/"
