@@ -3,6 +3,7 @@
 //!
 //! Usage: `neighbours [TASKS_IN_EACH_FLOOD]`, as root, under `tests/run`.
 
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -12,6 +13,7 @@ use serde_json::json;
 
 /// The pause between tasks, which is long enough for a quiet host to refill its pool.
 const PAUSE: Duration = Duration::from_millis(300);
+const BUSY_CLIENTS: usize = 32;
 
 fn main() -> Result<()> {
     let each = std::env::args().nth(1).map_or(Ok(5), |count| count.parse());
@@ -29,7 +31,7 @@ fn main() -> Result<()> {
         }
     };
     let noisy = Neighbour::move_in(&daemon, address);
-    let (mut quiet, mut beside) = (Vec::new(), Vec::new());
+    let (mut quiet, mut beside, mut backlogged) = (Vec::new(), Vec::new(), Vec::new());
     // The quiet samples are taken half before and half after, to cancel a drift in the host's
     // speed.
     sample(&mut quiet, 10 * each);
@@ -40,10 +42,11 @@ fn main() -> Result<()> {
     noisy.flood_the_costly_routes(&mut during);
     noisy.try_every_route(&mut during);
     daemon.hotcell(&["tenant", "delete", neighbour::TENANT]).ok();
+    beside_a_backlog(&daemon, || sample(&mut backlogged, 5 * each));
     sample(&mut quiet, 10 * each);
 
-    let tasks = [quiet.len(), beside.len()];
-    let [quiet, beside] = [quiet, beside].map(|mut samples| {
+    let tasks = [quiet.len(), beside.len(), backlogged.len()];
+    let [quiet, beside, backlogged] = [quiet, beside, backlogged].map(|mut samples| {
         samples.sort();
         [50, 95]
             .map(|rank| samples[(samples.len() * rank).div_ceil(100) - 1].as_secs_f64() * 1000.0)
@@ -52,9 +55,27 @@ fn main() -> Result<()> {
         "tasks": tasks,
         "quiet_p50_p95_ms": quiet.map(f64::round),
         "beside_p50_p95_ms": beside.map(f64::round),
+        "beside_a_backlog_p50_p95_ms": backlogged.map(f64::round),
         "p95_beside_to_quiet": beside[1] / quiet[1],
         "is_within_3": beside[1] <= 3.0 * quiet[1],
     });
     println!("{report}");
     Ok(())
+}
+
+/// Has another tenant run more tasks than the host can start, until `work` is done.
+fn beside_a_backlog(daemon: &Instance, work: impl FnOnce()) {
+    let (busy, is_done) = (neighbour::tenant(daemon, "busy", json!({})), AtomicBool::new(false));
+    std::thread::scope(|scope| {
+        for _ in 0..BUSY_CLIENTS {
+            scope.spawn(|| {
+                while !is_done.load(Ordering::Relaxed) {
+                    run_task(&busy, "busy");
+                }
+            });
+        }
+        work();
+        is_done.store(true, Ordering::Relaxed);
+    });
+    daemon.await_quiet();
 }

@@ -1,6 +1,5 @@
-//! Measures a daemon under load: its rate, its `fsync`s, its share of warm starts, its client's
-//! time and the time that a task holds each host-wide lock. `benches/on-own-daemon` starts it, and `docs/performance.md`
-//! gives the method.
+//! Measures a daemon under load: its rate, its `fsync`s, its share of warm starts and its client's
+//! time. `benches/on-own-daemon` starts it, and `docs/performance.md` gives the method.
 //!
 //! Usage: `throughput [TASKS [REPEATS]]`, as root, under `tests/run`.
 
@@ -11,24 +10,15 @@ use std::thread::{scope, sleep};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use hotcell_e2e::{Api, Directory, Events, Instance, Run, profile, signal, text};
+use hotcell_benches::Daemon;
+use hotcell_e2e::{Directory, Run, profile, signal, text};
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
 const CLIENTS: usize = 32;
-const REPOSITORIES: usize = 20;
 const FILES: usize = 20_000;
 const LONG_TASKS: usize = 2;
-/// The task prints, and leaves a change that the store does not have.
-const SCRIPT: &str = "read id < /proc/sys/kernel/random/uuid; echo $id; echo $id >> file";
 const FLUSHES: [&str; 5] = ["fsync", "fdatasync", "syncfs", "sync", "sync_file_range"];
-
-struct Daemon {
-    instance: Instance,
-    api: Api,
-    trees: Vec<String>,
-    submitted: AtomicUsize,
-}
 
 fn main() -> Result<()> {
     let argument =
@@ -39,11 +29,9 @@ fn main() -> Result<()> {
     for _ in 0..repeats {
         let mut note = |name: &str, value| figures.entry(name.into()).or_default().push(value);
         // The emulated host has one core.
-        let one_core = profile::is_container().then(|| Daemon::start(Some("0")).sustain(tasks));
-        let daemon = Daemon::start(one_core.map(|_| "0,1"));
-        for (lock, microseconds) in daemon.locks_held(tasks.div_ceil(8)) {
-            note(&format!("{lock}_held_us"), microseconds);
-        }
+        let one_core =
+            profile::is_container().then(|| Load(Daemon::start(Some("0"), "")).sustain(tasks));
+        let daemon = Load(Daemon::start(one_core.map(|_| "0,1"), ""));
         let rate = daemon.sustain(tasks);
         note("tasks_per_second", rate);
         if let Some(one_core) = one_core {
@@ -75,68 +63,36 @@ fn time_shells(cores: &str) -> f64 {
     started.elapsed().as_secs_f64()
 }
 
-impl Daemon {
-    /// Starts a daemon with the default pools, which may use only `cores`, and so may its guests.
-    fn start(cores: Option<&str>) -> Self {
-        let instance = Instance::new("throughput", "[host]\nmemory = '64 GiB'");
-        let mut up = Command::new(cores.map_or("env", |_| "taskset"));
-        up.args(cores.iter().flat_map(|list| ["--cpu-list", list])).arg("hotcell");
-        up.args(profile::in_arguments(&["up"])).env("HOTCELL_HOME", &instance.home).run().ok();
-        instance.allow_the_profile("default");
-        let upload = |index: usize| {
-            let repository = Directory::with(&[("file", &index.to_string())]);
-            instance.hotcell(&["upload", "--repo", &repository.at("")]).ok().out().trim().to_owned()
-        };
-        let trees = (0..REPOSITORIES).map(upload).collect();
-        let daemon = Self { api: instance.api(), instance, trees, submitted: AtomicUsize::new(0) };
-        (0..REPOSITORIES).for_each(|_| _ = daemon.run_task());
-        daemon.instance.await_quiet();
-        daemon
-    }
+struct Load(Daemon);
 
-    /// Runs a task on the next repository as the CLI would, and returns whether it started warm.
-    fn run_task(&self) -> bool {
-        let number = self.submitted.fetch_add(1, Ordering::Relaxed);
-        let sandbox = json!({ "base": self.trees[number % REPOSITORIES] });
-        let task = json!({ "command": { "argv": ["sh", "-c", SCRIPT] }, "sandbox": sandbox });
-        let request =
-            self.api.request("POST", "tasks?attach=true").header("idempotency-key", number);
-        let result = Events::of(request.json(&profile::in_request(task))).finish().1;
-        assert_eq!(
-            (&result["exit_code"], &result["changes"][0]["path"]),
-            (&json!(0), &json!("file"))
-        );
-        self.api.get(&format!("tasks/{}/receipt", text(&result["task"]))).ok();
-        result["start"] == "pool"
-    }
-
+impl Load {
     /// Returns tasks a second, timed until the pool is full again.
     fn sustain(&self, tasks: usize) -> f64 {
         let (started, taken) = (Instant::now(), AtomicUsize::new(0));
         // More microVMs than this would only starve each other of the emulated core.
-        let clients = if self.instance.status()["emulated"] == true { 4 } else { CLIENTS };
+        let clients = if self.0.instance.status()["emulated"] == true { 4 } else { CLIENTS };
         scope(|scope| {
             for _ in 0..clients {
                 scope.spawn(|| {
                     while taken.fetch_add(1, Ordering::Relaxed) < tasks {
-                        self.run_task();
+                        self.0.run_task();
                     }
                 });
             }
         });
-        self.instance.await_quiet();
+        self.0.instance.await_quiet();
         tasks as f64 / started.elapsed().as_secs_f64()
     }
 
     /// Starts tasks at a fixed rate, whether or not earlier ones have ended.
     fn warm_share(&self, tasks: usize, per_second: f64) -> f64 {
-        let long = Vec::from_iter((0..LONG_TASKS).map(|_| self.api.submit("sleep 1700")));
+        let long = Vec::from_iter((0..LONG_TASKS).map(|_| self.0.api.submit("sleep 1700")));
         let started = Instant::now();
         let warm = scope(|scope| {
             let start = |index: usize| {
                 let due = Duration::from_secs_f64((index + 1) as f64 / per_second);
                 sleep(due.saturating_sub(started.elapsed()));
-                scope.spawn(|| self.run_task())
+                scope.spawn(|| self.0.run_task())
             };
             let running = Vec::from_iter((0..tasks).map(start));
             running
@@ -145,7 +101,8 @@ impl Daemon {
                 .filter(|it| *it)
                 .count()
         });
-        long.iter().for_each(|id| _ = self.api.post(&format!("tasks/{id}/cancel"), json!({})).ok());
+        long.iter()
+            .for_each(|id| _ = self.0.api.post(&format!("tasks/{id}/cancel"), json!({})).ok());
         warm as f64 / tasks as f64
     }
 
@@ -159,12 +116,12 @@ impl Daemon {
             repository.git(step);
         }
         let sample = |_| {
-            self.instance.await_quiet();
+            self.0.instance.await_quiet();
             let started = Instant::now();
-            let task = self.instance.result(&repository, &[], "true", 0);
+            let task = self.0.instance.result(&repository, &[], "true", 0);
             let own = task["timings_ms"]["total"].as_f64().expect("a task has its time");
             let share = started.elapsed().as_secs_f64() - own / 1000.0;
-            self.instance.await_quiet();
+            self.0.instance.await_quiet();
             let started = Instant::now();
             repository.git(&["status"]);
             share / started.elapsed().as_secs_f64()
@@ -174,37 +131,20 @@ impl Daemon {
         ratios[ratios.len() / 2]
     }
 
-    /// Returns the microseconds for which each task and its refill hold each lock. They run one at a
-    /// time, so that no holder waits for a core.
-    fn locks_held(&self, tasks: usize) -> BTreeMap<String, f64> {
-        let read = || {
-            let metrics = self.api.get("/metrics").text();
-            let parse = |line: &str| {
-                let line = line.strip_prefix("hotcell_lock_held_seconds_total{lock=\"")?;
-                let (lock, seconds) = line.split_once("\"} ")?;
-                Some((lock.to_owned(), seconds.parse::<f64>().ok()?))
-            };
-            metrics.lines().filter_map(parse).collect::<BTreeMap<_, _>>()
-        };
-        let before = read();
-        for _ in 0..tasks {
-            self.run_task();
-            self.instance.await_quiet();
-        }
-        let per_task = |(lock, seconds): (String, f64)| {
-            let held = (seconds - before[&lock]) * 1e6 / tasks as f64;
-            (lock, held)
-        };
-        read().into_iter().map(per_task).collect()
-    }
-
     /// Has the kernel count each call by which the daemon or a child of it waits for the disk.
     fn count_flushes(&self, work: impl FnOnce()) -> Result<f64> {
         let events = FLUSHES.map(|call| format!("syscalls:sys_enter_{call}")).join(",");
         let count =
             r#"mount -t tracefs tracefs /sys/kernel/tracing; exec perf stat -j -e "$0" -p "$1""#;
         let mut perf = Command::new("unshare");
-        perf.args(["--mount", "sh", "-c", count, &events, &self.instance.daemon_pid().to_string()]);
+        perf.args([
+            "--mount",
+            "sh",
+            "-c",
+            count,
+            &events,
+            &self.0.instance.daemon_pid().to_string(),
+        ]);
         let perf = perf.stderr(Stdio::piped()).spawn()?;
         sleep(Duration::from_secs(2));
         work();

@@ -24,8 +24,6 @@ pub struct Faults<'a> {
     /// The periods in which a fault may have harmed a guest. Restarts are not listed, because they
     /// must harm none.
     harmful: Vec<Range<Instant>>,
-    /// When the disk got room again.
-    freed: Vec<Instant>,
     peak_kib: u32,
     pub counts: BTreeMap<String, usize>,
 }
@@ -37,7 +35,6 @@ impl<'a> Faults<'a> {
             disk,
             random: fastrand::Rng::with_seed(seed),
             harmful: Vec::new(),
-            freed: Vec::new(),
             peak_kib: 0,
             counts: BTreeMap::new(),
         }
@@ -63,19 +60,12 @@ impl<'a> Faults<'a> {
                 Fault::KillVm | Fault::FillDisk => self.harmful.push(started..Instant::now()),
                 Fault::KillDaemon | Fault::HandOver => _ = instance.hotcell(&["up"]).ok(),
             }
-            self.freed.extend(matches!(fault, Fault::FillDisk).then(Instant::now));
             *self.counts.entry(format!("{fault:?}")).or_default() += 1;
         }
     }
 
     pub fn can_explain(&self, lifetime: Range<Instant>) -> bool {
         self.harmful.iter().any(|fault| fault.start <= lifetime.end && lifetime.start <= fault.end)
-    }
-
-    /// Whether a warm guest that was claimed at this moment may have been there while the disk was
-    /// full. Its drive may report a lost write only when the task uses it.
-    pub fn may_have_spoiled_a_warm_guest(&self, claimed: Instant) -> bool {
-        self.freed.iter().any(|&freed| (freed..freed + Duration::from_secs(15)).contains(&claimed))
     }
 
     /// Returns the highest resident memory of any daemon so far.

@@ -71,11 +71,7 @@ fn main() -> Result<()> {
     let reports = reports.into_iter().collect::<Result<Vec<_>>>()?;
     let failed = reports.iter().filter(|report| report.failed).count();
     for report in reports.iter().filter(|report| report.failed) {
-        let (task, lifetime) = (&report.task, report.lifetime.clone());
-        let was_spoiled = task["start"] == "pool"
-            && task["error"]["code"] == "host_disk_full"
-            && faults.may_have_spoiled_a_warm_guest(lifetime.start);
-        ensure!(was_spoiled || faults.can_explain(lifetime), "no fault explains {task}");
+        ensure!(faults.can_explain(report.lifetime.clone()), "no fault explains {}", report.task);
     }
     tenants.iter().enumerate().try_for_each(|(number, tenant)| {
         tenant.check_records(reports.iter().filter(|report| report.number % TENANTS == number))

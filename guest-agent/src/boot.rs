@@ -84,7 +84,13 @@ fn prepare_root() -> Result<()> {
 fn switch_root() -> Result<()> {
     let read_only = MountFlags::RDONLY | MountFlags::NOATIME;
     mount(&Slot::Root.device(), "/mnt/template", "ext4", read_only, "")?;
-    mount(&Slot::Scratch.device(), "/mnt/scratch", "ext4", MountFlags::NOATIME, "noinit_itable")?;
+    mount(
+        &Slot::Scratch.device(),
+        "/mnt/scratch",
+        "ext4",
+        MountFlags::NOATIME,
+        "discard,noinit_itable",
+    )?;
     let (upper, work) = (Path::new("/mnt/scratch/upper"), Path::new("/mnt/scratch/work"));
     for directory in [upper, work, Path::new(NEW_ROOT)] {
         fs::create_dir_all(directory)?;

@@ -255,7 +255,7 @@ pub fn mount_drive(slot: Slot, drive: DriveIdentity, target: &Path) -> Result<()
     await_drive(slot, drive)?;
     // A sparse drive reads as zeros, so its inode tables need no clearing.
     let (access, options) = match slot.is_writable() {
-        true => (MountFlags::empty(), c"noinit_itable,no_prefetch_block_bitmaps"),
+        true => (MountFlags::empty(), c"discard,noinit_itable,no_prefetch_block_bitmaps"),
         false => (MountFlags::RDONLY, c"noblock_validity,no_prefetch_block_bitmaps"),
     };
     mount(slot.device(), target, "ext4", access | MountFlags::NOATIME, options)

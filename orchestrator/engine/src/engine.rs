@@ -113,6 +113,7 @@ impl Engine {
         lifecycle.spawn_until_halted(self.log_journal.clone().sync_regularly());
         lifecycle.spawn_until_halted(self.daemon.clone().watch_host());
         lifecycle.spawn_until_halted(self.guests.guests.clone().monitor_disks());
+        lifecycle.spawn_until_halted(self.guests.pools.clone().empty_after_a_full_disk());
         Ok(())
     }
 }

@@ -9,6 +9,7 @@ mod drives;
 mod execution;
 mod export;
 mod guest;
+mod host_size;
 mod metrics;
 mod plan;
 mod planner;

@@ -3,11 +3,13 @@
 
 use std::fs::{self, File};
 use std::path::PathBuf;
-use std::time::Duration;
+use std::sync::Mutex;
+use std::time::{Duration, Instant};
 
 use bytesize::ByteSize;
 use hotcell_api::{Code, Error, Result};
 use hotcell_runtime::host::free_bytes;
+use hotcell_sync::lock;
 use rustix::fs::{FallocateFlags, fallocate};
 
 use crate::layout::Home;
@@ -20,16 +22,37 @@ pub struct Disk {
     home: PathBuf,
     ballast: PathBuf,
     min_free_bytes: u64,
+    /// When the disk was last seen so full that writes may have failed.
+    last_full: Mutex<Option<Instant>>,
 }
 
 impl Disk {
     pub fn new(home: &Home, min_free: ByteSize) -> Self {
         let ballast = home.data().join("ballast");
-        Self { home: home.0.clone(), ballast, min_free_bytes: min_free.0 }
+        Self {
+            home: home.0.clone(),
+            ballast,
+            min_free_bytes: min_free.0,
+            last_full: Mutex::default(),
+        }
     }
 
     pub fn free_bytes(&self) -> u64 {
-        free_bytes(&self.home)
+        let free = free_bytes(&self.home);
+        if free < BALLAST_BYTES {
+            *lock(&self.last_full) = Some(Instant::now());
+        }
+        free
+    }
+
+    /// Fails if writes may have been lost to a full disk at any time from `start` until now.
+    pub fn require_no_loss_since(&self, start: Instant) -> Result<()> {
+        self.free_bytes();
+        match lock(&self.last_full).is_some_and(|full| full >= start) {
+            true => Err(Code::HostDiskFull
+                .because("the host's disk is full; free some space or run `hotcell gc`")),
+            false => Ok(()),
+        }
     }
 
     /// Returns the free bytes above the reserve (`host.min_free_disk`), which new work may use.

@@ -5,8 +5,13 @@ use std::sync::LazyLock;
 use std::sync::atomic::{AtomicU32, Ordering};
 
 static WAITING: AtomicU32 = AtomicU32::new(0);
-static CORES: LazyLock<u32> =
-    LazyLock::new(|| std::thread::available_parallelism().map_or(1, |cores| cores.get() as u32));
+
+/// The number of hardware threads that this process may use.
+pub fn cores() -> usize {
+    static CORES: LazyLock<usize> =
+        LazyLock::new(|| std::thread::available_parallelism().map_or(1, usize::from));
+    *CORES
+}
 
 /// A place in the backlog, until it is dropped.
 pub struct Backlog(());
@@ -19,7 +24,7 @@ impl Backlog {
 
     /// How many starts wait for each core, besides the one that has it.
     pub(crate) fn depth() -> u32 {
-        (WAITING.load(Ordering::Relaxed) / *CORES).saturating_sub(1)
+        (WAITING.load(Ordering::Relaxed) / cores() as u32).saturating_sub(1)
     }
 }
 

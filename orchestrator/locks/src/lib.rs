@@ -5,6 +5,6 @@ mod backlog;
 mod group_commit;
 mod meter;
 
-pub use self::backlog::Backlog;
+pub use self::backlog::{Backlog, cores};
 pub use self::group_commit::GroupCommit;
 pub use self::meter::{Lock, MeteredGuard, MeteredMutex};

@@ -1,4 +1,5 @@
-//! Adds up how long each host-wide lock has been held.
+//! Adds up how long each host-wide lock has been held. A loop that only one thread can run limits a
+//! host in the same way, and counts as a lock.
 
 use std::ops::{Deref, DerefMut};
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -7,14 +8,20 @@ use std::time::{Duration, Instant};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Lock {
+    /// The loops that accept connections.
+    Accepting,
     Admission,
     /// The kernel's lock on cgroups. The whole of each call that takes it is counted.
     Cgroups,
     Drives,
+    /// The loop that measures what each guest has written.
+    Monitoring,
     /// The kernel's lock on network devices, which is counted in the same way.
     Network,
     Pool,
     Records,
+    /// The loops that start the refills of each pool.
+    Refilling,
     Spawn,
     /// Each tenant has a store of its own. They are counted together, as if one tenant ran all tasks.
     Store,
@@ -23,13 +30,16 @@ pub enum Lock {
 static HELD_NANOSECONDS: [AtomicU64; Lock::ALL.len()] = [const { AtomicU64::new(0) }; _];
 
 impl Lock {
-    pub const ALL: [Self; 8] = [
+    pub const ALL: [Self; 11] = [
+        Self::Accepting,
         Self::Admission,
         Self::Cgroups,
         Self::Drives,
+        Self::Monitoring,
         Self::Network,
         Self::Pool,
         Self::Records,
+        Self::Refilling,
         Self::Spawn,
         Self::Store,
     ];
@@ -46,6 +56,16 @@ impl Lock {
     /// Counts the lock as held until the result is dropped.
     pub fn meter(self) -> impl Sized {
         Holding::of(self)
+    }
+
+    /// Counts the time for which `work` runs, without the time for which it waits.
+    pub async fn meter_polls<T>(self, work: impl Future<Output = T>) -> T {
+        let mut work = std::pin::pin!(work);
+        std::future::poll_fn(|context| {
+            let _holding = Holding::of(self);
+            work.as_mut().poll(context)
+        })
+        .await
     }
 }
 

@@ -8,7 +8,7 @@ use hotcell_protocol::{DriveIdentity, Request};
 
 use crate::drive::Drive;
 use crate::jail::{GuestKind, Jail};
-use crate::{Attachment, Container, Network, Priority, Runtime, Vm, WritableDrives};
+use crate::{Attachment, Container, Network, Priority, Runtime, Tracking, Vm, WritableDrives};
 
 const NEEDS_A_VM: &str = "only a microVM can do this";
 
@@ -135,6 +135,10 @@ impl Cell {
     /// The repository that was mounted ahead, if any. The guest cannot be claimed for another.
     pub fn premounted(&self) -> Option<&Drive> {
         if let Self::Vm(vm) = self { vm.premounted() } else { None }
+    }
+
+    pub fn tracking(&self) -> Tracking {
+        if let Self::Vm(vm) = self { vm.tracking } else { Tracking::Off }
     }
 
     /// Attaches the drives and sends the claim to the agent. More requests may be sent before the

@@ -3,7 +3,6 @@
 use std::fs::{self, OpenOptions};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::sync::LazyLock;
 
 use anyhow::{Result, bail};
 use rustix::fs::StatVfsMountFlags;
@@ -72,13 +71,6 @@ pub(crate) fn cpu_field(name: &str) -> String {
     let mut fields = text.lines().filter_map(|line| line.split_once(':'));
     let value = fields.find(|(key, _)| key.trim() == name).map(|(_, value)| value.trim());
     value.unwrap_or_default().to_owned()
-}
-
-/// The number of hardware threads that this process may use.
-pub fn cores() -> usize {
-    static CORES: LazyLock<usize> =
-        LazyLock::new(|| std::thread::available_parallelism().map_or(1, usize::from));
-    *CORES
 }
 
 pub fn memory_bytes() -> u64 {

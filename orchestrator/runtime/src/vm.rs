@@ -69,6 +69,8 @@ pub struct Vm {
     pub(crate) link: Link,
     connector: Mutex<Option<JoinHandle<()>>>,
     has_service: bool,
+    /// It is known only for a VM that was restored from a template.
+    pub(crate) tracking: Tracking,
     pub(crate) keeps_link_open: AtomicBool,
     pub(crate) drives: PreparedDrives,
     pub(crate) shared_memory: Option<Arc<SharedMemory>>,
@@ -119,7 +121,7 @@ impl Vm {
             copy_sparse(&File::open(dir.join(drive_file(Slot::Scratch)))?, scratch)
         })
         .await?;
-        vm.has_service = snapshot.machine.service.start.is_some();
+        (vm.has_service, vm.tracking) = (snapshot.machine.service.start.is_some(), tracking);
         let started = vm.load(MemoryBackend::File(MEMORY_FILE), tracking).await;
         vm.await_agent(started).await.context("cannot restore a VM")
     }
@@ -146,6 +148,7 @@ impl Vm {
             link: Link::default(),
             connector,
             has_service: false,
+            tracking: Tracking::Off,
             keeps_link_open,
             drives: PreparedDrives::default(),
             shared_memory: None,
@@ -318,6 +321,7 @@ impl Vm {
 
     async fn configure_and_start(&self, machine: &Machine) -> Result<()> {
         let free_page_reporting = self.is_at_least([1, 14, 0]).await?;
+        let can_discard = self.is_at_least([1, 17, 0]).await?;
         let mut api = self.api.lock().await;
         let size =
             MachineConfiguration { vcpu_count: machine.vcpus, mem_size_mib: machine.memory_mib };
@@ -343,6 +347,7 @@ impl Vm {
                     bandwidth: TokenBucket::per_second(machine.drive_rate.bytes),
                     ops: TokenBucket::per_second(machine.drive_rate.operations),
                 },
+                discard: (can_discard && slot.is_writable()).then_some(true),
             };
             api.send(drive).await?;
         }

@@ -12,6 +12,7 @@ use axum::{Extension, Router};
 use hotcell_home::Home;
 use hotcell_home::config::Tls;
 use hotcell_home::endpoint::{short_socket_path, socket_file};
+use hotcell_locks::Lock;
 use nix::unistd::Group;
 use socket2::SockRef;
 use tokio::io::{AsyncRead, AsyncWrite};
@@ -75,19 +76,19 @@ impl Listeners {
             slots: Slots::new((descriptors / 4).min(MAX_CONNECTIONS) as usize),
         };
         let (unix, local) = (self.unix, acceptor(Transport::Socket, None));
-        connections.spawn(async move {
+        connections.spawn(Lock::Accepting.meter_polls(async move {
             while let Some(accepted) = local.stop.run_until_cancelled(unix.accept()).await {
                 local.handle(accepted.map(|(stream, _)| stream)).await;
             }
-        });
+        }));
         let clients = self.tcp.map(|tcp| (tcp, acceptor(Transport::Tcp, self.tls)));
         let peers = self.peers.map(|(tcp, tls)| (tcp, acceptor(Transport::Peer, Some(tls))));
         for (tcp, remote) in clients.into_iter().chain(peers) {
-            connections.spawn(async move {
+            connections.spawn(Lock::Accepting.meter_polls(async move {
                 while let Some(accepted) = remote.stop.run_until_cancelled(tcp.accept()).await {
                     remote.handle(accepted.and_then(|(stream, _)| tune(stream))).await;
                 }
-            });
+            }));
         }
         connections.close();
         connections

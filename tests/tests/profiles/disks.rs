@@ -94,3 +94,21 @@ fn a_full_disk_gives_no_result_and_the_guest_that_fills_it_frees_it() {
     disk.free();
     instance.hotcell(&["down"]).ok();
 }
+
+#[test]
+fn no_task_gets_a_guest_that_was_warm_while_the_disk_was_full() {
+    let host = "[host]\nprofiles = ['container']\nmin_free_disk = '64 MiB'";
+    let instance = Instance::new("spoiled", &Instance::small_config(2, host));
+    let disk = SmallDisk::under(&instance.home);
+    instance.hotcell(&["up"]).ok();
+    instance.await_quiet();
+    let earlier = instance.jails();
+    assert_eq!(earlier.len(), 2);
+    disk.fill();
+    eventually("they are gone", || instance.jails().is_empty().then_some(()));
+    disk.free();
+    instance.await_quiet();
+    let task = instance.result(&Directory::empty(), &under("container", &[]), "date > file", 0);
+    assert_eq!(task["start"], "pool");
+    instance.hotcell(&["down"]).ok();
+}

@@ -8,7 +8,7 @@ use std::time::Instant;
 
 use hotcell_api::{Code, Error, Result, Usage};
 use hotcell_home::{Disk, config};
-use hotcell_locks::{Lock, MeteredMutex};
+use hotcell_locks::{Lock, MeteredMutex, cores};
 use hotcell_runtime::host;
 use hotcell_tenant::{Load, Tenant};
 use prometheus::Counter;
@@ -16,9 +16,7 @@ use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
 
 use self::queue::{Queue, TicketId};
-
-/// The default of `host.sandboxes`. Most guests wait for their client, so many fit on a core.
-const GUESTS_PER_CORE: u64 = 24;
+use crate::host_size::HostSize;
 
 pub struct Admission {
     state: MeteredMutex<State>,
@@ -52,7 +50,7 @@ impl Admission {
         let memory_bytes = config.memory.map_or(host::memory_bytes() / 5 * 4, |memory| memory.0);
         let mut state = State::default();
         let sandboxes =
-            config.sandboxes.unwrap_or((GUESTS_PER_CORE * host::cores() as u64).max(256));
+            config.sandboxes.unwrap_or(HostSize { cores: cores(), memory_bytes }.guests());
         state.queue.limit = Load { sandboxes, vcpus: u64::MAX, memory_bytes };
         Arc::new(Self {
             state: MeteredMutex::new(Lock::Admission, state),

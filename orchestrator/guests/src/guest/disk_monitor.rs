@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use bytesize::ByteSize;
 use hotcell_api::{Code, Error};
+use hotcell_locks::Lock;
 use hotcell_protocol::LinkError;
 use hotcell_protocol::host::Link;
 use hotcell_runtime::{Cell, WritableDrives};
@@ -49,7 +50,10 @@ impl Guests {
             tokio::time::sleep(PERIOD).await;
             let gauges: Vec<_> = lock(&self.monitor.0).iter().filter_map(Weak::upgrade).collect();
             if !gauges.is_empty() {
-                let read = move || gauges.iter().for_each(|usage| usage.read());
+                let read = move || {
+                    let _metered = Lock::Monitoring.meter();
+                    gauges.iter().for_each(|usage| usage.read());
+                };
                 let _ = tokio::task::spawn_blocking(read).await;
             }
         }

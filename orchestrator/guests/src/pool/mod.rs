@@ -6,6 +6,7 @@ mod lease;
 mod pools;
 mod refill;
 mod target;
+mod tracking;
 
 use std::collections::{HashSet, VecDeque};
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -30,6 +31,7 @@ pub use self::lease::Lease;
 pub use self::pools::Pools;
 use self::refill::SpareCores;
 use self::target::Target;
+use self::tracking::TrackingDemand;
 use crate::template::Template;
 
 const LONGEST_BACKOFF: Duration = Duration::from_mins(5);
@@ -45,6 +47,7 @@ pub struct Pool {
     /// The most warm VMs that there is memory for.
     allowed: AtomicUsize,
     demand: Mutex<Demand<Drive>>,
+    tracking_demand: Mutex<TrackingDemand>,
     workspace_bytes: u64,
     runtime: Arc<Runtime>,
     disk: Arc<Disk>,
@@ -98,6 +101,7 @@ impl Pool {
             spare_cores: pools.spare_cores.clone(),
             ready: MeteredMutex::new(Lock::Pool, VecDeque::new()),
             demand: Mutex::default(),
+            tracking_demand: Mutex::default(),
             snapshot: tokio::sync::Mutex::default(),
             backoff: Mutex::default(),
             shrunk: Notify::new(),
@@ -114,7 +118,8 @@ impl Pool {
         tracking: Tracking,
     ) -> Result<Lease> {
         let in_use = (self.in_use.subscribe(), self.spare_cores.take_one());
-        let pooled = if wanted == Start::Pool { self.take_ready(repository) } else { None };
+        let pooled =
+            if wanted == Start::Pool { self.take_ready(repository, tracking) } else { None };
         // To wait for a snapshot takes no CPU, so it is no part of the backlog.
         if pooled.is_none() && self.profile == Profile::Microvm && wanted != Start::Boot {
             self.snapshot().await?;
@@ -230,6 +235,7 @@ impl Pool {
 
     pub fn empty(&self) {
         self.keep_only(0);
+        self.shrunk.notify_one();
     }
 
     fn keep_only(&self, count: usize) {
@@ -241,12 +247,22 @@ impl Pool {
     }
 
     /// Takes the oldest warm guest that has this repository pre-mounted, or else the oldest that
-    /// has none.
-    fn take_ready(&self, repository: &Drive) -> Option<Cell> {
+    /// has none. Tracked VMs are left to the claims that need them, as long as there are others.
+    fn take_ready(&self, repository: &Drive, tracking: Tracking) -> Option<Cell> {
+        lock(&self.tracking_demand).note_claim(tracking);
         let (found, vm) = loop {
             let mut ready = self.ready.lock();
-            let oldest = |premounted| ready.iter().position(|vm| vm.premounted() == premounted);
-            let chosen = oldest(Some(repository)).or_else(|| oldest(None));
+            let oldest = |premounted| {
+                let with = |tracking| {
+                    ready
+                        .iter()
+                        .position(|vm| vm.premounted() == premounted && vm.tracking() == tracking)
+                };
+                with(tracking).or_else(|| with(Tracking::DirtyPages))
+            };
+            // A container has no checkpoints of its memory, so it serves any claim.
+            let any = || (self.profile != Profile::Microvm).then_some(0);
+            let chosen = any().or_else(|| oldest(Some(repository))).or_else(|| oldest(None));
             let (found, vm) = (ready.len(), chosen.and_then(|index| ready.remove(index)));
             drop(ready);
             match vm {

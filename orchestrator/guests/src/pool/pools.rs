@@ -10,8 +10,9 @@ use bytesize::ByteSize;
 use hotcell_api::{Code, DEFAULT_TEMPLATE, Profile, Result};
 use hotcell_home::Disk;
 use hotcell_home::config::Config;
+use hotcell_locks::{Lock, cores};
 use hotcell_records::{Record, Table};
-use hotcell_runtime::{Runtime, host};
+use hotcell_runtime::Runtime;
 use hotcell_sync::{Charge, lock};
 use hotcell_tenant::{Lifecycle, Tenant, TenantRegistry};
 
@@ -20,6 +21,7 @@ use super::allowance::{PoolRequest, share_out};
 use super::refill::SpareCores;
 use super::target::Target;
 use crate::admission::Admission;
+use crate::host_size::HostSize;
 use crate::plan::Plan;
 use crate::profiles::AvailableProfiles;
 use crate::resources::HostResources;
@@ -30,6 +32,7 @@ const MAX_POOLS_ON_DEMAND: usize = 8;
 const UNUSED_LIFE: Duration = Duration::from_hours(1);
 /// This replaces [`UNUSED_LIFE`] while the host's disk is full.
 const SHORT_UNUSED_LIFE: Duration = Duration::from_secs(10);
+const DISK_CHECK: Duration = Duration::from_millis(100);
 
 type PoolKey = (TemplateKey, Size, Profile);
 
@@ -161,7 +164,8 @@ impl Pools {
         if !pools.contains_key(&key) {
             let pool =
                 Pool::new(self, template.clone(), self.catalog.machine(template, size)?, profile);
-            self.lifecycle.spawn_until_halted(pool.clone().keep_filled());
+            self.lifecycle
+                .spawn_until_halted(Lock::Refilling.meter_polls(pool.clone().keep_filled()));
             self.lifecycle.spawn_until_halted(pool.clone().shrink_when_idle());
             pools.insert(key.clone(), Pooled { pool, users: HashMap::new() });
         }
@@ -279,10 +283,17 @@ impl Pools {
         }
     }
 
-    /// The default size of a pool: one VM for two cores, within an eighth of the host's memory.
-    fn usual_pool(&self, size: Size) -> u16 {
-        let by_memory = self.admission.capacity().memory_bytes / 8 / size.load().memory_bytes;
-        by_memory.min(host::cores() as u64 / 2).clamp(4, 256) as u16
+    /// Replaces all warm guests after each full disk. A guest that has lost a write to it would tell
+    /// only when its task uses the drive.
+    pub async fn empty_after_a_full_disk(self: Arc<Self>) {
+        let mut since = Instant::now();
+        loop {
+            tokio::time::sleep(DISK_CHECK).await;
+            let earlier = std::mem::replace(&mut since, Instant::now());
+            if self.disk.require_no_loss_since(earlier).is_err() {
+                self.all().iter().for_each(|pool| pool.empty());
+            }
+        }
     }
 
     /// Sets the targets of a template's pools, from the configuration or from the sizes set on its
@@ -290,7 +301,9 @@ impl Pools {
     pub fn resize_pool(&self, template: &Arc<Template>) {
         let (size, idle) = (self.catalog.size_of(template, None, None), self.config.host.pool_idle);
         let growth = if self.emulated { 2 } else { 4 };
-        let usual = if self.emulated { 2 } else { self.usual_pool(size) };
+        let host =
+            HostSize { cores: cores(), memory_bytes: self.admission.capacity().memory_bytes };
+        let usual = if self.emulated { 2 } else { host.pool(size.load().memory_bytes) };
         let (least, most) = if template.is_built_in() {
             let wanted = self.catalog.configured(template);
             let least = wanted.pool.unwrap_or(wanted.max_pool.unwrap_or(usual).min(usual));

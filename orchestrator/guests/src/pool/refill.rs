@@ -1,13 +1,14 @@
 //! Keeps a pool at its target. Refills run in parallel, and give way to tasks only while the CPU is
 //! short and the pool can afford it.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use hotcell_api::{Profile, Result};
+use hotcell_locks::cores;
 use hotcell_runtime::drive::Drive;
-use hotcell_runtime::{Cell, Priority, Tracking, host};
+use hotcell_runtime::{Cell, Priority, Tracking};
 use hotcell_sync::lock;
 use tokio::sync::{Semaphore, watch};
 use tokio::task::{Id, JoinSet};
@@ -31,7 +32,7 @@ pub struct StartingTask {
 
 impl Default for SpareCores {
     fn default() -> Self {
-        Self(Semaphore::new(host::cores()).into())
+        Self(Semaphore::new(cores()).into())
     }
 }
 
@@ -63,15 +64,17 @@ struct Refills {
     running: JoinSet<Result<()>>,
     /// The repository that each will pre-mount, if any.
     premounts: HashMap<Id, Drive>,
+    /// Those that will track the pages that they write.
+    tracked: HashSet<Id>,
     priority: watch::Sender<Priority>,
 }
 
 impl Pool {
     /// Keeps the pool at its target until it is retired.
     pub async fn keep_filled(self: Arc<Self>) {
-        let (running, premounts) = Default::default();
+        let (running, premounts, tracked) = Default::default();
         let mut refills =
-            Refills { running, premounts, priority: watch::Sender::new(Priority::Refill) };
+            Refills { running, premounts, tracked, priority: watch::Sender::new(Priority::Refill) };
         while !self.retired.is_cancelled() {
             self.remove_dead();
             self.remove_stale();
@@ -88,6 +91,7 @@ impl Pool {
             let (id, added) =
                 ended.unwrap_or_else(|it| (it.id(), Err(anyhow::Error::from(it).into())));
             refills.premounts.remove(&id);
+            refills.tracked.remove(&id);
             if let Err(error) = added {
                 self.retired
                     .run_until_cancelled(sleep_until(self.back_off(error).until.into()))
@@ -126,22 +130,40 @@ impl Pool {
         let is_low = missing > self.ready.lock().len();
         refills.priority.send_replace(if is_low { Priority::Serving } else { Priority::Refill });
         let has_failed = lock(&self.backoff).is_some();
-        let most = if has_failed { 1 } else { host::cores() * (1 + usize::from(is_low)) };
+        let most = if has_failed { 1 } else { cores() * (1 + usize::from(is_low)) };
         while refills.running.len() < missing.min(most) {
-            let repository = self.likely_repository(refills.premounts.values());
-            let added = self.clone().add_one(repository.clone(), refills.priority.subscribe());
+            let (tracking, may_premount) = self.next_tracking(refills.tracked.len());
+            let repository =
+                self.likely_repository(refills.premounts.values()).filter(|_| may_premount);
+            let added =
+                self.clone().add_one(repository.clone(), tracking, refills.priority.subscribe());
             let id = refills.running.spawn(self.background.track_future(added)).id();
             refills.premounts.extend(repository.map(|repository| (id, repository)));
+            refills.tracked.extend((tracking == Tracking::DirtyPages).then_some(id));
+        }
+    }
+
+    /// Also returns whether the VM may pre-mount a repository. While tracked VMs are few, they are kept
+    /// free for any sandbox.
+    fn next_tracking(&self, coming: usize) -> (Tracking, bool) {
+        let size = self.within_allowance(lock(&self.target).now);
+        let wanted = lock(&self.tracking_demand).wanted(size);
+        let is_tracked = |vm: &&Cell| vm.tracking() == Tracking::DirtyPages;
+        match coming + self.ready.lock().iter().filter(is_tracked).count() < wanted {
+            true => (Tracking::DirtyPages, wanted == size),
+            false => (Tracking::Off, true),
         }
     }
 
     async fn add_one(
         self: Arc<Self>,
         repository: Option<Drive>,
+        tracking: Tracking,
         mut priority: watch::Receiver<Priority>,
     ) -> Result<()> {
-        let first = *priority.borrow();
-        let mut vm = self.make(first, Tracking::DirtyPages).await?;
+        let (first, started) = (*priority.borrow(), Instant::now());
+        self.disk.require_no_loss_since(started)?;
+        let mut vm = self.make(first, tracking).await?;
         let share = vm.cpu_share();
         let promote = async {
             if priority.wait_for(|priority| *priority == Priority::Serving).await.is_ok() {
@@ -153,8 +175,9 @@ impl Pool {
             prepared = self.prepare(&mut vm, repository) => prepared,
             never = promote => never,
         };
-        if let Err(error) = prepared.and_then(|()| share.set(Priority::Refill)) {
-            let error = self.disk.blame(error);
+        let prepared = prepared.and_then(|()| share.set(Priority::Refill));
+        let prepared = prepared.map_err(|error| self.disk.blame(error));
+        if let Err(error) = prepared.and_then(|()| self.disk.require_no_loss_since(started)) {
             vm.destroy().await;
             return Err(error);
         }

@@ -92,11 +92,6 @@ impl ContainerDrives {
     }
 }
 
-/// Whether a drive is known to have lost a write. It needs no thread of its own, so a claim can ask.
-pub(super) fn has_lost_a_write(staging: &Staging) -> bool {
-    [SCRATCH, DRIVE].into_iter().any(|it| has_failed(&staging.path_from_host(it)).unwrap_or(false))
-}
-
 /// The kernel reports a failed write-back to no caller, so this reads ext4's error counters.
 fn has_failed(drive: &str) -> Result<bool> {
     let device = fs::metadata(drive)?.dev();

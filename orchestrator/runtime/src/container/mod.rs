@@ -239,10 +239,8 @@ impl Container {
         self.network.clone()
     }
 
-    /// A warm container whose drive lost a write while the host's disk was full counts as dead. It
-    /// would fail its task, even after there is room again.
     pub(crate) fn is_alive(&self) -> bool {
-        !self.link.is_closed() && !drives::has_lost_a_write(&self.staging)
+        !self.link.is_closed()
     }
 
     pub fn drives_on_host(&self) -> ContainerDrives {

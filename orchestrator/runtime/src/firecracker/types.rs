@@ -57,6 +57,9 @@ pub struct Drive {
     pub is_read_only: bool,
     pub cache_type: CacheType,
     pub rate_limiter: RateLimiter,
+    /// The blocks that the guest frees become holes. Firecracker before 1.17 refuses this field.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub discard: Option<bool>,
 }
 
 impl ApiRequest for Drive {

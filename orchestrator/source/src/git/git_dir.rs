@@ -47,9 +47,9 @@ impl<'a> GitDir<'a> {
         revision: &str,
         options: &'a Options,
     ) -> Result<Option<Self>> {
+        let Some(git) = &options.git else { return Ok(None) };
         let top = location.top.as_deref().unwrap_or(location.repository.git_dir());
-        let cache_dir = options.cache_outside(top, "git-packs");
-        let Some(options) = &options.git else { return Ok(None) };
+        let (cache_dir, options) = (options.cache_outside(top, "git-packs"), git);
         if !location.subdirectory.as_os_str().is_empty() {
             let subdirectory = show(&location.subdirectory);
             return Err(Error::no_git_dir(&format!("\"{subdirectory}\" is a subdirectory")));

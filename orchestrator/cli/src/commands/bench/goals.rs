@@ -61,6 +61,7 @@ fn figures(report: &Report) -> Vec<(String, f64, Bound)> {
         ("warm_p99_to_p50", Some(warm.p99_ms / warm.p50_ms), AtMost(2.0)),
         ("restore_to_unjailed", unjailed, AtMost(1.25)),
         ("restored_build_to_booted", report.build.as_ref().map(Pair::ratio), AtMost(1.1)),
+        ("sandbox_build_to_booted", report.build_in_sandbox.as_ref().map(Pair::ratio), AtMost(1.1)),
         ("fork_to_restore", report.fork.as_ref().map(Pair::ratio), AtMost(1.5)),
         ("fork_private_mib", report.fork_private_mib, AtMost(20.0)),
         ("aged_to_fresh", density.map(|it| it.aged_task.ratio()), AtMost(1.2)),

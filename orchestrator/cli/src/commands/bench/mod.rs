@@ -89,7 +89,8 @@ fn measure(options: &Bench, workload: &Workload, rotation: &Rotation) -> Result<
     }
     if wants(Part::Build) {
         let build = step("build", |_| programs::measure_build(workload, runs));
-        report.build = or_skip(build, "build", &mut report.skipped);
+        let pairs = or_skip(build, "build", &mut report.skipped);
+        (report.build, report.build_in_sandbox) = pairs.map(<(_, _)>::from).unzip();
     }
     if wants(Part::Forks) {
         report.fork = Some(step("fork", |_| forks::measure_time(workload, runs))?);

@@ -18,6 +18,7 @@ const PROGRAMS: [&[&str]; 4] = [
 /// The compiler needs about 150 MiB for this array.
 const LARGE_SOURCE: &str = "{ echo 'int a[] = {'; seq -s , 1000000; echo '};'; } > /tmp/large.c
     echo 'int a[] = {1};' > /tmp/small.c; gcc -c /tmp/small.c -o /tmp/small.o";
+const LARGE_BUILD: &str = "gcc -c /tmp/large.c -o /tmp/large.o";
 
 /// Returns the pair of each program. The tasks' repositories are not mounted ahead.
 pub fn measure(
@@ -61,19 +62,36 @@ pub fn measure(
     PROGRAMS.into_iter().map(measure).collect()
 }
 
-/// Both guests have run the compiler before, and neither has touched much memory.
-pub fn measure_build(workload: &Workload, runs: u16) -> Result<Pair> {
-    let build = |start| {
-        let spec = SandboxSpec { start, ..workload.request.sandbox.clone() };
-        let live = LiveSandbox::create(&workload.client, spec)?;
+/// Times the build in tasks, and in sandboxes, whose VMs track the pages that they write. All guests
+/// have run the compiler before, and none has touched much memory.
+pub fn measure_build(workload: &Workload, runs: u16) -> Result<[Pair; 2]> {
+    let spec = |start| SandboxSpec { start, ..workload.request.sandbox.clone() };
+    let in_task = |start| {
+        let script =
+            format!("{LARGE_SOURCE}; s=$(date +%s%N); {LARGE_BUILD}; echo $(($(date +%s%N) - s))");
+        let command = command(&["sh", "-ec", &script]);
+        workload.await_quiet()?;
+        let request = TaskRequest { command, sandbox: spec(start), ..Default::default() };
+        let (task, _) = run_task(&workload.client, &request)?;
+        let nanoseconds =
+            workload.client.open(&["tasks", &task.task, "logs", "stdout"], &[])?.text()?;
+        anyhow::Ok(nanoseconds.trim().parse::<f64>()? / 1e6)
+    };
+    let in_sandbox = |start| {
+        let live = LiveSandbox::create(&workload.client, spec(start))?;
         live.run(&["sh", "-ec", LARGE_SOURCE])?;
         workload.await_quiet()?;
-        live.run(&["gcc", "-c", "/tmp/large.c", "-o", "/tmp/large.o"])
+        live.run(&["sh", "-c", LARGE_BUILD])
     };
-    let (mut restored, mut booted) = (Vec::new(), Vec::new());
-    for _ in 0..runs.div_ceil(10) {
-        restored.push(build(Start::Pool)?);
-        booted.push(build(Start::Boot)?);
-    }
-    Ok(Pair { measured: Measure::of(&restored), baseline: Measure::of(&booted) })
+    let measure = |build: &dyn Fn(Start) -> Result<f64>| {
+        let (mut restored, mut booted) = (Vec::new(), Vec::new());
+        for _ in 0..runs.div_ceil(10) {
+            restored.push(build(Start::Pool)?);
+            booted.push(build(Start::Boot)?);
+        }
+        anyhow::Ok(Pair { measured: Measure::of(&restored), baseline: Measure::of(&booted) })
+    };
+    // The pool has the VMs of tasks only once it has seen enough of those.
+    (0..16).try_for_each(|_| workload.attempt(Start::Pool).map(drop))?;
+    Ok([measure(&in_task)?, measure(&in_sandbox)?])
 }

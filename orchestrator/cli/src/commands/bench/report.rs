@@ -24,6 +24,7 @@ pub struct Report {
     /// Tasks against the same command in a live sandbox, as `PROGRAM_on_TEMPLATE`.
     pub programs: BTreeMap<String, Pair>,
     pub build: Option<Pair>,
+    pub build_in_sandbox: Option<Pair>,
     pub fork: Option<Pair>,
     pub fork_private_mib: Option<f64>,
     pub refill: Option<Pair>,
@@ -45,7 +46,7 @@ impl Report {
     ) -> Result<Self> {
         ensure!(!pooled.is_empty(), "the pool is empty; set pool under [templates.NAME]");
         let (refill, sustained, client, burst, density, goals) = Default::default();
-        let (programs, build, fork, fork_private_mib) = Default::default();
+        let (programs, build, build_in_sandbox, fork, fork_private_mib) = Default::default();
         let (pooled_private_mib, pooled_vms) = (private_mib(&pooled), pooled.len());
         Ok(Self {
             emulated,
@@ -55,6 +56,7 @@ impl Report {
             pooled_vms,
             programs,
             build,
+            build_in_sandbox,
             fork,
             fork_private_mib,
             refill,
