@@ -1,0 +1,1 @@
+"""The asynchronous client. `sdk/generate.py` makes the synchronous one from it."""

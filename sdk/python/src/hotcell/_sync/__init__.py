@@ -1,0 +1,1 @@
+"""The synchronous client. Only `runtime.py` is written by hand."""
