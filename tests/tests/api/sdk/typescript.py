@@ -1,0 +1,25 @@
+"""The TypeScript example is checked against the generated types, and run."""
+
+import os
+import unittest
+
+from support import CHECKOUT, Case, listen_with_tls, sh
+
+
+class Example(Case):
+    def test_it_prints_a_patch_that_applies(self):
+        project = self.directory(f"""
+            cp {CHECKOUT}/sdk/typescript/*.json {CHECKOUT}/sdk/typescript/*.ts .
+            ln -s "$NODE_PATH" node_modules; node_modules/.bin/tsc""")
+        repository = self.repository(f"git archive --output {project}/a.tar.gz HEAD")
+        os.environ |= listen_with_tls()
+        run = 'NODE_EXTRA_CA_CERTS="$HOTCELL_CA" node build/example.js a.tar.gz'
+        patch = sh(f"{run} 'echo new >> a' container internal", project)
+        sh("git apply", repository, patch.encode())
+        self.assertEqual((repository / "a").read_text(), "old\nnew\n")
+        self.assertEqual(sh(f"{run} 'exit 3' container internal || echo $?", project), "3\n")
+        refused = sh(f"HOTCELL_KEY=wrong {run} true 2>&1 || true", project)
+        self.assertIn("(unauthenticated)", refused)
+
+
+unittest.main()
