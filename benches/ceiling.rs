@@ -16,7 +16,7 @@ fn main() -> Result<()> {
     let argument =
         |index, default| std::env::args().nth(index).map_or(Ok(default), |it| it.parse());
     let usage = "usage: ceiling [TASKS [GUESTS]]";
-    let crowd = if profile::is_container() { 2000 } else { 20 };
+    let crowd = if profile::is_container() { 1000 } else { 20 };
     let (tasks, guests) = (argument(1, 50).context(usage)?, argument(2, crowd).context(usage)?);
     let most = guests + 100;
     let quotas = format!("sandboxes = {most}\nvcpus = {}\nmemory = '64 TiB'", 2 * most);

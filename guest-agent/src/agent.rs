@@ -11,7 +11,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use hotcell_protocol::guest::Responder;
 use hotcell_protocol::{
-    Channel, Claim, ExportOptions, Provisions, Renewal, Reply, Request, RequestId, SECRETS_DIR,
+    Channel, Claim, ExportPart, Provisions, Renewal, Reply, Request, RequestId, SECRETS_DIR,
 };
 use rustix::mount::mount_bind;
 use rustix::time::{ClockId, clock_settime};
@@ -227,10 +227,10 @@ impl Agent {
                 responder.reply(self.check_drive_errors(finished));
             }
             Request::Export(options) => {
-                let exported = self.export(options, &responder).await;
-                let exported = exported.unwrap_or_else(|error| to_reply(Err(error)));
-                responder.reply(self.check_drive_errors(exported));
+                let part = ExportPart::Workspace { options, synced: Vec::new(), with_git: false };
+                self.send_export(part, responder).await;
             }
+            Request::ExportPart(part) => self.send_export(part, responder).await,
             Request::Freeze => {
                 let frozen = to_reply(self.freeze().await);
                 responder.reply(self.check_drive_errors(frozen));
@@ -250,7 +250,12 @@ impl Agent {
             }
             Request::ExportCache { index } => {
                 let cache = self.provisioned.caches.get(usize::from(index)).cloned();
+                let frozen = match self.is_container() {
+                    true => Ok(None),
+                    false => cgroup::freeze_commands().await,
+                };
                 self.send_archive(responder, |stream| {
+                    let _frozen = frozen.context("cannot freeze the commands")?;
                     cache.context("there is no such cache")?.export(stream)
                 })
                 .await;
@@ -391,13 +396,24 @@ impl Agent {
         .await?
     }
 
-    async fn export(&self, options: ExportOptions, responder: &Responder) -> Result<Reply> {
+    async fn send_export(&self, part: ExportPart, responder: Responder) {
+        let exported = self.export(part, &responder).await;
+        responder.reply(self.check_drive_errors(exported.unwrap_or_else(|it| to_reply(Err(it)))));
+    }
+
+    async fn export(&self, part: ExportPart, responder: &Responder) -> Result<Reply> {
         let mut stream = BlockingStream::buffered(responder.stream(Channel::Main));
-        let Some(workspace) = self.workspace.clone() else { return Ok(no_workspace()) };
+        let sides = match part {
+            ExportPart::Workspace { .. } => self.workspace.as_ref().map(Workspace::sides),
+            ExportPart::Volume(index) => {
+                self.provisioned.caches.get(usize::from(index)).and_then(|it| it.layers.clone())
+            }
+        };
+        let Some((upper, base)) = sides else { return Ok(no_workspace()) };
         let _frozen = cgroup::freeze_commands().await.context("cannot freeze the commands")?;
         let export = spawn_blocking(move || {
             let _held = files::block_changes();
-            workspace.export(&options, &mut stream)
+            hotcell_overlay::export_part(None, (&upper, &base), &part, &mut stream)
         });
         Ok(match export.await? {
             Ok(()) => Reply::Done,

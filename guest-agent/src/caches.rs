@@ -1,4 +1,4 @@
-//! A cache is a read-only drive below a writable layer on the workspace drive.
+//! A cache or a volume is a read-only drive below a writable layer on the workspace drive.
 
 use std::fs::{self, File};
 use std::io::{ErrorKind, Write};
@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use hotcell_protocol::{CacheMount, Slot};
+use hotcell_protocol::{Access, CacheMount, Slot};
 use rustix::mount::{UnmountFlags, mount_bind, unmount};
 
 use crate::boot::PRIVATE_DIR;
@@ -19,7 +19,7 @@ pub struct BadCachePath(pub String);
 
 impl std::fmt::Display for BadCachePath {
     fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(formatter, "no cache can be at {}; choose another path", self.0)
+        write!(formatter, "no cache or volume can be at {}; choose another path", self.0)
     }
 }
 
@@ -28,8 +28,8 @@ pub struct Cache {
     pub path: PathBuf,
     /// A private mount of the same overlay, which no command can cover or move.
     view: Arc<File>,
-    /// The overlay's upper directory, or `None` in a container, where the host mounts the cache.
-    upper: Option<PathBuf>,
+    /// The overlay's upper and lower directory, or `None` in a container, where the host mounts it.
+    pub layers: Option<(PathBuf, PathBuf)>,
     /// The directories that were created for the mount point, outermost first.
     created_dirs: Vec<PathBuf>,
 }
@@ -48,20 +48,27 @@ impl Cache {
         if let Some(drive) = cache.drive {
             workspace::mount_drive(slot, drive, &lower)?;
         }
-        hotcell_overlay::mount_workspace(&[&lower], &upper, &work, &view, false)
-            .context("cannot mount a cache")?;
+        let files = if cache.volume.is_some() { lower.join("tree") } else { lower.clone() };
+        let is_read_only = cache.volume == Some(Access::ReadOnly);
+        hotcell_overlay::mount_workspace(&[&files], &upper, &work, &view, is_read_only)
+            .context("cannot mount a cache or a volume")?;
+        if cache.volume == Some(Access::ReadWrite) {
+            hotcell_overlay::copy_up_mapped_files(&lower, &view)?;
+        }
         mount_bind(&view, &cache.path)?;
+        hide_lost_and_found(cache);
         Ok(Self {
             path: cache.path.clone().into(),
             view: File::open(view)?.into(),
-            upper: Some(upper),
+            layers: Some((upper, files)),
             created_dirs,
         })
     }
 
     pub fn find(cache: &CacheMount) -> Result<Self> {
+        hide_lost_and_found(cache);
         let view = File::open(&cache.path)?.into();
-        Ok(Self { path: cache.path.clone().into(), view, upper: None, created_dirs: Vec::new() })
+        Ok(Self { path: cache.path.clone().into(), view, layers: None, created_dirs: Vec::new() })
     }
 
     pub fn tear_down(&self) {
@@ -70,8 +77,8 @@ impl Cache {
     }
 
     pub fn export(&self, target: impl Write) -> Result<()> {
-        if let Some(upper) = &self.upper
-            && fs::read_dir(upper)?.next().is_none()
+        if let Some((upper, lower)) = &self.layers
+            && !hotcell_overlay::changes_content(upper, lower)
         {
             return Ok(());
         }
@@ -79,6 +86,13 @@ impl Cache {
             Path::new(&format!("/proc/self/fd/{}/", self.view.as_raw_fd())),
             target,
         )
+    }
+}
+
+/// A cache is a whole drive, whose own directory would trip up a tool that empties the cache.
+fn hide_lost_and_found(cache: &CacheMount) {
+    if cache.volume.is_none() {
+        let _ = fs::remove_dir(Path::new(&cache.path).join("lost+found"));
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 use std::fs::{self, File};
-use std::io::{Seek, SeekFrom, Write};
+use std::io::{Seek, SeekFrom};
 use std::os::unix::fs::{FileExt, MetadataExt, chown};
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
@@ -10,7 +10,7 @@ use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
 use anyhow::{Context, Result, bail, ensure};
 use hotcell_overlay::HiddenPaths;
-use hotcell_protocol::{Access, Claim, DriveIdentity, ExportOptions, Slot, WORKSPACE_DIR};
+use hotcell_protocol::{Access, Claim, DriveIdentity, Slot, WORKSPACE_DIR};
 use rustix::mount::{MountFlags, UnmountFlags, mount, unmount};
 
 use crate::sys;
@@ -205,12 +205,9 @@ impl Workspace {
         hidden.touch_in(Path::new(RETIMED)).context("cannot renew the times of restored files")
     }
 
-    pub fn export(
-        &self,
-        options: &ExportOptions,
-        target: &mut impl Write,
-    ) -> Result<(), hotcell_overlay::Error> {
-        hotcell_overlay::export(Path::new(UPPER), Path::new(self.base), options, target)
+    /// The upper directory, and the base that it is compared with.
+    pub fn sides(&self) -> (PathBuf, PathBuf) {
+        (UPPER.into(), self.base.into())
     }
 }
 

@@ -1,12 +1,13 @@
 //! Reads one directory tree by paths below its root, never through a symlink.
 
+use std::borrow::Cow;
 use std::fs::File;
 use std::io::Read;
 use std::os::fd::OwnedFd;
 use std::path::Path;
 
 use hotcell_protocol::limits::MAX_PATH_BYTES;
-use hotcell_protocol::{TreePath, escape, is_git_dir};
+use hotcell_protocol::{TreePath, escape, escape_git_names, is_git_dir, unescape_git_names};
 use rustix::fs::{self, AtFlags, Dir, FileType, Mode, OFlags, ResolveFlags, Stat};
 use rustix::io::Errno;
 
@@ -16,11 +17,29 @@ use crate::Error;
 /// memory.
 const MAX_IGNORE_FILE_BYTES: u64 = 4 << 20;
 
-pub(crate) struct Layer(OwnedFd);
+pub(crate) struct Layer(OwnedFd, GitNames);
+
+/// What becomes of the name `.git`, which no [`TreePath`] can have.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum GitNames {
+    LeftOut,
+    Escaped,
+}
+
+impl GitNames {
+    fn on_disk(self, path: &[u8]) -> Cow<'_, [u8]> {
+        if self == Self::Escaped { unescape_git_names(path).into() } else { path.into() }
+    }
+
+    fn in_tree(self, path: &[u8]) -> Vec<u8> {
+        if self == Self::Escaped { escape_git_names(path) } else { path.to_vec() }
+    }
+}
 
 /// An open directory of a layer.
 pub(crate) struct Directory {
     descriptor: OwnedFd,
+    git_names: GitNames,
     /// The path inside the layer, or `None` for its root.
     pub path: Option<TreePath>,
 }
@@ -29,21 +48,32 @@ impl Layer {
     pub fn open(root: &Path) -> Result<Self, Error> {
         let flags = OFlags::DIRECTORY | OFlags::CLOEXEC;
         let descriptor = fs::open(root, flags, Mode::empty());
-        descriptor.map(Self).map_err(|errno| unreadable(root.as_os_str().as_encoded_bytes(), errno))
+        descriptor
+            .map(|it| Self(it, GitNames::LeftOut))
+            .map_err(|errno| unreadable(root.as_os_str().as_encoded_bytes(), errno))
+    }
+
+    pub fn with_escaped_git_names(self) -> Self {
+        Self(self.0, GitNames::Escaped)
+    }
+
+    /// Opens the layer's `.git` as a layer of its own, if that is a directory.
+    pub fn git_dir(&self) -> Option<Self> {
+        open_below(&self.0, b".git", OFlags::DIRECTORY).ok().map(|it| Self(it, self.1))
     }
 
     /// Opens the directory at `path`, or returns `None` if there is none.
     pub fn directory(&self, path: Option<TreePath>) -> Result<Option<Directory>, Error> {
         let bytes = path.as_ref().map_or(b".".as_slice(), TreePath::as_bytes);
-        match open_below(&self.0, bytes, OFlags::DIRECTORY) {
-            Ok(descriptor) => Ok(Some(Directory { descriptor, path })),
+        match open_below(&self.0, &self.1.on_disk(bytes), OFlags::DIRECTORY) {
+            Ok(descriptor) => Ok(Some(Directory { descriptor, git_names: self.1, path })),
             Err(Errno::NOENT | Errno::NOTDIR | Errno::LOOP) => Ok(None),
             Err(errno) => Err(unreadable(bytes, errno)),
         }
     }
 
     pub fn open_file(&self, path: &TreePath) -> Result<File, Error> {
-        let descriptor = open_below(&self.0, path.as_bytes(), OFlags::NONBLOCK);
+        let descriptor = open_below(&self.0, &self.1.on_disk(path.as_bytes()), OFlags::NONBLOCK);
         descriptor.map(File::from).map_err(|errno| unreadable(path.as_bytes(), errno))
     }
 }
@@ -60,14 +90,18 @@ impl Directory {
             let entry = entry.map_err(|errno| self.error(b"", errno))?;
             let name = entry.file_name().to_bytes();
             if !matches!(name, b"." | b"..") {
-                names.push(name.to_vec());
+                names.push(self.git_names.in_tree(name));
             }
         }
         Ok(names)
     }
 
     pub fn stat(&self, name: &[u8]) -> Result<Option<Stat>, Error> {
-        match fs::statat(&self.descriptor, name, AtFlags::SYMLINK_NOFOLLOW) {
+        match fs::statat(
+            &self.descriptor,
+            &*self.git_names.on_disk(name),
+            AtFlags::SYMLINK_NOFOLLOW,
+        ) {
             Ok(stat) => Ok(Some(stat)),
             Err(Errno::NOENT) => Ok(None),
             Err(errno) => Err(self.error(name, errno)),
@@ -75,7 +109,7 @@ impl Directory {
     }
 
     pub fn symlink_target(&self, name: &[u8]) -> Result<Vec<u8>, Error> {
-        let target = fs::readlinkat(&self.descriptor, name, Vec::new());
+        let target = fs::readlinkat(&self.descriptor, &*self.git_names.on_disk(name), Vec::new());
         target.map(|target| target.into_bytes()).map_err(|errno| self.error(name, errno))
     }
 
@@ -94,7 +128,16 @@ impl Directory {
         Ok(bytes)
     }
 
-    /// Reads an extended attribute, such as `trusted.overlay.opaque`.
+    /// Whether the directory hides all that the lower layers have at its path.
+    pub fn is_opaque(&self) -> Result<bool, Error> {
+        Ok(self.attribute("trusted.overlay.opaque")?.is_some_and(|flag| flag == b"y"))
+    }
+
+    /// The name or the absolute path that the directory had before it was moved.
+    pub fn redirect(&self) -> Result<Option<Vec<u8>>, Error> {
+        Ok(self.attribute("trusted.overlay.redirect")?.map(|path| self.git_names.in_tree(&path)))
+    }
+
     pub fn attribute(&self, name: &str) -> Result<Option<Vec<u8>>, Error> {
         let mut value = [0; MAX_PATH_BYTES + 1];
         match fs::fgetxattr(&self.descriptor, name, &mut value) {

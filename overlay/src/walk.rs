@@ -6,7 +6,7 @@
 //! the base has at the same path. If `lower` is `before`, only the names in `upper` can have
 //! changed. Otherwise the whole directory is listed.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::time::Instant;
 
 use hotcell_protocol::export::{Entry, SpecialKind};
@@ -22,16 +22,26 @@ const GITIGNORE: &[u8] = b".gitignore";
 /// The most that an entry takes on the wire besides its paths.
 const ENTRY_OVERHEAD_BYTES: usize = 32;
 
+/// Which changes a manifest lists.
+pub(crate) struct Selection<'a> {
+    pub options: &'a ExportOptions,
+    /// Paths that are never ignored, besides those of the base.
+    pub synced: HashSet<&'a TreePath>,
+    /// The only top-level names to look at, or `None` for all.
+    pub top_names: Option<&'a [&'a str]>,
+}
+
 pub(crate) fn manifest(
     upper: &Layer,
     base: &Layer,
-    options: &ExportOptions,
+    selection: &Selection<'_>,
     deadline: Option<Instant>,
 ) -> Result<Vec<Entry>, Error> {
+    let options = selection.options;
     let mut walk = Walk {
         upper,
         base,
-        include_ignored: options.include_ignored,
+        selection,
         rules: Rules::new(&options.outer_rules),
         base_rules: Rules::new(&options.outer_rules),
         entries: Vec::new(),
@@ -58,7 +68,7 @@ pub(crate) fn manifest(
 struct Walk<'a> {
     upper: &'a Layer,
     base: &'a Layer,
-    include_ignored: bool,
+    selection: &'a Selection<'a>,
     rules: Rules,
     /// The ignore rules of the base, before the task could change them.
     base_rules: Rules,
@@ -122,9 +132,12 @@ impl MergedDirectory {
 
 impl Walk<'_> {
     fn visit_directory(&mut self, merged: &MergedDirectory) -> Result<(), Error> {
-        let names = merged.names()?;
-        if names.is_empty() {
-            return Ok(());
+        let mut names = merged.names()?;
+        if let Some(wanted) = self.selection.top_names.filter(|_| merged.path.is_none()) {
+            names.retain(|name| wanted.iter().any(|it| it.as_bytes() == name));
+        }
+        if names.is_empty() || self.selection.options.include_ignored {
+            return names.iter().try_for_each(|name| self.visit_name(merged, name));
         }
         let now = merged.find(GITIGNORE)?.map(|found| found.directory);
         for (rules, side) in
@@ -150,15 +163,16 @@ impl Walk<'_> {
         };
         let is_directory = file_type(&found.stat) == FileType::Directory;
         let ignored = Ignored {
-            now: !self.include_ignored
+            now: !self.selection.options.include_ignored
                 && (merged.ignored.now || self.rules.ignores(&path, is_directory)),
             by_base_rules: merged.ignored.by_base_rules
                 || self.base_rules.ignores(&path, is_directory),
         };
         // A path that the base has is never ignored. A file that replaces a directory, or the
         // reverse, counts as new.
-        let in_base =
-            before.is_some_and(|stat| (file_type(&stat) == FileType::Directory) == is_directory);
+        let in_base = before
+            .is_some_and(|stat| (file_type(&stat) == FileType::Directory) == is_directory)
+            || self.selection.synced.contains(&path);
         if ignored.now && !in_base {
             self.ignored_count += 1;
             if !ignored.by_base_rules {
@@ -229,13 +243,12 @@ impl Walk<'_> {
         ignored: Ignored,
     ) -> Result<MergedDirectory, Error> {
         let upper = if found.in_upper { self.upper.directory(Some(path.clone()))? } else { None };
-        let attribute = |name| upper.as_ref().map_or(Ok(None), |upper| upper.attribute(name));
         let beside = |name: &[u8]| TreePath::child(parent.lower.as_ref()?.path.as_ref(), name).ok();
         // A redirect that is not a valid `TreePath` leads into a `.git`, which is never exported.
-        let lower_path = if attribute("trusted.overlay.opaque")?.is_some_and(|flag| flag == b"y") {
+        let lower_path = if upper.as_ref().map_or(Ok(false), Directory::is_opaque)? {
             None
         } else {
-            match attribute("trusted.overlay.redirect")?.as_deref() {
+            match upper.as_ref().map_or(Ok(None), Directory::redirect)?.as_deref() {
                 Some([b'/', from_root @ ..]) => TreePath::new(from_root).ok(),
                 Some(old_name) => beside(old_name),
                 None => beside(path.name()),

@@ -76,6 +76,19 @@ pub enum Artifact {
     Deferred { path: TreePath },
 }
 
+/// What the process that inflates git's objects writes, so that they can be searched for secrets.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Inflated {
+    /// Up to [`Inflated::MAX_BYTES`] more of the present file's content.
+    Bytes(#[serde(with = "serde_bytes")] Vec<u8>),
+    /// The file has been given whole, or with `None`, only in part.
+    End(Option<TreePath>),
+}
+
+impl Inflated {
+    pub const MAX_BYTES: usize = MAX_RECORD_BYTES / 2;
+}
+
 pub fn write_record(target: &mut impl Write, record: &impl Serialize) -> io::Result<()> {
     let mut bytes = Vec::new();
     frame::encode(record, &mut bytes);

@@ -18,7 +18,10 @@ mod shared;
 pub use frame::{Channel, LinkError, RequestId};
 pub use ignore::{IgnoreFile, OuterIgnoreRules};
 pub use message::*;
-pub use path::{PathError, TreePath, check_name, escape, escape_start, is_git_dir};
+pub use path::{
+    PathError, TreePath, check_name, escape, escape_git_names, escape_start, is_git_dir,
+    unescape_git_names,
+};
 
 /// The vsock port on which the agent listens.
 pub const AGENT_PORT: u32 = 52;

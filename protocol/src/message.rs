@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::build::BuildRequest;
 use crate::files::{FileFault, FileInfo, FileRequest};
-use crate::{OuterIgnoreRules, RequestId};
+use crate::{OuterIgnoreRules, RequestId, TreePath};
 
 pub const SIGKILL: u8 = 9;
 
@@ -104,6 +104,8 @@ pub enum Request {
     },
     /// Reads the noted pages, so that the host maps them. A claim ends it early.
     TouchWorkingSet,
+    /// Like `Export`, for the workspace with its `.git`, or for a volume.
+    ExportPart(ExportPart),
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -122,26 +124,37 @@ pub enum Slot {
     Scratch,
     Repository,
     Delta,
-    FirstCache,
-    SecondCache,
+    /// One of the drives for caches and volumes, by its index.
+    Cache(u8),
     Workspace,
     /// What the steps of a template have changed, as an overlay layer on `Root`.
     Steps,
 }
 
 impl Slot {
-    pub const ALL: [Self; 8] = [
+    pub const ALL: [Self; 12] = [
         Self::Root,
         Self::Scratch,
         Self::Repository,
         Self::Delta,
-        Self::FirstCache,
-        Self::SecondCache,
+        Self::Cache(0),
+        Self::Cache(1),
         Self::Workspace,
         Self::Steps,
+        Self::Cache(2),
+        Self::Cache(3),
+        Self::Cache(4),
+        Self::Cache(5),
     ];
 
-    pub const CACHES: [Self; 2] = [Self::FirstCache, Self::SecondCache];
+    pub const CACHES: [Self; 6] = [
+        Self::Cache(0),
+        Self::Cache(1),
+        Self::Cache(2),
+        Self::Cache(3),
+        Self::Cache(4),
+        Self::Cache(5),
+    ];
 
     pub fn name(self) -> &'static str {
         match self {
@@ -149,8 +162,9 @@ impl Slot {
             Self::Scratch => "scratch",
             Self::Repository => "repository",
             Self::Delta => "delta",
-            Self::FirstCache => "cache1",
-            Self::SecondCache => "cache2",
+            Self::Cache(index) => {
+                ["cache1", "cache2", "cache3", "cache4", "cache5", "cache6"][usize::from(index)]
+            }
             Self::Workspace => "workspace",
             Self::Steps => "steps",
         }
@@ -161,7 +175,8 @@ impl Slot {
     }
 
     pub fn device(self) -> String {
-        format!("/dev/vd{}", char::from(b'a' + self as u8))
+        let position = Self::ALL.iter().take_while(|slot| **slot != self).count();
+        format!("/dev/vd{}", char::from(b'a' + position as u8))
     }
 }
 
@@ -191,7 +206,7 @@ pub struct Claim {
 /// What a claim provides to commands besides the workspace.
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Provisions {
-    /// The caches, in the order of [`Slot::CACHES`].
+    /// The caches and then the volumes, in the order of [`Slot::CACHES`].
     pub caches: Vec<CacheMount>,
     /// The names and contents of the files in [`crate::SECRETS_DIR`].
     pub secrets: Vec<(String, Vec<u8>)>,
@@ -213,6 +228,8 @@ pub struct CacheMount {
     pub path: String,
     /// The drive with the cache's content, or `None` for an empty cache.
     pub drive: Option<DriveIdentity>,
+    /// Set for a volume, whose drive is laid out as a repository's is.
+    pub volume: Option<Access>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -251,6 +268,20 @@ pub struct TerminalSize {
 pub struct ExportOptions {
     pub include_ignored: bool,
     pub outer_rules: OuterIgnoreRules,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub enum ExportPart {
+    Workspace {
+        options: ExportOptions,
+        /// Paths that a sync has added. Like those of the base, they are never ignored.
+        synced: Vec<TreePath>,
+        /// Whether a second export follows, with the changes to the objects and references in `.git`.
+        with_git: bool,
+    },
+    /// A volume, by its index in [`Provisions::caches`]. Its names are escaped by
+    /// [`crate::escape_git_names`].
+    Volume(u8),
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]

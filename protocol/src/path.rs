@@ -124,6 +124,26 @@ pub fn is_git_dir(name: &[u8]) -> bool {
     name.eq_ignore_ascii_case(b".git")
 }
 
+/// Lets a tree hold a `.git`, as a volume's must: each name that is `.git`, with any number of `%`
+/// after it, gets one more.
+pub fn escape_git_names(path: &[u8]) -> Vec<u8> {
+    map_git_names(path, |name| [name, b"%"].concat())
+}
+
+pub fn unescape_git_names(path: &[u8]) -> Vec<u8> {
+    map_git_names(path, |name| name.strip_suffix(b"%").unwrap_or(name).to_vec())
+}
+
+fn map_git_names(path: &[u8], map: impl Fn(&[u8]) -> Vec<u8>) -> Vec<u8> {
+    let is_git = |name: &[u8]| {
+        name.split_at_checked(4)
+            .is_some_and(|(start, rest)| is_git_dir(start) && rest.iter().all(|it| *it == b'%'))
+    };
+    let names = path.split(|&byte| byte == b'/');
+    Vec::from_iter(names.map(|name| if is_git(name) { map(name) } else { name.to_vec() }))
+        .join(&b'/')
+}
+
 /// Checks one name of a path.
 pub fn check_name(name: &[u8]) -> Result<(), PathError> {
     name_problem(name).map_or(Ok(()), |problem| Err(PathError::new(name, problem)))

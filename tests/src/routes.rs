@@ -47,10 +47,17 @@ pub type Names = BTreeMap<&'static str, String>;
 
 pub fn absent_names() -> Names {
     let id = |kind| format!("{kind}0123456789abcdef");
-    let ids = [("task", id('t')), ("sandbox", id('s')), ("command", id('c')), ("key", id('k'))];
+    let ids = [
+        ("task", id('t')),
+        ("sandbox", id('s')),
+        ("command", id('c')),
+        ("key", id('k')),
+        ("webhook", id('w')),
+    ];
     let others = [
         ("tenant", "nobody-has-it".into()),
         ("template", "nobodys".into()),
+        ("volume", "no-ones".into()),
         ("tree", digest("no tree")),
         ("blob", digest("no blob")),
     ];
@@ -104,7 +111,7 @@ impl Route {
             | Some(
                 "GcRequest" | "SandboxUpdate" | "ShutdownRequest" | "TenantRequest" | "SaveRequest"
                 | "ResumeRequest" | "ForkRequest" | "ExposeRequest" | "ReplayRequest"
-                | "DrainRequest",
+                | "DrainRequest" | "BundleRequest",
             ) => json!({}),
             Some("TaskRequest") => task,
             Some("BareExecRequest") => {
@@ -120,6 +127,11 @@ impl Route {
             Some("NetworkUpdate") => json!({ "allow": [] }),
             Some("SignalRequest") => json!({ "signal": "SIGKILL" }),
             Some("TerminalSize") => json!({ "columns": 1, "rows": 1 }),
+            Some("SyncRequest") => json!({ "base": sandbox["base"] }),
+            // These are refused as invalid, so that nothing is made and nothing is contacted.
+            Some("VolumeRequest") => json!({ "name": "!", "trust": trust }),
+            Some("GitImport") => json!({ "url": "none", "trust": trust }),
+            Some("WebhookRequest") => json!({ "url": "none" }),
             Some("JsonPath") => json!({ "path": "elsewhere" }),
             Some(other) => panic!("give {other} a value"),
         }

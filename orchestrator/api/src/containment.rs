@@ -7,6 +7,8 @@ pub use hotcell_evidence::{Denial, DenialKind};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
+use crate::volume::MountedVolume;
+
 /// How far the code is trusted. It decides which caches a task reads and writes.
 #[derive(
     Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, ToSchema,
@@ -66,9 +68,16 @@ pub struct Policy {
     pub secrets: Vec<String>,
     /// The absolute paths of the cached directories.
     pub caches: Vec<String>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub volumes: Vec<MountedVolume>,
 }
 
 impl Policy {
+    /// The volumes that the guest writes, each with its index among the caches and volumes.
+    pub fn written_volumes(&self) -> impl Iterator<Item = (u8, &MountedVolume)> {
+        (self.caches.len() as u8..).zip(&self.volumes).filter(|(_, volume)| !volume.read_only)
+    }
+
     pub fn is_brokered(&self, secret: &str) -> bool {
         self.network.brokers.iter().any(|broker| broker.secret == secret)
     }
@@ -88,7 +97,22 @@ pub struct CacheUse {
     pub read: Option<Trust>,
     /// The digest of the cache drive that the task started from.
     pub digest: Option<String>,
+    /// Set if no cache had `key`: the key of the project's newest cache, which the task got instead.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub fallback: Option<String>,
     pub published: bool,
+}
+
+impl CacheUse {
+    /// The key of the cache that the guest started from.
+    pub fn key_read(&self) -> &str {
+        self.fallback.as_ref().unwrap_or(&self.key)
+    }
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
+pub struct CacheList {
+    pub caches: Vec<CacheUse>,
 }
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]

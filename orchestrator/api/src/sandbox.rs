@@ -14,6 +14,7 @@ use crate::origin::Origin;
 use crate::routing::{Profile, Routing};
 use crate::run::{Run, Runs};
 use crate::task::{SandboxSpec, Start};
+use crate::usage::WorkUsage;
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
@@ -110,8 +111,16 @@ pub struct Sandbox {
     /// The bytes stored for the sandbox's checkpoints and its paused state.
     #[serde(default)]
     pub stored_bytes: u64,
+    /// What it has used so far. In a list, this may be up to an hour old.
+    #[serde(default)]
+    pub usage: WorkUsage,
+    /// The tree that diffs count from: the one that it started with, or that of its last sync.
     #[schema(value_type = String)]
     pub base: Digest,
+    /// The `.git` that came with it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schema(value_type = Option<String>)]
+    pub git_dir: Option<Digest>,
     #[serde(default, skip_serializing_if = "OuterIgnoreRules::is_empty")]
     #[schema(value_type = Object)]
     pub ignore_rules: OuterIgnoreRules,
@@ -181,6 +190,13 @@ pub struct Diff {
     pub base: Digest,
     #[schema(value_type = String)]
     pub result: Digest,
+    /// The sandbox's `git_dir`, and the objects and references that it had. A bundle is made from them.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schema(value_type = Option<String>)]
+    pub git_dir: Option<Digest>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schema(value_type = Option<String>)]
+    pub git_result: Option<Digest>,
     /// The changes from `base` to `result`. Lists of diffs leave them out.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub changes: Option<Vec<Change>>,
@@ -294,11 +310,20 @@ impl Diff {
     pub fn key_of(sandbox: &str, number: u32) -> String {
         format!("{sandbox}-{number}")
     }
+
+    pub fn trees_besides_result(&self) -> impl Iterator<Item = Digest> + use<> {
+        [self.base].into_iter().chain(self.git_dir).chain(self.git_result)
+    }
 }
 
 impl Sandbox {
     /// Creates the next diff, and records it as the sandbox's newest.
-    pub fn next_diff(&mut self, tree: Digest, notes: DiffNotes, salvaged: bool) -> Diff {
+    pub fn next_diff(
+        &mut self,
+        (tree, git_result): (Digest, Option<Digest>),
+        notes: DiffNotes,
+        salvaged: bool,
+    ) -> Diff {
         let number = self.last_diff.unwrap_or(0) + 1;
         (self.last_diff, self.result) = (Some(number), Some(tree));
         Diff {
@@ -307,6 +332,8 @@ impl Sandbox {
             created_at: timestamp(SystemTime::now()),
             base: self.base,
             result: tree,
+            git_dir: self.git_dir,
+            git_result,
             changes: None,
             notes,
             salvaged,

@@ -11,6 +11,8 @@ use crate::containment::{CacheUse, NetworkSpec, Policy, SecretValue, Trust};
 use crate::origin::Origin;
 use crate::routing::{Profile, ProfileChoice, Routing};
 use crate::run::{CommandSpec, Run, Runs};
+use crate::usage::WorkUsage;
+use crate::volume::VolumeMount;
 
 /// The machine and the workspace that a command runs in.
 #[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]
@@ -56,8 +58,11 @@ pub struct SandboxSpec {
     pub trust: Trust,
     /// The project that the caches belong to. Tasks of different projects share no cache.
     pub project: Option<String>,
-    /// Up to two directories to cache for later tasks: absolute, or relative to the workspace.
+    /// Directories to cache for later tasks: absolute, or relative to the workspace.
     pub caches: Vec<String>,
+    /// Named volumes to mount. There can be six caches and volumes together.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub volumes: Vec<VolumeMount>,
     /// The isolation profile. It may be stricter than the policy requires, but never weaker.
     pub profile: ProfileChoice,
 }
@@ -87,6 +92,9 @@ pub struct TaskRequest {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schema(maximum = 255)]
     pub retries: Option<u8>,
+    /// Labels for the task's record, its usage and its events.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub labels: BTreeMap<String, String>,
 }
 
 fn first_attempt() -> u32 {
@@ -98,6 +106,8 @@ pub struct Task {
     pub task: String,
     #[serde(flatten)]
     pub run: Run,
+    #[serde(default)]
+    pub labels: BTreeMap<String, String>,
     pub profile: Profile,
     #[serde(default)]
     pub routing: Routing,
@@ -140,9 +150,21 @@ pub struct Task {
     /// Where the VM actually came from, which may differ from what was requested.
     pub start: Option<Start>,
     pub timings_ms: Timings,
+    /// The size of its guest, once it has one.
+    #[serde(default)]
+    pub vcpus: Option<u8>,
+    #[serde(default)]
+    pub memory_mib: Option<u32>,
+    /// What it has used, once it has finished.
+    #[serde(default)]
+    pub usage: WorkUsage,
     #[serde(default)]
     #[schema(value_type = Option<String>)]
     pub git_dir: Option<Digest>,
+    /// That tree with the objects and references that the task left. A bundle is made from it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schema(value_type = Option<String>)]
+    pub git_result: Option<Digest>,
     #[serde(default)]
     pub policy: Policy,
     #[serde(default)]
@@ -207,6 +229,11 @@ impl Task {
     /// Returns the stored objects that the task refers to.
     pub fn roots(&self) -> Vec<Digest> {
         let artifacts = self.artifacts.iter().map(|artifact| artifact.digest);
-        [self.base].into_iter().chain(self.git_dir).chain(self.result).chain(artifacts).collect()
+        self.trees_besides_result().chain(self.result).chain(artifacts).collect()
+    }
+
+    pub fn trees_besides_result(&self) -> impl Iterator<Item = Digest> {
+        let volumes = self.policy.volumes.iter().map(|volume| volume.tree);
+        [self.base].into_iter().chain(self.git_dir).chain(self.git_result).chain(volumes)
     }
 }

@@ -17,8 +17,8 @@ use clap::Parser;
 
 use crate::arguments::{Arguments, Command, Suite};
 use crate::commands::{
-    bench, daemon, doctor, evidence, hosts, input, maintenance, manual, matrix, mcp, policy,
-    report, results, run, sandbox, status, template, tenancy,
+    apply, bench, confined, daemon, doctor, events, evidence, hosts, input, maintenance, manual,
+    matrix, mcp, policy, report, results, run, sandbox, status, template, tenancy, usage, volume,
 };
 
 /// The exit status when Hotcell itself failed or refused.
@@ -50,7 +50,7 @@ fn dispatch(Arguments { command, json }: Arguments) -> Result<u8> {
         Command::Sandbox(command) => sandbox::run(command, json),
         Command::Mcp(options) => mcp::serve(*options),
         Command::Upload(tree) => input::store(&tree, json),
-        Command::Tasks(shown) => results::tasks(shown.limit, json),
+        Command::Tasks { shown, label } => results::tasks(shown.limit, &label, json),
         Command::Cancel { task } => results::cancel(&task, json),
         Command::Delete { task } => results::delete(&task),
         Command::Key(command) => tenancy::key(command, json),
@@ -62,6 +62,8 @@ fn dispatch(Arguments { command, json }: Arguments) -> Result<u8> {
         Command::UnpackLayers => hotcell_guests::unpack_confined().map(|()| 0),
         Command::PullImage => hotcell_guests::pull_confined().map(|()| 0),
         Command::ServeEgress { uid } => hotcell_guests::serve_egress(uid).map(|()| 0),
+        Command::ReadArchive { max_bytes } => confined::read_archive(max_bytes).map(|()| 0),
+        Command::InflateObjects => confined::inflate_objects().map(|()| 0),
         Command::Ledger(options) => evidence::ledger(&options, json),
         Command::Policy(command) => policy::run(command, json),
         Command::Receipt(options) => evidence::receipt(&options, json),
@@ -70,7 +72,11 @@ fn dispatch(Arguments { command, json }: Arguments) -> Result<u8> {
         Command::Report { task, output } => report::write(&task, &output, json),
         Command::Logs { task } => results::logs(&task, json),
         Command::Diff { task, form } => results::diff(&task, None, &form, json),
-        Command::Apply { task, directory } => results::apply(&task, &directory, json),
+        Command::Apply(options) => apply::run(&options, json),
+        Command::Volume(command) => volume::run(command, json),
+        Command::Usage(options) => usage::run(&options, json),
+        Command::Events(options) => events::events(options, json),
+        Command::Webhook(command) => events::webhook(command, json),
         Command::Checkout { task, directory } => results::checkout(&task, &directory, json),
         Command::Artifacts { task, directory } => {
             results::artifacts(&task, directory.as_deref(), json)

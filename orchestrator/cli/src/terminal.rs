@@ -67,6 +67,10 @@ pub fn print_list<T: Serialize, const N: usize>(
     Ok(0)
 }
 
+pub fn labels_text(labels: &hotcell_api::Labels) -> String {
+    Vec::from_iter(labels.iter().map(|(name, value)| format!("{name}={value}"))).join(",")
+}
+
 /// Shortens one of the API's timestamps to whole seconds.
 pub fn short_time(timestamp: &str) -> String {
     timestamp.replace('T', " ").chars().take(19).collect()

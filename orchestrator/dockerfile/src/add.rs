@@ -1,7 +1,7 @@
 //! What `ADD` does beyond `COPY`: URLs, and the unpacking of tar archives.
 
 use std::fs::File;
-use std::io::{self, BufReader, Read, Seek, SeekFrom};
+use std::io::{self, Read, Seek, SeekFrom};
 
 use anyhow::{Result, ensure};
 use hotcell_copy::TOP;
@@ -10,7 +10,6 @@ use hotcell_tar::{Attributes, EMPTY_ARCHIVE_BYTES, NewEntry, Reader, Writer};
 
 use crate::shown;
 
-const MAX_XZ_MEMORY_KIB: u32 = 1 << 20;
 const MAX_HEADER_BYTES: u64 = 1 << 20;
 
 pub fn is_remote(source: &str) -> bool {
@@ -60,18 +59,6 @@ pub fn unpack(file: &File) -> Result<Option<File>> {
 }
 
 fn decompress(mut file: &File) -> io::Result<Box<dyn Read + '_>> {
-    let mut magic = Vec::new();
-    file.rewind()
-        .and_then(|()| file.take(6).read_to_end(&mut magic))
-        .and_then(|_| file.rewind())?;
-    let packed = BufReader::new(file);
-    Ok(match magic[..] {
-        [0x1f, 0x8b, ..] => Box::new(flate2::bufread::MultiGzDecoder::new(packed)),
-        [b'B', b'Z', b'h', ..] => Box::new(bzip2::bufread::MultiBzDecoder::new(packed)),
-        [0xfd, b'7', b'z', b'X', b'Z', 0] => {
-            Box::new(lzma_rust2::XzReader::new_mem_limit(packed, true, MAX_XZ_MEMORY_KIB))
-        }
-        [0x28, 0xb5, 0x2f, 0xfd, ..] => Box::new(zstd::Decoder::with_buffer(packed)?),
-        _ => Box::new(packed),
-    })
+    file.rewind()?;
+    hotcell_image::decompress(file)
 }

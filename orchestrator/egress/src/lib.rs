@@ -9,7 +9,9 @@ mod identity;
 mod outside;
 mod policy;
 pub mod proxy;
+mod route;
 mod rule;
+mod tls;
 mod upstream;
 
 pub use broker::Broker;
@@ -17,6 +19,7 @@ pub use headers::HeaderRules;
 pub use identity::Identity;
 pub use ipnet::IpNet;
 pub use policy::{Policy, Refusal};
+pub use route::Route;
 pub use rule::{Rule, RuleSets};
 pub use upstream::Upstream;
 

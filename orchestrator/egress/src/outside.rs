@@ -1,4 +1,4 @@
-//! Judges a download that the client makes for a build, as the proxy would judge a guest's.
+//! Judges a connection that no guest makes, such as a download for a build, as the proxy would judge a guest's.
 
 use std::net::{SocketAddr, ToSocketAddrs};
 
@@ -9,11 +9,7 @@ impl Policy {
     /// Returns the addresses of `host` if all of them are allowed, or else why not. A name that no
     /// rule allows is not even looked up. This call blocks.
     pub fn resolve(&self, host: &str, port: u16) -> Result<Vec<SocketAddr>, String> {
-        let explain = |Refusal { rule, allow_with }| {
-            let advice =
-                allow_with.map(|flag| format!("; to allow it: {flag}")).unwrap_or_default();
-            format!("denied {host}:{port}: {rule}{advice}")
-        };
+        let explain = |refusal| explain(host, port, refusal);
         if let Ok(address) = host.parse() {
             let target = SocketAddr::new(address, port);
             return self
@@ -29,4 +25,9 @@ impl Policy {
             .map(|it| self.resolved(it, is_host_address(it.ip())).map(|()| it).map_err(explain))
             .collect()
     }
+}
+
+pub(crate) fn explain(host: &str, port: u16, Refusal { rule, allow_with }: Refusal) -> String {
+    let advice = allow_with.map(|flag| format!("; to allow it: {flag}")).unwrap_or_default();
+    format!("denied {host}:{port}: {rule}{advice}")
 }

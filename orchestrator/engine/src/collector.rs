@@ -7,7 +7,7 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 use hotcell_api::{FsckReport, GcReport, GcRequest, Result, Sandbox, Task, is_build_id, timestamp};
 use hotcell_guests::{DriveProvider, GuestServices, HostResources, Pools, UNUSED_LIFE};
 use hotcell_home::config::Config;
-use hotcell_records::{ADMINISTRATION, Durability, Records};
+use hotcell_records::{ADMINISTRATION, Durability, REMOVALS, Records, VolumeRecord, position_at};
 use hotcell_runtime::remove_path;
 use hotcell_store::{Digest, Retention};
 use hotcell_sync::{KeyedMutex, blocking, lock};
@@ -142,7 +142,24 @@ impl Collector {
                 Ok(report) => tracing::info!(?report, "collected garbage"),
                 Err(error) => tracing::error!(%error, "cannot collect garbage"),
             }
+            if let Err(error) = self.expire_history().await {
+                tracing::error!(%error, "cannot remove old usage and events");
+            }
         }
+    }
+
+    async fn expire_history(&self) -> Result<()> {
+        let [usage, events] = [self.config.gc.usage_max_age, self.config.gc.events_max_age]
+            .map(|age| position_at(ago(age)));
+        while self
+            .records
+            .write(Durability::DaemonCrash, move |it| it.expire_history(usage, events))
+            .await?
+        {
+            // Other deletions share this batch, and must not wait long behind it.
+            self.replication.publish(REMOVALS).await?;
+        }
+        Ok(())
     }
 
     fn administered_by(&self, caller: &Caller) -> Vec<Arc<Tenant>> {
@@ -257,6 +274,9 @@ impl Collector {
         for snapshot in self.records.all::<Snapshot>(Some(&tenant.id), "") {
             let id = snapshot?.id;
             retention.keep.extend(self.records.peek(|tables| tables.roots_of(&id))?);
+        }
+        for volume in self.records.all::<VolumeRecord>(Some(&tenant.id), "") {
+            retention.keep.push(volume?.volume.tree);
         }
         let cached_since = self.replication.evictable_before()?;
         let (mut doomed, mut report) = (Vec::new(), GcReport::default());

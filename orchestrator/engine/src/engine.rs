@@ -18,6 +18,10 @@ use crate::takeover::UnfinishedWork;
 use crate::task::{LocalQueue, TaskQueue, Tasks};
 use crate::template::Templates;
 use crate::tenancy::Tenants;
+use crate::uploads::Uploads;
+use crate::usage::UsageReports;
+use crate::volumes::Volumes;
+use crate::webhooks::Webhooks;
 
 /// The parts of the engine that differ between a standalone host and a host in a fleet.
 pub struct Backends {
@@ -48,6 +52,10 @@ pub struct Engine {
     pub templates: Arc<Templates>,
     pub tasks: Arc<Tasks>,
     pub sandboxes: Arc<Sandboxes>,
+    pub uploads: Uploads,
+    pub volumes: Volumes,
+    pub usage: UsageReports,
+    pub webhooks: Arc<Webhooks>,
     pub evidence: Arc<Evidence>,
     pub authorizer: Arc<Authorizer>,
     pub collector: Arc<Collector>,
@@ -86,6 +94,10 @@ impl Engine {
         let tasks = Tasks::new(&host, &guests, &queue);
         let sandboxes = Sandboxes::new(&host, &guests, &keys, &replication, &directory);
         Ok(Arc::new(Self {
+            uploads: Uploads::new(&host),
+            volumes: Volumes::new(&host, &replication),
+            usage: UsageReports { records: host.records.clone(), sandboxes: sandboxes.clone() },
+            webhooks: Webhooks::new(&host, &guests, &replication),
             evidence: Evidence::new(&host, &tasks, &sandboxes, &replication),
             authorizer: Authorizer::new(&host, &tenants, &tasks, &sandboxes),
             collector: Collector::new(&host, &guests, &tasks, &templates, &replication),
@@ -111,6 +123,7 @@ impl Engine {
         let lifecycle = &self.host.lifecycle;
         lifecycle.spawn_until_halted(self.collector.clone().collect_regularly());
         lifecycle.spawn_until_halted(self.log_journal.clone().sync_regularly());
+        lifecycle.spawn_until_halted(self.webhooks.clone().deliver());
         lifecycle.spawn_until_halted(self.daemon.clone().watch_host());
         lifecycle.spawn_until_halted(self.guests.guests.clone().monitor_disks());
         lifecycle.spawn_until_halted(self.guests.pools.clone().empty_after_a_full_disk());

@@ -6,7 +6,9 @@ mod bench;
 mod collector;
 mod daemon;
 mod engine;
+mod events;
 mod evidence;
+mod git;
 mod keys;
 mod live;
 mod log_journal;
@@ -17,10 +19,17 @@ mod takeover;
 mod task;
 mod template;
 mod tenancy;
+mod uploads;
+mod urls;
+mod usage;
+mod volumes;
+mod webhooks;
 
 pub use self::collector::UPLOAD_TIMEOUT;
 pub use self::engine::{Backends, Engine};
+pub use self::events::EventReader;
 pub use self::evidence::Search;
+pub use self::git::{BundleSource, fetch_repository, make_bundle};
 pub use self::logs::remove_logs;
 pub use self::replication::Replication;
 pub use self::sandbox::{
@@ -34,3 +43,4 @@ pub use self::task::{
     TaskQueue, TaskSearch, Tasks,
 };
 pub use self::template::TaggedBuild;
+pub use self::usage::UsageQuery;

@@ -36,6 +36,9 @@ pub trait Replication: Send + Sync {
     /// Removes what a deleted tenant has outside this host.
     async fn erase_tenant(&self, tenant: &str) -> Result<()>;
 
+    /// Whether this host does what only one host should do. For a moment, two may think so.
+    fn is_leader(&self) -> bool;
+
     /// Whether this host is the one to run the periodic garbage collection that is due.
     async fn begin_periodic_gc(&self) -> bool;
 
@@ -81,6 +84,10 @@ impl Replication for NoReplication {
 
     async fn erase_tenant(&self, _: &str) -> Result<()> {
         Ok(())
+    }
+
+    fn is_leader(&self) -> bool {
+        true
     }
 
     async fn begin_periodic_gc(&self) -> bool {

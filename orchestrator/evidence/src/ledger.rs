@@ -46,6 +46,22 @@ struct Budget {
     dropped: u64,
     /// How many of the dropped events the ledger has already counted in a `flood` event.
     reported: u64,
+    /// The traffic of the dropped events that it has not counted yet.
+    unreported: Traffic,
+}
+
+/// The bytes of connections that have closed.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Traffic {
+    pub sent: u64,
+    pub received: u64,
+}
+
+impl Traffic {
+    fn add(&mut self, event: &Event) {
+        self.sent = self.sent.saturating_add(event.sent.unwrap_or(0));
+        self.received = self.received.saturating_add(event.received.unwrap_or(0));
+    }
 }
 
 pub struct Ledger {
@@ -61,13 +77,14 @@ pub struct Ledger {
     pub last_report: u64,
     pub has_seen_root: bool,
     pub denials: Denials,
+    pub traffic: Traffic,
 }
 
 impl Ledger {
     /// Creates a ledger for the task or sandbox with the id `owner`. The first flush creates the
     /// file.
     pub fn new(path: PathBuf, owner: &str, class_bytes: u64) -> Self {
-        let (unwritten, budgets, denials) = Default::default();
+        let (unwritten, budgets, denials, traffic) = Default::default();
         Self {
             path,
             length: 0,
@@ -78,6 +95,7 @@ impl Ledger {
             last_report: 0,
             has_seen_root: false,
             denials,
+            traffic,
         }
     }
 
@@ -104,6 +122,7 @@ impl Ledger {
             return self.write(event);
         }
         budget.dropped = budget.dropped.saturating_add(event.dropped.unwrap_or(1));
+        budget.unreported.add(&event);
         // The count is written each time it doubles, so a crash loses at most half of it.
         if budget.dropped / 2 >= budget.reported.max(1) || budget.reported == 0 {
             self.record_dropped(class);
@@ -134,8 +153,12 @@ impl Ledger {
     fn record_dropped(&mut self, class @ (kind, source, path_class): Class) {
         let budget = self.budgets.entry(class).or_default();
         let unreported = budget.dropped - std::mem::replace(&mut budget.reported, budget.dropped);
+        let Traffic { sent, received } = std::mem::take(&mut budget.unreported);
+        let [sent, received] = [sent, received].map(|bytes| (bytes > 0).then_some(bytes));
         if unreported > 0 {
             self.write(Event {
+                sent,
+                received,
                 class: path_class,
                 dropped: Some(unreported),
                 ..Event::new(kind, source, "flood")
@@ -154,6 +177,7 @@ impl Ledger {
 
     fn track(&mut self, event: &Event) {
         event.denial.iter().for_each(|denial| self.denials.add(denial));
+        self.traffic.add(event);
         self.has_seen_root |= event.uid == Some(0);
         // The host records drive mounts only for a new guest, whose reports are numbered from 1
         // again.
@@ -260,6 +284,21 @@ mod tests {
         };
         assert_eq!(read(&path).unwrap().filter_map(number).collect::<Vec<_>>(), [1, 2, 3, 4, 1]);
         assert_eq!(verify(File::open(path).unwrap(), "t1"), Ok(ledger.summarise()));
+    }
+
+    #[test]
+    fn a_flood_hides_no_traffic_from_a_later_daemon() {
+        let dir = tempfile::tempdir().unwrap();
+        let open = || Ledger::new(dir.path().join("ledger"), "t1", 1);
+        let (mut ledger, mut later) = (open(), open());
+        let close = Event::new(Kind::Network, Source::Host, "close");
+        (0..100).for_each(|_| {
+            ledger.append(Event { sent: Some(2), received: Some(3), ..close.clone() })
+        });
+        ledger.summarise();
+        ledger.flush().unwrap();
+        later.resume().unwrap();
+        assert_eq!([ledger.traffic, later.traffic], [Traffic { sent: 200, received: 300 }; 2]);
     }
 
     #[test]

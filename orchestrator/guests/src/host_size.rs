@@ -1,18 +1,29 @@
 //! The defaults that follow the size of the host.
 
+use rustix::process::{Resource, getrlimit};
+
 /// Most guests wait for their client, so many fit on a core.
 const GUESTS_PER_CORE: u64 = 24;
+/// The daemon holds about half as many for a guest. The rest are for its clients.
+const DESCRIPTORS_PER_GUEST: u64 = 32;
 
 pub struct HostSize {
-    pub cores: usize,
+    cores: usize,
     /// The memory that guests may have.
-    pub memory_bytes: u64,
+    memory_bytes: u64,
+    /// How many files the daemon may open.
+    descriptors: u64,
 }
 
 impl HostSize {
+    pub fn with_memory(memory_bytes: u64) -> Self {
+        let descriptors = getrlimit(Resource::Nofile).maximum.unwrap_or(u64::MAX);
+        Self { cores: hotcell_locks::cores(), memory_bytes, descriptors }
+    }
+
     /// How many guests may run at a time.
     pub fn guests(&self) -> u64 {
-        (GUESTS_PER_CORE * self.cores as u64).max(256)
+        (GUESTS_PER_CORE * self.cores as u64).max(256).min(self.descriptors / DESCRIPTORS_PER_GUEST)
     }
 
     /// How many guests of this size to keep warm: one for two cores, within an eighth of the memory.
@@ -29,11 +40,12 @@ mod tests {
     #[test]
     fn a_large_host_gets_large_defaults() {
         let defaults = |cores, gibibytes: u64| {
-            let host = HostSize { cores, memory_bytes: gibibytes << 30 };
+            let host = HostSize { cores, memory_bytes: gibibytes << 30, descriptors: 524_288 };
             (host.guests(), host.pool(1 << 30))
         };
         assert_eq!(defaults(2, 4), (256, 4));
         assert_eq!(defaults(96, 768), (2304, 48));
         assert_eq!(defaults(96, 128), (2304, 16));
+        assert_eq!(HostSize { cores: 96, memory_bytes: 0, descriptors: 4096 }.guests(), 128);
     }
 }

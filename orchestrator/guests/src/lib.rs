@@ -3,6 +3,7 @@
 
 mod admission;
 mod agent;
+mod child;
 mod command;
 mod containment;
 mod drives;
@@ -24,15 +25,16 @@ mod unpack;
 
 pub use self::admission::{Admission, Ticket, places_taken, require_within_quota};
 pub use self::agent::{GRACE, REQUEST_TIMEOUT, ask, expect_done, unexpected, with_timeout};
+pub use self::child::{ARCHIVE_COMMAND, Child, INFLATE_COMMAND};
 pub use self::command::{check_env, may_be_root, plan_command, wire_command};
 pub use self::containment::{Filters, check_rule_count, expand_sets, require_within_ceiling};
 pub use self::drives::{DriveProvider, UNUSED_LIFE};
 pub use self::execution::{Ending, Execution, ExitContext, Follower, Log, RunExt, sync_files};
 pub use self::export::{Exported, archive, artifacts, guest_fault, import};
-pub use self::guest::{Builder, Guest, Guests, Placement, Workspace};
+pub use self::guest::{Builder, Guest, Guests, Placement, Workspace, synced_paths};
 pub use self::metrics::Metrics;
 pub use self::plan::Plan;
-pub use self::planner::Planner;
+pub use self::planner::{HelperJob, Planner};
 pub use self::pool::{Lease, PoolState, Pools};
 pub use self::profiles::AvailableProfiles;
 pub use self::pull::{PULL_COMMAND, PullJob, PulledImage, pull_confined};

@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use hotcell_api::{Origin, Result, Routing, SandboxSpec, Start, TemplateSettings};
-use hotcell_protocol::{Access, ExportOptions};
+use hotcell_protocol::{Access, CacheMount, ExportOptions};
+use hotcell_runtime::drive::Drive;
 use hotcell_store::Digest;
 use hotcell_sync::blocking;
 use hotcell_tenant::{GcPin, Load, Tenant};
@@ -32,6 +33,10 @@ pub struct Plan {
     pub start: Start,
     pub base: Digest,
     pub git_dir: Option<Digest>,
+    /// Whether the guest's agent exports commits, volumes and synced paths. That of a sandbox which
+    /// an earlier release has paused does not.
+    #[serde(default)]
+    pub exports_parts: bool,
     pub disk_bytes: u64,
     pub read_only: bool,
     pub export: ExportOptions,
@@ -74,6 +79,7 @@ impl Plan {
             trust: policy.trust,
             project: Some(policy.project),
             caches: policy.caches,
+            volumes: policy.volumes.into_iter().map(Into::into).collect(),
             profile: self.routing.profile.into(),
         }
     }
@@ -84,7 +90,32 @@ impl Plan {
 
     /// Returns the stored trees that the guest needs.
     pub fn trees(&self) -> Vec<Digest> {
-        [self.base].into_iter().chain(self.git_dir).collect()
+        let volumes = self.containment.policy.volumes.iter().map(|volume| volume.tree);
+        [self.base].into_iter().chain(self.git_dir).chain(volumes).collect()
+    }
+
+    /// Pairs the caches and then the volumes with their `drives`. A guest that only inspects a
+    /// workspace has them at paths of its own.
+    pub(crate) fn mounts(&self, drives: &[Option<Drive>], access: Access) -> Vec<CacheMount> {
+        let policy = &self.containment.policy;
+        let volumes = policy.volumes.iter().map(|volume| {
+            (
+                &volume.path,
+                Some(if volume.read_only { Access::ReadOnly } else { Access::ReadWrite }),
+            )
+        });
+        let places = policy.caches.iter().map(|path| (path, None)).chain(volumes);
+        let mount =
+            |(((path, volume), drive), index): (((&String, _), &Option<Drive>), u8)| CacheMount {
+                path: if access == Access::Inspect {
+                    format!("/mnt/inspected-{index}")
+                } else {
+                    path.clone()
+                },
+                drive: drive.as_ref().map(|drive| drive.identity),
+                volume,
+            };
+        places.zip(drives).zip(0..).map(mount).collect()
     }
 
     /// Fetches the plan's trees and pins them against GC. Fails if one is missing or damaged.
@@ -92,7 +123,8 @@ impl Plan {
         let (pin, trees, tenant) =
             (tenant.fetch_and_pin(&self.trees(), &[]).await?, self.trees(), tenant.clone());
         blocking(move || {
-            let mut fields = ["base", "git_dir"].into_iter().zip(trees);
+            let mut fields =
+                ["base", "git_dir"].into_iter().chain(std::iter::repeat("volumes")).zip(trees);
             fields
                 .try_for_each(|(field, tree)| tenant.require_sound_tree(field, tree))
                 .map(|()| pin)

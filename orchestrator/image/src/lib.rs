@@ -4,12 +4,14 @@
 //! can run with neither.
 
 mod compression;
+mod decompress;
 mod digest;
 mod fetch;
 mod file_range;
 mod unpack;
 
 pub use self::compression::Compression;
+pub use self::decompress::decompress;
 pub use self::digest::{Digest, Hasher};
 pub use self::fetch::{
     Config, FetchError, FetchOptions, Image, Layer, Mirror, Progress, Source, fetch, fetch_through,

@@ -68,9 +68,13 @@ impl GroupCommit {
         state.is_flushing = true;
         let (delay, has_failed) = (state.delay, state.has_failed);
         drop(state);
-        std::thread::sleep(
-            delay.max(MAX_OVERLOADED_DELAY.min(DELAY_FOR_EACH_START * Backlog::depth())),
-        );
+        let gathering = Instant::now();
+        std::thread::sleep(delay);
+        while gathering.elapsed()
+            < MAX_OVERLOADED_DELAY.min(DELAY_FOR_EACH_START * Backlog::depth())
+        {
+            std::thread::sleep(DELAY_FOR_EACH_START / 2);
+        }
 
         let (covered, started) = (self.state().committed, Instant::now());
         let flushed = if !has_failed && sync().is_ok() { Ok(()) } else { checkpoint() };

@@ -135,10 +135,9 @@ impl Tables<'_> {
         Ok(newest(Task::TABLE)?.max(newest(Sandbox::TABLE)?))
     }
 
-    pub fn count_keys(&self, tenant: &str) -> Result<u32> {
-        Ok(self
-            .row("SELECT COUNT(*) FROM keys WHERE tenant = ?1", [tenant])?
-            .map_or(0, |(count,)| count))
+    pub fn count<R: Record>(&self, tenant: &str) -> Result<u32> {
+        let query = format!("SELECT COUNT(*) FROM {} WHERE tenant = ?1", R::TABLE);
+        Ok(self.row(&query, [tenant])?.map_or(0, |(count,)| count))
     }
 
     /// Returns the highest trust of the tenant's keys. Revoked keys count too, because work that
@@ -182,7 +181,7 @@ impl Tables<'_> {
             );
             Ok(self.row::<(i64,)>(&sum, [tenant])?.map_or(0, |(bytes,)| bytes.cast_unsigned()))
         });
-        bytes.sum()
+        bytes.chain([self.charged_history_bytes(tenant)]).sum()
     }
 
     /// Returns the size of a task's record and its evidence.
@@ -204,11 +203,13 @@ impl Tables<'_> {
         )
     }
 
-    /// Deletes all of a tenant's records except the tenant's own record and its audit log.
+    /// Deletes all of a tenant's records except the tenant's own record, its audit log and its usage.
     pub fn empty_tenant(&self, tenant: &str) -> Result<()> {
-        WORK.into_iter().chain([Key::TABLE, TEMPLATES, SNAPSHOTS]).try_for_each(|table| {
-            self.execute(&format!("DELETE FROM {table} WHERE tenant = ?1"), [tenant])
-        })
+        WORK.into_iter()
+            .chain([Key::TABLE, TEMPLATES, SNAPSHOTS, "volumes", "events", "webhooks"])
+            .try_for_each(|table| {
+                self.execute(&format!("DELETE FROM {table} WHERE tenant = ?1"), [tenant])
+            })
     }
 
     pub fn delete_tenant(&self, tenant: &str) -> Result<()> {

@@ -1,13 +1,18 @@
 //! The daemon's SQLite database. Each record is stored as JSON, next to the columns used to find
 //! it.
 
+mod events;
+mod history;
 mod jobs;
 mod kinds;
 mod roots;
 mod schema;
 mod shared;
 mod unsynced;
+mod usage;
+mod volumes;
 
+use std::cell::RefCell;
 use std::collections::BTreeSet;
 use std::path::Path;
 use std::sync::Arc;
@@ -25,8 +30,12 @@ use serde::de::DeserializeOwned;
 use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
 
+pub use self::events::EventWatchers;
+pub use self::history::{charged_bytes, tenant_name};
 pub use self::shared::{ADMINISTRATION, Content, REMOVALS, ReplicaState, Table};
 pub use self::unsynced::UnsyncedFile;
+pub use self::usage::UsageRecord;
+pub use self::volumes::VolumeRecord;
 
 /// A page ends early once its records are this large.
 const PAGE_BYTES: usize = 4 << 20;
@@ -129,6 +138,7 @@ pub struct Records {
     database: Arc<MeteredMutex<Connection>>,
     commits: Arc<GroupCommit>,
     committed: Arc<Notify>,
+    pub event_watchers: Arc<EventWatchers>,
     keys: Arc<HostKeys>,
     disk: Arc<Disk>,
     /// All tenants share the database, so each gets one lookup and one scan at a time.
@@ -154,10 +164,11 @@ impl Records {
             tracing::warn!(%error, "cannot rewrite the database; the next start tries again");
         }
         database.execute_batch("PRAGMA synchronous = NORMAL")?;
-        let (committed, lookups, scans) = Default::default();
+        let (committed, event_watchers, lookups, scans) = Default::default();
         let database = MeteredMutex::new(Lock::Records, database).into();
         let commits = GroupCommit::of_database(path).into();
-        let records = Self { database, commits, committed, keys, disk, lookups, scans };
+        let records =
+            Self { database, commits, committed, event_watchers, keys, disk, lookups, scans };
         records.write_now(Durability::PowerLoss, |tables| tables.seal_plain_jobs())?;
         if let Err(error) = records.read_now(|tables| tables.forget_deleted()) {
             tracing::error!(%error, "cannot empty the database's log");
@@ -183,7 +194,8 @@ impl Records {
     ) -> Result<T> {
         let mut database = self.database.lock();
         let transaction = database.transaction()?;
-        let value = change(&Tables(&transaction, &self.keys))?;
+        let tables = Tables(&transaction, &self.keys, RefCell::default());
+        let (value, with_events) = (change(&tables)?, tables.2.into_inner());
         transaction.commit()?;
         if matches!(durability, Durability::PowerLoss) {
             self.commits.note_commit();
@@ -191,6 +203,7 @@ impl Records {
             self.await_durable()?;
         }
         self.committed.notify_one();
+        with_events.iter().for_each(|tenant| self.event_watchers.notify(tenant));
         Ok(value)
     }
 
@@ -215,7 +228,7 @@ impl Records {
 
     /// Like [`Records::read_now`], but may see a change that is still on its way to the disk.
     pub fn peek<T>(&self, look: impl FnOnce(&Tables<'_>) -> Result<T>) -> Result<T> {
-        look(&Tables(&self.database.lock(), &self.keys))
+        look(&Tables(&self.database.lock(), &self.keys, RefCell::default()))
     }
 
     pub async fn write<T: Send + 'static>(
@@ -376,16 +389,15 @@ impl Records {
 }
 
 /// Queries on the locked database. Every `tenant` argument is a tenant's id, not its name, because
-/// a name can be reused.
-pub struct Tables<'a>(&'a Connection, &'a HostKeys);
+/// a name can be reused. The last field lists the tenants that have got an event.
+pub struct Tables<'a>(&'a Connection, &'a HostKeys, RefCell<Vec<String>>);
 
 impl Tables<'_> {
     /// Inserts a record and returns its size. Its position is a timestamp, because a counter would
     /// reveal how active other tenants are.
     pub fn insert<R: Record>(&self, tenant: &str, record: &R, job: &impl Serialize) -> Result<u64> {
         let (table, text) = (R::TABLE, serde_json::to_string(record)?);
-        let now =
-            SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_micros() as i64;
+        let now = position_at(SystemTime::now());
         self.execute(
             &format!(
                 "INSERT INTO {table} (sequence, id, tenant, parent, finished, record, job)
@@ -500,6 +512,11 @@ impl Tables<'_> {
         let mut statement = self.0.prepare_cached(query)?;
         Ok(statement.query_map(values, |row| row.try_into())?.collect::<Result<_, _>>()?)
     }
+}
+
+/// Returns the position of a record that is inserted at this time.
+pub fn position_at(time: SystemTime) -> i64 {
+    time.duration_since(UNIX_EPOCH).unwrap_or_default().as_micros() as i64
 }
 
 /// Generates an unguessable id that starts with the letter `kind`.

@@ -15,7 +15,8 @@ impl Tables<'_> {
 
     /// Returns whether a record of the tenant refers to this object directly.
     pub fn is_root(&self, tenant: &str, digest: Digest) -> Result<bool> {
-        let query = "SELECT 1 FROM roots WHERE tenant = ?1 AND digest = ?2 LIMIT 1";
+        let query = "SELECT 1 FROM roots WHERE tenant = ?1 AND digest = ?2
+            UNION ALL SELECT 1 FROM volumes WHERE tenant = ?1 AND record ->> '$.tree' = ?2 LIMIT 1";
         Ok(self.row::<(bool,)>(query, (tenant, digest.to_string()))?.is_some())
     }
 }

@@ -6,8 +6,18 @@ use std::path::Path;
 use hotcell_api::{Code, Result};
 use rusqlite::Connection;
 
-const MIGRATIONS: &[fn() -> String] =
-    &[tasks, tenants_and_sandboxes, templates, evidence, snapshots, fleet, roots, unsynced_files];
+const MIGRATIONS: &[fn() -> String] = &[
+    tasks,
+    tenants_and_sandboxes,
+    templates,
+    evidence,
+    snapshots,
+    fleet,
+    roots,
+    unsynced_files,
+    volumes,
+    usage_and_events,
+];
 
 fn tasks() -> String {
     "CREATE TABLE tasks (
@@ -96,8 +106,12 @@ fn roots() -> String {
         format!(
             "INSERT OR IGNORE INTO roots SELECT {row}.id, value, {row}.tenant
              FROM {source} json_each(json_array({row}.record ->> '$.base', {row}.record ->> '$.result',
-                 {row}.record ->> '$.git_dir', {row}.job ->> '$.plan.git_dir'))
+                 {row}.record ->> '$.git_dir', {row}.record ->> '$.git_result',
+                 {row}.job ->> '$.plan.base', {row}.job ->> '$.plan.git_dir'))
              WHERE value NOTNULL;
+             INSERT OR IGNORE INTO roots SELECT {row}.id, value ->> '$.tree', {row}.tenant
+             FROM {source} json_each(COALESCE({row}.record -> '$.policy.volumes',
+                 {row}.job -> '$.plan.containment.policy.volumes'));
              INSERT OR IGNORE INTO roots SELECT {row}.id, value ->> '$.digest', {row}.tenant
              FROM {source} json_each({row}.record, '$.artifacts');"
         )
@@ -127,6 +141,23 @@ fn unsynced_files() -> String {
     CREATE TRIGGER unsynced_files_of_deleted_tasks AFTER DELETE ON tasks
     BEGIN DELETE FROM unsynced_files WHERE task = OLD.id; END;"
         .into()
+}
+
+fn volumes() -> String {
+    table("volumes")
+}
+
+/// The `parent` of a row of usage is its hour.
+fn usage_and_events() -> String {
+    let mut script = ["usage", "events", "webhooks"].map(table).concat();
+    script += "
+        DROP INDEX usage_of_tenant;
+        CREATE INDEX usage_of_tenant ON usage (tenant, parent, id);
+        CREATE INDEX usage_by_hour ON usage (parent, id);
+        CREATE INDEX large_usage ON usage (tenant) WHERE length(record) > 4096;
+        CREATE INDEX large_events ON events (tenant) WHERE length(record) > 4096;
+        CREATE INDEX shared_events ON shared (tenant, revision) WHERE kind = 'events';";
+    script
 }
 
 fn table(name: &str) -> String {

@@ -27,12 +27,19 @@ pub enum Table {
     Command,
     Diff,
     Task,
+    Volume,
+    Usage,
+    Event,
+    Webhook,
 }
 
 impl Table {
-    const ALL: [Self; 9] = {
+    const ALL: [Self; 13] = {
         use Table::*;
-        [Tenant, Key, Audit, Template, Snapshot, Command, Diff, Sandbox, Task]
+        [
+            Tenant, Key, Audit, Template, Snapshot, Command, Diff, Sandbox, Task, Volume, Usage,
+            Event, Webhook,
+        ]
     };
 
     pub fn table(self) -> &'static str {
@@ -46,6 +53,10 @@ impl Table {
             Self::Command => "commands",
             Self::Diff => "diffs",
             Self::Task => "tasks",
+            Self::Volume => "volumes",
+            Self::Usage => "usage",
+            Self::Event => "events",
+            Self::Webhook => "webhooks",
         }
     }
 
@@ -53,7 +64,7 @@ impl Table {
         Self::ALL.into_iter().find(|kind| kind.table() == table)
     }
 
-    /// Returns the name of a tenant's batch. Only templates and snapshots are batched by tenant.
+    /// Returns the name of a tenant's batch, for the tables that are batched by tenant.
     pub fn batch_of(self, tenant: &str) -> String {
         format!("{} {tenant}", self.table())
     }
@@ -62,10 +73,23 @@ impl Table {
     fn batch(self, row: &str, is_removal: bool) -> String {
         match self {
             Self::Tenant | Self::Key | Self::Audit => format!("'{ADMINISTRATION}'"),
-            Self::Template | Self::Snapshot => format!("'{}' || {row}.tenant", self.batch_of("")),
+            Self::Template | Self::Snapshot | Self::Webhook => {
+                format!("'{}' || {row}.tenant", self.batch_of(""))
+            }
             _ if is_removal => format!("'{REMOVALS}'"),
             Self::Command | Self::Diff => format!("{row}.parent"),
             Self::Sandbox | Self::Task => format!("{row}.id"),
+            Self::Usage => format!("({row}.record ->> '$.work')"),
+            Self::Event => {
+                format!("COALESCE({row}.record ->> '$.task', {row}.record ->> '$.sandbox')")
+            }
+            // What a sandbox has saved reaches other hosts before its end does.
+            Self::Volume => {
+                format!(
+                    "COALESCE({row}.record ->> '$.writer', '{}' || {row}.tenant)",
+                    self.batch_of("")
+                )
+            }
         }
     }
 
@@ -145,7 +169,12 @@ impl Tables<'_> {
     /// Queues every record for publishing. A host calls this when it founds a fleet.
     pub fn note_all_as_changed(&self) -> Result<()> {
         let note = |kind: Table| {
-            note_change(kind, "it", false, &format!("FROM {} it WHERE true", kind.table()))
+            note_change(
+                kind,
+                "it",
+                false,
+                &format!("FROM {} it WHERE true ORDER BY it.sequence", kind.table()),
+            )
         };
         let by_table = Table::ALL.map(note).concat();
         Ok(self.0.execute_batch(&by_table)?)
@@ -153,7 +182,16 @@ impl Tables<'_> {
 
     /// Returns whether users have stored anything. The default tenant alone does not count.
     pub fn has_users_data(&self) -> Result<bool> {
-        let tables = [Table::Key, Table::Template, Table::Snapshot, Table::Sandbox, Table::Task];
+        let tables = [
+            Table::Key,
+            Table::Template,
+            Table::Snapshot,
+            Table::Sandbox,
+            Table::Task,
+            Table::Volume,
+            Table::Usage,
+            Table::Webhook,
+        ];
         let any =
             tables.map(|kind| format!("EXISTS (SELECT 1 FROM {}) OR ", kind.table())).concat();
         let query = format!("SELECT {any} (SELECT COUNT(*) FROM tenants) > 1");

@@ -105,6 +105,11 @@ impl Cell {
         self.jail().cgroup().processes()
     }
 
+    /// The host's CPU time for this guest so far, with that of its start.
+    pub fn cpu_time(&self) -> std::time::Duration {
+        self.jail().cpu_time()
+    }
+
     pub fn cpu_share(&self) -> CpuShare {
         CpuShare(self.jail().clone())
     }

@@ -14,8 +14,11 @@ mod upload;
 
 use std::path::{Path, PathBuf};
 
+pub use archive::read_archive;
 pub use capture::Capture;
 pub use error::Error;
+pub use git::branch::NewBranch;
+pub use git::inflate::inflate_objects;
 pub use git::options::{Author, Depth, GitOptions};
 pub use git::unpatchable::unpatchable;
 pub use upload::Upload;
@@ -29,7 +32,7 @@ pub enum Source {
     Revision { repository: PathBuf, revision: String },
     /// A branch, tag or full commit id of a remote repository; by default its `HEAD`.
     Remote { url: String, revision: Option<String> },
-    /// A tar file, plain or gzipped.
+    /// A tar file, plain or compressed, or a zip file.
     Archive(PathBuf),
 }
 

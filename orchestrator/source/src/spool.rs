@@ -37,9 +37,8 @@ pub(crate) struct SpoolWriter {
 }
 
 impl SpoolWriter {
-    pub fn new() -> Result<Self> {
-        let spool = Arc::new(Spool(tempfile::tempfile().map_err(Error::Temporary)?));
-        Ok(Self { spool, start: 0, end: 0, hasher: blake3::Hasher::new() })
+    pub fn to(file: File) -> Self {
+        Self { spool: Arc::new(Spool(file)), start: 0, end: 0, hasher: blake3::Hasher::new() }
     }
 
     /// The size so far of the blob that is being written.

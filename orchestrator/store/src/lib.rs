@@ -10,6 +10,7 @@ mod error;
 mod fsck;
 mod gc;
 mod inventory;
+pub mod merge;
 mod objects;
 pub mod pack;
 mod parents;

@@ -2,23 +2,32 @@
 //! `scripts/test` runs these on containers, which is fast, and without `--quick` on microVMs too.
 
 mod bad_input;
+mod branches;
 mod brokers;
+mod caches;
 mod commands;
 mod curl;
 mod diffs;
 mod egress;
+mod events;
 mod ignored;
+mod imports;
 mod inputs;
+mod merges;
 mod quotas;
 mod results;
 mod routes;
 mod sandbox_files;
 mod sandboxes;
+mod sdk;
 mod secrets;
 mod storage;
 mod streams;
+mod syncs;
 mod tenants;
 mod tls;
+mod usage;
+mod volumes;
 
 use std::sync::LazyLock;
 

@@ -80,6 +80,11 @@ fn what_another_tenant_has_looks_like_nothing() {
             json!({ "template": built["digest"], "pool": 0 }).to_string(),
         )
         .ok();
+    owner.post("volumes", json!({ "name": "its-volume" })).ok();
+    // It gets no event, since nothing here is denied.
+    daemon().hotcell(&["tenant", "set", "possessor", "--allow", "127.0.0.1:1"]).ok();
+    let webhook =
+        owner.post("webhooks", json!({ "url": "http://127.0.0.1:1/", "events": ["denied"] })).ok();
     let last_part = |route: &str| route.rsplit('/').next().unwrap().to_owned();
     let real = Names::from([
         ("task", text(&task["task"])),
@@ -88,6 +93,8 @@ fn what_another_tenant_has_looks_like_nothing() {
         ("key", text(&owner.get("keys").ok()["keys"][0]["id"])),
         ("tenant", "possessor".into()),
         ("template", "its-template".into()),
+        ("volume", "its-volume".into()),
+        ("webhook", text(&webhook["webhook"])),
         ("tree", text(&task["result"])),
         ("blob", digest("private\n")),
     ]);
@@ -114,7 +121,7 @@ fn what_another_tenant_has_looks_like_nothing() {
                 )
             });
             // These name nothing, and count what is going on meanwhile.
-            if route.path == "/v1/status"
+            if ["/v1/status", "/v1/usage"].contains(&route.path.as_str())
                 || (route.path == "/v1/templates" && route.method == "get")
             {
                 continue;
@@ -146,6 +153,8 @@ fn what_another_tenant_has_looks_like_nothing() {
             .iter()
             .all(|entry| entry["tenant"] == "prier")
     );
+    assert_eq!(prier.get("usage?tenant=possessor").ok()["rows"], json!([]));
+    assert_eq!(prier.get("usage").ok()["rows"].as_array().unwrap().len(), 1);
     assert_eq!(prier.get("status").ok()["active_sandboxes"], 1);
     for name in ["possessor", "prier"] {
         daemon().hotcell(&["tenant", "delete", name]).ok();

@@ -125,7 +125,8 @@ fn deletion_takes_the_data_along() {
         .until("ready\n");
     daemon().hotcell(&["tenant", "delete", "leaver"]).ok();
     api.get("tasks").problem(401, "unauthenticated", "key");
-    assert!(!is_stored("words-of-the") && !is_stored(&kept));
+    // Only its usage stays, with the ids of its work.
+    assert!(!is_stored("words-of-the") && !is_stored(&format!(r#""task":"{kept}""#)));
     assert!(
         [daemon().files("data"), daemon().files("cache")]
             .concat()

@@ -42,6 +42,16 @@ fn python_runs_commands_and_moves_files_in_a_container() {
 }
 
 #[test]
+fn python_has_volumes_and_repositories_in_containers_and_gvisor() {
+    let (daemon, url) = on_containers("e2b-storage");
+    daemon.hotcell(&["tenant", "set", "storage", "--floor", "container", "--waive", "root"]).ok();
+    client_of(&daemon, &url, ["storage", "internal"], "python3", "storage.py")
+        .run()
+        .ok()
+        .says("\nOK");
+}
+
+#[test]
 fn python_runs_commands_and_moves_files_in_a_microvm() {
     let mut python = client("python", "python3", "inside.py");
     python.args(["Commands", "Files"]).run().ok().says("\nOK");

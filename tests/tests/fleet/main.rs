@@ -2,6 +2,7 @@
 
 mod faults;
 mod microvms;
+mod platform;
 mod quotas;
 mod resumes;
 mod serving;

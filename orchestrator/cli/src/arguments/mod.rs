@@ -14,6 +14,8 @@ pub use self::fleet::*;
 pub use self::sandbox::*;
 pub use self::template::*;
 pub use self::tenancy::*;
+pub use self::usage::*;
+pub use self::volume::*;
 
 /// Builds the examples at the end of a command's help. A test parses each line, and the man page
 /// shows them as a section.
@@ -27,6 +29,8 @@ mod fleet;
 mod sandbox;
 mod template;
 mod tenancy;
+mod usage;
+mod volume;
 
 const AFTER_HELP: &str = concat!(
     examples![
@@ -88,7 +92,13 @@ pub enum Command {
     Upload(Tree),
     /// List tasks, newest first
     #[command(after_help = examples!["hotcell tasks --limit 5"])]
-    Tasks(Limit),
+    Tasks {
+        #[command(flatten)]
+        shown: Limit,
+        /// Only those with this label
+        #[arg(long, value_name = "NAME[=VALUE]")]
+        label: Vec<String>,
+    },
     /// Print a task's stored stdout and stderr
     #[command(after_help = examples!["hotcell logs TASK"])]
     Logs { task: String },
@@ -99,9 +109,14 @@ pub enum Command {
         #[command(flatten)]
         form: DiffForm,
     },
-    /// Make a task's or a sandbox's changes in a directory; on a conflict change nothing and exit 1
-    #[command(after_help = examples!["hotcell apply TASK .", "hotcell apply SANDBOX@2 ."])]
-    Apply { task: String, directory: PathBuf },
+    /// Merge a task's or a sandbox's changes into a directory, or make a branch of its commits
+    #[command(after_help = examples![
+        "hotcell apply TASK .",
+        "hotcell apply SANDBOX@2 . --markers",
+        "hotcell apply SANDBOX . --branch fix-login",
+        "hotcell apply TASK --bundle commits.bundle",
+    ])]
+    Apply(Apply),
     /// Write the whole result of a task or a sandbox, or a tree by its digest, to a new or empty directory
     #[command(after_help = examples!["hotcell checkout TASK result"])]
     Checkout { task: String, directory: PathBuf },
@@ -151,6 +166,23 @@ pub enum Command {
     /// Delete a task with its output and its result
     #[command(after_help = examples!["hotcell delete TASK"])]
     Delete { task: String },
+    /// Keep files across sandboxes
+    #[command(subcommand)]
+    #[command(after_help = examples!["hotcell volume create models", "hotcell volume list"])]
+    Volume(VolumeCommand),
+    /// Sum what tasks and sandboxes have used
+    #[command(after_help = examples![
+        "hotcell usage --from 2030-01 --to 2030-02 --by-label customer --csv",
+        "hotcell usage --by-work --label ticket=812",
+    ])]
+    Usage(Usage),
+    /// Print the starts, ends, pauses and denials of tasks and sandboxes, oldest first
+    #[command(after_help = examples!["hotcell events --cursor now --follow --json"])]
+    Events(Events),
+    /// Have those events posted to a server
+    #[command(subcommand)]
+    #[command(after_help = examples!["hotcell webhook create https://app.example/hook", "hotcell webhook list"])]
+    Webhook(WebhookCommand),
     /// Make, list and revoke API keys
     #[command(subcommand)]
     #[command(after_help = examples!["hotcell key create --tenant acme", "hotcell key list"])]
@@ -263,6 +295,10 @@ pub enum Command {
     PullImage,
     #[command(name = hotcell_egress::control::COMMAND, hide = true)]
     ServeEgress { uid: u32 },
+    #[command(name = hotcell_guests::ARCHIVE_COMMAND, hide = true)]
+    ReadArchive { max_bytes: u64 },
+    #[command(name = hotcell_guests::INFLATE_COMMAND, hide = true)]
+    InflateObjects,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -287,6 +323,30 @@ pub struct DiffForm {
     /// Only count the lines of each file
     #[arg(long)]
     pub stat: bool,
+}
+
+#[derive(Args)]
+#[command(group = ArgGroup::new("commits").args(["branch", "bundle"]).multiple(true))]
+pub struct Apply {
+    pub task: String,
+    /// On a conflict nothing in it changes, and the exit status is 1
+    #[arg(required_unless_present = "bundle")]
+    pub directory: Option<PathBuf>,
+    /// Apply all that does not conflict, and mark the lines that do
+    #[arg(long, conflicts_with = "commits")]
+    pub markers: bool,
+    /// Make this branch of the guest's commits and what it left uncommitted; no file changes
+    #[arg(long, value_name = "NAME")]
+    pub branch: Option<String>,
+    /// Write that branch to FILE, as a git bundle
+    #[arg(long, value_name = "FILE")]
+    pub bundle: Option<PathBuf>,
+    /// The message of the commit for what was left uncommitted
+    #[arg(short, long, requires = "commits")]
+    pub message: Option<String>,
+    /// Put all changes in that one commit, in place of the guest's commits
+    #[arg(long, requires = "commits")]
+    pub squash: bool,
 }
 
 #[derive(Args, Default)]
@@ -320,12 +380,15 @@ pub struct Run {
     /// In a fleet, how often it may start again if its host is lost [default: 3, or 0 with network access]
     #[arg(long, value_name = "COUNT", conflicts_with_all = ["interactive", "tty"], help_heading = "Result")]
     pub retries: Option<u8>,
+    /// A label for its record, its usage and its events
+    #[arg(long, value_name = "NAME=VALUE", value_parser = label, help_heading = "Result")]
+    pub label: Vec<(String, String)>,
     /// Show which profile it would get, and why, and run nothing
     #[arg(long, conflicts_with_all = ["patch", "apply", "artifacts"], help_heading = "Result")]
     pub dry_run: bool,
 }
 
-#[derive(Args)]
+#[derive(Args, Clone)]
 #[command(group = ArgGroup::new("input").args(["repo", "git", "tar"]))]
 pub struct Tree {
     /// A git working tree, read as git sees it, or any other directory [default: .]
@@ -337,7 +400,7 @@ pub struct Tree {
     /// A remote repository
     #[arg(long, value_name = "URL")]
     pub git: Option<String>,
-    /// A tar archive, plain or gzipped
+    /// A zip archive, or a tar archive that may be compressed
     #[arg(long, value_name = "FILE")]
     pub tar: Option<PathBuf>,
     /// Give the guest a clean .git, with history
@@ -377,6 +440,9 @@ pub struct Workspace {
     /// Keep this directory of the guest for later tasks, if this one is trusted and succeeds
     #[arg(long, value_name = "PATH")]
     pub cache: Vec<String>,
+    /// Mount a named volume; only a sandbox can write one
+    #[arg(long, value_name = "NAME:PATH[:ro]", value_parser = volume_mount)]
+    pub volume: Vec<hotcell_api::VolumeMount>,
     #[command(flatten)]
     pub machine: Machine,
     #[command(flatten)]

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use clap::{Args, Subcommand};
 
-use super::{DiffForm, Limit, Process, Rules, Workspace, duration, variable};
+use super::{DiffForm, Limit, Process, Rules, Tree, Workspace, duration, variable};
 
 #[derive(Subcommand)]
 pub enum SandboxCommand {
@@ -112,6 +112,22 @@ pub enum SandboxCommand {
         #[command(flatten)]
         form: DiffForm,
     },
+    /// Merge a newer tree and its commits into it; later diffs count from there
+    #[command(after_help = examples![
+        "hotcell sandbox sync SANDBOX",
+        "hotcell sandbox sync SANDBOX --rev origin/main --markers",
+    ])]
+    Sync {
+        sandbox: String,
+        #[command(flatten)]
+        tree: Tree,
+        /// Go on in spite of conflicts, mark their lines, and exit 1
+        #[arg(long)]
+        markers: bool,
+    },
+    /// Publish its caches for later tasks and sandboxes
+    #[command(after_help = examples!["hotcell sandbox publish SANDBOX"])]
+    Publish { sandbox: String },
     /// Kill its processes, and make its workspace the base again
     #[command(after_help = examples!["hotcell sandbox reset SANDBOX"])]
     Reset { sandbox: String },
@@ -305,7 +321,7 @@ pub struct User {
     pub user: Option<String>,
 }
 
-fn label(text: &str) -> Result<(String, String), String> {
+pub(super) fn label(text: &str) -> Result<(String, String), String> {
     let (name, value) = text.split_once('=').ok_or("write NAME=VALUE")?;
     Ok((name.into(), value.into()))
 }

@@ -28,7 +28,7 @@ use crate::places;
 
 /// How long to retry while a daemon restarts, or while the tenant is rate-limited.
 const RETRY_TIMEOUT: Duration = Duration::from_mins(2);
-const RETRY_DELAY: Duration = Duration::from_millis(250);
+pub const RETRY_DELAY: Duration = Duration::from_millis(250);
 
 #[derive(Clone)]
 pub struct Client {

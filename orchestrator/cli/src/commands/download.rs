@@ -23,10 +23,15 @@ pub struct Written {
     pub added: u64,
     pub modified: u64,
     pub deleted: u64,
+    /// Of the modified files, those whose lines were merged with edits in the directory.
+    pub merged: u64,
     pub already_applied: u64,
     pub escaping_symlinks: Vec<JsonPath>,
-    /// If there are any conflicts, nothing was changed.
+    /// If there are any conflicts, nothing was changed, unless markers were asked for.
     pub conflicts: Vec<Conflict>,
+    /// What the conflicts have led to, and what to do next.
+    #[serde(skip)]
+    pub advice: Option<String>,
 }
 
 #[derive(Serialize)]
@@ -43,6 +48,14 @@ impl fmt::Display for Conflict {
 }
 
 impl Written {
+    pub fn with_conflicts(
+        self,
+        conflicts: &[hotcell_store::apply::Conflict],
+        advice: String,
+    ) -> Self {
+        Self { conflicts: Self::prevented_by(conflicts).conflicts, advice: Some(advice), ..self }
+    }
+
     fn prevented_by(conflicts: &[hotcell_store::apply::Conflict]) -> Self {
         let describe = |conflict: &hotcell_store::apply::Conflict| Conflict {
             path: (&conflict.path).into(),
@@ -60,9 +73,8 @@ impl Written {
                 note(format_args!("conflict: {conflict}"));
             }
             let conflicts = count(self.conflicts.len(), "conflict");
-            note(format_args!(
-                "{conflicts}, so {directory} is unchanged; move those paths away and retry"
-            ));
+            let usual = || format!("so {directory} is unchanged; move those paths away and retry");
+            note(format_args!("{conflicts}, {}", self.advice.clone().unwrap_or_else(usual)));
             return CONFLICT;
         }
         for path in &self.escaping_symlinks {
@@ -72,16 +84,15 @@ impl Written {
             0 => String::new(),
             count => format!(", {count} already there"),
         };
+        let merged = match self.merged {
+            0 => String::new(),
+            count => format!(" ({count} merged with your edits)"),
+        };
         note(format_args!(
-            "{directory}: {added} added, {modified} modified, {deleted} deleted{earlier}"
+            "{directory}: {added} added, {modified} modified{merged}, {deleted} deleted{earlier}"
         ));
         0
     }
-}
-
-/// Turns `directory` from `base` into `result`, or changes nothing.
-pub fn apply(client: &Client, base: Digest, result: Digest, directory: &Path) -> Result<Written> {
-    write(client, changes(client, base, result)?, directory)
 }
 
 pub fn changes(client: &Client, base: Digest, result: Digest) -> Result<Vec<Change>> {
@@ -111,18 +122,20 @@ pub fn artifacts(client: &Client, artifacts: &[Artifact], directory: &Path) -> R
 }
 
 pub fn write(client: &Client, changes: Vec<Change>, directory: &Path) -> Result<Written> {
-    write_staged(changes, directory, |plan| {
-        for digests in plan.needed().chunks(MAX_DIGESTS) {
-            let wanted = DigestList { digests: digests.to_vec() };
-            let blobs = client
-                .send(client.request(Method::POST, &["objects", "download"], &[]).json(&wanted))?;
-            pack::read(BufReader::with_capacity(256 << 10, blobs), |object| match object {
-                Object::Blob { size, content } => plan.stage(size, content),
-                Object::Tree(_) => Err(Error::Invalid("the daemon sent a tree for a blob".into())),
-            })?;
-        }
-        Ok(())
-    })
+    write_staged(changes, directory, |plan| stage_from_daemon(client, plan))
+}
+
+pub fn stage_from_daemon(client: &Client, plan: &mut Plan) -> Result<()> {
+    for digests in plan.needed().chunks(MAX_DIGESTS) {
+        let wanted = DigestList { digests: digests.to_vec() };
+        let blobs = client
+            .send(client.request(Method::POST, &["objects", "download"], &[]).json(&wanted))?;
+        pack::read(BufReader::with_capacity(256 << 10, blobs), |object| match object {
+            Object::Blob { size, content } => plan.stage(size, content),
+            Object::Tree(_) => Err(Error::Invalid("the daemon sent a tree for a blob".into())),
+        })?;
+    }
+    Ok(())
 }
 
 /// Applies all the changes or none. `stage` supplies the blobs that the plan needs.
@@ -148,6 +161,6 @@ pub fn write_staged(
         deleted,
         already_applied,
         escaping_symlinks,
-        conflicts: Vec::new(),
+        ..Written::default()
     })
 }

@@ -53,7 +53,7 @@ impl Tree {
         self.repo.clone().unwrap_or_else(|| ".".into())
     }
 
-    fn capture(&self) -> Result<Input> {
+    pub fn capture(&self) -> Result<Input> {
         let source = match (&self.git, &self.tar, self.rev.clone()) {
             (Some(url), _, revision) => Source::Remote { url: url.clone(), revision },
             (_, Some(archive), _) => Source::Archive(archive.clone()),
@@ -114,6 +114,7 @@ impl Input {
         input.spec = SandboxSpec { network, secrets, trust, project, profile, ..input.spec };
         (input.spec.caches, input.spec.workspace) =
             (workspace.cache.clone(), workspace.workspace.clone());
+        input.spec.volumes = workspace.volume.clone();
         input.spec.template = workspace.template.clone();
         input.spec.vcpus = workspace.machine.cpus;
         input.spec.memory_mib = workspace.machine.memory.map(super::whole_mebibytes);

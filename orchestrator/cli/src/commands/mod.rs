@@ -1,11 +1,14 @@
 //! One module for each group of commands. Each command returns its exit status.
 
+pub mod apply;
 mod attached;
 pub mod bench;
+pub mod confined;
 mod containment;
 pub mod daemon;
 pub mod doctor;
 mod download;
+pub mod events;
 pub mod evidence;
 pub mod hosts;
 pub mod input;
@@ -26,6 +29,8 @@ mod summary;
 pub mod template;
 pub mod tenancy;
 mod tty;
+pub mod usage;
+pub mod volume;
 
 use std::time::Duration;
 

@@ -3,7 +3,7 @@
 use std::io::{self, BufReader, BufWriter, IsTerminal, Write};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, bail};
 use bytesize::ByteSize;
 use hotcell_api::{DiffStat, Origin, Task};
 use hotcell_store::{Node, patch};
@@ -18,8 +18,9 @@ use crate::arguments::DiffForm;
 use crate::client::Client;
 use crate::terminal::{print_json, print_line, print_list, short_time, wants_colour};
 
-pub fn tasks(limit: u32, json: bool) -> Result<u8> {
-    let tasks = Client::connect()?.list(&["tasks"], &[], "tasks", limit)?;
+pub fn tasks(limit: u32, labels: &[String], json: bool) -> Result<u8> {
+    let query = Vec::from_iter(labels.iter().map(|label| ("label", label.as_str())));
+    let tasks = Client::connect()?.list(&["tasks"], &query, "tasks", limit)?;
     print_list(
         &tasks,
         json,
@@ -84,21 +85,8 @@ pub fn diff(name: &str, since: Option<u32>, form: &DiffForm, json: bool) -> Resu
     Ok(0)
 }
 
-pub fn apply(id: &str, directory: &Path, json: bool) -> Result<u8> {
-    let shown = directory.display();
-    ensure!(
-        directory.is_dir(),
-        "{shown} is no directory; name the repository, or use `hotcell checkout`"
-    );
-    let client = Client::connect()?;
-    let subject = Subject::find(&client, id, None)?;
-    let (base, result) = subject.trees()?;
-    let directory = &tree_directory(&subject.repository_context(&client)?.origin, directory)?;
-    report_written(&download::apply(&client, base, result, directory)?, directory, json)
-}
-
 /// Returns the directory that a tree came from, given that directory or the top of its repository.
-fn tree_directory(origin: &Origin, directory: &Path) -> Result<PathBuf> {
+pub(super) fn tree_directory(origin: &Origin, directory: &Path) -> Result<PathBuf> {
     let is_top = directory.join(".git").exists();
     let below = origin.parse()?.directory.filter(|below| {
         let mut levels = below.as_path().ancestors().filter(|it| !it.as_os_str().is_empty());
@@ -114,7 +102,11 @@ pub fn checkout(name: &str, directory: &Path, json: bool) -> Result<u8> {
     let client = Client::connect()?;
     let (tree, _) = stored_tree(&client, name)?;
     report_written(
-        &download::apply(&client, Node::empty_digest(), tree, directory)?,
+        &download::write(
+            &client,
+            download::changes(&client, Node::empty_digest(), tree)?,
+            directory,
+        )?,
         directory,
         json,
     )

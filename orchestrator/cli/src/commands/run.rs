@@ -35,6 +35,7 @@ pub fn run(options: &Run, json: bool) -> Result<u8> {
         sandbox,
         verify_diff: options.verify_diff,
         retries: options.retries,
+        labels: options.label.iter().cloned().collect(),
     };
     if options.dry_run {
         return show_routing(
@@ -98,7 +99,8 @@ fn deliver(
     {
         let directory = options.workspace.directory();
         if status == 0 {
-            let written = download::apply(client, task.base, result, &directory)?;
+            let written =
+                super::apply::merge(client, (&task.task, (task.base, result)), &directory, false)?;
             status = applied.insert(written).report(&directory);
         } else {
             let (task, directory) = (&task.task, directory.display());

@@ -47,6 +47,24 @@ impl Subject {
         }
     }
 
+    /// A name that always means these changes.
+    pub fn name(&self) -> String {
+        match self {
+            Self::Task(task) => task.task.clone(),
+            Self::Diff(diff) => format!("{}@{}", diff.sandbox, diff.diff),
+        }
+    }
+
+    /// The segments of its path in the API.
+    pub fn route(&self) -> Vec<String> {
+        match self {
+            Self::Task(task) => vec!["tasks".into(), task.task.clone()],
+            Self::Diff(it) => {
+                vec!["sandboxes".into(), it.sandbox.clone(), "diffs".into(), it.diff.to_string()]
+            }
+        }
+    }
+
     /// Returns the base tree and the result tree.
     pub fn trees(&self) -> Result<(Digest, Digest)> {
         let task = match self {

@@ -59,7 +59,9 @@ pub fn summarise(task: &Task) {
     facts.extend((!task.artifacts.is_empty()).then(|| count(task.artifacts.len(), "artifact")));
     facts.extend((!task.run.denials.is_empty()).then(|| count(task.run.denials.len(), "denial")));
     let cached = task.caches.iter().flat_map(|cache| {
-        [Some(cache.read.map_or("missed", |_| "read")), cache.published.then_some("published")]
+        let read =
+            if cache.fallback.is_some() { "fell back to the newest version of" } else { "read" };
+        [Some(cache.read.map_or("missed", |_| read)), cache.published.then_some("published")]
             .map(|done| Some((done?, &cache.path)))
     });
     facts.extend(cached.flatten().map(|(done, path)| format!("{done} the cache {path}")));

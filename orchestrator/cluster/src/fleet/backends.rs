@@ -142,6 +142,10 @@ impl Replication for Backend {
         self.0.erase_tenant(tenant).await
     }
 
+    fn is_leader(&self) -> bool {
+        self.0.members.is_leader()
+    }
+
     async fn begin_periodic_gc(&self) -> bool {
         if let Err(error) = self.0.forget_old_marks().await {
             tracing::error!(%error, "cannot remove the marks of old deletions");

@@ -1,5 +1,6 @@
 //! Mirrors the fleet's records into this host's database (the index), and acts on the changes.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -99,7 +100,12 @@ impl Fleet {
                 }
             }
         }
-        self.absorb(updates, entries.last().map(|entry| entry.revision)).await
+        let events = updates.iter().filter(|update| update.kind == Table::Event);
+        let with_events: BTreeSet<_> =
+            events.filter_map(|event| Some(event.row.as_ref()?.content.tenant.clone())).collect();
+        self.absorb(updates, entries.last().map(|entry| entry.revision)).await?;
+        with_events.iter().for_each(|tenant| self.records.event_watchers.notify(tenant));
+        Ok(())
     }
 
     pub(super) fn load_work_index(&self) -> Result<()> {
@@ -130,8 +136,7 @@ impl Fleet {
                     updates.into_iter().filter_map(|it| fleet.apply(tables, it).transpose());
                 changes.collect::<Result<Vec<_>>>()
             })?;
-            let (engine, mut administered) =
-                (fleet.engine().ok(), std::collections::BTreeSet::new());
+            let (engine, mut administered) = (fleet.engine().ok(), BTreeSet::new());
             for change in changes {
                 fleet.act_on(&change, engine.as_ref());
                 if change.is_news
@@ -172,8 +177,17 @@ impl Fleet {
             tables.overwrite(kind, &id, row.as_ref().map(|row| &row.content))?;
         }
         let tenant = row.as_ref().map_or(&replica.tenant, |row| &row.content.tenant).clone();
-        let after = row.map(|row| row.about);
         let before = RowMetadata::of(&replica)?;
+        // A task's result goes to the fleet first. Its usage and its event follow from whoever
+        // wrote that result, also after a crash in between.
+        if let Some(row) = &row
+            && (kind, is_echo) == (Table::Task, true)
+            && row.content.finished
+            && before.post.is_some()
+        {
+            tables.note_task_finished(&tenant, &row.record()?)?;
+        }
+        let after = row.map(|row| row.about);
         for (about, is_there) in [(Some(&before), false), (after.as_ref(), true)] {
             let Some(parcel) = about.and_then(|about| about.parcel.as_ref()) else { continue };
             for (digest, part) in &parcel.objects {
@@ -218,6 +232,9 @@ impl Fleet {
         };
         if let Err(error) = removed {
             tracing::error!(id, %error, "cannot remove what this host no longer holds");
+        }
+        if let Some(engine) = engine.filter(|_| *kind == Table::Webhook) {
+            engine.webhooks.note_change();
         }
         if matches!(kind, Table::Task | Table::Sandbox) {
             self.work_index.note(id, tenant, *revision, after.as_ref());

@@ -10,7 +10,7 @@ use futures_util::future::try_join_all;
 use hotcell_api::{Code, Command, Diff, Result};
 use hotcell_engine::{SandboxJob, Snapshot};
 use hotcell_guests::{Log, TemplateRecord};
-use hotcell_records::{Durability, Table};
+use hotcell_records::{Durability, Table, VolumeRecord, charged_bytes};
 use hotcell_store::Digest;
 use hotcell_tenant::{Object, Tenant};
 use serde::Deserialize;
@@ -84,11 +84,11 @@ impl Fleet {
         let Some(change) = replica.change else { return Ok(true) };
         let mut _uploading = None;
         if let Some(row) = &mut row {
-            let parent = row.content.parent.clone();
-            if !parent.is_empty() && !self.holds(Table::Sandbox, &parent).await? {
+            if !self.may_publish(kind, row, &change.0).await? {
                 return self.revert(kind, id).await.map(|()| true);
-            }
-            if !matches!(kind, Table::Tenant | Table::Key | Table::Audit) {
+            } else if matches!(kind, Table::Usage | Table::Event) {
+                row.about.bytes = charged_bytes(&row.content.record);
+            } else if !matches!(kind, Table::Tenant | Table::Key | Table::Audit | Table::Webhook) {
                 let tenant = self.engine()?.guests.registry.with_id(&row.content.tenant);
                 let Some(tenant) = tenant else {
                     return self.revert(kind, id).await.map(|()| true);
@@ -105,6 +105,21 @@ impl Fleet {
                 .await?;
         }
         Ok(is_done)
+    }
+
+    /// What a host has written of work that it had lost must not count.
+    async fn may_publish(&self, kind: Table, row: &Row, batch: &str) -> Result<bool> {
+        match kind {
+            Table::Command | Table::Diff => self.holds(Table::Sandbox, &row.content.parent).await,
+            // Their batch is named for their work, which may have been deleted since.
+            Table::Usage | Table::Event if batch.starts_with('s') => {
+                let id = batch.to_owned();
+                let holder =
+                    self.read(move |tables| tables.replica(Table::Sandbox, &id)).await?.holder;
+                Ok(holder.is_none_or(|holder| holder == self.host))
+            }
+            _ => Ok(true),
+        }
     }
 
     pub async fn holds(&self, kind: Table, id: &str) -> Result<bool> {
@@ -125,19 +140,29 @@ impl Fleet {
             Table::Snapshot => snapshot_dependencies(&row.record()?, tenant, row.job()?),
             Table::Template => template_dependencies(tenant, &row.record()?),
             Table::Diff => {
-                let Diff { base, result, .. } = row.record()?;
+                let diff: Diff = row.record()?;
                 Dependencies {
-                    trees: vec![base],
-                    result: Some((result, base)),
+                    trees: diff.trees_besides_result().collect(),
+                    result: Some((diff.result, diff.base)),
                     ..Dependencies::default()
                 }
+            }
+            Table::Volume => {
+                let VolumeRecord { volume, .. } = row.record()?;
+                Dependencies { trees: vec![volume.tree], ..Dependencies::default() }
             }
             Table::Command if row.content.finished => {
                 let Command { sandbox, command, .. } = row.record()?;
                 let logs = Log::all_paths(&tenant.paths.logs_of(&sandbox).join(command));
                 Dependencies { logs, is_final: true, ..Dependencies::default() }
             }
-            Table::Command | Table::Tenant | Table::Key | Table::Audit => Dependencies::default(),
+            Table::Command
+            | Table::Tenant
+            | Table::Key
+            | Table::Audit
+            | Table::Usage
+            | Table::Event
+            | Table::Webhook => Dependencies::default(),
         })
     }
 

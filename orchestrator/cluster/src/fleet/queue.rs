@@ -398,7 +398,7 @@ pub fn task_dependencies(tenant: &Tenant, task: &Task) -> Dependencies {
     let mut logs = Log::all_paths(&tenant.paths.logs_of(&task.task));
     logs.push(tenant.paths.ledger_of(&task.task));
     Dependencies {
-        trees: [task.base].into_iter().chain(task.git_dir).collect(),
+        trees: task.trees_besides_result().collect(),
         result: task.result.map(|result| (result, task.base)),
         blobs: task.artifacts.iter().map(|artifact| artifact.digest).collect(),
         logs,

@@ -2,11 +2,11 @@
 //! neither read nor forge one. A record too large for a message goes to S3.
 
 use std::collections::BTreeMap;
-use std::time::{SystemTime, UNIX_EPOCH};
+use std::time::SystemTime;
 
 use hotcell_api::{Code, Profile, Result};
 use hotcell_fleet::Entry;
-use hotcell_records::{Content, Record, ReplicaState, Table};
+use hotcell_records::{Content, Record, ReplicaState, Table, position_at};
 use hotcell_store::Digest;
 use hotcell_tenant::Load;
 use serde::de::DeserializeOwned;
@@ -87,10 +87,9 @@ enum Stored {
 
 impl Row {
     pub fn new(tenant: &str) -> Self {
-        let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
         let content = Content {
             tenant: tenant.into(),
-            sequence: now.as_micros() as i64,
+            sequence: position_at(SystemTime::now()),
             ..Content::default()
         };
         Self { content, ..Self::default() }

@@ -45,7 +45,9 @@ pub fn sandbox_dependencies(
         Some(WorkInfo::Sandbox(earlier)) if fixed.iter().all(is_uploaded) => &earlier.machine,
         _ => machine,
     };
-    let mut needs = Dependencies { trees: job.plan.trees(), fixed, ..Dependencies::default() };
+    let trees = job.trees().into_iter().chain([record.base]).chain(record.git_dir);
+    let trees = Vec::from_iter(std::collections::BTreeSet::from_iter(trees));
+    let mut needs = Dependencies { trees, fixed, ..Dependencies::default() };
     if job.paused.is_some() {
         let commands = sandboxes.running_command_ids(tenant, &record.sandbox);
         let stems = commands.into_iter().map(|id| paths.logs_of(&record.sandbox).join(id));

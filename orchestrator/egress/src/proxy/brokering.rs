@@ -18,17 +18,16 @@ use hyper::header::{
 use hyper::{Request, Response};
 use tokio::net::TcpStream;
 use tokio::time::{sleep, timeout};
-use tokio_rustls::rustls::crypto::CryptoProvider;
+use tokio_rustls::rustls::ServerConfig;
 use tokio_rustls::rustls::pki_types::pem::PemObject;
 use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName};
-use tokio_rustls::rustls::{ClientConfig, RootCertStore, ServerConfig};
 use tokio_rustls::{TlsAcceptor, TlsConnector};
 
 use super::connection::{Connection, ConnectionError};
 use super::http::{self, Body};
 use super::meter::Metered;
 use crate::control::Brokered;
-use crate::{Identity, Refusal};
+use crate::{Identity, Refusal, tls};
 
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_mins(1);
 /// These headers could make a server act on another method or path than the one that was checked.
@@ -47,19 +46,10 @@ pub struct Brokers {
     connector: TlsConnector,
 }
 
-pub fn provider() -> Arc<CryptoProvider> {
-    #[expect(deprecated, reason = "the daemon has the same provider")]
-    Arc::new(tokio_rustls::rustls::crypto::ring::default_provider())
-}
-
 impl Brokers {
     /// This reads the host's root certificates, so it must run before the proxy is confined.
     pub fn new(identity: &Identity, brokered: &[Brokered]) -> anyhow::Result<Self> {
-        let mut roots = RootCertStore::empty();
-        roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
-        let client = ClientConfig::builder_with_provider(provider())
-            .with_safe_default_protocol_versions()?;
-        let server = ServerConfig::builder_with_provider(provider())
+        let server = ServerConfig::builder_with_provider(tls::provider())
             .with_safe_default_protocol_versions()?;
         let chain = vec![CertificateDer::from_pem_slice(identity.certificate.as_bytes())?];
         let server = server
@@ -72,7 +62,7 @@ impl Brokers {
                 .collect(),
             masker: Masker::new(brokered.iter().map(|one| one.value.as_slice()))?,
             acceptor: Arc::new(server).into(),
-            connector: Arc::new(client.with_root_certificates(roots).with_no_client_auth()).into(),
+            connector: tls::connector()?,
         })
     }
 

@@ -92,7 +92,7 @@ pub mod tests {
     use super::*;
 
     pub fn hello() -> Vec<u8> {
-        let config = ClientConfig::builder_with_provider(crate::proxy::brokering::provider());
+        let config = ClientConfig::builder_with_provider(crate::tls::provider());
         let config = config
             .with_safe_default_protocol_versions()
             .unwrap()

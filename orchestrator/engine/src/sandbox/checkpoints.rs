@@ -7,7 +7,7 @@ use std::time::SystemTime;
 use hotcell_api::{
     CheckpointEntry, Code, Error, Result, Sandbox, SaveRequest, SnapshotKind, check_name, timestamp,
 };
-use hotcell_guests::{Guest, LedgerRecorder};
+use hotcell_guests::{Guest, LedgerRecorder, Plan};
 use hotcell_records::Table;
 use hotcell_runtime::{Checkpoint, Clones, Drives, Memory, random_hex, remove_path};
 use hotcell_sync::{blocking, lock};
@@ -18,6 +18,7 @@ use super::Sandboxes;
 use super::driver::{KeepAs, Transition};
 use super::live::{LiveSandbox, SandboxJob};
 use super::machine::{Purpose, State};
+use super::sync::Upstream;
 
 const MAX_CHECKPOINTS: usize = 32;
 
@@ -25,18 +26,32 @@ const MAX_CHECKPOINTS: usize = 32;
 pub struct CheckpointRef {
     directory: String,
     pub(super) bytes: u64,
+    /// What diffs counted from when it was saved. By default, what the sandbox started with.
+    #[serde(default)]
+    pub(super) upstream: Option<Upstream>,
 }
 
 impl CheckpointRef {
+    pub(super) fn upstream_of(&self, plan: &Plan) -> Upstream {
+        self.upstream.unwrap_or_else(|| Upstream::of_plan(plan))
+    }
+
     /// Gives a guest's drives their second name. The caller records that, or sweeps.
     pub(super) async fn drives_of(recorder: &LedgerRecorder, guest: &Guest) -> Result<Self> {
-        let saved = Self { directory: random_hex::<8>()?, bytes: 0 };
+        let saved = Self { directory: random_hex::<8>()?, bytes: 0, upstream: None };
         let dir = recorder.tenant.paths.checkpoints_of(&recorder.id).join(&saved.directory);
         guest.keep_drives_in(Checkpoint { dir }).await.map(|()| saved)
     }
 }
 
 impl SandboxJob {
+    /// The trees that its guest and its checkpoints need.
+    pub fn trees(&self) -> Vec<hotcell_store::Digest> {
+        let saved =
+            self.checkpoints.values().chain(&self.paused).filter_map(|saved| saved.upstream);
+        self.plan.trees().into_iter().chain(saved.flat_map(Upstream::trees)).collect()
+    }
+
     /// The bytes of each directory that no longer changes.
     pub fn saved(&self) -> BTreeMap<String, u64> {
         self.checkpoints
@@ -126,7 +141,11 @@ impl Sandboxes {
                     // In the place of the guest that it is about to end.
                     false => service.admission.occupy(&live.tenant, placement.size.load()),
                 };
-                let transition = Transition::replacing(ticket, "the sandbox was rolled back");
+                let transition = Transition::replacing(
+                    ticket,
+                    "the sandbox was rolled back",
+                    saved.upstream_of(&live.plan),
+                );
                 let rolled_back = live.change(State::RollingBack(saved), transition).await?;
                 service.replication.publish_batch(&live.id).await.map(|()| rolled_back)
             })
@@ -163,7 +182,11 @@ impl LiveSandbox {
         self.tenant.require_room()?;
         // What may be written at worst, before the drives.
         self.service.disk.require_room(guest.placement.size.load().memory_bytes)?;
-        let mut saved = CheckpointRef { directory: random_hex::<8>()?, bytes: 0 };
+        let mut saved = CheckpointRef {
+            directory: random_hex::<8>()?,
+            bytes: 0,
+            upstream: Some(self.upstream()),
+        };
         saved.bytes = guest.checkpoint(&self.checkpoint(&saved), memory, drives).await?;
         Ok(saved)
     }

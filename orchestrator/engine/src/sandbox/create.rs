@@ -5,17 +5,18 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use hotcell_api::{
-    Code, CommandSpec, Error, Result, Sandbox, SandboxRequest, SandboxState, timestamp,
+    Code, CommandSpec, Error, Result, Sandbox, SandboxRequest, SandboxState, check_labels,
+    timestamp,
 };
 use hotcell_guests::{Filters, Guest, LedgerRecorder, Plan, Ticket, Workspace, check_env};
 use hotcell_home::create_dir;
-use hotcell_records::{Durability, new_id};
+use hotcell_records::{Durability, Table, new_id};
 use hotcell_tenant::{Load, Tenant};
 
+use super::Sandboxes;
 use super::checkpoints::CheckpointRef;
 use super::e2b::E2bOptions;
 use super::live::{LiveSandbox, SandboxJob};
-use super::{Sandboxes, labels};
 
 const LEAST_IDLE: Duration = Duration::from_secs(1);
 
@@ -36,6 +37,10 @@ fn check_caches(plan: &Plan) -> Result<()> {
         )));
     }
     Ok(())
+}
+
+fn discard_files(tenant: &Tenant, id: &str) {
+    let _ = hotcell_runtime::remove_path(&tenant.paths.checkpoints_of(id));
 }
 
 /// Removes a new sandbox unless it is claimed, so that a caller who leaves strands none.
@@ -81,7 +86,7 @@ impl Sandboxes {
         open: impl FnOnce(Arc<LedgerRecorder>, Plan) -> F + Send + 'static,
     ) -> Result<RemoveOnDrop> {
         let lifetime = self.lifetime(request.lifetime_ms)?;
-        labels::check(&request.labels)?;
+        check_labels(&request.labels)?;
         check_env(&request.env)?;
         if request.pause_after_idle_ms.is_some_and(|idle| Duration::from_millis(idle) < LEAST_IDLE)
         {
@@ -139,19 +144,29 @@ impl Sandboxes {
         let tenant = &recorder.tenant;
         job.drives = Some(CheckpointRef::drives_of(recorder, &guest).await?);
         record.notices = guest.notices.clone();
-        let (tenant_id, saved, vm) =
-            (tenant.id.clone(), (record.clone(), job.clone()), job.placement.vm.clone());
+        // The lock keeps other hosts from its volumes until they know of the sandbox.
+        let _volumes = match record.policy.written_volumes().next() {
+            Some(_) => Some(self.replication.lock(&Table::Volume.batch_of(&tenant.id)).await),
+            None => None,
+        };
+        let _volumes =
+            _volumes.transpose().inspect_err(|_| discard_files(tenant, &record.sandbox))?;
+        let (tenant_id, vm) = (tenant.id.clone(), job.placement.vm.clone());
         let live = LiveSandbox::enter(self, recorder, record, job);
+        let saved = live.record_and_job();
         live.attach_guest(guest, ticket);
         let logs = tenant.paths.logs_of(&live.id);
         let recorded = self.records.write(Durability::PowerLoss, move |tables| {
+            for (_, volume) in saved.0.policy.written_volumes() {
+                tables.claim_volume(&tenant_id, volume, &saved.0.sandbox)?;
+            }
             let bytes = tables.insert(&tenant_id, &saved.0, &saved.1)?;
             create_dir(&logs, 0o700)?;
-            Ok(bytes)
+            Ok(bytes + tables.note_sandbox_state(&tenant_id, None, &saved.0)?)
         });
         tenant.count_bytes(recorded.await.inspect_err(|_| {
             self.live.remove(tenant, &live.id);
-            let _ = hotcell_runtime::remove_path(&tenant.paths.checkpoints_of(&live.id));
+            discard_files(tenant, &live.id);
         })?);
         live.ready.cancel();
         tenant.spawn(live.clone().live());
@@ -188,7 +203,9 @@ impl Sandboxes {
             checkpoints: Vec::new(),
             ports: Vec::new(),
             stored_bytes: 0,
+            usage: Default::default(),
             base: plan.base,
+            git_dir: plan.git_dir,
             ignore_rules: plan.export.outer_rules.clone(),
             origin: plan.origin.clone(),
             last_diff: None,

@@ -54,7 +54,7 @@ impl Sandboxes {
         Ok(Some(self.recorded_diff(tenant, sandbox, number).await?.result))
     }
 
-    async fn recorded_diff(&self, tenant: &Tenant, sandbox: &str, number: u32) -> Result<Diff> {
+    pub async fn recorded_diff(&self, tenant: &Tenant, sandbox: &str, number: u32) -> Result<Diff> {
         let count = self.sandbox(tenant, sandbox).await?.last_diff.unwrap_or(0);
         let diff = self.records.find(&tenant.id, &Diff::key_of(sandbox, number)).await?;
         diff.ok_or_else(|| {
@@ -80,18 +80,23 @@ impl LiveSandbox {
         let _alone = self.workspace.write().await;
         let _writes = self.tenant.pin_new_objects();
         self.require_not_ending()?;
-        let paused = lock(&self.job).paused.clone();
-        let (exported, salvaged) = match paused {
-            Some(saved) => self.export_paused(&saved).await?,
-            None => (self.guest()?.export().await?, false),
-        };
+        let (exported, salvaged) = self.export().await?;
         self.record_diff(exported, salvaged).await
+    }
+
+    /// Also returns whether the export is salvaged. The caller holds `workspace`.
+    async fn export(&self) -> Result<(Exported, bool)> {
+        let paused = lock(&self.job).paused.clone();
+        match paused {
+            Some(saved) => self.export_paused(&saved).await,
+            None => Ok((self.guest()?.export(self.upstream().base).await?, false)),
+        }
     }
 
     async fn record_diff(&self, exported: Exported, salvaged: bool) -> Result<Diff> {
         let _editing = self.editing.lock().await;
         let mut record = self.record();
-        let diff = record.next_diff(exported.tree, exported.notes, salvaged);
+        let diff = record.next_diff((exported.tree, exported.git), exported.notes, salvaged);
         let (tenant, saved) = (self.tenant.id.clone(), (diff.clone(), record.clone()));
         let bytes = self.service.records.write(Durability::PowerLoss, move |tables| {
             let bytes = tables.insert_diff(&tenant, &saved.0)?;
@@ -108,5 +113,9 @@ impl LiveSandbox {
 pub fn roots_of_sandbox(records: &Records, tenant: &Tenant, id: &str) -> Result<Vec<Digest>> {
     let own = records.read_now(|tables| tables.roots_of(id))?;
     let diffs = records.all::<Diff>(Some(&tenant.id), id);
-    diffs.map(|diff| Ok(diff?.result)).chain(own.into_iter().map(Ok)).collect()
+    diffs.into_iter().try_fold(own, |mut roots, diff| {
+        let diff = diff?;
+        roots.extend(diff.git_result.into_iter().chain([diff.result]));
+        Ok(roots)
+    })
 }

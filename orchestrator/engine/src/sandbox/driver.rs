@@ -18,6 +18,7 @@ use super::fork::ForkOptions;
 use super::live::{Attached, LiveSandbox, POLL, SandboxJob};
 use super::machine::{Event, Resources, State};
 use super::snapshots::Snapshot;
+use super::sync::Upstream;
 
 pub const HAS_ENDED: &str = "the sandbox has ended";
 const WAS_PAUSED_COLD: &str = "the sandbox was paused without its processes";
@@ -48,6 +49,8 @@ pub struct Transition {
     pub is_clone: bool,
     /// Whether the pause that a resume starts from was an interruption. A resume that fails keeps that.
     pub was_interrupted: Option<bool>,
+    /// What diffs count from in the new guest, if that changes.
+    pub upstream: Option<Upstream>,
     pub keep_as: Option<KeepAs>,
     pub fork: ForkOptions,
     /// The head of its ledger, once that is closed.
@@ -62,8 +65,13 @@ pub enum KeepAs {
 
 impl Transition {
     /// For a new guest in place of the present one, whose commands fail with `reason`.
-    pub fn replacing(ticket: Ticket, reason: &'static str) -> Self {
-        Self { tickets: vec![ticket], ends_commands: Some(reason), ..Self::default() }
+    pub fn replacing(ticket: Ticket, reason: &'static str, upstream: Upstream) -> Self {
+        Self {
+            tickets: vec![ticket],
+            ends_commands: Some(reason),
+            upstream: Some(upstream),
+            ..Self::default()
+        }
     }
 }
 
@@ -189,7 +197,7 @@ impl LiveSandbox {
             State::RecordingGuest { guest, drives, .. } => {
                 let (guest, ticket) =
                     guest.take().zip(transition.tickets.pop()).ok_or_else(taken)?;
-                self.record_guest(&guest, drives).await?;
+                self.record_guest(&guest, drives, transition.upstream).await?;
                 transition.ends_commands.inspect(|reason| self.hang_up(reason));
                 self.attach_guest(*guest, ticket);
             }
@@ -211,7 +219,7 @@ impl LiveSandbox {
                 let ticket = transition.tickets.pop().ok_or_else(taken)?;
                 return self.fork_from(source, &transition.fork, ticket).await.map(Event::Fork);
             }
-            State::CheckingDiff => _ = self.attached_guest()?.export().await?,
+            State::CheckingDiff => _ = self.attached_guest()?.export(self.upstream().base).await?,
             State::Exporting(end) => {
                 *lock(&self.kill_notice) = Some(HAS_ENDED);
                 return self.export_at_end(end.must_flush()).await;
@@ -264,6 +272,7 @@ impl LiveSandbox {
     /// Kills the guest, and returns its drives if this host has them.
     async fn take_drives(&self) -> Option<CheckpointRef> {
         let mut saved = lock(&self.job).drives.clone()?;
+        saved.upstream = Some(self.upstream());
         let checkpoint = Some(self.checkpoint(&saved)).filter(|it| it.dir.exists())?;
         let guest = lock(&self.attached).guest.clone();
         let settled = async {
@@ -313,8 +322,14 @@ impl LiveSandbox {
         Ok(())
     }
 
-    async fn record_guest(&self, guest: &Guest, drives: &CheckpointRef) -> Result<()> {
+    async fn record_guest(
+        &self,
+        guest: &Guest,
+        drives: &CheckpointRef,
+        upstream: Option<Upstream>,
+    ) -> Result<()> {
         let recorded = self.edit(|record, job| {
+            upstream.inspect(|upstream| upstream.put_in(record));
             // Its time may have run out while the host was down.
             record.restart_clock(self.service.config.sandboxes.lifetime);
             (record.state, record.paused_at, record.error) = (SandboxState::Running, None, None);
@@ -341,6 +356,7 @@ fn mark_paused(
     if job.paused.is_none() {
         job.is_interrupted = is_interrupted;
     }
+    saved.upstream_of(&job.plan).put_in(record);
     (job.drives, record.notices) = (None, Vec::new());
     record.paused_at.get_or_insert_with(|| timestamp(SystemTime::now()));
     if let Some(pause) = job.e2b_options.pause_on_expiry

@@ -109,11 +109,13 @@ impl LiveSandbox {
 
     pub(super) async fn export_at_end(&self, flush: bool) -> Result<Event<Self>> {
         let (guest, _objects) = (self.attached_guest()?, self.tenant.pin_new_objects());
-        let (exported, failure) = match guest.finish(flush).await {
+        let base = self.upstream().base;
+        let (exported, failure) = match guest.finish(flush, base).await {
             Ok(exported) => (exported, None),
-            Err(failure) if failure.code == Code::GuestFailed && !self.is_given_up() => {
-                (guest.export_in_clean_room().await.map_err(|_| failure.clone())?, Some(failure))
-            }
+            Err(failure) if failure.code == Code::GuestFailed && !self.is_given_up() => (
+                guest.export_in_clean_room(base).await.map_err(|_| failure.clone())?,
+                Some(failure),
+            ),
             Err(failure) => return Err(failure),
         };
         let is_salvaged = failure.is_some();
@@ -135,7 +137,7 @@ impl LiveSandbox {
         }
         self.hang_up(HAS_ENDED);
         self.running.wait().await;
-        let (recorder, base) = (self.recorder.clone(), self.plan.base);
+        let (recorder, base) = (self.recorder.clone(), self.upstream().base);
         let last = last.map(|last| last.exported.clone());
         let note_diff = move || {
             let Some(Exported { tree, mut notes, .. }) = last else { return Ok(()) };
@@ -155,6 +157,8 @@ impl LiveSandbox {
         ledger: Option<Head>,
     ) -> Result<()> {
         let _editing = self.editing.lock().await;
+        let (mut record, mut job) = self.record_and_job();
+        let history = self.read_meter(&mut record, &mut job);
         let mut record = Sandbox {
             state: SandboxState::Ended,
             ended_at: Some(timestamp(SystemTime::now())),
@@ -165,16 +169,17 @@ impl LiveSandbox {
             paused_at: None,
             notices: Vec::new(),
             ledger,
-            ..self.record()
+            ..record
         };
         let diff = last.map(|FinalExport { exported, is_salvaged, .. }| {
-            record.next_diff(exported.tree, exported.notes.clone(), *is_salvaged)
+            record.next_diff((exported.tree, exported.git), exported.notes.clone(), *is_salvaged)
         });
         self.tenant.discount_bytes(std::mem::take(&mut record.stored_bytes));
         let (tenant_id, saved) = (self.tenant.id.clone(), record.clone());
         let save = self.service.records.persist(Durability::PowerLoss, move |tables| {
             diff.iter().try_for_each(|diff| tables.insert_diff(&tenant_id, diff).map(drop))?;
-            tables.update(&saved)
+            tables.update(&saved)?;
+            history.write(tables, &saved)
         });
         let outcome = save.await.inspect_err(|failure| record.error = Some(failure.clone()));
         self.service.records.erase_secrets(&record.policy).await;

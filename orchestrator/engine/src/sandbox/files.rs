@@ -24,6 +24,7 @@ use hotcell_runtime::escape_for_message;
 use hotcell_tenant::Caller;
 
 use super::Sandboxes;
+use super::live::{LiveSandbox, UseGuard};
 
 /// The end of the year 9999, past which a time has no RFC 3339 form.
 const LAST_UNIX_MS: i64 = 253_402_300_799_999;
@@ -31,7 +32,7 @@ const LAST_UNIX_MS: i64 = 253_402_300_799_999;
 /// One path of a sandbox, as one user sees it.
 #[derive(Clone)]
 pub struct Files {
-    _in_use: Arc<super::live::UseGuard>,
+    _in_use: Arc<UseGuard>,
     link: Link,
     user: String,
     is_privileged: bool,
@@ -89,6 +90,12 @@ fn check_path(field: &str, path: &[u8]) -> Result<()> {
 }
 
 impl Files {
+    /// The workspace, for a caller that has woken the sandbox already.
+    pub(super) fn of_workspace(live: &LiveSandbox, in_use: Arc<UseGuard>) -> Self {
+        let user = live.plan.settings.user.clone().unwrap_or_else(|| "user".into());
+        Self { _in_use: in_use, link: live.link(), user, is_privileged: true, path: b".".into() }
+    }
+
     /// Another path, for the same user.
     pub fn at(&self, path: Vec<u8>) -> Result<Self> {
         check_path("path", &path).map(|()| Self { path, ..self.clone() })

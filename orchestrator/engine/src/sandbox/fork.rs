@@ -4,19 +4,19 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use hotcell_api::{Code, ForkRequest, Result, Sandbox};
+use hotcell_api::{Code, ForkRequest, Result, Sandbox, check_labels};
 use hotcell_guests::Ticket;
 use hotcell_records::new_id;
 use hotcell_runtime::Clones;
 use hotcell_sync::lock;
 use hotcell_tenant::Tenant;
 
+use super::Sandboxes;
 use super::checkpoints::{CheckpointRef, memory_of_kind};
 use super::create::RemoveOnDrop;
 use super::driver::Transition;
 use super::live::{LiveSandbox, SandboxJob};
 use super::machine::{Purpose, State};
-use super::{Sandboxes, labels};
 
 const MAX_COPIES: u32 = 64;
 
@@ -43,6 +43,7 @@ impl Sandboxes {
             );
         }
         live.require_may_save_memory(request.allow_secrets)?;
+        live.require_no_written_volume("be forked")?;
         tenant.require_open()?;
         let (mut tickets, load) = (Vec::new(), lock(&live.job).placement.size.load());
         for _ in 0..count {
@@ -63,7 +64,7 @@ impl LiveSandbox {
             labels: self.record().labels.into_iter().chain(request.labels).collect(),
             clones: if tickets.len() > 1 { Clones::Many } else { Clones::One },
         };
-        labels::check(&fork.labels)?;
+        check_labels(&fork.labels)?;
         let purpose = Purpose::Forks(tickets.len());
         let mut first = self.begin_copy(purpose)?;
         if let Some(name) = &request.checkpoint {
@@ -90,13 +91,14 @@ impl LiveSandbox {
                 e2b_options,
                 ..SandboxJob::new(plan, env, guest.placement.clone())
             };
-            let record = Sandbox {
+            let mut record = Sandbox {
                 labels: options.labels.clone(),
                 forked_from: Some(self.id.clone()),
                 pause_after_idle_ms: source.pause_after_idle_ms,
                 resume_on_use: source.resume_on_use,
                 ..service.new_sandbox(&recorder.id, &job, options.lifetime)
             };
+            saved.upstream_of(&job.plan).put_in(&mut record);
             service.register_sandbox(&recorder, record, job, guest, ticket).await
         };
         recorder.discard_unless(copy).await

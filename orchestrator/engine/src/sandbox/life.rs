@@ -135,6 +135,7 @@ impl LiveSandbox {
             () = self.drained() => (EndReason::Shutdown, None),
             never = self.pause_when_idle() => match never {},
             never = self.sample_regularly() => match never {},
+            never = self.save_usage_regularly() => match never {},
         }
     }
 

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
-use hotcell_api::{Code, Error, Profile, Result, Sandbox};
+use hotcell_api::{Code, Error, Profile, Result, Sandbox, WorkUsage};
 use hotcell_guests::{GRACE, Guest, LedgerRecorder, Placement, Plan, Ticket, may_be_root};
 use hotcell_protocol::LinkError;
 use hotcell_protocol::host::Link;
@@ -22,8 +22,10 @@ use super::checkpoints::CheckpointRef;
 use super::commands::RunningCommand;
 use super::e2b::E2bOptions;
 use super::end::Ending;
+use super::meter::Meter;
 use super::ports::Connections;
-use super::usage::Samples;
+use super::samples::Samples;
+use super::usage::start_meter;
 use super::{Sandboxes, has_ended, has_moved};
 
 pub(super) const POLL: Duration = Duration::from_millis(20);
@@ -55,6 +57,9 @@ pub struct SandboxJob {
     pub(super) has_had_root: bool,
     #[serde(default, rename = "manner")]
     pub e2b_options: E2bOptions,
+    /// It is set from the moment that a daemon has the sandbox.
+    #[serde(default)]
+    pub(super) meter: Option<Meter>,
 }
 
 impl SandboxJob {
@@ -71,6 +76,7 @@ impl SandboxJob {
             allow_secrets: false,
             has_had_root: false,
             e2b_options: E2bOptions::default(),
+            meter: None,
         }
     }
 }
@@ -137,8 +143,9 @@ impl LiveSandbox {
         service: &Arc<Sandboxes>,
         recorder: &Arc<LedgerRecorder>,
         record: Sandbox,
-        job: SandboxJob,
+        mut job: SandboxJob,
     ) -> Arc<Self> {
+        start_meter(&record, &mut job, recorder.traffic());
         let tenant = &recorder.tenant;
         let live = Arc::new(Self {
             service: service.clone(),
@@ -170,6 +177,12 @@ impl LiveSandbox {
 
     pub(super) fn record(&self) -> Sandbox {
         self.record.borrow().clone()
+    }
+
+    /// Returns both as they were at one moment.
+    pub(super) fn record_and_job(&self) -> (Sandbox, SandboxJob) {
+        let job = lock(&self.job);
+        (self.record(), job.clone())
     }
 
     pub(super) fn link(&self) -> Link {
@@ -215,6 +228,16 @@ impl LiveSandbox {
         Err(Code::Conflict.because(
             "the sandbox holds secrets, which a snapshot would store in the clear; pass --allow-secrets, or broker them",
         ))
+    }
+
+    /// A copy would be a second writer, and a new guest would lack what has not been saved yet.
+    pub(super) fn require_no_written_volume(&self, action: &str) -> Result<()> {
+        self.plan.containment.policy.written_volumes().next().map_or(Ok(()), |(_, volume)| {
+            Err(Code::Conflict.because(format!(
+                "the sandbox writes the volume {}, so it cannot {action}; stop it and make a new one",
+                volume.name
+            )))
+        })
     }
 
     /// What a pause can store besides its files.
@@ -284,21 +307,34 @@ impl LiveSandbox {
         change: impl FnOnce(&mut Sandbox, &mut SandboxJob) -> Result<()>,
     ) -> Result<Sandbox> {
         let _editing = self.editing.lock().await;
-        let (mut record, mut job) = (self.record(), lock(&self.job).clone());
+        let (mut record, mut job) = self.record_and_job();
         if self.ended.is_cancelled() || self.final_record.get().is_some() {
             return Err(has_ended(&self.id));
         }
+        let (mut history, saved_before) = (self.read_meter(&mut record, &mut job), job.saved());
         change(&mut record, &mut job)?;
-        let before = std::mem::replace(&mut record.stored_bytes, job.saved().values().sum());
+        let saves = job.saved();
+        let before = std::mem::replace(&mut record.stored_bytes, saves.values().sum());
+        let new_saves = saves.iter().filter(|(id, _)| !saved_before.contains_key(*id));
+        let stored = WorkUsage {
+            stored_bytes: new_saves.map(|(_, bytes)| bytes).sum(),
+            ..Default::default()
+        };
+        history.rows.pop();
+        history.rows.extend(job.meter.as_mut().map(|meter| meter.add(&mut record, stored)));
         let saved = (record.clone(), job.clone());
-        self.service
-            .records
-            .write(Durability::PowerLoss, move |tables| tables.update_job(&saved.0, &saved.1))
-            .await?;
+        let write = self.service.records.write(Durability::PowerLoss, move |tables| {
+            tables.update_job(&saved.0, &saved.1)?;
+            history.write(tables, &saved.0)
+        });
+        write.await?;
         self.tenant.count_bytes(record.stored_bytes);
         self.tenant.discount_bytes(before);
-        *lock(&self.job) = job;
-        self.record.send_replace(record.clone());
+        {
+            let mut current = lock(&self.job);
+            *current = job;
+            self.record.send_replace(record.clone());
+        }
         let _ = self.publish().await;
         Ok(record)
     }

@@ -1,5 +1,6 @@
 //! Sandboxes: a guest that runs many commands. This is what callers can do with one as a whole.
 
+mod caches;
 mod checkpoints;
 mod commands;
 mod create;
@@ -10,15 +11,18 @@ mod e2b;
 mod end;
 mod files;
 mod fork;
-mod labels;
 mod life;
 mod live;
 mod machine;
+mod meter;
 mod pause;
 mod ports;
+mod push;
 mod recovery;
+mod samples;
 mod save;
 mod snapshots;
+mod sync;
 mod tokens;
 mod usage;
 
@@ -27,12 +31,13 @@ use std::time::Duration;
 
 use hotcell_api::{
     Code, Error, Profile, Result, Rule, Sandbox, SandboxPage, SandboxState, SandboxUpdate,
-    timestamp,
+    has_label, timestamp, update_labels,
 };
 use hotcell_evidence::HostKeys;
 use hotcell_guests::{
-    Admission, Catalog, Filters, Guest, GuestServices, Guests, HostResources, Metrics, Plan,
-    Planner, SettingsExt, Ticket, Workspace, expect_done, may_be_root, require_within_ceiling,
+    Admission, Catalog, DriveProvider, Filters, Guest, GuestServices, Guests, HostResources,
+    Metrics, Plan, Planner, SettingsExt, Ticket, Workspace, expect_done, may_be_root,
+    require_within_ceiling,
 };
 use hotcell_home::Disk;
 use hotcell_home::config::Config;
@@ -55,9 +60,10 @@ pub use self::files::{FileReader, FileWriter, Files, Watcher};
 pub(crate) use self::live::LiveSandbox;
 pub use self::live::SandboxJob;
 use self::machine::State;
+pub use self::samples::Sample;
 pub use self::snapshots::Snapshot;
+use self::sync::Upstream;
 pub use self::tokens::is_same;
-pub use self::usage::Sample;
 use crate::keys::Keys;
 use crate::live::LiveTable;
 use crate::logs::remove_logs;
@@ -96,6 +102,7 @@ pub struct Sandboxes {
     catalog: Arc<Catalog>,
     planner: Arc<Planner>,
     guests: Arc<Guests>,
+    drives: Arc<DriveProvider>,
     keys: Arc<Keys>,
     replication: Arc<dyn Replication>,
     directory: Arc<dyn SandboxDirectory>,
@@ -127,6 +134,7 @@ impl Sandboxes {
             catalog: below.catalog.clone(),
             planner: below.planner.clone(),
             guests: below.guests.clone(),
+            drives: below.drives.clone(),
             keys: keys.clone(),
             replication: replication.clone(),
             directory: directory.clone(),
@@ -181,7 +189,7 @@ impl Sandboxes {
     ) -> Result<SandboxPage> {
         let wanted = move |sandbox: &Sandbox| {
             states.contains(&sandbox.state)
-                && labels.iter().all(|wanted| labels::matches(&sandbox.labels, wanted))
+                && labels.iter().all(|wanted| has_label(&sandbox.labels, wanted))
         };
         let (sandboxes, next_cursor) =
             self.records.page(Some(&tenant.id), "", paging, wanted).await?;
@@ -204,7 +212,7 @@ impl Sandboxes {
                     if let Some(lifetime) = lifetime {
                         record.expires_at = timestamp(record.own_now() + lifetime);
                     }
-                    labels::update(&mut record.labels, update.labels)
+                    update_labels(&mut record.labels, update.labels)
                 });
                 edited.await
             })
@@ -261,7 +269,9 @@ impl Sandboxes {
             .run_detached(async move {
                 let _in_use = live.wake().await?;
                 let _alone = live.workspace.write().await;
+                let upstream = Upstream::of_plan(&live.plan);
                 if live.plan.routing.profile != Profile::Microvm {
+                    live.require_no_written_volume("be reset as a container")?;
                     let ticket = live
                         .service
                         .admission
@@ -275,9 +285,9 @@ impl Sandboxes {
                     )
                     .await?;
                     let first = State::LinkingDrives(Some(guest.into()), None);
-                    return live
-                        .change(first, Transition::replacing(ticket, "the sandbox was reset"))
-                        .await;
+                    let transition =
+                        Transition::replacing(ticket, "the sandbox was reset", upstream);
+                    return live.change(first, transition).await;
                 }
                 let (link, limits) = (live.guest()?.link().clone(), &live.service.config.tasks);
                 let slow = |_| {
@@ -290,6 +300,9 @@ impl Sandboxes {
                         .await
                         .map_err(slow)??,
                 )?;
+                if live.upstream() != upstream {
+                    live.count_from(upstream).await?;
+                }
                 live.plan.settings.service(limits)?.start(&link).await?;
                 Ok(live.record())
             })
@@ -319,7 +332,9 @@ impl Sandboxes {
             .run_detached(async move {
                 let live = service.live.get(&owner, &id);
                 if let Some(live) = live {
-                    live.end(Ending::Removed).await?;
+                    // Its last diff saves its volumes.
+                    let writes = live.plan.containment.policy.written_volumes().next().is_some();
+                    live.end(if writes { Ending::WithDiff } else { Ending::Removed }).await?;
                 }
                 let forgetter = service.clone();
                 blocking(move || forgetter.forget_sandbox(&owner, &id)).await?;

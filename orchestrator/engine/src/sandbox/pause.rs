@@ -148,6 +148,7 @@ impl LiveSandbox {
             &self.plan,
             &checkpoint,
             &placement,
+            saved.upstream_of(&self.plan).base,
         );
         Ok((exported.await?, is_salvaged))
     }

@@ -79,6 +79,7 @@ impl Sandboxes {
                 .transpose()?;
         }
         live.require_may_save_memory(false)?;
+        live.require_no_written_volume("have a snapshot")?;
         tenant.require_room()?;
         tenant
             .run_detached(async move {
@@ -159,9 +160,11 @@ impl Sandboxes {
         if wanted.vcpus.is_some_and(|vcpus| vcpus != size.vcpus)
             || wanted.memory_mib.is_some_and(|mib| mib != size.memory_mib)
             || wanted.base.is_some_and(|base| base != plan.base)
+            || !wanted.volumes.is_empty()
         {
-            return Err(Code::InvalidRequest
-                .because("a snapshot keeps its CPUs, memory and repository; leave those out"));
+            return Err(Code::InvalidRequest.because(
+                "a snapshot keeps its CPUs, memory, volumes and repository; leave those out",
+            ));
         }
         require_within_ceiling(&self.config, tenant, &wanted.network.allow)?;
         plan.containment.policy.network.allow = wanted.network.allow.clone();

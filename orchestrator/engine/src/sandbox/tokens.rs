@@ -64,7 +64,8 @@ impl Sandboxes {
         self.host_keys.blind_hash(value.to_string().as_bytes())
     }
 
-    fn access_token_of(&self, actor: &str, sandbox: &str) -> String {
+    /// `sandbox` may also be the name of something else that a token can open.
+    pub fn access_token_of(&self, actor: &str, sandbox: &str) -> String {
         format!("{actor}_{}", self.blind_hash(&json!(["pass", actor, sandbox])))
     }
 }

@@ -1,79 +1,107 @@
-//! A sandbox's recent resource usage, as its guest reports it. The samples are kept only in memory.
+//! Reads a sandbox's meter: at each change of its record, now and then, and for whoever asks.
 
-use std::collections::VecDeque;
 use std::convert::Infallible;
+use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use hotcell_api::Result;
-use hotcell_guests::{GRACE, ask};
-use hotcell_protocol::{Reply, Request, Usage};
+use hotcell_api::{Result, Sandbox, SandboxState};
+use hotcell_evidence::ledger::Traffic;
+use hotcell_records::{Tables, UsageRecord};
 use hotcell_sync::lock;
 use hotcell_tenant::Tenant;
-use tokio::time::{sleep, timeout};
+use tokio::time::sleep;
 
 use super::Sandboxes;
-use super::live::LiveSandbox;
+use super::live::{LiveSandbox, SandboxJob};
+use super::meter::{Meter, Reading, until_next_hour};
 
-const PERIOD: Duration = Duration::from_secs(5);
-/// A request takes a new sample if the last one is older than this.
-const FRESH: Duration = Duration::from_secs(1);
-const MAX_SAMPLES: usize = 720;
+/// A host that goes down loses at most this much of a running sandbox's usage.
+const SAVE_INTERVAL: Duration = Duration::from_mins(5);
 
-#[derive(Clone, Copy)]
-pub struct Sample {
-    pub at: SystemTime,
-    /// The usage of all CPUs together since the previous sample.
-    pub cpu_percent: f64,
-    pub usage: Usage,
+/// What is written together with a change of a sandbox's record.
+pub(super) struct History {
+    tenant: Arc<Tenant>,
+    state_before: SandboxState,
+    pub rows: Vec<UsageRecord>,
 }
 
-#[derive(Default)]
-pub(super) struct Samples {
-    /// The previous reading. The first reading is only a baseline, and yields no sample.
-    last: Option<Usage>,
-    kept: VecDeque<Sample>,
-}
-
-impl Samples {
-    fn add(&mut self, usage: Usage) {
-        let Some(last) = self.last.replace(usage) else { return };
-        let all = usage.all_ticks.saturating_sub(last.all_ticks).max(1);
-        let busy = usage.busy_ticks.saturating_sub(last.busy_ticks).min(all);
-        let cpu_percent = 100.0 * busy as f64 / all as f64;
-        self.kept.push_back(Sample { at: SystemTime::now(), cpu_percent, usage });
-        self.kept.drain(..self.kept.len().saturating_sub(MAX_SAMPLES));
-    }
-}
-
-impl Sandboxes {
-    /// Returns the samples, oldest first. This neither resumes the sandbox nor keeps it awake.
-    pub async fn usage(&self, tenant: &Tenant, id: &str) -> Result<Vec<Sample>> {
-        let live = self.live_sandbox(tenant, id).await?;
-        let newest = lock(&live.samples).kept.back().and_then(|sample| sample.at.elapsed().ok());
-        if newest.is_none_or(|age| age > FRESH) {
-            live.sample().await;
+impl History {
+    pub fn write(&self, tables: &Tables<'_>, sandbox: &Sandbox) -> Result<()> {
+        let Self { tenant, state_before, rows } = self;
+        for row in rows {
+            tenant.count_bytes(tables.put_usage(&tenant.id, row)?);
         }
-        Ok(lock(&live.samples).kept.iter().copied().collect())
+        tenant.count_bytes(tables.note_sandbox_state(&tenant.id, Some(*state_before), sandbox)?);
+        Ok(())
     }
 }
 
 impl LiveSandbox {
-    pub(super) async fn sample_regularly(&self) -> Infallible {
-        let mut record = self.record.subscribe();
-        while lock(&self.job).e2b_options.is_sampled {
-            let _ = record.wait_for(|record| record.paused_at.is_none()).await.map(drop);
-            self.sample().await;
-            sleep(PERIOD).await;
-        }
-        std::future::pending().await
+    /// Brings the usage in copies of its record and its job up to date.
+    pub(super) fn read_meter(&self, record: &mut Sandbox, job: &mut SandboxJob) -> History {
+        let guest = lock(&self.attached).guest.clone();
+        let now = Reading {
+            at: SystemTime::now(),
+            guest: guest.map(|guest| (guest.placement.vm.clone(), guest.cpu_time())),
+            traffic: self.recorder.traffic(),
+        };
+        let rows = job.meter.as_mut().map(|meter| meter.advance(record, now)).unwrap_or_default();
+        History { tenant: self.tenant.clone(), state_before: record.state, rows }
     }
 
-    /// Takes one sample, or none if the guest does not answer.
-    async fn sample(&self) {
-        if let Ok(link) = self.guest().map(|guest| guest.link().clone())
-            && let Ok(Ok(Reply::Usage(usage))) = timeout(GRACE, ask(&link, Request::Usage)).await
-        {
-            lock(&self.samples).add(usage);
+    pub(super) async fn save_usage_regularly(self: &Arc<Self>) -> Infallible {
+        let mut hour = UsageRecord::hour_of(SystemTime::now());
+        loop {
+            sleep(SAVE_INTERVAL.min(until_next_hour(SystemTime::now()) + self.stagger())).await;
+            let earlier = std::mem::replace(&mut hour, UsageRecord::hour_of(SystemTime::now()));
+            if !self.is_paused() || earlier != hour {
+                let live = self.clone();
+                // After a failure, the next save has all of it.
+                let _ =
+                    self.tenant.run_detached(async move { live.edit(|_, _| Ok(())).await }).await;
+            }
         }
+    }
+
+    /// Keeps all sandboxes from saving at the same moment after each full hour.
+    fn stagger(&self) -> Duration {
+        Duration::from_millis(u64::from_str_radix(&self.id[1..], 16).unwrap_or(0) % 60_000)
+    }
+
+    /// Returns its record with the usage that has not been saved yet, and the rows of that.
+    fn unsaved_usage(&self) -> (Sandbox, Vec<UsageRecord>) {
+        let (mut record, mut job) = self.record_and_job();
+        if let Some(ended) = self.final_record.get() {
+            return (Sandbox { usage: ended.usage, ..record }, Vec::new());
+        }
+        let rows = self.read_meter(&mut record, &mut job).rows;
+        (record, rows)
+    }
+}
+
+pub(super) fn start_meter(record: &Sandbox, job: &mut SandboxJob, traffic: Traffic) {
+    let now = Reading { at: SystemTime::now(), guest: None, traffic };
+    job.meter.get_or_insert_with(|| Meter::start(record, now));
+}
+
+impl Sandboxes {
+    /// Like [`Sandboxes::sandbox`], with the usage until now.
+    pub async fn metered_sandbox(&self, tenant: &Tenant, id: &str) -> Result<Sandbox> {
+        match self.live.get(tenant, id) {
+            Some(live) => Ok(live.unsaved_usage().0),
+            None => self.sandbox(tenant, id).await,
+        }
+    }
+
+    /// Returns the newest rows of the sandboxes on this host, each with the id of its tenant.
+    pub(crate) fn unsaved_usage(&self, tenant: Option<&str>) -> Vec<(String, UsageRecord)> {
+        let mut all = Vec::new();
+        for live in self.live.all() {
+            if tenant.is_none_or(|tenant| tenant == live.tenant.id) {
+                let rows = live.unsaved_usage().1;
+                all.extend(rows.into_iter().map(|row| (live.tenant.id.clone(), row)));
+            }
+        }
+        all
     }
 }

@@ -1,6 +1,6 @@
 //! What is stored of a task until it finishes.
 
-use hotcell_api::{CommandSpec, Task};
+use hotcell_api::{CommandSpec, Labels, Task};
 use hotcell_guests::{Exported, Placement, Plan};
 use hotcell_records::Durability;
 use serde::{Deserialize, Serialize};
@@ -13,6 +13,8 @@ pub struct TaskJob {
     pub plan: Plan,
     pub command: CommandSpec,
     pub verify_diff: bool,
+    #[serde(default)]
+    pub labels: Labels,
     pub places: u64,
     /// Where the task runs. It is recorded before the guest gets the command.
     pub placement: Option<Placement>,

@@ -10,7 +10,7 @@ mod search;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use hotcell_api::{Code, Error, Result, Routing, Run, RunState, Task, TaskRequest};
+use hotcell_api::{Code, Error, Result, Routing, Run, RunState, Task, TaskRequest, check_labels};
 use hotcell_evidence::HostKeys;
 use hotcell_guests::{
     Admission, Catalog, DriveProvider, Execution, Exported, Follower, GuestServices, Guests,
@@ -166,6 +166,12 @@ impl Tasks {
         request: TaskRequest,
         bytes: usize,
     ) -> Result<TaskJob> {
+        check_labels(&request.labels)?;
+        if request.sandbox.volumes.iter().any(|volume| !volume.read_only) {
+            return Err(Code::InvalidRequest.because(
+                "only a sandbox can write a volume; mount it read-only, as NAME:PATH:ro",
+            ));
+        }
         let plan =
             self.planner.plan(tenant, &request.sandbox, request.command.user.as_deref()).await?;
         let limits = &self.config.tasks;
@@ -183,6 +189,7 @@ impl Tasks {
             )?,
             plan,
             verify_diff: request.verify_diff,
+            labels: request.labels,
             places: 1 + (bytes / BYTES_PER_PLACE) as u64,
             placement: None,
             clean_room: None,
@@ -311,10 +318,11 @@ impl Tasks {
         Ok(life)
     }
 
-    pub fn new_task(&self, TaskJob { plan, command, .. }: &TaskJob) -> Result<Task> {
+    pub fn new_task(&self, TaskJob { plan, command, labels, .. }: &TaskJob) -> Result<Task> {
         Ok(Task {
             task: new_id('t')?,
             run: Run::new(RunState::Queued, command),
+            labels: labels.clone(),
             profile: plan.routing.profile,
             routing: plan.routing.clone(),
             absent_events: plan.routing.profile.absent_events(),
@@ -334,7 +342,11 @@ impl Tasks {
             artifacts: Vec::new(),
             start: None,
             timings_ms: Default::default(),
+            vcpus: None,
+            memory_mib: None,
+            usage: Default::default(),
             git_dir: plan.git_dir,
+            git_result: None,
             policy: plan.containment.policy.clone(),
             caches: Vec::new(),
             root: may_be_root(command.user.as_deref()),
@@ -343,9 +355,9 @@ impl Tasks {
     }
 }
 
-fn take_diff(task: &mut Task, Exported { tree, mut notes, .. }: Exported) {
+fn take_diff(task: &mut Task, Exported { tree, git, mut notes, .. }: Exported) {
     notes.withheld.extend(task.notes.withheld.drain(..).filter(|file| file.artifact));
-    (task.result, task.notes) = (Some(tree), notes);
+    (task.result, task.git_result, task.notes) = (Some(tree), git, notes);
 }
 
 fn describe_changes(task: &mut Task, tenant: &Tenant) -> Result<()> {

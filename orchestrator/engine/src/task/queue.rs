@@ -120,6 +120,7 @@ impl TaskQueue for LocalQueue {
         };
         let saved = self.0.persist(Durability::PowerLoss, move |tables| {
             tables.update(&task)?;
+            tenant.count_bytes(tables.note_task_finished(&tenant.id, &task)?);
             for (name, content) in &logs {
                 tables.journal_file(&tenant.id, &task.task, name, content)?;
             }

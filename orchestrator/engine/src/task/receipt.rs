@@ -82,6 +82,7 @@ impl TaskJob {
             "outcome": run.outcome,
             "exit_code": run.exit_code,
             "result": task.result,
+            "git_result": task.git_result,
             "withheld": task.notes.withheld,
             "artifacts": task.artifacts,
             "ledger": ledger,
@@ -91,6 +92,7 @@ impl TaskJob {
             sandbox: plan.spec(),
             verify_diff: *verify_diff,
             retries: None,
+            labels: self.labels.clone(),
         };
         Ok(Some(StoredReceipt {
             task: task.task.clone(),

@@ -1,6 +1,6 @@
 //! Lists of tasks.
 
-use hotcell_api::{Code, Result, RunState, Task, TaskPage, word};
+use hotcell_api::{Code, Result, RunState, Task, TaskPage, has_label, word};
 use hotcell_records::Paging;
 use hotcell_tenant::Tenant;
 
@@ -17,13 +17,15 @@ pub struct TaskSearch {
     pub succeeded: Option<bool>,
     /// Words that must each occur in the task's [`searchable`] text, ignoring case.
     pub text: String,
+    /// Each is `NAME=VALUE`, or `NAME` for any value.
+    pub labels: Vec<String>,
 }
 
 impl Tasks {
     pub async fn tasks(
         &self,
         tenant: &Tenant,
-        TaskSearch { state, finished, succeeded, text }: TaskSearch,
+        TaskSearch { state, finished, succeeded, text, labels }: TaskSearch,
         paging: Paging,
     ) -> Result<TaskPage> {
         if text.chars().count() > MAX_SEARCH_CHARACTERS {
@@ -32,7 +34,7 @@ impl Tasks {
             )));
         }
         let words: Vec<_> = text.split_whitespace().map(str::to_lowercase).collect();
-        let is_search = !words.is_empty() || succeeded.is_some();
+        let is_search = !words.is_empty() || succeeded.is_some() || !labels.is_empty();
         let paging = if is_search { paging.scanning(SCAN_BYTES) } else { paging };
         let wanted = move |task: &Task| {
             let is_finished = task.run.state == RunState::Finished;
@@ -43,6 +45,7 @@ impl Tasks {
             state.is_none_or(|state| state == task.run.state)
                 && finished.is_none_or(|finished| finished == is_finished)
                 && succeeded.is_none_or(|it| is_finished && it == (task.run.exit_code == Some(0)))
+                && labels.iter().all(|wanted| has_label(&task.labels, wanted))
                 && (words.is_empty() || has_words())
         };
         // Clients poll for unfinished tasks, so that query must not scan all past ones. A draining

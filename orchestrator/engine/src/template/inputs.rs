@@ -1,13 +1,11 @@
-//! The inputs of a build whose client sends no blobs: images that the daemon pulls, and archives.
+//! The inputs of a build whose client sends no blobs: images that the daemon pulls.
 
 use std::collections::HashMap;
-use std::io::{self, Cursor, Read, Seek};
 use std::sync::{Arc, Mutex};
 
-use hotcell_api::{Code, ImageLayer, NetworkSpec, Result, SandboxSpec};
+use hotcell_api::{ImageLayer, NetworkSpec, Result, SandboxSpec};
 use hotcell_guests::{PullJob, PulledImage};
-use hotcell_store::{Digest, pack};
-use hotcell_sync::{blocking, lock};
+use hotcell_sync::lock;
 use hotcell_tenant::Tenant;
 use tokio::sync::Semaphore;
 
@@ -68,42 +66,5 @@ impl Templates {
         }
         known.extend(layers.iter().take(MAX_KNOWN_LAYERS).cloned());
         Ok((config, layers.into_iter().map(|(_, layer)| layer).collect()))
-    }
-
-    /// Stores content of unknown length as a blob.
-    pub async fn store_blob(
-        &self,
-        tenant: &Arc<Tenant>,
-        content: impl Read + Send + 'static,
-    ) -> Result<Digest> {
-        tenant.require_room()?;
-        let (mut file, room) =
-            (tempfile::tempfile_in(self.runtime.scratch())?, tenant.room_for_layers());
-        let turn = tenant.upload_turn().await;
-        let (digest, pack) = blocking(move || {
-            let _turn = turn;
-            let size = io::copy(&mut content.take(room), &mut file).map_err(|error| {
-                let unreadable = |error| {
-                    Code::InvalidRequest.because(format!("cannot take the upload: {error}"))
-                };
-                error.downcast().unwrap_or_else(unreadable)
-            })?;
-            if size == room {
-                return Err(Code::QuotaExceeded
-                    .because("it passes the tenant's quota, or the room on the host"));
-            }
-            file.rewind()?;
-            let digest = blake3::Hasher::new().update_reader(&file)?.finalize().into();
-            file.rewind()?;
-            let mut pack = pack::Writer::new(Vec::new())?;
-            let head = std::mem::take(pack.blob(size)?);
-            pack.end()?;
-            Ok((
-                digest,
-                Cursor::new(head).chain(file).chain(Cursor::new(std::mem::take(pack.target()))),
-            ))
-        })
-        .await?;
-        tenant.upload(pack).await.map(|_| digest)
     }
 }

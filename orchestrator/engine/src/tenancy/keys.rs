@@ -52,7 +52,7 @@ impl Tenants {
                 revoked_at: None,
             };
             service.records.write_now(Durability::PowerLoss, |tables| {
-                if tables.count_keys(&tenant.id)? >= MAX_KEYS {
+                if tables.count::<hotcell_api::Key>(&tenant.id)? >= MAX_KEYS {
                     return Err(Code::LimitExceeded
                         .because(format!("a tenant can be given at most {MAX_KEYS} keys")));
                 }

@@ -8,7 +8,7 @@ use hotcell_api::{
 };
 use hotcell_guests::check_rule_count;
 use hotcell_home::Home;
-use hotcell_records::{ADMINISTRATION, Durability, Paging, REMOVALS, Records, Table};
+use hotcell_records::{ADMINISTRATION, Durability, Paging, REMOVALS, Records, Table, tenant_name};
 use hotcell_runtime::{random_hex, remove_path};
 use hotcell_sync::{blocking, lock};
 use hotcell_tenant::{Caller, Tenant, TenantPaths, TenantRecord};
@@ -75,7 +75,7 @@ impl Tenants {
     }
 
     /// Deletes a tenant, and returns once its keys, guests, records and objects are gone. Its audit
-    /// log stays.
+    /// log and its usage stay.
     pub async fn delete_tenant(self: &Arc<Self>, caller: &Caller, name: String) -> Result<()> {
         if name == DEFAULT_TENANT {
             return Err(Code::Conflict
@@ -118,9 +118,9 @@ impl Tenants {
             Ok(())
         })
         .await?;
-        let [templates, snapshots] =
-            [Table::Template, Table::Snapshot].map(|kind| kind.batch_of(&id));
-        for batch in [REMOVALS, &templates, &snapshots, ADMINISTRATION] {
+        let [templates, snapshots, webhooks] =
+            [Table::Template, Table::Snapshot, Table::Webhook].map(|kind| kind.batch_of(&id));
+        for batch in [REMOVALS, &templates, &snapshots, &webhooks, ADMINISTRATION] {
             self.replication.publish_batch(batch).await?;
         }
         Ok(())
@@ -148,7 +148,7 @@ impl Tenants {
     /// It blocks.
     pub fn refresh_tenant(self: &Arc<Self>, id: &str) -> Result<()> {
         let _alone = lock(&self.changing);
-        let name = id.split('.').next().unwrap_or_default();
+        let name = tenant_name(id);
         let record = self.records.read_now(|tables| tables.find::<TenantRecord>(id, name))?;
         let (known, record) = (self.registry.with_id(id), record.filter(|it| !it.is_being_deleted));
         let Some(record) = record else {

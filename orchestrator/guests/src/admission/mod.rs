@@ -8,7 +8,7 @@ use std::time::Instant;
 
 use hotcell_api::{Code, Error, Result, Usage};
 use hotcell_home::{Disk, config};
-use hotcell_locks::{Lock, MeteredMutex, cores};
+use hotcell_locks::{Lock, MeteredMutex};
 use hotcell_runtime::host;
 use hotcell_tenant::{Load, Tenant};
 use prometheus::Counter;
@@ -49,8 +49,7 @@ impl Admission {
     pub fn new(config: &config::Host, disk: Arc<Disk>) -> Arc<Self> {
         let memory_bytes = config.memory.map_or(host::memory_bytes() / 5 * 4, |memory| memory.0);
         let mut state = State::default();
-        let sandboxes =
-            config.sandboxes.unwrap_or(HostSize { cores: cores(), memory_bytes }.guests());
+        let sandboxes = config.sandboxes.unwrap_or(HostSize::with_memory(memory_bytes).guests());
         state.queue.limit = Load { sandboxes, vcpus: u64::MAX, memory_bytes };
         Arc::new(Self {
             state: MeteredMutex::new(Lock::Admission, state),

@@ -1,4 +1,4 @@
-//! Checks the caches that a request asks for.
+//! Checks the caches and the volumes that a request asks for.
 
 use std::path::{Component, Path, PathBuf};
 
@@ -21,11 +21,13 @@ pub fn check_project(name: Option<&str>) -> Result<String> {
     }
 }
 
-/// Validates cache paths and makes them absolute.
-pub fn check_cache_paths(given: &[String], workspace: &str) -> Result<Vec<String>> {
+/// Validates the paths of caches and volumes, and makes them absolute.
+pub fn check_mount_paths(given: &[&String], workspace: &str) -> Result<Vec<String>> {
     if given.len() > Slot::CACHES.len() {
-        return Err(Code::LimitExceeded
-            .because("there can be at most 2 caches; name a directory that holds several"));
+        return Err(Code::LimitExceeded.because(format!(
+            "there can be at most {} caches and volumes; name a directory that holds several",
+            Slot::CACHES.len()
+        )));
     }
     let mut paths = Vec::<String>::new();
     for text in given {
@@ -50,13 +52,13 @@ pub fn check_cache_paths(given: &[String], workspace: &str) -> Result<Vec<String
             .iter()
             .any(|other| path.starts_with(other) || Path::new(other).starts_with(&path))
         {
-            "one cache cannot lie within the other"
+            "one cannot lie within another"
         } else {
             paths.push(path.to_string_lossy().into());
             continue;
         };
         return Err(Code::InvalidRequest.because(format!(
-            "no cache can be at \"{}\": {advice}",
+            "no cache or volume can be at \"{}\": {advice}",
             escape_start(text.as_bytes(), 100)
         )));
     }

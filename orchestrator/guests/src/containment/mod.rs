@@ -4,12 +4,15 @@ mod caches;
 mod filters;
 mod secrets;
 
-use hotcell_api::{Code, IpNet, NetworkSpec, Policy, Result, Rule, SandboxSpec};
+use hotcell_api::{
+    Code, IpNet, MountedVolume, NetworkSpec, Policy, Result, Rule, SandboxSpec, VolumeMount,
+};
 use hotcell_home::config::Config;
+use hotcell_store::Node;
 use hotcell_tenant::Tenant;
 use serde::{Deserialize, Serialize};
 
-use self::caches::{check_cache_paths, check_project};
+use self::caches::{check_mount_paths, check_project};
 pub use self::filters::Filters;
 pub(crate) use self::filters::NetworkRules;
 pub(crate) use self::secrets::Secrets;
@@ -47,12 +50,20 @@ impl Containment {
             allow.extend((!allow.contains(&rule)).then_some(rule));
         }
         require_within_ceiling(config, tenant, &allow)?;
+        let paths = spec.caches.iter().chain(spec.volumes.iter().map(|volume| &volume.path));
+        let mut caches = check_mount_paths(&Vec::from_iter(paths), workspace)?;
+        // The planner fills in their trees.
+        let mounted = |(path, VolumeMount { name, read_only, .. }): (String, VolumeMount)| {
+            MountedVolume { name, path, read_only, tree: Node::empty_digest() }
+        };
+        let volumes = caches.split_off(spec.caches.len()).into_iter().zip(spec.volumes.clone());
         let policy = Policy {
             trust: spec.trust,
             project: check_project(spec.project.as_deref())?,
             network: NetworkSpec { allow, brokers },
             secrets: spec.secrets.keys().cloned().collect(),
-            caches: check_cache_paths(&spec.caches, workspace)?,
+            caches,
+            volumes: volumes.map(mounted).collect(),
         };
         let secrets = Secrets::new(&spec.secrets, &policy.network.brokers)?;
         let sealed = secrets.map(|secrets| tenant.seal(&secrets)).transpose()?;

@@ -47,6 +47,7 @@ pub struct Requester {
 pub enum DriveContent {
     Base(Arc<Base>),
     Delta { base: PathBuf, trees: Vec<Digest> },
+    Volume(Digest),
 }
 
 /// Quota and disk space reserved for a drive that is being written.
@@ -100,6 +101,7 @@ impl Cached {
         match &self.content {
             DriveContent::Base(base) => std::slice::from_ref(&base.tree),
             DriveContent::Delta { trees, .. } => trees,
+            DriveContent::Volume(tree) => std::slice::from_ref(tree),
         }
     }
 }
@@ -282,7 +284,7 @@ impl DriveCache {
             DriveContent::Base(it) => {
                 it.mapped.memory + it.left_out.iter().map(memory_of).sum::<u64>()
             }
-            DriveContent::Delta { .. } => 0,
+            DriveContent::Delta { .. } | DriveContent::Volume(_) => 0,
         };
         let cached = Cached {
             path: drive.path.clone(),

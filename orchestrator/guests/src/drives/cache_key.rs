@@ -19,6 +19,17 @@ const NAMES: &str = ".node-version .npmrc .nvmrc .pnpmfile.cjs .python-version .
 const ENDINGS: &str = ".cabal .csproj .fsproj .gemspec .gradle .gradle.kts .lock .lockfile .sbt \
     .vbproj .versions.toml";
 
+/// Where package managers keep downloads, by content or by exact version, and compilers their outputs,
+/// by a hash of the inputs. What a tool does not ask for is never used, so another tree's is harmless.
+const SELF_CHECKING: &str = ".bun/install/cache .cache/ccache .cache/composer .cache/go-build \
+    .cache/pip .cache/uv .cache/yarn .cargo/registry .ccache .npm .npm/_cacache .pnpm-store \
+    .yarn/berry/cache go/pkg/mod pnpm/store";
+
+/// Whether a cache at `path` gives right results for any tree. One of installed packages does not.
+pub fn suits_any_tree(path: &str) -> bool {
+    SELF_CHECKING.split_whitespace().any(|ending| std::path::Path::new(path).ends_with(ending))
+}
+
 /// Hashes the paths and contents of the tree's dependency files, at any depth.
 pub fn dependency_digest(nodes: &impl Nodes, tree: Digest) -> Result<String> {
     let (names, endings) = (words(NAMES), words(ENDINGS));

@@ -14,12 +14,13 @@ use hotcell_protocol::host::Link;
 use hotcell_protocol::{Request, TreePath};
 use hotcell_runtime::drive::Drive;
 use hotcell_runtime::{fingerprint, remove_path};
+use hotcell_store::Digest;
 use hotcell_sync::blocking;
 use hotcell_tenant::{Tenant, bytes_below};
 use tempfile::TempDir;
 
 use super::DriveProvider;
-use super::cache_key::dependency_digest;
+use super::cache_key::{dependency_digest, suits_any_tree};
 use super::times::record_sources;
 use crate::export::archive;
 use crate::plan::Plan;
@@ -46,22 +47,32 @@ impl DriveProvider {
         blocking(move || {
             let (policy, links, mut found) =
                 (&plan.containment.policy, tempfile::tempdir_in(scratch)?, FoundCaches::default());
-            let inputs = serde_json::to_vec(&(
-                &policy.project,
-                plan.template_digest,
-                dependency_digest(&tenant.store, plan.base)?,
-            ))?;
-            for path in &policy.caches {
-                let key = fingerprint(&[&inputs, path.as_bytes()]);
+            for (path, key) in policy.caches.iter().zip(keys(&tenant, &plan, plan.base)?) {
                 let link = links.path().join(&key);
                 let levels = [Trust::Semi, Trust::Internal]
                     .into_iter()
                     .filter(|level| *level >= policy.trust);
-                let mut candidates = levels.flat_map(|level| {
-                    stored(&tenant, &key, level).into_iter().map(move |file| (level, file))
+                let newest = levels.clone().filter(|_| suits_any_tree(path)).filter_map(|level| {
+                    Some((
+                        fs::read_to_string(newest_file(&tenant, &plan, path, level)).ok()?,
+                        level,
+                    ))
                 });
-                let hit = candidates.find(|(_, (file, _))| fs::hard_link(file, &link).is_ok());
-                let (read, digest) = hit.map(|(level, (_, digest))| (level, digest)).unzip();
+                let keys = levels.map(|level| (key.clone(), level)).chain(newest);
+                let mut candidates = keys.flat_map(|(key, level)| {
+                    stored(&tenant, &key, level)
+                        .into_iter()
+                        .map(move |file| (key.clone(), level, file))
+                });
+                let hit = candidates.find(|(.., (file, _))| fs::hard_link(file, &link).is_ok());
+                let fallback =
+                    hit.as_ref().map(|(found, ..)| found.clone()).filter(|found| *found != key);
+                let (read, digest) = hit.map(|(_, level, (_, digest))| (level, digest)).unzip();
+                // A cache that is in use keeps its note from garbage collection, if it has one.
+                let note = read.map(|level| File::open(newest_file(&tenant, &plan, path, level)));
+                note.into_iter()
+                    .flatten()
+                    .try_for_each(|note| note.set_modified(SystemTime::now()))?;
                 read.map(|_| File::open(&link)?.set_modified(SystemTime::now())).transpose()?;
                 found.drives.push(read.map(|_| Drive::open(&link)).transpose()?);
                 found.uses.push(CacheUse {
@@ -69,10 +80,30 @@ impl DriveProvider {
                     key,
                     read,
                     digest,
+                    fallback,
                     published: false,
                 });
             }
             Ok(FoundCaches { _links: Some(links), ..found })
+        })
+        .await
+    }
+
+    /// Returns the caches of a guest with the keys of `tree`, which it has made of its own.
+    pub async fn rekey_caches(
+        &self,
+        tenant: &Arc<Tenant>,
+        plan: &Plan,
+        (caches, tree): (Vec<CacheUse>, Digest),
+    ) -> Result<Vec<CacheUse>> {
+        let (tenant, plan) = (tenant.clone(), plan.clone());
+        let rekey = |(cache, key): (CacheUse, String)| {
+            let fallback =
+                cache.read.map(|_| cache.key_read().to_owned()).filter(|read| *read != key);
+            CacheUse { key, fallback, ..cache }
+        };
+        blocking(move || {
+            Ok(caches.into_iter().zip(keys(&tenant, &plan, tree)?).map(rekey).collect())
         })
         .await
     }
@@ -104,6 +135,7 @@ impl DriveProvider {
         };
         let (drive, tenant) = (job.run(work.path()).await?, tenant.clone());
         let (key, level) = (cache.key.clone(), plan.containment.policy.trust);
+        let newest = newest_file(&tenant, plan, &cache.path, level);
         let (cache, base, written) = (cache.clone(), plan.base, written.to_vec());
         blocking(move || {
             let (earlier, target) = (
@@ -119,11 +151,28 @@ impl DriveProvider {
                 tenant.discount_bytes(bytes_below(file));
                 remove_path(file)?;
             }
+            // A note that is cut short names no cache, so it need not be written atomically.
+            fs::write(newest, key)?;
             drop(work);
             Ok(true)
         })
         .await
     }
+}
+
+/// Returns the key of each of the plan's caches, for the dependency files of `tree`. It blocks.
+fn keys(tenant: &Tenant, plan: &Plan, tree: Digest) -> Result<Vec<String>> {
+    let (policy, dependencies) =
+        (&plan.containment.policy, dependency_digest(&tenant.store, tree)?);
+    let inputs = serde_json::to_vec(&(&policy.project, plan.template_digest, dependencies))?;
+    Ok(policy.caches.iter().map(|path| fingerprint(&[&inputs, path.as_bytes()])).collect())
+}
+
+/// The file that notes the key of the project's newest cache at `path`.
+fn newest_file(tenant: &Tenant, plan: &Plan, path: &str, level: Trust) -> PathBuf {
+    let inputs =
+        serde_json::json!([plan.containment.policy.project, plan.template_digest, path, level]);
+    tenant.paths.caches().join(format!("newest-{}", fingerprint(&[inputs.to_string().as_bytes()])))
 }
 
 fn prefix(key: &str, level: Trust) -> String {

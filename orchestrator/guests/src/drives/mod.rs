@@ -10,6 +10,7 @@ mod caches;
 mod delta;
 mod mapped;
 mod times;
+mod volumes;
 
 use std::io::Write;
 use std::sync::Arc;
@@ -117,16 +118,17 @@ impl DriveProvider {
             times,
             owner: plan.settings.owner(),
         };
-        let layers = self.provide(wanted).await?;
+        let layers = Layers { caches, ..self.provide(wanted).await? };
+        let layers = self.add_volumes(layers, (tenant, plan), true).await?;
         // An eighth of the drive is left for filesystem metadata.
         if !plan.read_only && layers.mapped_bytes > plan.disk_bytes / 8 * 7 {
             return Err(Code::LimitExceeded.because(format!(
-                "the tree has {} of databases, which are copied to the workspace's drive so that \
+                "there are {} of databases, which are copied to the workspace's drive so that \
                  programs can share them; raise --disk, or give --read-only",
                 ByteSize(layers.mapped_bytes)
             )));
         }
-        Ok(Layers { caches, ..layers })
+        Ok(layers)
     }
 
     /// Provides the drives for a VM that only exports a workspace. The quota is not enforced, so
@@ -139,14 +141,13 @@ impl DriveProvider {
         let _trees = tenant.fetch_to_read(&plan.trees(), &[]).await?;
         let requester = Requester { tenant: tenant.clone(), is_vm: true, is_within_quota: false };
         let times = Times::default();
-        self.provide(Wanted {
-            requester,
-            tree: plan.base,
-            git_dir: plan.git_dir,
-            times,
-            owner: plan.settings.owner(),
-        })
-        .await
+        let (tree, git_dir, owner) = (plan.base, plan.git_dir, plan.settings.owner());
+        let mut layers = self.provide(Wanted { requester, tree, git_dir, times, owner }).await?;
+        if plan.containment.policy.written_volumes().next().is_none() {
+            return Ok(layers);
+        }
+        layers.caches.drives = vec![None; plan.containment.policy.caches.len()];
+        self.add_volumes(layers, (tenant, plan), false).await
     }
 
     async fn provide(self: &Arc<Self>, wanted: Wanted) -> Result<Layers> {

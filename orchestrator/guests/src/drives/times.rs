@@ -86,7 +86,7 @@ impl Times {
 
     fn follow_cache(&mut self, tenant: &Tenant, cache: &CacheUse, tree: Digest) {
         let Some(digest) = &cache.digest else { return };
-        let path = Sources::path(tenant, &cache.key, digest);
+        let path = Sources::path(tenant, cache.key_read(), digest);
         let sources = Sources::load(&path).unwrap_or_else(|| {
             let unknown = Sources { tree: None, published: now() + 1, oldest: 0, newer: vec![] };
             // If saving fails, the next guest just gets even later times.

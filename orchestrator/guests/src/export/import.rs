@@ -2,7 +2,7 @@
 //! that it sends is bounded, and the host hashes every byte itself.
 
 use std::collections::HashSet;
-use std::io::Read;
+use std::io::{self, Read};
 
 use bytesize::ByteSize;
 use hotcell_api::{
@@ -21,6 +21,9 @@ use super::reader::{guest_fault, malformed, store_content};
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Exported {
     pub tree: Digest,
+    /// The `.git` with the objects and references that the guest has left.
+    #[serde(default)]
+    pub git: Option<Digest>,
     pub notes: DiffNotes,
     /// Paths that the guest wrote, even if their content equals the base's. The list is cut off at
     /// one more than [`MAX_TIMED_PATHS`].
@@ -30,27 +33,27 @@ pub struct Exported {
 
 impl Exported {
     pub fn unchanged(tree: Digest) -> Self {
-        Self { tree, notes: DiffNotes::default(), written: Vec::new() }
+        Self { tree, git: None, notes: DiffNotes::default(), written: Vec::new() }
     }
 
     pub fn has_diff_of(&self, other: &Self) -> bool {
-        (self.tree, &self.notes) == (other.tree, &other.notes)
+        (self.tree, self.git, &self.notes) == (other.tree, other.git, &other.notes)
     }
 }
 
 /// Stores an export, and returns once it is durable. `max_bytes` bounds the content, which sparse
 /// files and hard links could otherwise make far larger than the drive that they came from.
 pub fn import(store: &Store, base: Digest, max_bytes: u64, stream: impl Read) -> Result<Exported> {
-    import_withholding(store, base, max_bytes, &Masker::default(), stream)
+    import_withholding(store, (base, base), max_bytes, (&Masker::default(), &|_| true), stream)
 }
 
-/// Like [`import`], but a path whose name or content holds a secret keeps its version from the
-/// base.
-pub fn import_withholding(
+/// Like [`import`], but a path whose name or content holds a secret keeps its version from
+/// `fallback`. So does a file that is not `cleared`.
+pub(super) fn import_withholding(
     store: &Store,
-    base: Digest,
+    (base, fallback): (Digest, Digest),
     max_bytes: u64,
-    masker: &Masker,
+    (masker, cleared): (&Masker, &dyn Fn(&TreePath) -> bool),
     mut stream: impl Read,
 ) -> Result<Exported> {
     let manifest = read_manifest(&mut stream, max_bytes)?;
@@ -63,7 +66,7 @@ pub fn import_withholding(
     let written = written.take(MAX_TIMED_PATHS + 1).cloned().collect();
     let mut original = TreeBuilder::new(store, base);
     let mut tree = TreeBuilder::new(store, base);
-    let mut base_items = PathLookup::new(store, base);
+    let mut base_items = PathLookup::new(store, fallback);
     let mut unmoved = Vec::new();
     let mut batch = store.batch();
     let mut notes = DiffNotes::default();
@@ -90,6 +93,10 @@ pub fn import_withholding(
             Entry::Symlink { path, target } if masker.finds(&target) => withhold(&mut tree, &path),
             Entry::Directory { path, fresh: true } => tree.insert(&path, Item::empty_directory()),
             Entry::Directory { path, fresh: false } => tree.ensure_directory(&path),
+            Entry::File { path, size, .. } if !cleared(&path) => {
+                io::copy(&mut (&mut stream).take(size), &mut io::sink()).map_err(guest_fault)?;
+                withhold(&mut tree, &path)
+            }
             Entry::File { path, executable, size } => {
                 match store_content(&mut batch, &mut stream, (path.as_bytes(), size), masker)? {
                     Some(digest) => {
@@ -135,7 +142,7 @@ pub fn import_withholding(
     if !unmoved.is_empty() {
         tree = put_back(&mut base_items, tree, &unmoved)?;
     }
-    Ok(Exported { tree, notes, written })
+    Ok(Exported { tree, git: None, notes, written })
 }
 
 /// Restores moved files whose new name was withheld to their old `paths`, unless something else is
@@ -259,7 +266,8 @@ mod tests {
                 write_record(&mut stream, entry).unwrap();
             }
             stream.extend(content.as_bytes());
-            import_withholding(&store, base, 100, &masker, stream.as_slice()).unwrap()
+            import_withholding(&store, (base, base), 100, (&masker, &|_| true), stream.as_slice())
+                .unwrap()
         };
         let base = [fresh("z"), fresh("z/z"), file("z/z/f", 1)];
         let base = import(Node::empty_digest(), &base, "a").tree;

@@ -64,15 +64,16 @@ impl Guest {
                 "the sandbox's memory cannot be restored on this host: {error:#}"
             )))
         })?;
+        let vm = Lease::of(Cell::Vm(vm.into()), Start::Restore, &guests.lifecycle.background);
         let (host_boot, claimed_at) = (guests.host_boot.clone(), SystemTime::now());
         let placement = Placement {
             vm: vm.id().into(),
             start: Start::Restore,
             claimed_at,
+            cpu_at_claim: vm.cpu_time(),
             host_boot,
             ..earlier.clone()
         };
-        let vm = Lease::of(Cell::Vm(vm.into()), Start::Restore, &guests.lifecycle.background);
         let network = recorder.serve_network(&vm)?;
         Ok(Self::of(guests, vm, recorder, Some(network), plan, placement))
     }

@@ -4,10 +4,11 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use hotcell_api::{Profile, Result, Start};
-use hotcell_protocol::{Access, CacheMount, Provisions};
+use hotcell_protocol::Access;
 use hotcell_runtime::{Attachment, Cell, Checkpoint, ColdStart, OciRuntime};
+use hotcell_store::Digest;
 
-use super::{Guest, Guests, Placement, Workspace, attach, run_claim_command};
+use super::{Guest, Guests, Placement, Workspace, attach, provisions, run_claim_command};
 use crate::export::Exported;
 use crate::plan::Plan;
 use crate::pool::Lease;
@@ -27,11 +28,7 @@ impl Guest {
         recorder.tenant.require_within_floor(plan.routing.profile)?;
         let mut vm = lease(guests, recorder, plan, checkpoint, earlier).await?;
         let (attachment, drives) = checkpoint.attachment(plan.access())?;
-        let caches = earlier.caches.iter().zip(drives).map(|(cache, drive)| CacheMount {
-            path: cache.path.clone(),
-            drive: drive.map(|drive| drive.identity),
-        });
-        let provisions = Some(Provisions { caches: caches.collect(), ..recorder.provisions() });
+        let provisions = provisions(recorder, plan, &drives, plan.access());
         let network = recorder.serve_network(&vm)?;
         attach(
             &mut vm,
@@ -53,6 +50,7 @@ impl Guest {
             vm: vm.id().into(),
             start: Start::Boot,
             claimed_at: SystemTime::now(),
+            cpu_at_claim: vm.cpu_time(),
             host_boot: guests.host_boot.clone(),
             is_observed: guests.config.ledger.guest_events,
             ..earlier.clone()
@@ -68,16 +66,19 @@ impl Guest {
         plan: &Plan,
         checkpoint: &Checkpoint,
         earlier: &Placement,
+        base: Digest,
     ) -> Result<Exported> {
         if plan.routing.profile == Profile::Microvm {
             let workspace = Workspace::Inspected(checkpoint, earlier);
-            return Self::open_sandbox(guests, recorder, plan, workspace).await?.export().await;
+            return Self::open_sandbox(guests, recorder, plan, workspace).await?.export(base).await;
         }
         let cell = lease(guests, recorder, plan, checkpoint, earlier).await?;
         let guest = Self::of(guests, cell, recorder, None, plan, earlier.clone());
         let container = guest.vm.as_container()?;
-        container.mount_to_read(checkpoint.attachment(Access::Inspect)?.0).await?;
-        guest.export_on_host(container).await
+        let (attachment, drives) = checkpoint.attachment(Access::Inspect)?;
+        let provisions = provisions(recorder, plan, &drives, Access::Inspect);
+        container.mount_to_read(Attachment { provisions, ..attachment }).await?;
+        guest.export_from(guest.link(), base, None).await
     }
 }
 

@@ -6,13 +6,14 @@ use std::sync::atomic::Ordering;
 use std::time::Instant;
 
 use hotcell_api::Result;
-use hotcell_protocol::{Reply, Request};
+use hotcell_protocol::{ExportPart, Reply, Request};
 use hotcell_runtime::{Container, ExportError, renewal};
+use hotcell_store::Digest;
 use hotcell_sync::blocking;
 
 use super::Guest;
 use crate::agent::{ask, expect_done};
-use crate::export::{Exported, import_withholding, refused};
+use crate::export::{Exported, Importer, refused};
 
 impl Guest {
     /// Adds the limits that a container has hit to an exit reply. The host enforces them, so the
@@ -28,7 +29,7 @@ impl Guest {
 
     /// Returns false if a container has left the cache unchanged. For a VM it returns true, since
     /// the agent checks that when it exports the cache.
-    pub async fn may_have_changed_cache(&self, index: u8) -> bool {
+    pub(super) async fn may_have_changed_cache(&self, index: u8) -> bool {
         let Some(drives_on_host) = self.vm.container().map(Container::drives_on_host) else {
             return true;
         };
@@ -46,20 +47,16 @@ impl Guest {
         expect_done(ask(self.link(), Request::Thaw(renewal(false)?)).await?).and(exported)
     }
 
-    pub(super) async fn finish_container(
-        &self,
-        container: &Container,
-        sync: bool,
-    ) -> Result<Exported> {
+    pub(super) async fn finish_container(&self, sync: bool, base: Digest) -> Result<Exported> {
         let finish = self.link().call(Request::Finish { sync });
         self.within_diff_timeout(self.link(), async { expect_done(finish.reply().await?) }).await?;
         self.recorder.await_last_report().await;
-        self.export_last(container).await
+        self.export_last(base).await
     }
 
-    pub(super) async fn export_last(&self, container: &Container) -> Result<Exported> {
+    pub(super) async fn export_last(&self, base: Digest) -> Result<Exported> {
         let (exported, noted) =
-            tokio::join!(self.export_on_host(container), self.note_root_changes());
+            tokio::join!(self.export_from(self.link(), base, None), self.note_root_changes());
         exported.and_then(|exported| noted.map(|()| exported))
     }
 
@@ -79,30 +76,22 @@ impl Guest {
         .await
     }
 
-    pub(super) async fn export_on_host(&self, container: &Container) -> Result<Exported> {
-        if self.plan.read_only {
-            self.require_sound_drives().await?;
-            return Ok(Exported::unchanged(self.plan.base));
-        }
+    pub(super) async fn export_on_host(
+        &self,
+        container: &Container,
+        part: &ExportPart,
+        importer: &Importer,
+    ) -> Result<Exported> {
         let export = || {
-            let (drives_on_host, recorder, plan) =
-                (container.drives_on_host(), self.recorder.clone(), &self.plan);
-            let (options, base, max_bytes) = (plan.export.clone(), plan.base, plan.disk_bytes);
+            let (drives_on_host, part, importer) =
+                (container.drives_on_host(), part.clone(), importer.clone());
             let deadline = Instant::now() + self.guests.config.tasks.diff_timeout;
             blocking(move || {
                 let (reader, writer) = pipe()?;
                 std::thread::scope(|scope| {
-                    let sending = scope.spawn(|| {
-                        drives_on_host.export(&options, deadline, BufWriter::new(writer))
-                    });
-                    let store = &recorder.tenant.store;
-                    let imported = import_withholding(
-                        store,
-                        base,
-                        max_bytes,
-                        &recorder.masker,
-                        BufReader::new(reader),
-                    );
+                    let sending = scope
+                        .spawn(|| drives_on_host.export(&part, deadline, BufWriter::new(writer)));
+                    let imported = importer.import(BufReader::new(reader));
                     let Err(error) =
                         sending.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
                     else {

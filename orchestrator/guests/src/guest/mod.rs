@@ -2,14 +2,15 @@
 //! never reused.
 
 mod builder;
+mod caches;
 mod checkpoint;
 mod cold;
 mod container;
 mod disk_monitor;
 mod drives;
+mod export;
 
 use std::collections::BTreeMap;
-use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::time::{Duration, Instant, SystemTime};
@@ -18,14 +19,10 @@ use hotcell_api::{CacheUse, Code, Error, Result, Start};
 use hotcell_home::Disk;
 use hotcell_home::config::Config;
 use hotcell_protocol::host::{Call, Link};
-use hotcell_protocol::{
-    Access, CacheMount, Channel, DriveIdentity, LinkError, Provisions, Reply, Request,
-    WORKSPACE_DIR,
-};
-use hotcell_runtime::{
-    Attachment, Cell, Checkpoint, Runtime, Tracking, escape_for_message, run_to_end,
-};
-use hotcell_sync::blocking;
+use hotcell_protocol::{Access, DriveIdentity, LinkError, Provisions, WORKSPACE_DIR};
+use hotcell_records::Records;
+use hotcell_runtime::drive::Drive;
+use hotcell_runtime::{Attachment, Cell, Checkpoint, Runtime, Tracking, run_to_end};
 use hotcell_tenant::{Lifecycle, Tenant};
 use serde::{Deserialize, Serialize};
 use tokio::time::timeout;
@@ -33,9 +30,9 @@ use tokio_util::sync::DropGuard;
 
 pub use self::builder::Builder;
 use self::disk_monitor::{DiskMonitor, DriveUsage};
+pub use self::export::synced_paths;
 use crate::agent::{REQUEST_TIMEOUT, expect_done};
 use crate::drives::{DriveProvider, Layers};
-use crate::export::{Exported, StreamReader, archive, import_withholding, malformed, refused};
 use crate::metrics::Metrics;
 use crate::plan::Plan;
 use crate::pool::{Lease, Pools};
@@ -54,6 +51,9 @@ pub struct Placement {
     pub size: Size,
     pub start: Start,
     pub claimed_at: SystemTime,
+    /// The CPU time that the guest had used by then, which is not its owner's.
+    #[serde(default)]
+    cpu_at_claim: Duration,
     /// The host's boot id. After a reboot, the guest is known to be gone.
     host_boot: String,
     workspace: DriveIdentity,
@@ -91,6 +91,7 @@ pub enum Workspace<'a> {
 
 /// The service that holds what guests need to be started, adopted or restored.
 pub struct Guests {
+    records: Records,
     config: Arc<Config>,
     runtime: Arc<Runtime>,
     disk: Arc<Disk>,
@@ -110,6 +111,7 @@ impl Guests {
         drives: &Arc<DriveProvider>,
     ) -> Arc<Self> {
         Arc::new(Self {
+            records: host.records.clone(),
             config: host.config.clone(),
             runtime: host.runtime.clone(),
             disk: host.disk.clone(),
@@ -168,20 +170,13 @@ impl Guest {
         let runs_commands = access != Access::Inspect;
         let has_claim_command = plan.settings.on_claim.is_some() && runs_commands;
         let caches = &layers.caches;
-        let mounts = caches.uses.iter().zip(&caches.drives).map(|(cache, drive)| CacheMount {
-            path: cache.path.clone(),
-            drive: drive.as_ref().map(|drive| drive.identity),
-        });
         let attachment = Attachment {
-            caches: caches.drives.iter().map(|drive| Some(drive.as_ref()?.path.clone())).collect(),
-            provisions: runs_commands
-                .then(|| Provisions { caches: mounts.collect(), ..recorder.provisions() }),
             path: if runs_commands { plan.workspace() } else { WORKSPACE_DIR }.into(),
-            ..attachment(&layers, access)
+            ..attachment(&layers, recorder, plan, access)
         };
         let mut attempt = 1;
         loop {
-            let mut vm = pool.claim(plan.start, &layers.repository, tracking).await?;
+            let mut vm = pool.claim(tenant, plan.start, &layers.repository, tracking).await?;
             guests
                 .metrics
                 .count_claim(plan.own_template.map_or(&plan.template, |_| "of a tenant"), vm.start);
@@ -206,6 +201,7 @@ impl Guest {
                 size: Size::of(&pool.machine),
                 start: vm.start,
                 claimed_at: SystemTime::now(),
+                cpu_at_claim: vm.cpu_time(),
                 host_boot: guests.host_boot.clone(),
                 caches: caches.uses.clone(),
                 is_observed: guests.config.ledger.guest_events,
@@ -279,26 +275,30 @@ impl Guest {
         plan: &Plan,
         workspace: Workspace<'_>,
     ) -> Result<Self> {
-        let tenant = &recorder.tenant;
-        let layers = match workspace {
-            Workspace::Inspected(..) => guests.drives.layers_to_inspect(tenant, plan).await?,
-            _ => guests.drives.layers(tenant, plan).await?,
-        };
-        let unrecorded = |_| std::future::ready(Ok(()));
-        let (mut guest, ()) = Self::open(
-            guests,
-            recorder,
-            plan,
-            (layers, workspace, Tracking::DirtyPages),
-            unrecorded,
-            |_| (),
-        )
-        .await?;
+        let how = (workspace, Tracking::DirtyPages);
+        let mut guest = Self::open_unrecorded(guests, recorder, plan, how).await?;
         guest.vm.mark_long_running();
         if matches!(workspace, Workspace::Blank) {
             guest.vm.make_durable().await?;
         }
         Ok(guest)
+    }
+
+    /// Opens a guest that no record names yet, so a later daemon would remove it.
+    pub(crate) async fn open_unrecorded(
+        guests: &Arc<Guests>,
+        recorder: &Arc<LedgerRecorder>,
+        plan: &Plan,
+        (workspace, tracking): (Workspace<'_>, Tracking),
+    ) -> Result<Self> {
+        let layers = match workspace {
+            Workspace::Inspected(..) => {
+                guests.drives.layers_to_inspect(&recorder.tenant, plan).await?
+            }
+            Workspace::Blank => guests.drives.layers(&recorder.tenant, plan).await?,
+        };
+        let (drives, unrecorded) = ((layers, workspace, tracking), |_| std::future::ready(Ok(())));
+        Ok(Self::open(guests, recorder, plan, drives, unrecorded, |_| ()).await?.0)
     }
 
     /// Takes over the VM of an earlier daemon, alive or dead. Call [`Guest::reconnect`] next.
@@ -346,6 +346,11 @@ impl Guest {
         self.vm.link()
     }
 
+    /// The host's CPU time for this guest since its claim.
+    pub fn cpu_time(&self) -> Duration {
+        self.vm.cpu_time().saturating_sub(self.placement.cpu_at_claim)
+    }
+
     /// Lists the host's processes that run this guest.
     pub fn processes(&self) -> Vec<i32> {
         self.vm.processes()
@@ -355,144 +360,36 @@ impl Guest {
     pub fn hang_up(&self) {
         self.link().close(LinkError::Closed("the VM was stopped".into()));
     }
+}
 
-    /// Exports the changes, with every command frozen meanwhile.
-    pub async fn export(&self) -> Result<Exported> {
-        if let Some(container) = self.vm.container() {
-            return self.with_agent_frozen(self.export_on_host(container)).await;
-        }
-        self.within_diff_timeout(
-            self.link(),
-            self.export_from(self.link(), self.request_export(self.link())),
-        )
-        .await
-    }
-
-    /// Saves what has changed outside the workspace as a layer, within `room` bytes. Commands are
-    /// frozen meanwhile.
-    pub async fn export_root(&self, target: &Path, room: u64) -> Result<hotcell_image::Digest> {
-        const WHAT: &str = "what the sandbox wrote outside its workspace";
-        let exported = match self.vm.container() {
-            Some(container) => {
-                let export = builder::export_root(
-                    container,
-                    &self.recorder,
-                    Default::default(),
-                    (target, room, WHAT),
-                );
-                self.with_agent_frozen(export).await
-            }
-            None => {
-                let export = self.link().call(Request::ExportRoot);
-                archive::receive(&export, target, room, WHAT, &self.recorder.masker).await
-            }
-        };
-        self.require_sound_drives().await.and(exported)
-    }
-
-    /// Kills every process, then exports the changes. With `sync` the drives are flushed first.
-    pub async fn finish(&self, sync: bool) -> Result<Exported> {
-        // Check the quota first, so that changes which exceed it never reach the store.
-        self.usage.read();
-        if let Some(container) = self.vm.container() {
-            return self.finish_container(container, sync).await;
-        }
-        let finish = self.link().call(Request::Finish { sync });
-        let export = self.request_export(self.link());
-        let exported = async {
-            expect_done(self.check_for_drive_failure(finish.reply().await?))?;
-            let exported = self.export_from(self.link(), export).await;
-            self.recorder.await_last_report().await;
-            exported
-        };
-        self.within_diff_timeout(self.link(), exported).await
-    }
-
-    /// Stops this VM, and exports its workspace drive from a fresh VM that never ran the task's
-    /// code.
-    pub async fn export_in_clean_room(&self) -> Result<Exported> {
-        self.hang_up();
-        if let Some(container) = self.vm.container() {
-            return self.export_last(container).await;
-        }
-        let (guests, pool) = (&self.guests, self.guests.pools.clean_pool()?);
-        let attempt = || async {
-            let layers = guests.drives.layers_to_inspect(&self.tenant, &self.plan).await?;
-            let mut clean = pool.claim(Start::Pool, &layers.repository, Tracking::Off).await?;
-            clean.vm_mut()?.take_workspace_of(self.vm.vm()?, self.placement.workspace).await?;
-            let export = attach(&mut clean, &attachment(&layers, Access::Inspect), |link| {
-                self.request_export(link)
-            })
-            .await?;
-            self.within_diff_timeout(clean.link(), self.export_from(clean.link(), export)).await
-        };
-        let patient = timeout(
-            2 * guests.config.tasks.diff_timeout + REQUEST_TIMEOUT,
-            guests.disk.retry_while_full(attempt),
-        );
-        patient.await.unwrap_or_else(|_| {
-            Err(Code::HostDiskFull.because("the host's disk stayed full; free some space"))
-        })
-    }
-
-    /// Asks the agent for an export, or returns `None` if the workspace is read-only.
-    fn request_export(&self, link: &Link) -> Option<Call> {
-        (!self.plan.read_only).then(|| link.call(Request::Export(self.plan.export.clone())))
-    }
-
-    /// Receives an export. If the host's disk is full, it asks the guest again, so nothing is lost.
-    async fn export_from(&self, link: &Link, mut asked: Option<Call>) -> Result<Exported> {
-        let attempt = || self.receive_export(asked.take().or_else(|| self.request_export(link)));
-        self.guests.disk.retry_while_full(attempt).await
-    }
-
-    async fn receive_export(&self, export: Option<Call>) -> Result<Exported> {
-        let (tenant, base, max_bytes) = (self.tenant.clone(), self.plan.base, self.plan.disk_bytes);
-        let Some(export) = export.map(Arc::new) else {
-            return Ok(Exported::unchanged(base));
-        };
-        let Some(first_bytes) = export.read(Channel::Main).await? else {
-            return Err(match self.check_for_drive_failure(export.reply().await?) {
-                Reply::Refused(problem) => refused(&escape_for_message(&problem)),
-                reply => expect_done(reply).err().unwrap_or_else(|| malformed(&"an empty export")),
-            });
-        };
-        let stream = StreamReader::new(export.clone(), first_bytes);
-        let masker = self.recorder.masker.clone();
-        let exported =
-            blocking(move || import_withholding(&tenant.store, base, max_bytes, &masker, stream))
-                .await;
-        // A drive that has failed may be why the export is malformed.
-        export.try_reply().into_iter().for_each(|reply| _ = self.check_for_drive_failure(reply));
-        let exported = exported?;
-        expect_done(self.check_for_drive_failure(export.reply().await?)).map(|()| exported)
-    }
-
-    async fn within_diff_timeout<T>(
-        &self,
-        link: &Link,
-        work: impl Future<Output = Result<T>>,
-    ) -> Result<T> {
-        let limit = self.guests.config.tasks.diff_timeout;
-        let done = tokio::select! {
-            biased;
-            failure = self.usage.failure.wait() => return Err(failure.clone()),
-            done = timeout(limit, work) => done,
-        };
-        self.failure().map_or(Ok(()), Err)?;
-        done.unwrap_or_else(|_| {
-            self.guests.disk.require_room(0)?;
-            let limit = humantime::format_duration(limit);
-            let reason =
-                format!("the guest did not deliver its diff in {limit} (tasks.diff_timeout)");
-            link.close(LinkError::Closed(reason.clone()));
-            Err(Code::GuestFailed.because(reason))
-        })
+fn attachment(
+    layers: &Layers,
+    recorder: &LedgerRecorder,
+    plan: &Plan,
+    access: Access,
+) -> Attachment {
+    let drives = &layers.caches.drives;
+    Attachment {
+        delta: layers.delta.clone(),
+        caches: drives.iter().map(|drive| Some(drive.as_ref()?.path.clone())).collect(),
+        provisions: provisions(recorder, plan, drives, access),
+        ..Attachment::of(layers.repository.clone(), access)
     }
 }
 
-fn attachment(layers: &Layers, access: Access) -> Attachment {
-    Attachment { delta: layers.delta.clone(), ..Attachment::of(layers.repository.clone(), access) }
+/// A guest that only inspects a workspace gets no secrets, and mounts only to export volumes.
+fn provisions(
+    recorder: &LedgerRecorder,
+    plan: &Plan,
+    drives: &[Option<Drive>],
+    access: Access,
+) -> Option<Provisions> {
+    let caches = plan.mounts(drives, access);
+    match access {
+        Access::Inspect => (plan.containment.policy.written_volumes().next())
+            .map(|_| Provisions { caches, ..Provisions::default() }),
+        _ => Some(Provisions { caches, ..recorder.provisions() }),
+    }
 }
 
 async fn attach<T>(

@@ -1,9 +1,11 @@
 //! Checks what a client asks for, fills in the defaults, and chooses the profile.
 
+mod helper;
 mod image_trees;
 mod policy;
 mod routing;
 mod scan;
+mod volumes;
 
 use std::sync::Arc;
 
@@ -13,9 +15,11 @@ use hotcell_api::{
 };
 use hotcell_home::config::{Config, MIN_DISK, drive_bytes};
 use hotcell_protocol::ExportOptions;
+use hotcell_records::Records;
 use hotcell_store::Node;
 use hotcell_tenant::Tenant;
 
+pub use self::helper::HelperJob;
 use self::image_trees::ImageTrees;
 use self::scan::Scans;
 use crate::admission::Admission;
@@ -33,6 +37,7 @@ const MAX_IGNORE_RULE_BYTES: usize = 1 << 20;
 /// Turns requests into plans.
 pub struct Planner {
     config: Arc<Config>,
+    records: Records,
     profiles: Arc<AvailableProfiles>,
     catalog: Arc<Catalog>,
     admission: Arc<Admission>,
@@ -52,6 +57,7 @@ impl Planner {
     ) -> Arc<Self> {
         Arc::new(Self {
             config: host.config.clone(),
+            records: host.records.clone(),
             profiles: host.profiles.clone(),
             catalog: catalog.clone(),
             admission: host.admission.clone(),
@@ -73,6 +79,7 @@ impl Planner {
         self.make_template_on_first_use(tenant, spec.template.as_deref().unwrap_or_default())
             .await?;
         let mut plan = self.unrouted(tenant, spec)?;
+        self.find_volumes(tenant, &mut plan).await?;
         match (spec.base, &plan.settings.workspace) {
             (None, Some(_)) => plan = self.start_from_image(tenant, plan).await?,
             // With nothing in the workspace, commands start where the image says.
@@ -147,6 +154,7 @@ impl Planner {
             start: spec.start,
             base: spec.base.unwrap_or_else(Node::empty_digest),
             git_dir: spec.git_dir,
+            exports_parts: true,
             disk_bytes: drive_bytes(disk_bytes),
             read_only: spec.read_only,
             origin: Origin::from(&spec.origin.parse()?),

@@ -16,12 +16,13 @@ use std::time::{Duration, Instant};
 use hotcell_api::{Code, Error, PoolStatus, Profile, Result, Start};
 use hotcell_home::Disk;
 use hotcell_home::config::drive_bytes;
-use hotcell_locks::{Backlog, Lock, MeteredMutex};
+use hotcell_locks::{Lock, MeteredMutex};
 use hotcell_runtime::drive::Drive;
 use hotcell_runtime::{
     Cell, Container, Machine, OciRuntime, Priority, Runtime, Snapshot, Tracking, Vm,
 };
 use hotcell_sync::lock;
+use hotcell_tenant::Tenant;
 use tokio::sync::{Notify, watch};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
@@ -113,6 +114,7 @@ impl Pool {
     /// removed only by the next sweep.
     pub async fn claim(
         &self,
+        tenant: &Tenant,
         wanted: Start,
         repository: &Drive,
         tracking: Tracking,
@@ -124,7 +126,7 @@ impl Pool {
         if pooled.is_none() && self.profile == Profile::Microvm && wanted != Start::Boot {
             self.snapshot().await?;
         }
-        let waiting = pooled.is_none().then(Backlog::join);
+        let waiting = if pooled.is_none() { Some(tenant.turn_to_start().await) } else { None };
         let (vm, start) = match pooled {
             Some(vm) => (vm, Start::Pool),
             None if self.profile != Profile::Microvm => {

@@ -10,7 +10,7 @@ use bytesize::ByteSize;
 use hotcell_api::{Code, DEFAULT_TEMPLATE, Profile, Result};
 use hotcell_home::Disk;
 use hotcell_home::config::Config;
-use hotcell_locks::{Lock, cores};
+use hotcell_locks::Lock;
 use hotcell_records::{Record, Table};
 use hotcell_runtime::Runtime;
 use hotcell_sync::{Charge, lock};
@@ -135,10 +135,7 @@ impl Pools {
 
     /// Returns the pool of a built-in template, for VMs that must never have run a tenant's code.
     pub fn clean_pool(&self) -> Result<Arc<Pool>> {
-        let built_in = self.catalog.of("").into_iter();
-        let template = built_in.min_by_key(|template| template.title() != DEFAULT_TEMPLATE);
-        let template =
-            template.ok_or_else(|| Code::Internal.because("there is no built-in template"))?;
+        let template = self.catalog.default_built_in()?;
         let size = self.catalog.size_of(&template, None, None);
         self.pool(&self.registry.default, &template, size, Profile::Microvm)
     }
@@ -301,8 +298,7 @@ impl Pools {
     pub fn resize_pool(&self, template: &Arc<Template>) {
         let (size, idle) = (self.catalog.size_of(template, None, None), self.config.host.pool_idle);
         let growth = if self.emulated { 2 } else { 4 };
-        let host =
-            HostSize { cores: cores(), memory_bytes: self.admission.capacity().memory_bytes };
+        let host = HostSize::with_memory(self.admission.capacity().memory_bytes);
         let usual = if self.emulated { 2 } else { host.pool(size.load().memory_bytes) };
         let (least, most) = if template.is_built_in() {
             let wanted = self.catalog.configured(template);

@@ -1,5 +1,6 @@
 //! Writes the ledger of one task or sandbox across all of its guests, and runs their proxies.
 
+mod denials;
 mod egress;
 mod reports;
 
@@ -13,7 +14,7 @@ use hotcell_api::{
     Artifact, CacheUse, Change, Code, CommandSpec, Error, JsonPath, Policy, Result, Run, Withheld,
     from_base64, text_and_base64, word,
 };
-use hotcell_evidence::ledger::{Head, Ledger};
+use hotcell_evidence::ledger::{Head, Ledger, Traffic};
 use hotcell_evidence::{Denial, Denials, Event, Kind, Masker, PathClass, Source, Verdict};
 use hotcell_home::config::Config;
 use hotcell_protocol::{Provisions, escape_start};
@@ -25,6 +26,7 @@ use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
+use self::denials::Announced;
 pub use self::egress::serve_egress;
 use crate::agent::GRACE;
 use crate::containment::{NetworkRules, Secrets};
@@ -50,6 +52,7 @@ pub struct LedgerRecorder {
     ledger: Mutex<Ledger>,
     has_guest_events: AtomicBool,
     problem_logs: Mutex<Vec<Weak<Mutex<Problems>>>>,
+    announced: Mutex<Announced>,
     /// Flush channels to the proxies and report readers. Each answers once it has recorded its
     /// pending events.
     sources: Mutex<Vec<mpsc::UnboundedSender<FlushAck>>>,
@@ -118,11 +121,16 @@ impl LedgerRecorder {
             ledger: Mutex::new(ledger),
             has_guest_events: config.ledger.guest_events.into(),
             problem_logs: Mutex::default(),
+            announced: Mutex::default(),
             sources: Mutex::default(),
             background: TaskTracker::new(),
             closing: CancellationToken::new(),
             reports_ended: watch::Sender::new(true),
         })
+    }
+
+    pub fn traffic(&self) -> Traffic {
+        lock(&self.ledger).traffic
     }
 
     pub fn require_sound(&self) -> Result<()> {
@@ -176,6 +184,7 @@ impl LedgerRecorder {
                     .filter_map(Weak::upgrade)
                     .for_each(|log| lock(&log).add(&event));
             }
+            event.denial.iter().for_each(|denial| self.announce(denial));
             ledger.append(event);
         }
         // The flush only reaches the page cache. If the disk is full, the next flush retries.
@@ -205,13 +214,22 @@ impl LedgerRecorder {
             });
             drive(&cache.path, cache.digest.clone(), detail)
         });
+        let volumes = plan.containment.policy.volumes.iter().map(|volume| {
+            let access = if volume.read_only { ", read-only" } else { "" };
+            drive(
+                &volume.path,
+                Some(volume.tree.to_string()),
+                format!("the volume {}{access}", volume.name),
+            )
+        });
         let absent = plan.routing.profile.absent_events();
         let absent = (!absent.is_empty()).then(|| Event {
             name: Some(plan.routing.profile.to_string()),
             detail: Some(format!("this profile cannot record {}", absent.join(", "))),
             ..Event::new(Kind::Mount, Source::Host, "absent")
         });
-        let given = drives.into_iter().chain(caches).chain(self.secret_events("grant"));
+        let given =
+            drives.into_iter().chain(caches).chain(volumes).chain(self.secret_events("grant"));
         self.record(given.chain(absent).chain([self.rules_event()]));
     }
 
@@ -267,11 +285,16 @@ impl LedgerRecorder {
             )
         });
         let withheld = withheld.iter().map(|file| {
-            at(
-                if file.artifact { "/artifacts" } else { &self.workspace },
-                &file.path,
-                Event::new(Kind::Secret, Source::Host, "withhold"),
-            )
+            let event = Event::new(Kind::Secret, Source::Host, "withhold");
+            match file.path.path.starts_with('/') {
+                // It lies in a volume.
+                true => self.with_path(event, &file.path.bytes().unwrap_or_default()),
+                false => at(
+                    if file.artifact { "/artifacts" } else { &self.workspace },
+                    &file.path,
+                    event,
+                ),
+            }
         });
         self.record(changes.chain(artifacts).chain(withheld));
     }

@@ -137,6 +137,13 @@ impl Catalog {
         })
     }
 
+    /// The template of guests that must never have run a tenant's code.
+    pub fn default_built_in(&self) -> Result<Arc<Template>> {
+        let template =
+            self.of("").into_iter().min_by_key(|it| it.title() != hotcell_api::DEFAULT_TEMPLATE);
+        template.ok_or_else(|| Code::Internal.because("there is no built-in template"))
+    }
+
     pub fn own_template(&self, tenant: &Tenant, name: &str) -> Result<Arc<Template>> {
         let template =
             Some(self.find_template(tenant, name)?).filter(|template| !template.is_built_in());

@@ -315,6 +315,10 @@ pub struct Gc {
     #[serde(with = "humantime_serde")]
     pub max_age: Duration,
     pub max_size: ByteSize,
+    #[serde(with = "humantime_serde")]
+    pub events_max_age: Duration,
+    #[serde(with = "humantime_serde")]
+    pub usage_max_age: Duration,
 }
 
 impl Default for Gc {
@@ -323,6 +327,8 @@ impl Default for Gc {
             interval: Duration::from_hours(1),
             max_age: Duration::from_hours(30 * 24),
             max_size: ByteSize::gib(50),
+            events_max_age: Duration::from_hours(30 * 24),
+            usage_max_age: Duration::from_hours(400 * 24),
         }
     }
 }

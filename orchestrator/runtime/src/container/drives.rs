@@ -10,11 +10,13 @@ use std::time::Instant;
 use anyhow::Result;
 use hotcell_overlay::{Baseline, RootOverlay};
 use hotcell_protocol::report::Observation;
-use hotcell_protocol::{ExportOptions, Slot};
+use hotcell_protocol::{ExportPart, Slot};
 use rustix::fs::{major, minor, statvfs};
 use rustix::mount::{UnmountFlags, unmount};
 
-use super::mounts::{DRIVE, SCRATCH, STEPS, base, cache_layer, mount_point_of, upper_of};
+use super::mounts::{
+    DRIVE, SCRATCH, STEPS, base, cache_drive, cache_layer, mount_point_of, upper_of,
+};
 use super::staging::{DIR, ROOT, Staging};
 
 /// This file appears in the staging directory once the container is ready for its first command.
@@ -42,17 +44,23 @@ impl ContainerDrives {
         })
     }
 
-    /// Writes the workspace's changes to `target`. The container is frozen meanwhile.
+    /// Writes the changes of the workspace or of a volume to `target`. The container is frozen meanwhile.
     pub fn export(
         &self,
-        options: &ExportOptions,
+        part: &ExportPart,
         deadline: Instant,
         mut target: impl Write + Send,
     ) -> Result<()> {
         let _frozen = self.0.jail.cgroup().freeze()?;
         self.0.run_inside(move || {
-            let (upper, deadline) = (upper_of(DRIVE), Some(deadline));
-            Ok(hotcell_overlay::export_until(deadline, &upper, &base(), options, &mut target)?)
+            let (upper, base) = match *part {
+                ExportPart::Workspace { .. } => (upper_of(DRIVE), base()),
+                ExportPart::Volume(index) => {
+                    let slot = Slot::Cache(index);
+                    (upper_of(&cache_layer(slot)), Path::new(&cache_drive(slot)).join("tree"))
+                }
+            };
+            Ok(hotcell_overlay::export_part(Some(deadline), (&upper, &base), part, &mut target)?)
         })
     }
 
@@ -69,7 +77,8 @@ impl ContainerDrives {
 
     pub fn has_changed_cache(&self, index: u8) -> Result<bool> {
         let Some(&slot) = Slot::CACHES.get(usize::from(index)) else { return Ok(false) };
-        self.0.run_inside(|| Ok(fs::read_dir(upper_of(&cache_layer(slot)))?.next().is_some()))
+        let (upper, lower) = (upper_of(&cache_layer(slot)), cache_drive(slot));
+        self.0.run_inside(|| Ok(hotcell_overlay::changes_content(&upper, lower.as_ref())))
     }
 
     pub(crate) fn has_failed(&self) -> Result<bool> {

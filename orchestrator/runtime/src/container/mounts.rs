@@ -143,14 +143,19 @@ impl Staging {
         for ((slot, cache), drive) in
             Slot::CACHES.into_iter().zip(&provisions.caches).zip(&attachment.caches)
         {
-            let name = format!("{}-drive", slot.name());
-            let lower = match drive {
+            let name = cache_drive(slot);
+            let top = match drive {
                 Some(path) => self.mount_image(runtime, path, slot, &name)?,
                 None => self.directory(name, 0)?,
             };
-            self.overlay(&[lower], &cache_layer(slot), slot.name(), owner, false)
-                .context("cannot mount a cache")?;
-            bind_mounts.push(self.add_bind_mount(slot.name(), &cache.path, owner, false)?);
+            let lower = if cache.volume.is_some() { top.join("tree") } else { top.clone() };
+            let is_read_only = cache.volume == Some(Access::ReadOnly);
+            self.overlay(&[lower], &cache_layer(slot), slot.name(), owner, is_read_only)
+                .context("cannot mount a cache or a volume")?;
+            if cache.volume == Some(Access::ReadWrite) {
+                hotcell_overlay::copy_up_mapped_files(&top, Path::new(slot.name()))?;
+            }
+            bind_mounts.push(self.add_bind_mount(slot.name(), &cache.path, owner, is_read_only)?);
         }
         // Secrets are mounted last, so that no other mount can cover them or expose them elsewhere.
         if !provisions.secrets.is_empty() {
@@ -219,6 +224,11 @@ pub fn make_durable() -> Result<()> {
 /// The directory with the workspace's original contents.
 pub fn base() -> PathBuf {
     Path::new(DIR).join(if Path::new(BASE).exists() { BASE } else { REPOSITORY_TREE })
+}
+
+/// Where the read-only drive of a cache or a volume is mounted.
+pub fn cache_drive(slot: Slot) -> String {
+    format!("{}-drive", slot.name())
 }
 
 pub fn cache_layer(slot: Slot) -> String {

@@ -12,6 +12,7 @@ use anyhow::{Context, Result, ensure};
 use hotcell_protocol::container::{HOLD, IDS, USERS};
 use nix::sched::{CloneFlags, setns, unshare};
 use rustix::fs::{AtFlags, CWD, Gid, Mode, OFlags, Uid, chownat, mkdirat, openat};
+use rustix::io::Errno;
 use rustix::mount::{
     MountFlags, MountPropagationFlags, MoveMountFlags, OpenTreeFlags, mount, mount_change,
     move_mount, open_tree,
@@ -169,8 +170,11 @@ impl Staging {
                     AtFlags::SYMLINK_NOFOLLOW,
                 )?;
             }
-            directory = openat(&directory, name, flags, Mode::empty())
-                .with_context(|| bad_mount_point(path))?;
+            directory =
+                openat(&directory, name, flags, Mode::empty()).map_err(|error| match error {
+                    Errno::NOTDIR | Errno::LOOP => bad_mount_point(path).into(),
+                    error => anyhow::Error::from(error).context(format!("cannot mount at {path}")),
+                })?;
         }
         Ok(directory)
     }

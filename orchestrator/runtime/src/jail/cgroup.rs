@@ -126,6 +126,12 @@ impl Cgroup {
         own.chain(self.children().iter().flat_map(Self::processes)).collect()
     }
 
+    /// The CPU time of all that has run in it. Version 2 counts that without a controller.
+    pub fn cpu_microseconds(&self) -> Option<u64> {
+        let counts = fs::read_to_string(self.path(UNIFIED).join("cpu.stat")).ok()?;
+        counts.lines().find_map(|line| line.strip_prefix("usage_usec ")?.parse().ok())
+    }
+
     pub fn limit_hits(&self) -> LimitHits {
         // Kernels differ in whether they count an event in the cgroup with the limit or in the one
         // with the process, so look at both.

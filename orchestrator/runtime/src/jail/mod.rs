@@ -18,7 +18,9 @@ use std::io::ErrorKind;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, fchown, symlink};
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, PoisonError, RwLock, RwLockReadGuard};
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use hotcell_protocol::container::IDS;
@@ -127,8 +129,13 @@ impl Jails {
 
     pub(crate) fn find(self: &Arc<Self>, id: &str) -> Option<Jail> {
         let uid = id.split('-').next()?.parse().ok()?;
-        let candidates =
-            GuestKind::ALL.map(|kind| Jail { jails: self.clone(), id: id.to_owned(), uid, kind });
+        let candidates = GuestKind::ALL.map(|kind| Jail {
+            jails: self.clone(),
+            id: id.to_owned(),
+            uid,
+            kind,
+            cpu_microseconds: Arc::default(),
+        });
         candidates.into_iter().find(|jail| jail.dir().exists())
     }
 
@@ -225,6 +232,7 @@ impl Jails {
                 id: format!("{uid}-{}", random_hex::<4>()?),
                 uid,
                 kind,
+                cpu_microseconds: Arc::default(),
             };
             fs::create_dir(jail.dir()).context("cannot make a jail")?;
             let Err(error) = symlink(jail.dir(), jail.lease()) else { return Ok(jail) };
@@ -247,6 +255,8 @@ pub struct Jail {
     /// For a container, this is the first uid of its range.
     uid: u32,
     pub(crate) kind: GuestKind,
+    /// The last reading of its CPU time, which outlasts its cgroup.
+    cpu_microseconds: Arc<AtomicU64>,
 }
 
 impl Jail {
@@ -340,8 +350,14 @@ impl Jail {
         self.cgroup().limit_hits().out_of_memory_kills > 0
     }
 
+    pub fn cpu_time(&self) -> Duration {
+        let read = self.cgroup().cpu_microseconds().unwrap_or(0);
+        Duration::from_micros(self.cpu_microseconds.fetch_max(read, Ordering::Relaxed).max(read))
+    }
+
     /// Kills Firecracker and waits for it. The files stay.
     pub fn stop(&self) -> Result<()> {
+        self.cpu_time();
         self.cgroup().remove()
     }
 

@@ -102,6 +102,24 @@ pub async fn by_key(
     })
 }
 
+/// Accepts the token of the volume that the path names, or else a key.
+pub async fn by_volume_token(
+    State(app): State<App>,
+    request: Request,
+    next: Next,
+) -> Result<Response, ApiError> {
+    let name = request.uri().path().split('/').nth(2).unwrap_or_default();
+    let token = request
+        .headers()
+        .get(header::AUTHORIZATION)
+        .and_then(|it| it.as_bytes().strip_prefix(b"Bearer "));
+    let subject = super::control::volumes::subject(name);
+    match token.and_then(|token| app.engine.sandboxes.holder_of_token(&subject, token)) {
+        Some(caller) => Ok(auth::serve(caller, request, next).await),
+        None => by_key(State(app), request, next).await,
+    }
+}
+
 pub async fn by_pass(
     State(app): State<App>,
     request: Request,

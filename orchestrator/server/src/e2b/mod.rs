@@ -7,6 +7,7 @@ mod gate;
 mod notes;
 pub mod ports;
 mod table;
+mod volume_content;
 
 use std::sync::Arc;
 
@@ -48,15 +49,23 @@ fn is_call(path: &str) -> bool {
 pub struct Routes {
     control: Table,
     envd: Table,
+    volumes: Table,
 }
 
 impl Routes {
     pub fn complete() -> anyhow::Result<Self> {
-        Ok(Self { control: control::routes()?, envd: envd::routes()? })
+        Ok(Self {
+            control: control::routes()?,
+            envd: envd::routes()?,
+            volumes: volume_content::routes()?,
+        })
     }
 
     pub fn described(&self) -> Vec<serde_json::Value> {
-        [&self.control, &self.envd].into_iter().flat_map(|it| it.described.clone()).collect()
+        [&self.control, &self.envd, &self.volumes]
+            .into_iter()
+            .flat_map(|it| it.described.clone())
+            .collect()
     }
 
     pub fn into_router(self, app: &App) -> Router<App> {
@@ -64,9 +73,11 @@ impl Routes {
         let control = control.layer(from_fn_with_state(app.clone(), gate::by_key));
         let envd = self.envd.into_router(&envd::LACKING);
         let envd = envd.layer(from_fn_with_state(app.clone(), gate::by_pass));
+        let volumes = self.volumes.into_router(&[]);
+        let volumes = volumes.layer(from_fn_with_state(app.clone(), gate::by_volume_token));
         // The SDKs send no key with an upload. Its URL has a pass.
         let uploads =
             Router::new().route("/template-files/{tenant}", put(control::templates::upload));
-        control.merge(envd).merge(uploads).layer(from_fn(errors::reshape))
+        control.merge(envd).merge(volumes).merge(uploads).layer(from_fn(errors::reshape))
     }
 }

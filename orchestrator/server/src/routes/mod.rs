@@ -3,8 +3,10 @@
 mod checkpoints;
 mod commands;
 mod daemon;
+mod events;
 mod evidence;
 mod files;
+mod git;
 mod hosts;
 mod objects;
 mod ports;
@@ -14,7 +16,10 @@ mod table;
 mod tasks;
 mod templates;
 mod tenancy;
+mod usage;
+mod volumes;
 
+use hotcell_api::Code;
 use hotcell_api::Scope::{Admin, Read, Run};
 use hotcell_records::Paging;
 use serde::Deserialize;
@@ -67,6 +72,10 @@ impl Table {
                 routes!(commands::get_command),
                 routes!(commands::follow_command),
                 routes!(commands::get_command_log),
+                routes!(volumes::list_volumes),
+                routes!(volumes::get_volume),
+                routes!(usage::get_usage),
+                routes!(events::list_events),
                 routes!(tenancy::list_tenants),
                 routes!(tenancy::get_tenant),
             ],
@@ -82,13 +91,19 @@ impl Table {
                 routes!(files::watch_files),
             ],
         );
-        table.add(Access::new(Run, Any), [routes!(objects::upload_objects)]);
+        table.add(
+            Access::new(Run, Any),
+            [routes!(objects::upload_objects), routes!(git::import_archive)],
+        );
         table.add(
             Access::new(Run, Requested),
             [
                 routes!(tasks::submit_task),
                 routes!(tasks::route_task),
                 routes!(sandboxes::create_sandbox),
+                routes!(git::import_repository),
+                routes!(volumes::create_volume),
+                routes!(volumes::remove_volume),
             ],
         );
         table.add(
@@ -104,6 +119,10 @@ impl Table {
                 routes!(sandboxes::stop_sandbox),
                 routes!(sandboxes::reset_sandbox),
                 routes!(sandboxes::take_diff),
+                routes!(sandboxes::publish_caches),
+                routes!(git::sync_sandbox),
+                routes!(git::bundle_task),
+                routes!(git::bundle_diff),
                 routes!(commands::start_command),
                 routes!(commands::send_command_input),
                 routes!(commands::signal_command),
@@ -126,6 +145,8 @@ impl Table {
             [
                 routes!(tenancy::list_keys),
                 routes!(tenancy::list_audit_entries),
+                routes!(events::list_webhooks),
+                routes!(events::get_webhook),
                 routes!(daemon::check_store),
             ],
         );
@@ -143,6 +164,8 @@ impl Table {
                 routes!(templates::name_template, templates::remove_template),
                 routes!(templates::sign_template),
                 routes!(daemon::collect_garbage),
+                routes!(events::create_webhook),
+                routes!(events::remove_webhook),
             ],
         );
         table.add(
@@ -176,5 +199,21 @@ pub struct Page {
 impl Page {
     fn paging(&self) -> hotcell_api::Result<Paging> {
         Paging::new(self.cursor.as_deref(), self.limit)
+    }
+}
+
+/// A query's pairs, for the parameters that may be given more than once.
+#[derive(Deserialize)]
+#[serde(transparent)]
+pub struct Repeated(Vec<(String, String)>);
+
+impl Repeated {
+    fn all(&self, wanted: &str) -> hotcell_api::Result<Vec<String>> {
+        const MAX_VALUES: usize = 64;
+        let values =
+            Vec::from_iter(self.0.iter().filter(|(name, _)| name == wanted).map(|it| it.1.clone()));
+        let too_many =
+            || Code::InvalidRequest.because(format!("{wanted}: give at most {MAX_VALUES}"));
+        (values.len() <= MAX_VALUES).then_some(values).ok_or_else(too_many)
     }
 }

@@ -5,7 +5,7 @@ use axum::http::StatusCode;
 use axum::response::Response;
 use axum::{Extension, Json};
 use hotcell_api::{
-    Diff, DiffPage, NetworkUpdate, Sandbox, SandboxPage, SandboxRequest, SandboxState,
+    CacheList, Diff, DiffPage, NetworkUpdate, Sandbox, SandboxPage, SandboxRequest, SandboxState,
     SandboxUpdate,
 };
 use hotcell_engine::CreateSandbox;
@@ -13,7 +13,7 @@ use hotcell_tenant::Caller;
 use serde::Deserialize;
 use utoipa::IntoParams;
 
-use super::{Page, Reply};
+use super::{Page, Repeated, Reply};
 use crate::extract::{JsonBody, Path, Query};
 use crate::{ApiError, App, body};
 
@@ -59,10 +59,9 @@ pub async fn list_sandboxes(
     Extension(caller): Extension<Caller>,
     Query(page): Query<Page>,
     Query(filter): Query<InState>,
-    Query(pairs): Query<Vec<(String, String)>>,
+    Query(repeated): Query<Repeated>,
 ) -> Result<Response, ApiError> {
-    let labels =
-        pairs.into_iter().filter(|(name, _)| name == "label").map(|(_, label)| label).collect();
+    let labels = repeated.all("label")?;
     let is_wanted = |state: &SandboxState| {
         filter.state.is_none_or(|wanted| wanted == *state)
             && filter.ended.is_none_or(|ended| ended == (*state == SandboxState::Ended))
@@ -84,7 +83,7 @@ pub async fn get_sandbox(
     Extension(caller): Extension<Caller>,
     Path(id): Path<SandboxId>,
 ) -> Reply<Sandbox> {
-    Ok(Json(app.engine.sandboxes.sandbox(&caller.tenant, &id.sandbox).await?))
+    Ok(Json(app.engine.sandboxes.metered_sandbox(&caller.tenant, &id.sandbox).await?))
 }
 
 /// Change a sandbox's lifetime or labels.
@@ -146,6 +145,16 @@ pub async fn reset_sandbox(
     Path(id): Path<SandboxId>,
 ) -> Reply<Sandbox> {
     Ok(Json(app.engine.sandboxes.reset_sandbox(&caller.tenant, &id.sandbox).await?))
+}
+
+/// Publish a sandbox's caches, under the keys of the dependency files that its workspace has now.
+#[utoipa::path(post, path = "/v1/sandboxes/{sandbox}/caches", params(SandboxId), responses((status = OK, body = CacheList)))]
+pub async fn publish_caches(
+    State(app): State<App>,
+    Extension(caller): Extension<Caller>,
+    Path(id): Path<SandboxId>,
+) -> Reply<CacheList> {
+    Ok(Json(app.engine.sandboxes.publish_caches(&caller.tenant, &id.sandbox).await?))
 }
 
 #[derive(Deserialize, IntoParams)]

@@ -12,7 +12,7 @@ use serde::Deserialize;
 use utoipa::IntoParams;
 
 use super::runs::{self, Attach, InState, Input, Offsets, Wait};
-use super::{Page, Reply};
+use super::{Page, Repeated, Reply};
 use crate::access::{may_set_pace, require_control};
 use crate::body::{self, Incoming};
 use crate::extract::{JsonBody, Path, Query};
@@ -99,16 +99,23 @@ pub struct Wanted {
     succeeded: Option<bool>,
 }
 
-/// Tasks, newest first. With `search` or `succeeded`, a page may be empty and not the last.
-#[utoipa::path(get, path = "/v1/tasks", params(Page, InState, Wanted), responses((status = OK, body = TaskPage)))]
+/// Tasks, newest first. With `search`, `succeeded` or `label`, a page may be empty and not the last.
+#[utoipa::path(get, path = "/v1/tasks", params(Page, InState, Wanted, ("label" = Option<Vec<String>>, Query, description = "`NAME=VALUE`, or `NAME` for any value. All must match.")), responses((status = OK, body = TaskPage)))]
 pub async fn list_tasks(
     State(app): State<App>,
     Extension(caller): Extension<Caller>,
     Query(page): Query<Page>,
     Query(InState { state }): Query<InState>,
     Query(Wanted { search, finished, succeeded }): Query<Wanted>,
+    Query(repeated): Query<Repeated>,
 ) -> Result<Response, ApiError> {
-    let search = TaskSearch { state, finished, succeeded, text: search.unwrap_or_default() };
+    let search = TaskSearch {
+        state,
+        finished,
+        succeeded,
+        text: search.unwrap_or_default(),
+        labels: repeated.all("label")?,
+    };
     body::of_page(app.engine.tasks.tasks(&caller.tenant, search, page.paging()?).await?).await
 }
 

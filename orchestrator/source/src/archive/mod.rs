@@ -1,15 +1,17 @@
-//! Reads a tar archive as a tree. Names stay in memory and contents go to one temporary file, so no
+//! Reads an archive as a tree. Names stay in memory and contents go to one temporary file, so no
 //! entry can choose where anything is written.
 
-mod stream;
+mod tar;
+mod zip;
 
-use std::io::{self, Read};
+use std::fs::File;
+use std::io::Read;
+use std::os::unix::fs::FileExt;
 use std::path::Path;
 
 use hotcell_protocol::limits::MAX_PATH_BYTES;
 use hotcell_protocol::{OuterIgnoreRules, TreePath, escape, escape_start, is_git_dir};
 use hotcell_store::{Item, Kind};
-use hotcell_tar::{Entry, EntryKind, Reader};
 
 use crate::Capture;
 use crate::draft::{Budget, Draft, Listing};
@@ -18,44 +20,57 @@ use crate::notices::Notices;
 use crate::objects::Objects;
 use crate::spool::SpoolWriter;
 
-const MAX_HEADER_BYTES: u64 = 16 << 20;
 const CHUNK_BYTES: usize = 128 << 10;
 const MAX_SHOWN_BYTES: usize = 200;
-const GNU_DUMPED_DIRECTORY: u8 = b'D';
+
+/// An entry of an archive, in any format.
+enum Member<'a> {
+    Directory,
+    File {
+        executable: bool,
+        size: u64,
+        content: &'a mut dyn Read,
+    },
+    Symlink(&'a [u8]),
+    HardLink(&'a [u8]),
+    /// A FIFO or a device, by the word for it.
+    Special(&'static str),
+    Unknown,
+}
 
 pub(crate) fn read(path: &Path) -> Result<Capture> {
-    let mut archive = Reader::new(stream::open(path)?, MAX_HEADER_BYTES);
+    let file = File::open(path).map_err(|cause| Error::unreadable(path, cause))?;
+    read_archive(file, path, tempfile::tempfile().map_err(Error::Temporary)?)
+}
+
+/// Reads a tar or zip archive, and opens no file. Messages call it `name`, and its contents wait in
+/// the empty file `spool`.
+pub fn read_archive(file: File, name: &Path, spool: File) -> Result<Capture> {
     let mut unpacker = Unpacker {
-        archive: path,
+        archive: name,
         root: Listing::new(),
         objects: Objects::default(),
-        spool: SpoolWriter::new()?,
+        spool: SpoolWriter::to(spool),
         buffer: vec![0; CHUNK_BYTES],
         budget: Budget::default(),
         notices: Notices::default(),
         met_git_dir: false,
     };
-    let failed = |cause| damaged(path, cause);
-    while let Some(entry) = archive.next_entry().map_err(failed)? {
-        let mut stored = (&mut archive).take(entry.stored_size().map_err(failed)?);
-        unpacker.add(&entry, &mut stored)?;
-        io::copy(&mut stored, &mut io::sink()).map_err(|cause| damaged(path, cause))?;
+    // This reads nothing of a pipe, which cannot be a zip archive: those are read from their end.
+    let mut magic = [0; 4];
+    let _ = file.read_exact_at(&mut magic, 0);
+    match &magic {
+        b"PK\x03\x04" | b"PK\x05\x06" => zip::read(file, &mut unpacker)?,
+        _ => tar::read(file, &mut unpacker)?,
     }
-    if !archive.has_end_marker() {
-        return Err(failed(hotcell_tar::Error::Truncated));
-    }
-    // Gzip checks its checksum only at the end of the input.
-    io::copy(&mut archive, &mut io::sink()).map_err(|cause| damaged(path, cause))?;
-
     let Unpacker { root, mut objects, notices, .. } = unpacker;
     let tree = objects.add_tree(root, &mut |_, item| Ok(item))?;
-    let outer_ignore_rules = OuterIgnoreRules::default();
     Ok(Capture {
         repository: Default::default(),
         objects,
         tree,
         git_dir: None,
-        outer_ignore_rules,
+        outer_ignore_rules: OuterIgnoreRules::default(),
         notices: notices.into_lines(),
     })
 }
@@ -73,15 +88,8 @@ struct Unpacker<'a> {
 }
 
 impl Unpacker<'_> {
-    fn add(&mut self, entry: &Entry, stored: impl Read) -> Result<()> {
-        let (archive, name) = (self.archive, &entry.path);
-        let failed = |cause| damaged(archive, cause);
-        let is_directory = match entry.kind {
-            EntryKind::Directory | EntryKind::Other(GNU_DUMPED_DIRECTORY) => true,
-            EntryKind::File => name.ends_with(b"/"),
-            _ => false,
-        };
-
+    fn add(&mut self, name: &[u8], member: Member<'_>) -> Result<()> {
+        let (archive, is_directory) = (self.archive, matches!(member, Member::Directory));
         let names = split(name).ok_or_else(|| refusal(archive, name, "leaves the root"))?;
         if let Some(depth) = names.iter().position(|name| is_git_dir(name)) {
             if !std::mem::replace(&mut self.met_git_dir, true) {
@@ -94,17 +102,13 @@ impl Unpacker<'_> {
             return if is_directory { Ok(()) } else { Err(unnamed()) };
         }
         let path = join(&names)?;
-        if is_directory {
-            return self.add_directory(&path);
-        }
-        let item = match &entry.kind {
-            EntryKind::File => {
-                let kind = Kind::file(entry.mode().map_err(failed)? & 0o100 != 0);
-                let (size, content) = entry.content(stored).map_err(failed)?;
+        let item = match member {
+            Member::Directory => return self.add_directory(&path),
+            Member::File { executable, size, content } => {
                 self.charge(&path, size)?;
-                self.spool(content, kind, size)?
+                self.spool(content, Kind::file(executable), size)?
             }
-            EntryKind::Symlink(target) => {
+            Member::Symlink(target) => {
                 if !(1..=MAX_PATH_BYTES).contains(&target.len()) || target.contains(&0) {
                     let problem = format!(
                         "needs a symlink target of 1 to {MAX_PATH_BYTES} bytes without NUL"
@@ -112,22 +116,21 @@ impl Unpacker<'_> {
                     return Err(refusal(archive, name, &problem));
                 }
                 self.charge(&path, target.len() as u64)?;
-                self.objects.add_bytes(Kind::Symlink, target.clone())
+                self.objects.add_bytes(Kind::Symlink, target.to_vec())
             }
-            EntryKind::HardLink(target) => {
+            Member::HardLink(target) => {
                 let item = split(target).and_then(|names| self.leaf(&names)).ok_or_else(|| {
                     refusal(archive, name, "is a hard link to no earlier file in the archive")
                 })?;
                 self.charge(&path, item.size)?;
                 item
             }
-            EntryKind::Fifo | EntryKind::CharacterDevice | EntryKind::BlockDevice => {
-                let what = if matches!(entry.kind, EntryKind::Fifo) { "FIFO" } else { "device" };
+            Member::Special(what) => {
                 self.notices.push(format!("the {what} \"{path}\" is left out"));
                 self.open_parent(&path)?.0.remove(path.name());
                 return Ok(());
             }
-            _ => return Err(refusal(archive, name, "is of an unknown type")),
+            Member::Unknown => return Err(refusal(archive, name, "is of an unknown type")),
         };
         self.open_parent(&path)?.0.insert(path.name().to_vec(), Draft::Leaf(item));
         Ok(())
@@ -214,10 +217,10 @@ fn damaged(archive: &Path, cause: impl Into<hotcell_tar::Error>) -> Error {
         hotcell_tar::Error::Io(cause) if cause.raw_os_error().is_some() => {
             return Error::unreadable(archive, cause);
         }
-        hotcell_tar::Error::Truncated => "is cut short, or no tar archive".into(),
+        hotcell_tar::Error::Truncated => "is cut short, or no tar or zip archive".into(),
         cause => {
             let cause: String = cause.to_string().chars().take(MAX_SHOWN_BYTES).collect();
-            format!("is damaged, or no tar archive ({})", escape(cause.as_bytes()))
+            format!("is damaged, or no tar or zip archive ({})", escape(cause.as_bytes()))
         }
     };
     Error::Invalid(format!("\"{}\" {problem}; make or download it again", show(archive)))

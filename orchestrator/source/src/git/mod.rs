@@ -1,11 +1,13 @@
 //! Git repositories. Local ones are only parsed, so nothing that they configure is ever run.
 
 mod attributes;
+pub(crate) mod branch;
 pub(crate) mod database;
 mod describe;
 pub(crate) mod git_dir;
 mod history;
 pub(crate) mod ignore;
+pub(crate) mod inflate;
 mod lfs;
 pub(crate) mod options;
 pub(crate) mod pack_cache;

@@ -215,7 +215,8 @@ fn packet_trace(git_dir: &Path) -> PathBuf {
     git_dir.with_extension("packets")
 }
 
-fn git_command(git_dir: &Path) -> Command {
+/// A git that runs no hook, whatever the settings say and wherever we were started.
+pub(super) fn plain_git() -> Command {
     let mut command = Command::new("git");
     for variable in REPOSITORY_VARIABLES {
         command.env_remove(variable);
@@ -225,8 +226,13 @@ fn git_command(git_dir: &Path) -> Command {
         ("GIT_DEFAULT_HASH", "sha1"),
         ("GIT_DEFAULT_REF_FORMAT", "files"),
     ]);
-    command.env("GIT_TRACE_PACKET", packet_trace(git_dir));
     command.args(SETTINGS.iter().flat_map(|setting| ["-c", setting]));
+    command
+}
+
+fn git_command(git_dir: &Path) -> Command {
+    let mut command = plain_git();
+    command.env("GIT_TRACE_PACKET", packet_trace(git_dir));
     // Standard input belongs to the task; git asks for passwords on the terminal itself.
     command.arg("--git-dir").arg(git_dir).stdin(Stdio::null());
     command

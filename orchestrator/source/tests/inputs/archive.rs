@@ -16,6 +16,9 @@ fn every_format_gives_the_tree_that_was_packed() {
     for make in [
         "tar -C in -c .",
         "tar -C in -cS . | gzip",
+        "tar -C in -c . | zstd",
+        "tar -C in -c . | xz",
+        "tar -C in -c . | bzip2",
         "tar -C in -cS --format=posix --pax-option=comment=global .",
         "tar -C in -cS --format=posix --sparse-version=0.0 .",
         "tar -C in -cS --format=posix --sparse-version=0.1 .",
@@ -25,6 +28,19 @@ fn every_format_gives_the_tree_that_was_packed() {
         let found = capture(&dir.archive("archive"));
         assert!(files(&found, found.tree()) == files(&expected, expected.tree()), "{make}");
         assert_eq!(found.notices().len(), 2);
+    }
+}
+
+#[test]
+fn a_zip_archive_keeps_modes_symlinks_and_names() {
+    let dir = Scratch::new(
+        "mkdir in; cd in; put a run sub/größe; chmod +x run; mkdir empty; ln -s a link; seq 99999 >long",
+    );
+    let expected = capture(&dir.directory("in"));
+    for options in ["", "-0", "-fz"] {
+        dir.sh(&format!("rm -f archive.zip; cd in; zip -qry {options} ../archive.zip ."));
+        let found = capture(&dir.archive("archive.zip"));
+        assert!(files(&found, found.tree()) == files(&expected, expected.tree()), "{options}");
     }
 }
 
@@ -56,9 +72,12 @@ fn bad_archives_are_refused() {
         ("ln a b; tar -cP --transform 's|^a|../a|RSh' a b", "hard link to no earlier file"),
         ("truncate -s 1T huge; tar -cS huge", "\"huge\" passes the limit"),
         ("truncate -s 1T huge; tar -cS --format=posix huge", "\"huge\" passes the limit"),
-        ("seq 1000", "no tar archive"),
-        ("printf '\\050\\265\\057\\375'", "zstd"),
+        ("seq 1000", "no tar or zip archive"),
+        ("printf '\\050\\265\\057\\375'", "no tar or zip archive"),
         ("printf 'PK\\003\\004'", "zip"),
+        ("zip -q -P password z.zip a; cat z.zip", "zip"),
+        ("mkdir in; cd in; zip -q - ../a", "leaves the root"),
+        ("ln -s . link; zip -qy z.zip link link/a; cat z.zip", "lies below a symlink"),
     ] {
         let dir = Scratch::new(&format!("put a; ({make}) >archive"));
         assert_refused(&dir.archive("archive"), &Options::default(), &[message]);
@@ -74,7 +93,7 @@ fn an_archive_that_is_cut_anywhere_is_refused() {
     for cut in plain_cuts.chain((0..gzipped.len()).map(|length| &gzipped[..length])) {
         fs::write(dir.path("cut"), cut).unwrap();
         let message = read(&dir.archive("cut"), &Options::default()).unwrap_err().to_string();
-        assert!(message.contains("no tar archive"), "{}: {message}", cut.len());
+        assert!(message.contains("no tar or zip archive"), "{}: {message}", cut.len());
     }
 }
 

@@ -29,6 +29,8 @@ pub enum Reason {
     Missing,
     #[error("differs from the base in content, type or executable bit")]
     Modified,
+    #[error("has other changes to the same lines")]
+    Lines,
     #[error("lies below \"{0}\", which is no directory here")]
     Blocked(TreePath),
     #[error("must make way for a file or symlink, but holds \"{}\", which is not in the base", escape(.0))]

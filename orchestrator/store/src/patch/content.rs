@@ -14,6 +14,10 @@ pub const MAX_TEXT_BYTES: u64 = 8 << 20;
 /// How far git looks for the NUL that makes a file binary.
 const SNIFFED_BYTES: usize = 8000;
 
+pub(crate) fn is_text(bytes: &[u8]) -> bool {
+    !bytes[..bytes.len().min(SNIFFED_BYTES)].contains(&0)
+}
+
 pub(super) enum Content {
     Absent,
     Loaded(Vec<u8>),
@@ -45,9 +49,7 @@ impl Content {
     pub fn text(&self) -> Option<&[u8]> {
         match self {
             Self::Absent => Some(&[]),
-            Self::Loaded(bytes) if !bytes[..bytes.len().min(SNIFFED_BYTES)].contains(&0) => {
-                Some(bytes)
-            }
+            Self::Loaded(bytes) if is_text(bytes) => Some(bytes),
             _ => None,
         }
     }

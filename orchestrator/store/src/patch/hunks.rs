@@ -16,6 +16,13 @@ pub(super) fn count(old: &[u8], new: &[u8]) -> (u64, u64) {
     (diff.count_additions().into(), diff.count_removals().into())
 }
 
+/// The runs of lines that differ, placed as git would place them.
+pub(crate) fn changed_lines(old: &[u8], new: &[u8]) -> Vec<Hunk> {
+    let (lines, mut diff) = compare(old, new);
+    diff.postprocess_no_heuristic(&lines);
+    diff.hunks().collect()
+}
+
 pub(super) fn write(old: &[u8], new: &[u8], out: &mut impl Write) -> io::Result<()> {
     let (lines, mut diff) = compare(old, new);
     diff.postprocess_lines(&lines);

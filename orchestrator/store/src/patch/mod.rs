@@ -13,7 +13,9 @@ use std::io::{self, Write};
 
 use content::Content;
 pub use content::MAX_TEXT_BYTES;
+pub(crate) use content::is_text;
 use hotcell_protocol::TreePath;
+pub(crate) use hunks::changed_lines;
 use pairs::Pair;
 use quote::quote;
 use serde::{Deserialize, Serialize};

@@ -3,6 +3,7 @@
 
 mod apply;
 mod maintenance;
+mod merge;
 mod model;
 mod objects;
 mod patch;

@@ -15,6 +15,7 @@ use hotcell_api::{Code, Error, Profile, Quota, Result, Rule};
 use hotcell_evidence::HostKeys;
 use hotcell_home::{Disk, Home, create_dir};
 use hotcell_image::Limits;
+use hotcell_locks::{Backlog, cores};
 use hotcell_records::Records;
 use hotcell_store::{Digest, Store};
 use hotcell_sync::{ByteCounter, lock};
@@ -37,6 +38,8 @@ use crate::record::TenantRecord;
 const MAX_OPEN_REQUESTS: usize = 512;
 /// Uploads are limited because each holds a thread for as long as its client sends.
 const MAX_UPLOADS: usize = 8;
+/// More would end no sooner, and would only take the cores from other tenants' starts.
+const COLD_STARTS_PER_CORE: usize = 2;
 
 /// What all tenants share.
 #[derive(Clone)]
@@ -83,6 +86,7 @@ pub struct Tenant {
     throttle: Mutex<Throttle>,
     open_requests: Arc<Semaphore>,
     uploads: Arc<Semaphore>,
+    cold_starts: Semaphore,
 }
 
 /// Protects objects from garbage collection until it is dropped.
@@ -124,6 +128,7 @@ impl Tenant {
             throttle: Mutex::new(Throttle::new(Instant::now())),
             open_requests: Arc::new(Semaphore::new(MAX_OPEN_REQUESTS)),
             uploads: Arc::new(Semaphore::new(MAX_UPLOADS)),
+            cold_starts: Semaphore::new(COLD_STARTS_PER_CORE * cores()),
         };
         tenant.count_other_bytes()?;
         Ok(Arc::new(tenant))
@@ -141,7 +146,7 @@ impl Tenant {
         &*self.context.quotas
     }
 
-    pub(crate) fn records(&self) -> &Records {
+    pub fn records(&self) -> &Records {
         &self.context.records
     }
 
@@ -224,6 +229,7 @@ impl Tenant {
 
     /// Applies the tenant's request limits. The request counts as open until the permit is dropped.
     pub fn admit_request(&self) -> Result<OwnedSemaphorePermit> {
+        self.hurry_unless_backlogged();
         let rate = self.quota().requests_per_second;
         let own_rate = self.quotas().request_rate(&self.id, rate);
         let refused = |limit| {
@@ -235,6 +241,19 @@ impl Tenant {
         self.quotas().count_request(&self.id);
         let permit = self.open_requests.clone().try_acquire_owned();
         permit.map_err(|_| refused(format!("{MAX_OPEN_REQUESTS} requests open at once")))
+    }
+
+    /// Waits for a turn to start a guest that no pool has ready.
+    pub async fn turn_to_start(&self) -> impl Sized {
+        (Backlog::join(), self.cold_starts.acquire().await)
+    }
+
+    /// An overloaded host delays its syncs to share them. That must not delay a tenant who adds
+    /// nothing to the load.
+    pub fn hurry_unless_backlogged(&self) {
+        if self.cold_starts.available_permits() > 0 {
+            Backlog::hurry();
+        }
     }
 
     pub fn stored_bytes(&self) -> u64 {

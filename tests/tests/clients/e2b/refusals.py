@@ -83,7 +83,7 @@ class Refusals(unittest.TestCase):
         headers = {"a.test": [{"transform": {"headers": {"A": "b"}}}]}
         for words, call in [
             ("support mcp", lambda: create("base", mcp={"git": {}})),
-            ("support volumeMounts", lambda: create(volume_mounts={"/data": "data"})),
+            ("404.*volume", lambda: create(volume_mounts={"/data": "data"})),
             ("support pausedRetention", lambda: create(lifecycle={"paused_retention": 3600})),
             ("support network.dnsServers", lambda: create(network={"dns_servers": ["192.0.2.1"]})),
             (
@@ -95,7 +95,6 @@ class Refusals(unittest.TestCase):
             ("400.*max_lifetime", lambda: sandbox.set_timeout(10**9)),
             ("400.*hotcell upload", lambda: create(metadata={"hotcell.repository": "."})),
             ("support PUT .*/paused-retention", lambda: sandbox.set_paused_retention(3600)),
-            ("support POST /volumes", lambda: e2b.Volume.create("data")),
             (
                 "403.*scope admin",
                 lambda: e2b.Template.build(e2b.Template().from_base_image(), "mine"),

@@ -5,6 +5,7 @@ mod copy_out;
 pub(super) mod exec;
 pub(super) mod files;
 mod ports;
+mod sync;
 
 use anyhow::Result;
 use hotcell_api::{
@@ -20,7 +21,7 @@ use super::{results, whole_milliseconds};
 use crate::FAILED;
 use crate::arguments::{Create, Rules, SandboxCommand, SnapshotFlags};
 use crate::client::Client;
-use crate::terminal::{note, print_json, print_line, print_list, short_time, word};
+use crate::terminal::{labels_text, note, print_json, print_line, print_list, short_time, word};
 
 pub fn run(command: SandboxCommand, json: bool) -> Result<u8> {
     use SandboxCommand::*;
@@ -48,6 +49,8 @@ pub fn run(command: SandboxCommand, json: bool) -> Result<u8> {
         Mv { from, to, user } => files::rename(&GuestPath::of(client, &from, &user), &to, json),
         Watch { place, user } => files::watch(&GuestPath::of(client, &place, &user), json),
         Diff { sandbox, since, form } => results::diff(&sandbox, since, &form, json),
+        Sync { sandbox, tree, markers } => sync::run(client, &sandbox, tree, markers, json),
+        Publish { sandbox } => publish(client, &sandbox, json),
         Reset { sandbox } => act(&sandbox, "reset"),
         Pause { sandbox, snapshot_flags } => {
             show(client.post(&["sandboxes", &sandbox, "pause"], &save(&snapshot_flags))?, json)
@@ -113,6 +116,18 @@ pub fn run(command: SandboxCommand, json: bool) -> Result<u8> {
             })
         }
     }
+}
+
+fn publish(client: &Client, id: &str, json: bool) -> Result<u8> {
+    let list: hotcell_api::CacheList = client.post(&["sandboxes", id, "caches"], &json!({}))?;
+    for cache in &list.caches {
+        let outcome = if cache.published { "published" } else { "unchanged" };
+        note(format_args!("the cache {} is {outcome}", cache.path));
+    }
+    if list.caches.is_empty() {
+        note("the sandbox has no caches; `sandbox create --cache PATH` gives it one");
+    }
+    json.then(|| print_json(&list)).transpose().map(|_| 0)
 }
 
 impl Create {
@@ -213,8 +228,6 @@ fn print_sandboxes(sandboxes: &[Sandbox], json: bool) -> Result<u8> {
         json,
         ["SANDBOX", "STATE", "CREATED (UTC)", "ENDS (UTC)", "DIFFS", "LABELS"],
         |sandbox| {
-            let labels: Vec<_> =
-                sandbox.labels.iter().map(|(name, value)| format!("{name}={value}")).collect();
             [
                 sandbox.sandbox.clone(),
                 sandbox.end_reason.map_or(word(sandbox.state), word),
@@ -225,7 +238,7 @@ fn print_sandboxes(sandboxes: &[Sandbox], json: bool) -> Result<u8> {
                     short_time(sandbox.ended_at.as_ref().unwrap_or(&sandbox.expires_at))
                 },
                 sandbox.last_diff.unwrap_or(0).to_string(),
-                labels.join(" "),
+                labels_text(&sandbox.labels),
             ]
         },
     )

@@ -1,7 +1,9 @@
 //! The end of a task: its ledger is closed, its receipt signed, and its result recorded.
 
-use hotcell_api::{Error, Outcome, Task, milliseconds, word};
-use hotcell_guests::{Log, sync_files};
+use hotcell_api::{
+    ChangeKind, EntryKind, Error, Outcome, Task, WorkUsage, add_seconds, milliseconds, word,
+};
+use hotcell_guests::{Guest, Log, sync_files};
 use hotcell_records::Durability;
 use hotcell_runtime::remove_path;
 use hotcell_sync::blocking;
@@ -62,6 +64,7 @@ impl TaskRunner {
             Ok((head, had_root)) => (task.ledger, task.root) = (Some(head), task.root || had_root),
             Err(error) => task.run.fail(error),
         }
+        task.usage = self.usage_of(&task);
         task.timings_ms.total = milliseconds(self.accepted.elapsed());
         task.run.mark_finished();
         let evidence = self
@@ -72,6 +75,28 @@ impl TaskRunner {
                 None
             });
         FinalResult { task, evidence, is_synced: false }
+    }
+
+    /// Nobody knows how long a lost guest ran, so its time does not count.
+    fn usage_of(&self, task: &Task) -> WorkUsage {
+        let (guest, traffic) = (self.guest.as_deref(), self.recorder.traffic());
+        let running = guest.and_then(|guest| guest.placement.claimed_at.elapsed().ok());
+        let changes = task.changes.iter().flatten().filter(|it| it.change != ChangeKind::Deleted);
+        let files =
+            changes.filter(|it| it.entry.kind != EntryKind::Directory).map(|it| it.entry.size);
+        let output = [task.run.stdout_bytes, task.run.stderr_bytes]
+            .map(|bytes| bytes.min(self.service.config.tasks.stored_output.0));
+        WorkUsage {
+            running_seconds: add_seconds(0.0, running.unwrap_or_default().as_secs_f64()),
+            cpu_seconds: add_seconds(
+                0.0,
+                guest.map(Guest::cpu_time).unwrap_or_default().as_secs_f64(),
+            ),
+            sent_bytes: traffic.sent,
+            received_bytes: traffic.received,
+            stored_bytes: files.chain(task.artifacts.iter().map(|it| it.size)).chain(output).sum(),
+            ..WorkUsage::default()
+        }
     }
 
     pub(super) async fn record(&mut self, result: &FinalResult) -> Event<Self> {
@@ -109,12 +134,12 @@ impl TaskRunner {
             // Nobody may take a result for real that is not on record.
             (task.result, task.changes) = (None, None);
             task.run.fail(error);
-            let saved = task.clone();
-            let _ = self
-                .service
-                .records
-                .persist(Durability::PowerLoss, move |it| it.update(&saved))
-                .await;
+            let (saved, tenant) = (task.clone(), self.tenant.id.clone());
+            let save = self.service.records.persist(Durability::PowerLoss, move |tables| {
+                tables.update(&saved)?;
+                tables.note_task_finished(&tenant, &saved).map(drop)
+            });
+            let _ = save.await;
         }
         self.service.records.erase_secrets(&task.policy).await;
         let _ = remove_path(&self.spool_file());

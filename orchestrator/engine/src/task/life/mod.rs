@@ -272,15 +272,13 @@ impl TaskRunner {
         let command = wire_command(&self.job.command, &service.config.tasks, false)?;
         let record = |placement: Option<Placement>| {
             self.note_step(if placement.is_some() { "claimed" } else { "unplaced" });
-            let task = Task {
-                start: placement.as_ref().map(|placement| placement.start),
-                caches: placement.iter().flat_map(|placement| placement.caches.clone()).collect(),
-                ..self.task.clone()
-            };
+            let (mut task, tenant) = (self.task.clone(), self.tenant.clone());
+            placement.iter().for_each(|placement| place(&mut task, placement));
             let job = TaskJob { placement, ..self.job.clone() };
-            service
-                .records
-                .write(job.start_durability(), move |tables| tables.update_job(&task, &job))
+            service.records.write(job.start_durability(), move |tables| {
+                tables.update_job(&task, &job)?;
+                tables.note_task_started(&tenant.id, &task).map(|bytes| tenant.count_bytes(bytes))
+            })
         };
         let follow = |link: &Link| {
             self.note_step("placed");
@@ -299,8 +297,7 @@ impl TaskRunner {
         )
         .await?;
         self.job.placement = Some(guest.placement.clone());
-        self.task.start = Some(guest.placement.start);
-        self.task.caches = guest.placement.caches.clone();
+        place(&mut self.task, &guest.placement);
         let timings = &mut self.task.timings_ms;
         timings.attach = milliseconds(guest.attach_time);
         timings.claim = ((lap() - timings.attach) * 1000.0).round().max(0.0) / 1000.0;
@@ -328,6 +325,11 @@ impl Drop for TaskRunner {
         self.service.live.remove(&self.tenant, &self.task.task);
         self.execution.close();
     }
+}
+
+fn place(task: &mut Task, Placement { start, caches, size, .. }: &Placement) {
+    (task.start, task.caches) = (Some(*start), caches.clone());
+    (task.vcpus, task.memory_mib) = (Some(size.vcpus), Some(size.memory_mib));
 }
 
 async fn reconnect(guest: Arc<Guest>) -> Event<TaskRunner> {

@@ -42,6 +42,7 @@ impl TaskRunner {
         };
         self.task.timings_ms.exec = milliseconds(running_for());
 
+        self.tenant.hurry_unless_backlogged();
         self.note_step("ended");
         let ended = Instant::now();
         self.pins.push(self.tenant.pin_new_objects());
@@ -92,7 +93,7 @@ impl TaskRunner {
         if self.tenant.deleted.is_cancelled() {
             return Err(Code::Interrupted.because("the tenant was deleted"));
         }
-        guest.finish(self.job.verify_diff).await.map(Some)
+        guest.finish(self.job.verify_diff, self.job.plan.base).await.map(Some)
     }
 
     /// A cache that cannot be published fails no task.
@@ -103,29 +104,7 @@ impl TaskRunner {
         {
             return;
         }
-        for (cache, index) in caches.iter_mut().zip(0..) {
-            if !guest.may_have_changed_cache(index).await {
-                continue;
-            }
-            let publish = self.service.drives.publish_cache(
-                &self.tenant,
-                &self.job.plan,
-                (index, cache, &exported.written),
-                guest.link(),
-                &self.recorder.masker,
-            );
-            let slow =
-                |_| Err(Code::LimitExceeded.because("it took longer than tasks.diff_timeout"));
-            match timeout(self.service.config.tasks.diff_timeout, publish)
-                .await
-                .unwrap_or_else(slow)
-            {
-                Ok(published) => cache.published = published,
-                Err(error) => {
-                    run.notices.push(format!("the cache {} was not published: {error}", cache.path))
-                }
-            }
-        }
+        run.notices.extend(guest.publish_caches(caches, &exported.written).await);
     }
 
     async fn await_spooler(
@@ -191,7 +170,7 @@ impl TaskRunner {
         self.note_step("clean_room");
         let task = &mut self.task;
         task.diff_verified = self.job.verify_diff.then_some(false);
-        let clean = match guest.export_in_clean_room().await {
+        let clean = match guest.export_in_clean_room(self.job.plan.base).await {
             Err(error) if reported.is_none() => {
                 task.run.notices.push(format!("no change could be salvaged: {error}"));
                 return Ok(());

@@ -6,23 +6,19 @@ use std::time::Duration;
 use axum::extract::State;
 use axum::http::{HeaderMap, HeaderValue, StatusCode};
 use axum::{Extension, Json};
-use hotcell_api::{Code, Error, NetworkSpec, SandboxRequest, SandboxSpec};
+use hotcell_api::{Code, Error, NetworkSpec, SandboxRequest, SandboxSpec, VolumeMount};
 use hotcell_engine::{CreateSandbox, E2bOptions, ExpiryPause, MAX_IDEMPOTENCY_KEY_BYTES};
-use hotcell_store::Digest;
 use hotcell_tenant::Caller;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::describe::handle;
 use super::life::DEFAULT_TIMEOUT;
-use super::{Egress, Others, isolation, milliseconds, templates};
+use super::{Egress, Others, milliseconds, repository, templates};
 use crate::e2b::errors::unsupported;
 use crate::e2b::notes::Notes;
 use crate::extract::JsonBody;
 use crate::{ApiError, App};
-
-/// The metadata key that names the initial content of `/workspace`.
-const REPOSITORY: &str = "hotcell.repository";
 
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -41,6 +37,7 @@ pub struct Wanted {
     #[serde(rename = "allow_internet_access")]
     allow_internet_access: Option<bool>,
     network: Option<Network>,
+    volume_mounts: Option<Vec<VolumeMount>>,
     /// This is ignored, since every sandbox requires its access token.
     secure: Option<bool>,
     #[serde(flatten)]
@@ -128,12 +125,9 @@ async fn start(
     network.egress.allow_internet_access =
         network.egress.allow_internet_access.or(wanted.allow_internet_access);
     let (allow, filters) = network.egress.translate(app, &caller.tenant)?;
-    let (labels, timeout) =
+    let (mut labels, timeout) =
         (wanted.metadata.unwrap_or_default(), wanted.timeout.unwrap_or(DEFAULT_TIMEOUT));
-    let base = match labels.get(REPOSITORY) {
-        Some(name) => Some(tree_of(app, caller, name).await?),
-        None => None,
-    };
+    let spec = repository::spec_of(app, caller, &mut labels).await?;
     let mut e2b_options = E2bOptions {
         pause_on_expiry: wanted.auto_pause.unwrap_or(false).then(|| ExpiryPause {
             keeps_processes: wanted.auto_pause_memory.unwrap_or(true),
@@ -152,18 +146,15 @@ async fn start(
         creation,
     };
     notes.put_in(&mut e2b_options);
-    let (template, (trust, profile)) =
-        (templates::own_name(&wanted.template), isolation(app, caller));
+    let template = templates::own_name(&wanted.template);
     let request = SandboxRequest {
         sandbox: SandboxSpec {
-            base,
             template: Some(template.clone()),
-            trust,
-            profile,
+            volumes: wanted.volume_mounts.unwrap_or_default(),
             vcpus: wanted.cpu_count,
             memory_mib: wanted.memory_mib,
             network: NetworkSpec { allow, ..NetworkSpec::default() },
-            ..SandboxSpec::default()
+            ..spec
         },
         lifetime_ms: Some(milliseconds(timeout)),
         labels,
@@ -181,23 +172,4 @@ async fn start(
         None => app.engine.sandboxes.create_sandbox(&caller.tenant, order).await,
     };
     Ok(sandbox.map_err(|error| templates::reword(app, &caller.tenant, &template, error))?.sandbox)
-}
-
-/// Resolves a digest, a task's id or a sandbox's id to a tree: the task's result, or the sandbox's
-/// last diff.
-async fn tree_of(app: &App, caller: &Caller, name: &str) -> Result<Digest, Error> {
-    let result = match name.parse() {
-        Ok(digest) => return Ok(digest),
-        Err(_) if name.starts_with('s') => {
-            app.engine.sandboxes.sandbox(&caller.tenant, name).await.map(|sandbox| sandbox.result)
-        }
-        Err(_) => {
-            app.engine.tasks.task(&caller.tenant, name).await.map(|task| task.record().result)
-        }
-    };
-    result.ok().flatten().ok_or_else(|| {
-        Code::InvalidRequest.because(format!(
-            "{REPOSITORY} takes a digest from `hotcell upload`, or the id of a task or a sandbox that has a diff"
-        ))
-    })
 }

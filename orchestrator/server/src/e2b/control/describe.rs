@@ -188,6 +188,6 @@ pub async fn metrics(
             })
         })
     };
-    let samples = app.engine.sandboxes.usage(&target.caller.tenant, &target.id).await?;
+    let samples = app.engine.sandboxes.samples(&target.caller.tenant, &target.id).await?;
     Ok(Json(samples.into_iter().filter_map(describe).collect()))
 }

@@ -4,8 +4,10 @@ mod create;
 mod describe;
 mod life;
 mod network;
+mod repository;
 mod snapshots;
 pub mod templates;
+pub mod volumes;
 
 use std::collections::BTreeMap;
 
@@ -24,7 +26,7 @@ use crate::App;
 use crate::access::{Access, NeedsTrust};
 
 /// The paths of E2B's control plane that Hotcell does not support.
-pub const LACKING: [&str; 10] = [
+pub const LACKING: [&str; 8] = [
     "/sandboxes/metrics",
     "/sandboxes/{sandbox}/{*rest}",
     "/v2/{*rest}",
@@ -33,8 +35,6 @@ pub const LACKING: [&str; 10] = [
     "/templates/{template}/{*rest}",
     "/secrets",
     "/secrets/{*rest}",
-    "/volumes",
-    "/volumes/{*rest}",
 ];
 
 pub fn routes() -> anyhow::Result<Table> {
@@ -58,12 +58,17 @@ pub fn routes() -> anyhow::Result<Table> {
     table.add(steers, Method::POST, "/sandboxes/{sandbox}/snapshots", snapshots::take)?;
     table.add(names_a_snapshot, Method::POST, "/sandboxes", create::create)?;
     table.add(names_a_snapshot, Method::POST, "/v2/sandboxes", create::create)?;
+    table.add(reads, Method::GET, "/volumes", volumes::list)?;
+    table.add(reads, Method::GET, "/volumes/{volume}", volumes::describe)?;
+    let names_a_volume = Access::new(Scope::Run, NeedsTrust::Requested);
+    table.add(names_a_volume, Method::POST, "/volumes", volumes::create)?;
+    table.add(names_a_volume, Method::DELETE, "/volumes/{volume}", volumes::remove)?;
     // The handler demands more of a caller who names a template.
     table.add(names_a_snapshot, Method::DELETE, "/templates/{template}", templates::remove)?;
     templates::add_routes(&mut table).map(|()| table)
 }
 
-/// E2B's clients cannot ask for a profile. They get a microVM or, on a host that has none, what the
+/// Unless its metadata asks for a profile, a client of E2B's gets a microVM or, on a host that has none, what the
 /// policy allows to the trust of their key.
 fn isolation(app: &App, caller: &Caller) -> (Trust, ProfileChoice) {
     match app.engine.host.profiles.has(Profile::Microvm) {

@@ -130,9 +130,9 @@ pub async fn upload(
                 Box::new(body)
             })
         });
-        app.engine.templates.store_blob(&owner, archive.await?).await
+        app.engine.uploads.store_blob(&owner, archive.await?).await
     };
-    let blob = revoked.run_until_cancelled(stored).await.ok_or_else(refused)??;
+    let (blob, _) = revoked.run_until_cancelled(stored).await.ok_or_else(refused)??;
     if let Some(upload) = lock(uploads).get_mut(&tenant).and_then(|own| own.get_mut(&hash)) {
         upload.blob = Some(blob);
     }

@@ -1,14 +1,16 @@
+//! The labels of tasks and sandboxes.
+
 use std::collections::BTreeMap;
 
-use hotcell_api::{Code, Result};
+use crate::error::{Code, Result};
 
 const MAX_LABELS: usize = 64;
 const MAX_NAME_BYTES: usize = 128;
 const MAX_VALUE_BYTES: usize = 1024;
 
-type Labels = BTreeMap<String, String>;
+pub type Labels = BTreeMap<String, String>;
 
-pub fn check(labels: &Labels) -> Result<()> {
+pub fn check_labels(labels: &Labels) -> Result<()> {
     let is_sound = |(name, value): (&String, &String)| {
         (1..=MAX_NAME_BYTES).contains(&name.len())
             && !name.contains('=')
@@ -23,18 +25,18 @@ pub fn check(labels: &Labels) -> Result<()> {
     )))
 }
 
-pub fn update(labels: &mut Labels, changes: BTreeMap<String, Option<String>>) -> Result<()> {
+pub fn update_labels(labels: &mut Labels, changes: BTreeMap<String, Option<String>>) -> Result<()> {
     for (name, value) in changes {
         match value {
             Some(value) => labels.insert(name, value),
             None => labels.remove(&name),
         };
     }
-    check(labels)
+    check_labels(labels)
 }
 
 /// `wanted` is `NAME=VALUE`, or `NAME` for any value.
-pub fn matches(labels: &Labels, wanted: &str) -> bool {
+pub fn has_label(labels: &Labels, wanted: &str) -> bool {
     match wanted.split_once('=') {
         Some((name, value)) => labels.get(name).is_some_and(|found| found == value),
         None => labels.contains_key(wanted),
