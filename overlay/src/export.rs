@@ -79,7 +79,20 @@ fn git_changes(
     if root.is_opaque().ok()? || root.redirect().ok()?.is_some() {
         return None;
     }
-    manifest(&upper, &base, selection, deadline).ok().map(|changes| (upper, changes))
+    let mut changes = manifest(&upper, &base, selection, deadline).ok()?;
+    // Git touches a pack whenever it finds an object there that it was about to write, and the overlay
+    // then copies the whole pack up. A directory that was made anew must be listed whole.
+    let is_anew = |entry: &Entry| matches!(entry, Entry::Directory { path, fresh: true } if matches!(path.as_bytes(), b"objects" | b"objects/pack"));
+    if !changes.iter().any(is_anew) {
+        changes
+            .retain(|entry| !matches!(entry, Entry::File { path, .. } if is_pack_of(&base, path)));
+    }
+    Some((upper, changes))
+}
+
+/// A pack is named by its content, so one that the base has is the same.
+fn is_pack_of(base: &Layer, path: &TreePath) -> bool {
+    path.as_bytes().starts_with(b"objects/pack/pack-") && base.open_file(path).is_ok()
 }
 
 fn send(upper: &Layer, manifest: &[Entry], target: &mut impl Write) -> Result<(), Error> {

@@ -4278,7 +4278,10 @@ export interface operations {
     };
     remove_sandbox: {
         parameters: {
-            query?: never;
+            query?: {
+                /** @description Remove it even if the volumes that it writes cannot be saved. */
+                force?: boolean;
+            };
             header?: never;
             path: {
                 sandbox: string;

@@ -10,6 +10,9 @@ use crate::origin::Origin;
 use crate::routing::ProfileChoice;
 use crate::sandbox::Sandbox;
 
+/// The header in which the answer with a bundle names the first changed files that it lacks.
+pub const LEFT_OUT_HEADER: &str = "hotcell-left-out";
+
 #[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct GitImport {

@@ -29,7 +29,7 @@ pub use self::collector::UPLOAD_TIMEOUT;
 pub use self::engine::{Backends, Engine};
 pub use self::events::EventReader;
 pub use self::evidence::Search;
-pub use self::git::{BundleSource, fetch_repository, make_bundle};
+pub use self::git::{Bundle, BundleSource, fetch_repository, make_bundle};
 pub use self::logs::remove_logs;
 pub use self::replication::Replication;
 pub use self::sandbox::{

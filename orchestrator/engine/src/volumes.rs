@@ -37,8 +37,8 @@ impl Volumes {
         VolumeRequest { name, trust, tree }: VolumeRequest,
     ) -> Result<Volume> {
         let (tenant, tree) = (&caller.tenant, tree.unwrap_or_else(Node::empty_digest));
-        check_name("volume", &name)?;
         caller.may_claim(trust)?;
+        check_name("volume", &name)?;
         tenant.require_room()?;
         let _tree = tenant.fetch_and_pin(&[tree], &[]).await?;
         tenant.compute(WorkClass::Short, move |it| it.require_sound_tree("tree", tree)).await?;

@@ -16,7 +16,7 @@ use hotcell_sync::lock;
 use tokio::sync::watch;
 
 use crate::history::{charged_bytes, tenant_name};
-use crate::usage::UsageRecord;
+use crate::usage::{UsageRecord, birth_of};
 use crate::{PAGE_BYTES, Paging, Record, Tables, new_id};
 
 impl Record for TenantEvent {
@@ -65,29 +65,23 @@ fn new_event(id: String, event: EventKind, work: &str, labels: &Labels) -> Tenan
 /// Each method that writes returns the bytes that it adds to the tenant's storage.
 impl Tables<'_> {
     pub fn note_task_started(&self, tenant: &str, task: &Task) -> Result<u64> {
-        let id = format!("{}-started-{}", task.task, task.attempt);
+        let id = format!("{}-started-{}-{}", task.task, birth_of(task), task.attempt);
         self.add_event(tenant, new_event(id, EventKind::TaskStarted, &task.task, &task.labels))
     }
 
     /// Also records the task's usage. Doing so again changes nothing.
     pub fn note_task_finished(&self, tenant: &str, task: &Task) -> Result<u64> {
-        // In a fleet, an idempotency key brings the id of a deleted task back.
-        let created: String = task.run.created_at.chars().filter(char::is_ascii_digit).collect();
-        let id = format!("{}-finished-{created}", task.task);
-        if self.find::<TenantEvent>(tenant, &id)?.is_some() {
-            return Ok(0);
-        }
-        let mut usage = UsageRecord::of_task(task);
-        while self.find::<UsageRecord>(tenant, &usage.key())?.is_some() {
-            usage.part += 1;
-        }
+        let (id, usage) =
+            (format!("{}-finished-{}", task.task, birth_of(task)), UsageRecord::of_task(task));
+        let is_counted = self.find::<UsageRecord>(tenant, &usage.key())?.is_some();
+        let bytes = if is_counted { 0 } else { self.put_usage(tenant, &usage)? };
         let event = TenantEvent {
             outcome: task.run.outcome,
             exit_code: task.run.exit_code,
             usage: Some(task.usage),
             ..new_event(id, EventKind::TaskFinished, &task.task, &task.labels)
         };
-        Ok(self.put_usage(tenant, &usage)? + self.add_event(tenant, event)?)
+        Ok(bytes + self.add_event(tenant, event)?)
     }
 
     /// Adds an event if the sandbox's state differs from `before`, which is `None` for a new one.

@@ -32,7 +32,7 @@ use tokio_util::sync::CancellationToken;
 
 pub use self::events::EventWatchers;
 pub use self::history::{charged_bytes, tenant_name};
-pub use self::shared::{ADMINISTRATION, Content, REMOVALS, ReplicaState, Table};
+pub use self::shared::{ADMINISTRATION, Content, DISOWNED, REMOVALS, ReplicaState, Table};
 pub use self::unsynced::UnsyncedFile;
 pub use self::usage::UsageRecord;
 pub use self::volumes::VolumeRecord;

@@ -14,6 +14,8 @@ use crate::Tables;
 /// in order. Each sandbox has its own batch, named by its id.
 pub const ADMINISTRATION: &str = "administration";
 pub const REMOVALS: &str = "removals";
+/// The batch for usage and events that are dropped, as another host had taken their sandbox.
+pub const DISOWNED: &str = "disowned";
 
 /// The tables that a fleet replicates. A task's evidence is replicated with the task.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -338,6 +340,30 @@ impl Tables<'_> {
             &format!("INSERT INTO {table} (sequence, id, tenant, parent, finished, record, job) VALUES (?, ?, ?, ?, ?, ?, ?)"),
             (sequence, id, tenant, parent, finished, record, job),
         )
+    }
+
+    pub fn disown_history(&self, sandbox: &str) -> Result<()> {
+        let update = "UPDATE shared SET batch = ?2 WHERE changed AND batch = ?1 AND kind IN ('usage', 'events')";
+        self.execute(update, (sandbox, DISOWNED))
+    }
+
+    /// Whether the last write has changed a row. It has not if another host holds that work.
+    pub fn has_written(&self) -> bool {
+        self.0.changes() > 0
+    }
+
+    /// Records the usage and the event of each task that `host` has finished in the last hour, if
+    /// they have not come from there.
+    pub fn note_tasks_finished_by(&self, host: &str) -> Result<()> {
+        let query = "SELECT tasks.tenant, record FROM shared JOIN tasks USING (id)
+            WHERE kind = 'tasks' AND holder = ?1 AND finished AND noted_at > unixepoch() - 3600
+            AND tasks.record ->> '$.finished_at' > strftime('%Y-%m-%dT%H:%M', 'now', '-1 hour')
+            AND record -> '$.usage' NOTNULL AND NOT EXISTS (SELECT 1 FROM events
+                WHERE events.id > tasks.id || '-finished' AND events.id < tasks.id || '-g')";
+        for (tenant, task) in self.rows::<(String, String)>(query, [host])? {
+            self.note_task_finished(&tenant, &serde_json::from_str(&task)?)?;
+        }
+        Ok(())
     }
 
     pub fn changed_batches(&self, limit: u32) -> Result<Vec<String>> {

@@ -12,8 +12,8 @@ use crate::{Record, Tables};
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct UsageRecord {
     pub work: String,
-    /// It counts from 0 for each sandbox.
-    pub part: u32,
+    /// It tells the rows of one id apart, and counts from 0 for each sandbox.
+    pub part: u64,
     /// Such as `2030-01-31T23`.
     pub hour: String,
     pub labels: Labels,
@@ -31,7 +31,7 @@ impl UsageRecord {
     pub(crate) fn of_task(task: &Task) -> Self {
         Self {
             work: task.task.clone(),
-            part: 0,
+            part: birth_of(task),
             hour: Self::hour_of(SystemTime::now()),
             labels: task.labels.clone(),
             vcpus: task.vcpus.unwrap_or(0),
@@ -39,6 +39,12 @@ impl UsageRecord {
             usage: task.usage,
         }
     }
+}
+
+/// The digits of a task's time of creation. In a fleet, an idempotency key brings the id of a deleted
+/// task back, so the id alone is not unique.
+pub(crate) fn birth_of(task: &Task) -> u64 {
+    task.run.created_at.replace(|it: char| !it.is_ascii_digit(), "").parse().unwrap_or(0)
 }
 
 impl Record for UsageRecord {

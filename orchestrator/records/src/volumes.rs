@@ -55,14 +55,20 @@ impl Tables<'_> {
     }
 
     /// Makes a new sandbox the volume's writer.
-    pub fn claim_volume(&self, tenant: &str, mounted: &MountedVolume, sandbox: &str) -> Result<()> {
+    pub fn claim_volume(
+        &self,
+        tenant: &str,
+        mounted: &MountedVolume,
+        sandbox: &Sandbox,
+    ) -> Result<()> {
         let mut record = self.idle_volume(tenant, &mounted.name)?;
-        if record.volume.tree != mounted.tree {
+        if (record.volume.tree, record.volume.trust) != (mounted.tree, sandbox.policy.trust) {
             let name = &mounted.name;
-            return Err(Code::Conflict
-                .because(format!("the volume {name} has just been written; try again")));
+            return Err(
+                Code::Conflict.because(format!("the volume {name} has just changed; try again"))
+            );
         }
-        record.volume.writer = Some(sandbox.into());
+        record.volume.writer = Some(sandbox.sandbox.clone());
         self.update(&record)
     }
 

@@ -57,6 +57,25 @@ fn a_branch_has_the_guests_commits_and_one_for_the_rest_and_nothing_else_changes
 }
 
 #[test]
+fn the_last_commit_has_only_what_the_guest_left_uncommitted() {
+    let repository =
+        Directory::committed(&[("edited", "1"), ("env", "1"), ("text", "1"), ("sparse", "1")]);
+    repository
+        .sh("echo 2 > edited; echo mine > untracked; git update-index --skip-worktree sparse");
+    let script = "set -e; git rm -q --cached env; echo env > .gitignore; echo 2 > text; echo 1 > new
+        git add .gitignore text new; git commit -qm agent; cat /run/secrets/TOKEN | tee -a text >> new
+        touch left; git add left; echo 2 > sparse";
+    let result = run(&repository, &["--with-git", "--secret", "TOKEN=env:TOKEN"], script);
+    let withheld = result["withheld"].as_array().unwrap().iter().map(|it| text(&it["path"]));
+    assert_eq!(Vec::from_iter(withheld), ["new", "text"]);
+    ONLINE
+        .hotcell(&["apply", &text(&result["task"]), &repository.at(""), "--branch", "b"])
+        .ok()
+        .says("such as \"sparse\";");
+    assert_eq!(repository.git(&["diff", "--name-status", "b~", "b"]).out(), "A\tleft\n");
+}
+
+#[test]
 fn hostile_and_damaged_commits_make_no_branch_and_the_changes_are_not_lost() {
     let repository = Directory::committed(&[("a", "one\n")]);
     let commit_tree = |entry: &str| {
@@ -73,6 +92,7 @@ fn hostile_and_damaged_commits_make_no_branch_and_the_changes_are_not_lost() {
         (commit_tree(".."), "hasDotdot"),
         (format!("{commit}; git rm -q b; git commit -qm c; f=$(git rev-parse HEAD~:b | sed 's|..|.git/objects/&/|'); chmod +w $f; echo x > $f"), "damaged"),
         (format!("{commit}; git repack -qd; f=$(ls -t .git/objects/pack/*.pack | head -1); chmod +w $f; truncate -s -99 $f"), "no sound commit"),
+        ("git commit -q --allow-empty -m b; git rebase -q --exec false HEAD~ || true".into(), "rebase is under way"),
         ("rm -rf .git".into(), "removed or replaced"),
     ].into_iter().enumerate() {
         let (id, before) = (task(&repository, &format!("set -e; {script}; echo two > a")), branches(&repository));

@@ -35,3 +35,16 @@ fn apply_merges_three_ways_and_its_advice_on_a_conflict_works() {
         [&marked, "\0mine", "new\n"]
     );
 }
+
+#[test]
+fn an_edit_follows_a_rename_or_stays_where_it_is() {
+    let repository = Directory::with(&[("text", "one\n")]);
+    let id = text(&daemon().result(&repository, &[], "mkdir new; mv text new/name", 0)["task"]);
+    repository.write("text", "edited\n");
+    let blocked = repository.copy();
+    daemon().hotcell(&["apply", &id, &repository.at("")]).ok();
+    assert!(repository.snapshot() == Directory::with(&[("new/name", "edited\n")]).snapshot());
+    blocked.write("new", "a file is in the way");
+    daemon().hotcell(&["apply", &id, &blocked.at(""), "--markers"]).exits(1);
+    assert_eq!(blocked.read("text"), "edited\n");
+}

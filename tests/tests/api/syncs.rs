@@ -1,6 +1,6 @@
 //! A sandbox whose upstream moves.
 
-use hotcell_e2e::{Directory, Outcome, Run, changes};
+use hotcell_e2e::{Directory, Instance, Outcome, Run, changes};
 
 use crate::daemon;
 
@@ -88,6 +88,65 @@ fn a_conflict_changes_nothing_until_markers_are_asked_for_and_git_then_finishes_
     repository.git(&["merge", "--ff-only", "agent"]);
     assert_eq!(repository.read("text"), LINES.replace('2', "agent\nupstream"));
     daemon().hotcell(&["sandbox", "rm", &id]).ok();
+}
+
+#[test]
+fn the_files_follow_gits_merge_through_renames_and_a_round_trip() {
+    let repository = Directory::committed(&[
+        ("text", LINES),
+        ("d/file", "x"),
+        ("dirty", "1\n"),
+        (".gitignore", "*.o\n"),
+    ]);
+    repository.write("dirty", "2\n");
+    let id = daemon().sandbox(&repository, &["--with-git"]);
+    let take_branch = |name: &str| {
+        daemon().hotcell(&["apply", &id, &repository.at(""), "--branch", name]).ok();
+        repository.git(&["merge", "--ff-only", name]);
+    };
+    sh(&id, "sed -i s/^2/agent/ text; git commit -qm agent text; touch d/built.o");
+    repository.sh("git mv text moved; git rm -qr d; echo file > d; git add d; echo 3 > dirty");
+    repository.git(&["commit", "--message", "rename"]);
+    sync(&id, &repository, &[]).ok();
+    assert_eq!(
+        sh(&id, "git status --short; cat d dirty; sed -n 2p moved"),
+        " M dirty\nfile\n3\nagent\n"
+    );
+
+    take_branch("first");
+    sh(&id, "sed -i s/^agent/again/ moved; git commit -qm again moved");
+    repository.git(&["commit", "--allow-empty", "--message", "unrelated"]);
+    sync(&id, &repository, &[]).ok();
+    take_branch("second");
+    assert_eq!(repository.read("moved"), LINES.replace('2', "again"));
+    assert_eq!(repository.git(&["status", "--short"]).out(), " M dirty\n");
+    daemon().hotcell(&["sandbox", "rm", &id]).ok();
+}
+
+#[test]
+fn a_sync_brings_back_no_dropped_commit_and_no_older_history() {
+    let repository = Directory::committed(&[("older", "")]);
+    commit(&repository, "rm older; echo hunter2 > password");
+    let id = daemon().sandbox(&repository, &["--with-git", "--depth", "1"]);
+    commit(&repository, "touch newer");
+    sync(&id, &repository, &[]).ok();
+    assert_eq!(sh(&id, "git commit -q --allow-empty -m agent; git rev-list --all --count"), "3\n");
+    repository.git(&["reset", "--hard", "HEAD~2"]);
+    commit(&repository, "touch rewritten");
+    sync(&id, &repository, &[]).refuses(&["rewritten", "hotcell apply --branch"]);
+    assert_eq!(sh(&id, "git status --short; ls"), "newer\npassword\n");
+    daemon().hotcell(&["sandbox", "rm", &id]).ok();
+}
+
+#[test]
+fn a_tenant_at_its_quota_can_still_sync_and_get_its_commits() {
+    let (daemon, repository) =
+        (Instance::start_small("full-quota", 1, ""), Directory::committed(&[("a", "")]));
+    daemon.hotcell(&["tenant", "set", "default", "--sandboxes", "1"]).ok();
+    let id = daemon.sandbox(&repository, &["--with-git"]);
+    daemon.exec(&id, &[], "touch new").run().ok();
+    daemon.hotcell(&["sandbox", "sync", &id, "--repo", &repository.at("")]).ok();
+    daemon.hotcell(&["apply", &id, &repository.at(""), "--branch", "new"]).ok();
 }
 
 #[test]

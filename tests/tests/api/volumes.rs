@@ -1,7 +1,7 @@
 //! Files that outlive their sandboxes.
 
 use hotcell_e2e::internet::TOKEN;
-use hotcell_e2e::{Directory, Instance, Run, profile};
+use hotcell_e2e::{Directory, Instance, Run, eventually, profile};
 
 fn create(daemon: &Instance, name: &str, options: &[&str]) {
     let trust = if profile::is_container() { "internal" } else { "external" };
@@ -75,4 +75,32 @@ fn a_volume_takes_no_secret_and_gives_nothing_to_more_trusted_work() {
     daemon
         .sh(&empty, &["--trust", "internal", "--volume", "strangers:/data:ro"], "true")
         .refuses(&["trust external"]);
+}
+
+#[test]
+fn a_volume_that_cannot_be_saved_keeps_its_sandbox_until_it_is_mended_or_given_up() {
+    let (daemon, empty) = (crate::daemon(), Directory::empty());
+    ["oversized", "sound"].into_iter().for_each(|name| create(daemon, name, &[]));
+    let start = |script: &str| {
+        let id = daemon.sandbox(&empty, &["--volume", "oversized:/a", "--volume", "sound:/b"]);
+        daemon.exec(&id, &[], &format!("truncate -s 1T /a/huge; {script}")).run().ok();
+        id
+    };
+    let files = |name: &str| {
+        daemon.sh(&empty, &["--volume", &format!("{name}:/data:ro")], "ls /data").ok().out()
+    };
+    let id = start("touch /a/first /b/first");
+    daemon.hotcell(&["sandbox", "rm", &id]).refuses(&["the volume oversized", "--force"]);
+    assert_eq!(files("oversized") + &files("sound"), "first\n");
+    daemon.hotcell(&["sandbox", "extend", &id, "1s"]).ok();
+    let notices = || daemon.api().get(&format!("sandboxes/{id}")).ok()["notices"].to_string();
+    eventually("it is paused", || notices().contains("cannot be saved").then_some(()));
+    daemon.hotcell(&["sandbox", "resume", &id]).ok();
+    daemon.exec(&id, &[], "rm /a/huge").run().ok();
+    daemon.hotcell(&["sandbox", "extend", &id, "1s"]).ok();
+    eventually("it ends", || {
+        daemon.api().get(&format!("sandboxes/{id}")).ok()["ended_at"].is_string().then_some(())
+    });
+    daemon.hotcell(&["sandbox", "rm", "--force", &start("touch /a/second")]).ok();
+    assert_eq!(files("oversized"), "first\n");
 }

@@ -17,7 +17,7 @@ fn finish(api: &Api, script: &str) -> Value {
 
 #[test]
 fn an_operator_can_use_it_in_chromium() {
-    let (instance, url) = on_containers("dashboard-browser");
+    let (instance, url) = on_containers("dashboard-browser", &["container"]);
     let operator = json!({ "scope": "admin", "trust": "internal" });
     let operator = text(&instance.api().post("keys", operator).ok()["key"]);
     let mut python = Command::new("python3");
@@ -29,7 +29,7 @@ fn an_operator_can_use_it_in_chromium() {
 
 #[test]
 fn only_its_files_need_no_key_and_it_gets_what_the_cli_gets() {
-    let (instance, _) = on_containers("dashboard-routes");
+    let (instance, _) = on_containers("dashboard-routes", &["container"]);
     let (api, stranger) = (instance.api(), instance.api().with_key("e2b_0123"));
     let shell = stranger.get("/dashboard/");
     let policy = shell.headers["content-security-policy"].to_str().unwrap();

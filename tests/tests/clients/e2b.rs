@@ -35,7 +35,7 @@ fn client_of(
 
 #[test]
 fn python_runs_commands_and_moves_files_in_a_container() {
-    let (daemon, url) = on_containers("e2b");
+    let (daemon, url) = on_containers("e2b", &["container"]);
     daemon.hotcell(&["tenant", "set", "python", "--floor", "container", "--waive", "root"]).ok();
     let mut python = client_of(&daemon, &url, ["python", "internal"], "python3", "inside.py");
     python.args(["Commands", "Files"]).run().ok().says("\nOK");
@@ -43,7 +43,7 @@ fn python_runs_commands_and_moves_files_in_a_container() {
 
 #[test]
 fn python_has_volumes_and_repositories_in_containers_and_gvisor() {
-    let (daemon, url) = on_containers("e2b-storage");
+    let (daemon, url) = on_containers("e2b-storage", &["container", "gvisor"]);
     daemon.hotcell(&["tenant", "set", "storage", "--floor", "container", "--waive", "root"]).ok();
     client_of(&daemon, &url, ["storage", "internal"], "python3", "storage.py")
         .run()

@@ -21,10 +21,10 @@ fn daemon() -> &'static Instance {
 }
 
 /// Starts a daemon without microVMs, and returns it with the URL of its TCP port.
-fn on_containers(name: &str) -> (Instance, String) {
+fn on_containers(name: &str, profiles: &[&str]) -> (Instance, String) {
     let address = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
     let more = format!(
-        "[host]\nprofiles = ['container']\n[server]\nlisten = '{address}'\n[log]\nlevel = 'debug'"
+        "[host]\nprofiles = {profiles:?}\n[server]\nlisten = '{address}'\n[log]\nlevel = 'debug'"
     );
     (Instance::start(name, &Instance::offline_config(1, &more)), format!("http://{address}"))
 }

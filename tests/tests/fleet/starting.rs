@@ -38,7 +38,7 @@ fn a_wrong_url_credential_bucket_or_version_is_named() {
     let write = |key: &str, value: &str| {
         fleet.nats.request(&format!("$KV.hotcell-hosts.{key}"), value).unwrap()
     };
-    write("hosts.newer", r#"{"protocol":2,"version":"9.0.0","timeout_ms":30000}"#);
+    write("hosts.newer", r#"{"protocol":1000,"version":"9.0.0","timeout_ms":30000}"#);
     up(&urls, bucket).run().refuses(&["the host newer runs Hotcell 9.0.0"]);
     write("fleet", r#"{"format":2}"#);
     up(&urls, bucket).run().refuses(&["format 2", "upgrade"]);

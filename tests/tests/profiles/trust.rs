@@ -27,6 +27,7 @@ fn no_route_lets_a_key_affect_work_above_its_trust() {
     let sandbox =
         text(&inside.post("sandboxes", json!({ "sandbox": container() })).ok()["sandbox"]);
     let command = inside.start(&format!("sandboxes/{sandbox}"), flood);
+    inside.post("volumes", json!({ "name": "trusted", "trust": "internal" })).ok();
     let mut names = routes::absent_names();
     names.extend([
         ("task", task.clone()),
@@ -34,6 +35,7 @@ fn no_route_lets_a_key_affect_work_above_its_trust() {
         ("command", command.rsplit('/').next().unwrap().into()),
         ("key", key_id),
         ("tenant", "default".into()),
+        ("volume", "trusted".into()),
         ("trust", "internal".into()),
     ]);
 
@@ -43,7 +45,8 @@ fn no_route_lets_a_key_affect_work_above_its_trust() {
     for route in all {
         let name = route.name();
         if route.operation["x-trust"] == "any" {
-            let is_harmless = route.path.starts_with("/v1/objects") || route.path == "/v1/fsck";
+            let is_harmless = route.path.starts_with("/v1/objects")
+                || ["/v1/fsck", "/v1/imports/archive"].contains(&route.path.as_str());
             assert!(route.method == "get" || is_harmless, "{name} must need trust");
         } else if route.is_inside_a_sandbox() {
             // They take an access token, which only `connect` gives, and never a key.
@@ -70,6 +73,19 @@ fn no_route_lets_a_key_affect_work_above_its_trust() {
         }
     }
     assert!(refused > 50, "{refused}");
+
+    for (method, route) in
+        [("PUT", "/volumecontent/trusted/file?path=a"), ("DELETE", "/volumes/trusted")]
+    {
+        let (api, key) = (daemon.api(), outside.key.as_ref().unwrap());
+        let opened = Answer::to(api.request("GET", "/volumes/trusted").header("x-api-key", key))
+            .unwrap()
+            .ok();
+        let request =
+            api.request(method, route).header("x-api-key", key).bearer_auth(text(&opened["token"]));
+        let answer = Answer::to(request).unwrap();
+        assert!(answer.text().contains("may claim at most external"), "{route}: {}", answer.text());
+    }
 
     let task = format!("tasks/{task}");
     outside.get(&format!("{task}/events?cancel_on_disconnect=true")).problem(

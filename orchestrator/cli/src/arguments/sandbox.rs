@@ -239,6 +239,9 @@ pub enum SandboxCommand {
     Rm {
         #[arg(required = true)]
         sandboxes: Vec<String>,
+        /// Even if the volumes that they write cannot be saved
+        #[arg(long)]
+        force: bool,
     },
 }
 

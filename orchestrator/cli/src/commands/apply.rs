@@ -5,7 +5,7 @@ use std::io::{self, Read, Seek};
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
-use hotcell_api::BundleRequest;
+use hotcell_api::{BundleRequest, LEFT_OUT_HEADER};
 use hotcell_source::NewBranch;
 use hotcell_store::Digest;
 use hotcell_store::apply::{Merged, merge_into};
@@ -106,6 +106,11 @@ fn commits(
     let route = [subject.route(), vec!["bundle".into()]].concat();
     let route = Vec::from_iter(route.iter().map(String::as_str));
     let mut response = client.send(client.request(Method::POST, &route, &[]).json(&request))?;
+    if let Some(paths) = response.headers().get(LEFT_OUT_HEADER).and_then(|it| it.to_str().ok()) {
+        note(format_args!(
+            "the commits lack changed files that git does not track there, such as {paths}; `hotcell apply` without --branch gives those too"
+        ));
+    }
     let mut bundle = tempfile::tempfile()?;
     io::copy(&mut response, &mut bundle).context("cannot download the bundle; try again")?;
     note_left_out(subject.notes());

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use hotcell_api::{Code, DEFAULT_TEMPLATE, Error, Host, HostList, HostState, Result, timestamp};
 use hotcell_fleet::{Entry, PeerIdentity, Swap};
-use hotcell_records::ADMINISTRATION;
+use hotcell_records::{ADMINISTRATION, Durability};
 use hotcell_sync::lock;
 use hotcell_tenant::Caller;
 use tokio::net::TcpListener;
@@ -98,6 +98,10 @@ impl Fleet {
                 .then(|| (name.to_owned(), it.clone()))
         });
         for (name, heard) in unrecorded.into_iter().filter(|_| self.members.is_leader()) {
+            let host = name.clone();
+            self.records
+                .write(Durability::DaemonCrash, move |it| it.note_tasks_finished_by(&host))
+                .await?;
             let lost =
                 Heartbeat { lost_after: Some(timestamp(heard.written_at)), ..heard.heartbeat };
             let (key, value) = (format!("{HOSTS}{name}"), serde_json::to_vec(&lost)?);

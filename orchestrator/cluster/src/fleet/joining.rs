@@ -23,8 +23,9 @@ use super::enrollment::{Enrollment, enroll, fetch_secret};
 use super::membership::{Heartbeat, Membership};
 use super::sweep::horizon;
 
-/// The version of the protocol between hosts.
-const PROTOCOL: u32 = 1;
+/// The version of the protocol between hosts. A new kind of record needs a new one: an older host would
+/// skip such records, and sweep away the objects that only they refer to.
+const PROTOCOL: u32 = 2;
 const FOUNDER_TIMEOUT: Duration = Duration::from_mins(1);
 const CLOCK_SKEW: Duration = Duration::from_mins(1);
 /// Where an emulated host finds the loopback interface of the machine that it runs on.

@@ -36,7 +36,7 @@ pub struct FleetLock {
 }
 
 pub(super) fn lock_key(name: &str) -> String {
-    format!("locks.{}", token(name))
+    format!("locks.{}", token(name).replace(' ', "-"))
 }
 
 impl Fleet {

@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use hotcell_api::{Code, Result};
 use hotcell_engine::{Engine, remove_logs};
 use hotcell_fleet::{Entry, Swap};
-use hotcell_records::{Durability, ReplicaState, Table, Tables};
+use hotcell_records::{Durability, REMOVALS, ReplicaState, Table, Tables};
 use hotcell_runtime::remove_path;
 use hotcell_sync::{blocking, lock};
 use hotcell_tenant::{Tenant, TenantPaths};
@@ -187,7 +187,13 @@ impl Fleet {
         {
             tables.note_task_finished(&tenant, &row.record()?)?;
         }
+        let is_own_removal = replica.change.as_ref().is_some_and(|(batch, _)| batch == REMOVALS);
+        let was_held = before.post.is_some() && before.holder.as_ref() == Some(&self.host);
         let after = row.map(|row| row.about);
+        let is_held = after.as_ref().is_some_and(|after| after.holder == before.holder);
+        if kind == Table::Sandbox && was_held && !(is_held || is_echo || is_own_removal) {
+            tables.disown_history(&id)?;
+        }
         for (about, is_there) in [(Some(&before), false), (after.as_ref(), true)] {
             let Some(parcel) = about.and_then(|about| about.parcel.as_ref()) else { continue };
             for (digest, part) in &parcel.objects {

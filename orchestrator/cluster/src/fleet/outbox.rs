@@ -10,7 +10,7 @@ use futures_util::future::try_join_all;
 use hotcell_api::{Code, Command, Diff, Result};
 use hotcell_engine::{SandboxJob, Snapshot};
 use hotcell_guests::{Log, TemplateRecord};
-use hotcell_records::{Durability, Table, VolumeRecord, charged_bytes};
+use hotcell_records::{DISOWNED, Durability, Table, VolumeRecord, charged_bytes};
 use hotcell_store::Digest;
 use hotcell_tenant::{Object, Tenant};
 use serde::Deserialize;
@@ -82,9 +82,12 @@ impl Fleet {
     async fn publish(self: &Arc<Self>, kind: Table, id: &str) -> Result<bool> {
         let (mut row, replica) = self.row(kind, id).await?;
         let Some(change) = replica.change else { return Ok(true) };
+        if kind == Table::Sandbox {
+            self.publish_volumes_of(id).await?;
+        }
         let mut _uploading = None;
         if let Some(row) = &mut row {
-            if !self.may_publish(kind, row, &change.0).await? {
+            if !self.may_publish(kind, id, row).await? {
                 return self.revert(kind, id).await.map(|()| true);
             } else if matches!(kind, Table::Usage | Table::Event) {
                 row.about.bytes = charged_bytes(&row.content.record);
@@ -107,19 +110,31 @@ impl Fleet {
         Ok(is_done)
     }
 
-    /// What a host has written of work that it had lost must not count.
-    async fn may_publish(&self, kind: Table, row: &Row, batch: &str) -> Result<bool> {
+    /// What a host has written of a sandbox that it had lost must not count.
+    async fn may_publish(&self, kind: Table, id: &str, row: &Row) -> Result<bool> {
         match kind {
             Table::Command | Table::Diff => self.holds(Table::Sandbox, &row.content.parent).await,
-            // Their batch is named for their work, which may have been deleted since.
-            Table::Usage | Table::Event if batch.starts_with('s') => {
-                let id = batch.to_owned();
-                let holder =
-                    self.read(move |tables| tables.replica(Table::Sandbox, &id)).await?.holder;
-                Ok(holder.is_none_or(|holder| holder == self.host))
+            Table::Usage | Table::Event => {
+                // After an outage, this host may not have heard of the loss yet.
+                if id.starts_with('s') {
+                    self.rows.catch_up().await?;
+                }
+                let id = id.to_owned();
+                let change = self.read(move |tables| tables.replica(kind, &id)).await?.change;
+                Ok(change.is_some_and(|(batch, _)| batch != DISOWNED))
             }
             _ => Ok(true),
         }
+    }
+
+    /// Once another host sees a sandbox's end, it may write that sandbox's volumes.
+    async fn publish_volumes_of(self: &Arc<Self>, sandbox: &str) -> Result<()> {
+        let batch = sandbox.to_owned();
+        let changes = self.read(move |tables| tables.changes_in(&batch)).await?;
+        for (kind, id) in changes.into_iter().filter(|(kind, _)| *kind == Table::Volume) {
+            while !Box::pin(self.publish(kind, &id)).await? {}
+        }
+        Ok(())
     }
 
     pub async fn holds(&self, kind: Table, id: &str) -> Result<bool> {

@@ -1,6 +1,7 @@
 # shellcheck shell=bash
 # Writes .hotcell-bundle. The workspace is the result, .git is upstream's, and .git/guest has the
-# guest's references and objects, which are hostile.
+# guest's references and objects, which are hostile. .git/changed lists the files of the diff, and
+# .git/withheld those that it leaves out. Of the first, .hotcell-left-out gets those that git ignores.
 branch=refs/heads/$1 message=$2
 export GIT_AUTHOR_DATE=$3 GIT_COMMITTER_DATE=$3
 readonly MAX_PACK_BYTES=$((2 << 30)) MAX_OBJECTS=1000000 MAX_INFLATED_BYTES=$((16 << 30))
@@ -13,6 +14,9 @@ rm -rf "$guest/objects/info"
 mkdir -p "$guest/objects" "$guest/refs"
 export GIT_OBJECT_DIRECTORY=$guest/objects GIT_ALTERNATE_OBJECT_DIRECTORIES=$PWD/.git/objects
 [ -e "$guest/HEAD" ] || fail "the guest has removed or replaced its .git; $instead"
+if [ -e "$guest/rebase-merge" ] || [ -e "$guest/rebase-apply" ]; then
+    fail "a rebase is under way in the guest; finish or abort it there, or: $instead"
+fi
 commit_of() {
     git --git-dir="$guest" rev-parse --quiet --verify "$1^{commit}" ||
         fail "the guest's $1 names no sound commit; $instead" >&2
@@ -22,14 +26,22 @@ parents=(-p "$head")
 [ ! -e "$guest/MERGE_HEAD" ] || parents+=(-p "$(commit_of MERGE_HEAD)")
 
 git read-tree --reset "$head" || fail "the guest's commit is damaged; $instead"
-git add --all --force
-# A diff leaves out ignored files, also those that the guest has committed. They are not deleted.
-comm -z -12 \
-    <(git diff-index --cached --diff-filter=D --name-only -z "$head" | sort -z) \
-    <(git diff-tree -r --diff-filter=A --name-only -z "$upstream" "$head" | sort -z) |
-    { git check-ignore --no-index -z --stdin || true; } >/tmp/ignored
-[ ! -s /tmp/ignored ] || git --literal-pathspecs reset --quiet "$head" \
-    --pathspec-from-file=/tmp/ignored --pathspec-file-nul
+git add --all
+sorted() { sort -zu "$@"; }
+staged() { git diff-index --cached --name-only -z "$@" "$head" | sorted; }
+committed() { git diff-tree -r --name-only -z "$@" "$upstream" "$head" | sorted; }
+{
+    # What the guest has not touched is the user's own uncommitted work.
+    comm -z -23 <(staged) <(committed | sorted - .git/changed)
+    # A diff says nothing of a withheld file, nor of an ignored one that the guest has committed.
+    comm -z -12 <(staged) <(sorted .git/withheld)
+    comm -z -12 <(staged --diff-filter=D) <(committed --diff-filter=A) |
+        { git check-ignore --no-index -z --stdin || true; }
+} >/tmp/unstage
+[ ! -s /tmp/unstage ] || git --literal-pathspecs reset --quiet "$head" \
+    --pathspec-from-file=/tmp/unstage --pathspec-file-nul
+comm -z -23 <(sorted .git/changed) <(git ls-files -z -v | sed -zn 's/^H //p' | sorted) |
+    while IFS= read -r -d '' path; do [ ! -f "$path" ] || printf '%s\0' "$path"; done >/tmp/left-out
 tree=$(git write-tree) || fail "the guest's commit is damaged; $instead"
 tip=$head
 if [ "$tree" != "$(git rev-parse "$head^{tree}")" ] || [ -e "$guest/MERGE_HEAD" ]; then
@@ -49,7 +61,8 @@ if git config filter.lfs.clean >/dev/null; then
     fi
 fi
 
-rm -rf .git/refs/* .git/packed-refs .hotcell-bundle
+rm -rf .git/refs/* .git/packed-refs .hotcell-bundle .hotcell-left-out
+cp /tmp/left-out .hotcell-left-out
 git update-ref "$branch" "$tip"
 git bundle create --quiet .hotcell-bundle "$branch" "^$upstream" ||
     fail "the guest's commits are damaged; $instead"

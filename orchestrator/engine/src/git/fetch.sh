@@ -17,7 +17,7 @@ remote ls-remote --symref -- "$url" HEAD "$revision" >/tmp/references
 format=sha1
 ! grep -qE '^[0-9a-f]{64}' /tmp/references || format=sha256
 git init --quiet --template= --object-format=$format tree
-cd tree
+cd tree || exit
 remote fetch --quiet --no-write-fetch-head --depth="$depth" -- "$url" "+$revision:refs/fetched"
 commit=$(git rev-parse --verify 'refs/fetched^{commit}')
 git update-ref -d refs/fetched

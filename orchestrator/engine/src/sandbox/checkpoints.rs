@@ -73,6 +73,7 @@ impl Sandboxes {
     ) -> Result<Sandbox> {
         let live = self.live_sandbox(tenant, id).await?;
         check_name("checkpoint", &name)?;
+        live.require_no_written_volume("take a checkpoint")?;
         live.require_may_save_memory(request.allow_secrets)?;
         tenant
             .run_detached(async move {

@@ -55,7 +55,9 @@ impl RemoveOnDrop {
 impl Drop for RemoveOnDrop {
     fn drop(&mut self) {
         if let Some(live) = self.0.take() {
-            tokio::spawn(async move { live.service.remove_sandbox(&live.tenant, &live.id).await });
+            tokio::spawn(
+                async move { live.service.remove_sandbox(&live.tenant, &live.id, true).await },
+            );
         }
     }
 }
@@ -158,7 +160,7 @@ impl Sandboxes {
         let logs = tenant.paths.logs_of(&live.id);
         let recorded = self.records.write(Durability::PowerLoss, move |tables| {
             for (_, volume) in saved.0.policy.written_volumes() {
-                tables.claim_volume(&tenant_id, volume, &saved.0.sandbox)?;
+                tables.claim_volume(&tenant_id, volume, &saved.0)?;
             }
             let bytes = tables.insert(&tenant_id, &saved.0, &saved.1)?;
             create_dir(&logs, 0o700)?;

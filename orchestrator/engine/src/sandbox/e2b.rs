@@ -101,10 +101,14 @@ impl Sandboxes {
             .await
     }
 
-    /// Ends a sandbox. Unlike a stop, this also ends a paused one whose last diff cannot be taken.
+    /// Ends a sandbox. Unlike a stop, this also ends a paused one whose last diff cannot be taken,
+    /// unless it writes a volume.
     pub async fn end_sandbox(self: &Arc<Self>, tenant: &Arc<Tenant>, id: &str) -> Result<()> {
         self.directory.take_from_lost_host(tenant, id).await?;
-        self.live_sandbox(tenant, id).await?.end(Ending::WithDiff).await
+        match self.live_sandbox(tenant, id).await? {
+            live if live.writes_a_volume() => tenant.run_detached(live.stop()).await,
+            live => live.end(Ending::WithDiff).await,
+        }
     }
 
     /// Pauses a sandbox with its files alone, so that it boots again when it resumes.

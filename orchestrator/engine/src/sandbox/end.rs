@@ -12,7 +12,7 @@ use hotcell_tenant::GcPin;
 use tokio::time::timeout;
 
 use super::checkpoints::CheckpointRef;
-use super::driver::{HAS_ENDED, Transition};
+use super::driver::{Cause, HAS_ENDED, Transition};
 use super::has_moved;
 use super::live::{Attached, LiveSandbox};
 use super::machine::{End, Event, LastDiff, State};
@@ -69,10 +69,30 @@ impl LiveSandbox {
         }
         let error = stopped.err().or(self.record().error).unwrap_or_else(Error::stopping);
         Err(error.code.because(format!(
-            "the sandbox {}, as its last diff would be lost: {error}; or give it up with `hotcell sandbox rm {}`",
+            "the sandbox {}, as its last diff would be lost: {error}; or give it up with `hotcell sandbox rm {}{}`",
             if self.is_paused() || self.link().is_closed() { "stays paused" } else { "runs on" },
-            self.id
+            self.id,
+            if self.writes_a_volume() { " --force" } else { "" },
         )))
+    }
+
+    /// Saves the volumes of a sandbox whose time has run out. If that fails, the sandbox is paused, so
+    /// that its owner can still get at their files. Returns whether it may end.
+    pub(super) async fn save_volumes_or_pause(self: &Arc<Self>) -> bool {
+        let live = self.clone();
+        let saved = self.tenant.run_detached(async move {
+            let Err(error) = live.clone().take_diff().await else {
+                return Ok(true);
+            };
+            live.pause_anyhow(Cause::Request).await?;
+            let noted = live.edit(|record, _| {
+                let why = format!("its time has run out, but its volumes cannot be saved: {error}");
+                record.notices.push(why);
+                Ok(())
+            });
+            noted.await.map(|_| false)
+        });
+        saved.await.unwrap_or(true)
     }
 
     /// Ends it whatever becomes of its last diff, and waits for that.

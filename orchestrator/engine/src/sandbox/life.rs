@@ -155,6 +155,7 @@ impl LiveSandbox {
     /// Returns why it could not be paused, if it was to be.
     async fn expired(self: &Arc<Self>) -> Option<Error> {
         let (mut record, mut failure) = (self.record.subscribe(), None);
+        let mut may_end = !self.writes_a_volume();
         loop {
             // With the lock, so that an extension which is reported has counted.
             let editing = self.editing.lock().await;
@@ -163,11 +164,16 @@ impl LiveSandbox {
                 .filter(|it| it.paused_at.is_none() || runs_out)
                 .map_or(CLOCK_CHECK, |it| time_until(&it.expires_at));
             let pause = lock(&self.job).e2b_options.pause_on_expiry.filter(|_| failure.is_none());
-            if left.is_zero() && pause.is_none() {
+            if left.is_zero() && pause.is_none() && !may_end {
+                drop(editing);
+                may_end = self.save_volumes_or_pause().await;
+                continue;
+            } else if left.is_zero() && pause.is_none() {
                 self.begin_to_end(Ending::WithDiff);
                 return failure;
             }
             drop(editing);
+            may_end = !self.writes_a_volume();
             if let Some(pause) = pause.filter(|_| left.is_zero()) {
                 let explain = |it: Error| it.code.because(format!("it could not be paused: {it}"));
                 failure = self.pause_as_expired(pause).await.err().map(explain);

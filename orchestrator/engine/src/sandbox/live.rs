@@ -230,7 +230,12 @@ impl LiveSandbox {
         ))
     }
 
-    /// A copy would be a second writer, and a new guest would lack what has not been saved yet.
+    pub(super) fn writes_a_volume(&self) -> bool {
+        self.plan.containment.policy.written_volumes().next().is_some()
+    }
+
+    /// A copy would be a second writer or bring old files back, and a new guest would lack what has not
+    /// been saved yet.
     pub(super) fn require_no_written_volume(&self, action: &str) -> Result<()> {
         self.plan.containment.policy.written_volumes().next().map_or(Ok(()), |(_, volume)| {
             Err(Code::Conflict.because(format!(

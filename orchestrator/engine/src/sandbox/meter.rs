@@ -9,6 +9,8 @@ use hotcell_records::UsageRecord;
 use serde::{Deserialize, Serialize};
 
 const HOUR: Duration = Duration::from_hours(1);
+/// Past this, new labels count from the next hour on. A tenant is not charged for the rows.
+const MAX_RELABELS_PER_HOUR: u32 = 20;
 
 /// A sandbox's counters at one moment.
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -24,6 +26,7 @@ pub struct Meter {
     last: Reading,
     /// The newest row, which may still grow.
     row: UsageRecord,
+    relabels: u32,
 }
 
 impl Meter {
@@ -37,7 +40,7 @@ impl Meter {
             memory_mib: sandbox.memory_mib,
             usage: WorkUsage::default(),
         };
-        Self { last: now, row }
+        Self { last: now, row, relabels: 0 }
     }
 
     /// Adds all since the last reading to the sandbox's usage, and returns the rows that have
@@ -73,7 +76,10 @@ impl Meter {
                 usage.sent_bytes = now.traffic.sent.saturating_sub(last.traffic.sent);
                 usage.received_bytes = now.traffic.received.saturating_sub(last.traffic.received);
             }
-            if (&hour, &sandbox.labels) != (&self.row.hour, &self.row.labels) {
+            let is_relabelled =
+                sandbox.labels != self.row.labels && self.relabels < MAX_RELABELS_PER_HOUR;
+            if hour != self.row.hour || is_relabelled {
+                self.relabels = if hour == self.row.hour { self.relabels + 1 } else { 0 };
                 let (part, labels) = (self.row.part + 1, sandbox.labels.clone());
                 self.row = UsageRecord {
                     part,
@@ -121,6 +127,22 @@ mod tests {
             "expires_at": "", "base": hotcell_store::Node::empty_digest(), "stored_bytes": 10,
         });
         serde_json::from_value(record).unwrap()
+    }
+
+    #[test]
+    fn a_flood_of_labels_makes_few_rows() {
+        let (mut sandbox, now) =
+            (sandbox(), Reading { at: UNIX_EPOCH, guest: None, traffic: Traffic::default() });
+        let mut meter = Meter::start(&sandbox, now.clone());
+        for label in 0..100 {
+            sandbox.labels.insert("n".into(), label.to_string());
+            meter.advance(&mut sandbox, now.clone());
+        }
+        let rows = meter.advance(&mut sandbox, Reading { at: UNIX_EPOCH + HOUR, ..now });
+        assert_eq!(
+            Vec::from_iter(rows.iter().map(|it| (it.part, &*it.labels["n"]))),
+            [(20, "19"), (21, "99")]
+        );
     }
 
     proptest! {

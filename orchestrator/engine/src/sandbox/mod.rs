@@ -320,8 +320,14 @@ impl Sandboxes {
         self.sandbox(tenant, id).await
     }
 
-    /// Ends it, and deletes its record, logs and diffs.
-    pub async fn remove_sandbox(self: &Arc<Self>, tenant: &Arc<Tenant>, id: &str) -> Result<()> {
+    /// Ends it, and deletes its record, logs and diffs. Without `force`, it stays if its volumes cannot
+    /// be saved.
+    pub async fn remove_sandbox(
+        self: &Arc<Self>,
+        tenant: &Arc<Tenant>,
+        id: &str,
+        force: bool,
+    ) -> Result<()> {
         self.directory.take_from_lost_host(tenant, id).await?;
         let Sandbox { sandbox: id, ended_at, .. } = self.sandbox(tenant, id).await?;
         if ended_at.is_none() && self.directory.is_elsewhere(&id) {
@@ -330,11 +336,15 @@ impl Sandboxes {
         let (service, owner) = (self.clone(), tenant.clone());
         tenant
             .run_detached(async move {
-                let live = service.live.get(&owner, &id);
-                if let Some(live) = live {
-                    // Its last diff saves its volumes.
-                    let writes = live.plan.containment.policy.written_volumes().next().is_some();
-                    live.end(if writes { Ending::WithDiff } else { Ending::Removed }).await?;
+                // Its last diff saves its volumes.
+                match service.live.get(&owner, &id) {
+                    Some(live) if !live.writes_a_volume() => live.end(Ending::Removed).await?,
+                    Some(live) if force => live.end(Ending::WithDiff).await?,
+                    Some(live) => {
+                        live.await_ready().await;
+                        live.stop().await?;
+                    }
+                    None => {}
                 }
                 let forgetter = service.clone();
                 blocking(move || forgetter.forget_sandbox(&owner, &id)).await?;

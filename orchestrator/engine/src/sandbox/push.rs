@@ -26,7 +26,8 @@ pub(super) async fn push(
         .rev()
         .filter(|it| it.before.is_some() && !(is_file(it.before) && is_file(it.after)))
     {
-        match at(change)?.remove(false).await {
+        // As in git, ignored files give way to a file that replaces their directory.
+        match at(change)?.remove(change.after.is_some()).await {
             Err(error) if error.code == Code::FileNotFound => {}
             // As in git, a directory stays if it holds ignored files.
             Err(error) if error.code == Code::Conflict && change.after.is_none() => {}

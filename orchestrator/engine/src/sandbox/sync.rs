@@ -1,6 +1,7 @@
 //! Brings a newer tree and its commits into a running sandbox. Both merges are made outside it, and
 //! only their outcome is written there, so its processes run on and it needs no git.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use hotcell_api::{Code, JsonPath, MAX_NOTES, Result, Sandbox, SyncRequest, Synced};
@@ -15,7 +16,7 @@ use super::Sandboxes;
 use super::files::Files;
 use super::live::LiveSandbox;
 use super::push::push;
-use crate::git::{GitChanges, merge_upstream};
+use crate::git::merge_upstream;
 
 const LISTED_CONFLICTS: usize = 20;
 
@@ -91,16 +92,26 @@ impl LiveSandbox {
         let (guest, old) = (self.guest()?, self.upstream());
         let _old = tenant.fetch_and_pin(&old.trees(), &[]).await?;
         let seen = guest.export(old.base).await?;
-        let trees = Sides { ours: seen.tree, theirs: request.base };
-        let (changes, conflicts) = tenant
+        let git = match (request.git_dir, old.git_dir.zip(seen.git)) {
+            (Some(theirs), Some((previous, ours))) => {
+                let (planner, sides) = (&self.service.planner, Sides { ours, theirs });
+                Some(merge_upstream(planner, tenant, &self.plan, previous, sides).await?)
+            }
+            _ => None,
+        };
+        let (has_commits, git, ours) = (git.is_some(), git.unwrap_or_default(), seen.tree);
+        let (git, changes, conflicts) = tenant
             .compute(WorkClass::Long, move |Tenant { store, .. }| {
-                synced_paths(store, original, trees.theirs)?;
+                synced_paths(store, original, request.base)?;
+                let [base, theirs] = git.base_and_theirs(store, old.base, request.base)?;
                 let labels = Sides { ours: "sandbox", theirs: "upstream" };
-                let (merged, conflicts) = merge_trees(store, old.base, trees, labels)?;
-                Ok((diff(store, trees.ours, merged)?, conflicts))
+                let (merged, conflicts) = merge_trees(store, base, Sides { ours, theirs }, labels)?;
+                let conflicts =
+                    BTreeSet::from_iter(conflicts.into_iter().chain(git.conflicts.clone()));
+                Ok((git, diff(store, ours, merged)?, Vec::from_iter(conflicts)))
             })
             .await?;
-        if !conflicts.is_empty() && !request.markers {
+        if (git.is_unfinished || !conflicts.is_empty()) && !request.markers {
             return Err(conflict_error(&conflicts));
         }
         // The merge knows a withheld file only as it was, and would overwrite what it holds now.
@@ -113,24 +124,15 @@ impl LiveSandbox {
             )));
         }
 
-        let mut git = GitChanges::default();
-        if let (Some(theirs), Some((base, ours))) = (request.git_dir, old.git_dir.zip(seen.git)) {
-            git = merge_upstream(
-                &self.service.planner,
-                tenant,
-                &self.plan,
-                base,
-                Sides { ours, theirs },
-            )
-            .await?;
-            // That has taken a guest's start, during which a command may have gone on.
+        if has_commits {
+            // Their merge has taken a guest's start, during which a command may have gone on.
             let (now, paths) = (
                 guest.export(old.base).await?,
                 Vec::from_iter(changes.iter().map(|it| it.path.clone())),
             );
             let is_as_seen = tenant.compute(WorkClass::Long, move |Tenant { store, .. }| {
                 let mut moved = diff(store, seen.tree, now.tree)?.into_iter().map(|it| it.path);
-                let paths = std::collections::HashSet::<_>::from_iter(paths);
+                let paths = BTreeSet::from_iter(paths);
                 Ok(seen.git == now.git && !moved.any(|path| paths.contains(&path)))
             });
             if !is_as_seen.await? {

@@ -26,7 +26,11 @@ pub(super) struct History {
 }
 
 impl History {
+    /// Call it straight after the write of `sandbox`.
     pub fn write(&self, tables: &Tables<'_>, sandbox: &Sandbox) -> Result<()> {
+        if !tables.has_written() {
+            return Ok(());
+        }
         let Self { tenant, state_before, rows } = self;
         for row in rows {
             tenant.count_bytes(tables.put_usage(&tenant.id, row)?);

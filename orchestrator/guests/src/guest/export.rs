@@ -135,11 +135,21 @@ impl Guest {
             bases: (plan.base, base),
             git_dir: plan.git_dir.filter(|_| plan.exports_parts),
         };
-        let mut withheld = Vec::new();
+        let (mut withheld, mut failure) = (Vec::new(), None);
         for (index, volume) in plan.containment.policy.written_volumes() {
             let importer =
                 Importer { bases: (volume.tree, volume.tree), git_dir: None, ..importer.clone() };
-            let saved = self.export_part(link, ExportPart::Volume(index), importer, None).await?;
+            // One that is too large must not keep the others from being saved.
+            let saved =
+                match self.export_part(link, ExportPart::Volume(index), importer, None).await {
+                    Ok(saved) => saved,
+                    Err(error) => {
+                        failure.get_or_insert(
+                            error.code.because(format!("the volume {}: {error}", volume.name)),
+                        );
+                        continue;
+                    }
+                };
             self.save_volume(&volume.name, saved.tree).await?;
             for mut file in saved.notes.withheld {
                 file.path = JsonPath::of_bytes(
@@ -148,6 +158,7 @@ impl Guest {
                 withheld.push(file);
             }
         }
+        failure.map_or(Ok(()), Err)?;
         let mut exported = if plan.read_only {
             self.require_sound_drives().await?;
             Exported { git: importer.git_dir, ..Exported::unchanged(base) }

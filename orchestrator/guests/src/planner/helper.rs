@@ -29,8 +29,7 @@ pub struct HelperJob {
 }
 
 impl Planner {
-    /// Returns the workspace that the script leaves. The helper counts against the tenant's quota of
-    /// guests, and ends if this future is dropped.
+    /// Returns the workspace that the script leaves. The helper ends if this future is dropped.
     pub async fn run_helper(
         self: &Arc<Self>,
         tenant: &Arc<Tenant>,
@@ -39,14 +38,22 @@ impl Planner {
         tenant.require_open()?;
         let template = Some(self.catalog.default_built_in()?.digest.to_string());
         let spec = SandboxSpec { template, include_ignored: true, ..job.spec };
+        let is_for_work = job.routing.is_some();
         let plan = match job.routing {
             Some(routing) => Plan { routing, ..self.unrouted(tenant, &spec)? },
             None => self.plan(tenant, &spec, None).await?,
         };
         let plan = Plan { exports_parts: false, ..plan };
         let _inputs = plan.pin_inputs(tenant).await?;
-        let mut ticket =
-            self.admission.ticket_within_quota(tenant, plan.load(&self.catalog, tenant)?).await?;
+        let load = plan.load(&self.catalog, tenant)?;
+        let (mut ticket, _turn) = match self.admission.ticket_within_quota(tenant, load).await {
+            // The sandbox that it works for may be what fills the quota.
+            Err(error) if is_for_work && error.code == Code::QuotaExceeded => {
+                let turn = self.beyond_quota.lock(&tenant.id).await;
+                (self.admission.occupy(tenant, load), Some(turn))
+            }
+            ticket => (ticket?, None),
+        };
         timeout(self.config.sandboxes.queue_timeout, ticket.admitted()).await.map_err(|_| {
             Code::Busy
                 .because("the host had no room within sandboxes.queue_timeout; try again later")

@@ -17,6 +17,7 @@ use hotcell_home::config::{Config, MIN_DISK, drive_bytes};
 use hotcell_protocol::ExportOptions;
 use hotcell_records::Records;
 use hotcell_store::Node;
+use hotcell_sync::KeyedMutex;
 use hotcell_tenant::Tenant;
 
 pub use self::helper::HelperJob;
@@ -46,6 +47,8 @@ pub struct Planner {
     scans: Scans,
     image_trees: ImageTrees,
     optional: OptionalTemplates,
+    /// Held, by the id of a tenant, while a helper runs that its quota has no room for.
+    beyond_quota: KeyedMutex,
 }
 
 impl Planner {
@@ -65,6 +68,7 @@ impl Planner {
             guests: guests.clone(),
             optional: OptionalTemplates::new(host),
             scans: Scans::default(),
+            beyond_quota: KeyedMutex::default(),
             image_trees: ImageTrees::default(),
         })
     }

@@ -1,10 +1,11 @@
 //! Repositories on their way in, and commits on their way out.
 
 use axum::extract::State;
-use axum::response::Response;
+use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json};
-use hotcell_api::{BundleRequest, GitImport, Imported, SyncRequest, Synced};
+use hotcell_api::{BundleRequest, GitImport, Imported, LEFT_OUT_HEADER, SyncRequest, Synced};
 use hotcell_engine::{BundleSource, fetch_repository, make_bundle};
+use hotcell_protocol::escape_start;
 use hotcell_tenant::Caller;
 
 use super::Reply;
@@ -13,6 +14,8 @@ use super::tasks::TaskId;
 use crate::body::Incoming;
 use crate::extract::{JsonBody, Path};
 use crate::{ApiError, App, download};
+
+const LISTED_PATHS: usize = 5;
 
 /// Store an archive as a tree: zip, or tar, which may be compressed by gzip, zstd, xz or bzip2.
 #[utoipa::path(
@@ -89,6 +92,13 @@ async fn send_bundle(
     source: BundleSource,
     request: BundleRequest,
 ) -> Result<Response, ApiError> {
-    let (bundle, _held) = make_bundle(&app.engine.guests.planner, &tenant, source, request).await?;
-    Ok(download::blob(tenant, bundle).await?)
+    let bundle = make_bundle(&app.engine.guests.planner, &tenant, source, request).await?;
+    let first = bundle
+        .left_out
+        .iter()
+        .take(LISTED_PATHS)
+        .map(|path| format!("\"{}\"", escape_start(path.as_bytes(), 100).escape_default()));
+    let first = Vec::from_iter(first).join(", ");
+    let left_out = (!first.is_empty()).then_some([(LEFT_OUT_HEADER, first)]);
+    Ok((left_out, download::blob(tenant, bundle.blob).await?).into_response())
 }

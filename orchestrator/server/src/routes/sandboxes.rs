@@ -116,14 +116,23 @@ pub async fn set_network(
     ))
 }
 
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+pub struct Removal {
+    /// Remove it even if the volumes that it writes cannot be saved.
+    #[serde(default)]
+    force: bool,
+}
+
 /// End a sandbox, and delete its record, output and diffs.
-#[utoipa::path(delete, path = "/v1/sandboxes/{sandbox}", params(SandboxId), responses((status = NO_CONTENT)))]
+#[utoipa::path(delete, path = "/v1/sandboxes/{sandbox}", params(SandboxId, Removal), responses((status = NO_CONTENT)))]
 pub async fn remove_sandbox(
     State(app): State<App>,
     Extension(caller): Extension<Caller>,
     Path(id): Path<SandboxId>,
+    Query(Removal { force }): Query<Removal>,
 ) -> Result<StatusCode, ApiError> {
-    app.engine.sandboxes.remove_sandbox(&caller.tenant, &id.sandbox).await?;
+    app.engine.sandboxes.remove_sandbox(&caller.tenant, &id.sandbox, force).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 

@@ -23,7 +23,7 @@ use self::stat_cache::StatCache;
 use self::view::GitView;
 use crate::draft::{Draft, Listing};
 use crate::error::{Error, Result, show};
-use crate::git::git_dir::GitDir;
+use crate::git::git_dir::PendingGitDir;
 use crate::git::repository::{self, Location};
 use crate::git::working_tree::WorkingTree;
 use crate::notices::Notices;
@@ -44,7 +44,7 @@ pub(crate) fn read(path: &Path, options: &Options) -> Result<Capture> {
 
     let location = repository::discover(&path)?.filter(|location| location.top.is_some());
     let head = match &location {
-        Some(location) => GitDir::of_revision(location, "HEAD", options)?,
+        Some(location) => PendingGitDir::of_revision(location, "HEAD", options)?,
         None if options.git.is_none() => None,
         None => {
             return Err(Error::no_git_dir(&format!("\"{}\" is no working tree", show(&path))));

@@ -1,8 +1,6 @@
 //! Makes the contents of a clean `.git`. No file is copied from the source repository: all is
 //! written anew from one commit and its history.
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::num::NonZero;
 use std::path::PathBuf;
 
 use gix::ObjectId;
@@ -10,11 +8,9 @@ use gix::bstr::BString;
 use hotcell_protocol::TreePath;
 use hotcell_store::{Digest, Item, Kind};
 
-use super::describe::{self, MAX_COMMITS};
-use super::history::{Cutter, History, USUAL_MIB};
-use super::options::{Depth, GitOptions};
-use super::pack_cache::PackCache;
+use super::options::GitOptions;
 use super::packer::lines;
+use super::packing::{Packed, Packing, Tags};
 use super::repository::{self, GitContext, Location};
 use super::working_tree::WorkingTree;
 use crate::Options;
@@ -26,20 +22,28 @@ use crate::objects::Objects;
 /// How many digits of a commit id git prints in a small repository.
 const DEFAULT_ABBREVIATION: u32 = 7;
 
-pub(crate) struct GitDir<'a> {
-    pub(super) repository: &'a gix::Repository,
-    pub(super) commit: ObjectId,
+struct GitDir<'a> {
+    repository: &'a gix::Repository,
+    commit: ObjectId,
     /// A full reference name. Without one, `HEAD` is detached.
-    pub(super) branch: Option<BString>,
-    pub(super) options: &'a GitOptions,
-    /// Where packs are kept for later runs.
-    pub(super) cache_dir: Option<PathBuf>,
+    branch: Option<BString>,
+    options: &'a GitOptions,
 }
 
-/// The tags of the history: their full names, and the tag object or commit that each names.
-type Tags = BTreeMap<BString, ObjectId>;
+/// A `.git` whose history is being packed.
+pub(crate) struct PendingGitDir<'a>(GitDir<'a>, Packing);
 
-impl<'a> GitDir<'a> {
+impl<'a> PendingGitDir<'a> {
+    pub(super) fn start(
+        repository: &'a gix::Repository,
+        (commit, branch): (ObjectId, Option<BString>),
+        options: &'a GitOptions,
+        cache_dir: Option<PathBuf>,
+    ) -> Result<Self> {
+        let packing = Packing::start(repository, commit, options.depth, cache_dir)?;
+        Ok(Self(GitDir { repository, commit, branch, options }, packing))
+    }
+
     /// The copy's `HEAD` is on a branch if `revision` is a local branch, or is `HEAD` while that is
     /// on one. Returns `None` if `options` ask for no `.git`.
     pub fn of_revision(
@@ -69,7 +73,7 @@ impl<'a> GitDir<'a> {
         };
         let branch = name.map(BString::from).filter(|name| name.starts_with(b"refs/heads/"));
         let commit = repository::resolve(repository, revision)?;
-        Ok(Some(Self { repository, commit, branch, options, cache_dir }))
+        Self::start(repository, (commit, branch), options, cache_dir).map(Some)
     }
 
     /// Adds the `.git` to `objects` and returns its digest. Without a `working_tree`, the guest's
@@ -80,25 +84,27 @@ impl<'a> GitDir<'a> {
         objects: &mut Objects,
         notices: &mut Notices,
     ) -> Result<Digest> {
-        let tree = repository::tree_of(self.repository, self.commit)?;
-        self.check_limits(tree, None, &Budget::default())?;
-        let cache = PackCache::open(self.cache_dir.as_deref(), objects)?;
-        let (history, tags) = self.history(&cache, notices)?;
+        let Self(git_dir, packing) = self;
+        let tree = repository::tree_of(git_dir.repository, git_dir.commit)?;
+        git_dir.check_limits(tree, None, &Budget::default())?;
+        let mut index = git_dir.index(tree)?;
+        let additions =
+            working_tree.map(|it| it.additions(git_dir.repository, &mut index, objects, notices));
+        let (additions, index) =
+            (additions.transpose()?.unwrap_or_default(), git_dir.encode_index(index)?);
+        let Packed { cache, history, tags, notices: of_history } = packing.finish()?;
+        notices.append(of_history);
         let (budget, path) = (Budget::default(), TreePath::new("the history for --with-git")?);
         history.packs.iter().try_for_each(|pack| budget.charge(&path, pack.bytes(), 0))?;
         let packs = cache.list(&history.packs, objects);
-        let mut index = self.index(tree)?;
-        let additions =
-            working_tree.map(|it| it.additions(self.repository, &mut index, objects, notices));
-        let additions = additions.transpose()?.unwrap_or_default();
 
         let mut file = |bytes: Vec<u8>| Draft::Leaf(objects.add_bytes(Kind::File, bytes));
         let mut top = listing([
-            ("HEAD", file(self.head())),
-            ("config", file((self.config() + &additions.config).into_bytes())),
-            ("index", file(self.encode_index(index)?)),
+            ("HEAD", file(git_dir.head())),
+            ("config", file((git_dir.config() + &additions.config).into_bytes())),
+            ("index", file(index)),
             ("objects", Draft::Directory(listing([("pack", Draft::Directory(packs))]))),
-            ("packed-refs", file(self.packed_refs(&tags))),
+            ("packed-refs", file(git_dir.packed_refs(&tags))),
             ("refs", Draft::Directory(Listing::new())),
         ]);
         if !history.shallow.is_empty() {
@@ -109,53 +115,9 @@ impl<'a> GitDir<'a> {
         }
         objects.add_tree(top, &mut |_, item| Ok(item))
     }
+}
 
-    fn history(&self, cache: &PackCache, notices: &mut Notices) -> Result<(History, Tags)> {
-        let (cutter, depth) = (Cutter::new(self.repository, cache)?, self.options.depth);
-        let all_tags = describe::tags_by_commit(self.repository)?;
-        let mut needed = Vec::new();
-        if depth == Depth::Usual {
-            let found = describe::find_needed(self.repository, &all_tags, self.commit)?;
-            if found.gave_up {
-                notices.push(format!(
-                    "`git describe` may fail in the sandbox: the nearest annotated tag, if there \
-                     is one, is more than {MAX_COMMITS} commits back; --depth full brings it"
-                ));
-            }
-            needed = found.commits;
-        }
-        let mut history = match cutter.cut(self.commit, depth, &needed) {
-            Err(Error::Git(_)) if depth == Depth::Usual && is_partial_clone(self.repository) => {
-                let alone = cutter.cut(self.commit, Depth::Commits(NonZero::<usize>::MIN), &[])?;
-                let text = "git in the sandbox has only the last commit, because the repository \
-                    is a partial clone that lacks files of earlier ones";
-                notices.push(text.into());
-                alone
-            }
-            history => history?,
-        };
-        if let Some(commits) = history.too_large_after {
-            notices.push(format!(
-                "git in the sandbox has only the last {commits} commits, because more would take \
-                 over {USUAL_MIB} MiB; --depth brings more"
-            ));
-        }
-        let tags = all_tags.into_iter().filter(|(commit, _)| history.commits.contains(commit));
-        let tags: Tags = tags.flat_map(|(_, tags)| tags).collect();
-        let mut annotated = BTreeSet::new();
-        for mut id in tags.values().copied() {
-            // A tag may name another tag.
-            while !history.commits.contains(&id) && annotated.insert(id) {
-                let target = self.repository.find_tag(id).and_then(|tag| tag.target_id());
-                id = target.reading(self.repository, "a tag")?.detach();
-            }
-        }
-        if !annotated.is_empty() {
-            history.packs.push(cutter.pack_objects(&annotated)?);
-        }
-        Ok((history, tags))
-    }
-
+impl GitDir<'_> {
     /// The commit may hold more paths than the working tree does, and the index lists them all.
     fn check_limits(&self, id: ObjectId, parent: Option<&TreePath>, budget: &Budget) -> Result<()> {
         let repository = self.repository;
@@ -228,12 +190,6 @@ impl<'a> GitDir<'a> {
             .reading(repository, "a tree")?;
         Ok(bytes)
     }
-}
-
-fn is_partial_clone(repository: &gix::Repository) -> bool {
-    let packs = std::fs::read_dir(repository.common_dir().join("objects/pack"));
-    let mut packs = packs.into_iter().flatten().flatten();
-    packs.any(|file| file.path().extension().is_some_and(|it| it == "promisor"))
 }
 
 fn insert(listing: &mut Listing<Item>, path: &str, item: Item) {

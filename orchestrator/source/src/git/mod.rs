@@ -12,6 +12,7 @@ mod lfs;
 pub(crate) mod options;
 pub(crate) mod pack_cache;
 mod packer;
+mod packing;
 mod redact;
 pub(crate) mod remote;
 pub(crate) mod repository;

@@ -11,6 +11,7 @@ use gix::ObjectId;
 use hotcell_protocol::TreePath;
 use hotcell_store::{Digest, Item, Kind};
 use serde::{Deserialize, Serialize};
+use tempfile::TempDir;
 
 use super::packer::{INDEX_FILE, PACK_FILE};
 use crate::directory::Root;
@@ -19,6 +20,7 @@ use crate::error::{Error, Result};
 use crate::objects::{Objects, Origin};
 
 const DESCRIPTION_FILE: &str = "description.json";
+const TRIMMED_FILE: &str = "trimmed";
 const MAX_BYTES: u64 = 2 << 30;
 const MAX_AGE: Duration = Duration::from_hours(30 * 24);
 /// Another run may still be uploading a pack that was used this recently.
@@ -26,6 +28,7 @@ const IN_USE: Duration = Duration::from_hours(1);
 
 pub(super) struct PackCache {
     pub dir: PathBuf,
+    temporary: Option<TempDir>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -51,21 +54,19 @@ pub(super) struct Span {
 }
 
 impl PackCache {
-    /// Without a `dir` that can be written, the packs last as long as `objects`.
-    pub fn open(dir: Option<&Path>, objects: &mut Objects) -> Result<Self> {
-        let is_usable = |dir: &&Path| {
+    /// Without a `dir` that can be written, the packs last as long as the objects that list them.
+    pub fn open(dir: Option<PathBuf>) -> Result<Self> {
+        let is_usable = |dir: &PathBuf| {
             DirBuilder::new().recursive(true).mode(0o700).create(dir).is_ok()
-                && rustix::fs::access(*dir, rustix::fs::Access::WRITE_OK).is_ok()
+                && rustix::fs::access(dir, rustix::fs::Access::WRITE_OK).is_ok()
         };
         if let Some(dir) = dir.filter(is_usable) {
-            return Ok(Self { dir: dir.into() });
+            return Ok(Self { dir, temporary: None });
         }
         let temporary =
             tempfile::Builder::new().permissions(Permissions::from_mode(0o700)).tempdir();
         let temporary = temporary.map_err(Error::Temporary)?;
-        let dir = temporary.path().into();
-        objects.keep(temporary);
-        Ok(Self { dir })
+        Ok(Self { dir: temporary.path().into(), temporary: Some(temporary) })
     }
 
     pub fn get(&self, key: Digest) -> Option<Pack> {
@@ -104,7 +105,7 @@ impl PackCache {
     }
 
     /// Returns the listing of `objects/pack`.
-    pub fn list(&self, packs: &[Pack], objects: &mut Objects) -> Listing<Item> {
+    pub fn list(self, packs: &[Pack], objects: &mut Objects) -> Listing<Item> {
         let mut listing = Listing::new();
         for pack in packs {
             for (name, (digest, size)) in [PACK_FILE, INDEX_FILE].into_iter().zip(pack.files) {
@@ -113,11 +114,19 @@ impl PackCache {
                 listing.insert(format!("pack-{}.{name}", pack.checksum).into(), Draft::Leaf(item));
             }
         }
+        self.temporary.into_iter().for_each(|directory| objects.keep(directory));
         listing
     }
 
-    /// Removes the packs that were used least recently.
+    /// Removes the packs that were used least recently. That reads the whole cache, so it is done at
+    /// most once in [`IN_USE`].
     pub fn trim(&self) {
+        let marker = self.dir.join(TRIMMED_FILE);
+        let since = marker.metadata().ok().and_then(|it| it.modified().ok()?.elapsed().ok());
+        if since.is_some_and(|since| since < IN_USE) {
+            return;
+        }
+        let _ = fs::write(marker, "\n");
         let describe = |entry: fs::DirEntry| {
             let age = entry.metadata().ok()?.modified().ok()?.elapsed().unwrap_or_default();
             let bytes = entry.path().join(PACK_FILE).metadata().map_or(0, |file| file.len());

@@ -10,7 +10,7 @@ use gix::bstr::{BString, ByteSlice};
 use hotcell_protocol::escape;
 
 use super::describe::{self, MAX_COMMITS, TagKind};
-use super::git_dir::GitDir;
+use super::git_dir::PendingGitDir;
 use super::history::USUAL_COMMITS;
 use super::options::Depth;
 use super::redact::redact;
@@ -79,8 +79,8 @@ pub(crate) fn read(url: &str, revision: Option<&str>, options: &Options) -> Resu
         Location { repository: fetcher.open()?, top: None, subdirectory: PathBuf::new() };
     let repository = &location.repository;
     let commit = repository::resolve(repository, FETCHED)?;
-    let git_dir = |options| GitDir { repository, commit, branch, options, cache_dir: None };
-    let git_dir = options.git.as_ref().map(git_dir);
+    let git_dir = |options| PendingGitDir::start(repository, (commit, branch), options, None);
+    let git_dir = options.git.as_ref().map(git_dir).transpose()?;
     revision::capture(&location, commit, git_dir, Some(temporary))
 }
 

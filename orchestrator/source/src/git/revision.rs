@@ -12,7 +12,7 @@ use hotcell_store::{Item, Kind};
 use tempfile::TempDir;
 
 use super::database::Database;
-use super::git_dir::GitDir;
+use super::git_dir::PendingGitDir;
 use super::ignore::{self, Rules};
 use super::repository::{self, GitContext, Location};
 use super::submodule;
@@ -31,7 +31,7 @@ pub(crate) fn read(path: &Path, revision: &str, options: &Options) -> Result<Cap
         ))
     })?;
     let commit = repository::resolve(&location.repository, revision)?;
-    let git_dir = GitDir::of_revision(&location, revision, options)?;
+    let git_dir = PendingGitDir::of_revision(&location, revision, options)?;
     capture(&location, commit, git_dir, None)
 }
 
@@ -39,7 +39,7 @@ pub(crate) fn read(path: &Path, revision: &str, options: &Options) -> Result<Cap
 pub(super) fn capture(
     location: &Location,
     commit: ObjectId,
-    git_dir: Option<GitDir>,
+    git_dir: Option<PendingGitDir>,
     temporary: Option<TempDir>,
 ) -> Result<Capture> {
     let repository = &location.repository;

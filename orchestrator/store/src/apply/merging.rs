@@ -41,6 +41,7 @@ pub fn merge_into<E: From<Error>>(
     let target = Target::lock(target)?;
     let mut pending = BTreeMap::from_iter(changes.into_iter().map(|it| (it.path.clone(), it)));
     let (mut outcome, mut tried) = (Merged::default(), HashSet::new());
+    let renames = follow_renames(target.root(), &mut pending, &mut outcome)?;
     // A change that is left out can make the one above it conflict, hence the rounds.
     while let Err(conflicts) =
         check(target.root(), &ChangeList::new(pending.values().cloned().collect())?)?
@@ -83,8 +84,57 @@ pub fn merge_into<E: From<Error>>(
         pending.retain(|path, _| {
             !successors(Some(path.clone()), TreePath::parent).any(|it| left_out.contains(&it))
         });
+        // A file that cannot go to its new place stays in its old one.
+        for (from, to) in &renames {
+            if !pending.contains_key(to) {
+                pending.remove(from);
+            }
+        }
     }
     Ok(Merged { changes: pending.into_values().collect(), ..outcome })
+}
+
+/// Lets a file that has been edited here take its edits along when the changes rename it. Returns those
+/// renames.
+fn follow_renames(
+    root: BorrowedFd<'_>,
+    pending: &mut BTreeMap<TreePath, Change>,
+    outcome: &mut Merged,
+) -> Result<Vec<(TreePath, TreePath)>, Error> {
+    let file = |side: Option<Item>| {
+        side.filter(|it| it.size > 0 && matches!(it.kind, Kind::File | Kind::Executable))
+    };
+    let mut by_content = HashMap::<Digest, [Vec<(TreePath, Item)>; 2]>::new();
+    for Change { path, before, after } in
+        pending.values().filter(|it| it.before.and(it.after).is_none())
+    {
+        if let Some(item) = file(before.or(*after)) {
+            by_content.entry(item.digest).or_default()[usize::from(after.is_some())]
+                .push((path.clone(), item));
+        }
+    }
+    let mut renames = Vec::new();
+    for [deleted, added] in by_content.into_values() {
+        // Among several files of the same content, nothing says which went where.
+        let ([(from, old)], [(to, new)]) = (&deleted[..], &added[..]) else { continue };
+        let Some((ours, bytes)) = read(root, from)?.filter(|(ours, _)| ours != old) else {
+            continue;
+        };
+        if read(root, to)?.is_none() {
+            let moved =
+                Item { kind: if new.kind == old.kind { ours.kind } else { new.kind }, ..ours };
+            pending.insert(
+                from.clone(),
+                Change { path: from.clone(), before: Some(ours), after: None },
+            );
+            pending
+                .insert(to.clone(), Change { path: to.clone(), before: None, after: Some(moved) });
+            outcome.contents.insert(ours.digest, bytes);
+            outcome.merged += 1;
+            renames.push((from.clone(), to.clone()));
+        }
+    }
+    Ok(renames)
 }
 
 /// Reads a regular file that is small enough to be merged.

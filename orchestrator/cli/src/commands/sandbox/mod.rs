@@ -106,9 +106,11 @@ pub fn run(command: SandboxCommand, json: bool) -> Result<u8> {
             let query: Vec<_> = labels.chain((!all).then_some(("ended", "false"))).collect();
             print_sandboxes(&client.list(&["sandboxes"], &query, "sandboxes", limit)?, json)
         }
-        Rm { sandboxes } => {
-            let failures =
-                sandboxes.iter().filter_map(|id| client.delete(&["sandboxes", id]).err());
+        Rm { sandboxes, force } => {
+            let query = Vec::from_iter(force.then_some(("force", "true")));
+            let remove =
+                |id| client.send(client.request(Method::DELETE, &["sandboxes", id], &query));
+            let failures = sandboxes.iter().filter_map(|id| remove(id.as_str()).err());
             Ok(if failures.map(|error| note(format_args!("{error:#}"))).count() > 0 {
                 FAILED
             } else {
