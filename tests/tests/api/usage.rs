@@ -3,11 +3,16 @@
 use std::process::Command;
 use std::time::Instant;
 
-use hotcell_e2e::{Directory, Instance, Run, text};
+use hotcell_e2e::{Directory, Instance, Run, profile, text};
 use serde_json::{Value, json};
 
 /// Spins until the guest's own clock has counted a second of CPU time.
 const SPIN: &str = "perl -e '1 while (times)[0] + (times)[1] < 1'";
+
+/// The least that the host counts for it. A VM's clock also runs while the VM waits for a core.
+fn spun() -> f64 {
+    if profile::is_container() { 0.9 } else { 0.05 }
+}
 
 fn number(row: &Value, field: &str) -> f64 {
     row[field].as_f64().unwrap_or_else(|| panic!("no {field} in {row}"))
@@ -24,7 +29,7 @@ fn it_counts_once_and_outlasts_restarts_deletion_gc_and_its_tenant() {
     let task = daemon.result(&empty, &["--label", "team=a", "--allow", "web.test"], &script, 0);
     let used = &task["usage"];
     assert!(
-        (0.9..=number(used, "running_seconds") * 2.0).contains(&number(used, "cpu_seconds")),
+        (spun()..=number(used, "running_seconds") * 2.0).contains(&number(used, "cpu_seconds")),
         "{used}"
     );
     assert!(
@@ -40,7 +45,7 @@ fn it_counts_once_and_outlasts_restarts_deletion_gc_and_its_tenant() {
     let sandbox =
         |step: &str| daemon.hotcell(&["sandbox", step, &id, "--json"]).ok().json()["usage"].take();
     daemon.exec(&id, &[], SPIN).run().ok();
-    assert!(number(&usage(&["--by-work"])[0], "cpu_seconds") > 0.9);
+    assert!(number(&usage(&["--by-work"])[0], "cpu_seconds") > spun());
     daemon.kill_daemon();
     crate::INTERNET.up(&daemon);
     daemon.hotcell(&["sandbox", "label", &id, "team=b"]).ok();
@@ -59,7 +64,10 @@ fn it_counts_once_and_outlasts_restarts_deletion_gc_and_its_tenant() {
     );
     daemon.exec(&id, &[], SPIN).run().ok();
     let ended = sandbox("stop");
-    assert!(number(&ended, "cpu_seconds") > 1.8 && number(&ended, "stored_bytes") > 0.0, "{ended}");
+    assert!(
+        number(&ended, "cpu_seconds") > 2.0 * spun() && number(&ended, "stored_bytes") > 0.0,
+        "{ended}"
+    );
     assert!(
         number(&ended, "running_seconds") + number(&ended, "paused_seconds")
             < started.elapsed().as_secs_f64()

@@ -7,6 +7,7 @@
 mod cgroup;
 mod config;
 mod console;
+mod huge_pages;
 mod network;
 mod process;
 mod spawn;

@@ -8,11 +8,10 @@ use std::os::unix::process::ExitStatusExt;
 use std::process::{Command, ExitStatus};
 
 use anyhow::{Context, Result};
-use hotcell_locks::{Lock, MeteredMutex};
-use nix::sys::prctl::{get_thp_disable, set_thp_disable};
 use rustix::process::{Pid, WaitOptions, waitpid};
 use rustix::stdio::{dup2_stderr, dup2_stdin, dup2_stdout};
 
+use super::huge_pages::HugePages;
 use super::{Cgroup, sys};
 
 /// How a process starts. By default it has `/dev/null` for all three streams.
@@ -48,16 +47,8 @@ impl Spawn<'_> {
             directory.as_deref().map(rustix::process::chdir).transpose()?;
             dup2_stdin(stdin).and(dup2_stdout(output)).and(dup2_stderr(output))
         };
-
-        // The huge page setting belongs to the address space, which the child shares until it execs.
-        // So it is changed in the daemon, under a lock, and restored afterwards.
-        static SETTING: MeteredMutex<()> = MeteredMutex::new(Lock::Spawn, ());
-        let (_setting, was_disabled) = (SETTING.lock(), get_thp_disable()?);
-        set_thp_disable(was_disabled || self.without_huge_pages)?;
-        let started =
-            sys::vfork_exec(&argv, unified.as_ref(), self.in_new_user_namespace, &prepare);
-        let _ = set_thp_disable(was_disabled);
-        started
+        let _setting = HugePages::hold(self.without_huge_pages)?;
+        sys::vfork_exec(&argv, unified.as_ref(), self.in_new_user_namespace, &prepare)
             .map(Child)
             .with_context(|| format!("cannot run {}", command.get_program().display()))
     }
@@ -77,6 +68,8 @@ impl Child {
 
 #[cfg(test)]
 mod tests {
+    use nix::sys::prctl::get_thp_disable;
+
     use super::*;
 
     #[test]
@@ -92,6 +85,19 @@ mod tests {
         let child = run(Command::new("/bin/sh").args(["-c", script]).current_dir("/dev")).unwrap();
         assert_eq!(child.wait().unwrap().signal(), Some(libc::SIGPIPE));
         assert_eq!(std::fs::read_to_string(&output).unwrap(), "THP_enabled:\t0\nnone\n/dev\n");
+        std::thread::scope(|scope| {
+            for without_huge_pages in [false, true, false, true] {
+                let status = format!("THP_enabled:.{}", u8::from(!(before || without_huge_pages)));
+                let check = format!("grep -q {status} /proc/$$/status");
+                scope.spawn(move || {
+                    for _ in 0..20 {
+                        let spawn = Spawn { without_huge_pages, ..Spawn::default() };
+                        let child = spawn.start(Command::new("/bin/sh").args(["-c", &check]), None);
+                        assert!(child.unwrap().wait().unwrap().success());
+                    }
+                });
+            }
+        });
         assert_eq!(get_thp_disable().unwrap(), before);
         let absent = run(&Command::new("/absent")).err().unwrap();
         assert_eq!(

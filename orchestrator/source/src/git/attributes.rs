@@ -30,6 +30,8 @@ pub(super) struct Attributes<'a> {
     /// `info/attributes`, which has the highest precedence.
     local: Search,
     outcome: Outcome,
+    /// Whether any of those files has content. Most repositories have none.
+    has_any: bool,
 }
 
 #[derive(Default)]
@@ -54,16 +56,22 @@ impl<'a> Attributes<'a> {
         let mut names = MetadataCollection::default();
         let mut global = Search::new_globals(None::<PathBuf>, &mut Vec::new(), &mut names)
             .map_err(|cause| Error::unreadable(top, cause))?;
+        let mut has_any = false;
         for file in ["/etc/gitattributes".into()].into_iter().chain(users) {
-            add_file(&mut global, &top.join(file), None, &mut names)?;
+            has_any |= add_file(&mut global, &top.join(file), None, &mut names)?;
         }
         let (mut root, mut local) = (Search::default(), Search::default());
-        add_file(&mut root, &top.join(FILE_NAME), Some(top), &mut names)?;
-        add_file(&mut local, &repository.common_dir().join("info/attributes"), None, &mut names)?;
+        has_any |= add_file(&mut root, &top.join(FILE_NAME), Some(top), &mut names)?;
+        has_any |= add_file(
+            &mut local,
+            &repository.common_dir().join("info/attributes"),
+            None,
+            &mut names,
+        )?;
         let fold = config.boolean("core.ignoreCase").unwrap_or(false);
         let case = if fold { Case::Fold } else { Case::Sensitive };
         let (in_tree, outcome) = (HashMap::from([(Vec::new(), root)]), Outcome::default());
-        Ok(Self { repository, top, case, names, global, in_tree, local, outcome })
+        Ok(Self { repository, top, case, names, global, in_tree, local, outcome, has_any })
     }
 
     /// `path` starts at the top of the working tree.
@@ -74,8 +82,11 @@ impl<'a> Attributes<'a> {
             if !self.in_tree.contains_key(directory) {
                 let file = self.top.join(OsStr::from_bytes(directory)).join(FILE_NAME);
                 let search = self.in_tree.entry(directory.to_vec()).or_default();
-                add_file(search, &file, Some(self.top), &mut self.names)?;
+                self.has_any |= add_file(search, &file, Some(self.top), &mut self.names)?;
             }
+        }
+        if !self.has_any {
+            return Ok(Conversion::default());
         }
         self.outcome.initialize(&self.names);
         self.outcome.reset();
@@ -125,18 +136,20 @@ fn has_filter(repository: &gix::Repository, name: &gix::bstr::BStr) -> bool {
 }
 
 /// `top` is given for a file of the tree. As in git, such a file does not count if it is a symlink,
-/// and defines macros only at the top.
+/// and defines macros only at the top. Returns whether it has content.
 fn add_file(
     search: &mut Search,
     file: &Path,
     top: Option<&Path>,
     names: &mut MetadataCollection,
-) -> Result<()> {
+) -> Result<bool> {
     if top.is_some() && file.is_symlink() {
-        return Ok(());
+        return Ok(false);
     }
     let has_macros = top.is_none() || file.parent() == top;
+    let text = ignore::read(file)?;
     search
-        .add_patterns_buffer(&ignore::read(file)?, file.into(), top, names, has_macros)
-        .map_err(|cause| Error::unreadable(file, cause))
+        .add_patterns_buffer(&text, file.into(), top, names, has_macros)
+        .map_err(|cause| Error::unreadable(file, cause))?;
+    Ok(!text.is_empty())
 }

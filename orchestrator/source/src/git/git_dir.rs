@@ -8,10 +8,11 @@ use gix::bstr::BString;
 use hotcell_protocol::TreePath;
 use hotcell_store::{Digest, Item, Kind};
 
+use super::index::{encode_index, index_of};
 use super::options::GitOptions;
 use super::packer::lines;
 use super::packing::{Packed, Packing, Tags};
-use super::repository::{self, GitContext, Location};
+use super::repository::{self, Location};
 use super::working_tree::WorkingTree;
 use crate::Options;
 use crate::draft::{Budget, Draft, Listing};
@@ -85,13 +86,11 @@ impl<'a> PendingGitDir<'a> {
         notices: &mut Notices,
     ) -> Result<Digest> {
         let Self(git_dir, packing) = self;
-        let tree = repository::tree_of(git_dir.repository, git_dir.commit)?;
-        git_dir.check_limits(tree, None, &Budget::default())?;
-        let mut index = git_dir.index(tree)?;
+        let mut index = index_of(git_dir.repository, git_dir.commit)?;
         let additions =
             working_tree.map(|it| it.additions(git_dir.repository, &mut index, objects, notices));
         let (additions, index) =
-            (additions.transpose()?.unwrap_or_default(), git_dir.encode_index(index)?);
+            (additions.transpose()?.unwrap_or_default(), encode_index(git_dir.repository, index)?);
         let Packed { cache, history, tags, notices: of_history } = packing.finish()?;
         notices.append(of_history);
         let (budget, path) = (Budget::default(), TreePath::new("the history for --with-git")?);
@@ -118,21 +117,6 @@ impl<'a> PendingGitDir<'a> {
 }
 
 impl GitDir<'_> {
-    /// The commit may hold more paths than the working tree does, and the index lists them all.
-    fn check_limits(&self, id: ObjectId, parent: Option<&TreePath>, budget: &Budget) -> Result<()> {
-        let repository = self.repository;
-        let tree = repository.find_tree(id).reading(repository, "a tree")?;
-        let entries = tree.decode().reading(repository, "a tree")?.entries;
-        for (siblings, entry) in entries.into_iter().enumerate() {
-            let path = TreePath::child(parent, entry.filename)?;
-            if entry.mode.is_tree() {
-                self.check_limits(entry.oid.to_owned(), Some(&path), budget)?;
-            }
-            budget.charge(&path, 0, siblings)?;
-        }
-        Ok(())
-    }
-
     fn head(&self) -> Vec<u8> {
         match &self.branch {
             Some(branch) => [b"ref: ", branch.as_slice(), b"\n"].concat(),
@@ -165,30 +149,6 @@ impl GitDir<'_> {
         // Otherwise the first commit could make git repack the whole history.
         config += "[gc]\n\tautoPackLimit = 0\n";
         config + &self.options.author.as_ref().map(|author| author.config()).unwrap_or_default()
-    }
-
-    /// Builds the index. It has no timestamps or inodes, so git compares file contents the first
-    /// time it looks.
-    fn index(&self, tree: ObjectId) -> Result<gix::index::State> {
-        let repository = self.repository;
-        // Apply the same checks on every host. Names that only Windows or macOS refuse are fine.
-        let checks = gix::validate::path::component::Options {
-            protect_windows: false,
-            protect_hfs: false,
-            protect_ntfs: false,
-        };
-        gix::index::State::from_tree(&tree, &repository.objects, checks)
-            .reading(repository, "a tree")
-    }
-
-    fn encode_index(&self, state: gix::index::State) -> Result<Vec<u8>> {
-        let repository = self.repository;
-        let extensions = gix::index::write::Extensions::None;
-        let mut bytes = Vec::new();
-        gix::index::File::from_state(state, "index")
-            .write_to(&mut bytes, gix::index::write::Options { extensions, skip_hash: false })
-            .reading(repository, "a tree")?;
-        Ok(bytes)
     }
 }
 

@@ -7,6 +7,7 @@ mod describe;
 pub(crate) mod git_dir;
 mod history;
 pub(crate) mod ignore;
+mod index;
 pub(crate) mod inflate;
 mod lfs;
 pub(crate) mod options;
