@@ -240,10 +240,11 @@ impl Vm {
             snapshot_type: kind,
             snapshot_path: STATE_FILE,
             mem_file_path: memory_file,
-            // Whoever keeps the files syncs them, and a fork does not keep them.
-            sync_snapshot_files: self.is_at_least([1, 17, 0]).await?.then_some(false),
         };
-        self.api.lock().await.send(files).await
+        // Whoever keeps the files syncs them, and a fork does not keep them.
+        let unsynced =
+            self.is_at_least([1, 17, 0]).await?.then_some(("sync_snapshot_files", false));
+        self.api.lock().await.send_with_hint(files, unsynced).await
     }
 
     pub(crate) async fn load(&self, memory: MemoryBackend, tracking: Tracking) -> Result<()> {
@@ -347,9 +348,10 @@ impl Vm {
                     bandwidth: TokenBucket::per_second(machine.drive_rate.bytes),
                     ops: TokenBucket::per_second(machine.drive_rate.operations),
                 },
-                discard: (can_discard && slot.is_writable()).then_some(true),
             };
-            api.send(drive).await?;
+            // The blocks that the guest frees then become holes.
+            let discard = (can_discard && slot.is_writable()).then_some(("discard", true));
+            api.send_with_hint(drive, discard).await?;
         }
         let guest_mac = GUEST_MAC.map(|octet| format!("{octet:02x}")).join(":");
         api.send(NetworkInterface { iface_id: "eth0", host_dev_name: TAP_NAME, guest_mac }).await?;

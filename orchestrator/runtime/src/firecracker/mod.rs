@@ -49,6 +49,24 @@ impl ApiClient {
         self.exchange(R::METHOD, &request.path(), body.into()).await.map(drop)
     }
 
+    /// Adds a field that only makes things cheaper. The versions that take it are known only from
+    /// reports, so a Firecracker that refuses it gets the request again without.
+    pub async fn send_with_hint<R: ApiRequest>(
+        &mut self,
+        request: R,
+        hint: Option<(&str, bool)>,
+    ) -> Result<()> {
+        let Some((name, value)) = hint else { return self.send(request).await };
+        let mut body = serde_json::to_value(&request)?;
+        body[name] = value.into();
+        match self.exchange(R::METHOD, &request.path(), body.to_string().into()).await {
+            Err(error) if format!("{error:#}").contains(&format!("unknown field `{name}`")) => {
+                self.send(request).await
+            }
+            sent => sent.map(drop),
+        }
+    }
+
     pub async fn instance_info(&mut self) -> Result<InstanceInfo> {
         Ok(serde_json::from_slice(&self.exchange(Method::GET, "/", Bytes::new()).await?)?)
     }

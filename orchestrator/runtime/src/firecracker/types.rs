@@ -57,9 +57,6 @@ pub struct Drive {
     pub is_read_only: bool,
     pub cache_type: CacheType,
     pub rate_limiter: RateLimiter,
-    /// The blocks that the guest frees become holes. Firecracker before 1.17 refuses this field.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub discard: Option<bool>,
 }
 
 impl ApiRequest for Drive {
@@ -181,9 +178,6 @@ pub struct SnapshotCreateParams<'a> {
     pub snapshot_type: SnapshotType,
     pub snapshot_path: &'a str,
     pub mem_file_path: &'a str,
-    /// Firecracker before 1.17 refuses this field, and always syncs.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub sync_snapshot_files: Option<bool>,
 }
 
 impl ApiRequest for SnapshotCreateParams<'_> {

@@ -8,10 +8,11 @@ use gix::bstr::BString;
 use hotcell_protocol::TreePath;
 use hotcell_store::{Digest, Item, Kind};
 
+use super::background::Background;
 use super::index::{encode_index, index_of};
 use super::options::GitOptions;
 use super::packer::lines;
-use super::packing::{Packed, Packing, Tags};
+use super::packing::{Packed, Tags, pack};
 use super::repository::{self, Location};
 use super::working_tree::WorkingTree;
 use crate::Options;
@@ -31,8 +32,8 @@ struct GitDir<'a> {
     options: &'a GitOptions,
 }
 
-/// A `.git` whose history is being packed.
-pub(crate) struct PendingGitDir<'a>(GitDir<'a>, Packing);
+/// A `.git` whose packs and index are being made.
+pub(crate) struct PendingGitDir<'a>(GitDir<'a>, Background<Packed>, Background<gix::index::State>);
 
 impl<'a> PendingGitDir<'a> {
     pub(super) fn start(
@@ -41,8 +42,10 @@ impl<'a> PendingGitDir<'a> {
         options: &'a GitOptions,
         cache_dir: Option<PathBuf>,
     ) -> Result<Self> {
-        let packing = Packing::start(repository, commit, options.depth, cache_dir)?;
-        Ok(Self(GitDir { repository, commit, branch, options }, packing))
+        let depth = options.depth;
+        let packing = Background::start(repository, move |it| pack(&it, commit, depth, cache_dir))?;
+        let index = Background::start(repository, move |it| index_of(it, commit))?;
+        Ok(Self(GitDir { repository, commit, branch, options }, packing, index))
     }
 
     /// The copy's `HEAD` is on a branch if `revision` is a local branch, or is `HEAD` while that is
@@ -85,8 +88,8 @@ impl<'a> PendingGitDir<'a> {
         objects: &mut Objects,
         notices: &mut Notices,
     ) -> Result<Digest> {
-        let Self(git_dir, packing) = self;
-        let mut index = index_of(git_dir.repository, git_dir.commit)?;
+        let Self(git_dir, packing, index) = self;
+        let mut index = index.finish()?;
         let additions =
             working_tree.map(|it| it.additions(git_dir.repository, &mut index, objects, notices));
         let (additions, index) =

@@ -12,11 +12,10 @@ const TREE_CACHE_BYTES: usize = 16 << 20;
 /// Builds the index. It has no timestamps or inodes, so git compares file contents the first
 /// time it looks.
 pub(super) fn index_of(
-    repository: &gix::Repository,
+    mut repository: gix::Repository,
     commit: ObjectId,
 ) -> Result<gix::index::State> {
     // Each tree is read twice, and most lie at the end of a chain of deltas.
-    let mut repository = repository.clone();
     repository.object_cache_size(TREE_CACHE_BYTES);
     let (repository, tree) = (&repository, repository::tree_of(&repository, commit)?);
     check_limits(repository, tree, None, &Budget::default())?;

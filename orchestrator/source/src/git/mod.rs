@@ -1,6 +1,7 @@
 //! Git repositories. Local ones are only parsed, so nothing that they configure is ever run.
 
 mod attributes;
+mod background;
 pub(crate) mod branch;
 pub(crate) mod database;
 mod describe;

@@ -1,9 +1,8 @@
-//! Packs a commit's history and its tags on a thread of its own, while the files are being read.
+//! Packs a commit's history and its tags.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::num::NonZero;
 use std::path::PathBuf;
-use std::thread::{self, JoinHandle};
 
 use gix::ObjectId;
 use gix::bstr::BString;
@@ -19,8 +18,6 @@ use crate::notices::Notices;
 /// The tags of the history: their full names, and the tag object or commit that each names.
 pub(super) type Tags = BTreeMap<BString, ObjectId>;
 
-pub(super) struct Packing(JoinHandle<Result<Packed>>);
-
 pub(super) struct Packed {
     pub cache: PackCache,
     pub history: History,
@@ -28,30 +25,14 @@ pub(super) struct Packed {
     pub notices: Notices,
 }
 
-impl Packing {
-    /// `cache_dir` is where packs are kept for later runs.
-    pub fn start(
-        repository: &gix::Repository,
-        commit: ObjectId,
-        depth: Depth,
-        cache_dir: Option<PathBuf>,
-    ) -> Result<Self> {
-        let repository = repository.clone();
-        let work = move || pack(&repository, commit, depth, PackCache::open(cache_dir)?);
-        thread::Builder::new().spawn(work).map(Self).map_err(Error::Temporary)
-    }
-
-    pub fn finish(self) -> Result<Packed> {
-        self.0.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
-    }
-}
-
-fn pack(
+/// `cache_dir` is where packs are kept for later runs.
+pub(super) fn pack(
     repository: &gix::Repository,
     commit: ObjectId,
     depth: Depth,
-    cache: PackCache,
+    cache_dir: Option<PathBuf>,
 ) -> Result<Packed> {
+    let cache = PackCache::open(cache_dir)?;
     let (cutter, mut notices) = (Cutter::new(repository, &cache)?, Notices::default());
     let all_tags = describe::tags_by_commit(repository)?;
     let mut needed = Vec::new();
