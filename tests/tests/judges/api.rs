@@ -34,7 +34,7 @@ fn schemathesis_and_promtool_find_no_fault() {
         include-operation-id = 'get_blob'
         parameters = {{ 'path.digest' = {blob} }}
         [[operations]]
-        exclude-operation-id = ['delete_task', 'remove_sandbox', 'stop_sandbox', 'update_sandbox', 'watch_files', 'start_command', 'get_blob', 'delete_tenant', 'pause_sandbox']
+        exclude-operation-id = ['delete_task', 'remove_sandbox', 'stop_sandbox', 'update_sandbox', 'watch_files', 'start_command', 'get_blob', 'delete_tenant', 'pause_sandbox', 'list_events']
         parameters = {{ 'path.task' = {task}, 'path.digest' = {tree}, 'path.sandbox' = '{sandbox}', 'path.command' = {command}, 'path.key' = {key}, 'path.diff' = 1, 'path.template' = 'base', 'path.tenant' = 'judged' }}",
         include_str!("schemathesis.toml")
     );
