@@ -39,7 +39,9 @@ fn trust_flows_only_down_and_a_cache_belongs_to_its_project_and_lock_files() {
     outsider.get(&format!("{trusted}/files?path=deps.lock")).problem(403, "forbidden", "trust");
     outsider.post(&format!("{trusted}/fork"), json!({})).problem(403, "forbidden", "trust");
     DAEMON.api().send("DELETE", &trusted, "").ok();
-    DAEMON.sh(&repository, &["--cache", "/proc/x"], "true").refuses(&["no cache can be at"]);
+    DAEMON
+        .sh(&repository, &["--cache", "/proc/x"], "true")
+        .refuses(&["no cache or volume can be at"]);
 }
 
 #[test]

@@ -48,7 +48,7 @@ fn a_vm_never_serves_twice() {
 #[test]
 fn a_guest_cannot_write_a_shared_drive() {
     let script = "cat /sys/block/vd?/ro | tr -d '\\n'";
-    assert_eq!(daemon().sh(&Directory::empty(), &[], script).ok().out(), "10111101");
+    assert_eq!(daemon().sh(&Directory::empty(), &[], script).ok().out(), "101111011111");
 }
 
 #[test]

@@ -84,7 +84,8 @@ async fn tree_of(app: &App, caller: &Caller, name: &str) -> Result<Digest, Error
     };
     result.ok().flatten().ok_or_else(|| {
         Code::InvalidRequest.because(format!(
-            "{REPOSITORY} takes a git URL, the digest of a stored tree, or the id of a task or a sandbox that has a diff"
+            "{REPOSITORY} takes a git URL, the digest that `hotcell upload` prints, or the id of a \
+             task or a sandbox that has a diff"
         ))
     })
 }
