@@ -11,7 +11,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use hotcell_protocol::guest::Responder;
 use hotcell_protocol::{
-    Channel, Claim, ExportPart, Provisions, Renewal, Reply, Request, RequestId, SECRETS_DIR,
+    Channel, Claim, Decoys, ExportPart, Provisions, Renewal, Reply, Request, RequestId, SECRETS_DIR,
 };
 use rustix::mount::mount_bind;
 use rustix::time::{ClockId, clock_settime};
@@ -33,8 +33,8 @@ use crate::user::User;
 use crate::working_set::{Recording, WorkingSet};
 use crate::workspace::{Mounts, Workspace};
 use crate::{
-    Platform, artifacts, build, cgroup, exec, files, flushes, layer, ports, seccomp, sys, usage,
-    workspace,
+    Platform, artifacts, build, cgroup, decoys, exec, files, flushes, layer, ports, seccomp, sys,
+    usage, workspace,
 };
 
 const CORK_TIMEOUT: Duration = Duration::from_millis(200);
@@ -155,6 +155,7 @@ impl Agent {
                 responder.reply(no_workspace())
             }
             Request::Exec(mut command) => {
+                self.workspace.as_ref().inspect(|_| self.observer.drop_unused_probes());
                 let (id, variables) = (responder.id(), self.provisioned.variables.iter().cloned());
                 command.env.splice(..0, variables.map(|(name, value)| (name.into(), value.into())));
                 let control = exec::start(
@@ -260,10 +261,15 @@ impl Agent {
                 })
                 .await;
             }
-            Request::Observe => {
-                let stream = BlockingStream::buffered(responder.stream(Channel::Main));
-                let observing = self.observer.send_to(stream).and_then(|()| self.watch_files());
-                responder.reply_lazily(to_reply(observing));
+            Request::Observe => self.observe(None, responder),
+            Request::ObserveWithDecoys(decoys) => self.observe(Some(&decoys), responder),
+            Request::ExportArtifacts { max_bytes } => {
+                let artifacts = self.artifacts.clone();
+                self.send_archive(responder, move |stream| {
+                    artifacts.export(stream, max_bytes);
+                    Ok(())
+                })
+                .await;
             }
             Request::Connect { port } => {
                 let id = responder.id();
@@ -304,6 +310,13 @@ impl Agent {
         let stream = BlockingStream::buffered(responder.stream(Channel::Main));
         let sent = spawn_blocking(move || write(stream)).await;
         responder.reply(self.check_drive_errors(to_reply(sent.map_err(Into::into).flatten())));
+    }
+
+    fn observe(&self, decoys: Option<&Decoys>, responder: Responder) {
+        let stream = BlockingStream::buffered(responder.stream(Channel::Main));
+        let planted = decoys.map(decoys::plant).transpose();
+        let observing = planted.and_then(|planted| self.observer.send_to(stream, planted));
+        responder.reply_lazily(to_reply(observing.and_then(|()| self.watch_files())));
     }
 
     fn is_container(&self) -> bool {
@@ -386,10 +399,11 @@ impl Agent {
         self.reaper.kill_all().await;
         let (artifacts, platform) = (self.artifacts.clone(), self.platform);
         let provisioned = (!self.is_container()).then(|| self.provisioned.clone());
-        let observer = self.observer.clone();
+        let (observer, sides) =
+            (self.observer.clone(), self.workspace.as_ref().map(Workspace::sides));
         spawn_blocking(move || {
             artifacts.finish();
-            observer.finish();
+            observer.finish(sides.as_ref().map(|(upper, _)| upper.as_path()));
             provisioned.inspect(Provisioned::tear_down);
             if sync { flushes::sync_drives(platform) } else { Ok(()) }
         })

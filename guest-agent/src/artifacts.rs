@@ -89,14 +89,12 @@ impl Artifacts {
     }
 
     pub fn send_to(&self, stream: BufWriter<BlockingStream>, max_bytes: u64) {
-        *self.0.exporter() = Some(Exporter {
-            stream,
-            sent: HashMap::new(),
-            closes_left: MAX_ARTIFACTS,
-            bytes_left: max_bytes.min(MAX_FILE_BYTES),
-            has_deferred: false,
-            total_bytes_left: max_bytes.saturating_mul(2),
-        });
+        *self.0.exporter() = Some(Exporter::new(stream, max_bytes));
+    }
+
+    /// Sends the files that are there now. This call blocks.
+    pub fn export(&self, stream: BufWriter<BlockingStream>, max_bytes: u64) {
+        self.0.sweep(Exporter::new(stream, max_bytes));
     }
 
     /// Sends the files that no close event has reported, such as renamed ones, and ends the stream.
@@ -104,16 +102,16 @@ impl Artifacts {
     pub fn finish(&self) {
         let mut exporter = self.0.exporter();
         self.0.drain_events(&mut exporter);
-        if let Some(mut exporter) = exporter.take() {
-            let root = format!("/proc/self/fd/{}", self.0.unwatched.as_raw_fd());
-            // The sweep fails only past the limits or if the host has stopped reading, and the host
-            // sees both itself.
-            let _ = exporter.sweep(Path::new(&root));
-        }
+        exporter.take().into_iter().for_each(|exporter| self.0.sweep(exporter));
     }
 }
 
 impl Watch {
+    /// It fails only past the limits or if the host has stopped reading, and the host sees both itself.
+    fn sweep(&self, mut exporter: Exporter) {
+        let _ = exporter.sweep(Path::new(&format!("/proc/self/fd/{}", self.unwatched.as_raw_fd())));
+    }
+
     fn exporter(&self) -> MutexGuard<'_, Option<Exporter>> {
         self.exporter.lock().unwrap_or_else(PoisonError::into_inner)
     }
@@ -136,6 +134,17 @@ impl Watch {
 }
 
 impl Exporter {
+    fn new(stream: BufWriter<BlockingStream>, max_bytes: u64) -> Self {
+        Self {
+            stream,
+            sent: HashMap::new(),
+            closes_left: MAX_ARTIFACTS,
+            bytes_left: max_bytes.min(MAX_FILE_BYTES),
+            has_deferred: false,
+            total_bytes_left: max_bytes.saturating_mul(2),
+        }
+    }
+
     fn send_closed(&mut self, descriptor: BorrowedFd<'_>) -> io::Result<()> {
         let link = fs::read_link(format!("/proc/self/fd/{}", descriptor.as_raw_fd()));
         let link = link.unwrap_or_default().into_os_string().into_vec();

@@ -9,6 +9,7 @@ mod caches;
 mod cgroup;
 mod clock;
 mod control;
+mod decoys;
 mod drive_errors;
 mod etc;
 mod exec;

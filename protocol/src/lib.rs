@@ -14,6 +14,7 @@ pub mod network;
 mod path;
 pub mod report;
 mod shared;
+pub mod watched;
 
 pub use frame::{Channel, LinkError, RequestId};
 pub use ignore::{IgnoreFile, OuterIgnoreRules};

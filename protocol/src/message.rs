@@ -106,6 +106,21 @@ pub enum Request {
     TouchWorkingSet,
     /// Like `Export`, for the workspace with its `.git`, or for a volume.
     ExportPart(ExportPart),
+    /// Plants the decoys, and then does what `Observe` does. It also reports who reads a decoy, the
+    /// writes of each process apart, and at the end every change in the workspace.
+    ObserveWithDecoys(Decoys),
+    /// Streams the files that are in `/artifacts` now, as `WatchArtifacts` would.
+    ExportArtifacts {
+        max_bytes: u64,
+    },
+}
+
+/// Worthless files that look like a user's credentials.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Decoys {
+    pub user: String,
+    /// Each file's path in that user's home, and its content.
+    pub files: Vec<(String, String)>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]

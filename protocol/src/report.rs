@@ -66,4 +66,20 @@ pub enum Observation {
     Blocked {
         call: String,
     },
+    /// A process named one of the paths of [`crate::watched`], exactly as it is here.
+    LookedUp {
+        path: Vec<u8>,
+    },
+    ReadDecoy {
+        path: Vec<u8>,
+    },
+    /// A process connected a socket to an address outside the guest.
+    Dialed {
+        port: u16,
+    },
+    /// The next report is of a process that has started no program. `parent` is the nearest ancestor
+    /// that has.
+    Forked {
+        parent: u32,
+    },
 }

@@ -1,5 +1,6 @@
-//! Reads the kernel's audit log for execs, mount calls and denied paths. The log has the arguments
-//! that the kernel really used, whereas a process can change them after a seccomp notification.
+//! Reads the kernel's audit log for execs, connections, mount calls and denied paths. The log has the
+//! arguments that the kernel really used, whereas a process can change them after a seccomp
+//! notification.
 
 use std::io;
 use std::time::{Duration, Instant};
@@ -24,6 +25,8 @@ const NOT_THE_AGENT: Condition = [0, 0x3000_0000, 1];
 const X86_64: Condition = [11, EQUAL, 0xc000_003e];
 const I386: Condition = [11, EQUAL, 0x4000_0003];
 const SUCCEEDED: Condition = [104, EQUAL, 1];
+/// The third argument of `connect` is the size of an IPv4 address.
+const TO_IPV4: Condition = [202, EQUAL, 16];
 
 /// The mount system calls, each with its name and its numbers on x86-64 and on i386.
 pub const MOUNT_CALLS: [(&str, u32, u32); 7] = [
@@ -57,6 +60,7 @@ impl Audit {
         audit.add_rule("exec", &[11, 358], &[I386, SUCCEEDED])?;
         audit.add_rule("mount", &MOUNT_CALLS.map(|call| call.1), &[X86_64, NOT_THE_AGENT])?;
         audit.add_rule("mount", &MOUNT_CALLS.map(|call| call.2), &[I386])?;
+        audit.add_rule("connect", &[42], &[TO_IPV4, X86_64, NOT_THE_AGENT])?;
         for errno in [libc::EACCES, libc::EROFS] {
             let failed_with = [103, EQUAL, (-errno).cast_unsigned()];
             audit.add_rule("refused", &PATH_CALLS, &[failed_with, X86_64, NOT_THE_AGENT])?;

@@ -3,7 +3,7 @@
 use std::fs;
 use std::os::fd::AsRawFd;
 use std::os::unix::ffi::OsStringExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use hotcell_protocol::SECRETS_DIR;
@@ -19,6 +19,8 @@ use crate::layer;
 
 /// The length of the kernel's fanotify queue.
 const MAX_BATCH: usize = 16_384;
+const READS: MaskFlags =
+    MaskFlags::FAN_OPEN.union(MaskFlags::FAN_ACCESS).union(MaskFlags::FAN_CLOSE_NOWRITE);
 
 pub struct FileEvents(pub Fanotify);
 
@@ -49,6 +51,13 @@ impl FileEvents {
             )?;
         }
         Ok(written.iter().try_for_each(|path| mark(path, MaskFlags::FAN_CLOSE_WRITE))?)
+    }
+
+    /// Watches these files for reads. A file that is only mapped is reported when it is closed.
+    pub fn watch_reads_of(&self, files: &[PathBuf]) -> Result<()> {
+        let mask = MaskFlags::FAN_ACCESS | MaskFlags::FAN_CLOSE_NOWRITE;
+        let mark = |file| self.0.mark(MarkFlags::FAN_MARK_ADD, mask, AT_FDCWD, Some(file));
+        Ok(files.iter().try_for_each(mark)?)
     }
 
     pub fn unwatch_all(&self) -> Result<()> {
@@ -87,7 +96,7 @@ impl FileEvents {
                     path.strip_suffix(b" (deleted)").filter(|_| is_gone()).unwrap_or(&path).into(),
                 );
                 let pid = Some(event.pid().cast_unsigned());
-                if event.mask().intersects(MaskFlags::FAN_OPEN | MaskFlags::FAN_CLOSE_NOWRITE) {
+                if event.mask().intersects(READS) {
                     reports.push(report(pid, Observation::Read { path: path.clone() }));
                 }
                 if event.mask().contains(MaskFlags::FAN_CLOSE_WRITE) {
@@ -122,4 +131,15 @@ pub fn mount_table() -> Result<Vec<Observation>> {
 pub fn root_changes(since: Timespec) -> Vec<Observation> {
     let Ok([upper, _]) = layer::root_layers() else { return Vec::new() };
     hotcell_overlay::changed_since(&upper, (since.tv_sec, since.tv_nsec))
+}
+
+/// Finds the same in the workspace, whose diff leaves out `.git` and what git ignores.
+pub fn workspace_changes(upper: &Path, since: Timespec) -> Vec<Observation> {
+    let mut changes = hotcell_overlay::changed_since(upper, (since.tv_sec, since.tv_nsec));
+    for change in &mut changes {
+        if let Observation::Changed { path, .. } = change {
+            *path = truncated([crate::workspace::directory().as_bytes(), path].concat());
+        }
+    }
+    changes
 }

@@ -4,31 +4,29 @@
 mod audit;
 mod calls;
 mod files;
+mod lookups;
 mod processes;
 mod records;
+mod sink;
 
-use std::collections::HashSet;
-use std::hash::{BuildHasher, RandomState};
-use std::io::{BufWriter, Write};
+use std::io::BufWriter;
 use std::os::fd::OwnedFd;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result};
-use hotcell_protocol::export::write_record;
 use hotcell_protocol::report::{Observation, Report};
 use rustix::event::{PollFd, PollFlags, poll};
-use rustix::time::{ClockId, Timespec, clock_gettime};
 
 use self::audit::Audit;
 use self::files::FileEvents;
-use self::processes::{ProcessEvents, ProcessTable};
+use self::lookups::Lookups;
+use self::processes::{Forks, ProcessEvents, ProcessTable};
+use self::sink::Sink;
 use crate::blocking::BlockingStream;
 
 const BATCH_INTERVAL: Duration = Duration::from_millis(100);
-/// The most events that are remembered for deduplication. Past this, repeats are reported again.
-const MAX_REMEMBERED: usize = 200_000;
 const MAX_QUEUED_REPORTS: usize = 4096;
 
 #[derive(Clone)]
@@ -39,6 +37,8 @@ struct KernelSources {
     audit: Audit,
     process_events: ProcessEvents,
     file_events: FileEvents,
+    decoy_events: FileEvents,
+    lookups: Lookups,
 }
 
 #[derive(Default)]
@@ -64,25 +64,19 @@ struct Collector {
     records: records::Assembler,
 }
 
-struct Sink {
-    stream: BufWriter<BlockingStream>,
-    since: Timespec,
-    count: u64,
-    reported: HashSet<u64>,
-    hasher: RandomState,
-}
-
 impl Observer {
     pub fn for_microvm() -> Result<Self> {
         let kernel = KernelSources {
             audit: Audit::open().context("cannot start auditing")?,
             process_events: ProcessEvents::open().context("cannot watch processes")?,
             file_events: FileEvents::open().context("cannot watch files")?,
+            decoy_events: FileEvents::open().context("cannot watch decoys")?,
+            lookups: Lookups::open().context("cannot watch lookups")?,
         };
         let watch = Arc::new(Watch { kernel: Some(kernel), ..Watch::default() });
         let background = watch.clone();
         std::thread::spawn(move || {
-            while let Some(KernelSources { audit, process_events, file_events }) =
+            while let Some(KernelSources { audit, process_events, file_events, .. }) =
                 &background.kernel
             {
                 let readable = PollFlags::IN;
@@ -127,20 +121,19 @@ impl Observer {
     }
 
     /// Starts sending reports to `stream`, which replaces any earlier stream.
-    pub fn send_to(&self, stream: BufWriter<BlockingStream>) -> Result<()> {
+    pub fn send_to(
+        &self,
+        stream: BufWriter<BlockingStream>,
+        decoys: Option<Vec<PathBuf>>,
+    ) -> Result<()> {
         let mut inbox = lock(&self.0.inbox);
         if !std::mem::replace(&mut inbox.is_watching, true) {
             self.0.listen(true)?;
         }
-        // The kernel stamps files with the coarse clock, so `since` must come from it too.
-        let since = clock_gettime(ClockId::RealtimeCoarse);
-        inbox.sink = Some(Sink {
-            stream,
-            since,
-            count: 0,
-            reported: HashSet::new(),
-            hasher: RandomState::new(),
-        });
+        if let (Some(kernel), Some(decoys)) = (&self.0.kernel, &decoys) {
+            kernel.decoy_events.watch_reads_of(decoys)?;
+        }
+        inbox.sink = Some(Sink::new(stream, decoys));
         inbox.reports = files::mount_table()?
             .into_iter()
             .map(|observation| report(None, observation))
@@ -168,11 +161,33 @@ impl Observer {
         drop(self.0.collect());
     }
 
-    /// Sends all events so far and the changes outside the workspace, then ends the stream.
-    pub fn finish(&self) {
+    /// Sends all events so far and the changes that no event has shown, then ends the stream.
+    /// `workspace` is the workspace's upper directory.
+    pub fn finish(&self, workspace: Option<&Path>) {
         let Some(mut sink) = self.0.collect().sink.take() else { return };
-        let changes = files::root_changes(sink.since);
-        let _ = sink.send(changes.into_iter().map(|observation| report(None, observation)));
+        let mut changes = files::root_changes(sink.since);
+        if let Some(decoys) = &sink.decoys {
+            changes
+                .extend(workspace.iter().flat_map(|it| files::workspace_changes(it, sink.since)));
+            // These were only in the upper directory, so their removal leaves no whiteout.
+            changes.extend(decoys.iter().filter(|decoy| !decoy.exists()).map(|decoy| {
+                let path = decoy.as_os_str().as_encoded_bytes().into();
+                Observation::Changed { path, is_deleted: true }
+            }));
+        }
+        let _ = sink.send(changes.into_iter().map(|it| report(None, it)), &Forks::new());
+    }
+
+    /// Takes the probes out of the kernel of a guest that runs a command unobserved.
+    pub fn drop_unused_probes(&self) {
+        let watch = self.0.clone();
+        if watch.kernel.is_some() && !lock(&watch.inbox).is_watching {
+            tokio::task::spawn_blocking(move || {
+                let inbox = lock(&watch.inbox);
+                let unused = watch.kernel.as_ref().filter(|_| !inbox.is_watching);
+                unused.map(|kernel| kernel.lookups.enable(false))
+            });
+        }
     }
 
     /// Turns observation off after a warm-up, so that an unobserved guest pays nothing for it. This
@@ -191,6 +206,10 @@ impl Observer {
 impl Watch {
     fn listen(&self, is_on: bool) -> std::io::Result<()> {
         let switch = |kernel: &KernelSources| {
+            if is_on {
+                kernel.lookups.enable(true)?;
+                kernel.lookups.drain(&mut Vec::new());
+            }
             kernel.audit.enable(is_on).and_then(|()| kernel.process_events.listen(is_on))
         };
         self.kernel.iter().try_for_each(switch)
@@ -209,50 +228,33 @@ impl Watch {
             }
             (std::mem::take(&mut inbox.reports), inbox.is_watching)
         };
-        if let Some(KernelSources { audit, process_events, file_events }) = &self.kernel {
-            let already_timed = reports.len();
-            process_events.drain(table);
-            let exits = table.take_exits();
-            file_events.drain(&mut reports);
-            audit.drain(is_watching, |kind, text| reports.extend(records.add(kind, text)));
-            process_events.drain(table);
-            table.complete(&mut reports, already_timed, exits);
+        let mut forks = Forks::new();
+        if let Some(kernel) = &self.kernel {
+            let (already_timed, mut decoys, mut lookups) = (reports.len(), Vec::new(), Vec::new());
+            kernel.process_events.drain(table);
+            let ended = table.take_ended();
+            kernel.lookups.drain(&mut lookups);
+            kernel.decoy_events.drain(&mut decoys);
+            kernel.file_events.drain(&mut reports);
+            kernel.audit.drain(is_watching, |kind, text| reports.extend(records.add(kind, text)));
+            kernel.process_events.drain(table);
+            reports.extend(lookups.into_iter().filter_map(|it| match it.pid {
+                Some(thread) => Some(Report { pid: Some(table.process_of(thread)?), ..it }),
+                None => Some(it),
+            }));
+            reports.extend(decoys.into_iter().map(|it| match it.observation {
+                Observation::Read { path } => {
+                    Report { observation: Observation::ReadDecoy { path }, ..it }
+                }
+                _ => it,
+            }));
+            forks = table.complete(&mut reports, already_timed, ended);
         }
         reports.sort_by_key(|report| {
             (!matches!(report.observation, Observation::Mounted { .. }), report.unix_ms)
         });
-        sink.take_if(|sink| sink.send(reports).is_err());
+        sink.take_if(|sink| sink.send(reports, &forks).is_err());
         collector
-    }
-}
-
-impl Sink {
-    fn send(&mut self, reports: impl IntoIterator<Item = Report>) -> std::io::Result<()> {
-        for report in reports {
-            if self.is_first_occurrence(&report) {
-                self.count += 1;
-                write_record(&mut self.stream, &Report { number: self.count, ..report })?;
-            }
-        }
-        self.stream.flush()
-    }
-
-    /// Returns false for a repeat, so that each program's read or write of a path is sent once.
-    fn is_first_occurrence(&mut self, report: &Report) -> bool {
-        if self.reported.len() > MAX_REMEMBERED {
-            self.reported.clear();
-        }
-        let mut is_new = |program: Option<&[u8]>, path: &[u8], act: u8| {
-            self.reported.insert(self.hasher.hash_one((program, path, act)))
-        };
-        match (&report.observation, report.program.as_deref()) {
-            (Observation::Read { path }, program) => is_new(program, path, 0),
-            (Observation::Wrote { path }, program) => {
-                is_new(program, path, 1) | is_new(None, path, 2)
-            }
-            (Observation::Changed { path, is_deleted }, _) => *is_deleted || is_new(None, path, 2),
-            _ => true,
-        }
     }
 }
 

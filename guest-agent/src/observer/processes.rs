@@ -23,7 +23,19 @@ pub struct ProcessEvents(pub Socket);
 pub struct ProcessTable {
     processes: HashMap<u32, Process>,
     exits: Vec<Report>,
+    /// The process of each thread but the first.
+    threads: HashMap<u32, u32>,
+    ended_threads: Vec<u32>,
 }
+
+/// What has ended before a batch. It is forgotten only after that batch, which may still name it.
+pub struct Ended {
+    exits: Vec<Report>,
+    threads: Vec<u32>,
+}
+
+/// For each reported process that has started no program, the nearest ancestor that has.
+pub type Forks = HashMap<u32, u32>;
 
 #[derive(Default)]
 struct Process {
@@ -74,6 +86,7 @@ impl ProcessTable {
                 let parent = subshell.and_then(|subshell| subshell.parent).or(Some(pid));
                 self.processes.insert(third, Process { parent, ..Process::default() });
             }
+            FORK => _ = self.threads.insert(third, fourth),
             EXEC => self.processes.entry(pid).or_default().has_exec = true,
             EXIT if thread == pid => {
                 let status = match third & 0x7f {
@@ -86,12 +99,22 @@ impl ProcessTable {
                     ..super::report(Some(pid), Observation::Exit { status })
                 });
             }
+            EXIT => self.ended_threads.push(thread),
             _ => {}
         }
     }
 
-    pub fn take_exits(&mut self) -> Vec<Report> {
-        std::mem::take(&mut self.exits)
+    pub fn take_ended(&mut self) -> Ended {
+        let (exits, threads) = (&mut self.exits, &mut self.ended_threads);
+        Ended { exits: std::mem::take(exits), threads: std::mem::take(threads) }
+    }
+
+    /// Returns the process of a thread, unless that is the agent.
+    pub fn process_of(&self, thread: u32) -> Option<u32> {
+        let pid = self.threads.get(&thread).copied().unwrap_or(thread);
+        // The table lacks the threads that the agent started before it listened.
+        let is_agents = pid == 1 || std::fs::exists(format!("/proc/1/task/{pid}")).unwrap_or(false);
+        (!is_agents).then_some(pid)
     }
 
     /// Fills in the program of each report, and appends the exits of processes that had called
@@ -100,8 +123,8 @@ impl ProcessTable {
         &mut self,
         reports: &mut Vec<Report>,
         already_timed: usize,
-        exits: Vec<Report>,
-    ) {
+        Ended { exits, threads }: Ended,
+    ) -> Forks {
         for report in reports.iter_mut() {
             if let (Some(pid), Observation::Exec { parent, .. }) =
                 (report.pid, &mut report.observation)
@@ -119,12 +142,19 @@ impl ProcessTable {
                 report.unix_ms = report.unix_ms.min(end);
             }
         }
+        let forks = reports.iter().filter_map(|report| {
+            let process = self.processes.get(&report.pid?).filter(|it| it.program.is_none())?;
+            report.pid.zip(process.parent)
+        });
+        let forks = forks.collect();
+        threads.iter().for_each(|thread| _ = self.threads.remove(thread));
         for exit in exits {
             let program = exit.pid.and_then(|pid| self.processes.remove(&pid)?.program);
             reports.extend(
                 (program.is_some() || exit.pid.is_none()).then_some(Report { program, ..exit }),
             );
         }
+        forks
     }
 
     fn program_of(&self, pid: u32) -> Option<Vec<u8>> {

@@ -8,6 +8,7 @@ use super::audit::{MOUNT_CALLS, STATUS};
 
 const SYSCALL: u16 = 1300;
 const PATH: u16 = 1302;
+const SOCKET_ADDRESS: u16 = 1306;
 const DIRECTORY: u16 = 1307;
 const EXECVE: u16 = 1309;
 const END: u16 = 1320;
@@ -28,6 +29,7 @@ struct Call {
     is_cut: bool,
     directory: Vec<u8>,
     path: Vec<u8>,
+    address: Vec<u8>,
 }
 
 impl Assembler {
@@ -51,6 +53,7 @@ impl Assembler {
         let call = self.calls.get_mut(&serial)?;
         match kind {
             EXECVE => call.add_arguments(fields),
+            SOCKET_ADDRESS => call.address = decode(field(fields, "saddr")?)?,
             DIRECTORY => call.directory = decode(field(fields, "cwd")?)?,
             // A call can have several paths. A mount's target is the first, and a denied name is
             // the last.
@@ -116,6 +119,13 @@ impl Call {
                     .into();
                 Observation::MountCall { call, path: self.absolute_path(), errno }
             }
+            "\"connect\"" => match self.address[..] {
+                // A `struct sockaddr_in`, for an address that is not the guest's own.
+                [2, 0, high, low, network, ..] if ![0, 127].contains(&network) => {
+                    Observation::Dialed { port: u16::from_be_bytes([high, low]) }
+                }
+                _ => return None,
+            },
             _ => Observation::Refused {
                 path: self.absolute_path(),
                 is_read_only: i32::from(errno) == libc::EROFS,

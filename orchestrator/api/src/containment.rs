@@ -26,7 +26,8 @@ pub enum Trust {
 pub struct NetworkSpec {
     /// The destinations that the guest may reach, each as `HOST[:PORT]`. `HOST` is a name,
     /// `*.DOMAIN`, an address, a range or `*`. A rule without a port allows ports 80 and 443.
-    /// `@NAME` stands for a set of rules that the operator has named.
+    /// `@NAME` stands for a set of rules that the operator has named. With `download+` before it, a
+    /// rule allows only HTTP requests that read, and the ledger has each URL.
     #[schema(value_type = Vec<String>)]
     pub allow: Vec<Rule>,
     /// Brokers add a secret to requests outside the guest. Each broker's host is allowed too.
@@ -70,6 +71,9 @@ pub struct Policy {
     pub caches: Vec<String>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub volumes: Vec<MountedVolume>,
+    /// Whether decoys were planted.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub decoys: bool,
 }
 
 impl Policy {

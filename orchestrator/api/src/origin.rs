@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use crate::changes::JsonPath;
-use crate::error::Result;
+use crate::error::{Code, Result};
 
 /// What a patch needs to know about the git repository that a tree was read from.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, ToSchema)]
@@ -34,5 +34,30 @@ impl From<&Repository> for Origin {
     fn from(repository: &Repository) -> Self {
         let directory = repository.directory.as_ref().map(JsonPath::from);
         Self { directory, object_format: repository.object_format }
+    }
+}
+
+/// Where a tree came from, as the client states it. Hotcell only records this.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Revision {
+    /// Its URL without credentials or, if it has none, the name of its directory.
+    #[schema(max_length = 2048)]
+    pub repository: String,
+    /// The commit's id. A working tree has none.
+    #[schema(max_length = 64)]
+    pub commit: Option<String>,
+}
+
+impl Revision {
+    pub fn check(&self) -> Result<()> {
+        let is_id = |id: &String| id.len() <= 64 && id.bytes().all(|it| it.is_ascii_hexdigit());
+        (self.repository.len() <= 2048 && self.commit.as_ref().is_none_or(is_id))
+            .then_some(())
+            .ok_or_else(|| {
+                Code::InvalidRequest.because(
+                    "revision: give a repository of at most 2,048 bytes, and a commit's id in hex",
+                )
+            })
     }
 }

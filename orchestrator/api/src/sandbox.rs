@@ -10,10 +10,10 @@ use crate::changes::{Change, DiffNotes};
 use crate::containment::Policy;
 use crate::encoding::timestamp;
 use crate::error::Error;
-use crate::origin::Origin;
+use crate::origin::{Origin, Revision};
 use crate::routing::{Profile, Routing};
 use crate::run::{Run, Runs};
-use crate::task::{SandboxSpec, Start};
+use crate::task::{Artifact, SandboxSpec, Start};
 use crate::usage::WorkUsage;
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]
@@ -137,6 +137,12 @@ pub struct Sandbox {
     /// The head of the sandbox's ledger, once the sandbox has ended.
     #[serde(default)]
     pub ledger: Option<hotcell_evidence::ledger::Head>,
+    /// The repository and commit that it started from.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub revision: Option<Revision>,
+    /// What was in `/artifacts` when it was paused, when it ended, or when that was asked for.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub artifacts: Vec<Artifact>,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]

@@ -8,7 +8,8 @@ use utoipa::ToSchema;
 
 use crate::changes::{Change, DiffNotes, JsonPath};
 use crate::containment::{CacheUse, NetworkSpec, Policy, SecretValue, Trust};
-use crate::origin::Origin;
+use crate::findings::{VetRequest, VetResult};
+use crate::origin::{Origin, Revision};
 use crate::routing::{Profile, ProfileChoice, Routing};
 use crate::run::{CommandSpec, Run, Runs};
 use crate::usage::WorkUsage;
@@ -48,6 +49,9 @@ pub struct SandboxSpec {
     /// ask for a patch of the result.
     #[serde(skip_serializing_if = "Origin::is_default")]
     pub origin: Origin,
+    /// The repository and commit of `base`, for the receipt.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub revision: Option<Revision>,
     pub start: Start,
     /// What the guest may reach on the network. By default it can reach nothing.
     pub network: NetworkSpec,
@@ -95,6 +99,23 @@ pub struct TaskRequest {
     /// Labels for the task's record, its usage and its events.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub labels: BTreeMap<String, String>,
+    /// A program and its arguments to run first, with the command's other settings. Only this step
+    /// has the network, and the command runs only if it succeeds. The timeout is for both together.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub install: Option<Vec<String>>,
+    /// Plant worthless credentials in the user's home and variables, and record who reads or sends
+    /// them. It needs a microVM.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub decoys: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub vet: Option<VetRequest>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct InstallStep {
+    pub argv: Vec<String>,
+    /// Whether it has succeeded, so that the command has started.
+    pub succeeded: bool,
 }
 
 fn first_attempt() -> u32 {
@@ -175,6 +196,13 @@ pub struct Task {
     /// The head of the task's ledger, once the task has finished.
     #[serde(default)]
     pub ledger: Option<Head>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub revision: Option<Revision>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub install: Option<InstallStep>,
+    /// The verdict, if one was asked for, once the task has finished.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub vet: Option<VetResult>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, ToSchema)]

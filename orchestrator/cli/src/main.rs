@@ -18,7 +18,8 @@ use clap::Parser;
 use crate::arguments::{Arguments, Command, Suite};
 use crate::commands::{
     apply, bench, confined, daemon, doctor, events, evidence, hosts, input, maintenance, manual,
-    matrix, mcp, policy, report, results, run, sandbox, status, template, tenancy, usage, volume,
+    matrix, mcp, policy, report, results, run, sandbox, status, template, tenancy, usage, vet,
+    volume,
 };
 
 /// The exit status when Hotcell itself failed or refused.
@@ -47,6 +48,7 @@ fn main() -> ExitCode {
 fn dispatch(Arguments { command, json }: Arguments) -> Result<u8> {
     match command {
         Command::Run(options) => run::run(&options, json),
+        Command::Vet(options) => vet::run(&options, json),
         Command::Sandbox(command) => sandbox::run(command, json),
         Command::Mcp(options) => mcp::serve(*options),
         Command::Upload(tree) => input::store(&tree, json),
@@ -69,7 +71,7 @@ fn dispatch(Arguments { command, json }: Arguments) -> Result<u8> {
         Command::Receipt(options) => evidence::receipt(&options, json),
         Command::Verify(options) => evidence::verify(&options, json),
         Command::Replay { task, secrets } => evidence::replay(&task, &secrets, json),
-        Command::Report { task, output } => report::write(&task, &output, json),
+        Command::Report { task, output } => report::run(&task, output.as_deref(), json),
         Command::Logs { task } => results::logs(&task, json),
         Command::Diff { task, form } => results::diff(&task, None, &form, json),
         Command::Apply(options) => apply::run(&options, json),

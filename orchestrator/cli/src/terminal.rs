@@ -15,7 +15,12 @@ use serde::Serialize;
 pub fn note(message: impl Display) {
     let lines: Vec<_> =
         message.to_string().split('\n').map(|line| escape(line.as_bytes())).collect();
-    let _ = writeln!(io::stderr(), "hotcell: {}", lines.join("\n"));
+    let _ = writeln!(io::stderr(), "hotcell: {}", defuse(&lines.join("\n")));
+}
+
+/// The runners of GitHub and Azure act on `##[` and `##vso[` anywhere in a line of a job's log.
+pub fn defuse(text: &str) -> String {
+    text.replace("##[", r"##\x5b").replace("##vso[", r"##vso\x5b")
 }
 
 /// Prints one line on stdout, with control characters escaped.
@@ -24,7 +29,9 @@ pub fn print_line(line: impl Display) -> Result<()> {
 }
 
 pub fn print_json(value: &impl Serialize) -> Result<()> {
-    let mut text = serde_json::to_string(value)?;
+    // As in `defuse`. These can only be inside a string.
+    let mut text =
+        serde_json::to_string(value)?.replace("##[", r"##\u005b").replace("##vso[", r"##vso\u005b");
     // JSON allows DEL and the C1 controls unescaped, but some terminals act on them.
     let is_risky = |character| matches!(character, '\u{7f}'..='\u{9f}');
     if text.contains(is_risky) {

@@ -27,6 +27,8 @@ pub struct Setup {
     pub policy: Policy,
     pub brokered: Vec<Brokered>,
     pub identity: Option<Identity>,
+    /// The text that all of the guest's decoys share.
+    pub decoy: Option<String>,
     pub connections: usize,
     /// Zero is no limit.
     pub bytes_per_second: u64,

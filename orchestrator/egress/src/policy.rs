@@ -95,7 +95,9 @@ impl Policy {
         reason: Option<String>,
     ) -> Decision<'_> {
         let raise = format!("hotcell tenant set {} --allow {needed}", self.tenant);
-        match (self.rules.iter().find(|rule| fits(rule)), self.ceiling.iter().any(&fits)) {
+        // Rules only ever add, so one that allows everything wins over a download-only one.
+        let widest = self.rules.iter().filter(|rule| fits(rule)).min_by_key(|it| it.download_only);
+        match (widest, self.ceiling.iter().any(&fits)) {
             (Some(rule), true) => Ok(rule),
             (Some(_), false) => Err(Refusal {
                 rule: "it is beyond the tenant's ceiling".into(),
@@ -204,6 +206,14 @@ mod tests {
                 .rule
                 .contains("API")
         );
+    }
+
+    #[test]
+    fn a_host_is_download_only_unless_another_rule_opens_it() {
+        let policy = policy("download+*.example b.example:443", "*:*");
+        let is_limited = |name, port| policy.name(name, port).unwrap().download_only;
+        assert!(is_limited("a.example", 443) && is_limited("b.example", 80));
+        assert!(!is_limited("b.example", 443));
     }
 
     #[test]

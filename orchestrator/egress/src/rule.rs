@@ -1,4 +1,4 @@
-//! One rule: `HOST[:PORT]`.
+//! One rule: `[download+]HOST[:PORT]`.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -13,6 +13,7 @@ use serde::{Deserialize, Serialize};
 use crate::address::{RESERVED, canonical, special_block};
 
 pub const WEB_PORTS: [u16; 2] = [80, 443];
+const DOWNLOAD_PREFIX: &str = "download+";
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
@@ -20,6 +21,8 @@ pub struct Rule {
     host: Host,
     /// `None` stands for [`WEB_PORTS`].
     ports: Option<RangeInclusive<u16>>,
+    /// It allows only HTTP requests that read.
+    pub download_only: bool,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -49,10 +52,14 @@ impl RuleSets {
                 continue;
             };
             let known = Vec::from_iter(self.0.keys().map(|name| format!("@{name}")));
-            expanded.extend_from_slice(self.0.get(name).ok_or_else(|| match known.is_empty() {
-                true => format!("there is no set {rule}; an operator can add it to egress.sets"),
-                false => format!("there is no set {rule}; choose one of: {}", known.join(", ")),
-            })?);
+            let set = self.0.get(name).ok_or_else(|| match known.is_empty() {
+                true => format!("there is no set @{name}; an operator can add it to egress.sets"),
+                false => format!("there is no set @{name}; choose one of: {}", known.join(", ")),
+            })?;
+            expanded.extend(set.iter().map(|member| Rule {
+                download_only: member.download_only || rule.download_only,
+                ..member.clone()
+            }));
         }
         Ok(expanded)
     }
@@ -81,7 +88,17 @@ fn is_set_name(name: &str) -> bool {
 
 impl Rule {
     /// Any public address, on any port.
-    pub const PUBLIC: Self = Self { host: Host::Any, ports: Some(1..=u16::MAX) };
+    pub const PUBLIC: Self =
+        Self { host: Host::Any, ports: Some(1..=u16::MAX), download_only: false };
+
+    pub fn for_downloads(self) -> Self {
+        Self { download_only: true, ..self }
+    }
+
+    /// Whether it allows hosts that it does not name.
+    pub fn has_wildcard(&self) -> bool {
+        matches!(self.host, Host::Any | Host::Below(_))
+    }
 
     /// The text of the shortest rule that allows this host and port.
     pub fn text_for(host: &str, port: u16) -> String {
@@ -171,7 +188,11 @@ impl Rule {
                 };
                 let ports =
                     other.port_ranges().into_iter().map(overlap).filter(|it| !it.is_empty());
-                shared.extend(ports.map(|ports| Self { host: host.clone(), ports: Some(ports) }));
+                shared.extend(ports.map(|ports| Self {
+                    host: host.clone(),
+                    ports: Some(ports),
+                    ..*self
+                }));
             }
         }
         shared
@@ -216,10 +237,12 @@ impl FromStr for Rule {
 
     fn from_str(text: &str) -> Result<Self, String> {
         let parse = || {
+            let (text, download_only) =
+                text.strip_prefix(DOWNLOAD_PREFIX).map_or((text, false), |rest| (rest, true));
             if text.contains("://") {
                 return Err("leave out the scheme and the path");
             } else if let Some(name) = text.strip_prefix('@') {
-                let set = Self { host: Host::Set(name.into()), ports: None };
+                let set = Self { host: Host::Set(name.into()), ports: None, download_only };
                 return is_set_name(name).then_some(set).ok_or(SET_NAME_ADVICE);
             }
             let (host, ports) = match text.rsplit_once(':') {
@@ -234,6 +257,7 @@ impl FromStr for Rule {
             Ok(Self {
                 host: parse_host(host)?,
                 ports: ports.map(|ports| parse_ports(ports).ok_or(no_port)).transpose()?,
+                download_only,
             })
         };
         parse().map_err(|advice| {
@@ -284,6 +308,7 @@ impl fmt::Display for Rule {
             }
             Host::Range(range) => range.to_string(),
         };
+        f.write_str(if self.download_only { DOWNLOAD_PREFIX } else { "" })?;
         let Some(ports) = &self.ports else { return f.write_str(&host) };
         if host.contains(':') { write!(f, "[{host}]:") } else { write!(f, "{host}:") }?;
         match (*ports.start(), *ports.end()) {
@@ -385,7 +410,7 @@ mod tests {
         #![proptest_config(crate::cases(3000))]
 
         #[test]
-        fn what_parses_prints_as_itself(text in r"(\*|\.|:|::|/|\[|\]|-|A|x|10|0|8|443|fd00|ffff|é){0,9}") {
+        fn what_parses_prints_as_itself(text in r"(download\+)?(\*|\.|:|::|/|\[|\]|-|A|x|10|0|8|443|fd00|ffff|é){0,9}") {
             if let Ok(rule) = text.parse::<Rule>() {
                 prop_assert_eq!(rule.to_string().parse(), Ok(rule));
             }

@@ -1,22 +1,24 @@
-//! What callers can do with ledgers and receipts.
+//! What callers can do with ledgers, findings and receipts.
 
 use std::fs::File;
 use std::io::ErrorKind;
 use std::sync::Arc;
 
 use hotcell_api::{
-    Code, LedgerEntry, LedgerPage, ReceiptKeys, ReplayRequest, Result, RunState, Task, TaskRequest,
-    is_build_id,
+    Code, Diff, FindingList, LedgerEntry, LedgerPage, ReceiptKeys, ReplayRequest, Result, RunState,
+    Sandbox, Task, TaskRequest, is_build_id,
 };
 use hotcell_evidence::receipt::Envelope;
 use hotcell_evidence::{Event, Filter, HostKeys, ledger};
+use hotcell_findings::Work;
 use hotcell_guests::HostResources;
 use hotcell_records::{Paging, Records};
 use hotcell_tenant::{Caller, Tenant, WorkClass};
 
+use crate::receipts::StoredReceipt;
 use crate::replication::Replication;
 use crate::sandbox::Sandboxes;
-use crate::task::{StoredReceipt, Tasks};
+use crate::task::{Tasks, analyse};
 
 /// A page of a search ends early after scanning this many bytes. Each ledger counts for at least 4
 /// KiB.
@@ -120,6 +122,51 @@ impl Evidence {
 
     pub async fn receipt(&self, tenant: &Arc<Tenant>, task: &str) -> Result<Envelope> {
         Ok(self.evidence(tenant, task).await?.1.receipt)
+    }
+
+    pub async fn stored_receipt(&self, tenant: &Tenant, id: &str) -> Result<Option<Envelope>> {
+        Ok(self.records.find::<StoredReceipt>(&tenant.id, id).await?.map(|it| it.receipt))
+    }
+
+    pub async fn sandbox_receipt(&self, tenant: &Arc<Tenant>, id: &str) -> Result<Envelope> {
+        let has_ended = self.sandboxes.sandbox(tenant, id).await?.ended_at.is_some();
+        self.stored_receipt(tenant, id).await?.ok_or_else(|| {
+            Code::Conflict.because(match has_ended {
+                true => "the sandbox ended without a receipt".into(),
+                false => format!(
+                    "a sandbox gets its receipt when it ends; run `hotcell sandbox stop {id}`"
+                ),
+            })
+        })
+    }
+
+    /// For a task with a verdict, these are the findings that decided it.
+    pub async fn task_findings(&self, tenant: &Arc<Tenant>, id: &str) -> Result<FindingList> {
+        let (task, _) = self.evidence(tenant, id).await?;
+        match task.vet {
+            Some(vet) => Ok(vet.new),
+            None => self.findings(tenant, Work::of_task(&task)).await,
+        }
+    }
+
+    pub async fn sandbox_findings(&self, tenant: &Arc<Tenant>, id: &str) -> Result<FindingList> {
+        let (sandbox, diff) = self.with_last_diff(tenant, id).await?;
+        self.findings(tenant, Work::of_sandbox(&sandbox, diff.as_ref())).await
+    }
+
+    pub async fn with_last_diff(
+        &self,
+        tenant: &Arc<Tenant>,
+        id: &str,
+    ) -> Result<(Sandbox, Option<Diff>)> {
+        let sandbox = self.sandboxes.sandbox(tenant, id).await?;
+        let Some(number) = sandbox.last_diff else { return Ok((sandbox, None)) };
+        Ok((sandbox, Some(self.sandboxes.diff(tenant, id, number, None).await?)))
+    }
+
+    async fn findings(&self, tenant: &Arc<Tenant>, work: Work) -> Result<FindingList> {
+        fetch_ledger(tenant, &work.id).await?;
+        Ok(analyse(tenant, work).await?.list())
     }
 
     pub fn receipt_keys(&self) -> ReceiptKeys {

@@ -13,6 +13,7 @@ mod keys;
 mod live;
 mod log_journal;
 mod logs;
+mod receipts;
 mod replication;
 mod sandbox;
 mod takeover;

@@ -90,6 +90,11 @@ pub struct Event {
     pub address: Option<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub port: Option<u16>,
+    /// Of an HTTP request.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub method: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub url: Option<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub verdict: Option<Verdict>,
     /// The one that allowed it.
@@ -115,6 +120,9 @@ pub struct Event {
 }
 
 impl Event {
+    /// The `detail` of a connection that was allowed until its rules changed.
+    pub const REVOKED: &str = "it was open when the rules changed";
+
     pub fn new(kind: Kind, source: Source, action: &str) -> Self {
         let at = humantime::format_rfc3339_millis(SystemTime::now().max(SystemTime::UNIX_EPOCH))
             .to_string();
@@ -134,7 +142,7 @@ impl Event {
 #[derive(Debug, Clone, Default)]
 pub struct Filter {
     pub kind: Option<Kind>,
-    /// A substring of the path.
+    /// A substring of the path or the URL.
     pub path: Option<String>,
     /// The host, one of its parent domains, or the IP address.
     pub host: Option<String>,
@@ -150,10 +158,9 @@ impl Filter {
         };
         let called = event.argv.as_ref().and_then(|argv| argv.first());
         self.kind.is_none_or(|kind| kind == event.kind)
-            && self
-                .path
-                .as_ref()
-                .is_none_or(|part| event.path.as_ref().is_some_and(|path| path.contains(part)))
+            && self.path.as_ref().is_none_or(|part| {
+                event.path.iter().chain(&event.url).any(|path| path.contains(part))
+            })
             && self.host.as_ref().is_none_or(|host| {
                 ends_in(event.host.as_ref(), &host.to_ascii_lowercase(), '.')
                     || event.address.as_ref() == Some(host)

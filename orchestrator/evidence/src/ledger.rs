@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use crate::{Denials, Event, Kind, PathClass, Source, Unverified, digest};
+use crate::{Denials, Event, Kind, PathClass, Sha256, Source, Unverified, digest};
 
 const FORMAT: u32 = 1;
 /// A bound for reading untrusted ledgers, which is far above the size of any real event.
@@ -70,6 +70,8 @@ pub struct Ledger {
     /// Lines that have not been flushed yet, or that wait for room on the disk.
     unwritten: Vec<u8>,
     head: Head,
+    /// Of the whole file.
+    pub sha256: Sha256,
     class_bytes: u64,
     budgets: BTreeMap<Class, Budget>,
     /// The number of the current guest's last report. A guest may resend reports to a restarted
@@ -90,6 +92,7 @@ impl Ledger {
             length: 0,
             unwritten,
             head: Head::for_empty_ledger(owner),
+            sha256: Sha256::default(),
             class_bytes,
             budgets,
             last_report: 0,
@@ -187,6 +190,7 @@ impl Ledger {
 
     fn count(&mut self, line: &[u8], event: &Event) {
         self.head.advance(line, event);
+        self.sha256.update(line).update(b"\n");
         self.budgets.entry(class_of(event)).or_default().spent += line.len() as u64;
     }
 }
@@ -283,6 +287,8 @@ mod tests {
             serde_json::from_slice::<Event>(&line.unwrap()).unwrap().report
         };
         assert_eq!(read(&path).unwrap().filter_map(number).collect::<Vec<_>>(), [1, 2, 3, 4, 1]);
+        let whole = Sha256::default().update(&std::fs::read(&path).unwrap()).digest();
+        assert_eq!(ledger.sha256.digest(), whole);
         assert_eq!(verify(File::open(path).unwrap(), "t1"), Ok(ledger.summarise()));
     }
 

@@ -39,6 +39,15 @@ impl Masker {
         Ok(Self(Some(Arc::new(Patterns { all, longest, finder }))))
     }
 
+    /// Finds the text that all of a guest's decoys share. A thief may encode it twice, or as hex.
+    pub fn of_decoy(marker: Option<&str>) -> Result<Self, BuildError> {
+        let forms = marker.into_iter().flat_map(|marker| {
+            let others = [crate::hex(marker.as_bytes()), marker.chars().rev().collect()];
+            encodings_of(marker.as_bytes()).into_iter().chain(others.map(Vec::from))
+        });
+        Self::new(Vec::from_iter(forms).iter().map(Vec::as_slice))
+    }
+
     pub fn is_empty(&self) -> bool {
         self.0.is_none()
     }
@@ -223,6 +232,17 @@ mod tests {
             assert_eq!(masker.finds(text.as_bytes()), text != expected);
         }
         assert_eq!(masker.mask_truncated(b"cut at p@ss/w"), b"cut at ******");
+    }
+
+    #[test]
+    fn a_decoy_is_found_at_any_offset_though_encoded_twice() {
+        let (marker, encode) = ("0f1e2d3c4b5a69788796", |it: &str| BASE64_STANDARD.encode(it));
+        let finder = Masker::of_decoy(Some(marker)).unwrap();
+        for text in (0..9).map(|length| format!("{}{marker}\n", "=".repeat(length))) {
+            let forms = [encode(&encode(&text)), encode(&text), crate::hex(text.as_bytes()), text];
+            assert!(forms.iter().all(|form| finder.finds(form.as_bytes())), "{forms:?}");
+        }
+        assert!(!finder.finds(&marker.as_bytes()[1..]));
     }
 
     #[test]

@@ -14,7 +14,8 @@ use crate::{HostKeys, Unverified};
 
 const PAYLOAD_TYPE: &str = "application/vnd.in-toto+json";
 const STATEMENT_TYPE: &str = "https://in-toto.io/Statement/v1";
-const PREDICATE_TYPE: &str = "urn:hotcell:task:v1";
+pub const OF_TASK: &str = "urn:hotcell:task:v1";
+pub const OF_SANDBOX: &str = "urn:hotcell:sandbox:v1";
 /// The DER prefix of an Ed25519 `SubjectPublicKeyInfo`.
 const DER_PREFIX: [u8; 12] =
     [0x30, 0x2a, 0x30, 0x05, 0x06, 0x03, 0x2b, 0x65, 0x70, 0x03, 0x21, 0x00];
@@ -54,19 +55,34 @@ pub struct Subject {
 }
 
 impl Subject {
-    /// `digest` is `ALGORITHM:HEX`.
-    pub fn new(name: impl Into<String>, digest: &str) -> Self {
-        let digest = digest.split_once(':').map(|(algorithm, hex)| (algorithm.into(), hex.into()));
-        Self { name: name.into(), digest: digest.into_iter().collect() }
+    /// Each digest is `ALGORITHM:HEX`.
+    pub fn new(name: impl Into<String>, digests: [&str; 2]) -> Self {
+        let digests = digests.into_iter().filter_map(|digest| digest.split_once(':'));
+        let digest = digests.map(|(algorithm, hex)| (algorithm.into(), hex.into())).collect();
+        Self { name: name.into(), digest }
+    }
+}
+
+impl Statement {
+    /// The id of its task or sandbox.
+    pub fn owner(&self) -> &str {
+        let field = if self.predicate_type == OF_SANDBOX { "sandbox" } else { "task" };
+        self.predicate[field].as_str().unwrap_or_default()
     }
 }
 
 impl Envelope {
-    pub fn sign(keys: &HostKeys, subject: Vec<Subject>, predicate: serde_json::Value) -> Self {
+    /// `predicate_type` is [`OF_TASK`] or [`OF_SANDBOX`].
+    pub fn sign(
+        keys: &HostKeys,
+        subject: Vec<Subject>,
+        predicate_type: &str,
+        predicate: serde_json::Value,
+    ) -> Self {
         let statement = Statement {
             kind: STATEMENT_TYPE.into(),
             subject,
-            predicate_type: PREDICATE_TYPE.into(),
+            predicate_type: predicate_type.into(),
             predicate,
         };
         let payload = serde_json::to_vec(&statement).expect("a statement is plain data");
@@ -98,8 +114,8 @@ impl Envelope {
             return Err(Unverified("the receipt was changed, or another key signed it".into()));
         }
         let is_ours = |it: &Statement| {
-            [&self.payload_type, &it.kind, &it.predicate_type]
-                == [PAYLOAD_TYPE, STATEMENT_TYPE, PREDICATE_TYPE]
+            [&self.payload_type, &it.kind] == [PAYLOAD_TYPE, STATEMENT_TYPE]
+                && [OF_TASK, OF_SANDBOX].contains(&it.predicate_type.as_str())
         };
         let statement = serde_json::from_slice(&payload).ok().filter(is_ours);
         statement.ok_or_else(|| {

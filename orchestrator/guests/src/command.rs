@@ -13,7 +13,7 @@ const MAX_COMMAND_BYTES: usize = 1280 << 10;
 /// The most bytes that the wire format adds to each string.
 const STRING_OVERHEAD_BYTES: usize = 8;
 
-const DEFAULT_USER: &str = "user";
+pub(crate) const DEFAULT_USER: &str = "user";
 
 /// Validates a command, and applies `default_timeout` if it has no timeout.
 pub fn plan_command(

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use hotcell_api::{Origin, Result, Routing, SandboxSpec, Start, TemplateSettings};
+use hotcell_api::{Origin, Result, Revision, Routing, SandboxSpec, Start, TemplateSettings};
 use hotcell_protocol::{Access, CacheMount, ExportOptions};
 use hotcell_runtime::drive::Drive;
 use hotcell_store::Digest;
@@ -33,8 +33,8 @@ pub struct Plan {
     pub start: Start,
     pub base: Digest,
     pub git_dir: Option<Digest>,
-    /// Whether the guest's agent exports commits, volumes and synced paths. That of a sandbox which
-    /// an earlier release has paused does not.
+    /// Whether the guest's agent exports commits, volumes, synced paths and a sandbox's artifacts.
+    /// That of a sandbox which an earlier release has paused does not.
     #[serde(default)]
     pub exports_parts: bool,
     pub disk_bytes: u64,
@@ -42,6 +42,8 @@ pub struct Plan {
     pub export: ExportOptions,
     #[serde(default, skip_serializing_if = "Origin::is_default")]
     pub origin: Origin,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub revision: Option<Revision>,
     #[serde(default)]
     pub containment: Containment,
     #[serde(default)]
@@ -73,6 +75,7 @@ impl Plan {
             include_ignored: self.export.include_ignored,
             ignore_rules: self.export.outer_rules.clone(),
             origin: self.origin.clone(),
+            revision: self.revision.clone(),
             start: Start::Pool,
             network: policy.network,
             secrets: BTreeMap::new(),

@@ -191,7 +191,7 @@ impl Tables<'_> {
         Ok(self.row::<(i64,)>(query, [id])?.map_or(0, |(bytes,)| bytes.cast_unsigned()))
     }
 
-    /// Deletes a task with its evidence, or a sandbox with its commands and diffs.
+    /// Deletes a task or a sandbox, with its evidence, commands and diffs.
     pub fn delete_work(&self, tenant: &str, id: &str) -> Result<()> {
         WORK.into_iter().zip(["id", "id", "id", "parent", "parent"]).try_for_each(
             |(table, column)| {

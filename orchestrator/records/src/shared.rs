@@ -17,7 +17,7 @@ pub const REMOVALS: &str = "removals";
 /// The batch for usage and events that are dropped, as another host had taken their sandbox.
 pub const DISOWNED: &str = "disowned";
 
-/// The tables that a fleet replicates. A task's evidence is replicated with the task.
+/// The tables that a fleet replicates. A receipt is replicated with its task or sandbox.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Table {
     Tenant,
@@ -260,6 +260,7 @@ impl Tables<'_> {
             Table::Task => {
                 "(SELECT record FROM evidence WHERE id = ?1), idempotency_key, request_hash"
             }
+            Table::Sandbox => "(SELECT record FROM evidence WHERE id = ?1), NULL, NULL",
             _ => "NULL, NULL, NULL",
         };
         let query = format!(
@@ -302,7 +303,7 @@ impl Tables<'_> {
         let host: Option<(String,)> = self.row("SELECT host FROM writer", [])?;
         self.execute("UPDATE writer SET host = NULL", [])?;
         self.replace(kind.table(), id, content)?;
-        if kind == Table::Task {
+        if matches!(kind, Table::Task | Table::Sandbox) {
             let evidence = content.and_then(|task| {
                 let (tenant, record) = (task.tenant.clone(), task.evidence.clone()?);
                 Some(Content {

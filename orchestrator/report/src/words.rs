@@ -1,6 +1,6 @@
 //! Describes tasks and events in words, for the report and the CLI.
 
-use hotcell_api::{Outcome, Run, word};
+use hotcell_api::{Outcome, Run, VetResult, VetVerdict, word};
 use hotcell_evidence::Event;
 
 /// Formats a number with its noun, as in "1 file" or "2 files".
@@ -23,17 +23,31 @@ pub fn describe_outcome(run: &Run) -> String {
     }
 }
 
+pub fn describe_verdict(vet: &VetResult) -> String {
+    match vet.verdict {
+        VetVerdict::Pass if vet.base.is_some() => "Pass: no finding that the base lacks".into(),
+        VetVerdict::Pass => "Pass: no finding".into(),
+        VetVerdict::Findings => format!("Review this: {}", count(vet.new.total(), "finding")),
+        VetVerdict::InstallFailed => "The install step failed, with no finding".into(),
+        VetVerdict::TestsFailed => "The tests failed, with no finding".into(),
+        VetVerdict::Error => "No verdict".into(),
+    }
+}
+
 /// Describes an event in one line, which the caller must escape.
 pub fn describe_event(event: &Event) -> String {
     if let Some(denial) = &event.denial {
-        return denial.to_string();
+        let request = event.method.iter().chain(&event.url).map(|word| format!("{word} "));
+        return request.chain([denial.to_string()]).collect();
     }
-    let place = event.host.as_ref().or(event.address.as_ref());
+    let place = event.host.as_ref().or(event.address.as_ref()).filter(|_| event.url.is_none());
     let words = [
         Some(event.action.clone()).filter(|action| action != "start"),
         event.argv.as_deref().map(command_line),
         event.name.clone(),
         place.map(|place| event.port.map_or(place.clone(), |port| format!("{place}:{port}"))),
+        event.method.clone(),
+        event.url.clone(),
         event.path.clone(),
         event.class.map(|class| format!("({})", word(class))),
         event.verdict.map(word),

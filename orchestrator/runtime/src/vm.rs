@@ -35,7 +35,7 @@ const BOOT_ARGUMENTS: &str = "reboot=k panic=-1 i8042.noaux i8042.nomux i8042.du
 /// An emulated CPU does not speculate, and runs the defences against that very slowly. Nor is the
 /// emulated host a security boundary.
 const WHEN_EMULATED: &str = "mitigations=off init_on_alloc=0 randomize_kstack_offset=off \
-    cryptomgr.notests no_timer_check initcall_blacklist=tracer_init_tracefs,trace_eval_init,init_kprobe_trace";
+    cryptomgr.notests no_timer_check initcall_blacklist=trace_eval_init";
 /// Long enough for a boot under emulation, and for a restore at the lowest priority on a busy host.
 pub(crate) const START_TIMEOUT: Duration = Duration::from_secs(300);
 

@@ -1,10 +1,10 @@
 use std::fmt;
 
-use hotcell_protocol::OuterIgnoreRules;
-use hotcell_store::Digest;
+use hotcell_protocol::{OuterIgnoreRules, TreePath};
 use hotcell_store::patch::Repository;
+use hotcell_store::{Digest, Kind};
 
-use crate::objects::Objects;
+use crate::objects::{Object, Objects};
 use crate::{Error, Upload};
 
 /// An input that has been read and hashed. Its temporary files vanish when it is dropped.
@@ -14,7 +14,15 @@ pub struct Capture {
     pub(crate) git_dir: Option<Digest>,
     pub(crate) outer_ignore_rules: OuterIgnoreRules,
     pub(crate) repository: Repository,
+    pub(crate) provenance: Option<Provenance>,
     pub(crate) notices: Vec<String>,
+}
+
+/// The git repository and the commit that an input was read from.
+pub struct Provenance {
+    /// Its URL without credentials or, if it has none, the name of its directory.
+    pub repository: String,
+    pub commit: Option<String>,
 }
 
 impl Capture {
@@ -34,6 +42,24 @@ impl Capture {
     /// What a patch of the tree must know of the git repository around it.
     pub fn repository(&self) -> &Repository {
         &self.repository
+    }
+
+    pub fn provenance(&self) -> Option<&Provenance> {
+        self.provenance.as_ref()
+    }
+
+    /// Reads a small file of the tree. Returns `None` if nothing but a directory is at `path`.
+    pub fn read_file(&self, path: &TreePath, max_bytes: u64) -> Result<Option<Vec<u8>>, Error> {
+        let Some(item) = self.objects.leaf_at(self.tree, path) else { return Ok(None) };
+        match self.objects.get(item.digest)? {
+            Object::Blob { size, origin } if item.kind != Kind::Symlink && *size <= max_bytes => {
+                let mut bytes = Vec::new();
+                origin.send(item.digest, *size, &mut bytes).map(|()| Some(bytes))
+            }
+            _ => Err(Error::Invalid(format!(
+                "\"{path}\" must be a plain file of at most {max_bytes} bytes"
+            ))),
+        }
     }
 
     /// Lines that tell the user what was left out. They are limited in number and safe for a

@@ -15,7 +15,7 @@ mod upload;
 use std::path::{Path, PathBuf};
 
 pub use archive::read_archive;
-pub use capture::Capture;
+pub use capture::{Capture, Provenance};
 pub use error::Error;
 pub use git::branch::NewBranch;
 pub use git::inflate::inflate_objects;

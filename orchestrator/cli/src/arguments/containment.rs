@@ -36,7 +36,8 @@ pub struct Profiles {
 
 #[derive(Args)]
 pub struct Rules {
-    /// Let it reach a name, *.DOMAIN, an address, a range, * or @SET; without a port, on 80 and 443
+    /// Let it reach a name, *.DOMAIN, an address, a range, * or @SET; without a port, on 80 and 443.
+    /// With download+ before it, uploads are refused
     #[arg(long, value_name = "HOST[:PORT]")]
     pub allow: Vec<Rule>,
     /// A TOML file of more rules, and of brokers
@@ -74,7 +75,7 @@ pub struct Ledger {
     /// Only mount, exec, exit, read, write, network, denied, secret or artifact
     #[arg(long, value_parser = kind)]
     pub kind: Option<Kind>,
-    /// Only events whose path has this in it
+    /// Only events whose path or URL has this in it
     #[arg(long, value_name = "TEXT")]
     pub path: Option<String>,
     /// Only events of this host, of one below this domain, or of this address
@@ -107,7 +108,7 @@ pub struct Verify {
     /// The signer's public key, or a file of it; with it no daemon is asked [default: the daemon's]
     #[arg(long, value_name = "FILE|ed25519:BASE64")]
     pub key: Option<String>,
-    /// Also check that this is the task's whole ledger
+    /// Also check that this is its whole ledger
     #[arg(long, value_name = "FILE")]
     pub ledger: Option<PathBuf>,
 }

@@ -15,6 +15,7 @@ pub use self::sandbox::*;
 pub use self::template::*;
 pub use self::tenancy::*;
 pub use self::usage::*;
+pub use self::vet::*;
 pub use self::volume::*;
 
 /// Builds the examples at the end of a command's help. A test parses each line, and the man page
@@ -30,6 +31,7 @@ mod sandbox;
 mod template;
 mod tenancy;
 mod usage;
+mod vet;
 mod volume;
 
 const AFTER_HELP: &str = concat!(
@@ -69,6 +71,20 @@ pub enum Command {
         "hotcell run --git https://git.example/fork.git --allow packages.example -- npm ci",
     ])]
     Run(Box<Run>),
+    /// Run a stranger's change beside its base, and report what only the change does
+    #[command(override_usage = "hotcell vet [OPTIONS] -- <COMMAND>...")]
+    #[command(after_help = concat!(examples![
+        "hotcell vet --base main --rev pr-812 --install 'npm ci' --allow packages.example -- npm test",
+        "hotcell vet --base main --rev pr-812 --markdown comment.md --sarif vet.sarif -- make test",
+        "hotcell vet --package npm:left-pad@1.3.0 --allow @npm",
+    ], "
+
+Exit status:
+  0    It passed
+  1    There are findings
+  2    There are none, but the install step or the command failed
+  125  There is no verdict"))]
+    Vet(Box<Vet>),
     /// Keep a microVM for many commands
     #[command(subcommand)]
     #[command(after_help = examples![
@@ -120,7 +136,7 @@ pub enum Command {
     /// Write the whole result of a task or a sandbox, or a tree by its digest, to a new or empty directory
     #[command(after_help = examples!["hotcell checkout TASK result"])]
     Checkout { task: String, directory: PathBuf },
-    /// List what a task put in /artifacts, or download it to a directory
+    /// List what a task or a sandbox put in /artifacts, or download it to a directory
     #[command(after_help = examples!["hotcell artifacts TASK", "hotcell artifacts TASK downloads"])]
     Artifacts { task: String, directory: Option<PathBuf> },
     /// Print what a task or a sandbox did, or search all ledgers
@@ -132,7 +148,7 @@ pub enum Command {
     /// Find out what a guest must be allowed to reach
     #[command(subcommand, after_help = examples!["hotcell policy suggest TASK > policy.toml"])]
     Policy(PolicyCommand),
-    /// Print a task's signed receipt
+    /// Print the signed receipt of a task, or of a sandbox that has ended
     #[command(after_help = examples![
         "hotcell receipt TASK -o receipt.json",
         "hotcell receipt --public-key -o host.pem",
@@ -143,12 +159,13 @@ pub enum Command {
         "hotcell verify receipt.json --key host.pem --ledger ledger.jsonl",
     ])]
     Verify(Verify),
-    /// Write one HTML page about a task, for a reviewer
-    #[command(after_help = examples!["hotcell report TASK -o report.html"])]
+    /// Show what stands out in a task or a sandbox, or write one HTML page about it
+    #[command(after_help = examples!["hotcell report TASK", "hotcell report TASK -o report.html"])]
     Report {
         task: String,
+        /// Write the page to FILE
         #[arg(short, long, value_name = "FILE")]
-        output: PathBuf,
+        output: Option<PathBuf>,
     },
     /// Run a task's inputs again; exit 1 if the result differs
     #[command(after_help = examples![
@@ -365,6 +382,9 @@ pub struct Run {
     pub workspace: Workspace,
     #[command(flatten)]
     pub process: Process,
+    /// A shell command to run first; only it has the network, and the command runs if it succeeds
+    #[arg(long, value_name = "SCRIPT", conflicts_with_all = ["interactive", "tty"], help_heading = "Command")]
+    pub install: Option<String>,
     /// Write the changes to FILE, as a patch for `git apply`
     #[arg(long, value_name = "FILE", help_heading = "Result")]
     pub patch: Option<PathBuf>,

@@ -7,7 +7,7 @@ use std::os::unix::ffi::OsStringExt;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
-use hotcell_api::{Broker, NetworkSpec, Rule, SandboxSpec, SecretValue, to_base64};
+use hotcell_api::{Acceptance, Broker, NetworkSpec, Rule, SandboxSpec, SecretValue, to_base64};
 use hotcell_home::config::read_toml;
 use serde::Deserialize;
 
@@ -16,14 +16,25 @@ use crate::arguments::{Containment, Rules, Secrets};
 const FORMAT_VERSION: u32 = 1;
 /// This exceeds every limit of the daemon's, yet stops the read of an endless device such as
 /// `/dev/zero`.
-const MAX_FILE_BYTES: u64 = 1 << 20;
+pub const MAX_FILE_BYTES: u64 = 1 << 20;
 
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 struct PolicyFile {
     version: Option<u32>,
     allow: Vec<toml::Spanned<String>>,
+    allow_upload: Vec<toml::Spanned<String>>,
     broker: Vec<toml::Spanned<Broker>>,
+    accept: Vec<toml::Spanned<Acceptance>>,
+}
+
+/// A policy file. Only `vet` treats `allow_upload` differently from `allow`, and only it has findings
+/// to accept.
+#[derive(Debug, Default)]
+pub struct Policy {
+    pub network: NetworkSpec,
+    pub allow_upload: Vec<Rule>,
+    pub accept: Vec<Acceptance>,
 }
 
 impl Containment {
@@ -44,18 +55,18 @@ impl Containment {
 
 impl Rules {
     pub fn read(&self) -> Result<NetworkSpec> {
-        let mut network = match &self.policy {
+        let Policy { mut network, allow_upload, .. } = match &self.policy {
             Some(path) => parse_policy(read_small(path)?)
                 .with_context(|| format!("correct {}", path.display()))?,
-            None => NetworkSpec::default(),
+            None => Policy::default(),
         };
-        network.allow.extend(self.allow.iter().cloned());
+        network.allow.extend(allow_upload.into_iter().chain(self.allow.iter().cloned()));
         Ok(network)
     }
 }
 
-fn parse_policy(bytes: Vec<u8>) -> Result<NetworkSpec> {
-    let PolicyFile { version, allow, broker } = read_toml(bytes.clone())?;
+pub fn parse_policy(bytes: Vec<u8>) -> Result<Policy> {
+    let PolicyFile { version, allow, allow_upload, broker, accept } = read_toml(bytes.clone())?;
     ensure!(
         version.is_none_or(|version| version == FORMAT_VERSION),
         "this Hotcell reads only version = {FORMAT_VERSION}"
@@ -66,8 +77,16 @@ fn parse_policy(bytes: Vec<u8>) -> Result<NetworkSpec> {
             bytes.iter().take(place).filter(|byte| **byte == b'\n').count() + 1
         )
     };
-    let allow = allow.iter().map(|text| {
-        text.get_ref().parse::<Rule>().map_err(|problem| at(text.span().start, problem))
+    let rules = |texts: Vec<toml::Spanned<String>>| {
+        let parse = |text: &toml::Spanned<String>| {
+            text.get_ref().parse::<Rule>().map_err(|problem| at(text.span().start, problem))
+        };
+        texts.iter().map(parse).collect::<Result<Vec<_>>>()
+    };
+    let accept = accept.into_iter().map(|one| {
+        hotcell_findings::check_acceptance(one.get_ref())
+            .map_err(|problem| at(one.span().start, problem))?;
+        Ok(one.into_inner())
     });
     let brokers = broker.iter().map(|one| {
         one.get_ref()
@@ -75,9 +94,10 @@ fn parse_policy(bytes: Vec<u8>) -> Result<NetworkSpec> {
             .map(|_| one.get_ref().clone())
             .map_err(|problem| at(one.span().start, problem))
     });
-    Ok(NetworkSpec {
-        allow: allow.collect::<Result<_>>()?,
-        brokers: brokers.collect::<Result<_>>()?,
+    Ok(Policy {
+        network: NetworkSpec { allow: rules(allow)?, brokers: brokers.collect::<Result<_>>()? },
+        allow_upload: rules(allow_upload)?,
+        accept: accept.collect::<Result<_>>()?,
     })
 }
 
@@ -141,12 +161,21 @@ mod tests {
 
     #[test]
     fn the_example_parses_and_a_mistake_names_its_line() {
-        let example =
-            parse_policy(include_bytes!("../../../../examples/policy.toml").into()).unwrap();
+        let example = parse_policy(include_bytes!("../../../../examples/policy.toml").into())
+            .unwrap()
+            .network;
         assert_eq!((example.allow.len(), example.brokers.len()), (3, 1));
         for (text, expected) in [
             ("allow = [\n'a.example',\n'a b',\n]", "line 3: \"a b\" is no rule"),
             ("\nalow = []", "line 2: unknown field `alow`"),
+            ("\n[[accept]]\nrule = 'git'\nreason = 'a'", "line 2: there is no rule \"git\""),
+            ("[[accept]]\nrule = 'persistence.git'\nreason = 'a'", "line 1: give either an id"),
+            (
+                "[[accept]]\nrule = 'persistence.git'\nsubject = '*'",
+                "line 1: missing field `reason`",
+            ),
+            ("[[accept]]\nid = '12'\nreason = 'a'", "line 1: \"12\" is no finding's id"),
+            ("[[accept]]\nrule = 'evidence.incomplete'\nreason = 'a'", "line 1: missing evidence"),
             (
                 "\n[[broker]]\nsecret = 'A'\nhost = '*.example'",
                 "line 2: a secret is brokered to one host",

@@ -84,7 +84,10 @@ pub fn receipt(options: &Receipt, json: bool) -> Result<u8> {
     let client = Client::connect()?;
     let text = match &options.task {
         Some(task) => {
-            format!("{}\n", json!(client.get::<Envelope>(&["tasks", task, "receipt"], &[])?))
+            format!(
+                "{}\n",
+                json!(client.get::<Envelope>(&[collection_of(task), task, "receipt"], &[])?)
+            )
         }
         None if json => format!("{}\n", json!(client.get::<ReceiptKeys>(&["receipt-keys"], &[])?)),
         None => daemon_keys(&client)?.iter().map(PublicKey::pem).collect(),
@@ -144,8 +147,10 @@ pub fn verify(options: &Verify, json: bool) -> Result<u8> {
             } else {
                 "verified"
             })?;
-            for name in [
+            let names = [
                 "task",
+                "sandbox",
+                "revision",
                 "template",
                 "base",
                 "result",
@@ -156,15 +161,16 @@ pub fn verify(options: &Verify, json: bool) -> Result<u8> {
                 "diff_verified",
                 "emulated",
                 "ledger",
-            ] {
-                print_line(format_args!(
-                    "{name:<14}{}",
-                    predicate[name]
-                        .as_str()
-                        .map_or_else(|| predicate[name].to_string(), Into::into)
-                ))?;
+            ];
+            let more = [
+                ("argv", &predicate["command"]["argv"]),
+                ("verdict", &predicate["vet"]["verdict"]),
+            ];
+            let facts = names.map(|name| (name, &predicate[name])).into_iter().chain(more);
+            for (name, value) in facts.filter(|(_, value)| !value.is_null()) {
+                let text = value.as_str().map_or_else(|| value.to_string(), Into::into);
+                print_line(format_args!("{name:<14}{text}"))?;
             }
-            print_line(format_args!("{:<14}{}", "argv", predicate["command"]["argv"]))?;
         }
         Err(Unverified(reason)) => {
             json.then(|| print_json(&json!({ "verified": false, "reason": reason })))

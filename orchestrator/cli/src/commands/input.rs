@@ -5,7 +5,8 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use hotcell_api::{Code, CommandSpec, DigestList, SandboxSpec, to_base64};
+use hotcell_api::{Code, CommandSpec, DigestList, Revision, SandboxSpec, to_base64};
+use hotcell_protocol::TreePath;
 use hotcell_source::{Capture, GitOptions, Options, Source};
 use reqwest::Method;
 
@@ -86,6 +87,10 @@ impl Process {
     }
 }
 
+pub fn shell_command(script: &str) -> Vec<String> {
+    ["sh", "-ec", script].map(String::from).into()
+}
+
 impl Input {
     pub fn read(client: &Client, workspace: &Workspace) -> Result<Self> {
         Self::read_with_containment(client, workspace, workspace.containment.spec()?)
@@ -104,11 +109,9 @@ impl Input {
                     stored_tree(client, earlier)?;
                 let spec =
                     SandboxSpec { base: Some(tree), ignore_rules, origin, ..Default::default() };
-                Self { spec, capture: None }
+                Self::of_spec(spec)
             }
-            None if workspace.is_of_template() => {
-                Self { spec: SandboxSpec::default(), capture: None }
-            }
+            None if workspace.is_of_template() => Self::of_spec(SandboxSpec::default()),
             None => workspace.tree.capture()?,
         };
         input.spec = SandboxSpec { network, secrets, trust, project, profile, ..input.spec };
@@ -135,10 +138,25 @@ impl Input {
             base: Some(capture.tree()),
             git_dir: capture.git_dir(),
             origin: capture.repository().into(),
+            revision: capture.provenance().map(|it| Revision {
+                repository: it.repository.clone(),
+                commit: it.commit.clone(),
+            }),
             ignore_rules: capture.outer_ignore_rules().clone(),
             ..Default::default()
         };
         Ok(Self { spec, capture: Some(capture) })
+    }
+
+    /// An input for which the client has nothing to upload.
+    pub fn of_spec(spec: SandboxSpec) -> Self {
+        Self { spec, capture: None }
+    }
+
+    /// Reads a small file of a tree that was read here.
+    pub fn read_file(&self, path: &TreePath, max_bytes: u64) -> Result<Option<Vec<u8>>> {
+        let read = self.capture.as_ref().map(|capture| capture.read_file(path, max_bytes));
+        Ok(read.transpose()?.flatten())
     }
 
     /// Skips freeing the tree. Use it just before exit, which releases the memory much faster.

@@ -10,6 +10,7 @@ pub mod doctor;
 mod download;
 pub mod events;
 pub mod evidence;
+mod findings;
 pub mod hosts;
 pub mod input;
 mod interrupt;
@@ -30,6 +31,7 @@ pub mod template;
 pub mod tenancy;
 mod tty;
 pub mod usage;
+pub mod vet;
 pub mod volume;
 
 use std::time::Duration;

@@ -1,43 +1,43 @@
 //! `hotcell report`.
 
 use std::fs::File;
-use std::io::{Cursor, Write};
+use std::io::Write;
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use hotcell_report::Sources;
+use hotcell_api::FindingList;
+use serde_json::json;
 
-use super::evidence::daemon_keys;
-use super::patch_file;
+use super::evidence::collection_of;
+use super::findings;
 use crate::client::Client;
 use crate::screen::{Access, TerminalFilter};
-use crate::terminal::{note, print_json};
+use crate::terminal::{note, print_json, print_line};
 
-pub fn write(id: &str, target: &Path, json: bool) -> Result<u8> {
+pub fn run(id: &str, target: Option<&Path>, json: bool) -> Result<u8> {
     let client = Client::connect()?;
-    let (receipt, task) = (client.get(&["tasks", id, "receipt"], &[])?, client.task(id)?);
-    let log = |stream| client.open(&["tasks", id, "logs", stream], &[]).map(Some);
-    let sources = Sources {
-        receipt,
-        keys: daemon_keys(&client)?,
-        ledger: Cursor::new(client.open(&["tasks", id, "ledger"], &[])?.bytes()?),
-        patch: task
-            .result
-            .map(|result| patch_file::fetch(&client, task.base, result, &Default::default()))
-            .transpose()?,
-        output: [log("stdout")?, log("stderr")?],
-        task,
-    };
-    let mut html = Vec::new();
-    let findings = hotcell_report::write(sources, &mut html)?;
-    let file = File::create(target).map(|file| TerminalFilter::new(file, Access::Lines));
-    file.and_then(|mut file| file.write_all(&html))
-        .with_context(|| format!("cannot write {}", target.display()))?;
-    match json {
-        true => print_json(
-            &serde_json::json!({ "task": id, "file": target.to_string_lossy(), "findings": findings }),
-        )?,
-        false => note(format_args!("wrote {}", target.display())),
+    target.map(|target| download(&client, (id, "report"), target)).transpose()?;
+    if let Some(target) = target.filter(|_| !json) {
+        note(format_args!("wrote {}", target.display()));
+        return Ok(0);
+    }
+    let list: FindingList = client.get(&[collection_of(id), id, "findings"], &[])?;
+    if json {
+        let mut titles = Vec::from_iter(list.findings.iter().map(|finding| &finding.title));
+        titles.dedup();
+        let file = target.map(Path::to_string_lossy);
+        print_json(&json!({ "task": id, "file": file, "findings": titles, "details": list }))?;
+    } else {
+        let nothing = (list.total() == 0).then(|| "Nothing stands out".into());
+        nothing.into_iter().chain(findings::as_lines(&list)).try_for_each(print_line)?;
     }
     Ok(0)
+}
+
+/// Saves one part of the evidence of a task or a sandbox. A broken download leaves the file as it was.
+pub fn download(client: &Client, (id, part): (&str, &str), target: &Path) -> Result<()> {
+    let bytes = client.open(&[collection_of(id), id, part], &[])?.bytes()?;
+    let file = File::create(target).map(|file| TerminalFilter::new(file, Access::Lines));
+    file.and_then(|mut file| file.write_all(&bytes))
+        .with_context(|| format!("cannot write {}", target.display()))
 }

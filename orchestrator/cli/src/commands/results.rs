@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail};
 use bytesize::ByteSize;
-use hotcell_api::{DiffStat, Origin, Task};
+use hotcell_api::{DiffStat, Origin, Sandbox, Task};
 use hotcell_store::{Node, patch};
 use serde_json::json;
 
@@ -114,7 +114,10 @@ pub fn checkout(name: &str, directory: &Path, json: bool) -> Result<u8> {
 
 pub fn artifacts(id: &str, directory: Option<&Path>, json: bool) -> Result<u8> {
     let client = Client::connect()?;
-    let artifacts = client.task(id)?.artifacts;
+    let artifacts = match id.starts_with('s') {
+        true => client.post::<Sandbox>(&["sandboxes", id, "artifacts"], &json!({}))?.artifacts,
+        false => client.task(id)?.artifacts,
+    };
     if let Some(directory) = directory {
         return report_written(
             &download::artifacts(&client, &artifacts, directory)?,

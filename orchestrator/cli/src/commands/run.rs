@@ -7,7 +7,7 @@ use serde_json::json;
 
 use super::attached::{Console, OnInterrupt, Output};
 use super::download::{self, Written};
-use super::input::Input;
+use super::input::{Input, shell_command};
 use super::patch_file;
 use super::summary::summarise;
 use crate::FAILED;
@@ -36,6 +36,8 @@ pub fn run(options: &Run, json: bool) -> Result<u8> {
         verify_diff: options.verify_diff,
         retries: options.retries,
         labels: options.label.iter().cloned().collect(),
+        install: options.install.as_deref().map(shell_command),
+        ..TaskRequest::default()
     };
     if options.dry_run {
         return show_routing(

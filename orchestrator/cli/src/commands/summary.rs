@@ -90,7 +90,7 @@ pub fn left_out(notes: &DiffNotes) -> Vec<String> {
         ),
         titled_list(
             "warning: hidden only by ignore rules that the task wrote",
-            &notes.hidden_by_task,
+            &hotcell_findings::hidden_paths(notes),
             ToString::to_string,
         ),
         titled_list("left out, as a tree cannot hold them", &notes.special, |file| {
@@ -98,7 +98,7 @@ pub fn left_out(notes: &DiffNotes) -> Vec<String> {
         }),
         titled_list(
             "warning: symlinks that leave the tree",
-            &notes.escaping_symlinks,
+            &hotcell_findings::escaping_symlinks(notes),
             ToString::to_string,
         ),
     ];

@@ -29,9 +29,11 @@ pub fn sandbox_dependencies(
 ) -> Result<Dependencies> {
     let (record, paths) = (row.record::<Sandbox>()?, &tenant.paths);
     let ledger = paths.ledger_of(&record.sandbox);
+    let blobs = record.artifacts.iter().map(|artifact| artifact.digest).collect();
     let Some(job) = row.job::<SandboxJob>()? else {
         return Ok(Dependencies {
             trees: vec![record.base],
+            blobs,
             logs: vec![ledger],
             ..Dependencies::default()
         });
@@ -47,7 +49,7 @@ pub fn sandbox_dependencies(
     };
     let trees = job.trees().into_iter().chain([record.base]).chain(record.git_dir);
     let trees = Vec::from_iter(std::collections::BTreeSet::from_iter(trees));
-    let mut needs = Dependencies { trees, fixed, ..Dependencies::default() };
+    let mut needs = Dependencies { trees, blobs, fixed, ..Dependencies::default() };
     if job.paused.is_some() {
         let commands = sandboxes.running_command_ids(tenant, &record.sandbox);
         let stems = commands.into_iter().map(|id| paths.logs_of(&record.sandbox).join(id));

@@ -1,6 +1,6 @@
-//! Terminates TLS for the hosts of brokered secrets, puts the real value into requests, and masks
-//! it in replies. The proxy follows no redirect. If the guest does, it has only the placeholder to
-//! send.
+//! Terminates TLS for download-only rules, and for the hosts of brokered secrets. For those it puts the
+//! real value into requests, and masks it in replies. The proxy follows no redirect. If the guest does,
+//! it has only the placeholder to send.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -31,7 +31,7 @@ use crate::{Identity, Refusal, tls};
 
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_mins(1);
 /// These headers could make a server act on another method or path than the one that was checked.
-const OVERRIDES: [&str; 5] = [
+pub const OVERRIDES: [&str; 5] = [
     "x-http-method-override",
     "x-http-method",
     "x-method-override",
@@ -42,28 +42,34 @@ const OVERRIDES: [&str; 5] = [
 pub struct Brokers {
     all: Vec<((String, u16), Brokered)>,
     masker: Masker,
-    acceptor: TlsAcceptor,
+    identity: Identity,
     connector: TlsConnector,
 }
 
 impl Brokers {
     /// This reads the host's root certificates, so it must run before the proxy is confined.
     pub fn new(identity: &Identity, brokered: &[Brokered]) -> anyhow::Result<Self> {
-        let server = ServerConfig::builder_with_provider(tls::provider())
-            .with_safe_default_protocol_versions()?;
-        let chain = vec![CertificateDer::from_pem_slice(identity.certificate.as_bytes())?];
-        let server = server
-            .with_no_client_auth()
-            .with_single_cert(chain, PrivateKeyDer::from_pem_slice(identity.key.as_bytes())?)?;
         Ok(Self {
             all: brokered
                 .iter()
                 .filter_map(|one| Some((one.broker.target().ok()?, one.clone())))
                 .collect(),
             masker: Masker::new(brokered.iter().map(|one| one.value.as_slice()))?,
-            acceptor: Arc::new(server).into(),
+            identity: identity.clone(),
             connector: tls::connector()?,
         })
+    }
+
+    fn acceptor(&self, connection: &Connection, name: &str) -> anyhow::Result<TlsAcceptor> {
+        let certificate = match connection.is_download_only() {
+            true => &self.identity.certify(name)?,
+            false => &self.identity.certificate,
+        };
+        let chain = vec![CertificateDer::from_pem_slice(certificate.as_bytes())?];
+        let key = PrivateKeyDer::from_pem_slice(self.identity.key.as_bytes())?;
+        let server = ServerConfig::builder_with_provider(tls::provider())
+            .with_safe_default_protocol_versions()?;
+        Ok(Arc::new(server.with_no_client_auth().with_single_cert(chain, key)?).into())
     }
 
     pub fn serve(&self, name: &str, port: u16) -> bool {
@@ -88,13 +94,18 @@ impl Brokers {
             true => http::Replies::Masked(self),
             false => http::Replies::OfHeaderRule,
         };
+        let acceptor = self.acceptor(connection, name);
+        let acceptor = acceptor.map_err(|error| ConnectionError::Failed(error.to_string()))?;
         let handshakes = async {
             let name = ServerName::try_from(name.to_owned())
                 .map_err(|error| ConnectionError::Failed(error.to_string()))?;
-            let unverified = |error| {
-                Refusal::permanent(format!(
+            let unverified = |error| match self.serve(&connection.host(), connection.port) {
+                false if connection.is_download_only() => {
+                    ConnectionError::Failed(format!("the host cannot verify the server ({error})"))
+                }
+                _ => ConnectionError::Denied(Refusal::permanent(format!(
                     "a secret goes only to a server that the host can verify ({error})"
-                ))
+                ))),
             };
             let upstream = self.connector.connect(name, upstream).await.map_err(unverified)?;
             let rejected = |error| {
@@ -102,10 +113,7 @@ impl Brokers {
                     "the guest's client did not accept the broker's certificate: {error}"
                 ))
             };
-            Ok::<_, ConnectionError>((
-                self.acceptor.accept(guest).await.map_err(rejected)?,
-                upstream,
-            ))
+            Ok::<_, ConnectionError>((acceptor.accept(guest).await.map_err(rejected)?, upstream))
         };
         let (guest, upstream) = timeout(HANDSHAKE_TIMEOUT, handshakes)
             .await

@@ -19,7 +19,7 @@ use super::meter::{Counts, Metered};
 use super::{Proxy, bypass, denied, tunnel};
 use crate::address::is_host_address;
 use crate::rule::WEB_PORTS;
-use crate::{Policy, Refusal};
+use crate::{Policy, Refusal, Rule};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 const GREETING_TIMEOUT: Duration = Duration::from_mins(1);
@@ -33,6 +33,7 @@ pub struct Connection {
     counts: Arc<Counts>,
     has_verdict: Cell<bool>,
     is_open: Cell<bool>,
+    is_download_only: Cell<bool>,
 }
 
 pub enum ConnectionError {
@@ -58,6 +59,7 @@ pub async fn serve(proxy: Rc<Proxy>, guest: TcpStream, has_room: bool) {
         counts: Arc::default(),
         has_verdict: false.into(),
         is_open: false.into(),
+        is_download_only: false.into(),
     };
     if !has_room {
         let rule = format!("the guest has {} connections open", connection.proxy.setup.connections);
@@ -82,13 +84,20 @@ pub async fn serve(proxy: Rc<Proxy>, guest: TcpStream, has_room: bool) {
     let revoked = async {
         loop {
             if policy.changed().await.is_ok()
-                && let Err(refusal) = connection.decide(&policy.borrow())
+                && let Err(refusal) = connection.may_stay_open(&policy.borrow())
             {
-                return Err(refusal.into());
+                return refusal;
             }
         }
     };
-    let outcome = tokio::select! { biased; revoked = revoked => revoked, outcome = connection.relay(guest) => outcome };
+    let outcome = tokio::select! {
+        biased;
+        refusal = revoked => {
+            let event = connection.refusal("connect", refusal);
+            return connection.report(Event { detail: Some(Event::REVOKED.into()), ..event });
+        }
+        outcome = connection.relay(guest) => outcome,
+    };
     match outcome {
         Ok(()) => {}
         Err(ConnectionError::Denied(refusal)) => {
@@ -122,6 +131,22 @@ impl Connection {
         denied(action, self.destination(), refusal)
     }
 
+    /// The name that the guest looked up, or else the address.
+    pub fn host(&self) -> String {
+        self.name.clone().or(self.address.get().map(|it| it.to_string())).unwrap_or_default()
+    }
+
+    pub fn is_download_only(&self) -> bool {
+        self.is_download_only.get()
+    }
+
+    fn may_stay_open(&self, policy: &Policy) -> Result<(), Refusal> {
+        match self.decide(policy)?.download_only && !self.is_download_only() {
+            true => Err(Refusal::permanent("its rule has become download-only; connect again")),
+            false => Ok(()),
+        }
+    }
+
     fn destination(&self) -> String {
         match (&self.name, self.address.get()) {
             (None, Some(address)) => SocketAddr::new(address, self.port).to_string(),
@@ -130,7 +155,7 @@ impl Connection {
     }
 
     /// Returns the rule that allows this connection.
-    fn decide(&self, policy: &Policy) -> Result<String, Refusal> {
+    fn decide(&self, policy: &Policy) -> Result<Rule, Refusal> {
         let target = self
             .address
             .get()
@@ -142,28 +167,28 @@ impl Connection {
                 policy.name(name.as_deref().unwrap_or_default(), self.port)
             }
         }
-        .map(ToString::to_string)
+        .cloned()
     }
 
     async fn relay(&self, mut guest: Metered) -> Result<(), ConnectionError> {
         let rule = self.decide(&self.proxy.policy.borrow())?;
+        self.is_download_only.set(rule.download_only);
         let upstream = self.dial().await?;
         self.report(Event {
             verdict: Some(Verdict::Allowed),
-            rule: Some(rule),
+            rule: Some(rule.to_string()),
             ..network("connect")
         });
         self.is_open.set(true);
-        let Some(name) = &self.name else {
+        if self.name.is_none() && !rule.download_only {
             return Ok(tunnel::both_ways(guest, upstream, None).await?);
-        };
+        }
+        let name = &self.host();
         let brokers = self.proxy.brokers.as_ref().filter(|brokers| brokers.serve(name, self.port));
-        // On web ports and for brokered hosts, the guest must speak first. On other ports the
-        // server may, as with SSH or a database. The tunnel then checks any name that the guest
-        // sends later.
-        let (is_strict, mut seen) =
-            (brokers.is_some() || WEB_PORTS.contains(&self.port), Vec::new());
-        let mut first_byte = [0];
+        // Where only HTTP may pass, the guest must speak first. Elsewhere the server may, as with SSH
+        // or a database. The tunnel then checks any name that the guest sends later.
+        let is_strict = brokers.is_some() || rule.download_only || WEB_PORTS.contains(&self.port);
+        let (mut seen, mut first_byte) = (Vec::new(), [0]);
         let greeting = tokio::select! {
             biased;
             greeting = greeting::read(&mut guest, &mut seen) => greeting,
@@ -172,13 +197,14 @@ impl Connection {
         };
         guest.unread = seen.into();
         let refuse = |rule: String| Err(Refusal::permanent(rule).into());
-        let sets_headers = matches!(greeting, Greeting::Tls { .. })
-            && self.proxy.policy.borrow().headers.of(name).is_some();
-        match (greeting, brokers.or(self.proxy.brokers.as_ref().filter(|_| sets_headers))) {
+        let is_intercepted = matches!(greeting, Greeting::Tls { .. })
+            && (rule.download_only || self.proxy.policy.borrow().headers.of(name).is_some());
+        match (greeting, brokers.or(self.proxy.brokers.as_ref().filter(|_| is_intercepted))) {
             (Greeting::Silent, _) if is_strict => Ok(()),
             (Greeting::Malformed, _) => refuse("its TLS greeting is malformed".into()),
             (Greeting::Tls { server_name }, _)
-                if server_name.as_ref().map(|named| named.trim_end_matches('.')) != Some(name) =>
+                if server_name.as_ref().map(|named| named.trim_end_matches('.'))
+                    != self.name.as_deref() =>
             {
                 refuse(format!(
                     "its TLS greeting names {}",
@@ -189,6 +215,9 @@ impl Connection {
                 brokers.intercept(self, name, guest, upstream).await
             }
             (_, Some(_)) => refuse("a host with a brokered secret is reached only by TLS".into()),
+            (Greeting::Tls { .. }, None) if rule.download_only => refuse(
+                "its rule is download-only, and its guest trusts no certificate for that".into(),
+            ),
             (Greeting::Http, _) => bypass::relay(self, guest, upstream).await,
             (Greeting::Other, _) if is_strict => bypass::relay(self, guest, upstream).await,
             (Greeting::Tls { .. } | Greeting::Other | Greeting::Silent, _) => {

@@ -22,6 +22,7 @@ use tokio::sync::Mutex;
 use super::brokering::{self, Brokers};
 use super::bypass::Bypass;
 use super::connection::{Connection, ConnectionError};
+use super::requests::RequestRecord;
 use crate::Refusal;
 
 /// The largest buffer size. hyper starts small, and grows its buffers on a busy connection.
@@ -105,10 +106,15 @@ pub async fn relay<G: AsyncRead + AsyncWrite + Send + Unpin + 'static>(
 
 impl Relay<'_> {
     async fn answer(&self, mut request: Request<Incoming>) -> hyper::Result<Response<Body>> {
-        let name = self.connection.name.as_deref().unwrap_or_default();
+        let name = &self.connection.host();
         if let Err(rule) = check_host(&request, name) {
             return Ok(self.refuse(Refusal::permanent(rule)));
         }
+        let is_tls = !matches!(self.replies, Replies::Plain(_));
+        let mut record = match RequestRecord::admit(self.connection, &mut request, is_tls).await {
+            Ok(record) => record,
+            Err(refusal) => return Ok(forbidden(&refusal)),
+        };
         // Only WebSocket upgrades pass, because after one to HTTP/2, for example, requests could
         // name any host. With a brokered secret none passes, because the secret could come back
         // unmasked.
@@ -144,7 +150,10 @@ impl Relay<'_> {
         let is_whole = request.body().is_end_stream();
         let mut sender = self.sender.lock().await;
         sender.ready().await?;
+        record.is_sent = true;
         let mut response = sender.send_request(request).await?;
+        record.status = Some(response.status().as_u16());
+        drop(record);
         if response.status() != StatusCode::SWITCHING_PROTOCOLS {
             self.upgrades.take();
         } else if self.upgrades.borrow().is_empty() {
@@ -168,13 +177,18 @@ impl Relay<'_> {
     }
 
     fn refuse(&self, refusal: Refusal) -> Response<Body> {
-        let text = Full::from(format!("hotcell: denied: {}\n", refusal.rule));
+        let response = forbidden(&refusal);
         self.connection.report(self.connection.refusal("request", refusal));
-        let mut response = Response::new(text.map_err(|never| match never {}).boxed_unsync());
-        *response.status_mut() = StatusCode::FORBIDDEN;
-        response.headers_mut().insert(CONNECTION, hyper::header::HeaderValue::from_static("close"));
         response
     }
+}
+
+fn forbidden(refusal: &Refusal) -> Response<Body> {
+    let text = Full::from(format!("hotcell: denied: {}\n", refusal.rule));
+    let mut response = Response::new(text.map_err(|never| match never {}).boxed_unsync());
+    *response.status_mut() = StatusCode::FORBIDDEN;
+    response.headers_mut().insert(CONNECTION, hyper::header::HeaderValue::from_static("close"));
+    response
 }
 
 fn check_host<B>(request: &Request<B>, name: &str) -> Result<(), String> {

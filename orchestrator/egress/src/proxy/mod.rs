@@ -11,6 +11,7 @@ mod greeting;
 mod http;
 mod inspection;
 mod meter;
+mod requests;
 mod tunnel;
 
 use std::cell::{Cell, RefCell};
@@ -20,7 +21,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::rc::Rc;
 
 use anyhow::{Context, Result};
-use hotcell_evidence::{Denial, DenialKind, Event, Source};
+use hotcell_evidence::{Denial, DenialKind, Event, Masker, Source};
 use tokio::io::BufReader;
 use tokio::net::UnixStream;
 use tokio::sync::{mpsc, oneshot, watch};
@@ -33,7 +34,7 @@ use self::meter::RateLimiter;
 use crate::control::{self, DaemonMessage, ProxyMessage, Setup, Sockets};
 use crate::{Policy, Refusal};
 
-/// The limit on lookups, connections and brokered requests together. It bounds the proxy's CPU time
+/// The limit on lookups, connections and recorded requests together. It bounds the proxy's CPU time
 /// and the number of its reports.
 const ATTEMPTS_PER_SECOND: u64 = 1000;
 
@@ -41,6 +42,7 @@ struct Proxy {
     setup: Setup,
     policy: watch::Sender<Policy>,
     brokers: Option<Brokers>,
+    decoy: Masker,
     names: RefCell<dns::NameTable>,
     bandwidth: RateLimiter,
     attempts: RateLimiter,
@@ -78,6 +80,7 @@ async fn serve(
             .as_ref()
             .map(|identity| Brokers::new(identity, &setup.brokered))
             .transpose()?,
+        decoy: Masker::of_decoy(setup.decoy.as_deref())?,
         names: dns::NameTable::of(&setup.policy).into(),
         bandwidth: RateLimiter::new(setup.bytes_per_second),
         attempts: RateLimiter::new(ATTEMPTS_PER_SECOND),

@@ -197,7 +197,7 @@ impl LiveSandbox {
         let guest = || lock(&self.attached).guest.clone();
         let supervised = async {
             let exec = exec.as_ref().map_err(Error::clone)?;
-            let ending = execution.supervise(&self.recorder, &link, exec, None).await?;
+            let ending = execution.supervise(&self.recorder, &link, (exec, [0, 0]), None).await?;
             let Ending::Replied(reply) = ending else {
                 return Err(Code::GuestFailed.because("the guest hung"));
             };

@@ -214,6 +214,8 @@ impl Sandboxes {
             result: None,
             policy: plan.containment.policy.clone(),
             ledger: None,
+            revision: plan.revision.clone(),
+            artifacts: Vec::new(),
         }
     }
 }

@@ -130,6 +130,7 @@ impl LiveSandbox {
     pub(super) async fn export_at_end(&self, flush: bool) -> Result<Event<Self>> {
         let (guest, _objects) = (self.attached_guest()?, self.tenant.pin_new_objects());
         let base = self.upstream().base;
+        self.store_artifacts_if_possible().await;
         let (exported, failure) = match guest.finish(flush, base).await {
             Ok(exported) => (exported, None),
             Err(failure) if failure.code == Code::GuestFailed && !self.is_given_up() => (
@@ -166,7 +167,7 @@ impl LiveSandbox {
             Ok(())
         };
         let noted = blocking(note_diff).await;
-        let (head, _) = self.recorder.close(Durability::PowerLoss).await?;
+        let head = self.recorder.close(Durability::PowerLoss).await?;
         noted.map(|()| head)
     }
 
@@ -194,10 +195,18 @@ impl LiveSandbox {
         let diff = last.map(|FinalExport { exported, is_salvaged, .. }| {
             record.next_diff((exported.tree, exported.git), exported.notes.clone(), *is_salvaged)
         });
+        let receipt = self.receipt((&record, &job), diff.as_ref()).await.unwrap_or_else(|error| {
+            record.error.get_or_insert(error);
+            None
+        });
         self.tenant.discount_bytes(std::mem::take(&mut record.stored_bytes));
         let (tenant_id, saved) = (self.tenant.id.clone(), record.clone());
         let save = self.service.records.persist(Durability::PowerLoss, move |tables| {
             diff.iter().try_for_each(|diff| tables.insert_diff(&tenant_id, diff).map(drop))?;
+            if let Some(receipt) = &receipt {
+                tables.delete(receipt)?;
+                tables.insert(&tenant_id, receipt, &())?;
+            }
             tables.update(&saved)?;
             history.write(tables, &saved)
         });

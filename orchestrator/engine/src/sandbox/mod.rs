@@ -1,5 +1,6 @@
 //! Sandboxes: a guest that runs many commands. This is what callers can do with one as a whole.
 
+mod artifacts;
 mod caches;
 mod checkpoints;
 mod commands;
@@ -18,6 +19,7 @@ mod meter;
 mod pause;
 mod ports;
 mod push;
+mod receipt;
 mod recovery;
 mod samples;
 mod save;
@@ -231,6 +233,7 @@ impl Sandboxes {
         let live = self.live_sandbox(tenant, id).await?;
         let allow = hotcell_guests::expand_sets(&self.config, allow)?;
         require_within_ceiling(&self.config, tenant, &allow)?;
+        live.plan.containment.require_enforceable(tenant, &allow)?;
         tenant
             .run_detached(async move {
                 let _one_at_a_time = live.rewiring.lock().await;

@@ -76,6 +76,7 @@ impl LiveSandbox {
         if self.is_paused() || (cause == Cause::Idleness && self.is_in_use()) {
             return Ok(self.record());
         }
+        self.store_artifacts_if_possible().await;
         // A guest of the last release has no drives on record, and to kill it would lose its files.
         let has_drives = lock(&self.job).drives.is_some();
         let first =

@@ -1,17 +1,25 @@
 //! What is stored of a task until it finishes.
 
-use hotcell_api::{CommandSpec, Labels, Task};
+use hotcell_api::{CommandSpec, Labels, Task, VetRequest};
 use hotcell_guests::{Exported, Placement, Plan};
 use hotcell_records::Durability;
 use serde::{Deserialize, Serialize};
 
-use super::receipt::StoredReceipt;
+use crate::receipts::StoredReceipt;
 
 /// What a daemon needs to run a task, or to go on with it. It is stored until the task finishes.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct TaskJob {
     pub plan: Plan,
     pub command: CommandSpec,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub install: Option<Vec<String>>,
+    /// The lengths of the install step's output, once it has succeeded. This is recorded before the
+    /// guest gets the command, so that a later daemon keeps the network closed.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub installed: Option<[u64; 2]>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub vet: Option<VetRequest>,
     pub verify_diff: bool,
     #[serde(default)]
     pub labels: Labels,
@@ -39,6 +47,11 @@ pub struct FinalResult {
 }
 
 impl TaskJob {
+    pub(super) fn install_command(&self) -> Option<CommandSpec> {
+        let argv = self.install.clone()?;
+        Some(CommandSpec { argv, argv_base64: None, ..self.command.clone() })
+    }
+
     /// How durably the start must be recorded. A command without network access can safely run
     /// again after a power loss.
     pub(super) fn start_durability(&self) -> Durability {

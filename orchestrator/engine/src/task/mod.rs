@@ -6,11 +6,14 @@ mod life;
 mod queue;
 mod receipt;
 mod search;
+mod vet;
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use hotcell_api::{Code, Error, Result, Routing, Run, RunState, Task, TaskRequest, check_labels};
+use hotcell_api::{
+    Code, Error, InstallStep, Result, Routing, Run, RunState, Task, TaskRequest, check_labels,
+};
 use hotcell_evidence::HostKeys;
 use hotcell_guests::{
     Admission, Catalog, DriveProvider, Execution, Exported, Follower, GuestServices, Guests,
@@ -27,8 +30,8 @@ pub use self::latency::Latency;
 pub(crate) use self::life::TaskRunner;
 pub(crate) use self::queue::LocalQueue;
 pub use self::queue::{NewTask, Recorded, TaskQueue};
-pub(crate) use self::receipt::StoredReceipt;
 pub use self::search::TaskSearch;
+pub(crate) use self::vet::analyse;
 use crate::live::LiveTable;
 
 pub const MAX_IDEMPOTENCY_KEY_BYTES: usize = 255;
@@ -172,28 +175,42 @@ impl Tasks {
                 "only a sandbox can write a volume; mount it read-only, as NAME:PATH:ro",
             ));
         }
-        let plan =
+        let mut plan =
             self.planner.plan(tenant, &request.sandbox, request.command.user.as_deref()).await?;
         let limits = &self.config.tasks;
         let is_offline = plan.containment.policy.network.allow.is_empty();
         let retries = request.retries.unwrap_or(if is_offline { USUAL_RETRIES } else { 0 });
         let takes_input = request.command.stdin || request.command.terminal.is_some();
-        Ok(TaskJob {
+        if takes_input && request.install.is_some() {
+            return Err(Code::InvalidRequest
+                .because("a task with an install step can have no stdin and no terminal"));
+        }
+        let command = plan.settings.complete(request.command);
+        if request.decoys || request.vet.is_some() {
+            self.check_vet(tenant, &plan, request.vet.as_ref()).await?;
+            plan.containment.add_decoys(command.user.as_deref())?;
+        }
+        let job = TaskJob {
             retries: if takes_input { 0 } else { retries },
             claimed_in: None,
             final_result: None,
-            command: plan_command(
-                plan.settings.complete(request.command),
-                limits,
-                Some(limits.timeout),
-            )?,
+            command: plan_command(command, limits, Some(limits.timeout))?,
+            install: request.install,
+            installed: None,
+            vet: request.vet,
             plan,
             verify_diff: request.verify_diff,
             labels: request.labels,
             places: 1 + (bytes / BYTES_PER_PLACE) as u64,
             placement: None,
             clean_room: None,
-        })
+        };
+        if let Some(install) = job.install_command() {
+            let install = plan_command(install, limits, None)
+                .map_err(|error| error.code.because(format!("install: {error}")))?;
+            self.guests.new_recorder(tenant, "", &job.plan).require_no_secret_in(&install)?;
+        }
+        Ok(job)
     }
 
     pub async fn task(&self, tenant: &Arc<Tenant>, id: &str) -> Result<Arc<Execution<Task>>> {
@@ -318,7 +335,10 @@ impl Tasks {
         Ok(life)
     }
 
-    pub fn new_task(&self, TaskJob { plan, command, labels, .. }: &TaskJob) -> Result<Task> {
+    pub fn new_task(
+        &self,
+        TaskJob { plan, command, labels, install, .. }: &TaskJob,
+    ) -> Result<Task> {
         Ok(Task {
             task: new_id('t')?,
             run: Run::new(RunState::Queued, command),
@@ -351,6 +371,9 @@ impl Tasks {
             caches: Vec::new(),
             root: may_be_root(command.user.as_deref()),
             ledger: None,
+            revision: plan.revision.clone(),
+            install: install.clone().map(|argv| InstallStep { argv, succeeded: false }),
+            vet: None,
         })
     }
 }

@@ -1,51 +1,25 @@
 //! What a receipt says. `docs/evidence.md` lists it for users; fields may be added, and none may change.
 
 use hotcell_api::{Result, Task, TaskRequest};
-use hotcell_evidence::receipt::{Envelope, Subject};
+use hotcell_evidence::receipt::{Envelope, OF_TASK};
 use hotcell_evidence::{HostKeys, digest};
-use hotcell_records::Record;
-use hotcell_tenant::Tenant;
-use serde::{Deserialize, Serialize};
+use hotcell_guests::LedgerRecorder;
 use serde_json::json;
 
 use super::job::TaskJob;
-
-/// A finished task's receipt, stored beside its record.
-#[derive(Clone, Serialize, Deserialize)]
-pub struct StoredReceipt {
-    pub task: String,
-    pub receipt: Envelope,
-    /// The encrypted request, for replays. It has the command's variables, but no secrets.
-    pub sealed_request: String,
-}
-
-impl Record for StoredReceipt {
-    const TABLE: &str = "evidence";
-
-    fn key(&self) -> String {
-        self.task.clone()
-    }
-}
+use crate::receipts::{StoredReceipt, Subjects};
 
 impl TaskJob {
     /// Builds and signs the receipt. Returns `None` if the task's ledger could not be written.
     pub(super) fn evidence(
         &self,
         host_keys: &HostKeys,
-        tenant: &Tenant,
-        task: &Task,
+        recorder: &LedgerRecorder,
+        (task, subjects): (&Task, Subjects),
     ) -> Result<Option<StoredReceipt>> {
         let (Self { plan, command, verify_diff, .. }, run) = (self, &task.run);
         let Some(ledger) = &task.ledger else { return Ok(None) };
-        let result = task.result.map(|tree| Subject::new("result", &tree.to_string()));
-        let artifacts = task.artifacts.iter().map(|file| {
-            Subject::new(format!("artifacts/{}", file.path.path), &file.digest.to_string())
-        });
-        let subjects = result
-            .into_iter()
-            .chain([Subject::new("ledger", &ledger.head)])
-            .chain(artifacts)
-            .collect();
+        let (tenant, subjects) = (&recorder.tenant, subjects.with_ledger(ledger, recorder));
         let predicate = json!({
             "task": task.task,
             "tenant": tenant.name,
@@ -53,6 +27,7 @@ impl TaskJob {
             "finished_at": run.finished_at,
             "hotcell": env!("CARGO_PKG_VERSION"),
             "template": { "name": task.template, "digest": task.template_digest },
+            "revision": task.revision,
             "base": task.base,
             "git_dir": task.git_dir,
             "command": {
@@ -65,6 +40,7 @@ impl TaskJob {
                 "env_names": command.env.keys().collect::<Vec<_>>(),
                 "env_digest": digest(&serde_json::to_vec(&command.env)?),
             },
+            "install": task.install,
             "policy": task.policy,
             "read_only": plan.read_only,
             "include_ignored": plan.export.include_ignored,
@@ -86,6 +62,7 @@ impl TaskJob {
             "withheld": task.notes.withheld,
             "artifacts": task.artifacts,
             "ledger": ledger,
+            "vet": task.vet,
         });
         let request = TaskRequest {
             command: command.clone(),
@@ -93,10 +70,13 @@ impl TaskJob {
             verify_diff: *verify_diff,
             retries: None,
             labels: self.labels.clone(),
+            install: self.install.clone(),
+            decoys: task.policy.decoys,
+            vet: self.vet.clone(),
         };
         Ok(Some(StoredReceipt {
-            task: task.task.clone(),
-            receipt: Envelope::sign(host_keys, subjects, predicate),
+            owner: task.task.clone(),
+            receipt: Envelope::sign(host_keys, subjects, OF_TASK, predicate),
             sealed_request: tenant.seal(&request)?,
         }))
     }

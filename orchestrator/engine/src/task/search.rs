@@ -64,10 +64,12 @@ impl Tasks {
 fn searchable(task: &Task) -> String {
     let Task { run, .. } = task;
     let (profile, outcome) = (word(task.profile), run.outcome.map(word));
+    let verdict = task.vet.as_ref().map(|vet| format!("vet {}", word(vet.verdict)));
     let texts = [&task.task, &task.template, &task.policy.project, &profile]
         .into_iter()
         .chain(&run.argv)
         .chain(&outcome)
+        .chain(&verdict)
         .chain(run.error.iter().map(|error| &error.message))
         .chain(run.denials.iter().map(|denial| &denial.subject));
     texts.map(|text| text.to_lowercase()).collect::<Vec<_>>().join("\n")

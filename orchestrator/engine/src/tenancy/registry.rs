@@ -51,6 +51,11 @@ impl Tenants {
         let expand = |rules| hotcell_guests::expand_sets(&self.config, rules);
         request.ceiling = request.ceiling.map(expand).transpose()?;
         request.ceiling.as_deref().map(check_rule_count).transpose()?;
+        if request.ceiling.iter().flatten().any(|rule| rule.download_only) {
+            return Err(Code::InvalidRequest.because(
+                "a ceiling only names hosts; leave out download+, and give it to the task",
+            ));
+        }
         let (service, caller) = (self.clone(), caller.clone());
         self.administer(move || {
             let tenant = service.ensure_tenant(&caller, &name)?;

@@ -1,6 +1,7 @@
 //! What a guest may reach, and the secrets and caches that it is given.
 
 mod caches;
+mod decoys;
 mod filters;
 mod secrets;
 
@@ -13,6 +14,7 @@ use hotcell_tenant::Tenant;
 use serde::{Deserialize, Serialize};
 
 use self::caches::{check_mount_paths, check_project};
+pub(crate) use self::decoys::DecoyPlan;
 pub use self::filters::Filters;
 pub(crate) use self::filters::NetworkRules;
 pub(crate) use self::secrets::Secrets;
@@ -28,6 +30,8 @@ pub struct Containment {
     sealed: Option<String>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     denied: Vec<IpNet>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) decoys: Option<DecoyPlan>,
 }
 
 impl Containment {
@@ -47,7 +51,9 @@ impl Containment {
         check_rule_count(&allow)?;
         for broker in &brokers {
             let rule = broker.rule().map_err(|problem| Code::InvalidRequest.because(problem))?;
-            allow.extend((!allow.contains(&rule)).then_some(rule));
+            // A broker must not open a host for uploads that a rule has made download-only.
+            let limited = Vec::from_iter(allow.iter().filter(|it| it.download_only).cloned());
+            allow.extend((!allow.contains(&rule) && !rule.is_within(&limited)).then_some(rule));
         }
         require_within_ceiling(config, tenant, &allow)?;
         let paths = spec.caches.iter().chain(spec.volumes.iter().map(|volume| &volume.path));
@@ -64,10 +70,28 @@ impl Containment {
             secrets: spec.secrets.keys().cloned().collect(),
             caches,
             volumes: volumes.map(mounted).collect(),
+            decoys: false,
         };
-        let secrets = Secrets::new(&spec.secrets, &policy.network.brokers)?;
+        let secrets = Secrets::new(&spec.secrets, &policy.network)?;
         let sealed = secrets.map(|secrets| tenant.seal(&secrets)).transpose()?;
-        Ok(Self { policy, sealed, denied: Vec::new() })
+        Ok(Self { policy, sealed, denied: Vec::new(), decoys: None })
+    }
+
+    pub fn add_decoys(&mut self, user: Option<&str>) -> Result<()> {
+        self.decoys = Some(DecoyPlan::new(user.unwrap_or(crate::command::DEFAULT_USER))?);
+        self.policy.decoys = true;
+        Ok(())
+    }
+
+    /// Fails if the proxy could not enforce these rules for a guest that has started already.
+    pub fn require_enforceable(&self, tenant: &Tenant, rules: &[Rule]) -> Result<()> {
+        if rules.iter().any(|rule| rule.download_only) && !self.secrets(tenant)?.inspects_downloads
+        {
+            return Err(Code::InvalidRequest.because(
+                "this sandbox does not trust the certificates that a download-only rule needs; create it with such a rule",
+            ));
+        }
+        Ok(())
     }
 
     pub fn secrets(&self, tenant: &Tenant) -> Result<Secrets> {

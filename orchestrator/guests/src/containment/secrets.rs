@@ -2,7 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use hotcell_api::{Broker, Code, Error, HeaderRules, Result, SecretValue, from_base64};
+use hotcell_api::{
+    Broker, Code, Error, HeaderRules, NetworkSpec, Result, SecretValue, from_base64,
+};
 use hotcell_egress::Identity;
 use hotcell_egress::control::Brokered;
 use hotcell_evidence::Masker;
@@ -27,12 +29,19 @@ pub struct Secrets {
     /// The hosts with header rules. The proxy's identity covers them as well as the brokers' hosts.
     #[serde(default)]
     pub header_hosts: Vec<String>,
+    /// Whether the identity covers any host, as download-only rules need.
+    #[serde(default)]
+    pub inspects_downloads: bool,
 }
 
 impl Secrets {
-    /// Validates the secrets, and returns `None` if there are none.
-    pub fn new(given: &BTreeMap<String, SecretValue>, brokers: &[Broker]) -> Result<Option<Self>> {
-        let mut secrets = Self::default();
+    /// Validates the secrets. Returns `None` if there are none, and the proxy needs no identity.
+    pub fn new(
+        given: &BTreeMap<String, SecretValue>,
+        NetworkSpec { allow, brokers }: &NetworkSpec,
+    ) -> Result<Option<Self>> {
+        let inspects_downloads = allow.iter().any(|rule| rule.download_only);
+        let mut secrets = Self { inspects_downloads, ..Self::default() };
         for (name, value) in given {
             secrets.values.insert(name.clone(), checked_value(name, value)?);
         }
@@ -59,13 +68,15 @@ impl Secrets {
                 .insert(name.clone(), format!("hotcell_placeholder_{}", random_hex::<12>()?));
         }
         secrets.certify(brokers)?;
-        Ok((!given.is_empty()).then_some(secrets))
+        Ok((!given.is_empty() || inspects_downloads).then_some(secrets))
     }
 
     pub fn certify(&mut self, brokers: &[Broker]) -> Result<()> {
         let brokered = brokers.iter().flat_map(Broker::target).map(|(host, _)| host);
         let hosts: Vec<_> = brokered.chain(self.header_hosts.iter().cloned()).collect();
-        self.identity = (!hosts.is_empty()).then(|| Identity::of(hosts)).transpose()?;
+        let is_needed = !hosts.is_empty() || self.inspects_downloads;
+        self.identity =
+            is_needed.then(|| Identity::of(hosts, self.inspects_downloads)).transpose()?;
         Ok(())
     }
 

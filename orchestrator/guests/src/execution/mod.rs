@@ -93,6 +93,11 @@ impl<R: Runs> Execution<R> {
         self.output.head(stream)
     }
 
+    /// Reads the first `start` bytes of a stream and, past those, up to `end` of its last ones.
+    pub fn ends_of_log(&self, stream: OutputStream, start: u64, end: u64) -> Result<[Vec<u8>; 2]> {
+        self.output.ends(stream, start, end)
+    }
+
     /// Sends bytes to stdin, and waits while the command is not reading. With the `offset` of the
     /// first byte, sending the same bytes again is harmless.
     pub async fn send_input(&self, offset: Option<u64>, bytes: Vec<u8>, end: bool) -> Result<()> {
@@ -171,16 +176,17 @@ impl<R: Runs> Execution<R> {
 
     /// Copies output until the command has ended and all its output has arrived. With a `deadline`,
     /// a guest that has not ended the command by then, or soon after a cancellation, counts as hung
-    /// and is disconnected.
+    /// and is disconnected. `starts` are the lengths of the output of an earlier step.
     pub async fn supervise(
         &self,
         recorder: &LedgerRecorder,
         link: &Link,
-        exec: &Call,
+        (exec, starts): (&Call, [u64; 2]),
         deadline: Option<Instant>,
     ) -> Result<Ending> {
         self.stage.send_replace(Stage::Running(link.clone(), exec.id()));
-        let pump = |stream| self.output.pump(recorder, stream, exec);
+        self.output.lift_backpressure(false);
+        let pump = |stream| self.output.pump(recorder, stream, (exec, starts[stream as usize]));
         let output =
             async { tokio::try_join!(pump(OutputStream::Stdout), pump(OutputStream::Stderr)) };
         let mut output = std::pin::pin!(output);
@@ -199,7 +205,7 @@ impl<R: Runs> Execution<R> {
         if matches!(ending, Ok(Ending::Hung)) {
             link.close(LinkError::Closed("the guest hung".into()));
         }
-        self.output.lift_backpressure();
+        self.output.lift_backpressure(true);
         if output_is_in {
             return ending;
         }

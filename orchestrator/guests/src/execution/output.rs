@@ -67,6 +67,22 @@ impl Output {
         }
     }
 
+    /// Reads the first `start` bytes of a stream and, past those, up to `end` of its last ones.
+    pub fn ends(&self, stream: OutputStream, start: u64, end: u64) -> Result<[Vec<u8>; 2]> {
+        let (mut log, extent) = (self.log(stream), self.state.borrow().extents[stream as usize]);
+        let start = start.min(extent.head);
+        let last = extent.first_kept(extent.length.saturating_sub(end).max(start))..extent.length;
+        let mut ends = [Vec::new(), Vec::new()];
+        for (bytes, range) in ends.iter_mut().zip([0..start, last]) {
+            while let at = range.start + bytes.len() as u64
+                && at < range.end
+            {
+                bytes.extend(log.read(extent, at, range.end - at)?);
+            }
+        }
+        Ok(ends)
+    }
+
     pub fn describe(&self, run: &mut Run) {
         let extents = self.state.borrow().extents;
         [run.stdout_bytes, run.stderr_bytes] = extents.map(|extent| extent.length);
@@ -75,15 +91,15 @@ impl Output {
         run.stderr_truncated |= stderr;
     }
 
-    /// Copies a stream to its end, or until the link closes.
+    /// Copies a stream to its end, or until the link closes. It goes to the log from `start` on.
     pub(super) async fn pump(
         &self,
         LedgerRecorder { config, tenant, masker, .. }: &LedgerRecorder,
         stream: OutputStream,
-        exec: &Call,
+        (exec, start): (&Call, u64),
     ) -> Result<()> {
         let (index, channel) = (stream as usize, Channel::BOTH[stream as usize]);
-        let (mut log, mut offset) = (self.log(stream), exec.position(channel));
+        let (mut log, mut offset) = (self.log(stream), start + exec.position(channel));
         let mut extent = self.state.borrow().extents[index];
         extent.length = extent.length.max(offset);
         self.state.send_modify(|state| state.extents[index] = extent);
@@ -133,8 +149,8 @@ impl Output {
         Ok(())
     }
 
-    pub(super) fn lift_backpressure(&self) {
-        self.state.send_modify(|state| state.is_backpressure_lifted = true);
+    pub(super) fn lift_backpressure(&self, is_lifted: bool) {
+        self.state.send_modify(|state| state.is_backpressure_lifted = is_lifted);
     }
 
     pub(super) fn stalls(&self) -> u64 {

@@ -11,14 +11,14 @@ use hotcell_api::{Code, JsonPath, MAX_NOTES, Result, Start};
 use hotcell_protocol::host::{Call, Link};
 use hotcell_protocol::{Access, Channel, ExportPart, LinkError, Reply, Request, TreePath};
 use hotcell_records::Durability;
-use hotcell_runtime::{Tracking, escape_for_message};
+use hotcell_runtime::{Tracking, escape_for_message, remove_path};
 use hotcell_store::{Digest, Store, list_changes};
 use hotcell_sync::{blocking, lock};
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
 
 use super::{Guest, attach, attachment, builder};
-use crate::agent::{REQUEST_TIMEOUT, expect_done};
-use crate::export::{Exported, Importer, StreamReader, archive, malformed, refused};
+use crate::agent::{GRACE, REQUEST_TIMEOUT, expect_done};
+use crate::export::{Exported, Importer, StreamReader, archive, artifacts, malformed, refused};
 
 /// The paths that syncs have added must fit one request to the guest.
 const MAX_SYNCED_PATH_BYTES: usize = 768 << 10;
@@ -70,6 +70,35 @@ impl Guest {
             }
         };
         self.require_sound_drives().await.and(exported)
+    }
+
+    /// Stores what a sandbox has in `/artifacts` now. The caller pins the new objects.
+    pub async fn export_artifacts(&self) -> Result<artifacts::Collected> {
+        let (recorder, max_bytes) = (self.recorder.clone(), self.plan.disk_bytes);
+        let spool = artifacts::spool_file(&self.tenant.paths.logs_of(&recorder.id));
+        remove_path(&spool)?;
+        let call = self.link().call(Request::ExportArtifacts { max_bytes });
+        let spooled = artifacts::spool(self.guests.disk.clone(), spool.clone(), call, max_bytes);
+        // A pause or an end must not wait long for a guest that has hung.
+        let overdue = async {
+            sleep(GRACE).await;
+            if spool.exists() {
+                sleep(self.guests.config.tasks.diff_timeout).await;
+            }
+        };
+        let spooled = tokio::select! {
+            spooled = spooled => spooled,
+            () = overdue => Err(Code::GuestFailed.because("the guest did not send its artifacts in time")),
+        };
+        blocking(move || {
+            let collect = |()| {
+                artifacts::collect(&recorder.tenant.store, &spool, max_bytes, &recorder.masker)
+            };
+            let collected = spooled.and_then(collect);
+            remove_path(&spool)?;
+            collected
+        })
+        .await
     }
 
     /// Kills every process, then exports the changes. With `sync` the drives are flushed first.

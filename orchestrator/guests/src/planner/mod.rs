@@ -140,6 +140,7 @@ impl Planner {
         let texts = rules.files.iter().flat_map(|file| [&file.directory, &file.patterns]);
         check_size("ignore_rules", texts.chain([&rules.subdirectory]), MAX_IGNORE_RULE_BYTES)?;
         check_guest_size(spec.vcpus, spec.memory_mib)?;
+        spec.revision.iter().try_for_each(|revision| revision.check())?;
         let name = spec.template.as_deref().unwrap_or(DEFAULT_TEMPLATE);
         let template = self.catalog.find_template(tenant, name)?;
         self.catalog.require_trust(&template)?;
@@ -162,6 +163,7 @@ impl Planner {
             disk_bytes: drive_bytes(disk_bytes),
             read_only: spec.read_only,
             origin: Origin::from(&spec.origin.parse()?),
+            revision: spec.revision.clone(),
             export: ExportOptions {
                 include_ignored: spec.include_ignored,
                 outer_rules: rules.compacted(),

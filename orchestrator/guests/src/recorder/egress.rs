@@ -94,15 +94,25 @@ impl LedgerRecorder {
         let denial = event.denial.iter_mut().flat_map(|denial| {
             [&mut denial.subject, &mut denial.rule].into_iter().chain(&mut denial.allow_with)
         });
-        for text in denial
-            .chain([&mut event.host, &mut event.path, &mut event.detail].into_iter().flatten())
-        {
+        for text in denial.chain(
+            [
+                &mut event.host,
+                &mut event.path,
+                &mut event.url,
+                &mut event.method,
+                &mut event.detail,
+            ]
+            .into_iter()
+            .flatten(),
+        ) {
             // Text from the guest comes last in each field, and may be truncated inside a secret.
             *text =
                 String::from_utf8_lossy(&self.masker.mask_truncated(text.as_bytes())).into_owned();
         }
         let is_its_own = matches!(event.kind, Kind::Network | Kind::Denied | Kind::Secret);
-        self.record(is_its_own.then_some(Event { source: Source::Host, report: None, ..event }));
+        let leak = self.leak_in_name(&event);
+        let event = is_its_own.then_some(Event { source: Source::Host, report: None, ..event });
+        self.record(event.into_iter().chain(leak));
     }
 }
 
@@ -191,6 +201,7 @@ impl ProxySupervisor {
             policy: self.enforced.clone(),
             brokered: recorder.secrets.brokered(&recorder.policy.network.brokers),
             identity: recorder.secrets.identity.clone(),
+            decoy: recorder.decoys.as_ref().map(|it| it.marker.clone()),
             connections: limits.connections,
             bytes_per_second: limits.bytes_per_second.0,
             upstream: limits.upstream_proxy.clone(),

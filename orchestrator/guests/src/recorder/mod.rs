@@ -1,5 +1,6 @@
 //! Writes the ledger of one task or sandbox across all of its guests, and runs their proxies.
 
+mod decoys;
 mod denials;
 mod egress;
 mod reports;
@@ -29,11 +30,13 @@ use tokio_util::task::TaskTracker;
 use self::denials::Announced;
 pub use self::egress::serve_egress;
 use crate::agent::GRACE;
-use crate::containment::{NetworkRules, Secrets};
+use crate::containment::{DecoyPlan, NetworkRules, Secrets};
 use crate::plan::Plan;
 
 /// At most this many failed connections are reported as notices.
 const MAX_FAILURES: usize = 5;
+/// A flood rules out a pass, so the ledger of a task with decoys must hold a whole `npm ci`.
+const ROOM_FACTOR_WITH_DECOYS: u64 = 8;
 
 pub struct LedgerRecorder {
     pub(crate) config: Arc<Config>,
@@ -47,6 +50,8 @@ pub struct LedgerRecorder {
     rules: watch::Sender<NetworkRules>,
     secrets: Secrets,
     pub masker: Masker,
+    decoys: Option<DecoyPlan>,
+    decoy_finder: Masker,
     /// The error from loading the secrets or resuming the ledger. If it is set, no guest may run.
     fault: Option<Error>,
     ledger: Mutex<Ledger>,
@@ -98,13 +103,23 @@ impl LedgerRecorder {
         plan: &Plan,
         has_file: bool,
     ) -> Arc<Self> {
-        let mut ledger = Ledger::new(tenant.paths.ledger_of(id), id, config.ledger.class_size.0);
+        let decoys = plan.containment.decoys.clone();
+        let factor = if decoys.is_some() { ROOM_FACTOR_WITH_DECOYS } else { 1 };
+        let class_bytes = config.ledger.class_size.0.saturating_mul(factor);
+        let mut ledger = Ledger::new(tenant.paths.ledger_of(id), id, class_bytes);
         let mut prepare = || {
             has_file.then(|| ledger.resume()).transpose()?;
             let secrets = plan.containment.secrets(tenant)?;
-            Ok::<_, Error>((secrets.masker()?, secrets, plan.containment.network_rules(tenant)?))
+            let finder = Masker::of_decoy(decoys.as_ref().map(|it| it.marker.as_str()));
+            let finder = finder.map_err(anyhow::Error::from)?;
+            Ok::<_, Error>((
+                secrets.masker()?,
+                finder,
+                secrets,
+                plan.containment.network_rules(tenant)?,
+            ))
         };
-        let ((masker, secrets, reach), fault) =
+        let ((masker, decoy_finder, secrets, reach), fault) =
             prepare().map_or_else(|error| (Default::default(), Some(error)), |parts| (parts, None));
         let policy = plan.containment.policy.clone();
         Arc::new(Self {
@@ -117,6 +132,8 @@ impl LedgerRecorder {
             policy,
             secrets,
             masker,
+            decoys,
+            decoy_finder,
             fault,
             ledger: Mutex::new(ledger),
             has_guest_events: config.ledger.guest_events.into(),
@@ -131,6 +148,15 @@ impl LedgerRecorder {
 
     pub fn traffic(&self) -> Traffic {
         lock(&self.ledger).traffic
+    }
+
+    pub fn has_seen_root(&self) -> bool {
+        lock(&self.ledger).has_seen_root
+    }
+
+    /// The digest of the ledger's file, as `sha256:HEX`.
+    pub fn sha256(&self) -> String {
+        lock(&self.ledger).sha256.digest()
     }
 
     pub fn require_sound(&self) -> Result<()> {
@@ -159,7 +185,10 @@ impl LedgerRecorder {
 
     /// Returns the secrets and variables for a guest. The caller adds the caches.
     pub fn provisions(&self) -> Provisions {
-        self.secrets.provisions()
+        let mut provisions = self.secrets.provisions();
+        // Later variables win, and a brokered secret may have a decoy's name.
+        provisions.variables.splice(..0, self.decoys.iter().flat_map(DecoyPlan::variables));
+        provisions
     }
 
     pub(crate) fn rules(&self) -> NetworkRules {
@@ -171,6 +200,11 @@ impl LedgerRecorder {
         self.rules.send_replace(rules);
         self.record([self.rules_event()]);
         self.flush_sources().await;
+    }
+
+    /// Takes the network from a guest that is about to be adopted, as an earlier daemon had done.
+    pub fn keep_network_closed(&self) {
+        self.rules.send_replace(NetworkRules::default());
     }
 
     pub fn record(&self, events: impl IntoIterator<Item = Event>) {
@@ -381,8 +415,8 @@ impl LedgerRecorder {
         self.background.wait().await;
     }
 
-    /// Completes and saves the ledger. Returns its head, and whether any process ran as root.
-    pub async fn close(self: &Arc<Self>, durability: Durability) -> Result<(Head, bool)> {
+    /// Completes and saves the ledger, and returns its head.
+    pub async fn close(self: &Arc<Self>, durability: Durability) -> Result<Head> {
         self.stop().await;
         self.record(self.secret_events("revoke"));
         let write = || {
@@ -397,7 +431,7 @@ impl LedgerRecorder {
                         .into_iter()
                         .try_for_each(|path| File::open(path)?.sync_all())?;
                 }
-                Ok((head, ledger.has_seen_root))
+                Ok(head)
             })
         };
         let written = timeout(

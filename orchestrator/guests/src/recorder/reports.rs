@@ -26,7 +26,8 @@ impl LedgerRecorder {
     pub fn observe(self: &Arc<Self>, link: &Link, plan: &Plan, caches: &[CacheUse]) {
         self.note_guest(plan, caches);
         if self.has_guest_events.load(Ordering::Relaxed) {
-            self.follow(link.call_named(OBSERVATION, Request::Observe));
+            let with_decoys = self.decoys.as_ref().map(|it| Request::ObserveWithDecoys(it.files()));
+            self.follow(link.call_named(OBSERVATION, with_decoys.unwrap_or(Request::Observe)));
         }
     }
 
@@ -42,7 +43,7 @@ impl LedgerRecorder {
             (self.clone(), self.add_source(), lock(&self.ledger).last_report);
         self.reports_ended.send_replace(false);
         self.background.spawn(async move {
-            let mut buffer = VecDeque::new();
+            let (mut buffer, mut forked_from) = (VecDeque::new(), None);
             let problem = loop {
                 // A partial record stays unacknowledged, so that a later daemon resumes at a record
                 // boundary.
@@ -65,7 +66,7 @@ impl LedgerRecorder {
                         ended => break ended.is_ok(),
                     }
                 };
-                recorder.record(reports.into_iter().map(|report| recorder.event_of(report)));
+                recorder.record(reports.into_iter().filter_map(|report| recorder.event_of(report, &mut forked_from)));
                 if !is_sound {
                     break Some("the guest sent a malformed report");
                 }
@@ -78,14 +79,14 @@ impl LedgerRecorder {
 
     /// Records the changes that the host found in a container's root filesystem.
     pub fn note_changes(&self, changes: Vec<Observation>) {
-        self.record(changes.into_iter().map(|observation| {
+        self.record(changes.into_iter().filter_map(|observation| {
             let report = Report { number: 0, unix_ms: 0, pid: None, program: None, observation };
-            Event {
+            Some(Event {
                 at: timestamp(SystemTime::now()),
                 source: Source::Host,
                 report: None,
-                ..self.event_of(report)
-            }
+                ..self.event_of(report, &mut None)?
+            })
         }));
     }
 
@@ -97,7 +98,13 @@ impl LedgerRecorder {
         }
     }
 
-    fn event_of(&self, Report { number, unix_ms, pid, program, observation }: Report) -> Event {
+    /// `forked_from` carries a `Forked` report over to the one after it.
+    fn event_of(
+        &self,
+        Report { number, unix_ms, pid, program, observation }: Report,
+        forked_from: &mut Option<u32>,
+    ) -> Option<Event> {
+        let parent = forked_from.take();
         let text = |bytes: &[u8]| String::from_utf8_lossy(&self.mask_reported(bytes)).into_owned();
         let new = |kind, action: &str| Event::new(kind, Source::Guest, action);
         let at = |kind, action: &str, path: &[u8]| self.with_path(new(kind, action), path);
@@ -170,6 +177,9 @@ impl LedgerRecorder {
             Observation::Changed { path, is_deleted } => {
                 at(Kind::Write, if is_deleted { "deleted" } else { "changed" }, &path)
             }
+            // `ps` is refused files of every process that is not its user's. No flag should allow
+            // that, and a look at another process's secrets is on record as a lookup.
+            Observation::Refused { path, .. } if is_of_a_process(&path) => return None,
             Observation::Refused { path, is_read_only } => {
                 let (action, rule, flag) = match is_read_only {
                     false => {
@@ -195,13 +205,23 @@ impl LedgerRecorder {
                 );
                 Event { name: Some(call), ..Event::denied(Source::Guest, "syscall", denial) }
             }
+            Observation::LookedUp { path } => at(Kind::Read, "lookup", &path),
+            Observation::ReadDecoy { path } => at(Kind::Secret, "decoy", &path),
+            Observation::Dialed { port } => {
+                Event { port: Some(port), ..new(Kind::Network, "dial") }
+            }
+            Observation::Forked { parent } => {
+                *forked_from = Some(parent);
+                return None;
+            }
             Observation::Lost { of_files, count } => Event {
                 dropped: Some(count),
                 ..new(if of_files { Kind::Write } else { Kind::Exec }, "lost")
             },
         };
         let at = timestamp(UNIX_EPOCH + Duration::from_millis(unix_ms.min(LAST_MS)));
-        Event { at, pid, program: program.as_deref().map(text), report: Some(number), ..event }
+        let (parent, program) = (event.parent.or(parent), program.as_deref().map(text));
+        Some(Event { at, pid, parent, program, report: Some(number), ..event })
     }
 
     /// A shell splits a secret with spaces into several arguments, so they are masked as one line.
@@ -222,4 +242,8 @@ impl LedgerRecorder {
         }
         masked.iter().map(|word| String::from_utf8_lossy(word).into_owned()).collect()
     }
+}
+
+fn is_of_a_process(path: &[u8]) -> bool {
+    path.strip_prefix(b"/proc/").and_then(<[u8]>::first).is_some_and(u8::is_ascii_digit)
 }

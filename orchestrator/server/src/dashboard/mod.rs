@@ -1,7 +1,7 @@
 //! The dashboard's files. They are all that is served without a key, and hold nothing about the
 //! host: the page asks for a key, and calls `/v1` with it like any other client.
 
-mod report;
+pub mod report;
 
 use axum::extract::Request;
 use axum::http::Method;
@@ -9,7 +9,6 @@ use axum::http::header::CONTENT_SECURITY_POLICY;
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Redirect, Response};
 
-pub use self::report::report;
 use crate::body::typed;
 
 const HTML: &str = "text/html; charset=utf-8";

@@ -1,10 +1,10 @@
-//! Ledgers, receipts, reports and replays.
+//! Ledgers, findings, receipts, reports and replays.
 
 use axum::extract::State;
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json};
-use hotcell_api::{LedgerPage, ReceiptKeys, ReplayRequest, Task};
+use hotcell_api::{FindingList, LedgerPage, ReceiptKeys, ReplayRequest, Sandbox, Task};
 use hotcell_engine::Search;
 use hotcell_evidence::receipt::Envelope;
 use hotcell_evidence::{Event, Filter, Kind};
@@ -78,7 +78,7 @@ pub struct Wanted {
     /// Only the ledger of this task, sandbox or build.
     of: Option<String>,
     kind: Option<Kind>,
-    /// Only events whose path contains this text.
+    /// Only events whose path or URL contains this text.
     path: Option<String>,
     /// Only events for this host name, one of its subdomains, or this IP address.
     host: Option<String>,
@@ -118,7 +118,60 @@ pub async fn get_report(
     Extension(caller): Extension<Caller>,
     Path(id): Path<TaskId>,
 ) -> Result<Response, ApiError> {
-    dashboard::report(app, caller.tenant, id.task).await
+    dashboard::report::of_task(app, caller.tenant, id.task).await
+}
+
+/// What stands out in a finished task. If it has a verdict, these are the findings that decided it.
+#[utoipa::path(get, path = "/v1/tasks/{task}/findings", params(TaskId), responses((status = OK, body = FindingList)))]
+pub async fn get_task_findings(
+    State(app): State<App>,
+    Extension(caller): Extension<Caller>,
+    Path(id): Path<TaskId>,
+) -> Reply<FindingList> {
+    Ok(Json(app.engine.evidence.task_findings(&caller.tenant, &id.task).await?))
+}
+
+/// What stands out in a sandbox so far, and in its newest diff.
+#[utoipa::path(get, path = "/v1/sandboxes/{sandbox}/findings", params(SandboxId), responses((status = OK, body = FindingList)))]
+pub async fn get_sandbox_findings(
+    State(app): State<App>,
+    Extension(caller): Extension<Caller>,
+    Path(id): Path<SandboxId>,
+) -> Reply<FindingList> {
+    Ok(Json(app.engine.evidence.sandbox_findings(&caller.tenant, &id.sandbox).await?))
+}
+
+/// The signed receipt of a sandbox that has ended.
+#[utoipa::path(get, path = "/v1/sandboxes/{sandbox}/receipt", params(SandboxId), responses((status = OK, body = Envelope)))]
+pub async fn get_sandbox_receipt(
+    State(app): State<App>,
+    Extension(caller): Extension<Caller>,
+    Path(id): Path<SandboxId>,
+) -> Reply<Envelope> {
+    Ok(Json(app.engine.evidence.sandbox_receipt(&caller.tenant, &id.sandbox).await?))
+}
+
+/// The report of a sandbox so far, with its newest diff.
+#[utoipa::path(
+    get, path = "/v1/sandboxes/{sandbox}/report", params(SandboxId),
+    responses((status = OK, content_type = "text/html")),
+)]
+pub async fn get_sandbox_report(
+    State(app): State<App>,
+    Extension(caller): Extension<Caller>,
+    Path(id): Path<SandboxId>,
+) -> Result<Response, ApiError> {
+    dashboard::report::of_sandbox(app, caller.tenant, id.sandbox).await
+}
+
+/// Store what a running sandbox has in /artifacts now. A pause and the sandbox's end do that too.
+#[utoipa::path(post, path = "/v1/sandboxes/{sandbox}/artifacts", params(SandboxId), responses((status = OK, body = Sandbox)))]
+pub async fn collect_artifacts(
+    State(app): State<App>,
+    Extension(caller): Extension<Caller>,
+    Path(id): Path<SandboxId>,
+) -> Reply<Sandbox> {
+    Ok(Json(app.engine.sandboxes.collect_artifacts(&caller.tenant, &id.sandbox).await?))
 }
 
 /// The public keys that receipts are signed with.

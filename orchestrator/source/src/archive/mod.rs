@@ -67,6 +67,7 @@ pub fn read_archive(file: File, name: &Path, spool: File) -> Result<Capture> {
     let tree = objects.add_tree(root, &mut |_, item| Ok(item))?;
     Ok(Capture {
         repository: Default::default(),
+        provenance: None,
         objects,
         tree,
         git_dir: None,

@@ -84,6 +84,7 @@ pub(crate) fn read(path: &Path, options: &Options) -> Result<Capture> {
         git_dir,
         outer_ignore_rules,
         repository,
+        provenance: location.map(|location| location.provenance(None)),
         notices: notices.into_lines(),
     })
 }

@@ -6,7 +6,7 @@
 //! one for about 256. Each pack has what its commits add to the files of the commit below it. A last
 //! pack has the oldest commit with all its files.
 
-use std::cell::OnceCell;
+use std::cell::{Cell, OnceCell};
 use std::collections::{BTreeSet, HashSet};
 use std::os::unix::ffi::OsStrExt;
 
@@ -17,6 +17,7 @@ use super::options::Depth;
 use super::pack_cache::{Pack, PackCache, Span};
 use super::packer::{Contents, Packer, lines};
 use super::repository::{self, GitContext};
+use super::small_pack;
 use crate::error::{Error, Result, show};
 
 /// By default the history has at least this many commits, unless their changes pass the size.
@@ -41,6 +42,7 @@ pub(super) struct Cutter<'a> {
     /// Git does not check the objects that it copies into a pack, so repositories share none.
     key_prefix: Vec<u8>,
     packer: OnceCell<Packer<'a>>,
+    has_written: Cell<bool>,
 }
 
 impl<'a> Cutter<'a> {
@@ -48,7 +50,14 @@ impl<'a> Cutter<'a> {
         let ends = repository::shallow_commits(repository)?;
         let path = repository.common_dir().canonicalize().unwrap_or_default();
         let key_prefix = [path.as_os_str().as_bytes(), lines("\0", &ends).as_bytes()].concat();
-        Ok(Self { repository, cache, ends, key_prefix, packer: OnceCell::new() })
+        Ok(Self {
+            repository,
+            cache,
+            ends,
+            key_prefix,
+            packer: OnceCell::new(),
+            has_written: false.into(),
+        })
     }
 
     /// The default depth also reaches all of `needed`.
@@ -140,9 +149,16 @@ impl<'a> Cutter<'a> {
             edges.extend(outside.flat_map(|parent| [commit, parent]));
         }
         let without = line.last().map(|&base| repository::tree_of(self.repository, base));
-        let contents = Contents::Commits { commits: &commits, without: without.transpose()? };
-        let span = Span { commits: commits.clone(), edges, line };
-        self.cache.insert(key, span, |target| self.packer()?.pack(&contents, target))
+        let without = without.transpose()?;
+        let write = |target: &_| {
+            self.has_written.set(true);
+            let alone = <[_; 1]>::try_from(&commits[..]).ok().map(|[commit]| commit).zip(without);
+            let contents = Contents::Commits { commits: &commits, without };
+            alone
+                .and_then(|alone| small_pack::write(self.repository, alone, target))
+                .map_or_else(|| self.packer()?.pack(&contents, target), Ok)
+        };
+        self.cache.insert(key, Span { commits: commits.clone(), edges, line }, write)
     }
 
     fn parents(&self, commit: ObjectId) -> Result<Vec<ObjectId>> {
@@ -174,7 +190,7 @@ impl<'a> Cutter<'a> {
 impl Drop for Cutter<'_> {
     /// Only a run that has added to the cache trims it, and by now it has marked what it uses.
     fn drop(&mut self) {
-        if self.packer.get().is_some() {
+        if self.has_written.get() {
             self.cache.trim();
         }
     }

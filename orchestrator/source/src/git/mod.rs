@@ -19,6 +19,7 @@ mod redact;
 pub(crate) mod remote;
 pub(crate) mod repository;
 pub(crate) mod revision;
+mod small_pack;
 mod submodule;
 pub(crate) mod unpatchable;
 pub(crate) mod working_tree;

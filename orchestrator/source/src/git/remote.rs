@@ -17,7 +17,7 @@ use super::redact::redact;
 use super::repository::{self, Location};
 use super::revision;
 use crate::error::{Error, Result};
-use crate::{Capture, Options};
+use crate::{Capture, Options, Provenance};
 
 const FETCHED: &str = "refs/hotcell/fetched";
 /// Git takes this depth for the whole history.
@@ -81,7 +81,9 @@ pub(crate) fn read(url: &str, revision: Option<&str>, options: &Options) -> Resu
     let commit = repository::resolve(repository, FETCHED)?;
     let git_dir = |options| PendingGitDir::start(repository, (commit, branch), options, None);
     let git_dir = options.git.as_ref().map(git_dir).transpose()?;
-    revision::capture(&location, commit, git_dir, Some(temporary))
+    let provenance = Provenance { repository: redact(url, url), commit: Some(commit.to_string()) };
+    let capture = revision::capture(&location, commit, git_dir, Some(temporary))?;
+    Ok(Capture { provenance: Some(provenance), ..capture })
 }
 
 fn check(url: &str, revision: &str) -> Result<()> {

@@ -11,6 +11,7 @@ use gix::sec::{Permission, Trust};
 use hotcell_protocol::{TreePath, escape, is_git_dir};
 use hotcell_store::patch::{self, ObjectFormat};
 
+use crate::Provenance;
 use crate::error::{Error, Result, show};
 
 /// Where a directory lies in its repository.
@@ -23,6 +24,17 @@ pub(crate) struct Location {
 }
 
 impl Location {
+    pub fn provenance(&self, commit: Option<gix::ObjectId>) -> Provenance {
+        let url =
+            self.repository.config_snapshot().string("remote.origin.url").map(|it| it.to_string());
+        let directory = self.top.as_deref().unwrap_or(self.repository.git_dir()).file_name();
+        let name = || directory.unwrap_or_default().to_string_lossy().into_owned();
+        Provenance {
+            repository: url.map_or_else(name, |url| super::redact::redact(&url, &url)),
+            commit: commit.map(|id| id.to_string()),
+        }
+    }
+
     pub fn for_patches(&self) -> Result<patch::Repository> {
         let directory = Some(self.subdirectory.as_os_str().as_bytes()).filter(|it| !it.is_empty());
         Ok(patch::Repository {

@@ -94,6 +94,7 @@ pub(super) fn capture(
         git_dir,
         outer_ignore_rules,
         repository,
+        provenance: Some(location.provenance(Some(commit))),
         notices: notices.into_lines(),
     })
 }

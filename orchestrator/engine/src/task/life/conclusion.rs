@@ -12,9 +12,10 @@ use tokio::time::timeout;
 use super::machine::{Conclusion, Event};
 use super::{OUTAGE_PAUSE, TaskRunner};
 use crate::logs::remove_logs;
+use crate::receipts::Subjects;
 use crate::task::job::FinalResult;
 use crate::task::queue::Recorded;
-use crate::task::{describe_changes, take_diff};
+use crate::task::{describe_changes, take_diff, vet};
 
 impl TaskRunner {
     /// Closes the ledger, and signs the receipt.
@@ -42,6 +43,14 @@ impl TaskRunner {
             task.run.fail(error);
         }
         self.recorder.stop().await;
+        // The guest's time ends here, however long the base takes.
+        let usage = self.time_used();
+        let base = match self.job.vet.as_ref().and_then(|vet| vet.base_task.as_ref()) {
+            Some(id) => {
+                Some(self.service.await_base(&self.tenant, id, &self.execution.cancel).await)
+            }
+            None => None,
+        };
         self.recorder.explain(&self.problems, &mut task.run).await;
         let (recorder, mut described) = (self.recorder.clone(), task.clone());
         let describe = move || {
@@ -51,25 +60,32 @@ impl TaskRunner {
                 &described.artifacts,
                 &described.notes.withheld,
             );
-            Ok(described)
+            recorder.note_leaks_in(&described)?;
+            let Task { result, artifacts, .. } = &described;
+            Ok((Subjects::of(&recorder.tenant.store, *result, artifacts)?, described))
         };
+        let mut subjects = Subjects::default();
         match blocking(describe).await {
-            Ok(described) => task = described,
+            Ok(described) => (subjects, task) = described,
             Err(error) => {
                 task.result = None;
                 task.run.fail(error);
             }
         }
         match self.recorder.close(durability).await {
-            Ok((head, had_root)) => (task.ledger, task.root) = (Some(head), task.root || had_root),
+            Ok(head) => task.ledger = Some(head),
             Err(error) => task.run.fail(error),
         }
-        task.usage = self.usage_of(&task);
+        task.root |= self.recorder.has_seen_root();
+        task.usage = self.with_bytes_used(usage, &task);
+        if let Some(request) = &self.job.vet {
+            task.vet = Some(vet::verdict(&self.tenant, (&task, request), base).await);
+        }
         task.timings_ms.total = milliseconds(self.accepted.elapsed());
         task.run.mark_finished();
         let evidence = self
             .job
-            .evidence(&self.service.host_keys, &self.tenant, &task)
+            .evidence(&self.service.host_keys, &self.recorder, (&task, subjects))
             .unwrap_or_else(|error| {
                 task.run.fail(error);
                 None
@@ -78,24 +94,26 @@ impl TaskRunner {
     }
 
     /// Nobody knows how long a lost guest ran, so its time does not count.
-    fn usage_of(&self, task: &Task) -> WorkUsage {
-        let (guest, traffic) = (self.guest.as_deref(), self.recorder.traffic());
+    fn time_used(&self) -> WorkUsage {
+        let guest = self.guest.as_deref();
         let running = guest.and_then(|guest| guest.placement.claimed_at.elapsed().ok());
+        let [running_seconds, cpu_seconds] = [running, guest.map(Guest::cpu_time)]
+            .map(|time| add_seconds(0.0, time.unwrap_or_default().as_secs_f64()));
+        WorkUsage { running_seconds, cpu_seconds, ..WorkUsage::default() }
+    }
+
+    fn with_bytes_used(&self, usage: WorkUsage, task: &Task) -> WorkUsage {
+        let traffic = self.recorder.traffic();
         let changes = task.changes.iter().flatten().filter(|it| it.change != ChangeKind::Deleted);
         let files =
             changes.filter(|it| it.entry.kind != EntryKind::Directory).map(|it| it.entry.size);
         let output = [task.run.stdout_bytes, task.run.stderr_bytes]
             .map(|bytes| bytes.min(self.service.config.tasks.stored_output.0));
         WorkUsage {
-            running_seconds: add_seconds(0.0, running.unwrap_or_default().as_secs_f64()),
-            cpu_seconds: add_seconds(
-                0.0,
-                guest.map(Guest::cpu_time).unwrap_or_default().as_secs_f64(),
-            ),
             sent_bytes: traffic.sent,
             received_bytes: traffic.received,
             stored_bytes: files.chain(task.artifacts.iter().map(|it| it.size)).chain(output).sum(),
-            ..WorkUsage::default()
+            ..usage
         }
     }
 
@@ -164,7 +182,7 @@ impl TaskRunner {
             self.job.final_result = Some(FinalResult { is_synced: true, ..result.clone() }.into());
         }
         if self.save_job(Durability::PowerLoss).await.is_ok() {
-            (self.exec, self.guest) = (None, None);
+            (self.execs, self.guest) = (Vec::new(), None);
         }
     }
 }

@@ -24,6 +24,7 @@ use super::Tasks;
 use super::job::{CleanRoom, FinalResult, TaskJob};
 
 /// The names of the calls that a later daemon takes over.
+const INSTALL: &str = "install";
 const COMMAND: &str = "command";
 const ARTIFACTS: &str = "artifacts";
 const OUTAGE_PAUSE: Duration = Duration::from_secs(1);
@@ -39,16 +40,17 @@ pub struct TaskRunner {
     ticket: Option<Ticket>,
     pins: Vec<GcPin>,
     accepted: Instant,
-    /// Both are let go only after the result is durable.
-    exec: Option<Call>,
+    /// These are let go only after the result is durable.
+    execs: Vec<Call>,
     guest: Option<Arc<Guest>>,
 }
 
 /// A guest that has the command.
 pub struct Started {
     guest: Arc<Guest>,
-    /// The command's call, until it is followed.
+    /// The call of the step that runs, until it is followed.
     exec: Result<Option<Call>>,
+    is_installing: bool,
     artifacts: Option<Call>,
 }
 
@@ -88,7 +90,7 @@ impl TaskRunner {
             ticket,
             pins: vec![trees],
             accepted,
-            exec: None,
+            execs: Vec::new(),
             guest: None,
         }
     }
@@ -239,6 +241,7 @@ impl TaskRunner {
     async fn adopt(&mut self) -> Result<Event<Self>> {
         let unplaced = || Code::Internal.because("the job names no guest");
         let placement = self.job.placement.as_ref().ok_or_else(unplaced)?;
+        self.job.installed.inspect(|_| self.recorder.keep_network_closed());
         let guest =
             match Guest::adopt(&self.service.guests, &self.recorder, &self.job.plan, placement) {
                 Ok(guest) => self.guest.insert(Arc::new(guest)).clone(),
@@ -269,7 +272,11 @@ impl TaskRunner {
         }
 
         self.task.run.state = RunState::Running;
-        let command = wire_command(&self.job.command, &service.config.tasks, false)?;
+        self.job.installed = None;
+        let install = self.job.install_command();
+        let (name, first) =
+            install.as_ref().map_or((COMMAND, &self.job.command), |it| (INSTALL, it));
+        let command = wire_command(first, &service.config.tasks, false)?;
         let record = |placement: Option<Placement>| {
             self.note_step(if placement.is_some() { "claimed" } else { "unplaced" });
             let (mut task, tenant) = (self.task.clone(), self.tenant.clone());
@@ -285,7 +292,7 @@ impl TaskRunner {
             link.defer_releases();
             let watch =
                 link.call_named(ARTIFACTS, Request::WatchArtifacts { max_bytes: plan.disk_bytes });
-            (watch, link.call_named(COMMAND, Request::Exec(command.clone())))
+            (watch, link.call_named(name, Request::Exec(command.clone())))
         };
         let (guest, (watch, exec)) = Guest::open(
             &service.guests,
@@ -304,7 +311,8 @@ impl TaskRunner {
         self.execution.publish(self.task.clone());
         self.note_step("started");
         let guest = self.guest.insert(Arc::new(guest)).clone();
-        Ok(Some(Started { guest, exec: Ok(Some(exec)), artifacts: Some(watch) }))
+        let is_installing = install.is_some();
+        Ok(Some(Started { guest, exec: Ok(Some(exec)), is_installing, artifacts: Some(watch) }))
     }
 
     async fn save_job(&self, durability: Durability) -> Result<()> {
@@ -333,12 +341,15 @@ fn place(task: &mut Task, Placement { start, caches, size, .. }: &Placement) {
 }
 
 async fn reconnect(guest: Arc<Guest>) -> Event<TaskRunner> {
-    let (exec, artifacts) = match guest.reconnect().await {
-        Err(error) => (Err(error), None),
-        Ok(mut calls) => match calls.remove(COMMAND) {
-            Some(exec) => (Ok(Some(exec)), calls.remove(ARTIFACTS)),
-            None => return Event::NeverStarted,
-        },
+    let (exec, is_installing, artifacts) = match guest.reconnect().await {
+        Err(error) => (Err(error), false, None),
+        Ok(mut calls) => {
+            let is_installing = !calls.contains_key(COMMAND);
+            match calls.remove(if is_installing { INSTALL } else { COMMAND }) {
+                Some(exec) => (Ok(Some(exec)), is_installing, calls.remove(ARTIFACTS)),
+                None => return Event::NeverStarted,
+            }
+        }
     };
-    Event::Started(Started { guest, exec, artifacts })
+    Event::Started(Started { guest, exec, is_installing, artifacts })
 }

@@ -3,12 +3,17 @@
 use std::time::{Duration, Instant, SystemTime};
 
 use hotcell_api::{Code, Outcome, Result, Task, Trust, milliseconds};
-use hotcell_guests::{Ending, ExitContext, Exported, GRACE, Guest, RunExt, artifacts};
+use hotcell_guests::{
+    Ending, ExitContext, Exported, GRACE, Guest, RunExt, artifacts, wire_command,
+};
+use hotcell_protocol::host::Call;
+use hotcell_protocol::{Exit, Reply, Request, Status};
+use hotcell_records::Durability;
 use hotcell_sync::blocking;
 use tokio::task::JoinHandle;
 use tokio::time::timeout;
 
-use super::{Started, TaskRunner};
+use super::{COMMAND, Started, TaskRunner};
 use crate::task::take_diff;
 
 impl TaskRunner {
@@ -35,8 +40,8 @@ impl TaskRunner {
         let ending = match &mut started.exec {
             Ok(exec) => {
                 let followed = || Code::Internal.because("the command is followed already");
-                let exec = self.exec.insert(exec.take().ok_or_else(followed)?);
-                self.execution.supervise(&self.recorder, guest.link(), exec, Some(deadline)).await
+                let first = (exec.take().ok_or_else(followed)?, started.is_installing);
+                self.supervise_steps(&guest, first, deadline).await
             }
             Err(error) => Err(error.clone()),
         };
@@ -69,6 +74,43 @@ impl TaskRunner {
                 Ok(None)
             }
             reported => reported,
+        }
+    }
+
+    /// Follows the step that runs. After an install step that succeeds, it closes the network and runs
+    /// the command.
+    async fn supervise_steps(
+        &mut self,
+        guest: &Guest,
+        (mut exec, mut is_installing): (Call, bool),
+        deadline: tokio::time::Instant,
+    ) -> Result<Ending> {
+        loop {
+            let starts = self.job.installed.filter(|_| !is_installing).unwrap_or_default();
+            let (link, step) = (guest.link(), (&exec, starts));
+            let ending = self.execution.supervise(&self.recorder, link, step, Some(deadline)).await;
+            self.execs.push(exec);
+            let has_succeeded = matches!(
+                ending,
+                Ok(Ending::Replied(Reply::Exited(Exit { status: Status::Code(0), .. })))
+            );
+            if !is_installing {
+                return ending;
+            } else if !has_succeeded {
+                let notice = "the install step failed, so the command did not run";
+                self.task.run.notices.push(notice.into());
+                return ending;
+            }
+            self.recorder.set_rules(Default::default()).await;
+            let output = self.execution.record().run;
+            self.job.installed = Some([output.stdout_bytes, output.stderr_bytes]);
+            self.task.install.iter_mut().for_each(|install| install.succeeded = true);
+            self.save_job(Durability::DaemonCrash).await?;
+            self.execution.publish(self.task.clone());
+            let mut command = wire_command(&self.job.command, &self.service.config.tasks, false)?;
+            let left = deadline.saturating_duration_since(tokio::time::Instant::now() + GRACE);
+            command.timeout = Some(left);
+            (exec, is_installing) = (link.call_named(COMMAND, Request::Exec(command)), false);
         }
     }
 

@@ -16,6 +16,7 @@
  * @property {number} stdout_bytes
  * @property {number} stderr_bytes
  * @property {unknown[]} denials
+ * @property {{verdict: string}} [vet]
  * @property {Record<string, number>} timings_ms
  */
 /** @typedef {{query?: Record<string, string | number>, signal?: AbortSignal, patience?: number, key?: string}} Options */

@@ -89,6 +89,12 @@ export function verdict(task) {
   const { text, tone } = outcome(task);
   return [
     html("span", { class: `state ${tone}` }, text),
+    task.vet &&
+      html(
+        "span",
+        { class: task.vet.verdict === "pass" ? "tag" : "tag bad" },
+        `vet: ${task.vet.verdict.replace("_", " ")}`,
+      ),
     task.denials.length > 0 &&
       html("span", { class: "tag bad" }, count(task.denials.length, "denial")),
     task.emulated && html("span", { class: "tag dim" }, "emulated"),
