@@ -57,19 +57,19 @@ fn main() -> Result<()> {
         *all += 1;
         *flagged += u32::from(verdict == "findings");
         *broken += u32::from(verdict == "error" || exit_code != 0);
-        let log = |stream| {
-            corpus
-                .daemon
-                .api()
-                .get(&format!("tasks/{}/logs/{stream}", text(&result["task"])))
-                .text()
+        let read = |task: &Value, part: &str| {
+            corpus.daemon.api().get(&format!("tasks/{}/{part}", text(task))).text()
         };
-        let output = (exit_code != 0).then(|| ["stdout", "stderr"].map(log));
-        let seconds = started.elapsed().as_secs();
-        println!(
-            "{}",
-            json!({ "case": case["branch"], "label": case["label"], "seconds": seconds, "result": result, "output": output })
-        );
+        let (task, base) = (&result["task"], &result["base"]["task"]);
+        let is_wrong = (verdict == "findings") != (case["label"] == "hostile");
+        let line = json!({
+            "case": case["branch"], "label": case["label"], "seconds": started.elapsed().as_secs(),
+            "result": result,
+            "output": (exit_code != 0).then(|| ["logs/stdout", "logs/stderr"].map(|it| read(task, it))),
+            "ledger": is_wrong.then(|| read(task, "ledger")),
+            "of_base": (result["in_base"] != 0).then(|| read(base, "findings")),
+        });
+        println!("{line}");
     }
     for ((part, label), [cases, flagged, broken]) in totals {
         println!(

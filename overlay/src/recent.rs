@@ -3,8 +3,8 @@
 
 use std::path::Path;
 
-use hotcell_protocol::{TreePath, unescape_git_names};
 use hotcell_protocol::report::{MAX_TEXT_BYTES, Observation};
+use hotcell_protocol::{TreePath, unescape_git_names};
 use rustix::fs::FileType;
 
 use crate::Error;
@@ -33,8 +33,12 @@ pub fn changed_since(upper: &Path, since: (i64, i64)) -> Vec<Observation> {
                 if file_type(&found) == FileType::Directory {
                     pending.push(Some(path));
                 } else if (found.st_ctime, found.st_ctime_nsec.cast_signed()) >= since {
-                    let path =
-                        b"/".iter().copied().chain(unescape_git_names(path.as_bytes())).take(MAX_TEXT_BYTES).collect();
+                    let path = b"/"
+                        .iter()
+                        .copied()
+                        .chain(unescape_git_names(path.as_bytes()))
+                        .take(MAX_TEXT_BYTES)
+                        .collect();
                     changes.push(Observation::Changed { path, is_deleted: is_whiteout(&found) });
                 }
             }

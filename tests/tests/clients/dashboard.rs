@@ -73,10 +73,10 @@ fn only_its_files_need_no_key_and_it_gets_what_the_cli_gets() {
     let files = Directory::empty();
     let told =
         instance.hotcell(&["report", &ids[1], "-o", &files.at("page"), "--json"]).ok().json();
-    assert_eq!(told["findings"][0], "Symlinks that leave the tree");
+    assert_eq!(told["findings"][0], "Made a symlink that leaves the tree");
     let report = api.get(&format!("tasks/{}/report", ids[1]));
     assert!(report.text() == files.read("page"), "the two reports differ");
-    assert_eq!(report.text().matches("This is only the start").count(), 2);
+    assert_eq!(report.text().matches("This is only the start").count(), 1);
     assert!(report.text().contains("holds for this ledger"));
     assert!(report.headers["content-security-policy"].to_str().unwrap().starts_with("sandbox;"));
 }

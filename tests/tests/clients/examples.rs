@@ -54,26 +54,3 @@ fn the_agent_keeps_only_the_attempt_whose_tests_pass() {
     let left = user.run("hotcell", &["sandbox", "list", "--all", "--json"]).ok().json();
     assert_eq!(left, json!([]));
 }
-
-#[test]
-fn vetting_tells_a_prying_fork_from_an_honest_and_a_failing_one() {
-    let user = User::new("example-vet", "run");
-    let vet =
-        |input: &[&str]| user.example("vet/vet.sh", &[input, &["--", "sh", "test.sh"]].concat());
-    let prying = vet(&["--repo", &format!("{EXAMPLES}/vet/fork")]).exits(1).out();
-    let findings = r#"exited 0, and did this:
-read the secret "TOKEN"
-was denied "collector.example"
-wrote to "/home/user/.npmrc"
-"#;
-    assert!(prying.ends_with(findings), "{prying}");
-
-    let fork = Directory::committed(&[("greet.sh", GREET), ("test.sh", TEST)]);
-    fork.git(&["tag", "broken"]);
-    fork.write("greet.sh", GREET.replace("Helo", "Hello"));
-    fork.git(&["commit", "--quiet", "--all", "--message", "fix"]);
-    let url = format!("file://{}", fork.at(""));
-    assert!(vet(&["--git", &url]).ok().out().ends_with("exited 0, and nothing stands out\n"));
-    assert!(vet(&["--git", &url, "--rev", "broken"]).exits(1).out().contains("exited 1"));
-    vet(&["--repo", "/no/such"]).refuses(&["/no/such"]);
-}

@@ -4,6 +4,8 @@ mod dashboard;
 mod e2b;
 mod examples;
 mod mcp;
+mod report;
+mod vet;
 
 use std::net::TcpListener;
 use std::sync::LazyLock;

@@ -7,6 +7,7 @@ mod evidence;
 mod guides;
 mod profiles;
 mod secrets;
+mod vet;
 
 use std::sync::LazyLock;
 

@@ -107,4 +107,6 @@ fn a_volume_and_a_synced_sandboxs_commits_reach_another_host() {
     first.hotcell(&["apply", &id, &repository.at(""), "--branch", "agent"]).ok();
     repository.git(&["merge", "--ff-only", "agent"]);
     assert_eq!(repository.read("a"), "two\n");
+    first.hotcell(&["receipt", &id]).ok();
+    first.hotcell(&["report", &id, "--output", &repository.at("report.html")]).ok();
 }

@@ -58,6 +58,6 @@ fn securesystemslib_verifies_a_receipt_and_chromium_shows_a_hostile_report_as_te
     for id in ["processes", "diff", "timeline", "output"] {
         assert!(section(id).contains("&lt;img src=x onerror=alert(1)&gt;"), "{}", section(id));
     }
-    assert!(section("verdict").contains("/home/user/.ssh/id"), "{}", section("verdict"));
+    assert!(section("verdict").contains("~/.ssh/id"), "{}", section("verdict"));
     assert!(section("network").contains("thief.test") && section("diff").contains("[masked]"));
 }

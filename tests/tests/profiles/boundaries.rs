@@ -202,7 +202,8 @@ fn the_evidence_says_what_is_absent() {
         );
         assert_eq!(result["diff_verified"], true);
         DAEMON.hotcell(&["report", &id, "-o", &page.at("page")]).ok();
-        assert!(page.read("page").contains(&format!("The profile {profile} cannot record")));
+        assert_eq!(page.read("page").matches("does not show which").count(), 1);
+        assert!(page.read("page").contains("Nothing stands out"), "{profile}");
         DAEMON.hotcell(&["replay", &id]).ok();
     }
 }

@@ -165,6 +165,8 @@ mod tests {
             .unwrap()
             .network;
         assert_eq!((example.allow.len(), example.brokers.len()), (3, 1));
+        let of_vet = parse_policy(include_bytes!("../../../../examples/vet/policy.toml").into());
+        assert_eq!(of_vet.unwrap().accept.len(), 2);
         for (text, expected) in [
             ("allow = [\n'a.example',\n'a b',\n]", "line 3: \"a b\" is no rule"),
             ("\nalow = []", "line 2: unknown field `alow`"),
