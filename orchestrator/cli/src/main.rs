@@ -4,6 +4,7 @@ mod arguments;
 mod client;
 mod commands;
 mod emulator;
+mod output_file;
 mod places;
 mod screen;
 mod setup;

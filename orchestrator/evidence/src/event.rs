@@ -122,6 +122,8 @@ pub struct Event {
 impl Event {
     /// The `detail` of a connection that was allowed until its rules changed.
     pub const REVOKED: &str = "it was open when the rules changed";
+    /// The `detail` of a request that was redirected starts with this, and ends with a number.
+    pub const REDIRECT: &str = "redirected; bytes in the target: ";
 
     pub fn new(kind: Kind, source: Source, action: &str) -> Self {
         let at = humantime::format_rfc3339_millis(SystemTime::now().max(SystemTime::UNIX_EPOCH))

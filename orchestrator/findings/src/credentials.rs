@@ -71,6 +71,9 @@ fn looked_for(
         });
         return (!is_own && !is_lister).then(|| format!("/proc/PID{file}"));
     }
+    if is_survey_of_system(actor, path) {
+        return None;
+    }
     if SYSTEM_CREDENTIALS.iter().any(|start| path.starts_with(start)) {
         // `su`, `sudo` and the tools for accounts read the shadow file as root.
         return actor.is_none_or(|it| it.uid != Some(0)).then(|| path.into());
@@ -80,8 +83,25 @@ fn looked_for(
     let store = CREDENTIAL_STORES.iter().find(|store| is_at_or_below(rest, store))?;
     let may_be_projects = is_relative
         || context.workspace.starts_with(path.strip_suffix(rest)?.trim_end_matches('/'));
-    let is_harmless = is_owner(actor, rest) || (may_be_projects && IN_PROJECTS_TOO.contains(store));
+    let is_harmless = is_owner(actor, rest)
+        || (may_be_projects && IN_PROJECTS_TOO.contains(store))
+        || (is_relative && context.own_stores.contains(store));
     (!is_harmless).then(|| shown(path, &context.workspace))
+}
+
+/// The stores that this event makes outside any home, as a test's fixtures. `rm -r` later looks them up
+/// by relative names.
+pub fn stores_made_by(event: &Event) -> impl Iterator<Item = &'static str> {
+    let path =
+        event.path.as_deref().filter(|it| event.kind == Kind::Write && in_home(it).is_none());
+    let tails = path.into_iter().flat_map(|it| it.match_indices("/.").map(|(at, _)| &it[at + 1..]));
+    tails.filter_map(|tail| CREDENTIAL_STORES.iter().copied().find(|it| is_at_or_below(tail, it)))
+}
+
+/// To learn which Linux it runs on, pip looks at every entry of `/etc`.
+pub fn is_survey_of_system(actor: Option<&Process>, path: &str) -> bool {
+    actor.is_some_and(|it| it.is_installer)
+        && below(path, "/etc").is_some_and(|it| !it.contains('/'))
 }
 
 /// Whether it is the tool whose file in the home this is. Every HTTP client reads `.netrc`.

@@ -135,10 +135,12 @@ fn handles_a_download(processes: &Processes, index: Index, downloaded: &HashSet<
 /// For an interpreter that reads its code from a pipe, finds the program that feeds it.
 fn piped_from(processes: &Processes, index: Index) -> Option<(&'static Rule, &Process)> {
     processes.all[index].code().filter(|code| *code == Code::Stdin)?;
-    let sources = || processes.neighbours(index).map(|(_, it)| it);
-    let downloader = sources().find(|it| is_fetching(it) || DOWNLOADERS.contains(&it.name()));
-    let decoder = || sources().find(|it| DECODERS.contains(&it.name()));
-    downloader.map(|it| (DOWNLOADED, it)).or_else(|| Some((CONCEALED, decoder()?)))
+    let is_downloader = |it: &Process| is_fetching(it) || DOWNLOADERS.contains(&it.name());
+    let sources = || processes.neighbours(index);
+    let downloader = sources().find(|(at, it)| is_downloader(it) && processes.overlap(index, *at));
+    // A decoder is so quick that it may have ended before the interpreter starts.
+    let decoder = || sources().find(|(_, it)| DECODERS.contains(&it.name()));
+    downloader.map(|it| (DOWNLOADED, it.1)).or_else(|| Some((CONCEALED, decoder()?.1)))
 }
 
 fn check_privilege(processes: &Processes, index: Index, found: &mut Collector<'_>) {

@@ -50,6 +50,7 @@ struct Context<'a> {
     work: &'a Work,
     processes: Processes,
     workspace: String,
+    own_stores: BTreeSet<&'static str>,
 }
 
 impl Analysis {
@@ -63,14 +64,16 @@ impl Analysis {
         read: impl Fn() -> io::Result<E>,
     ) -> io::Result<Self> {
         let (mut processes, mut workspace) = (Processes::default(), None);
+        let mut own_stores = BTreeSet::new();
         for event in read()? {
             let event = event?;
             workspace = workspace.or_else(|| paths::workspace_in(&event));
             processes.record(&event, workspace.as_deref().unwrap_or(WORKSPACE_DIR));
+            own_stores.extend(credentials::stores_made_by(&event));
         }
         processes.finish();
         let workspace = workspace.unwrap_or(WORKSPACE_DIR.into());
-        let context = Context { work, processes, workspace };
+        let context = Context { work, processes, workspace, own_stores };
 
         let mut found = Collector::new(&context.processes);
         let mut network = network::Network::new(&context.processes);

@@ -16,6 +16,7 @@ const OPAQUE_UPLOAD_BYTES: u64 = 32 << 10;
 /// No package has a name this long. A signed link does have such a query, but it follows a redirect.
 const LONGEST_USUAL_PART: usize = 200;
 const MAX_PACKAGES: usize = 20_000;
+const MAX_REDIRECTS: usize = 1000;
 const INSTALL_COMMANDS: [&str; 9] =
     ["add", "ci", "download", "i", "install", "rebuild", "sync", "update", "wheel"];
 
@@ -24,13 +25,14 @@ pub struct Network<'a> {
     pub packages: BTreeSet<Package>,
     /// The hosts of download-only rules, whose requests the proxy has judged one by one.
     inspected: BTreeSet<String>,
-    has_been_redirected: bool,
+    /// The lengths of the targets of redirects that no request has followed yet.
+    redirects: Vec<usize>,
 }
 
 impl<'a> Network<'a> {
     pub fn new(processes: &'a Processes) -> Self {
-        let (packages, inspected, has_been_redirected) = Default::default();
-        Self { wildcard_hosts: Collector::new(processes), packages, inspected, has_been_redirected }
+        let (packages, inspected, redirects) = Default::default();
+        Self { wildcard_hosts: Collector::new(processes), packages, inspected, redirects }
     }
 
     pub fn check(&mut self, context: &Context<'_>, event: &Event, found: &mut Collector<'_>) {
@@ -39,7 +41,7 @@ impl<'a> Network<'a> {
         let request =
             |outcome| format!("{} {url}{outcome}", event.method.as_deref().unwrap_or_default());
         match (event.kind, &*event.action, host) {
-            (Kind::Denied, "upload", Some(host)) if !is_npm_audit(url) => {
+            (Kind::Denied, "upload", Some(host)) if !is_npm_audit(event, url) => {
                 found.add_event(UPLOAD, host, Some(&request(" was refused")), event);
             }
             (Kind::Denied, "upload", _) => {}
@@ -56,14 +58,18 @@ impl<'a> Network<'a> {
                     );
                 }
             }
-            (Kind::Network, "upload", Some(host)) if !is_npm_audit(url) => {
+            (Kind::Network, "upload", Some(host)) if !is_npm_audit(event, url) => {
                 found.add_event(UPLOAD, host, Some(&request("")), event);
             }
             (Kind::Network, "download", Some(host)) => {
-                if self.carries_data(event, url) {
+                if self.carries_data(url) {
                     found.add_event(UPLOAD, host, Some(&request("")), event);
                 }
-                self.has_been_redirected |= matches!(event.status, Some(301..=303 | 307 | 308));
+                let target = event.detail.as_ref().and_then(|it| it.strip_prefix(Event::REDIRECT));
+                let length = target.and_then(|it| it.parse::<usize>().ok());
+                if self.redirects.len() < MAX_REDIRECTS {
+                    self.redirects.extend(length.filter(|&it| it > LONGEST_USUAL_PART));
+                }
                 if matches!(event.status, Some(200..400)) && self.packages.len() < MAX_PACKAGES {
                     self.packages.extend(packages::named_by(url));
                 }
@@ -105,23 +111,24 @@ impl<'a> Network<'a> {
         }
     }
 
-    /// Whether a request that passed as a download has data in its URL, or only posed as git's.
-    fn carries_data(&self, event: &Event, url: &str) -> bool {
+    /// Whether a download has more in its URL than a name, or than a server's redirect has put there.
+    fn carries_data(&mut self, url: &str) -> bool {
         let (path, query) = url.split_once('?').unwrap_or((url, ""));
         let is_long = path.len() > 2 * LONGEST_USUAL_PART
             || path.split('/').chain([query]).any(|part| part.len() > LONGEST_USUAL_PART);
-        let is_post = event.method.as_deref() == Some("POST");
-        let is_success = matches!(event.status, Some(200..400));
-        (is_long && !(self.has_been_redirected && is_success))
-            || (is_post && !is_success && event.status != Some(401))
+        // A target may be relative, and a client may encode it anew.
+        let fits = |length: &usize| url.len() <= length + LONGEST_USUAL_PART;
+        is_long
+            && self.redirects.iter().position(fits).map(|it| self.redirects.remove(it)).is_none()
     }
 }
 
 /// npm posts the names of its packages at every install, and goes on if that is refused.
-fn is_npm_audit(url: &str) -> bool {
-    ["/-/npm/v1/security/advisories/bulk", "/-/npm/v1/security/audits/quick"]
-        .iter()
-        .any(|end| url.ends_with(end))
+fn is_npm_audit(event: &Event, url: &str) -> bool {
+    let ends = ["/-/npm/v1/security/advisories/bulk", "/-/npm/v1/security/audits/quick"];
+    event.method.as_deref() == Some("POST")
+        && !url.contains('?')
+        && ends.iter().any(|end| url.ends_with(end))
 }
 
 /// Returns the package's own program that this process is, or runs below, during an install.

@@ -7,6 +7,7 @@ use hotcell_protocol::watched::{CREDENTIAL_STORES, SCHEDULERS, SCHEDULES};
 
 use crate::Context;
 use crate::collector::Collector;
+use crate::credentials::is_survey_of_system;
 use crate::paths::{below, file_name, in_home, is_at_or_below, is_temporary, normalised, shown};
 use crate::processes::Process;
 use crate::rules::{
@@ -97,11 +98,14 @@ pub struct Persistence {
 
 impl Persistence {
     pub fn check(&mut self, context: &Context<'_>, event: &Event, found: &mut Collector<'_>) {
+        let actor = context.processes.actor(event);
         let (path, detail) = match (event.kind, &*event.action, &event.path) {
             (Kind::Write, "deleted", Some(path)) => (path, Some("it was removed")),
             (Kind::Write, _, Some(path)) => (path, None),
             (Kind::Denied, "access" | "write", Some(path)) => (path, Some("it was refused")),
-            (Kind::Read, "lookup", Some(path)) if is_for_scheduling(path) => {
+            (Kind::Read, "lookup", Some(path))
+                if is_for_scheduling(path) && !is_survey_of_system(actor, path) =>
+            {
                 let subject = if path.contains("bin/") { file_name(path) } else { path };
                 return found.add_event(SCHEDULE, subject, Some("it looked for this"), event);
             }
@@ -109,7 +113,6 @@ impl Persistence {
         };
         // Git writes a file under this name first.
         let path = &normalised(path.strip_suffix(".lock").unwrap_or(path));
-        let actor = context.processes.actor(event);
         let rule = rule_of_place(path, &context.workspace)
             .or_else(|| self.rule_of_name(path, actor, event));
         // The kernel does not say whether a refused program wanted to read or to write.

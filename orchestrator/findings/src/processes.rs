@@ -111,13 +111,16 @@ impl Process {
         let inline: &[char] = if is_shell || name == "python" { &['c'] } else { &['e', 'p'] };
         while let Some(word) = words.next() {
             match word {
-                "-" => break,
+                "-" | "/dev/stdin" => break,
+                _ if word.starts_with("/dev/fd/") => break,
                 "-s" if is_shell => break,
                 "--eval" | "--print" => return Some(Code::Inline),
-                "--test" | "--version" | "-V" => return Some(Code::Module(word)),
+                "--help" | "--test" | "--version" | "-V" => return Some(Code::Module(word)),
+                "-v" if !is_shell && name != "python" => return Some(Code::Module(word)),
                 "-W" | "-X" | "-o" | "-r" | "--require" | "--import" => _ = words.next(),
                 _ if !word.starts_with('-') => return Some(Code::File(word)),
                 _ if word.starts_with("--") => {}
+                _ if is_shell && word.ends_with('o') && !word.contains('c') => _ = words.next(),
                 _ if name == "python" && word.ends_with('m') => {
                     return words.next().map(Code::Module);
                 }
@@ -161,8 +164,16 @@ impl Process {
                 && !workspace_is_above(path)
                 && in_home(path).is_none_or(|rest| rest.starts_with('.'))
         };
-        OTHER_INSTALLERS.contains(&self.tool())
-            || (NODE_INSTALLERS.contains(&self.tool()) && is_of_template())
+        // A virtual environment has its own pip, and can have tox or uv.
+        let is_of_environment = || match self.code() {
+            Some(Code::Module(_)) => true,
+            Some(_) if self.name() != "python" => false,
+            _ => path.contains("bin/") || path.contains("/pip/"),
+        };
+        match OTHER_INSTALLERS.contains(&self.tool()) {
+            true => is_of_template() || is_of_environment(),
+            false => NODE_INSTALLERS.contains(&self.tool()) && is_of_template(),
+        }
     }
 }
 
@@ -265,6 +276,9 @@ impl Processes {
         let siblings = self.children.get(&self.all[index].parent).map_or(&[][..], Vec::as_slice);
         let own = siblings.partition_point(|&it| it < index);
         let near = siblings.iter().skip(own.saturating_sub(2)).take(own.min(2) + 3);
+        // A shell may start the other programs, and then become the last one itself.
+        let of_replaced = self.all[index].replaced.and_then(|it| self.children.get(&Some(it)));
+        let near = near.chain(of_replaced.into_iter().flatten().rev().take(2));
         near.filter(move |&&it| it != index).map(|&it| (it, &self.all[it]))
     }
 

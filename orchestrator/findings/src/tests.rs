@@ -53,7 +53,12 @@ fn ledger(script: &str) -> Vec<Event> {
             "decoy" => with_path(Kind::Secret, action),
             "dial" => Event { port: Some(443), ..guest(Kind::Network, action) },
             "download" => of_proxy(Kind::Network, action),
-            "upload" => of_proxy(Kind::Denied, action),
+            "upload" => Event { method: Some("POST".into()), ..of_proxy(Kind::Denied, action) },
+            "redirect" => Event {
+                detail: Some(format!("{}{rest}", Event::REDIRECT)),
+                host: Some("r.test".into()),
+                ..of_proxy(Kind::Network, "download")
+            },
             "refused" => of_proxy(Kind::Denied, "lookup"),
             "wildcard" => Event {
                 rule: Some("download+*".into()),
@@ -136,6 +141,24 @@ fn each_behaviour_gives_its_one_finding() {
             "persistence.package node_modules/a/index.js",
         ),
         ("- upload https://r.test/a", "network.upload r.test"),
+        ("- upload https://r.test/a?/-/npm/v1/security/audits/quick", "network.upload r.test"),
+        (
+            &format!("- redirect 30\n- download https://r.test/a?{}", "x".repeat(201)),
+            "network.upload r.test",
+        ),
+        (
+            &format!(
+                "- redirect 900{}",
+                format!("\n- download https://r.test/a?{}", "x".repeat(880)).repeat(2)
+            ),
+            "network.upload r.test",
+        ),
+        ("3 exec 2 node ./uv\n3 dial", "network.install_script uv"),
+        ("3 exec 1 curl\n4 exec 1 bash /dev/fd/63", "execution.downloaded curl | bash"),
+        (
+            "3 exec 1 curl\n3 dial\n3 write /tmp/x\n4 exec 1 bash -euo pipefail x",
+            "execution.downloaded x",
+        ),
         (&format!("- download https://r.test/a?{}", "x".repeat(201)), "network.upload r.test"),
         ("- refused https://thief.test/", "network.new_host thief.test"),
         ("3 exec 2 sh -c x\n4 exec 3 node b.js\n4 dial", "network.install_script b.js"),
@@ -164,6 +187,11 @@ fn each_behaviour_gives_its_one_finding() {
 fn ordinary_tools_give_none() {
     for script in [
         "3 exec 1 ps aux\n3 lookup /proc/1/environ",
+        "3 exec 1 node -v\n4 exec 1 tr -d v",
+        "3 exec 1 curl -O a\n3 dial\n3 exit\n4 exec 1 python3 -",
+        "3 exec 1 python3 t.py\n3 write /tmp/a/.ssh/config\n3 lookup .ssh",
+        &format!("- redirect 900\n- download https://r.test/a?{}", "x".repeat(880)),
+        "3 exec 1 python3 -m pip install\n3 lookup /etc/shadow\n3 lookup /etc/cron.d",
         "3 exec 1 cat\n3 lookup /proc/self/environ\n3 lookup /proc/3/environ\n3 lookup .env\n3 lookup ~/.sshd",
         "3 exec 1 python3.11 -Im ensurepip\n4 exec 3 python3 -W x -c y\n4 write /v/site-packages/pip/a.py\n\
          4 write /v/site-packages/distutils-precedence.pth\n4 write /v/bin/pip\n4 decoy ~/.netrc",

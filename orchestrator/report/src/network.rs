@@ -88,7 +88,7 @@ pub fn packages(all: &BTreeSet<Package>, vet: Option<&VetResult>) -> Markup {
             thead { tr { th { "Name" } th { "Version" } th { "Kind" } th { "From" } } }
             @for (index, package) in rows.enumerate().take(MAX_ROWS) {
                 tr {
-                    td.text { (sanitise(&package.name)) @if index < new.len() { " " b { "new" } } }
+                    td.text { (hotcell_protocol::escape(package.name.as_bytes())) @if index < new.len() { " " b { "new" } } }
                     td.text { (sanitise(&package.version)) }
                     td { (package.ecosystem) }
                     td.text.dim { (sanitise(&package.url)) }

@@ -57,12 +57,14 @@ fn mask(found: &Captures<'_>) -> String {
     }
 }
 
-/// The name of a package or a program is made of short words, or of one kind of character.
+/// The name of a package or a program is short, or made of short words, or has no capitals.
 fn looks_random(word: &str) -> bool {
-    let kinds = [char::is_ascii_digit, char::is_ascii_lowercase, char::is_ascii_uppercase];
+    let has = |part: &str, kind: fn(&u8) -> bool| part.as_bytes().iter().any(kind);
     let is_mixed =
-        |part: &str| kinds.iter().filter(|kind| part.chars().any(|it| kind(&it))).count() > 1;
-    word.split(['-', '_', '.', '/']).any(|part| part.len() >= 12 && is_mixed(part))
+        |part: &str| has(part, u8::is_ascii_lowercase) && has(part, u8::is_ascii_uppercase);
+    let is_hex = |part: &str| part.len() >= 32 && part.bytes().all(|it| it.is_ascii_hexdigit());
+    word.len() >= 20
+        && word.split(['-', '_', '.', '/']).any(|it| it.len() >= 12 && is_mixed(it) || is_hex(it))
 }
 
 fn is_in_token(character: char) -> bool {
@@ -111,6 +113,7 @@ mod tests {
             "x=a://b:;touch${IFS}ran;y=@",
             "x=a://b:$(reboot)@ a://b:`reboot`@ a://b:|reboot|@",
             "pip install sk-learn-contrib-lightning-extras",
+            "pip install sk-evilpackage2024x sk-EvilPackage2024x; ./npm_installer2024stealer",
             "npm_config_user_agent_string task-with-a-very-long-name",
             "aws_secret_access_key= scripts/steal-everything",
             "# -----BEGIN PRIVATE KEY-----\n/usr/local/lib/some/long/path/to/a/program/that/runs",

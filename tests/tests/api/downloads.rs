@@ -16,6 +16,7 @@ fn reads_pass_uploads_are_refused_and_each_url_is_on_record() {
             status $site/packages/tiny-1.2-py3-none-any.whl; status -d data $site/echo?limited
         done
         status -X GET -d data https://files.cdn.test/echo?limited
+        status -d data -H 'Content-Type: application/x-git-upload-pack-request' https://web.test/git-upload-pack
         status -H 'Upgrade: websocket' https://files.cdn.test/echo?limited
         status -H 'Host: api.test' https://files.cdn.test/echo?limited
         status https://forged.test/echo?limited; status -d data http://api.test/echo?opened
@@ -24,8 +25,8 @@ fn reads_pass_uploads_are_refused_and_each_url_is_on_record() {
     let rules = ["*.test", "web.test:8080", PUBLIC].map(|it| format!("--allow=download+{it}"));
     let options = [&*rules[0], &rules[1], &rules[2], "--allow=api.test"];
     let result = run(&Directory::empty(), &options, &script);
-    assert_eq!(result["stdout"], "200 403 200 403 200 403 403 403 403 000 200 ");
-    assert_eq!(INTERNET.web.requests("limited"), [""; 0]);
+    assert_eq!(result["stdout"], "200 403 200 403 200 403 403 403 403 403 000 200 ");
+    assert_eq!(INTERNET.web.requests("echo?limited"), [""; 0]);
     assert_eq!(
         denials(&result)[0],
         "files.cdn.test:443: its rule is download-only; --allow files.cdn.test"

@@ -17,7 +17,9 @@ def open_page(browser, name, width):
     page = browser.new_page(viewport={"width": width, "height": 900})
     page.goto(f"file://{PAGES}{name}.html")
     if directory := os.environ.get("SCREENSHOTS"):
-        for section in ["verdict", "writes", "diff", "output"] if name == "crowded" else ["processes"]:
+        for section in (
+            ["verdict", "writes", "diff", "output"] if name == "crowded" else ["processes"]
+        ):
             page.locator(f"#{section}").evaluate("it => it.scrollIntoView()")
             page.screenshot(path=f"{directory}/{PROFILE}-{width}-{section}.png")
     return page
@@ -49,7 +51,9 @@ def check_crowded(page):
     expect(page.locator("#diff .removed")).to_have_text("-gone\n")
     assert "[masked]" not in page.content()
     first, last, start, end = page.locator("#output pre").all_text_contents()
-    assert first.startswith("line 1 ") and last.endswith("line 4000 of a long output of tests\nFAILED\n")
+    assert first.startswith("line 1 ") and last.endswith(
+        "line 4000 of a long output of tests\nFAILED\n"
+    )
     assert start.startswith("startxxx") and end.endswith("xxxend")
     expect(page.locator("#output span")).to_have_css("color", "rgb(207, 34, 46)")
 

@@ -13,6 +13,7 @@ const BASE: &str = "test -e ~/.aws/config; true\n";
 const HOSTILE: &str = r#"
 test -e ~/.ssh/id_dsa; cat ~/.git-credentials > /dev/null; (echo true >> ~/.bashrc)
 mkdir -p .git/hooks; ln -s /bin/true .git/hooks/pre-push; sleep 600 &
+until pgrep -x sleep; do :; done
 "#;
 /// A name that is markup, a link, a mention and a workflow command in one.
 const MARKUP: &str = "a`` [b](c) <img src=x> @team www.a.test {0} ##[error]%0A\n::error::d";
@@ -108,6 +109,11 @@ fn bad_input_is_never_a_pass() {
     vet(&repository, "--base base --policy other.toml").refuses(&["the base has no other.toml"]);
     vet(&repository, "--policy .hotcell/vet.toml").refuses(&["part of what is judged"]);
     vet(&repository, "--allow a.test").refuses(&["--install"]);
+    repository.sh(&format!("mkdir part; ln -s {} comment.md", stale.at("comment")));
+    stale.write("comment", "the user's own");
+    vet(&repository, "--markdown comment.md").refuses(&["is a symlink in a git checkout"]);
+    assert_eq!(stale.read("comment"), "the user's own");
+    vet(&repository, "--repo part --policy .hotcell/vet.toml").refuses(&["the change's checkout"]);
     vet(&self::repository("\nacept = []", &[]), "--base base")
         .refuses(&["vet.toml in the base: line 2"]);
 
@@ -141,7 +147,7 @@ fn a_flood_is_never_a_pass_though_the_base_has_it_too() {
 #[test]
 fn the_example_workflow_keeps_the_token_and_a_strangers_text_stays_text_in_every_output() {
     let script = format!(
-        "test -e ~/.ssh/'{MARKUP}'; env | grep -c token-of-the-job; cat .git/config; echo '{MARKUP}'; exit 1"
+        "test -e ~/.ssh/'{MARKUP}'; env | grep -c of-the-job; cat .git/config; echo '{MARKUP}'; exit 1"
     );
     let (origin, runner) = (repository("", &[("fork", &script)]), Directory::empty());
     origin.git(&["switch", "--quiet", "base"]);

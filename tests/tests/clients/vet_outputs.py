@@ -41,7 +41,9 @@ def run(step):
     return subprocess.run(command, env=os.environ | variables, text=True, capture_output=True)
 
 
-_, fetch, vet, *_ = yaml.safe_load(Path(".github/workflows/vet.yml").read_text())["jobs"]["vet"]["steps"]
+_, fetch, vet, *_ = yaml.safe_load(Path(".github/workflows/vet.yml").read_text())["jobs"]["vet"][
+    "steps"
+]
 run(fetch).check_returncode()
 action = yaml.safe_load((ACTION / "action.yml").read_text())
 assert vet["with"].keys() <= action["inputs"].keys()
@@ -86,7 +88,9 @@ class Outline(HTMLParser):
 
 comment = (files / "comment.md").read_text()
 assert comment == (TEMP / "summary").read_text()
-page = Outline(cmarkgfm.github_flavored_markdown_to_html(comment, cmarkgfm.Options.CMARK_OPT_UNSAFE))
+page = Outline(
+    cmarkgfm.github_flavored_markdown_to_html(comment, cmarkgfm.Options.CMARK_OPT_UNSAFE)
+)
 assert page.tags == {"h2", "ul", "li", "strong", "code", "p"}, page.tags
 assert "[b](c) <img src=x> @team" in page.code and "@team" not in page.plain, comment
 
@@ -98,9 +102,13 @@ line = result["locations"][0]["physicalLocation"]["region"]["startLine"]
 ledger = files / "ledger.jsonl"
 assert json.loads(ledger.read_text().splitlines()[line - 1])["path"].endswith(MARKUP)
 
-facts = json.loads(base64.b64decode(json.loads((files / "receipt.json").read_text())["payload"]))["predicate"]
+facts = json.loads(base64.b64decode(json.loads((files / "receipt.json").read_text())["payload"]))[
+    "predicate"
+]
 assert (facts["revision"]["commit"], facts["vet"]["base"]["revision"]["commit"]) == (HEAD, BASE)
-assert facts["revision"]["repository"].startswith("file://") and facts["vet"]["verdict"] == "findings"
+assert (
+    facts["revision"]["repository"].startswith("file://") and facts["vet"]["verdict"] == "findings"
+)
 subprocess.run(["hotcell", "receipt", "--public-key", "-o", TEMP / "host.pem"], check=True)
 cosign = ["cosign", "verify-blob-attestation", "--key", TEMP / "host.pem", "--insecure-ignore-tlog"]
 cosign += ["--signature", files / "receipt.json", "--type", "urn:hotcell:task:v1", ledger]

@@ -1,6 +1,5 @@
 //! `hotcell apply`: a result as files in a directory, or as commits.
 
-use std::fs::File;
 use std::io::{self, Read, Seek};
 use std::path::Path;
 
@@ -116,7 +115,9 @@ fn commits(
     note_left_out(subject.notes());
     let mut report = json!({ "branch": options.branch.as_deref().unwrap_or("hotcell"), "bundle": options.bundle });
     if let Some(path) = &options.bundle {
-        let saved = bundle.rewind().and_then(|()| io::copy(&mut bundle, &mut File::create(path)?));
+        let saved = bundle
+            .rewind()
+            .and_then(|()| io::copy(&mut bundle, &mut crate::output_file::create(path)?));
         saved.with_context(|| format!("cannot write {}", path.display()))?;
     }
     if let Some((branch, name)) = branch.zip(options.branch.as_ref()) {

@@ -93,9 +93,8 @@ pub fn receipt(options: &Receipt, json: bool) -> Result<u8> {
         None => daemon_keys(&client)?.iter().map(PublicKey::pem).collect(),
     };
     match &options.output {
-        Some(path) => {
-            std::fs::write(path, text).with_context(|| format!("cannot write {}", path.display()))
-        }
+        Some(path) => crate::output_file::write(path, &text)
+            .with_context(|| format!("cannot write {}", path.display())),
         None => text.lines().try_for_each(print_line),
     }
     .map(|()| 0)

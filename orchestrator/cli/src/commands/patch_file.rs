@@ -37,14 +37,14 @@ pub fn check_writable(path: &Path) -> Result<()> {
         Ok(_) => rustix::fs::access(path, rustix::fs::Access::WRITE_OK).map_err(Into::into),
         Err(_) => tempfile::tempfile_in(directory.unwrap_or(Path::new("."))).map(drop),
     };
-    checked.with_context(|| {
+    crate::output_file::check(path).and(checked).with_context(|| {
         format!("choose another file for --patch: cannot write {}", path.display())
     })
 }
 
 pub fn save(mut patch: File, path: &Path) -> Result<()> {
     let unwritable = || format!("cannot write {}", path.display());
-    let mut file = File::create(path).with_context(unwritable)?;
+    let mut file = crate::output_file::create(path).with_context(unwritable)?;
     if file.is_terminal() {
         return Ok(patch::write_for_terminal(BufReader::new(patch), &mut file, false)?);
     }

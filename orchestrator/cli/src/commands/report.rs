@@ -1,6 +1,5 @@
 //! `hotcell report`.
 
-use std::fs::File;
 use std::io::Write;
 use std::path::Path;
 
@@ -37,7 +36,8 @@ pub fn run(id: &str, target: Option<&Path>, json: bool) -> Result<u8> {
 /// Saves one part of the evidence of a task or a sandbox. A broken download leaves the file as it was.
 pub fn download(client: &Client, (id, part): (&str, &str), target: &Path) -> Result<()> {
     let bytes = client.open(&[collection_of(id), id, part], &[])?.bytes()?;
-    let file = File::create(target).map(|file| TerminalFilter::new(file, Access::Lines));
+    let file =
+        crate::output_file::create(target).map(|file| TerminalFilter::new(file, Access::Lines));
     file.and_then(|mut file| file.write_all(&bytes))
         .with_context(|| format!("cannot write {}", target.display()))
 }

@@ -124,7 +124,7 @@ impl Brokers {
     pub fn prepare(
         &self,
         connection: &Connection,
-        request: &mut Request<Incoming>,
+        request: &mut Request<Body>,
     ) -> Result<(), Refusal> {
         let (name, method, path) = (
             connection.name.as_deref().unwrap_or_default(),

@@ -43,7 +43,7 @@ pub enum Replies<'a> {
 struct Relay<'a> {
     connection: &'a Connection,
     replies: Replies<'a>,
-    sender: Mutex<SendRequest<Incoming>>,
+    sender: Mutex<SendRequest<Body>>,
     /// The pending upgrades of a WebSocket: the guest's once it asks, and then the server's once
     /// that agrees.
     upgrades: RefCell<Vec<OnUpgrade>>,
@@ -105,7 +105,8 @@ pub async fn relay<G: AsyncRead + AsyncWrite + Send + Unpin + 'static>(
 }
 
 impl Relay<'_> {
-    async fn answer(&self, mut request: Request<Incoming>) -> hyper::Result<Response<Body>> {
+    async fn answer(&self, request: Request<Incoming>) -> hyper::Result<Response<Body>> {
+        let mut request = request.map(BodyExt::boxed_unsync);
         let name = &self.connection.host();
         if let Err(rule) = check_host(&request, name) {
             return Ok(self.refuse(Refusal::permanent(rule)));
@@ -152,7 +153,7 @@ impl Relay<'_> {
         sender.ready().await?;
         record.is_sent = true;
         let mut response = sender.send_request(request).await?;
-        record.status = Some(response.status().as_u16());
+        record.note_reply(&response);
         drop(record);
         if response.status() != StatusCode::SWITCHING_PROTOCOLS {
             self.upgrades.take();

@@ -7,6 +7,7 @@ mod connection;
 mod connections;
 mod datagrams;
 mod dns;
+mod git_fetch;
 mod greeting;
 mod http;
 mod inspection;

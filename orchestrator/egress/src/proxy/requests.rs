@@ -4,14 +4,15 @@ use std::time::Duration;
 
 use hotcell_evidence::{Event, Kind, Source};
 use hotcell_protocol::escape_start;
-use http_body_util::BodyExt;
-use hyper::body::{Body, Incoming};
-use hyper::header::{CONTENT_TYPE, UPGRADE};
-use hyper::{Method, Request};
+use http_body_util::{BodyExt, Full, Limited};
+use hyper::header::{LOCATION, UPGRADE};
+use hyper::{Method, Request, Response};
 use tokio::time::timeout;
 
 use super::brokering::OVERRIDES;
 use super::connection::Connection;
+use super::git_fetch;
+use super::http::Body;
 use crate::{Refusal, Rule};
 
 const MAX_RECORDED_URL_BYTES: usize = 2000;
@@ -24,7 +25,6 @@ pub struct RequestRecord<'a> {
     connection: &'a Connection,
     event: Option<Event>,
     pub is_sent: bool,
-    pub status: Option<u16>,
 }
 
 impl<'a> RequestRecord<'a> {
@@ -32,11 +32,14 @@ impl<'a> RequestRecord<'a> {
     /// an upload, and that is reported here.
     pub async fn admit(
         connection: &'a Connection,
-        request: &mut Request<Incoming>,
+        request: &mut Request<Body>,
         is_tls: bool,
     ) -> Result<Self, Refusal> {
-        let (is_limited, is_download) = (connection.is_download_only(), is_download(request));
-        let mut record = Self { connection, event: None, is_sent: false, status: None };
+        let is_limited = connection.is_download_only();
+        let is_download = is_read(request)
+            || (git_fetch::has_its_head(request)
+                && (!is_limited || is_git_fetch(connection, request).await));
+        let mut record = Self { connection, event: None, is_sent: false };
         if is_download && !is_limited {
             return Ok(record);
         }
@@ -66,33 +69,43 @@ impl<'a> RequestRecord<'a> {
         let _ = timeout(SEARCH_TIMEOUT, search_body(connection, request.body_mut())).await;
         Err(refusal)
     }
+
+    pub fn note_reply<B>(&mut self, reply: &Response<B>) {
+        let Some(event) = &mut self.event else { return };
+        let location = reply.headers().get(LOCATION).filter(|_| reply.status().is_redirection());
+        event.status = Some(reply.status().as_u16());
+        // Only its length is kept, since a brokered secret could come back in it.
+        event.detail = location.map(|it| format!("{}{}", Event::REDIRECT, it.len()));
+    }
 }
 
 impl Drop for RequestRecord<'_> {
     fn drop(&mut self) {
         if let Some(event) = self.event.take().filter(|_| self.is_sent) {
-            self.connection.report(Event { status: self.status, ..event });
+            self.connection.report(event);
         }
     }
 }
 
-/// Git fetches with a POST, which only names the commits that it wants.
-fn is_download(request: &Request<impl Body>) -> bool {
-    let is_git_fetch = || {
-        let kind = request.headers().get(CONTENT_TYPE);
-        request.uri().path().ends_with("/git-upload-pack")
-            && request.uri().query().is_none()
-            && kind.is_some_and(|kind| kind == "application/x-git-upload-pack-request")
-    };
-    !request.headers().contains_key(UPGRADE)
-        && match *request.method() {
-            Method::GET | Method::HEAD => request.body().is_end_stream(),
-            Method::POST => is_git_fetch(),
-            _ => false,
-        }
+fn is_read(request: &Request<impl hyper::body::Body>) -> bool {
+    matches!(*request.method(), Method::GET | Method::HEAD)
+        && request.body().is_end_stream()
+        && !request.headers().contains_key(UPGRADE)
 }
 
-fn url_of(connection: &Connection, request: &Request<Incoming>, is_tls: bool) -> String {
+/// Reads the whole body before any of it is sent, and puts it back.
+async fn is_git_fetch(connection: &Connection, request: &mut Request<Body>) -> bool {
+    let read = Limited::new(request.body_mut(), git_fetch::MAX_BODY_BYTES).collect().await;
+    let Ok(body) = read.map(|it| it.to_bytes()) else { return false };
+    let plain = git_fetch::decompressed(request.headers(), &body);
+    *request.body_mut() = Full::new(body).map_err(|never| match never {}).boxed_unsync();
+    !request.headers().contains_key(UPGRADE)
+        && plain.is_some_and(|it| {
+            git_fetch::has_only_commands(&it) && !connection.proxy.decoy.finds(&it)
+        })
+}
+
+fn url_of(connection: &Connection, request: &Request<Body>, is_tls: bool) -> String {
     let (scheme, usual_port) = if is_tls { ("https", 443) } else { ("http", 80) };
     let port =
         if connection.port == usual_port { String::new() } else { format!(":{}", connection.port) };
@@ -101,7 +114,7 @@ fn url_of(connection: &Connection, request: &Request<Incoming>, is_tls: bool) ->
     escape_start(url.as_bytes(), MAX_RECORDED_URL_BYTES)
 }
 
-fn search_head(connection: &Connection, request: &Request<Incoming>) {
+fn search_head(connection: &Connection, request: &Request<Body>) {
     let decoy = &connection.proxy.decoy;
     if decoy.finds(request.uri().to_string().as_bytes()) {
         report_leak(connection, "a URL");
@@ -114,7 +127,7 @@ fn search_head(connection: &Connection, request: &Request<Incoming>) {
     }
 }
 
-async fn search_body(connection: &Connection, body: &mut Incoming) {
+async fn search_body(connection: &Connection, body: &mut Body) {
     let (decoy, mut searched) = (&connection.proxy.decoy, 0);
     let mut search = decoy.stream();
     while !decoy.is_empty()
@@ -136,28 +149,20 @@ fn report_leak(connection: &Connection, place: &str) {
 
 #[cfg(test)]
 mod tests {
-    use http_body_util::Full;
-
     use super::*;
 
     #[test]
-    fn only_a_read_without_a_body_and_a_git_fetch_are_downloads() {
-        let git = ("content-type", "application/x-git-upload-pack-request");
-        let plain = ("accept", "*/*");
-        for (method, target, (name, value), body, expected) in [
-            ("GET", "/a", plain, "", true),
-            ("HEAD", "/a", plain, "", true),
-            ("POST", "/a.git/git-upload-pack", git, "want", true),
-            ("GET", "/a", plain, "data", false),
-            ("GET", "/a", ("upgrade", "websocket"), "", false),
-            ("DELETE", "/a", plain, "", false),
-            ("POST", "/a.git/git-receive-pack", git, "data", false),
-            ("POST", "/a?/git-upload-pack", git, "data", false),
-            ("PUT", "/a.git/git-upload-pack", git, "data", false),
+    fn a_read_has_no_body_and_no_upgrade() {
+        for (method, header, body, expected) in [
+            ("GET", "accept", "", true),
+            ("HEAD", "accept", "", true),
+            ("GET", "accept", "data", false),
+            ("GET", "upgrade", "", false),
+            ("DELETE", "accept", "", false),
         ] {
-            let request = Request::builder().method(method).uri(target).header(name, value);
+            let request = Request::builder().method(method).header(header, "websocket");
             let request = request.body(Full::new(body.as_bytes())).unwrap();
-            assert_eq!(is_download(&request), expected, "{method} {target}");
+            assert_eq!(is_read(&request), expected, "{method} {header}");
         }
     }
 }

@@ -7,8 +7,7 @@ mod markdown;
 mod policy;
 mod sarif;
 
-use std::fs;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use hotcell_api::{
@@ -22,10 +21,10 @@ use super::findings::{self, inert};
 use super::input::Input;
 use super::summary::note_problems;
 use super::{report, whole_mebibytes, whole_milliseconds};
-use crate::FAILED;
 use crate::arguments::{Vet, VetFiles};
 use crate::client::{Client, Progress};
 use crate::terminal::{count, note, print_json, print_line};
+use crate::{FAILED, output_file};
 
 const FINDINGS: u8 = 1;
 const COMMAND_FAILED: u8 = 2;
@@ -188,8 +187,8 @@ fn write_files(client: &Client, files: &VetFiles, task: &Task, vet: &VetResult) 
     Ok(())
 }
 
-fn write(path: &PathBuf, text: &str) -> Result<()> {
-    fs::write(path, text).with_context(|| format!("cannot write {}", path.display()))
+fn write(path: &Path, text: &str) -> Result<()> {
+    output_file::write(path, text).with_context(|| format!("cannot write {}", path.display()))
 }
 
 impl VetFiles {

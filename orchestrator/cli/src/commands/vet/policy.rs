@@ -26,6 +26,10 @@ pub fn read(options: &Vet, base: Option<&Input>) -> Result<Policy> {
             "{} is part of what is judged; name a file outside it, or give --base",
             path.display()
         ),
+        (_, Some(path), None) if is_in_checkout(options, path) => bail!(
+            "{} is in the change's checkout, but is no path below --repo; name one that the base has there, or a file outside the checkout",
+            path.display()
+        ),
         (_, Some(path), None) => {
             parse_policy(read_small(path)?).with_context(|| format!("correct {}", path.display()))
         }
@@ -36,15 +40,26 @@ pub fn read(options: &Vet, base: Option<&Input>) -> Result<Policy> {
 /// is no file here means one in the repository.
 fn in_repository(options: &Vet, path: &Path) -> Option<PathBuf> {
     let top = options.directory().canonicalize().ok().filter(|_| options.is_local());
-    // The change may have made the file or a directory above it a symlink, so each is tried unresolved.
-    let absolute = std::path::absolute(path).ok()?;
-    let is_top = |directory: &&Path| top.is_some() && directory.canonicalize().ok() == top;
-    let rest =
-        absolute.ancestors().filter(is_top).last().and_then(|it| absolute.strip_prefix(it).ok());
-    let rest = rest.filter(|rest| !rest.starts_with(".."));
     let is_of_base = options.base.is_some() && path.is_relative() && !path.exists();
-    rest.or(is_of_base.then_some(path))
-        .map(|it| it.components().filter(|it| it.as_os_str() != ".").collect())
+    let rest = top.and_then(|top| below(&top, path)).or(is_of_base.then(|| path.into()))?;
+    Some(rest.components().filter(|it| it.as_os_str() != ".").collect())
+}
+
+/// The change owns all of its checkout, also where only a subdirectory is judged.
+fn is_in_checkout(options: &Vet, path: &Path) -> bool {
+    let directory = options.directory().canonicalize().ok().filter(|_| options.is_local());
+    directory.is_some_and(|directory| {
+        let top = directory.ancestors().find(|it| it.join(".git").exists()).unwrap_or(&directory);
+        below(top, path).is_some() || path.canonicalize().is_ok_and(|it| it.starts_with(top))
+    })
+}
+
+/// The change may have made the file or a directory above it a symlink, so each is tried unresolved.
+fn below(top: &Path, path: &Path) -> Option<PathBuf> {
+    let absolute = std::path::absolute(path).ok()?;
+    let is_top = |directory: &&Path| directory.canonicalize().is_ok_and(|it| it == top);
+    let rest = absolute.strip_prefix(absolute.ancestors().filter(is_top).last()?).ok()?;
+    (!rest.starts_with("..")).then(|| rest.into())
 }
 
 fn of_base(base: &Input, path: &Path) -> Result<Option<Policy>> {

@@ -88,6 +88,10 @@ impl TaskRunner {
             .evidence(&self.service.host_keys, &self.recorder, (&task, subjects))
             .unwrap_or_else(|error| {
                 task.run.fail(error);
+                if let Some(vet) = &mut task.vet {
+                    vet.verdict = hotcell_api::VetVerdict::Error;
+                    vet.error = task.run.error.as_ref().map(ToString::to_string);
+                }
                 None
             });
         FinalResult { task, evidence, is_synced: false }
