@@ -463,6 +463,23 @@ export interface paths {
         patch: operations["update_sandbox"];
         trace?: never;
     };
+    "/v1/sandboxes/{sandbox}/artifacts": {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        get?: never;
+        put?: never;
+        /** Store what a running sandbox has in /artifacts now. A pause and the sandbox's end do that too. */
+        post: operations["collect_artifacts"];
+        delete?: never;
+        options?: never;
+        head?: never;
+        patch?: never;
+        trace?: never;
+    };
     "/v1/sandboxes/{sandbox}/caches": {
         parameters: {
             query?: never;
@@ -808,6 +825,23 @@ export interface paths {
         patch?: never;
         trace?: never;
     };
+    "/v1/sandboxes/{sandbox}/findings": {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        /** What stands out in a sandbox so far, and in its newest diff. */
+        get: operations["get_sandbox_findings"];
+        put?: never;
+        post?: never;
+        delete?: never;
+        options?: never;
+        head?: never;
+        patch?: never;
+        trace?: never;
+    };
     "/v1/sandboxes/{sandbox}/fork": {
         parameters: {
             query?: never;
@@ -905,6 +939,40 @@ export interface paths {
         put?: never;
         /** Open a TCP tunnel to a port, exposed or not. The request must have `Upgrade: tcp`. */
         post: operations["connect_to_port"];
+        delete?: never;
+        options?: never;
+        head?: never;
+        patch?: never;
+        trace?: never;
+    };
+    "/v1/sandboxes/{sandbox}/receipt": {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        /** The signed receipt of a sandbox that has ended. */
+        get: operations["get_sandbox_receipt"];
+        put?: never;
+        post?: never;
+        delete?: never;
+        options?: never;
+        head?: never;
+        patch?: never;
+        trace?: never;
+    };
+    "/v1/sandboxes/{sandbox}/report": {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        /** The report of a sandbox so far, with its newest diff. */
+        get: operations["get_sandbox_report"];
+        put?: never;
+        post?: never;
         delete?: never;
         options?: never;
         head?: never;
@@ -1109,6 +1177,23 @@ export interface paths {
         };
         /** Stream the task's output from the given offsets, and then its result. */
         get: operations["follow_task"];
+        put?: never;
+        post?: never;
+        delete?: never;
+        options?: never;
+        head?: never;
+        patch?: never;
+        trace?: never;
+    };
+    "/v1/tasks/{task}/findings": {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        /** What stands out in a finished task. If it has a verdict, these are the findings that decided it. */
+        get: operations["get_task_findings"];
         put?: never;
         post?: never;
         delete?: never;
@@ -1496,6 +1581,14 @@ export interface paths {
 export type webhooks = Record<string, never>;
 export interface components {
     schemas: {
+        /** @description Accepts one finding by its `id`, or those of a `rule` whose subject matches. */
+        Acceptance: {
+            id?: string | null;
+            reason: string;
+            rule?: string | null;
+            /** @description `*` in it stands for any text. */
+            subject?: string | null;
+        };
         Artifact: components["schemas"]["JsonPath"] & {
             digest: string;
             /** Format: uint64 */
@@ -1873,6 +1966,7 @@ export interface components {
                 host?: string | null;
                 /** @description The ignore rules from outside the tree. Pass them to a task that continues from this result. */
                 ignore_rules?: Record<string, never>;
+                install?: components["schemas"]["InstallStep"] | null;
                 labels?: {
                     [key: string]: string;
                 };
@@ -1885,6 +1979,7 @@ export interface components {
                 profile: components["schemas"]["Profile"];
                 /** @description The workspace's tree after the task. A task that failed may have none. */
                 result?: string | null;
+                revision?: components["schemas"]["Revision"] | null;
                 /** @description A process had root in the guest, and so could have forged the guest's events. */
                 root?: boolean;
                 routing?: components["schemas"]["Routing"];
@@ -1902,6 +1997,7 @@ export interface components {
                  * @description The size of its guest, once it has one.
                  */
                 vcpus?: number | null;
+                vet?: components["schemas"]["VetResult"] | null;
             };
         } | {
             /** @enum {string} */
@@ -1987,6 +2083,40 @@ export interface components {
             /** @description The entries, sorted by the bytes of their names. */
             entries: components["schemas"]["FileEntry"][];
             next_cursor?: string | null;
+        };
+        Finding: {
+            /** @description The policy's reason, if it accepts the finding. */
+            accepted_because?: string | null;
+            detail?: string | null;
+            /** @description It is the same in every run in which the same program does the same to the same subject. */
+            id: string;
+            /** @description The `seq` of the first of the ledger's lines that show it. */
+            lines: number[];
+            /** @description The process that did it, and then its parents. It is empty if that is not known. */
+            processes: components["schemas"]["FindingProcess"][];
+            /** @description The rule's id, such as `persistence.git`. */
+            rule: string;
+            severity: components["schemas"]["Severity"];
+            /** @description The path, host or program that it is about. The code under test chose this text. */
+            subject: string;
+            title: string;
+        };
+        FindingList: {
+            /** @description What this run could not have shown. */
+            blind_spots: string[];
+            /** @description The most severe come first, and at most 20 of each rule. */
+            findings: components["schemas"]["Finding"][];
+            /**
+             * Format: uint64
+             * @description How many more there are.
+             */
+            unlisted: number;
+        };
+        FindingProcess: {
+            /** @description The start of its arguments. */
+            argv: string[];
+            /** Format: uint32 */
+            pid: number;
         };
         ForkRequest: {
             /**
@@ -2134,6 +2264,11 @@ export interface components {
             notices: string[];
             origin: components["schemas"]["Origin"];
         };
+        InstallStep: {
+            argv: string[];
+            /** @description Whether it has succeeded, so that the command has started. */
+            succeeded: boolean;
+        };
         JsonPath: {
             path: string;
             /** @description The path's exact bytes, if they are not UTF-8. */
@@ -2212,6 +2347,8 @@ export interface components {
             dropped?: number | null;
             host?: string | null;
             kind: components["schemas"]["LedgerKind"];
+            /** @description Of an HTTP request. */
+            method?: string | null;
             /** @description Of a secret. */
             name?: string | null;
             /**
@@ -2256,6 +2393,7 @@ export interface components {
             status?: number | null;
             /** Format: uint32 */
             uid?: number | null;
+            url?: string | null;
             /**
              * Format: uint32
              * @description The version of this format.
@@ -2329,7 +2467,8 @@ export interface components {
             /**
              * @description The destinations that the guest may reach, each as `HOST[:PORT]`. `HOST` is a name,
              *     `*.DOMAIN`, an address, a range or `*`. A rule without a port allows ports 80 and 443.
-             *     `@NAME` stands for a set of rules that the operator has named.
+             *     `@NAME` stands for a set of rules that the operator has named. With `download+` before it, a
+             *     rule allows only HTTP requests that read, and the ledger has each URL.
              * @default []
              */
             allow?: string[];
@@ -2366,6 +2505,14 @@ export interface components {
         };
         /** @enum {string} */
         Outcome: "exited" | "signaled" | "timed_out" | "out_of_memory" | "cancelled" | "failed";
+        /** @description A package, as the URL of its download names it. */
+        Package: {
+            /** @description Such as `npm` or `pypi`. */
+            ecosystem: string;
+            name: string;
+            url: string;
+            version: string;
+        };
         /** @enum {string} */
         PathClass: "edit" | "cache" | "credential";
         /** @description By nearest rank, so each is a time that was measured. */
@@ -2384,6 +2531,11 @@ export interface components {
              * @default []
              */
             caches?: string[];
+            /**
+             * @description Whether decoys were planted.
+             * @default false
+             */
+            decoys?: boolean;
             /**
              * @description The network access. `allow` includes the brokers' hosts, until an update replaces it.
              * @default {
@@ -2551,6 +2703,13 @@ export interface components {
              */
             cold?: boolean;
         };
+        /** @description Where a tree came from, as the client states it. Hotcell only records this. */
+        Revision: {
+            /** @description The commit's id. A working tree has none. */
+            commit?: string | null;
+            /** @description Its URL without credentials or, if it has none, the name of its directory. */
+            repository: string;
+        };
         /**
          * @description A risk in the work. Each one that applies raises the required profile by one step.
          * @enum {string}
@@ -2602,6 +2761,8 @@ export interface components {
         /** @enum {string} */
         RunState: "queued" | "running" | "finished";
         Sandbox: {
+            /** @description What was in `/artifacts` when it was paused, when it ended, or when that was asked for. */
+            artifacts?: components["schemas"]["Artifact"][];
             /** @description The tree that diffs count from: the one that it started with, or that of its last sync. */
             base: string;
             /** @description The sandbox's checkpoints, oldest first. */
@@ -2643,6 +2804,7 @@ export interface components {
             /** @description The workspace's tree as of the newest diff. */
             result?: string | null;
             resume_on_use?: boolean;
+            revision?: components["schemas"]["Revision"] | null;
             routing?: components["schemas"]["Routing"];
             sandbox: string;
             start: components["schemas"]["Start"];
@@ -2795,6 +2957,8 @@ export interface components {
             project?: string | null;
             /** @default false */
             read_only?: boolean;
+            /** @default null */
+            revision?: components["schemas"]["Revision"] | null;
             /**
              * @description Secrets by name. Each is a file in `/run/secrets`, and the file of a brokered secret holds
              *     only a placeholder.
@@ -2871,6 +3035,8 @@ export interface components {
             /** @default null */
             value_base64?: string | null;
         };
+        /** @enum {string} */
+        Severity: "high" | "medium";
         ShutdownRequest: {
             /**
              * @description Stop at once, and leave tasks and sandboxes running for the next daemon.
@@ -3097,6 +3263,7 @@ export interface components {
             host?: string | null;
             /** @description The ignore rules from outside the tree. Pass them to a task that continues from this result. */
             ignore_rules?: Record<string, never>;
+            install?: components["schemas"]["InstallStep"] | null;
             labels?: {
                 [key: string]: string;
             };
@@ -3109,6 +3276,7 @@ export interface components {
             profile: components["schemas"]["Profile"];
             /** @description The workspace's tree after the task. A task that failed may have none. */
             result?: string | null;
+            revision?: components["schemas"]["Revision"] | null;
             /** @description A process had root in the guest, and so could have forged the guest's events. */
             root?: boolean;
             routing?: components["schemas"]["Routing"];
@@ -3126,6 +3294,7 @@ export interface components {
              * @description The size of its guest, once it has one.
              */
             vcpus?: number | null;
+            vet?: components["schemas"]["VetResult"] | null;
         };
         TaskPage: {
             /** @description The `cursor` of the next page, if there is one. */
@@ -3135,6 +3304,16 @@ export interface components {
         };
         TaskRequest: {
             command: components["schemas"]["CommandSpec"];
+            /**
+             * @description Plant worthless credentials in the user's home and variables, and record who reads or sends
+             *     them. It needs a microVM.
+             */
+            decoys?: boolean;
+            /**
+             * @description A program and its arguments to run first, with the command's other settings. Only this step
+             *     has the network, and the command runs only if it succeeds. The timeout is for both together.
+             */
+            install?: string[] | null;
             /** @description Labels for the task's record, its usage and its events. */
             labels?: {
                 [key: string]: string;
@@ -3148,6 +3327,7 @@ export interface components {
             sandbox?: components["schemas"]["SandboxSpec"];
             /** @description Have a fresh VM compute the diff again from the finished drive. */
             verify_diff?: boolean;
+            vet?: components["schemas"]["VetRequest"] | null;
         };
         TemplatePage: {
             next_cursor?: string | null;
@@ -3466,6 +3646,42 @@ export interface components {
         };
         /** @enum {string} */
         Verdict: "allowed" | "denied" | "failed";
+        VetBase: {
+            revision?: components["schemas"]["Revision"] | null;
+            task: string;
+            tree: string;
+        };
+        /** @description Asks for a verdict on a task. It needs a microVM, and implies `decoys`. */
+        VetRequest: {
+            /** @default [] */
+            accept?: components["schemas"]["Acceptance"][];
+            /**
+             * @description Compare with that task even if its command fails. Its `install` must still succeed.
+             * @default false
+             */
+            base_may_fail?: boolean;
+            /**
+             * @description A task with `decoys` that runs the same commands on the base revision. What it does too is no
+             *     finding. It may still be running, and then the verdict waits for it.
+             * @default null
+             */
+            base_task?: string | null;
+        };
+        VetResult: components["schemas"]["FindingList"] & {
+            accepted: components["schemas"]["Finding"][];
+            base?: components["schemas"]["VetBase"] | null;
+            error?: string | null;
+            /**
+             * Format: uint64
+             * @description How many findings the base has too.
+             */
+            in_base: number;
+            /** @description The first 200 of the packages that only this task has downloaded. */
+            new_packages: components["schemas"]["Package"][];
+            verdict: components["schemas"]["VetVerdict"];
+        };
+        /** @enum {string} */
+        VetVerdict: "pass" | "findings" | "install_failed" | "tests_failed" | "error";
         /** @description Files that outlive the sandboxes that write them. */
         Volume: {
             created_at: string;
@@ -4011,7 +4227,7 @@ export interface operations {
                 /** @description Only the ledger of this task, sandbox or build. */
                 of?: string;
                 kind?: components["schemas"]["LedgerKind"];
-                /** @description Only events whose path contains this text. */
+                /** @description Only events whose path or URL contains this text. */
                 path?: string;
                 /** @description Only events for this host name, one of its subdomains, or this IP address. */
                 host?: string;
@@ -4314,6 +4530,29 @@ export interface operations {
                 "application/json": components["schemas"]["SandboxUpdate"];
             };
         };
+        responses: {
+            200: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Sandbox"];
+                };
+            };
+            "4XX": components["responses"]["Problem"];
+            "5XX": components["responses"]["Problem"];
+        };
+    };
+    collect_artifacts: {
+        parameters: {
+            query?: never;
+            header?: never;
+            path: {
+                sandbox: string;
+            };
+            cookie?: never;
+        };
+        requestBody?: never;
         responses: {
             200: {
                 headers: {
@@ -5053,6 +5292,29 @@ export interface operations {
             "5XX": components["responses"]["Problem"];
         };
     };
+    get_sandbox_findings: {
+        parameters: {
+            query?: never;
+            header?: never;
+            path: {
+                sandbox: string;
+            };
+            cookie?: never;
+        };
+        requestBody?: never;
+        responses: {
+            200: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["FindingList"];
+                };
+            };
+            "4XX": components["responses"]["Problem"];
+            "5XX": components["responses"]["Problem"];
+        };
+    };
     fork_sandbox: {
         parameters: {
             query?: never;
@@ -5224,6 +5486,52 @@ export interface operations {
                     [name: string]: unknown;
                 };
                 content?: never;
+            };
+            "4XX": components["responses"]["Problem"];
+            "5XX": components["responses"]["Problem"];
+        };
+    };
+    get_sandbox_receipt: {
+        parameters: {
+            query?: never;
+            header?: never;
+            path: {
+                sandbox: string;
+            };
+            cookie?: never;
+        };
+        requestBody?: never;
+        responses: {
+            200: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Receipt"];
+                };
+            };
+            "4XX": components["responses"]["Problem"];
+            "5XX": components["responses"]["Problem"];
+        };
+    };
+    get_sandbox_report: {
+        parameters: {
+            query?: never;
+            header?: never;
+            path: {
+                sandbox: string;
+            };
+            cookie?: never;
+        };
+        requestBody?: never;
+        responses: {
+            200: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "text/html": unknown;
+                };
             };
             "4XX": components["responses"]["Problem"];
             "5XX": components["responses"]["Problem"];
@@ -5601,6 +5909,29 @@ export interface operations {
                 };
                 content: {
                     "application/x-ndjson": components["schemas"]["Event_Task"];
+                };
+            };
+            "4XX": components["responses"]["Problem"];
+            "5XX": components["responses"]["Problem"];
+        };
+    };
+    get_task_findings: {
+        parameters: {
+            query?: never;
+            header?: never;
+            path: {
+                task: string;
+            };
+            cookie?: never;
+        };
+        requestBody?: never;
+        responses: {
+            200: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["FindingList"];
                 };
             };
             "4XX": components["responses"]["Problem"];

@@ -90,7 +90,7 @@ pub struct VetNetwork {
 }
 
 #[derive(Args)]
-#[command(next_help_heading = "Commands")]
+#[command(next_help_heading = "What runs")]
 pub struct VetSteps {
     /// A shell command that installs the dependencies; only it has the network
     #[arg(long, value_name = "SCRIPT")]

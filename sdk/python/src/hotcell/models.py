@@ -5,6 +5,16 @@ from __future__ import annotations
 from typing import Any, Literal, NotRequired, TypeAlias, TypedDict
 
 
+class Acceptance(TypedDict):
+    """Accepts one finding by its `id`, or those of a `rule` whose subject matches."""
+
+    id: NotRequired[str | None]
+    reason: str
+    rule: NotRequired[str | None]
+    subject: NotRequired[str | None]
+    """`*` in it stands for any text."""
+
+
 class AuditEntry(TypedDict):
     action: str
     """The action's name, such as `key.create`."""
@@ -267,6 +277,12 @@ class Exposure(TypedDict):
 FileKind: TypeAlias = Literal["file", "directory", "symlink", "other"]
 
 
+class FindingProcess(TypedDict):
+    argv: list[str]
+    """The start of its arguments."""
+    pid: int
+
+
 class FsckReport(TypedDict):
     affected_sandboxes: list[str]
     affected_tasks: list[str]
@@ -304,6 +320,12 @@ class ImageLayer(TypedDict):
     """`none`, `gzip` or `zstd`."""
     diff_id: str
     """The digest of the decompressed layer."""
+
+
+class InstallStep(TypedDict):
+    argv: list[str]
+    succeeded: bool
+    """Whether it has succeeded, so that the command has started."""
 
 
 class JsonPath(TypedDict):
@@ -371,7 +393,8 @@ class NetworkSpec(TypedDict):
     """
     The destinations that the guest may reach, each as `HOST[:PORT]`. `HOST` is a name,
     `*.DOMAIN`, an address, a range or `*`. A rule without a port allows ports 80 and 443.
-    `@NAME` stands for a set of rules that the operator has named.
+    `@NAME` stands for a set of rules that the operator has named. With `download+` before it, a
+    rule allows only HTTP requests that read, and the ledger has each URL.
     """
     brokers: NotRequired[list[Broker]]
     """Brokers add a secret to requests outside the guest. Each broker's host is allowed too."""
@@ -396,6 +419,16 @@ class Origin(TypedDict):
 Outcome: TypeAlias = Literal[
     "exited", "signaled", "timed_out", "out_of_memory", "cancelled", "failed"
 ]
+
+
+class Package(TypedDict):
+    """A package, as the URL of its download names it."""
+
+    ecosystem: str
+    """Such as `npm` or `pypi`."""
+    name: str
+    url: str
+    version: str
 
 
 PathClass: TypeAlias = Literal["edit", "cache", "credential"]
@@ -480,6 +513,15 @@ class ResumeRequest(TypedDict):
     """Start a new guest on the sandbox's files, without the processes of the old guest."""
 
 
+class Revision(TypedDict):
+    """Where a tree came from, as the client states it. Hotcell only records this."""
+
+    commit: NotRequired[str | None]
+    """The commit's id. A working tree has none."""
+    repository: str
+    """Its URL without credentials or, if it has none, the name of its directory."""
+
+
 RiskSignal: TypeAlias = Literal["secrets", "native_code", "root"]
 """A risk in the work. Each one that applies raises the required profile by one step."""
 
@@ -513,6 +555,9 @@ class SecretValue(TypedDict):
 
     value: NotRequired[str | None]
     value_base64: NotRequired[str | None]
+
+
+Severity: TypeAlias = Literal["high", "medium"]
 
 
 class ShutdownRequest(TypedDict):
@@ -758,6 +803,28 @@ class Usage(TypedDict):
 Verdict: TypeAlias = Literal["allowed", "denied", "failed"]
 
 
+class VetBase(TypedDict):
+    revision: NotRequired[Revision | None]
+    task: str
+    tree: str
+
+
+class VetRequest(TypedDict):
+    """Asks for a verdict on a task. It needs a microVM, and implies `decoys`."""
+
+    accept: NotRequired[list[Acceptance]]
+    base_may_fail: NotRequired[bool]
+    """Compare with that task even if its command fails. Its `install` must still succeed."""
+    base_task: NotRequired[str | None]
+    """
+    A task with `decoys` that runs the same commands on the base revision. What it does too is no
+    finding. It may still be running, and then the verdict waits for it.
+    """
+
+
+VetVerdict: TypeAlias = Literal["pass", "findings", "install_failed", "tests_failed", "error"]
+
+
 class Volume(TypedDict):
     """Files that outlive the sandboxes that write them."""
 
@@ -980,6 +1047,33 @@ class FilePage(TypedDict):
     next_cursor: NotRequired[str | None]
 
 
+class Finding(TypedDict):
+    accepted_because: NotRequired[str | None]
+    """The policy's reason, if it accepts the finding."""
+    detail: NotRequired[str | None]
+    id: str
+    """It is the same in every run in which the same program does the same to the same subject."""
+    lines: list[int]
+    """The `seq` of the first of the ledger's lines that show it."""
+    processes: list[FindingProcess]
+    """The process that did it, and then its parents. It is empty if that is not known."""
+    rule: str
+    """The rule's id, such as `persistence.git`."""
+    severity: Severity
+    subject: str
+    """The path, host or program that it is about. The code under test chose this text."""
+    title: str
+
+
+class FindingList(TypedDict):
+    blind_spots: list[str]
+    """What this run could not have shown."""
+    findings: list[Finding]
+    """The most severe come first, and at most 20 of each rule."""
+    unlisted: int
+    """How many more there are."""
+
+
 class ForkRequest(TypedDict):
     allow_secrets: NotRequired[bool]
     """Fork even if the sandbox's memory holds secrets. Each copy then has them too."""
@@ -1101,6 +1195,7 @@ LedgerEvent = TypedDict(
         "dropped": NotRequired[int | None],
         "host": NotRequired[str | None],
         "kind": LedgerKind,
+        "method": NotRequired[str | None],
         "name": NotRequired[str | None],
         "parent": NotRequired[int | None],
         "path": NotRequired[str | None],
@@ -1117,6 +1212,7 @@ LedgerEvent = TypedDict(
         "source": LedgerSource,
         "status": NotRequired[int | None],
         "uid": NotRequired[int | None],
+        "url": NotRequired[str | None],
         "v": int,
         "verdict": NotRequired[Verdict | None],
     },
@@ -1147,6 +1243,8 @@ class Policy(TypedDict):
 
     caches: NotRequired[list[str]]
     """The absolute paths of the cached directories."""
+    decoys: NotRequired[bool]
+    """Whether decoys were planted."""
     network: NotRequired[NetworkSpec]
     """The network access. `allow` includes the brokers' hosts, until an update replaces it."""
     project: NotRequired[str]
@@ -1220,6 +1318,8 @@ class Run(TypedDict):
 
 
 class Sandbox(TypedDict):
+    artifacts: NotRequired[list[Artifact]]
+    """What was in `/artifacts` when it was paused, when it ended, or when that was asked for."""
     base: str
     """The tree that diffs count from: the one that it started with, or that of its last sync."""
     checkpoints: NotRequired[list[CheckpointEntry]]
@@ -1254,6 +1354,7 @@ class Sandbox(TypedDict):
     result: NotRequired[str | None]
     """The workspace's tree as of the newest diff."""
     resume_on_use: NotRequired[bool]
+    revision: NotRequired[Revision | None]
     routing: NotRequired[Routing]
     sandbox: str
     start: Start
@@ -1307,6 +1408,7 @@ class SandboxSpec(TypedDict):
     project: NotRequired[str | None]
     """The project that the caches belong to. Tasks of different projects share no cache."""
     read_only: NotRequired[bool]
+    revision: NotRequired[Revision | None]
     secrets: NotRequired[dict[str, SecretValue]]
     """
     Secrets by name. Each is a file in `/run/secrets`, and the file of a brokered secret holds
@@ -1372,6 +1474,16 @@ class Synced(TypedDict):
 
 class TaskRequest(TypedDict):
     command: CommandSpec
+    decoys: NotRequired[bool]
+    """
+    Plant worthless credentials in the user's home and variables, and record who reads or sends
+    them. It needs a microVM.
+    """
+    install: NotRequired[list[str] | None]
+    """
+    A program and its arguments to run first, with the command's other settings. Only this step
+    has the network, and the command runs only if it succeeds. The timeout is for both together.
+    """
     labels: NotRequired[dict[str, str]]
     """Labels for the task's record, its usage and its events."""
     retries: NotRequired[int | None]
@@ -1382,6 +1494,7 @@ class TaskRequest(TypedDict):
     sandbox: NotRequired[SandboxSpec]
     verify_diff: NotRequired[bool]
     """Have a fresh VM compute the diff again from the finished drive."""
+    vet: NotRequired[VetRequest | None]
 
 
 class TemplatePage(TypedDict):
@@ -1442,6 +1555,17 @@ class UsageRow(WorkUsage):
     """With `by_work`: the size of its guest."""
     work: NotRequired[str | None]
     """With `by_work`: the id of the task or sandbox."""
+
+
+class VetResult(FindingList):
+    accepted: list[Finding]
+    base: NotRequired[VetBase | None]
+    error: NotRequired[str | None]
+    in_base: int
+    """How many findings the base has too."""
+    new_packages: list[Package]
+    """The first 200 of the packages that only this task has downloaded."""
+    verdict: VetVerdict
 
 
 class BareExecRequest(TypedDict):
@@ -1542,6 +1666,7 @@ class Result1(Run, DiffNotes):
     """In a fleet: the host that runs the task, or ran it."""
     ignore_rules: NotRequired[dict[str, Any]]
     """The ignore rules from outside the tree. Pass them to a task that continues from this result."""
+    install: NotRequired[InstallStep | None]
     labels: NotRequired[dict[str, str]]
     ledger: NotRequired[LedgerHead | None]
     memory_mib: NotRequired[int | None]
@@ -1551,6 +1676,7 @@ class Result1(Run, DiffNotes):
     profile: Profile
     result: NotRequired[str | None]
     """The workspace's tree after the task. A task that failed may have none."""
+    revision: NotRequired[Revision | None]
     root: NotRequired[bool]
     """A process had root in the guest, and so could have forged the guest's events."""
     routing: NotRequired[Routing]
@@ -1565,6 +1691,7 @@ class Result1(Run, DiffNotes):
     """What it has used, once it has finished."""
     vcpus: NotRequired[int | None]
     """The size of its guest, once it has one."""
+    vet: NotRequired[VetResult | None]
 
 
 class EventTaskFinished(TypedDict):
@@ -1693,6 +1820,7 @@ class Task(Run, DiffNotes):
     """In a fleet: the host that runs the task, or ran it."""
     ignore_rules: NotRequired[dict[str, Any]]
     """The ignore rules from outside the tree. Pass them to a task that continues from this result."""
+    install: NotRequired[InstallStep | None]
     labels: NotRequired[dict[str, str]]
     ledger: NotRequired[LedgerHead | None]
     memory_mib: NotRequired[int | None]
@@ -1702,6 +1830,7 @@ class Task(Run, DiffNotes):
     profile: Profile
     result: NotRequired[str | None]
     """The workspace's tree after the task. A task that failed may have none."""
+    revision: NotRequired[Revision | None]
     root: NotRequired[bool]
     """A process had root in the guest, and so could have forged the guest's events."""
     routing: NotRequired[Routing]
@@ -1716,6 +1845,7 @@ class Task(Run, DiffNotes):
     """What it has used, once it has finished."""
     vcpus: NotRequired[int | None]
     """The size of its guest, once it has one."""
+    vet: NotRequired[VetResult | None]
 
 
 class TaskPage(TypedDict):
