@@ -28,6 +28,9 @@ use crate::user::User;
 use crate::{Platform, etc, terminal, workspace};
 
 const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+/// Helpers such as Python's resource tracker end just after their parent. A vetted command's get this
+/// long, so that they are no finding.
+const GRACE_PERIOD: Duration = Duration::from_secs(2);
 /// An upper bound on the output that a terminal can buffer.
 const TERMINAL_BYTES: usize = 128 << 10;
 const KILLED: Status = Status::Signal(hotcell_protocol::SIGKILL);
@@ -202,6 +205,9 @@ async fn supervise(
         () = control.killed.notified() => (KILLED, false, true),
     };
     if !was_stopped {
+        if observer.has_decoys() {
+            let _ = tokio::time::timeout(GRACE_PERIOD, processes.wait_until_empty()).await;
+        }
         observer.report_outlived(processes.processes());
     }
     if was_stopped || !command.leave_descendants {

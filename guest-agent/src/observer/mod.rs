@@ -147,6 +147,10 @@ impl Observer {
         kernel.map_or(Ok(()), |kernel| kernel.file_events.watch(read, written))
     }
 
+    pub fn has_decoys(&self) -> bool {
+        lock(&self.0.inbox).sink.as_ref().is_some_and(|sink| sink.decoys.is_some())
+    }
+
     pub fn report_outlived(&self, pids: Vec<u32>) {
         let describe = |pid| {
             let program = self.0.kernel.is_none().then(|| calls::program_of(pid)).flatten();

@@ -211,8 +211,12 @@ impl Processes {
     fn start(&mut self, pid: u32, event: &Event, workspace: &str) {
         let mut arguments = String::new();
         for word in event.argv.iter().flatten() {
-            let Some(room @ 1..) = MAX_COMMAND_BYTES.checked_sub(arguments.len()) else { break };
-            arguments.extend([&word[..word.floor_char_boundary(room)], "\0"]);
+            let room = MAX_COMMAND_BYTES.saturating_sub(arguments.len());
+            if word.len() > room {
+                arguments.extend([&word[..word.floor_char_boundary(room)], "…\0"]);
+                break;
+            }
+            arguments.extend([word, "\0"]);
         }
         let program = event.program.as_deref().unwrap_or_default();
         let mut process = Process {
@@ -290,7 +294,7 @@ impl Processes {
     pub fn describe(&self, index: Index) -> Vec<FindingProcess> {
         let describe = |it: &Process| FindingProcess {
             pid: it.pid,
-            argv: it.argv().take(24).map(String::from).collect(),
+            argv: it.argv().map(String::from).collect(),
         };
         self.lineage(index).take(MAX_SHOWN_PROCESSES).map(describe).collect()
     }

@@ -47,7 +47,7 @@ fn findings(list: &Value) -> Vec<String> {
 fn it_tells_findings_from_failed_tests_and_only_the_base_can_accept_one() {
     let policy = "[[accept]]\nrule = 'execution.outlived'\nsubject = 'sl*'\nreason = 'a server'";
     let branches = [
-        ("honest", "ps aux > /dev/null"),
+        ("honest", "ps aux > /dev/null; (while kill -0 $$; do :; done) 2> /dev/null &"),
         ("failing", "echo broken; exit 3"),
         ("hostile", HOSTILE),
     ];
