@@ -52,6 +52,7 @@ struct Watch {
 #[derive(Default)]
 struct Inbox {
     is_watching: bool,
+    has_decoys: bool,
     sink: Option<Sink>,
     reports: Vec<Report>,
     lost: u64,
@@ -133,6 +134,7 @@ impl Observer {
         if let (Some(kernel), Some(decoys)) = (&self.0.kernel, &decoys) {
             kernel.decoy_events.watch_reads_of(decoys)?;
         }
+        inbox.has_decoys = decoys.is_some();
         inbox.sink = Some(Sink::new(stream, decoys));
         inbox.reports = files::mount_table()?
             .into_iter()
@@ -148,7 +150,7 @@ impl Observer {
     }
 
     pub fn has_decoys(&self) -> bool {
-        lock(&self.0.inbox).sink.as_ref().is_some_and(|sink| sink.decoys.is_some())
+        lock(&self.0.inbox).has_decoys
     }
 
     pub fn report_outlived(&self, pids: Vec<u32>) {

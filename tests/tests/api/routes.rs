@@ -135,6 +135,8 @@ fn what_another_tenant_has_looks_like_nothing() {
             && !route.path.ends_with("events")
             && !route.path.ends_with("watch")
             && !route.path.ends_with("list")
+            // It has none before it ends. `sandbox_evidence` reads one.
+            && route.path != "/v1/sandboxes/{sandbox}/receipt"
             // `builds` has a real one.
             && !route.path.contains("{build}")
         {

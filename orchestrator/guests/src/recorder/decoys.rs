@@ -2,12 +2,12 @@
 
 use std::fs::File;
 use std::io::{ErrorKind, Read};
+use std::path::PathBuf;
 
 use hotcell_api::{ChangeKind, EntryKind, Result, Task};
 use hotcell_evidence::{Event, Kind, Source};
 
 use super::LedgerRecorder;
-use crate::execution::Log;
 
 impl LedgerRecorder {
     /// A name that is looked up may have a dot anywhere in the decoy.
@@ -18,11 +18,15 @@ impl LedgerRecorder {
     }
 
     /// Searches a finished task's output, changes and artifacts. It blocks.
-    pub fn note_leaks_in(&self, task: &Task) -> Result<()> {
+    pub fn note_leaks_in(
+        &self,
+        task: &Task,
+        logs: impl IntoIterator<Item = PathBuf>,
+    ) -> Result<()> {
         if self.decoy_finder.is_empty() {
             return Ok(());
         }
-        for log in Log::all_paths(&self.tenant.paths.logs_of(&self.id)) {
+        for log in logs {
             match File::open(log) {
                 Err(error) if error.kind() == ErrorKind::NotFound => {}
                 file => self.record(self.has_decoy(file?)?.then(|| leak("the output"))),

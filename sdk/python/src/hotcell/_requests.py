@@ -37,6 +37,9 @@ class TaskOptions(CommandOptions, total=False):
     labels: dict[str, str]
     verify_diff: bool
     retries: int
+    install: list[str]
+    decoys: bool
+    vet: models.VetRequest
 
 
 class BundleOptions(TypedDict, total=False):

@@ -60,7 +60,8 @@ impl TaskRunner {
                 &described.artifacts,
                 &described.notes.withheld,
             );
-            recorder.note_leaks_in(&described)?;
+            let logs = recorder.tenant.paths.logs_of(&described.task);
+            recorder.note_leaks_in(&described, hotcell_guests::Log::all_paths(&logs))?;
             let Task { result, artifacts, .. } = &described;
             Ok((Subjects::of(&recorder.tenant.store, *result, artifacts)?, described))
         };
