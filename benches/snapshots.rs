@@ -1,4 +1,4 @@
-//! Measures warm services, pauses, forks and the page server against their baselines.
+//! Measures pauses, forks and the page server against their baselines.
 //! `benches/on-own-daemon` starts it, and `docs/performance.md` gives the method.
 //!
 //! Usage: `snapshots [RUNS]`, as root, under `tests/run`.
@@ -8,15 +8,14 @@ use std::fs::File;
 use std::io;
 use std::time::Instant;
 
-use anyhow::{Context, Result, ensure};
-use hotcell_e2e::{Answer, Api, Directory, Events, Instance, text};
+use anyhow::{Context, Result};
+use hotcell_e2e::{Api, Events, Instance, text};
 use rustix::fs::{Advice, fadvise};
 use serde_json::json;
 
 const DIRTY: &str = "head -c 20M /dev/zero | tr '\\0' x > /dev/shm/dirty";
 /// Each measure, with its baseline.
-const PAIRS: [(&str, &str); 7] = [
-    ("service_warm", "service_boot"),
+const PAIRS: [(&str, &str); 6] = [
     ("pause_diff", "pause_full"),
     ("fork_diff", "fork_full"),
     ("first_command_diff", "first_command_full"),
@@ -40,15 +39,8 @@ fn main() -> Result<()> {
         "snapshots",
         "[templates.base]\npool = 1\nmax_pool = 1\nvcpus = 1\nmemory = '1 GiB'",
     );
-    let example = Directory::with(&[
-        ("server.py", include_str!("../examples/web/server.py")),
-        ("template.toml", include_str!("../examples/web/template.toml")),
-    ]);
-    instance.hotcell(&["template", "build", &example.at("template.toml")]).ok();
     let mut bench = Bench { api: instance.api(), instance, samples: BTreeMap::new() };
     for _ in 0..runs {
-        bench.service("service_warm", "pool")?;
-        bench.service("service_boot", "boot")?;
         for kind in ["diff", "full"] {
             bench.snapshots(kind);
         }
@@ -86,25 +78,6 @@ impl Bench {
     fn remove(&self, sandbox: &str) {
         self.api.send("DELETE", sandbox, "").ok();
         self.instance.await_quiet();
-    }
-
-    fn service(&mut self, name: &str, start: &str) -> Result<()> {
-        self.instance.await_quiet();
-        let (sandbox, answer) =
-            self.time(name, |api| {
-                let made = api
-                    .post("sandboxes", json!({ "sandbox": { "template": "web", "start": start } }))
-                    .ok();
-                let sandbox = format!("sandboxes/{}", text(&made["sandbox"]));
-                let host = text(
-                    &api.send("PUT", &format!("{sandbox}/ports/8000"), r#"{"public": true}"#).ok()
-                        ["host"],
-                );
-                (sandbox, Answer::to(api.request("GET", "/").header("host", host)))
-            });
-        ensure!(answer?.text().starts_with("hello, "), "the service did not answer");
-        self.remove(&sandbox);
-        Ok(())
     }
 
     /// Measures pauses and forks with one kind of snapshot. A diff snapshot is restored through the

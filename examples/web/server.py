@@ -1,15 +1,19 @@
-"""A service that is slow to start, and says which clone it is in."""
+"""A service that is slow to start. It answers with a random number, and counts its requests."""
 
 import http.server
-import os
+import itertools
 import random
-import signal
 import time
+
+visits = itertools.count(1)
 
 
 class Handler(http.server.BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    wbufsize = -1  # Sends the headers and the body in one packet.
+
     def do_GET(self) -> None:
-        body = f"hello, {random.getrandbits(64):016x}\n".encode()
+        body = f"hello, {random.getrandbits(64):016x}, visit {next(visits)}\n".encode()
         self.send_response(200)
         self.send_header("Content-Length", str(len(body)))
         self.end_headers()
@@ -17,12 +21,9 @@ class Handler(http.server.BaseHTTPRequestHandler):
 
 
 def main() -> None:
-    time.sleep(3)  # In place of loading a model.
-    # Clones share this generator's state, so the template's on_claim renews it.
-    signal.signal(signal.SIGHUP, lambda *_: random.seed())
-    with open("/tmp/server.pid", "w") as file:
-        file.write(f"{os.getpid()}\n")
-    http.server.HTTPServer(("127.0.0.1", 8000), Handler).serve_forever(poll_interval=0.5)
+    print("loading the model", flush=True)
+    time.sleep(3)
+    http.server.ThreadingHTTPServer(("127.0.0.1", 8000), Handler).serve_forever()
 
 
 if __name__ == "__main__":

@@ -1,17 +1,18 @@
 //! Dispatches the host's requests in the order in which they arrive.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::VecDeque;
 use std::fs;
 use std::io::BufWriter;
 use std::path::Path;
-use std::rc::{Rc, Weak};
+use std::rc::Rc;
 use std::sync::RwLockWriteGuard;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use hotcell_protocol::guest::Responder;
 use hotcell_protocol::{
-    Channel, Claim, Decoys, ExportPart, Provisions, Renewal, Reply, Request, RequestId, SECRETS_DIR,
+    Channel, Claim, Command, Decoys, ExportPart, Provisions, Renewal, Reply, Request, RequestId,
+    SECRETS_DIR, ServiceRequest,
 };
 use rustix::mount::mount_bind;
 use rustix::time::{ClockId, clock_settime};
@@ -24,11 +25,12 @@ use crate::blocking::BlockingStream;
 use crate::boot::PRIVATE_DIR;
 use crate::caches::BadCachePath;
 use crate::clock::Clock;
-use crate::control::Control;
+use crate::control::{Control, Controls};
 use crate::drive_errors::DriveErrors;
 use crate::observer::Observer;
 use crate::provisioning::Provisioned;
 use crate::reaper::Reaper;
+use crate::service::{self, reseed};
 use crate::user::User;
 use crate::working_set::{Recording, WorkingSet};
 use crate::workspace::{Mounts, Workspace};
@@ -56,7 +58,8 @@ pub struct Agent {
     has_failed_claim: bool,
     drive_errors: Rc<DriveErrors>,
     clock: Clock,
-    controls: HashMap<RequestId, Weak<Control>>,
+    controls: Controls,
+    service: Option<service::Run>,
     pids: VecDeque<(RequestId, Option<u32>)>,
     frozen: Option<cgroup::Frozen>,
     file_changes_blocked: Option<RwLockWriteGuard<'static, ()>>,
@@ -89,7 +92,8 @@ impl Agent {
             has_failed_claim: false,
             drive_errors: drive_errors.into(),
             clock: Clock::start(),
-            controls: HashMap::new(),
+            controls: Controls::default(),
+            service: None,
             pids: VecDeque::new(),
             frozen: None,
             file_changes_blocked: None,
@@ -144,8 +148,8 @@ impl Agent {
                 self.file_changes_blocked = None;
                 responder.reply(Reply::Done);
             }
-            // An absolute directory needs no workspace, because a template's service starts before
-            // there is one.
+            // An absolute directory needs no workspace, because a service is checked before there is
+            // one.
             Request::Exec(command)
                 if self.has_failed_claim
                     || (self.workspace.is_none()
@@ -154,23 +158,15 @@ impl Agent {
             {
                 responder.reply(no_workspace())
             }
-            Request::Exec(mut command) => {
-                self.workspace.as_ref().inspect(|_| self.observer.drop_unused_probes());
-                let (id, variables) = (responder.id(), self.provisioned.variables.iter().cloned());
-                command.env.splice(..0, variables.map(|(name, value)| (name.into(), value.into())));
-                let control = exec::start(
-                    self.platform,
-                    command,
-                    responder,
-                    &self.reaper,
-                    &self.observer,
-                    &self.clock,
-                    &self.drive_errors,
-                );
-                self.register_control(id, &control);
-                self.pids.truncate(MAX_RECENT_PIDS);
-                self.pids.push_front((id, control.leader()));
+            Request::Exec(command) => {
+                let output =
+                    Channel::BOTH.map(|it| Box::new(responder.stream(it)) as Box<dyn exec::Output>);
+                let command = (responder.id(), self.complete(command));
+                let (id, reply) = (responder.id(), move |reply| responder.reply(reply));
+                let started = exec::start(self.exec_context(), command, output, reply);
+                self.register_command(id, &started.control);
             }
+            Request::Service(request) => self.handle_service(request, responder).await,
             Request::Pid { exec } => {
                 let pid = self.pids.iter().find(|(id, _)| *id == exec).and_then(|(_, pid)| *pid);
                 responder.reply(pid.map_or(Reply::Done, Reply::Pid));
@@ -189,12 +185,12 @@ impl Agent {
             Request::MakeDurable => responder.reply(to_reply(flushes::set_durable(true))),
             Request::File(request) => {
                 match files::start(self.platform, request, &responder, self.observer.clone()) {
-                    Ok(control) => self.register_control(responder.id(), &control),
+                    Ok(control) => self.controls.insert(responder.id(), &control),
                     Err(error) => responder.reply(Reply::Failed(error.to_string())),
                 }
             }
             Request::Build(request) => match build::start(self.platform, request, &responder) {
-                Ok(control) => self.register_control(responder.id(), &control),
+                Ok(control) => self.controls.insert(responder.id(), &control),
                 Err(error) => responder.reply(Reply::Failed(error.to_string())),
             },
             Request::PlaceWorkspace(path) => responder.reply(
@@ -202,7 +198,9 @@ impl Agent {
                     .map_or_else(|error| Reply::Refused(format!("{error:#}")), |()| Reply::Done),
             ),
             Request::Input { exec, offset, bytes, end } => {
-                let Some(control) = self.control(exec) else { return responder.reply(Reply::Done) };
+                let Some(control) = self.controls.get(exec) else {
+                    return responder.reply(Reply::Done);
+                };
                 spawn_local(async move {
                     tokio::select! {
                         biased;
@@ -212,11 +210,11 @@ impl Agent {
                 });
             }
             Request::Signal { exec, signal } => {
-                self.control(exec).inspect(|control| control.signal(signal));
+                self.controls.get(exec).inspect(|control| control.signal(signal));
                 responder.reply(Reply::Done);
             }
             Request::Resize { exec, size } => {
-                self.control(exec).inspect(|control| control.resize(size));
+                self.controls.get(exec).inspect(|control| control.resize(size));
                 responder.reply(Reply::Done);
             }
             Request::WatchArtifacts { max_bytes } => {
@@ -271,11 +269,9 @@ impl Agent {
                 })
                 .await;
             }
+            // A connection can wait for a full backlog, which only later requests can empty.
             Request::Connect { port } => {
-                let id = responder.id();
-                if let Some(control) = ports::connect(port, responder).await {
-                    self.register_control(id, &control);
-                }
+                spawn_local(ports::connect(port, responder, self.controls.clone()));
             }
             Request::Reset => responder.reply(to_reply(self.reset().await)),
             Request::Unmount => responder.reply(to_reply(self.unclaim(Mounts::unmount).await)),
@@ -300,6 +296,58 @@ impl Agent {
                 });
             }
         }
+    }
+
+    async fn handle_service(&mut self, request: ServiceRequest, responder: Responder) {
+        match (request, &self.service) {
+            (ServiceRequest::Start(command), _) => {
+                let started = self.start_service(responder.id(), command).await;
+                responder.reply(to_reply(started));
+            }
+            (ServiceRequest::Reseed, _) => {
+                spawn_local(async move { responder.reply(reseed::reseed().await) });
+            }
+            (ServiceRequest::Follow { is_recorded }, Some(run)) => {
+                let (id, control) = (responder.id(), run.started.control.clone());
+                run.follow(responder, is_recorded);
+                self.register_command(id, &control);
+            }
+            (ServiceRequest::Find, Some(run)) if run.is_news() => {
+                responder.reply(Reply::Pid(run.started.control.leader().unwrap_or_default()));
+            }
+            (ServiceRequest::Find, _) => responder.reply(Reply::Done),
+            (ServiceRequest::Follow { .. }, None) => {
+                responder.reply(Reply::Refused("the service has not been started".into()));
+            }
+        }
+    }
+
+    async fn start_service(&mut self, id: RequestId, command: Command) -> Result<()> {
+        if let Some(processes) = self.service.take().and_then(|run| run.started.processes) {
+            processes.kill_all().await.context("cannot end the service's last run")?;
+        }
+        let mut command = self.complete(command);
+        if !self.is_container() {
+            reseed::add_hooks(&mut command).context("cannot write the hooks that reseed clones")?;
+        }
+        let context = self.exec_context();
+        let run =
+            service::Run::start(|output, reply| exec::start(context, (id, command), output, reply));
+        self.service = Some(run);
+        Ok(())
+    }
+
+    /// Gives a command that is about to start the variables of the claim.
+    fn complete(&self, mut command: Command) -> Command {
+        self.workspace.as_ref().inspect(|_| self.observer.drop_unused_probes());
+        let variables = self.provisioned.variables.iter().cloned();
+        command.env.splice(..0, variables.map(|(name, value)| (name.into(), value.into())));
+        command
+    }
+
+    fn exec_context(&self) -> exec::Context<'_> {
+        let Self { platform, reaper, observer, clock, drive_errors, .. } = self;
+        exec::Context { platform: *platform, reaper, observer, clock, drive_errors }
     }
 
     async fn send_archive(
@@ -342,13 +390,10 @@ impl Agent {
         unmount(&mut self.premounted)
     }
 
-    fn register_control(&mut self, id: RequestId, control: &Rc<Control>) {
-        self.controls.retain(|_, control| control.strong_count() > 0);
-        self.controls.insert(id, Rc::downgrade(control));
-    }
-
-    fn control(&self, id: RequestId) -> Option<Rc<Control>> {
-        self.controls.get(&id)?.upgrade()
+    fn register_command(&mut self, id: RequestId, control: &Rc<Control>) {
+        self.controls.insert(id, control);
+        self.pids.truncate(MAX_RECENT_PIDS);
+        self.pids.push_front((id, control.leader()));
     }
 
     fn check_drive_errors(&self, reply: Reply) -> Reply {
@@ -461,9 +506,10 @@ fn batch_replies(responder: &Responder) -> oneshot::Sender<()> {
 }
 
 fn renew(renewal: &Renewal) -> Result<()> {
+    // The entropy comes first, since the jump of the clock makes OpenSSL ask for some.
+    sys::reseed(renewal.entropy).context("cannot reseed the random generator")?;
     clock_settime(ClockId::Realtime, renewal.unix_time.try_into()?)
         .context("cannot set the clock")?;
-    sys::reseed(renewal.entropy).context("cannot reseed the random generator")?;
     Ok(renewal.boot_id.iter().try_for_each(|id| fs::write(boot_id_path(), format!("{id}\n")))?)
 }
 

@@ -1,10 +1,13 @@
 //! Lets later requests act on a running command, a file being written, or a connection.
 
+use std::cell::RefCell;
+use std::collections::HashMap;
 use std::os::fd::OwnedFd;
+use std::rc::{Rc, Weak};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use hotcell_protocol::{Reply, TerminalSize};
+use hotcell_protocol::{Reply, RequestId, TerminalSize};
 use nix::sys::signal::{Signal, killpg};
 use nix::unistd::Pid;
 use rustix::net::{Shutdown, shutdown};
@@ -16,6 +19,22 @@ use crate::terminal;
 
 /// The byte that Ctrl-D sends.
 const END_OF_FILE: &[u8] = b"\x04";
+
+/// The control of each request that is under way.
+#[derive(Clone, Default)]
+pub struct Controls(Rc<RefCell<HashMap<RequestId, Weak<Control>>>>);
+
+impl Controls {
+    pub fn insert(&self, id: RequestId, control: &Rc<Control>) {
+        let mut controls = self.0.borrow_mut();
+        controls.retain(|_, control| control.strong_count() > 0);
+        controls.insert(id, Rc::downgrade(control));
+    }
+
+    pub fn get(&self, id: RequestId) -> Option<Rc<Control>> {
+        self.0.borrow().get(&id)?.upgrade()
+    }
+}
 
 #[derive(Default)]
 pub struct Control {

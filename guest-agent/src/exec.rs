@@ -6,12 +6,13 @@ use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::fchown;
 use std::path::Path;
+use std::pin::Pin;
 use std::process::{self, Stdio};
 use std::rc::Rc;
 use std::time::Duration;
 
-use hotcell_protocol::guest::{Responder, Stream};
-use hotcell_protocol::{Channel, Command, Exit, Reply, Status, escape};
+use hotcell_protocol::guest::Stream;
+use hotcell_protocol::{Command, Exit, Reply, RequestId, Status, escape};
 use rustix::pipe::{PipeFlags, pipe_with};
 use tokio::net::unix::pipe;
 use tokio::sync::{oneshot, watch};
@@ -35,8 +36,37 @@ const GRACE_PERIOD: Duration = Duration::from_secs(2);
 const TERMINAL_BYTES: usize = 128 << 10;
 const KILLED: Status = Status::Signal(hotcell_protocol::SIGKILL);
 
+/// Where one of a command's streams goes. The stream ends when this is dropped.
+pub trait Output {
+    fn write<'a>(&'a self, bytes: &'a [u8]) -> Pin<Box<dyn Future<Output = ()> + 'a>>;
+}
+
+impl Output for Stream {
+    /// Errors are ignored so that the command does not block if the host stops reading.
+    fn write<'a>(&'a self, bytes: &'a [u8]) -> Pin<Box<dyn Future<Output = ()> + 'a>> {
+        Box::pin(async move { _ = Stream::write(self, bytes).await })
+    }
+}
+
+/// What all commands of a guest share.
+#[derive(Clone, Copy)]
+pub struct Context<'a> {
+    pub platform: Platform,
+    pub reaper: &'a Reaper,
+    pub observer: &'a Observer,
+    pub clock: &'a Clock,
+    pub drive_errors: &'a Rc<DriveErrors>,
+}
+
+#[derive(Default)]
+pub struct Started {
+    pub control: Rc<Control>,
+    /// There are none if the command did not start.
+    pub processes: Option<Rc<ProcessSet>>,
+}
+
 struct Running {
-    processes: ProcessSet,
+    processes: Rc<ProcessSet>,
     status: oneshot::Receiver<Status>,
     control: Rc<Control>,
     /// The pipes of stdout and stderr, or only the terminal if the command has one.
@@ -63,25 +93,24 @@ impl From<io::Error> for SpawnError {
     }
 }
 
-/// Starts the command and answers the request when it has ended.
+/// Starts the command, and calls `reply` when it has ended.
 pub fn start(
-    platform: Platform,
-    command: Command,
-    responder: Responder,
-    reaper: &Reaper,
-    observer: &Observer,
-    clock: &Clock,
-    drive_errors: &Rc<DriveErrors>,
-) -> Rc<Control> {
-    let streams = Channel::BOTH.map(|channel| responder.stream(channel));
+    Context { platform, reaper, observer, clock, drive_errors }: Context<'_>,
+    (id, command): (RequestId, Command),
+    streams: [Box<dyn Output>; 2],
+    reply: impl FnOnce(Reply) + 'static,
+) -> Started {
     let before = LimitHits::count(platform);
-    let spawned = spawn(platform, &command, &responder, reaper);
-    let control = spawned.as_ref().map(|running| running.control.clone()).unwrap_or_default();
+    let spawned = spawn(platform, &command, id, reaper);
+    let started = spawned.as_ref().map_or_else(
+        |_| Started::default(),
+        |it| Started { control: it.control.clone(), processes: Some(it.processes.clone()) },
+    );
     if let Err(SpawnError::Refused(reason)) = spawned {
         // Replying here, before any await, means that the host sees the refusal before the reply to
         // any later request.
-        responder.reply(Reply::Refused(reason));
-        return control;
+        reply(Reply::Refused(reason));
+        return started;
     }
     let (observer, clock, drive_errors) = (observer.clone(), clock.clone(), drive_errors.clone());
     spawn_local(async move {
@@ -99,7 +128,7 @@ pub fn start(
         if command.leave_descendants {
             let _ = spawn_blocking(move || observer.flush()).await;
         }
-        responder.reply(match ended {
+        reply(match ended {
             _ if drive_errors.any() => Reply::DriveFailed,
             Ok((status, timed_out)) => Reply::Exited(Exit {
                 status,
@@ -114,13 +143,13 @@ pub fn start(
             Err(error) => Reply::Failed(format!("cannot run the command: {error}")),
         });
     });
-    control
+    started
 }
 
 fn spawn(
     platform: Platform,
     command: &Command,
-    responder: &Responder,
+    id: RequestId,
     reaper: &Reaper,
 ) -> Result<Running, SpawnError> {
     let user = User::find_on(platform, &command.user).map_err(SpawnError::Refused)?;
@@ -146,7 +175,7 @@ fn spawn(
     }
 
     let StdioEnds { stdin, output, terminal } = connect(&mut child, command, &user)?;
-    let processes = ProcessSet::create(platform, (responder.id(), command), &mut child, &user)?;
+    let processes = ProcessSet::create(platform, (id, command), &mut child, &user)?.into();
     let pid = child.spawn().map_err(SpawnError::Program)?.id();
     let control = Rc::new(Control::new(stdin, Some(pid), terminal));
     Ok(Running { processes, status: reaper.watch(pid), control, output })
@@ -188,7 +217,7 @@ fn pipe_for(user: &User) -> io::Result<(OwnedFd, OwnedFd)> {
 async fn supervise(
     running: Running,
     command: &Command,
-    streams: [Stream; 2],
+    streams: [Box<dyn Output>; 2],
     observer: &Observer,
     clock: &Clock,
 ) -> io::Result<(Status, bool)> {
@@ -213,7 +242,8 @@ async fn supervise(
     if was_stopped || !command.leave_descendants {
         processes.kill_all().await?;
     } else {
-        spawn_local(processes.detach());
+        // Their cgroup is removed once the last has exited.
+        spawn_local(async move { processes.wait_until_empty().await });
     }
     Ok((status, timed_out))
 }
@@ -222,7 +252,7 @@ async fn supervise(
 /// copied, so a stray process that keeps the pipe open delays nothing.
 async fn pump(
     mut pipe: pipe::Receiver,
-    stream: Stream,
+    stream: Box<dyn Output>,
     mut command_ended: watch::Receiver<()>,
     is_terminal: bool,
 ) {
@@ -238,8 +268,7 @@ async fn pump(
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
             // Waiting for the exit lets the end of the stream share a packet with the reply.
             Ok(0) | Err(_) => return drop(command_ended.changed().await),
-            // Errors are ignored so that the command does not block if the host stops reading.
-            Ok(_) => drop(stream.write(&buffer).await),
+            Ok(_) => stream.write(&buffer).await,
         }
     }
     // On a terminal, `FIONREAD` misses output that is still passing through the kernel.
@@ -251,7 +280,7 @@ async fn pump(
     {
         length += count;
     }
-    let _ = stream.write(&rest[..length]).await;
+    stream.write(&rest[..length]).await;
     drop((stream, rest, buffer));
     // Later output of descendants is discarded. Closing the pipe would kill them with SIGPIPE.
     let _ = tokio::io::copy(&mut pipe, &mut tokio::io::sink()).await;
@@ -260,13 +289,13 @@ async fn pump(
 async fn report_exec_failure(
     command: &Command,
     error: &io::Error,
-    [_, stderr]: [Stream; 2],
+    [_, stderr]: [Box<dyn Output>; 2],
 ) -> (Status, bool) {
     let (code, problem) = match error.kind() {
         io::ErrorKind::NotFound => (127, "command not found".into()),
         _ => (126, format!("cannot execute: {error}")),
     };
     let program = escape(command.argv.first().map_or(&[], Vec::as_slice));
-    let _ = stderr.write(format!("hotcell: {program}: {problem}\n").as_bytes()).await;
+    stderr.write(format!("hotcell: {program}: {problem}\n").as_bytes()).await;
     (Status::Code(code), false)
 }

@@ -25,6 +25,7 @@ mod process_set;
 mod provisioning;
 mod reaper;
 mod seccomp;
+mod service;
 mod sys;
 mod terminal;
 mod trust;

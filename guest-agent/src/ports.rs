@@ -10,42 +10,34 @@ use hotcell_protocol::guest::Responder;
 use hotcell_protocol::{Channel, Reply};
 use tokio::io::AsyncReadExt;
 use tokio::net::TcpStream;
-use tokio::task::spawn_local;
 use tokio::time::timeout;
 
-use crate::control::Control;
+use crate::control::{Control, Controls};
 
-/// This can be short, because a loopback connection waits only if the listener's backlog is full.
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
+/// A loopback connection waits only while the listener's backlog is full.
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(20);
 
-pub async fn connect(port: u16, responder: Responder) -> Option<Rc<Control>> {
+/// Serves one connection until the host releases it.
+pub async fn connect(port: u16, responder: Responder, controls: Controls) {
     let (mut socket, control) = match open(port).await {
         Ok(opened) => opened,
-        Err(error) => {
-            responder.reply(Reply::Refused(error.to_string()));
-            return None;
-        }
+        Err(error) => return responder.reply(Reply::Refused(error.to_string())),
     };
+    controls.insert(responder.id(), &control);
     // Ending this stream tells the host that the connection is open.
     drop(responder.stream(Channel::Stderr));
-    let held = control.clone();
-    spawn_local(async move {
-        let pump = async {
-            let (stream, mut buffer) =
-                (responder.stream(Channel::Main), Vec::with_capacity(32 << 10));
-            while matches!(socket.read_buf(&mut buffer).await, Ok(1..))
-                && stream.write(&buffer).await.is_ok()
-            {
-                buffer.clear();
-            }
-            drop(stream);
-            // The socket stays open, because the host may still have data to send.
-            std::future::pending::<()>().await;
-        };
-        tokio::select! { () = pump => {} () = responder.released() => {} }
-        drop(held);
-    });
-    Some(control)
+    let pump = async {
+        let (stream, mut buffer) = (responder.stream(Channel::Main), Vec::with_capacity(32 << 10));
+        while matches!(socket.read_buf(&mut buffer).await, Ok(1..))
+            && stream.write(&buffer).await.is_ok()
+        {
+            buffer.clear();
+        }
+        drop(stream);
+        // The socket stays open, because the host may still have data to send.
+        std::future::pending::<()>().await;
+    };
+    tokio::select! { () = pump => {} () = responder.released() => {} }
 }
 
 async fn open(port: u16) -> io::Result<(TcpStream, Rc<Control>)> {

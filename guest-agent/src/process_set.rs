@@ -87,11 +87,6 @@ impl ProcessSet {
         }
     }
 
-    /// Lets the processes keep running, and removes their cgroup once the last has exited.
-    pub async fn detach(self) {
-        self.wait_until_empty().await;
-    }
-
     /// Returns at once unless they are in a cgroup.
     pub async fn wait_until_empty(&self) {
         if let Self::Cgroup(cgroup) = self {

@@ -113,6 +113,22 @@ pub enum Request {
     ExportArtifacts {
         max_bytes: u64,
     },
+    Service(ServiceRequest),
+}
+
+/// A request about the template's service. The agent keeps the end of its output, so that the output
+/// outlasts snapshots and links.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub enum ServiceRequest {
+    /// Kills what is left of the service's last run, and starts a new one.
+    Start(Command),
+    /// Acts as an `Exec` of the last run, from the output that is kept on. With `is_recorded`, the
+    /// host records the run as a command.
+    Follow { is_recorded: bool },
+    /// Replies with the pid of the last run, or with `Done` if the host has recorded its end.
+    Find,
+    /// Has every Python and Node.js process of the service reseed its random generators.
+    Reseed,
 }
 
 /// Worthless files that look like a user's credentials.

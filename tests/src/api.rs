@@ -54,6 +54,10 @@ impl Api {
         Self { key: Some(key.to_owned()), ..self.clone() }
     }
 
+    pub fn without_key(&self) -> Self {
+        Self { key: None, ..self.clone() }
+    }
+
     /// `route` follows `/v1/`, unless it starts with a slash.
     pub fn request(&self, method: &str, route: &str) -> RequestBuilder {
         let prefix = if route.starts_with('/') { "" } else { "/v1/" };

@@ -14,6 +14,7 @@ mod outcome;
 pub mod profile;
 pub mod released;
 pub mod routes;
+pub mod service;
 pub mod workloads;
 
 use std::time::{Duration, Instant};

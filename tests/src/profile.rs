@@ -20,7 +20,7 @@ pub fn in_arguments<'a>(arguments: &[&'a str]) -> Vec<&'a str> {
         ["up", ..] => (1, &["--profiles", "container"]),
         ["run", ..] if arguments.contains(&"--trust") => (1, &["--profile", "container"]),
         ["run", ..] => (1, &["--profile", "container", "--trust", "internal"]),
-        ["sandbox", "create", ..] | ["template", "build", ..] => {
+        ["sandbox", "create", ..] | ["template", "build", ..] | ["service", "deploy", ..] => {
             (2, &["--profile", "container", "--trust", "internal"])
         }
         _ => (0, &[]),

@@ -58,6 +58,7 @@ pub fn absent_names() -> Names {
         ("tenant", "nobody-has-it".into()),
         ("template", "nobodys".into()),
         ("volume", "no-ones".into()),
+        ("service", "none-such".into()),
         ("tree", digest("no tree")),
         ("blob", digest("no blob")),
     ];
@@ -111,7 +112,7 @@ impl Route {
             | Some(
                 "GcRequest" | "SandboxUpdate" | "ShutdownRequest" | "TenantRequest" | "SaveRequest"
                 | "ResumeRequest" | "ForkRequest" | "ExposeRequest" | "ReplayRequest"
-                | "DrainRequest" | "BundleRequest",
+                | "DrainRequest" | "RollbackRequest" | "BundleRequest",
             ) => json!({}),
             Some("TaskRequest") => task,
             Some("BareExecRequest") => {
@@ -130,6 +131,9 @@ impl Route {
             Some("SyncRequest") => json!({ "base": sandbox["base"] }),
             // These are refused as invalid, so that nothing is made and nothing is contacted.
             Some("VolumeRequest") => json!({ "name": "!", "trust": trust }),
+            Some("ServiceRequest") => {
+                json!({ "sandbox": { "trust": trust }, "scaling": { "mode": "key" } })
+            }
             Some("GitImport") => json!({ "url": "none", "trust": trust }),
             Some("WebhookRequest") => json!({ "url": "none" }),
             Some("JsonPath") => json!({ "path": "elsewhere" }),

@@ -208,6 +208,30 @@ pub enum BuildEvent {
     Keepalive,
 }
 
+/// A build that runs or has ended.
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
+pub struct BuildStatus {
+    pub build: String,
+    pub source: String,
+    pub created_at: String,
+    pub finished_at: Option<String>,
+    /// The title of the step that runs, or that ran last.
+    pub step: Option<String>,
+    pub steps: u32,
+    pub cached_steps: u32,
+    /// The digest of the template, if the build has succeeded.
+    #[schema(value_type = Option<String>)]
+    pub template: Option<Digest>,
+    pub error: Option<Error>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
+pub struct BuildPage {
+    /// The builds that run on this host, and then those that have ended, newest first.
+    pub builds: Vec<BuildStatus>,
+    pub next_cursor: Option<String>,
+}
+
 impl Mount {
     /// A secret as a task sees it: in `/run/secrets`, for every user.
     pub fn readable_secret(name: &String) -> Self {

@@ -13,6 +13,7 @@ use crate::error::Error;
 use crate::origin::{Origin, Revision};
 use crate::routing::{Profile, Routing};
 use crate::run::{Run, Runs};
+use crate::service::{Instance, ServiceHealth};
 use crate::task::{Artifact, SandboxSpec, Start};
 use crate::usage::WorkUsage;
 
@@ -143,6 +144,12 @@ pub struct Sandbox {
     /// What was in `/artifacts` when it was paused, when it ended, or when that was asked for.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub artifacts: Vec<Artifact>,
+    /// How its template's service is doing.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub health: Option<ServiceHealth>,
+    /// Set if it is an instance of a deployed service.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub instance: Option<Instance>,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
@@ -159,6 +166,9 @@ pub struct Command {
     /// The id of the command's first process, inside the guest.
     #[serde(default)]
     pub pid: Option<u32>,
+    /// Whether it is a run of the template's service.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub service: bool,
     #[serde(flatten)]
     pub run: Run,
 }

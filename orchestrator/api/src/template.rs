@@ -26,11 +26,19 @@ pub struct TemplateSettings {
     pub user: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub directory: Option<String>,
-    /// The argv of a service, which is started before the snapshot.
+    /// The argv of a service, which runs in every guest.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub start: Option<Vec<String>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub ready: Option<Ready>,
+    /// Where the service starts. By default `snapshot` if there is an `on_claim`, and else `clone`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub start_in: Option<StartIn>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub health: Option<Health>,
+    /// What the image says about its service. Only a deploy uses it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub image_service: Option<ImageService>,
     /// The argv of a command that runs in each new clone before anything else.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub on_claim: Option<Vec<String>>,
@@ -61,6 +69,82 @@ pub struct Ready {
     pub command: Option<Vec<String>>,
     /// How long to wait for the service to be ready. By default a minute.
     pub timeout_ms: Option<u64>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum StartIn {
+    /// Once, before the snapshot. Clones share what the service has made by then.
+    Snapshot,
+    /// In each clone, while it waits in the pool.
+    Clone,
+    /// At each claim, with its variables, secrets and network.
+    Claim,
+}
+
+/// The check of a service that runs. After `retries` failures in a row, the service is restarted.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct Health {
+    /// It must exit with 0. By default the check is `ready.port`, or else `ready.command`.
+    pub command: Option<Vec<String>>,
+    /// By default 10 seconds for a port, and 30 for a command.
+    pub interval_ms: Option<u64>,
+    /// By default 30 seconds.
+    pub timeout_ms: Option<u64>,
+    /// By default 3. With 0, there is no check.
+    pub retries: Option<u32>,
+}
+
+/// An image's `ENTRYPOINT`, `CMD`, `EXPOSE` and `HEALTHCHECK`.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct ImageService {
+    pub entrypoint: Vec<String>,
+    pub cmd: Vec<String>,
+    /// The TCP ports.
+    #[schema(value_type = Vec<u32>)]
+    pub ports: std::collections::BTreeSet<u16>,
+    pub health: Option<Health>,
+    pub start_period_ms: u64,
+}
+
+impl ImageService {
+    pub fn unless_empty(self) -> Option<Self> {
+        (self != Self::default()).then_some(self)
+    }
+}
+
+impl From<&hotcell_image::Config> for ImageService {
+    fn from(config: &hotcell_image::Config) -> Self {
+        let check = &config.healthcheck;
+        let milliseconds =
+            |nanoseconds: u64| (nanoseconds > 0).then(|| nanoseconds.div_ceil(1_000_000));
+        let command = match check.test.split_first() {
+            Some((kind, argv)) if kind == "CMD" => Some(argv.to_vec()),
+            Some((kind, script)) if kind == "CMD-SHELL" => {
+                Some([&config.shell()[..], script].concat())
+            }
+            _ => None,
+        };
+        Self {
+            entrypoint: config.entrypoint.clone(),
+            cmd: config.cmd.clone(),
+            ports: config.exposed_ports.iter().filter_map(|port| tcp_port(port)).collect(),
+            health: command.map(|command| Health {
+                command: Some(command),
+                interval_ms: milliseconds(check.interval),
+                timeout_ms: milliseconds(check.timeout),
+                retries: Some(check.retries).filter(|retries| *retries > 0),
+            }),
+            start_period_ms: milliseconds(check.start_period).unwrap_or(0),
+        }
+    }
+}
+
+/// Reads `PORT` or `PORT/tcp`. Ranges and other protocols name no port to serve.
+pub fn tcp_port(exposed: &str) -> Option<u16> {
+    exposed.to_ascii_lowercase().trim_end_matches("/tcp").parse().ok()
 }
 
 /// A template under one of its names. A template without a name is listed under its digest.
@@ -135,8 +219,8 @@ impl Signature {
 impl TemplateSettings {
     pub fn over(self, parent: &Self) -> Self {
         let parent = parent.clone();
-        // A template that sets its own service does not inherit the parent's readiness check.
-        let ready = self.ready.or(parent.ready.filter(|_| self.start.is_none()));
+        // A template that sets its own service does not inherit how the parent's is started or checked.
+        let inherits = self.start.is_none();
         Self {
             vcpus: self.vcpus.or(parent.vcpus),
             memory_mib: self.memory_mib.or(parent.memory_mib),
@@ -144,13 +228,22 @@ impl TemplateSettings {
             user: self.user.or(parent.user),
             directory: self.directory.or(parent.directory),
             start: self.start.or(parent.start),
-            ready,
+            ready: self.ready.or(parent.ready.filter(|_| inherits)),
+            start_in: self.start_in.or(parent.start_in.filter(|_| inherits)),
+            health: self.health.or(parent.health.filter(|_| inherits)),
+            image_service: self.image_service.or(parent.image_service),
             on_claim: self.on_claim.or(parent.on_claim),
             warm_up: self.warm_up.or(parent.warm_up),
             image_directory: self.image_directory.or(parent.image_directory),
             workspace: self.workspace.or(parent.workspace),
             owner: None,
         }
+    }
+
+    /// Where the service starts, if there is one.
+    pub fn service_start(&self) -> Option<StartIn> {
+        let usual = if self.on_claim.is_some() { StartIn::Snapshot } else { StartIn::Clone };
+        self.start.as_ref().map(|_| self.start_in.unwrap_or(usual))
     }
 
     pub fn workspace(&self) -> &str {

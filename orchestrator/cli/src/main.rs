@@ -19,8 +19,8 @@ use clap::Parser;
 use crate::arguments::{Arguments, Command, Suite};
 use crate::commands::{
     apply, bench, confined, daemon, doctor, events, evidence, hosts, input, maintenance, manual,
-    matrix, mcp, policy, report, results, run, sandbox, status, template, tenancy, usage, vet,
-    volume,
+    matrix, mcp, policy, report, results, run, sandbox, service, status, template, tenancy, usage,
+    vet, volume,
 };
 
 /// The exit status when Hotcell itself failed or refused.
@@ -51,6 +51,7 @@ fn dispatch(Arguments { command, json }: Arguments) -> Result<u8> {
         Command::Run(options) => run::run(&options, json),
         Command::Vet(options) => vet::run(&options, json),
         Command::Sandbox(command) => sandbox::run(command, json),
+        Command::Service(command) => service::run(command, json),
         Command::Mcp(options) => mcp::serve(*options),
         Command::Upload(tree) => input::store(&tree, json),
         Command::Tasks { shown, label } => results::tasks(shown.limit, &label, json),

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
-use hotcell_api::{Stage, StageBase, Step, TemplateSettings};
+use hotcell_api::{Health, ImageService, Stage, StageBase, Step, TemplateSettings, tcp_port};
 use hotcell_copy::{Patterns, Source};
 
 use crate::expand::{Expander, Variables, split_words};
@@ -42,6 +42,9 @@ pub(crate) struct State {
     shell: Vec<String>,
     labels: BTreeMap<String, String>,
     has_triggers: bool,
+    service: ImageService,
+    /// Whether this stage has a `CMD` of its own, which an `ENTRYPOINT` leaves in place.
+    has_own_cmd: bool,
     pub steps: Vec<Step>,
     /// How many stages are declared before this one. It can use only those.
     pub position: usize,
@@ -106,11 +109,12 @@ pub(crate) fn evaluate(
             )
         })?,
     };
-    let (_, State { env, user, directory, labels, .. }) = evaluator.stage(target)?;
+    let (_, State { env, user, directory, labels, service, .. }) = evaluator.stage(target)?;
     let settings = TemplateSettings {
         env,
         user: Some(user.unwrap_or("root".into())),
         image_directory: directory.filter(|directory| directory != "/"),
+        image_service: service.unless_empty(),
         ..TemplateSettings::default()
     };
     Ok(Build { notices: evaluator.unused_arguments(), stages: evaluator.stages, settings, labels })
@@ -139,6 +143,45 @@ impl State {
     /// `ENV` wins over `ARG`.
     pub fn variables(&self) -> Variables {
         self.arguments.clone().into_iter().chain(self.env.clone()).collect()
+    }
+
+    /// The argv of a command in either form.
+    fn argv(&self, command: &Command) -> Vec<String> {
+        let shell =
+            hotcell_image::Config { shell: self.shell.clone(), ..Default::default() }.shell();
+        match command {
+            Command::Exec(argv) => argv.clone(),
+            Command::Shell(script) | Command::Script(script) => {
+                [shell, vec![script.clone()]].concat()
+            }
+        }
+    }
+
+    fn set_healthcheck(&mut self, flags: &[Flag], command: Option<&Command>) -> Result<()> {
+        let mut health = Health { command: command.map(|it| self.argv(it)), ..Health::default() };
+        self.service.start_period_ms = 0;
+        for (name, value) in flags {
+            let value = value.as_deref().unwrap_or_default();
+            let wrong =
+                || format!("HEALTHCHECK --{}={} is not understood", shown(name), shown(value));
+            // As in Docker, 0 stands for the default.
+            let time = || {
+                let time = humantime::parse_duration(value).with_context(wrong)?;
+                anyhow::Ok(u64::try_from(time.as_millis()).ok().filter(|time| *time > 0))
+            };
+            match name.as_str() {
+                "interval" => health.interval_ms = time()?,
+                "timeout" => health.timeout_ms = time()?,
+                "start-period" => self.service.start_period_ms = time()?.unwrap_or(0),
+                "start-interval" => {}
+                "retries" => {
+                    health.retries = Some(value.parse().with_context(wrong)?).filter(|it| *it > 0)
+                }
+                _ => bail!(wrong()),
+            }
+        }
+        self.service.health = command.map(|_| health);
+        Ok(())
     }
 
     pub fn absolute(&self, path: &str) -> String {
@@ -179,7 +222,7 @@ impl Evaluator<'_> {
         }
         let lines = self.declared[position];
         let (from, state) = at(&lines[0], self.start(&lines[0], position))?;
-        let mut state = State { position, ..state };
+        let mut state = State { position, has_own_cmd: false, ..state };
         for line in &lines[1..] {
             let known = state.steps.len();
             at(line, self.follow(&mut state, &line.instruction))?;
@@ -230,17 +273,23 @@ impl Evaluator<'_> {
         } else if let Some(name) = image.strip_prefix("localhost/") {
             let name = name.strip_suffix(":latest").unwrap_or(name);
             let settings = self.resources.template(name)?;
-            let (directory, TemplateSettings { env, user, .. }) =
+            let (directory, TemplateSettings { env, user, image_service, .. }) =
                 (settings.own_directory(), settings);
             return Ok((
                 StageBase::Template(name.into()),
-                State { env, user, directory, ..State::default() },
+                State {
+                    env,
+                    user,
+                    directory,
+                    service: image_service.unwrap_or_default(),
+                    ..State::default()
+                },
             ));
         }
         let (from, config) = self.resources.image(image)?;
-        let env = config.env.iter().filter_map(|variable| variable.split_once('='));
         let state = State {
-            env: env.map(|(name, value)| (name.into(), value.into())).collect(),
+            env: config.variables(),
+            service: ImageService::from(&config),
             user: config.user,
             directory: config.working_dir.map(|directory| absolute("/", &directory)),
             shell: config.shell,
@@ -271,6 +320,22 @@ impl Evaluator<'_> {
             Instruction::Run { flags, command } => self.run(state, flags, command)?,
             Instruction::Copy { is_add, flags, sources, destination } => {
                 self.copy(state, *is_add, flags, sources, destination)?;
+            }
+            Instruction::Entrypoint(command) => {
+                state.service.entrypoint = state.argv(command);
+                state.service.cmd.retain(|_| state.has_own_cmd);
+            }
+            Instruction::Cmd(command) => {
+                (state.service.cmd, state.has_own_cmd) = (state.argv(command), true)
+            }
+            Instruction::Expose(words) => {
+                for word in words {
+                    let ports = self.expand(&variables, word)?;
+                    state.service.ports.extend(ports.split_whitespace().filter_map(tcp_port));
+                }
+            }
+            Instruction::Healthcheck { flags, command } => {
+                state.set_healthcheck(flags, command.as_ref())?
             }
             Instruction::Onbuild => state.has_triggers = true,
             Instruction::From { .. } | Instruction::Metadata => {}
@@ -322,14 +387,8 @@ impl Evaluator<'_> {
                 _ => bail!("RUN --{}={} is not supported", shown(name), shown(&value)),
             }
         }
-        let shell = if state.shell.is_empty() {
-            vec!["/bin/sh".into(), "-c".into()]
-        } else {
-            state.shell.clone()
-        };
         let argv = match command {
-            Command::Exec(argv) => argv.clone(),
-            Command::Shell(script) => [shell, vec![script.clone()]].concat(),
+            Command::Exec(_) | Command::Shell(_) => state.argv(command),
             Command::Script(text) => {
                 mounts.push(self.mount_script(text)?);
                 mounts.last().map(|mount| mount.target.clone()).into_iter().collect()

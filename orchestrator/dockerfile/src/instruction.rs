@@ -39,6 +39,14 @@ pub enum Instruction {
     User(String),
     Workdir(String),
     Onbuild,
+    Entrypoint(Command),
+    Cmd(Command),
+    Expose(Vec<String>),
+    /// There is no command for `NONE`.
+    Healthcheck {
+        flags: Vec<Flag>,
+        command: Option<Command>,
+    },
     /// An instruction that changes no file and no default of a command, such as `LABEL`.
     Metadata,
 }

@@ -70,7 +70,11 @@ fn keyword_of<'a>(parsed: &'a Parsed<'_>) -> Option<&'a parser::Keyword> {
     Some(match parsed {
         Parsed::Add(it) => &it.add,
         Parsed::Arg(it) => &it.arg,
+        Parsed::Cmd(it) => &it.cmd,
         Parsed::Copy(it) => &it.copy,
+        Parsed::Entrypoint(it) => &it.entrypoint,
+        Parsed::Expose(it) => &it.expose,
+        Parsed::Healthcheck(it) => &it.healthcheck,
         Parsed::Env(it) => &it.env,
         Parsed::From(it) => &it.from,
         Parsed::Onbuild(it) => &it.onbuild,
@@ -84,6 +88,13 @@ fn keyword_of<'a>(parsed: &'a Parsed<'_>) -> Option<&'a parser::Keyword> {
 
 fn convert(parsed: Parsed<'_>, escape: char, rest: &mut Rest<'_>) -> Result<Instruction> {
     let words = |words: &[UnescapedString<'_>]| words.iter().map(value).collect();
+    let command = |command: parser::Command<'_>| match command {
+        parser::Command::Exec(argv) => Ok(Command::Exec(words(&argv.value))),
+        parser::Command::Shell(script) => {
+            Ok(Command::Shell(reveal(&join_lines(script.value, escape).0)))
+        }
+        _ => Err(anyhow!("this form of a command is not supported")),
+    };
     Ok(match parsed {
         Parsed::From(it) => Instruction::From {
             flags: flags(&it.options),
@@ -99,12 +110,19 @@ fn convert(parsed: Parsed<'_>, escape: char, rest: &mut Rest<'_>) -> Result<Inst
         Parsed::Copy(it) => copy(false, &it.options, &it.src, &it.dest, rest)?,
         Parsed::Run(it) => Instruction::Run {
             flags: flags(&it.options),
+            command: match command(it.arguments)? {
+                Command::Shell(line) => shell_command(&line, rest)?,
+                exec => exec,
+            },
+        },
+        Parsed::Entrypoint(it) => Instruction::Entrypoint(command(it.arguments)?),
+        Parsed::Cmd(it) => Instruction::Cmd(command(it.arguments)?),
+        Parsed::Expose(it) => Instruction::Expose(words(&it.arguments)),
+        Parsed::Healthcheck(it) => Instruction::Healthcheck {
+            flags: flags(&it.options),
             command: match it.arguments {
-                parser::Command::Exec(argv) => Command::Exec(words(&argv.value)),
-                parser::Command::Shell(script) => {
-                    shell_command(&reveal(&join_lines(script.value, escape).0), rest)?
-                }
-                _ => bail!("this form of RUN is not supported"),
+                parser::HealthcheckArguments::Cmd { arguments, .. } => Some(command(arguments)?),
+                _ => None,
             },
         },
         Parsed::Onbuild(_) => Instruction::Onbuild,

@@ -14,6 +14,7 @@ use crate::keys::Keys;
 use crate::log_journal::LogJournal;
 use crate::replication::{NoReplication, Replication};
 use crate::sandbox::{LocalDirectory, SandboxDirectory, Sandboxes};
+use crate::service::Services;
 use crate::takeover::UnfinishedWork;
 use crate::task::{LocalQueue, TaskQueue, Tasks};
 use crate::template::Templates;
@@ -52,6 +53,7 @@ pub struct Engine {
     pub templates: Arc<Templates>,
     pub tasks: Arc<Tasks>,
     pub sandboxes: Arc<Sandboxes>,
+    pub services: Arc<Services>,
     pub uploads: Uploads,
     pub volumes: Volumes,
     pub usage: UsageReports,
@@ -94,6 +96,7 @@ impl Engine {
         let tasks = Tasks::new(&host, &guests, &queue);
         let sandboxes = Sandboxes::new(&host, &guests, &keys, &replication, &directory);
         Ok(Arc::new(Self {
+            services: Services::new(&host, &guests, &sandboxes, &replication),
             uploads: Uploads::new(&host),
             volumes: Volumes::new(&host, &replication),
             usage: UsageReports { records: host.records.clone(), sandboxes: sandboxes.clone() },
@@ -120,7 +123,10 @@ impl Engine {
         work.take_over(&self.host, &self.guests.registry, &self.tasks, &self.sandboxes)?;
         self.guests.pools.fill_pools();
         self.tenants.resume_deletions();
+        self.services.take_over();
         let lifecycle = &self.host.lifecycle;
+        lifecycle.spawn_until_halted(self.services.clone().tend_regularly());
+        lifecycle.spawn_until_halted(self.services.clone().sweep_regularly());
         lifecycle.spawn_until_halted(self.collector.clone().collect_regularly());
         lifecycle.spawn_until_halted(self.log_journal.clone().sync_regularly());
         lifecycle.spawn_until_halted(self.webhooks.clone().deliver());

@@ -16,6 +16,8 @@ mod logs;
 mod receipts;
 mod replication;
 mod sandbox;
+mod search;
+mod service;
 mod takeover;
 mod task;
 mod template;
@@ -35,9 +37,10 @@ pub use self::logs::remove_logs;
 pub use self::replication::Replication;
 pub use self::sandbox::{
     ActiveSandbox, CommandJob, CreateSandbox, E2bOptions, ExpiryPause, FileReader, FileWriter,
-    Files, RunningCommand, Sample, SandboxDirectory, SandboxJob, Sandboxes, Snapshot, Watcher,
-    has_moved, is_same,
+    Files, RunningCommand, Sample, SandboxDirectory, SandboxJob, SandboxSearch, Sandboxes,
+    Snapshot, Watcher, has_moved, is_same,
 };
+pub use self::service::{Admitted, HOST_SEPARATOR, LogCursor, RunningService};
 pub use self::takeover::UnfinishedWork;
 pub use self::task::{
     FinalResult, Latency, MAX_IDEMPOTENCY_KEY_BYTES, NewTask, Recorded, Submitted, TaskJob,

@@ -39,6 +39,9 @@ pub trait Replication: Send + Sync {
     /// Whether this host does what only one host should do. For a moment, two may think so.
     fn is_leader(&self) -> bool;
 
+    /// Whether this host is the one that the requests for a shared service go to.
+    fn is_home_of(&self, service: &str) -> bool;
+
     /// Whether this host is the one to run the periodic garbage collection that is due.
     async fn begin_periodic_gc(&self) -> bool;
 
@@ -87,6 +90,10 @@ impl Replication for NoReplication {
     }
 
     fn is_leader(&self) -> bool {
+        true
+    }
+
+    fn is_home_of(&self, _: &str) -> bool {
         true
     }
 

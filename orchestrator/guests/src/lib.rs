@@ -35,14 +35,14 @@ pub use self::guest::{Builder, Guest, Guests, Placement, Workspace, synced_paths
 pub use self::metrics::Metrics;
 pub use self::plan::Plan;
 pub use self::planner::{HelperJob, Planner};
-pub use self::pool::{Lease, PoolState, Pools};
+pub use self::pool::{Lease, PoolHold, PoolState, Pools};
 pub use self::profiles::AvailableProfiles;
 pub use self::pull::{PULL_COMMAND, PullJob, PulledImage, pull_confined};
 pub use self::recorder::{LedgerRecorder, ProblemLog, serve_egress};
 pub use self::resources::HostResources;
 pub use self::services::GuestServices;
 pub use self::template::{
-    BuildStamp, Catalog, MANIFEST_VERSION, Manifest, SettingsExt, Size, Template, TemplateRecord,
-    layer_file,
+    BuildStamp, Catalog, HealthCheck, MANIFEST_VERSION, Manifest, SettingsExt, Size, Template,
+    TemplateRecord, layer_file,
 };
 pub use self::unpack::{Product, UNPACK_COMMAND, UnpackJob, unpack_confined};

@@ -33,10 +33,10 @@ pub struct Plan {
     pub start: Start,
     pub base: Digest,
     pub git_dir: Option<Digest>,
-    /// Whether the guest's agent exports commits, volumes, synced paths and a sandbox's artifacts.
-    /// That of a sandbox which an earlier release has paused does not.
+    /// Whether the guest's agent exports commits, volumes, synced paths and a sandbox's artifacts,
+    /// and keeps its service's output. That of a sandbox from an earlier release does not.
     #[serde(default)]
-    pub exports_parts: bool,
+    pub agent_is_current: bool,
     pub disk_bytes: u64,
     pub read_only: bool,
     pub export: ExportOptions,
@@ -48,9 +48,26 @@ pub struct Plan {
     pub containment: Containment,
     #[serde(default)]
     pub routing: Routing,
+    /// The variables of the task or the sandbox, if the template has commands that get them.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub env: BTreeMap<String, String>,
 }
 
 impl Plan {
+    /// Passes these variables on to `on_claim`, and to a service that starts after the claim.
+    pub fn set_variables(&mut self, env: &BTreeMap<String, String>) {
+        if self.settings.start.is_some() || self.settings.on_claim.is_some() {
+            self.env = env.clone();
+        }
+    }
+
+    /// The template's settings, with the variables of the claim.
+    pub fn claimed_settings(&self) -> TemplateSettings {
+        let mut settings = self.settings.clone();
+        settings.env.extend(self.env.clone());
+        settings
+    }
+
     pub fn access(&self) -> Access {
         if self.read_only { Access::ReadOnly } else { Access::ReadWrite }
     }

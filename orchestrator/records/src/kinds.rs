@@ -3,7 +3,8 @@
 use std::collections::HashSet;
 
 use hotcell_api::{
-    AuditEntry, Command, Diff, Key, Result, RunState, Sandbox, SandboxState, Task, Trust,
+    AuditEntry, BuildStatus, Command, Diff, Key, Result, RunState, Sandbox, SandboxState, Task,
+    Trust,
 };
 
 use crate::{Record, Tables};
@@ -86,6 +87,14 @@ impl Record for AuditEntry {
     }
 }
 
+impl Record for BuildStatus {
+    const TABLE: &str = "builds";
+
+    fn key(&self) -> String {
+        self.build.clone()
+    }
+}
+
 impl Tables<'_> {
     pub fn set_idempotency_key(&self, task: &str, key: &str, request_hash: &str) -> Result<()> {
         self.execute(
@@ -111,6 +120,14 @@ impl Tables<'_> {
     pub fn insert_diff(&self, tenant: &str, diff: &Diff) -> Result<u64> {
         self.delete(diff)?;
         self.insert(tenant, diff, &())
+    }
+
+    /// Inserts a build, and deletes the tenant's builds before its newest `kept`.
+    pub fn insert_build(&self, tenant: &str, build: &BuildStatus, kept: u32) -> Result<()> {
+        self.insert(tenant, build, &())?;
+        let old =
+            "SELECT id FROM builds WHERE tenant = ?1 ORDER BY sequence DESC LIMIT -1 OFFSET ?2";
+        self.execute(&format!("DELETE FROM builds WHERE id IN ({old})"), (tenant, kept))
     }
 
     pub fn mark_cancelled(&self, task: &str) -> Result<()> {
@@ -156,15 +173,18 @@ impl Tables<'_> {
         Ok(self.row("SELECT tenant FROM keys WHERE id = ?1", [key])?.map(|(tenant,)| tenant))
     }
 
-    /// The digests of the tenant's own templates that unfinished work needs.
+    /// The digests of the tenant's own templates that unfinished work or a service needs.
     pub fn templates_in_use(&self, tenant: &str) -> Result<HashSet<String>> {
         let of = |table| {
             format!(
                 "SELECT job ->> '$.plan.own_template' AS used FROM {table} WHERE tenant = ?1 AND NOT finished AND used NOTNULL"
             )
         };
-        let mut statement =
-            self.0.prepare(&[Task::TABLE, Sandbox::TABLE, SNAPSHOTS].map(of).join(" UNION "))?;
+        let of_work = [Task::TABLE, Sandbox::TABLE, SNAPSHOTS].map(of).join(" UNION ");
+        let mut statement = self.0.prepare(&format!(
+            "{of_work} UNION SELECT value ->> '$.template_digest' AS used
+             FROM services, json_each(record, '$.revisions') WHERE tenant = ?1 AND used NOTNULL"
+        ))?;
         Ok(statement.query_map([tenant], |row| row.get(0))?.collect::<Result<_, _>>()?)
     }
 
@@ -206,7 +226,16 @@ impl Tables<'_> {
     /// Deletes all of a tenant's records except the tenant's own record, its audit log and its usage.
     pub fn empty_tenant(&self, tenant: &str) -> Result<()> {
         WORK.into_iter()
-            .chain([Key::TABLE, TEMPLATES, SNAPSHOTS, "volumes", "events", "webhooks"])
+            .chain([
+                Key::TABLE,
+                TEMPLATES,
+                SNAPSHOTS,
+                "volumes",
+                "events",
+                "webhooks",
+                "services",
+                "builds",
+            ])
             .try_for_each(|table| {
                 self.execute(&format!("DELETE FROM {table} WHERE tenant = ?1"), [tenant])
             })

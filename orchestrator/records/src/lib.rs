@@ -7,6 +7,7 @@ mod jobs;
 mod kinds;
 mod roots;
 mod schema;
+mod services;
 mod shared;
 mod unsynced;
 mod usage;
@@ -18,7 +19,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::{SystemTime, UNIX_EPOCH};
 
-use hotcell_api::{Code, Error, Result};
+use hotcell_api::{Code, Error, Result, Task};
 use hotcell_evidence::HostKeys;
 use hotcell_home::Disk;
 use hotcell_locks::{GroupCommit, Lock, MeteredMutex};
@@ -32,6 +33,7 @@ use tokio_util::sync::CancellationToken;
 
 pub use self::events::EventWatchers;
 pub use self::history::{charged_bytes, tenant_name};
+pub use self::services::{InstanceRow, ServiceRecord};
 pub use self::shared::{ADMINISTRATION, Content, DISOWNED, REMOVALS, ReplicaState, Table};
 pub use self::unsynced::UnsyncedFile;
 pub use self::usage::UsageRecord;
@@ -324,6 +326,21 @@ impl Records {
         .await
     }
 
+    /// Like [`Records::page`], for finished tasks, with the one that has ended last first.
+    pub async fn page_by_end(
+        &self,
+        tenant: &str,
+        paging: Paging,
+        wanted: impl Fn(&Task) -> bool + Send + 'static,
+    ) -> Result<(Vec<Task>, Option<String>)> {
+        let owner = tenant.to_owned();
+        self.scanning(tenant, move |records| {
+            let order = (schema::END_POSITION, "finished AND");
+            paging.fill(records.scan_by(order, Some(&owner), "", paging.before), wanted)
+        })
+        .await
+    }
+
     /// Like [`Records::page`], but reads only the records with these keys.
     pub async fn page_among<R: Record>(
         &self,
@@ -366,10 +383,21 @@ impl Records {
         parent: &str,
         before: i64,
     ) -> impl Iterator<Item = Result<Positioned<R>>> {
+        self.scan_by(("sequence", ""), tenant, parent, before)
+    }
+
+    /// `position` and `condition` are pieces of SQL.
+    fn scan_by<R: Record>(
+        &self,
+        (position, condition): (&'static str, &'static str),
+        tenant: Option<&str>,
+        parent: &str,
+        before: i64,
+    ) -> impl Iterator<Item = Result<Positioned<R>>> {
         let owner = if tenant.is_some() { "tenant = ?1" } else { "?1 IS NULL" };
         let query = format!(
-            "SELECT sequence, record FROM {} WHERE {owner} AND parent = ?2 AND sequence < ?3
-             ORDER BY sequence DESC LIMIT 1",
+            "SELECT {position}, record FROM {} WHERE {condition} {owner} AND parent = ?2 AND {position} < ?3
+             ORDER BY {position} DESC LIMIT 1",
             R::TABLE
         );
         let mut before = Some(before);

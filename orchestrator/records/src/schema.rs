@@ -17,6 +17,7 @@ const MIGRATIONS: &[fn() -> String] = &[
     unsynced_files,
     volumes,
     usage_and_events,
+    services_and_builds,
 ];
 
 fn tasks() -> String {
@@ -158,6 +159,19 @@ fn usage_and_events() -> String {
         CREATE INDEX large_events ON events (tenant) WHERE length(record) > 4096;
         CREATE INDEX shared_events ON shared (tenant, revision) WHERE kind = 'events';";
     script
+}
+
+/// Orders finished tasks by their end: its milliseconds, and then six digits that break ties.
+pub(crate) const END_POSITION: &str = "(COALESCE(CAST(round((julianday(record ->> '$.finished_at') - 2440587.5) * 86400000) AS INTEGER), 0) * 1000000 + sequence % 1000000)";
+
+fn services_and_builds() -> String {
+    let script = ["services", "builds"].map(table).concat();
+    format!(
+        "{script}
+        CREATE INDEX instances ON sandboxes (record ->> '$.instance.service_id', finished,
+            record ->> '$.instance.key_hash', record ->> '$.instance.revision', record ->> '$.state');
+        CREATE INDEX tasks_by_end ON tasks (tenant, {END_POSITION}) WHERE finished;"
+    )
 }
 
 fn table(name: &str) -> String {

@@ -33,14 +33,16 @@ pub enum Table {
     Usage,
     Event,
     Webhook,
+    Service,
+    Build,
 }
 
 impl Table {
-    const ALL: [Self; 13] = {
+    const ALL: [Self; 15] = {
         use Table::*;
         [
             Tenant, Key, Audit, Template, Snapshot, Command, Diff, Sandbox, Task, Volume, Usage,
-            Event, Webhook,
+            Event, Webhook, Service, Build,
         ]
     };
 
@@ -59,6 +61,8 @@ impl Table {
             Self::Usage => "usage",
             Self::Event => "events",
             Self::Webhook => "webhooks",
+            Self::Service => "services",
+            Self::Build => "builds",
         }
     }
 
@@ -75,7 +79,7 @@ impl Table {
     fn batch(self, row: &str, is_removal: bool) -> String {
         match self {
             Self::Tenant | Self::Key | Self::Audit => format!("'{ADMINISTRATION}'"),
-            Self::Template | Self::Snapshot | Self::Webhook => {
+            Self::Template | Self::Snapshot | Self::Webhook | Self::Service | Self::Build => {
                 format!("'{}' || {row}.tenant", self.batch_of(""))
             }
             _ if is_removal => format!("'{REMOVALS}'"),
@@ -193,6 +197,7 @@ impl Tables<'_> {
             Table::Volume,
             Table::Usage,
             Table::Webhook,
+            Table::Service,
         ];
         let any =
             tables.map(|kind| format!("EXISTS (SELECT 1 FROM {}) OR ", kind.table())).concat();

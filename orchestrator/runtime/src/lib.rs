@@ -36,7 +36,7 @@ pub use enclosure::{Enclosure, Entrance};
 pub use hotcell_overlay::Error as ExportError;
 pub use jail::{JailConfig, Jails, LimitHits, Network};
 pub use machine::{BuiltIn, DriveRate, Machine, Runtime};
-pub use service::{Readiness, Service, connect, run_to_end};
+pub use service::{Readiness, Service, connect, reseed, run_to_end};
 pub use shared_memory::Reservation;
 pub use snapshot::Snapshot;
 pub use vm::{Priority, Tracking, Vm, escape_for_message, expect_done, renewal};

@@ -1,14 +1,16 @@
 //! A template's service: a command that is running and ready in every guest of that template.
 
-use hotcell_api::Code;
 use std::future::ready;
 use std::time::Duration;
 
 use anyhow::{Result, bail};
+use hotcell_api::Code;
 use hotcell_evidence::Masker;
 use hotcell_protocol::files::{FileOperation, FileRequest};
 use hotcell_protocol::host::{Call, Link};
-use hotcell_protocol::{Channel, Command, LinkError, Reply, Request, Status};
+use hotcell_protocol::{
+    Channel, Command, LinkError, Renewal, Reply, Request, ServiceRequest, Status,
+};
 use serde::Serialize;
 use tokio::time::{sleep, timeout};
 
@@ -18,8 +20,11 @@ use crate::host::last_lines;
 const POLL: Duration = Duration::from_millis(100);
 const TAIL_BYTES: usize = 8 << 10;
 const TAIL_LINES: usize = 20;
+/// OpenSSL reseeds itself from the kernel once its seed is an hour old. So a service that goes into a
+/// snapshot starts with its clock this far behind, and every clone draws its own seed.
+const CLOCK_LAG: Duration = Duration::from_mins(65);
 
-#[derive(Debug, Clone, Default, Serialize)]
+#[derive(Debug, Clone, Default, PartialEq, Serialize)]
 pub struct Service {
     /// The working directory, which is made if the image lacks it.
     pub directory: Option<String>,
@@ -27,13 +32,12 @@ pub struct Service {
     /// The service is ready once all of these checks have passed.
     pub ready: Vec<Readiness>,
     pub timeout: Duration,
-    /// Start the service in each VM, instead of once before the snapshot. All clones of a process
-    /// have the same keys and random state, so a service may be in a snapshot only if it renews
-    /// those.
+    /// Start the service in each VM, instead of once before the snapshot, whose clones would all have
+    /// the keys that the service has made.
     pub starts_in_each_clone: bool,
 }
 
-#[derive(Debug, Clone, Serialize)]
+#[derive(Debug, Clone, PartialEq, Serialize)]
 pub enum Readiness {
     Port(u16),
     Command(Command),
@@ -58,8 +62,13 @@ impl Tail {
 }
 
 impl Service {
-    /// Starts the service, and returns once it is ready. Its later output is discarded.
+    /// Starts the service, and returns once it is ready.
     pub async fn start(&self, link: &Link) -> Result<()> {
+        self.start_masked(link, &Masker::default()).await
+    }
+
+    /// Like [`Service::start`], in a guest that has secrets.
+    pub async fn start_masked(&self, link: &Link, masker: &Masker) -> Result<()> {
         if let Some(directory) = &self.directory {
             let request = FileRequest {
                 is_privileged: false,
@@ -72,22 +81,28 @@ impl Service {
             timeout(self.timeout, link.call(Request::File(request)).reply()).await??;
         }
         let Some(start) = &self.start else { return Ok(()) };
-        let (call, mut output, mut last_failure) =
-            (link.call(Request::Exec(start.clone())), Tail::default(), String::new());
+        let started = link.call(Request::Service(ServiceRequest::Start(start.clone())));
+        let call = link.call(Request::Service(ServiceRequest::Follow { is_recorded: false }));
+        timeout(crate::rehearsal::TIMEOUT, crate::expect_done(&started)).await??;
+        self.await_start(link, &call, masker).await
+    }
+
+    /// Waits until the service, which `call` runs, is ready. An error has its output.
+    pub async fn await_start(&self, link: &Link, call: &Call, masker: &Masker) -> Result<()> {
+        let (mut output, mut last_failure) = (Tail::default(), String::new());
         let failed = async {
-            match follow(&call, &Masker::default(), |bytes| {
+            let take = |bytes: Vec<u8>| {
                 output.add(&bytes);
                 ready(())
-            })
-            .await?
-            {
+            };
+            match follow(call, masker, take).await? {
                 // A start command that succeeds may have left a daemon running, so keep waiting for
                 // the checks.
                 None => std::future::pending().await,
                 Some(failure) => anyhow::Ok(failure),
             }
         };
-        let checked = timeout(self.timeout, self.await_readiness(link, &mut last_failure));
+        let checked = timeout(self.timeout, self.await_readiness(link, masker, &mut last_failure));
         let summary = tokio::select! {
             biased;
             failure = failed => format!("the start command {}", failure?),
@@ -102,15 +117,29 @@ impl Service {
         Err(output.error(summary).into())
     }
 
-    /// Starts the service in a VM that was restored on demand, unless it is in the snapshot and so
-    /// runs already.
+    /// Starts the service in a VM that is about to become a snapshot, if it belongs there.
+    pub(crate) async fn start_for_snapshot(&self, link: &Link) -> Result<()> {
+        if self.starts_in_each_clone {
+            return Ok(());
+        } else if self.start.is_some() {
+            let now = crate::renewal(false)?;
+            renew(link, Renewal { unix_time: now.unix_time.saturating_sub(CLOCK_LAG), ..now })
+                .await?;
+        }
+        self.start(link).await
+    }
+
+    /// Gives a new clone a service with random state of its own: by reseeding the one from the
+    /// snapshot, or else by starting it.
     pub async fn start_in_clone(&self, link: &Link) -> Result<()> {
-        if !self.starts_in_each_clone {
+        if self.start.is_none() {
             return Ok(());
         }
-        // Reseed the kernel's random generator first, since it still has the snapshot's state.
-        let renewed = link.call(Request::Thaw(crate::renewal(true)?));
-        timeout(crate::rehearsal::TIMEOUT, crate::expect_done(&renewed)).await??;
+        // The kernel's random generator comes first, since it still has the snapshot's state.
+        renew(link, crate::renewal(true)?).await?;
+        if !self.starts_in_each_clone && reseed(link).await?.is_none() {
+            return Ok(());
+        }
         self.start(link).await
     }
 
@@ -118,44 +147,75 @@ impl Service {
     /// lowest priority. The checks also map the pages that the service needs to answer.
     pub async fn warm_up(&self, link: &Link) -> Result<()> {
         let limit = self.timeout.max(crate::rehearsal::TIMEOUT);
+        Self { timeout: limit, ..self.clone() }.start_in_clone(link).await?;
         if self.starts_in_each_clone {
-            return Self { timeout: limit, ..self.clone() }.start_in_clone(link).await;
+            return Ok(());
         }
-        let mut last_failure = String::new();
-        let checked = timeout(limit, self.await_readiness(link, &mut last_failure)).await;
+        let (mut last_failure, unmasked) = (String::new(), Masker::default());
+        let checked =
+            timeout(limit, self.await_readiness(link, &unmasked, &mut last_failure)).await;
         checked.map_err(|_| {
             Code::BuildFailed.because(format!("a clone's service is not ready: {last_failure}"))
         })?
     }
 
-    async fn await_readiness(&self, link: &Link, last_failure: &mut String) -> Result<()> {
+    async fn await_readiness(
+        &self,
+        link: &Link,
+        masker: &Masker,
+        last_failure: &mut String,
+    ) -> Result<()> {
         *last_failure = "the check has not ended".into();
         for check in &self.ready {
-            loop {
-                *last_failure = match check {
-                    Readiness::Port(port) => match connect(link, *port).await? {
-                        Ok(_) => break,
-                        Err(reason) => format!("port {port}: {reason}"),
-                    },
-                    Readiness::Command(command) => {
-                        match run_to_end(
-                            link,
-                            "the check",
-                            command.clone(),
-                            &Masker::default(),
-                            |_| ready(()),
-                        )
-                        .await
-                        {
-                            Ok(()) => break,
-                            Err(error) => error.downcast::<hotcell_api::Error>()?.message,
-                        }
-                    }
-                };
+            while let Some(failure) = check.failure(link.call(check.request()), masker).await? {
+                *last_failure = failure;
                 sleep(POLL).await;
             }
         }
         Ok(())
+    }
+}
+
+impl Readiness {
+    /// The same check, which fails once it has taken `limit`.
+    pub fn within(&self, limit: Duration) -> Self {
+        match self {
+            Self::Port(port) => Self::Port(*port),
+            Self::Command(command) => {
+                Self::Command(Command { timeout: Some(limit), ..command.clone() })
+            }
+        }
+    }
+
+    pub fn request(&self) -> Request {
+        match self {
+            Self::Port(port) => Request::Connect { port: *port },
+            Self::Command(command) => Request::Exec(command.clone()),
+        }
+    }
+
+    /// Waits for the `call` of [`Readiness::request`], and returns why the check has failed, if it has.
+    pub async fn failure(&self, call: Call, masker: &Masker) -> Result<Option<String>> {
+        if let Self::Port(port) = self {
+            return Ok(connected(call).await?.err().map(|reason| format!("port {port}: {reason}")));
+        }
+        let failure = await_end(&call, "the check", masker, |_| ready(())).await?;
+        Ok(failure.map(|error| error.message))
+    }
+}
+
+async fn renew(link: &Link, renewal: Renewal) -> Result<()> {
+    let renewed = link.call(Request::Thaw(renewal));
+    timeout(crate::rehearsal::TIMEOUT, crate::expect_done(&renewed)).await?
+}
+
+/// Reseeds the service's Python and Node.js processes. Returns why that failed, if it did.
+pub async fn reseed(link: &Link) -> Result<Option<String>> {
+    let call = link.call(Request::Service(ServiceRequest::Reseed));
+    match timeout(crate::rehearsal::TIMEOUT, call.reply()).await?? {
+        Reply::Done => Ok(None),
+        Reply::Refused(reason) => Ok(Some(escape_for_message(&reason))),
+        _ => bail!(LinkError::Violation("a reply fits no request".into())),
     }
 }
 
@@ -165,17 +225,26 @@ pub async fn run_to_end<F: Future<Output = ()>>(
     title: &str,
     command: Command,
     masker: &Masker,
-    mut show: impl FnMut(Vec<u8>) -> F,
+    show: impl FnMut(Vec<u8>) -> F,
 ) -> Result<()> {
-    let (call, mut output) = (link.call(Request::Exec(command)), Tail::default());
+    let failure = await_end(&link.call(Request::Exec(command)), title, masker, show).await?;
+    failure.map_or(Ok(()), |error| Err(error.into()))
+}
+
+/// Returns how the command failed, with the end of its output, or `None` if it succeeded.
+async fn await_end<F: Future<Output = ()>>(
+    call: &Call,
+    title: &str,
+    masker: &Masker,
+    mut show: impl FnMut(Vec<u8>) -> F,
+) -> Result<Option<hotcell_api::Error>> {
+    let mut output = Tail::default();
     let take = |bytes: Vec<u8>| {
         output.add(&bytes);
         show(bytes)
     };
-    match follow(&call, masker, take).await? {
-        None => Ok(()),
-        Some(failure) => Err(output.error(format!("{title} {failure}")).into()),
-    }
+    let failure = follow(call, masker, take).await?;
+    Ok(failure.map(|failure| output.error(format!("{title} {failure}"))))
 }
 
 /// Passes stdout and stderr to `take`. Returns how the command failed, or `None` if it succeeded.
@@ -216,7 +285,10 @@ async fn follow<F: Future<Output = ()>>(
 
 /// Connects to a port in the guest. The inner error is the guest's reason for refusing.
 pub async fn connect(link: &Link, port: u16) -> Result<Result<Call, String>, LinkError> {
-    let call = link.call_with_backpressure(Request::Connect { port }).await;
+    connected(link.call_with_backpressure(Request::Connect { port }).await).await
+}
+
+async fn connected(call: Call) -> Result<Result<Call, String>, LinkError> {
     let refusal = tokio::select! {
         reply = call.reply() => Some(reply?),
         connected = call.read(Channel::Stderr) => connected.map(|_| None)?,

@@ -99,9 +99,7 @@ impl Snapshot {
         // Whatever the rehearsal loads from the root image ends up in the pages that all clones
         // share.
         vm.rehearse_for_snapshot().await?;
-        if !self.machine.service.starts_in_each_clone {
-            self.machine.service.start(vm.link()).await?;
-        }
+        self.machine.service.start_for_snapshot(vm.link()).await?;
         let jail = vm.pause_and_snapshot().await?;
         let (dir, partial) = (self.dir.clone(), self.dir.with_extension("partial"));
         blocking(move || {

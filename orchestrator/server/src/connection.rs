@@ -1,5 +1,6 @@
 //! HTTP on one connection.
 
+use std::net::IpAddr;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -8,15 +9,15 @@ use std::time::Duration;
 
 use axum::Router;
 use axum::body::{Body, HttpBody};
-use axum::http::{Request, StatusCode};
+use axum::http::{HeaderValue, Request, StatusCode, Version, header};
 use bytes::Bytes;
 use hotcell_api::Code;
 use hyper::body::{Frame, Incoming, SizeHint};
-use hyper::server::conn::http1;
+use hyper::server::conn::{http1, http2};
 use hyper::service::{Service, service_fn};
-use hyper_util::rt::{TokioIo, TokioTimer};
+use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
-use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, copy, sink};
+use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncWrite, AsyncWriteExt, BufReader, copy, sink};
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
@@ -31,18 +32,43 @@ const BUFFER_BYTES: usize = 128 << 10;
 /// client lose our response.
 const LINGER: Duration = Duration::from_secs(2);
 
+/// How a connection in HTTP/2 starts. No method of HTTP/1 has this name.
+const PREFACE: &[u8] = b"PRI ";
+const MAX_STREAMS: u32 = 256;
+
+/// The other end of a connection. One on the Unix socket has no address.
+#[derive(Clone, Copy, Default)]
+pub struct Client {
+    pub address: Option<IpAddr>,
+    pub has_tls: bool,
+}
+
 pub async fn serve(
     stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
-    slot: Arc<Slot>,
+    (client, slot): (Client, Arc<Slot>),
     router: Router,
     request_timeout: Duration,
     stop: CancellationToken,
 ) {
     let (routes, is_exempt) = (TowerToHyperService::new(router), Arc::<AtomicBool>::default());
-    let stream = StallGuard::new(stream, request_timeout, is_exempt.clone());
+    // Reads that are larger than this buffer pass it by.
+    let mut stream = BufReader::with_capacity(
+        PREFACE.len(),
+        StallGuard::new(stream, request_timeout, is_exempt.clone()),
+    );
+    let Some(Ok(Ok(start))) =
+        stop.run_until_cancelled(timeout(request_timeout, stream.fill_buf())).await
+    else {
+        return;
+    };
+    let is_http2 = start == PREFACE;
     let service = service_fn(move |mut request: Request<Incoming>| {
         let (busy, is_exempt) = (Busy::new(slot.clone()), is_exempt.clone());
         request.extensions_mut().insert(slot.clone());
+        request.extensions_mut().insert(client);
+        if request.version() == Version::HTTP_2 {
+            add_http1_headers(&mut request);
+        }
         let response = routes.call(request);
         async move {
             response.await.map(|response| {
@@ -51,11 +77,29 @@ pub async fn serve(
                 let is_live = response.body().size_hint().exact().is_none()
                     && response.extensions().get::<Download>().is_none();
                 let is_tunnel = response.status() == StatusCode::SWITCHING_PROTOCOLS;
-                is_exempt.store(is_live || is_tunnel, Ordering::Relaxed);
+                is_exempt.store((is_live || is_tunnel) && !is_http2, Ordering::Relaxed);
                 response.map(|body| Answer { body, _busy: busy })
             })
         }
     });
+    if is_http2 {
+        let mut builder = http2::Builder::new(TokioExecutor::new());
+        builder
+            .timer(TokioTimer::new())
+            .keep_alive_interval(request_timeout)
+            .keep_alive_timeout(request_timeout);
+        builder
+            .max_concurrent_streams(MAX_STREAMS)
+            .max_header_list_size(BUFFER_BYTES as u32)
+            .max_send_buf_size(BUFFER_BYTES);
+        let mut connection =
+            std::pin::pin!(builder.serve_connection(TokioIo::new(stream), service));
+        if stop.run_until_cancelled(&mut connection).await.is_none() {
+            connection.as_mut().graceful_shutdown();
+            let _ = connection.await;
+        }
+        return;
+    }
     let mut connection = http1::Builder::new()
         .timer(TokioTimer::new())
         .header_read_timeout(request_timeout)
@@ -79,11 +123,24 @@ pub async fn serve(
     let _ = timeout(LINGER, farewell).await;
 }
 
+/// HTTP/2 has the host in the URI, and may split the cookies over several headers.
+fn add_http1_headers(request: &mut Request<Incoming>) {
+    let host = request.uri().authority().and_then(|it| HeaderValue::from_str(it.as_str()).ok());
+    let headers = request.headers_mut();
+    let cookies = Vec::from_iter(headers.get_all(header::COOKIE).iter().map(HeaderValue::as_bytes))
+        .join(&b"; "[..]);
+    let cookies = HeaderValue::from_bytes(&cookies).ok().filter(|it| !it.is_empty());
+    for (name, value) in [(header::HOST, host), (header::COOKIE, cookies)] {
+        value.map(|value| headers.insert(name, value));
+    }
+}
+
 /// Marks the connection as busy until it is dropped.
 struct Busy(Arc<Slot>);
 
 impl Busy {
     fn new(slot: Arc<Slot>) -> Self {
+        slot.requests.fetch_add(1, Ordering::Relaxed);
         slot.set(Activity::Anonymous);
         Self(slot)
     }
@@ -91,7 +148,9 @@ impl Busy {
 
 impl Drop for Busy {
     fn drop(&mut self) {
-        self.0.set(Activity::Idle);
+        if self.0.requests.fetch_sub(1, Ordering::Relaxed) == 1 {
+            self.0.set(Activity::Idle);
+        }
     }
 }
 

@@ -8,10 +8,10 @@ mod connection;
 mod dashboard;
 mod download;
 mod e2b;
-
 mod exposed;
 mod extract;
 mod fleet;
+mod front_door;
 mod listen;
 mod log;
 mod metering;
@@ -19,6 +19,7 @@ mod problem;
 mod routes;
 mod slots;
 mod stall;
+mod visitor;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -56,6 +57,7 @@ struct App {
     hand_over: mpsc::Sender<Caller>,
     e2b: e2b::Shared,
     fleet: Option<InFleet>,
+    upstreams: front_door::Upstreams,
 }
 
 #[derive(Clone)]
@@ -156,6 +158,7 @@ async fn run(
         hand_over,
         e2b: Arc::default(),
         fleet,
+        upstreams: front_door::Upstreams::start(),
     });
     let stop_listening = CancellationToken::new();
     let connections = listeners.serve(

@@ -2,7 +2,7 @@
 
 use std::fs::{self, Permissions};
 use std::io;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::os::unix::fs::{PermissionsExt, chown};
 use std::sync::Arc;
 use std::time::Duration;
@@ -18,15 +18,17 @@ use socket2::SockRef;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, TcpSocket, TcpStream, UnixListener};
 use tokio::time::{sleep, timeout};
-use tokio_rustls::TlsAcceptor;
 use tokio_rustls::rustls::ServerConfig;
 use tokio_rustls::rustls::pki_types::pem::PemObject;
 use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use tokio_rustls::server::TlsStream;
+use tokio_rustls::{LazyConfigAcceptor, TlsAcceptor};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use crate::auth::Transport;
-use crate::connection;
+use crate::connection::{self, Client};
+use crate::front_door::is_of_a_service;
 use crate::slots::Slots;
 
 const GROUP: &str = "hotcell";
@@ -78,7 +80,7 @@ impl Listeners {
         let (unix, local) = (self.unix, acceptor(Transport::Socket, None));
         connections.spawn(Lock::Accepting.meter_polls(async move {
             while let Some(accepted) = local.stop.run_until_cancelled(unix.accept()).await {
-                local.handle(accepted.map(|(stream, _)| stream)).await;
+                local.handle(accepted.map(|(stream, _)| (stream, None))).await;
             }
         }));
         let clients = self.tcp.map(|tcp| (tcp, acceptor(Transport::Tcp, self.tls)));
@@ -86,7 +88,10 @@ impl Listeners {
         for (tcp, remote) in clients.into_iter().chain(peers) {
             connections.spawn(Lock::Accepting.meter_polls(async move {
                 while let Some(accepted) = remote.stop.run_until_cancelled(tcp.accept()).await {
-                    remote.handle(accepted.and_then(|(stream, _)| tune(stream))).await;
+                    let tuned = accepted.and_then(|(stream, from)| {
+                        Ok((tune(stream)?, Some(from.ip().to_canonical())))
+                    });
+                    remote.handle(tuned).await;
                 }
             }));
         }
@@ -158,10 +163,13 @@ struct Acceptor {
 impl Acceptor {
     async fn handle(
         &self,
-        accepted: io::Result<impl AsyncRead + AsyncWrite + Unpin + Send + 'static>,
+        accepted: io::Result<(
+            impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
+            Option<IpAddr>,
+        )>,
     ) {
-        let stream = match accepted {
-            Ok(stream) => stream,
+        let (stream, address) = match accepted {
+            Ok(accepted) => accepted,
             Err(error) => {
                 tracing::warn!(%error, "cannot accept a connection");
                 return sleep(Duration::from_millis(100)).await;
@@ -171,12 +179,26 @@ impl Acceptor {
         let (router, tls, request_timeout, stop) =
             (self.router.clone(), self.tls.clone(), self.request_timeout, self.stop.clone());
         self.connections.spawn(slot.evicted.clone().run_until_cancelled_owned(async move {
+            let client = (Client { address, has_tls: tls.is_some() }, slot);
             let Some(tls) = tls else {
-                return connection::serve(stream, slot, router, request_timeout, stop).await;
+                return connection::serve(stream, client, router, request_timeout, stop).await;
             };
-            if let Ok(Ok(stream)) = timeout(request_timeout, tls.accept(stream)).await {
-                connection::serve(stream, slot, router, request_timeout, stop).await;
+            if let Ok(Ok(stream)) = timeout(request_timeout, accept_tls(&tls, stream)).await {
+                connection::serve(stream, client, router, request_timeout, stop).await;
             }
         }));
     }
+}
+
+/// Offers HTTP/2 only to a client that asks for a service. The API's tunnels need HTTP/1.
+async fn accept_tls<S: AsyncRead + AsyncWrite + Unpin>(
+    tls: &TlsAcceptor,
+    stream: S,
+) -> io::Result<TlsStream<S>> {
+    let (start, mut config) =
+        (LazyConfigAcceptor::new(Default::default(), stream).await?, tls.config().clone());
+    if start.client_hello().server_name().is_some_and(is_of_a_service) {
+        Arc::make_mut(&mut config).alpn_protocols = vec!["h2".into(), "http/1.1".into()];
+    }
+    start.into_stream(config).await
 }

@@ -2,6 +2,7 @@
 //! is closed, so that such clients cannot lock others out.
 
 use std::collections::BTreeMap;
+use std::sync::atomic::AtomicUsize;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
@@ -40,6 +41,8 @@ pub struct Slots {
 pub struct Slot {
     /// The connection must close when this is cancelled.
     pub evicted: CancellationToken,
+    /// How many requests are open. Only HTTP/2 has more than one.
+    pub requests: AtomicUsize,
     queues: Arc<Mutex<Queues>>,
     since: Mutex<u64>,
     _room: Option<OwnedSemaphorePermit>,
@@ -64,8 +67,8 @@ impl Slots {
                 break room.ok();
             }
         };
-        let (evicted, since) = Default::default();
-        let slot = Slot { evicted, queues: self.queues.clone(), since, _room: room };
+        let (evicted, requests, since) = Default::default();
+        let slot = Slot { evicted, requests, queues: self.queues.clone(), since, _room: room };
         slot.set(Activity::Idle);
         slot
     }

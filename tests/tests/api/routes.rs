@@ -81,6 +81,13 @@ fn what_another_tenant_has_looks_like_nothing() {
         )
         .ok();
     owner.post("volumes", json!({ "name": "its-volume" })).ok();
+    owner
+        .send(
+            "PUT",
+            "services/its-service",
+            hotcell_e2e::service::request("v1", json!({})).to_string(),
+        )
+        .ok();
     // It gets no event, since nothing here is denied.
     daemon().hotcell(&["tenant", "set", "possessor", "--allow", "127.0.0.1:1"]).ok();
     let webhook =
@@ -94,6 +101,7 @@ fn what_another_tenant_has_looks_like_nothing() {
         ("tenant", "possessor".into()),
         ("template", "its-template".into()),
         ("volume", "its-volume".into()),
+        ("service", "its-service".into()),
         ("webhook", text(&webhook["webhook"])),
         ("tree", text(&task["result"])),
         ("blob", digest("private\n")),

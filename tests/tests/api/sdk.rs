@@ -55,6 +55,11 @@ fn python_runs_tasks_and_sandboxes() {
 }
 
 #[test]
+fn python_deploys_services() {
+    check("services");
+}
+
+#[test]
 fn python_brings_commits_in_and_out() {
     check("commits");
 }

@@ -7,6 +7,7 @@ mod devcontainers;
 mod guests;
 mod network;
 mod saving;
+mod services;
 mod sharing;
 
 use std::process::Command;

@@ -15,16 +15,34 @@ fn finish(api: &Api, script: &str) -> Value {
     api.finished(&text(&api.post("tasks", request).ok()["task"]))
 }
 
-#[test]
-fn an_operator_can_use_it_in_chromium() {
-    let (instance, url) = on_containers("dashboard-browser", &["container"]);
-    let operator = json!({ "scope": "admin", "trust": "internal" });
-    let operator = text(&instance.api().post("keys", operator).ok()["key"]);
+pub fn script(name: &str, url: &str, key: &str) -> Command {
     let mut python = Command::new("python3");
-    python.args(["-c", include_str!("dashboard.py")]);
-    python.env("HOTCELL_URL", url).env("HOTCELL_KEY", operator).env("NO_PROXY", "*").run().ok();
+    python.arg(format!("{}/tests/clients/dashboard/{name}.py", env!("CARGO_MANIFEST_DIR")));
+    python
+        .env("HOTCELL_URL", url)
+        .env("HOTCELL_KEY", key)
+        .env("NO_PROXY", "*")
+        .env("PYTHONDONTWRITEBYTECODE", "1");
+    python
+}
+
+/// Runs a script against a daemon of its own.
+fn browse(name: &str) {
+    let (instance, url) = on_containers(&format!("dashboard-{name}"), &["container"]);
+    let operator = json!({ "scope": "admin", "trust": "internal" });
+    script(name, &url, &text(&instance.api().post("keys", operator).ok()["key"])).run().ok();
     // The log would blank a key, and leave this in its place.
     assert!(!instance.log().contains("[key]") && !instance.log().contains("ERROR"));
+}
+
+#[test]
+fn an_operator_can_follow_tasks_in_chromium() {
+    browse("tasks");
+}
+
+#[test]
+fn an_operator_can_steer_sandboxes_and_see_services_and_builds_in_chromium() {
+    browse("sandboxes");
 }
 
 #[test]

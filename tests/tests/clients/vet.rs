@@ -88,6 +88,10 @@ fn it_tells_findings_from_failed_tests_and_only_the_base_can_accept_one() {
     );
     assert_eq!(ledger[read["lines"][0].as_u64().unwrap() as usize - 1]["action"], "decoy");
     assert_eq!(result["findings"][2]["processes"][0]["argv"], json!(["sh", "test"]));
+    let url = text(&daemon().hotcell(&["status", "--json"]).ok().json()["url"]);
+    let key =
+        daemon().hotcell(&["key", "create", "--tenant", "default", "--scope", "read"]).ok().out();
+    crate::dashboard::script("verdicts", &url, key.trim()).arg(text(&result["task"])).run().ok();
 
     let alone = vet(&repository, "--json --rev honest").exits(1).json();
     assert_eq!(findings(&alone["findings"]), ["credentials.lookup ~/.aws/config"]);

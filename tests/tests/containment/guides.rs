@@ -94,13 +94,13 @@ fn the_security_team_catches_the_fork_and_keeps_the_evidence() {
 }
 
 #[test]
-fn the_service_answers_tasks_and_a_port_from_different_clones() {
+fn the_service_answers_tasks_and_its_address_from_different_clones() {
     // The example's script builds the same template, so here it costs no second snapshot.
     let guide = include_str!("../../../docs/guides/service.md");
     let guide = guide.replace("## 4.", "```sh\nweb/warm.sh\n```\n## 4.");
     let transcript = follow(&guide, &Directory::empty());
     let answers: HashSet<_> = transcript.lines().filter(|it| it.starts_with("hello, ")).collect();
-    assert_eq!(answers.len(), 4, "{transcript}");
+    assert_eq!(answers.len(), 8, "{transcript}");
 }
 
 #[test]

@@ -5,6 +5,7 @@ mod microvms;
 mod platform;
 mod quotas;
 mod resumes;
+mod services;
 mod serving;
 mod starting;
 mod storage;

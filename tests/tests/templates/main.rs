@@ -5,6 +5,7 @@ mod forks;
 mod hosts;
 mod pauses;
 mod ports;
+mod reseeding;
 mod sizes;
 mod trust;
 mod working_set;

@@ -12,6 +12,7 @@ pub use self::bench::*;
 pub use self::containment::*;
 pub use self::fleet::*;
 pub use self::sandbox::*;
+pub use self::service::*;
 pub use self::template::*;
 pub use self::tenancy::*;
 pub use self::usage::*;
@@ -28,6 +29,7 @@ mod bench;
 mod containment;
 mod fleet;
 mod sandbox;
+mod service;
 mod template;
 mod tenancy;
 mod usage;
@@ -183,6 +185,10 @@ Exit status:
     /// Delete a task with its output and its result
     #[command(after_help = examples!["hotcell delete TASK"])]
     Delete { task: String },
+    /// Serve a template at a stable address
+    #[command(subcommand)]
+    #[command(after_help = examples!["hotcell service deploy web --template web --port 8000", "hotcell service logs web"])]
+    Service(ServiceCommand),
     /// Keep files across sandboxes
     #[command(subcommand)]
     #[command(after_help = examples!["hotcell volume create models", "hotcell volume list"])]

@@ -24,6 +24,7 @@ pub mod report;
 pub mod results;
 pub mod run;
 pub mod sandbox;
+pub mod service;
 pub mod status;
 mod subject;
 mod summary;

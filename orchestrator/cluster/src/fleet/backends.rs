@@ -146,6 +146,10 @@ impl Replication for Backend {
         self.0.members.is_leader()
     }
 
+    fn is_home_of(&self, service: &str) -> bool {
+        self.cluster().is_ok_and(|cluster| cluster.host_for(service.as_bytes()).is_none())
+    }
+
     async fn begin_periodic_gc(&self) -> bool {
         if let Err(error) = self.0.forget_old_marks().await {
             tracing::error!(%error, "cannot remove the marks of old deletions");
@@ -248,6 +252,12 @@ impl SandboxDirectory for Backend {
 
     async fn take_from_lost_host(&self, tenant: &Arc<Tenant>, id: &str) -> Result<()> {
         self.cluster()?.take_from_lost_host(tenant, id).await
+    }
+
+    async fn take_if_unheld(&self, tenant: &Arc<Tenant>, id: &str) -> Result<()> {
+        let cluster = self.cluster()?;
+        cluster.locate_sandbox(id).await?;
+        cluster.take_from_lost_host(tenant, id).await
     }
 
     fn active_elsewhere(&self, tenant: &Tenant, only: Option<&str>) -> Vec<ActiveSandbox> {

@@ -198,7 +198,8 @@ impl Cluster {
     /// Picks one of the hosts that take work. All hosts pick the same for a key. `None` is this one.
     pub fn host_for(&self, key: &[u8]) -> Option<Peer> {
         let peers = self.fleet.members.open_peers().into_iter().map(|(peer, _)| Some(peer));
-        let is_open = !self.fleet.members.is_drained(&self.fleet.host);
+        let is_open = !self.fleet.members.is_drained(&self.fleet.host)
+            && !self.engine.host.lifecycle.draining.is_cancelled();
         peers.chain(is_open.then_some(None)).max_by_key(|host| self.draw(key, host)).flatten()
     }
 

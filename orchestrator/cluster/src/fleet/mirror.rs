@@ -242,6 +242,11 @@ impl Fleet {
         if let Some(engine) = engine.filter(|_| *kind == Table::Webhook) {
             engine.webhooks.note_change();
         }
+        if let Some(engine) = engine.filter(|_| *kind == Table::Service)
+            && let Err(error) = engine.services.reload(tenant, id)
+        {
+            tracing::error!(id, %error, "cannot take in another host's change");
+        }
         if matches!(kind, Table::Task | Table::Sandbox) {
             self.work_index.note(id, tenant, *revision, after.as_ref());
         }

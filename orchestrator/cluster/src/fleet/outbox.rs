@@ -91,7 +91,15 @@ impl Fleet {
                 return self.revert(kind, id).await.map(|()| true);
             } else if matches!(kind, Table::Usage | Table::Event) {
                 row.about.bytes = charged_bytes(&row.content.record);
-            } else if !matches!(kind, Table::Tenant | Table::Key | Table::Audit | Table::Webhook) {
+            } else if !matches!(
+                kind,
+                Table::Tenant
+                    | Table::Key
+                    | Table::Audit
+                    | Table::Webhook
+                    | Table::Service
+                    | Table::Build
+            ) {
                 let tenant = self.engine()?.guests.registry.with_id(&row.content.tenant);
                 let Some(tenant) = tenant else {
                     return self.revert(kind, id).await.map(|()| true);
@@ -177,7 +185,9 @@ impl Fleet {
             | Table::Audit
             | Table::Usage
             | Table::Event
-            | Table::Webhook => Dependencies::default(),
+            | Table::Webhook
+            | Table::Service
+            | Table::Build => Dependencies::default(),
         })
     }
 

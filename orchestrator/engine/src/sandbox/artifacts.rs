@@ -44,7 +44,7 @@ impl LiveSandbox {
 
     async fn store_artifacts(&self) -> Result<()> {
         let guest = self.attached_guest().ok().filter(|it| !it.link().is_closed());
-        let Some(guest) = guest.filter(|_| self.plan.exports_parts && !self.is_paused()) else {
+        let Some(guest) = guest.filter(|_| self.plan.agent_is_current && !self.is_paused()) else {
             return Ok(());
         };
         let _objects = self.tenant.pin_new_objects();

@@ -14,6 +14,7 @@ use hotcell_records::{Durability, Paging, Table, new_id};
 use hotcell_sync::lock;
 use hotcell_tenant::Tenant;
 use serde::{Deserialize, Serialize};
+use tokio::sync::RwLockReadGuard;
 use tokio_util::sync::CancellationToken;
 
 use super::driver::HAS_ENDED;
@@ -58,13 +59,18 @@ impl Sandboxes {
         tenant.run_detached(live.start_command(spec, job.into(), attach)).await
     }
 
+    /// Leaves out the template's service.
     pub async fn running_commands(
         &self,
         tenant: &Tenant,
         sandbox: &str,
     ) -> Result<Vec<RunningCommand>> {
         let live = self.live_sandbox(tenant, sandbox).await?;
-        Ok(lock(&live.commands).values().cloned().collect())
+        Ok(lock(&live.commands)
+            .values()
+            .filter(|it| !it.execution.record().service)
+            .cloned()
+            .collect())
     }
 
     pub async fn command(
@@ -121,20 +127,33 @@ impl LiveSandbox {
         let request = Request::Exec(wire_command(&spec, &self.service.config.tasks, true)?);
         let (was_paused, _in_use) = (self.is_paused(), self.wake().await?);
         let starting = self.workspace.read().await;
-        let link = &self.guest()?.link().clone();
-        let id = new_id('c')?;
-        let mut record = Command {
-            pid: None,
-            command: id.clone(),
-            sandbox: self.id.clone(),
-            run: Run::new(RunState::Running, &spec),
-        };
+        let mut record = self.new_command(&spec)?;
         if was_paused {
             record.run.notices = self.record().notices;
         }
+        self.record_and_send(starting, (record, job), request, attach).await
+    }
+
+    pub(super) fn new_command(&self, spec: &CommandSpec) -> Result<Command> {
+        let (command, run) = (new_id('c')?, Run::new(RunState::Running, spec));
+        Ok(Command { pid: None, service: false, command, sandbox: self.id.clone(), run })
+    }
+
+    /// Records a command, sends its request, and follows it from then on. `starting` keeps the guest
+    /// from being frozen until the request is sent.
+    pub(super) async fn record_and_send(
+        self: &Arc<Self>,
+        starting: RwLockReadGuard<'_, ()>,
+        (mut record, job): (Command, Arc<CommandJob>),
+        request: Request,
+        attach: bool,
+    ) -> Result<(Command, Option<Follower<Command>>)> {
+        let (link, id) = (&self.guest()?.link().clone(), record.command.clone());
         let execution = self.enter_command(record.clone(), job.clone());
         let recorded = match lock(&self.commands).len() {
-            ..=MAX_RUNNING_COMMANDS => Ok((self.tenant.id.clone(), record.clone(), job.clone())),
+            running if running <= MAX_RUNNING_COMMANDS || record.service => {
+                Ok((self.tenant.id.clone(), record.clone(), job.clone()))
+            }
             _ => Err(Code::Busy.because(format!(
                 "{MAX_RUNNING_COMMANDS} commands run in this sandbox; wait for one, or kill it"
             ))),

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use hotcell_api::{
-    Code, CommandSpec, Error, Result, Sandbox, SandboxRequest, SandboxState, check_labels,
-    timestamp,
+    Code, CommandSpec, Error, Instance, Result, Sandbox, SandboxRequest, SandboxState,
+    check_labels, timestamp,
 };
 use hotcell_guests::{Filters, Guest, LedgerRecorder, Plan, Ticket, Workspace, check_env};
 use hotcell_home::create_dir;
@@ -19,13 +19,16 @@ use super::e2b::E2bOptions;
 use super::live::{LiveSandbox, SandboxJob};
 
 const LEAST_IDLE: Duration = Duration::from_secs(1);
+/// The lifetime of an instance, which its service ends.
+const FOR_GOOD: Duration = Duration::from_hours(100 * 365 * 24);
 
-/// A sandbox request, with the options that only the E2B API sets.
+/// A sandbox request, with the options that only the E2B API or a service sets.
 #[derive(Default)]
 pub struct CreateSandbox {
     pub request: SandboxRequest,
     pub e2b_options: E2bOptions,
     pub filters: Filters,
+    pub instance: Option<Instance>,
 }
 
 fn check_caches(plan: &Plan) -> Result<()> {
@@ -71,23 +74,37 @@ impl Sandboxes {
     ) -> Result<Sandbox> {
         let mut plan = self.planner.plan(tenant, &order.request.sandbox, None).await?;
         plan.containment.add_filters(&self.config, tenant, std::mem::take(&mut order.filters))?;
+        let made = self.start_from_pool(tenant, plan, order).await?;
+        if let Some(live) = &made.0 {
+            live.await_listed_service().await;
+        }
+        made.claim().ok_or_else(Error::stopping)
+    }
+
+    pub(super) async fn start_from_pool(
+        self: &Arc<Self>,
+        tenant: &Arc<Tenant>,
+        plan: Plan,
+        order: CreateSandbox,
+    ) -> Result<RemoveOnDrop> {
         let load = plan.load(&self.catalog, tenant)?;
         let guests = self.guests.clone();
         let open = async move |recorder: Arc<LedgerRecorder>, plan| {
             Guest::open_sandbox(&guests, &recorder, &plan, Workspace::Blank).await
         };
-        let made = self.start_sandbox(tenant, (plan, load), order, open).await?;
-        made.claim().ok_or_else(Error::stopping)
+        self.start_sandbox(tenant, (plan, load), order, open).await
     }
 
     pub(super) async fn start_sandbox<F: Future<Output = Result<Guest>> + Send>(
         self: &Arc<Self>,
         tenant: &Arc<Tenant>,
-        (plan, load): (Plan, Load),
-        CreateSandbox { request, e2b_options, .. }: CreateSandbox,
+        (mut plan, load): (Plan, Load),
+        CreateSandbox { request, e2b_options, instance, .. }: CreateSandbox,
         open: impl FnOnce(Arc<LedgerRecorder>, Plan) -> F + Send + 'static,
     ) -> Result<RemoveOnDrop> {
-        let lifetime = self.lifetime(request.lifetime_ms)?;
+        let lifetime =
+            if instance.is_some() { FOR_GOOD } else { self.lifetime(request.lifetime_ms)? };
+        plan.set_variables(&request.env);
         check_labels(&request.labels)?;
         check_env(&request.env)?;
         if request.pause_after_idle_ms.is_some_and(|idle| Duration::from_millis(idle) < LEAST_IDLE)
@@ -122,6 +139,7 @@ impl Sandboxes {
                     };
                     let record = Sandbox {
                         labels: request.labels,
+                        instance,
                         pause_after_idle_ms: request.pause_after_idle_ms,
                         resume_on_use: request
                             .resume_on_use
@@ -216,6 +234,8 @@ impl Sandboxes {
             ledger: None,
             revision: plan.revision.clone(),
             artifacts: Vec::new(),
+            health: (plan.agent_is_current && plan.settings.start.is_some()).then(Default::default),
+            instance: None,
         }
     }
 }

@@ -25,6 +25,9 @@ pub trait SandboxDirectory: Send + Sync {
     /// them.
     async fn take_from_lost_host(&self, tenant: &Arc<Tenant>, id: &str) -> Result<()>;
 
+    /// Takes over a sandbox that no living host holds, with its files if there are any.
+    async fn take_if_unheld(&self, tenant: &Arc<Tenant>, id: &str) -> Result<()>;
+
     /// The tenant's sandboxes on other hosts, or `only` that one. It blocks.
     fn active_elsewhere(&self, tenant: &Tenant, only: Option<&str>) -> Vec<ActiveSandbox>;
 
@@ -46,6 +49,10 @@ impl SandboxDirectory for LocalDirectory {
     }
 
     async fn take_from_lost_host(&self, _: &Arc<Tenant>, _: &str) -> Result<()> {
+        Ok(())
+    }
+
+    async fn take_if_unheld(&self, _: &Arc<Tenant>, _: &str) -> Result<()> {
         Ok(())
     }
 

@@ -189,6 +189,7 @@ impl LiveSandbox {
             ports: Vec::new(),
             paused_at: None,
             notices: Vec::new(),
+            health: None,
             ledger,
             ..record
         };

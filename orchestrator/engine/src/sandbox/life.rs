@@ -133,6 +133,8 @@ impl LiveSandbox {
             error = self.failed() => (EndReason::Failed, Some(error)),
             error = self.expired() => (EndReason::Expired, error),
             () = self.drained() => (EndReason::Shutdown, None),
+            () = self.forgotten() => (EndReason::Expired, None),
+            never = self.supervise_service() => match never {},
             never = self.pause_when_idle() => match never {},
             never = self.sample_regularly() => match never {},
             never = self.save_usage_regularly() => match never {},
@@ -182,12 +184,13 @@ impl LiveSandbox {
         }
     }
 
-    /// A daemon that drains waits for the commands that a client is attached to.
+    /// A daemon that drains waits for the commands that a client is attached to, and for the
+    /// requests that an instance is answering.
     async fn drained(&self) {
         self.service.lifecycle.draining.cancelled().await;
         while !self.service.lifecycle.stopping.is_cancelled()
             && !self.is_paused()
-            && self.is_followed()
+            && (self.is_followed() || (self.record.borrow().instance.is_some() && self.is_in_use()))
         {
             sleep(DRAIN_POLL).await;
         }

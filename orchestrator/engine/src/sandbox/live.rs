@@ -25,6 +25,7 @@ use super::end::Ending;
 use super::meter::Meter;
 use super::ports::Connections;
 use super::samples::Samples;
+use super::supervisor::Supervision;
 use super::usage::start_meter;
 use super::{Sandboxes, has_ended, has_moved};
 
@@ -105,6 +106,7 @@ pub struct LiveSandbox {
     pub(super) activity: watch::Sender<Instant>,
     pub(super) connections: Connections,
     pub(super) samples: Mutex<Samples>,
+    pub(super) supervision: Supervision,
     /// It can be asked things: it is new, or its adoption is over.
     pub(super) ready: CancellationToken,
     pub(super) ending: watch::Sender<Option<Ending>>,
@@ -166,6 +168,7 @@ impl LiveSandbox {
             activity: watch::Sender::new(Instant::now()),
             connections: Connections::default(),
             samples: Mutex::default(),
+            supervision: Supervision::default(),
             ready: CancellationToken::new(),
             ending: watch::Sender::new(None),
             final_record: OnceLock::new(),

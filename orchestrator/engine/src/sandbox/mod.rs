@@ -12,6 +12,7 @@ mod e2b;
 mod end;
 mod files;
 mod fork;
+mod instance;
 mod life;
 mod live;
 mod machine;
@@ -23,7 +24,9 @@ mod receipt;
 mod recovery;
 mod samples;
 mod save;
+mod search;
 mod snapshots;
+mod supervisor;
 mod sync;
 mod tokens;
 mod usage;
@@ -32,19 +35,17 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use hotcell_api::{
-    Code, Error, Profile, Result, Rule, Sandbox, SandboxPage, SandboxState, SandboxUpdate,
-    has_label, timestamp, update_labels,
+    Code, Error, Profile, Result, Rule, Sandbox, SandboxUpdate, timestamp, update_labels,
 };
 use hotcell_evidence::HostKeys;
 use hotcell_guests::{
     Admission, Catalog, DriveProvider, Filters, Guest, GuestServices, Guests, HostResources,
-    Metrics, Plan, Planner, SettingsExt, Ticket, Workspace, expect_done, may_be_root,
-    require_within_ceiling,
+    Metrics, Plan, Planner, Ticket, Workspace, expect_done, may_be_root, require_within_ceiling,
 };
 use hotcell_home::Disk;
 use hotcell_home::config::Config;
 use hotcell_protocol::Request;
-use hotcell_records::{Durability, Paging, REMOVALS, Records};
+use hotcell_records::{Durability, REMOVALS, Records};
 use hotcell_runtime::Runtime;
 use hotcell_sync::{Keyed, KeyedMutex, blocking, lock};
 use hotcell_tenant::{Lifecycle, Load, Tenant};
@@ -59,10 +60,12 @@ use self::driver::Transition;
 pub use self::e2b::{ActiveSandbox, E2bOptions, ExpiryPause};
 use self::end::Ending;
 pub use self::files::{FileReader, FileWriter, Files, Watcher};
+pub(crate) use self::instance::{InstanceHandle, InstanceUse};
 pub(crate) use self::live::LiveSandbox;
 pub use self::live::SandboxJob;
 use self::machine::State;
 pub use self::samples::Sample;
+pub use self::search::SandboxSearch;
 pub use self::snapshots::Snapshot;
 use self::sync::Upstream;
 pub use self::tokens::is_same;
@@ -181,23 +184,6 @@ impl Sandboxes {
         recorded.ok_or_else(|| Error::absent("sandbox", id, "hotcell sandbox list --all"))
     }
 
-    /// Those in one of `states` that have all of `labels`, each `NAME=VALUE` or `NAME`.
-    pub async fn sandboxes(
-        &self,
-        tenant: &Tenant,
-        states: Vec<SandboxState>,
-        labels: Vec<String>,
-        paging: Paging,
-    ) -> Result<SandboxPage> {
-        let wanted = move |sandbox: &Sandbox| {
-            states.contains(&sandbox.state)
-                && labels.iter().all(|wanted| has_label(&sandbox.labels, wanted))
-        };
-        let (sandboxes, next_cursor) =
-            self.records.page(Some(&tenant.id), "", paging, wanted).await?;
-        Ok(SandboxPage { sandboxes, next_cursor })
-    }
-
     pub async fn update_sandbox(
         self: &Arc<Self>,
         tenant: &Arc<Tenant>,
@@ -306,7 +292,7 @@ impl Sandboxes {
                 if live.upstream() != upstream {
                     live.count_from(upstream).await?;
                 }
-                live.plan.settings.service(limits)?.start(&link).await?;
+                live.guest()?.start_service().await?;
                 Ok(live.record())
             })
             .await

@@ -196,7 +196,7 @@ impl LiveSandbox {
         if self.is_paused() { Ok(()) } else { Err(error) }
     }
 
-    fn is_in_use(&self) -> bool {
+    pub(super) fn is_in_use(&self) -> bool {
         self.activity.receiver_count() > 0 || self.is_followed()
     }
 }

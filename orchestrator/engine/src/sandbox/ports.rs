@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use hotcell_api::{Code, Error, ExposedPort, Exposure, Result};
+use hotcell_api::{Code, Error, ExposedPort, Exposure, HealthState, Result, ServiceHealth};
 use hotcell_guests::{GRACE, with_timeout};
 use hotcell_protocol::host::{Call, Link};
 use hotcell_protocol::{Channel, Request};
@@ -139,15 +139,29 @@ impl LiveSandbox {
             Code::Busy.because(format!("the sandbox has {MAX_CONNECTIONS} connections; close one"))
         };
         let room = self.connections.room.clone().try_acquire_owned().map_err(busy)?;
-        let (in_use, link) = (self.wake().await?, self.link());
+        let in_use = self.wake().await?;
+        self.open_connection(port, cut, (room, in_use)).await
+    }
+
+    /// Keeps `held` for as long as the connection is open.
+    pub(super) async fn open_connection(
+        &self,
+        port: u16,
+        cut: CancellationToken,
+        held: impl Send + 'static,
+    ) -> Result<DuplexStream> {
+        let link = self.link();
         let call =
             with_timeout(hotcell_runtime::connect(&link, port)).await?.map_err(|reason| {
+                let is_down = |it: &ServiceHealth| it.state == HealthState::Restarting;
+                let is_restarting = self.record.borrow().health.as_ref().is_some_and(is_down);
+                let cause = if is_restarting { "its service is restarting" } else { &reason };
                 Code::PortClosed
-                    .because(format!("nothing in the sandbox answers on port {port}: {reason}"))
+                    .because(format!("nothing in the sandbox answers on port {port}: {cause}"))
             })?;
         let (ours, theirs) = duplex(BUFFER_BYTES);
         tokio::spawn(async move {
-            let _held = (room, in_use);
+            let _held = held;
             cut.run_until_cancelled(relay(ours, &link, &call)).await
         });
         Ok(theirs)

@@ -51,7 +51,7 @@ impl Sandboxes {
         let live = self.live_sandbox(tenant, id).await?;
         let refusal = if live.plan.read_only {
             "its workspace is read-only"
-        } else if !live.plan.exports_parts {
+        } else if !live.plan.agent_is_current {
             "an earlier release has started it"
         } else if request.git_dir.is_some() && live.plan.git_dir.is_none() {
             "it has no .git for the commits"

@@ -185,6 +185,7 @@ impl Tasks {
             return Err(Code::InvalidRequest
                 .because("a task with an install step can have no stdin and no terminal"));
         }
+        plan.set_variables(&request.command.env);
         let command = plan.settings.complete(request.command);
         if request.decoys || request.vet.is_some() {
             self.check_vet(tenant, &plan, request.vet.as_ref()).await?;
@@ -362,8 +363,8 @@ impl Tasks {
             artifacts: Vec::new(),
             start: None,
             timings_ms: Default::default(),
-            vcpus: None,
-            memory_mib: None,
+            vcpus: plan.vcpus.or(plan.settings.vcpus),
+            memory_mib: plan.memory_mib.or(plan.settings.memory_mib),
             usage: Default::default(),
             git_dir: plan.git_dir,
             git_result: None,

@@ -1,14 +1,11 @@
 //! Lists of tasks.
 
-use hotcell_api::{Code, Result, RunState, Task, TaskPage, has_label, word};
+use hotcell_api::{Result, RunState, Task, TaskPage, has_label, word};
 use hotcell_records::Paging;
 use hotcell_tenant::Tenant;
 
 use super::Tasks;
-
-const MAX_SEARCH_CHARACTERS: usize = 200;
-/// A page of a search ends early after scanning this many bytes.
-const SCAN_BYTES: usize = 16 << 20;
+use crate::search::{SCAN_BYTES, Terms, texts_of};
 
 /// The filters of a task search. A task must match all that are set.
 pub struct TaskSearch {
@@ -19,58 +16,51 @@ pub struct TaskSearch {
     pub text: String,
     /// Each is `NAME=VALUE`, or `NAME` for any value.
     pub labels: Vec<String>,
+    /// List only finished tasks, in the order of their ends.
+    pub by_end: bool,
+    pub vetted: Option<bool>,
 }
 
 impl Tasks {
     pub async fn tasks(
         &self,
         tenant: &Tenant,
-        TaskSearch { state, finished, succeeded, text, labels }: TaskSearch,
+        TaskSearch { state, finished, succeeded, text, labels, by_end, vetted }: TaskSearch,
         paging: Paging,
     ) -> Result<TaskPage> {
-        if text.chars().count() > MAX_SEARCH_CHARACTERS {
-            return Err(Code::InvalidRequest.because(format!(
-                "search has more than {MAX_SEARCH_CHARACTERS} characters; use fewer words"
-            )));
-        }
-        let words: Vec<_> = text.split_whitespace().map(str::to_lowercase).collect();
-        let is_search = !words.is_empty() || succeeded.is_some() || !labels.is_empty();
+        let words = Terms::parse(&text)?;
+        let is_search = !words.is_empty() || succeeded.or(vetted).is_some() || !labels.is_empty();
         let paging = if is_search { paging.scanning(SCAN_BYTES) } else { paging };
         let wanted = move |task: &Task| {
             let is_finished = task.run.state == RunState::Finished;
-            let has_words = || {
-                let text = searchable(task);
-                words.iter().all(|word| text.contains(word))
-            };
             state.is_none_or(|state| state == task.run.state)
                 && finished.is_none_or(|finished| finished == is_finished)
                 && succeeded.is_none_or(|it| is_finished && it == (task.run.exit_code == Some(0)))
+                && vetted.is_none_or(|vetted| vetted == task.vet.is_some())
                 && labels.iter().all(|wanted| has_label(&task.labels, wanted))
-                && (words.is_empty() || has_words())
+                && (words.is_empty() || words.are_in(searchable(task)))
         };
         // Clients poll for unfinished tasks, so that query must not scan all past ones. A draining
         // daemon must scan, since it has dropped its queued tasks from memory.
-        let (tasks, next_cursor) =
-            if finished == Some(false) && !self.lifecycle.draining.is_cancelled() {
-                let live = self.queue.unfinished(tenant, self.live.ids(tenant));
-                self.records.page_among(&tenant.id, live, paging, wanted).await?
-            } else {
-                self.records.page(Some(&tenant.id), "", paging, wanted).await?
-            };
+        let (tasks, next_cursor) = if by_end {
+            self.records.page_by_end(&tenant.id, paging, wanted).await?
+        } else if finished == Some(false) && !self.lifecycle.draining.is_cancelled() {
+            let live = self.queue.unfinished(tenant, self.live.ids(tenant));
+            self.records.page_among(&tenant.id, live, paging, wanted).await?
+        } else {
+            self.records.page(Some(&tenant.id), "", paging, wanted).await?
+        };
         Ok(TaskPage { tasks, next_cursor })
     }
 }
 
-fn searchable(task: &Task) -> String {
-    let Task { run, .. } = task;
-    let (profile, outcome) = (word(task.profile), run.outcome.map(word));
-    let verdict = task.vet.as_ref().map(|vet| format!("vet {}", word(vet.verdict)));
-    let texts = [&task.task, &task.template, &task.policy.project, &profile]
+fn searchable(task: &Task) -> impl Iterator<Item = String> {
+    let verdict = task.vet.as_ref().map(|vet| word(vet.verdict));
+    let verdict = verdict.map(|it| format!("vet: {it} {}", it.replace('_', " ")));
+    [task.task.clone(), task.template.clone(), task.policy.project.clone(), word(task.profile)]
         .into_iter()
-        .chain(&run.argv)
-        .chain(&outcome)
-        .chain(&verdict)
-        .chain(run.error.iter().map(|error| &error.message))
-        .chain(run.denials.iter().map(|denial| &denial.subject));
-    texts.map(|text| text.to_lowercase()).collect::<Vec<_>>().join("\n")
+        .chain(verdict)
+        .chain(task.emulated.then(|| "emulated".into()))
+        .chain(task.labels.iter().map(|(name, value)| format!("{name}={value}")))
+        .chain(texts_of(&task.run))
 }

@@ -13,12 +13,13 @@ use hotcell_guests::{
 };
 use hotcell_records::{Durability, new_id};
 use hotcell_runtime::Machine;
-use hotcell_sync::blocking;
+use hotcell_sync::{blocking, lock};
 use hotcell_tenant::{Caller, GcPin, Tenant};
 use tokio::sync::mpsc;
 
 use super::Templates;
 use super::cache::link;
+use super::history::Progress;
 use super::request::{complete_steps, origin, take_stages};
 use super::stages::Stages;
 
@@ -44,6 +45,7 @@ pub(super) struct Build {
     pub scope: (Trust, String),
     pub no_cache: bool,
     pub work: tempfile::TempDir,
+    progress: Arc<Progress>,
 }
 
 impl Templates {
@@ -107,7 +109,9 @@ impl Templates {
         let (size, machine) = self.guest_for_steps(tenant, &request)?;
         let mut ticket = self.admission.ticket_within_quota(tenant, size.load()).await?;
         let ((events, receiver), policy) = (mpsc::channel(16), plan.containment.policy);
+        let work = tempfile::tempdir_in(self.runtime.scratch())?;
         let build = Build {
+            progress: self.note_build_start(tenant, &recorder.id, &request.source),
             service: self.clone(),
             tenant: tenant.clone(),
             events: events.clone(),
@@ -117,7 +121,7 @@ impl Templates {
             profile: plan.routing.profile,
             scope: (policy.trust, policy.project),
             no_cache: request.no_cache,
-            work: tempfile::tempdir_in(self.runtime.scratch())?,
+            work,
         };
         let caller = caller.clone();
         tenant.spawn(async move {
@@ -130,10 +134,12 @@ impl Templates {
                     .await?;
                 build.run(&caller, &stages, request, saved).await
             };
-            let last = built.await.map_or_else(
-                |error| BuildEvent::Failed {
-                    error: error.code.because(build.recorder.masker.mask_text(&error.message)),
-                },
+            let mask =
+                |error: Error| error.code.because(build.recorder.masker.mask_text(&error.message));
+            let built = built.await.map_err(mask);
+            build.service.note_build_end(&build.tenant, &build.progress, &built).await;
+            let last = built.map_or_else(
+                |error| BuildEvent::Failed { error },
                 |result| BuildEvent::Finished { result: result.into() },
             );
             drop((build, ticket, inputs));
@@ -271,6 +277,12 @@ impl Build {
     }
 
     pub async fn announce(&self, title: String, cached: bool) -> Result<()> {
+        {
+            let mut progress = lock(&self.progress);
+            progress.step = Some(self.recorder.masker.mask_text(&title));
+            progress.steps += 1;
+            progress.cached_steps += u32::from(cached);
+        }
         self.unless_given_up(async {
             let _ = self.events.send(BuildEvent::Stage { title, cached }).await;
             Ok(())

@@ -2,6 +2,7 @@
 
 mod build;
 mod cache;
+mod history;
 mod images;
 mod inputs;
 mod names;
@@ -30,6 +31,7 @@ use hotcell_tenant::Lifecycle;
 pub use self::build::SavedRoot;
 use self::inputs::Pulls;
 pub use self::tags::TaggedBuild;
+use crate::live::LiveTable;
 use crate::replication::Replication;
 
 /// Builds, names and describes templates.
@@ -49,6 +51,7 @@ pub struct Templates {
     /// A lock for each tenant, held while its templates change.
     naming_locks: KeyedMutex,
     pulls: Pulls,
+    builds: LiveTable<history::Progress>,
 }
 
 impl Templates {
@@ -70,6 +73,7 @@ impl Templates {
             planner: below.planner.clone(),
             guests: below.guests.clone(),
             replication: replication.clone(),
+            builds: LiveTable::default(),
             naming_locks: KeyedMutex::default(),
             pulls: Pulls::default(),
         })

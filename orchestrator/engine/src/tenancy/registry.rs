@@ -123,9 +123,11 @@ impl Tenants {
             Ok(())
         })
         .await?;
-        let [templates, snapshots, webhooks] =
-            [Table::Template, Table::Snapshot, Table::Webhook].map(|kind| kind.batch_of(&id));
-        for batch in [REMOVALS, &templates, &snapshots, &webhooks, ADMINISTRATION] {
+        let own = [Table::Template, Table::Snapshot, Table::Webhook, Table::Service, Table::Build];
+        let own = own.map(|kind| kind.batch_of(&id));
+        for batch in
+            [REMOVALS].into_iter().chain(own.iter().map(String::as_str)).chain([ADMINISTRATION])
+        {
             self.replication.publish_batch(batch).await?;
         }
         Ok(())

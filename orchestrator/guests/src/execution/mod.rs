@@ -98,6 +98,16 @@ impl<R: Runs> Execution<R> {
         self.output.ends(stream, start, end)
     }
 
+    /// Reads up to `limit` of a stream's last bytes, but none before `from`. Also returns its length.
+    pub fn tail_of_log(
+        &self,
+        stream: OutputStream,
+        from: u64,
+        limit: u64,
+    ) -> Result<(Vec<u8>, u64)> {
+        self.output.tail(stream, from, limit)
+    }
+
     /// Sends bytes to stdin, and waits while the command is not reading. With the `offset` of the
     /// first byte, sending the same bytes again is harmless.
     pub async fn send_input(&self, offset: Option<u64>, bytes: Vec<u8>, end: bool) -> Result<()> {

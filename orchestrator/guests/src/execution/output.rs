@@ -4,6 +4,7 @@
 use std::collections::HashMap;
 use std::fs::File;
 use std::io::ErrorKind;
+use std::ops::Range;
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -69,18 +70,27 @@ impl Output {
 
     /// Reads the first `start` bytes of a stream and, past those, up to `end` of its last ones.
     pub fn ends(&self, stream: OutputStream, start: u64, end: u64) -> Result<[Vec<u8>; 2]> {
-        let (mut log, extent) = (self.log(stream), self.state.borrow().extents[stream as usize]);
+        let extent = self.state.borrow().extents[stream as usize];
         let start = start.min(extent.head);
         let last = extent.first_kept(extent.length.saturating_sub(end).max(start))..extent.length;
-        let mut ends = [Vec::new(), Vec::new()];
-        for (bytes, range) in ends.iter_mut().zip([0..start, last]) {
-            while let at = range.start + bytes.len() as u64
-                && at < range.end
-            {
-                bytes.extend(log.read(extent, at, range.end - at)?);
-            }
+        Ok([self.read(stream, extent, 0..start)?, self.read(stream, extent, last)?])
+    }
+
+    /// Reads up to `limit` of a stream's last bytes, but none before `from`. Also returns its length.
+    pub fn tail(&self, stream: OutputStream, from: u64, limit: u64) -> Result<(Vec<u8>, u64)> {
+        let extent = self.state.borrow().extents[stream as usize];
+        let start = extent.first_kept(extent.length.saturating_sub(limit).max(from));
+        Ok((self.read(stream, extent, start..extent.length)?, extent.length))
+    }
+
+    fn read(&self, stream: OutputStream, extent: Extent, range: Range<u64>) -> Result<Vec<u8>> {
+        let (mut log, mut bytes) = (self.log(stream), Vec::new());
+        while let at = range.start + bytes.len() as u64
+            && at < range.end
+        {
+            bytes.extend(log.read(extent, at, range.end - at)?);
         }
-        Ok(ends)
+        Ok(bytes)
     }
 
     pub fn describe(&self, run: &mut Run) {

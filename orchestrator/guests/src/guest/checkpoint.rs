@@ -6,10 +6,10 @@ use std::time::{Duration, SystemTime};
 use hotcell_api::{Code, Result, Start};
 use hotcell_protocol::Request;
 use hotcell_protocol::host::Link;
-use hotcell_runtime::{Cell, Checkpoint, Clones, Drives, Memory, Reservation, Vm, renewal};
+use hotcell_runtime::{Cell, Checkpoint, Clones, Drives, Memory, Reservation, Vm, renewal, reseed};
 use tokio::time::timeout;
 
-use super::{Guest, Guests, Placement, run_claim_command};
+use super::{Guest, Guests, Placement, service};
 use crate::agent::{ask, expect_done, with_timeout};
 use crate::plan::Plan;
 use crate::pool::Lease;
@@ -130,11 +130,17 @@ impl Guest {
             self.link().close(hotcell_protocol::LinkError::Closed(error.message.clone()));
             return Err(error);
         }
-        if is_clone {
-            run_claim_command(&self.guests, &self.plan, self.link()).await
-        } else {
-            Ok(())
+        if !is_clone {
+            return Ok(());
         }
+        // A process that does not answer is left as it is, since a copy must keep its state.
+        if self.plan.agent_is_current
+            && self.plan.settings.start.is_some()
+            && let Some(failure) = reseed(self.link()).await?
+        {
+            tracing::warn!(of = self.recorder.id, failure, "a copy shares random state");
+        }
+        service::set_up(&self.recorder, &self.plan, self.link(), false).await
     }
 
     /// Keeps the link open after this guest ends, so that [`Guest::thaw`] can reuse it.

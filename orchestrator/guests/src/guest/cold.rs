@@ -8,12 +8,11 @@ use hotcell_protocol::Access;
 use hotcell_runtime::{Attachment, Cell, Checkpoint, ColdStart, OciRuntime};
 use hotcell_store::Digest;
 
-use super::{Guest, Guests, Placement, Workspace, attach, provisions, run_claim_command};
+use super::{Guest, Guests, Placement, Workspace, attach, provisions, service};
 use crate::export::Exported;
 use crate::plan::Plan;
 use crate::pool::Lease;
 use crate::recorder::LedgerRecorder;
-use crate::template::SettingsExt;
 
 impl Guest {
     /// Boots a guest on a checkpoint's files, and leaves the checkpoint unchanged. `why` tells the
@@ -41,10 +40,7 @@ impl Guest {
         let mut notices =
             vec![format!("the sandbox started cold, with its files but not its processes: {why}")];
         // A failed service is only a notice, so that the owner can still reach the files.
-        let served = async {
-            plan.settings.service(&guests.config.tasks)?.start(vm.link()).await?;
-            run_claim_command(guests, plan, vm.link()).await
-        };
+        let served = service::set_up(recorder, plan, vm.link(), true);
         notices.extend(served.await.err().map(|error| recorder.masker.mask_text(&error.message)));
         let placement = Placement {
             vm: vm.id().into(),

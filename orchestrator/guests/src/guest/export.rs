@@ -162,7 +162,7 @@ impl Guest {
             scratch: self.guests.runtime.scratch(),
             max_bytes: plan.disk_bytes,
             bases: (plan.base, base),
-            git_dir: plan.git_dir.filter(|_| plan.exports_parts),
+            git_dir: plan.git_dir.filter(|_| plan.agent_is_current),
         };
         let (mut withheld, mut failure) = (Vec::new(), None);
         for (index, volume) in plan.containment.policy.written_volumes() {
@@ -218,12 +218,12 @@ impl Guest {
     }
 
     fn workspace_part(&self, synced: Vec<TreePath>) -> ExportPart {
-        let with_git = self.plan.exports_parts && self.plan.git_dir.is_some();
+        let with_git = self.plan.agent_is_current && self.plan.git_dir.is_some();
         ExportPart::Workspace { options: self.plan.export.clone(), synced, with_git }
     }
 
     fn request(&self, link: &Link, part: &ExportPart) -> Call {
-        link.call(match self.plan.exports_parts {
+        link.call(match self.plan.agent_is_current {
             true => Request::ExportPart(part.clone()),
             false => Request::Export(self.plan.export.clone()),
         })

@@ -9,20 +9,21 @@ mod container;
 mod disk_monitor;
 mod drives;
 mod export;
+mod service;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::time::{Duration, Instant, SystemTime};
 
-use hotcell_api::{CacheUse, Code, Error, Result, Start};
+use hotcell_api::{CacheUse, Code, Error, Result, Start, StartIn};
 use hotcell_home::Disk;
 use hotcell_home::config::Config;
 use hotcell_protocol::host::{Call, Link};
 use hotcell_protocol::{Access, DriveIdentity, LinkError, Provisions, WORKSPACE_DIR};
 use hotcell_records::Records;
 use hotcell_runtime::drive::Drive;
-use hotcell_runtime::{Attachment, Cell, Checkpoint, Runtime, Tracking, run_to_end};
+use hotcell_runtime::{Attachment, Cell, Checkpoint, Runtime, Tracking};
 use hotcell_tenant::{Lifecycle, Tenant};
 use serde::{Deserialize, Serialize};
 use tokio::time::timeout;
@@ -39,7 +40,7 @@ use crate::pool::{Lease, Pools};
 use crate::profiles::AvailableProfiles;
 use crate::recorder::LedgerRecorder;
 use crate::resources::HostResources;
-use crate::template::{SettingsExt, Size};
+use crate::template::Size;
 
 /// A pooled VM can die or freeze unnoticed just before its claim. Another then takes its place.
 const CLAIM_ATTEMPTS: u32 = 3;
@@ -168,7 +169,8 @@ impl Guest {
             Workspace::Blank => (guests.pools.pool_for(tenant, plan)?, plan.access()),
         };
         let runs_commands = access != Access::Inspect;
-        let has_claim_command = plan.settings.on_claim.is_some() && runs_commands;
+        let starts_service = plan.settings.service_start() == Some(StartIn::Claim);
+        let needs_set_up = runs_commands && (starts_service || plan.settings.on_claim.is_some());
         let caches = &layers.caches;
         let attachment = Attachment {
             path: if runs_commands { plan.workspace() } else { WORKSPACE_DIR }.into(),
@@ -213,13 +215,14 @@ impl Guest {
                     if runs_commands {
                         recorder.observe(link, plan, &caches.uses);
                     }
-                    (!has_claim_command).then(|| follow(link))
+                    (!needs_set_up).then(|| follow(link))
                 });
                 let followed = match attached.await? {
                     Some(followed) => followed,
-                    None => run_claim_command(guests, plan, vm.link())
-                        .await
-                        .map(|()| follow(vm.link()))?,
+                    None => {
+                        let set_up = service::set_up(recorder, plan, vm.link(), starts_service);
+                        set_up.await.map(|()| follow(vm.link()))?
+                    }
                 };
                 Ok::<_, Error>((network, followed))
             };
@@ -342,6 +345,11 @@ impl Guest {
         Ok(self.link().connected().await?)
     }
 
+    /// Starts the template's service again and runs `on_claim`, after every process was killed.
+    pub async fn start_service(&self) -> Result<()> {
+        service::set_up(&self.recorder, &self.plan, self.link(), true).await
+    }
+
     pub fn link(&self) -> &Link {
         self.vm.link()
     }
@@ -406,18 +414,4 @@ async fn attach<T>(
     attached
         .await
         .unwrap_or_else(|_| Err(Code::GuestFailed.because("the guest did not mount its drives")))
-}
-
-async fn run_claim_command(guests: &Guests, plan: &Plan, link: &Link) -> Result<()> {
-    let Some(command) = plan.settings.claim_command(&guests.config.tasks)? else { return Ok(()) };
-    let unmasked = Default::default();
-    let ran = timeout(
-        REQUEST_TIMEOUT,
-        run_to_end(link, "the template's on_claim command", command, &unmasked, |_| {
-            std::future::ready(())
-        }),
-    );
-    Ok(ran.await.map_err(|_| {
-        Code::GuestFailed.because("the guest hung in the template's on_claim command")
-    })??)
 }

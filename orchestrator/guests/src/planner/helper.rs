@@ -43,7 +43,7 @@ impl Planner {
             Some(routing) => Plan { routing, ..self.unrouted(tenant, &spec)? },
             None => self.plan(tenant, &spec, None).await?,
         };
-        let plan = Plan { exports_parts: false, ..plan };
+        let plan = Plan { agent_is_current: false, ..plan };
         let _inputs = plan.pin_inputs(tenant).await?;
         let load = plan.load(&self.catalog, tenant)?;
         let (mut ticket, _turn) = match self.admission.ticket_within_quota(tenant, load).await {

@@ -150,6 +150,7 @@ impl Planner {
         Ok(Plan {
             containment: Containment::new(&self.config, tenant, spec, settings.workspace())?,
             routing: Routing::default(),
+            env: Default::default(),
             template: if template.is_built_in() { template.title() } else { name.into() },
             template_digest: Some(template.digest),
             own_template: (!template.is_built_in()).then_some(template.digest),
@@ -159,7 +160,7 @@ impl Planner {
             start: spec.start,
             base: spec.base.unwrap_or_else(Node::empty_digest),
             git_dir: spec.git_dir,
-            exports_parts: true,
+            agent_is_current: true,
             disk_bytes: drive_bytes(disk_bytes),
             read_only: spec.read_only,
             origin: Origin::from(&spec.origin.parse()?),

@@ -29,7 +29,7 @@ use tokio_util::task::TaskTracker;
 
 use self::demand::Demand;
 pub use self::lease::Lease;
-pub use self::pools::Pools;
+pub use self::pools::{PoolHold, Pools};
 use self::refill::SpareCores;
 use self::target::Target;
 use self::tracking::TrackingDemand;
@@ -41,6 +41,10 @@ const RESTORE_ATTEMPTS: u32 = 3;
 
 pub struct Pool {
     pub template: Arc<Template>,
+    /// The id of the tenant whose memory its warm guests count against. It is empty for the host's.
+    owner: String,
+    /// Whether it runs another service than its template names.
+    has_own_service: bool,
     pub machine: Machine,
     pub profile: Profile,
     max_processes: u32,
@@ -86,9 +90,13 @@ impl Pool {
         template: Arc<Template>,
         machine: Machine,
         profile: Profile,
+        service_of: Option<&Tenant>,
     ) -> Arc<Self> {
+        let owner = service_of.map_or(&template.owner, |tenant| &tenant.id).clone();
         Arc::new(Self {
-            allowed: AtomicUsize::new(if template.is_built_in() { usize::MAX } else { 0 }),
+            allowed: AtomicUsize::new(if owner.is_empty() { usize::MAX } else { 0 }),
+            owner,
+            has_own_service: service_of.is_some(),
             template,
             machine,
             profile,
@@ -384,7 +392,8 @@ impl Pool {
         } else {
             pause.min(LONGEST_BACKOFF)
         };
-        if !matches!(error.code, Code::HostDiskFull | Code::TemplateBroken) {
+        if !self.has_own_service && !matches!(error.code, Code::HostDiskFull | Code::TemplateBroken)
+        {
             let advice = match self.template.is_built_in() {
                 true => {
                     "check it with `hotcell doctor`, or build it again with `hotcell setup --refresh`"

@@ -3,16 +3,16 @@
 //! that uses it, and is deleted when the last one releases it.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant};
 
 use bytesize::ByteSize;
-use hotcell_api::{Code, DEFAULT_TEMPLATE, Profile, Result};
+use hotcell_api::{Code, DEFAULT_TEMPLATE, Profile, Result, TemplateSettings};
 use hotcell_home::Disk;
 use hotcell_home::config::Config;
 use hotcell_locks::Lock;
 use hotcell_records::{Record, Table};
-use hotcell_runtime::Runtime;
+use hotcell_runtime::{Runtime, Service};
 use hotcell_sync::{Charge, lock};
 use hotcell_tenant::{Lifecycle, Tenant, TenantRegistry};
 
@@ -25,7 +25,7 @@ use crate::host_size::HostSize;
 use crate::plan::Plan;
 use crate::profiles::AvailableProfiles;
 use crate::resources::HostResources;
-use crate::template::{Catalog, Size, Template, TemplateKey};
+use crate::template::{Catalog, SettingsExt, Size, Template, TemplateKey};
 
 /// The most on-demand pools for each tenant. They serve non-default sizes and unnamed templates.
 const MAX_POOLS_ON_DEMAND: usize = 8;
@@ -34,12 +34,21 @@ const UNUSED_LIFE: Duration = Duration::from_hours(1);
 const SHORT_UNUSED_LIFE: Duration = Duration::from_secs(10);
 const DISK_CHECK: Duration = Duration::from_millis(100);
 
-type PoolKey = (TemplateKey, Size, Profile);
+/// The last part names a tenant and its service, if that is not the template's own.
+type PoolKey = (TemplateKey, Size, Profile, Option<String>);
 
 struct Pooled {
     pool: Arc<Pool>,
     /// The tenants that are charged for the pool, by id.
     users: HashMap<String, Use>,
+    /// The least and the most warm guests that the template's names or the configuration ask for.
+    usual: (usize, usize),
+    holds: Vec<Weak<usize>>,
+}
+
+/// Keeps a pool with its snapshot, and with some warm guests, until it is dropped.
+pub struct PoolHold {
+    _warm: Arc<usize>,
 }
 
 struct Use {
@@ -88,7 +97,9 @@ impl Pools {
     }
 
     pub fn get(&self, template: &Template, size: Size, profile: Profile) -> Option<Arc<Pool>> {
-        lock(&self.pools).get(&(template.key(), size, profile)).map(|entry| entry.pool.clone())
+        lock(&self.pools)
+            .get(&(template.key(), size, profile, None))
+            .map(|entry| entry.pool.clone())
     }
 
     /// Removes a template from the catalog, and retires its pools. Its guests run on.
@@ -124,6 +135,9 @@ impl Pools {
         self.catalog.require_trust(&template)?;
         tenant.require_within_floor(plan.routing.profile)?;
         let size = self.catalog.size_of(&template, plan.vcpus, plan.memory_mib);
+        if let Some(service) = self.other_service(&template, &plan.settings)? {
+            return self.pool_with(tenant, &template, (size, plan.routing.profile), Some(service));
+        }
         let is_new = self.get(&template, size, plan.routing.profile).is_none();
         let pool = self.pool(tenant, &template, size, plan.routing.profile)?;
         if is_new && !template.is_built_in() {
@@ -131,6 +145,51 @@ impl Pools {
             self.resize_pool(&template);
         }
         Ok(pool)
+    }
+
+    /// Returns the service that warm guests need for these settings, unless that is the template's.
+    fn other_service(
+        &self,
+        template: &Template,
+        wanted: &TemplateSettings,
+    ) -> Result<Option<Service>> {
+        let (own, TemplateSettings { start, ready, start_in, .. }) =
+            (&template.manifest.settings, wanted);
+        if (start, ready, start_in) == (&own.start, &own.ready, &own.start_in) {
+            return Ok(None);
+        }
+        let wanted = TemplateSettings {
+            start: start.clone(),
+            ready: ready.clone(),
+            start_in: *start_in,
+            ..own.clone()
+        };
+        let service = wanted.pooled_service(&self.config.tasks)?;
+        Ok((service != own.pooled_service(&self.config.tasks)?).then_some(service))
+    }
+
+    /// Keeps the plan's pool, with at least `warm` guests if the tenant pays for them.
+    pub async fn hold(&self, tenant: &Tenant, plan: &Plan, warm: usize) -> Result<PoolHold> {
+        self.fetch_template(tenant, &plan.find_template(&self.catalog, tenant)?).await?;
+        let pool = self.pool_for(tenant, plan)?;
+        let hold = Arc::new(if pool.owner.is_empty() { 0 } else { warm });
+        for entry in lock(&self.pools).values_mut().filter(|it| Arc::ptr_eq(&it.pool, &pool)) {
+            entry.holds.push(Arc::downgrade(&hold));
+            self.retarget(entry);
+        }
+        self.share_out_warm_vms();
+        Ok(PoolHold { _warm: hold })
+    }
+
+    fn retarget(&self, Pooled { pool, usual: (least, most), holds, .. }: &Pooled) {
+        let held: usize = holds.iter().filter_map(|hold| hold.upgrade().map(|warm| *warm)).sum();
+        let most = (*most).max(held * self.growth());
+        pool.retarget(Target::new((*least).max(held), most, self.config.host.pool_idle));
+    }
+
+    /// How many times its least size a pool may grow.
+    fn growth(&self) -> usize {
+        if self.emulated { 2 } else { 4 }
     }
 
     /// Returns the pool of a built-in template, for VMs that must never have run a tenant's code.
@@ -149,9 +208,21 @@ impl Pools {
         size: Size,
         profile: Profile,
     ) -> Result<Arc<Pool>> {
+        self.pool_with(tenant, template, (size, profile), None)
+    }
+
+    fn pool_with(
+        &self,
+        tenant: &Tenant,
+        template: &Arc<Template>,
+        (size, profile): (Size, Profile),
+        service: Option<Service>,
+    ) -> Result<Arc<Pool>> {
         self.profiles.require(profile)?;
-        let (key, mut pools) = ((template.key(), size, profile), lock(&self.pools));
-        let is_hosts = template.is_built_in() && !self.is_on_demand(template, size);
+        let variant =
+            service.as_ref().map(|it| serde_json::to_string(&(&tenant.id, it))).transpose()?;
+        let (key, mut pools) = ((template.key(), size, profile, variant), lock(&self.pools));
+        let is_hosts = template.is_built_in() && !self.is_on_demand(template, &key);
         let known = pools.get_mut(&key).and_then(|entry| entry.users.remove(&tenant.id));
         let charge = match known {
             Some(known) => Some(known.charge),
@@ -159,12 +230,20 @@ impl Pools {
             None => Some(self.charge_for_snapshot(&mut pools, tenant, template, &key)?),
         };
         if !pools.contains_key(&key) {
-            let pool =
-                Pool::new(self, template.clone(), self.catalog.machine(template, size)?, profile);
+            let (mut machine, service_of) =
+                (self.catalog.machine(template, size)?, service.as_ref().map(|_| tenant));
+            if let Some(service) = service {
+                (machine.service, machine.owner) =
+                    (service, format!("{} {}", machine.owner, tenant.id));
+            }
+            let pool = Pool::new(self, template.clone(), machine, profile, service_of);
             self.lifecycle
                 .spawn_until_halted(Lock::Refilling.meter_polls(pool.clone().keep_filled()));
             self.lifecycle.spawn_until_halted(pool.clone().shrink_when_idle());
-            pools.insert(key.clone(), Pooled { pool, users: HashMap::new() });
+            pools.insert(
+                key.clone(),
+                Pooled { pool, users: HashMap::new(), usual: (0, 0), holds: Vec::new() },
+            );
         }
         let entry = pools.get_mut(&key).ok_or_else(|| Code::Internal.because("a pool is gone"))?;
         entry
@@ -180,16 +259,16 @@ impl Pools {
         pools: &mut HashMap<PoolKey, Pooled>,
         tenant: &Tenant,
         template: &Template,
-        (_, size, profile): &PoolKey,
+        key @ (_, size, profile, _): &PoolKey,
     ) -> Result<Charge> {
         let bytes = if *profile == Profile::Microvm { size.load().memory_bytes } else { 0 };
         let (charge, quota) = (tenant.charged.add(bytes), tenant.quota().stored_bytes);
         let mut own: Vec<_> = (pools.iter())
-            .filter(|((_, size, _), entry)| self.is_on_demand(&entry.pool.template, *size))
+            .filter(|(key, entry)| self.may_release(key, entry))
             .filter_map(|(key, entry)| Some((entry.users.get(&tenant.id)?.at, key.clone())))
             .collect();
         own.sort_by_key(|(used_at, _)| std::cmp::Reverse(*used_at));
-        let most = MAX_POOLS_ON_DEMAND - usize::from(self.is_on_demand(template, *size));
+        let most = MAX_POOLS_ON_DEMAND - usize::from(self.is_on_demand(template, key));
         let passes_quota = || bytes > 0 && tenant.stored_bytes() > quota;
         while own.len() > most || passes_quota() {
             let Some((_, oldest)) = own.pop() else {
@@ -213,9 +292,14 @@ impl Pools {
 
     /// Returns whether the pool is on demand: it has no warm VMs, and keeps its snapshot only while
     /// it is used.
-    fn is_on_demand(&self, template: &Template, size: Size) -> bool {
-        size != self.catalog.size_of(template, None, None)
+    fn is_on_demand(&self, template: &Template, (_, size, _, service): &PoolKey) -> bool {
+        *size != self.catalog.size_of(template, None, None)
+            || service.is_some()
             || lock(&template.record).names.is_empty()
+    }
+
+    fn may_release(&self, key: &PoolKey, entry: &Pooled) -> bool {
+        entry.holds.is_empty() && self.is_on_demand(&entry.pool.template, key)
     }
 
     /// Releases the tenant's idle on-demand snapshots. Their next use builds them again.
@@ -224,9 +308,9 @@ impl Pools {
     }
 
     fn release_where(&self, is_done: impl Fn(&str, Instant) -> bool) {
-        let is_unused = |(_, size, _): &PoolKey, entry: &mut Pooled| {
+        let is_unused = |key: &PoolKey, entry: &mut Pooled| {
             // A pool that is taking its snapshot is in use, however long that takes.
-            self.is_on_demand(&entry.pool.template, *size) && !entry.pool.is_busy() && {
+            self.may_release(key, entry) && !entry.pool.is_busy() && {
                 entry.users.retain(|user, used| !is_done(user, used.at));
                 entry.users.is_empty()
             }
@@ -239,7 +323,10 @@ impl Pools {
     pub fn tend_pools(&self) {
         let life = if self.disk.has_room() { UNUSED_LIFE } else { SHORT_UNUSED_LIFE };
         self.release_where(|user, at| at.elapsed() > life || self.registry.with_id(user).is_none());
-        for entry in lock(&self.pools).values() {
+        for entry in lock(&self.pools).values_mut() {
+            if entry.holds.extract_if(.., |hold| hold.strong_count() == 0).count() > 0 {
+                self.retarget(entry);
+            }
             if let Some(bytes) = entry.pool.snapshot_bytes() {
                 entry.users.values().for_each(|used| used.charge.set(bytes));
             }
@@ -249,10 +336,10 @@ impl Pools {
 
     fn share_out_warm_vms(&self) {
         let (hosts, tenants_pools): (Vec<_>, Vec<_>) =
-            self.all().into_iter().partition(|pool| pool.template.is_built_in());
+            self.all().into_iter().partition(|pool| pool.owner.is_empty());
         let (mut places, mut tenant_room) = (HashMap::new(), Vec::new());
         let mut wish_of = |pool: &Arc<Pool>| {
-            let tenant = *places.entry(pool.template.owner.clone()).or_insert_with_key(|owner| {
+            let tenant = *places.entry(pool.owner.clone()).or_insert_with_key(|owner| {
                 tenant_room
                     .push(self.registry.with_id(owner).map_or(0, |it| self.free_memory_of(&it)));
                 tenant_room.len() - 1
@@ -296,8 +383,7 @@ impl Pools {
     /// Sets the targets of a template's pools, from the configuration or from the sizes set on its
     /// names.
     pub fn resize_pool(&self, template: &Arc<Template>) {
-        let (size, idle) = (self.catalog.size_of(template, None, None), self.config.host.pool_idle);
-        let growth = if self.emulated { 2 } else { 4 };
+        let size = self.catalog.size_of(template, None, None);
         let host = HostSize::with_memory(self.admission.capacity().memory_bytes);
         let usual = if self.emulated { 2 } else { host.pool(size.load().memory_bytes) };
         let (least, most) = if template.is_built_in() {
@@ -314,7 +400,7 @@ impl Pools {
                 None,
             )
         };
-        let most = most.map_or(usize::from(least) * growth, usize::from);
+        let most = most.map_or(usize::from(least) * self.growth(), usize::from);
         // The owner's floor applies to warm guests too. They already run the template's service,
         // and for a container the host mounts the template's filesystem.
         let owner = self.registry.with_id(&template.owner);
@@ -323,16 +409,18 @@ impl Pools {
             let (least, most) = if Some(profile) < floor { (0, 0) } else { (least.into(), most) };
             // A named template keeps its snapshot even without warm VMs, so it needs a pool to be
             // charged for.
+            let key = (template.key(), size, profile, None);
             let has_snapshot = profile == Profile::Microvm
                 && template.is_here()
-                && !self.is_on_demand(template, size);
-            let pool = if least > 0 || template.is_built_in() || has_snapshot {
+                && !self.is_on_demand(template, &key);
+            if least > 0 || template.is_built_in() || has_snapshot {
                 let tenant = owner.as_ref().unwrap_or(&self.registry.default);
-                self.pool(tenant, template, size, profile).ok()
-            } else {
-                self.get(template, size, profile)
-            };
-            pool.inspect(|pool| pool.retarget(Target::new(least, most, idle)));
+                let _ = self.pool(tenant, template, size, profile);
+            }
+            if let Some(entry) = lock(&self.pools).get_mut(&key) {
+                entry.usual = (least, most);
+                self.retarget(entry);
+            }
         }
         self.share_out_warm_vms();
     }

@@ -200,7 +200,7 @@ impl Catalog {
             scratch_bytes: size.root_disk_bytes,
             root_image: template.root(),
             steps_image: template.steps(),
-            service: template.manifest.settings.service(&self.config.tasks)?,
+            service: template.manifest.settings.pooled_service(&self.config.tasks)?,
             working_set: template.manifest.settings.working_set(working_set, &self.config.tasks)?,
             owner: format!("{} {}", template.owner, template.digest),
             drive_rate: drives.rate(),

@@ -24,7 +24,7 @@ use serde::{Deserialize, Serialize};
 
 pub use self::catalog::Catalog;
 pub(crate) use self::optional::OptionalTemplates;
-pub use self::settings::SettingsExt;
+pub use self::settings::{HealthCheck, SettingsExt};
 pub use self::size::Size;
 pub(crate) use self::size::check_guest_size;
 pub(crate) use self::workspace::check_workspace_path;

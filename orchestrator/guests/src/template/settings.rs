@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use hotcell_api::{Code, CommandSpec, Result, TemplateSettings};
+use hotcell_api::{Code, CommandSpec, Result, StartIn, TemplateSettings};
 use hotcell_home::config::Tasks;
 use hotcell_protocol::Command;
 use hotcell_runtime::{Readiness, Service, WorkingSet};
@@ -14,6 +14,13 @@ use crate::command::{check_env, plan_command, wire_command};
 const MAX_SETTINGS_BYTES: usize = 32 << 10;
 const DEFAULT_TIMEOUT: Duration = Duration::from_mins(1);
 const MAX_READY_TIMEOUT: Duration = Duration::from_mins(30);
+
+const PORT_CHECK_INTERVAL: Duration = Duration::from_secs(10);
+/// These three are Docker's defaults.
+const CHECK_INTERVAL: Duration = Duration::from_secs(30);
+const CHECK_TIMEOUT: Duration = Duration::from_secs(30);
+const CHECK_RETRIES: u32 = 3;
+const LEAST_CHECK_INTERVAL: Duration = Duration::from_secs(1);
 
 const WARM_UP_TIMEOUT: Duration = Duration::from_mins(5);
 /// Short runs of the programs that tasks use most, for a template's working set.
@@ -30,10 +37,22 @@ const PROBES: [&[&str]; 6] = [
     &["make", "--version"],
 ];
 
+/// How a running service is checked.
+pub struct HealthCheck {
+    pub check: Readiness,
+    pub interval: Duration,
+    pub retries: u32,
+}
+
 pub trait SettingsExt {
     fn check(&self, limits: &Tasks) -> Result<()>;
 
     fn service(&self, limits: &Tasks) -> Result<Service>;
+
+    /// The service that a guest has before its claim.
+    fn pooled_service(&self, limits: &Tasks) -> Result<Service>;
+
+    fn health_check(&self, limits: &Tasks) -> Result<Option<HealthCheck>>;
 
     fn claim_command(&self, limits: &Tasks) -> Result<Option<Command>>;
 
@@ -73,6 +92,10 @@ impl SettingsExt for TemplateSettings {
         if self.start.is_some() != has_check || self.ready.is_some() != has_check {
             return refuse("start and ready go together, and ready needs a port or a command");
         }
+        if self.start.is_none() && (self.start_in.is_some() || self.health.is_some()) {
+            return refuse("start_in and health need start");
+        }
+        self.health_check(limits)?;
         if self.service(limits)?.timeout > MAX_READY_TIMEOUT {
             return refuse("ready.timeout must be at most 30m");
         }
@@ -100,8 +123,36 @@ impl SettingsExt for TemplateSettings {
                 .chain(check.map(Readiness::Command))
                 .collect(),
             timeout: ready.timeout_ms.map_or(DEFAULT_TIMEOUT, Duration::from_millis),
-            starts_in_each_clone: self.start.is_some() && self.on_claim.is_none(),
+            starts_in_each_clone: self.service_start() == Some(StartIn::Clone),
         })
+    }
+
+    fn pooled_service(&self, limits: &Tasks) -> Result<Service> {
+        match self.service_start() {
+            Some(StartIn::Claim) => {
+                Self { start: None, ready: None, ..self.clone() }.service(limits)
+            }
+            _ => self.service(limits),
+        }
+    }
+
+    fn health_check(&self, limits: &Tasks) -> Result<Option<HealthCheck>> {
+        let (health, ready) =
+            (self.health.clone().unwrap_or_default(), self.ready.clone().unwrap_or_default());
+        let timeout =
+            health.timeout_ms.map_or(CHECK_TIMEOUT, Duration::from_millis).min(limits.max_timeout);
+        let (check, interval) = match (health.command, ready.port, ready.command) {
+            (Some(argv), ..) | (None, None, Some(argv)) => (
+                Readiness::Command(self.own_command(&argv, Some(timeout), limits)?),
+                CHECK_INTERVAL,
+            ),
+            (None, Some(port), _) => (Readiness::Port(port), PORT_CHECK_INTERVAL),
+            (None, None, None) => return Ok(None),
+        };
+        let interval =
+            health.interval_ms.map_or(interval, Duration::from_millis).max(LEAST_CHECK_INTERVAL);
+        let retries = health.retries.unwrap_or(CHECK_RETRIES);
+        Ok((retries > 0).then_some(HealthCheck { check, interval, retries }))
     }
 
     fn claim_command(&self, limits: &Tasks) -> Result<Option<Command>> {

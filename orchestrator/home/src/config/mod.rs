@@ -48,6 +48,8 @@ pub struct Server {
     pub tls: Option<Tls>,
     pub allow_plain_http: bool,
     pub sandbox_domain: String,
+    /// The proxies whose `X-Forwarded-For` and `X-Forwarded-Proto` are believed.
+    pub trusted_proxies: Vec<hotcell_api::IpNet>,
     #[serde(with = "humantime_serde")]
     pub request_timeout: Duration,
     #[serde(with = "humantime_serde")]
@@ -61,6 +63,7 @@ impl Default for Server {
             tls: None,
             allow_plain_http: false,
             sandbox_domain: "localhost".into(),
+            trusted_proxies: Vec::new(),
             request_timeout: Duration::from_secs(30),
             drain_timeout: Duration::from_mins(1),
         }

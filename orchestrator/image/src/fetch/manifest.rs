@@ -99,6 +99,11 @@ pub fn configuration(bytes: &[u8], layers: usize) -> Result<(Config, Vec<Digest>
         labels: config.labels().clone().into_iter().flatten().collect(),
         shell: list("Shell"),
         on_build: list("OnBuild"),
+        entrypoint: list("Entrypoint"),
+        cmd: list("Cmd"),
+        exposed_ports: config.exposed_ports().clone().unwrap_or_default(),
+        healthcheck: serde_json::from_value(document["config"]["Healthcheck"].clone())
+            .unwrap_or_default(),
     });
     let diff_ids = diff_ids.iter().map(|diff_id| diff_id.parse()).collect::<Result<_, _>>()?;
     Ok((config.unwrap_or_default(), diff_ids))

@@ -53,6 +53,35 @@ pub struct Config {
     pub shell: Vec<String>,
     /// The instructions that a Dockerfile must run first if it starts from this image.
     pub on_build: Vec<String>,
+    pub entrypoint: Vec<String>,
+    pub cmd: Vec<String>,
+    /// Each is `PORT/PROTOCOL`, or `PORT` for TCP.
+    pub exposed_ports: Vec<String>,
+    pub healthcheck: Healthcheck,
+}
+
+impl Config {
+    /// The program and the options that run a script.
+    pub fn shell(&self) -> Vec<String> {
+        if self.shell.is_empty() { vec!["/bin/sh".into(), "-c".into()] } else { self.shell.clone() }
+    }
+
+    pub fn variables(&self) -> std::collections::BTreeMap<String, String> {
+        let variables = self.env.iter().filter_map(|variable| variable.split_once('='));
+        variables.map(|(name, value)| (name.into(), value.into())).collect()
+    }
+}
+
+/// Docker's health check. Times are in nanoseconds, and 0 stands for a default.
+#[derive(Debug, Clone, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+#[serde(default, rename_all = "PascalCase")]
+pub struct Healthcheck {
+    /// `CMD` and a program, `CMD-SHELL` and a script, or `NONE`.
+    pub test: Vec<String>,
+    pub interval: u64,
+    pub timeout: u64,
+    pub start_period: u64,
+    pub retries: u32,
 }
 
 #[derive(Debug)]

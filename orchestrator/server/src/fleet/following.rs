@@ -135,7 +135,9 @@ impl Following {
                     "{}/events?attempt={attempt}&stdout_offset={stdout}&stderr_offset={stderr}",
                     self.id
                 );
-                let Ok(response) = ask(&self.app, &self.caller, &peer, Method::GET, &route).await
+                let Ok(response) =
+                    ask(&self.app, &self.caller, &peer, Method::GET, &format!("tasks/{route}"))
+                        .await
                 else {
                     // Once the task has finished, its output is in S3 and this host can serve it.
                     watcher.take_if(|watcher| watcher.is_over());
@@ -208,7 +210,7 @@ pub async fn cancel(app: &App, caller: &Caller, id: &str) -> Result<(), Error> {
                 return app.engine.tasks.cancel(&caller.tenant, id).await.map(drop);
             }
             TaskLocation::At(peer) => {
-                return ask(app, caller, &peer, Method::POST, &format!("{id}/cancel"))
+                return ask(app, caller, &peer, Method::POST, &format!("tasks/{id}/cancel"))
                     .await
                     .map(drop);
             }
@@ -218,9 +220,9 @@ pub async fn cancel(app: &App, caller: &Caller, id: &str) -> Result<(), Error> {
     }
 }
 
-/// Sends a task request to a peer on behalf of a caller whom this host has authenticated and
+/// Sends a request to a peer on behalf of a caller whom this host has authenticated and
 /// metered.
-async fn ask(
+pub async fn ask(
     app: &App,
     caller: &Caller,
     peer: &Peer,
@@ -231,7 +233,7 @@ async fn ask(
         Code::Unavailable
             .because(format!("the host {} cannot answer: {cause}; try again", peer.name))
     };
-    let request = Request::builder().method(method).uri(format!("/v1/tasks/{route}"));
+    let request = Request::builder().method(method).uri(format!("/v1/{route}"));
     let request =
         request.header(ACTOR, caller.voucher()).body(Body::empty()).map_err(|it| failed(&it))?;
     let response = app

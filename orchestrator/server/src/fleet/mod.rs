@@ -5,6 +5,6 @@ mod following;
 mod peers;
 mod relay;
 
-pub use self::following::{Following, cancel};
+pub use self::following::{Following, ask, cancel};
 pub use self::peers::Peers;
-pub use self::relay::{Vouched, relay};
+pub use self::relay::{HOPS, MAX_HOPS, SHORT_TIMEOUT, Vouched, relay};

@@ -7,12 +7,13 @@ use std::time::Duration;
 
 use axum::body::{Body, HttpBody};
 use axum::extract::Request;
-use axum::http::{StatusCode, Uri};
+use axum::http::{StatusCode, Uri, Version};
 use axum::response::Response;
 use futures_util::{StreamExt, stream};
 use hotcell_api::{Code, Error};
 use hotcell_cluster::{Peer, reachable_url};
 use hotcell_fleet::PeerIdentity;
+use http_body_util::{BodyStream, StreamBody};
 use hyper::rt::{Read, ReadBufCursor, Write};
 use hyper_util::client::legacy::Client;
 use hyper_util::client::legacy::connect::{Connected, Connection};
@@ -28,6 +29,8 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 #[derive(Clone)]
 pub struct Peers {
     client: Client<Connector, Body>,
+    /// For requests that came in HTTP/2, since gRPC does not survive HTTP/1.
+    http2: Client<Connector, Body>,
     emulated: bool,
 }
 
@@ -36,7 +39,8 @@ impl Peers {
     pub fn new(identity: PeerIdentity, request_timeout: Duration, emulated: bool) -> Self {
         let mut builder = Client::builder(TokioExecutor::new());
         builder.pool_timer(TokioTimer::new()).pool_idle_timeout(request_timeout / 2);
-        Self { client: builder.build(Connector(identity)), emulated }
+        let client = builder.build(Connector(identity.clone()));
+        Self { client, http2: builder.http2_only(true).build(Connector(identity)), emulated }
     }
 
     /// Sends a request to a peer. The exchange is cut off if the peer is lost.
@@ -52,7 +56,8 @@ impl Peers {
             .path_and_query(target);
         *request.uri_mut() = uri.build().map_err(|error| unreachable(&error))?;
         let client = hyper::upgrade::on(&mut request);
-        let answer = peer.lost.run_until_cancelled(self.client.request(request)).await;
+        let pool = if request.version() == Version::HTTP_2 { &self.http2 } else { &self.client };
+        let answer = peer.lost.run_until_cancelled(pool.request(request)).await;
         let answer = answer.ok_or_else(|| unreachable(&"it is lost"))?;
         let mut response =
             answer.map_err(|error| unreachable(&anyhow::Error::from(error).root_cause()))?;
@@ -64,14 +69,14 @@ impl Peers {
             if body.is_end_stream() {
                 return Body::new(body);
             }
-            let held = (Body::new(body).into_data_stream(), peer.lost.clone());
-            Body::from_stream(stream::try_unfold(held, |(mut chunks, lost)| async move {
+            let held = (BodyStream::new(body), peer.lost.clone());
+            Body::new(StreamBody::new(stream::try_unfold(held, |(mut chunks, lost)| async move {
                 let chunk =
                     lost.run_until_cancelled(chunks.next()).await.ok_or(io::ErrorKind::TimedOut)?;
                 io::Result::Ok(
                     chunk.transpose().map_err(io::Error::other)?.map(|it| (it, (chunks, lost))),
                 )
-            }))
+            })))
         }))
     }
 }

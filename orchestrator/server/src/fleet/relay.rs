@@ -19,11 +19,11 @@ use crate::{ApiError, App, InFleet, e2b};
 
 /// Identifies the caller of a request that carries no key. It is accepted only from a peer.
 pub(super) const ACTOR: HeaderName = HeaderName::from_static("hotcell-actor");
-const HOPS: HeaderName = HeaderName::from_static("hotcell-hops");
+pub const HOPS: HeaderName = HeaderName::from_static("hotcell-hops");
 /// A sandbox may have moved once while its request was on the way.
-const MAX_HOPS: u8 = 2;
+pub const MAX_HOPS: u8 = 2;
 /// How long to wait for the index, for requests that must still work while NATS is down.
-const SHORT_TIMEOUT: Duration = Duration::from_millis(500);
+pub const SHORT_TIMEOUT: Duration = Duration::from_millis(500);
 const OF_THIS_HOST: [&str; 5] =
     ["/v1/health", "/v1/ready", "/v1/status", "/v1/shutdown", "/metrics"];
 /// The routes that must answer without NATS, so that the outage can be seen.
@@ -39,6 +39,9 @@ enum Subject {
     /// The builds that a tenant, given by its id, makes through E2B's API. They are in the memory
     /// of one host.
     Builds(String),
+    /// A service, by its name. Its home host knows its load, and can use the instance that a deploy
+    /// tries.
+    Service(String),
     /// A task's id, and whether the request needs its command to be running.
     Task(String, bool),
     Other,
@@ -125,6 +128,9 @@ fn subject_of(app: &App, parts: &Parts) -> Subject {
             Subject::NewSandbox
         }
         ["v1" | "v2", "sandboxes", id, ..] | ["sandboxes", id, ..] => Subject::Sandbox(id.into()),
+        ["v1", "services", name] | ["v1", "services", name, "rollback"] => {
+            Subject::Service(name.into())
+        }
         ["template-files", tenant] => Subject::Builds(tenant.into()),
         ["v3", "templates"]
         | ["v2", "templates", _, "builds", _]
@@ -169,6 +175,11 @@ async fn destination(
         Subject::NewSandbox if hops == 0 => cluster
             .host_for_new_sandbox(parts.headers.get("idempotency-key").map(HeaderValue::as_bytes)),
         Subject::Builds(tenant) if hops == 0 => Ok(cluster.host_for(tenant.as_bytes())),
+        Subject::Service(name) if hops == 0 => {
+            let service =
+                sender(app, parts).and_then(|it| app.engine.services.find(&it.tenant, &name).ok());
+            Ok(service.and_then(|service| cluster.host_for(service.id.as_bytes())))
+        }
         Subject::Task(id, must_run) => {
             let Some(caller) = sender(app, parts) else { return Ok(None) };
             let Some(mut watcher) = cluster.watch_task(&caller.tenant, &id) else {

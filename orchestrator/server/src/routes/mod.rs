@@ -12,6 +12,7 @@ mod objects;
 mod ports;
 mod runs;
 mod sandboxes;
+mod services;
 mod table;
 mod tasks;
 mod templates;
@@ -76,6 +77,10 @@ impl Table {
                 routes!(commands::get_command),
                 routes!(commands::follow_command),
                 routes!(commands::get_command_log),
+                routes!(services::list_services),
+                routes!(services::get_service),
+                routes!(services::get_service_logs),
+                routes!(templates::list_builds),
                 routes!(volumes::list_volumes),
                 routes!(volumes::get_volume),
                 routes!(usage::get_usage),
@@ -158,7 +163,12 @@ impl Table {
         table.add(Access::new(Admin, Work), [routes!(tasks::delete_task)]);
         table.add(
             Access::new(Admin, Requested),
-            [routes!(tenancy::create_key), routes!(tenancy::revoke_key)],
+            [
+                routes!(tenancy::create_key),
+                routes!(tenancy::revoke_key),
+                routes!(services::deploy_service, services::remove_service),
+                routes!(services::roll_back_service),
+            ],
         );
         // A build fills the tenant's cache of steps, which later builds use.
         table.add(

@@ -8,7 +8,7 @@ use hotcell_api::{
     CacheList, Diff, DiffPage, NetworkUpdate, Sandbox, SandboxPage, SandboxRequest, SandboxState,
     SandboxUpdate,
 };
-use hotcell_engine::CreateSandbox;
+use hotcell_engine::{CreateSandbox, SandboxSearch};
 use hotcell_tenant::Caller;
 use serde::Deserialize;
 use utoipa::IntoParams;
@@ -44,6 +44,10 @@ pub struct InState {
     state: Option<SandboxState>,
     /// With true, only sandboxes that have ended. With false, only running and paused ones.
     ended: Option<bool>,
+    /// Words to search for, ignoring case. Each must occur in the sandbox's id, template, state or
+    /// labels, or in one of its last 100 commands. A page may then be empty and not the last.
+    #[param(max_length = 200)]
+    search: Option<String>,
 }
 
 /// Sandboxes, newest first.
@@ -70,10 +74,9 @@ pub async fn list_sandboxes(
         .into_iter()
         .filter(is_wanted)
         .collect();
-    body::of_page(
-        app.engine.sandboxes.sandboxes(&caller.tenant, states, labels, page.paging()?).await?,
-    )
-    .await
+    let search = SandboxSearch { states, labels, text: filter.search.unwrap_or_default() };
+    body::of_page(app.engine.sandboxes.sandboxes(&caller.tenant, search, page.paging()?).await?)
+        .await
 }
 
 /// One sandbox.

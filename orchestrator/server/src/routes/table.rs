@@ -118,6 +118,7 @@ impl Table {
             .layer(from_fn_with_state(app.clone(), log::observe))
             .layer(from_fn_with_state(app.clone(), exposed::divert))
             .layer(from_fn_with_state(app.clone(), crate::fleet::relay))
+            .layer(from_fn_with_state(app.clone(), crate::front_door::divert))
             .with_state(app)
     }
 }

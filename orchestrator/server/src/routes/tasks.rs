@@ -90,29 +90,36 @@ fn idempotency_key(headers: &HeaderMap) -> Result<Option<String>, Error> {
 #[into_params(parameter_in = Query)]
 pub struct Wanted {
     /// Words to search for, ignoring case. Each must occur in the task's id, command, template,
-    /// project, profile, outcome, error or denials.
+    /// project, profile, labels, outcome, error, denials or verdict.
     #[param(max_length = 200)]
     search: Option<String>,
     /// With true, only finished tasks. With false, only queued and running ones.
     finished: Option<bool>,
     /// Only finished tasks: with true those whose `exit_code` is 0, and with false the others.
     succeeded: Option<bool>,
+    /// List only finished tasks, with the one that has ended last first.
+    #[serde(default)]
+    by_end: bool,
+    /// With true, only tasks that have a verdict of `vet`. With false, only the others.
+    vetted: Option<bool>,
 }
 
-/// Tasks, newest first. With `search`, `succeeded` or `label`, a page may be empty and not the last.
+/// Tasks, newest first. With `search`, `succeeded`, `vetted` or `label`, a page may be empty and not the last.
 #[utoipa::path(get, path = "/v1/tasks", params(Page, InState, Wanted, ("label" = Option<Vec<String>>, Query, description = "`NAME=VALUE`, or `NAME` for any value. All must match.")), responses((status = OK, body = TaskPage)))]
 pub async fn list_tasks(
     State(app): State<App>,
     Extension(caller): Extension<Caller>,
     Query(page): Query<Page>,
     Query(InState { state }): Query<InState>,
-    Query(Wanted { search, finished, succeeded }): Query<Wanted>,
+    Query(Wanted { search, finished, succeeded, by_end, vetted }): Query<Wanted>,
     Query(repeated): Query<Repeated>,
 ) -> Result<Response, ApiError> {
     let search = TaskSearch {
         state,
         finished,
         succeeded,
+        by_end,
+        vetted,
         text: search.unwrap_or_default(),
         labels: repeated.all("label")?,
     };

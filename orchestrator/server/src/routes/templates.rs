@@ -6,7 +6,7 @@ use axum::response::Response;
 use axum::{Extension, Json};
 use futures_util::stream;
 use hotcell_api::{
-    BuildEvent, NameRequest, Signature, TemplatePage, TemplateRequest, TemplateStatus,
+    BuildEvent, BuildPage, NameRequest, Signature, TemplatePage, TemplateRequest, TemplateStatus,
 };
 use hotcell_tenant::Caller;
 use serde::Deserialize;
@@ -36,6 +36,21 @@ pub async fn list_templates(
         page.cursor.as_deref(),
         page.limit,
     )?))
+}
+
+/// The builds that run, and the last 200 that have ended.
+#[utoipa::path(get, path = "/v1/builds", params(Page), responses((status = OK, body = BuildPage)))]
+pub async fn list_builds(
+    State(app): State<App>,
+    Extension(caller): Extension<Caller>,
+    Query(page): Query<Page>,
+) -> Reply<BuildPage> {
+    Ok(Json(
+        app.engine
+            .templates
+            .build_page(&caller.tenant, page.paging()?, page.cursor.is_none())
+            .await?,
+    ))
 }
 
 /// One template.

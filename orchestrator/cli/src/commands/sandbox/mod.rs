@@ -221,7 +221,21 @@ fn show(sandbox: Sandbox, json: bool) -> Result<u8> {
     }
     sandbox.error.iter().for_each(note);
     sandbox.notices.iter().for_each(note);
+    if let Some(hotcell_api::ServiceHealth { restarts, last_failure: Some(failure), .. }) =
+        &sandbox.health
+    {
+        note(format_args!("its service has failed {restarts} times; the last time, {failure}"));
+    }
     print_sandboxes(&[sandbox], false)
+}
+
+pub fn state_of(sandbox: &Sandbox) -> String {
+    match sandbox.health.as_ref().map(|health| health.state) {
+        Some(hotcell_api::HealthState::Restarting) => {
+            format!("{}, service restarting", word(sandbox.state))
+        }
+        _ => sandbox.end_reason.map_or(word(sandbox.state), word),
+    }
 }
 
 fn print_sandboxes(sandboxes: &[Sandbox], json: bool) -> Result<u8> {
@@ -232,9 +246,11 @@ fn print_sandboxes(sandboxes: &[Sandbox], json: bool) -> Result<u8> {
         |sandbox| {
             [
                 sandbox.sandbox.clone(),
-                sandbox.end_reason.map_or(word(sandbox.state), word),
+                state_of(sandbox),
                 short_time(&sandbox.created_at),
-                if sandbox.paused_at.is_some() {
+                if sandbox.paused_at.is_some()
+                    || (sandbox.instance.is_some() && sandbox.ended_at.is_none())
+                {
                     "-".into()
                 } else {
                     short_time(sandbox.ended_at.as_ref().unwrap_or(&sandbox.expires_at))

@@ -36,6 +36,8 @@ pub struct Recipe {
     steps: Vec<Step>,
     start: Option<Command>,
     ready: Option<Ready>,
+    start_in: Option<api::StartIn>,
+    health: Option<Health>,
     on_claim: Option<Command>,
     warm_up: Option<Command>,
     #[serde(skip)]
@@ -51,6 +53,17 @@ struct Step {
     user: Option<String>,
     #[serde(with = "humantime_serde")]
     timeout: Option<Duration>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct Health {
+    command: Option<Command>,
+    #[serde(with = "humantime_serde")]
+    interval: Option<Duration>,
+    #[serde(with = "humantime_serde")]
+    timeout: Option<Duration>,
+    retries: Option<u32>,
 }
 
 #[derive(Default, Deserialize)]
@@ -142,6 +155,13 @@ impl Recipe {
             directory: self.workdir.clone(),
             start: self.start.as_ref().map(Command::argv),
             ready,
+            start_in: self.start_in,
+            health: self.health.as_ref().map(|health| api::Health {
+                command: health.command.as_ref().map(Command::argv),
+                interval_ms: health.interval.map(whole_milliseconds),
+                timeout_ms: health.timeout.map(whole_milliseconds),
+                retries: health.retries,
+            }),
             on_claim: self.on_claim.as_ref().map(Command::argv),
             warm_up: self.warm_up.as_ref().map(Command::argv),
             workspace: self.workspace.clone(),

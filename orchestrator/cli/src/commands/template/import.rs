@@ -1,7 +1,7 @@
 //! `hotcell template import`.
 
 use anyhow::{Result, ensure};
-use hotcell_api::{TemplateRequest, TemplateSettings};
+use hotcell_api::{ImageService, TemplateRequest, TemplateSettings};
 
 use super::resources::Fetcher;
 use crate::arguments::Import;
@@ -12,9 +12,9 @@ pub fn request(client: &Client, options: &Import) -> Result<TemplateRequest> {
     let image = fetcher.fetch(&options.source.parse()?)?;
     ensure!(!image.layers.is_empty(), "the image has no layers, so nothing could run in it");
     let (layers, config) = (fetcher.send_layers(&image)?, image.config);
-    let variables = config.env.iter().filter_map(|variable| variable.split_once('='));
     let settings = TemplateSettings {
-        env: variables.map(|(name, value)| (name.into(), value.into())).collect(),
+        env: config.variables(),
+        image_service: ImageService::from(&config).unless_empty(),
         user: config.user,
         // Image builders write "/" if the Dockerfile sets no working directory.
         image_directory: config.working_dir.filter(|it| it.len() > 1 && it.starts_with('/')),

@@ -16,17 +16,46 @@
  * @property {number} stdout_bytes
  * @property {number} stderr_bytes
  * @property {unknown[]} denials
- * @property {{verdict: string}} [vet]
+ * @property {{verdict: string, findings: {title: string}[], unlisted: number}} [vet]
+ * @property {string | null} finished_at
+ * @property {number | null} vcpus
+ * @property {number | null} memory_mib
  * @property {Record<string, number>} timings_ms
  */
-/** @typedef {{query?: Record<string, string | number>, signal?: AbortSignal, patience?: number, key?: string}} Options */
+/** @typedef {{query?: Record<string, string | number>, signal?: AbortSignal, patience?: number, key?: string, method?: string}} Options */
 
 const KEY = "hotcell-key";
 const FAREWELL = "hotcell-farewell";
 const PATIENCE_MS = 30_000;
 const RATE_LIMIT_RETRIES = 10;
 
+/** How long a new tab waits for an open one to give it the key. */
+const TAB_PATIENCE_MS = 500;
+
 let clockSkew = 0;
+
+// Only pages of this origin can hear it, and the daemon serves no guest's page there.
+const tabs = new BroadcastChannel("hotcell");
+tabs.addEventListener("message", ({ data }) => {
+  const key = sessionStorage.getItem(KEY);
+  if (key === null) return;
+  if (data.asks) tabs.postMessage({ key });
+  if (data.givenUp === key) leave(data.reason);
+});
+
+/** Gets the key from another tab of the dashboard, if one is signed in. @returns {Promise<void>} */
+export function borrowKey() {
+  return new Promise((resolve) => {
+    const take = (/** @type {MessageEvent} */ { data }) => {
+      if (!data.key) return;
+      sessionStorage.setItem(KEY, data.key);
+      resolve();
+    };
+    tabs.addEventListener("message", take, { signal: AbortSignal.timeout(TAB_PATIENCE_MS) });
+    tabs.postMessage({ asks: true });
+    setTimeout(resolve, TAB_PATIENCE_MS);
+  });
+}
 
 /** The daemon's refusal. */
 export class Problem extends Error {
@@ -50,28 +79,36 @@ export async function signIn(key) {
   sessionStorage.setItem(KEY, key);
 }
 
-/** It reloads, so that nothing of the tenant stays in the page. @param {string} reason */
+/** Also in the other tabs that have this key. @param {string} reason */
 export function signOut(reason) {
+  tabs.postMessage({ givenUp: sessionStorage.getItem(KEY), reason });
+  leave(reason);
+}
+
+/** It reloads, so that nothing of the tenant stays in the page. @param {string} reason */
+function leave(reason) {
   sessionStorage.removeItem(KEY);
   sessionStorage.setItem(FAREWELL, reason);
   location.reload();
 }
 
-/** Why the last key was given up, once. */
+/** Why the last key was given up, once; null if none was. */
 export function takeFarewell() {
-  const reason = sessionStorage.getItem(FAREWELL) ?? "";
+  const reason = sessionStorage.getItem(FAREWELL);
   sessionStorage.removeItem(FAREWELL);
   return reason;
 }
 
 /** @param {string} route Below /v1/. @param {Options} options */
-export async function request(route, { query = {}, signal, patience = PATIENCE_MS, key } = {}) {
+export async function request(route, options = {}) {
+  const { query = {}, signal, patience = PATIENCE_MS, key, method = "GET" } = options;
   const url = new URL(`../v1/${route}`, location.href);
   for (const [name, value] of Object.entries(query)) {
     if (value !== "") url.searchParams.set(name, String(value));
   }
   /** @type {RequestInit} */
   const init = {
+    method,
     headers: { Authorization: `Bearer ${key ?? sessionStorage.getItem(KEY)}` },
     credentials: "omit",
     cache: "no-store",
@@ -80,7 +117,8 @@ export async function request(route, { query = {}, signal, patience = PATIENCE_M
   };
   let response = await fetch(url, init);
   // A refresh takes several requests, and would never get through a low quota at once.
-  for (let retries = RATE_LIMIT_RETRIES; response.status === 429 && retries > 0; retries--) {
+  let retries = method === "GET" ? RATE_LIMIT_RETRIES : 0;
+  while (response.status === 429 && retries-- > 0) {
     await new Promise((resolve) => setTimeout(resolve, 1000 + 1000 * Math.random()));
     response = await fetch(url, init);
   }
@@ -99,22 +137,23 @@ export async function request(route, { query = {}, signal, patience = PATIENCE_M
 export const get = async (route, options) => (await request(route, options)).json();
 
 /**
- * Up to `limit` tasks, from as many of the daemon's pages as that takes.
+ * Up to `limit` items of a list, from as many of the daemon's pages as that takes.
+ * @param {string} route Its last part names the items.
  * @param {Record<string, string>} query @param {number} limit @param {AbortSignal} signal
- * @returns {Promise<{tasks: Task[], cursor: string | null}>}
+ * @returns {Promise<{items: any[], cursor: string | null}>}
  */
-export async function findTasks(query, limit, signal) {
-  const tasks = [];
+export async function find(route, query, limit, signal) {
+  const items = [];
   let cursor = query.cursor ?? "";
   do {
-    const page = await get("tasks", {
-      query: { ...query, cursor, limit: limit - tasks.length },
+    const page = await get(route, {
+      query: { ...query, cursor, limit: limit - items.length },
       signal,
     });
-    tasks.push(...page.tasks);
+    items.push(...page[route.slice(route.lastIndexOf("/") + 1)]);
     cursor = page.next_cursor;
-  } while (cursor !== null && tasks.length < limit);
-  return { tasks, cursor };
+  } while (cursor !== null && items.length < limit);
+  return { items, cursor };
 }
 
 /** For people. @param {unknown} error */

@@ -41,6 +41,7 @@ export function update(parent, ...children) {
   }
   wanted.forEach((node, index) => {
     const old = parent.childNodes[index] ?? null;
+    if (old === node) return;
     if (old?.nodeName !== node.nodeName || keyOf(old) !== keyOf(node))
       parent.insertBefore(node, old);
     else if (old instanceof Element && node instanceof Element) match(old, node);
@@ -90,3 +91,29 @@ export function table(kind, columns, rows) {
   );
   return html("div", { class: "scroll" }, whole);
 }
+
+/** @param {string} title @param {Child[]} children */
+export const card = (title, ...children) =>
+  html("section", { class: "card", "aria-label": title }, html("h2", {}, title), ...children);
+
+/** Named values; a row without a value is left out. @param {[title: string, value: Child][]} rows */
+export const facts = (rows) =>
+  html(
+    "dl",
+    {},
+    ...rows.map(
+      ([title, value]) => value && html("div", {}, html("dt", {}, title), html("dd", {}, value)),
+    ),
+  );
+
+/** @param {string} text @param {string} tone */
+export const state = (text, tone) => html("span", { class: `state ${tone}` }, text);
+
+/** @param {string} text @param {string} [tone] */
+export const tag = (text, tone = "") => html("span", { class: `tag ${tone}` }, text);
+
+/** @param {string} text */
+export const code = (text) => html("code", {}, text);
+
+/** @param {string} href @param {Child[]} children */
+export const link = (href, ...children) => html("a", { href }, ...children);

@@ -35,7 +35,32 @@ export const commandLine = (argv) =>
     .map((word) => (/^$|[\s']/.test(word) ? `'${word.replaceAll("'", "'\\''")}'` : word))
     .join(" ");
 
-/** @param {Task} task @returns {{text: string, tone: string}} */
+/** A search takes 200 characters, so what a list shows of a command can be searched for. */
+const LISTED_CHARACTERS = 180;
+
+/** @param {string[]} argv */
+export function listedCommand(argv) {
+  const characters = [...shown(commandLine(argv).slice(0, 4 * LISTED_CHARACTERS))];
+  const rest = characters.length > LISTED_CHARACTERS ? "…" : "";
+  return characters.slice(0, LISTED_CHARACTERS).join("") + rest;
+}
+
+/** @param {{vcpus: number, memory_mib: number}} guest */
+export const guestSize = ({ vcpus, memory_mib }) =>
+  `${count(vcpus, "vCPU")}, ${size(memory_mib * 2 ** 20)}`;
+
+/** @param {Record<string, string>} labels */
+export const labelList = (labels) =>
+  shown(
+    Object.entries(labels)
+      .map(([name, value]) => `${name}=${value}`)
+      .join(" "),
+  );
+
+/** Of a template, which may go by its digest. @param {string} name */
+export const templateName = (name) => shown(name.startsWith("blake3:") ? name.slice(0, 19) : name);
+
+/** @param {Pick<Task, "state" | "outcome" | "exit_code">} task @returns {{text: string, tone: string}} */
 export function outcome({ state, outcome, exit_code: code }) {
   if (outcome === null) return { text: state, tone: state };
   if (outcome === "exited") return { text: `exited ${code}`, tone: code === 0 ? "good" : "bad" };

@@ -1,17 +1,28 @@
 // The pools, the queue and the quotas.
 
-import { Problem, get, request } from "./api.js";
+import { Problem, find, get, request } from "./api.js";
 import { byId, empty, html, svg, table, update } from "./dom.js";
-import { count, shown, shownLines, size } from "./format.js";
+import { count, guestSize, shown, shownLines, size } from "./format.js";
 import { Poll } from "./poll.js";
 
 /** @typedef {{ready: number, target: number}} Pool */
 /** @typedef {{name: string, vcpus: number, memory_mib: number, pool: Pool, min_pool: number, max_pool: number, error: string | null}} Template */
-/** @typedef {Record<"sandboxes" | "queued" | "memory_bytes" | "stored_bytes", number>} Amounts */
+/** @typedef {Record<"sandboxes" | "queued" | "vcpus" | "memory_bytes" | "stored_bytes", number>} Amounts */
 /** @typedef {{name: string, usage: Amounts, quota: Amounts}} Tenant */
 
 const MAX_TENANTS = 1000;
 const BUSIEST_TENANTS = 20;
+
+/** Who is signed in, and so whether the page offers actions. */
+export const caller = new Poll([], 5000, async (signal) => {
+  const { tenant, scope, version } = await get("status", { signal });
+  update(
+    byId("caller"),
+    `${shown(tenant)} · ${scope}`,
+    html("span", { class: "version" }, ` · v${version}`),
+  );
+  document.body.classList.toggle("may-act", scope !== "read");
+});
 
 export const host = new Poll(["tiles", "pools"].map(byId), 2000, async (signal) => {
   const status = await get("status", { signal });
@@ -21,11 +32,8 @@ export const host = new Poll(["tiles", "pools"].map(byId), 2000, async (signal) 
   const isOperator = status.tenant === "default" && status.scope === "admin";
   const all = isOperator ? await get("tenants", { query: { limit: MAX_TENANTS }, signal }) : null;
 
-  update(
-    byId("caller"),
-    `${shown(status.tenant)} · ${status.scope}`,
-    html("span", { class: "version" }, ` · v${status.version}`),
-  );
+  const waiting = own.usage.queued > 0 && (await whyQueued(own, status.templates, signal));
+
   update(
     byId("notices"),
     unready && notice("grave", "New work is refused. ", unready),
@@ -39,7 +47,7 @@ export const host = new Poll(["tiles", "pools"].map(byId), 2000, async (signal) 
         "Its times are far above those of real hardware, and it is no security boundary.",
       ),
   );
-  update(byId("tiles"), ...tiles(status.pool, own));
+  update(byId("tiles"), ...tiles(status.pool, own, waiting || null));
   update(byId("pools"), pools(status.templates));
   update(
     byId("tenants"),
@@ -58,6 +66,22 @@ async function whyUnready(signal) {
   }
 }
 
+/**
+ * The quota that the newest queued task does not fit in, or "host" if it fits them all.
+ * @param {Tenant} tenant @param {Template[]} templates @param {AbortSignal} signal
+ */
+async function whyQueued({ usage, quota }, templates, signal) {
+  const [task] = (await find("tasks", { finished: "false", state: "queued" }, 1, signal)).items;
+  if (!task) return null;
+  const usual = templates.find(({ name }) => name === task.template);
+  const needs = {
+    sandboxes: 1,
+    vcpus: task.vcpus ?? usual?.vcpus ?? 1,
+    memory_bytes: (task.memory_mib ?? usual?.memory_mib ?? 1) * 2 ** 20,
+  };
+  return Object.keys(needs).find((part) => usage[part] + needs[part] > quota[part]) ?? "host";
+}
+
 /** @param {string} kind @param {string} title @param {string} text */
 const notice = (kind, title, text) =>
   html("p", { class: `notice ${kind}` }, html("strong", {}, title), shownLines(text));
@@ -72,13 +96,13 @@ function meter(part, whole) {
   );
 }
 
-/** @param {Pool} pool @param {Tenant} tenant */
-function tiles(pool, { usage, quota }) {
-  /** @type {(title: string, part: number, whole: number, format?: (value: number) => string) => Element} */
-  const tile = (title, part, whole, format = String) =>
+/** @param {Pool} pool @param {Tenant} tenant @param {string | null} awaited What tasks wait for. */
+function tiles(pool, { usage, quota }, awaited) {
+  /** @type {(title: string, part: number, whole: number, format: (value: number) => string, why?: string | false) => Element} */
+  const tile = (title, part, whole, format, why) =>
     html(
       "div",
-      { class: "card" },
+      { class: why ? "card awaited" : "card" },
       html("dt", {}, title),
       html(
         "dd",
@@ -86,13 +110,20 @@ function tiles(pool, { usage, quota }) {
         html("strong", {}, format(part)),
         html("span", { class: "dim" }, ` of ${format(whole)}`),
         meter(part, whole),
+        why && html("p", { class: "queued" }, why),
       ),
     );
+  /** @type {(title: string, part: keyof Amounts, format?: (value: number) => string) => Element} */
+  const ofQuota = (title, part, format = String) =>
+    tile(title, usage[part], quota[part], format, awaited === part && "Tasks wait for this quota.");
+  const isHostFull = awaited === "host" && "Tasks wait for room on the host.";
   return [
-    tile("Warm guests", pool.ready, pool.target),
-    tile("Guests in use", usage.sandboxes, quota.sandboxes),
-    tile("Queued", usage.queued, quota.queued),
-    tile("Stored", usage.stored_bytes, quota.stored_bytes, size),
+    tile("Warm guests", pool.ready, pool.target, String),
+    ofQuota("Guests in use", "sandboxes"),
+    tile("Queued", usage.queued, quota.queued, String, isHostFull),
+    ofQuota("vCPUs", "vcpus"),
+    ofQuota("Memory", "memory_bytes", size),
+    ofQuota("Stored", "stored_bytes", size),
   ];
 }
 
@@ -103,10 +134,10 @@ function pools(templates) {
   return table(
     "",
     [["Template"], ["Each guest"], ["Target", "wide"], ["Warm", "number"]],
-    templates.map(({ name, vcpus, memory_mib, pool, min_pool, max_pool, error }) => [
+    templates.filter(({ name }) => !name.startsWith("blake3:")).map(({ name, vcpus, memory_mib, pool, min_pool, max_pool, error }) => [
       name,
       [shown(name), error && html("span", { class: "tag bad" }, "broken")],
-      `${count(vcpus, "vCPU")}, ${size(memory_mib * 2 ** 20)}`,
+      guestSize({ vcpus, memory_mib }),
       min_pool === max_pool ? `always ${min_pool}` : `${min_pool} to ${max_pool}, by demand`,
       [`${pool.ready} of ${pool.target}`, meter(pool.ready, pool.target)],
     ]),

@@ -6,6 +6,8 @@ import { shown } from "./format.js";
 
 /** After a slow answer it rests up to this many intervals, to spare the daemon. */
 const REST_FACTOR = 5;
+/** A refresh that takes longer than this has left its parts out of date. */
+const OVERDUE_MS = 8000;
 
 /** @type {Map<Poll, string>} */
 const troubles = new Map();
@@ -42,7 +44,12 @@ export class Poll {
     }
     while (!signal.aborted) {
       const started = performance.now();
+      const overdue = setTimeout(
+        () => signal.aborted || this.#report("The daemon is slow to answer."),
+        OVERDUE_MS,
+      );
       const trouble = await this.refresh(signal).then(() => null, explain);
+      clearTimeout(overdue);
       if (signal.aborted) return;
       this.#report(trouble);
       const took = trouble ? 0 : performance.now() - started;

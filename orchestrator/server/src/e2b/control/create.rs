@@ -162,7 +162,7 @@ async fn start(
         resume_on_use: wanted.auto_resume.map(|resume| resume.enabled),
         ..SandboxRequest::default()
     };
-    let order = CreateSandbox { request, e2b_options, filters };
+    let order = CreateSandbox { request, e2b_options, filters, instance: None };
     let snapshot = match app.engine.templates.template(&caller.tenant, &template) {
         Ok(_) => None,
         Err(_) => app.engine.sandboxes.find_snapshot(&caller.tenant, &wanted.template).await?,

@@ -12,6 +12,7 @@ from .._values import Depth, Source, check_depth
 from .events import AsyncEvents, AsyncWebhooks
 from .imports import AsyncImports
 from .sandboxes import AsyncSandboxes
+from .services import AsyncServices
 from .tasks import AsyncTasks
 from .templates import AsyncTemplates
 from .transport import AsyncTransport, Request
@@ -44,6 +45,7 @@ class AsyncClient:
         defaults = defaults or {}
         self.tasks = AsyncTasks(transport, defaults)
         self.sandboxes = AsyncSandboxes(transport, defaults)
+        self.services = AsyncServices(transport, defaults)
         self.templates = AsyncTemplates(transport, defaults)
         self.imports = AsyncImports(transport, defaults)
         self.volumes = AsyncVolumes(transport, defaults)

@@ -45,6 +45,10 @@ class AsyncTemplates:
     async def remove(self, name: str) -> None:
         await self._transport.delete(route("templates", name))
 
+    def builds(self) -> AsyncGenerator[models.BuildStatus, None]:
+        """Yields the builds that run, and then the last ones that have ended."""
+        return self._transport.pages("/builds", "builds")
+
     def build_ledger(self, build: str) -> AsyncGenerator[models.LedgerEvent, None]:
         """Yields the ledger of the build that a `started` event named."""
         return self._transport.lines(Request("GET", route("builds", build, "ledger")))

@@ -1,76 +1,27 @@
-"""Uses the dashboard of the daemon at HOTCELL_URL. HOTCELL_KEY is its operator's."""
+"""Signing in, and the views of tasks."""
 
-import json
-import os
 import re
-import shutil
-from urllib.request import Request, urlopen
 
-from playwright.sync_api import Browser, Page, expect, sync_playwright
-
-URL, OPERATOR = os.environ["HOTCELL_URL"], os.environ["HOTCELL_KEY"]
-FLAGS = [
-    "--disable-background-networking",
-    "--disable-component-update",
-    "--disable-quic",
-    "--disable-sync",
-    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
-]
-MARKUP = "<img src=x onerror=alert(1)>"
-# It only turns a hang into a failure.
-PATIENCE_MS = 120_000
-
-requests: list[str] = []
-faults: list[str] = []
-
-
-def call(key: str, method: str, route: str, body: object = None):
-    data = None if body is None else json.dumps(body).encode()
-    request = Request(f"{URL}/v1/{route}", data, {"Authorization": f"Bearer {key}"}, method=method)
-    with urlopen(request) as answer:
-        return json.loads(answer.read() or "null")
-
-
-def new_key(tenant: str, scope: str):
-    return call(OPERATOR, "POST", "keys", {"tenant": tenant, "scope": scope, "trust": "internal"})
-
-
-def submit(key: str, script: str) -> str:
-    request = {
-        "command": {"argv": ["sh", "-c", script], "stdin": True},
-        "sandbox": {"profile": "container", "trust": "internal"},
-    }
-    return call(key, "POST", "tasks", request)["task"]
-
-
-def finish(key: str, script: str) -> str:
-    return call(key, "GET", f"tasks/{submit(key, script)}?wait_ms={PATIENCE_MS}")["task"]
-
-
-def note_complaint(message) -> None:
-    """A violation of a policy is an error in the console. So is a refusal, which is expected."""
-    if message.type == "error" and not message.text.startswith("Failed to load resource"):
-        faults.append(message.text)
-
-
-def visit(browser: Browser) -> Page:
-    page = browser.new_page()
-    page.set_default_timeout(PATIENCE_MS)
-    page.on("request", lambda request: requests.append(request.url))
-    page.on("console", note_complaint)
-    page.on("pageerror", lambda error: faults.append(str(error)))
-    page.on("dialog", lambda dialog: faults.append(dialog.message))
-    page.goto(URL)
-    return page
-
-
-def sign_in(page: Page, key: str) -> None:
-    page.get_by_label("API key").fill(key)
-    page.keyboard.press("Enter")
-
-
-def rows(page: Page, part: str):
-    return page.locator(f"#{part} tbody tr")
+from playwright.sync_api import BrowserContext, Page, expect
+from support import (
+    MARKUP,
+    OPERATOR,
+    PATIENCE_MS,
+    URL,
+    call,
+    faults,
+    finish,
+    look,
+    new_key,
+    press,
+    requests,
+    rows,
+    run,
+    sign_in,
+    submit,
+    tab_to,
+    visit,
+)
 
 
 def wrong_keys_show_nothing(page: Page) -> None:
@@ -81,6 +32,25 @@ def wrong_keys_show_nothing(page: Page) -> None:
     assert page.evaluate("sessionStorage.length") == 0
 
 
+def growing_output_stays_put(page: Page, runner: str, task: str) -> None:
+    pane = page.locator(".tail")
+    tab_to(page, pane)
+    page.keyboard.press("Home")
+    page.wait_for_function("() => document.querySelector('.tail').scrollTop === 0")
+    pane.evaluate(
+        """it => { const text = it.querySelector("span").firstChild;
+        getSelection().setBaseAndExtent(text, 2, text, 5); }"""
+    )
+    call(runner, "POST", f"tasks/{task}/stdin", "more " * 9000 + "the end")
+    expect(pane).to_contain_text("the end")
+    assert pane.evaluate("it => [it.scrollTop, String(getSelection())]") == [0, "2\n3"]
+
+    page.route("**/v1/**", lambda route: route.abort())
+    expect(page.locator("#detail-body")).to_have_css("opacity", "0.55")
+    page.unroute("**/v1/**")
+    expect(page.locator("#detail-body")).to_have_css("opacity", "1")
+
+
 def live_tasks_become_past_ones(page: Page, runner: str) -> None:
     expect(page.locator("#past")).to_contain_text("No task has finished yet")
     expect(page.locator("#latency")).to_contain_text("No task has run")
@@ -89,12 +59,21 @@ def live_tasks_become_past_ones(page: Page, runner: str) -> None:
     second = submit(runner, "cat; exit 3")
     expect(rows(page, "live")).to_contain_text(["running", "queued"])
     expect(page.locator("#tiles dd").nth(2)).to_contain_text("1 of")
+    expect(page.locator("#tiles .awaited")).to_have_text(re.compile("vCPUs.*wait for this quota"))
+    look(page, "overview")
 
     link = rows(page, "live").first.get_by_role("link")
     link.press("Enter")
     expect(page.locator(".tail")).to_contain_text("9000\n<b>so far</b>\\x1b[2J")
+    expect(page.get_by_role("button", name="Cancel the task")).to_be_hidden()
+    growing_output_stays_put(page, runner, first)
+    look(page, "running-task")
     call(runner, "POST", f"tasks/{first}/stdin?end=true")
-    expect(page.frame_locator("iframe").locator("#verdict")).to_contain_text("exited 0")
+    verdict = page.frame_locator("iframe").locator("#verdict")
+    expect(verdict).to_contain_text("exited 0")
+    tab_to(page, page.locator("iframe"))
+    page.keyboard.press("End")
+    expect(verdict).not_to_be_in_viewport()
 
     page.go_back()
     expect(rows(page, "live")).to_contain_text(["running"])
@@ -112,7 +91,7 @@ def hostile_text_stays_text(page: Page, runner: str) -> str:
     link = page.locator(f"#past [data-key={task}] a")
     expect(link).to_contain_text(spelled)
     link.click()
-    expect(page.locator("#task-facts")).to_contain_text(spelled)
+    expect(page.locator("#facts")).to_contain_text(spelled)
     report = page.frame_locator("iframe")
     for section in ["#diff", "#output"]:
         expect(report.locator(section)).to_contain_text(spelled)
@@ -126,31 +105,62 @@ def hostile_text_stays_text(page: Page, runner: str) -> str:
     return task
 
 
-def search_reaches_past_the_page(page: Page, runner: str) -> None:
-    for number in range(20):
-        finish(runner, f"echo filler {number}")
-    expect(rows(page, "past").first).to_contain_text("filler 19")
-    expect(page.locator("#past")).not_to_contain_text("seq 9000")
-    page.get_by_role("button", name="Older").click()
-    expect(rows(page, "past")).to_have_count(3)
+def a_deleted_task_is_marked(page: Page, runner: str) -> None:
+    task = finish(runner, "true")
+    page.locator(f"#past [data-key={task}] a").click()
+    expect(page.locator("iframe")).to_be_visible()
+    call(new_key("acme", "admin")["key"], "DELETE", f"tasks/{task}")
+    expect(page.locator("#deleted")).to_contain_text("This task has been deleted")
+    page.go_back()
 
+
+def pages_and_searches_are_kept(page: Page, runner: str) -> None:
+    call(OPERATOR, "PUT", "tenants/acme", {"overrides": {}})
+    long = submit(runner, "cat; kill -KILL $$")
+    for number in range(40):
+        finish(runner, f"echo filler {number}")
+    call(runner, "POST", f"tasks/{long}/stdin?end=true")
+    call(runner, "GET", f"tasks/{long}?wait_ms={PATIENCE_MS}")
+    expect(rows(page, "past").first).to_contain_text("killed by signal 9")
+    for number in (2, 3):
+        press(page, "link", "Older")
+        expect(page.locator("#past")).to_contain_text(f"Page {number}")
+    expect(rows(page, "past")).to_have_count(4)
+    page.go_back()
+    page.reload()
+    expect(rows(page, "past").first).to_contain_text("filler 20")
+
+    search = page.get_by_role("searchbox")
+    for words, found in [
+        ("killed", "kill -KILL"),
+        ("exited 3", "cat; exit 3"),
+        (r"sh -c 'seq 9000; printf '\''<b>so far</b>\033[2J'\''; cat'", "seq 9000"),
+    ]:
+        search.fill(words)
+        expect(rows(page, "past")).to_have_text([re.compile(re.escape(found))])
+    expect(rows(page, "past").get_by_role("link")).to_have_text(words)
+    other = visit(page.context, page.url)
+    expect(rows(other, "past")).to_have_text([re.compile("seq 9000")])
+    expect(other.get_by_role("searchbox")).to_have_value(words)
+    other.close()
+
+    search.fill("")
+    search.blur()
     page.keyboard.press("/")
     page.keyboard.type("9000 SEQ printf")
-    expect(rows(page, "past")).to_have_text([re.compile("seq 9000")])
     page.get_by_label("Outcome").select_option("All others")
     expect(page.locator("#past")).to_contain_text("No past task matches")
-    page.get_by_role("searchbox").fill("")
-    expect(rows(page, "past")).to_have_text([re.compile("exited 3")])
+    search.fill("")
+    expect(rows(page, "past")).to_have_text([re.compile("killed"), re.compile("exited 3")])
 
 
 def charts_show_the_timings(page: Page) -> None:
     page.get_by_label("Period").select_option("Last 24 hours")
-    expect(page.locator("#latency")).to_contain_text("From 23 tasks")
+    expect(page.locator("#latency")).to_contain_text("From 44 tasks")
     expect(page.locator(".plot .p95 circle").first).to_be_visible()
     expect(page.locator(".phases .range")).to_have_count(8)
     expect(page.locator("#overview")).not_to_contain_text(re.compile("mulated|NaN|undefined"))
-    page.set_viewport_size({"width": 360, "height": 700})
-    assert page.evaluate("document.documentElement.scrollWidth") <= 360
+    look(page, "past-tasks")
 
 
 def an_outage_and_emulation_are_told(page: Page) -> None:
@@ -173,7 +183,7 @@ def other_tenants_see_nothing(page: Page, task: str) -> None:
     expect(page.locator("#past")).to_contain_text("No task has finished yet")
     expect(page.locator("#latency")).to_contain_text("No task has run")
     page.goto(f"{URL}/dashboard/#/tasks/{task}")
-    expect(page.locator("#task-facts")).to_contain_text("There is no such task")
+    expect(page.locator("#facts")).to_contain_text("There is no such task")
     expect(page.locator("#caller")).to_contain_text("other")
     assert "acme" not in page.content()
 
@@ -184,8 +194,8 @@ def other_tenants_see_nothing(page: Page, task: str) -> None:
     expect(page.locator("#past")).to_contain_text("No task has finished yet")
 
 
-def main(browser: Browser) -> None:
-    call(OPERATOR, "PUT", "tenants/acme", {"floor": "container", "overrides": {"sandboxes": 1}})
+def main(browser: BrowserContext) -> None:
+    call(OPERATOR, "PUT", "tenants/acme", {"floor": "container", "overrides": {"vcpus": 1}})
     runner, reader = new_key("acme", "run")["key"], new_key("acme", "read")
     page = visit(browser)
     wrong_keys_show_nothing(page)
@@ -193,7 +203,8 @@ def main(browser: Browser) -> None:
     expect(page.locator("#caller")).to_contain_text("acme · read")
     live_tasks_become_past_ones(page, runner)
     task = hostile_text_stays_text(page, runner)
-    search_reaches_past_the_page(page, runner)
+    a_deleted_task_is_marked(page, runner)
+    pages_and_searches_are_kept(page, runner)
     charts_show_the_timings(page)
     an_outage_and_emulation_are_told(page)
 
@@ -212,8 +223,4 @@ def main(browser: Browser) -> None:
     assert faults
 
 
-expect.set_options(timeout=PATIENCE_MS)
-with sync_playwright() as playwright:
-    chromium = shutil.which("chromium")
-    assert chromium, "chromium is not on the PATH"
-    main(playwright.chromium.launch(executable_path=chromium, args=FLAGS))
+run(main)
