@@ -85,6 +85,23 @@ export interface paths {
         patch?: never;
         trace?: never;
     };
+    "/v1/builds": {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        /** The builds that run, and the last 200 that have ended. */
+        get: operations["list_builds"];
+        put?: never;
+        post?: never;
+        delete?: never;
+        options?: never;
+        head?: never;
+        patch?: never;
+        trace?: never;
+    };
     "/v1/builds/{build}/ledger": {
         parameters: {
             query?: never;
@@ -1064,6 +1081,79 @@ export interface paths {
         patch?: never;
         trace?: never;
     };
+    "/v1/services": {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        /** Services, newest first. */
+        get: operations["list_services"];
+        put?: never;
+        post?: never;
+        delete?: never;
+        options?: never;
+        head?: never;
+        patch?: never;
+        trace?: never;
+    };
+    "/v1/services/{service}": {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        /** One service. Its instances are the sandboxes with the label `hotcell.service=NAME`. */
+        get: operations["get_service"];
+        /**
+         * Deploy a new revision of a service, or its first. The answer comes once that revision serves. If it
+         *     does not start, nothing changes.
+         */
+        put: operations["deploy_service"];
+        post?: never;
+        /** Remove a service with its instances, their state and their output. */
+        delete: operations["remove_service"];
+        options?: never;
+        head?: never;
+        patch?: never;
+        trace?: never;
+    };
+    "/v1/services/{service}/logs": {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        /** The last 64 KiB of each stream of the last three runs, in up to 20 instances. */
+        get: operations["get_service_logs"];
+        put?: never;
+        post?: never;
+        delete?: never;
+        options?: never;
+        head?: never;
+        patch?: never;
+        trace?: never;
+    };
+    "/v1/services/{service}/rollback": {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        get?: never;
+        put?: never;
+        /** Deploy an earlier revision again. */
+        post: operations["roll_back_service"];
+        delete?: never;
+        options?: never;
+        head?: never;
+        patch?: never;
+        trace?: never;
+    };
     "/v1/shutdown": {
         parameters: {
             query?: never;
@@ -1105,7 +1195,7 @@ export interface paths {
             path?: never;
             cookie?: never;
         };
-        /** Tasks, newest first. With `search`, `succeeded` or `label`, a page may be empty and not the last. */
+        /** Tasks, newest first. With `search`, `succeeded`, `vetted` or `label`, a page may be empty and not the last. */
         get: operations["list_tasks"];
         put?: never;
         /** Run a command in a fresh VM. With `attach`, closing the connection cancels the task. */
@@ -1663,6 +1753,27 @@ export interface components {
             /** @enum {string} */
             event: "keepalive";
         };
+        BuildPage: {
+            /** @description The builds that run on this host, and then those that have ended, newest first. */
+            builds: components["schemas"]["BuildStatus"][];
+            next_cursor?: string | null;
+        };
+        /** @description A build that runs or has ended. */
+        BuildStatus: {
+            build: string;
+            /** Format: uint32 */
+            cached_steps: number;
+            created_at: string;
+            error?: components["schemas"]["Error"] | null;
+            finished_at?: string | null;
+            source: string;
+            /** @description The title of the step that runs, or that ran last. */
+            step?: string | null;
+            /** Format: uint32 */
+            steps: number;
+            /** @description The digest of the template, if the build has succeeded. */
+            template?: string | null;
+        };
         BundleRequest: {
             /**
              * @description The name of the bundle's one branch. By default `hotcell`.
@@ -1723,6 +1834,8 @@ export interface components {
              */
             pid?: number | null;
             sandbox: string;
+            /** @description Whether it is a run of the template's service. */
+            service?: boolean;
         };
         CommandPage: {
             /** @description Newest first. */
@@ -1913,6 +2026,8 @@ export interface components {
                  */
                 pid?: number | null;
                 sandbox: string;
+                /** @description Whether it is a run of the template's service. */
+                service?: boolean;
             };
         } | {
             /** @enum {string} */
@@ -2207,6 +2322,34 @@ export interface components {
             /** @description Also make a `git_dir`. */
             with_git?: boolean;
         };
+        /** @description The check of a service that runs. After `retries` failures in a row, the service is restarted. */
+        Health: {
+            /**
+             * @description It must exit with 0. By default the check is `ready.port`, or else `ready.command`.
+             * @default null
+             */
+            command?: string[] | null;
+            /**
+             * Format: uint64
+             * @description By default 10 seconds for a port, and 30 for a command.
+             * @default null
+             */
+            interval_ms?: number | null;
+            /**
+             * Format: uint32
+             * @description By default 3. With 0, there is no check.
+             * @default null
+             */
+            retries?: number | null;
+            /**
+             * Format: uint64
+             * @description By default 30 seconds.
+             * @default null
+             */
+            timeout_ms?: number | null;
+        };
+        /** @enum {string} */
+        HealthState: "ready" | "restarting";
         Host: {
             /** @description The address at which other hosts reach this one. */
             address: string;
@@ -2251,6 +2394,25 @@ export interface components {
             /** @description The digest of the decompressed layer. */
             diff_id: string;
         };
+        /** @description An image's `ENTRYPOINT`, `CMD`, `EXPOSE` and `HEALTHCHECK`. */
+        ImageService: {
+            /** @default [] */
+            cmd?: string[];
+            /** @default [] */
+            entrypoint?: string[];
+            /** @default null */
+            health?: components["schemas"]["Health"] | null;
+            /**
+             * @description The TCP ports.
+             * @default []
+             */
+            ports?: number[];
+            /**
+             * Format: uint64
+             * @default 0
+             */
+            start_period_ms?: number;
+        };
         /**
          * @description A repository that is now stored. Pass `base`, `git_dir` and `origin` to a task or a sandbox within
          *     an hour.
@@ -2268,6 +2430,21 @@ export interface components {
             argv: string[];
             /** @description Whether it has succeeded, so that the command has started. */
             succeeded: boolean;
+        };
+        /** @description What makes a sandbox an instance of a service. */
+        Instance: {
+            /** Format: uint64 */
+            forget_after_ms?: number | null;
+            http2: boolean;
+            /** @description A keyed hash of its key, which may be a secret. */
+            key_hash?: string | null;
+            /** Format: uint32 */
+            port: number;
+            /** Format: uint32 */
+            revision: number;
+            service: string;
+            /** @description Tells the service from earlier ones of its name. */
+            service_id: string;
         };
         JsonPath: {
             path: string;
@@ -2715,6 +2892,19 @@ export interface components {
          * @enum {string}
          */
         RiskSignal: "secrets" | "native_code" | "root";
+        RollbackRequest: {
+            /**
+             * @description Remove the instances of all keys, with their state.
+             * @default false
+             */
+            replace_keys?: boolean;
+            /**
+             * Format: uint32
+             * @description By default the one before the present one.
+             * @default null
+             */
+            revision?: number | null;
+        };
         Routing: {
             profile: components["schemas"]["Profile"];
             /** @description The reasons for the choice, as text for people, in the order in which they were applied. */
@@ -2777,9 +2967,11 @@ export interface components {
             forked_from?: string | null;
             /** @description The `.git` that came with it. */
             git_dir?: string | null;
+            health?: components["schemas"]["ServiceHealth"] | null;
             /** @description In a fleet: the host that holds the sandbox, or held it last. */
             host?: string | null;
             ignore_rules?: Record<string, never>;
+            instance?: components["schemas"]["Instance"] | null;
             labels: {
                 [key: string]: string;
             };
@@ -3023,6 +3215,75 @@ export interface components {
             /** @default diff */
             snapshot?: components["schemas"]["SnapshotKind"];
         };
+        /** @description Which instance a request gets, and how long it may wait. */
+        Scaling: {
+            /**
+             * Format: uint32
+             * @description How many requests an instance gets at once.
+             * @default 64
+             */
+            concurrency?: number;
+            /**
+             * Format: uint64
+             * @description Remove a key's instance, with its state, once it has been paused for this long.
+             * @default null
+             */
+            forget_after_ms?: number | null;
+            /**
+             * Format: uint64
+             * @description After this long without need, an instance is removed or, in the mode `key`, paused.
+             * @default 60000
+             */
+            idle_ms?: number;
+            /** @default null */
+            key_cookie?: string | null;
+            /**
+             * @description The mode `key` needs this or `key_cookie`.
+             * @default null
+             */
+            key_header?: string | null;
+            /**
+             * Format: uint32
+             * @default 8
+             */
+            max_instances?: number;
+            /**
+             * Format: uint32
+             * @default 1000
+             */
+            max_keys?: number;
+            /**
+             * Format: uint32
+             * @description How many requests may wait for an instance.
+             * @default 256
+             */
+            max_waiting?: number;
+            /**
+             * Format: uint32
+             * @description These two do not apply to the mode `key`.
+             * @default 0
+             */
+            min_instances?: number;
+            /** @default shared */
+            mode?: components["schemas"]["ServiceMode"];
+            /**
+             * Format: uint32
+             * @description How many warm guests to keep for new instances.
+             * @default 1
+             */
+            pool?: number;
+            /**
+             * Format: uint64
+             * @default 120000
+             */
+            queue_timeout_ms?: number;
+            /**
+             * Format: uint64
+             * @description How long an instance may take to begin its response.
+             * @default 300000
+             */
+            response_timeout_ms?: number;
+        };
         /**
          * @description What a key may do in its tenant. Each scope includes those before it.
          * @enum {string}
@@ -3034,6 +3295,191 @@ export interface components {
             value?: string | null;
             /** @default null */
             value_base64?: string | null;
+        };
+        Service: {
+            created_at: string;
+            error?: components["schemas"]["Error"] | null;
+            /** @description An HTTP request to the daemon with this `Host` goes to the service. */
+            host: string;
+            /**
+             * Format: uint32
+             * @description The requests that instances are answering. In a fleet, this and the next two fields are those
+             *     of one host.
+             */
+            in_flight: number;
+            name: string;
+            /** Format: uint32 */
+            paused_instances: number;
+            public: boolean;
+            /** @description The last ten, newest first. The first one serves. */
+            revisions: components["schemas"]["ServiceRevision"][];
+            /** Format: uint32 */
+            running_instances: number;
+            /** @description What a request to a private service needs. Only a deploy and a roll-back return it. */
+            token?: string | null;
+            /** Format: uint32 */
+            waiting: number;
+        };
+        ServiceHealth: {
+            last_failure?: string | null;
+            /** Format: uint32 */
+            restarts: number;
+            state: components["schemas"]["HealthState"];
+        };
+        ServiceLogs: {
+            /** @description Pass this as `cursor` to get only what has been written since. */
+            cursor: string;
+            /** @description The oldest run comes first. */
+            runs: components["schemas"]["ServiceRun"][];
+        };
+        /** @enum {string} */
+        ServiceMode: "shared" | "key" | "request";
+        ServicePage: {
+            next_cursor?: string | null;
+            /** @description Newest first. */
+            services: components["schemas"]["Service"][];
+        };
+        /** @description A new revision of a service. Only `public` is kept from the last one. */
+        ServiceRequest: {
+            /**
+             * @description Let a pause store an instance's memory although that holds secrets.
+             * @default false
+             */
+            allow_secrets?: boolean;
+            /**
+             * @description The program and its arguments. It replaces the template's `start`, or else the image's `CMD`.
+             * @default null
+             */
+            command?: string[] | null;
+            /** @default {} */
+            env?: {
+                [key: string]: string;
+            };
+            /**
+             * @description Speak HTTP/2 to the port, as gRPC needs. By default it gets HTTP/1.1.
+             * @default false
+             */
+            http2?: boolean;
+            /**
+             * @description Labels for the instances and their usage.
+             * @default {}
+             */
+            labels?: {
+                [key: string]: string;
+            };
+            /**
+             * @description Replace the token.
+             * @default false
+             */
+            new_token?: boolean;
+            /**
+             * Format: uint32
+             * @description The port that requests go to. By default `ready.port`, or the one that the image exposes.
+             * @default null
+             */
+            port?: number | null;
+            /**
+             * @description Whether requests need no token. A new service is private.
+             * @default null
+             */
+            public?: boolean | null;
+            /**
+             * Format: uint64
+             * @description How long the service may take to get ready. By default a minute.
+             * @default null
+             */
+            ready_timeout_ms?: number | null;
+            /**
+             * @description Remove the instances of all keys, with their state. Otherwise they stay on their revision.
+             * @default false
+             */
+            replace_keys?: boolean;
+            /**
+             * @description The machine of each instance. It can have no tree, no caches and no writable volume.
+             * @default {
+             *       "base": null,
+             *       "caches": [],
+             *       "disk_bytes": null,
+             *       "git_dir": null,
+             *       "ignore_rules": {
+             *         "files": [],
+             *         "subdirectory": ""
+             *       },
+             *       "include_ignored": false,
+             *       "memory_mib": null,
+             *       "network": {
+             *         "allow": [],
+             *         "brokers": []
+             *       },
+             *       "profile": "microvm",
+             *       "project": null,
+             *       "read_only": false,
+             *       "secrets": {},
+             *       "start": "pool",
+             *       "template": null,
+             *       "trust": "external",
+             *       "vcpus": null
+             *     }
+             */
+            sandbox?: components["schemas"]["SandboxSpec"];
+            /**
+             * @default {
+             *       "concurrency": 64,
+             *       "forget_after_ms": null,
+             *       "idle_ms": 60000,
+             *       "key_cookie": null,
+             *       "key_header": null,
+             *       "max_instances": 8,
+             *       "max_keys": 1000,
+             *       "max_waiting": 256,
+             *       "min_instances": 0,
+             *       "mode": "shared",
+             *       "pool": 1,
+             *       "queue_timeout_ms": 120000,
+             *       "response_timeout_ms": 300000
+             *     }
+             */
+            scaling?: components["schemas"]["Scaling"];
+            /** @default null */
+            start_in?: components["schemas"]["StartIn"] | null;
+        };
+        ServiceRevision: {
+            command: string[];
+            /**
+             * Format: uint32
+             * @description For a roll-back: the revision that it repeats.
+             */
+            copy_of?: number | null;
+            created_at: string;
+            http2: boolean;
+            policy: components["schemas"]["Policy"];
+            /** Format: uint32 */
+            port: number;
+            profile: components["schemas"]["Profile"];
+            /** Format: uint32 */
+            revision: number;
+            scaling: components["schemas"]["Scaling"];
+            start_in: components["schemas"]["StartIn"];
+            template: string;
+            template_digest?: string | null;
+            /** @description The names of its variables. */
+            variables: string[];
+        };
+        /** @description The end of the output of one run of a service. */
+        ServiceRun: {
+            command: string;
+            /** Format: uint32 */
+            revision: number;
+            sandbox: string;
+            stderr_base64: string;
+            /** Format: uint64 */
+            stderr_bytes: number;
+            stdout_base64: string;
+            /**
+             * Format: uint64
+             * @description The offsets at which the two end.
+             */
+            stdout_bytes: number;
         };
         /** @enum {string} */
         Severity: "high" | "medium";
@@ -3101,6 +3547,8 @@ export interface components {
          * @enum {string}
          */
         Start: "pool" | "restore" | "boot";
+        /** @enum {string} */
+        StartIn: "snapshot" | "clone" | "claim";
         StatLine: components["schemas"]["JsonPath"] & {
             /**
              * Format: uint64
@@ -3404,12 +3852,16 @@ export interface components {
             env?: {
                 [key: string]: string;
             };
+            /** @default null */
+            health?: components["schemas"]["Health"] | null;
             /**
              * @description The image's own working directory. It stands in for `directory` only where there is no
              *     repository: for the service, for steps, and for a request without an input.
              * @default null
              */
             image_directory?: string | null;
+            /** @default null */
+            image_service?: components["schemas"]["ImageService"] | null;
             /**
              * Format: uint32
              * @default null
@@ -3429,10 +3881,12 @@ export interface components {
             /** @default null */
             ready?: components["schemas"]["Ready"] | null;
             /**
-             * @description The argv of a service, which is started before the snapshot.
+             * @description The argv of a service, which runs in every guest.
              * @default null
              */
             start?: string[] | null;
+            /** @default null */
+            start_in?: components["schemas"]["StartIn"] | null;
             /** @default null */
             user?: string | null;
             /**
@@ -3897,6 +4351,32 @@ export interface operations {
                 };
                 content: {
                     "application/octet-stream": unknown;
+                };
+            };
+            "4XX": components["responses"]["Problem"];
+            "5XX": components["responses"]["Problem"];
+        };
+    };
+    list_builds: {
+        parameters: {
+            query?: {
+                /** @description The most items in a page, by default 100. A page may be shorter, and still not be the last. */
+                limit?: number;
+                /** @description The `next_cursor` of the page before. */
+                cursor?: string;
+            };
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        requestBody?: never;
+        responses: {
+            200: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["BuildPage"];
                 };
             };
             "4XX": components["responses"]["Problem"];
@@ -4423,6 +4903,11 @@ export interface operations {
                 state?: components["schemas"]["SandboxState"];
                 /** @description With true, only sandboxes that have ended. With false, only running and paused ones. */
                 ended?: boolean;
+                /**
+                 * @description Words to search for, ignoring case. Each must occur in the sandbox's id, template, state or
+                 *     labels, or in one of its last 100 commands. A page may then be empty and not the last.
+                 */
+                search?: string;
                 /** @description `NAME=VALUE`, or `NAME` for any value. All must match. */
                 label?: string[];
             };
@@ -5660,6 +6145,158 @@ export interface operations {
             "5XX": components["responses"]["Problem"];
         };
     };
+    list_services: {
+        parameters: {
+            query?: {
+                /** @description The most items in a page, by default 100. A page may be shorter, and still not be the last. */
+                limit?: number;
+                /** @description The `next_cursor` of the page before. */
+                cursor?: string;
+            };
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        requestBody?: never;
+        responses: {
+            200: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["ServicePage"];
+                };
+            };
+            "4XX": components["responses"]["Problem"];
+            "5XX": components["responses"]["Problem"];
+        };
+    };
+    get_service: {
+        parameters: {
+            query?: never;
+            header?: never;
+            path: {
+                service: string;
+            };
+            cookie?: never;
+        };
+        requestBody?: never;
+        responses: {
+            200: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Service"];
+                };
+            };
+            "4XX": components["responses"]["Problem"];
+            "5XX": components["responses"]["Problem"];
+        };
+    };
+    deploy_service: {
+        parameters: {
+            query?: never;
+            header?: never;
+            path: {
+                service: string;
+            };
+            cookie?: never;
+        };
+        requestBody?: {
+            content: {
+                "application/json": components["schemas"]["ServiceRequest"];
+            };
+        };
+        responses: {
+            200: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Service"];
+                };
+            };
+            "4XX": components["responses"]["Problem"];
+            "5XX": components["responses"]["Problem"];
+        };
+    };
+    remove_service: {
+        parameters: {
+            query?: never;
+            header?: never;
+            path: {
+                service: string;
+            };
+            cookie?: never;
+        };
+        requestBody?: never;
+        responses: {
+            204: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content?: never;
+            };
+            "4XX": components["responses"]["Problem"];
+            "5XX": components["responses"]["Problem"];
+        };
+    };
+    get_service_logs: {
+        parameters: {
+            query?: {
+                /** @description Only the output of this sandbox. */
+                instance?: string;
+                /** @description The `cursor` of an earlier answer. */
+                cursor?: string;
+            };
+            header?: never;
+            path: {
+                service: string;
+            };
+            cookie?: never;
+        };
+        requestBody?: never;
+        responses: {
+            200: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["ServiceLogs"];
+                };
+            };
+            "4XX": components["responses"]["Problem"];
+            "5XX": components["responses"]["Problem"];
+        };
+    };
+    roll_back_service: {
+        parameters: {
+            query?: never;
+            header?: never;
+            path: {
+                service: string;
+            };
+            cookie?: never;
+        };
+        requestBody?: {
+            content: {
+                "application/json": components["schemas"]["RollbackRequest"];
+            };
+        };
+        responses: {
+            200: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Service"];
+                };
+            };
+            "4XX": components["responses"]["Problem"];
+            "5XX": components["responses"]["Problem"];
+        };
+    };
     shut_down: {
         parameters: {
             query?: never;
@@ -5714,13 +6351,17 @@ export interface operations {
                 state?: components["schemas"]["RunState"];
                 /**
                  * @description Words to search for, ignoring case. Each must occur in the task's id, command, template,
-                 *     project, profile, outcome, error or denials.
+                 *     project, profile, labels, outcome, error, denials or verdict.
                  */
                 search?: string;
                 /** @description With true, only finished tasks. With false, only queued and running ones. */
                 finished?: boolean;
                 /** @description Only finished tasks: with true those whose `exit_code` is 0, and with false the others. */
                 succeeded?: boolean;
+                /** @description List only finished tasks, with the one that has ended last first. */
+                by_end?: boolean;
+                /** @description With true, only tasks that have a verdict of `vet`. With false, only the others. */
+                vetted?: boolean;
                 /** @description `NAME=VALUE`, or `NAME` for any value. All must match. */
                 label?: string[];
             };

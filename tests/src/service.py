@@ -23,6 +23,11 @@ class Handler(http.server.BaseHTTPRequestHandler):
             return self.echo()
         if "exit" in query:
             os._exit(int(query["exit"]))
+        if "endless" in query:
+            self.send_response(200)
+            self.end_headers()
+            while True:
+                self.wfile.write(bytes(65536))
         time.sleep(float(query.get("sleep", 0)))
         with open("/tmp/notes", "a+") as notes:
             notes.write(query.get("note", ""))

@@ -31,7 +31,8 @@ impl<'a, W: Write> Page<'a, W> {
                 title { "Hotcell " (facts.noun.to_lowercase()) " " (facts.work.id) }
                 style { (PreEscaped(STYLE)) }
             }
-            (PreEscaped("<body>"))
+            // In a frame, the keyboard reaches only a page that has something to focus.
+            (PreEscaped("<body tabindex=\"0\">"))
             h1 { (facts.noun) " " code { (facts.work.id) } }
             @for argv in &facts.commands { pre { (sanitise(&command_line(argv))) } }
         })?;

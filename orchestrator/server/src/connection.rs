@@ -130,9 +130,9 @@ fn add_http1_headers(request: &mut Request<Incoming>) {
     let cookies = Vec::from_iter(headers.get_all(header::COOKIE).iter().map(HeaderValue::as_bytes))
         .join(&b"; "[..]);
     let cookies = HeaderValue::from_bytes(&cookies).ok().filter(|it| !it.is_empty());
-    for (name, value) in [(header::HOST, host), (header::COOKIE, cookies)] {
-        value.map(|value| headers.insert(name, value));
-    }
+    cookies.map(|cookies| headers.insert(header::COOKIE, cookies));
+    // In a relayed request, the URI names this host and the header the service.
+    host.map(|host| headers.entry(header::HOST).or_insert(host));
 }
 
 /// Marks the connection as busy until it is dropped.

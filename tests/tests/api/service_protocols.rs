@@ -18,6 +18,22 @@ const HTTP2_SERVER: &str = "require('http2').createServer().on('stream', (stream
 }).listen(8000)";
 
 #[test]
+fn a_deploy_of_higher_trust_shuts_out_whoever_had_access() {
+    let key = json!({ "tenant": "rising", "scope": "admin", "trust": "internal" });
+    let key = daemon().api().post("keys", key).ok();
+    let api = daemon().tenant("rising", "admin").with_key(key["key"].as_str().unwrap());
+    let mut wanted = request("v1", json!({}));
+    (wanted["sandbox"]["trust"], wanted["sandbox"]["read_only"]) = ("semi".into(), true.into());
+    let earlier = Visitor::deploy(&api, "web", &wanted);
+    wanted["public"] = true.into();
+    Visitor::deploy(&api, "web", &wanted);
+    (wanted["public"], wanted["sandbox"]["trust"]) = (json!(null), "internal".into());
+    Visitor::deploy(&api, "web", &wanted).get("/").ok();
+    earlier.get("/").problem(401, "unauthenticated", "token");
+    daemon().hotcell(&["tenant", "delete", "rising"]).ok();
+}
+
+#[test]
 fn a_private_service_needs_its_token_and_never_sees_it() {
     let api = daemon().tenant("private", "admin");
     let mut wanted = request("v1", json!({}));

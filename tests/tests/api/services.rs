@@ -146,11 +146,10 @@ fn each_key_keeps_its_state_through_pauses_deploys_and_restarts() {
     Visitor::deploy(&api, "notes", &second);
     let kept = visitor.get_as("ada", "/").ok();
     assert_eq!((&kept["version"], &kept["notes"]), (&json!("v1"), &json!("xxxa")));
-    api.send("PUT", "services/notes", request("v3", json!({})).to_string()).problem(
-        409,
-        "conflict",
-        "--replace-keys",
-    );
+    for scaling in [json!({}), json!({ "mode": "key", "key_cookie": "X-User" })] {
+        let refused = api.send("PUT", "services/notes", request("v3", scaling).to_string());
+        refused.problem(409, "conflict", "--replace-keys");
+    }
     (second["replace_keys"], second["scaling"]["forget_after_ms"]) = (true.into(), 1000.into());
     Visitor::deploy(&api, "notes", &second);
     let fresh = visitor.get_as("ada", "/").ok();
@@ -236,6 +235,17 @@ fn a_full_queue_a_slow_answer_and_a_crash_are_told_and_pass() {
         json!({ "state": "ready", "restarts": 1, "last_failure": "it has exited with 3" })
     );
     daemon().hotcell(&["tenant", "delete", "crowded"]).ok();
+}
+
+#[test]
+fn a_client_that_stops_reading_does_not_hold_an_instance() {
+    let instance = Instance::start_small("stalling", 0, "[server]\nrequest_timeout = '1s'");
+    let api = instance.tenant("stalled", "admin");
+    let scaling = json!({ "mode": "request", "max_instances": 1 });
+    let visitor = Visitor::deploy(&api, "web", &request("v1", scaling));
+    let unread = visitor.request("GET", "/?endless=1").send().unwrap();
+    assert_eq!(visitor.get("/").ok()["visit"], 1);
+    assert!(unread.bytes().is_err(), "a body that is cut must not look whole");
 }
 
 #[test]

@@ -40,7 +40,9 @@ CMD ["-p", "8080"]
     let builds = api.get("builds").ok()["builds"].take();
     let digest = &service["revisions"][0]["template_digest"];
     assert!(builds.as_array().unwrap().iter().any(|it| it["template"] == *digest), "{builds}");
-    DAEMON.sh(&Directory::empty(), &["--template", "site"], "busybox pidof busybox").exits(1);
+    DAEMON
+        .sh(&Directory::empty(), &["--template", "site"], "busybox ps | busybox grep 'http[d]'")
+        .exits(1);
     DAEMON.hotcell(&["service", "deploy", "site", "--port", "81", "--", "-p", "81"]).ok();
     DAEMON.hotcell(&["template", "rm", "site"]).ok();
     DAEMON.hotcell(&["service", "rollback", "site"]).ok();

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use hotcell_api::{Code, Command, Error, Instance, Result, SandboxRequest, age_of};
+use hotcell_api::{Command, Error, Instance, Result, SandboxRequest, age_of};
 use hotcell_guests::{Execution, Plan};
 use hotcell_records::Paging;
 use hotcell_sync::blocking;
@@ -119,12 +119,6 @@ impl Sandboxes {
             return Ok(None);
         }
         self.directory.take_if_unheld(tenant, id).await.map(|()| self.instance(tenant, id))
-    }
-
-    /// Explains why an instance that has not ended is not on this host.
-    pub(crate) fn why_absent(&self, id: &str) -> Error {
-        let unknown = || Code::Unavailable.because("the instance is ending; try again");
-        self.directory.why_absent(id).unwrap_or_else(unknown)
     }
 
     /// Deletes the records and the output of instances that have ended.

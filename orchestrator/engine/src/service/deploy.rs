@@ -5,8 +5,8 @@ use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
 use hotcell_api::{
-    Code, Error, OutputStream, Result, RollbackRequest, Service, ServiceMode, ServiceRequest,
-    ServiceRevision, StartIn, check_name, timestamp,
+    Code, Error, OutputStream, Result, RollbackRequest, Scaling, Service, ServiceMode,
+    ServiceRequest, ServiceRevision, StartIn, check_name, timestamp,
 };
 use hotcell_records::{Durability, Paging, REMOVALS, ServiceRecord, Table, new_id};
 use hotcell_runtime::host::last_lines;
@@ -152,15 +152,18 @@ impl Services {
         earlier: Option<ServiceRevision>,
     ) -> Result<Revision> {
         let present = record.revisions.first();
-        // The state of a key must not pass to work of another trust, nor be out of reach.
+        // The state of a key must not pass to work of another trust or to other users, nor be out of reach.
+        let key_source = |it: &Scaling| {
+            (it.key_header.as_deref().map(str::to_ascii_lowercase), it.key_cookie.clone())
+        };
         let drops_keys = |it: &&ServiceRevision| {
             it.scaling.mode == ServiceMode::Key
-                && (request.scaling.mode != ServiceMode::Key
+                && (key_source(&request.scaling) != key_source(&it.scaling)
                     || request.sandbox.trust != it.policy.trust)
         };
         if present.filter(drops_keys).is_some() && !request.replace_keys {
             return Err(Code::Conflict.because(
-                "another mode or trust would lose the state of the service's keys; add --replace-keys to give that up",
+                "another mode, header, cookie or trust would lose the state of the service's keys; add --replace-keys to give that up",
             ));
         }
         let (plan, port) = self.launcher.plan(tenant, &request).await?;
@@ -212,9 +215,15 @@ impl Services {
             let limit =
                 request.ready_timeout_ms.map_or(Duration::from_mins(1), Duration::from_millis);
             self.await_port(&trial, limit).await.map_err(refused)?;
-            record.public = request.public.unwrap_or(record.public);
-            record.token_salt =
-                if request.new_token { random_hex::<16>()? } else { record.token_salt.clone() };
+            // A key of lower trust may have the token, or may have made the service public.
+            let gains_trust =
+                record.revisions.first().is_some_and(|it| it.policy.trust < about.policy.trust);
+            record.public = request.public.unwrap_or(record.public && !gains_trust);
+            record.token_salt = if request.new_token || gains_trust {
+                random_hex::<16>()?
+            } else {
+                record.token_salt.clone()
+            };
             record.keys_since =
                 if request.replace_keys { about.revision } else { record.keys_since };
             record.requests.insert(about.revision, tenant.seal(request)?);

@@ -112,8 +112,8 @@ impl Services {
             let is_unwanted = is_removed || (has_key && revision < record.keys_since);
             match launcher.sandboxes.instance(tenant, &sandbox) {
                 // One that is answering a request ends after that.
-                Some(here) => unwanted.extend(Some(here).filter(|_| {
-                    is_unwanted
+                Some(here) => unwanted.extend(Some(here).filter(|here| {
+                    (is_unwanted || (!has_key && here.is_paused()))
                         && (is_removed || !service.as_ref().is_some_and(|it| it.has_slot(&sandbox)))
                 })),
                 None if is_leader && (is_unwanted || !has_key) => {

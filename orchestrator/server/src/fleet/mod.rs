@@ -7,4 +7,4 @@ mod relay;
 
 pub use self::following::{Following, ask, cancel};
 pub use self::peers::Peers;
-pub use self::relay::{HOPS, MAX_HOPS, SHORT_TIMEOUT, Vouched, relay};
+pub use self::relay::{MAX_HOPS, SHORT_TIMEOUT, Vouched, relay};

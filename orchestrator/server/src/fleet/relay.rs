@@ -19,7 +19,7 @@ use crate::{ApiError, App, InFleet, e2b};
 
 /// Identifies the caller of a request that carries no key. It is accepted only from a peer.
 pub(super) const ACTOR: HeaderName = HeaderName::from_static("hotcell-actor");
-pub const HOPS: HeaderName = HeaderName::from_static("hotcell-hops");
+const HOPS: HeaderName = HeaderName::from_static("hotcell-hops");
 /// A sandbox may have moved once while its request was on the way.
 pub const MAX_HOPS: u8 = 2;
 /// How long to wait for the index, for requests that must still work while NATS is down.

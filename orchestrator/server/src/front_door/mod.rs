@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use axum::extract::{Request, State};
-use axum::http::{HeaderMap, StatusCode, Version, header};
+use axum::http::{HeaderMap, HeaderName, StatusCode, Version, header};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 use hotcell_api::{Code, Error, Scaling, ServiceMode};
@@ -19,10 +19,12 @@ use tokio::time::{sleep, timeout};
 use self::upstream::Unanswered;
 pub use self::upstream::Upstreams;
 use crate::auth::Transport;
-use crate::fleet::{HOPS, MAX_HOPS, SHORT_TIMEOUT};
+use crate::fleet::{MAX_HOPS, SHORT_TIMEOUT};
 use crate::visitor::Visit;
 use crate::{ApiError, App, InFleet, exposed};
 
+/// Marks a visitor's request that another host has let in, and counts the hosts that it has passed.
+const VISIT_HOPS: HeaderName = HeaderName::from_static("hotcell-visit-hops");
 const MAX_KEY_BYTES: usize = 4096;
 const FIRST_RETRY: Duration = Duration::from_millis(20);
 const LONGEST_RETRY: Duration = Duration::from_secs(1);
@@ -35,11 +37,14 @@ pub fn is_of_a_service(host: &str) -> bool {
 }
 
 /// Answers the requests for services, and passes all others on.
-pub async fn divert(State(app): State<App>, request: Request, next: Next) -> Response {
+pub async fn divert(State(app): State<App>, mut request: Request, next: Next) -> Response {
+    let is_from_peer = request.extensions().get() == Some(&Transport::Peer);
+    let hops = request.headers_mut().remove(VISIT_HOPS).filter(|_| is_from_peer);
+    let hops = hops.and_then(|hops| hops.to_str().ok()?.parse().ok());
     match exposed::subdomain(&app, request.headers()).filter(|label| is_of_a_service(label)) {
         Some(label) => {
             let started = Instant::now();
-            let response = answer(&app, &label, request).await.into_response();
+            let response = answer(&app, &label, request, hops).await.into_response();
             app.engine.daemon.count_request(
                 "other",
                 "service",
@@ -47,6 +52,11 @@ pub async fn divert(State(app): State<App>, request: Request, next: Next) -> Res
                 started.elapsed(),
             );
             response
+        }
+        // The API believes a peer's headers, and these are a visitor's.
+        None if hops.is_some() => {
+            let error = Code::Unavailable.because("the fleet's hosts differ in server.sandbox_domain; their operator must set the same on all");
+            ApiError::from(error).into_response()
         }
         // A browser may try its connection to a service for another name of the same certificate.
         None if request.version() == Version::HTTP_2 => {
@@ -57,19 +67,23 @@ pub async fn divert(State(app): State<App>, request: Request, next: Next) -> Res
     }
 }
 
-async fn answer(app: &App, label: &str, mut request: Request) -> Result<Response, ApiError> {
+async fn answer(
+    app: &App,
+    label: &str,
+    mut request: Request,
+    hops: Option<u8>,
+) -> Result<Response, ApiError> {
     if let Some(InFleet { cluster, .. }) = &app.fleet {
         // Without NATS, a service goes on as this host last knew it.
         let _ = timeout(SHORT_TIMEOUT, cluster.catch_up()).await;
     }
-    let (service, hops) = (app.engine.services.at(label), request.headers_mut().remove(HOPS));
-    if request.extensions().get() == Some(&Transport::Peer) {
+    let service = app.engine.services.at(label);
+    if let Some(hops) = hops {
         // The first host has checked the token, and has set the headers.
         let service = service.ok_or_else(|| {
             Code::Unavailable.because("this host does not know the service; try again")
         })?;
-        let hops = hops.and_then(|hops| hops.to_str().ok()?.parse().ok());
-        return serve(app, &service, request, hops.unwrap_or(MAX_HOPS)).await;
+        return serve(app, &service, request, hops).await;
     }
     let visit = Visit::take_from(&mut request)?;
     // A stranger must not learn which private services there are.
@@ -84,33 +98,45 @@ async fn answer(app: &App, label: &str, mut request: Request) -> Result<Response
     Ok(visit.remember(serve(app, &service, request, 0).await?))
 }
 
-/// Tries until an instance has the request. One that has got any of it is not sent again.
+/// Tries until an instance has the request.
 async fn serve(
     app: &App,
     service: &Arc<RunningService>,
     mut request: Request,
     hops: u8,
 ) -> Result<Response, ApiError> {
-    let (started, mut pause) = (Instant::now(), FIRST_RETRY);
+    let (started, mut pause, mut is_stopping) = (Instant::now(), FIRST_RETRY, false);
     loop {
         let scaling = service.scaling();
         let key = key_of(&scaling, request.headers())?;
         let left =
             Duration::from_millis(scaling.queue_timeout_ms).saturating_sub(started.elapsed());
         if let Some(fleet) = app.fleet.as_ref().filter(|_| hops < MAX_HOPS)
-            && let Some(peer) =
-                destination(fleet, service, (scaling.mode, key.as_deref()), hops).await?
+            && let Some(peer) = destination(
+                fleet,
+                service,
+                (scaling.mode, key.as_deref()),
+                hops == 0 || is_stopping,
+            )
+            .await?
         {
-            request.headers_mut().insert(HOPS, (u16::from(hops) + 1).into());
+            request.headers_mut().insert(VISIT_HOPS, (u16::from(hops) + 1).into());
             return Ok(fleet.peers.send(&peer, request).await?);
         }
         let error = match service.admit(key.as_deref(), left).await {
             Err(error) => error,
             Ok(admitted) => {
                 let limit = Duration::from_millis(scaling.response_timeout_ms);
-                match timeout(limit, app.upstreams.send(admitted, request))
-                    .await
-                    .map_err(|_| too_slow(limit))?
+                match timeout(
+                    limit,
+                    app.upstreams.send(
+                        admitted,
+                        request,
+                        app.engine.host.config.server.request_timeout,
+                    ),
+                )
+                .await
+                .map_err(|_| too_slow(limit))?
                 {
                     Ok(response) => return Ok(response),
                     Err(Unanswered { error, unsent: None }) => return Err(for_visitors(error)),
@@ -121,12 +147,15 @@ async fn serve(
                 }
             }
         };
-        // These say that the instance has just ended, has lost its guest, or restarts its service.
+        // These say that the instance has just ended or moved, has lost its guest, or restarts its service.
         let may_pass = matches!(
             error.code,
             Code::PortClosed | Code::GuestFailed | Code::Conflict | Code::SandboxPaused
         );
-        if !may_pass || pause >= left {
+        // Another host may stand in for this one.
+        let has_stopped =
+            error.code == Code::Interrupted && !std::mem::replace(&mut is_stopping, true);
+        if !(may_pass || has_stopped) || pause >= left {
             return Err(for_visitors(error));
         }
         sleep(pause).await;
@@ -139,7 +168,7 @@ async fn destination(
     InFleet { cluster, .. }: &InFleet,
     service: &RunningService,
     (mode, key): (ServiceMode, Option<&str>),
-    hops: u8,
+    may_choose: bool,
 ) -> Result<Option<Peer>, Error> {
     let hash = key.map(|key| service.hash_of(key));
     let sandbox = match &hash {
@@ -148,7 +177,7 @@ async fn destination(
     };
     match (sandbox, hash, mode) {
         (Some(sandbox), ..) => cluster.locate_sandbox(&sandbox).await,
-        _ if hops > 0 => Ok(None),
+        _ if !may_choose => Ok(None),
         (_, Some(hash), _) => cluster.host_for_new_sandbox(Some(hash.as_bytes())),
         (.., ServiceMode::Request) => cluster.host_for_new_sandbox(None),
         _ => Ok(cluster.host_for(service.id.as_bytes())),

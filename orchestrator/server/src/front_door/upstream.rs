@@ -1,6 +1,7 @@
 //! HTTP to an instance, on connections that are kept for the next request.
 
 use std::collections::HashMap;
+use std::io;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
@@ -8,13 +9,15 @@ use axum::body::{Body, HttpBody};
 use axum::extract::Request;
 use axum::http::{HeaderMap, HeaderValue, Method, StatusCode, Uri, Version, header};
 use axum::response::Response;
+use futures_util::{StreamExt, stream};
 use hotcell_api::{Code, Error};
 use hotcell_engine::Admitted;
 use hotcell_sync::lock;
-use http_body_util::BodyExt;
+use http_body_util::{BodyExt, StreamBody};
 use hyper::body::Incoming;
 use hyper::client::conn::{TrySendError, http1, http2};
 use hyper_util::rt::{TokioExecutor, TokioIo};
+use tokio::sync::mpsc;
 
 use crate::exposed::{HOP_BY_HOP, join_upgrades};
 use crate::visitor::confine_cookies;
@@ -69,6 +72,7 @@ impl Upstreams {
         &self,
         admitted: Admitted,
         mut request: Request,
+        patience: Duration,
     ) -> Result<Response, Unanswered> {
         let (mut sender, is_reused) = match self.take(admitted.sandbox()) {
             Some(sender) => (sender, true),
@@ -108,13 +112,7 @@ impl Upstreams {
             self.keep(admitted.sandbox(), sender);
         }
         remove_hop_by_hop(response.headers_mut());
-        Ok(response.map(|body| {
-            // Unlike a mapping of its frames, this keeps the body's length.
-            Body::new(body.map_err(move |error| {
-                let _held = &admitted;
-                error
-            }))
-        }))
+        Ok(response.map(|body| pass_on(body, admitted, patience)))
     }
 
     fn take(&self, instance: &str) -> Option<Sender> {
@@ -175,6 +173,32 @@ impl Sender {
             Self::Http2(sender) => sender.try_send_request(request).await,
         }
     }
+}
+
+/// A client that takes nothing for `patience` loses the rest, so that it cannot hold an instance.
+fn pass_on(mut body: Incoming, admitted: Admitted, patience: Duration) -> Body {
+    if body.is_end_stream() {
+        return Body::new(body);
+    }
+    let (sender, mut receiver) = mpsc::channel(1);
+    tokio::spawn(async move {
+        let _held = admitted;
+        loop {
+            let frame =
+                tokio::select! { frame = body.frame() => frame, () = sender.closed() => return };
+            let is_last = !matches!(frame, Some(Ok(_)));
+            if sender.send_timeout(frame, patience).await.is_err() || is_last {
+                return;
+            }
+        }
+    });
+    let frames = stream::poll_fn(move |context| {
+        receiver.poll_recv(context).map(|received| match received {
+            Some(frame) => frame.map(|frame| frame.map_err(io::Error::other)),
+            None => Some(Err(io::ErrorKind::TimedOut.into())),
+        })
+    });
+    Body::new(StreamBody::new(frames.fuse()))
 }
 
 /// Gives a request the form of the protocol that the instance speaks. Doing so twice changes nothing.

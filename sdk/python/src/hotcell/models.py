@@ -310,6 +310,22 @@ class GcRequest(TypedDict):
     """
 
 
+class Health(TypedDict):
+    """The check of a service that runs. After `retries` failures in a row, the service is restarted."""
+
+    command: NotRequired[list[str] | None]
+    """It must exit with 0. By default the check is `ready.port`, or else `ready.command`."""
+    interval_ms: NotRequired[int | None]
+    """By default 10 seconds for a port, and 30 for a command."""
+    retries: NotRequired[int | None]
+    """By default 3. With 0, there is no check."""
+    timeout_ms: NotRequired[int | None]
+    """By default 30 seconds."""
+
+
+HealthState: TypeAlias = Literal["ready", "restarting"]
+
+
 HostState: TypeAlias = Literal["ready", "draining", "lost", "left"]
 
 
@@ -322,10 +338,35 @@ class ImageLayer(TypedDict):
     """The digest of the decompressed layer."""
 
 
+class ImageService(TypedDict):
+    """An image's `ENTRYPOINT`, `CMD`, `EXPOSE` and `HEALTHCHECK`."""
+
+    cmd: NotRequired[list[str]]
+    entrypoint: NotRequired[list[str]]
+    health: NotRequired[Health | None]
+    ports: NotRequired[list[int]]
+    """The TCP ports."""
+    start_period_ms: NotRequired[int]
+
+
 class InstallStep(TypedDict):
     argv: list[str]
     succeeded: bool
     """Whether it has succeeded, so that the command has started."""
+
+
+class Instance(TypedDict):
+    """What makes a sandbox an instance of a service."""
+
+    forget_after_ms: NotRequired[int | None]
+    http2: bool
+    key_hash: NotRequired[str | None]
+    """A keyed hash of its key, which may be a secret."""
+    port: int
+    revision: int
+    service: str
+    service_id: str
+    """Tells the service from earlier ones of its name."""
 
 
 class JsonPath(TypedDict):
@@ -526,6 +567,13 @@ RiskSignal: TypeAlias = Literal["secrets", "native_code", "root"]
 """A risk in the work. Each one that applies raises the required profile by one step."""
 
 
+class RollbackRequest(TypedDict):
+    replace_keys: NotRequired[bool]
+    """Remove the instances of all keys, with their state."""
+    revision: NotRequired[int | None]
+    """By default the one before the present one."""
+
+
 class Routing(TypedDict):
     profile: Profile
     reasons: list[str]
@@ -555,6 +603,28 @@ class SecretValue(TypedDict):
 
     value: NotRequired[str | None]
     value_base64: NotRequired[str | None]
+
+
+class ServiceHealth(TypedDict):
+    last_failure: NotRequired[str | None]
+    restarts: int
+    state: HealthState
+
+
+ServiceMode: TypeAlias = Literal["shared", "key", "request"]
+
+
+class ServiceRun(TypedDict):
+    """The end of the output of one run of a service."""
+
+    command: str
+    revision: int
+    sandbox: str
+    stderr_base64: str
+    stderr_bytes: int
+    stdout_base64: str
+    stdout_bytes: int
+    """The offsets at which the two end."""
 
 
 Severity: TypeAlias = Literal["high", "medium"]
@@ -624,6 +694,9 @@ StageBase: TypeAlias = StageBase1 | StageBase2 | StageBase3
 
 Start: TypeAlias = Literal["pool", "restore", "boot"]
 """Where the VM comes from. `restore` and `boot` are slower, and exist as baselines for benchmarks."""
+
+
+StartIn: TypeAlias = Literal["snapshot", "clone", "claim"]
 
 
 class StatLine(JsonPath):
@@ -699,11 +772,13 @@ class TemplateSettings(TypedDict):
     directory: NotRequired[str | None]
     env: NotRequired[dict[str, str]]
     """Default environment variables for every command. `user` and `directory` are defaults too."""
+    health: NotRequired[Health | None]
     image_directory: NotRequired[str | None]
     """
     The image's own working directory. It stands in for `directory` only where there is no
     repository: for the service, for steps, and for a request without an input.
     """
+    image_service: NotRequired[ImageService | None]
     memory_mib: NotRequired[int | None]
     on_claim: NotRequired[list[str] | None]
     """The argv of a command that runs in each new clone before anything else."""
@@ -714,7 +789,8 @@ class TemplateSettings(TypedDict):
     """
     ready: NotRequired[Ready | None]
     start: NotRequired[list[str] | None]
-    """The argv of a service, which is started before the snapshot."""
+    """The argv of a service, which runs in every guest."""
+    start_in: NotRequired[StartIn | None]
     user: NotRequired[str | None]
     vcpus: NotRequired[int | None]
     warm_up: NotRequired[list[str] | None]
@@ -937,6 +1013,22 @@ BuildEvent: TypeAlias = (
     | BuildEventKeepalive
 )
 """One event in the stream of a build. Kinds may be added: skip those that you do not know."""
+
+
+class BuildStatus(TypedDict):
+    """A build that runs or has ended."""
+
+    build: str
+    cached_steps: int
+    created_at: str
+    error: NotRequired[Error | None]
+    finished_at: NotRequired[str | None]
+    source: str
+    step: NotRequired[str | None]
+    """The title of the step that runs, or that ran last."""
+    steps: int
+    template: NotRequired[str | None]
+    """The digest of the template, if the build has succeeded."""
 
 
 class CacheUse(TypedDict):
@@ -1334,9 +1426,11 @@ class Sandbox(TypedDict):
     forked_from: NotRequired[str | None]
     git_dir: NotRequired[str | None]
     """The `.git` that came with it."""
+    health: NotRequired[ServiceHealth | None]
     host: NotRequired[str | None]
     """In a fleet: the host that holds the sandbox, or held it last."""
     ignore_rules: NotRequired[dict[str, Any]]
+    instance: NotRequired[Instance | None]
     labels: dict[str, str]
     last_diff: NotRequired[int | None]
     """The number of the newest diff. A final diff is taken when the sandbox ends."""
@@ -1434,6 +1528,85 @@ class SaveRequest(TypedDict):
     allow_secrets: NotRequired[bool]
     """Save the memory even if it holds secrets. They are then on the host's disk, unencrypted."""
     snapshot: NotRequired[SnapshotKind]
+
+
+class Scaling(TypedDict):
+    """Which instance a request gets, and how long it may wait."""
+
+    concurrency: NotRequired[int]
+    """How many requests an instance gets at once."""
+    forget_after_ms: NotRequired[int | None]
+    """Remove a key's instance, with its state, once it has been paused for this long."""
+    idle_ms: NotRequired[int]
+    """After this long without need, an instance is removed or, in the mode `key`, paused."""
+    key_cookie: NotRequired[str | None]
+    key_header: NotRequired[str | None]
+    """The mode `key` needs this or `key_cookie`."""
+    max_instances: NotRequired[int]
+    max_keys: NotRequired[int]
+    max_waiting: NotRequired[int]
+    """How many requests may wait for an instance."""
+    min_instances: NotRequired[int]
+    """These two do not apply to the mode `key`."""
+    mode: NotRequired[ServiceMode]
+    pool: NotRequired[int]
+    """How many warm guests to keep for new instances."""
+    queue_timeout_ms: NotRequired[int]
+    response_timeout_ms: NotRequired[int]
+    """How long an instance may take to begin its response."""
+
+
+class ServiceLogs(TypedDict):
+    cursor: str
+    """Pass this as `cursor` to get only what has been written since."""
+    runs: list[ServiceRun]
+    """The oldest run comes first."""
+
+
+class ServiceRequest(TypedDict):
+    """A new revision of a service. Only `public` is kept from the last one."""
+
+    allow_secrets: NotRequired[bool]
+    """Let a pause store an instance's memory although that holds secrets."""
+    command: NotRequired[list[str] | None]
+    """The program and its arguments. It replaces the template's `start`, or else the image's `CMD`."""
+    env: NotRequired[dict[str, str]]
+    http2: NotRequired[bool]
+    """Speak HTTP/2 to the port, as gRPC needs. By default it gets HTTP/1.1."""
+    labels: NotRequired[dict[str, str]]
+    """Labels for the instances and their usage."""
+    new_token: NotRequired[bool]
+    """Replace the token."""
+    port: NotRequired[int | None]
+    """The port that requests go to. By default `ready.port`, or the one that the image exposes."""
+    public: NotRequired[bool | None]
+    """Whether requests need no token. A new service is private."""
+    ready_timeout_ms: NotRequired[int | None]
+    """How long the service may take to get ready. By default a minute."""
+    replace_keys: NotRequired[bool]
+    """Remove the instances of all keys, with their state. Otherwise they stay on their revision."""
+    sandbox: NotRequired[SandboxSpec]
+    """The machine of each instance. It can have no tree, no caches and no writable volume."""
+    scaling: NotRequired[Scaling]
+    start_in: NotRequired[StartIn | None]
+
+
+class ServiceRevision(TypedDict):
+    command: list[str]
+    copy_of: NotRequired[int | None]
+    """For a roll-back: the revision that it repeats."""
+    created_at: str
+    http2: bool
+    policy: Policy
+    port: int
+    profile: Profile
+    revision: int
+    scaling: Scaling
+    start_in: StartIn
+    template: str
+    template_digest: NotRequired[str | None]
+    variables: list[str]
+    """The names of its variables."""
 
 
 class Status(TypedDict):
@@ -1573,6 +1746,12 @@ class BareExecRequest(TypedDict):
     task: TaskRequest
 
 
+class BuildPage(TypedDict):
+    builds: list[BuildStatus]
+    """The builds that run on this host, and then those that have ended, newest first."""
+    next_cursor: NotRequired[str | None]
+
+
 class CacheList(TypedDict):
     caches: list[CacheUse]
 
@@ -1592,6 +1771,8 @@ class Command(Run):
     pid: NotRequired[int | None]
     """The id of the command's first process, inside the guest."""
     sandbox: str
+    service: NotRequired[bool]
+    """Whether it is a run of the template's service."""
 
 
 class CommandPage(TypedDict):
@@ -1626,6 +1807,8 @@ class Result(Run):
     pid: NotRequired[int | None]
     """The id of the command's first process, inside the guest."""
     sandbox: str
+    service: NotRequired[bool]
+    """Whether it is a run of the template's service."""
 
 
 class EventCommandFinished(TypedDict):
@@ -1772,6 +1955,33 @@ class SandboxRequest(TypedDict):
     `pause_after_idle_ms` is set.
     """
     sandbox: NotRequired[SandboxSpec]
+
+
+class Service(TypedDict):
+    created_at: str
+    error: NotRequired[Error | None]
+    host: str
+    """An HTTP request to the daemon with this `Host` goes to the service."""
+    in_flight: int
+    """
+    The requests that instances are answering. In a fleet, this and the next two fields are those
+    of one host.
+    """
+    name: str
+    paused_instances: int
+    public: bool
+    revisions: list[ServiceRevision]
+    """The last ten, newest first. The first one serves."""
+    running_instances: int
+    token: NotRequired[str | None]
+    """What a request to a private service needs. Only a deploy and a roll-back return it."""
+    waiting: int
+
+
+class ServicePage(TypedDict):
+    next_cursor: NotRequired[str | None]
+    services: list[Service]
+    """Newest first."""
 
 
 class Step(TypedDict):

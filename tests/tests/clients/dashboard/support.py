@@ -5,6 +5,7 @@ With SCREENSHOTS set to a directory, the tests also save what they see there.
 
 import json
 import os
+import re
 import shutil
 from urllib.request import Request, urlopen
 
@@ -83,7 +84,7 @@ def look(page: Page, name: str) -> None:
         if directory := os.environ.get("SCREENSHOTS"):
             page.screenshot(path=f"{directory}/{name}-{width}.png", full_page=True)
     shown = page.locator("main:not([hidden])").inner_text()
-    assert not any(word in shown for word in ("NaN", "undefined", "null", "[object")), shown
+    assert not re.search(r"NaN|undefined|(?<!/dev/)null|\[object", shown), shown
 
 
 def tab_to(page: Page, target) -> None:

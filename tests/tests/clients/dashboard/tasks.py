@@ -71,7 +71,10 @@ def live_tasks_become_past_ones(page: Page, runner: str) -> None:
     call(runner, "POST", f"tasks/{first}/stdin?end=true")
     verdict = page.frame_locator("iframe").locator("#verdict")
     expect(verdict).to_contain_text("exited 0")
-    tab_to(page, page.locator("iframe"))
+    tab_to(page, page.get_by_role("link", name="Save the report"))
+    # The frame is in another process, and takes the focus a moment after the key.
+    page.keyboard.press("Tab")
+    expect(page.locator("iframe")).to_be_focused()
     page.keyboard.press("End")
     expect(verdict).not_to_be_in_viewport()
 
@@ -180,6 +183,7 @@ def an_outage_and_emulation_are_told(page: Page) -> None:
 
 def other_tenants_see_nothing(page: Page, task: str) -> None:
     sign_in(page, new_key("other", "admin")["key"])
+    page.get_by_label("Outcome").select_option("Any outcome")
     expect(page.locator("#past")).to_contain_text("No task has finished yet")
     expect(page.locator("#latency")).to_contain_text("No task has run")
     page.goto(f"{URL}/dashboard/#/tasks/{task}")

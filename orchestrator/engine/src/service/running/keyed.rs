@@ -2,11 +2,11 @@
 
 use std::sync::Arc;
 
-use hotcell_api::{Code, Result};
+use hotcell_api::{Code, Result, ServiceMode};
 use hotcell_sync::lock;
 use serde_json::json;
 
-use super::{Admitted, RunningService, State};
+use super::{Admitted, RunningService, State, mode_has_changed};
 use crate::sandbox::InstanceHandle;
 
 impl State {
@@ -84,7 +84,9 @@ impl RunningService {
     async fn find_or_start(&self, key: &str, hash: &str) -> Result<InstanceHandle> {
         let sandboxes = &self.launcher.sandboxes;
         let here = |id: String| {
-            sandboxes.instance(&self.tenant, &id).ok_or_else(|| sandboxes.why_absent(&id))
+            sandboxes.instance(&self.tenant, &id).ok_or_else(|| {
+                Code::Conflict.because("the key's instance is ending, or is on another host")
+            })
         };
         if let Some(id) = self.sandbox_of(hash).await? {
             return here(id);
@@ -102,14 +104,17 @@ impl RunningService {
     async fn count_new_key(&self) -> Result<()> {
         let _one_at_a_time = self.queues.lock("").await;
         // An instance that is recorded between these two counts twice, and never not at all.
-        let (starting, record) = (lock(&self.state).starting, self.record());
+        let record = self.record();
+        let starting = lock(&self.state).starting;
         let counted = self
             .launcher
             .records
             .look_up(&self.tenant.id, move |it| it.count_keys(&record).map(Some));
         let (counted, mut state) = (counted.await?.unwrap_or(0), lock(&self.state));
         let most = state.scaling().max_keys;
-        if counted + starting >= most {
+        if state.scaling().mode != ServiceMode::Key {
+            return Err(mode_has_changed());
+        } else if counted + starting >= most {
             return Err(Code::QuotaExceeded.because(format!(
                 "the service has {most} keys, which is its max_keys; its owner can raise that, or remove instances"
             )));

@@ -69,6 +69,10 @@ pub struct Admitted {
 /// A request's place among those that wait.
 struct Waiting<'a>(&'a RunningService);
 
+fn mode_has_changed() -> Error {
+    Code::Conflict.because("the service has just changed its mode; try again")
+}
+
 impl State {
     fn scaling(&self) -> Scaling {
         self.record.revisions.first().map(|it| it.scaling.clone()).unwrap_or_default()

@@ -6,7 +6,7 @@ use std::time::Instant;
 use hotcell_api::{Code, Result, ServiceMode};
 use hotcell_sync::lock;
 
-use super::{Admitted, RunningService, Slot, State};
+use super::{Admitted, RunningService, Slot, State, mode_has_changed};
 use crate::service::scaler::{Census, concurrency};
 
 impl State {
@@ -47,9 +47,7 @@ impl RunningService {
         let turn = self.queues.lock("").await;
         let admitted = self.until(|state| {
             if state.scaling().mode == ServiceMode::Key {
-                return Some(Err(
-                    Code::Conflict.because("the service has just changed its mode; try again")
-                ));
+                return Some(Err(mode_has_changed()));
             } else if let Some(admitted) = self.take_any(state) {
                 return Some(Ok(admitted));
             }

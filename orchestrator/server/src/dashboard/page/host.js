@@ -134,13 +134,15 @@ function pools(templates) {
   return table(
     "",
     [["Template"], ["Each guest"], ["Target", "wide"], ["Warm", "number"]],
-    templates.filter(({ name }) => !name.startsWith("blake3:")).map(({ name, vcpus, memory_mib, pool, min_pool, max_pool, error }) => [
-      name,
-      [shown(name), error && html("span", { class: "tag bad" }, "broken")],
-      guestSize({ vcpus, memory_mib }),
-      min_pool === max_pool ? `always ${min_pool}` : `${min_pool} to ${max_pool}, by demand`,
-      [`${pool.ready} of ${pool.target}`, meter(pool.ready, pool.target)],
-    ]),
+    templates
+      .filter(({ name }) => !name.startsWith("blake3:"))
+      .map(({ name, vcpus, memory_mib, pool, min_pool, max_pool, error }) => [
+        name,
+        [shown(name), error && html("span", { class: "tag bad" }, "broken")],
+        guestSize({ vcpus, memory_mib }),
+        min_pool === max_pool ? `always ${min_pool}` : `${min_pool} to ${max_pool}, by demand`,
+        [`${pool.ready} of ${pool.target}`, meter(pool.ready, pool.target)],
+      ]),
   );
 }
 

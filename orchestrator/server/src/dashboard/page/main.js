@@ -43,7 +43,8 @@ let shownPath = null;
 const places = new Map();
 let [lastList, typing] = ["", 0];
 
-const shownMain = () => /** @type {HTMLElement | null} */ (document.querySelector("main:not([hidden])"));
+const shownMain = () =>
+  /** @type {HTMLElement | null} */ (document.querySelector("main:not([hidden])"));
 
 function route() {
   const [kind = "overview", id, part] = path();
@@ -90,7 +91,12 @@ function showParameters() {
     if (input.value !== value) input.value = value;
   }
   if (main.id !== "detail")
-    places.set(main.id, { focus: null, scroll: 0, ...places.get(main.id), address: location.hash || "#/" });
+    places.set(main.id, {
+      focus: null,
+      scroll: 0,
+      ...places.get(main.id),
+      address: location.hash || "#/",
+    });
   polls.at(-1)?.start();
 }
 

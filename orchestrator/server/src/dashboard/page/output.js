@@ -74,7 +74,7 @@ async function* events(response) {
     .pipeThrough(new TextDecoderStream())
     .getReader();
   try {
-    for (let rest = "", piece; !(piece = await reader.read()).done; ) {
+    for (let rest = "", piece; !(piece = await reader.read()).done;) {
       const lines = (rest + piece.value).split("\n");
       rest = lines.pop() ?? "";
       yield* lines.map((line) => JSON.parse(line));

@@ -99,7 +99,11 @@ function describe(sandbox, showsReport) {
   ];
   const view = showsReport ? link(`#/${route}`, "Commands") : link(`#/${route}/report`, "Report");
   return [
-    heading(id, [...sandboxStatus(sandbox), sandbox.emulated && tag("emulated", "dim")], actions || []),
+    heading(
+      id,
+      [...sandboxStatus(sandbox), sandbox.emulated && tag("emulated", "dim")],
+      actions || [],
+    ),
     facts([
       ["Created", moment(sandbox.created_at)],
       ["Expires", word === "running" && !instance && moment(sandbox.expires_at)],
@@ -124,7 +128,12 @@ function describe(sandbox, showsReport) {
 const commandTable = (commands, chosen) =>
   table(
     "rows short",
-    [["Command", "main"], ["Status", "status"], ["Started", "number dim"], ["Time", "number"]],
+    [
+      ["Command", "main"],
+      ["Status", "status"],
+      ["Started", "number dim"],
+      ["Time", "number"],
+    ],
     commands.map((it) => {
       const { text, tone } = outcome(it);
       const title = commandLink(changed({ command: it.command }), it.argv);
@@ -158,7 +167,7 @@ async function startOf(response) {
   const text = /** @type {ReadableStream} */ (response.body).pipeThrough(new TextDecoderStream());
   const reader = text.getReader();
   let start = "";
-  for (let piece; start.length <= PATCH_CHARACTERS && !(piece = await reader.read()).done; )
+  for (let piece; start.length <= PATCH_CHARACTERS && !(piece = await reader.read()).done;)
     start += piece.value;
   await reader.cancel();
   return start;
@@ -170,8 +179,13 @@ function coloured(patch) {
   const lines = patch.slice(0, PATCH_CHARACTERS).split(/(?<=\n)/);
   const tone = (/** @type {string} */ line) => ({ "+": "good", "-": "bad", " ": "" })[line[0]];
   const text = html("pre", {});
-  for (const line of lines) text.append(html("span", { class: tone(line) ?? "dim" }, shownLines(line)));
-  const pane = html("div", { class: "tail", tabindex: 0, role: "region", "aria-label": "Patch" }, text);
+  for (const line of lines)
+    text.append(html("span", { class: tone(line) ?? "dim" }, shownLines(line)));
+  const pane = html(
+    "div",
+    { class: "tail", tabindex: 0, role: "region", "aria-label": "Patch" },
+    text,
+  );
   const rest = empty("This is only its start. `hotcell sandbox diff` prints all of it.");
   return patch.length > PATCH_CHARACTERS ? [pane, rest] : [pane];
 }

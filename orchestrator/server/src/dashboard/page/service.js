@@ -38,7 +38,12 @@ export const services = pagedList(
 );
 
 /** @param {any} service */
-const status = ({ running_instances: running, paused_instances: paused, error, public: isPublic }) => [
+const status = ({
+  running_instances: running,
+  paused_instances: paused,
+  error,
+  public: isPublic,
+}) => [
   running > 0 ? state(`${running} running`, "running") : state("idle", "dim"),
   paused > 0 && tag(`${paused} paused`, "queued"),
   error && tag("cannot start", "bad"),
@@ -57,7 +62,11 @@ function mode({ mode, key_header, key_cookie, min_instances, max_instances }) {
 export function watchService(name) {
   const route = `services/${name}`;
   const [instances, revisions, pane] = [html("div", {}), html("div", {}), new Pane("Output")];
-  const cards = [card("Instances", instances), card("Output", pane.element), card("Revisions", revisions)];
+  const cards = [
+    card("Instances", instances),
+    card("Output", pane.element),
+    card("Revisions", revisions),
+  ];
   let [cursor, lastRun] = ["", ""];
   return watch("service", 2000, async (signal) => {
     const service = await get(route, { signal });
@@ -74,8 +83,11 @@ export function watchService(name) {
     );
 
     const logs = await get(`${route}/logs`, { query: { cursor }, signal });
-    for (const run of logs.runs.filter((/** @type {any} */ it) => it.stdout_base64 || it.stderr_base64)) {
-      if (run.command !== lastRun) pane.append(`${run.sandbox}, revision ${run.revision}`, "remark");
+    for (const run of logs.runs.filter(
+      (/** @type {any} */ it) => it.stdout_base64 || it.stderr_base64,
+    )) {
+      if (run.command !== lastRun)
+        pane.append(`${run.sandbox}, revision ${run.revision}`, "remark");
       lastRun = run.command;
       pane.appendBytes("stdout", run.stdout_base64);
       pane.appendBytes("stderr", run.stderr_base64);
@@ -106,11 +118,21 @@ function describe(service) {
 const revisionTable = (revisions) =>
   table(
     "rows",
-    [["Command", "main"], ["Revision", "status"], ["Template", "wide dim"], ["Port", "wide dim"], ["Deployed", "number dim"]],
+    [
+      ["Command", "main"],
+      ["Revision", "status"],
+      ["Template", "wide dim"],
+      ["Port", "wide dim"],
+      ["Deployed", "number dim"],
+    ],
     revisions.map((it, age) => [
       it.revision,
       html("p", { class: "one-line" }, code(listedCommand(it.command))),
-      [String(it.revision), age === 0 && tag("serves", "good"), it.copy_of && tag(`as ${it.copy_of}`, "dim")],
+      [
+        String(it.revision),
+        age === 0 && tag("serves", "good"),
+        it.copy_of && tag(`as ${it.copy_of}`, "dim"),
+      ],
       templateName(it.template).slice(0, 24),
       String(it.port),
       time(it.created_at),

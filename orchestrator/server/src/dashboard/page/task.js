@@ -3,7 +3,15 @@
 import { action } from "./actions.js";
 import { get } from "./api.js";
 import { card, empty, facts, html, update } from "./dom.js";
-import { PHASES, commandLine, duration, labelList, moment, shownLines, templateName } from "./format.js";
+import {
+  PHASES,
+  commandLine,
+  duration,
+  labelList,
+  moment,
+  shownLines,
+  templateName,
+} from "./format.js";
 import { Pane } from "./output.js";
 import { body, factsCard, heading, notice, showReport, watch } from "./report.js";
 import { elapsed, verdict } from "./tasks.js";

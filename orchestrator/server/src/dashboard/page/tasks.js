@@ -42,7 +42,12 @@ export const verdicts = pagedList(
   (tasks) =>
     table(
       "rows",
-      [["Command", "main"], ["Verdict", "status"], ["First finding", "wide"], ["Ended", "number dim"]],
+      [
+        ["Command", "main"],
+        ["Verdict", "status"],
+        ["First finding", "wide"],
+        ["Ended", "number dim"],
+      ],
       tasks.map((/** @type {Task} */ task) => [
         task.task,
         commandLink(`#/tasks/${task.task}`, task.argv),

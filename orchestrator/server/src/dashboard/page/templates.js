@@ -20,10 +20,21 @@ export const templates = new Poll([byId("template-list")], 2000, async (signal) 
     byId("template-list"),
     table(
       "rows",
-      [["Template", "main"], ["Pool", "status"], ["Each guest", "wide dim"], ["Digest", "wide dim"], ["Stored", "number dim"]],
+      [
+        ["Template", "main"],
+        ["Pool", "status"],
+        ["Each guest", "wide dim"],
+        ["Digest", "wide dim"],
+        ["Stored", "number dim"],
+      ],
       named.map((it) => [
         it.name,
-        html("p", { class: "one-line" }, shown(it.name), html("span", { class: "dim" }, ` · ${shown(it.source)}`)),
+        html(
+          "p",
+          { class: "one-line" },
+          shown(it.name),
+          html("span", { class: "dim" }, ` · ${shown(it.source)}`),
+        ),
         [
           it.error ? state("broken", "bad") : `${it.pool.ready} of ${it.pool.target} warm`,
           it.settings.start && tag("service", "dim"),
@@ -46,11 +57,21 @@ export const builds = pagedList(
   (all) =>
     table(
       "rows",
-      [["Build", "main"], ["Status", "status"], ["Steps", "wide dim"], ["Started", "number dim"], ["Time", "number"]],
+      [
+        ["Build", "main"],
+        ["Status", "status"],
+        ["Steps", "wide dim"],
+        ["Started", "number dim"],
+        ["Time", "number"],
+      ],
       all.map((it) => [
         it.build,
         subject(it),
-        it.error ? state("failed", "bad") : it.finished_at ? state("built", "good") : state("building", "running"),
+        it.error
+          ? state("failed", "bad")
+          : it.finished_at
+            ? state("built", "good")
+            : state("building", "running"),
         `${it.steps}, ${it.cached_steps} cached`,
         time(it.created_at),
         elapsed(it),
@@ -65,6 +86,11 @@ function subject({ source, template, step, error, finished_at }) {
   const result = template && `${names?.join(", ") ?? templateName(template)}, from `;
   const title = `${result ?? ""}${shown(source || "the API")}`;
   if (error)
-    return html("details", {}, html("summary", { class: "one-line" }, title), html("pre", {}, shownLines(error.message)));
+    return html(
+      "details",
+      {},
+      html("summary", { class: "one-line" }, title),
+      html("pre", {}, shownLines(error.message)),
+    );
   return html("p", { class: "one-line" }, title, !finished_at && step && `: ${shown(step)}`);
 }

@@ -21,7 +21,11 @@ const ago = (/** @type {number} */ hours) => new Date(now() - hours * HOUR_MS).t
 export const usage = new Poll([byId("usage-rows")], 10_000, async (signal) => {
   const wanted = parameters().get("period") ?? "";
   const period = Object.hasOwn(STARTS, wanted) ? wanted : "day";
-  const query = { period, from: STARTS[period](), by_label: parameters().get("label")?.trim() ?? "" };
+  const query = {
+    period,
+    from: STARTS[period](),
+    by_label: parameters().get("label")?.trim() ?? "",
+  };
   /** @type {{rows: any[]}} */
   const { rows } = await get("usage", { query, signal });
   const hasTenants = rows.some(({ tenant }) => tenant !== rows[0].tenant);

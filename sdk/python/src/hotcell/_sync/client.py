@@ -13,6 +13,7 @@ from .._values import Depth, Source, check_depth
 from .events import Events, Webhooks
 from .imports import Imports
 from .sandboxes import Sandboxes
+from .services import Services
 from .tasks import Tasks
 from .templates import Templates
 from .transport import Request, Transport
@@ -45,6 +46,7 @@ class Client:
         defaults = defaults or {}
         self.tasks = Tasks(transport, defaults)
         self.sandboxes = Sandboxes(transport, defaults)
+        self.services = Services(transport, defaults)
         self.templates = Templates(transport, defaults)
         self.imports = Imports(transport, defaults)
         self.volumes = Volumes(transport, defaults)

@@ -44,6 +44,10 @@ class Templates:
     def remove(self, name: str) -> None:
         self._transport.delete(route("templates", name))
 
+    def builds(self) -> Generator[models.BuildStatus, None]:
+        """Yields the builds that run, and then the last ones that have ended."""
+        return self._transport.pages("/builds", "builds")
+
     def build_ledger(self, build: str) -> Generator[models.LedgerEvent, None]:
         """Yields the ledger of the build that a `started` event named."""
         return self._transport.lines(Request("GET", route("builds", build, "ledger")))
