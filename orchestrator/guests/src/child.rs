@@ -59,7 +59,7 @@ impl Child {
         for (resource, most) in limits {
             setrlimit(resource, Rlimit { current: Some(most), maximum: Some(most) })?;
         }
-        confine::enter(NOBODY)
+        confine::enter(NOBODY, confine::Helper::Parser)
     }
 }
 

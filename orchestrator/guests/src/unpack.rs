@@ -50,7 +50,7 @@ pub fn unpack_confined() -> anyhow::Result<()> {
         Resource::As,
         Rlimit { current: Some(MAX_MEMORY_BYTES), maximum: Some(MAX_MEMORY_BYTES) },
     )?;
-    confine::enter(NOBODY)?;
+    confine::enter(NOBODY, confine::Helper::Parser)?;
     rustix::process::set_parent_process_death_signal(Some(rustix::process::Signal::KILL))?;
     Ok(match product {
         Product::RootImage => unpack(&layers, &limits, &scratch, &target).map(drop),

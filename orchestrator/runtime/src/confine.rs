@@ -15,6 +15,7 @@ use rustix::mount::{MountPropagationFlags, mount_change};
 use rustix::process::{DumpableBehavior, Resource, Rlimit, set_dumpable_behavior, setrlimit};
 
 use crate::netlink;
+pub use crate::seccomp::Helper;
 
 /// Builds the command for a helper. `/proc/self/exe` is the running version, even after an upgrade
 /// has replaced the file.
@@ -44,20 +45,20 @@ pub fn isolate_from_host(addresses: &[Ipv4Addr]) -> Result<()> {
     })
 }
 
-/// Takes away the filesystem, the network, all privileges and the ability to fork. Open descriptors
-/// keep working. The process must have only one thread.
-pub fn enter(uid: u32) -> Result<()> {
+/// Takes away the filesystem, the network, all privileges, and the system calls that this kind of helper
+/// does not need. Open descriptors keep working. The process must have only one thread.
+pub fn enter(uid: u32, helper: Helper) -> Result<()> {
     unshare(CloneFlags::CLONE_NEWNET).context("cannot give up the network")?;
-    drop_privileges(uid)
+    drop_privileges(uid, helper)
 }
 
 /// Like [`enter`], but the process can still open network connections.
-pub fn drop_privileges(uid: u32) -> Result<()> {
-    drop_privileges_but_threads(uid, 0)
+pub fn drop_privileges(uid: u32, helper: Helper) -> Result<()> {
+    drop_privileges_but_threads(uid, helper, 0)
 }
 
 /// The process keeps only the directory `void` as its root, and may have `threads` of them.
-pub(crate) fn drop_privileges_but_threads(uid: u32, threads: u64) -> Result<()> {
+pub(crate) fn drop_privileges_but_threads(uid: u32, helper: Helper, threads: u64) -> Result<()> {
     let confine = || -> Result<()> {
         unshare(CloneFlags::CLONE_NEWIPC)?;
         fs::create_dir_all("void")?;
@@ -69,7 +70,8 @@ pub(crate) fn drop_privileges_but_threads(uid: u32, threads: u64) -> Result<()> 
         setresuid(uid, uid, uid)?;
         rustix::thread::set_no_new_privs(true)?;
         set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
-        Ok(setrlimit(Resource::Nproc, Rlimit { current: Some(threads), maximum: Some(threads) })?)
+        setrlimit(Resource::Nproc, Rlimit { current: Some(threads), maximum: Some(threads) })?;
+        helper.apply_filter()
     };
     confine().context("cannot give up the daemon's privileges")
 }

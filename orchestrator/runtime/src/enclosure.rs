@@ -85,6 +85,6 @@ impl Entrance {
     /// Leaves this process only the proxy's network, and an empty `/tmp`.
     pub fn enter(&self) -> Result<()> {
         setns(File::open(&self.namespace)?, CloneFlags::CLONE_NEWNET)?;
-        confine::drop_privileges_but_threads(self.uid, LIMITS.threads)
+        confine::drop_privileges_but_threads(self.uid, confine::Helper::Puller, LIMITS.threads)
     }
 }

@@ -66,7 +66,7 @@ pub fn is_emulated() -> bool {
 }
 
 /// The first value of a field of `/proc/cpuinfo`.
-pub(crate) fn cpu_field(name: &str) -> String {
+pub fn cpu_field(name: &str) -> String {
     let text = fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
     let mut fields = text.lines().filter_map(|line| line.split_once(':'));
     let value = fields.find(|(key, _)| key.trim() == name).map(|(_, value)| value.trim());

@@ -20,6 +20,7 @@ mod netlink;
 pub mod pager;
 mod rehearsal;
 pub mod seal;
+mod seccomp;
 mod service;
 mod shared_memory;
 mod snapshot;

@@ -72,7 +72,7 @@ pub fn serve(uid: u32) -> Result<()> {
         chain.page_sources(files.first().map_or(0, MmapRegion::size) / PAGE_BYTES as usize)?;
     let known = fs::read(WORKING_SET_FILE)?;
     let mut record = File::options().append(true).open(WORKING_SET_FILE)?;
-    confine::enter(uid)?;
+    confine::enter(uid, confine::Helper::PageServer)?;
 
     let (faults, regions) = accept_firecracker()?;
     let mut server = Server {

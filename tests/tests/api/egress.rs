@@ -2,7 +2,7 @@
 
 use hotcell_e2e::internet::{GET, PRIVATE, PUBLIC, bash};
 
-use hotcell_e2e::{Directory, denials, find, text};
+use hotcell_e2e::{Directory, Run, denials, find, text};
 use serde_json::json;
 
 use crate::{INTERNET, ONLINE, run, start};
@@ -49,6 +49,20 @@ fn tls_must_name_the_allowed_host_and_garbage_ends_only_its_own_connection() {
     let denials = denials(&result).join("\n");
     for words in ["greeting is malformed", "neither TLS nor", "DNS query", "names api.test"] {
         assert!(denials.contains(words), "{words} is not in\n{denials}");
+    }
+}
+
+#[test]
+fn the_proxy_has_no_privilege_and_a_seccomp_filter() {
+    let instance = start("confined", "");
+    let sandbox = instance.sandbox(&Directory::empty(), &["--allow", "web.test"]);
+    instance.exec(&sandbox, &[], "curl --silent web.test/echo").run().ok();
+    let mut pgrep = std::process::Command::new("pgrep");
+    pgrep.args(["--parent", &instance.daemon_pid().to_string(), "--full", "^hotcell serve-egress"]);
+    let status = format!("/proc/{}/status", pgrep.run().ok().out().trim());
+    let status = std::fs::read_to_string(status).unwrap();
+    for line in ["CapPrm:\t0000000000000000", "NoNewPrivs:\t1", "Seccomp:\t2"] {
+        assert!(status.contains(line) && !status.contains("Uid:\t0"), "{status}");
     }
 }
 

@@ -122,6 +122,7 @@ fn a_paused_sandbox_needs_nothing_but_its_data() {
     let status = fs::read_to_string(format!("/proc/{pager}/status")).unwrap();
     assert!(
         status.contains("CapEff:\t0000000000000000")
+            && status.contains("Seccomp:\t2")
             && fs::read_dir(format!("/proc/{pager}/root")).unwrap().count() == 0
     );
     signal(pager, Signal::KILL);

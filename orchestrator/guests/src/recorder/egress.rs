@@ -41,7 +41,7 @@ pub fn serve_egress(uid: u32) -> Result<()> {
             Resource::As,
             Rlimit { current: Some(MAX_MEMORY_BYTES), maximum: Some(MAX_MEMORY_BYTES) },
         )?;
-        confine::drop_privileges(uid)
+        confine::drop_privileges(uid, confine::Helper::Proxy)
     })
 }
 
