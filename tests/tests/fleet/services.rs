@@ -63,6 +63,12 @@ fn every_host_reaches_the_same_instances_also_after_a_drain_and_a_loss() {
             .is_null()
             .then_some(())
     });
+    // Neither a stranger nor another tenant can make a host take it.
+    let paused = || apis[0].get("sandboxes?state=paused").ok()["sandboxes"][0].take();
+    let route = format!("sandboxes/{}", text(&paused()["sandbox"]));
+    assert_eq!(apis[1].with_key("wrong").get(&route).status, 401);
+    assert_eq!(fleet.hosts[1].api().get(&route).status, 404);
+    assert!(paused()["host"].is_null());
     assert_eq!(keyed[1].get_as("ada", "/").ok()["notes"], "xx");
 
     fleet.hosts[0].hotcell(&["host", "drain", "--undo"]).ok();

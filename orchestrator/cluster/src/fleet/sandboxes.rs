@@ -99,6 +99,11 @@ impl Cluster {
         ids.into_iter().filter_map(read).collect()
     }
 
+    /// Whether the tenant has this sandbox, unless that has ended.
+    pub fn has_sandbox(&self, tenant: &Tenant, id: &str) -> bool {
+        self.fleet.work_index.get(id).is_some_and(|it| it.tenant == tenant.id)
+    }
+
     /// Returns the peer to relay a sandbox's request to, or `None` to answer here. A sandbox
     /// without a host is taken over first.
     pub async fn locate_sandbox(&self, id: &str) -> Result<Option<Peer>> {
@@ -145,9 +150,8 @@ impl Cluster {
     /// Takes over a sandbox from a lost host without its files, for a request that does not need
     /// them.
     pub(super) async fn take_from_lost_host(&self, tenant: &Arc<Tenant>, id: &str) -> Result<()> {
-        let is_own = self.fleet.work_index.get(id).is_some_and(|it| it.tenant == tenant.id);
         match self.awaited_host(id) {
-            Some(_) if is_own => self.take_sandbox(tenant, id).await,
+            Some(_) if self.has_sandbox(tenant, id) => self.take_sandbox(tenant, id).await,
             _ => Ok(()),
         }
     }

@@ -1,5 +1,5 @@
 //! Brings the index up to date for each request, and relays requests that another host must answer.
-//! That host checks the key, so a sandbox's request is relayed without authentication.
+//! A request is relayed only if its key is valid. The token of a port is checked by the sandbox's host.
 
 use std::time::Duration;
 
@@ -35,6 +35,8 @@ pub struct Vouched(pub String);
 
 enum Subject {
     Sandbox(String),
+    /// A port of the sandbox with this id.
+    Port(String),
     NewSandbox,
     /// The builds that a tenant, given by its id, makes through E2B's API. They are in the memory
     /// of one host.
@@ -66,7 +68,9 @@ pub async fn relay(State(app): State<App>, mut request: Request, next: Next) -> 
 
     let subject = subject_of(&app, &parts);
     let is_urgent = match &subject {
-        Subject::Sandbox(id) => app.engine.sandboxes.owner_of_sandbox(id).is_some(),
+        Subject::Sandbox(id) | Subject::Port(id) => {
+            app.engine.sandboxes.owner_of_sandbox(id).is_some()
+        }
         _ => OF_THIS_HOST.contains(&parts.uri.path()),
     };
     let limit = if is_urgent { SHORT_TIMEOUT } else { Duration::MAX };
@@ -116,7 +120,7 @@ pub async fn relay(State(app): State<App>, mut request: Request, next: Next) -> 
 
 fn subject_of(app: &App, parts: &Parts) -> Subject {
     if let Some((sandbox, _)) = e2b::ports::address(app, &parts.headers) {
-        return Subject::Sandbox(sandbox);
+        return Subject::Port(sandbox);
     }
     let parameter = |name: &str| {
         let mut pairs = parts.uri.query()?.split('&').filter_map(|pair| pair.split_once('='));
@@ -171,8 +175,14 @@ async fn destination(
 ) -> Result<Option<Peer>, Error> {
     match subject {
         _ if hops >= MAX_HOPS => Ok(None),
-        Subject::Sandbox(id) => cluster.locate_sandbox(&id).await,
-        Subject::NewSandbox if hops == 0 => cluster
+        Subject::Port(id) => cluster.locate_sandbox(&id).await,
+        Subject::Sandbox(id) => match sender(app, parts) {
+            Some(caller) if cluster.has_sandbox(&caller.tenant, &id) => {
+                cluster.locate_sandbox(&id).await
+            }
+            _ => Ok(None),
+        },
+        Subject::NewSandbox if hops == 0 && sender(app, parts).is_some() => cluster
             .host_for_new_sandbox(parts.headers.get("idempotency-key").map(HeaderValue::as_bytes)),
         Subject::Builds(tenant) if hops == 0 => Ok(cluster.host_for(tenant.as_bytes())),
         Subject::Service(name) if hops == 0 => {
