@@ -11,6 +11,7 @@ use hotcell_api::KEY_PREFIX;
 use hotcell_runtime::remove_path;
 use serde::{Deserialize, Serialize};
 
+use crate::config::Server;
 use crate::layout::Home;
 
 pub const UNIX_SCHEME: &str = "unix://";
@@ -21,11 +22,16 @@ pub struct Endpoint {
     /// The process id of the daemon, or of QEMU under emulation. It is valid only while the home is
     /// locked.
     pub pid: u32,
+    /// Where the daemon also listens, if `url` is its socket.
+    #[serde(default)]
+    pub tcp_url: Option<String>,
 }
 
 impl Endpoint {
-    pub fn of_socket(home: &Home) -> Self {
+    pub fn of_socket(home: &Home, server: &Server) -> Self {
+        let scheme = if server.tls.is_some() { "https" } else { "http" };
         Self {
+            tcp_url: server.listen.map(|address| format!("{scheme}://{address}")),
             url: format!("{UNIX_SCHEME}{}", socket_file(home).display()),
             pid: std::process::id(),
         }

@@ -4,6 +4,7 @@
 mod access;
 mod auth;
 mod body;
+mod certificate;
 mod connection;
 mod dashboard;
 mod download;
@@ -94,7 +95,7 @@ pub fn serve(
     let _lock = home.lock()?;
     let home = Home(home.0.canonicalize()?);
     log::start(config.log);
-    Endpoint::of_socket(&home).publish(&home)?;
+    Endpoint::of_socket(&home, &config.server).publish(&home)?;
     host::return_large_blocks_at_once();
     let runtime = tokio::runtime::Builder::new_multi_thread().enable_all().build()?;
     runtime.spawn(return_free_memory_regularly());

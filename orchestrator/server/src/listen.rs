@@ -17,16 +17,15 @@ use nix::unistd::Group;
 use socket2::SockRef;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, TcpSocket, TcpStream, UnixListener};
+use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
-use tokio_rustls::rustls::ServerConfig;
-use tokio_rustls::rustls::pki_types::pem::PemObject;
-use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use tokio_rustls::server::TlsStream;
 use tokio_rustls::{LazyConfigAcceptor, TlsAcceptor};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use crate::auth::Transport;
+use crate::certificate;
 use crate::connection::{self, Client};
 use crate::front_door::is_of_a_service;
 use crate::slots::Slots;
@@ -39,7 +38,7 @@ const MAX_UNSENT_BYTES: u32 = 128 << 10;
 pub struct Listeners {
     unix: UnixListener,
     tcp: Option<TcpListener>,
-    tls: Option<TlsAcceptor>,
+    tls: Option<watch::Receiver<TlsAcceptor>>,
     /// The listener for the other hosts of a fleet.
     pub peers: Option<(TcpListener, TlsAcceptor)>,
 }
@@ -47,7 +46,9 @@ pub struct Listeners {
 impl Listeners {
     pub async fn bind(home: &Home, address: Option<SocketAddr>, tls: Option<&Tls>) -> Result<Self> {
         let tls = tls
-            .map(|files| load_tls(home, files).context("correct server.tls in config.toml"))
+            .map(|files| {
+                certificate::follow(home, files).context("correct server.tls in config.toml")
+            })
             .transpose()?;
         let tcp = match address {
             Some(address) => Some(bind_tcp(address).with_context(|| {
@@ -84,7 +85,9 @@ impl Listeners {
             }
         }));
         let clients = self.tcp.map(|tcp| (tcp, acceptor(Transport::Tcp, self.tls)));
-        let peers = self.peers.map(|(tcp, tls)| (tcp, acceptor(Transport::Peer, Some(tls))));
+        let peers = self
+            .peers
+            .map(|(tcp, tls)| (tcp, acceptor(Transport::Peer, Some(watch::channel(tls).1))));
         for (tcp, remote) in clients.into_iter().chain(peers) {
             connections.spawn(Lock::Accepting.meter_polls(async move {
                 while let Some(accepted) = remote.stop.run_until_cancelled(tcp.accept()).await {
@@ -114,24 +117,6 @@ fn tune(stream: TcpStream) -> io::Result<TcpStream> {
     Ok(stream)
 }
 
-fn load_tls(home: &Home, files: &Tls) -> Result<TlsAcceptor> {
-    let (certificate, private_key) =
-        (home.0.join(&files.certificate), home.0.join(&files.private_key));
-    let chain = CertificateDer::pem_file_iter(&certificate)
-        .and_then(Iterator::collect::<Result<Vec<_>, _>>);
-    let chain = chain
-        .with_context(|| format!("cannot read PEM certificates from {}", certificate.display()))?;
-    let key = PrivateKeyDer::from_pem_file(&private_key)
-        .with_context(|| format!("cannot read a PEM private key from {}", private_key.display()))?;
-    #[expect(deprecated, reason = "ring lacks post-quantum key exchange, but builds in seconds")]
-    let provider = Arc::new(tokio_rustls::rustls::crypto::ring::default_provider());
-    let config = ServerConfig::builder_with_provider(provider)
-        .with_safe_default_protocol_versions()?
-        .with_no_client_auth()
-        .with_single_cert(chain, key);
-    Ok(Arc::new(config.context("the certificate and the private key are no pair")?).into())
-}
-
 /// Binds the socket that only root and the group may open. It is created in a private directory,
 /// and moved into place once its mode is set.
 fn bind_unix(home: &Home) -> Result<UnixListener> {
@@ -153,7 +138,7 @@ fn bind_unix(home: &Home) -> Result<UnixListener> {
 
 struct Acceptor {
     router: Router,
-    tls: Option<TlsAcceptor>,
+    tls: Option<watch::Receiver<TlsAcceptor>>,
     request_timeout: Duration,
     stop: CancellationToken,
     connections: TaskTracker,
@@ -176,8 +161,12 @@ impl Acceptor {
             }
         };
         let slot = Arc::new(self.slots.take().await);
-        let (router, tls, request_timeout, stop) =
-            (self.router.clone(), self.tls.clone(), self.request_timeout, self.stop.clone());
+        let (router, tls, request_timeout, stop) = (
+            self.router.clone(),
+            self.tls.as_ref().map(|it| it.borrow().clone()),
+            self.request_timeout,
+            self.stop.clone(),
+        );
         self.connections.spawn(slot.evicted.clone().run_until_cancelled_owned(async move {
             let client = (Client { address, has_tls: tls.is_some() }, slot);
             let Some(tls) = tls else {

@@ -4,7 +4,7 @@ use std::fs;
 use std::net::TcpListener;
 use std::process::Command;
 
-use hotcell_e2e::{Directory, Instance, Run};
+use hotcell_e2e::{Directory, Instance, Run, eventually};
 use serde_json::{Value, json};
 
 #[test]
@@ -78,4 +78,38 @@ fn tcp_has_tls_and_no_route_without_a_key() {
         "{log}"
     );
     assert!(!log.contains(&key[4..]));
+
+    // A renewal writes one file, and then the other.
+    let renewed = Directory::with(&[("old.pem", &fs::read_to_string(&certificate).unwrap())]);
+    Command::new("openssl").args(make.split(' ')).current_dir(renewed.at("")).run().ok();
+    let trusts = |file| {
+        Command::new("curl").args(["--silent", "--cacert", &renewed.at(file), &url]).run().status
+            == 0
+    };
+    fs::copy(renewed.at("cert.pem"), &certificate).unwrap();
+    eventually("it has seen half a renewal", || {
+        instance.log().contains("are no pair").then_some(())
+    });
+    assert!(trusts("old.pem") && !trusts("cert.pem"));
+    fs::copy(renewed.at("key.pem"), instance.home.join("key.pem")).unwrap();
+    eventually("it uses the new certificate", || trusts("cert.pem").then_some(()));
+
+    let deploy = [
+        "service",
+        "deploy",
+        "web",
+        "--template",
+        "base",
+        "--port",
+        "8000",
+        "--public",
+        "--",
+        "python3",
+        "-m",
+        "http.server",
+    ];
+    assert_eq!(
+        instance.hotcell(&deploy).ok().out(),
+        format!("https://web--default.localhost:{port}/\n")
+    );
 }

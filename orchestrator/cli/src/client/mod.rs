@@ -99,13 +99,19 @@ impl Client {
         self.url.starts_with(UNIX_SCHEME)
     }
 
+    /// Where the daemon listens on TCP, as far as this client can tell.
+    pub fn tcp_url(&self) -> Option<reqwest::Url> {
+        match self.is_unix_socket() {
+            true => Endpoint::read(self.home.as_ref()?)?.tcp_url?.parse().ok(),
+            false => Some(self.base.clone()),
+        }
+    }
+
     /// Returns the daemon's origin with another host name.
     pub fn origin_of(&self, host: &str) -> String {
-        format!(
-            "{}://{host}{}",
-            self.base.scheme(),
-            self.base.port().map(|port| format!(":{port}")).unwrap_or_default()
-        )
+        let url = self.tcp_url().unwrap_or_else(|| self.base.clone());
+        let port = url.port().map(|port| format!(":{port}")).unwrap_or_default();
+        format!("{}://{host}{port}", url.scheme())
     }
 
     /// Builds a request for `segments` below `/v1`. Each is percent-encoded, so a name from the

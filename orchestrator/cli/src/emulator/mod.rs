@@ -113,7 +113,8 @@ pub fn start_daemon(
     // The home's lock is passed as stdin, so QEMU holds it for exactly as long as it runs.
     qemu.stdin(lock).stdout(log.try_clone()?).stderr(log.try_clone()?).process_group(0);
     let child = qemu.spawn().context("cannot start QEMU")?;
-    Endpoint { url: format!("http://127.0.0.1:{port}"), pid: child.id() }.publish(home)?;
+    Endpoint { url: format!("http://127.0.0.1:{port}"), pid: child.id(), tcp_url: None }
+        .publish(home)?;
     Ok(child)
 }
 

@@ -31,9 +31,9 @@ pub fn expose(client: &Client, options: &Expose, json: bool) -> Result<u8> {
     let Exposure { port, host, token } = client.exchange(request)?;
     let query = token.as_ref().map(|token| format!("?hotcell_token={token}")).unwrap_or_default();
     let url = format!("{}/{query}", client.origin_of(&host));
-    if client.is_unix_socket() {
+    if client.tcp_url().is_none() {
         note(
-            "this daemon is reached through its socket: add the port of server.listen, use `curl --unix-socket`, or see --listen",
+            "this daemon is reached through its socket: for a browser, set server.listen; else use `curl --unix-socket` or --listen",
         );
     }
     if json {

@@ -133,9 +133,9 @@ fn print_deployed(
             );
         }
     }
-    if client.is_unix_socket() {
+    if client.tcp_url().is_none() {
         note(
-            "this daemon is reached through its socket: add the port of server.listen, or use `curl --unix-socket`",
+            "this daemon is reached through its socket: for a browser, set server.listen; else use `curl --unix-socket`",
         );
     }
     if json {
