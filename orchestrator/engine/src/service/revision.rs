@@ -117,16 +117,17 @@ fn check_scaling(scaling: &Scaling) -> Result<()> {
 fn choose_service(request: &ServiceRequest, settings: &mut TemplateSettings) -> Result<u16> {
     let (image, spec) = (settings.image_service.clone().unwrap_or_default(), &request.sandbox);
     let of_template = settings.ready.as_ref().and_then(|ready| ready.port);
-    let port = match (request.port.or(of_template), &Vec::from_iter(image.ports)[..]) {
-        (Some(0), _) => return Err(invalid("a port is from 1 to 65535")),
-        (Some(port), _) | (None, &[port]) => port,
-        (None, []) => return Err(invalid("the template names no port; give --port")),
-        (None, ports) => {
-            return Err(invalid(format!(
-                "the image exposes the ports {ports:?}; choose one with --port"
-            )));
-        }
-    };
+    let port =
+        match (request.port.or(of_template), &Vec::from_iter(image.ports.iter().copied())[..]) {
+            (Some(0), _) => return Err(invalid("a port is from 1 to 65535")),
+            (Some(port), _) | (None, &[port]) => port,
+            (None, []) => return Err(invalid("the template names no port; give --port")),
+            (None, ports) => {
+                return Err(invalid(format!(
+                    "the image exposes the ports {ports:?}; choose one with --port"
+                )));
+            }
+        };
     if request.command.is_some() || settings.start.is_none() {
         let entrypoint = if settings.start.is_none() { image.entrypoint } else { Vec::new() };
         let start = [entrypoint, request.command.clone().unwrap_or(image.cmd)].concat();
@@ -139,12 +140,14 @@ fn choose_service(request: &ServiceRequest, settings: &mut TemplateSettings) -> 
             || !spec.secrets.is_empty()
             || !spec.volumes.is_empty()
             || spec.network != Default::default();
-        let command = image.health.as_ref().and_then(|health| health.command.clone());
+        // The image's check is of the program that listens on the image's port.
+        let health = image.health.filter(|_| image.ports.is_empty() || image.ports.contains(&port));
+        let command = health.as_ref().and_then(|health| health.command.clone());
         let timeout_ms =
             Some(USUAL_READY_TIMEOUT_MS.saturating_add(image.start_period_ms).min(30 * 60_000));
         settings.start_in = Some(if needs_claim { StartIn::Claim } else { StartIn::Clone });
         settings.ready = Some(Ready { port: Some(port), command, timeout_ms });
-        (settings.start, settings.health) = (Some(start), image.health);
+        (settings.start, settings.health) = (Some(start), health);
     }
     settings.start_in = request.start_in.or(settings.start_in);
     if let Some(ready) = &mut settings.ready {
@@ -290,8 +293,8 @@ mod tests {
         };
         let (port, own) = choose(&request, &of_image).unwrap();
         assert_eq!(
-            (port, own.service_start(), own.start),
-            (81, Some(StartIn::Claim), Some(words("init -- other")))
+            (port, own.service_start(), own.start, own.health),
+            (81, Some(StartIn::Claim), Some(words("init -- other")), None)
         );
 
         let request = ServiceRequest { command: None, port: None, ..request };
