@@ -86,7 +86,8 @@ fn dispatch(Arguments { command, json }: Arguments) -> Result<u8> {
             results::artifacts(&task, directory.as_deref(), json)
         }
         Command::Setup(options) => setup::run(&options, json),
-        Command::Doctor(profiles) => doctor::run(profiles, json),
+        Command::Doctor(options) if options.full => commands::trial::run(&options, json),
+        Command::Doctor(options) => doctor::run(options.profiles, json),
         Command::Up { emulate, profiles, fleet } => daemon::up(emulate, &profiles, &fleet, json),
         Command::Down(options) => daemon::down(&options),
         Command::Status => status::run(json),

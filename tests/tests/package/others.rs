@@ -37,6 +37,21 @@ fn the_tarball_has_the_files_of_the_deb_and_runs() {
 }
 
 #[test]
+fn exported_assets_set_up_a_machine_without_debians_tools_and_the_doctor_proves_it() {
+    let machine = unpacked("exported");
+    machine.out("hotcell setup --profiles container --export ~/assets.tar.zst");
+    machine.out("mkdir ~/assets; mount --bind ~/assets /var/cache/hotcell; rm /usr/bin/{apt*,curl,fakeroot,mmdebstrap}");
+    machine.sh("hotcell setup --profiles container").refuses(&["not on the PATH"]);
+    machine.out("unshare --net hotcell setup --profiles container --from ~/assets.tar.zst");
+
+    machine.out("cd; hotcell doctor --full --profiles container");
+    let report = machine.sh("cat ~/hotcell-doctor.json");
+    assert_eq!(report.json()["checks"].as_array().unwrap().len(), 5);
+    assert!(report.json()["healthy"] == true && !report.out().contains('/'), "{}", report.out());
+    assert!(!machine.has("/var/cache/hotcell/trial"));
+}
+
+#[test]
 fn the_tarball_sets_up_from_nothing() {
     set_up_from_nothing_and_run(&unpacked("tarball-from-nothing"));
 }

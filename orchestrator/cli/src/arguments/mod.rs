@@ -238,8 +238,8 @@ Exit status:
     ])]
     Setup(Setup),
     /// Check this machine, and name a fix for each finding
-    #[command(after_help = examples!["hotcell doctor"])]
-    Doctor(Profiles),
+    #[command(after_help = examples!["hotcell doctor", "sudo hotcell doctor --full"])]
+    Doctor(Doctor),
     /// Start the daemon in the background, and return once it is ready
     #[command(after_help = examples!["sudo hotcell up", "hotcell up --emulate", "sudo -E hotcell up --nats nats://nats.example:4222 --s3 s3://cells"])]
     Up {
@@ -515,6 +515,30 @@ pub struct Setup {
     /// Build the kernels and the templates again, with Debian's newest packages
     #[arg(long)]
     pub refresh: bool,
+    /// Afterwards, write the assets to FILE, for another machine
+    #[arg(long, value_name = "FILE", conflicts_with = "template")]
+    pub export: Option<PathBuf>,
+    /// Take the assets from such a file, which needs no internet and none of Debian's tools
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["template", "refresh"])]
+    pub from: Option<PathBuf>,
+    #[command(flatten)]
+    pub profiles: Profiles,
+}
+
+#[derive(Args)]
+pub struct Doctor {
+    /// Prove the machine by using it, on a daemon of its own, and write a report that can be shared
+    #[arg(long)]
+    pub full: bool,
+    /// The file for that report
+    #[arg(
+        short,
+        long,
+        value_name = "FILE",
+        requires = "full",
+        default_value = "hotcell-doctor.json"
+    )]
+    pub output: PathBuf,
     #[command(flatten)]
     pub profiles: Profiles,
 }

@@ -30,6 +30,7 @@ mod subject;
 mod summary;
 pub mod template;
 pub mod tenancy;
+pub mod trial;
 mod tty;
 pub mod usage;
 pub mod vet;

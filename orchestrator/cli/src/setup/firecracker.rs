@@ -13,7 +13,7 @@ use hotcell_runtime::{fingerprint, remove_path};
 use super::asset_builder::{AssetBuilder, AssetSpec, BuildContext, tool};
 
 const RELEASE: &str = "v1.18.0";
-const RELEASE_SHA256: &str = "1ac8eec866dd5eea14efecf6323e22b23eea24054545338a5b34bc5bca6623cd";
+pub const RELEASE_SHA256: &str = "1ac8eec866dd5eea14efecf6323e22b23eea24054545338a5b34bc5bca6623cd";
 const RELEASES_URL: &str = "https://github.com/firecracker-microvm/firecracker/releases/download";
 /// The value of `--firecracker` that selects the official release.
 const OFFICIAL: &str = "official";

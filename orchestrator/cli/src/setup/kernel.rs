@@ -15,6 +15,8 @@ use super::asset_builder::{AssetBuilder, AssetSpec, BuildContext, tool};
 
 const GUEST_RECIPE: &str = include_str!("../../../../rootfs/guest-kernel.toml");
 const EMULATED_HOST_RECIPE: &str = include_str!("../../../../rootfs/emulated-host/kernel.toml");
+pub const RECIPES: [&str; 2] = [GUEST_RECIPE, EMULATED_HOST_RECIPE];
+pub const EMULATOR_KERNEL: &str = "emulator-kernel";
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -54,7 +56,7 @@ pub fn ensure_guest(asset_builder: &AssetBuilder<'_>) -> Result<Asset> {
 
 pub fn ensure_emulated_host(asset_builder: &AssetBuilder<'_>) -> Result<Asset> {
     let title = "fetching the emulated host's kernel";
-    asset_builder.ensure(spec("emulator-kernel", title, EMULATED_HOST_RECIPE), |build_context| {
+    asset_builder.ensure(spec(EMULATOR_KERNEL, title, EMULATED_HOST_RECIPE), |build_context| {
         let kernel = Unpacked::fetch(build_context, EMULATED_HOST_RECIPE)?;
         fs::copy(kernel.image(), build_context.output.join("vmlinuz"))?;
         let mut archive = kernel.modules()?;

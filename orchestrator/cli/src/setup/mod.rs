@@ -1,6 +1,7 @@
 //! `hotcell setup`: fetches and builds what the daemon needs, then tests it with a real task.
 
 pub mod asset_builder;
+mod bundle;
 mod firecracker;
 pub mod kernel;
 mod template;
@@ -26,6 +27,10 @@ pub const TOOLS: [&str; 9] =
 pub fn run(options: &Setup, json: bool) -> Result<u8> {
     let assets = places::assets()?;
     let asset_builder = AssetBuilder { assets: &assets, refresh: options.refresh };
+    options.from.as_deref().map(|file| bundle::import(&assets, file)).transpose()?;
+    let export = |names: &[&str]| {
+        options.export.as_deref().map(|file| bundle::export(&assets, names, file)).transpose()
+    };
     if let Some(name) = &options.template {
         TOOLS.map(host::tool).into_iter().try_for_each(host::Finding::require)?;
         template::ensure_optional(&asset_builder, name)?;
@@ -33,7 +38,8 @@ pub fn run(options: &Setup, json: bool) -> Result<u8> {
     }
     let named = options.profiles.profiles.as_deref();
     if let Some(named) = named.filter(|named| !named.contains(&Profile::Microvm)) {
-        return without_microvms(&asset_builder, named, json);
+        return without_microvms(&asset_builder, named, json)
+            .and_then(|status| export(&[]).map(|_| status));
     }
     let obstacle = host::microvm_findings(&assets.0).into_iter().find_map(|it| it.require().err());
     let emulate = options.emulated_only.is_some() || obstacle.is_some();
@@ -68,6 +74,7 @@ pub fn run(options: &Setup, json: bool) -> Result<u8> {
         self_test(&Home(build_context.downloads.join("home")), &assets, emulate, None)
     })?;
 
+    export(&bundle::OF_MICROVMS[..if emulate { 3 } else { 2 }])?;
     let (firecracker, kernel) = (firecracker.stamp.version, kernel.stamp.version);
     if json {
         print_json(&json!({

@@ -72,6 +72,13 @@ struct LayerRecipe {
     undo: String,
 }
 
+/// Everything that the templates are made from.
+pub fn recipes() -> impl Iterator<Item = &'static str> {
+    [BASE_RECIPE, E2B_RECIPE, DOCKER_RECIPE, INTERPRETER_RECIPE, MAKE_LAYER, MAKE_IMAGE]
+        .into_iter()
+        .chain(INTERPRETER_FILES.map(|(_, content)| content))
+}
+
 /// Builds the templates that every host has, and brings the optional ones that it has up to date.
 /// Returns `base`.
 pub fn ensure_all(asset_builder: &AssetBuilder<'_>) -> Result<Asset> {
