@@ -28,8 +28,12 @@ fn no_route_lets_a_key_affect_work_above_its_trust() {
         text(&inside.post("sandboxes", json!({ "sandbox": container() })).ok()["sandbox"]);
     let command = inside.start(&format!("sandboxes/{sandbox}"), flood);
     inside.post("volumes", json!({ "name": "trusted", "trust": "internal" })).ok();
+    let mut service = hotcell_e2e::service::request("v1", json!({}));
+    service["sandbox"] = container();
+    inside.send("PUT", "services/trusted", service.to_string()).ok();
     let mut names = routes::absent_names();
     names.extend([
+        ("service", "trusted".into()),
         ("task", task.clone()),
         ("sandbox", sandbox.clone()),
         ("command", command.rsplit('/').next().unwrap().into()),

@@ -34,7 +34,7 @@ fn twenty_clones_give_twenty_tokens_and_a_fork_its_own() {
         .env("HOTCELL_KEY", api.key.as_ref().unwrap())
         .run()
         .ok();
-    let scaling = json!({ "mode": "request", "max_instances": 1, "idle_ms": 1000 });
+    let scaling = json!({ "mode": "request", "max_instances": 1, "idle_ms": 1000, "queue_timeout_ms": 900_000 });
     let visitor = Visitor::deploy(
         &api,
         "tokens",

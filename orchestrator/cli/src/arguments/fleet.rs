@@ -15,8 +15,8 @@ pub struct Fleet {
 }
 
 impl Fleet {
-    const NATS_VARIABLE: &str = "HOTCELL_NATS";
-    const S3_VARIABLE: &str = "HOTCELL_S3";
+    pub const NATS_VARIABLE: &str = "HOTCELL_NATS";
+    pub const S3_VARIABLE: &str = "HOTCELL_S3";
 
     /// Returns the environment that passes these flags to a daemon. An empty value means unset.
     pub fn variables(&self) -> [(&str, String); 2] {

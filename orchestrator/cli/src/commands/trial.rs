@@ -1,6 +1,6 @@
 //! `hotcell doctor --full`: proves a host by using it as a user would, on a daemon of its own.
 
-use std::fs::{self, File};
+use std::fs;
 use std::io::{BufRead, BufReader, Write};
 use std::net::{Ipv4Addr, SocketAddr, TcpListener};
 use std::path::PathBuf;
@@ -9,13 +9,14 @@ use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 use hotcell_api::Profile;
+use hotcell_home::config::Config;
 use hotcell_runtime::assets::{self, Assets};
 use hotcell_runtime::{confine, host};
 use serde_json::{Value, json};
 
-use crate::arguments::Doctor;
-use crate::places;
+use crate::arguments::{Doctor, Fleet};
 use crate::terminal::{note, print_json, print_line, step};
+use crate::{output_file, places};
 
 /// The address of the web server. It exists only in the trial's own network namespace.
 const WEB: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 80);
@@ -45,12 +46,18 @@ struct Trial<'a> {
 
 /// Exits with 1 if a check fails.
 pub fn run(options: &Doctor, json: bool) -> Result<u8> {
-    let profiles = options.profiles.profiles.clone().unwrap_or(vec![Profile::Microvm]);
-    let assets = places::assets()?;
     ensure!(places::is_root(), "--full starts a daemon, which needs root; use sudo");
+    let profiles = match &options.profiles.profiles {
+        Some(named) => named.clone(),
+        None => Config::load(&places::home()?.config_file())?.host.warm_profiles(),
+    };
+    let assets = places::assets()?;
+    if profiles.contains(&Profile::Microvm) {
+        host::find_tool("git").context("the benchmark needs git")?;
+    }
     profiles.iter().try_for_each(|&profile| hotcell_home::require_host_for(profile, &assets.0))?;
     assets.require(&assets::template("base"))?;
-    let output = File::create(&options.output);
+    let output = output_file::create(&options.output);
     let output = output.with_context(|| format!("cannot write {}", options.output.display()))?;
     confine::isolate_from_host(&[WEB])?;
     let (web, mut checks) = (serve_web()?, Vec::new());
@@ -145,11 +152,10 @@ impl Trial<'_> {
     /// Runs this program with `words`, and then with `more` as they are. Returns its output.
     fn hotcell(&self, words: &str, more: &[&str]) -> Result<String> {
         let mut command = Command::new(std::env::current_exe()?);
-        command
-            .args(words.split(' '))
-            .args(more)
-            .env_remove("HOTCELL_URL")
-            .env_remove("HOTCELL_KEY");
+        command.args(words.split(' ')).args(more);
+        for name in ["HOTCELL_URL", "HOTCELL_KEY", Fleet::NATS_VARIABLE, Fleet::S3_VARIABLE] {
+            command.env_remove(name);
+        }
         command
             .env("HOTCELL_HOME", self.directory.join("home"))
             .env("HOTCELL_ASSETS", &self.assets.0);

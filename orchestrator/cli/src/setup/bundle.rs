@@ -16,9 +16,8 @@ use serde::{Deserialize, Serialize};
 
 use super::asset_builder::{AssetBuilder, AssetSpec};
 use super::{firecracker, kernel, template};
-use crate::terminal::step;
+use crate::terminal::{note, step};
 
-/// The last one is only for an emulated host.
 pub const OF_MICROVMS: [&str; 3] = [FIRECRACKER, GUEST_KERNEL, kernel::EMULATOR_KERNEL];
 const MANIFEST: &str = "manifest.json";
 const MAX_MANIFEST_BYTES: u64 = 1 << 20;
@@ -53,6 +52,12 @@ fn digest_of(path: &Path) -> io::Result<String> {
 /// Writes the templates and the assets `names` to `target`, which appears only once it is whole.
 pub fn export(assets: &Assets, names: &[&str], target: &Path) -> Result<()> {
     let write = || -> Result<()> {
+        crate::output_file::check(target)?;
+        // The rename at the end would replace a device such as `/dev/stdout`.
+        ensure!(
+            target.symlink_metadata().ok().is_none_or(|it| it.is_file()),
+            "it is no regular file; name one"
+        );
         let directory = std::path::absolute(target)?.with_file_name("");
         let file = tempfile::Builder::new()
             .permissions(Permissions::from_mode(0o644))
@@ -116,6 +121,13 @@ pub fn import(assets: &Assets, source: &Path) -> Result<()> {
             "another version of Hotcell wrote it; export it again with this one"
         );
         for (name, Listed { stamp, files }) in manifest.assets {
+            if name == FIRECRACKER
+                && assets.find(&name)?.is_some_and(|it| firecracker::outranks(&it.stamp, &stamp))
+            {
+                note("this machine keeps its Firecracker");
+                entries.by_ref().take(files.len()).for_each(drop);
+                continue;
+            }
             let (title, Stamp { recipe, version, emulated_only, .. }) =
                 (&format!("installing {name}"), stamp);
             let spec = AssetSpec { name: &name, title, recipe, emulated_only };
@@ -172,6 +184,9 @@ mod tests {
             AssetBuilder { assets, refresh: false }.ensure(spec, build).unwrap();
         }
         let file = directory.path().join("bundle");
+        let link = directory.path().join("link");
+        std::os::unix::fs::symlink("/dev/null", &link).unwrap();
+        assert!(export(&source, &OF_MICROVMS, &link).is_err() && link.is_symlink());
         export(&source, &OF_MICROVMS, &file).unwrap();
         let whole =
             String::from_utf8(zstd::decode_all(File::open(&file).unwrap()).unwrap()).unwrap();
@@ -192,5 +207,35 @@ mod tests {
             assert_eq!(content, "old kernel");
         }
         assert_eq!(installed(&whole), (Ok(()), "new kernel".into()));
+    }
+
+    #[test]
+    fn a_firecracker_that_the_user_chose_or_that_may_run_on_hardware_stays() {
+        let directory = tempfile::tempdir().unwrap();
+        let (official, own, fallback) = (("official", false), ("own-1", false), ("own-2", true));
+        let cases = [
+            (official, fallback, official),
+            (own, official, own),
+            (fallback, official, official),
+            (official, own, own),
+        ];
+        for (number, (here, incoming, wanted)) in cases.into_iter().enumerate() {
+            let at = |name| directory.path().join(format!("{name}{number}"));
+            let [source, target] = ["source", "target"].map(|name| Assets(at(name)));
+            for (assets, (recipe, emulated_only)) in [(&source, incoming), (&target, here)] {
+                for name in [FIRECRACKER, GUEST_KERNEL] {
+                    let spec = AssetSpec { name, title: "", recipe: recipe.into(), emulated_only };
+                    let built = AssetBuilder { assets, refresh: false }.ensure(spec, |it| {
+                        Ok(fs::write(it.output.join("file"), name).map(|()| "1".into())?)
+                    });
+                    built.unwrap();
+                }
+            }
+            export(&source, &OF_MICROVMS, &at("bundle")).unwrap();
+            import(&target, &at("bundle")).unwrap();
+            let recipes =
+                [FIRECRACKER, GUEST_KERNEL].map(|name| target.require(name).unwrap().stamp.recipe);
+            assert_eq!(recipes, [wanted.0, incoming.0]);
+        }
     }
 }

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use hotcell_runtime::assets::{Asset, FIRECRACKER};
+use hotcell_runtime::assets::{Asset, FIRECRACKER, Stamp};
 use hotcell_runtime::host::run_tool;
 use hotcell_runtime::{fingerprint, remove_path};
 
@@ -60,6 +60,11 @@ pub fn ensure(
             "{error:#}\nif the release cannot be reached, use `hotcell setup --firecracker DIR`"
         )
     })
+}
+
+/// Whether an installed Firecracker stays when another one is imported.
+pub fn outranks(installed: &Stamp, imported: &Stamp) -> bool {
+    !installed.emulated_only && (imported.emulated_only || installed.recipe.starts_with(OWN_RECIPE))
 }
 
 fn download(build_context: &BuildContext<'_>) -> Result<String> {

@@ -74,7 +74,14 @@ pub fn run(options: &Setup, json: bool) -> Result<u8> {
         self_test(&Home(build_context.downloads.join("home")), &assets, emulate, None)
     })?;
 
-    export(&bundle::OF_MICROVMS[..if emulate { 3 } else { 2 }])?;
+    if options.export.is_some() {
+        // The other machine may have no hardware virtualisation.
+        kernel::ensure_emulated_host(&AssetBuilder {
+            assets: &assets,
+            refresh: options.refresh && !emulate,
+        })?;
+    }
+    export(&bundle::OF_MICROVMS)?;
     let (firecracker, kernel) = (firecracker.stamp.version, kernel.stamp.version);
     if json {
         print_json(&json!({

@@ -46,6 +46,7 @@ struct State {
     waiting: u32,
     starting: u32,
     ending: u32,
+    last_ended_at: Option<Instant>,
     scaler: Scaler,
     failure: Option<(Error, Instant)>,
     /// The revision whose pool is held, or is about to be.
@@ -116,6 +117,7 @@ impl RunningService {
             waiting: 0,
             starting: 0,
             ending: 0,
+            last_ended_at: None,
             scaler,
             failure: None,
             pool: None,
@@ -268,7 +270,8 @@ impl RunningService {
                 let service = self.clone();
                 self.tenant.spawn(async move {
                     service.launcher.retire(&instance).await;
-                    lock(&service.state).ending -= 1;
+                    let mut state = lock(&service.state);
+                    (state.ending, state.last_ended_at) = (state.ending - 1, Some(Instant::now()));
                     service.changed.notify_waiters();
                 });
             }

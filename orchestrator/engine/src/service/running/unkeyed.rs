@@ -6,7 +6,7 @@ use std::time::Instant;
 use hotcell_api::{Code, Result, ServiceMode};
 use hotcell_sync::lock;
 
-use super::{Admitted, RunningService, Slot, State, mode_has_changed};
+use super::{Admitted, RETRY_PAUSE, RunningService, Slot, State, mode_has_changed};
 use crate::service::scaler::{Census, concurrency};
 
 impl State {
@@ -54,8 +54,11 @@ impl RunningService {
             self.scale(state);
             // While there are other instances, one may become free, or make room by ending.
             let Census { open, starting, closing, .. } = state.census();
+            // The last failure may be older than the end of an instance, so that gets one more start.
+            let makes_room =
+                closing > 0 || state.last_ended_at.is_some_and(|at| at.elapsed() < 2 * RETRY_PAUSE);
             let is_hopeless =
-                |code| open + starting == 0 && (closing == 0 || code != Code::QuotaExceeded);
+                |code| open + starting == 0 && !(makes_room && code == Code::QuotaExceeded);
             state.recent_failure().filter(|error| is_hopeless(error.code)).cloned().map(Err)
         });
         let admitted = admitted.await;
