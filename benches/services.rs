@@ -42,8 +42,7 @@ fn main() -> Result<()> {
     instance.hotcell(&["template", "build", "--pool", "0", &example.at("")]).ok();
     let mut bench = Bench { api: instance.api(), instance, samples: BTreeMap::new() };
     for _ in 0..runs {
-        // A pool that runs empty refills at full priority, which a host with one CPU would feel.
-        bench.first_reply("first_reply", 2)?;
+        bench.first_reply("first_reply", 1)?;
         bench.first_reply("first_reply_without_a_pool", 0)?;
         bench.boot_and_start()?;
     }

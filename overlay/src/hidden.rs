@@ -29,10 +29,7 @@ impl HiddenPaths {
             let Some(below) = base.directory(path.clone())? else { continue };
             let above = if is_replaced { None } else { upper.directory(path.clone())? };
             let is_merged = match &above {
-                Some(above) => {
-                    above.attribute("trusted.overlay.opaque")?.is_none_or(|flag| flag != b"y")
-                        && above.attribute("trusted.overlay.redirect")?.is_none()
-                }
+                Some(above) => !above.is_opaque()? && above.redirect()?.is_none(),
                 None => false,
             };
             for name in above.as_ref().filter(|_| is_merged).unwrap_or(&below).names()? {

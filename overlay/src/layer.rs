@@ -1,17 +1,17 @@
 //! Reads one directory tree by paths below its root, never through a symlink.
 
 use std::borrow::Cow;
+use std::cell::OnceCell;
 use std::fs::File;
 use std::io::Read;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::path::Path;
 
-use hotcell_protocol::limits::MAX_PATH_BYTES;
 use hotcell_protocol::{TreePath, escape, escape_git_names, is_git_dir, unescape_git_names};
 use rustix::fs::{self, AtFlags, Dir, FileType, Mode, OFlags, ResolveFlags, Stat};
 use rustix::io::Errno;
 
-use crate::Error;
+use crate::{Error, Marks};
 
 /// Git accepts far larger ignore files, but no real one is this large and the agent has little
 /// memory.
@@ -40,6 +40,7 @@ impl GitNames {
 pub(crate) struct Directory {
     descriptor: OwnedFd,
     git_names: GitNames,
+    marks: OnceCell<Marks>,
     /// The path inside the layer, or `None` for its root.
     pub path: Option<TreePath>,
 }
@@ -66,7 +67,9 @@ impl Layer {
     pub fn directory(&self, path: Option<TreePath>) -> Result<Option<Directory>, Error> {
         let bytes = path.as_ref().map_or(b".".as_slice(), TreePath::as_bytes);
         match open_below(&self.0, &self.1.on_disk(bytes), OFlags::DIRECTORY) {
-            Ok(descriptor) => Ok(Some(Directory { descriptor, git_names: self.1, path })),
+            Ok(descriptor) => {
+                Ok(Some(Directory { descriptor, git_names: self.1, marks: OnceCell::new(), path }))
+            }
             Err(Errno::NOENT | Errno::NOTDIR | Errno::LOOP) => Ok(None),
             Err(errno) => Err(unreadable(bytes, errno)),
         }
@@ -128,23 +131,20 @@ impl Directory {
         Ok(bytes)
     }
 
-    /// Whether the directory hides all that the lower layers have at its path.
     pub fn is_opaque(&self) -> Result<bool, Error> {
-        Ok(self.attribute("trusted.overlay.opaque")?.is_some_and(|flag| flag == b"y"))
+        Ok(self.marks()?.is_opaque)
     }
 
-    /// The name or the absolute path that the directory had before it was moved.
     pub fn redirect(&self) -> Result<Option<Vec<u8>>, Error> {
-        Ok(self.attribute("trusted.overlay.redirect")?.map(|path| self.git_names.in_tree(&path)))
+        Ok(self.marks()?.redirect.as_ref().map(|path| self.git_names.in_tree(path)))
     }
 
-    pub fn attribute(&self, name: &str) -> Result<Option<Vec<u8>>, Error> {
-        let mut value = [0; MAX_PATH_BYTES + 1];
-        match fs::fgetxattr(&self.descriptor, name, &mut value) {
-            Ok(length) => Ok(Some(value[..length].to_vec())),
-            Err(Errno::NODATA) => Ok(None),
-            Err(errno) => Err(self.error(b"", errno)),
+    fn marks(&self) -> Result<&Marks, Error> {
+        if let Some(marks) = self.marks.get() {
+            return Ok(marks);
         }
+        let marks = Marks::of(self.descriptor.as_fd()).map_err(|cause| self.error(b"", cause))?;
+        Ok(self.marks.get_or_init(|| marks))
     }
 
     fn error(&self, name: &[u8], cause: impl Into<std::io::Error>) -> Error {

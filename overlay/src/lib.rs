@@ -6,6 +6,7 @@ mod export;
 mod hidden;
 mod layer;
 mod mapped;
+mod marks;
 mod mount;
 mod recent;
 mod root;
@@ -20,7 +21,8 @@ pub use crate::compare::changes_content;
 pub use crate::export::{export, export_part};
 pub use crate::hidden::HiddenPaths;
 pub use crate::mapped::{MAPPED_FILES, copy_up_mapped_files, encode_mapped_files};
-pub use crate::mount::{mount_layers, mount_times, mount_workspace};
+pub use crate::marks::Marks;
+pub use crate::mount::{WORKSPACE_OPTIONS, mount_layers, mount_times, mount_workspace};
 pub use crate::recent::changed_since;
 pub use crate::root::{Baseline, RootOverlay};
 

@@ -4,6 +4,11 @@ use std::path::Path;
 
 use rustix::mount::{MountFlags, mount};
 
+/// Without redirects, renaming a directory of the base fails with EXDEV. With `metacopy` or `index`,
+/// an upper file could lack its content.
+pub const WORKSPACE_OPTIONS: [(&str, &str); 3] =
+    [("redirect_dir", "on"), ("metacopy", "off"), ("index", "off")];
+
 /// Mounts a read-only view of `layers`, topmost first.
 pub fn mount_layers(layers: &[&Path], target: &Path) -> io::Result<()> {
     mount_overlay(target, MountFlags::RDONLY, format!("lowerdir={}", joined(layers)))
@@ -18,13 +23,12 @@ pub fn mount_workspace(
     target: &Path,
     read_only: bool,
 ) -> io::Result<()> {
-    // Without redirects, renaming a directory of the base fails with EXDEV. With `metacopy` or
-    // `index`, an upper file could lack its content.
     let options = format!(
-        "lowerdir={},upperdir={},workdir={},redirect_dir=on,metacopy=off,index=off",
+        "lowerdir={},upperdir={},workdir={},{}",
         joined(layers),
         upper.display(),
-        work.display()
+        work.display(),
+        WORKSPACE_OPTIONS.map(|(key, value)| format!("{key}={value}")).join(",")
     );
     mount_overlay(target, if read_only { MountFlags::RDONLY } else { MountFlags::empty() }, options)
 }

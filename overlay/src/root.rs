@@ -8,16 +8,16 @@ use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::fs::{self, Metadata};
 use std::io::{self, Write};
+use std::os::fd::AsFd;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use hotcell_protocol::limits::{MAX_DEPTH, MAX_TREE_ENTRIES};
 use hotcell_protocol::{ARTIFACTS_DIR, BROKER_FILES, escape_start};
-use hotcell_tar::{Attributes, Writer, read_xattr};
+use hotcell_tar::{Attributes, Writer};
 
-const OPAQUE: &[u8] = b"trusted.overlay.opaque";
-const REDIRECT: &[u8] = b"trusted.overlay.redirect";
+use crate::marks::{Marks, OPAQUE};
 
 /// A mounted root. Nothing may write to it during an export, so no path can turn into a symlink.
 pub struct RootOverlay<'a> {
@@ -129,12 +129,13 @@ impl<'a, W: Write> Walk<'a, W> {
 
         let earlier = before.map(|before| before.directory);
         let was_merged = matches!(earlier, None | Some(Some((Directory::Merged, _))));
-        let kind = kind_of(&source, &path, was_merged && !parent.is_below_opaque);
+        let kind = kind_of(&source, &path, was_merged && !parent.is_below_opaque)?;
         let in_steps = parent.in_steps.as_ref().zip(path.file_name());
         let in_steps = in_steps.map(|(steps, name)| steps.join(name));
         let found = in_steps.as_ref().and_then(|path| fs::symlink_metadata(path).ok());
         let in_steps = in_steps.filter(|_| found.as_ref().is_some_and(Metadata::is_dir));
-        let was_opaque = found.is_some() && in_steps.as_deref().is_none_or(is_opaque);
+        let marks_in_steps = in_steps.as_deref().map(marks_of).transpose()?;
+        let was_opaque = found.is_some() && marks_in_steps.is_none_or(|it| it.is_opaque);
 
         let (is_whole, depth) = (kind != Directory::Merged, self.unwritten.len());
         self.unwritten.push((source, path.clone(), metadata, is_whole || was_opaque));
@@ -181,18 +182,19 @@ impl<'a, W: Write> Walk<'a, W> {
 }
 
 /// With `may_be_back`, a directory that was moved away and back again counts as not moved.
-fn kind_of(source: &Path, path: &Path, may_be_back: bool) -> Directory {
+fn kind_of(source: &Path, path: &Path, may_be_back: bool) -> io::Result<Directory> {
     let is_own_place = |origin: &[u8]| match origin.strip_prefix(b"/") {
         Some(origin) => origin == path.as_os_str().as_bytes(),
         None => path.file_name().is_some_and(|name| name.as_bytes() == origin),
     };
-    match read_xattr(source, REDIRECT) {
-        _ if is_opaque(source) => Directory::Opaque,
+    let Marks { is_opaque, redirect } = marks_of(source)?;
+    Ok(match redirect {
+        _ if is_opaque => Directory::Opaque,
         Some(origin) if !(may_be_back && is_own_place(&origin)) => Directory::Renamed,
         _ => Directory::Merged,
-    }
+    })
 }
 
-fn is_opaque(path: &Path) -> bool {
-    read_xattr(path, OPAQUE).is_some_and(|value| value == b"y")
+fn marks_of(directory: &Path) -> io::Result<Marks> {
+    Marks::of(fs::File::open(directory)?.as_fd())
 }

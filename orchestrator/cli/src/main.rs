@@ -63,6 +63,7 @@ fn dispatch(Arguments { command, json }: Arguments) -> Result<u8> {
         Command::Audit(shown) => tenancy::audit(shown.limit, json),
         Command::Template(command) => template::run(command, json),
         Command::ServePages { uid } => hotcell_runtime::pager::serve(uid).map(|()| 0),
+        Command::Warden => hotcell_runtime::warden::serve().map(|()| 0),
         Command::UnpackLayers => hotcell_guests::unpack_confined().map(|()| 0),
         Command::PullImage => hotcell_guests::pull_confined().map(|()| 0),
         Command::ServeEgress { uid } => hotcell_guests::serve_egress(uid).map(|()| 0),

@@ -60,9 +60,8 @@ impl Nats {
             None => options,
         };
         if let Some(path) = settings.credentials {
-            options = options.credentials_file(&path).await.with_context(|| {
-                format!("fleet.nats_credentials: cannot use {}", path.display())
-            })?;
+            let read = options.credentials_file(&path).await;
+            options = read.context("fleet.nats_credentials: cannot use that file")?;
         }
         if let Some(path) = settings.authority {
             options = options.add_root_certificates(path).require_tls(true);

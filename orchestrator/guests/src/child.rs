@@ -13,7 +13,6 @@ use rustix::process::{Resource, Rlimit, setrlimit};
 pub const ARCHIVE_COMMAND: &str = "read-archive";
 /// Reads the export of a `.git`, and writes its objects inflated.
 pub const INFLATE_COMMAND: &str = "inflate-objects";
-const NOBODY: u32 = 65_534;
 const MAX_MEMORY_BYTES: u64 = 2 << 30;
 const MAX_CPU_SECONDS: u64 = 1800;
 const MAX_REPORT_BYTES: u64 = 1 << 20;
@@ -59,7 +58,7 @@ impl Child {
         for (resource, most) in limits {
             setrlimit(resource, Rlimit { current: Some(most), maximum: Some(most) })?;
         }
-        confine::enter(NOBODY, confine::Helper::Parser)
+        confine::enter(confine::NOBODY, confine::Helper::Parser)
     }
 }
 

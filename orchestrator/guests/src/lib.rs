@@ -35,7 +35,7 @@ pub use self::guest::{Builder, Guest, Guests, Placement, Workspace, synced_paths
 pub use self::metrics::Metrics;
 pub use self::plan::Plan;
 pub use self::planner::{HelperJob, Planner};
-pub use self::pool::{Lease, PoolHold, PoolState, Pools};
+pub use self::pool::{Lease, PoolHold, PoolState, Pools, StartingTask};
 pub use self::profiles::AvailableProfiles;
 pub use self::pull::{PULL_COMMAND, PullJob, PulledImage, pull_confined};
 pub use self::recorder::{LedgerRecorder, ProblemLog, serve_egress};

@@ -1,7 +1,6 @@
 //! The profiles that this daemon runs.
 
 use std::collections::BTreeSet;
-use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 
 use hotcell_api::{Code, Profile, Result};
@@ -13,19 +12,13 @@ pub struct AvailableProfiles {
     pub warm: Vec<Profile>,
     /// True if `host.profiles` is unset. Any profile that works on this host may then be used.
     is_open: bool,
-    home: PathBuf,
     proven: Mutex<BTreeSet<Profile>>,
 }
 
 impl AvailableProfiles {
-    pub fn new(config: &Host, home: &Path) -> Self {
+    pub fn new(config: &Host) -> Self {
         let (warm, is_open) = (config.warm_profiles(), config.profiles.is_none());
-        Self {
-            proven: Mutex::new(warm.iter().copied().collect()),
-            warm,
-            is_open,
-            home: home.into(),
-        }
+        Self { proven: Mutex::new(warm.iter().copied().collect()), warm, is_open }
     }
 
     pub fn strictest(&self) -> Profile {
@@ -40,8 +33,7 @@ impl AvailableProfiles {
         if lock(&self.proven).contains(&profile) {
             return Ok(());
         }
-        let met = hotcell_home::require_host_for(profile, &self.home);
-        if let Err(lack) = met {
+        if let Err(lack) = hotcell_runtime::warden::check_host(profile) {
             return Err(Code::ProfileUnavailable.because(lack.to_string()));
         }
         if !self.is_open {

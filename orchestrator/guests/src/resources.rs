@@ -6,7 +6,7 @@ use anyhow::Context;
 use hotcell_api::Profile;
 use hotcell_evidence::HostKeys;
 use hotcell_home::config::Config;
-use hotcell_home::{Disk, Home, create_dir};
+use hotcell_home::{Disk, Home};
 use hotcell_records::Records;
 use hotcell_runtime::assets::Assets;
 use hotcell_runtime::{Jails, Runtime, host};
@@ -43,8 +43,6 @@ impl HostResources {
         agent: &[u8],
         emulated: bool,
     ) -> anyhow::Result<Self> {
-        create_dir(&home.data(), 0o700)?;
-        create_dir(&home.cache(), 0o700)?;
         let device =
             |path| std::fs::metadata(path).map(|found| std::os::unix::fs::MetadataExt::dev(&found));
         let [top, data, cache] = [home.0.clone(), home.data(), home.cache()].map(device);
@@ -57,7 +55,7 @@ impl HostResources {
         let disk = Arc::new(Disk::new(home, config.host.min_free_disk));
         disk.tend_ballast();
         let jails = Jails::new(&home.0, config.jail()?)?;
-        let profiles = AvailableProfiles::new(&config.host, &home.0);
+        let profiles = AvailableProfiles::new(&config.host);
         let has_microvms = profiles.strictest() == Profile::Microvm;
         let runtime =
             Arc::new(Runtime::open(jails, assets, &home.cache(), agent, has_microvms, emulated)?);

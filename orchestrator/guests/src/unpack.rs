@@ -17,7 +17,6 @@ use tokio::time::{sleep, timeout};
 pub const UNPACK_COMMAND: &str = "unpack-layers";
 const JOB_FILE: &str = "job.json";
 const COMPLAINT_FILE: &str = "complaint";
-const NOBODY: u32 = 65_534;
 const MAX_MEMORY_BYTES: u64 = 2 << 30;
 const UNPACK_TIMEOUT: Duration = Duration::from_hours(1);
 
@@ -50,7 +49,7 @@ pub fn unpack_confined() -> anyhow::Result<()> {
         Resource::As,
         Rlimit { current: Some(MAX_MEMORY_BYTES), maximum: Some(MAX_MEMORY_BYTES) },
     )?;
-    confine::enter(NOBODY, confine::Helper::Parser)?;
+    confine::enter(confine::NOBODY, confine::Helper::Parser)?;
     rustix::process::set_parent_process_death_signal(Some(rustix::process::Signal::KILL))?;
     Ok(match product {
         Product::RootImage => unpack(&layers, &limits, &scratch, &target).map(drop),

@@ -48,8 +48,11 @@ impl Endpoint {
 
 /// Removes the endpoint file and the socket. The caller must hold the home's lock.
 pub fn withdraw(home: &Home) -> Result<()> {
-    remove_path(&endpoint_file(home))?;
-    remove_path(&socket_file(home))
+    files(home).iter().try_for_each(|file| remove_path(file))
+}
+
+pub fn files(home: &Home) -> [PathBuf; 2] {
+    [endpoint_file(home), socket_file(home)]
 }
 
 /// Returns the owner's API key, and creates it on first use, which needs the home's lock. An

@@ -4,8 +4,6 @@ pub mod config;
 mod disk;
 pub mod endpoint;
 mod layout;
-mod profiles;
 
 pub use self::disk::Disk;
 pub use self::layout::{Home, create_dir};
-pub use self::profiles::{check_host_for, require_host_for};

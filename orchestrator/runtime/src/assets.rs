@@ -2,14 +2,16 @@
 //! with a stamp that is written last; any number of homes can share them.
 
 use std::collections::BTreeMap;
-use std::fs;
+use std::fs::{self, Permissions};
 use std::io::ErrorKind;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
 use serde::{Deserialize, Serialize};
 
 use crate::host::{Finding, version_numbers};
+use crate::warden::{self, Request};
 
 pub const FIRECRACKER: &str = "firecracker";
 pub const GUEST_KERNEL: &str = "guest-kernel";
@@ -72,6 +74,25 @@ impl Assets {
         }
     }
 
+    /// Opens the assets to the daemon's user, whatever the umask of `hotcell setup` was. They hold
+    /// nothing secret. Where this fails, the daemon says what it cannot read.
+    pub(crate) fn make_readable(&self) {
+        let templates = self.templates().unwrap_or_default().into_iter().map(|it| template(&it));
+        for name in ["", FIRECRACKER, GUEST_KERNEL, TEMPLATES]
+            .map(String::from)
+            .into_iter()
+            .chain(templates)
+        {
+            let directory = self.0.join(name);
+            for (path, bits) in [(directory.join(STAMP_FILE), 0o044), (directory, 0o055)] {
+                if let Some(found) = fs::metadata(&path).ok().filter(|it| it.mode() & bits != bits)
+                {
+                    let _ = fs::set_permissions(path, Permissions::from_mode(found.mode() | bits));
+                }
+            }
+        }
+    }
+
     /// The names of the templates, in order.
     pub fn templates(&self) -> Result<Vec<String>> {
         let mut names = Vec::new();
@@ -113,18 +134,15 @@ impl Asset {
     /// changes nothing under a running VM. The result is a hard link if only root can alter the
     /// file, and otherwise a copy.
     pub(crate) fn import(&self, file: &str, images: &Path) -> Result<PathBuf> {
-        use std::os::unix::fs::{MetadataExt, PermissionsExt};
         let (source, dir) = (self.dir.join(file), images.join(&self.stamp.id));
         let target = dir.join(file);
         let import = || -> Result<()> {
             fs::create_dir_all(&dir)?;
-            let metadata = fs::symlink_metadata(&source)?;
-            let shareable =
-                metadata.is_file() && metadata.uid() == 0 && metadata.mode() & 0o026 == 4;
-            if !shareable || fs::hard_link(&source, &target).is_err() {
+            let link = Request::Link { source: source.clone(), target: target.clone() };
+            if warden::ask(&link, &[]).is_err() {
                 let copy = tempfile::NamedTempFile::new_in(&dir)?;
                 crate::drive::copy_sparse(&fs::File::open(&source)?, copy.as_file())?;
-                copy.as_file().set_permissions(fs::Permissions::from_mode(0o555))?;
+                copy.as_file().set_permissions(Permissions::from_mode(0o555))?;
                 copy.as_file().sync_all()?;
                 copy.persist(&target)?;
             }

@@ -21,6 +21,7 @@ use crate::seal::make_immutable;
 use crate::shared_memory::{Reservation, SharedMemory};
 use crate::snapshot::{MEMORY_FILE, STATE_FILE};
 use crate::vm::drive_file;
+use crate::warden::hard_link;
 use crate::{Priority, Runtime, Tracking, Vm, blocking, remove_path};
 
 const FORMAT: u32 = 1;
@@ -207,7 +208,7 @@ impl Checkpoint {
         fs::create_dir_all(&target.dir)?;
         for entry in fs::read_dir(&self.dir)? {
             let entry = entry?;
-            fs::hard_link(entry.path(), target.dir.join(entry.file_name()))?;
+            hard_link(entry.path(), target.dir.join(entry.file_name()))?;
         }
         target.sync()
     }
@@ -242,7 +243,7 @@ impl Checkpoint {
         metadata: &Metadata,
     ) -> Result<u64> {
         fs::create_dir_all(&self.dir)?;
-        let link = |name: &str| fs::hard_link(jail.dir().join(name), self.dir.join(name));
+        let link = |name: &str| hard_link(jail.dir().join(name), self.dir.join(name));
         chain.files().chain(BINARIES).chain([STATE_FILE, CHAIN_FILE]).try_for_each(link)?;
         for (slot, name) in Slot::ALL.map(|slot| (slot, drive_file(slot))) {
             match File::open(jail.dir().join(&name)) {

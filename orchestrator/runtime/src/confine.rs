@@ -1,5 +1,5 @@
-//! Confines the daemon's helper processes. Each runs this same program, opens its files as root,
-//! and then drops its privileges.
+//! Confines the daemon's helper processes. Each runs this same program, opens its files as the
+//! daemon, and then drops its privileges.
 
 use std::ffi::OsString;
 use std::fs;
@@ -16,6 +16,9 @@ use rustix::process::{DumpableBehavior, Resource, Rlimit, set_dumpable_behavior,
 
 use crate::netlink;
 pub use crate::seccomp::Helper;
+
+/// The id of helpers that need none of their own. On the host it is the one after the daemon's.
+pub const NOBODY: u32 = 65_534;
 
 /// Builds the command for a helper. `/proc/self/exe` is the running version, even after an upgrade
 /// has replaced the file.

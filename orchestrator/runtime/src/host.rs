@@ -5,6 +5,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail};
+use hotcell_api::Profile;
 use rustix::fs::StatVfsMountFlags;
 use rustix::mount::{FsOpenFlags, fsopen};
 use serde::Serialize;
@@ -164,13 +165,27 @@ pub fn virtualisation() -> Finding {
     }
 }
 
+pub fn findings_for(profile: Profile, home: &Path) -> Vec<Finding> {
+    match OciRuntime::of(profile) {
+        Some(runtime) => container_findings(runtime, home),
+        None => microvm_findings(home),
+    }
+}
+
+/// Only root can run the checks, so the daemon asks its warden.
+pub fn require_for(profile: Profile, home: &Path) -> Result<()> {
+    let met = findings_for(profile, home).into_iter().try_for_each(Finding::require);
+    met.map_err(|lack| anyhow::anyhow!("the profile {profile} cannot run here: {lack}"))
+}
+
 /// Checks everything that microVMs need of the host, the most basic first.
 pub fn microvm_findings(home: &Path) -> Vec<Finding> {
     vec![
         virtualisation(),
-        privileges("for the jailer"),
+        privileges("to make jails"),
         kernel([5, 14], "kill a cgroup"),
         cgroups(false),
+        user_namespaces(),
         device("tun", "/dev/net/tun"),
         home_directory(home),
         tool("mke2fs"),
@@ -199,11 +214,28 @@ fn start_delays() -> Finding {
 }
 
 /// Checks everything that the containers of one OCI runtime need of the host.
-pub fn container_findings(runtime: OciRuntime, home: &Path) -> Vec<Finding> {
-    let allows = |check, setting: &str| match fs::read_to_string(format!(
-        "/proc/sys/{}",
-        setting.replace('.', "/")
-    )) {
+fn container_findings(runtime: OciRuntime, home: &Path) -> Vec<Finding> {
+    vec![
+        oci_runtime(runtime),
+        privileges("to mount a container's drives"),
+        kernel([5, 19], "map the owners of an overlay's layers"),
+        cgroups(true),
+        user_namespaces(),
+        allows("seccomp filters", "kernel.seccomp.actions_avail"),
+        device("loop", "/dev/loop-control"),
+        filesystem("overlay"),
+        filesystem("ext4"),
+        home_directory(home),
+        tool("mke2fs"),
+    ]
+}
+
+fn user_namespaces() -> Finding {
+    allows("user namespaces", "user.max_user_namespaces")
+}
+
+fn allows(check: &'static str, setting: &str) -> Finding {
+    match fs::read_to_string(format!("/proc/sys/{}", setting.replace('.', "/"))) {
         Ok(value) if value.trim() != "0" => Finding::ok(check, "available"),
         Ok(_) => Finding::error(
             check,
@@ -215,20 +247,7 @@ pub fn container_findings(runtime: OciRuntime, home: &Path) -> Vec<Finding> {
             format!("this kernel has no {check}"),
             "boot a kernel that has them",
         ),
-    };
-    vec![
-        oci_runtime(runtime),
-        privileges("to mount a container's drives"),
-        kernel([5, 19], "map the owners of an overlay's layers"),
-        cgroups(true),
-        allows("user namespaces", "user.max_user_namespaces"),
-        allows("seccomp filters", "kernel.seccomp.actions_avail"),
-        device("loop", "/dev/loop-control"),
-        filesystem("overlay"),
-        filesystem("ext4"),
-        home_directory(home),
-        tool("mke2fs"),
-    ]
+    }
 }
 
 /// Debian 12 ships a runsc from 2022, under which even `ls -l` fails. So its version is checked.
@@ -257,7 +276,7 @@ fn privileges(purpose: &str) -> Finding {
         return Finding::ok("privileges", "root");
     }
     let fix = format!("run it with sudo, {USE_EMULATION}");
-    Finding::error("privileges", format!("the daemon must be root, {purpose}"), fix)
+    Finding::error("privileges", format!("the daemon must start as root, {purpose}"), fix)
 }
 
 fn kernel(least @ [major, minor]: [u32; 2], ability: &str) -> Finding {

@@ -25,6 +25,7 @@ mod service;
 mod shared_memory;
 mod snapshot;
 mod vm;
+pub mod warden;
 mod working_set;
 mod writable_drives;
 
@@ -35,7 +36,7 @@ pub use cold::ColdStart;
 pub use container::{Container, ContainerDrives, Images, OciRuntime, RootBaseline};
 pub use enclosure::{Enclosure, Entrance};
 pub use hotcell_overlay::Error as ExportError;
-pub use jail::{JailConfig, Jails, LimitHits, Network};
+pub use jail::{JailConfig, Jails, LimitHits, Network, remove_all_of as remove_jails_of};
 pub use machine::{BuiltIn, DriveRate, Machine, Runtime};
 pub use service::{Readiness, Service, connect, reseed, run_to_end};
 pub use shared_memory::Reservation;

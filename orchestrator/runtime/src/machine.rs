@@ -16,6 +16,7 @@ use crate::initramfs::Archive;
 use crate::jail::{Binaries, Jails};
 use crate::seal::Sealed;
 use crate::shared_memory::SharedMemories;
+use crate::warden::hard_link;
 use crate::{Service, WorkingSet, fingerprint, host, rehearsal, remove_path};
 
 /// One kind of guest: its images, its size, and the service that it runs.
@@ -95,7 +96,7 @@ impl BuiltIn {
         if let Some(same_root) = others.iter().find(|it| it.root.digest == digest) {
             let dir = images.join(&asset.stamp.id);
             let _ = fs::create_dir_all(&dir)
-                .and_then(|()| fs::hard_link(&same_root.root.path, dir.join(ROOT_FILE)));
+                .and_then(|()| hard_link(&same_root.root.path, dir.join(ROOT_FILE)));
         }
         let root = Sealed { path: asset.import(ROOT_FILE, images)?, digest };
         let steps = asset.stamp.digests.get(STEPS_FILE).cloned();

@@ -60,8 +60,12 @@ struct Server {
 /// so it needs `/dev/userfaultfd` from Linux 6.1. The jailer provides that device if `/proc/misc`
 /// lists it.
 pub(crate) fn is_available() -> bool {
-    let devices = fs::read_to_string("/proc/misc").unwrap_or_default();
-    devices.split_whitespace().any(|name| name == "userfaultfd")
+    device_minor().is_some()
+}
+
+pub(crate) fn device_minor() -> Option<u32> {
+    let devices = fs::read_to_string("/proc/misc").ok()?;
+    devices.lines().find_map(|line| line.strip_suffix(" userfaultfd")?.trim().parse().ok())
 }
 
 /// Runs in the jail's directory, with the listening socket as stdin.

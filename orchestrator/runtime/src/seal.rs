@@ -12,7 +12,7 @@ use crate::fingerprint;
 /// An empty marker file here records that a file with a given inode and modification time matched
 /// its digest. All homes share the markers. A reboot clears them, so a decaying disk is noticed
 /// then.
-const VERIFIED: &str = "/run/hotcell/verified";
+pub(crate) const VERIFIED: &str = "/run/hotcell/verified";
 /// Hashing is very slow in the emulated host. So the built-in images are verified before it starts,
 /// and this file, which only that host has, lists their digests.
 const VERIFIED_OUTSIDE: &str = "/opt/hotcell/verified";
@@ -81,7 +81,8 @@ impl Sealed {
 
     /// A failure is harmless: without the marker, the file is only hashed again.
     fn mark_as_verified(&self) {
-        let _ = fs::create_dir_all(VERIFIED).and_then(|()| File::create(self.marker_path()?));
+        // Root gets here too, and `create_new` follows no symlink of the daemon's.
+        let _ = fs::create_dir_all(VERIFIED).and_then(|()| File::create_new(self.marker_path()?));
     }
 }
 
@@ -116,7 +117,7 @@ pub fn read_blocks(
     Ok(hasher.finalize().to_hex().to_string())
 }
 
-/// Makes a file read-only and owned by root, so that every jail can read it and none can change it.
+/// Makes a file read-only and the daemon's, so that every jail can read it and none can change it.
 pub fn make_immutable(path: &Path) -> Result<File> {
     let file = File::open(path)?;
     fchown(&file, Some(0), Some(0))?;

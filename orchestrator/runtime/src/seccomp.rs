@@ -125,6 +125,14 @@ impl Helper {
     }
 }
 
+/// A filter under which `mknod` succeeds and does nothing. The jailer insists on making its device
+/// nodes, which only root can, so the warden has made them before.
+pub(crate) fn without_mknod() -> Result<BpfProgram> {
+    let rules = [SYS_mknod, SYS_mknodat].map(|call| (call, Vec::new())).into();
+    let (otherwise, pretence) = (SeccompAction::Allow, SeccompAction::Errno(0));
+    Ok(SeccompFilter::new(rules, otherwise, pretence, TargetArch::x86_64)?.try_into()?)
+}
+
 #[cfg(test)]
 mod tests {
     use std::net::{TcpListener, UdpSocket};

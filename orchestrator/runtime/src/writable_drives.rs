@@ -10,6 +10,7 @@ use hotcell_protocol::Slot;
 
 use crate::jail::Jail;
 use crate::vm::drive_file;
+use crate::warden::hard_link;
 use crate::{Checkpoint, ContainerDrives, remove_path};
 
 pub(crate) const WRITABLE: [Slot; 2] = [Slot::Scratch, Slot::Workspace];
@@ -48,7 +49,7 @@ impl WritableDrives {
             for slot in Slot::ALL {
                 let source = self.jail.dir().join(drive_file(slot));
                 if source.exists() || slot == Slot::Root {
-                    fs::hard_link(source, target.dir.join(drive_file(slot)))?;
+                    hard_link(source, target.dir.join(drive_file(slot)))?;
                 }
             }
             target.sync()

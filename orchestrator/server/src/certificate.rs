@@ -1,6 +1,5 @@
 //! The daemon's TLS certificate, which follows its files.
 
-use std::fs;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
@@ -8,6 +7,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use hotcell_home::Home;
 use hotcell_home::config::Tls;
+use hotcell_runtime::warden::read_file;
 use tokio::sync::watch;
 use tokio::task::spawn_blocking;
 use tokio::time::sleep;
@@ -58,17 +58,20 @@ pub fn follow(home: &Home, tls: &Tls) -> Result<watch::Receiver<TlsAcceptor>> {
 impl Files {
     fn digests(&self) -> [Option<blake3::Hash>; 2] {
         [&self.certificate, &self.private_key]
-            .map(|path| fs::read(path).ok().map(|it| blake3::hash(&it)))
+            .map(|path| read_file(path).ok().map(|it| blake3::hash(&it)))
     }
 
     fn load(&self) -> Result<TlsAcceptor> {
         let Self { certificate, private_key } = self;
-        let chain = CertificateDer::pem_file_iter(certificate)
-            .and_then(Iterator::collect::<Result<Vec<_>, _>>)
-            .with_context(|| {
-                format!("cannot read PEM certificates from {}", certificate.display())
-            })?;
-        let key = PrivateKeyDer::from_pem_file(private_key).with_context(|| {
+        let chain = || {
+            let pem = read_file(certificate)?;
+            anyhow::Ok(CertificateDer::pem_slice_iter(&pem).collect::<Result<Vec<_>, _>>()?)
+        };
+        let chain = chain().with_context(|| {
+            format!("cannot read PEM certificates from {}", certificate.display())
+        })?;
+        let key = || anyhow::Ok(PrivateKeyDer::from_pem_slice(&read_file(private_key)?)?);
+        let key = key().with_context(|| {
             format!("cannot read a PEM private key from {}", private_key.display())
         })?;
         #[expect(

@@ -26,6 +26,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use hotcell_api::Profile;
 use hotcell_cluster::Cluster;
 use hotcell_engine::Engine;
 use hotcell_guests::HostResources;
@@ -34,14 +35,15 @@ use hotcell_home::config::{self, Config};
 use hotcell_home::endpoint::{self, Endpoint};
 use hotcell_runtime::assets::Assets;
 use hotcell_runtime::host;
+use hotcell_runtime::warden::{self, Charter};
 use hotcell_tenant::Caller;
-use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use nix::sys::resource::{Resource, getrlimit};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc;
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
-use crate::listen::Listeners;
+use crate::listen::{Listeners, Sockets};
 use crate::problem::ApiError;
 
 /// How long the last answers get to reach their clients when the daemon stops.
@@ -88,20 +90,43 @@ pub fn serve(
         .host
         .warm_profiles()
         .into_iter()
-        .try_for_each(|profile| hotcell_home::require_host_for(profile, &home.0))?;
+        .try_for_each(|profile| host::require_for(profile, &home.0))?;
     if !options.for_outer_owner {
         require_secrecy(&config.server)?;
     }
-    let _lock = home.lock()?;
+    let lock = home.lock()?;
     let home = Home(home.0.canonicalize()?);
+    let assets = Assets(assets.0.canonicalize().unwrap_or_else(|_| assets.0.clone()));
     log::start(config.log);
     Endpoint::of_socket(&home, &config.server).publish(&home)?;
+    let as_root = || {
+        let sockets = Sockets::bind(&home, config.server.listen)?;
+        let owner_key = options.for_outer_owner.then(|| endpoint::owner_key(&home)).transpose()?;
+        warden::drop_root(charter(&home, &assets, &config), &config.jail()?, &lock)?;
+        anyhow::Ok((sockets, owner_key.map(|key| blake3::hash(key.as_bytes()))))
+    };
+    let entrances = as_root().inspect_err(|_| _ = endpoint::withdraw(&home))?;
     host::return_large_blocks_at_once();
     let runtime = tokio::runtime::Builder::new_multi_thread().enable_all().build()?;
     runtime.spawn(return_free_memory_regularly());
-    let served = runtime.block_on(run(&home, config, assets, agent, options));
+    let served = runtime.block_on(run(&home, config, (&assets, agent), entrances, options));
     runtime.shutdown_timeout(FLUSH_TIMEOUT);
-    served.and(endpoint::withdraw(&home))
+    served.and(warden::withdraw().map_err(Into::into))
+}
+
+fn charter(home: &Home, assets: &Assets, config: &Config) -> Charter {
+    let Config { server, fleet, host, egress, .. } = config;
+    let pairs = server.tls.iter().chain(&fleet.nats_tls);
+    let named = pairs.flat_map(|it| [&it.certificate, &it.private_key]);
+    let named = named.chain(&fleet.nats_credentials).chain(&fleet.nats_ca);
+    Charter {
+        home: home.0.clone(),
+        assets: assets.0.clone(),
+        readable: named.map(|path| home.0.join(path)).collect(),
+        published: endpoint::files(home).into(),
+        allows_containers: host.profiles.as_ref().is_none_or(|it| it != &[Profile::Microvm]),
+        allows_downloads: egress.enabled,
+    }
 }
 
 /// Returns freed memory to the system, since the daemon would otherwise keep its peak usage.
@@ -124,20 +149,15 @@ fn require_secrecy(server: &config::Server) -> Result<()> {
 async fn run(
     home: &Home,
     config: Config,
-    assets: &Assets,
-    agent: &[u8],
+    (assets, agent): (&Assets, &[u8]),
+    (sockets, owner_key): (Sockets, Option<blake3::Hash>),
     options: Options,
 ) -> Result<()> {
-    // The usual 1024 descriptors are enough for about a hundred VMs.
-    let (_, descriptors) = getrlimit(Resource::RLIMIT_NOFILE)?;
-    setrlimit(Resource::RLIMIT_NOFILE, descriptors, descriptors)?;
+    let (descriptors, _) = getrlimit(Resource::RLIMIT_NOFILE)?;
     let mut terminate = signal(SignalKind::terminate())?;
     let mut interrupt = signal(SignalKind::interrupt())?;
     let mut restart = signal(SignalKind::user_defined2())?;
-    let mut listeners =
-        Listeners::bind(home, config.server.listen, config.server.tls.as_ref()).await?;
-    let owner_key = options.for_outer_owner.then(|| endpoint::owner_key(home)).transpose()?;
-    let owner_key = owner_key.map(|key| blake3::hash(key.as_bytes()));
+    let mut listeners = Listeners::of(sockets, home, config.server.tls.as_ref())?;
     let (hand_over, mut asked_to_hand_over) = mpsc::channel(1);
     let routes = routes::Table::complete()?;
     let host = HostResources::open(home, config, assets, agent, options.emulated)?;
@@ -173,12 +193,16 @@ async fn run(
     let mut drained = std::pin::pin!(engine.daemon.drained());
     // A second signal cuts the drain short.
     let mut limit = [None].into_iter().chain(std::iter::repeat(Some(Duration::ZERO)));
-    let leaver = loop {
+    let (leaver, status) = loop {
         tokio::select! {
             _ = terminate.recv() => {}
             _ = interrupt.recv() => {}
-            _ = restart.recv() => break engine.keys.owner(),
-            Some(caller) = asked_to_hand_over.recv() => break caller,
+            _ = restart.recv() => break (engine.keys.owner(), 0),
+            Some(caller) = asked_to_hand_over.recv() => break (caller, 0),
+            () = warden::ended() => {
+                tracing::error!("the warden has ended, so the guests are left to the next daemon");
+                break (engine.keys.owner(), 1);
+            }
             drained = &mut drained => {
                 stop_listening.cancel();
                 let _ = timeout(FLUSH_TIMEOUT, connections.wait()).await;
@@ -190,5 +214,5 @@ async fn run(
     engine.daemon.hand_over(&leaver).await;
     stop_listening.cancel();
     let _ = timeout(HAND_OVER_TIMEOUT, connections.wait()).await;
-    std::process::exit(0)
+    std::process::exit(status)
 }

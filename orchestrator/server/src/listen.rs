@@ -14,9 +14,9 @@ use hotcell_home::config::Tls;
 use hotcell_home::endpoint::{short_socket_path, socket_file};
 use hotcell_locks::Lock;
 use nix::unistd::Group;
-use socket2::SockRef;
+use socket2::{Domain, SockRef, Socket, Type};
 use tokio::io::{AsyncRead, AsyncWrite};
-use tokio::net::{TcpListener, TcpSocket, TcpStream, UnixListener};
+use tokio::net::{TcpListener, TcpStream, UnixListener};
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 use tokio_rustls::server::TlsStream;
@@ -43,21 +43,33 @@ pub struct Listeners {
     pub peers: Option<(TcpListener, TlsAcceptor)>,
 }
 
-impl Listeners {
-    pub async fn bind(home: &Home, address: Option<SocketAddr>, tls: Option<&Tls>) -> Result<Self> {
-        let tls = tls
-            .map(|files| {
-                certificate::follow(home, files).context("correct server.tls in config.toml")
-            })
-            .transpose()?;
-        let tcp = match address {
-            Some(address) => Some(bind_tcp(address).with_context(|| {
+/// Bound while the daemon is root, since a port may be below 1024.
+pub struct Sockets {
+    unix: std::os::unix::net::UnixListener,
+    tcp: Option<std::net::TcpListener>,
+}
+
+impl Sockets {
+    pub fn bind(home: &Home, address: Option<SocketAddr>) -> Result<Self> {
+        let tcp = address.map(|address| {
+            bind_tcp(address).with_context(|| {
                 format!("cannot listen on {address}; change server.listen in config.toml")
-            })?),
-            None => None,
-        };
-        let unix = bind_unix(home).context("cannot make the API's socket")?;
-        Ok(Self { unix, tcp, tls, peers: None })
+            })
+        });
+        let tcp = tcp.transpose()?;
+        Ok(Self { tcp, unix: bind_unix(home).context("cannot make the API's socket")? })
+    }
+}
+
+impl Listeners {
+    pub fn of(Sockets { unix, tcp }: Sockets, home: &Home, tls: Option<&Tls>) -> Result<Self> {
+        let tls = tls.map(|files| certificate::follow(home, files)).transpose();
+        Ok(Self {
+            tls: tls.context("correct server.tls in config.toml")?,
+            unix: UnixListener::from_std(unix)?,
+            tcp: tcp.map(TcpListener::from_std).transpose()?,
+            peers: None,
+        })
     }
 
     /// Serves until `stop`. The tracker then waits for the open connections. Each listener may use
@@ -104,11 +116,12 @@ impl Listeners {
 }
 
 /// Binds with a long backlog, since a client that does not fit in it waits a second to retry.
-fn bind_tcp(address: SocketAddr) -> io::Result<TcpListener> {
-    let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
-    socket.set_reuseaddr(true)?;
-    socket.bind(address)?;
-    socket.listen(MAX_CONNECTIONS as u32)
+fn bind_tcp(address: SocketAddr) -> io::Result<std::net::TcpListener> {
+    let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
+    socket.set_nonblocking(true)?;
+    socket.set_reuse_address(true)?;
+    socket.bind(&address.into())?;
+    socket.listen(MAX_CONNECTIONS as i32).map(|()| socket.into())
 }
 
 fn tune(stream: TcpStream) -> io::Result<TcpStream> {
@@ -119,13 +132,14 @@ fn tune(stream: TcpStream) -> io::Result<TcpStream> {
 
 /// Binds the socket that only root and the group may open. It is created in a private directory,
 /// and moved into place once its mode is set.
-fn bind_unix(home: &Home) -> Result<UnixListener> {
+fn bind_unix(home: &Home) -> Result<std::os::unix::net::UnixListener> {
     let private = tempfile::Builder::new()
         .permissions(Permissions::from_mode(0o700))
         .tempdir_in(home.run())?;
     let staged = private.path().join("socket");
     let (_directory, short_path) = short_socket_path(&staged)?;
-    let listener = UnixListener::bind(short_path)?;
+    let listener = std::os::unix::net::UnixListener::bind(short_path)?;
+    listener.set_nonblocking(true)?;
     let group = Group::from_name(GROUP).ok().flatten().map(|group| group.gid.as_raw());
     chown(&staged, None, group)?;
     fs::set_permissions(

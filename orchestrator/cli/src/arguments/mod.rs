@@ -312,6 +312,8 @@ Exit status:
     Manual { directory: PathBuf },
     #[command(name = hotcell_runtime::pager::COMMAND, hide = true)]
     ServePages { uid: u32 },
+    #[command(name = hotcell_runtime::warden::COMMAND, hide = true)]
+    Warden,
     #[command(name = hotcell_guests::UNPACK_COMMAND, hide = true)]
     UnpackLayers,
     #[command(name = hotcell_guests::PULL_COMMAND, hide = true)]

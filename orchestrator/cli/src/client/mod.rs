@@ -114,6 +114,19 @@ impl Client {
         format!("{}://{host}{port}", url.scheme())
     }
 
+    /// The URL at which a browser reaches an exposed port or a service.
+    pub fn visitor_url(&self, host: &str, token: Option<&str>) -> String {
+        let query = token.map(|token| format!("?hotcell_token={token}"));
+        format!("{}/{}", self.origin_of(host), query.unwrap_or_default())
+    }
+
+    /// What to tell the user if no browser can reach this daemon.
+    pub fn socket_hint(&self) -> Option<&'static str> {
+        self.tcp_url().is_none().then_some(
+            "this daemon is reached through its socket: for a browser, set server.listen; else use `curl --unix-socket`",
+        )
+    }
+
     /// Builds a request for `segments` below `/v1`. Each is percent-encoded, so a name from the
     /// user stays one segment.
     pub fn request(

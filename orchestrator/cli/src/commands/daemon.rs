@@ -16,7 +16,7 @@ use hotcell_home::config::Config;
 use hotcell_home::endpoint::{self, Endpoint};
 use hotcell_home::{Home, create_dir};
 use hotcell_runtime::assets::{self, Assets};
-use hotcell_runtime::{JailConfig, Jails, host};
+use hotcell_runtime::{host, remove_jails_of};
 use reqwest::Method;
 use rustix::process::{Pid, Signal, kill_process};
 
@@ -94,7 +94,7 @@ pub fn start(
     let config = configuration(home, profiles, fleet)?;
     let warm = config.host.warm_profiles();
     if !emulate {
-        warm.iter().try_for_each(|&profile| hotcell_home::require_host_for(profile, &home.0))?;
+        warm.iter().try_for_each(|&profile| host::require_for(profile, &home.0))?;
     }
     if warm.contains(&Profile::Microvm) {
         assets::check_firecracker(
@@ -225,7 +225,7 @@ pub fn stop(home: &Home, options: &Down) -> Result<bool> {
     }
     let _lock = home.lock()?;
     if places::is_root() && !options.keep_running {
-        Jails::new(&home.0, JailConfig::with_overrides(toml::Table::new())?)?.close()?;
+        remove_jails_of(&home.0)?;
     }
     endpoint::withdraw(home)?;
     Ok(was_running)

@@ -69,7 +69,7 @@ fn host_findings(
         [("profile container", Profile::Container), ("profile gvisor", Profile::Gvisor)]
     {
         let severity = if wanted.contains(&profile) { Severity::Error } else { Severity::Warning };
-        let problems = hotcell_home::check_host_for(profile, &home.0)
+        let problems = host::findings_for(profile, &home.0)
             .into_iter()
             .filter(|it| it.severity == Severity::Error);
         // For a profile that nobody asked for, one problem is enough to show.

@@ -55,7 +55,7 @@ pub fn run(options: &Doctor, json: bool) -> Result<u8> {
     if profiles.contains(&Profile::Microvm) {
         host::find_tool("git").context("the benchmark needs git")?;
     }
-    profiles.iter().try_for_each(|&profile| hotcell_home::require_host_for(profile, &assets.0))?;
+    profiles.iter().try_for_each(|&profile| host::require_for(profile, &assets.0))?;
     assets.require(&assets::template("base"))?;
     let output = output_file::create(&options.output);
     let output = output.with_context(|| format!("cannot write {}", options.output.display()))?;

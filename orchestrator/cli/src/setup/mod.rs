@@ -103,7 +103,7 @@ fn without_microvms(
     json: bool,
 ) -> Result<u8> {
     let assets = asset_builder.assets;
-    profiles.iter().try_for_each(|&profile| hotcell_home::require_host_for(profile, &assets.0))?;
+    profiles.iter().try_for_each(|&profile| host::require_for(profile, &assets.0))?;
     if asset_builder.refresh || assets.find(&assets::template("base"))?.is_none() {
         TOOLS.map(host::tool).into_iter().try_for_each(host::Finding::require)?;
     }

@@ -17,6 +17,7 @@ use hotcell_home::create_dir;
 use hotcell_records::Table;
 use hotcell_runtime::BuiltIn;
 use hotcell_runtime::seal::{self, BLOCK_BYTES};
+use hotcell_runtime::warden::hard_link;
 use hotcell_sync::{blocking, lock};
 use hotcell_tenant::Tenant;
 use serde::{Deserialize, Serialize};
@@ -82,7 +83,7 @@ impl Known {
         let known = lock(&self.0);
         let mut same =
             known.iter().filter(|(was, it)| it.0 == digest && identity(&it.1) == Some(**was));
-        same.any(|(_, (_, path))| fs::hard_link(path, target).is_ok())
+        same.any(|(_, (_, path))| hard_link(path, target).is_ok())
     }
 }
 

@@ -18,10 +18,10 @@ use hotcell_runtime::random_hex;
 use hotcell_sync::KeyedGuard;
 use tokio::net::TcpListener;
 
-use super::Fleet;
 use super::enrollment::{Enrollment, enroll, fetch_secret};
 use super::membership::{Heartbeat, Membership};
 use super::sweep::horizon;
+use super::{Fleet, credentials};
 
 /// The version of the protocol between hosts. A new kind of record needs a new one: an older host would
 /// skip such records, and sweep away the objects that only they refer to.
@@ -67,15 +67,21 @@ impl Fleet {
             );
             return Ok(None);
         };
-        let in_home = |path: &Path| home.0.join(path);
+        let scratch = host.runtime.scratch();
+        let copy = |path: &Path, name| credentials::follow(home.0.join(path), &scratch, name);
+        let identity = |tls: &config::Tls| {
+            let certificate = copy(&tls.certificate, "nats_tls.certificate")?;
+            anyhow::Ok((certificate, copy(&tls.private_key, "nats_tls.private_key")?))
+        };
         let settings = NatsSettings {
             urls: reachable_url(urls),
-            credentials: config.nats_credentials.as_deref().map(in_home),
-            authority: config.nats_ca.as_deref().map(in_home),
-            identity: config
-                .nats_tls
-                .as_ref()
-                .map(|it| (in_home(&it.certificate), in_home(&it.private_key))),
+            credentials: config
+                .nats_credentials
+                .as_deref()
+                .map(|it| copy(it, "nats_credentials"))
+                .transpose()?,
+            authority: config.nats_ca.as_deref().map(|it| copy(it, "nats_ca")).transpose()?,
+            identity: config.nats_tls.as_ref().map(identity).transpose()?,
             replicas: config.replicas,
         };
         let (nats, bucket) =

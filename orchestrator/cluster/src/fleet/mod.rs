@@ -2,6 +2,7 @@
 
 mod backends;
 mod bundles;
+mod credentials;
 mod enrollment;
 mod failover;
 mod fetching;

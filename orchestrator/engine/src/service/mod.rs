@@ -12,7 +12,6 @@ use std::sync::{Arc, Mutex};
 
 use hotcell_api::{Error, Result, Service, ServicePage};
 use hotcell_guests::{GuestServices, HostResources};
-use hotcell_home::config::Config;
 use hotcell_records::{Paging, ServiceRecord};
 use hotcell_sync::{KeyedMutex, lock};
 use hotcell_tenant::{Tenant, TenantRegistry};
@@ -29,7 +28,6 @@ pub const HOST_SEPARATOR: &str = "--";
 
 /// Deploys and finds services.
 pub struct Services {
-    config: Arc<Config>,
     registry: Arc<TenantRegistry>,
     launcher: Arc<Launcher>,
     /// The services that have not been removed, by the first label of their host names.
@@ -54,7 +52,6 @@ impl Services {
         replication: &Arc<dyn Replication>,
     ) -> Arc<Self> {
         Arc::new(Self {
-            config: host.config.clone(),
             registry: below.registry.clone(),
             launcher: Launcher::new(host, below, sandboxes, replication),
             running: Mutex::default(),
@@ -96,7 +93,7 @@ impl Services {
         let (running_instances, paused_instances) = counts.await?.unwrap_or_default();
         let label = label_of(tenant, &name);
         let (in_flight, waiting, error) = self.at(&label).map(|it| it.load()).unwrap_or_default();
-        let host = format!("{label}.{}", self.config.server.sandbox_domain);
+        let host = format!("{label}.{}", self.launcher.config.server.sandbox_domain);
         Ok(Service {
             name,
             host,

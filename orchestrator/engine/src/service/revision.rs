@@ -22,9 +22,9 @@ const USUAL_READY_TIMEOUT_MS: u64 = 60_000;
 
 /// What services need to start and to end their instances.
 pub struct Launcher {
-    config: Arc<Config>,
+    pub config: Arc<Config>,
     planner: Arc<Planner>,
-    pools: Arc<Pools>,
+    pub pools: Arc<Pools>,
     pub records: Records,
     pub lifecycle: Lifecycle,
     pub sandboxes: Arc<Sandboxes>,

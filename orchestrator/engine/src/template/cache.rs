@@ -40,5 +40,5 @@ impl StepCache<'_> {
 /// Gives a file a second name, unless that exists. Names in a build's directory are digests, so the
 /// content is then the same.
 pub fn link(file: &Path, name: &Path) -> std::io::Result<()> {
-    if name.exists() { Ok(()) } else { fs::hard_link(file, name) }
+    if name.exists() { Ok(()) } else { hotcell_runtime::warden::hard_link(file, name) }
 }

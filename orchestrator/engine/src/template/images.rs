@@ -1,7 +1,7 @@
 //! The images that a build's stages start from. Templates of one tenant that have the same lower
 //! layers share one root image, as hard links.
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -11,6 +11,7 @@ use hotcell_home::create_dir;
 use hotcell_image::{Compression, Digest, Hasher, Limits};
 use hotcell_runtime::assets::ROOT_FILE;
 use hotcell_runtime::seal::Sealed;
+use hotcell_runtime::warden::hard_link;
 use hotcell_runtime::{fingerprint, random_hex};
 use hotcell_sync::{blocking, lock};
 
@@ -93,7 +94,7 @@ impl Build {
                 let (entry, image) = (self.new_path()?, File::open(&root.path)?);
                 blocking(move || Ok(image.sync_all()?)).await?;
                 create_dir(&entry, 0o700)?;
-                fs::hard_link(&root.path, entry.join(ROOT_FILE))?;
+                hard_link(&root.path, entry.join(ROOT_FILE))?;
                 StepCache(&self.tenant).insert(&key, &root.digest, &entry)?;
                 root
             }
@@ -115,7 +116,7 @@ impl Build {
     async fn take_over(&self, image: Sealed) -> Result<Sealed> {
         let own = Sealed { path: self.new_path()?, digest: image.digest.clone() };
         blocking(move || {
-            fs::hard_link(&image.path, &own.path)?;
+            hard_link(&image.path, &own.path)?;
             Ok(image.verify().map(|()| own)?)
         })
         .await

@@ -12,6 +12,7 @@ use hotcell_home::create_dir;
 use hotcell_records::Durability;
 use hotcell_runtime::assets::{ROOT_FILE, STEPS_FILE};
 use hotcell_runtime::remove_path;
+use hotcell_runtime::warden::hard_link;
 use hotcell_sync::{blocking, lock};
 use hotcell_tenant::Caller;
 
@@ -103,9 +104,9 @@ impl Build {
         let mut own_bytes = 0;
         for (path, name) in BTreeSet::from_iter(layers.chain(steps)) {
             own_bytes += disk_bytes(&path)?;
-            fs::hard_link(path, draft.join(name))?;
+            hard_link(path, draft.join(name))?;
         }
-        fs::hard_link(&image.root.path, draft.join(ROOT_FILE))?;
+        hard_link(&image.root.path, draft.join(ROOT_FILE))?;
         let has_root = |owner: &str| {
             self.service.catalog.of(owner).iter().any(|it| it.manifest.root == image.root.digest)
         };

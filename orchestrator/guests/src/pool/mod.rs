@@ -30,7 +30,7 @@ use tokio_util::task::TaskTracker;
 use self::demand::Demand;
 pub use self::lease::Lease;
 pub use self::pools::{PoolHold, Pools};
-use self::refill::SpareCores;
+pub use self::refill::{SpareCores, StartingTask};
 use self::target::Target;
 use self::tracking::TrackingDemand;
 use crate::template::Template;

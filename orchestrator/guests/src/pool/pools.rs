@@ -62,7 +62,7 @@ pub struct Pools {
     pub(super) runtime: Arc<Runtime>,
     pub(super) disk: Arc<Disk>,
     pub(super) lifecycle: Lifecycle,
-    pub(super) spare_cores: Arc<SpareCores>,
+    pub spare_cores: Arc<SpareCores>,
     admission: Arc<Admission>,
     profiles: Arc<AvailableProfiles>,
     emulated: bool,

@@ -24,7 +24,7 @@ const HAND_OVER_TIME: Duration = Duration::from_millis(100);
 /// Counts the host's cores that no starting task needs.
 pub struct SpareCores(Arc<Semaphore>);
 
-/// Takes a core from [`SpareCores`] until it is dropped, or [`START_TIME`] has passed.
+/// Takes a core from [`SpareCores`] until it is dropped, or its time has passed.
 pub struct StartingTask {
     _running: watch::Receiver<()>,
     spare_cores: Arc<Semaphore>,
@@ -38,15 +38,19 @@ impl Default for SpareCores {
 
 impl SpareCores {
     pub fn take_one(&self) -> StartingTask {
+        self.take_one_for(START_TIME)
+    }
+
+    pub fn take_one_for(&self, longest: Duration) -> StartingTask {
         let (ended, _running) = watch::channel(());
         if let Ok(core) = self.0.clone().try_acquire_owned() {
-            tokio::spawn(async move { (timeout(START_TIME, ended.closed()).await, core).0 });
+            tokio::spawn(async move { (timeout(longest, ended.closed()).await, core).0 });
         }
         StartingTask { _running, spare_cores: self.0.clone() }
     }
 
     async fn await_one(&self) {
-        let _ = timeout(START_TIME, self.0.acquire()).await;
+        let _ = self.0.acquire().await;
     }
 }
 

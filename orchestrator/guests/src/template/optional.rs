@@ -1,13 +1,10 @@
 //! The built-in templates that few hosts need. `hotcell setup` makes each on its first use.
 
-use std::os::unix::process::CommandExt;
-use std::process::{Command, Stdio};
 use std::sync::Arc;
 
 use hotcell_api::{Code, Result};
 use hotcell_home::Disk;
-use hotcell_runtime::host::last_lines;
-use hotcell_runtime::{Runtime, assets};
+use hotcell_runtime::{Runtime, assets, warden};
 use hotcell_sync::blocking;
 use tokio::sync::Mutex;
 
@@ -52,16 +49,9 @@ impl OptionalTemplates {
             if runtime.assets.find(&assets::template(name))?.is_none() {
                 obstacle.map_or(disk.require_room(NEEDED_BYTES), |why| Err(lacks(why)))?;
                 tracing::info!(template = name, "making a built-in template");
-                let mut setup = Command::new("/proc/self/exe");
-                setup.arg0("hotcell").args(["setup", "--template", name]).stdin(Stdio::null());
-                let output = setup.env("HOTCELL_ASSETS", &runtime.assets.0).output()?;
-                if !output.status.success() {
+                if let Err(error) = warden::make_template(name) {
                     // Its output can show the host's mirrors and proxies, so no tenant sees it.
-                    tracing::error!(
-                        template = name,
-                        "cannot make it: {}",
-                        last_lines(&output.stderr, 20)
-                    );
+                    tracing::error!(template = name, "cannot make it: {error}");
                     return Err(lacks("the daemon has failed to make it, as its log shows"));
                 }
             }

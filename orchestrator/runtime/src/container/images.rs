@@ -3,19 +3,15 @@
 
 use std::collections::HashMap;
 use std::fs::File;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::MetadataExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use rustix::mount::{
-    FsMountFlags, FsOpenFlags, MountAttrFlags, fsconfig_create, fsconfig_set_flag,
-    fsconfig_set_string, fsmount, fsopen,
-};
 
-use crate::jail::sys;
+use crate::warden::{Request, ask_for};
 
 const MAX_IDLE_TIME: Duration = Duration::from_mins(10);
 /// Each cached image holds a loop device and two descriptors.
@@ -30,14 +26,18 @@ pub struct Images(Mutex<Cache>);
 
 struct Image {
     file: File,
-    device: PathBuf,
-    _mount: OwnedFd,
+    mount: OwnedFd,
 }
 
 impl Images {
-    /// Returns a new read-only mount of the image, which is not yet attached anywhere.
-    pub fn mount(&self, path: &Path) -> Result<OwnedFd> {
-        let mount = || mount_device(&self.open(path)?.device, false);
+    /// Returns a new read-only mount of the image, which is not yet attached anywhere. Its files
+    /// belong to the ids of the user namespace `users`.
+    pub fn mount(&self, path: &Path, users: &File) -> Result<OwnedFd> {
+        let mount = || {
+            let image = self.open(path)?;
+            let [mount] = ask_for(&Request::ShareDrive, &[image.mount.as_fd(), users.as_fd()])?;
+            anyhow::Ok(mount)
+        };
         mount().with_context(|| format!("cannot mount {}", path.display()))
     }
 
@@ -59,10 +59,7 @@ impl Images {
         let known = self.cache().get(&key).map(|(_, image)| image.clone());
         let image = match known {
             Some(image) => image,
-            None => {
-                let (device, _open) = sys::attach_loop(&file)?;
-                Arc::new(Image { _mount: mount_device(&device, false)?, file, device })
-            }
+            None => Arc::new(Image { mount: mount_drive(&file, false)?, file }),
         };
         let mut cache = self.cache();
         cache.insert(key, (Instant::now(), image.clone()));
@@ -84,24 +81,10 @@ pub(super) fn mount_writable(image: &File) -> Result<OwnedFd> {
     // The loop device holds this lock until its last mount is gone, which lets others wait for
     // that.
     image.lock()?;
-    let (device, _open) = sys::attach_loop(image).context("cannot attach a loop device")?;
-    mount_device(&device, true).context("cannot mount a drive")
+    mount_drive(image, true).context("cannot mount a drive")
 }
 
-fn mount_device(device: &Path, is_writable: bool) -> Result<OwnedFd> {
-    let context = fsopen("ext4", FsOpenFlags::FSOPEN_CLOEXEC)?;
-    fsconfig_set_string(&context, "source", device)?;
-    let mut attributes = MountAttrFlags::MOUNT_ATTR_NODEV
-        | MountAttrFlags::MOUNT_ATTR_NOSUID
-        | MountAttrFlags::MOUNT_ATTR_NOATIME;
-    attributes.set(MountAttrFlags::MOUNT_ATTR_RDONLY, !is_writable);
-    // The inode tables of a sparse drive are zeros already. Barriers stay off until `make_durable`,
-    // because only a sandbox needs its writes on the host's disk.
-    let flags = if is_writable { &["noinit_itable", "nobarrier"][..] } else { &["ro"] };
-    flags
-        .iter()
-        .chain(&["no_prefetch_block_bitmaps"])
-        .try_for_each(|flag| fsconfig_set_flag(&context, *flag))?;
-    fsconfig_create(&context)?;
-    Ok(fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, attributes)?)
+fn mount_drive(image: &File, is_writable: bool) -> Result<OwnedFd> {
+    let [mount] = ask_for(&Request::MountDrive { is_writable }, &[image.as_fd()])?;
+    Ok(mount)
 }

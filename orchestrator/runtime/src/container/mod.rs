@@ -31,6 +31,7 @@ pub use self::images::Images;
 use self::mounts::{BindMount, LINK};
 pub use self::oci::OciRuntime;
 use self::staging::Staging;
+pub(crate) use self::staging::clone_mount;
 use crate::jail::{Console, GuestKind, Jail, LimitHits, Limits, Network, sys};
 use crate::netlink::Netlink;
 use crate::vm::START_TIMEOUT;
@@ -192,9 +193,9 @@ impl Container {
         let adopt = || {
             // The daemon may have died in the middle of a diff.
             jail.cgroup().thaw();
-            let (staging, network) = Staging::find(&jail)?;
-            let mut container =
-                Self::of(runtime, staging, Network::adopt(network)?, Link::adopting());
+            let staging = Staging::find(&jail)?;
+            let network = Network::of_thread(staging.holder)?;
+            let mut container = Self::of(runtime, staging, network, Link::adopting());
             let pid = fs::read_to_string(jail.dir().join(FIRST_PROCESS_FILE))
                 .ok()
                 .and_then(|pid| pid.parse().ok());

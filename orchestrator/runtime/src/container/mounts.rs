@@ -2,17 +2,17 @@
 //! microVM.
 
 use std::fs::{self, File, Permissions};
+use std::os::fd::AsFd;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use hotcell_overlay::{mount_layers, mount_workspace};
 use hotcell_protocol::container::{AGENT_FILE, LINK_DIR, LINK_OWNER};
 use hotcell_protocol::{Access, DriveIdentity, SECRETS_DIR, Slot};
-use rustix::fs::{CWD, syncfs};
+use rustix::fs::syncfs;
 use rustix::mount::{
-    FsPickFlags, MountFlags, MountPropagationFlags, UnmountFlags, fsconfig_reconfigure,
-    fsconfig_set_flag, fspick, mount_bind, mount_change, mount_remount, unmount,
+    MountFlags, MountPropagationFlags, UnmountFlags, mount_bind, mount_change, mount_remount,
+    unmount,
 };
 
 use super::images::mount_writable;
@@ -20,6 +20,7 @@ use super::owners;
 use super::staging::{DIR, Ids, ROOT, ROOT_IDS, Staging, clone_mount};
 use crate::drive::copy_sparse;
 use crate::vm::drive_file;
+use crate::warden::{self, Request};
 use crate::writable_drives::WRITABLE;
 use crate::{Attachment, Checkpoint, Machine, Runtime};
 
@@ -105,7 +106,7 @@ impl Staging {
         name: &str,
     ) -> Result<PathBuf> {
         self.jail.link_into_dir(path, &drive_file(slot))?;
-        self.attach_image(runtime.images.mount(path)?, name)
+        self.attach_image(&runtime.images, path, name)
     }
 
     pub fn mount_claim(
@@ -117,7 +118,7 @@ impl Staging {
         let repository = image(&attachment.repository.path, Slot::Repository)?.join("tree");
         if let Some(delta) = &attachment.delta {
             let delta = image(&delta.path, Slot::Delta)?.join("tree");
-            mount_layers(&[&delta, &repository], &self.directory(BASE, 0)?)
+            self.attach_overlay(&[delta, repository.clone()], None, BASE, true)
                 .context("cannot lay the delta on the repository")?;
         }
         let provisions = attachment.provisions.clone().unwrap_or_default();
@@ -187,8 +188,7 @@ impl Staging {
             self.directory_of(upper_of(layer), owner)?,
             self.directory(Path::new(layer).join(WORK), 0)?,
         );
-        let lower: Vec<_> = lower.iter().map(PathBuf::as_path).collect();
-        Ok(mount_workspace(&lower, &upper, &work, &self.directory(name, 0)?, is_read_only)?)
+        self.attach_overlay(lower, Some([upper, work]), name, is_read_only)
     }
 
     fn add_bind_mount(
@@ -214,10 +214,9 @@ pub fn mount_point_of(slot: Slot) -> &'static str {
 /// Lets flushes through to the host's disk, and sends the first.
 pub fn make_durable() -> Result<()> {
     WRITABLE.map(mount_point_of).into_iter().try_for_each(|mount_point| {
-        let settings = fspick(CWD, mount_point, FsPickFlags::FSPICK_CLOEXEC)?;
-        fsconfig_set_flag(&settings, "barrier")?;
-        fsconfig_reconfigure(&settings)?;
-        Ok(syncfs(File::open(mount_point)?)?)
+        let drive = File::open(mount_point)?;
+        warden::ask(&Request::EnableBarriers, &[drive.as_fd()])?;
+        Ok(syncfs(drive)?)
     })
 }
 

@@ -8,7 +8,7 @@ use std::process::Command;
 
 use anyhow::{Result, ensure};
 use nix::sched::{CloneFlags, setns};
-use rustix::mount::{MountFlags, mount};
+use rustix::mount::{MountFlags, mount, mount_bind_recursive};
 
 use super::mounts::BindMount;
 use super::spec;
@@ -91,7 +91,7 @@ impl OciRuntime {
 fn hide_network_settings(staging: &Staging) -> Result<()> {
     let flags = MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC;
     if Path::new("/proc/sys/net/core/rmem_default").exists() {
-        mount("proc", staging.directory("proc", 0)?, "proc", flags, None)?;
+        mount_bind_recursive("/proc", staging.directory("proc", 0)?)?;
         mount("none", "/proc/sys/net", "tmpfs", flags | MountFlags::RDONLY, None)?;
     }
     Ok(())

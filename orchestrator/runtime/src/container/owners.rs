@@ -12,6 +12,8 @@ use rustix::fs::{
     AtFlags, Dir, FileType, Gid, Mode, OFlags, Uid, chmodat, chownat, open, openat, statat,
 };
 
+use crate::confine::NOBODY;
+
 /// Changes the owner of everything below `top` from the id range that starts at `from` to the one
 /// that starts at `to`. Nothing else may use the tree meanwhile. Only one directory is open at a
 /// time, however deep the tree is.
@@ -28,7 +30,11 @@ pub fn shift(top: &Path, from: u32, to: u32) -> Result<()> {
         };
         let found = statat(&directory, &name, AtFlags::SYMLINK_NOFOLLOW)?;
         let kind = FileType::from_raw_mode(found.st_mode);
-        if kind != FileType::Directory && found.st_nlink > 1 && !linked.insert(found.st_ino) {
+        // What ext4 and overlayfs make for themselves is the host's root's, and out of reach.
+        if found.st_uid == NOBODY {
+            continue;
+        } else if kind != FileType::Directory && found.st_nlink > 1 && !linked.insert(found.st_ino)
+        {
             continue;
         }
         let (user, group) =

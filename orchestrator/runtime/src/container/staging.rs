@@ -3,7 +3,7 @@
 //! jail's cgroup, so no mount or loop device is ever left behind.
 
 use std::fs::{self, File};
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -18,10 +18,12 @@ use rustix::mount::{
     move_mount, open_tree,
 };
 
-use crate::jail::{Cgroup, Jail, Network, Spawn, on_own_thread, sys};
+use super::Images;
+use crate::jail::{Cgroup, Jail, Network, NewNamespaces, RUN_DIR, Spawn, on_own_thread};
+use crate::warden::{self, Request};
 
 /// The staging directory. Inside the namespace it is a tmpfs, and the working directory.
-pub const DIR: &str = "/run/hotcell";
+pub const DIR: &str = RUN_DIR;
 /// The container's root.
 pub const ROOT: &str = "root";
 const HOLDER_FILE: &str = "holder.pid";
@@ -32,7 +34,7 @@ pub const ROOT_IDS: Ids = (0, 0);
 
 pub struct Staging {
     pub jail: Jail,
-    holder: i32,
+    pub holder: i32,
     mounts: File,
     /// The holder's user namespace, which maps ids in the same way as the container's.
     users: File,
@@ -50,7 +52,7 @@ impl Staging {
             // Unmounts on the host propagate into the namespace, but nothing propagates out.
             mount_change("/", MountPropagationFlags::DOWNSTREAM | MountPropagationFlags::REC)?;
             mount("stage", DIR, "tmpfs", MountFlags::NODEV | MountFlags::NOSUID, c"mode=755")?;
-            let spawn = Spawn { in_new_user_namespace: true, ..Spawn::default() };
+            let spawn = Spawn { namespaces: NewNamespaces::User, ..Spawn::default() };
             spawn.start(&holder, Some(&helper_cgroup(jail))).context("cannot make a user namespace")
         })?;
         let pid = holder.0.as_raw_nonzero();
@@ -59,21 +61,21 @@ impl Staging {
             fs::write(format!("/proc/{pid}/{map}"), format!("0 {} {IDS}", jail.uid()))?;
         }
         fs::write(jail.dir().join(HOLDER_FILE), pid.to_string())?;
-        Ok(Self::find(jail)?.0)
+        Self::find(jail)
     }
 
-    /// Opens the namespaces of a jail's running holder. The file is its network namespace.
-    pub fn find(jail: &Jail) -> Result<(Self, File)> {
+    /// Opens the namespaces of a jail's running holder.
+    pub fn find(jail: &Jail) -> Result<Self> {
         let pid: i32 = fs::read_to_string(jail.dir().join(HOLDER_FILE))?.parse()?;
-        let [mounts, users, network] =
-            ["mnt", "user", "net"].map(|name| File::open(format!("/proc/{pid}/ns/{name}")));
+        let [mounts, users] =
+            ["mnt", "user"].map(|name| File::open(format!("/proc/{pid}/ns/{name}")));
         // If the pid is still in our cgroup, the namespaces cannot belong to a process that reused
         // it.
         ensure!(
             helper_cgroup(jail).processes().contains(&pid),
             "the holder of its namespaces has ended"
         );
-        Ok((Self { jail: jail.clone(), holder: pid, mounts: mounts?, users: users? }, network?))
+        Ok(Self { jail: jail.clone(), holder: pid, mounts: mounts?, users: users? })
     }
 
     /// Runs `work` on a thread inside the namespace, and blocks until it is done. Methods that
@@ -120,10 +122,26 @@ impl Staging {
         Ok(path)
     }
 
-    /// Attaches a mount with an id mapping, so that its files belong to the container's ids.
-    pub fn attach_image(&self, mount: OwnedFd, name: &str) -> Result<PathBuf> {
-        sys::map_owners(&mount, &self.users).context("cannot map the owners of an image")?;
-        self.attach(&mount, name)
+    /// Mounts a read-only image, so that its files belong to the container's ids.
+    pub fn attach_image(&self, images: &Images, path: &Path, name: &str) -> Result<PathBuf> {
+        self.attach(&images.mount(path, &self.users)?, name)
+    }
+
+    /// Mounts `lower`, topmost first, below an upper and a work directory if there are any.
+    pub fn attach_overlay(
+        &self,
+        lower: &[PathBuf],
+        written: Option<[PathBuf; 2]>,
+        name: &str,
+        is_read_only: bool,
+    ) -> Result<()> {
+        let layers = lower.iter().chain(written.iter().flatten()).map(File::open);
+        let layers = layers.collect::<Result<Vec<_>, _>>()?;
+        let descriptors =
+            Vec::from_iter([&self.mounts].into_iter().chain(&layers).map(AsFd::as_fd));
+        let request = Request::MountOverlay { has_upper: written.is_some(), is_read_only };
+        let [mount] = warden::ask_for(&request, &descriptors)?;
+        self.attach(&mount, name).map(drop)
     }
 
     /// Mounts a tmpfs. `mode` and `size` are its mount options.
@@ -181,11 +199,11 @@ impl Staging {
 }
 
 /// Returns a detached recursive bind mount of a directory.
-pub fn clone_mount(parent: impl std::os::fd::AsFd, name: &str) -> Result<OwnedFd> {
+pub fn clone_mount(parent: impl AsFd, name: impl AsRef<Path>) -> Result<OwnedFd> {
     let flags = OpenTreeFlags::OPEN_TREE_CLONE
         | OpenTreeFlags::OPEN_TREE_CLOEXEC
         | OpenTreeFlags::AT_RECURSIVE;
-    Ok(open_tree(parent, name, flags)?)
+    Ok(open_tree(parent, name.as_ref(), flags)?)
 }
 
 /// The cgroup of the holder and of the OCI runtime's own processes.

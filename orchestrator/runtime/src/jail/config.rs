@@ -9,6 +9,7 @@ const DEFAULTS: &str = include_str!("../../../../jailer-config/jail.toml");
 #[derive(Debug, Clone, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct JailConfig {
+    pub daemon_uid: u32,
     pub first_uid: u32,
     pub uid_count: u32,
     pub first_container_id: u32,
@@ -42,6 +43,15 @@ impl JailConfig {
                     |end| end > first && (end <= config.first_uid || Some(first) >= last_uid)
                 ),
             "first_container_id and container_count must give a range between 65536 and 4294967294, apart from that of first_uid"
+        );
+        let is_free = |id| {
+            (1..u32::MAX).contains(&id)
+                && !(Some(config.first_uid)..last_uid).contains(&Some(id))
+                && !(Some(first)..end).contains(&Some(id))
+        };
+        ensure!(
+            is_free(config.daemon_uid) && is_free(config.daemon_uid + 1),
+            "daemon_uid and the id after it must be neither root's nor a guest's"
         );
         for (key, value, range) in [
             ("cpu_weight", config.cpu_weight.into(), 1..=10_000),

@@ -11,6 +11,7 @@ mod huge_pages;
 mod network;
 mod process;
 mod spawn;
+pub(crate) mod steering;
 pub(crate) mod sys;
 
 use std::collections::HashSet;
@@ -26,6 +27,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 use hotcell_protocol::container::IDS;
 use rustix::fs::{Mode, OFlags};
+use rustix::mount::{UnmountFlags, unmount};
 use tokio::net::UnixStream;
 
 pub use self::cgroup::LimitHits;
@@ -35,8 +37,9 @@ pub(crate) use self::console::Console;
 pub use self::network::Network;
 pub(crate) use self::network::{GUEST_MAC, on_own_thread};
 pub use self::process::Process;
-pub(crate) use self::spawn::Spawn;
-use crate::{Priority, fingerprint, random_bytes, random_hex, remove_path};
+pub(crate) use self::spawn::{Child, NewNamespaces, Spawn};
+use crate::warden::{self, Request, hard_link};
+use crate::{Priority, random_bytes, random_hex, remove_path};
 
 pub const API_SOCKET: &str = "api.sock";
 /// Only a VM that boots has this file in its jail. A restored one does not.
@@ -47,7 +50,8 @@ pub const FIXED_MAC_FILE: &str = "fixed-mac";
 pub const TAP_NAME: &str = "tap0";
 /// Holds a symlink from each uid in use to its jail. All homes share it, so no two guests get the
 /// same uid.
-const UID_LEASES: &str = "/run/hotcell/uids";
+pub(crate) const UID_LEASES: &str = "/run/hotcell/uids";
+pub(crate) const RUN_DIR: &str = "/run/hotcell";
 
 #[derive(Debug, Clone)]
 pub struct Binaries {
@@ -78,9 +82,7 @@ impl Jails {
     pub fn new(home: &Path, config: JailConfig) -> Result<Arc<Self>> {
         let home =
             home.canonicalize().with_context(|| format!("cannot find {}", home.display()))?;
-        let name =
-            format!("hotcell-{}", &fingerprint(&[home.as_os_str().as_encoded_bytes()])[..12]);
-        let (base, cgroup) = (home.join("jails"), Cgroup { name });
+        let (base, cgroup) = (home.join("jails"), Cgroup::of_home(&home));
         Ok(Arc::new(Self { base, cgroup, config, open: RwLock::new(false) }))
     }
 
@@ -88,34 +90,21 @@ impl Jails {
         &self.config
     }
 
-    /// Each jail's cgroup is a child of this one.
-    pub fn cgroup_name(&self) -> &str {
-        &self.cgroup.name
-    }
-
     /// The processes of each jail that has any.
     pub fn processes(&self) -> Vec<Vec<i32>> {
-        self.cgroup
-            .children()
-            .iter()
-            .map(Cgroup::processes)
-            .filter(|pids| !pids.is_empty())
-            .collect()
+        self.cgroup.guests().iter().map(Cgroup::processes).filter(|pids| !pids.is_empty()).collect()
     }
 
     /// Removes what an earlier daemon left, except the jails in `kept`, and allows new jails.
     pub fn open(self: &Arc<Self>, kept: &HashSet<String>) -> Result<()> {
         self.remove_all_except(kept)?;
-        for directory in
-            GuestKind::ALL.map(|kind| self.directory(kind)).into_iter().chain([UID_LEASES.into()])
-        {
+        for directory in GuestKind::ALL.map(|kind| self.directory(kind)) {
             DirBuilder::new()
                 .recursive(true)
                 .mode(0o700)
                 .create(&directory)
                 .with_context(|| format!("cannot make {}", directory.display()))?;
         }
-        self.cgroup.create_parent()?;
         *self.open.write().unwrap_or_else(PoisonError::into_inner) = true;
         Ok(())
     }
@@ -123,9 +112,7 @@ impl Jails {
     /// Refuses new jails, and removes every one that there is.
     pub fn close(self: &Arc<Self>) -> Result<()> {
         *self.open.write().unwrap_or_else(PoisonError::into_inner) = false;
-        self.remove_all_except(&HashSet::new())?;
-        self.cgroup.remove()?;
-        remove_path(&self.base)
+        Ok(warden::ask(&Request::RemoveJails, &[]).map(drop)?)
     }
 
     pub(crate) fn find(self: &Arc<Self>, id: &str) -> Option<Jail> {
@@ -143,7 +130,7 @@ impl Jails {
     fn remove_all_except(self: &Arc<Self>, kept: &HashSet<String>) -> Result<()> {
         let kept: Vec<_> = kept.iter().filter_map(|id| self.find(id)).collect();
         // Remove cgroups first, which also stops VMs whose directories somebody has deleted.
-        for cgroup in self.cgroup.children() {
+        for cgroup in self.cgroup.guests() {
             if !kept.iter().any(|jail| jail.cgroup().name == cgroup.name) {
                 cgroup.remove()?;
             }
@@ -249,6 +236,33 @@ impl Jails {
     }
 }
 
+/// Ends every guest of a home, and removes all that its daemons have made on the host. This is for
+/// root, so it follows no symlink of the daemon's.
+pub fn remove_all_of(home: &Path) -> Result<()> {
+    let home = home.canonicalize().with_context(|| format!("cannot find {}", home.display()))?;
+    let (cgroup, jails) = (Cgroup::of_home(&home), home.join("jails"));
+    cgroup.remove()?;
+    for lease in fs::read_dir(UID_LEASES).into_iter().flatten().flatten().map(|it| it.path()) {
+        if fs::read_link(&lease).is_ok_and(|holder| holder.starts_with(&jails)) {
+            remove_path(&lease)?;
+        }
+    }
+    forget_user_namespace(&cgroup)?;
+    remove_path(&jails)
+}
+
+/// Where the user namespace of a home's daemons is mounted.
+pub(crate) fn user_namespace_file(home: &Cgroup) -> PathBuf {
+    Path::new(RUN_DIR).join(Path::new(&home.name).file_name().unwrap_or_default())
+}
+
+pub(crate) fn forget_user_namespace(home: &Cgroup) -> Result<()> {
+    let file = user_namespace_file(home);
+    // It fails if nothing is mounted there.
+    let _ = unmount(&file, UnmountFlags::DETACH);
+    remove_path(&file)
+}
+
 #[derive(Clone)]
 pub struct Jail {
     jails: Arc<Jails>,
@@ -286,12 +300,12 @@ impl Jail {
     }
 
     /// Hard-links a file into the chroot as `name`, replacing any other. All links share one owner
-    /// and mode, so a shared image is root's and world-readable. Its private parent directories
+    /// and mode, so a shared image is no guest's, and world-readable. Its private parent directories
     /// keep others out.
     pub fn link_into_chroot(&self, source: &Path, name: &str) -> Result<()> {
         let target = self.root().join(name);
         remove_path(&target)?;
-        fs::hard_link(source, &target)
+        hard_link(source, &target)
             .with_context(|| format!("cannot link {} into jail {}", source.display(), self.id))
     }
 
@@ -301,7 +315,7 @@ impl Jail {
         let target = self.dir().join(name);
         if source != target {
             remove_path(&target)?;
-            fs::hard_link(source, &target).with_context(|| {
+            hard_link(source, &target).with_context(|| {
                 format!("cannot link {} into jail {}", source.display(), self.id)
             })?;
         }

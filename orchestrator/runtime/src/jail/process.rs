@@ -13,7 +13,8 @@ use rustix::process::{Pid, PidfdFlags, pidfd_open};
 use super::{
     API_SOCKET, Binaries, Console, FIXED_MAC_FILE, Jail, KERNEL_FILE, Network, Spawn, sys,
 };
-use crate::{confine, pager};
+use crate::warden::{self, Request};
+use crate::{confine, pager, seccomp};
 
 #[derive(Default)]
 pub struct Process {
@@ -29,7 +30,11 @@ pub struct Process {
 impl Process {
     pub(super) fn start(jail: &Jail, binaries: &Binaries) -> Result<Self> {
         let config = &jail.jails.config;
-        let network = Network::with_tap(jail.uid, jail.dir().join(FIXED_MAC_FILE).exists())
+        let devices = jail.root().join("dev");
+        fs::create_dir_all(devices.join("net"))?;
+        warden::ask(&Request::MakeDevices, &[File::open(&devices)?.as_fd()])?;
+        let has_fixed_mac = jail.dir().join(FIXED_MAC_FILE).exists();
+        let network = Network::with_tap(&devices.join("net/tun"), jail.uid, has_fixed_mac)
             .context("cannot make a network namespace")?;
         let console = Console::new(config.console_size.0).context("cannot make a console")?;
         let has_pager = jail.dir().join(pager::WORKING_SET_FILE).exists();
@@ -52,7 +57,8 @@ impl Process {
         // Transparent huge pages speed up a boot. A restored VM's memory cannot use them, and each
         // of its thread stacks would waste a whole one.
         let without_huge_pages = !jail.root().join(KERNEL_FILE).exists();
-        let spawn = Spawn { output: Some(&console.0), without_huge_pages, ..Spawn::default() };
+        let (output, filter) = (Some(&console.0), Some(&seccomp::without_mknod()?));
+        let spawn = Spawn { output, without_huge_pages, filter, ..Spawn::default() };
         let status = spawn.start(&jailer, Some(&jail.cgroup()))?.wait()?;
         ensure!(status.success(), "the jailer failed ({status}):\n{}", console.tail());
 
@@ -72,17 +78,19 @@ impl Process {
     /// Firecracker could have changed the pid file.
     pub(crate) fn find(jail: &Jail) -> Self {
         // Only Firecracker has a PID namespace of its own.
-        let namespace = |pid: &str| fs::read_link(format!("/proc/{pid}/ns/pid")).ok();
-        let is_jailed = |pid: &i32| namespace(&pid.to_string()) != namespace("self");
+        let depth = |pid: &str| {
+            let status = fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
+            Some(status.lines().find(|it| it.starts_with("NSpid:"))?.split_whitespace().count())
+        };
+        let is_jailed = |pid: &i32| depth(&pid.to_string()) != depth("self");
         let open = |wanted: bool| {
             let pid = jail.cgroup().processes().into_iter().find(|pid| is_jailed(pid) == wanted)?;
             let pidfd = pidfd_open(Pid::from_raw(pid)?, PidfdFlags::empty()).ok()?;
             let console = Console::of(pid, jail.config().console_size.0);
-            let namespace = File::open(format!("/proc/{pid}/ns/net")).ok().filter(|_| wanted);
             // If the pid is still in our cgroup, what was just opened cannot belong to a process
             // that reused it.
             jail.cgroup().processes().contains(&pid).then(|| {
-                let network = namespace.map(Network::adopt).transpose();
+                let network = wanted.then(|| Network::of_thread(pid)).transpose();
                 let failed = |error: &anyhow::Error| {
                     tracing::error!(vm = jail.id(), "the guest has lost its network: {error:#}")
                 };

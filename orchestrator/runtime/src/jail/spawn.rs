@@ -8,8 +8,11 @@ use std::os::unix::process::ExitStatusExt;
 use std::process::{Command, ExitStatus};
 
 use anyhow::{Context, Result};
+use linux_raw_sys::general::{CLONE_NEWNS, CLONE_NEWUSER};
+use rustix::io::Errno;
 use rustix::process::{Pid, WaitOptions, waitpid};
 use rustix::stdio::{dup2_stderr, dup2_stdin, dup2_stdout};
+use seccompiler::BpfProgram;
 
 use super::huge_pages::HugePages;
 use super::{Cgroup, sys};
@@ -20,8 +23,19 @@ pub struct Spawn<'a> {
     pub stdin: Option<BorrowedFd<'a>>,
     /// Gets both stdout and stderr.
     pub output: Option<&'a File>,
-    pub in_new_user_namespace: bool,
+    pub namespaces: NewNamespaces,
     pub without_huge_pages: bool,
+    /// A seccomp filter for the process and all that it runs.
+    pub filter: Option<&'a BpfProgram>,
+}
+
+#[derive(Default, Clone, Copy)]
+#[repr(u32)]
+pub enum NewNamespaces {
+    #[default]
+    None = 0,
+    User = CLONE_NEWUSER,
+    UserAndMount = CLONE_NEWUSER | CLONE_NEWNS,
 }
 
 pub struct Child(pub Pid);
@@ -45,10 +59,12 @@ impl Spawn<'_> {
             legacy.iter().flatten().try_for_each(|file| rustix::io::write(file, b"0").map(drop))?;
             rustix::process::setsid()?;
             directory.as_deref().map(rustix::process::chdir).transpose()?;
+            let filtered = self.filter.map(|filter| seccompiler::apply_filter(filter));
+            filtered.transpose().map_err(|_| Errno::NOSYS)?;
             dup2_stdin(stdin).and(dup2_stdout(output)).and(dup2_stderr(output))
         };
         let _setting = HugePages::hold(self.without_huge_pages)?;
-        sys::vfork_exec(&argv, unified.as_ref(), self.in_new_user_namespace, &prepare)
+        sys::vfork_exec(&argv, unified.as_ref(), self.namespaces as u32, &prepare)
             .map(Child)
             .with_context(|| format!("cannot run {}", command.get_program().display()))
     }

@@ -6,12 +6,12 @@ use std::ffi::CString;
 use std::fs::{File, OpenOptions};
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::ptr;
 
 use linux_raw_sys::general::{
-    CLONE_CLEAR_SIGHAND, CLONE_INTO_CGROUP, CLONE_NEWUSER, CLONE_VFORK, CLONE_VM, MOUNT_ATTR_IDMAP,
-    clone_args, mount_attr, uffdio_copy,
+    CLONE_CLEAR_SIGHAND, CLONE_INTO_CGROUP, CLONE_NEWNS, CLONE_NEWUSER, CLONE_VFORK, CLONE_VM,
+    MOUNT_ATTR_IDMAP, clone_args, mount_attr, uffdio_copy,
 };
 use linux_raw_sys::ioctl::UFFDIO_COPY;
 use nix::errno::Errno;
@@ -21,8 +21,8 @@ use tokio::io::unix::AsyncFd;
 use vm_memory::VolatileSlice;
 
 /// Makes a TAP device in this thread's network namespace that `owner` may open.
-pub fn create_tap(name: &str, owner: u32) -> io::Result<()> {
-    let tun = OpenOptions::new().read(true).write(true).open("/dev/net/tun")?;
+pub fn create_tap(tun: &Path, name: &str, owner: u32) -> io::Result<()> {
+    let tun = OpenOptions::new().read(true).write(true).open(tun)?;
     let mut ifr_name = [0; libc::IFNAMSIZ];
     for (slot, byte) in ifr_name[..libc::IFNAMSIZ - 1].iter_mut().zip(name.bytes()) {
         *slot = byte.cast_signed();
@@ -46,7 +46,7 @@ pub fn create_tap(name: &str, owner: u32) -> io::Result<()> {
 pub fn vfork_exec(
     argv: &[CString],
     cgroup: Option<&File>,
-    in_new_user_namespace: bool,
+    new_namespaces: u32,
     prepare: &dyn Fn() -> rustix::io::Result<()>,
 ) -> io::Result<Pid> {
     extern "C" fn run_child(child: &&dyn Fn()) -> ! {
@@ -68,7 +68,7 @@ pub fn vfork_exec(
         };
         failure.set(Some(prepare().map_or_else(|error| error.raw_os_error(), exec)));
     };
-    let flags = CLONE_VM | CLONE_VFORK | if in_new_user_namespace { CLONE_NEWUSER } else { 0 };
+    let flags = CLONE_VM | CLONE_VFORK | new_namespaces & (CLONE_NEWUSER | CLONE_NEWNS);
     let arguments = clone_args {
         flags: u64::from(flags) | CLONE_CLEAR_SIGHAND | cgroup.map_or(0, |_| CLONE_INTO_CGROUP),
         pidfd: 0,
@@ -111,15 +111,19 @@ pub fn vfork_exec(
     Err(io::Error::from_raw_os_error(errno))
 }
 
+/// The start of the name that marks a loop device as ours.
+const LOOP_NAME: u32 = u32::from_le_bytes(*b"\x01hot");
+
 /// Attaches `image` to a free loop device, which detaches itself once nothing has it open or
 /// mounted.
-pub fn attach_loop(image: &File) -> io::Result<(PathBuf, File)> {
+pub fn attach_loop(image: &OwnedFd) -> io::Result<(PathBuf, File)> {
     const GET_FREE: libc::Ioctl = 0x4c82;
     const CONFIGURE: libc::Ioctl = 0x4c0a;
     const AUTOCLEAR: u32 = 4;
     // These are the 32-bit words of `struct loop_config`. The device is read-only if `image` is.
     let mut settings = [0_u32; 76];
     (settings[0], settings[1], settings[15]) = (image.as_raw_fd().cast_unsigned(), 4096, AUTOCLEAR);
+    settings[16] = LOOP_NAME;
     let control = File::open("/dev/loop-control")?;
     loop {
         // SAFETY: it takes no argument, so the kernel touches none of our memory.
@@ -137,8 +141,17 @@ pub fn attach_loop(image: &File) -> io::Result<(PathBuf, File)> {
     }
 }
 
+/// Whether [`attach_loop`] has attached this loop device.
+pub fn is_own_loop(device: &File) -> bool {
+    const GET_STATUS: libc::Ioctl = 0x4c05;
+    let mut status = [0_u32; 58];
+    // SAFETY: the kernel writes one `struct loop_info64`, which has the size of `status`.
+    let result = unsafe { libc::ioctl(device.as_raw_fd(), GET_STATUS, status.as_mut_ptr()) };
+    result == 0 && status[14] == LOOP_NAME
+}
+
 /// Turns a detached mount into an id-mapped one, with the mapping of the user namespace `users`.
-pub fn map_owners(mount: &OwnedFd, users: &File) -> io::Result<()> {
+pub fn map_owners(mount: &OwnedFd, users: &OwnedFd) -> io::Result<()> {
     let attributes = mount_attr {
         attr_set: MOUNT_ATTR_IDMAP.into(),
         attr_clr: 0,
@@ -198,10 +211,14 @@ pub fn create_socket_map(entries: u32) -> io::Result<OwnedFd> {
 pub fn set_socket(map: &OwnedFd, key: u32, socket: Option<BorrowedFd<'_>>) -> io::Result<()> {
     const UPDATE: u32 = 2;
     const DELETE: u32 = 3;
+    let about = std::fs::read_to_string(format!("/proc/self/fdinfo/{}", map.as_raw_fd()))?;
+    if !about.contains("\nmap_type:\t15\nkey_size:\t4\nvalue_size:\t8\n") {
+        return Err(io::Error::other("that is no socket map"));
+    }
     let value = socket.map(|socket| socket.as_raw_fd() as u64);
     let value_address = value.as_ref().map_or(0, |value| std::ptr::from_ref(value) as u64);
     let attributes = [map.as_raw_fd() as u64, &raw const key as u64, value_address];
-    // SAFETY: the kernel reads a key of 4 bytes and a value of 8, as the map was made, from locals.
+    // SAFETY: the kernel reads a key of 4 bytes and a value of 8, as checked above, from locals.
     match unsafe { bpf(if socket.is_some() { UPDATE } else { DELETE }, &attributes) } {
         // The entry was empty already.
         Err(error)
@@ -250,6 +267,13 @@ unsafe fn bpf(command: u32, attributes: &[u64]) -> io::Result<RawFd> {
         libc::syscall(libc::SYS_bpf, command, attributes.as_ptr(), size_of_val(attributes))
     };
     Ok(Errno::result(result)? as RawFd)
+}
+
+/// Makes SIGTERM do nothing. Unlike an ignored signal, that does not pass to child processes.
+pub fn disregard_sigterm() {
+    extern "C" fn nothing(_: libc::c_int) {}
+    // SAFETY: the handler touches nothing.
+    unsafe { libc::signal(libc::SIGTERM, nothing as *const () as libc::sighandler_t) };
 }
 
 /// Makes the allocator give large blocks back to the kernel as soon as they are freed. Otherwise

@@ -6,9 +6,8 @@ use std::process::{Command, Stdio};
 
 use anyhow::Result;
 use hotcell_runtime::host::{find_tool, run_tool};
-use hotcell_runtime::{Images, OciRuntime, random_hex};
-use rustix::fs::CWD;
-use rustix::mount::{MoveMountFlags, UnmountFlags, move_mount, unmount};
+use hotcell_runtime::{OciRuntime, random_hex};
+use rustix::mount::{UnmountFlags, unmount};
 use serde_json::{Value, json};
 
 pub struct Bare {
@@ -38,13 +37,8 @@ impl Bare {
         let shown = json!({ "type": "bind", "source": workspace, "destination": "/mnt", "options": ["rbind"] });
         spec["mounts"].as_array_mut().into_iter().for_each(|mounts| mounts.push(shown.clone()));
         fs::write(file, spec.to_string())?;
-        move_mount(
-            Images::default().mount(image)?,
-            "",
-            CWD,
-            root,
-            MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH,
-        )?;
+        let mut mount = Command::new(find_tool("mount")?);
+        run_tool(mount.args(["-o", "loop,ro,nodev,nosuid,noatime"]).args([image, &root]))?;
         Ok(Self { runtime, bundle })
     }
 

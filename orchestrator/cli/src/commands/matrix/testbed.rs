@@ -14,7 +14,7 @@ use hotcell_api::{
     SandboxSpec, TaskRequest, TenantReport, TenantRequest, Trust,
 };
 use hotcell_home::Home;
-use hotcell_runtime::{JailConfig, Jails, confine};
+use hotcell_runtime::{JailConfig, Jails, confine, host};
 use reqwest::Method;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use tempfile::TempDir;
@@ -54,7 +54,7 @@ impl Testbed {
         let (parent, assets) = (Path::new("/var/tmp"), places::assets()?);
         let advice = "the matrix can leave it out with --profiles, or run inside `hotcell emulate`";
         for profile in profiles {
-            let problem = hotcell_home::check_host_for(*profile, &parent.join("hotcell-matrix"))
+            let problem = host::findings_for(*profile, &parent.join("hotcell-matrix"))
                 .into_iter()
                 .find(|it| it.clone().require().is_err());
             problem.map_or(Ok(()), |problem| {

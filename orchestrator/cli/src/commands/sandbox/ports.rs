@@ -29,13 +29,8 @@ pub fn expose(client: &Client, options: &Expose, json: bool) -> Result<u8> {
     let request =
         client.request(Method::PUT, &route, &[]).json(&ExposeRequest { public: options.public });
     let Exposure { port, host, token } = client.exchange(request)?;
-    let query = token.as_ref().map(|token| format!("?hotcell_token={token}")).unwrap_or_default();
-    let url = format!("{}/{query}", client.origin_of(&host));
-    if client.tcp_url().is_none() {
-        note(
-            "this daemon is reached through its socket: for a browser, set server.listen; else use `curl --unix-socket` or --listen",
-        );
-    }
+    let url = client.visitor_url(&host, token.as_deref());
+    client.socket_hint().inspect(|hint| note(format_args!("{hint} or --listen")));
     if json {
         print_json(&json!({ "url": url, "port": port, "host": host, "token": token }))
     } else {

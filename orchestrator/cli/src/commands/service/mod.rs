@@ -98,8 +98,7 @@ impl ScalingFlags {
 }
 
 fn url_of(client: &Client, service: &Service) -> String {
-    let query = service.token.as_ref().map(|token| format!("?hotcell_token={token}"));
-    format!("{}/{}", client.origin_of(&service.host), query.unwrap_or_default())
+    client.visitor_url(&service.host, service.token.as_deref())
 }
 
 fn print_with_url(client: &Client, service: &Service) -> Result<u8> {
@@ -133,11 +132,7 @@ fn print_deployed(
             );
         }
     }
-    if client.tcp_url().is_none() {
-        note(
-            "this daemon is reached through its socket: for a browser, set server.listen; else use `curl --unix-socket`",
-        );
-    }
+    client.socket_hint().map(note);
     if json {
         print_with_url(client, service)
     } else {

@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use hotcell_api::{Code, Error, Instance, Result, Scaling, ServiceMode};
-use hotcell_guests::PoolHold;
+use hotcell_guests::{PoolHold, StartingTask};
 use hotcell_records::ServiceRecord;
 use hotcell_sync::{KeyedMutex, lock};
 use hotcell_tenant::Tenant;
@@ -25,6 +25,8 @@ use crate::sandbox::{InstanceHandle, InstanceUse, is_same};
 const LOOK_AGAIN: Duration = Duration::from_millis(50);
 /// After a start has failed, the next waits this long.
 const RETRY_PAUSE: Duration = Duration::from_secs(1);
+/// On a host with no core to spare, refills wait at most this long for an instance's first reply.
+const FIRST_REPLY_TIME: Duration = Duration::from_secs(1);
 
 pub struct RunningService {
     pub tenant: Arc<Tenant>,
@@ -58,6 +60,8 @@ struct Slot {
     in_flight: u32,
     /// It gets no further request, and ends after its last.
     is_closing: bool,
+    /// Held until the request that it was started for has ended.
+    core: Option<StartingTask>,
 }
 
 /// A request's hold on an instance.
@@ -86,7 +90,12 @@ impl State {
     fn insert(&mut self, instance: InstanceHandle) {
         let id = instance.id().to_owned();
         self.keys.extend(instance.about.key_hash.clone().map(|hash| (hash, id.clone())));
-        self.slots.entry(id).or_insert(Slot { instance, in_flight: 0, is_closing: false });
+        self.slots.entry(id).or_insert(Slot {
+            instance,
+            in_flight: 0,
+            is_closing: false,
+            core: None,
+        });
     }
 
     fn is_outdated(&self, about: &Instance) -> bool {
@@ -244,7 +253,9 @@ impl RunningService {
     }
 
     fn tend_slot(self: &Arc<Self>, state: &mut State, id: &str) {
-        let Some(Slot { instance, in_flight, is_closing }) = state.slots.get(id) else { return };
+        let Some(Slot { instance, in_flight, is_closing, .. }) = state.slots.get(id) else {
+            return;
+        };
         let (instance, is_used) = (instance.clone(), *in_flight > 0 && !state.is_removed);
         let (has_key, is_paused) = (instance.about.key_hash.is_some(), instance.is_paused());
         // A new instance starts sooner than a paused one resumes, and one without a key has no state.
@@ -310,6 +321,9 @@ impl RunningService {
 
     /// Starts an instance of the present revision. The caller has counted it as `starting`.
     async fn start(&self, key: (Option<&str>, Option<String>)) -> Result<InstanceHandle> {
+        let is_awaited = lock(&self.state).waiting > 0;
+        let core =
+            is_awaited.then(|| self.launcher.pools.spare_cores.take_one_for(FIRST_REPLY_TIME));
         let started = async {
             let (record, number) = {
                 let state = lock(&self.state);
@@ -321,7 +335,10 @@ impl RunningService {
         let (started, mut state) = (started.await, lock(&self.state));
         state.starting -= 1;
         state.failure = started.as_ref().err().map(|error| (error.clone(), Instant::now()));
-        started.iter().for_each(|instance| state.insert(instance.clone()));
+        if let Ok(instance) = &started {
+            state.insert(instance.clone());
+            state.slots.entry(instance.id().into()).and_modify(|slot| slot.core = core);
+        }
         self.changed.notify_waiters();
         started
     }
@@ -358,10 +375,9 @@ impl Drop for Admitted {
     fn drop(&mut self) {
         let (service, id) = (&self.service, self.instance.id());
         let mut state = lock(&service.state);
-        state
-            .slots
-            .entry(id.into())
-            .and_modify(|slot| slot.in_flight = slot.in_flight.saturating_sub(1));
+        state.slots.entry(id.into()).and_modify(|slot| {
+            (slot.in_flight, slot.core) = (slot.in_flight.saturating_sub(1), None)
+        });
         service.tend_slot(&mut state, id);
         service.changed.notify_waiters();
     }

@@ -2,6 +2,8 @@
 //! list, freeze and kill processes. On a hybrid host, which can run only containers, version 1 sets
 //! the limits.
 
+mod delegation;
+
 use std::fs::{self, File, OpenOptions};
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
@@ -51,17 +53,6 @@ impl Cgroup {
         let names = directories_in(&self.path(UNIFIED))
             .filter_map(|path| Some(path.file_name()?.to_str()?.to_owned()));
         names.map(|name| self.child(&name)).collect()
-    }
-
-    /// Makes a top-level cgroup whose children can have limits.
-    pub fn create_parent(&self) -> Result<()> {
-        self.create()?;
-        let controllers = CONTROLLERS.map(|name| format!("+{name}")).join(" ");
-        let levels = [&Self { name: String::new() }, self];
-        levels
-            .iter()
-            .filter(|_| !*IS_HYBRID)
-            .try_for_each(|it| it.set("cgroup.subtree_control", &controllers))
     }
 
     pub fn create(&self) -> Result<()> {

@@ -1,0 +1,111 @@
+//! The daemon's side of the warden. Every call blocks.
+
+use std::fs::File;
+use std::io::{self, ErrorKind, Read};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::path::Path;
+use std::sync::{Mutex, OnceLock, PoisonError};
+
+use hotcell_api::Profile;
+use hotcell_overlay::Marks;
+
+use super::request::{Failure, Reply, Request};
+use super::wire;
+use crate::jail::sys;
+
+/// Like the process's user, the warden is one for the whole process.
+static CONTROL: OnceLock<OwnedFd> = OnceLock::new();
+/// Connections with no request under way. The warden has a thread for each.
+static IDLE: Mutex<Vec<OwnedFd>> = Mutex::new(Vec::new());
+const MAX_IDLE: usize = 4;
+
+pub(super) fn connect(control: OwnedFd) {
+    let _ = CONTROL.set(control);
+    Marks::read_with(|directory| {
+        postcard::from_bytes(&ask(&Request::ReadMarks, &[directory])?.0).map_err(io::Error::other)
+    });
+}
+
+pub fn ask(
+    request: &Request,
+    descriptors: &[BorrowedFd<'_>],
+) -> io::Result<(Vec<u8>, Vec<OwnedFd>)> {
+    let idle = || IDLE.lock().unwrap_or_else(PoisonError::into_inner);
+    let exchange = || {
+        let kept = idle().pop();
+        let connection = kept.map_or_else(open_connection, Ok)?;
+        wire::send(&connection, request, descriptors)?;
+        let answer = wire::receive::<Reply>(&connection)?;
+        let mut idle = idle();
+        if idle.len() < MAX_IDLE.max(hotcell_locks::cores()) {
+            idle.push(connection);
+        }
+        io::Result::Ok(answer)
+    };
+    let silent = |error| io::Error::other(format!("the daemon's warden does not answer: {error}"));
+    match exchange().map_err(silent)? {
+        (Ok(value), descriptors) => Ok((value, descriptors)),
+        (Err(Failure { errno, message }), _) => {
+            let kind = errno.map_or(ErrorKind::Other, |it| io::Error::from_raw_os_error(it).kind());
+            Err(io::Error::new(kind, message))
+        }
+    }
+}
+
+/// For a request that returns `N` descriptors.
+pub fn ask_for<const N: usize>(
+    request: &Request,
+    descriptors: &[BorrowedFd<'_>],
+) -> io::Result<[OwnedFd; N]> {
+    ask(request, descriptors)?.1.try_into().map_err(|_| ErrorKind::InvalidData.into())
+}
+
+fn open_connection() -> io::Result<OwnedFd> {
+    let (ours, theirs) = wire::pair()?;
+    wire::send(control()?, &0_u8, &[theirs.as_fd()]).map(|()| ours)
+}
+
+fn control() -> io::Result<&'static OwnedFd> {
+    CONTROL.get().ok_or_else(|| io::Error::other("this process is no daemon"))
+}
+
+/// Returns when the warden has ended, after which no guest can start.
+pub async fn ended() {
+    match control().and_then(OwnedFd::try_clone).and_then(sys::watch) {
+        Ok(control) => _ = control.readable().await,
+        Err(_) => std::future::pending().await,
+    }
+}
+
+/// Like [`std::fs::hard_link`], and also for the assets, which the kernel lets only root link.
+pub fn hard_link(source: impl AsRef<Path>, target: impl AsRef<Path>) -> io::Result<()> {
+    match std::fs::hard_link(&source, &target) {
+        Err(error)
+            if matches!(error.kind(), ErrorKind::PermissionDenied | ErrorKind::CrossesDevices) =>
+        {
+            let [source, target] = [source.as_ref(), target.as_ref()].map(Into::into);
+            ask(&Request::Link { source, target }, &[]).map(drop)
+        }
+        linked => linked,
+    }
+}
+
+/// Reads a file that the configuration names.
+pub fn read_file(path: &Path) -> io::Result<Vec<u8>> {
+    let ([file], mut bytes) = (ask_for(&Request::Open(path.into()), &[])?, Vec::new());
+    File::from(file).read_to_end(&mut bytes).map(|_| bytes)
+}
+
+/// Fails with what the host lacks for `profile`.
+pub fn check_host(profile: Profile) -> io::Result<()> {
+    ask(&Request::CheckHost(profile), &[]).map(drop)
+}
+
+/// Fails with the end of the output of `hotcell setup`.
+pub fn make_template(name: &str) -> io::Result<()> {
+    ask(&Request::MakeTemplate(name.into()), &[]).map(drop)
+}
+
+pub fn withdraw() -> io::Result<()> {
+    ask(&Request::Withdraw, &[]).map(drop)
+}

@@ -1,0 +1,79 @@
+//! Locks the flags of a mount. Otherwise the daemon could clear `nodev`, and reach the host's disk
+//! through a device node in an image that it wrote.
+//!
+//! The kernel locks them only in a mount that has propagated to another user namespace. So each
+//! mount is attached in an outer namespace, and cloned from its copy in an inner one.
+
+use std::fs::File;
+use std::os::fd::OwnedFd;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, PoisonError};
+
+use anyhow::{Context, Result};
+use nix::sched::{CloneFlags, setns, unshare};
+use rustix::fs::{AtFlags, CWD, Mode, mkdirat, unlinkat};
+use rustix::mount::{
+    MountFlags, MountPropagationFlags, MoveMountFlags, OpenTreeFlags, mount, mount_change,
+    move_mount, open_tree,
+};
+
+use super::drop::Holder;
+use crate::jail::{RUN_DIR, on_own_thread};
+
+/// Its namespaces are made at the first use.
+#[derive(Default)]
+pub struct Dock {
+    namespaces: Mutex<Option<Arc<Namespaces>>>,
+    next_name: AtomicU64,
+}
+
+struct Namespaces {
+    outer: File,
+    inner: File,
+    /// The directory of the mount points, in the outer namespace.
+    berths: File,
+}
+
+impl Dock {
+    /// `make` returns a detached mount. It runs on a thread that ends afterwards, and so may enter
+    /// any mount namespace.
+    pub fn lock(&self, make: impl FnOnce() -> Result<OwnedFd> + Send) -> Result<OwnedFd> {
+        let namespaces = self.namespaces().context("cannot make a mount namespace")?;
+        let name = self.next_name.fetch_add(1, Ordering::Relaxed).to_string();
+        let Namespaces { outer, inner, berths } = &*namespaces;
+        mkdirat(berths, &name, Mode::RWXU)?;
+        let locked = on_own_thread(|| {
+            unshare(CloneFlags::CLONE_FS)?;
+            let mount = make()?;
+            setns(outer, CloneFlags::CLONE_NEWNS)?;
+            move_mount(mount, "", berths, &name, MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH)?;
+            setns(inner, CloneFlags::CLONE_NEWNS)?;
+            let flags = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC;
+            Ok(open_tree(CWD, format!("{RUN_DIR}/{name}"), flags)?)
+        });
+        // Removing the mount point unmounts both copies. That waits for all CPUs, so nobody waits
+        // for it.
+        std::thread::Builder::new()
+            .spawn(move || unlinkat(&namespaces.berths, name, AtFlags::REMOVEDIR))?;
+        locked
+    }
+
+    fn namespaces(&self) -> Result<Arc<Namespaces>> {
+        let mut made = self.namespaces.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(namespaces) = &*made {
+            return Ok(namespaces.clone());
+        }
+        let namespaces = on_own_thread(|| {
+            unshare(CloneFlags::CLONE_NEWNS)?;
+            mount_change("/", MountPropagationFlags::DOWNSTREAM | MountPropagationFlags::REC)?;
+            mount("dock", RUN_DIR, "tmpfs", MountFlags::empty(), c"mode=700")?;
+            mount_change(RUN_DIR, MountPropagationFlags::SHARED)?;
+            Ok(Namespaces {
+                outer: File::open("/proc/thread-self/ns/mnt")?,
+                inner: File::open(Holder::start()?.file("ns/mnt"))?,
+                berths: File::open(RUN_DIR)?,
+            })
+        })?;
+        Ok(made.insert(namespaces.into()).clone())
+    }
+}

@@ -1,0 +1,101 @@
+//! The ids that the daemon's user namespace maps, and the files that must have one of them.
+
+use std::ffi::CStr;
+use std::ops::Range;
+use std::os::fd::OwnedFd;
+use std::path::Path;
+
+use anyhow::Result;
+use hotcell_protocol::container::IDS;
+use rustix::fs::{AtFlags, Dir, FileType, Gid, Mode, OFlags, Uid, chownat, fstat, open, openat};
+use rustix::io::Errno;
+use serde::{Deserialize, Serialize};
+
+use crate::JailConfig;
+use crate::confine::NOBODY;
+
+/// Only a guest makes deeper directories, and those have its ids already.
+const MAX_DEPTH: u32 = 32;
+/// The mode that `hotcell setup` gives each asset.
+const ASSET_MODE: u32 = 0o555;
+
+/// Each is both a uid and a gid.
+#[derive(Serialize, Deserialize)]
+pub struct Ids {
+    /// It is 0 inside the namespace. The next one is `nobody` there.
+    pub daemon: u32,
+    guests: [Range<u32>; 2],
+}
+
+impl Ids {
+    pub fn of(config: &JailConfig) -> Self {
+        let containers = config.first_container_id;
+        Self {
+            daemon: config.daemon_uid,
+            guests: [
+                config.first_uid..config.first_uid + config.uid_count,
+                containers..containers + config.container_count * IDS,
+            ],
+        }
+    }
+
+    pub fn maps(&self, id: u32) -> bool {
+        id == self.daemon || self.guests.iter().any(|range| range.contains(&id))
+    }
+
+    /// The content of `uid_map` and `gid_map`. A guest has the same id inside and outside.
+    pub fn map(&self) -> String {
+        let guests = self.guests.iter().map(|it| format!("{0} {0} {1}\n", it.start, it.len()));
+        format!("0 {} 1\n{NOBODY} {} 1\n", self.daemon, self.daemon + 1)
+            + &String::from_iter(guests)
+    }
+
+    /// Gives the daemon all below `directory` that its namespace could not use, such as a restored
+    /// backup. Only with `is_first_time` does it look into directories that are the daemon's.
+    pub fn take_over(&self, directory: &Path, is_first_time: bool) -> Result<()> {
+        self.visit(
+            &open(directory, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?,
+            0,
+            is_first_time,
+        )
+    }
+
+    fn visit(&self, entry: &OwnedFd, depth: u32, is_first_time: bool) -> Result<()> {
+        let found = fstat(entry)?;
+        let is_usable = self.maps(found.st_uid) && self.maps(found.st_gid);
+        let is_directory = FileType::from_raw_mode(found.st_mode).is_dir();
+        if is_directory && depth < MAX_DEPTH && (is_first_time || depth == 0 || !is_usable) {
+            let listed = openat(entry, c".", OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?;
+            for child in Dir::new(listed)? {
+                self.visit_child(entry, child?.file_name(), depth + 1, is_first_time)?;
+            }
+        }
+        // Assets stay root's. And once a daemon has run here, a link could be to any file of the host's.
+        let is_foreign = !is_directory
+            && found.st_nlink > 1
+            && (!is_first_time || found.st_mode & 0o7777 == ASSET_MODE);
+        // A directory comes after its content, so an interrupted walk goes on at the next start.
+        if !is_usable && !is_foreign {
+            let own = |id| if self.maps(id) { id } else { self.daemon };
+            let (user, group) =
+                (Uid::from_raw(own(found.st_uid)), Gid::from_raw(own(found.st_gid)));
+            chownat(entry, "", Some(user), Some(group), AtFlags::EMPTY_PATH)?;
+        }
+        Ok(())
+    }
+
+    fn visit_child(
+        &self,
+        parent: &OwnedFd,
+        name: &CStr,
+        depth: u32,
+        is_first_time: bool,
+    ) -> Result<()> {
+        match openat(parent, name, OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC, Mode::empty())
+        {
+            _ if matches!(name.to_bytes(), b"." | b"..") => Ok(()),
+            Err(Errno::NOENT) => Ok(()),
+            child => self.visit(&child?, depth, is_first_time),
+        }
+    }
+}
