@@ -122,23 +122,46 @@ END
     export NODE_PATH=$tools/node_modules
 }
 
-# Puts nats-server and Ceph on the PATH, unpacked with the libraries that this machine lacks.
-install_fleet_services() {
-    local services=${XDG_CACHE_HOME:-$HOME/.cache}/hotcell/fleet-services-3 package lacking
-    local wanted=(ceph-base ceph-common ceph-mon ceph-osd nats-server radosgw)
-    install_packages iproute2 jq nftables python3 runc
-    if [ ! -e "$services/complete" ]; then
-        say "Installing NATS and Ceph in $services"
-        rm -rf "$services" && mkdir -p "$services"
+# Puts Debian's packages on the PATH, unpacked with the libraries that this machine lacks. To install
+# them would start their servers.
+unpack_packages() { # NAME PACKAGES
+    local root=${XDG_CACHE_HOME:-$HOME/.cache}/hotcell/$1 package lacking
+    shift
+    if [ ! -e "$root/complete" ]; then
+        say "Unpacking $* in $root"
+        rm -rf "$root" && mkdir -p "$root"
         apt_update
-        mapfile -t lacking < <(apt-get install --simulate --no-install-recommends "${wanted[@]}" |
+        mapfile -t lacking < <(apt-get install --simulate --no-install-recommends "$@" |
             awk '$1 == "Inst" && $2 ~ /^(lib|python3-)/ && $3 !~ /^\[/ { print $2 }')
-        (cd "$services" && apt-get download "${wanted[@]}" "${lacking[@]}")
-        for package in "$services"/*.deb; do dpkg-deb --extract "$package" "$services"; done
-        rm "$services"/*.deb
-        touch "$services/complete"
+        (cd "$root" && apt-get download "$@" "${lacking[@]}")
+        for package in "$root"/*.deb; do dpkg-deb --extract "$package" "$root"; done
+        rm "$root"/*.deb
+        touch "$root/complete"
     fi
-    PATH=$services/usr/bin:$services/usr/sbin:$PATH
+    PATH=$root/usr/bin:$root/usr/sbin:$PATH
+}
+
+install_fleet_services() {
+    install_packages iproute2 jq nftables python3 runc
+    unpack_packages fleet-services-3 ceph-base ceph-common ceph-mon ceph-osd nats-server radosgw
+}
+
+# Debian 12 has NATS 2.9, the oldest that Hotcell supports. This puts the newest that Debian has on the
+# PATH, with its own C library.
+use_current_nats() {
+    local root=${XDG_CACHE_HOME:-$HOME/.cache}/hotcell/current-nats-1
+    if [ ! -e "$root/complete" ]; then
+        rm -rf "$root"
+        mmdebstrap --quiet --mode=chrootless --skip=check/chrootless --variant=extract \
+            --include=nats-server testing "$root"
+        mkdir -p "$root/wrapper"
+        printf '#!/bin/sh\nexec %q --library-path %q %q "$@"\n' "$root"/usr/lib/x86_64-linux-gnu{/ld-linux-x86-64.so.2,} \
+            "$root/usr/sbin/nats-server" >"$root/wrapper/nats-server"
+        chmod +x "$root/wrapper/nats-server"
+        touch "$root/complete"
+    fi
+    PATH=$root/wrapper:$PATH
+    say "$(nats-server --version)"
 }
 
 # Puts `harbor` and `harness-python` on the PATH. Harbor and Inspect need a newer Python than Debian

@@ -11,6 +11,7 @@ pub mod internet;
 pub mod neighbour;
 pub mod operations;
 mod outcome;
+pub mod privileges;
 pub mod profile;
 pub mod released;
 pub mod routes;

@@ -13,6 +13,8 @@ pub enum HostState {
     Lost,
     /// The host's daemon was stopped.
     Left,
+    /// The host has lost its right to take part, for good.
+    Expelled,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]

@@ -15,7 +15,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncBufRead, AsyncBufReadExt, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
-use crate::{Broker, Identity, Policy, Upstream};
+use crate::{Broker, Identity, Policy, Uplink};
 
 /// The hidden command that runs a proxy.
 pub const COMMAND: &str = "serve-egress";
@@ -32,8 +32,7 @@ pub struct Setup {
     pub connections: usize,
     /// Zero is no limit.
     pub bytes_per_second: u64,
-    pub upstream: Option<Upstream>,
-    pub upstream_resolves: bool,
+    pub uplink: Uplink,
 }
 
 #[derive(Clone, Serialize, Deserialize)]

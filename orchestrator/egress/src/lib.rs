@@ -21,7 +21,7 @@ pub use ipnet::IpNet;
 pub use policy::{Policy, Refusal};
 pub use route::Route;
 pub use rule::{Rule, RuleSets};
-pub use upstream::Upstream;
+pub use upstream::{Uplink, Upstream};
 
 /// Seeded, so that a failure can be repeated.
 #[cfg(test)]

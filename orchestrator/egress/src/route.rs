@@ -17,7 +17,8 @@ use tokio_rustls::TlsConnector;
 use tokio_rustls::rustls::pki_types::ServerName;
 
 use crate::outside::explain;
-use crate::{Policy, Upstream, tls};
+use crate::upstream::absolute_form;
+use crate::{Policy, Uplink, tls};
 
 const TIMEOUT: Duration = Duration::from_secs(15);
 
@@ -31,30 +32,26 @@ pub struct Route {
     port: u16,
     /// There is none if the upstream proxy looks the name up.
     addresses: Vec<SocketAddr>,
-    upstream: Option<Upstream>,
+    uplink: Uplink,
     tls: Option<TlsConnector>,
 }
 
 impl Route {
     /// Fails with the reason if `policy` refuses the URL. This call blocks.
-    pub fn check(
-        policy: &Policy,
-        url: &str,
-        upstream: Option<Upstream>,
-        upstream_resolves: bool,
-    ) -> Result<Self, String> {
+    pub fn check(policy: &Policy, url: &str, uplink: Uplink) -> Result<Self, String> {
         let uri = url.parse::<Uri>().map_err(|error| error.to_string())?;
         let tls = (uri.scheme_str() == Some("https")).then(|| CONNECTOR.clone()).transpose()?;
         let host = uri.host().unwrap_or_default().trim_matches(['[', ']']).to_owned();
         let port = uri.port_u16().unwrap_or(if tls.is_some() { 443 } else { 80 });
-        let addresses = match upstream_resolves && host.parse::<std::net::IpAddr>().is_err() {
-            true => policy
-                .name(&host, port)
-                .map(|_| Vec::new())
-                .map_err(|it| explain(&host, port, it))?,
-            false => policy.resolve(&host, port)?,
-        };
-        Ok(Self { uri, host, port, addresses, upstream, tls })
+        let addresses =
+            match uplink.passes_on(&host, port) && host.parse::<std::net::IpAddr>().is_err() {
+                true => policy
+                    .name(&host, port)
+                    .map(|_| Vec::new())
+                    .map_err(|it| explain(&host, port, it))?,
+                false => policy.resolve(&host, port)?,
+            };
+        Ok(Self { uri, host, port, addresses, uplink, tls })
     }
 
     /// Fails unless the answer's status is a success. It follows no redirect, and reads no body.
@@ -65,12 +62,15 @@ impl Route {
         for (name, value) in headers {
             request = request.header(*name, value);
         }
-        let request = request.body(Full::from(body))?;
+        let mut request = request.body(Full::from(body))?;
         let exchange = async {
-            let stream = self
+            let (stream, is_forwarded) = self
                 .connect()
                 .await
                 .with_context(|| format!("cannot reach {}:{}", self.host, self.port))?;
+            if is_forwarded {
+                *request.uri_mut() = absolute_form(&self.uri, &self.host, self.port)?;
+            }
             match &self.tls {
                 Some(tls) => {
                     send(
@@ -88,15 +88,24 @@ impl Route {
             .with_context(|| format!("there was no answer within {} seconds", TIMEOUT.as_secs()))?
     }
 
-    async fn connect(&self) -> std::io::Result<TcpStream> {
-        let Some(upstream) = &self.upstream else {
-            return TcpStream::connect(self.addresses.as_slice()).await;
-        };
+    /// Also returns whether the other end is a proxy that takes the request itself.
+    async fn connect(&self) -> std::io::Result<(TcpStream, bool)> {
         let target = self.addresses.iter().min_by_key(|address| address.is_ipv6());
+        let upstream =
+            self.uplink.proxy_for(Some(&self.host), target.map(SocketAddr::ip), self.port);
+        let Some(upstream) = upstream else {
+            return Ok((TcpStream::connect(self.addresses.as_slice()).await?, false));
+        };
         let target =
             target.map_or_else(|| format!("{}:{}", self.host, self.port), ToString::to_string);
-        let mut stream = TcpStream::connect((upstream.host.as_str(), upstream.port)).await?;
-        upstream.tunnel(&mut stream, &target).await.map(|()| stream)
+        let open = || TcpStream::connect((upstream.host.as_str(), upstream.port));
+        let mut stream = open().await?;
+        match upstream.tunnel(&mut stream, &target).await {
+            Err(refusal) if self.tls.is_none() && self.uplink.can_forward_after(&refusal) => {
+                Ok((open().await?, true))
+            }
+            tunnelled => tunnelled.map(|()| (stream, false)),
+        }
     }
 }
 

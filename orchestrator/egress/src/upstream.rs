@@ -1,13 +1,17 @@
 //! An HTTP proxy that stands between the host and the internet.
 
 use std::io;
+use std::net::IpAddr;
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
+use hyper::Uri;
 use percent_encoding::percent_decode_str;
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
+
+use crate::Rule;
 
 const MAX_ANSWER_BYTES: usize = 16 << 10;
 
@@ -18,6 +22,53 @@ pub struct Upstream {
     pub host: String,
     pub(crate) port: u16,
     credentials: Option<String>,
+}
+
+/// How the host reaches the internet.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Uplink {
+    pub proxy: Option<Upstream>,
+    /// Whether the proxy gets names, which the host then does not look up.
+    pub resolves: bool,
+    /// What is reached without the proxy.
+    pub bypass: Vec<Rule>,
+}
+
+impl Uplink {
+    /// The proxy for a name or, without one, for an address.
+    pub(crate) fn proxy_for(
+        &self,
+        name: Option<&str>,
+        address: Option<IpAddr>,
+        port: u16,
+    ) -> Option<&Upstream> {
+        let fits = |rule: &Rule| {
+            (name.is_some_and(|it| rule.has_name(it))
+                || address.is_some_and(|it| rule.has_address(it, false)))
+                && rule.has_port(port)
+        };
+        self.proxy.as_ref().filter(|_| !self.bypass.iter().any(fits))
+    }
+
+    pub(crate) fn passes_on(&self, name: &str, port: u16) -> bool {
+        self.resolves && self.proxy_for(Some(name), None, port).is_some()
+    }
+
+    /// Whether plain HTTP may go to the proxy as requests, after `refusal` of a tunnel. A stock Squid
+    /// tunnels only to port 443. A request names its host, so the proxy must be trusted with names.
+    /// And it must carry no password, which Squid's error pages would show to the guest.
+    pub(crate) fn can_forward_after(&self, refusal: &io::Error) -> bool {
+        refusal.kind() == io::ErrorKind::PermissionDenied
+            && self.resolves
+            && self.proxy.as_ref().is_some_and(|it| it.credentials.is_none())
+    }
+}
+
+/// The target of a request that goes to a proxy.
+pub(crate) fn absolute_form(uri: &Uri, host: &str, port: u16) -> hyper::http::Result<Uri> {
+    let target = uri.path_and_query().map_or("/", |it| it.as_str());
+    let authority = if port == 80 { host.into() } else { format!("{host}:{port}") };
+    Uri::builder().scheme("http").authority(authority).path_and_query(target).build()
 }
 
 impl Upstream {
@@ -42,6 +93,10 @@ impl Upstream {
         }
         match answer.split(|byte| byte.is_ascii_whitespace()).nth(1).unwrap_or_default() {
             [b'2', _, _] => Ok(()),
+            b"403" => Err(io::Error::new(
+                io::ErrorKind::PermissionDenied,
+                "the upstream proxy answered 403; let it CONNECT to that port, or see egress.upstream_resolves and egress.upstream_bypass",
+            )),
             status => Err(io::Error::other(format!(
                 "the upstream proxy answered {}",
                 hotcell_protocol::escape_start(status, 10)
@@ -56,7 +111,7 @@ impl TryFrom<String> for Upstream {
     fn try_from(url: String) -> Result<Self, Self::Error> {
         let parse = || {
             let uri = url
-                .parse::<hyper::Uri>()
+                .parse::<Uri>()
                 .ok()
                 .filter(|uri| uri.scheme_str() == Some("http") && uri.path() == "/")?;
             let login = uri.authority()?.as_str().rsplit_once('@').map(|(login, _)| login);

@@ -13,6 +13,7 @@ use crate::evidence::Evidence;
 use crate::keys::Keys;
 use crate::log_journal::LogJournal;
 use crate::replication::{NoReplication, Replication};
+use crate::rotation::Rotations;
 use crate::sandbox::{LocalDirectory, SandboxDirectory, Sandboxes};
 use crate::service::Services;
 use crate::takeover::UnfinishedWork;
@@ -54,6 +55,7 @@ pub struct Engine {
     pub tasks: Arc<Tasks>,
     pub sandboxes: Arc<Sandboxes>,
     pub services: Arc<Services>,
+    pub rotations: Rotations,
     pub uploads: Uploads,
     pub volumes: Volumes,
     pub usage: UsageReports,
@@ -97,6 +99,7 @@ impl Engine {
         let sandboxes = Sandboxes::new(&host, &guests, &keys, &replication, &directory);
         Ok(Arc::new(Self {
             services: Services::new(&host, &guests, &sandboxes, &replication),
+            rotations: Rotations::new(&host, &replication),
             uploads: Uploads::new(&host),
             volumes: Volumes::new(&host, &replication),
             usage: UsageReports { records: host.records.clone(), sandboxes: sandboxes.clone() },

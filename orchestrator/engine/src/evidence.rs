@@ -170,9 +170,11 @@ impl Evidence {
     }
 
     pub fn receipt_keys(&self) -> ReceiptKeys {
-        let own = self.host_keys.public_key().to_string();
-        let others = self.replication.receipt_keys().into_iter().filter(|key| *key != own);
-        ReceiptKeys { keys: [own.clone()].into_iter().chain(others).collect() }
+        let mut keys = self.host_keys.receipt_keys();
+        let others = std::collections::BTreeSet::from_iter(self.replication.receipt_keys());
+        let others = Vec::from_iter(others.into_iter().filter(|key| !keys.contains(key)));
+        keys.extend(others);
+        ReceiptKeys { keys }
     }
 
     /// Submits a new task with the inputs of a finished one.

@@ -15,6 +15,7 @@ mod log_journal;
 mod logs;
 mod receipts;
 mod replication;
+mod rotation;
 mod sandbox;
 mod search;
 mod service;

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use hotcell_api::{GcReport, Result};
+use hotcell_api::{GcReport, HostKey, Result};
 use hotcell_tenant::{Guard, Tenant};
 
 #[async_trait]
@@ -32,6 +32,12 @@ pub trait Replication: Send + Sync {
 
     /// The keys that other hosts sign receipts with.
     fn receipt_keys(&self) -> Vec<String>;
+
+    /// Does the part of a rotation that concerns other hosts.
+    async fn rotate(&self, key: HostKey) -> Result<()>;
+
+    /// Tells other hosts of this one's state, and waits a short while until they can know.
+    async fn announce(&self);
 
     /// Removes what a deleted tenant has outside this host.
     async fn erase_tenant(&self, tenant: &str) -> Result<()>;
@@ -84,6 +90,12 @@ impl Replication for NoReplication {
     fn receipt_keys(&self) -> Vec<String> {
         Vec::new()
     }
+
+    async fn rotate(&self, _: HostKey) -> Result<()> {
+        Ok(())
+    }
+
+    async fn announce(&self) {}
 
     async fn erase_tenant(&self, _: &str) -> Result<()> {
         Ok(())

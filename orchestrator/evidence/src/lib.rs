@@ -3,6 +3,7 @@
 
 mod denial;
 mod event;
+mod keyring;
 mod keys;
 pub mod ledger;
 mod mask;
@@ -12,6 +13,7 @@ mod sha256;
 
 pub use denial::{Denial, DenialKind, Denials};
 pub use event::{Event, Filter, Kind, Source, Verdict};
+pub use keyring::{Keyring, keyed_hash};
 pub use keys::HostKeys;
 pub use mask::{MaskStream, Masker};
 pub use paths::PathClass;

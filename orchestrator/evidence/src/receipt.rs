@@ -86,11 +86,12 @@ impl Envelope {
             predicate,
         };
         let payload = serde_json::to_vec(&statement).expect("a statement is plain data");
-        let sig = BASE64_STANDARD.encode(keys.signing.sign(&signed_bytes(PAYLOAD_TYPE, &payload)));
+        let (key, signature) = keys.sign(&signed_bytes(PAYLOAD_TYPE, &payload));
+        let sig = BASE64_STANDARD.encode(signature);
         Self {
             payload_type: PAYLOAD_TYPE.into(),
             payload: BASE64_STANDARD.encode(payload),
-            signatures: vec![ReceiptSignature { keyid: keys.public_key().to_string(), sig }],
+            signatures: vec![ReceiptSignature { keyid: key.to_string(), sig }],
         }
     }
 

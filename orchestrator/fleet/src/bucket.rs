@@ -8,7 +8,7 @@ use anyhow::{Context, anyhow};
 use bytes::Bytes;
 use futures_util::stream::BoxStream;
 use futures_util::{StreamExt, TryStreamExt, stream};
-use object_store::aws::{AmazonS3Builder, AmazonS3ConfigKey};
+use object_store::aws::{AmazonS3Builder, AmazonS3ConfigKey, resolve_bucket_region};
 use object_store::path::Path;
 use object_store::prefix::PrefixStore;
 use object_store::{
@@ -51,9 +51,10 @@ impl Bucket {
             .filter(|(name, _)| !name.is_empty() && name.bytes().all(is_allowed))
             .and_then(|(name, prefix)| Some((name, Path::parse(prefix).ok()?)))
             .context("--s3 or fleet.s3 must be like s3://BUCKET or s3://BUCKET/PREFIX")?;
+        // The library counts this time from a request's start, so it must outlast any download.
         let retry = RetryConfig {
             max_retries: 3,
-            retry_timeout: QUESTION_TIMEOUT / 2,
+            retry_timeout: Duration::from_hours(24),
             ..Default::default()
         };
         let mut builder = AmazonS3Builder::from_env()
@@ -68,6 +69,10 @@ impl Bucket {
                     .ok()
                     .filter(|it| it.scheme().starts_with("http"));
                 let url = url.context("AWS_ENDPOINT_URL must be like https://HOST:PORT")?;
+                // Google Cloud Storage deletes only one object at a time.
+                if url.host_str().is_some_and(|host| host.ends_with(".googleapis.com")) {
+                    builder = builder.with_disable_bulk_delete(true);
+                }
                 builder = builder
                     .with_allow_http(url.scheme() == "http")
                     .with_config(key, route(url.as_str()));
@@ -80,16 +85,26 @@ impl Bucket {
             values.collect::<String>().bytes().all(|byte| byte.is_ascii_graphic()),
             "AWS_ACCESS_KEY_ID, AWS_SESSION_TOKEN or AWS_REGION holds a space or a control character; remove it"
         );
+        let is_set = |key| builder.get_config_value(&key).is_some();
+        anyhow::ensure!(
+            is_set(AmazonS3ConfigKey::AccessKeyId) || std::env::var_os("AWS_PROFILE").is_none(),
+            "Hotcell reads no AWS_PROFILE; set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or unset it to use the machine's role"
+        );
+        let places =
+            [AmazonS3ConfigKey::Endpoint, AmazonS3ConfigKey::S3Endpoint, AmazonS3ConfigKey::Region];
+        if !places.into_iter().any(is_set) {
+            let region =
+                timeout(QUESTION_TIMEOUT, resolve_bucket_region(name, &Default::default())).await;
+            let region = region.ok().and_then(|it| it.ok());
+            builder = builder
+                .with_region(region.context("cannot find the bucket's region; set AWS_REGION")?);
+        }
         let bucket = Self(Arc::new(PrefixStore::new(builder.build()?, prefix)));
         bucket.has_any("fleets").await.map_err(|Unavailable { cause, .. }| {
-            let advice = match &cause {
-                it if it.contains("NoSuchBucket") => "make the bucket, or check --s3",
-                it if it.contains("403") || it.contains("401") => {
-                    "check AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY and their rights"
-                }
-                _ => "check AWS_ENDPOINT_URL, AWS_REGION and the credentials",
-            };
-            anyhow!("cannot use {url}: {cause}; {advice}")
+            // The library keeps the status of a failed listing to itself, so all advice is given.
+            anyhow!(
+                "cannot use {url}: {cause}; check that the bucket of --s3 exists, AWS_ENDPOINT_URL and AWS_REGION, and the rights of AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY"
+            )
         })?;
         Ok(bucket)
     }

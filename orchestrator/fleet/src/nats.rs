@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, anyhow, ensure};
 use async_nats::connection::State;
-use async_nats::jetstream::stream::{Config, Stream};
+use async_nats::jetstream::stream::{Config, DiscardPolicy, Stream};
 use async_nats::{Client, ConnectErrorKind, ConnectOptions, ServerAddr, jetstream};
 use percent_encoding::percent_decode_str;
 use tokio::time::{sleep, timeout};
@@ -28,6 +28,8 @@ pub struct NatsSettings {
     /// A certificate and its key.
     pub identity: Option<(PathBuf, PathBuf)>,
     pub replicas: Option<usize>,
+    /// The size limit of each new stream, which some accounts demand.
+    pub stream_bytes: Option<u64>,
 }
 
 #[derive(Clone)]
@@ -36,6 +38,7 @@ pub struct Nats {
     pub(crate) jetstream: jetstream::Context,
     servers: Vec<ServerAddr>,
     replicas: usize,
+    stream_bytes: Option<u64>,
 }
 
 impl Nats {
@@ -84,7 +87,7 @@ impl Nats {
         let replicas = settings.replicas.unwrap_or(if server.cluster.is_some() { 3 } else { 1 });
         let mut jetstream = jetstream::new(client.clone());
         jetstream.set_timeout(ATTEMPT_TIMEOUT);
-        Ok(Self { client, jetstream, servers, replicas })
+        Ok(Self { client, jetstream, servers, replicas, stream_bytes: settings.stream_bytes })
     }
 
     /// Returns the local address that this machine uses to reach NATS. No packet is sent.
@@ -103,7 +106,14 @@ impl Nats {
 
     /// Opens a stream, and creates it if needed.
     pub(crate) async fn stream(&self, config: Config) -> Result<Stream> {
-        let config = Config { num_replicas: self.replicas, ..config };
+        let max_bytes = self.stream_bytes.map_or(config.max_bytes, u64::cast_signed);
+        // A full stream refuses new messages. By default, it would drop the oldest.
+        let config = Config {
+            num_replicas: self.replicas,
+            max_bytes,
+            discard: DiscardPolicy::New,
+            ..config
+        };
         Link::new(self).insist(|| self.jetstream.get_or_create_stream(config.clone())).await
     }
 }

@@ -1,12 +1,13 @@
 //! A bucket of JetStream's key-value store. All reads go to the stream's leader.
 
+use std::sync::atomic::Ordering;
 use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, SystemTime};
 
 use async_nats::HeaderMap;
 use async_nats::header::{NATS_EXPECTED_LAST_SUBJECT_SEQUENCE, NATS_MESSAGE_ID};
 use async_nats::jetstream::context::PublishErrorKind;
-use async_nats::jetstream::stream::{Config, DiscardPolicy, LastRawMessageErrorKind, Stream};
+use async_nats::jetstream::stream::{Config, LastRawMessageErrorKind, Stream};
 use bytes::Bytes;
 
 use crate::nats::Link;
@@ -53,7 +54,6 @@ impl KvTable {
             allow_rollup: true,
             deny_delete: true,
             duplicate_window: Duration::from_mins(2),
-            discard: DiscardPolicy::New,
             ..Config::default()
         };
         Ok(Self {
@@ -68,6 +68,11 @@ impl KvTable {
     /// Whether the table has been failing for longer than an election takes.
     pub fn is_down(&self) -> bool {
         self.link.is_down()
+    }
+
+    /// How often this process has connected to a server.
+    pub fn connections(&self) -> u64 {
+        self.nats.client.statistics().connects.load(Ordering::Relaxed)
     }
 
     pub async fn get(&self, key: &str) -> Result<Option<Entry>> {

@@ -32,6 +32,11 @@ impl Watch {
         Self { table, applied: watch::Sender::new(revision), wanted, asked }
     }
 
+    /// The revision of the last entry that was applied.
+    pub fn applied(&self) -> u64 {
+        *self.applied.borrow()
+    }
+
     /// Waits until all that any host wrote before this call is applied. Concurrent callers share
     /// one request to NATS.
     pub async fn catch_up(&self) -> Result<()> {

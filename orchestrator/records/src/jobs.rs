@@ -10,11 +10,13 @@ use crate::Tables;
 
 /// Every object of this name, at any depth of a job, is encrypted.
 const FIELD: &str = "env";
+/// The secrets in a field of this name are encrypted already, but perhaps before the last rotation.
+const SECRETS: &str = "sealed";
 /// The only key of an encrypted object. No variable's name can have an `=`.
 const SEALED: &str = "=sealed";
 /// The encryption context, which separates these ciphertexts from others under the same key.
 const CONTEXT: &str = "variables of a job";
-const TABLES: [&str; 4] = ["tasks", "sandboxes", "commands", "snapshots"];
+pub(super) const TABLES: [&str; 4] = ["tasks", "sandboxes", "commands", "snapshots"];
 
 impl Tables<'_> {
     pub(super) fn encode_job(&self, job: &impl Serialize) -> Result<String> {
@@ -27,14 +29,14 @@ impl Tables<'_> {
 
     pub(super) fn seal_variables(&self, job: String) -> Result<String> {
         rewrite(job, &|variables| {
-            Ok(json!({ SEALED: self.1.seal(CONTEXT, serde_json::to_vec(&variables)?)? }))
+            Ok(json!({ SEALED: self.1.own_ring().seal(CONTEXT, serde_json::to_vec(&variables)?)? }))
         })
     }
 
     pub(super) fn unseal_variables(&self, job: String) -> Result<String> {
         rewrite(job, &|variables| {
             let Some(sealed) = variables[SEALED].as_str() else { return Ok(variables) };
-            let plain = self.1.unseal(CONTEXT, sealed).map_err(|error| {
+            let plain = self.1.own_ring().unseal(CONTEXT, sealed).map_err(|error| {
                 Code::Internal.because(format!(
                     "a record cannot be decrypted: {error}; restore data/host-keys.json"
                 ))
@@ -60,7 +62,8 @@ impl Tables<'_> {
 }
 
 fn rewrite(job: String, change: &impl Fn(Value) -> Result<Value>) -> Result<String> {
-    if !job.contains(&format!("\"{FIELD}\":{{\"")) {
+    let starts = [(FIELD, "{\""), (SECRETS, "\""), (SECRETS, "{")];
+    if !starts.iter().any(|(name, start)| job.contains(&format!("\"{name}\":{start}"))) {
         return Ok(job);
     }
     let mut job = serde_json::from_str(&job)?;
@@ -72,7 +75,8 @@ fn rewrite_below(value: &mut Value, change: &impl Fn(Value) -> Result<Value>) ->
     match value {
         Value::Array(items) => items.iter_mut().try_for_each(|item| rewrite_below(item, change)),
         Value::Object(fields) => fields.iter_mut().try_for_each(|(name, field)| {
-            if name == FIELD && field.as_object().is_some_and(|variables| !variables.is_empty()) {
+            let has_variables = name == FIELD && field.as_object().is_some_and(|it| !it.is_empty());
+            if has_variables || (name == SECRETS && !field.is_null()) {
                 change(field.take()).map(|changed| *field = changed)
             } else {
                 rewrite_below(field, change)

@@ -5,6 +5,7 @@ mod events;
 mod history;
 mod jobs;
 mod kinds;
+mod resealing;
 mod roots;
 mod schema;
 mod services;
@@ -149,7 +150,7 @@ pub struct Records {
 }
 
 impl Records {
-    /// Opens and migrates the database. `keys` must be this host's own keys, even in a fleet.
+    /// Opens and migrates the database.
     pub fn open(path: &Path, keys: Arc<HostKeys>, disk: Arc<Disk>) -> Result<Self> {
         let database = Connection::open(path)?;
         // `secure_delete` keeps deleted data from lingering in free pages.

@@ -222,6 +222,20 @@ impl Tables<'_> {
         Ok(self.row("SELECT revision FROM mirror", [])?.map(|(it,): (i64,)| it.cast_unsigned()))
     }
 
+    /// Returns the table, id and revision of the record that the fleet has changed last.
+    pub fn newest_replica(&self) -> Result<Option<(Table, String, u64)>> {
+        let query =
+            "SELECT kind, id, revision FROM shared WHERE revision ORDER BY revision DESC LIMIT 1";
+        let newest = self.row::<(String, String, i64)>(query, [])?;
+        Ok(newest
+            .and_then(|(kind, id, it)| Some((Table::of_table(&kind)?, id, it.cast_unsigned()))))
+    }
+
+    /// Returns the id of each key, and whether it is revoked.
+    pub fn key_states(&self) -> Result<Vec<(String, bool)>> {
+        self.rows("SELECT id, finished FROM keys", [])
+    }
+
     pub fn set_mirrored(&self, revision: u64) -> Result<()> {
         self.execute("REPLACE INTO mirror VALUES (0, ?1)", [revision.cast_signed()])
     }
@@ -305,8 +319,21 @@ impl Tables<'_> {
 
     /// Stores the fleet's version of a row without queuing it as a local change.
     pub fn overwrite(&self, kind: Table, id: &str, content: Option<&Content>) -> Result<()> {
+        self.unshared(|| self.store(kind, id, content))
+    }
+
+    /// Runs `change` without the triggers of [`Tables::act_as`], if this host has those.
+    pub(crate) fn unshared(&self, change: impl FnOnce() -> Result<()>) -> Result<()> {
+        if !self.0.table_exists(Some("temp"), "writer")? {
+            return change();
+        }
         let host: Option<(String,)> = self.row("SELECT host FROM writer", [])?;
         self.execute("UPDATE writer SET host = NULL", [])?;
+        change()?;
+        self.execute("UPDATE writer SET host = ?1", [host.map(|(host,)| host)])
+    }
+
+    fn store(&self, kind: Table, id: &str, content: Option<&Content>) -> Result<()> {
         self.replace(kind.table(), id, content)?;
         if matches!(kind, Table::Task | Table::Sandbox) {
             let evidence = content.and_then(|task| {
@@ -327,7 +354,7 @@ impl Tables<'_> {
                 self.execute(set, (id, key, hash))?;
             }
         }
-        self.execute("UPDATE writer SET host = ?1", [host.map(|(host,)| host)])
+        Ok(())
     }
 
     fn replace(&self, table: &str, id: &str, content: Option<&Content>) -> Result<()> {

@@ -165,13 +165,20 @@ async fn run(
     let (engine, cluster) = Cluster::start(host).await?;
     let fleet = cluster.and_then(|cluster| {
         let (listener, identity) = cluster.take_peer_listener()?;
-        listeners.peers = Some((listener, identity.acceptor.clone()));
+        listeners.peers = Some((listener, identity.clone()));
         let peers = fleet::Peers::new(
             identity,
             engine.host.config.server.request_timeout,
             options.emulated,
         );
         Some(InFleet { cluster, peers })
+    });
+    let cluster = fleet.as_ref().map(|it| it.cluster.clone());
+    let mut failure = std::pin::pin!(async {
+        tokio::select! {
+            () = warden::ended() => "the warden has ended; start the daemon again",
+            Some(reason) = async { Some(cluster?.failure().await) } => reason,
+        }
     });
     let router = routes.into_router(App {
         engine: engine.clone(),
@@ -199,8 +206,8 @@ async fn run(
             _ = interrupt.recv() => {}
             _ = restart.recv() => break (engine.keys.owner(), 0),
             Some(caller) = asked_to_hand_over.recv() => break (caller, 0),
-            () = warden::ended() => {
-                tracing::error!("the warden has ended, so the guests are left to the next daemon");
+            reason = &mut failure => {
+                tracing::error!("this daemon leaves its guests to the next, since {reason}");
                 break (engine.keys.owner(), 1);
             }
             drained = &mut drained => {

@@ -1,5 +1,6 @@
 //! The sockets that the daemon listens on.
 
+use std::convert::Infallible;
 use std::fs::{self, Permissions};
 use std::io;
 use std::net::{IpAddr, SocketAddr};
@@ -9,6 +10,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use axum::{Extension, Router};
+use hotcell_fleet::PeerIdentity;
 use hotcell_home::Home;
 use hotcell_home::config::Tls;
 use hotcell_home::endpoint::{short_socket_path, socket_file};
@@ -19,6 +21,7 @@ use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, TcpStream, UnixListener};
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
+use tokio_rustls::rustls::pki_types::CertificateDer;
 use tokio_rustls::server::TlsStream;
 use tokio_rustls::{LazyConfigAcceptor, TlsAcceptor};
 use tokio_util::sync::CancellationToken;
@@ -40,7 +43,7 @@ pub struct Listeners {
     tcp: Option<TcpListener>,
     tls: Option<watch::Receiver<TlsAcceptor>>,
     /// The listener for the other hosts of a fleet.
-    pub peers: Option<(TcpListener, TlsAcceptor)>,
+    pub peers: Option<(TcpListener, watch::Receiver<PeerIdentity>)>,
 }
 
 /// Bound while the daemon is root, since a port may be below 1024.
@@ -96,10 +99,12 @@ impl Listeners {
                 local.handle(accepted.map(|(stream, _)| (stream, None))).await;
             }
         }));
-        let clients = self.tcp.map(|tcp| (tcp, acceptor(Transport::Tcp, self.tls)));
+        let clients = self
+            .tcp
+            .map(|tcp| (tcp, acceptor(Transport::Tcp, self.tls.map(Identity::Certificate))));
         let peers = self
             .peers
-            .map(|(tcp, tls)| (tcp, acceptor(Transport::Peer, Some(watch::channel(tls).1))));
+            .map(|(tcp, tls)| (tcp, acceptor(Transport::Peer, Some(Identity::OfFleet(tls)))));
         for (tcp, remote) in clients.into_iter().chain(peers) {
             connections.spawn(Lock::Accepting.meter_polls(async move {
                 while let Some(accepted) = remote.stop.run_until_cancelled(tcp.accept()).await {
@@ -150,9 +155,38 @@ fn bind_unix(home: &Home) -> Result<std::os::unix::net::UnixListener> {
     Ok(listener)
 }
 
+/// What the daemon shows in TLS. Both kinds change while it runs.
+#[derive(Clone)]
+enum Identity {
+    Certificate(watch::Receiver<TlsAcceptor>),
+    OfFleet(watch::Receiver<PeerIdentity>),
+}
+
+impl Identity {
+    fn acceptor(&self) -> TlsAcceptor {
+        match self {
+            Self::Certificate(acceptor) => acceptor.borrow().clone(),
+            Self::OfFleet(identity) => identity.borrow().acceptor.clone(),
+        }
+    }
+
+    /// Cancels `stop` when the key of the host that has shown `certificate` is retired.
+    async fn watch(
+        self,
+        certificate: Option<CertificateDer<'_>>,
+        stop: CancellationToken,
+    ) -> Infallible {
+        if let (Self::OfFleet(mut identity), Some(certificate)) = (self, certificate) {
+            let _ = identity.wait_for(|it| !it.trusts(&certificate)).await;
+            stop.cancel();
+        }
+        std::future::pending().await
+    }
+}
+
 struct Acceptor {
     router: Router,
-    tls: Option<watch::Receiver<TlsAcceptor>>,
+    tls: Option<Identity>,
     request_timeout: Duration,
     stop: CancellationToken,
     connections: TaskTracker,
@@ -175,19 +209,23 @@ impl Acceptor {
             }
         };
         let slot = Arc::new(self.slots.take().await);
-        let (router, tls, request_timeout, stop) = (
-            self.router.clone(),
-            self.tls.as_ref().map(|it| it.borrow().clone()),
-            self.request_timeout,
-            self.stop.clone(),
-        );
+        let (router, tls, request_timeout, stop) =
+            (self.router.clone(), self.tls.clone(), self.request_timeout, self.stop.child_token());
         self.connections.spawn(slot.evicted.clone().run_until_cancelled_owned(async move {
             let client = (Client { address, has_tls: tls.is_some() }, slot);
             let Some(tls) = tls else {
                 return connection::serve(stream, client, router, request_timeout, stop).await;
             };
-            if let Ok(Ok(stream)) = timeout(request_timeout, accept_tls(&tls, stream)).await {
-                connection::serve(stream, client, router, request_timeout, stop).await;
+            if let Ok(Ok(stream)) =
+                timeout(request_timeout, accept_tls(&tls.acceptor(), stream)).await
+            {
+                let shown =
+                    stream.get_ref().1.peer_certificates().and_then(|it| it.first().cloned());
+                tokio::select! {
+                    biased;
+                    never = tls.watch(shown, stop.clone()) => match never {},
+                    () = connection::serve(stream, client, router, request_timeout, stop) => {}
+                }
             }
         }));
     }

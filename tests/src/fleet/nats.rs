@@ -6,10 +6,11 @@ use std::net::TcpStream;
 use std::process::{Child, Command};
 use std::sync::atomic::{AtomicU16, Ordering};
 
+use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::Value;
 use tempfile::TempDir;
 
-use crate::eventually;
+use crate::{Run, eventually};
 
 /// Each server has three ports: for clients, for the cluster and for monitoring.
 pub struct Nats {
@@ -64,6 +65,31 @@ impl Nats {
         (0..self.ports.len()).for_each(|index| self.revive_one(index));
     }
 
+    /// Runs a script on the servers' files, while none of them runs.
+    pub fn while_stopped(&mut self, script: &str) {
+        for mut server in self.servers.iter_mut().filter_map(Option::take) {
+            crate::signal(server.id() as i32, rustix::process::Signal::INT);
+            server.wait().unwrap();
+        }
+        Command::new("sh").args(["-ec", script]).current_dir(&self.dir).run().ok();
+        self.revive();
+    }
+
+    /// Returns the stored value of a record, in base64.
+    pub fn record(&self, key: &str) -> String {
+        let wanted = serde_json::json!({ "last_by_subj": format!("$KV.hotcell-records.{key}") });
+        let found = self.request("$JS.API.STREAM.MSG.GET.KV_hotcell-records", wanted.to_string());
+        crate::text(&found.unwrap()["message"]["data"])
+    }
+
+    /// Writes what [`Nats::record`] has returned, as anybody who controls NATS could.
+    pub fn replay(&self, key: &str, value: &str) {
+        let bytes = BASE64_STANDARD.decode(value).unwrap();
+        assert!(
+            self.request(&format!("$KV.hotcell-records.{key}"), bytes).unwrap()["seq"].is_u64()
+        );
+    }
+
     pub fn revive_one(&mut self, index: usize) {
         let port = self.ports[index];
         self.servers[index].get_or_insert_with(|| {
@@ -114,16 +140,13 @@ impl Nats {
     }
 
     /// Sends a NATS request without any of the daemon's code. Returns `None` if no answer comes.
-    pub fn request(&self, subject: &str, payload: &str) -> Option<Value> {
+    pub fn request(&self, subject: &str, payload: impl AsRef<[u8]>) -> Option<Value> {
         let port = self.ports[self.servers.iter().position(Option::is_some)?];
         let mut stream = TcpStream::connect(("127.0.0.1", port)).ok()?;
         stream.set_read_timeout(Some(std::time::Duration::from_secs(3))).ok()?;
-        let length = payload.len();
-        write!(
-            stream,
-            "CONNECT {{}}\r\nSUB answer 1\r\nPUB {subject} answer {length}\r\n{payload}\r\n"
-        )
-        .ok()?;
+        let length = payload.as_ref().len();
+        let head = format!("CONNECT {{}}\r\nSUB answer 1\r\nPUB {subject} answer {length}\r\n");
+        stream.write_all(&[head.as_bytes(), payload.as_ref(), b"\r\n"].concat()).ok()?;
         let mut lines = BufReader::new(stream).lines().map_while(Result::ok);
         lines.find(|line| line.starts_with("MSG"))?;
         serde_json::from_str(&lines.next()?).ok()

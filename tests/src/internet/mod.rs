@@ -2,6 +2,7 @@
 //! namespaces, which a veth pair connects.
 
 mod registry;
+mod squid;
 mod web;
 
 use std::fs::File;

@@ -2,7 +2,7 @@
 
 use hotcell_e2e::internet::{GET, PRIVATE, PUBLIC, bash};
 
-use hotcell_e2e::{Directory, Run, denials, find, text};
+use hotcell_e2e::{Directory, Run, denials, eventually, find, text};
 use serde_json::json;
 
 use crate::{INTERNET, ONLINE, run, start};
@@ -53,17 +53,36 @@ fn tls_must_name_the_allowed_host_and_garbage_ends_only_its_own_connection() {
 }
 
 #[test]
-fn the_proxy_has_no_privilege_and_a_seccomp_filter() {
-    let instance = start("confined", "");
-    let sandbox = instance.sandbox(&Directory::empty(), &["--allow", "web.test"]);
-    instance.exec(&sandbox, &[], "curl --silent web.test/echo").run().ok();
-    let mut pgrep = std::process::Command::new("pgrep");
-    pgrep.args(["--parent", &instance.daemon_pid().to_string(), "--full", "^hotcell serve-egress"]);
-    let status = format!("/proc/{}/status", pgrep.run().ok().out().trim());
-    let status = std::fs::read_to_string(status).unwrap();
-    for line in ["CapPrm:\t0000000000000000", "NoNewPrivs:\t1", "Seccomp:\t2"] {
-        assert!(status.contains(line) && !status.contains("Uid:\t0"), "{status}");
-    }
+fn a_stock_squid_carries_tls_and_plain_http_but_not_what_bypasses_it() {
+    let squid = INTERNET.start_squid();
+    let proxy =
+        "[egress]\nupstream_proxy = 'http://127.0.0.1:3128'\nupstream_bypass = ['api.test']";
+    let repository = INTERNET.trusting();
+    let script =
+        "for url in https://web.test http://web.test http://web.test:8080 http://api.test; do
+        curl -s --cacert ca.pem -o /dev/null -o /dev/null -w '%{http_code} ' $url/echo?1 $url/echo?2
+    done; curl -sk https://web.test:8080 || echo refused";
+    let options = ["--allow", "web.test:*", "--allow", "api.test"];
+
+    let by_address = start("squid-by-address", proxy);
+    let result = by_address.result(&repository, &options, script, 0);
+    assert_eq!(result["stdout"], "200 200 000 000 000 000 200 200 refused\n");
+    let ledger = json!(by_address.ledger(&text(&result["task"]))).to_string();
+    assert!(ledger.contains("answered 403") && ledger.contains("egress.upstream_resolves"));
+
+    let by_name = start("squid-by-name", &format!("{proxy}\nupstream_resolves = true"));
+    by_name.hotcell(&["tenant", "set", "default", "--allow", "*:*"]).ok();
+    INTERNET.web.files.write("hooks/squid", "");
+    by_name.hotcell(&["webhook", "create", "http://web.test/hooks/squid"]).ok();
+    let result = by_name.result(&repository, &options, script, 0);
+    assert_eq!(result["stdout"], "200 ".repeat(8) + "refused\n");
+    let logged = eventually("Squid has logged the webhook", || {
+        Some(squid.access_log()).filter(|it| it.contains("POST http://web.test/hooks/squid"))
+    });
+    assert!(
+        logged.contains("GET http://web.test:8080/echo") && !logged.contains("api.test"),
+        "{logged}"
+    );
 }
 
 #[test]

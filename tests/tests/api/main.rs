@@ -17,6 +17,7 @@ mod inputs;
 mod merges;
 mod quotas;
 mod results;
+mod rotation;
 mod routes;
 mod sandbox_evidence;
 mod sandbox_files;

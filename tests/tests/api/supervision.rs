@@ -1,5 +1,6 @@
 //! A template's service in a plain sandbox.
 
+use hotcell_e2e::service::{PROGRAM, Visitor};
 use hotcell_e2e::{Api, Directory, Run, eventually, profile, text};
 use serde_json::{Value, json};
 
@@ -88,4 +89,25 @@ fn it_is_a_command_with_all_its_output_and_is_checked_and_restarted() {
     let task = text(&api.post("tasks", profile::in_request(task)).ok()["task"]);
     assert_eq!(api.events(&format!("tasks/{task}/events")).finish().0, b"task 8\n");
     daemon().hotcell(&["tenant", "delete", "supervising"]).ok();
+}
+
+#[test]
+fn on_claim_gets_the_key_that_an_instance_is_for() {
+    let recipe = r#"name = "keyed"
+        pool = 0
+        files = { "service.py" = "/opt/" }
+        start = ["python3", "/opt/service.py", "one"]
+        ready = { port = 8000, timeout = "5m" }
+        on_claim = "printf %s $HOTCELL_SERVICE_KEY > /tmp/notes""#;
+    let api = daemon().tenant("claiming", "admin");
+    let directory = Directory::with(&[("template.toml", recipe), ("service.py", PROGRAM)]);
+    let mut build = daemon().command(&["template", "build", &directory.at("")]);
+    build.env("HOTCELL_KEY", api.key.as_ref().unwrap()).run().ok();
+    let scaling = json!({ "mode": "key", "key_header": "x-user" });
+    let request = json!({ "sandbox": { "template": "keyed" }, "scaling": scaling });
+    let visitor = Visitor::deploy(&api, "keyed", &profile::in_request(request));
+    for user in ["ada", "bob"] {
+        assert_eq!(visitor.get_as(user, "/").ok()["notes"], user);
+    }
+    daemon().hotcell(&["tenant", "delete", "claiming"]).ok();
 }

@@ -3,6 +3,7 @@ use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::process::Stdio;
 
+use hotcell_e2e::privileges::assert_only_the_warden_is_root;
 use hotcell_e2e::{Directory, Instance, Running, Vm};
 
 fn field(vm: &Vm, name: &str) -> String {
@@ -15,7 +16,7 @@ fn each_vm_is_jailed_as_configured() {
     let config = "[jail]\nfirst_uid = 1_900_000_000\nuid_count = 50\nmax_open_files = 200\nconsole_size = '16 KiB'";
     let instance = Instance::start_small("jail", 2, config);
     let vms = instance.vms();
-    assert_eq!(vms.len(), 2);
+    assert_eq!((vms.len(), assert_only_the_warden_is_root(&instance).len()), (2, 4));
     let namespace = |pid: &str, kind| fs::read_link(format!("/proc/{pid}/ns/{kind}")).unwrap();
     let mut distinct: HashSet<_> = ["pid", "net", "mnt"].map(|kind| namespace("self", kind)).into();
     for vm in &vms {

@@ -1,6 +1,7 @@
 //! Fleets of daemons, on real NATS servers and Ceph's S3, in a network namespace of their own.
 
 mod faults;
+mod keys;
 mod microvms;
 mod platform;
 mod quotas;

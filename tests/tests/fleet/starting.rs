@@ -20,15 +20,18 @@ fn a_wrong_url_credential_bucket_or_version_is_named() {
         .refuses(&["NATS at 127.0.0.1:1", "--nats"]);
     assert!(!(refusal.err() + &newcomer.log()).contains("hunter2"));
     up(&urls, "cells").run().refuses(&["must be like s3://"]);
-    up(&urls, "s3://absent").run().refuses(&["s3://absent", "make the bucket"]);
+    up(&urls, "s3://absent").run().refuses(&["s3://absent", "NoSuchBucket"]);
     for (name, value, words) in [
-        ("AWS_SECRET_ACCESS_KEY", "wrong", "check AWS_ACCESS_KEY_ID"),
+        ("AWS_SECRET_ACCESS_KEY", "wrong", "SignatureDoesNotMatch"),
         ("AWS_ACCESS_KEY_ID", "two\nlines", "AWS_ACCESS_KEY_ID"),
-        ("AWS_ENDPOINT_URL", "http://127.0.0.1:1", "check AWS_ENDPOINT_URL"),
+        ("AWS_ENDPOINT_URL", "http://127.0.0.1:1", "refused"),
         ("AWS_ENDPOINT_URL", "127.0.0.1", "AWS_ENDPOINT_URL must be like"),
     ] {
         up(&urls, bucket).env(name, value).run().refuses(&[words]);
     }
+    let mut with_profile = up(&urls, bucket);
+    with_profile.env_remove("AWS_ACCESS_KEY_ID").env("AWS_PROFILE", "work");
+    with_profile.run().refuses(&["reads no AWS_PROFILE"]);
 
     fleet.add("");
     fleet.hosts[0].sh(&Directory::empty(), &CONTAINER, "true").ok();

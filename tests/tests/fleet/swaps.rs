@@ -14,6 +14,7 @@ async fn records(servers: &Nats) -> KvTable {
         authority: None,
         identity: None,
         replicas: None,
+        stream_bytes: None,
     };
     let nats = hotcell_fleet::Nats::connect(settings).await.unwrap();
     KvTable::open(&nats, "hotcell-records").await.unwrap()

@@ -10,6 +10,7 @@ mod layout;
 mod matrix;
 mod neighbours;
 mod pools;
+mod privileges;
 mod records;
 mod released;
 mod routing;

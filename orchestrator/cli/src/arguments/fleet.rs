@@ -1,6 +1,7 @@
 //! The flags and subcommands for a fleet.
 
-use clap::{Args, Subcommand};
+use clap::{Args, Subcommand, ValueEnum};
+use hotcell_api::HostKey;
 use hotcell_home::config::Config;
 
 /// `up` hands both on in the environment, where no other user sees a password.
@@ -51,4 +52,33 @@ pub enum HostCommand {
         #[arg(long, conflicts_with = "undo")]
         wait: bool,
     },
+    /// Replace a key while the daemon serves
+    #[command(after_help = examples!["hotcell host rotate receipts"])]
+    Rotate { key: RotatedKey },
+    /// Put a host out of the fleet for good; revoke its access to S3 and NATS first
+    #[command(after_help = examples!["hotcell host expel HOST"])]
+    Expel {
+        #[arg(value_name = "HOST")]
+        name: String,
+    },
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum RotatedKey {
+    /// The key that signs this host's receipts; earlier receipts still verify
+    Receipts,
+    /// The key that encrypts secrets and, in a fleet, the one that all hosts share
+    Secrets,
+    /// The key of the tokens of services and of E2B's API; all of those stop working
+    Tokens,
+}
+
+impl From<RotatedKey> for HostKey {
+    fn from(key: RotatedKey) -> Self {
+        match key {
+            RotatedKey::Receipts => Self::Receipts,
+            RotatedKey::Secrets => Self::Secrets,
+            RotatedKey::Tokens => Self::Tokens,
+        }
+    }
 }

@@ -217,7 +217,7 @@ Exit status:
         "hotcell tenant list",
     ])]
     Tenant(TenantCommand),
-    /// List the hosts of a fleet, or drain one
+    /// List, drain or expel the hosts of a fleet, or rotate a key
     #[command(subcommand)]
     #[command(after_help = examples!["hotcell host list", "hotcell host drain HOST --wait"])]
     Host(HostCommand),

@@ -3,7 +3,8 @@
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use hotcell_api::{DrainRequest, Host, HostList, HostState};
+use hotcell_api::{DrainRequest, Host, HostKey, HostList, HostState, ReceiptKeys, RotateRequest};
+use reqwest::Method;
 
 use super::status::profile_list;
 use crate::arguments::HostCommand;
@@ -22,8 +23,17 @@ pub fn run(command: HostCommand, json: bool) -> Result<u8> {
         );
         Ok(hosts)
     };
-    let HostCommand::Drain { name, undo, wait } = command else {
-        return print_hosts(&list()?, json);
+    let (name, undo, wait) = match command {
+        HostCommand::List => return print_hosts(&list()?, json),
+        HostCommand::Rotate { key } => return rotate(&client, key.into(), json),
+        HostCommand::Expel { name } => {
+            list()?;
+            let host =
+                client.exchange(client.request(Method::POST, &["hosts", &name, "expel"], &[]))?;
+            note("the fleet has new keys; clients need new tokens for services and for E2B's API");
+            return print_host(host, json);
+        }
+        HostCommand::Drain { name, undo, wait } => (name, undo, wait),
     };
     let own = list()?.into_iter().find(|host| host.is_this_host).map(|host| host.name);
     let name = name.or(own).unwrap_or_default();
@@ -39,6 +49,24 @@ pub fn run(command: HostCommand, json: bool) -> Result<u8> {
         std::thread::sleep(POLL);
         host = list()?.into_iter().find(|it| it.name == name).unwrap_or(host);
     }
+    print_host(host, json)
+}
+
+fn rotate(client: &Client, key: HostKey, json: bool) -> Result<u8> {
+    let keys: ReceiptKeys = client.post(&["rotations"], &RotateRequest { key })?;
+    note(match key {
+        HostKey::Receipts => {
+            "a new key signs receipts; give `hotcell receipt --public-key` to all who verify them"
+        }
+        HostKey::Secrets => "a new key encrypts secrets; take a new backup",
+        HostKey::Tokens => {
+            "the old tokens are void; `hotcell service list` shows those of services"
+        }
+    });
+    if json { print_json(&keys).map(|()| 0) } else { Ok(0) }
+}
+
+fn print_host(host: Host, json: bool) -> Result<u8> {
     if json { print_json(&host).map(|()| 0) } else { print_hosts(&[host], false) }
 }
 

@@ -82,7 +82,7 @@ impl Unpacked {
         let Recipe { suite, packages, .. } = &recipe;
         let root = build_context.scratch.join("root");
         // The variant `extract` runs no script of any package, so it needs no chroot and no root.
-        let mut mmdebstrap = tool("mmdebstrap")?;
+        let (mut mmdebstrap, _keys) = super::debian::mmdebstrap()?;
         mmdebstrap.args(["--mode=chrootless", "--skip=check/chrootless", "--variant=extract"]);
         build_context.run(
             mmdebstrap.arg(format!("--include={}", packages.join(","))).arg(suite).arg(&root),

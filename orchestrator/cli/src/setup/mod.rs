@@ -2,6 +2,7 @@
 
 pub mod asset_builder;
 mod bundle;
+mod debian;
 mod firecracker;
 pub mod kernel;
 mod template;

@@ -13,6 +13,7 @@ use hotcell_runtime::assets::{self, Asset, ROOT_FILE, SETTINGS_FILE, STEPS_FILE}
 use hotcell_runtime::fingerprint;
 use hotcell_runtime::host::find_tool;
 use serde::Deserialize;
+use tempfile::TempDir;
 
 use super::asset_builder::{AssetBuilder, AssetSpec, BuildContext, tool};
 
@@ -43,10 +44,10 @@ const MAKE_LAYER: &str = r#"
 "#;
 /// Turns the bootstrap's archive into an ext4 image, a tenth larger than its files. It runs under
 /// `fakeroot`, so files keep their owners whoever builds it. /dev is left out, since the guest
-/// mounts its own.
+/// mounts its own. The size is not that of `du`, which is too small on a filesystem that compresses.
 const MAKE_IMAGE: &str = r#"
     tar --extract --numeric-owner --exclude='./dev/*' --file "$1" --directory "$2"
-    kibibytes=$(du -sk "$2" | cut -f1)
+    kibibytes=$(find "$2" -printf '%i %s\n' | sort -u | awk '{ sum += int($2 / 4096) + 1 } END { print sum * 4 }')
     inodes=$(find "$2" | wc -l)
     "$4" -q -t ext4 -b 4096 -m 0 -O ^has_journal,^resize_inode -N $((inodes + 1024)) -d "$2" \
         "$3" $((kibibytes * 11 / 10 + 65536))k
@@ -107,7 +108,7 @@ pub fn ensure_optional(asset_builder: &AssetBuilder<'_>, name: &str) -> Result<A
     };
     asset_builder.ensure(spec, |build_context| {
         let recipe: Recipe = toml::from_str(text)?;
-        let mut mmdebstrap = bootstrap(&recipe)?;
+        let (mut mmdebstrap, _keys) = bootstrap(&recipe)?;
         for (file, content) in files {
             fs::write(build_context.downloads.join(file), content)?;
             mmdebstrap.arg(format!("--customize-hook=upload {file} /opt/{name}/{file}"));
@@ -126,7 +127,7 @@ fn ensure_base(asset_builder: &AssetBuilder<'_>) -> Result<Asset> {
     };
     asset_builder.ensure(spec, |build_context| {
         let recipe: Recipe = toml::from_str(BASE_RECIPE)?;
-        let (mut mmdebstrap, layer) =
+        let ((mut mmdebstrap, _keys), layer) =
             (bootstrap(&recipe)?, toml::from_str::<LayerRecipe>(E2B_RECIPE)?);
         mmdebstrap.arg(format!("--customize-hook=set -e; {MAKE_LAYER}"));
         mmdebstrap.arg(format!("--customize-hook=download /tmp/layer.tar {LAYER_FILE}"));
@@ -160,8 +161,8 @@ fn ensure_e2b(asset_builder: &AssetBuilder<'_>, base: &Asset) -> Result<Asset> {
     })
 }
 
-fn bootstrap(recipe: &Recipe) -> Result<Command> {
-    let mut mmdebstrap = tool("mmdebstrap")?;
+fn bootstrap(recipe: &Recipe) -> Result<(Command, TempDir)> {
+    let (mut mmdebstrap, keys) = super::debian::mmdebstrap()?;
     // The build runs in its own namespace, so that an interruption leaves no mount behind.
     mmdebstrap.args(["--mode=unshare", "--variant=minbase", "--format=tar"]);
     mmdebstrap.arg(format!("--include={}", recipe.packages.join(",")));
@@ -169,7 +170,7 @@ fn bootstrap(recipe: &Recipe) -> Result<Command> {
     mmdebstrap.args(recipe.include.iter().map(|glob| format!("--dpkgopt=path-include={glob}")));
     mmdebstrap.arg(r#"--customize-hook=chroot "$1" sh -ec "$RECIPE_SCRIPT""#);
     mmdebstrap.env("RECIPE_SCRIPT", &recipe.script);
-    Ok(mmdebstrap)
+    Ok((mmdebstrap, keys))
 }
 
 /// Runs the bootstrap in the directory of the downloads, and returns the template's version.

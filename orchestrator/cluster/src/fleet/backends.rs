@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use async_trait::async_trait;
-use hotcell_api::{Error, GcReport, Result, Task, Usage, timestamp};
+use hotcell_api::{Error, GcReport, HostKey, Result, Task, Usage, timestamp};
 use hotcell_engine::{
     ActiveSandbox, Backends, FinalResult, NewTask, Recorded, Replication, SandboxDirectory,
     Submitted, TaskJob, TaskQueue, Tasks, has_moved,
@@ -135,7 +135,15 @@ impl Replication for Backend {
     }
 
     fn receipt_keys(&self) -> Vec<String> {
-        self.0.receipt_keys()
+        self.0.receipt_keys_by_host().into_values().flatten().collect()
+    }
+
+    async fn rotate(&self, key: HostKey) -> Result<()> {
+        self.0.rotate(key).await
+    }
+
+    async fn announce(&self) {
+        self.0.beat(&self.0.own_heartbeat().await).await;
     }
 
     async fn erase_tenant(&self, tenant: &str) -> Result<()> {

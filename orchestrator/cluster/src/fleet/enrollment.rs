@@ -11,6 +11,8 @@ use hotcell_records::{Durability, Records};
 use hotcell_runtime::random_hex;
 use serde::{Deserialize, Serialize};
 
+use super::secret::{FleetSecret, secret_key};
+
 /// The format version of the fleet's stored data and of the home's `fleet.json`.
 const FORMAT: u32 = 1;
 const CHARTER_KEY: &str = "fleet";
@@ -23,13 +25,6 @@ struct Charter {
     id: String,
 }
 
-/// The fleet's encryption key, stored in S3.
-#[derive(Serialize, Deserialize)]
-pub(super) struct FleetSecret {
-    format: u32,
-    pub key: [u8; 32],
-}
-
 /// This host's membership of a fleet, stored in its home.
 #[derive(Serialize, Deserialize)]
 pub(super) struct Enrollment {
@@ -37,10 +32,6 @@ pub(super) struct Enrollment {
     pub fleet: String,
     pub host: String,
     pub is_founder: bool,
-}
-
-pub(super) fn secret_key(fleet: &str) -> String {
-    format!("fleets/{fleet}")
 }
 
 /// Founds the fleet if there is none, or joins it.
@@ -89,26 +80,24 @@ pub(super) async fn enroll(
         !records.read_now(|tables| tables.has_users_data())?,
         "this home has data of its own, which can only go into a fleet that it founds; use a new home, or another fleet.name and bucket"
     );
-    fetch_secret(bucket, &charter.id).await?;
+    FleetSecret::fetch(bucket, &charter.id).await?;
     records.write_now(Durability::PowerLoss, |tables| tables.empty_index())?;
     let enrollment = Enrollment::new(charter.id, false)?;
     enrollment.write(home).map(|()| enrollment)
 }
 
 /// Founds the fleet and returns its charter, which is another host's if that host was first. The
-/// founder's key becomes the fleet's key, so data that it has already encrypted stays readable.
+/// founder's keys become the fleet's, so data that it has already encrypted stays readable.
 async fn found(
     home: &Home,
     founder: &Enrollment,
     (hosts, bucket): (&KvTable, &Bucket),
     keys: &HostKeys,
 ) -> Result<bytes::Bytes> {
-    let secret = serde_json::to_vec(&FleetSecret { format: FORMAT, key: keys.sealing_key() })?;
-    let key = secret_key(&founder.fleet);
-    bucket
-        .put(&key, secret.into())
-        .await
-        .context("cannot write to the bucket; check the credentials' rights")?;
+    let (mut secret, key) = (FleetSecret::new(keys.own_ring()), secret_key(&founder.fleet));
+    secret.retired_at.resize(secret.ring.keys().count() - 1, 0);
+    secret.receipt_keys.insert(founder.host.clone(), keys.receipt_keys().into_iter().collect());
+    secret.store(bucket, &founder.fleet).await?;
     founder.write(home)?;
     let charter = serde_json::to_vec(&Charter { format: FORMAT, id: founder.fleet.clone() })?;
     let entry = match hosts.swap(CHARTER_KEY, Some(charter.into()), 0).await? {
@@ -118,16 +107,6 @@ async fn found(
     entry
         .and_then(|entry| entry.value)
         .context("the fleet's charter in NATS was deleted; restore NATS")
-}
-
-pub(super) async fn fetch_secret(bucket: &Bucket, fleet: &str) -> Result<FleetSecret> {
-    let found = bucket.get(&secret_key(fleet)).await?;
-    let found =
-        found.context("that bucket is not this fleet's; give the same --s3 as its other hosts")?;
-    let secret = serde_json::from_slice::<FleetSecret>(&found.whole().await?).ok();
-    secret
-        .filter(|it| it.format == FORMAT)
-        .context("the fleet's key in S3 is damaged; restore it from a backup")
 }
 
 fn remove_membership(home: &Home) -> Result<()> {

@@ -10,14 +10,18 @@ use hotcell_records::{ADMINISTRATION, Durability};
 use hotcell_sync::lock;
 use hotcell_tenant::Caller;
 use tokio::net::TcpListener;
-use tokio::time::{sleep, timeout};
+use tokio::sync::watch;
+use tokio::time::timeout;
 
-use super::enrollment::secret_key;
-use super::joining::key_proof;
 use super::membership::{HOSTS, Heartbeat, Peer, drain_key};
+use super::rewind::REWOUND;
+use super::rotation::NUDGE_KEY;
+use super::secret::secret_key;
 use super::{Cluster, Fleet};
 
 const LEAVING_TIMEOUT: Duration = Duration::from_secs(10);
+/// How often a host looks in S3 for revocations that NATS has kept from it.
+const REVOCATIONS_INTERVAL: Duration = Duration::from_mins(1);
 
 impl Fleet {
     pub(super) async fn send_heartbeats(self: Arc<Self>) {
@@ -31,12 +35,7 @@ impl Fleet {
                 requests: self.take_request_rates(elapsed),
                 ..self.own_heartbeat().await
             };
-            // Waiting for the heartbeat to come back makes a stalled watch restart.
-            let beaten =
-                async { self.hosts.reach(self.send(&heartbeat).await?).await.map_err(Error::from) };
-            if let Ok(Err(error)) = timeout(self.interval(), beaten).await {
-                tracing::debug!(%error, "cannot send a heartbeat");
-            }
+            self.beat(&heartbeat).await;
             let _ = timeout(
                 self.interval().saturating_sub(counted_at.elapsed()),
                 self.send_heartbeat_now.notified(),
@@ -45,12 +44,48 @@ impl Fleet {
         }
     }
 
-    /// Probes NATS and S3, so that [`Fleet::readiness`] and the mirror stay current while idle.
-    pub(super) async fn keep_probing(self: Arc<Self>) {
-        loop {
-            let _ = tokio::join!(self.rows.catch_up(), self.require_bucket());
-            sleep(self.interval()).await;
+    /// Sends a heartbeat, and waits for it to come back, which makes a stalled watch restart.
+    pub(super) async fn beat(&self, heartbeat: &Heartbeat) {
+        let beaten = async {
+            let (before, revision) = (self.hosts.applied(), self.send(heartbeat).await?);
+            if revision <= before {
+                self.give_up(REWOUND);
+            }
+            self.hosts.reach(revision).await.map_err(Error::from)
+        };
+        if let Ok(Err(error)) = timeout(self.interval(), beaten).await {
+            tracing::debug!(%error, "cannot send a heartbeat");
         }
+    }
+
+    /// Probes NATS and S3, so that [`Fleet::readiness`], the mirror and the keys stay current while
+    /// idle.
+    pub(super) async fn keep_probing(self: Arc<Self>) {
+        let nats = async {
+            loop {
+                let _ = self.catch_up().await;
+                tokio::time::sleep(self.interval()).await;
+            }
+        };
+        let s3 = async {
+            let mut listed_at = Instant::now();
+            loop {
+                let refreshed = self.refresh_secret().await;
+                self.has_bucket.store(refreshed.is_ok(), Ordering::Relaxed);
+                let _ = self.store_revocations().await;
+                if listed_at.elapsed() > REVOCATIONS_INTERVAL {
+                    let _ = self.load_revocations().await;
+                    listed_at = Instant::now();
+                }
+                let _ = timeout(self.interval(), self.probe_now.notified()).await;
+            }
+        };
+        tokio::join!(nats, s3).0
+    }
+
+    async fn catch_up(&self) -> Result<()> {
+        self.rows.catch_up().await?;
+        self.require_no_rewind().await
     }
 
     pub async fn require_bucket(&self) -> Result<()> {
@@ -81,14 +116,21 @@ impl Fleet {
             .await?)
     }
 
-    async fn own_heartbeat(&self) -> Heartbeat {
+    /// The heartbeat without this host's load.
+    pub(super) fn signed_heartbeat(&self) -> Heartbeat {
+        let (secret, receipt_key) = (self.secret(), self.keys.public_key().to_string());
+        let (proof, secret_version) = (secret.proof(&self.host, &receipt_key), secret.version);
+        Heartbeat { receipt_key, proof, secret_version, ..self.heartbeat.clone() }
+    }
+
+    pub(super) async fn own_heartbeat(&self) -> Heartbeat {
         let engine = self.engine().ok();
         Heartbeat {
             unpublished: self.read(|tables| tables.count_changes()).await.unwrap_or(0),
             running: engine.as_ref().map(|it| it.host.admission.running()).unwrap_or_default(),
             is_stopping: engine.is_some_and(|it| it.host.lifecycle.draining.is_cancelled()),
             still: self.stillness(),
-            ..self.heartbeat.clone()
+            ..self.signed_heartbeat()
         }
     }
 
@@ -127,7 +169,7 @@ impl Fleet {
                 .filter_map(|_, it| it.task().filter(|_| is_own(&it.holder)).map(drop))
                 .is_empty()
             {
-                self.send(&Heartbeat { has_left: true, ..self.heartbeat.clone() }).await?;
+                self.send(&Heartbeat { has_left: true, ..self.signed_heartbeat() }).await?;
             }
             Ok::<_, Error>(())
         };
@@ -138,7 +180,9 @@ impl Fleet {
 
     pub(super) fn note_host_entry(self: &Arc<Self>, entry: Entry) {
         let is_news = self.members.note(entry.clone(), &self.heartbeat.run, Instant::now());
-        if is_news && !entry.key.starts_with(HOSTS) {
+        if entry.key == NUDGE_KEY {
+            self.probe_now.notify_one();
+        } else if is_news && !entry.key.starts_with(HOSTS) {
             self.work_index.changed.notify_one();
             self.note_sweep(&entry);
         }
@@ -165,14 +209,6 @@ impl Fleet {
         self.note_host_entry(entry);
         Ok(is_done.then_some(revision))
     }
-
-    /// Returns the verified receipt keys of all hosts that have ever been in the fleet.
-    pub fn receipt_keys(&self) -> Vec<String> {
-        self.members.filter_map(|name, heard| {
-            let Heartbeat { receipt_key, proof, .. } = &heard.heartbeat;
-            (*proof == key_proof(&self.keys, name, receipt_key)).then(|| receipt_key.clone())
-        })
-    }
 }
 
 impl Cluster {
@@ -183,16 +219,18 @@ impl Cluster {
 
     /// Waits until this host's index has every record that any host has published so far.
     pub async fn catch_up(&self) -> Result<()> {
-        if self.is_cut_off() {
-            self.fleet.readiness()
-        } else {
-            Ok(self.fleet.rows.catch_up().await?)
-        }
+        if self.is_cut_off() { self.fleet.readiness() } else { self.fleet.catch_up().await }
     }
 
     /// Hands out the listener that other hosts connect to. Only the first call gets it.
-    pub fn take_peer_listener(&self) -> Option<(TcpListener, PeerIdentity)> {
-        Some((lock(&self.fleet.listener).take()?, self.fleet.identity.clone()))
+    pub fn take_peer_listener(&self) -> Option<(TcpListener, watch::Receiver<PeerIdentity>)> {
+        Some((lock(&self.fleet.listener).take()?, self.fleet.identity.subscribe()))
+    }
+
+    /// Returns, with the reason, when this daemon can no longer be part of its fleet.
+    pub async fn failure(&self) -> &'static str {
+        let mut failure = self.fleet.failure.subscribe();
+        failure.wait_for(Option::is_some).await.ok().and_then(|it| *it).unwrap_or_default()
     }
 
     /// Picks one of the hosts that take work. All hosts pick the same for a key. `None` is this one.
@@ -250,8 +288,10 @@ impl Cluster {
         };
         let all =
             self.fleet.members.filter_map(|name, heard| Some((name.to_owned(), heard.clone())));
+        let secret = self.fleet.secret();
         let hosts = all.into_iter().map(|(name, heard)| Host {
             state: match () {
+                () if secret.expelled.contains(&name) => HostState::Expelled,
                 () if heard.heartbeat.has_left => HostState::Left,
                 () if !heard.is_alive() => HostState::Lost,
                 () if heard.heartbeat.is_stopping || self.fleet.members.is_drained(&name) => {
@@ -278,11 +318,7 @@ impl Cluster {
     /// Drains a host, or undoes that. A drained host takes no new work, and gives up its paused
     /// sandboxes.
     pub async fn drain_host(&self, caller: &Caller, name: &str, is_drained: bool) -> Result<Host> {
-        let find = async || {
-            let found = self.hosts().await?.hosts.into_iter().find(|host| host.name == name);
-            found.ok_or_else(|| Error::absent("host", name, "hotcell host list"))
-        };
-        find().await?;
+        self.host(name).await?;
         let key = drain_key(name);
         let (value, revision) =
             (is_drained.then(|| b"{}".into()), || self.fleet.members.entry(&key));
@@ -296,6 +332,26 @@ impl Cluster {
             .audit_best_effort(if is_drained { "host.drain" } else { "host.undrain" }, name.into())
             .await;
         self.fleet.publish_batch(ADMINISTRATION).await?;
-        find().await
+        self.host(name).await
+    }
+
+    /// Takes away a host's right to take part, and replaces every key that it knew.
+    pub async fn expel_host(&self, caller: &Caller, name: &str) -> Result<Host> {
+        if self.host(name).await?.is_this_host {
+            return Err(Code::Conflict.because("a host cannot expel itself; ask another host"));
+        }
+        let (fleet, host, actor) = (self.fleet.clone(), name.to_owned(), caller.clone());
+        let expelled = caller.tenant.run_detached(async move {
+            fleet.expel(&host).await?;
+            actor.audit_best_effort("host.expel", host).await;
+            fleet.publish_batch(ADMINISTRATION).await
+        });
+        expelled.await?;
+        self.host(name).await
+    }
+
+    async fn host(&self, name: &str) -> Result<Host> {
+        let found = self.hosts().await?.hosts.into_iter().find(|host| host.name == name);
+        found.ok_or_else(|| Error::absent("host", name, "hotcell host list"))
     }
 }

@@ -1,7 +1,6 @@
 //! Connects a starting daemon to its fleet, and brings its index up to date.
 
 use std::net::SocketAddr;
-use std::ops::RangeInclusive;
 use std::path::Path;
 use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex};
@@ -9,17 +8,21 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use hotcell_api::DEFAULT_TENANT;
-use hotcell_evidence::HostKeys;
-use hotcell_fleet::{Bucket, KvTable, Nats, NatsSettings, PeerIdentity, Queue, Watch};
+use hotcell_fleet::{Bucket, KvTable, Nats, NatsSettings, Queue, Watch};
 use hotcell_guests::HostResources;
 use hotcell_home::config;
 use hotcell_records::{Durability, Records, Table};
 use hotcell_runtime::random_hex;
 use hotcell_sync::KeyedGuard;
 use tokio::net::TcpListener;
+use tokio::sync::watch;
 
-use super::enrollment::{Enrollment, enroll, fetch_secret};
+use super::enrollment::{Enrollment, enroll};
 use super::membership::{Heartbeat, Membership};
+use super::revocations::Revocations;
+use super::rewind::has_rewound;
+use super::rotation::EXPELLED;
+use super::secret::FleetSecret;
 use super::sweep::horizon;
 use super::{Fleet, credentials};
 
@@ -39,10 +42,6 @@ pub struct Joined {
     pub is_rebuilt: bool,
 }
 
-pub(super) fn key_proof(keys: &HostKeys, host: &str, receipt_key: &str) -> String {
-    keys.blind_hash(serde_json::json!(["host", host, receipt_key]).to_string().as_bytes())
-}
-
 /// Rewrites a loopback URL or address so that an emulated host can reach it.
 pub fn reachable_url(url: &str, emulated: bool) -> String {
     if !emulated {
@@ -53,11 +52,11 @@ pub fn reachable_url(url: &str, emulated: bool) -> String {
 }
 
 impl Fleet {
-    /// Joins the configured fleet, and replaces the host's sealing key with the fleet's. Returns
+    /// Joins the configured fleet, and gives the host the fleet's keys. Returns
     /// `None` if no fleet is configured.
-    pub(super) async fn join(host: &mut HostResources) -> Result<Option<Joined>> {
+    pub(super) async fn join(host: &HostResources) -> Result<Option<Joined>> {
         let HostResources { home, config, records, host_keys: keys, emulated, .. } = host;
-        let (home, config, records, emulated) = (&*home, &config.fleet, &*records, *emulated);
+        let (config, emulated) = (&config.fleet, *emulated);
         let reachable_url = |url: &str| reachable_url(url, emulated);
         let enrollment = Enrollment::read(home)?;
         let Some((urls, s3)) = config.services()? else {
@@ -83,6 +82,7 @@ impl Fleet {
             authority: config.nats_ca.as_deref().map(|it| copy(it, "nats_ca")).transpose()?,
             identity: config.nats_tls.as_ref().map(identity).transpose()?,
             replicas: config.replicas,
+            stream_bytes: config.stream_size.map(|size| size.0),
         };
         let (nats, bucket) =
             tokio::try_join!(Nats::connect(settings), Bucket::open(s3, reachable_url))?;
@@ -96,15 +96,19 @@ impl Fleet {
             hotcell_fleet::Result::Ok((rows, hosts, Queue::open(&nats, &tasks, timeout).await?))
         };
         let (rows, hosts, queue) = streams.await.context(
-            "cannot open the fleet's streams; check that most servers are up, the account's rights, and fleet.replicas",
+            "cannot open the fleet's streams; check that most servers are up, the account's rights, fleet.replicas and fleet.stream_size",
         )?;
 
         let enrollment = enroll(home, enrollment, (&hosts, &bucket), records, keys).await?;
-        let secret = fetch_secret(&bucket, &enrollment.fleet).await?;
-        *keys = keys.with_sealing_key(secret.key)?.into();
+        let (read_at, secret) =
+            (Instant::now(), FleetSecret::fetch(&bucket, &enrollment.fleet).await?);
+        ensure!(!secret.expelled.contains(&enrollment.host), EXPELLED);
+        keys.set_fleet_ring(secret.ring.clone());
+        let (revocations, connections) = (Revocations::in_index(records)?, rows.connections());
         let revisions = horizon(&hosts).await?..=rows.last_revision().await?;
-        let mirrored = prepare_index(records, &enrollment, revisions)?;
-        let receipt_key = keys.public_key().to_string();
+        let is_whole = !has_rewound(records, &rows, &hosts).await?;
+        let mirrored =
+            prepare_index(records, &enrollment, |it| is_whole && revisions.contains(&it))?;
         let heartbeat = Heartbeat {
             protocol: PROTOCOL,
             version: env!("CARGO_PKG_VERSION").into(),
@@ -114,8 +118,6 @@ impl Fleet {
             profiles: host.profiles.warm.clone(),
             emulated,
             machine: host.runtime.host_fingerprint.clone(),
-            proof: key_proof(keys, &enrollment.host, &receipt_key),
-            receipt_key,
             capacity: host.admission.capacity(),
             ..Heartbeat::default()
         };
@@ -130,7 +132,13 @@ impl Fleet {
             timeout,
             id: enrollment.fleet,
             bucket,
-            identity: PeerIdentity::new(blake3::derive_key("hotcell peer identity", &secret.key))?,
+            identity: watch::Sender::new(secret.identity()?),
+            secret: Mutex::new((secret.into(), read_at)),
+            writing: Default::default(),
+            revocations,
+            probe_now: Default::default(),
+            checked_connections: connections.into(),
+            failure: Default::default(),
             keys: keys.clone(),
             listener: Mutex::new(Some(listener)),
             heartbeat,
@@ -150,7 +158,9 @@ impl Fleet {
     }
 
     async fn wake(self: &Arc<Self>, is_founder: bool) -> Result<()> {
+        self.members.expel(&self.secret().expelled);
         self.load_work_index()?;
+        self.load_revocations().await?;
         let fleet = self.clone();
         tokio::spawn(async move {
             let note = |entries: Vec<_>| {
@@ -161,7 +171,9 @@ impl Fleet {
         });
         self.hosts.catch_up().await?;
         self.require_compatible_peers()?;
-        self.hosts.reach(self.send(&self.heartbeat).await?).await?;
+        self.hosts.reach(self.send(&self.signed_heartbeat()).await?).await?;
+        // From now on a rotation waits for this host, but one may have just passed it by.
+        self.refresh_secret().await?;
         tokio::spawn(self.clone().send_heartbeats());
 
         let fleet = self.clone();
@@ -221,11 +233,11 @@ async fn listen(config: &config::Fleet, nats: &Nats) -> Result<(TcpListener, Str
 fn prepare_index(
     records: &Records,
     enrollment: &Enrollment,
-    revisions: RangeInclusive<u64>,
+    can_follow: impl Fn(u64) -> bool,
 ) -> Result<Option<u64>> {
     let mut mirrored = records.read_now(|tables| tables.mirrored())?;
-    // The index has missed deletions whose tombstones are gone, or NATS was restored from a backup.
-    if mirrored.is_some_and(|revision| !revisions.contains(&revision)) {
+    // The index has missed deletions whose tombstones are gone, or NATS has lost writes.
+    if mirrored.is_some_and(|revision| !can_follow(revision)) {
         records.write_now(Durability::PowerLoss, |tables| tables.empty_index())?;
         mirrored = None;
     }

@@ -3,7 +3,7 @@
 //! A host is lost once it has been silent for its timeout while our own heartbeats kept coming
 //! back. So clocks are never compared, and a host that is itself cut off declares nobody lost.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Mutex;
 use std::time::{Duration, Instant, SystemTime};
 
@@ -36,6 +36,8 @@ pub struct Heartbeat {
     pub receipt_key: String,
     /// A keyed hash that proves that `receipt_key` comes from a host with the fleet's key.
     pub proof: String,
+    /// The version of the fleet's file in S3 that the host uses.
+    pub secret_version: u64,
     pub capacity: Load,
     pub running: Load,
     pub unpublished: u32,
@@ -84,6 +86,7 @@ struct State {
     hosts: BTreeMap<String, Member>,
     /// The table's entries other than heartbeats.
     entries: HashMap<String, Entry>,
+    expelled: BTreeSet<String>,
     /// The start and end of the latest period in which our heartbeats came back without a gap.
     streak: Option<(Instant, Instant)>,
 }
@@ -106,7 +109,8 @@ impl Membership {
             }
             let earlier = state.hosts.get(name).filter(|it| it.is_alive());
             let lost = earlier.map(|it| it.lost.clone()).unwrap_or_default();
-            if heartbeat.has_left || heartbeat.lost_after.is_some() {
+            if heartbeat.has_left || heartbeat.lost_after.is_some() || state.expelled.contains(name)
+            {
                 lost.cancel();
             }
             state.hosts.insert(
@@ -128,6 +132,13 @@ impl Membership {
         drop(state);
         self.changed.send_replace(());
         true
+    }
+
+    /// These hosts count as lost, whatever they send.
+    pub(super) fn expel(&self, hosts: &BTreeSet<String>) {
+        let mut state = lock(&self.state);
+        state.expelled.clone_from(hosts);
+        hosts.iter().filter_map(|name| state.hosts.get(name)).for_each(|it| it.lost.cancel());
     }
 
     fn judge(&self, state: &mut State, now: Instant) {

@@ -46,7 +46,8 @@ impl Fleet {
         mut row: Option<Row>,
         revision: u64,
     ) -> Result<bool> {
-        let key = key_of(kind, id);
+        self.require_no_rewind().await?;
+        let (key, writing) = (key_of(kind, id), self.begin_write().await?);
         let value = match &mut row {
             Some(row) => Some(bytes::Bytes::from(self.encode(&key, row).await?)),
             None => None,
@@ -56,6 +57,7 @@ impl Fleet {
             // The key's tombstone has been purged, so the key counts as new.
             swapped = self.rows.table.swap(&key, value, 0).await?;
         }
+        drop(writing);
         let expected = revision;
         let (revision, row, is_done) = match swapped {
             Swap::Done(entry) => (entry.revision, row, true),
@@ -158,10 +160,13 @@ impl Fleet {
     }
 
     fn apply(&self, tables: &Tables<'_>, update: Update) -> Result<Option<Change>> {
-        let Update { kind, id, revision, row, is_forced } = update;
+        let Update { kind, id, revision, mut row, is_forced } = update;
         let replica = tables.replica(kind, &id)?;
         if revision <= replica.revision && !is_forced {
             return Ok(None);
+        }
+        if kind == Table::Key && self.revocations.enforce(&id, row.as_mut())? {
+            self.probe_now.notify_one();
         }
         // The echo of our own write must not undo newer local changes.
         let is_echo = row.as_ref().is_some_and(|row| row.writer == self.host) && !is_forced;

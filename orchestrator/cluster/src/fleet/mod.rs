@@ -15,17 +15,21 @@ mod mirror;
 mod objects;
 mod outbox;
 mod queue;
+mod revocations;
+mod rewind;
+mod rotation;
 mod row;
 mod sandboxes;
+mod secret;
 mod startup;
 mod sweep;
 mod usage;
 mod work_index;
 
 use std::collections::{HashMap, HashSet};
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Mutex, OnceLock, Weak};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use hotcell_api::{Code, Error, Result};
 use hotcell_engine::Engine;
@@ -35,12 +39,14 @@ use hotcell_home::Home;
 use hotcell_records::{Records, Tables};
 use hotcell_sync::{KeyedMutex, blocking, lock};
 use tokio::net::TcpListener;
-use tokio::sync::Notify;
+use tokio::sync::{Notify, RwLock, watch};
 
 pub use self::failover::{TaskLocation, TaskWatcher};
 pub use self::joining::reachable_url;
 pub use self::membership::Peer;
 use self::membership::{Heartbeat, Membership};
+use self::revocations::Revocations;
+use self::secret::FleetSecret;
 use self::usage::Account;
 use self::work_index::WorkIndex;
 
@@ -65,7 +71,17 @@ pub struct Fleet {
     id: String,
     bucket: Bucket,
     keys: Arc<HostKeys>,
-    identity: PeerIdentity,
+    /// The fleet's file, and when it was last read.
+    secret: Mutex<(Arc<FleetSecret>, Instant)>,
+    /// Held to read while a record is on its way to NATS.
+    writing: RwLock<()>,
+    identity: watch::Sender<PeerIdentity>,
+    revocations: Revocations,
+    probe_now: Notify,
+    /// The count of connections to NATS when its records were last found whole.
+    checked_connections: AtomicU64,
+    /// Why this daemon cannot go on.
+    failure: watch::Sender<Option<&'static str>>,
     listener: Mutex<Option<TcpListener>>,
     /// The part of this host's heartbeat that never changes.
     heartbeat: Heartbeat,
@@ -95,6 +111,10 @@ impl Fleet {
     ) -> Result<T> {
         let records = self.records.clone();
         blocking(move || records.read_now(look)).await
+    }
+
+    fn give_up(&self, reason: &'static str) {
+        self.failure.send_replace(Some(reason));
     }
 
     fn engine(&self) -> Result<Arc<Engine>> {

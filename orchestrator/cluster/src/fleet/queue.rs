@@ -63,6 +63,7 @@ impl Cluster {
                 .engine
                 .host
                 .host_keys
+                .ring()
                 .blind_hash(serde_json::json!(["task", tenant.id, key]).to_string().as_bytes());
             task.task = format!("t{}", &id[..16]);
         }

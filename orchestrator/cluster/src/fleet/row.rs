@@ -158,14 +158,14 @@ impl Fleet {
     /// Decodes an entry. Returns `None` for a deletion.
     pub(super) async fn decode(&self, entry: &Entry) -> Result<Option<Row>> {
         let Some(value) = &entry.value else { return Ok(None) };
-        let (tenant, digest) = match self.unseal(&entry.key, value)? {
+        let (tenant, digest) = match self.unseal(entry, value).await? {
             Stored::Inline(row) => return Ok(Some(*row)),
             Stored::Spilled { tenant, digest } => (tenant, digest),
         };
         let lost = || Code::ObjectDamaged.because("its file in S3 is missing or damaged");
         let whole =
             self.bucket.get(&file_key(&tenant, &digest)).await?.ok_or_else(lost)?.whole().await?;
-        match self.unseal(&entry.key, &whole)? {
+        match self.unseal(entry, &whole).await? {
             Stored::Inline(mut row) if Digest::of_blob(&whole).hex() == digest => {
                 row.about.spill = Some(digest);
                 Ok(Some(*row))
@@ -176,14 +176,22 @@ impl Fleet {
 
     fn seal(&self, key: &str, stored: &Stored) -> Result<Vec<u8>> {
         let packed = zstd::bulk::compress(&serde_json::to_vec(stored)?, 1)?;
-        Ok([vec![FORMAT], self.keys.seal_bytes(key, packed)?].concat())
+        Ok([vec![FORMAT], self.secret().ring.seal_bytes(key, packed)?].concat())
     }
 
-    fn unseal(&self, key: &str, value: &[u8]) -> Result<Stored> {
+    async fn unseal(&self, entry: &Entry, value: &[u8]) -> Result<Stored> {
         let Some((&FORMAT, sealed)) = value.split_first() else {
             return Err(Code::Conflict.because("a newer Hotcell wrote it; upgrade Hotcell"));
         };
-        let packed = self.keys.unseal_bytes(key, sealed.to_vec())?;
+        let open = || self.secret().ring.unseal_bytes(&entry.key, sealed);
+        let (packed, generation) = match open() {
+            Ok(opened) => opened,
+            // This host may have missed a rotation.
+            Err(_) => self.refresh_secret().await.and_then(|()| Ok(open()?))?,
+        };
+        if !self.secret().allows(generation, entry.revision) {
+            return Err(Code::Untrusted.because("it was written with a key that had been retired"));
+        }
         Ok(serde_json::from_slice(&zstd::decode_all(packed.as_slice())?)?)
     }
 }

@@ -15,8 +15,8 @@ use super::{Cluster, Fleet};
 impl Cluster {
     /// Starts the engine, and also returns the cluster if the host is in a fleet. A failure harms
     /// no guest.
-    pub async fn start(mut host: HostResources) -> anyhow::Result<(Arc<Engine>, Option<Self>)> {
-        let Some(joined) = Fleet::join(&mut host).await? else {
+    pub async fn start(host: HostResources) -> anyhow::Result<(Arc<Engine>, Option<Self>)> {
+        let Some(joined) = Fleet::join(&host).await? else {
             return Ok((Engine::start_local(host)?, None));
         };
         let fleet = joined.fleet.clone();

@@ -23,6 +23,8 @@ use crate::{Policy, Refusal, Rule};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 const GREETING_TIMEOUT: Duration = Duration::from_mins(1);
+/// Short, since the guest may be waiting for a server that it will never reach.
+const FORWARDED_GREETING_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub struct Connection {
     pub proxy: Rc<Proxy>,
@@ -34,6 +36,8 @@ pub struct Connection {
     has_verdict: Cell<bool>,
     is_open: Cell<bool>,
     is_download_only: Cell<bool>,
+    /// The upstream proxy has refused a tunnel, and gets requests of plain HTTP instead.
+    is_forwarded: Cell<bool>,
 }
 
 pub enum ConnectionError {
@@ -60,6 +64,7 @@ pub async fn serve(proxy: Rc<Proxy>, guest: TcpStream, has_room: bool) {
         has_verdict: false.into(),
         is_open: false.into(),
         is_download_only: false.into(),
+        is_forwarded: false.into(),
     };
     if !has_room {
         let rule = format!("the guest has {} connections open", connection.proxy.setup.connections);
@@ -140,6 +145,10 @@ impl Connection {
         self.is_download_only.get()
     }
 
+    pub fn is_forwarded(&self) -> bool {
+        self.is_forwarded.get()
+    }
+
     fn may_stay_open(&self, policy: &Policy) -> Result<(), Refusal> {
         match self.decide(policy)?.download_only && !self.is_download_only() {
             true => Err(Refusal::permanent("its rule has become download-only; connect again")),
@@ -180,7 +189,19 @@ impl Connection {
             ..network("connect")
         });
         self.is_open.set(true);
-        if self.name.is_none() && !rule.download_only {
+        if self.is_forwarded() {
+            let mut seen = Vec::new();
+            let greeting =
+                timeout(FORWARDED_GREETING_TIMEOUT, greeting::read(&mut guest, &mut seen));
+            let has_broker =
+                self.proxy.brokers.as_ref().is_some_and(|it| it.serve(&self.host(), self.port));
+            if !matches!(greeting.await, Ok(Greeting::Http)) || has_broker {
+                let cause = "the upstream proxy answered 403, and lets only plain HTTP through to that port";
+                return Err(ConnectionError::Failed(cause.into()));
+            }
+            guest.unread = seen.into();
+            return bypass::relay(self, guest, upstream).await;
+        } else if self.name.is_none() && !rule.download_only {
             return Ok(tunnel::both_ways(guest, upstream, None).await?);
         }
         let name = &self.host();
@@ -231,7 +252,7 @@ impl Connection {
     async fn dial(&self) -> Result<TcpStream, ConnectionError> {
         let failed = |error: io::Error| ConnectionError::Failed(error.to_string());
         let candidates = match &self.name {
-            Some(_) if self.proxy.setup.upstream_resolves => {
+            Some(name) if self.proxy.setup.uplink.passes_on(name, self.port) => {
                 return self.connect(None).await.map_err(failed);
             }
             Some(name) => self.proxy.resolve(name).await,
@@ -256,7 +277,8 @@ impl Connection {
     async fn connect(&self, address: Option<IpAddr>) -> io::Result<TcpStream> {
         let target = address.map(|address| SocketAddr::new(address, self.port));
         let connect = async {
-            let Some(upstream) = &self.proxy.setup.upstream else {
+            let uplink = &self.proxy.setup.uplink;
+            let Some(upstream) = uplink.proxy_for(self.name.as_deref(), address, self.port) else {
                 return TcpStream::connect(target.as_slice()).await;
             };
             let addresses: Vec<_> = self
@@ -268,14 +290,15 @@ impl Connection {
                 .collect();
             let unreachable =
                 |error| io::Error::other(format!("cannot reach the upstream proxy: {error}"));
-            let mut stream = TcpStream::connect(addresses.as_slice()).await.map_err(unreachable)?;
-            upstream
-                .tunnel(
-                    &mut stream,
-                    &target.map_or_else(|| self.destination(), |target| target.to_string()),
-                )
-                .await
-                .map(|()| stream)
+            let open = async || TcpStream::connect(addresses.as_slice()).await.map_err(unreachable);
+            let mut stream = open().await?;
+            let target = target.map_or_else(|| self.destination(), |target| target.to_string());
+            match upstream.tunnel(&mut stream, &target).await {
+                Err(refusal) if uplink.can_forward_after(&refusal) => {
+                    open().await.inspect(|_| self.is_forwarded.set(true))
+                }
+                tunnelled => tunnelled.map(|()| stream),
+            }
         };
         let stream = timeout(CONNECT_TIMEOUT, connect)
             .await

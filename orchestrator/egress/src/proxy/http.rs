@@ -24,6 +24,7 @@ use super::bypass::Bypass;
 use super::connection::{Connection, ConnectionError};
 use super::requests::RequestRecord;
 use crate::Refusal;
+use crate::upstream::absolute_form;
 
 /// The largest buffer size. hyper starts small, and grows its buffers on a busy connection.
 const BUFFER_BYTES: usize = 512 << 10;
@@ -147,6 +148,12 @@ impl Relay<'_> {
                 brokering::ask_for_a_plain_reply(request.headers_mut());
                 credentials = Some(masker);
             }
+        }
+        if self.connection.is_forwarded() {
+            let Ok(uri) = absolute_form(request.uri(), name, self.connection.port) else {
+                return Ok(self.refuse(Refusal::permanent("its request has no path")));
+            };
+            *request.uri_mut() = uri;
         }
         let is_whole = request.body().is_end_stream();
         let mut sender = self.sender.lock().await;

@@ -55,18 +55,23 @@ impl Sandboxes {
 
     /// Returns the token for all ports of a sandbox, which may be handed to its visitors.
     pub fn visitors_token(&self, sandbox: &str) -> String {
-        self.blind_hash(&json!(["visitors", sandbox]))
+        self.token(&json!(["visitors", sandbox]))
     }
 
     /// Returns a keyed hash, which nobody can compute or check a guess against without the host's
     /// key.
     pub fn blind_hash(&self, value: &Value) -> String {
-        self.host_keys.blind_hash(value.to_string().as_bytes())
+        self.host_keys.ring().blind_hash(value.to_string().as_bytes())
+    }
+
+    /// Like [`Sandboxes::blind_hash`], for a value that a rotation of tokens must change.
+    pub(crate) fn token(&self, value: &Value) -> String {
+        self.host_keys.ring().token(value.to_string().as_bytes())
     }
 
     /// `sandbox` may also be the name of something else that a token can open.
     pub fn access_token_of(&self, actor: &str, sandbox: &str) -> String {
-        format!("{actor}_{}", self.blind_hash(&json!(["pass", actor, sandbox])))
+        format!("{actor}_{}", self.token(&json!(["pass", actor, sandbox])))
     }
 }
 

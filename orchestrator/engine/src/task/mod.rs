@@ -144,7 +144,7 @@ impl Tasks {
                     let name = format!("{} {key}", owner.id);
                     deduplicating = Some(service.deduplicating.lock(&name).await);
                     // The request may hold secrets.
-                    let hash = service.host_keys.blind_hash(&text);
+                    let hash = service.host_keys.ring().blind_hash(&text);
                     if let Some(task) = service.earlier_task(&owner, &key, &hash).await? {
                         let follower = if attach { service.queue.attach(&task) } else { None };
                         return Ok(Submitted { task, follower, is_replay: true });

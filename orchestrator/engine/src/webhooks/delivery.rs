@@ -42,9 +42,9 @@ pub(super) async fn route_to(config: &Config, tenant: &Tenant, url: &str) -> Res
         api_port: config.server.listen.map(|address| address.port()),
         ..Policy::default()
     };
-    let (upstream, upstream_resolves) = (egress.upstream_proxy.clone(), egress.upstream_resolves);
+    let uplink = egress.uplink();
     blocking(move || {
-        let route = Route::check(&policy, url.as_str(), upstream, upstream_resolves);
+        let route = Route::check(&policy, url.as_str(), uplink);
         route.map_err(|why| Code::Forbidden.because(format!("url: {why}")))
     })
     .await
@@ -115,11 +115,14 @@ impl Courier {
     async fn save(&mut self, error: Option<String>) {
         self.record.webhook.error = error;
         let record = self.record.clone();
-        let _ = self
-            .tenant
-            .records()
-            .write(Durability::DaemonCrash, move |it| it.update(&record))
-            .await;
+        let saved = self.tenant.records().write(Durability::DaemonCrash, move |tables| {
+            // A rotation may have encrypted the key again.
+            let stored = tables.find::<WebhookRecord>(&record.tenant, &record.webhook.webhook)?;
+            stored.map_or(Ok(()), |it| {
+                tables.update(&WebhookRecord { sealed_key: it.sealed_key, ..record })
+            })
+        });
+        let _ = saved.await;
     }
 }
 

@@ -204,8 +204,7 @@ impl ProxySupervisor {
             decoy: recorder.decoys.as_ref().map(|it| it.marker.clone()),
             connections: limits.connections,
             bytes_per_second: limits.bytes_per_second.0,
-            upstream: limits.upstream_proxy.clone(),
-            upstream_resolves: limits.upstream_resolves,
+            uplink: limits.uplink(),
         };
         control::send(&mut proxy, &setup).await?;
         let (mut notices, mut line) = (BufReader::new(notices), Vec::new());

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
+use bytesize::ByteSize;
 use hotcell_api::check_name;
 use serde::Deserialize;
 
@@ -20,6 +21,7 @@ pub struct Fleet {
     pub nats_ca: Option<PathBuf>,
     pub nats_tls: Option<Tls>,
     pub replicas: Option<usize>,
+    pub stream_size: Option<ByteSize>,
     pub listen: Option<SocketAddr>,
     pub advertise: Option<String>,
     #[serde(with = "humantime_serde")]
@@ -36,6 +38,7 @@ impl Default for Fleet {
             nats_ca: None,
             nats_tls: None,
             replicas: None,
+            stream_size: None,
             listen: None,
             advertise: None,
             host_timeout: Duration::from_secs(30),
@@ -63,6 +66,8 @@ impl Fleet {
             Duration::from_hours(1),
         )?;
         within("fleet.replicas", self.replicas.unwrap_or(1), 1, 5)?;
+        let least = ByteSize::mib(16);
+        within("fleet.stream_size", self.stream_size.unwrap_or(least), least, ByteSize::pib(1))?;
         let is_address = |address: &String| {
             let is_allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"-.:[]".contains(&byte);
             let has_port = |(host, port): (&str, &str)| {

@@ -85,9 +85,20 @@ pub struct Egress {
     pub bytes_per_second: ByteSize,
     pub upstream_proxy: Option<hotcell_egress::Upstream>,
     pub upstream_resolves: bool,
+    pub upstream_bypass: Vec<hotcell_egress::Rule>,
     pub sets: hotcell_egress::RuleSets,
     /// For the images that the daemon pulls.
     pub registry_mirrors: Vec<hotcell_image::Mirror>,
+}
+
+impl Egress {
+    pub fn uplink(&self) -> hotcell_egress::Uplink {
+        hotcell_egress::Uplink {
+            proxy: self.upstream_proxy.clone(),
+            resolves: self.upstream_resolves,
+            bypass: self.upstream_bypass.clone(),
+        }
+    }
 }
 
 impl Default for Egress {
@@ -98,6 +109,7 @@ impl Default for Egress {
             bytes_per_second: ByteSize::mib(100),
             upstream_proxy: None,
             upstream_resolves: false,
+            upstream_bypass: Vec::new(),
             sets: Default::default(),
             registry_mirrors: Vec::new(),
         }

@@ -132,3 +132,20 @@ fn steering_program(sockets: &OwnedFd) -> [u64; 23] {
         op(0x95, 0, 0, 0, 0),
     ]
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_hosts_own_network_is_never_steered() {
+        let own = rustix::process::getpid();
+        let refusal = namespace_of(own.as_raw_pid(), own, Path::new("/absent")).unwrap_err();
+        assert_eq!(refusal.to_string(), "that is no guest's network");
+        let no_map = File::open("/dev/null").unwrap().into();
+        assert_eq!(
+            accept_bare_addresses(&no_map, None).unwrap_err().to_string(),
+            "that is no socket map"
+        );
+    }
+}

@@ -8,17 +8,20 @@ use std::fs::File;
 use std::os::fd::OwnedFd;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use nix::sched::{CloneFlags, setns, unshare};
 use rustix::fs::{AtFlags, CWD, Mode, mkdirat, unlinkat};
 use rustix::mount::{
-    MountFlags, MountPropagationFlags, MoveMountFlags, OpenTreeFlags, mount, mount_change,
-    move_mount, open_tree,
+    MountFlags, MountPropagationFlags, MoveMountFlags, OpenTreeFlags, UnmountFlags, mount,
+    mount_change, move_mount, open_tree, unmount,
 };
 
 use super::drop::Holder;
 use crate::jail::{RUN_DIR, on_own_thread};
+
+const CLEARING_DELAY: Duration = Duration::from_millis(50);
 
 /// Its namespaces are made at the first use.
 #[derive(Default)]
@@ -32,6 +35,19 @@ struct Namespaces {
     inner: File,
     /// The directory of the mount points, in the outer namespace.
     berths: File,
+}
+
+impl Namespaces {
+    /// Unmounts both copies, and must run on a thread that ends afterwards. An unmount interrupts all
+    /// CPUs, so it comes only when the container has started.
+    fn clear(&self, name: &str) -> Result<()> {
+        std::thread::sleep(CLEARING_DELAY);
+        unshare(CloneFlags::CLONE_FS)?;
+        setns(&self.outer, CloneFlags::CLONE_NEWNS)?;
+        // It fails if the mount has failed.
+        let _ = unmount(format!("{RUN_DIR}/{name}"), UnmountFlags::DETACH);
+        Ok(unlinkat(&self.berths, name, AtFlags::REMOVEDIR)?)
+    }
 }
 
 impl Dock {
@@ -51,10 +67,7 @@ impl Dock {
             let flags = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC;
             Ok(open_tree(CWD, format!("{RUN_DIR}/{name}"), flags)?)
         });
-        // Removing the mount point unmounts both copies. That waits for all CPUs, so nobody waits
-        // for it.
-        std::thread::Builder::new()
-            .spawn(move || unlinkat(&namespaces.berths, name, AtFlags::REMOVEDIR))?;
+        std::thread::Builder::new().spawn(move || namespaces.clear(&name))?;
         locked
     }
 

@@ -122,3 +122,26 @@ fn finish(context: &OwnedFd, is_writable: bool) -> Result<OwnedFd> {
     fsconfig_create(context)?;
     Ok(fsmount(context, FsMountFlags::FSMOUNT_CLOEXEC, attributes)?)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::JailConfig;
+
+    #[test]
+    fn no_directory_of_the_hosts_becomes_a_layer() {
+        let mut ids = Ids::of(&JailConfig::with_overrides(toml::Table::new()).unwrap());
+        let open = || OwnedFd::from(File::open("/etc").unwrap());
+        let refusal = |ids: &Ids, has_upper| {
+            let layers = [open(), open(), open()];
+            Drives::default()
+                .overlay(&open(), &layers, (has_upper, false), ids)
+                .unwrap_err()
+                .to_string()
+        };
+        assert_eq!(refusal(&ids, false), "a layer is not the daemon's");
+        ids.daemon = 0;
+        assert_eq!(refusal(&ids, true), "it is on no container's drive");
+        assert!(Drives::enable_barriers(&open()).is_err());
+    }
+}

@@ -2,6 +2,7 @@
 
 use std::io;
 use std::pin::Pin;
+use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll};
 use std::time::Duration;
 
@@ -13,12 +14,14 @@ use futures_util::{StreamExt, stream};
 use hotcell_api::{Code, Error};
 use hotcell_cluster::{Peer, reachable_url};
 use hotcell_fleet::PeerIdentity;
+use hotcell_sync::lock;
 use http_body_util::{BodyStream, StreamBody};
 use hyper::rt::{Read, ReadBufCursor, Write};
 use hyper_util::client::legacy::Client;
 use hyper_util::client::legacy::connect::{Connected, Connection};
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use tokio::net::TcpStream;
+use tokio::sync::watch;
 use tokio::time::timeout;
 use tokio_rustls::client::TlsStream;
 
@@ -28,19 +31,45 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(Clone)]
 pub struct Peers {
-    client: Client<Connector, Body>,
-    /// For requests that came in HTTP/2, since gRPC does not survive HTTP/1.
-    http2: Client<Connector, Body>,
+    pools: Arc<Mutex<(watch::Receiver<PeerIdentity>, Pools)>>,
+    request_timeout: Duration,
     emulated: bool,
 }
 
-impl Peers {
+struct Pools {
+    http1: Client<Connector, Body>,
+    /// For requests that came in HTTP/2, since gRPC does not survive HTTP/1.
+    http2: Client<Connector, Body>,
+}
+
+impl Pools {
     /// Other hosts close a connection that has idled for `request_timeout`.
-    pub fn new(identity: PeerIdentity, request_timeout: Duration, emulated: bool) -> Self {
+    fn new(identity: &mut watch::Receiver<PeerIdentity>, request_timeout: Duration) -> Self {
+        let connector = Connector(identity.borrow_and_update().clone());
         let mut builder = Client::builder(TokioExecutor::new());
         builder.pool_timer(TokioTimer::new()).pool_idle_timeout(request_timeout / 2);
-        let client = builder.build(Connector(identity.clone()));
-        Self { client, http2: builder.http2_only(true).build(Connector(identity)), emulated }
+        let http1 = builder.build(connector.clone());
+        Self { http1, http2: builder.http2_only(true).build(connector) }
+    }
+}
+
+impl Peers {
+    pub fn new(
+        mut identity: watch::Receiver<PeerIdentity>,
+        request_timeout: Duration,
+        emulated: bool,
+    ) -> Self {
+        let pools = Pools::new(&mut identity, request_timeout);
+        Self { pools: Mutex::new((identity, pools)).into(), request_timeout, emulated }
+    }
+
+    /// A new identity gets new connections, since other hosts are about to close those of the old.
+    fn pool(&self, version: Version) -> Client<Connector, Body> {
+        let (identity, pools) = &mut *lock(&self.pools);
+        if identity.has_changed().unwrap_or(false) {
+            *pools = Pools::new(identity, self.request_timeout);
+        }
+        if version == Version::HTTP_2 { pools.http2.clone() } else { pools.http1.clone() }
     }
 
     /// Sends a request to a peer. The exchange is cut off if the peer is lost.
@@ -56,7 +85,7 @@ impl Peers {
             .path_and_query(target);
         *request.uri_mut() = uri.build().map_err(|error| unreachable(&error))?;
         let client = hyper::upgrade::on(&mut request);
-        let pool = if request.version() == Version::HTTP_2 { &self.http2 } else { &self.client };
+        let pool = self.pool(request.version());
         let answer = peer.lost.run_until_cancelled(pool.request(request)).await;
         let answer = answer.ok_or_else(|| unreachable(&"it is lost"))?;
         let mut response =

@@ -1,8 +1,8 @@
-//! The hosts of a fleet.
+//! The hosts of a fleet, and their keys.
 
 use axum::extract::State;
 use axum::{Extension, Json};
-use hotcell_api::{DrainRequest, Error, Host, HostList};
+use hotcell_api::{DrainRequest, Error, Host, HostList, ReceiptKeys, RotateRequest};
 use hotcell_tenant::Caller;
 
 use super::Reply;
@@ -30,4 +30,33 @@ pub async fn drain_host(
     let fleet =
         app.fleet.as_ref().ok_or_else(|| Error::absent("host", &host, "hotcell host list"))?;
     Ok(Json(fleet.cluster.drain_host(&caller, &host, !request.undo).await?))
+}
+
+/// Expel a host for good, and replace the keys that it knew. Revoke its access to S3 and NATS first.
+#[utoipa::path(
+    post, path = "/v1/hosts/{host}/expel", params(("host" = String, Path)),
+    responses((status = OK, body = Host)),
+)]
+pub async fn expel_host(
+    State(app): State<App>,
+    Extension(caller): Extension<Caller>,
+    Path(host): Path<String>,
+) -> Reply<Host> {
+    let fleet =
+        app.fleet.as_ref().ok_or_else(|| Error::absent("host", &host, "hotcell host list"))?;
+    Ok(Json(fleet.cluster.expel_host(&caller, &host).await?))
+}
+
+/// Replace one of the host's keys. The answer lists the keys of receipts as they are afterwards.
+#[utoipa::path(
+    post, path = "/v1/rotations", request_body = RotateRequest,
+    responses((status = OK, body = ReceiptKeys)),
+)]
+pub async fn rotate_key(
+    State(app): State<App>,
+    Extension(caller): Extension<Caller>,
+    JsonBody(request): JsonBody<RotateRequest>,
+) -> Reply<ReceiptKeys> {
+    app.engine.rotations.rotate(&caller, request.key).await?;
+    Ok(Json(app.engine.evidence.receipt_keys()))
 }

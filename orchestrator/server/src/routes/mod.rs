@@ -195,6 +195,8 @@ impl Table {
                 routes!(tenancy::set_tenant, tenancy::delete_tenant),
                 routes!(daemon::shut_down),
                 routes!(hosts::drain_host),
+                routes!(hosts::expel_host),
+                routes!(hosts::rotate_key),
             ],
         );
         table.described()

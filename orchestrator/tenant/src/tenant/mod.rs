@@ -195,7 +195,7 @@ impl Tenant {
     }
 
     pub fn seal(&self, value: &impl Serialize) -> Result<String> {
-        Ok(self.context.keys.seal(&self.id, serde_json::to_vec(value)?)?)
+        Ok(self.context.keys.ring().seal(&self.id, serde_json::to_vec(value)?)?)
     }
 
     pub fn unseal<T: serde::de::DeserializeOwned>(&self, sealed: &str) -> Result<T> {
@@ -204,7 +204,9 @@ impl Tenant {
                 "a record cannot be decrypted: {error}; restore data/host-keys.json"
             ))
         };
-        Ok(serde_json::from_slice(&self.context.keys.unseal(&self.id, sealed).map_err(lost)?)?)
+        Ok(serde_json::from_slice(
+            &self.context.keys.ring().unseal(&self.id, sealed).map_err(lost)?,
+        )?)
     }
 
     pub fn floor(&self) -> Profile {

@@ -1,15 +1,17 @@
-"""The TypeScript example is checked against the generated types, and run."""
+"""The TypeScript example and a deploy are checked against the generated types, and run."""
 
 import os
 import unittest
 
-from support import CHECKOUT, Case, listen_with_tls, sh
+from support import CHECKOUT, HOME, Case, listen_with_tls, sh
 
 
 class Example(Case):
     def test_it_prints_a_patch_that_applies(self):
         project = self.directory(f"""
             cp {CHECKOUT}/sdk/typescript/*.json {CHECKOUT}/sdk/typescript/*.ts .
+            cp {CHECKOUT}/tests/tests/api/sdk/services.ts .
+            sed -i 's/"example.ts"/&, "services.ts"/' tsconfig.json
             ln -s "$NODE_PATH" node_modules; node_modules/.bin/tsc""")
         repository = self.repository(f"git archive --output {project}/a.tar.gz HEAD")
         os.environ |= listen_with_tls()
@@ -20,6 +22,10 @@ class Example(Case):
         self.assertEqual(sh(f"{run} 'exit 3' container internal || echo $?", project), "3\n")
         refused = sh(f"HOTCELL_KEY=wrong {run} true 2>&1 || true", project)
         self.assertIn("(unauthenticated)", refused)
+
+        sh('NODE_EXTRA_CA_CERTS="$HOTCELL_CA" node build/services.js > headers', project)
+        visit = f"curl --silent --unix-socket {HOME}/run/api.sock --header @headers http://site/"
+        self.assertEqual(sh(visit, project), "one\n")
 
 
 unittest.main()

@@ -150,7 +150,7 @@ impl RunningService {
     }
 
     pub(super) fn token(&self) -> String {
-        self.launcher.sandboxes.blind_hash(&json!(["service", self.id, self.record().token_salt]))
+        self.launcher.sandboxes.token(&json!(["service", self.id, self.record().token_salt]))
     }
 
     pub fn lets_in(&self, token: Option<&str>) -> bool {

@@ -1,0 +1,96 @@
+//! What `/proc` says about the processes of an instance.
+
+use std::fs;
+use std::path::PathBuf;
+
+use crate::Instance;
+
+const DAEMON_UID: &str = "1799999998";
+
+#[derive(Debug, Clone, Copy)]
+pub struct Process(pub i32);
+
+impl Process {
+    pub fn own() -> Self {
+        Self(std::process::id() as i32)
+    }
+
+    /// Empty once the process is gone.
+    fn read(&self, file: &str) -> String {
+        fs::read_to_string(format!("/proc/{}/{file}", self.0)).unwrap_or_default()
+    }
+
+    pub fn command(&self) -> String {
+        self.read("cmdline").replace('\0', " ").trim_end().into()
+    }
+
+    /// A line of its `status`.
+    pub fn field(&self, name: &str) -> String {
+        let status = self.read("status");
+        let value = status.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(':'));
+        value.unwrap_or_default().trim().into()
+    }
+
+    fn user_namespace(&self) -> Option<PathBuf> {
+        fs::read_link(format!("/proc/{}/ns/user", self.0)).ok()
+    }
+
+    /// Whether it has one of root's ids, or lives where a capability counts on the host.
+    fn is_privileged(&self) -> bool {
+        let has_id_0 = |name| self.field(name).split_whitespace().any(|id| id == "0");
+        ["Uid", "Gid", "Groups"].into_iter().any(has_id_0)
+            || self.user_namespace() == Self::own().user_namespace()
+    }
+
+    #[track_caller]
+    pub fn assert_confined(&self) {
+        let fields = ["CapPrm", "NoNewPrivs", "Seccomp"].map(|name| self.field(name));
+        assert_eq!(fields, ["0000000000000000", "1", "2"], "{}", self.command());
+        assert!(!["0", DAEMON_UID].contains(&self.field("Uid").split('\t').next().unwrap()));
+    }
+}
+
+fn all_processes() -> impl Iterator<Item = Process> {
+    fs::read_dir("/proc")
+        .unwrap()
+        .flat_map(|it| it.ok()?.file_name().to_str()?.parse().ok().map(Process))
+}
+
+impl Instance {
+    pub fn warden_pid(&self) -> i32 {
+        let daemon = self.daemon_pid().to_string();
+        all_processes()
+            .find(|it| it.field("PPid") == daemon && it.command() == "hotcell warden")
+            .unwrap()
+            .0
+    }
+}
+
+/// Returns the processes of the instance, which are all in one cgroup but for the warden.
+#[track_caller]
+pub fn assert_only_the_warden_is_root(instance: &Instance) -> Vec<Process> {
+    let (daemon, warden) = (Process(instance.daemon_pid()), Process(instance.warden_pid()));
+    assert_eq!(daemon.field("Uid"), [DAEMON_UID; 4].join("\t"));
+    assert_eq!(daemon.field("NoNewPrivs"), "1");
+    let cgroups = daemon.read("cgroup");
+    let cgroup =
+        cgroups.lines().find_map(|it| it.strip_prefix("0::")?.strip_suffix("daemon")).unwrap();
+    let mut processes =
+        Vec::from_iter(all_processes().filter(|it| it.read("cgroup").contains(cgroup)));
+    processes.push(warden);
+    let privileged =
+        Vec::from_iter(processes.iter().filter(|it| it.is_privileged()).map(Process::command));
+    assert_eq!(privileged, ["hotcell warden"]);
+
+    // Its sockets are the daemon's connections to it, of the type SOCK_SEQPACKET.
+    let unix = warden.read("net/unix");
+    for descriptor in fs::read_dir(format!("/proc/{}/fd", warden.0)).unwrap().flatten() {
+        let target = fs::read_link(descriptor.path()).unwrap_or_default().display().to_string();
+        if let Some(inode) = target.strip_prefix("socket:[") {
+            let line =
+                unix.lines().find(|it| it.ends_with(&format!(" {}", inode.trim_end_matches(']'))));
+            assert_eq!(line.and_then(|it| it.split(' ').nth(4)), Some("0005"), "{target}");
+        }
+    }
+    processes
+}
