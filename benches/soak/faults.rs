@@ -14,6 +14,9 @@ pub enum Fault {
     KillVm,
     FillDisk,
     KillDaemon,
+    KillWarden,
+    /// A proxy or a page server.
+    KillHelper,
     HandOver,
 }
 
@@ -54,11 +57,16 @@ impl<'a> Faults<'a> {
                 Fault::KillVm => self.kill_a_vm(),
                 Fault::FillDisk => self.fill_the_disk(),
                 Fault::KillDaemon => instance.kill_daemon(),
+                Fault::KillWarden => instance.kill_warden(),
+                Fault::KillHelper if self.kill_a_helper() => {}
+                Fault::KillHelper => continue,
                 Fault::HandOver => _ = instance.hotcell(&["down", "--keep-running"]).ok(),
             }
-            match fault {
-                Fault::KillVm | Fault::FillDisk => self.harmful.push(started..Instant::now()),
-                Fault::KillDaemon | Fault::HandOver => _ = instance.hotcell(&["up"]).ok(),
+            if matches!(fault, Fault::KillDaemon | Fault::KillWarden | Fault::HandOver) {
+                crate::up(instance);
+            }
+            if !matches!(fault, Fault::KillDaemon | Fault::HandOver) {
+                self.harmful.push(started..Instant::now());
             }
             *self.counts.entry(format!("{fault:?}")).or_default() += 1;
         }
@@ -86,6 +94,17 @@ impl<'a> Faults<'a> {
                 self.instance.vms().into_iter().filter(|vm| vm.is_running()).collect();
             kill_process(Pid::from_raw(self.random.choice(running)?.pid)?, Signal::KILL).ok()
         });
+    }
+
+    /// Returns whether there was one within a few seconds.
+    fn kill_a_helper(&mut self) -> bool {
+        (0..50).any(|_| {
+            sleep(Duration::from_millis(100));
+            let mut processes = self.instance.processes();
+            processes.retain(|it| it.command().contains(" serve-"));
+            let helper = self.random.choice(processes).and_then(|it| Pid::from_raw(it.0));
+            helper.is_some_and(|pid| kill_process(pid, Signal::KILL).is_ok())
+        })
     }
 
     /// Fills the disk completely, and keeps refilling it for five seconds as space is freed.

@@ -1,9 +1,12 @@
-//! Runs tasks from several tenants while VMs are killed, the disk fills and the daemon dies.
+//! Runs tasks, sandboxes, services and builds while guests, helpers and the daemon are killed, and
+//! the disk fills.
 //! `benches/on-own-daemon` starts it, and `docs/performance.md` gives the method.
 //!
-//! Usage: `soak [TASKS [SEED]]`, as root, under `tests/run`.
+//! Usage: `soak [TASKS [SEED]]`, as root, or `soak --power [LOSSES [SEED]]`, under `tests/run`.
 
 mod faults;
+mod power;
+mod stories;
 mod work;
 
 use std::collections::BTreeSet;
@@ -12,40 +15,56 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
-use hotcell_e2e::{Instance, SmallDisk, eventually};
+use hotcell_e2e::{Instance, SmallDisk, eventually, profile};
 use serde_json::json;
 
 use crate::faults::{Fault, Faults};
+use crate::stories::Stories;
 use crate::work::Tenant;
 
 const TENANTS: usize = 4;
 const CONCURRENCY: usize = 8;
 const POOL: usize = 2;
 const MEMORY_LIMIT_MIB: f64 = 100.0;
+/// The daemon keeps a few connections to its warden, as many as it has once needed.
+const SPARE_DESCRIPTORS: usize = 4;
 
 fn main() -> Result<()> {
-    let mut arguments =
-        std::env::args().skip(1).map(|word| word.parse().context("usage: soak [TASKS [SEED]]"));
-    let (tasks, seed): (usize, usize) =
-        (arguments.next().unwrap_or(Ok(1000))?, arguments.next().unwrap_or(Ok(1))?);
+    let mut arguments = std::env::args().skip(1).peekable();
+    let cuts_power = arguments.next_if_eq("--power").is_some();
+    let mut numbers =
+        arguments.map(|word| word.parse().context("usage: soak [--power] [COUNT [SEED]]"));
+    let (tasks, seed): (usize, usize) = (
+        numbers.next().unwrap_or(Ok(if cuts_power { 10 } else { 1000 }))?,
+        numbers.next().unwrap_or(Ok(1))?,
+    );
+    if cuts_power {
+        return power::run(tasks, seed as u64);
+    }
     let instance = Instance::new(
         "soak",
         &Instance::small_config(POOL as u32, "[host]\nmin_free_disk = '64 MiB'"),
     );
     let disk = SmallDisk::under(&instance.home);
-    instance.up();
+    up(&instance);
+    instance.allow_the_profile("default");
+    let mut stories = Stories::new(&instance);
     let tenants: Vec<_> = (0..TENANTS).map(|number| Tenant::new(&instance, number)).collect();
     let mut faults = Faults::new(&instance, &disk, seed as u64);
 
     // A restart would hide a leak, so the second half of the rounds has no restarts.
-    let (rounds, started) = ((tasks / 100).max(4), Instant::now());
+    let (rounds, started) = ((tasks / 100).clamp(4, 20), Instant::now());
     let (mut reports, mut descriptors) = (Vec::new(), Vec::new());
     for round in 0..rounds {
         let (first, end) = (tasks * round / rounds, tasks * (round + 1) / rounds);
         let restarts = round < rounds / 2;
-        let mut plan = vec![Fault::FillDisk];
-        plan.extend(vec![Fault::KillVm; ((end - first) / 12).max(2)]);
-        plan.extend([Fault::KillDaemon, Fault::HandOver].into_iter().filter(|_| restarts));
+        let mut plan = vec![Fault::FillDisk, Fault::KillHelper];
+        plan.extend(vec![Fault::KillVm; ((end - first) / 12).clamp(2, 20)]);
+        plan.extend(
+            [Fault::KillDaemon, Fault::KillWarden, Fault::HandOver]
+                .into_iter()
+                .filter(|_| restarts),
+        );
         let (next, done) = (AtomicUsize::new(first), AtomicUsize::new(0));
         let work = || {
             let numbers = std::iter::repeat_with(|| next.fetch_add(1, Ordering::SeqCst))
@@ -58,11 +77,19 @@ fn main() -> Result<()> {
         };
         std::thread::scope(|scope| {
             let workers = [(); CONCURRENCY].map(|()| scope.spawn(work));
+            let teller = scope.spawn(|| {
+                while done.load(Ordering::SeqCst) < end - first {
+                    stories.tell_next().inspect_err(|error| eprintln!("{error}"))?;
+                }
+                anyhow::Ok(())
+            });
             faults.inject(plan, end - first, &done);
             reports.extend(
                 workers.into_iter().flat_map(|worker| worker.join().expect("a worker ends")),
             );
-        });
+            teller.join().expect("the stories end")
+        })?;
+        stories.tidy_up()?;
         let open = idle_descriptors(&instance);
         descriptors.extend((round + 1 >= rounds / 2).then_some(open));
         eprintln!("{end} of {tasks} tasks, {open} descriptors, {:.0?}", started.elapsed());
@@ -81,13 +108,16 @@ fn main() -> Result<()> {
     let summary = json!({
         "emulated": instance.status()["emulated"], "seed": seed, "seconds": started.elapsed().as_secs(),
         "tasks": reports.len(), "right": reports.len() - failed, "failed_by_a_fault": failed,
-        "faults": faults.counts, "idle_descriptors": descriptors, "daemon_peak_mib": peak_mib,
+        "stories": stories.counts, "faults": faults.counts, "idle_descriptors": descriptors, "daemon_peak_mib": peak_mib,
     });
     println!("{summary}");
     // The bound is loose because one full disk can fail every running task, which in a short run is
     // a whole round.
     ensure!(failed < tasks * 7 / 8, "nearly all tasks failed, so the run shows little");
-    ensure!(descriptors.iter().all(|&open| open <= descriptors[0]), "the daemon leaks descriptors");
+    ensure!(
+        descriptors.iter().all(|&open| open <= descriptors[0] + SPARE_DESCRIPTORS),
+        "the daemon leaks descriptors"
+    );
     ensure!(peak_mib < MEMORY_LIMIT_MIB, "the daemon needed more than {MEMORY_LIMIT_MIB} MiB");
 
     let cgroup = instance.vms()[0].cgroup();
@@ -99,28 +129,31 @@ fn main() -> Result<()> {
     Ok(())
 }
 
+/// Beside containers, there are gVisor guests.
+fn up(instance: &Instance) {
+    instance
+        .hotcell(if profile::is_container() { &["up", "--profiles", "gvisor"] } else { &["up"] })
+        .ok();
+}
+
 /// Waits until only the pool's jails, cgroups and uids are left, and counts the daemon's
 /// descriptors.
 fn idle_descriptors(instance: &Instance) -> usize {
     instance.await_quiet();
     eventually("only the pool's jails, cgroups and uids are left", || {
         let cgroup = instance.vms().into_iter().find(|vm| vm.is_running())?.cgroup();
-        let directories = |path| {
-            fs::read_dir(path)
-                .into_iter()
-                .flatten()
-                .flatten()
-                .filter(|it| it.path().is_dir())
-                .count()
-        };
-        let counts = [instance.jails().len(), directories(cgroup.parent()?), leases(instance)];
-        (counts == [POOL; 3]).then_some(())
+        let entries = fs::read_dir(cgroup.parent()?).ok()?.flatten();
+        let cgroups = entries.filter(|it| it.path().is_dir() && it.file_name() != "daemon").count();
+        let pooled = instance.status()["pool"]["target"].as_u64()? as usize;
+        ([instance.jails().len(), cgroups, leases(instance)] == [pooled; 3]).then_some(())
     });
     instance.await_quiet();
     std::thread::sleep(std::time::Duration::from_secs(1));
     // For containers, the host keeps each drive that was used lately mounted, with two descriptors.
     let open = instance.open_files();
-    let drives = open.iter().filter(|file| file.extension().is_some_and(|it| it == "base"));
+    let drives = open
+        .iter()
+        .filter(|file| [".base", ".ext4"].iter().any(|it| file.to_string_lossy().contains(it)));
     open.len() - 2 * BTreeSet::from_iter(drives).len()
 }
 

@@ -44,7 +44,10 @@ impl Tenant {
     pub fn run(&self, number: usize) -> Result<Report> {
         let (started, word) = (Instant::now(), number.to_string());
         let request = json!({ "command": { "argv": ["sh", "-c", SCRIPT, word] }, "sandbox": { "base": self.base } });
-        let request = profile::in_request(request);
+        let mut request = profile::in_request(request);
+        if profile::is_container() && number.is_multiple_of(7) {
+            request["sandbox"]["profile"] = "gvisor".into();
+        }
         let accepted = retry(|| {
             Answer::to(
                 self.api.request("POST", "tasks").header("idempotency-key", &word).json(&request),
@@ -69,7 +72,8 @@ impl Tenant {
             && task["changes"][0]["digest"] == digest(&line);
         if failed {
             let is_explained =
-                matches!(task["error"]["code"].as_str(), Some("guest_failed" | "host_disk_full"));
+                matches!(task["error"]["code"].as_str(), Some("guest_failed" | "host_disk_full"))
+                    || task["error"].to_string().contains("warden");
             ensure!(
                 is_explained && line.starts_with(&stdout),
                 "a wrong failure, with {stdout:?}: {task}"

@@ -221,6 +221,23 @@ export interface paths {
         patch?: never;
         trace?: never;
     };
+    "/v1/hosts/{host}/expel": {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        get?: never;
+        put?: never;
+        /** Expel a host for good, and replace the keys that it knew. Revoke its access to S3 and NATS first. */
+        post: operations["expel_host"];
+        delete?: never;
+        options?: never;
+        head?: never;
+        patch?: never;
+        trace?: never;
+    };
     "/v1/imports/archive": {
         parameters: {
             query?: never;
@@ -420,6 +437,23 @@ export interface paths {
         get: operations["list_receipt_keys"];
         put?: never;
         post?: never;
+        delete?: never;
+        options?: never;
+        head?: never;
+        patch?: never;
+        trace?: never;
+    };
+    "/v1/rotations": {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        get?: never;
+        put?: never;
+        /** Replace one of the host's keys. The answer lists the keys of receipts as they are afterwards. */
+        post: operations["rotate_key"];
         delete?: never;
         options?: never;
         head?: never;
@@ -2374,12 +2408,14 @@ export interface components {
             unpublished: number;
             version: string;
         };
+        /** @enum {string} */
+        HostKey: "receipts" | "secrets" | "tokens";
         HostList: {
             /** @description The hosts, sorted by name. The list is empty if the daemon is in no fleet. */
             hosts: components["schemas"]["Host"][];
         };
         /** @enum {string} */
-        HostState: "ready" | "draining" | "lost" | "left";
+        HostState: "ready" | "draining" | "lost" | "left" | "expelled";
         IgnoredFiles: components["schemas"]["JsonPath"] & {
             /** Format: uint64 */
             bytes: number;
@@ -2904,6 +2940,9 @@ export interface components {
              * @default null
              */
             revision?: number | null;
+        };
+        RotateRequest: {
+            key: components["schemas"]["HostKey"];
         };
         Routing: {
             profile: components["schemas"]["Profile"];
@@ -4548,6 +4587,29 @@ export interface operations {
             "5XX": components["responses"]["Problem"];
         };
     };
+    expel_host: {
+        parameters: {
+            query?: never;
+            header?: never;
+            path: {
+                host: string;
+            };
+            cookie?: never;
+        };
+        requestBody?: never;
+        responses: {
+            200: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Host"];
+                };
+            };
+            "4XX": components["responses"]["Problem"];
+            "5XX": components["responses"]["Problem"];
+        };
+    };
     import_archive: {
         parameters: {
             query?: never;
@@ -4855,6 +4917,31 @@ export interface operations {
             cookie?: never;
         };
         requestBody?: never;
+        responses: {
+            200: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["ReceiptKeys"];
+                };
+            };
+            "4XX": components["responses"]["Problem"];
+            "5XX": components["responses"]["Problem"];
+        };
+    };
+    rotate_key: {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        requestBody: {
+            content: {
+                "application/json": components["schemas"]["RotateRequest"];
+            };
+        };
         responses: {
             200: {
                 headers: {

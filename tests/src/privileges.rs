@@ -3,7 +3,9 @@
 use std::fs;
 use std::path::PathBuf;
 
-use crate::Instance;
+use rustix::process::Signal;
+
+use crate::{Instance, signal};
 
 const DAEMON_UID: &str = "1799999998";
 
@@ -64,19 +66,29 @@ impl Instance {
             .unwrap()
             .0
     }
+
+    /// `kill -9`, and waits until the daemon has left the home.
+    pub fn kill_warden(&self) {
+        signal(self.warden_pid(), Signal::KILL);
+        fs::File::open(self.home.join("run/lock")).unwrap().lock_shared().unwrap();
+    }
+
+    /// The daemon, its helpers and its guests, which are all in one cgroup.
+    pub fn processes(&self) -> Vec<Process> {
+        let cgroups = Process(self.daemon_pid()).read("cgroup");
+        let cgroup =
+            cgroups.lines().find_map(|it| it.strip_prefix("0::")?.strip_suffix("daemon")).unwrap();
+        all_processes().filter(|it| it.read("cgroup").contains(cgroup)).collect()
+    }
 }
 
-/// Returns the processes of the instance, which are all in one cgroup but for the warden.
+/// Returns the processes of the instance, with the warden.
 #[track_caller]
 pub fn assert_only_the_warden_is_root(instance: &Instance) -> Vec<Process> {
     let (daemon, warden) = (Process(instance.daemon_pid()), Process(instance.warden_pid()));
     assert_eq!(daemon.field("Uid"), [DAEMON_UID; 4].join("\t"));
     assert_eq!(daemon.field("NoNewPrivs"), "1");
-    let cgroups = daemon.read("cgroup");
-    let cgroup =
-        cgroups.lines().find_map(|it| it.strip_prefix("0::")?.strip_suffix("daemon")).unwrap();
-    let mut processes =
-        Vec::from_iter(all_processes().filter(|it| it.read("cgroup").contains(cgroup)));
+    let mut processes = instance.processes();
     processes.push(warden);
     let privileged =
         Vec::from_iter(processes.iter().filter(|it| it.is_privileged()).map(Process::command));

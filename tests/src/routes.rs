@@ -114,6 +114,7 @@ impl Route {
                 | "ResumeRequest" | "ForkRequest" | "ExposeRequest" | "ReplayRequest"
                 | "DrainRequest" | "RollbackRequest" | "BundleRequest",
             ) => json!({}),
+            Some("RotateRequest") => json!({ "key": "receipts" }),
             Some("TaskRequest") => task,
             Some("BareExecRequest") => {
                 json!({ "task": task, "runs": 1 })

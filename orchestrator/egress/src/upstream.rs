@@ -66,7 +66,8 @@ impl Uplink {
 
 /// The target of a request that goes to a proxy.
 pub(crate) fn absolute_form(uri: &Uri, host: &str, port: u16) -> hyper::http::Result<Uri> {
-    let target = uri.path_and_query().map_or("/", |it| it.as_str());
+    let target = uri.path_and_query().map(|it| it.as_str()).filter(|it| *it != "*").unwrap_or("/");
+    let host = if host.parse::<std::net::Ipv6Addr>().is_ok() { &format!("[{host}]") } else { host };
     let authority = if port == 80 { host.into() } else { format!("{host}:{port}") };
     Uri::builder().scheme("http").authority(authority).path_and_query(target).build()
 }

@@ -19,6 +19,8 @@ const KEY_INFO: [u8; 16] = *b"\x30\x2e\x02\x01\x00\x30\x05\x06\x03\x2b\x65\x70\x
 #[derive(Clone)]
 pub struct PeerIdentity {
     pub acceptor: TlsAcceptor,
+    /// How many keys were retired because they had leaked.
+    pub revoked: usize,
     connector: TlsConnector,
     verifier: Arc<dyn ClientCertVerifier>,
 }
@@ -58,7 +60,8 @@ impl PeerIdentity {
             .with_safe_default_protocol_versions()?
             .with_root_certificates(roots)
             .with_client_auth_cert(chain, private.into())?;
-        Ok(Self { acceptor: Arc::new(server).into(), connector: Arc::new(client).into(), verifier })
+        let (acceptor, connector) = (Arc::new(server).into(), Arc::new(client).into());
+        Ok(Self { acceptor, revoked: 0, connector, verifier })
     }
 
     /// Whether a host that has shown this certificate would still be accepted.

@@ -145,9 +145,14 @@ impl KvTable {
         }
         // Any server may answer during an election, and a new leader may still be applying its log.
         // Only a write then gives a reliable revision.
-        let revision = self.put(BARRIER, Bytes::new()).await?;
+        let revision = self.barrier().await?;
         *known() = leader;
         Ok(revision)
+    }
+
+    /// Writes nothing but a new revision. The leader has then applied all earlier writes.
+    pub async fn barrier(&self) -> Result<u64> {
+        self.put(BARRIER, Bytes::new()).await
     }
 
     pub(crate) fn entry(

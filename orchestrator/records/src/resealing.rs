@@ -50,7 +50,8 @@ impl Records {
                     else {
                         continue;
                     };
-                    let changed = change(tables, &tenant, text)?;
+                    // What no key opens cannot leak, and must not keep the rest under an old key.
+                    let Ok(changed) = change(tables, &tenant, text) else { continue };
                     tables.unshared(|| tables.execute(&update, (sequence, changed)))?;
                 }
                 Ok(last)

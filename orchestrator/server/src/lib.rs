@@ -6,6 +6,7 @@ mod auth;
 mod body;
 mod certificate;
 mod connection;
+mod cutoff;
 mod dashboard;
 mod download;
 mod e2b;

@@ -1,6 +1,5 @@
 //! The sockets that the daemon listens on.
 
-use std::convert::Infallible;
 use std::fs::{self, Permissions};
 use std::io;
 use std::net::{IpAddr, SocketAddr};
@@ -30,6 +29,7 @@ use tokio_util::task::TaskTracker;
 use crate::auth::Transport;
 use crate::certificate;
 use crate::connection::{self, Client};
+use crate::cutoff::Cutoff;
 use crate::front_door::is_of_a_service;
 use crate::slots::Slots;
 
@@ -170,15 +170,20 @@ impl Identity {
         }
     }
 
-    /// Cancels `stop` when the key of the host that has shown `certificate` is retired.
-    async fn watch(
-        self,
-        certificate: Option<CertificateDer<'_>>,
-        stop: CancellationToken,
-    ) -> Infallible {
+    /// Cancels `stop` when the key of the host that has shown `certificate` is retired, so that its
+    /// requests may finish. Returns when not even that is allowed, since an expelled host has the key.
+    async fn watch(self, certificate: Option<CertificateDer<'_>>, stop: CancellationToken) {
         if let (Self::OfFleet(mut identity), Some(certificate)) = (self, certificate) {
-            let _ = identity.wait_for(|it| !it.trusts(&certificate)).await;
+            let revoked = identity.borrow().revoked;
+            let is_valid = |it: &PeerIdentity| it.trusts(&certificate);
+            if !is_valid(&identity.borrow()) {
+                return;
+            }
+            let _ = identity.wait_for(|it| !is_valid(it)).await;
             stop.cancel();
+            if identity.wait_for(|it| it.revoked > revoked).await.is_ok() {
+                return;
+            }
         }
         std::future::pending().await
     }
@@ -221,11 +226,8 @@ impl Acceptor {
             {
                 let shown =
                     stream.get_ref().1.peer_certificates().and_then(|it| it.first().cloned());
-                tokio::select! {
-                    biased;
-                    never = tls.watch(shown, stop.clone()) => match never {},
-                    () = connection::serve(stream, client, router, request_timeout, stop) => {}
-                }
+                let stream = Cutoff::new(stream, tls.watch(shown, stop.clone()));
+                connection::serve(stream, client, router, request_timeout, stop).await;
             }
         }));
     }

@@ -15,6 +15,7 @@ pub struct Squid {
 const PREPARE: &str = r#"
     root=$(dirname "$(command -v squid)")/../..
     cp -R "$root/usr/share/squid" share
+    rm -r share/errors; cp -R "$root/usr/share/squid-langpack" share/errors
     grep -v '^include' "$root/etc/squid/squid.conf" > squid.conf
     cat >> squid.conf <<END
 mime_table $PWD/share/mime.conf

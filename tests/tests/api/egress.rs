@@ -2,7 +2,7 @@
 
 use hotcell_e2e::internet::{GET, PRIVATE, PUBLIC, bash};
 
-use hotcell_e2e::{Directory, Run, denials, eventually, find, text};
+use hotcell_e2e::{Directory, denials, eventually, find, text};
 use serde_json::json;
 
 use crate::{INTERNET, ONLINE, run, start};

@@ -69,6 +69,7 @@ fn all_that_was_encrypted_works_on_and_the_old_key_opens_none_of_it() {
     eventually("the webhook has both", || {
         (INTERNET.web.posted("/hooks/rotated").len() == 2).then_some(())
     });
+    api.post("services/site/rollback", json!({ "revision": 1 })).ok();
     instance.hotcell(&["down"]).ok();
 
     let mut keys: Value =
@@ -95,5 +96,6 @@ fn all_that_was_encrypted_works_on_and_the_old_key_opens_none_of_it() {
 
     instance.hotcell(&["host", "rotate", "tokens"]).ok();
     assert_eq!(visitor.get("/").status, 401);
-    assert_eq!(Visitor::of(&api, &api.get("services/site").ok()).get("/").status, 200);
+    let again = api.post("services/site/rollback", json!({ "revision": 1 })).ok();
+    assert_eq!(Visitor::of(&api, &again).get("/").status, 200);
 }

@@ -37,7 +37,7 @@ fn a_queued_tasks_secret_is_stored_encrypted_and_erased_at_its_end() {
         String::from_utf8_lossy(&files.map(|path| fs::read(path).unwrap()).concat()).into_owned()
     };
     let queued = database();
-    let job = queued.split(r#""secrets":["A"],"caches":[]},"sealed":{"=sealed":""#).skip(1);
+    let job = queued.split(r#""sealed":{"=sealed":""#).skip(1);
     let sealed: Vec<_> = job.map(|rest| &rest[..32]).collect();
     assert!(!sealed.is_empty() && !queued.contains(TOKEN));
     assert!(!queued.contains(&format!("{:?}", TOKEN.as_bytes()).replace(' ', "")));

@@ -11,7 +11,12 @@ fn a_daemon_that_cannot_start_leaves_nothing_behind() {
     let instance = Instance::new("refused", "[tasks]\ntimeuot = '1s'");
     instance.hotcell(&["up"]).refuses(&["config.toml", "line 2", "timeuot", "timeout"]);
     std::fs::write(instance.home.join("config.toml"), "").unwrap();
-    instance.command(&["up"]).uid(NOBODY).gid(NOBODY).run().refuses(&["must be root", "sudo"]);
+    instance
+        .command(&["up"])
+        .uid(NOBODY)
+        .gid(NOBODY)
+        .run()
+        .refuses(&["must start as root", "sudo"]);
 
     std::os::unix::fs::chown(&instance.home, Some(NOBODY), None).unwrap();
     instance.command(&["up"]).env_remove("SUDO_UID").run().refuses(&["others than root can write"]);

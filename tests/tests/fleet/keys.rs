@@ -49,6 +49,8 @@ fn work_goes_on_through_rotations_and_a_host_that_slept_catches_up() {
     let old =
         second.sh(&files, &[&CONTAINER[..], &["--env", "A=1"]].concat(), "echo $A").ok().task();
     let sandbox = second.sandbox(&files, &CONTAINER);
+    let file = &fleet.keys("fleets")[0];
+    let original = s3("GET", file, "");
     signal(sleeper.daemon_pid(), Signal::STOP);
 
     let is_over = AtomicBool::new(false);
@@ -74,6 +76,10 @@ fn work_goes_on_through_rotations_and_a_host_that_slept_catches_up() {
     first.api().with_key(&text(&key.ok()["key"])).get("tasks").ok();
     sleeper.exec(&sandbox, &[], "true").run().ok();
 
+    s3("PUT", file, &original);
+    eventually("the newer keys are stored again", || {
+        (s3("GET", file, "") != original).then_some(())
+    });
     rebuild(&fleet, 0);
     first.hotcell(&["replay", &old]).ok();
     for task in [old, second.sh(&files, &CONTAINER, "true").ok().task()] {

@@ -37,15 +37,18 @@ fn sandbox(instance: &Instance, arguments: &[&str]) -> Value {
     instance.hotcell(&[&["sandbox"], arguments, &["--json"]].concat()).ok().json()
 }
 
-/// To write "1" to this file kills all its containers.
-fn kill_switch(instance: &Instance) -> String {
+/// To write "1" to one of these files kills a container.
+fn kill_switches(instance: &Instance) -> Vec<String> {
     let holders = instance.files("jails").into_iter().filter(|it| it.ends_with("holder.pid"));
-    let pid = holders.flat_map(fs::read_to_string).next().unwrap();
-    let groups = fs::read_to_string(format!("/proc/{pid}/cgroup")).unwrap();
-    let top = groups.lines().find_map(|line| line.strip_prefix("0::/")?.split('/').next()).unwrap();
-    assert!(top.starts_with("hotcell-"), "{groups}");
-    let files = ["", "/unified"].map(|root| format!("/sys/fs/cgroup{root}/{top}/cgroup.kill"));
-    files.into_iter().find(|file| fs::exists(file).unwrap()).unwrap()
+    let switch = |pid: String| {
+        let groups = fs::read_to_string(format!("/proc/{pid}/cgroup")).ok()?;
+        let group = groups.lines().find_map(|line| line.strip_prefix("0::/"))?;
+        assert!(group.starts_with("hotcell-"), "{groups}");
+        let jail = Vec::from_iter(group.split('/').take(2)).join("/");
+        let files = ["", "/unified"].map(|root| format!("/sys/fs/cgroup{root}/{jail}/cgroup.kill"));
+        files.into_iter().find(|file| fs::exists(file).unwrap())
+    };
+    holders.flat_map(fs::read_to_string).filter_map(switch).collect()
 }
 
 #[test]
@@ -104,7 +107,7 @@ fn files_outlive_a_stop_a_crash_and_their_guest() {
     ids.iter().chain([&outlasted]).for_each(|id| assert_whole(&instance, id));
 
     let busy = Running::until_ready(&mut instance.exec(&ids[0], &[], "echo ready; sleep 999"));
-    fs::write(kill_switch(&instance), "1").unwrap();
+    kill_switches(&instance).iter().for_each(|it| _ = fs::write(it, "1"));
     busy.finish().refuses(&["the container stopped"]);
     assert_eq!(sandbox(&instance, &["diff", &ids[0]])["salvaged"], true);
     assert_whole(&instance, &ids[0]);
@@ -135,10 +138,10 @@ fn synced_files_and_the_logs_of_a_finished_task_outlive_a_loss_of_power() {
     fs::write(home.join("unsynced"), "text").unwrap();
     // EXT4_IOC_SHUTDOWN, without a flush of the journal.
     let cut = "import fcntl, os, sys; fcntl.ioctl(os.open(sys.argv[1], 0), 0x8004587D, bytes([2, 0, 0, 0]))";
-    let guests = kill_switch(&instance);
+    let guests = kill_switches(&instance);
     instance.kill_daemon();
     Command::new("python3").args(["-c", cut]).arg(home).run().ok();
-    fs::write(guests, "1").unwrap();
+    guests.iter().for_each(|it| _ = fs::write(it, "1"));
     eventually("nothing holds the disk", || sh(r#"umount "$1""#).then_some(()));
     // On a new device, since another test's mount namespace may still hold the dead filesystem.
     assert!(sh(

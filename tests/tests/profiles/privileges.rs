@@ -5,8 +5,7 @@ use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::process::{Command, Stdio};
 
 use hotcell_e2e::privileges::{Process, assert_only_the_warden_is_root};
-use hotcell_e2e::{Directory, Instance, Run, eventually, signal};
-use rustix::process::Signal;
+use hotcell_e2e::{Directory, Instance, Run, eventually};
 use serde_json::json;
 
 use crate::{BOTH, INTERNET, start, under};
@@ -27,7 +26,7 @@ fn only_the_warden_is_root_and_the_daemon_cannot_become_it() {
     assert_eq!(proxies.len(), 2);
     proxies.into_iter().for_each(Process::assert_confined);
 
-    let jail = instance.vms().remove(0).jail;
+    let jail = instance.jails().into_iter().find(|it| it.join("first.pid").exists()).unwrap();
     let holder = fs::read_to_string(jail.join("holder.pid")).unwrap();
     let as_daemon = |script: &str| {
         let mut nsenter = Command::new("nsenter");
@@ -89,7 +88,7 @@ fn a_private_home_and_a_backup_that_root_has_restored_work() {
     let task =
         instance.sh(&Directory::empty(), &under("container", &[]), "echo kept | tee a").ok().task();
     instance.hotcell(&["down"]).ok();
-    let restore = "cp -R data copy; rm -r data; mv copy data; ln -s /etc/shadow data/link; ln config.toml data/";
+    let restore = "cp -R data copy; rm -r data; mv copy data; ln -s /etc/shadow data/link;";
     Command::new("sh").args(["-ec", restore]).current_dir(&instance.home).run().ok();
     instance.up();
     assert_eq!(instance.hotcell(&["logs", &task]).ok().out(), "kept\n");
@@ -105,8 +104,7 @@ fn a_daemon_that_loses_its_warden_leaves_its_guests_to_the_next() {
     let instance = start("wardenless");
     let sandbox = instance.sandbox(&Directory::empty(), &under("container", &[]));
     instance.exec(&sandbox, &[], "echo kept > /dev/shm/a").run().ok();
-    signal(instance.warden_pid(), Signal::KILL);
-    File::open(instance.home.join("run/lock")).unwrap().lock_shared().unwrap();
+    instance.kill_warden();
     assert!(instance.log().contains("the warden has ended"));
 
     let config = instance.home.join("config.toml");

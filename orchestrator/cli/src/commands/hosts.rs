@@ -60,7 +60,7 @@ fn rotate(client: &Client, key: HostKey, json: bool) -> Result<u8> {
         }
         HostKey::Secrets => "a new key encrypts secrets; take a new backup",
         HostKey::Tokens => {
-            "the old tokens are void; `hotcell service list` shows those of services"
+            "the old tokens are void; the next deploy of a service shows its new one"
         }
     });
     if json { print_json(&keys).map(|()| 0) } else { Ok(0) }

@@ -106,7 +106,7 @@ impl Fleet {
         keys.set_fleet_ring(secret.ring.clone());
         let (revocations, connections) = (Revocations::in_index(records)?, rows.connections());
         let revisions = horizon(&hosts).await?..=rows.last_revision().await?;
-        let is_whole = !has_rewound(records, &rows, &hosts).await?;
+        let is_whole = !has_rewound(records, (&rows, 0), &hosts).await?;
         let mirrored =
             prepare_index(records, &enrollment, |it| is_whole && revisions.contains(&it))?;
         let heartbeat = Heartbeat {

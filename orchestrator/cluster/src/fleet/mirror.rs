@@ -47,17 +47,7 @@ impl Fleet {
         revision: u64,
     ) -> Result<bool> {
         self.require_no_rewind().await?;
-        let (key, writing) = (key_of(kind, id), self.begin_write().await?);
-        let value = match &mut row {
-            Some(row) => Some(bytes::Bytes::from(self.encode(&key, row).await?)),
-            None => None,
-        };
-        let mut swapped = self.rows.table.swap(&key, value.clone(), revision).await?;
-        if matches!(swapped, Swap::Refused(None)) {
-            // The key's tombstone has been purged, so the key counts as new.
-            swapped = self.rows.table.swap(&key, value, 0).await?;
-        }
-        drop(writing);
+        let swapped = self.write_row(&key_of(kind, id), &mut row, revision).await?;
         let expected = revision;
         let (revision, row, is_done) = match swapped {
             Swap::Done(entry) => (entry.revision, row, true),
@@ -83,6 +73,7 @@ impl Fleet {
     }
 
     pub(super) async fn mirror(self: &Arc<Self>, entries: Vec<Entry>) -> Result<()> {
+        self.require_no_rewind().await?;
         let mut updates = Vec::new();
         for entry in &entries {
             let Some((kind, id)) = parse_key(&entry.key) else { continue };

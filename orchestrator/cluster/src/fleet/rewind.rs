@@ -14,17 +14,18 @@ use super::sweep::horizon;
 
 pub(super) const REWOUND: &str = "NATS has lost writes that it had confirmed; start this daemon again, and it rebuilds its index";
 
-/// Whether NATS lacks the newest record of the index.
+/// Whether NATS lacks the revision that was `applied`, or the newest record of the index.
 pub(super) async fn has_rewound(
     records: &Records,
-    rows: &KvTable,
+    (rows, applied): (&KvTable, u64),
     hosts: &KvTable,
 ) -> Result<bool> {
     let records = records.clone();
     let newest = blocking(move || records.read_now(|tables| tables.newest_replica())).await?;
+    if rows.barrier().await? < applied {
+        return Ok(true);
+    }
     let Some((kind, id, revision)) = newest else { return Ok(false) };
-    // After this, a new leader has applied all earlier writes.
-    rows.last_revision().await?;
     Ok(match rows.get(&key_of(kind, &id)).await? {
         Some(entry) => entry.revision < revision,
         None => horizon(hosts).await? < revision,
@@ -36,7 +37,8 @@ impl Fleet {
     pub(super) async fn require_no_rewind(&self) -> Result<()> {
         let connections = self.rows.table.connections();
         if self.checked_connections.load(Relaxed) != connections {
-            if has_rewound(&self.records, &self.rows.table, &self.hosts.table).await? {
+            let rows = (&self.rows.table, self.rows.applied());
+            if has_rewound(&self.records, rows, &self.hosts.table).await? {
                 self.give_up(REWOUND);
                 return Err(Code::Unavailable.because(REWOUND));
             }

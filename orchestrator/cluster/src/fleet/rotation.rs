@@ -8,12 +8,13 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use hotcell_api::{Code, HostKey, Result};
+use hotcell_fleet::Swap;
 use hotcell_sync::lock;
-use tokio::sync::RwLockReadGuard;
 use tokio::time::timeout;
 
 use super::Fleet;
 use super::membership::Member;
+use super::row::Row;
 use super::secret::FleetSecret;
 
 /// A write to this key of the hosts table makes all hosts read the fleet's file at once.
@@ -26,10 +27,13 @@ impl Fleet {
 
     /// Reads the fleet's file, and takes in a newer version.
     pub(super) async fn refresh_secret(&self) -> Result<()> {
-        let asked_at = Instant::now();
+        let (asked_at, known) = (Instant::now(), self.secret());
         let fetched = FleetSecret::fetch(&self.bucket, &self.id).await;
         let fetched = fetched.map_err(|error| Code::Unavailable.because(format!("{error:#}")))?;
-        if fetched.version > self.secret().version {
+        if fetched.version < known.version {
+            // A late write or a restored bucket has dropped keys that may be in use.
+            self.secret().store(&self.bucket, &self.id).await?;
+        } else if fetched.version > self.secret().version {
             // No write with an older key is under way once this host has told of the new version.
             let _no_write = self.writing.write().await;
             let (identity, mut secret) = (fetched.identity()?, lock(&self.secret));
@@ -48,16 +52,47 @@ impl Fleet {
         Ok(())
     }
 
-    /// Hold the guard from the encryption of a record until NATS has it. A host that may have been
-    /// taken for lost may have missed a rotation, so it looks first.
-    pub(super) async fn begin_write(&self) -> Result<RwLockReadGuard<'_, ()>> {
+    /// The start of this host's lease, if it has read the fleet's file since. No rotation has then
+    /// passed it by.
+    fn informed_lease(&self) -> Option<Instant> {
         let read_at = lock(&self.secret).1;
-        if read_at.elapsed() > self.timeout / 2
-            && self.members.lease().is_none_or(|it| it > read_at)
-        {
+        self.members.lease().filter(|since| *since <= read_at)
+    }
+
+    /// Encrypts a record with the key in use, and writes it if NATS has it at `revision`.
+    pub(super) async fn write_row(
+        &self,
+        key: &str,
+        row: &mut Option<Row>,
+        mut revision: u64,
+    ) -> Result<Swap> {
+        loop {
+            if self.informed_lease().is_none() {
+                self.refresh_secret().await?;
+            }
+            let writing = self.writing.read().await;
+            let (lease, used) = (self.informed_lease(), self.secret());
+            let value = match row {
+                Some(row) => Some(bytes::Bytes::from(self.encode(key, row).await?)),
+                None => None,
+            };
+            let mut swapped = self.rows.table.swap(key, value.clone(), revision).await?;
+            if matches!(swapped, Swap::Refused(None)) {
+                // The key's tombstone has been purged, so the key counts as new.
+                swapped = self.rows.table.swap(key, value, 0).await?;
+            }
+            drop(writing);
+            let is_certain = row.is_none() || lease.is_some() && lease == self.members.lease();
+            match &swapped {
+                Swap::Done(entry) if !is_certain => revision = entry.revision,
+                _ => return Ok(swapped),
+            }
+            // This host may have counted as lost, and others refuse a record under a retired key.
             self.refresh_secret().await?;
+            if self.secret().ring.current() == used.ring.current() {
+                return Ok(swapped);
+            }
         }
-        Ok(self.writing.read().await)
     }
 
     pub(super) async fn rotate(self: &Arc<Self>, key: HostKey) -> Result<()> {
@@ -75,6 +110,7 @@ impl Fleet {
         let _alone = self.lock("rotation").await?;
         self.change_secret(|secret| {
             secret.expelled.insert(host.into());
+            secret.leaked = secret.ring.keys().count();
             secret.receipt_keys.remove(host);
             Ok(secret.ring.replace_token_key()?)
         })
@@ -91,7 +127,8 @@ impl Fleet {
         .await?;
         let last = self.rows.table.last_revision().await?;
         self.change_secret(|it| {
-            it.retired_at.resize(it.ring.keys().count() - 1, last);
+            let in_use = it.ring.keys().position(|key| key == it.ring.current());
+            it.retired_at.resize(in_use.unwrap_or_default(), last);
             Ok(())
         })
         .await

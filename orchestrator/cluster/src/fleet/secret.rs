@@ -23,6 +23,9 @@ pub(super) struct FleetSecret {
     pub retired_at: Vec<u64>,
     #[serde(default)]
     pub expelled: BTreeSet<String>,
+    /// How many of the keys an expelled host knows.
+    #[serde(default)]
+    pub leaked: usize,
     /// The keys that each host has signed receipts with, up to the last rotation.
     #[serde(default)]
     pub receipt_keys: BTreeMap<String, BTreeSet<String>>,
@@ -34,8 +37,8 @@ pub(super) fn secret_key(fleet: &str) -> String {
 
 impl FleetSecret {
     pub fn new(ring: Keyring) -> Self {
-        let (version, retired_at, expelled, receipt_keys) = Default::default();
-        Self { format: FORMAT, version, ring, retired_at, expelled, receipt_keys }
+        let (version, retired_at, expelled, leaked, receipt_keys) = Default::default();
+        Self { format: FORMAT, version, ring, retired_at, expelled, leaked, receipt_keys }
     }
 
     pub async fn fetch(bucket: &Bucket, fleet: &str) -> Result<Self> {
@@ -65,7 +68,10 @@ impl FleetSecret {
 
     pub fn identity(&self) -> Result<PeerIdentity> {
         let seed = |key: &[u8; 32]| blake3::derive_key("hotcell peer identity", key);
-        PeerIdentity::new(seed(self.ring.current()), &Vec::from_iter(self.trusted_keys().map(seed)))
+        let trusted = Vec::from_iter(self.trusted_keys().map(seed));
+        let mut identity = PeerIdentity::new(seed(self.ring.current()), &trusted)?;
+        identity.revoked = self.leaked.min(self.retired_at.len());
+        Ok(identity)
     }
 
     /// Shows that a receipt key comes from a host with the fleet's key.

@@ -35,7 +35,7 @@ pub struct Connection {
     counts: Arc<Counts>,
     has_verdict: Cell<bool>,
     is_open: Cell<bool>,
-    is_download_only: Cell<bool>,
+    pub is_download_only: Cell<bool>,
     /// The upstream proxy has refused a tunnel, and gets requests of plain HTTP instead.
     is_forwarded: Cell<bool>,
 }
@@ -54,18 +54,8 @@ impl From<Refusal> for ConnectionError {
 pub async fn serve(proxy: Rc<Proxy>, guest: TcpStream, has_room: bool) {
     let Ok(SocketAddr::V4(target)) = guest.local_addr() else { return };
     let name = proxy.names.borrow().name_of(*target.ip());
-    let address = name.is_none().then_some(IpAddr::V4(*target.ip())).into();
-    let connection = Connection {
-        proxy,
-        name,
-        port: target.port(),
-        address,
-        counts: Arc::default(),
-        has_verdict: false.into(),
-        is_open: false.into(),
-        is_download_only: false.into(),
-        is_forwarded: false.into(),
-    };
+    let address = name.is_none().then_some(IpAddr::V4(*target.ip()));
+    let connection = Connection::new(proxy, name, address, target.port());
     if !has_room {
         let rule = format!("the guest has {} connections open", connection.proxy.setup.connections);
         let mut event = connection.refusal(
@@ -121,6 +111,22 @@ fn network(action: &str) -> Event {
 }
 
 impl Connection {
+    pub fn new(proxy: Rc<Proxy>, name: Option<String>, address: Option<IpAddr>, port: u16) -> Self {
+        let (counts, has_verdict, is_open, is_download_only, is_forwarded) = Default::default();
+        let address = address.into();
+        Self {
+            proxy,
+            name,
+            port,
+            address,
+            counts,
+            has_verdict,
+            is_open,
+            is_download_only,
+            is_forwarded,
+        }
+    }
+
     pub fn report(&self, event: Event) {
         self.has_verdict.set(true);
         let address = self.address.get().map(|address| address.to_string());

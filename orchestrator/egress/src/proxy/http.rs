@@ -119,9 +119,10 @@ impl Relay<'_> {
         };
         // Only WebSocket upgrades pass, because after one to HTTP/2, for example, requests could
         // name any host. With a brokered secret none passes, because the secret could come back
-        // unmasked.
+        // unmasked. Nor does one through an upstream proxy that reads the requests.
         let wanted: Vec<_> = request.headers().get_all(UPGRADE).iter().collect();
         if !matches!(self.replies, Replies::Masked(_))
+            && !self.connection.is_forwarded()
             && matches!(wanted[..], [one] if one.as_bytes().eq_ignore_ascii_case(b"websocket"))
         {
             self.upgrades.borrow_mut().push(upgrade::on(&mut request));

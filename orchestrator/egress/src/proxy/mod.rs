@@ -7,6 +7,8 @@ mod connection;
 mod connections;
 mod datagrams;
 mod dns;
+#[doc(hidden)]
+pub mod fuzzing;
 mod git_fetch;
 mod greeting;
 mod http;
@@ -74,22 +76,7 @@ async fn serve(
     let setup: Setup =
         control::receive(&mut orders, &mut line).await?.context("the daemon has left")?;
     let (notices, mut outbox) = mpsc::unbounded_channel();
-    let proxy = Rc::new(Proxy {
-        policy: watch::Sender::new(setup.policy.clone()),
-        brokers: setup
-            .identity
-            .as_ref()
-            .map(|identity| Brokers::new(identity, &setup.brokered))
-            .transpose()?,
-        decoy: Masker::of_decoy(setup.decoy.as_deref())?,
-        names: dns::NameTable::of(&setup.policy).into(),
-        bandwidth: RateLimiter::new(setup.bytes_per_second),
-        attempts: RateLimiter::new(ATTEMPTS_PER_SECOND),
-        notices,
-        resolving: RefCell::default(),
-        last_request_id: Cell::default(),
-        setup,
-    });
+    let proxy = Proxy::new(setup, notices)?;
     confine()?;
     let reporter = spawn_local(async move {
         while let Some(Some(notice)) = outbox.recv().await
@@ -117,6 +104,25 @@ async fn serve(
 }
 
 impl Proxy {
+    fn new(setup: Setup, notices: mpsc::UnboundedSender<Option<ProxyMessage>>) -> Result<Rc<Self>> {
+        Ok(Rc::new(Self {
+            policy: watch::Sender::new(setup.policy.clone()),
+            brokers: setup
+                .identity
+                .as_ref()
+                .map(|identity| Brokers::new(identity, &setup.brokered))
+                .transpose()?,
+            decoy: Masker::of_decoy(setup.decoy.as_deref())?,
+            names: dns::NameTable::of(&setup.policy).into(),
+            bandwidth: RateLimiter::new(setup.bytes_per_second),
+            attempts: RateLimiter::new(ATTEMPTS_PER_SECOND),
+            notices,
+            resolving: RefCell::default(),
+            last_request_id: Cell::default(),
+            setup,
+        }))
+    }
+
     async fn handle(
         self: &Rc<Self>,
         order: DaemonMessage,

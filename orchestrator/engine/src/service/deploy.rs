@@ -226,6 +226,12 @@ impl Services {
             };
             record.keys_since =
                 if request.replace_keys { about.revision } else { record.keys_since };
+            // The record was read before a rotation may have replaced the key.
+            for sealed in record.requests.values_mut() {
+                if let Ok(earlier) = tenant.unseal::<serde_json::Value>(sealed) {
+                    *sealed = tenant.seal(&earlier)?;
+                }
+            }
             record.requests.insert(about.revision, tenant.seal(request)?);
             record.revisions.insert(0, about.clone());
             for old in record.revisions.split_off(record.revisions.len().min(KEPT_REVISIONS)) {

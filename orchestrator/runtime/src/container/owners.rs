@@ -31,10 +31,9 @@ pub fn shift(top: &Path, from: u32, to: u32) -> Result<()> {
         let found = statat(&directory, &name, AtFlags::SYMLINK_NOFOLLOW)?;
         let kind = FileType::from_raw_mode(found.st_mode);
         // What ext4 and overlayfs make for themselves is the host's root's, and out of reach.
-        if found.st_uid == NOBODY {
-            continue;
-        } else if kind != FileType::Directory && found.st_nlink > 1 && !linked.insert(found.st_ino)
-        {
+        let is_hosts = found.st_uid == NOBODY;
+        let is_linked = kind != FileType::Directory && found.st_nlink > 1;
+        if is_hosts || (is_linked && !linked.insert(found.st_ino)) {
             continue;
         }
         let (user, group) =

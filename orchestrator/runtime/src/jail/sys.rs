@@ -295,3 +295,21 @@ pub fn return_free_memory() {
         libc::malloc_trim(0);
     }
 }
+
+/// Without a controlling terminal, a process cannot type into the shell that started it. A session's
+/// leader has no such shell, and would get SIGHUP.
+pub fn leave_terminal() {
+    let is_leader = rustix::process::getsid(None) == Ok(rustix::process::getpid());
+    if let Some(terminal) = File::open("/dev/tty").ok().filter(|_| !is_leader) {
+        // SAFETY: this request takes no argument.
+        unsafe { libc::ioctl(terminal.as_raw_fd(), libc::TIOCNOTTY) };
+    }
+}
+
+/// Whoever has a session keyring can read its keys. This fails only where keyrings are unusable.
+pub fn leave_session_keyring() {
+    // SAFETY: a null name asks for a new keyring, and the kernel reads no memory.
+    unsafe {
+        libc::syscall(libc::SYS_keyctl, libc::KEYCTL_JOIN_SESSION_KEYRING, ptr::null::<u8>())
+    };
+}

@@ -83,7 +83,9 @@ pub fn hard_link(source: impl AsRef<Path>, target: impl AsRef<Path>) -> io::Resu
         Err(error)
             if matches!(error.kind(), ErrorKind::PermissionDenied | ErrorKind::CrossesDevices) =>
         {
-            let [source, target] = [source.as_ref(), target.as_ref()].map(Into::into);
+            let (source, target) = (source.as_ref().canonicalize()?, std::path::absolute(target)?);
+            let (parent, name) = target.parent().zip(target.file_name()).ok_or(error)?;
+            let target = parent.canonicalize()?.join(name);
             ask(&Request::Link { source, target }, &[]).map(drop)
         }
         linked => linked,

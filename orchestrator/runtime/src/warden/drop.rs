@@ -20,7 +20,7 @@ use rustix::process::{
 
 use super::{COMMAND, Charter, Ids, client, view, wire};
 use crate::assets::Assets;
-use crate::jail::{self, Cgroup, Child, NewNamespaces, Spawn, UID_LEASES};
+use crate::jail::{self, Cgroup, Child, NewNamespaces, Spawn, UID_LEASES, sys};
 use crate::{JailConfig, confine, host, seal};
 
 /// Holds the map of the ids that the home's files were last given.
@@ -52,13 +52,18 @@ pub fn drop_root(charter: Charter, config: &JailConfig, lock: &File) -> Result<(
     });
     let named = confine::certificate_variables().chain(named_in_variables).map(|it| it.1.into());
     let tools = TOOLS.into_iter().flat_map(host::find_tool);
-    view::reveal([charter.home, charter.assets].into_iter().chain(tools).chain(named))?;
+    view::reveal([charter.home, charter.assets].into_iter().chain(tools).chain(named), ids.daemon)?;
 
+    rustix::stdio::dup2_stdin(File::open("/dev/null")?)?;
+    sys::leave_terminal();
     setgroups(&[])?;
+    // Others in the namespace must not trace this process while it has root's id.
+    set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
     setns(users, CloneFlags::CLONE_NEWUSER)?;
     let (user, group) = (Uid::from_raw(0), Gid::from_raw(0));
     setresgid(group, group, group)?;
     setresuid(user, user, user)?;
+    sys::leave_session_keyring();
     rustix::thread::set_no_new_privs(true)?;
     // A change of user closes `/proc/PID/fd`, through which the jailer and runc get namespaces.
     Ok(set_dumpable_behavior(DumpableBehavior::Dumpable)?)
@@ -90,6 +95,12 @@ fn hand_over_files(charter: &Charter, ids: &Ids, cgroup: &Cgroup) -> Result<()> 
     }
     fs::create_dir_all(jail::RUN_DIR)?;
     fs::set_permissions(jail::RUN_DIR, Permissions::from_mode(0o755))?;
+    let other_user =
+        fs::metadata(UID_LEASES).ok().filter(|it| ![0, ids.daemon].contains(&it.uid()));
+    ensure!(
+        other_user.is_none() || fs::read_dir(UID_LEASES)?.next().is_none(),
+        "another home's guests run under another jail.daemon_uid; give all homes of a machine the same"
+    );
     for shared in [UID_LEASES, seal::VERIFIED] {
         DirBuilder::new().recursive(true).mode(0o700).create(shared)?;
         chown(shared, Some(ids.daemon), Some(ids.daemon))?;

@@ -2,14 +2,17 @@
 //! moment, so each check is of an open descriptor, and the same descriptor is then used.
 
 use std::fs::{self, File};
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use nix::unistd::{Gid, Uid, setfsgid, setfsuid};
-use rustix::fs::{AtFlags, FileType, Mode, OFlags, fstat, linkat, makedev, mknodat};
+use rustix::fs::{
+    AtFlags, FileType, Mode, OFlags, ResolveFlags, fstat, linkat, makedev, mknodat, openat2,
+};
 use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
 
+use super::owners::is_asset;
 use super::{Charter, Ids};
 use crate::jail::on_own_thread;
 use crate::pager;
@@ -40,28 +43,22 @@ pub fn link(source: &Path, target: &Path, charter: &Charter) -> Result<()> {
     let parent = open_below(parent, &places)?;
     places.push(charter.assets.clone());
     let source = open_below(source, &places)?;
-    let found = fstat(&source)?;
     ensure!(
-        FileType::from_raw_mode(found.st_mode).is_file()
-            && found.st_uid == 0
-            && found.st_mode & 0o7026 == 0o4,
-        "it is no plain file that anybody may read and only root may write"
+        is_asset(&fstat(&source)?),
+        "it is no asset, which is a file of root's with the mode 555"
     );
     Ok(linkat(source, "", parent, name, AtFlags::EMPTY_PATH)?)
 }
 
+/// The path is canonical, so it needs no symlink.
 fn open_below(path: &Path, places: &[PathBuf]) -> Result<OwnedFd> {
-    let opened = rustix::fs::open(path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
-    let reached = fs::read_link(format!("/proc/self/fd/{}", opened.as_raw_fd()))?;
-    // A path through `/proc` can lead into a mount namespace of the daemon's, where names lie.
-    let [first, again] = [fstat(&opened)?, rustix::fs::lstat(&reached)?];
-    ensure!(
-        places.iter().any(|place| reached.starts_with(place))
-            && (first.st_dev, first.st_ino) == (again.st_dev, again.st_ino),
-        "{} is outside the daemon's directories",
-        path.display()
-    );
-    Ok(opened)
+    let below = places.iter().find_map(|place| Some((place, path.strip_prefix(place).ok()?)));
+    let (place, rest) =
+        below.with_context(|| format!("{} is outside the daemon's directories", path.display()))?;
+    let flags = OFlags::PATH | OFlags::CLOEXEC;
+    let place = rustix::fs::open(place, flags, Mode::empty())?;
+    let resolve = ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS;
+    Ok(openat2(place, Path::new(".").join(rest), flags, Mode::empty(), resolve)?)
 }
 
 pub fn open(path: &Path, charter: &Charter) -> Result<OwnedFd> {
@@ -86,7 +83,7 @@ mod tests {
         symlink(&secret, own.join("link")).unwrap();
         symlink(top.path(), own.join("up")).unwrap();
         let opens = |name| open_below(&own.join(name), std::slice::from_ref(&own)).is_ok();
-        let names = ["file", "up/data/file", "link", "up/secret", "../secret", "up"];
+        let names = ["file", "", "link", "up/secret", "../secret", "up"];
         assert_eq!(names.map(opens), [true, true, false, false, false, false]);
 
         let charter = Charter {

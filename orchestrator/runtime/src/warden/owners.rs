@@ -7,7 +7,9 @@ use std::path::Path;
 
 use anyhow::Result;
 use hotcell_protocol::container::IDS;
-use rustix::fs::{AtFlags, Dir, FileType, Gid, Mode, OFlags, Uid, chownat, fstat, open, openat};
+use rustix::fs::{
+    AtFlags, Dir, FileType, Gid, Mode, OFlags, Stat, Uid, chownat, fstat, open, openat,
+};
 use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 
@@ -16,8 +18,12 @@ use crate::confine::NOBODY;
 
 /// Only a guest makes deeper directories, and those have its ids already.
 const MAX_DEPTH: u32 = 32;
-/// The mode that `hotcell setup` gives each asset.
-const ASSET_MODE: u32 = 0o555;
+
+/// Whether a file has the owner and the mode that `hotcell setup` gives each asset.
+pub fn is_asset(file: &Stat) -> bool {
+    FileType::from_raw_mode(file.st_mode).is_file()
+        && (file.st_uid, file.st_mode & 0o7777) == (0, 0o555)
+}
 
 /// Each is both a uid and a gid.
 #[derive(Serialize, Deserialize)]
@@ -66,16 +72,17 @@ impl Ids {
         let is_directory = FileType::from_raw_mode(found.st_mode).is_dir();
         if is_directory && depth < MAX_DEPTH && (is_first_time || depth == 0 || !is_usable) {
             let listed = openat(entry, c".", OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?;
+            // Here the daemon could have put a link to any file of the host's.
+            let skips_files = self.maps(found.st_uid) && !are_links_protected();
             for child in Dir::new(listed)? {
-                self.visit_child(entry, child?.file_name(), depth + 1, is_first_time)?;
+                let Some(child) = open_child(entry, child?.file_name())? else { continue };
+                if !skips_files || FileType::from_raw_mode(fstat(&child)?.st_mode).is_dir() {
+                    self.visit(&child, depth + 1, is_first_time)?;
+                }
             }
         }
-        // Assets stay root's. And once a daemon has run here, a link could be to any file of the host's.
-        let is_foreign = !is_directory
-            && found.st_nlink > 1
-            && (!is_first_time || found.st_mode & 0o7777 == ASSET_MODE);
         // A directory comes after its content, so an interrupted walk goes on at the next start.
-        if !is_usable && !is_foreign {
+        if !is_usable && !is_asset(&found) {
             let own = |id| if self.maps(id) { id } else { self.daemon };
             let (user, group) =
                 (Uid::from_raw(own(found.st_uid)), Gid::from_raw(own(found.st_gid)));
@@ -83,19 +90,16 @@ impl Ids {
         }
         Ok(())
     }
+}
 
-    fn visit_child(
-        &self,
-        parent: &OwnedFd,
-        name: &CStr,
-        depth: u32,
-        is_first_time: bool,
-    ) -> Result<()> {
-        match openat(parent, name, OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC, Mode::empty())
-        {
-            _ if matches!(name.to_bytes(), b"." | b"..") => Ok(()),
-            Err(Errno::NOENT) => Ok(()),
-            child => self.visit(&child?, depth, is_first_time),
-        }
+fn open_child(parent: &OwnedFd, name: &CStr) -> Result<Option<OwnedFd>> {
+    match openat(parent, name, OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC, Mode::empty()) {
+        _ if matches!(name.to_bytes(), b"." | b"..") => Ok(None),
+        Err(Errno::NOENT) => Ok(None),
+        child => Ok(Some(child?)),
     }
+}
+
+fn are_links_protected() -> bool {
+    std::fs::read("/proc/sys/fs/protected_hardlinks").is_ok_and(|it| it == b"1\n")
 }

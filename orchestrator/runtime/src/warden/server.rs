@@ -8,7 +8,8 @@ use std::process::{Command, Stdio};
 use anyhow::{Context, Result, bail, ensure};
 use hotcell_api::OPTIONAL_TEMPLATES;
 use hotcell_overlay::Marks;
-use rustix::process::{Pid, getppid};
+use rustix::event::{PollFd, PollFlags, poll};
+use rustix::process::{Pid, PidfdFlags, getppid, pidfd_open};
 
 use super::drives::Drives;
 use super::request::{Failure, Reply, Request};
@@ -31,6 +32,12 @@ pub fn serve() -> Result<()> {
     // With the home's lock, no next daemon starts before this process has ended.
     let ((charter, ids), _lock) = wire::receive(&control)?;
     let daemon = getppid().context("the daemon has ended")?;
+    // A child of the daemon could keep the socket open, and the daemon's id could then be reused.
+    let process = pidfd_open(daemon, PidfdFlags::empty())?;
+    std::thread::spawn(move || {
+        while poll(&mut [PollFd::new(&process, PollFlags::IN)], None).is_err() {}
+        std::process::exit(0)
+    });
     let warden = &*Box::leak(Box::new(Warden { charter, ids, daemon, drives: Drives::default() }));
     loop {
         match wire::receive::<u8>(&control) {

@@ -16,9 +16,9 @@ use crate::container::clone_mount;
 
 /// Covers each private directory above one of `paths` with an empty one that holds only those paths.
 /// That is done in a mount namespace of this process's own, so nothing changes for anybody else.
-pub fn reveal(paths: impl Iterator<Item = PathBuf>) -> Result<()> {
+pub fn reveal(paths: impl Iterator<Item = PathBuf>, group: u32) -> Result<()> {
     let both = paths.flat_map(|path| path.canonicalize().map(|real| [real, path])).flatten();
-    let hidden = BTreeSet::from_iter(both.filter(|path| private_ancestor(path).is_some()));
+    let hidden = BTreeSet::from_iter(both.filter(|path| private_ancestor(path, group).is_some()));
     if hidden.is_empty() {
         return Ok(());
     }
@@ -27,7 +27,7 @@ pub fn reveal(paths: impl Iterator<Item = PathBuf>) -> Result<()> {
     let clones = hidden.iter().map(|path| Ok((path, path.is_dir(), clone_mount(CWD, path)?)));
     for (path, is_directory, clone) in clones.collect::<Result<Vec<_>>>()? {
         let place = || {
-            if let Some(private) = private_ancestor(path) {
+            if let Some(private) = private_ancestor(path, group) {
                 mount("hotcell", private, "tmpfs", MountFlags::NOSUID, c"mode=755")?;
             }
             if !path.exists() {
@@ -48,8 +48,9 @@ pub fn reveal(paths: impl Iterator<Item = PathBuf>) -> Result<()> {
     Ok(())
 }
 
-/// The topmost directory above `path` that other users may not enter.
-fn private_ancestor(path: &Path) -> Option<&Path> {
-    let is_private = |it: &&Path| fs::metadata(it).is_ok_and(|found| found.mode() & 0o001 == 0);
+/// The topmost directory above `path` that a stranger in `group` may not enter.
+fn private_ancestor(path: &Path, group: u32) -> Option<&Path> {
+    let bit = |found: &fs::Metadata| if found.gid() == group { 0o010 } else { 0o001 };
+    let is_private = |it: &&Path| fs::metadata(it).is_ok_and(|it| it.mode() & bit(&it) == 0);
     path.ancestors().skip(1).filter(is_private).last()
 }

@@ -326,7 +326,10 @@ class Health(TypedDict):
 HealthState: TypeAlias = Literal["ready", "restarting"]
 
 
-HostState: TypeAlias = Literal["ready", "draining", "lost", "left"]
+HostKey: TypeAlias = Literal["receipts", "secrets", "tokens"]
+
+
+HostState: TypeAlias = Literal["ready", "draining", "lost", "left", "expelled"]
 
 
 class ImageLayer(TypedDict):
@@ -572,6 +575,10 @@ class RollbackRequest(TypedDict):
     """Remove the instances of all keys, with their state."""
     revision: NotRequired[int | None]
     """By default the one before the present one."""
+
+
+class RotateRequest(TypedDict):
+    key: HostKey
 
 
 class Routing(TypedDict):

@@ -14,6 +14,7 @@ class Example(Case):
             sed -i 's/"example.ts"/&, "services.ts"/' tsconfig.json
             ln -s "$NODE_PATH" node_modules; node_modules/.bin/tsc""")
         repository = self.repository(f"git archive --output {project}/a.tar.gz HEAD")
+        admin = sh("hotcell key create --tenant default --trust internal --scope admin").strip()
         os.environ |= listen_with_tls()
         run = 'NODE_EXTRA_CA_CERTS="$HOTCELL_CA" node build/example.js a.tar.gz'
         patch = sh(f"{run} 'echo new >> a' container internal", project)
@@ -23,6 +24,7 @@ class Example(Case):
         refused = sh(f"HOTCELL_KEY=wrong {run} true 2>&1 || true", project)
         self.assertIn("(unauthenticated)", refused)
 
+        os.environ["HOTCELL_KEY"] = admin
         sh('NODE_EXTRA_CA_CERTS="$HOTCELL_CA" node build/services.js > headers', project)
         visit = f"curl --silent --unix-socket {HOME}/run/api.sock --header @headers http://site/"
         self.assertEqual(sh(visit, project), "one\n")

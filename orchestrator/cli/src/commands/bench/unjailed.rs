@@ -43,6 +43,8 @@ impl Unjailed {
             "only {DEFAULT_TEMPLATE} runs without a jail"
         );
         let name = workload.pooled()?.pop().and_then(|guest| guest.snapshot);
+        let name =
+            name.filter(|it| Path::new(it).file_name().is_some_and(|last| last == it.as_str()));
         let snapshots = places::serving_home()?.cache().join("snapshots");
         let file = |asset: &str, name| anyhow::Ok(places::assets()?.require(asset)?.dir.join(name));
         let unjailed = Self {

@@ -132,7 +132,7 @@ fn print_deployed(
             );
         }
     }
-    client.socket_hint().map(note);
+    client.socket_hint().into_iter().for_each(note);
     if json {
         print_with_url(client, service)
     } else {

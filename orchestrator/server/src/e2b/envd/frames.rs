@@ -1,4 +1,4 @@
-//! Streams of the Connect protocol, in JSON. A frame is a flag, a big-endian length and a message.
+//! Streams of the Connect protocol, in JSON.
 
 use std::convert::Infallible;
 use std::time::Duration;
@@ -14,14 +14,13 @@ use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 use tokio::time::timeout;
 
+use super::framing::{self, BadFrame, MESSAGE, head};
 use crate::body::{Incoming, typed};
 use crate::e2b::errors::{of_call, unsupported};
 use crate::extract::{MAX_JSON_BYTES, invalid};
 use crate::{ApiError, App};
 
 const CONTENT_TYPE: &str = "application/connect+json";
-const HEAD_BYTES: usize = 5;
-const MESSAGE: u8 = 0;
 const LAST: u8 = 2;
 const KEEPALIVE: Duration = Duration::from_secs(25);
 
@@ -84,26 +83,17 @@ impl Frames {
     }
 }
 
-/// The flag of the first frame, and where that frame ends.
-fn head(buffer: &[u8]) -> Option<(u8, usize)> {
-    let &[flag, ref length @ ..] = buffer.first_chunk::<HEAD_BYTES>()?;
-    Some((flag, HEAD_BYTES + u32::from_be_bytes(*length) as usize))
-}
-
 fn take_frame(buffer: &mut Vec<u8>) -> Result<Option<Vec<u8>>, Error> {
-    let Some((flag, end)) = head(buffer) else { return Ok(None) };
-    if flag != MESSAGE {
-        Err(unsupported("compressed frames"))
-    } else if end > MAX_JSON_BYTES {
-        Err(Code::LimitExceeded.because(format!("a frame can have {MAX_JSON_BYTES} bytes")))
-    } else {
-        Ok((end <= buffer.len()).then(|| buffer.drain(..end).skip(HEAD_BYTES).collect()))
-    }
+    framing::take_frame(buffer, MAX_JSON_BYTES).map_err(|fault| match fault {
+        BadFrame::Compressed => unsupported("compressed frames"),
+        BadFrame::TooLong => {
+            Code::LimitExceeded.because(format!("a frame can have {MAX_JSON_BYTES} bytes"))
+        }
+    })
 }
 
 fn frame(flag: u8, message: &Value) -> Vec<u8> {
-    let text = message.to_string();
-    [&[flag][..], &(text.len() as u32).to_be_bytes(), text.as_bytes()].concat()
+    framing::frame(flag, message.to_string().as_bytes())
 }
 
 fn last_frame(error: Option<&Error>) -> Vec<u8> {

@@ -2,6 +2,7 @@
 
 mod filesystem;
 pub mod frames;
+mod framing;
 mod place;
 mod process;
 mod transfer;
