@@ -46,7 +46,7 @@ impl<'a> Stories<'a> {
         for id in unended.map(|it| text(&it["sandbox"])) {
             self.remove(&["sandbox", "rm", &id])?;
         }
-        self.hotcell(&["gc", "--max-age", "0s"]).map(drop)
+        self.hotcell(&["gc"]).map(drop)
     }
 
     fn sandbox(&mut self, word: &str) -> Result<()> {

@@ -14,8 +14,9 @@ const SPARE_MEMORY_KIB: u64 = 32 << 10;
 /// The runtime keeps idle threads for ten seconds, and the daemon uses one each second.
 const SPARE_THREADS: u64 = 10;
 /// The three files of the neighbour's store, and two for each image that the host keeps mounted for
-/// a while: its drive, the template that it saves, and the drive of that template's first start.
-const SPARE_DESCRIPTORS: u64 = 3 + 3 * 2;
+/// a while: its drive, the template that it saves, and the drive of that template's first start. And
+/// up to three more idle connections to the warden.
+const SPARE_DESCRIPTORS: u64 = 3 + 3 * 2 + 3;
 const SPARE_DISK_BYTES: u64 = 8 << 20;
 
 /// A figure of `/proc/PID/status`.
