@@ -80,6 +80,23 @@ install_container_runtimes() {
     [[ $(runsc --version 2>/dev/null) =~ 20(2[4-9]|[3-9][0-9])[0-9]{4} ]] || install_backport runsc
 }
 
+install_from_conda_forge() { # PREFIX PACKAGES
+    local installer=${XDG_CACHE_HOME:-$HOME/.cache}/hotcell/rattler-1
+    install_packages python3-venv
+    python3 -m venv "$installer"
+    "$installer/bin/pip" install --quiet py-rattler==0.30.0
+    # Rattler can crash while Python exits.
+    "$installer/bin/python" - "$@" <<'END'
+import asyncio, os, sys, rattler
+async def install():
+    packages = await rattler.solve(["conda-forge"], sys.argv[2:],
+                                   virtual_packages=rattler.VirtualPackage.detect())
+    await rattler.install(packages, sys.argv[1], show_progress=False)
+asyncio.run(install())
+os._exit(0)
+END
+}
+
 # Puts the linters and judges on the PATH. Debian's are only unpacked: to install them would start
 # servers, or replace the system's own busybox.
 install_test_tools() {
@@ -91,21 +108,12 @@ install_test_tools() {
         "$tools/bin/pip" install --quiet mypy==1.18.2 ruff==0.14.0 schemathesis==4.32.5 \
             'securesystemslib[crypto]==1.3.1' e2b==2.68.0 mcp==2.4.1 playwright==1.66.1 \
             blake3==1.0.12 httpx==0.29.0 hatchling==1.33.0 datamodel-code-generator==0.118.0 \
-            standardwebhooks==1.4.2 cmarkgfm==2025.10.22 jsonschema==4.25.1 py-rattler==0.30.0 \
-            pyyaml==6.0.3
+            standardwebhooks==1.4.2 cmarkgfm==2025.10.22 jsonschema==4.25.1 pyyaml==6.0.3
         command -v npm >/dev/null || install_packages npm
         npm install --silent --prefix "$tools" --ignore-scripts e2b@2.52.0 openapi-fetch@0.17.0 \
             openapi-typescript@7.13.0 typescript@5.9.3 @types/node@20.19.0 @microsoft/jest-sarif@1.0.0-beta.0
-        # Debian 12 has neither, so they come from conda-forge. Rattler can crash while Python exits.
-        "$tools/bin/python" - "$tools/conda" <<'END'
-import asyncio, os, sys, rattler
-async def install():
-    packages = await rattler.solve(["conda-forge"], ["actionlint=1.7.12", "cosign=3.0.4"],
-                                   virtual_packages=rattler.VirtualPackage.detect())
-    await rattler.install(packages, sys.argv[1], show_progress=False)
-asyncio.run(install())
-os._exit(0)
-END
+        # Debian 12 has neither.
+        install_from_conda_forge "$tools/conda" actionlint=1.7.12 cosign=3.0.4
         ln -s "$tools"/conda/bin/{actionlint,cosign} "$tools/bin/"
         # E2B's SDK needs a newer Node.js than Debian 12's, and Playwright has brought one.
         [[ $(node --version) =~ ^v(2[0-9]|[3-9][0-9]) ]] ||
@@ -162,6 +170,15 @@ use_current_nats() {
     fi
     PATH=$root/wrapper:$PATH
     say "$(nats-server --version)"
+}
+
+use_current_runc() {
+    local prefix=${XDG_CACHE_HOME:-$HOME/.cache}/hotcell/current-runc
+    install_from_conda_forge "$prefix" runc
+    # Away from its own libraries, which the daemon's user may be unable to reach.
+    install -D "$prefix/bin/runc" "$prefix/alone/runc"
+    PATH=$prefix/alone:$PATH
+    say "$(runc --version)"
 }
 
 # Puts `harbor` and `harness-python` on the PATH. Harbor and Inspect need a newer Python than Debian

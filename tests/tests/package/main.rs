@@ -4,6 +4,7 @@
 mod deb;
 mod machine;
 mod others;
+mod roots;
 
 use std::path::{Path, PathBuf};
 use std::process::Command;

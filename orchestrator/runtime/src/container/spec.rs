@@ -60,7 +60,7 @@ pub fn build(
         .root(root)
         .mounts(mounts(runtime, bind_mounts)?)
         .process(agent_process(runtime, is_for_build)?)
-        .linux(isolation(runtime, first_id, cgroup, network)?)
+        .linux(isolation(first_id, cgroup, network)?)
         .build()?)
 }
 
@@ -126,7 +126,7 @@ fn max_open_files() -> u64 {
     getrlimit(Resource::Nofile).maximum.unwrap_or(u64::MAX).min(65_536)
 }
 
-fn isolation(runtime: OciRuntime, first_id: u32, cgroup: &str, network: &str) -> Result<Linux> {
+fn isolation(first_id: u32, cgroup: &str, network: &str) -> Result<Linux> {
     use LinuxNamespaceType::{Ipc, Mount, Network, Pid, User, Uts};
     let namespace = |kind| LinuxNamespaceBuilder::default().typ(kind);
     let namespaces = [User, Mount, Pid, Ipc, Uts].map(namespace).into_iter();
@@ -140,7 +140,7 @@ fn isolation(runtime: OciRuntime, first_id: u32, cgroup: &str, network: &str) ->
         .gid_mappings([ids])
         .cgroups_path(format!("/{cgroup}"))
         .resources(LinuxResourcesBuilder::default().devices([no_device]).build()?)
-        .rootfs_propagation(if runtime == OciRuntime::Runc { "rslave" } else { "rprivate" })
+        .rootfs_propagation("rprivate")
         .masked_paths(MASKED_IN_PROC.map(in_proc))
         .readonly_paths(READ_ONLY_IN_PROC.map(in_proc))
         .build()?)
@@ -193,7 +193,7 @@ mod tests {
                 "gidMappings": ids,
                 "cgroupsPath": "/a/guest",
                 "resources": { "devices": [{ "allow": false, "access": "rwm" }] },
-                "rootfsPropagation": "rslave",
+                "rootfsPropagation": "rprivate",
                 "maskedPaths": MASKED_IN_PROC.map(|name| format!("/proc/{name}")),
                 "readonlyPaths": READ_ONLY_IN_PROC.map(|name| format!("/proc/{name}")),
             },
