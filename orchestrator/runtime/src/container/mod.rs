@@ -273,7 +273,15 @@ impl Container {
         let mut netlink = self.netlink.take().context("the container has served already")?;
         let (copy, provisions) =
             (attachment.clone(), attachment.provisions.clone().unwrap_or_default());
-        let mounted = self.in_staging(move |staging, runtime| staging.mount_claim(runtime, &copy));
+        let is_running = self.start_config.is_none();
+        let mounted = self.in_staging(move |staging, runtime| {
+            let bind_mounts = staging.mount_claim(runtime, &copy)?;
+            if is_running {
+                let pid = fs::read_to_string(staging.jail.dir().join(FIRST_PROCESS_FILE))?;
+                staging.repeat_in_container(pid.parse()?, &bind_mounts)?;
+            }
+            Ok(bind_mounts)
+        });
         let (bind_mounts, routed) = tokio::join!(mounted, netlink.set_default_gateway(GATEWAY));
         let bind_mounts = routed.and(bind_mounts)?;
         if let Some(start_config) = &mut self.start_config {

@@ -10,10 +10,7 @@ use anyhow::{Context, Result};
 use hotcell_protocol::container::{AGENT_FILE, LINK_DIR, LINK_OWNER};
 use hotcell_protocol::{Access, DriveIdentity, SECRETS_DIR, Slot};
 use rustix::fs::syncfs;
-use rustix::mount::{
-    MountFlags, MountPropagationFlags, UnmountFlags, mount_bind, mount_change, mount_remount,
-    unmount,
-};
+use rustix::mount::{MountFlags, UnmountFlags, mount_bind, mount_remount, unmount};
 
 use super::images::mount_writable;
 use super::owners;
@@ -55,8 +52,6 @@ impl Staging {
         }
         self.overlay(&layers, SCRATCH, ROOT, ROOT_IDS, false)
             .context("cannot mount the root overlay")?;
-        // With shared propagation, later mounts below the root also appear in a running container.
-        mount_change(ROOT, MountPropagationFlags::SHARED)?;
 
         let link = self.directory(LINK, LINK_OWNER)?;
         fs::set_permissions(&link, Permissions::from_mode(0o700))?;
@@ -69,7 +64,6 @@ impl Staging {
         )?;
         // Without a mount of its own here, gVisor would keep /tmp in memory.
         self.attach(&clone_mount(self.find_in_root("/tmp", ROOT_IDS)?, ".")?, "tmp")?;
-        mount_change("tmp", MountPropagationFlags::PRIVATE)?;
         let tmp = BindMount { name: "tmp", path: "/tmp".into(), is_read_only: false };
         Ok(vec![tmp, self.add_bind_mount(LINK, LINK_DIR, ROOT_IDS, false)?])
     }

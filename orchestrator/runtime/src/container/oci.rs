@@ -6,19 +6,15 @@ use std::os::fd::AsRawFd;
 use std::path::Path;
 use std::process::Command;
 
-use anyhow::{Context, Result, ensure};
-use nix::sched::{CloneFlags, setns, unshare};
-use rustix::fs::CWD;
-use rustix::mount::{
-    MountFlags, MountPropagationFlags, MoveMountFlags, mount, mount_bind_recursive, mount_change,
-    move_mount,
-};
+use anyhow::{Result, ensure};
+use nix::sched::{CloneFlags, setns};
+use rustix::mount::{MountFlags, mount, mount_bind_recursive};
 
 use super::mounts::BindMount;
 use super::spec;
-use super::staging::{DIR, ROOT, Staging, helper_cgroup};
+use super::staging::{DIR, Staging, helper_cgroup};
 use crate::host::find_tool;
-use crate::jail::{Console, Network, Spawn, on_own_thread};
+use crate::jail::{Console, Network, Spawn};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum OciRuntime {
@@ -84,25 +80,8 @@ impl OciRuntime {
         let spawn = Spawn { output: Some(&console.0), ..Spawn::default() };
         let status = spawn.start(&command, Some(&helper_cgroup(&staging.jail)))?.wait()?;
         ensure!(status.success(), "{} failed ({status}):\n{}", self.program(), console.tail());
-        let pid = fs::read_to_string("pid")?.trim().parse()?;
-        if self == Self::Runc {
-            receive_later_mounts(pid).context("cannot pass mounts on to the container")?;
-        }
-        Ok(pid)
+        Ok(fs::read_to_string("pid")?.trim().parse()?)
     }
-}
-
-/// Makes the container's root a slave of the staged one, through which a claim's mounts reach it.
-/// `rootfsPropagation` should do that, but many versions of runc leave such a root private.
-fn receive_later_mounts(pid: i32) -> Result<()> {
-    let (staged, namespace) = (File::open(ROOT)?, File::open(format!("/proc/{pid}/ns/mnt"))?);
-    on_own_thread(|| {
-        unshare(CloneFlags::CLONE_FS)?;
-        setns(&namespace, CloneFlags::CLONE_NEWNS)?;
-        let flags = MoveMountFlags::MOVE_MOUNT_SET_GROUP | MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH;
-        move_mount(&staged, "", CWD, "/", flags)?;
-        Ok(mount_change("/", MountPropagationFlags::DOWNSTREAM)?)
-    })
 }
 
 /// Before 2024-08, runsc refuses a network namespace that shows `net.core.rmem_default`, because it

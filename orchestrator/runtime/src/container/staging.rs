@@ -19,6 +19,7 @@ use rustix::mount::{
 };
 
 use super::Images;
+use super::mounts::BindMount;
 use crate::jail::{Cgroup, Jail, Network, NewNamespaces, RUN_DIR, Spawn, on_own_thread};
 use crate::warden::{self, Request};
 
@@ -166,18 +167,33 @@ impl Staging {
         Ok(path)
     }
 
-    /// Bind-mounts the staged directory `name` at `path` in the container, which may be running.
+    /// Bind-mounts the staged directory `name` at `path` in the staged root.
     pub fn bind_into_root(&self, name: &str, path: &str, owner: Ids) -> Result<()> {
-        let flags =
-            MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH | MoveMountFlags::MOVE_MOUNT_T_EMPTY_PATH;
-        Ok(move_mount(clone_mount(CWD, name)?, "", self.find_in_root(path, owner)?, "", flags)?)
+        mount_on(clone_mount(CWD, name)?, self.find_in_root(path, owner)?)
+    }
+
+    /// Repeats bind mounts in the running container of `pid`, and leaves this thread in its namespace.
+    /// They cannot propagate there, since many versions of runc make a container's root private.
+    pub fn repeat_in_container(&self, pid: i32, mounts: &[BindMount]) -> Result<()> {
+        let clones = mounts.iter().map(|it| clone_mount(CWD, it.name));
+        let clones = clones.collect::<Result<Vec<_>>>()?;
+        let namespace = File::open(format!("/proc/{pid}/ns/mnt"))?;
+        let is_ours = self.jail.cgroup().processes().contains(&pid);
+        ensure!(is_ours, "the container has stopped");
+        setns(namespace, CloneFlags::CLONE_NEWNS)?;
+        std::iter::zip(clones, mounts)
+            .try_for_each(|(clone, it)| mount_on(clone, self.find_below("/", &it.path, ROOT_IDS)?))
     }
 
     /// Opens a directory in the container without following symlinks, and makes any that are
     /// missing.
-    pub fn find_in_root(&self, path: &str, (uid, gid): Ids) -> Result<OwnedFd> {
+    pub fn find_in_root(&self, path: &str, owner: Ids) -> Result<OwnedFd> {
+        self.find_below(ROOT, path, owner)
+    }
+
+    fn find_below(&self, root: &str, path: &str, (uid, gid): Ids) -> Result<OwnedFd> {
         let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
-        let (first, mut directory) = (self.jail.uid(), openat(CWD, ROOT, flags, Mode::empty())?);
+        let (first, mut directory) = (self.jail.uid(), openat(CWD, root, flags, Mode::empty())?);
         for name in path.split('/').filter(|name| !name.is_empty()) {
             if mkdirat(&directory, name, Mode::from_raw_mode(0o755)).is_ok() {
                 chownat(
@@ -204,6 +220,11 @@ pub fn clone_mount(parent: impl AsFd, name: impl AsRef<Path>) -> Result<OwnedFd>
         | OpenTreeFlags::OPEN_TREE_CLOEXEC
         | OpenTreeFlags::AT_RECURSIVE;
     Ok(open_tree(parent, name.as_ref(), flags)?)
+}
+
+fn mount_on(mount: OwnedFd, directory: OwnedFd) -> Result<()> {
+    let flags = MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH | MoveMountFlags::MOVE_MOUNT_T_EMPTY_PATH;
+    Ok(move_mount(mount, "", directory, "", flags)?)
 }
 
 /// The cgroup of the holder and of the OCI runtime's own processes.
