@@ -39,8 +39,8 @@ pub fn layer(input: &[u8]) -> bool {
 
 pub fn tar_seeds() -> Vec<Vec<u8>> {
     made_by(&format!(
-        "{FILES}; mkfifo fifo; tar -cSb1 --format=gnu -f ../out/gnu .
-        tar -cSb1 --format=pax --pax-option=SCHILY.xattr.user.a:=b -f ../out/pax ."
+        "{FILES}; rm sparse; mkfifo fifo; tar -cb1 --format=gnu -f ../out/gnu .
+        tar -cb1 --format=pax --pax-option=SCHILY.xattr.user.a:=b -f ../out/pax ."
     ))
 }
 

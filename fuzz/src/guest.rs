@@ -45,7 +45,7 @@ pub fn protocol(input: &[u8]) -> bool {
         }
         has_answer
     };
-    block_on(async { tokio::join!(serve, converse).1 })
+    block_on(async { tokio::join!(biased; serve, converse).1 })
 }
 
 pub fn protocol_seeds() -> Vec<Vec<u8>> {
