@@ -28,6 +28,8 @@ const BASICS: &[c_long] = &[
     SYS_pwrite64, SYS_read, SYS_readv, SYS_restart_syscall, SYS_rt_sigaction, SYS_rt_sigprocmask,
     SYS_rt_sigreturn, SYS_sched_getaffinity, SYS_sched_yield, SYS_sigaltstack, SYS_statx, SYS_time,
     SYS_write, SYS_writev,
+    // Older C libraries make these in place of newer calls.
+    SYS_lstat, SYS_nanosleep, SYS_stat,
 ];
 const OUTPUT_FILES: &[c_long] = &[SYS_fallocate, SYS_fdatasync, SYS_fsync, SYS_ftruncate];
 #[rustfmt::skip]
@@ -39,8 +41,8 @@ const NETWORK: &[c_long] = &[
 #[rustfmt::skip]
 const OWN_FILES_AND_THREADS: &[c_long] = &[
     SYS_dup2, SYS_dup3, SYS_epoll_create1, SYS_eventfd2, SYS_fchmod, SYS_flock, SYS_getcwd,
-    SYS_getdents64, SYS_geteuid, SYS_getuid, SYS_mkdir, SYS_open, SYS_openat, SYS_rename,
-    SYS_renameat, SYS_renameat2, SYS_rseq, SYS_set_robust_list, SYS_socketpair, SYS_uname,
+    SYS_getdents, SYS_getdents64, SYS_geteuid, SYS_getuid, SYS_mkdir, SYS_open, SYS_openat,
+    SYS_rename, SYS_renameat, SYS_renameat2, SYS_rseq, SYS_set_robust_list, SYS_socketpair, SYS_uname,
     SYS_unlink, SYS_unlinkat, SYS_utimensat,
 ];
 

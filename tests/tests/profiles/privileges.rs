@@ -56,6 +56,23 @@ fn only_the_warden_is_root_and_the_daemon_cannot_become_it() {
 }
 
 #[test]
+fn a_daemon_in_the_foreground_cannot_type_into_its_shell() {
+    let instance = Instance::new("foreground", &Instance::small_config(0, CONTAINERS));
+    let mut terminal = Command::new("script");
+    terminal.args(["-qc", "hotcell serve; true", "/dev/null"]).env("HOTCELL_HOME", &instance.home);
+    let mut terminal = terminal.stdin(Stdio::piped()).stdout(Stdio::null()).spawn().unwrap();
+    eventually("it serves", || (instance.hotcell(&["status"]).status == 0).then_some(()));
+    let daemon = instance.daemon_pid().to_string();
+    let has_terminal = |pid: &str| {
+        Command::new("ps").args(["-o", "tty=", pid]).run().ok().out().starts_with("pts/")
+    };
+    let shell = Process(instance.daemon_pid()).field("PPid");
+    assert_eq!([has_terminal(&shell), has_terminal(&daemon)], [true, false]);
+    instance.hotcell(&["down"]).ok();
+    terminal.wait().unwrap();
+}
+
+#[test]
 fn the_parsers_confine_themselves_before_they_read() {
     let directory = Directory::empty();
     File::create(directory.at("layer")).unwrap().set_len(16 << 30).unwrap();

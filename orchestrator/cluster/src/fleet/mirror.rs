@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
+use bytes::Bytes;
 use hotcell_api::{Code, Result};
 use hotcell_engine::{Engine, remove_logs};
 use hotcell_fleet::{Entry, Swap};
@@ -60,6 +61,19 @@ impl Fleet {
         )
         .await?;
         Ok(is_done)
+    }
+
+    pub(super) async fn swap_value(
+        &self,
+        key: &str,
+        value: Option<Bytes>,
+        revision: u64,
+    ) -> Result<Swap> {
+        match self.rows.table.swap(key, value.clone(), revision).await? {
+            // The key's tombstone has been purged, so the key counts as new.
+            Swap::Refused(None) => Ok(self.rows.table.swap(key, value, 0).await?),
+            swapped => Ok(swapped),
+        }
     }
 
     /// Drops a change that this host had no right to make.

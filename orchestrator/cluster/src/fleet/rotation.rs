@@ -76,11 +76,7 @@ impl Fleet {
                 Some(row) => Some(bytes::Bytes::from(self.encode(key, row).await?)),
                 None => None,
             };
-            let mut swapped = self.rows.table.swap(key, value.clone(), revision).await?;
-            if matches!(swapped, Swap::Refused(None)) {
-                // The key's tombstone has been purged, so the key counts as new.
-                swapped = self.rows.table.swap(key, value, 0).await?;
-            }
+            let swapped = self.swap_value(key, value, revision).await?;
             drop(writing);
             let is_certain = row.is_none() || lease.is_some() && lease == self.members.lease();
             match &swapped {

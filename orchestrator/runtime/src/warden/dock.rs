@@ -31,6 +31,8 @@ pub struct Dock {
 }
 
 struct Namespaces {
+    /// The warden's own namespace.
+    home: File,
     outer: File,
     inner: File,
     /// The directory of the mount points, in the outer namespace.
@@ -51,22 +53,25 @@ impl Namespaces {
 }
 
 impl Dock {
-    /// `make` returns a detached mount. It runs on a thread that ends afterwards, and so may enter
-    /// any mount namespace.
-    pub fn lock(&self, make: impl FnOnce() -> Result<OwnedFd> + Send) -> Result<OwnedFd> {
+    /// `make` returns a detached mount, and may enter any mount namespace. It runs on the caller's
+    /// thread, since a task waits for it.
+    pub fn lock(&self, make: impl FnOnce() -> Result<OwnedFd>) -> Result<OwnedFd> {
         let namespaces = self.namespaces().context("cannot make a mount namespace")?;
         let name = self.next_name.fetch_add(1, Ordering::Relaxed).to_string();
-        let Namespaces { outer, inner, berths } = &*namespaces;
+        let Namespaces { home, outer, inner, berths } = &*namespaces;
+        unshare(CloneFlags::CLONE_FS)?;
         mkdirat(berths, &name, Mode::RWXU)?;
-        let locked = on_own_thread(|| {
-            unshare(CloneFlags::CLONE_FS)?;
-            let mount = make()?;
+        let locked = make().and_then(|mount| {
             setns(outer, CloneFlags::CLONE_NEWNS)?;
             move_mount(mount, "", berths, &name, MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH)?;
             setns(inner, CloneFlags::CLONE_NEWNS)?;
             let flags = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC;
             Ok(open_tree(CWD, format!("{RUN_DIR}/{name}"), flags)?)
         });
+        // Root must never follow a path in a namespace that the daemon has arranged.
+        if setns(home, CloneFlags::CLONE_NEWNS).is_err() {
+            std::process::exit(1);
+        }
         std::thread::Builder::new().spawn(move || namespaces.clear(&name))?;
         locked
     }
@@ -76,12 +81,14 @@ impl Dock {
         if let Some(namespaces) = &*made {
             return Ok(namespaces.clone());
         }
+        let home = File::open("/proc/thread-self/ns/mnt")?;
         let namespaces = on_own_thread(|| {
             unshare(CloneFlags::CLONE_NEWNS)?;
             mount_change("/", MountPropagationFlags::DOWNSTREAM | MountPropagationFlags::REC)?;
             mount("dock", RUN_DIR, "tmpfs", MountFlags::empty(), c"mode=700")?;
             mount_change(RUN_DIR, MountPropagationFlags::SHARED)?;
             Ok(Namespaces {
+                home,
                 outer: File::open("/proc/thread-self/ns/mnt")?,
                 inner: File::open(Holder::start()?.file("ns/mnt"))?,
                 berths: File::open(RUN_DIR)?,

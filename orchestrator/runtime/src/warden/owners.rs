@@ -4,6 +4,7 @@ use std::ffi::CStr;
 use std::ops::Range;
 use std::os::fd::OwnedFd;
 use std::path::Path;
+use std::sync::LazyLock;
 
 use anyhow::Result;
 use hotcell_protocol::container::IDS;
@@ -18,6 +19,9 @@ use crate::confine::NOBODY;
 
 /// Only a guest makes deeper directories, and those have its ids already.
 const MAX_DEPTH: u32 = 32;
+static ARE_LINKS_PROTECTED: LazyLock<bool> = LazyLock::new(|| {
+    std::fs::read("/proc/sys/fs/protected_hardlinks").is_ok_and(|it| it == b"1\n")
+});
 
 /// Whether a file has the owner and the mode that `hotcell setup` gives each asset.
 pub fn is_asset(file: &Stat) -> bool {
@@ -73,7 +77,7 @@ impl Ids {
         if is_directory && depth < MAX_DEPTH && (is_first_time || depth == 0 || !is_usable) {
             let listed = openat(entry, c".", OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?;
             // Here the daemon could have put a link to any file of the host's.
-            let skips_files = self.maps(found.st_uid) && !are_links_protected();
+            let skips_files = self.maps(found.st_uid) && !*ARE_LINKS_PROTECTED;
             for child in Dir::new(listed)? {
                 let Some(child) = open_child(entry, child?.file_name())? else { continue };
                 if !skips_files || FileType::from_raw_mode(fstat(&child)?.st_mode).is_dir() {
@@ -98,8 +102,4 @@ fn open_child(parent: &OwnedFd, name: &CStr) -> Result<Option<OwnedFd>> {
         Err(Errno::NOENT) => Ok(None),
         child => Ok(Some(child?)),
     }
-}
-
-fn are_links_protected() -> bool {
-    std::fs::read("/proc/sys/fs/protected_hardlinks").is_ok_and(|it| it == b"1\n")
 }
