@@ -89,4 +89,7 @@ fn seeds_are_accepted_and_no_fault_that_was_found_is_back() {
             run(&fs::read(input).unwrap());
         }
     }
+    let status = fs::read_to_string("/proc/self/status").unwrap();
+    let peak = status.lines().find_map(|it| it.strip_prefix("VmHWM:")?.strip_suffix("kB")).unwrap();
+    assert!(peak.trim().parse::<u32>().unwrap() < 256 << 10, "a small input took {peak} KiB");
 }

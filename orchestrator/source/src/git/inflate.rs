@@ -11,6 +11,10 @@ use gix::odb::pack::{cache, data, index};
 use hotcell_protocol::export::{Entry, Inflated, read_record, write_record};
 
 const DELTA_CACHE_BYTES: usize = 64 << 20;
+/// Memory is taken for the size that an entry claims, so this limits it to a multiple of the pack's.
+/// Deflate shrinks by at most 1,032 to 1, and a delta needs room for its base and its result.
+const MAX_EXPANSION: usize = 4096;
+const MIN_MEMORY_LIMIT: usize = 16 << 20;
 
 /// Writes [`Inflated`] records for each file below `objects`.
 pub fn inflate_objects(mut export: impl Read, out: impl Write) -> io::Result<()> {
@@ -53,7 +57,9 @@ fn inflate_pack(
 ) -> Result<(), Box<dyn Error>> {
     let (mut bytes, mut object) = (Vec::new(), Vec::new());
     content.read_to_end(&mut bytes)?;
-    let pack = data::File::from_data(bytes, Default::default(), hash)?;
+    let limit = bytes.len().saturating_mul(MAX_EXPANSION).max(MIN_MEMORY_LIMIT);
+    let pack =
+        data::File::from_data(bytes, Default::default(), hash)?.with_alloc_limit_bytes(Some(limit));
     let index = index::File::from_data(index, Default::default(), hash)?;
     if index.pack_checksum() != pack.checksum() {
         return Err("the index is another pack's".into());
