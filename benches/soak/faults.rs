@@ -9,6 +9,8 @@ use std::time::{Duration, Instant};
 use hotcell_e2e::{Instance, SmallDisk, eventually};
 use rustix::process::{Pid, Signal, kill_process};
 
+use crate::footprint::{kib, mib};
+
 #[derive(Debug, Clone, Copy)]
 pub enum Fault {
     KillVm,
@@ -78,14 +80,8 @@ impl<'a> Faults<'a> {
 
     /// Returns the highest resident memory of any daemon so far.
     pub fn peak_mib(&mut self) -> f64 {
-        let status =
-            std::fs::read_to_string(format!("/proc/{}/status", self.instance.daemon_pid()))
-                .expect("the daemon lives");
-        let peak = status.lines().find_map(|line| {
-            line.strip_prefix("VmHWM:")?.trim_end_matches("kB").trim().parse().ok()
-        });
-        self.peak_kib = self.peak_kib.max(peak.expect("it has a peak"));
-        (f64::from(self.peak_kib) / 102.4).round() / 10.0
+        self.peak_kib = self.peak_kib.max(kib(self.instance.daemon_pid(), "VmHWM"));
+        mib(self.peak_kib)
     }
 
     fn kill_a_vm(&mut self) {

@@ -5,20 +5,20 @@
 //! Usage: `soak [TASKS [SEED]]`, as root, or `soak --power [LOSSES [SEED]]`, under `tests/run`.
 
 mod faults;
+mod footprint;
 mod power;
 mod stories;
 mod work;
 
-use std::collections::BTreeSet;
-use std::fs;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
-use hotcell_e2e::{Instance, SmallDisk, eventually, profile};
+use hotcell_e2e::{Instance, SmallDisk, profile};
 use serde_json::json;
 
 use crate::faults::{Fault, Faults};
+use crate::footprint::{Footprints, leases};
 use crate::stories::Stories;
 use crate::work::Tenant;
 
@@ -26,8 +26,6 @@ const TENANTS: usize = 4;
 const CONCURRENCY: usize = 8;
 const POOL: usize = 2;
 const MEMORY_LIMIT_MIB: f64 = 100.0;
-/// The daemon keeps a few connections to its warden, as many as it has once needed.
-const SPARE_DESCRIPTORS: usize = 4;
 
 fn main() -> Result<()> {
     let mut arguments = std::env::args().skip(1).peekable();
@@ -54,7 +52,7 @@ fn main() -> Result<()> {
 
     // A restart would hide a leak, so the second half of the rounds has no restarts.
     let (rounds, started) = ((tasks / 100).clamp(4, 20), Instant::now());
-    let (mut reports, mut descriptors) = (Vec::new(), Vec::new());
+    let (mut reports, mut footprints) = (Vec::new(), Footprints::default());
     for round in 0..rounds {
         let (first, end) = (tasks * round / rounds, tasks * (round + 1) / rounds);
         let restarts = round < rounds / 2;
@@ -90,9 +88,11 @@ fn main() -> Result<()> {
             teller.join().expect("the stories end")
         })?;
         stories.tidy_up()?;
-        let open = idle_descriptors(&instance);
-        descriptors.extend((round + 1 >= rounds / 2).then_some(open));
-        eprintln!("{end} of {tasks} tasks, {open} descriptors, {:.0?}", started.elapsed());
+        if restarts {
+            footprints = Footprints::default();
+        }
+        footprints.add(&instance);
+        eprintln!("{end} of {tasks} tasks, {:.0?}: {}", started.elapsed(), footprints.json());
     }
 
     let reports = reports.into_iter().collect::<Result<Vec<_>>>()?;
@@ -108,16 +108,13 @@ fn main() -> Result<()> {
     let summary = json!({
         "emulated": instance.status()["emulated"], "seed": seed, "seconds": started.elapsed().as_secs(),
         "tasks": reports.len(), "right": reports.len() - failed, "failed_by_a_fault": failed,
-        "stories": stories.counts, "faults": faults.counts, "idle_descriptors": descriptors, "daemon_peak_mib": peak_mib,
+        "stories": stories.counts, "faults": faults.counts, "idle": footprints.json(), "daemon_peak_mib": peak_mib,
     });
     println!("{summary}");
     // The bound is loose because one full disk can fail every running task, which in a short run is
     // a whole round.
     ensure!(failed < tasks * 7 / 8, "nearly all tasks failed, so the run shows little");
-    ensure!(
-        descriptors.iter().all(|&open| open <= descriptors[0] + SPARE_DESCRIPTORS),
-        "the daemon leaks descriptors"
-    );
+    footprints.require_flat()?;
     ensure!(peak_mib < MEMORY_LIMIT_MIB, "the daemon needed more than {MEMORY_LIMIT_MIB} MiB");
 
     let cgroup = instance.vms()[0].cgroup();
@@ -134,34 +131,4 @@ fn up(instance: &Instance) {
     instance
         .hotcell(if profile::is_container() { &["up", "--profiles", "gvisor"] } else { &["up"] })
         .ok();
-}
-
-/// Waits until only the pool's jails, cgroups and uids are left, and counts the daemon's
-/// descriptors.
-fn idle_descriptors(instance: &Instance) -> usize {
-    instance.await_quiet();
-    eventually("only the pool's jails, cgroups and uids are left", || {
-        let cgroup = instance.vms().into_iter().find(|vm| vm.is_running())?.cgroup();
-        let entries = fs::read_dir(cgroup.parent()?).ok()?.flatten();
-        let cgroups = entries.filter(|it| it.path().is_dir() && it.file_name() != "daemon").count();
-        let pooled = instance.status()["pool"]["target"].as_u64()? as usize;
-        ([instance.jails().len(), cgroups, leases(instance)] == [pooled; 3]).then_some(())
-    });
-    instance.await_quiet();
-    std::thread::sleep(std::time::Duration::from_secs(1));
-    // For containers, the host keeps each drive that was used lately mounted, with two descriptors.
-    let open = instance.open_files();
-    let drives = open
-        .iter()
-        .filter(|file| [".base", ".ext4"].iter().any(|it| file.to_string_lossy().contains(it)));
-    open.len() - 2 * BTreeSet::from_iter(drives).len()
-}
-
-fn leases(instance: &Instance) -> usize {
-    let leases = fs::read_dir("/run/hotcell/uids").into_iter().flatten().flatten();
-    leases
-        .filter(|lease| {
-            fs::read_link(lease.path()).is_ok_and(|jail| jail.starts_with(&instance.home))
-        })
-        .count()
 }

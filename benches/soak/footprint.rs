@@ -1,0 +1,85 @@
+//! What the daemon and its warden hold when they have nothing to do.
+
+use std::collections::BTreeSet;
+use std::fs;
+
+use anyhow::{Result, ensure};
+use hotcell_e2e::privileges::Process;
+use hotcell_e2e::{Instance, eventually};
+use serde_json::{Value, json};
+
+/// The daemon keeps a few connections to its warden, as many as it has once needed.
+const SPARE_DESCRIPTORS: usize = 4;
+/// Caches fill, and the allocator keeps some of what is freed.
+const SPARE_MIB: f64 = 16.0;
+
+/// One reading for each round since the last restart. Each is of both processes together.
+#[derive(Default)]
+pub struct Footprints {
+    descriptors: Vec<usize>,
+    heap_mib: Vec<f64>,
+}
+
+impl Footprints {
+    pub fn add(&mut self, instance: &Instance) {
+        await_idle(instance);
+        let (daemon, warden) = (instance.daemon_pid(), instance.warden_pid());
+        let of_warden = fs::read_dir(format!("/proc/{warden}/fd")).expect("the warden lives");
+        self.descriptors.push(descriptors(instance) + of_warden.count());
+        self.heap_mib.push(mib(kib(daemon, "RssAnon") + kib(warden, "RssAnon")));
+    }
+
+    pub fn json(&self) -> Value {
+        json!({ "descriptors": self.descriptors, "heap_mib": self.heap_mib })
+    }
+
+    pub fn require_flat(&self) -> Result<()> {
+        let Self { descriptors, heap_mib } = self;
+        // Each connection has a descriptor in both.
+        let most = descriptors[0] + 2 * SPARE_DESCRIPTORS;
+        ensure!(descriptors.iter().all(|&it| it <= most), "descriptors leak");
+        ensure!(heap_mib.iter().all(|&it| it <= heap_mib[0] + SPARE_MIB), "memory leaks");
+        Ok(())
+    }
+}
+
+/// A size in a process's `status`.
+pub fn kib(pid: i32, field: &str) -> u32 {
+    Process(pid).field(field).trim_end_matches(" kB").parse().expect("the process lives")
+}
+
+pub fn mib(kib: u32) -> f64 {
+    (f64::from(kib) / 102.4).round() / 10.0
+}
+
+/// Waits until only the pool's jails, cgroups and uids are left.
+fn await_idle(instance: &Instance) {
+    instance.await_quiet();
+    eventually("only the pool's jails, cgroups and uids are left", || {
+        let cgroup = instance.vms().into_iter().find(|vm| vm.is_running())?.cgroup();
+        let entries = fs::read_dir(cgroup.parent()?).ok()?.flatten();
+        let cgroups = entries.filter(|it| it.path().is_dir() && it.file_name() != "daemon").count();
+        let pooled = instance.status()["pool"]["target"].as_u64()? as usize;
+        ([instance.jails().len(), cgroups, leases(instance)] == [pooled; 3]).then_some(())
+    });
+    instance.await_quiet();
+    std::thread::sleep(std::time::Duration::from_secs(1));
+}
+
+fn descriptors(instance: &Instance) -> usize {
+    // For containers, the host keeps each drive that was used lately mounted, with two descriptors.
+    let open = instance.open_files();
+    let drives = open
+        .iter()
+        .filter(|file| [".base", ".ext4"].iter().any(|it| file.to_string_lossy().contains(it)));
+    open.len() - 2 * BTreeSet::from_iter(drives).len()
+}
+
+pub fn leases(instance: &Instance) -> usize {
+    let leases = fs::read_dir("/run/hotcell/uids").into_iter().flatten().flatten();
+    leases
+        .filter(|lease| {
+            fs::read_link(lease.path()).is_ok_and(|jail| jail.starts_with(&instance.home))
+        })
+        .count()
+}
