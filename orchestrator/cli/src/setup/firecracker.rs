@@ -1,16 +1,19 @@
 //! Firecracker and its jailer: the official release, or the user's own.
 
-use std::fs;
+use std::fs::{self, File};
 use std::os::unix::fs::PermissionsExt;
+use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use hotcell_runtime::assets::{Asset, FIRECRACKER, Stamp};
+use hotcell_runtime::confine::NOBODY;
 use hotcell_runtime::host::run_tool;
 use hotcell_runtime::{fingerprint, remove_path};
 
 use super::asset_builder::{AssetBuilder, AssetSpec, BuildContext, tool};
+use crate::places;
 
 const RELEASE: &str = "v1.18.0";
 pub const RELEASE_SHA256: &str = "1ac8eec866dd5eea14efecf6323e22b23eea24054545338a5b34bc5bca6623cd";
@@ -70,10 +73,7 @@ pub fn outranks(installed: &Stamp, imported: &Stamp) -> bool {
 fn download(build_context: &BuildContext<'_>) -> Result<String> {
     let archive = build_context.download("release.tgz", |partial| {
         let url = format!("{RELEASES_URL}/{RELEASE}/firecracker-{RELEASE}-x86_64.tgz");
-        let mut curl = tool("curl")?;
-        curl.args(["--fail", "--silent", "--show-error", "--location", "--proto", "=https"]);
-        curl.args(["--connect-timeout", "15", "--continue-at", "-", "--output"]);
-        build_context.run(curl.arg(partial).arg(url))
+        fetch(&url, partial)
     })?;
     check_sha256(&archive, RELEASE_SHA256)?;
     build_context.run(
@@ -87,9 +87,21 @@ fn download(build_context: &BuildContext<'_>) -> Result<String> {
     install(build_context, &sources.collect::<Result<Vec<_>>>()?, None)
 }
 
+/// Continues a download. Root leaves that to `nobody`, since curl parses what the network sends.
+fn fetch(url: &str, partial: &Path) -> Result<()> {
+    let (mut curl, file) =
+        (tool("curl")?, File::options().create(true).append(true).open(partial)?);
+    curl.args(["--fail", "--silent", "--show-error", "--location", "--proto", "=https"]);
+    curl.args(["--connect-timeout", "15", "--continue-at", &file.metadata()?.len().to_string()]);
+    if places::is_root() {
+        curl.uid(NOBODY).gid(NOBODY);
+    }
+    run_tool(curl.arg(url).stdout(file)).map(drop)
+}
+
 /// Verifies a download. A bad file is removed, so that the next attempt downloads it again.
 fn check_sha256(path: &Path, expected: &str) -> Result<()> {
-    let printed = run_tool(tool("sha256sum")?.stdin(fs::File::open(path)?))?;
+    let printed = run_tool(tool("sha256sum")?.stdin(File::open(path)?))?;
     if !printed.starts_with(expected.as_bytes()) {
         remove_path(path)?;
         bail!("the download does not have the SHA-256 {expected}, so it was removed; try again");
