@@ -160,8 +160,9 @@ use_current_nats() {
     local root=${XDG_CACHE_HOME:-$HOME/.cache}/hotcell/current-nats-1
     if [ ! -e "$root/complete" ]; then
         rm -rf "$root"
+        # The index of testing expires after a week, and a mirror's copy may be older.
         mmdebstrap --quiet --mode=chrootless --skip=check/chrootless --variant=extract \
-            --include=nats-server testing "$root"
+            --aptopt='Acquire::Check-Valid-Until "false"' --include=nats-server testing "$root"
         mkdir -p "$root/wrapper"
         printf '#!/bin/sh\nexec %q --library-path %q %q "$@"\n' "$root"/usr/lib/x86_64-linux-gnu{/ld-linux-x86-64.so.2,} \
             "$root/usr/sbin/nats-server" >"$root/wrapper/nats-server"
@@ -172,12 +173,13 @@ use_current_nats() {
     say "$(nats-server --version)"
 }
 
+# For a subshell, whose end removes it. It is not in the cache, which the daemon's user may not reach.
 use_current_runc() {
-    local prefix=${XDG_CACHE_HOME:-$HOME/.cache}/hotcell/current-runc
-    install_from_conda_forge "$prefix" runc
-    # Away from its own libraries, which the daemon's user may be unable to reach.
-    install -D "$prefix/bin/runc" "$prefix/alone/runc"
-    PATH=$prefix/alone:$PATH
+    runc_prefix=$(mktemp -d)
+    trap 'rm -rf "$runc_prefix"' EXIT
+    install_from_conda_forge "$runc_prefix" runc
+    chmod a+rx "$runc_prefix"
+    PATH=$runc_prefix/bin:$PATH
     say "$(runc --version)"
 }
 
