@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::fs;
+use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use hotcell_e2e::privileges::Process;
@@ -10,8 +11,11 @@ use serde_json::{Value, json};
 
 /// The daemon keeps a few connections to its warden, as many as it has once needed.
 const SPARE_DESCRIPTORS: usize = 4;
-/// Caches fill, and the allocator keeps some of what is freed.
-const SPARE_MIB: f64 = 16.0;
+/// The six databases fill a cache of 2 MiB each, and the allocator keeps pages that are partly free.
+const SPARE_MIB: f64 = 24.0;
+
+/// Idle threads end after ten seconds, and their memory is returned within another ten.
+const REST: Duration = Duration::from_secs(21);
 
 /// One reading for each round since the last restart. Each is of both processes together.
 #[derive(Default)]
@@ -63,7 +67,7 @@ fn await_idle(instance: &Instance) {
         ([instance.jails().len(), cgroups, leases(instance)] == [pooled; 3]).then_some(())
     });
     instance.await_quiet();
-    std::thread::sleep(std::time::Duration::from_secs(1));
+    std::thread::sleep(REST);
 }
 
 fn descriptors(instance: &Instance) -> usize {

@@ -3,6 +3,8 @@
 
 use std::collections::BTreeMap;
 use std::process::Command;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
@@ -20,6 +22,8 @@ pub struct Stories<'a> {
     instance: &'a Instance,
     repository: Directory,
     told: usize,
+    /// The steps that have succeeded.
+    pub steps: Arc<AtomicUsize>,
     /// The stories of each kind, and the steps that were tried again.
     pub counts: BTreeMap<&'static str, usize>,
 }
@@ -29,7 +33,13 @@ impl<'a> Stories<'a> {
         [("sandboxes", Self::sandbox), ("services", Self::service), ("builds", Self::build)];
 
     pub fn new(instance: &'a Instance) -> Self {
-        Self { instance, repository: Directory::empty(), told: 0, counts: BTreeMap::new() }
+        Self {
+            instance,
+            repository: Directory::empty(),
+            told: 0,
+            steps: Arc::default(),
+            counts: BTreeMap::new(),
+        }
     }
 
     pub fn tell_next(&mut self) -> Result<()> {
@@ -171,6 +181,7 @@ impl<'a> Stories<'a> {
         loop {
             let outcome = step();
             if outcome.status == 0 {
+                self.steps.fetch_add(1, Ordering::SeqCst);
                 return Ok(outcome);
             }
             ensure!(Instant::now() < deadline, "a step keeps failing: {}", outcome.err());
