@@ -65,6 +65,8 @@ impl Enclosure {
     pub fn spawn(&self, name: &str) -> Result<Child> {
         let mut command = confine::command(name, &self.jail.dir());
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+        // Before 2.34, glibc loads this at the first lookup, when the helper has no files any more.
+        command.env("LD_PRELOAD", "libnss_dns.so.2");
         let child = command.envs(confine::certificate_variables()).spawn()?;
         for mut file in self.jail.cgroup().join_files()? {
             file.write_all(child.id().to_string().as_bytes())?;

@@ -49,7 +49,8 @@ fn client(tenant: &str, program: &str) -> Command {
         ("E2B_API_URL", url),
         ("E2B_SANDBOX_URL", url),
         ("E2B_API_KEY", &key),
-        ("REGISTRY", PUBLIC),
+        // An emulated host does not know the names of the tests' servers.
+        ("REGISTRY", if profile::is_container() { "web.test" } else { PUBLIC }),
     ]);
     client.envs([
         ("E2B_DOMAIN", "localhost"),

@@ -27,7 +27,7 @@ pub(super) fn import(importer: &Importer, git_dir: Digest, stream: impl Read) ->
     if masker.is_empty() {
         return import(&|_| true, &mut { stream });
     }
-    // The file has no name, and only root could read it.
+    // The file has no name, and only the daemon could read it.
     let mut spool = tempfile::tempfile_in(&importer.scratch)?;
     let room = tenant.room_for_layers().min(*max_bytes) + MAX_MANIFEST_BYTES as u64;
     io::copy(&mut stream.take(room), &mut spool).map_err(guest_fault)?;
