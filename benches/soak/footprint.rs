@@ -17,10 +17,11 @@ const SPARE_MIB: f64 = 24.0;
 /// Idle threads end after ten seconds, and their memory is returned within another ten.
 const REST: Duration = Duration::from_secs(21);
 
-/// One reading for each round since the last restart. Each is of both processes together.
+/// One reading for each round since the last restart. The heap is that of both processes.
 #[derive(Default)]
 pub struct Footprints {
-    descriptors: Vec<usize>,
+    /// The daemon's and the warden's.
+    descriptors: Vec<[usize; 2]>,
     heap_mib: Vec<f64>,
 }
 
@@ -29,7 +30,7 @@ impl Footprints {
         await_idle(instance);
         let (daemon, warden) = (instance.daemon_pid(), instance.warden_pid());
         let of_warden = fs::read_dir(format!("/proc/{warden}/fd")).expect("the warden lives");
-        self.descriptors.push(descriptors(instance) + of_warden.count());
+        self.descriptors.push([descriptors(instance), of_warden.count()]);
         self.heap_mib.push(mib(kib(daemon, "RssAnon") + kib(warden, "RssAnon")));
     }
 
@@ -39,9 +40,10 @@ impl Footprints {
 
     pub fn require_flat(&self) -> Result<()> {
         let Self { descriptors, heap_mib } = self;
-        // Each connection has a descriptor in both.
-        let most = descriptors[0] + 2 * SPARE_DESCRIPTORS;
-        ensure!(descriptors.iter().all(|&it| it <= most), "descriptors leak");
+        for (index, name) in ["daemon", "warden"].into_iter().enumerate() {
+            let most = descriptors[0][index] + SPARE_DESCRIPTORS;
+            ensure!(descriptors.iter().all(|it| it[index] <= most), "the {name} leaks descriptors");
+        }
         ensure!(heap_mib.iter().all(|&it| it <= heap_mib[0] + SPARE_MIB), "memory leaks");
         Ok(())
     }
