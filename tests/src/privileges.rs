@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use rustix::process::Signal;
 
-use crate::{Instance, signal};
+use crate::{Instance, eventually, signal};
 
 const DAEMON_UID: &str = "1799999998";
 
@@ -31,6 +31,26 @@ impl Process {
         let status = self.read("status");
         let value = status.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(':'));
         value.unwrap_or_default().trim().into()
+    }
+
+    /// A count, or a size in KiB, of its `status`.
+    #[track_caller]
+    pub fn figure(&self, name: &str) -> u64 {
+        self.field(name).trim_end_matches(" kB").parse().expect("the process lives")
+    }
+
+    /// False too if a socket keeps another network namespace alive: its table lacks that socket.
+    fn has_only_seqpacket_sockets(&self) -> bool {
+        let descriptors = fs::read_dir(format!("/proc/{}/fd", self.0)).unwrap().flatten();
+        let targets = Vec::from_iter(descriptors.flat_map(|it| fs::read_link(it.path())));
+        let mut inodes = targets
+            .iter()
+            .filter_map(|it| it.to_str()?.strip_prefix("socket:[")?.strip_suffix(']'));
+        let table = self.read("net/unix");
+        let rows = Vec::from_iter(table.lines().map(|it| Vec::from_iter(it.split_whitespace())));
+        inodes.all(|inode| {
+            rows.iter().any(|row| matches!(row[..], [.., "0005", _, it] if it == inode))
+        })
     }
 
     fn user_namespace(&self) -> Option<PathBuf> {
@@ -94,15 +114,9 @@ pub fn assert_only_the_warden_is_root(instance: &Instance) -> Vec<Process> {
         Vec::from_iter(processes.iter().filter(|it| it.is_privileged()).map(Process::command));
     assert_eq!(privileged, ["hotcell warden"]);
 
-    // Its sockets are the daemon's connections to it, of the type SOCK_SEQPACKET.
-    let unix = warden.read("net/unix");
-    for descriptor in fs::read_dir(format!("/proc/{}/fd", warden.0)).unwrap().flatten() {
-        let target = fs::read_link(descriptor.path()).unwrap_or_default().display().to_string();
-        if let Some(inode) = target.strip_prefix("socket:[") {
-            let line =
-                unix.lines().find(|it| it.ends_with(&format!(" {}", inode.trim_end_matches(']'))));
-            assert_eq!(line.and_then(|it| it.split(' ').nth(4)), Some("0005"), "{target}");
-        }
-    }
+    // It also holds the sockets that it opens for a new guest's proxy, until it has sent them.
+    eventually("the warden's only sockets are its connections to the daemon", || {
+        warden.has_only_seqpacket_sockets().then_some(())
+    });
     processes
 }

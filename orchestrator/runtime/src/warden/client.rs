@@ -33,11 +33,13 @@ pub fn ask(
     let idle = || IDLE.lock().unwrap_or_else(PoisonError::into_inner);
     let exchange = || {
         let kept = idle().pop();
+        // A socket keeps alive the network namespace that it was made in.
+        let may_keep = kept.is_some() || is_in_the_hosts_network();
         let connection = kept.map_or_else(open_connection, Ok)?;
         wire::send(&connection, request, descriptors)?;
         let answer = wire::receive::<Reply>(&connection)?;
         let mut idle = idle();
-        if idle.len() < MAX_IDLE.max(hotcell_locks::cores()) {
+        if may_keep && idle.len() < MAX_IDLE.max(hotcell_locks::cores()) {
             idle.push(connection);
         }
         io::Result::Ok(answer)
@@ -63,6 +65,12 @@ pub fn ask_for<const N: usize>(
 fn open_connection() -> io::Result<OwnedFd> {
     let (ours, theirs) = wire::pair()?;
     wire::send(control()?, &0_u8, &[theirs.as_fd()]).map(|()| ours)
+}
+
+/// A thread that prepares a guest is in that guest's network namespace.
+fn is_in_the_hosts_network() -> bool {
+    let namespace = |owner| std::fs::read_link(format!("/proc/{owner}/ns/net")).ok();
+    namespace("thread-self").is_some_and(|own| namespace("self") == Some(own))
 }
 
 fn control() -> io::Result<&'static OwnedFd> {
