@@ -5,6 +5,7 @@ use std::process::Command;
 use std::time::Duration;
 
 use hotcell_e2e::{Directory, Instance, Run, Running, changes, eventually, text};
+use rustix::process::Signal;
 use serde_json::{Value, json};
 
 use crate::{BOTH, DAEMON, start, under};
@@ -111,6 +112,19 @@ fn files_outlive_a_stop_a_crash_and_their_guest() {
     busy.finish().refuses(&["the container stopped"]);
     assert_eq!(sandbox(&instance, &["diff", &ids[0]])["salvaged"], true);
     assert_whole(&instance, &ids[0]);
+}
+
+#[test]
+fn a_client_is_told_when_the_next_daemon_has_no_record_of_its_command() {
+    let instance = start("forgotten");
+    let id = instance.sandbox(&Directory::empty(), &under("container", &[]));
+    let client = Running::until_ready(&mut instance.exec(&id, &[], "echo ready; sleep 999"));
+    client.signal(Signal::STOP);
+    instance.kill_daemon();
+    instance.hotcell(&["up"]).ok();
+    instance.hotcell(&["sandbox", "rm", &id]).ok();
+    client.signal(Signal::CONT);
+    client.finish().refuses(&["has no record of", "may have run in part"]);
 }
 
 /// The home is on a filesystem of its own, which is cut off from its device with all that it has cached.

@@ -5,12 +5,14 @@ use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
-use hotcell_api::{Command, CommandSpec, Event, OutputStream, Task, TaskRequest, from_base64};
+use hotcell_api::{
+    Code, Command, CommandSpec, Event, OutputStream, Task, TaskRequest, from_base64,
+};
 use reqwest::Method;
 use reqwest::blocking::Response;
 use serde::de::DeserializeOwned;
 
-use super::{Client, NoResponse, RETRY_DELAY, RETRY_TIMEOUT};
+use super::{Client, NoResponse, RETRY_DELAY, RETRY_TIMEOUT, has_code};
 use crate::terminal::note;
 
 /// A stream that lasts this long counts as recovered, so a later loss restarts the timeout.
@@ -108,8 +110,14 @@ impl Subscription<'_> {
             }
             ensure!(lost_at.is_some_and(|at| at.elapsed() < RETRY_TIMEOUT), gone);
             sleep(RETRY_DELAY);
-            response =
-                id.as_ref().map_or_else(&resubmit, |id| self.reopen(client, id)).context(gone)?;
+            let reopened = id.as_ref().map_or_else(&resubmit, |id| self.reopen(client, id));
+            response = match (reopened, &id) {
+                // A loss of power can take the record of a command that had only just started.
+                (Err(error), Some(id)) if has_code(&error, Code::NotFound) => bail!(
+                    "the daemon is back, but has no record of {id}, which may have run in part; check what it did before you run it again"
+                ),
+                (reopened, _) => reopened.context(gone)?,
+            };
         }
     }
 
