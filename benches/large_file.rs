@@ -6,6 +6,7 @@ use std::io::{self, BufWriter, Read, Write};
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
+use hotcell_e2e::privileges::Process;
 use hotcell_protocol::{ExportOptions, TreePath};
 use hotcell_runtime::drive::{Image, ImageEntry};
 use hotcell_source::Source;
@@ -75,14 +76,12 @@ fn piped<T>(
 fn stage<T>(name: &str, work: impl FnOnce() -> Result<T>) -> Result<T> {
     // Writing 5 resets the peak resident size to the current one.
     fs::write("/proc/self/clear_refs", "5")?;
-    let before = peak_kib()?;
+    let before = peak_kib();
     let value = work()?;
-    println!("{name:<32}{:>6.1} MiB", (peak_kib()? - before) / 1024.0);
+    println!("{name:<32}{:>6.1} MiB", (peak_kib() - before) / 1024.0);
     Ok(value)
 }
 
-fn peak_kib() -> Result<f64> {
-    let status = fs::read_to_string("/proc/self/status")?;
-    let peak = status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.strip_suffix("kB"));
-    Ok(peak.context("no VmHWM")?.trim().parse()?)
+fn peak_kib() -> f64 {
+    Process::own().figure("VmHWM") as f64
 }

@@ -6,10 +6,11 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
+use hotcell_e2e::privileges::Process;
 use hotcell_e2e::{Instance, SmallDisk, eventually};
 use rustix::process::{Pid, Signal, kill_process};
 
-use crate::footprint::{kib, mib};
+use crate::footprint::mib;
 
 #[derive(Debug, Clone, Copy)]
 pub enum Fault {
@@ -29,7 +30,7 @@ pub struct Faults<'a> {
     /// The periods in which a fault may have harmed a guest. Restarts are not listed, because they
     /// must harm none.
     harmful: Vec<Range<Instant>>,
-    peak_kib: u32,
+    peak_kib: u64,
     pub counts: BTreeMap<String, usize>,
 }
 
@@ -80,7 +81,7 @@ impl<'a> Faults<'a> {
 
     /// Returns the highest resident memory of any daemon so far.
     pub fn peak_mib(&mut self) -> f64 {
-        self.peak_kib = self.peak_kib.max(kib(self.instance.daemon_pid(), "VmHWM"));
+        self.peak_kib = self.peak_kib.max(Process(self.instance.daemon_pid()).figure("VmHWM"));
         mib(self.peak_kib)
     }
 

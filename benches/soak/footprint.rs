@@ -27,11 +27,12 @@ pub struct Footprints {
 
 impl Footprints {
     pub fn add(&mut self, instance: &Instance) {
-        await_idle(instance);
+        std::thread::sleep(REST);
         let (daemon, warden) = (instance.daemon_pid(), instance.warden_pid());
         let of_warden = fs::read_dir(format!("/proc/{warden}/fd")).expect("the warden lives");
         self.descriptors.push([descriptors(instance), of_warden.count()]);
-        self.heap_mib.push(mib(kib(daemon, "RssAnon") + kib(warden, "RssAnon")));
+        self.heap_mib
+            .push(mib(Process(daemon).figure("RssAnon") + Process(warden).figure("RssAnon")));
     }
 
     pub fn json(&self) -> Value {
@@ -49,17 +50,12 @@ impl Footprints {
     }
 }
 
-/// A size in a process's `status`.
-pub fn kib(pid: i32, field: &str) -> u32 {
-    Process(pid).field(field).trim_end_matches(" kB").parse().expect("the process lives")
-}
-
-pub fn mib(kib: u32) -> f64 {
-    (f64::from(kib) / 102.4).round() / 10.0
+pub fn mib(kib: u64) -> f64 {
+    (kib as f64 / 102.4).round() / 10.0
 }
 
 /// Waits until only the pool's jails, cgroups and uids are left.
-fn await_idle(instance: &Instance) {
+pub fn await_idle(instance: &Instance) {
     instance.await_quiet();
     eventually("only the pool's jails, cgroups and uids are left", || {
         let cgroup = instance.vms().into_iter().find(|vm| vm.is_running())?.cgroup();
@@ -69,7 +65,6 @@ fn await_idle(instance: &Instance) {
         ([instance.jails().len(), cgroups, leases(instance)] == [pooled; 3]).then_some(())
     });
     instance.await_quiet();
-    std::thread::sleep(REST);
 }
 
 fn descriptors(instance: &Instance) -> usize {

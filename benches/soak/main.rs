@@ -18,7 +18,7 @@ use hotcell_e2e::{Instance, SmallDisk, profile};
 use serde_json::json;
 
 use crate::faults::{Fault, Faults};
-use crate::footprint::{Footprints, leases};
+use crate::footprint::{Footprints, await_idle, leases};
 use crate::stories::Stories;
 use crate::work::Tenant;
 
@@ -88,10 +88,10 @@ fn main() -> Result<()> {
             teller.join().expect("the stories end")
         })?;
         stories.tidy_up()?;
-        if restarts {
-            footprints = Footprints::default();
+        await_idle(&instance);
+        if round + 1 >= rounds / 2 {
+            footprints.add(&instance);
         }
-        footprints.add(&instance);
         eprintln!("{end} of {tasks} tasks, {:.0?}: {}", started.elapsed(), footprints.json());
     }
 

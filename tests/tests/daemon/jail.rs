@@ -3,12 +3,11 @@ use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::process::Stdio;
 
-use hotcell_e2e::privileges::assert_only_the_warden_is_root;
+use hotcell_e2e::privileges::{Process, assert_only_the_warden_is_root};
 use hotcell_e2e::{Directory, Instance, Running, Vm};
 
 fn field(vm: &Vm, name: &str) -> String {
-    let status = vm.proc("status");
-    status.lines().find_map(|line| line.strip_prefix(name)).unwrap().trim().to_owned()
+    Process(vm.pid).field(name)
 }
 
 #[test]
@@ -20,7 +19,7 @@ fn each_vm_is_jailed_as_configured() {
     let namespace = |pid: &str, kind| fs::read_link(format!("/proc/{pid}/ns/{kind}")).unwrap();
     let mut distinct: HashSet<_> = ["pid", "net", "mnt"].map(|kind| namespace("self", kind)).into();
     for vm in &vms {
-        let uid: u32 = field(vm, "Uid:").split('\t').nth(1).unwrap().parse().unwrap();
+        let uid: u32 = field(vm, "Uid").split('\t').nth(1).unwrap().parse().unwrap();
         assert!((1_900_000_000..1_900_000_050).contains(&uid));
         assert!(distinct.insert(uid.to_string().into()) && distinct.insert(vm.cgroup()));
         assert!(
@@ -29,10 +28,10 @@ fn each_vm_is_jailed_as_configured() {
                 .all(|kind| distinct.insert(namespace(&vm.pid.to_string(), kind)))
         );
         assert_eq!(
-            (field(vm, "Seccomp:").as_str(), field(vm, "CapEff:").as_str()),
+            (field(vm, "Seccomp").as_str(), field(vm, "CapEff").as_str()),
             ("2", "0000000000000000")
         );
-        assert_eq!(field(vm, "THP_enabled:"), "0");
+        assert_eq!(field(vm, "THP_enabled"), "0");
         // The flags of a permanent entry.
         assert!(vm.proc("net/arp").contains("0x6         06:00:c6:12:00:02"));
         let root = fs::metadata(format!("/proc/{}/root", vm.pid)).unwrap();

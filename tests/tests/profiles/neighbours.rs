@@ -5,6 +5,7 @@ use std::io::{self, Read};
 use std::time::Duration;
 
 use hotcell_e2e::neighbour::{self, Neighbour, Pack, run_task};
+use hotcell_e2e::privileges::Process;
 use hotcell_e2e::{Api, Instance, SmallDisk, eventually, noise};
 use serde_json::json;
 
@@ -19,11 +20,8 @@ const SPARE_THREADS: u64 = 10;
 const SPARE_DESCRIPTORS: u64 = 3 + 3 * 2 + 3;
 const SPARE_DISK_BYTES: u64 = 8 << 20;
 
-/// A figure of `/proc/PID/status`.
 fn figure(daemon: &Instance, name: &str) -> u64 {
-    let status = fs::read_to_string(format!("/proc/{}/status", daemon.daemon_pid())).unwrap();
-    let line = status.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(':')).unwrap();
-    line.split_whitespace().next().unwrap().parse().unwrap()
+    Process(daemon.daemon_pid()).figure(name)
 }
 
 /// With files that have no name.

@@ -3,6 +3,7 @@
 use std::fs;
 use std::time::Duration;
 
+use hotcell_e2e::privileges::Process;
 use hotcell_e2e::{Directory, Instance, Run, Running, changes, eventually, noise, signal, text};
 use rustix::process::Signal;
 use serde_json::json;
@@ -119,12 +120,8 @@ fn a_paused_sandbox_needs_nothing_but_its_data() {
             .collect::<Vec<i32>>()
     });
     let [pager] = in_cgroups.collect::<Vec<_>>().try_into().unwrap();
-    let status = fs::read_to_string(format!("/proc/{pager}/status")).unwrap();
-    assert!(
-        status.contains("CapEff:\t0000000000000000")
-            && status.contains("Seccomp:\t2")
-            && fs::read_dir(format!("/proc/{pager}/root")).unwrap().count() == 0
-    );
+    Process(pager).assert_confined();
+    assert_eq!(fs::read_dir(format!("/proc/{pager}/root")).unwrap().count(), 0);
     signal(pager, Signal::KILL);
     busy.finish().refuses(&["the page server"]);
     assert_eq!(changes(&sandbox(&instance, &["diff", &id])), ["added go"]);
