@@ -54,7 +54,9 @@ install_packages() {
     apt_install "${missing[@]}"
 }
 
-install_backport() {
+# Takes only the named packages from the backports. With a backported library, apt would refuse
+# Debian 12's own packages that need its exact version, such as perf and Ceph.
+install_backport() { # PACKAGE [WHAT_IT_NEEDS_FROM_THE_BACKPORTS]
     say "Installing $1 from bookworm-backports"
     apt_update
     local mirror list=/etc/apt/sources.list.d/hotcell-backports.list
@@ -64,14 +66,15 @@ install_backport() {
         echo "deb $mirror bookworm-backports main" | as_root tee "$list"
         apt_update
     fi
-    apt_install --target-release bookworm-backports "$1" && return
+    apt_install "${@/%//bookworm-backports}" && return
     as_root rm -f "$list"
     apt_install "$1"
 }
 
 # QEMU 10 starts processes in a guest more than twice as fast as Debian 12's own.
 install_qemu() {
-    command -v qemu-system-x86_64 >/dev/null || install_backport qemu-system-x86
+    command -v qemu-system-x86_64 >/dev/null ||
+        install_backport qemu-system-x86 qemu-system-common qemu-system-data seabios
 }
 
 # Debian 12's own runsc is too old for Hotcell.
@@ -133,14 +136,14 @@ install_test_tools() {
 # Puts Debian's packages on the PATH, unpacked with the libraries that this machine lacks. To install
 # them would start their servers.
 unpack_packages() { # NAME PACKAGES
-    local root=${XDG_CACHE_HOME:-$HOME/.cache}/hotcell/$1 package lacking
+    local root=${XDG_CACHE_HOME:-$HOME/.cache}/hotcell/$1 package plan lacking
     shift
     if [ ! -e "$root/complete" ]; then
         say "Unpacking $* in $root"
         rm -rf "$root" && mkdir -p "$root"
         apt_update
-        mapfile -t lacking < <(apt-get install --simulate --no-install-recommends "$@" |
-            awk '$1 == "Inst" && $2 ~ /^(lib|python3-)/ && $3 !~ /^\[/ { print $2 }')
+        plan=$(apt-get install --simulate --no-install-recommends "$@") || { say "$plan" && return 1; }
+        mapfile -t lacking < <(awk '$1 == "Inst" && $2 ~ /^(lib|python3-)/ && $3 !~ /^\[/ { print $2 }' <<<"$plan")
         (cd "$root" && apt-get download "$@" "${lacking[@]}")
         for package in "$root"/*.deb; do dpkg-deb --extract "$package" "$root"; done
         rm "$root"/*.deb
