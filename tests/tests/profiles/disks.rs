@@ -60,11 +60,10 @@ fn a_full_disk_gives_no_result_and_the_guest_that_fills_it_frees_it() {
     for (profile, place) in
         BOTH.into_iter().flat_map(|it| ["/tmp", "/artifacts", "."].map(|at| (it, at)))
     {
-        // Less than a guest may always write, so only the failed write tells.
-        let task = submit(
-            profile,
-            &format!("head -c 4M /dev/urandom > {place}/f; sync {place}/f; echo > done"),
-        );
+        // Less than a guest may always write, so only the failed write tells. It goes on until one
+        // fails, since the kernel may free the last guest's drive after the disk was filled.
+        let write = format!("head -c 4M /dev/urandom >> {place}/f && sync {place}/f");
+        let task = submit(profile, &format!("while {write}; do :; done; echo > done"));
         // While the daemon's own reserve is open here, to delete it frees nothing.
         let ballast = instance.home.join("data/ballast");
         let held = eventually("there is a reserve", || std::fs::File::open(&ballast).ok());
