@@ -177,7 +177,7 @@ async fn run(
     let cluster = fleet.as_ref().map(|it| it.cluster.clone());
     let mut failure = std::pin::pin!(async {
         tokio::select! {
-            () = warden::ended() => "the warden has ended; start the daemon again",
+            reason = warden::ended() => reason,
             Some(reason) = async { Some(cluster?.failure().await) } => reason,
         }
     });

@@ -8,6 +8,8 @@ use std::sync::{Mutex, OnceLock, PoisonError};
 
 use hotcell_api::Profile;
 use hotcell_overlay::Marks;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::io::retry_on_intr;
 
 use super::request::{Failure, Reply, Request};
 use super::wire;
@@ -18,6 +20,9 @@ static CONTROL: OnceLock<OwnedFd> = OnceLock::new();
 /// Connections with no request under way. The warden has a thread for each.
 static IDLE: Mutex<Vec<OwnedFd>> = Mutex::new(Vec::new());
 const MAX_IDLE: usize = 4;
+/// A dying warden's sockets close one after another.
+const CLOSE_TIMEOUT: Timespec = Timespec { tv_sec: 1, tv_nsec: 0 };
+const ENDED: &str = "the warden has ended; start the daemon again";
 
 pub(super) fn connect(control: OwnedFd) {
     let _ = CONTROL.set(control);
@@ -45,7 +50,7 @@ pub fn ask(
         io::Result::Ok(answer)
     };
     let silent = |error| io::Error::other(format!("the daemon's warden does not answer: {error}"));
-    match exchange().map_err(silent)? {
+    match exchange().inspect_err(exit_if_ended).map_err(silent)? {
         (Ok(value), descriptors) => Ok((value, descriptors)),
         (Err(Failure { errno, message }), _) => {
             let kind = errno.map_or(ErrorKind::Other, |it| io::Error::from_raw_os_error(it).kind());
@@ -60,6 +65,21 @@ pub fn ask_for<const N: usize>(
     descriptors: &[BorrowedFd<'_>],
 ) -> io::Result<[OwnedFd; N]> {
     ask(request, descriptors)?.1.try_into().map_err(|_| ErrorKind::InvalidData.into())
+}
+
+/// A caller that got an error would give up its guest. After a crash, the next daemon takes that
+/// guest over instead.
+fn exit_if_ended(error: &io::Error) {
+    use ErrorKind::{BrokenPipe, ConnectionReset, UnexpectedEof};
+    let (BrokenPipe | ConnectionReset | UnexpectedEof, Ok(control)) = (error.kind(), control())
+    else {
+        return;
+    };
+    let mut control = [PollFd::new(control, PollFlags::IN)];
+    if retry_on_intr(|| poll(&mut control, Some(&CLOSE_TIMEOUT))) == Ok(1) {
+        tracing::error!("this daemon leaves its guests to the next, since {ENDED}");
+        std::process::exit(1);
+    }
 }
 
 fn open_connection() -> io::Result<OwnedFd> {
@@ -77,12 +97,13 @@ fn control() -> io::Result<&'static OwnedFd> {
     CONTROL.get().ok_or_else(|| io::Error::other("this process is no daemon"))
 }
 
-/// Returns when the warden has ended, after which no guest can start.
-pub async fn ended() {
+/// Waits until the warden has ended, after which no guest can start. Returns the words for the log.
+pub async fn ended() -> &'static str {
     match control().and_then(OwnedFd::try_clone).and_then(sys::watch) {
         Ok(control) => _ = control.readable().await,
         Err(_) => std::future::pending().await,
     }
+    ENDED
 }
 
 /// Like [`std::fs::hard_link`], and also for the assets, which the kernel lets only root link.
