@@ -11,7 +11,9 @@ use rustix::mount::{FsOpenFlags, fsopen};
 use serde::Serialize;
 
 use crate::OciRuntime;
-pub use crate::jail::sys::{return_free_memory, return_large_blocks_at_once};
+pub use crate::jail::sys::{
+    close_inherited_descriptors, return_free_memory, return_large_blocks_at_once,
+};
 
 pub(crate) const CGROUP_ROOT: &str = "/sys/fs/cgroup";
 pub(crate) const CONTROLLERS: [&str; 3] = ["cpu", "memory", "pids"];

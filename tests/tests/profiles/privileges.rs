@@ -5,7 +5,8 @@ use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::process::{Command, Stdio};
 
 use hotcell_e2e::privileges::{Process, assert_only_the_warden_is_root};
-use hotcell_e2e::{Directory, Instance, Run, eventually};
+use hotcell_e2e::{Directory, Instance, Run, changes, eventually, signal, text};
+use rustix::process::Signal;
 use serde_json::json;
 
 use crate::{BOTH, INTERNET, start, under};
@@ -73,6 +74,18 @@ fn a_daemon_in_the_foreground_cannot_type_into_its_shell() {
 }
 
 #[test]
+fn nothing_keeps_a_file_that_was_open_when_the_daemon_started() {
+    let instance = Instance::new("inherited", &Instance::small_config(1, CONTAINERS));
+    let flock = |command: &[&str]| {
+        let mut flock = Command::new("flock");
+        flock.arg("--nonblock").arg(instance.home.join("deploy.lock")).args(command);
+        flock.env("HOTCELL_HOME", &instance.home).run().ok();
+    };
+    flock(&["hotcell", "up"]);
+    flock(&["true"]);
+}
+
+#[test]
 fn the_parsers_confine_themselves_before_they_read() {
     let directory = Directory::empty();
     File::create(directory.at("layer")).unwrap().set_len(16 << 30).unwrap();
@@ -121,6 +134,14 @@ fn a_daemon_that_loses_its_warden_leaves_its_guests_to_the_next() {
     let instance = start("wardenless");
     let sandbox = instance.sandbox(&Directory::empty(), &under("container", &[]));
     instance.exec(&sandbox, &[], "echo kept > /dev/shm/a").run().ok();
+    // No pool has this size, so the task is waiting for the warden when that dies.
+    instance.await_quiet();
+    let jails = instance.jails().len();
+    signal(instance.warden_pid(), Signal::STOP);
+    let wanted = json!({ "trust": "internal", "profile": "container", "memory_mib": 300 });
+    let request = json!({ "sandbox": wanted, "command": { "argv": ["touch", "made"] } });
+    let task = text(&instance.api().post("tasks", request).ok()["task"]);
+    eventually("it needs a new jail", || (instance.jails().len() > jails).then_some(()));
     instance.kill_warden();
     assert!(instance.log().contains("the warden has ended"));
 
@@ -131,4 +152,5 @@ fn a_daemon_that_loses_its_warden_leaves_its_guests_to_the_next() {
     fs::write(&config, usual).unwrap();
     INTERNET.up(&instance);
     assert_eq!(instance.exec(&sandbox, &[], "cat /dev/shm/a").run().ok().out(), "kept\n");
+    assert_eq!(changes(&instance.api().finished(&task)), ["added made"]);
 }

@@ -42,6 +42,8 @@ pub fn serve(
     listen: Option<SocketAddr>,
     (for_outer_owner, outer_peer_port): (bool, Option<u16>),
 ) -> Result<u8> {
+    host::close_inherited_descriptors()
+        .context("cannot close inherited descriptors; run `hotcell doctor`")?;
     let home = places::home()?;
     let mut config = configuration(&home, profiles, fleet)?;
     config.server.listen = listen.or(config.server.listen);

@@ -296,6 +296,13 @@ pub fn return_free_memory() {
     }
 }
 
+/// Closes what the caller's shell left open, except the standard streams. The daemon and its helpers
+/// would otherwise keep root's access to those files. Call it before this process opens any.
+pub fn close_inherited_descriptors() -> io::Result<()> {
+    // SAFETY: nothing in this process owns a descriptor yet, so none is used after it is closed.
+    Ok(Errno::result(unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, 0) }).map(drop)?)
+}
+
 /// Without a controlling terminal, a process cannot type into the shell that started it. A session's
 /// leader has no such shell, and would get SIGHUP.
 pub fn leave_terminal() {
