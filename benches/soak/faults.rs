@@ -12,7 +12,7 @@ use rustix::process::{Pid, Signal, kill_process};
 
 use crate::footprint::mib;
 
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Fault {
     KillVm,
     FillDisk,
@@ -23,13 +23,18 @@ pub enum Fault {
     HandOver,
 }
 
+impl Fault {
+    fn is_restart(self) -> bool {
+        matches!(self, Self::KillDaemon | Self::KillWarden | Self::HandOver)
+    }
+}
+
 pub struct Faults<'a> {
     instance: &'a Instance,
     disk: &'a SmallDisk,
     random: fastrand::Rng,
-    /// The periods in which a fault may have harmed a guest. Restarts are not listed, because they
-    /// must harm none.
-    harmful: Vec<Range<Instant>>,
+    /// Each fault so far, and when it was at work.
+    past: Vec<(Fault, Range<Instant>)>,
     peak_kib: u64,
     pub counts: BTreeMap<String, usize>,
 }
@@ -40,7 +45,7 @@ impl<'a> Faults<'a> {
             instance,
             disk,
             random: fastrand::Rng::with_seed(seed),
-            harmful: Vec::new(),
+            past: Vec::new(),
             peak_kib: 0,
             counts: BTreeMap::new(),
         }
@@ -65,18 +70,29 @@ impl<'a> Faults<'a> {
                 Fault::KillHelper => continue,
                 Fault::HandOver => _ = instance.hotcell(&["down", "--keep-running"]).ok(),
             }
-            if matches!(fault, Fault::KillDaemon | Fault::KillWarden | Fault::HandOver) {
+            if fault.is_restart() {
                 crate::up(instance);
             }
-            if !matches!(fault, Fault::KillDaemon | Fault::HandOver) {
-                self.harmful.push(started..Instant::now());
-            }
+            self.past.push((*fault, started..Instant::now()));
             *self.counts.entry(format!("{fault:?}")).or_default() += 1;
         }
     }
 
-    pub fn can_explain(&self, lifetime: Range<Instant>) -> bool {
-        self.harmful.iter().any(|fault| fault.start <= lifetime.end && lifetime.start <= fault.end)
+    /// Whether the faults during a task's life explain that it failed with `code`. A restart alone
+    /// explains nothing.
+    pub fn can_explain(&self, code: &str, lifetime: &Range<Instant>) -> bool {
+        let during =
+            self.past.iter().filter(|(_, it)| it.start <= lifetime.end && lifetime.start <= it.end);
+        let mut faults = during.map(|(fault, _)| *fault);
+        match code {
+            "guest_failed" | "host_disk_full" => faults.any(|it| !it.is_restart()),
+            // A full disk costs a guest before its task's failure can be recorded. If the daemon
+            // ends in between, the next one knows only that the guest is gone.
+            "interrupted" => {
+                faults.any(|it| it == Fault::FillDisk) && faults.any(Fault::is_restart)
+            }
+            _ => false,
+        }
     }
 
     /// Returns the highest resident memory of any daemon so far.

@@ -14,13 +14,13 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
-use hotcell_e2e::{Instance, SmallDisk, profile};
+use hotcell_e2e::{Instance, SmallDisk, profile, text};
 use serde_json::json;
 
 use crate::faults::{Fault, Faults};
 use crate::footprint::{Footprints, await_idle, leases};
 use crate::stories::Stories;
-use crate::work::Tenant;
+use crate::work::{Report, Tenant};
 
 const TENANTS: usize = 4;
 const CONCURRENCY: usize = 8;
@@ -97,8 +97,9 @@ fn main() -> Result<()> {
 
     let reports = reports.into_iter().collect::<Result<Vec<_>>>()?;
     let failed = reports.iter().filter(|report| report.failed).count();
-    for report in reports.iter().filter(|report| report.failed) {
-        ensure!(faults.can_explain(report.lifetime.clone()), "no fault explains {}", report.task);
+    for Report { task, lifetime, .. } in reports.iter().filter(|report| report.failed) {
+        let (code, error) = (text(&task["error"]["code"]), &task["error"]);
+        ensure!(faults.can_explain(&code, lifetime), "no fault explains {error} of {task}");
     }
     tenants.iter().enumerate().try_for_each(|(number, tenant)| {
         tenant.check_records(reports.iter().filter(|report| report.number % TENANTS == number))

@@ -71,13 +71,7 @@ impl Tenant {
             && changes(&task) == ["added out"]
             && task["changes"][0]["digest"] == digest(&line);
         if failed {
-            let is_explained =
-                matches!(task["error"]["code"].as_str(), Some("guest_failed" | "host_disk_full"))
-                    || task["error"].to_string().contains("warden");
-            ensure!(
-                is_explained && line.starts_with(&stdout),
-                "a wrong failure, with {stdout:?}: {task}"
-            );
+            ensure!(line.starts_with(&stdout), "a wrong failure, with {stdout:?}: {task}");
             ensure!(
                 is_whole || task["result"].is_null() || task["salvaged"] == true,
                 "a part passes for the whole: {task}"
