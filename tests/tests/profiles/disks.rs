@@ -56,19 +56,26 @@ fn a_full_disk_gives_no_result_and_the_guest_that_fills_it_frees_it() {
     let go = |task: &str| api.send("POST", &format!("tasks/{task}/stdin?end=true"), "\n").ok();
     let await_room =
         || eventually("there is room", || (api.get("ready").status == 204).then_some(()));
+    // While the daemon's own reserve is open here, to delete it frees nothing.
+    let ballast = instance.home.join("data/ballast");
+    let hold_ballast = || eventually("there is a reserve", || std::fs::File::open(&ballast).ok());
 
     for (profile, place) in
         BOTH.into_iter().flat_map(|it| ["/tmp", "/artifacts", "."].map(|at| (it, at)))
     {
-        // Less than a guest may always write, so only the failed write tells. It goes on until one
-        // fails, since the kernel may free the last guest's drive after the disk was filled.
-        let write = format!("head -c 4M /dev/urandom >> {place}/f && sync {place}/f");
-        let task = submit(profile, &format!("while {write}; do :; done; echo > done"));
-        // While the daemon's own reserve is open here, to delete it frees nothing.
-        let ballast = instance.home.join("data/ballast");
-        let held = eventually("there is a reserve", || std::fs::File::open(&ballast).ok());
+        // Less than a guest may always write, so only the failed write tells.
+        let task = submit(
+            profile,
+            &format!("head -c 4M /dev/urandom > {place}/f; sync {place}/f; echo > done"),
+        );
+        // The last guest's drives would make room for that write if they went later.
+        eventually("the last guest takes no room", || {
+            (instance.jails().len() == 1 && disk.unlinked_bytes() < 1 << 20).then_some(())
+        });
+        let held = hold_ballast();
         disk.fill();
         eventually("the reserve is gone", || (!ballast.exists()).then_some(()));
+        disk.fill();
         go(&task);
         eventually("its guest is given up", || {
             instance.files("jails").iter().all(|file| !file.ends_with("scratch.img")).then_some(())
@@ -87,8 +94,10 @@ fn a_full_disk_gives_no_result_and_the_guest_that_fills_it_frees_it() {
     await_room();
 
     let idle = submit("container", "true");
+    let held = hold_ballast();
     disk.fill();
     api.post(&format!("tasks/{idle}/cancel"), json!({})).ok();
+    drop(held);
     assert_eq!(api.finished(&idle)["outcome"], "cancelled");
     disk.free();
     instance.hotcell(&["down"]).ok();
