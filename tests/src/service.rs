@@ -10,9 +10,11 @@ use crate::{Answer, Api, profile, text};
 pub const PROGRAM: &str = include_str!("service.py");
 
 /// A request for [`PROGRAM`] on the template `base`.
-pub fn request(version: &str, scaling: Value) -> Value {
+pub fn request(version: &str, mut scaling: Value) -> Value {
+    // In the emulated host, instances that start at once share one CPU, and take minutes.
+    scaling["queue_timeout_ms"] = 900_000.into();
     profile::in_request(
-        json!({ "command": ["python3", "-c", PROGRAM, version], "port": 8000, "scaling": scaling, "ready_timeout_ms": 300_000 }),
+        json!({ "command": ["python3", "-c", PROGRAM, version], "port": 8000, "scaling": scaling, "ready_timeout_ms": 900_000 }),
     )
 }
 

@@ -75,14 +75,17 @@ fn no_request_is_lost_in_a_deploy_a_failed_deploy_or_a_roll_back() {
         let start = ["deploy", "web", "--json", "--template", "base", "--port", "8000"];
         cli(&[&start, options, &["--"], command].concat()).run()
     };
-    let visitor = Visitor::of(&api, &deploy(&[], &["python3", "-c", PROGRAM, "v1"]).ok().json());
+    let patient = ["--ready-timeout", "15m", "--queue-timeout", "15m"];
+    let visitor =
+        Visitor::of(&api, &deploy(&patient, &["python3", "-c", PROGRAM, "v1"]).ok().json());
     let version = || text(&visitor.get("/").ok()["version"]);
     let mut follower = Running::start(&mut cli(&["logs", "web", "--follow"]));
     assert_eq!(follower.line(), "starting v1");
     follower.signal(Signal::TERM);
 
     let answers = visitor.answers_during(4, || {
-        let second = deploy(&["-e", "MODE=fast"], &["python3", "-c", PROGRAM, "v2"]).ok().json();
+        let options = [&patient[..], &["-e", "MODE=fast"]].concat();
+        let second = deploy(&options, &["python3", "-c", PROGRAM, "v2"]).ok().json();
         assert_eq!((&second["token"], version()), (&json!(visitor.token), "v2".into()));
         assert_eq!(visitor.get("/").ok()["env"]["MODE"], "fast");
         deploy(&[], &["sh", "-c", "echo no database; exit 3"]).refuses(&[
