@@ -18,7 +18,7 @@ const LIST: &str = r#"cd /t; find . -mindepth 1 | sort | while read -r path; do
     else echo $(stat -c '%N %u:%g %a %h' "$path") $([ -L "$path" ] || md5sum < "$path"); fi
 done"#;
 
-fn buildah(storage: &Directory, arguments: &[&str]) -> String {
+pub fn buildah(storage: &Directory, arguments: &[&str]) -> String {
     storage.write("policy.json", r#"{"default": [{"type": "insecureAcceptAnything"}]}"#);
     let mut buildah = Command::new("buildah");
     buildah.args([

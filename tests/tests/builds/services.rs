@@ -1,12 +1,11 @@
 //! What an image or a Dockerfile says about its service.
 
-use std::process::Command;
-
 use hotcell_e2e::internet::Web;
 use hotcell_e2e::service::Visitor;
 use hotcell_e2e::{Directory, Run, eventually, text};
 use serde_json::{Value, json};
 
+use crate::buildah::buildah;
 use crate::{DAEMON, INTERNET, TINY, build};
 
 #[test]
@@ -79,25 +78,11 @@ fn the_defaults_are_those_that_buildah_gives_an_image() {
         "CMD [\"a\"]\nENTRYPOINT b c",
     ] {
         let directory = Directory::with(&[("Dockerfile", &format!("{base}{lines}\n"))]);
-        let buildah = |arguments: &[&str]| {
-            let storage = [
-                "--root",
-                &directory.at("root"),
-                "--runroot",
-                &directory.at("run"),
-                "--storage-driver",
-                "vfs",
-            ];
-            Command::new("buildah")
-                .args(storage)
-                .args(arguments)
-                .current_dir(directory.path())
-                .run()
-                .ok()
-        };
-        buildah(&["build", "--format", "docker", "--isolation", "chroot", "--tag", "judged", "."]);
-        let theirs =
-            buildah(&["inspect", "--type", "image", "judged"]).json()["Docker"]["config"].take();
+        let (storage, context) = (Directory::empty(), directory.at(""));
+        let policy = format!("--signature-policy={}", storage.at("policy.json"));
+        buildah(&storage, &["build", &policy, "--format=docker", "--tag=judged", &context]);
+        let image = buildah(&storage, &["inspect", "--type", "image", "judged"]);
+        let theirs = &serde_json::from_str::<Value>(&image).unwrap()["Docker"]["config"];
         let ours = build("judged-defaults", &format!("{base}{lines}\n"), &[]).ok().json()["settings"]["image_service"].take();
         let list = |value: &Value| value.as_array().cloned().unwrap_or_default();
         let ports = theirs["ExposedPorts"]
