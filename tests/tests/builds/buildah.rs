@@ -29,7 +29,14 @@ pub fn buildah(storage: &Directory, arguments: &[&str]) -> String {
         "--runroot",
         &storage.at("run"),
     ]);
-    buildah.args(arguments).envs([("BUILDAH_ISOLATION", "chroot"), ("TMPDIR", &storage.at(""))]);
+    buildah.arg(arguments[0]);
+    // An emulated host has no policy of its own.
+    if matches!(arguments[0], "build" | "from") {
+        buildah.args(["--signature-policy", &storage.at("policy.json")]);
+    }
+    buildah
+        .args(&arguments[1..])
+        .envs([("BUILDAH_ISOLATION", "chroot"), ("TMPDIR", &storage.at(""))]);
     buildah.env_remove("SSL_CERT_FILE").run().ok().out()
 }
 
@@ -42,18 +49,9 @@ fn a_dockerfile_gives_the_same_tree_as_with_buildah_however_it_was_saved() {
     context.sh(CONTEXT);
     let secret = format!("id=token,src={}", storage.at("token"));
     let options = ["--target", "final", "--build-arg", "WHO=you all", "--secret", &secret];
-    let policy = ["--signature-policy", &storage.at("policy.json")];
-    buildah(
-        &storage,
-        &[
-            &["bud", "--layers", "--format", "docker", "--tag", "judged"],
-            &policy[..],
-            &options,
-            &[&context.at("")],
-        ]
-        .concat(),
-    );
-    let container = buildah(&storage, &[&["from"], &policy[..], &["judged"]].concat());
+    let judge = ["build", "--layers", "--format", "docker", "--tag", "judged"];
+    buildah(&storage, &[&judge[..], &options, &[&context.at("")]].concat());
+    let container = buildah(&storage, &["from", "judged"]);
     let expected = buildah(&storage, &["run", container.trim(), "sh", "-c", LIST]);
     assert!(expected.lines().count() > 60, "{expected}");
 

@@ -79,8 +79,7 @@ fn the_defaults_are_those_that_buildah_gives_an_image() {
     ] {
         let directory = Directory::with(&[("Dockerfile", &format!("{base}{lines}\n"))]);
         let (storage, context) = (Directory::empty(), directory.at(""));
-        let policy = format!("--signature-policy={}", storage.at("policy.json"));
-        buildah(&storage, &["build", &policy, "--format=docker", "--tag=judged", &context]);
+        buildah(&storage, &["build", "--format=docker", "--tag=judged", &context]);
         let image = buildah(&storage, &["inspect", "--type", "image", "judged"]);
         let theirs = &serde_json::from_str::<Value>(&image).unwrap()["Docker"]["config"];
         let ours = build("judged-defaults", &format!("{base}{lines}\n"), &[]).ok().json()["settings"]["image_service"].take();
