@@ -8,7 +8,8 @@ use std::time::{Duration, Instant};
 
 use hotcell_e2e::privileges::Process;
 use hotcell_e2e::{Instance, SmallDisk, eventually};
-use rustix::process::{Pid, Signal, kill_process};
+use rustix::event::{PollFd, PollFlags, poll};
+use rustix::process::{Pid, PidfdFlags, Signal, kill_process, pidfd_open, pidfd_send_signal};
 
 use crate::footprint::mib;
 
@@ -101,12 +102,17 @@ impl<'a> Faults<'a> {
         mib(self.peak_kib)
     }
 
+    /// The fault lasts until the guest has ended. A pooled one has little claim to the CPU, so it
+    /// can die slowly enough for a later task to take it.
     fn kill_a_vm(&mut self) {
-        eventually("a VM is there to kill", || {
+        let victim = eventually("a VM is there to kill", || {
             let running: Vec<_> =
                 self.instance.vms().into_iter().filter(|vm| vm.is_running()).collect();
-            kill_process(Pid::from_raw(self.random.choice(running)?.pid)?, Signal::KILL).ok()
+            let pid = Pid::from_raw(self.random.choice(running)?.pid)?;
+            let victim = pidfd_open(pid, PidfdFlags::empty()).ok()?;
+            pidfd_send_signal(&victim, Signal::KILL).ok().map(|()| victim)
         });
+        poll(&mut [PollFd::new(&victim, PollFlags::IN)], None).expect("a killed guest ends");
     }
 
     /// Returns whether there was one within a few seconds.

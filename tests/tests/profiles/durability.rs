@@ -4,7 +4,7 @@ use std::fs;
 use std::process::Command;
 use std::time::Duration;
 
-use hotcell_e2e::{Directory, Instance, Run, Running, changes, eventually, text};
+use hotcell_e2e::{Directory, Instance, Run, Running, changes, eventually, signal, text};
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
@@ -191,6 +191,28 @@ fn a_task_whose_container_had_not_started_gets_another() {
         instance.hotcell(&["up"]).ok();
         assert_eq!(client.finish().ok().out(), "ran\n");
     }
+}
+
+#[test]
+fn a_task_whose_container_died_in_its_claim_gets_another_from_the_next_daemon() {
+    let host = "[host]\nprofiles = ['container']";
+    let instance = Instance::start("unclaimed", &Instance::small_config(1, host));
+    let (repository, options) = (Directory::empty(), under("container", &[]));
+    instance.sh(&repository, &options, "true").ok();
+    instance.await_quiet();
+    let pooled = fs::read_to_string(instance.jails()[0].join("first.pid")).unwrap();
+
+    // The claim needs the warden for its first mount, and waits there.
+    signal(instance.warden_pid(), Signal::STOP);
+    let client = Running::start(&mut instance.script(&repository, &options, "echo ran"));
+    eventually("the task's record names its container", || {
+        let events = instance.api().get("events").text();
+        (events.matches("task.started").count() == 2).then_some(())
+    });
+    signal(pooled.parse().unwrap(), Signal::KILL);
+    instance.kill_warden();
+    instance.hotcell(&["up"]).ok();
+    assert_eq!(client.finish().ok().out(), "ran\n");
 }
 
 #[test]

@@ -331,7 +331,7 @@ impl Guest {
     /// it.
     pub async fn reconnect(&self) -> Result<BTreeMap<String, Call>> {
         if let Some(container) = self.vm.container()
-            && !container.has_been_ready().await?
+            && !container.may_have_run_a_command().await?
         {
             return Ok(BTreeMap::new());
         }

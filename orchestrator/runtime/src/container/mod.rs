@@ -28,7 +28,7 @@ use tokio::time::{sleep, timeout};
 use self::drives::READY_FILE;
 pub use self::drives::{ContainerDrives, RootBaseline};
 pub use self::images::Images;
-use self::mounts::{BindMount, LINK};
+use self::mounts::{BindMount, LINK, WORKSPACE};
 pub use self::oci::OciRuntime;
 use self::staging::Staging;
 pub(crate) use self::staging::clone_mount;
@@ -312,9 +312,10 @@ impl Container {
         self.in_staging(|_, _| mounts::make_durable()).await
     }
 
-    /// Whether the container ever finished starting. If not, it has never run a command.
-    pub async fn has_been_ready(&self) -> Result<bool> {
-        self.in_staging(|_, _| Ok(fs::exists(READY_FILE)?)).await
+    /// A container gets a command only once it has started and has its workspace. The host can
+    /// tell that also of a dead one.
+    pub async fn may_have_run_a_command(&self) -> Result<bool> {
+        self.in_staging(|_, _| Ok(fs::exists(READY_FILE)? && fs::exists(WORKSPACE)?)).await
     }
 
     /// Checks that the template can start and be claimed, and then destroys the container.

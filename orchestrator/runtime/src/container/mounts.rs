@@ -26,6 +26,7 @@ pub const LINK: &str = "link";
 pub const SCRATCH: &str = "scratch";
 pub const DRIVE: &str = "drive";
 pub const STEPS: &str = "steps";
+pub const WORKSPACE: &str = "workspace";
 const WORK: &str = "work";
 const BASE: &str = "base";
 const REPOSITORY_TREE: &str = "repository/tree";
@@ -127,13 +128,13 @@ impl Staging {
             self.directory_of(mount_points.join(mount_point), owner)?;
         }
         let is_read_only = attachment.access != Access::ReadWrite;
-        self.overlay(&[base(), mount_points], DRIVE, "workspace", owner, is_read_only)
+        self.overlay(&[base(), mount_points], DRIVE, WORKSPACE, owner, is_read_only)
             .context("cannot mount the workspace")?;
         if attachment.delta.is_some() && !is_read_only {
-            hotcell_overlay::copy_up_mapped_files(Path::new("delta"), Path::new("workspace"))?;
+            hotcell_overlay::copy_up_mapped_files(Path::new("delta"), Path::new(WORKSPACE))?;
         }
         let mut bind_mounts =
-            vec![self.add_bind_mount("workspace", &attachment.path, ROOT_IDS, is_read_only)?];
+            vec![self.add_bind_mount(WORKSPACE, &attachment.path, ROOT_IDS, is_read_only)?];
 
         for ((slot, cache), drive) in
             Slot::CACHES.into_iter().zip(&provisions.caches).zip(&attachment.caches)
