@@ -13,36 +13,49 @@ use tokio::time::{sleep, timeout};
 use crate::jail::{Jail, Process};
 
 pub const VSOCK_SOCKET: &str = "vsock.sock";
-/// A connection that is opened just after a restore may never get an answer. The next one does.
-const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(5);
+/// A restored guest closes its old connections, and may silently close a brand-new one with them.
+/// Connecting again loses nothing, so the wait starts short. It doubles for a guest that is slow.
+const FIRST_HANDSHAKE_TIMEOUT: Duration = Duration::from_millis(50);
+const MAX_HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(5);
 const MAX_RETRY_DELAY: Duration = Duration::from_millis(50);
 
 /// Connects again whenever the connection breaks. Closes the link, with the reason, when the VM
 /// ends or its guest breaks the protocol.
 pub async fn stay_connected(jail: Jail, process: Arc<Process>, link: Link) {
     tokio::select! {
-        () = serve(&jail, &process, &link) => {}
+        () = serve(&link, || dial(&jail), || process.has_ended()) => {}
         () = process.pager_lost() => {}
     }
     link.close(LinkError::Closed(cause_of_death(&jail, &process)));
 }
 
-async fn serve(jail: &Jail, process: &Process, link: &Link) {
-    let mut delay = Duration::from_millis(2);
-    while !process.has_ended() {
-        if let Ok(Ok(mut socket)) = timeout(HANDSHAKE_TIMEOUT, dial(jail)).await {
-            let (reader, writer) = socket.split();
-            tokio::select! {
-                error = link.serve(reader, writer) => {
-                    if error != LinkError::Disconnected {
-                        return link.close(error);
-                    }
+async fn serve<F: Future<Output = io::Result<UnixStream>>>(
+    link: &Link,
+    dial: impl Fn() -> F,
+    has_ended: impl Fn() -> bool,
+) {
+    let (mut delay, mut limit) = (Duration::from_millis(2), FIRST_HANDSHAKE_TIMEOUT);
+    while !has_ended() {
+        let has_timed_out = match timeout(limit, dial()).await {
+            Ok(Ok(mut socket)) => {
+                let (reader, writer) = socket.split();
+                tokio::select! {
+                    error = link.serve(reader, writer) => match error {
+                        LinkError::Disconnected => false,
+                        violation => return link.close(violation),
+                    },
+                    Err(_) = timeout(limit, link.connected()) => true,
                 }
-                Err(_) = timeout(HANDSHAKE_TIMEOUT, link.connected()) => {}
             }
+            Ok(Err(_)) => false,
+            Err(_) => true,
+        };
+        if has_timed_out {
+            limit = (limit * 2).min(MAX_HANDSHAKE_TIMEOUT);
+        } else {
+            sleep(delay).await;
+            delay = (delay * 2).min(MAX_RETRY_DELAY);
         }
-        sleep(delay).await;
-        delay = (delay * 2).min(MAX_RETRY_DELAY);
     }
 }
 
@@ -72,5 +85,40 @@ fn cause_of_death(jail: &Jail, process: &Process) -> String {
     match process.console_tail() {
         tail if tail.is_empty() => cause.to_owned(),
         tail => format!("{cause}; its console:\n{tail}"),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::cell::Cell;
+    use std::future::pending;
+
+    use hotcell_protocol::guest;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn it_gives_up_silent_connections_and_waits_longer_for_a_slow_guest() {
+        let (link, dials) = (Link::default(), Cell::new(0));
+        let dial = || async {
+            let number = dials.replace(dials.get() + 1);
+            if number == 0 {
+                pending::<()>().await;
+            }
+            let (ours, mut theirs) = UnixStream::pair()?;
+            tokio::spawn(async move {
+                if number == 1 {
+                    pending::<()>().await;
+                }
+                sleep(FIRST_HANDSHAKE_TIMEOUT * 6).await;
+                let (reader, writer) = theirs.split();
+                guest::Link::default().serve(reader, writer, |_, _| ()).await
+            });
+            Ok(ours)
+        };
+        tokio::select! {
+            () = serve(&link, dial, || dials.get() > 12) => panic!("the guest was never reached"),
+            connected = link.connected() => connected.unwrap(),
+        }
     }
 }
