@@ -17,9 +17,12 @@ fn receiver() -> (String, mpsc::Receiver<String>) {
     let url = format!("http://{}/", listener.local_addr().unwrap());
     std::thread::spawn(move || {
         for stream in listener.incoming().flatten() {
-            (&stream).write_all(b"HTTP/1.1 200 OK\r\nConnection: close\r\n\r\n").unwrap();
             for line in BufReader::new(&stream).lines().map_while(Result::ok) {
                 line.strip_prefix("webhook-id: ").inspect(|id| _ = ids.send(id.to_string()));
+                // To the sender, an answer before its request is an error.
+                if line.is_empty() {
+                    _ = (&stream).write_all(b"HTTP/1.1 200 OK\r\nConnection: close\r\n\r\n");
+                }
             }
         }
     });
