@@ -2,7 +2,7 @@
 
 use std::fs;
 use std::io::Write;
-use std::process::Stdio;
+use std::process::{Command, Stdio};
 
 use hotcell_e2e::{Directory, Instance, Run, Running, noise};
 
@@ -54,7 +54,10 @@ fn an_idle_emulated_host_gets_interrupts_that_need_no_timer() {
 #[test]
 fn an_emulated_daemon_needs_its_key_and_keeps_its_data() {
     let instance = Instance::new("emulated, with a comma", &Instance::offline_config(1, ""));
-    let first = instance.hotcell(&["up", "--emulate", "--json"]).ok().json();
+    let mut locked = Command::new("flock");
+    locked.arg(&instance.home).args(["hotcell", "up", "--emulate", "--json"]);
+    let first = locked.env("HOTCELL_HOME", &instance.home).run().ok().json();
+    fs::File::open(&instance.home).unwrap().try_lock().expect("QEMU inherits no lock");
     assert_eq!((&first["emulated"], &first["pool"]["ready"]), (&true.into(), &1.into()));
     let (url, qemu) = (first["url"].as_str().unwrap(), instance.daemon_pid());
     assert_eq!(instance.hotcell(&["up", "--emulate", "--json"]).ok().json()["url"], url);
@@ -96,6 +99,49 @@ fn an_emulated_daemon_needs_its_key_and_keeps_its_data() {
             .iter()
             .all(|pid| fs::read(format!("/proc/{pid}/cmdline")).unwrap_or_default().is_empty())
     );
+}
+
+/// Boots the emulated host with a first guess of its clock rate that is `permille` of the true one.
+/// The kernel's own measurement replaces a guess only if that is within 1%.
+fn up_with_clock(instance: &Instance, true_khz: u64, permille: u64) {
+    let (bin, khz) = (Directory::empty(), true_khz * permille / 1000);
+    let wrapper = format!(
+        r#"#!/bin/bash
+        PATH=${{PATH#*:}} exec qemu-system-x86_64 "${{@/#console=/tsc_early_khz={khz} tsc=nowatchdog console=}}""#
+    );
+    bin.write("qemu-system-x86_64", wrapper);
+    bin.sh("chmod +x *");
+    let path = format!("{}:{}", bin.path().display(), std::env::var("PATH").unwrap());
+    instance.command(&["up", "--emulate"]).env("PATH", path).run().ok();
+}
+
+#[test]
+fn a_pause_outlasts_a_bad_guess_of_the_clock_rate_and_goes_cold_at_another_rate() {
+    let (instance, empty) =
+        (Instance::new("clock", &Instance::offline_config(0, "")), Directory::empty());
+    let script =
+        "/opt/hotcell/busybox dmesg | sed -n 's/.*Refined TSC.*: \\(.*\\) MHz/\\1/p' | tr -d .";
+    let measured =
+        instance.command(&["emulate", "--", "sh", "-c", script]).current_dir(empty.path()).run();
+    let true_khz = measured.ok().out().trim().parse().unwrap();
+
+    up_with_clock(&instance, true_khz, 995);
+    let sandbox = instance.sandbox(&empty, &[]);
+    let sh = |id: &str, script: &str| instance.exec(id, &[], script).run().ok().out();
+    sh(&sandbox, "echo file > a; echo memory > /dev/shm/a");
+    instance.hotcell(&["down"]).ok();
+
+    up_with_clock(&instance, true_khz, 1000);
+    instance.hotcell(&["sandbox", "resume", &sandbox]).ok();
+    assert_eq!(sh(&sandbox, "cat a /dev/shm/a"), "file\nmemory\n");
+    instance.hotcell(&["down"]).ok();
+
+    up_with_clock(&instance, true_khz, 1030);
+    let fork = instance.hotcell(&["sandbox", "fork", &sandbox]).ok().out();
+    instance.hotcell(&["sandbox", "resume", &sandbox]).ok().says("started cold").says("clock");
+    for id in [&sandbox, fork.trim()] {
+        assert_eq!(sh(id, "cat a; ls /dev/shm"), "file\n");
+    }
 }
 
 #[test]

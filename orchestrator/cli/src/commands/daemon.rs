@@ -65,6 +65,9 @@ fn configuration(home: &Home, profiles: &Profiles, fleet: &Fleet) -> Result<Conf
 }
 
 pub fn up(emulate: bool, profiles: &Profiles, fleet: &Fleet, json: bool) -> Result<u8> {
+    // QEMU would keep the caller's locks and pipes for as long as it runs. Linux before 5.9 cannot
+    // close them, which only a daemon on this machine has to refuse.
+    let _ = host::close_inherited_descriptors();
     let home = places::home()?;
     let status = start(&home, &places::assets()?, emulate, (profiles, fleet))?;
     show(&Client::of_home(&home)?, &status, json)?;

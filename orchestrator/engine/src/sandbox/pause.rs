@@ -4,7 +4,7 @@ use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
-use hotcell_api::{Code, Result, ResumeRequest, Sandbox, SaveRequest, word};
+use hotcell_api::{Code, Error, Result, ResumeRequest, Sandbox, SaveRequest, word};
 use hotcell_guests::{Exported, Guest};
 use hotcell_runtime::Memory;
 use hotcell_sync::lock;
@@ -106,24 +106,32 @@ impl LiveSandbox {
             self.tenant.require_storage(self.tenant.stored_bytes())?;
         }
         service.disk.require_room(saved.bytes)?;
-        let ticket = service.admit(&self.tenant, placement.size.load()).await?;
+        let admit = || async {
+            Ok::<_, Error>(Transition {
+                tickets: vec![service.admit(&self.tenant, placement.size.load()).await?],
+                was_interrupted: Some(is_interrupted),
+                ..Default::default()
+            })
+        };
         let why_cold = match checkpoint.resume_obstacle(&service.runtime) {
-            Some(why) => Some(failure.clone().map_or(why, |failure| failure.message)),
-            None => cold.then(|| "that was asked for".into()),
+            Some(why) => failure.map_or(why, |failure| failure.message),
+            None if cold => "that was asked for".into(),
+            None => {
+                // After a failure its link is a new one, as a clone's is.
+                let transition = Transition { is_clone: failure.is_some(), ..admit().await? };
+                let restored = self.restore(saved.clone(), transition).await;
+                match restored.as_ref().err().and_then(Guest::lasting_obstacle) {
+                    Some(why) => why.into(),
+                    None => return restored,
+                }
+            }
         };
-        let transition = Transition {
-            tickets: vec![ticket],
-            was_interrupted: Some(is_interrupted),
-            ..Default::default()
-        };
-        if let Some(why_cold) = why_cold {
-            let ends_commands = Some("the sandbox was resumed without its processes");
-            return self
-                .change(State::Booting(saved), Transition { why_cold, ends_commands, ..transition })
-                .await;
-        }
-        // After a failure its link is a new one, as a clone's is.
-        let transition = Transition { is_clone: failure.is_some(), ..transition };
+        let ends_commands = Some("the sandbox was resumed without its processes");
+        let transition = Transition { why_cold, ends_commands, ..admit().await? };
+        self.change(State::Booting(saved), transition).await
+    }
+
+    async fn restore(&self, saved: CheckpointRef, transition: Transition) -> Result<Sandbox> {
         let resumed = self.change(State::Restoring(saved), transition).await;
         // A guest that could not be unfrozen has left it paused again, with that error.
         let resumed = resumed.and_then(|record| record.error.clone().map_or(Ok(record), Err));

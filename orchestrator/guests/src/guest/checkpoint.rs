@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use hotcell_api::{Code, Result, Start};
+use hotcell_api::{Code, Error, Result, Start};
 use hotcell_protocol::Request;
 use hotcell_protocol::host::Link;
 use hotcell_runtime::{Cell, Checkpoint, Clones, Drives, Memory, Reservation, Vm, renewal, reseed};
@@ -78,6 +78,13 @@ impl Guest {
         Ok(Self::of(guests, vm, recorder, Some(network), plan, placement))
     }
 
+    /// Explains an error of [`Guest::thaw`] that every further try on this host would give too.
+    /// Only Firecracker knows a snapshot's clock rate, so this cannot be found out beforehand.
+    pub fn lasting_obstacle(error: &Error) -> Option<&'static str> {
+        (error.code == Code::SnapshotUnfit && error.message.contains("TSC scaling"))
+            .then_some("the host's CPU cannot run its clock at the rate that it had")
+    }
+
     /// Starts a new guest from a checkpoint, with its own entropy and identity. If this host cannot
     /// restore the memory, the guest starts cold.
     pub async fn clone_of(
@@ -90,7 +97,11 @@ impl Guest {
         if let Some(why) = checkpoint.resume_obstacle(&guests.runtime) {
             return Self::start_cold(guests, recorder, plan, source, &why).await;
         }
-        let guest = Self::thaw(guests, recorder, plan, source, Link::default(), clones).await?;
+        let thawed = Self::thaw(guests, recorder, plan, source, Link::default(), clones).await;
+        if let Some(why) = thawed.as_ref().err().and_then(Self::lasting_obstacle) {
+            return Self::start_cold(guests, recorder, plan, source, why).await;
+        }
+        let guest = thawed?;
         guest.unfreeze(true).await?;
         if let Cell::Vm(vm) = &*guest.vm {
             tokio::spawn(vm.share_working_set(checkpoint));
