@@ -17,7 +17,8 @@ const KEEP_ALIVE: &str = "keep-alive";
 /// The web server. `/echo` answers with the request's head, `/redirect` redirects to `/echo` on
 /// `web.test`, `/zeros/N` returns N zero bytes, `/cut` breaks off halfway, and `/hold` never ends.
 /// `/smart/NAME` serves that git repository of `files` to whoever has the token. Any other path is
-/// served from `files`, and the bodies that are posted to a file in `/hooks` are kept. A connection without TLS stays open after a request with
+/// served from `files`, and the bodies that are posted to a file in `/hooks` are kept.
+/// `/hooks/flaky` fails every other time. A connection without TLS stays open after a request with
 /// `keep-alive`.
 pub struct Web {
     pub files: Directory,
@@ -131,6 +132,8 @@ impl Web {
         } else if path == "/hold" {
             start("200 OK", 1)?;
             return stream.read_exact(&mut [0]);
+        } else if path == "/hooks/flaky" && self.requests(path).len() % 2 == 1 {
+            return start("503 Service Unavailable", 0);
         }
         let index = if path.ends_with('/') { "index.html" } else { "" };
         let file = std::fs::read(self.files.at(&format!(".{path}{index}")));

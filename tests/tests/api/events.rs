@@ -120,6 +120,22 @@ fn a_dead_webhook_says_why_and_later_gets_all_that_it_missed() {
 }
 
 #[test]
+fn a_webhook_that_fails_now_and_then_does_not_wait_ever_longer() {
+    let daemon = crate::start("flaky-webhook", "");
+    daemon.hotcell(&["webhook", "create", "https://api.test/hooks/flaky"]).ok();
+    let script = "for n in $(seq 10); do curl -s denied$n.test; done; true";
+    daemon.result(&Directory::empty(), &["--allow", "web.test"], script, 0);
+    // The next daemon finds all events waiting. Twelve pauses that double would take 20 minutes.
+    daemon.kill_daemon();
+    INTERNET.web.files.write("hooks/flaky", "");
+    INTERNET.up(&daemon);
+    let posted = eventually("all arrive", || {
+        Some(INTERNET.web.posted("/hooks/flaky")).filter(|it| it.len() >= 12)
+    });
+    assert_eq!(kinds(&posted), format!("task.started {}task.finished", "denied ".repeat(10)));
+}
+
+#[test]
 fn a_webhook_goes_through_the_upstream_proxy_until_it_is_removed() {
     let daemon = crate::start(
         "proxied-webhooks",

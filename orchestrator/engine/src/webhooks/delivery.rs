@@ -81,8 +81,13 @@ impl Courier {
             if pending.is_empty() {
                 continue;
             }
-            let mut pause = FIRST_PAUSE;
+            let count = |pending: &Pending| pending.values().map(VecDeque::len).sum::<usize>();
+            let (mut pause, mut left) = (FIRST_PAUSE, count(&pending));
             while let Err(error) = self.send(&mut pending).await {
+                // A receiver that takes some events is not down.
+                if count(&pending) < left {
+                    (pause, left) = (FIRST_PAUSE, count(&pending));
+                }
                 self.save(Some(format!("{error}; its events wait, and are sent again"))).await;
                 sleep(pause).await;
                 pause = LONGEST_PAUSE.min(pause * 2);
