@@ -52,6 +52,9 @@ impl SmallDisk {
 
 impl Drop for SmallDisk {
     fn drop(&mut self) {
+        // Once the disk is gone, nothing can find the daemon whose home it holds.
+        let mut down = Command::new("hotcell");
+        down.args(["down", "--timeout", "0s"]).env("HOTCELL_HOME", &self.0).run();
         let _ = unmount(&self.0, UnmountFlags::DETACH);
     }
 }

@@ -294,6 +294,22 @@ pub fn signal(pid: i32, signal: Signal) {
     kill_process(Pid::from_raw(pid).unwrap(), signal).unwrap();
 }
 
+/// Holds a process with SIGSTOP, and lets it go on even if the test fails.
+pub struct Stopped(Pid);
+
+impl Stopped {
+    pub fn new(pid: i32) -> Self {
+        signal(pid, Signal::STOP);
+        Self(Pid::from_raw(pid).unwrap())
+    }
+}
+
+impl Drop for Stopped {
+    fn drop(&mut self) {
+        let _ = kill_process(self.0, Signal::CONT);
+    }
+}
+
 /// A `hotcell` process whose stdout the test reads as it comes.
 pub struct Running {
     pub child: Child,

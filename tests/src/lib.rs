@@ -23,7 +23,7 @@ use std::time::{Duration, Instant};
 pub use api::{Answer, Api, Events, output, text};
 pub use directory::{Directory, Leaf, Snapshot, git};
 pub use disk::SmallDisk;
-pub use instance::{Instance, Running, Vm, signal};
+pub use instance::{Instance, Running, Stopped, Vm, signal};
 pub use outcome::{Outcome, Run, changes, denials, find};
 
 /// Waits for something that must happen. The limit only turns a hang into a failure.

@@ -4,7 +4,7 @@ use std::fs;
 use std::process::Command;
 use std::time::Duration;
 
-use hotcell_e2e::{Directory, Instance, Run, Running, changes, eventually, signal, text};
+use hotcell_e2e::{Directory, Instance, Run, Running, Stopped, changes, eventually, signal, text};
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
@@ -203,7 +203,7 @@ fn a_task_whose_container_died_in_its_claim_gets_another_from_the_next_daemon() 
     let pooled = fs::read_to_string(instance.jails()[0].join("first.pid")).unwrap();
 
     // The claim needs the warden for its first mount, and waits there.
-    signal(instance.warden_pid(), Signal::STOP);
+    let _stopped = Stopped::new(instance.warden_pid());
     let client = Running::start(&mut instance.script(&repository, &options, "echo ran"));
     eventually("the task's record names its container", || {
         let events = instance.api().get("events").text();

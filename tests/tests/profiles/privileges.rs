@@ -5,8 +5,7 @@ use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::process::{Command, Stdio};
 
 use hotcell_e2e::privileges::{Process, assert_only_the_warden_is_root};
-use hotcell_e2e::{Directory, Instance, Run, changes, eventually, signal, text};
-use rustix::process::Signal;
+use hotcell_e2e::{Directory, Instance, Run, Stopped, changes, eventually, text};
 use serde_json::json;
 
 use crate::{BOTH, INTERNET, start, under};
@@ -137,7 +136,7 @@ fn a_daemon_that_loses_its_warden_leaves_its_guests_to_the_next() {
     // No pool has this size, so the task is waiting for the warden when that dies.
     instance.await_quiet();
     let jails = instance.jails().len();
-    signal(instance.warden_pid(), Signal::STOP);
+    let _stopped = Stopped::new(instance.warden_pid());
     let wanted = json!({ "trust": "internal", "profile": "container", "memory_mib": 300 });
     let request = json!({ "sandbox": wanted, "command": { "argv": ["touch", "made"] } });
     let task = text(&instance.api().post("tasks", request).ok()["task"]);
