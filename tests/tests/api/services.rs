@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::thread::scope;
 
 use hotcell_e2e::service::{PROGRAM, Visitor, request};
-use hotcell_e2e::{Answer, Api, Instance, Run, Running, eventually, text};
+use hotcell_e2e::{Answer, Api, Instance, Run, Running, eventually, profile, text};
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
@@ -93,8 +93,10 @@ fn no_request_is_lost_in_a_deploy_a_failed_deploy_or_a_roll_back() {
             "exited with 3",
             "no database",
         ]);
-        deploy(&["--ready-timeout", "2s"], &["sh", "-c", "echo stuck; sleep 999"])
-            .refuses(&["not ready within 2s", "stuck"]);
+        // Beside these visitors, an emulated guest needs many seconds to print a word.
+        let limit = if profile::is_container() { "2s" } else { "45s" };
+        deploy(&["--ready-timeout", limit], &["sh", "-c", "echo stuck; sleep 999"])
+            .refuses(&[&format!("not ready within {limit}"), "stuck"]);
         assert_eq!(version(), "v2");
         cli(&["rollback", "web"]).run().ok().says("revision 3");
         assert_eq!(version(), "v1");

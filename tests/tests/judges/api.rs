@@ -2,8 +2,9 @@
 
 use std::fs;
 use std::process::{Command, Stdio};
+use std::time::Duration;
 
-use hotcell_e2e::{Directory, Run};
+use hotcell_e2e::{Directory, Run, text};
 
 #[test]
 fn schemathesis_and_promtool_find_no_fault() {
@@ -43,7 +44,19 @@ fn schemathesis_and_promtool_find_no_fault() {
     schemathesis
         .args(["run", &format!("{url}/v1/openapi.json"), "--header", &header])
         .current_dir(scratch.path());
-    let judged = schemathesis.env("NO_PROXY", "*").run();
+    let judged = std::thread::scope(|scope| {
+        let judging = scope.spawn(|| schemathesis.env("NO_PROXY", "*").run());
+        // The sandboxes that it makes would fill the quota, and its tasks would wait for their end.
+        while !judging.is_finished() {
+            let listed = instance.hotcell(&["sandbox", "list", "--json"]).ok().json();
+            let running = listed.as_array().unwrap().iter().filter(|it| it["state"] == "running");
+            for id in running.map(|it| text(&it["sandbox"])).filter(|id| *id != sandbox) {
+                instance.hotcell(&["sandbox", "rm", &id]);
+            }
+            std::thread::sleep(Duration::from_secs(2));
+        }
+        judging.join().unwrap()
+    });
     assert!(
         judged.status == 0 && judged.out().contains(" passed"),
         "{}{}",
