@@ -13,6 +13,9 @@ use hotcell_tenant::Tenant;
 use tokio_util::sync::CancellationToken;
 
 const REMEMBERED_TREES: usize = 256;
+/// A new tree is compared with this many of the latest, each up to so many changes.
+const COMPARED_TREES: usize = 4;
+const COMPARED_CHANGES: usize = 256;
 /// A file past these read limits counts as a sign, so that padding cannot hide one.
 const MAX_FILE_BYTES: u64 = 16 << 20;
 const MAX_READ_BYTES: u64 = 256 << 20;
@@ -62,7 +65,11 @@ impl Scans {
 
     /// Scans the tree, and remembers the result. It blocks.
     pub fn scan(&self, tenant: &Tenant, tree: Digest) -> Result<Option<String>> {
-        let sign = Self::find_sign(&tenant.store, tree)?;
+        let is_same = |earlier| differs_in_plain_files(&tenant.store, earlier, tree);
+        let sign = match self.latest_without_sign(tenant).into_iter().any(is_same) {
+            true => None,
+            false => Self::find_sign(&tenant.store, tree)?,
+        };
         let mut scans = lock(&self.0);
         scans.retain(|_, scans| !scans.deleted.is_cancelled());
         let none = || TenantScans { deleted: tenant.deleted.clone(), signs: VecDeque::new() };
@@ -72,6 +79,12 @@ impl Scans {
         Ok(sign)
     }
 
+    fn latest_without_sign(&self, tenant: &Tenant) -> Vec<Digest> {
+        let scans = lock(&self.0);
+        let signs = scans.get(&tenant.id).into_iter().flat_map(|it| &it.signs);
+        signs.filter(|it| it.1.is_none()).map(|it| it.0).take(COMPARED_TREES).collect()
+    }
+
     /// Describes the first sign found in `tree`. This call blocks.
     fn find_sign(store: &Store, tree: Digest) -> Result<Option<String>> {
         let (mut sign, mut allowance) = (None, MAX_READ_BYTES);
@@ -79,14 +92,11 @@ impl Scans {
         // own directory or above.
         let (mut locked, mut dependent) = (HashSet::new(), Vec::new());
         let _ = visit_changes(store, Node::empty_digest(), tree, |change| {
-            let Some(file) =
-                change.after.filter(|item| matches!(item.kind, Kind::File | Kind::Executable))
-            else {
+            let Some(file) = change.after.filter(is_file) else {
                 return Ok(ControlFlow::Continue(()));
             };
             let path = change.path.as_bytes();
-            let name =
-                String::from_utf8_lossy(path.rsplit(|byte| *byte == b'/').next().unwrap_or(path));
+            let name = String::from_utf8_lossy(change.path.name());
             let found = judge(&name, file, || {
                 let Some(left) =
                     allowance.checked_sub(file.size).filter(|_| file.size <= MAX_FILE_BYTES)
@@ -117,6 +127,28 @@ impl Scans {
 
         Ok(sign)
     }
+}
+
+fn is_file(item: &Item) -> bool {
+    matches!(item.kind, Kind::File | Kind::Executable)
+}
+
+/// Whether the trees differ only in a few files that a scan would neither read nor note, so that
+/// both give the same result. It is false if `gc` has removed the earlier tree.
+fn differs_in_plain_files(store: &Store, earlier: Digest, tree: Digest) -> bool {
+    let mut count = 0;
+    let compared = visit_changes(store, earlier, tree, |change| {
+        let name = String::from_utf8_lossy(change.path.name());
+        // A file that is not read counts as a sign if it had to be.
+        let is_plain = |file| matches!(judge(&name, file, || Ok(None)), Ok(None));
+        let are_plain = change.before.into_iter().chain(change.after).filter(is_file).all(is_plain);
+        count += 1;
+        Ok(match are_plain && count <= COMPARED_CHANGES {
+            true => ControlFlow::Continue(()),
+            false => ControlFlow::Break(()),
+        })
+    });
+    compared.is_ok_and(|flow| flow.is_continue())
 }
 
 /// Returns the sign that one file gives, if any. `read` returns `None` for a file that is too
@@ -192,27 +224,63 @@ fn sign_in_pnpm_lock(lock_file: &[u8]) -> Option<&'static str> {
 mod tests {
     use super::*;
 
+    const MANIFEST: (&str, &str) = ("web/package.json", r#"{"dependencies":{"esbuild":"*"}}"#);
+    const LOCK: &str = r#"{"lockfileVersion":3}"#;
+
+    /// A file is executable if its name ends in `x`.
+    fn tree_of(store: &Store, files: &[(&str, &str)]) -> Digest {
+        let mut batch = store.batch();
+        let mut tree = hotcell_store::TreeBuilder::new(store, Node::empty_digest());
+        for (path, text) in files {
+            let size = text.len() as u64;
+            let digest = batch.put_blob(text.as_bytes(), size).unwrap();
+            let item = Item { kind: Kind::file(path.ends_with('x')), size, digest };
+            tree.insert(&TreePath::new(*path).unwrap(), item).unwrap();
+        }
+        let tree = tree.finish(|node| batch.put_node(node)).unwrap();
+        batch.commit().unwrap();
+        tree
+    }
+
     #[test]
     fn dependencies_need_a_lock_file_beside_or_above_them() {
         let dir = tempfile::tempdir().unwrap();
         let store = Store::open(dir.path()).unwrap();
         for (lock_file, is_sign) in [("", false), ("web/", false), ("other/", true)] {
-            let mut batch = store.batch();
-            let mut tree = hotcell_store::TreeBuilder::new(&store, Node::empty_digest());
-            for (path, text) in [
-                ("web/package.json".into(), r#"{"dependencies":{"esbuild":"*"}}"#),
-                (format!("{lock_file}package-lock.json"), r#"{"lockfileVersion":3}"#),
-            ] {
-                let size = text.len() as u64;
-                let digest = batch.put_blob(text.as_bytes(), size).unwrap();
-                let item = Item { kind: Kind::File, size, digest };
-                tree.insert(&TreePath::new(path).unwrap(), item).unwrap();
-            }
-            let tree = tree.finish(|node| batch.put_node(node)).unwrap();
-            batch.commit().unwrap();
+            let tree =
+                tree_of(&store, &[MANIFEST, (&format!("{lock_file}package-lock.json"), LOCK)]);
             let expected = is_sign.then(|| format!("{NO_LOCK} (web/package.json)"));
             assert_eq!(Scans::find_sign(&store, tree).unwrap(), expected);
         }
+    }
+
+    #[test]
+    fn a_scan_is_saved_only_where_it_would_give_the_same() {
+        let dir = tempfile::tempdir().unwrap();
+        let store = Store::open(dir.path()).unwrap();
+        let files = [
+            ("docs/notes.md", ""),
+            MANIFEST,
+            ("package-lock.json", LOCK),
+            ("lib/deep/main.c", ""),
+            ("bin/x", "#!/bin/sh"),
+            ("bin/x", "\x7fELF"),
+        ];
+        let trees = Vec::from_iter((0..1 << files.len()).map(|bits: usize| {
+            let chosen = (0..files.len()).filter(|at| bits >> at & 1 == 1).map(|at| files[at]);
+            let tree = tree_of(&store, &Vec::from_iter(chosen));
+            (tree, Scans::find_sign(&store, tree).unwrap())
+        }));
+        for (earlier, known) in &trees {
+            for (tree, sign) in &trees {
+                assert!(
+                    sign == known || !differs_in_plain_files(&store, *earlier, *tree),
+                    "{sign:?}"
+                );
+            }
+        }
+        assert!(trees.chunks(2).all(|pair| differs_in_plain_files(&store, pair[0].0, pair[1].0)));
+        assert!(!differs_in_plain_files(&store, Digest([1; 32]), trees[0].0));
     }
 
     #[test]

@@ -47,7 +47,7 @@ pub(super) fn file_for(directory: &Path, root: &Path) -> PathBuf {
 impl StatCache {
     pub fn load(file: Option<PathBuf>, started: SystemTime) -> Self {
         let mut stored = file.as_deref().and_then(read_records).unwrap_or_default();
-        stored.sort_unstable();
+        stored.sort_by_key(rank);
         let started = started.duration_since(UNIX_EPOCH).unwrap_or_default().as_nanos();
         let is_used = stored.iter().map(|_| AtomicBool::new(false)).collect();
         Self { file, started: started.cast_signed(), stored, is_used, added: Mutex::default() }
@@ -55,8 +55,8 @@ impl StatCache {
 
     /// Looks up a file's digest. Only records that are looked up or inserted are saved again.
     pub fn get(&self, file: &FoundFile) -> Option<Digest> {
-        let key = key(file);
-        let index = self.stored.binary_search_by(|[other, _]| other.cmp(&key)).ok()?;
+        let wanted = rank(&[key(file), Key::default()]);
+        let index = self.stored.binary_search_by_key(&wanted, rank).ok()?;
         self.is_used[index].store(true, Ordering::Relaxed);
         Some(Digest(self.stored[index][1]))
     }
@@ -78,7 +78,8 @@ impl StatCache {
             && (!records.is_empty() || is_used().any(|is_used| !is_used))
         {
             records.extend(self.stored.iter().zip(is_used()).filter(|it| it.1).map(|it| it.0));
-            records.sort_unstable();
+            // The stable sort makes use of the order that most records have already.
+            records.sort_by_key(rank);
             let _ = write_records(file, &records);
         }
     }
@@ -92,6 +93,12 @@ fn key(file: &FoundFile) -> Key {
         .update(file.path.as_bytes())
         .finalize()
         .into()
+}
+
+/// A record's key as numbers, which sort like its bytes and compare without a call of `memcmp`.
+fn rank([key, _]: &Record) -> (u128, u128) {
+    let (halves, _) = key.as_chunks();
+    (u128::from_be_bytes(halves[0]), u128::from_be_bytes(halves[1]))
 }
 
 fn read_records(path: &Path) -> Option<Vec<Record>> {
