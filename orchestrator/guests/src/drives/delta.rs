@@ -22,6 +22,8 @@ const DELTA_DIVISOR: u64 = 4;
 const MAX_PATH_MEMORY: u64 = 4 << 20;
 /// An entry takes about as long to write as this many bytes.
 const ENTRY_COST: u64 = 16 << 10;
+/// The cost of the edits between two runs, which rarely touch more entries than this.
+pub const USUAL_COST: u64 = 256 * ENTRY_COST;
 
 /// A drive that holds a tree. All of its entries have the same modification time.
 pub struct Base {
@@ -80,18 +82,22 @@ impl Allowance {
 }
 
 impl Delta {
-    /// Computes the delta from `base` to `tree`, or returns `None` if it would be too large.
+    /// Computes the delta from `base` to `tree`, or returns `None` if it would be too large. It
+    /// also gives up once the number of its entries alone costs more than `max_cost`.
     pub fn between(
         store: &Store,
         base: &Base,
         tree: Digest,
         times: &Times,
+        max_cost: u64,
     ) -> Result<Option<Self>> {
         let mut allowance = Allowance::of(store, tree, base.tree == tree)?;
         let mut delta = Self::default();
         let compared = visit_changes(store, base.tree, tree, |change| {
             let is_left_out = base.left_out.contains(&change.path);
-            if !is_left_out && allowance.take(&change.path, change.after).is_none() {
+            let is_too_dear =
+                (delta.entries.len() + delta.foreign.len()) as u64 * ENTRY_COST > max_cost;
+            if is_too_dear || !is_left_out && allowance.take(&change.path, change.after).is_none() {
                 return Ok(ControlFlow::Break(()));
             } else if !is_left_out {
                 delta.foreign.extend(change.before.map(|_| change.path.clone()));

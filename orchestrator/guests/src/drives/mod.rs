@@ -26,7 +26,7 @@ use hotcell_tenant::Tenant;
 use self::cache::{DriveCache, DriveContent, Pin, Requester};
 use self::caches::FoundCaches;
 pub use self::caches::UNUSED_LIFE;
-use self::delta::{Base, Delta};
+use self::delta::{Base, Delta, USUAL_COST};
 use self::mapped::MappedFiles;
 use self::times::Times;
 use crate::plan::Plan;
@@ -171,14 +171,16 @@ impl Wanted {
         &self.requester.tenant.store
     }
 
-    /// Picks the cached base from which the tree is cheapest to make, if any is close enough.
-    fn reuse_base(&self, cache: &DriveCache) -> Result<Option<(Arc<Base>, Pin, Delta)>> {
+    /// Lists cached bases with their deltas, the cheapest first. Those above `max_cost` may be left
+    /// out.
+    fn choices(&self, cache: &DriveCache, max_cost: u64) -> Vec<(u64, Arc<Base>, Delta)> {
         let mut choices = Vec::new();
         for (base, is_idle) in
             cache.candidates(&self.requester.tenant, self.tree, self.times.oldest, self.owner)
         {
             // Skip a base whose delta is too large, or whose tree GC has deleted.
-            let Ok(Some(delta)) = Delta::between(self.store(), &base, self.tree, &self.times)
+            let Ok(Some(delta)) =
+                Delta::between(self.store(), &base, self.tree, &self.times, max_cost)
             else {
                 continue;
             };
@@ -191,6 +193,17 @@ impl Wanted {
             }
         }
         choices.sort_by_key(|(cost, ..)| *cost);
+        choices
+    }
+
+    /// Picks the cached base from which the tree is cheapest to make, if any is close enough.
+    fn reuse_base(&self, cache: &DriveCache) -> Result<Option<(Arc<Base>, Pin, Delta)>> {
+        // A comparison with another repository's base is long, so first find a cost to stop it at.
+        let mut choices = self.choices(cache, USUAL_COST);
+        let least = choices.first().map_or(u64::MAX, |(cost, ..)| *cost);
+        if least > USUAL_COST {
+            choices = self.choices(cache, least);
+        }
         for (_, base, mut delta) in choices {
             let reused = if self.requester.is_vm && !delta.foreign.is_empty() {
                 cache.shrink(&self.requester, &base, std::mem::take(&mut delta.foreign))
