@@ -6,7 +6,7 @@ use std::process::Stdio;
 use std::time::Duration;
 
 use hotcell_e2e::{
-    Directory, Instance, Run, Running, changes, digest, eventually, noise, signal, text,
+    Directory, Instance, Run, Running, Stopped, changes, digest, eventually, noise, signal, text,
 };
 use rustix::pipe::{PipeFlags, SpliceFlags, fcntl_setpipe_size, pipe_with, tee};
 use rustix::process::Signal;
@@ -56,7 +56,7 @@ impl Turnstile {
 fn a_task_survives_a_daemon_that_dies_between_one_vm_and_the_next() {
     let instance = Instance::start_small("between", 1, "[log]\nlevel = 'debug'");
     let (repository, first) = (Directory::empty(), instance.vms().remove(0));
-    signal(first.pid, Signal::STOP);
+    let _stopped = Stopped::new(first.pid);
     let client = Running::start(&mut instance.script(&repository, &[], "echo ran"));
     eventually("the task has its VM", || instance.log().contains("\"claimed\"").then_some(()));
     signal(first.pid, Signal::KILL);
@@ -68,7 +68,7 @@ fn a_task_survives_a_daemon_that_dies_between_one_vm_and_the_next() {
     // For another size of disk, the VM is needed before the claim.
     instance.await_quiet();
     let (second, ready) = (instance.vms().remove(0), instance.log().matches("drive_ready").count());
-    signal(second.pid, Signal::STOP);
+    let _stopped = Stopped::new(second.pid);
     let client = Running::start(&mut instance.script(&repository, &["--disk", "1GiB"], "echo ran"));
     eventually("the task wants its VM", || {
         (instance.log().matches("drive_ready").count() > ready).then_some(())
@@ -233,9 +233,9 @@ fn output_is_exact_though_the_daemon_stalls() {
     let commands =
         [(); 3].map(|()| api.start(&sandbox, "for n in 1 2 3; do sleep 1; cat data; done"));
     for _ in 0..4 {
-        signal(instance.daemon_pid(), Signal::STOP);
+        let stopped = Stopped::new(instance.daemon_pid());
         std::thread::sleep(Duration::from_secs(2));
-        signal(instance.daemon_pid(), Signal::CONT);
+        drop(stopped);
         std::thread::sleep(Duration::from_millis(200));
     }
     for command in commands {

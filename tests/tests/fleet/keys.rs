@@ -4,9 +4,8 @@ use std::fs::{self, File};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use hotcell_e2e::fleet::{CONTAINER, Fleet, Nats, SHORT_TIMEOUT, s3, script};
-use hotcell_e2e::{Api, Directory, Instance, Run, eventually, signal, text};
+use hotcell_e2e::{Api, Directory, Instance, Run, Stopped, eventually, text};
 use hotcell_fleet::PeerIdentity;
-use rustix::process::Signal;
 use serde_json::{Value, json};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
@@ -51,7 +50,7 @@ fn work_goes_on_through_rotations_and_a_host_that_slept_catches_up() {
     let sandbox = second.sandbox(&files, &CONTAINER);
     let file = &fleet.keys("fleets")[0];
     let original = s3("GET", file, "");
-    signal(sleeper.daemon_pid(), Signal::STOP);
+    let asleep = Stopped::new(sleeper.daemon_pid());
 
     let is_over = AtomicBool::new(false);
     std::thread::scope(|scope| {
@@ -66,7 +65,7 @@ fn work_goes_on_through_rotations_and_a_host_that_slept_catches_up() {
         let rotations = [(first, "secrets"), (second, "receipts"), (second, "secrets")];
         let rotated = rotations.map(|(host, key)| host.hotcell(&["host", "rotate", key]));
         is_over.store(true, Relaxed);
-        signal(sleeper.daemon_pid(), Signal::CONT);
+        drop(asleep);
         rotated.into_iter().for_each(|it| _ = it.ok());
         relayed.join().unwrap();
     });
