@@ -1,7 +1,6 @@
 //! Streams request and response bodies of any size in bounded memory.
 
-use std::fs::File;
-use std::io::{self, Read, Seek};
+use std::io::{self, BufRead};
 use std::time::Duration;
 
 use axum::body::{Body, BodyDataStream, HttpBody};
@@ -15,9 +14,8 @@ use hotcell_engine::FileReader;
 use hotcell_sync::blocking;
 use hotcell_tenant::{BodyKind, OpenRequest};
 use serde::Serialize;
-use tokio::io::AsyncReadExt;
 use tokio::time::{Instant, timeout};
-use tokio_util::io::{ReaderStream, StreamReader, SyncIoBridge};
+use tokio_util::io::{StreamReader, SyncIoBridge};
 
 use crate::{ApiError, App};
 
@@ -97,8 +95,9 @@ impl Incoming {
         Err(ApiError::with_status(StatusCode::PAYLOAD_TOO_LARGE, error))
     }
 
-    /// Returns a reader for use on a blocking thread. Its errors wrap an [`Error`].
-    pub fn reader(self) -> impl Read + Send + 'static {
+    /// Returns a reader for use on a blocking thread, which it holds for as long as the client
+    /// likes. So read it only within the tenant's upload turn. Its errors wrap an [`Error`].
+    pub fn reader(self) -> impl BufRead + Send + 'static {
         let chunks = stream::try_unfold(self, |mut body| async move {
             body.next().await.map(|chunk| Some((chunk?, body))).map_err(io::Error::other)
         });
@@ -143,14 +142,6 @@ pub fn of_events<T: Serialize>(
         Some((line.map(|line| (line + "\n").into()), events))
     });
     of_stream("application/x-ndjson", lines)
-}
-
-/// Sends a file from its current position up to its current length.
-pub fn of_file(mut file: File, content_type: &'static str) -> Result<Response, Error> {
-    let length = file.metadata()?.len().saturating_sub(file.stream_position()?);
-    let content = tokio::fs::File::from_std(file).take(length);
-    let body = Body::from_stream(ReaderStream::with_capacity(content, CHUNK_BYTES));
-    Ok((typed(content_type), [(header::CONTENT_LENGTH, length)], body).into_response())
 }
 
 /// Sets the content type and forbids browsers to guess another, since a guest may have written the

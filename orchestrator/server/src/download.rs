@@ -1,8 +1,9 @@
-//! Responses that are generated from the store as the client reads them, and never kept whole. An
-//! error after the first bytes cuts the connection, so that no client takes a partial body for a
+//! Responses that are read from the store or a file as the client takes them, and never kept whole.
+//! An error after the first bytes cuts the connection, so that no client takes a partial body for a
 //! complete one.
 
-use std::io::{self, Read, Write};
+use std::fs::File;
+use std::io::{self, Read, Seek, Write};
 use std::sync::Arc;
 
 use axum::http::header;
@@ -73,12 +74,33 @@ pub async fn written(
 pub async fn blob(tenant: Arc<Tenant>, digest: Digest) -> Result<Response, Error> {
     let (size, content) =
         tenant.compute(WorkClass::Long, move |it| Ok(it.store.blob(digest)?)).await?;
-    let response = pulled(tenant, content, |_, content| {
+    Ok(marked(of_reader(tenant, OCTETS, size, content)))
+}
+
+/// Sends a log or a ledger up to its current length. It is not cut off, since a person may be
+/// paging through it.
+pub fn file(
+    tenant: Arc<Tenant>,
+    content_type: &'static str,
+    file: Option<File>,
+) -> Result<Response, Error> {
+    let Some(mut file) = file else { return Ok(body::typed(content_type).into_response()) };
+    let length = file.metadata()?.len().saturating_sub(file.stream_position()?);
+    Ok(of_reader(tenant, content_type, length, file))
+}
+
+fn of_reader(
+    tenant: Arc<Tenant>,
+    content_type: &'static str,
+    length: u64,
+    content: impl Read + Send + 'static,
+) -> Response {
+    let response = pulled(tenant, content_type, content.take(length), |_, content| {
         let mut chunk = Vec::with_capacity(CHUNK_BYTES);
         content.take(CHUNK_BYTES as u64).read_to_end(&mut chunk)?;
         Ok(chunk)
     });
-    Ok(([(header::CONTENT_LENGTH, size)], response).into_response())
+    ([(header::CONTENT_LENGTH, length)], response).into_response()
 }
 
 /// Sends blobs as a pack, checking each before the first byte goes out. `held` is kept until the
@@ -95,7 +117,9 @@ pub async fn pack(
     let digests = Some(tenant.compute(WorkClass::Long, check).await?.into_iter());
     let packer =
         Packer { digests, content: Box::new(io::empty()), pack: pack::Writer::new(Vec::new())? };
-    Ok(pulled(tenant, (packer, held), |tenant, (packer, _)| packer.next_chunk(tenant)))
+    Ok(marked(pulled(tenant, OCTETS, (packer, held), |tenant, (packer, _)| {
+        packer.next_chunk(tenant)
+    })))
 }
 
 struct Packer {
@@ -126,9 +150,11 @@ impl Packer {
     }
 }
 
-/// Calls `next` for each chunk until one is empty. No thread waits for the client.
+/// Calls `next` on one of the tenant's threads for each chunk, until one is empty. No thread waits
+/// for the client.
 fn pulled<S: Send + 'static>(
     tenant: Arc<Tenant>,
+    content_type: &'static str,
     source: S,
     next: fn(&Tenant, &mut S) -> Result<Vec<u8>, Error>,
 ) -> Response {
@@ -137,7 +163,7 @@ fn pulled<S: Send + 'static>(
         let (chunk, source) = tenant.compute(WorkClass::Short, step).await?;
         Ok((!chunk.is_empty()).then_some((chunk, (tenant, source))))
     });
-    marked(body::of_stream(OCTETS, chunks))
+    body::of_stream(content_type, chunks)
 }
 
 fn marked(mut response: Response) -> Response {

@@ -67,6 +67,9 @@ fn a_bad_neighbour_harms_nobody_and_leaves_nothing_behind() {
         // The neighbour's command may still be writing its 20 MB, to a file and to its log.
         assert!(used_disk(&daemon) < stored + (64 << 20), "{flood} is kept on disk");
     });
+    let stalled = noisy.stall_uploads();
+    check("uploads that never start");
+    drop(stalled);
     eventually("the work stops with its requests", || {
         (threads_named(&daemon, "tenant-work") == 0).then_some(())
     });

@@ -20,9 +20,9 @@ use super::runs::{self, Attach, InState, Input, Offsets, Wait};
 use super::sandboxes::SandboxId;
 use crate::access::may_set_pace;
 use crate::auth::caller_of;
-use crate::body::{self, Incoming};
+use crate::body::{self, Incoming, OCTETS};
 use crate::extract::{JsonBody, Path, Query};
-use crate::{ApiError, App};
+use crate::{ApiError, App, download};
 
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Path)]
@@ -170,8 +170,9 @@ pub async fn resize_command(
     responses((status = OK, content_type = "application/octet-stream")),
 )]
 pub async fn get_command_log(
+    Extension(caller): Extension<Caller>,
     Named(command): Named,
     Path((_, _, stream)): Path<(String, String, OutputStream)>,
 ) -> Result<Response, ApiError> {
-    runs::log(&command, stream)
+    Ok(download::file(caller.tenant, OCTETS, command.log(stream)?)?)
 }

@@ -2,7 +2,7 @@
 
 use axum::extract::State;
 use axum::http::StatusCode;
-use axum::response::{IntoResponse, Response};
+use axum::response::Response;
 use axum::{Extension, Json};
 use hotcell_api::{FindingList, LedgerPage, ReceiptKeys, ReplayRequest, Sandbox, Task};
 use hotcell_engine::Search;
@@ -16,7 +16,7 @@ use super::sandboxes::SandboxId;
 use super::tasks::TaskId;
 use super::{Page, Reply};
 use crate::extract::{JsonBody, Path, Query};
-use crate::{ApiError, App, body, dashboard};
+use crate::{ApiError, App, body, dashboard, download};
 
 const LINES: &str = "application/x-ndjson";
 
@@ -66,10 +66,8 @@ pub async fn get_build_ledger(
 }
 
 async fn ledger(app: &App, caller: &Caller, id: &str) -> Result<Response, ApiError> {
-    match app.engine.evidence.ledger(&caller.tenant, id).await? {
-        Some(file) => Ok(body::of_file(file, LINES)?),
-        None => Ok(body::typed(LINES).into_response()),
-    }
+    let ledger = app.engine.evidence.ledger(&caller.tenant, id).await?;
+    Ok(download::file(caller.tenant.clone(), LINES, ledger)?)
 }
 
 #[derive(Deserialize, IntoParams)]

@@ -3,16 +3,16 @@
 use std::time::Duration;
 
 use axum::http::StatusCode;
-use axum::response::{IntoResponse, Response};
+use axum::response::Response;
 use futures_util::stream;
-use hotcell_api::{Change, Error, Event, MAX_INPUT_BYTES, OutputStream, RunState, Runs};
+use hotcell_api::{Change, Error, Event, MAX_INPUT_BYTES, RunState, Runs};
 use hotcell_guests::{Execution, Follower};
 use hotcell_tenant::{BodyKind, Tenant, Unsent};
 use serde::{Deserialize, Serialize};
 use utoipa::IntoParams;
 
 use crate::ApiError;
-use crate::body::{self, Incoming, OCTETS};
+use crate::body::{self, Incoming};
 
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
@@ -102,11 +102,4 @@ pub fn events(follower: Follower<impl Runs + Serialize>, result: Option<Unsent>)
         let result = result.filter(|_| !matches!(event, Some(Event::Finished { .. })));
         Ok(event.map(|event| (event, (follower, result))))
     }))
-}
-
-pub fn log(execution: &Execution<impl Runs>, stream: OutputStream) -> Result<Response, ApiError> {
-    match execution.log(stream)? {
-        Some(file) => Ok(body::of_file(file, OCTETS)?),
-        None => Ok(body::typed(OCTETS).into_response()),
-    }
 }

@@ -14,10 +14,10 @@ use utoipa::IntoParams;
 use super::runs::{self, Attach, InState, Input, Offsets, Wait};
 use super::{Page, Repeated, Reply};
 use crate::access::{may_set_pace, require_control};
-use crate::body::{self, Incoming};
+use crate::body::{self, Incoming, OCTETS};
 use crate::extract::{JsonBody, Path, Query};
 use crate::fleet::{self, Following};
-use crate::{ApiError, App};
+use crate::{ApiError, App, download};
 
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Path)]
@@ -284,5 +284,6 @@ pub async fn get_task_log(
     Path((task, stream)): Path<(String, OutputStream)>,
 ) -> Result<Response, ApiError> {
     app.engine.tasks.fetch_output(&caller.tenant, &task).await?;
-    runs::log(&*app.engine.tasks.task(&caller.tenant, &task).await?, stream)
+    let log = app.engine.tasks.task(&caller.tenant, &task).await?.log(stream)?;
+    Ok(download::file(caller.tenant, OCTETS, log)?)
 }

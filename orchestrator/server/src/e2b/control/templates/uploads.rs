@@ -2,7 +2,7 @@
 //! a URL, and sends the archive there without its key.
 
 use std::collections::HashMap;
-use std::io::{BufRead, BufReader, Read};
+use std::io::{Cursor, Read};
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Instant;
 
@@ -14,7 +14,7 @@ use hotcell_api::{Code, Error};
 use hotcell_engine::{UPLOAD_TIMEOUT, is_same};
 use hotcell_runtime::random_hex;
 use hotcell_store::Digest;
-use hotcell_sync::{blocking, lock};
+use hotcell_sync::lock;
 use hotcell_tenant::{Caller, Tenant};
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -26,6 +26,7 @@ use crate::{ApiError, App};
 
 const MAX_UPLOADS_OF_A_TENANT: usize = 10_000;
 const MAX_HASH_BYTES: usize = 128;
+const GZIP_MAGIC: [u8; 2] = [0x1f, 0x8b];
 
 /// By the tenant's id, and then by the client's hash.
 #[derive(Default)]
@@ -120,21 +121,23 @@ pub async fn upload(
         || Code::Unauthenticated.because("this URL is not valid any more; start the build again");
     let (owner, revoked) = found.ok_or_else(refused)?;
     let _open = owner.admit_request()?;
-    let stored = async {
-        let mut body = BufReader::new(body.reader());
-        let archive = blocking(move || {
-            let is_gzip = body.fill_buf()?.starts_with(&[0x1f, 0x8b]);
-            Ok::<Box<dyn Read + Send>, _>(if is_gzip {
-                Box::new(MultiGzDecoder::new(body))
-            } else {
-                Box::new(body)
-            })
-        });
-        app.engine.uploads.store_blob(&owner, archive.await?).await
-    };
+    let stored = async { app.engine.uploads.store_blob(&owner, uncompressed(body).await?).await };
     let (blob, _) = revoked.run_until_cancelled(stored).await.ok_or_else(refused)??;
     if let Some(upload) = lock(uploads).get_mut(&tenant).and_then(|own| own.get_mut(&hash)) {
         upload.blob = Some(blob);
     }
     Ok(StatusCode::OK)
+}
+
+/// The SDKs compress an archive unless they are told not to, and no header says which it is.
+async fn uncompressed(mut body: Incoming) -> Result<Box<dyn Read + Send>, Error> {
+    let mut start = Vec::new();
+    while start.len() < GZIP_MAGIC.len()
+        && let Some(chunk) = body.next().await?
+    {
+        start.extend_from_slice(&chunk);
+    }
+    let is_gzip = start.starts_with(&GZIP_MAGIC);
+    let archive = Cursor::new(start).chain(body.reader());
+    Ok(if is_gzip { Box::new(MultiGzDecoder::new(archive)) } else { Box::new(archive) })
 }
