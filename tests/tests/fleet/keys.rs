@@ -4,7 +4,7 @@ use std::fs::{self, File};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use hotcell_e2e::fleet::{CONTAINER, Fleet, Nats, SHORT_TIMEOUT, s3, script};
-use hotcell_e2e::{Api, Directory, Instance, Run, Stopped, eventually, text};
+use hotcell_e2e::{Api, Directory, Instance, Run, Running, Stopped, eventually, text};
 use hotcell_fleet::PeerIdentity;
 use serde_json::{Value, json};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -86,6 +86,32 @@ fn work_goes_on_through_rotations_and_a_host_that_slept_catches_up() {
         first.hotcell(&["verify", &files.at("receipt")]).ok();
     }
     assert!(fleet.hosts.iter().all(|host| !host.log().contains("is left out")));
+}
+
+#[test]
+fn a_rotation_whose_host_was_lost_meanwhile_changes_nothing_more() {
+    let mut fleet = start("rotators", 2);
+    fleet.add("[fleet]\nhost_timeout = '5m'\n");
+    let [early, late, sleeper] = [0, 1, 2].map(|it| &fleet.hosts[it]);
+    let file = &fleet.keys("fleets")[0];
+    let original = s3("GET", file, "");
+
+    // The sleeper holds the first rotation up after its first step.
+    let asleep = Stopped::new(sleeper.daemon_pid());
+    let rotation = Running::start(&mut early.command(&["host", "rotate", "secrets"]));
+    eventually("a new key is stored", || (s3("GET", file, "") != original).then_some(()));
+    let stalled = Stopped::new(early.daemon_pid());
+    drop(asleep);
+    late.hotcell(&["host", "rotate", "secrets"]).ok();
+    let rotated = s3("GET", file, "");
+    drop(stalled);
+    rotation.finish().refuses(&[]);
+    assert!(s3("GET", file, "") == rotated);
+
+    eventually("the next try passes", || {
+        (early.hotcell(&["host", "rotate", "secrets"]).status == 0).then_some(())
+    });
+    new_key(&fleet).1.iter().for_each(|api| _ = api.get("tasks").ok());
 }
 
 #[test]

@@ -97,6 +97,19 @@ impl Fleet {
     }
 }
 
+impl FleetLock {
+    /// Fails if the lock has lapsed and was taken away. Otherwise it returns a fencing token, which
+    /// is above that of every earlier holder.
+    pub(super) async fn renew(&mut self) -> Result<u64> {
+        let value = Some(self.value.clone());
+        let renewed = self.fleet.swap_host_entry(&self.key, value, self.revision).await?;
+        self.revision = renewed.ok_or_else(|| {
+            Code::Busy.because("this host counted as lost halfway through the change; try again")
+        })?;
+        Ok(self.revision)
+    }
+}
+
 impl Drop for FleetLock {
     fn drop(&mut self) {
         let (fleet, key, value, turn) =

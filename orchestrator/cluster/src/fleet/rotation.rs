@@ -13,6 +13,7 @@ use hotcell_sync::lock;
 use tokio::time::timeout;
 
 use super::Fleet;
+use super::locks::FleetLock;
 use super::membership::Member;
 use super::row::Row;
 use super::secret::FleetSecret;
@@ -92,37 +93,39 @@ impl Fleet {
     }
 
     pub(super) async fn rotate(self: &Arc<Self>, key: HostKey) -> Result<()> {
-        let _alone = self.lock("rotation").await?;
+        let held = &mut self.lock("rotation").await?;
         match key {
             // Each change notes the receipt keys so far.
-            HostKey::Receipts => self.change_secret(|_| Ok(())).await,
-            HostKey::Tokens => self.change_secret(|it| Ok(it.ring.replace_token_key()?)).await,
-            HostKey::Secrets => self.replace_key().await,
+            HostKey::Receipts => self.change_secret(held, |_| Ok(())).await,
+            HostKey::Tokens => {
+                self.change_secret(held, |it| Ok(it.ring.replace_token_key()?)).await
+            }
+            HostKey::Secrets => self.replace_key(held).await,
         }
     }
 
     /// The host knew every key, so all are replaced.
     pub(super) async fn expel(self: &Arc<Self>, host: &str) -> Result<()> {
-        let _alone = self.lock("rotation").await?;
-        self.change_secret(|secret| {
+        let held = &mut self.lock("rotation").await?;
+        self.change_secret(held, |secret| {
             secret.expelled.insert(host.into());
             secret.leaked = secret.ring.keys().count();
             secret.receipt_keys.remove(host);
             Ok(secret.ring.replace_token_key()?)
         })
         .await?;
-        self.replace_key().await
+        self.replace_key(held).await
     }
 
-    async fn replace_key(&self) -> Result<()> {
-        self.change_secret(|it| Ok(it.ring.add_key()?)).await?;
-        self.change_secret(|it| {
+    async fn replace_key(&self, held: &mut FleetLock) -> Result<()> {
+        self.change_secret(held, |it| Ok(it.ring.add_key()?)).await?;
+        self.change_secret(held, |it| {
             it.ring.use_newest_key();
             Ok(())
         })
         .await?;
         let last = self.rows.table.last_revision().await?;
-        self.change_secret(|it| {
+        self.change_secret(held, |it| {
             let in_use = it.ring.keys().position(|key| key == it.ring.current());
             it.retired_at.resize(in_use.unwrap_or_default(), last);
             Ok(())
@@ -130,9 +133,10 @@ impl Fleet {
         .await
     }
 
-    /// Returns once every live host has the change. The caller holds the lock of rotations.
+    /// Returns once every live host has the change.
     async fn change_secret(
         &self,
+        held: &mut FleetLock,
         change: impl FnOnce(&mut FleetSecret) -> Result<()>,
     ) -> Result<()> {
         self.refresh_secret().await?;
@@ -140,7 +144,8 @@ impl Fleet {
         secret.receipt_keys = self.receipt_keys_by_host();
         secret.receipt_keys.entry(self.host.clone()).or_default().extend(self.keys.receipt_keys());
         change(&mut secret)?;
-        secret.version += 1;
+        // If this host stalls here and loses the lock, the next holder's version is the higher one.
+        secret.version += held.renew().await?;
         secret.store(&self.bucket, &self.id).await?;
         self.refresh_secret().await?;
         self.hosts.table.put(NUDGE_KEY, secret.version.to_string().into()).await?;
@@ -158,7 +163,8 @@ impl Fleet {
             }
             let _ = timeout(self.interval(), changes.changed()).await;
         }
-        Ok(())
+        // A version that another holder has written may lack this change.
+        held.renew().await.map(drop)
     }
 
     /// The receipt keys of all hosts that have ever been in the fleet, and were not expelled.
