@@ -1,11 +1,19 @@
 //! The defaults that follow the size of the host.
 
+use hotcell_home::config;
+use hotcell_runtime::host;
 use rustix::process::{Resource, getrlimit};
 
 /// Most guests wait for their client, so many fit on a core.
 const GUESTS_PER_CORE: u64 = 24;
 /// The daemon holds about half as many for a guest. The rest are for its clients.
 const DESCRIPTORS_PER_GUEST: u64 = 32;
+
+/// The most guests that run at once, and the memory that they may have.
+pub fn guest_limits(config: &config::Host) -> (u64, u64) {
+    let memory_bytes = config.memory.map_or(host::memory_bytes() / 5 * 4, |memory| memory.0);
+    (config.sandboxes.unwrap_or(HostSize::with_memory(memory_bytes).guests()), memory_bytes)
+}
 
 pub struct HostSize {
     cores: usize,
@@ -22,7 +30,7 @@ impl HostSize {
     }
 
     /// How many guests may run at a time.
-    pub fn guests(&self) -> u64 {
+    fn guests(&self) -> u64 {
         (GUESTS_PER_CORE * self.cores as u64).max(256).min(self.descriptors / DESCRIPTORS_PER_GUEST)
     }
 

@@ -32,6 +32,7 @@ pub use self::drives::{DriveProvider, UNUSED_LIFE};
 pub use self::execution::{Ending, Execution, ExitContext, Follower, Log, RunExt, sync_files};
 pub use self::export::{Exported, archive, artifacts, guest_fault, import};
 pub use self::guest::{Builder, Guest, Guests, Placement, Workspace, synced_paths};
+pub use self::host_size::guest_limits;
 pub use self::metrics::Metrics;
 pub use self::plan::Plan;
 pub use self::planner::{HelperJob, Planner};

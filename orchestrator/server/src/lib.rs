@@ -30,7 +30,7 @@ use anyhow::{Context, Result, ensure};
 use hotcell_api::Profile;
 use hotcell_cluster::Cluster;
 use hotcell_engine::Engine;
-use hotcell_guests::HostResources;
+use hotcell_guests::{HostResources, guest_limits};
 use hotcell_home::Home;
 use hotcell_home::config::{self, Config};
 use hotcell_home::endpoint::{self, Endpoint};
@@ -53,6 +53,8 @@ const FLUSH_TIMEOUT: Duration = Duration::from_secs(2);
 /// waiting.
 const HAND_OVER_TIMEOUT: Duration = Duration::from_millis(200);
 const TRIM_INTERVAL: Duration = Duration::from_secs(10);
+/// The threads for file and database work. Each starts only when it is needed.
+const SHARED_THREADS: usize = 512;
 
 #[derive(Clone)]
 struct App {
@@ -108,7 +110,12 @@ pub fn serve(
     };
     let entrances = as_root().inspect_err(|_| _ = endpoint::withdraw(&home))?;
     host::return_large_blocks_at_once();
-    let runtime = tokio::runtime::Builder::new_multi_thread().enable_all().build()?;
+    // A guest holds a thread while it sends its diff, which it can drag out until its timeout.
+    let (guests, _) = guest_limits(&config.host);
+    let runtime = tokio::runtime::Builder::new_multi_thread()
+        .max_blocking_threads(SHARED_THREADS + guests as usize)
+        .enable_all()
+        .build()?;
     runtime.spawn(return_free_memory_regularly());
     let served = runtime.block_on(run(&home, config, (&assets, agent), entrances, options));
     runtime.shutdown_timeout(FLUSH_TIMEOUT);

@@ -16,7 +16,7 @@ use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
 
 use self::queue::{Queue, TicketId};
-use crate::host_size::HostSize;
+use crate::host_size::guest_limits;
 
 pub struct Admission {
     state: MeteredMutex<State>,
@@ -47,9 +47,8 @@ pub struct Ticket {
 
 impl Admission {
     pub fn new(config: &config::Host, disk: Arc<Disk>) -> Arc<Self> {
-        let memory_bytes = config.memory.map_or(host::memory_bytes() / 5 * 4, |memory| memory.0);
+        let (sandboxes, memory_bytes) = guest_limits(config);
         let mut state = State::default();
-        let sandboxes = config.sandboxes.unwrap_or(HostSize::with_memory(memory_bytes).guests());
         state.queue.limit = Load { sandboxes, vcpus: u64::MAX, memory_bytes };
         Arc::new(Self {
             state: MeteredMutex::new(Lock::Admission, state),
