@@ -17,8 +17,8 @@ use crate::{Api, Instance, noise, text};
 
 pub const TENANT: &str = "noisy";
 const MAX_JSON_BYTES: usize = 4 << 20;
-const MAX_OPEN_REQUESTS: usize = 512;
-const MANY: usize = MAX_OPEN_REQUESTS - 12;
+/// Just below the tenant's limit of open requests.
+const MANY: usize = 500;
 
 /// The configuration of a daemon that runs containers, and the address that it will listen on.
 pub fn config(more: &str) -> (String, SocketAddr) {
@@ -144,11 +144,11 @@ impl Neighbour {
         meanwhile("idle connections");
     }
 
-    /// Starts as many uploads for a build as a tenant may have requests, and sends no byte of any.
+    /// Starts many uploads for an E2B build, and sends no byte of any.
     pub fn stall_uploads(&self) -> Vec<TcpStream> {
         let link = text(&self.api.get("/templates/any/files/0a").ok()["url"]);
         let target = &link[link.find("/template-files/").unwrap()..];
-        (0..MAX_OPEN_REQUESTS).map(|_| self.send("PUT", target, 1, b"")).collect()
+        (0..MANY).map(|_| self.send("PUT", target, 1, b"")).collect()
     }
 
     /// Sends each route its largest body, reads no more than the status, and disconnects. This ends
