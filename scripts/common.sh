@@ -14,13 +14,15 @@ as_root() {
     if [ "$(id -u)" = 0 ]; then "$@"; else sudo --preserve-env=HOTCELL_HOME,HOTCELL_ASSETS "$@"; fi
 }
 
-has_virtualisation() {
-    grep -qwE 'vmx|svm' /proc/cpuinfo && [ -e /dev/kvm ]
+# Sudo forgets a password after some minutes, and nobody watches a long run to type it again.
+keep_sudo_open() {
+    [ "$(id -u)" = 0 ] && return
+    sudo true
+    while sleep 60 && kill -0 $$ && sudo --non-interactive true; do :; done &>/dev/null &
 }
 
-# The daemon needs root on a KVM host, and none under emulation.
-as_daemon_owner() {
-    if has_virtualisation; then as_root "$@"; else "$@"; fi
+has_virtualisation() {
+    grep -qwE 'vmx|svm' /proc/cpuinfo && [ -e /dev/kvm ]
 }
 
 # Runs a command as root where Firecracker works: here, or in an emulated host.
@@ -28,7 +30,7 @@ on_a_kvm_host() {
     if has_virtualisation; then
         as_root "$@"
     else
-        "$hotcell" emulate --share "$(dirname "$hotcell")/.." -- "$@" </dev/null
+        as_root "$hotcell" emulate --share "$(dirname "$hotcell")/.." -- "$@" </dev/null
     fi
 }
 
@@ -216,15 +218,15 @@ END
 # without it. Each template has its own copy, since two groups may run at once.
 use_optional_template() { # NAME
     local usual name
-    usual=$(as_daemon_owner "$hotcell" setup --json 2>/dev/null | jq -r .assets)
+    usual=$(as_root "$hotcell" setup --json 2>/dev/null | jq -r .assets)
     export HOTCELL_ASSETS=$usual/with-$1
-    as_daemon_owner mkdir -p "$HOTCELL_ASSETS/templates"
+    as_root mkdir -p "$HOTCELL_ASSETS/templates"
     for name in firecracker guest-kernel emulator-kernel templates/base templates/e2b; do
         [ -e "$usual/$name" ] || continue
-        as_daemon_owner rm -rf "${HOTCELL_ASSETS:?}/$name"
-        as_daemon_owner cp --archive --link "$usual/$name" "$HOTCELL_ASSETS/$name"
+        as_root rm -rf "${HOTCELL_ASSETS:?}/$name"
+        as_root cp --archive --link "$usual/$name" "$HOTCELL_ASSETS/$name"
     done
-    as_daemon_owner "$hotcell" setup --template "$1"
+    as_root "$hotcell" setup --template "$1"
 }
 
 install_host_packages() {
@@ -237,22 +239,25 @@ build() {
     cargo build --release --locked --package hotcell
 }
 
-set_up() {
+# Each user has assets of their own. Tests and benchmarks need root's, since they run containers too.
+set_up() { # as_root|command
+    local as_owner=$1
     if ! has_virtualisation; then
         say "This machine has no hardware virtualisation, so Hotcell runs in an emulated host: slowly"
         install_qemu
     fi
     say "Setting up"
-    as_daemon_owner "$hotcell" setup && return
-    if has_virtualisation || [[ $("$hotcell" doctor) != *"firecracker is not set up"* ]]; then
+    "$as_owner" "$hotcell" setup && return
+    if has_virtualisation || [[ $("$as_owner" "$hotcell" doctor) != *"firecracker is not set up"* ]]; then
         return 1
     fi
     python3 -m pip --version >/dev/null 2>&1 || install_packages python3-pip
-    scripts/fallback-firecracker "$hotcell"
+    "$as_owner" env PATH="$PATH" scripts/fallback-firecracker "$hotcell"
 }
 
-build_and_set_up() {
+build_and_set_up() { # as_root|command
+    keep_sudo_open
     install_host_packages
     build
-    set_up
+    set_up "$1"
 }
