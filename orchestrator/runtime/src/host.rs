@@ -8,6 +8,7 @@ use anyhow::{Result, bail};
 use hotcell_api::Profile;
 use rustix::fs::StatVfsMountFlags;
 use rustix::mount::{FsOpenFlags, fsopen};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use serde::Serialize;
 
 use crate::OciRuntime;
@@ -217,7 +218,7 @@ fn start_delays() -> Finding {
 
 /// Checks everything that the containers of one OCI runtime need of the host.
 fn container_findings(runtime: OciRuntime, home: &Path) -> Vec<Finding> {
-    vec![
+    let mut findings = vec![
         oci_runtime(runtime),
         privileges("to mount a container's drives"),
         kernel([5, 19], "map the owners of an overlay's layers"),
@@ -229,7 +230,29 @@ fn container_findings(runtime: OciRuntime, home: &Path) -> Vec<Finding> {
         filesystem("ext4"),
         home_directory(home),
         tool("mke2fs"),
-    ]
+    ];
+    findings.extend((runtime == OciRuntime::Runc).then(core_file_limit));
+    findings
+}
+
+/// A container needs a limit on core files of exactly 1, and sudo lowers the hard limit to 0.
+pub(crate) fn raise_core_file_limit() -> rustix::io::Result<()> {
+    match getrlimit(Resource::Core).maximum {
+        Some(0) => setrlimit(Resource::Core, Rlimit { current: Some(0), maximum: Some(1) }),
+        _ => Ok(()),
+    }
+}
+
+fn core_file_limit() -> Finding {
+    let check = "core file limit";
+    match raise_core_file_limit() {
+        Ok(()) => Finding::ok(check, "above 0"),
+        Err(_) => Finding::error(
+            check,
+            "the hard limit on core files is 0, as sudo leaves it, and raising it takes CAP_SYS_RESOURCE",
+            "start Hotcell as root with that capability, or where `ulimit -Hc` is above 0",
+        ),
+    }
 }
 
 fn user_namespaces() -> Finding {

@@ -1,8 +1,9 @@
 //! What holds a container in.
 
 use std::fs;
+use std::process::Command;
 
-use hotcell_e2e::{Directory, Run, Running, changes, eventually, text};
+use hotcell_e2e::{Directory, Instance, Run, Running, changes, eventually, text};
 use serde_json::{Value, json};
 
 use crate::{BOTH, DAEMON, INTERNET, start, under};
@@ -49,6 +50,24 @@ setrlimit(RLIMIT_CORE, (0, 0)); ctypes.CDLL(None).syscall(160, RLIMIT_CORE, byte
 setrlimit(RLIMIT_NOFILE, (99, 99)); print(getrlimit(RLIMIT_CORE), getrlimit(RLIMIT_NOFILE))'";
     let result = DAEMON.result(&Directory::empty(), &under("container", &[]), script, 0);
     assert_eq!(result["stdout"], "(1, 1) (99, 99)\n");
+}
+
+#[test]
+fn a_core_file_limit_that_root_cannot_raise_is_named_and_leaves_gvisor() {
+    let (daemon, empty) =
+        (Instance::new("no-core-files", &Instance::small_config(1, "")), Directory::empty());
+    let limited = |arguments: &str| {
+        let script =
+            format!("ulimit -c 0; exec setpriv --bounding-set -sys_resource hotcell {arguments}");
+        Command::new("sh").args(["-c", &script]).env("HOTCELL_HOME", &daemon.home).run()
+    };
+    let words = ["the hard limit on core files is 0", "ulimit -Hc"];
+    let report = limited("doctor --profiles container").exits(1).out();
+    assert!(words.iter().all(|words| report.contains(words)), "{report}");
+    limited("up --profiles container").refuses(&words);
+    limited("up --profiles gvisor").ok();
+    daemon.sh(&empty, &under("gvisor", &[]), "true").ok();
+    daemon.sh(&empty, &under("container", &[]), "true").refuses(&words);
 }
 
 #[test]

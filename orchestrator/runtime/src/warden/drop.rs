@@ -73,12 +73,10 @@ fn raise_limits() -> Result<()> {
     // The usual 1024 descriptors are enough for about a hundred VMs.
     let most = getrlimit(Resource::Nofile).maximum;
     setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most })?;
-    // Root may lack the right to raise these two, and the usual values do. Cgroups limit the
-    // guests' processes, and a container needs a limit on core dumps of exactly 1.
+    // Root may lack the right to raise these two. Cgroups limit the guests' processes, and the
+    // checks of the host refuse a container that needs the other.
     let _ = setrlimit(Resource::Nproc, Rlimit { current: None, maximum: None });
-    if getrlimit(Resource::Core).maximum == Some(0) {
-        let _ = setrlimit(Resource::Core, Rlimit { current: Some(0), maximum: Some(1) });
-    }
+    let _ = host::raise_core_file_limit();
     Ok(())
 }
 
