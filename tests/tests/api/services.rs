@@ -207,6 +207,24 @@ fn each_request_gets_a_fresh_instance_within_the_quota() {
 }
 
 #[test]
+fn a_deploy_waits_for_the_quota_of_an_instance_that_is_ending_and_for_no_other() {
+    let api = daemon().tenant("redeploying", "admin");
+    daemon().hotcell(&["tenant", "set", "redeploying", "--sandboxes", "2"]).ok();
+    let kept = |version| request(version, json!({ "min_instances": 1 }));
+    let mut slow_to_end = kept("v1");
+    let ignore_sigterm = ["sh", "-c", r#"trap '' TERM; exec "$@""#, "sh"].map(Value::from);
+    slow_to_end["command"].as_array_mut().unwrap().splice(..0, ignore_sigterm);
+    Visitor::deploy(&api, "web", &slow_to_end);
+    Visitor::deploy(&api, "web", &kept("v2"));
+    assert_eq!(Visitor::deploy(&api, "web", &kept("v3")).get("/").ok()["version"], "v3");
+
+    await_counts(&api, "web", 1, 0);
+    let _taken = api.sandbox();
+    api.send("PUT", "services/web", kept("v4").to_string()).problem(429, "quota_exceeded", "of 2");
+    daemon().hotcell(&["tenant", "delete", "redeploying"]).ok();
+}
+
+#[test]
 fn a_full_queue_a_slow_answer_and_a_crash_are_told_and_pass() {
     let api = daemon().tenant("crowded", "admin");
     let scaling = json!({ "concurrency": 1, "max_instances": 1, "max_waiting": 1, "response_timeout_ms": 4000 });

@@ -13,7 +13,7 @@ use hotcell_runtime::host::last_lines;
 use hotcell_runtime::random_hex;
 use hotcell_sync::blocking;
 use hotcell_tenant::{Caller, Tenant};
-use tokio::time::sleep;
+use tokio::time::{sleep, timeout};
 
 use super::revision::{Revision, check_request};
 use super::{HOST_SEPARATOR, Services, label_of};
@@ -196,7 +196,6 @@ impl Services {
     ) -> Result<()> {
         let (tenant, launcher, Revision { about, request }) =
             (&caller.tenant, &self.launcher, &revision);
-        let key = (about.scaling.mode == ServiceMode::Key).then_some(TRIAL_KEY);
         let has_served = !record.revisions.is_empty();
         let refused = |error: Error| match error.code {
             Code::BuildFailed | Code::TemplateBroken => {
@@ -209,8 +208,7 @@ impl Services {
             }
             _ => error,
         };
-        let trial =
-            launcher.start(tenant, (&record, &revision), (key, None)).await.map_err(refused)?;
+        let trial = self.start_trial(tenant, &record, &revision).await.map_err(refused)?;
         let saved = async {
             let limit =
                 request.ready_timeout_ms.map_or(Duration::from_mins(1), Duration::from_millis);
@@ -254,6 +252,30 @@ impl Services {
         }
         service.tend();
         launcher.replication.publish_batch(&Table::Service.batch_of(&tenant.id)).await
+    }
+
+    /// Instances count against the quota until they have ended, so this waits for them as a request does.
+    async fn start_trial(
+        &self,
+        tenant: &Arc<Tenant>,
+        record: &ServiceRecord,
+        revision: &Revision,
+    ) -> Result<InstanceHandle> {
+        let (scaling, began_at) = (&revision.about.scaling, Instant::now());
+        let key = (scaling.mode == ServiceMode::Key).then_some(TRIAL_KEY);
+        let limit = Duration::from_millis(scaling.queue_timeout_ms);
+        loop {
+            let tried_at = Instant::now();
+            let started = self.launcher.start(tenant, (record, revision), (key, None)).await;
+            if started.as_ref().is_err_and(|error| error.code == Code::QuotaExceeded)
+                && let Ok(service) = self.find(tenant, &record.name)
+                && let Some(left) = limit.checked_sub(began_at.elapsed())
+                && timeout(left, service.makes_room(tried_at)).await == Ok(true)
+            {
+                continue;
+            }
+            return started;
+        }
     }
 
     /// A template's own check need not be of the port that requests go to.

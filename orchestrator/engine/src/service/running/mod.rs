@@ -235,6 +235,16 @@ impl RunningService {
         }
     }
 
+    /// Waits until an instance has ended after `since`. Returns false if none is on its way out.
+    pub(super) async fn makes_room(&self, since: Instant) -> bool {
+        let has_made = self.until(|state| {
+            let has_ended = state.last_ended_at.is_some_and(|at| at > since);
+            let will_end = state.ending > 0 || state.slots.values().any(|slot| slot.is_closing);
+            (has_ended || !will_end).then_some(Ok(has_ended))
+        });
+        has_made.await.unwrap_or(false)
+    }
+
     fn occupy(self: &Arc<Self>, slot: &mut Slot) -> Admitted {
         slot.in_flight += 1;
         Admitted { service: self.clone(), instance: slot.instance.clone(), in_use: None }
