@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io::{Read, Write};
 use std::process::Stdio;
 
-use hotcell_e2e::{Directory, Run, Running, eventually, noise, output, text};
+use hotcell_e2e::{Answer, Directory, Run, Running, eventually, noise, output, text};
 use rustix::process::Signal;
 use rustix::pty::{OpenptFlags, ioctl_tiocgptpeer, openpt, unlockpt};
 use rustix::termios::{LocalModes, Winsize, tcgetattr, tcsetwinsize};
@@ -207,4 +207,18 @@ fn a_diff_is_of_one_instant() {
         before = first;
     }
     api.send("DELETE", &id, "").ok();
+}
+
+#[test]
+fn every_route_of_a_port_refuses_port_0() {
+    let api = daemon().api();
+    let sandbox = api.sandbox();
+    let port = format!("{sandbox}/ports/0");
+    let tunnel = api.request("POST", &format!("{port}/connect")).header("upgrade", "tcp");
+    for answer in
+        [api.send("PUT", &port, "{}"), api.send("DELETE", &port, ""), Answer::to(tunnel).unwrap()]
+    {
+        answer.problem(400, "invalid_request", "from 1 to 65535");
+    }
+    assert_eq!(api.send("DELETE", &sandbox, "").status, 204);
 }

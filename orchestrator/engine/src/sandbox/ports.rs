@@ -40,6 +40,10 @@ fn hash(token: &str) -> String {
     blake3::hash(token.as_bytes()).to_hex().to_string()
 }
 
+fn check_port(port: u16) -> Result<()> {
+    if port == 0 { Err(Code::InvalidRequest.because("a port is from 1 to 65535")) } else { Ok(()) }
+}
+
 impl Sandboxes {
     /// Exposes a port. Unless it is public, each call issues a new token that replaces the last.
     pub async fn expose_port(
@@ -50,9 +54,7 @@ impl Sandboxes {
         public: bool,
     ) -> Result<Exposure> {
         let live = self.live_sandbox(tenant, id).await?;
-        if port == 0 {
-            return Err(Code::InvalidRequest.because("a port is from 1 to 65535"));
-        }
+        check_port(port)?;
         let token = (!public).then(hotcell_runtime::random_hex::<24>).transpose()?;
         let host = format!("{port}-{}.{}", live.id, self.config.server.sandbox_domain);
         tenant.run_detached(live.set_port(port, Some(token.clone()))).await?;
@@ -65,7 +67,9 @@ impl Sandboxes {
         id: &str,
         port: u16,
     ) -> Result<()> {
-        tenant.run_detached(self.live_sandbox(tenant, id).await?.set_port(port, None)).await
+        let live = self.live_sandbox(tenant, id).await?;
+        check_port(port)?;
+        tenant.run_detached(live.set_port(port, None)).await
     }
 
     /// Connects to any port, for a caller who may run commands in the sandbox. The connection ends
@@ -77,7 +81,9 @@ impl Sandboxes {
         port: u16,
         revoked: CancellationToken,
     ) -> Result<DuplexStream> {
-        self.live_sandbox(tenant, id).await?.connect(port, revoked).await
+        let live = self.live_sandbox(tenant, id).await?;
+        check_port(port)?;
+        live.connect(port, revoked).await
     }
 
     /// Connects a visitor to an exposed port. A missing sandbox, a closed port and a wrong token
