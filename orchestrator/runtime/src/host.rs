@@ -8,7 +8,7 @@ use anyhow::{Result, bail};
 use hotcell_api::Profile;
 use rustix::fs::StatVfsMountFlags;
 use rustix::mount::{FsOpenFlags, fsopen};
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use rustix::process::{Resource, Rlimit, geteuid, getrlimit, setrlimit};
 use serde::Serialize;
 
 use crate::OciRuntime;
@@ -231,7 +231,8 @@ fn container_findings(runtime: OciRuntime, home: &Path) -> Vec<Finding> {
         home_directory(home),
         tool("mke2fs"),
     ];
-    findings.extend((runtime == OciRuntime::Runc).then(core_file_limit));
+    // Only root can find out whether root may raise the limit.
+    findings.extend((runtime == OciRuntime::Runc && geteuid().is_root()).then(core_file_limit));
     findings
 }
 
@@ -297,7 +298,7 @@ fn oci_runtime(runtime: OciRuntime) -> Finding {
 }
 
 fn privileges(purpose: &str) -> Finding {
-    if rustix::process::geteuid().is_root() {
+    if geteuid().is_root() {
         return Finding::ok("privileges", "root");
     }
     let fix = format!("run it with sudo, {USE_EMULATION}");

@@ -56,16 +56,20 @@ setrlimit(RLIMIT_NOFILE, (99, 99)); print(getrlimit(RLIMIT_CORE), getrlimit(RLIM
 fn a_core_file_limit_that_root_cannot_raise_is_named_and_leaves_gvisor() {
     let (daemon, empty) =
         (Instance::new("no-core-files", &Instance::small_config(1, "")), Directory::empty());
-    let limited = |arguments: &str| {
-        let script =
-            format!("ulimit -c 0; exec setpriv --bounding-set -sys_resource hotcell {arguments}");
+    let limited = |command: &str| {
+        let script = format!("ulimit -c 0; exec setpriv --bounding-set -sys_resource {command}");
         Command::new("sh").args(["-c", &script]).env("HOTCELL_HOME", &daemon.home).run()
     };
     let words = ["the hard limit on core files is 0", "ulimit -Hc"];
-    let report = limited("doctor --profiles container").exits(1).out();
+    let report = limited("hotcell doctor --profiles container").exits(1).out();
     assert!(words.iter().all(|words| report.contains(words)), "{report}");
-    limited("up --profiles container").refuses(&words);
-    limited("up --profiles gvisor").ok();
+    let without_root = limited("unshare --user hotcell doctor --profiles container").exits(1).out();
+    assert!(
+        without_root.contains("with sudo") && !without_root.contains(words[0]),
+        "{without_root}"
+    );
+    limited("hotcell up --profiles container").refuses(&words);
+    limited("hotcell up --profiles gvisor").ok();
     daemon.sh(&empty, &under("gvisor", &[]), "true").ok();
     daemon.sh(&empty, &under("container", &[]), "true").refuses(&words);
 }
