@@ -9,7 +9,7 @@ use utoipa::ToSchema;
 use crate::changes::{Change, DiffNotes};
 use crate::containment::Policy;
 use crate::encoding::timestamp;
-use crate::error::Error;
+use crate::error::{Code, Error, Result};
 use crate::origin::{Origin, Revision};
 use crate::routing::{Profile, Routing};
 use crate::run::{Run, Runs};
@@ -280,6 +280,10 @@ pub struct ForkRequest {
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 pub struct Forks {
     pub sandboxes: Vec<Sandbox>,
+}
+
+pub fn check_port(port: u16) -> Result<()> {
+    if port == 0 { Err(Code::InvalidRequest.because("a port is from 1 to 65535")) } else { Ok(()) }
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize, ToSchema)]

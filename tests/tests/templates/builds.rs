@@ -159,6 +159,7 @@ fn a_service_is_running_in_every_claim_and_a_failed_build_changes_nothing() {
             "start = 'echo warming; sleep 999'\nready = { port = 1, timeout = '3s' }",
             &["not ready within 3s", "port 1", "warming"],
         ),
+        ("start = 'true'\nready = { port = 0 }", &["a port is from 1 to 65535"]),
         ("start = 'true'", &["start and ready go together"]),
         ("[[steps]]\ncopy = '..'\nto = '/x'", &["outside the directory"]),
         ("[[steps]]\ncopy = 'server.py'\nto = '/workspace/x'", &["keeps nothing in /workspace"]),

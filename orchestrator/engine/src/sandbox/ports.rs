@@ -4,7 +4,9 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use hotcell_api::{Code, Error, ExposedPort, Exposure, HealthState, Result, ServiceHealth};
+use hotcell_api::{
+    Code, Error, ExposedPort, Exposure, HealthState, Result, ServiceHealth, check_port,
+};
 use hotcell_guests::{GRACE, with_timeout};
 use hotcell_protocol::host::{Call, Link};
 use hotcell_protocol::{Channel, Request};
@@ -38,10 +40,6 @@ impl Default for Connections {
 
 fn hash(token: &str) -> String {
     blake3::hash(token.as_bytes()).to_hex().to_string()
-}
-
-fn check_port(port: u16) -> Result<()> {
-    if port == 0 { Err(Code::InvalidRequest.because("a port is from 1 to 65535")) } else { Ok(()) }
 }
 
 impl Sandboxes {

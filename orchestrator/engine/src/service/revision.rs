@@ -5,6 +5,7 @@ use std::sync::Arc;
 use hotcell_api::{
     Code, Error, Instance, KEY_VARIABLE, Ready, Result, SERVICE_LABEL, SandboxRequest, Scaling,
     ServiceMode, ServiceRequest, ServiceRevision, StartIn, TemplateSettings, check_labels,
+    check_port,
 };
 use hotcell_guests::{GuestServices, HostResources, Plan, Planner, PoolHold, Pools, SettingsExt};
 use hotcell_home::config::Config;
@@ -119,7 +120,6 @@ fn choose_service(request: &ServiceRequest, settings: &mut TemplateSettings) -> 
     let of_template = settings.ready.as_ref().and_then(|ready| ready.port);
     let port =
         match (request.port.or(of_template), &Vec::from_iter(image.ports.iter().copied())[..]) {
-            (Some(0), _) => return Err(invalid("a port is from 1 to 65535")),
             (Some(port), _) | (None, &[port]) => port,
             (None, []) => return Err(invalid("the template names no port; give --port")),
             (None, ports) => {
@@ -128,6 +128,7 @@ fn choose_service(request: &ServiceRequest, settings: &mut TemplateSettings) -> 
                 )));
             }
         };
+    check_port(port)?;
     if request.command.is_some() || settings.start.is_none() {
         let entrypoint = if settings.start.is_none() { image.entrypoint } else { Vec::new() };
         let start = [entrypoint, request.command.clone().unwrap_or(image.cmd)].concat();

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use hotcell_api::{Code, CommandSpec, Result, StartIn, TemplateSettings};
+use hotcell_api::{Code, CommandSpec, Result, StartIn, TemplateSettings, check_port};
 use hotcell_home::config::Tasks;
 use hotcell_protocol::Command;
 use hotcell_runtime::{Readiness, Service, WorkingSet};
@@ -92,6 +92,7 @@ impl SettingsExt for TemplateSettings {
         if self.start.is_some() != has_check || self.ready.is_some() != has_check {
             return refuse("start and ready go together, and ready needs a port or a command");
         }
+        self.ready.as_ref().and_then(|ready| ready.port).map(check_port).transpose()?;
         if self.start.is_none() && (self.start_in.is_some() || self.health.is_some()) {
             return refuse("start_in and health need start");
         }
