@@ -4,7 +4,39 @@ use std::fs;
 use std::process::{Command, Stdio};
 use std::time::Duration;
 
-use hotcell_e2e::{Directory, Run, text};
+use hotcell_e2e::{Directory, Instance, Run, text};
+
+/// These end what the other operations need, or need it ended. So each runs alone after them, in
+/// this order.
+const ENDINGS: [&str; 9] = [
+    "pause_sandbox",
+    "resume_sandbox",
+    "update_sandbox",
+    "stop_sandbox",
+    "get_sandbox_receipt",
+    "remove_sandbox",
+    "delete_task",
+    "delete_tenant",
+    "collect_garbage",
+];
+
+/// Runs schemathesis, and meanwhile removes every running sandbox but `kept`. Those that it makes
+/// would fill the quota, and its tasks would wait for their end.
+fn judge(instance: &Instance, kept: &str, schemathesis: &mut Command) {
+    let judged = std::thread::scope(|scope| {
+        let judging = scope.spawn(|| schemathesis.run());
+        while !judging.is_finished() {
+            let listed = instance.hotcell(&["sandbox", "list", "--json"]).ok().json();
+            let running = listed.as_array().unwrap().iter().filter(|it| it["state"] == "running");
+            for id in running.map(|it| text(&it["sandbox"])).filter(|id| id != kept) {
+                instance.hotcell(&["sandbox", "rm", &id]);
+            }
+            std::thread::sleep(Duration::from_secs(2));
+        }
+        judging.join().unwrap()
+    });
+    assert!(judged.ok().out().contains(" passed"));
+}
 
 #[test]
 fn schemathesis_and_promtool_find_no_fault() {
@@ -35,34 +67,27 @@ fn schemathesis_and_promtool_find_no_fault() {
         include-operation-id = 'get_blob'
         parameters = {{ 'path.digest' = {blob} }}
         [[operations]]
-        exclude-operation-id = ['delete_task', 'remove_sandbox', 'stop_sandbox', 'update_sandbox', 'watch_files', 'start_command', 'get_blob', 'delete_tenant', 'pause_sandbox', 'list_events']
+        exclude-operation-id = ['get_blob', 'list_events', 'watch_files']
         parameters = {{ 'path.task' = {task}, 'path.digest' = {tree}, 'path.sandbox' = '{sandbox}', 'path.command' = {command}, 'path.key' = {key}, 'path.diff' = 1, 'path.template' = 'base', 'path.tenant' = 'judged' }}",
         include_str!("schemathesis.toml")
     );
     let scratch = Directory::with(&[("schemathesis.toml", &settings)]);
-    let mut schemathesis = Command::new("schemathesis");
-    schemathesis
-        .args(["run", &format!("{url}/v1/openapi.json"), "--header", &header])
-        .current_dir(scratch.path());
-    let judged = std::thread::scope(|scope| {
-        let judging = scope.spawn(|| schemathesis.env("NO_PROXY", "*").run());
-        // The sandboxes that it makes would fill the quota, and its tasks would wait for their end.
-        while !judging.is_finished() {
-            let listed = instance.hotcell(&["sandbox", "list", "--json"]).ok().json();
-            let running = listed.as_array().unwrap().iter().filter(|it| it["state"] == "running");
-            for id in running.map(|it| text(&it["sandbox"])).filter(|id| *id != sandbox) {
-                instance.hotcell(&["sandbox", "rm", &id]);
-            }
-            std::thread::sleep(Duration::from_secs(2));
-        }
-        judging.join().unwrap()
-    });
-    assert!(
-        judged.status == 0 && judged.out().contains(" passed"),
-        "{}{}",
-        judged.out(),
-        judged.err()
-    );
+    let run = |selection: &[&str]| {
+        let mut schemathesis = Command::new("schemathesis");
+        schemathesis
+            .args(["run", &format!("{url}/v1/openapi.json"), "--header", &header])
+            .args(selection)
+            .env("NO_PROXY", "*")
+            .current_dir(scratch.path());
+        judge(&instance, &sandbox, &mut schemathesis);
+    };
+    run(&ENDINGS.map(|ending| ["--exclude-operation-id", ending]).concat());
+    // Had they gone, it would have judged little but 404 and 409.
+    instance.ledger(&text(task));
+    instance.exec(&sandbox, &[], "true").run().ok();
+    for ending in ENDINGS {
+        run(&["--include-operation-id", ending]);
+    }
     assert!(!instance.log().contains("ERROR") && !instance.log().contains("panicked"));
 
     let metrics = Command::new("curl")
